@@ -1,0 +1,1 @@
+"""Write the model once, for one device."""

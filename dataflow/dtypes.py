@@ -1,0 +1,131 @@
+"""Element types, and the conversion of users' values to them."""
+
+from __future__ import annotations
+
+import builtins
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dataflow.errors import BadTypeError, BadValueError
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DType:
+    """The type of a tensor's elements. It equals its NumPy type and its name."""
+
+    dtype: np.dtype[Any]  # NumPy reads this attribute, so a DType serves wherever it takes a dtype.
+
+    @property
+    def name(self) -> str:
+        return self.dtype.name
+
+    @property
+    def size(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def as_numpy_dtype(self) -> type:
+        return self.dtype.type
+
+    @property
+    def base_dtype(self) -> DType:
+        return self
+
+    @property
+    def is_floating(self) -> builtins.bool:
+        return self.dtype.kind == "f"
+
+    @property
+    def is_integer(self) -> builtins.bool:
+        return self.dtype.kind in "iu"
+
+    @property
+    def is_unsigned(self) -> builtins.bool:
+        return self.dtype.kind == "u"
+
+    @property
+    def is_bool(self) -> builtins.bool:
+        return self.dtype.kind == "b"
+
+    @property
+    def min(self) -> Any:
+        return (np.finfo(self.dtype) if self.is_floating else np.iinfo(self.dtype)).min
+
+    @property
+    def max(self) -> Any:
+        return (np.finfo(self.dtype) if self.is_floating else np.iinfo(self.dtype)).max
+
+    def __eq__(self, other: object) -> builtins.bool:
+        try:
+            return self is as_dtype(other)
+        except TypeError:
+            return False
+
+    def __hash__(self) -> int:
+        return self.dtype.num
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_dtype, (self.name,)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+bool = DType(np.dtype("bool"))
+int8, int16, int32, int64 = (DType(np.dtype(f"int{bits}")) for bits in (8, 16, 32, 64))
+uint8, uint16, uint32, uint64 = (DType(np.dtype(f"uint{bits}")) for bits in (8, 16, 32, 64))
+float32, float64 = DType(np.dtype("float32")), DType(np.dtype("float64"))
+
+ALL = (bool, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float32, float64)
+_BY_NAME = {dtype.name: dtype for dtype in ALL} | {"float": float32}
+
+
+def as_dtype(value: Any) -> DType:
+    """Return the DType for a DType, a NumPy type or a name. `float` and "float" mean float32."""
+    if isinstance(value, DType):
+        return value
+    if value is float:
+        return float32
+    try:
+        named = isinstance(value, str) and value in _BY_NAME
+        return _BY_NAME[value if named or value is None else np.dtype(value).name]
+    except (KeyError, TypeError, ValueError):
+        raise BadTypeError(
+            f"{value!s:.80} is not an element type. The types are {', '.join(map(str, ALL))}."
+        ) from None
+
+
+def to_array(value: Any, dtype: DType | None = None) -> np.ndarray:
+    """Convert a user's value to a row-major array, refusing to change what a number means.
+
+    Without `dtype`, arrays keep their type, and Python's numbers become float32 or, where they
+    fit, int32. Floats may lose precision, but no fraction is cut off and no integer wraps.
+    """
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise BadValueError(f"The value is not a rectangular array: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise BadTypeError(f"Expected numbers, but got {value!r:.80}.")
+    if dtype is None:
+        dtype = as_dtype(array.dtype) if hasattr(value, "dtype") else _python_default(array)
+    if array.dtype == dtype.dtype or dtype.is_floating:
+        return np.asarray(array, dtype.dtype, order="C")
+    with np.errstate(invalid="ignore"):
+        converted = np.asarray(array, dtype.dtype, order="C")
+    changed = converted != array
+    if changed.any():
+        raise BadTypeError(
+            f"The {array.dtype} value {array[changed].flat[0]} cannot be held by {dtype}."
+        )
+    return converted
+
+
+def _python_default(array: np.ndarray) -> DType:
+    if array.dtype.kind == "f":
+        return float32
+    if array.dtype.kind == "i" and int32.min <= array.min() and array.max() <= int32.max:
+        return int32
+    return as_dtype(array.dtype)

@@ -1,0 +1,42 @@
+"""Where an op came from and where it asked to run. Every pass hands this on."""
+
+from __future__ import annotations
+
+import os
+import sys
+from dataclasses import dataclass, field
+from types import FrameType
+
+from dataflow.devices import DeviceRequest
+
+_OUR_FOLDER = os.path.dirname(__file__) + os.sep
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Origin:
+    """One op of the user's graph. Several lowered nodes may share it."""
+
+    name: str
+    kind: str = ""
+    file: str = ""
+    line: int = 0
+    request: DeviceRequest | None = None
+    # These ops need not run in a given plan; their requests and links count all the same.
+    colocated_with: tuple[Origin, ...] = field(default=(), repr=False)
+    # For a gradient op, the name of the op that it differentiates.
+    forward: str | None = None
+
+    @property
+    def source(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+    def __str__(self) -> str:
+        return f"{self.kind} '{self.name}' ({self.source})"
+
+
+def users_line() -> tuple[str, int]:
+    """The file and line of the innermost caller outside this package."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_OUR_FOLDER):
+        frame = frame.f_back
+    return ("", 0) if frame is None else (frame.f_code.co_filename, frame.f_lineno)

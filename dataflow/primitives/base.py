@@ -1,0 +1,142 @@
+"""The contract that every primitive keeps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+
+import numpy as np
+
+from dataflow.errors import BadTypeError
+from dataflow.shapes import Shape, TensorType
+from dataflow.tensor import Tensor
+
+if TYPE_CHECKING:
+    from dataflow.ir import Node
+
+_KIND_NAMES = {"b": "bool", "i": "signed integers", "u": "unsigned integers", "f": "floats"}
+
+
+class Emit(Protocol):
+    """Adds a node to the computation being built."""
+
+    def __call__(self, primitive: Primitive, *inputs: Node) -> Node: ...
+
+    def constant(self, value: np.ndarray) -> Node: ...
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """One way to compute a primitive in pieces.
+
+    `operands` gives the axis along which each operand is cut, or None where every piece needs all
+    of it. All those axes are cut at the same fractions of their lengths. `result` is the axis
+    along which the pieces' results join, or the elementwise primitive that combines them.
+    """
+
+    operands: tuple[int | None, ...]
+    result: int | Primitive
+
+
+class Primitive:
+    """An operation with one result. Subclasses are frozen dataclasses of its attributes.
+
+    `infer` and `gradient` see the graph as it is built, so sizes may be unknown there. The other
+    rules see only lowered nodes. Passes ask for the traits below, and never for a name.
+    """
+
+    # It matters though nothing reads its result: a fetch, a write or a check.
+    effect: ClassVar[bool] = False
+    # It runs in the worker's Python process, through `evaluate`, and may raise.
+    host_only: ClassVar[bool] = False
+    # It only selects and rearranges elements, so it commutes with adding up partial results.
+    moves_only: ClassVar[bool] = False
+    # Its operands broadcast to its result, so their gradients are summed back to their shapes.
+    broadcasts: ClassVar[bool] = False
+    # Its attributes may hold a `Size` that is a Tensor.
+    has_sizes: ClassVar[bool] = False
+
+    @property
+    def kind(self) -> str:
+        return type(self).__name__.lower()
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        """The result's type. Raises BadValueError or BadTypeError with the cause alone."""
+        raise TypeError(f"{self.kind} has no shape rule")
+
+    def evaluate(self, *operands: np.ndarray) -> Any:
+        """The result by NumPy: the definition that every kernel is tested against."""
+        raise TypeError(f"{self.kind} has no value of its own")
+
+    def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
+        """The gradient for one operand, built from ops, or None where it has none."""
+        return None
+
+    def flops(self, result: TensorType, *operands: TensorType) -> int:
+        """The arithmetic that it takes, counting a multiply-add as two."""
+        return 0
+
+    def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
+        """Every way to compute it in pieces. With none, its operands are gathered."""
+        return iter(())
+
+    def piece(self, shape: Shape, axis: int, start: int) -> Primitive:
+        """The primitive that gives the piece of the result that begins at `start` along `axis`."""
+        return self
+
+    def lower(self, emit: Emit, *operands: Node) -> Node:
+        """Emit its nodes, now that shapes are fixed. It may be an operand itself."""
+        return emit(self, *operands)
+
+    def over_nothing(self, result: TensorType) -> Any:
+        """Each element of a result that is not empty, though an operand is."""
+        return 0
+
+    def map_sizes(self, change: Callable[[Tensor], Any]) -> Self:
+        """The same primitive, with each Tensor among its attributes replaced."""
+        return _map_tensors(self, change) if self.has_sizes else self
+
+    def __call__(self, *operands: Tensor) -> Tensor:
+        """Add it to its operands' graph."""
+        return operands[0].graph._add(self, operands)
+
+
+def _map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, tuple):
+        return tuple(_map_tensors(item, change) for item in value)
+    if isinstance(value, Primitive) and is_dataclass(value):
+        changed = {f.name: _map_tensors(getattr(value, f.name), change) for f in fields(value)}
+        return replace(value, **changed)
+    return value
+
+
+def require_kinds(kinds: str, *operands: TensorType) -> None:
+    """Check that the operands share one element type, whose NumPy kind is among `kinds`."""
+    dtype = operands[0].dtype
+    for operand in operands[1:]:
+        if operand.dtype is not dtype:
+            raise BadTypeError(
+                f"The element types differ: {dtype} and {operand.dtype}. Convert one with df.cast."
+            )
+    if dtype.dtype.kind not in kinds:
+        allowed = " or ".join(_KIND_NAMES[kind] for kind in kinds)
+        raise BadTypeError(f"It takes {allowed}, not {dtype}. Convert with df.cast.")
+
+
+def axis_by_axis(result: TensorType, operands: int, *, but: Any = ()) -> Iterator[Sharding]:
+    """The shardings that cut every operand and the result along one and the same axis."""
+    for axis in range(result.rank):
+        if axis not in but:
+            yield Sharding((axis,) * operands, axis)
+
+
+def broadcast_shardings(result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
+    """The shardings of a primitive whose operands broadcast to its result."""
+    for axis, size in enumerate(result.shape):
+        back = result.rank - axis
+        spans = (o.rank >= back and o.shape[-back] == size for o in operands)
+        axes = (o.rank - back if s else None for o, s in zip(operands, spans, strict=True))
+        yield Sharding(tuple(axes), axis)

@@ -1,0 +1,117 @@
+"""Where a lowered run meets the world: feeds, fetches, variables and checks that can fail."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from dataflow import dtypes
+from dataflow.errors import InvalidArgumentError
+from dataflow.primitives.base import Primitive, Sharding, require_kinds
+from dataflow.primitives.elementwise import logical_and
+from dataflow.shapes import Size, TensorType
+
+
+@dataclass(frozen=True)
+class Region:
+    """The part of a fed or fetched array that one device handles."""
+
+    axis: int
+    start: int
+    stop: int
+
+    @property
+    def index(self) -> tuple[slice, ...]:
+        return (*[slice(None)] * self.axis, slice(self.start, self.stop))
+
+
+@dataclass(frozen=True)
+class Feed(Primitive):
+    """The run's feed number `index`, or a region of it. `type` is that of the region."""
+
+    index: int
+    type: TensorType
+    region: Region | None = None
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return self.type
+
+
+@dataclass(frozen=True)
+class Fetch(Primitive):
+    """Gives its operand to the caller, as fetch number `index` or as a region of it."""
+
+    index: int
+    region: Region | None = None
+
+    effect = True
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return operands[0]
+
+
+@dataclass(frozen=True)
+class Read(Primitive):
+    """A variable as it was when the run began."""
+
+    variable: str
+    type: TensorType
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return self.type
+
+
+@dataclass(frozen=True)
+class Write(Primitive):
+    """Makes its operand the variable's value, if the run commits."""
+
+    variable: str
+
+    effect = True
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return operands[0]
+
+
+class Check(Primitive):
+    """Fails the run, before it commits, when an element of its operand is not allowed.
+
+    Kernels never trap: given such an element they compute something harmless, which no one sees.
+    """
+
+    effect = True
+    host_only = True
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        require_kinds("iu", *operands)
+        return TensorType(dtypes.bool, ())
+
+    def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
+        return (Sharding((axis,), logical_and) for axis in range(operands[0].rank))
+
+
+@dataclass(frozen=True)
+class CheckRange(Check):
+    noun: str
+    bound: Size
+
+    has_sizes = True
+
+    def evaluate(self, *operands: np.ndarray) -> bool:
+        (values,) = operands
+        outside = (values < 0) | (values >= self.bound)
+        if outside.any():
+            raise InvalidArgumentError(
+                f"{self.noun} {values[outside].flat[0]} is outside the range [0, {self.bound})."
+            )
+        return True
+
+
+@dataclass(frozen=True)
+class CheckDivisor(Check):
+    def evaluate(self, *operands: np.ndarray) -> bool:
+        if not operands[0].all():
+            raise InvalidArgumentError("Integer division by zero.")
+        return True

@@ -1,0 +1,241 @@
+"""Primitives that map elements to elements, broadcasting as NumPy does.
+
+A new one is one declaration here and one row in tests/dataflow/rows.py.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dataflow import dtypes, shapes
+from dataflow.dtypes import DType
+from dataflow.primitives.base import (
+    Emit,
+    Primitive,
+    Sharding,
+    broadcast_shardings,
+    require_kinds,
+)
+from dataflow.shapes import TensorType
+from dataflow.tensor import Tensor
+
+if TYPE_CHECKING:
+    from dataflow.ir import Node
+
+DECLARED: dict[str, Function] = {}
+
+
+class Elementwise(Primitive):
+    broadcasts = True
+
+    def flops(self, result: TensorType, *operands: TensorType) -> int:
+        return result.size
+
+    def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
+        return broadcast_shardings(result, *operands)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Function(Elementwise):
+    """A function of operands that share one element type.
+
+    `c` maps the NumPy kinds that it accepts to an OpenCL C expression, valid for scalars and for
+    vectors, in the operands {0} and {1} and their C type {T}. `derivatives` has, for each operand,
+    a function of the incoming gradient, the result and the operands.
+    """
+
+    name: str
+    numpy: Callable[..., Any]
+    c: Mapping[str, str]
+    derivatives: tuple[Callable[..., Tensor | None], ...] = ()
+    predicate: bool = False  # the result is bool
+    cost: int = 1  # in additions, roughly
+
+    def __post_init__(self) -> None:
+        DECLARED[self.name] = self
+
+    @property
+    def kind(self) -> str:
+        return self.name
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        require_kinds("".join(self.c), *operands)
+        shape = shapes.broadcast(*(operand.shape for operand in operands))
+        return TensorType(dtypes.bool if self.predicate else operands[0].dtype, shape)
+
+    def evaluate(self, *operands: np.ndarray) -> Any:
+        return self.numpy(*operands)
+
+    def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
+        return self.derivatives[index](grad, result, *operands) if self.derivatives else None
+
+    def flops(self, result: TensorType, *operands: TensorType) -> int:
+        return self.cost * result.size
+
+    def __reduce__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Select(Elementwise):
+    """Its second operand where the first is true, and otherwise its third."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        require_kinds("b", operands[0])
+        require_kinds("biuf", *operands[1:])
+        return operands[1].with_shape(shapes.broadcast(*(operand.shape for operand in operands)))
+
+    def evaluate(self, *operands: np.ndarray) -> Any:
+        return np.where(*operands)
+
+    def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
+        return select(operands[0], grad, 0) if index == 1 else select(operands[0], 0, grad)
+
+
+@dataclass(frozen=True)
+class Cast(Elementwise):
+    """Integers wrap. Floats become integers by truncating and saturating, with NaN as zero."""
+
+    dtype: DType
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(self.dtype, operands[0].shape)
+
+    def evaluate(self, *operands: np.ndarray) -> Any:
+        (x,) = operands
+        if x.dtype.kind != "f" or not self.dtype.is_integer:
+            return x.astype(self.dtype.dtype)
+        low, high = (
+            np.array(limit, self.dtype.dtype) for limit in (self.dtype.min, self.dtype.max)
+        )
+        inside = np.where(np.isnan(x), 0, x).astype(self.dtype.dtype)
+        return np.where(x >= float(high), high, np.where(x <= float(low), low, inside))
+
+    def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
+        return Cast(operands[0].dtype)(grad)
+
+    def lower(self, emit: Emit, *operands: Node) -> Node:
+        return operands[0] if operands[0].type.dtype is self.dtype else emit(self, *operands)
+
+
+@dataclass(frozen=True)
+class Philox(Elementwise):
+    """32 random bits from three int64 operands: a position, a count of runs and a key.
+
+    They are word `position % 4` of Philox-4x32-10 (Salmon et al., 2011) for the counter
+    (position // 4, count) and that key, each of the three split into its low and high word.
+    """
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(dtypes.uint32, shapes.broadcast(*(o.shape for o in operands)))
+
+    def evaluate(self, *operands: np.ndarray) -> Any:
+        position, count, key = (operand.astype(np.uint64) for operand in operands)
+        low = np.uint64(0xFFFFFFFF)
+        a, b, c, d = (position >> 2) & low, position >> 34, count & low, count >> 32
+        key0, key1 = key & low, key >> 32
+        for _ in range(10):
+            first, second = a * np.uint64(0xD2511F53), c * np.uint64(0xCD9E8D57)
+            a, b, c, d = (
+                (second >> 32) ^ b ^ key0,
+                second & low,
+                (first >> 32) ^ d ^ key1,
+                first & low,
+            )
+            key0, key1 = (key0 + 0x9E3779B9) & low, (key1 + 0xBB67AE85) & low
+        return np.choose((position & 3).astype(np.intp), [a, b, c, d]).astype(np.uint32)
+
+    def flops(self, result: TensorType, *operands: TensorType) -> int:
+        return 100 * result.size
+
+
+def select(condition: Tensor, a: Tensor | float, b: Tensor | float) -> Tensor:
+    """`Select`, where one of the two values may be a plain number."""
+    like = a if isinstance(a, Tensor) else b
+    assert isinstance(like, Tensor)
+    return Select()(condition, *(v if isinstance(v, Tensor) else like._like(v) for v in (a, b)))
+
+
+def _power(x: np.ndarray, y: np.ndarray) -> Any:
+    """For integers, a negative power is truncated towards zero."""
+    if x.dtype.kind != "i":
+        return np.power(x, y)
+    return np.where(y >= 0, np.power(x, np.maximum(y, 0)), np.power(x, y & 1) * (np.abs(x) == 1))
+
+
+def _log_or_zero(x: Tensor) -> Tensor:
+    return log(select(x > 0, x, 1))
+
+
+# fmt: off
+copy = Function("copy", np.asarray, {"biuf": "{0}"}, (lambda g, y, x: g,), cost=0)
+negative = Function("negative", np.negative, {"if": "-{0}"}, (lambda g, y, x: -g,))
+absolute = Function(
+    "absolute", np.abs, {"f": "fabs({0})", "iu": "{0} < ({T})0 ? -{0} : {0}"},
+    (lambda g, y, x: g * sign(x),))
+sign = Function(
+    "sign", np.sign, {"iuf": "{0} > ({T})0 ? ({T})1 : {0} < ({T})0 ? ({T})-1 : {0}"},
+    (lambda g, y, x: y * 0,))
+floor = Function("floor", np.floor, {"f": "floor({0})"})
+ceil = Function("ceil", np.ceil, {"f": "ceil({0})"})
+rint = Function("rint", np.rint, {"f": "rint({0})"})
+sqrt = Function("sqrt", np.sqrt, {"f": "sqrt({0})"}, (lambda g, y, x: g * 0.5 / y,), cost=6)
+exp = Function("exp", np.exp, {"f": "exp({0})"}, (lambda g, y, x: g * y,), cost=20)
+log = Function("log", np.log, {"f": "log({0})"}, (lambda g, y, x: g / x,), cost=25)
+log1p = Function("log1p", np.log1p, {"f": "log1p({0})"}, (lambda g, y, x: g / (1 + x),), cost=30)
+expm1 = Function("expm1", np.expm1, {"f": "expm1({0})"}, (lambda g, y, x: g * exp(x),), cost=30)
+sin = Function("sin", np.sin, {"f": "sin({0})"}, (lambda g, y, x: g * cos(x),), cost=30)
+cos = Function("cos", np.cos, {"f": "cos({0})"}, (lambda g, y, x: -g * sin(x),), cost=30)
+tanh = Function("tanh", np.tanh, {"f": "tanh({0})"}, (lambda g, y, x: g * (1 - y * y),), cost=40)
+sigmoid = Function(
+    "sigmoid", lambda x: 1 / (1 + np.exp(-x)), {"f": "({T})1 / (({T})1 + exp(-{0}))"},
+    (lambda g, y, x: g * y * (1 - y),), cost=25)
+# The gradient reads the result, not the operand, so that the operand need never be stored.
+relu = Function(
+    "relu", lambda x: np.maximum(x, 0), {"iuf": "{0} < ({T})0 ? ({T})0 : {0}"},
+    (lambda g, y, x: select(y > 0, g, 0),))
+
+add = Function(
+    "add", np.add, {"iuf": "{0} + {1}"}, (lambda g, y, a, b: g, lambda g, y, a, b: g))
+subtract = Function(
+    "subtract", np.subtract, {"iuf": "{0} - {1}"}, (lambda g, y, a, b: g, lambda g, y, a, b: -g))
+multiply = Function(
+    "multiply", np.multiply, {"iuf": "{0} * {1}"},
+    (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a))
+divide = Function(
+    "divide", np.divide, {"f": "{0} / {1}"},
+    (lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b), cost=4)
+# An integer divided by zero gives zero, and so does the remainder; a CheckDivisor reports it.
+floor_divide = Function(
+    "floor_divide", np.floor_divide, {"iu": "floor_divide_{T}({0}, {1})"}, cost=20)
+floor_modulo = Function(
+    "floor_modulo", np.mod, {"iuf": "floor_modulo_{T}({0}, {1})"},
+    (lambda g, y, a, b: g, lambda g, y, a, b: -g * floor(a / b)), cost=20)
+power = Function(
+    "power", _power, {"f": "pow({0}, {1})", "iu": "power_{T}({0}, {1})"},
+    (lambda g, y, a, b: g * b * a ** select(equal(b, b._like(0)), 1, b - 1),
+     lambda g, y, a, b: g * y * _log_or_zero(a)), cost=80)
+# NaN wins, and a tie sends the gradient to the first operand.
+maximum = Function(
+    "maximum", np.maximum, {"iuf": "{0} > {1} || {0} != {0} ? {0} : {1}"},
+    (lambda g, y, a, b: select(a >= b, g, 0), lambda g, y, a, b: select(a >= b, 0, g)))
+minimum = Function(
+    "minimum", np.minimum, {"iuf": "{0} < {1} || {0} != {0} ? {0} : {1}"},
+    (lambda g, y, a, b: select(a <= b, g, 0), lambda g, y, a, b: select(a <= b, 0, g)))
+shift_right = Function("shift_right", np.right_shift, {"u": "{0} >> {1}"})
+
+equal = Function("equal", np.equal, {"biuf": "{0} == {1}"}, predicate=True)
+not_equal = Function("not_equal", np.not_equal, {"biuf": "{0} != {1}"}, predicate=True)
+less = Function("less", np.less, {"iuf": "{0} < {1}"}, predicate=True)
+less_equal = Function("less_equal", np.less_equal, {"iuf": "{0} <= {1}"}, predicate=True)
+logical_and = Function("logical_and", np.logical_and, {"b": "{0} && {1}"}, predicate=True)
+logical_or = Function("logical_or", np.logical_or, {"b": "{0} || {1}"}, predicate=True)
+logical_not = Function("logical_not", np.logical_not, {"b": "!{0}"}, predicate=True)
+# fmt: on

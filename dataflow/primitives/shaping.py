@@ -1,0 +1,111 @@
+"""Shape operations that need not know a rank while building. None survives lowering."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dataflow import dtypes, shapes
+from dataflow.errors import BadValueError
+from dataflow.primitives.base import Emit, Primitive
+from dataflow.primitives.movement import Broadcast, Reshape, ReshapeLike
+from dataflow.shapes import Shape, TensorType
+from dataflow.tensor import Tensor
+
+if TYPE_CHECKING:
+    from dataflow.ir import Node
+
+
+@dataclass(frozen=True)
+class Identity(Primitive):
+    """Its operand, which must fit `shape`."""
+
+    shape: Shape = None
+    differentiable: bool = True
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return operands[0].with_shape(shapes.merge(operands[0].shape, self.shape))
+
+    def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
+        return grad if self.differentiable else None
+
+    def lower(self, emit: Emit, *operands: Node) -> Node:
+        return operands[0]
+
+
+@dataclass(frozen=True)
+class SameShape(Identity):
+    """Its first operand, which must have the shape of its second."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return operands[0].with_shape(shapes.merge(operands[0].shape, operands[1].shape))
+
+    def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
+        return grad if index == 0 else None
+
+
+@dataclass(frozen=True)
+class ShapeOf(Primitive):
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        return TensorType(dtypes.int64, (None if x.shape is None else x.rank,))
+
+    def lower(self, emit: Emit, *operands: Node) -> Node:
+        return emit.constant(np.array(operands[0].type.shape, np.int64))
+
+
+class _Reshaping(Primitive):
+    def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
+        return ReshapeLike()(grad, operands[0])
+
+    def lower(self, emit: Emit, *operands: Node) -> Node:
+        return Reshape(self.infer(operands[0].type).shape).lower(emit, *operands)
+
+
+@dataclass(frozen=True)
+class Squeeze(_Reshaping):
+    """Drops axes of size one: those given, or all."""
+
+    axes: tuple[int, ...] | None
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        if self.axes is None:
+            return x.with_shape([size for size in x.shape if size != 1] if x.is_fixed else None)
+        if x.shape is None:
+            return x
+        axes = {shapes.normal_axis(axis, x.rank) for axis in self.axes}
+        for axis in axes:
+            if x.shape[axis] not in (1, None):
+                raise BadValueError(f"Axis {axis} has size {x.shape[axis]}, not 1.")
+        return x.with_shape(size for axis, size in enumerate(x.shape) if axis not in axes)
+
+
+@dataclass(frozen=True)
+class ExpandDims(_Reshaping):
+    axis: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        if x.shape is None:
+            return x
+        axis = shapes.normal_axis(self.axis, x.rank + 1)
+        return x.with_shape((*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+@dataclass(frozen=True)
+class BroadcastLike(Primitive):
+    """Its first operand, broadcast to the shape of its second."""
+
+    broadcasts = True
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return operands[0].with_shape(operands[1].shape)
+
+    def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
+        return grad if index == 0 else None
+
+    def lower(self, emit: Emit, *operands: Node) -> Node:
+        return Broadcast(operands[1].type.shape).lower(emit, operands[0])

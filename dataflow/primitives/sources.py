@@ -1,0 +1,66 @@
+"""Primitives with no operands, whose values any device can make for itself."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from dataflow.dtypes import DType, as_dtype
+from dataflow.primitives.base import Primitive, Sharding, axis_by_axis
+from dataflow.primitives.movement import checked_shape
+from dataflow.shapes import Shape, Size, TensorType
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Constant(Primitive):
+    value: np.ndarray  # row-major, and never written to
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(as_dtype(self.value.dtype), self.value.shape)
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return self.value
+
+    @cached_property
+    def _identity(self) -> tuple[object, ...]:
+        return self.value.dtype, self.value.shape, hashlib.sha256(self.value.tobytes()).digest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Constant) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __repr__(self) -> str:
+        return f"Constant({self.value.item() if self.value.size == 1 else '...'})"
+
+
+@dataclass(frozen=True)
+class Iota(Primitive):
+    """Integers that count along axes: element (i, j, ...) is start + i*steps[0] + j*steps[1] ..."""
+
+    dtype: DType
+    shape: tuple[Size, ...]
+    steps: tuple[Size, ...]
+    start: Size = 0
+
+    has_sizes = True
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(self.dtype, checked_shape(self.shape))
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        total = np.full(self.shape, self.start, np.int64)
+        for position, step in zip(np.indices(self.shape, sparse=True), self.steps, strict=True):
+            total += position * step
+        return total.astype(self.dtype.dtype, copy=False)
+
+    def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
+        return axis_by_axis(result, 0)
+
+    def piece(self, shape: Shape, axis: int, start: int) -> Primitive:
+        return replace(self, shape=shape, start=self.start + start * self.steps[axis])

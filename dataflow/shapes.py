@@ -1,0 +1,166 @@
+"""Shapes and tensor types.
+
+While a graph is built a size may be `None`, and so may a whole shape, when even the rank is
+unknown. Lowering fixes them all: in a `Computation`, and so in a Plan, every size is an int.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any, TypeAlias
+
+from dataflow.dtypes import DType
+from dataflow.errors import BadValueError
+
+# A tuple of ints once lowered. Before that it may hold None, or be None.
+Shape: TypeAlias = Any
+# An int once lowered. Before that it may be a scalar Tensor that the feeds' shapes decide.
+Size: TypeAlias = Any
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType:
+    dtype: DType
+    shape: Shape
+
+    @property
+    def rank(self) -> int:
+        if self.shape is None:
+            raise BadValueError(
+                "The rank of an operand is unknown. Give its placeholder a shape, with None for "
+                "the sizes that vary, or call set_shape."
+            )
+        return len(self.shape)
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.shape is not None and None not in self.shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.size
+
+    def with_shape(self, shape: Iterable[int | None] | None) -> TensorType:
+        return TensorType(self.dtype, None if shape is None else tuple(shape))
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{describe(self.shape)}"
+
+
+def describe(shape: Shape) -> str:
+    if shape is None:
+        return "[...]"
+    return f"[{','.join('?' if size is None else str(size) for size in shape)}]"
+
+
+def known(sizes: Iterable[Size]) -> Shape:
+    """What can be said of `sizes` before the feeds are known."""
+    return tuple(size if isinstance(size, int) else None for size in sizes)
+
+
+def replaced(shape: Sequence[Size], axis: int, *sizes: Size) -> Shape:
+    """`shape` with one axis replaced by any number of others."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def merge(a: Shape, b: Shape) -> Shape:
+    """All that two descriptions of one shape say together."""
+    if a is None or b is None:
+        return b if a is None else a
+    if len(a) != len(b) or any(None not in pair and pair[0] != pair[1] for pair in zip(a, b)):  # noqa: B905
+        raise BadValueError(f"The shapes {describe(a)} and {describe(b)} differ.")
+    return tuple(y if x is None else x for x, y in zip(a, b, strict=True))
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    if None in shapes:
+        return None
+    result = []
+    for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
+        stretched = set(sizes) - {1, None}
+        if len(stretched) > 1:
+            listed = " and ".join(map(describe, shapes))
+            raise BadValueError(f"The shapes {listed} do not broadcast together.")
+        result.append(stretched.pop() if stretched else None if None in sizes else 1)
+    return tuple(reversed(result))
+
+
+def normal_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise BadValueError(f"Axis {axis} is out of range for rank {rank}.")
+    return axis % rank
+
+
+def as_shape(value: Any) -> Shape:
+    """Check a shape that a user wrote."""
+    if isinstance(value, TensorShape):
+        return value._sizes
+    if value is None:
+        return None
+    sizes = value if isinstance(value, Iterable) else [value]
+    try:
+        shape = tuple(None if size is None else operator.index(size) for size in sizes)
+    except TypeError:
+        raise BadValueError(f"A shape holds whole numbers and None, not {value!r}.") from None
+    if any(size is not None and size < 0 for size in shape):
+        raise BadValueError(f"The shape {describe(shape)} has a negative size; None means any.")
+    return shape
+
+
+class TensorShape:
+    """A tensor's shape as far as it is known while building. It compares with lists and tuples."""
+
+    def __init__(self, dims: Any) -> None:
+        self._sizes = as_shape(dims)
+
+    @property
+    def rank(self) -> int | None:
+        return None if self._sizes is None else len(self._sizes)
+
+    ndims = rank
+
+    def as_list(self) -> list[int | None]:
+        if self._sizes is None:
+            raise BadValueError("The shape's rank is unknown.")
+        return list(self._sizes)
+
+    def is_fully_defined(self) -> bool:
+        return self._sizes is not None and None not in self._sizes
+
+    def num_elements(self) -> int | None:
+        return math.prod(self._sizes) if self.is_fully_defined() else None
+
+    def __len__(self) -> int:
+        return len(self.as_list())
+
+    def __bool__(self) -> bool:
+        return self._sizes is not None
+
+    def __iter__(self) -> Iterator[int | None]:
+        return iter(self.as_list())
+
+    def __getitem__(self, key: int | slice) -> Any:
+        sizes = self.as_list()
+        return TensorShape(sizes[key]) if isinstance(key, slice) else sizes[key]
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, TensorShape):
+            return self._sizes == other._sizes
+        return isinstance(other, list | tuple) and self._sizes == tuple(other)
+
+    def __hash__(self) -> int:
+        return hash(self._sizes)
+
+    def __str__(self) -> str:
+        return "<unknown>" if self._sizes is None else str(self._sizes)
+
+    def __repr__(self) -> str:
+        return f"TensorShape({None if self._sizes is None else list(self._sizes)})"

@@ -1,0 +1,150 @@
+"""Operations and their values, as users hold them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from dataflow import shapes
+from dataflow.dtypes import DType
+from dataflow.errors import BadTypeError
+from dataflow.origin import Origin
+from dataflow.shapes import TensorShape, TensorType
+
+if TYPE_CHECKING:
+    from dataflow.graph import Graph
+    from dataflow.primitives.base import Primitive
+
+
+class Operation:
+    """A node of a Graph. Running one runs it for its effect and gives None."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        index: int,
+        primitive: Primitive,
+        inputs: tuple[Tensor, ...],
+        control_inputs: tuple[Operation, ...],
+        origin: Origin,
+    ) -> None:
+        self.graph = graph
+        self.inputs = inputs
+        self.control_inputs = control_inputs
+        self.outputs: tuple[Tensor, ...] = ()
+        # Operations are numbered as they are built, so each follows all that it depends on.
+        self._index = index
+        self._primitive = primitive
+        self._origin = origin
+        self._follows_write = False
+
+    @property
+    def name(self) -> str:
+        return self._origin.name
+
+    @property
+    def device(self) -> str:
+        """The device that was asked for, or "". `Session.plan` tells where the op runs."""
+        return str(self._origin.request.name) if self._origin.request else ""
+
+    def run(self, feed_dict: Any = None, session: Any = None) -> None:
+        (session or self.graph._default_session()).run(self, feed_dict)
+
+    def __repr__(self) -> str:
+        return f"<df.Operation '{self.name}'>"
+
+
+@cache
+def _op(module: str, name: str) -> Callable[..., Tensor]:
+    """The ops are built on this module, so the operators find theirs when first used."""
+    return getattr(import_module(f"dataflow.ops.{module}"), name)
+
+
+def _operator(name: str, *, swap: bool = False, module: str = "math") -> Callable[..., Tensor]:
+    def method(*operands: Any) -> Tensor:
+        return _op(module, name)(*(reversed(operands) if swap else operands))
+
+    return method
+
+
+class Tensor:
+    """The value that an op will have when a Session runs it. `==` compares identity."""
+
+    # With this, `array * tensor` is left to the tensor.
+    __array_ufunc__ = None
+
+    def __init__(self, op: Operation, type: TensorType) -> None:
+        self.op = op
+        self._type = type
+
+    @property
+    def graph(self) -> Graph:
+        return self.op.graph
+
+    @property
+    def name(self) -> str:
+        return f"{self.op.name}:0"
+
+    @property
+    def device(self) -> str:
+        return self.op.device
+
+    @property
+    def dtype(self) -> DType:
+        return self._type.dtype
+
+    @property
+    def shape(self) -> TensorShape:
+        return TensorShape(self._type.shape)
+
+    def get_shape(self) -> TensorShape:
+        return self.shape
+
+    def set_shape(self, shape: Any) -> None:
+        """Add to what is known of the shape. It is checked when the tensor is run."""
+        self._type = self._type.with_shape(shapes.merge(self._type.shape, shapes.as_shape(shape)))
+
+    def eval(self, feed_dict: Any = None, session: Any = None) -> Any:
+        return (session or self.graph._default_session()).run(self, feed_dict)
+
+    def _like(self, value: Any) -> Tensor:
+        """A constant of this tensor's type, in its graph."""
+        with self.graph.as_default():
+            return _op("creation", "constant")(value, self.dtype)
+
+    __add__, __radd__ = _operator("add"), _operator("add", swap=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swap=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swap=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swap=True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", swap=True)
+    __mod__, __rmod__ = _operator("floormod"), _operator("floormod", swap=True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", swap=True)
+    __and__, __rand__ = _operator("logical_and"), _operator("logical_and", swap=True)
+    __or__, __ror__ = _operator("logical_or"), _operator("logical_or", swap=True)
+    __xor__, __rxor__ = _operator("logical_xor"), _operator("logical_xor", swap=True)
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __neg__, __abs__, __invert__ = _operator("negative"), _operator("abs"), _operator("logical_not")
+    __matmul__ = _operator("matmul", module="linalg")
+    __rmatmul__ = _operator("matmul", module="linalg", swap=True)
+    __getitem__ = _operator("subscript", module="slicing")
+
+    def __bool__(self) -> NoReturn:
+        raise BadTypeError(
+            f"'{self.name}' has no value until a Session runs it, so Python cannot test it. "
+            "Use df.where to choose between values, or `is not None` to see if it exists."
+        )
+
+    def __iter__(self) -> Iterator[Tensor]:
+        shape = self._type.shape
+        if not shape or shape[0] is None:
+            raise BadTypeError(f"Cannot iterate over '{self.name}', which is {self._type}.")
+        return (self[row] for row in range(shape[0]))
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise BadTypeError(f"'{self.name}' has no value until a Session runs it.")
+
+    def __repr__(self) -> str:
+        return f"<df.{type(self).__name__} '{self.name}' {self._type}>"

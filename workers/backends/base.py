@@ -1,0 +1,53 @@
+"""What the executor needs from a device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from placement.kernel import Kernel
+
+# A block of device memory. Only the backend that made it looks inside.
+Memory: TypeAlias = Any
+
+
+@dataclass(frozen=True)
+class Call:
+    """A kernel and the blocks that it works on. A block may be larger than its tensor."""
+
+    kernel: Kernel
+    inputs: tuple[Memory, ...]
+    outputs: tuple[Memory, ...]
+    scratch: Memory | None = None
+
+
+class Backend(Protocol):
+    """One device with one in-order queue. Running out of memory raises ResourceExhaustedError."""
+
+    # Whether `wrap` may be used.
+    uses_host_memory: bool
+
+    def allocate(self, nbytes: int) -> Memory: ...
+
+    def wrap(self, host: np.ndarray) -> Memory:
+        """A block that is these bytes (uint8, aligned to 128), not a copy of them."""
+
+    def release(self, memory: Memory) -> None: ...
+
+    def write(self, memory: Memory, array: np.ndarray) -> None:
+        """Copy a row-major array to the start of a block. The array is free on return."""
+
+    def read(self, memory: Memory, into: np.ndarray) -> None:
+        """Wait for the queue, then fill a row-major array from the start of a block."""
+
+    def prepare(self, calls: Sequence[Call]) -> list[Callable[[], object]]:
+        """Compile and bind once. Each function returned queues its call, and need not wait."""
+
+    def finish(self) -> None:
+        """Wait for the queue. Wrapped bytes are then up to date."""
+
+    def source(self, kernel: Kernel) -> str:
+        """What the device runs for this kernel, for people to read."""

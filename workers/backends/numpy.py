@@ -1,0 +1,64 @@
+"""A CPU device for machines with no OpenCL driver: each kernel runs by its NumPy definition."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from dataflow.errors import ResourceExhaustedError
+from dataflow.reference import evaluate_primitive
+from dataflow.shapes import TensorType
+from placement.kernel import Kernel
+from workers.backends.base import Call
+
+
+class NumpyBackend:
+    uses_host_memory = True
+
+    def allocate(self, nbytes: int) -> np.ndarray:
+        try:
+            return np.empty(nbytes, np.uint8)
+        except MemoryError:
+            raise ResourceExhaustedError(f"The host cannot allocate {nbytes:,} bytes.") from None
+
+    def wrap(self, host: np.ndarray) -> np.ndarray:
+        return host
+
+    def release(self, memory: np.ndarray) -> None:
+        """An array frees itself."""
+
+    def write(self, memory: np.ndarray, array: np.ndarray) -> None:
+        memory[: array.nbytes] = array.reshape(-1).view(np.uint8)
+
+    def read(self, memory: np.ndarray, into: np.ndarray) -> None:
+        into.reshape(-1).view(np.uint8)[:] = memory[: into.nbytes]
+
+    def prepare(self, calls: Sequence[Call]) -> list[Callable[[], object]]:
+        return [partial(_run, call) for call in calls]
+
+    def finish(self) -> None:
+        """Nothing is ever queued."""
+
+    def source(self, kernel: Kernel) -> str:
+        return "\n".join(
+            f"v{number} = {step.primitive}({', '.join(f'v{x}' for x in step.operands)})"
+            for number, step in enumerate(kernel.body, len(kernel.inputs))
+        )
+
+
+def _run(call: Call) -> None:
+    kernel = call.kernel
+    values = [_view(*pair) for pair in zip(call.inputs, kernel.inputs, strict=True)]
+    for step in kernel.body:
+        operands = [values[number] for number in step.operands]
+        values.append(evaluate_primitive(step.primitive, step.type, operands))
+    # A result may be a view of an input that another output is about to overwrite.
+    results = [np.require(values[number], requirements="O") for number in kernel.outputs]
+    for memory, number, result in zip(call.outputs, kernel.outputs, results, strict=True):
+        _view(memory, kernel.type_of(number))[...] = result
+
+
+def _view(memory: np.ndarray, type: TensorType) -> np.ndarray:
+    return memory[: type.nbytes].view(type.dtype.dtype).reshape(type.shape)
