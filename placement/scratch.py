@@ -1,0 +1,59 @@
+"""The device memory that matrix products and convolutions use beside their operands.
+
+The planner reserves it before any schedule is chosen, so the limits are set here, and the kernel
+generators keep within them.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
+from dataflow.primitives.matmul import MatMul
+from dataflow.shapes import TensorType
+
+if TYPE_CHECKING:
+    from placement.kernel import Instruction, Kernel
+    from placement.topology import Device
+
+# A shorter sum is done sooner than a second launch could add up its pieces.
+_SHORTEST_SPLIT_SUM = 1024
+_SHORTEST_PIECE = 256
+_MOST_PIECES = 256
+# This many sums at once, 16 to a work-item, keep a large GPU busy.
+_ENOUGH_SUMS = 1 << 20
+
+
+def contraction_scratch_bytes(kernel: Kernel, device: Device) -> int:
+    """An upper bound under either schedule. It is 0 for a kernel that holds no contraction."""
+    return max((_scratch_bytes(kernel, step) for step in kernel.body), default=0)
+
+
+def most_pieces(result: TensorType, inner: int, *operands: TensorType) -> int:
+    """Into how many pieces a sum of `inner` terms may be cut, each with its own copy of `result`.
+
+    The copies never take more than a quarter of the operands' memory.
+    """
+    if inner < _SHORTEST_SPLIT_SUM:
+        return 1
+    room = min(_ENOUGH_SUMS, sum(operand.size for operand in operands) // 4)
+    return max(1, min(inner // _SHORTEST_PIECE, room // result.size, _MOST_PIECES))
+
+
+def most_packed_columns(columns: int) -> int:
+    """How wide a copy of the filters may be, once padded to whole panels of vectors."""
+    panel = 16 if columns <= 16 else 32 if columns <= 32 else 64
+    return -(-columns // panel) * panel
+
+
+def _scratch_bytes(kernel: Kernel, step: Instruction) -> int:
+    primitive, result = step.primitive, step.type
+    operands = [kernel.type_of(value) for value in step.operands]
+    if isinstance(primitive, Conv | ConvInputGrad):
+        columns = result.shape[-1]
+        return operands[1].size // columns * most_packed_columns(columns) * result.dtype.size
+    if isinstance(primitive, MatMul | ConvFilterGrad):
+        inner = primitive.flops(result, *operands) // (2 * result.size)
+        pieces = most_pieces(result, inner, *operands)
+        return pieces * result.size * result.dtype.size if pieces > 1 else 0
+    return 0
