@@ -7,8 +7,12 @@ from dataclasses import dataclass
 from dataflow.ir import Node
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
+from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
+from dataflow.primitives.matmul import MatMul
 from dataflow.shapes import TensorType
 from placement.topology import Device
+
+CONTRACTIONS = (MatMul, Conv, ConvInputGrad, ConvFilterGrad)
 
 
 @dataclass(frozen=True)

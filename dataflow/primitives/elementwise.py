@@ -44,8 +44,10 @@ class Function(Elementwise):
     """A function of operands that share one element type.
 
     `c` maps the NumPy kinds that it accepts to an OpenCL C expression, valid for scalars and for
-    vectors, in the operands {0} and {1} and their C type {T}. `derivatives` has, for each operand,
-    a function of the incoming gradient, the result and the operands.
+    vectors, in the operands {0} and {1}, their C type {T}, its size in {bits} and an unsigned type
+    {U} that holds it. Text with a `return` in it is instead the body of a function on scalars.
+    `derivatives` has, for each operand, a function of the incoming gradient, the result and the
+    operands.
     """
 
     name: str
@@ -174,11 +176,41 @@ def _log_or_zero(x: Tensor) -> Tensor:
     return log(select(x > 0, x, 1))
 
 
+def _wrapping(c: str, integers: str = "iu") -> dict[str, str]:
+    """C leaves signed overflow undefined, so integers do this arithmetic unsigned."""
+    unsigned = c.format("convert_{U}({0})", "convert_{U}({1})")
+    return {"f": c, integers: f"convert_{{T}}({unsigned})"}
+
+
+# A CPU traps on dividing by zero, and on dividing the lowest integer by -1.
+_SIGNED_QUOTIENT = """
+if ({1} == 0 || {1} == -1)
+    return ({U}){0} * ({U}){1};
+return {0} / {1} - ({0} % {1} != 0 && ({0} < 0) != ({1} < 0));
+"""
+_SIGNED_REMAINDER = """
+const {T} rest = {1} == 0 || {1} == -1 ? 0 : {0} % {1};
+return rest != 0 && (rest < 0) != ({1} < 0) ? rest + {1} : rest;
+"""
+_FLOAT_REMAINDER = """
+const {T} rest = fmod({0}, {1});
+return rest == 0 ? copysign(rest, {1}) : (rest < 0) != ({1} < 0) ? rest + {1} : rest;
+"""
+_INTEGER_POWER = """
+if ({1} < 0)
+    return {0} != 1 && {0} != -1 ? 0 : {1} & 1 ? {0} : 1;
+{U} result = 1;
+for ({U} square = {0}; {1} != 0; {1} >>= 1, square *= square)
+    result *= {1} & 1 ? square : 1;
+return result;
+"""
+
 # fmt: off
 copy = Function("copy", np.asarray, {"biuf": "{0}"}, (lambda g, y, x: g,), cost=0)
-negative = Function("negative", np.negative, {"if": "-{0}"}, (lambda g, y, x: -g,))
+negative = Function("negative", np.negative, _wrapping("-{0}", "i"), (lambda g, y, x: -g,))
 absolute = Function(
-    "absolute", np.abs, {"f": "fabs({0})", "iu": "{0} < ({T})0 ? -{0} : {0}"},
+    "absolute", np.abs,
+    {"f": "fabs({0})", "iu": "{0} < ({T})0 ? convert_{T}(-convert_{U}({0})) : {0}"},
     (lambda g, y, x: g * sign(x),))
 sign = Function(
     "sign", np.sign, {"iuf": "{0} > ({T})0 ? ({T})1 : {0} < ({T})0 ? ({T})-1 : {0}"},
@@ -203,23 +235,25 @@ relu = Function(
     (lambda g, y, x: select(y > 0, g, 0),))
 
 add = Function(
-    "add", np.add, {"iuf": "{0} + {1}"}, (lambda g, y, a, b: g, lambda g, y, a, b: g))
+    "add", np.add, _wrapping("{0} + {1}"), (lambda g, y, a, b: g, lambda g, y, a, b: g))
 subtract = Function(
-    "subtract", np.subtract, {"iuf": "{0} - {1}"}, (lambda g, y, a, b: g, lambda g, y, a, b: -g))
+    "subtract", np.subtract, _wrapping("{0} - {1}"), (lambda g, y, a, b: g, lambda g, y, a, b: -g))
 multiply = Function(
-    "multiply", np.multiply, {"iuf": "{0} * {1}"},
+    "multiply", np.multiply, _wrapping("{0} * {1}"),
     (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a))
 divide = Function(
     "divide", np.divide, {"f": "{0} / {1}"},
     (lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b), cost=4)
 # An integer divided by zero gives zero, and so does the remainder; a CheckDivisor reports it.
 floor_divide = Function(
-    "floor_divide", np.floor_divide, {"iu": "floor_divide_{T}({0}, {1})"}, cost=20)
+    "floor_divide", np.floor_divide,
+    {"i": _SIGNED_QUOTIENT, "u": "return {1} ? {0} / {1} : 0;"}, cost=20)
 floor_modulo = Function(
-    "floor_modulo", np.mod, {"iuf": "floor_modulo_{T}({0}, {1})"},
+    "floor_modulo", np.mod,
+    {"i": _SIGNED_REMAINDER, "u": "return {1} ? {0} % {1} : 0;", "f": _FLOAT_REMAINDER},
     (lambda g, y, a, b: g, lambda g, y, a, b: -g * floor(a / b)), cost=20)
 power = Function(
-    "power", _power, {"f": "pow({0}, {1})", "iu": "power_{T}({0}, {1})"},
+    "power", _power, {"f": "pow({0}, {1})", "iu": _INTEGER_POWER},
     (lambda g, y, a, b: g * b * a ** select(equal(b, b._like(0)), 1, b - 1),
      lambda g, y, a, b: g * y * _log_or_zero(a)), cost=80)
 # NaN wins, and a tie sends the gradient to the first operand.
@@ -229,7 +263,8 @@ maximum = Function(
 minimum = Function(
     "minimum", np.minimum, {"iuf": "{0} < {1} || {0} != {0} ? {0} : {1}"},
     (lambda g, y, a, b: select(a <= b, g, 0), lambda g, y, a, b: select(a <= b, 0, g)))
-shift_right = Function("shift_right", np.right_shift, {"u": "{0} >> {1}"})
+shift_right = Function(
+    "shift_right", np.right_shift, {"u": "{1} < ({T}){bits} ? {0} >> {1} : ({T})0"})
 
 equal = Function("equal", np.equal, {"biuf": "{0} == {1}"}, predicate=True)
 not_equal = Function("not_equal", np.not_equal, {"biuf": "{0} != {1}"}, predicate=True)

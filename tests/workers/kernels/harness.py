@@ -1,0 +1,195 @@
+"""Builds kernels by hand, runs them on an OpenCL CPU driver, and compares them with NumPy.
+
+a, b = given(ones), given(ones)
+check(backend("gpu"), [case(node(add, a, b)), ...])    # one program for all the cases
+assert oclgrind_report("tests.workers.kernels.test_x", "cases") == ""
+"""
+
+import importlib
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pyopencl as cl
+import pytest
+
+from dataflow.devices import DeviceName
+from dataflow.ir import Node
+from dataflow.origin import Origin
+from dataflow.primitives.base import Primitive
+from dataflow.primitives.sources import Constant
+from dataflow.shapes import TensorType
+from placement.kernel import Group, Kernel, scratch_bytes
+from placement.topology import Device
+from workers.backends.base import Call
+from workers.backends.numpy import NumpyBackend
+from workers.backends.opencl import OpenCLBackend, target_of
+
+SCHEDULES = ("cpu", "gpu")
+DEVICE = Device(DeviceName.__new__(DeviceName), driver="opencl")
+# Bytes after each output and the scratch, which no kernel may change.
+FENCE = np.full(256, 0xA5, np.uint8)
+
+
+@cache
+def cpu_device():
+    """PoCL's device, or else another CPU driver's. DATAFLOW_TEST_DRIVER names one to prefer."""
+    wanted = os.environ.get("DATAFLOW_TEST_DRIVER", "pocl")
+    devices = [
+        d for p in cl.get_platforms() for d in p.get_devices() if d.type & cl.device_type.CPU
+    ]
+    assert devices, "These tests need an OpenCL CPU driver."
+    return max(devices, key=lambda device: target_of(device).driver == wanted)
+
+
+@cache
+def backend(schedule, **limits):
+    """A shared backend. `limits` replace fields of its Target; a GPU's are a small card's."""
+    target = target_of(cpu_device(), schedule)
+    if schedule == "gpu":
+        size, memory = min(target.max_work_group_size, 256), min(target.local_memory, 32 << 10)
+        target = replace(target, max_work_group_size=size, local_memory=memory)
+    return OpenCLBackend(cpu_device(), target=replace(target, **limits))
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Primitive):
+    array: np.ndarray
+
+
+def given(array):
+    """A node that becomes one of a kernel's inputs."""
+    array = np.asarray(array, order="C")
+    return Node(Input(array), (), Constant(array).infer(), Origin("input"), 0)
+
+
+def node(primitive, *inputs):
+    type = primitive.infer(*(x.type for x in inputs))
+    return Node(primitive, inputs, type, Origin(primitive.kind), 0)
+
+
+def scalar(value, dtype=np.float32):
+    return node(Constant(np.array(value, dtype)))
+
+
+@dataclass(frozen=True)
+class Case:
+    kernel: Kernel
+    arrays: tuple
+    rtol: float = 1e-5
+    atol: float = 1e-6
+
+    def __str__(self):
+        steps = "; ".join(f"{s.primitive}{s.operands} -> {s.type}" for s in self.kernel.body)
+        return f"({', '.join(map(str, self.kernel.inputs))}): {steps}"
+
+
+def case(*outputs, **tolerances):
+    """One kernel that computes these nodes from the `given` ones behind them."""
+    ordered = {}
+
+    def visit(x):
+        if x not in ordered:
+            for operand in x.inputs:
+                visit(operand)
+            ordered[x] = None
+
+    for output in outputs:
+        visit(output)
+    inputs = tuple(x for x in ordered if isinstance(x.primitive, Input))
+    nodes = tuple(x for x in ordered if x not in inputs)
+    arrays = tuple(x.primitive.array for x in inputs)
+    return Case(Group(0, inputs, nodes, outputs).kernel(), arrays, **tolerances)
+
+
+def run(backend, cases, fenced=True):
+    """Each case's outputs."""
+    fence = FENCE if fenced else FENCE[:0]
+
+    def holding(array):
+        memory = backend.allocate(array.nbytes)
+        backend.write(memory, array)
+        return memory
+
+    def blank(nbytes):
+        return holding(np.full(nbytes + fence.size, FENCE[0], np.uint8))
+
+    def contents(memory, nbytes, each):
+        data = np.empty(nbytes + fence.size, np.uint8)
+        backend.read(memory, data)
+        assert (data[nbytes:] == fence).all(), f"It wrote past the end of a buffer: {each}"
+        return data[:nbytes]
+
+    calls, results = [], []
+    for each in cases:
+        outputs = tuple(blank(type.nbytes) for type in _output_types(each.kernel))
+        scratch = scratch_bytes(each.kernel, DEVICE)
+        inputs = tuple(map(holding, each.arrays))
+        calls.append(Call(each.kernel, inputs, outputs, blank(scratch) if scratch else None))
+    for each, call, launch in zip(cases, calls, backend.prepare(calls), strict=True):
+        launch()
+        if call.scratch is not None:
+            contents(call.scratch, scratch_bytes(each.kernel, DEVICE), each)
+        results.append(
+            [
+                contents(memory, type.nbytes, each).view(type.dtype.dtype).reshape(type.shape)
+                for memory, type in zip(call.outputs, _output_types(each.kernel), strict=True)
+            ]
+        )
+    return results
+
+
+def _output_types(kernel) -> list[TensorType]:
+    return [kernel.type_of(value) for value in kernel.outputs]
+
+
+def check(backend, cases, fenced=True):
+    cases = list(cases)
+    assert cases
+    results = zip(cases, run(backend, cases, fenced), run(NumpyBackend(), cases), strict=True)
+    for each, actual, expected in results:
+        for value, got, want in zip(each.kernel.outputs, actual, expected, strict=True):
+            message = f"{each.kernel.body[value - len(each.kernel.inputs)]} in {each!s:.600}"
+            if want.dtype.kind == "f":
+                np.testing.assert_allclose(got, want, each.rtol, each.atol, err_msg=message)
+            else:
+                bits = np.uint8 if want.dtype == bool else want.dtype
+                np.testing.assert_array_equal(got.view(bits), want.view(bits), err_msg=message)
+
+
+def oclgrind_report(module, function, timeout=300):
+    """All that Oclgrind says while the cases that `function()` returns run in the GPU schedule.
+
+    A function that returns None is taken to have run its own kernels, on `backend("gpu")`.
+    """
+    if not shutil.which("oclgrind") and "CI" not in os.environ:
+        pytest.skip("Oclgrind is not installed.")
+    command = ["oclgrind", "--data-races", "--uniform-writes", "--check-api", "--max-errors", "5"]
+    command += [sys.executable, "-m", "tests.workers.kernels.harness", module, function]
+    # pyopencl's wheel has a loader of its own, which a preloaded library does not displace.
+    library = next(
+        Path(shutil.which("oclgrind")).resolve().parents[1].glob("lib*/**/liboclgrind-rt-icd.so")
+    )
+    done = subprocess.run(
+        command,
+        cwd=Path(__file__).parents[3],
+        env=os.environ | {"DATAFLOW_TEST_DRIVER": "oclgrind", "OCL_ICD_FILENAMES": str(library)},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stderr
+
+
+if __name__ == "__main__":
+    harness = importlib.import_module("tests.workers.kernels.harness")
+    assert harness.backend("gpu").target.driver == "oclgrind"
+    found = getattr(importlib.import_module(sys.argv[1]), sys.argv[2])()
+    if found is not None:
+        harness.check(harness.backend("gpu"), found, fenced=False)

@@ -1,0 +1,164 @@
+"""One OpenCL device, with one in-order queue."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache, partial
+
+import numpy as np
+import pyopencl as cl
+
+from dataflow import dtypes, switches
+from dataflow.errors import (
+    BadValueError,
+    DataflowError,
+    ResourceExhaustedError,
+    UnavailableError,
+    UnimplementedError,
+)
+from placement.kernel import Kernel
+from workers.backends.base import Call
+from workers.backends.compiler import Compiler
+from workers.kernels.generate import generate
+from workers.kernels.source import Definition, Stage, Target, define, program_source
+
+_DRIVERS = {"portable computing language": "pocl", "intel": "intel", "oclgrind": "oclgrind"}
+_OUT_OF_MEMORY = (
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+    cl.status_code.OUT_OF_RESOURCES,
+    cl.status_code.OUT_OF_HOST_MEMORY,
+    cl.status_code.INVALID_BUFFER_SIZE,
+)
+_REMEMBERED_KERNELS = 4096
+
+
+def target_of(device: cl.Device, schedule: str | None = None) -> Target:
+    is_cpu = bool(device.type & cl.device_type.CPU)
+    schedule = schedule or os.environ.get("DATAFLOW_SCHEDULE") or ("cpu" if is_cpu else "gpu")
+    if schedule not in ("cpu", "gpu"):
+        raise BadValueError(f"The schedule is 'cpu' or 'gpu', not {schedule!r}.")
+    platform = device.platform.name.lower()
+    return Target(
+        schedule="cpu" if schedule == "cpu" else "gpu",
+        vector_width=min(max(device.native_vector_width_float, 1), 16),
+        compute_units=device.max_compute_units,
+        max_work_group_size=min(device.max_work_group_size, device.max_work_item_sizes[0]),
+        local_memory=device.local_mem_size,
+        float64="cl_khr_fp64" in device.extensions.split(),
+        driver=next((short for name, short in _DRIVERS.items() if name in platform), platform),
+    )
+
+
+class OpenCLBackend:
+    def __init__(
+        self,
+        device: cl.Device,
+        *,
+        schedule: str | None = None,
+        own_memory: bool = False,
+        target: Target | None = None,
+    ) -> None:
+        """`own_memory` makes a CPU behave as a card does; `target` overrides what it reports."""
+        self.device = device
+        self.target = target or target_of(device, schedule)
+        self.uses_host_memory = bool(device.type & cl.device_type.CPU) and not own_memory
+        with self._translated("start"):
+            self.context = cl.Context([device])
+            self.queue = cl.CommandQueue(self.context)
+        self.compiler = Compiler(self.context, self.target)
+        self._stages = lru_cache(_REMEMBERED_KERNELS)(self._generate)
+
+    def allocate(self, nbytes: int) -> cl.Buffer:
+        with self._translated(f"allocate {nbytes:,} bytes"):
+            return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
+
+    def wrap(self, host: np.ndarray) -> cl.Buffer:
+        if not host.nbytes:
+            return self.allocate(0)
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
+        with self._translated(f"use {host.nbytes:,} bytes of the host's memory"):
+            return cl.Buffer(self.context, flags, hostbuf=host)
+
+    def release(self, memory: cl.Buffer) -> None:
+        with self._translated("free memory"):
+            memory.release()
+
+    def write(self, memory: cl.Buffer, array: np.ndarray) -> None:
+        try:
+            if array.nbytes:
+                cl.enqueue_copy(self.queue, memory, array)
+        except cl.Error as error:
+            raise self._error(f"take {array.nbytes:,} bytes", error) from None
+
+    def read(self, memory: cl.Buffer, into: np.ndarray) -> None:
+        try:
+            if into.nbytes:
+                cl.enqueue_copy(self.queue, into, memory)
+        except cl.Error as error:
+            raise self._error(f"give back {into.nbytes:,} bytes", error) from None
+
+    def prepare(self, calls: Sequence[Call]) -> list[Callable[[], object]]:
+        stages = [self._stages(call.kernel) for call in calls]
+        definitions = {each.name: each for pairs in stages for _, each in pairs}
+        if switches.debugging("source"):
+            print(program_source(list(definitions.values()), self.target), file=sys.stderr)
+        with self._translated("compile its kernels"):
+            programs = self.compiler.programs(list(definitions.values()))
+            return [
+                partial(self._launch, [_bind(call, *pair, programs) for pair in pairs], call)
+                for call, pairs in zip(calls, stages, strict=True)
+            ]
+
+    def finish(self) -> None:
+        try:
+            self.queue.finish()
+        except cl.Error as error:
+            raise self._error("run its kernels", error) from None
+
+    def source(self, kernel: Kernel) -> str:
+        definitions = dict.fromkeys(definition for _, definition in self._stages(kernel))
+        return program_source(list(definitions), self.target)
+
+    def _generate(self, kernel: Kernel) -> list[tuple[Stage, Definition]]:
+        types = (*kernel.inputs, *(step.type for step in kernel.body))
+        if not self.target.float64 and any(type.dtype is dtypes.float64 for type in types):
+            raise UnimplementedError(f"{self.device.name} has no float64. Use float32 there.")
+        return [(stage, define(kernel, stage)) for stage in generate(kernel, self.target)]
+
+    def _launch(self, stages: list[_Bound], call: Call) -> None:
+        """`call` is held because a bound argument does not keep its buffer alive."""
+        try:
+            for function, global_size, local_size in stages:
+                cl.enqueue_nd_range_kernel(self.queue, function, global_size, local_size)
+        except cl.Error as error:
+            raise self._error("run a kernel", error) from None
+
+    @contextmanager
+    def _translated(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except cl.Error as error:
+            raise self._error(action, error) from None
+
+    def _error(self, action: str, error: cl.Error) -> DataflowError:
+        kind = ResourceExhaustedError if error.code in _OUT_OF_MEMORY else UnavailableError
+        return kind(f"The OpenCL device {self.device.name} could not {action}: {error}")
+
+
+_Bound = tuple[cl.Kernel, tuple[int, ...], tuple[int, ...]]
+
+
+def _bind(
+    call: Call, stage: Stage, definition: Definition, programs: dict[str, cl.Program]
+) -> _Bound:
+    function = cl.Kernel(programs[definition.name], definition.name)
+    memories = (*call.inputs, *call.outputs, call.scratch)
+    buffers = [memories[position] for position in definition.buffers]
+    if any(buffer is None for buffer in buffers):
+        raise ValueError(f"{definition.name} needs scratch memory, and was given none.")
+    for number, value in enumerate((*buffers, *(each.value for each in stage.arguments))):
+        function.set_arg(number, value)
+    return function, stage.global_size, stage.local_size

@@ -1,0 +1,1 @@
+"""Generates OpenCL C for kernels. Nothing here touches a driver."""

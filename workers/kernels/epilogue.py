@@ -1,0 +1,90 @@
+"""The elementwise work that follows a matrix product or a convolution in the same kernel.
+
+    epilogue = Epilogue(kernel)
+    a, b = (f"in{number}" for number in epilogue.operands)
+    body = ... epilogue.store("sum[2]", "row + 2", "column", width=16) ...
+    Stage(..., arguments=(*mine, *epilogue.arguments), helpers=epilogue.helpers)
+
+No output of such a kernel shares a buffer with an input.
+"""
+
+from __future__ import annotations
+
+from dataflow.primitives.movement import Reshape
+from placement.kernel import CONTRACTIONS, Kernel
+from workers.kernels.elements import Elements
+from workers.kernels.expression import Given
+from workers.kernels.index import Counter, Index
+from workers.kernels.scope import Scope, Store
+from workers.kernels.source import c_type
+
+
+class Epilogue:
+    """Sees the contraction's result as a matrix: all its leading axes by its last axis."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        first = len(kernel.inputs)
+        (value,) = (
+            number
+            for number, step in enumerate(kernel.body, first)
+            if isinstance(step.primitive, CONTRACTIONS)
+        )
+        # Its primitive, and the type of its result.
+        self.contraction = kernel.body[value - first]
+        # The inputs that hold its operands, and the shapes in which it reads them.
+        self.operands = tuple(_input_behind(kernel, x) for x in self.contraction.operands)
+        self.operand_types = tuple(kernel.type_of(x) for x in self.contraction.operands)
+        # Whether the only output is the result itself, so that `out0` may hold partial sums.
+        self.is_plain = all(_behind_reshapes(kernel, x) == value for x in kernel.outputs) and (
+            len(kernel.outputs) == 1
+        )
+
+        result = self.contraction.type
+        self._row, self._column = (
+            Counter(result.size // result.shape[-1]),
+            Counter(result.shape[-1]),
+        )
+        offset = self._row.index * self._column.size + self._column.index
+        accumulator = Given(result.dtype, "result", (Index(((self._column, 1),)),))
+        elements = Elements(kernel, {value: accumulator})
+        self._stores = [
+            Store(f"out{number}", offset, elements.at(output, offset))
+            for number, output in enumerate(kernel.outputs)
+        ]
+        # Scalar constants. Their names are `constantN` and `startN`.
+        self.arguments = tuple(elements.arguments)
+        self._helpers: dict[str, None] = {}
+
+    @property
+    def helpers(self) -> tuple[str, ...]:
+        """The functions that the C calls. Read it after the last call of `store`."""
+        return tuple(self._helpers)
+
+    def store(self, accumulator: str, row: str, column: str, width: int = 1) -> str:
+        """A C block that finishes `width` (1, 2, 4, 8 or 16) elements and stores every output.
+
+        The three strings are C expressions, each evaluated once. `accumulator` has the result's
+        type, as a vector of columns `column` to `column + width - 1`, which must all exist. The
+        block declares `result`, `result_row` and `result_column`, so they may not use those names.
+        Storing an element twice is harmless.
+        """
+        names = {self._row: "result_row", self._column: "result_column"}
+        scope = Scope(names, "long", self._column, width, self._helpers)
+        return (
+            f"{{\nconst {c_type(self.contraction.type.dtype, width)} result = {accumulator};\n"
+            f"const long result_row = {row}, result_column = {column};\n"
+            f"{scope.store(self._stores)}\n}}"
+        )
+
+
+def _behind_reshapes(kernel: Kernel, value: int) -> int:
+    first = len(kernel.inputs)
+    while value >= first and isinstance(kernel.body[value - first].primitive, Reshape):
+        (value,) = kernel.body[value - first].operands
+    return value
+
+
+def _input_behind(kernel: Kernel, value: int) -> int:
+    value = _behind_reshapes(kernel, value)
+    assert value < len(kernel.inputs), "A contraction's operands must be in memory."
+    return value

@@ -1,0 +1,162 @@
+"""What a generator is told about a device, and what it returns.
+
+    generate(kernel, target) -> tuple[Stage, ...]
+
+The stages run in order. A generator writes only each one's body; the signature is written here:
+
+    kernel void name(global const float *restrict in0, ..., global float *restrict out0, ...,
+                     global uchar *restrict scratch, const int rows, ...)
+
+`inN` and `outN` follow `Kernel.inputs` and `Kernel.outputs`, with bool stored as uchar. `scratch`
+holds `placement.kernel.scratch_bytes`. A buffer that the stage never mentions is left out.
+Stages with the same text share one compiled function, so whatever varies with the batch size
+belongs in `arguments`. FP_CONTRACT is off: write `fma` where it is wanted.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal
+
+import jinja2
+import numpy as np
+
+from dataflow.dtypes import DType, as_dtype
+from placement.kernel import Kernel
+
+Schedule = Literal["cpu", "gpu"]
+
+_INTEGER_NAMES = {1: "char", 2: "short", 4: "int", 8: "long"}
+
+
+@dataclass(frozen=True)
+class Target:
+    schedule: Schedule
+    vector_width: int = 8  # float32 lanes in one of the device's registers: 1 on most GPUs
+    compute_units: int = 1
+    max_work_group_size: int = 256
+    local_memory: int = 32 << 10  # bytes
+    float64: bool = True
+    driver: str = ""  # "pocl", "intel", "oclgrind", or else the platform's name in lower case
+
+    def lanes(self, dtype: DType) -> int:
+        """How many elements of this type to work on at once."""
+        return max(self.vector_width * 4 // max(dtype.size, 4), 1)
+
+
+@dataclass(frozen=True)
+class Argument:
+    """A by-value parameter. Its C type is that of the NumPy scalar, such as `np.int32(rows)`."""
+
+    name: str
+    value: np.generic
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One launch. In `body` and `functions`, three words are replaced.
+
+    SELF is the stage's unique name, for naming its own functions: `SELF_tile`. PARAMETERS is its
+    parameter list and ARGUMENTS their names, for a function that needs them all.
+    """
+
+    label: str  # an identifier that says what it does, never a user's text
+    body: str
+    global_size: tuple[int, ...]
+    # It is part of the source, because PoCL compiles again for each size: keep to a few.
+    local_size: tuple[int, ...]
+    arguments: tuple[Argument, ...] = ()
+    functions: str = ""  # top-level C that is this stage's own
+    helpers: tuple[str, ...] = ()  # top-level C that stages share, kept once in a program
+    in_place: bool = False  # an output may be an input's buffer, so nothing is `restrict`
+    inputs: tuple[int, ...] | None = None  # the inputs that in0, in1... stand for, if not in order
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A stage's whole OpenCL function. Its name is a digest of its text."""
+
+    name: str
+    text: str
+    helpers: tuple[str, ...]
+    # Its leading parameters, as positions in the list of inputs, then outputs, then scratch.
+    buffers: tuple[int, ...]
+
+
+def define(kernel: Kernel, stage: Stage) -> Definition:
+    inputs = range(len(kernel.inputs)) if stage.inputs is None else stage.inputs
+    first_output = len(kernel.inputs)
+    offered = [
+        (f"in{n}", f"const {c_type(kernel.inputs[i].dtype)}", i) for n, i in enumerate(inputs)
+    ]
+    for n, value in enumerate(kernel.outputs):
+        offered.append((f"out{n}", c_type(kernel.type_of(value).dtype), first_output + n))
+    offered.append(("scratch", "uchar", first_output + len(kernel.outputs)))
+    words = set(re.findall(r"\w+", stage.body + stage.functions))
+    used = [buffer for buffer in offered if buffer[0] in words]
+
+    restrict = "" if stage.in_place else "restrict "
+    declared = {name: f"global {type} *{restrict}{name}" for name, type, _ in used}
+    for argument in stage.arguments:
+        declared[argument.name] = f"const {c_type(as_dtype(argument.value.dtype))} {argument.name}"
+    local_size = ", ".join(map(str, (*stage.local_size, 1, 1)[:3]))
+    text = (
+        f"{stage.functions.strip()}\n\nKERNEL({local_size})\nvoid SELF(PARAMETERS)\n"
+        f"{{\n{_indented(stage.body)}\n}}\n"
+    ).lstrip()
+    text = text.replace("PARAMETERS", "\n    " + ",\n    ".join(declared.values()))
+    text = text.replace("ARGUMENTS", ", ".join(declared))
+    digest = hashlib.sha256("".join((text, *stage.helpers)).encode()).hexdigest()
+    name = f"{stage.label}_{digest[:16]}"
+    return Definition(name, text.replace("SELF", name), stage.helpers, tuple(b[2] for b in used))
+
+
+def program_source(definitions: list[Definition], target: Target) -> str:
+    helpers = dict.fromkeys(helper for each in definitions for helper in each.helpers)
+    preamble = render("preamble.cl", target=target)
+    return "\n".join((preamble, *helpers, *(each.text for each in definitions)))
+
+
+def c_type(dtype: DType, width: int = 1) -> str:
+    """The type that holds `width` elements in memory."""
+    if dtype.is_floating:
+        name = "float" if dtype.size == 4 else "double"
+    else:
+        name = ("" if dtype.dtype.kind == "i" else "u") + _INTEGER_NAMES[dtype.size]
+    return name if width == 1 else f"{name}{width}"
+
+
+def index_type(kernel: Kernel) -> type[np.int32 | np.int64]:
+    """The narrowest integer that holds any offset in the kernel, with room for a tile's overrun."""
+    types = (*kernel.inputs, *(step.type for step in kernel.body))
+    return np.int32 if max(type.size for type in types) < 1 << 30 else np.int64
+
+
+def render(template: str, package: str = "workers.kernels", **names: Any) -> str:
+    """Fill in a template from a package's `templates` folder. Lines that start with % are Jinja."""
+    return _environment(package).get_template(template).render(**names)
+
+
+@cache
+def _environment(package: str) -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader(package),
+        undefined=jinja2.StrictUndefined,
+        line_statement_prefix="%",
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        auto_reload=False,
+    )
+
+
+def _indented(body: str) -> str:
+    """Indent by braces, so that generators can nest pieces of text freely."""
+    lines, depth = [], 1
+    for line in filter(None, map(str.strip, body.splitlines())):
+        lines.append("    " * (depth - line.startswith("}")) + line)
+        depth += line.count("{") - line.count("}")
+    return "\n".join(lines)

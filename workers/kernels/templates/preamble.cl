@@ -1,0 +1,11 @@
+// Replicas must agree bit for bit, so no compiler may choose where to fuse a multiply and an add.
+#pragma OPENCL FP_CONTRACT OFF
+% if target.float64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+% endif
+% if target.driver == "pocl" and target.vector_width == 16
+// Without the second attribute, newer PoCL splits each 512-bit vector in two.
+#define KERNEL(x, y, z) kernel __attribute__((reqd_work_group_size(x, y, z), min_vector_width(512)))
+% else
+#define KERNEL(x, y, z) kernel __attribute__((reqd_work_group_size(x, y, z)))
+% endif
