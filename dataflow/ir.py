@@ -55,7 +55,7 @@ class Computation:
     # Feeds whose values decided a shape. A plan holds only for those values.
     decisive_feeds: frozenset[int] = frozenset()
     ops: Mapping[str, UserOp] = field(default_factory=dict)
-    # For an op that needed no node of its own, the op that gives the same value.
+    # For an op that needed no node of its own, the op whose node stands for it. They may chain.
     aliases: Mapping[str, str] = field(default_factory=dict)
 
     def with_nodes(self, nodes: Iterable[Node]) -> Computation:

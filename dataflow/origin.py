@@ -27,6 +27,15 @@ class Origin:
     forward: str | None = None
 
     @property
+    def is_constrained(self) -> bool:
+        return bool(self.request or self.colocated_with)
+
+    @property
+    def constraints(self) -> tuple[object, ...]:
+        """Equal for two ops that asked for the same."""
+        return self.request, self.colocated_with
+
+    @property
     def source(self) -> str:
         return f"{os.path.basename(self.file)}:{self.line}"
 

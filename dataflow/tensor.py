@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -113,6 +113,10 @@ class Tensor:
         """A constant of this tensor's type, in its graph."""
         with self.graph.as_default():
             return _op("creation", "constant")(value, self.dtype)
+
+    def _as_seen_after(self, before: Sequence[Operation]) -> Tensor:
+        """What an op that follows `before` reads. Only a variable's value depends on that."""
+        return self
 
     __add__, __radd__ = _operator("add"), _operator("add", swap=True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swap=True)

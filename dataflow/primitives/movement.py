@@ -179,10 +179,16 @@ class _Spanned(Movement):
 
 @dataclass(frozen=True)
 class Slice(_Spanned):
-    """`x[start:stop:step, ...]`, exactly as in Python."""
+    """`x[start:stop:step, ...]`, as in Python. Unless it `clamps`, spans must lie inside `x`."""
+
+    clamps: bool = True
 
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
+        for size, span in () if self.clamps else zip(x.shape, self.spans, strict=True):
+            ends = [end for end in (0, *span[:2], size) if isinstance(end, int)]
+            if ends != sorted(ends):
+                raise BadValueError(f"{span[0]}:{span[1]} is not inside an axis of size {size}.")
         return x.with_shape(
             None
             if size is None or any(isinstance(end, Tensor) for end in span)

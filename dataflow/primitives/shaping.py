@@ -96,6 +96,24 @@ class ExpandDims(_Reshaping):
 
 
 @dataclass(frozen=True)
+class AlignRows(Primitive):
+    """Its first operand; if that is a vector, shaped to broadcast along the others' rows."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        first, *others = operands
+        if first.shape is not None and first.rank != 1:
+            return first
+        shape = shapes.broadcast(*(other.shape for other in others))
+        if first.shape is None or shape is None:
+            return first.with_shape(None)
+        return first.with_shape(first.shape + (1,) * (len(shape) - 1))
+
+    def lower(self, emit: Emit, *operands: Node) -> Node:
+        shape = self.infer(*(operand.type for operand in operands)).shape
+        return Reshape(shape).lower(emit, operands[0])
+
+
+@dataclass(frozen=True)
 class BroadcastLike(Primitive):
     """Its first operand, broadcast to the shape of its second."""
 

@@ -1,0 +1,247 @@
+"""The graph that users build, and the scopes that it is built in.
+
+A graph only grows. Each operation is numbered after all that it depends on, so building order is
+a topological order, and it is also the order in which unordered writes to a variable apply.
+"""
+
+from __future__ import annotations
+
+import secrets
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from dataflow.devices import DeviceName, DeviceRequest
+from dataflow.errors import BadTypeError, BadValueError, UnknownNameError
+from dataflow.origin import Origin, users_line
+from dataflow.primitives.base import Primitive
+from dataflow.primitives.state import ReadAfter
+from dataflow.tensor import Operation, Tensor
+
+if TYPE_CHECKING:
+    from dataflow.variables import Variable
+
+
+class GraphKeys:
+    GLOBAL_VARIABLES = "variables"
+    TRAINABLE_VARIABLES = "trainable_variables"
+    GLOBAL_STEP = "global_step"
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What an op inherits from the `with` blocks around it."""
+
+    prefix: str = ""
+    request: DeviceRequest | None = None
+    colocated_with: tuple[Operation, ...] = ()
+    control_inputs: tuple[Operation, ...] = ()
+    # The op being differentiated.
+    forward: str | None = None
+    # The library function that the user called, while it runs.
+    function: str | None = None
+
+
+class _Stack(threading.local):
+    """A list that each thread has its own of."""
+
+    def __init__(self) -> None:
+        self.items: list[Any] = []
+
+    @contextmanager
+    def holding(self, item: Any) -> Iterator[Any]:
+        self.items.append(item)
+        try:
+            yield item
+        finally:
+            self.items.pop()
+
+
+class Graph:
+    """A set of operations. New ones join the graph of their operands, or else the default graph."""
+
+    def __init__(self) -> None:
+        self.seed: int | None = None
+        # Stands in for a seed, so that every Session of one graph draws the same numbers.
+        self._entropy = secrets.randbits(64)
+        self._operations: list[Operation] = []
+        self._by_name: dict[str, Operation] = {}
+        self._uses_of_name: dict[str, int] = {}
+        self._variables: dict[str, Variable] = {}
+        self._collections: dict[str, list[Any]] = {}
+        self._scopes = _Stack()
+        self._sessions = _Stack()
+        self._lock = threading.RLock()
+
+    def as_default(self) -> AbstractContextManager[Graph]:
+        return _defaults.holding(self)
+
+    def name_scope(self, name: str | None) -> AbstractContextManager[str]:
+        """Prefix new ops' names. A name that ends in "/" is taken as it is; None resets."""
+        if name is not None and not isinstance(name, str):
+            raise BadTypeError(f"A name is a string, not {name!r}.")
+        prefix = name or ""
+        if prefix and not prefix.endswith("/"):
+            prefix = self._unique_name(prefix) + "/"
+        return self._within(prefix, prefix=prefix)
+
+    def device(self, name: str | None, *, soft: bool = False) -> AbstractContextManager[None]:
+        """Pin new ops to a device or, when `soft`, hint at one. None lifts an outer request."""
+        if name is None:
+            return self._within(request=None)
+        asked, outer = DeviceName.parse(name), self._scope.request
+        if asked == DeviceName():
+            return self._within()
+        request = DeviceRequest(asked.within(outer.name) if outer else asked, soft)
+        return self._within(request=request)
+
+    def colocate_with(self, op: Tensor | Operation) -> AbstractContextManager[None]:
+        """Keep new ops on the same device as `op`."""
+        return self._within(colocated_with=(*self._scope.colocated_with, self._operation(op)))
+
+    def control_dependencies(self, control_inputs: Iterable[Any] | None) -> AbstractContextManager:
+        """Run new ops only with, and after, these. None lifts the outer dependencies."""
+        if control_inputs is None:
+            return self._within(control_inputs=())
+        added = map(self._operation, control_inputs)
+        return self._within(control_inputs=(*self._scope.control_inputs, *added))
+
+    def get_operations(self) -> list[Operation]:
+        return list(self._operations)
+
+    def get_operation_by_name(self, name: str) -> Operation:
+        if name not in self._by_name:
+            raise UnknownNameError(f"The graph has no op named {name!r}.")
+        return self._by_name[name]
+
+    def get_tensor_by_name(self, name: str) -> Tensor:
+        if not name.endswith(":0"):
+            raise BadValueError(f"{name!r} names no tensor. The value of op 'x' is named 'x:0'.")
+        op = self.get_operation_by_name(name.removesuffix(":0"))
+        if not op.outputs:
+            raise UnknownNameError(f"The op {op.name!r} has no value.")
+        return op.outputs[0]
+
+    def add_to_collection(self, name: str, value: Any) -> None:
+        self._collections.setdefault(name, []).append(value)
+
+    def get_collection(self, name: str, scope: str | None = None) -> list[Any]:
+        """A collection's items; with `scope`, those whose names begin with it."""
+        items = self._collections.get(name, [])
+        return [x for x in items if not scope or getattr(x, "name", "").startswith(scope)]
+
+    @property
+    def _scope(self) -> Scope:
+        return self._scopes.items[-1] if self._scopes.items else _OUTERMOST
+
+    @contextmanager
+    def _within(self, given: Any = None, /, **changes: Any) -> Iterator[Any]:
+        with self._scopes.holding(replace(self._scope, **changes)):
+            yield given
+
+    def _default_session(self) -> Any:
+        if not self._sessions.items:
+            raise BadValueError("No Session is open here. Pass one, or use `with df.Session():`.")
+        return self._sessions.items[-1]
+
+    def _operation(self, item: Any) -> Operation:
+        op = item.op if isinstance(item, Tensor) else item
+        if not isinstance(op, Operation):
+            raise BadTypeError(f"Expected a tensor or an op, but got {item!r:.80}.")
+        if op.graph is not self:
+            raise BadValueError(f"{op._origin} belongs to another graph.")
+        return op
+
+    def _unique_name(self, name: str) -> str:
+        if not isinstance(name, str) or ":" in name:
+            raise BadValueError(f"{name!r} cannot name an op: a name is a string with no colon.")
+        base = unique = self._scope.prefix + name
+        with self._lock:
+            while unique in self._uses_of_name:
+                unique = f"{base}_{self._uses_of_name[base]}"
+                self._uses_of_name[base] += 1
+            self._uses_of_name[unique] = 1
+        return unique
+
+    def _add(self, primitive: Primitive, operands: Sequence[Tensor] = ()) -> Tensor:
+        """Add an op that has a value."""
+        result = primitive.infer(*(operand._type for operand in operands))
+        op = self._add_operation(primitive, operands)
+        op.outputs = (Tensor(op, result),)
+        return op.outputs[0]
+
+    def _add_operation(self, primitive: Primitive, operands: Sequence[Tensor] = ()) -> Operation:
+        scope = self._scope
+        before = [*map(self._operation, operands), *scope.control_inputs]
+        follows_write = any(op._follows_write for op in before)
+        # A gradient op must see the values that its forward op saw, whatever was written since.
+        if follows_write and scope.forward is None and not isinstance(primitive, ReadAfter):
+            operands = [operand._as_seen_after(before) for operand in operands]
+        origin = Origin(
+            self._unique_name(primitive.kind),
+            scope.function if primitive.effect and scope.function else primitive.kind,
+            *users_line(),
+            scope.request,
+            tuple(op._origin for op in scope.colocated_with),
+            scope.forward,
+        )
+        with self._lock:
+            index = len(self._operations)
+            op = Operation(self, index, primitive, tuple(operands), scope.control_inputs, origin)
+            op._follows_write = follows_write
+            self._operations.append(op)
+            self._by_name[op.name] = op
+        return op
+
+    def _rename(self, op: Operation, name: str, kind: str) -> None:
+        """Give a composition's last op the name that was reserved for the whole."""
+        del self._by_name[op.name]
+        op._origin = replace(op._origin, name=name, kind=kind)
+        self._by_name[name] = op
+
+
+_OUTERMOST = Scope()
+_defaults = _Stack()
+_process_default = [Graph()]
+
+
+def get_default_graph() -> Graph:
+    return _defaults.items[-1] if _defaults.items else _process_default[0]
+
+
+def reset_default_graph() -> None:
+    if _defaults.items:
+        raise BadValueError("The default graph cannot be reset inside `graph.as_default()`.")
+    _process_default[0] = Graph()
+
+
+def name_scope(name: str | None, default_name: str | None = None) -> AbstractContextManager[str]:
+    """Prefix the names of the ops made in the block."""
+    return get_default_graph().name_scope(name or default_name)
+
+
+def device(name: str | None, *, soft: bool = False) -> AbstractContextManager[None]:
+    """Pin the ops made in the block to a device. When `soft`, it is a hint that can give way."""
+    return get_default_graph().device(name, soft=soft)
+
+
+def colocate_with(op: Tensor | Operation) -> AbstractContextManager[None]:
+    """Keep the ops made in the block on the same device as `op`."""
+    return getattr(op, "graph", get_default_graph()).colocate_with(op)
+
+
+def control_dependencies(control_inputs: Iterable[Any] | None) -> AbstractContextManager[None]:
+    """Run the ops made in the block only with, and after, these."""
+    listed = None if control_inputs is None else list(control_inputs)
+    graph = getattr(listed[0], "graph", None) if listed else None
+    return (graph or get_default_graph()).control_dependencies(listed)
+
+
+def add_to_collection(name: str, value: Any) -> None:
+    get_default_graph().add_to_collection(name, value)
+
+
+def get_collection(key: str, scope: str | None = None) -> list[Any]:
+    return get_default_graph().get_collection(key, scope)

@@ -1,0 +1,34 @@
+"""Variables' initial values. The host computes them, so they are the same bits on any device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from dataflow.graph import Graph
+from dataflow.passes.lower import lower
+from dataflow.reference import evaluate
+from dataflow.tensor import Tensor
+
+
+def initial_value(
+    graph: Graph,
+    name: str,
+    *,
+    times: int = 0,
+    read: Callable[[str], np.ndarray],
+    fed: Mapping[Tensor, np.ndarray] | None = None,
+) -> np.ndarray:
+    """The value that a variable takes when it has been initialised `times` times before.
+
+    `read` gives the value of another variable that the initial value depends on. `fed` is
+    `Request.fed`, for an initial value that comes from a placeholder.
+    """
+
+    def value_of(other: str) -> np.ndarray:
+        return np.array(times, np.int64) if graph._variables[other]._counts_runs else read(other)
+
+    fed = fed or {}
+    computation = lower(graph, [graph._variables[name].initial_value], [], fed)
+    return evaluate(computation, list(fed.values()), value_of).fetches[0]

@@ -1,0 +1,84 @@
+"""Batch statistics and dropout."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dataflow.errors import BadValueError
+from dataflow.ops.composite import composite
+from dataflow.ops.creation import convert_to_tensor
+from dataflow.ops.math import rsqrt, squared_difference
+from dataflow.ops.random import random_uniform
+from dataflow.ops.reductions import dropped, reduce_mean
+from dataflow.ops.sizes import as_axes
+from dataflow.primitives.elementwise import Cast, select
+from dataflow.primitives.movement import ReshapeLike, SizeOf, sizes_of
+from dataflow.primitives.shaping import BroadcastLike, Identity
+from dataflow.tensor import Tensor
+
+
+@composite("moments")
+def moments(
+    x: Any, axes: Any, *, keep_dims: bool = False, keepdims: bool = False, name: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """The mean and the variance along `axes`: of the whole batch, however it is split."""
+    values, along = convert_to_tensor(x), as_axes(axes)
+    mean = reduce_mean(values, along, keepdims=True)
+    variance = reduce_mean(squared_difference(values, mean), along, keepdims=True)
+    if keep_dims or keepdims:
+        return mean, variance
+    return dropped(mean, along), dropped(variance, along)
+
+
+@composite("batchnorm")
+def batch_normalization(
+    x: Any,
+    mean: Any,
+    variance: Any,
+    offset: Any,
+    scale: Any,
+    variance_epsilon: Any,
+    name: str | None = None,
+) -> Tensor:
+    """`scale * (x - mean) / sqrt(variance + variance_epsilon) + offset`; either may be None."""
+    values = convert_to_tensor(x)
+    factor = rsqrt(convert_to_tensor(variance, values.dtype) + variance_epsilon)
+    scaled = (values - mean) * (factor if scale is None else factor * scale)
+    return scaled if offset is None else scaled + offset
+
+
+@composite("dropout")
+def dropout(
+    x: Any,
+    keep_prob: Any = None,
+    noise_shape: Any = None,
+    seed: int | None = None,
+    name: str | None = None,
+    rate: Any = None,
+) -> Tensor:
+    """Zero each element with probability `rate` (or 1 - `keep_prob`), and scale up the rest."""
+    if (keep_prob is None) == (rate is None):
+        raise BadValueError("It takes one of `rate` and `keep_prob`.")
+    values, keep = convert_to_tensor(x), 1 - rate if keep_prob is None else keep_prob
+    if not isinstance(keep, Tensor) and not 0 < keep <= 1:
+        raise BadValueError(f"The share to keep must lie in (0, 1], but it is {keep}.")
+    keep = Identity(())(convert_to_tensor(keep, values.dtype))
+    if noise_shape is None and not values.shape:
+        noise = ReshapeLike()(random_uniform([SizeOf()(values)], seed=seed), values)
+    else:
+        noise = random_uniform(_noise_sizes(values, noise_shape), seed=seed)
+    kept = BroadcastLike()(noise < Cast(noise.dtype)(keep), values)
+    return select(kept, values / keep, 0)
+
+
+def _noise_sizes(values: Tensor, noise_shape: Any) -> Any:
+    """`noise_shape`, with the size of `values` wherever it has None."""
+    if noise_shape is None:
+        return sizes_of(values)
+    if not isinstance(noise_shape, list | tuple) or None not in noise_shape:
+        return noise_shape
+    own = sizes_of(values)
+    return [
+        own[axis - len(noise_shape)] if size is None else size
+        for axis, size in enumerate(noise_shape)
+    ]

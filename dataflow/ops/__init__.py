@@ -1,0 +1,1 @@
+"""The ops that users call, composed from primitives."""

@@ -1,0 +1,197 @@
+"""Ops that reshape, rearrange, join and look up."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from dataflow import dtypes, shapes
+from dataflow.errors import BadValueError
+from dataflow.graph import get_default_graph
+from dataflow.ops.composite import composite
+from dataflow.ops.control import checked
+from dataflow.ops.creation import convert_to_tensor, convert_together, ones_like
+from dataflow.ops.sizes import as_axes, as_int, as_size, as_sizes
+from dataflow.primitives import elementwise as each
+from dataflow.primitives.base import require_kinds
+from dataflow.primitives.boundary import CheckRange
+from dataflow.primitives.elementwise import Cast, Select
+from dataflow.primitives.indexing import Gather
+from dataflow.primitives.movement import (
+    Broadcast,
+    Concat,
+    Pad,
+    Reshape,
+    SizeOf,
+    Transpose,
+    sizes_of,
+)
+from dataflow.primitives.shaping import ExpandDims, ShapeOf, Squeeze
+from dataflow.primitives.sources import Iota
+from dataflow.shapes import Size
+from dataflow.tensor import Tensor
+
+
+@composite("Shape")
+def shape(input: Any, name: str | None = None, out_type: Any = dtypes.int32) -> Tensor:
+    """The sizes that `input` has in a run. They are known before anything is computed."""
+    return Cast(dtypes.as_dtype(out_type))(ShapeOf()(convert_to_tensor(input)))
+
+
+@composite("Size")
+def size(input: Any, name: str | None = None, out_type: Any = dtypes.int32) -> Tensor:
+    return Cast(dtypes.as_dtype(out_type))(SizeOf()(convert_to_tensor(input)))
+
+
+@composite("Reshape")
+def reshape(tensor: Any, shape: Any, name: str | None = None) -> Tensor:
+    """The same elements in another shape. One size may be -1, for whatever remains."""
+    return Reshape(as_sizes(shape))(convert_to_tensor(tensor))
+
+
+@composite("ExpandDims")
+def expand_dims(input: Any, axis: Any, name: str | None = None) -> Tensor:
+    return ExpandDims(as_int(axis))(convert_to_tensor(input))
+
+
+@composite("Squeeze")
+def squeeze(input: Any, axis: Any = None, name: str | None = None) -> Tensor:
+    return Squeeze(as_axes(axis) or None)(convert_to_tensor(input))
+
+
+@composite("transpose")
+def transpose(a: Any, perm: Any = None, name: str | None = None) -> Tensor:
+    """Reorder the axes; with no `perm`, reverse them."""
+    x = convert_to_tensor(a)
+    rank = x._type.rank
+    order = as_axes(perm) or builtins.range(rank - 1, -1, -1)
+    return Transpose(tuple(shapes.normal_axis(axis, rank) for axis in order))(x)
+
+
+@composite("BroadcastTo")
+def broadcast_to(input: Any, shape: Any, name: str | None = None) -> Tensor:
+    return Broadcast(as_sizes(shape))(convert_to_tensor(input))
+
+
+@composite("concat")
+def concat(values: Sequence[Any], axis: Any, name: str | None = None) -> Tensor:
+    if isinstance(values, Tensor):
+        values = [values]
+    if not len(values):
+        raise BadValueError("It takes at least one tensor.")
+    parts = convert_together(*values)
+    return Concat(shapes.normal_axis(as_int(axis), parts[0]._type.rank))(*parts)
+
+
+@composite("stack")
+def stack(values: Sequence[Any], axis: int = 0, name: str | None = None) -> Tensor:
+    """Join tensors of one shape along a new axis."""
+    parts = convert_together(*values) if list(values) else []
+    return concat([ExpandDims(as_int(axis))(part) for part in parts], axis)
+
+
+@composite("Tile")
+def tile(input: Any, multiples: Any, name: str | None = None) -> Tensor:
+    x, times = convert_to_tensor(input), as_sizes(multiples)
+    if len(times) != x._type.rank:
+        raise BadValueError(f"It takes {x._type.rank} multiples, not {len(times)}.")
+    pairs = list(zip(times, sizes_of(x), strict=True))
+    spaced = Reshape(tuple(size for _, length in pairs for size in (1, length)))(x)
+    repeated = Broadcast(tuple(size for pair in pairs for size in pair))(spaced)
+    return Reshape(tuple(map(math.prod, pairs)))(repeated)
+
+
+@composite("Pad")
+def pad(
+    tensor: Any,
+    paddings: Any,
+    mode: str = "CONSTANT",
+    name: str | None = None,
+    constant_values: Any = 0,
+) -> Tensor:
+    """Add `paddings[axis] = [before, after]` elements of one value around each axis."""
+    x, pairs = convert_to_tensor(tensor), [as_sizes(pair) for pair in paddings]
+    if mode.upper() != "CONSTANT":
+        raise BadValueError(f"The only mode is 'CONSTANT', not {mode!r}.")
+    if len(pairs) != x._type.rank or any(len(pair) != 2 for pair in pairs):
+        raise BadValueError(f"It takes {x._type.rank} pairs of paddings.")
+    if any(isinstance(amount, int) and amount < 0 for pair in pairs for amount in pair):
+        raise BadValueError("A padding cannot be negative.")
+    ends = [(low, low + size, high) for (low, high), size in zip(pairs, sizes_of(x), strict=True)]
+    place = Pad(
+        tuple((start, stop, 1) for start, stop, _ in ends),
+        tuple(stop + high for _, stop, high in ends),
+    )
+    if isinstance(constant_values, int | float) and constant_values == 0:
+        return place(x)
+    inside = place(ones_like(x, dtypes.bool))
+    return Select()(inside, place(x), convert_to_tensor(constant_values, x.dtype))
+
+
+@composite("GatherV2")
+def gather(params: Any, indices: Any, *, axis: Any = 0, name: str | None = None) -> Tensor:
+    """Look up `indices` along an axis. An index out of range is an error, on every device."""
+    table = convert_to_tensor(params)
+    along = shapes.normal_axis(as_int(axis), table._type.rank)
+    check = CheckRange("Index", sizes_of(table)[along])
+    return Gather(along)(table, checked(convert_to_tensor(indices), check))
+
+
+def counting(length: Size) -> Tensor:
+    """0, 1, 2 ... as int64."""
+    return get_default_graph()._add(Iota(dtypes.int64, (length,), (1,)))
+
+
+@composite("one_hot")
+def one_hot(
+    indices: Any,
+    depth: Any,
+    on_value: Any = None,
+    off_value: Any = None,
+    axis: int | None = None,
+    dtype: Any = None,
+    name: str | None = None,
+) -> Tensor:
+    """A new axis that is on at each index. An index out of range turns nothing on."""
+    given = [value for value in (on_value, off_value) if value is not None]
+    if dtype is None:
+        dtype = convert_together(*given)[0].dtype if given else dtypes.float32
+    on = convert_to_tensor(1 if on_value is None else on_value, dtype)
+    off = convert_to_tensor(0 if off_value is None else off_value, dtype)
+    labels, classes = convert_to_tensor(indices), counting(as_size(depth))
+    require_kinds("iu", labels._type)
+    along = -1 if axis is None else as_int(axis)
+    if along != -1:
+        for _ in builtins.range(
+            labels._type.rank - shapes.normal_axis(along, labels._type.rank + 1)
+        ):
+            classes = ExpandDims(-1)(classes)
+    return Select()(each.equal(ExpandDims(along)(Cast(dtypes.int64)(labels)), classes), on, off)
+
+
+@composite("range")
+def range(
+    start: Any, limit: Any = None, delta: Any = 1, dtype: Any = None, name: str | None = None
+) -> Tensor:
+    """The numbers from `start` up to `limit`, `delta` apart; with one argument, from 0 up to it."""
+    if limit is None:
+        start, limit = 0, start
+    if not isinstance(delta, Tensor) and delta == 0:
+        raise BadValueError("`delta` cannot be zero.")
+    if dtype is None:
+        types = [convert_to_tensor(value).dtype for value in (start, limit, delta)]
+        dtype = max(types, key=lambda type: (type.is_floating, type.size))
+    dtype = dtypes.as_dtype(dtype)
+    start, limit, delta = (
+        Cast(dtype)(value) if isinstance(value, Tensor) else convert_to_tensor(value, dtype)
+        for value in (start, limit, delta)
+    )
+    if dtype.is_floating:
+        steps = Cast(dtypes.int64)(each.ceil((limit - start) / delta))
+    else:
+        wide = Cast(dtypes.int64)
+        steps = -each.floor_divide(wide(start) - wide(limit), wide(delta))
+    length = as_size(each.maximum(steps, steps._like(0)))
+    return start + Cast(dtype)(counting(length)) * delta

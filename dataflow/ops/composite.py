@@ -1,0 +1,73 @@
+"""What every public op shares: its graph, its name, and errors that point at the user's line."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
+
+from dataflow.errors import BadTypeError, BadValueError
+from dataflow.graph import Graph, get_default_graph
+from dataflow.origin import Origin, users_line
+from dataflow.primitives.shaping import Identity
+from dataflow.tensor import Operation, Tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _graph_items(arguments: Iterable[Any]) -> list[Tensor | Operation]:
+    """The tensors and ops among the arguments, or in lists of them."""
+    found = []
+    for argument in arguments:
+        items = argument if isinstance(argument, list | tuple) else [argument]
+        found += [item for item in items if isinstance(item, Tensor | Operation)]
+    return found
+
+
+def graph_of(arguments: Iterable[Any]) -> Graph:
+    items = _graph_items(arguments)
+    return items[0].graph if items else get_default_graph()
+
+
+def composite(default_name: str) -> Callable[[F], F]:
+    """Make a function that builds ops act as one op.
+
+    It runs in its operands' graph and in a scope of its own, named by its `name` argument, and the
+    op that it returns takes that name.
+    """
+
+    def decorate(build: F) -> F:
+        parameter = inspect.signature(build).parameters["name"]
+        by_position = parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+        position = build.__code__.co_varnames.index("name") if by_position else None
+
+        @functools.wraps(build)
+        def op(*args: Any, **kwargs: Any) -> Any:
+            arguments = (*args, *kwargs.values())
+            graph = graph_of(arguments)
+            given = args[position] if position is not None and position < len(args) else None
+            name = graph._unique_name(kwargs.get("name") or given or default_name)
+            outer, first = graph._scope.function, len(graph._operations)
+            kind = op.__name__
+            with graph.as_default(), graph._within(prefix=name + "/", function=outer or kind):
+                try:
+                    return _named(build(*args, **kwargs), first, name, kind)
+                except (BadValueError, BadTypeError) as error:
+                    if outer:
+                        raise
+                    origin = Origin(name, kind, *users_line())
+                    types = [str(x._type) for x in _graph_items(arguments) if isinstance(x, Tensor)]
+                    raise type(error)(f"{origin}: {', '.join(types)}\n{error}") from None
+
+        return cast(F, op)
+
+    return decorate
+
+
+def _named(result: Any, first: int, name: str, kind: str) -> Any:
+    if isinstance(result, Tensor) and result.op._index < first:
+        result = Identity()(result)
+    if isinstance(result, Tensor | Operation):
+        result.graph._rename(result.graph._operation(result), name, kind)
+    return result

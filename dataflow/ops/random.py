@@ -1,0 +1,134 @@
+"""Random numbers that do not depend on the devices.
+
+Each element is a pure function of the seeds, the op's name, the number of committed runs of that
+op, and the element's position in the whole tensor. So any split of a tensor draws the same numbers.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from typing import Any
+
+from dataflow import dtypes
+from dataflow.dtypes import DType
+from dataflow.errors import BadTypeError, BadValueError
+from dataflow.graph import get_default_graph
+from dataflow.ops.composite import composite
+from dataflow.ops.control import checked, identity
+from dataflow.ops.creation import constant, convert_to_tensor
+from dataflow.ops.sizes import as_int, as_sizes
+from dataflow.primitives import elementwise as each
+from dataflow.primitives.boundary import CheckDivisor
+from dataflow.primitives.elementwise import Cast, Philox, select
+from dataflow.primitives.sources import Iota
+from dataflow.shapes import Size
+from dataflow.tensor import Tensor
+from dataflow.variables import Variable
+
+# One normal draw in 22 lies beyond two deviations, so about one element in 10**8 loses all six
+# and is drawn uniformly instead.
+_TRUNCATION_PAIRS = 3
+
+
+def set_random_seed(seed: int | None) -> None:
+    """Seed the default graph's random ops. Call it before building them."""
+    get_default_graph().seed = None if seed is None else as_int(seed)
+
+
+class _Stream:
+    """The random bits of the op being built."""
+
+    def __init__(self, sizes: tuple[Size, ...], seed: int | None) -> None:
+        graph = get_default_graph()
+        unseeded = graph.seed is None and seed is None
+        seeds = (graph._entropy if unseeded else graph.seed, None if seed is None else as_int(seed))
+        self._identity = f"{seeds[0]} {seeds[1]} {graph._scope.prefix}"
+        self._draws = 0
+        steps = tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
+        self._positions = graph._add(Iota(dtypes.int64, sizes, steps))
+        runs = Variable(0, trainable=False, collections=[], name="runs", dtype=dtypes.int64)
+        runs._counts_runs = True
+        so_far = identity(runs)
+        with graph.control_dependencies([runs.assign_add(1)]):
+            self._runs = identity(so_far)
+
+    def words(self) -> Tensor:
+        """32 fresh bits for each element."""
+        digest = hashlib.sha256(f"{self._identity} {self._draws}".encode()).digest()
+        self._draws += 1
+        key = constant(int.from_bytes(digest[:8], "little", signed=True), dtypes.int64)
+        return Philox()(self._positions, self._runs, key)
+
+    def long_words(self) -> Tensor:
+        wide = Cast(dtypes.uint64)
+        return wide(self.words()) * (1 << 32) + wide(self.words())
+
+    def uniform(self, dtype: DType) -> Tensor:
+        """Every multiple of the type's resolution in [0, 1), with equal chance."""
+        if not dtype.is_floating:
+            raise BadTypeError(f"It draws floats, not {dtype}.")
+        bits, kept = (self.words(), 24) if dtype is dtypes.float32 else (self.long_words(), 53)
+        top = each.shift_right(bits, bits._like(8 * bits.dtype.size - kept))
+        return Cast(dtype)(top) * 2.0**-kept
+
+    def normals(self, dtype: DType) -> tuple[Tensor, Tensor]:
+        """Two independent standard normal draws, by the Box-Muller transform."""
+        radius = each.sqrt(-2 * each.log(1 - self.uniform(dtype)))
+        angle = 2 * math.pi * self.uniform(dtype)
+        return radius * each.cos(angle), radius * each.sin(angle)
+
+
+@composite("random_uniform")
+def random_uniform(
+    shape: Any,
+    minval: Any = 0,
+    maxval: Any = None,
+    dtype: Any = dtypes.float32,
+    seed: int | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """Numbers in [minval, maxval). For floats `maxval` is 1 unless given."""
+    dtype = dtypes.as_dtype(dtype)
+    if dtype.is_integer and maxval is None:
+        raise BadValueError("Integers need a `maxval`.")
+    stream = _Stream(as_sizes(shape), seed)
+    low, high = (convert_to_tensor(x, dtype) for x in (minval, 1 if maxval is None else maxval))
+    if not dtype.is_integer:
+        return low + stream.uniform(dtype) * (high - low)
+    if isinstance(minval, int) and isinstance(maxval, int) and minval >= maxval:
+        raise BadValueError(f"No integer lies in [{minval}, {maxval}).")
+    wide = Cast(dtypes.uint64)
+    count = checked(select(high > low, wide(high) - wide(low), 0), CheckDivisor())
+    return Cast(dtype)(wide(low) + each.floor_modulo(stream.long_words(), count))
+
+
+@composite("random_normal")
+def random_normal(
+    shape: Any,
+    mean: Any = 0.0,
+    stddev: Any = 1.0,
+    dtype: Any = dtypes.float32,
+    seed: int | None = None,
+    name: str | None = None,
+) -> Tensor:
+    standard, _ = _Stream(as_sizes(shape), seed).normals(dtypes.as_dtype(dtype))
+    return standard * stddev + mean
+
+
+@composite("truncated_normal")
+def truncated_normal(
+    shape: Any,
+    mean: Any = 0.0,
+    stddev: Any = 1.0,
+    dtype: Any = dtypes.float32,
+    seed: int | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """Normal numbers, drawn again where they lie more than two deviations from the mean."""
+    stream, dtype = _Stream(as_sizes(shape), seed), dtypes.as_dtype(dtype)
+    standard = stream.uniform(dtype) * 4 - 2
+    for _ in range(_TRUNCATION_PAIRS):
+        for draw in stream.normals(dtype):
+            standard = select(abs(draw) <= 2, draw, standard)
+    return standard * stddev + mean

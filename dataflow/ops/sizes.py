@@ -1,0 +1,90 @@
+"""Shape and axis arguments, which may be ints, tensors or a mixture."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from dataflow import dtypes
+from dataflow.errors import BadTypeError, BadValueError
+from dataflow.primitives.elementwise import Cast, Elementwise
+from dataflow.primitives.movement import Concat, Reshape, SizeOf, Slice
+from dataflow.primitives.shaping import ExpandDims, ShapeOf, Squeeze
+from dataflow.primitives.sources import Constant
+from dataflow.reference import evaluate_primitive
+from dataflow.shapes import Size, TensorShape
+from dataflow.tensor import Tensor
+
+# Shape arithmetic is a few ops deep. Whatever lies deeper is worked out once the feeds are known.
+_DEEPEST = 10
+
+
+def as_size(value: Any) -> Size:
+    """An int where the value is known now, and otherwise an int64 scalar tensor."""
+    if not isinstance(value, Tensor):
+        return as_int(value)
+    if not value.dtype.is_integer or value._type.shape not in ((), None):
+        raise BadTypeError(f"A size is one integer, but '{value.name}' is {value._type}.")
+    values, is_known = _partly_known(value, _DEEPEST) or (None, False)
+    return int(values) if values is not None and is_known else Cast(dtypes.int64)(value)
+
+
+def as_sizes(value: Any) -> tuple[Size, ...]:
+    if isinstance(value, Tensor) and value._type.shape != ():
+        if value._type.rank != 1 or not value._type.is_fixed:
+            raise BadValueError(
+                f"A shape needs a known length, but '{value.name}' is {value._type}."
+            )
+        return tuple(as_size(size) for size in value)
+    listed = isinstance(value, list | tuple | range | TensorShape) or getattr(value, "ndim", 0)
+    return tuple(map(as_size, value if listed else [value]))
+
+
+def as_int(value: Any) -> int:
+    if isinstance(value, Tensor):
+        size = as_size(value)
+        if isinstance(size, Tensor):
+            raise BadValueError(f"The value of '{value.name}' must be known while building.")
+        return size
+    try:
+        return operator.index(value)
+    except TypeError:
+        advice = " Use df.shape(x)[axis] for a size that varies." if value is None else ""
+        raise BadTypeError(f"Expected a whole number, but got {value!r:.80}.{advice}") from None
+
+
+def as_axes(value: Any) -> tuple[int, ...] | None:
+    return None if value is None else tuple(map(as_int, as_sizes(value)))
+
+
+def _partly_known(tensor: Tensor, depth: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """The elements of a piece of shape arithmetic, and which of them can be told now."""
+    primitive, type = tensor.op._primitive, tensor._type
+    if isinstance(primitive, Constant):
+        return primitive.value, np.ones(type.shape, bool)
+    if not (depth and type.is_fixed and type.rank <= 1 and type.dtype.is_integer):
+        return None
+    if isinstance(primitive, ShapeOf | SizeOf):
+        x = tensor.op.inputs[0]._type
+        sizes = np.array(primitive.value(x) if isinstance(primitive, SizeOf) else x.shape, object)
+        is_known = np.not_equal(sizes, np.array(None))
+        return np.where(is_known, sizes, 1).astype(np.int64), np.asarray(is_known)
+    if isinstance(primitive, Squeeze | ExpandDims | Reshape):
+        primitive = Reshape(type.shape)
+    elif not isinstance(primitive, Slice | Concat | Elementwise):
+        return None
+    if not all(x._type.is_fixed and x.dtype.is_integer for x in tensor.op.inputs):
+        return None
+    parts = [
+        _partly_known(x, depth - 1)
+        or (np.ones(x._type.shape, x.dtype), np.zeros(x._type.shape, bool))
+        for x in tensor.op.inputs
+    ]
+    operands, masks = zip(*parts, strict=True)
+    if isinstance(primitive, Elementwise):
+        mask = np.all(np.broadcast_arrays(*masks), axis=0)
+    else:
+        mask = primitive.evaluate(*masks)
+    return evaluate_primitive(primitive, type, operands), np.asarray(mask)

@@ -1,0 +1,1 @@
+"""From the graph that a user built to a Computation, and from one Computation to the next."""

@@ -1,0 +1,125 @@
+"""Removes work that need not be done, changing no result.
+
+It merges equal nodes, folds arithmetic on single constants, and looks through reshapes, transposes
+and broadcasts where their reader can do without them. It never looks through a placement request.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from dataflow import shapes, switches
+from dataflow.builder import Builder
+from dataflow.ir import Computation, Node
+from dataflow.primitives import elementwise
+from dataflow.primitives.base import Primitive
+from dataflow.primitives.elementwise import Elementwise
+from dataflow.primitives.matmul import MatMul
+from dataflow.primitives.movement import Broadcast, Reshape, Transpose
+from dataflow.primitives.sources import Constant
+from dataflow.reference import evaluate_primitive
+
+
+def simplify(computation: Computation) -> Computation:
+    if not switches.enabled("simplify"):
+        return computation
+    emit = _Simplifier()
+    new: dict[Node, Node] = {}
+    for node in computation.nodes:
+        emit.origin = node.origin
+        new[node] = emit(node.primitive, *(new[operand] for operand in node.inputs))
+    simplified = computation.with_nodes(emit.nodes)
+    return replace(simplified, aliases={**computation.aliases, **_stand_ins(new, simplified)})
+
+
+def _stand_ins(new: dict[Node, Node], simplified: Computation) -> dict[str, str]:
+    """For each op that lost its nodes, the op that it merged with or was folded into."""
+    live = set(simplified.nodes)
+    names = {node.origin.name for node in live}
+    stand_in: dict[Node, str] = {}
+    for old in reversed(new):
+        if new[old] in live:
+            stand_in[old] = new[old].origin.name
+        for operand in old.inputs if old in stand_in else ():
+            stand_in.setdefault(operand, stand_in[old])
+    return {old.origin.name: name for old, name in stand_in.items() if old.origin.name not in names}
+
+
+class _Simplifier(Builder):
+    def __init__(self) -> None:
+        super().__init__()
+        self._emitted: dict[tuple[object, ...], Node] = {}
+
+    def __call__(self, primitive: Primitive, *inputs: Node) -> Node:
+        key = (primitive, inputs, self.origin.constraints)
+        if key not in self._emitted:
+            simpler = None if primitive.effect else self._simpler(primitive, inputs)
+            # An op that asked for a device keeps a node of its own, to be placed there.
+            if simpler is None or not self._asks_the_same(simpler):
+                simpler = super().__call__(primitive, *inputs)
+            self._emitted[key] = simpler
+        return self._emitted[key]
+
+    def _asks_the_same(self, node: Node) -> bool:
+        return not self.origin.is_constrained or node.origin.constraints == self.origin.constraints
+
+    def _is_open(self, node: Node, kind: type[Primitive]) -> bool:
+        """Whether the node is of this kind, and may be left out."""
+        asked = node.origin.is_constrained and node.origin.constraints != self.origin.constraints
+        return isinstance(node.primitive, kind) and not asked
+
+    def _scalar(self, node: Node) -> np.ndarray | None:
+        if isinstance(node.primitive, Constant) and node.type.size == 1:
+            return node.primitive.value if self._is_open(node, Constant) else None
+        return None
+
+    def _simpler(self, primitive: Primitive, inputs: tuple[Node, ...]) -> Node | None:
+        result = primitive.infer(*(operand.type for operand in inputs))
+        scalars = [value for x in inputs if (value := self._scalar(x)) is not None]
+        if inputs and len(scalars) == len(inputs) and result.size == 1 and not primitive.host_only:
+            return self.constant(evaluate_primitive(primitive, result, scalars))
+        if isinstance(primitive, Reshape):
+            return self._reshape(primitive, inputs[0])
+        if isinstance(primitive, Broadcast) and self._is_open(inputs[0], Broadcast):
+            return self(primitive, *inputs[0].inputs)
+        if isinstance(primitive, MatMul):
+            return self._product(primitive, *inputs)
+        if isinstance(primitive, Elementwise) and primitive is not elementwise.copy:
+            return self._elementwise(primitive, inputs, result.shape)
+        return None
+
+    def _reshape(self, reshape: Reshape, x: Node) -> Node | None:
+        if self._is_open(x, Reshape):
+            return reshape.lower(self, *x.inputs)
+        if self._is_open(x, Broadcast) and x.inputs[0].type.size == 1:
+            return Broadcast(reshape.shape).lower(self, Reshape(()).lower(self, *x.inputs))
+        return None
+
+    def _product(self, product: MatMul, a: Node, b: Node) -> Node | None:
+        rank = a.type.rank
+        flip = Transpose((*range(rank - 2), rank - 1, rank - 2))
+        if a.primitive == flip and self._is_open(a, Transpose):
+            return self(replace(product, transpose_a=not product.transpose_a), *a.inputs, b)
+        if b.primitive == flip and self._is_open(b, Transpose):
+            return self(replace(product, transpose_b=not product.transpose_b), a, *b.inputs)
+        return None
+
+    def _elementwise(
+        self, primitive: Elementwise, inputs: tuple[Node, ...], shape: shapes.Shape
+    ) -> Node | None:
+        small = tuple(x.inputs[0] if self._is_open(x, Broadcast) else x for x in inputs)
+        if small != inputs:
+            return Broadcast(shape).lower(self, self(primitive, *small))
+        if primitive is elementwise.multiply:
+            for factor, other in (inputs, inputs[::-1]):
+                if self._scalar(factor) == 1 and other.type.shape == shape:
+                    return other
+        if primitive is elementwise.power and self._scalar(inputs[1]) in (1, 2):
+            base = inputs[0]
+            squared = self._scalar(inputs[1]) == 2
+            return Broadcast(shape).lower(
+                self, self(elementwise.multiply, base, base) if squared else base
+            )
+        return None

@@ -1,0 +1,56 @@
+"""Feeding, ordering and assignment, as the user's graph holds them. None survives lowering."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from dataflow import shapes
+from dataflow.primitives.base import Primitive, require_kinds
+from dataflow.shapes import TensorType
+from dataflow.tensor import Operation, Tensor
+
+
+@dataclass(frozen=True)
+class Placeholder(Primitive):
+    type: TensorType
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return self.type
+
+
+@dataclass(frozen=True)
+class NoOp(Primitive):
+    """Does nothing, after its control inputs."""
+
+
+@dataclass(frozen=True)
+class Assign(Primitive):
+    """(value) -> the variable's new value: `value`, or `combine(current value, value)`."""
+
+    variable: str
+    type: TensorType
+    combine: Primitive | None = None
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        require_kinds("iuf" if self.combine else "biuf", self.type, operands[0])
+        shapes.merge(self.type.shape, operands[0].shape)
+        return self.type
+
+
+@dataclass(frozen=True)
+class ReadAfter(Primitive):
+    """(variable) -> its value after the last write that any of `before` follows."""
+
+    variable: str
+    before: tuple[Operation, ...]
+
+    @property
+    def kind(self) -> str:
+        return "read"
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return operands[0]
+
+    def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
+        return grad

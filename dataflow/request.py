@@ -1,0 +1,117 @@
+"""The arguments of one `run`: fetches flattened, and feeds checked and converted."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dataflow import shapes
+from dataflow.dtypes import to_array
+from dataflow.errors import BadTypeError, BadValueError
+from dataflow.graph import Graph
+from dataflow.ir import Computation
+from dataflow.passes.lower import lower
+from dataflow.passes.simplify import simplify
+from dataflow.primitives.state import Assign, NoOp
+from dataflow.sparse import IndexedSlices, IndexedSlicesValue
+from dataflow.tensor import Operation, Tensor
+
+
+class Request:
+    def __init__(self, graph: Graph, fetches: Any, feed_dict: Mapping[Any, Any] | None) -> None:
+        self._graph = graph
+        self._structure = fetches
+        self._tensors: dict[Tensor, int] = {}
+        self._targets: dict[Operation, None] = {}
+        self._map(fetches, self._note)
+        if feed_dict is not None and not isinstance(feed_dict, Mapping):
+            raise BadTypeError(f"feed_dict maps tensors to values; got {feed_dict!r:.80}.")
+        pairs = sorted(self._converted(feed_dict or {}), key=lambda pair: pair[0].op._index)
+        self.fed: dict[Tensor, np.ndarray] = dict(pairs)
+        self.feeds: list[np.ndarray] = list(self.fed.values())
+        # Requests with one key share a plan, unless the value of a feed decided a shape.
+        self.key: Hashable = (
+            tuple(self._tensors),
+            tuple(self._targets),
+            tuple((tensor, array.shape) for tensor, array in self.fed.items()),
+        )
+
+    def lower(self) -> Computation:
+        return simplify(lower(self._graph, list(self._tensors), list(self._targets), self.fed))
+
+    def pack(self, arrays: Sequence[np.ndarray]) -> Any:
+        """The fetched values, nested as the fetches were. A scalar is a NumPy scalar."""
+
+        def value(item: Tensor | Operation) -> Any:
+            if isinstance(item, Operation):
+                return None
+            array = arrays[self._tensors[item]]
+            return array if array.ndim else array[()]
+
+        return self._map(self._structure, value)
+
+    @cached_property
+    def initializes(self) -> tuple[str, ...]:
+        """The variables to initialise, in building order, if the run does nothing else."""
+        if self._tensors:
+            return ()
+        names: dict[int, str] = {}
+        seen, pending = set(self._targets), list(self._targets)
+        while pending:
+            op = pending.pop()
+            primitive = op._primitive
+            if isinstance(primitive, NoOp):
+                pending += set(op.control_inputs) - seen
+                seen.update(op.control_inputs)
+            elif (
+                isinstance(primitive, Assign)
+                and self._graph._variables[primitive.variable].initializer is op
+            ):
+                names[op._index] = primitive.variable
+            else:
+                return ()
+        return tuple(names[index] for index in sorted(names))
+
+    def _note(self, item: Tensor | Operation) -> None:
+        if isinstance(item, Tensor):
+            self._tensors.setdefault(item, len(self._tensors))
+        else:
+            self._targets[item] = None
+
+    def _map(self, fetch: Any, visit: Callable[[Tensor | Operation], Any]) -> Any:
+        if isinstance(fetch, Tensor | Operation):
+            self._graph._operation(fetch)
+            return visit(fetch)
+        if isinstance(fetch, list | tuple):
+            items = [self._map(item, visit) for item in fetch]
+            return type(fetch)(*items) if hasattr(fetch, "_fields") else type(fetch)(items)
+        if isinstance(fetch, Mapping):
+            return {key: self._map(item, visit) for key, item in fetch.items()}
+        if isinstance(fetch, IndexedSlices):
+            parts = fetch.values, fetch.indices, fetch.dense_shape
+            return IndexedSlicesValue(*self._map(parts, visit))
+        if isinstance(fetch, str):
+            graph = self._graph
+            find = graph.get_tensor_by_name if ":" in fetch else graph.get_operation_by_name
+            return visit(find(fetch))
+        raise BadTypeError(
+            f"Cannot fetch {fetch!r:.80}. Fetch tensors, ops or their names, alone or in lists, "
+            "tuples and dicts."
+        )
+
+    def _converted(self, feed_dict: Mapping[Any, Any]) -> Iterator[tuple[Tensor, np.ndarray]]:
+        for key, value in feed_dict.items():
+            tensor = self._graph.get_tensor_by_name(key) if isinstance(key, str) else key
+            if not isinstance(tensor, Tensor):
+                raise BadTypeError(f"Cannot feed {key!r:.80}: a key is a tensor or its name.")
+            self._graph._operation(tensor)
+            try:
+                array = to_array(value, tensor.dtype)
+                shapes.merge(tensor._type.shape, array.shape)
+            except (BadValueError, BadTypeError) as error:
+                problem = f"Cannot feed {tensor.op._origin}, which is {tensor._type}. {error}"
+                raise type(error)(problem) from None
+            yield tensor, array

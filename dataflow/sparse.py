@@ -1,0 +1,47 @@
+"""The gradient of a lookup, kept as the rows that it touches."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from dataflow.dtypes import DType
+from dataflow.ops.sizes import as_size
+from dataflow.primitives.indexing import ScatterAdd
+from dataflow.tensor import Tensor
+
+if TYPE_CHECKING:
+    from dataflow.graph import Graph
+
+
+class IndexedSlicesValue(NamedTuple):
+    """What fetching an IndexedSlices gives."""
+
+    values: Any
+    indices: Any
+    dense_shape: Any
+
+
+class IndexedSlices:
+    """A tensor of `dense_shape` that is zero but for `values[i]`, added at row `indices[i]`.
+
+    Ops accept it in place of a tensor, and make it dense.
+    """
+
+    def __init__(self, values: Tensor, indices: Tensor, dense_shape: Tensor) -> None:
+        self.values = values
+        self.indices = indices
+        self.dense_shape = dense_shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.values.dtype
+
+    @property
+    def graph(self) -> Graph:
+        return self.values.graph
+
+    def _dense(self) -> Tensor:
+        return ScatterAdd(0, as_size(self.dense_shape[0]))(self.values, self.indices)
+
+    def __repr__(self) -> str:
+        return f"<df.IndexedSlices values={self.values!r} indices={self.indices!r}>"

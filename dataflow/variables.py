@@ -1,0 +1,120 @@
+"""Variables, and the ops that write them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from dataflow.errors import BadTypeError, BadValueError
+from dataflow.graph import GraphKeys, get_default_graph
+from dataflow.ops.composite import composite, graph_of
+from dataflow.ops.control import group, identity
+from dataflow.ops.creation import convert_to_tensor
+from dataflow.primitives import elementwise
+from dataflow.primitives.base import Primitive
+from dataflow.primitives.boundary import Read
+from dataflow.primitives.state import Assign, ReadAfter
+from dataflow.tensor import Operation, Tensor
+
+
+class Variable(Tensor):
+    """A tensor that keeps its value from one run to the next.
+
+    An op reads it as it was when the run began, unless a data or control dependency puts that op
+    after a write. It takes its initial value when first used, or when its initializer is run.
+    """
+
+    def __init__(
+        self,
+        initial_value: Any,
+        trainable: bool | None = None,
+        collections: Iterable[str] | None = None,
+        *,
+        name: str | None = None,
+        dtype: Any = None,
+    ) -> None:
+        graph = graph_of([initial_value])
+        full_name = graph._unique_name(name or "Variable")
+        self.trainable = trainable is None or bool(trainable)
+        # It counts a random op's runs, and is no part of the model.
+        self._counts_runs = False
+        with graph.as_default(), graph._within(prefix=full_name + "/", control_inputs=()):
+            value = initial_value() if callable(initial_value) else initial_value
+            self.initial_value = convert_to_tensor(value, dtype, name="initial_value")
+            type = self.initial_value._type
+            if not type.is_fixed:
+                raise BadValueError(
+                    f"Variable '{full_name}' needs a fixed shape, but its initial value is {type}."
+                )
+            super().__init__(graph._add_operation(Read(full_name, type)), type)
+            self.op.outputs = (self,)
+            graph._rename(self.op, full_name, "variable")
+            self.initializer = _write(self, self.initial_value, None).op
+        graph._variables[full_name] = self
+        keys = [GraphKeys.GLOBAL_VARIABLES] if collections is None else list(collections)
+        for key in dict.fromkeys(keys + [GraphKeys.TRAINABLE_VARIABLES] * self.trainable):
+            graph.add_to_collection(key, self)
+
+    def assign(self, value: Any, *, name: str | None = None) -> Tensor:
+        return assign(self, value, name=name)
+
+    def assign_add(self, delta: Any, *, name: str | None = None) -> Tensor:
+        return assign_add(self, delta, name=name)
+
+    def assign_sub(self, delta: Any, *, name: str | None = None) -> Tensor:
+        return assign_sub(self, delta, name=name)
+
+    def read_value(self) -> Tensor:
+        """Its value here: after the writes among the enclosing control dependencies."""
+        return identity(self)
+
+    def initialized_value(self) -> Tensor:
+        """The variable itself: another's initial value may always read it."""
+        return self
+
+    def _as_seen_after(self, before: Sequence[Operation]) -> Tensor:
+        return ReadAfter(self.op.name, tuple(before))(self)
+
+
+def _write(ref: Variable, value: Any, combine: Primitive | None) -> Tensor:
+    if not isinstance(ref, Variable):
+        raise BadTypeError(f"Only a Variable can be assigned to, not {ref!r:.80}.")
+    new = Assign(ref.op.name, ref._type, combine)(convert_to_tensor(value, ref.dtype))
+    new.op._follows_write = True
+    return new
+
+
+@composite("Assign")
+def assign(ref: Variable, value: Any, *, name: str | None = None) -> Tensor:
+    """Write a variable, and give its new value."""
+    return _write(ref, value, None)
+
+
+@composite("AssignAdd")
+def assign_add(ref: Variable, value: Any, *, name: str | None = None) -> Tensor:
+    """Add to a variable, on top of the run's earlier writes, and give its new value."""
+    return _write(ref, value, elementwise.add)
+
+
+@composite("AssignSub")
+def assign_sub(ref: Variable, value: Any, *, name: str | None = None) -> Tensor:
+    """Subtract from a variable, on top of the run's earlier writes, and give its new value."""
+    return _write(ref, value, elementwise.subtract)
+
+
+def global_variables(scope: str | None = None) -> list[Variable]:
+    return get_default_graph().get_collection(GraphKeys.GLOBAL_VARIABLES, scope)
+
+
+def trainable_variables(scope: str | None = None) -> list[Variable]:
+    return get_default_graph().get_collection(GraphKeys.TRAINABLE_VARIABLES, scope)
+
+
+def variables_initializer(var_list: Iterable[Variable], name: str = "init") -> Operation:
+    """An op that gives these variables their initial values again."""
+    return group([variable.initializer for variable in var_list], name=name)
+
+
+def global_variables_initializer() -> Operation:
+    """An op that gives every variable its initial value. Running it is allowed, never needed."""
+    return variables_initializer(global_variables())
