@@ -1,0 +1,80 @@
+"""Runs the search: takes the best start, and improves it for as long as the budget lasts."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from random import Random
+
+from dataflow import switches
+from placement.search.anneal import Allowance, Annealer
+from placement.search.coarsen import coarsen
+from placement.search.packing import pack
+from placement.search.problem import InfeasibleError, Problem, Solution
+from placement.search.starts import depth_first, fits, single_devices, stages
+from placement.search.timing import evaluate, heft, lower_bound, reorder
+
+_SCORE = attrgetter("score")
+_MOST_EFFORT = 48
+_COARSE_FROM = 60
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The search ends at whichever comes first. With no `seconds`, a rerun repeats exactly."""
+
+    moves: int
+    seconds: float | None = None
+    # It also ends once no answer could be better by more than this fraction.
+    tolerance: float = 0.0
+
+
+def solve(
+    problem: Problem, budget: Budget, *, seed: int = 0, guesses: Iterable[Sequence[int]] = ()
+) -> Solution:
+    """The best answer found: never worse than HEFT, the best single device, or a guess that fits.
+
+    Raises InfeasibleError.
+    """
+    deadline = None if budget.seconds is None else time.monotonic() + budget.seconds
+    if not problem.tasks:
+        return evaluate(problem, [], [])
+    for group in problem.groups:
+        if not group.devices:
+            raise InfeasibleError(group)
+    best = min(_starts(problem, guesses), key=_SCORE)
+    if len(problem.machines) == 1 or not switches.enabled("search"):
+        return best
+    allowance, random = Allowance(budget.moves, deadline), Random(seed)
+    goal = lower_bound(problem) * (1 + budget.tolerance + 1e-12)
+    effort = 1
+    while best.score > goal and not allowance.spent():
+        effort = min(2 * effort, _MOST_EFFORT)
+        if len(problem.tasks) >= _COARSE_FROM and switches.enabled("coarsening"):
+            coarse = coarsen(problem, best, len(problem.tasks) // random.randint(2, 4), random)
+            swept = Annealer(coarse.problem, coarse.project(best), random).sweep(allowance, effort)
+            best = min(coarse.refine(swept), best, key=_SCORE)
+        if not allowance.spent():
+            swept = Annealer(problem, best, random).sweep(allowance, effort)
+            best = min(swept, best, key=_SCORE)
+    return best
+
+
+def _starts(problem: Problem, guesses: Iterable[Sequence[int]]) -> list[Solution]:
+    """Earlier ones win a tie."""
+    order = depth_first(problem)
+    assignments = [guess for guess in guesses if fits(problem, guess)]
+    assignments += single_devices(problem, 2)
+    crowded = sum(task.memory for task in problem.tasks) > min(problem.capacity)
+    if crowded and (staged := stages(problem, order)):
+        assignments.append(staged)
+    found = [
+        reorder(problem, devices) if len(set(devices)) > 1 else evaluate(problem, devices, order)
+        for devices in assignments
+    ]
+    if listed := heft(problem):
+        found.append(listed)
+    return [start for start in found if start.score < math.inf] or [reorder(problem, pack(problem))]
