@@ -10,6 +10,7 @@ from dataflow.primitives.base import Primitive
 from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
 from dataflow.primitives.matmul import MatMul
 from dataflow.shapes import TensorType
+from placement.scratch import contraction_scratch_bytes
 from placement.topology import Device
 
 CONTRACTIONS = (MatMul, Conv, ConvInputGrad, ConvFilterGrad)
@@ -68,4 +69,4 @@ class Group:
 
 def scratch_bytes(kernel: Kernel, device: Device) -> int:
     """The most device memory that the kernel uses beside its inputs and outputs."""
-    return 0
+    return contraction_scratch_bytes(kernel, device)

@@ -1,0 +1,31 @@
+"""Kernels for matrix products, convolutions and their gradients, with a fused epilogue."""
+
+from __future__ import annotations
+
+from dataflow.errors import UnimplementedError
+from placement.kernel import Kernel
+from workers.kernels.contraction import cpu, gpu
+from workers.kernels.contraction.geometry import Convolution, Product, geometry_of
+from workers.kernels.contraction.writer import Writer
+from workers.kernels.source import Stage, Target
+
+# Offsets are 64 bits wide where they need to be, but positions along one axis of an image are not.
+_LONGEST_AXIS = 1 << 30
+
+
+def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
+    writer = Writer(kernel, target)
+    primitive = writer.epilogue.contraction.primitive
+    geometry = geometry_of(primitive, writer.result, *writer.epilogue.operand_types)
+    schedule = cpu if target.schedule == "cpu" else gpu
+    if isinstance(geometry, Product):
+        return tuple(schedule.product(writer, geometry))
+    patches = geometry.patches
+    if max(patches.y.span, patches.x.span, patches.y.taps * patches.x.taps) >= _LONGEST_AXIS:
+        raise UnimplementedError(
+            f"{primitive.kind} takes images of fewer than {_LONGEST_AXIS:,} pixels a side, "
+            "padding included, and filters of fewer taps than that."
+        )
+    if isinstance(geometry, Convolution):
+        return tuple(schedule.convolution(writer, geometry))
+    return tuple(schedule.filter_gradient(writer, geometry))

@@ -1,0 +1,196 @@
+"""Every contraction as a matrix product: result[row, column] = sum of a[row, k] * b[k, column].
+
+                    row                k                  column
+    Conv            output pixel       tap, in channel    out channel
+    ConvInputGrad   image pixel        tap, out channel   in channel
+    ConvFilterGrad  tap, in channel    output pixel       out channel
+
+A convolution's `a` is never built. Its pixels are sorted into bands, along each axis, such that
+all the pixels of a band use the same taps. A kernel then skips the taps that would meet padding or
+fall between strides, and needs no test in its inner loop.
+"""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from dataflow.primitives.base import Primitive
+from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
+from dataflow.primitives.matmul import MatMul
+from dataflow.shapes import TensorType
+
+
+@dataclass(frozen=True)
+class Band:
+    """Evenly spaced pixels along one axis, and the evenly spaced taps that they all use."""
+
+    pixel: int  # the first
+    pixels: int
+    tap: int  # the first
+    taps: int
+    source: int  # what the first tap of the first pixel reads
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Tap `t` of pixel `p` reads the source at (p*stride + t*dilation - before) / spacing.
+
+    Where that is a fraction, or outside the source, it reads zero.
+    """
+
+    pixels: int
+    taps: int
+    sources: int
+    stride: int
+    dilation: int
+    before: int
+    spacing: int = 1
+
+    def transposed(self) -> Axis:
+        """The axis that carries values back from pixels to sources, with its taps reversed."""
+        before = (self.taps - 1) * self.dilation - self.before
+        return Axis(self.sources, self.taps, self.pixels, 1, self.dilation, before, self.stride)
+
+    @property
+    def span(self) -> int:
+        """A bound on every position along the axis."""
+        return max(self.pixels * self.stride + self.taps * self.dilation, self.sources, self.before)
+
+    @property
+    def tap_step(self) -> int:
+        """How far apart a band's taps are. Its pixels are `spacing` apart."""
+        return self.spacing // math.gcd(self.spacing, self.dilation)
+
+    @property
+    def source_step(self) -> int:
+        """How far apart the sources of a band's taps are. Those of its pixels are `stride` apart."""
+        return self.tap_step * self.dilation // self.spacing
+
+    def phases(self) -> list[Band]:
+        """The fewest bands whose taps read no fraction. They may read outside the source."""
+        return [self._phase(pixel) for pixel in range(min(self.spacing, self.pixels))]
+
+    def bands(self) -> list[Band]:
+        """Bands whose taps all read the source itself."""
+        return [band for phase in self.phases() for band in self._within_source(phase)]
+
+    def _phase(self, pixel: int) -> Band:
+        pixels = len(range(pixel, self.pixels, self.spacing))
+        for tap in range(self.taps):
+            position = pixel * self.stride + tap * self.dilation - self.before
+            if position % self.spacing == 0:
+                taps = len(range(tap, self.taps, self.tap_step))
+                return Band(pixel, pixels, tap, taps, position // self.spacing)
+        return Band(pixel, pixels, 0, 0, 0)
+
+    def _within_source(self, phase: Band) -> Iterator[Band]:
+        def taps_past(index: int) -> tuple[int, ...]:
+            """How many of a pixel's taps read past the source's start, and how many past its end."""
+            last = phase.source + index * self.stride + (phase.taps - 1) * self.source_step
+            counts = ((last - edge) // self.source_step + 1 for edge in (0, self.sources))
+            return tuple(min(max(count, 0), phase.taps) for count in counts)
+
+        first = 0
+        while first < phase.pixels:
+            started, ended = taps_past(first)
+            end = bisect_right(range(phase.pixels), (started, ended), key=taps_past)
+            skipped = phase.taps - started
+            yield Band(
+                pixel=phase.pixel + first * self.spacing,
+                pixels=end - first,
+                tap=phase.tap + skipped * self.tap_step,
+                taps=started - ended,
+                source=phase.source + first * self.stride + skipped * self.source_step,
+            )
+            first = end
+
+
+@dataclass(frozen=True)
+class Product:
+    """`count` independent products."""
+
+    count: int
+    rows: int
+    inner: int
+    columns: int
+    transpose_a: bool
+    transpose_b: bool
+
+
+@dataclass(frozen=True)
+class Patches:
+    """The matrix with a row for each pixel of each image, and a column for each tap and channel."""
+
+    images: int
+    y: Axis
+    x: Axis
+    channels: int
+
+    @property
+    def pixels(self) -> int:
+        return self.images * self.y.pixels * self.x.pixels
+
+    @property
+    def depth(self) -> int:
+        return self.y.taps * self.x.taps * self.channels
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """Patches times filters. For an input gradient the filters are reversed and transposed."""
+
+    patches: Patches
+    columns: int
+    reverse: bool
+
+
+@dataclass(frozen=True)
+class FilterGradient:
+    """Transposed patches times the outputs' gradient."""
+
+    patches: Patches
+    columns: int
+
+
+def geometry_of(
+    primitive: Primitive, result: TensorType, a: TensorType, b: TensorType
+) -> Product | Convolution | FilterGradient:
+    if isinstance(primitive, MatMul):
+        *batch, rows, columns = result.shape
+        inner = a.shape[-2 if primitive.transpose_a else -1]
+        return Product(
+            math.prod(batch), rows, inner, columns, primitive.transpose_a, primitive.transpose_b
+        )
+    if isinstance(primitive, Conv):
+        return Convolution(_patches(primitive, a, b, result), result.shape[3], reverse=False)
+    if isinstance(primitive, ConvFilterGrad):
+        return FilterGradient(_patches(primitive, a, result, b), result.shape[3])
+    assert isinstance(primitive, ConvInputGrad), primitive
+    forward = _patches(primitive, result, b, a)
+    back = replace(forward, y=forward.y.transposed(), x=forward.x.transposed(), channels=a.shape[3])
+    return Convolution(back, result.shape[3], reverse=True)
+
+
+def _patches(
+    primitive: Conv | ConvInputGrad | ConvFilterGrad,
+    images: TensorType,
+    filters: TensorType,
+    outputs: TensorType,
+) -> Patches:
+    window = primitive.window
+    pads = window.pads(images.shape[1:3], filters.shape[:2])
+    y, x = (
+        Axis(
+            pixels=outputs.shape[1 + axis],
+            taps=filters.shape[axis],
+            sources=images.shape[1 + axis],
+            stride=window.strides[axis],
+            dilation=window.dilations[axis],
+            before=pads[axis][0],
+        )
+        for axis in (0, 1)
+    )
+    return Patches(images.shape[0], y, x, images.shape[3])

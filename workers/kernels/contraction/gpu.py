@@ -1,0 +1,183 @@
+"""The GPU schedule: chooses the block that a work-group owns, and how its tiles are loaded.
+
+No GPU has measured these rules. They follow the usual practice: the largest block that still gives
+each compute unit two groups, and a split sum where even small blocks are too few.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dataflow.errors import UnimplementedError
+from workers.kernels.contraction.geometry import Convolution, FilterGradient, Patches, Product
+from workers.kernels.contraction.writer import Writer, parts
+from workers.kernels.source import Stage
+
+_GROUPS_PER_UNIT = 2
+# A work-item that adds more terms than this keeps a second set of sums, for accuracy.
+_LONG_SUM = 4096
+
+
+@dataclass(frozen=True)
+class Block:
+    """A work-group's items, the 4 x 4 squares of sums that each one keeps, and its tiles' depth."""
+
+    items_y: int
+    items_x: int
+    quads_y: int
+    quads_x: int
+    depth: int
+
+    @property
+    def items(self) -> int:
+        return self.items_y * self.items_x
+
+    @property
+    def height(self) -> int:
+        return 4 * self.quads_y * self.items_y
+
+    @property
+    def width(self) -> int:
+        return 4 * self.quads_x * self.items_x
+
+    @property
+    def local_elements(self) -> int:
+        return self.depth * (self.height + self.width + 8)
+
+    def groups(self, rows: int, columns: int) -> int:
+        return parts(rows, self.height) * parts(columns, self.width)
+
+
+@dataclass(frozen=True)
+class Loads:
+    """How an operand is read: along which side it is adjacent in memory, and how much at once."""
+
+    along_inner: bool
+    run: int
+
+
+@dataclass(frozen=True)
+class _Operand:
+    along_inner: bool
+    # Its values are adjacent and aligned in runs of this many, or of a multiple.
+    adjacent: int
+
+    def loads(self, block: Block, edge: int) -> Loads:
+        share = edge * block.depth // block.items
+        run = max(n for n in (1, 2, 4) if self.adjacent % n == 0 and share % n == 0)
+        return Loads(self.along_inner, run)
+
+
+def product(writer: Writer, product: Product) -> list[Stage]:
+    rows, inner, flip_a = product.rows, product.inner, product.transpose_a
+    return _stages(
+        writer,
+        "gpu_product",
+        (product.count, rows, inner),
+        _Operand(not flip_a, rows if flip_a else inner),
+        _Operand(product.transpose_b, inner if product.transpose_b else writer.columns),
+        {"inner": inner} if flip_a else {"rows": rows},
+        product=product,
+        padded=False,
+    )
+
+
+def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
+    patches, reverse = convolution.patches, convolution.reverse
+    down, across = patches.y.phases(), patches.x.phases()
+    rows = patches.images * down[0].pixels * across[0].pixels
+    return _stages(
+        writer,
+        "gpu_convolution",
+        (len(down) * len(across), rows, patches.depth),
+        _Operand(True, patches.channels),
+        _Operand(reverse, patches.channels if reverse else writer.columns),
+        {"images": patches.images},
+        may_split=False,
+        reverse=reverse,
+        **_patch_names(patches),
+    )
+
+
+def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
+    patches = gradient.patches
+    return _stages(
+        writer,
+        "gpu_filter_gradient",
+        (1, patches.depth, patches.pixels),
+        _Operand(False, patches.channels),
+        _Operand(False, writer.columns),
+        {"images": patches.images},
+        **_patch_names(patches),
+    )
+
+
+def _stages(
+    writer: Writer,
+    template: str,
+    extent: tuple[int, int, int],
+    a: _Operand,
+    b: _Operand,
+    sizes: Mapping[str, int],
+    may_split: bool = True,
+    **names: Any,
+) -> list[Stage]:
+    """`extent` is the number of products, and the rows and the inner size of each."""
+    (layers, rows, inner), columns = extent, writer.columns
+    wanted = _GROUPS_PER_UNIT * writer.target.compute_units
+    fitting = list(_blocks(writer, rows))
+    if not fitting:
+        raise UnimplementedError(
+            f"A product needs more local memory than the device's {writer.target.local_memory} "
+            "bytes. Set DATAFLOW_SCHEDULE=cpu."
+        )
+    for block in fitting:
+        groups = layers * block.groups(rows, columns)
+        pieces = writer.pieces(inner, parts(wanted, groups)) if may_split else 1
+        long_sum = inner > _LONG_SUM * pieces and writer.dtype.is_floating
+        # Only the smallest share of sums leaves registers for a second set.
+        if block.quads_y * block.quads_x == 1 or (groups >= wanted and not long_sum):
+            break
+    return writer.stages(
+        template,
+        (groups * pieces * block.items,),
+        (block.items,),
+        {**sizes, "blocks_y": parts(rows, block.height), "pieces": pieces},
+        pieces=pieces,
+        block=block,
+        a_loads=a.loads(block, block.height),
+        b_loads=b.loads(block, block.width),
+        long_sum=long_sum,
+        unroll=4,
+        **names,
+    )
+
+
+def _blocks(writer: Writer, rows: int) -> Iterator[Block]:
+    """The blocks that suit the result's shape and fit the device, the largest first."""
+    target, columns, itemsize = writer.target, writer.columns, writer.dtype.size
+    for side in (16, 8, 4, 2, 1):
+        # A narrow or flat result would leave most of a square block empty.
+        items_x = min(side, 4 if columns <= 16 else 8 if columns <= 32 else 16)
+        items_y = min(side, 4 if rows <= 16 else 8 if rows <= 32 else 16)
+        if items_x < side == items_y and rows > 4 * side:
+            items_y *= 2
+        for quads_y, quads_x in ((2, 2), (2, 1), (1, 1)):
+            depth = 8 if quads_x == 2 else 16
+            block = Block(items_y, items_x, quads_y, quads_x, depth)
+            wasteful = (quads_y > 1 and rows < block.height) or (
+                quads_x > 1 and (itemsize > 4 or -columns % block.width >= block.width // 2)
+            )
+            if (
+                not wasteful
+                and block.items <= target.max_work_group_size
+                and block.local_elements * itemsize <= target.local_memory
+            ):
+                yield block
+
+
+def _patch_names(patches: Patches) -> dict[str, Any]:
+    bands = {"bands_y": patches.y.phases(), "bands_x": patches.x.phases()}
+    return {"patches": patches, "padded": True, **bands}

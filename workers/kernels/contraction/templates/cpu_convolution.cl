@@ -1,0 +1,75 @@
+% import "cpu_tile.cl" as cpu with context
+% import "patches.cl" as image with context
+% set adjacent = patches.x.tap_step == 1 and patches.x.source_step == 1
+// A work-item owns some panels of the filters, and a share of the pixels of every region. A tile's
+// rows are pixels of one region, so they use the same taps and read the image where it lies.
+{{ cpu.declarations() }}
+global const scalar *a = {{ a }};
+{{ image.declarations() }}
+
+const long share = get_global_id(0), shares = get_global_size(0);
+const long first_column = get_global_id(1) * block_columns;
+const int width = min(block_columns, columns - first_column);
+const long panel_size = taps_y * taps_x * channels * PANEL;
+global const scalar *panels = (global const scalar *)scratch + first_column / PANEL * panel_size;
+vec sums[TILE_ROWS][{{ panels }} * VECTORS];
+
+for (int region = 0; region < REGIONS; region++) {
+    {{ image.open_region() }}
+    const long pixels = images * down.pixels * across.pixels;
+    const long tiles = (pixels + TILE_ROWS - 1) / TILE_ROWS;
+    const long first = tiles * share / shares * TILE_ROWS;
+    const long end = min(tiles * (share + 1) / shares * TILE_ROWS, pixels);
+    {{ image.seek("first") }}
+
+    for (long top = first; top < end; top += TILE_ROWS) {
+        const int height = min((long)TILE_ROWS, end - top);
+        long sources[TILE_ROWS], rows[TILE_ROWS];
+        #pragma unroll
+        for (int r = 0; r < TILE_ROWS; r++) {
+            // Rows past the last pixel repeat it, and are never stored.
+            sources[r] = ({{ image.source_pixel() }}) * channels;
+            rows[r] = {{ image.result_pixel() }};
+            if (top + r + 1 < end) {
+                {{ image.advance() }}
+            }
+        }
+        for (int p = 0; p * PANEL < width; p++) {
+            % call cpu.with_tile()
+            % if long_sum
+            {{ cpu.each("sums[r][p * VECTORS + v] = 0") }}
+            % endif
+            for (int i = 0; i < down.taps; i++) {
+                % if adjacent
+                // Adjacent taps read adjacent pixels, so a row of them is one run.
+                const long j = 0, run = across.taps * channels;
+                % else
+                const long run = channels;
+                for (long j = 0; j < across.taps; j++) {
+                % endif
+                const long tap = (down.tap + i * tap_step_y) * taps_x + across.tap + j * tap_step_x;
+                global const vec *filters = (global const vec *)(panels + p * panel_size + tap * channels * PANEL);
+                global const scalar *values = a + (i * tap_stride_y * source_width + j * tap_stride_x) * channels;
+                #pragma unroll {{ unroll }}
+                for (long k = 0; k < run; k++) {
+                    {{ cpu.accumulate("values[sources[r] + k]", "filters[k * VECTORS + v]") }}
+                }
+                % if not adjacent
+                }
+                % endif
+                % if long_sum
+                // Short sums, added up, round less than one long one.
+                {{ cpu.each("sums[r][p * VECTORS + v] += tile[r][v], tile[r][v] = 0") }}
+                % endif
+            }
+            % if not long_sum
+            {{ cpu.each("sums[r][p * VECTORS + v] = tile[r][v]") }}
+            % endif
+            % endcall
+        }
+        for (int r = 0; r < height; r++) {
+            const long row = rows[r];
+            {{ cpu.store_row("sums[r]") | trim }}
+        }
+    }
+}

@@ -1,0 +1,70 @@
+% import "cpu_tile.cl" as cpu with context
+% import "patches.cl" as image with context
+// A work-item owns a block of the result, and a piece of the pixels of every region. It packs the
+// gradients of DEPTH pixels into panels, and adds their share to the rows that the region uses.
+{{ cpu.declarations() }}
+global const scalar *a = {{ a }}, *b = {{ b }};
+enum { DEPTH = {{ depth }}, PANELS = {{ panels }}, KEPT_ROWS = {{ kept_rows }} };
+{{ image.declarations() }}
+
+const long first_column = get_global_id(0) * block_columns, first_row = get_global_id(1) * block_rows;
+const long piece = get_global_id(2), pieces = get_global_size(2);
+const int width = min(block_columns, columns - first_column);
+const int rows = min(block_rows, taps_y * taps_x * channels - first_row);
+
+vec panels[PANELS][DEPTH][VECTORS];
+// The spare row takes the sums of the rows that pad a tile.
+vec sums[KEPT_ROWS + 1][PANELS * VECTORS];
+for (int r = 0; r <= rows; r++) {
+    for (int v = 0; v < PANELS * VECTORS; v++) sums[r][v] = 0;
+}
+
+for (int region = 0; region < REGIONS; region++) {
+    {{ image.open_region() }}
+    // The rows whose taps meet the image in this region, and where in a patch each one reads.
+    int slots[KEPT_ROWS + TILE_ROWS], used = 0;
+    long offsets[KEPT_ROWS + TILE_ROWS];
+    for (int r = 0; r < rows; r++) {
+        const int tap = (first_row + r) / channels, i = tap / taps_x - down.tap, j = tap % taps_x - across.tap;
+        if (i < 0 || i >= down.taps || j < 0 || j >= across.taps) continue;
+        offsets[used] = (i * tap_stride_y * source_width + j * tap_stride_x) * channels + (first_row + r) % channels;
+        slots[used++] = r;
+    }
+    if (used == 0) continue;
+    for (int r = used; r < used + TILE_ROWS; r++) offsets[r] = offsets[0], slots[r] = rows;
+
+    const long pixels = images * down.pixels * across.pixels;
+    const long first = pixels * piece / pieces, end = pixels * (piece + 1) / pieces;
+    {{ image.seek("first") }}
+    for (long k0 = first; k0 < end; k0 += DEPTH) {
+        const int depth = min((long)DEPTH, end - k0);
+        long sources[DEPTH];
+        for (int k = 0; k < depth; k++) {
+            sources[k] = ({{ image.source_pixel() }}) * channels;
+            const long pixel = {{ image.result_pixel() }};
+            global const scalar *line = b + pixel * columns + first_column;
+            {{ cpu.pack_line() }}
+            {{ image.advance() }}
+        }
+        for (int top = 0; top < used; top += TILE_ROWS) {
+            const int height = used - top;
+            global const scalar *lines[TILE_ROWS];
+            #pragma unroll
+            for (int r = 0; r < TILE_ROWS; r++) lines[r] = a + offsets[top + r];
+            for (int p = 0; p * PANEL < width; p++) {
+                % call cpu.with_tile()
+                #pragma unroll {{ unroll }}
+                for (int k = 0; k < depth; k++) {
+                    {{ cpu.accumulate("lines[r][sources[k]]", "panels[p][k][v]") }}
+                }
+                {{ cpu.each("sums[slots[top + r]][p * VECTORS + v] += tile[r][v]") }}
+                % endcall
+            }
+        }
+    }
+}
+
+for (int r = 0; r < rows; r++) {
+    const long row = first_row + r;
+    {{ cpu.store_row("sums[r]") | trim }}
+}

@@ -1,0 +1,136 @@
+{#
+  The tiled product that all the GPU kernels extend. They say where its operands lie:
+
+  prologue      sets `rows`, `columns` and `inner` for the product numbered `layer`
+  find_a        sets `at` for a[m, k], and where `padded`, whether that is `inside` the buffer
+  find_b        sets `at` for b[k, n]
+  find_row      sets `row` of the result for m, and may `continue` to skip it
+#}
+% macro place(operand, edge)
+const int {{ "step" if operand.along_inner else "line" }} = (item + t * ITEMS) * {{ operand.run }} % {{ "DEPTH" if operand.along_inner else edge }};
+const int {{ "line" if operand.along_inner else "step" }} = (item + t * ITEMS) * {{ operand.run }} / {{ "DEPTH" if operand.along_inner else edge }};
+{%- endmacro %}
+{% macro vector(run) %}{{ scalar }}{{ run if run > 1 }}{% endmacro %}
+% macro fetch(name, operand, edge, line, first, end, find)
+#pragma unroll
+for (int t = 0; t < {{ name | upper }}_LOADS; t++) {
+    {{ place(operand, edge) }}
+    const {{ index }} {{ line }} = {{ first }} + line, k = k0 + step;
+    {{ find | trim }}
+    next_{{ name }}[t] = 0;
+    if ({{ "inside && " if name == "a" and padded }}{{ line }} < {{ end }} && k < end_k) next_{{ name }}[t] = *(global const {{ vector(operand.run) }} *)({{ name }} + at);
+}
+{%- endmacro %}
+% macro share(name, operand, edge)
+#pragma unroll
+for (int t = 0; t < {{ name | upper }}_LOADS; t++) {
+    {{ place(operand, edge) }}
+    % if operand.along_inner and operand.run > 1
+    % for lane in range(operand.run)
+    ((local scalar *){{ name }}_tile[step + {{ lane }}])[line] = next_{{ name }}[t].s{{ lane }};
+    % endfor
+    % else
+    ((local {{ vector(operand.run) }} *){{ name }}_tile[step])[line{{ " / %d" % operand.run if operand.run > 1 }}] = next_{{ name }}[t];
+    % endif
+}
+{%- endmacro %}
+% macro each(statement)
+#pragma unroll
+for (int r = 0; r < 4 * QUADS_Y; r++) {
+    #pragma unroll
+    for (int v = 0; v < QUADS_X; v++) {{ statement }};
+}
+{%- endmacro %}
+// A work-group owns a block of the result and walks along the sum, DEPTH terms at a time, through
+// local memory. Each work-item keeps 4 x 4 squares of sums in registers, and fetches the next tiles
+// while it multiplies the present ones.
+typedef {{ scalar }} scalar;
+typedef {{ scalar }}4 quad;
+global const scalar *a = {{ a }}, *b = {{ b }};
+enum { ITEMS_X = {{ block.items_x }}, ITEMS_Y = {{ block.items_y }}, QUADS_X = {{ block.quads_x }}, QUADS_Y = {{ block.quads_y }}, DEPTH = {{ block.depth }} };
+enum { ITEMS = ITEMS_X * ITEMS_Y, WIDTH = 4 * QUADS_X * ITEMS_X, HEIGHT = 4 * QUADS_Y * ITEMS_Y };
+enum { A_LOADS = HEIGHT * DEPTH / ITEMS / {{ a_loads.run }}, B_LOADS = WIDTH * DEPTH / ITEMS / {{ b_loads.run }} };
+// The spare quad spreads a column of a tile over the banks of local memory.
+local quad a_tile[DEPTH][HEIGHT / 4 + 1], b_tile[DEPTH][WIDTH / 4 + 1];
+
+// Groups are counted along one dimension only, since GPUs allow few along the others.
+const {{ index }} group = get_group_id(0), blocks_x = ({{ columns }} + WIDTH - 1) / WIDTH;
+const {{ index }} left = group % blocks_x * WIDTH, top = group / blocks_x % blocks_y * HEIGHT;
+const {{ index }} piece = group / blocks_x / blocks_y % pieces, layer = group / blocks_x / blocks_y / pieces;
+{% block prologue %}{% endblock %}
+
+const {{ index }} span = ((inner + DEPTH - 1) / DEPTH + pieces - 1) / pieces * DEPTH;
+const {{ index }} first_k = piece * span, end_k = min(first_k + span, inner);
+const int item = get_local_id(0), item_x = item % ITEMS_X, item_y = item / ITEMS_X;
+
+quad sums[4 * QUADS_Y][QUADS_X];
+{{ each("sums[r][v] = 0") }}
+% if long_sum
+quad totals[4 * QUADS_Y][QUADS_X];
+{{ each("totals[r][v] = 0") }}
+% endif
+
+// Each round fetches the tiles at k0 and multiplies those before them.
+for ({{ index }} k0 = first_k; k0 < end_k + DEPTH; k0 += DEPTH) {
+    {{ vector(a_loads.run) }} next_a[A_LOADS];
+    {{ vector(b_loads.run) }} next_b[B_LOADS];
+    {{ fetch("a", a_loads, "HEIGHT", "m", "top", "rows", self.find_a()) }}
+    {{ fetch("b", b_loads, "WIDTH", "n", "left", "columns", self.find_b()) }}
+
+    if (k0 > first_k) {
+        #pragma unroll {{ unroll }}
+        for (int step = 0; step < DEPTH; step++) {
+            #pragma unroll
+            for (int q = 0; q < QUADS_Y; q++) {
+                const quad from_a = a_tile[step][q * ITEMS_Y + item_y];
+                #pragma unroll
+                for (int v = 0; v < QUADS_X; v++) {
+                    const quad from_b = b_tile[step][v * ITEMS_X + item_x];
+                    % for lane in range(4)
+                    % set sum = "sums[4 * q + %d][v]" % lane
+                    {{ sum }} = {{ multiply_add("(quad)from_a.s%d" % lane, "from_b", sum) }};
+                    % endfor
+                }
+            }
+        }
+    }
+    % if long_sum
+    // Short sums, added up, round less than one long one.
+    if ((k0 - first_k) % 512 == 0) {
+        {{ each("totals[r][v] += sums[r][v], sums[r][v] = 0") }}
+    }
+    % endif
+    barrier(CLK_LOCAL_MEM_FENCE);
+    {{ share("a", a_loads, "HEIGHT") }}
+    {{ share("b", b_loads, "WIDTH") }}
+    barrier(CLK_LOCAL_MEM_FENCE);
+}
+% if long_sum
+{{ each("sums[r][v] += totals[r][v]") }}
+% endif
+
+#pragma unroll
+for (int r = 0; r < 4 * QUADS_Y; r++) {
+    const {{ index }} m = top + (r / 4 * ITEMS_Y + item_y) * 4 + r % 4;
+    if (m >= rows) continue;
+    {{ self.find_row() }}
+    #pragma unroll
+    for (int v = 0; v < QUADS_X; v++) {
+        const {{ index }} first_column = left + (v * ITEMS_X + item_x) * 4;
+        const quad sum = sums[r][v];
+        % if columns % 4 == 0
+        if (first_column < columns) {
+            const {{ index }} column = first_column;
+            {{ store("sum", 4) }}
+        }
+        % else
+        #pragma unroll 1
+        for ({{ index }} column = first_column; column < min(first_column + 4, columns); column++) {
+            const int lane = column - first_column;
+            const scalar one = lane == 0 ? sum.s0 : lane == 1 ? sum.s1 : lane == 2 ? sum.s2 : sum.s3;
+            {{ store("one", 1) }}
+        }
+        % endif
+    }
+}
+{% if false %}{% block find_a %}{% endblock %}{% block find_b %}{% endblock %}{% block find_row %}{% endblock %}{% endif %}
