@@ -31,3 +31,8 @@ class Builder:
 
     def constant(self, value: np.ndarray) -> Node:
         return self(Constant(value))
+
+    def on(self, device: int | None) -> Builder:
+        """Itself, now emitting on `device`."""
+        self.device = device
+        return self

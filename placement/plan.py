@@ -36,3 +36,11 @@ class Schedule:
 class Plan:
     _topology: Topology
     _schedule: Schedule
+
+    def _placement_log(self) -> str:
+        return "\n".join(
+            f"{op}: {self._topology.name_of(program.device)}"
+            for program in self._schedule.programs
+            for step in program.steps
+            for op in getattr(step, "ops", ())
+        )

@@ -1,0 +1,129 @@
+"""Which devices each node may run on: pins, colocation, and what a device can compute."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from dataflow import dtypes
+from dataflow.devices import DeviceName
+from dataflow.errors import InvalidArgumentError
+from dataflow.ir import Computation, Node
+from dataflow.origin import Origin
+from placement.topology import Topology
+
+
+@dataclass(frozen=True, eq=False)
+class Colocation:
+    """Ops that must share a device. Most ops are alone in theirs."""
+
+    allowed: tuple[int, ...]
+    # The allowed devices that the hints ask for; all of them, if there is no hint to keep.
+    preferred: tuple[int, ...]
+    pinned: Origin | None = None
+    hinted: Origin | None = None
+
+
+def resolve(
+    computation: Computation, topology: Topology, *, soft: bool = False
+) -> Mapping[str, Colocation]:
+    """Each op's colocation, by name. With `soft`, pins count as hints."""
+    origins, links = _linked(computation)
+    needs_float64 = {node.origin.name for node in computation.nodes if _uses_float64(node)}
+    resolved: dict[str, Colocation] = {}
+    for name in origins:
+        if name not in resolved:
+            members = [origins[member] for member in _spread(name, links)]
+            colocation = _settle(members, needs_float64, links, topology, soft)
+            resolved.update((member.name, colocation) for member in members)
+    return resolved
+
+
+def _uses_float64(node: Node) -> bool:
+    return any(type.dtype is dtypes.float64 for type in (node.type, *node.operand_types))
+
+
+def _linked(computation: Computation) -> tuple[dict[str, Origin], dict[str, list[str]]]:
+    origins = {node.origin.name: node.origin for node in computation.nodes}
+    links: dict[str, list[str]] = defaultdict(list)
+    pending = list(origins.values())
+    while pending:
+        origin = pending.pop()
+        targets = list(origin.colocated_with)
+        if origin.name in computation.aliases:
+            targets.append(computation.ops[computation.aliases[origin.name]].origin)
+        for target in targets:
+            links[origin.name].append(target.name)
+            links[target.name].append(origin.name)
+            if target.name not in origins:
+                origins[target.name] = target
+                pending.append(target)
+    return origins, links
+
+
+def _spread(start: str, links: Mapping[str, list[str]]) -> dict[str, str | None]:
+    """Every op linked to `start`, with the op before it on the shortest chain from there."""
+    before: dict[str, str | None] = {start: None}
+    pending = deque([start])
+    while pending:
+        name = pending.popleft()
+        for other in links.get(name, ()):
+            if other not in before:
+                before[other] = name
+                pending.append(other)
+    return before
+
+
+def _chain(first: str, last: str, links: Mapping[str, list[str]]) -> Iterator[str]:
+    toward_last = _spread(last, links)
+    name: str | None = first
+    while name is not None:
+        yield f"'{name}'"
+        name = toward_last[name]
+
+
+def _matching(name: DeviceName, topology: Topology, soft: bool) -> set[int]:
+    found = {index for index, device in enumerate(topology.devices) if name.matches(device.name)}
+    if not found and soft and name.kind == "GPU":
+        return _matching(replace(name, kind="CPU"), topology, soft)
+    return found
+
+
+def _settle(
+    members: list[Origin],
+    needs_float64: set[str],
+    links: Mapping[str, list[str]],
+    topology: Topology,
+    soft: bool,
+) -> Colocation:
+    allowed = set(range(len(topology.devices)))
+    narrowest: tuple[Origin, str] | None = None
+    pinned = hinted = None
+    for origin in members:
+        demands = []
+        if origin.name in needs_float64:
+            able = {index for index, device in enumerate(topology.devices) if device.float64}
+            demands.append((able, "needs float64"))
+        if origin.request and not (soft or origin.request.soft):
+            name = origin.request.name
+            demands.append((_matching(name, topology, False), f"is pinned to {name}"))
+            pinned = pinned or origin
+        for devices, demand in demands:
+            if not devices:
+                names = ", ".join(str(device.name) for device in topology.devices)
+                raise InvalidArgumentError(f"{origin} {demand}, but the devices are {names}.")
+            if narrowest and not devices & allowed:
+                other, its_demand = narrowest
+                chain = " - ".join(_chain(origin.name, other.name, links))
+                raise InvalidArgumentError(
+                    f"{origin} {demand}, and {other} {its_demand}, but they are colocated: {chain}."
+                )
+            if not allowed <= devices:
+                allowed, narrowest = allowed & devices, (origin, demand)
+    preferred = allowed
+    for origin in members:
+        if origin.request and (soft or origin.request.soft):
+            preferred = preferred & _matching(origin.request.name, topology, soft) or preferred
+            hinted = hinted or origin
+    return Colocation(tuple(sorted(allowed)), tuple(sorted(preferred)), pinned, hinted)

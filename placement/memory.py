@@ -1,0 +1,246 @@
+"""Turns one device's steps into a Program, giving each value a buffer by liveness.
+
+While a program is drafted every value has a slot of its own, and a `Value` holds the slot's number.
+Then temporaries whose lives do not overlap are folded into the same buffer.
+"""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+
+from dataflow import dtypes, switches
+from dataflow.ir import Node
+from dataflow.primitives.boundary import Read, Write
+from dataflow.primitives.sources import Constant
+from dataflow.shapes import TensorType
+from placement.kernel import Group, Kernel, scratch_bytes
+from placement.program import (
+    Buffer,
+    Commit,
+    HostCall,
+    Launch,
+    Program,
+    Recv,
+    Role,
+    Send,
+    Step,
+    Value,
+)
+from placement.topology import Device
+from placement.updates import Updates
+
+
+class Draft:
+    """One device's program, as it is written."""
+
+    def __init__(
+        self, index: int, device: Device, holder: Mapping[Node, Node], zero_copy: bool
+    ) -> None:
+        self.variables: dict[str, TensorType] = {}
+        self._index = index
+        self._device = device
+        self._holder = holder
+        self._zero_copy = zero_copy and device.uses_host_memory and switches.enabled("zero_copy")
+        self._steps: list[Step] = []
+        self._slots: list[Buffer] = []
+        self._slot_of: dict[Node, int] = {}
+        self._lasting: dict[str | Constant, int] = {}
+        self._received: dict[int, int] = {}
+        self._staged: dict[Node, Value] = {}
+        # For a launch, by its place among the steps, the slots that its outputs may overwrite.
+        self._overwritable: dict[int, list[Value]] = {}
+
+    def has(self, node: Node) -> bool:
+        return node in self._slot_of
+
+    def keep(self, node: Node) -> None:
+        """Take in a Read or a Constant: a value that is there when the run begins."""
+        primitive = node.primitive
+        if isinstance(primitive, Constant):
+            buffer = Buffer(Role.CONSTANT, node.type.nbytes, constant=primitive)
+            self._slot_of[node] = self._lasting_slot(primitive, buffer)
+        else:
+            self._slot_of[node] = self._variable(node).buffer
+
+    def receive(self, edge: int, node: Node | None, *, decision: bool = False) -> None:
+        if node is None:
+            self._steps.append(Recv(edge, None, decision))
+        elif edge in self._received:
+            self._slot_of[node] = self._received[edge]
+        else:
+            value = self._new(node)
+            self._received[edge] = value.buffer
+            self._offer_to(edge, value)
+            self._steps.append(Recv(edge, value))
+
+    def send(self, edge: int, node: Node | None) -> None:
+        value = None if node is None else self._value(node)
+        if value:
+            self._offer_to(edge, value)
+        self._steps.append(Send(edge, value))
+
+    def launch(self, group: Group, outputs: tuple[Value, ...] = ()) -> None:
+        kernel, inputs = group.kernel(), tuple(map(self._value, group.inputs))
+        pairs = list(zip(group.inputs, inputs, strict=True))
+        needed = {value.buffer for node, value in pairs if node not in group.overwritable}
+        self._overwritable[len(self._steps)] = [v for v in inputs if v.buffer not in needed]
+        nbytes = scratch_bytes(kernel, self._device)
+        scratch = self._temporary(TensorType(dtypes.uint8, (nbytes,))) if nbytes else None
+        ops = tuple(dict.fromkeys(node.origin.name for node in group.nodes))
+        outputs = outputs or tuple(map(self._new, group.outputs))
+        self._steps.append(Launch(kernel, inputs, outputs, ops, scratch))
+
+    def call_host(self, node: Node) -> None:
+        inputs = tuple(map(self._value, node.inputs))
+        outputs = () if node.primitive.effect else (self._new(node),)
+        origin = node.origin
+        self._steps.append(HostCall(node.primitive, inputs, outputs, (origin.name,), str(origin)))
+
+    def stage(self, write: Node) -> None:
+        self._staged[write] = self._temporary(write.type)
+        self._copy(write, self._value(write.inputs[0]), self._staged[write])
+
+    def commit(self, updates: Updates) -> None:
+        self._steps.append(Commit())
+        for group, writes in updates.in_place.items():
+            if group.device == self._index:
+                pairs = zip(writes, group.outputs, strict=True)
+                self.launch(group, tuple(replace(self._variable(w), type=x.type) for w, x in pairs))
+        for write in updates.copied:
+            if write.device == self._index:
+                source = self._staged.get(write) or self._value(write.inputs[0])
+                self._copy(write, source, self._variable(write))
+
+    def program(self) -> Program:
+        buffers, buffer_of = _fold(self._slots, self._steps, self._overwritable)
+        steps = (_with_buffers(step, buffer_of.__getitem__) for step in self._steps)
+        return Program(self._index, tuple(buffers), tuple(steps))
+
+    def _value(self, node: Node) -> Value:
+        return Value(self._slot_of[self._holder[node]], node.type)
+
+    def _temporary(self, type: TensorType) -> Value:
+        self._slots.append(Buffer(Role.TEMPORARY, type.nbytes))
+        return Value(len(self._slots) - 1, type)
+
+    def _new(self, node: Node) -> Value:
+        value = self._temporary(node.type)
+        self._slot_of[node] = value.buffer
+        return value
+
+    def _lasting_slot(self, key: str | Constant, buffer: Buffer) -> int:
+        if key not in self._lasting:
+            self._lasting[key] = len(self._slots)
+            self._slots.append(buffer)
+        return self._lasting[key]
+
+    def _variable(self, node: Node) -> Value:
+        assert isinstance(node.primitive, Read | Write), f"{node.origin} was never computed"
+        name = node.primitive.variable
+        self.variables[name] = node.type
+        buffer = Buffer(Role.VARIABLE, node.type.nbytes, variable=name)
+        return Value(self._lasting_slot(name, buffer), node.type)
+
+    def _offer_to(self, edge: int, value: Value) -> None:
+        slot = self._slots[value.buffer]
+        if self._zero_copy and slot.role is Role.TEMPORARY:
+            self._slots[value.buffer] = replace(slot, role=Role.EDGE, edge=edge)
+
+    def _copy(self, write: Node, source: Value, target: Value) -> None:
+        kernel = Kernel.copying(write.type)
+        self._steps.append(Launch(kernel, (source,), (target,), (write.origin.name,)))
+
+
+def values_read(step: Step) -> tuple[Value, ...]:
+    if isinstance(step, Launch | HostCall):
+        return step.inputs
+    return (step.value,) if isinstance(step, Send) and step.value else ()
+
+
+def values_written(step: Step) -> tuple[Value, ...]:
+    if isinstance(step, Launch) and step.scratch:
+        return (*step.outputs, step.scratch)
+    if isinstance(step, Launch | HostCall):
+        return step.outputs
+    return (step.value,) if isinstance(step, Recv) and step.value else ()
+
+
+def _fold(
+    slots: list[Buffer], steps: list[Step], overwritable: Mapping[int, list[Value]]
+) -> tuple[list[Buffer], dict[int, int]]:
+    """The buffers, and the buffer of each slot."""
+    reuses = switches.enabled("buffer_reuse")
+    last_use = {
+        value.buffer: position
+        for position, step in enumerate(steps)
+        for value in (*values_read(step), *values_written(step))
+    }
+    pool = _Pool()
+    buffer_of: dict[int, int] = {}
+    for position, step in enumerate(steps):
+        used = dict.fromkeys(value.buffer for value in (*values_read(step), *values_written(step)))
+        ending = {
+            slot: None
+            for slot in used
+            if reuses and last_use[slot] == position and slots[slot].role is Role.TEMPORARY
+        }
+        spare = [value for value in overwritable.get(position, ()) if value.buffer in ending]
+        for output in step.outputs if isinstance(step, Launch) else ():
+            for donor in _donors(output, spare, slots):
+                if donor in ending:
+                    buffer_of[output.buffer] = buffer_of[donor]
+                    del ending[donor]
+                    break
+        for slot in used:
+            if slot not in buffer_of:
+                buffer_of[slot] = pool.take(slots[slot])
+        for slot in ending:
+            pool.give_back(buffer_of[slot])
+    return pool.buffers, buffer_of
+
+
+def _donors(output: Value, spare: list[Value], slots: list[Buffer]) -> Iterator[int]:
+    """The slots that this output can be written over, element for element."""
+    if slots[output.buffer].role is Role.TEMPORARY:
+        for value in spare:
+            if (value.type.dtype, value.type.size) == (output.type.dtype, output.type.size):
+                yield value.buffer
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.buffers: list[Buffer] = []
+        self._free: list[tuple[int, int]] = []  # (bytes, buffer), in order
+
+    def take(self, slot: Buffer) -> int:
+        """A buffer for the slot: the free one nearest in size, grown if need be, or a new one."""
+        place = bisect.bisect_left(self._free, (slot.nbytes, 0))
+        # A small value that took a large buffer would force the next large value into a new one.
+        if place == len(self._free) or self._free[place][0] > 4 * slot.nbytes:
+            place -= 1
+        if slot.role is not Role.TEMPORARY or place < 0:
+            self.buffers.append(slot)
+            return len(self.buffers) - 1
+        nbytes, buffer = self._free.pop(place)
+        self.buffers[buffer] = Buffer(Role.TEMPORARY, max(nbytes, slot.nbytes))
+        return buffer
+
+    def give_back(self, buffer: int) -> None:
+        bisect.insort(self._free, (self.buffers[buffer].nbytes, buffer))
+
+
+def _with_buffers(step: Step, buffer_of: Callable[[int], int]) -> Step:
+    def moved(value: Value) -> Value:
+        return Value(buffer_of(value.buffer), value.type)
+
+    if isinstance(step, Launch | HostCall):
+        step = replace(
+            step, inputs=tuple(map(moved, step.inputs)), outputs=tuple(map(moved, step.outputs))
+        )
+    if isinstance(step, Launch) and step.scratch:
+        return replace(step, scratch=moved(step.scratch))
+    if isinstance(step, Send | Recv) and step.value:
+        return replace(step, value=moved(step.value))
+    return step
