@@ -1,0 +1,43 @@
+"""Shared fixtures.
+
+There are three ways to run something, from the cheapest:
+
+- `workers.launch.on_backends([NumpyBackend(), ...])` gives what a `Runner` needs to run a Schedule
+  on backends of the test's own making. See `tests/workers/schedules.py`.
+- `local_session(devices=2, ...)`, or `workers.session.LocalSession`, is a whole Session with the
+  same planner, executor and shared memory, but with threads for workers. It starts no Ray.
+- `df.Session` uses Ray actors. All the tests share one private Ray, which the first one starts.
+  No test calls `ray.init`.
+"""
+
+import pytest
+
+import dataflow as df
+
+
+@pytest.fixture(autouse=True)
+def fresh_graph():
+    with df.Graph().as_default() as graph:
+        yield graph
+
+
+@pytest.fixture
+def local_session():
+    """Opens Sessions on threads, and closes them after the test."""
+    from workers.session import LocalSession
+
+    opened = []
+
+    def open_session(**arguments):
+        opened.append(LocalSession(**arguments))
+        return opened[-1]
+
+    yield open_session
+    for session in opened:
+        session.close()
+
+
+@pytest.fixture
+def simulated_gpus(monkeypatch):
+    """Presents the CPU's driver as that many GPUs to the Sessions opened afterwards."""
+    return lambda count: monkeypatch.setenv("DATAFLOW_SIMULATED_GPUS", str(count))

@@ -1,0 +1,28 @@
+"""Opening the backend for a piece of hardware, in the process that will use it."""
+
+from __future__ import annotations
+
+from dataflow.errors import UnavailableError
+from workers.backends.base import Backend
+from workers.backends.numpy import NumpyBackend
+from workers.discovery.survey import Hardware
+from workers.worker import Settings
+
+
+def open_backend(hardware: Hardware, settings: Settings) -> Backend:
+    if hardware.driver == "numpy":
+        return NumpyBackend()
+    # Drivers read their settings as they load, so OpenCL is imported no sooner than this.
+    from workers.backends.opencl import OpenCLBackend
+    from workers.discovery import probe
+
+    device = probe.find(hardware.identity, hardware.version)
+    if device is None:
+        raise UnavailableError(
+            f"The {hardware.driver} driver does not list {hardware.model} in this process. "
+            "Run `dataflow devices` to probe the drivers again."
+        )
+    schedule = dict(settings.environment).get("DATAFLOW_SCHEDULE")
+    if settings.simulated_gpu:
+        return OpenCLBackend(device, schedule=schedule or "gpu", own_memory=True)
+    return OpenCLBackend(device, schedule=schedule)

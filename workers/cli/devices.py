@@ -1,0 +1,37 @@
+"""List the devices, having run a kernel on each."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from dataclasses import asdict
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--address", help="a Ray cluster to join: 'auto' or HOST:PORT")
+    parser.add_argument("--json", action="store_true", help="print a JSON list of devices")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from workers.devices import list_devices
+    from workers.discovery.survey import INSTALL_ADVICE, survey
+
+    found = survey(afresh=True)
+    devices = list_devices(arguments.address)
+    if arguments.json:
+        fields = [{k: v for k, v in asdict(device).items() if k != "pid"} for device in devices]
+        print(json.dumps(fields, indent=2))
+    else:
+        rows = [("NAME", "DRIVER", "MODEL", "HOST", "MEMORY", "FLOAT64")]
+        for x in devices:
+            memory = f"{x.memory / 2**30:.1f} GiB"
+            rows.append((x.name, x.driver, x.model, x.host, memory, "yes" if x.float64 else "no"))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for row in rows:
+            print("  ".join(map(str.ljust, row, widths)).rstrip())
+    notes = sys.stderr if arguments.json else sys.stdout
+    for library, why in found.passed_over:
+        print(f"Passed over {library}: {why}.", file=notes)
+    if any(device.driver == "numpy" for device in devices):
+        print(f"No OpenCL driver for the CPU works. {INSTALL_ADVICE}", file=notes)

@@ -1,0 +1,109 @@
+"""The one Ray that this process joins. Nothing else starts Ray, or imports it before this does.
+
+Left to itself, Ray asks cloud metadata addresses where it is, joins whichever cluster last ran on
+the machine, and listens on every interface. The private Ray does none of these.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import secrets
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from unittest import mock
+
+from dataflow.errors import BadValueError, UnavailableError, UnimplementedError
+
+_PRIVATE_ENVIRONMENT = {
+    # Despite its name it works on Linux too, and makes the node's address loopback.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_AUTH_MODE": "token",
+}
+
+_lock = threading.Lock()
+_joining: Future[None] | None = None
+_address_given: str | None = None
+
+
+def join(address: str | None) -> None:
+    global _joining, _address_given
+    if address is not None and not (isinstance(address, str) and address):
+        raise BadValueError(f"address is 'auto' or 'host:port', not {address!r}.")
+    with _lock:
+        if _joining is not None and not _joining.done():
+            _joining.exception()  # a start that Ctrl-C left running
+        if _joined():
+            _require_same(address)
+            return
+        address = address or os.environ.get("RAY_ADDRESS") or "local"
+        if "://" in address:
+            raise UnimplementedError(
+                f"{address} is a Ray Client address. Run the script on the cluster, with "
+                "`ray job submit`, or give the cluster's 'host:port'."
+            )
+        _address_given = address
+        _joining = _in_lasting_thread(_start if address == "local" else partial(_connect, address))
+        try:
+            _joining.result()
+        except Exception as error:
+            what = "start a private Ray" if address == "local" else f"join Ray at {address}"
+            raise UnavailableError(f"Could not {what}: {error}") from error
+
+
+def _joined() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+def _require_same(address: str | None) -> None:
+    import ray
+
+    current = ray.get_runtime_context().gcs_address
+    if address not in (None, "auto", current, _address_given):
+        raise BadValueError(
+            f"This process has joined the Ray at {current}, so it cannot join the one at {address}."
+        )
+
+
+def _start() -> None:
+    os.environ.update(_PRIVATE_ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex(32))
+    import ray
+    from ray._private import ray_constants, services
+
+    # Ray reads these as it is imported, which the user may have done already.
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+    # This server asks the metadata addresses even with the dashboard off, and has no switch.
+    with mock.patch.object(services, "start_api_server", return_value=(None, None)):
+        ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR)
+
+
+def _connect(address: str) -> None:
+    import ray
+
+    ray.init(address=address, logging_level=logging.ERROR)
+
+
+def _in_lasting_thread(function: Callable[[], None]) -> Future[None]:
+    """Linux ends Ray's processes with the thread that started them, and the caller's may be brief.
+
+    Away from the main thread, Ray also leaves the user's SIGTERM handler alone.
+    """
+    future: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            function()
+        except BaseException as error:
+            future.set_exception(error)
+        else:
+            future.set_result(None)
+            threading.Event().wait()
+
+    threading.Thread(target=run, name="dataflow Ray", daemon=True).start()
+    return future

@@ -1,0 +1,1 @@
+"""Which devices this host has. Nothing here loads OpenCL into the process that asks."""

@@ -1,0 +1,69 @@
+"""Where OpenCL drivers may be, and how a process is made to load just one."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+# Stands for whatever OpenCL loads by itself, on systems that have no choice of drivers.
+SYSTEM = "system"
+
+
+def candidates() -> list[str]:
+    if sys.platform != "linux":
+        return [SYSTEM]
+    named = [name for name in os.environ.get("OCL_ICD_FILENAMES", "").split(":") if name]
+    chosen = os.environ.get("OCL_ICD_VENDORS")
+    if not chosen:
+        found = list(_installed())
+    elif chosen.endswith(".icd"):
+        found = list(_read([Path("/etc/OpenCL/vendors", chosen)]))
+    else:
+        found = list(_listed_in(Path(chosen))) if os.path.isdir(chosen) else [chosen]
+    return list(dict.fromkeys(named + found))
+
+
+def oclgrind() -> list[str]:
+    """It registers no .icd file, so that nothing uses it by accident."""
+    places = ("lib", "lib64", "lib/oclgrind", "lib64/oclgrind")
+    paths = (
+        Path(prefix, place, "liboclgrind-rt-icd.so")
+        for prefix in (sys.prefix, "/usr/local", "/usr")
+        for place in places
+    )
+    return [str(path) for path in paths if path.exists()][:1]
+
+
+def environment_for(library: str) -> dict[str, str]:
+    return {} if library == SYSTEM else {"OCL_ICD_VENDORS": library, "OCL_ICD_FILENAMES": ""}
+
+
+def _installed() -> Iterator[str]:
+    registered = list(_listed_in(Path("/etc/OpenCL/vendors")))
+    yield from registered
+    # The .icd files of Intel's wheels name a path that does not exist.
+    in_prefix = _listed_in(Path(sys.prefix, "etc/OpenCL/vendors"))
+    yield from (name for name in in_prefix if "libintelocl" not in name)
+    if (intel := Path(sys.prefix, "lib/libintelocl.so")).exists():
+        yield str(intel)
+    # Containers are given NVIDIA's library, but often not its .icd file.
+    if os.path.exists("/dev/nvidiactl") and not any("nvidia" in name for name in registered):
+        yield "libnvidia-opencl.so.1"
+    if (pyopencl := importlib.util.find_spec("pyopencl")) and pyopencl.origin:
+        yield from _listed_in(Path(pyopencl.origin).parent / ".libs")
+
+
+def _listed_in(folder: Path) -> Iterator[str]:
+    return _read(sorted(folder.glob("*.icd")))
+
+
+def _read(files: Iterable[Path]) -> Iterator[str]:
+    for file in files:
+        with suppress(OSError, UnicodeError):
+            if name := file.read_text().strip():
+                beside = file.parent / name
+                yield str(beside) if beside.exists() else name

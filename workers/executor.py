@@ -1,0 +1,274 @@
+"""Turns one device's program into a flat list of calls with every argument bound.
+
+All the deciding happens once, here: which buffers are the transport's own memory, where the queue
+must drain, and who may still stop the run. A step is then `for action in actions: action()`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from time import monotonic
+from typing import TypeAlias
+
+import numpy as np
+
+from dataflow import switches
+from dataflow.errors import DataflowError
+from dataflow.reference import evaluate_primitive
+from placement.plan import Schedule
+from placement.program import Commit, Edge, HostCall, Launch, Program, Recv, Role, Send, Value
+from placement.topology import DRIVER
+from workers.backends.base import Backend, Call, Memory
+from workers.mailbox import Mailbox
+from workers.memory import Block, DeviceMemory
+from workers.transport.base import NO_CARGO
+
+Action: TypeAlias = Callable[[], object]
+
+# A run looks for a cancellation whenever its kernels have touched this many bytes: some
+# milliseconds of work, against the microseconds that it costs to drain the queue and look.
+_HOST_BYTES_PER_CHECK = 64 << 20
+_CARD_BYTES_PER_CHECK = 4 << 30
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One device's part in a Schedule."""
+
+    program: Program
+    edges: tuple[Edge, ...]
+    peers: frozenset[int]
+    decisions: frozenset[int]  # the edges by which a leader commits the others
+    writes: bool  # whether the run, on any device, writes a variable
+
+    @classmethod
+    def all_of(cls, schedule: Schedule) -> list[Assignment]:
+        devices = frozenset(program.device for program in schedule.programs)
+        decisions = frozenset(
+            step.edge
+            for program in schedule.programs
+            for step in program.steps
+            if isinstance(step, Recv) and step.decision
+        )
+        writes = bool(schedule.written)
+        return [
+            cls(program, schedule.edges, devices - {program.device}, decisions, writes)
+            for program in schedule.programs
+        ]
+
+
+class Executor:
+    """A program that is ready to run: compiled, with its memory allocated."""
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        backend: Backend,
+        memory: DeviceMemory,
+        mailbox: Mailbox,
+        slots: Mapping[int, np.ndarray],
+    ) -> None:
+        self._backend, self._memory = backend, memory
+        self._blocks: list[Block] = []
+        self._wrapped: dict[int, Memory] = {}
+        try:
+            buffers = self._allocate(assignment.program, slots)
+            binder = _Binder(assignment, backend, mailbox, slots, buffers, set(self._wrapped))
+            self._steps = binder.bind()
+        except BaseException:
+            self.release()
+            raise
+        self._actions = [action for step in self._steps for action in step]
+        if binder.queued:
+            self._actions.append(backend.finish)
+        self.fetches = {
+            edge.index: slots[edge.index]
+            for edge in assignment.edges
+            if edge.source == assignment.program.device and DRIVER in edge.destinations
+        }
+
+    def run(self) -> None:
+        for action in self._actions:
+            action()
+
+    def run_timed(self) -> np.ndarray:
+        """Each step's start and end, by `time.monotonic`, which a host's processes share."""
+        times = np.empty((len(self._steps), 2))
+        for number, step in enumerate(self._steps):
+            start = monotonic()
+            for action in step:
+                action()
+            self._backend.finish()
+            times[number] = start, monotonic()
+        return times
+
+    def release(self) -> None:
+        self._steps, self._actions = [], []
+        while self._wrapped:
+            self._backend.release(self._wrapped.popitem()[1])
+        self._memory.release(self._blocks)
+        self._blocks = []
+
+    def _allocate(self, program: Program, slots: Mapping[int, np.ndarray]) -> dict[int, Memory]:
+        in_place = self._backend.uses_host_memory and switches.enabled("zero_copy")
+        buffers: dict[int, Memory] = {}
+        temporaries: dict[int, int] = {}
+        for number, buffer in enumerate(program.buffers):
+            if buffer.variable is not None:
+                self._blocks.append(self._memory.variable(buffer.variable, buffer.nbytes))
+                buffers[number] = self._blocks[-1].memory
+            elif buffer.constant is not None:
+                self._blocks.append(self._memory.allocate(buffer.nbytes))
+                buffers[number] = self._blocks[-1].memory
+                if buffer.nbytes:
+                    self._backend.write(buffers[number], buffer.constant.value)
+            elif buffer.role is Role.EDGE and buffer.edge is not None and in_place:
+                buffers[number] = self._wrapped[number] = self._backend.wrap(slots[buffer.edge])
+            else:
+                temporaries[number] = buffer.nbytes
+        blocks = self._memory.temporaries(list(temporaries.values()))
+        self._blocks += blocks
+        return buffers | {n: block.memory for n, block in zip(temporaries, blocks, strict=True)}
+
+
+class _Binder:
+    """Walks a program in order, knowing at each step what the steps before it have left."""
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        backend: Backend,
+        mailbox: Mailbox,
+        slots: Mapping[int, np.ndarray],
+        buffers: Mapping[int, Memory],
+        wrapped: set[int],
+    ) -> None:
+        self._assignment, self._backend, self._mailbox = assignment, backend, mailbox
+        self._slots, self._buffers = slots, buffers
+        self._edges = {edge.index: edge for edge in assignment.edges}
+        self._slot_of = {number: assignment.program.buffers[number].edge for number in wrapped}
+        self._leaders = frozenset(
+            self._edges[step.edge].source
+            for step in assignment.program.steps
+            if isinstance(step, Recv) and step.decision
+        )
+        self._pledged = False
+        self._unchecked_bytes = 0
+        self.queued = False
+
+    def bind(self) -> list[list[Action]]:
+        steps = self._assignment.program.steps
+        calls = [self._call(step) for step in steps if isinstance(step, Launch)]
+        launches = iter(self._backend.prepare(calls) if calls else ())
+        bound = []
+        for step in steps:
+            match step:
+                case Launch():
+                    actions = self._launch(step, next(launches))
+                case HostCall():
+                    actions = self._host_call(step)
+                case Send():
+                    actions = self._send(step)
+                case Recv():
+                    actions = self._receive(step)
+                case Commit():
+                    actions = self._pledge(self._assignment.peers)
+            bound.append(list(actions))
+        return bound
+
+    def _call(self, step: Launch) -> Call:
+        return Call(
+            step.kernel,
+            tuple(self._buffers[value.buffer] for value in step.inputs),
+            tuple(self._buffers[value.buffer] for value in step.outputs),
+            None if step.scratch is None else self._buffers[step.scratch.buffer],
+        )
+
+    def _launch(self, step: Launch, launch: Action) -> Iterator[Action]:
+        on_host = self._backend.uses_host_memory
+        if self._unchecked_bytes >= (_HOST_BYTES_PER_CHECK if on_host else _CARD_BYTES_PER_CHECK):
+            self._unchecked_bytes = 0
+            yield from self._drain()
+            yield self._mailbox.check
+        if not self._pledged:
+            self._unchecked_bytes += sum(x.type.nbytes for x in step.inputs + step.outputs)
+        self.queued = True
+        yield launch
+
+    def _host_call(self, step: HostCall) -> Iterator[Action]:
+        operands = []
+        for value in step.inputs:
+            dtype, shape = value.type.dtype.dtype, value.type.shape
+            edge = self._slot_of.get(value.buffer)
+            if edge is None:
+                operands.append(np.empty(shape, dtype))
+                yield from self._read(value, operands[-1])
+            else:
+                operands.append(np.ndarray(shape, dtype, self._slots[edge].data))
+                if self._edges[edge].source == self._assignment.program.device:
+                    yield from self._drain()
+        outputs = [self._buffers[value.buffer] for value in step.outputs]
+        self.queued |= bool(outputs)
+        yield partial(_call_on_host, step, operands, self._backend, outputs)
+
+    def _send(self, step: Send) -> Iterator[Action]:
+        slot = self._slots[step.edge]
+        if step.value is None:
+            deciding = step.edge in self._assignment.decisions
+            yield from self._pledge(self._assignment.peers if deciding else self._leaders)
+        elif self._slot_of.get(step.value.buffer) == step.edge:
+            yield from self._drain()
+        else:
+            yield from self._read(step.value, slot)
+        # Fetches travel with the report that ends the run.
+        workers = tuple(x for x in self._edges[step.edge].destinations if x != DRIVER)
+        if workers:
+            cargo = NO_CARGO if step.value is None else {step.edge: slot}
+            yield partial(self._mailbox.send, step.edge, workers, cargo)
+
+    def _receive(self, step: Recv) -> Iterator[Action]:
+        slot = self._slots[step.edge]
+        # Feeds came with the order to start.
+        fed = self._edges[step.edge].source == DRIVER
+        yield partial(self._mailbox.unload if fed else self._mailbox.wait, step.edge, slot)
+        if step.value is not None and self._slot_of.get(step.value.buffer) != step.edge:
+            self.queued = True
+            yield partial(self._backend.write, self._buffers[step.value.buffer], slot)
+
+    def _pledge(self, heeded: frozenset[int]) -> Iterator[Action]:
+        """A vote, a decision or a commit. The first is this device's last chance to give up."""
+        if not self._assignment.writes:
+            return
+        if not self._pledged:
+            self._pledged, self._unchecked_bytes = True, 0
+            yield from self._drain()
+            # Only the device that decides needs the latest news.
+            yield self._mailbox.raise_if_stopped if self._leaders else self._mailbox.check
+        yield partial(self._mailbox.heed_only, heeded)
+
+    def _read(self, value: Value, into: np.ndarray) -> Iterator[Action]:
+        self.queued = False
+        yield partial(self._backend.read, self._buffers[value.buffer], into)
+
+    def _drain(self) -> Iterator[Action]:
+        if self.queued:
+            self.queued = False
+            yield self._backend.finish
+
+
+def _call_on_host(
+    step: HostCall, operands: list[np.ndarray], backend: Backend, outputs: list[Memory]
+) -> None:
+    try:
+        if not outputs:
+            step.primitive.evaluate(*operands)
+            return
+        result = evaluate_primitive(step.primitive, step.outputs[0].type, operands)
+    except DataflowError as error:
+        raise type(error)(f"{step.described}: {error}") from None
+    except Exception as error:
+        error.add_note(f"In {step.described}")
+        raise
+    backend.write(outputs[0], np.require(result, requirements="C"))

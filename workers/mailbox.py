@@ -1,0 +1,116 @@
+"""A worker's view of the run in progress: what has arrived, and whether to give up."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable
+
+import numpy as np
+
+from placement.topology import DRIVER
+from workers.transport.base import (
+    CANCEL,
+    DONE,
+    EDGE,
+    GONE,
+    NO_CARGO,
+    STOPPED,
+    Cargo,
+    Message,
+    Transport,
+)
+
+
+class Stopped(Exception):
+    """The run cannot go on, for a reason that the driver hears from someone else."""
+
+
+class Mailbox:
+    def __init__(self, transport: Transport, device_lock: threading.Lock) -> None:
+        self._transport = transport
+        self._device_lock = device_lock
+        self._run = 0
+        self._ended = 0
+        self._report = DONE
+        self._order: Message | None = None
+        self._arrived: set[int] = set()
+        self._cargo: dict[int, np.ndarray] = {}
+        self._stopped: set[int] = set()
+        self._heeded: frozenset[int] | None = None
+        self._closed = False
+
+    def begin(self) -> tuple[int, int] | None:
+        """Sleep until there is a run, and give its kind and plan; None once the Session closes."""
+        while self._order is None and not self._closed:
+            self._sort(self._transport.receive(None))
+        if self._order is None or self._closed:
+            return None
+        kind, self._run, _, plan, _ = self._order
+        return kind, plan
+
+    def end(self, report: int, cargo: Cargo, peers: Iterable[int]) -> None:
+        self._ended, self._report = self._run, report
+        self._order = self._heeded = None
+        self._arrived.clear()
+        self._cargo.clear()
+        self._stopped.clear()
+        self._transport.post(DRIVER, report, self._run, 0, cargo)
+        if report != DONE:
+            for peer in peers:
+                self._transport.post(peer, STOPPED, self._run, 0, NO_CARGO)
+
+    def send(self, edge: int, destinations: tuple[int, ...], cargo: Cargo) -> None:
+        for destination in destinations:
+            self._transport.post(destination, EDGE, self._run, edge, cargo)
+
+    def wait(self, edge: int, slot: np.ndarray) -> None:
+        while edge not in self._arrived:
+            self.raise_if_stopped()
+            # Two Sessions could each hold one device and wait for the other, if waiting held it.
+            self._device_lock.release()
+            try:
+                self._sort(self._transport.receive(None))
+            finally:
+                self._device_lock.acquire()
+        if self._cargo:
+            self.unload(edge, slot)
+
+    def unload(self, edge: int, slot: np.ndarray) -> None:
+        """Put in its slot a tensor that came with a message, if it did."""
+        if edge in self._cargo:
+            slot[:] = self._cargo.pop(edge)
+
+    def heed_only(self, parties: frozenset[int]) -> None:
+        """From now on, only these parties can stop the run."""
+        self._heeded = parties
+
+    def check(self) -> None:
+        """Give up now, if the run has been stopped."""
+        self._sort(self._transport.receive(0))
+        self.raise_if_stopped()
+
+    def raise_if_stopped(self) -> None:
+        stopped = self._stopped if self._heeded is None else self._stopped & self._heeded
+        if stopped or self._closed:
+            raise Stopped
+
+    def _sort(self, messages: Iterable[Message]) -> None:
+        for message in messages:
+            kind, run, source, subject, cargo = message
+            if run <= self._ended:
+                if kind == GONE:
+                    self._closed = True
+                elif kind == CANCEL and run == self._ended:
+                    self._transport.post(DRIVER, self._report, run, 0, NO_CARGO)
+                continue
+            if cargo:
+                self._cargo.update(cargo)
+            if kind == EDGE:
+                self._arrived.add(subject)
+            elif kind == STOPPED:
+                # The driver speaks for a worker that has died.
+                self._stopped.add(subject if source == DRIVER else source)
+            else:
+                self._order = message
+                if kind == CANCEL:
+                    self._stopped.add(DRIVER)

@@ -1,0 +1,208 @@
+"""The driver's side of a run: load a Schedule once, then feed, start, wait and fetch.
+
+A run that fails, times out or is interrupted is cancelled and left at once. Its workers commit or
+give up together, by their own protocol, and whatever touches them next first waits for that.
+One thread uses a Runner at a time.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from dataflow.errors import DeadlineExceededError, ResourceExhaustedError, UnavailableError
+from placement.plan import Schedule
+from placement.program import Edge
+from placement.topology import DRIVER
+from workers.crew import Crew
+from workers.executor import Assignment
+from workers.transport.base import (
+    CANCEL,
+    DONE,
+    FAILED,
+    GONE,
+    NO_CARGO,
+    START,
+    START_TIMED,
+    STOPPED,
+    Cargo,
+    DriverTransport,
+)
+from workers.variables import Variables
+
+# Enough for training, evaluation and a few batch sizes of each. Temporaries are shared among them.
+LOADED_SCHEDULES = 32
+
+
+@dataclass(eq=False)
+class _Loaded:
+    number: int
+    schedule: Schedule
+    slots: dict[int, np.ndarray]
+    # Which argument, which part of it, and its slot as a tensor.
+    feeds: list[tuple[int, Any, np.ndarray]]
+    fetches: list[tuple[int, Any, np.ndarray]]
+    fed: dict[int, Cargo]  # for each device that has a program
+    on_workers: bool = False
+    arranged_at: int = -1
+
+
+class Runner:
+    def __init__(
+        self,
+        crew: Crew,
+        transport: DriverTransport,
+        initial: Callable[[str], np.ndarray],
+        timeout: float | None = None,
+    ) -> None:
+        self.crew, self._transport, self._timeout = crew, transport, timeout
+        crew.patience = timeout
+        self.variables = Variables(crew, initial)
+        self._loaded: dict[int, _Loaded] = {}
+        self._numbers = itertools.count()
+        self._run = self._plan = 0
+        self._unreported: set[int] = set()
+        self._last: _Loaded | None = None
+
+    def run(
+        self, schedule: Schedule, feeds: Sequence[np.ndarray], *, timed: bool = False
+    ) -> list[np.ndarray]:
+        self.settle()
+        try:
+            return self._attempt(schedule, feeds, timed)
+        except ResourceExhaustedError:
+            self.settle()
+            if not self.variables.make_room(schedule):
+                raise
+        return self._attempt(schedule, feeds, timed)
+
+    def times(self) -> dict[int, np.ndarray]:
+        """After a timed run: for each device, a row of (start, end) for each step of its program.
+
+        The clock is `time.monotonic`. A timed run drains the queue after each step.
+        """
+        return self.crew.call("times", dict.fromkeys(self._last.fed if self._last else (), ()))
+
+    def peak_bytes(self) -> list[int]:
+        """The most that each device has held for this Session, transport aside."""
+        return self.crew.call_all("peak_bytes")
+
+    def settle(self) -> None:
+        """Wait until no worker is still in an abandoned run."""
+        if self.crew.dead:
+            raise self.crew.died(min(self.crew.dead))
+        if self._unreported:
+            self._cancel()
+            self._await_reports(None)
+
+    def close(self) -> None:
+        self._loaded.clear()
+        self._last = None
+        self._transport.close()
+
+    def _attempt(
+        self, schedule: Schedule, feeds: Sequence[np.ndarray], timed: bool
+    ) -> list[np.ndarray]:
+        loaded = self._prepare(schedule)
+        for argument, part, slot in loaded.feeds:
+            slot[...] = feeds[argument][part]
+        kind, post = START_TIMED if timed else START, self._transport.post
+        self._run += 1
+        self._plan, self._last = loaded.number, loaded
+        try:
+            self._unreported = set(loaded.fed)
+            for device, cargo in loaded.fed.items():
+                post(device, kind, self._run, loaded.number, cargo)
+            self._await_reports(loaded)
+        except BaseException:
+            with suppress(Exception):
+                self._cancel()
+            raise
+        results = [np.empty(type.shape, type.dtype.dtype) for type in schedule.fetch_types]
+        for argument, part, slot in loaded.fetches:
+            results[argument][part] = slot
+        return results
+
+    def _await_reports(self, loaded: _Loaded | None) -> None:
+        """With no `loaded`, the run was abandoned, and how it ended is of no interest."""
+        deadline = None if self._timeout is None else monotonic() + self._timeout
+        unreported, stopped = self._unreported, False
+        while unreported:
+            left = None if deadline is None else max(deadline - monotonic(), 0)
+            for kind, run, source, _, cargo in self._transport.receive(left):
+                if kind == GONE:
+                    raise self._lost(source)
+                if run != self._run:
+                    continue
+                unreported.discard(source)
+                if loaded is None:
+                    continue
+                if kind == FAILED:
+                    self._cancel()
+                    raise self.crew.call("error", {source: ()})[source]
+                stopped |= kind != DONE
+                for edge in cargo:
+                    loaded.slots[edge][:] = cargo[edge]
+            if left == 0 and unreported:
+                names = ", ".join(self.crew.names[device] for device in sorted(unreported))
+                what = "The run" if loaded else "An earlier run that was cancelled"
+                raise DeadlineExceededError(
+                    f"{what} had not ended on {names} after the timeout of {self._timeout:g} s."
+                )
+        if stopped:
+            raise UnavailableError("The run was stopped, since the Session is closing.")
+
+    def _lost(self, device: int) -> Exception:
+        error = self.crew.died(device)
+        self._unreported.discard(device)
+        for other in self._unreported:
+            self._transport.post(other, STOPPED, self._run, device, NO_CARGO)
+        return error
+
+    def _cancel(self) -> None:
+        for device in self._unreported:
+            self._transport.post(device, CANCEL, self._run, self._plan, NO_CARGO)
+
+    def _prepare(self, schedule: Schedule) -> _Loaded:
+        # By identity, since comparing schedules costs more than running a small one.
+        loaded = self._loaded.pop(id(schedule), None) or self._lay_out(schedule)
+        self._loaded[id(schedule)] = loaded
+        if loaded.arranged_at != self.variables.version:
+            self.variables.arrange(schedule)
+            loaded.arranged_at = self.variables.version
+        if not loaded.on_workers:
+            parts = {x.program.device: (loaded.number, x) for x in Assignment.all_of(schedule)}
+            self.crew.call("load", parts)
+            loaded.on_workers = True
+        return loaded
+
+    def _lay_out(self, schedule: Schedule) -> _Loaded:
+        if len(self._loaded) >= LOADED_SCHEDULES:
+            oldest = self._loaded.pop(next(iter(self._loaded)))
+            self.crew.call("unload", dict.fromkeys(oldest.fed, ([oldest.number],)))
+        slots = self._transport.slots(schedule.edges)
+        feeds = [edge for edge in schedule.edges if edge.source == DRIVER]
+        fed: dict[int, dict[int, np.ndarray]] = {x.device: {} for x in schedule.programs}
+        for edge in feeds:
+            for device in edge.destinations:
+                fed[device][edge.index] = slots[edge.index]
+        return _Loaded(
+            next(self._numbers),
+            schedule,
+            slots,
+            [_argument(edge, slots) for edge in feeds],
+            [_argument(edge, slots) for edge in schedule.edges if DRIVER in edge.destinations],
+            dict(fed),
+        )
+
+
+def _argument(edge: Edge, slots: dict[int, np.ndarray]) -> tuple[int, Any, np.ndarray]:
+    assert edge.argument is not None and edge.type is not None
+    tensor = slots[edge.index].view(edge.type.dtype.dtype).reshape(edge.type.shape)
+    return edge.argument, edge.region.index if edge.region else ..., tensor

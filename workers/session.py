@@ -1,0 +1,227 @@
+"""The Session: a graph, its devices, and the values of its variables."""
+
+from __future__ import annotations
+
+import math
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+
+from dataflow import switches
+from dataflow.errors import BadTypeError, BadValueError, DataflowError, UnavailableError
+from dataflow.graph import Graph, get_default_graph
+from dataflow.initial import initial_value
+from dataflow.request import Request
+from placement.pipeline import Options
+from placement.plan import Plan
+from placement.strategies.base import Strategy
+from placement.topology import Topology
+from workers import launch
+from workers.crew import Crew
+from workers.devices import DeviceInfo, DevicesArgument, Seat, resolve
+from workers.plans import Plans
+from workers.runner import Runner
+from workers.transport.base import DriverTransport
+
+
+@dataclass(kw_only=True, slots=True)
+class ConfigProto:
+    """The placement flags of a Session, as ported scripts pass them."""
+
+    allow_soft_placement: bool = False
+    log_device_placement: bool = False
+
+
+class ClosedSessionError(UnavailableError, RuntimeError):
+    """Users catch it as either of its bases."""
+
+
+class Session:
+    """Runs parts of a graph on a set of devices. Runs from several threads take turns."""
+
+    def __init__(
+        self,
+        *,
+        devices: DevicesArgument = None,
+        strategy: Strategy | None = None,
+        address: str | None = None,
+        graph: Graph | None = None,
+        allow_soft_placement: bool = False,
+        log_device_placement: bool = False,
+        config: ConfigProto | None = None,
+        transport: str = "auto",
+        timeout: float | None = None,
+        deterministic: bool = False,
+    ) -> None:
+        _check_arguments(strategy, graph, config, transport, timeout)
+        config = config or ConfigProto()
+        self._graph = graph or get_default_graph()
+        seats = resolve(devices)
+        crew, link = self._launch(seats, address, transport)
+        self._initialiser = _Initialiser(self._graph)
+        self._runner = Runner(crew, link, self._initialiser.first, timeout and float(timeout))
+        self._initialiser.runner = weakref.proxy(self._runner)
+        self._plans = Plans(
+            Topology(tuple(seat.device for seat in seats)),
+            Options(
+                strategy=strategy,
+                allow_soft_placement=allow_soft_placement or config.allow_soft_placement,
+                deterministic=deterministic,
+            ),
+            self._runner.variables,
+            log_device_placement or config.log_device_placement,
+        )
+        self._devices = tuple(map(DeviceInfo.of, self._plans.topology.devices, crew.pids))
+        self._lock = threading.Lock()
+        self._scopes: list[ExitStack] = []
+        self._open = weakref.finalize(self, _close_in_background, self._runner, self._lock)
+        # The workers end with the process, and at exit Ray may have gone first.
+        self._open.atexit = False
+
+    @property
+    def graph(self) -> Graph:
+        return self._graph
+
+    @property
+    def devices(self) -> list[DeviceInfo]:
+        return list(self._devices)
+
+    def list_devices(self) -> list[DeviceInfo]:
+        return self.devices
+
+    def run(self, fetches: Any, feed_dict: Mapping[Any, Any] | None = None) -> Any:
+        """The values of `fetches`, nested as they are.
+
+        A run that raises an error has changed no variable. After a timeout or Ctrl-C it has
+        changed either none, or all that it would have.
+        """
+        request = Request(self._graph, fetches, feed_dict)
+        with self._lock:
+            self._require_open()
+            try:
+                if request.initializes:
+                    self._initialiser.run(request)
+                    return request.pack(())
+                schedule = self._plans.get(request)._schedule
+                return request.pack(self._runner.run(schedule, request.feeds))
+            except DataflowError:
+                # To a run in progress, closing looks like the workers' death.
+                self._require_open()
+                raise
+
+    def plan(self, fetches: Any, feed_dict: Mapping[Any, Any] | None = None) -> Plan:
+        """The Plan that `run` would use. Nothing runs."""
+        request = Request(self._graph, fetches, feed_dict)
+        with self._lock:
+            self._require_open()
+            return self._plans.get(request)
+
+    def close(self) -> None:
+        """Free the devices' memory. A run in another thread ends with an error."""
+        if self._open.detach():
+            _close(self._runner, self._lock)
+
+    def as_default(self) -> Any:
+        """A context in which `Tensor.eval` and `Operation.run` use this Session."""
+        return self._graph._sessions.holding(self)
+
+    def __enter__(self) -> Self:
+        scope = ExitStack()
+        scope.enter_context(self._graph.as_default())
+        scope.enter_context(self.as_default())
+        self._scopes.append(scope)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._scopes.pop():
+            self.close()
+
+    def _launch(
+        self, seats: Sequence[Seat], address: str | None, transport: str
+    ) -> tuple[Crew, DriverTransport]:
+        if switches.enabled("ray") or address is not None or transport == "ray":
+            return launch.on_ray(seats, address, shared=transport == "auto")
+        return launch.on_threads(seats)
+
+    def _require_open(self) -> None:
+        if not self._open.alive:
+            raise ClosedSessionError("The Session is closed.") from None
+
+
+class LocalSession(Session):
+    """A Session whose workers are threads of this process, so that tests need no Ray."""
+
+    def _launch(
+        self, seats: Sequence[Seat], address: str | None, transport: str
+    ) -> tuple[Crew, DriverTransport]:
+        return launch.on_threads(seats)
+
+
+class _Initialiser:
+    """Computes initial values on the host, when a plan first needs one or the user asks."""
+
+    runner: Runner
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._times: Counter[str] = Counter()
+
+    def first(self, name: str) -> np.ndarray:
+        value = initial_value(self._graph, name, read=self.runner.variables.read)
+        self._times[name] = 1
+        return value
+
+    def run(self, request: Request) -> None:
+        self.runner.settle()
+        values: dict[str, np.ndarray] = {}
+
+        def read(name: str) -> np.ndarray:
+            return values[name] if name in values else self.runner.variables.read(name)
+
+        for name in request.initializes:
+            value = initial_value(
+                self._graph, name, times=self._times[name], read=read, fed=request.fed
+            )
+            values[name] = value
+        self.runner.variables.assign(values)
+        self._times.update(values.keys())
+
+
+def _close(runner: Runner, lock: threading.Lock) -> None:
+    runner.crew.close()
+    # The workers' leaving ends a run in another thread, unless one of them is stuck.
+    if lock.acquire(timeout=2):
+        try:
+            runner.close()
+        finally:
+            lock.release()
+
+
+def _close_in_background(runner: Runner, lock: threading.Lock) -> None:
+    """The garbage collector may have interrupted code that holds Ray's locks, or ours."""
+    threading.Thread(target=_close, args=(runner, lock), daemon=True).start()
+
+
+def _check_arguments(
+    strategy: object, graph: object, config: object, transport: object, timeout: object
+) -> None:
+    if strategy is not None and (
+        isinstance(strategy, type) or not hasattr(strategy, "_distribute")
+    ):
+        raise BadTypeError(
+            f"strategy is one from df.distribute, like MirroredStrategy(), not {strategy!r}."
+        )
+    for name, value, kind in (("graph", graph, Graph), ("config", config, ConfigProto)):
+        if value is not None and not isinstance(value, kind):
+            raise BadTypeError(f"{name} is a df.{kind.__name__}, not {value!r}.")
+    if transport not in ("auto", "ray"):
+        raise BadValueError(f"transport is 'auto' or 'ray', not {transport!r}.")
+    if timeout is not None and not (isinstance(timeout, Real) and 0 < float(timeout) < math.inf):
+        raise BadValueError(f"timeout is a positive number of seconds, or None, not {timeout!r}.")

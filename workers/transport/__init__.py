@@ -1,0 +1,1 @@
+"""How the driver and the workers of one Session reach each other."""

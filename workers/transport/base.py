@@ -1,0 +1,88 @@
+"""The messages of a run, and what a transport must do with them.
+
+    driver --START, with the feeds--> worker --EDGE--> worker --DONE, with the fetches--> driver
+
+Runs are numbered from 1. Every worker in a run ends it with one report (DONE, FAILED or STOPPED),
+and the driver begins no run before it holds all the reports of the last. So one slot for each edge
+is enough, and a message about an earlier run can always be dropped.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Protocol, TypeAlias
+
+import numpy as np
+
+from placement.program import Edge
+
+# Plain integers and tuples, since every step packs and compares them.
+START = 0  # run the plan `subject`
+START_TIMED = 1  # the same, recording when each step starts and ends
+CANCEL = 2  # give up unless pledged to commit, and report even if that was done before
+EDGE = 3  # the slot of edge `subject` is filled
+DONE = 4
+FAILED = 5  # the source holds an error for the driver
+STOPPED = 6  # the source has left the run, and will send nothing more in it
+GONE = 7  # made by a transport: the source has died, or the Session is closing
+
+# Slots' bytes, by edge. Empty when they are in the receiver's slots already.
+Cargo: TypeAlias = Mapping[int, np.ndarray]
+# Kind, run, source, subject, cargo.
+Message: TypeAlias = tuple[int, int, int, int, Cargo]
+
+NO_CARGO: Cargo = {}
+ALIGNMENT = 128
+
+
+class Transport(Protocol):
+    """One party's end. Messages may overtake each other. One thread uses it at a time."""
+
+    def slots(self, edges: Sequence[Edge]) -> dict[int, np.ndarray]:
+        """Aligned bytes for each of a plan's edges. They hold nothing between runs."""
+
+    def post(self, destination: int, kind: int, run: int, subject: int, cargo: Cargo) -> None:
+        """Send without waiting. `cargo` is made of this end's slots."""
+
+    def receive(self, timeout: float | None) -> Iterable[Message]:
+        """What has arrived. It may be nothing, even before the timeout."""
+
+    def close(self) -> None: ...
+
+
+class WorkerTransport(Transport, Protocol):
+    def start(self) -> None:
+        """Finish connecting, once the driver has admitted every worker."""
+
+    def interrupt(self) -> None:
+        """From any thread: make `receive` give GONE."""
+
+
+class Ticket(Protocol):
+    """Travels to a worker, and makes that worker's end there."""
+
+    def connect(self) -> WorkerTransport: ...
+
+
+class DriverTransport(Transport, Protocol):
+    def ticket(self, device: int) -> Ticket: ...
+
+    def admit(self) -> None:
+        """Called once every worker has used its ticket."""
+
+
+def span(edges: Sequence[Edge]) -> int:
+    return sum(_padded(edge.nbytes) for edge in edges)
+
+
+def divide(memory: np.ndarray, edges: Sequence[Edge]) -> dict[int, np.ndarray]:
+    """Cut `span(edges)` aligned bytes into slots, the same way in every process."""
+    slots, offset = {}, 0
+    for edge in edges:
+        slots[edge.index] = memory[offset : offset + edge.nbytes]
+        offset += _padded(edge.nbytes)
+    return slots
+
+
+def _padded(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT

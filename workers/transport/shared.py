@@ -1,0 +1,234 @@
+"""Within one host: tensors lie in shared memory, and a message is a few bytes on a pipe.
+
+Each party reads one pipe, which all the others write. The system calls order memory, so a slot is
+whole when its message arrives, on any processor. The segment has no name and is not in /dev/shm:
+it ends with the last process that holds it. All the plans of a Session overlay that one segment.
+
+The driver hands out the descriptors over a Unix socket to each worker. The socket then stays
+silent, and its closing tells either side that the other has died.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import hmac
+import mmap
+import os
+import secrets
+import select
+import socket
+import struct
+import sys
+import tempfile
+from collections import deque
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from dataflow.errors import ResourceExhaustedError
+from placement.program import Edge
+from placement.topology import DRIVER
+from workers.transport.base import GONE, NO_CARGO, Cargo, Message, divide, span
+
+# The last field unpacks as an empty cargo. A write this short is never split or interleaved.
+_MESSAGE = struct.Struct("qqqq0s")
+_READ_BYTES = 128 * _MESSAGE.size
+
+# Waking a sleeping core costs tens of microseconds, so a wait longer than this gains little.
+_SPIN_SECONDS = 1e-3
+# A yield that takes this long gave a whole time slice to another process: the core is not free.
+_LOST_SLICE_SECONDS = 1e-3
+_REST_SECONDS = 0.1
+
+
+class _End:
+    def __init__(self, party: int, spin: bool) -> None:
+        self._party = party
+        self._spin_from = 0.0 if spin else float("inf")
+        self._descriptors: list[int] = []
+        self._lifelines: dict[int, tuple[int, socket.socket]] = {}
+        self._unsent: dict[int, deque[bytes]] = {}
+        self._poll = select.poll()
+
+    def _attach(self, segment: int, inbox: int, pipes: Sequence[int]) -> None:
+        """`pipes` lead to each worker and, last, to the driver, so that DRIVER indexes them too."""
+        self._segment, self._inbox, self._pipes = segment, inbox, pipes
+        self._poll.register(inbox, select.POLLIN)
+        self._only_mail = [(inbox, select.POLLIN)]
+
+    def _watch(self, party: int, lifeline: socket.socket) -> None:
+        self._lifelines[lifeline.fileno()] = party, lifeline
+        self._poll.register(lifeline, select.POLLIN)
+
+    def slots(self, edges: Sequence[Edge]) -> dict[int, np.ndarray]:
+        size = max(span(edges), 1)
+        try:
+            if self._party == DRIVER and os.fstat(self._segment).st_size < size:
+                os.ftruncate(self._segment, size)
+            memory = mmap.mmap(self._segment, size)
+        except OSError as error:
+            raise ResourceExhaustedError(
+                f"The host cannot share {size:,} bytes between devices: {error}"
+            ) from None
+        return divide(np.frombuffer(memory, np.uint8), edges)
+
+    def post(self, destination: int, kind: int, run: int, subject: int, cargo: Cargo) -> None:
+        pipe = self._pipes[destination]
+        message = _MESSAGE.pack(kind, run, self._party, subject, b"")
+        try:
+            os.write(pipe, message)
+        except BlockingIOError:
+            self._unsent.setdefault(pipe, deque()).append(message)
+            self._poll.register(pipe, select.POLLOUT)
+        except BrokenPipeError:
+            pass  # Its reader is gone, which a lifeline reports.
+
+    def receive(self, timeout: float | None) -> Iterable[Message]:
+        ready = timeout != 0 and self._spin()
+        # poll takes milliseconds, as a C int.
+        ready = ready or self._poll.poll(None if timeout is None else min(timeout, 1e6) * 1e3)
+        if ready == self._only_mail:
+            return _MESSAGE.iter_unpack(os.read(self._inbox, _READ_BYTES))
+        messages: list[Any] = []
+        for descriptor, _ in ready:
+            if descriptor == self._inbox:
+                messages += _MESSAGE.iter_unpack(os.read(descriptor, _READ_BYTES))
+            elif descriptor in self._lifelines:
+                messages.append((GONE, 0, self._lifelines[descriptor][0], 0, NO_CARGO))
+            else:
+                self._flush(descriptor)
+        return messages
+
+    def _spin(self) -> list[tuple[int, int]]:
+        now = perf_counter()
+        if now < self._spin_from:
+            return []
+        poll, end = self._poll.poll, now + _SPIN_SECONDS
+        while not (ready := poll(0)) and now < end:
+            os.sched_yield()
+            before, now = now, perf_counter()
+            if now - before > _LOST_SLICE_SECONDS:
+                self._spin_from = now + _REST_SECONDS
+        return ready
+
+    def _flush(self, pipe: int) -> None:
+        unsent = self._unsent[pipe]
+        with suppress(BlockingIOError):
+            while unsent:
+                with suppress(BrokenPipeError):
+                    os.write(pipe, unsent[0])
+                unsent.popleft()
+            self._poll.unregister(pipe)
+
+    def close(self) -> None:
+        for _, lifeline in self._lifelines.values():
+            lifeline.close()
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+
+
+@dataclass(frozen=True)
+class SharedTicket:
+    address: str
+    secret: bytes
+    device: int
+    parties: int
+    spin: bool
+
+    def connect(self) -> SharedWorkerEnd:
+        return SharedWorkerEnd(self)
+
+
+class SharedWorkerEnd(_End):
+    def __init__(self, ticket: SharedTicket) -> None:
+        super().__init__(ticket.device, ticket.spin)
+        self._parties = ticket.parties
+        self._lifeline = socket.socket(socket.AF_UNIX)
+        try:
+            self._lifeline.connect(ticket.address)
+            self._lifeline.sendall(ticket.secret)
+        except OSError:
+            self._lifeline.close()
+            raise
+        self._watch(DRIVER, self._lifeline)
+
+    def start(self) -> None:
+        _, self._descriptors, _, _ = socket.recv_fds(self._lifeline, 1, 2 + self._parties)
+        for descriptor in self._descriptors:
+            os.set_inheritable(descriptor, False)
+        segment, inbox, *pipes = self._descriptors
+        self._attach(segment, inbox, pipes)
+
+    def interrupt(self) -> None:
+        with suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_RDWR)
+
+
+class SharedDriverEnd(_End):
+    def __init__(self, workers_spin: Sequence[bool], driver_spins: bool) -> None:
+        super().__init__(DRIVER, driver_spins)
+        self._workers_spin = workers_spin
+        self._secrets = [secrets.token_bytes(16) for _ in workers_spin]
+        name = f"dataflow-{secrets.token_hex(8)}"
+        # An abstract address leaves no file behind.
+        self._address = f"\0{name}" if sys.platform == "linux" else f"/tmp/{name}"
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(self._address)
+        self._listener.listen(socket.SOMAXCONN)
+        self._listener.setblocking(False)
+
+    def ticket(self, device: int) -> SharedTicket:
+        parties = len(self._secrets) + 1
+        spin = self._workers_spin[device]
+        return SharedTicket(self._address, self._secrets[device], device, parties, spin)
+
+    def admit(self) -> None:
+        segment = _nameless_file()
+        inboxes, pipes = zip(*(os.pipe() for _ in range(len(self._secrets) + 1)), strict=True)
+        self._descriptors = [segment, *inboxes, *pipes]
+        for pipe in pipes:
+            os.set_blocking(pipe, False)
+        self._attach(segment, inboxes[DRIVER], pipes)
+        while len(self._lifelines) < len(self._secrets):
+            lifeline, _ = self._listener.accept()
+            device = self._identify(lifeline)
+            if device is None:
+                lifeline.close()
+                continue
+            self._watch(device, lifeline)
+            with suppress(ConnectionError):
+                socket.send_fds(lifeline, [b"."], [segment, inboxes[device], *pipes])
+        self._stop_listening()
+
+    def _identify(self, connection: socket.socket) -> int | None:
+        """Any local user can connect. A worker has sent its secret already, so nothing waits."""
+        with suppress(OSError):
+            shown = connection.recv(16, socket.MSG_DONTWAIT)
+            for device, secret in enumerate(self._secrets):
+                if hmac.compare_digest(shown, secret):
+                    return device
+        return None
+
+    def _stop_listening(self) -> None:
+        if self._listener.fileno() >= 0 and not self._address.startswith("\0"):
+            os.unlink(self._address)
+        self._listener.close()
+
+    def close(self) -> None:
+        self._stop_listening()
+        super().close()
+
+
+def _nameless_file() -> int:
+    if sys.platform != "linux":
+        with tempfile.TemporaryFile() as file:
+            return os.dup(file.fileno())
+    # Portable builds of Python lack os.memfd_create. The flag is MFD_CLOEXEC.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"dataflow", 1)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
