@@ -9,6 +9,8 @@ from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
 from dataflow.primitives.matmul import MatMul
+from dataflow.primitives.movement import Reshape
+from dataflow.primitives.reduction import Reduce
 from dataflow.shapes import TensorType
 from placement.scratch import contraction_scratch_bytes
 from placement.topology import Device
@@ -42,6 +44,18 @@ class Kernel:
         count = len(self.inputs)
         return self.inputs[value] if value < count else self.body[value - count].type
 
+    def find(self, *kinds: type[Primitive]) -> tuple[int, Instruction] | None:
+        """The first value that a primitive of one of these classes computes."""
+        steps = enumerate(self.body, len(self.inputs))
+        return next((pair for pair in steps if isinstance(pair[1].primitive, kinds)), None)
+
+    def behind_reshapes(self, value: int) -> int:
+        """The value that holds the same elements in the same order, and is not a reshape."""
+        first = len(self.inputs)
+        while value >= first and isinstance(self.body[value - first].primitive, Reshape):
+            (value,) = self.body[value - first].operands
+        return value
+
 
 @dataclass(frozen=True, eq=False)
 class Group:
@@ -51,7 +65,8 @@ class Group:
     inputs: tuple[Node, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Node, ...]
-    # Inputs that are read only at the position being written, so an output may take their buffer.
+    # Inputs that are read only at the position being written, so that an output of the same
+    # element type may take their buffer.
     overwritable: frozenset[Node] = frozenset()
 
     def kernel(self) -> Kernel:
@@ -69,4 +84,17 @@ class Group:
 
 def scratch_bytes(kernel: Kernel, device: Device) -> int:
     """The most device memory that the kernel uses beside its inputs and outputs."""
+    parts, found = most_parts(kernel), kernel.find(Reduce)
+    if found and parts > 1:
+        return parts * found[1].type.nbytes
     return contraction_scratch_bytes(kernel, device)
+
+
+def most_parts(kernel: Kernel) -> int:
+    """Into how many pieces a reduction may be split, so that few results still fill a device."""
+    found = kernel.find(Reduce)
+    if found is None:
+        return 1
+    results = found[1].type.size
+    length = kernel.type_of(found[1].operands[0]).size // results
+    return max(min(256, length // 512, (1 << 18) // results), 1)

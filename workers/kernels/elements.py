@@ -17,7 +17,7 @@ from dataflow.primitives.base import Primitive
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from dataflow.primitives.pooling import Pool, Pooling, PoolTake, PoolWinner, Unpool
-from dataflow.primitives.reduction import identity_of
+from dataflow.primitives.reduction import ArgReduce, identity_of
 from dataflow.primitives.sources import Constant, Iota
 from dataflow.shapes import Shape, TensorType
 from placement.kernel import Instruction, Kernel
@@ -101,6 +101,11 @@ class Elements:
                     *where[stop:],
                 ]
                 return self.at(step.operands[0], ravel(source, types[0].shape), bounds)
+            case ArgReduce(axis=axis, largest=largest):
+                place = Counter(types[0].shape[axis])
+                source = [*where[:axis], place.index, *where[axis + 1 :]]
+                candidate = self.at(step.operands[0], ravel(source, types[0].shape), bounds)
+                return _first_best(candidate, (place,), where, largest, dtypes.int64)
             case Unpool() as unpool:
                 return self._unpool(unpool, step, where, bounds)
             case Pooling() as pooling:
@@ -171,9 +176,9 @@ class Elements:
         def tap(fill: float) -> Expression:
             return self._filled(step.operands[0], source, outer, bounds, fill)
 
-        def fold(variable: Given, initial: float, update: Expression, *others: Carried) -> Fold:
-            first = Carried(variable, Literal(variable.dtype, initial), update)
-            return Fold(variable.dtype, taps, (first, *others))
+        def fold(variable: Given, initial: float, update: Expression) -> Fold:
+            carried = Carried(variable, Literal(variable.dtype, initial), update)
+            return Fold(variable.dtype, taps, (carried,))
 
         if isinstance(pooling, Pool):
             pooled = Given(images.dtype, "pooled", changes)
@@ -184,12 +189,7 @@ class Elements:
             winner = self.at(step.operands[1], ravel(where, step.type.shape), outer)
             return fold(taken, 0, _select(_is(winner, number), tap(0), taken))
         assert isinstance(pooling, PoolWinner)
-        winner, best = Given(dtypes.int32, "winner", changes), Given(images.dtype, "best", changes)
-        candidate = tap(-np.inf)
-        beats = _apply(each.logical_not, _apply(each.less_equal, candidate, best))
-        wins = _apply(each.logical_and, beats, _apply(each.equal, best, best))
-        leader = Carried(best, Literal(images.dtype, -np.inf), _select(wins, candidate, best))
-        won = fold(winner, 0, _select(wins, Count(dtypes.int32, number), winner), leader)
+        won = _first_best(tap(-np.inf), taps, where, True, dtypes.int32)
         return Apply(step.type.dtype, each.Cast(step.type.dtype), (won,))
 
     def _unpool(
@@ -225,6 +225,27 @@ class Elements:
         return Fold(
             share.dtype, tuple(loops), (Carried(total, zero, _apply(each.add, total, share)),)
         )
+
+
+def _first_best(
+    candidate: Expression,
+    loops: tuple[Counter, ...],
+    where: list[Index],
+    largest: bool,
+    dtype: dtypes.DType,
+) -> Fold:
+    """The row-major number of the first largest, or smallest, candidate. NaN beats any number."""
+    number = ravel([loop.index for loop in loops], [loop.size for loop in loops])
+    winner = Given(dtype, "winner", (*where, number))
+    best = Given(candidate.dtype, "best", winner.at)
+    loses = _apply(each.less_equal, *((candidate, best) if largest else (best, candidate)))
+    wins = _apply(each.logical_and, _apply(each.logical_not, loses), _apply(each.equal, best, best))
+    worst = Literal(best.dtype, identity_of(each.maximum if largest else each.minimum, best.dtype))
+    carried = (
+        Carried(winner, Literal(dtype, 0), _select(wins, Count(dtype, number), winner)),
+        Carried(best, worst, _select(wins, candidate, best)),
+    )
+    return Fold(dtype, loops, carried)
 
 
 def _apply(primitive: Primitive, *operands: Expression) -> Apply:

@@ -10,7 +10,6 @@ No output of such a kernel shares a buffer with an input.
 
 from __future__ import annotations
 
-from dataflow.primitives.movement import Reshape
 from placement.kernel import CONTRACTIONS, Kernel
 from workers.kernels.elements import Elements
 from workers.kernels.expression import Given
@@ -23,21 +22,15 @@ class Epilogue:
     """Sees the contraction's result as a matrix: all its leading axes by its last axis."""
 
     def __init__(self, kernel: Kernel) -> None:
-        first = len(kernel.inputs)
-        (value,) = (
-            number
-            for number, step in enumerate(kernel.body, first)
-            if isinstance(step.primitive, CONTRACTIONS)
-        )
-        # Its primitive, and the type of its result.
-        self.contraction = kernel.body[value - first]
+        found = kernel.find(*CONTRACTIONS)
+        assert found is not None
+        # The instruction gives its primitive, and the type of its result.
+        value, self.contraction = found
         # The inputs that hold its operands, and the shapes in which it reads them.
-        self.operands = tuple(_input_behind(kernel, x) for x in self.contraction.operands)
+        self.operands = tuple(map(kernel.behind_reshapes, self.contraction.operands))
         self.operand_types = tuple(kernel.type_of(x) for x in self.contraction.operands)
         # Whether the only output is the result itself, so that `out0` may hold partial sums.
-        self.is_plain = all(_behind_reshapes(kernel, x) == value for x in kernel.outputs) and (
-            len(kernel.outputs) == 1
-        )
+        self.is_plain = [kernel.behind_reshapes(x) for x in kernel.outputs] == [value]
 
         result = self.contraction.type
         self._row, self._column = (
@@ -75,16 +68,3 @@ class Epilogue:
             f"const long result_row = {row}, result_column = {column};\n"
             f"{scope.store(self._stores)}\n}}"
         )
-
-
-def _behind_reshapes(kernel: Kernel, value: int) -> int:
-    first = len(kernel.inputs)
-    while value >= first and isinstance(kernel.body[value - first].primitive, Reshape):
-        (value,) = kernel.body[value - first].operands
-    return value
-
-
-def _input_behind(kernel: Kernel, value: int) -> int:
-    value = _behind_reshapes(kernel, value)
-    assert value < len(kernel.inputs), "A contraction's operands must be in memory."
-    return value

@@ -184,7 +184,9 @@ class Scope:
         for loop in fold.loops:
             name = body.names[loop] = self._fresh("tap")
             self._lines += ["#pragma unroll"] * unrolled
-            self._lines.append(f"for (int {name} = 0; {name} < {loop.size}; {name}++) {{")
+            self._lines.append(
+                f"for ({self.index_type} {name} = 0; {name} < {loop.size}; {name}++) {{"
+            )
         updates = [body._operand(c.update, self._width_of(c.variable)) for c in fold.carried]
         self._lines.append(body.take())
         for each, update in zip(fold.carried, updates, strict=True):

@@ -31,7 +31,7 @@ from workers.backends.numpy import NumpyBackend
 from workers.backends.opencl import OpenCLBackend, target_of
 
 SCHEDULES = ("cpu", "gpu")
-DEVICE = Device(DeviceName.__new__(DeviceName), driver="opencl")
+DEVICE = Device(DeviceName(0, "CPU", 0), driver="opencl")
 # Bytes after each output and the scratch, which no kernel may change.
 FENCE = np.full(256, 0xA5, np.uint8)
 

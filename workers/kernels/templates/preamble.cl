@@ -9,3 +9,9 @@
 % else
 #define KERNEL(x, y, z) kernel __attribute__((reqd_work_group_size(x, y, z)))
 % endif
+% if target.driver in ("pocl", "intel")
+// Vectorising or unrolling a loop over a ragged end would only lengthen the build.
+#define SHORT_LOOP _Pragma("clang loop vectorize(disable) unroll(disable)")
+% else
+#define SHORT_LOOP
+% endif

@@ -1,0 +1,182 @@
+"""The first half of fusion: which values need never be stored.
+
+Walking backwards, each node either joins the regions that read it or becomes the root of a region
+of its own. A view joins every reader; arithmetic joins only a sole reader that would not repeat it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from dataflow.ir import Node
+from dataflow.primitives.boundary import Feed, Read, Write
+from dataflow.primitives.elementwise import Elementwise
+from dataflow.primitives.indexing import Gather
+from dataflow.primitives.movement import Broadcast, Concat, Movement, Reshape, Slice, Transpose
+from dataflow.primitives.pooling import Pooling, Unpool
+from dataflow.primitives.reduction import ArgReduce, Reduce
+from dataflow.primitives.sources import Constant, Iota
+
+# The operands that one kernel may read, counting each reading. With its outputs, this keeps a
+# kernel within the 128 parameters that every OpenCL device allows.
+MOST_OPERANDS = 96
+# A reader evaluates every piece of a concatenation for each element, and then chooses.
+_MOST_PIECES = 4
+# Additions that a kernel may redo for each element, to save a launch.
+_MOST_REPEATS = 4
+
+
+@dataclass(frozen=True)
+class Use:
+    """How a region reads a value."""
+
+    # The operands through which the position changed. With none, it is the position being written.
+    path: tuple[tuple[Node, int], ...] = ()
+    repeated: bool = False  # each element is wanted several times
+    from_memory: bool = False
+
+
+ALIGNED = frozenset({Use()})
+_FROM_MEMORY = Use(from_memory=True)
+
+
+@dataclass(eq=False)
+class Region:
+    root: Node
+    # Its root needs loops of its own, where any other is computed element by element.
+    anchored: bool
+    # It serves only to give variables their next values, element by element.
+    updates: bool
+    nodes: list[Node] = field(default_factory=list)
+    # The stored values that it reads, and whether each is read only at the position being written.
+    reads: dict[Node, bool] = field(default_factory=dict)
+    operands: int = 0
+    repeats: int = 0
+
+
+def is_given(node: Node) -> bool:
+    """Whether it is in memory before any kernel runs."""
+    return isinstance(node.primitive, Feed | Read | Constant)
+
+
+def runs_on_host(node: Node) -> bool:
+    return node.primitive.effect or node.primitive.host_only
+
+
+def storage_of(nodes: tuple[Node, ...]) -> dict[Node, Node]:
+    """For each node, the one whose buffer it shares."""
+    storage: dict[Node, Node] = {}
+    for node in nodes:
+        storage[node] = storage[node.inputs[0]] if isinstance(node.primitive, Reshape) else node
+    return storage
+
+
+def find_regions(nodes: tuple[Node, ...], storage: dict[Node, Node], fusing: bool) -> list[Region]:
+    """The regions, in the order of their roots."""
+    regions: list[Region] = []
+    uses: defaultdict[Node, dict[Region, set[Use]]] = defaultdict(dict)
+    exported: set[Node] = set()  # read by the host, or from another device
+    early: set[Node] = set()  # read by more than variables' updates
+
+    def include(region: Region, node: Node, how: set[Use]) -> None:
+        region.nodes.append(node)
+        region.operands += len(how) * len(node.inputs)
+        for number, operand in enumerate(node.inputs):
+            found = uses[operand].setdefault(region, set())
+            found.update(_operand_use(region, node, number, use) for use in how)
+            if operand.device != node.device:
+                exported.add(operand)
+
+    for node in reversed(nodes):
+        readers = uses.pop(node, {})
+        is_reshape = isinstance(node.primitive, Reshape)
+        if any(not region.updates or region.root.device != node.device for region in readers):
+            early.add(node)
+        if runs_on_host(node):
+            exported.update(node.inputs)
+            if not isinstance(node.primitive, Write) or node.inputs[0].device != node.device:
+                early.update(node.inputs)
+
+        joins = fusing and _joins(node, readers, node in exported)
+        for region, how in readers.items():
+            if joins and region.root.device == node.device:
+                region.repeats += not _is_free(node) and any(use.repeated for use in how)
+                include(region, node, how)
+            else:
+                aligned = how == ALIGNED and not is_reshape
+                region.reads[storage[node]] = region.reads.get(storage[node], True) and aligned
+
+        if is_reshape:
+            if node in exported or not joins:
+                exported.update(node.inputs)
+                if node in early or node.inputs[0].device != node.device:
+                    early.update(node.inputs)
+        elif not (joins or is_given(node) or runs_on_host(node)):
+            anchored = not _is_elementwise(node) or isinstance(node.primitive, Concat)
+            regions.append(Region(node, anchored, updates=not anchored and node not in early))
+            include(regions[-1], node, {Use()})
+    return regions[::-1]
+
+
+def _is_free(node: Node) -> bool:
+    """Whether it does no arithmetic, so that any number of kernels may redo it."""
+    return isinstance(node.primitive, Movement | Iota | Constant)
+
+
+def _is_elementwise(node: Node) -> bool:
+    """Whether any one of its elements can be computed alone, in a short time."""
+    if isinstance(node.primitive, Concat):
+        return len(node.inputs) <= _MOST_PIECES
+    return _is_free(node) or isinstance(node.primitive, Elementwise | Gather | Pooling)
+
+
+def _joins(node: Node, readers: dict[Region, set[Use]], exported: bool) -> bool:
+    """Whether it joins the regions on its device that read it. It joins all of them or none."""
+    if runs_on_host(node) or not _is_elementwise(node):
+        return False
+    if any(r.operands + len(how) * len(node.inputs) > MOST_OPERANDS for r, how in readers.items()):
+        return False
+    if isinstance(node.primitive, Reshape):
+        return True
+    if any(use.from_memory for how in readers.values() for use in how):
+        return False
+    if isinstance(node.primitive, Constant):
+        return node.type.size == 1
+    if exported:
+        return False
+    if _is_free(node):
+        return True
+    if len(readers) > 1:
+        return False
+    ((region, how),) = readers.items()
+    if len(how) == 1 and not any(use.repeated for use in how):
+        return True
+    cheap = isinstance(node.primitive, Elementwise) and (
+        node.primitive.flops(node.type, *node.operand_types) <= node.type.size
+    )
+    small = node.type.size < region.root.type.size
+    return cheap and small and len(how) == 1 and region.repeats < _MOST_REPEATS
+
+
+def _operand_use(region: Region, node: Node, number: int, use: Use) -> Use:
+    """How a region reads an operand of a node that it reads in this way."""
+    primitive, operand = node.primitive, node.inputs[number]
+    grows = node.type.size > operand.type.size
+    match primitive:
+        case Reshape() | Broadcast() | Elementwise():
+            if not grows:
+                return use
+            repeated = True
+        case Transpose() | Slice() | Reduce() | ArgReduce():
+            repeated = False
+        case _ if node is region.root and region.anchored:
+            return _FROM_MEMORY
+        case Movement():
+            repeated = 2 * node.type.size > 3 * operand.type.size
+        case Pooling() if not isinstance(primitive, Unpool):
+            repeated = math.prod(primitive.taps) > math.prod(primitive.window.strides)
+        case _:
+            repeated = True
+    return Use((*use.path, (node, number)), use.repeated or repeated)

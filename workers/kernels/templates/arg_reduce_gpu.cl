@@ -1,0 +1,37 @@
+% macro consider()
+// NaN beats any number, and the earlier of two equals wins.
+const bool tied = value == best || (value != value && best != best);
+if (tied ? place < winner : value {{ beats }} best || value != value) {
+    best = value;
+    winner = place;
+}
+% endmacro
+local {{ acc.type() }} bests[{{ size }}];
+local {{ index }} winners[{{ size }}];
+% include "reduce_layout.cl"
+{{ acc.type() }} best = {{ acc.identity() }};
+{{ index }} winner = length;
+if (item < results) {
+    {{ invariants }}
+    for ({{ index }} place = begin + sharer; place < end; place += sharers) {
+        {{ element }}
+        {{ consider() }}
+    }
+}
+bests[thread] = best;
+winners[thread] = winner;
+barrier(CLK_LOCAL_MEM_FENCE);
+for (int active = {{ size // 2 }}; active > 0; active /= 2) {
+    if (active < sharers && sharer < active) {
+        const {{ acc.type() }} value = bests[thread + active * apart];
+        const {{ index }} place = winners[thread + active * apart];
+        {{ consider() }}
+        bests[thread] = best;
+        winners[thread] = winner;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+}
+if (sharer == 0 && item < results) {
+    const long result = winner;
+    {{ finish }}
+}

@@ -1,0 +1,24 @@
+{{ invariants }}
+% if columns
+const long begin = 0, end = {{ columns }};
+% else
+const long begin = get_global_id(0) * columns_each, end = min(begin + columns_each, columns);
+% endif
+% if has_rows
+const long first_row = get_global_id(1) * rows_each, end_row = min(first_row + rows_each, rows);
+for (long row = first_row; row < end_row; row++) {
+% endif
+    {{ row }}
+    long column = begin;
+    for (; column + {{ width }} <= end; column += {{ width }}) {
+        {{ vector }}
+    }
+% if scalar
+    SHORT_LOOP
+    for (; column < end; column++) {
+        {{ scalar }}
+    }
+% endif
+% if has_rows
+}
+% endif
