@@ -99,7 +99,8 @@ class _Partitioner:
                 self._send_on(node)
         for node in fetches:
             self._fetch(node)
-        for work in (*updates.in_place, *writes):
+        in_place = {write for targets in updates.in_place.values() for write in targets}
+        for work in (*updates.in_place, *(x for x in writes if x not in in_place)):
             self._bring_inputs(work)
         for write in updates.staged:
             self._draft(_device(write)).stage(write)
