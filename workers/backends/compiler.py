@@ -1,21 +1,96 @@
-"""Turns kernels' source into programs for one device."""
+"""Gives each function a built program: from memory, from disk, or by compiling it with others."""
 
 from __future__ import annotations
 
+import hashlib
+import threading
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+
+import cachetools
 import pyopencl as cl
 
+from dataflow import switches
+from workers.backends.cache import DiskCache, Entry, cache_folder
 from workers.kernels.source import Definition, Target, program_source
+
+_REMEMBERED_FUNCTIONS = 4096
+# A build has a fixed cost, but PoCL copies the whole program to compile each function in it.
+_FUNCTIONS_A_PROGRAM = 48
+# Compilers, and Python's warning filters, are not safe to use from several threads.
+_ONE_BUILD_AT_A_TIME = threading.Lock()
 
 
 class Compiler:
-    def __init__(self, context: cl.Context, target: Target) -> None:
-        self._context, self._target = context, target
-        self._loaded: dict[str, cl.Program] = {}
+    def __init__(self, device: cl.Device, target: Target) -> None:
+        self.context = cl.Context([device])
+        self.compiled = 0  # functions that no cache held
+        self._device, self._target = device, target
+        self._options = ["-cl-std=CL1.2", "-w"]
+        if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        # Asking PoCL for a binary compiles every function a second time. It has its own cache,
+        # keyed by the whole source, so there it is the source that must be found again.
+        self._keeps_source = target.driver == "pocl"
+        self._loaded = cachetools.LRUCache[str, cl.Program](_REMEMBERED_FUNCTIONS)
+        identity = (
+            device.platform.version,
+            device.name,
+            device.driver_version,
+            device.native_vector_width_float,
+            self._options,
+            program_source([], target),
+        )
+        self._identity = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
 
-    def programs(self, definitions: list[Definition]) -> dict[str, cl.Program]:
-        missing = [each for each in definitions if each.name not in self._loaded]
-        if missing:
-            source = program_source(missing, self._target)
-            program = cl.Program(self._context, source).build(["-w"], cache_dir=False)
-            self._loaded.update((each.name, program) for each in missing)
-        return {each.name: self._loaded[each.name] for each in definitions}
+    def programs(self, definitions: Sequence[Definition]) -> dict[str, cl.Program]:
+        """For each function's name, a program that holds it."""
+        wanted = {each.name: each for each in definitions}
+        with _ONE_BUILD_AT_A_TIME, warnings.catch_warnings():
+            # Some drivers write a log for every build that succeeds.
+            warnings.simplefilter("ignore", cl.CompilerWarning)
+            found = {name: self._loaded[name] for name in wanted if name in self._loaded}
+            missing = [each for name, each in wanted.items() if name not in found]
+            if missing and switches.enabled("kernel_cache"):
+                disk = DiskCache(cache_folder() / "kernels" / self._identity)
+                with disk.building(min(each.name for each in missing)):
+                    found |= self._load(missing, disk)
+                    found |= self._compile([e for e in missing if e.name not in found], disk)
+            else:
+                found |= self._compile(missing, None)
+            self._loaded.update(found)
+        return found
+
+    def _load(self, definitions: list[Definition], disk: DiskCache) -> dict[str, cl.Program]:
+        found: dict[str, cl.Program] = {}
+        for each in definitions:
+            if each.name not in found and (entry := disk.find(each.name)):
+                # A driver may refuse a binary that it made before some change to the machine.
+                with suppress(cl.Error):
+                    found |= dict.fromkeys(entry.names, self._restored(entry.program))
+        return found
+
+    def _restored(self, stored: bytes) -> cl.Program:
+        if self._keeps_source:
+            return self._built(cl.Program(self.context, stored.decode()))
+        return self._built(cl.Program(self.context, [self._device], [stored]))
+
+    def _compile(
+        self, definitions: list[Definition], disk: DiskCache | None
+    ) -> dict[str, cl.Program]:
+        found: dict[str, cl.Program] = {}
+        for first in range(0, len(definitions), _FUNCTIONS_A_PROGRAM):
+            batch = definitions[first : first + _FUNCTIONS_A_PROGRAM]
+            source, names = program_source(batch, self._target), tuple(e.name for e in batch)
+            program = self._built(cl.Program(self.context, source))
+            self.compiled += len(batch)
+            found |= dict.fromkeys(names, program)
+            if disk:
+                stored = source.encode() if self._keeps_source else bytes(program.binaries[0])
+                disk.store(Entry(names, stored))
+        return found
+
+    def _built(self, program: cl.Program) -> cl.Program:
+        # pyopencl's own cache is off: a killed process can leave it locked.
+        return program.build(self._options, cache_dir=False)  # type: ignore[arg-type]

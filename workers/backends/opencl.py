@@ -26,13 +26,17 @@ from workers.kernels.generate import generate
 from workers.kernels.source import Definition, Stage, Target, define, program_source
 
 _DRIVERS = {"portable computing language": "pocl", "intel": "intel", "oclgrind": "oclgrind"}
-_OUT_OF_MEMORY = (
-    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
-    cl.status_code.OUT_OF_RESOURCES,
-    cl.status_code.OUT_OF_HOST_MEMORY,
-    cl.status_code.INVALID_BUFFER_SIZE,
-)
+_ERRORS: dict[int, type[DataflowError]] = {
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE: ResourceExhaustedError,
+    cl.status_code.OUT_OF_RESOURCES: ResourceExhaustedError,
+    cl.status_code.OUT_OF_HOST_MEMORY: ResourceExhaustedError,
+    cl.status_code.INVALID_BUFFER_SIZE: ResourceExhaustedError,
+    cl.status_code.DEVICE_NOT_AVAILABLE: UnavailableError,
+    cl.status_code.COMPILER_NOT_AVAILABLE: UnavailableError,
+}
 _REMEMBERED_KERNELS = 4096
+# Backends on one device in one process share a context, and so what has been built.
+_shared_compiler = lru_cache(16)(Compiler)
 
 
 def target_of(device: cl.Device, schedule: str | None = None) -> Target:
@@ -66,9 +70,9 @@ class OpenCLBackend:
         self.target = target or target_of(device, schedule)
         self.uses_host_memory = bool(device.type & cl.device_type.CPU) and not own_memory
         with self._translated("start"):
-            self.context = cl.Context([device])
+            self.compiler = _shared_compiler(device, self.target)
+            self.context = self.compiler.context
             self.queue = cl.CommandQueue(self.context)
-        self.compiler = Compiler(self.context, self.target)
         self._stages = lru_cache(_REMEMBERED_KERNELS)(self._generate)
 
     def allocate(self, nbytes: int) -> cl.Buffer:
@@ -144,7 +148,7 @@ class OpenCLBackend:
             raise self._error(action, error) from None
 
     def _error(self, action: str, error: cl.Error) -> DataflowError:
-        kind = ResourceExhaustedError if error.code in _OUT_OF_MEMORY else UnavailableError
+        kind = _ERRORS.get(error.code, DataflowError)
         return kind(f"The OpenCL device {self.device.name} could not {action}: {error}")
 
 

@@ -1,4 +1,4 @@
-"""Chooses the axes that a kernel loops over: enough to avoid dividing, and then as few as can be."""
+"""Chooses the axes that a kernel loops over: enough to avoid dividing, and no more."""
 
 from __future__ import annotations
 
