@@ -22,7 +22,9 @@ class Colocation:
     # The allowed devices that the hints ask for; all of them, if there is no hint to keep.
     preferred: tuple[int, ...]
     pinned: Origin | None = None
-    hinted: Origin | None = None
+    hinted: Origin | None = None  # the first whose hint is kept
+    needs_float64: Origin | None = None
+    members: tuple[Origin, ...] = ()
 
 
 def resolve(
@@ -83,10 +85,11 @@ def _chain(first: str, last: str, links: Mapping[str, list[str]]) -> Iterator[st
         name = toward_last[name]
 
 
-def _matching(name: DeviceName, topology: Topology, soft: bool) -> set[int]:
+def matching(name: DeviceName, topology: Topology, soft: bool) -> set[int]:
+    """The devices that a name allows. With `soft`, a missing GPU stands for the like CPU."""
     found = {index for index, device in enumerate(topology.devices) if name.matches(device.name)}
     if not found and soft and name.kind == "GPU":
-        return _matching(replace(name, kind="CPU"), topology, soft)
+        return matching(replace(name, kind="CPU"), topology, soft)
     return found
 
 
@@ -100,6 +103,7 @@ def _settle(
     allowed = set(range(len(topology.devices)))
     narrowest: tuple[Origin, str] | None = None
     pinned = hinted = None
+    wide = next((origin for origin in members if origin.name in needs_float64), None)
     for origin in members:
         demands = []
         if origin.name in needs_float64:
@@ -107,7 +111,7 @@ def _settle(
             demands.append((able, "needs float64"))
         if origin.request and not (soft or origin.request.soft):
             name = origin.request.name
-            demands.append((_matching(name, topology, False), f"is pinned to {name}"))
+            demands.append((matching(name, topology, False), f"is pinned to {name}"))
             pinned = pinned or origin
         for devices, demand in demands:
             if not devices:
@@ -123,7 +127,8 @@ def _settle(
                 allowed, narrowest = allowed & devices, (origin, demand)
     preferred = allowed
     for origin in members:
-        if origin.request and (soft or origin.request.soft):
-            preferred = preferred & _matching(origin.request.name, topology, soft) or preferred
-            hinted = hinted or origin
-    return Colocation(tuple(sorted(allowed)), tuple(sorted(preferred)), pinned, hinted)
+        hint = origin.request if origin.request and (soft or origin.request.soft) else None
+        if hint and (kept := preferred & matching(hint.name, topology, soft)):
+            preferred, hinted = kept, hinted or origin
+    devices_allowed, devices_preferred = tuple(sorted(allowed)), tuple(sorted(preferred))
+    return Colocation(devices_allowed, devices_preferred, pinned, hinted, wide, tuple(members))

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 
 from dataflow.ir import Computation
 from placement.constraints import resolve
-from placement.partition import partition
+from placement.place import Placer, fitted
 from placement.plan import Home, Plan
+from placement.reasons import Decisions
+from placement.residence import Residence
 from placement.strategies.base import Strategy
 from placement.topology import Topology
 from placement.verify import verify
@@ -19,16 +21,33 @@ class Options:
     strategy: Strategy | None = None
     allow_soft_placement: bool = False
     deterministic: bool = False
-    # Where the Session's variables live now.
+    # Where the Session's variables live now, and those of them that another plan relies on.
     homes: Mapping[str, Home] = field(default_factory=dict)
+    settled: frozenset[str] = frozenset()
+    # An earlier plan for the same fetches, for the search to start from.
+    like: Plan | None = None
 
 
 def make_plan(computation: Computation, topology: Topology, options: Options) -> Plan:
-    colocations = resolve(computation, topology, soft=options.allow_soft_placement)
-    if options.strategy:
-        placed = options.strategy._distribute(computation, topology, colocations).computation
+    strategy, soft = options.strategy, options.allow_soft_placement
+    colocations = resolve(computation, topology, soft=soft)
+    rows: tuple[int, ...] = ()
+    if strategy:
+        distributed = strategy._distribute(computation, topology, colocations)
+        placed, rows = fitted(distributed.computation, topology), distributed.rows
     else:
-        placed = computation.on_devices(lambda node: colocations[node.origin.name].preferred[0])
-    schedule = partition(placed, topology)
-    verify(schedule)
-    return Plan(topology, schedule)
+        like = options.like._decisions.placed.nodes if options.like else ()
+        residence = Residence(options.homes, options.settled)
+        devices = {node.origin.name: node.device or 0 for node in like}
+        placer = Placer(topology, residence, options.deterministic, devices or None)
+        placed = placer.place(computation, colocations)
+    verify(placed.schedule)
+    stayed = frozenset(
+        name
+        for name, home in placed.schedule.homes.items()
+        if name in options.homes and home.devices[0] in options.homes[name].devices
+    )
+    strategy_name = type(strategy).__name__ if strategy else None
+    parts = computation, placed.computation, topology, colocations
+    decisions = Decisions(*parts, soft, placed.choice, strategy_name, stayed)
+    return Plan(topology, placed.schedule, decisions, rows)

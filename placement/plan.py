@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
+from dataflow.errors import BadTypeError, UnknownNameError
 from dataflow.shapes import TensorType
+from dataflow.tensor import Operation, Tensor
+from placement.describe import describe
 from placement.program import Edge, Program
-from placement.topology import Topology
+from placement.reasons import Decisions, Reasons, duration
+from placement.simulate import Simulation, simulate
+from placement.topology import DRIVER, Topology
 
 
 @dataclass(frozen=True)
@@ -32,15 +39,97 @@ class Schedule:
     written: frozenset[str]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
+class Transfer:
+    """A tensor that goes from one device to another in each run."""
+
+    source: str
+    destination: str
+    bytes: int
+    op: str  # the op whose value it is
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Plan:
+    """How a run is carried out, and why. `Session.plan` gives one."""
+
     _topology: Topology
     _schedule: Schedule
+    _decisions: Decisions
+    _rows: tuple[int, ...] = ()
+
+    @property
+    def predicted_seconds(self) -> float:
+        """The simulator's time for one whole steady `run`, feeds and fetches included."""
+        return self._simulation.seconds
+
+    @property
+    def transfers(self) -> list[Transfer]:
+        """The tensors that go between devices. Feeds and fetches are not among them."""
+        name_of = self._topology.name_of
+        return [
+            Transfer(name_of(edge.source), name_of(destination), edge.nbytes, edge.op)
+            for edge in self._schedule.edges
+            for destination in edge.destinations
+            if edge.type is not None and DRIVER not in (edge.source, destination)
+        ]
+
+    @property
+    def shares(self) -> dict[str, int]:
+        """Each device's rows of the batch. It is empty unless a strategy split one."""
+        return {self._topology.name_of(device): rows for device, rows in enumerate(self._rows)}
+
+    def device_of(self, tensor: Tensor | Operation | str) -> str:
+        """The full name of the device that computes it, or of the first if several do.
+
+        It is empty for an op that computes nothing, such as a `group`.
+        """
+        devices = self._decisions.devices_of(self._op_name(tensor))
+        return self._topology.name_of(devices[0]) if devices else ""
+
+    def explain(self, tensor: Tensor | Operation | str) -> str:
+        """Where it runs and why, in a sentence or two."""
+        name = self._op_name(tensor)
+        devices = ", ".join(map(self._topology.name_of, self._decisions.devices_of(name)))
+        where = f" runs on {devices}." if devices else ":"
+        return f"{self._decisions.origins[name]}{where} {self._reasons.of(name).text}"
+
+    def to_json(self) -> str:
+        """All of the plan as JSON text: ops, reasons, programs, transfers and predictions."""
+        return json.dumps(describe(self), allow_nan=False)
+
+    def __repr__(self) -> str:
+        used = ", ".join(self._topology.short_name(x.device) for x in self._schedule.programs)
+        return (
+            f"<Plan: {len(self._decisions.origins)} ops on {used or 'no device'}, "
+            f"{len(self.transfers)} transfers, predicted {duration(self.predicted_seconds)}>"
+        )
+
+    @cached_property
+    def _simulation(self) -> Simulation:
+        return simulate(self._schedule, self._topology)
+
+    @cached_property
+    def _reasons(self) -> Reasons:
+        return Reasons(self._decisions, self.predicted_seconds)
+
+    def _op_name(self, item: object) -> str:
+        if isinstance(item, Tensor | Operation):
+            origin = (item.op if isinstance(item, Tensor) else item)._origin
+            known = self._decisions.origins.get(origin.name) is origin
+            name = origin.name
+        elif isinstance(item, str):
+            name = item.removesuffix(":0")
+            known = name in self._decisions.origins
+        else:
+            raise BadTypeError(f"Expected a tensor, an op or a name, but got {item!r:.80}.")
+        if not known:
+            raise UnknownNameError(f"{name!r} takes no part in this plan.")
+        return name
 
     def _placement_log(self) -> str:
         return "\n".join(
-            f"{op}: {self._topology.name_of(program.device)}"
-            for program in self._schedule.programs
-            for step in program.steps
-            for op in getattr(step, "ops", ())
+            f"{name} ({origin.kind}): {', '.join(map(self._topology.name_of, devices))}"
+            for name, origin in self._decisions.origins.items()
+            if (devices := self._decisions.devices_of(name))
         )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from dataflow.devices import DeviceName
 
@@ -14,9 +15,15 @@ DRIVER = -1
 class Rates:
     """How fast a device works. The defaults describe one recent CPU core."""
 
-    flops: float = 60e9
-    bytes_per_second: float = 15e9
+    flops: float = 100e9  # in matrix products
+    convolution_flops: float = 80e9
+    elementwise_flops: float = 30e9
+    bytes_per_second: float = 20e9
     launch_seconds: float = 5e-6
+    # Waiting for the queue, as before a send or a host op.
+    drain_seconds: float = 5e-6
+    # Copying between the host's memory and the device's, where they differ.
+    staging_bytes_per_second: float = 10e9
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,7 @@ class Device:
     uses_host_memory: bool = True
     # The host's cores, or the card, that it computes on. Devices that share one slow each other.
     processors: frozenset[str] = frozenset()
-    rates: Rates = Rates()  # noqa: RUF009
+    rates: Rates = Rates()
 
     @property
     def kind(self) -> str:
@@ -41,16 +48,44 @@ class Device:
 
 @dataclass(frozen=True)
 class Link:
-    latency: float = 50e-6
+    latency: float = 30e-6
+    bytes_per_second: float = 20e9
+    # How long a message occupies its sender, and again its receiver.
+    handling_seconds: float = 5e-6
+    # Links that name the same medium carry one message at a time between them.
+    medium: str | None = None
+
+
+@dataclass(frozen=True)
+class DriverCosts:
+    """The time that the user's own process spends on a run."""
+
+    run_seconds: float = 30e-6
+    device_seconds: float = 10e-6  # for each device that takes part
+    array_seconds: float = 5e-6  # for each feed and each fetch
     bytes_per_second: float = 10e9
 
 
 @dataclass(frozen=True)
 class Topology:
     devices: tuple[Device, ...]
+    default_link: Link = Link()
+    # By source and destination, either of which may be DRIVER.
+    links: Mapping[tuple[int, int], Link] = field(default_factory=dict, hash=False)
+    driver: DriverCosts = DriverCosts()
+    # How much slower than its device's rates each op's kernel has run in real steps, by op name.
+    op_factors: Mapping[str, float] = field(default_factory=dict, hash=False)
+    # Where the figures come from: "nominal", "calibrated", or "measured" in real steps.
+    basis: str = "nominal"
 
     def link(self, source: int, destination: int) -> Link:
-        return Link()
+        return self.links.get((source, destination), self.default_link)
 
     def name_of(self, device: int) -> str:
         return "driver" if device == DRIVER else str(self.devices[device].name)
+
+    def short_name(self, device: int) -> str:
+        """The least that tells it from the others, such as 'GPU:1'."""
+        name = self.devices[device].name
+        one_host = all(other.name.task == name.task for other in self.devices)
+        return f"{name.kind}:{name.index}" if one_host else str(name)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,7 +13,13 @@ from placement.search.anneal import Allowance, Annealer
 from placement.search.coarsen import coarsen
 from placement.search.packing import pack
 from placement.search.problem import InfeasibleError, Problem, Solution
-from placement.search.starts import depth_first, fits, single_devices, stages
+from placement.search.starts import (
+    depth_first,
+    fits,
+    single_devices,
+    stages,
+    with_sources_beside_readers,
+)
 from placement.search.timing import evaluate, heft, lower_bound, reorder
 
 _SCORE = attrgetter("score")
@@ -45,11 +50,11 @@ def solve(
     for group in problem.groups:
         if not group.devices:
             raise InfeasibleError(group)
-    best = min(_starts(problem, guesses), key=_SCORE)
+    goal = lower_bound(problem) * (1 + budget.tolerance + 1e-12)
+    best = _best_start(problem, guesses, goal)
     if len(problem.machines) == 1 or not switches.enabled("search"):
         return best
     allowance, random = Allowance(budget.moves, deadline), Random(seed)
-    goal = lower_bound(problem) * (1 + budget.tolerance + 1e-12)
     effort = 1
     while best.score > goal and not allowance.spent():
         effort = min(2 * effort, _MOST_EFFORT)
@@ -63,18 +68,22 @@ def solve(
     return best
 
 
-def _starts(problem: Problem, guesses: Iterable[Sequence[int]]) -> list[Solution]:
+def _best_start(problem: Problem, guesses: Iterable[Sequence[int]], goal: float) -> Solution:
     """Earlier ones win a tie."""
     order = depth_first(problem)
-    assignments = [guess for guess in guesses if fits(problem, guess)]
-    assignments += single_devices(problem, 2)
-    crowded = sum(task.memory for task in problem.tasks) > min(problem.capacity)
-    if crowded and (staged := stages(problem, order)):
-        assignments.append(staged)
-    found = [
-        reorder(problem, devices) if len(set(devices)) > 1 else evaluate(problem, devices, order)
-        for devices in assignments
-    ]
-    if listed := heft(problem):
-        found.append(listed)
-    return [start for start in found if start.score < math.inf] or [reorder(problem, pack(problem))]
+
+    def timed(devices: Sequence[int]) -> Solution:
+        spread = len(set(devices)) > 1
+        return reorder(problem, devices) if spread else evaluate(problem, devices, order)
+
+    found = [timed(guess) for guess in guesses if fits(problem, guess)]
+    found += map(timed, single_devices(problem, 2))
+    if not any(start.score <= goal for start in found):
+        crowded = sum(task.memory for task in problem.tasks) > min(problem.capacity)
+        if crowded and (staged := stages(problem, order)):
+            found.append(timed(staged))
+        if (eased := with_sources_beside_readers(problem)) and (listed := heft(eased)):
+            found.append(timed(listed.devices))
+        if listed := heft(problem):
+            found.append(listed)
+    return min(found or [timed(pack(problem))], key=_SCORE)

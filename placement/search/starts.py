@@ -8,7 +8,8 @@ from collections import deque
 from collections.abc import Sequence
 from itertools import accumulate
 
-from placement.search.problem import NEVER, Problem, total
+from placement.disjoint import DisjointSets
+from placement.search.problem import NEVER, Problem, Task, total
 
 
 def fits(problem: Problem, devices: Sequence[int]) -> bool:
@@ -33,6 +34,28 @@ def single_devices(problem: Problem, count: int) -> list[list[int]]:
     # The best device that takes everything is always among them: no answer may be worse than it.
     kept = found[:count] + [entry for entry in found[count:] if not entry[0]][:1]
     return [devices for _, _, devices in kept]
+
+
+def with_sources_beside_readers(problem: Problem) -> Problem | None:
+    """A problem for HEFT in which each free source goes wherever its first reader does.
+
+    The source is colocated with that reader, and no longer ranks ahead of it. None if it has none.
+    """
+    together, idle = DisjointSets(len(problem.groups)), set()
+    for index, group in enumerate(problem.groups):
+        source = group.tasks[0]
+        costless = not any(0 < cost < NEVER for cost in problem.tasks[source].cost)
+        if costless and not group.bias and problem.outputs[source] and not problem.inputs[source]:
+            theirs = problem.group_of[problem.outputs[source][0][0]]
+            if group.devices == problem.groups[theirs].devices:
+                together.join(theirs, index)
+                idle.add(source)
+    if not idle:
+        return None
+    pairs = zip(problem.tasks, problem.group_of, strict=True)
+    tasks = tuple(Task(t.cost, t.memory, together.find(group), t.bias) for t, group in pairs)
+    flows = tuple(flow for flow in problem.flows if flow.producer not in idle)
+    return Problem(problem.machines, tasks, flows, problem.routes)
 
 
 def depth_first(problem: Problem) -> list[int]:

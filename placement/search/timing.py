@@ -61,19 +61,23 @@ def tails(problem: Problem, devices: Sequence[int], order: Sequence[int] | None)
 
 
 def lower_bound(problem: Problem) -> float:
-    """No score is lower: the longest chain, or all the work spread evenly, at the best costs."""
+    """No score is lower, on one device or spread evenly over several, at the best costs."""
     best = [min(task.cost) for task in problem.tasks]
     chain = best.copy()
     for task, inputs in enumerate(problem.inputs):
         chain[task] += max((chain[producer] for producer, _ in inputs), default=0.0)
     lanes = len({machine.lane for machine in problem.machines})
-    fixed = min(machine.overhead for machine in problem.machines)
-    fixed += sum(min(group.bias) for group in problem.groups if group.bias)
-    return max(*chain, sum(best) / lanes) + fixed
+    first, *others = sorted(machine.overhead for machine in problem.machines)
+    spread = max(*chain, sum(best) / lanes) + min(others, default=NEVER)
+    biases = sum(min(group.bias) for group in problem.groups if group.bias)
+    return min(sum(best), spread) + first + biases
 
 
 def heft(problem: Problem) -> Solution | None:
-    """By upward rank, each task where it ends first. None if memory runs out on the way."""
+    """By upward rank, each task where it ends first. None if memory runs out on the way.
+
+    A source that costs nothing ends at once anywhere, so it lands with no regard to its readers.
+    """
     routes = [r for s, row in enumerate(problem.routes) for d, r in enumerate(row) if s != d]
     latency = fmean([route.latency for route in routes] or [0.0])
     pace = fmean([route.pace for route in routes] or [0.0])

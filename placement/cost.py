@@ -1,0 +1,106 @@
+"""How long work takes on a device. The placer and the simulator both ask here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from statistics import fmean
+
+from dataflow.primitives.base import Primitive
+from dataflow.primitives.indexing import Gather
+from dataflow.primitives.matmul import MatMul
+from dataflow.primitives.movement import Slice
+from dataflow.shapes import TensorType
+from placement.kernel import CONTRACTIONS, Kernel
+from placement.program import Edge, HostCall, Launch, Recv, Send, Step
+from placement.topology import DRIVER, Device, Rates, Topology
+
+# A few small NumPy calls.
+_HOST_CALL_SECONDS = 8e-6
+
+
+@dataclass(slots=True)
+class Work:
+    """What a kernel does, in the units that a device's rates measure."""
+
+    launches: int = 1
+    product_flops: float = 0
+    convolution_flops: float = 0
+    elementwise_flops: float = 0
+    nbytes: float = 0
+
+    def add(self, primitive: Primitive, result: TensorType, *operands: TensorType) -> None:
+        flops = primitive.flops(result, *operands)
+        if isinstance(primitive, MatMul):
+            self.product_flops += flops
+        elif isinstance(primitive, CONTRACTIONS):
+            self.convolution_flops += flops
+        else:
+            self.elementwise_flops += flops
+
+    def seconds(self, rates: Rates) -> float:
+        return (
+            self.launches * rates.launch_seconds
+            + self.product_flops / rates.flops
+            + self.convolution_flops / rates.convolution_flops
+            + self.elementwise_flops / rates.elementwise_flops
+            + self.nbytes / rates.bytes_per_second
+        )
+
+
+def bytes_read(primitive: Primitive, result: TensorType, operand: TensorType) -> int:
+    """A lookup or a slice reads no more of its operand than it gives."""
+    if isinstance(primitive, Gather | Slice):
+        return min(operand.nbytes, result.nbytes)
+    return operand.nbytes
+
+
+def kernel_work(kernel: Kernel) -> Work:
+    work, read = Work(), [0] * len(kernel.inputs)
+    for step in kernel.body:
+        work.add(step.primitive, step.type, *map(kernel.type_of, step.operands))
+        for value in step.operands:
+            if value < len(read):
+                nbytes = bytes_read(step.primitive, step.type, kernel.inputs[value])
+                read[value] = max(read[value], nbytes)
+    work.nbytes = sum(read) + sum(kernel.type_of(value).nbytes for value in kernel.outputs)
+    return work
+
+
+def op_factor(ops: Iterable[str], topology: Topology) -> float:
+    """How much slower than the rates say a kernel of these ops has proved to be."""
+    factors = topology.op_factors
+    return fmean([factors[op] for op in ops if op in factors] or [1.0]) if factors else 1.0
+
+
+def staging_seconds(device: Device, nbytes: float) -> float:
+    """Getting a tensor from the device to the host's memory, or back."""
+    if device.uses_host_memory or not nbytes:
+        return 0.0
+    return device.rates.drain_seconds + nbytes / device.rates.staging_bytes_per_second
+
+
+def host_seconds(device: Device, nbytes: float) -> float:
+    fixed = _HOST_CALL_SECONDS + device.rates.drain_seconds
+    return fixed + staging_seconds(device, nbytes) + nbytes / Rates.bytes_per_second
+
+
+def step_seconds(step: Step, index: int, edges: Mapping[int, Edge], topology: Topology) -> float:
+    """How long a step occupies its device, any waiting aside."""
+    device = topology.devices[index]
+    match step:
+        case Launch():
+            return kernel_work(step.kernel).seconds(device.rates) * op_factor(step.ops, topology)
+        case HostCall():
+            return host_seconds(device, sum(x.type.nbytes for x in step.inputs + step.outputs))
+        case Send():
+            edge = edges[step.edge]
+            links = (topology.link(index, to) for to in edge.destinations if to != DRIVER)
+            handling = sum(link.handling_seconds for link in links)
+            return device.rates.drain_seconds + staging_seconds(device, edge.nbytes) + handling
+        case Recv():
+            edge = edges[step.edge]
+            link = topology.link(edge.source, index)
+            handling = 0.0 if edge.source == DRIVER else link.handling_seconds
+            return staging_seconds(device, edge.nbytes) + handling
+    return 0.0

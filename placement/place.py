@@ -1,0 +1,186 @@
+"""Gives each node a device: the search proposes, and the real buffers and the simulator dispose.
+
+    tasks -> search -> partition -> fits? -- no: leave less room where it overflowed, and again
+                                      '-- yes: keep it, if it clearly beats the best single device
+
+What gives way first when nothing fits: zero-copy edges, then hints, then room for the variables of
+other plans, which the workers put aside while this one runs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+from dataflow.ir import Computation
+from placement.capacity import excess, refusal
+from placement.constraints import Colocation
+from placement.grouping import group
+from placement.partition import partition
+from placement.plan import Schedule
+from placement.reasons import Choice
+from placement.residence import Residence, variables_of
+from placement.search.problem import InfeasibleError, Problem, Solution
+from placement.search.solve import Budget, solve
+from placement.search.starts import single_devices
+from placement.search.timing import reorder
+from placement.simulate import simulate
+from placement.tasks import TaskGraph, Terms
+from placement.topology import Topology
+
+# A smaller predicted gain is within the error of the prediction.
+CLEAR_GAIN = 0.05
+# Whether to count values, whether to glue variables, and how many times to try. See `Terms`.
+_ATTEMPTS = ((True, False, 1), (True, True, 6), (False, True, 6), (False, False, 4))
+# A move takes some 100 microseconds, so the search takes as long as about ten runs.
+_MOVES_PER_SECOND_OF_WORK = 100_000
+_MOVES_PER_TASK = 30
+_MOST_MOVES = 20_000
+_MOST_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Placed:
+    computation: Computation
+    schedule: Schedule
+    choice: Choice | None = None  # None where no search had a say
+
+
+def fitted(placed: Computation, topology: Topology) -> Placed:
+    """Schedule a computation whose devices are settled. Raises ResourceExhaustedError."""
+    room = [device.memory for device in topology.devices]
+    closest, over = _leanest([placed], topology, room)
+    if over:
+        raise refusal(placed, closest.schedule, topology)
+    return closest
+
+
+def _leanest(
+    variants: Sequence[Computation], topology: Topology, room: Sequence[float]
+) -> tuple[Placed, float]:
+    """The first way to schedule it that fits, or else the closest, with its excess."""
+    misses = []
+    for zero_copy, computation in product((True, False), variants):
+        schedule = partition(computation, topology, zero_copy=zero_copy)
+        misses.append((Placed(computation, schedule), excess(schedule, topology, room)))
+        if not misses[-1][1]:
+            break
+    return min(misses, key=lambda miss: miss[1])
+
+
+def _on_fewer_devices(problem: Problem, solution: Solution) -> Solution | None:
+    """All on the best single device but for what cannot run there, if that uses fewer devices."""
+    for devices in single_devices(problem, 1):
+        if len(set(devices)) < len(set(solution.devices)):
+            return reorder(problem, devices)
+    return None
+
+
+@dataclass(frozen=True)
+class Placer:
+    topology: Topology
+    residence: Residence
+    deterministic: bool = False
+    # The devices, by op, of an earlier plan for the same fetches. It makes the search short.
+    like: Mapping[str, int] | None = None
+
+    def place(self, computation: Computation, colocations: Mapping[str, Colocation]) -> Placed:
+        """Raises ResourceExhaustedError."""
+        topology = self.topology
+        if len(topology.devices) == 1 or not computation.nodes:
+            return fitted(computation.on_devices(lambda _: 0), topology)
+        tasks = TaskGraph(group(computation, colocations), topology, self.residence)
+        limits = tuple(float(device.memory) for device in topology.devices)
+        others = self.residence.bytes_of_others(variables_of(computation), len(limits))
+        spare = tuple(max(limit - held, 0) for limit, held in zip(limits, others, strict=True))
+        hinted = any(each.preferred != each.allowed for each in colocations.values())
+        misses = []
+        for room, keep_hints in dict.fromkeys(product((spare, limits), (True, not hinted))):
+            for placed, over in self._attempts(tasks, Terms(room, keep_hints)):
+                if not over:
+                    return self._or_single(placed, room)
+                misses.append((placed, excess(placed.schedule, topology, limits)))
+        # The estimates may be wrong, so only real buffers can refuse a run.
+        problem = tasks.problem(Terms(None))
+        misses.append(self._build(Choice(tasks, problem, solve(problem, Budget(0))), limits))
+        closest, over = min(misses, key=lambda miss: miss[1])
+        if over:
+            raise refusal(computation, closest.schedule, topology)
+        return closest
+
+    def _attempts(self, tasks: TaskGraph, terms: Terms) -> Iterator[tuple[Placed, float]]:
+        assert terms.room is not None
+        for count_values, glue, tries in _ATTEMPTS:
+            room = list(terms.room)
+            for _ in range(tries):
+                tried = Terms(tuple(room), terms.keep_hints, count_values, glue)
+                problem = tasks.problem(tried)
+                try:
+                    solution = self._solve(tasks, tried, problem)
+                except InfeasibleError:
+                    break
+                placed, over = self._build(Choice(tasks, problem, solution), terms.room)
+                yield placed, over
+                before, loads = room.copy(), [0.0] * len(room)
+                for task, device in zip(problem.tasks, solution.devices, strict=True):
+                    loads[device] += task.memory
+                for program in placed.schedule.programs:
+                    if program.nbytes > terms.room[device := program.device]:
+                        room[device] = loads[device] * terms.room[device] / program.nbytes
+                if room == before:
+                    break
+
+    def _solve(self, tasks: TaskGraph, terms: Terms, problem: Problem) -> Solution:
+        work = sum(min(each.cost) for each in problem.groups if len(each.devices) > 1)
+        moves = min(work * _MOVES_PER_SECOND_OF_WORK, _MOVES_PER_TASK * len(problem.tasks))
+        guesses: list[Sequence[int]] = []
+        if self.like is not None and (guess := self._guess(tasks, problem, self.like)):
+            guesses.append(guess)
+        if guesses or terms.glue_variables or not terms.count_values:
+            moves /= 10
+        seconds = None if self.deterministic else _MOST_SECONDS
+        budget = Budget(int(min(moves, _MOST_MOVES)), seconds, CLEAR_GAIN / 2)
+        solution = solve(problem, budget, guesses=guesses)
+        single = _on_fewer_devices(problem, solution)
+        return single if single and solution.score > (1 - CLEAR_GAIN) * single.score else solution
+
+    def _guess(self, tasks: TaskGraph, problem: Problem, like: Mapping[str, int]) -> list[int]:
+        chosen = []
+        for each in problem.groups:
+            if not each.devices:
+                return []
+            device = like.get(tasks.grouping.clusters[each.tasks[0]].result.origin.name)
+            chosen.append(device if device in each.devices else each.devices[0])
+        return [chosen[index] for index in problem.group_of]
+
+    def _build(self, choice: Choice, room: Sequence[float]) -> tuple[Placed, float]:
+        solution = choice.solution
+        # The search's order is the faster, and the computation's own often needs less memory.
+        orders = [solution.order, None] if len(set(solution.devices)) > 1 else [None]
+        variants = [choice.tasks.grouping.placed(solution.devices, order) for order in orders]
+        placed, over = _leanest(variants, self.topology, room)
+        return replace(placed, choice=choice), over
+
+    def _or_single(self, placed: Placed, room: Sequence[float]) -> Placed:
+        """Fall back on the best single device, unless the simulator finds it clearly slower."""
+        choice = placed.choice
+        assert choice is not None
+        if len(set(choice.solution.devices)) == 1:
+            return placed
+        # Memory is left to the real buffers to judge.
+        solution = _on_fewer_devices(choice.tasks.problem(Terms(None)), choice.solution)
+        if solution is None:
+            return placed
+        single, over = self._build(replace(choice, solution=solution), room)
+        if over:
+            return replace(placed, choice=replace(choice, crowded=True))
+        gains = self._seconds(placed) < (1 - CLEAR_GAIN) * self._seconds(single)
+        return placed if gains else single
+
+    def _seconds(self, placed: Placed) -> float:
+        """The simulator's time, and each run's share of moving variables."""
+        count, homes = len(self.topology.devices), placed.schedule.homes
+        charges = ((self.residence.move_seconds(x, count), homes[x].devices[0]) for x in homes)
+        moving = sum(charge[device] for charge, device in charges if charge)
+        return simulate(placed.schedule, self.topology).seconds + moving

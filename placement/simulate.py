@@ -1,0 +1,137 @@
+"""Predicts one steady run of a Schedule, step by step.
+
+A step starts once its device has finished the one before, its message has arrived, and the
+processors that it needs are free: devices that share a core or a card take turns on it, and
+messages take turns on a shared link. Times are seconds from the call of `run`.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from placement.cost import step_seconds
+from placement.program import Edge, Recv, Send
+from placement.topology import DRIVER, Topology
+
+if TYPE_CHECKING:
+    from placement.plan import Schedule
+
+
+class Span(NamedTuple):
+    start: float
+    end: float
+
+    @property
+    def seconds(self) -> float:
+        return self.end - self.start
+
+
+class StepId(NamedTuple):
+    device: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Simulation:
+    seconds: float
+    # By device, then step. A receive's span is its copy alone: waiting is the gap before it.
+    steps: Mapping[int, list[Span]]
+    # By edge and destination: from sending to arrival.
+    messages: Mapping[tuple[int, int], Span]
+    critical_path: tuple[StepId, ...]
+
+    def busy_seconds(self, device: int) -> float:
+        return sum(span.seconds for span in self.steps.get(device, ()))
+
+
+def simulate(schedule: Schedule, topology: Topology) -> Simulation:
+    return _Simulator(schedule, topology).run()
+
+
+class _Simulator:
+    def __init__(self, schedule: Schedule, topology: Topology) -> None:
+        self._topology = topology
+        self._programs = {program.device: program for program in schedule.programs}
+        self._edges = {edge.index: edge for edge in schedule.edges}
+        self._steps: dict[int, list[Span]] = {device: [] for device in self._programs}
+        self._messages: dict[tuple[int, int], Span] = {}
+        self._senders: dict[int, StepId] = {}
+        # The step whose end let each step start.
+        self._causes: dict[StepId, StepId | None] = {}
+        self._processors: dict[str, tuple[float, StepId | None]] = defaultdict(lambda: (0.0, None))
+        self._media: dict[Hashable, float] = defaultdict(float)
+        self._ready: list[tuple[float, int, StepId | None]] = []
+        # Devices that await a message not yet sent, each as it was when it began to wait.
+        self._waiting: dict[tuple[int, int], tuple[float, int, StepId | None]] = {}
+
+    def run(self) -> Simulation:
+        driver = self._topology.driver
+        feeds = [edge for edge in self._edges.values() if edge.source == DRIVER]
+        fetches = [edge for edge in self._edges.values() if DRIVER in edge.destinations]
+        now = driver.run_seconds / 2 + self._copying(feeds)
+        for edge in feeds:
+            self._post(edge, now)
+        for device in self._programs:
+            link = self._topology.link(DRIVER, device)
+            now += driver.device_seconds
+            heapq.heappush(self._ready, (now + link.latency, device, None))
+        while self._ready:
+            self._advance(*heapq.heappop(self._ready))
+        last = None
+        for device, spans in self._steps.items():
+            reported = spans[-1].end + self._topology.link(device, DRIVER).latency if spans else 0
+            if reported > now:
+                now, last = reported, StepId(device, len(spans) - 1)
+        now = max([now, *(self._messages[edge.index, DRIVER].end for edge in fetches)])
+        path = []
+        while last is not None:
+            path.append(last)
+            last = self._causes[last]
+        seconds = now + self._copying(fetches) + driver.run_seconds / 2
+        return Simulation(seconds, self._steps, self._messages, tuple(reversed(path)))
+
+    def _advance(self, now: float, device: int, cause: StepId | None) -> None:
+        """Start the device's next step if it can start now, and otherwise put it off."""
+        program, spans = self._programs[device], self._steps[device]
+        if len(spans) == len(program.steps):
+            return
+        here, step = StepId(device, len(spans)), program.steps[len(spans)]
+        if isinstance(step, Recv):
+            if (message := self._messages.get((step.edge, device))) is None:
+                self._waiting[step.edge, device] = now, device, cause
+                return
+            if message.end > now:
+                heapq.heappush(self._ready, (message.end, device, self._senders.get(step.edge)))
+                return
+        processors = self._topology.devices[device].processors
+        for processor in sorted(processors):
+            free, user = self._processors[processor]
+            if free > now:
+                now, cause = free, user
+        end = now + step_seconds(step, device, self._edges, self._topology)
+        spans.append(Span(now, end))
+        self._causes[here] = cause
+        self._processors.update(dict.fromkeys(processors, (end, here)))
+        if isinstance(step, Send):
+            self._senders[step.edge] = here
+            self._post(self._edges[step.edge], end)
+        heapq.heappush(self._ready, (end, device, here))
+
+    def _post(self, edge: Edge, now: float) -> None:
+        for destination in edge.destinations:
+            link = self._topology.link(edge.source, destination)
+            sent = now + edge.nbytes / link.bytes_per_second
+            if link.medium is not None:
+                sent += max(self._media[link.medium] - now, 0.0)
+                self._media[link.medium] = sent
+            self._messages[edge.index, destination] = Span(now, sent + link.latency)
+            if (edge.index, destination) in self._waiting:
+                heapq.heappush(self._ready, self._waiting.pop((edge.index, destination)))
+
+    def _copying(self, edges: Iterable[Edge]) -> float:
+        driver = self._topology.driver
+        return sum(driver.array_seconds + edge.nbytes / driver.bytes_per_second for edge in edges)
