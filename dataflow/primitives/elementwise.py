@@ -140,7 +140,7 @@ class Philox(Elementwise):
 
     def evaluate(self, *operands: np.ndarray) -> Any:
         position, count, key = (operand.astype(np.uint64) for operand in operands)
-        low = np.uint64(0xFFFFFFFF)
+        low: Any = np.uint64(0xFFFFFFFF)
         a, b, c, d = (position >> 2) & low, position >> 34, count & low, count >> 32
         key0, key1 = key & low, key >> 32
         for _ in range(10):
@@ -212,19 +212,19 @@ absolute = Function(
     "absolute", np.abs,
     {"f": "fabs({0})", "iu": "{0} < ({T})0 ? convert_{T}(-convert_{U}({0})) : {0}"},
     (lambda g, y, x: g * sign(x),))
-sign = Function(
+sign: Function = Function(
     "sign", np.sign, {"iuf": "{0} > ({T})0 ? ({T})1 : {0} < ({T})0 ? ({T})-1 : {0}"},
     (lambda g, y, x: y * 0,))
 floor = Function("floor", np.floor, {"f": "floor({0})"})
 ceil = Function("ceil", np.ceil, {"f": "ceil({0})"})
 rint = Function("rint", np.rint, {"f": "rint({0})"})
 sqrt = Function("sqrt", np.sqrt, {"f": "sqrt({0})"}, (lambda g, y, x: g * 0.5 / y,), cost=6)
-exp = Function("exp", np.exp, {"f": "exp({0})"}, (lambda g, y, x: g * y,), cost=20)
+exp: Function = Function("exp", np.exp, {"f": "exp({0})"}, (lambda g, y, x: g * y,), cost=20)
 log = Function("log", np.log, {"f": "log({0})"}, (lambda g, y, x: g / x,), cost=25)
 log1p = Function("log1p", np.log1p, {"f": "log1p({0})"}, (lambda g, y, x: g / (1 + x),), cost=30)
 expm1 = Function("expm1", np.expm1, {"f": "expm1({0})"}, (lambda g, y, x: g * exp(x),), cost=30)
 sin = Function("sin", np.sin, {"f": "sin({0})"}, (lambda g, y, x: g * cos(x),), cost=30)
-cos = Function("cos", np.cos, {"f": "cos({0})"}, (lambda g, y, x: -g * sin(x),), cost=30)
+cos: Function = Function("cos", np.cos, {"f": "cos({0})"}, (lambda g, y, x: -g * sin(x),), cost=30)
 tanh = Function("tanh", np.tanh, {"f": "tanh({0})"}, (lambda g, y, x: g * (1 - y * y),), cost=40)
 sigmoid = Function(
     "sigmoid", lambda x: 1 / (1 + np.exp(-x)), {"f": "({T})1 / (({T})1 + exp(-{0}))"},
@@ -266,7 +266,7 @@ minimum = Function(
 shift_right = Function(
     "shift_right", np.right_shift, {"u": "{1} < ({T}){bits} ? {0} >> {1} : ({T})0"})
 
-equal = Function("equal", np.equal, {"biuf": "{0} == {1}"}, predicate=True)
+equal: Function = Function("equal", np.equal, {"biuf": "{0} == {1}"}, predicate=True)
 not_equal = Function("not_equal", np.not_equal, {"biuf": "{0} != {1}"}, predicate=True)
 less = Function("less", np.less, {"iuf": "{0} < {1}"}, predicate=True)
 less_equal = Function("less_equal", np.less_equal, {"iuf": "{0} <= {1}"}, predicate=True)

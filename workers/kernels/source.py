@@ -105,7 +105,7 @@ def define(kernel: Kernel, stage: Stage) -> Definition:
     local_size = ", ".join(map(str, (*stage.local_size, 1, 1)[:3]))
     text = (
         f"{stage.functions.strip()}\n\nKERNEL({local_size})\nvoid SELF(PARAMETERS)\n"
-        f"{{\n{_indented(stage.body)}\n}}\n"
+        f"{{\n{indented(stage.body)}\n}}\n"
     ).lstrip()
     text = text.replace("PARAMETERS", "\n    " + ",\n    ".join(declared.values()))
     text = text.replace("ARGUMENTS", ", ".join(declared))
@@ -153,7 +153,7 @@ def _environment(package: str) -> jinja2.Environment:
     )
 
 
-def _indented(body: str) -> str:
+def indented(body: str) -> str:
     """Indent by braces, so that generators can nest pieces of text freely."""
     lines, depth = [], 1
     for line in filter(None, map(str.strip, body.splitlines())):

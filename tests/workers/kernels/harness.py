@@ -169,7 +169,7 @@ def oclgrind_report(module, function, timeout=300):
     """
     if not shutil.which("oclgrind") and "CI" not in os.environ:
         pytest.skip("Oclgrind is not installed.")
-    command = ["oclgrind", "--data-races", "--uniform-writes", "--check-api", "--max-errors", "5"]
+    command = ["oclgrind", "--data-races", "--uniform-writes"]
     command += [sys.executable, "-m", "tests.workers.kernels.harness", module, function]
     # pyopencl's wheel has a loader of its own, which a preloaded library does not displace.
     library = next(

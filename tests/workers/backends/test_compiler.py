@@ -1,0 +1,93 @@
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pyopencl as cl
+import pytest
+
+from tests.workers.kernels.harness import backend, cpu_device
+from workers.backends.cache import DiskCache, Entry
+from workers.backends.compiler import Compiler
+from workers.kernels.source import Definition
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("DATAFLOW_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def compiled(*names, **changes):
+    """How many of these functions a new process would have to compile."""
+    compiler = Compiler(cpu_device(), replace(backend("cpu").target, **changes))
+    text = "kernel void {}(global int *out) {{ out[0] = 1; }}"
+    programs = compiler.programs([Definition(name, text.format(name), (), (0,)) for name in names])
+    assert all(cl.Kernel(programs[name], name).num_args == 1 for name in names)
+    return compiler.compiled
+
+
+@pytest.mark.parametrize("driver", ["pocl", "one whose binaries are kept"])
+def test_each_function_is_compiled_once(driver):
+    if driver == "pocl" != backend("cpu").target.driver:
+        driver = backend("cpu").target.driver
+    assert compiled("a", "b", "a", driver=driver) == 2
+    assert compiled("b", "c", driver=driver) == 1
+    assert compiled("c", "a", driver=driver) == 0
+
+
+@pytest.mark.parametrize("part", ["programs", "functions"])
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-5], lambda data: b"\xff" * 9, lambda data: b"[]"]
+)
+def test_a_damaged_file_is_replaced(folder, part, damage):
+    compiled("a")
+    (path,) = folder.glob(f"kernels/*/{part}/*")
+    path.write_bytes(damage(path.read_bytes()))
+    assert [compiled("a"), compiled("a")] == [1, 0]
+
+
+def test_a_binary_that_the_driver_refuses_is_replaced(folder):
+    compiled("a", driver="other")
+    (device,) = folder.glob("kernels/*")
+    DiskCache(device).store(Entry(("a",), b"not a program" * 20))
+    assert [compiled("a", driver="other"), compiled("a", driver="other")] == [1, 0]
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(folder):
+    folder.write_text("Not even root can make a folder in a file.")
+    assert [compiled("a"), compiled("a")] == [1, 1]
+
+
+def test_the_cache_can_be_switched_off(folder, monkeypatch):
+    monkeypatch.setenv("DATAFLOW_DISABLE", "kernel_cache")
+    assert compiled("a") == 1
+    assert not folder.exists()
+
+
+def test_the_oldest_programs_make_way(folder):
+    disk = DiskCache(folder, most_bytes=2500)
+    for name in "abcd":
+        disk.store(Entry((name,), bytes(1000)))
+    assert len(list(folder.glob("programs/*"))) == len(list(folder.glob("functions/*"))) == 2
+
+
+def python(code):
+    command = [sys.executable, "-c", f"from tests.workers.backends.test_compiler import *\n{code}"]
+    return subprocess.Popen(
+        command, cwd=Path(__file__).parents[3], stdout=subprocess.PIPE, text=True
+    )
+
+
+def test_two_processes_at_once_compile_once():
+    both = [python("print(compiled('a', 'b'))") for _ in range(2)]
+    assert sorted(process.communicate(timeout=100)[0].strip() for process in both) == ["0", "2"]
+
+
+def test_a_process_killed_while_building_leaves_no_lock():
+    code = "import time\nCompiler._built = lambda *_: (print(flush=True), time.sleep(60))\ncompiled('a')"
+    with python(code) as holder:
+        assert holder.stdout.readline() == "\n"
+        holder.kill()
+    with python("print(compiled('a'))") as second:
+        assert second.communicate(timeout=100)[0].strip() == "1"
