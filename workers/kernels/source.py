@@ -30,6 +30,7 @@ from placement.kernel import Kernel
 Schedule = Literal["cpu", "gpu"]
 
 _INTEGER_NAMES = {1: "char", 2: "short", 4: "int", 8: "long"}
+_VECTOR_BUILTIN = re.compile(r"\b((vload|vstore|convert_[a-z]+)(2|4|8|16))\b")
 
 
 @dataclass(frozen=True)
@@ -116,8 +117,9 @@ def define(kernel: Kernel, stage: Stage) -> Definition:
 
 def program_source(definitions: list[Definition], target: Target) -> str:
     helpers = dict.fromkeys(helper for each in definitions for helper in each.helpers)
-    preamble = render("preamble.cl", target=target)
-    return "\n".join((preamble, *helpers, *(each.text for each in definitions)))
+    text = "\n".join((*helpers, *(each.text for each in definitions)))
+    builtins = sorted(set(_VECTOR_BUILTIN.findall(text)))
+    return f"{render('preamble.cl', target=target, builtins=builtins)}\n{text}"
 
 
 def c_type(dtype: DType, width: int = 1) -> str:

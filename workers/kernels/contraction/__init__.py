@@ -21,10 +21,10 @@ def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
     if isinstance(geometry, Product):
         return tuple(schedule.product(writer, geometry))
     patches = geometry.patches
-    if max(patches.y.span, patches.x.span, patches.y.taps * patches.x.taps) >= _LONGEST_AXIS:
+    if max(patches.y.span, patches.x.span, patches.depth) >= _LONGEST_AXIS:
         raise UnimplementedError(
             f"{primitive.kind} takes images of fewer than {_LONGEST_AXIS:,} pixels a side, "
-            "padding included, and filters of fewer taps than that."
+            "padding included, and filters that have fewer weights than that for each output."
         )
     if isinstance(geometry, Convolution):
         return tuple(schedule.convolution(writer, geometry))

@@ -1,224 +1,173 @@
-"""The CPU schedule: chooses register tiles, cache blocks and work-items.
+"""The CPU schedule: work-items that each own a block of the result, and never meet.
 
 Sizes that follow the batch choose only arguments, and a few coarse cases such as "fewer rows than a
 tile", so a new batch size seldom needs new source. The constants were measured on Zen 3, beside
-OpenBLAS, with benchmarks/matmul.py and benchmarks/convolution.py.
+OpenBLAS, on the shapes of benchmarks/matmul.py and benchmarks/convolution.py.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import Any
 
-from placement.scratch import most_packed_columns
+from workers.kernels.contraction.cpu_blocks import (
+    Tile,
+    busy_units,
+    choose_grid,
+    choose_tile,
+    even_part,
+    lanes_of,
+    round_up,
+)
 from workers.kernels.contraction.geometry import Convolution, FilterGradient, Patches, Product
-from workers.kernels.contraction.writer import Writer, parts
-from workers.kernels.source import Stage
+from workers.kernels.contraction.writer import Launch, Writer, parts
+from workers.kernels.source import Stage, Target, indented, render
 
 # Packed panels, and sums that wait for the next pass, each take at most half of a small
-# second-level cache. Together they also bound a work-item's stack.
+# second-level cache. They also bound a work-item's stack, whatever the operands' sizes.
 _PANEL_BYTES = 256 << 10
 _KEPT_BYTES = 256 << 10
-_PRODUCT_DEPTH = 512
-_GRADIENT_DEPTH = 128
 _WIDEST_BLOCK = 256
-_STRIPS = 8
+# The terms that one pass adds. A transposed `a` is packed too, and so needs room of its own.
+_DEPTH = 512
+_TRANSPOSED_DEPTH = 256
+_GRADIENT_DEPTH = 128
+_GRADIENT_COLUMNS = 128
 # A convolution's work-item visits each region of its pixels in turn, so they should stay cached.
 _SHARE_BYTES = 256 << 10
+# A convolution with more terms than this adds each row of taps apart.
 _LONG_SUM = 4096
-# Less work than this costs more to hand to another core than to do.
-_LEAST_MULTIPLIES = 1 << 19
+# Two rows of this many sums fit the first-level cache.
+_MATVEC_BLOCK = 1024
 _ONE_ITEM = (1, 1, 1)
-_UNROLL = 4
-_GRADIENT_COLUMNS = 128
-
-
-@dataclass(frozen=True)
-class Tile:
-    """The sums that stay in registers: `rows` by `vectors` of `lanes`."""
-
-    rows: int
-    vectors: int
-    lanes: int
-
-    @property
-    def columns(self) -> int:
-        return self.vectors * self.lanes
-
-    @property
-    def short_rows(self) -> int:
-        """The height of a second tile, for the last rows, or 0."""
-        return {4: 2, 6: 4, 8: 4}.get(self.rows, 0)
-
-    def seconds(self, columns: int) -> float:
-        """The relative time for a row of the result.
-
-        A core starts two multiply-adds and two loads a cycle, and each sum is ready four cycles on.
-        """
-        slots = max(self.rows * self.vectors, self.rows + self.vectors + 1, 10)
-        return parts(columns, self.columns) * slots / self.rows
-
-
-def choose_tile(writer: Writer, most_rows: int = 8) -> Tile:
-    lanes = min(max(writer.target.lanes(writer.dtype), 2), 16)
-    # AVX2 has 16 registers and AVX-512 has 32. So has NEON, but SSE is as wide and has 16.
-    shapes = [(6, 4), (8, 3), (8, 2)] if writer.target.vector_width >= 16 else [(6, 2), (4, 3)]
-    tiles = [Tile(min(rows, most_rows), vectors, lanes) for rows, vectors in (*shapes, (8, 1))]
-    columns = writer.columns
-    fitting = [t for t in tiles if _round_up(columns, t.columns) <= most_packed_columns(columns)]
-    best = min(tile.seconds(columns) for tile in fitting)
-    # Earlier tiles load less, which is worth a little padding.
-    return next(tile for tile in fitting if tile.seconds(columns) <= 1.03 * best)
 
 
 def product(writer: Writer, product: Product) -> list[Stage]:
     rows, inner, itemsize = product.rows, product.inner, writer.dtype.size
-    tile = choose_tile(writer, rows if rows < 4 else 8)
-    depth = _PRODUCT_DEPTH if product.transpose_a else _even_part(inner, _PRODUCT_DEPTH, 4)
+    if 1 in (rows, product.columns):
+        return _matvec(writer, product)
+    tile = choose_tile(writer, rows)
+    depth = _TRANSPOSED_DEPTH if product.transpose_a else even_part(inner, _DEPTH, 4)
     panels = _panels(writer, tile, _PANEL_BYTES // (depth * itemsize))
-    kept_rows = _KEPT_BYTES // (panels * tile.columns * itemsize) // tile.rows * tile.rows
+    width = panels * tile.columns
+    kept_rows = _KEPT_BYTES // (width * itemsize) // tile.rows * tile.rows
     if not product.transpose_a and inner <= depth:
         kept_rows = tile.rows
-    tallest = kept_rows if inner > depth else rows
-    grid = _cut(writer, tile, product.count, rows, inner, tallest, panels)
-    varying = {"inner": inner} if product.transpose_a else {"rows": rows}
-    return writer.stages(
+    largest = (kept_rows if inner > depth else rows, width)
+    grid = choose_grid(writer, tile, (product.count, rows, inner), largest)
+    launch = Launch(
         "cpu_product",
         (grid.across, grid.down, product.count * grid.pieces),
         _ONE_ITEM,
-        {**varying, **grid.sizes, "pieces": grid.pieces},
-        pieces=grid.pieces,
-        product=product,
-        tile=tile,
-        depth=depth,
-        panels=panels,
-        kept_rows=kept_rows,
-        strips=_STRIPS,
-        unroll=_UNROLL,
+        grid.sizes | ({"inner": inner} if product.transpose_a else {"rows": rows}),
+        {
+            "product": product,
+            "tile": tile,
+            "depth": depth,
+            "panels": panels,
+            "kept_rows": kept_rows,
+        },
+        grid.pieces,
     )
+    return _completed(writer.stages(launch), writer.target)
+
+
+def _matvec(writer: Writer, product: Product) -> list[Stage]:
+    inner, length, lanes = product.inner, product.rows * product.columns, lanes_of(writer)
+    along_inner = not product.transpose_a if product.columns == 1 else product.transpose_b
+    along_inner |= length == 1
+    # Each multiplication here waits for memory, and so is worth several.
+    units = parts(busy_units(writer, 8 * product.count * length * inner), product.count)
+    pieces = writer.pieces(inner, units if inner > 4 * length else 1)
+    largest = parts(length, parts(units, pieces))
+    block = even_part(length, largest if along_inner else min(largest, _MATVEC_BLOCK), lanes)
+    launch = Launch(
+        "cpu_matvec",
+        (parts(length, block), product.count, pieces),
+        _ONE_ITEM,
+        {"block": block, "pieces": pieces}
+        | ({"length": length} if along_inner else {"inner": inner}),
+        {
+            "along_inner": along_inner,
+            "inner": inner,
+            "length": length,
+            "lanes": lanes,
+            "vectors": parts(min(length, _MATVEC_BLOCK), lanes),
+            "depth": _TRANSPOSED_DEPTH,
+        },
+        pieces,
+    )
+    return _completed(writer.stages(launch), writer.target)
 
 
 def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
-    patches, columns, itemsize = convolution.patches, writer.columns, writer.dtype.size
-    tile = choose_tile(writer)
+    patches, itemsize, tile = convolution.patches, writer.dtype.size, choose_tile(writer)
     panels = _panels(writer, tile, _PANEL_BYTES // (patches.depth * itemsize))
-    grid = _cut(writer, tile, 1, patches.pixels, patches.depth, patches.pixels, panels, False)
+    extent, largest = (1, patches.pixels, patches.depth), (patches.pixels, panels * tile.columns)
+    grid = choose_grid(writer, tile, extent, largest, may_split=False)
     touched = patches.pixels * (patches.channels + grid.block_columns) * itemsize
-    shares = min(_round_up(parts(touched, _SHARE_BYTES), grid.down), patches.pixels)
-    names = {"tile": tile, **_patch_names(patches)}
-    taps = patches.y.taps * patches.x.taps
-    packing = writer.stage(
+    shares = round_up(min(parts(touched, _SHARE_BYTES), parts(patches.pixels, 64)), grid.down)
+    packing = Launch(
         "cpu_pack_filters",
-        (taps, parts(columns, tile.columns), 1),
+        (parts(writer.columns, tile.columns), patches.y.taps * patches.x.taps, 1),
         _ONE_ITEM,
         {},
-        reverse=convolution.reverse,
-        **names,
+        {"tile": tile, "patches": patches, "reverse": convolution.reverse},
     )
-    return [
-        packing,
-        *writer.stages(
-            "cpu_convolution",
-            (shares, grid.across, 1),
-            _ONE_ITEM,
-            {"images": patches.images, "block_columns": grid.block_columns},
-            panels=panels,
-            long_sum=patches.depth > _LONG_SUM,
-            unroll=_UNROLL if patches.channels % _UNROLL == 0 else 1,
-            **names,
-        ),
-    ]
+    launch = Launch(
+        "cpu_convolution",
+        (shares, grid.across, 1),
+        _ONE_ITEM,
+        {"images": patches.images, "shares": shares, "block_columns": grid.block_columns},
+        {"tile": tile, "panels": panels, "long_sum": patches.depth > _LONG_SUM} | _names(patches),
+    )
+    return _completed([writer.stage(packing), *writer.stages(launch)], writer.target)
 
 
 def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
-    patches, itemsize = gradient.patches, writer.dtype.size
-    rows = patches.depth
-    tile = choose_tile(writer, rows if rows < 4 else 8)
+    patches, rows = gradient.patches, gradient.patches.depth
+    tile = choose_tile(writer, rows)
     panels = _panels(writer, tile, _GRADIENT_COLUMNS)
-    room = _KEPT_BYTES // (max(panels * tile.columns, 64) * itemsize)
-    kept_rows = _even_part(rows, room // tile.rows * tile.rows, tile.rows)
-    grid = _cut(writer, tile, 1, rows, patches.pixels, kept_rows, panels)
-    return writer.stages(
+    width = panels * tile.columns
+    # Each kept row also has an entry in two tables, so narrow ones are not much cheaper.
+    room = _KEPT_BYTES // (max(width, 64) * writer.dtype.size)
+    kept_rows = even_part(rows, room // tile.rows * tile.rows, tile.rows)
+    grid = choose_grid(writer, tile, (1, rows, patches.pixels), (kept_rows, width))
+    launch = Launch(
         "cpu_filter_gradient",
         (grid.across, grid.down, grid.pieces),
         _ONE_ITEM,
-        {"images": patches.images, **grid.sizes},
-        pieces=grid.pieces,
-        tile=tile,
-        depth=_GRADIENT_DEPTH,
-        panels=panels,
-        kept_rows=kept_rows,
-        unroll=_UNROLL,
-        **_patch_names(patches),
+        grid.sizes | {"images": patches.images},
+        {"tile": tile, "depth": _GRADIENT_DEPTH, "panels": panels, "kept_rows": kept_rows}
+        | _names(patches),
+        grid.pieces,
     )
-
-
-@dataclass(frozen=True)
-class _Grid:
-    """`down` by `across` blocks of the result, each summed in `pieces`."""
-
-    down: int
-    across: int
-    block_rows: int
-    block_columns: int
-    pieces: int
-
-    @property
-    def sizes(self) -> dict[str, int]:
-        return {"block_rows": self.block_rows, "block_columns": self.block_columns}
-
-
-def _cut(
-    writer: Writer,
-    tile: Tile,
-    count: int,
-    rows: int,
-    inner: int,
-    tallest: int,
-    panels: int,
-    may_split: bool = True,
-) -> _Grid:
-    """The largest blocks that fit the caches and give every core an equal share."""
-    columns, units = writer.columns, writer.target.compute_units
-    units = max(1, min(units, count * rows * inner * columns // _LEAST_MULTIPLIES))
-    height = _even_part(rows, _round_up(tallest, tile.rows), tile.rows)
-    width = _even_part(columns, panels * tile.columns, tile.columns)
-
-    def blocks() -> int:
-        return count * parts(rows, height) * parts(columns, width)
-
-    pieces = 1
-    if may_split:
-        # Cutting the longest side repeats the least packing.
-        wanted = parts(units, blocks()) if inner > 4 * max(height, width) else 1
-        pieces = writer.pieces(inner, wanted)
-    while _idle_share(blocks() * pieces, units) > 0.1:
-        if width > tile.columns and (2 * width >= height or height == tile.rows):
-            width = _even_part(columns, width - tile.columns, tile.columns)
-        elif height > tile.rows:
-            height = _even_part(rows, height - tile.rows, tile.rows)
-        else:
-            break
-    return _Grid(parts(rows, height), parts(columns, width), height, width, pieces)
-
-
-def _idle_share(items: int, units: int) -> float:
-    return 1 - items / _round_up(items, units)
+    return _completed(writer.stages(launch), writer.target)
 
 
 def _panels(writer: Writer, tile: Tile, most_columns: int) -> int:
     """How many panels a block has, at most."""
     fitting = max(min(most_columns, _WIDEST_BLOCK) // tile.columns, 1)
-    return _even_part(parts(writer.columns, tile.columns), fitting, 1)
+    return even_part(parts(writer.columns, tile.columns), fitting)
 
 
-def _even_part(size: int, largest: int, step: int) -> int:
-    """The least multiple of `step` that cuts `size` into as few parts as `largest` does."""
-    return _round_up(parts(size, parts(size, largest)), step)
-
-
-def _round_up(size: int, step: int) -> int:
-    return parts(size, step) * step
-
-
-def _patch_names(patches: Patches) -> dict[str, object]:
+def _names(patches: Patches) -> dict[str, Any]:
     return {"patches": patches, "bands_y": patches.y.bands(), "bands_x": patches.x.bands()}
+
+
+def _completed(stages: list[Stage], target: Target) -> list[Stage]:
+    """Give each stage that runs single work-items its `id0`, `id1` and `id2`, and PREFETCH."""
+    return [_complete(each, target) if each.local_size == _ONE_ITEM else each for each in stages]
+
+
+def _complete(stage: Stage, target: Target) -> Stage:
+    builtin = target.driver in ("pocl", "intel") and target.vector_width > 1
+    helpers = (render("cpu_prefetch.cl", __package__, builtin=builtin), *stage.helpers)
+    ids = [f"get_global_id({axis})" for axis in range(3)]
+    if target.driver != "pocl":
+        declared = ", ".join(f"id{axis} = {id}" for axis, id in enumerate(ids))
+        return replace(stage, body=f"const long {declared};\n{stage.body}", helpers=helpers)
+    wide = target.vector_width == 16
+    function = render("cpu_function.cl", __package__, body=indented(stage.body), wide=wide)
+    call = f"SELF_item(ARGUMENTS, {', '.join(ids)});"
+    return replace(stage, body=call, functions=function, helpers=helpers)

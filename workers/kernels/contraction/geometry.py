@@ -66,7 +66,7 @@ class Axis:
 
     @property
     def source_step(self) -> int:
-        """How far apart the sources of a band's taps are. Those of its pixels are `stride` apart."""
+        """How far apart a band's taps read the source. Its pixels read it `stride` apart."""
         return self.tap_step * self.dilation // self.spacing
 
     def phases(self) -> list[Band]:
@@ -88,7 +88,7 @@ class Axis:
 
     def _within_source(self, phase: Band) -> Iterator[Band]:
         def taps_past(index: int) -> tuple[int, ...]:
-            """How many of a pixel's taps read past the source's start, and how many past its end."""
+            """How many of a pixel's taps read past the source's start, and past its end."""
             last = phase.source + index * self.stride + (phase.taps - 1) * self.source_step
             counts = ((last - edge) // self.source_step + 1 for edge in (0, self.sources))
             return tuple(min(max(count, 0), phase.taps) for count in counts)

@@ -12,7 +12,7 @@ from typing import Any
 
 from dataflow.errors import UnimplementedError
 from workers.kernels.contraction.geometry import Convolution, FilterGradient, Patches, Product
-from workers.kernels.contraction.writer import Writer, parts
+from workers.kernels.contraction.writer import Launch, Writer, parts
 from workers.kernels.source import Stage
 
 _GROUPS_PER_UNIT = 2
@@ -140,19 +140,16 @@ def _stages(
         # Only the smallest share of sums leaves registers for a second set.
         if block.quads_y * block.quads_x == 1 or (groups >= wanted and not long_sum):
             break
-    return writer.stages(
+    loads = {"a_loads": a.loads(block, block.height), "b_loads": b.loads(block, block.width)}
+    launch = Launch(
         template,
         (groups * pieces * block.items,),
         (block.items,),
         {**sizes, "blocks_y": parts(rows, block.height), "pieces": pieces},
-        pieces=pieces,
-        block=block,
-        a_loads=a.loads(block, block.height),
-        b_loads=b.loads(block, block.width),
-        long_sum=long_sum,
-        unroll=4,
-        **names,
+        {"block": block, "long_sum": long_sum, **loads, **names},
+        pieces,
     )
+    return writer.stages(launch)
 
 
 def _blocks(writer: Writer, rows: int) -> Iterator[Block]:

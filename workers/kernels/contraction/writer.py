@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,14 +14,30 @@ from placement.scratch import most_pieces
 from workers.kernels.epilogue import Epilogue
 from workers.kernels.source import Argument, Stage, Target, c_type, index_type, render
 
-# No work-item adds more terms than this, if the sum can be split. With each block of a few hundred
-# terms summed apart, that keeps the rounding of a float32 sum of equal terms near 1e-6.
+# No work-item adds more terms than this, if the sum can be split. It adds them a few hundred at a
+# time, so a float32 sum of millions of terms rounds no worse than three short ones.
 _LONGEST_PIECE = 1 << 16
 
 
 def parts(size: int, part: int) -> int:
     """How many parts of this size cover `size`."""
     return -(-size // part)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A template, its work-items, the sizes that it takes by value and the names that it uses.
+
+    Where the sum is cut into `pieces`, the template declares which `piece` it has. It ends each
+    sum with `store(sum, width)`, in a block that declares `row` and `column`.
+    """
+
+    template: str
+    global_size: tuple[int, ...]
+    local_size: tuple[int, ...]
+    sizes: Mapping[str, int]
+    names: Mapping[str, Any]
+    pieces: int = 1
 
 
 class Writer:
@@ -31,6 +47,12 @@ class Writer:
         self.result = self.epilogue.contraction.type
         self.columns: int = self.result.shape[-1]
         self.dtype = self.result.dtype
+        # What the epilogue writes and reads element by element.
+        self._result_buffers = [f"out{number}" for number in range(len(kernel.outputs))] + [
+            f"in{number}"
+            for number, type in enumerate(kernel.inputs)
+            if type.size == self.result.size and number not in self.epilogue.operands
+        ]
         # Integers wrap, which C promises only for unsigned ones.
         floating = self.dtype.is_floating
         self._summed = self.dtype if floating else dtypes.as_dtype(f"uint{8 * self.dtype.size}")
@@ -44,74 +66,50 @@ class Writer:
         allowed = most_pieces(self.result, inner, *self.epilogue.operand_types)
         return min(allowed, max(wanted, parts(inner, _LONGEST_PIECE)))
 
-    def stages(
-        self,
-        template: str,
-        global_size: tuple[int, ...],
-        local_size: tuple[int, ...],
-        sizes: Mapping[str, int],
-        *,
-        pieces: int = 1,
-        **names: Any,
-    ) -> list[Stage]:
-        """The launch that computes the result and, if it leaves pieces, one that adds them up.
-
-        `sizes` become by-value arguments. The template calls `store(sum, width)` where `row`,
-        `column` and `piece` are declared.
-        """
-        if pieces == 1:
-            return [self._finishing(template, global_size, local_size, sizes, names)]
+    def stages(self, launch: Launch) -> list[Stage]:
+        """The stage that makes the sums and, if it leaves them in pieces, one that adds those."""
+        if launch.pieces == 1:
+            stage = self.stage(launch, store=self._finish, result_buffers=self._result_buffers)
+            arguments = stage.arguments + self.epilogue.arguments
+            return [replace(stage, arguments=arguments, helpers=self.epilogue.helpers)]
         size = self.result.size
-        sizes = {**sizes, "size": size}
-        first = self.stage(template, global_size, local_size, sizes, store=self._keep, **names)
-        on_cpu = self.target.schedule == "cpu"
-        widest = self.target.lanes(self.dtype) if on_cpu else 4
+        keeping = replace(launch, sizes={**launch.sizes, "size": size})
+        widest = self.target.lanes(self.dtype) if self.target.schedule == "cpu" else 4
         lanes = max(n for n in (1, 2, 4, 8, 16) if n <= widest and self.columns % n == 0)
         group = min(64, self.target.max_work_group_size)
-        grid = (parts(size // lanes, group) * group,)
-        sizes = {"size": size, "pieces": pieces}
-        return [first, self._finishing("add_pieces", grid, (group,), sizes, {"lanes": lanes})]
+        adding = Launch(
+            "add_pieces",
+            (parts(size // lanes, group) * group,),
+            (group,),
+            {"size": size, "pieces": launch.pieces},
+            {"lanes": lanes},
+        )
+        return [self.stage(keeping, store=self._keep, result_buffers=()), *self.stages(adding)]
 
-    def stage(
-        self,
-        template: str,
-        global_size: tuple[int, ...],
-        local_size: tuple[int, ...],
-        sizes: Mapping[str, int],
-        **names: Any,
-    ) -> Stage:
-        """A launch that does not run the epilogue."""
+    def stage(self, launch: Launch, **names: Any) -> Stage:
+        """One stage, with no epilogue of its own."""
         scalar = c_type(self._summed)
         cast = "" if self._summed is self.dtype else f"(global const {scalar} *)"
         a, b = (f"{cast}in{number}" for number in self.epilogue.operands)
         body = render(
-            f"{template}.cl",
+            f"{launch.template}.cl",
             __package__,
             a=a,
             b=b,
             scalar=scalar,
+            itemsize=self.dtype.size,
             index=c_type(dtypes.as_dtype(self._index)),
             columns=self.columns,
             multiply_add=self._multiply_add,
+            **launch.names,
             **names,
         )
-        arguments = tuple(Argument(name, self._index(size)) for name, size in sizes.items())
-        return Stage(template, body, global_size, local_size, arguments)
-
-    def _finishing(
-        self,
-        template: str,
-        global_size: tuple[int, ...],
-        local_size: tuple[int, ...],
-        sizes: Mapping[str, int],
-        names: Mapping[str, Any],
-    ) -> Stage:
-        stage = self.stage(template, global_size, local_size, sizes, store=self._finish, **names)
-        arguments = stage.arguments + self.epilogue.arguments
-        return replace(stage, arguments=arguments, helpers=self.epilogue.helpers)
+        arguments = tuple(Argument(name, self._index(n)) for name, n in launch.sizes.items())
+        return Stage(launch.template, body, launch.global_size, launch.local_size, arguments)
 
     def _multiply_add(self, x: str, y: str, total: str) -> str:
-        return f"fma({x}, {y}, {total})" if self.dtype.is_floating else f"{x} * {y} + {total}"
+        """For vectors only: C would promote narrow scalars to a signed type."""
+        return f"fma({x}, {y}, {total})" if self.dtype.is_floating else f"({x} * {y} + {total})"
 
     def _finish(self, total: str, width: int) -> str:
         if self._summed is not self.dtype:

@@ -7,8 +7,7 @@
 global const scalar *a = {{ a }};
 {{ image.declarations() }}
 
-const long share = get_global_id(0), shares = get_global_size(0);
-const long first_column = get_global_id(1) * block_columns;
+const long first_column = id1 * block_columns;
 const int width = min(block_columns, columns - first_column);
 const long panel_size = taps_y * taps_x * channels * PANEL;
 global const scalar *panels = (global const scalar *)scratch + first_column / PANEL * panel_size;
@@ -18,6 +17,8 @@ for (int region = 0; region < REGIONS; region++) {
     {{ image.open_region() }}
     const long pixels = images * down.pixels * across.pixels;
     const long tiles = (pixels + TILE_ROWS - 1) / TILE_ROWS;
+    // Regions too small to share would otherwise all fall to the same work-item.
+    const long share = tiles < shares ? (id0 + region) % shares : id0;
     const long first = tiles * share / shares * TILE_ROWS;
     const long end = min(tiles * (share + 1) / shares * TILE_ROWS, pixels);
     {{ image.seek("first") }}
@@ -35,6 +36,7 @@ for (int region = 0; region < REGIONS; region++) {
             }
         }
         for (int p = 0; p * PANEL < width; p++) {
+            {{ cpu.fetch_results("rows[r]") }}
             % call cpu.with_tile()
             % if long_sum
             {{ cpu.each("sums[r][p * VECTORS + v] = 0") }}
@@ -50,10 +52,7 @@ for (int region = 0; region < REGIONS; region++) {
                 const long tap = (down.tap + i * tap_step_y) * taps_x + across.tap + j * tap_step_x;
                 global const vec *filters = (global const vec *)(panels + p * panel_size + tap * channels * PANEL);
                 global const scalar *values = a + (i * tap_stride_y * source_width + j * tap_stride_x) * channels;
-                #pragma unroll {{ unroll }}
-                for (long k = 0; k < run; k++) {
-                    {{ cpu.accumulate("values[sources[r] + k]", "filters[k * VECTORS + v]") }}
-                }
+                {{ cpu.accumulate("run", "values[sources[r] + k]", "filters[k * VECTORS + v]", patches.channels >= 8) }}
                 % if not adjacent
                 }
                 % endif

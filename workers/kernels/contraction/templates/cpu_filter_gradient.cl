@@ -7,8 +7,8 @@ global const scalar *a = {{ a }}, *b = {{ b }};
 enum { DEPTH = {{ depth }}, PANELS = {{ panels }}, KEPT_ROWS = {{ kept_rows }} };
 {{ image.declarations() }}
 
-const long first_column = get_global_id(0) * block_columns, first_row = get_global_id(1) * block_rows;
-const long piece = get_global_id(2), pieces = get_global_size(2);
+const long first_column = id0 * block_columns, first_row = id1 * block_rows;
+const long piece = id2;
 const int width = min(block_columns, columns - first_column);
 const int rows = min(block_rows, taps_y * taps_x * channels - first_row);
 
@@ -33,6 +33,8 @@ for (int region = 0; region < REGIONS; region++) {
     if (used == 0) continue;
     for (int r = used; r < used + TILE_ROWS; r++) offsets[r] = offsets[0], slots[r] = rows;
 
+    // Earlier pixels have brought all but the last tap's values into the cache.
+    const int newest = min(channels, (long)used);
     const long pixels = images * down.pixels * across.pixels;
     const long first = pixels * piece / pieces, end = pixels * (piece + 1) / pieces;
     {{ image.seek("first") }}
@@ -44,19 +46,18 @@ for (int region = 0; region < REGIONS; region++) {
             const long pixel = {{ image.result_pixel() }};
             global const scalar *line = b + pixel * columns + first_column;
             {{ cpu.pack_line() }}
+            {{ cpu.fetch("a + sources[k] + offsets[used - 1] - newest + 1", "newest") }}
             {{ image.advance() }}
         }
-        for (int top = 0; top < used; top += TILE_ROWS) {
-            const int height = used - top;
-            global const scalar *lines[TILE_ROWS];
-            #pragma unroll
-            for (int r = 0; r < TILE_ROWS; r++) lines[r] = a + offsets[top + r];
-            for (int p = 0; p * PANEL < width; p++) {
+        for (int p = 0; p * PANEL < width; p++) {
+            const vec *panel = panels[p][0];
+            for (int top = 0; top < used; top += TILE_ROWS) {
+                const int height = used - top;
+                global const scalar *lines[TILE_ROWS];
+                #pragma unroll
+                for (int r = 0; r < TILE_ROWS; r++) lines[r] = a + offsets[top + r];
                 % call cpu.with_tile()
-                #pragma unroll {{ unroll }}
-                for (int k = 0; k < depth; k++) {
-                    {{ cpu.accumulate("lines[r][sources[k]]", "panels[p][k][v]") }}
-                }
+                {{ cpu.accumulate("depth", "lines[r][sources[k]]", "panel[k * VECTORS + v]") }}
                 {{ cpu.each("sums[slots[top + r]][p * VECTORS + v] += tile[r][v]") }}
                 % endcall
             }

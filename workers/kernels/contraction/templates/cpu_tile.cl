@@ -4,6 +4,8 @@
 typedef {{ scalar }} scalar;
 typedef {{ scalar }}{{ tile.lanes }} vec;
 enum { LANES = {{ tile.lanes }}, VECTORS = {{ tile.vectors }}, PANEL = LANES * VECTORS, TILE_ROWS = {{ tile.rows }} };
+// Packing asks for each line of its operand AHEAD lines early.
+enum { CACHE_LINE = 64 / sizeof(scalar), AHEAD = 8 };
 {%- endmacro %}
 
 {# Runs the caller's code on a zeroed tile of HEIGHT rows, the lowest that holds `height`. #}
@@ -36,14 +38,58 @@ for (int r = 0; r < HEIGHT; r++) {
 }
 {%- endmacro %}
 
-{# Adds to the tile the outer product of a column, indexed by r, and a row, indexed by v. #}
-% macro accumulate(column, row)
-{{ each("tile[r][v] = " ~ multiply_add("(vec)" ~ column, row, "tile[r][v]")) }}
+{#
+  For each k below `count`, adds to the tile the outer product of a column, indexed by r, and a row,
+  indexed by v. It is unrolled by hand because Intel's compiler ignores a count in the pragma.
+#}
+% macro accumulate(count, column, row, unrolled=True)
+% set step = each("tile[r][v] = " ~ multiply_add("(vec)" ~ column, row, "tile[r][v]"))
+long done = 0;
+% if unrolled
+#pragma unroll 1
+for (; done + 4 <= {{ count }}; done += 4) {
+    #pragma unroll
+    for (int u = 0; u < 4; u++) {
+        const long k = done + u;
+        {{ step }}
+    }
+}
+% endif
+#pragma unroll 1
+for (long k = done; k < {{ count }}; k++) {
+    {{ step }}
+}
 {%- endmacro %}
+
+{# A vector of values[first] onwards, with zeros from values[end] on. #}
+{% macro padded(values, first, end, lanes) -%}
+(vec)({% for j in range(first, first + lanes) %}{{ "%s[%d]" % (values, j) if j < end else 0 }}{{ ", " if not loop.last }}{% endfor %})
+{%- endmacro %}
+
+{# Asks for `count` values that will be read soon. They need not exist. #}
+% macro fetch(values, count)
+for (int j = 0; j < {{ count }}; j += CACHE_LINE) PREFETCH({{ values }} + j);
+{%- endmacro %}
+
+{# Asks for what the epilogue will read and write for panel p of a row, while its sums are made. #}
+% macro fetch_results(row)
+% if result_buffers
+#pragma unroll
+for (int r = 0; r < TILE_ROWS; r++) {
+    const long at = ({{ row }}) * columns + first_column + p * PANEL;
+    % for buffer in result_buffers
+    % for column in range(0, tile.columns, 64 // itemsize)
+    PREFETCH({{ buffer }} + at{{ " + %d" % column if column }});
+    % endfor
+    % endfor
+}
+% endif
+% endmacro
 
 {# Fills step k of the panels from the `width` values at `line`, padding the last with zeros. #}
 % macro pack_line()
 % set left = columns % tile.columns
+{{ fetch("line + AHEAD * columns", "width") }}
 for (int p = 0; p < width / PANEL; p++) {
     #pragma unroll
     for (int v = 0; v < VECTORS; v++) panels[p][k][v] = vload{{ tile.lanes }}(p * VECTORS + v, line);
@@ -58,12 +104,54 @@ if (width % PANEL) {
     % if first + tile.lanes <= left
     panels[p][k][{{ v }}] = vload{{ tile.lanes }}({{ v }}, line);
     % else
-    panels[p][k][{{ v }}] = (vec)({% for j in range(first, first + tile.lanes) %}{{ "line[%d]" % j if j < left else 0 }}{{ ", " if not loop.last }}{% endfor %});
+    panels[p][k][{{ v }}] = {{ padded("line", first, left, tile.lanes) }};
     % endif
     % endfor
 }
 {%- endif %}
 % endmacro
+
+{# Fills `depth` steps of the panels from b[column][k0 + k], for `width` columns. #}
+% macro pack_transposed()
+% set lanes = tile.lanes
+for (int j = 0; j < (width + PANEL - 1) / PANEL * VECTORS; j++) {
+    // Lanes past the last column repeat it, and are never stored.
+    global const scalar *lines[LANES];
+    #pragma unroll
+    for (int i = 0; i < LANES; i++) {
+        lines[i] = b + min(first_column + j * LANES + i, columns - 1) * inner + k0;
+    }
+    const int p = j / VECTORS, v = j % VECTORS;
+    int k = 0;
+    % if lanes >= 4
+    for (; k + 4 <= depth; k += 4) {
+        // Four rounds ask for one cache line of each of the next columns.
+        #pragma unroll
+        for (int i = 0; i < LANES; i += 4) PREFETCH(lines[0] + (LANES + i + k / 4 % 4) * inner + k);
+        // Each group of four lanes holds a 4 x 4 square, which two rounds of shuffles turn.
+        % for name in "wxyz"
+        % set first = loop.index0
+        const vec {{ name }} = (vec)({% for i in range(first, lanes, 4) %}vload4(0, lines[{{ i }}] + k){{ ", " if not loop.last }}{% endfor %});
+        % endfor
+        % for half in (0, 2)
+        % set wx, yz = "wx%d" % half, "yz%d" % half
+        const vec {{ wx }} = {{ _weave([("w", half), ("x", half), ("w", half + 1), ("x", half + 1)]) }};
+        const vec {{ yz }} = {{ _weave([("y", half), ("z", half), ("y", half + 1), ("z", half + 1)]) }};
+        panels[p][k + {{ half }}][v] = {{ _weave([(wx, 0), (wx, 1), (yz, 0), (yz, 1)]) }};
+        panels[p][k + {{ half + 1 }}][v] = {{ _weave([(wx, 2), (wx, 3), (yz, 2), (yz, 3)]) }};
+        % endfor
+    }
+    % endif
+    for (; k < depth; k++) {
+        panels[p][k][v] = (vec)({% for i in range(lanes) %}lines[{{ i }}][k]{{ ", " if not loop.last }}{% endfor %});
+    }
+}
+% endmacro
+
+{# The same four elements, chosen from two vectors, in each group of four lanes. #}
+{% macro _weave(picks) -%}
+(vec)({% for base in range(0, tile.lanes, 4) %}{% for vector, lane in picks %}{{ vector }}.s{{ "%x" % (base + lane) }}{{ ", " if not loop.last }}{% endfor %}{{ ", " if not loop.last }}{% endfor %})
+{%- endmacro %}
 
 {# Sends `width` finished sums to `row` of the result, from `first_column` on. #}
 % macro store_row(sums)

@@ -78,7 +78,7 @@ for ({{ index }} k0 = first_k; k0 < end_k + DEPTH; k0 += DEPTH) {
     {{ fetch("b", b_loads, "WIDTH", "n", "left", "columns", self.find_b()) }}
 
     if (k0 > first_k) {
-        #pragma unroll {{ unroll }}
+        #pragma unroll 4
         for (int step = 0; step < DEPTH; step++) {
             #pragma unroll
             for (int q = 0; q < QUADS_Y; q++) {

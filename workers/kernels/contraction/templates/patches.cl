@@ -10,7 +10,7 @@ const int pixel_step_y = {{ y.spacing }}, pixel_stride_y = {{ y.stride }}, tap_s
 const int pixel_step_x = {{ x.spacing }}, pixel_stride_x = {{ x.stride }}, tap_step_x = {{ x.tap_step }}, tap_stride_x = {{ x.source_step }};
 typedef struct { int pixel, pixels, tap, taps, source; } Band;
 % for name, bands in (("y", bands_y), ("x", bands_x))
-constant Band bands_{{ name }}[] = {
+const Band bands_{{ name }}[] = {
     % for band in bands
     { {{- band.pixel }}, {{ band.pixels }}, {{ band.tap }}, {{ band.taps }}, {{ band.source -}} },
     % endfor
