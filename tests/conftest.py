@@ -16,7 +16,7 @@ import dataflow as df
 
 
 @pytest.fixture(autouse=True)
-def fresh_graph():
+def graph():
     with df.Graph().as_default() as graph:
         yield graph
 

@@ -29,7 +29,7 @@ class ActorWorker(Worker):
     def __init__(self, hardware: Hardware, cores: tuple[int, ...]) -> None:
         super().__init__(partial(open_backend, hardware))
         if hardware.library:
-            os.environ.update(libraries.environment_for(hardware.library))
+            libraries.select(hardware.library, os.environ)
         if cores:
             host_cores.confine(cores)
             threadpool_limits(len(cores))
@@ -50,7 +50,7 @@ class ActorWorker(Worker):
         except Exception as error:
             return Raised(portable(error, f"the worker of pid {os.getpid()}"))
 
-    def relay(self, session: int, message: Message | None, wants_report: bool) -> Message | None:
+    def relay(self, session: int, message: Message, wants_report: bool) -> Message | None:
         """A message of the object-store transport. One for a closed Session is dropped."""
         transport: Any = getattr(self._tenants.get(session), "transport", None)
         return transport and transport.relay(message, wants_report)

@@ -6,15 +6,21 @@ the machine, and listens on every interface. The private Ray does none of these.
 
 from __future__ import annotations
 
+import atexit
 import logging
 import os
 import secrets
+import subprocess
 import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from unittest import mock
+
+import psutil
 
 from dataflow.errors import BadValueError, UnavailableError, UnimplementedError
 
@@ -24,6 +30,10 @@ _PRIVATE_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_AUTH_MODE": "token",
+    # One for the process, since Ray remembers it across a shutdown.
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    # A call that comes after a shutdown would otherwise start another Ray, with the defaults.
+    "RAY_ENABLE_AUTO_CONNECT": "0",
 }
 
 _lock = threading.Lock()
@@ -71,7 +81,7 @@ def _require_same(address: str | None) -> None:
 
 
 def _start() -> None:
-    os.environ.update(_PRIVATE_ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex(32))
+    os.environ.update(_PRIVATE_ENVIRONMENT)
     import ray
     from ray._private import ray_constants, services
 
@@ -81,6 +91,30 @@ def _start() -> None:
     # This server asks the metadata addresses even with the dashboard off, and has no switch.
     with mock.patch.object(services, "start_api_server", return_value=(None, None)):
         ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR)
+    _post_sentinel()
+
+
+def _post_sentinel() -> None:
+    agents = []
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if child.name() == "raylet":
+                agents += [str(agent.pid) for agent in child.children()]
+    sentinel = subprocess.Popen(
+        [sys.executable, "-P", str(Path(__file__).with_name("sentinel.py")), *agents],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    # At a normal exit Ray ends its own processes. A forked child's exit must not dismiss it.
+    owner = os.getpid()
+
+    @atexit.register
+    def dismiss() -> None:
+        if os.getpid() == owner:
+            with sentinel:
+                sentinel.kill()
 
 
 def _connect(address: str) -> None:

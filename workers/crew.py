@@ -83,7 +83,7 @@ class Crew:
         while True:
             for device, call in self._calls.items():
                 if call.done() and isinstance(call.exception(), WorkerDied):
-                    raise self.died(device)
+                    raise self.died(device) from call.exception()
             waiting = {device: call for device, call in self._calls.items() if not call.done()}
             if not waiting:
                 if any(isinstance(x.exception(), WorkerDied) for x in self._calls.values()):

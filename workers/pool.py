@@ -47,7 +47,8 @@ def hire(seats: Sequence[Seat]) -> list[ActorHandle]:
                 hardware = replace(hardware, kind="CPU", simulated=None)
             key = job, hardware, seat.cores, alike[hardware, seat.cores]
             alike[hardware, seat.cores] += 1
-            handle = _handles[key] = _handles.pop(key, None) or ActorHandle(key)
+            handle = _handles.pop(key) if key in _handles else ActorHandle(key)
+            _handles[key] = handle
             handle.users += 1
             hired.append(handle)
         idle = [handle for handle in _handles.values() if not handle.users]
@@ -62,7 +63,7 @@ class ActorHandle:
         self.users = 0
         _, hardware, cores, _ = key
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        options = _actor_class().options(scheduling_strategy=here)
+        options = _actor_class().options(scheduling_strategy=here, max_concurrency=_CALLS_AT_ONCE)
         self.actor = options.remote(list(sys.path), astuple(hardware), cores)
 
     def call(self, session: int, method: str, *arguments: Any) -> Future[Any]:
@@ -123,4 +124,4 @@ def _actor_class() -> Any:
         def relay(self, *arguments: Any) -> Any:
             return self._worker.relay(*arguments)
 
-    return ray.remote(num_cpus=0, max_concurrency=_CALLS_AT_ONCE)(Device)
+    return ray.remote(num_cpus=0)(Device)

@@ -8,7 +8,7 @@ One thread uses a Runner at a time.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
@@ -34,7 +34,7 @@ from workers.transport.base import (
     Cargo,
     DriverTransport,
 )
-from workers.variables import Variables
+from workers.variables import Initial, Variables
 
 # Enough for training, evaluation and a few batch sizes of each. Temporaries are shared among them.
 LOADED_SCHEDULES = 32
@@ -58,7 +58,7 @@ class Runner:
         self,
         crew: Crew,
         transport: DriverTransport,
-        initial: Callable[[str], np.ndarray],
+        initial: Initial,
         timeout: float | None = None,
     ) -> None:
         self.crew, self._transport, self._timeout = crew, transport, timeout
@@ -103,6 +103,7 @@ class Runner:
 
     def close(self) -> None:
         self._loaded.clear()
+        self.variables.forget()
         self._last = None
         self._transport.close()
 

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import math
+import os
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Self
 
-import numpy as np
-
 from dataflow import switches
 from dataflow.errors import BadTypeError, BadValueError, DataflowError, UnavailableError
 from dataflow.graph import Graph, get_default_graph
-from dataflow.initial import initial_value
 from dataflow.request import Request
 from placement.pipeline import Options
 from placement.plan import Plan
@@ -26,6 +23,7 @@ from placement.topology import Topology
 from workers import launch
 from workers.crew import Crew
 from workers.devices import DeviceInfo, DevicesArgument, Seat, resolve
+from workers.initialiser import Initialiser
 from workers.plans import Plans
 from workers.runner import Runner
 from workers.transport.base import DriverTransport
@@ -65,9 +63,8 @@ class Session:
         self._graph = graph or get_default_graph()
         seats = resolve(devices)
         crew, link = self._launch(seats, address, transport)
-        self._initialiser = _Initialiser(self._graph)
+        self._initialiser = Initialiser(self._graph)
         self._runner = Runner(crew, link, self._initialiser.first, timeout and float(timeout))
-        self._initialiser.runner = weakref.proxy(self._runner)
         self._plans = Plans(
             Topology(tuple(seat.device for seat in seats)),
             Options(
@@ -80,8 +77,11 @@ class Session:
         )
         self._devices = tuple(map(DeviceInfo.of, self._plans.topology.devices, crew.pids))
         self._lock = threading.Lock()
+        self._pid = os.getpid()
         self._scopes: list[ExitStack] = []
-        self._open = weakref.finalize(self, _close_in_background, self._runner, self._lock)
+        self._open = weakref.finalize(
+            self, _close_in_background, self._runner, self._lock, self._pid
+        )
         # The workers end with the process, and at exit Ray may have gone first.
         self._open.atexit = False
 
@@ -107,7 +107,8 @@ class Session:
             self._require_open()
             try:
                 if request.initializes:
-                    self._initialiser.run(request)
+                    self._runner.settle()
+                    self._initialiser.run(request, self._runner.variables)
                     return request.pack(())
                 schedule = self._plans.get(request)._schedule
                 return request.pack(self._runner.run(schedule, request.feeds))
@@ -125,7 +126,7 @@ class Session:
 
     def close(self) -> None:
         """Free the devices' memory. A run in another thread ends with an error."""
-        if self._open.detach():
+        if self._open.detach() and os.getpid() == self._pid:
             _close(self._runner, self._lock)
 
     def as_default(self) -> Any:
@@ -153,6 +154,8 @@ class Session:
     def _require_open(self) -> None:
         if not self._open.alive:
             raise ClosedSessionError("The Session is closed.") from None
+        if os.getpid() != self._pid:
+            raise UnavailableError("A Session cannot be used after a fork. Use a spawned process.")
 
 
 class LocalSession(Session):
@@ -162,36 +165,6 @@ class LocalSession(Session):
         self, seats: Sequence[Seat], address: str | None, transport: str
     ) -> tuple[Crew, DriverTransport]:
         return launch.on_threads(seats)
-
-
-class _Initialiser:
-    """Computes initial values on the host, when a plan first needs one or the user asks."""
-
-    runner: Runner
-
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self._times: Counter[str] = Counter()
-
-    def first(self, name: str) -> np.ndarray:
-        value = initial_value(self._graph, name, read=self.runner.variables.read)
-        self._times[name] = 1
-        return value
-
-    def run(self, request: Request) -> None:
-        self.runner.settle()
-        values: dict[str, np.ndarray] = {}
-
-        def read(name: str) -> np.ndarray:
-            return values[name] if name in values else self.runner.variables.read(name)
-
-        for name in request.initializes:
-            value = initial_value(
-                self._graph, name, times=self._times[name], read=read, fed=request.fed
-            )
-            values[name] = value
-        self.runner.variables.assign(values)
-        self._times.update(values.keys())
 
 
 def _close(runner: Runner, lock: threading.Lock) -> None:
@@ -204,9 +177,10 @@ def _close(runner: Runner, lock: threading.Lock) -> None:
             lock.release()
 
 
-def _close_in_background(runner: Runner, lock: threading.Lock) -> None:
+def _close_in_background(runner: Runner, lock: threading.Lock, pid: int) -> None:
     """The garbage collector may have interrupted code that holds Ray's locks, or ours."""
-    threading.Thread(target=_close, args=(runner, lock), daemon=True).start()
+    if os.getpid() == pid:
+        threading.Thread(target=_close, args=(runner, lock), daemon=True).start()
 
 
 def _check_arguments(

@@ -7,6 +7,7 @@ here leaves the value somewhere, however it is interrupted.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
+from typing import TypeAlias
 
 import numpy as np
 
@@ -14,9 +15,12 @@ from dataflow.shapes import TensorType
 from placement.plan import Home, Schedule
 from workers.crew import Crew
 
+# Gives a variable's first value, from its name and a way to read the other variables.
+Initial: TypeAlias = Callable[[str, Callable[[str], np.ndarray]], np.ndarray]
+
 
 class Variables:
-    def __init__(self, crew: Crew, initial: Callable[[str], np.ndarray]) -> None:
+    def __init__(self, crew: Crew, initial: Initial) -> None:
         self._crew, self._initial = crew, initial
         self._places: dict[str, Home | np.ndarray] = {}
         # What each worker may hold, stale copies included.
@@ -27,8 +31,8 @@ class Variables:
     def homes(self) -> dict[str, Home]:
         return {name: place for name, place in self._places.items() if isinstance(place, Home)}
 
-    def has_value(self, name: str) -> bool:
-        return name in self._places
+    def forget(self) -> None:
+        self._places.clear()
 
     def read(self, name: str) -> np.ndarray:
         return self._gather([name])[name]
@@ -91,7 +95,7 @@ class Variables:
     def _gather(self, names: Collection[str]) -> dict[str, np.ndarray]:
         for name in names:
             if name not in self._places:
-                self._places[name] = self._initial(name)
+                self._places[name] = self._initial(name, self.read)
         values = {}
         wanted: list[dict[str, TensorType]] = [{} for _ in self._held]
         for name in names:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -38,8 +38,11 @@ def oclgrind() -> list[str]:
     return [str(path) for path in paths if path.exists()][:1]
 
 
-def environment_for(library: str) -> dict[str, str]:
-    return {} if library == SYSTEM else {"OCL_ICD_VENDORS": library, "OCL_ICD_FILENAMES": ""}
+def select(library: str, environment: MutableMapping[str, str]) -> None:
+    if library != SYSTEM:
+        environment["OCL_ICD_VENDORS"] = library
+        # Removed, never emptied: an empty list makes pyopencl's loader corrupt its heap.
+        environment.pop("OCL_ICD_FILENAMES", None)
 
 
 def _installed() -> Iterator[str]:

@@ -6,7 +6,9 @@ a script, in a process of its own, and imports nothing from the package.
 
 from __future__ import annotations
 
+import ctypes
 import json
+import struct
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,6 +19,7 @@ import pyopencl as cl
 
 _SOURCE = "kernel void probe(global float *x) { x[get_global_id(0)] = exp2(x[get_global_id(0)]); }"
 _UUID = 0x106A  # CL_DEVICE_UUID_KHR
+_PCI_BUS_INFO = 0x410F  # CL_DEVICE_PCI_BUS_INFO_KHR
 
 
 def find(identity: str, version: str) -> cl.Device | None:
@@ -42,22 +45,26 @@ def _identity(device: cl.Device) -> str:
     if device.type & cl.device_type.CPU:
         return "cpu"
     extensions = device.extensions.split()
-    with suppress(cl.Error, AttributeError):
-        if "cl_khr_pci_bus_info" in extensions:
-            at = device.pci_bus_info_khr
-            return _pci(at.pci_domain, at.pci_bus, at.pci_device, at.pci_function)
-    with suppress(cl.Error, AttributeError):
-        if "cl_khr_device_uuid" in extensions:
-            return "uuid:" + bytes(device.get_info(_UUID)).hex()
-    with suppress(cl.Error, AttributeError):
+    if "cl_khr_pci_bus_info" in extensions and (address := query(device, _PCI_BUS_INFO, 16)):
+        return _pci(*struct.unpack("4I", address))
+    with suppress(cl.Error):
         if "cl_nv_device_attribute_query" in extensions:
             slot = device.pci_slot_id_nv
             return _pci(device.pci_domain_id_nv, device.pci_bus_id_nv, slot >> 3, slot & 7)
-    with suppress(cl.Error, AttributeError):
         if "cl_amd_device_attribute_query" in extensions:
             at = device.topology_amd
             return _pci(0, at.bus & 0xFF, at.device, at.function)
+    if "cl_khr_device_uuid" in extensions and (uuid := query(device, _UUID, 16)):
+        return f"uuid:{uuid.hex()}"
     return f"name:{device.name}"
+
+
+def query(device: cl.Device, parameter: int, size: int) -> bytes | None:
+    """clGetDeviceInfo, for the parameters that pyopencl does not know."""
+    answer = ctypes.create_string_buffer(size)
+    function = ctypes.CDLL(cl._cl.__file__).clGetDeviceInfo
+    handle = ctypes.c_void_p(device.int_ptr)
+    return None if function(handle, parameter, ctypes.c_size_t(size), answer, None) else answer.raw
 
 
 def _pci(domain: int, bus: int, slot: int, function: int) -> str:
@@ -71,7 +78,8 @@ def _fault(device: cl.Device) -> str | None:
         values = np.arange(8, dtype=np.float32)
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
         buffer = cl.Buffer(context, flags, hostbuf=values)
-        cl.Program(context, _SOURCE).build(cache_dir=False).probe(queue, (8,), None, buffer)
+        program = cl.Program(context, _SOURCE).build(cache_dir=False)  # type: ignore[arg-type]
+        program.probe(queue, (8,), None, buffer)
         cl.enqueue_copy(queue, values, buffer)
     except cl.Error as error:
         return "it cannot run a kernel: " + " ".join(str(error).split())[:300]

@@ -134,8 +134,11 @@ def _hardware(library: str, entry: dict[str, Any]) -> Hardware:
         # Named like "pthread-haswell-AMD EPYC", or with "cpu" for "pthread" from version 4.
         inline_device = "cpu-minimal" if model.startswith("cpu") else "basic"
         model = model.removeprefix("cpu-minimal").split("-", 2)[-1]
-    facts = (entry[name] for name in ("memory", "largest_allocation", "float64", "identity"))
-    return Hardware(entry["kind"], driver, model, *facts, library, entry["version"], inline_device)
+    copied = "kind", "memory", "largest_allocation", "float64", "identity", "version"
+    facts = {name: entry[name] for name in copied}
+    return Hardware(
+        driver=driver, model=model, library=library, inline_device=inline_device, **facts
+    )
 
 
 _remembered: dict[str, list[dict[str, Any]]] = {}
@@ -187,10 +190,12 @@ def _store(file: Path, entries: list[dict[str, Any]]) -> None:
 
 
 def _probe(library: str) -> list[dict[str, Any]]:
+    environment = dict(os.environ)
+    libraries.select(library, environment)
     try:
         done = subprocess.run(
             [sys.executable, "-P", str(Path(__file__).with_name("probe.py"))],
-            env=os.environ | libraries.environment_for(library),
+            env=environment,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

@@ -6,8 +6,10 @@ owes it a report, and the report is that call's result.
 
 from __future__ import annotations
 
+import math
 import mmap
 import queue
+import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +18,7 @@ from typing import Any
 import numpy as np
 import ray
 
+from dataflow.errors import UnavailableError
 from placement.program import Edge
 from placement.topology import DRIVER
 from workers.transport.base import GONE, NO_CARGO, Cargo, Message, divide, span
@@ -42,7 +45,10 @@ class StoreWorkerEnd:
     def __init__(self, ticket: StoreTicket) -> None:
         self._ticket = ticket
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._reports: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        # Reading a report does not consume it, so a call that Ctrl-C orphaned does no harm.
+        self._report: Message | None = None
+        self._reported_run = 0.0
+        self._reported = threading.Condition()
 
     def start(self) -> None:
         """The actors can reach each other already."""
@@ -51,7 +57,7 @@ class StoreWorkerEnd:
         ticket = self._ticket
         message = kind, run, ticket.device, subject, cargo
         if destination == DRIVER:
-            self._reports.put(message)
+            self._publish(message, run)
         else:
             ticket.actors[destination].relay.remote(ticket.session, message, False)
 
@@ -63,18 +69,27 @@ class StoreWorkerEnd:
                 messages.append(self._inbox.get_nowait())
         return messages
 
-    def relay(self, message: Message | None, wants_report: bool) -> Message | None:
+    def relay(self, message: Message, wants_report: bool) -> Message | None:
         """The other side of a call. It runs in one of the actor's threads."""
-        if message is not None:
-            self._inbox.put(message)
-        return self._reports.get() if wants_report else None
+        self._inbox.put(message)
+        if not wants_report:
+            return None
+        with self._reported:
+            self._reported.wait_for(lambda: self._reported_run >= message[1])
+            return self._report
 
     def interrupt(self) -> None:
         self._inbox.put((GONE, 0, DRIVER, 0, NO_CARGO))
         self.close()
 
     def close(self) -> None:
-        self._reports.put((GONE, 0, self._ticket.device, 0, NO_CARGO))
+        self._publish(None, math.inf)
+
+    def _publish(self, report: Message | None, run: float) -> None:
+        with self._reported:
+            if run >= self._reported_run:
+                self._report, self._reported_run = report, run
+                self._reported.notify_all()
 
 
 class StoreDriverEnd:
@@ -83,7 +98,6 @@ class StoreDriverEnd:
     def __init__(self, session: int, actors: Sequence[Any]) -> None:
         self._session, self._actors = session, tuple(actors)
         self._open_calls: dict[int, ray.ObjectRef] = {}
-        self._run = 0
 
     def ticket(self, device: int) -> StoreTicket:
         return StoreTicket(self._session, device, self._actors)
@@ -92,13 +106,12 @@ class StoreDriverEnd:
         """Ray has authenticated the workers."""
 
     def post(self, destination: int, kind: int, run: int, subject: int, cargo: Cargo) -> None:
-        self._run = run
-        self._call(destination, (kind, run, DRIVER, subject, cargo))
-
-    def _call(self, device: int, message: Message | None) -> None:
-        wants_report = device not in self._open_calls
-        call = self._actors[device].relay.remote(self._session, message, wants_report)
-        self._open_calls.setdefault(device, call)
+        if not ray.is_initialized():
+            raise UnavailableError("Ray has been shut down, and this Session's workers with it.")
+        message = kind, run, DRIVER, subject, cargo
+        wants_report = destination not in self._open_calls
+        call = self._actors[destination].relay.remote(self._session, message, wants_report)
+        self._open_calls.setdefault(destination, call)
 
     def receive(self, timeout: float | None) -> Iterable[Message]:
         devices = {call: device for device, call in self._open_calls.items()}
@@ -108,13 +121,9 @@ class StoreDriverEnd:
     def _result(self, device: int) -> Message:
         try:
             report = ray.get(self._open_calls.pop(device))
-        except ray.exceptions.RayError:
+        except ray.exceptions.RayActorError:
             report = None
-        if report is None:
-            return GONE, 0, device, 0, NO_CARGO
-        if report[0] != GONE and report[1] < self._run:
-            self._call(device, None)
-        return report
+        return report or (GONE, 0, device, 0, NO_CARGO)
 
     def close(self) -> None:
         self._open_calls.clear()

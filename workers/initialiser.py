@@ -1,0 +1,37 @@
+"""Computes variables' initial values on the host, when a plan first needs one or the user asks."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+
+import numpy as np
+
+from dataflow.graph import Graph
+from dataflow.initial import initial_value
+from dataflow.request import Request
+from workers.variables import Variables
+
+
+class Initialiser:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._times: Counter[str] = Counter()
+
+    def first(self, name: str, read: Callable[[str], np.ndarray]) -> np.ndarray:
+        value = initial_value(self._graph, name, read=read)
+        self._times[name] = 1
+        return value
+
+    def run(self, request: Request, variables: Variables) -> None:
+        """Initialise all the variables that the request names, or none."""
+        values: dict[str, np.ndarray] = {}
+
+        def read(name: str) -> np.ndarray:
+            return values[name] if name in values else variables.read(name)
+
+        for name in request.initializes:
+            times = self._times[name]
+            values[name] = initial_value(self._graph, name, times=times, read=read, fed=request.fed)
+        variables.assign(values)
+        self._times.update(values.keys())
