@@ -3,7 +3,7 @@
     programs/<key>      one line of JSON (format, digest, names), then the program
     functions/<name>    the key of a program that holds it
 
-Each file appears whole or not at all. One that is damaged, or cannot be read or written, is a miss.
+A file appears whole or not at all. One that is damaged, or cannot be read or written, is a miss.
 """
 
 from __future__ import annotations

@@ -110,4 +110,6 @@ def _cast(x: str, source: DType, target: DType, width: int) -> str:
         return f"convert_{name}_sat({x} == {x} ? {x} : ({old})0)"
     if width == 1:
         return f"({name}){x}"
-    return f"convert_{name}({'-' if source.is_bool else ''}{x})"
+    if source.is_bool:
+        return apply(Select(), (x, f"({name})1", f"({name})0"), target, width, {})
+    return f"convert_{name}({x})"

@@ -107,7 +107,10 @@ class Index:
         for atom, step in self.terms:
             if isinstance(atom, Division):
                 dividend = atom.dividend.c(names)
-                dividend = dividend if dividend.isidentifier() else f"({dividend})"
+                is_whole = atom.dividend.constant == 0 and [n for _, n in atom.dividend.terms] == [
+                    1
+                ]
+                dividend = dividend if is_whole or dividend.isidentifier() else f"({dividend})"
                 text = f"({dividend} {atom.operator} {atom.divisor})"
             elif not (text := names[atom]):
                 continue

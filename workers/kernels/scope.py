@@ -84,7 +84,7 @@ class Scope:
                 self._lines.append(f"{store.buffer}[{offset}] = {value};")
                 continue
             if store.value.dtype.is_bool:
-                value = f"convert_uchar{self.width}(-{value})"
+                value = f"convert_uchar{self.width}({value}) & (uchar)1"
             self._lines.append(f"vstore{self.width}({value}, 0, {store.buffer} + {offset});")
         return self.take()
 

@@ -27,10 +27,10 @@ def compiled(*names, **changes):
     return compiler.compiled
 
 
-@pytest.mark.parametrize("driver", ["pocl", "one whose binaries are kept"])
-def test_each_function_is_compiled_once(driver):
-    if driver == "pocl" != backend("cpu").target.driver:
-        driver = backend("cpu").target.driver
+@pytest.mark.parametrize("renamed", [False, True])
+def test_each_function_is_compiled_once(renamed):
+    # Under another name, PoCL too has its binaries kept.
+    driver = "other" if renamed else backend("cpu").target.driver
     assert compiled("a", "b", "a", driver=driver) == 2
     assert compiled("b", "c", driver=driver) == 1
     assert compiled("c", "a", driver=driver) == 0
@@ -85,8 +85,8 @@ def test_two_processes_at_once_compile_once():
 
 
 def test_a_process_killed_while_building_leaves_no_lock():
-    code = "import time\nCompiler._built = lambda *_: (print(flush=True), time.sleep(60))\ncompiled('a')"
-    with python(code) as holder:
+    stall = "import time; Compiler._built = lambda *_: (print(flush=True), time.sleep(60))"
+    with python(f"{stall}; compiled('a')") as holder:
         assert holder.stdout.readline() == "\n"
         holder.kill()
     with python("print(compiled('a'))") as second:

@@ -1,20 +1,21 @@
 // Word `position % 4` of Philox-4x32-10 for the counter (position / 4, count).
+// Each word is the low half of a ulong, so that a vector's lanes never need repacking.
 __attribute__((always_inline)) uint{{ n }} philox{{ n }}(long{{ n }} position, long{{ n }} count, long{{ n }} key)
 {
-    const ulong{{ n }} block = as_ulong{{ n }}(position) >> 2;
-    uint{{ n }} a = convert_uint{{ n }}(block), b = convert_uint{{ n }}(block >> 32);
-    uint{{ n }} c = convert_uint{{ n }}(count), d = convert_uint{{ n }}(count >> 32);
-    uint{{ n }} key0 = convert_uint{{ n }}(key), key1 = convert_uint{{ n }}(key >> 32);
+    ulong{{ n }} a = as_ulong{{ n }}(position) >> 2, b = a >> 32;
+    ulong{{ n }} c = as_ulong{{ n }}(count), d = c >> 32;
+    ulong{{ n }} key0 = as_ulong{{ n }}(key), key1 = key0 >> 32;
+    #pragma unroll
     for (int round = 0; round < 10; round++) {
-        const ulong{{ n }} first = convert_ulong{{ n }}(a) * 0xD2511F53UL;
-        const ulong{{ n }} second = convert_ulong{{ n }}(c) * 0xCD9E8D57UL;
-        a = convert_uint{{ n }}(second >> 32) ^ b ^ key0;
-        b = convert_uint{{ n }}(second);
-        c = convert_uint{{ n }}(first >> 32) ^ d ^ key1;
-        d = convert_uint{{ n }}(first);
-        key0 += 0x9E3779B9U;
-        key1 += 0xBB67AE85U;
+        const ulong{{ n }} first = (a & 0xFFFFFFFFUL) * 0xD2511F53UL;
+        const ulong{{ n }} second = (c & 0xFFFFFFFFUL) * 0xCD9E8D57UL;
+        a = (second >> 32) ^ b ^ key0;
+        b = second;
+        c = (first >> 32) ^ d ^ key1;
+        d = first;
+        key0 += 0x9E3779B9UL;
+        key1 += 0xBB67AE85UL;
     }
-    const uint{{ n }} word = convert_uint{{ n }}(position) & 3U;
-    return word < 2U ? (word == 0U ? a : b) : (word == 2U ? c : d);
+    const long{{ n }} word = position & 3L;
+    return convert_uint{{ n }}(word < 2L ? (word == 0L ? a : b) : (word == 2L ? c : d));
 }

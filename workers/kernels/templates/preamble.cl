@@ -15,3 +15,17 @@
 % else
 #define SHORT_LOOP
 % endif
+% if target.driver == "pocl"
+// PoCL's library loads, stores and converts vectors in small pieces. Clang does each in one step.
+#define VECTOR_OF(x, n) __typeof__((void)0, x) __attribute__((ext_vector_type(n)))
+% for name, kind, n in builtins
+#undef {{ name }}
+% if kind == "vload"
+#define {{ name }}(i, p) ({ typedef VECTOR_OF(*(p), {{ n }}) V_; V_ v_; __builtin_memcpy(&v_, (p) + {{ n }} * (i), sizeof v_); v_; })
+% elif kind == "vstore"
+#define {{ name }}(x, i, p) ({ typedef VECTOR_OF(*(p), {{ n }}) V_; V_ v_ = (x); __builtin_memcpy((p) + {{ n }} * (i), &v_, sizeof v_); })
+% else
+#define {{ name }}(x) __builtin_convertvector((x), {{ name | replace("convert_", "") }})
+% endif
+% endfor
+% endif
