@@ -1,45 +1,132 @@
-"""Products and convolutions against NumPy, under both schedules."""
+"""Products and convolutions against NumPy. Each kernel takes a while to compile on a real driver,
+so those cases are chosen to reach each path, and Oclgrind takes the many random ones."""
 
 import numpy as np
 import pytest
 
-from dataflow.primitives import elementwise as each
-from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
+from dataflow.primitives.convolution import ConvFilterGrad
 from dataflow.primitives.matmul import MatMul
+from dataflow.primitives.movement import Reshape
 from dataflow.primitives.window import Window
-from tests.workers.kernels.harness import backend, case, check, given, node, scalar
+from tests.workers.kernels.contractions import (
+    FLIPS,
+    alternating,
+    convolutions,
+    fused,
+    plain,
+    product,
+    random_convolutions,
+    random_product,
+    small,
+)
+from tests.workers.kernels.harness import (
+    SCHEDULES,
+    backend,
+    case,
+    check,
+    given,
+    node,
+    oclgrind_report,
+    run,
+)
+
+SAME = Window((1, 1), "SAME")
+ODD = Window((2, 3), ((1, 4), (3, 0)), (1, 2))
 
 
-def small(rng, shape, dtype=np.float32):
-    """Small whole numbers, whose sums are exact in any order."""
-    return given(rng.integers(-3, 4, shape).astype(dtype))
+@pytest.fixture
+def rng():
+    return np.random.default_rng(7)
 
 
-def product(rng, rows, inner, columns, flip_a=False, flip_b=False, batch=(), dtype=np.float32):
-    a = small(rng, (*batch, *((inner, rows) if flip_a else (rows, inner))), dtype)
-    b = small(rng, (*batch, *((columns, inner) if flip_b else (inner, columns))), dtype)
-    return node(MatMul(flip_a, flip_b), a, b)
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_ragged_products_of_several_blocks(schedule, rng):
+    results = [product(rng, 131, 530, 301, flips, (2,)) for flips in FLIPS[1:3]]
+    results += [product(rng, 1100, 520, 260), product(rng, 3, 21, 10, FLIPS[3])]
+    check(backend(schedule, compute_units=3), alternating(rng, results))
 
 
-def convolutions(rng, images, filters, window, dtype=np.float32):
-    """A convolution and its two gradients."""
-    x, w = small(rng, images, dtype), small(rng, filters, dtype)
-    forward = node(Conv(window), x, w)
-    grad = small(rng, forward.type.shape, dtype)
-    return [
-        forward,
-        node(ConvInputGrad(window, images[1:3]), grad, w),
-        node(ConvFilterGrad(window, filters[:2]), x, grad),
+def test_a_matrix_times_a_vector(rng):
+    results = [
+        product(rng, 1, 301, 2077),
+        product(rng, 1, 2301, 19, FLIPS[1], (2,)),
+        product(rng, 1501, 37, 1),
+        product(rng, 13, 70_001, 1, FLIPS[2]),
     ]
+    check(backend("cpu", compute_units=3), alternating(rng, results))
 
 
-@pytest.mark.parametrize("schedule", ["cpu", "gpu"])
-def test_first(schedule):
-    rng = np.random.default_rng(0)
-    nodes = [product(rng, 37, 600, 45, a, b, (2,)) for a in (False, True) for b in (False, True)]
-    nodes += [product(rng, 7, 6000, 8), product(rng, 20, 30, 40, dtype=np.int8)]
-    nodes += convolutions(rng, (3, 9, 8, 3), (3, 3, 3, 20), Window((1, 1), "SAME"))
-    nodes += convolutions(
-        rng, (3, 11, 12, 8), (3, 2, 8, 5), Window((2, 3), ((1, 4), (3, 0)), (1, 2))
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_doubles_keep_their_precision_and_integers_wrap(schedule, rng):
+    a, b = given(rng.random((9, 50))), given(rng.random((13, 50)))
+    cases = [case(node(MatMul(False, True), a, b), rtol=1e-14, atol=0)]
+    cases.append(fused(rng, product(rng, 9, 21, 19, dtype=np.int8)))
+    cases.append(plain(product(rng, 5, 3000, 6, FLIPS[2], dtype=np.int64)))
+    check(backend(schedule, compute_units=3), cases)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_convolutions_and_their_gradients(schedule, rng):
+    results = convolutions(rng, (9, 13, 14, 3), (3, 3, 3, 20), SAME)
+    results += convolutions(rng, (3, 11, 12, 8), (3, 2, 8, 5), ODD, np.float64)
+    check(backend(schedule, compute_units=3), alternating(rng, results))
+
+
+def test_filters_larger_than_the_caches(rng):
+    results = convolutions(rng, (2, 5, 4, 470), (3, 3, 470, 150), SAME)
+    check(backend("cpu", compute_units=3), alternating(rng, results))
+
+
+@pytest.mark.parametrize("width", [4, 8, 16])
+def test_each_vector_width(width, rng):
+    results = [product(rng, 23, 39, 4 * width + 5, FLIPS[3])]
+    results += convolutions(rng, (2, 7, 6, 3 * width), (2, 3, 3 * width, 4 * width - 1), SAME)
+    check(backend("cpu", vector_width=width), alternating(rng, results))
+
+
+def test_a_small_gpu(rng):
+    results = [product(rng, 70, 33, 68), product(rng, 21, 9, 35, FLIPS[3], dtype=np.float64)]
+    check(backend("gpu", max_work_group_size=32, local_memory=4096), alternating(rng, results))
+
+
+def test_an_operand_may_be_reshaped_or_used_twice(rng):
+    flat = node(Reshape((6, 20)), small(rng, (6, 4, 5)))
+    check(backend("cpu"), [plain(node(MatMul(False, True), flat, flat))])
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_a_long_sum_stays_accurate(schedule):
+    """One running float32 sum of these terms would be off by several per cent."""
+    terms = 1 << 22
+    x = np.full((terms, 2), 0.1, np.float32)
+    images = given(x.reshape(4, 1024, 1024, 2))
+    results = (
+        node(MatMul(True, False), given(x), given(x)),
+        node(ConvFilterGrad(Window(), (1, 1)), images, images),
     )
-    check(backend(schedule), [case(x, rtol=0, atol=0) for x in nodes])
+    for (total,) in run(backend(schedule, max_work_group_size=4), [case(x) for x in results]):
+        np.testing.assert_allclose(total, terms * float(x[0, 0]) ** 2, rtol=1e-5)
+
+
+def random_cases(rng, products, windows):
+    results = [random_product(rng) for _ in range(products)]
+    results += [x for _ in range(windows) for x in random_convolutions(rng)]
+    return alternating(rng, results)
+
+
+def gpu_kernels():
+    rng = np.random.default_rng(1)
+    cases = random_cases(rng, 10, 4)
+    cases += [fused(rng, product(rng, 4, 1100, 8, FLIPS[2])), plain(product(rng, 129, 9, 124))]
+    check(backend("gpu", compute_units=1), cases, fenced=False)
+
+
+def cpu_kernels():
+    rng = np.random.default_rng(2)
+    for width in (4, 8, 16):
+        check(backend("cpu", vector_width=width), random_cases(rng, 8, 2), fenced=False)
+
+
+@pytest.mark.parametrize("kernels", ["gpu_kernels", "cpu_kernels"])
+def test_oclgrind_finds_no_race_or_overrun(kernels):
+    assert oclgrind_report("tests.workers.kernels.test_contraction", kernels) == ""

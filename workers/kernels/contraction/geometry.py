@@ -96,7 +96,7 @@ class Axis:
         first = 0
         while first < phase.pixels:
             started, ended = taps_past(first)
-            end = bisect_right(range(phase.pixels), (started, ended), key=taps_past)
+            end = bisect_right(range(phase.pixels), taps_past(first), key=taps_past)
             skipped = phase.taps - started
             yield Band(
                 pixel=phase.pixel + first * self.spacing,

@@ -16,6 +16,8 @@ from workers.kernels.contraction.writer import Launch, Writer, parts
 from workers.kernels.source import Stage
 
 _GROUPS_PER_UNIT = 2
+# A smaller group leaves lanes idle on some cards.
+_FEWEST_ITEMS = 64
 # A work-item that adds more terms than this keeps a second set of sums, for accuracy.
 _LONG_SUM = 4096
 
@@ -157,22 +159,25 @@ def _blocks(writer: Writer, rows: int) -> Iterator[Block]:
     target, columns, itemsize = writer.target, writer.columns, writer.dtype.size
     for side in (16, 8, 4, 2, 1):
         # A narrow or flat result would leave most of a square block empty.
-        items_x = min(side, 4 if columns <= 16 else 8 if columns <= 32 else 16)
-        items_y = min(side, 4 if rows <= 16 else 8 if rows <= 32 else 16)
-        if items_x < side == items_y and rows > 4 * side:
-            items_y *= 2
-        for quads_y, quads_x in ((2, 2), (2, 1), (1, 1)):
-            depth = 8 if quads_x == 2 else 16
-            block = Block(items_y, items_x, quads_y, quads_x, depth)
-            wasteful = (quads_y > 1 and rows < block.height) or (
-                quads_x > 1 and (itemsize > 4 or -columns % block.width >= block.width // 2)
-            )
+        items_y, items_x = (min(side, _items_for(size)) for size in (rows, columns))
+        if items_y * items_x < _FEWEST_ITEMS:
+            items_y = items_x = min(side, 8)
+        blocks = [Block(items_y, items_x, 1, 1, 16 if items_y * items_x > _FEWEST_ITEMS else 8)]
+        if items_x == side and rows >= 8 * side:
+            blocks.insert(0, Block(side, side, 2, 1, 8))
+            # 64 doubles would not leave an item enough registers.
+            if itemsize <= 4 and -columns % (8 * side) < 4 * side:
+                blocks.insert(0, Block(side, side, 2, 2, 8))
+        for block in blocks:
             if (
-                not wasteful
-                and block.items <= target.max_work_group_size
+                block.items <= target.max_work_group_size
                 and block.local_elements * itemsize <= target.local_memory
             ):
                 yield block
+
+
+def _items_for(size: int) -> int:
+    return 4 if size <= 16 else 8 if size <= 32 else 16
 
 
 def _patch_names(patches: Patches) -> dict[str, Any]:

@@ -12,7 +12,7 @@ const long piece = id2;
 const int width = min(block_columns, columns - first_column);
 const int rows = min(block_rows, taps_y * taps_x * channels - first_row);
 
-vec panels[PANELS][DEPTH][VECTORS];
+vec panels[PANELS][DEPTH * VECTORS];
 // The spare row takes the sums of the rows that pad a tile.
 vec sums[KEPT_ROWS + 1][PANELS * VECTORS];
 for (int r = 0; r <= rows; r++) {
@@ -50,7 +50,7 @@ for (int region = 0; region < REGIONS; region++) {
             {{ image.advance() }}
         }
         for (int p = 0; p * PANEL < width; p++) {
-            const vec *panel = panels[p][0];
+            const vec *panel = panels[p];
             for (int top = 0; top < used; top += TILE_ROWS) {
                 const int height = used - top;
                 global const scalar *lines[TILE_ROWS];

@@ -5,7 +5,7 @@ const long taps = {{ patches.y.taps * patches.x.taps }}, inner = {{ patches.chan
 const long tap = id1, first_column = id0 * PANEL, k0 = 0, depth = inner;
 const int width = min((long)PANEL, columns - first_column);
 global const scalar *b = {{ b }} + {{ "(taps - 1 - tap)" if reverse else "tap" }} * inner * columns;
-typedef vec Panel[{{ patches.channels }}][VECTORS];
+typedef vec Panel[{{ patches.channels }} * VECTORS];
 global Panel *panels = (global Panel *)scratch + id0 * taps + tap;
 
 % if reverse

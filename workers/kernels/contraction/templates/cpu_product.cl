@@ -14,11 +14,11 @@ const int width = min(block_columns, columns - first_column);
 a += matrix * rows * inner;
 b += matrix * inner * columns;
 
-vec panels[PANELS][DEPTH][VECTORS];
+vec panels[PANELS][DEPTH * VECTORS];
 vec sums[{{ kept_rows }}][PANELS * VECTORS];
 % if product.transpose_a
 enum { STRIPS = 8 };
-scalar strips[STRIPS][DEPTH][8];
+scalar strips[STRIPS][DEPTH * 8];
 % endif
 
 for (long k0 = first_k; k0 < end_k; k0 += DEPTH) {
@@ -44,17 +44,17 @@ for (long k0 = first_k; k0 < end_k; k0 += DEPTH) {
                 global const scalar *line = a + (k0 + k) * rows + top;
                 {{ cpu.fetch("line + AHEAD * rows", "STRIPS * TILE_ROWS + CACHE_LINE - 1") }}
                 for (int s = 0; s < whole; s++) {
-                    vstore8(vload8(0, line + s * TILE_ROWS), 0, strips[s][k]);
+                    vstore8(vload8(0, line + s * TILE_ROWS), k, strips[s]);
                 }
                 for (int s = whole; s < count; s++) {
                     #pragma unroll
                     for (int r = 0; r < TILE_ROWS; r++) {
-                        strips[s][k][r] = line[min((long)s * TILE_ROWS + r, rows - 1 - top)];
+                        strips[s][k * 8 + r] = line[min((long)s * TILE_ROWS + r, rows - 1 - top)];
                     }
                 }
             }
         }
-        const scalar *lines = strips[strip][0];
+        const scalar *lines = strips[strip];
         % else
         global const scalar *lines[TILE_ROWS];
         #pragma unroll
@@ -71,7 +71,7 @@ for (long k0 = first_k; k0 < end_k; k0 += DEPTH) {
             if (k0 + depth == end_k) {
                 {{ cpu.fetch_results("matrix * rows + top + r") }}
             }
-            const vec *panel = panels[p][0];
+            const vec *panel = panels[p];
             % call cpu.with_tile()
             {{ cpu.accumulate("depth", "lines[k * 8 + r]" if product.transpose_a else "lines[r][k]", "panel[k * VECTORS + v]") }}
             if (k0 > first_k) {

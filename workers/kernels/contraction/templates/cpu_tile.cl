@@ -92,7 +92,7 @@ for (int r = 0; r < TILE_ROWS; r++) {
 {{ fetch("line + AHEAD * columns", "width") }}
 for (int p = 0; p < width / PANEL; p++) {
     #pragma unroll
-    for (int v = 0; v < VECTORS; v++) panels[p][k][v] = vload{{ tile.lanes }}(p * VECTORS + v, line);
+    for (int v = 0; v < VECTORS; v++) panels[p][k * VECTORS + v] = vload{{ tile.lanes }}(p * VECTORS + v, line);
 }
 {%- if left %}
 
@@ -102,9 +102,9 @@ if (width % PANEL) {
     % for v in range(tile.vectors)
     % set first = v * tile.lanes
     % if first + tile.lanes <= left
-    panels[p][k][{{ v }}] = vload{{ tile.lanes }}({{ v }}, line);
+    panels[p][k * VECTORS + {{ v }}] = vload{{ tile.lanes }}({{ v }}, line);
     % else
-    panels[p][k][{{ v }}] = {{ padded("line", first, left, tile.lanes) }};
+    panels[p][k * VECTORS + {{ v }}] = {{ padded("line", first, left, tile.lanes) }};
     % endif
     % endfor
 }
@@ -137,13 +137,13 @@ for (int j = 0; j < (width + PANEL - 1) / PANEL * VECTORS; j++) {
         % set wx, yz = "wx%d" % half, "yz%d" % half
         const vec {{ wx }} = {{ _weave([("w", half), ("x", half), ("w", half + 1), ("x", half + 1)]) }};
         const vec {{ yz }} = {{ _weave([("y", half), ("z", half), ("y", half + 1), ("z", half + 1)]) }};
-        panels[p][k + {{ half }}][v] = {{ _weave([(wx, 0), (wx, 1), (yz, 0), (yz, 1)]) }};
-        panels[p][k + {{ half + 1 }}][v] = {{ _weave([(wx, 2), (wx, 3), (yz, 2), (yz, 3)]) }};
+        panels[p][(k + {{ half }}) * VECTORS + v] = {{ _weave([(wx, 0), (wx, 1), (yz, 0), (yz, 1)]) }};
+        panels[p][(k + {{ half + 1 }}) * VECTORS + v] = {{ _weave([(wx, 2), (wx, 3), (yz, 2), (yz, 3)]) }};
         % endfor
     }
     % endif
     for (; k < depth; k++) {
-        panels[p][k][v] = (vec)({% for i in range(lanes) %}lines[{{ i }}][k]{{ ", " if not loop.last }}{% endfor %});
+        panels[p][k * VECTORS + v] = (vec)({% for i in range(lanes) %}lines[{{ i }}][k]{{ ", " if not loop.last }}{% endfor %});
     }
 }
 % endmacro

@@ -17,8 +17,9 @@ for (int t = 0; t < {{ name | upper }}_LOADS; t++) {
     {{ place(operand, edge) }}
     const {{ index }} {{ line }} = {{ first }} + line, k = k0 + step;
     {{ find | trim }}
-    next_{{ name }}[t] = 0;
-    if ({{ "inside && " if name == "a" and padded }}{{ line }} < {{ end }} && k < end_k) next_{{ name }}[t] = *(global const {{ vector(operand.run) }} *)({{ name }} + at);
+    const bool exists = {{ "inside && " if name == "a" and padded }}{{ line }} < {{ end }} && k < end_k;
+    const {{ vector(operand.run) }} value = *(global const {{ vector(operand.run) }} *)({{ name }} + (exists ? at : 0));
+    next_{{ name }}[t] = exists ? value : ({{ vector(operand.run) }})0;
 }
 {%- endmacro %}
 % macro share(name, operand, edge)
@@ -109,28 +110,32 @@ for ({{ index }} k0 = first_k; k0 < end_k + DEPTH; k0 += DEPTH) {
 {{ each("sums[r][v] += totals[r][v]") }}
 % endif
 
+% if columns % 4
+// The rows are not whole quads. Looping over a copy keeps the epilogue to one instance.
+scalar results[16 * QUADS_Y * QUADS_X];
+{{ each("vstore4(sums[r][v], r * QUADS_X + v, results)") }}
+#pragma unroll 1
+% else
 #pragma unroll
+% endif
 for (int r = 0; r < 4 * QUADS_Y; r++) {
     const {{ index }} m = top + (r / 4 * ITEMS_Y + item_y) * 4 + r % 4;
     if (m >= rows) continue;
     {{ self.find_row() }}
+    % if columns % 4
+    #pragma unroll 1
+    for (int j = 0; j < 4 * QUADS_X; j++) {
+        const {{ index }} column = left + (j / 4 * ITEMS_X + item_x) * 4 + j % 4;
+        if (column >= columns) break;
+        {{ store("results[r * 4 * QUADS_X + j]", 1) }}
+    }
+    % else
     #pragma unroll
     for (int v = 0; v < QUADS_X; v++) {
-        const {{ index }} first_column = left + (v * ITEMS_X + item_x) * 4;
-        const quad sum = sums[r][v];
-        % if columns % 4 == 0
-        if (first_column < columns) {
-            const {{ index }} column = first_column;
-            {{ store("sum", 4) }}
-        }
-        % else
-        #pragma unroll 1
-        for ({{ index }} column = first_column; column < min(first_column + 4, columns); column++) {
-            const int lane = column - first_column;
-            const scalar one = lane == 0 ? sum.s0 : lane == 1 ? sum.s1 : lane == 2 ? sum.s2 : sum.s3;
-            {{ store("one", 1) }}
-        }
-        % endif
+        const {{ index }} column = left + (v * ITEMS_X + item_x) * 4;
+        if (column >= columns) continue;
+        {{ store("sums[r][v]", 4) }}
     }
+    % endif
 }
 {% if false %}{% block find_a %}{% endblock %}{% block find_b %}{% endblock %}{% block find_row %}{% endblock %}{% endif %}

@@ -1,0 +1,76 @@
+"""Products and convolutions of small whole numbers, whose sums are exact in any order."""
+
+import numpy as np
+
+from dataflow import dtypes
+from dataflow.primitives import elementwise as each
+from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
+from dataflow.primitives.matmul import MatMul
+from dataflow.primitives.window import Window
+from tests.workers.kernels.harness import case, given, node, scalar
+
+FLIPS = ((False, False), (False, True), (True, False), (True, True))
+
+
+def small(rng, shape, dtype=np.float32):
+    if np.dtype(dtype).kind == "f":
+        return given(rng.integers(-3, 4, shape).astype(dtype))
+    # Over the whole range, so that products wrap.
+    return given(rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype))
+
+
+def product(rng, rows, inner, columns, flips=(False, False), batch=(), dtype=np.float32):
+    a = small(rng, (*batch, *((inner, rows) if flips[0] else (rows, inner))), dtype)
+    b = small(rng, (*batch, *((columns, inner) if flips[1] else (inner, columns))), dtype)
+    return node(MatMul(*flips), a, b)
+
+
+def convolutions(rng, images, filters, window, dtype=np.float32):
+    """A convolution and its two gradients."""
+    x, w = small(rng, images, dtype), small(rng, filters, dtype)
+    forward = node(Conv(window), x, w)
+    grad = small(rng, forward.type.shape, dtype)
+    return [
+        forward,
+        node(ConvInputGrad(window, images[1:3]), grad, w),
+        node(ConvFilterGrad(window, filters[:2]), x, grad),
+    ]
+
+
+def random_product(rng, largest=40):
+    rows, inner, columns = (int(largest ** rng.random()) for _ in range(3))
+    batch = ((), (), (2,), (2, 3))[rng.integers(4)]
+    dtype = (np.float32, np.float32, np.float64, np.int32, np.uint8)[rng.integers(5)]
+    return product(rng, rows, inner, columns, FLIPS[rng.integers(4)], batch, dtype)
+
+
+def random_convolutions(rng, channels=(1, 2, 3, 4, 9)):
+    def pair(low, high):
+        return tuple(int(n) for n in rng.integers(low, high + 1, 2))
+
+    taps, dilations = pair(1, 3), pair(1, 2)
+    padding = ("SAME", "VALID", (pair(0, 4), pair(0, 4)))[rng.integers(3)]
+    image = ((t - 1) * d + more for t, d, more in zip(taps, dilations, pair(1, 5), strict=True))
+    sizes = [int(n) for n in rng.choice(channels, 2)]
+    images = (int(rng.integers(1, 4)), *image, sizes[0])
+    dtype = np.float64 if rng.random() < 0.25 else np.float32
+    window = Window(pair(1, 3), padding, dilations)
+    return convolutions(rng, images, (*taps, *sizes), window, dtype)
+
+
+def plain(result):
+    return case(result, rtol=0, atol=0)
+
+
+def fused(rng, result):
+    """With a bias, a second tensor, a constant, and two outputs of different types."""
+    shape, dtype = result.type.shape, result.type.dtype.dtype
+    biased = node(each.add, result, small(rng, shape[-1:], dtype))
+    lowered = node(each.subtract, biased, scalar(1, dtype))
+    scaled = node(each.multiply, lowered, small(rng, shape, dtype))
+    return case(scaled, node(each.Cast(dtypes.float64), biased), rtol=0, atol=0)
+
+
+def alternating(rng, results):
+    """Every second one has an epilogue."""
+    return [fused(rng, x) if number % 2 else plain(x) for number, x in enumerate(results)]

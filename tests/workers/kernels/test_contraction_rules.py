@@ -1,0 +1,119 @@
+"""What the contraction generators decide, checked without a driver."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from dataflow import dtypes
+from dataflow.errors import UnimplementedError
+from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
+from dataflow.primitives.matmul import MatMul
+from dataflow.primitives.window import Window
+from dataflow.shapes import TensorType
+from placement.kernel import Instruction, Kernel
+from placement.scratch import contraction_scratch_bytes
+from tests.workers.kernels.harness import DEVICE, SCHEDULES
+from workers.kernels.contraction import generate
+from workers.kernels.contraction.geometry import Axis
+from workers.kernels.source import Target, define
+
+SAME = Window((1, 1), "SAME")
+
+
+def kernel(primitive, *shapes):
+    inputs = tuple(TensorType(dtypes.float32, shape) for shape in shapes)
+    return Kernel(inputs, (Instruction(primitive, (0, 1), primitive.infer(*inputs)),), (2,))
+
+
+def training_step(batch):
+    images, outputs, filters = (batch, 14, 14, 32), (batch, 14, 14, 64), (3, 3, 32, 64)
+    return [
+        kernel(MatMul(), (batch, 784), (784, 200)),
+        kernel(MatMul(False, True), (batch, 200), (784, 200)),
+        kernel(MatMul(True, False), (batch, 784), (batch, 200)),
+        kernel(Conv(SAME), images, filters),
+        kernel(ConvInputGrad(SAME, (14, 14)), outputs, filters),
+        kernel(ConvFilterGrad(SAME, (3, 3)), images, outputs),
+    ]
+
+
+def arguments(stage):
+    return {argument.name: argument.value for argument in stage.arguments}
+
+
+def test_bands_hold_each_tap_that_reads_the_source_once():
+    for sources, taps, stride, dilation, before, pixels in itertools.product(
+        (1, 2, 7), (1, 2, 5), (1, 2, 3, 4), (1, 2, 3), (0, 1, 9), (1, 3, 12)
+    ):
+        axis = Axis(pixels, taps, sources, stride, dilation, before)
+        reads = [
+            (pixel, tap, pixel * stride + tap * dilation - before)
+            for pixel, tap in np.ndindex(pixels, taps)
+        ]
+        forward = [read for read in reads if 0 <= read[2] < sources]
+        backward = [(source, taps - 1 - tap, pixel) for pixel, tap, source in forward]
+        for each, expected in ((axis, forward), (axis.transposed(), backward)):
+            covered, found = [], []
+            for band in each.bands():
+                for i in range(band.pixels):
+                    covered.append(band.pixel + i * each.spacing)
+                    for j in range(band.taps):
+                        source = band.source + i * each.stride + j * each.source_step
+                        found.append((covered[-1], band.tap + j * each.tap_step, source))
+            assert sorted(covered) == list(range(each.pixels)), each
+            assert sorted(found) == sorted(expected), each
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_a_new_batch_size_needs_no_new_source(schedule):
+    def names(batch):
+        return [
+            define(each, stage).name
+            for each in training_step(batch)
+            for stage in generate(each, Target(schedule))
+        ]
+
+    assert names(64) == names(50) == names(37)
+
+
+@pytest.mark.parametrize("units", [2, 7, 32])
+def test_a_large_kernel_has_work_for_every_core(units):
+    for each in training_step(512):
+        items = max(np.prod(s.global_size) for s in generate(each, Target("cpu", 8, units))
+                    if s.label not in ("cpu_pack_filters", "add_pieces"))  # fmt: skip
+        assert items >= 0.9 * units * -(-items // units)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_a_tall_sum_is_split_within_its_scratch_unless_switched_off(schedule, monkeypatch):
+    tall, target = training_step(64)[-1], Target(schedule, compute_units=80)
+    _, adding = generate(tall, target)
+    needed = arguments(adding)["pieces"] * tall.body[0].type.nbytes
+    assert tall.body[0].type.nbytes < needed <= contraction_scratch_bytes(tall, DEVICE)
+    monkeypatch.setenv("DATAFLOW_DISABLE", "split_sums")
+    assert len(generate(tall, target)) == 1
+
+
+def test_scratch_is_small_beside_the_operands():
+    *products, forward, backward, tall = training_step(64)
+    assert [contraction_scratch_bytes(each, DEVICE) for each in products] == [0, 0, 0]
+    for each in (forward, backward):
+        assert contraction_scratch_bytes(each, DEVICE) == each.inputs[1].nbytes
+    assert contraction_scratch_bytes(tall, DEVICE) <= sum(x.nbytes for x in tall.inputs) / 4
+
+
+def test_a_gpu_indexes_with_64_bits_only_where_it_must():
+    for rows, index in ((1 << 10, np.int32), (1 << 22, np.int64)):
+        (stage,) = generate(kernel(MatMul(), (rows, 1024), (1024, 1024)), Target("gpu"))
+        assert {type(value) for value in arguments(stage).values()} == {index}
+
+
+def test_an_axis_too_long_to_index_is_refused():
+    with pytest.raises(UnimplementedError, match="pixels a side"):
+        generate(kernel(Conv(SAME), (1, 1, 1 << 31, 1), (1, 3, 1, 1)), Target("cpu"))
+
+
+def test_a_gpu_without_room_for_a_tile_is_refused():
+    with pytest.raises(UnimplementedError, match="local memory"):
+        generate(training_step(8)[0], Target("gpu", local_memory=64))
