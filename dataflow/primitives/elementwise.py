@@ -196,9 +196,10 @@ _FLOAT_REMAINDER = """
 const {T} rest = fmod({0}, {1});
 return rest == 0 ? copysign(rest, {1}) : (rest < 0) != ({1} < 0) ? rest + {1} : rest;
 """
-_INTEGER_POWER = """
+_NEGATIVE_POWER = """
 if ({1} < 0)
-    return {0} != 1 && {0} != -1 ? 0 : {1} & 1 ? {0} : 1;
+    return {0} != 1 && {0} != -1 ? 0 : {1} & 1 ? {0} : 1;"""
+_POWER = """
 {U} result = 1;
 for ({U} square = {0}; {1} != 0; {1} >>= 1, square *= square)
     result *= {1} & 1 ? square : 1;
@@ -253,15 +254,17 @@ floor_modulo = Function(
     {"i": _SIGNED_REMAINDER, "u": "return {1} ? {0} % {1} : 0;", "f": _FLOAT_REMAINDER},
     (lambda g, y, a, b: g, lambda g, y, a, b: -g * floor(a / b)), cost=20)
 power = Function(
-    "power", _power, {"f": "pow({0}, {1})", "iu": _INTEGER_POWER},
+    "power", _power, {"f": "pow({0}, {1})", "i": _NEGATIVE_POWER + _POWER, "u": _POWER},
     (lambda g, y, a, b: g * b * a ** select(equal(b, b._like(0)), 1, b - 1),
      lambda g, y, a, b: g * y * _log_or_zero(a)), cost=80)
 # NaN wins, and a tie sends the gradient to the first operand.
 maximum = Function(
-    "maximum", np.maximum, {"iuf": "{0} > {1} || {0} != {0} ? {0} : {1}"},
+    "maximum", np.maximum,
+    {"f": "{0} > {1} || {0} != {0} ? {0} : {1}", "iu": "{0} > {1} ? {0} : {1}"},
     (lambda g, y, a, b: select(a >= b, g, 0), lambda g, y, a, b: select(a >= b, 0, g)))
 minimum = Function(
-    "minimum", np.minimum, {"iuf": "{0} < {1} || {0} != {0} ? {0} : {1}"},
+    "minimum", np.minimum,
+    {"f": "{0} < {1} || {0} != {0} ? {0} : {1}", "iu": "{0} < {1} ? {0} : {1}"},
     (lambda g, y, a, b: select(a <= b, g, 0), lambda g, y, a, b: select(a <= b, 0, g)))
 shift_right = Function(
     "shift_right", np.right_shift, {"u": "{1} < ({T}){bits} ? {0} >> {1} : ({T})0"})

@@ -106,11 +106,11 @@ class OpenCLBackend:
 
     def prepare(self, calls: Sequence[Call]) -> list[Callable[[], object]]:
         stages = [self._stages(call.kernel) for call in calls]
-        definitions = {each.name: each for pairs in stages for _, each in pairs}
+        definitions = [definition for pairs in stages for _, definition in pairs]
         if switches.debugging("source"):
-            print(program_source(list(definitions.values()), self.target), file=sys.stderr)
+            print(program_source(definitions, self.target), file=sys.stderr)
         with self._translated("compile its kernels"):
-            programs = self.compiler.programs(list(definitions.values()))
+            programs = self.compiler.programs(definitions)
             return [
                 partial(self._launch, [_bind(call, *pair, programs) for pair in pairs], call)
                 for call, pairs in zip(calls, stages, strict=True)
@@ -123,8 +123,7 @@ class OpenCLBackend:
             raise self._error("run its kernels", error) from None
 
     def source(self, kernel: Kernel) -> str:
-        definitions = dict.fromkeys(definition for _, definition in self._stages(kernel))
-        return program_source(list(definitions), self.target)
+        return program_source([definition for _, definition in self._stages(kernel)], self.target)
 
     def _generate(self, kernel: Kernel) -> list[tuple[Stage, Definition]]:
         types = (*kernel.inputs, *(step.type for step in kernel.body))

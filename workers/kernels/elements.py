@@ -114,7 +114,7 @@ class Elements:
 
     def _argument(self, label: str, value: np.ndarray) -> Given:
         name = f"{label}{len(self.arguments)}"
-        self.arguments.append(Argument(name, value[()]))
+        self.arguments.append(Argument(name, value.flat[0]))
         return Given(dtypes.as_dtype(value.dtype), name)
 
     def _iota(self, iota: Iota, where: list[Index]) -> Expression:
@@ -239,7 +239,9 @@ def _first_best(
     winner = Given(dtype, "winner", (*where, number))
     best = Given(candidate.dtype, "best", winner.at)
     loses = _apply(each.less_equal, *((candidate, best) if largest else (best, candidate)))
-    wins = _apply(each.logical_and, _apply(each.logical_not, loses), _apply(each.equal, best, best))
+    wins = _apply(each.logical_not, loses)
+    if best.dtype.is_floating:
+        wins = _apply(each.logical_and, wins, _apply(each.equal, best, best))
     worst = Literal(best.dtype, identity_of(each.maximum if largest else each.minimum, best.dtype))
     carried = (
         Carried(winner, Literal(dtype, 0), _select(wins, Count(dtype, number), winner)),

@@ -117,7 +117,7 @@ def define(kernel: Kernel, stage: Stage) -> Definition:
 
 def program_source(definitions: list[Definition], target: Target) -> str:
     helpers = dict.fromkeys(helper for each in definitions for helper in each.helpers)
-    text = "\n".join((*helpers, *(each.text for each in definitions)))
+    text = "\n".join((*helpers, *dict.fromkeys(each.text for each in definitions)))
     builtins = sorted(set(_VECTOR_BUILTIN.findall(text)))
     return f"{render('preamble.cl', target=target, builtins=builtins)}\n{text}"
 

@@ -7,6 +7,7 @@ assert oclgrind_report("tests.workers.kernels.test_x", "cases") == ""
 
 import importlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -184,7 +185,8 @@ def oclgrind_report(module, function, timeout=300):
         timeout=timeout,
     )
     assert done.returncode == 0, done.stderr
-    return done.stderr
+    # Its compiler counts warnings aloud, as for an integer that is compared with itself.
+    return re.sub(r"(?m)^\d+ warnings? generated\.\n", "", done.stderr)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,11 @@
 % macro consider()
+% if acc.type() in ("float", "double")
 // NaN beats any number, and the earlier of two equals wins.
-const bool tied = value == best || (value != value && best != best);
-if (tied ? place < winner : value {{ beats }} best || value != value) {
+const bool tied = value == best || (isnan(value) && isnan(best));
+if (tied ? place < winner : value {{ beats }} best || isnan(value)) {
+% else
+if (value == best ? place < winner : value {{ beats }} best) {
+% endif
     best = value;
     winner = place;
 }
