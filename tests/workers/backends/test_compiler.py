@@ -73,7 +73,8 @@ def test_the_oldest_programs_make_way(folder):
 
 
 def python(code):
-    command = [sys.executable, "-c", f"from tests.workers.backends.test_compiler import *\n{code}"]
+    imports = "import workers.backends; from tests.workers.backends.test_compiler import *"
+    command = [sys.executable, "-c", f"{imports}\n{code}"]
     return subprocess.Popen(
         command, cwd=Path(__file__).parents[3], stdout=subprocess.PIPE, text=True
     )
@@ -91,3 +92,13 @@ def test_a_process_killed_while_building_leaves_no_lock():
         holder.kill()
     with python("print(compiled('a'))") as second:
         assert second.communicate(timeout=100)[0].strip() == "1"
+
+
+def test_kernels_run_with_no_writable_home(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.delenv("DATAFLOW_CACHE_DIR")
+    monkeypatch.delenv("PYOPENCL_NO_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    monkeypatch.setenv("POCL_CACHE_DIR", str(tmp_path))
+    with python("print(compiled('a'))") as process:
+        assert process.communicate(timeout=100)[0].strip() == "1"
