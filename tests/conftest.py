@@ -13,6 +13,10 @@ There are three ways to run something, from the cheapest:
 import pytest
 
 import dataflow as df
+from workers.discovery import libraries
+
+# Tests that use OpenCL in this process need to see a driver that pip installed.
+libraries.expose()
 
 
 @pytest.fixture(autouse=True)

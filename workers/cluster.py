@@ -10,6 +10,7 @@ import atexit
 import logging
 import os
 import secrets
+import socket
 import subprocess
 import sys
 import threading
@@ -35,6 +36,8 @@ _PRIVATE_ENVIRONMENT = {
     # A call that comes after a shutdown would otherwise start another Ray, with the defaults.
     "RAY_ENABLE_AUTO_CONNECT": "0",
 }
+
+_CONNECT_SECONDS = 10
 
 _lock = threading.Lock()
 _joining: Future[None] | None = None
@@ -118,6 +121,12 @@ def _post_sentinel() -> None:
 
 
 def _connect(address: str) -> None:
+    if address != "auto":
+        # Ray would go on trying for minutes.
+        host, _, port = address.rpartition(":")
+        if not (host and port.isdecimal()):
+            raise BadValueError("an address is 'auto' or 'host:port'.")
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
     import ray
 
     ray.init(address=address, logging_level=logging.ERROR)

@@ -17,6 +17,7 @@ from workers.backends.opening import open_backend
 from workers.crew import Crew
 from workers.devices import Seat
 from workers.discovery import cores as host_cores
+from workers.discovery import libraries
 from workers.discovery.survey import Hardware
 from workers.transport.base import DriverTransport
 from workers.transport.shared import SharedDriverEnd
@@ -56,6 +57,7 @@ def on_ray(
 
 
 def on_threads(seats: Sequence[Seat]) -> tuple[Crew, DriverTransport]:
+    libraries.expose()
     alike: Counter[Hardware] = Counter()
     workers = []
     for seat in seats:

@@ -1,6 +1,7 @@
 """Discovery, the choice of devices, and `dataflow devices`. No Ray starts here."""
 
 import json
+import os
 import struct
 import subprocess
 from types import SimpleNamespace
@@ -18,7 +19,7 @@ from workers.discovery.survey import Hardware, Survey
 @pytest.fixture
 def no_memory(monkeypatch, tmp_path):
     monkeypatch.setattr(survey, "_remembered", {})
-    monkeypatch.setattr(survey.platformdirs, "user_cache_path", lambda _: tmp_path / "cache")
+    monkeypatch.setenv("DATAFLOW_CACHE_DIR", str(tmp_path / "cache"))
 
 
 @pytest.fixture
@@ -85,7 +86,11 @@ def test_intels_wheel_is_found_in_the_environment(monkeypatch, tmp_path):
     (tmp_path / "lib/libintelocl.so").touch()
     monkeypatch.setattr("sys.prefix", str(tmp_path))
     monkeypatch.delenv("OCL_ICD_VENDORS", raising=False)
-    assert str(tmp_path / "lib/libintelocl.so") in survey.libraries.candidates()
+    monkeypatch.setenv("OCL_ICD_FILENAMES", "first.so")
+    library = str(tmp_path / "lib/libintelocl.so")
+    assert library in survey.libraries.candidates()
+    survey.libraries.expose()
+    assert os.environ["OCL_ICD_FILENAMES"].split(":")[:2] == ["first.so", library]
 
 
 def test_oclgrind_is_offered_only_by_name(monkeypatch):

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -109,3 +110,13 @@ def test_a_default_session_is_quiet_and_stays_on_loopback(tmp_path):
     found = re.findall(r'inet_addr\("(.*?)"\)|inet_pton\(AF_INET6, "(.*?)"', trace.read_text())
     addresses = {ipaddress.ip_address((v4 or v6).removeprefix("::ffff:")) for v4, v6 in found}
     assert addresses and [x for x in addresses if not x.is_loopback] == []
+
+
+def test_a_cluster_that_does_not_answer_is_one_line_of_error():
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unheard.getsockname()[1]}"
+        command = [sys.executable, "-m", "workers.cli", "devices", "--address", address]
+        done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 1
+    assert re.fullmatch(f"dataflow: Could not join Ray at {address}: .*refused\n", done.stderr)

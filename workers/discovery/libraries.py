@@ -12,6 +12,8 @@ from pathlib import Path
 # Stands for whatever OpenCL loads by itself, on systems that have no choice of drivers.
 SYSTEM = "system"
 
+_VENDORS = Path("/etc/OpenCL/vendors")
+
 
 def candidates() -> list[str]:
     if sys.platform != "linux":
@@ -21,7 +23,7 @@ def candidates() -> list[str]:
     if not chosen:
         found = list(_installed())
     elif chosen.endswith(".icd"):
-        found = list(_read([Path("/etc/OpenCL/vendors", chosen)]))
+        found = list(_read([_VENDORS / chosen]))
     else:
         found = list(_listed_in(Path(chosen))) if os.path.isdir(chosen) else [chosen]
     return list(dict.fromkeys(named + found))
@@ -45,19 +47,30 @@ def select(library: str, environment: MutableMapping[str, str]) -> None:
         environment.pop("OCL_ICD_FILENAMES", None)
 
 
+def expose() -> None:
+    """Let this process's OpenCL loader, if it has not started, see the drivers it would miss."""
+    if sys.platform == "linux" and not os.environ.get("OCL_ICD_VENDORS"):
+        named = os.environ.get("OCL_ICD_FILENAMES", "").split(":")
+        if names := dict.fromkeys(filter(None, [*named, *_unregistered()])):
+            os.environ["OCL_ICD_FILENAMES"] = ":".join(names)
+
+
 def _installed() -> Iterator[str]:
-    registered = list(_listed_in(Path("/etc/OpenCL/vendors")))
-    yield from registered
+    yield from _listed_in(_VENDORS)
+    yield from _unregistered()
+    if (pyopencl := importlib.util.find_spec("pyopencl")) and pyopencl.origin:
+        yield from _listed_in(Path(pyopencl.origin).parent / ".libs")
+
+
+def _unregistered() -> Iterator[str]:
     # The .icd files of Intel's wheels name a path that does not exist.
     in_prefix = _listed_in(Path(sys.prefix, "etc/OpenCL/vendors"))
     yield from (name for name in in_prefix if "libintelocl" not in name)
     if (intel := Path(sys.prefix, "lib/libintelocl.so")).exists():
         yield str(intel)
     # Containers are given NVIDIA's library, but often not its .icd file.
-    if os.path.exists("/dev/nvidiactl") and not any("nvidia" in name for name in registered):
+    if os.path.exists("/dev/nvidiactl") and not any("nvidia" in x for x in _listed_in(_VENDORS)):
         yield "libnvidia-opencl.so.1"
-    if (pyopencl := importlib.util.find_spec("pyopencl")) and pyopencl.origin:
-        yield from _listed_in(Path(pyopencl.origin).parent / ".libs")
 
 
 def _listed_in(folder: Path) -> Iterator[str]:

@@ -17,9 +17,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from dataflow.errors import BadValueError
+from workers.backends.cache import cache_folder
 from workers.discovery import libraries
 
 INSTALL_ADVICE = (
@@ -147,7 +146,7 @@ _remembered: dict[str, list[dict[str, Any]]] = {}
 def _findings(library: str, *, afresh: bool) -> list[dict[str, Any]]:
     key = _fingerprint(library)
     if afresh or key not in _remembered:
-        file = platformdirs.user_cache_path("dataflow-cl") / "drivers" / f"{key}.json"
+        file = cache_folder() / "drivers" / f"{key}.json"
         entries = None if afresh else _load(file)
         if entries is None:
             entries = _probe(library)
