@@ -29,6 +29,7 @@ from tests.workers.kernels.harness import (
     oclgrind_report,
     run,
 )
+from workers.kernels.contraction import writer
 
 SAME = Window((1, 1), "SAME")
 ODD = Window((2, 3), ((1, 4), (3, 0)), (1, 2))
@@ -87,6 +88,12 @@ def test_each_vector_width(width, rng):
 def test_a_small_gpu(rng):
     results = [product(rng, 70, 33, 68), product(rng, 21, 9, 35, FLIPS[3], dtype=np.float64)]
     check(backend("gpu", max_work_group_size=32, local_memory=4096), alternating(rng, results))
+
+
+def test_the_wide_indices_of_huge_tensors(rng, monkeypatch):
+    monkeypatch.setattr(writer, "index_type", lambda kernel: np.int64)
+    results = [product(rng, 5, 1100, 7), *convolutions(rng, (2, 6, 5, 4), (2, 3, 4, 8), ODD)]
+    check(backend("gpu", compute_units=5), alternating(rng, results))
 
 
 def test_an_operand_may_be_reshaped_or_used_twice(rng):

@@ -1,4 +1,9 @@
-"""Kernels for matrix products, convolutions and their gradients, with a fused epilogue."""
+"""Kernels for matrix products, convolutions and their gradients, with a fused epilogue.
+
+geometry    says which product a primitive is, and where its operands lie
+cpu, gpu    choose tiles and work-items for it, and name a template
+writer      fills the template in, and adds up a sum that was cut into pieces
+"""
 
 from __future__ import annotations
 

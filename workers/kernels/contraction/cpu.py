@@ -23,15 +23,17 @@ from workers.kernels.contraction.geometry import Convolution, FilterGradient, Pa
 from workers.kernels.contraction.writer import Launch, Writer, parts
 from workers.kernels.source import Stage, Target, indented, render
 
-# Packed panels, and sums that wait for the next pass, each take at most half of a small
-# second-level cache. They also bound a work-item's stack, whatever the operands' sizes.
+# Packed panels take half of a small second-level cache. The more sums wait for the next pass, the
+# less often a panel is packed again. The two keep a work-item's stack under 1 MiB at any size.
 _PANEL_BYTES = 256 << 10
-_KEPT_BYTES = 256 << 10
+_KEPT_BYTES = 512 << 10
 _WIDEST_BLOCK = 256
 # The terms that one pass adds. A transposed `a` is packed too, and so needs room of its own.
 _DEPTH = 512
 _TRANSPOSED_DEPTH = 256
+# A filter gradient's passes are short, to keep a panel and its pixels in the first-level cache.
 _GRADIENT_DEPTH = 128
+_GRADIENT_BYTES = 256 << 10
 _GRADIENT_COLUMNS = 128
 # A convolution's work-item visits each region of its pixels in turn, so they should stay cached.
 _SHARE_BYTES = 256 << 10
@@ -40,6 +42,9 @@ _LONG_SUM = 4096
 # Two rows of this many sums fit the first-level cache.
 _MATVEC_BLOCK = 1024
 _ONE_ITEM = (1, 1, 1)
+# Without this before a kernel, Intel's compiler spends most of its time on a version that runs
+# several work-items at once, which is never used.
+_ALREADY_VECTORS = "__attribute__((vec_type_hint(float8)))"
 
 
 def product(writer: Writer, product: Product) -> list[Stage]:
@@ -130,7 +135,7 @@ def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
     panels = _panels(writer, tile, _GRADIENT_COLUMNS)
     width = panels * tile.columns
     # Each kept row also has an entry in two tables, so narrow ones are not much cheaper.
-    room = _KEPT_BYTES // (max(width, 64) * writer.dtype.size)
+    room = _GRADIENT_BYTES // (max(width, 64) * writer.dtype.size)
     kept_rows = even_part(rows, room // tile.rows * tile.rows, tile.rows)
     grid = choose_grid(writer, tile, (1, rows, patches.pixels), (kept_rows, width))
     launch = Launch(
@@ -166,7 +171,8 @@ def _complete(stage: Stage, target: Target) -> Stage:
     ids = [f"get_global_id({axis})" for axis in range(3)]
     if target.driver != "pocl":
         declared = ", ".join(f"id{axis} = {id}" for axis, id in enumerate(ids))
-        return replace(stage, body=f"const long {declared};\n{stage.body}", helpers=helpers)
+        body = f"const long {declared};\n{stage.body}"
+        return replace(stage, body=body, functions=_ALREADY_VECTORS, helpers=helpers)
     wide = target.vector_width == 16
     function = render("cpu_function.cl", __package__, body=indented(stage.body), wide=wide)
     call = f"SELF_item(ARGUMENTS, {', '.join(ids)});"
