@@ -11,9 +11,9 @@ from dataflow.primitives.indexing import Gather
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Slice
 from dataflow.shapes import TensorType
-from placement.kernel import CONTRACTIONS, Kernel
-from placement.program import Edge, HostCall, Launch, Recv, Send, Step
-from placement.topology import DRIVER, Device, Rates, Topology
+from placement.kernel import CONTRACTIONS
+from placement.program import Edge, HostCall, Launch, Program, Recv, Send, Step
+from placement.topology import Device, Rates, Topology
 
 # A few small NumPy calls.
 _HOST_CALL_SECONDS = 8e-6
@@ -55,7 +55,8 @@ def bytes_read(primitive: Primitive, result: TensorType, operand: TensorType) ->
     return operand.nbytes
 
 
-def kernel_work(kernel: Kernel) -> Work:
+def launch_work(launch: Launch) -> Work:
+    kernel = launch.kernel
     work, read = Work(), [0] * len(kernel.inputs)
     for step in kernel.body:
         work.add(step.primitive, step.type, *map(kernel.type_of, step.operands))
@@ -63,7 +64,9 @@ def kernel_work(kernel: Kernel) -> Work:
             if value < len(read):
                 nbytes = bytes_read(step.primitive, step.type, kernel.inputs[value])
                 read[value] = max(read[value], nbytes)
-    work.nbytes = sum(read) + sum(kernel.type_of(value).nbytes for value in kernel.outputs)
+    # Writing over what was just read costs next to nothing.
+    inputs = {value.buffer for value in launch.inputs}
+    work.nbytes = sum(read) + sum(x.type.nbytes for x in launch.outputs if x.buffer not in inputs)
     return work
 
 
@@ -85,22 +88,29 @@ def host_seconds(device: Device, nbytes: float) -> float:
     return fixed + staging_seconds(device, nbytes) + nbytes / Rates.bytes_per_second
 
 
-def step_seconds(step: Step, index: int, edges: Mapping[int, Edge], topology: Topology) -> float:
+def step_seconds(
+    step: Step, program: Program, edges: Mapping[int, Edge], topology: Topology
+) -> float:
     """How long a step occupies its device, any waiting aside."""
-    device = topology.devices[index]
+    index, device = program.device, topology.devices[program.device]
     match step:
         case Launch():
-            return kernel_work(step.kernel).seconds(device.rates) * op_factor(step.ops, topology)
+            return launch_work(step).seconds(device.rates) * op_factor(step.ops, topology)
         case HostCall():
             return host_seconds(device, sum(x.type.nbytes for x in step.inputs + step.outputs))
         case Send():
-            edge = edges[step.edge]
-            links = (topology.link(index, to) for to in edge.destinations if to != DRIVER)
+            links = (topology.link(index, to) for to in edges[step.edge].destinations)
             handling = sum(link.handling_seconds for link in links)
-            return device.rates.drain_seconds + staging_seconds(device, edge.nbytes) + handling
+            return device.rates.drain_seconds + _copy_seconds(step, program, device) + handling
         case Recv():
-            edge = edges[step.edge]
-            link = topology.link(edge.source, index)
-            handling = 0.0 if edge.source == DRIVER else link.handling_seconds
-            return staging_seconds(device, edge.nbytes) + handling
+            link = topology.link(edges[step.edge].source, index)
+            return _copy_seconds(step, program, device) + link.handling_seconds
     return 0.0
+
+
+def _copy_seconds(step: Send | Recv, program: Program, device: Device) -> float:
+    """Between the transport's memory and a buffer, unless the buffer is that memory."""
+    if step.value is None or program.buffers[step.value.buffer].edge == step.edge:
+        return 0.0
+    nbytes = step.value.type.nbytes
+    return staging_seconds(device, nbytes) or 2 * nbytes / device.rates.bytes_per_second

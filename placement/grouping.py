@@ -69,6 +69,7 @@ def is_local(node: Node) -> bool:
 
 def group(computation: Computation, colocations: Mapping[str, Colocation]) -> Grouping:
     joining, consumers = switches.enabled("grouping"), computation.consumers()
+    depth = _depths(computation)
     cluster_of: dict[Node, Cluster] = {}
     clusters: list[Cluster] = []
     for node in reversed(computation.nodes):
@@ -79,7 +80,8 @@ def group(computation: Computation, colocations: Mapping[str, Colocation]) -> Gr
         if readers and is_local(node) and len(colocation.members) == 1:
             cluster_of[node] = readers[0]
             continue
-        if not (joining and len(set(readers)) == 1 and _joins(node, colocation, readers[0])):
+        joins = joining and len(set(readers)) == 1 and _joins(node, colocation, readers[0])
+        if not joins or _would_wait(node, readers[0], depth):
             clusters.append(Cluster(colocation))
             readers = clusters[-1:]
         cluster = cluster_of[node] = readers[0]
@@ -109,6 +111,25 @@ def _joins(node: Node, ours: Colocation, cluster: Cluster) -> bool:
     stores = isinstance(cluster.nodes[0].primitive, Write)
     same = (ours.allowed, ours.preferred) == (theirs.allowed, theirs.preferred)
     return alone and same and not stores
+
+
+def _depths(computation: Computation) -> dict[Node, int]:
+    """The arithmetic on the longest way to each node's result."""
+    depth: dict[Node, int] = {}
+    for node in computation.nodes:
+        before = max(map(depth.__getitem__, node.inputs), default=0)
+        depth[node] = before + node.primitive.flops(node.type, *node.operand_types)
+    return depth
+
+
+def _would_wait(node: Node, epilogue: Cluster, depth: Mapping[Node, int]) -> bool:
+    """Whether the epilogue reads something that could be computed alongside this heavy node."""
+    if not isinstance(node.primitive, _ANCHORS):
+        return False
+    inside = {node, *epilogue.nodes}
+    others = (x for reader in epilogue.nodes for x in reader.inputs if x not in inside)
+    begins = max(map(depth.__getitem__, node.inputs))
+    return any(depth[x] - begins > (depth[node] - begins) / 10 for x in others)
 
 
 def _measure(cluster: Cluster) -> None:

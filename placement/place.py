@@ -180,7 +180,5 @@ class Placer:
 
     def _seconds(self, placed: Placed) -> float:
         """The simulator's time, and each run's share of moving variables."""
-        count, homes = len(self.topology.devices), placed.schedule.homes
-        charges = ((self.residence.move_seconds(x, count), homes[x].devices[0]) for x in homes)
-        moving = sum(charge[device] for charge, device in charges if charge)
+        moving = self.residence.charge(placed.schedule.homes)
         return simulate(placed.schedule, self.topology).seconds + moving

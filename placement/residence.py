@@ -32,13 +32,16 @@ class Residence:
     # The variables whose homes another plan relies on.
     settled: frozenset[str] = frozenset()
 
-    def move_seconds(self, variable: str, devices: int) -> tuple[float, ...] | None:
-        """What each run is charged for having the variable on each device."""
-        if (home := self.homes.get(variable)) is None:
-            return None
+    def move_seconds(self, variable: str, device: int) -> float:
+        """What each run is charged for having the variable on that device."""
+        home = self.homes.get(variable)
+        if home is None or device in home.devices:
+            return 0.0
         seconds = _MOVE_SECONDS + home.type.nbytes / _MOVE_BYTES_PER_SECOND
-        seconds /= 1 if variable in self.settled else _RUNS_TO_REPAY
-        return tuple(0.0 if device in home.devices else seconds for device in range(devices))
+        return seconds if variable in self.settled else seconds / _RUNS_TO_REPAY
+
+    def charge(self, homes: Mapping[str, Home]) -> float:
+        return sum(self.move_seconds(name, d) for name, home in homes.items() for d in home.devices)
 
     def bytes_of_others(self, used: Collection[str], devices: int) -> list[int]:
         held = [0] * devices
@@ -48,31 +51,30 @@ class Residence:
         return held
 
 
+@dataclass(frozen=True)
 class Claims:
     """Which plan decides each variable's home. A claim only ever passes to a far weightier plan."""
 
-    def __init__(self) -> None:
-        self._claims: dict[str, tuple[float, Hashable]] = {}
-        # Changes whenever a claim passes from one plan to another.
-        self.version = 0
+    holders: Mapping[str, tuple[float, Hashable]] = field(default_factory=dict)
 
-    def enter(self, plan: Hashable, computation: Computation) -> frozenset[str]:
-        """Give a plan the claims that it outweighs. Returns its variables that others keep."""
+    def entered(self, plan: Hashable, computation: Computation) -> Claims:
+        """The claims once a plan has taken those that it outweighs."""
         nodes = computation.nodes
         read = {node.primitive.variable for node in nodes if isinstance(node.primitive, Read)}
         written = {node.primitive.variable for node in nodes if isinstance(node.primitive, Write)}
         work = sum(x.primitive.flops(x.type, *x.operand_types) + x.type.size for x in nodes)
-        settled = set()
+        holders = dict(self.holders)
         for name in read | written:
             stake = work * (_TRAINING_WEIGHT if name in read and name in written else 1)
-            if name not in self._claims:
-                self._claims[name] = stake, plan
-            elif stake > _TAKEOVER_RATIO * self._claims[name][0]:
-                self._claims[name] = stake, plan
-                self.version += 1
-            elif self._claims[name][1] != plan:
-                settled.add(name)
-        return frozenset(settled)
+            if name not in holders or stake > _TAKEOVER_RATIO * holders[name][0]:
+                holders[name] = stake, plan
+        return Claims(holders)
+
+    def kept_from(self, plan: Hashable) -> frozenset[str]:
+        return frozenset(name for name, (_, holder) in self.holders.items() if holder != plan)
+
+    def passed_on(self, before: Claims) -> bool:
+        return any(self.holders[name] is not claim for name, claim in before.holders.items())
 
 
 def variables_of(computation: Computation) -> set[str]:

@@ -112,7 +112,7 @@ class _Simulator:
             free, user = self._processors[processor]
             if free > now:
                 now, cause = free, user
-        end = now + step_seconds(step, device, self._edges, self._topology)
+        end = now + step_seconds(step, program, self._edges, self._topology)
         spans.append(Span(now, end))
         self._causes[here] = cause
         self._processors.update(dict.fromkeys(processors, (end, here)))

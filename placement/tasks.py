@@ -60,8 +60,11 @@ class TaskGraph:
             if terms.room:
                 able = tuple(d for d in able if self.holds_tensors(task, devices[d]))
             cost = tuple(s if d in able else NEVER for d, s in enumerate(self._seconds[task]))
-            moves = (self._residence.move_seconds(name, len(devices)) for name in variables)
-            biases = [bias for bias in moves if bias]
+            biases = [
+                tuple(self._residence.move_seconds(name, d) for d in range(len(devices)))
+                for name in variables
+                if name in self._residence.homes
+            ]
             if not terms.keep_hints and colocation.hinted:
                 kept = colocation.preferred
                 biases.append(tuple(ignoring * (d not in kept) for d in range(len(devices))))

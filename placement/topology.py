@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from dataflow.devices import DeviceName
 
@@ -24,6 +25,17 @@ class Rates:
     drain_seconds: float = 5e-6
     # Copying between the host's memory and the device's, where they differ.
     staging_bytes_per_second: float = 10e9
+
+    def times(self, speed: float) -> Rates:
+        """The rates at which every kernel runs `speed` times as fast."""
+        return replace(
+            self,
+            flops=self.flops * speed,
+            convolution_flops=self.convolution_flops * speed,
+            elementwise_flops=self.elementwise_flops * speed,
+            bytes_per_second=self.bytes_per_second * speed,
+            launch_seconds=self.launch_seconds / speed,
+        )
 
 
 @dataclass(frozen=True)
@@ -56,11 +68,14 @@ class Link:
     medium: str | None = None
 
 
+_TO_DRIVER = Link(0.0, math.inf, 0.0)
+
+
 @dataclass(frozen=True)
 class DriverCosts:
-    """The time that the user's own process spends on a run."""
+    """The time that the user's own process spends on a run, and on its messages to devices."""
 
-    run_seconds: float = 30e-6
+    run_seconds: float = 80e-6
     device_seconds: float = 10e-6  # for each device that takes part
     array_seconds: float = 5e-6  # for each feed and each fetch
     bytes_per_second: float = 10e9
@@ -79,7 +94,8 @@ class Topology:
     basis: str = "nominal"
 
     def link(self, source: int, destination: int) -> Link:
-        return self.links.get((source, destination), self.default_link)
+        usual = _TO_DRIVER if DRIVER in (source, destination) else self.default_link
+        return self.links.get((source, destination), usual)
 
     def name_of(self, device: int) -> str:
         return "driver" if device == DRIVER else str(self.devices[device].name)

@@ -45,8 +45,12 @@ def with_sources_beside_readers(problem: Problem) -> Problem | None:
     for index, group in enumerate(problem.groups):
         source = group.tasks[0]
         costless = not any(0 < cost < NEVER for cost in problem.tasks[source].cost)
-        if costless and not group.bias and problem.outputs[source] and not problem.inputs[source]:
-            theirs = problem.group_of[problem.outputs[source][0][0]]
+        if not costless or problem.inputs[source] or not problem.outputs[source]:
+            continue
+        (reader, size), route = problem.outputs[source][0], problem.routes[0][-1]
+        # A preference holds it back only if that outweighs sending its value.
+        if max(group.bias or [0.0]) <= route.latency + route.toll + size * route.pace:
+            theirs = problem.group_of[reader]
             if group.devices == problem.groups[theirs].devices:
                 together.join(theirs, index)
                 idle.add(source)

@@ -1,0 +1,136 @@
+"""Predicted step times beside measured ones, and what the placer gains with no hints.
+
+python benchmarks/prediction.py
+"""
+
+import argparse
+import statistics
+import time
+import warnings
+from itertools import pairwise
+
+import numpy as np
+
+import dataflow as df
+
+RANDOM = np.random.default_rng(0)
+
+
+def weights(*shape):
+    return df.Variable(df.truncated_normal(shape, stddev=float(np.prod(shape[:-1])) ** -0.5))
+
+
+def dense(x, sizes):
+    for index, (inputs, outputs) in enumerate(pairwise(sizes)):
+        x = df.matmul(df.nn.relu(x) if index else x, weights(inputs, outputs))
+        x += df.Variable(df.zeros([outputs]))
+    return x
+
+
+def training(x, examples, logits):
+    labels = df.placeholder(df.int64, [None])
+    losses = df.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits)
+    loss = df.reduce_mean(losses)
+    feeds = {x: examples, labels: RANDOM.integers(0, 10, len(examples))}
+    return [loss, df.train.AdamOptimizer(1e-4).minimize(loss)], feeds
+
+
+def perceptron(sizes, batch):
+    x = df.placeholder(df.float32, [None, sizes[0]])
+    return training(x, RANDOM.random((batch, sizes[0]), np.float32), dense(x, sizes))
+
+
+def convolutional(side, channels, batch):
+    y = x = df.placeholder(df.float32, [None, side, side, channels[0]])
+    for inputs, outputs in pairwise(channels):
+        y = df.nn.conv2d(y, weights(3, 3, inputs, outputs), [1, 1, 1, 1], "SAME")
+        y = df.nn.relu(y + df.Variable(df.zeros([outputs])))
+        y = df.nn.max_pool(y, [1, 2, 2, 1], [1, 2, 2, 1], "SAME")
+    width = int(np.prod(y.shape.as_list()[1:]))
+    images = RANDOM.random((batch, side, side, channels[0]), np.float32)
+    return training(x, images, dense(df.reshape(y, [-1, width]), [width, 128, 10]))
+
+
+def embedding():
+    words = df.placeholder(df.int32, [None, 32])
+    mean = df.reduce_mean(df.gather(weights(5000, 64), words), axis=1)
+    return training(words, RANDOM.integers(0, 5000, (256, 32), np.int32), dense(mean, [64, 10]))
+
+
+def recurrent():
+    x = df.placeholder(df.float32, [None, 8, 64])
+    reading, keeping = weights(64, 256), weights(256, 256)
+    state = df.tanh(df.matmul(x[:, 0], reading))
+    for step in range(1, 8):
+        state = df.tanh(df.matmul(x[:, step], reading) + df.matmul(state, keeping))
+    return training(x, RANDOM.random((64, 8, 64), np.float32), dense(state, [256, 10]))
+
+
+MODELS = {
+    "mlp": lambda: perceptron([784, 200, 100, 60, 30, 10], 100),
+    "wide": lambda: perceptron([784, 1024, 1024, 10], 512),
+    "deep": lambda: perceptron([300] * 9 + [10], 77),
+    "cnn": lambda: convolutional(28, [1, 32, 64], 128),
+    "colour cnn": lambda: convolutional(32, [3, 24, 48, 96], 50),
+    "embedding": embedding,
+    "recurrent": recurrent,
+}
+
+
+def measured(actions, rounds=5, seconds=0.3):
+    """The best median of each action. They take turns, so that noise falls on all alike."""
+    best = [float("inf")] * len(actions)
+    for _ in range(rounds):
+        for index, action in enumerate(actions):
+            action()
+            times, end = [], time.perf_counter() + seconds
+            while (start := time.perf_counter()) < end or len(times) < 3:
+                action()
+                times.append(time.perf_counter() - start)
+            best[index] = min(best[index], statistics.median(times))
+    return best
+
+
+def predictions(names):
+    errors = []
+    print(f"{'model':12}{'strategy':10}{'predicted':>12}{'measured':>12}{'ratio':>7}")
+    for name in names:
+        for strategy in (None, df.distribute.MirroredStrategy()):
+            with df.Graph().as_default(), df.Session(devices=2, strategy=strategy) as session:
+                step = MODELS[name]()
+                predicted = session.plan(*step).predicted_seconds
+                (actual,) = measured([lambda step=step: session.run(*step)])
+            errors.append(abs(predicted / actual - 1))
+            how = "mirrored" if strategy else "placed"
+            times = f"{predicted * 1e3:9.2f} ms{actual * 1e3:9.2f} ms"
+            print(f"{name:12}{how:10}{times}{predicted / actual:7.2f}")
+    print(f"Median error: {statistics.median(errors):.0%} (target: 20% or less)")
+
+
+def two_chains(devices):
+    ends = []
+    for device in devices:
+        with df.device(device):
+            product = matrix = weights(1024, 1024)
+            for _ in range(10):
+                product = df.matmul(product, matrix)
+            ends.append(product)
+    return ends[0] + ends[1]
+
+
+def gains():
+    with df.Session(devices=2) as two, df.Session(devices=1, graph=two.graph) as one:
+        free, pinned = two_chains([None, None]), two_chains([x.name for x in two.devices])
+        ours, theirs = measured([lambda: two.run(free), lambda: two.run(pinned)])
+        print(f"Two chains, no hints over pinned by hand: {ours / theirs:.3f} (target: 1.05)")
+        step = perceptron([8, 8, 10], 4)
+        ours, theirs = measured([lambda: two.run(*step), lambda: one.run(*step)])
+        print(f"A tiny graph, two devices over one: {ours / theirs:.3f} (target: 1.00)")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    warnings.filterwarnings("ignore", ".*MirroredStrategy")
+    predictions(parser.parse_args().models)
+    gains()

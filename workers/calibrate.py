@@ -1,0 +1,150 @@
+"""A Session's topology with measured rates, which are taken once for each machine and kept.
+
+Devices are measured by device and driver, and links by transport. The measuring is done by a crew
+of its own on the same workers, so it leaves nothing in the Session and ignores its memory limits.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import socket
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Generic, TypeAlias, TypeVar
+
+import msgspec
+
+from dataflow import switches
+from placement.topology import DriverCosts, Link, Rates, Topology
+from workers import probes
+from workers.backends.cache import cache_folder
+from workers.crew import Crew
+from workers.devices import Seat
+from workers.transport.base import DriverTransport
+
+T = TypeVar("T")
+Launcher: TypeAlias = Callable[[Sequence[Seat]], tuple[Crew, DriverTransport]]
+
+_FORMAT = 1
+# A middling card, and a simulator of one.
+_CARD = Rates(4e12, 2e12, 1e12, 200e9, launch_seconds=10e-6, drain_seconds=20e-6)
+_OCLGRIND = Rates().times(1e-4)
+
+# What this process has read or measured, which serves where the folder cannot be written.
+_known: dict[Path, object] = {}
+
+
+@dataclass(frozen=True)
+class _Record(Generic[T]):
+    version: int
+    subject: str
+    figures: T
+
+
+def nominal(seats: Sequence[Seat]) -> Topology:
+    """Rates that depend on no measurement, and so are the same at every run."""
+    return Topology(tuple(replace(seat.device, rates=_nominal_rates(seat)) for seat in seats))
+
+
+def _nominal_rates(seat: Seat) -> Rates:
+    if seat.hardware.driver == "oclgrind":
+        return _OCLGRIND
+    if not seat.cores:
+        return _CARD
+    one = Rates()
+    cores = one.times(len(seat.cores))
+    return replace(cores, launch_seconds=one.launch_seconds)
+
+
+def calibrated(seats: Sequence[Seat], launch: Launcher, transport: str) -> Topology:
+    """`transport` names the one that `launch` connects its crew by."""
+    topology = nominal(seats)
+    if not switches.enabled("calibration") or any(x.hardware.driver == "oclgrind" for x in seats):
+        return topology
+    with ExitStack() as cleanup:
+        surveyor = _Surveyor(seats, launch, transport, cleanup)
+        try:
+            devices = [replace(x.device, rates=surveyor.rates(d)) for d, x in enumerate(seats)]
+            topology = replace(topology, devices=tuple(devices))
+            driver, link = surveyor.links(topology)
+        except _NotTypical:
+            return nominal(seats)
+    return replace(topology, driver=driver, default_link=link, basis="calibrated")
+
+
+class _NotTypical(Exception):
+    """A figure is missing, and one taken with optimisations switched off should not be kept."""
+
+
+@dataclass
+class _Surveyor:
+    seats: Sequence[Seat]
+    launch: Launcher
+    transport: str
+    cleanup: ExitStack
+
+    def rates(self, device: int) -> Rates:
+        seat = self.seats[device]
+        hardware = seat.hardware
+        facts = hardware.kind, hardware.driver, hardware.version, hardware.model, hardware.identity
+        subject = f"{' '.join(facts)}, {len(seat.cores)} cores"
+        return _kept(subject, Rates, lambda: probes.rates(self._bench, device, not seat.cores))
+
+    def links(self, topology: Topology) -> tuple[DriverCosts, Link]:
+        processors = [x for seat in self.seats for x in seat.device.processors]
+        shared = len(set(processors)) < len(processors)
+        crew = "one device" if len(self.seats) == 1 else "crowded" if shared else "apart"
+        kind: Any = tuple[DriverCosts, Link]
+        return _kept(
+            f"transport {self.transport}, {crew}", kind, lambda: probes.links(self._bench, topology)
+        )
+
+    @cached_property
+    def _bench(self) -> probes.Bench:
+        if os.environ.get("DATAFLOW_DISABLE") or os.environ.get("DATAFLOW_SCHEDULE"):
+            raise _NotTypical
+        seats = [replace(x, device=replace(x.device, memory=x.hardware.memory)) for x in self.seats]
+        bench = probes.Bench(*self.launch(seats), nominal(seats))
+        self.cleanup.callback(bench.close)
+        return bench
+
+
+def _kept(subject: str, kind: type[T], measure: Callable[[], T]) -> T:
+    subject = f"{_installation()}: {subject}"
+    name = hashlib.sha256(subject.encode()).hexdigest()[:24]
+    path = cache_folder() / "calibration" / f"{name}.json"
+    if path not in _known:
+        figures = _read(path, kind)
+        if figures is None:
+            figures = measure()
+            _write(path, _Record(_FORMAT, subject, figures))
+        _known[path] = figures
+    return _known[path]  # type: ignore[return-value]
+
+
+@cache
+def _installation() -> str:
+    """Kernels change between versions, and a home folder may be shared between hosts."""
+    return f"dataflow-cl {metadata.version('dataflow-cl')} on {socket.gethostname()}"
+
+
+def _read(path: Path, kind: type[T]) -> T | None:
+    try:
+        record = msgspec.json.decode(path.read_bytes(), type=_Record[kind])  # type: ignore[valid-type]
+    except (OSError, ValueError, msgspec.DecodeError):
+        return None
+    return record.figures if record.version == _FORMAT else None
+
+
+def _write(path: Path, record: _Record[T]) -> None:
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(msgspec.json.encode(record))
+        os.replace(file.name, path)

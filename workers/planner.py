@@ -1,0 +1,106 @@
+"""Makes a Session's plans, knowing what its earlier plans decided and its steps have shown."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Hashable
+from dataclasses import replace
+from time import monotonic
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import numpy as np
+
+from dataflow import switches
+from dataflow.errors import ResourceExhaustedError
+from dataflow.ir import Computation
+from placement.advice import mirroring_note
+from placement.pipeline import Options, make_plan
+from placement.plan import Plan
+from placement.refine import corrected
+from placement.residence import Claims, Residence
+from placement.simulate import simulate
+from placement.topology import Topology
+from workers.sampling import Sample
+from workers.variables import Variables
+
+# Other programs only ever slow a kernel down, so its least time over a few steps is its own.
+_SAMPLES_PER_REVIEW = 4
+# A new plan has to be compiled, and may move variables.
+_WORTH_REPLANNING = 0.85
+_PAUSE_PER_SECOND_SPENT = 50
+
+
+class Planner:
+    def __init__(self, topology: Topology, options: Options, variables: Variables) -> None:
+        self.topology = topology
+        self._options, self._variables = options, variables
+        self._claims = Claims()
+        # Changes whenever a plan may have moved variables for good, so that others should follow.
+        self.version = 0
+        self._latest: WeakValueDictionary[Hashable, Plan] = WeakValueDictionary()
+        self._keys: WeakKeyDictionary[Plan, Hashable] = WeakKeyDictionary()
+        self._timings: WeakKeyDictionary[Plan, list[dict[int, np.ndarray]]] = WeakKeyDictionary()
+        self._next_review = 0.0
+        self._noted = False
+
+    @property
+    def refines(self) -> bool:
+        """Whether measured times could change a plan."""
+        options = self._options
+        fixed = options.deterministic or options.strategy or len(self.topology.devices) == 1
+        return not fixed and switches.enabled("refinement")
+
+    def plan(self, key: Hashable, fetches: Hashable, computation: Computation) -> Plan:
+        """`key` tells this run from all others, and `fetches` from all but its other sizes."""
+        like = self._latest.get(fetches)
+        if like and _fed_bytes(computation) > 2 * _fed_bytes(like._decisions.computation):
+            like = None
+        claims = self._claims.entered(key, computation)
+        options = replace(self._current(claims, key), like=like)
+        plan = self._latest[fetches] = make_plan(computation, self.topology, options)
+        self.version += claims.passed_on(self._claims)
+        self._claims, self._keys[plan] = claims, key
+        if not (self._noted or like) and (note := mirroring_note(plan, options)):
+            self._noted = True
+            warnings.warn(note, stacklevel=5)
+        return plan
+
+    def review(self, sample: Sample) -> Plan | None:
+        """A plan to take the place of the sample's, if measured times show a clear gain."""
+        plan = sample.plan
+        if (began := monotonic()) < self._next_review or plan not in self._keys:
+            return None
+        timings = self._timings.setdefault(plan, [])
+        timings.append({device: rows[:, 1] - rows[:, 0] for device, rows in sample.steps.items()})
+        if len(timings) < _SAMPLES_PER_REVIEW:
+            return None
+        del self._timings[plan]
+        least = {d: np.min([x[d] for x in timings], axis=0).tolist() for d in sample.steps}
+        better = None
+        if topology := corrected(self.topology, plan._schedule, least):
+            self.topology = topology
+            better = self._better_than(plan)
+        self._next_review = began + (monotonic() - began) * _PAUSE_PER_SECOND_SPENT
+        return better
+
+    def _better_than(self, plan: Plan) -> Plan | None:
+        key = self._keys[plan]
+        options = self._current(self._claims, key)
+        try:
+            rival = make_plan(plan._decisions.computation, self.topology, options)
+        except ResourceExhaustedError:
+            return None
+        residence = Residence(options.homes, options.settled)
+        seconds = rival.predicted_seconds + residence.charge(rival._schedule.homes)
+        if seconds > _WORTH_REPLANNING * simulate(plan._schedule, self.topology).seconds:
+            return None
+        self._keys[rival] = key
+        self.version += 1
+        return rival
+
+    def _current(self, claims: Claims, key: Hashable) -> Options:
+        return replace(self._options, homes=self._variables.homes(), settled=claims.kept_from(key))
+
+
+def _fed_bytes(computation: Computation) -> int:
+    return sum(type.nbytes for type in computation.feed_types)
