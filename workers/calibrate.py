@@ -12,7 +12,7 @@ import socket
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import cache, cached_property
 from importlib import metadata
 from pathlib import Path
@@ -139,7 +139,12 @@ def _read(path: Path, kind: type[T]) -> T | None:
         record = msgspec.json.decode(path.read_bytes(), type=_Record[kind])  # type: ignore[valid-type]
     except (OSError, ValueError, msgspec.DecodeError):
         return None
-    return record.figures if record.version == _FORMAT else None
+    return record.figures if record.version == _FORMAT and _positive(record.figures) else None
+
+
+def _positive(figures: Any) -> bool:
+    parts = figures if isinstance(figures, tuple) else (figures,)
+    return all(x > 0 for part in parts for x in astuple(part) if isinstance(x, float))
 
 
 def _write(path: Path, record: _Record[T]) -> None:

@@ -50,14 +50,15 @@ class Planner:
         fixed = options.deterministic or options.strategy or len(self.topology.devices) == 1
         return not fixed and switches.enabled("refinement")
 
-    def plan(self, key: Hashable, fetches: Hashable, computation: Computation) -> Plan:
-        """`key` tells this run from all others, and `fetches` from all but its other sizes."""
-        like = self._latest.get(fetches)
+    def plan(self, key: Hashable, computation: Computation) -> Plan:
+        """`key` tells this run from all others, the same ops at other sizes included."""
+        ops = tuple(computation.ops)
+        like = self._latest.get(ops)
         if like and _fed_bytes(computation) > 2 * _fed_bytes(like._decisions.computation):
             like = None
         claims = self._claims.entered(key, computation)
         options = replace(self._current(claims, key), like=like)
-        plan = self._latest[fetches] = make_plan(computation, self.topology, options)
+        plan = self._latest[ops] = make_plan(computation, self.topology, options)
         self.version += claims.passed_on(self._claims)
         self._claims, self._keys[plan] = claims, key
         if not (self._noted or like) and (note := mirroring_note(plan, options)):

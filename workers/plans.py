@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from dataflow import switches
 from dataflow.request import Request
-from placement.pipeline import Options, make_plan
 from placement.plan import Plan
-from placement.topology import Topology
+from workers.planner import Planner
+from workers.sampling import Sample
 from workers.variables import Variables
 
 # More than the workers keep loaded, since a plan holds no device memory.
@@ -21,15 +21,12 @@ CACHED_PLANS = 128
 class _Entry:
     plan: Plan
     checked_at: int  # the version of the variables' homes that it last suited
-    remade: bool = False
+    remade_at: int | None = None  # the planner's version, if it has had a second look
 
 
 class Plans:
-    def __init__(
-        self, topology: Topology, options: Options, variables: Variables, log_placement: bool
-    ) -> None:
-        self.topology = topology
-        self._options, self._variables, self._log_placement = options, variables, log_placement
+    def __init__(self, planner: Planner, variables: Variables, log_placement: bool) -> None:
+        self._planner, self._variables, self._log_placement = planner, variables, log_placement
         self._entries: dict[Hashable, _Entry] = {}
         # For the requests that have them, the feeds whose values a plan depends on.
         self._decisive: dict[Hashable, tuple[int, ...]] = {}
@@ -42,6 +39,18 @@ class Plans:
         self._entries[key] = entry
         return entry.plan
 
+    def review(self, sample: Sample) -> None:
+        """Learn from a timed step, and change its plan for a clearly faster one."""
+        if better := self._planner.review(sample):
+            self._log(better)
+            for entry in self._entries.values():
+                if entry.plan is sample.plan:
+                    entry.plan, entry.remade_at = better, self._planner.version
+
+    def _log(self, plan: Plan) -> None:
+        if self._log_placement or switches.debugging("plan"):
+            print(plan._placement_log(), file=sys.stderr)
+
     def _key(self, request: Request) -> Hashable:
         if decisive := self._decisive and self._decisive.get(request.key):
             return request.key, tuple((x, request.feeds[x].tobytes()) for x in decisive)
@@ -50,9 +59,10 @@ class Plans:
     def _outdated(self, entry: _Entry) -> bool:
         """Another plan has since put a variable elsewhere, so the placer gets a second look.
 
-        Only one: plans that are pinned to disagree would otherwise be made again at every run.
+        Only one for each lasting move: plans that are pinned to disagree would otherwise be made
+        again at every run.
         """
-        if entry.remade or entry.checked_at == self._variables.version:
+        if entry.checked_at == self._variables.version or entry.remade_at == self._planner.version:
             return False
         moved = self._variables.would_move(entry.plan._schedule)
         entry.checked_at = self._variables.version
@@ -66,11 +76,9 @@ class Plans:
         key = self._key(request)
         if key in self._entries:
             return key, self._entries.pop(key)
-        options = replace(self._options, homes=self._variables.homes())
-        plan = make_plan(computation, self.topology, options)
-        if self._log_placement or switches.debugging("plan"):
-            print(plan._placement_log(), file=sys.stderr)
+        plan = self._planner.plan(key, computation)
+        self._log(plan)
         for cache in (self._entries, self._decisive):
             if len(cache) >= CACHED_PLANS:
                 del cache[next(iter(cache))]
-        return key, _Entry(plan, self._variables.version, remade)
+        return key, _Entry(plan, self._variables.version, self._planner.version if remade else None)

@@ -67,7 +67,7 @@ class Bench:
         for _ in range(2 * _ROUNDS):
             self._runner.run(probe.schedule, list(probe.feeds.values()), timed=True)
             samples.append(np.diff(self._runner.times()[program.device])[:, 0])
-        return list(zip(program.steps, np.min(samples, axis=0).tolist(), strict=True))
+        return list(zip(program.steps, np.median(samples, axis=0).tolist(), strict=True))
 
     def close(self) -> None:
         self._runner.crew.close()
@@ -163,7 +163,7 @@ def links(bench: Bench, topology: Topology) -> tuple[DriverCosts, Link]:
             probes += map(bench.probe, ([near, far], _repeated(hop, near, _REPEATS)))
             probes.append(bench.probe(_repeated(hop, -large, 2)[:1]))
     measured = bench.seconds(*probes)
-    driver, link = DriverCosts(0.0, 0.0, 0.0, _UNLIMITED), Link(0.0, _UNLIMITED, 0.0)
+    driver, link = DriverCosts(0.0, _LEAST_SECONDS, 0.0, _UNLIMITED), Link(0.0, _UNLIMITED, 0.0)
 
     def left(index: int) -> float:
         known = replace(topology, driver=driver, default_link=link)

@@ -21,11 +21,14 @@ from placement.plan import Plan
 from placement.strategies.base import Strategy
 from placement.topology import Topology
 from workers import launch
+from workers.calibrate import calibrated, nominal
 from workers.crew import Crew
 from workers.devices import DeviceInfo, DevicesArgument, Seat, resolve
 from workers.initialiser import Initialiser
+from workers.planner import Planner
 from workers.plans import Plans
 from workers.runner import Runner
+from workers.sampling import Sampler
 from workers.transport.base import DriverTransport
 
 
@@ -62,20 +65,22 @@ class Session:
         config = config or ConfigProto()
         self._graph = graph or get_default_graph()
         seats = resolve(devices)
+        topology = nominal(seats) if deterministic else self._measure(seats, address, transport)
         crew, link = self._launch(seats, address, transport)
         self._initialiser = Initialiser(self._graph)
         self._runner = Runner(crew, link, self._initialiser.first, timeout and float(timeout))
-        self._plans = Plans(
-            Topology(tuple(seat.device for seat in seats)),
-            Options(
-                strategy=strategy,
-                allow_soft_placement=allow_soft_placement or config.allow_soft_placement,
-                deterministic=deterministic,
-            ),
-            self._runner.variables,
-            log_device_placement or config.log_device_placement,
+        options = Options(
+            strategy=strategy,
+            allow_soft_placement=allow_soft_placement or config.allow_soft_placement,
+            deterministic=deterministic,
         )
-        self._devices = tuple(map(DeviceInfo.of, self._plans.topology.devices, crew.pids))
+        planner = Planner(topology, options, self._runner.variables)
+        log_placement = log_device_placement or config.log_device_placement
+        self._plans = Plans(planner, self._runner.variables, log_placement)
+        self._sampler = Sampler(self._runner)
+        if planner.refines:
+            self._sampler.listeners.append(self._plans.review)
+        self._devices = tuple(map(DeviceInfo.of, topology.devices, crew.pids))
         self._lock = threading.Lock()
         self._pid = os.getpid()
         self._scopes: list[ExitStack] = []
@@ -110,8 +115,7 @@ class Session:
                     self._runner.settle()
                     self._initialiser.run(request, self._runner.variables)
                     return request.pack(())
-                schedule = self._plans.get(request)._schedule
-                return request.pack(self._runner.run(schedule, request.feeds))
+                return request.pack(self._sampler.run(self._plans.get(request), request.feeds))
             except DataflowError:
                 # To a run in progress, closing looks like the workers' death.
                 self._require_open()
@@ -151,6 +155,9 @@ class Session:
             return launch.on_ray(seats, address, shared=transport == "auto")
         return launch.on_threads(seats)
 
+    def _measure(self, seats: Sequence[Seat], address: str | None, transport: str) -> Topology:
+        return calibrated(seats, lambda some: self._launch(some, address, transport), transport)
+
     def _require_open(self) -> None:
         if not self._open.alive:
             raise ClosedSessionError("The Session is closed.") from None
@@ -165,6 +172,9 @@ class LocalSession(Session):
         self, seats: Sequence[Seat], address: str | None, transport: str
     ) -> tuple[Crew, DriverTransport]:
         return launch.on_threads(seats)
+
+    def _measure(self, seats: Sequence[Seat], address: str | None, transport: str) -> Topology:
+        return nominal(seats)
 
 
 def _close(runner: Runner, lock: threading.Lock) -> None:
