@@ -4,6 +4,7 @@ python benchmarks/prediction.py
 """
 
 import argparse
+import os
 import statistics
 import time
 import warnings
@@ -119,13 +120,14 @@ def two_chains(devices):
 
 
 def gains():
-    with df.Session(devices=2) as two, df.Session(devices=1, graph=two.graph) as one:
+    first = df.LogicalDevice(df.list_devices()[0].kind, cores=max(os.cpu_count() // 2, 1))
+    with df.Session(devices=2) as two, df.Session(devices=[first], graph=two.graph) as one:
         free, pinned = two_chains([None, None]), two_chains([x.name for x in two.devices])
         ours, theirs = measured([lambda: two.run(free), lambda: two.run(pinned)])
         print(f"Two chains, no hints over pinned by hand: {ours / theirs:.3f} (target: 1.05)")
         step = perceptron([8, 8, 10], 4)
         ours, theirs = measured([lambda: two.run(*step), lambda: one.run(*step)])
-        print(f"A tiny graph, two devices over one: {ours / theirs:.3f} (target: 1.00)")
+        print(f"A tiny graph, two devices over one of them: {ours / theirs:.3f} (target: 1.00)")
 
 
 if __name__ == "__main__":

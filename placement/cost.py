@@ -17,6 +17,8 @@ from placement.topology import Device, Rates, Topology
 
 # A few small NumPy calls.
 _HOST_CALL_SECONDS = 8e-6
+# A cache fetches a line before it writes there, so only writing over what was just read is free.
+WRITE_WEIGHT = 2
 
 
 @dataclass(slots=True)
@@ -39,12 +41,13 @@ class Work:
             self.elementwise_flops += flops
 
     def seconds(self, rates: Rates) -> float:
+        # Elementwise arithmetic hides behind the reads, or they behind it.
+        streaming = self.elementwise_flops / rates.elementwise_flops
         return (
             self.launches * rates.launch_seconds
             + self.product_flops / rates.flops
             + self.convolution_flops / rates.convolution_flops
-            + self.elementwise_flops / rates.elementwise_flops
-            + self.nbytes / rates.bytes_per_second
+            + max(streaming, self.nbytes / rates.bytes_per_second)
         )
 
 
@@ -64,9 +67,9 @@ def launch_work(launch: Launch) -> Work:
             if value < len(read):
                 nbytes = bytes_read(step.primitive, step.type, kernel.inputs[value])
                 read[value] = max(read[value], nbytes)
-    # Writing over what was just read costs next to nothing.
     inputs = {value.buffer for value in launch.inputs}
-    work.nbytes = sum(read) + sum(x.type.nbytes for x in launch.outputs if x.buffer not in inputs)
+    fresh = sum(value.type.nbytes for value in launch.outputs if value.buffer not in inputs)
+    work.nbytes = sum(read) + WRITE_WEIGHT * fresh
     return work
 
 

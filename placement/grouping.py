@@ -17,7 +17,7 @@ from dataflow.primitives.movement import Reshape
 from dataflow.primitives.reduction import ArgReduce, Reduce
 from dataflow.primitives.sources import Constant, Iota
 from placement.constraints import Colocation
-from placement.cost import Work, bytes_read
+from placement.cost import WRITE_WEIGHT, Work, bytes_read
 from placement.kernel import CONTRACTIONS
 
 # About the most that one kernel holds.
@@ -147,4 +147,5 @@ def _measure(cluster: Cluster) -> None:
     if all(isinstance(node.primitive, _STORED) for node in cluster.nodes):
         work.launches = 0
     else:
-        work.nbytes = sum(read.values()) + cluster.result.type.nbytes
+        written = 0 if isinstance(cluster.result.primitive, Write) else cluster.result.type.nbytes
+        work.nbytes = sum(read.values()) + WRITE_WEIGHT * written

@@ -11,10 +11,11 @@ import heapq
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import permutations
 from typing import TYPE_CHECKING, NamedTuple
 
 from placement.cost import step_seconds
-from placement.program import Edge, Recv, Send
+from placement.program import Edge, Launch, Recv, Send
 from placement.topology import DRIVER, Topology
 
 if TYPE_CHECKING:
@@ -67,6 +68,11 @@ class _Simulator:
         self._ready: list[tuple[float, int, StepId | None]] = []
         # Devices that await a message not yet sent, each as it was when it began to wait.
         self._waiting: dict[tuple[int, int], tuple[float, int, StepId | None]] = {}
+        on_cores = [(index, x) for index, x in enumerate(topology.devices) if x.uses_host_memory]
+        self._neighbours: dict[int, list[int]] = defaultdict(list)
+        for (index, one), (other, two) in permutations(on_cores, 2):
+            if one.host == two.host and one.processors.isdisjoint(two.processors):
+                self._neighbours[index].append(other)
 
     def run(self) -> Simulation:
         driver = self._topology.driver
@@ -112,7 +118,8 @@ class _Simulator:
             free, user = self._processors[processor]
             if free > now:
                 now, cause = free, user
-        end = now + step_seconds(step, program, self._edges, self._topology)
+        seconds = step_seconds(step, program, self._edges, self._topology)
+        end = now + seconds * (self._slowdown(device, now) if isinstance(step, Launch) else 1)
         spans.append(Span(now, end))
         self._causes[here] = cause
         self._processors.update(dict.fromkeys(processors, (end, here)))
@@ -120,6 +127,20 @@ class _Simulator:
             self._senders[step.edge] = here
             self._post(self._edges[step.edge], end)
         heapq.heappush(self._ready, (end, device, here))
+
+    def _slowdown(self, device: int, now: float) -> float:
+        """Cores share caches and memory, so a kernel is slowed by those that run as it starts."""
+        if self._topology.contention == 1 or not (neighbours := self._neighbours[device]):
+            return 1.0
+        waiting = {waiter for _, waiter in self._waiting}
+        busy = sum(other not in waiting and self._has_work(other, now) for other in neighbours)
+        return 1 + (self._topology.contention - 1) * busy / len(neighbours)
+
+    def _has_work(self, device: int, now: float) -> bool:
+        if device not in self._programs:
+            return False
+        spans = self._steps[device]
+        return len(spans) < len(self._programs[device].steps) or spans[-1].end > now
 
     def _post(self, edge: Edge, now: float) -> None:
         for destination in edge.destinations:

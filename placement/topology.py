@@ -19,7 +19,7 @@ class Rates:
     flops: float = 100e9  # in matrix products
     convolution_flops: float = 80e9
     elementwise_flops: float = 30e9
-    bytes_per_second: float = 20e9
+    bytes_per_second: float = 25e9
     launch_seconds: float = 5e-6
     # Waiting for the queue, as before a send or a host op.
     drain_seconds: float = 5e-6
@@ -88,6 +88,8 @@ class Topology:
     # By source and destination, either of which may be DRIVER.
     links: Mapping[tuple[int, int], Link] = field(default_factory=dict, hash=False)
     driver: DriverCosts = DriverCosts()
+    # How much longer a kernel takes on one of a host's CPU devices while all the others are busy.
+    contention: float = 1.0
     # How much slower than its device's rates each op's kernel has run in real steps, by op name.
     op_factors: Mapping[str, float] = field(default_factory=dict, hash=False)
     # Where the figures come from: "nominal", "calibrated", or "measured" in real steps.

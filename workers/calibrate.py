@@ -12,7 +12,7 @@ import socket
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from functools import cache, cached_property
 from importlib import metadata
 from pathlib import Path
@@ -21,7 +21,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 import msgspec
 
 from dataflow import switches
-from placement.topology import DriverCosts, Link, Rates, Topology
+from placement.topology import Rates, Topology
 from workers import probes
 from workers.backends.cache import cache_folder
 from workers.crew import Crew
@@ -70,12 +70,13 @@ def calibrated(seats: Sequence[Seat], launch: Launcher, transport: str) -> Topol
     with ExitStack() as cleanup:
         surveyor = _Surveyor(seats, launch, transport, cleanup)
         try:
-            devices = [replace(x.device, rates=surveyor.rates(d)) for d, x in enumerate(seats)]
-            topology = replace(topology, devices=tuple(devices))
-            driver, link = surveyor.links(topology)
+            rated = (replace(x.device, rates=surveyor.rates(d)) for d, x in enumerate(seats))
+            topology = Topology(tuple(rated))
+            wiring = surveyor.wiring(topology)
         except _NotTypical:
             return nominal(seats)
-    return replace(topology, driver=driver, default_link=link, basis="calibrated")
+    devices = topology.devices
+    return Topology(devices, wiring.link, {}, wiring.driver, wiring.contention, basis="calibrated")
 
 
 class _NotTypical(Exception):
@@ -96,14 +97,13 @@ class _Surveyor:
         subject = f"{' '.join(facts)}, {len(seat.cores)} cores"
         return _kept(subject, Rates, lambda: probes.rates(self._bench, device, not seat.cores))
 
-    def links(self, topology: Topology) -> tuple[DriverCosts, Link]:
-        processors = [x for seat in self.seats for x in seat.device.processors]
-        shared = len(set(processors)) < len(processors)
-        crew = "one device" if len(self.seats) == 1 else "crowded" if shared else "apart"
-        kind: Any = tuple[DriverCosts, Link]
-        return _kept(
-            f"transport {self.transport}, {crew}", kind, lambda: probes.links(self._bench, topology)
-        )
+    def wiring(self, topology: Topology) -> probes.Wiring:
+        pair = self.seats[:2]
+        processors = [x for seat in pair for x in seat.device.processors]
+        crowded = len(set(processors)) < len(processors)
+        ends = " and ".join(f"{seat.device.kind} {seat.device.driver}" for seat in pair)
+        subject = f"transport {self.transport}, {ends}{' on one processor' * crowded}"
+        return _kept(subject, probes.Wiring, lambda: probes.wiring(self._bench, topology))
 
     @cached_property
     def _bench(self) -> probes.Bench:
@@ -143,8 +143,9 @@ def _read(path: Path, kind: type[T]) -> T | None:
 
 
 def _positive(figures: Any) -> bool:
-    parts = figures if isinstance(figures, tuple) else (figures,)
-    return all(x > 0 for part in parts for x in astuple(part) if isinstance(x, float))
+    if is_dataclass(figures):
+        return all(map(_positive, vars(figures).values()))
+    return not isinstance(figures, float) or figures > 0
 
 
 def _write(path: Path, record: _Record[T]) -> None:

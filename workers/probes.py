@@ -27,13 +27,22 @@ from workers.initialiser import Initialiser
 from workers.runner import Runner
 from workers.transport.base import DriverTransport
 
-_ROUNDS = 5
-_ROUND_SECONDS = 0.01
+_ROUNDS = 9
+_ROUND_SECONDS = 0.006
 _REPEATS = 24
+_ARRAYS = 8
 _LARGE = 1 << 20  # elements: more than a core's own caches hold
 # Noise may leave nothing over for a figure, which then gets these.
 _LEAST_SECONDS = 1e-7
 _UNLIMITED = 1e15
+_FASTEST_COPY = 100e9
+
+
+@dataclass(frozen=True)
+class Wiring:
+    driver: DriverCosts
+    link: Link
+    contention: float
 
 
 @dataclass(frozen=True)
@@ -65,9 +74,11 @@ class Bench:
         (program,) = probe.schedule.programs
         samples = []
         for _ in range(2 * _ROUNDS):
+            # A core that has slept through a Ray call starts slowly.
+            self._run(probe)
             self._runner.run(probe.schedule, list(probe.feeds.values()), timed=True)
             samples.append(np.diff(self._runner.times()[program.device])[:, 0])
-        return list(zip(program.steps, np.median(samples, axis=0).tolist(), strict=True))
+        return list(zip(program.steps, np.quantile(samples, 0.2, axis=0).tolist(), strict=True))
 
     def close(self) -> None:
         self._runner.crew.close()
@@ -91,6 +102,15 @@ def _stored(*shape: int) -> df.Variable:
     return df.Variable(np.full(shape, 0.25, np.float32))
 
 
+def _kept(x: df.Tensor) -> df.Operation:
+    """Puts a result in a variable, so that it need not leave the device."""
+    return df.assign(_stored(*x._type.shape), x).op
+
+
+def _product(scale: int) -> df.Tensor:
+    return df.matmul(_stored(256 * scale, 512 * scale), _stored(512 * scale, 512 * scale))
+
+
 def _repeated(change: Callable[[df.Tensor, int], df.Tensor], x: df.Tensor, count: int) -> df.Tensor:
     for turn in range(count):
         x = change(x, turn)
@@ -100,21 +120,18 @@ def _repeated(change: Callable[[df.Tensor, int], df.Tensor], x: df.Tensor, count
 def rates(bench: Bench, device: int, is_card: bool) -> Rates:
     scale = 4 if is_card else 1
     with bench.graph.as_default(), bench.on(device):
-        tiny, large = _stored(4, 4), _stored(_LARGE * scale**2)
+        first, tiny, large = _stored(4, 4), _stored(4, 4), _stored(_LARGE * scale**2)
         counts = 1, 1 + 4 * _REPEATS
-        chains = [_repeated(lambda x, _: df.matmul(x, tiny), tiny, count) for count in counts]
+        chains = [_repeated(lambda x, _: df.matmul(x, tiny), first, count) for count in counts]
         x = _stored(_LARGE // 16 * scale**4)
         images, filters = _stored(16 * scale**2, 14, 14, 32), _stored(3, 3, 32, 64)
         results = {
             "bytes_per_second": large + _stored(_LARGE * scale**2),
             "elementwise_flops": df.sqrt(df.exp(x) / (x * x + 1.0)),
-            "flops": df.matmul(
-                _stored(256 * scale, 512 * scale), _stored(512 * scale, 512 * scale)
-            ),
+            "flops": _product(scale),
             "convolution_flops": df.nn.conv2d(images, filters, [1, 1, 1, 1], "SAME"),
         }
-        # A variable takes each result, so that nothing large leaves the device.
-        kept = [df.assign(_stored(*y.shape.as_list()), y).op for y in results.values()]
+        kept = list(map(_kept, results.values()))
         fed = df.placeholder(df.float32, [_LARGE])
     steps = bench.step_seconds(bench.probe([kept, chains[1]]))
     timed = [(step, seconds) for step, seconds in steps if isinstance(step, Launch)]
@@ -126,9 +143,12 @@ def rates(bench: Bench, device: int, is_card: bool) -> Rates:
     for name, result in results.items():
         step, seconds = next(pair for pair in timed if result.op.name in pair[0].ops)
         work = launch_work(step)
-        # A kernel overlaps its arithmetic with its reads, so these never explain all its time.
-        left = max(seconds - drain - work.seconds(found), seconds / 4)
-        amount = work.seconds(replace(found, **{name: 1.0})) - work.seconds(found)
+        # Reads hide behind elementwise arithmetic, and never explain all of a product's time.
+        known = (
+            replace(found, bytes_per_second=_UNLIMITED) if name == "elementwise_flops" else found
+        )
+        left = max(seconds - drain - work.seconds(known), seconds / 4)
+        amount = work.seconds(replace(known, **{name: 1.0})) - work.seconds(known)
         found = replace(found, **{name: amount / left})
     if bench.topology.devices[device].uses_host_memory:
         return found
@@ -137,48 +157,68 @@ def rates(bench: Bench, device: int, is_card: bool) -> Rates:
     return replace(found, staging_bytes_per_second=2 * 4 * _LARGE / there_and_back)
 
 
-def links(bench: Bench, topology: Topology) -> tuple[DriverCosts, Link]:
-    """The costs of the driver, and of the link between the first two devices."""
-    other = min(1, len(topology.devices) - 1)
+def wiring(bench: Bench, topology: Topology) -> Wiring:
+    """What the driver costs, and how the first two devices reach and hinder each other."""
+    probes = _wiring_probes(bench, other=min(1, len(topology.devices) - 1))
+    measured = dict(zip(probes, bench.seconds(*probes.values()), strict=True))
+    driver = DriverCosts(0.0, _LEAST_SECONDS, 0.0, _UNLIMITED)
+    link = Link(0.0, _UNLIMITED, 0.0)
+
+    def left(name: str) -> float:
+        known = replace(topology, driver=driver, default_link=link)
+        return max(measured[name] - simulate(probes[name].schedule, known).seconds, _LEAST_SECONDS)
+
+    each_array = (left("many arrays") - left("empty")) / (2 * _ARRAYS - 1)
+    driver = replace(driver, array_seconds=max(each_array, _LEAST_SECONDS))
+    if "two devices" in probes:
+        second = min(max(left("two devices") - left("empty"), _LEAST_SECONDS), left("empty"))
+        driver = replace(driver, device_seconds=second)
+    driver = replace(driver, run_seconds=left("empty"))
+    driver = replace(driver, bytes_per_second=_rate(2 * 4 * _LARGE, left("large array")))
+    if "two devices" not in probes:
+        return Wiring(driver, Link(), 1.0)
+    # How a hop divides between its sender, the way and its receiver is not measured.
+    crossing = left("small hops") / _REPEATS
+    link = Link(crossing / 2, _UNLIMITED, crossing / 4)
+    link = replace(link, bytes_per_second=_rate(2 * 4 * _LARGE, left("large hops")))
+    one, other = topology.devices[:2]
+    # Unlike devices would differ anyway, and the simulator has those of one core take turns.
+    twins = one.rates == other.rates and one.processors.isdisjoint(other.processors)
+    contention = measured["both busy"] / measured["one busy"] if twins else 1.0
+    return Wiring(driver, link, min(max(contention, 1.0), 2.0))
+
+
+def _rate(nbytes: int, seconds: float) -> float:
+    return min(nbytes / seconds, _FASTEST_COPY)
+
+
+def _wiring_probes(bench: Bench, other: int) -> dict[str, _Probe]:
+    """They share kernels with each other and with `rates`, since compiling takes longest."""
 
     def hop(x: df.Tensor, turn: int) -> df.Tensor:
         with bench.on(0 if turn % 2 else other):
-            return -x
+            return x + x
+
+    def busy(device: int) -> list[df.Operation]:
+        with bench.on(device):
+            return [_kept(_product(1)) for _ in range(2)]
 
     with bench.graph.as_default():
         with bench.on(other):
             far = _stored(1)
         with bench.on(0):
             near, large = _stored(1), _stored(_LARGE)
-            small_feeds = {
-                df.placeholder(df.float32, [1]): np.ones(1, np.float32) for _ in range(8)
+            small = {df.placeholder(df.float32, [1]): np.ones(1, "f") for _ in range(_ARRAYS)}
+            fed = df.placeholder(df.float32, [_LARGE])
+            probes = {
+                "empty": bench.probe(near),
+                "many arrays": bench.probe(list(small), small),
+                "large array": bench.probe(fed, {fed: np.ones(_LARGE, np.float32)}),
             }
-            large_feed = {df.placeholder(df.float32, [_LARGE]): np.ones(_LARGE, np.float32)}
-            probes = [
-                bench.probe(near),
-                bench.probe(list(small_feeds), small_feeds),
-                bench.probe(next(iter(large_feed))[:1], large_feed),
-            ]
-        if other:
-            probes += map(bench.probe, ([near, far], _repeated(hop, near, _REPEATS)))
-            probes.append(bench.probe(_repeated(hop, -large, 2)[:1]))
-    measured = bench.seconds(*probes)
-    driver, link = DriverCosts(0.0, _LEAST_SECONDS, 0.0, _UNLIMITED), Link(0.0, _UNLIMITED, 0.0)
-
-    def left(index: int) -> float:
-        known = replace(topology, driver=driver, default_link=link)
-        expected = simulate(probes[index].schedule, known).seconds
-        return max(measured[index] - expected, _LEAST_SECONDS)
-
-    driver = replace(driver, array_seconds=max((left(1) - left(0)) / 15, _LEAST_SECONDS))
-    if other:
-        second = min(max(left(3) - left(0), _LEAST_SECONDS), left(0))
-        driver = replace(driver, device_seconds=second)
-    driver = replace(driver, run_seconds=left(0))
-    driver = replace(driver, bytes_per_second=4 * _LARGE / left(2))
-    if not other:
-        return driver, Link()
-    # How a hop divides between its sender, the way and its receiver is not measured.
-    crossing = left(4) / _REPEATS
-    link = Link(crossing / 2, _UNLIMITED, crossing / 4)
-    return driver, replace(link, bytes_per_second=2 * 4 * _LARGE / left(5))
+            if other:
+                probes["two devices"] = bench.probe([near, far])
+                probes["small hops"] = bench.probe(_repeated(hop, near, _REPEATS))
+                probes["large hops"] = bench.probe(_kept(_repeated(hop, large, 2)))
+                probes["one busy"] = bench.probe(work := busy(0))
+                probes["both busy"] = bench.probe([work, busy(other)])
+    return probes
