@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 
 from placement.memory import values_read, values_written
 from placement.plan import Schedule
-from placement.program import Commit, Launch, Program, Recv, Role, Send
+from placement.program import Commit, Launch, Program, Recv, Role, Send, Step
 from placement.topology import DRIVER
 
 
@@ -47,7 +48,7 @@ def _verify_progress(schedule: Schedule) -> None:
     """Run the programs' sends and receives. Sends never wait, so one order stands for all."""
     sent = {edge.index for edge in schedule.edges if edge.source == DRIVER}
     runnable = [(program.device, iter(program.steps)) for program in schedule.programs]
-    waiting = defaultdict(list)
+    waiting: dict[int, list[tuple[int, Iterator[Step]]]] = defaultdict(list)
     while runnable:
         device, steps = runnable.pop()
         for step in steps:

@@ -17,8 +17,9 @@ from dataflow.reference import evaluate_primitive
 from dataflow.shapes import Size, TensorShape
 from dataflow.tensor import Tensor
 
-# Shape arithmetic is a few ops deep. Whatever lies deeper is worked out once the feeds are known.
+# Shape arithmetic is a few ops on short vectors. The rest is worked out once the feeds are known.
 _DEEPEST = 10
+_LONGEST = 64
 
 
 def as_size(value: Any) -> Size:
@@ -38,7 +39,7 @@ def as_sizes(value: Any) -> tuple[Size, ...]:
                 f"A shape needs a known length, but '{value.name}' is {value._type}."
             )
         return tuple(as_size(size) for size in value)
-    listed = isinstance(value, list | tuple | range | TensorShape) or getattr(value, "ndim", 0)
+    listed = isinstance(value, list | tuple | range | TensorShape) or getattr(value, "ndim", 0) > 0
     return tuple(map(as_size, value if listed else [value]))
 
 
@@ -64,7 +65,7 @@ def _partly_known(tensor: Tensor, depth: int) -> tuple[np.ndarray, np.ndarray] |
     primitive, type = tensor.op._primitive, tensor._type
     if isinstance(primitive, Constant):
         return primitive.value, np.ones(type.shape, bool)
-    if not (depth and type.is_fixed and type.rank <= 1 and type.dtype.is_integer):
+    if not (depth and type.is_fixed and type.rank <= 1 and type.size <= _LONGEST):
         return None
     if isinstance(primitive, ShapeOf | SizeOf):
         x = tensor.op.inputs[0]._type
@@ -75,7 +76,7 @@ def _partly_known(tensor: Tensor, depth: int) -> tuple[np.ndarray, np.ndarray] |
         primitive = Reshape(type.shape)
     elif not isinstance(primitive, Slice | Concat | Elementwise):
         return None
-    if not all(x._type.is_fixed and x.dtype.is_integer for x in tensor.op.inputs):
+    if not all(x._type.is_fixed and x._type.size <= _LONGEST for x in tensor.op.inputs):
         return None
     parts = [
         _partly_known(x, depth - 1)

@@ -96,7 +96,7 @@ class _Lowering:
                 raise type(error)(f"{op._origin}: {types}\n{error}") from None
             self._node_of[op] = node = self._own(op, node)
         names = tuple(tensor.op.name for tensor in inputs)
-        self._ops[op.name] = UserOp(op._origin, node and node.type, names)
+        self._ops[op.name] = UserOp(op._origin, node.type if node else None, names)
 
     def finish(self, fetches: Sequence[Tensor]) -> Computation:
         results = [self._node_of[tensor.op] for tensor in fetches]

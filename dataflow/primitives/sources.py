@@ -55,7 +55,8 @@ class Iota(Primitive):
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
         total = np.full(self.shape, self.start, np.int64)
-        for position, step in zip(np.indices(self.shape, sparse=True), self.steps, strict=True):
+        positions: tuple[np.ndarray, ...] = np.indices(self.shape, sparse=True)
+        for position, step in zip(positions, self.steps, strict=True):
             total += position * step
         return total.astype(self.dtype.dtype, copy=False)
 

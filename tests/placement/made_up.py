@@ -1,0 +1,43 @@
+"""Plans for devices that do not exist."""
+
+import dataflow as df
+from dataflow.devices import DeviceName
+from dataflow.request import Request
+from placement.constraints import resolve
+from placement.partition import partition
+from placement.topology import DRIVER, Device, Topology
+from placement.verify import verify
+from tests.dataflow.oracle import Oracle
+
+
+def cpus(count):
+    return Topology(tuple(Device(DeviceName(0, "CPU", index)) for index in range(count)))
+
+
+def mirrored(computation, topology, shares="even"):
+    strategy = df.distribute.MirroredStrategy(shares=shares)
+    return strategy._distribute(computation, topology, resolve(computation, topology)).computation
+
+
+def split_oracle(shares):
+    """The NumPy evaluator, on the graph as MirroredStrategy rewrites it."""
+    return Oracle(rewrite=lambda computation: mirrored(computation, cpus(len(shares)), shares))
+
+
+def schedule_of(fetches, feeds=None, devices=2, *, replicated=False):
+    """Unless replicated, each op goes to the first device that it may."""
+    computation = Request(df.get_default_graph(), fetches, feeds).lower()
+    topology = cpus(devices) if isinstance(devices, int) else devices
+    if replicated:
+        placed = mirrored(computation, topology)
+    else:
+        colocations = resolve(computation, topology)
+        placed = computation.on_devices(lambda node: colocations[node.origin.name].allowed[0])
+    schedule = partition(placed, topology)
+    verify(schedule)
+    return schedule
+
+
+def between_devices(schedule):
+    """The edges that carry a tensor from one device to others."""
+    return [e for e in schedule.edges if e.type and DRIVER not in (e.source, *e.destinations)]

@@ -1,0 +1,113 @@
+"""The mirrored rewrite keeps every value, and moves no more than it must."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import dataflow as df
+from placement.layouts import Split
+from placement.program import Launch
+from placement.topology import Topology
+from tests.dataflow.oracle import Oracle
+from tests.dataflow.rows import ROWS, derivatives
+from tests.placement.made_up import between_devices, cpus, schedule_of, split_oracle
+
+
+@pytest.mark.parametrize("shares", [[1, 1], [3, 0, 1, 2]], ids=str)
+@pytest.mark.parametrize("row", ROWS, ids=str)
+def test_each_op_and_its_gradients_survive_an_uneven_split(row, shares):
+    result, feeds = row.built(np.float64)
+    fetches = [result, *derivatives(result, feeds)]
+    pairs = zip(split_oracle(shares).run(fetches, feeds), Oracle().run(fetches, feeds), strict=True)
+    for split, whole in pairs:
+        np.testing.assert_allclose(split, whole, rtol=1e-7, atol=1e-9, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("length", "weights", "sizes"),
+    [
+        (10, [1, 1, 1], [4, 3, 3]),
+        (3, [1] * 4, [1, 1, 1, 0]),
+        (8, [3, 1], [6, 2]),
+        (1, [0, 0.1], [0, 1]),
+    ],
+)
+def test_rows_are_shared_in_proportion(length, weights, sizes):
+    assert np.diff(Split.by_weights(0, length, weights).bounds).tolist() == sizes
+
+
+def tied_model(width, batch=None):
+    x = df.placeholder(df.float32, [batch, width])
+    w = df.Variable(df.random_normal([width, width], stddev=0.1, seed=0), name="w")
+    hidden = df.nn.dropout(df.tanh(x @ w), 0.5, seed=0)
+    loss = df.reduce_mean(df.square(df.matmul(hidden, w, transpose_b=True) - x))
+    return df.train.AdamOptimizer().minimize(loss), w, {x: np.ones((12, width))}
+
+
+@pytest.mark.parametrize("batch", [None, 12])
+def test_a_step_sends_each_gradient_once_and_no_device_sees_the_whole_batch(batch):
+    step, _, feeds = tied_model(5, batch)
+    schedule = schedule_of(step, feeds, replicated=True)
+    assert [
+        (e.source, e.nbytes) for e in sorted(between_devices(schedule), key=lambda e: e.source)
+    ] == [(0, 100), (1, 100)]
+    launches = [s for p in schedule.programs for s in p.steps if isinstance(s, Launch)]
+    rows = {each.type.shape[:1] for launch in launches for each in launch.kernel.body}
+    assert (6,) in rows
+    assert (12,) not in rows
+    assert schedule.homes["w"].devices == (0, 1)
+
+
+def test_a_large_gradient_is_reduced_in_slices(monkeypatch):
+    step, w, feeds = tied_model(301)
+
+    def tensors_moved():
+        edges = between_devices(schedule_of(step, feeds, 4, replicated=True))
+        return sum(edge.nbytes * len(edge.destinations) for edge in edges) / (301 * 301 * 4)
+
+    def trained():
+        oracle = split_oracle([1] * 4)
+        oracle.run(step, feeds)
+        return oracle.run(w)
+
+    sliced = trained()
+    assert tensors_moved() == 2 * 3
+    monkeypatch.setenv("DATAFLOW_DISABLE", "reduce_scatter")
+    assert tensors_moved() == 4 * 3
+    np.testing.assert_array_equal(sliced, trained())
+
+
+def test_unlike_devices_take_new_values_from_one_of_them():
+    step, _, feeds = tied_model(5)
+    first, second = cpus(2).devices
+    unlike = Topology((first, replace(second, driver="intel")))
+    schedule = schedule_of(step, feeds, unlike, replicated=True)
+    updates = [
+        s
+        for s in schedule.programs[1].steps
+        if isinstance(s, Launch) and any("Adam" in op for op in s.ops)
+    ]
+    assert {each.primitive.kind for launch in updates for each in launch.kernel.body} == {"copy"}
+    assert schedule.homes["w"].devices == (0, 1)
+
+
+def test_a_pinned_variable_stays_on_its_device():
+    x = df.placeholder(df.float32, [None, 2])
+    with df.device("CPU:1"):
+        w = df.Variable([1.0, 2.0], name="w")
+    step = df.train.MomentumOptimizer(0.1, 0.9).minimize(df.reduce_sum(x * w))
+    homes = schedule_of(step, {x: np.ones((4, 2))}, replicated=True).homes
+    assert {name: home.devices for name, home in homes.items()} == {"w": (1,), "w/Momentum": (1,)}
+
+
+def test_training_with_no_batch_warns():
+    w = df.Variable(np.eye(3))
+    with pytest.warns(UserWarning, match="no batch to split"):
+        schedule_of(w.assign(w @ w), replicated=True)
+
+
+@pytest.mark.parametrize("shares", ["fast", [], [0, 0], [1, -1], [1, float("nan")], [1, "2"], 2])
+def test_bad_shares_are_refused(shares):
+    with pytest.raises(ValueError, match="`shares`"):
+        df.distribute.MirroredStrategy(shares=shares)
