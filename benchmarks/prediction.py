@@ -8,6 +8,7 @@ import os
 import statistics
 import time
 import warnings
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -100,7 +101,7 @@ def predictions(names):
             with df.Graph().as_default(), df.Session(devices=2, strategy=strategy) as session:
                 step = MODELS[name]()
                 predicted = session.plan(*step).predicted_seconds
-                (actual,) = measured([lambda step=step: session.run(*step)])
+                (actual,) = measured([partial(session.run, *step)])
             errors.append(abs(predicted / actual - 1))
             how = "mirrored" if strategy else "placed"
             times = f"{predicted * 1e3:9.2f} ms{actual * 1e3:9.2f} ms"
@@ -120,14 +121,16 @@ def two_chains(devices):
 
 
 def gains():
-    first = df.LogicalDevice(df.list_devices()[0].kind, cores=max(os.cpu_count() // 2, 1))
-    with df.Session(devices=2) as two, df.Session(devices=[first], graph=two.graph) as one:
+    with df.Session(devices=2) as two:
         free, pinned = two_chains([None, None]), two_chains([x.name for x in two.devices])
         ours, theirs = measured([lambda: two.run(free), lambda: two.run(pinned)])
         print(f"Two chains, no hints over pinned by hand: {ours / theirs:.3f} (target: 1.05)")
         step = perceptron([8, 8, 10], 4)
-        ours, theirs = measured([lambda: two.run(*step), lambda: one.run(*step)])
-        print(f"A tiny graph, two devices over one of them: {ours / theirs:.3f} (target: 1.00)")
+        half = df.LogicalDevice(two.devices[0].kind, cores=max(os.cpu_count() // 2, 1))
+        for what, devices in (("devices=1", 1), ("one of the two", [half])):
+            with df.Session(devices=devices, graph=two.graph) as one:
+                ours, theirs = measured([partial(x.run, *step) for x in (two, one)])
+            print(f"A tiny graph, devices=2 over {what}: {ours / theirs:.3f} (target: 1.00)")
 
 
 if __name__ == "__main__":

@@ -31,13 +31,14 @@ from placement.topology import Topology
 
 # A smaller predicted gain is within the error of the prediction.
 CLEAR_GAIN = 0.05
+_BEYOND_DOUBT = 0.4
 # Whether to count values, whether to glue variables, and how many times to try. See `Terms`.
 _ATTEMPTS = ((True, False, 1), (True, True, 6), (False, True, 6), (False, False, 4))
 # A move takes some 100 microseconds, so the search takes as long as about ten runs.
 _MOVES_PER_SECOND_OF_WORK = 100_000
 _MOVES_PER_TASK = 30
 _MOST_MOVES = 20_000
-_MOST_SECONDS = 2.0
+_MOST_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,11 @@ def _leanest(
         if not misses[-1][1]:
             break
     return min(misses, key=lambda miss: miss[1])
+
+
+def _far_ahead(problem: Problem, solution: Solution) -> bool:
+    """Whether it so plainly beats any single device that timing one would be a waste."""
+    return solution.score < _BEYOND_DOUBT * sum(min(task.cost) for task in problem.tasks)
 
 
 def _on_fewer_devices(problem: Problem, solution: Solution) -> Solution | None:
@@ -142,7 +148,7 @@ class Placer:
         seconds = None if self.deterministic else _MOST_SECONDS
         budget = Budget(int(min(moves, _MOST_MOVES)), seconds, CLEAR_GAIN / 2)
         solution = solve(problem, budget, guesses=guesses)
-        single = _on_fewer_devices(problem, solution)
+        single = None if _far_ahead(problem, solution) else _on_fewer_devices(problem, solution)
         return single if single and solution.score > (1 - CLEAR_GAIN) * single.score else solution
 
     def _guess(self, tasks: TaskGraph, problem: Problem, like: Mapping[str, int]) -> list[int]:
@@ -167,6 +173,9 @@ class Placer:
         choice = placed.choice
         assert choice is not None
         if len(set(choice.solution.devices)) == 1:
+            return placed
+        ample = sum(program.nbytes for program in placed.schedule.programs) <= min(room)
+        if ample and _far_ahead(choice.problem, choice.solution):
             return placed
         # Memory is left to the real buffers to judge.
         solution = _on_fewer_devices(choice.tasks.problem(Terms(None)), choice.solution)

@@ -178,9 +178,12 @@ class Reasons:
             other = origin.colocated_with[0]
             text = f"It is colocated with {other}. {self._by_cost(op, alternatives).text}"
             return Reason("colocated", text, related=other.name)
-        if len(colocation.members) == 1 and all(map(is_local, self._nodes[op])):
+        if self._follows(op, colocation):
             return Reason("follows", "Each device that reads it gets it directly.")
         return self._by_cost(op, alternatives)
+
+    def _follows(self, op: str, colocation: Colocation) -> bool:
+        return len(colocation.members) == 1 and all(map(is_local, self._nodes[op]))
 
     def _under(self, strategy: str, op: str, devices: tuple[int, ...]) -> str:
         whole = {node.type for node in self._nodes[op]}
@@ -213,7 +216,7 @@ class Reasons:
     def _alternatives(
         self, op: str, colocation: Colocation, devices: tuple[int, ...]
     ) -> tuple[Alternative, ...]:
-        if self._choice is None:
+        if self._choice is None or self._follows(op, colocation):
             return ()
         task = self._choice.tasks.grouping.task_of[_working(self._nodes[op])[-1]]
         group, found = self._choice.problem.group_of[task], []

@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from dataflow.errors import DataflowError
 from placement.plan import Plan
 from workers.runner import Runner
 
@@ -57,7 +58,11 @@ class Sampler:
             self._due[plan] = start
         elif timed:
             end = monotonic()
-            sample = Sample(plan, run, start, end, self._runner.times())
+            try:
+                sample = Sample(plan, run, start, end, self._runner.times())
+            except DataflowError:
+                # The run has committed, so it must not raise. The next one meets the same trouble.
+                return results
             pause = max((monotonic() - end) * _INTERVAL_PER_SECOND_SPENT, _LEAST_INTERVAL)
             self._due[plan] = end + pause
             for listener in self.listeners:

@@ -2,12 +2,16 @@
 
 import json
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import dataflow as df
+from placement.topology import DriverCosts, Link, Rates, Topology
+from tests.dataflow.oracle import Oracle
 from tests.placement.models import Deep, chain
+from tests.system.random_graphs import RandomGraph
 from workers import planner, sampling
 from workers.runner import Runner
 
@@ -178,3 +182,25 @@ def test_the_note_about_mirroring_comes_once(local_session, apart):
     assert caught[0].filename == __file__
     with warnings.catch_warnings(action="error"):
         session.plan(model.step, model.feeds(16384))
+
+
+@pytest.mark.filterwarnings("ignore:.*MirroredStrategy")
+@pytest.mark.parametrize("seed", range(30))
+def test_random_graphs_spread_by_cost_agree_with_numpy(local_session, monkeypatch, seed):
+    def slow_devices_on_fast_links(seats):
+        slow = {"rates": Rates().times(1e-3), "processors": frozenset()}
+        devices = tuple(replace(seat.device, **slow) for seat in seats)
+        return Topology(devices, Link(1e-6, 1e9, 1e-6), driver=DriverCosts(1e-6, 1e-6))
+
+    monkeypatch.setattr("workers.session.nominal", slow_devices_on_fast_links)
+    session = local_session(devices=cpus(3), deterministic=True, allow_soft_placement=seed % 2)
+    graph = RandomGraph(seed, [device.name for device in session.devices], seed % 3 * 0.05)
+    for ours, theirs in zip(graph.three_runs(session), graph.three_runs(Oracle()), strict=True):
+        for actual, expected in zip(ours, theirs, strict=True):
+            if expected is not None:
+                np.testing.assert_allclose(actual, expected, rtol=1e-7, atol=1e-9)
+    plans = [json.loads(entry.plan.to_json()) for entry in session._plans._entries.values()]
+    assert any(len(plan["programs"]) > 1 for plan in plans)
+    for op in (op for plan in plans for op in plan["ops"]):
+        if op["request"]:
+            assert op["reason"]["kind"] in ("pinned", "hint_kept", "merged", "no_work"), op
