@@ -6,11 +6,13 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Self
+
+import numpy as np
 
 from dataflow import switches
 from dataflow.errors import BadTypeError, BadValueError, DataflowError, UnavailableError
@@ -147,6 +149,18 @@ class Session:
     def __exit__(self, *_: object) -> None:
         with self._scopes.pop():
             self.close()
+
+    def _read_variables(self, names: Collection[str]) -> dict[str, np.ndarray]:
+        with self._lock:
+            self._require_open()
+            self._runner.settle()
+            return self._runner.variables.read_all(names)
+
+    def _assign_variables(self, values: Mapping[str, np.ndarray]) -> None:
+        with self._lock:
+            self._require_open()
+            self._runner.settle()
+            self._runner.variables.assign(values)
 
     def _launch(
         self, seats: Sequence[Seat], address: str | None, transport: str

@@ -37,6 +37,9 @@ class Variables:
     def read(self, name: str) -> np.ndarray:
         return self._gather([name])[name]
 
+    def read_all(self, names: Collection[str]) -> dict[str, np.ndarray]:
+        return self._gather(names)
+
     def assign(self, values: Mapping[str, np.ndarray]) -> None:
         self._record(values)
         self._discard_stale()

@@ -34,7 +34,7 @@ class Optimizer:
         colocate_gradients_with_ops: bool = False,
         name: str | None = None,
     ) -> Operation:
-        """An op that takes one step against the gradient of `loss`, and counts it in `global_step`."""
+        """An op that takes a step down the gradient of `loss`, counted in `global_step`."""
         pairs = self.compute_gradients(
             loss, var_list, colocate_gradients_with_ops=colocate_gradients_with_ops
         )

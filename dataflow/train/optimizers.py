@@ -28,7 +28,7 @@ class GradientDescentOptimizer(Optimizer):
 
 
 class MomentumOptimizer(Optimizer):
-    """With a sparse gradient, only the rows that it touches move, and only their momentum decays."""
+    """With a sparse gradient, only the rows touched move, and only their momentum decays."""
 
     def __init__(
         self,

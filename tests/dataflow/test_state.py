@@ -88,7 +88,9 @@ def test_five_steps_follow_the_formula(make, formula, dtype, run):
     for t in range(1, 6):
         run(step, {rate: 0.1})
         expected = formula(expected, np.cos(expected), state, t)
-    np.testing.assert_allclose(run(w), expected, rtol=0, atol=5e-6 if dtype is np.float32 else 1e-12)
+    np.testing.assert_allclose(
+        run(w), expected, rtol=0, atol=5e-6 if dtype is np.float32 else 1e-12
+    )
     assert run(count) == 5
     assert df.trainable_variables() == [w]
 

@@ -1,0 +1,142 @@
+"""Saves and restores variables, whatever devices and strategy hold them."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError, NotFoundError
+from dataflow.graph import Graph, GraphKeys, get_default_graph
+from dataflow.ops.sizes import as_int
+from dataflow.shapes import describe
+from dataflow.tensor import Tensor
+from dataflow.train import checkpoints
+from dataflow.variables import Variable
+
+
+class HoldsVariables(Protocol):
+    """What a Saver needs from a Session. Each call is atomic with respect to its runs."""
+
+    @property
+    def graph(self) -> Graph: ...
+
+    def run(self, fetches: Any) -> Any: ...
+
+    def _read_variables(self, names: Collection[str]) -> dict[str, np.ndarray]: ...
+
+    def _assign_variables(self, values: Mapping[str, np.ndarray]) -> None: ...
+
+
+class Saver:
+    """Writes and reads checkpoints.
+
+    By default it covers the global variables built so far, which include optimiser state and the
+    step count, and the state of every random op. `var_list` narrows that to some variables: a list,
+    or a dict from the names to store them under. `max_to_keep` of None or 0 keeps every checkpoint.
+    """
+
+    def __init__(
+        self,
+        var_list: Iterable[Variable] | Mapping[str, Variable] | None = None,
+        *,
+        max_to_keep: int | None = 5,
+    ) -> None:
+        self._covers_random_ops = var_list is None
+        if var_list is None:
+            var_list = get_default_graph().get_collection(GraphKeys.GLOBAL_VARIABLES)
+        self._variables = _by_name(var_list)
+        self._keep = None if max_to_keep is None else as_int(max_to_keep)
+        if self._keep is not None and self._keep < 0:
+            raise BadValueError(f"`max_to_keep` cannot be negative, but it is {max_to_keep}.")
+
+    def save(
+        self,
+        sess: HoldsVariables,
+        save_path: str | os.PathLike[str],
+        global_step: int | Tensor | None = None,
+        *,
+        metadata: Any = None,
+    ) -> str:
+        """Write a checkpoint, and return its path: `save_path`, then "-" and any `global_step`.
+
+        `metadata` is anything that JSON can hold; `restore` gives it back.
+        """
+        try:
+            encoded = json.dumps(metadata, default=_plain)
+        except (TypeError, ValueError) as error:
+            raise BadTypeError(f"`metadata` must be JSON: {error}") from None
+        prefix = Path(save_path)
+        if os.fspath(save_path).endswith(os.sep) or prefix.name in ("", ".."):
+            raise BadValueError(
+                f"'{save_path}' is a folder. Add a name, as in '{prefix / 'model'}'."
+            )
+        step = sess.run(global_step) if isinstance(global_step, Tensor) else global_step
+        path = prefix if step is None else prefix.with_name(f"{prefix.name}-{as_int(step)}")
+        counters = self._counters(sess)
+        values = sess._read_variables([*(v.op.name for v in self._variables.values()), *counters])
+        tensors = {name: values[variable.op.name] for name, variable in self._variables.items()}
+        runs = {name: int(values[name]) for name in counters if values[name]}
+        checkpoints.write(
+            path, prefix.name, checkpoints.Contents(tensors, runs, encoded), self._keep
+        )
+        return str(path)
+
+    def restore(self, sess: HoldsVariables, save_path: str | os.PathLike[str]) -> Any:
+        """Set the variables from a checkpoint, all or none, and return its metadata."""
+        if save_path is None:
+            raise BadValueError("There is no checkpoint to restore: the path is None.")
+        counters = self._counters(sess)
+        stored = checkpoints.read(Path(save_path), self._variables)
+        self._require_fit(stored.tensors, save_path)
+        values = {v.op.name: stored.tensors[name] for name, v in self._variables.items()}
+        runs = {name: np.array(stored.random_runs.get(name, 0), np.int64) for name in counters}
+        sess._assign_variables(values | runs)
+        return json.loads(stored.metadata)
+
+    def _counters(self, sess: HoldsVariables) -> list[str]:
+        """The variables that count random ops' runs."""
+        if any(variable.graph is not sess.graph for variable in self._variables.values()):
+            raise BadValueError("The Saver's variables belong to another graph than the Session's.")
+        everything = sess.graph._variables.items() if self._covers_random_ops else ()
+        return [name for name, variable in everything if variable._counts_runs]
+
+    def _require_fit(self, tensors: Mapping[str, np.ndarray], path: object) -> None:
+        missing, unlike = [], []
+        for name, variable in self._variables.items():
+            array = tensors.get(name)
+            if array is None:
+                missing.append(f"  '{name}' is {variable._type}, and not in the checkpoint")
+            elif (array.dtype, array.shape) != (variable.dtype.dtype, variable._type.shape):
+                stored = f"{array.dtype}{describe(array.shape)}"
+                unlike.append(f"  '{name}' is {variable._type}, and {stored} in the checkpoint")
+        if missing or unlike:
+            heading = f"{path} does not fit the graph, so nothing was restored:"
+            advice = "To restore only some variables, give the Saver a var_list."
+            error = NotFoundError if missing else InvalidArgumentError
+            raise error("\n".join([heading, *missing, *unlike, advice]))
+
+
+def _by_name(var_list: Iterable[Variable] | Mapping[str, Variable]) -> dict[str, Variable]:
+    variables = list(var_list.values() if isinstance(var_list, Mapping) else var_list)
+    if not variables:
+        raise BadValueError("There are no variables to save. Make the Saver after the model.")
+    for variable in variables:
+        if not isinstance(variable, Variable):
+            raise BadTypeError(f"Only a Variable can be saved, not {variable!r:.80}.")
+    names = var_list if isinstance(var_list, Mapping) else [v.op.name for v in variables]
+    for name in names:
+        if not isinstance(name, str) or name == "__metadata__":
+            raise BadValueError(f"{name!r} cannot name a tensor in a safetensors file.")
+    return dict(zip(names, variables, strict=True))
+
+
+def _plain(value: object) -> Any:
+    """A fetched loss or accuracy is a NumPy value, which JSON does not know."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    raise TypeError(f"it holds a {type(value).__name__}")
