@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from dataflow import errors, nn, random, train
+from dataflow import errors, nn, random, summary, train
 from dataflow.autodiff import gradients
 from dataflow.dtypes import (
     DType,
@@ -135,10 +135,9 @@ from dataflow.variables import (
 )
 
 if TYPE_CHECKING:
+    from placement import distribute
     from workers.devices import LogicalDevice, list_devices
     from workers.session import ConfigProto, Session
-
-    from placement import distribute
 
 # Names from the layers above this one. They load on first use, so that importing this package
 # loads neither Ray nor OpenCL, and a worker can import its own modules first.
@@ -279,6 +278,7 @@ __all__ = [
     "stack",
     "stop_gradient",
     "subtract",
+    "summary",
     "tanh",
     "tile",
     "train",

@@ -28,6 +28,7 @@ class GraphKeys:
     GLOBAL_VARIABLES = "variables"
     TRAINABLE_VARIABLES = "trainable_variables"
     GLOBAL_STEP = "global_step"
+    SUMMARIES = "summaries"
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,16 @@ import numpy as np
 from dataflow import shapes
 from dataflow.dtypes import to_array
 from dataflow.errors import BadTypeError, BadValueError
-from dataflow.graph import Graph
+from dataflow.graph import Graph, GraphKeys
 from dataflow.ir import Computation
 from dataflow.passes.lower import lower
 from dataflow.passes.simplify import simplify
 from dataflow.primitives.state import Assign, NoOp
 from dataflow.sparse import IndexedSlices, IndexedSlicesValue
+from dataflow.summary.ops import Summary
 from dataflow.tensor import Operation, Tensor
+
+Fetch = Tensor | Operation | Summary
 
 
 class Request:
@@ -26,7 +29,13 @@ class Request:
         self._structure = fetches
         self._tensors: dict[Tensor, int] = {}
         self._targets: dict[Operation, None] = {}
+        # The summaries among the fetches. `pack` fills in their values.
+        self.summaries: dict[Summary, bytes] = {}
+        self._step: Tensor | None = None
         self._map(fetches, self._note)
+        if self.summaries and (steps := graph.get_collection(GraphKeys.GLOBAL_STEP)):
+            self._step = steps[0]
+            self._note(steps[0])
         if feed_dict is not None and not isinstance(feed_dict, Mapping):
             raise BadTypeError(f"feed_dict maps tensors to values; got {feed_dict!r:.80}.")
         pairs = sorted(self._converted(feed_dict or {}), key=lambda pair: pair[0].op._index)
@@ -45,18 +54,33 @@ class Request:
     def pack(self, arrays: Sequence[np.ndarray]) -> Any:
         """The fetched values, nested as the fetches were. A scalar is a NumPy scalar."""
 
-        def value(item: Tensor | Operation) -> Any:
+        def value(item: Fetch) -> Any:
             if isinstance(item, Operation):
                 return None
+            if isinstance(item, Summary):
+                self.summaries[item] = item._encode([value(x) for x in item._tensors()])
+                return self.summaries[item]
             array = arrays[self._tensors[item]]
             return array if array.ndim else array[()]
 
         return self._map(self._structure, value)
 
+    def global_step(self, arrays: Sequence[np.ndarray]) -> int | None:
+        """The graph's global step, which is fetched along with any summary."""
+        return None if self._step is None else int(arrays[self._tensors[self._step]])
+
+    def label(self) -> str:
+        """What is fetched and the largest feed's shape, to tell this run's plan from others."""
+        names = [x.name for x in self._targets] + [x.op.name for x in self._tensors]
+        label = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
+        if self.feeds:
+            label += f" on {list(max(self.feeds, key=np.size).shape)}"
+        return label.encode(errors="replace").decode() or "nothing"
+
     @cached_property
     def initializes(self) -> tuple[str, ...]:
         """The variables to initialise, in building order, if the run does nothing else."""
-        if self._tensors:
+        if self._tensors or self.summaries:
             return ()
         names: dict[int, str] = {}
         seen, pending = set(self._targets), list(self._targets)
@@ -75,13 +99,19 @@ class Request:
                 return ()
         return tuple(names[index] for index in sorted(names))
 
-    def _note(self, item: Tensor | Operation) -> None:
+    def _note(self, item: Fetch) -> None:
         if isinstance(item, Tensor):
             self._tensors.setdefault(item, len(self._tensors))
+        elif isinstance(item, Summary):
+            if item.graph is not self._graph:
+                raise BadValueError(f"The summary {item.name!r} belongs to another graph.")
+            self.summaries[item] = b""
+            for tensor in item._tensors():
+                self._note(tensor)
         else:
             self._targets[item] = None
 
-    def _map(self, fetch: Any, visit: Callable[[Tensor | Operation], Any]) -> Any:
+    def _map(self, fetch: Any, visit: Callable[[Fetch], Any]) -> Any:
         if isinstance(fetch, Tensor | Operation):
             self._graph._operation(fetch)
             return visit(fetch)
@@ -93,6 +123,8 @@ class Request:
         if isinstance(fetch, IndexedSlices):
             parts = fetch.values, fetch.indices, fetch.dense_shape
             return IndexedSlicesValue(*self._map(parts, visit))
+        if isinstance(fetch, Summary):
+            return visit(fetch)
         if isinstance(fetch, str):
             graph = self._graph
             find = graph.get_tensor_by_name if ":" in fetch else graph.get_operation_by_name

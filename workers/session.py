@@ -18,6 +18,7 @@ from dataflow import switches
 from dataflow.errors import BadTypeError, BadValueError, DataflowError, UnavailableError
 from dataflow.graph import Graph, get_default_graph
 from dataflow.request import Request
+from placement.dashboard.writer import checked_folder
 from placement.pipeline import Options
 from placement.plan import Plan
 from placement.strategies.base import Strategy
@@ -29,6 +30,7 @@ from workers.devices import DeviceInfo, DevicesArgument, Seat, resolve
 from workers.initialiser import Initialiser
 from workers.planner import Planner
 from workers.plans import Plans
+from workers.recorder import Recorder
 from workers.runner import Runner
 from workers.sampling import Sampler
 from workers.transport.base import DriverTransport
@@ -56,6 +58,7 @@ class Session:
         strategy: Strategy | None = None,
         address: str | None = None,
         graph: Graph | None = None,
+        logdir: str | os.PathLike[str] | None = None,
         allow_soft_placement: bool = False,
         log_device_placement: bool = False,
         config: ConfigProto | None = None,
@@ -64,6 +67,7 @@ class Session:
         deterministic: bool = False,
     ) -> None:
         _check_arguments(strategy, graph, config, transport, timeout)
+        folder = None if logdir is None else checked_folder(logdir)
         config = config or ConfigProto()
         self._graph = graph or get_default_graph()
         seats = resolve(devices)
@@ -82,6 +86,7 @@ class Session:
         self._sampler = Sampler(self._runner)
         if planner.refines:
             self._sampler.listeners.append(self._plans.review)
+        self._recorder = Recorder(folder, self._sampler, crew) if folder else None
         self._devices = tuple(map(DeviceInfo.of, topology.devices, crew.pids))
         self._lock = threading.Lock()
         self._pid = os.getpid()
@@ -117,6 +122,8 @@ class Session:
                     self._runner.settle()
                     self._initialiser.run(request, self._runner.variables)
                     return request.pack(())
+                if self._recorder:
+                    return self._recorder.run(self._plans.get(request), request)
                 return request.pack(self._sampler.run(self._plans.get(request), request.feeds))
             except DataflowError:
                 # To a run in progress, closing looks like the workers' death.
@@ -128,12 +135,17 @@ class Session:
         request = Request(self._graph, fetches, feed_dict)
         with self._lock:
             self._require_open()
-            return self._plans.get(request)
+            plan = self._plans.get(request)
+            if self._recorder:
+                self._recorder.add_plan(plan, request)
+            return plan
 
     def close(self) -> None:
         """Free the devices' memory. A run in another thread ends with an error."""
         if self._open.detach() and os.getpid() == self._pid:
             _close(self._runner, self._lock)
+            if self._recorder:
+                self._recorder.close()
 
     def as_default(self) -> Any:
         """A context in which `Tensor.eval` and `Operation.run` use this Session."""

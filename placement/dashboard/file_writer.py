@@ -1,0 +1,64 @@
+"""`df.summary.FileWriter`."""
+
+from __future__ import annotations
+
+import operator
+import os
+import weakref
+from typing import Any, Self
+
+from dataflow.errors import BadTypeError, BadValueError
+from placement.dashboard.writer import LogWriter, checked_folder
+
+
+class FileWriter:
+    """Writes fetched summaries to a folder, at steps of the caller's choosing.
+
+    TensorBoard and the dashboard both open that folder. `graph`, `max_queue` and `flush_secs` are
+    accepted for ported scripts: a Session records its own graph, and writes follow within a second.
+    """
+
+    def __init__(
+        self,
+        logdir: str | os.PathLike[str],
+        graph: Any = None,
+        max_queue: int = 10,
+        flush_secs: float = 120,
+        *,
+        filename_suffix: str | None = None,
+    ) -> None:
+        if filename_suffix and os.sep in filename_suffix:
+            raise BadValueError(f"filename_suffix is part of a name, not {filename_suffix!r}.")
+        self._log = LogWriter(checked_folder(logdir), filename_suffix or "")
+        self._open = weakref.finalize(self, self._log.close)
+
+    def get_logdir(self) -> str:
+        return str(self._log.folder)
+
+    def add_summary(self, summary: bytes, global_step: int | None = None) -> None:
+        """`summary` is what `run` gave for one."""
+        if not self._open.alive:
+            raise BadValueError("The FileWriter is closed.")
+        if not isinstance(summary, bytes):
+            raise BadTypeError(
+                f"add_summary takes the bytes that `run` gave for a summary, not {summary!r:.80}."
+            )
+        try:
+            step = 0 if global_step is None else operator.index(global_step)
+        except TypeError:
+            raise BadTypeError(f"global_step is an integer, not {global_step!r:.80}.") from None
+        if not -(2**63) <= step < 2**63:
+            raise BadValueError(f"global_step must fit 64 bits, and {step} does not.")
+        self._log.add_summary(summary, step, thin=False)
+
+    def flush(self) -> None:
+        self._log.flush()
+
+    def close(self) -> None:
+        self._open()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,84 @@
+"""The log format, which docs/dashboard.md defines.
+
+A run is a folder. Each Session or FileWriter that records there has a journal of its own, so no
+file has two writers. A journal is only appended to or replaced whole, and the other files appear
+whole, so a reader needs no lock and a crash costs at most the last line.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+FORMAT = "dataflow-log"
+VERSION = 1
+FOLDER = "dataflow-log"
+# Timed steps that are kept for each plan: the newest.
+KEPT_SAMPLES = 9
+
+
+class Point(NamedTuple):
+    """Consecutive values of a series, as one. The numbers are None if any was not finite."""
+
+    step: int  # of the last value
+    time: float  # of the last value, in seconds since the epoch
+    mean: float | None
+    low: float | None
+    high: float | None
+
+
+class _Record(msgspec.Struct, tag_field="kind", frozen=True):
+    pass
+
+
+class Header(_Record, tag="header", frozen=True):
+    format: str
+    version: int
+    started: float
+
+
+class Usage(_Record, tag="plan", frozen=True):
+    """How a plan has been used so far. It replaces earlier records of the same plan."""
+
+    plan: int
+    label: str
+    runs: int = 0
+    total_seconds: float = 0.0
+    # The median of recent runs. This and the total leave out the first run, which compiles.
+    seconds: float | None = None
+
+
+class Dropped(_Record, tag="dropped", frozen=True):
+    plan: int
+
+
+class Timing(_Record, tag="timing", frozen=True):
+    """One run, timed step by step. Times are seconds from its start."""
+
+    plan: int
+    run: int
+    seconds: float
+    # By device: the start and end of each step of its program. A receive's includes its wait.
+    steps: dict[int, list[tuple[float, float]]]
+
+
+class Points(_Record, tag="points", frozen=True, omit_defaults=True):
+    """More of a scalar summary's curve, or of the time of a plan's runs."""
+
+    points: list[Point]
+    tag: str | None = None
+    plan: int | None = None
+
+
+class End(_Record, tag="end", frozen=True):
+    pass
+
+
+Record = Header | Usage | Dropped | Timing | Points | End
+
+
+def attachment(journal: Path, plan: int, what: str) -> Path:
+    """The file of a plan's description ("plan") or of its kernels' source ("kernels")."""
+    return journal.with_suffix(f".{plan}.{what}.json")

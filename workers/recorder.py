@@ -1,0 +1,101 @@
+"""Records a Session's plans, timings and summaries in its `logdir`.
+
+It acts after a run has committed, so nothing that goes wrong here may fail that run.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from dataflow.errors import DataflowError
+from dataflow.request import Request
+from placement.dashboard.records import Timing
+from placement.dashboard.writer import LogWriter
+from placement.plan import Plan
+from placement.program import Launch
+from workers.crew import Crew
+from workers.sampling import Sample, Sampler
+
+
+class Recorder:
+    def __init__(self, folder: Path, sampler: Sampler, crew: Crew) -> None:
+        self._log, self._sampler, self._crew = LogWriter(folder), sampler, crew
+        self._numbers: weakref.WeakKeyDictionary[Plan, int] = weakref.WeakKeyDictionary()
+        self._has_run: weakref.WeakKeyDictionary[Plan, int] = weakref.WeakKeyDictionary()
+        self._runs = self._updates = 0
+        self._sample: Sample | None = None
+        sampler.listeners.append(self._note)
+        # This also ends the log of a Session that is never closed.
+        self.close = weakref.finalize(self, self._log.close)
+
+    def add_plan(self, plan: Plan, request: Request) -> int:
+        """The plan's number in the log."""
+        number = self._numbers.get(plan)
+        if number is None or number not in self._log:
+            number = self._numbers[plan] = self._log.add_plan(plan.to_json(), request.label())
+        return number
+
+    def run(self, plan: Plan, request: Request) -> Any:
+        """What `Session.run` returns."""
+        number, start = self.add_plan(plan, request), monotonic()
+        arrays = self._sampler.run(plan, request.feeds)
+        seconds: float | None = monotonic() - start
+        if sample := self._sample:
+            self._log.add_timing(_timing(number, sample))
+            self._sample = None
+            # Timing slows a run a little, so it stands in only until there is an untimed one.
+            seconds = sample.end - sample.start if self._log.is_unmeasured(number) else None
+        if self._has_run.get(plan) != number:
+            self._has_run[plan], seconds = number, None
+            self._add_kernels(number, plan)
+        self._log.add_run(number, seconds)
+        result = request.pack(arrays)
+        updates = bool(plan._schedule.written)
+        if request.summaries:
+            self._add_summaries(request, arrays, updates)
+        self._runs += 1
+        self._updates += updates
+        return result
+
+    def _note(self, sample: Sample) -> None:
+        self._sample = sample
+
+    def _add_summaries(self, request: Request, arrays: Sequence[np.ndarray], updates: bool) -> None:
+        step = request.global_step(arrays)
+        if step is None:
+            step = self._updates if self._updates or updates else self._runs
+        # Messages that are joined read as one that has all their values.
+        self._log.add_summary(b"".join(request.summaries.values()), step, thin=True)
+
+    def _add_kernels(self, number: int, plan: Plan) -> None:
+        launched = {
+            program.device: [x.kernel if isinstance(x, Launch) else None for x in program.steps]
+            for program in plan._schedule.programs
+        }
+        distinct = {d: list(dict.fromkeys(filter(None, each))) for d, each in launched.items()}
+        # If a worker has just died, the next run says so.
+        with suppress(DataflowError):
+            texts = self._crew.call("sources", {d: (each,) for d, each in distinct.items()})
+            sources = {}
+            for device, kernels in launched.items():
+                known = dict(zip(distinct[device], texts[device], strict=True))
+                sources[device] = [kernel and known[kernel] for kernel in kernels]
+            self._log.add_kernels(number, sources)
+
+
+def _timing(number: int, sample: Sample) -> Timing:
+    seconds, steps = sample.end - sample.start, {}
+    for device, rows in sample.steps.items():
+        rows = rows - sample.start
+        if rows.size and (rows.min() < 0 or rows.max() > seconds):
+            # Another host's clock. The best guess is that orders and reports take equally long.
+            rows = rows + (seconds - rows.min() - rows.max()) / 2
+        steps[device] = rows.round(7).tolist()
+    return Timing(number, sample.run, seconds, steps)
