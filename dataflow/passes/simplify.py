@@ -1,7 +1,8 @@
-"""Removes work that need not be done, changing no result.
+"""Removes work that need not be done, changing no result beyond the order of a sum.
 
 It merges equal nodes, folds arithmetic on single constants, and looks through reshapes, transposes
-and broadcasts where their reader can do without them. It never looks through a placement request.
+and broadcasts where their reader can do without them. It moves work on a max-pool's gradient to the
+small side of the pool. It never looks through a placement request.
 """
 
 from __future__ import annotations
@@ -15,9 +16,11 @@ from dataflow.builder import Builder
 from dataflow.ir import Computation, Node
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
-from dataflow.primitives.elementwise import Elementwise
+from dataflow.primitives.elementwise import Elementwise, Select
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Broadcast, Reshape, Transpose
+from dataflow.primitives.pooling import Pool, PoolWinner, Unpool
+from dataflow.primitives.reduction import Reduce
 from dataflow.primitives.sources import Constant
 from dataflow.reference import evaluate_primitive
 
@@ -86,6 +89,10 @@ class _Simplifier(Builder):
             return self(primitive, *inputs[0].inputs)
         if isinstance(primitive, MatMul):
             return self._product(primitive, *inputs)
+        if isinstance(primitive, Select) and (masked := self._masked_before_unpooling(*inputs)):
+            return masked
+        if isinstance(primitive, Reduce):
+            return self._summed_before_unpooling(primitive, inputs[0])
         if isinstance(primitive, Elementwise) and primitive is not elementwise.copy:
             return self._elementwise(primitive, inputs, result.shape)
         return None
@@ -123,3 +130,39 @@ class _Simplifier(Builder):
                 self, self(elementwise.multiply, base, base) if squared else base
             )
         return None
+
+    def _masked_before_unpooling(self, mask: Node, grad: Node, zero: Node) -> Node | None:
+        """ReLU's gradient under a max-pool's. A winner is positive just when its maximum is."""
+        if mask.primitive is not elementwise.less or not self._is_open(mask, Elementwise):
+            return None
+        (floor, images), unpool = mask.inputs, grad.primitive
+        if not isinstance(unpool, Unpool) or not self._is_open(grad, Unpool):
+            return None
+        pooled, winners = grad.inputs[0], grad.inputs[-1]
+        if (winners.primitive, winners.inputs) != (
+            PoolWinner(unpool.window, unpool.taps),
+            (images,),
+        ):
+            return None
+        if (
+            self._scalar(floor) is None
+            or self._scalar(zero) != 0
+            or floor.type.rank
+            or zero.type.rank
+        ):
+            return None
+        maxima = self(Pool(unpool.window, unpool.taps, elementwise.maximum), images)
+        return self(
+            unpool, self(Select(), self(mask.primitive, floor, maxima), pooled, zero), winners
+        )
+
+    def _summed_before_unpooling(self, reduce: Reduce, grad: Node) -> Node | None:
+        """A bias's gradient under a max-pool's. Without padding, each element lands on one pixel."""
+        unpool = grad.primitive
+        if not isinstance(unpool, Unpool) or not self._is_open(grad, Unpool):
+            return None
+        has_padding = unpool.window.pads(unpool.image, unpool.taps) != ((0, 0), (0, 0))
+        sums_pixels = reduce.combine is elementwise.add and {1, 2} <= set(reduce.axes)
+        if has_padding or not sums_pixels or len(grad.inputs) == 1:
+            return None
+        return reduce.lower(self, grad.inputs[0])

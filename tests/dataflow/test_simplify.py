@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import dataflow as df
 from dataflow.request import Request
@@ -26,3 +27,26 @@ def test_ops_that_ask_for_different_devices_stay_apart(graph):
     with df.device("CPU:1"):
         second, moved, bumped = df.exp(x), df.identity(first), scalar + 1
     assert kinds([first, second, moved, bumped], {x: [1, 2]}) == ["exp", "exp", "copy", "add"]
+
+
+@pytest.mark.parametrize(
+    ("taps", "stride", "padding"), [(2, 2, "VALID"), (3, 1, "VALID"), (3, 2, "SAME")]
+)
+def test_the_backward_pass_of_a_pooled_relu_works_on_the_small_side(
+    taps, stride, padding, graph, run, monkeypatch
+):
+    x, bias = df.placeholder(df.float64, [2, 7, 6, 3]), df.constant([-1.5, 0, 1], df.float64)
+    pooled = df.nn.max_pool(df.nn.relu(x + bias), taps, stride, padding)
+    grads = df.gradients(df.sin(pooled), [x, bias])
+    feeds = {x: np.random.default_rng(0).normal(size=(2, 7, 6, 3))}
+
+    nodes = Request(graph, grads, feeds).lower().nodes
+    large = {
+        n.primitive.kind for n in nodes if any(t.shape == (2, 7, 6, 3) for t in n.operand_types)
+    }
+    assert large.isdisjoint({"select", "less"})
+    assert ("reduce_add" in large) == (padding == "SAME")
+    simplified = run(grads, feeds)
+    monkeypatch.setenv("DATAFLOW_DISABLE", "simplify")
+    for ours, plain in zip(simplified, run(grads, feeds), strict=True):
+        np.testing.assert_allclose(ours, plain, rtol=1e-12)

@@ -1,0 +1,39 @@
+# Each target sets up all that it needs: a virtual environment, and an OpenCL driver for the CPU
+# where none works. Pass options on with ARGS, as in `make demo ARGS="--devices 3"`.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+HAS_DRIVER := import dataflow as df; raise SystemExit(all(d.driver == "numpy" for d in df.list_devices()))
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.examples
+	$(BIN)/python examples/mnist_cnn.py $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -rs $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.examples .venv-peers/.torch
+	$(BIN)/python benchmarks/training_step.py --peers .venv-peers/bin/python $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
+
+$(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	@$(BIN)/python -W ignore -c '$(HAS_DRIVER)' || { \
+		echo "No OpenCL driver works here. Installing Intel's, for any x86-64 CPU (0.9 GB)."; \
+		$(BIN)/python -m pip install --quiet --editable ".[cpu]"; }
+	@touch $@
+
+.venv-peers/.torch:
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet torch==2.13.0 numpy
+	@touch $@
