@@ -10,6 +10,8 @@ from functools import cached_property
 from dataflow.errors import BadTypeError, UnknownNameError
 from dataflow.shapes import TensorType
 from dataflow.tensor import Operation, Tensor
+from placement.dashboard import exports
+from placement.dashboard.described import parse
 from placement.describe import describe
 from placement.program import Edge, Program
 from placement.reasons import Decisions, Reasons, duration
@@ -97,6 +99,20 @@ class Plan:
     def to_json(self) -> str:
         """All of the plan as JSON text: ops, reasons, programs, transfers and predictions."""
         return json.dumps(describe(self), allow_nan=False)
+
+    def to_dot(self) -> str:
+        """The ops and their devices as Graphviz source. Edges between devices give their bytes."""
+        return exports.dot(parse(self.to_json()))
+
+    def to_graphml(self) -> str:
+        """The ops, their devices and their reasons as GraphML, for NetworkX, Gephi or yEd."""
+        return exports.graphml(parse(self.to_json()))
+
+    def _repr_html_(self) -> str:
+        # Templates are slow to import, and workers load this module too.
+        from placement.dashboard.notebook import as_html
+
+        return as_html(parse(self.to_json()))
 
     def __repr__(self) -> str:
         used = ", ".join(self._topology.short_name(x.device) for x in self._schedule.programs)

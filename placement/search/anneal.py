@@ -242,6 +242,8 @@ class Annealer:
     def _apply(self, move: Move) -> float:
         """Make a move. Returns the change in all of the score but the makespan."""
         problem = self._problem
+        if not problem.has_tolls:
+            return self._assign(move)
         flows = [problem.flows[i] for i in set().union(*(self._flows_of[g] for g in move))]
         change = -tolls(problem, flows, self._devices)
         change += self._assign(move)
