@@ -157,7 +157,7 @@ class _Simplifier(Builder):
         )
 
     def _summed_before_unpooling(self, reduce: Reduce, grad: Node) -> Node | None:
-        """A bias's gradient under a max-pool's. Without padding, each element lands on one pixel."""
+        """A bias's gradient under a max-pool's. Unpadded, each element lands on one pixel."""
         unpool = grad.primitive
         if not isinstance(unpool, Unpool) or not self._is_open(grad, Unpool):
             return None
