@@ -199,4 +199,6 @@ def _route(topology: Topology, source: int, destination: int) -> Route:
     staged = [device.rates for device in ends if not device.uses_host_memory]
     pace = 1 / link.bytes_per_second + sum(1 / rates.staging_bytes_per_second for rates in staged)
     drains = ends[0].rates.drain_seconds + sum(rates.drain_seconds for rates in staged)
-    return Route(link.latency, pace, 2 * link.handling_seconds + drains)
+    # A message occupies two devices, so among many it holds up only that share of the work.
+    share = 2 / max(len(topology.devices), 2)
+    return Route(link.latency, pace, share * (2 * link.handling_seconds + drains))
