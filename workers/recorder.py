@@ -20,13 +20,13 @@ from placement.dashboard.records import Timing
 from placement.dashboard.writer import LogWriter
 from placement.plan import Plan
 from placement.program import Launch
-from workers.crew import Crew
+from workers.runner import Runner
 from workers.sampling import Sample, Sampler
 
 
 class Recorder:
-    def __init__(self, folder: Path, sampler: Sampler, crew: Crew) -> None:
-        self._log, self._sampler, self._crew = LogWriter(folder), sampler, crew
+    def __init__(self, folder: Path, sampler: Sampler, runner: Runner) -> None:
+        self._log, self._sampler, self._runner = LogWriter(folder), sampler, runner
         self._numbers: weakref.WeakKeyDictionary[Plan, int] = weakref.WeakKeyDictionary()
         self._has_run: weakref.WeakKeyDictionary[Plan, int] = weakref.WeakKeyDictionary()
         self._runs = self._updates = 0
@@ -56,8 +56,11 @@ class Recorder:
             self._has_run[plan], seconds = number, None
             self._add_kernels(number, plan)
         self._log.add_run(number, seconds)
+        return self.finish(request, arrays, updates=bool(plan._schedule.written))
+
+    def finish(self, request: Request, arrays: Sequence[np.ndarray], updates: bool = True) -> Any:
+        """Count a run that has given these fetches, and record its summaries."""
         result = request.pack(arrays)
-        updates = bool(plan._schedule.written)
         if request.summaries:
             self._add_summaries(request, arrays, updates)
         self._runs += 1
@@ -82,11 +85,11 @@ class Recorder:
         distinct = {d: list(dict.fromkeys(filter(None, each))) for d, each in launched.items()}
         # If a worker has just died, the next run says so.
         with suppress(DataflowError):
-            texts = self._crew.call("sources", {d: (each,) for d, each in distinct.items()})
+            texts = self._runner.crew.call("sources", {d: (x,) for d, x in distinct.items()})
             sources = {}
             for device, kernels in launched.items():
                 known = dict(zip(distinct[device], texts[device], strict=True))
-                sources[device] = [kernel and known[kernel] for kernel in kernels]
+                sources[device] = [known[kernel] if kernel else None for kernel in kernels]
             self._log.add_kernels(number, sources)
 
 

@@ -1,0 +1,91 @@
+// The bar at the top: the run, the plan, exports and the theme.
+
+import { askText } from "dashboard/api.js";
+import { button, fill, h, setOptions } from "dashboard/dom.js";
+import { planName } from "dashboard/format.js";
+import { go } from "dashboard/route.js";
+
+const STATES = {
+  live: "Live",
+  finished: "Finished",
+  quiet: "Idle or stopped",
+  unfinished: "Unfinished",
+};
+const EXPORTS = [
+  ["trace", "Step as a Chrome trace, for Perfetto", "step.trace.json"],
+  ["dot", "Plan as DOT", "plan.dot"],
+  ["graphml", "Plan as GraphML", "plan.graphml"],
+  ["plan", "Plan as JSON", "plan.json"],
+];
+
+const element = (id) => document.getElementById(id);
+const darkSystem = matchMedia("(prefers-color-scheme: dark)");
+let current = {};
+
+export function showHeader(runs, run, entry) {
+  current = { run, entry };
+  const names = runs.map((each) => each.name).sort();
+  setOptions(
+    element("run"),
+    names.map((name) => [name, name]),
+    run?.name,
+  );
+  const plans = (run?.plans ?? []).toSorted((a, b) =>
+    a.id.localeCompare(b.id, "en", { numeric: true }),
+  );
+  setOptions(
+    element("plan"),
+    plans.map((each) => [each.id, planName(each, run)]),
+    entry?.id,
+  );
+  fill(element("state"), STATES[run?.state]).dataset.state = run?.state ?? "";
+  element("export").hidden = !entry;
+  document.title = run ? `${run.name} · dataflow` : "dataflow";
+}
+
+export function showProblems(problems) {
+  if (element("problems").textContent === problems.join("")) return;
+  fill(
+    element("problems"),
+    problems.map((text) => h("p", {}, text)),
+  );
+}
+
+async function download(question, name) {
+  element("export").open = false;
+  const text = await askText(question, current.run.name, current.entry.id);
+  const address = URL.createObjectURL(new Blob([text]));
+  h("a", { href: address, download: name }).click();
+  URL.revokeObjectURL(address);
+}
+
+function setTheme(theme) {
+  document.documentElement.dataset.theme = theme;
+  fill(element("theme"), theme === "dark" ? "Light theme" : "Dark theme");
+  dispatchEvent(new Event("themechange"));
+}
+
+/** Reads the choice, or stores one. A browser may deny storage to a file. */
+function chosenTheme(theme) {
+  try {
+    if (theme) localStorage.setItem("dataflow-theme", theme);
+    return localStorage.getItem("dataflow-theme");
+  } catch {
+    return theme;
+  }
+}
+
+const followSystem = () => setTheme(chosenTheme() ?? (darkSystem.matches ? "dark" : "light"));
+
+element("run").onchange = (event) => go({ run: event.target.value, plan: null, vsplan: null });
+element("plan").onchange = (event) => go({ plan: event.target.value });
+element("theme").onclick = () =>
+  setTheme(chosenTheme(document.documentElement.dataset.theme === "dark" ? "light" : "dark"));
+fill(
+  element("export").lastElementChild,
+  EXPORTS.map(([question, label, name]) =>
+    button(label, () => download(question, name).catch((error) => showProblems([error.message]))),
+  ),
+);
+darkSystem.onchange = followSystem;
+followSystem();
