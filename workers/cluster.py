@@ -42,6 +42,15 @@ _CONNECT_SECONDS = 10
 _lock = threading.Lock()
 _joining: Future[None] | None = None
 _address_given: str | None = None
+_private_address: str | None = None
+
+
+def join_if_shared(address: str | None) -> bool:
+    """Whether the Ray to use is one that other jobs may use too. If so, it is now joined."""
+    if address is None and not _joined() and os.environ.get("RAY_ADDRESS", "") in ("", "local"):
+        return False
+    join(address)
+    return sys.modules["ray"].get_runtime_context().gcs_address != _private_address
 
 
 def join(address: str | None) -> None:
@@ -57,8 +66,9 @@ def join(address: str | None) -> None:
         address = address or os.environ.get("RAY_ADDRESS") or "local"
         if "://" in address:
             raise UnimplementedError(
-                f"{address} is a Ray Client address. Run the script on the cluster, with "
-                "`ray job submit`, or give the cluster's 'host:port'."
+                f"{address} is an address for Ray Client or Ray's job server, and a Session must "
+                "run on a host of the cluster. Send the script there with `ray job submit`, or "
+                "run it on one of the hosts with the head's 'host:port'."
             )
         _address_given = address
         _joining = _in_lasting_thread(_start if address == "local" else partial(_connect, address))
@@ -76,6 +86,11 @@ def _joined() -> bool:
 def _require_same(address: str | None) -> None:
     import ray
 
+    if ray.util.client.ray.is_connected():
+        raise UnimplementedError(
+            "This process reaches Ray through Ray Client, and a Session must run on a host of the "
+            "cluster. Send the script there with `ray job submit`."
+        )
     current = ray.get_runtime_context().gcs_address
     if address not in (None, "auto", current, _address_given):
         raise BadValueError(
@@ -84,6 +99,7 @@ def _require_same(address: str | None) -> None:
 
 
 def _start() -> None:
+    global _private_address
     os.environ.update(_PRIVATE_ENVIRONMENT)
     import ray
     from ray._private import ray_constants, services
@@ -94,6 +110,7 @@ def _start() -> None:
     # This server asks the metadata addresses even with the dashboard off, and has no switch.
     with mock.patch.object(services, "start_api_server", return_value=(None, None)):
         ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR)
+    _private_address = ray.get_runtime_context().gcs_address
     _post_sentinel()
 
 
@@ -127,6 +144,11 @@ def _connect(address: str) -> None:
         if not (host and port.isdecimal()):
             raise BadValueError("an address is 'auto' or 'host:port'.")
         socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    if not any(process.info["name"] == "raylet" for process in psutil.process_iter(["name"])):
+        raise UnavailableError(
+            "this machine runs no Ray node, and a Session must run on a host of the cluster. Send "
+            "the script there with `ray job submit`, or add this machine with `ray start`."
+        )
     import ray
 
     ray.init(address=address, logging_level=logging.ERROR)

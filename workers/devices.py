@@ -17,7 +17,8 @@ from dataflow.errors import BadTypeError, BadValueError, UnavailableError
 from placement.topology import Device
 from workers import cluster
 from workers.discovery import cores as host_cores
-from workers.discovery.survey import INSTALL_ADVICE, Hardware, Survey, survey
+from workers.discovery.hosts import Host, card_unit, core_unit
+from workers.discovery.survey import INSTALL_ADVICE, Hardware, survey
 
 
 @dataclass(frozen=True)
@@ -76,60 +77,93 @@ class Seat:
     device: Device
     hardware: Hardware
     cores: tuple[int, ...]  # none for a card
+    # Its host, as `Host` names it.
+    node: str = ""
+    address: str = ""
 
 
 DevicesArgument: TypeAlias = int | Sequence[str | LogicalDevice] | None
 
 
 def list_devices(address: str | None = None) -> list[DeviceInfo]:
-    """The GPUs, then the CPU once for each driver that works, the default first."""
-    if address is not None:
-        cluster.join(address)
-    return describe(survey())
+    """For each host: the GPUs, then the CPU once for each driver that works, the default first."""
+    hosts = find_hosts(address)
+    _say_who_is_left_out(hosts)
+    return [device for host in hosts for device in describe(host)]
 
 
-def describe(found: Survey) -> list[DeviceInfo]:
+def find_hosts(address: str | None, *, afresh: bool = False) -> list[Host]:
+    if not cluster.join_if_shared(address):
+        return [_this_host(afresh=afresh)]
+    from workers import fleet
+
+    return fleet.discover({}, afresh=afresh)
+
+
+def describe(host: Host) -> list[DeviceInfo]:
     return [
-        DeviceInfo.of(_device(DeviceName(0, kind, index), hardware))
+        DeviceInfo.of(_device(DeviceName(host.task, kind, index), hardware, host))
         for kind in ("GPU", "CPU")
-        for index, hardware in enumerate(found.of_kind(kind))
+        if not host.fault and (kind == "GPU" or host.cores)
+        for index, hardware in enumerate(host.survey.of_kind(kind))
     ]
 
 
-def resolve(devices: DevicesArgument) -> list[Seat]:
-    requests, indices = _requests(devices)
-    found = survey(oclgrind=any(request.driver == "oclgrind" for request in requests))
-    chosen = _choose(requests, found)
-    if any(x.driver == "numpy" and not y.driver for x, y in zip(chosen, requests, strict=True)):
-        _say_no_driver(found.passed_over)
+def wants_oclgrind(devices: DevicesArgument) -> bool:
+    entries = devices if isinstance(devices, list | tuple) else ()
+    return any(getattr(entry, "driver", None) == "oclgrind" for entry in entries)
 
-    usable = host_cores.usable()
+
+def resolve(devices: DevicesArgument, hosts: Sequence[Host] | None = None) -> list[Seat]:
+    """Seats on these hosts, or else on this one."""
+    hosts = hosts or [_this_host(oclgrind=wants_oclgrind(devices))]
+    requests, indices = _requests(devices, hosts)
+    chosen = choose(requests, indices, hosts)
+    if not isinstance(devices, list | tuple):
+        chosen.sort(key=lambda pair: pair[0].task)
+    _say_who_is_left_out(hosts)
+    seats: dict[int, Seat] = {}
+    for host in hosts:
+        own = [position for position, (where, _) in enumerate(chosen) if where is host]
+        parts = [requests[x] for x in own], [indices[x] for x in own], [chosen[x][1] for x in own]
+        seats.update(zip(own, _seats(host, *parts), strict=True))
+    return [seats[position] for position in range(len(requests))]
+
+
+def _this_host(**how: bool) -> Host:
+    return Host(socket.gethostname(), survey(**how), tuple(host_cores.usable()))
+
+
+def _seats(
+    host: Host, requests: list[LogicalDevice], indices: list[int | None], chosen: list[Hardware]
+) -> list[Seat]:
+    if any(x.driver == "numpy" and not y.driver for x, y in zip(chosen, requests, strict=True)):
+        _say_no_driver(host.name, host.survey.passed_over)
     wanted = [x.cores for x, y in zip(requests, chosen, strict=True) if y.identity == "cpu"]
-    if any(cores and cores > len(usable) for cores in wanted):
-        raise UnavailableError(
-            f"A device asks for {max(filter(None, wanted))} cores, and there are {len(usable)}."
-        )
-    shares = iter(host_cores.divide(usable, wanted))
+    shares = iter(host_cores.divide(host.free_cores or host.cores, wanted))
     sharers = Counter(chosen)
+    names = _names(host.task, requests, indices)
+    # The simulator has devices that name one processor take turns, whatever their hosts.
+    prefix = f"task:{host.task}/" if host.task else ""
 
     seats = []
-    for request, name, hardware in zip(requests, _names(requests, indices), chosen, strict=True):
+    for request, name, hardware in zip(requests, names, chosen, strict=True):
         cores = next(shares) if hardware.identity == "cpu" else ()
         memory = hardware.memory // (sharers[hardware] if hardware.kind == "GPU" else 1)
         if request.memory_limit is not None:
             memory = min(request.memory_limit, hardware.memory)
-        processors = frozenset([f"core:{core}" for core in cores] or [hardware.identity])
-        device = replace(_device(name, hardware), memory=memory, processors=processors)
-        seats.append(Seat(device, hardware, cores))
+        processors = frozenset(prefix + x for x in [*map(core_unit, cores)] or [hardware.identity])
+        device = replace(_device(name, hardware, host), memory=memory, processors=processors)
+        seats.append(Seat(device, hardware, cores, host.node, host.address))
     return seats
 
 
-def _device(name: DeviceName, hardware: Hardware) -> Device:
+def _device(name: DeviceName, hardware: Hardware, host: Host) -> Device:
     return Device(
         name,
         driver=hardware.driver,
         model=hardware.model,
-        host=socket.gethostname(),
+        host=host.name,
         memory=hardware.memory,
         largest_allocation=hardware.largest_allocation,
         float64=hardware.float64,
@@ -137,11 +171,15 @@ def _device(name: DeviceName, hardware: Hardware) -> Device:
     )
 
 
-def _requests(devices: DevicesArgument) -> tuple[list[LogicalDevice], list[int | None]]:
+def _requests(
+    devices: DevicesArgument, hosts: Sequence[Host]
+) -> tuple[list[LogicalDevice], list[int | None]]:
     """The requests, and the index that each one's name must have, if the user gave a name."""
     if devices is None or (isinstance(devices, Integral) and not isinstance(devices, bool)):
-        cards = len(survey().of_kind("GPU"))
-        number = max(cards, 1) if devices is None else int(devices)
+        cards = [
+            card_unit(x) not in host.taken for host in hosts for x in host.survey.of_kind("GPU")
+        ]
+        number = max(sum(cards), 1) if devices is None else int(devices)
         devices = [LogicalDevice("GPU" if cards else "CPU")] * number
     if not isinstance(devices, list | tuple):
         raise BadTypeError(
@@ -164,8 +202,8 @@ def _requests(devices: DevicesArgument) -> tuple[list[LogicalDevice], list[int |
     return requests, indices
 
 
-def _names(requests: list[LogicalDevice], indices: list[int | None]) -> list[DeviceName]:
-    names = [DeviceName(0, x.kind, index) for x, index in zip(requests, indices, strict=True)]
+def _names(task: int, requests: list[LogicalDevice], indices: list[int | None]) -> list[DeviceName]:
+    names = [DeviceName(task, x.kind, index) for x, index in zip(requests, indices, strict=True)]
     for position, name in enumerate(names):
         if name.index is None:
             unused = (replace(name, index=index) for index in count())
@@ -178,40 +216,80 @@ def _names(requests: list[LogicalDevice], indices: list[int | None]) -> list[Dev
     return names
 
 
-def _choose(requests: list[LogicalDevice], found: Survey) -> list[Hardware]:
-    def unavailable(what: str) -> UnavailableError:
-        there = "; ".join(f"{x.name} ({x.driver}, {x.model})" for x in describe(found))
-        why = "".join(f" {name} was passed over: {why}." for name, why in found.passed_over)
-        return UnavailableError(f"{what} This host, {socket.gethostname()}, has: {there}.{why}")
-
-    chosen: dict[int, Hardware] = {}
-    # Those that name a card go first, so that the others take the cards that are left.
-    for position, request in sorted(enumerate(requests), key=lambda x: x[1].index is None):
-        if request.host not in (None, 0, "localhost", "127.0.0.1", socket.gethostname()):
-            raise unavailable(f"A Session uses only its own host, not {request.host!r}.")
-        options = found.of_kind(request.kind, request.driver)
-        what = request.kind + (f" with the driver {request.driver!r}" if request.driver else "")
-        if not options:
-            raise unavailable(f"There is no {what}.")
-        if request.kind == "CPU" or request.driver == "oclgrind":
-            chosen[position] = options[0]
-        elif request.index is not None:
-            if request.index >= len(options):
-                raise unavailable(f"There is no {what} of index {request.index}.")
-            chosen[position] = options[request.index]
-        elif unused := [x for x in options if x not in chosen.values()]:
-            chosen[position] = unused[0]
-        else:
-            asked = sum(x.kind == "GPU" for x in requests)
-            raise unavailable(f"{asked} GPUs were asked for, and only {len(options)} found.")
+def choose(
+    requests: list[LogicalDevice], indices: list[int | None], hosts: Sequence[Host]
+) -> list[tuple[Host, Hardware]]:
+    """Cards fill one host before the next, since its links are the fastest. CPU devices spread."""
+    chosen: dict[int, tuple[Host, Hardware]] = {}
+    load: Counter[int] = Counter()
+    cards = sum(request.kind == "GPU" for request in requests)
+    # The more a request names, the sooner it is met, so that the others take what is left.
+    order = sorted(enumerate(requests), key=lambda x: (x[1].index is None, x[1].host is None))
+    for position, request in order:
+        offers, refusals = [], []
+        for host in hosts:
+            if host.answers_to(request.host):
+                used = [hardware for where, hardware in chosen.values() if where is host]
+                offer = _offer(request, host, used, cards)
+                if isinstance(offer, str):
+                    refusals.append(offer)
+                else:
+                    offers.append((host, offer))
+        if not offers:
+            why = " ".join(dict.fromkeys(refusals)) or f"There is no host {request.host!r}."
+            raise UnavailableError(" ".join([why, *map(_stock, hosts)]))
+        if request.kind == "CPU" and indices[position] is None:
+            offers.sort(key=lambda offer: load[offer[0].task])
+        chosen[position] = offers[0]
+        load[offers[0][0].task] += request.kind == "CPU"
     return [chosen[position] for position in range(len(requests))]
 
 
+def _offer(request: LogicalDevice, host: Host, used: list[Hardware], cards: int) -> Hardware | str:
+    """What a host has for a request, or why it has nothing."""
+    options = [] if host.fault else host.survey.of_kind(request.kind, request.driver)
+    what = request.kind + (f" with the driver {request.driver!r}" if request.driver else "")
+    if not options or (options[0].identity == "cpu" and not host.cores):
+        return f"There is no {what}."
+    if request.kind == "CPU":
+        if (request.cores or 1) > len(host.free_cores):
+            return f"Too few cores are free for a device that needs {request.cores or 1}."
+        return options[0]
+    if request.driver == "oclgrind":
+        return options[0]
+    free = [x for x in options if card_unit(x) not in host.taken]
+    if request.index is None:
+        unused = (x for x in free if x not in used)
+        return next(unused, f"Too few GPUs are free for the {cards} asked for.")
+    if request.index >= len(options):
+        return f"There is no {what} of index {request.index}."
+    card = options[request.index]
+    return card if card in free else f"The {what} of index {request.index} is reserved."
+
+
+def _stock(host: Host) -> str:
+    if host.fault:
+        return f"The host {host.name} cannot be used: {host.fault}."
+    there = [f"{x.name} ({x.driver}, {x.model})" for x in describe(host)]
+    there.append(f"{len(host.cores)} cores")
+    taken = f" Other jobs hold {', '.join(sorted(host.taken))}." if host.taken else ""
+    return f"The host {host.name} has: {'; '.join(there)}.{taken}{_why(host.survey.passed_over)}"
+
+
+def _why(passed_over: tuple[tuple[str, str], ...]) -> str:
+    return "".join(f" {name} was passed over: {why}." for name, why in passed_over)
+
+
+def _say_who_is_left_out(hosts: Sequence[Host]) -> None:
+    for host in hosts:
+        if host.fault:
+            warnings.warn(_stock(host), stacklevel=3)
+
+
 @cache
-def _say_no_driver(passed_over: tuple[tuple[str, str], ...]) -> None:
-    why = "".join(f" {name} was passed over: {why}." for name, why in passed_over)
+def _say_no_driver(host: str, passed_over: tuple[tuple[str, str], ...]) -> None:
     warnings.warn(
-        f"No OpenCL driver for the CPU works, so its devices use NumPy, which is slower. "
-        f"{INSTALL_ADVICE}{why}",
-        stacklevel=4,
+        f"No OpenCL driver for the CPU works on {host}, so its devices use NumPy, which is slower. "
+        f"{INSTALL_ADVICE}{_why(passed_over)}",
+        stacklevel=7,
     )

@@ -23,7 +23,6 @@ from placement.topology import DRIVER
 from workers.backends.base import Backend, Call, Memory
 from workers.mailbox import Mailbox
 from workers.memory import Block, DeviceMemory
-from workers.transport.base import NO_CARGO
 
 Action: TypeAlias = Callable[[], object]
 
@@ -83,11 +82,7 @@ class Executor:
         self._actions = [action for step in self._steps for action in step]
         if binder.queued:
             self._actions.append(backend.finish)
-        self.fetches = {
-            edge.index: slots[edge.index]
-            for edge in assignment.edges
-            if edge.source == assignment.program.device and DRIVER in edge.destinations
-        }
+        self.fetches, self.all_fetches = binder.own_fetches, binder.all_fetches
 
     def run(self) -> None:
         for action in self._actions:
@@ -157,6 +152,10 @@ class _Binder:
         self._pledged = False
         self._unchecked_bytes = 0
         self.queued = False
+        fetches = [edge for edge in assignment.edges if DRIVER in edge.destinations]
+        self.all_fetches = {edge.index: slots[edge.index] for edge in fetches}
+        device = assignment.program.device
+        self.own_fetches = {x.index: slots[x.index] for x in fetches if x.source == device}
 
     def bind(self) -> list[list[Action]]:
         steps = self._assignment.program.steps
@@ -215,8 +214,12 @@ class _Binder:
 
     def _send(self, step: Send) -> Iterator[Action]:
         slot = self._slots[step.edge]
+        cargo = {step.edge: slot}
         if step.value is None:
             deciding = step.edge in self._assignment.decisions
+            # A run that has committed is never made again, so its fetches must outlive any worker.
+            # They go with the votes and the decision, and whoever commits has them all.
+            cargo = self.all_fetches if deciding else self.own_fetches
             yield from self._pledge(self._assignment.peers if deciding else self._leaders)
         elif self._slot_of.get(step.value.buffer) == step.edge:
             yield from self._drain()
@@ -225,7 +228,6 @@ class _Binder:
         # Fetches travel with the report that ends the run.
         workers = tuple(x for x in self._edges[step.edge].destinations if x != DRIVER)
         if workers:
-            cargo = NO_CARGO if step.value is None else {step.edge: slot}
             yield partial(self._mailbox.send, step.edge, workers, cargo)
 
     def _receive(self, step: Recv) -> Iterator[Action]:
@@ -233,6 +235,8 @@ class _Binder:
         # Feeds came with the order to start.
         fed = self._edges[step.edge].source == DRIVER
         yield partial(self._mailbox.unload if fed else self._mailbox.wait, step.edge, slot)
+        if step.value is None and self.all_fetches:
+            yield partial(self._mailbox.unload_all, self.all_fetches)
         if step.value is not None and self._slot_of.get(step.value.buffer) != step.edge:
             self.queued = True
             yield partial(self._backend.write, self._buffers[step.value.buffer], slot)

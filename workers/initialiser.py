@@ -33,5 +33,9 @@ class Initialiser:
         for name in request.initializes:
             times = self._times[name]
             values[name] = initial_value(self._graph, name, times=times, read=read, fed=request.fed)
+        # Users cannot name the counters of random ops, so those that were lost start again too.
+        for name in variables.lost:
+            if self._graph._variables[name]._counts_runs:
+                values[name] = initial_value(self._graph, name, read=read)
         variables.assign(values)
         self._times.update(values.keys())

@@ -6,12 +6,14 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
 
 from dataflow import switches
 from dataflow.errors import UnavailableError
-from workers import cluster
+from placement.topology import DRIVER
+from workers import cluster, watch
 from workers.backends.base import Backend
 from workers.backends.opening import open_backend
 from workers.crew import Crew
@@ -23,37 +25,59 @@ from workers.transport.base import DriverTransport
 from workers.transport.shared import SharedDriverEnd
 from workers.worker import Settings, Worker
 
+# An actor may have died while no Session was using it, or die as it starts.
+_LAUNCHES = 3
+
 
 def on_ray(
     seats: Sequence[Seat], address: str | None, shared: bool
 ) -> tuple[Crew, DriverTransport]:
     cluster.join(address)
-    from workers import pool
+    from workers import pool, remote
     from workers.transport.object_store import StoreDriverEnd
 
-    replaced = False
+    # A bad setting is refused before any actor is hired.
+    watch.patience()
+    here, launches = remote.here(), 1
+    spread = any(seat.node not in ("", here) for seat in seats)
     while True:
         handles = pool.hire(seats)
         crew = Crew(handles, [str(seat.device.name) for seat in seats])
+        connect: Callable[[], DriverTransport]
+        if not shared:
+            connect = partial(StoreDriverEnd, crew.session, [handle.actor for handle in handles])
+        elif spread:
+            connect = partial(_mesh, crew, seats, here)
+        else:
+            connect = partial(SharedDriverEnd, *_who_spins(seats))
         try:
-            if shared:
-                return _open(crew, SharedDriverEnd(*_who_spins(seats)), *_terms(seats))
-            store = StoreDriverEnd(crew.session, [handle.actor for handle in handles])
-            return _open(crew, store, *_terms(seats))
+            opened = _open(crew, connect, *_terms(seats))
+            remote.known_pids.extend(pid for pid in crew.pids if pid not in remote.known_pids)
+            return opened
         except UnavailableError:
-            # An actor may have died while no Session was using it.
-            if replaced or not crew.dead:
+            if launches == _LAUNCHES or watch.DIED not in crew.dead.values():
                 raise
-            replaced = True
+            launches += 1
         except OSError as error:
             if not shared:
                 raise
+            what = "reach each other directly" if spread else "share memory with this process"
             warnings.warn(
-                f"The workers cannot share memory with this process ({error}), so tensors go "
-                "through Ray's object store, which is slower.",
+                f"The workers cannot {what} ({error}), so tensors go through Ray's object store, "
+                "which is slower.",
                 stacklevel=4,
             )
             shared = False
+
+
+def _mesh(crew: Crew, seats: Sequence[Seat], here: str) -> DriverTransport:
+    from workers import fleet
+    from workers.transport.mesh import MeshDriverEnd
+
+    hosts = {DRIVER: here} | {device: seat.node for device, seat in enumerate(seats)}
+    addresses = {device: seat.address for device, seat in enumerate(seats)}
+    addresses[DRIVER] = fleet.nodes()[here]["NodeManagerAddress"]
+    return MeshDriverEnd(hosts, addresses, crew.call, crew.watch.patience)
 
 
 def on_threads(seats: Sequence[Seat]) -> tuple[Crew, DriverTransport]:
@@ -85,6 +109,11 @@ class LocalHandle:
             answer.set_exception(error)
         return answer
 
+    def is_stopped(self, pid: int | None) -> Future[bool]:
+        answer: Future[bool] = Future()
+        answer.set_result(False)
+        return answer
+
     def release(self, *, healthy: bool) -> None:
         """A thread cannot be killed, and ends when its kernel does."""
 
@@ -99,18 +128,19 @@ def _open_locally(
 ) -> tuple[Crew, DriverTransport]:
     crew = Crew([LocalHandle(worker) for worker in workers], names)
     # A thread that spins would keep Python's lock from the one that it waits for.
-    return _open(crew, SharedDriverEnd([False] * len(names), False), limits, settings)
+    nobody = dict.fromkeys(range(len(names)), False)
+    return _open(crew, partial(SharedDriverEnd, nobody, False), limits, settings)
 
 
 def _open(
-    crew: Crew, transport: DriverTransport, limits: list[int], settings: list[Settings]
+    crew: Crew, connect: Callable[[], DriverTransport], limits: list[int], settings: list[Settings]
 ) -> tuple[Crew, DriverTransport]:
-    try:
+    with ExitStack() as undo:
+        undo.callback(crew.close)
+        transport = connect()
+        undo.callback(transport.close)
         crew.open(transport, limits, settings)
-    except BaseException:
-        transport.close()
-        crew.close()
-        raise
+        undo.pop_all()
     return crew, transport
 
 
@@ -120,13 +150,13 @@ def _terms(seats: Sequence[Seat]) -> tuple[list[int], list[Settings]]:
     return limits, [Settings.current(simulated_gpu=each) for each in simulated]
 
 
-def _who_spins(seats: Sequence[Seat]) -> tuple[list[bool], bool]:
+def _who_spins(seats: Sequence[Seat]) -> tuple[dict[int, bool], bool]:
     """A waiter may spin only on a core that no other device computes on."""
     if not switches.enabled("spin"):
-        return [False] * len(seats), False
+        return dict.fromkeys(range(len(seats)), False), False
     users = Counter(core for seat in seats for core in seat.cores)
     spare = len(host_cores.usable()) - len(users) - sum(not seat.cores for seat in seats)
     workers = [
         all(users[x] == 1 for x in seat.cores) if seat.cores else spare >= 0 for seat in seats
     ]
-    return workers, spare > 0
+    return dict(enumerate(workers)), spare > 0

@@ -38,6 +38,15 @@ class Mailbox:
         self._stopped: set[int] = set()
         self._heeded: frozenset[int] | None = None
         self._closed = False
+        # The edge that this worker is blocked on, for other threads to read.
+        self.awaited: int | None = None
+
+    @property
+    def running(self) -> bool:
+        return self._order is not None
+
+    def completed(self, run: int) -> bool:
+        return self._ended == run and self._report == DONE
 
     def begin(self) -> tuple[int, int] | None:
         """Sleep until there is a run, and give its kind and plan; None once the Session closes."""
@@ -68,9 +77,11 @@ class Mailbox:
             self.raise_if_stopped()
             # Two Sessions could each hold one device and wait for the other, if waiting held it.
             self._device_lock.release()
+            self.awaited = edge
             try:
                 self._sort(self._transport.receive(None))
             finally:
+                self.awaited = None
                 self._device_lock.acquire()
         if self._cargo:
             self.unload(edge, slot)
@@ -79,6 +90,11 @@ class Mailbox:
         """Put in its slot a tensor that came with a message, if it did."""
         if edge in self._cargo:
             slot[:] = self._cargo.pop(edge)
+
+    def unload_all(self, slots: Cargo) -> None:
+        if self._cargo:
+            for edge, slot in slots.items():
+                self.unload(edge, slot)
 
     def heed_only(self, parties: frozenset[int]) -> None:
         """From now on, only these parties can stop the run."""
@@ -108,8 +124,7 @@ class Mailbox:
             if kind == EDGE:
                 self._arrived.add(subject)
             elif kind == STOPPED:
-                # The driver speaks for a worker that has died.
-                self._stopped.add(subject if source == DRIVER else source)
+                self._stopped.add(source)
             else:
                 self._order = message
                 if kind == CANCEL:

@@ -8,6 +8,7 @@ One thread uses a Runner at a time.
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -30,14 +31,16 @@ from workers.transport.base import (
     NO_CARGO,
     START,
     START_TIMED,
-    STOPPED,
     Cargo,
     DriverTransport,
 )
 from workers.variables import Initial, Variables
+from workers.watch import TICK_SECONDS
 
 # Enough for training, evaluation and a few batch sizes of each. Temporaries are shared among them.
 LOADED_SCHEDULES = 32
+# A stall is reported only after a stopped or silent worker would have been given up.
+_STALL_PATIENCES = 2
 
 
 @dataclass(eq=False)
@@ -62,13 +65,34 @@ class Runner:
         timeout: float | None = None,
     ) -> None:
         self.crew, self._transport, self._timeout = crew, transport, timeout
-        crew.patience = timeout
+        crew.timeout = timeout
         self.variables = Variables(crew, initial)
         self._loaded: dict[int, _Loaded] = {}
         self._numbers = itertools.count()
-        self._run = self._plan = 0
+        self.runs = self._plan = 0
         self._unreported: set[int] = set()
         self._last: _Loaded | None = None
+        # The run that has begun, and of which some worker has not said how it ended.
+        self.in_doubt: Schedule | None = None
+        self._stall_reported = False
+
+    def reseat(self, crew: Crew, transport: DriverTransport) -> None:
+        """Go on with other workers, once every variable has left the last."""
+        self._loaded.clear()
+        self._unreported, self._last, self.in_doubt = set(), None, None
+        self._transport.close()
+        self.variables.reseat(crew)
+        crew.timeout = self._timeout
+        self._transport, self.crew = transport, crew
+
+    def conclude(self, fetched: Cargo | None) -> list[np.ndarray] | None:
+        """End the run in doubt: with the fetches of a worker that committed it, or else undone."""
+        self.in_doubt = None
+        if fetched is None or self._last is None:
+            return None
+        for edge in fetched:
+            self._last.slots[edge][:] = fetched[edge]
+        return _results(self._last)
 
     def run(
         self, schedule: Schedule, feeds: Sequence[np.ndarray], *, timed: bool = False
@@ -95,9 +119,9 @@ class Runner:
 
     def settle(self) -> None:
         """Wait until no worker is still in an abandoned run."""
-        if self.crew.dead:
-            raise self.crew.died(min(self.crew.dead))
-        if self._unreported:
+        if self.crew.fault:
+            raise UnavailableError(self.crew.fault)
+        if self.in_doubt is not None:
             self._cancel()
             self._await_reports(None)
 
@@ -114,32 +138,30 @@ class Runner:
         for argument, part, slot in loaded.feeds:
             slot[...] = feeds[argument][part]
         kind, post = START_TIMED if timed else START, self._transport.post
-        self._run += 1
+        self.runs += 1
         self._plan, self._last = loaded.number, loaded
         try:
-            self._unreported = set(loaded.fed)
+            self._unreported, self.in_doubt = set(loaded.fed), schedule
             for device, cargo in loaded.fed.items():
-                post(device, kind, self._run, loaded.number, cargo)
+                post(device, kind, self.runs, loaded.number, cargo)
             self._await_reports(loaded)
         except BaseException:
             with suppress(Exception):
                 self._cancel()
             raise
-        results = [np.empty(type.shape, type.dtype.dtype) for type in schedule.fetch_types]
-        for argument, part, slot in loaded.fetches:
-            results[argument][part] = slot
-        return results
+        return _results(loaded)
 
     def _await_reports(self, loaded: _Loaded | None) -> None:
         """With no `loaded`, the run was abandoned, and how it ended is of no interest."""
-        deadline = None if self._timeout is None else monotonic() + self._timeout
         unreported, stopped = self._unreported, False
+        began = now = monotonic()
+        step = min(self._timeout or TICK_SECONDS, TICK_SECONDS)
+        pause = began + step
         while unreported:
-            left = None if deadline is None else max(deadline - monotonic(), 0)
-            for kind, run, source, _, cargo in self._transport.receive(left):
+            for kind, run, source, _, cargo in self._transport.receive(pause - now):
                 if kind == GONE:
-                    raise self._lost(source)
-                if run != self._run:
+                    raise self.crew.died(source)
+                if run != self.runs:
                     continue
                 unreported.discard(source)
                 if loaded is None:
@@ -150,25 +172,35 @@ class Runner:
                 stopped |= kind != DONE
                 for edge in cargo:
                     loaded.slots[edge][:] = cargo[edge]
-            if left == 0 and unreported:
-                names = ", ".join(self.crew.names[device] for device in sorted(unreported))
-                what = "The run" if loaded else "An earlier run that was cancelled"
-                raise DeadlineExceededError(
-                    f"{what} had not ended on {names} after the timeout of {self._timeout:g} s."
-                )
+            if unreported and (now := monotonic()) >= pause:
+                step = self._review_wait(now - began, cancelled=loaded is None)
+                pause = (now := monotonic()) + step
         if stopped:
-            raise UnavailableError("The run was stopped, since the Session is closing.")
+            raise self.crew.disband("A worker left the run, having lost touch with the others.")
+        self.in_doubt = None
 
-    def _lost(self, device: int) -> Exception:
-        error = self.crew.died(device)
-        self._unreported.discard(device)
-        for other in self._unreported:
-            self._transport.post(other, STOPPED, self._run, device, NO_CARGO)
-        return error
+    def _review_wait(self, waited: float, *, cancelled: bool) -> float:
+        """Raises if the wait should end. Otherwise gives the time until the next review."""
+        self.crew.watch.severed.update((DRIVER, device) for device in self._transport.severed())
+        self.crew.look()
+        what = "An earlier run that was cancelled" if cancelled else "The run"
+        if self._timeout is not None and waited >= self._timeout:
+            raise DeadlineExceededError(
+                f"{what} had not ended after the timeout of {self._timeout:g} s. {self._stall()}"
+            )
+        if not self._stall_reported and waited >= _STALL_PATIENCES * self.crew.watch.patience:
+            # Once for a Session, since its steps may simply be long.
+            self._stall_reported = True
+            warnings.warn(f"{what} has taken {waited:.0f} s so far. {self._stall()}", stacklevel=1)
+        return min((self._timeout or float("inf")) - waited, TICK_SECONDS)
+
+    def _stall(self) -> str:
+        edges = self.in_doubt.edges if self.in_doubt else ()
+        return self.crew.watch.describe(self._unreported, self.crew.pids, edges)
 
     def _cancel(self) -> None:
         for device in self._unreported:
-            self._transport.post(device, CANCEL, self._run, self._plan, NO_CARGO)
+            self._transport.post(device, CANCEL, self.runs, self._plan, NO_CARGO)
 
     def _prepare(self, schedule: Schedule) -> _Loaded:
         # By identity, since comparing schedules costs more than running a small one.
@@ -201,6 +233,13 @@ class Runner:
             [_argument(edge, slots) for edge in schedule.edges if DRIVER in edge.destinations],
             dict(fed),
         )
+
+
+def _results(loaded: _Loaded) -> list[np.ndarray]:
+    results = [np.empty(type.shape, type.dtype.dtype) for type in loaded.schedule.fetch_types]
+    for argument, part, slot in loaded.fetches:
+        results[argument][part] = slot
+    return results
 
 
 def _argument(edge: Edge, slots: dict[int, np.ndarray]) -> tuple[int, Any, np.ndarray]:

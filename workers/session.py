@@ -6,11 +6,12 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -23,17 +24,20 @@ from placement.pipeline import Options
 from placement.plan import Plan
 from placement.strategies.base import Strategy
 from placement.topology import Topology
-from workers import launch
+from workers import cluster, launch, recovery
 from workers.calibrate import calibrated, nominal
 from workers.crew import Crew
-from workers.devices import DeviceInfo, DevicesArgument, Seat, resolve
+from workers.devices import DeviceInfo, DevicesArgument, Seat
 from workers.initialiser import Initialiser
 from workers.planner import Planner
 from workers.plans import Plans
 from workers.recorder import Recorder
+from workers.roster import Roster
 from workers.runner import Runner
 from workers.sampling import Sampler
 from workers.transport.base import DriverTransport
+
+T = TypeVar("T")
 
 
 @dataclass(kw_only=True, slots=True)
@@ -70,29 +74,32 @@ class Session:
         folder = None if logdir is None else checked_folder(logdir)
         config = config or ConfigProto()
         self._graph = graph or get_default_graph()
-        seats = resolve(devices)
-        topology = nominal(seats) if deterministic else self._measure(seats, address, transport)
-        crew, link = self._launch(seats, address, transport)
-        self._initialiser = Initialiser(self._graph)
-        self._runner = Runner(crew, link, self._initialiser.first, timeout and float(timeout))
-        options = Options(
+        self._address, self._transport = address, transport
+        self._options = Options(
             strategy=strategy,
             allow_soft_placement=allow_soft_placement or config.allow_soft_placement,
             deterministic=deterministic,
         )
-        planner = Planner(topology, options, self._runner.variables)
-        log_placement = log_device_placement or config.log_device_placement
-        self._plans = Plans(planner, self._runner.variables, log_placement)
+        self._log_placement = log_device_placement or config.log_device_placement
+        self._roster = Roster(devices, on_cluster=self._is_on_cluster(address))
+        seats = self._roster.seats
+        try:
+            topology = self._topology(seats)
+            crew, link = self._launch(seats, address, transport)
+        except BaseException:
+            self._roster.close()
+            raise
+        self._initialiser = Initialiser(self._graph)
+        self._runner = Runner(crew, link, self._initialiser.first, timeout and float(timeout))
         self._sampler = Sampler(self._runner)
-        if planner.refines:
-            self._sampler.listeners.append(self._plans.review)
-        self._recorder = Recorder(folder, self._sampler, crew) if folder else None
+        self._plan_for(seats, topology)
+        self._recorder = Recorder(folder, self._sampler, self._runner) if folder else None
         self._devices = tuple(map(DeviceInfo.of, topology.devices, crew.pids))
         self._lock = threading.Lock()
         self._pid = os.getpid()
         self._scopes: list[ExitStack] = []
         self._open = weakref.finalize(
-            self, _close_in_background, self._runner, self._lock, self._pid
+            self, _close_in_background, self._runner, self._roster, self._lock, self._pid
         )
         # The workers end with the process, and at exit Ray may have gone first.
         self._open.atexit = False
@@ -115,20 +122,17 @@ class Session:
         changed either none, or all that it would have.
         """
         request = Request(self._graph, fetches, feed_dict)
-        with self._lock:
-            self._require_open()
-            try:
-                if request.initializes:
-                    self._runner.settle()
-                    self._initialiser.run(request, self._runner.variables)
-                    return request.pack(())
-                if self._recorder:
-                    return self._recorder.run(self._plans.get(request), request)
-                return request.pack(self._sampler.run(self._plans.get(request), request.feeds))
-            except DataflowError:
-                # To a run in progress, closing looks like the workers' death.
-                self._require_open()
-                raise
+        committed = partial(self._recorder.finish, request) if self._recorder else request.pack
+        step = partial(self._step, request)
+        return self._surviving(step, committed, overwrites=bool(request.initializes))
+
+    def update_devices(self, devices: DevicesArgument = None) -> None:
+        """Choose the devices again, from the hosts that the cluster has now.
+
+        `devices` is as for a new Session, but None repeats this Session's last request. Variables
+        keep their values. If the request cannot be met, nothing changes.
+        """
+        self._surviving(partial(recovery.move, self._runner, self._roster, self._reseat, devices))
 
     def plan(self, fetches: Any, feed_dict: Mapping[Any, Any] | None = None) -> Plan:
         """The Plan that `run` would use. Nothing runs."""
@@ -143,7 +147,7 @@ class Session:
     def close(self) -> None:
         """Free the devices' memory. A run in another thread ends with an error."""
         if self._open.detach() and os.getpid() == self._pid:
-            _close(self._runner, self._lock)
+            _close(self._runner, self._roster, self._lock)
             if self._recorder:
                 self._recorder.close()
 
@@ -162,17 +166,72 @@ class Session:
         with self._scopes.pop():
             self.close()
 
+    def _step(self, request: Request) -> Any:
+        self._runner.settle()
+        if request.initializes:
+            self._initialiser.run(request, self._runner.variables)
+            return request.pack(())
+        if self._recorder:
+            return self._recorder.run(self._plans.get(request), request)
+        return request.pack(self._sampler.run(self._plans.get(request), request.feeds))
+
     def _read_variables(self, names: Collection[str]) -> dict[str, np.ndarray]:
-        with self._lock:
-            self._require_open()
+        def read() -> dict[str, np.ndarray]:
             self._runner.settle()
             return self._runner.variables.read_all(names)
 
+        return self._surviving(read)
+
     def _assign_variables(self, values: Mapping[str, np.ndarray]) -> None:
-        with self._lock:
-            self._require_open()
+        def assign() -> None:
             self._runner.settle()
             self._runner.variables.assign(values)
+
+        self._surviving(assign, overwrites=True)
+
+    def _surviving(
+        self,
+        action: Callable[[], T],
+        committed: Callable[[list[np.ndarray]], T] | None = None,
+        overwrites: bool = False,
+    ) -> T:
+        """Do something with the workers, in turn with other threads, whoever dies meanwhile."""
+        with self._lock:
+            self._require_open()
+            parts = self._runner, self._roster, self._reseat
+            try:
+                return recovery.attempt(*parts, action, committed, overwrites=overwrites)
+            except DataflowError:
+                # To a run in progress, closing looks like the workers' death.
+                self._require_open()
+                raise
+
+    def _reseat(self, seats: Sequence[Seat]) -> None:
+        if seats != self._seats:
+            self._plan_for(seats, self._topology(seats))
+        self._runner.reseat(*self._launch(seats, self._address, self._transport))
+        self._devices = tuple(map(DeviceInfo.of, (x.device for x in seats), self._runner.crew.pids))
+        if self._roster.closed:
+            self._runner.crew.close()
+            self._runner.close()
+
+    def _plan_for(self, seats: Sequence[Seat], topology: Topology) -> None:
+        """Forget all plans, and make the next ones for these devices."""
+        planner = Planner(topology, self._options, self._runner.variables)
+        listeners = self._sampler.listeners
+        listeners[:] = [x for x in listeners if not isinstance(getattr(x, "__self__", x), Plans)]
+        self._plans = Plans(planner, self._runner.variables, self._log_placement)
+        if planner.refines:
+            listeners.append(self._plans.review)
+        self._seats = seats
+
+    def _topology(self, seats: Sequence[Seat]) -> Topology:
+        if self._options.deterministic:
+            return nominal(seats)
+        return self._measure(seats, self._address, self._transport)
+
+    def _is_on_cluster(self, address: str | None) -> bool:
+        return (switches.enabled("ray") or address is not None) and cluster.join_if_shared(address)
 
     def _launch(
         self, seats: Sequence[Seat], address: str | None, transport: str
@@ -194,6 +253,9 @@ class Session:
 class LocalSession(Session):
     """A Session whose workers are threads of this process, so that tests need no Ray."""
 
+    def _is_on_cluster(self, address: str | None) -> bool:
+        return False
+
     def _launch(
         self, seats: Sequence[Seat], address: str | None, transport: str
     ) -> tuple[Crew, DriverTransport]:
@@ -203,8 +265,10 @@ class LocalSession(Session):
         return nominal(seats)
 
 
-def _close(runner: Runner, lock: threading.Lock) -> None:
+def _close(runner: Runner, roster: Roster, lock: threading.Lock) -> None:
+    roster.closed = True
     runner.crew.close()
+    roster.close()
     # The workers' leaving ends a run in another thread, unless one of them is stuck.
     if lock.acquire(timeout=2):
         try:
@@ -213,10 +277,10 @@ def _close(runner: Runner, lock: threading.Lock) -> None:
             lock.release()
 
 
-def _close_in_background(runner: Runner, lock: threading.Lock, pid: int) -> None:
+def _close_in_background(runner: Runner, roster: Roster, lock: threading.Lock, pid: int) -> None:
     """The garbage collector may have interrupted code that holds Ray's locks, or ours."""
     if os.getpid() == pid:
-        threading.Thread(target=_close, args=(runner, lock), daemon=True).start()
+        threading.Thread(target=_close, args=(runner, roster, lock), daemon=True).start()
 
 
 def _check_arguments(

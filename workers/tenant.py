@@ -9,7 +9,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import cloudpickle
 import numpy as np
@@ -21,7 +21,8 @@ from workers.backends.base import Backend
 from workers.executor import Assignment, Executor
 from workers.mailbox import Mailbox, Stopped
 from workers.memory import Block, DeviceMemory
-from workers.transport.base import DONE, FAILED, NO_CARGO, START, STOPPED, WorkerTransport
+from workers.transport.base import DONE, FAILED, NO_CARGO, START, STOPPED, Cargo, WorkerTransport
+from workers.watch import Status
 
 T = TypeVar("T")
 
@@ -47,7 +48,12 @@ class Tenant:
         self._executors: dict[int, Executor] = {}
         self._error: BaseException | None = None
         self._times = np.empty((0, 2))
+        self._fetched: Cargo = NO_CARGO
         self._thread = threading.Thread(target=self._serve, name=f"dataflow {name}", daemon=True)
+
+    def connect(self, stage: str, *arguments: Any) -> Any:
+        """One round of a transport that needs several to connect."""
+        return getattr(self.transport, stage)(*arguments)
 
     def start(self) -> None:
         self.transport.start()
@@ -99,28 +105,46 @@ class Tenant:
             self._before_compiling()
             return [self._backend.source(kernel) for kernel in kernels]
 
-    def ping(self) -> None:
+    def status(self) -> Status:
         """Answers even while the device is busy."""
+        return Status(self._mailbox.running, self._mailbox.awaited, self.transport.severed())
+
+    def halt(self, run: int) -> Cargo | None:
+        """Run nothing more, but keep the variables. Gives the run's fetches, if it completed."""
+        self._stop()
+        if not self._mailbox.completed(run):
+            return None
+        return {edge: slot.copy() for edge, slot in self._fetched.items()}
 
     def close(self, timeout: float) -> bool:
         """Whether all was freed in time. If not, it will be when the running kernel ends."""
-        if self._thread.ident is None:
+        freeing = threading.Thread(target=self._free, daemon=True)
+        freeing.start()
+        freeing.join(timeout)
+        return not freeing.is_alive()
+
+    def _stop(self) -> None:
+        if self._thread.ident is not None:
+            self.transport.interrupt()
+            self._thread.join()
+
+    def _free(self) -> None:
+        self._stop()
+        with self._lock:
+            self._evict(list(self._executors))
+            self._memory.release(self._variables.values())
+            self._variables.clear()
+            self._fetched = NO_CARGO
             self.transport.close()
-            return True
-        self.transport.interrupt()
-        self._thread.join(timeout)
-        return not self._thread.is_alive()
 
     def _serve(self) -> None:
         try:
             while order := self._mailbox.begin():
                 self._run(*order)
-        finally:
-            with self._lock:
-                self._evict(list(self._executors))
-                self._memory.release(self._variables.values())
-                self._variables.clear()
-                self.transport.close()
+        except BaseException:
+            # Nobody would hear from this worker again, so let the driver see it go.
+            self.transport.interrupt()
+            raise
 
     def _run(self, kind: int, plan: int) -> None:
         report, fetches = DONE, NO_CARGO
@@ -133,7 +157,7 @@ class Tenant:
                     executor.run()
                 else:
                     self._times = executor.run_timed()
-                fetches = executor.fetches
+                fetches, self._fetched = executor.fetches, executor.all_fetches
             except Stopped:
                 report = STOPPED
             except BaseException as error:

@@ -6,14 +6,15 @@ here leaves the value somewhere, however it is interrupted.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
+from dataflow.errors import UnavailableError
 from dataflow.shapes import TensorType
 from placement.plan import Home, Schedule
-from workers.crew import Crew
+from workers.crew import Crew, listed
 
 # Gives a variable's first value, from its name and a way to read the other variables.
 Initial: TypeAlias = Callable[[str, Callable[[str], np.ndarray]], np.ndarray]
@@ -21,12 +22,45 @@ Initial: TypeAlias = Callable[[str, Callable[[str], np.ndarray]], np.ndarray]
 
 class Variables:
     def __init__(self, crew: Crew, initial: Initial) -> None:
-        self._crew, self._initial = crew, initial
+        self._initial = initial
         self._places: dict[str, Home | np.ndarray] = {}
-        # What each worker may hold, stale copies included.
-        self._held: list[set[str]] = [set() for _ in crew.handles]
+        # The variables that went with a worker, and how. Only `assign` brings one back.
+        self.lost: dict[str, str] = {}
         # Changes whenever a variable moves, so that a steady run has nothing to check.
         self.version = 0
+        self.reseat(crew)
+
+    def reseat(self, crew: Crew) -> None:
+        """Use another Crew from now on. No variable may be on the last."""
+        # What each worker may hold, stale copies included.
+        self._held: list[set[str]] = [set() for _ in crew.handles]
+        self._crew, crew.at_stake = crew, self._only_on
+
+    def evacuate(self, trusted: Callable[[str, Sequence[int]], Sequence[int]]) -> list[str]:
+        """Bring each variable to the host from a device that `trusted` picks among its home's.
+
+        Gives those for which it picks none. If reading fails, nothing has changed.
+        """
+        wanted: dict[int, dict[str, TensorType]] = {}
+        lost = []
+        for name, home in self.homes().items():
+            if devices := trusted(name, home.devices):
+                wanted.setdefault(devices[0], {})[name] = home.type
+            else:
+                lost.append(name)
+        answers = self._crew.call("read_variables", {x: (types,) for x, types in wanted.items()})
+        self.lost.update(dict.fromkeys(lost, self._crew.fault or ""))
+        self._record({name: x for answer in answers.values() for name, x in answer.items()})
+        for name in lost:
+            del self._places[name]
+        return lost
+
+    def loss(self, names: Sequence[str]) -> str:
+        causes = " ".join(dict.fromkeys(self.lost[name] for name in names))
+        return (
+            f"{causes} No replica held {listed(sorted(names))}. Restore a checkpoint or run the "
+            "variables' initializer, and this Session goes on."
+        )
 
     def homes(self) -> dict[str, Home]:
         return {name: place for name, place in self._places.items() if isinstance(place, Home)}
@@ -42,6 +76,8 @@ class Variables:
 
     def assign(self, values: Mapping[str, np.ndarray]) -> None:
         self._record(values)
+        for name in values:
+            self.lost.pop(name, None)
         self._discard_stale()
 
     def would_move(self, schedule: Schedule) -> bool:
@@ -90,12 +126,18 @@ class Variables:
         self._discard_stale()
         return bool(changes)
 
+    def _only_on(self, device: int) -> list[str]:
+        living = set(self._crew.living)
+        return [name for name, x in self.homes().items() if living & set(x.devices) == {device}]
+
     def _record(self, places: Mapping[str, Home | np.ndarray]) -> None:
         if places:
             self.version += 1
             self._places.update(places)
 
     def _gather(self, names: Collection[str]) -> dict[str, np.ndarray]:
+        if lost := [name for name in names if name in self.lost]:
+            raise UnavailableError(self.loss(lost))
         for name in names:
             if name not in self._places:
                 self._places[name] = self._initial(name, self.read)

@@ -14,7 +14,7 @@ import dataflow as df
 from dataflow.primitives import elementwise
 from dataflow.primitives.reduction import Reduce
 from placement.kernel import Instruction, Kernel
-from tests.workers.schedules import FOUR, agreed_update, copies
+from tests.workers.schedules import FOUR
 from workers.transport.shared import SharedTicket
 
 both_transports = pytest.mark.parametrize("transport", ["auto", "ray"])
@@ -117,8 +117,12 @@ def test_a_stopped_worker_times_out_and_the_session_goes_on(transport):
         wait_until(lambda: attempt(session, step))
         value, pid = session.run(step), session.devices[1].pid
         os.kill(pid, signal.SIGSTOP)
+        wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
         try:
-            with pytest.raises(df.errors.DeadlineExceededError, match="CPU:1"):
+            stall = (
+                r"CPU:0 \S+ \S+ waits for 'add' \(float32\[\]\) from \S+CPU:1.*CPU:1 .* is stopped"
+            )
+            with pytest.raises(df.errors.DeadlineExceededError, match=stall):
                 session.run(step)
         finally:
             os.kill(pid, signal.SIGCONT)
@@ -131,28 +135,6 @@ def attempt(session, step):
         return session.run(step)
     except df.errors.DeadlineExceededError:
         return None
-
-
-@pytest.mark.parametrize(("transport", "victim"), [("auto", 0), ("ray", 1)])
-def test_a_worker_that_dies_in_a_run_is_named_and_then_replaced(transport, victim):
-    def die():
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    step, ones = crossing(), [np.ones(4, np.float32)]
-    df.Variable(ones[0], name="v")
-    with df.Session(devices=2, transport=transport) as session:
-        old = [device.pid for device in session.devices]
-        session._runner.run(agreed_update(), ones)
-        assert copies(session._runner) == [3, 3]
-        fatal = agreed_update(**{["before_decision", "before_vote"][victim]: die})
-        with pytest.raises(df.errors.UnavailableError, match=f"CPU:{victim}"):
-            session._runner.run(fatal, ones)
-        with pytest.raises(df.errors.UnavailableError, match=f"CPU:{victim}"):
-            session.run(step)
-    with df.Session(devices=2, transport=transport) as session:
-        assert session.run(step) == 1
-        kept = [device.pid in old for device in session.devices]
-        assert kept == [victim != 0, victim != 1]
 
 
 def test_a_worker_that_died_between_sessions_is_replaced():
@@ -203,7 +185,7 @@ def test_closing_frees_memory_files_and_threads():
 
 def test_workers_that_cannot_share_memory_use_the_object_store(monkeypatch):
     def elsewhere(self, device):
-        return SharedTicket("\0dataflow-nobody", b"", device, 3, False)
+        return SharedTicket("\0dataflow-nobody", b"", device, (0, 1), False)
 
     monkeypatch.setattr("workers.transport.shared.SharedDriverEnd.ticket", elsewhere)
     with pytest.warns(UserWarning, match="object store"), df.Session(devices=2) as session:

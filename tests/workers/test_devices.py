@@ -158,7 +158,7 @@ def test_cores_are_divided(count, wanted, shares):
         (lambda: -1, "at least one"),
         (lambda: ["CPU:0", "/cpu:0"], "twice"),
         (lambda: ["/task:0"], "CPU or a GPU"),
-        (lambda: ["/task:1/cpu:0"], "own host"),
+        (lambda: ["/task:1/cpu:0"], "no host 1"),
         (lambda: [df.LogicalDevice("TPU")], "TPU"),
         (lambda: [df.LogicalDevice("CPU", cores=0)], "cores"),
         (lambda: [df.LogicalDevice("CPU", cores=10**6)], "cores"),

@@ -9,7 +9,7 @@ from workers.transport.shared import SharedDriverEnd
 
 @pytest.mark.parametrize("shown", [b"", b"not the secret.."])
 def test_only_a_ticket_holder_is_given_the_memory(shown):
-    driver = SharedDriverEnd([False], False)
+    driver = SharedDriverEnd({0: False}, False)
     with socket.socket(socket.AF_UNIX) as stranger:
         stranger.connect(driver.ticket(0).address)
         stranger.sendall(shown)

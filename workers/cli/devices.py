@@ -14,11 +14,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from workers.devices import list_devices
-    from workers.discovery.survey import INSTALL_ADVICE, survey
+    from workers.devices import describe, find_hosts
+    from workers.discovery.survey import INSTALL_ADVICE
 
-    found = survey(afresh=True)
-    devices = list_devices(arguments.address)
+    hosts = find_hosts(arguments.address, afresh=True)
+    devices = [device for host in hosts for device in describe(host)]
     if arguments.json:
         fields = [{k: v for k, v in asdict(device).items() if k != "pid"} for device in devices]
         print(json.dumps(fields, indent=2))
@@ -31,7 +31,11 @@ def run(arguments: argparse.Namespace) -> None:
         for row in rows:
             print("  ".join(map(str.ljust, row, widths)).rstrip())
     notes = sys.stderr if arguments.json else sys.stdout
-    for library, why in found.passed_over:
-        print(f"Passed over {library}: {why}.", file=notes)
-    if any(device.driver == "numpy" for device in devices):
-        print(f"No OpenCL driver for the CPU works. {INSTALL_ADVICE}", file=notes)
+    for host in hosts:
+        where = f" on {host.name}" if host.node else ""
+        if host.fault:
+            print(f"Passed over the host {host.name}: {host.fault}.", file=notes)
+        for library, why in host.survey.passed_over:
+            print(f"Passed over {library}{where}: {why}.", file=notes)
+        if any(device.driver == "numpy" for device in describe(host)):
+            print(f"No OpenCL driver for the CPU works{where}. {INSTALL_ADVICE}", file=notes)

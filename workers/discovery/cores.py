@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
+import socket
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
@@ -11,10 +14,41 @@ from pathlib import Path
 
 
 def usable() -> list[int]:
-    """The cores that this process may use, with the threads of each physical core side by side."""
+    """The cores that this process may use, with the threads of each physical core side by side.
+
+    Under a CPU quota there are only as many as it pays for, since more threads would be throttled.
+    """
     if not hasattr(os, "sched_getaffinity"):
         return list(range(os.cpu_count() or 1))
-    return sorted(os.sched_getaffinity(0), key=lambda core: (_first_sibling(core), core))
+    cores = sorted(os.sched_getaffinity(0), key=lambda core: (_first_sibling(core), core))
+    limit = quota()
+    if limit >= len(cores):
+        return cores
+    # Containers with quotas all see all the cores, and must not all choose the first ones.
+    start = zlib.crc32(socket.gethostname().encode()) % len(cores)
+    return (cores[start:] + cores[:start])[: max(round(limit), 1)]
+
+
+def quota(root: Path = Path("/")) -> float:
+    """How many cores' worth of time the process's control group, and those above it, allow."""
+    limits = [math.inf]
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers:
+                mount, files = root / "sys/fs/cgroup", ["cpu.max"]
+            elif "cpu" in controllers.split(","):
+                mount, files = root / "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+            else:
+                continue
+            own = Path(group.lstrip("/"))
+            for folder in (own, *own.parents):
+                # No limit reads as "max" or as -1.
+                with suppress(OSError, ValueError):
+                    words = " ".join((mount / folder / x).read_text() for x in files).split()
+                    allowed, period = map(int, words)
+                    limits += [allowed / period] * (allowed > 0)
+    return min(limits)
 
 
 def divide(cores: Sequence[int], wanted: Sequence[int | None]) -> list[tuple[int, ...]]:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import suppress
 from pathlib import Path
+
+from workers.backends.cache import cache_folder
 
 # Stands for whatever OpenCL loads by itself, on systems that have no choice of drivers.
 SYSTEM = "system"
@@ -41,6 +44,7 @@ def oclgrind() -> list[str]:
 
 
 def select(library: str, environment: MutableMapping[str, str]) -> None:
+    _give_pocl_a_cache(environment)
     if library != SYSTEM:
         environment["OCL_ICD_VENDORS"] = library
         # Removed, never emptied: an empty list makes pyopencl's loader corrupt its heap.
@@ -49,10 +53,34 @@ def select(library: str, environment: MutableMapping[str, str]) -> None:
 
 def expose() -> None:
     """Let this process's OpenCL loader, if it has not started, see the drivers it would miss."""
+    _give_pocl_a_cache(os.environ)
     if sys.platform == "linux" and not os.environ.get("OCL_ICD_VENDORS"):
         named = os.environ.get("OCL_ICD_FILENAMES", "").split(":")
         if names := dict.fromkeys(filter(None, [*named, *_unregistered()])):
             os.environ["OCL_ICD_FILENAMES"] = ":".join(names)
+
+
+def _give_pocl_a_cache(environment: MutableMapping[str, str]) -> None:
+    """PoCL cannot compile without a folder to write in, and a container's home often has none."""
+    if environment.get("POCL_CACHE_DIR"):
+        return
+    home = environment.get("XDG_CACHE_HOME") or Path(environment.get("HOME") or "/tmp", ".cache")
+    if _is_writable(Path(home, "pocl")):
+        return
+    # Others can write in the temporary folder, and PoCL loads code from its cache.
+    shared = Path(tempfile.gettempdir(), f"dataflow-pocl-{os.getuid()}")
+    for folder in (cache_folder() / "pocl", shared):
+        status = folder.lstat() if _is_writable(folder) else None
+        if status and status.st_uid == os.getuid() and not status.st_mode & 0o022:
+            environment["POCL_CACHE_DIR"] = str(folder)
+            return
+    environment["POCL_CACHE_DIR"] = tempfile.mkdtemp(prefix="dataflow-pocl-")
+
+
+def _is_writable(folder: Path) -> bool:
+    with suppress(OSError):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    return os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)
 
 
 def _installed() -> Iterator[str]:

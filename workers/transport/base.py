@@ -47,6 +47,9 @@ class Transport(Protocol):
     def receive(self, timeout: float | None) -> Iterable[Message]:
         """What has arrived. It may be nothing, even before the timeout."""
 
+    def severed(self) -> tuple[int, ...]:
+        """From any thread: the parties to which a message may have been lost."""
+
     def close(self) -> None: ...
 
 

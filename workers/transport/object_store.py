@@ -11,8 +11,10 @@ import mmap
 import queue
 import threading
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -49,6 +51,7 @@ class StoreWorkerEnd:
         self._report: Message | None = None
         self._reported_run = 0.0
         self._reported = threading.Condition()
+        self._severed: set[int] = set()
 
     def start(self) -> None:
         """The actors can reach each other already."""
@@ -59,7 +62,15 @@ class StoreWorkerEnd:
         if destination == DRIVER:
             self._publish(message, run)
         else:
-            ticket.actors[destination].relay.remote(ticket.session, message, False)
+            call = ticket.actors[destination].relay.remote(ticket.session, message, False)
+            call.future().add_done_callback(partial(self._note_failure, destination))
+
+    def _note_failure(self, destination: int, call: Future[Any]) -> None:
+        if call.exception():
+            self._severed.add(destination)
+
+    def severed(self) -> tuple[int, ...]:
+        return tuple(self._severed)
 
     def receive(self, timeout: float | None) -> Iterable[Message]:
         messages = []
@@ -121,9 +132,13 @@ class StoreDriverEnd:
     def _result(self, device: int) -> Message:
         try:
             report = ray.get(self._open_calls.pop(device))
-        except ray.exceptions.RayActorError:
+        except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError):
             report = None
         return report or (GONE, 0, device, 0, NO_CARGO)
+
+    def severed(self) -> tuple[int, ...]:
+        """A call that fails gives GONE."""
+        return ()
 
     def close(self) -> None:
         self._open_calls.clear()

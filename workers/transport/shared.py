@@ -5,7 +5,8 @@ whole when its message arrives, on any processor. The segment has no name and is
 it ends with the last process that holds it. All the plans of a Session overlay that one segment.
 
 The driver hands out the descriptors over a Unix socket to each worker. The socket then stays
-silent, and its closing tells either side that the other has died.
+silent, and its closing tells either side that the other has died. On a host without the driver, the
+first worker does that part.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ import struct
 import sys
 import tempfile
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
@@ -52,11 +53,15 @@ class _End:
         self._descriptors: list[int] = []
         self._lifelines: dict[int, tuple[int, socket.socket]] = {}
         self._unsent: dict[int, deque[bytes]] = {}
+        self._bells: set[int] = set()
         self._poll = select.poll()
 
-    def _attach(self, segment: int, inbox: int, pipes: Sequence[int]) -> None:
-        """`pipes` lead to each worker and, last, to the driver, so that DRIVER indexes them too."""
-        self._segment, self._inbox, self._pipes = segment, inbox, pipes
+    def _attach(
+        self, segment: int, inbox: int, pipes: Sequence[int], devices: Sequence[int]
+    ) -> None:
+        """`pipes` lead to each of the devices and, last, to the driver."""
+        self._segment, self._inbox = segment, inbox
+        self._pipes = dict(zip([*devices, DRIVER], pipes, strict=True))
         self._poll.register(inbox, select.POLLIN)
         self._only_mail = [(inbox, select.POLLIN)]
 
@@ -64,10 +69,16 @@ class _End:
         self._lifelines[lifeline.fileno()] = party, lifeline
         self._poll.register(lifeline, select.POLLIN)
 
+    def wake_for(self, descriptor: int) -> None:
+        """Make `receive` return whenever this can be read."""
+        self._bells.add(descriptor)
+        self._poll.register(descriptor, select.POLLIN)
+
     def slots(self, edges: Sequence[Edge]) -> dict[int, np.ndarray]:
         size = max(span(edges), 1)
         try:
-            if self._party == DRIVER and os.fstat(self._segment).st_size < size:
+            # All who grow it at one time are loading one plan, and so agree on the size.
+            if os.fstat(self._segment).st_size < size:
                 os.ftruncate(self._segment, size)
             memory = mmap.mmap(self._segment, size)
         except OSError as error:
@@ -99,9 +110,12 @@ class _End:
                 messages += _MESSAGE.iter_unpack(os.read(descriptor, _READ_BYTES))
             elif descriptor in self._lifelines:
                 messages.append((GONE, 0, self._lifelines[descriptor][0], 0, NO_CARGO))
-            else:
+            elif descriptor not in self._bells:
                 self._flush(descriptor)
         return messages
+
+    def severed(self) -> tuple[int, ...]:
+        return ()
 
     def _spin(self) -> list[tuple[int, int]]:
         now = perf_counter()
@@ -136,7 +150,7 @@ class SharedTicket:
     address: str
     secret: bytes
     device: int
-    parties: int
+    devices: tuple[int, ...]  # all those of this host
     spin: bool
 
     def connect(self) -> SharedWorkerEnd:
@@ -146,7 +160,7 @@ class SharedTicket:
 class SharedWorkerEnd(_End):
     def __init__(self, ticket: SharedTicket) -> None:
         super().__init__(ticket.device, ticket.spin)
-        self._parties = ticket.parties
+        self._devices = ticket.devices
         self._lifeline = socket.socket(socket.AF_UNIX)
         try:
             self._lifeline.connect(ticket.address)
@@ -157,11 +171,13 @@ class SharedWorkerEnd(_End):
         self._watch(DRIVER, self._lifeline)
 
     def start(self) -> None:
-        _, self._descriptors, _, _ = socket.recv_fds(self._lifeline, 1, 2 + self._parties)
+        _, self._descriptors, _, _ = socket.recv_fds(self._lifeline, 1, 3 + len(self._devices))
+        if not self._descriptors:
+            raise ConnectionError("the process that holds the shared memory has ended")
         for descriptor in self._descriptors:
             os.set_inheritable(descriptor, False)
         segment, inbox, *pipes = self._descriptors
-        self._attach(segment, inbox, pipes)
+        self._attach(segment, inbox, pipes, self._devices)
 
     def interrupt(self) -> None:
         with suppress(OSError):
@@ -169,10 +185,11 @@ class SharedWorkerEnd(_End):
 
 
 class SharedDriverEnd(_End):
-    def __init__(self, workers_spin: Sequence[bool], driver_spins: bool) -> None:
+    def __init__(self, workers_spin: Mapping[int, bool], driver_spins: bool) -> None:
+        """`workers_spin` has an entry for each device of this host."""
         super().__init__(DRIVER, driver_spins)
         self._workers_spin = workers_spin
-        self._secrets = [secrets.token_bytes(16) for _ in workers_spin]
+        self._secrets = {device: secrets.token_bytes(16) for device in workers_spin}
         name = f"dataflow-{secrets.token_hex(8)}"
         # An abstract address leaves no file behind.
         self._address = f"\0{name}" if sys.platform == "linux" else f"/tmp/{name}"
@@ -182,9 +199,8 @@ class SharedDriverEnd(_End):
         self._listener.setblocking(False)
 
     def ticket(self, device: int) -> SharedTicket:
-        parties = len(self._secrets) + 1
-        spin = self._workers_spin[device]
-        return SharedTicket(self._address, self._secrets[device], device, parties, spin)
+        spin, devices = self._workers_spin[device], tuple(self._secrets)
+        return SharedTicket(self._address, self._secrets[device], device, devices, spin)
 
     def admit(self) -> None:
         segment = _nameless_file()
@@ -192,7 +208,8 @@ class SharedDriverEnd(_End):
         self._descriptors = [segment, *inboxes, *pipes]
         for pipe in pipes:
             os.set_blocking(pipe, False)
-        self._attach(segment, inboxes[DRIVER], pipes)
+        self._attach(segment, inboxes[-1], pipes, list(self._secrets))
+        inbox_of = dict(zip(self._secrets, inboxes, strict=False))
         while len(self._lifelines) < len(self._secrets):
             lifeline, _ = self._listener.accept()
             device = self._identify(lifeline)
@@ -201,14 +218,14 @@ class SharedDriverEnd(_End):
                 continue
             self._watch(device, lifeline)
             with suppress(ConnectionError):
-                socket.send_fds(lifeline, [b"."], [segment, inboxes[device], *pipes])
+                socket.send_fds(lifeline, [b"."], [segment, inbox_of[device], *pipes])
         self._stop_listening()
 
     def _identify(self, connection: socket.socket) -> int | None:
         """Any local user can connect. A worker has sent its secret already, so nothing waits."""
         with suppress(OSError):
             shown = connection.recv(16, socket.MSG_DONTWAIT)
-            for device, secret in enumerate(self._secrets):
+            for device, secret in self._secrets.items():
                 if hmac.compare_digest(shown, secret):
                     return device
         return None

@@ -1,0 +1,144 @@
+"""Starting one of our classes as a Ray actor on a chosen host, and calling it.
+
+Import this only after `cluster.join`.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections import deque
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+import cloudpickle
+import ray
+from ray._private import worker as ray_worker
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from workers.actor import Raised
+from workers.watch import WorkerDied
+
+# The object-store transport keeps one call open for each Session that is in a run.
+_CALLS_AT_ONCE = 32
+
+# The processes whose deaths a Session reports itself.
+known_pids: deque[int] = deque(maxlen=4096)
+
+
+def here() -> str:
+    return str(ray.get_runtime_context().get_node_id())
+
+
+def job() -> str | None:
+    """Tells one connection to Ray from the next. None when there is none."""
+    return f"{here()}/{ray.get_runtime_context().get_job_id()}" if ray.is_initialized() else None
+
+
+def version() -> str:
+    return metadata.version("dataflow-cl")
+
+
+@dataclass(frozen=True)
+class Remote:
+    actor: Any
+    job: str | None
+
+    @classmethod
+    def start(cls, node: str, kind: type, *arguments: Any) -> Remote:
+        options = _actor_class().options(
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+            max_concurrency=_CALLS_AT_ONCE,
+        )
+        path = list(sys.path) if node == here() else None
+        return cls(options.remote(path, version(), cloudpickle.dumps((kind, arguments))), job())
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        answer: Future[Any] = Future()
+
+        def pass_on(call: Future[Any]) -> None:
+            error = call.exception()
+            if isinstance(error, _DEATHS):
+                answer.set_exception(WorkerDied(str(error)))
+            elif error is not None:
+                answer.set_exception(error)
+            elif isinstance(result := call.result(), Raised):
+                answer.set_exception(result.error)
+            else:
+                answer.set_result(result)
+
+        # A call after the user's own ray.shutdown() would start Ray again, with its defaults.
+        if self.reachable():
+            self.actor.call.remote(method, *arguments).future().add_done_callback(pass_on)
+        else:
+            answer.set_exception(WorkerDied("Ray has been shut down."))
+        return answer
+
+    def kill(self) -> None:
+        if self.reachable():
+            with suppress(ray.exceptions.RayError):
+                ray.kill(self.actor)
+
+    def reachable(self) -> bool:
+        return self.job == job()
+
+
+_DEATHS = (
+    ray.exceptions.RayActorError,
+    ray.exceptions.ActorUnschedulableError,
+    # A large result stays on the host that made it.
+    ray.exceptions.ObjectLostError,
+)
+
+
+@cache
+def _actor_class() -> Any:
+    _hush_deaths()
+
+    # Being local, the class travels by value, and imports nothing until its path is in order.
+    # Ray puts the working folder first, where a `workers.py` of the user's would hide ours.
+    class Dataflow:
+        def __init__(self, path: list[str] | None, wanted: str, recipe: bytes) -> None:
+            import os
+            import pickle
+            from importlib import metadata
+
+            def hides(folder: str) -> bool:
+                names = "dataflow.py", "placement.py", "workers.py"
+                return any(os.path.exists(os.path.join(folder, name)) for name in names)
+
+            sys.path[:] = path or sorted(sys.path, key=hides)
+            self._fault = ""
+            try:
+                if (found := metadata.version("dataflow-cl")) != wanted:
+                    self._fault = f"it has dataflow-cl {found}, and the driver has {wanted}"
+                else:
+                    kind, arguments = pickle.loads(recipe)
+                    self._inner = kind(*arguments)
+            except ImportError as error:
+                self._fault = f"dataflow-cl {wanted} cannot be imported there ({error})"
+
+        def call(self, method: str, *arguments: Any) -> Any:
+            return self._fault if method == "fault" else getattr(self._inner, method)(*arguments)
+
+        def relay(self, *arguments: Any) -> Any:
+            return self._inner.relay(*arguments)
+
+    return ray.remote(num_cpus=0)(Dataflow)
+
+
+def _hush_deaths() -> None:
+    """Ray prints a paragraph of guesses when a worker dies, and has no switch for just that."""
+    show = ray_worker.print_to_stdstream
+
+    def show_unless_ours(data: dict[str, Any], ignore_prefix: bool) -> None:
+        said = data.get("pid") == "raylet" and " ".join(data["lines"])
+        match = said and re.match(r"A worker died .*?Worker PID: (\d+)", said, re.DOTALL)
+        if not (match and int(match[1]) in known_pids):
+            show(data, ignore_prefix)
+
+    ray_worker.print_to_stdstream = show_unless_ours

@@ -1,0 +1,156 @@
+"""Several hosts: shared memory within each, and a Wire between them.
+
+Connecting takes three rounds, after the one in which each worker opens its port:
+
+    introduce   each gives its endpoint; a host's first worker also gives tickets to its memory
+    join        each uses its ticket, and starts connecting to the parties on other hosts
+    start       each waits for those connections, so that a blocked port shows before any run
+"""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from placement.program import Edge
+from placement.topology import DRIVER
+from workers.transport.base import Cargo, Message
+from workers.transport.shared import SharedDriverEnd, SharedTicket, SharedWorkerEnd
+from workers.transport.wire import Wire, allowed_ports
+
+# `Crew.call`.
+Call: TypeAlias = Callable[[str, Mapping[int, tuple[Any, ...]]], dict[int, Any]]
+
+
+class _End:
+    _near: SharedDriverEnd | SharedWorkerEnd
+    _wire: Wire
+    _far: frozenset[int] = frozenset()
+
+    def _reach(self, endpoints: Mapping[int, str], patience: float) -> None:
+        self._far = frozenset(endpoints)
+        self._wire.connect(endpoints, patience)
+        self._near.wake_for(self._wire.fileno())
+
+    def slots(self, edges: Sequence[Edge]) -> dict[int, np.ndarray]:
+        self._wire.expect(edges)
+        return self._near.slots(edges)
+
+    def post(self, destination: int, kind: int, run: int, subject: int, cargo: Cargo) -> None:
+        way = self._wire if destination in self._far else self._near
+        way.post(destination, kind, run, subject, cargo)
+
+    def receive(self, timeout: float | None) -> Iterable[Message]:
+        # ZeroMQ's descriptor signals changes only, so the socket is emptied before each sleep.
+        if messages := self._wire.drain():
+            return [*messages, *self._near.receive(0)]
+        return [*self._near.receive(timeout), *self._wire.drain()]
+
+
+@dataclass(frozen=True)
+class MeshTicket:
+    device: int
+    address: str
+    secret: bytes = field(repr=False)
+    ports: range | None
+    # The devices of its host, if this one is to hand out the host's memory.
+    guests: Sequence[int]
+
+    def connect(self) -> MeshWorkerEnd:
+        return MeshWorkerEnd(self)
+
+
+class MeshWorkerEnd(_End):
+    _near: SharedWorkerEnd
+
+    def __init__(self, ticket: MeshTicket) -> None:
+        self._wire = Wire(ticket.device, ticket.address, ticket.secret, ticket.ports)
+        self._guests = ticket.guests
+        self._hub = _hub(self._guests) if self._guests else None
+        self._joined = False
+
+    def introduce(self) -> tuple[str, dict[int, SharedTicket]]:
+        return self._wire.endpoint, {x: self._hub.ticket(x) for x in self._guests if self._hub}
+
+    def join(self, ticket: SharedTicket, endpoints: Mapping[int, str], patience: float) -> None:
+        self._near, self._joined = ticket.connect(), True
+        self._reach(endpoints, patience)
+
+    def start(self) -> None:
+        if self._hub:
+            self._hub.admit()
+        self._near.start()
+        self._wire.await_connections()
+
+    def interrupt(self) -> None:
+        self._near.interrupt()
+
+    def severed(self) -> tuple[int, ...]:
+        return self._wire.severed()
+
+    def close(self) -> None:
+        for end in (self._wire, self._hub, self._joined and self._near):
+            if end:
+                end.close()
+
+
+class MeshDriverEnd(_End):
+    _near: SharedDriverEnd
+
+    def __init__(
+        self,
+        hosts: Mapping[int, str],
+        addresses: Mapping[int, str],
+        call: Call,
+        patience: float,
+    ) -> None:
+        """Each mapping has an entry for every device, and one for DRIVER."""
+        self._hosts, self._addresses = hosts, addresses
+        self._call, self._patience = call, patience
+        self._secret, self._ports = secrets.token_hex(32).encode(), allowed_ports()
+        self._wire = Wire(DRIVER, addresses[DRIVER], self._secret, self._ports)
+        self._near = _hub(self._beside(DRIVER))
+
+    def ticket(self, device: int) -> MeshTicket:
+        beside = self._beside(device)
+        is_hub = self._hosts[device] != self._hosts[DRIVER] and device == min(beside)
+        guests = beside if is_hub else []
+        return MeshTicket(device, self._addresses[device], self._secret, self._ports, guests)
+
+    def admit(self) -> None:
+        devices = [party for party in self._hosts if party != DRIVER]
+        endpoints = {DRIVER: self._wire.endpoint}
+        tickets = {device: self._near.ticket(device) for device in self._beside(DRIVER)}
+        answers = self._call("connect", dict.fromkeys(devices, ("introduce",)))
+        for device, (endpoint, given) in answers.items():
+            endpoints[device] = endpoint
+            tickets.update(given)
+
+        def far_from(party: int) -> dict[int, str]:
+            return {x: at for x, at in endpoints.items() if self._hosts[x] != self._hosts[party]}
+
+        joins = {x: ("join", tickets[x], far_from(x), self._patience) for x in devices}
+        self._call("connect", joins)
+        self._near.admit()
+        self._reach(far_from(DRIVER), self._patience)
+        self._wire.await_connections()
+
+    def severed(self) -> tuple[int, ...]:
+        return self._wire.severed()
+
+    def close(self) -> None:
+        self._wire.close()
+        self._near.close()
+
+    def _beside(self, party: int) -> list[int]:
+        here = self._hosts[party]
+        return [x for x, host in self._hosts.items() if host == here and x != DRIVER]
+
+
+def _hub(devices: Sequence[int]) -> SharedDriverEnd:
+    # Nobody spins, since ZeroMQ's own thread needs the core.
+    return SharedDriverEnd(dict.fromkeys(devices, False), False)

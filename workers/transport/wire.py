@@ -1,0 +1,221 @@
+"""Between hosts: messages as ZeroMQ frames, from each party straight to each other.
+
+    header: kind, run, source, subject, then (edge, bytes) for each tensor | the tensors' bytes ...
+
+A connection is admitted by ZeroMQ's PLAIN handshake, with the Session's secret as its password.
+Nothing is encrypted. A message that is not exactly as its header says, or that names an edge or a
+size that no plan has, is dropped whole.
+"""
+
+from __future__ import annotations
+
+import hmac
+import os
+import secrets
+import struct
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from time import monotonic
+
+import numpy as np
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from dataflow.errors import BadValueError
+from placement.program import Edge
+from placement.topology import DRIVER
+from workers.transport.base import (
+    CANCEL,
+    DONE,
+    EDGE,
+    FAILED,
+    START,
+    START_TIMED,
+    STOPPED,
+    Cargo,
+    Message,
+)
+
+HEADER = struct.Struct("<qqqq")
+ENTRY = struct.Struct("<qq")
+# ZeroMQ hangs up on a longer frame before it allocates anything. Larger tensors take several.
+LARGEST_FRAME = 64 << 20
+_CONNECT_SECONDS = 5.0
+
+_FROM_DRIVER = frozenset([START, START_TIMED, CANCEL])
+_TO_DRIVER = frozenset([DONE, FAILED, STOPPED])
+_BETWEEN_WORKERS = frozenset([EDGE, STOPPED])
+# As plain integers: arithmetic on pyzmq's enumerations costs a microsecond.
+_MORE, _NOW = int(zmq.SNDMORE), int(zmq.NOBLOCK)
+_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
+
+# The secret of each open Wire in this process, by the name that its socket gives the doorkeeper.
+_secrets: dict[bytes, bytes] = {}
+_context_lock = threading.Lock()
+
+
+class Wire:
+    """One party's sockets: one that all the others write to, and one to each of them."""
+
+    def __init__(self, party: int, address: str, secret: bytes, ports: range | None) -> None:
+        self._party, self._secret = party, secret
+        self._outboxes: dict[int, zmq.Socket] = {}
+        self._monitors: dict[int, zmq.Socket] = {}
+        self._severed: set[int] = set()
+        self._monitors_lock = threading.Lock()
+        self._torn: zmq.Socket | None = None
+        self._sizes: set[tuple[int, int]] = set()
+        self._domain = secrets.token_hex(8).encode()
+        self._ipv6 = ":" in address
+        _secrets[self._domain] = secret
+        self._inbox = self._socket(zmq.PULL)
+        self._inbox.plain_server = True
+        self._inbox.zap_domain = self._domain
+        self._inbox.maxmsgsize = LARGEST_FRAME
+        host = f"tcp://[{address}]" if self._ipv6 else f"tcp://{address}"
+        for port in ports or ["*"]:
+            try:
+                self._inbox.bind(f"{host}:{port}")
+                break
+            except zmq.ZMQError as error:
+                reason = str(error)
+        else:
+            self.close()
+            raise OSError(f"no port could be opened on {address}: {reason}")
+        self.endpoint: str = self._inbox.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    def fileno(self) -> int:
+        """Readable when something has come since `drain` last returned."""
+        return int(self._inbox.getsockopt(zmq.FD))
+
+    def expect(self, edges: Sequence[Edge]) -> None:
+        self._sizes.update((edge.index, edge.nbytes) for edge in edges)
+
+    def connect(self, endpoints: Mapping[int, str], patience: float) -> None:
+        for party, endpoint in endpoints.items():
+            outbox = self._outboxes[party] = self._socket(zmq.PUSH)
+            outbox.plain_username, outbox.plain_password = b"dataflow", self._secret
+            # A send never waits for its receiver, and a run bounds what is queued.
+            outbox.sndhwm = 0
+            outbox.tcp_maxrt = int(min(patience * 1000, 2**31 - 1))
+            events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+            self._monitors[party] = outbox.get_monitor_socket(
+                events, f"inproc://monitor-{self._domain.decode()}-{party}"
+            )
+            outbox.connect(endpoint)
+
+    def await_connections(self) -> None:
+        deadline = monotonic() + _CONNECT_SECONDS
+        with self._monitors_lock:
+            for party, monitor in self._monitors.items():
+                answered = monitor.poll(int(max(deadline - monotonic(), 0) * 1000))
+                event = answered and recv_monitor_message(monitor)["event"]
+                if event != zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                    theirs = self._outboxes[party].getsockopt_string(zmq.LAST_ENDPOINT)
+                    raise ConnectionError(f"{theirs} does not answer {self.endpoint}")
+
+    def severed(self) -> tuple[int, ...]:
+        """ZeroMQ connects again by itself, but what was on its way is lost."""
+        if self._monitors_lock.acquire(blocking=False):
+            try:
+                self._severed.update(x for x, monitor in self._monitors.items() if monitor.poll(0))
+            finally:
+                self._monitors_lock.release()
+        return tuple(self._severed)
+
+    def post(self, destination: int, kind: int, run: int, subject: int, cargo: Cargo) -> None:
+        if self._torn is not None:
+            # Ctrl-C cut a message short. This ends it, as one that will be dropped.
+            self._torn.send(b"", _NOW)
+        frame: bytes | memoryview = HEADER.pack(kind, run, self._party, subject) + b"".join(
+            [ENTRY.pack(edge, slot.nbytes) for edge, slot in cargo.items()]
+        )
+        outbox = self._torn = self._outboxes[destination]
+        for slot in cargo.values():
+            for start in range(0, slot.nbytes, LARGEST_FRAME):
+                outbox.send(frame, _MORE | _NOW, copy=False)
+                frame = slot[start : start + LARGEST_FRAME].data
+        outbox.send(frame, _NOW, copy=False)
+        self._torn = None
+
+    def drain(self) -> list[Message]:
+        messages, inbox = [], self._inbox
+        while int(inbox.getsockopt(_EVENTS)) & _READABLE:
+            frames = [inbox.recv(_NOW, copy=False)]
+            while frames[-1].more:
+                frames.append(inbox.recv(_NOW, copy=False))
+            if message := self._parse(frames[0].bytes, frames[1:]):
+                messages.append(message)
+        return messages
+
+    def close(self) -> None:
+        _secrets.pop(self._domain, None)
+        with self._monitors_lock:
+            for party, monitor in self._monitors.items():
+                self._outboxes[party].disable_monitor()
+                monitor.close(0)
+            self._monitors = {}
+        for socket in (self._inbox, *self._outboxes.values()):
+            socket.close(0)
+
+    def _parse(self, header: bytes, frames: list[zmq.Frame]) -> Message | None:
+        if len(header) < HEADER.size or (len(header) - HEADER.size) % ENTRY.size:
+            return None
+        kind, run, source, subject = HEADER.unpack_from(header)
+        allowed = _TO_DRIVER if self._party == DRIVER else _BETWEEN_WORKERS
+        if source not in self._outboxes or kind not in (
+            _FROM_DRIVER if source == DRIVER else allowed
+        ):
+            return None
+        cargo, position = {}, 0
+        for edge, nbytes in ENTRY.iter_unpack(header[HEADER.size :]):
+            if (edge, nbytes) not in self._sizes:
+                return None
+            due = [min(LARGEST_FRAME, nbytes - x) for x in range(0, nbytes, LARGEST_FRAME)]
+            own, position = frames[position : position + len(due)], position + len(due)
+            if list(map(len, own)) != due:
+                return None
+            if pieces := [np.frombuffer(frame.buffer, np.uint8) for frame in own]:
+                cargo[edge] = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+        if kind == EDGE and subject not in cargo and (subject, 0) not in self._sizes:
+            return None
+        return (kind, run, source, subject, cargo) if position == len(frames) else None
+
+    def _socket(self, kind: int) -> zmq.Socket:
+        with _context_lock:
+            socket = _context().socket(kind)
+        socket.linger, socket.ipv6 = 0, self._ipv6
+        return socket
+
+
+def allowed_ports() -> range | None:
+    text = os.environ.get("DATAFLOW_PORTS", "").strip()
+    if not text:
+        return None
+    first, _, last = text.partition("-")
+    if not (first.isdecimal() and last.isdecimal() and 0 < int(first) <= int(last) < 1 << 16):
+        raise BadValueError(f"DATAFLOW_PORTS is a range like 7000-7099, not {text!r}.")
+    return range(int(first), int(last) + 1)
+
+
+@cache
+def _context() -> zmq.Context:
+    """A context of our own, so that the doorkeeper never judges a user's sockets."""
+    context: zmq.Context = zmq.Context()
+    context.set(zmq.MAX_SOCKETS, min(int(context.get(zmq.SOCKET_LIMIT)), 1 << 14))
+    door = context.socket(zmq.REP)
+    door.bind("inproc://zeromq.zap.01")
+    threading.Thread(target=_keep_door, args=(door,), name="dataflow door", daemon=True).start()
+    return context
+
+
+def _keep_door(door: zmq.Socket) -> None:
+    """Answers ZeroMQ's authentication requests (ZAP, RFC 27)."""
+    with suppress(zmq.ContextTerminated):
+        while True:
+            version, request, domain, *_, password = door.recv_multipart()
+            secret = _secrets.get(domain)
+            admitted = secret is not None and hmac.compare_digest(password, secret)
+            door.send_multipart([version, request, b"200" if admitted else b"400", b"", b"", b""])
