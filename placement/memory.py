@@ -106,6 +106,8 @@ class Draft:
         self._steps.append(Commit())
         for group, writes in updates.in_place.items():
             if group.device == self._index:
+                for feeder in updates.deferred[group]:
+                    self.launch(feeder)
                 pairs = zip(writes, group.outputs, strict=True)
                 self.launch(group, tuple(replace(self._variable(w), type=x.type) for w, x in pairs))
         for write in updates.copied:

@@ -27,10 +27,13 @@ from placement.updates import Updates
 Work = Group | Node
 
 
-def partition(computation: Computation, topology: Topology, *, zero_copy: bool = True) -> Schedule:
-    """With `zero_copy`, values that travel get buffers of their own, which costs memory."""
+def partition(computation: Computation, topology: Topology, *, lean: bool = False) -> Schedule:
+    """A `lean` schedule gives up speed for memory.
+
+    Values that travel get no buffers of their own, and large gradients wait for the commit.
+    """
     computation = _with_local_sources(computation)
-    return _Partitioner(computation, topology, zero_copy).schedule()
+    return _Partitioner(computation, topology, lean).schedule()
 
 
 def _with_local_sources(computation: Computation) -> Computation:
@@ -61,10 +64,10 @@ def _device(item: Work) -> int:
 
 
 class _Partitioner:
-    def __init__(self, computation: Computation, topology: Topology, zero_copy: bool) -> None:
+    def __init__(self, computation: Computation, topology: Topology, lean: bool) -> None:
         self._computation = computation
         self._topology = topology
-        self._zero_copy = zero_copy
+        self._lean = lean
         self._groups = fuse(computation, topology)
         # The node whose buffer holds each node's value: itself, unless it is a mere reshape.
         made = {node for group in self._groups for node in group.outputs}
@@ -82,7 +85,7 @@ class _Partitioner:
         hosted = [node for node in nodes if node.primitive.host_only]
         fetches = [node for node in nodes if isinstance(node.primitive, Fetch)]
         writes = [node for node in nodes if isinstance(node.primitive, Write)]
-        updates = Updates(self._groups, [*hosted, *fetches], writes, self._holder)
+        updates = Updates(self._groups, [*hosted, *fetches], writes, self._holder, lean=self._lean)
         self._add_peer_edges([*self._groups, *hosted, *writes])
 
         for node in self._peer_edges:
@@ -99,9 +102,8 @@ class _Partitioner:
                 self._send_on(node)
         for node in fetches:
             self._fetch(node)
-        in_place = {write for targets in updates.in_place.values() for write in targets}
-        for work in (*updates.in_place, *(x for x in writes if x not in in_place)):
-            self._bring_inputs(work)
+        for node, device in updates.needed_at_commit():
+            self._bring(node, device)
         for write in updates.staged:
             self._draft(_device(write)).stage(write)
         self._agree(sorted({_device(write) for write in writes}))
@@ -116,7 +118,7 @@ class _Partitioner:
     def _draft(self, device: int) -> Draft:
         if device not in self._drafts:
             described = self._topology.devices[device]
-            self._drafts[device] = Draft(device, described, self._holder, self._zero_copy)
+            self._drafts[device] = Draft(device, described, self._holder, zero_copy=not self._lean)
         return self._drafts[device]
 
     def _add_edge(self, source: int, destinations: Sequence[int], **details: object) -> int:

@@ -3,8 +3,8 @@
     tasks -> search -> partition -> fits? -- no: leave less room where it overflowed, and again
                                       '-- yes: keep it, if it clearly beats the best single device
 
-What gives way first when nothing fits: zero-copy edges, then hints, then room for the variables of
-other plans, which the workers put aside while this one runs.
+What gives way first when nothing fits: speed (a lean schedule), then hints, then room for the
+variables of other plans, which the workers put aside while this one runs.
 """
 
 from __future__ import annotations
@@ -62,8 +62,8 @@ def _leanest(
 ) -> tuple[Placed, float]:
     """The first way to schedule it that fits, or else the closest, with its excess."""
     misses = []
-    for zero_copy, computation in product((True, False), variants):
-        schedule = partition(computation, topology, zero_copy=zero_copy)
+    for lean, computation in product((False, True), variants):
+        schedule = partition(computation, topology, lean=lean)
         misses.append((Placed(computation, schedule), excess(schedule, topology, room)))
         if not misses[-1][1]:
             break

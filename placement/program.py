@@ -1,6 +1,6 @@
 """What one device does in one run. Programs are flat, frozen data; they are sent to the workers.
 
-    receives, launches, host calls, sends ... | Commit | launches that update variables in place
+    receives, launches, host calls, sends ... | Commit | launches that compute and store new values
 
 Everything that can fail comes before `Commit` and writes no variable. Where several devices take
 part in a run that writes variables, they agree first, through edges that carry no tensor: each

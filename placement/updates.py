@@ -2,12 +2,15 @@
 
 At best the kernel that computes the value runs then, and writes straight into the variable, so
 that state needs no second copy. Otherwise the value is computed before, and copied in.
+
+Where memory is short, a kernel that only feeds such an update, and makes more than it reads, waits
+for the commit too. A model's weight gradients then exist one at a time, not all at once.
 """
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from dataflow import switches
 from dataflow.ir import Node
@@ -30,8 +33,11 @@ class Updates:
         other_readers: Sequence[Node],
         writes: Sequence[Node],
         holder: Mapping[Node, Node],
+        *,
+        lean: bool = False,
     ) -> None:
         self._holder = holder
+        self._written = set(map(copy_of, writes))
         self._write_of = {holder[write.inputs[0]]: write for write in writes}
         everyone: list[Group | Node] = [*groups, *other_readers, *writes]
         self._readers = Counter(holder[x] for reader in everyone for x in reader.inputs)
@@ -47,9 +53,15 @@ class Updates:
             targets = [self._write_of[node] for node in group.outputs]
             if all(late_readers[copy_of(write)] <= {group} for write in targets):
                 self.in_place[group] = targets
-        self.before_commit = [group for group in groups if group not in self.in_place]
+        # For each of those, the kernels that run just before it.
+        maker = {node: group for group in groups for node in group.outputs} if lean else {}
+        self.deferred = {update: self._feeders(update, maker) for update in self.in_place}
+        late = {*self.in_place, *(group for each in self.deferred.values() for group in each)}
+        self.before_commit = [group for group in groups if group not in late]
 
         done = {write for targets in self.in_place.values() for write in targets}
+        self._late_work: list[Group | Node] = [group for group in groups if group in late]
+        self._late_work += [write for write in writes if write not in done]
         changed = [w for w in writes if copy_of(holder[w.inputs[0]]) != copy_of(w)]
         # Writes that copy their value in, after the kernels above.
         self.copied = [write for write in changed if write not in done]
@@ -57,12 +69,32 @@ class Updates:
         overwritten = set(map(copy_of, changed))
         self.staged = [w for w in self.copied if self._local_source(w) in overwritten]
 
+    def needed_at_commit(self) -> Iterator[tuple[Node, int]]:
+        """Each value that a device must have before it commits."""
+        made_late = {x for each in self.deferred.values() for group in each for x in group.outputs}
+        for work in self._late_work:
+            for node in map(self._holder.__getitem__, work.inputs):
+                if node not in made_late:
+                    yield node, work.device or 0
+
+    def _feeders(self, update: Group, maker: Mapping[Node, Group]) -> list[Group]:
+        """The kernels that save memory by waiting for this update, and can."""
+        read = Counter(self._holder[operand] for operand in update.inputs)
+        return [
+            group
+            for group in dict.fromkeys(maker[node] for node in read if node in maker)
+            if group.device == update.device
+            and all(self._readers[node] == read[node] for node in group.outputs)
+            and self._written.isdisjoint(copy_of(self._holder[x]) for x in group.inputs)
+            and sum(x.type.nbytes for x in group.outputs) > sum(x.type.nbytes for x in group.inputs)
+        ]
+
     def _local_source(self, write: Node) -> Copy | None:
         held = self._holder[write.inputs[0]]
         return copy_of(held) if held.device == write.device else None
 
     def _only_updates(self, group: Group) -> bool:
-        """Whether each output goes to one local variable alone, whose old value it may overwrite."""
+        """Whether each output goes only to one local variable, which it may overwrite."""
         writes = [self._write_of.get(node) for node in group.outputs]
         targets = {copy_of(w) for w in writes if w is not None and w.device == group.device}
         return (

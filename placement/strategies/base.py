@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from dataflow.ir import Computation
@@ -19,6 +19,10 @@ class Distributed:
 
 class Strategy(ABC):
     """The base of the strategies in `df.distribute`."""
+
+    def _among(self, kept: Sequence[int]) -> Strategy:
+        """The same strategy, when only these of its devices are left."""
+        return self
 
     @abstractmethod
     def _distribute(

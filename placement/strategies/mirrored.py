@@ -30,6 +30,12 @@ class MirroredStrategy(Strategy):
     def __repr__(self) -> str:
         return f"MirroredStrategy(shares={list(self._weights) if self._weights else 'even'!r})"
 
+    def _among(self, kept: Sequence[int]) -> MirroredStrategy:
+        if self._weights is None or max(kept) >= len(self._weights):
+            return self
+        weights = [self._weights[device] for device in kept]
+        return MirroredStrategy(shares=weights if any(weights) else "even")
+
     def _distribute(
         self, computation: Computation, topology: Topology, colocations: Mapping[str, Colocation]
     ) -> Distributed:
@@ -50,12 +56,13 @@ class MirroredStrategy(Strategy):
         }
         if count > 1 and not feeds and _is_training(computation):
             warnings.warn(
-                "MirroredStrategy found no batch to split, so every device does all the work. Feed "
-                "the batch through placeholders that are not pinned, with None as their first size.",
+                "MirroredStrategy found no batch to split, so every device does all the work. "
+                "Feed it through placeholders that are not pinned, with None as their first size.",
                 stacklevel=1,
             )
         kinds = {(d.kind, d.driver, d.model, len(d.processors)) for d in topology.devices}
-        sharded = shard(computation, Replicas(count, feeds, confined, alike=len(kinds) == 1))
+        hosts = tuple(device.name.task or 0 for device in topology.devices)
+        sharded = shard(computation, Replicas(count, feeds, confined, len(kinds) == 1, hosts))
         first = next(iter(feeds.values()), None)
         return Distributed(sharded, tuple(map(first.length, range(count))) if first else ())
 
@@ -69,7 +76,7 @@ def _checked(shares: object) -> tuple[float, ...]:
         or not all(0 <= w < math.inf for w in numeric)
     ):
         raise BadValueError(
-            f'`shares` is "even", or weights that are not negative and not all zero; got {shares!r}.'
+            f'`shares` is "even", or weights, none negative and not all zero; got {shares!r}.'
         )
     return tuple(numeric)
 
@@ -90,8 +97,9 @@ def _batch(computation: Computation, confined: Mapping[str, int]) -> list[int]:
 
 
 def _is_training(computation: Computation) -> bool:
-    """Whether it writes a variable, and does enough arithmetic for a split to have mattered."""
+    """Whether it writes weights, and does enough arithmetic for a split to have mattered."""
     nodes = computation.nodes
-    return any(isinstance(node.primitive, Write) for node in nodes) and any(
+    trained = (x for x in nodes if isinstance(x.primitive, Write) and x.type.dtype.is_floating)
+    return any(trained) and any(
         node.primitive.flops(node.type, *node.operand_types) > node.type.size for node in nodes
     )

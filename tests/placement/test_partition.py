@@ -8,6 +8,7 @@ import pytest
 import dataflow as df
 from placement.program import Commit, Launch, Recv, Role, Send
 from placement.verify import BadScheduleError, verify
+from tests.dataflow.oracle import Oracle
 from tests.placement.made_up import between_devices, schedule_of
 
 
@@ -93,3 +94,21 @@ def test_only_values_that_travel_get_edge_buffers(round_trip, monkeypatch):
     carrying = {edge.index for edge in round_trip.edges if edge.type}
     buffers = [buffer for program in round_trip.programs for buffer in program.buffers]
     assert {buffer.edge for buffer in buffers if buffer.role is Role.EDGE} == carrying
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_where_memory_is_short_gradients_exist_one_at_a_time(count, local_session):
+    h = x = df.placeholder(df.float32, [4, 128])
+    for layer in range(8):
+        h = df.tanh(h @ df.Variable(df.random_normal([128, 128], stddev=0.1, seed=layer)))
+    loss = df.reduce_mean(df.square(h - 1))
+    fetches = [loss, df.train.MomentumOptimizer(0.1, 0.9).minimize(loss)]
+    # Room for the weights, their momentum, and less than two layers' gradients on each device.
+    limit = int((16 / count + 1.9) * 128 * 128 * 4)
+    device = df.LogicalDevice("CPU", driver="numpy", memory_limit=limit)
+    feeds = {x: np.ones((4, 128))}
+    limited, free = (
+        [s.run(fetches, feeds)[0] for _ in range(4)]
+        for s in (local_session(devices=[device] * count), Oracle())
+    )
+    assert limited == pytest.approx(free, rel=1e-5)

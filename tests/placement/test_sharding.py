@@ -1,5 +1,6 @@
 """The mirrored rewrite keeps every value, and moves no more than it must."""
 
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -102,6 +103,8 @@ def test_a_pinned_variable_stays_on_its_device():
 
 
 def test_training_with_no_batch_warns():
+    with warnings.catch_warnings(action="error"):
+        schedule_of(df.random_normal([3]), replicated=True)
     w = df.Variable(np.eye(3))
     with pytest.warns(UserWarning, match="no batch to split"):
         schedule_of(w.assign(w @ w), replicated=True)

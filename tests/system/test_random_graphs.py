@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import dataflow as df
+from placement.partition import partition
 from tests.dataflow.oracle import Oracle
 from tests.system.random_graphs import RandomGraph
 
@@ -32,6 +33,14 @@ def check(seed, open_session, devices):
 
 @pytest.mark.parametrize("seed", range(100 * SCALE))
 def test_on_numpy_devices(seed, local_session):
+    check(seed, local_session, [df.LogicalDevice("CPU", driver="numpy")] * 3)
+
+
+@pytest.mark.parametrize("seed", range(500, 500 + 40 * SCALE))
+def test_with_lean_schedules(seed, local_session, monkeypatch):
+    monkeypatch.setattr(
+        "placement.place.partition", lambda *given, lean: partition(*given, lean=True)
+    )
     check(seed, local_session, [df.LogicalDevice("CPU", driver="numpy")] * 3)
 
 
