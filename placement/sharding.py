@@ -42,6 +42,8 @@ class Replicas:
     confined: Mapping[str, int]
     # Whether all compute the same bits. If not, one computes each new value for the others.
     alike: bool = True
+    # The number of each replica's host. Empty if they share one.
+    hosts: tuple[int, ...] = ()
 
 
 def shard(computation: Computation, replicas: Replicas) -> Computation:
@@ -206,7 +208,8 @@ class _Sharder:
         if isinstance(own, Split):
             return collectives.all_gather(emit, pieces, own.axis, count)
         if isinstance(own, Partial):
-            return collectives.all_reduce(emit, pieces, own.combine, count)
+            hosts = self._replicas.hosts or (0,) * count
+            return collectives.all_reduce(emit, pieces, own.combine, hosts)
         return pieces * count
 
     def _fed(self, node: Node, feed: Feed, layout: Split | Whole, replica: int) -> Node:

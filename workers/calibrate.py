@@ -62,8 +62,12 @@ def _nominal_rates(seat: Seat) -> Rates:
     return replace(cores, launch_seconds=one.launch_seconds)
 
 
-def calibrated(seats: Sequence[Seat], launch: Launcher, transport: str) -> Topology:
-    """`transport` names the one that `launch` connects its crew by."""
+def calibrated(
+    seats: Sequence[Seat], launch: Launcher, transport: str, *, wired: bool = True
+) -> Topology:
+    """`transport` names the one that `launch` connects its crew by. Unless `wired`, only the
+    devices are measured.
+    """
     topology = nominal(seats)
     if not switches.enabled("calibration") or any(x.hardware.driver == "oclgrind" for x in seats):
         return topology
@@ -72,6 +76,8 @@ def calibrated(seats: Sequence[Seat], launch: Launcher, transport: str) -> Topol
         try:
             rated = (replace(x.device, rates=surveyor.rates(d)) for d, x in enumerate(seats))
             topology = Topology(tuple(rated))
+            if not wired:
+                return replace(topology, basis="calibrated")
             wiring = surveyor.wiring(topology)
         except _NotTypical:
             return nominal(seats)

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
 from typing import Any, Self, TypeVar
@@ -25,10 +25,10 @@ from placement.plan import Plan
 from placement.strategies.base import Strategy
 from placement.topology import Topology
 from workers import cluster, launch, recovery
-from workers.calibrate import calibrated, nominal
 from workers.crew import Crew
 from workers.devices import DeviceInfo, DevicesArgument, Seat
 from workers.initialiser import Initialiser
+from workers.links import calibrated, nominal
 from workers.planner import Planner
 from workers.plans import Plans
 from workers.recorder import Recorder
@@ -83,6 +83,7 @@ class Session:
         self._log_placement = log_device_placement or config.log_device_placement
         self._roster = Roster(devices, on_cluster=self._is_on_cluster(address))
         seats = self._roster.seats
+        self._first_names = [seat.device.name for seat in seats]
         try:
             topology = self._topology(seats)
             crew, link = self._launch(seats, address, transport)
@@ -217,7 +218,11 @@ class Session:
 
     def _plan_for(self, seats: Sequence[Seat], topology: Topology) -> None:
         """Forget all plans, and make the next ones for these devices."""
-        planner = Planner(topology, self._options, self._runner.variables)
+        options, names = self._options, [seat.device.name for seat in seats]
+        if options.strategy and set(names) < set(self._first_names):
+            kept = [self._first_names.index(name) for name in names]
+            options = replace(options, strategy=options.strategy._among(kept))
+        planner = Planner(topology, options, self._runner.variables)
         listeners = self._sampler.listeners
         listeners[:] = [x for x in listeners if not isinstance(getattr(x, "__self__", x), Plans)]
         self._plans = Plans(planner, self._runner.variables, self._log_placement)
