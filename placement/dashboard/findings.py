@@ -104,7 +104,7 @@ def _waits(plan: Described, trace: Trace) -> Iterator[Finding]:
         sender = plan.place(source)
         what = f"{_in_words(plan, op)} from {sender}" if op else f"{sender} to finish"
         text = f"{plan.place(device)} waits {share:.0%} of the step"
-        text += f" for {what}." if longest > 0.8 * total else f", the longest for {what}."
+        text += f" for {what}." if longest > 0.8 * total else f". Its longest wait is for {what}."
         yield Finding(_level(share), text, "timeline", op)
 
 
@@ -137,14 +137,18 @@ def _overheads(plan: Described, trace: Trace) -> Iterator[Finding]:
         )
         yield Finding("warning", text, "timeline")
     device = max(range(len(trace.shares)), key=lambda index: trace.shares[index].transfer)
-    mine = [x for x in plan.transfers if x.op and device in (x.source, x.destination)]
+    mine = [
+        (end - start, x)
+        for x, (start, end) in zip(plan.transfers, trace.transfers, strict=True)
+        if x.op and device in (x.source, x.destination)
+    ]
     if mine and (share := trace.shares[device].transfer / trace.seconds) >= 2 * _NOTABLE:
-        largest = max(mine, key=lambda x: x.bytes)
+        _, slowest = max(mine, key=lambda x: x[0])
         text = (
-            f"{plan.place(device)} spends {share:.0%} of the step on transfers. The largest is "
-            f"{_in_words(plan, largest.op or '')}, at {size(largest.bytes)}."
+            f"{plan.place(device)} spends {share:.0%} of the step on transfers. The slowest is "
+            f"{_in_words(plan, slowest.op or '')} ({size(slowest.bytes)})."
         )
-        yield Finding(_level(share), text, "transfers", largest.op)
+        yield Finding(_level(share), text, "transfers", slowest.op)
 
 
 def _unused(plan: Described) -> Iterator[Finding]:

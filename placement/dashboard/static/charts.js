@@ -29,7 +29,13 @@ export async function plot(element, lines, { x, y, shapes = [] }) {
   const Plotly = await library();
   if (!element.isConnected) return;
   const [grid, muted] = [resolved("var(--line)"), resolved("var(--muted)")];
-  const axis = { gridcolor: grid, zerolinecolor: grid, automargin: true, exponentformat: "SI" };
+  const axis = {
+    gridcolor: grid,
+    zerolinecolor: grid,
+    automargin: true,
+    ticklabelstandoff: 6,
+    exponentformat: "SI",
+  };
   const layout = {
     xaxis: { ...axis, ...x },
     yaxis: { ...axis, ...y },

@@ -57,13 +57,14 @@ function differences(root, models, names) {
     .filter(({ name }) => where(0, name) !== where(1, name))
     .map((op) => ({ op: op.name }));
   const alone = models.map(
-    (model, side) => `${model.ops.size - shared.length} only in ${names[side]}`,
+    ({ ops }, side) =>
+      ops.size > shared.length && ` · ${ops.size - shared.length} only in ${names[side]}`,
   );
   const verdict = `Of ${count(shared.length, "op")} in both plans, ${rows.length} ${rows.length === 1 ? "is" : "are"} placed differently`;
   fill(
     root,
     figures(models, names),
-    h("h2", { id: "verdict" }, verdict, h("span", { class: "muted" }, ` · ${alone.join(", ")}`)),
+    h("h2", { id: "verdict" }, verdict, h("span", { class: "muted" }, alone)),
   );
   if (!rows.length) return null;
   const columns = models.flatMap(({ plan, ops }, side) => [

@@ -42,6 +42,9 @@ export function button(label, onclick, description) {
   );
 }
 
+/** A name that wraps at its slashes. */
+export const breakable = (name) => name.split(/(?<=\/)/).map((part) => [part, h("wbr")]);
+
 export function card(title, ...children) {
   return h("section", { class: "card" }, h("h2", {}, title), children);
 }

@@ -33,9 +33,10 @@ export function describe(model, node) {
     model.trace,
   );
   const where = devices.length > 2 ? count(devices.length, "device") : places(model.plan, devices);
+  const fused = node.ops.some((op) => model.work.has(op.name)) && "fused";
   const overruled = node.ops.some((op) => op.reason.kind === "hint_overruled");
   const title = `${node.op ? "" : "+ "}${shortened(node.label)}`;
-  const note = [where || "no device", seconds !== null && duration(seconds)]
+  const note = [where || "no device", seconds === null ? fused : duration(seconds)]
     .filter(Boolean)
     .join(" · ");
   const width = Math.max(textWidth(title, "600 13px"), textWidth(note, "11px")) + 2 * PADDING;

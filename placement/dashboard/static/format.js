@@ -55,7 +55,6 @@ export function reasonTag(kind) {
 
 export function planName(entry, run) {
   const several = run.plans.some((other) => other.started !== entry.started);
-  return several
-    ? `${entry.label} (${new Date(entry.started * 1000).toLocaleString()})`
-    : entry.label;
+  const when = several ? ` (${new Date(entry.started * 1000).toLocaleString()})` : "";
+  return `${Number(entry.id.split(".").at(-1)) + 1}. ${entry.label}${when}`;
 }

@@ -41,10 +41,13 @@ export class Model {
     return this.analysis.measured ?? this.analysis.predicted;
   }
 
-  /** The time of the kernels that these ops are in, on the device where it is longest. */
+  /** These ops' time, on the device where it is longest. A fused kernel counts for its main op. */
   seconds(names, trace) {
-    const items = new Set(names.flatMap((name) => this.work.get(name) ?? []));
-    if (!trace || items.size === 0) return null;
+    const { titles } = this.analysis;
+    const items = names.flatMap((name) =>
+      (this.work.get(name) ?? []).filter(({ device, index }) => titles[device][index] === name),
+    );
+    if (!trace || items.length === 0) return null;
     const totals = new Map();
     for (const { device, index } of items) {
       const [start, end] = trace.steps[device][index];

@@ -1,19 +1,28 @@
 // A table that sorts and filters, and draws its rows a page at a time.
 //
 // A column has a `title` and a `value(row)` to sort and filter by. It may have `show(row)`, and
-// `numeric`. A row's `op` is the name that it selects.
+// `numeric`, or `minor` if it gives way to the panel of details.
+// A row's `op` is the name that it selects.
 
-import { button, fill, h, refill } from "dashboard/dom.js";
+import { breakable, button, fill, h, refill } from "dashboard/dom.js";
 import { count } from "dashboard/format.js";
 import { amend, href, route } from "dashboard/route.js";
 
 const PAGE = 200;
+const CLASSES = { numeric: "number", wraps: "name", minor: "minor" };
 const collator = new Intl.Collator("en", { numeric: true });
+
+const classOf = (column) =>
+  ["numeric", "wraps", "minor"]
+    .filter((trait) => column[trait])
+    .map((trait) => CLASSES[trait])
+    .join(" ");
 
 export const opColumn = {
   title: "Op",
   value: (row) => row.op,
-  show: (row) => h("a", { href: href({ op: row.op }), "data-key": row.key ?? row.op }, row.op),
+  show: (row) =>
+    h("a", { href: href({ op: row.op }), "data-key": row.key ?? row.op }, breakable(row.op)),
   wraps: true,
 };
 
@@ -55,7 +64,7 @@ export function table(root, { columns, rows, noun, sortBy }) {
     });
     sort.dataset.key = `sort:${column.title}`;
     const order = sorted === column && (descending ? "descending" : "ascending");
-    return h("th", { class: column.numeric && "number", "aria-sort": order }, sort);
+    return h("th", { class: classOf(column), "aria-sort": order }, sort);
   }
 
   function draw() {
@@ -66,11 +75,7 @@ export function table(root, { columns, rows, noun, sortBy }) {
     if (sorted) kept.sort(compare);
     const shown = kept.filter((row, index) => index < limit || row.op === op);
     const cell = (row, column) =>
-      h(
-        "td",
-        { class: column.numeric ? "number" : column.wraps && "name" },
-        (column.show ?? column.value)(row),
-      );
+      h("td", { class: classOf(column) }, (column.show ?? column.value)(row));
     const line = (row) =>
       h(
         "tr",

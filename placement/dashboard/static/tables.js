@@ -16,7 +16,7 @@ const numeric = (title, field, format) => ({
   title,
   numeric: true,
   value: (row) => row[field],
-  show: (row) => (row[field] === null ? "–" : format(row[field])),
+  show: (row) => (row[field] !== null ? format(row[field]) : row.fused ? "fused" : "–"),
 });
 
 export function ops(root, { model }) {
@@ -25,12 +25,13 @@ export function ops(root, { model }) {
     ...op,
     op: op.name,
     bytes: op.type?.bytes ?? null,
+    fused: model.work.has(op.name) && model.seconds([op.name], analysis.predicted) === null,
     predicted: model.seconds([op.name], analysis.predicted),
     measured: model.seconds([op.name], analysis.measured),
   }));
   const columns = [
     opColumn,
-    { title: "Kind", value: (row) => row.kind },
+    { title: "Kind", value: (row) => row.kind, minor: true },
     {
       title: "Device",
       value: (row) => places(plan, row.devices),
@@ -41,10 +42,10 @@ export function ops(root, { model }) {
       value: (row) => reasonName(row.reason.kind),
       show: (row) => reasonTag(row.reason.kind),
     },
-    { title: "Shape", value: (row) => typeOf(row.type) },
+    { title: "Shape", value: (row) => typeOf(row.type), minor: true },
     numeric("Size", "bytes", bytes),
-    numeric("Kernel, predicted", "predicted", duration),
-    numeric("Kernel, measured", "measured", duration),
+    numeric("Predicted", "predicted", duration),
+    numeric("Measured", "measured", duration),
   ];
   return table(root, {
     columns,
@@ -74,10 +75,10 @@ export function transfers(root, { model }) {
   const size = numeric("Size", "bytes", bytes);
   const columns = [
     opColumn,
-    { title: "Kind", value: (row) => row.kind },
+    { title: "Kind", value: (row) => row.kind, minor: true },
     end("From", "source"),
     end("To", "destination"),
-    { title: "Shape", value: (row) => typeOf(row.type) },
+    { title: "Shape", value: (row) => typeOf(row.type), minor: true },
     size,
     numeric("Predicted", "predicted", duration),
     numeric("Measured", "measured", duration),

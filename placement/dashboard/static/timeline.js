@@ -6,6 +6,7 @@ import { amend, go, route } from "dashboard/route.js";
 import { onDrag } from "dashboard/viewport.js";
 
 const NARROWEST_LABEL = 44;
+const NARROWEST_HATCHING = 6;
 const TICK_PIXELS = 110;
 
 function deviceBars({ plan, analysis }, device, trace) {
@@ -93,7 +94,7 @@ export function timeline(root, { model }) {
       painted = right;
       const kinds = [
         "span",
-        bar.moves && "moves",
+        bar.moves && (right - left > NARROWEST_HATCHING ? "moves" : "sliver"),
         bar.critical && "critical",
         chosen && "selected",
       ];

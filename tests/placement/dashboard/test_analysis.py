@@ -1,0 +1,92 @@
+"""A step made up by hand: A computes a gradient, which B waits for and applies."""
+
+import json
+
+import msgspec
+import pytest
+
+from placement.dashboard import analysis
+from placement.dashboard.described import Described
+from placement.dashboard.exports import chrome_trace
+from placement.dashboard.findings import findings
+from placement.dashboard.records import Point, Timing
+
+TIMING = Timing(0, 1, 10.0, {0: [(0, 4), (4, 5)], 1: [(0, 1), (1, 6), (6, 9)]})
+
+
+def op(name, device, inputs=(), forward=None, beside=()):
+    return {
+        "name": name, "kind": "add", "type": None, "inputs": inputs, "forward": forward,
+        "request": None, "colocated_with": beside, "devices": [device],
+        "reason": {"kind": "cost", "text": "", "related": None},
+    }  # fmt: skip
+
+
+def step(kind, name, edge=None):
+    return {"kind": kind, "ops": [name], "edge": edge, "start": 0, "end": 1}
+
+
+@pytest.fixture
+def plan():
+    device = {"name": "", "model": "", "memory_limit": 100, "peak_bytes": 10}
+    device |= {"compute_seconds": 1, "transfer_seconds": 0, "idle_seconds": 0}
+    transfer = {"edge": 0, "kind": "tensor", "source": 0, "destination": 1, "op": "g", "bytes": 64}
+    receiving = [step("launch", "other"), step("receive", "g", 0), step("launch", "update")]
+    fields = {
+        "strategy": None,
+        "predicted_seconds": 10,
+        "devices": [device | {"short_name": name} for name in "ABC"],
+        "ops": [
+            op("g", 0, forward="dense/MatMul"),
+            op("other", 1),
+            op("update", 1, ["g"], beside=["dense/w"]),
+        ],
+        "programs": [
+            {"device": 0, "steps": [step("launch", "g"), step("send", "g", 0)]},
+            {"device": 1, "steps": receiving},
+        ],
+        "transfers": [transfer | {"start": 0, "end": 1}],
+        "critical_path": [],
+    }
+    return msgspec.convert(fields, Described)
+
+
+def test_a_receive_is_idle_until_its_message_is_sent(plan):
+    trace = analysis.measured(plan, [TIMING])
+    assert [tuple(vars(x).values()) for x in trace.shares] == [(4, 1, 5), (4, 1, 5), (0, 0, 10)]
+    assert trace.critical_path == [(0, 0), (0, 1), (1, 1), (1, 2)]
+    assert trace.transfers == [(4, 6)]
+    assert [(a.name, b.name, moved) for a, b, moved in analysis.edges(plan)] == [
+        ("g", "update", 64)
+    ]
+
+
+def test_the_median_step_is_shown_and_one_of_another_plan_is_not(plan):
+    timings = [msgspec.structs.replace(TIMING, seconds=x) for x in (90.0, 11.0, 10.0)]
+    assert analysis.measured(plan, timings).seconds == 11
+    assert analysis.measured(plan, [Timing(0, 1, 1.0, {0: [(0, 1)]})]) is None
+
+
+def test_findings_name_the_device_the_share_and_the_variable(plan):
+    plan.devices[0].peak_bytes = 95
+    curves = {"loss": [Point(6, 0, 1, 1, 1), Point(7, 0, None, None, None)]}
+    found = findings(plan, analysis.measured(plan, [TIMING]), 20.0, curves)
+    assert [x.text for x in found if x.level == "warning"] == [
+        "loss was NaN or infinite by step 7.",
+        "A is nearly full: the plan takes 95 B of its 100 B.",
+        "B waits 40% of the step for the gradient of dense/w from A.",
+        "A step takes 2.0× as long as predicted. Other programs may be competing.",
+    ]
+    notes = " ".join(x.text for x in found if x.level == "note")
+    assert "4.0 s on A, 40% of the step" in notes and "no work for C" in notes
+
+
+def test_a_chrome_trace_has_a_slice_for_each_step_and_an_arrow_for_each_message(plan):
+    trace = chrome_trace(plan, {"Measured": analysis.measured(plan, [TIMING])})
+    events = json.loads(trace)["traceEvents"]
+    assert [(x["tid"], x["name"], x["ts"], x["dur"]) for x in events if x["ph"] == "X"] == [
+        (1, "g", 0, 4e6), (1, "send g", 4e6, 1e6),
+        (2, "other", 0, 1e6), (2, "receive g", 5e6, 1e6), (2, "update", 6e6, 3e6),
+    ]  # fmt: skip
+    start, finish = (x for x in events if x["ph"] in "sf")
+    assert (start["tid"], finish["tid"], start["id"]) == (1, 2, finish["id"])
