@@ -1,7 +1,7 @@
 """Collectives, written as ordinary nodes whose inputs lie on other devices.
 
 Partitioning turns those inputs into sends and receives, so a collective is verified, simulated and
-drawn like anything else. Terms are combined in one fixed order, so every replica gets the same bits.
+drawn like anything else. Terms are combined in a fixed order, so all replicas get the same bits.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ def _combined(emit: Builder, terms: Sequence[Node], combine: Primitive) -> Node:
 def _scatter_then_gather(
     emit: Builder, terms: Sequence[Node], combine: Primitive, devices: Sequence[int]
 ) -> list[Node]:
-    """Each device combines one slice, so about twice the tensor reaches it, however many there are."""
+    """Each device combines one slice, so about twice the tensor reaches it at any count."""
     type = terms[0].type
     bounds = Split.by_weights(0, type.size, [1] * len(devices)).bounds
     flat = [Reshape((type.size,)).lower(emit.on(term.device), term) for term in terms]

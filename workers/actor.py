@@ -39,10 +39,7 @@ class ActorWorker(Worker):
             if hardware.inline_device and len(cores) == 1:
                 os.environ["POCL_DEVICES"] = hardware.inline_device
         else:
-            # Ray hides every card from an actor that has reserved none.
-            for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):
-                if os.environ.get(name) == "":
-                    del os.environ[name]
+            libraries.unmask_cards()
 
     def call(self, session: int, method: str, *arguments: Any) -> Any:
         try:

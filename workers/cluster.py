@@ -33,6 +33,8 @@ _PRIVATE_ENVIRONMENT = {
     "RAY_AUTH_MODE": "token",
     # One for the process, since Ray remembers it across a shutdown.
     "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    # Ray would run the workers at low priority, and any other program could then starve a step.
+    "RAY_worker_niceness": "0",
     # A call that comes after a shutdown would otherwise start another Ray, with the defaults.
     "RAY_ENABLE_AUTO_CONNECT": "0",
 }
@@ -144,7 +146,7 @@ def _connect(address: str) -> None:
         if not (host and port.isdecimal()):
             raise BadValueError("an address is 'auto' or 'host:port'.")
         socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
-    if not any(process.info["name"] == "raylet" for process in psutil.process_iter(["name"])):
+    if not _runs_a_node():
         raise UnavailableError(
             "this machine runs no Ray node, and a Session must run on a host of the cluster. Send "
             "the script there with `ray job submit`, or add this machine with `ray start`."
@@ -152,6 +154,20 @@ def _connect(address: str) -> None:
     import ray
 
     ray.init(address=address, logging_level=logging.ERROR)
+
+
+def _runs_a_node() -> bool:
+    """Whether a raylet runs here. One at an address that is not ours is another container's."""
+    for process in psutil.process_iter(["name"]):
+        with suppress(psutil.Error, OSError):
+            if process.info["name"] == "raylet":
+                for word in process.cmdline():
+                    if word.startswith("--node_ip_address="):
+                        host = word.partition("=")[2]
+                        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+                        socket.create_server((host, 0), family=family).close()
+                return True
+    return False
 
 
 def _in_lasting_thread(function: Callable[[], None]) -> Future[None]:

@@ -95,6 +95,8 @@ class Crew:
 
     def look(self) -> None:
         """Called at each tick of a long wait. It raises if waiting has become useless."""
+        if self.closed:
+            raise UnavailableError(self.fault)
         faults = self.watch.tick(self.living, self.pids)
         for device, how in faults.items():
             if how == STOPPED and (names := self.at_stake(device)):

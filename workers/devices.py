@@ -237,7 +237,7 @@ def choose(
                     offers.append((host, offer))
         if not offers:
             why = " ".join(dict.fromkeys(refusals)) or f"There is no host {request.host!r}."
-            raise UnavailableError(" ".join([why, *map(_stock, hosts)]))
+            raise UnavailableError(" ".join([why, *map(stock, hosts)]))
         if request.kind == "CPU" and indices[position] is None:
             offers.sort(key=lambda offer: load[offer[0].task])
         chosen[position] = offers[0]
@@ -267,7 +267,7 @@ def _offer(request: LogicalDevice, host: Host, used: list[Hardware], cards: int)
     return card if card in free else f"The {what} of index {request.index} is reserved."
 
 
-def _stock(host: Host) -> str:
+def stock(host: Host) -> str:
     if host.fault:
         return f"The host {host.name} cannot be used: {host.fault}."
     there = [f"{x.name} ({x.driver}, {x.model})" for x in describe(host)]
@@ -283,7 +283,7 @@ def _why(passed_over: tuple[tuple[str, str], ...]) -> str:
 def _say_who_is_left_out(hosts: Sequence[Host]) -> None:
     for host in hosts:
         if host.fault:
-            warnings.warn(_stock(host), stacklevel=3)
+            warnings.warn(stock(host), stacklevel=3)
 
 
 @cache

@@ -63,6 +63,9 @@ class Mailbox:
         self._arrived.clear()
         self._cargo.clear()
         self._stopped.clear()
+        if self._closed and report != DONE:
+            # It may have left after its vote. With no report, the driver keeps the run in doubt.
+            return
         self._transport.post(DRIVER, report, self._run, 0, cargo)
         if report != DONE:
             for peer in peers:

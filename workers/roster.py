@@ -37,6 +37,7 @@ class Roster:
         while True:
             hosts = fleet.discover(self._tasks, oclgrind=devices.wants_oclgrind(request))
             deadline = deadline or time.monotonic() + _RETRY_SECONDS
+            seats = None
             try:
                 seats = devices.resolve(request, hosts)
                 self._holdings += reservation.reserve(seats)
@@ -44,7 +45,8 @@ class Roster:
             except UnavailableError as error:
                 may_pass = isinstance(error, reservation.Contested) or any(x.taken for x in hosts)
                 if not may_pass or time.monotonic() > deadline:
-                    raise UnavailableError(str(error)) from None
+                    stock = map(devices.stock, hosts if seats else ())
+                    raise UnavailableError(" ".join([str(error), *stock])) from None
             time.sleep(random.SystemRandom().uniform(0.1, 0.4))
 
     def keep(self, seats: list[Seat]) -> None:

@@ -9,9 +9,8 @@ from __future__ import annotations
 
 import socket
 from collections.abc import Iterable
-from time import monotonic
 
-from workers.discovery import cores
+from workers.discovery import cores, libraries
 from workers.discovery.hosts import card_unit, core_unit
 from workers.discovery.survey import Hardware, Survey, survey
 from workers.watch import is_stopped
@@ -19,6 +18,7 @@ from workers.watch import is_stopped
 
 class Steward:
     def __init__(self, node: str) -> None:
+        libraries.unmask_cards()
         self._node = node
         self._claims: dict[str, socket.socket] = {}
 
@@ -52,9 +52,6 @@ class Steward:
 
     def is_stopped(self, pid: int | None) -> bool:
         return pid is not None and is_stopped(pid)
-
-    def clock(self) -> float:
-        return monotonic()
 
     def _name(self, unit: str) -> str:
         return f"\0dataflow/{self._node[:16]}/{unit}"[:100]

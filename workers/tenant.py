@@ -17,6 +17,7 @@ import numpy as np
 from dataflow.errors import DataflowError, ResourceExhaustedError
 from dataflow.shapes import TensorType
 from placement.kernel import Kernel
+from placement.topology import DRIVER
 from workers.backends.base import Backend
 from workers.executor import Assignment, Executor
 from workers.mailbox import Mailbox, Stopped
@@ -107,7 +108,9 @@ class Tenant:
 
     def status(self) -> Status:
         """Answers even while the device is busy."""
-        return Status(self._mailbox.running, self._mailbox.awaited, self.transport.severed())
+        has_left = self._thread.ident is not None and not self._thread.is_alive()
+        severed = (DRIVER,) if has_left else self.transport.severed()
+        return Status(self._mailbox.running, self._mailbox.awaited, severed)
 
     def halt(self, run: int) -> Cargo | None:
         """Run nothing more, but keep the variables. Gives the run's fetches, if it completed."""
@@ -138,13 +141,8 @@ class Tenant:
             self.transport.close()
 
     def _serve(self) -> None:
-        try:
-            while order := self._mailbox.begin():
-                self._run(*order)
-        except BaseException:
-            # Nobody would hear from this worker again, so let the driver see it go.
-            self.transport.interrupt()
-            raise
+        while order := self._mailbox.begin():
+            self._run(*order)
 
     def _run(self, kind: int, plan: int) -> None:
         report, fetches = DONE, NO_CARGO

@@ -80,6 +80,9 @@ class Watch:
         """Look at these devices without waiting. Gives those to give up, and why."""
         if (now := monotonic()) < self._next_tick:
             return {}
+        if now > self._next_tick + 2 * TICK_SECONDS:
+            # What a host said during an earlier wait may no longer be so.
+            self._inspections = {x: y for x, y in self._inspections.items() if not y.done()}
         self._next_tick = now + 0.9 * TICK_SECONDS
         faults = {x: self._died(x) or self._unfit(x, pids[x] if pids else None) for x in devices}
         return {device: fault for device, fault in faults.items() if fault}
@@ -121,13 +124,13 @@ class Watch:
         return None
 
     def _unfit(self, device: int, pid: int | None) -> str | None:
-        inspection, doubt = self._inspections.get(device), None
-        if inspection is not None and not inspection.done():
-            doubt = SILENT
-        elif inspection is not None and inspection.exception():
-            return DIED
-        else:
-            doubt = STOPPED if inspection is not None and inspection.result() else None
+        inspection = self._inspections.get(device)
+        doubt = SILENT
+        if inspection is None or inspection.done():
             self._inspections[device] = self._handles[device].is_stopped(pid)
+            if inspection is None:
+                return None
+            # A steward's death says nothing of the worker, whose own calls would fail.
+            doubt = STOPPED if not inspection.exception() and inspection.result() else ""
         self._doubts[device] = self._doubts[device] + 1 if doubt else 0
         return doubt if self._doubts[device] * TICK_SECONDS >= self.patience else None

@@ -1,6 +1,7 @@
 """Discovery, the choice of devices, and `dataflow devices`. No Ray starts here."""
 
 import json
+import math
 import os
 import struct
 import subprocess
@@ -13,6 +14,7 @@ import dataflow as df
 from workers import devices
 from workers.cli import main
 from workers.discovery import cores, probe, survey
+from workers.discovery.hosts import Host
 from workers.discovery.survey import Hardware, Survey
 
 
@@ -175,3 +177,56 @@ def test_the_command_prints_an_error_as_one_line(monkeypatch, capsys):
     monkeypatch.setenv("DATAFLOW_SIMULATED_GPUS", "many")
     assert main(["devices"]) == 1
     assert capsys.readouterr().err == "dataflow: DATAFLOW_SIMULATED_GPUS is a count, not 'many'.\n"
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "allowed"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, math.inf),
+        ("0::/a/b", {"a/cpu.max": "250000 100000", "a/b/cpu.max": "400000 100000"}, 2.5),
+        ("1:cpu,cpuacct:/x", {"cpu/cpu.cfs_quota_us": "50", "cpu/cpu.cfs_period_us": "100"}, 0.5),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, math.inf),
+    ],
+)
+def test_a_cpu_quota_is_read_from_either_kind_of_control_group(groups, files, allowed, tmp_path):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {**files, "proc/self/cgroup": groups}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert cores.quota(tmp_path) == allowed
+
+
+def test_devices_divide_only_the_cores_that_a_quota_pays_for(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
+    monkeypatch.setattr(cores, "quota", lambda: 4.0)
+    first, second = (set(seat.cores) for seat in devices.resolve(["CPU:0", "CPU:1"]))
+    assert len(first) == len(second) == 2 and not first & second
+
+
+def test_drivers_work_where_no_home_can_be_written(no_memory, monkeypatch, tmp_path):
+    expected = [device.driver for device in df.list_devices()]
+    survey._remembered.clear()
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("HOME", str(tmp_path / "file"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    for name in ("XDG_CACHE_HOME", "POCL_CACHE_DIR", "DATAFLOW_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    assert [device.driver for device in df.list_devices()] == expected
+
+
+def test_cards_fill_a_host_and_cpu_devices_spread():
+    cpu = Hardware("CPU", "pocl", "A CPU", 1 << 30, 1 << 30, True)
+    found = Survey((card("pci:1"), card("pci:2"), cpu), ())
+    taken = frozenset(["card:pci:1", "core:0"])
+    hosts = [Host("a", found, (0, 1, 2), 0, taken=taken), Host("b", found, (0, 1), 1)]
+
+    def seats(asked):
+        return [
+            (x.device.host, x.cores or x.hardware.identity) for x in devices.resolve(asked, hosts)
+        ]
+
+    assert seats(None) == [("a", "pci:2"), ("b", "pci:1"), ("b", "pci:2")]
+    assert seats([df.LogicalDevice("CPU")] * 3) == [("a", (1,)), ("b", (0, 1)), ("a", (2,))]
+    assert seats(["GPU:0", "GPU:1"]) == [("b", "pci:1"), ("a", "pci:2")]
+    with pytest.raises(df.errors.UnavailableError, match=r"reserved.*Other jobs hold card:pci:1"):
+        seats(["/task:0/gpu:0"])

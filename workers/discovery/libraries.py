@@ -60,6 +60,13 @@ def expose() -> None:
             os.environ["OCL_ICD_FILENAMES"] = ":".join(names)
 
 
+def unmask_cards() -> None:
+    """Ray hides every card from an actor that has reserved none."""
+    for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):
+        if os.environ.get(name) == "":
+            del os.environ[name]
+
+
 def _give_pocl_a_cache(environment: MutableMapping[str, str]) -> None:
     """PoCL cannot compile without a folder to write in, and a container's home often has none."""
     if environment.get("POCL_CACHE_DIR"):

@@ -1,0 +1,112 @@
+"""What the tests' driver can be told to do. It runs on a host of the cluster: see `hosts.py`."""
+
+import json
+import os
+import sys
+import time
+import traceback
+import warnings
+from dataclasses import asdict
+
+import numpy as np
+
+import dataflow as df
+from tests.workers.test_recovery import plant
+from tests.workers.training import Training
+from workers.session import LocalSession
+
+WIDTH = 4096
+model, session, steps = Training(WIDTH), None, []
+
+
+def devices():
+    return [asdict(device) for device in session.devices]
+
+
+def list_devices():
+    return [asdict(device) for device in df.list_devices()]
+
+
+def open_session(devices, environment=(), **arguments):
+    global session
+    close()
+    os.environ.update(environment)
+    try:
+        session = model.open(devices=_request(devices), **arguments)
+    finally:
+        for name in environment:
+            del os.environ[name]
+    steps.clear()
+    return [f"{device.host} {device.name[12:]}" for device in session.devices]
+
+
+def _request(devices):
+    if not isinstance(devices, list):
+        return devices
+    return [df.LogicalDevice(**x) if isinstance(x, dict) else x for x in devices]
+
+
+def close():
+    if session:
+        session.close()
+
+
+def update_devices(devices):
+    session.update_devices(_request(devices))
+    return [device.host for device in session.devices]
+
+
+def train(count):
+    for _ in range(count):
+        steps.append(model.step(session, len(steps)))
+
+
+def train_until_devices_change():
+    before, deadline = session.devices, time.monotonic() + 120
+    while session.devices == before and time.monotonic() < deadline:
+        train(1)
+        time.sleep(0.02)
+    train(2)
+    return [device.host for device in session.devices]
+
+
+def kill_in(device, phase, fraction):
+    plant(session, device, phase, fraction)
+
+
+def check_against_one_device():
+    with LocalSession(graph=model.graph, devices=[df.LogicalDevice("CPU", driver="numpy")]) as one:
+        expected = [model.step(one, number) for number in range(len(steps))]
+        np.testing.assert_allclose(steps, expected, rtol=1e-3, atol=1e-3)
+        np.testing.assert_allclose(model.state(session), model.state(one), rtol=1e-3, atol=1e-3)
+    assert session.run(model.count) == len(steps)
+
+
+def free_cpus():
+    return sys.modules["ray"].available_resources().get("CPU", 0)
+
+
+def links():
+    topology = session._plans._planner.topology
+    count = range(len(topology.devices))
+    return [[asdict(topology.link(one, other)) for other in count] for one in count]
+
+
+def main():
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    for line in sys.stdin:
+        function, arguments, named = json.loads(line)
+        value = error = None
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            try:
+                value = globals()[function](*arguments, **named)
+            except Exception:
+                error = traceback.format_exc()
+        said = " ".join(str(x.message) for x in caught if x.category is UserWarning)
+        print(json.dumps([value, error, said]), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()
