@@ -1,0 +1,151 @@
+"""What the dashboard costs. It needs the `dev` extra, and Chromium on PATH.
+
+opening    the time until each view of a 10,000-op plan is on screen; the target is 3 s
+recording  a step of the `cnn` workload with and without a logdir; the target is under 3% more
+growth     the log and the page's memory over a million steps, whose values are made up
+"""
+
+import argparse
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from playwright.sync_api import Page, expect, sync_playwright
+from tensorboardX.proto.summary_pb2 import Summary
+from workloads import WORKLOADS
+
+import dataflow as df
+from placement.dashboard.records import Timing
+from placement.dashboard.writer import LogWriter, checked_folder
+
+OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+VIEWS = {"overview": ".findings", "graph": ".box", "timeline": ".span", "ops": ".rows"}
+OPS, ROUNDS, STEPS_PER_ROUND = 10_000, 15, 40
+
+
+@contextmanager
+def browsing(logdir: Path) -> Iterator[tuple[Page, str]]:
+    """A blank page, and the address of a new server."""
+    command = [sys.executable, "-m", "workers.cli", "dashboard", str(logdir), "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(x for x in server.stdout.readline().split() if x.startswith("http"))
+            with sync_playwright() as playwright:
+                path = shutil.which("chromium")
+                yield playwright.chromium.launch(executable_path=path, args=OFFLINE).new_page(), url
+        finally:
+            server.kill()
+
+
+def layers() -> df.Operation:
+    """Training, with a scope for each layer."""
+    x = df.ones([8, 16])
+    for _ in range(OPS // 38):
+        with df.name_scope("layer"):
+            x = df.tanh(x @ df.Variable(df.ones([16, 16])))
+    return df.train.AdamOptimizer().minimize(df.reduce_sum(x))
+
+
+def tangle() -> df.Tensor:
+    """No scopes, and each op reads any earlier one."""
+    rng, values = np.random.default_rng(0), [df.Variable(df.ones([64]))]
+    for _ in range(OPS):
+        values.append(values[-1] + values[rng.integers(len(values))])
+    return values[-1]
+
+
+def opening(folder: Path) -> None:
+    for model in (layers, tangle):
+        logdir = folder / model.__name__
+        with df.Session(devices=2, graph=df.Graph(), logdir=logdir, deterministic=True) as sess:
+            print(model.__name__, sess.plan(model()))
+        for view, selector in VIEWS.items():
+            with browsing(logdir) as (page, url):
+                start = time.perf_counter()
+                page.goto(f"{url}#view={view}")
+                page.wait_for_selector(selector, state="attached")
+                print(f"  {view:10}{time.perf_counter() - start:5.2f} s")
+
+
+def recording(folder: Path) -> None:
+    workload = WORKLOADS["cnn"]
+    x = images = df.placeholder(df.float32, [None, 28, 28, 1])
+    labels = df.placeholder(df.int64, [None])
+    for weights, bias in workload.parameters():
+        w, b = df.Variable(weights), df.Variable(bias)
+        if weights.ndim == 4:
+            x = df.nn.max_pool(df.nn.relu(df.nn.conv2d(x, w, 1, "SAME") + b), 2, 2, "VALID")
+        else:
+            logits = df.reshape(x, [-1, len(weights)]) @ w + b
+            x = df.nn.relu(logits)
+    losses = df.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits)
+    loss = df.reduce_mean(losses)
+    step, summary = df.train.AdamOptimizer().minimize(loss), df.summary.scalar("loss", loss)
+    feeds = [dict(zip((images, labels), batch, strict=True)) for batch in workload.batches()]
+
+    def one_round(sess: df.Session, fetches: list[object]) -> tuple[float, float]:
+        """Means, since a median would hide the few steps that are timed kernel by kernel."""
+        wall, cpu = time.perf_counter(), time.process_time()
+        for index in range(STEPS_PER_ROUND):
+            sess.run(fetches, feeds[index % len(feeds)])
+        spent = time.perf_counter() - wall, time.process_time() - cpu
+        return spent[0] / STEPS_PER_ROUND, spent[1] / STEPS_PER_ROUND
+
+    options = {"devices": 2, "strategy": df.distribute.MirroredStrategy()}
+    with df.Session(**options) as plain, df.Session(**options, logdir=folder) as recorded:
+        rivals = (plain, [loss, step]), (recorded, [loss, step, summary])
+        rounds = np.array([[one_round(*rival) for rival in rivals] for _ in range(1 + ROUNDS)])[1:]
+    for name, (wall, cpu) in zip(("plain", "recorded"), np.median(rounds, axis=0), strict=True):
+        print(f"{name:10}{wall * 1e3:7.2f} ms a step, {cpu * 1e3:5.2f} ms of the driver's CPU")
+    low, middle, high = statistics.quantiles(rounds[:, 1, 0] / rounds[:, 0, 0] - 1)
+    print(f"recording adds {middle:+.1%} (quartiles of the rounds: {low:+.1%} to {high:+.1%})")
+
+
+def growth(folder: Path) -> None:
+    with df.Session(graph=df.Graph(), deterministic=True) as sess:
+        description = sess.plan(df.tanh(df.Variable(1.0))).to_json()
+    log, rng = LogWriter(checked_folder(folder)), np.random.default_rng(0)
+    plan = log.add_plan(description, "made up")
+    print(f"{'steps':>9}{'journal':>12}{'event file':>12}{'page heap':>12}{'page nodes':>12}")
+    with browsing(folder) as (page, url):
+        page.goto(f"{url}#view=curves")
+        tools = page.context.new_cdp_session(page)
+        for step in range(1, 1_000_001):
+            log.add_run(plan, 0.01)
+            message = Summary(value=[{"tag": "loss", "simple_value": rng.random()}])
+            log.add_summary(message.SerializeToString(), step, thin=True)
+            if step % 25 == 0:
+                log.add_timing(Timing(plan, step, 0.01, {0: [(0.001, 0.002)] * 100}))
+            if step in (10_000, 100_000, 300_000, 1_000_000):
+                log.flush()
+                page.wait_for_timeout(3000)
+                expect(page.locator(".scatterlayer .trace").first).to_be_attached(timeout=30_000)
+                tools.send("HeapProfiler.collectGarbage")
+                sizes = [next(folder.glob(x)).stat().st_size for x in ("*/*.jsonl", "events.*")]
+                sizes.append(tools.send("Runtime.getHeapUsage")["usedSize"])
+                nodes = tools.send("Memory.getDOMCounters")["nodes"]
+                print(f"{step:9,}{''.join(f'{x / 1e6:9.2f} MB' for x in sizes)}{nodes:12,}")
+    log.close()
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (opening, recording, growth)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("part", nargs="?", choices=parts, help="all of them by default")
+    chosen = parser.parse_args().part
+    for name in [chosen] if chosen else parts:
+        with tempfile.TemporaryDirectory() as folder:
+            parts[name](Path(folder))
+
+
+if __name__ == "__main__":
+    main()
