@@ -95,6 +95,7 @@ class StepId(Struct):
 
 class Described(Struct, dict=True):
     strategy: str | None
+    costs: str
     predicted_seconds: float
     devices: list[Device]
     ops: list[Op]

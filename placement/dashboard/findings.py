@@ -33,7 +33,12 @@ def findings(
     """Warnings first. `trace` is a measured step if there is one, and `seconds` a typical run."""
     found = [*_not_finite(curves), *_hints(plan), *_memory(plan)]
     if trace.seconds > 0:
-        found += [*_waits(plan, trace), *_kernels(plan, trace), *_overheads(plan, trace)]
+        found += [
+            *_waits(plan, trace),
+            *_late_start(plan, trace),
+            *_kernels(plan, trace),
+            *_overheads(plan, trace),
+        ]
     found += [*_unused(plan), *_prediction(plan, seconds)]
     return sorted(found, key=lambda finding: finding.level != "warning")
 
@@ -89,7 +94,7 @@ def _waits(plan: Described, trace: Trace) -> Iterator[Finding]:
     for program in plan.programs:
         waits: dict[tuple[str | None, int | None], float] = defaultdict(float)
         spans = trace.steps[program.device]
-        free = min(each[0][0] for each in trace.steps.values() if each) if spans else 0.0
+        free = _first_start(trace)
         for step, (start, end) in zip(program.steps, spans, strict=True):
             source = None if step.edge is None else sources.get(step.edge)
             if step.kind == "receive" and source is not None:
@@ -108,6 +113,24 @@ def _waits(plan: Described, trace: Trace) -> Iterator[Finding]:
         yield Finding(_level(share), text, "timeline", op)
 
 
+def _first_start(trace: Trace) -> float:
+    return min((spans[0][0] for spans in trace.steps.values() if spans), default=0.0)
+
+
+def _late_start(plan: Described, trace: Trace) -> Iterator[Finding]:
+    """A device that begins by awaiting another is among the waits instead."""
+    between = {x.edge for x in plan.transfers if x.source is not None}
+    starts = [
+        (trace.steps[x.device][0][0], x.device)
+        for x in plan.programs
+        if x.steps and x.steps[0].edge not in between
+    ]
+    start, device = max(starts, default=(0.0, 0))
+    if (share := (start - _first_start(trace)) / trace.seconds) >= _SERIOUS:
+        text = f"{plan.place(device)} starts late, {share:.0%} of the step after the first device."
+        yield Finding("warning", text, "timeline")
+
+
 def _kernels(plan: Described, trace: Trace) -> Iterator[Finding]:
     costs: dict[tuple[str, int], float] = defaultdict(float)
     for program in plan.programs:
@@ -117,7 +140,8 @@ def _kernels(plan: Described, trace: Trace) -> Iterator[Finding]:
                 costs[title, program.device] += end - start
     if costs:
         op, device = max(costs, key=costs.__getitem__)
-        seconds = costs[op, device]
+        if (seconds := costs[op, device]) < _NOTABLE * trace.seconds:
+            return
         text = (
             f"The costliest kernel computes {_in_words(plan, op)}: {duration(seconds)} "
             f"on {plan.place(device)}, {seconds / trace.seconds:.0%} of the step."
@@ -165,7 +189,11 @@ def _prediction(plan: Described, seconds: float | None) -> Iterator[Finding]:
         return
     ratio = seconds / plan.predicted_seconds
     if ratio >= _MISPREDICTED:
-        text = f"A step takes {ratio:.1f}× as long as predicted. Other programs may be competing."
+        text = f"A step takes {ratio:.1f}× as long as predicted. "
+        nominal = plan.costs == "nominal"
+        text += (
+            "The devices were not calibrated." if nominal else "Other programs may be competing."
+        )
         yield Finding("warning", text, "timeline")
     elif ratio <= 1 / _MISPREDICTED:
         yield Finding("note", f"A step is {1 / ratio:.1f}× as fast as predicted.", "timeline")

@@ -1,5 +1,7 @@
 // Builds elements. A string child becomes a text node, so no name is ever read as markup.
 
+const LONGEST_CLICK_MILLISECONDS = 1000;
+
 function filled(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
@@ -33,6 +35,18 @@ export function refill(element, ...children) {
   fill(element, children);
   if (key) element.querySelector(`[data-key="${CSS.escape(key)}"]`)?.focus({ preventScroll: true });
 }
+
+let pressed = Promise.resolve();
+addEventListener("pointerdown", () => {
+  pressed = new Promise((resolve) => {
+    addEventListener("pointerup", () => setTimeout(resolve), { once: true });
+    // A native menu keeps the release to itself.
+    setTimeout(resolve, LONGEST_CLICK_MILLISECONDS);
+  });
+});
+
+/** Resolves once no click is under way. Replacing a link in the middle of one would lose it. */
+export const betweenClicks = () => pressed;
 
 export function button(label, onclick, description) {
   return h(

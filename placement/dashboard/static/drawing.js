@@ -84,7 +84,7 @@ export function box(node, about, { x, y, width, height }, pressed) {
     `${label}: ${about.note}${about.overruled ? ", hint overruled" : ""}`,
     pressed,
     attributes,
-    !node.op && svg("rect", { class: "behind", x: 3, y: -3, width, height, rx: 6 }),
+    !node.op && svg("rect", { class: "behind", x: 4, y: 4, width, height: height - 8, rx: 6 }),
     svg("rect", { class: "face", width, height, rx: 6 }),
     svg(
       "g",

@@ -85,8 +85,8 @@ export function graph(root, { model }) {
     refill(
       drawing,
       clusters(hierarchy.root),
-      boxes.map((node) => box(node, about.get(node), made.rectangles.get(node.id), pressed)),
       edges.map((edge, index) => made.routes.has(index) && arrow(edge, made.routes.get(index))),
+      boxes.map((node) => box(node, about.get(node), made.rectangles.get(node.id), pressed)),
     );
     fill(status);
     mark();

@@ -7,7 +7,7 @@ import { ask, isReport, logdir } from "dashboard/api.js";
 import { compare } from "dashboard/compare.js";
 import { curves } from "dashboard/curves.js";
 import { showDetails } from "dashboard/details.js";
-import { fill, h, message, refill } from "dashboard/dom.js";
+import { betweenClicks, fill, h, message, refill } from "dashboard/dom.js";
 import { graph } from "dashboard/graph.js";
 import { showHeader, showProblems } from "dashboard/header.js";
 import { memory } from "dashboard/memory.js";
@@ -63,6 +63,7 @@ function showTabs(current) {
 }
 
 async function show() {
+  await betweenClicks();
   const asked = route();
   // With no run in the address, the first one shown stays, though another may be written later.
   const wanted = asked.run ?? context.run?.name;
@@ -96,6 +97,7 @@ async function show() {
   detailed = op && subject + op.name;
   if (!mount(subject, VIEWS.get(name))) {
     await view.hooks?.routed?.();
+    await betweenClicks();
     if (grown) await view.hooks?.refreshed?.();
   }
 }

@@ -34,6 +34,7 @@ def plan():
     receiving = [step("launch", "other"), step("receive", "g", 0), step("launch", "update")]
     fields = {
         "strategy": None,
+        "costs": "calibrated",
         "predicted_seconds": 10,
         "devices": [device | {"short_name": name} for name in "ABC"],
         "ops": [
@@ -79,6 +80,14 @@ def test_findings_name_the_device_the_share_and_the_variable(plan):
     ]
     notes = " ".join(x.text for x in found if x.level == "note")
     assert "4.0 s on A, 40% of the step" in notes and "no work for C" in notes
+
+
+def test_a_device_that_starts_late_is_named(plan):
+    timing = Timing(0, 1, 10.0, {0: [(0, 4), (4, 5)], 1: [(3, 5), (5, 6), (6, 9)]})
+    found = findings(plan, analysis.measured(plan, [timing]), None, {})
+    assert [x.text for x in found if x.level == "warning"] == [
+        "B starts late, 30% of the step after the first device."
+    ]
 
 
 def test_a_chrome_trace_has_a_slice_for_each_step_and_an_arrow_for_each_message(plan):
