@@ -61,10 +61,10 @@ def gradients(
                 continue
             with _beside(graph, tensor.op, prefix, colocate_gradients_with_ops):
                 total = totals[tensor] = _sum(parts.pop(tensor))
-                for index, operand in enumerate(() if tensor in stopped else tensor.op.inputs):
-                    part = _backward(tensor, index, total) if operand in on_path else None
-                    if part is not None:
-                        parts.setdefault(operand, []).append(part)
+                operands = () if tensor in stopped else tensor.op.inputs
+                wanted = [index for index, operand in enumerate(operands) if operand in on_path]
+                for index, part in _backward(tensor, wanted, total) if wanted else ():
+                    parts.setdefault(operands[index], []).append(part)
     return [totals.get(x) for x in sources]
 
 
@@ -120,18 +120,21 @@ def _sum(parts: list[Gradient]) -> Gradient:
     return IndexedSlices(values, indices, sparse[0].dense_shape)
 
 
-def _backward(result: Tensor, index: int, grad: Gradient) -> Gradient | None:
+def _backward(result: Tensor, wanted: list[int], grad: Gradient) -> Iterator[tuple[int, Gradient]]:
+    """The gradient of each wanted operand that has one."""
     primitive, operands = result.op._primitive, result.op.inputs
-    operand = operands[index]
     if isinstance(grad, IndexedSlices) and isinstance(primitive, ReadAfter | Identity):
-        return None if primitive.gradient(index, grad.values, result) is None else grad
-    dense = convert_to_tensor(grad)
-    if isinstance(primitive, Gather) and primitive.axis == 0:
-        return _rows_touched(dense, *operands)
-    part = primitive.gradient(index, dense, result, *operands)
-    if part is None or (part._type == operand._type and operand._type.is_fixed):
-        return part
-    return SumLike()(part, operand) if primitive.broadcasts else SameShape()(part, operand)
+        passed = (i for i in wanted if primitive.gradient(i, grad.values, result) is not None)
+        yield from ((index, grad) for index in passed)
+    elif isinstance(primitive, Gather) and primitive.axis == 0:
+        yield 0, _rows_touched(convert_to_tensor(grad), *operands)
+    else:
+        parts = primitive.gradients(wanted, convert_to_tensor(grad), result, *operands)
+        fit = SumLike() if primitive.broadcasts else SameShape()
+        for index, part in zip(wanted, parts, strict=True):
+            if part is not None:
+                fits = part._type == operands[index]._type and part._type.is_fixed
+                yield index, part if fits else fit(part, operands[index])
 
 
 def _rows_touched(grad: Tensor, table: Tensor, indices: Tensor) -> IndexedSlices:

@@ -6,6 +6,7 @@ a topological order, and it is also the order in which unordered writes to a var
 
 from __future__ import annotations
 
+import re
 import secrets
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -66,11 +67,13 @@ class Graph:
     def __init__(self) -> None:
         self.seed: int | None = None
         # Stands in for a seed, so that every Session of one graph draws the same numbers.
-        self._entropy = secrets.randbits(64)
+        self._entropy = secrets.randbits(62)
         self._operations: list[Operation] = []
         self._by_name: dict[str, Operation] = {}
         self._uses_of_name: dict[str, int] = {}
         self._variables: dict[str, Variable] = {}
+        # The variables whose initial values read others, each with the names of those.
+        self._dependants: list[tuple[str, frozenset[str]]] = []
         self._collections: dict[str, list[Any]] = {}
         self._scopes = _Stack()
         self._sessions = _Stack()
@@ -129,9 +132,9 @@ class Graph:
         self._collections.setdefault(name, []).append(value)
 
     def get_collection(self, name: str, scope: str | None = None) -> list[Any]:
-        """A collection's items; with `scope`, those whose names begin with it."""
+        """A collection's items; with `scope`, those whose names match that regular expression."""
         items = self._collections.get(name, [])
-        return [x for x in items if not scope or getattr(x, "name", "").startswith(scope)]
+        return [x for x in items if not scope or re.match(scope, getattr(x, "name", ""))]
 
     @property
     def _scope(self) -> Scope:
@@ -218,9 +221,12 @@ def reset_default_graph() -> None:
     _process_default[0] = Graph()
 
 
-def name_scope(name: str | None, default_name: str | None = None) -> AbstractContextManager[str]:
-    """Prefix the names of the ops made in the block."""
-    return get_default_graph().name_scope(name or default_name)
+def name_scope(
+    name: str | None, default_name: str | None = None, values: Iterable[Any] | None = None
+) -> AbstractContextManager[str]:
+    """Prefix the names of the ops made in the block, in the graph of any tensors in `values`."""
+    graphs = (x.graph for x in values or () if isinstance(x, Tensor | Operation))
+    return next(graphs, get_default_graph()).name_scope(name or default_name)
 
 
 def device(name: str | None, *, soft: bool = False) -> AbstractContextManager[None]:

@@ -27,7 +27,9 @@ def initial_value(
     """
 
     def value_of(other: str) -> np.ndarray:
-        return np.array(times, np.int64) if graph._variables[other]._counts_runs else read(other)
+        if graph._variables[other]._counts_runs:
+            return np.array(initial_value(graph, other, read=read) + times)
+        return read(other)
 
     fed = fed or {}
     computation = lower(graph, [graph._variables[name].initial_value], [], fed)

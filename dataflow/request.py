@@ -122,7 +122,7 @@ class Request:
             return {key: self._map(item, visit) for key, item in fetch.items()}
         if isinstance(fetch, IndexedSlices):
             parts = fetch.values, fetch.indices, fetch.dense_shape
-            return IndexedSlicesValue(*self._map(parts, visit))
+            return IndexedSlicesValue(*(x if x is None else self._map(x, visit) for x in parts))
         if isinstance(fetch, Summary):
             return visit(fetch)
         if isinstance(fetch, str):
@@ -141,6 +141,10 @@ class Request:
                 raise BadTypeError(f"Cannot feed {key!r:.80}: a key is a tensor or its name.")
             self._graph._operation(tensor)
             try:
+                if tensor.op._was_folded:
+                    raise BadValueError(
+                        "Its value was relied on while building. Use placeholder_with_default."
+                    )
                 array = to_array(value, tensor.dtype)
                 shapes.merge(tensor._type.shape, array.shape)
             except (BadValueError, BadTypeError) as error:

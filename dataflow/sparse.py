@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dataflow.dtypes import DType
+from dataflow.errors import BadValueError
 from dataflow.ops.sizes import as_size
+from dataflow.primitives.boundary import CheckRange
 from dataflow.primitives.indexing import ScatterAdd
 from dataflow.tensor import Tensor
 
@@ -27,7 +29,7 @@ class IndexedSlices:
     Ops accept it in place of a tensor, and make it dense.
     """
 
-    def __init__(self, values: Tensor, indices: Tensor, dense_shape: Tensor) -> None:
+    def __init__(self, values: Tensor, indices: Tensor, dense_shape: Tensor | None = None) -> None:
         self.values = values
         self.indices = indices
         self.dense_shape = dense_shape
@@ -41,7 +43,11 @@ class IndexedSlices:
         return self.values.graph
 
     def _dense(self) -> Tensor:
-        return ScatterAdd(0, as_size(self.dense_shape[0]))(self.values, self.indices)
+        if self.dense_shape is None:
+            raise BadValueError("An IndexedSlices with no dense_shape cannot be made dense.")
+        rows = as_size(self.dense_shape[0])
+        with self.graph.control_dependencies([CheckRange("Index", rows)(self.indices)]):
+            return ScatterAdd(0, rows)(self.values, self.indices)
 
     def __repr__(self) -> str:
         return f"<df.IndexedSlices values={self.values!r} indices={self.indices!r}>"

@@ -39,6 +39,8 @@ class Operation:
         self._primitive = primitive
         self._origin = origin
         self._follows_write = False
+        # Another op was built around its value, so a feed could no longer replace that.
+        self._was_folded = False
 
     @property
     def name(self) -> str:

@@ -10,10 +10,11 @@ from dataflow.graph import GraphKeys, get_default_graph
 from dataflow.ops.composite import composite, graph_of
 from dataflow.ops.control import group, identity
 from dataflow.ops.creation import convert_to_tensor
+from dataflow.passes.lower import needed
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Read
-from dataflow.primitives.state import Assign, ReadAfter
+from dataflow.primitives.state import Assign, Placeholder, ReadAfter, ReadLatest
 from dataflow.tensor import Operation, Tensor
 
 
@@ -51,9 +52,14 @@ class Variable(Tensor):
             graph._rename(self.op, full_name, "variable")
             self.initializer = _write(self, self.initial_value, None).op
         graph._variables[full_name] = self
+        if sources := _sources(self.initial_value):
+            graph._dependants.append((full_name, sources))
         keys = [GraphKeys.GLOBAL_VARIABLES] if collections is None else list(collections)
         for key in dict.fromkeys(keys + [GraphKeys.TRAINABLE_VARIABLES] * self.trainable):
             graph.add_to_collection(key, self)
+
+    def eval(self, session: Any = None) -> Any:  # type: ignore[override]
+        return super().eval(None, session)
 
     def assign(self, value: Any, *, name: str | None = None) -> Tensor:
         return assign(self, value, name=name)
@@ -72,8 +78,21 @@ class Variable(Tensor):
         """The variable itself: another's initial value may always read it."""
         return self
 
+    def _running_value(self) -> Tensor:
+        """Its value after every write of the run that was built before this."""
+        return self.graph._add(ReadLatest(self.op.name, self._type))
+
     def _as_seen_after(self, before: Sequence[Operation]) -> Tensor:
         return ReadAfter(self.op.name, tuple(before))(self)
+
+
+def _sources(initial_value: Tensor) -> frozenset[str]:
+    """The variables that an initial value reads. None count if it waits for a feed as well."""
+    ops = needed([initial_value.op])
+    if any(isinstance(op._primitive, Placeholder) for op in ops):
+        return frozenset()
+    variables = (x for op in ops for x in op.outputs if isinstance(x, Variable))
+    return frozenset(x.op.name for x in variables if not x._counts_runs)
 
 
 def _write(ref: Variable, value: Any, combine: Primitive | None) -> Tensor:

@@ -8,6 +8,7 @@ from dataflow.ir import Node
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
+from dataflow.primitives.indexing import ScatterAdd
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Reshape
 from dataflow.primitives.reduction import Reduce
@@ -16,6 +17,8 @@ from placement.scratch import contraction_scratch_bytes
 from placement.topology import Device
 
 CONTRACTIONS = (MatMul, Conv, ConvInputGrad, ConvFilterGrad)
+# A running float32 sum of this many equal terms is off by at most 3e-5 of itself.
+_LONGEST_PLAIN_SUM = 1024
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,17 @@ def scratch_bytes(kernel: Kernel, device: Device) -> int:
     parts, found = most_parts(kernel), kernel.find(Reduce)
     if found and parts > 1:
         return parts * found[1].type.nbytes
+    if compensates_scatter(kernel):
+        return kernel.body[-1].type.nbytes
     return contraction_scratch_bytes(kernel, device)
+
+
+def compensates_scatter(kernel: Kernel) -> bool:
+    """Whether it is a scatter-add that keeps a table of its rounding errors."""
+    step = kernel.body[-1]
+    if not isinstance(step.primitive, ScatterAdd) or not step.type.dtype.is_floating:
+        return False
+    return kernel.type_of(step.operands[1]).size > _LONGEST_PLAIN_SUM
 
 
 def most_parts(kernel: Kernel) -> int:

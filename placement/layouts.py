@@ -31,7 +31,7 @@ class Split:
 
     @classmethod
     def by_weights(cls, axis: int, length: int, weights: Sequence[float]) -> Split:
-        """The nearest split to these proportions. What is left over goes to the earlier replicas."""
+        """The nearest split to these proportions. A tie goes to the earlier replica."""
         total = sum(map(Fraction, weights))
         exact = [length * Fraction(weight) / total for weight in weights]
         sizes = [int(share) for share in exact]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from dataflow.ir import Node
 from dataflow.primitives.boundary import Feed, Read, Write
@@ -26,6 +26,8 @@ MOST_OPERANDS = 96
 _MOST_PIECES = 4
 # Additions that a kernel may redo for each element, to save a launch.
 _MOST_REPEATS = 4
+# Reshapes between changes of position, on the way to a value. Each can triple its offset's text.
+_MOST_REGROUPINGS = 4
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Use:
     path: tuple[tuple[Node, int], ...] = ()
     repeated: bool = False  # each element is wanted several times
     from_memory: bool = False
+    regrouped: frozenset[int] = frozenset()  # the places in the path that a reshape follows
 
 
 ALIGNED = frozenset({Use()})
@@ -144,6 +147,8 @@ def _joins(node: Node, readers: dict[Region, set[Use]], exported: bool) -> bool:
         return False
     if isinstance(node.primitive, Constant):
         return node.type.size == 1
+    if any(len(use.regrouped) >= _MOST_REGROUPINGS for how in readers.values() for use in how):
+        return False
     if exported:
         return False
     if _is_free(node):
@@ -165,6 +170,8 @@ def _operand_use(region: Region, node: Node, number: int, use: Use) -> Use:
     primitive, operand = node.primitive, node.inputs[number]
     grows = node.type.size > operand.type.size
     match primitive:
+        case Reshape() if use.path:
+            return replace(use, regrouped=use.regrouped | {len(use.path)})
         case Reshape() | Broadcast() | Elementwise():
             if not grows:
                 return use
@@ -179,4 +186,4 @@ def _operand_use(region: Region, node: Node, number: int, use: Use) -> Use:
             repeated = math.prod(primitive.taps) > math.prod(primitive.window.strides)
         case _:
             repeated = True
-    return Use((*use.path, (node, number)), use.repeated or repeated)
+    return Use((*use.path, (node, number)), use.repeated or repeated, regrouped=use.regrouped)

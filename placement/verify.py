@@ -1,4 +1,4 @@
-"""Checks a schedule before any worker sees it. A failure here is a fault of ours, not the user's."""
+"""Checks a schedule before any worker sees it. A failure here is our fault, not the user's."""
 
 from __future__ import annotations
 

@@ -17,11 +17,23 @@ class Initialiser:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._times: Counter[str] = Counter()
+        # Variables that may not have taken their first values from others yet.
+        self._waiting: list[tuple[str, frozenset[str]]] = []
+        self._dependants_seen = 0
 
     def first(self, name: str, read: Callable[[str], np.ndarray]) -> np.ndarray:
         value = initial_value(self._graph, name, read=read)
         self._times[name] = 1
         return value
+
+    def before_writing(self, written: frozenset[str], variables: Variables) -> None:
+        """Let each variable that starts as a function of others see them before they change."""
+        fresh = self._graph._dependants[self._dependants_seen :]
+        self._dependants_seen += len(fresh)
+        self._waiting += fresh
+        if due := {name: None for name, sources in self._waiting if sources & written}:
+            variables.read_all([name for name in due if name not in variables.lost])
+            self._waiting = [entry for entry in self._waiting if entry[0] not in due]
 
     def run(self, request: Request, variables: Variables) -> None:
         """Initialise all the variables that the request names, or none."""

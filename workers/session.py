@@ -172,9 +172,11 @@ class Session:
         if request.initializes:
             self._initialiser.run(request, self._runner.variables)
             return request.pack(())
+        plan = self._plans.get(request)
+        self._initialiser.before_writing(plan._schedule.written, self._runner.variables)
         if self._recorder:
-            return self._recorder.run(self._plans.get(request), request)
-        return request.pack(self._sampler.run(self._plans.get(request), request.feeds))
+            return self._recorder.run(plan, request)
+        return request.pack(self._sampler.run(plan, request.feeds))
 
     def _read_variables(self, names: Collection[str]) -> dict[str, np.ndarray]:
         def read() -> dict[str, np.ndarray]:

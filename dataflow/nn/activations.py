@@ -10,7 +10,7 @@ from dataflow.ops.arrays import one_hot
 from dataflow.ops.composite import composite
 from dataflow.ops.control import checked, stop_gradient
 from dataflow.ops.creation import convert_to_tensor, convert_together
-from dataflow.ops.math import exp, expm1, log, log1p, unary
+from dataflow.ops.math import exp, expm1, log, log1p
 from dataflow.ops.reductions import reduce_max, reduce_sum
 from dataflow.ops.sizes import as_size
 from dataflow.primitives import elementwise as each
@@ -21,16 +21,29 @@ from dataflow.primitives.shaping import SameShape
 from dataflow.tensor import Tensor
 
 
-def _softplus(x: Tensor) -> Tensor:
+@composite("Softplus")
+def softplus(features: Any, name: str | None = None) -> Tensor:
+    x = convert_to_tensor(features)
     # Both halves branch alike at zero, which gives the true derivatives there.
     positive = x >= 0
     return select(positive, x, 0) + log1p(exp(select(positive, -x, x)))
 
 
-relu = unary("relu", "Relu", each.relu)
-relu6 = unary("relu6", "Relu6", lambda x: select(x >= 6, 6, each.relu(x)))
-elu = unary("elu", "Elu", lambda x: select(x >= 0, x, expm1(select(x >= 0, 0, x))))
-softplus = unary("softplus", "Softplus", _softplus)
+@composite("Relu")
+def relu(features: Any, name: str | None = None) -> Tensor:
+    return each.relu(convert_to_tensor(features))
+
+
+@composite("Relu6")
+def relu6(features: Any, name: str | None = None) -> Tensor:
+    x = convert_to_tensor(features)
+    return select(x >= 6, 6, each.relu(x))
+
+
+@composite("Elu")
+def elu(features: Any, name: str | None = None) -> Tensor:
+    x = convert_to_tensor(features)
+    return select(x >= 0, x, expm1(select(x >= 0, 0, x)))
 
 
 @composite("LeakyRelu")
@@ -40,11 +53,14 @@ def leaky_relu(features: Any, alpha: Any = 0.2, name: str | None = None) -> Tens
 
 
 @composite("BiasAdd")
-def bias_add(value: Any, bias: Any, *, name: str | None = None) -> Tensor:
-    """Add a vector along the last axis."""
+def bias_add(
+    value: Any, bias: Any, data_format: str | None = None, name: str | None = None
+) -> Tensor:
+    """Add a vector along the channels: the last axis, or the second if the format is "NC..."."""
     value, bias = convert_together(value, bias)
-    shapes.merge(bias._type.shape, value._type.shape[-1:] if value.shape else (None,))
-    return value + bias
+    trailing = value._type.rank - 2 if data_format and data_format.startswith("NC") else 0
+    shapes.merge(bias._type.shape, (value._type.shape[-1 - trailing] if value.shape else None,))
+    return value + (bias[(slice(None), *[None] * trailing)] if trailing else bias)
 
 
 def _shifted(logits: Any, axis: int | None) -> tuple[Tensor, int]:

@@ -53,7 +53,10 @@ def reshape(tensor: Any, shape: Any, name: str | None = None) -> Tensor:
 
 @composite("ExpandDims")
 def expand_dims(input: Any, axis: Any, name: str | None = None) -> Tensor:
-    return ExpandDims(as_int(axis))(convert_to_tensor(input))
+    axes = as_axes(axis) or ()
+    if len(axes) != 1:
+        raise BadValueError(f"It takes one axis, not {axis!r}.")
+    return ExpandDims(axes[0])(convert_to_tensor(input))
 
 
 @composite("Squeeze")

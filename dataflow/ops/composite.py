@@ -11,6 +11,7 @@ from dataflow.errors import BadTypeError, BadValueError
 from dataflow.graph import Graph, get_default_graph
 from dataflow.origin import Origin, users_line
 from dataflow.primitives.shaping import Identity
+from dataflow.sparse import IndexedSlices
 from dataflow.tensor import Operation, Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -26,7 +27,7 @@ def _graph_items(arguments: Iterable[Any]) -> list[Tensor | Operation]:
 
 
 def graph_of(arguments: Iterable[Any]) -> Graph:
-    items = _graph_items(arguments)
+    items = _graph_items(x.values if isinstance(x, IndexedSlices) else x for x in arguments)
     return items[0].graph if items else get_default_graph()
 
 

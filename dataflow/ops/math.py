@@ -16,6 +16,7 @@ from dataflow.primitives.boundary import CheckDivisor
 from dataflow.primitives.elementwise import Cast, Select
 from dataflow.primitives.shaping import AlignRows, SameShape
 from dataflow.primitives.sources import Constant
+from dataflow.sparse import IndexedSlices
 from dataflow.tensor import Tensor
 
 
@@ -46,8 +47,12 @@ def _true_divide(x: Tensor, y: Tensor) -> Tensor:
 
 def _divisor(y: Tensor) -> Tensor:
     source = y.op._primitive
-    is_safe = not y.dtype.is_integer or (isinstance(source, Constant) and source.value.all())
-    return y if is_safe else checked(y, CheckDivisor())
+    if not y.dtype.is_integer:
+        return y
+    if isinstance(source, Constant) and source.value.all():
+        y.op._was_folded = True
+        return y
+    return checked(y, CheckDivisor())
 
 
 def _floor_divide(x: Tensor, y: Tensor) -> Tensor:
@@ -134,7 +139,9 @@ def add_n(inputs: Sequence[Any], name: str | None = None) -> Tensor:
 
 
 @composite("clip_by_value")
-def clip_by_value(
-    t: Any, clip_value_min: Any, clip_value_max: Any, name: str | None = None
-) -> Tensor:
+def clip_by_value(t: Any, clip_value_min: Any, clip_value_max: Any, name: str | None = None) -> Any:
+    """Keep each element between two limits. An IndexedSlices stays one, with its values clipped."""
+    if isinstance(t, IndexedSlices):
+        values = clip_by_value(t.values, clip_value_min, clip_value_max)
+        return IndexedSlices(values, t.indices, t.dense_shape)
     return maximum(minimum(convert_to_tensor(t), clip_value_max), clip_value_min)

@@ -41,13 +41,14 @@ class _Stream:
 
     def __init__(self, sizes: tuple[Size, ...], seed: int | None) -> None:
         graph = get_default_graph()
-        unseeded = graph.seed is None and seed is None
-        seeds = (graph._entropy if unseeded else graph.seed, None if seed is None else as_int(seed))
-        self._identity = f"{seeds[0]} {seeds[1]} {graph._scope.prefix}"
+        own_seed = None if seed is None else as_int(seed)
+        self._identity = f"{graph.seed} {own_seed} {graph._scope.prefix}"
         self._draws = 0
         steps = tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
         self._positions = graph._add(Iota(dtypes.int64, sizes, steps))
-        runs = Variable(0, trainable=False, collections=[], name="runs", dtype=dtypes.int64)
+        # With no seed the count starts anywhere, so a checkpoint of it holds the whole stream.
+        first = graph._entropy if graph.seed is None and seed is None else 0
+        runs = Variable(first, trainable=False, collections=[], name="runs", dtype=dtypes.int64)
         runs._counts_runs = True
         so_far = identity(runs)
         with graph.control_dependencies([runs.assign_add(1)]):

@@ -12,7 +12,7 @@ from dataflow.errors import BadTypeError, BadValueError
 from dataflow.primitives.elementwise import Cast, Elementwise
 from dataflow.primitives.movement import Concat, Reshape, SizeOf, Slice
 from dataflow.primitives.shaping import ExpandDims, ShapeOf, Squeeze
-from dataflow.primitives.sources import Constant
+from dataflow.primitives.sources import Constant, Iota
 from dataflow.reference import evaluate_primitive
 from dataflow.shapes import Size, TensorShape
 from dataflow.tensor import Tensor
@@ -62,11 +62,20 @@ def as_axes(value: Any) -> tuple[int, ...] | None:
 
 def _partly_known(tensor: Tensor, depth: int) -> tuple[np.ndarray, np.ndarray] | None:
     """The elements of a piece of shape arithmetic, and which of them can be told now."""
+    found = _evaluated(tensor, depth)
+    if found and found[1].any():
+        tensor.op._was_folded = True
+    return found
+
+
+def _evaluated(tensor: Tensor, depth: int) -> tuple[np.ndarray, np.ndarray] | None:
     primitive, type = tensor.op._primitive, tensor._type
     if isinstance(primitive, Constant):
         return primitive.value, np.ones(type.shape, bool)
     if not (depth and type.is_fixed and type.rank <= 1 and type.size <= _LONGEST):
         return None
+    if isinstance(primitive, Iota) and isinstance(primitive.start, int):
+        return primitive.evaluate(), np.ones(type.shape, bool)
     if isinstance(primitive, ShapeOf | SizeOf):
         x = tensor.op.inputs[0]._type
         sizes = np.array(primitive.value(x) if isinstance(primitive, SizeOf) else x.shape, object)

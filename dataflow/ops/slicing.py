@@ -10,10 +10,10 @@ from dataflow.ops.arrays import gather
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.sizes import as_int, as_size, as_sizes
-from dataflow.primitives.elementwise import select
+from dataflow.primitives.elementwise import equal, select
 from dataflow.primitives.movement import WHOLE, Slice, Span, sizes_of
-from dataflow.primitives.shaping import ExpandDims, Squeeze
-from dataflow.shapes import Size
+from dataflow.primitives.shaping import ExpandDims, Identity, Squeeze
+from dataflow.shapes import Size, known
 from dataflow.tensor import Tensor
 
 
@@ -84,7 +84,14 @@ def slice(input_: Any, begin: Any, size: Any, name: str | None = None) -> Tensor
     if not len(starts) == len(lengths) == x._type.rank:
         raise BadValueError(f"`begin` and `size` each take {x._type.rank} numbers.")
     spans = tuple(
-        (start, None if length == -1 else start + length, 1)
-        for start, length in zip(starts, lengths, strict=True)
+        (start, _stop(start, length, whole), 1)
+        for start, length, whole in zip(starts, lengths, sizes_of(x), strict=True)
     )
-    return Slice(spans, clamps=False)(x)
+    shape = tuple(None if length == -1 else length for length in known(lengths))
+    return Identity(shape)(Slice(spans, clamps=False)(x))
+
+
+def _stop(start: Size, length: Size, whole: Size) -> Size:
+    if isinstance(length, Tensor):
+        return select(equal(length, length._like(-1)), whole, start + length)
+    return None if length == -1 else start + length

@@ -22,7 +22,7 @@ from dataflow.graph import Graph
 from dataflow.ir import Computation, Node, UserOp
 from dataflow.primitives import elementwise
 from dataflow.primitives.boundary import Feed, Fetch, Read, Write
-from dataflow.primitives.state import Assign, NoOp, Placeholder, ReadAfter
+from dataflow.primitives.state import Assign, NoOp, Placeholder, ReadAfter, ReadLatest
 from dataflow.reference import evaluate_primitive
 from dataflow.tensor import Operation, Tensor
 
@@ -140,12 +140,12 @@ class _Lowering:
             case ReadAfter(variable=name, before=before):
                 write = self._merged(before).get(name)
                 return self._node_of[write] if write else operands[0]
+            case ReadLatest(variable=name):
+                return self._current(name)
             case Assign(variable=name, combine=combine):
                 primitive.infer(operands[0].type)
                 if combine:
-                    operands = [
-                        self._emit(combine, self._latest.get(name) or self._read(name), *operands)
-                    ]
+                    operands = [self._emit(combine, self._current(name), *operands)]
                 self._latest[name] = operands[0]
                 return operands[0]
         assert not isinstance(primitive, NoOp)
@@ -162,11 +162,15 @@ class _Lowering:
         self._aliases[origin.name] = node.origin.name
         return node
 
+    def _current(self, name: str) -> Node:
+        return self._latest.get(name) or self._read(name)
+
     def _read(self, name: str) -> Node:
         if name not in self._at_start:
             op = self._graph._variables[name].op
             reader, self._emit.origin = self._emit.origin, op._origin
             self._at_start[name] = self._emit(op._primitive)
+            self._ops.setdefault(name, UserOp(op._origin, op.outputs[0]._type, ()))
             self._emit.origin = reader
         return self._at_start[name]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
@@ -72,6 +72,12 @@ class Primitive:
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         """The gradient for one operand, built from ops, or None where it has none."""
         return None
+
+    def gradients(
+        self, wanted: Sequence[int], grad: Tensor, result: Tensor, *operands: Tensor
+    ) -> list[Tensor | None]:
+        """Those for several operands. A primitive overrides it where they share much work."""
+        return [self.gradient(index, grad, result, *operands) for index in wanted]
 
     def flops(self, result: TensorType, *operands: TensorType) -> int:
         """The arithmetic that it takes, counting a multiply-add as two."""

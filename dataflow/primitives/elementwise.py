@@ -224,8 +224,10 @@ exp: Function = Function("exp", np.exp, {"f": "exp({0})"}, (lambda g, y, x: g * 
 log = Function("log", np.log, {"f": "log({0})"}, (lambda g, y, x: g / x,), cost=25)
 log1p = Function("log1p", np.log1p, {"f": "log1p({0})"}, (lambda g, y, x: g / (1 + x),), cost=30)
 expm1 = Function("expm1", np.expm1, {"f": "expm1({0})"}, (lambda g, y, x: g * exp(x),), cost=30)
-sin = Function("sin", np.sin, {"f": "sin({0})"}, (lambda g, y, x: g * cos(x),), cost=30)
-cos: Function = Function("cos", np.cos, {"f": "cos({0})"}, (lambda g, y, x: -g * sin(x),), cost=30)
+# Lane by lane: PoCL 3.1's vector sin and cos get small lanes wrong beside one of 2**23 or more.
+sin = Function("sin", np.sin, {"f": "return sin({0});"}, (lambda g, y, x: g * cos(x),), cost=80)
+cos: Function = Function(
+    "cos", np.cos, {"f": "return cos({0});"}, (lambda g, y, x: -g * sin(x),), cost=80)
 tanh = Function("tanh", np.tanh, {"f": "tanh({0})"}, (lambda g, y, x: g * (1 - y * y),), cost=40)
 sigmoid = Function(
     "sigmoid", lambda x: 1 / (1 + np.exp(-x)), {"f": "({T})1 / (({T})1 + exp(-{0}))"},

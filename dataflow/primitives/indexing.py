@@ -74,11 +74,12 @@ class ScatterAdd(Primitive):
     def evaluate(self, *operands: np.ndarray) -> Any:
         updates, indices = operands
         before, after = updates.shape[: self.axis], updates.shape[self.axis + indices.ndim :]
-        table = np.zeros((*before, self.length, *after), updates.dtype)
+        wide = np.float64 if updates.dtype.kind == "f" else updates.dtype
+        table = np.zeros((*before, self.length, *after), wide)
         valid = (indices.ravel() >= 0) & (indices.ravel() < self.length)
         kept = updates.reshape(*before, indices.size, *after).compress(valid, self.axis)
         np.add.at(table, (*[slice(None)] * self.axis, indices.ravel()[valid]), kept)  # type: ignore[arg-type]
-        return table
+        return table.astype(updates.dtype, copy=False)
 
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         return Gather(self.axis)(grad, operands[1])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -257,12 +258,12 @@ class Concat(Movement):
     def evaluate(self, *operands: np.ndarray) -> Any:
         return np.concatenate(operands, self.axis)
 
-    def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
-        lengths = [operand._type.shape[self.axis] for operand in operands[: index + 1]]
-        if None in lengths:
-            lengths = [SizeOf((self.axis,))(operand) for operand in operands[: index + 1]]
-        stop = sum(lengths)
-        return Slice(spans_along(result._type.rank, self.axis, stop - lengths[-1], stop))(grad)
+    def gradients(
+        self, wanted: Sequence[int], grad: Tensor, result: Tensor, *operands: Tensor
+    ) -> list[Tensor | None]:
+        lengths = (sizes_of(x)[self.axis] for x in operands)
+        ends, rank = list(accumulate(lengths, initial=0)), result._type.rank
+        return [Slice(spans_along(rank, self.axis, *ends[i : i + 2]))(grad) for i in wanted]
 
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         return axis_by_axis(result, len(operands), but=[self.axis])

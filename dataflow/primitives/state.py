@@ -54,3 +54,21 @@ class ReadAfter(Primitive):
 
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         return grad
+
+
+@dataclass(frozen=True)
+class ReadLatest(Primitive):
+    """A variable's value after all the run's writes that were built before it.
+
+    An optimiser reads its state so, and two of its updates in one run then apply in turn.
+    """
+
+    variable: str
+    type: TensorType
+
+    @property
+    def kind(self) -> str:
+        return "read"
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return self.type

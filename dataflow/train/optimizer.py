@@ -21,7 +21,7 @@ from dataflow.variables import Variable
 class Optimizer:
     """The base of the optimisers. A variable's update and state stay on the variable's device."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, *, name: str) -> None:
         self._name = name
         self._slots: dict[tuple[Variable, str], Variable] = {}
 
@@ -122,13 +122,13 @@ def beside(variable: Variable) -> Iterator[None]:
 
 
 def setting(value: Any, variable: Variable) -> Tensor:
-    """A rate or a coefficient, which may be a fed tensor, as a scalar of the variable's type."""
-    return Identity(())(cast(value, variable.dtype))
+    """A number, a tensor or a function that gives one, as a scalar of the variable's type."""
+    return Identity(())(cast(value() if callable(value) else value, variable.dtype))
 
 
 def _fitted(grad: Any, variable: Variable) -> Gradient:
     if isinstance(grad, IndexedSlices):
-        return grad
+        return IndexedSlices(grad.values, grad.indices, convert_to_tensor(variable.shape))
     try:
         return Identity(variable._type.shape)(convert_to_tensor(grad, variable.dtype))
     except (BadValueError, BadTypeError) as error:

@@ -20,7 +20,7 @@ from dataflow.variables import Variable
 
 class GradientDescentOptimizer(Optimizer):
     def __init__(self, learning_rate: Any, *, name: str = "GradientDescent") -> None:
-        super().__init__(name)
+        super().__init__(name=name)
         self._learning_rate = learning_rate
 
     def _update(self, variable: Variable, grad: Gradient) -> Tensor:
@@ -38,20 +38,20 @@ class MomentumOptimizer(Optimizer):
         name: str = "Momentum",
         use_nesterov: bool = False,
     ) -> None:
-        super().__init__(name)
+        super().__init__(name=name)
         self._learning_rate = learning_rate
         self._momentum = momentum
         self._use_nesterov = use_nesterov
 
     def _update(self, variable: Variable, grad: Gradient) -> Tensor:
         slot, momentum = self._slot(variable, "momentum"), setting(self._momentum, variable)
-        dense = convert_to_tensor(grad)
-        velocity = slot * momentum + dense
+        dense, before = convert_to_tensor(grad), slot._running_value()
+        velocity = before * momentum + dense
         direction = dense + momentum * velocity if self._use_nesterov else velocity
         if isinstance(grad, IndexedSlices):
             count = ScatterAdd(0, variable._type.shape[0])
             touched = count(ones_like(grad.indices, dtypes.int32), grad.indices) > 0
-            velocity, direction = where(touched, velocity, slot), where(touched, direction, 0)
+            velocity, direction = where(touched, velocity, before), where(touched, direction, 0)
         with variable.graph.control_dependencies([slot.assign(velocity)]):
             return variable.assign_sub(setting(self._learning_rate, variable) * direction)
 
@@ -68,7 +68,7 @@ class AdamOptimizer(Optimizer):
         *,
         name: str = "Adam",
     ) -> None:
-        super().__init__(name)
+        super().__init__(name=name)
         self._learning_rate = learning_rate
         self._betas = (beta1, beta2)
         self._epsilon = epsilon
@@ -82,8 +82,8 @@ class AdamOptimizer(Optimizer):
         g = convert_to_tensor(grad)
         m, v = self._slot(variable, "m"), self._slot(variable, "v")
         beta1, beta2 = (setting(beta, variable) for beta in self._betas)
-        mean = m.assign(m + (g - m) * (1 - beta1))
-        square = v.assign(v + (g * g - v) * (1 - beta2))
+        mean = m.assign_add((g - m._running_value()) * (1 - beta1))
+        square = v.assign_add((g * g - v._running_value()) * (1 - beta2))
         scale = sqrt(square) + setting(self._epsilon, variable)
         return variable.assign_sub(self._rate(variable) * mean / scale)
 
@@ -94,7 +94,7 @@ class AdamOptimizer(Optimizer):
             with graph._within(request=None, colocated_with=(), prefix=f"{self._name}/"):
                 if graph not in self._steps:
                     self._steps[graph] = Variable(0, False, name="steps", dtype=dtypes.int64)
-                step = cast(self._steps[graph] + 1, variable.dtype)
+                step = cast(self._steps[graph]._running_value() + 1, variable.dtype)
                 first, second = (1 - setting(beta, variable) ** step for beta in self._betas)
                 rate = setting(self._learning_rate, variable) * sqrt(second) / first
             self._rates[variable.dtype] = rate

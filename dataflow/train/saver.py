@@ -80,7 +80,7 @@ class Saver:
         counters = self._counters(sess)
         values = sess._read_variables([*(v.op.name for v in self._variables.values()), *counters])
         tensors = {name: values[variable.op.name] for name, variable in self._variables.items()}
-        runs = {name: int(values[name]) for name in counters if values[name]}
+        runs = {name: int(values[name]) for name in counters}
         checkpoints.write(
             path, prefix.name, checkpoints.Contents(tensors, runs, encoded), self._keep
         )
@@ -94,7 +94,8 @@ class Saver:
         stored = checkpoints.read(Path(save_path), self._variables)
         self._require_fit(stored.tensors, save_path)
         values = {v.op.name: stored.tensors[name] for name, v in self._variables.items()}
-        runs = {name: np.array(stored.random_runs.get(name, 0), np.int64) for name in counters}
+        counts = stored.random_runs
+        runs = {name: np.array(counts[name], np.int64) for name in counters if name in counts}
         sess._assign_variables(values | runs)
         return json.loads(stored.metadata)
 

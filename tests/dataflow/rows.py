@@ -331,6 +331,14 @@ ROWS = [
         lambda: np.int32([[1, 2], [3, 4]]),
     ),
     named("nn.bias_add", np.add, M, real(19)),
+    named(
+        "nn.bias_add channels first",
+        lambda x, b: x + b[:, None],
+        real(5, 3, 3),
+        real(3),
+        data_format="NCW",
+    ),
+    row("transpose by range", lambda x: df.transpose(x, df.range(1, -1, -1)), np.transpose, M),
     named("nn.softmax rows", lambda x: softmax(x, 0), M, axis=0),
     row(
         "nn.softmax_cross_entropy_with_logits",

@@ -172,3 +172,30 @@ def test_a_file_that_hides_one_of_our_packages_is_named(tmp_path):
     command = [sys.executable, "-c", "import dataflow; dataflow.Session"]
     failed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert "workers.py hides the package 'workers'" in failed.stderr
+
+
+def test_a_constant_that_building_relied_on_cannot_be_fed(run):
+    length, divisor, free = df.constant(3), df.constant(2), df.placeholder_with_default(3, [])
+    fetches = [df.zeros([length + 1]), 7 // divisor, df.zeros([free])]
+    for tensor in length, divisor:
+        with pytest.raises(ValueError, match="relied on while building"):
+            run(fetches, {tensor: 0})
+    assert run(fetches, {free: 5})[2].shape == (5,)
+
+
+def test_slice_takes_its_sizes_from_ints_or_tensors(run):
+    x, sizes = df.placeholder(df.int32, [None, None]), df.placeholder(df.int32, [2])
+    assert df.slice(x, [0, 1], [2, -1]).shape == [2, None]
+    feeds = {x: np.arange(9).reshape(3, 3), sizes: [-1, 2]}
+    assert run(df.slice(x, [1, 0], sizes), feeds).tolist() == [[3, 4], [6, 7]]
+
+
+def test_the_gradient_of_a_long_concatenation_takes_a_few_ops_for_each_piece(graph):
+    pieces = [df.placeholder(df.float32, [None]) for _ in range(100)]
+    df.gradients(df.concat(pieces, 0), pieces)
+    assert len(graph.get_operations()) < 10 * len(pieces)
+
+
+def test_a_collection_is_filtered_by_a_regular_expression():
+    w, _ = df.Variable(0, name="layer/w"), df.Variable(0, name="layer/b")
+    assert df.trainable_variables(".*/w") == [w]

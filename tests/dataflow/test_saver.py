@@ -201,3 +201,16 @@ def test_a_missing_checkpoint_is_named(saved, session, tmp_path):
         saver.restore(session, tmp_path)
     with pytest.raises(ValueError, match="no checkpoint"):
         saver.restore(session, None)
+
+
+def test_a_graph_with_no_seed_resumes_its_random_stream(local_session, tmp_path):
+    draws = []
+    for restores in False, True:
+        with df.Graph().as_default():
+            total = df.Variable(df.zeros([8]))
+            step, saver = total.assign_add(df.random_uniform([8])), df.train.Saver()
+            session = local_session(devices=[NUMPY])
+            session.run(step)
+            (saver.restore if restores else saver.save)(session, tmp_path / "model")
+            draws.append(session.run(step))
+    np.testing.assert_array_equal(*draws)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import dataflow as df
+from tests.dataflow.oracle import Oracle
 
 
 def test_a_read_sees_the_start_of_the_run_unless_it_follows_a_write(run):
@@ -103,3 +104,45 @@ def test_the_gradient_of_a_lookup_is_sparse_unless_the_table_is_also_used_whole(
     assert sorted(run(sparse).indices) == [1, 1, 3]
     assert run(sparse).dense_shape.tolist() == [4, 2]
     assert run(dense)[:, 0].tolist() == [1, 3, 1, 3]
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: df.train.MomentumOptimizer(0.1, 0.9), df.train.AdamOptimizer]
+)
+def test_two_steps_in_one_run_apply_in_turn(make, graph):
+    w, optimizer = df.Variable(1.0), make()
+    steps = [optimizer.minimize(w * slope) for slope in (1, 2)]
+    together, apart = Oracle(graph), Oracle(graph)
+    for _ in range(3):
+        together.run(steps)
+        for step in steps:
+            apart.run(step)
+    assert together.run(df.global_variables()) == apart.run(df.global_variables())
+
+
+def test_clipping_keeps_a_gradient_sparse(run):
+    table = df.Variable(df.zeros([3]))
+    (grad,) = df.gradients(df.gather(table, [1, 1]), table)
+    clipped = df.clip_by_value(grad, -0.25, 0.25)
+    run(df.train.GradientDescentOptimizer(lambda: 1.0).apply_gradients([(clipped, table)]))
+    assert run(table).tolist() == [0, -0.5, 0]
+
+
+def test_a_sparse_gradient_made_by_hand_is_checked(run):
+    table, rows = df.Variable(df.zeros([3])), df.placeholder(df.int32, [1])
+    grad = df.IndexedSlices(df.ones([1]), rows)
+    step = df.train.MomentumOptimizer(1, 0.5).apply_gradients([(grad, table)])
+    run(step, {rows: [2]})
+    with pytest.raises(df.errors.InvalidArgumentError, match="Index 7 is outside"):
+        run(step, {rows: [7]})
+    assert run(table).tolist() == [0, 0, -1]
+
+
+def test_a_copy_starts_from_its_source_as_that_was_when_it_was_built(local_session):
+    session = local_session(devices=[df.LogicalDevice("CPU", driver="numpy")])
+    w = df.Variable(1.0)
+    step, early = w.assign_add(1.0), df.Variable(w.initialized_value())
+    session.run(step)
+    late = df.Variable(w)
+    session.run(step)
+    assert [v.eval(session) for v in (w, early, late)] == [3, 1, 2]

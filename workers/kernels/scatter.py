@@ -7,7 +7,7 @@ from functools import partial
 
 from dataflow.primitives.elementwise import add
 from dataflow.primitives.indexing import ScatterAdd
-from placement.kernel import Kernel
+from placement.kernel import Kernel, compensates_scatter
 from workers.kernels import arithmetic, launch
 from workers.kernels.launch import ceil_div
 from workers.kernels.source import Stage, Target, c_type, render
@@ -27,9 +27,12 @@ def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
     rows_each = ceil_div(rows, max(wanted // tables, 1))
     parts = ceil_div(rows, rows_each)
     items = tables * parts * (1 if on_cpu else columns)
+    compensated = compensates_scatter(kernel)
+    widths = sorted({1, target.lanes(dtype)}) if compensated else []
     body = render(
         "scatter_add.cl",
         on_cpu=on_cpu,
+        compensated=compensated,
         index=launch.outermost_scope(kernel, target).index_type,
         columns=columns,
         width=target.lanes(dtype),
@@ -43,6 +46,7 @@ def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
         global_size=(items,) if on_cpu else launch.covering(items, target),
         local_size=(1 if on_cpu else launch.group_size(target),),
         arguments=launch.counts(kernel, target, items=items, **sizes),
+        helpers=tuple(render("compensated.cl", type=c_type(dtype, width)) for width in widths),
         inputs=tuple(map(kernel.behind_reshapes, step.operands)),
     )
     return (stage,)
