@@ -106,6 +106,9 @@ def recording(folder: Path) -> None:
         print(f"{name:10}{wall * 1e3:7.2f} ms a step, {cpu * 1e3:5.2f} ms of the driver's CPU")
     low, middle, high = statistics.quantiles(rounds[:, 1, 0] / rounds[:, 0, 0] - 1)
     print(f"recording adds {middle:+.1%} (quartiles of the rounds: {low:+.1%} to {high:+.1%})")
+    print(
+        f"summed over all rounds, it adds {rounds[:, 1, 0].sum() / rounds[:, 0, 0].sum() - 1:+.1%}"
+    )
 
 
 def growth(folder: Path) -> None:

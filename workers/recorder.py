@@ -8,6 +8,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -16,46 +17,63 @@ import numpy as np
 
 from dataflow.errors import DataflowError
 from dataflow.request import Request
-from placement.dashboard.records import Timing
+from placement.dashboard.records import KEPT_SAMPLES, Timing
 from placement.dashboard.writer import LogWriter
 from placement.plan import Plan
 from placement.program import Launch
 from workers.runner import Runner
 from workers.sampling import Sample, Sampler
 
+# Seconds between a plan's timed steps, once it has as many as the log keeps.
+_LATER_INTERVAL = 2.0
+
+
+@dataclass
+class _Entry:
+    number: int  # in the log
+    has_run: bool = False
+    samples: int = 0
+    sampled: float = 0.0
+
 
 class Recorder:
     def __init__(self, folder: Path, sampler: Sampler, runner: Runner) -> None:
         self._log, self._sampler, self._runner = LogWriter(folder), sampler, runner
-        self._numbers: weakref.WeakKeyDictionary[Plan, int] = weakref.WeakKeyDictionary()
-        self._has_run: weakref.WeakKeyDictionary[Plan, int] = weakref.WeakKeyDictionary()
+        self._entries: weakref.WeakKeyDictionary[Plan, _Entry] = weakref.WeakKeyDictionary()
         self._runs = self._updates = 0
-        self._sample: Sample | None = None
-        sampler.listeners.append(self._note)
         # This also ends the log of a Session that is never closed.
         self.close = weakref.finalize(self, self._log.close)
 
-    def add_plan(self, plan: Plan, request: Request) -> int:
-        """The plan's number in the log."""
-        number = self._numbers.get(plan)
-        if number is None or number not in self._log:
-            number = self._numbers[plan] = self._log.add_plan(plan.to_json(), request.label())
-        return number
+    def add_plan(self, plan: Plan, request: Request) -> _Entry:
+        entry = self._entries.get(plan)
+        if entry is None or entry.number not in self._log:
+            number = self._log.add_plan(plan.to_json(), request.label())
+            entry = self._entries[plan] = _Entry(number)
+        return entry
 
     def run(self, plan: Plan, request: Request) -> Any:
         """What `Session.run` returns."""
-        number, start = self.add_plan(plan, request), monotonic()
-        arrays = self._sampler.run(plan, request.feeds)
+        entry, start = self.add_plan(plan, request), monotonic()
+        samples: list[Sample] = []
+        # Steps are timed only while someone listens.
+        listening = entry.samples < KEPT_SAMPLES or start >= entry.sampled + _LATER_INTERVAL
+        if listening:
+            self._sampler.listeners.append(samples.append)
+        try:
+            arrays = self._sampler.run(plan, request.feeds)
+        finally:
+            if listening:
+                self._sampler.listeners.remove(samples.append)
         seconds: float | None = monotonic() - start
-        if sample := self._sample:
-            self._log.add_timing(_timing(number, sample))
-            self._sample = None
+        for sample in samples:
+            entry.samples, entry.sampled = entry.samples + 1, sample.end
+            self._log.add_timing(_timing(entry.number, sample))
             # Timing slows a run a little, so it stands in only until there is an untimed one.
-            seconds = sample.end - sample.start if self._log.is_unmeasured(number) else None
-        if self._has_run.get(plan) != number:
-            self._has_run[plan], seconds = number, None
-            self._add_kernels(number, plan)
-        self._log.add_run(number, seconds)
+            seconds = sample.end - sample.start if self._log.is_unmeasured(entry.number) else None
+        if not entry.has_run:
+            entry.has_run, seconds = True, None
+            self._add_kernels(entry.number, plan)
+        self._log.add_run(entry.number, seconds)
         return self.finish(request, arrays, updates=bool(plan._schedule.written))
 
     def finish(self, request: Request, arrays: Sequence[np.ndarray], updates: bool = True) -> Any:
@@ -66,9 +84,6 @@ class Recorder:
         self._runs += 1
         self._updates += updates
         return result
-
-    def _note(self, sample: Sample) -> None:
-        self._sample = sample
 
     def _add_summaries(self, request: Request, arrays: Sequence[np.ndarray], updates: bool) -> None:
         step = request.global_step(arrays)

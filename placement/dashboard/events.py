@@ -31,8 +31,8 @@ class EventFile:
         self._file = RecordWriter(str(path))
         self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
 
-    def add(self, values: Sequence[Any], step: int) -> None:
-        self._write(Event(wall_time=time.time(), step=step, summary=Summary(value=values)))
+    def add(self, values: Sequence[Any], step: int, when: float) -> None:
+        self._write(Event(wall_time=when, step=step, summary=Summary(value=values)))
 
     def flush(self) -> None:
         self._file.flush()

@@ -8,6 +8,7 @@ import weakref
 from typing import Any, Self
 
 from dataflow.errors import BadTypeError, BadValueError
+from placement.dashboard.events import values_of
 from placement.dashboard.writer import LogWriter, checked_folder
 
 
@@ -49,6 +50,8 @@ class FileWriter:
             raise BadTypeError(f"global_step is an integer, not {global_step!r:.80}.") from None
         if not -(2**63) <= step < 2**63:
             raise BadValueError(f"global_step must fit 64 bits, and {step} does not.")
+        # Bad bytes must fail here, and not later in the writer's thread.
+        values_of(summary)
         self._log.add_summary(summary, step, thin=False)
 
     def flush(self) -> None:

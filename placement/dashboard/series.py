@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 
 from placement.dashboard.records import Point
 
@@ -15,12 +14,12 @@ class Series:
         self.points: list[Point] = []
         self._capacity, self._stride = capacity, 1
         self._unwritten: list[Point] = []
-        self._step = self._count = 0
+        self._step, self._when, self._count = 0, 0.0, 0
         self._total, self._low, self._high = 0.0, math.inf, -math.inf
 
-    def add(self, step: int, value: float) -> bool:
+    def add(self, step: int, when: float, value: float) -> bool:
         """Whether the value completed a point."""
-        self._step = step
+        self._step, self._when = step, when
         self._count += 1
         self._total += value
         self._low, self._high = min(self._low, value), max(self._high, value)
@@ -33,7 +32,7 @@ class Series:
         """Make a point of the values that are still waiting for one."""
         if not self._count:
             return
-        point = Point(self._step, round(time.time(), 3), None, None, None)
+        point = Point(self._step, round(self._when, 3), None, None, None)
         if math.isfinite(self._total):
             point = Point(*point[:2], self._total / self._count, self._low, self._high)
         self._count, self._total, self._low, self._high = 0, 0.0, math.inf, -math.inf

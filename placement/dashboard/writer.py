@@ -35,6 +35,8 @@ CURVE_POINTS = 2048
 _OTHER_POINTS = 256
 _RECENT_RUNS = 101
 _FLUSH_SECONDS = 0.5
+_BATCH = 256
+_LARGE_SUMMARY_BYTES = 1 << 16
 _LEAST_BYTES_TO_COMPACT = 1 << 18
 
 
@@ -78,7 +80,8 @@ class LogWriter:
         self._curves: dict[str, Series] = defaultdict(lambda: Series(CURVE_POINTS))
         # Summaries that are not scalars have no curve, but are thinned in the same way.
         self._paces: dict[str, Series] = defaultdict(lambda: Series(_OTHER_POINTS))
-        self._skipped: dict[str, tuple[Any, int]] = {}
+        self._summaries: list[tuple[bytes, int, float, bool]] = []
+        self._skipped: dict[str, tuple[Any, int, float]] = {}
         self._events: EventFile | None = None
         self._queued: list[Record] = []
         self._used: set[int] = set()
@@ -127,7 +130,7 @@ class LogWriter:
             if seconds is not None:
                 state.total_seconds += seconds
                 state.recent.append(seconds)
-                state.series.add(state.runs, seconds)
+                state.series.add(state.runs, time.time(), seconds)
             state.runs += 1
             self._used.add(plan)
             self._flush_soon()
@@ -139,21 +142,15 @@ class LogWriter:
             self._flush_soon()
 
     def add_summary(self, summary: bytes, step: int, *, thin: bool) -> None:
-        """With `thin`, the event file gets fewer and fewer values as a run grows long."""
-        # Protocol buffers are slow to import, and many runs have no summary.
-        from placement.dashboard.events import values_of
+        """With `thin`, the event file gets fewer and fewer values as a run grows long.
 
-        values = values_of(summary)
+        Summaries are handled in batches: right after a step the processor's caches are cold, and
+        one alone takes several times as long.
+        """
         with self._writing():
-            kept = []
-            for value in values:
-                series = self._curves if value.HasField("simple_value") else self._paces
-                if series[value.tag].add(step, value.simple_value) or not thin:
-                    kept.append(value)
-                    self._skipped.pop(value.tag, None)
-                else:
-                    self._skipped[value.tag] = value, step
-            self._add_events(kept, step)
+            self._summaries.append((summary, step, time.time(), thin))
+            if len(self._summaries) >= _BATCH or len(summary) > _LARGE_SUMMARY_BYTES:
+                self._take_summaries()
             self._flush_soon()
 
     def flush(self) -> None:
@@ -161,6 +158,7 @@ class LogWriter:
             if self._timer:
                 self._timer.cancel()
                 self._timer = None
+            self._take_summaries()
             usages = [self._plans[x].usage(x) for x in sorted(self._used) if x in self._plans]
             new = [*usages, *self._queued, *self._points(everything=False)]
             self._queued, self._used = [], set()
@@ -182,8 +180,9 @@ class LogWriter:
         with self._writing():
             if self._stopped:
                 return
-            for value, step in self._skipped.values():
-                self._add_events([value], step)
+            self._take_summaries()
+            for value, step, when in self._skipped.values():
+                self._add_events([value], step, when)
             for series in [*self._curves.values(), *(x.series for x in self._plans.values())]:
                 series.complete()
             self.flush()
@@ -208,14 +207,32 @@ class LogWriter:
             self._timer.daemon = True
             self._timer.start()
 
-    def _add_events(self, values: Sequence[Any], step: int) -> None:
+    def _take_summaries(self) -> None:
+        batch, self._summaries = self._summaries, []
+        if not batch:
+            return
+        # Protocol buffers are slow to import, and many runs have no summary.
+        from placement.dashboard.events import values_of
+
+        for summary, step, when, thin in batch:
+            kept = []
+            for value in values_of(summary):
+                series = self._curves if value.HasField("simple_value") else self._paces
+                if series[value.tag].add(step, when, value.simple_value) or not thin:
+                    kept.append(value)
+                    self._skipped.pop(value.tag, None)
+                else:
+                    self._skipped[value.tag] = value, step, when
+            self._add_events(kept, step, when)
+
+    def _add_events(self, values: Sequence[Any], step: int, when: float) -> None:
         if not values or self._stopped:
             return
         if self._events is None:
             from placement.dashboard.events import EventFile
 
             self._events = EventFile(self.folder, self._event_suffix)
-        self._events.add(values, step)
+        self._events.add(values, step, when)
 
     def _points(self, *, everything: bool) -> Iterator[Points]:
         for series in self._paces.values():

@@ -38,7 +38,7 @@ def test_a_long_series_keeps_its_mean_its_extremes_and_its_end():
     values = np.random.default_rng(0).normal(size=4096)
     series = Series(64)
     for step, value in enumerate(values):
-        series.add(step, value)
+        series.add(step, 0.0, value)
     assert len(series.points) == 32
     for point, part in zip(series.points, values.reshape(32, -1), strict=True):
         assert point[2:] == pytest.approx((part.mean(), part.min(), part.max()))
@@ -49,7 +49,7 @@ def test_a_long_series_keeps_its_mean_its_extremes_and_its_end():
 def test_one_value_that_is_not_finite_survives_thinning(bad):
     series = Series(8)
     for step in range(64):
-        series.add(step, bad if step in (1, 40) else 1.0)
+        series.add(step, 0.0, bad if step in (1, 40) else 1.0)
     assert [x.mean for x in series.points] == [None, 1.0, None, 1.0]
 
 
