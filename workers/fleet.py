@@ -6,17 +6,19 @@ Import this only after `cluster.join`.
 from __future__ import annotations
 
 import threading
+import time
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
 import ray
+from ray._private import state
 
 from workers import remote
-from workers.discovery.hosts import Host
+from workers.discovery.hosts import Host, core_unit
 from workers.discovery.survey import Survey
 from workers.steward import Steward
 from workers.watch import patience
@@ -24,6 +26,8 @@ from workers.watch import patience
 # Starting a process on a busy host, and the probes of its drivers, each of which has a minute.
 _START_SECONDS = 30.0
 _SURVEY_SECONDS = 90.0
+# Ray counts a core as free only a moment after it has been given back.
+_LAG_SECONDS = 1.5
 _SILENT = "it does not answer"
 
 _lock = threading.Lock()
@@ -62,8 +66,7 @@ def discover(tasks: dict[str, int], *, oclgrind: bool = False, afresh: bool = Fa
         address = record["NodeManagerAddress"]
         found = found or Survey((), ())
         hosts.append(Host(name, found, offered, tasks[node], node, address, fault=fault))
-    questions = {x.node: ("taken", x.cores, x.survey.of_kind("GPU")) for x in hosts if not x.fault}
-    taken = ask(questions, patience())
+    taken = _taken([host for host in hosts if not host.fault])
     names = Counter(host.name for host in hosts)
     return [
         replace(
@@ -99,6 +102,22 @@ def ask(questions: Mapping[str, tuple[Any, ...]], seconds: float) -> dict[str, A
         else:
             answers[node] = call.result()
     return answers
+
+
+def _taken(hosts: Sequence[Host]) -> dict[str, frozenset[str]]:
+    """What other Sessions have claimed, and as many more cores as other Ray programs hold."""
+    questions = {x.node: ("claimed", x.cores, x.survey.of_kind("GPU")) for x in hosts}
+    deadline = time.monotonic() + _LAG_SECONDS
+    while True:
+        claims, available = ask(questions, patience()), state.available_resources_per_node()
+        busy = {}
+        for host in hosts:
+            claimed = frozenset().union(*claims.get(host.node, ()))
+            unclaimed = [unit for unit in map(core_unit, host.cores) if unit not in claimed]
+            busy[host.node] = unclaimed[int(available.get(host.node, {}).get("CPU", 0)) :]
+        if not any(busy.values()) or time.monotonic() > deadline:
+            return {node: theirs.union(busy[node]) for node, (theirs, _) in claims.items()}
+        time.sleep(0.05)
 
 
 def _greet(wanted: Collection[str]) -> dict[str, str]:

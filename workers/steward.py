@@ -25,11 +25,14 @@ class Steward:
     def inventory(self, oclgrind: bool, afresh: bool) -> tuple[str, Survey, list[int]]:
         return socket.gethostname(), survey(oclgrind=oclgrind, afresh=afresh), cores.usable()
 
-    def taken(self, own_cores: Iterable[int], cards: Iterable[Hardware]) -> frozenset[str]:
-        """Which of these another job holds. Connecting claims nothing, so asking is harmless."""
-        units = {*map(core_unit, own_cores), *map(card_unit, cards)} - self._claims.keys()
+    def claimed(
+        self, own_cores: Iterable[int], cards: Iterable[Hardware]
+    ) -> tuple[frozenset[str], frozenset[str]]:
+        """Which of these other jobs hold, and which this one does. Asking claims nothing."""
+        ours = frozenset(self._claims)
+        units = {*map(core_unit, own_cores), *map(card_unit, cards)} - ours
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as asker:
-            return frozenset(unit for unit in units if not asker.connect_ex(self._name(unit)))
+            return frozenset(x for x in units if not asker.connect_ex(self._name(x))), ours
 
     def claim(self, units: Iterable[str]) -> bool:
         """Claim all of them, or none."""

@@ -86,6 +86,19 @@ def free_cpus():
     return sys.modules["ray"].available_resources().get("CPU", 0)
 
 
+def cores_beside_other_work():
+    """How many cores a device of this host gets, while other Ray work holds one."""
+    from ray.util import placement_group, remove_placement_group
+
+    group = placement_group([{"CPU": 1, "node:__internal_head__": 0.01}])
+    assert group.wait(30)
+    while free_cpus() == 4:
+        time.sleep(0.05)
+    open_session(1, deterministic=True)
+    remove_placement_group(group)
+    return len(os.sched_getaffinity(session.devices[0].pid))
+
+
 def links():
     topology = session._plans._planner.topology
     count = range(len(topology.devices))

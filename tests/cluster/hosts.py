@@ -61,8 +61,8 @@ class Host:
             stdout=subprocess.PIPE,
         )
         assert self._keeper.stdout.readline() == b"up\n"
-        (self._first,) = psutil.Process(self._keeper.pid).children()
-        self.pid = str(self._first.pid)
+        (first,) = psutil.Process(self._keeper.pid).children()
+        self.pid = str(first.pid)
 
     def command(self, *words):
         return ["nsenter", "-t", self.pid, "-n", "-m", "-p", "-u", f"--wd={ROOT}", *words]
@@ -101,8 +101,8 @@ class Host:
         return link["stats64"]["rx"]["bytes"]
 
     def kill(self):
+        """The first process ends with its input, and Linux then kills all the others at once."""
         if self._keeper.poll() is None:
-            self._first.kill()
             self._keeper.communicate(timeout=60)
 
 
