@@ -7,7 +7,6 @@ growth     the log and the page's memory over a million steps, whose values are 
 
 import argparse
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -27,7 +26,7 @@ from placement.dashboard.writer import LogWriter, checked_folder
 
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 VIEWS = {"overview": ".findings", "graph": ".box", "timeline": ".span", "ops": ".rows"}
-OPS, ROUNDS, STEPS_PER_ROUND = 10_000, 15, 40
+OPS, WARM_UP, STEPS = 10_000, 100, 800
 
 
 @contextmanager
@@ -90,25 +89,24 @@ def recording(folder: Path) -> None:
     step, summary = df.train.AdamOptimizer().minimize(loss), df.summary.scalar("loss", loss)
     feeds = [dict(zip((images, labels), batch, strict=True)) for batch in workload.batches()]
 
-    def one_round(sess: df.Session, fetches: list[object]) -> tuple[float, float]:
-        """Means, since a median would hide the few steps that are timed kernel by kernel."""
+    def timed(sess: df.Session, fetches: list[object], index: int) -> tuple[float, float]:
         wall, cpu = time.perf_counter(), time.process_time()
-        for index in range(STEPS_PER_ROUND):
-            sess.run(fetches, feeds[index % len(feeds)])
-        spent = time.perf_counter() - wall, time.process_time() - cpu
-        return spent[0] / STEPS_PER_ROUND, spent[1] / STEPS_PER_ROUND
+        sess.run(fetches, feeds[index % len(feeds)])
+        return time.perf_counter() - wall, time.process_time() - cpu
 
+    # Taking turns at every step cancels the machine's drift. It also halves the steps over which
+    # the recorder's periodic work is spread, so the means err on the high side.
     options = {"devices": 2, "strategy": df.distribute.MirroredStrategy()}
     with df.Session(**options) as plain, df.Session(**options, logdir=folder) as recorded:
         rivals = (plain, [loss, step]), (recorded, [loss, step, summary])
-        rounds = np.array([[one_round(*rival) for rival in rivals] for _ in range(1 + ROUNDS)])[1:]
-    for name, (wall, cpu) in zip(("plain", "recorded"), np.median(rounds, axis=0), strict=True):
-        print(f"{name:10}{wall * 1e3:7.2f} ms a step, {cpu * 1e3:5.2f} ms of the driver's CPU")
-    low, middle, high = statistics.quantiles(rounds[:, 1, 0] / rounds[:, 0, 0] - 1)
-    print(f"recording adds {middle:+.1%} (quartiles of the rounds: {low:+.1%} to {high:+.1%})")
-    print(
-        f"summed over all rounds, it adds {rounds[:, 1, 0].sum() / rounds[:, 0, 0].sum() - 1:+.1%}"
-    )
+        times = np.array([[timed(*x, index) for x in rivals] for index in range(WARM_UP + STEPS)])
+    wall, cpu = times[WARM_UP:, :, 0] * 1e3, times[WARM_UP:, :, 1] * 1e3
+    print(f"{'ms':24}{'plain':>8}{'recorded':>10}{'adds':>8}")
+    for name, (a, b) in (("median step", np.median(wall, axis=0)), ("mean step", wall.mean(0))):
+        print(f"{name:24}{a:8.2f}{b:10.2f}{b / a - 1:+8.1%}")
+    print(f"{'CPU in the driver':24}{cpu[:, 0].mean():8.2f}{cpu[:, 1].mean():10.2f}")
+    error = np.std(wall[:, 1] - wall[:, 0]) / np.sqrt(STEPS) / wall[:, 0].mean()
+    print(f"The standard error of what the mean adds is {error:.1%}.")
 
 
 def growth(folder: Path) -> None:

@@ -1,6 +1,6 @@
 // The panel about the selected op: where it ran, what was asked, why, and at what cost.
 
-import { fill, h } from "dashboard/dom.js";
+import { breakable, fill, h } from "dashboard/dom.js";
 import { bytes, chip, count, duration, place, reasonTag, typeOf } from "dashboard/format.js";
 import { href, route } from "dashboard/route.js";
 
@@ -112,7 +112,7 @@ export function showDetails(aside, model, op) {
     h(
       "div",
       { class: "title" },
-      h("h2", { tabindex: -1 }, op.name),
+      h("h2", { tabindex: -1 }, breakable(op.name)),
       h("a", { href: href({ op: null }), "aria-label": "Close" }, "✕"),
     ),
     h("p", { class: "elsewhere" }, elsewhere),
