@@ -27,7 +27,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
 
 $(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --editable ".[$*,dashboard]"
 	@$(BIN)/python -W ignore -c '$(HAS_DRIVER)' || { \
 		echo "No OpenCL driver works here. Installing Intel's, for any x86-64 CPU (0.9 GB)."; \
 		$(BIN)/python -m pip install --quiet --editable ".[cpu]"; }

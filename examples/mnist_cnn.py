@@ -6,7 +6,10 @@ Ctrl-C saves a checkpoint, and the same command then carries on from it.
 import argparse
 import json
 import math
+import shlex
+import shutil
 import sys
+import sysconfig
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,7 +57,7 @@ class Network:
         with df.name_scope("learning_rate"):
             rate = 3e-3 * (1 - df.cast(self.steps_done, df.float32) / steps)
         self.step = df.train.AdamOptimizer(rate).minimize(self.loss, self.steps_done)
-        self.training = [self.loss, self.step]
+        self.training = [self.loss, self.step, df.summary.scalar("training_loss", self.loss)]
 
     def feeds(self, data: Examples, rows: np.ndarray) -> dict[df.Tensor, object]:
         return {self.images: data.images[rows], self.labels: data.labels[rows], self.dropout: 0.3}
@@ -182,8 +185,9 @@ def main() -> int:
     job = options.output / f"{source}-{epochs}-epochs"
     saver = df.train.Saver(max_to_keep=1)
 
-    strategy = df.distribute.MirroredStrategy()
-    with df.Session(devices=choose_devices(options.devices), strategy=strategy) as session:
+    devices, strategy = choose_devices(options.devices), df.distribute.MirroredStrategy()
+    logdir = job / f"{options.devices}-devices"
+    with df.Session(devices=devices, strategy=strategy, logdir=logdir) as session:
         latest = df.train.latest_checkpoint(job)
         if latest and not latest.endswith(f"-{len(steps)}"):
             saver.restore(session, latest)
@@ -200,6 +204,9 @@ def main() -> int:
         console.print(f"Accuracy on {len(held_out.labels):,} held-out images: {share:.1%}\n")
         plan = session.plan(network.training, network.feeds(training, steps[0]))
         console.print(work_done(json.loads(plan.to_json())))
+    program = shutil.which("dataflow", path=sysconfig.get_path("scripts")) or "dataflow"
+    command = shlex.join([program, "dashboard", str(options.output)])
+    console.print(f"\nTo see where each op ran, and why:\n  {command}", soft_wrap=True)
     return 0
 
 

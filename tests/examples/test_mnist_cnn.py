@@ -48,11 +48,13 @@ def write(folder, name="{part}-{kind}-idx{rank}-ubyte", pack=bytes):
     return folder
 
 
-def test_it_learns_the_digits_on_two_devices(main):
+def test_it_learns_the_digits_on_two_devices(main, tmp_path):
     status, printed = main("--epochs", 4)
     assert status == 0
     assert float(re.search(r"1,000 held-out images: ([\d.]+)%", printed)[1]) >= 96
     assert "examples/s" in printed
+    assert f"dataflow dashboard {tmp_path}" in printed
+    assert '"training_loss"' in next(tmp_path.rglob("*.jsonl")).read_text()
     assert len(re.findall(r"PU:\d .* 32 ", printed)) == 2
 
 
