@@ -190,6 +190,9 @@ class Reasons:
         pieces = self._decisions._nodes[op]
         if any(node.type not in whole for node in pieces):
             return f"{strategy} splits its work, and each of these devices does a part."
+        operands = {type for node in self._nodes[op] for type in (node.type, *node.operand_types)}
+        if any(not operands.issuperset(node.operand_types) for node in pieces):
+            return f"{strategy} has each device work on its own rows, and combines their results."
         if len(devices) > 1:
             return f"{strategy} gives each of these devices a replica of it."
         return f"{strategy} needs its value only once."

@@ -114,3 +114,15 @@ def test_training_with_no_batch_warns():
 def test_bad_shares_are_refused(shares):
     with pytest.raises(ValueError, match="`shares`"):
         df.distribute.MirroredStrategy(shares=shares)
+
+
+def test_the_reason_tells_a_split_op_from_a_combined_one_and_a_replica(local_session):
+    x, w = df.placeholder(df.float32, [None, 3]), df.Variable(df.ones([3, 3]))
+    rows, update = x @ w, df.exp(w)
+    gram = df.matmul(rows, rows, transpose_a=True)
+    devices = [df.LogicalDevice("CPU", driver="numpy")] * 2
+    session = local_session(devices=devices, strategy=df.distribute.MirroredStrategy())
+    plan = session.plan(w.assign(gram + update), {x: np.ones((4, 3))})
+    assert "splits its work" in plan.explain(rows)
+    assert "combines their results" in plan.explain(gram)
+    assert "a replica" in plan.explain(update)
