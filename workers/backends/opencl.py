@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -158,6 +159,10 @@ def _bind(
     call: Call, stage: Stage, definition: Definition, programs: dict[str, cl.Program]
 ) -> _Bound:
     function = cl.Kernel(programs[definition.name], definition.name)
+    # pyopencl generates Python for each Kernel, and would keep its text for ever.
+    for name in list(linecache.cache):
+        if name.startswith("<generated: 'pyopencl invoker"):
+            linecache.cache.pop(name, None)
     memories = (*call.inputs, *call.outputs, call.scratch)
     buffers = [memories[position] for position in definition.buffers]
     if any(buffer is None for buffer in buffers):

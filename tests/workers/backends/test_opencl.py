@@ -1,3 +1,5 @@
+import linecache
+
 import numpy as np
 import pytest
 
@@ -20,6 +22,16 @@ def test_the_schedule_follows_the_device_unless_it_is_chosen(monkeypatch):
     assert OpenCLBackend(cpu_device(), schedule="cpu").target.schedule == "cpu"
     with pytest.raises(errors.InvalidArgumentError, match="'tpu'"):
         OpenCLBackend(cpu_device(), schedule="tpu")
+
+
+def test_binding_a_kernel_again_leaves_no_source_text_behind():
+    cpu = backend("cpu")
+    memory = cpu.allocate(400)
+    calls = [Call(negation(100).kernel, (memory,), (memory,))]
+    cpu.prepare(calls)
+    before = len(linecache.cache)
+    cpu.prepare(calls * 20)
+    assert len(linecache.cache) == before
 
 
 def test_a_cpu_computes_in_the_hosts_own_memory():
