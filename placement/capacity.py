@@ -86,6 +86,10 @@ def refusal(
     lines.append("The largest tensors:")
     for op, type in tensors[:_TENSORS_NAMED]:
         lines.append(f"  {type.nbytes:,} bytes: {type}, {described(op)}")
+    origins = (computation.ops[op].origin for op, _ in tensors if op in computation.ops)
+    pinned = next((x for x in origins if x.request and not x.request.soft), None)
+    if pinned and len(topology.devices) > 1:
+        lines.append(f"{pinned} is pinned there. With soft=True, or no pin, it could move.")
     lines.append("Use a smaller batch, more devices or a higher memory_limit.")
     return ResourceExhaustedError("\n".join(lines))
 

@@ -102,7 +102,8 @@ class Crew:
             if how == STOPPED and (names := self.at_stake(device)):
                 raise UnavailableError(
                     f"{self._who(device)} {how}, and holds the only copy of {listed(names)}. "
-                    f"`kill -CONT {self.pids[device]}` on its host lets the Session go on."
+                    f"`kill -CONT {self.pids[device]}` on its host lets the Session go on. The "
+                    "run then updates all its variables or none."
                 )
             self.died(device, how)
         if faults:

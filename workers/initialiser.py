@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -45,9 +45,14 @@ class Initialiser:
         for name in request.initializes:
             times = self._times[name]
             values[name] = initial_value(self._graph, name, times=times, read=read, fed=request.fed)
-        # Users cannot name the counters of random ops, so those that were lost start again too.
-        for name in variables.lost:
-            if self._graph._variables[name]._counts_runs:
-                values[name] = initial_value(self._graph, name, read=read)
-        variables.assign(values)
+        self.assign(values, variables)
         self._times.update(values.keys())
+
+    def assign(self, values: Mapping[str, np.ndarray], variables: Variables) -> None:
+        """Users cannot name the counters of random ops, so those that were lost start again."""
+        counters = {
+            name: initial_value(self._graph, name, read=variables.read)
+            for name in variables.lost
+            if self._graph._variables[name]._counts_runs
+        }
+        variables.assign({**counters, **values})

@@ -32,6 +32,7 @@ class Mailbox:
         self._run = 0
         self._ended = 0
         self._report = DONE
+        self._had_pledged = False
         self._order: Message | None = None
         self._arrived: set[int] = set()
         self._cargo: dict[int, np.ndarray] = {}
@@ -59,6 +60,7 @@ class Mailbox:
 
     def end(self, report: int, cargo: Cargo, peers: Iterable[int]) -> None:
         self._ended, self._report = self._run, report
+        self._had_pledged = self._heeded is not None
         self._order = self._heeded = None
         self._arrived.clear()
         self._cargo.clear()
@@ -66,7 +68,7 @@ class Mailbox:
         if self._closed and report != DONE:
             # It may have left after its vote. With no report, the driver keeps the run in doubt.
             return
-        self._transport.post(DRIVER, report, self._run, 0, cargo)
+        self._transport.post(DRIVER, report, self._run, int(self._had_pledged), cargo)
         if report != DONE:
             for peer in peers:
                 self._transport.post(peer, STOPPED, self._run, 0, NO_CARGO)
@@ -120,7 +122,8 @@ class Mailbox:
                 if kind == GONE:
                     self._closed = True
                 elif kind == CANCEL and run == self._ended:
-                    self._transport.post(DRIVER, self._report, run, 0, NO_CARGO)
+                    pledged = int(self._had_pledged)
+                    self._transport.post(DRIVER, self._report, run, pledged, NO_CARGO)
                 continue
             if cargo:
                 self._cargo.update(cargo)

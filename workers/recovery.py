@@ -78,14 +78,21 @@ def attempt(
     )
 
 
-def move(runner: Runner, roster: Roster, reseat: Reseat, request: DevicesArgument) -> None:
-    """Between steps, take the Session to the seats that a request gets now."""
+def move(
+    runner: Runner,
+    roster: Roster,
+    reseat: Reseat,
+    request: DevicesArgument,
+    check: Callable[[Sequence[Seat]], object],
+) -> None:
+    """Between steps, take the Session to the seats that a request gets, unless `check` raises."""
     runner.settle()
     request = roster.request if request is None else request
     before = roster.seats
     try:
         seats = roster.choose(request)
         if seats != before:
+            check(seats)
             runner.variables.evacuate(lambda _, devices: devices)
             runner.crew.close()
             reseat(seats)

@@ -74,7 +74,7 @@ class Runner:
         self._last: _Loaded | None = None
         # The run that has begun, and of which some worker has not said how it ended.
         self.in_doubt: Schedule | None = None
-        self._stall_reported = False
+        self._longest_reported = 0.0
 
     def reseat(self, crew: Crew, transport: DriverTransport) -> None:
         """Go on with other workers, once every variable has left the last."""
@@ -158,11 +158,15 @@ class Runner:
         step = min(self._timeout or TICK_SECONDS, TICK_SECONDS)
         pause = began + step
         while unreported:
-            for kind, run, source, _, cargo in self._transport.receive(pause - now):
+            for kind, run, source, pledged, cargo in self._transport.receive(pause - now):
                 if kind == GONE:
                     raise self.crew.died(source)
                 if run != self.runs:
                     continue
+                if kind == FAILED and pledged:
+                    # Its variables may be half updated, so it is as good as dead.
+                    error = self.crew.call("error", {source: ()})[source]
+                    raise self.crew.died(source, f"failed while updating variables ({error!r})")
                 unreported.discard(source)
                 if loaded is None:
                     continue
@@ -188,9 +192,9 @@ class Runner:
             raise DeadlineExceededError(
                 f"{what} had not ended after the timeout of {self._timeout:g} s. {self._stall()}"
             )
-        if not self._stall_reported and waited >= _STALL_PATIENCES * self.crew.watch.patience:
-            # Once for a Session, since its steps may simply be long.
-            self._stall_reported = True
+        # Only a wait far longer than any reported before is news: steps may simply be long.
+        if waited >= max(_STALL_PATIENCES * self.crew.watch.patience, 4 * self._longest_reported):
+            self._longest_reported = waited
             warnings.warn(f"{what} has taken {waited:.0f} s so far. {self._stall()}", stacklevel=1)
         return min((self._timeout or float("inf")) - waited, TICK_SECONDS)
 

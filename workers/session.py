@@ -6,8 +6,8 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
@@ -85,6 +85,7 @@ class Session:
         seats = self._roster.seats
         self._first_names = [seat.device.name for seat in seats]
         try:
+            self._options_for(seats)
             topology = self._topology(seats)
             crew, link = self._launch(seats, address, transport)
         except BaseException:
@@ -97,6 +98,7 @@ class Session:
         self._recorder = Recorder(folder, self._sampler, self._runner) if folder else None
         self._devices = tuple(map(DeviceInfo.of, topology.devices, crew.pids))
         self._lock = threading.Lock()
+        self._threads_inside: set[int] = set()
         self._pid = os.getpid()
         self._scopes: list[ExitStack] = []
         self._open = weakref.finalize(
@@ -119,8 +121,8 @@ class Session:
     def run(self, fetches: Any, feed_dict: Mapping[Any, Any] | None = None) -> Any:
         """The values of `fetches`, nested as they are.
 
-        A run that raises an error has changed no variable. After a timeout or Ctrl-C it has
-        changed either none, or all that it would have.
+        A run that raises an error has changed no variable. After a timeout, Ctrl-C or a
+        stopped worker it has changed either none, or all that it would have.
         """
         request = Request(self._graph, fetches, feed_dict)
         committed = partial(self._recorder.finish, request) if self._recorder else request.pack
@@ -133,13 +135,13 @@ class Session:
         `devices` is as for a new Session, but None repeats this Session's last request. Variables
         keep their values. If the request cannot be met, nothing changes.
         """
-        self._surviving(partial(recovery.move, self._runner, self._roster, self._reseat, devices))
+        parts = self._runner, self._roster, self._reseat
+        self._surviving(partial(recovery.move, *parts, devices, self._options_for))
 
     def plan(self, fetches: Any, feed_dict: Mapping[Any, Any] | None = None) -> Plan:
         """The Plan that `run` would use. Nothing runs."""
         request = Request(self._graph, fetches, feed_dict)
-        with self._lock:
-            self._require_open()
+        with self._turn():
             plan = self._plans.get(request)
             if self._recorder:
                 self._recorder.add_plan(plan, request)
@@ -188,9 +190,25 @@ class Session:
     def _assign_variables(self, values: Mapping[str, np.ndarray]) -> None:
         def assign() -> None:
             self._runner.settle()
-            self._runner.variables.assign(values)
+            self._initialiser.assign(values, self._runner.variables)
 
         self._surviving(assign, overwrites=True)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        thread = threading.get_ident()
+        if thread in self._threads_inside:
+            raise UnavailableError(
+                "The Session was used from inside one of its own calls, as by a signal handler. "
+                "Have the handler set a flag, and act on it after `run` returns."
+            )
+        try:
+            self._threads_inside.add(thread)
+            with self._lock:
+                self._require_open()
+                yield
+        finally:
+            self._threads_inside.discard(thread)
 
     def _surviving(
         self,
@@ -199,8 +217,7 @@ class Session:
         overwrites: bool = False,
     ) -> T:
         """Do something with the workers, in turn with other threads, whoever dies meanwhile."""
-        with self._lock:
-            self._require_open()
+        with self._turn():
             parts = self._runner, self._roster, self._reseat
             try:
                 return recovery.attempt(*parts, action, committed, overwrites=overwrites)
@@ -218,13 +235,19 @@ class Session:
             self._runner.crew.close()
             self._runner.close()
 
-    def _plan_for(self, seats: Sequence[Seat], topology: Topology) -> None:
-        """Forget all plans, and make the next ones for these devices."""
+    def _options_for(self, seats: Sequence[Seat]) -> Options:
+        """Raises if the strategy cannot work on these devices."""
         options, names = self._options, [seat.device.name for seat in seats]
         if options.strategy and set(names) < set(self._first_names):
             kept = [self._first_names.index(name) for name in names]
             options = replace(options, strategy=options.strategy._among(kept))
-        planner = Planner(topology, options, self._runner.variables)
+        if options.strategy:
+            options.strategy._require(len(seats))
+        return options
+
+    def _plan_for(self, seats: Sequence[Seat], topology: Topology) -> None:
+        """Forget all plans, and make the next ones for these devices."""
+        planner = Planner(topology, self._options_for(seats), self._runner.variables)
         listeners = self._sampler.listeners
         listeners[:] = [x for x in listeners if not isinstance(getattr(x, "__self__", x), Plans)]
         self._plans = Plans(planner, self._runner.variables, self._log_placement)

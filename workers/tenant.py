@@ -164,7 +164,8 @@ class Tenant:
                 # Queued kernels must not write into the next run's slots.
                 with suppress(Exception):
                     self._backend.finish()
-        self._mailbox.end(report, fetches, self._assignments[plan].peers)
+        assignment = self._assignments.get(plan)
+        self._mailbox.end(report, fetches, assignment.peers if assignment else ())
 
     def _build(self, plan: int) -> Executor:
         assignment = self._assignments[plan]

@@ -150,9 +150,7 @@ def merge(inputs: Iterable[Summary], collections: Keys = None, name: str | None 
         parts |= {part.tag: part for part in each._parts}
     graph = listed[0].graph
     merged = Summary(graph._unique_name(name or "Merge"), graph, tuple(parts.values()))
-    for key in collections or ():
-        graph.add_to_collection(key, merged)
-    return merged
+    return _collected(merged, collections or ())
 
 
 def merge_all(
@@ -188,7 +186,11 @@ def _first(value: Tensor, count: int, origin: Origin) -> Tensor:
 
 
 def _finish(graph: Graph, part: Part, collections: Keys) -> Summary:
-    summary = Summary(part.tag, graph, (part,))
-    for key in [GraphKeys.SUMMARIES] if collections is None else collections:
-        graph.add_to_collection(key, summary)
+    keys = [GraphKeys.SUMMARIES] if collections is None else collections
+    return _collected(Summary(part.tag, graph, (part,)), keys)
+
+
+def _collected(summary: Summary, keys: Iterable[str]) -> Summary:
+    for key in [keys] if isinstance(keys, str) else keys:
+        summary.graph.add_to_collection(key, summary)
     return summary

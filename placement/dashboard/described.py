@@ -128,6 +128,15 @@ class Described(Struct, dict=True):
             seen.update(step.ops)
 
 
+def _check_references(plan: Described) -> None:
+    lengths = {program.device: len(program.steps) for program in plan.programs}
+    ends = (end for x in plan.transfers for end in (x.source, x.destination) if end is not None)
+    devices = {*lengths, *ends, *(device for op in plan.ops for device in op.devices)}
+    steps_exist = all(0 <= x.step < lengths.get(x.device, 0) for x in plan.critical_path)
+    if not (steps_exist and devices <= set(range(len(plan.devices)))):
+        raise ValueError("it names a device or a step that it does not have")
+
+
 def parse(text: str) -> Described:
     try:
         fields = json.loads(text)
@@ -136,6 +145,8 @@ def parse(text: str) -> Described:
                 f"The plan has version {fields['version']} of the format, and this is the reader "
                 f"of version {VERSION}. Upgrade dataflow-cl."
             )
-        return msgspec.convert(fields, Described)
+        plan = msgspec.convert(fields, Described)
+        _check_references(plan)
+        return plan
     except (ValueError, LookupError, TypeError, msgspec.ValidationError) as error:
         raise DataLossError(f"The plan's file is damaged or half written: {error}.") from None

@@ -88,17 +88,27 @@ class NamedProblem:
         )
 
 
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!a} is given twice")
+    return found
+
+
 def parse(data: bytes) -> NamedProblem:
     """Read JSON in any of its encodings. Raises InvalidArgumentError, with one line."""
     try:
-        document = json.loads(data)
+        document = json.loads(data, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise InvalidArgumentError(f"Not valid JSON: {error}") from None
     try:
         file = msgspec.convert(document, _File)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         line = " ".join(str(error).split()).replace(">= 0.0", "that is not negative")
         raise InvalidArgumentError(f"Not a placement problem: {line}") from None
+    # Other keys may hold notes, but a misspelt "edges" must not pass for a graph with none.
+    if "edges" not in document and (others := document.keys() - {"devices", "nodes"}):
+        raise InvalidArgumentError(f"There is no 'edges', but there is {min(others)!a}.")
     _check_names(file)
     nodes = _in_order(file)
     index = {node.name: task for task, node in enumerate(nodes)}

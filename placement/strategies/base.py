@@ -24,6 +24,9 @@ class Strategy(ABC):
         """The same strategy, when only these of its devices are left."""
         return self
 
+    def _require(self, count: int) -> None:  # noqa: B027
+        """Raises BadValueError if it cannot work on this many devices."""
+
     @abstractmethod
     def _distribute(
         self, computation: Computation, topology: Topology, colocations: Mapping[str, Colocation]

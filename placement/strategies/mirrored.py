@@ -36,15 +36,18 @@ class MirroredStrategy(Strategy):
         weights = [self._weights[device] for device in kept]
         return MirroredStrategy(shares=weights if any(weights) else "even")
 
+    def _require(self, count: int) -> None:
+        if self._weights and len(self._weights) != count:
+            raise BadValueError(
+                f"`shares` has {len(self._weights)} weights, but there are {count} devices."
+            )
+
     def _distribute(
         self, computation: Computation, topology: Topology, colocations: Mapping[str, Colocation]
     ) -> Distributed:
         count = len(topology.devices)
         weights = self._weights or (1,) * count
-        if len(weights) != count:
-            raise BadValueError(
-                f"`shares` has {len(weights)} weights, but there are {count} devices."
-            )
+        self._require(count)
         confined = {
             name: colocation.preferred[0]
             for name, colocation in colocations.items()

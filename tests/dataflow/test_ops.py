@@ -80,7 +80,8 @@ def test_the_rows_reach_every_primitive_that_computes(graph):
         reached |= {node.primitive for node in request.lower().nodes}
 
     def leaves(cls):
-        return {leaf for sub in cls.__subclasses__() for leaf in leaves(sub)} or {cls}
+        ours = (sub for sub in cls.__subclasses__() if sub.__module__.startswith("dataflow."))
+        return {leaf for sub in ours for leaf in leaves(sub)} or {cls}
 
     computing = {cls for cls in leaves(Primitive) if cls.evaluate is not Primitive.evaluate}
     assert computing - set(map(type, reached)) == set()

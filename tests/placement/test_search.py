@@ -163,3 +163,13 @@ def test_a_malformed_problem_gets_one_clear_line(text, words):
 
 def test_no_nodes_take_no_time():
     assert answer({"devices": [{"name": "a"}], "nodes": []}) == {"makespan": 0, "nodes": {}}
+
+
+@pytest.mark.parametrize(
+    ("rest", "message"),
+    [('"edge": []', "no 'edges', but there is 'edge'"), ('"edges": [], "edges": []', "twice")],
+)
+def test_edges_cannot_be_lost_to_a_slip_in_their_key(rest, message):
+    text = '{"devices": [{"name": "a"}], "nodes": [{"name": "n", "cost": [1]}], ' + rest + "}"
+    with pytest.raises(InvalidArgumentError, match=message):
+        parse(text.encode())

@@ -22,7 +22,7 @@ START_TIMED = 1  # the same, recording when each step starts and ends
 CANCEL = 2  # give up unless pledged to commit, and report even if that was done before
 EDGE = 3  # the slot of edge `subject` is filled
 DONE = 4
-FAILED = 5  # the source holds an error for the driver
+FAILED = 5  # the source holds an error for the driver; `subject` is 1 if it had pledged to commit
 STOPPED = 6  # the source has left the run, and will send nothing more in it
 GONE = 7  # made by a transport: the source has died, or the Session is closing
 
