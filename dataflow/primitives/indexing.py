@@ -52,7 +52,7 @@ class Gather(Primitive):
 class ScatterAdd(Primitive):
     """(updates, indices) -> a table of zeros, `length` long on `axis`, with the updates added.
 
-    It is the reverse of `Gather`. Updates are added in order; one out of range is dropped.
+    It is the reverse of `Gather`. An update whose index is out of range is dropped.
     """
 
     axis: int

@@ -169,9 +169,13 @@ def indexing():
         (0, (7,), "int8", np.int64(4)),
     ]:
         gathered = node(Gather(axis), given(random(*shape, dtype=dtype)), given(indices))
-        updates = given(random(*gathered.type.shape, dtype=dtype))
+        # Whole numbers add up exactly in any precision.
+        values = random(*gathered.type.shape, dtype=dtype)
+        updates = given(np.rint(values * 64) if values.dtype.kind == "f" else values)
         yield case(node(each.add, gathered, updates))
         yield case(node(ScatterAdd(axis, 7), updates, given(indices)), rtol=0, atol=0)
+    many = given(np.rint(random(1100, 9) * 64)), given(np.arange(1100) % 4)
+    yield case(node(ScatterAdd(0, 3), *many), rtol=0, atol=0)
     rows = node(Gather(0), given(random(7, 19)), given(wild))
     yield case(node(Reduce(each.add, (1,)), rows))
     picked = node(Gather(0), given(random(7)), given(np.arange(30) % 7))

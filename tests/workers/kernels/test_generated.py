@@ -42,12 +42,14 @@ def test_long_sums_stay_accurate(schedule, units):
 
 def test_large_work_is_shared_among_a_cpus_cores():
     wide, x = given(random(2, 150_001)), given(random(7001, 41))
+    # Whole numbers add up exactly in any precision.
+    whole = given(np.rint(random(7001, 41) * 64))
     large = [
         case(node(each.negative, wide)),
         case(node(each.add, wide, given(random(2, 1)))),
         case(node(each.add, x, given(random(41)))),
         case(node(Concat(1), wide, wide)),
-        case(node(ScatterAdd(0, 50), x, given(np.arange(7001) % 53)), rtol=0, atol=0),
+        case(node(ScatterAdd(0, 50), whole, given(np.arange(7001) % 53)), rtol=0, atol=0),
         *(case(node(Reduce(each.add, (a,)), y), atol=2e-3) for y in (wide, x) for a in (0, 1)),
     ]
     four = backend("cpu", compute_units=4)
@@ -111,8 +113,7 @@ def test_a_new_batch_size_needs_no_new_function(schedule):
         return {define(k, stage).name for k in ours for stage in generate(k, Target(schedule))}
 
     assert functions(64) == functions(50)
-    # On a GPU, the sum for the convolution's bias becomes too short to split.
-    assert len((functions(13) | functions(2)) - functions(64)) == (schedule == "gpu")
+    assert (functions(13) | functions(2)) - functions(64) == set()
 
 
 def test_the_cpu_schedule_has_vectors_and_no_barriers_and_the_gpu_schedule_the_reverse():
