@@ -134,6 +134,15 @@ from dataflow.variables import (
     variables_initializer,
 )
 
+# isort: split
+from dataflow import names as _names
+from dataflow.names.control import *  # noqa: F403
+from dataflow.names.hosted import *  # noqa: F403
+from dataflow.names.indexing import *  # noqa: F403
+from dataflow.names.inputs import *  # noqa: F403
+from dataflow.names.library import *  # noqa: F403
+from dataflow.names.training import *  # noqa: F403
+
 if TYPE_CHECKING:
     from placement import distribute
     from workers.devices import LogicalDevice, list_devices
@@ -144,6 +153,9 @@ if TYPE_CHECKING:
 _LAZY = {
     "ConfigProto": "workers.session:ConfigProto",
     "LogicalDevice": "workers.devices:LogicalDevice",
+    "Model": "workers.model:Model",
+    "callbacks": "workers.callbacks",
+    "function": "workers.function:function",
     "Session": "workers.session:Session",
     "distribute": "placement.distribute",
     "list_devices": "workers.devices:list_devices",
@@ -294,4 +306,10 @@ __all__ = [
     "where_v2",
     "zeros",
     "zeros_like",
+]
+__all__ += [
+    name
+    for area in ("control", "hosted", "indexing", "inputs", "library", "training")
+    for name in getattr(_names, area).__all__
+    if name not in __all__
 ]

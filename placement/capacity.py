@@ -13,7 +13,7 @@ from placement.program import HostCall, Launch, Program, Recv, Role, Send
 from placement.topology import Topology
 
 if TYPE_CHECKING:
-    from placement.plan import Schedule
+    from placement.schedule import Schedule
 
 _TENSORS_NAMED = 5
 

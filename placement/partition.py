@@ -18,8 +18,8 @@ from dataflow.primitives.sources import Constant, Iota
 from placement.fuse import fuse
 from placement.kernel import Group
 from placement.memory import Draft
-from placement.plan import Home, Schedule
 from placement.program import Edge
+from placement.schedule import Home, Schedule
 from placement.topology import DRIVER, Topology
 from placement.updates import Updates
 

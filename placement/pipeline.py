@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from dataflow.ir import Computation
 from placement.constraints import resolve
 from placement.place import Placer, fitted
-from placement.plan import Home, Plan
+from placement.plan import Plan
 from placement.reasons import Decisions
 from placement.residence import Residence
+from placement.schedule import Home
 from placement.strategies.base import Strategy
 from placement.topology import Topology
 from placement.verify import verify

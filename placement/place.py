@@ -18,9 +18,9 @@ from placement.capacity import excess, refusal
 from placement.constraints import Colocation
 from placement.grouping import group
 from placement.partition import partition
-from placement.plan import Schedule
 from placement.reasons import Choice
 from placement.residence import Residence, variables_of
+from placement.schedule import Schedule
 from placement.search.problem import InfeasibleError, Problem, Solution
 from placement.search.solve import Budget, solve
 from placement.search.starts import single_devices

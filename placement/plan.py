@@ -3,42 +3,18 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 from dataflow.errors import BadTypeError, UnknownNameError
-from dataflow.shapes import TensorType
 from dataflow.tensor import Operation, Tensor
 from placement.dashboard import exports
 from placement.dashboard.described import parse
 from placement.describe import describe
-from placement.program import Edge, Program
 from placement.reasons import Decisions, Reasons, duration
+from placement.schedule import Schedule
 from placement.simulate import Simulation, simulate
 from placement.topology import DRIVER, Topology
-
-
-@dataclass(frozen=True)
-class Home:
-    """Where a variable lives: whole, on each of these devices."""
-
-    type: TensorType
-    devices: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """All that running a plan takes."""
-
-    programs: tuple[Program, ...]  # only for the devices that have work
-    edges: tuple[Edge, ...]
-    # A fetch starts as an array of this type, and its edges fill it. An empty one has none.
-    fetch_types: tuple[TensorType, ...]
-    # Each variable used must be on these devices before the run. After a run that wrote it, a
-    # copy anywhere else is stale. Empty variables are never stored, and are not listed.
-    homes: Mapping[str, Home]
-    written: frozenset[str]
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from dataclasses import replace
 from statistics import geometric_mean
 
 from placement.cost import launch_work, op_factor
-from placement.plan import Schedule
 from placement.program import Launch
+from placement.schedule import Schedule
 from placement.topology import Device, Topology
 
 # A shorter kernel's time is mostly the noise of timing it.

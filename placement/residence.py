@@ -15,7 +15,7 @@ from dataflow.ir import Computation
 from dataflow.primitives.boundary import Read, Write
 
 if TYPE_CHECKING:
-    from placement.plan import Home
+    from placement.schedule import Home
 
 # Two Ray calls, and the object store's speed.
 _MOVE_SECONDS = 3e-3

@@ -19,7 +19,7 @@ from placement.program import Edge, Launch, Recv, Send
 from placement.topology import DRIVER, Topology
 
 if TYPE_CHECKING:
-    from placement.plan import Schedule
+    from placement.schedule import Schedule
 
 
 class Span(NamedTuple):

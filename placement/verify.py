@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from placement.memory import values_read, values_written
-from placement.plan import Schedule
 from placement.program import Commit, Launch, Program, Recv, Role, Send, Step
+from placement.schedule import Schedule
 from placement.topology import DRIVER
 
 

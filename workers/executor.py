@@ -17,8 +17,8 @@ import numpy as np
 from dataflow import switches
 from dataflow.errors import DataflowError
 from dataflow.reference import evaluate_primitive
-from placement.plan import Schedule
 from placement.program import Commit, Edge, HostCall, Launch, Program, Recv, Role, Send, Value
+from placement.schedule import Schedule
 from placement.topology import DRIVER
 from workers.backends.base import Backend, Call, Memory
 from workers.mailbox import Mailbox

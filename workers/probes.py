@@ -18,8 +18,8 @@ import dataflow as df
 from dataflow.request import Request
 from placement.cost import launch_work
 from placement.pipeline import Options, make_plan
-from placement.plan import Schedule
 from placement.program import Launch, Step
+from placement.schedule import Schedule
 from placement.simulate import simulate
 from placement.topology import DriverCosts, Link, Rates, Topology
 from workers.crew import Crew

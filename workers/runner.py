@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 
 from dataflow.errors import DeadlineExceededError, ResourceExhaustedError, UnavailableError
-from placement.plan import Schedule
 from placement.program import Edge
+from placement.schedule import Schedule
 from placement.topology import DRIVER
 from workers.crew import Crew
 from workers.executor import Assignment

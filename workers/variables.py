@@ -13,7 +13,7 @@ import numpy as np
 
 from dataflow.errors import UnavailableError
 from dataflow.shapes import TensorType
-from placement.plan import Home, Schedule
+from placement.schedule import Home, Schedule
 from workers.crew import Crew, listed
 
 # Gives a variable's first value, from its name and a way to read the other variables.

@@ -11,8 +11,8 @@ from dataflow.devices import DeviceName
 from dataflow.request import Request
 from placement.advice import mirroring_note
 from placement.pipeline import Options, make_plan
-from placement.plan import Home
 from placement.refine import corrected
+from placement.schedule import Home
 from placement.topology import Device, DriverCosts, Link, Rates, Topology
 from tests.placement.models import Deep, chain
 

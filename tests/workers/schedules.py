@@ -11,7 +11,6 @@ from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
 from dataflow.shapes import TensorType
 from placement.kernel import Instruction, Kernel
-from placement.plan import Home, Schedule
 from placement.program import (
     Buffer,
     Commit,
@@ -24,6 +23,7 @@ from placement.program import (
     Send,
     Value,
 )
+from placement.schedule import Home, Schedule
 from placement.topology import DRIVER
 from workers import launch
 from workers.runner import Runner

@@ -10,8 +10,8 @@ import pytest
 
 from dataflow import dtypes, errors
 from dataflow.shapes import TensorType
-from placement.plan import Schedule
 from placement.program import Edge, Program, Recv, Send
+from placement.schedule import Schedule
 from tests.workers.schedules import agreed_update, copies, increment, running
 from workers.backends.numpy import NumpyBackend
 from workers.runner import LOADED_SCHEDULES

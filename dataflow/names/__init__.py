@@ -1,0 +1,1 @@
+"""The top-level names of `df`, by area."""

@@ -1,0 +1,3 @@
+"""Top-level names of `df`: control."""
+
+__all__: list[str] = []

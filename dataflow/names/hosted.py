@@ -1,0 +1,3 @@
+"""Top-level names of `df`: hosted."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Top-level names of `df`: indexing."""
+
+__all__: list[str] = []

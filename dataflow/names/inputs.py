@@ -1,0 +1,3 @@
+"""Top-level names of `df`: inputs."""
+
+__all__: list[str] = []

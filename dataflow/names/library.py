@@ -1,0 +1,3 @@
+"""Top-level names of `df`: library."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Top-level names of `df`: training."""
+
+__all__: list[str] = []
