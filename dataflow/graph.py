@@ -30,6 +30,17 @@ class GraphKeys:
     TRAINABLE_VARIABLES = "trainable_variables"
     GLOBAL_STEP = "global_step"
     SUMMARIES = "summaries"
+    LOCAL_VARIABLES = "local_variables"
+    METRIC_VARIABLES = "metric_variables"
+    MODEL_VARIABLES = "model_variables"
+    MOVING_AVERAGE_VARIABLES = "moving_average_variables"
+    LOSSES = "losses"
+    REGULARIZATION_LOSSES = "regularization_losses"
+    UPDATE_OPS = "update_ops"
+    TRAIN_OP = "train_op"
+    WEIGHTS = "weights"
+    BIASES = "biases"
+    ACTIVATIONS = "activations"
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,8 @@ class Scope:
     forward: str | None = None
     # The library function that the user called, while it runs.
     function: str | None = None
+    # The branch or loop body being built.
+    body: Any = None
 
 
 class _Stack(threading.local):
@@ -75,6 +88,7 @@ class Graph:
         # The variables whose initial values read others, each with the names of those.
         self._dependants: list[tuple[str, frozenset[str]]] = []
         self._collections: dict[str, list[Any]] = {}
+        self._has_streams = False
         self._scopes = _Stack()
         self._sessions = _Stack()
         self._lock = threading.RLock()
@@ -135,6 +149,17 @@ class Graph:
         """A collection's items; with `scope`, those whose names match that regular expression."""
         items = self._collections.get(name, [])
         return [x for x in items if not scope or re.match(scope, getattr(x, "name", ""))]
+
+    def get_collection_ref(self, name: str) -> list[Any]:
+        """The collection itself, to change in place."""
+        return self._collections.setdefault(name, [])
+
+    def clear_collection(self, name: str) -> None:
+        self._collections.pop(name, None)
+
+    def _outside(self) -> AbstractContextManager[None]:
+        """Build outside every branch, loop body and control dependency. Names and devices stay."""
+        return self._within(body=None, control_inputs=(), forward=None)
 
     @property
     def _scope(self) -> Scope:
@@ -244,6 +269,15 @@ def control_dependencies(control_inputs: Iterable[Any] | None) -> AbstractContex
     listed = None if control_inputs is None else list(control_inputs)
     graph = getattr(listed[0], "graph", None) if listed else None
     return (graph or get_default_graph()).control_dependencies(listed)
+
+
+def init_scope() -> AbstractContextManager[None]:
+    """Make the block's ops outside every branch, loop body and control dependency."""
+    return get_default_graph()._outside()
+
+
+def get_collection_ref(key: str) -> list[Any]:
+    return get_default_graph().get_collection_ref(key)
 
 
 def add_to_collection(name: str, value: Any) -> None:

@@ -38,8 +38,17 @@ class Request:
             self._note(steps[0])
         if feed_dict is not None and not isinstance(feed_dict, Mapping):
             raise BadTypeError(f"feed_dict maps tensors to values; got {feed_dict!r:.80}.")
-        pairs = sorted(self._converted(feed_dict or {}), key=lambda pair: pair[0].op._index)
-        self.fed: dict[Tensor, np.ndarray] = dict(pairs)
+        self.fed: dict[Tensor, np.ndarray] = {}
+        self.feed(feed_dict or {})
+
+    @property
+    def roots(self) -> tuple[Operation, ...]:
+        return (*(tensor.op for tensor in self._tensors), *self._targets)
+
+    def feed(self, values: Mapping[Any, Any]) -> None:
+        """Add to the feeds."""
+        pairs = [*self.fed.items(), *self._converted(values)]
+        self.fed = dict(sorted(pairs, key=lambda pair: pair[0].op._index))
         self.feeds: list[np.ndarray] = list(self.fed.values())
         # Requests with one key share a plan, unless the value of a feed decided a shape.
         self.key: Hashable = (
@@ -136,6 +145,11 @@ class Request:
 
     def _converted(self, feed_dict: Mapping[Any, Any]) -> Iterator[tuple[Tensor, np.ndarray]]:
         for key, value in feed_dict.items():
+            if isinstance(key, tuple):
+                if not hasattr(value, "__len__") or len(value) != len(key):
+                    raise BadValueError(f"{len(key)} tensors cannot be fed {value!r:.80}.")
+                yield from self._converted(dict(zip(key, value, strict=True)))
+                continue
             tensor = self._graph.get_tensor_by_name(key) if isinstance(key, str) else key
             if not isinstance(tensor, Tensor):
                 raise BadTypeError(f"Cannot feed {key!r:.80}: a key is a tensor or its name.")

@@ -19,6 +19,7 @@ from dataflow import switches
 from dataflow.errors import BadTypeError, BadValueError, DataflowError, UnavailableError
 from dataflow.graph import Graph, get_default_graph
 from dataflow.request import Request
+from dataflow.streams import Streams
 from placement.dashboard.writer import checked_folder
 from placement.pipeline import Options
 from placement.plan import Plan
@@ -97,6 +98,7 @@ class Session:
         self._plan_for(seats, topology)
         self._recorder = Recorder(folder, self._sampler, self._runner) if folder else None
         self._devices = tuple(map(DeviceInfo.of, topology.devices, crew.pids))
+        self._streams = Streams()
         self._lock = threading.Lock()
         self._threads_inside: set[int] = set()
         self._pid = os.getpid()
@@ -125,6 +127,9 @@ class Session:
         stopped worker it has changed either none, or all that it would have.
         """
         request = Request(self._graph, fetches, feed_dict)
+        if self._graph._has_streams:
+            with self._turn():
+                self._streams.supply(request, consume=True)
         committed = partial(self._recorder.finish, request) if self._recorder else request.pack
         step = partial(self._step, request)
         return self._surviving(step, committed, overwrites=bool(request.initializes))
@@ -142,6 +147,8 @@ class Session:
         """The Plan that `run` would use. Nothing runs."""
         request = Request(self._graph, fetches, feed_dict)
         with self._turn():
+            if self._graph._has_streams:
+                self._streams.supply(request, consume=False)
             plan = self._plans.get(request)
             if self._recorder:
                 self._recorder.add_plan(plan, request)
@@ -151,6 +158,7 @@ class Session:
         """Free the devices' memory. A run in another thread ends with an error."""
         if self._open.detach() and os.getpid() == self._pid:
             _close(self._runner, self._roster, self._lock)
+            self._streams.close()
             if self._recorder:
                 self._recorder.close()
 

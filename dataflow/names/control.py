@@ -1,3 +1,5 @@
 """Top-level names of `df`: control."""
 
-__all__: list[str] = []
+from dataflow.graph import get_collection_ref, init_scope
+
+__all__ = ["get_collection_ref", "init_scope"]
