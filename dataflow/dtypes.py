@@ -76,10 +76,10 @@ class DType:
 bool = DType(np.dtype("bool"))
 int8, int16, int32, int64 = (DType(np.dtype(f"int{bits}")) for bits in (8, 16, 32, 64))
 uint8, uint16, uint32, uint64 = (DType(np.dtype(f"uint{bits}")) for bits in (8, 16, 32, 64))
-float32, float64 = DType(np.dtype("float32")), DType(np.dtype("float64"))
+float16, float32, float64 = (DType(np.dtype(f"float{bits}")) for bits in (16, 32, 64))
 
-ALL = (bool, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float32, float64)
-_BY_NAME = {dtype.name: dtype for dtype in ALL} | {"float": float32}
+ALL = (bool, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float16, float32, float64)
+_BY_NAME = {dtype.name: dtype for dtype in ALL} | {"float": float32, "half": float16}
 
 
 def as_dtype(value: Any) -> DType:

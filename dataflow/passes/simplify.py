@@ -14,6 +14,7 @@ import numpy as np
 from dataflow import shapes, switches
 from dataflow.builder import Builder
 from dataflow.ir import Computation, Node
+from dataflow.passes.widen import widen
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.elementwise import Elementwise, Select
@@ -26,6 +27,7 @@ from dataflow.reference import evaluate_primitive
 
 
 def simplify(computation: Computation) -> Computation:
+    computation = widen(computation)
     if not switches.enabled("simplify"):
         return computation
     emit = _Simplifier()

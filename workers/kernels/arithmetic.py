@@ -1,7 +1,7 @@
 """C for one elementwise primitive, on scalars or on vectors.
 
 In a register a bool is an int: 0 or 1 as a scalar, and 0 or -1 in each lane of a vector, which is
-what OpenCL's comparisons give.
+what OpenCL's comparisons give. A float16 is a float, rounded after each op.
 """
 
 from __future__ import annotations
@@ -20,11 +20,44 @@ _SIGNED = {1: dtypes.int8, 2: dtypes.int16, 4: dtypes.int32, 8: dtypes.int64}
 _UNSIGNED = {1: dtypes.uint8, 2: dtypes.uint16, 4: dtypes.uint32, 8: dtypes.uint64}
 
 
+_EXACT_IN_FLOAT16 = {"copy", "negative", "absolute", "relu", "maximum", "minimum"}
+
+
+def computed_as(dtype: DType) -> DType:
+    return dtypes.float32 if dtype is dtypes.float16 else dtype
+
+
 def register_type(dtype: DType, width: int = 1) -> str:
-    return c_type(dtypes.int32 if dtype.is_bool else dtype, width)
+    return c_type(dtypes.int32 if dtype.is_bool else computed_as(dtype), width)
+
+
+def load(buffer: str, offset: str, dtype: DType, width: int = 1) -> str:
+    """C for `width` neighbours in global memory, as a register holds them."""
+    if dtype is dtypes.float16:
+        return f"vload_half{_lanes(width)}(0, (global const half *){buffer} + {offset})"
+    if width == 1:
+        return f"{buffer}[{offset}]"
+    text = f"vload{width}(0, {buffer} + {offset})"
+    return f"-convert_int{width}({text})" if dtype.is_bool else text
+
+
+def store(value: str, buffer: str, offset: str, dtype: DType, width: int = 1) -> str:
+    """The statement that does the reverse of `load`."""
+    if dtype is dtypes.float16:
+        return f"vstore_half{_lanes(width)}_rte({value}, 0, (global half *){buffer} + {offset});"
+    if width == 1:
+        return f"{buffer}[{offset}] = {value};"
+    if dtype.is_bool:
+        value = f"convert_uchar{width}({value}) & (uchar)1"
+    return f"vstore{width}({value}, 0, {buffer} + {offset});"
+
+
+def _lanes(width: int) -> str:
+    return str(width) if width > 1 else ""
 
 
 def literal(value: Any, dtype: DType) -> str:
+    dtype = computed_as(dtype)
     if dtype.is_floating:
         if math.isinf(value):
             return f"({c_type(dtype)}){'-' if value < 0 else ''}INFINITY"
@@ -48,6 +81,17 @@ def apply(
     helpers: dict[str, None],
 ) -> str:
     """`dtype` is the last operand's. Functions that the C calls are added to `helpers`."""
+    if isinstance(primitive, Cast) and primitive.dtype is dtypes.float16:
+        source = dtype if dtype is dtypes.float64 else dtypes.float32
+        return _rounded(
+            apply(Cast(source), operands, dtype, width, helpers), source, width, helpers
+        )
+    if dtype is dtypes.float16:
+        text = apply(primitive, operands, dtypes.float32, width, helpers)
+        rounds = isinstance(primitive, Function) and not primitive.predicate
+        if rounds and primitive.kind not in _EXACT_IN_FLOAT16:
+            return _rounded(text, dtypes.float32, width, helpers)
+        return text
     match primitive:
         case Function():
             return _function(primitive, operands, dtype, width, helpers)
@@ -59,9 +103,13 @@ def apply(
         case Cast():
             return _cast(operands[0], dtype, primitive.dtype, width)
     assert isinstance(primitive, Philox)
-    lanes = width if width > 1 else ""
-    helpers[render("philox.cl", n=lanes)] = None
-    return f"philox{lanes}({', '.join(operands)})"
+    helpers[render("philox.cl", n=_lanes(width))] = None
+    return f"philox{_lanes(width)}({', '.join(operands)})"
+
+
+def _rounded(value: str, source: DType, width: int, helpers: dict[str, None]) -> str:
+    helpers[render("round_half.cl", source=c_type(source), n=_lanes(width))] = None
+    return f"half_of_{c_type(source, width)}({value})"
 
 
 def _function(

@@ -21,6 +21,7 @@ from dataflow.primitives.reduction import ArgReduce, identity_of
 from dataflow.primitives.sources import Constant, Iota
 from dataflow.shapes import Shape, TensorType
 from placement.kernel import Instruction, Kernel
+from workers.kernels.arithmetic import computed_as
 from workers.kernels.expression import (
     Apply,
     Carried,
@@ -114,8 +115,9 @@ class Elements:
 
     def _argument(self, label: str, value: np.ndarray) -> Given:
         name = f"{label}{len(self.arguments)}"
-        self.arguments.append(Argument(name, value.flat[0]))
-        return Given(dtypes.as_dtype(value.dtype), name)
+        dtype = dtypes.as_dtype(value.dtype)
+        self.arguments.append(Argument(name, value.astype(computed_as(dtype).dtype).flat[0]))
+        return Given(dtype, name)
 
     def _iota(self, iota: Iota, where: list[Index]) -> Expression:
         steps = zip(where, iota.steps, strict=True)

@@ -80,12 +80,8 @@ class Scope:
         values = [(store, self._operand(store.value, self.width)) for store in stores]
         for store, value in values:
             offset = store.offset.c(self.names)
-            if self.width == 1:
-                self._lines.append(f"{store.buffer}[{offset}] = {value};")
-                continue
-            if store.value.dtype.is_bool:
-                value = f"convert_uchar{self.width}({value}) & (uchar)1"
-            self._lines.append(f"vstore{self.width}({value}, 0, {store.buffer} + {offset});")
+            dtype = store.value.dtype
+            self._lines.append(arithmetic.store(value, store.buffer, offset, dtype, self.width))
         return self.take()
 
     def _width_of(self, expression: Expression) -> int:
@@ -142,7 +138,7 @@ class Scope:
         condition = " && ".join(bound.c(names) for bound in expression.bounds)
         if isinstance(expression, Inside):
             return condition
-        element = f"{expression.buffer}[{expression.offset.c(names)}]"
+        element = arithmetic.load(expression.buffer, expression.offset.c(names), expression.dtype)
         return f"{condition} ? {element} : 0" if condition else element
 
     def _vector(self, expression: Expression) -> str:
@@ -154,8 +150,7 @@ class Scope:
             steps = ", ".join(str(lane * strides[0]) for lane in range(width))
             return f"({vector})({self._scalar(expression, self.names)}) + ({vector})({steps})"
         if isinstance(expression, Load) and strides[0] == 1 and set(strides[1:]) <= {0}:
-            text = f"vload{width}(0, {expression.buffer} + {expression.offset.c(self.names)})"
-            text = f"-convert_{vector}({text})" if dtype.is_bool else text
+            text = arithmetic.load(expression.buffer, expression.offset.c(self.names), dtype, width)
             condition = " && ".join(bound.c(self.names) for bound in expression.bounds)
             return f"{condition} ? {text} : ({vector})0" if condition else text
         lanes = self._fresh("lanes")

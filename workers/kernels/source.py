@@ -7,8 +7,9 @@ The stages run in order. A generator writes only each one's body; the signature 
     kernel void name(global const float *restrict in0, ..., global float *restrict out0, ...,
                      global uchar *restrict scratch, const int rows, ...)
 
-`inN` and `outN` follow `Kernel.inputs` and `Kernel.outputs`, with bool stored as uchar. `scratch`
-holds `placement.kernel.scratch_bytes`. A buffer that the stage never mentions is left out.
+`inN` and `outN` follow `Kernel.inputs` and `Kernel.outputs`, with bool stored as uchar and float16 as
+ushort. `scratch` holds `placement.kernel.scratch_bytes`. A buffer that the stage never mentions is
+left out.
 Stages with the same text share one compiled function, so whatever varies with the batch size
 belongs in `arguments`. FP_CONTRACT is off: write `fma` where it is wanted.
 """
@@ -123,8 +124,8 @@ def program_source(definitions: list[Definition], target: Target) -> str:
 
 
 def c_type(dtype: DType, width: int = 1) -> str:
-    """The type that holds `width` elements in memory."""
-    if dtype.is_floating:
+    """The type that holds `width` elements in memory. For float16 it is their bits."""
+    if dtype.is_floating and dtype.size > 2:
         name = "float" if dtype.size == 4 else "double"
     else:
         name = ("" if dtype.dtype.kind == "i" else "u") + _INTEGER_NAMES[dtype.size]

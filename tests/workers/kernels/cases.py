@@ -34,7 +34,8 @@ def awkward(dtype):
         return np.array([False, True, True, False, True])
     if dtype.is_floating:
         special = [0.0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 0.5, -2.5, 3, 1e-20, 300.7, -200.2]
-        return np.array([*special, 2.0**31, -(2.0**31), 2.0**63, 1e30, 0.3, -7], dtype.dtype)
+        with np.errstate(over="ignore"):
+            return np.array([*special, 2.0**31, -(2.0**31), 2.0**63, 1e30, 0.3, -7], dtype.dtype)
     values = [0, 1, -1, 2, -2, 3, 7, -7, 33, 64, 100]
     limits = np.array([dtype.min, dtype.max], dtype.dtype)
     return np.concatenate([np.array(values).astype(dtype.dtype), limits])
@@ -52,7 +53,7 @@ def elementwise():
         outputs = [node(f, *(a, b)[: arity(f)]) for f in functions]
         outputs += [node(Cast(other), a) for other in dtypes.ALL]
         outputs.append(node(Select(), given(random(*a.type.shape, dtype="bool")), a, b))
-        yield case(*outputs, rtol=1e-12 if dtype is dtypes.float64 else 2e-6, atol=1e-37)
+        yield case(*outputs, rtol={8: 1e-12, 2: 1e-3}.get(dtype.size, 2e-6), atol=1e-37)
 
 
 def broadcasting():
