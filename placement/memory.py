@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from dataflow import dtypes, switches
 from dataflow.ir import Node
-from dataflow.primitives.boundary import Read, Write
+from dataflow.primitives.boundary import Piece, Read, Write
 from dataflow.primitives.sources import Constant
 from dataflow.shapes import TensorType
 from placement.kernel import Group, Kernel, scratch_bytes
@@ -38,7 +38,8 @@ class Draft:
     def __init__(
         self, index: int, device: Device, holder: Mapping[Node, Node], zero_copy: bool
     ) -> None:
-        self.variables: dict[str, TensorType] = {}
+        # The whole type of each variable here, and the region that this device holds.
+        self.variables: dict[str, tuple[TensorType, Piece | None]] = {}
         self._index = index
         self._device = device
         self._holder = holder
@@ -140,9 +141,11 @@ class Draft:
 
     def _variable(self, node: Node) -> Value:
         assert isinstance(node.primitive, Read | Write), f"{node.origin} was never computed"
-        name = node.primitive.variable
-        self.variables[name] = node.type
-        buffer = Buffer(Role.VARIABLE, node.type.nbytes, variable=name)
+        name, region = node.primitive.variable, node.primitive.region
+        held = region.whole(node.type) if region else node.type, region
+        first = self.variables.setdefault(name, held)
+        assert first == held, f"device {self._index} has two regions of {name!r}"
+        buffer = Buffer(Role.VARIABLE, node.type.nbytes, variable=name, region=region)
         return Value(self._lasting_slot(name, buffer), node.type)
 
     def _offer_to(self, edge: int, value: Value) -> None:

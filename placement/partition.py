@@ -15,11 +15,12 @@ from dataflow.ir import Computation, Node
 from dataflow.primitives.boundary import Feed, Fetch, Read, Write
 from dataflow.primitives.movement import Reshape
 from dataflow.primitives.sources import Constant, Iota
+from dataflow.shapes import TensorType
 from placement.fuse import fuse
 from placement.kernel import Group
 from placement.memory import Draft
 from placement.program import Edge
-from placement.schedule import Home, Schedule
+from placement.schedule import Copy, Home, Schedule
 from placement.topology import DRIVER, Topology
 from placement.updates import Updates
 
@@ -230,8 +231,10 @@ class _Partitioner:
                 self._drafts[device].receive(decision, None, decision=True)
 
     def _homes(self) -> dict[str, Home]:
-        homes: dict[str, Home] = {}
+        types: dict[str, TensorType] = {}
+        copies: dict[str, list[Copy]] = defaultdict(list)
         for device, draft in sorted(self._drafts.items()):
-            for name, type in draft.variables.items():
-                homes[name] = Home(type, (*(homes[name].devices if name in homes else ()), device))
-        return homes
+            for name, (type, region) in draft.variables.items():
+                types[name] = type
+                copies[name].append(Copy(device, region))
+        return {name: Home.of(type, copies[name]) for name, type in types.items()}

@@ -13,7 +13,7 @@ import enum
 from dataclasses import dataclass
 
 from dataflow.primitives.base import Primitive
-from dataflow.primitives.boundary import Region
+from dataflow.primitives.boundary import Piece, Region
 from dataflow.primitives.sources import Constant
 from dataflow.shapes import TensorType
 from placement.kernel import Kernel
@@ -33,6 +33,7 @@ class Buffer:
     variable: str | None = None
     constant: Constant | None = None
     edge: int | None = None
+    region: Piece | None = None  # of the variable, if it is not the whole
 
 
 @dataclass(frozen=True)

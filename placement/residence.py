@@ -46,8 +46,8 @@ class Residence:
     def bytes_of_others(self, used: Collection[str], devices: int) -> list[int]:
         held = [0] * devices
         for name, home in self.homes.items():
-            for device in () if name in used else home.devices:
-                held[device] += home.type.nbytes
+            for copy in () if name in used else home.copies:
+                held[copy.device] += home.type_of(copy).nbytes
         return held
 
 

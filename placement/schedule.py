@@ -2,19 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from dataflow.primitives.boundary import Piece
 from dataflow.shapes import TensorType
 from placement.program import Edge, Program
 
 
+class Copy(NamedTuple):
+    """A variable, or a region of it, on one device."""
+
+    device: int
+    region: Piece | None = None
+
+
 @dataclass(frozen=True)
 class Home:
-    """Where a variable lives: whole, on each of these devices."""
+    """Where a variable lives. A device that holds several regions is listed once for each."""
 
-    type: TensorType
+    type: TensorType  # of the whole
     devices: tuple[int, ...]
+    # What each of the devices holds: None for the whole. Empty if they all hold the whole.
+    regions: tuple[Piece | None, ...] = ()
+
+    @classmethod
+    def of(cls, type: TensorType, copies: Iterable[Copy]) -> Home:
+        listed = sorted(copies, key=lambda copy: (copy.device, repr(copy.region)))
+        regions = tuple(copy.region for copy in listed)
+        return cls(type, tuple(copy.device for copy in listed), regions if any(regions) else ())
+
+    @property
+    def copies(self) -> tuple[Copy, ...]:
+        return tuple(map(Copy, self.devices, self.regions or (None,) * len(self.devices)))
+
+    def type_of(self, copy: Copy) -> TensorType:
+        return copy.region.of(self.type) if copy.region else self.type
+
+    def bytes_on(self, device: int) -> int:
+        return sum(self.type_of(copy).nbytes for copy in self.copies if copy.device == device)
+
+    def cover(self, devices: Collection[int] | None = None) -> list[Copy]:
+        """Copies on these devices that make up the whole variable, or none if they cannot."""
+        copies = [copy for copy in self.copies if devices is None or copy.device in devices]
+        if wholes := [copy for copy in copies if copy.region is None]:
+            return wholes[:1]
+        pieces = [(copy.region, copy) for copy in copies if copy.region]
+        pieces.sort(key=lambda pair: (pair[0].start, -pair[0].stop))
+        for axis in dict.fromkeys(region.axis for region, _ in pieces):
+            chosen, reached = [], 0
+            for region, copy in pieces:
+                if region.axis == axis and region.start <= reached < region.stop:
+                    chosen.append(copy)
+                    reached = region.stop
+            if reached == self.type.shape[axis]:
+                return chosen
+        return []
 
 
 @dataclass(frozen=True)

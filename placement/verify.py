@@ -19,6 +19,9 @@ def verify(schedule: Schedule) -> None:
     """Every receive has its send, no programs can deadlock, and only a commit changes variables."""
     _verify_edges(schedule)
     _verify_progress(schedule)
+    for name in schedule.written & schedule.homes.keys():
+        if not schedule.homes[name].cover():
+            raise BadScheduleError(f"Only a part of {name!r} is written: {schedule.homes[name]}.")
     for program in schedule.programs:
         _verify_buffers(program)
 

@@ -22,7 +22,7 @@ from placement.schedule import Schedule
 from placement.topology import DRIVER
 from workers.backends.base import Backend, Call, Memory
 from workers.mailbox import Mailbox
-from workers.memory import Block, DeviceMemory
+from workers.memory import Block, DeviceMemory, key_of
 
 Action: TypeAlias = Callable[[], object]
 
@@ -112,7 +112,8 @@ class Executor:
         temporaries: dict[int, int] = {}
         for number, buffer in enumerate(program.buffers):
             if buffer.variable is not None:
-                self._blocks.append(self._memory.variable(buffer.variable, buffer.nbytes))
+                key = key_of(buffer.variable, buffer.region)
+                self._blocks.append(self._memory.variable(key, buffer.nbytes))
                 buffers[number] = self._blocks[-1].memory
             elif buffer.constant is not None:
                 self._blocks.append(self._memory.allocate(buffer.nbytes))

@@ -9,10 +9,19 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from dataflow import switches
 from dataflow.errors import ResourceExhaustedError
+from dataflow.primitives.boundary import Piece
 from workers.backends.base import Backend, Memory
+
+# What a device calls a variable, or a region of one. Plans that cut it differently share nothing.
+Key: TypeAlias = str | tuple[str, Piece]
+
+
+def key_of(variable: str, region: Piece | None) -> Key:
+    return variable if region is None else (variable, region)
 
 
 @dataclass(eq=False)
@@ -27,7 +36,7 @@ class DeviceMemory:
         self._backend = backend
         self._limit = limit
         self._temporaries: dict[Block, None] = {}
-        self._variables: dict[str, Block] = {}
+        self._variables: dict[Key, Block] = {}
         self.held = 0
         self.peak = 0
 
@@ -42,7 +51,7 @@ class DeviceMemory:
         self.peak = max(self.peak, self.held)
         return block
 
-    def variable(self, name: str, nbytes: int) -> Block:
+    def variable(self, name: Key, nbytes: int) -> Block:
         """The variable's one block here, with one more user."""
         block = self._variables.get(name)
         if block is None or not block.users:

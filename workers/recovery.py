@@ -125,12 +125,12 @@ def _salvage_once(runner: Runner) -> _Salvage:
     crew, schedule = runner.crew, runner.in_doubt
     endings = crew.call("halt", dict.fromkeys(crew.living, (runner.runs,)))
     written = schedule.written if schedule else frozenset()
-    homes = [set(schedule.homes[x].devices) for x in written if schedule and x in schedule.homes]
+    homes = [schedule.homes[x] for x in written if schedule and x in schedule.homes]
     # A device that writes nothing may finish before the decision, so its ending proves nothing.
-    ahead = {x for x in set().union(*homes) if endings.get(x) is not None}
+    ahead = {x for home in homes for x in home.devices if endings.get(x) is not None}
     behind = endings.keys() - ahead
-    can_rewind = all(home & behind for home in homes)
-    committed = bool(ahead) and (all(home & ahead for home in homes) or not can_rewind)
+    can_rewind = all(home.cover(behind) for home in homes)
+    committed = bool(ahead) and (all(home.cover(ahead) for home in homes) or not can_rewind)
     current = ahead if committed else behind
 
     def trusted(name: str, devices: Sequence[int]) -> list[int]:

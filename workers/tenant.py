@@ -21,7 +21,7 @@ from placement.topology import DRIVER
 from workers.backends.base import Backend
 from workers.executor import Assignment, Executor
 from workers.mailbox import Mailbox, Stopped
-from workers.memory import Block, DeviceMemory
+from workers.memory import Block, DeviceMemory, Key
 from workers.transport.base import DONE, FAILED, NO_CARGO, START, STOPPED, Cargo, WorkerTransport
 from workers.watch import Status
 
@@ -43,7 +43,7 @@ class Tenant:
         self._before_compiling = before_compiling
         self._memory = DeviceMemory(backend, memory_limit)
         self._mailbox = Mailbox(transport, device_lock)
-        self._variables: dict[str, Block] = {}
+        self._variables: dict[Key, Block] = {}
         self._assignments: dict[int, Assignment] = {}
         # The programs that hold memory now, the least recently run first.
         self._executors: dict[int, Executor] = {}
@@ -72,19 +72,20 @@ class Tenant:
                 self._evict([plan])
                 self._assignments.pop(plan, None)
 
-    def write_variables(self, values: Mapping[str, np.ndarray]) -> None:
+    def write_variables(self, values: Mapping[Key, np.ndarray]) -> None:
         with self._lock:
             for name, value in values.items():
-                self._making_room(f"variable {name!r}", self._write, name, value)
+                what = f"variable {name!r}" if isinstance(name, str) else f"a part of {name[0]!r}"
+                self._making_room(what, self._write, name, value)
 
-    def read_variables(self, types: Mapping[str, TensorType]) -> dict[str, np.ndarray]:
+    def read_variables(self, types: Mapping[Key, TensorType]) -> dict[Key, np.ndarray]:
         values = {name: np.empty(type.shape, type.dtype.dtype) for name, type in types.items()}
         with self._lock:
             for name, value in values.items():
                 self._backend.read(self._variables[name].memory, value)
         return values
 
-    def discard_variables(self, names: Iterable[str]) -> None:
+    def discard_variables(self, names: Iterable[Key]) -> None:
         with self._lock:
             self._memory.release(self._variables.pop(x) for x in names if x in self._variables)
 
@@ -175,7 +176,7 @@ class Tenant:
         parts = assignment, self._backend, self._memory, self._mailbox, slots
         return self._making_room(what, Executor, *parts)
 
-    def _write(self, name: str, value: np.ndarray) -> None:
+    def _write(self, name: Key, value: np.ndarray) -> None:
         if name not in self._variables:
             self._variables[name] = self._memory.variable(name, value.nbytes)
         self._backend.write(self._variables[name].memory, value)

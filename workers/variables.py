@@ -2,6 +2,8 @@
 
 A value waits on the host until a plan wants it, so initialising decides no placement. Every change
 here leaves the value somewhere, however it is interrupted.
+
+Devices may hold regions of a variable, and plans may cut it differently. Callers see it whole.
 """
 
 from __future__ import annotations
@@ -13,8 +15,9 @@ import numpy as np
 
 from dataflow.errors import UnavailableError
 from dataflow.shapes import TensorType
-from placement.schedule import Home, Schedule
+from placement.schedule import Copy, Home, Schedule
 from workers.crew import Crew, listed
+from workers.memory import Key, key_of
 
 # Gives a variable's first value, from its name and a way to read the other variables.
 Initial: TypeAlias = Callable[[str, Callable[[str], np.ndarray]], np.ndarray]
@@ -33,24 +36,19 @@ class Variables:
     def reseat(self, crew: Crew) -> None:
         """Use another Crew from now on. No variable may be on the last."""
         # What each worker may hold, stale copies included.
-        self._held: list[set[str]] = [set() for _ in crew.handles]
+        self._held: list[set[Key]] = [set() for _ in crew.handles]
         self._crew, crew.at_stake = crew, self._only_on
 
     def evacuate(self, trusted: Callable[[str, Sequence[int]], Sequence[int]]) -> list[str]:
-        """Bring each variable to the host from a device that `trusted` picks among its home's.
+        """Bring each variable to the host from the devices that `trusted` picks among its home's.
 
-        Gives those for which it picks none. If reading fails, nothing has changed.
+        Gives those of which they lack a part. If reading fails, nothing has changed.
         """
-        wanted: dict[int, dict[str, TensorType]] = {}
-        lost = []
-        for name, home in self.homes().items():
-            if devices := trusted(name, home.devices):
-                wanted.setdefault(devices[0], {})[name] = home.type
-            else:
-                lost.append(name)
-        answers = self._crew.call("read_variables", {x: (types,) for x, types in wanted.items()})
+        covers = {name: x.cover(trusted(name, x.devices)) for name, x in self.homes().items()}
+        lost = [name for name, cover in covers.items() if not cover]
+        values = self._assemble({name: cover for name, cover in covers.items() if cover})
         self.lost.update(dict.fromkeys(lost, self._crew.fault or ""))
-        self._record({name: x for answer in answers.values() for name, x in answer.items()})
+        self._record(values)
         for name in lost:
             del self._places[name]
         return lost
@@ -80,11 +78,19 @@ class Variables:
             self.lost.pop(name, None)
         self._discard_stale()
 
+    def drop(self, names: Collection[str]) -> None:
+        """Forget these variables, and free their memory once no loaded program uses it."""
+        for name in names:
+            self._places.pop(name, None)
+            self.lost.pop(name, None)
+        self.version += 1
+        self._discard_stale()
+
     def would_move(self, schedule: Schedule) -> bool:
         """Whether running this would copy a variable from one device to another."""
         homes = self.homes()
         return any(
-            name in homes and not set(home.devices) <= set(homes[name].devices)
+            name in homes and not set(home.copies) <= set(homes[name].copies)
             for name, home in schedule.homes.items()
         )
 
@@ -92,43 +98,55 @@ class Variables:
         """Put variables where a schedule needs them.
 
         Other copies of those that it writes are dropped beforehand, so the record is right whether
-        or not the run commits.
+        or not the run commits. Those that it only reads keep theirs, so an evaluation leaves the
+        training step's layout as it is.
         """
-        homes, targets, missing = self.homes(), {}, {}
+        homes, targets, missing, staying = self.homes(), {}, {}, {}
         for name, home in schedule.homes.items():
-            present = set(homes[name].devices) if name in homes else set()
-            devices = set(home.devices) | (set() if name in schedule.written else present)
-            if devices != present:
-                targets[name] = Home(home.type, tuple(sorted(devices)))
-                if devices - present:
-                    missing[name] = devices
+            present = set(homes[name].copies) if name in homes else set()
+            wanted = set(home.copies) | (set() if name in schedule.written else present)
+            if wanted == present:
+                continue
+            targets[name] = Home.of(home.type, wanted)
+            if (kept := Home.of(home.type, wanted & present)).cover():
+                staying[name] = kept
+                wanted -= present
+            if wanted:
+                missing[name] = wanted
         # By way of the host: the old home is freed before the new one fills.
         values = self._gather(missing)
-        self._record(targets | values)
+        self._record(values | staying)
         self._discard_stale()
-        parcels: dict[int, dict[str, np.ndarray]] = {}
-        for name, devices in missing.items():
-            for device in devices:
-                parcels.setdefault(device, {})[name] = values[name]
-                self._held[device].add(name)
+        parcels: dict[int, dict[Key, np.ndarray]] = {}
+        for name, copies in missing.items():
+            for device, region in copies:
+                part = np.ascontiguousarray(values[name][region.index]) if region else values[name]
+                parcels.setdefault(device, {})[key_of(name, region)] = part
+                self._held[device].add(key_of(name, region))
         self._crew.call("write_variables", {device: (x,) for device, x in parcels.items()})
-        self._record(targets)
+        # Pieces that do not make up the variable are only a cache of the value on the host.
+        self._record({name: home for name, home in targets.items() if home.cover()})
 
     def make_room(self, schedule: Schedule) -> bool:
         """Take off the devices every copy that a schedule does not use. False if there is none."""
-        homes = self.homes()
         changes: dict[str, Home | np.ndarray] = {}
-        changes.update(self._gather([name for name in homes if name not in schedule.homes]))
-        for name, home in schedule.homes.items():
-            if name in homes and set(homes[name].devices) > set(home.devices):
-                changes[name] = home
+        leaving = []
+        for name, home in self.homes().items():
+            used = set(schedule.homes[name].copies) if name in schedule.homes else set()
+            kept = Home.of(home.type, used & set(home.copies))
+            if not kept.cover():
+                leaving.append(name)
+            elif kept != home:
+                changes[name] = kept
+        changes.update(self._gather(leaving))
         self._record(changes)
         self._discard_stale()
         return bool(changes)
 
     def _only_on(self, device: int) -> list[str]:
         living = set(self._crew.living)
-        return [name for name, x in self.homes().items() if living & set(x.devices) == {device}]
+        others = living - {device}
+        return [name for name, x in self.homes().items() if x.cover(living) and not x.cover(others)]
 
     def _record(self, places: Mapping[str, Home | np.ndarray]) -> None:
         if places:
@@ -141,26 +159,37 @@ class Variables:
         for name in names:
             if name not in self._places:
                 self._places[name] = self._initial(name, self.read)
-        values = {}
-        wanted: list[dict[str, TensorType]] = [{} for _ in self._held]
-        for name in names:
-            place = self._places[name]
-            if isinstance(place, Home):
-                wanted[place.devices[0]][name] = place.type
-            else:
-                values[name] = place
-        asked = {device: (types,) for device, types in enumerate(wanted) if types}
-        for answer in self._crew.call("read_variables", asked).values():
-            values.update(answer)
+        places = {name: self._places[name] for name in names}
+        values = {name: x for name, x in places.items() if not isinstance(x, Home)}
+        values |= self._assemble({n: x.cover() for n, x in places.items() if isinstance(x, Home)})
         return {name: np.require(value, requirements="C") for name, value in values.items()}
 
-    def _discard_stale(self) -> None:
+    def _assemble(self, covers: Mapping[str, Sequence[Copy]]) -> dict[str, np.ndarray]:
         homes = self.homes()
-        stale = {
-            device: names
-            for device, held in enumerate(self._held)
-            if (names := {x for x in held if x not in homes or device not in homes[x].devices})
-        }
+        asked: dict[int, dict[Key, TensorType]] = {}
+        for name, cover in covers.items():
+            for copy in cover:
+                types = asked.setdefault(copy.device, {})
+                types[key_of(name, copy.region)] = homes[name].type_of(copy)
+        answers = self._crew.call("read_variables", {x: (types,) for x, types in asked.items()})
+        values: dict[str, np.ndarray] = {}
+        for name, cover in covers.items():
+            type = homes[name].type
+            for device, region in cover:
+                part = answers[device].pop(key_of(name, region))
+                if name not in values:
+                    values[name] = np.empty(type.shape, type.dtype.dtype) if region else part
+                if region:
+                    values[name][region.index] = part
+        return values
+
+    def _discard_stale(self) -> None:
+        current: list[set[Key]] = [set() for _ in self._held]
+        for name, home in self.homes().items():
+            for device, region in home.copies:
+                current[device].add(key_of(name, region))
+        stale = {x: keys for x, held in enumerate(self._held) if (keys := held - current[x])}
+        self.version += bool(stale)
         self._crew.call("discard_variables", {device: (x,) for device, x in stale.items()})
-        for device, names in stale.items():
-            self._held[device] -= names
+        for device, keys in stale.items():
+            self._held[device] -= keys

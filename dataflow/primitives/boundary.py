@@ -11,7 +11,7 @@ from dataflow import dtypes
 from dataflow.errors import InvalidArgumentError
 from dataflow.primitives.base import Primitive, Sharding, require_kinds
 from dataflow.primitives.elementwise import logical_and
-from dataflow.shapes import Size, TensorType
+from dataflow.shapes import Size, TensorType, replaced
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,19 @@ class Region:
     @property
     def index(self) -> tuple[slice, ...]:
         return (*[slice(None)] * self.axis, slice(self.start, self.stop))
+
+
+@dataclass(frozen=True)
+class Piece(Region):
+    """The part of a variable that one device holds. The whole is `length` long on `axis`."""
+
+    length: int
+
+    def of(self, whole: TensorType) -> TensorType:
+        return whole.with_shape(replaced(whole.shape, self.axis, self.stop - self.start))
+
+    def whole(self, piece: TensorType) -> TensorType:
+        return piece.with_shape(replaced(piece.shape, self.axis, self.length))
 
 
 @dataclass(frozen=True)
@@ -54,10 +67,11 @@ class Fetch(Primitive):
 
 @dataclass(frozen=True)
 class Read(Primitive):
-    """A variable as it was when the run began."""
+    """A variable as it was when the run began, or a region of it. `type` is that of the region."""
 
     variable: str
     type: TensorType
+    region: Piece | None = None
 
     def infer(self, *operands: TensorType) -> TensorType:
         return self.type
@@ -65,9 +79,13 @@ class Read(Primitive):
 
 @dataclass(frozen=True)
 class Write(Primitive):
-    """Makes its operand the variable's value, if the run commits."""
+    """Makes its operand the value of the variable, or of a region of it, if the run commits.
+
+    A run that writes a variable writes all of it, and every copy that it reads.
+    """
 
     variable: str
+    region: Piece | None = None
 
     effect = True
 
