@@ -1,0 +1,25 @@
+"""Primitives that are kernels of their own."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from dataflow.primitives.base import Primitive
+from dataflow.shapes import TensorType
+
+
+class Standalone(Primitive):
+    """It reads its operands from memory and stores its result. Only reshapes fuse into it."""
+
+    # The operand whose buffer its result may take. It then touches only what it changes.
+    overwrites: ClassVar[int | None] = None
+    # It has no NumPy definition, so only an OpenCL device can compute it.
+    needs_opencl: ClassVar[bool] = False
+
+    def scratch_bytes(self, result: TensorType, *operands: TensorType) -> int:
+        """The most device memory that its kernel uses beside those, under either schedule."""
+        return 0
+
+    def bytes_in_place(self, result: TensorType, *operands: TensorType) -> int:
+        """How much of the operand that it `overwrites` it touches, when it does."""
+        return result.nbytes
