@@ -50,8 +50,12 @@ def _scratch_bytes(kernel: Kernel, step: Instruction) -> int:
     primitive, result = step.primitive, step.type
     operands = [kernel.type_of(value) for value in step.operands]
     if isinstance(primitive, Conv | ConvInputGrad):
-        columns = result.shape[-1]
-        return operands[1].size // columns * most_packed_columns(columns) * result.dtype.size
+        images, filters = operands[0] if isinstance(primitive, Conv) else result, operands[1]
+        groups = images.shape[3] // filters.shape[2]
+        if 1 < groups == images.shape[3]:
+            return 0
+        columns = result.shape[3] // groups
+        return filters.nbytes // columns * most_packed_columns(columns)
     if isinstance(primitive, MatMul | ConvFilterGrad):
         inner = primitive.flops(result, *operands) // (2 * result.size)
         pieces = most_pieces(result, inner, *operands)

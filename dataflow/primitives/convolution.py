@@ -1,6 +1,8 @@
 """Convolution and its two gradients. The gradients of each are the other two.
 
-Images are [batch, height, width, channels] and filters [height, width, in, out].
+Images are [batch, height, width, channels] and filters [height, width, in, out]. Images with n
+times the filters' `in` channels fall into n groups of adjacent channels, and so do the outputs. Each
+group of outputs then depends on its own group of the images alone.
 """
 
 from __future__ import annotations
@@ -18,7 +20,7 @@ from dataflow.primitives.base import Primitive, Sharding, require_kinds
 from dataflow.primitives.elementwise import add
 from dataflow.primitives.movement import sizes_of
 from dataflow.primitives.window import Window, require_images
-from dataflow.shapes import Size, TensorType
+from dataflow.shapes import Shape, Size, TensorType
 from dataflow.tensor import Tensor
 
 
@@ -32,11 +34,7 @@ class Conv(Primitive):
         images, filters = operands
         require_kinds("f", images, filters)
         require_images(images, filters)
-        channels, expected = images.shape[3], filters.shape[2]
-        if None not in (channels, expected) and channels != expected:
-            raise BadValueError(
-                f"The images have {channels} channels, but the filters take {expected}."
-            )
+        _require_groups(images.shape[3], filters.shape)
         pixels = self.window.output(images.shape[1:3], filters.shape[:2])
         return images.with_shape((images.shape[0], *pixels, filters.shape[3]))
 
@@ -44,13 +42,16 @@ class Conv(Primitive):
         images, filters = operands
         taps = filters.shape[:2]
         views = self.window.views(self.window.padded(images, taps), taps)
-        return sum(np.tensordot(view, filters[tap], 1) for tap, view in views)
+        groups = images.shape[3] // filters.shape[2]
+        outputs = sum(_split(view, groups) @ _split(filters[tap], groups) for tap, view in views)
+        pixels = self.window.output(images.shape[1:3], taps)
+        return _joined(outputs, (len(images), *pixels, -1))
 
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         images, filters = operands
         if index == 0:
-            return ConvInputGrad(self.window, sizes_of(images)[1:3])(grad, filters)
-        return ConvFilterGrad(self.window, sizes_of(filters)[:2])(images, grad)
+            return _to_images(self.window, images)(grad, filters)
+        return _to_filters(self.window, filters)(images, grad)
 
     def flops(self, result: TensorType, *operands: TensorType) -> int:
         return 2 * result.size * math.prod(operands[1].shape[:3])
@@ -61,31 +62,50 @@ class Conv(Primitive):
 
 @dataclass(frozen=True)
 class ConvInputGrad(Primitive):
-    """(outputs' gradient, filters) -> the gradient of images of height and width `image`."""
+    """(outputs' gradient, filters) -> the gradient of images of height and width `image`.
+
+    It is also the transposed convolution. The images have `channels`, or else the filters' `in`.
+    """
 
     window: Window
     image: tuple[Size, ...]
+    channels: Size = None
 
     has_sizes = True
 
     def infer(self, *operands: TensorType) -> TensorType:
         grad, filters = operands
-        return grad.with_shape((grad.shape[0], *shapes.known(self.image), filters.shape[2]))
+        require_kinds("f", grad, filters)
+        require_images(grad, filters)
+        channels = filters.shape[2] if self.channels is None else self.channels
+        shape = (grad.shape[0], *shapes.known((*self.image, channels)))
+        _require_groups(shape[3], filters.shape)
+        expected = (*self.window.output(shape[1:3], filters.shape[:2]), filters.shape[3])
+        if any(
+            None not in (x, y) and x != y for x, y in zip(expected, grad.shape[1:], strict=True)
+        ):
+            raise BadValueError(
+                f"Convolving images of shape {shapes.describe(shape)} with these filters gives "
+                f"{shapes.describe((shape[0], *expected))}, not {shapes.describe(grad.shape)}."
+            )
+        return grad.with_shape(shape)
 
     def evaluate(self, *operands: np.ndarray) -> Any:
         grad, filters = operands
         taps = filters.shape[:2]
-        images = np.zeros((len(grad), *self.image, filters.shape[2]), grad.dtype)
+        channels = self.channels or filters.shape[2]
+        groups = channels // filters.shape[2]
+        images = np.zeros((len(grad), *self.image, channels), grad.dtype)
         padded = self.window.padded(images, taps)
         for tap, view in self.window.views(padded, taps):
-            view += np.tensordot(grad, filters[tap].T, 1)
+            view += _joined(_split(grad, groups) @ _split(filters[tap], groups).mT, view.shape)
         return self.window.cropped(padded, self.image, taps)
 
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         outputs, filters = operands
         if index == 0:
             return Conv(self.window)(grad, filters)
-        return ConvFilterGrad(self.window, sizes_of(filters)[:2])(grad, outputs)
+        return _to_filters(self.window, filters)(grad, outputs)
 
     def flops(self, result: TensorType, *operands: TensorType) -> int:
         return 2 * operands[0].size * math.prod(operands[1].shape[:3])
@@ -96,28 +116,35 @@ class ConvInputGrad(Primitive):
 
 @dataclass(frozen=True)
 class ConvFilterGrad(Primitive):
-    """(images, outputs' gradient) -> the gradient of filters of height and width `taps`."""
+    """(images, outputs' gradient) -> the gradient of filters of height and width `taps`.
+
+    The filters' `in` is `channels`, or else the images' channels.
+    """
 
     window: Window
     taps: tuple[Size, ...]
+    channels: Size = None
 
     has_sizes = True
 
     def infer(self, *operands: TensorType) -> TensorType:
         images, grad = operands
-        return grad.with_shape((*shapes.known(self.taps), images.shape[3], grad.shape[3]))
+        channels = images.shape[3] if self.channels is None else self.channels
+        return grad.with_shape((*shapes.known((*self.taps, channels)), grad.shape[3]))
 
     def evaluate(self, *operands: np.ndarray) -> Any:
         images, grad = operands
-        result = np.empty((*self.taps, images.shape[3], grad.shape[3]), grad.dtype)
+        channels = self.channels or images.shape[3]
+        groups = images.shape[3] // channels
+        result = np.empty((*self.taps, channels, grad.shape[3]), grad.dtype)
         for tap, view in self.window.views(self.window.padded(images, self.taps), self.taps):
-            result[tap] = np.tensordot(view, grad, ((0, 1, 2), (0, 1, 2)))
+            result[tap] = _joined(_split(view, groups).mT @ _split(grad, groups), result.shape[2:])
         return result
 
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         images, outputs = operands
         if index == 0:
-            return ConvInputGrad(self.window, sizes_of(images)[1:3])(outputs, grad)
+            return _to_images(self.window, images)(outputs, grad)
         return Conv(self.window)(images, grad)
 
     def flops(self, result: TensorType, *operands: TensorType) -> int:
@@ -125,3 +152,38 @@ class ConvFilterGrad(Primitive):
 
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         yield Sharding((0, 0), add)
+
+
+def _to_images(window: Window, images: Tensor) -> ConvInputGrad:
+    _, height, width, channels = sizes_of(images)
+    return ConvInputGrad(window, (height, width), channels)
+
+
+def _to_filters(window: Window, filters: Tensor) -> ConvFilterGrad:
+    height, width, channels, _ = sizes_of(filters)
+    return ConvFilterGrad(window, (height, width), channels)
+
+
+def _require_groups(channels: int | None, filters: Shape) -> None:
+    taken, made = filters[2:]
+    if channels is None or taken is None or channels == taken:
+        return
+    if not 0 < taken < channels or channels % taken:
+        raise BadValueError(
+            f"The images have {channels} channels, but the filters take {taken}. "
+            "For a grouped convolution the first must be a multiple of the second."
+        )
+    if made is not None and made % (channels // taken):
+        raise BadValueError(
+            f"The images have {channels} channels, but the filters take {taken}, and their "
+            f"{made} outputs do not fall into {channels // taken} equal groups."
+        )
+
+
+def _split(array: np.ndarray, groups: int) -> np.ndarray:
+    """A matrix for each group, whose columns are its share of the last axis."""
+    return array.reshape(-1, groups, array.shape[-1] // groups).swapaxes(0, 1)
+
+
+def _joined(matrices: Any, shape: Shape) -> np.ndarray:
+    return np.reshape(matrices.swapaxes(0, 1), shape)

@@ -32,8 +32,8 @@ def convolutions(rng, images, filters, window, dtype=np.float32):
     grad = small(rng, forward.type.shape, dtype)
     return [
         forward,
-        node(ConvInputGrad(window, images[1:3]), grad, w),
-        node(ConvFilterGrad(window, filters[:2]), x, grad),
+        node(ConvInputGrad(window, images[1:3], images[3]), grad, w),
+        node(ConvFilterGrad(window, filters[:2], filters[2]), x, grad),
     ]
 
 
@@ -52,7 +52,8 @@ def random_convolutions(rng, channels=(1, 2, 3, 4, 9)):
     padding = ("SAME", "VALID", (pair(0, 4), pair(0, 4)))[rng.integers(3)]
     image = ((t - 1) * d + more for t, d, more in zip(taps, dilations, pair(1, 5), strict=True))
     sizes = [int(n) for n in rng.choice(channels, 2)]
-    images = (int(rng.integers(1, 4)), *image, sizes[0])
+    groups = int(rng.choice((1, 1, 2, 5)))
+    images, sizes[1] = (int(rng.integers(1, 4)), *image, groups * sizes[0]), groups * sizes[1]
     dtype = np.float64 if rng.random() < 0.25 else np.float32
     window = Window(pair(1, 3), padding, dilations)
     return convolutions(rng, images, (*taps, *sizes), window, dtype)

@@ -73,6 +73,14 @@ def test_convolutions_and_their_gradients(schedule, rng):
     check(backend(schedule, compute_units=3), alternating(rng, results))
 
 
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_grouped_and_depthwise_convolutions(schedule, rng):
+    results = convolutions(rng, (3, 7, 6, 15), (3, 2, 5, 57), SAME)
+    results += convolutions(rng, (9, 13, 14, 43), (3, 3, 1, 43), SAME)
+    results += convolutions(rng, (2, 9, 12, 6), (2, 5, 1, 18), ODD)
+    check(backend(schedule, compute_units=3), alternating(rng, results))
+
+
 def test_filters_larger_than_the_caches(rng):
     results = convolutions(rng, (2, 5, 4, 470), (3, 3, 470, 150), SAME)
     check(backend("cpu", compute_units=3), alternating(rng, results))

@@ -2,6 +2,7 @@
 
 geometry    says which product a primitive is, and where its operands lie
 cpu, gpu    choose tiles and work-items for it, and name a template
+depthwise   does the same where each group has one channel, which no product suits
 writer      fills the template in, and adds up a sum that was cut into pieces
 """
 
@@ -9,8 +10,8 @@ from __future__ import annotations
 
 from dataflow.errors import UnimplementedError
 from placement.kernel import Kernel
-from workers.kernels.contraction import cpu, gpu
-from workers.kernels.contraction.geometry import Convolution, Product, geometry_of
+from workers.kernels.contraction import cpu, depthwise, gpu
+from workers.kernels.contraction.geometry import Convolution, Product
 from workers.kernels.contraction.writer import Writer
 from workers.kernels.source import Stage, Target
 
@@ -20,8 +21,7 @@ _LONGEST_AXIS = 1 << 30
 
 def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
     writer = Writer(kernel, target)
-    primitive = writer.epilogue.contraction.primitive
-    geometry = geometry_of(primitive, writer.result, *writer.epilogue.operand_types)
+    primitive, geometry = writer.epilogue.contraction.primitive, writer.geometry
     schedule = cpu if target.schedule == "cpu" else gpu
     if isinstance(geometry, Product):
         return tuple(schedule.product(writer, geometry))
@@ -31,6 +31,7 @@ def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
             f"{primitive.kind} takes images of fewer than {_LONGEST_AXIS:,} pixels a side, "
             "padding included, and filters that have fewer weights than that for each output."
         )
+    kernels = depthwise if geometry.is_depthwise else schedule
     if isinstance(geometry, Convolution):
-        return tuple(schedule.convolution(writer, geometry))
-    return tuple(schedule.filter_gradient(writer, geometry))
+        return tuple(kernels.convolution(writer, geometry))
+    return tuple(kernels.filter_gradient(writer, geometry))

@@ -7,7 +7,6 @@ OpenBLAS, on the shapes of benchmarks/matmul.py and benchmarks/convolution.py.
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from workers.kernels.contraction.cpu_blocks import (
@@ -19,9 +18,10 @@ from workers.kernels.contraction.cpu_blocks import (
     lanes_of,
     round_up,
 )
+from workers.kernels.contraction.cpu_items import ONE_ITEM, completed
 from workers.kernels.contraction.geometry import Convolution, FilterGradient, Patches, Product
 from workers.kernels.contraction.writer import Launch, Writer, parts
-from workers.kernels.source import Stage, Target, indented, render
+from workers.kernels.source import Stage
 
 # Packed panels take half of a small second-level cache. The more sums wait for the next pass, the
 # less often a panel is packed again. The two keep a work-item's stack under 1 MiB at any size.
@@ -41,10 +41,6 @@ _SHARE_BYTES = 256 << 10
 _LONG_SUM = 4096
 # Two rows of this many sums fit the first-level cache.
 _MATVEC_BLOCK = 1024
-_ONE_ITEM = (1, 1, 1)
-# Without this before a kernel, Intel's compiler spends most of its time on a version that runs
-# several work-items at once, which is never used.
-_ALREADY_VECTORS = "__attribute__((vec_type_hint(float8)))"
 
 
 def product(writer: Writer, product: Product) -> list[Stage]:
@@ -63,7 +59,7 @@ def product(writer: Writer, product: Product) -> list[Stage]:
     launch = Launch(
         "cpu_product",
         (grid.across, grid.down, product.count * grid.pieces),
-        _ONE_ITEM,
+        ONE_ITEM,
         grid.sizes | ({"inner": inner} if product.transpose_a else {"rows": rows}),
         {
             "product": product,
@@ -74,7 +70,7 @@ def product(writer: Writer, product: Product) -> list[Stage]:
         },
         grid.pieces,
     )
-    return _completed(writer.stages(launch), writer.target)
+    return completed(writer.stages(launch), writer.target)
 
 
 def _matvec(writer: Writer, product: Product) -> list[Stage]:
@@ -89,7 +85,7 @@ def _matvec(writer: Writer, product: Product) -> list[Stage]:
     launch = Launch(
         "cpu_matvec",
         (parts(length, block), product.count, pieces),
-        _ONE_ITEM,
+        ONE_ITEM,
         {"block": block, "pieces": pieces}
         | ({"length": length} if along_inner else {"inner": inner}),
         {
@@ -102,31 +98,32 @@ def _matvec(writer: Writer, product: Product) -> list[Stage]:
         },
         pieces,
     )
-    return _completed(writer.stages(launch), writer.target)
+    return completed(writer.stages(launch), writer.target)
 
 
 def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
     patches, itemsize, tile = convolution.patches, writer.dtype.size, choose_tile(writer)
     panels = _panels(writer, tile, _PANEL_BYTES // (patches.depth * itemsize))
-    extent, largest = (1, patches.pixels, patches.depth), (patches.pixels, panels * tile.columns)
+    extent = (patches.groups, patches.pixels, patches.depth)
+    largest = (patches.pixels, panels * tile.columns)
     grid = choose_grid(writer, tile, extent, largest, may_split=False)
     touched = patches.pixels * (patches.channels + grid.block_columns) * itemsize
     shares = round_up(min(parts(touched, _SHARE_BYTES), parts(patches.pixels, 64)), grid.down)
     packing = Launch(
         "cpu_pack_filters",
-        (parts(writer.columns, tile.columns), patches.y.taps * patches.x.taps, 1),
-        _ONE_ITEM,
+        (parts(writer.group_columns, tile.columns), patches.taps, patches.groups),
+        ONE_ITEM,
         {},
         {"tile": tile, "patches": patches, "reverse": convolution.reverse},
     )
     launch = Launch(
         "cpu_convolution",
-        (shares, grid.across, 1),
-        _ONE_ITEM,
+        (shares, grid.across, patches.groups),
+        ONE_ITEM,
         {"images": patches.images, "shares": shares, "block_columns": grid.block_columns},
         {"tile": tile, "panels": panels, "long_sum": patches.depth > _LONG_SUM} | _names(patches),
     )
-    return _completed([writer.stage(packing), *writer.stages(launch)], writer.target)
+    return completed([writer.stage(packing), *writer.stages(launch)], writer.target)
 
 
 def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
@@ -137,43 +134,24 @@ def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
     # Each kept row also has an entry in two tables, so narrow ones are not much cheaper.
     room = _GRADIENT_BYTES // (max(width, 64) * writer.dtype.size)
     kept_rows = even_part(rows, room // tile.rows * tile.rows, tile.rows)
-    grid = choose_grid(writer, tile, (1, rows, patches.pixels), (kept_rows, width))
+    grid = choose_grid(writer, tile, (patches.groups, rows, patches.pixels), (kept_rows, width))
     launch = Launch(
         "cpu_filter_gradient",
-        (grid.across, grid.down, grid.pieces),
-        _ONE_ITEM,
+        (grid.across, grid.down, patches.groups * grid.pieces),
+        ONE_ITEM,
         grid.sizes | {"images": patches.images},
         {"tile": tile, "depth": _GRADIENT_DEPTH, "panels": panels, "kept_rows": kept_rows}
         | _names(patches),
         grid.pieces,
     )
-    return _completed(writer.stages(launch), writer.target)
+    return completed(writer.stages(launch), writer.target)
 
 
 def _panels(writer: Writer, tile: Tile, most_columns: int) -> int:
     """How many panels a block has, at most."""
     fitting = max(min(most_columns, _WIDEST_BLOCK) // tile.columns, 1)
-    return even_part(parts(writer.columns, tile.columns), fitting)
+    return even_part(parts(writer.group_columns, tile.columns), fitting)
 
 
 def _names(patches: Patches) -> dict[str, Any]:
     return {"patches": patches, "bands_y": patches.y.bands(), "bands_x": patches.x.bands()}
-
-
-def _completed(stages: list[Stage], target: Target) -> list[Stage]:
-    """Give each stage that runs single work-items its `id0`, `id1` and `id2`, and PREFETCH."""
-    return [_complete(each, target) if each.local_size == _ONE_ITEM else each for each in stages]
-
-
-def _complete(stage: Stage, target: Target) -> Stage:
-    builtin = target.driver in ("pocl", "intel") and target.vector_width > 1
-    helpers = (render("cpu_prefetch.cl", __package__, builtin=builtin), *stage.helpers)
-    ids = [f"get_global_id({axis})" for axis in range(3)]
-    if target.driver != "pocl":
-        declared = ", ".join(f"id{axis} = {id}" for axis, id in enumerate(ids))
-        body = f"const long {declared};\n{stage.body}"
-        return replace(stage, body=body, functions=_ALREADY_VECTORS, helpers=helpers)
-    wide = target.vector_width == 16
-    function = render("cpu_function.cl", __package__, body=indented(stage.body), wide=wide)
-    call = f"SELF_item(ARGUMENTS, {', '.join(ids)});"
-    return replace(stage, body=call, functions=function, helpers=helpers)

@@ -50,7 +50,7 @@ def choose_tile(writer: Writer, rows: int | None = None) -> Tile:
     if rows is not None and rows < 4:
         shapes = [(rows, vectors) for vectors in (4, 3, 2, 1)]
     tiles = [Tile(*shape, lanes_of(writer)) for shape in shapes]
-    columns = writer.columns
+    columns = writer.group_columns
     fitting = [t for t in tiles if round_up(columns, t.columns) <= most_packed_columns(columns)]
     best = min(tile.cost(columns) for tile in fitting)
     # Earlier tiles load less, which is worth a little padding.
@@ -92,7 +92,7 @@ def choose_grid(
 
     `extent` is the number of products, and the rows and the inner size of each.
     """
-    (count, rows, inner), columns = extent, writer.columns
+    (count, rows, inner), columns = extent, writer.group_columns
     units = busy_units(writer, count * rows * inner * columns)
     height = even_part(rows, round_up(largest[0], tile.rows), tile.rows)
     width = even_part(columns, largest[1], tile.columns)

@@ -122,12 +122,24 @@ class Product:
 
 @dataclass(frozen=True)
 class Patches:
-    """The matrix with a row for each pixel of each image, and a column for each tap and channel."""
+    """The matrix with a row for each pixel of each image, and a column for each tap and channel.
+
+    There is one for each of the `groups`, which each have `channels` of a pixel's channels.
+    """
 
     images: int
     y: Axis
     x: Axis
     channels: int
+    groups: int = 1
+
+    @property
+    def pitch(self) -> int:
+        return self.groups * self.channels
+
+    @property
+    def taps(self) -> int:
+        return self.y.taps * self.x.taps
 
     @property
     def pixels(self) -> int:
@@ -135,7 +147,7 @@ class Patches:
 
     @property
     def depth(self) -> int:
-        return self.y.taps * self.x.taps * self.channels
+        return self.taps * self.channels
 
 
 @dataclass(frozen=True)
@@ -146,6 +158,11 @@ class Convolution:
     columns: int
     reverse: bool
 
+    @property
+    def is_depthwise(self) -> bool:
+        groups = self.patches.groups
+        return 1 < groups == (self.columns if self.reverse else self.patches.pitch)
+
 
 @dataclass(frozen=True)
 class FilterGradient:
@@ -153,6 +170,10 @@ class FilterGradient:
 
     patches: Patches
     columns: int
+
+    @property
+    def is_depthwise(self) -> bool:
+        return 1 < self.patches.groups == self.patches.pitch
 
 
 def geometry_of(
@@ -170,7 +191,8 @@ def geometry_of(
         return FilterGradient(_patches(primitive, a, result, b), result.shape[3])
     assert isinstance(primitive, ConvInputGrad), primitive
     forward = _patches(primitive, result, b, a)
-    back = replace(forward, y=forward.y.transposed(), x=forward.x.transposed(), channels=a.shape[3])
+    channels = a.shape[3] // forward.groups
+    back = replace(forward, y=forward.y.transposed(), x=forward.x.transposed(), channels=channels)
     return Convolution(back, result.shape[3], reverse=True)
 
 
@@ -193,4 +215,4 @@ def _patches(
         )
         for axis in (0, 1)
     )
-    return Patches(images.shape[0], y, x, images.shape[3])
+    return Patches(images.shape[0], y, x, filters.shape[2], images.shape[3] // filters.shape[2])

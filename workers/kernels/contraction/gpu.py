@@ -93,9 +93,9 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
     return _stages(
         writer,
         "gpu_convolution",
-        (len(down) * len(across), rows, patches.depth),
+        (patches.groups * len(down) * len(across), rows, patches.depth),
         _Operand(True, patches.channels),
-        _Operand(reverse, patches.channels if reverse else writer.columns),
+        _Operand(reverse, patches.channels if reverse else writer.group_columns),
         {"images": patches.images},
         may_split=False,
         reverse=reverse,
@@ -108,9 +108,9 @@ def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
     return _stages(
         writer,
         "gpu_filter_gradient",
-        (1, patches.depth, patches.pixels),
+        (patches.groups, patches.depth, patches.pixels),
         _Operand(False, patches.channels),
-        _Operand(False, writer.columns),
+        _Operand(False, writer.group_columns),
         {"images": patches.images},
         **_patch_names(patches),
     )
@@ -127,7 +127,7 @@ def _stages(
     **names: Any,
 ) -> list[Stage]:
     """`extent` is the number of products, and the rows and the inner size of each."""
-    (layers, rows, inner), columns = extent, writer.columns
+    (layers, rows, inner), columns = extent, writer.group_columns
     wanted = _GROUPS_PER_UNIT * writer.target.compute_units
     fitting = list(_blocks(writer, rows))
     if not fitting:
@@ -156,7 +156,7 @@ def _stages(
 
 def _blocks(writer: Writer, rows: int) -> Iterator[Block]:
     """The blocks that suit the result's shape and fit the device, the largest first."""
-    target, columns, itemsize = writer.target, writer.columns, writer.dtype.size
+    target, columns, itemsize = writer.target, writer.group_columns, writer.dtype.size
     for side in (16, 8, 4, 2, 1):
         # A narrow or flat result would leave most of a square block empty.
         items_y, items_x = (min(side, _items_for(size)) for size in (rows, columns))

@@ -11,6 +11,7 @@ import numpy as np
 from dataflow import dtypes, switches
 from placement.kernel import Kernel
 from placement.scratch import most_pieces
+from workers.kernels.contraction.geometry import Product, geometry_of
 from workers.kernels.epilogue import Epilogue
 from workers.kernels.source import Argument, Stage, Target, c_type, index_type, render
 
@@ -46,6 +47,11 @@ class Writer:
         self.epilogue = Epilogue(kernel)
         self.result = self.epilogue.contraction.type
         self.columns: int = self.result.shape[-1]
+        primitive = self.epilogue.contraction.primitive
+        self.geometry = geometry_of(primitive, self.result, *self.epilogue.operand_types)
+        # Each group of a convolution's channels is a product of its own, with this many columns.
+        groups = 1 if isinstance(self.geometry, Product) else self.geometry.patches.groups
+        self.group_columns = self.columns // groups
         self.dtype = self.result.dtype
         # What the epilogue writes and reads element by element.
         self._result_buffers = [f"out{number}" for number in range(len(kernel.outputs))] + [
@@ -100,6 +106,7 @@ class Writer:
             itemsize=self.dtype.size,
             index=c_type(dtypes.as_dtype(self._index)),
             columns=self.columns,
+            group_columns=self.group_columns,
             multiply_add=self._multiply_add,
             **launch.names,
             **names,

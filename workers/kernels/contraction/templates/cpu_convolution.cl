@@ -1,16 +1,18 @@
 % import "cpu_tile.cl" as cpu with context
 % import "patches.cl" as image with context
-% set adjacent = patches.x.tap_step == 1 and patches.x.source_step == 1
+% set adjacent = patches.x.tap_step == 1 and patches.x.source_step == 1 and patches.groups == 1
 // A work-item owns some panels of the filters, and a share of the pixels of every region. A tile's
 // rows are pixels of one region, so they use the same taps and read the image where it lies.
 {{ cpu.declarations() }}
 global const scalar *a = {{ a }};
 {{ image.declarations() }}
 
-const long first_column = id1 * block_columns;
-const int width = min(block_columns, columns - first_column);
+const long group = id2, first_column = group * group_columns + id1 * block_columns;
+const int width = min(block_columns, group_columns - id1 * block_columns);
+a += group * channels;
 const long panel_size = taps_y * taps_x * channels * PANEL;
-global const scalar *panels = (global const scalar *)scratch + first_column / PANEL * panel_size;
+global const scalar *panels = (global const scalar *)scratch
+    + (group * ((group_columns + PANEL - 1) / PANEL) + id1 * block_columns / PANEL) * panel_size;
 vec sums[TILE_ROWS][{{ panels }} * VECTORS];
 
 for (int region = 0; region < REGIONS; region++) {
@@ -29,7 +31,7 @@ for (int region = 0; region < REGIONS; region++) {
         #pragma unroll
         for (int r = 0; r < TILE_ROWS; r++) {
             // Rows past the last pixel repeat it, and are never stored.
-            sources[r] = ({{ image.source_pixel() }}) * channels;
+            sources[r] = ({{ image.source_pixel() }}) * pitch;
             rows[r] = {{ image.result_pixel() }};
             if (top + r + 1 < end) {
                 {{ image.advance() }}
@@ -51,7 +53,7 @@ for (int region = 0; region < REGIONS; region++) {
                 % endif
                 const long tap = (down.tap + i * tap_step_y) * taps_x + across.tap + j * tap_step_x;
                 global const vec *filters = (global const vec *)(panels + p * panel_size + tap * channels * PANEL);
-                global const scalar *values = a + (i * tap_stride_y * source_width + j * tap_stride_x) * channels;
+                global const scalar *values = a + (i * tap_stride_y * source_width + j * tap_stride_x) * pitch;
                 {{ cpu.accumulate("run", "values[sources[r] + k]", "filters[k * VECTORS + v]", patches.channels >= 8) }}
                 % if not adjacent
                 }

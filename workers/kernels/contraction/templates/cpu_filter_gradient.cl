@@ -7,9 +7,10 @@ global const scalar *a = {{ a }}, *b = {{ b }};
 enum { DEPTH = {{ depth }}, PANELS = {{ panels }}, KEPT_ROWS = {{ kept_rows }} };
 {{ image.declarations() }}
 
-const long first_column = id0 * block_columns, first_row = id1 * block_rows;
-const long piece = id2;
-const int width = min(block_columns, columns - first_column);
+const long group = id2 / pieces, piece = id2 % pieces;
+const long first_column = group * group_columns + id0 * block_columns, first_row = id1 * block_rows;
+const int width = min(block_columns, group_columns - id0 * block_columns);
+a += group * channels;
 const int rows = min(block_rows, taps_y * taps_x * channels - first_row);
 
 vec panels[PANELS][DEPTH * VECTORS];
@@ -27,7 +28,7 @@ for (int region = 0; region < REGIONS; region++) {
     for (int r = 0; r < rows; r++) {
         const int tap = (first_row + r) / channels, i = tap / taps_x - down.tap, j = tap % taps_x - across.tap;
         if (i < 0 || i >= down.taps || j < 0 || j >= across.taps) continue;
-        offsets[used] = (i * tap_stride_y * source_width + j * tap_stride_x) * channels + (first_row + r) % channels;
+        offsets[used] = (i * tap_stride_y * source_width + j * tap_stride_x) * pitch + (first_row + r) % channels;
         slots[used++] = r;
     }
     if (used == 0) continue;
@@ -42,7 +43,7 @@ for (int region = 0; region < REGIONS; region++) {
         const int depth = min((long)DEPTH, end - k0);
         long sources[DEPTH];
         for (int k = 0; k < depth; k++) {
-            sources[k] = ({{ image.source_pixel() }}) * channels;
+            sources[k] = ({{ image.source_pixel() }}) * pitch;
             const long pixel = {{ image.result_pixel() }};
             global const scalar *line = b + pixel * columns + first_column;
             {{ cpu.pack_line() }}

@@ -2,14 +2,14 @@
 // Copies one tap of one panel of the filters, so that a tile later reads them in one run.
 {{ cpu.declarations() }}
 const long taps = {{ patches.y.taps * patches.x.taps }}, inner = {{ patches.channels }}, columns = {{ columns }};
-const long tap = id1, first_column = id0 * PANEL, k0 = 0, depth = inner;
-const int width = min((long)PANEL, columns - first_column);
-global const scalar *b = {{ b }} + {{ "(taps - 1 - tap)" if reverse else "tap" }} * inner * columns;
+const long tap = id1, group = id2, first_column = id0 * PANEL, k0 = 0, depth = inner;
+const int width = min((long)PANEL, {{ group_columns }} - first_column);
+global const scalar *b = {{ b }} + {{ "(taps - 1 - tap)" if reverse else "tap" }} * inner * columns + group * {{ "inner" if reverse else group_columns }};
 typedef vec Panel[{{ patches.channels }} * VECTORS];
-global Panel *panels = (global Panel *)scratch + id0 * taps + tap;
+global Panel *panels = (global Panel *)scratch + (group * (({{ group_columns }} + PANEL - 1) / PANEL) + id0) * taps + tap;
 
 % if reverse
-{{ cpu.pack_transposed() }}
+{{ cpu.pack_transposed(patches.pitch) }}
 % else
 for (long k = 0; k < depth; k++) {
     global const scalar *line = b + k * columns + first_column;

@@ -88,7 +88,7 @@ for (int r = 0; r < TILE_ROWS; r++) {
 
 {# Fills step k of the panels from the `width` values at `line`, padding the last with zeros. #}
 % macro pack_line()
-% set left = columns % tile.columns
+% set left = group_columns % tile.columns
 {{ fetch("line + AHEAD * columns", "width") }}
 for (int p = 0; p < width / PANEL; p++) {
     #pragma unroll
@@ -112,14 +112,14 @@ if (width % PANEL) {
 % endmacro
 
 {# Fills `depth` steps of the panels from b[column][k0 + k], for `width` columns. #}
-% macro pack_transposed()
+% macro pack_transposed(pitch="inner")
 % set lanes = tile.lanes
 for (int j = 0; j < (width + PANEL - 1) / PANEL * VECTORS; j++) {
     // Lanes past the last column repeat it, and are never stored.
     global const scalar *lines[LANES];
     #pragma unroll
     for (int i = 0; i < LANES; i++) {
-        lines[i] = b + min(first_column + j * LANES + i, columns - 1) * inner + k0;
+        lines[i] = b + min(first_column + j * LANES + i, {{ group_columns - 1 }}L) * {{ pitch }} + k0;
     }
     const int p = j / VECTORS, v = j % VECTORS;
     int k = 0;
@@ -127,7 +127,7 @@ for (int j = 0; j < (width + PANEL - 1) / PANEL * VECTORS; j++) {
     for (; k + 4 <= depth; k += 4) {
         // Four rounds ask for one cache line of each of the next columns.
         #pragma unroll
-        for (int i = 0; i < LANES; i += 4) PREFETCH(lines[0] + (LANES + i + k / 4 % 4) * inner + k);
+        for (int i = 0; i < LANES; i += 4) PREFETCH(lines[0] + (LANES + i + k / 4 % 4) * {{ pitch }} + k);
         // Each group of four lanes holds a 4 x 4 square, which two rounds of shuffles turn.
         % for name in "wxyz"
         % set first = loop.index0
@@ -155,13 +155,13 @@ for (int j = 0; j < (width + PANEL - 1) / PANEL * VECTORS; j++) {
 
 {# Sends `width` finished sums to `row` of the result, from `first_column` on. #}
 % macro store_row(sums)
-% if columns >= tile.lanes
+% if group_columns >= tile.lanes
 for (int v = 0; v < width / LANES; v++) {
     const long column = first_column + v * LANES;
     {{ store(sums ~ "[v]", tile.lanes) }}
 }
 % endif
-% if columns % tile.lanes
+% if group_columns % tile.lanes
 for (int j = width / LANES * LANES; j < width; j++) {
     const long column = first_column + j;
     {{ store("((scalar *)" ~ sums ~ ")[j]", 1) }}

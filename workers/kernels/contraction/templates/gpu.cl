@@ -1,7 +1,7 @@
 {#
   The tiled product that all the GPU kernels extend. They say where its operands lie:
 
-  prologue      sets `rows`, `columns` and `inner` for the product numbered `layer`
+  prologue      sets `rows`, `inner`, `columns`, `group_columns` and `group` for the product numbered `layer`
   find_a        sets `at` for a[m, k], and where `padded`, whether that is `inside` the buffer
   find_b        sets `at` for b[k, n]
   find_row      sets `row` of the result for m, and may `continue` to skip it
@@ -55,9 +55,9 @@ enum { A_LOADS = HEIGHT * DEPTH / ITEMS / {{ a_loads.run }}, B_LOADS = WIDTH * D
 local quad a_tile[DEPTH][HEIGHT / 4 + 1], b_tile[DEPTH][WIDTH / 4 + 1];
 
 // Groups are counted along one dimension only, since GPUs allow few along the others.
-const {{ index }} group = get_group_id(0), blocks_x = ({{ columns }} + WIDTH - 1) / WIDTH;
-const {{ index }} left = group % blocks_x * WIDTH, top = group / blocks_x % blocks_y * HEIGHT;
-const {{ index }} piece = group / blocks_x / blocks_y % pieces, layer = group / blocks_x / blocks_y / pieces;
+const {{ index }} number = get_group_id(0), blocks_x = ({{ group_columns }} + WIDTH - 1) / WIDTH;
+const {{ index }} left = number % blocks_x * WIDTH, top = number / blocks_x % blocks_y * HEIGHT;
+const {{ index }} piece = number / blocks_x / blocks_y % pieces, layer = number / blocks_x / blocks_y / pieces;
 {% block prologue %}{% endblock %}
 
 const {{ index }} span = ((inner + DEPTH - 1) / DEPTH + pieces - 1) / pieces * DEPTH;
@@ -76,7 +76,7 @@ for ({{ index }} k0 = first_k; k0 < end_k + DEPTH; k0 += DEPTH) {
     {{ vector(a_loads.run) }} next_a[A_LOADS];
     {{ vector(b_loads.run) }} next_b[B_LOADS];
     {{ fetch("a", a_loads, "HEIGHT", "m", "top", "rows", self.find_a()) }}
-    {{ fetch("b", b_loads, "WIDTH", "n", "left", "columns", self.find_b()) }}
+    {{ fetch("b", b_loads, "WIDTH", "n", "left", "group_columns", self.find_b()) }}
 
     if (k0 > first_k) {
         #pragma unroll 4
@@ -110,7 +110,7 @@ for ({{ index }} k0 = first_k; k0 < end_k + DEPTH; k0 += DEPTH) {
 {{ each("sums[r][v] += totals[r][v]") }}
 % endif
 
-% if columns % 4
+% if group_columns % 4
 // The rows are not whole quads. Looping over a copy keeps the epilogue to one instance.
 scalar results[16 * QUADS_Y * QUADS_X];
 {{ each("vstore4(sums[r][v], r * QUADS_X + v, results)") }}
@@ -122,18 +122,18 @@ for (int r = 0; r < 4 * QUADS_Y; r++) {
     const {{ index }} m = top + (r / 4 * ITEMS_Y + item_y) * 4 + r % 4;
     if (m >= rows) continue;
     {{ self.find_row() }}
-    % if columns % 4
+    % if group_columns % 4
     #pragma unroll 1
     for (int j = 0; j < 4 * QUADS_X; j++) {
-        const {{ index }} column = left + (j / 4 * ITEMS_X + item_x) * 4 + j % 4;
-        if (column >= columns) break;
+        const {{ index }} n = left + (j / 4 * ITEMS_X + item_x) * 4 + j % 4, column = group * group_columns + n;
+        if (n >= group_columns) break;
         {{ store("results[r * 4 * QUADS_X + j]", 1) }}
     }
     % else
     #pragma unroll
     for (int v = 0; v < QUADS_X; v++) {
-        const {{ index }} column = left + (v * ITEMS_X + item_x) * 4;
-        if (column >= columns) continue;
+        const {{ index }} n = left + (v * ITEMS_X + item_x) * 4, column = group * group_columns + n;
+        if (n >= group_columns) continue;
         {{ store("sums[r][v]", 4) }}
     }
     % endif

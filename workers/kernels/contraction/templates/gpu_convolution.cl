@@ -10,7 +10,7 @@ const {{ index }} c = k % channels, i = k / channels / run, j = k / channels % r
 % block prologue
 {{ image.declarations() }}
 // Each region has the same grid, so that pixels are found by dividing by constants.
-const {{ index }} region = layer, band_height = {{ bands_y[0].pixels }}, band_width = {{ bands_x[0].pixels }};
+const {{ index }} region = layer % REGIONS, group = layer / REGIONS, band_height = {{ bands_y[0].pixels }}, band_width = {{ bands_x[0].pixels }};
 {{ image.open_region() }}
 const {{ index }} rows = images * band_height * band_width, inner = down.taps * across.taps * channels;
 const int run = {{ "max(across.taps, 1)" if bands_x | length > 1 else [bands_x[0].taps, 1] | max }};
@@ -24,11 +24,11 @@ const int run = {{ "max(across.taps, 1)" if bands_x | length > 1 else [bands_x[0
 
 % block find_b
 % if not reverse
-const {{ index }} at = k * columns + n;
+const {{ index }} at = k * columns + group * group_columns + n;
 % else
 {{ find_tap() }}
 const {{ index }} tap = (down.tap + i * tap_step_y) * taps_x + across.tap + j * tap_step_x;
-const {{ index }} at = ((taps_y * taps_x - 1 - tap) * columns + n) * channels + c;
+const {{ index }} at = ((taps_y * taps_x - 1 - tap) * group_columns + n) * pitch + group * channels + c;
 % endif
 % endblock
 

@@ -3,7 +3,7 @@
 % block prologue
 {{ image.declarations() }}
 const Band down = bands_y[0], across = bands_x[0];
-const {{ index }} rows = taps_y * taps_x * channels, inner = images * image_height * image_width;
+const {{ index }} group = layer, rows = taps_y * taps_x * channels, inner = images * image_height * image_width;
 % endblock
 
 % block find_a
@@ -13,7 +13,7 @@ const {{ index }} c = m % channels, i = m / channels / taps_x, j = m / channels 
 % endblock
 
 % block find_b
-const {{ index }} at = k * columns + n;
+const {{ index }} at = k * columns + group * group_columns + n;
 % endblock
 
 % block find_row

@@ -1,6 +1,7 @@
 % extends "gpu.cl"
 % block prologue
 const {{ index }} {{ "rows = %d" % product.rows if product.transpose_a else "inner = %d" % product.inner }}, columns = {{ columns }};
+const {{ index }} group = 0, group_columns = columns;
 a += layer * rows * inner;
 b += layer * inner * columns;
 % endblock

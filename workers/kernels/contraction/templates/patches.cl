@@ -2,8 +2,8 @@
 
 % macro declarations()
 % set y, x = patches.y, patches.x
-const {{ index }} source_height = {{ y.sources }}, source_width = {{ x.sources }}, channels = {{ patches.channels }};
-const {{ index }} image_height = {{ y.pixels }}, image_width = {{ x.pixels }}, columns = {{ columns }};
+const {{ index }} source_height = {{ y.sources }}, source_width = {{ x.sources }}, channels = {{ patches.channels }}, pitch = {{ patches.pitch }};
+const {{ index }} image_height = {{ y.pixels }}, image_width = {{ x.pixels }}, columns = {{ columns }}, group_columns = {{ group_columns }};
 const int taps_y = {{ y.taps }}, taps_x = {{ x.taps }};
 // How far apart a band's pixels and its taps are (step), and how far their sources (stride).
 const int pixel_step_y = {{ y.spacing }}, pixel_stride_y = {{ y.stride }}, tap_step_y = {{ y.tap_step }}, tap_stride_y = {{ y.source_step }};
@@ -51,5 +51,5 @@ if (++x == across.pixels) {
 const {{ index }} source_y = down.source + y * pixel_stride_y + i * tap_stride_y;
 const {{ index }} source_x = across.source + x * pixel_stride_x + j * tap_stride_x;
 const bool inside = source_y >= 0 && source_y < source_height && source_x >= 0 && source_x < source_width;
-const {{ index }} at = ((image * source_height + source_y) * source_width + source_x) * channels + c;
+const {{ index }} at = ((image * source_height + source_y) * source_width + source_x) * pitch + group * channels + c;
 {%- endmacro %}
