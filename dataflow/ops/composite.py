@@ -61,6 +61,7 @@ def composite(default_name: str) -> Callable[[F], F]:
                     types = [str(x._type) for x in _graph_items(arguments) if isinstance(x, Tensor)]
                     raise type(error)(f"{origin}: {', '.join(types)}\n{error}") from None
 
+        vars(op)["_is_op"] = True
         return cast(F, op)
 
     return decorate

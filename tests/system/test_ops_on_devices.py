@@ -1,35 +1,61 @@
-"""Every op and its first two gradients on OpenCL, under both schedules, against NumPy."""
+"""The op table on OpenCL, against the NumPy evaluator."""
+
+import zlib
 
 import numpy as np
 import pytest
 
 import dataflow as df
+from dataflow.primitives.elementwise import Elementwise
+from dataflow.request import Request
 from tests.dataflow.oracle import Oracle
-from tests.dataflow.rows import ROWS, derivatives
-
-# Rows share a plan, and so a compilation, in batches.
-BATCHES = [ROWS[start : start + 16] for start in range(0, len(ROWS), 16)]
+from tests.dataflow.rows import CHOSEN, batches
+from tests.dataflow.rows.row import assert_same, blaming, program, report
 
 
-@pytest.mark.parametrize("schedule", ["cpu", "gpu"])
-@pytest.mark.parametrize("rows", BATCHES, ids=lambda rows: f"{rows[0]} to {rows[-1]}")
-def test_ops_agree_with_numpy(rows, schedule, local_session, monkeypatch):
-    monkeypatch.setenv("DATAFLOW_SCHEDULE", schedule)
-    fetches, feeds = {}, {}
-    for row in rows:
-        result, its_feeds = row.built()
-        fetches[row.name] = [result, *derivatives(result, its_feeds)]
-        feeds |= its_feeds
-    session = local_session(devices=1)
-    assert session.devices[0].driver != "numpy"
+@pytest.mark.parametrize("rows", batches(48))
+def test_rows(rows, graph, local_session, monkeypatch):
+    made = {row: program(row) for row in rows}
+    feeds = {x: value for each in made.values() for x, value in each.feeds.items()}
+    fetches = [each.fetches for each in made.values()]
+    schedules = ["cpu", "gpu"]
+    if not CHOSEN:
+        fetches = novel(graph, made.values())
+        schedules = [schedules[zlib.crc32(rows[0].name.encode()) % 2]]
+    expected, failures = Oracle().run(fetches, feeds), []
 
-    actual, expected = session.run(fetches, feeds), Oracle().run(fetches, feeds)
+    for schedule in schedules:
+        monkeypatch.setenv("DATAFLOW_SCHEDULE", schedule)
+        session = local_session(devices=1)
+        assert session.devices[0].driver != "numpy"
+        for row, ours, theirs in zip(rows, session.run(fetches, feeds), expected, strict=True):
+            with blaming(failures, row):
+                assert_same(ours, theirs, row.tolerance)
+    report(failures)
 
-    for name in fetches:
-        for ours, theirs in zip(actual[name], expected[name], strict=True):
-            np.testing.assert_allclose(
-                ours, theirs, rtol=1e-4, atol=1e-5, err_msg=name, strict=True
-            )
+
+def novel(graph, programs):
+    """Every row's values, and the gradients that bring a kind of primitive that is new.
+
+    Compiling is the whole cost, and most gradients are made of the same few primitives.
+    """
+
+    def kinds(tensors, feeds):
+        nodes = Request(graph, tensors, feeds).lower().nodes
+        return {
+            Elementwise if isinstance(n.primitive, Elementwise) else type(n.primitive)
+            for n in nodes
+        }
+
+    seen = set().union(*(kinds(each.fetches[0], each.feeds) for each in programs))
+    chosen = []
+    for each in programs:
+        chosen.append(each.fetches[:1])
+        for order, tensors in enumerate(each.fetches[1:], 2):
+            if new := kinds(tensors, each.feeds) - seen:
+                seen |= new
+                chosen[-1] = each.fetches[:order]
+    return chosen
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
