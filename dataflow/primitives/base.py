@@ -56,6 +56,8 @@ class Primitive:
     broadcasts: ClassVar[bool] = False
     # Its attributes may hold a `Size` that is a Tensor.
     has_sizes: ClassVar[bool] = False
+    # The operands of which only the shape matters, so that a loop need not keep their values.
+    shape_operands: ClassVar[tuple[int, ...]] = ()
 
     @property
     def kind(self) -> str:
