@@ -18,6 +18,7 @@ class Builder:
         self.nodes: list[Node] = []
         self.origin = Origin("")
         self.device: int | None = None
+        self.microbatch: int | None = None
 
     def __call__(self, primitive: Primitive, *inputs: Node) -> Node:
         result = primitive.infer(*(operand.type for operand in inputs))
@@ -26,13 +27,15 @@ class Builder:
         if any(operand.type.size == 0 for operand in inputs):
             element = self.constant(np.array(primitive.over_nothing(result), result.dtype.dtype))
             return Broadcast(result.shape).lower(self, element)
-        self.nodes.append(Node(primitive, inputs, result, self.origin, self.device))
+        self.nodes.append(
+            Node(primitive, inputs, result, self.origin, self.device, self.microbatch)
+        )
         return self.nodes[-1]
 
     def constant(self, value: np.ndarray) -> Node:
         return self(Constant(value))
 
-    def on(self, device: int | None) -> Builder:
+    def on(self, device: int | None, microbatch: int | None = None) -> Builder:
         """Itself, now emitting on `device`."""
-        self.device = device
+        self.device, self.microbatch = device, microbatch
         return self

@@ -11,18 +11,20 @@ import secrets
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from dataflow.devices import DeviceName, DeviceRequest
 from dataflow.errors import BadTypeError, BadValueError, UnknownNameError
 from dataflow.origin import Origin, users_line
 from dataflow.primitives.base import Primitive
-from dataflow.primitives.state import ReadAfter
+from dataflow.primitives.state import Assign, ReadAfter
 from dataflow.tensor import Operation, Tensor
 
 if TYPE_CHECKING:
     from dataflow.variables import Variable
+
+T = TypeVar("T")
 
 
 class GraphKeys:
@@ -43,6 +45,14 @@ class GraphKeys:
     ACTIVATIONS = "activations"
 
 
+@dataclass
+class ProgramOrder:
+    """What a block has done so far, when its ops are to act in the order that they are built."""
+
+    effects: list[Operation] = field(default_factory=list)
+    last_write: dict[str, Operation] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class Scope:
     """What an op inherits from the `with` blocks around it."""
@@ -57,6 +67,7 @@ class Scope:
     function: str | None = None
     # The branch or loop body being built.
     body: Any = None
+    program: ProgramOrder | None = None
 
 
 class _Stack(threading.local):
@@ -88,7 +99,8 @@ class Graph:
         # The variables whose initial values read others, each with the names of those.
         self._dependants: list[tuple[str, frozenset[str]]] = []
         self._collections: dict[str, list[Any]] = {}
-        self._has_streams = False
+        self._has_streams = self._has_had_session = False
+        self._attachments: dict[type, Any] = {}
         self._scopes = _Stack()
         self._sessions = _Stack()
         self._lock = threading.RLock()
@@ -145,6 +157,10 @@ class Graph:
     def add_to_collection(self, name: str, value: Any) -> None:
         self._collections.setdefault(name, []).append(value)
 
+    def add_to_collections(self, names: str | Iterable[str], value: Any) -> None:
+        for name in dict.fromkeys([names] if isinstance(names, str) else names):
+            self.add_to_collection(name, value)
+
     def get_collection(self, name: str, scope: str | None = None) -> list[Any]:
         """A collection's items; with `scope`, those whose names match that regular expression."""
         items = self._collections.get(name, [])
@@ -159,7 +175,21 @@ class Graph:
 
     def _outside(self) -> AbstractContextManager[None]:
         """Build outside every branch, loop body and control dependency. Names and devices stay."""
-        return self._within(body=None, control_inputs=(), forward=None)
+        return self._within(body=None, control_inputs=(), forward=None, program=None)
+
+    @contextmanager
+    def _in_program_order(self) -> Iterator[list[Operation]]:
+        """Let reads see the block's earlier writes. It gives the block's effects, to run."""
+        program = ProgramOrder()
+        with self._within(program=program):
+            yield program.effects
+
+    def _attached(self, kind: type[T]) -> T:
+        """The graph's one instance of `kind`."""
+        with self._lock:
+            if kind not in self._attachments:
+                self._attachments[kind] = kind()
+            return self._attachments[kind]
 
     @property
     def _scope(self) -> Scope:
@@ -204,6 +234,8 @@ class Graph:
     def _add_operation(self, primitive: Primitive, operands: Sequence[Tensor] = ()) -> Operation:
         scope = self._scope
         before = [*map(self._operation, operands), *scope.control_inputs]
+        if program := scope.program:
+            before += [program.last_write[x.name] for x in before if x.name in program.last_write]
         follows_write = any(op._follows_write for op in before)
         # A gradient op must see the values that its forward op saw, whatever was written since.
         if follows_write and scope.forward is None and not isinstance(primitive, ReadAfter):
@@ -222,6 +254,10 @@ class Graph:
             op._follows_write = follows_write
             self._operations.append(op)
             self._by_name[op.name] = op
+        if program and (primitive.effect or isinstance(primitive, Assign)):
+            program.effects.append(op)
+            if isinstance(primitive, Assign):
+                program.last_write[primitive.variable] = op
         return op
 
     def _rename(self, op: Operation, name: str, kind: str) -> None:
@@ -282,6 +318,10 @@ def get_collection_ref(key: str) -> list[Any]:
 
 def add_to_collection(name: str, value: Any) -> None:
     get_default_graph().add_to_collection(name, value)
+
+
+def add_to_collections(names: str | Iterable[str], value: Any) -> None:
+    get_default_graph().add_to_collections(names, value)
 
 
 def get_collection(key: str, scope: str | None = None) -> list[Any]:

@@ -30,6 +30,8 @@ class Node:
     origin: Origin
     # An index into the topology's devices, once a strategy or the placer has chosen.
     device: int | None = None
+    # The micro-batch whose rows it works on, where a strategy has made several.
+    microbatch: int | None = None
 
     @property
     def operand_types(self) -> tuple[TensorType, ...]:
@@ -71,7 +73,9 @@ class Computation:
         placed: dict[Node, Node] = {}
         for node in self.nodes:
             inputs = tuple(placed[operand] for operand in node.inputs)
-            placed[node] = Node(node.primitive, inputs, node.type, node.origin, device_of(node))
+            placed[node] = Node(
+                node.primitive, inputs, node.type, node.origin, device_of(node), node.microbatch
+            )
         return replace(self, nodes=tuple(placed.values()))
 
     def consumers(self) -> dict[Node, list[Node]]:

@@ -9,7 +9,8 @@ from types import FrameType
 
 from dataflow.devices import DeviceRequest
 
-_OUR_FOLDER = os.path.dirname(__file__) + os.sep
+_ROOT = os.path.dirname(os.path.dirname(__file__))
+_OUR_FOLDERS = tuple(os.path.join(_ROOT, package, "") for package in ("dataflow", "workers"))
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -25,6 +26,8 @@ class Origin:
     colocated_with: tuple[Origin, ...] = field(default=(), repr=False)
     # For a gradient op, the name of the op that it differentiates.
     forward: str | None = None
+    # Set on the second copy of a value that the backward pass computes again.
+    recomputed: bool = False
 
     @property
     def is_constrained(self) -> bool:
@@ -44,8 +47,8 @@ class Origin:
 
 
 def users_line() -> tuple[str, int]:
-    """The file and line of the innermost caller outside this package."""
+    """The file and line of the innermost caller outside our packages."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_OUR_FOLDER):
+    while frame is not None and frame.f_code.co_filename.startswith(_OUR_FOLDERS):
         frame = frame.f_back
     return ("", 0) if frame is None else (frame.f_code.co_filename, frame.f_lineno)

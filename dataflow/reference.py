@@ -40,12 +40,15 @@ def evaluate(
         match node.primitive:
             case Feed(index=index, region=region):
                 values[node] = feeds[index][region.index] if region else feeds[index]
-            case Read(variable=name):
-                values[node] = read(name)
+            case Read(variable=name, region=piece):
+                values[node] = read(name)[piece.index] if piece else read(name)
             case Fetch(index=index, region=region):
                 outcome.fetches[index][region.index if region else ...] = operands[0]
-            case Write(variable=name):
+            case Write(variable=name, region=None):
                 outcome.writes[name] = np.array(operands[0], order="C")
+            case Write(variable=name, region=piece) if piece:
+                whole = np.empty(piece.whole(node.type).shape, node.type.dtype.dtype)
+                outcome.writes.setdefault(name, whole)[piece.index] = operands[0]
             case primitive:
                 try:
                     values[node] = evaluate_primitive(primitive, node.type, operands)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping
 
@@ -15,7 +16,8 @@ from workers.variables import Variables
 
 class Initialiser:
     def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+        # A graph may own a Session, whose finaliser holds this.
+        self._graph: Graph = weakref.proxy(graph)
         self._times: Counter[str] = Counter()
         # Variables that may not have taken their first values from others yet.
         self._waiting: list[tuple[str, frozenset[str]]] = []

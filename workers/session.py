@@ -75,6 +75,7 @@ class Session:
         folder = None if logdir is None else checked_folder(logdir)
         config = config or ConfigProto()
         self._graph = graph or get_default_graph()
+        self._graph._has_had_session = True
         self._address, self._transport = address, transport
         self._options = Options(
             strategy=strategy,
@@ -187,6 +188,10 @@ class Session:
         if self._recorder:
             return self._recorder.run(plan, request)
         return request.pack(self._sampler.run(plan, request.feeds))
+
+    def _held_variables(self) -> list[str]:
+        """The variables that have a value so far."""
+        return [name for name in self._graph._variables if name in self._runner.variables._places]
 
     def _read_variables(self, names: Collection[str]) -> dict[str, np.ndarray]:
         def read() -> dict[str, np.ndarray]:
