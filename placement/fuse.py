@@ -18,6 +18,7 @@ from dataflow.ir import Computation, Node
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.pooling import Pool, Pooling, PoolWinner
 from dataflow.primitives.reduction import ArgReduce, Reduce
+from dataflow.primitives.standalone import Standalone
 from placement.kernel import CONTRACTIONS, Group
 from placement.regions import (
     MOST_OPERANDS,
@@ -142,6 +143,15 @@ class _Clusters:
         overwritable = (
             x for x in inputs if cluster.anchor is None and cluster.reads.get(x) and sharing[x] == 1
         )
+        anchor = cluster.anchor
+        if anchor and isinstance(anchor.primitive, Standalone):
+            held = [self._storage[x] for x in anchor.inputs]
+            table = (
+                None if anchor.primitive.overwrites is None else held[anchor.primitive.overwrites]
+            )
+            overwritable = (
+                x for x in inputs if self._storage[x] is table and held.count(table) == 1
+            )
         device = nodes[0].device or 0
         return Group(device, tuple(inputs), tuple(nodes), tuple(outputs), frozenset(overwritable))
 

@@ -12,6 +12,7 @@ from dataflow.primitives.indexing import ScatterAdd
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Reshape
 from dataflow.primitives.reduction import Reduce
+from dataflow.primitives.standalone import Standalone
 from dataflow.shapes import TensorType
 from placement.scratch import contraction_scratch_bytes
 from placement.topology import Device
@@ -87,6 +88,10 @@ class Group:
 
 def scratch_bytes(kernel: Kernel, device: Device) -> int:
     """The most device memory that the kernel uses beside its inputs and outputs."""
+    if own := kernel.find(Standalone):
+        step = own[1]
+        assert isinstance(step.primitive, Standalone)
+        return step.primitive.scratch_bytes(step.type, *map(kernel.type_of, step.operands))
     parts, found = most_parts(kernel), kernel.find(Reduce)
     if found and parts > 1:
         return parts * found[1].type.nbytes

@@ -23,6 +23,7 @@ from dataflow.primitives.movement import Broadcast, Reshape, Transpose
 from dataflow.primitives.pooling import Pool, PoolWinner, Unpool
 from dataflow.primitives.reduction import Reduce
 from dataflow.primitives.sources import Constant
+from dataflow.primitives.standalone import Standalone
 from dataflow.reference import evaluate_primitive
 
 
@@ -50,6 +51,12 @@ def _stand_ins(new: dict[Node, Node], simplified: Computation) -> dict[str, str]
         for operand in old.inputs if old in stand_in else ():
             stand_in.setdefault(operand, stand_in[old])
     return {old.origin.name: name for old, name in stand_in.items() if old.origin.name not in names}
+
+
+def _folds(primitive: Primitive) -> bool:
+    return not (
+        primitive.host_only or (isinstance(primitive, Standalone) and primitive.needs_opencl)
+    )
 
 
 class _Simplifier(Builder):
@@ -83,7 +90,7 @@ class _Simplifier(Builder):
     def _simpler(self, primitive: Primitive, inputs: tuple[Node, ...]) -> Node | None:
         result = primitive.infer(*(operand.type for operand in inputs))
         scalars = [value for x in inputs if (value := self._scalar(x)) is not None]
-        if inputs and len(scalars) == len(inputs) and result.size == 1 and not primitive.host_only:
+        if inputs and len(scalars) == len(inputs) and result.size == 1 and _folds(primitive):
             return self.constant(evaluate_primitive(primitive, result, scalars))
         if isinstance(primitive, Reshape):
             return self._reshape(primitive, inputs[0])

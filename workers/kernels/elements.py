@@ -91,11 +91,10 @@ class Elements:
                 return self._pad(pad, step, where, bounds)
             case Concat(axis=axis):
                 return self._concat(axis, step, where, bounds)
-            case Gather(axis=axis):
-                stop = axis + types[1].rank
-                position = self.at(
-                    step.operands[1], ravel(where[axis:stop], types[1].shape), bounds
-                )
+            case Gather(axis=axis, batch=batch):
+                stop = axis + types[1].rank - batch
+                asked = ravel([*where[:batch], *where[axis:stop]], types[1].shape)
+                position = self.at(step.operands[1], asked, bounds)
                 source = [
                     *where[:axis],
                     Lookup(types[0].shape[axis], position).index,

@@ -7,18 +7,18 @@ The stages run in order. A generator writes only each one's body; the signature 
     kernel void name(global const float *restrict in0, ..., global float *restrict out0, ...,
                      global uchar *restrict scratch, const int rows, ...)
 
-`inN` and `outN` follow `Kernel.inputs` and `Kernel.outputs`, with bool stored as uchar and float16 as
-ushort. `scratch` holds `placement.kernel.scratch_bytes`. A buffer that the stage never mentions is
-left out.
+`inN` and `outN` follow `Kernel.inputs` and `Kernel.outputs`; bool is uchar, and float16 ushort.
+`scratch` holds `placement.kernel.scratch_bytes`. A buffer that the stage never names is left out.
 Stages with the same text share one compiled function, so whatever varies with the batch size
-belongs in `arguments`. FP_CONTRACT is off: write `fma` where it is wanted.
+belongs in `arguments`. Any other size is written with `size`, which lets it become an argument too
+if it turns out to vary. FP_CONTRACT is off: write `fma` where it is wanted.
 """
 
 from __future__ import annotations
 
 import hashlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Literal
 
@@ -31,6 +31,9 @@ from placement.kernel import Kernel
 Schedule = Literal["cpu", "gpu"]
 
 _INTEGER_NAMES = {1: "char", 2: "short", 4: "int", 8: "long"}
+_SIZE = re.compile(r"SIZE<(-?\d+)\|[^<>]*>")
+# Every OpenCL device takes 1,024 bytes of parameters.
+_MOST_PARAMETERS = 128
 _VECTOR_BUILTIN = re.compile(r"\b((vload|vstore|convert_[a-z]+)(2|4|8|16))\b")
 
 
@@ -43,6 +46,9 @@ class Target:
     local_memory: int = 32 << 10  # bytes
     float64: bool = True
     driver: str = ""  # "pocl", "intel", "oclgrind", or else the platform's name in lower case
+    # The function will serve many sizes, so its text should depend on them as little as it can.
+    # It must add in the same order either way: replicas may differ in which they were given.
+    sizes_vary: bool = False
 
     def lanes(self, dtype: DType) -> int:
         """How many elements of this type to work on at once."""
@@ -88,6 +94,30 @@ class Definition:
     buffers: tuple[int, ...]
 
 
+def size(value: int, meaning: str) -> str:
+    """C for a size: a literal, or where sizes vary, an argument of the kernel's index type.
+
+    So it may not size an array. Those with one value and one `meaning` share an argument.
+    """
+    return f"SIZE<{value}|{meaning}>"
+
+
+def with_sizes_as_arguments(kernel: Kernel, stage: Stage, target: Target) -> Stage:
+    """The same stage, if it has room for that many parameters."""
+    marks = {x[0]: int(x[1]) for x in _SIZE.finditer(stage.functions + stage.body)}
+    buffers = len(stage.inputs or kernel.inputs) + len(kernel.outputs) + 1
+    if buffers + len(stage.arguments) + len(marks) > _MOST_PARAMETERS:
+        return stage
+    integer = np.int64 if target.schedule == "cpu" else index_type(kernel)
+    lifted = {mark: Argument(f"size{n}", integer(marks[mark])) for n, mark in enumerate(marks)}
+    return replace(
+        stage,
+        body=_SIZE.sub(lambda mark: lifted[mark[0]].name, stage.body),
+        functions=_SIZE.sub(lambda mark: lifted[mark[0]].name, stage.functions),
+        arguments=(*stage.arguments, *lifted.values()),
+    )
+
+
 def define(kernel: Kernel, stage: Stage) -> Definition:
     inputs = range(len(kernel.inputs)) if stage.inputs is None else stage.inputs
     first_output = len(kernel.inputs)
@@ -97,7 +127,8 @@ def define(kernel: Kernel, stage: Stage) -> Definition:
     for n, value in enumerate(kernel.outputs):
         offered.append((f"out{n}", c_type(kernel.type_of(value).dtype), first_output + n))
     offered.append(("scratch", "uchar", first_output + len(kernel.outputs)))
-    words = set(re.findall(r"\w+", stage.body + stage.functions))
+    body, functions = (_SIZE.sub(r"\1", text) for text in (stage.body, stage.functions))
+    words = set(re.findall(r"\w+", body + functions))
     used = [buffer for buffer in offered if buffer[0] in words]
 
     restrict = "" if stage.in_place else "restrict "
@@ -106,8 +137,8 @@ def define(kernel: Kernel, stage: Stage) -> Definition:
         declared[argument.name] = f"const {c_type(as_dtype(argument.value.dtype))} {argument.name}"
     local_size = ", ".join(map(str, (*stage.local_size, 1, 1)[:3]))
     text = (
-        f"{stage.functions.strip()}\n\nKERNEL({local_size})\nvoid SELF(PARAMETERS)\n"
-        f"{{\n{indented(stage.body)}\n}}\n"
+        f"{functions.strip()}\n\nKERNEL({local_size})\nvoid SELF(PARAMETERS)\n"
+        f"{{\n{indented(body)}\n}}\n"
     ).lstrip()
     text = text.replace("PARAMETERS", "\n    " + ",\n    ".join(declared.values()))
     text = text.replace("ARGUMENTS", ", ".join(declared))
@@ -140,7 +171,7 @@ def index_type(kernel: Kernel) -> type[np.int32 | np.int64]:
 
 def render(template: str, package: str = "workers.kernels", **names: Any) -> str:
     """Fill in a template from a package's `templates` folder. Lines that start with % are Jinja."""
-    return _environment(package).get_template(template).render(**names)
+    return _environment(package).get_template(template).render({"sized": size} | names)
 
 
 @cache
