@@ -31,24 +31,29 @@ def graph_of(arguments: Iterable[Any]) -> Graph:
     return items[0].graph if items else get_default_graph()
 
 
-def composite(default_name: str) -> Callable[[F], F]:
+def composite(default_name: str, **spellings: str | None) -> Callable[[F], F]:
     """Make a function that builds ops act as one op.
 
-    It runs in its operands' graph and in a scope of its own, named by its `name` argument, and the
-    op that it returns takes that name.
+    It runs in its operands' graph and in a scope of its own, named by its `name` argument (or, if
+    it has none, by `scope`), and the op that it returns takes that name. `spellings` maps each
+    further keyword that it accepts to the parameter that it stands for, or to None for a hint to
+    TensorFlow that changes no value.
     """
 
     def decorate(build: F) -> F:
-        parameter = inspect.signature(build).parameters["name"]
-        by_position = parameter.kind is parameter.POSITIONAL_OR_KEYWORD
-        position = build.__code__.co_varnames.index("name") if by_position else None
+        parameters = inspect.signature(build).parameters
+        naming = "name" if "name" in parameters else "scope"
+        by_position = parameters[naming].kind is inspect.Parameter.POSITIONAL_OR_KEYWORD
+        position = list(parameters).index(naming) if by_position else None
 
         @functools.wraps(build)
         def op(*args: Any, **kwargs: Any) -> Any:
+            for spelling in spellings.keys() & kwargs.keys():
+                _respell(kwargs, spelling, spellings[spelling])
             arguments = (*args, *kwargs.values())
             graph = graph_of(arguments)
             given = args[position] if position is not None and position < len(args) else None
-            name = graph._unique_name(kwargs.get("name") or given or default_name)
+            name = graph._unique_name(kwargs.get(naming) or given or default_name)
             outer, first = graph._scope.function, len(graph._operations)
             kind = op.__name__
             with graph.as_default(), graph._within(prefix=name + "/", function=outer or kind):
@@ -61,10 +66,19 @@ def composite(default_name: str) -> Callable[[F], F]:
                     types = [str(x._type) for x in _graph_items(arguments) if isinstance(x, Tensor)]
                     raise type(error)(f"{origin}: {', '.join(types)}\n{error}") from None
 
-        vars(op)["_is_op"] = True
+        vars(op).update(_is_op=True, _spellings=spellings)
         return cast(F, op)
 
     return decorate
+
+
+def _respell(arguments: dict[str, Any], spelling: str, parameter: str | None) -> None:
+    value = arguments.pop(spelling)
+    if parameter is None or value is None:
+        return
+    if arguments.get(parameter) is not None:
+        raise BadTypeError(f"`{spelling}` is another name for `{parameter}`. Give only one.")
+    arguments[parameter] = value
 
 
 def _named(result: Any, first: int, name: str, kind: str) -> Any:

@@ -1,12 +1,14 @@
 """Primitives that map elements to elements, broadcasting as NumPy does.
 
-A new one is one declaration here and one row in tests/dataflow/rows.py.
+A new one is one declaration here and one row in tests/dataflow/rows/.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -128,6 +130,19 @@ class Cast(Elementwise):
 
 
 @dataclass(frozen=True)
+class Bitcast(Elementwise):
+    """The same bits, as another type of the same size. Neither is bool or float16."""
+
+    dtype: DType
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(self.dtype, operands[0].shape)
+
+    def evaluate(self, *operands: np.ndarray) -> Any:
+        return np.asarray(operands[0]).view(self.dtype.dtype)
+
+
+@dataclass(frozen=True)
 class Philox(Elementwise):
     """32 random bits from three int64 operands: a position, a count of runs and a key.
 
@@ -174,6 +189,34 @@ def _power(x: np.ndarray, y: np.ndarray) -> Any:
 
 def _log_or_zero(x: Tensor) -> Tensor:
     return log(select(x > 0, x, 1))
+
+
+def _scipy(name: str) -> Callable[..., Any]:
+    """SciPy is slow to load, and only the evaluator needs it."""
+    return lambda x: getattr(import_module("scipy.special"), name)(x)
+
+
+def _erf_slope(x: Tensor) -> Tensor:
+    return exp(-x * x) * (2 / math.sqrt(math.pi))
+
+
+def digamma(x: Tensor) -> Tensor:
+    """The derivative of `lgamma`. It is composed, so it has derivatives of every order."""
+    reflects = x <= 0
+    z = select(reflects, 1 - x, x)
+    # From 10 upwards, these terms of the asymptotic series reach the precision of a double.
+    far = z + 10
+    small, series = 1 / (far * far), x._like(0)
+    for term in (1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12):
+        series = (series + term) * small
+    value = log(far) - 0.5 / far - series
+    for step in range(10):
+        value -= 1 / (z + step)
+    fraction = select(reflects, x - rint(x), 0.25)
+    mirrored = select(
+        equal(fraction, x._like(0)), math.nan, value - math.pi / tan(math.pi * fraction)
+    )
+    return select(reflects, mirrored, value)
 
 
 def _wrapping(c: str, integers: str = "iu") -> dict[str, str]:
@@ -228,6 +271,27 @@ expm1 = Function("expm1", np.expm1, {"f": "expm1({0})"}, (lambda g, y, x: g * ex
 sin = Function("sin", np.sin, {"f": "return sin({0});"}, (lambda g, y, x: g * cos(x),), cost=80)
 cos: Function = Function(
     "cos", np.cos, {"f": "return cos({0});"}, (lambda g, y, x: -g * sin(x),), cost=80)
+tan: Function = Function(
+    "tan", np.tan, {"f": "return tan({0});"}, (lambda g, y, x: g * (1 + y * y),), cost=100)
+asin = Function(
+    "asin", np.arcsin, {"f": "asin({0})"}, (lambda g, y, x: g / sqrt(1 - x * x),), cost=40)
+acos = Function(
+    "acos", np.arccos, {"f": "acos({0})"}, (lambda g, y, x: -g / sqrt(1 - x * x),), cost=40)
+atan = Function("atan", np.arctan, {"f": "atan({0})"}, (lambda g, y, x: g / (1 + x * x),), cost=40)
+sinh = Function("sinh", np.sinh, {"f": "sinh({0})"}, (lambda g, y, x: g * cosh(x),), cost=60)
+cosh: Function = Function(
+    "cosh", np.cosh, {"f": "cosh({0})"}, (lambda g, y, x: g * sinh(x),), cost=60)
+asinh = Function("asinh", np.arcsinh, {"f": "asinh({0})"}, (lambda g, y, x: g / cosh(y),), cost=60)
+acosh = Function("acosh", np.arccosh, {"f": "acosh({0})"}, (lambda g, y, x: g / sinh(y),), cost=60)
+atanh = Function(
+    "atanh", np.arctanh, {"f": "atanh({0})"}, (lambda g, y, x: g / (1 - x * x),), cost=60)
+erf = Function(
+    "erf", _scipy("erf"), {"f": "erf({0})"}, (lambda g, y, x: g * _erf_slope(x),), cost=40)
+erfc = Function(
+    "erfc", _scipy("erfc"), {"f": "erfc({0})"}, (lambda g, y, x: -g * _erf_slope(x),), cost=80)
+lgamma = Function(
+    "lgamma", lambda x: np.where(np.isinf(x), np.inf, _scipy("gammaln")(x)),
+    {"f": "return lgamma({0});"}, (lambda g, y, x: g * digamma(x),), cost=150)
 tanh = Function("tanh", np.tanh, {"f": "tanh({0})"}, (lambda g, y, x: g * (1 - y * y),), cost=40)
 sigmoid = Function(
     "sigmoid", lambda x: 1 / (1 + np.exp(-x)), {"f": "({T})1 / (({T})1 + exp(-{0}))"},
@@ -268,8 +332,22 @@ minimum = Function(
     "minimum", np.minimum,
     {"f": "{0} < {1} || {0} != {0} ? {0} : {1}", "iu": "{0} < {1} ? {0} : {1}"},
     (lambda g, y, a, b: select(a <= b, g, 0), lambda g, y, a, b: select(a <= b, 0, g)))
+atan2 = Function(
+    "atan2", np.arctan2, {"f": "atan2({0}, {1})"},
+    (lambda g, y, a, b: g * b / (a * a + b * b), lambda g, y, a, b: -g * a / (a * a + b * b)),
+    cost=60)
+# A shift by a negative amount, or by the type's width or more, pushes every bit out.
 shift_right = Function(
-    "shift_right", np.right_shift, {"u": "{1} < ({T}){bits} ? {0} >> {1} : ({T})0"})
+    "shift_right", np.right_shift,
+    {"u": "{1} < ({T}){bits} ? {0} >> {1} : ({T})0",
+     "i": "{0} >> ({1} >= ({T})0 && {1} < ({T}){bits} ? {1} : ({T})({bits} - 1))"})
+shift_left = Function(
+    "shift_left", np.left_shift,
+    {"iu": "convert_{U}({1}) < ({U}){bits} ? convert_{T}(convert_{U}({0}) << convert_{U}({1}))"
+           " : ({T})0"})
+bitwise_and = Function("bitwise_and", np.bitwise_and, {"iu": "{0} & {1}"})
+bitwise_or = Function("bitwise_or", np.bitwise_or, {"iu": "{0} | {1}"})
+bitwise_xor = Function("bitwise_xor", np.bitwise_xor, {"iu": "{0} ^ {1}"})
 
 equal: Function = Function("equal", np.equal, {"biuf": "{0} == {1}"}, predicate=True)
 not_equal = Function("not_equal", np.not_equal, {"biuf": "{0} != {1}"}, predicate=True)

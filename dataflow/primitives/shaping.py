@@ -11,7 +11,7 @@ from dataflow import dtypes, shapes
 from dataflow.errors import BadValueError
 from dataflow.primitives.base import Emit, Primitive
 from dataflow.primitives.movement import Broadcast, Reshape, ReshapeLike
-from dataflow.shapes import Shape, TensorType
+from dataflow.shapes import Shape, Size, TensorType
 from dataflow.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -44,6 +44,29 @@ class SameShape(Identity):
 
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         return grad if index == 0 else None
+
+
+@dataclass(frozen=True)
+class SameSizes(Identity):
+    """Its operand, provided that two sizes are equal. `complaint` is formatted with them."""
+
+    sizes: tuple[Size, Size] = (0, 0)
+    complaint: str = ""
+
+    has_sizes = True
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        first, second = shapes.known(self.sizes)
+        if None not in (first, second) and first != second:
+            raise BadValueError(self.complaint.format(first, second))
+        return operands[0]
+
+
+def provided_equal(x: Tensor, first: Size, second: Size, complaint: str) -> Tensor:
+    """`x`, after a check of two sizes: now where both are known, and otherwise in each plan."""
+    check = SameSizes(sizes=(first, second), complaint=complaint)
+    check.infer(x._type)
+    return x if isinstance(first, int) and isinstance(second, int) else check(x)
 
 
 @dataclass(frozen=True)
