@@ -22,6 +22,7 @@ from placement.program import (
     HostCall,
     Launch,
     Program,
+    ReceiveFirst,
     Recv,
     Role,
     Send,
@@ -36,8 +37,15 @@ class Draft:
     """One device's program, as it is written."""
 
     def __init__(
-        self, index: int, device: Device, holder: Mapping[Node, Node], zero_copy: bool
+        self,
+        index: int,
+        device: Device,
+        holder: Mapping[Node, Node],
+        zero_copy: bool,
+        may_lag: bool = False,
     ) -> None:
+        """One that `may_lag` copies what it receives, since the next run refills those slots."""
+        self._may_lag = may_lag
         # The whole type of each variable here, and the region that this device holds.
         self.variables: dict[str, tuple[TensorType, Piece | None]] = {}
         self._index = index
@@ -73,8 +81,12 @@ class Draft:
         else:
             value = self._new(node)
             self._received[edge] = value.buffer
-            self._offer_to(edge, value)
+            if not self._may_lag:
+                self._offer_to(edge, value)
             self._steps.append(Recv(edge, value))
+
+    def receive_first(self, edges: tuple[int, ...], count: int, node: Node) -> None:
+        self._steps.append(ReceiveFirst(edges, count, self._new(node)))
 
     def send(self, edge: int, node: Node | None) -> None:
         value = None if node is None else self._value(node)
@@ -169,7 +181,7 @@ def values_written(step: Step) -> tuple[Value, ...]:
         return (*step.outputs, step.scratch)
     if isinstance(step, Launch | HostCall):
         return step.outputs
-    return (step.value,) if isinstance(step, Recv) and step.value else ()
+    return (step.value,) if isinstance(step, Recv | ReceiveFirst) and step.value else ()
 
 
 def _fold(
@@ -246,6 +258,6 @@ def _with_buffers(step: Step, buffer_of: Callable[[int], int]) -> Step:
         )
     if isinstance(step, Launch) and step.scratch:
         return replace(step, scratch=moved(step.scratch))
-    if isinstance(step, Send | Recv) and step.value:
+    if isinstance(step, Send | Recv | ReceiveFirst) and step.value:
         return replace(step, value=moved(step.value))
     return step

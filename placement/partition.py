@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dataflow.ir import Computation, Node
-from dataflow.primitives.boundary import Feed, Fetch, Read, Write
+from dataflow.primitives.boundary import Feed, Fetch, FirstOf, Read, Write
 from dataflow.primitives.movement import Reshape
 from dataflow.primitives.sources import Constant, Iota
 from dataflow.shapes import TensorType
@@ -20,7 +20,7 @@ from placement.fuse import fuse
 from placement.kernel import Group
 from placement.memory import Draft
 from placement.program import Edge
-from placement.schedule import Copy, Home, Schedule
+from placement.schedule import Copy, Home, Quorum, Schedule
 from placement.topology import DRIVER, Topology
 from placement.updates import Updates
 
@@ -80,6 +80,9 @@ class _Partitioner:
         self._feed_edges: dict[Feed, int] = {}
         self._peer_edges: dict[Node, int] = {}
         self._drafts: dict[int, Draft] = {}
+        self._roll = next((x for x in computation.nodes if isinstance(x.primitive, FirstOf)), None)
+        first = self._roll and self._roll.primitive
+        self._first = first if isinstance(first, FirstOf) else FirstOf((), 0)
 
     def schedule(self) -> Schedule:
         nodes = self._computation.nodes
@@ -87,18 +90,19 @@ class _Partitioner:
         fetches = [node for node in nodes if isinstance(node.primitive, Fetch)]
         writes = [node for node in nodes if isinstance(node.primitive, Write)]
         updates = Updates(self._groups, [*hosted, *fetches], writes, self._holder, lean=self._lean)
-        self._add_peer_edges([*self._groups, *hosted, *writes])
+        self._add_peer_edges([*self._groups, *(x for x in hosted if x is not self._roll), *writes])
 
         for node in self._peer_edges:
             if not node.inputs and isinstance(node.primitive, Feed | Read | Constant):
                 self._bring(node, _device(node))
                 self._send_on(node)
         for work in self._ordered([*updates.before_commit, *hosted]):
-            draft = self._bring_inputs(work)
             if isinstance(work, Group):
-                draft.launch(work)
+                self._bring_inputs(work).launch(work)
+            elif work is self._roll:
+                self._call_roll(work)
             else:
-                draft.call_host(work)
+                self._bring_inputs(work).call_host(work)
             for node in work.outputs if isinstance(work, Group) else [work]:
                 self._send_on(node)
         for node in fetches:
@@ -114,12 +118,15 @@ class _Partitioner:
         programs = tuple(self._drafts[device].program() for device in sorted(self._drafts))
         written = frozenset(n.primitive.variable for n in writes if isinstance(n.primitive, Write))
         fetch_types = self._computation.fetch_types
-        return Schedule(programs, tuple(self._edges), fetch_types, self._homes(), written)
+        first = self._first
+        quorum = self._roll and Quorum(first.workers, first.count, self._peer_edges.get(self._roll))
+        return Schedule(programs, tuple(self._edges), fetch_types, self._homes(), written, quorum)
 
     def _draft(self, device: int) -> Draft:
         if device not in self._drafts:
             described = self._topology.devices[device]
-            self._drafts[device] = Draft(device, described, self._holder, zero_copy=not self._lean)
+            may_lag = device in self._first.workers
+            self._drafts[device] = Draft(device, described, self._holder, not self._lean, may_lag)
         return self._drafts[device]
 
     def _add_edge(self, source: int, destinations: Sequence[int], **details: object) -> int:
@@ -175,11 +182,19 @@ class _Partitioner:
         if draft.has(node):
             return
         if node.device != device:
+            if self._roll and node.device in self._first.workers:
+                self._bring(self._roll, device)
             draft.receive(self._peer_edges[node], node)
         elif isinstance(node.primitive, Feed):
             draft.receive(self._feed_edge(node, node.primitive), node)
         else:
             draft.keep(node)
+
+    def _call_roll(self, node: Node) -> None:
+        signals = tuple(self._add_edge(worker, [_device(node)]) for worker in self._first.workers)
+        for worker, signal in zip(self._first.workers, signals, strict=True):
+            self._draft(worker).send(signal, None)
+        self._draft(_device(node)).receive_first(signals, self._first.count, node)
 
     def _feed_edge(self, node: Node, feed: Feed) -> int:
         """Devices that are fed the same array share one edge."""
@@ -220,7 +235,7 @@ class _Partitioner:
         if not writers:
             return
         leader, *followers = writers
-        for device in sorted(self._drafts.keys() - {leader}):
+        for device in sorted(self._drafts.keys() - {leader, *self._first.workers}):
             vote = self._add_edge(device, [leader])
             self._drafts[device].send(vote, None)
             self._drafts[leader].receive(vote, None)

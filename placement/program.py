@@ -4,7 +4,8 @@
 
 Everything that can fail comes before `Commit` and writes no variable. Where several devices take
 part in a run that writes variables, they agree first, through edges that carry no tensor: each
-tells one leader that it is ready, and the leader answers with its decision.
+tells one leader that it is ready, and the leader answers with its decision. Workers that a run can
+do without (see `Quorum`) have no vote: `ReceiveFirst` hears from enough of them.
 """
 
 from __future__ import annotations
@@ -103,11 +104,24 @@ class Recv:
 
 
 @dataclass(frozen=True)
+class ReceiveFirst:
+    """Waits for any `count` of these signals, and tells the senders of the others to give up.
+
+    `value` gets a bool for each edge: whether it was among the first. From then on, here and
+    wherever that value is sent, a receive from a worker that was not leaves its buffer as it is.
+    """
+
+    edges: tuple[int, ...]
+    count: int
+    value: Value
+
+
+@dataclass(frozen=True)
 class Commit:
     """From here on the run cannot fail or be cancelled."""
 
 
-Step = Launch | HostCall | Send | Recv | Commit
+Step = Launch | HostCall | Send | Recv | ReceiveFirst | Commit
 
 
 @dataclass(frozen=True)

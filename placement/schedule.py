@@ -62,6 +62,38 @@ class Home:
 
 
 @dataclass(frozen=True)
+class Quorum:
+    """A run that commits with the results of only the first `needed` of these workers.
+
+    They hold no variable, give no fetch and hear only from the other devices, so one may still be
+    in an earlier run of the same Schedule when the next begins.
+    """
+
+    workers: tuple[int, ...]
+    needed: int
+    roll: int | None  # the edge that tells other devices who was first
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One worker's way through an asynchronous step: three runs, with others' runs in between."""
+
+    worker: int
+    pull: Schedule  # gives it the feeds, and what it needs of the variables
+    compute: Schedule  # on the worker alone, with no edge
+    push: Schedule  # updates the variables as they are by then, and gives the fetches
+    # What the worker keeps from one to the next, as variables that have no Home.
+    carried: Mapping[str, TensorType]
+
+
+@dataclass(frozen=True)
+class Overlap:
+    turns: tuple[Turn, ...]
+    # The most pushes that may come between a step's pull and its own push.
+    max_staleness: int
+
+
+@dataclass(frozen=True)
 class Schedule:
     """All that running a plan takes."""
 
@@ -73,3 +105,6 @@ class Schedule:
     # copy anywhere else is stale. Empty variables are never stored, and are not listed.
     homes: Mapping[str, Home]
     written: frozenset[str]
+    quorum: Quorum | None = None
+    # How to run the same step without waiting for it.
+    overlap: Overlap | None = None

@@ -15,11 +15,15 @@ from itertools import permutations
 from typing import TYPE_CHECKING, NamedTuple
 
 from placement.cost import step_seconds
-from placement.program import Edge, Launch, Recv, Send
+from placement.program import Edge, Launch, ReceiveFirst, Recv, Send
 from placement.topology import DRIVER, Topology
 
 if TYPE_CHECKING:
     from placement.schedule import Schedule
+
+
+# In place of an edge, for a device that waits for whichever signals come first.
+_ANY_SIGNAL = -1
 
 
 class Span(NamedTuple):
@@ -53,6 +57,20 @@ def simulate(schedule: Schedule, topology: Topology) -> Simulation:
     return _Simulator(schedule, topology).run()
 
 
+def steady_seconds(schedule: Schedule, topology: Topology) -> float:
+    """The time from one run to the next in a long loop, which overlapping steps shorten."""
+    if schedule.overlap is None:
+        return simulate(schedule, topology).seconds
+    rates = []
+    for turn in schedule.overlap.turns:
+        waited = simulate(turn.pull, topology).seconds + simulate(turn.push, topology).seconds
+        rates.append((1 / (waited + simulate(turn.compute, topology).seconds), waited))
+    at_once = sorted(rates, reverse=True)[: schedule.overlap.max_staleness + 1]
+    # The servers and the driver take pulls and pushes one at a time.
+    load = sum(rate * waited for rate, waited in at_once)
+    return max(load, 1) / sum(rate for rate, _ in at_once)
+
+
 class _Simulator:
     def __init__(self, schedule: Schedule, topology: Topology) -> None:
         self._topology = topology
@@ -68,6 +86,8 @@ class _Simulator:
         self._ready: list[tuple[float, int, StepId | None]] = []
         # Devices that await a message not yet sent, each as it was when it began to wait.
         self._waiting: dict[tuple[int, int], tuple[float, int, StepId | None]] = {}
+        # The workers that were not among the first. The run does not wait for them.
+        self._dropped: set[int] = set()
         on_cores = [(index, x) for index, x in enumerate(topology.devices) if x.uses_host_memory]
         self._neighbours: dict[int, list[int]] = defaultdict(list)
         for (index, one), (other, two) in permutations(on_cores, 2):
@@ -90,7 +110,7 @@ class _Simulator:
         last = None
         for device, spans in self._steps.items():
             reported = spans[-1].end + self._topology.link(device, DRIVER).latency if spans else 0
-            if reported > now:
+            if reported > now and device not in self._dropped:
                 now, last = reported, StepId(device, len(spans) - 1)
         now = max([now, *(self._messages[edge.index, DRIVER].end for edge in fetches)])
         path = []
@@ -106,7 +126,10 @@ class _Simulator:
         if len(spans) == len(program.steps):
             return
         here, step = StepId(device, len(spans)), program.steps[len(spans)]
-        if isinstance(step, Recv):
+        is_skipped = isinstance(step, Recv) and self._edges[step.edge].source in self._dropped
+        if isinstance(step, ReceiveFirst) and not self._has_enough(step, now, device, cause):
+            return
+        if isinstance(step, Recv) and not is_skipped:
             if (message := self._messages.get((step.edge, device))) is None:
                 self._waiting[step.edge, device] = now, device, cause
                 return
@@ -118,7 +141,7 @@ class _Simulator:
             free, user = self._processors[processor]
             if free > now:
                 now, cause = free, user
-        seconds = step_seconds(step, program, self._edges, self._topology)
+        seconds = 0.0 if is_skipped else step_seconds(step, program, self._edges, self._topology)
         end = now + seconds * (self._slowdown(device, now) if isinstance(step, Launch) else 1)
         spans.append(Span(now, end))
         self._causes[here] = cause
@@ -127,6 +150,21 @@ class _Simulator:
             self._senders[step.edge] = here
             self._post(self._edges[step.edge], end)
         heapq.heappush(self._ready, (end, device, here))
+
+    def _has_enough(
+        self, step: ReceiveFirst, now: float, device: int, cause: StepId | None
+    ) -> bool:
+        """Whether the first signals have arrived. If not, the device is put off until they may."""
+        sent = [edge for edge in step.edges if (edge, device) in self._messages]
+        first = sorted(sent, key=lambda edge: self._messages[edge, device].end)[: step.count]
+        if len(first) < step.count:
+            self._waiting[_ANY_SIGNAL, device] = now, device, cause
+            return False
+        if (arrival := self._messages[first[-1], device].end) > now:
+            heapq.heappush(self._ready, (arrival, device, self._senders[first[-1]]))
+            return False
+        self._dropped = {self._edges[edge].source for edge in step.edges if edge not in first}
+        return True
 
     def _slowdown(self, device: int, now: float) -> float:
         """Cores share caches and memory, so a kernel is slowed by those that run as it starts."""
@@ -150,8 +188,9 @@ class _Simulator:
                 sent += max(self._media[link.medium] - now, 0.0)
                 self._media[link.medium] = sent
             self._messages[edge.index, destination] = Span(now, sent + link.latency)
-            if (edge.index, destination) in self._waiting:
-                heapq.heappush(self._ready, self._waiting.pop((edge.index, destination)))
+            for awaited in (edge.index, _ANY_SIGNAL) if edge.type is None else (edge.index,):
+                if (awaited, destination) in self._waiting:
+                    heapq.heappush(self._ready, self._waiting.pop((awaited, destination)))
 
     def _copying(self, edges: Iterable[Edge]) -> float:
         driver = self._topology.driver

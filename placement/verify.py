@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from placement.memory import values_read, values_written
-from placement.program import Commit, Launch, Program, Recv, Role, Send, Step
-from placement.schedule import Schedule
+from placement.program import Commit, Launch, Program, ReceiveFirst, Recv, Role, Send, Step
+from placement.schedule import Quorum, Schedule
 from placement.topology import DRIVER
 
 
@@ -24,6 +24,30 @@ def verify(schedule: Schedule) -> None:
             raise BadScheduleError(f"Only a part of {name!r} is written: {schedule.homes[name]}.")
     for program in schedule.programs:
         _verify_buffers(program)
+        if schedule.quorum:
+            _verify_quorum(program, schedule, schedule.quorum)
+    for turn in schedule.overlap.turns if schedule.overlap else ():
+        if turn.compute.edges or turn.compute.homes:
+            raise BadScheduleError(f"Device {turn.worker} would not compute its step alone.")
+        for part in (turn.pull, turn.compute, turn.push):
+            verify(part)
+
+
+def _verify_quorum(program: Program, schedule: Schedule, quorum: Quorum) -> None:
+    """Nothing waits for any one of the workers, and nothing is lost with one."""
+    is_worker, knows_roll = program.device in quorum.workers, False
+    if is_worker and any(buffer.role is Role.VARIABLE for buffer in program.buffers):
+        raise BadScheduleError(f"Device {program.device} may be dropped, but holds a variable.")
+    for step in program.steps:
+        if isinstance(step, ReceiveFirst) or (isinstance(step, Recv) and step.edge == quorum.roll):
+            knows_roll = True
+        elif isinstance(step, Send | Recv):
+            edge = schedule.edges[step.edge]
+            is_awaited = DRIVER in edge.destinations or (isinstance(step, Recv) and not knows_roll)
+            if edge.source in quorum.workers and is_awaited:
+                raise BadScheduleError(
+                    f"Device {edge.source} may be dropped, but its edge {edge.index} is waited for."
+                )
 
 
 def _verify_edges(schedule: Schedule) -> None:
@@ -36,6 +60,8 @@ def _verify_edges(schedule: Schedule) -> None:
         for step in program.steps:
             if isinstance(step, Send | Recv):
                 found[type(step).__name__, step.edge, program.device] += 1
+            elif isinstance(step, ReceiveFirst):
+                found.update(("Recv", edge, program.device) for edge in step.edges)
     for (action, index, device), count in {**(expected - found), **(found - expected)}.items():
         problem = "lacks" if found[action, index, device] == 0 else f"has {count} too many of"
         raise BadScheduleError(f"Device {device} {problem} the {action} of edge {index}.")
@@ -48,9 +74,12 @@ def _verify_edges(schedule: Schedule) -> None:
 
 
 def _verify_progress(schedule: Schedule) -> None:
-    """Run the programs' sends and receives. Sends never wait, so one order stands for all."""
+    """Run the programs' sends and receives. Sends never wait, so one order stands for all.
+
+    Any worker may be among the first, so `ReceiveFirst` must be able to hear from them all.
+    """
     sent = {edge.index for edge in schedule.edges if edge.source == DRIVER}
-    runnable = [(program.device, iter(program.steps)) for program in schedule.programs]
+    runnable = [(program.device, _messages(program)) for program in schedule.programs]
     waiting: dict[int, list[tuple[int, Iterator[Step]]]] = defaultdict(list)
     while runnable:
         device, steps = runnable.pop()
@@ -68,6 +97,14 @@ def _verify_progress(schedule: Schedule) -> None:
             for device, _ in waiters
         )
         raise BadScheduleError(f"The programs deadlock: {'; '.join(waits)}.")
+
+
+def _messages(program: Program) -> Iterator[Step]:
+    for step in program.steps:
+        if isinstance(step, ReceiveFirst):
+            yield from (Recv(edge, None) for edge in step.edges)
+        else:
+            yield step
 
 
 def _verify_buffers(program: Program) -> None:

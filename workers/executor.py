@@ -17,8 +17,19 @@ import numpy as np
 from dataflow import switches
 from dataflow.errors import DataflowError
 from dataflow.reference import evaluate_primitive
-from placement.program import Commit, Edge, HostCall, Launch, Program, Recv, Role, Send, Value
-from placement.schedule import Schedule
+from placement.program import (
+    Commit,
+    Edge,
+    HostCall,
+    Launch,
+    Program,
+    ReceiveFirst,
+    Recv,
+    Role,
+    Send,
+    Value,
+)
+from placement.schedule import Quorum, Schedule
 from placement.topology import DRIVER
 from workers.backends.base import Backend, Call, Memory
 from workers.mailbox import Mailbox
@@ -30,6 +41,8 @@ Action: TypeAlias = Callable[[], object]
 # milliseconds of work, against the microseconds that it costs to drain the queue and look.
 _HOST_BYTES_PER_CHECK = 64 << 20
 _CARD_BYTES_PER_CHECK = 4 << 30
+# A worker that may be dropped expects to be, and is wanted for the next run: it looks more often.
+_LAGGARDS_CHECKS = 16
 
 
 @dataclass(frozen=True)
@@ -41,6 +54,11 @@ class Assignment:
     peers: frozenset[int]
     decisions: frozenset[int]  # the edges by which a leader commits the others
     writes: bool  # whether the run, on any device, writes a variable
+    quorum: Quorum | None = None
+
+    @property
+    def may_lag(self) -> bool:
+        return self.quorum is not None and self.program.device in self.quorum.workers
 
     @classmethod
     def all_of(cls, schedule: Schedule) -> list[Assignment]:
@@ -51,11 +69,13 @@ class Assignment:
             for step in program.steps
             if isinstance(step, Recv) and step.decision
         )
-        writes = bool(schedule.written)
-        return [
-            cls(program, schedule.edges, devices - {program.device}, decisions, writes)
-            for program in schedule.programs
-        ]
+        writes, quorum = bool(schedule.written), schedule.quorum
+        spare = frozenset(quorum.workers if quorum else ())
+        assignments = []
+        for program in schedule.programs:
+            peers = devices - (spare if program.device in spare else {program.device})
+            assignments.append(cls(program, schedule.edges, peers, decisions, writes, quorum))
+        return assignments
 
 
 class Executor:
@@ -173,6 +193,8 @@ class _Binder:
                     actions = self._send(step)
                 case Recv():
                     actions = self._receive(step)
+                case ReceiveFirst():
+                    actions = self._receive_first(step)
                 case Commit():
                     actions = self._pledge(self._assignment.peers)
             bound.append(list(actions))
@@ -187,8 +209,8 @@ class _Binder:
         )
 
     def _launch(self, step: Launch, launch: Action) -> Iterator[Action]:
-        on_host = self._backend.uses_host_memory
-        if self._unchecked_bytes >= (_HOST_BYTES_PER_CHECK if on_host else _CARD_BYTES_PER_CHECK):
+        allowed = _HOST_BYTES_PER_CHECK if self._backend.uses_host_memory else _CARD_BYTES_PER_CHECK
+        if self._unchecked_bytes * (_LAGGARDS_CHECKS if self._assignment.may_lag else 1) >= allowed:
             self._unchecked_bytes = 0
             yield from self._drain()
             yield self._mailbox.check
@@ -211,6 +233,9 @@ class _Binder:
                     yield from self._drain()
         outputs = [self._buffers[value.buffer] for value in step.outputs]
         self.queued |= bool(outputs)
+        if self._assignment.may_lag:
+            # The user's code must not see operands that a later run was overwriting.
+            yield self._mailbox.check
         yield partial(_call_on_host, step, operands, self._backend, outputs)
 
     def _send(self, step: Send) -> Iterator[Action]:
@@ -232,15 +257,35 @@ class _Binder:
             yield partial(self._mailbox.send, step.edge, workers, cargo)
 
     def _receive(self, step: Recv) -> Iterator[Action]:
-        slot = self._slots[step.edge]
+        quorum, source = self._assignment.quorum, self._edges[step.edge].source
+        if quorum and source in quorum.workers:
+            yield partial(self._mailbox.unless_absent, source, list(self._arrival(step)))
+        else:
+            yield from self._arrival(step)
+
+    def _arrival(self, step: Recv) -> Iterator[Action]:
+        mailbox, quorum, slot = self._mailbox, self._assignment.quorum, self._slots[step.edge]
+        copies = step.value is not None and self._slot_of.get(step.value.buffer) != step.edge
         # Feeds came with the order to start.
-        fed = self._edges[step.edge].source == DRIVER
-        yield partial(self._mailbox.unload if fed else self._mailbox.wait, step.edge, slot)
+        if self._edges[step.edge].source != DRIVER:
+            yield partial(mailbox.wait, step.edge, None if copies else slot)
+        elif not copies:
+            yield partial(mailbox.unload, step.edge, slot)
+        if quorum and step.edge == quorum.roll:
+            yield partial(mailbox.read_roll, step.edge, slot, quorum.workers)
         if step.value is None and self.all_fetches:
-            yield partial(self._mailbox.unload_all, self.all_fetches)
-        if step.value is not None and self._slot_of.get(step.value.buffer) != step.edge:
+            yield partial(mailbox.unload_all, self.all_fetches)
+        if copies and step.value:
             self.queued = True
-            yield partial(self._backend.write, self._buffers[step.value.buffer], slot)
+            write, memory, edge = self._backend.write, self._buffers[step.value.buffer], step.edge
+            yield lambda: write(memory, mailbox.take(edge, slot))
+
+    def _receive_first(self, step: ReceiveFirst) -> Iterator[Action]:
+        senders = {edge: self._edges[edge].source for edge in step.edges}
+        first = partial(self._mailbox.wait_for_first, senders, step.count)
+        write, memory = self._backend.write, self._buffers[step.value.buffer]
+        self.queued = True
+        yield lambda: write(memory, first())
 
     def _pledge(self, heeded: frozenset[int]) -> Iterator[Action]:
         """A vote, a decision or a commit. The first is this device's last chance to give up."""

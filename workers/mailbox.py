@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from placement.topology import DRIVER
 from workers.transport.base import (
+    ABSENT,
+    ASK,
     CANCEL,
     DONE,
     EDGE,
     GONE,
     NO_CARGO,
+    START,
+    START_TIMED,
     STOPPED,
     Cargo,
     Message,
     Transport,
 )
+
+_ORDERS = frozenset([START, START_TIMED, CANCEL])
 
 
 class Stopped(Exception):
@@ -34,7 +40,10 @@ class Mailbox:
         self._report = DONE
         self._had_pledged = False
         self._order: Message | None = None
-        self._arrived: set[int] = set()
+        # The latest run heard of, which is the one that the next four describe.
+        self._latest = 0
+        self._arrived: dict[int, None] = {}
+        self._absent: set[int] = set()
         self._cargo: dict[int, np.ndarray] = {}
         self._stopped: set[int] = set()
         self._heeded: frozenset[int] | None = None
@@ -61,10 +70,11 @@ class Mailbox:
     def end(self, report: int, cargo: Cargo, peers: Iterable[int]) -> None:
         self._ended, self._report = self._run, report
         self._had_pledged = self._heeded is not None
-        self._order = self._heeded = None
-        self._arrived.clear()
-        self._cargo.clear()
-        self._stopped.clear()
+        self._heeded = None
+        if self._order is not None and self._order[1] == self._run:
+            self._order = None
+        if self._latest == self._run:
+            self._cargo.clear()
         if self._closed and report != DONE:
             # It may have left after its vote. With no report, the driver keeps the run in doubt.
             return
@@ -75,21 +85,38 @@ class Mailbox:
 
     def send(self, edge: int, destinations: tuple[int, ...], cargo: Cargo) -> None:
         for destination in destinations:
-            self._transport.post(destination, EDGE, self._run, edge, cargo)
+            if destination not in self._absent:
+                self._transport.post(destination, EDGE, self._run, edge, cargo)
 
-    def wait(self, edge: int, slot: np.ndarray) -> None:
+    def wait(self, edge: int, slot: np.ndarray | None) -> None:
+        """With no slot, a tensor that came with the message is left for `take`."""
         while edge not in self._arrived:
-            self.raise_if_stopped()
-            # Two Sessions could each hold one device and wait for the other, if waiting held it.
-            self._device_lock.release()
-            self.awaited = edge
-            try:
-                self._sort(self._transport.receive(None))
-            finally:
-                self.awaited = None
-                self._device_lock.acquire()
-        if self._cargo:
+            self._sleep(edge)
+        if self._cargo and slot is not None:
             self.unload(edge, slot)
+
+    def wait_for_first(self, senders: Mapping[int, int], count: int) -> np.ndarray:
+        """For each edge in `senders`, whether it is among the first. The others' senders stop."""
+        while len(first := [edge for edge in self._arrived if edge in senders]) < count:
+            self._sleep(next(edge for edge in senders if edge not in self._arrived))
+        dropped = {senders[edge] for edge in senders.keys() - first[:count]}
+        for worker in dropped - self._absent:
+            self._transport.post(worker, STOPPED, self._run, 0, NO_CARGO)
+        self._absent = dropped
+        return np.array([worker not in dropped for worker in senders.values()])
+
+    def read_roll(self, edge: int, slot: np.ndarray, workers: Sequence[int]) -> None:
+        """Learn from another device's `wait_for_first` which workers were dropped."""
+        roll = self._cargo.get(edge, slot)
+        self._absent = {worker for worker, came in zip(workers, roll, strict=True) if not came}
+
+    def unless_absent(self, worker: int, actions: Sequence[Callable[[], object]]) -> None:
+        for action in () if worker in self._absent else actions:
+            action()
+
+    def take(self, edge: int, slot: np.ndarray) -> np.ndarray:
+        """The bytes of an edge that has arrived, wherever they are."""
+        return self._cargo.pop(edge, slot)
 
     def unload(self, edge: int, slot: np.ndarray) -> None:
         """Put in its slot a tensor that came with a message, if it did."""
@@ -112,7 +139,20 @@ class Mailbox:
 
     def raise_if_stopped(self) -> None:
         stopped = self._stopped if self._heeded is None else self._stopped & self._heeded
-        if stopped or self._closed:
+        if stopped or self._closed or self._latest != self._run:
+            raise Stopped
+
+    def _sleep(self, edge: int) -> None:
+        self.raise_if_stopped()
+        # Two Sessions could each hold one device and wait for the other, if waiting held it.
+        self._device_lock.release()
+        self.awaited = edge
+        try:
+            self._sort(self._transport.receive(None))
+        finally:
+            self.awaited = None
+            self._device_lock.acquire()
+        if self._latest != self._run:
             raise Stopped
 
     def _sort(self, messages: Iterable[Message]) -> None:
@@ -121,17 +161,22 @@ class Mailbox:
             if run <= self._ended:
                 if kind == GONE:
                     self._closed = True
-                elif kind == CANCEL and run == self._ended:
+                elif kind in (CANCEL, ASK) and run == self._ended:
                     pledged = int(self._had_pledged)
                     self._transport.post(DRIVER, self._report, run, pledged, NO_CARGO)
+                continue
+            if run > self._latest:
+                self._latest = run
+                self._arrived, self._cargo, self._stopped, self._absent = {}, {}, set(), set()
+            if kind in _ORDERS and (self._order is None or run >= self._order[1]):
+                self._order = message
+            if run < self._latest:
                 continue
             if cargo:
                 self._cargo.update(cargo)
             if kind == EDGE:
-                self._arrived.add(subject)
-            elif kind == STOPPED:
+                self._arrived[subject] = None
+            elif kind in (STOPPED, CANCEL):
                 self._stopped.add(source)
-            else:
-                self._order = message
-                if kind == CANCEL:
-                    self._stopped.add(DRIVER)
+            elif kind == ABSENT:
+                self._absent.add(subject)

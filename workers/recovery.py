@@ -68,7 +68,11 @@ def attempt(
             outcome = f"The Session could not regroup: {error}"
         if lost and not overwrites:
             raise UnavailableError(runner.variables.loss(lost))
-        harm = f"No replica held {listed(lost)}." if lost else "No step was lost."
+        harm = "No step was lost."
+        if lost:
+            harm = f"No replica held {listed(lost)}."
+        elif count := runner.steps_lost:
+            harm = f"{count} asynchronous step{' was' if count == 1 else 's were'} lost."
         warnings.warn(f"{crew.fault} {outcome} {harm}", stacklevel=4)
         if is_done and committed and fetches is not None:
             return committed(fetches)
@@ -87,6 +91,7 @@ def move(
 ) -> None:
     """Between steps, take the Session to the seats that a request gets, unless `check` raises."""
     runner.settle()
+    runner.drain()
     request = roster.request if request is None else request
     before = roster.seats
     try:

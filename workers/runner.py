@@ -2,28 +2,29 @@
 
 A run that fails, times out or is interrupted is cancelled and left at once. Its workers commit or
 give up together, by their own protocol, and whatever touches them next first waits for that.
-One thread uses a Runner at a time.
+Nor does it wait for a worker that a Quorum has dropped, or for an asynchronous step: whatever needs
+those to have ended calls `drain`. One thread uses a Runner at a time.
 """
 
 from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from time import monotonic
-from typing import Any
 
 import numpy as np
 
 from dataflow.errors import DeadlineExceededError, ResourceExhaustedError, UnavailableError
-from placement.program import Edge
-from placement.schedule import Schedule
+from placement.schedule import Overlap, Quorum, Schedule
 from placement.topology import DRIVER
 from workers.crew import Crew
-from workers.executor import Assignment
+from workers.loaded import Loaded
+from workers.overlap import Overlapper
 from workers.transport.base import (
+    ABSENT,
+    ASK,
     CANCEL,
     DONE,
     FAILED,
@@ -34,6 +35,7 @@ from workers.transport.base import (
     Cargo,
     DriverTransport,
 )
+from workers.unawaited import Unawaited
 from workers.variables import Initial, Variables
 from workers.watch import TICK_SECONDS
 
@@ -41,19 +43,8 @@ from workers.watch import TICK_SECONDS
 LOADED_SCHEDULES = 32
 # A stall is reported only after a stopped or silent worker would have been given up.
 _STALL_PATIENCES = 2
-
-
-@dataclass(eq=False)
-class _Loaded:
-    number: int
-    schedule: Schedule
-    slots: dict[int, np.ndarray]
-    # Which argument, which part of it, and its slot as a tensor.
-    feeds: list[tuple[int, Any, np.ndarray]]
-    fetches: list[tuple[int, Any, np.ndarray]]
-    fed: dict[int, Cargo]  # for each device that has a program
-    on_workers: bool = False
-    arranged_at: int = -1
+# A worker with this many orders unanswered is sent no more, which bounds what is queued for it.
+_MOST_ORDERS = 3
 
 
 class Runner:
@@ -66,15 +57,23 @@ class Runner:
     ) -> None:
         self.crew, self._transport, self._timeout = crew, transport, timeout
         crew.timeout = timeout
-        self.variables = Variables(crew, initial)
-        self._loaded: dict[int, _Loaded] = {}
+        self.variables = Variables(crew, initial, self.drain)
+        self.unawaited = Unawaited(transport)
+        self._overlapper = Overlapper(self)
+        self._loaded: dict[int, Loaded] = {}
         self._numbers = itertools.count()
         self.runs = self._plan = 0
         self._unreported: set[int] = set()
-        self._last: _Loaded | None = None
+        self._last: Loaded | None = None
         # The run that has begun, and of which some worker has not said how it ended.
         self.in_doubt: Schedule | None = None
-        self._longest_reported = 0.0
+        # How many asynchronous steps of earlier calls the last `conclude` gave up.
+        self.steps_lost = 0
+        self._longest_reported = self._next_reminder = 0.0
+
+    @property
+    def has_steps_in_progress(self) -> bool:
+        return not self._overlapper.is_settled
 
     def reseat(self, crew: Crew, transport: DriverTransport) -> None:
         """Go on with other workers, once every variable has left the last."""
@@ -83,21 +82,32 @@ class Runner:
         self._transport.close()
         self.variables.reseat(crew)
         crew.timeout = self._timeout
-        self._transport, self.crew = transport, crew
+        self._transport, self.crew, self.unawaited = transport, crew, Unawaited(transport)
 
     def conclude(self, fetched: Cargo | None) -> list[np.ndarray] | None:
         """End the run in doubt: with the fetches of a worker that committed it, or else undone."""
-        self.in_doubt = None
-        if fetched is None or self._last is None:
-            return None
-        for edge in fetched:
-            self._last.slots[edge][:] = fetched[edge]
-        return _results(self._last)
+        self.in_doubt, results = None, None
+        self.unawaited.orders.clear()
+        if fetched is not None and self._last is not None:
+            for edge in fetched:
+                self._last.slots[edge][:] = fetched[edge]
+            results = self._last.results()
+        self.steps_lost, own = self._overlapper.abandon(results)
+        # A part of an asynchronous step is not among the loaded schedules.
+        return results if self._last in self._loaded.values() else own
 
     def run(
         self, schedule: Schedule, feeds: Sequence[np.ndarray], *, timed: bool = False
     ) -> list[np.ndarray]:
         self.settle()
+        if schedule.overlap and not timed:
+            loaded = self._loaded.get(id(schedule))
+            # The first run waits for its own step, having no earlier fetches to give.
+            if loaded and loaded.latest is not None:
+                return self._overlapper.run(self._prepare_turns(schedule, schedule.overlap), feeds)
+        is_same_quorum = schedule.quorum and self._last and self._last.schedule is schedule
+        if (self.unawaited.orders and not is_same_quorum) or not self._overlapper.is_settled:
+            self.drain()
         try:
             return self._attempt(schedule, feeds, timed)
         except ResourceExhaustedError:
@@ -111,7 +121,12 @@ class Runner:
 
         The clock is `time.monotonic`. A timed run drains the queue after each step.
         """
-        return self.crew.call("times", dict.fromkeys(self._last.fed if self._last else (), ()))
+        devices = set(self._last.fed if self._last else ())
+        if self._last and (quorum := self._last.schedule.quorum):
+            # Of the workers that may be dropped, only those that finished have times.
+            self.listen(until=lambda: len(self._finished(quorum)) >= quorum.needed)
+            devices -= set(quorum.workers) - self._finished(quorum)
+        return self.crew.call("times", dict.fromkeys(sorted(devices), ()))
 
     def peak_bytes(self) -> list[int]:
         """The most that each device has held for this Session, transport aside."""
@@ -125,33 +140,112 @@ class Runner:
             self._cancel()
             self._await_reports(None)
 
+    def drain(self) -> None:
+        """Apply every asynchronous step in progress, and wait until all the workers are idle."""
+        if self.unawaited.orders or not self._overlapper.is_settled:
+            self.settle()
+            self._overlapper.drain()
+            self.unawaited.tell(CANCEL, self.unawaited.orders)
+            self.listen(until=lambda: not self.unawaited.orders)
+
     def close(self) -> None:
         self._loaded.clear()
         self.variables.forget()
+        self._overlapper.abandon(None)
         self._last = None
         self._transport.close()
 
-    def _attempt(
-        self, schedule: Schedule, feeds: Sequence[np.ndarray], timed: bool
+    def execute(
+        self, loaded: Loaded, feeds: Sequence[np.ndarray], kind: int = START
     ) -> list[np.ndarray]:
-        loaded = self._prepare(schedule)
+        """One run of a Schedule that is ready."""
+        quorum, post = loaded.schedule.quorum, self._transport.post
+        absent = self._too_far_behind(quorum) if quorum else ()
         for argument, part, slot in loaded.feeds:
             slot[...] = feeds[argument][part]
-        kind, post = START_TIMED if timed else START, self._transport.post
         self.runs += 1
         self._plan, self._last = loaded.number, loaded
         try:
-            self._unreported, self.in_doubt = set(loaded.fed), schedule
+            self._unreported, self.in_doubt = set(loaded.fed), loaded.schedule
+            if quorum:
+                self._invite(quorum, absent)
             for device, cargo in loaded.fed.items():
-                post(device, kind, self.runs, loaded.number, cargo)
+                if device not in absent:
+                    post(device, kind, self.runs, loaded.number, cargo)
             self._await_reports(loaded)
         except BaseException:
             with suppress(Exception):
                 self._cancel()
             raise
-        return _results(loaded)
+        return loaded.results()
 
-    def _await_reports(self, loaded: _Loaded | None) -> None:
+    def start(self, loaded: Loaded) -> None:
+        """Begin a run on one worker, with no edges, and leave it."""
+        (worker,) = loaded.fed
+        self.runs += 1
+        self._transport.post(worker, START, self.runs, loaded.number, NO_CARGO)
+        self.unawaited.add(worker, self.runs)
+
+    def listen(self, until: Callable[[], object] | None = None) -> None:
+        """Between runs, take the reports of unawaited workers: those that have come, or more."""
+        began = now = monotonic()
+        pause = began + min(self._timeout or TICK_SECONDS, TICK_SECONDS)
+        while self.unawaited.orders and not (until and until()):
+            for kind, run, source, _, _ in self._transport.receive(pause - now if until else 0):
+                if kind == GONE:
+                    raise self.crew.died(source)
+                self.unawaited.hear(source, run, kind)
+            if until is None:
+                return
+            if (now := monotonic()) >= pause and not until():
+                self._remind(self.unawaited.orders)
+                step = self._review_wait(now - began, "An earlier step")
+                pause = (now := monotonic()) + step
+
+    def error_of(self, device: int) -> BaseException:
+        error: BaseException = self.crew.call("error", {device: ()})[device]
+        return error
+
+    def _attempt(
+        self, schedule: Schedule, feeds: Sequence[np.ndarray], timed: bool
+    ) -> list[np.ndarray]:
+        loaded = self._prepare(schedule)
+        results = self.execute(loaded, feeds, START_TIMED if timed else START)
+        if schedule.overlap:
+            loaded.latest = [value.copy() for value in results]
+        return results
+
+    def _too_far_behind(self, quorum: Quorum) -> list[int]:
+        def behind() -> list[int]:
+            return [x for x, runs in self.unawaited.orders.items() if len(runs) >= _MOST_ORDERS]
+
+        if behind():
+            self.listen()
+            self.listen(until=lambda: len(quorum.workers) - len(behind()) >= quorum.needed)
+        if (absent := behind()) and monotonic() >= self._next_reminder:
+            # No wait is long now, so nothing else would notice that one has died or stopped.
+            self._remind(absent)
+            self.crew.look()
+        return absent
+
+    def _remind(self, workers: Collection[int]) -> None:
+        """Ctrl-C may have lost a report just as it was read."""
+        self._next_reminder = monotonic() + TICK_SECONDS
+        self.unawaited.tell(ASK, workers)
+
+    def _invite(self, quorum: Quorum, absent: Collection[int]) -> None:
+        self._unreported.difference_update(quorum.workers)
+        for worker in quorum.workers:
+            if worker not in absent:
+                self.unawaited.add(worker, self.runs)
+                continue
+            for device in self._unreported:
+                self._transport.post(device, ABSENT, self.runs, worker, NO_CARGO)
+
+    def _finished(self, quorum: Quorum, report: int = DONE) -> set[int]:
+        return {x for x in quorum.workers if self.unawaited.endings.get(x) == (self.runs, report)}
+
+    def _await_reports(self, loaded: Loaded | None) -> None:
         """With no `loaded`, the run was abandoned, and how it ended is of no interest."""
         unreported, stopped = self._unreported, False
         began = now = monotonic()
@@ -161,33 +255,40 @@ class Runner:
             for kind, run, source, pledged, cargo in self._transport.receive(pause - now):
                 if kind == GONE:
                     raise self.crew.died(source)
-                if run != self.runs:
+                if run != self.runs or source not in unreported:
+                    self.unawaited.hear(source, run, kind)
                     continue
                 if kind == FAILED and pledged:
                     # Its variables may be half updated, so it is as good as dead.
-                    error = self.crew.call("error", {source: ()})[source]
+                    error = self.error_of(source)
                     raise self.crew.died(source, f"failed while updating variables ({error!r})")
                 unreported.discard(source)
                 if loaded is None:
                     continue
                 if kind == FAILED:
                     self._cancel()
-                    raise self.crew.call("error", {source: ()})[source]
+                    raise self.error_of(source)
                 stopped |= kind != DONE
                 for edge in cargo:
                     loaded.slots[edge][:] = cargo[edge]
             if unreported and (now := monotonic()) >= pause:
-                step = self._review_wait(now - began, cancelled=loaded is None)
+                what = "The run" if loaded else "An earlier run that was cancelled"
+                step = self._review_wait(now - began, what)
                 pause = (now := monotonic()) + step
+        if stopped and loaded and (quorum := loaded.schedule.quorum):
+            # A worker's error stopped the servers, whose reports may have come before its own.
+            self._cancel()
+            self.listen(until=lambda: self._finished(quorum, FAILED))
+            if failed := self._finished(quorum, FAILED):
+                raise self.error_of(min(failed))
         if stopped:
             raise self.crew.disband("A worker left the run, having lost touch with the others.")
         self.in_doubt = None
 
-    def _review_wait(self, waited: float, *, cancelled: bool) -> float:
+    def _review_wait(self, waited: float, what: str) -> float:
         """Raises if the wait should end. Otherwise gives the time until the next review."""
         self.crew.watch.severed.update((DRIVER, device) for device in self._transport.severed())
         self.crew.look()
-        what = "An earlier run that was cancelled" if cancelled else "The run"
         if self._timeout is not None and waited >= self._timeout:
             raise DeadlineExceededError(
                 f"{what} had not ended after the timeout of {self._timeout:g} s. {self._stall()}"
@@ -200,13 +301,17 @@ class Runner:
 
     def _stall(self) -> str:
         edges = self.in_doubt.edges if self.in_doubt else ()
-        return self.crew.watch.describe(self._unreported, self.crew.pids, edges)
+        return self.crew.watch.describe(
+            self._unreported or self.unawaited.orders, self.crew.pids, edges
+        )
 
     def _cancel(self) -> None:
         for device in self._unreported:
             self._transport.post(device, CANCEL, self.runs, self._plan, NO_CARGO)
+        in_it = [worker for worker, runs in self.unawaited.orders.items() if runs[-1] == self.runs]
+        self.unawaited.tell(CANCEL, in_it)
 
-    def _prepare(self, schedule: Schedule) -> _Loaded:
+    def _prepare(self, schedule: Schedule) -> Loaded:
         # By identity, since comparing schedules costs more than running a small one.
         loaded = self._loaded.pop(id(schedule), None) or self._lay_out(schedule)
         self._loaded[id(schedule)] = loaded
@@ -214,39 +319,42 @@ class Runner:
             self.variables.arrange(schedule)
             loaded.arranged_at = self.variables.version
         if not loaded.on_workers:
-            parts = {x.program.device: (loaded.number, x) for x in Assignment.all_of(schedule)}
-            self.crew.call("load", parts)
+            self.crew.call("load", loaded.assignments())
             loaded.on_workers = True
         return loaded
 
-    def _lay_out(self, schedule: Schedule) -> _Loaded:
+    def _prepare_turns(self, schedule: Schedule, overlap: Overlap) -> Loaded:
+        loaded = self._prepare(schedule)
+        if loaded.turns is None:
+            loaded.turns = {
+                turn.worker: tuple(
+                    Loaded.of(part, next(self._numbers), self._transport)
+                    for part in (turn.pull, turn.compute, turn.push)
+                )
+                for turn in overlap.turns
+            }
+        if not loaded.turns_on_workers:
+            self.drain()
+            self.crew.call("reserve_variables", {x.worker: (x.carried,) for x in overlap.turns})
+            # The workers compile at the same time.
+            computes = [compute.assignments() for _, compute, _ in loaded.turns.values()]
+            self.crew.call("load", {x: part for each in computes for x, part in each.items()})
+            for pull, _, push in loaded.turns.values():
+                self.crew.call("load", pull.assignments())
+                self.crew.call("load", push.assignments())
+            loaded.turns_on_workers = True
+        return loaded
+
+    def _unload(self, loaded: Loaded) -> None:
+        for part in (loaded, *loaded.parts):
+            self.crew.call("unload", dict.fromkeys(part.fed, ([part.number],)))
+        if loaded.turns:
+            kept = set().union(*(other.carried for other in self._loaded.values()))
+            self.crew.call(
+                "discard_variables", dict.fromkeys(loaded.turns, (loaded.carried - kept,))
+            )
+
+    def _lay_out(self, schedule: Schedule) -> Loaded:
         if len(self._loaded) >= LOADED_SCHEDULES:
-            oldest = self._loaded.pop(next(iter(self._loaded)))
-            self.crew.call("unload", dict.fromkeys(oldest.fed, ([oldest.number],)))
-        slots = self._transport.slots(schedule.edges)
-        feeds = [edge for edge in schedule.edges if edge.source == DRIVER]
-        fed: dict[int, dict[int, np.ndarray]] = {x.device: {} for x in schedule.programs}
-        for edge in feeds:
-            for device in edge.destinations:
-                fed[device][edge.index] = slots[edge.index]
-        return _Loaded(
-            next(self._numbers),
-            schedule,
-            slots,
-            [_argument(edge, slots) for edge in feeds],
-            [_argument(edge, slots) for edge in schedule.edges if DRIVER in edge.destinations],
-            dict(fed),
-        )
-
-
-def _results(loaded: _Loaded) -> list[np.ndarray]:
-    results = [np.empty(type.shape, type.dtype.dtype) for type in loaded.schedule.fetch_types]
-    for argument, part, slot in loaded.fetches:
-        results[argument][part] = slot
-    return results
-
-
-def _argument(edge: Edge, slots: dict[int, np.ndarray]) -> tuple[int, Any, np.ndarray]:
-    assert edge.argument is not None and edge.type is not None
-    tensor = slots[edge.index].view(edge.type.dtype.dtype).reshape(edge.type.shape)
-    return edge.argument, edge.region.index if edge.region else ..., tensor
+            self._unload(self._loaded.pop(next(iter(self._loaded))))
+        return Loaded.of(schedule, next(self._numbers), self._transport)

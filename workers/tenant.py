@@ -20,6 +20,7 @@ from placement.kernel import Kernel
 from placement.topology import DRIVER
 from workers.backends.base import Backend
 from workers.executor import Assignment, Executor
+from workers.functions import Functions
 from workers.mailbox import Mailbox, Stopped
 from workers.memory import Block, DeviceMemory, Key
 from workers.transport.base import DONE, FAILED, NO_CARGO, START, STOPPED, Cargo, WorkerTransport
@@ -39,6 +40,8 @@ class Tenant:
         before_compiling: Callable[[], None],
     ) -> None:
         self.transport = transport
+        # Users' Python runs between the segments of a run, without the device's lock.
+        self.call_function = Functions().call
         self._name, self._backend, self._lock = name, backend, device_lock
         self._before_compiling = before_compiling
         self._memory = DeviceMemory(backend, memory_limit)
@@ -77,6 +80,13 @@ class Tenant:
             for name, value in values.items():
                 what = f"variable {name!r}" if isinstance(name, str) else f"a part of {name[0]!r}"
                 self._making_room(what, self._write, name, value)
+
+    def reserve_variables(self, types: Mapping[str, TensorType]) -> None:
+        """Hold memory for values that one run leaves to another, whatever is evicted between."""
+        with self._lock:
+            for name in types.keys() - self._variables.keys():
+                reserve = self._memory.variable, name, types[name].nbytes
+                self._variables[name] = self._making_room("an asynchronous step", *reserve)
 
     def read_variables(self, types: Mapping[Key, TensorType]) -> dict[Key, np.ndarray]:
         values = {name: np.empty(type.shape, type.dtype.dtype) for name, type in types.items()}
@@ -166,7 +176,11 @@ class Tenant:
                 with suppress(Exception):
                     self._backend.finish()
         assignment = self._assignments.get(plan)
-        self._mailbox.end(report, fetches, assignment.peers if assignment else ())
+        # The others go on without a worker that they have dropped.
+        is_dropped = report == STOPPED and assignment is not None and assignment.may_lag
+        self._mailbox.end(
+            report, fetches, assignment.peers if assignment and not is_dropped else ()
+        )
 
     def _build(self, plan: int) -> Executor:
         assignment = self._assignments[plan]

@@ -24,8 +24,9 @@ Initial: TypeAlias = Callable[[str, Callable[[str], np.ndarray]], np.ndarray]
 
 
 class Variables:
-    def __init__(self, crew: Crew, initial: Initial) -> None:
-        self._initial = initial
+    def __init__(self, crew: Crew, initial: Initial, drain: Callable[[], None]) -> None:
+        """`drain` ends the steps in progress, before any value is looked at or moved."""
+        self._initial, self._drain = initial, drain
         self._places: dict[str, Home | np.ndarray] = {}
         # The variables that went with a worker, and how. Only `assign` brings one back.
         self.lost: dict[str, str] = {}
@@ -44,12 +45,13 @@ class Variables:
 
         Gives those of which they lack a part. If reading fails, nothing has changed.
         """
-        covers = {name: x.cover(trusted(name, x.devices)) for name, x in self.homes().items()}
+        homes = self._lasting_homes()
+        covers = {name: x.cover(trusted(name, x.devices)) for name, x in homes.items()}
         lost = [name for name, cover in covers.items() if not cover]
         values = self._assemble({name: cover for name, cover in covers.items() if cover})
         self.lost.update(dict.fromkeys(lost, self._crew.fault or ""))
         self._record(values)
-        for name in lost:
+        for name in self.homes():
             del self._places[name]
         return lost
 
@@ -73,6 +75,7 @@ class Variables:
         return self._gather(names)
 
     def assign(self, values: Mapping[str, np.ndarray]) -> None:
+        self._drain()
         self._record(values)
         for name in values:
             self.lost.pop(name, None)
@@ -80,6 +83,7 @@ class Variables:
 
     def drop(self, names: Collection[str]) -> None:
         """Forget these variables, and free their memory once no loaded program uses it."""
+        self._drain()
         for name in names:
             self._places.pop(name, None)
             self.lost.pop(name, None)
@@ -101,6 +105,7 @@ class Variables:
         or not the run commits. Those that it only reads keep theirs, so an evaluation leaves the
         training step's layout as it is.
         """
+        self._drain()
         homes, targets, missing, staying = self.homes(), {}, {}, {}
         for name, home in schedule.homes.items():
             present = set(homes[name].copies) if name in homes else set()
@@ -145,8 +150,12 @@ class Variables:
 
     def _only_on(self, device: int) -> list[str]:
         living = set(self._crew.living)
-        others = living - {device}
-        return [name for name, x in self.homes().items() if x.cover(living) and not x.cover(others)]
+        others, homes = living - {device}, self._lasting_homes()
+        return [name for name, x in homes.items() if x.cover(living) and not x.cover(others)]
+
+    def _lasting_homes(self) -> dict[str, Home]:
+        """A name with a colon is no user's: it carries a value between the segments of one run."""
+        return {name: home for name, home in self.homes().items() if ":" not in name}
 
     def _record(self, places: Mapping[str, Home | np.ndarray]) -> None:
         if places:
@@ -154,6 +163,7 @@ class Variables:
             self._places.update(places)
 
     def _gather(self, names: Collection[str]) -> dict[str, np.ndarray]:
+        self._drain()
         if lost := [name for name in names if name in self.lost]:
             raise UnavailableError(self.loss(lost))
         for name in names:

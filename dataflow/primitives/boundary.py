@@ -93,6 +93,26 @@ class Write(Primitive):
         return operands[0]
 
 
+@dataclass(frozen=True)
+class FirstOf(Primitive):
+    """For each of `workers`, whether it is among the first `count` to compute its operands.
+
+    Its operands are all that the workers give to other devices. Those of a worker that is not
+    among the first hold anything, so whatever reads one must select by this result.
+    """
+
+    workers: tuple[int, ...]
+    count: int
+
+    host_only = True
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(dtypes.bool, (len(self.workers),))
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return np.arange(len(self.workers)) < self.count
+
+
 class Check(Primitive):
     """Fails the run, before it commits, when an element of its operand is not allowed.
 

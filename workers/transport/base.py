@@ -5,6 +5,10 @@
 Runs are numbered from 1. Every worker in a run ends it with one report (DONE, FAILED or STOPPED),
 and the driver begins no run before it holds all the reports of the last. So one slot for each edge
 is enough, and a message about an earlier run can always be dropped.
+
+The driver may leave two kinds of worker behind: one that a `Quorum` can do without, and one whose
+program has no edge. Such a worker gives up its run on hearing of a later one, and reports only the
+last that it was ordered to run.
 """
 
 from __future__ import annotations
@@ -25,6 +29,8 @@ DONE = 4
 FAILED = 5  # the source holds an error for the driver; `subject` is 1 if it had pledged to commit
 STOPPED = 6  # the source has left the run, and will send nothing more in it
 GONE = 7  # made by a transport: the source has died, or the Session is closing
+ABSENT = 8  # the worker `subject` is too far behind to take part in this run: send it nothing
+ASK = 9  # if the run has ended, report it again
 
 # Slots' bytes, by edge. Empty when they are in the receiver's slots already.
 Cargo: TypeAlias = Mapping[int, np.ndarray]

@@ -109,6 +109,7 @@ class StoreDriverEnd:
     def __init__(self, session: int, actors: Sequence[Any]) -> None:
         self._session, self._actors = session, tuple(actors)
         self._open_calls: dict[int, ray.ObjectRef] = {}
+        self._awaited_runs: dict[int, int] = {}
 
     def ticket(self, device: int) -> StoreTicket:
         return StoreTicket(self._session, device, self._actors)
@@ -120,9 +121,10 @@ class StoreDriverEnd:
         if not ray.is_initialized():
             raise UnavailableError("Ray has been shut down, and this Session's workers with it.")
         message = kind, run, DRIVER, subject, cargo
-        wants_report = destination not in self._open_calls
+        wants_report = destination not in self._open_calls or run > self._awaited_runs[destination]
         call = self._actors[destination].relay.remote(self._session, message, wants_report)
-        self._open_calls.setdefault(destination, call)
+        if wants_report:
+            self._awaited_runs[destination], self._open_calls[destination] = run, call
 
     def receive(self, timeout: float | None) -> Iterable[Message]:
         devices = {call: device for device, call in self._open_calls.items()}

@@ -27,6 +27,8 @@ from dataflow.errors import BadValueError
 from placement.program import Edge
 from placement.topology import DRIVER
 from workers.transport.base import (
+    ABSENT,
+    ASK,
     CANCEL,
     DONE,
     EDGE,
@@ -44,7 +46,7 @@ ENTRY = struct.Struct("<qq")
 LARGEST_FRAME = 64 << 20
 _CONNECT_SECONDS = 5.0
 
-_FROM_DRIVER = frozenset([START, START_TIMED, CANCEL])
+_FROM_DRIVER = frozenset([START, START_TIMED, CANCEL, ABSENT, ASK])
 _TO_DRIVER = frozenset([DONE, FAILED, STOPPED])
 _BETWEEN_WORKERS = frozenset([EDGE, STOPPED])
 # As plain integers: arithmetic on pyzmq's enumerations costs a microsecond.

@@ -1,0 +1,141 @@
+"""The driver's side of asynchronous steps.
+
+    run 1   pull 1 | compute 1 on worker A ........ |
+    run 2            pull 2 | compute 2 on B .....  | push 1 -> fetches
+    run 3                                             pull 3 | compute 3 on A ... | push 2
+
+Pulls and pushes are ordinary runs, so each commits or fails whole, and only computing overlaps. A
+step's staleness is the number of pushes between its pull and its own push. Pushing the steps in
+progress oldest first would always keep the bound, and one may overtake only while that stays so.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dataflow.errors import DeadlineExceededError, UnavailableError
+from workers.loaded import Loaded
+from workers.transport.base import DONE, FAILED
+
+if TYPE_CHECKING:
+    from workers.runner import Runner
+
+
+@dataclass(eq=False)
+class _Step:
+    plan: Loaded
+    worker: int
+    push: Loaded
+    allowance: int  # how many more pushes may come before its own
+
+
+class Overlapper:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self.steps: list[_Step] = []  # in progress, oldest first
+        # The step of the call in progress. If a worker dies, that call makes it again.
+        self._own: _Step | None = None
+        self._pushing: _Step | None = None
+        self._put_off: Exception | None = None
+        # The workers that have had a step, the longest ago first.
+        self._used: dict[int, None] = {}
+
+    @property
+    def is_settled(self) -> bool:
+        return not self.steps and self._put_off is None
+
+    def run(self, plan: Loaded, feeds: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Start a step, and give the fetches of the plan's latest step to have been applied."""
+        assert plan.turns and plan.schedule.overlap and plan.latest is not None
+        bound = plan.schedule.overlap.max_staleness
+        room = min(len(plan.turns), bound + 1)
+        self._raise_put_off()
+        self._runner.listen()
+        while self._next() or len(self.steps) >= room:
+            self._apply(self._await_next())
+        idle = plan.turns.keys() - {step.worker for step in self.steps}
+        worker = min(idle - self._used.keys() or [next(x for x in self._used if x in idle)])
+        pull, compute, push = plan.turns[worker]
+        self._runner.execute(pull, feeds)
+        self._runner.start(compute)
+        self._own = own = _Step(plan, worker, push, bound)
+        self.steps.append(own)
+        self._used.pop(worker, None)
+        self._used[worker] = None
+        try:
+            if len(self.steps) >= room:
+                self._make_room(own)
+        finally:
+            if not self._runner.crew.fault:
+                self._own = None
+        return [value.copy() for value in plan.latest]
+
+    def drain(self) -> None:
+        self._raise_put_off()
+        while self.steps:
+            self._apply(self._await_next())
+
+    def abandon(self, committed: list[np.ndarray] | None) -> tuple[int, list[np.ndarray] | None]:
+        """Give up the steps in progress, now that the run in doubt has `committed` or not.
+
+        Gives how many earlier calls' steps are lost, and the fetches if this call's was applied.
+        """
+        pushing, own = self._pushing, self._own
+        lost = [*self.steps, *([pushing] if pushing and committed is None else [])]
+        self.steps, self._own, self._pushing = [], None, None
+        self._used.clear()
+        return sum(step is not own for step in lost), committed if own and pushing is own else None
+
+    def _make_room(self, own: _Step) -> None:
+        """Apply one step. An earlier one's error is for the next call, since this one has begun."""
+        step = self._await_next()
+        try:
+            self._apply(step)
+        except Exception as error:
+            if step is own or isinstance(error, DeadlineExceededError | UnavailableError):
+                raise
+            self._put_off = error
+
+    def _raise_put_off(self) -> None:
+        error, self._put_off = self._put_off, None
+        if error:
+            raise error
+
+    def _next(self) -> _Step | None:
+        """The oldest step that has been computed, if it may be applied now."""
+        for ahead, step in enumerate(self.steps):
+            if step.worker not in self._runner.unawaited.orders:
+                return step
+            if step.allowance <= ahead:
+                break
+        return None
+
+    def _await_next(self) -> _Step:
+        self._runner.listen(until=lambda: self._next() is not None)
+        step = self._next()
+        assert step
+        return step
+
+    def _apply(self, step: _Step) -> None:
+        _, ending = self._runner.unawaited.endings[step.worker]
+        if ending not in (DONE, FAILED):
+            raise self._runner.crew.disband("A worker left its step, having lost touch.")
+        self.steps.remove(step)
+        try:
+            if ending == FAILED:
+                raise self._runner.error_of(step.worker)
+            for other in self.steps:
+                other.allowance -= 1
+            self._pushing = step
+            step.plan.latest = self._runner.execute(step.push, ())
+        except BaseException as error:
+            if not self._runner.crew.fault:
+                self._pushing = None
+                if step is not self._own and isinstance(error, Exception):
+                    error.add_note("It arose in an asynchronous step that an earlier run started.")
+            raise
+        self._pushing = None
