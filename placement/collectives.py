@@ -2,77 +2,150 @@
 
 Partitioning turns those inputs into sends and receives, so a collective is verified, simulated and
 drawn like anything else. Terms are combined in a fixed order, so all replicas get the same bits.
+A result that is given for a device may lie on another, from which that device then receives it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import reduce
+from itertools import pairwise
 
-from dataflow import switches
 from dataflow.builder import Builder
 from dataflow.ir import Node
+from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
-from dataflow.primitives.movement import Concat, Reshape, Slice
+from dataflow.primitives.movement import Concat, Reshape, Slice, spans_along
 from placement.layouts import Split
+from placement.schemes import Level, Scheme, Schemes, by_host
+from placement.topology import Topology
 
-# Below this, the second round of messages costs more than the bytes that it saves: at 10 GB/s it
-# is one 25 µs message's worth.
-_SCATTER_FROM_BYTES = 256 << 10
-
-
-def all_gather(emit: Builder, pieces: Sequence[Node], axis: int, devices: int) -> list[Node]:
-    """The pieces joined along `axis`, on each device."""
-    return [Concat(axis).lower(emit.on(device), *pieces) for device in range(devices)]
+# Emits the one value that two or more terms make.
+Combine = Callable[[Builder, Sequence[Node]], Node]
+# A node for each device.
+Spread = dict[int, Node]
 
 
-def all_reduce(
-    emit: Builder, terms: Sequence[Node], combine: Primitive, hosts: Sequence[int]
-) -> list[Node]:
-    """The terms combined, for each device. `hosts` numbers each device's host.
-
-    Across hosts, each host combines its own terms first, and one of its devices exchanges that sum
-    for all of them. A device's result may then lie on that one.
-    """
-    if len(set(hosts)) == 1 or not switches.enabled("reduce_by_host"):
-        return _exchange(emit, terms, combine, range(len(hosts)))
-    own: dict[int, list[Node]] = {}
-    for term in terms:
-        own.setdefault(hosts[term.device or 0], []).append(term)
-    speakers = {host: hosts.index(host) for host in hosts}
-    speakers |= {host: each[0].device or 0 for host, each in own.items()}
-    sums = [_combined(emit.on(speakers[host]), each, combine) for host, each in own.items()]
-    totals = _exchange(emit, sums, combine, list(speakers.values()))
-    total_on = dict(zip(speakers, totals, strict=True))
-    return [total_on[host] for host in hosts]
+def combining(primitive: Primitive) -> Combine:
+    return lambda emit, terms: reduce(lambda total, term: emit(primitive, total, term), terms)
 
 
-def _exchange(
-    emit: Builder, terms: Sequence[Node], combine: Primitive, devices: Sequence[int]
-) -> list[Node]:
-    is_large = len(terms) > 2 and terms[0].type.nbytes >= _SCATTER_FROM_BYTES
-    if is_large and switches.enabled("reduce_scatter"):
-        return _scatter_then_gather(emit, terms, combine, devices)
-    return [_combined(emit.on(device), terms, combine) for device in devices]
+class Collectives:
+    def __init__(self, emit: Builder, topology: Topology) -> None:
+        self.schemes = Schemes(topology)
+        self.used: dict[str, None] = {}  # the names of the schemes chosen so far
+        self._emit, self._topology = emit, topology
+
+    def beside(self, node: Node) -> Builder:
+        return self._emit.on(node.device, node.microbatch)
+
+    def spread(self, value: Node, devices: Collection[int]) -> Spread:
+        """One device's value for others. It crosses to a host once, where that is quicker."""
+        source, given = value.device or 0, {}
+        for group in self._hosts(devices, apart_from=source):
+            if self.schemes.relays(source, group, value.type.nbytes):
+                given |= dict.fromkeys(group, self._local(value, group[source % len(group)]))
+        return {device: given.get(device, value) for device in devices}
+
+    def all_gather(self, pieces: Sequence[Node], axis: int, devices: Collection[int]) -> Spread:
+        """The pieces joined along `axis`."""
+        spread = [self.spread(piece, devices) for piece in pieces]
+        return {d: Concat(axis).lower(self._emit.on(d), *(x[d] for x in spread)) for d in devices}
+
+    def reduce(self, terms: Mapping[int, Node], combine: Combine, device: int) -> Node:
+        """The terms combined on one device. Other hosts add up their own first, where it pays."""
+        left = dict(terms)
+        for group in self._hosts(terms, apart_from=device):
+            if self.schemes.relays(device, group, terms[group[0]].type.nbytes):
+                speaker = group[device % len(group)]
+                left[speaker] = self._combined([left.pop(d) for d in group], combine, speaker)
+        return self._combined(list(left.values()), combine, device)
+
+    def reduce_scatter(self, terms: Mapping[int, Node], combine: Combine, split: Split) -> Spread:
+        """The terms combined, by the number of each piece of the split."""
+        pieces = {}
+        for piece, place in split.places.items():
+            ends = split.bounds[piece : piece + 2]
+            slices = {device: self._slice(x, split.axis, *ends) for device, x in terms.items()}
+            pieces[piece] = self.reduce(slices, combine, place.device)
+        return pieces
+
+    def all_reduce(
+        self, terms: Mapping[int, Node], combine: Combine, devices: Collection[int]
+    ) -> Spread:
+        if len(terms) == 1 or 2 * sum(device in terms for device in devices) <= len(terms):
+            return self.spread(self.reduce(terms, combine, min(devices)), devices)
+        members = [d for group in by_host(sorted(terms), self._topology).values() for d in group]
+        type = terms[members[0]].type
+        scheme, _ = self.schemes.best(members, type.nbytes)
+        self.used[str(scheme)] = None
+        if scheme == Scheme():
+            totals = self._by_levels((), False, {d: terms[d] for d in members}, combine)
+        else:
+            flat = {d: self.reshaped(terms[d], (type.size,)) for d in members}
+            joined = self._by_levels(scheme.levels, scheme.ring, flat, combine)
+            totals = {device: self.reshaped(x, type.shape) for device, x in joined.items()}
+        for group in by_host([*members, *set(devices) - terms.keys()], self._topology).values():
+            source = totals.get(group[0], totals[members[0]])
+            totals |= self.spread(source, [device for device in group if device not in terms])
+        return {device: totals[device] for device in devices}
+
+    def reshaped(self, value: Node, shape: tuple[int, ...]) -> Node:
+        return Reshape(shape).lower(self.beside(value), value)
+
+    def _by_levels(
+        self, levels: Sequence[Level], ring: bool, terms: Spread, combine: Combine
+    ) -> Spread:
+        if not levels and ring:
+            return self._by_ring(terms, combine)
+        if not levels:
+            return {d: self._combined(list(terms.values()), combine, d) for d in terms}
+        groups = levels[0].groups(list(terms), self._topology)
+        slices = []
+        for number, ends in enumerate(_even(terms, levels[0].slices(groups))):
+            sums = {
+                group[number]: self._combined(
+                    [self._slice(terms[d], 0, *ends) for d in group], combine, group[number]
+                )
+                for group in groups
+            }
+            slices.append(self._by_levels(levels[1:], ring, sums, combine))
+        totals = {}
+        for group in groups:
+            parts = [self._local(each[d], d) for d, each in zip(group, slices, strict=False)]
+            totals |= {d: Concat(0).lower(self._emit.on(d), *parts) for d in group}
+        return totals
+
+    def _by_ring(self, terms: Spread, combine: Combine) -> Spread:
+        """Each slice goes round twice: once to gather the terms, and once as their sum."""
+        ring = list(terms)
+        parts: dict[int, list[Node]] = {device: [] for device in ring}
+        for number, ends in enumerate(_even(terms, len(ring))):
+            first, *others = ring[number:] + ring[:number]
+            total = self._slice(terms[first], 0, *ends)
+            for d in others:
+                total = self._combined([total, self._slice(terms[d], 0, *ends)], combine, d)
+            for device in (others[-1], first, *others[:-2]):
+                parts[device].append(total := self._local(total, device))
+            parts[others[-2]].append(total)
+        return {device: Concat(0).lower(self._emit.on(device), *parts[device]) for device in ring}
+
+    def _hosts(self, devices: Collection[int], apart_from: int) -> list[list[int]]:
+        (own,) = by_host([apart_from], self._topology)
+        return [g for host, g in by_host(sorted(devices), self._topology).items() if host != own]
+
+    def _combined(self, terms: Sequence[Node], combine: Combine, device: int) -> Node:
+        return terms[0] if len(terms) == 1 else combine(self._emit.on(device), terms)
+
+    def _slice(self, value: Node, axis: int, start: int, stop: int) -> Node:
+        spans = spans_along(value.type.rank, axis, start, stop)
+        return Slice(spans).lower(self.beside(value), value)
+
+    def _local(self, value: Node, device: int) -> Node:
+        return value if value.device == device else self._emit.on(device)(elementwise.copy, value)
 
 
-def _combined(emit: Builder, terms: Sequence[Node], combine: Primitive) -> Node:
-    return reduce(lambda total, term: emit(combine, total, term), terms)
-
-
-def _scatter_then_gather(
-    emit: Builder, terms: Sequence[Node], combine: Primitive, devices: Sequence[int]
-) -> list[Node]:
-    """Each device combines one slice, so about twice the tensor reaches it at any count."""
-    type = terms[0].type
-    bounds = Split.by_weights(0, type.size, [1] * len(devices)).bounds
-    flat = [Reshape((type.size,)).lower(emit.on(term.device), term) for term in terms]
-    totals = []
-    for number, owner in enumerate(devices):
-        cut = Slice(((bounds[number], bounds[number + 1], 1),))
-        slices = [cut.lower(emit.on(term.device), term) for term in flat]
-        totals.append(_combined(emit.on(owner), slices, combine))
-    return [
-        Reshape(type.shape).lower(emit, Concat(0).lower(emit.on(device), *totals))
-        for device in devices
-    ]
+def _even(terms: Spread, count: int) -> list[tuple[int, int]]:
+    """The ends of up to `count` slices of the terms, none empty."""
+    size = next(iter(terms.values())).type.size
+    return list(pairwise(Split.by_weights(0, size, [1] * min(count, size)).bounds))

@@ -1,18 +1,26 @@
-"""How one tensor is spread over the replicas."""
+"""How one tensor is spread over the devices."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from itertools import accumulate
+from typing import NamedTuple
 
 from dataflow.primitives.base import Primitive
 
 
+class Place(NamedTuple):
+    device: int
+    microbatch: int | None = None
+
+
 @dataclass(frozen=True)
 class Whole:
-    """Every replica has all of it."""
+    """Every device that needs it has all of it."""
 
 
 @dataclass(frozen=True)
@@ -24,38 +32,74 @@ class Single:
 
 @dataclass(frozen=True)
 class Split:
-    """Replica `i` has positions `bounds[i]` up to `bounds[i + 1]` along `axis`: perhaps none."""
+    """Piece `i` is positions `bounds[i]` up to `bounds[i + 1]` along `axis`: perhaps none.
+
+    It lies on `devices[i]`. Several pieces on one device are its micro-batches.
+    """
 
     axis: int
     bounds: tuple[int, ...]
+    devices: tuple[int, ...]
 
     @classmethod
-    def by_weights(cls, axis: int, length: int, weights: Sequence[float]) -> Split:
-        """The nearest split to these proportions. A tie goes to the earlier replica."""
+    def by_weights(
+        cls, axis: int, length: int, weights: Sequence[float], devices: Iterable[int] | None = None
+    ) -> Split:
+        """The nearest split to these proportions. A tie goes to the earlier piece."""
         total = sum(map(Fraction, weights))
         exact = [length * Fraction(weight) / total for weight in weights]
         sizes = [int(share) for share in exact]
-        shortest = sorted(range(len(sizes)), key=lambda replica: sizes[replica] - exact[replica])
-        for replica in shortest[: length - sum(sizes)]:
-            sizes[replica] += 1
-        return cls(axis, (0, *accumulate(sizes)))
+        shortest = sorted(range(len(sizes)), key=lambda piece: sizes[piece] - exact[piece])
+        for piece in shortest[: length - sum(sizes)]:
+            sizes[piece] += 1
+        holders = range(len(sizes)) if devices is None else devices
+        return cls(axis, (0, *accumulate(sizes)), tuple(holders))
 
-    def length(self, replica: int) -> int:
-        return self.bounds[replica + 1] - self.bounds[replica]
+    def in_microbatches(self, count: int) -> Split:
+        """The same rows on each device, in `count` even pieces."""
+        # Pieces beyond a device's rows would be empty.
+        count = max(min(count, max(map(self.length, range(len(self.devices))))), 1)
+        bounds = [0]
+        for piece, start in enumerate(self.bounds[:-1]):
+            inner = Split.by_weights(0, self.length(piece), [1] * count).bounds
+            bounds += [start + bound for bound in inner[1:]]
+        return Split(self.axis, tuple(bounds), tuple(d for d in self.devices for _ in range(count)))
+
+    def length(self, piece: int) -> int:
+        return self.bounds[piece + 1] - self.bounds[piece]
+
+    @cached_property
+    def places(self) -> dict[int, Place]:
+        """Where each piece that is not empty lies."""
+        repeats = len(set(self.devices)) < len(self.devices)
+        places, seen = {}, Counter[int]()
+        for piece, device in enumerate(self.devices):
+            if self.length(piece):
+                places[piece] = Place(device, seen[device] if repeats else None)
+            seen[device] += 1
+        return places
+
+    @cached_property
+    def holders(self) -> frozenset[int]:
+        return frozenset(place.device for place in self.places.values())
 
     def carried_to(self, axis: int, length: int) -> Split | None:
         """The split of another axis at the same fractions, if they fall between elements."""
         total = self.bounds[-1]
+        if (axis, length) == (self.axis, total):
+            return self
         if any(bound * length % total for bound in self.bounds):
             return None
-        return Split(axis, tuple(bound * length // total for bound in self.bounds))
+        return Split(axis, tuple(bound * length // total for bound in self.bounds), self.devices)
 
 
 @dataclass(frozen=True)
 class Partial:
-    """Some replicas each have a tensor of its shape, and `combine` makes it from those."""
+    """Each of `places` has a tensor of its shape, and `combine` makes it from those."""
 
     combine: Primitive
+    places: tuple[Place, ...]
 
 
 Layout = Whole | Single | Split | Partial
+WHOLE = Whole()

@@ -31,7 +31,7 @@ _measured: dict[tuple[str, str], Link] = {}
 
 
 def nominal(seats: Sequence[Seat]) -> Topology:
-    return _linked(calibrate.nominal(seats), {_task(x): _NOMINAL for x in seats if _task(x)})
+    return linked(calibrate.nominal(seats), {_task(x): _NOMINAL for x in seats if _task(x)})
 
 
 def calibrated(seats: Sequence[Seat], launch: calibrate.Launcher, transport: str) -> Topology:
@@ -49,7 +49,7 @@ def calibrated(seats: Sequence[Seat], launch: calibrate.Launcher, transport: str
         own = replace(topology, devices=tuple(devices[seat.device.name] for seat in unknown))
         for seat, link in zip(unknown, _measure(unknown, own, launch), strict=True):
             _measured[seat.node, transport] = link
-    return _linked(topology, {_task(x): _measured[x.node, transport] for x in far})
+    return linked(topology, {_task(x): _measured[x.node, transport] for x in far})
 
 
 def _task(seat: Seat) -> int:
@@ -78,7 +78,8 @@ def _link_to(device: int, bench: Bench, topology: Topology) -> Link:
     return Link(crossing / 2, min(rate, topology.default_link.bytes_per_second), crossing / 4)
 
 
-def _linked(topology: Topology, to_driver: Mapping[int, Link]) -> Topology:
+def linked(topology: Topology, to_driver: Mapping[int, Link]) -> Topology:
+    """The topology with links between its hosts, from each one's link to the driver's, by task."""
     tasks = {DRIVER: 0} | {n: device.name.task or 0 for n, device in enumerate(topology.devices)}
     ways = {0: Link(0.0, math.inf, 0.0), **to_driver}
     between = {

@@ -13,7 +13,7 @@ import numpy as np
 from dataflow import switches
 from dataflow.errors import ResourceExhaustedError
 from dataflow.ir import Computation
-from placement.advice import mirroring_note
+from placement.advice import advice
 from placement.pipeline import Options, make_plan
 from placement.plan import Plan
 from placement.refine import corrected
@@ -61,7 +61,7 @@ class Planner:
         plan = self._latest[ops] = make_plan(computation, self.topology, options)
         self.version += claims.passed_on(self._claims)
         self._claims, self._keys[plan] = claims, key
-        if not (self._noted or like) and (note := mirroring_note(plan, options)):
+        if not (self._noted or like) and (note := advice(plan, options)):
             self._noted = True
             warnings.warn(note, stacklevel=5)
         return plan

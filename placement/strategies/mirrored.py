@@ -2,75 +2,160 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import numbers
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 
-from dataflow.errors import BadValueError
+from dataflow.errors import BadTypeError, BadValueError
 from dataflow.ir import Computation
-from dataflow.primitives.boundary import Feed, Write
+from placement import ownership
 from placement.constraints import Colocation
 from placement.layouts import Split
-from placement.sharding import Replicas, shard
-from placement.strategies.base import Distributed, Strategy
+from placement.sharding import Replicas, Sharder
+from placement.shares import balanced
+from placement.strategies.base import Distributed, Rewrite
+from placement.strategies.batch import batch_feeds, confined_ops, is_training
 from placement.topology import Topology
+from placement.ways import Owner, Ways
 
 
-class MirroredStrategy(Strategy):
-    """Keeps every variable on every device, and splits the batch between them.
+class MirroredStrategy(Rewrite):
+    """Keeps the weights on every device, and splits the batch between them.
 
-    The result is that of one device, for any graph and any batch size. `shares` is "even", or one
-    weight for each device.
+    The result is that of one device, for any graph and any batch size, unless it is compressed.
+
+    - `shares` is "even", "auto" (by measured speed, within each device's memory), or one weight
+      for each device.
+    - `microbatches` has each device work through its share in that many pieces.
+    - `shard_optimizer` gives each device a part of the optimiser's state, and of its work.
+    - `compression="bfloat16"` sends float32 gradients in half the bytes, rounded to 8 bits.
     """
 
-    def __init__(self, *, shares: str | Sequence[float] = "even") -> None:
-        self._weights = None if isinstance(shares, str) and shares == "even" else _checked(shares)
+    def __init__(
+        self,
+        *,
+        shares: str | Sequence[float] = "even",
+        microbatches: int = 1,
+        shard_optimizer: bool = False,
+        compression: str | None = None,
+    ) -> None:
+        if isinstance(microbatches, bool) or not isinstance(microbatches, numbers.Integral):
+            raise BadTypeError(f"`microbatches` is a whole number; got {microbatches!r}.")
+        if microbatches < 1:
+            raise BadValueError(f"`microbatches` is at least 1; got {microbatches}.")
+        if shard_optimizer not in (True, False):
+            raise BadTypeError(f"`shard_optimizer` is True or False; got {shard_optimizer!r}.")
+        if compression not in (None, "bfloat16"):
+            raise BadValueError(f'`compression` is None or "bfloat16"; got {compression!r}.')
+        self._shares = _checked(shares)
+        self._adapts = self._shares == "auto"
+        self._microbatches = int(microbatches)
+        self._shard_optimizer = bool(shard_optimizer)
+        self._compression = compression
 
     def __repr__(self) -> str:
-        return f"MirroredStrategy(shares={list(self._weights) if self._weights else 'even'!r})"
+        given = [f"shares={self._shares!r}"]
+        given += [f"microbatches={self._microbatches}"] * (self._microbatches > 1)
+        given += ["shard_optimizer=True"] * self._shard_optimizer
+        given += [f"compression={self._compression!r}"] * bool(self._compression)
+        return f"MirroredStrategy({', '.join(given)})"
 
     def _among(self, kept: Sequence[int]) -> MirroredStrategy:
-        if self._weights is None or max(kept) >= len(self._weights):
+        if isinstance(self._shares, str) or max(kept) >= len(self._shares):
             return self
-        weights = [self._weights[device] for device in kept]
-        return MirroredStrategy(shares=weights if any(weights) else "even")
+        weights = [self._shares[device] for device in kept]
+        left = copy.copy(self)
+        left._shares = weights if any(weights) else "even"
+        return left
 
     def _require(self, count: int) -> None:
-        if self._weights and len(self._weights) != count:
+        if not isinstance(self._shares, str) and len(self._shares) != count:
             raise BadValueError(
-                f"`shares` has {len(self._weights)} weights, but there are {count} devices."
+                f"`shares` has {len(self._shares)} weights, but there are {count} devices."
             )
 
     def _distribute(
         self, computation: Computation, topology: Topology, colocations: Mapping[str, Colocation]
     ) -> Distributed:
         count = len(topology.devices)
-        weights = self._weights or (1,) * count
         self._require(count)
-        confined = {
-            name: colocation.preferred[0]
-            for name, colocation in colocations.items()
-            if len(colocation.allowed) < count
+        confined = confined_ops(colocations, count)
+        lengths = {
+            x: computation.feed_types[x].shape[0] for x in batch_feeds(computation, confined)
         }
-        feeds = {
-            number: Split.by_weights(0, computation.feed_types[number].shape[0], weights)
-            for number in _batch(computation, confined)
-        }
-        if count > 1 and not feeds and _is_training(computation):
+        if not lengths and is_training(computation) and (count > 1 or self._microbatches > 1):
             warnings.warn(
                 "MirroredStrategy found no batch to split, so every device does all the work. "
                 "Feed it through placeholders that are not pinned, with None as their first size.",
                 stacklevel=1,
             )
-        kinds = {(d.kind, d.driver, d.model, len(d.processors)) for d in topology.devices}
-        hosts = tuple(device.name.task or 0 for device in topology.devices)
-        sharded = shard(computation, Replicas(count, feeds, confined, len(kinds) == 1, hosts))
-        first = next(iter(feeds.values()), None)
-        return Distributed(sharded, tuple(map(first.length, range(count))) if first else ())
+
+        def splits(weights: Sequence[float]) -> dict[int, Split]:
+            return {
+                feed: Split.by_weights(0, length, weights).in_microbatches(self._microbatches)
+                for feed, length in lengths.items()
+            }
+
+        def sharder(weights: Sequence[float]) -> Sharder:
+            feeds = splits(weights)
+            ways = Ways(computation, feeds, confined)
+            stored, updated = self._owners(ways, topology)
+            replicas = Replicas(topology, feeds, confined, stored, updated, bool(self._compression))
+            return Sharder(computation, replicas, ways)
+
+        weights: Sequence[float] = [1] * count if isinstance(self._shares, str) else self._shares
+        rows = next(iter(lengths.values()), 0)
+        if self._adapts and rows:
+            ways = Ways(computation, splits(weights), confined)
+            weights = balanced(ways, topology, rows, lambda shares: sharder(shares).sharded())
+        chosen = sharder(weights)
+        sharded = chosen.sharded()
+        shares = tuple(map(Split.by_weights(0, rows, weights).length, range(count))) if rows else ()
+        return Distributed(sharded, shares, notes=self._notes(topology, shares, chosen.schemes))
+
+    def _owners(self, ways: Ways, topology: Topology) -> tuple[dict[str, Owner], dict[str, Owner]]:
+        """Where state is kept, and who computes new values for the others."""
+        devices = topology.devices
+        stored: dict[str, Owner] = {}
+        updated: dict[str, Owner] = {}
+        alike = len({(x.kind, x.driver, x.model, len(x.processors)) for x in devices}) == 1
+        if len(devices) == 1 or (alike and not self._shard_optimizer):
+            return stored, updated
+        updates = ownership.updates(ways)
+        if self._shard_optimizer:
+            kept = [update for update in updates if update.state and update.is_dense]
+            updates = [update for update in updates if update not in kept]
+            # By memory, which never changes, so that state stays put when speeds do.
+            owners = ownership.owners(kept, [device.memory for device in devices])
+            for update, owner in zip(kept, owners, strict=True):
+                stored |= dict.fromkeys(update.state, owner)
+                updated |= dict.fromkeys(update.written, owner)
+        if not alike:
+            updates = [update for update in updates if update.inexact]
+            owners = ownership.owners(updates, [x.rates.bytes_per_second for x in devices])
+            for update, owner in zip(updates, owners, strict=True):
+                updated |= dict.fromkeys(update.inexact, owner)
+        return stored, updated
+
+    def _notes(
+        self, topology: Topology, shares: Sequence[int], schemes: Sequence[str]
+    ) -> tuple[str, ...]:
+        notes = []
+        if self._adapts and len(set(shares)) > 1:
+            notes.append(
+                f"The devices take {', '.join(map(str, shares))} rows, by their {topology.basis} "
+                f"speeds and their memory."
+            )
+        if schemes:
+            notes.append(f"Sums over the batch are reduced by {', or by '.join(schemes)}.")
+        return tuple(notes)
 
 
-def _checked(shares: object) -> tuple[float, ...]:
+def _checked(shares: object) -> str | list[float]:
+    if isinstance(shares, str) and shares in ("even", "auto"):
+        return shares
     weights = list(shares) if isinstance(shares, Iterable) else []
     numeric = [float(weight) for weight in weights if isinstance(weight, numbers.Real)]
     if (
@@ -79,30 +164,7 @@ def _checked(shares: object) -> tuple[float, ...]:
         or not all(0 <= w < math.inf for w in numeric)
     ):
         raise BadValueError(
-            f'`shares` is "even", or weights, none negative and not all zero; got {shares!r}.'
+            '`shares` is "even", "auto", or weights, none negative and not all zero; '
+            f"got {shares!r}."
         )
-    return tuple(numeric)
-
-
-def _batch(computation: Computation, confined: Mapping[str, int]) -> list[int]:
-    """The feeds to split, largest first.
-
-    They are those whose first size was None or, failing any, those as long as the largest feed.
-    """
-    free = [
-        node.primitive
-        for node in computation.nodes
-        if isinstance(node.primitive, Feed) and node.type.rank and node.origin.name not in confined
-    ]
-    free.sort(key=lambda feed: -feed.type.nbytes)
-    varying = [feed.index for feed in free if feed.index in computation.batched_feeds]
-    return varying or [feed.index for feed in free if feed.type.shape[0] == free[0].type.shape[0]]
-
-
-def _is_training(computation: Computation) -> bool:
-    """Whether it writes weights, and does enough arithmetic for a split to have mattered."""
-    nodes = computation.nodes
-    trained = (x for x in nodes if isinstance(x.primitive, Write) and x.type.dtype.is_floating)
-    return any(trained) and any(
-        node.primitive.flops(node.type, *node.operand_types) > node.type.size for node in nodes
-    )
+    return numeric

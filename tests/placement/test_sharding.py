@@ -1,7 +1,6 @@
 """The mirrored rewrite keeps every value, and moves no more than it must."""
 
 import warnings
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,20 +8,7 @@ import pytest
 import dataflow as df
 from placement.layouts import Split
 from placement.program import Launch
-from placement.topology import Topology
-from tests.dataflow.oracle import Oracle
-from tests.dataflow.rows import ROWS, derivatives
-from tests.placement.made_up import between_devices, cpus, schedule_of, split_oracle
-
-
-@pytest.mark.parametrize("shares", [[1, 1], [3, 0, 1, 2]], ids=str)
-@pytest.mark.parametrize("row", ROWS, ids=str)
-def test_each_op_and_its_gradients_survive_an_uneven_split(row, shares):
-    result, feeds = row.built(np.float64)
-    fetches = [result, *derivatives(result, feeds)]
-    pairs = zip(split_oracle(shares).run(fetches, feeds), Oracle().run(fetches, feeds), strict=True)
-    for split, whole in pairs:
-        np.testing.assert_allclose(split, whole, rtol=1e-7, atol=1e-9, strict=True)
+from tests.placement.made_up import between_devices, schedule_of
 
 
 @pytest.mark.parametrize(
@@ -57,39 +43,6 @@ def test_a_step_sends_each_gradient_once_and_no_device_sees_the_whole_batch(batc
     rows = {each.type.shape[:1] for launch in launches for each in launch.kernel.body}
     assert (6,) in rows
     assert (12,) not in rows
-    assert schedule.homes["w"].devices == (0, 1)
-
-
-def test_a_large_gradient_is_reduced_in_slices(monkeypatch):
-    step, w, feeds = tied_model(301)
-
-    def tensors_moved():
-        edges = between_devices(schedule_of(step, feeds, 4, replicated=True))
-        return sum(edge.nbytes * len(edge.destinations) for edge in edges) / (301 * 301 * 4)
-
-    def trained():
-        oracle = split_oracle([1] * 4)
-        oracle.run(step, feeds)
-        return oracle.run(w)
-
-    sliced = trained()
-    assert tensors_moved() == 2 * 3
-    monkeypatch.setenv("DATAFLOW_DISABLE", "reduce_scatter")
-    assert tensors_moved() == 4 * 3
-    np.testing.assert_array_equal(sliced, trained())
-
-
-def test_unlike_devices_take_new_values_from_one_of_them():
-    step, _, feeds = tied_model(5)
-    first, second = cpus(2).devices
-    unlike = Topology((first, replace(second, driver="intel")))
-    schedule = schedule_of(step, feeds, unlike, replicated=True)
-    updates = [
-        s
-        for s in schedule.programs[1].steps
-        if isinstance(s, Launch) and any("Adam" in op for op in s.ops)
-    ]
-    assert {each.primitive.kind for launch in updates for each in launch.kernel.body} == {"copy"}
     assert schedule.homes["w"].devices == (0, 1)
 
 

@@ -1,0 +1,40 @@
+"""What every strategy that splits a batch first finds out about a run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from dataflow.ir import Computation
+from dataflow.primitives.boundary import Feed, Write
+from placement.constraints import Colocation
+
+
+def confined_ops(colocations: Mapping[str, Colocation], count: int) -> dict[str, int]:
+    """The one device of each op that cannot run on all `count` of them, by the op's name."""
+    return {name: x.preferred[0] for name, x in colocations.items() if len(x.allowed) < count}
+
+
+def batch_feeds(computation: Computation, confined: Mapping[str, int]) -> list[int]:
+    """The feeds to split, largest first.
+
+    They are those whose first size was None or, failing any, those as long as the largest feed.
+    """
+    free = [
+        node.primitive
+        for node in computation.nodes
+        if isinstance(node.primitive, Feed) and node.type.rank and node.origin.name not in confined
+    ]
+    free.sort(key=lambda feed: -feed.type.nbytes)
+    varying = [feed.index for feed in free if feed.index in computation.batched_feeds]
+    return varying or [feed.index for feed in free if feed.type.shape[0] == free[0].type.shape[0]]
+
+
+def is_training(computation: Computation) -> bool:
+    """Whether it writes weights, and does enough arithmetic for a split to have mattered."""
+    nodes = computation.nodes
+    writes = (x.primitive for x in nodes if x.type.dtype.is_floating)
+    # Control flow passes values on in hidden variables, which have a colon in their names.
+    trained = (x for x in writes if isinstance(x, Write) and ":" not in x.variable)
+    return any(trained) and any(
+        node.primitive.flops(node.type, *node.operand_types) > node.type.size for node in nodes
+    )
