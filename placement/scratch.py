@@ -22,6 +22,8 @@ _SHORTEST_PIECE = 256
 _MOST_PIECES = 256
 # This many sums at once, 16 to a work-item, keep a large GPU busy.
 _ENOUGH_SUMS = 1 << 20
+# The elements of a sparse operand that are searched for non-zeros at a time.
+MOST_LISTED = 1 << 20
 
 
 def contraction_scratch_bytes(kernel: Kernel, device: Device) -> int:
@@ -59,5 +61,10 @@ def _scratch_bytes(kernel: Kernel, step: Instruction) -> int:
     if isinstance(primitive, MatMul | ConvFilterGrad):
         inner = primitive.flops(result, *operands) // (2 * result.size)
         pieces = most_pieces(result, inner, *operands)
-        return pieces * result.size * result.dtype.size if pieces > 1 else 0
+        split = pieces * result.nbytes if pieces > 1 else 0
+        if isinstance(primitive, MatMul) and primitive.sparse is not None:
+            listed = min(operands[primitive.sparse].size, MOST_LISTED)
+            # Each has its value and a byte for its place, and each list has a byte for its length.
+            return max(split, listed * (result.dtype.size + 2))
+        return split
     return 0

@@ -1,8 +1,8 @@
 """Convolution and its two gradients. The gradients of each are the other two.
 
 Images are [batch, height, width, channels] and filters [height, width, in, out]. Images with n
-times the filters' `in` channels fall into n groups of adjacent channels, and so do the outputs. Each
-group of outputs then depends on its own group of the images alone.
+times the filters' `in` channels fall into n groups of adjacent channels, and so do the outputs.
+Each group of outputs then depends on its own group of the images alone.
 """
 
 from __future__ import annotations

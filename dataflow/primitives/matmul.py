@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -22,27 +22,39 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class MatMul(Primitive):
-    """Multiplies over the last two axes. Leading axes broadcast; once lowered they are equal."""
+    """Multiplies over the last two axes. Leading axes broadcast; once lowered they are equal.
+
+    Only `passes/products.py` sets the last two attributes, once gradients have been taken.
+    """
 
     transpose_a: bool = False
     transpose_b: bool = False
+    # For a, b and the result, where the second last axis is stored. The others keep their order.
+    row_axes: tuple[int, int, int] = (-2, -2, -2)
+    # An operand that is likely to be half zeros or more. It affects only the speed.
+    sparse: int | None = None
 
     broadcasts = True
 
     def infer(self, *operands: TensorType) -> TensorType:
-        a, b = operands
-        require_kinds("iuf", a, b)
-        if min(a.rank, b.rank) < 2:
+        require_kinds("iuf", *operands)
+        if min(x.rank for x in operands) < 2:
             raise BadValueError("Both operands need at least two axes.")
+        a, b = (
+            x.with_shape(moved(x.shape, axis, -2))
+            for x, axis in zip(operands, self.row_axes, strict=False)
+        )
         rows, inner = a.shape[:-3:-1] if self.transpose_a else a.shape[-2:]
         other, columns = b.shape[:-3:-1] if self.transpose_b else b.shape[-2:]
         if None not in (inner, other) and inner != other:
             raise BadValueError(f"The inner sizes differ: {inner} and {other}.")
-        return a.with_shape((*shapes.broadcast(a.shape[:-2], b.shape[:-2]), rows, columns))
+        shape = (*shapes.broadcast(a.shape[:-2], b.shape[:-2]), rows, columns)
+        return a.with_shape(moved(shape, -2, self.row_axes[2]))
 
     def evaluate(self, *operands: np.ndarray) -> Any:
-        a, b = operands
-        return (a.mT if self.transpose_a else a) @ (b.mT if self.transpose_b else b)
+        a, b = (np.moveaxis(x, axis, -2) for x, axis in zip(operands, self.row_axes, strict=False))
+        product = (a.mT if self.transpose_a else a) @ (b.mT if self.transpose_b else b)
+        return np.moveaxis(product, -2, self.row_axes[2])
 
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         a, b = operands
@@ -52,18 +64,29 @@ class MatMul(Primitive):
         return MatMul(True, flip_a)(grad, a) if flip_b else MatMul(not flip_a, False)(a, grad)
 
     def flops(self, result: TensorType, *operands: TensorType) -> int:
-        return 2 * result.size * operands[0].shape[-2 if self.transpose_a else -1]
+        return 2 * result.size * operands[0].shape[self.row_axes[0] if self.transpose_a else -1]
 
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         rows, columns = result.rank - 2, result.rank - 1
         a_rows, a_inner = (columns, rows) if self.transpose_a else (rows, columns)
         b_inner, b_columns = (columns, rows) if self.transpose_b else (rows, columns)
+        a, b, out = (moved(range(result.rank), axis, -2) for axis in self.row_axes)
         for axis in range(rows):
-            yield Sharding((axis, axis), axis)
-        yield Sharding((a_rows, None), rows)
-        yield Sharding((None, b_columns), columns)
-        yield Sharding((a_inner, b_inner), add)
+            yield Sharding((a[axis], b[axis]), out[axis])
+        yield Sharding((a[a_rows], None), out[rows])
+        yield Sharding((None, b[b_columns]), out[columns])
+        yield Sharding((a[a_inner], b[b_inner]), add)
 
     def lower(self, emit: Emit, *operands: Node) -> Node:
+        if self.row_axes != MatMul.row_axes:
+            return emit(self, *operands)
         batch = shapes.broadcast(*(x.type.shape[:-2] for x in operands))
         return emit(self, *(Broadcast(batch + x.type.shape[-2:]).lower(emit, x) for x in operands))
+
+
+def moved(items: Iterable[Any], source: int, target: int) -> tuple[Any, ...]:
+    """The items, with one of them moved. Both positions count from the end."""
+    rest = list(items)
+    item = rest.pop(source)
+    rest.insert(len(rest) + 1 + target, item)
+    return tuple(rest)

@@ -24,7 +24,8 @@ from placement.kernel import Kernel
 from workers.backends.base import Call
 from workers.backends.compiler import Compiler
 from workers.kernels.generate import generate
-from workers.kernels.source import Definition, Stage, Target, define, program_source
+from workers.kernels.source import Definition, Stage, Target, program_source
+from workers.kernels.variants import Variants
 
 _DRIVERS = {"portable computing language": "pocl", "intel": "intel", "oclgrind": "oclgrind"}
 _ERRORS: dict[int, type[DataflowError]] = {
@@ -35,7 +36,6 @@ _ERRORS: dict[int, type[DataflowError]] = {
     cl.status_code.DEVICE_NOT_AVAILABLE: UnavailableError,
     cl.status_code.COMPILER_NOT_AVAILABLE: UnavailableError,
 }
-_REMEMBERED_KERNELS = 4096
 # Backends on one device in one process share a context, and so what has been built.
 _shared_compiler = lru_cache(16)(Compiler)
 
@@ -74,7 +74,7 @@ class OpenCLBackend:
             self.compiler = _shared_compiler(device, self.target)
             self.context = self.compiler.context
             self.queue = cl.CommandQueue(self.context)
-        self._stages = lru_cache(_REMEMBERED_KERNELS)(self._generate)
+        self._variants = Variants(self.target, self._generate)
 
     def allocate(self, nbytes: int) -> cl.Buffer:
         with self._translated(f"allocate {nbytes:,} bytes"):
@@ -106,7 +106,7 @@ class OpenCLBackend:
             raise self._error(f"give back {into.nbytes:,} bytes", error) from None
 
     def prepare(self, calls: Sequence[Call]) -> list[Callable[[], object]]:
-        stages = [self._stages(call.kernel) for call in calls]
+        stages = self._variants.for_plan([call.kernel for call in calls])
         definitions = [definition for pairs in stages for _, definition in pairs]
         if switches.debugging("source"):
             print(program_source(definitions, self.target), file=sys.stderr)
@@ -124,13 +124,15 @@ class OpenCLBackend:
             raise self._error("run its kernels", error) from None
 
     def source(self, kernel: Kernel) -> str:
-        return program_source([definition for _, definition in self._stages(kernel)], self.target)
+        return program_source(
+            [definition for _, definition in self._variants.of(kernel)], self.target
+        )
 
-    def _generate(self, kernel: Kernel) -> list[tuple[Stage, Definition]]:
+    def _generate(self, kernel: Kernel, target: Target) -> tuple[Stage, ...]:
         types = (*kernel.inputs, *(step.type for step in kernel.body))
         if not self.target.float64 and any(type.dtype is dtypes.float64 for type in types):
             raise UnimplementedError(f"{self.device.name} has no float64. Use float32 there.")
-        return [(stage, define(kernel, stage)) for stage in generate(kernel, self.target)]
+        return generate(kernel, target)
 
     def _launch(self, stages: list[_Bound], call: Call) -> None:
         """`call` is held because a bound argument does not keep its buffer alive."""

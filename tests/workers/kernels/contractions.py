@@ -19,10 +19,19 @@ def small(rng, shape, dtype=np.float32):
     return given(rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype))
 
 
-def product(rng, rows, inner, columns, flips=(False, False), batch=(), dtype=np.float32):
+def product(rng, rows, inner, columns, flips=(False, False), batch=(), dtype=np.float32, **more):
     a = small(rng, (*batch, *((inner, rows) if flips[0] else (rows, inner))), dtype)
     b = small(rng, (*batch, *((columns, inner) if flips[1] else (inner, columns))), dtype)
-    return node(MatMul(*flips), a, b)
+    return node(MatMul(*flips, **more), a, b)
+
+
+def heads(rng, rows, inner, columns, flips, row_axes):
+    """Two by three products, whose rows may lie before either of the other axes."""
+    pair = product(rng, rows, inner, columns, flips, (2, 3)).inputs
+    stored = (
+        np.moveaxis(x.primitive.array, -2, axis) for x, axis in zip(pair, row_axes[:2], strict=True)
+    )
+    return node(MatMul(*flips, row_axes), *map(given, stored))
 
 
 def convolutions(rng, images, filters, window, dtype=np.float32):

@@ -13,6 +13,7 @@ from tests.workers.kernels.contractions import (
     alternating,
     convolutions,
     fused,
+    heads,
     plain,
     product,
     random_convolutions,
@@ -24,12 +25,15 @@ from tests.workers.kernels.harness import (
     backend,
     case,
     check,
+    cpu_device,
     given,
     node,
     oclgrind_report,
     run,
 )
-from workers.kernels.contraction import writer
+from workers.backends.opencl import OpenCLBackend
+from workers.kernels import variants
+from workers.kernels.contraction import cpu_sparse, writer
 
 SAME = Window((1, 1), "SAME")
 ODD = Window((2, 3), ((1, 4), (3, 0)), (1, 2))
@@ -45,6 +49,50 @@ def test_ragged_products_of_several_blocks(schedule, rng):
     results = [product(rng, 131, 530, 301, flips, (2,)) for flips in FLIPS[1:3]]
     results += [product(rng, 1100, 520, 260), product(rng, 3, 21, 10, FLIPS[3])]
     check(backend(schedule, compute_units=3), alternating(rng, results))
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_products_read_and_write_interleaved_rows(schedule, rng):
+    results = [
+        heads(rng, 13, 9, 21, FLIPS[1], (-3, -4, -2)),
+        heads(rng, 9, 20, 8, FLIPS[2], (-3, -2, -3)),
+    ]
+    check(backend(schedule, compute_units=3), alternating(rng, results))
+
+
+def test_products_that_skip_zeros(rng, monkeypatch):
+    monkeypatch.setattr(cpu_sparse, "MOST_LISTED", 100_000)
+    results = [
+        product(rng, 523, 301, 203, FLIPS[1], sparse=0),
+        product(rng, 139, 263, 301, FLIPS[2], sparse=1),
+        product(rng, 290, 133, 219, FLIPS[2], dtype=np.float64, sparse=0),
+        product(rng, 133, 210, 307, FLIPS[1], sparse=1),
+    ]
+    cases = alternating(rng, results)
+    assert all("cpu_sparse_product" in backend("cpu").source(each.kernel) for each in cases)
+    check(backend("cpu", compute_units=3), cases)
+
+
+def test_a_skipped_zero_times_infinity_is_still_nan(rng):
+    result = product(rng, 523, 301, 203, FLIPS[1], sparse=0)
+    a, b = (x.primitive.array for x in result.inputs)
+    b[7, 5], b[202, 300], a[3, 100] = np.inf, np.nan, -np.inf
+    with np.errstate(invalid="ignore"):
+        check(backend("cpu", compute_units=3), [plain(result)])
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_a_function_for_any_sizes_gives_the_same_bits(schedule, rng, monkeypatch):
+    def real(*shape):
+        return given(rng.standard_normal(shape, np.float32))
+
+    shapes = [(50, 700, 27), (3, 2500, 10), (1, 300, 77)]
+    cases = [case(node(MatMul(), real(m, k), real(k, n))) for m, k, n in shapes]
+    target, results = backend(schedule, compute_units=3).target, []
+    for plans in (3, 0):
+        monkeypatch.setattr(variants, "_PLANS_WITH_FIXED_SIZES", plans)
+        results.append(run(OpenCLBackend(cpu_device(), target=target), cases))
+    np.testing.assert_equal(*results)
 
 
 def test_a_matrix_times_a_vector(rng):

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from dataflow.errors import UnimplementedError
 from placement.kernel import Kernel
-from workers.kernels.contraction import cpu, depthwise, gpu
+from workers.kernels.contraction import cpu, cpu_sparse, depthwise, gpu
 from workers.kernels.contraction.geometry import Convolution, Product
 from workers.kernels.contraction.writer import Writer
 from workers.kernels.source import Stage, Target
@@ -24,7 +24,8 @@ def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
     primitive, geometry = writer.epilogue.contraction.primitive, writer.geometry
     schedule = cpu if target.schedule == "cpu" else gpu
     if isinstance(geometry, Product):
-        return tuple(schedule.product(writer, geometry))
+        sparse = cpu_sparse.product(writer, geometry) if schedule is cpu else None
+        return tuple(sparse or schedule.product(writer, geometry))
     patches = geometry.patches
     if max(patches.y.span, patches.x.span, patches.depth) >= _LONGEST_AXIS:
         raise UnimplementedError(

@@ -7,6 +7,7 @@ OpenBLAS, on the shapes of benchmarks/matmul.py and benchmarks/convolution.py.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from workers.kernels.contraction.cpu_blocks import (
@@ -17,6 +18,7 @@ from workers.kernels.contraction.cpu_blocks import (
     even_part,
     lanes_of,
     round_up,
+    usual_tile,
 )
 from workers.kernels.contraction.cpu_items import ONE_ITEM, completed
 from workers.kernels.contraction.geometry import Convolution, FilterGradient, Patches, Product
@@ -45,7 +47,7 @@ _MATVEC_BLOCK = 1024
 
 def product(writer: Writer, product: Product) -> list[Stage]:
     rows, inner, itemsize = product.rows, product.inner, writer.dtype.size
-    if 1 in (rows, product.columns):
+    if 1 in (rows, product.columns) and max(product.heads) == 1:
         return _matvec(writer, product)
     tile = choose_tile(writer, rows)
     depth = _TRANSPOSED_DEPTH if product.transpose_a else even_part(inner, _DEPTH, 4)
@@ -56,6 +58,16 @@ def product(writer: Writer, product: Product) -> list[Stage]:
         kept_rows = tile.rows
     largest = (kept_rows if inner > depth else rows, width)
     grid = choose_grid(writer, tile, (product.count, rows, inner), largest)
+    room = depth
+    if writer.target.sizes_vary:
+        # One function serves any sizes. Only the pieces and the passes decide the order of a sum.
+        tile, room = usual_tile(writer), _TRANSPOSED_DEPTH if product.transpose_a else _DEPTH
+        panels = max(min(_PANEL_BYTES // (room * itemsize), _WIDEST_BLOCK) // tile.columns, 1)
+        width = panels * tile.columns
+        kept_rows = _KEPT_BYTES // (width * itemsize) // tile.rows * tile.rows
+        extent = (product.count * grid.pieces, rows, parts(inner, grid.pieces))
+        blocks = choose_grid(writer, tile, extent, (kept_rows, width), may_split=False)
+        grid = replace(blocks, pieces=grid.pieces)
     launch = Launch(
         "cpu_product",
         (grid.across, grid.down, product.count * grid.pieces),
@@ -64,7 +76,8 @@ def product(writer: Writer, product: Product) -> list[Stage]:
         {
             "product": product,
             "tile": tile,
-            "depth": depth,
+            "pass": depth,
+            "depth": room,
             "panels": panels,
             "kept_rows": kept_rows,
         },
@@ -93,7 +106,9 @@ def _matvec(writer: Writer, product: Product) -> list[Stage]:
             "inner": inner,
             "length": length,
             "lanes": lanes,
-            "vectors": parts(min(length, _MATVEC_BLOCK), lanes),
+            "vectors": parts(
+                _MATVEC_BLOCK if writer.target.sizes_vary else min(length, _MATVEC_BLOCK), lanes
+            ),
             "depth": _TRANSPOSED_DEPTH,
         },
         pieces,
@@ -114,7 +129,7 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
         (parts(writer.group_columns, tile.columns), patches.taps, patches.groups),
         ONE_ITEM,
         {},
-        {"tile": tile, "patches": patches, "reverse": convolution.reverse},
+        {"tile": tile, "patches": patches, "reverse": convolution.reverse, "in_scratch": True},
     )
     launch = Launch(
         "cpu_convolution",

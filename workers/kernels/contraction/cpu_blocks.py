@@ -42,6 +42,10 @@ def lanes_of(writer: Writer) -> int:
     return min(max(writer.target.lanes(writer.dtype), 2), 16)
 
 
+def usual_tile(writer: Writer) -> Tile:
+    return Tile(6, 4 if writer.target.vector_width >= 16 else 2, lanes_of(writer))
+
+
 def choose_tile(writer: Writer, rows: int | None = None) -> Tile:
     """`rows` is the result's height, which matters only if it is less than any tile's."""
     # AVX2 has 16 registers and AVX-512 has 32. So has NEON, but SSE is as wide and has 16.

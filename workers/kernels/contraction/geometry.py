@@ -118,6 +118,9 @@ class Product:
     columns: int
     transpose_a: bool
     transpose_b: bool
+    # For a, b and the result, how many matrices have their rows interleaved, as attention's heads do.
+    heads: tuple[int, ...] = (1, 1, 1)
+    sparse: int | None = None
 
 
 @dataclass(frozen=True)
@@ -180,11 +183,13 @@ def geometry_of(
     primitive: Primitive, result: TensorType, a: TensorType, b: TensorType
 ) -> Product | Convolution | FilterGradient:
     if isinstance(primitive, MatMul):
-        *batch, rows, columns = result.shape
-        inner = a.shape[-2 if primitive.transpose_a else -1]
-        return Product(
-            math.prod(batch), rows, inner, columns, primitive.transpose_a, primitive.transpose_b
-        )
+        axes, flips = primitive.row_axes, (primitive.transpose_a, primitive.transpose_b)
+        rows, columns = result.shape[axes[2]], result.shape[-1]
+        inner = a.shape[axes[0] if primitive.transpose_a else -1]
+        stored = zip((a, b, result), axes, strict=True)
+        heads = tuple(math.prod(x.shape[axis + 1 : -1]) for x, axis in stored)
+        count = result.size // rows // columns
+        return Product(count, rows, inner, columns, *flips, heads, primitive.sparse)
     if isinstance(primitive, Conv):
         return Convolution(_patches(primitive, a, b, result), result.shape[3], reverse=False)
     if isinstance(primitive, ConvFilterGrad):

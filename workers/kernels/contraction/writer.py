@@ -65,6 +65,10 @@ class Writer:
         # Narrow indices save a GPU registers, and gain a CPU nothing.
         self._index = index_type(kernel) if target.schedule == "gpu" else np.int64
 
+    def is_ragged(self, width: int) -> bool:
+        """Whether the source must allow for columns that are left over from runs of this many."""
+        return width > 1 and (self.target.sizes_vary or self.group_columns % width > 0)
+
     def pieces(self, inner: int, wanted: int) -> int:
         """Into how many pieces to cut the sum, if `wanted` would keep the device busy."""
         if not switches.enabled("split_sums"):
@@ -82,6 +86,7 @@ class Writer:
         keeping = replace(launch, sizes={**launch.sizes, "size": size})
         widest = self.target.lanes(self.dtype) if self.target.schedule == "cpu" else 4
         lanes = max(n for n in (1, 2, 4, 8, 16) if n <= widest and self.columns % n == 0)
+        lanes = 1 if self.target.sizes_vary else lanes
         group = min(64, self.target.max_work_group_size)
         adding = Launch(
             "add_pieces",
@@ -107,6 +112,8 @@ class Writer:
             index=c_type(dtypes.as_dtype(self._index)),
             columns=self.columns,
             group_columns=self.group_columns,
+            sizes_vary=self.target.sizes_vary,
+            is_ragged=self.is_ragged,
             multiply_add=self._multiply_add,
             **launch.names,
             **names,

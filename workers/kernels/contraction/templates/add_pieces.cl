@@ -1,6 +1,6 @@
 // Adds up the pieces of a split sum, always in the same order.
 typedef {{ scalar }}{{ lanes if lanes > 1 }} vec;
-const long columns = {{ columns }}, at = get_global_id(0) * {{ lanes }};
+const long columns = {{ sized(columns, "columns") }}, at = get_global_id(0) * {{ lanes }};
 if (at >= size) return;
 
 vec sum = 0;

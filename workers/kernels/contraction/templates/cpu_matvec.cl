@@ -13,7 +13,7 @@ const long row = matrix, column = {{ position }};
 typedef {{ scalar }} scalar;
 typedef {{ scalar }}{{ lanes }} vec;
 enum { LANES = {{ lanes }}, DEPTH = {{ depth }}, LINES = 4 };
-const long {{ "inner = %d" % inner if along_inner else "length = %d" % length }}, columns = {{ columns }};
+const long {{ "inner" if along_inner else "length" }} = {{ sized(inner if along_inner else length, "side") }}, columns = {{ 1 if columns == 1 else sized(columns, "columns") }};
 
 const long first = id0 * block, count = min(block, length - first);
 const long matrix = id1, piece = id2;
@@ -69,12 +69,17 @@ for (long k0 = first_k; k0 < end_k; k0 += DEPTH) {
                 sums[v] = {{ multiply_add("vload%d(v, line + i * length)" % lanes, "(vec)weights[k + i]", "sums[v]") }};
             }
         }
-        % if left
+        % if left or sizes_vary
         if (whole < vectors) {
             #pragma unroll
             for (int i = 0; i < {{ lines }}; i++) {
                 global const scalar *last = line + i * length + whole * LANES;
-                sums[whole] = {{ multiply_add(cpu.padded("last", 0, left, lanes), "(vec)weights[k + i]", "sums[whole]") }};
+                % if sizes_vary
+                const vec rest = (vec)({% for lane in range(lanes) %}last[min({{ lane }}L, count % LANES - 1)]{{ ", " if not loop.last }}{% endfor %});
+                % else
+                const vec rest = {{ cpu.padded("last", 0, left, lanes) }};
+                % endif
+                sums[whole] = {{ multiply_add("rest", "(vec)weights[k + i]", "sums[whole]") }};
             }
         }
         % endif
@@ -82,12 +87,13 @@ for (long k0 = first_k; k0 < end_k; k0 += DEPTH) {
     % endfor
     for (int v = 0; v < vectors; v++) totals[v] += sums[v], sums[v] = 0;
 }
-% if columns >= lanes
+% set has_vectors = columns > 1 if sizes_vary else columns >= lanes
+% if has_vectors
 for (int v = 0; v < whole; v++) {
     {{ store_one("first + v * LANES", "totals[v]", lanes) }}
 }
 % endif
-for (int j = {{ "whole * LANES" if columns >= lanes else 0 }}; j < count; j++) {
+for (int j = {{ "whole * LANES" if has_vectors else 0 }}; j < count; j++) {
     {{ store_one("first + j", "((scalar *)totals)[j]", 1) }}
 }
 % endif

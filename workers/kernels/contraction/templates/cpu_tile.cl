@@ -87,14 +87,22 @@ for (int r = 0; r < TILE_ROWS; r++) {
 % endmacro
 
 {# Fills step k of the panels from the `width` values at `line`, padding the last with zeros. #}
-% macro pack_line()
+% macro pack_line(pitch="columns")
 % set left = group_columns % tile.columns
-{{ fetch("line + AHEAD * columns", "width") }}
+{{ fetch("line + AHEAD * " ~ pitch, "width") }}
 for (int p = 0; p < width / PANEL; p++) {
     #pragma unroll
     for (int v = 0; v < VECTORS; v++) panels[p][k * VECTORS + v] = vload{{ tile.lanes }}(p * VECTORS + v, line);
 }
-{%- if left %}
+{%- if sizes_vary %}
+
+if (width % PANEL) {
+    {{ "global " if in_scratch is defined }}scalar *last = ({{ "global " if in_scratch is defined }}scalar *)(panels[width / PANEL] + k * VECTORS);
+    line += width / PANEL * PANEL;
+    SHORT_LOOP
+    for (int j = 0; j < PANEL; j++) last[j] = j < width % PANEL ? line[j] : 0;
+}
+{%- elif left %}
 
 if (width % PANEL) {
     const int p = width / PANEL;
@@ -119,7 +127,7 @@ for (int j = 0; j < (width + PANEL - 1) / PANEL * VECTORS; j++) {
     global const scalar *lines[LANES];
     #pragma unroll
     for (int i = 0; i < LANES; i++) {
-        lines[i] = b + min(first_column + j * LANES + i, {{ group_columns - 1 }}L) * {{ pitch }} + k0;
+        lines[i] = b + min(first_column + j * LANES + i, group_columns - 1) * {{ pitch }} + k0;
     }
     const int p = j / VECTORS, v = j % VECTORS;
     int k = 0;
@@ -128,24 +136,29 @@ for (int j = 0; j < (width + PANEL - 1) / PANEL * VECTORS; j++) {
         // Four rounds ask for one cache line of each of the next columns.
         #pragma unroll
         for (int i = 0; i < LANES; i += 4) PREFETCH(lines[0] + (LANES + i + k / 4 % 4) * {{ pitch }} + k);
-        // Each group of four lanes holds a 4 x 4 square, which two rounds of shuffles turn.
-        % for name in "wxyz"
-        % set first = loop.index0
-        const vec {{ name }} = (vec)({% for i in range(first, lanes, 4) %}vload4(0, lines[{{ i }}] + k){{ ", " if not loop.last }}{% endfor %});
-        % endfor
-        % for half in (0, 2)
-        % set wx, yz = "wx%d" % half, "yz%d" % half
-        const vec {{ wx }} = {{ _weave([("w", half), ("x", half), ("w", half + 1), ("x", half + 1)]) }};
-        const vec {{ yz }} = {{ _weave([("y", half), ("z", half), ("y", half + 1), ("z", half + 1)]) }};
-        panels[p][(k + {{ half }}) * VECTORS + v] = {{ _weave([(wx, 0), (wx, 1), (yz, 0), (yz, 1)]) }};
-        panels[p][(k + {{ half + 1 }}) * VECTORS + v] = {{ _weave([(wx, 2), (wx, 3), (yz, 2), (yz, 3)]) }};
-        % endfor
+        {{ turn("lines[%d] + k", "panels[p][(k + %d) * VECTORS + v]") }}
     }
     % endif
     for (; k < depth; k++) {
         panels[p][k * VECTORS + v] = (vec)({% for i in range(lanes) %}lines[{{ i }}][k]{{ ", " if not loop.last }}{% endfor %});
     }
 }
+% endmacro
+
+{# Turns LANES runs of four values into four vectors. Both arguments take a number for their %d. #}
+% macro turn(run, vector)
+// Each group of four lanes holds a 4 x 4 square, which two rounds of shuffles turn.
+% for name in "wxyz"
+% set first = loop.index0
+const vec {{ name }} = (vec)({% for i in range(first, tile.lanes, 4) %}vload4(0, {{ run % i }}){{ ", " if not loop.last }}{% endfor %});
+% endfor
+% for half in (0, 2)
+% set wx, yz = "wx%d" % half, "yz%d" % half
+const vec {{ wx }} = {{ _weave([("w", half), ("x", half), ("w", half + 1), ("x", half + 1)]) }};
+const vec {{ yz }} = {{ _weave([("y", half), ("z", half), ("y", half + 1), ("z", half + 1)]) }};
+{{ vector % half }} = {{ _weave([(wx, 0), (wx, 1), (yz, 0), (yz, 1)]) }};
+{{ vector % (half + 1) }} = {{ _weave([(wx, 2), (wx, 3), (yz, 2), (yz, 3)]) }};
+% endfor
 % endmacro
 
 {# The same four elements, chosen from two vectors, in each group of four lanes. #}
@@ -155,13 +168,14 @@ for (int j = 0; j < (width + PANEL - 1) / PANEL * VECTORS; j++) {
 
 {# Sends `width` finished sums to `row` of the result, from `first_column` on. #}
 % macro store_row(sums)
-% if group_columns >= tile.lanes
+% if sizes_vary or group_columns >= tile.lanes
 for (int v = 0; v < width / LANES; v++) {
     const long column = first_column + v * LANES;
     {{ store(sums ~ "[v]", tile.lanes) }}
 }
 % endif
-% if group_columns % tile.lanes
+% if is_ragged(tile.lanes)
+SHORT_LOOP
 for (int j = width / LANES * LANES; j < width; j++) {
     const long column = first_column + j;
     {{ store("((scalar *)" ~ sums ~ ")[j]", 1) }}

@@ -55,7 +55,7 @@ enum { A_LOADS = HEIGHT * DEPTH / ITEMS / {{ a_loads.run }}, B_LOADS = WIDTH * D
 local quad a_tile[DEPTH][HEIGHT / 4 + 1], b_tile[DEPTH][WIDTH / 4 + 1];
 
 // Groups are counted along one dimension only, since GPUs allow few along the others.
-const {{ index }} number = get_group_id(0), blocks_x = ({{ group_columns }} + WIDTH - 1) / WIDTH;
+const {{ index }} number = get_group_id(0), blocks_x = ({{ sized(group_columns, "columns") }} + WIDTH - 1) / WIDTH;
 const {{ index }} left = number % blocks_x * WIDTH, top = number / blocks_x % blocks_y * HEIGHT;
 const {{ index }} piece = number / blocks_x / blocks_y % pieces, layer = number / blocks_x / blocks_y / pieces;
 {% block prologue %}{% endblock %}
@@ -110,7 +110,7 @@ for ({{ index }} k0 = first_k; k0 < end_k + DEPTH; k0 += DEPTH) {
 {{ each("sums[r][v] += totals[r][v]") }}
 % endif
 
-% if group_columns % 4
+% if is_ragged(4)
 // The rows are not whole quads. Looping over a copy keeps the epilogue to one instance.
 scalar results[16 * QUADS_Y * QUADS_X];
 {{ each("vstore4(sums[r][v], r * QUADS_X + v, results)") }}
@@ -122,7 +122,7 @@ for (int r = 0; r < 4 * QUADS_Y; r++) {
     const {{ index }} m = top + (r / 4 * ITEMS_Y + item_y) * 4 + r % 4;
     if (m >= rows) continue;
     {{ self.find_row() }}
-    % if group_columns % 4
+    % if is_ragged(4)
     #pragma unroll 1
     for (int j = 0; j < 4 * QUADS_X; j++) {
         const {{ index }} n = left + (j / 4 * ITEMS_X + item_x) * 4 + j % 4, column = group * group_columns + n;

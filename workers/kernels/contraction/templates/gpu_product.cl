@@ -1,19 +1,19 @@
 % extends "gpu.cl"
+% import "matrices.cl" as matrices with context
 % block prologue
-const {{ index }} {{ "rows = %d" % product.rows if product.transpose_a else "inner = %d" % product.inner }}, columns = {{ columns }};
-const {{ index }} group = 0, group_columns = columns;
-a += layer * rows * inner;
-b += layer * inner * columns;
+{{ matrices.sizes() }}
+const {{ index }} group = 0;
+{{ matrices.select("layer") }}
 % endblock
 
 % block find_a
-const {{ index }} at = {{ "k * rows + m" if product.transpose_a else "m * inner + k" }};
+const {{ index }} at = {{ "k * a_pitch + m" if product.transpose_a else "m * a_pitch + k" }};
 % endblock
 
 % block find_b
-const {{ index }} at = {{ "n * inner + k" if product.transpose_b else "k * columns + n" }};
+const {{ index }} at = {{ "n * b_pitch + k" if product.transpose_b else "k * b_pitch + n" }};
 % endblock
 
 % block find_row
-const {{ index }} row = layer * rows + m;
+const {{ index }} row = top_row + m * row_step;
 % endblock
