@@ -1,4 +1,4 @@
-"""Notices a training step that MirroredStrategy would make clearly faster."""
+"""What a Session says once, unasked, about a plan that could be faster."""
 
 from __future__ import annotations
 
@@ -14,6 +14,12 @@ from placement.strategies.mirrored import MirroredStrategy
 _WORTH_SAYING = 0.75
 # Planning a second time takes longer than many steps that are quicker than this.
 _SHORTEST_STEP = 3e-3
+
+
+def advice(plan: Plan, options: Options) -> str | None:
+    if plan._decisions.recomputed:
+        return f"{plan._decisions.notes[-1]} A smaller batch or more memory would avoid that work."
+    return mirroring_note(plan, options)
 
 
 def mirroring_note(plan: Plan, options: Options) -> str | None:

@@ -97,7 +97,8 @@ def refusal(
 def _tensors(program: Program, schedule: Schedule) -> Iterator[_Tensor]:
     for buffer in program.buffers:
         if buffer.variable is not None:
-            yield _Tensor(buffer.variable, schedule.homes[buffer.variable].type)
+            whole = schedule.homes[buffer.variable].type
+            yield _Tensor(buffer.variable, buffer.region.of(whole) if buffer.region else whole)
     for step in program.steps:
         if isinstance(step, Launch | HostCall):
             constants = (x for x in step.inputs if program.buffers[x.buffer].role is Role.CONSTANT)

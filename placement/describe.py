@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from dataflow.shapes import TensorType
 from placement.capacity import live_bytes
-from placement.program import HostCall, Launch, Program, Recv, Role, Send
+from placement.program import HostCall, Launch, Program, ReceiveFirst, Recv, Role, Send
 from placement.topology import DRIVER
 
 if TYPE_CHECKING:
@@ -24,6 +24,8 @@ def describe(plan: Plan) -> dict[str, Any]:
         "format": FORMAT,
         "version": VERSION,
         "strategy": plan._decisions.strategy,
+        "rivals": [vars(rival) for rival in plan._decisions.rivals],
+        "notes": plan._decisions.notes,
         "costs": topology.basis,
         "predicted_seconds": simulation.seconds,
         "devices": [_device(plan, d, programs.get(d)) for d in range(len(topology.devices))],
@@ -76,6 +78,7 @@ def _ops(plan: Plan) -> Iterator[dict[str, Any]]:
             and {"device": str(request.name), "soft": request.soft or decisions.soft},
             "colocated_with": [other.name for other in origin.colocated_with],
             "devices": list(decisions.devices_of(name)),
+            "recomputed": name in decisions.recomputed,
             "reason": {"kind": reason.kind, "text": reason.text, "related": reason.related},
             "alternatives": [vars(alternative) for alternative in reason.alternatives],
         }
@@ -90,6 +93,8 @@ def _steps(plan: Plan, program: Program) -> Iterator[dict[str, Any]]:
         elif isinstance(step, Send | Recv):
             kind, edge = "send" if isinstance(step, Send) else "receive", step.edge
             ops = [edges[edge].op] if edges[edge].op else []
+        elif isinstance(step, ReceiveFirst):
+            kind = "receive"
         yield {"kind": kind, "ops": ops, "edge": edge, **span._asdict(), "live_bytes": held}
 
 

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import cast
 
 from dataflow.ir import Computation
-from placement.constraints import resolve
+from placement.constraints import Colocation, resolve
 from placement.place import Placer, fitted
 from placement.plan import Plan
 from placement.reasons import Decisions
 from placement.residence import Residence
 from placement.schedule import Home
-from placement.strategies.base import Strategy
+from placement.strategies.auto import AutoStrategy, candidates, fastest
+from placement.strategies.base import Distributed, Rewrite, Strategy
 from placement.topology import Topology
 from placement.verify import verify
 
@@ -30,25 +33,49 @@ class Options:
 
 
 def make_plan(computation: Computation, topology: Topology, options: Options) -> Plan:
-    strategy, soft = options.strategy, options.allow_soft_placement
-    colocations = resolve(computation, topology, soft=soft)
-    rows: tuple[int, ...] = ()
-    if strategy:
-        distributed = strategy._distribute(computation, topology, colocations)
-        placed, rows = fitted(distributed.computation, topology), distributed.rows
+    colocations = resolve(computation, topology, soft=options.allow_soft_placement)
+    planned = partial(_planned, computation, topology, options, colocations)
+    if isinstance(options.strategy, AutoStrategy):
+        residence = Residence(options.homes, options.settled)
+        return fastest(candidates(computation, topology), planned, residence)
+    return planned(cast(Rewrite | None, options.strategy))
+
+
+def _planned(
+    computation: Computation,
+    topology: Topology,
+    options: Options,
+    colocations: Mapping[str, Colocation],
+    rewrite: Rewrite | None,
+) -> Plan:
+    if rewrite:
+        distributed = rewrite._beside(options.homes)._distribute(computation, topology, colocations)
+        placed = fitted(distributed.computation, topology)
     else:
         like = options.like._decisions.placed.nodes if options.like else ()
         residence = Residence(options.homes, options.settled)
         devices = {node.origin.name: node.device or 0 for node in like}
         placer = Placer(topology, residence, options.deterministic, devices or None)
         placed = placer.place(computation, colocations)
-    verify(placed.schedule)
+        distributed = Distributed(placed.computation)
+    schedule = replace(placed.schedule, overlap=distributed.overlap)
+    verify(schedule)
     stayed = frozenset(
         name
-        for name, home in placed.schedule.homes.items()
+        for name, home in schedule.homes.items()
         if name in options.homes and home.devices[0] in options.homes[name].devices
     )
-    strategy_name = type(strategy).__name__ if strategy else None
-    parts = computation, placed.computation, topology, colocations
-    decisions = Decisions(*parts, soft, placed.choice, strategy_name, stayed)
-    return Plan(topology, placed.schedule, decisions, rows)
+    decisions = Decisions(
+        computation,
+        placed.computation,
+        topology,
+        colocations,
+        options.allow_soft_placement,
+        placed.choice,
+        type(options.strategy).__name__ if options.strategy else None,
+        stayed,
+        placed.recomputed,
+        distributed.reasons,
+        distributed.notes,
+    )
+    return Plan(topology, schedule, decisions, distributed.rows)

@@ -4,7 +4,8 @@
                                       '-- yes: keep it, if it clearly beats the best single device
 
 What gives way first when nothing fits: speed (a lean schedule), then hints, then room for the
-variables of other plans, which the workers put aside while this one runs.
+variables of other plans, which the workers put aside while this one runs. Last, activations are
+computed twice.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from placement.constraints import Colocation
 from placement.grouping import group
 from placement.partition import partition
 from placement.reasons import Choice
+from placement.recompute import recomputations
 from placement.residence import Residence, variables_of
 from placement.schedule import Schedule
 from placement.search.problem import InfeasibleError, Problem, Solution
@@ -46,15 +48,27 @@ class Placed:
     computation: Computation
     schedule: Schedule
     choice: Choice | None = None  # None where no search had a say
+    recomputed: frozenset[str] = frozenset()  # the ops whose values are computed twice
 
 
 def fitted(placed: Computation, topology: Topology) -> Placed:
     """Schedule a computation whose devices are settled. Raises ResourceExhaustedError."""
     room = [device.memory for device in topology.devices]
     closest, over = _leanest([placed], topology, room)
-    if over:
-        raise refusal(placed, closest.schedule, topology)
-    return closest
+    return _recomputing(closest, over, topology) if over else closest
+
+
+def _recomputing(placed: Placed, over: float, topology: Topology) -> Placed:
+    """Fit a run that is `over` by computing activations twice. Raises ResourceExhaustedError."""
+    room = [device.memory for device in topology.devices]
+    full = [x.device for x in placed.schedule.programs if x.nbytes > room[x.device]]
+    misses = [(placed, over)]
+    for computation, ops in recomputations(placed.computation, topology, full):
+        misses.append(_leanest([computation], topology, room))
+        if not misses[-1][1]:
+            return replace(misses[-1][0], choice=placed.choice, recomputed=ops)
+    closest, _ = min(misses, key=lambda miss: miss[1])
+    raise refusal(placed.computation, closest.schedule, topology)
 
 
 def _leanest(
@@ -111,9 +125,7 @@ class Placer:
         problem = tasks.problem(Terms(None))
         misses.append(self._build(Choice(tasks, problem, solve(problem, Budget(0))), limits))
         closest, over = min(misses, key=lambda miss: miss[1])
-        if over:
-            raise refusal(computation, closest.schedule, topology)
-        return closest
+        return _recomputing(closest, over, topology) if over else closest
 
     def _attempts(self, tasks: TaskGraph, terms: Terms) -> Iterator[tuple[Placed, float]]:
         assert terms.room is not None

@@ -13,7 +13,7 @@ from placement.dashboard.described import parse
 from placement.describe import describe
 from placement.reasons import Decisions, Reasons, duration
 from placement.schedule import Schedule
-from placement.simulate import Simulation, simulate
+from placement.simulate import Simulation, simulate, steady_seconds
 from placement.topology import DRIVER, Topology
 
 
@@ -39,6 +39,8 @@ class Plan:
     @property
     def predicted_seconds(self) -> float:
         """The simulator's time for one whole steady `run`, feeds and fetches included."""
+        if self._schedule.overlap:
+            return steady_seconds(self._schedule, self._topology)
         return self._simulation.seconds
 
     @property
@@ -66,11 +68,12 @@ class Plan:
         return self._topology.name_of(devices[0]) if devices else ""
 
     def explain(self, tensor: Tensor | Operation | str) -> str:
-        """Where it runs and why, in a sentence or two."""
+        """Where it runs and why, in a sentence or two. A line follows for each note on the plan."""
         name = self._op_name(tensor)
         devices = ", ".join(map(self._topology.name_of, self._decisions.devices_of(name)))
         where = f" runs on {devices}." if devices else ":"
-        return f"{self._decisions.origins[name]}{where} {self._reasons.of(name).text}"
+        own = f"{self._decisions.origins[name]}{where} {self._reasons.of(name).text}"
+        return "\n".join((own, *self._decisions.notes))
 
     def to_json(self) -> str:
         """All of the plan as JSON text: ops, reasons, programs, transfers and predictions."""

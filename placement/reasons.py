@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from dataflow.ir import Computation, Node
@@ -43,6 +43,19 @@ class Reason:
 
 
 @dataclass(frozen=True)
+class Rival:
+    """One of the plans that AutoStrategy compared."""
+
+    name: str
+    seconds: float | None = None
+    refused: str | None = None  # or why there is no such plan
+    chosen: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.name}, {self.refused if self.seconds is None else duration(self.seconds)}"
+
+
+@dataclass(frozen=True)
 class Decisions:
     """A placed run, and all that had a say in placing it."""
 
@@ -55,12 +68,33 @@ class Decisions:
     strategy: str | None = None
     # The variables that stayed where an earlier run had put them.
     stayed: frozenset[str] = frozenset()
+    recomputed: frozenset[str] = frozenset()
+    # The strategy's own words: for some ops, and for the plan as a whole.
+    reasons: Mapping[str, str] = field(default_factory=dict)
+    remarks: tuple[str, ...] = ()
+    rivals: tuple[Rival, ...] = ()
+
+    @property
+    def notes(self) -> list[str]:
+        """All that there is to say about the plan as a whole."""
+        notes = [
+            f"{self.strategy} chose '{rival.name}'. It compared: {'; '.join(map(str, self.rivals))}."
+            for rival in self.rivals
+            if rival.chosen
+        ]
+        notes += self.remarks
+        if count := len(self.recomputed):
+            notes.append(
+                "The step would not fit in memory with every activation kept, so the backward pass "
+                f"recomputes the values of {count} op{'s' * (count > 1)}."
+            )
+        return notes
 
     @cached_property
     def origins(self) -> dict[str, Origin]:
         """Every op of the run, in building order."""
         listed = {name: op.origin for name, op in self.computation.ops.items()}
-        return listed | {name: nodes[0].origin for name, nodes in self._nodes.items()}
+        return listed | {x: nodes[0].origin for x, nodes in self._nodes.items() if x not in listed}
 
     @cached_property
     def _nodes(self) -> dict[str, list[Node]]:
@@ -119,7 +153,11 @@ class Reasons:
         colocation, devices = decisions.colocations[op], decisions.devices_of(op)
         alternatives = self._alternatives(op, colocation, devices)
         unasked = self._unasked(op, colocation, devices, alternatives)
-        return replace(self._asked(origin, colocation, devices, unasked), alternatives=alternatives)
+        reason = self._asked(origin, colocation, devices, unasked)
+        if op in decisions.recomputed:
+            twice = "To fit in memory, its value is recomputed for the backward pass, not kept."
+            reason = replace(reason, text=f"{reason.text} {twice}")
+        return replace(reason, alternatives=alternatives)
 
     def _asked(
         self, origin: Origin, colocation: Colocation, devices: tuple[int, ...], unasked: Reason
@@ -146,7 +184,7 @@ class Reasons:
         elif asked.isdisjoint(colocation.preferred):
             other = colocation.hinted
             why = f"{_subject(other, origin)} has the hint {_request_of(other)}"
-        elif self._decisions.strategy:
+        elif self._decisions.strategy and not self._choice:
             why = f"{self._decisions.strategy} decides where it runs"
         else:
             why = "the run would not fit in that device's memory"
@@ -172,7 +210,7 @@ class Reasons:
             subject = _subject(wide, origin)
             text = f"I{subject[1:]} needs float64, which is missing on {self._names(lacking)}."
             return Reason("capability", text)
-        if strategy := self._decisions.strategy:
+        if (strategy := self._decisions.strategy) and not self._choice:
             return Reason("strategy", self._under(strategy, op, devices))
         if origin.colocated_with:
             other = origin.colocated_with[0]
@@ -186,6 +224,8 @@ class Reasons:
         return len(colocation.members) == 1 and all(map(is_local, self._nodes[op]))
 
     def _under(self, strategy: str, op: str, devices: tuple[int, ...]) -> str:
+        if op in self._decisions.reasons:
+            return self._decisions.reasons[op]
         whole = {node.type for node in self._nodes[op]}
         pieces = self._decisions._nodes[op]
         if any(node.type not in whole for node in pieces):

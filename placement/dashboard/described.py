@@ -102,6 +102,7 @@ class Described(Struct, dict=True):
     programs: list[Program]
     transfers: list[Transfer]
     critical_path: list[StepId]
+    notes: tuple[str, ...] = ()
 
     @cached_property
     def by_name(self) -> dict[str, Op]:

@@ -32,6 +32,7 @@ def findings(
 ) -> list[Finding]:
     """Warnings first. `trace` is a measured step if there is one, and `seconds` a typical run."""
     found = [*_not_finite(curves), *_hints(plan), *_memory(plan)]
+    found += [Finding("note", text, "ops") for text in plan.notes]
     if trace.seconds > 0:
         found += [
             *_waits(plan, trace),

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from numbers import Integral
 
+from dataflow.errors import BadTypeError, BadValueError
 from dataflow.ir import Computation
 from placement.constraints import Colocation
+from placement.schedule import Home, Overlap
 from placement.topology import Topology
 
 
@@ -15,19 +18,44 @@ from placement.topology import Topology
 class Distributed:
     computation: Computation  # with every node on a device, in the order to run them
     rows: tuple[int, ...] = ()  # each device's rows of the batch, if one was split
+    # Why an op is where it is, by its name, where the strategy has more to say than the usual.
+    reasons: Mapping[str, str] = field(default_factory=dict)
+    # Sentences about the plan as a whole, for `explain` and the dashboard.
+    notes: tuple[str, ...] = ()
+    overlap: Overlap | None = None
 
 
-class Strategy(ABC):
+class Strategy:
     """The base of the strategies in `df.distribute`."""
+
+    # Whether its plans follow the devices' speeds, so that a slow-down is worth planning again.
+    _adapts = False
 
     def _among(self, kept: Sequence[int]) -> Strategy:
         """The same strategy, when only these of its devices are left."""
         return self
 
-    def _require(self, count: int) -> None:  # noqa: B027
+    def _require(self, count: int) -> None:
         """Raises BadValueError if it cannot work on this many devices."""
+
+
+class Rewrite(Strategy, ABC):
+    """A strategy that is one way to give every node a device."""
+
+    def _beside(self, homes: Mapping[str, Home]) -> Rewrite:
+        """The same strategy, knowing where the Session's variables live now."""
+        return self
 
     @abstractmethod
     def _distribute(
         self, computation: Computation, topology: Topology, colocations: Mapping[str, Colocation]
     ) -> Distributed: ...
+
+
+def whole_number(name: str, value: object, *, least: int) -> int:
+    """A strategy's argument, checked."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise BadTypeError(f"`{name}` is a whole number; got {value!r}.")
+    if int(value) < least:
+        raise BadValueError(f"`{name}` is at least {least}; got {value}.")
+    return int(value)

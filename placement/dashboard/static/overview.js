@@ -203,6 +203,26 @@ function costliest({ plan, analysis, trace }) {
   );
 }
 
+function rivals({ plan }) {
+  if (!plan.rivals?.length) return null;
+  const slowest = Math.max(...plan.rivals.map((rival) => rival.seconds ?? 0));
+  const row = ({ name, seconds, refused, chosen }) => {
+    const length = h("span", { class: "compute", style: `width: ${(100 * seconds) / slowest}%` });
+    const colour = `--colour: ${chosen ? "var(--link)" : "var(--muted)"}`;
+    return h(
+      "tr",
+      { style: colour },
+      h("td", {}, chosen ? h("strong", {}, `${name} (chosen)`) : name),
+      h("td", { class: "wide" }, refused ?? h("div", { class: "bar" }, length)),
+      h("td", { class: "number" }, duration(seconds)),
+    );
+  };
+  return card(
+    "Plans compared, by predicted step",
+    h("table", { id: "rivals" }, h("tbody", {}, plan.rivals.map(row))),
+  );
+}
+
 export function overview(root, { model }) {
   root.classList.add("page");
   const refreshed = () =>
@@ -211,6 +231,7 @@ export function overview(root, { model }) {
       tiles(model),
       findings(model),
       devices(model),
+      rivals(model),
       h("div", { class: "pair" }, costliest(model), reasons(model)),
     );
   refreshed();

@@ -1,0 +1,116 @@
+"""A stage of the model on each device, with micro-batches passing through them.
+
+    stage 0   F0 F1 F2       B0 F3 B1    B2    B3
+    stage 1      F0 F1    B0 F2 B1 F3 B2    B3
+    stage 2         F0 B0 F1 B1 F2 B2 F3 B3
+
+Once its first gradient can be on the way, a stage takes one forward and one backward turn
+alternately. It so holds the activations of no more micro-batches than there are stages from it on.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from dataflow.ir import Computation, Node
+from placement.constraints import Colocation
+from placement.kernel import CONTRACTIONS
+from placement.layouts import Split
+from placement.reasons import duration
+from placement.sharding import Replicas, shard
+from placement.strategies.base import Distributed, Rewrite, whole_number
+from placement.strategies.batch import batch_feeds
+from placement.strategies.stages import balanced
+from placement.topology import Topology
+
+
+class PipelineStrategy(Rewrite):
+    """Cuts the model into stages of equal cost, one for each device, in the devices' order.
+
+    The batch passes through them in `microbatches` pieces, so that the stages work at once. Each
+    variable lives on one device. The result is that of one device, batch statistics included.
+    """
+
+    def __init__(self, *, microbatches: int = 4) -> None:
+        self._microbatches = whole_number("microbatches", microbatches, least=1)
+
+    def __repr__(self) -> str:
+        return f"PipelineStrategy(microbatches={self._microbatches})"
+
+    def _distribute(
+        self, computation: Computation, topology: Topology, colocations: Mapping[str, Colocation]
+    ) -> Distributed:
+        stages = balanced(computation, topology, colocations, self._microbatches)
+        count = len(stages.seconds)
+        feeds = {
+            feed: Split.by_weights(0, computation.feed_types[feed].shape[0], [1]).in_microbatches(
+                self._microbatches
+            )
+            for feed in batch_feeds(computation, {})
+        }
+        pieces = shard(computation, Replicas(Topology(topology.devices[:1]), feeds))
+        placed = pieces.on_devices(lambda node: stages.device_of[node.origin.name])
+        planned = _turns(placed, count)
+        turn = _as_needed(placed, planned)
+        texts = [
+            f"It is in stage {stage + 1} of {count}, which has {duration(seconds)} of the run's "
+            f"{duration(sum(stages.seconds))} of work."
+            for stage, seconds in enumerate(stages.seconds)
+        ]
+        return Distributed(
+            replace(placed, nodes=tuple(sorted(placed.nodes, key=turn.__getitem__))),
+            reasons={op: texts[stage] for op, stage in stages.device_of.items() if stage < count},
+            notes=_notes(placed, planned, turn) if feeds else (_NO_BATCH,),
+        )
+
+
+_NO_BATCH = "No batch is fed that could be split, so the stages work one after another."
+
+
+def _turns(computation: Computation, stages: int) -> dict[Node, float]:
+    """When each node would run, if every turn took one unit of time. Shared work has no turn."""
+    backward: set[Node] = set()
+    turns: dict[Node, float] = {}
+    for node in computation.nodes:
+        stage, microbatch = min(node.device or 0, stages - 1), node.microbatch
+        if node.origin.forward is not None or not backward.isdisjoint(node.inputs):
+            backward.add(node)
+        if microbatch is None:
+            turns[node] = math.inf
+        elif node in backward:
+            turns[node] = 2 * stages - 1 - stage + 2 * microbatch
+        else:
+            turns[node] = stage + microbatch * (1 if microbatch < stages - stage else 2)
+    return turns
+
+
+def _as_needed(computation: Computation, planned: Mapping[Node, float]) -> dict[Node, float]:
+    """The same, with each node brought forward to the turn of its first reader."""
+    turns = dict(planned)
+    for node in reversed(computation.nodes):
+        for operand in node.inputs:
+            turns[operand] = min(turns[operand], turns[node])
+    return turns
+
+
+def _notes(
+    computation: Computation, planned: Mapping[Node, float], turns: Mapping[Node, float]
+) -> tuple[str, ...]:
+    """Names the first op that makes real work leave its turn."""
+    hurried: set[Node] = set()
+    for node in computation.nodes:
+        is_early = turns[node] < planned[node]
+        if node.microbatch is None:
+            if is_early and not hurried.isdisjoint(node.inputs):
+                return (
+                    f"{node.origin} needs every row of the batch, so each micro-batch waits there "
+                    "for the others. The result is exact, but the stages overlap less, and keep "
+                    "more activations.",
+                )
+        elif is_early and (
+            isinstance(node.primitive, CONTRACTIONS) or not hurried.isdisjoint(node.inputs)
+        ):
+            hurried.add(node)
+    return ()

@@ -1,0 +1,182 @@
+"""Cuts a model into consecutive stages, one for each device, so that the slowest is least slow.
+
+The spine is the forward ops that both the data and the variables reach. Every other op takes the
+position of one of those: a gradient that of its forward op, a variable that of its first reader,
+an update that of its variable. A stage is a run of positions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from dataflow.ir import Computation, Node
+from dataflow.primitives.boundary import Feed, Read, Write
+from dataflow.primitives.reduction import Reduce
+from placement.constraints import Colocation
+from placement.cost import Work
+from placement.grouping import is_local
+from placement.kernel import CONTRACTIONS
+from placement.topology import Topology
+
+# The search is quadratic in the cuts that it considers.
+_MOST_CUTS = 384
+# A stage that would not fit counts as this many times slower, for each time that it is too large.
+_OVERFLOW_PENALTY = 1e4
+
+
+@dataclass(frozen=True)
+class Stages:
+    device_of: Mapping[str, int]  # by op name
+    # Each stage's estimated work on the whole batch. Small models leave the last devices without.
+    seconds: tuple[float, ...]
+
+
+def balanced(
+    computation: Computation,
+    topology: Topology,
+    colocations: Mapping[str, Colocation],
+    microbatches: int,
+) -> Stages:
+    position = _positions(computation, colocations)
+    loads = _Loads(computation, topology, position)
+    bounds = _best_bounds(loads, topology, microbatches)
+    device_of = {}
+    for op, place in position.items():
+        stage, preferred = (
+            int(np.searchsorted(bounds, place, "right")) - 1,
+            colocations[op].preferred,
+        )
+        device_of[op] = stage if stage in preferred else preferred[0]
+    stages = enumerate(pairwise(bounds))
+    return Stages(
+        device_of, tuple(loads.seconds[s][j] - loads.seconds[s][i] for s, (i, j) in stages)
+    )
+
+
+def _spine(computation: Computation) -> list[Node]:
+    fed, stateful, late = set[Node](), set[Node](), set[Node]()
+    for node in computation.nodes:
+        starts = (
+            (fed, isinstance(node.primitive, Feed) and node.type.rank),
+            (stateful, isinstance(node.primitive, Read)),
+            (late, node.origin.forward is not None or node.primitive.effect),
+        )
+        for reached, starts_here in starts:
+            if starts_here or not reached.isdisjoint(node.inputs):
+                reached.add(node)
+    forward = [node for node in computation.nodes if node.inputs and node not in late]
+    on_data = [node for node in forward if node in fed]
+    return [node for node in on_data if node in stateful] or on_data or forward
+
+
+def _positions(computation: Computation, colocations: Mapping[str, Colocation]) -> dict[str, int]:
+    """Each op's place along the spine. Colocated ops share one."""
+    place: dict[Colocation | None, int] = {}
+
+    def group(node: Node) -> Colocation:
+        return colocations[node.origin.name]
+
+    def pull_operands() -> None:
+        for node in reversed(computation.nodes):
+            for operand in node.inputs if group(node) in place else ():
+                if group(operand) not in settled:
+                    wanted = place[group(node)]
+                    place[group(operand)] = min(place.get(group(operand), wanted), wanted)
+
+    spine = _spine(computation)
+    for node in spine:
+        place.setdefault(group(node), len(place))
+    settled = set(place)
+    pull_operands()
+    for node in computation.nodes:
+        if group(node) in place:
+            continue
+        followed = colocations.get(node.origin.forward or "")
+        operands = [x for x in node.inputs if group(x) in place and not is_local(x)]
+        if followed in place:
+            place[group(node)] = place[followed]
+        elif operands:
+            largest = max(operands, key=lambda x: (x.type.nbytes, -place[group(x)]))
+            place[group(node)] = place[group(largest)]
+    settled = set(place)
+    pull_operands()
+    return {node.origin.name: place.get(group(node), 0) for node in computation.nodes}
+
+
+class _Loads:
+    """Running totals along the spine: entry `i` covers the positions before `i`."""
+
+    def __init__(
+        self, computation: Computation, topology: Topology, position: Mapping[str, int]
+    ) -> None:
+        count = max(position.values(), default=0) + 1
+        works = [Work(launches=0) for _ in range(count)]
+        state, activations, crossing = np.zeros((3, count + 1))
+        # A cut anywhere else splits a kernel in two, and both stages then store its value.
+        self.starts_kernel = np.zeros(count + 1, bool)
+        for node, readers in computation.consumers().items():
+            here, nbytes = position[node.origin.name], node.type.nbytes
+            works[here].add(node.primitive, node.type, *node.operand_types)
+            if isinstance(node.primitive, Read | Write):
+                state[here + 1] += nbytes
+            if isinstance(node.primitive, (*CONTRACTIONS, Reduce)):
+                works[here].launches += 1
+                works[here].nbytes += nbytes + sum(x.nbytes for x in node.operand_types)
+            if isinstance(node.primitive, CONTRACTIONS) and node.origin.forward is None:
+                activations[here + 1] += nbytes
+                self.starts_kernel[here] = True
+            if not is_local(node):
+                reached = [here, *(position[reader.origin.name] for reader in readers)]
+                crossing[min(reached) + 1] += nbytes
+                crossing[max(reached) + 1] -= nbytes
+        seconds = {
+            rates: np.cumsum([0.0, *(work.seconds(rates) for work in works)])
+            for rates in {device.rates for device in topology.devices}
+        }
+        self.seconds = [seconds[device.rates] for device in topology.devices]
+        self.state, self.activations = np.cumsum(state), np.cumsum(activations)
+        self.crossing = np.cumsum(crossing)
+
+    def cuts(self) -> np.ndarray:
+        """The ends of the spine, and the narrowest place in each short stretch between them."""
+        inner = np.arange(1, len(self.crossing) - 1)
+        if len(inner) > _MOST_CUTS:
+            width = self.crossing * np.where(self.starts_kernel, 1, 2)
+            stretches = np.array_split(inner, _MOST_CUTS)
+            inner = np.array([each[np.argmin(width[each])] for each in stretches])
+        return np.array([0, *inner, len(self.crossing) - 1], int)
+
+
+def _best_bounds(loads: _Loads, topology: Topology, microbatches: int) -> list[int]:
+    """Where each stage begins, and the last ends, by dynamic programming over the cuts."""
+    cuts = loads.cuts()
+    count = min(len(topology.devices), len(cuts) - 1)
+
+    def between(totals: np.ndarray) -> np.ndarray:
+        return totals[cuts][None, :] - totals[cuts][:, None]
+
+    # For each cut, the slowest of the stages so far if they end there, and all of their time.
+    slowest = np.where(cuts == 0, 0.0, np.inf)
+    total, choices = slowest.copy(), []
+    for stage, device in enumerate(topology.devices[:count]):
+        link = topology.link(stage, min(stage + 1, count - 1))
+        copies = np.where(loads.starts_kernel, 1, 3) / device.rates.bytes_per_second
+        edges = (loads.crossing * (1 / link.bytes_per_second + copies))[cuts] / 2
+        seconds = between(loads.seconds[stage]) + edges[None, :] + edges[:, None]
+        in_flight = min(count - stage, microbatches) / microbatches
+        nbytes = between(loads.state) + (in_flight + 1 / microbatches) * between(loads.activations)
+        seconds *= np.where(nbytes > device.memory, _OVERFLOW_PENALTY * nbytes / device.memory, 1)
+        seconds[np.tril_indices(len(cuts))] = np.inf
+        worst, summed = np.maximum(slowest[:, None], seconds), total[:, None] + seconds
+        # Filling and draining takes each stage once, and the slowest sets the pace between.
+        choices.append(np.argmin(microbatches * worst + summed, axis=0))
+        chosen = choices[-1], np.arange(len(cuts))
+        slowest, total = worst[chosen], summed[chosen]
+    ends = [len(cuts) - 1]
+    for choice in reversed(choices):
+        ends.append(int(choice[ends[-1]]))
+    return [int(cuts[end]) for end in reversed(ends)]
