@@ -19,21 +19,21 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.examples .venv-peers/.torch
-	$(BIN)/python benchmarks/training_step.py --peers .venv-peers/bin/python $(ARGS)
+bench: $(VENV)/.bench .venv-peers/.peers
+	$(BIN)/python -m benchmarks.training --peers .venv-peers/bin/python $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
 
-$(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*,dashboard]"
+$(VENV)/.examples $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*,dashboard]"
 	@$(BIN)/python -W ignore -c '$(HAS_DRIVER)' || { \
 		echo "No OpenCL driver works here. Installing Intel's, for any x86-64 CPU (0.9 GB)."; \
 		$(BIN)/python -m pip install --quiet --editable ".[cpu]"; }
 	@touch $@
 
-.venv-peers/.torch:
+.venv-peers/.peers:
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/python -m pip install --quiet torch==2.13.0 numpy
+	.venv-peers/bin/python -m pip install --quiet torch==2.13.0 tensorflow-cpu==2.22.0 jax==0.10.2 optax==0.2.9 numpy
 	@touch $@

@@ -18,9 +18,10 @@ from pathlib import Path
 import numpy as np
 from playwright.sync_api import Page, expect, sync_playwright
 from tensorboardX.proto.summary_pb2 import Summary
-from workloads import WORKLOADS
 
 import dataflow as df
+from benchmarks.training.on_dataflow import model as training
+from benchmarks.training.workloads import WORKLOADS
 from placement.dashboard.records import Timing
 from placement.dashboard.writer import LogWriter, checked_folder
 
@@ -74,20 +75,9 @@ def opening(folder: Path) -> None:
 
 
 def recording(folder: Path) -> None:
-    workload = WORKLOADS["cnn"]
-    x = images = df.placeholder(df.float32, [None, 28, 28, 1])
-    labels = df.placeholder(df.int64, [None])
-    for weights, bias in workload.parameters():
-        w, b = df.Variable(weights), df.Variable(bias)
-        if weights.ndim == 4:
-            x = df.nn.max_pool(df.nn.relu(df.nn.conv2d(x, w, 1, "SAME") + b), 2, 2, "VALID")
-        else:
-            logits = df.reshape(x, [-1, len(weights)]) @ w + b
-            x = df.nn.relu(logits)
-    losses = df.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits)
-    loss = df.reduce_mean(losses)
-    step, summary = df.train.AdamOptimizer().minimize(loss), df.summary.scalar("loss", loss)
-    feeds = [dict(zip((images, labels), batch, strict=True)) for batch in workload.batches()]
+    graph, (loss, step), feeds = training(WORKLOADS["cnn"])
+    with graph.as_default():
+        summary = df.summary.scalar("loss", loss)
 
     def timed(sess: df.Session, fetches: list[object], index: int) -> tuple[float, float]:
         wall, cpu = time.perf_counter(), time.process_time()
@@ -96,7 +86,7 @@ def recording(folder: Path) -> None:
 
     # Taking turns at every step cancels the machine's drift. It also halves the steps over which
     # the recorder's periodic work is spread, so the means err on the high side.
-    options = {"devices": 2, "strategy": df.distribute.MirroredStrategy()}
+    options = {"graph": graph, "devices": 2, "strategy": df.distribute.MirroredStrategy()}
     with df.Session(**options) as plain, df.Session(**options, logdir=folder) as recorded:
         rivals = (plain, [loss, step]), (recorded, [loss, step, summary])
         times = np.array([[timed(*x, index) for x in rivals] for index in range(WARM_UP + STEPS)])

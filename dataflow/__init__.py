@@ -154,6 +154,7 @@ _LAZY = {
     "ConfigProto": "workers.session:ConfigProto",
     "LogicalDevice": "workers.devices:LogicalDevice",
     "Model": "workers.model:Model",
+    "Sequential": "workers.model:Sequential",
     "callbacks": "workers.callbacks",
     "function": "workers.function:function",
     "Session": "workers.session:Session",
