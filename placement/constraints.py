@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from dataflow import dtypes
@@ -11,7 +11,17 @@ from dataflow.devices import DeviceName
 from dataflow.errors import InvalidArgumentError
 from dataflow.ir import Computation, Node
 from dataflow.origin import Origin
-from placement.topology import Topology
+from dataflow.primitives.standalone import Standalone
+from placement.topology import Device, Topology
+
+
+@dataclass(frozen=True)
+class Need:
+    """Something that an op needs of its device, and that not every device has."""
+
+    origin: Origin
+    what: str
+    devices: frozenset[int]  # those that have it
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,8 +33,12 @@ class Colocation:
     preferred: tuple[int, ...]
     pinned: Origin | None = None
     hinted: Origin | None = None  # the first whose hint is kept
-    needs_float64: Origin | None = None
+    needs: tuple[Need, ...] = ()
     members: tuple[Origin, ...] = ()
+
+    def unmet(self, devices: Iterable[int]) -> Need | None:
+        """A need that none of these devices meets."""
+        return next((need for need in self.needs if need.devices.isdisjoint(devices)), None)
 
 
 def resolve(
@@ -32,18 +46,38 @@ def resolve(
 ) -> Mapping[str, Colocation]:
     """Each op's colocation, by name. With `soft`, pins count as hints."""
     origins, links = _linked(computation)
-    needs_float64 = {node.origin.name for node in computation.nodes if _uses_float64(node)}
+    needs = _needs(computation, topology)
     resolved: dict[str, Colocation] = {}
     for name in origins:
         if name not in resolved:
             members = [origins[member] for member in _spread(name, links)]
-            colocation = _settle(members, needs_float64, links, topology, soft)
+            colocation = _settle(members, needs, links, topology, soft)
             resolved.update((member.name, colocation) for member in members)
     return resolved
 
 
 def _uses_float64(node: Node) -> bool:
     return any(type.dtype is dtypes.float64 for type in (node.type, *node.operand_types))
+
+
+def _uses_opencl(node: Node) -> bool:
+    return isinstance(node.primitive, Standalone) and node.primitive.needs_opencl
+
+
+_CAPABILITIES: dict[str, tuple[Callable[[Node], bool], Callable[[Device], bool]]] = {
+    "float64": (_uses_float64, lambda device: device.float64),
+    "an OpenCL driver": (_uses_opencl, lambda device: device.driver != "numpy"),
+}
+
+
+def _needs(computation: Computation, topology: Topology) -> dict[str, list[Need]]:
+    needs: dict[str, list[Need]] = defaultdict(list)
+    for what, (is_needed, is_met) in _CAPABILITIES.items():
+        able = frozenset(index for index, device in enumerate(topology.devices) if is_met(device))
+        if len(able) < len(topology.devices):
+            for origin in dict.fromkeys(x.origin for x in computation.nodes if is_needed(x)):
+                needs[origin.name].append(Need(origin, what, able))
+    return needs
 
 
 def _linked(computation: Computation) -> tuple[dict[str, Origin], dict[str, list[str]]]:
@@ -95,7 +129,7 @@ def matching(name: DeviceName, topology: Topology, soft: bool) -> set[int]:
 
 def _settle(
     members: list[Origin],
-    needs_float64: set[str],
+    needs: Mapping[str, list[Need]],
     links: Mapping[str, list[str]],
     topology: Topology,
     soft: bool,
@@ -103,12 +137,9 @@ def _settle(
     allowed = set(range(len(topology.devices)))
     narrowest: tuple[Origin, str] | None = None
     pinned = hinted = None
-    wide = next((origin for origin in members if origin.name in needs_float64), None)
+    own = tuple(need for origin in members for need in needs.get(origin.name, ()))
     for origin in members:
-        demands = []
-        if origin.name in needs_float64:
-            able = {index for index, device in enumerate(topology.devices) if device.float64}
-            demands.append((able, "needs float64"))
+        demands = [(set(x.devices), f"needs {x.what}") for x in needs.get(origin.name, ())]
         if origin.request and not (soft or origin.request.soft):
             name = origin.request.name
             demands.append((matching(name, topology, False), f"is pinned to {name}"))
@@ -131,4 +162,4 @@ def _settle(
         if hint and (kept := preferred & matching(hint.name, topology, soft)):
             preferred, hinted = kept, hinted or origin
     devices_allowed, devices_preferred = tuple(sorted(allowed)), tuple(sorted(preferred))
-    return Colocation(devices_allowed, devices_preferred, pinned, hinted, wide, tuple(members))
+    return Colocation(devices_allowed, devices_preferred, pinned, hinted, own, tuple(members))

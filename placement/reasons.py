@@ -176,9 +176,9 @@ class Reasons:
         elif asked.issuperset(devices):
             return Reason("hint_kept", f"Its hint, {request.name}, was kept.{among}")
         elif asked.isdisjoint(colocation.allowed):
-            cause, wide = colocation.pinned, colocation.needs_float64
-            if wide and not any(self._topology.devices[device].float64 for device in asked):
-                why = f"{_subject(wide, origin)} needs float64, which that device lacks"
+            cause = colocation.pinned
+            if need := colocation.unmet(asked):
+                why = f"{_subject(need.origin, origin)} needs {need.what}, which that device lacks"
             else:
                 why = f"{_subject(cause, origin)} is pinned to {_request_of(cause)}"
         elif asked.isdisjoint(colocation.preferred):
@@ -205,10 +205,11 @@ class Reasons:
             how = "is pinned to" if colocation.pinned else "has the hint"
             text = f"It is colocated with {leader}, which {how} {_request_of(leader)}."
             return Reason("colocated", text, related=leader.name)
-        if (wide := colocation.needs_float64) and not leader and len(colocation.allowed) < count:
-            lacking = [d for d in range(count) if d not in colocation.allowed]
-            subject = _subject(wide, origin)
-            text = f"I{subject[1:]} needs float64, which is missing on {self._names(lacking)}."
+        if colocation.needs and not leader:
+            need = colocation.needs[0]
+            lacking = [d for d in range(count) if d not in need.devices]
+            subject = _subject(need.origin, origin)
+            text = f"I{subject[1:]} needs {need.what}, which is missing on {self._names(lacking)}."
             return Reason("capability", text)
         if (strategy := self._decisions.strategy) and not self._choice:
             return Reason("strategy", self._under(strategy, op, devices))
@@ -263,10 +264,10 @@ class Reasons:
             return ()
         task = self._choice.tasks.grouping.task_of[_working(self._nodes[op])[-1]]
         group, found = self._choice.problem.group_of[task], []
-        for index, device in enumerate(self._topology.devices):
+        for index in range(len(self._topology.devices)):
             if index in devices:
                 continue
-            if colocation.needs_float64 and not device.float64:
+            if colocation.unmet([index]):
                 found.append(Alternative(index, excluded="capability"))
             elif index not in colocation.preferred:
                 found.append(Alternative(index, excluded="request"))
