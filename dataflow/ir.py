@@ -59,6 +59,8 @@ class Computation:
     ops: Mapping[str, UserOp] = field(default_factory=dict)
     # For an op that needed no node of its own, the op whose node stands for it. They may chain.
     aliases: Mapping[str, str] = field(default_factory=dict)
+    # It is one of several that make up a run, so it must be carried out exactly, and at once.
+    is_segment: bool = False
 
     def with_nodes(self, nodes: Iterable[Node]) -> Computation:
         """The same run made of other nodes, less those that lead to no effect."""

@@ -1,0 +1,20 @@
+"""Users' Python functions, as a worker keeps and calls them for one Session."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+
+class Functions:
+    def __init__(self) -> None:
+        self._known: dict[str, Callable[..., Any]] = {}
+
+    def call(self, name: str, shipped: Any, operands: Sequence[np.ndarray]) -> Any:
+        """Call an op's function. It is `shipped` once, pickled, and keeps its state from then on."""
+        if name not in self._known:
+            self._known[name] = cloudpickle.loads(shipped) if type(shipped) is bytes else shipped
+        return self._known[name](*operands)
