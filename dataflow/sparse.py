@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dataflow.dtypes import DType
+from dataflow.dtypes import DType, int64
 from dataflow.errors import BadValueError
 from dataflow.ops.sizes import as_size
 from dataflow.primitives.boundary import CheckRange
-from dataflow.primitives.indexing import ScatterAdd
+from dataflow.primitives.elementwise import Cast
+from dataflow.primitives.indexing import Gather, Scatter, ScatterAdd
+from dataflow.primitives.movement import sizes_of
+from dataflow.primitives.shaping import BroadcastLike
+from dataflow.primitives.sorting import ArgSort, Search
 from dataflow.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -48,6 +52,20 @@ class IndexedSlices:
         rows = as_size(self.dense_shape[0])
         with self.graph.control_dependencies([CheckRange("Index", rows)(self.indices)]):
             return ScatterAdd(0, rows)(self.values, self.indices)
+
+    def _summed(self) -> tuple[Tensor, Tensor]:
+        """Values and int64 rows, of the same shapes, in which no row appears twice.
+
+        The positions left over have zeros and row -1, which a `Scatter` drops.
+        """
+        checks = []
+        if self.dense_shape is not None:
+            checks.append(CheckRange("Index", as_size(self.dense_shape[0]))(self.indices))
+        with self.graph.control_dependencies(checks):
+            slots = Search()(Gather(0)(self.indices, ArgSort()(self.indices)), self.indices)
+        rows = Cast(int64)(self.indices)
+        values = ScatterAdd(0, sizes_of(rows)[0])(self.values, slots)
+        return values, Scatter()(BroadcastLike()(rows._like(-1), rows), rows, slots)
 
     def __repr__(self) -> str:
         return f"<df.IndexedSlices values={self.values!r} indices={self.indices!r}>"

@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
-from dataflow.primitives.indexing import ScatterAdd
+from dataflow.primitives.indexing import Scatter, ScatterAdd
 from dataflow.primitives.reduction import ArgReduce, Reduce
+from dataflow.primitives.scan import Scan
+from dataflow.primitives.sorting import ArgSort, Search
 from placement.kernel import CONTRACTIONS, Kernel
-from workers.kernels import concat, contraction, mapping, reduction, scatter
+from workers.kernels import concat, contraction, mapping, reduction, scan, scatter, sort
+from workers.kernels.jobs import Jobs
 from workers.kernels.source import Stage, Target
+
+_STANDALONE = {
+    Scatter: scatter.generate,
+    ScatterAdd: scatter.generate,
+    ArgSort: sort.generate_sort,
+    Search: sort.generate_search,
+    Scan: scan.generate,
+}
 
 
 def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
+    for kind, write in _STANDALONE.items():
+        if kernel.find(kind):
+            return write(Jobs(kernel, target))
     if kernel.find(*CONTRACTIONS):
         return contraction.generate(kernel, target)
     # On a CPU, a search for the largest is an ordinary loop within each element.
     if kernel.find(Reduce) or (target.schedule == "gpu" and kernel.find(ArgReduce)):
         return reduction.generate(kernel, target)
-    if kernel.find(ScatterAdd):
-        return scatter.generate(kernel, target)
     if concat.is_plain_concat(kernel):
         return concat.generate(kernel, target)
     return mapping.generate(kernel, target)
