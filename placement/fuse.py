@@ -2,26 +2,28 @@
 
     nodes -> regions, each with one stored result -> clusters of regions that share one loop
 
-Regions join where one reads another's result at the very position that it writes. That gives
-kernels with several outputs, and epilogues. Each cluster has a time, later than that of all it
-reads; a join is made only if such a time exists, which rules out cycles without a search.
+Regions join where one reads another's result at the very position that it writes, which gives
+kernels with several outputs, and epilogues. Then they join where they work on the same rows, and
+last where they reduce the same tensor. Each cluster has a time, later than that of all it reads; a
+join is made only if such a time exists, which rules out cycles without a search.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 
 from dataflow import switches
 from dataflow.ir import Computation, Node
-from dataflow.primitives.indexing import Gather
-from dataflow.primitives.pooling import Pool, Pooling, PoolWinner
-from dataflow.primitives.reduction import ArgReduce, Reduce
+from dataflow.primitives.elementwise import Elementwise
+from dataflow.primitives.pooling import Pool, PoolWinner
+from dataflow.primitives.reduction import Reduce
 from dataflow.primitives.standalone import Standalone
-from placement.kernel import CONTRACTIONS, Group
+from placement.clusters import Cluster, by_element, by_row, fit_together, side_by_side
+from placement.kernel import Group
 from placement.regions import (
-    MOST_OPERANDS,
+    Access,
     Region,
     find_regions,
     is_given,
@@ -30,9 +32,10 @@ from placement.regions import (
 )
 from placement.topology import Topology
 
-_MOST_OUTPUTS = 16
 # A value with more readers than this is not delayed, which keeps the pass linear.
 _MOST_READERS = 64
+# Nor does a reduction look for a partner among more earlier ones than this.
+_MOST_SIBLINGS = 6
 
 
 def fuse(computation: Computation, topology: Topology) -> list[Group]:
@@ -50,32 +53,51 @@ def fuse(computation: Computation, topology: Topology) -> list[Group]:
     regions = find_regions(computation.nodes, storage, fusing)
     clusters = _Clusters(computation.nodes, storage, regions)
     if fusing:
-        pools: dict[object, Node] = {}
-        for region in regions:
-            # A pool and its winners read the same windows, though neither reads the other.
-            twins = [pools.setdefault(key, region.root) for key in _pool_keys(region)]
-            for other in (*region.reads, *twins):
-                clusters.join(other, region.root)
+        _join_elements(regions, clusters)
+        if switches.enabled("row_fusion"):
+            _join_rows(regions, clusters)
+        if switches.enabled("sibling_fusion"):
+            _join_siblings(regions, clusters)
     return clusters.groups()
 
 
-def _pool_keys(region: Region) -> list[object]:
-    return [
+def _join_elements(regions: list[Region], clusters: _Clusters) -> None:
+    latest: dict[object, Node] = {}
+    for region in regions:
+        keys = _shared_work(region)
+        twins = dict.fromkeys(latest[key] for key in keys if key in latest)
+        for other in (*region.reads, *twins):
+            clusters.join(other, region.root, by_element)
+        latest |= dict.fromkeys(keys, region.root)
+
+
+def _shared_work(region: Region) -> list[object]:
+    """What it may have in common with a region that it does not read."""
+    pools = [
         (node.device, node.inputs, node.primitive.window, node.primitive.taps)
         for node in region.nodes
         if isinstance(node.primitive, Pool | PoolWinner)
     ]
+    redone = [x for x in region.nodes if isinstance(x.primitive, Elementwise)]
+    return pools if region.anchored else [*pools, *redone]
 
 
-@dataclass(eq=False)
-class _Cluster:
-    regions: list[Region]
-    time: float
-    reads: dict[Node, bool]  # as in a Region, less its own roots
+def _join_rows(regions: list[Region], clusters: _Clusters) -> None:
+    for region in regions:
+        # One join may bring the reduction that an earlier one lacked, or the time for it.
+        for other in (*region.reads, *region.reads):
+            clusters.join(other, region.root, by_row)
 
-    @property
-    def anchor(self) -> Node | None:
-        return next((region.root for region in self.regions if region.anchored), None)
+
+def _join_siblings(regions: list[Region], clusters: _Clusters) -> None:
+    sweeping: defaultdict[Node, list[Node]] = defaultdict(list)
+    for region in regions:
+        root = region.root
+        if isinstance(root.primitive, Reduce):
+            for value in (x for x in region.reads if x.type.size == root.inputs[0].type.size):
+                for other in sweeping[value][-_MOST_SIBLINGS:]:
+                    clusters.join(other, root, side_by_side)
+                sweeping[value].append(root)
 
 
 class _Clusters:
@@ -84,7 +106,7 @@ class _Clusters:
     ) -> None:
         self._order = {node: number for number, node in enumerate(nodes)}
         self._storage = storage
-        self._of = {r.root: _Cluster([r], self._order[r.root], r.reads) for r in regions}
+        self._of = {r.root: Cluster([r], self._order[r.root], r.reads) for r in regions}
         # For each stored value, the roots of the regions and the host's nodes that read it.
         self._readers: defaultdict[Node, list[Node]] = defaultdict(list)
         for region in regions:
@@ -94,27 +116,39 @@ class _Clusters:
             for operand in node.inputs:
                 self._readers[storage[operand]].append(node)
 
-    def join(self, earlier: Node, later: Node) -> None:
-        """Put two roots in one cluster, if that is allowed."""
+    def join(
+        self, earlier: Node, later: Node, rule: Callable[[Cluster, Cluster, Access], bool]
+    ) -> None:
+        """Put two roots in one cluster, if the rule allows it."""
         first, second = self._of.get(earlier), self._of[later]
-        if first is None or first is second or not _compatible(first, second):
+        if first is None or first is second:
             return
         regions = first.regions + second.regions
         roots = {region.root for region in regions}
-        reads = {
-            value: first.reads.get(value, True) and second.reads.get(value, True)
-            for value in first.reads | second.reads
+        reads = first.reads | {
+            value: min(access, first.reads.get(value, access))
+            for value, access in second.reads.items()
         }
-        if not all(reads.pop(root, True) for root in roots):
+        access = min(reads.pop(root, Access.ALIGNED) for root in roots)
+        if not rule(first, second, access) or not fit_together(first, second):
             return
         ready = max(map(self._time, reads), default=-1)
         time = min(first.time, second.time)
         if time <= ready:
+            if self._would_hold_up(min(first, second, key=lambda cluster: cluster.time), reads):
+                return
             deadline = self._deadline(roots)
             time = (ready + min(deadline, ready + 1)) / 2
             if not ready < time < deadline:
                 return
-        self._of.update(dict.fromkeys(roots, _Cluster(regions, time, reads)))
+        self._of.update(dict.fromkeys(roots, Cluster(regions, time, reads)))
+
+    def _would_hold_up(self, earlier: Cluster, reads: Iterable[Node]) -> bool:
+        """Whether a value that another device waits for would wait for one in turn."""
+        device = earlier.regions[0].root.device
+        readers = (reader for region in earlier.regions for reader in self._readers[region.root])
+        awaits = any(x.device != device and self._time(x) >= earlier.time for x in reads)
+        return awaits and any(reader.device != device for reader in readers)
 
     def _time(self, node: Node) -> float:
         if node in self._of:
@@ -133,17 +167,16 @@ class _Clusters:
         clusters = sorted(dict.fromkeys(self._of.values()), key=lambda cluster: cluster.time)
         return [self._group(cluster) for cluster in clusters]
 
-    def _group(self, cluster: _Cluster) -> Group:
+    def _group(self, cluster: Cluster) -> Group:
         members = {node for region in cluster.regions for node in region.nodes}
         nodes = sorted(members, key=self._order.__getitem__)
         inputs = dict.fromkeys(x for node in nodes for x in node.inputs if x not in members)
         roots = {region.root for region in cluster.regions}
         outputs = [x for x in nodes if x in roots and not roots.issuperset(self._readers[x])]
         sharing = Counter(self._storage[x] for x in inputs)
-        overwritable = (
-            x for x in inputs if cluster.anchor is None and cluster.reads.get(x) and sharing[x] == 1
-        )
-        anchor = cluster.anchor
+        anchor = next(iter(cluster.anchors), None)
+        aligned = (x for x in inputs if cluster.reads.get(x) is Access.ALIGNED)
+        overwritable = (x for x in aligned if anchor is None and sharing[x] == 1)
         if anchor and isinstance(anchor.primitive, Standalone):
             held = [self._storage[x] for x in anchor.inputs]
             table = (
@@ -154,22 +187,3 @@ class _Clusters:
             )
         device = nodes[0].device or 0
         return Group(device, tuple(inputs), tuple(nodes), tuple(outputs), frozenset(overwritable))
-
-
-def _compatible(first: _Cluster, second: _Cluster) -> bool:
-    regions = first.regions + second.regions
-    if len({(r.root.device, r.root.type.size, r.updates) for r in regions}) > 1:
-        return False
-    if len(regions) > _MOST_OUTPUTS or sum(r.operands for r in regions) > MOST_OPERANDS:
-        return False
-    if first.anchor is None and second.anchor is None:
-        return True
-    anchor, epilogue = (first.anchor, second) if first.anchor else (second.anchor, first)
-    assert anchor is not None
-    if epilogue.anchor or not isinstance(anchor.primitive, (*CONTRACTIONS, Reduce, ArgReduce)):
-        return False
-    # Waiting for another device's value would hold up work that can overlap with computing it.
-    if any(value.device != anchor.device and not is_given(value) for value in epilogue.reads):
-        return False
-    nodes = (node for region in epilogue.regions for node in region.nodes)
-    return not any(isinstance(node.primitive, Gather | Pooling) for node in nodes)

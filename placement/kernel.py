@@ -8,18 +8,15 @@ from dataflow.ir import Node
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
-from dataflow.primitives.indexing import ScatterAdd
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Reshape
-from dataflow.primitives.reduction import Reduce
+from dataflow.primitives.reduction import ArgReduce, Reduce
 from dataflow.primitives.standalone import Standalone
 from dataflow.shapes import TensorType
 from placement.scratch import contraction_scratch_bytes
 from placement.topology import Device
 
 CONTRACTIONS = (MatMul, Conv, ConvInputGrad, ConvFilterGrad)
-# A running float32 sum of this many equal terms is off by at most 3e-5 of itself.
-_LONGEST_PLAIN_SUM = 1024
 
 
 @dataclass(frozen=True)
@@ -52,6 +49,10 @@ class Kernel:
         """The first value that a primitive of one of these classes computes."""
         steps = enumerate(self.body, len(self.inputs))
         return next((pair for pair in steps if isinstance(pair[1].primitive, kinds)), None)
+
+    def find_all(self, *kinds: type[Primitive]) -> list[tuple[int, Instruction]]:
+        steps = enumerate(self.body, len(self.inputs))
+        return [pair for pair in steps if isinstance(pair[1].primitive, kinds)]
 
     def behind_reshapes(self, value: int) -> int:
         """The value that holds the same elements in the same order, and is not a reshape."""
@@ -92,25 +93,16 @@ def scratch_bytes(kernel: Kernel, device: Device) -> int:
         step = own[1]
         assert isinstance(step.primitive, Standalone)
         return step.primitive.scratch_bytes(step.type, *map(kernel.type_of, step.operands))
-    parts, found = most_parts(kernel), kernel.find(Reduce)
-    if found and parts > 1:
-        return parts * found[1].type.nbytes
-    if compensates_scatter(kernel):
-        return kernel.body[-1].type.nbytes
+    if (parts := most_parts(kernel)) > 1:
+        sizes = [step.type.nbytes for _, step in kernel.find_all(Reduce, ArgReduce)]
+        # Beside each part's position goes the value found there.
+        return parts * sum(sizes) * (2 if kernel.find(ArgReduce) else 1)
     return contraction_scratch_bytes(kernel, device)
-
-
-def compensates_scatter(kernel: Kernel) -> bool:
-    """Whether it is a scatter-add that keeps a table of its rounding errors."""
-    step = kernel.body[-1]
-    if not isinstance(step.primitive, ScatterAdd) or not step.type.dtype.is_floating:
-        return False
-    return kernel.type_of(step.operands[1]).size > _LONGEST_PLAIN_SUM
 
 
 def most_parts(kernel: Kernel) -> int:
     """Into how many pieces a reduction may be split, so that few results still fill a device."""
-    found = kernel.find(Reduce)
+    found = kernel.find(Reduce, ArgReduce)
     if found is None:
         return 1
     results = found[1].type.size

@@ -1,11 +1,13 @@
 """The first half of fusion: which values need never be stored.
 
 Walking backwards, each node either joins the regions that read it or becomes the root of a region
-of its own. A view joins every reader; arithmetic joins only a sole reader that would not repeat it.
+of its own. A view joins every reader; arithmetic joins a sole reader that would not repeat it, or
+every reader if it is cheap.
 """
 
 from __future__ import annotations
 
+import enum
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
@@ -18,6 +20,8 @@ from dataflow.primitives.movement import Broadcast, Concat, Movement, Reshape, S
 from dataflow.primitives.pooling import Pooling, Unpool
 from dataflow.primitives.reduction import ArgReduce, Reduce
 from dataflow.primitives.sources import Constant, Iota
+from dataflow.shapes import Shape
+from placement.cheap import cheap_values
 
 # The operands that one kernel may read, counting each reading. With its outputs, this keeps a
 # kernel within the 128 parameters that every OpenCL device allows.
@@ -28,6 +32,17 @@ _MOST_PIECES = 4
 _MOST_REPEATS = 4
 # Reshapes between changes of position, on the way to a value. Each can triple its offset's text.
 _MOST_REGROUPINGS = 4
+# Readers that may each compute a cheap value for themselves.
+_MOST_COPIES = 12
+
+
+class Access(enum.IntEnum):
+    """How a region reads a stored value, from the least orderly way to the most."""
+
+    SCATTERED = 0
+    # Each element in turn, for a run of the positions that it writes or reduces.
+    IN_ORDER = 1
+    ALIGNED = 2  # only at the position being written
 
 
 @dataclass(frozen=True)
@@ -39,10 +54,11 @@ class Use:
     repeated: bool = False  # each element is wanted several times
     from_memory: bool = False
     regrouped: frozenset[int] = frozenset()  # the places in the path that a reshape follows
+    in_order: bool = True
 
 
 ALIGNED = frozenset({Use()})
-_FROM_MEMORY = Use(from_memory=True)
+_FROM_MEMORY = Use(from_memory=True, in_order=False)
 
 
 @dataclass(eq=False)
@@ -53,8 +69,7 @@ class Region:
     # It serves only to give variables their next values, element by element.
     updates: bool
     nodes: list[Node] = field(default_factory=list)
-    # The stored values that it reads, and whether each is read only at the position being written.
-    reads: dict[Node, bool] = field(default_factory=dict)
+    reads: dict[Node, Access] = field(default_factory=dict)
     operands: int = 0
     repeats: int = 0
 
@@ -82,6 +97,7 @@ def find_regions(nodes: tuple[Node, ...], storage: dict[Node, Node], fusing: boo
     uses: defaultdict[Node, dict[Region, set[Use]]] = defaultdict(dict)
     exported: set[Node] = set()  # read by the host, or from another device
     early: set[Node] = set()  # read by more than variables' updates
+    cheap = cheap_values(nodes)
 
     def include(region: Region, node: Node, how: set[Use]) -> None:
         region.nodes.append(node)
@@ -102,14 +118,14 @@ def find_regions(nodes: tuple[Node, ...], storage: dict[Node, Node], fusing: boo
             if not isinstance(node.primitive, Write) or node.inputs[0].device != node.device:
                 early.update(node.inputs)
 
-        joins = fusing and _joins(node, readers, node in exported)
+        joins = fusing and _joins(node, readers, node in exported, node in cheap)
         for region, how in readers.items():
             if joins and region.root.device == node.device:
                 region.repeats += not _is_free(node) and any(use.repeated for use in how)
                 include(region, node, how)
             else:
-                aligned = how == ALIGNED and not is_reshape
-                region.reads[storage[node]] = region.reads.get(storage[node], True) and aligned
+                access = Access.SCATTERED if is_reshape else _access(how)
+                region.reads[storage[node]] = min(region.reads.get(storage[node], access), access)
 
         if is_reshape:
             if node in exported or not joins:
@@ -121,6 +137,12 @@ def find_regions(nodes: tuple[Node, ...], storage: dict[Node, Node], fusing: boo
             regions.append(Region(node, anchored, updates=not anchored and node not in early))
             include(regions[-1], node, {Use()})
     return regions[::-1]
+
+
+def _access(how: set[Use]) -> Access:
+    if how == ALIGNED:
+        return Access.ALIGNED
+    return Access.IN_ORDER if all(use.in_order for use in how) else Access.SCATTERED
 
 
 def _is_free(node: Node) -> bool:
@@ -135,7 +157,7 @@ def _is_elementwise(node: Node) -> bool:
     return _is_free(node) or isinstance(node.primitive, Elementwise | Gather | Pooling)
 
 
-def _joins(node: Node, readers: dict[Region, set[Use]], exported: bool) -> bool:
+def _joins(node: Node, readers: dict[Region, set[Use]], exported: bool, redone: bool) -> bool:
     """Whether it joins the regions on its device that read it. It joins all of them or none."""
     if runs_on_host(node) or not _is_elementwise(node):
         return False
@@ -153,8 +175,16 @@ def _joins(node: Node, readers: dict[Region, set[Use]], exported: bool) -> bool:
         return False
     if _is_free(node):
         return True
-    if len(readers) > 1:
+    if node.microbatch is not None and any(r.root.microbatch != node.microbatch for r in readers):
         return False
+    if len(readers) > 1:
+        # An update that read the source instead might find it already overwritten.
+        return (
+            redone
+            and len(readers) <= _MOST_COPIES
+            and not any(r.updates or len(how) > 1 for r, how in readers.items())
+            and not any(use.repeated for how in readers.values() for use in how)
+        )
     ((region, how),) = readers.items()
     if len(how) == 1 and not any(use.repeated for use in how):
         return True
@@ -169,13 +199,14 @@ def _operand_use(region: Region, node: Node, number: int, use: Use) -> Use:
     """How a region reads an operand of a node that it reads in this way."""
     primitive, operand = node.primitive, node.inputs[number]
     grows = node.type.size > operand.type.size
+    in_order = isinstance(primitive, Reduce)
     match primitive:
         case Reshape() if use.path:
             return replace(use, regrouped=use.regrouped | {len(use.path)})
         case Reshape() | Broadcast() | Elementwise():
             if not grows:
                 return use
-            repeated = True
+            repeated, in_order = True, _stretches(operand.type.shape, node.type.shape)
         case Transpose() | Slice() | Reduce() | ArgReduce():
             repeated = False
         case _ if node is region.root and region.anchored:
@@ -186,4 +217,12 @@ def _operand_use(region: Region, node: Node, number: int, use: Use) -> Use:
             repeated = math.prod(primitive.taps) > math.prod(primitive.window.strides)
         case _:
             repeated = True
-    return Use((*use.path, (node, number)), use.repeated or repeated, regrouped=use.regrouped)
+    path, repeated = (*use.path, (node, number)), use.repeated or repeated
+    return Use(path, repeated, regrouped=use.regrouped, in_order=use.in_order and in_order)
+
+
+def _stretches(small: Shape, large: Shape) -> bool:
+    """Whether it is broadcast along the innermost axes only."""
+    small = (1,) * (len(large) - len(small)) + small
+    last = max((axis for axis, size in enumerate(small) if size > 1), default=0)
+    return math.prod(small) == 1 or small[: last + 1] == large[: last + 1]

@@ -2,7 +2,8 @@
 
 It merges equal nodes, folds arithmetic on single constants, and looks through reshapes, transposes
 and broadcasts where their reader can do without them. It moves work on a max-pool's gradient to the
-small side of the pool. It never looks through a placement request.
+small side of the pool. It tidies the sums in gradients (`sums.py`), which may also
+move a rounding. It never looks through a placement request.
 """
 
 from __future__ import annotations
@@ -14,6 +15,8 @@ import numpy as np
 from dataflow import shapes, switches
 from dataflow.builder import Builder
 from dataflow.ir import Computation, Node
+from dataflow.passes import sums
+from dataflow.passes.products import arrange_products
 from dataflow.passes.widen import widen
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
@@ -33,11 +36,19 @@ def simplify(computation: Computation) -> Computation:
         return computation
     emit = _Simplifier()
     new: dict[Node, Node] = {}
+    padded = sums.sums_of_pads(computation) if switches.enabled("join_pads") else {}
+    stored = sums.always_stored(computation)
     for node in computation.nodes:
         emit.origin = node.origin
-        new[node] = emit(node.primitive, *(new[operand] for operand in node.inputs))
+        if node in padded:
+            new[node] = sums.added_up(emit, padded[node], new)
+        else:
+            new[node] = emit(node.primitive, *(new[operand] for operand in node.inputs))
+        if node in stored:
+            emit.stored.add(new[node])
     simplified = computation.with_nodes(emit.nodes)
-    return replace(simplified, aliases={**computation.aliases, **_stand_ins(new, simplified)})
+    aliases = {**computation.aliases, **_stand_ins(new, simplified)}
+    return arrange_products(replace(simplified, aliases=aliases))
 
 
 def _stand_ins(new: dict[Node, Node], simplified: Computation) -> dict[str, str]:
@@ -63,6 +74,7 @@ class _Simplifier(Builder):
     def __init__(self) -> None:
         super().__init__()
         self._emitted: dict[tuple[object, ...], Node] = {}
+        self.stored: set[Node] = set()
 
     def __call__(self, primitive: Primitive, *inputs: Node) -> Node:
         key = (primitive, inputs, self.origin.constraints)
@@ -101,7 +113,8 @@ class _Simplifier(Builder):
         if isinstance(primitive, Select) and (masked := self._masked_before_unpooling(*inputs)):
             return masked
         if isinstance(primitive, Reduce):
-            return self._summed_before_unpooling(primitive, inputs[0])
+            (x,) = inputs
+            return self._summed_before_unpooling(primitive, x) or self._factored(primitive, x)
         if isinstance(primitive, Elementwise) and primitive is not elementwise.copy:
             return self._elementwise(primitive, inputs, result.shape)
         return None
@@ -138,6 +151,13 @@ class _Simplifier(Builder):
             return Broadcast(shape).lower(
                 self, self(elementwise.multiply, base, base) if squared else base
             )
+        return None
+
+    def _factored(self, reduce: Reduce, x: Node) -> Node | None:
+        """Only in gradients: a user may have scaled the terms so that their sum cannot overflow."""
+        is_ours = self.origin.forward is not None and switches.enabled("factoring")
+        if is_ours and reduce.combine is elementwise.add and x.type.dtype.is_floating:
+            return sums.factored(self, reduce, x, self.stored)
         return None
 
     def _masked_before_unpooling(self, mask: Node, grad: Node, zero: Node) -> Node | None:

@@ -10,6 +10,7 @@ from dataflow import dtypes
 from dataflow.builder import Builder
 from dataflow.ir import Computation, Node
 from dataflow.primitives.elementwise import Cast, Elementwise
+from dataflow.primitives.standalone import Standalone
 
 
 def widen(computation: Computation) -> Computation:
@@ -37,5 +38,7 @@ def _accumulates_float16(node: Node) -> bool:
     if not any(map(_is_float16, node.inputs)) or isinstance(primitive, Elementwise):
         return False
     if primitive.moves_only or primitive.host_only or primitive.effect:
+        return False
+    if isinstance(primitive, Standalone) and primitive.needs_opencl:
         return False
     return primitive.flops(node.type, *node.operand_types) > 0

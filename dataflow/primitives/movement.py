@@ -246,7 +246,7 @@ class Concat(Movement):
     axis: int
 
     def infer(self, *operands: TensorType) -> TensorType:
-        require_kinds("biuf", *operands)
+        require_kinds("biufOc", *operands)
         shape = None
         for operand in operands:
             shapes.normal_axis(self.axis, operand.rank)
@@ -277,6 +277,8 @@ class Concat(Movement):
 class ReshapeLike(Primitive):
     """Its first operand in the shape of its second. It lowers to `Reshape`."""
 
+    shape_operands = (1,)
+
     def infer(self, *operands: TensorType) -> TensorType:
         return operands[0].with_shape(operands[1].shape)
 
@@ -292,6 +294,8 @@ class SizeOf(Primitive):
     """The product of some sizes of its operand, or of them all. It lowers to a constant."""
 
     axes: tuple[int, ...] | None = None
+
+    shape_operands = (0,)
 
     def infer(self, *operands: TensorType) -> TensorType:
         return TensorType(dtypes.int64, ())

@@ -141,6 +141,8 @@ class ArgReduce(Primitive):
 class SumLike(Primitive):
     """The reverse of broadcasting: its first operand, summed down to the shape of its second."""
 
+    shape_operands = (1,)
+
     def infer(self, *operands: TensorType) -> TensorType:
         return operands[0].with_shape(operands[1].shape)
 

@@ -10,16 +10,19 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from dataflow import dtypes
+from dataflow import dtypes, switches
 from dataflow.dtypes import DType
 from dataflow.primitives.base import Primitive
-from dataflow.primitives.elementwise import Cast, Function, Philox, Select
+from dataflow.primitives.elementwise import Bitcast, Cast, Function, Philox, Select
 from workers.kernels.source import c_type, render
 
 _SIGNED = {1: dtypes.int8, 2: dtypes.int16, 4: dtypes.int32, 8: dtypes.int64}
 _UNSIGNED = {1: dtypes.uint8, 2: dtypes.uint16, 4: dtypes.uint32, 8: dtypes.uint64}
 
 
+# In float32 these are ours: within three units in the last place, the same bits on every device,
+# and several times faster than PoCL's.
+_OWN_MATH = {"exp", "sigmoid", "tanh", "erf"}
 _EXACT_IN_FLOAT16 = {"copy", "negative", "absolute", "relu", "maximum", "minimum"}
 
 
@@ -102,6 +105,8 @@ def apply(
             return f"{condition} ? {a} : {b}"
         case Cast():
             return _cast(operands[0], dtype, primitive.dtype, width)
+        case Bitcast():
+            return f"as_{c_type(primitive.dtype, width)}(({c_type(dtype, width)})({operands[0]}))"
     assert isinstance(primitive, Philox)
     helpers[render("philox.cl", n=_lanes(width))] = None
     return f"philox{_lanes(width)}({', '.join(operands)})"
@@ -115,6 +120,10 @@ def _rounded(value: str, source: DType, width: int, helpers: dict[str, None]) ->
 def _function(
     function: Function, operands: Sequence[str], dtype: DType, width: int, helpers: dict[str, None]
 ) -> str:
+    if function.name in _OWN_MATH and dtype is dtypes.float32 and switches.enabled("own_math"):
+        for name in ("exp", function.name):
+            helpers[render("own_math.cl", name=name, n=_lanes(width))] = None
+        return f"own_{function.name}_{c_type(dtype, width)}({operands[0]})"
     template = next(text for kinds, text in function.c.items() if dtype.dtype.kind in kinds)
 
     def filled(names: Sequence[str], width: int) -> str:

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from workers.kernels.source import size as sized
+
 
 @dataclass(frozen=True, eq=False)
 class Counter:
@@ -111,12 +113,13 @@ class Index:
                     1
                 ]
                 dividend = dividend if is_whole or dividend.isidentifier() else f"({dividend})"
-                text = f"({dividend} {atom.operator} {atom.divisor})"
+                text = f"({dividend} {atom.operator} {sized(atom.divisor, 'divisor')})"
             elif not (text := names[atom]):
                 continue
-            parts.append((step, text if abs(step) == 1 else f"{text} * {abs(step)}"))
+            stride = sized(abs(step), text if isinstance(atom, Counter) else "stride")
+            parts.append((step, text if abs(step) == 1 else f"{text} * {stride}"))
         if self.constant:
-            parts.append((self.constant, str(abs(self.constant))))
+            parts.append((self.constant, sized(abs(self.constant), "offset")))
         text = "".join(f" {'-' if step < 0 else '+'} {part}" for step, part in parts)
         return text.removeprefix(" + ").strip() or "0"
 
@@ -164,7 +167,7 @@ class Bound:
     limit: int
 
     def c(self, names: Mapping[Counter, str]) -> str:
-        return f"{self.index.c(names)} {'<' if self.below else '>='} {self.limit}"
+        return f"{self.index.c(names)} {'<' if self.below else '>='} {sized(self.limit, 'limit')}"
 
 
 def within(index: Index, start: int, stop: int) -> tuple[Bound, ...]:

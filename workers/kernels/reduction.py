@@ -1,5 +1,7 @@
 """Reductions, with the work that produces their operand and the work that follows them.
 
+A kernel may hold several of one element type over the same axes, which then share one pass.
+
 Floats are added plainly in short blocks, and the blocks with Kahan's compensation, so the error
 does not grow with the length. Where the results are too few to fill the device, a first stage
 reduces parts of the length into scratch memory, and a second reduces those in a fixed order.
@@ -11,33 +13,31 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dataflow.dtypes import DType
-from dataflow.primitives import elementwise as each
-from dataflow.primitives.reduction import ArgReduce, Reduce, identity_of
+from dataflow.primitives.base import Primitive
+from dataflow.primitives.reduction import ArgReduce, Reduce
 from placement.kernel import Kernel, most_parts
-from workers.kernels import arithmetic, launch, loops
+from workers.kernels import launch, loops, rowwise
+from workers.kernels.accumulator import BLOCK, Accumulator
 from workers.kernels.elements import Elements
 from workers.kernels.expression import Expression, Given, Load
 from workers.kernels.index import Counter
 from workers.kernels.launch import ceil_div
 from workers.kernels.loops import Axis
 from workers.kernels.scope import Scope, Store
-from workers.kernels.source import Stage, Target, c_type, render
+from workers.kernels.source import Stage, Target, c_type, render, size
 
-# A plain sum of this many equal floats is off by less than one part in a million.
-_BLOCK = 64
 # Vectors of columns that a work-item adds at once, so that it reads whole cache lines in runs.
 _TILE = 8
 
 
 @dataclass(frozen=True)
 class _Pass:
-    """One launch: it combines `element` over `reduced`, and does `stores` with the result."""
+    """One launch: it combines each element over `reduced`, and does `stores` with the results."""
 
     kernel: Kernel
     target: Target
-    primitive: Reduce | ArgReduce
-    element: Expression
+    primitives: list[Primitive]
+    elements: list[Expression]
     kept: list[Counter]
     reduced: list[Counter]
     stores: list[Store]
@@ -45,6 +45,7 @@ class _Pass:
     outermost: Counter | None
     innermost: Counter | None
     parts: int = 1
+    of_parts: bool = False  # it is the second launch
 
     @property
     def results(self) -> int:
@@ -55,27 +56,28 @@ class _Pass:
         return math.prod(counter.size for counter in self.reduced)
 
     def axes(self, counters: list[Counter]) -> list[Axis]:
-        return loops.merged(counters, self.stores, self.element)
+        return loops.merged(counters, self.stores, *self.elements)
 
 
 def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
-    found = kernel.find(Reduce, ArgReduce)
-    assert found is not None
-    value, step = found
-    assert isinstance(step.primitive, Reduce | ArgReduce)
+    if rowwise.is_rowwise(kernel):
+        return rowwise.generate(kernel, target)
+    found = kernel.find_all(Reduce, ArgReduce)
+    step = found[0][1]
     by_axis = loops.counters_for(kernel.type_of(step.operands[0]).shape, kernel)
     counters = [counter for axis in by_axis for counter in axis]
-    kept = [
-        c for axis, size in zip(by_axis, step.type.shape, strict=True) if size > 1 for c in axis
-    ]
+    kept = [c for axis, n in zip(by_axis, step.type.shape, strict=True) if n > 1 for c in axis]
     offset = loops.offset_of(kept)
-    result = Given(step.type.dtype, "result", (offset,))
-    elements = Elements(kernel, {value: result})
+    results: dict[int, Expression] = {
+        value: Given(each.type.dtype, f"result{n}", (offset,))
+        for n, (value, each) in enumerate(found)
+    }
+    elements = Elements(kernel, results)
     whole = _Pass(
         kernel,
         target,
-        step.primitive,
-        element=elements.at(step.operands[0], loops.offset_of(counters)),
+        [each.primitive for _, each in found],
+        elements=[elements.at(each.operands[0], loops.offset_of(counters)) for _, each in found],
         kept=kept,
         reduced=[counter for counter in counters if counter not in kept],
         stores=[
@@ -85,26 +87,41 @@ def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
         innermost=counters[-1] if counters else None,
     )
     passes = [whole]
+    kept_by_parts: dict[str, Expression] = {}
     if (parts := min(_parts_wanted(whole), most_parts(kernel))) > 1:
         part = Counter(parts)
-        partial = Load(result.dtype, "partials", part.index * whole.results + offset)
+        values = list(results.values())
+        if isinstance(step.primitive, ArgReduce):
+            kept_by_parts["positions"], values = values[0], [Given(whole.elements[0].dtype, "best")]
+        partials = {f"partials{n}": value for n, value in enumerate(values)}
+        kept_by_parts |= partials
+        # A part's tables lie one after another, each as large as the results.
+        pitch = len(kept_by_parts) * whole.results * step.type.dtype.size // values[0].dtype.size
+        at = part.index * pitch + offset
+        stores = [Store(name, offset, value) for name, value in kept_by_parts.items()]
         passes = [
-            replace(whole, stores=[Store("partials", offset, result)], parts=parts),
+            replace(whole, stores=stores, parts=parts),
             replace(
-                whole, element=partial, reduced=[part], outermost=part, innermost=[part, *kept][-1]
+                whole,
+                of_parts=True,
+                elements=[Load(value.dtype, name, at) for name, value in partials.items()],
+                reduced=[part],
+                outermost=part,
+                innermost=[part, *kept][-1],
             ),
         ]
     stages = []
-    for number, one in enumerate(passes):
+    for one in passes:
         if target.schedule == "gpu":
             stage = _on_gpu(one)
         else:
             stage = _down_columns(one) if one.innermost in kept else _along_rows(one)
         body = stage.body
-        if parts > 1:
-            pointer = f"global {c_type(result.dtype)} *"
-            own = "" if number else " + get_global_id(1) * results"
-            body = f"{pointer}partials = ({pointer})scratch{own};\n{body}"
+        own = "" if one.of_parts else f"get_global_id(1) * {len(kept_by_parts)} + "
+        for n, (name, value) in enumerate(kept_by_parts.items()):
+            pointer = f"global {c_type(value.dtype)} *"
+            start = f"({own}{n}) * results * {step.type.dtype.size}"
+            body = f"{pointer}{name} = ({pointer})(scratch + {start});\n{body}"
         arguments = (*stage.arguments, *launch.counts(kernel, target, results=one.results))
         stages.append(replace(stage, body=body, arguments=(*arguments, *elements.arguments)))
     return tuple(stages)
@@ -126,42 +143,18 @@ def _parts_wanted(whole: _Pass) -> int:
     return launch.cpu_items(target, whole.results * whole.length) // items
 
 
-class _Accumulator:
-    """Writes the C that combines values, for the templates."""
-
-    def __init__(self, combine: each.Function, dtype: DType, scope: Scope) -> None:
-        self._combine, self._dtype, self._helpers = combine, dtype, scope.helpers
-        self.compensated = combine is each.add and dtype.is_floating
-
-    def type(self, width: int = 1) -> str:
-        return arithmetic.register_type(self._dtype, width)
-
-    def identity(self, width: int = 1) -> str:
-        value = arithmetic.literal(identity_of(self._combine, self._dtype), self._dtype)
-        return arithmetic.splat(value, self._dtype, width)
-
-    def combine(self, a: str, b: str, width: int = 1) -> str:
-        return arithmetic.apply(self._combine, (a, b), self._dtype, width, self._helpers)
-
-    def lane(self, scalar: str) -> str:
-        """A scalar as a vector's lane, or the reverse."""
-        return f"-{scalar}" if self._dtype.is_bool else scalar
-
-    def collect(self, total: str, error: str, block: str, width: int = 1) -> str:
-        """The statement that adds a block's result to the total."""
-        if not self.compensated:
-            return f"{total} = {self.combine(total, block, width)};"
-        self._helpers[render("compensated.cl", type=self.type(width))] = None
-        return f"add_compensated_{self.type(width)}(&{total}, &{error}, {block});"
-
-
 def _render(template: str, one: _Pass, scope: Scope, **names: Any) -> str:
-    if isinstance(one.primitive, Reduce):
-        combine = one.primitive.combine
-    else:
-        combine = each.maximum if one.primitive.largest else each.minimum
-    accumulator = _Accumulator(combine, one.element.dtype, scope)
-    return render(template, acc=accumulator, block=_BLOCK, **names)
+    sums = [
+        Accumulator(primitive, element.dtype, number, scope.helpers)
+        for number, (primitive, element) in enumerate(
+            zip(one.primitives, one.elements, strict=True)
+        )
+    ]
+    return render(template, sums=sums, block=BLOCK, **names)
+
+
+def _values(one: _Pass, scope: Scope) -> str:
+    return "\n".join(scope.assign(f"value{n}", each) for n, each in enumerate(one.elements))
 
 
 def _reduced_loops(one: _Pass, axes: list[Axis], scope: Scope) -> list[tuple[str, str, str]]:
@@ -170,7 +163,9 @@ def _reduced_loops(one: _Pass, axes: list[Axis], scope: Scope) -> list[tuple[str
     for number, axis in enumerate(axes):
         axis.name(scope, f"r{number}")
         varies = number == 0 and (one.parts > 1 or one.outermost in axis.counters)
-        found.append((f"r{number}", *(("begin", "end") if varies else ("0", str(axis.size)))))
+        found.append(
+            (f"r{number}", *(("begin", "end") if varies else ("0", size(axis.size, "end"))))
+        )
     return found
 
 
@@ -180,7 +175,7 @@ def _cpu_stage(one: _Pass, body: str, scope: Scope, items: int, length: int, ste
     length_each = ceil_div(length, one.parts * step) * step
     sizes = {"items": items, "items_each": items_each, "length": length, "length_each": length_each}
     return Stage(
-        one.primitive.kind,
+        one.primitives[0].kind,
         body,
         global_size=(ceil_div(items, items_each), one.parts),
         local_size=(1, 1),
@@ -194,14 +189,14 @@ def _along_rows(one: _Pass) -> Stage:
     scope = launch.outermost_scope(one.kernel, one.target)
     kept, reduced = one.axes(one.kept), one.axes(one.reduced)
     inner = reduced[-1]
-    invariants = scope.hoist([one.element], one.kept + one.reduced)
+    invariants = scope.hoist(one.elements, one.kept + one.reduced)
     where = loops.coordinates(kept, "item", "i", scope)
-    where += "\n" + scope.hoist([one.element], one.reduced)
+    where += "\n" + scope.hoist(one.elements, one.reduced)
     nest = _reduced_loops(one, reduced, scope)
     is_fixed = nest[-1][1] == "0"
     most = min(one.target.vector_width, inner.size) if is_fixed else one.target.vector_width
-    width = loops.vector_width(most, inner.counter, [one.element])
-    has_tail = width > 1 and (not is_fixed or inner.size % width > 0)
+    width = loops.vector_width(most, inner.counter, one.elements)
+    has_tail = width > 1 and (not is_fixed or one.target.sizes_vary or inner.size % width > 0)
     body = _render(
         "reduce_rows.cl",
         one,
@@ -210,8 +205,8 @@ def _along_rows(one: _Pass) -> Stage:
         where=where,
         nest=nest,
         width=width,
-        vector=scope.inner(inner.counter, width).assign("value", one.element),
-        scalar=scope.inner().assign("value", one.element) if has_tail else "",
+        vector=_values(one, scope.inner(inner.counter, width)),
+        scalar=_values(one, scope.inner()) if has_tail else "",
         finish=scope.inner().store(one.stores),
     )
     step = width if len(reduced) == 1 else 1
@@ -223,10 +218,12 @@ def _down_columns(one: _Pass) -> Stage:
     scope = launch.outermost_scope(one.kernel, one.target)
     *outer, inner = one.axes(one.kept)
     reduced = one.axes(one.reduced)
-    roots = [one.element, *(store.value for store in one.stores)]
+    roots = [*one.elements, *(store.value for store in one.stores)]
     width = loops.vector_width(min(one.target.vector_width, inner.size), inner.counter, roots)
-    tiles = ceil_div(inner.size, _TILE * width)
-    invariants = scope.hoist([one.element], one.kept + one.reduced)
+    most = _TILE if len(one.elements) < 3 and not one.target.sizes_vary else _TILE // 2
+    tiles = ceil_div(inner.size, most * width)
+    vectors = most if one.target.sizes_vary else ceil_div(inner.size, tiles * width)
+    invariants = scope.hoist(one.elements, one.kept + one.reduced)
     where = loops.coordinates(outer, "row", "i", scope) if outer else ""
     inner.name(scope, "column")
     nest = _reduced_loops(one, reduced, scope)
@@ -238,10 +235,11 @@ def _down_columns(one: _Pass) -> Stage:
         where=where,
         nest=nest,
         width=width,
-        columns=inner.size,
-        tiles=tiles,
-        vectors=ceil_div(inner.size, tiles * width),
-        vector=scope.inner(inner.counter, width).assign("value", one.element),
+        columns=size(inner.size, "columns"),
+        tiles=size(tiles, "tiles"),
+        vectors=vectors,
+        ragged=one.target.sizes_vary or tiles * vectors * width != inner.size,
+        vector=_values(one, scope.inner(inner.counter, width)),
         finish=scope.inner(inner.counter, width).store(one.stores),
     )
     return _cpu_stage(one, body, scope, one.results // inner.size * tiles, reduced[0].size, 1)
@@ -249,33 +247,34 @@ def _down_columns(one: _Pass) -> Stage:
 
 def _results_a_group(one: _Pass) -> int:
     """A power of two. The rest of a work-group shares the length of each of them."""
-    size = launch.group_size(one.target)
-    sharing = min(size, 1 << max(one.length // 4, 1).bit_length() - 1)
+    threads = launch.group_size(one.target)
+    sharing = min(threads, 1 << max(one.length // 4, 1).bit_length() - 1)
     if one.innermost not in one.kept:
-        return size // sharing
+        return threads // sharing
     # 32 neighbours read one run of memory together.
-    return max(size // sharing, min(32, size, 1 << (one.results - 1).bit_length()))
+    return max(threads // sharing, min(32, threads, 1 << (one.results - 1).bit_length()))
 
 
 def _on_gpu(one: _Pass) -> Stage:
     scope = launch.outermost_scope(one.kernel, one.target)
-    size, width = launch.group_size(one.target), _results_a_group(one)
+    threads, width = launch.group_size(one.target), _results_a_group(one)
     where = loops.coordinates(one.axes(one.kept), "item", "i", scope)
     body = scope.inner()
-    invariants = body.hoist([one.element], one.reduced)
+    invariants = body.hoist(one.elements, one.reduced)
     place = loops.coordinates(one.axes(one.reduced), "place", "r", body)
-    is_position = isinstance(one.primitive, ArgReduce)
+    primitive = one.primitives[0]
     text = _render(
-        "arg_reduce_gpu.cl" if is_position else "reduce_gpu.cl",
+        "arg_reduce_gpu.cl" if isinstance(primitive, ArgReduce) else "reduce_gpu.cl",
         one,
         scope,
         index=scope.index_type,
-        size=size,
+        size=threads,
         columns=one.innermost in one.kept,
-        beats="<" if isinstance(one.primitive, ArgReduce) and not one.primitive.largest else ">",
+        of_parts=one.of_parts,
+        beats="<" if isinstance(primitive, ArgReduce) and not primitive.largest else ">",
         where=where,
         invariants=invariants,
-        element=place + "\n" + body.assign("value", one.element),
+        work=place + "\n" + _values(one, body),
         finish=scope.inner().store(one.stores),
     )
     sizes = {
@@ -284,10 +283,10 @@ def _on_gpu(one: _Pass) -> Stage:
         "length_each": ceil_div(one.length, one.parts),
     }
     return Stage(
-        one.primitive.kind,
+        one.primitives[0].kind,
         text,
-        global_size=(ceil_div(one.results, width) * size, one.parts),
-        local_size=(size, 1),
+        global_size=(ceil_div(one.results, width) * threads, one.parts),
+        local_size=(threads, 1),
         arguments=launch.counts(one.kernel, one.target, **sizes),
         helpers=tuple(scope.helpers),
     )

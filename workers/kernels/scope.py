@@ -22,6 +22,7 @@ from workers.kernels.expression import (
     Lookup,
 )
 from workers.kernels.index import Counter, Index
+from workers.kernels.source import size
 
 # A 4 x 4 window. Unrolling larger ones costs more to compile than it saves.
 _LONGEST_UNROLLED = 16
@@ -75,14 +76,22 @@ class Scope:
         self._lines.append(f"const {register_type(expression.dtype, self.width)} {name} = {value};")
         return self.take()
 
+    def recall(self, expression: Expression, value: str) -> None:
+        """Take an expression's value from this C, in place of computing it."""
+        self._declared[expression] = self._declare("kept", expression.dtype, self.width, value)
+
     def store(self, stores: Iterable[Store]) -> str:
         """The statements that do the stores. Every load comes first, so buffers may be shared."""
+        return "\n".join(filter(None, self.compute_then_store(stores)))
+
+    def compute_then_store(self, stores: Iterable[Store]) -> tuple[str, str]:
         values = [(store, self._operand(store.value, self.width)) for store in stores]
+        computing = self.take()
         for store, value in values:
             offset = store.offset.c(self.names)
             dtype = store.value.dtype
             self._lines.append(arithmetic.store(value, store.buffer, offset, dtype, self.width))
-        return self.take()
+        return computing, self.take()
 
     def _width_of(self, expression: Expression) -> int:
         return self.width if self.lane in expression.counters else 1
@@ -121,7 +130,8 @@ class Scope:
                 return self._declare(primitive.kind, dtype, width, text)
         for counter in (counter for index in expression.indices for counter in index.counters):
             if isinstance(counter, Lookup) and counter not in self.names:
-                position = f"clamp((long){self._name(counter.position)}, 0L, {counter.size - 1}L)"
+                last = size(counter.size - 1, "last")
+                position = f"clamp((long){self._name(counter.position)}, 0L, (long){last})"
                 self.names[counter] = self._fresh("position")
                 self._lines.append(f"const {self.index_type} {self.names[counter]} = {position};")
         label = {Load: "x", Count: "count", Inside: "inside"}[type(expression)]
@@ -163,7 +173,24 @@ class Scope:
             f"{lanes}[lane] = {element};",
             "}",
         ]
-        return f"{'-' if dtype.is_bool else ''}vload{width}(0, {lanes})"
+        gathered = f"{'-' if dtype.is_bool else ''}vload{width}(0, {lanes})"
+        if not isinstance(expression, Load) or strides[0] != 1 or None in strides:
+            return gathered
+        # Bounds that hold for the first lane and the last hold for all, as they mostly do.
+        last = self.names | {self.lane: f"({self.names[self.lane]} + {width - 1})"}
+        inside = (bound.c(names) for bound in expression.bounds for names in (self.names, last))
+        whole = arithmetic.load(expression.buffer, expression.offset.c(self.names), dtype, width)
+        name = self._fresh("run")
+        self._lines[-4:] = [
+            f"{vector} {name};",
+            f"if ({' && '.join(inside)}) {{",
+            f"{name} = {whole};",
+            "} else {",
+            *self._lines[-4:],
+            f"{name} = {gathered};",
+            "}",
+        ]
+        return name
 
     def _fold(self, fold: Fold) -> str:
         body = self.inner(self.lane, self.width)
@@ -175,13 +202,14 @@ class Scope:
             type = register_type(dtype, self._width_of(each.variable))
             self._lines.append(f"{type} {name} = {initial};")
             body._declared[each.variable] = name
-        unrolled = math.prod(loop.size for loop in fold.loops) <= _LONGEST_UNROLLED
+        unrolled = (
+            len(fold.loops) > 1 and math.prod(x.size for x in fold.loops) <= _LONGEST_UNROLLED
+        )
         for loop in fold.loops:
             name = body.names[loop] = self._fresh("tap")
             self._lines += ["#pragma unroll"] * unrolled
-            self._lines.append(
-                f"for ({self.index_type} {name} = 0; {name} < {loop.size}; {name}++) {{"
-            )
+            end = loop.size if unrolled else size(loop.size, "taps")
+            self._lines.append(f"for ({self.index_type} {name} = 0; {name} < {end}; {name}++) {{")
         updates = [body._operand(c.update, self._width_of(c.variable)) for c in fold.carried]
         self._lines.append(body.take())
         for each, update in zip(fold.carried, updates, strict=True):

@@ -102,6 +102,10 @@ def size(value: int, meaning: str) -> str:
     return f"SIZE<{value}|{meaning}>"
 
 
+def with_literal_sizes(text: str) -> str:
+    return _SIZE.sub(r"\1", text)
+
+
 def with_sizes_as_arguments(kernel: Kernel, stage: Stage, target: Target) -> Stage:
     """The same stage, if it has room for that many parameters."""
     marks = {x[0]: int(x[1]) for x in _SIZE.finditer(stage.functions + stage.body)}
@@ -127,7 +131,7 @@ def define(kernel: Kernel, stage: Stage) -> Definition:
     for n, value in enumerate(kernel.outputs):
         offered.append((f"out{n}", c_type(kernel.type_of(value).dtype), first_output + n))
     offered.append(("scratch", "uchar", first_output + len(kernel.outputs)))
-    body, functions = (_SIZE.sub(r"\1", text) for text in (stage.body, stage.functions))
+    body, functions = map(with_literal_sizes, (stage.body, stage.functions))
     words = set(re.findall(r"\w+", body + functions))
     used = [buffer for buffer in offered if buffer[0] in words]
 

@@ -88,6 +88,8 @@ def movement():
     flat = node(Reshape((4, 60)), node(each.add, x, given(random(10))))
     yield case(node(each.multiply, flat, given(random(60))))
     yield case(node(Transpose((1, 0)), given(random(19, 21, dtype="bool"))))
+    turned = node(Transpose((2, 1, 0)), given(random(19, 2, 37)))
+    yield case(node(each.add, turned, given(random(37, 2, 19))))
     for dtype, spans in [
         ("float32", ((1, 4, 1), WHOLE, (2, 21, 1))),
         ("int16", ((None, None, -1), (5, 0, -2), (1, None, 2))),
@@ -154,11 +156,37 @@ def reductions():
         (True, 1, ties),
         (False, 0, ties),
         (True, 0, random(1500, dtype="uint8")),
+        (False, 0, random(3001, 3, dtype="int8")),
+        (True, 1, np.round(random(2, 9001))),
         (False, 1, np.full((2, 9, 11), np.iinfo(np.int32).max, np.int32)),
         (True, 1, random(4, 1)),
     ]:
         found = node(ArgReduce(largest, axis), given(array))
         yield case(found, node(each.equal, found, scalar(3, np.int64)))
+
+
+def several_reductions():
+    """Row by row, and side by side."""
+
+    def total(x, *axes):
+        return node(Reduce(each.add, axes), x)
+
+    # Rows that are ragged, shorter than a vector, summed in blocks, and too long to keep.
+    for shape in [(5, 19), (70, 3), (2, 600), (1, 4100)]:
+        x = given(random(*shape))
+        weights = node(each.exp, node(each.subtract, x, node(Reduce(each.maximum, (1,)), x)))
+        scale = total(weights, 1)
+        yield case(node(each.divide, weights, scale), node(each.log, scale), weights, atol=1e-5)
+    x, gains = given(random(3, 5, 9)), given(random(5, 1))
+    centred = node(each.subtract, x, total(node(each.multiply, x, gains), 1, 2))
+    positive = node(Reduce(each.logical_or, (1, 2)), node(each.less, scalar(2), x))
+    spread = total(node(each.multiply, centred, centred), 1, 2)
+    yield case(node(Select(), positive, node(each.divide, centred, spread), gains), positive)
+    for shape, axes in [((9, 70), (0,)), ((3000, 5), (0,)), ((4, 7, 19), (0, 2)), ((9001,), (0,))]:
+        x = given(random(*shape))
+        first, second = total(x, *axes), total(node(each.multiply, x, x), *axes)
+        largest = node(Reduce(each.maximum, axes), x)
+        yield case(first, node(each.subtract, second, first), largest, atol=1e-4)
 
 
 def indexing():
@@ -204,7 +232,7 @@ def pooling():
         yield case(node(unpool, pooled), masked)
 
 
-FAMILIES = (elementwise, broadcasting, movement, reductions, indexing, pooling)
+FAMILIES = (elementwise, broadcasting, movement, reductions, several_reductions, indexing, pooling)
 
 
 def everything():

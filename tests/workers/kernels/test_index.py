@@ -2,6 +2,7 @@ import itertools
 import random
 
 from workers.kernels.index import Counter, Index, ravel, unravel
+from workers.kernels.source import with_literal_sizes
 
 
 def test_division_is_exact_for_every_value_of_the_counters():
@@ -16,7 +17,8 @@ def test_division_is_exact_for_every_value_of_the_counters():
         # No dividend is negative, so C's division is Python's.
         parts = divmod(index, divisor)
         assert all(dividend.low >= 0 for part in parts for dividend in list(part.sums())[1:])
-        code = compile(", ".join(part.c(counters) for part in parts).replace("/", "//"), "", "eval")
+        text = with_literal_sizes(", ".join(part.c(counters) for part in parts))
+        code = compile(text.replace("/", "//"), "", "eval")
         for values in itertools.product(*(range(counter.size) for counter in counters)):
             exact = start + sum(value * step for value, step in zip(values, steps, strict=True))
             assert eval(code, dict(zip("ijk", values, strict=True))) == divmod(exact, divisor)

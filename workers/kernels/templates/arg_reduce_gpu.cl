@@ -1,3 +1,4 @@
+% set acc = sums[0]
 % macro consider()
 % if acc.type() in ("float", "double")
 // NaN beats any number, and the earlier of two equals wins.
@@ -18,7 +19,8 @@ local {{ index }} winners[{{ size }}];
 if (item < results) {
     {{ invariants }}
     for ({{ index }} place = begin + sharer; place < end; place += sharers) {
-        {{ element }}
+        {{ work }}
+        const {{ acc.type() }} value = {{ acc.value }};
         {{ consider() }}
     }
 }
@@ -36,6 +38,6 @@ for (int active = {{ size // 2 }}; active > 0; active /= 2) {
     barrier(CLK_LOCAL_MEM_FENCE);
 }
 if (sharer == 0 && item < results) {
-    const long result = winner;
+    const long {{ acc.result }} = {{ "positions[winner * 2 * results + item]" if of_parts else "winner" }};
     {{ finish }}
 }

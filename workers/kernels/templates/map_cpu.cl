@@ -9,11 +9,18 @@ const long first_row = get_global_id(1) * rows_each, end_row = min(first_row + r
 for (long row = first_row; row < end_row; row++) {
 % endif
     {{ row }}
+% if last
+    // A ragged end steps back. It is computed first and stored last, as an output may be an input.
+    const long last_column = end - {{ width }};
+    {{ last[0] }}
+% endif
     long column = begin;
     for (; column + {{ width }} <= end; column += {{ width }}) {
         {{ vector }}
     }
-% if scalar
+% if last
+    {{ last[1] }}
+% elif scalar
     SHORT_LOOP
     for (; column < end; column++) {
         {{ scalar }}

@@ -10,9 +10,11 @@
 #define KERNEL(x, y, z) kernel __attribute__((reqd_work_group_size(x, y, z)))
 % endif
 % if target.driver in ("pocl", "intel")
+#define INLINE static inline __attribute__((always_inline))
 // Vectorising or unrolling a loop over a ragged end would only lengthen the build.
 #define SHORT_LOOP _Pragma("clang loop vectorize(disable) unroll(disable)")
 % else
+#define INLINE
 #define SHORT_LOOP
 % endif
 % if target.driver == "pocl"

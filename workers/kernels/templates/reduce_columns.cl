@@ -2,11 +2,11 @@
 % macro each_vector(with_column=false)
 #pragma unroll
 for (int v = 0; v < {{ vectors }}; v++) {
-% if with_column and tiles * vectors * width == columns
-    const long column = first_column + v * {{ width }};
-% elif with_column
+% if with_column and ragged
     // A ragged end steps back, and does some columns twice.
-    const long column = min(first_column + v * {{ width }}, {{ columns - width }}L);
+    const long column = min(first_column + v * {{ width }}, (long){{ columns }} - {{ width }});
+% elif with_column
+    const long column = first_column + v * {{ width }};
 % endif
     {{ caller() }}
 }
@@ -17,10 +17,14 @@ const long first_item = get_global_id(0) * items_each, end_item = min(first_item
 for (long item = first_item; item < end_item; item++) {
     const long row = item / {{ tiles }}, first_column = item % {{ tiles }} * {{ vectors * width }};
     {{ where }}
-    {{ acc.type(width) }} total[{{ vectors }}], error[{{ vectors }}], block[{{ vectors }}];
+% for acc in sums
+    {{ acc.type(width) }} {{ acc.total }}[{{ vectors }}], {{ acc.error }}[{{ vectors }}], {{ acc.block }}[{{ vectors }}];
+% endfor
     % call each_vector()
-        total[v] = {{ acc.identity(width) }};
-        error[v] = 0;
+% for acc in sums
+        {{ acc.total }}[v] = {{ acc.identity(width) }};
+        {{ acc.error }}[v] = 0;
+% endfor
     % endcall
 % for outer, low, high in nest[:-1]
     for (long {{ outer }} = {{ low }}; {{ outer }} < {{ high }}; {{ outer }}++) {
@@ -28,23 +32,32 @@ for (long item = first_item; item < end_item; item++) {
         for (long {{ r }} = {{ start }}; {{ r }} < {{ stop }};) {
             const long end_block = min({{ r }} + {{ block }}, (long){{ stop }});
             % call each_vector()
-                block[v] = {{ acc.identity(width) }};
+% for acc in sums
+                {{ acc.block }}[v] = {{ acc.identity(width) }};
+% endfor
             % endcall
+            SHORT_LOOP
             for (; {{ r }} < end_block; {{ r }}++) {
                 % call each_vector(true)
                     {{ vector }}
-                    block[v] = {{ acc.combine("block[v]", "value", width) }};
+% for acc in sums
+                    {{ acc.block }}[v] = {{ acc.combine(acc.block ~ "[v]", acc.value, width) }};
+% endfor
                 % endcall
             }
             % call each_vector()
-                {{ acc.collect("total[v]", "error[v]", "block[v]", width) }}
+% for acc in sums
+                {{ acc.collect(width, "[v]") }}
+% endfor
             % endcall
         }
 % for _ in nest[:-1]
     }
 % endfor
     % call each_vector(true)
-        const {{ acc.type(width) }} result = total[v];
+% for acc in sums
+        const {{ acc.type(width) }} {{ acc.result }} = {{ acc.total }}[v];
+% endfor
         {{ finish }}
     % endcall
 }
