@@ -67,6 +67,9 @@ class Collectives:
         for piece, place in split.places.items():
             ends = split.bounds[piece : piece + 2]
             slices = {device: self._slice(x, split.axis, *ends) for device, x in terms.items()}
+            # A micro-batch's work is stored, so the rest of the term need not wait for the sum.
+            if own := slices.get(place.device):
+                slices[place.device] = self.beside(own)(elementwise.copy, own)
             pieces[piece] = self.reduce(slices, combine, place.device)
         return pieces
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from itertools import accumulate
@@ -34,12 +34,13 @@ class Single:
 class Split:
     """Piece `i` is positions `bounds[i]` up to `bounds[i + 1]` along `axis`: perhaps none.
 
-    It lies on `devices[i]`. Several pieces on one device are its micro-batches.
+    It lies on `devices[i]`. Only micro-batches may be several to a device.
     """
 
     axis: int
     bounds: tuple[int, ...]
     devices: tuple[int, ...]
+    microbatched: bool = False
 
     @classmethod
     def by_weights(
@@ -63,7 +64,8 @@ class Split:
         for piece, start in enumerate(self.bounds[:-1]):
             inner = Split.by_weights(0, self.length(piece), [1] * count).bounds
             bounds += [start + bound for bound in inner[1:]]
-        return Split(self.axis, tuple(bounds), tuple(d for d in self.devices for _ in range(count)))
+        devices = tuple(device for device in self.devices for _ in range(count))
+        return Split(self.axis, tuple(bounds), devices, microbatched=True)
 
     def length(self, piece: int) -> int:
         return self.bounds[piece + 1] - self.bounds[piece]
@@ -71,11 +73,10 @@ class Split:
     @cached_property
     def places(self) -> dict[int, Place]:
         """Where each piece that is not empty lies."""
-        repeats = len(set(self.devices)) < len(self.devices)
         places, seen = {}, Counter[int]()
         for piece, device in enumerate(self.devices):
             if self.length(piece):
-                places[piece] = Place(device, seen[device] if repeats else None)
+                places[piece] = Place(device, seen[device] if self.microbatched else None)
             seen[device] += 1
         return places
 
@@ -90,7 +91,7 @@ class Split:
             return self
         if any(bound * length % total for bound in self.bounds):
             return None
-        return Split(axis, tuple(bound * length // total for bound in self.bounds), self.devices)
+        return replace(self, axis=axis, bounds=tuple(x * length // total for x in self.bounds))
 
 
 @dataclass(frozen=True)

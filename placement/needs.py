@@ -54,7 +54,7 @@ class Needs:
 
     def _write(self, node: Node, write: Write, layout: Layout) -> None:
         (value,) = node.inputs
-        owner = self._updated.get(write.variable)
+        owner = None if node in self._ways.by_rows else self._updated.get(write.variable)
         if isinstance(layout, Split):
             self.splits[value].setdefault(layout)
         elif isinstance(layout, Single):

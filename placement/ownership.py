@@ -7,8 +7,8 @@ its *state*. All of an update has one owner: a device, or a split if it is large
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 from dataflow.ir import Node
 from dataflow.primitives.boundary import Read, Write
@@ -106,6 +106,28 @@ def owners(updates: Sequence[Update], weights: Sequence[float]) -> list[Owner]:
         for piece, device in enumerate(devices):
             loads[device] += update.nbytes * split.length(piece) / type.shape[axis]
     return [chosen[index] for index in range(len(updates))]
+
+
+def with_state_apart(nodes: Sequence[Node], state: Collection[str]) -> list[Node]:
+    """The nodes, with the state's new values computed a second time, for their Writes alone.
+
+    New weights are sent before the commit. Were the moments behind them stored then, the state
+    would need a second copy. This way they stay in registers, and are redone in place afterwards.
+    """
+    twins: dict[Node, Node] = {}
+    listed = []
+    for node in nodes:
+        primitive = node.primitive
+        inputs = tuple(twins.get(x, x) for x in node.inputs)
+        if isinstance(primitive, Read) and primitive.variable in state:
+            twins[node] = node
+        elif isinstance(primitive, Write) and primitive.variable in state:
+            node = replace(node, inputs=inputs)
+        elif isinstance(primitive, Elementwise) and any(x in twins for x in node.inputs):
+            twins[node] = replace(node, inputs=inputs)
+            listed.append(twins[node])
+        listed.append(node)
+    return listed
 
 
 def _axis(type: TensorType, count: int) -> int:

@@ -8,17 +8,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 from placement.cost import launch_work, op_factor
 from placement.program import Launch
 from placement.schedule import Schedule
+from placement.simulate import simulate
 from placement.topology import Device, Topology
 
 # A shorter kernel's time is mostly the noise of timing it.
 _SHORTEST_KERNEL = 50e-6
 # Times differ by this much from one minute to the next on a busy machine.
 _NOISE = 0.2
+# Whole steps are steadier than their kernels.
+_PACE_NOISE = 1.1
 
 
 def corrected(
@@ -53,6 +56,34 @@ def corrected(
 
     devices = tuple(_slowed(x, slowdown_of(index, x)) for index, x in enumerate(topology.devices))
     return replace(topology, devices=devices, op_factors=factors, basis="measured")
+
+
+def paced(
+    topology: Topology, schedule: Schedule, samples: Sequence[Mapping[int, Sequence[float]]]
+) -> Topology | None:
+    """The topology in which each device is as quick as it usually was. None if this one is.
+
+    Unlike `corrected`, it counts the time that other programs took, since a batch is to be shared
+    by what each device really gets done.
+    """
+    spans, turns = simulate(schedule, topology).steps, topology.turns()
+    slowdowns = {}
+    for program in schedule.programs:
+        device = program.device
+        kernels = [n for n, step in enumerate(program.steps) if isinstance(step, Launch)]
+        draining = len(kernels) * topology.devices[device].rates.drain_seconds
+        expected = sum(spans[device][n].seconds for n in kernels) * turns[device] + draining
+        actual = median(sum(sample[device][n] for n in kernels) for sample in samples)
+        if max(expected, actual) > _SHORTEST_KERNEL and actual > 0:
+            slowdowns[device] = actual / expected
+    if all(1 / _PACE_NOISE < slowdown < _PACE_NOISE for slowdown in slowdowns.values()):
+        return None
+    # An error that all share is the model's, and must not make like devices unlike.
+    usual = geometric_mean(slowdowns.values())
+    if max(slowdowns.values()) < _PACE_NOISE * min(slowdowns.values()):
+        slowdowns = {}
+    devices = (_slowed(x, slowdowns.get(index, usual)) for index, x in enumerate(topology.devices))
+    return replace(topology, devices=tuple(devices), basis="measured")
 
 
 def _alike(one: Device, other: Device) -> bool:

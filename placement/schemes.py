@@ -61,9 +61,16 @@ class Scheme:
 
 
 class Cost(NamedTuple):
-    waiting: float = 0.0  # seconds in flight, which other work can fill
-    handling: float = 0.0  # seconds that a device spends on messages of any size
-    per_byte: float = 0.0
+    """Seconds in flight, which other work can fill, and seconds of a device's own time."""
+
+    waiting: float
+    waiting_per_byte: float
+    handling: float
+    handling_per_byte: float
+
+    @property
+    def per_byte(self) -> float:
+        return self.waiting_per_byte + self.handling_per_byte
 
     def seconds(self, nbytes: float) -> float:
         return self.waiting + self.handling + nbytes * self.per_byte
@@ -179,8 +186,7 @@ class Schemes:
                 if not device.uses_host_memory:
                     handling[end] += device.rates.drain_seconds
                     copying[end] += share / device.rates.staging_bytes_per_second
-        per_byte = max(carrying.values(), default=0) + max(copying.values(), default=0)
-        return Cost(latency, max(handling.values(), default=0), per_byte)
+        return Cost(latency, *(max(x.values(), default=0) for x in (carrying, handling, copying)))
 
 
 def by_host(devices: Sequence[int], topology: Topology) -> dict[int, list[int]]:

@@ -25,6 +25,7 @@ from placement.collectives import Collectives, Spread
 from placement.layouts import Layout, Partial, Single, Split
 from placement.needs import Needs
 from placement.ordering import ordered
+from placement.ownership import with_state_apart
 from placement.topology import Topology
 from placement.ways import Owner, Way, Ways
 
@@ -95,7 +96,9 @@ class Sharder:
                     self._convert(member)
             else:
                 self._convert(node)
-        emitted = self._computation.with_nodes(self._emit.nodes)
+        state = self._replicas.stored.keys() & self._replicas.updated.keys()
+        nodes = with_state_apart(self._emit.nodes, state) if state else self._emit.nodes
+        emitted = self._computation.with_nodes(nodes)
         return replace(emitted, nodes=tuple(ordered(emitted, topology, self._collective)))
 
     def _is_reduced(self, node: Node) -> bool:

@@ -8,7 +8,6 @@ same topology always gives the same shares.
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 
@@ -29,7 +28,7 @@ def balanced(
     ways: Ways, topology: Topology, rows: int, sharded: Callable[[Sequence[int]], Computation]
 ) -> list[int]:
     """Each device's rows. `sharded` gives the computation for such a choice."""
-    devices, turns = topology.devices, _turns(topology)
+    devices, turns = topology.devices, topology.turns()
     work = Work(launches=0)
     for node in ways.nodes:
         if ways.of[node].cut:
@@ -67,17 +66,6 @@ def balanced(
         speeds = [shares[d] / seconds[d] if seconds.get(d) else x for d, x in enumerate(speeds)]
         shares = _within(limits, rows, speeds)
     return list(min(tried, key=tried.__getitem__))
-
-
-def _turns(topology: Topology) -> list[float]:
-    """How much longer each device takes for having to share its processors."""
-    users = Counter(processor for device in topology.devices for processor in device.processors)
-    return [
-        len(device.processors) / sum(1 / users[x] for x in device.processors)
-        if device.processors
-        else 1
-        for device in topology.devices
-    ]
 
 
 def _within(limits: Sequence[int], rows: int, speeds: Sequence[float]) -> list[int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -98,6 +99,12 @@ class Topology:
     def link(self, source: int, destination: int) -> Link:
         usual = _TO_DRIVER if DRIVER in (source, destination) else self.default_link
         return self.links.get((source, destination), usual)
+
+    def turns(self) -> list[float]:
+        """How much longer each device takes, when all are busy, for sharing its processors."""
+        users = Counter(processor for device in self.devices for processor in device.processors)
+        own = (sum(1 / users[x] for x in device.processors) for device in self.devices)
+        return [len(x.processors) / n if n else 1 for x, n in zip(self.devices, own, strict=True)]
 
     def name_of(self, device: int) -> str:
         return "driver" if device == DRIVER else str(self.devices[device].name)

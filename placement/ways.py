@@ -17,7 +17,9 @@ from dataflow.ir import Computation, Node
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Sharding
 from dataflow.primitives.boundary import Feed, Read, Write
+from dataflow.primitives.indexing import Scatter
 from placement.layouts import WHOLE, Layout, Partial, Single, Split, Whole
+from placement.row_updates import scatters_of
 
 Owner = Single | Split
 
@@ -55,6 +57,8 @@ class Ways:
         self.of: dict[Node, Way] = {}
         # Partials that are combined straight into their owner's layout.
         self.landings: dict[Node, Owner] = {}
+        # Writes for which the owner computes only some rows, which each replica puts in place.
+        self.by_rows: set[Node] = set()
         # The device for what any one may do.
         self.first = next((split.devices[0] for split in feeds.values()), 0)
         for node in self.nodes:
@@ -84,7 +88,7 @@ class Ways:
 
     def follow_variables(self, stored: Mapping[str, Owner], updated: Mapping[str, Owner]) -> None:
         """`stored` says where variables lie, and `updated` who computes their new values."""
-        owners = self._owners({**stored, **updated})
+        owners = self._owners(stored, updated)
         for node in self.nodes:
             primitive, way, owner = node.primitive, self.of[node], owners.get(node)
             if isinstance(primitive, Read | Write):
@@ -96,8 +100,20 @@ class Ways:
                 owned = _under(node, owner) if owner else None
                 self.of[node] = owned or self._following(node) or self._beside(node) or way
 
-    def _owners(self, of_variable: Mapping[str, Owner]) -> dict[Node, Owner]:
+    def _owners(
+        self, stored: Mapping[str, Owner], updated: Mapping[str, Owner]
+    ) -> dict[Node, Owner]:
+        of_variable = {**stored, **updated}
         owners: dict[Node, Owner] = {}
+        everywhere: set[Node] = set()
+        for node in self.nodes:
+            if isinstance(write := node.primitive, Write) and write.variable not in stored:
+                scatters, owner = scatters_of(node), updated.get(write.variable)
+                if scatters and isinstance(owner, Single) and all(map(self._only_puts, scatters)):
+                    given = (x for scatter in scatters for x in scatter.inputs[1:])
+                    owners |= dict.fromkeys(given, owner)
+                    everywhere.update(scatters)
+                    self.by_rows.add(node)
         for node in reversed(self.nodes) if of_variable else ():
             if not self.is_free(node):
                 continue
@@ -112,9 +128,16 @@ class Ways:
             elif owner and (way := Way.giving(node, owner)):
                 wanted = list(way.operands)
             for operand, layout in zip(node.inputs, wanted, strict=False):
-                if isinstance(layout, Single | Split) and operand in self.late:
+                follows = operand in self.late and operand not in everywhere
+                if follows and isinstance(layout, Single | Split):
                     owners.setdefault(operand, layout)
         return owners
+
+    def _only_puts(self, scatter: Node) -> bool:
+        """Whether it puts in place rows that can each come from one device."""
+        given = scatter.inputs[1:]
+        once = (self.is_free(x) or isinstance(self.layout(x), Single | Split) for x in given)
+        return scatter.primitive == Scatter() and self.is_free(scatter) and all(once)
 
     def _is_gradient(self, node: Node) -> bool:
         while node.origin.forward is None and self.of[node].cut is None:

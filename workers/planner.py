@@ -16,7 +16,7 @@ from dataflow.ir import Computation
 from placement.advice import advice
 from placement.pipeline import Options, make_plan
 from placement.plan import Plan
-from placement.refine import corrected
+from placement.refine import corrected, paced
 from placement.residence import Claims, Residence
 from placement.simulate import simulate
 from placement.topology import Topology
@@ -28,6 +28,9 @@ _SAMPLES_PER_REVIEW = 4
 # A new plan has to be compiled, and may move variables.
 _WORTH_REPLANNING = 0.85
 _PAUSE_PER_SECOND_SPENT = 50
+# New shares move no variable, and every step waits for the slowest device until they are made.
+_WORTH_RESHARING = 0.93
+_RESHARING_PAUSE_PER_SECOND_SPENT = 10
 
 
 class Planner:
@@ -40,6 +43,8 @@ class Planner:
         self._latest: WeakValueDictionary[Hashable, Plan] = WeakValueDictionary()
         self._keys: WeakKeyDictionary[Plan, Hashable] = WeakKeyDictionary()
         self._timings: WeakKeyDictionary[Plan, list[dict[int, np.ndarray]]] = WeakKeyDictionary()
+        # The topology under which each plan was last found good enough, if not its own.
+        self._judged: WeakKeyDictionary[Plan, Topology] = WeakKeyDictionary()
         self._next_review = 0.0
         self._noted = False
 
@@ -47,8 +52,9 @@ class Planner:
     def refines(self) -> bool:
         """Whether measured times could change a plan."""
         options = self._options
-        fixed = options.deterministic or options.strategy or len(self.topology.devices) == 1
-        return not fixed and switches.enabled("refinement")
+        fixed = options.deterministic or len(self.topology.devices) == 1
+        adapts = options.strategy is None or options.strategy._adapts
+        return adapts and not fixed and switches.enabled("refinement")
 
     def plan(self, key: Hashable, computation: Computation) -> Plan:
         """`key` tells this run from all others, the same ops at other sizes included."""
@@ -76,15 +82,30 @@ class Planner:
         if len(timings) < _SAMPLES_PER_REVIEW:
             return None
         del self._timings[plan]
-        least = {d: np.min([x[d] for x in timings], axis=0).tolist() for d in sample.steps}
-        better = None
-        if topology := corrected(self.topology, plan._schedule, least):
-            self.topology = topology
-            better = self._better_than(plan)
-        self._next_review = began + (monotonic() - began) * _PAUSE_PER_SECOND_SPENT
+        if self._options.strategy:
+            better, pause = self._repaced(plan, timings), _RESHARING_PAUSE_PER_SECOND_SPENT
+        else:
+            better, pause = self._replaced(plan, timings), _PAUSE_PER_SECOND_SPENT
+        self._next_review = began + (monotonic() - began) * pause
         return better
 
-    def _better_than(self, plan: Plan) -> Plan | None:
+    def _replaced(self, plan: Plan, timings: list[dict[int, np.ndarray]]) -> Plan | None:
+        least = {d: np.min([x[d] for x in timings], axis=0).tolist() for d in timings[0]}
+        if not (topology := corrected(self.topology, plan._schedule, least)):
+            return None
+        self.topology = topology
+        return self._better_than(plan, _WORTH_REPLANNING)
+
+    def _repaced(self, plan: Plan, timings: list[dict[int, np.ndarray]]) -> Plan | None:
+        """The change of pace may have been seen in another plan's steps."""
+        samples = [{device: x.tolist() for device, x in each.items()} for each in timings]
+        self.topology = paced(self.topology, plan._schedule, samples) or self.topology
+        if self._judged.get(plan, plan._topology) is self.topology:
+            return None
+        self._judged[plan] = self.topology
+        return self._better_than(plan, _WORTH_RESHARING)
+
+    def _better_than(self, plan: Plan, worth: float) -> Plan | None:
         key = self._keys[plan]
         options = self._current(self._claims, key)
         try:
@@ -93,7 +114,7 @@ class Planner:
             return None
         residence = Residence(options.homes, options.settled)
         seconds = rival.predicted_seconds + residence.charge(rival._schedule.homes)
-        if seconds > _WORTH_REPLANNING * simulate(plan._schedule, self.topology).seconds:
+        if seconds > worth * simulate(plan._schedule, self.topology).seconds:
             return None
         self._keys[rival] = key
         self.version += 1

@@ -13,6 +13,7 @@ from dataflow.ir import Computation
 from placement import ownership
 from placement.constraints import Colocation
 from placement.layouts import Split
+from placement.row_updates import as_assignments
 from placement.sharding import Replicas, Sharder
 from placement.shares import balanced
 from placement.strategies.base import Distributed, Rewrite
@@ -82,6 +83,8 @@ class MirroredStrategy(Rewrite):
         count = len(topology.devices)
         self._require(count)
         confined = confined_ops(colocations, count)
+        if not _are_alike(topology):
+            computation = as_assignments(computation)
         lengths = {
             x: computation.feed_types[x].shape[0] for x in batch_feeds(computation, confined)
         }
@@ -93,10 +96,11 @@ class MirroredStrategy(Rewrite):
             )
 
         def splits(weights: Sequence[float]) -> dict[int, Split]:
-            return {
-                feed: Split.by_weights(0, length, weights).in_microbatches(self._microbatches)
-                for feed, length in lengths.items()
-            }
+            feeds = {x: Split.by_weights(0, length, weights) for x, length in lengths.items()}
+            # Even one micro-batch keeps each gradient's slices apart from the wait for the others.
+            if self._microbatches > 1 or self._shard_optimizer:
+                return {x: split.in_microbatches(self._microbatches) for x, split in feeds.items()}
+            return feeds
 
         def sharder(weights: Sequence[float]) -> Sharder:
             feeds = splits(weights)
@@ -120,7 +124,7 @@ class MirroredStrategy(Rewrite):
         devices = topology.devices
         stored: dict[str, Owner] = {}
         updated: dict[str, Owner] = {}
-        alike = len({(x.kind, x.driver, x.model, len(x.processors)) for x in devices}) == 1
+        alike = _are_alike(topology)
         if len(devices) == 1 or (alike and not self._shard_optimizer):
             return stored, updated
         updates = ownership.updates(ways)
@@ -151,6 +155,11 @@ class MirroredStrategy(Rewrite):
         if schemes:
             notes.append(f"Sums over the batch are reduced by {', or by '.join(schemes)}.")
         return tuple(notes)
+
+
+def _are_alike(topology: Topology) -> bool:
+    """Whether all compute the same bits. If not, one computes each new value for the others."""
+    return len({(x.kind, x.driver, x.model, len(x.processors)) for x in topology.devices}) == 1
 
 
 def _checked(shares: object) -> str | list[float]:

@@ -16,8 +16,9 @@ from dataflow.request import Request
 from dataflow.shapes import TensorType
 from placement import bfloat16
 from placement.collectives import Collectives, combining
+from placement.ordering import ordered
 from placement.partition import partition
-from placement.schemes import Level, Scheme, Schemes
+from placement.schemes import Scheme, Schemes
 from placement.simulate import simulate
 from placement.topology import Device, Link, Topology
 from placement.verify import verify
@@ -50,7 +51,8 @@ def all_reduce_by(scheme, topology, size, monkeypatch):
     for d in devices:
         emit.on(d)(Fetch(d), emit(elementwise.negative, totals[d]))
     types = (type,) * len(devices)
-    return Computation((), types, types).with_nodes(emit.nodes)
+    computation = Computation((), types, types).with_nodes(emit.nodes)
+    return computation.with_nodes(ordered(computation, topology, ()))
 
 
 @pytest.mark.parametrize("hosts", [[0] * 3, [0, 0, 1, 1, 1, 2, 2], [0, 1, 2, 3] * 2], ids=str)
@@ -85,7 +87,7 @@ def test_the_scheme_follows_the_links_and_the_size():
     assert best(on_hosts([0, 0]), 1 << 24) == Scheme()
     assert best(on_hosts(range(3)), 4) == Scheme()
     assert str(best(on_hosts(range(64)), 4)) == "a tree"
-    assert best(on_hosts(range(8)), 1 << 20) == Scheme((Level(16, sliced=True),))
+    assert str(best(on_hosts(range(8)), 1 << 20)) == "scatter and gather"
     assert str(best(on_hosts(sorted([0, 1, 2, 3] * 4)), 1 << 24)).startswith("host, then")
     neighbours = {(d, (d + 1) % 6): Link() for d in range(6)}
     chained = Topology(on_hosts([0] * 6).devices, ETHERNET, neighbours)
@@ -105,12 +107,12 @@ def test_a_large_gradient_is_reduced_in_slices(monkeypatch):
 
 
 def test_a_gradient_is_reduced_within_each_host_first(monkeypatch):
-    hosts, (step, _, feeds) = [0, 1, 2] * 2, model(300)
+    hosts, (step, _, feeds) = [0, 1, 2] * 2, model(1000)
 
     def crossing():
         edges = between_devices(schedule_of(step, feeds, on_hosts(hosts), replicated=True))
         sizes = [x.nbytes for x in edges for to in x.destinations if hosts[to] != hosts[x.source]]
-        return sum(sizes) / (4 * 300**2)
+        return sum(sizes) / (4 * 1000**2)
 
     assert crossing() == 4
     monkeypatch.setenv("DATAFLOW_DISABLE", "reduce_by_host,reduce_ring,reduce_tree")
@@ -136,7 +138,7 @@ def test_small_gradients_share_a_message(monkeypatch):
             between_devices(schedule_of(deep.step, deep.feeds(), on_hosts([0, 1]), replicated=True))
         )
 
-    assert messages() == 2
+    assert messages() == 3  # one each way, and the loss
     monkeypatch.setenv("DATAFLOW_DISABLE", "buckets")
     assert messages() > 2 * len(deep.weights)
 

@@ -1,0 +1,100 @@
+"""Do a fast device and a slow one add up?
+
+    python benchmarks/unlike_devices.py [--slow busy|numpy] [--seconds S]
+
+With `busy`, two other programs spin on the slow device's core, so it gets a third of it, and
+nothing tells the Session so. With `numpy`, the slow device uses the NumPy driver. The target is for
+shares="auto" to reach 85% of the two devices' summed throughput.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+
+import numpy as np
+
+import dataflow as df
+
+BATCH = 512
+
+
+def model():
+    images, labels = df.placeholder(df.float32, [None, 28, 28, 1]), df.placeholder(df.int64, [None])
+
+    def weights(*shape):
+        return df.Variable(df.truncated_normal(shape, stddev=0.05, seed=0))
+
+    hidden = images
+    for before, after in ((1, 32), (32, 64)):
+        hidden = df.nn.conv2d(hidden, weights(3, 3, before, after), 1, "SAME") + weights(after)
+        hidden = df.nn.max_pool(df.nn.relu(hidden), 2, 2, "SAME")
+    hidden = df.nn.relu(df.reshape(hidden, [-1, 3136]) @ weights(3136, 128) + weights(128))
+    losses = df.nn.sparse_softmax_cross_entropy_with_logits(
+        labels=labels, logits=hidden @ weights(128, 10)
+    )
+    random = np.random.default_rng(0)
+    feeds = {
+        images: random.standard_normal((BATCH, 28, 28, 1), np.float32),
+        labels: random.integers(10, size=BATCH),
+    }
+    return df.train.AdamOptimizer().minimize(df.reduce_mean(losses)), feeds
+
+
+def crowd(pid, cleanup):
+    """Two programs that spin on the cores of this worker."""
+    for _ in range(2):
+        spinner = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+        cleanup.callback(spinner.wait)
+        cleanup.callback(spinner.kill)
+        os.sched_setaffinity(spinner.pid, os.sched_getaffinity(pid))
+
+
+def throughput(session, step, feeds, seconds):
+    """Rows a second, once a plan has stood for that long. Pauses to plan again are left out."""
+    times, plan, deadline = [], None, time.monotonic() + 8 * seconds
+    while sum(times) < seconds and (time.monotonic() < deadline or len(times) < 3):
+        start = time.perf_counter()
+        session.run(step, feeds)
+        times.append(time.perf_counter() - start)
+        if (latest := session.plan(step, feeds)) is not plan:
+            session.run(step, feeds)
+            times, plan = [], latest
+    return BATCH / statistics.fmean(times), list(plan.shares.values())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--slow", choices=["busy", "numpy"], default="busy")
+    parser.add_argument("--seconds", type=float, default=3.0, help="for each measurement")
+    arguments = parser.parse_args()
+    step, feeds = model()
+    fast = df.LogicalDevice("CPU", cores=1)
+    slow = fast if arguments.slow == "busy" else df.LogicalDevice("CPU", cores=1, driver="numpy")
+    mirrored = df.distribute.MirroredStrategy
+    rates = {}
+    for name, devices, strategy in [
+        ("fast alone", [fast], None),
+        ("slow alone", [slow], None),
+        ("even", [fast, slow], mirrored()),
+        ("auto", [fast, slow], mirrored(shares="auto")),
+    ]:
+        with df.Session(devices=devices, strategy=strategy) as session, ExitStack() as cleanup:
+            session.run(step, feeds)
+            if arguments.slow == "busy" and name != "fast alone":
+                crowd(session.devices[-1].pid, cleanup)
+            seconds = arguments.seconds * (2 if name == "auto" else 1)
+            rates[name], shares = throughput(session, step, feeds, seconds)
+        print(f"{name:11}{rates[name]:8,.0f} rows/s  {shares or ''}")
+    auto, alone = rates["auto"], rates["fast alone"]
+    print(f"The slow device is {alone / rates['slow alone']:.1f} times slower. Auto shares give:")
+    print(f"  {auto / (alone + rates['slow alone']):.0%} of the sum of the two (target 85%)")
+    print(f"  {auto / rates['even']:.2f} times even shares")
+    print(f"  {auto / alone:.2f} times the fast device alone")
+
+
+if __name__ == "__main__":
+    main()
