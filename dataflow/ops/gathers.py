@@ -18,7 +18,6 @@ from dataflow.ops.positions import (
     counted,
     merged,
     swapped,
-    take,
     wide,
 )
 from dataflow.ops.sizes import as_axes, as_int, as_size, as_sizes
@@ -121,7 +120,9 @@ def roll(input: Any, shift: Any, axis: Any, name: str | None = None) -> Tensor:
     for places, along in zip(shifts, (shapes.normal_axis(a, rank) for a in axes), strict=True):
         size = sizes_of(x)[along]
         if isinstance(places, Tensor) or isinstance(size, Tensor):
-            x = take(x, each.floor_modulo(counted(size, -places), as_position(size)), along)
+            x = Gather(along).densely(
+                x, each.floor_modulo(counted(size, -places), as_position(size))
+            )
         elif size and (cut := -places % size):
             ends = (cut, None), (None, cut)
             x = Concat(along)(*(Slice(spans_along(rank, along, *end))(x) for end in ends))
@@ -150,7 +151,8 @@ def repeat(input: Any, repeats: Any, axis: Any = None, name: str | None = None) 
         total = int(np.maximum(repeats, 0).sum())
     else:
         total = Reshape(())(Reduce(each.add, None)(each.relu(counts)))
-    return take(x, Search(inclusive=True)(Scan("sum", 0)(counts), counted(total)), along)
+    sources = Search(inclusive=True)(Scan("sum", 0)(counts), counted(total))
+    return Gather(along).densely(x, sources)
 
 
 def _listed(value: Any) -> Any:

@@ -16,9 +16,8 @@ from dataflow.ops.creation import convert_to_tensor
 from dataflow.primitives.base import require_kinds
 from dataflow.primitives.bounds import CheckCoordinates
 from dataflow.primitives.elementwise import Cast
-from dataflow.primitives.indexing import Gather
 from dataflow.primitives.movement import Broadcast, Reshape, Slice, Transpose, sizes_of, spans_along
-from dataflow.primitives.shaping import ExpandDims, Squeeze
+from dataflow.primitives.shaping import Squeeze
 from dataflow.primitives.sources import Iota
 from dataflow.shapes import Size
 from dataflow.tensor import Tensor
@@ -45,13 +44,6 @@ def counted(length: Size, start: Size = 0, step: Size = 1) -> Tensor:
     if isinstance(start, Tensor) or isinstance(step, Tensor):
         return counted(length) * step + start
     return get_default_graph()._add(Iota(dtypes.int64, (length,), (step,), start))
-
-
-def take(table: Tensor, indices: Tensor, axis: int, batch: int = 0) -> Tensor:
-    """`Gather`, unchecked, in a form whose gradient is a tensor and not an IndexedSlices."""
-    if axis:
-        return Gather(axis, batch)(table, indices)
-    return Squeeze((0,))(Gather(1)(ExpandDims(0)(table), indices))
 
 
 def swapped(x: Tensor, first: int, second: int) -> Tensor:

@@ -17,14 +17,14 @@ from dataflow.errors import BadTypeError, BadValueError
 from dataflow.ops.composite import composite
 from dataflow.ops.control import checked
 from dataflow.ops.creation import convert_to_tensor
-from dataflow.ops.positions import as_position, counted, take
+from dataflow.ops.positions import as_position, counted
 from dataflow.ops.scatters import write_rows
 from dataflow.ops.sizes import as_size, as_sizes
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.boundary import CheckDivisor
 from dataflow.primitives.bounds import CheckWithin, HasPosition
 from dataflow.primitives.elementwise import select
-from dataflow.primitives.indexing import Scatter
+from dataflow.primitives.indexing import Gather, Scatter
 from dataflow.primitives.movement import WHOLE, Broadcast, Reshape, Slice, Span, sizes_of
 from dataflow.primitives.shaping import ExpandDims, Identity, Squeeze
 from dataflow.shapes import Size, known
@@ -109,7 +109,7 @@ def subscript(x: Tensor, key: Any, name: str | None = None) -> Tensor:
 def _selected(x: Tensor, fixed: Slice, lookups: dict[int, Tensor]) -> Tensor:
     result = fixed(x)
     for axis, positions in lookups.items():
-        result = take(result, positions, axis)
+        result = Gather(axis).densely(result, positions)
     return result
 
 

@@ -11,7 +11,7 @@ from dataflow.errors import BadValueError
 from dataflow.ops.composite import composite
 from dataflow.ops.control import checked
 from dataflow.ops.creation import convert_to_tensor, convert_together
-from dataflow.ops.positions import as_indices, swapped, take, wide
+from dataflow.ops.positions import as_indices, swapped, wide
 from dataflow.ops.sizes import as_int, as_size
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.base import require_kinds
@@ -42,7 +42,7 @@ def _ordered(values: Any, axis: Any, direction: str) -> tuple[Tensor, Tensor, in
 
 def _in_order(rows: Tensor, order: Tensor) -> Tensor:
     last = rows._type.rank - 1
-    return take(rows, order, last, batch=last)
+    return Gather(last, batch=last).densely(rows, order)
 
 
 def _as_positions(positions: Tensor, dtype: Any) -> Tensor:

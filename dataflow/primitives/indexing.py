@@ -15,7 +15,7 @@ from dataflow.primitives import elementwise as each
 from dataflow.primitives.base import Emit, Primitive, Sharding, require_kinds
 from dataflow.primitives.elementwise import Cast, Function, select
 from dataflow.primitives.movement import Broadcast, Reshape, ReshapeLike, SizeOf, sizes_of
-from dataflow.primitives.shaping import BroadcastLike
+from dataflow.primitives.shaping import BroadcastLike, ExpandDims, Squeeze
 from dataflow.primitives.sorting import sorting_bytes
 from dataflow.primitives.sources import Iota
 from dataflow.primitives.standalone import Standalone
@@ -65,6 +65,12 @@ class Gather(Primitive):
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         table, indices = operands
         return ScatterAdd(self.axis, sizes_of(table)[self.axis], self.batch)(grad, indices)
+
+    def densely(self, table: Tensor, indices: Tensor) -> Tensor:
+        """Add it in a form whose gradient is a tensor, and not an IndexedSlices."""
+        if self.axis:
+            return self(table, indices)
+        return Squeeze((0,))(Gather(1)(ExpandDims(0)(table), indices))
 
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         table, indices = operands
@@ -198,7 +204,7 @@ class Scatter(Standalone):
             return grad if is_sum else self(grad, updates, indices)
         if self.combine is None:
             is_last = _beside_rows(gather, table, self._is_last(table, indices))
-            return select(is_last, gather(grad, indices), 0)
+            return select(is_last, gather.densely(grad, indices), 0)
         if self.combine is each.multiply:
             return _rows_or_zeros(gather, grad, indices) * self._other_factors(result, *operands)
         if self.combine is each.divide:
@@ -219,7 +225,7 @@ class Scatter(Standalone):
         table, updates, indices = operands
         gather, number = Gather(self.axis), Cast(table.dtype)
         kept = number(each.equal(table, result))
-        won = number(each.equal(updates, gather(result, indices)))
+        won = number(each.equal(updates, gather.densely(result, indices)))
         winners = Scatter(each.add, self.axis)(kept, won, indices)
         share = grad / each.maximum(winners, winners._like(1))
         return kept * share if index == 0 else won * _rows_or_zeros(gather, share, indices)
@@ -230,11 +236,11 @@ class Scatter(Standalone):
         gather, add = Gather(self.axis), ScatterAdd(self.axis, sizes_of(table)[self.axis])
         is_zero = each.equal(updates, updates._like(0))
         safe, zeros = select(is_zero, 1, updates), select(is_zero, updates, 0)
-        count = gather(add(Cast(table.dtype)(is_zero), indices), indices)
-        second_zero = gather(add(zeros, indices), indices) - zeros
+        count = gather.densely(add(Cast(table.dtype)(is_zero), indices), indices)
+        second_zero = gather.densely(add(zeros, indices), indices) - zeros
         other_zeros = select(count < 2, 1, select(count < 3, second_zero, 0))
-        nonzero = gather(self(table, safe, indices), indices)
-        return select(is_zero, nonzero * other_zeros, gather(product, indices) / safe)
+        nonzero = gather.densely(self(table, safe, indices), indices)
+        return select(is_zero, nonzero * other_zeros, gather.densely(product, indices) / safe)
 
     def flops(self, result: TensorType, *operands: TensorType) -> int:
         return operands[1].size if self.combine else 0
@@ -292,7 +298,7 @@ def _rows_or_zeros(gather: Gather, table: Tensor, indices: Tensor) -> Tensor:
     """The rows at these indices, with zeros for those that a scatter drops."""
     rows = Cast(dtypes.int64)(indices)
     inside = (rows >= 0) & (rows < sizes_of(table)[gather.axis])
-    return select(_beside_rows(gather, table, inside), gather(table, indices), 0)
+    return select(_beside_rows(gather, table, inside), gather.densely(table, indices), 0)
 
 
 def _beside_rows(gather: Gather, table: Tensor, x: Tensor) -> Tensor:

@@ -24,8 +24,8 @@ from workers.kernels.source import Argument, Stage, c_type, render
 _GPU_RUN = 128
 # What one of a GPU's work-items merges, once it has searched for where to begin.
 _GPU_STRETCH = 16
-# Shorter runs are sorted sooner than a radix sort's counts are cleared and summed.
-_SHORTEST_RADIX = 96
+# A run of up to this many vectors is sorted sooner by counting than by radix.
+_MOST_VECTORS = 16
 # Keeping more than this many in order loses to a radix sort if the row arrives worst first.
 _MOST_SELECTED = 64
 
@@ -55,7 +55,7 @@ def sorting(
     Unless they are the result, the positions end in the scratch memory, after `2 * x.size` keys.
     """
     length, total = x.shape[-1], x.size
-    rows = total // length
+    rows, key = total // length, key_type(x.dtype)
     shares = ceil_div(jobs.cores_for(8 * total), rows)
     run = ceil_div(length, shares) if jobs.on_cpu else _GPU_RUN
     merges = (ceil_div(length, run) - 1).bit_length()
@@ -68,7 +68,13 @@ def sorting(
 
     if jobs.on_cpu:
         runs = ceil_div(length, run)
-        limits = {"shortest_radix": _SHORTEST_RADIX, "most_selected": _MOST_SELECTED}
+        width = max(jobs.target.lanes(key), 2)
+        limits = {
+            "width": width,
+            "signed": c_type(key).removeprefix("u"),
+            "most_counted": _MOST_VECTORS * width,
+            "most_selected": _MOST_SELECTED,
+        }
         first = jobs.stage(
             "sort_runs_cpu",
             names | limits,
@@ -79,7 +85,6 @@ def sorting(
         )
     else:
         first = jobs.stage("sort_runs_gpu", names, total, total, **sizes(merges))
-    key = key_type(x.dtype)
     flip = Argument("flip", np.array(key.max if descending else 0, key.dtype).flat[0])
     stages = [
         replace(

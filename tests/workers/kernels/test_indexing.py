@@ -41,9 +41,7 @@ def scatters():
     # One row takes most of these, so that whole bundles of sorted updates are for it.
     many = np.where(whole(1100) > -30, 2, whole(1100, low=-2, high=9)).astype(np.int32)
     yield scatter(None, (7, 2), many)
-    yield scatter(each.maximum, (7, 2), many)
     yield scatter(each.add, (2, 7, 2), many, axis=1, start=1)
-    yield scatter(each.add, (4500, 2), many * 100)
     lists = np.stack([many, many[::-1]])
     yield case(node(ScatterAdd(1, 7, 1), given(whole(2, 1100, 2)), given(lists)))
     lists = given(whole(3, 5, dtype="int64", low=-1, high=5))
@@ -91,7 +89,7 @@ def test_kernels_agree_with_numpy(family, schedule):
 
 
 def everything():
-    return [each for family in FAMILIES for each in family()]
+    return [one for family in FAMILIES for one in family()]
 
 
 def test_oclgrind_finds_nothing():

@@ -5,19 +5,26 @@
     const long row = job / jobs_a_row, first = job % jobs_a_row * run, base = row * length + first;
     const int count = min(run, length - first), kept = min(keep, (long)count);
     global const {{ type }} *const x = in0 + base;
-    if (count <= {{ shortest_radix }}) {
+    if (count <= {{ most_counted }}) {
         // Counting what comes before each element takes no branch, and fills vectors.
-        {{ key }} held[{{ shortest_radix }}];
+        {{ key }} held[{{ most_counted }}];
+        {{ signed }} ranks[{{ width }}];
         for (int i = 0; i < count; i++) {
             held[i] = sort_key_{{ type }}(x[i]) ^ flip;
         }
-        for (int i = 0; i < count; i++) {
-            int rank = 0;
+        for (int block = 0; block < count; block += {{ width }}) {
+            const {{ key }}{{ width }} these = vload{{ width }}(0, held + block);
+            const {{ signed }}{{ width }} numbers = ({{ signed }}{{ width }})({{ range(width) | join(", ") }}) + ({{ signed }})block;
+            {{ signed }}{{ width }} before = 0;
             for (int other = 0; other < count; other++) {
-                rank += (held[other] < held[i]) | ((held[other] == held[i]) & (other < i));
+                before -= (held[other] < these) | ((held[other] == these) & (({{ signed }})other < numbers));
             }
-            if (rank < kept) {
-                {{ put("to + base", "rank", "held[i]", "first + i") }}
+            vstore{{ width }}(before, 0, ranks);
+            for (int i = block; i < min(block + {{ width }}, count); i++) {
+                const int rank = ranks[i - block];
+                if (rank < kept) {
+                    {{ put("to + base", "rank", "held[i]", "first + i") }}
+                }
             }
         }
         continue;
