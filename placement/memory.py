@@ -6,8 +6,7 @@ Then temporaries whose lives do not overlap are folded into the same buffer.
 
 from __future__ import annotations
 
-import bisect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from dataflow import dtypes, switches
@@ -15,6 +14,7 @@ from dataflow.ir import Node
 from dataflow.primitives.boundary import Piece, Read, Write
 from dataflow.primitives.sources import Constant
 from dataflow.shapes import TensorType
+from placement.buffers import fold
 from placement.kernel import Group, Kernel, scratch_bytes
 from placement.program import (
     Buffer,
@@ -28,6 +28,8 @@ from placement.program import (
     Send,
     Step,
     Value,
+    values_read,  # noqa: F401
+    values_written,  # noqa: F401
 )
 from placement.topology import Device
 from placement.updates import Updates
@@ -129,7 +131,7 @@ class Draft:
                 self._copy(write, source, self._variable(write))
 
     def program(self) -> Program:
-        buffers, buffer_of = _fold(self._slots, self._steps, self._overwritable)
+        buffers, buffer_of = fold(self._slots, self._steps, self._overwritable)
         steps = (_with_buffers(step, buffer_of.__getitem__) for step in self._steps)
         return Program(self._index, tuple(buffers), tuple(steps))
 
@@ -168,84 +170,6 @@ class Draft:
     def _copy(self, write: Node, source: Value, target: Value) -> None:
         kernel = Kernel.copying(write.type)
         self._steps.append(Launch(kernel, (source,), (target,), (write.origin.name,)))
-
-
-def values_read(step: Step) -> tuple[Value, ...]:
-    if isinstance(step, Launch | HostCall):
-        return step.inputs
-    return (step.value,) if isinstance(step, Send) and step.value else ()
-
-
-def values_written(step: Step) -> tuple[Value, ...]:
-    if isinstance(step, Launch) and step.scratch:
-        return (*step.outputs, step.scratch)
-    if isinstance(step, Launch | HostCall):
-        return step.outputs
-    return (step.value,) if isinstance(step, Recv | ReceiveFirst) and step.value else ()
-
-
-def _fold(
-    slots: list[Buffer], steps: list[Step], overwritable: Mapping[int, list[Value]]
-) -> tuple[list[Buffer], dict[int, int]]:
-    """The buffers, and the buffer of each slot."""
-    reuses = switches.enabled("buffer_reuse")
-    last_use = {
-        value.buffer: position
-        for position, step in enumerate(steps)
-        for value in (*values_read(step), *values_written(step))
-    }
-    pool = _Pool()
-    buffer_of: dict[int, int] = {}
-    for position, step in enumerate(steps):
-        used = dict.fromkeys(value.buffer for value in (*values_read(step), *values_written(step)))
-        ending = {
-            slot: None
-            for slot in used
-            if reuses and last_use[slot] == position and slots[slot].role is Role.TEMPORARY
-        }
-        spare = [value for value in overwritable.get(position, ()) if value.buffer in ending]
-        for output in step.outputs if isinstance(step, Launch) else ():
-            for donor in _donors(output, spare, slots):
-                if donor in ending:
-                    buffer_of[output.buffer] = buffer_of[donor]
-                    del ending[donor]
-                    break
-        for slot in used:
-            if slot not in buffer_of:
-                buffer_of[slot] = pool.take(slots[slot])
-        for slot in ending:
-            pool.give_back(buffer_of[slot])
-    return pool.buffers, buffer_of
-
-
-def _donors(output: Value, spare: list[Value], slots: list[Buffer]) -> Iterator[int]:
-    """The slots that this output can be written over, element for element."""
-    if slots[output.buffer].role is Role.TEMPORARY:
-        for value in spare:
-            if (value.type.dtype, value.type.size) == (output.type.dtype, output.type.size):
-                yield value.buffer
-
-
-class _Pool:
-    def __init__(self) -> None:
-        self.buffers: list[Buffer] = []
-        self._free: list[tuple[int, int]] = []  # (bytes, buffer), in order
-
-    def take(self, slot: Buffer) -> int:
-        """A buffer for the slot: the free one nearest in size, grown if need be, or a new one."""
-        place = bisect.bisect_left(self._free, (slot.nbytes, 0))
-        # A small value that took a large buffer would force the next large value into a new one.
-        if place == len(self._free) or self._free[place][0] > 4 * slot.nbytes:
-            place -= 1
-        if slot.role is not Role.TEMPORARY or place < 0:
-            self.buffers.append(slot)
-            return len(self.buffers) - 1
-        nbytes, buffer = self._free.pop(place)
-        self.buffers[buffer] = Buffer(Role.TEMPORARY, max(nbytes, slot.nbytes))
-        return buffer
-
-    def give_back(self, buffer: int) -> None:
-        bisect.insort(self._free, (self.buffers[buffer].nbytes, buffer))
 
 
 def _with_buffers(step: Step, buffer_of: Callable[[int], int]) -> Step:

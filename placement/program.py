@@ -134,3 +134,17 @@ class Program:
     def nbytes(self) -> int:
         """The device memory that it needs, its variables included."""
         return sum(buffer.nbytes for buffer in self.buffers)
+
+
+def values_read(step: Step) -> tuple[Value, ...]:
+    if isinstance(step, Launch | HostCall):
+        return step.inputs
+    return (step.value,) if isinstance(step, Send) and step.value else ()
+
+
+def values_written(step: Step) -> tuple[Value, ...]:
+    if isinstance(step, Launch) and step.scratch:
+        return (*step.outputs, step.scratch)
+    if isinstance(step, Launch | HostCall):
+        return step.outputs
+    return (step.value,) if isinstance(step, Recv | ReceiveFirst) and step.value else ()

@@ -5,8 +5,18 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from placement.memory import values_read, values_written
-from placement.program import Commit, Launch, Program, ReceiveFirst, Recv, Role, Send, Step
+from placement.program import (
+    Commit,
+    Launch,
+    Program,
+    ReceiveFirst,
+    Recv,
+    Role,
+    Send,
+    Step,
+    values_read,
+    values_written,
+)
 from placement.schedule import Quorum, Schedule
 from placement.topology import DRIVER
 
@@ -23,9 +33,9 @@ def verify(schedule: Schedule) -> None:
         if not schedule.homes[name].cover():
             raise BadScheduleError(f"Only a part of {name!r} is written: {schedule.homes[name]}.")
     for program in schedule.programs:
-        _verify_buffers(program)
         if schedule.quorum:
             _verify_quorum(program, schedule, schedule.quorum)
+        _verify_buffers(program)
     for turn in schedule.overlap.turns if schedule.overlap else ():
         if turn.compute.edges or turn.compute.homes:
             raise BadScheduleError(f"Device {turn.worker} would not compute its step alone.")

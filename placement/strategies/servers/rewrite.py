@@ -1,0 +1,268 @@
+"""Emits a step's two sides, and what the workers hand to the servers.
+
+The servers' side is a computation of its own, in which each node taken from the workers is a
+source. It follows the variables' layouts, so each gradient is sent only to where it is applied.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+from dataflow.ir import Computation, Node
+from dataflow.primitives import elementwise
+from dataflow.primitives.base import Primitive
+from dataflow.primitives.boundary import Fetch, Read, Region, Write
+from dataflow.primitives.indexing import ScatterAdd
+from dataflow.primitives.movement import Concat
+from dataflow.primitives.reduction import identity_of
+from placement.layouts import Partial, Single, Split
+from placement.strategies.servers.roles import Roles, ancestors, is_source
+from placement.strategies.servers.roll import Roll
+from placement.strategies.servers.side import Side, Store, Task, finish
+from placement.ways import Owner, Way, Ways
+
+# The server that does what any one may.
+CHIEF = 0
+
+
+class NeedsEveryRow(Exception):
+    """A step without some worker's rows would make no sense of `node`."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        # Whether a variable's new value depends on it.
+        self.is_written = False
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What all the rewrites of one run share."""
+
+    computation: Computation
+    roles: Roles
+    servers: Collection[int]
+    stored: Mapping[str, Owner]
+    confined: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Step:
+    """Its nodes are placed, and each list follows those before it."""
+
+    reads: list[Node]
+    computing: list[Node]  # the workers' side, with what the servers do to supply it
+    applying: list[Node]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [*self.reads, *self.computing, *self.applying]
+
+
+def shared(setting: Setting, feeds: Mapping[int, Split], roll: Roll | None = None) -> Step:
+    """A step whose batch the workers share. With a `roll`, it may raise NeedsEveryRow."""
+    nodes, roles = setting.computation.nodes, setting.roles
+    ways = Ways(setting.computation, feeds, setting.confined)
+    _host_ops_to(CHIEF, ways, setting)
+    cut = {node for node in nodes if isinstance(ways.of[node].result, Split | Partial)}
+    cut -= roles.updates() | (roles.data - roles.gradients if roll else set())
+    # What a host computes, or one chosen device, is never computed again for the servers.
+    once = {x for x in ancestors(nodes, cut) if isinstance(ways.of[x].result, Single)}
+    workers = _Workers(ways, setting, detached=roll is not None)
+    taken = {node for node in cut | once if not is_source(node)}
+    return _step(setting, workers, taken, CHIEF, roll)
+
+
+def alone(setting: Setting, worker: int) -> Step:
+    """A step whose whole batch one worker takes. It hears from the servers only at the start."""
+    ways, stale = Ways(setting.computation, {}, setting.confined), setting.roles.stale()
+    _host_ops_to(worker, ways, setting)
+    return _step(setting, _Workers(ways, setting, detached=True), stale, worker, None)
+
+
+def _host_ops_to(device: int, ways: Ways, setting: Setting) -> None:
+    for node, way in ways.of.items():
+        if isinstance(way.result, Single) and node.origin.name not in setting.confined:
+            ways.of[node] = Way.unsplit(node, Single(device))
+
+
+def _step(
+    setting: Setting, workers: _Workers, taken: set[Node], reader: int, roll: Roll | None
+) -> Step:
+    nodes = setting.computation.nodes
+    own = [x for x in nodes if x.primitive.effect and workers.does(x, taken, roll is not None)]
+    servers = _Servers(setting, workers, taken, set(own), reader, roll)
+    effects = [node for node in servers.ways.nodes if node.primitive.effect]
+    try:
+        for node in effects:
+            if isinstance(node.primitive, Write):
+                finish(servers.write(node, node.primitive))
+    except NeedsEveryRow as need:
+        need.is_written = True
+        raise
+    for node in effects:
+        if isinstance(node.primitive, Fetch):
+            finish(servers.fetch(node, node.primitive, CHIEF))
+        elif not isinstance(node.primitive, Write):
+            finish(servers.whole(node, CHIEF))
+    for node in own:
+        finish(workers.effect(node, reader))
+    return Step(workers.store.emit.nodes, workers.emit.nodes, servers.emit.nodes)
+
+
+class _Fetching(Side):
+    def fetch(self, node: Node, fetch: Fetch, device: int) -> Task[None]:
+        (value,) = node.inputs
+        if isinstance(layout := self._layout(value), Split):
+            for index, part in zip(layout.places, (yield self.pieces(value, layout)), strict=True):
+                region = Region(layout.axis, *layout.bounds[index : index + 2])
+                self.at(node, part.device)(replace(fetch, region=region), part)
+        else:
+            whole = yield self.whole(value, device)
+            self.at(node, whole.device)(fetch, whole)
+
+
+class _Workers(_Fetching):
+    """When they are `detached`, no one may wait for a worker until it has finished."""
+
+    def __init__(self, ways: Ways, setting: Setting, *, detached: bool) -> None:
+        super().__init__(ways, Store(setting.stored))
+        self._setting, self._detached = setting, detached
+
+    def does(self, effect: Node, taken: set[Node], may_be_dropped: bool) -> bool:
+        if isinstance(effect.primitive, Fetch):
+            (value,) = effect.inputs
+            is_sum = isinstance(self._layout(value), Partial)
+            return value in taken and not is_sum and not may_be_dropped
+        return effect in taken and not isinstance(effect.primitive, Write)
+
+    def effect(self, node: Node, device: int) -> Task[None]:
+        layout = self._layout(node)
+        if isinstance(node.primitive, Fetch):
+            yield self.fetch(node, node.primitive, device)
+        elif isinstance(layout, Partial):
+            yield self.terms(node)
+        elif isinstance(layout, Split):
+            yield self.pieces(node, layout)
+        elif self._detached and node in self._setting.roles.data:
+            # So a bad index fails the run that was fed it.
+            yield self._computed(node, CHIEF)
+        else:
+            yield self.whole(node, device)
+
+    def _whole(self, node: Node, device: int) -> Task[Node]:
+        layout, is_server = self._layout(node), device in self._setting.servers
+        if not node.inputs or not isinstance(layout, Split | Partial):
+            return (yield super()._whole(node, device))  # type: ignore[no-any-return]
+        is_data = node in self._setting.roles.data
+        if self._detached and not is_data:
+            raise NeedsEveryRow(node)
+        if not is_server and (self._detached or isinstance(layout, Partial)):
+            return (yield self.whole(node, CHIEF))  # type: ignore[no-any-return]
+        if is_data and (self._detached or isinstance(layout, Split)):
+            return (yield self._computed(node, device))  # type: ignore[no-any-return]
+        return (yield super()._whole(node, device))  # type: ignore[no-any-return]
+
+    def _indices(
+        self, node: Node, part: tuple[Split, int] | None, reader: int, holder: int
+    ) -> Task[Node | None]:
+        if node in self._setting.roles.data:
+            return (yield super()._indices(node, part, reader, holder))  # type: ignore[no-any-return]
+        if self._detached:
+            return None
+        return (yield self.piece(node, *part) if part else self.whole(node, reader))  # type: ignore[no-any-return]
+
+    def _is_stored(self, node: Node) -> bool:
+        return isinstance(node.primitive, Read)
+
+
+@dataclass(frozen=True, eq=False)
+class _Taken(Primitive):
+    """The workers' value of a node."""
+
+    node: Node
+
+
+class _Servers(_Fetching):
+    def __init__(
+        self,
+        setting: Setting,
+        workers: _Workers,
+        taken: set[Node],
+        left_out: set[Node],
+        reader: int,
+        roll: Roll | None,
+    ) -> None:
+        self._workers, self._reader, self._roll = workers, reader, roll
+        self._gradients = setting.roles.gradients
+        new: dict[Node, Node] = {}
+        nodes = []
+        for node in setting.computation.nodes:
+            if node in taken and not isinstance(node.primitive, Fetch):
+                # A source has no layout, so a copy of it takes that of the variable it is for.
+                nodes.append(replace(node, primitive=_Taken(node), inputs=()))
+                new[node] = replace(node, primitive=elementwise.copy, inputs=(nodes[-1],))
+            elif node not in left_out:
+                new[node] = replace(node, inputs=tuple(new[x] for x in node.inputs))
+            else:
+                continue
+            nodes.append(new[node])
+        ways = Ways(setting.computation.with_nodes(nodes), {}, setting.confined)
+        ways.follow_variables(setting.stored, {})
+        super().__init__(ways, workers.store)
+
+    def write(self, node: Node, write: Write) -> Task[None]:
+        (value,), owner = node.inputs, self.store.stored[write.variable]
+        if isinstance(owner, Single):
+            parts = [(yield self.whole(value, owner.device))]
+        else:
+            parts = yield self.pieces(value, owner)
+        for (device, region), part in zip(self.store.regions(write.variable), parts, strict=True):
+            self.at(node, device)(replace(write, region=region), part)
+
+    def _whole(self, node: Node, device: int) -> Task[Node]:
+        if isinstance(node.primitive, _Taken):
+            return (yield self._received(node.primitive.node, device, None))  # type: ignore[no-any-return]
+        return (yield super()._whole(node, device))  # type: ignore[no-any-return]
+
+    def _piece(self, node: Node, split: Split, index: int) -> Task[Node]:
+        taken = node.primitive
+        if isinstance(taken, _Taken) and not isinstance(self._workers._layout(taken.node), Split):
+            return (yield self._received(taken.node, split.devices[index], (split, index)))  # type: ignore[no-any-return]
+        return (yield super()._piece(node, split, index))  # type: ignore[no-any-return]
+
+    def _received(self, node: Node, device: int, part: tuple[Split, int] | None) -> Task[Node]:
+        workers, roll = self._workers, self._roll
+        layout = workers._layout(node)
+        if isinstance(layout, Split):
+            pieces = yield workers.pieces(node, layout)
+            emit = self.at(node, device)
+            if roll is None:
+                return Concat(layout.axis).lower(emit, *pieces)
+            if not self._is_sparse_gradient(node):
+                raise NeedsEveryRow(node)
+            pieces = [roll.or_else(emit, piece, 0) for piece in pieces]
+            return roll.rescaled(emit, Concat(layout.axis).lower(emit, *pieces))
+        if not isinstance(layout, Partial):
+            whole = yield workers.whole(node, self._reader)
+            return self.sliced(node, whole, *part) if part else whole
+        terms = yield workers.terms(node)
+        terms = [self.sliced(node, term, *part) for term in terms] if part else terms
+        if roll is None:
+            return self.combined(node, terms, layout.combine, device)
+        if layout.combine is elementwise.multiply:
+            raise NeedsEveryRow(node)
+        assert isinstance(layout.combine, elementwise.Function)
+        emit, nothing = self.at(node, device), identity_of(layout.combine, node.type.dtype)
+        terms = [roll.or_else(emit, term, nothing) for term in terms]
+        total = self.combined(node, terms, layout.combine, device)
+        return roll.rescaled(emit, total) if layout.combine is elementwise.add else total
+
+    def _is_sparse_gradient(self, node: Node) -> bool:
+        """Whether it is rows that are only added up, so that the missing ones may be zeros."""
+        ways = self._workers.ways
+        return node in self._gradients and all(
+            reader.primitive.moves_only or isinstance(reader.primitive, ScatterAdd)
+            for reader in ways.consumers[node]
+            if reader in self._gradients and ways.of[reader].cut is None
+        )

@@ -1,0 +1,266 @@
+"""Emits one side of a step on demand: a node whole on some device, or one piece of it.
+
+Only what is asked for is emitted, so a table that is only looked up is never put together. A graph
+may be any depth, so the methods are generators that `finish` runs, in place of recursion.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Hashable, Mapping
+from dataclasses import replace
+from functools import reduce, wraps
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from dataflow import dtypes, shapes
+from dataflow.builder import Builder
+from dataflow.ir import Node
+from dataflow.primitives import elementwise
+from dataflow.primitives.base import Primitive
+from dataflow.primitives.boundary import Feed, Piece, Read, Region
+from dataflow.primitives.indexing import Gather, ScatterAdd
+from dataflow.primitives.movement import Concat, Reshape, Slice, spans_along
+from placement.layouts import WHOLE, Layout, Partial, Single, Split, Whole
+from placement.strategies.servers.roles import is_source
+from placement.ways import Owner, Way, Ways
+
+T = TypeVar("T")
+# It yields each task that it needs, and is sent that task's result.
+Task: TypeAlias = Generator["Task[Any]", Any, T]
+Method = TypeVar("Method", bound=Callable[..., Task[Any]])
+
+
+def finish(task: Task[T]) -> T:
+    stack: list[Task[Any]] = [task]
+    result: Any = None
+    while stack:
+        try:
+            stack.append(stack[-1].send(result))
+            result = None
+        except StopIteration as done:
+            stack.pop()
+            result = done.value
+    return result  # type: ignore[no-any-return]
+
+
+def each_of(tasks: list[Task[T]]) -> Task[list[T]]:
+    results = []
+    for task in tasks:
+        results.append((yield task))
+    return results
+
+
+def _once(method: Method) -> Method:
+    @wraps(method)
+    def remembering(side: Side, *arguments: Hashable) -> Task[Any]:
+        key = method, arguments
+        if key not in side.made:
+            side.made[key] = yield method(side, *arguments)
+        return side.made[key]
+
+    return remembering  # type: ignore[return-value]
+
+
+class Store:
+    """The variables as the run finds them. Both sides read the same nodes."""
+
+    def __init__(self, stored: Mapping[str, Owner]) -> None:
+        self.stored = stored
+        self.emit = Builder()
+        self._reads: dict[str, list[Node]] = {}
+
+    def read(self, node: Node, read: Read) -> list[Node]:
+        if read.variable not in self._reads:
+            self.emit.origin = node.origin
+            self._reads[read.variable] = [
+                self.emit.on(device)(replace(read, type=piece.of(node.type), region=piece))
+                if piece
+                else self.emit.on(device)(read)
+                for device, piece in self.regions(read.variable)
+            ]
+        return self._reads[read.variable]
+
+    def regions(self, variable: str) -> list[tuple[int, Piece | None]]:
+        owner = self.stored[variable]
+        if isinstance(owner, Single):
+            return [(owner.device, None)]
+        return [
+            (place.device, Piece(owner.axis, *owner.bounds[index : index + 2], owner.bounds[-1]))
+            for index, place in owner.places.items()
+        ]
+
+
+class Side:
+    def __init__(self, ways: Ways, store: Store) -> None:
+        self.ways, self.store = ways, store
+        self.emit = Builder()
+        self.made: dict[Hashable, Any] = {}
+
+    def at(self, node: Node, device: int | None) -> Builder:
+        self.emit.origin = node.origin
+        return self.emit.on(device)
+
+    @_once
+    def whole(self, node: Node, device: int) -> Task[Node]:
+        """All of it, for that device to read. It may lie on another."""
+        return (yield self._whole(node, device))  # type: ignore[no-any-return]
+
+    @_once
+    def piece(self, node: Node, split: Split, index: int) -> Task[Node]:
+        return (yield self._piece(node, split, index))  # type: ignore[no-any-return]
+
+    @_once
+    def terms(self, node: Node) -> Task[list[Node]]:
+        """Those of a Partial."""
+        way = self.ways.of[node]
+        if way.cut:
+            return (yield each_of([self._cut(node, way, index) for index in way.cut.places]))  # type: ignore[no-any-return]
+        operands = yield each_of([self.terms(operand) for operand in node.inputs])
+        groups = zip(*operands, strict=True)
+        return [self.at(node, group[0].device)(node.primitive, *group) for group in groups]
+
+    def pieces(self, node: Node, split: Split) -> Task[list[Node]]:
+        return each_of([self.piece(node, split, index) for index in split.places])
+
+    def sliced(self, node: Node, whole: Node, split: Split, index: int) -> Node:
+        """Cut where the whole lies, so that only the piece travels."""
+        spans = spans_along(node.type.rank, split.axis, *split.bounds[index : index + 2])
+        return Slice(spans).lower(self.at(node, whole.device), whole)
+
+    def combined(self, node: Node, terms: list[Node], combine: Primitive, device: int) -> Node:
+        return reduce(lambda total, term: self.at(node, device)(combine, total, term), terms)
+
+    def _layout(self, node: Node) -> Layout:
+        if isinstance(node.primitive, Read):
+            return self.store.stored[node.primitive.variable]
+        return self.ways.of[node].result
+
+    def _whole(self, node: Node, device: int) -> Task[Node]:
+        layout = self._layout(node)
+        if isinstance(node.primitive, Read):
+            parts = self.store.read(node, node.primitive)
+            return Concat(0).lower(self.at(node, device), *parts) if parts[1:] else parts[0]
+        if isinstance(layout, Single) and layout.device != device and not is_source(node):
+            return (yield self.whole(node, layout.device))  # type: ignore[no-any-return]
+        if isinstance(layout, Split) and node.inputs:
+            parts = yield self.pieces(node, layout)
+            return Concat(layout.axis).lower(self.at(node, device), *parts)
+        if isinstance(layout, Partial):
+            return self.combined(node, (yield self.terms(node)), layout.combine, device)
+        return (yield self._computed(node, device))  # type: ignore[no-any-return]
+
+    def _computed(self, node: Node, device: int) -> Task[Node]:
+        if rows := (yield self._looked_up(node, device, None)):
+            return rows  # type: ignore[no-any-return]
+        operands = yield each_of([self.whole(operand, device) for operand in node.inputs])
+        return self.at(node, device)(node.primitive, *operands)
+
+    def _piece(self, node: Node, split: Split, index: int) -> Task[Node]:
+        primitive, layout, device = node.primitive, self._layout(node), split.devices[index]
+        start, stop = split.bounds[index : index + 2]
+        if isinstance(primitive, Feed):
+            type = node.type.with_shape(shapes.replaced(node.type.shape, split.axis, stop - start))
+            region = Region(split.axis, start, stop)
+            return self.at(node, device)(replace(primitive, type=type, region=region))
+        if isinstance(primitive, Read) and layout == split:
+            return self.store.read(node, primitive)[list(split.places).index(index)]
+        if layout == split:
+            return (yield self._cut(node, self.ways.of[node], index))  # type: ignore[no-any-return]
+        if layout == WHOLE and (way := Way.giving(node, split)):
+            return (yield self._cut(node, way, index))  # type: ignore[no-any-return]
+        if layout == WHOLE and isinstance(primitive, ScatterAdd) and _by_rows(primitive, split):
+            updates, indices = yield each_of([self.whole(x, device) for x in node.inputs])
+            emit = self.at(node, device)
+            return emit(
+                replace(primitive, length=stop - start), updates, _from(emit, indices, start)
+            )
+        return self.sliced(node, (yield self.whole(node, device)), split, index)
+
+    def _cut(self, node: Node, way: Way, index: int) -> Task[Node]:
+        """One piece or one term, computed from its operands'."""
+        cut, primitive = way.cut or way.result, node.primitive
+        assert isinstance(cut, Split)
+        device = cut.devices[index]
+        match way.operands:
+            case Whole(), Split() as split:
+                if rows := (yield self._looked_up(node, device, (split, index))):
+                    return rows  # type: ignore[no-any-return]
+        operands = yield each_of(
+            [
+                self.piece(x, layout, index) if isinstance(layout, Split) else self.whole(x, device)
+                for x, layout in zip(node.inputs, way.operands, strict=True)
+            ]
+        )
+        if isinstance(result := way.result, Split):
+            shape = shapes.replaced(node.type.shape, result.axis, result.length(index))
+            primitive = primitive.piece(shape, result.axis, result.bounds[index])
+        return self.at(node, device)(primitive, *operands)
+
+    def _indices(
+        self, node: Node, part: tuple[Split, int] | None, reader: int, holder: int
+    ) -> Task[Node | None]:
+        """The indices that `reader` looks up, for a holder of the table. None if it cannot know."""
+        whole = yield self.whole(node, holder)
+        return self.sliced(node, whole, *part) if part else whole
+
+    def _looked_up(
+        self, node: Node, device: int, part: tuple[Split, int] | None
+    ) -> Task[Node | None]:
+        """A lookup done where its table lies, if that moves fewer bytes than the table has.
+
+        Sizes are fixed, so each holder answers for every index, and the reader picks among them.
+        """
+        gather = node.primitive
+        if not isinstance(gather, Gather) or not _by_rows(gather, None):
+            return None
+        table, indices = node.inputs
+        while table.primitive is elementwise.copy and self._layout(table) == WHOLE:
+            (table,) = table.inputs
+        layout, share = self._layout(table), 1.0
+        if part:
+            share = part[0].length(part[1]) / part[0].bounds[-1]
+        if isinstance(layout, Split) and layout.axis == 0 and self._is_stored(table):
+            starts = {layout.bounds[index]: place.device for index, place in layout.places.items()}
+        elif isinstance(layout, Single) and layout.device != device:
+            starts = {0: layout.device}
+        else:
+            return None
+        if node.type.nbytes * share * len(starts) >= table.type.nbytes:
+            return None
+        asked = yield each_of([self._indices(indices, part, device, x) for x in starts.values()])
+        if None in asked:
+            return None
+        if isinstance(layout, Single):
+            held = yield self.whole(table, layout.device)
+            return self.at(node, layout.device)(gather, held, asked[0])
+        shards = yield self.pieces(table, layout)
+        own = yield self.piece(indices, *part) if part else self.whole(indices, device)
+        rows = None
+        for start, shard, wanted in zip(starts, shards, asked, strict=True):
+            emit = self.at(node, shard.device)
+            answer = emit(gather, shard, _from(emit, wanted, start))
+            rows = _from_row(emit.on(device), own, start, answer, rows) if rows else answer
+        return rows
+
+    def _is_stored(self, node: Node) -> bool:
+        """Whether its pieces lie on the servers."""
+        return True
+
+
+def _by_rows(primitive: Gather | ScatterAdd, split: Split | None) -> bool:
+    return primitive.axis == primitive.batch == (split.axis if split else 0) == 0
+
+
+def _from(emit: Builder, indices: Node, start: int) -> Node:
+    """The indices, counted from `start`."""
+    wide = elementwise.Cast(dtypes.int64).lower(emit, indices)
+    return emit(elementwise.subtract, wide, emit.constant(np.array(start, np.int64)))
+
+
+def _from_row(emit: Builder, indices: Node, start: int, rows: Node, others: Node) -> Node:
+    """`rows` where the index is `start` or more, and elsewhere `others`."""
+    wide = elementwise.Cast(dtypes.int64).lower(emit, indices)
+    is_here = emit(elementwise.less_equal, emit.constant(np.array(start, np.int64)), wide)
+    shape = (*indices.type.shape, *[1] * (rows.type.rank - indices.type.rank))
+    return emit(elementwise.Select(), Reshape(shape).lower(emit, is_here), rows, others)
