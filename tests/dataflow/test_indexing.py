@@ -166,7 +166,7 @@ def test_a_cache_is_written_in_place_and_read_with_one_plan(local_session):
         np.testing.assert_array_equal(one, window[0, 0])
         plans += session.plan(write, feeds), session.plan(reads, {i: position})
     assert len(set(map(id, plans))) == 2
-    assert_in_place(plans[0], expected.size)
+    assert list(map(is_in_place, launches_making(plans[0], expected.size))) == [True]
 
 
 def test_a_variable_can_hold_the_position(run):
@@ -185,12 +185,23 @@ def test_scatters_to_a_variable_are_in_place(local_session):
     with df.device("CPU:1"):
         writes = df.scatter_sub(table, rows, 1.0), df.scatter_nd_add(table, rows, [1.0])
     for write in writes:
-        assert_in_place(session.plan(write.op, {rows: [[3, 4]]}), 1000)
+        plan = session.plan(write.op, {rows: [[3, 4]]})
+        assert list(map(is_in_place, launches_making(plan, 1000))) == [True]
 
 
-def assert_in_place(plan, size):
-    """The one launch that writes a tensor of this size writes over its own input."""
-    steps = (step for program in plan.schedule.programs for step in program.steps)
-    launches = (step for step in steps if isinstance(step, Launch))
-    (launch,) = (x for x in launches if x.outputs[0].type.size == size)
-    assert launch.outputs[0].buffer in {value.buffer for value in launch.inputs}
+def test_a_scatter_that_is_also_read_is_not_copied_back(local_session):
+    cache, i = df.Variable(df.zeros([2, 40, 3])), df.placeholder(df.int32, [])
+    total = df.reduce_sum(cache[1, i].assign(1.0))
+    session = local_session(devices=[df.LogicalDevice("CPU", driver="numpy")])
+    assert [session.run(total, {i: position}) for position in (4, 7, 4)] == [3, 6, 6]
+    made = launches_making(session.plan(total, {i: 0}), 240)
+    assert [(bool(x.kernel.find(Scatter)), is_in_place(x)) for x in made] == [(1, 0), (1, 1)]
+
+
+def launches_making(plan, size):
+    steps = (step for program in plan._schedule.programs for step in program.steps)
+    return [x for x in steps if isinstance(x, Launch) and x.outputs[0].type.size == size]
+
+
+def is_in_place(launch):
+    return launch.outputs[0].buffer in {value.buffer for value in launch.inputs}

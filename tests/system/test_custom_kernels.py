@@ -60,7 +60,7 @@ def test_a_strategy_splits_only_what_is_batched(local_session):
     x = df.placeholder(df.float32, [None, 3])
     fetches = [totals(batched=batched)(x, [1, 2, 3]) for batched in ([], [0])]
     session = local_session(devices=2, strategy=df.distribute.MirroredStrategy())
-    whole, split = session.run(fetches, {x: X}) - (X @ [1, 2, 3] + 0.5)
+    whole, split = (session.run(y, {x: X}) - (X @ [1, 2, 3] + 0.5) for y in fetches)
     assert whole.tolist() == [500] * 5
     assert split.tolist() == [300, 300, 300, 200, 200]
 
