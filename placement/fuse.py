@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from dataflow import switches
 from dataflow.ir import Computation, Node
@@ -132,22 +132,22 @@ class _Clusters:
         access = min(reads.pop(root, Access.ALIGNED) for root in roots)
         if not rule(first, second, access) or not fit_together(first, second):
             return
+        if self._would_hold_up(*sorted((first, second), key=lambda cluster: cluster.time)):
+            return
         ready = max(map(self._time, reads), default=-1)
         time = min(first.time, second.time)
         if time <= ready:
-            if self._would_hold_up(min(first, second, key=lambda cluster: cluster.time), reads):
-                return
             deadline = self._deadline(roots)
             time = (ready + min(deadline, ready + 1)) / 2
             if not ready < time < deadline:
                 return
         self._of.update(dict.fromkeys(roots, Cluster(regions, time, reads)))
 
-    def _would_hold_up(self, earlier: Cluster, reads: Iterable[Node]) -> bool:
+    def _would_hold_up(self, earlier: Cluster, later: Cluster) -> bool:
         """Whether a value that another device waits for would wait for one in turn."""
         device = earlier.regions[0].root.device
         readers = (reader for region in earlier.regions for reader in self._readers[region.root])
-        awaits = any(x.device != device and self._time(x) >= earlier.time for x in reads)
+        awaits = any(x.device != device and x not in earlier.reads for x in later.reads)
         return awaits and any(reader.device != device for reader in readers)
 
     def _time(self, node: Node) -> float:

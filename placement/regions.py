@@ -183,7 +183,7 @@ def _joins(node: Node, readers: dict[Region, set[Use]], exported: bool, redone: 
             redone
             and len(readers) <= _MOST_COPIES
             and not any(r.updates or len(how) > 1 for r, how in readers.items())
-            and not any(use.repeated for how in readers.values() for use in how)
+            and all(_may_redo(use) for how in readers.values() for use in how)
         )
     ((region, how),) = readers.items()
     if len(how) == 1 and not any(use.repeated for use in how):
@@ -193,6 +193,11 @@ def _joins(node: Node, readers: dict[Region, set[Use]], exported: bool, redone: 
     )
     small = node.type.size < region.root.type.size
     return cheap and small and len(how) == 1 and region.repeats < _MOST_REPEATS
+
+
+def _may_redo(use: Use) -> bool:
+    """A pool and its winners would each redo it, in loops of their own."""
+    return not use.repeated and not any(isinstance(x.primitive, Pooling) for x, _ in use.path)
 
 
 def _operand_use(region: Region, node: Node, number: int, use: Use) -> Use:

@@ -17,6 +17,7 @@ from dataflow.builder import Builder
 from dataflow.ir import Computation, Node
 from dataflow.passes import sums
 from dataflow.passes.products import arrange_products
+from dataflow.passes.scatters import separate_scatters
 from dataflow.passes.widen import widen
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
@@ -48,7 +49,7 @@ def simplify(computation: Computation) -> Computation:
             emit.stored.add(new[node])
     simplified = computation.with_nodes(emit.nodes)
     aliases = {**computation.aliases, **_stand_ins(new, simplified)}
-    return arrange_products(replace(simplified, aliases=aliases))
+    return separate_scatters(arrange_products(replace(simplified, aliases=aliases)))
 
 
 def _stand_ins(new: dict[Node, Node], simplified: Computation) -> dict[str, str]:

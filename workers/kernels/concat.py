@@ -1,4 +1,4 @@
-"""A concatenation that must be stored: one copy for each operand, all by the same function."""
+"""A concatenation that must be stored: one function, whatever the shapes, copies the operands."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ import math
 from dataflow.primitives.movement import Concat
 from placement.kernel import Kernel
 from workers.kernels import launch
-from workers.kernels.launch import ceil_div
-from workers.kernels.source import Stage, Target, render
+from workers.kernels.source import Stage, Target, c_type, render
+
+_OPERANDS_A_LAUNCH = 16
 
 
 def is_plain_concat(kernel: Kernel) -> bool:
@@ -27,22 +28,27 @@ def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
     rows = math.prod(step.type.shape[: step.primitive.axis])
     on_cpu = target.schedule == "cpu"
     index = launch.outermost_scope(kernel, target).index_type
-    body = render("concat.cl", on_cpu=on_cpu, index=index)
+    body = render("concat.cl", on_cpu=on_cpu, index=index, count=_OPERANDS_A_LAUNCH)
+    functions = render("concat_copy.cl", type=c_type(step.type.dtype)) if on_cpu else ""
     stages, start = [], 0
-    for operand in step.operands:
-        size = kernel.type_of(operand).size
-        sizes = {"elements": size, "run": size // rows, "pitch": step.type.size // rows}
-        items = launch.cpu_items(target, size)
-        if on_cpu:
-            sizes["elements_each"] = ceil_div(size, items)
+    for first in range(0, len(step.operands), _OPERANDS_A_LAUNCH):
+        operands = step.operands[first : first + _OPERANDS_A_LAUNCH]
+        spare = _OPERANDS_A_LAUNCH - len(operands)
+        runs = [kernel.type_of(operand).size // rows for operand in operands] + [0] * spare
+        sizes = {"rows": rows, "columns": sum(runs), "pitch": step.type.size // rows}
+        sizes |= {f"run{number}": run for number, run in enumerate(runs)}
+        size = rows * sum(runs)
         stage = Stage(
             "concat",
             body,
-            global_size=(items,) if on_cpu else launch.covering(size, target),
+            global_size=(launch.cpu_items(target, size),)
+            if on_cpu
+            else launch.covering(size, target),
             local_size=(1 if on_cpu else launch.group_size(target),),
             arguments=launch.counts(kernel, target, start=start, **sizes),
-            inputs=(kernel.behind_reshapes(operand),),
+            functions=functions,
+            inputs=tuple(map(kernel.behind_reshapes, operands + operands[:1] * spare)),
         )
         stages.append(stage)
-        start += sizes["run"]
+        start += sum(runs)
     return tuple(stages)

@@ -18,6 +18,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Literal
@@ -31,7 +32,7 @@ from placement.kernel import Kernel
 Schedule = Literal["cpu", "gpu"]
 
 _INTEGER_NAMES = {1: "char", 2: "short", 4: "int", 8: "long"}
-_SIZE = re.compile(r"SIZE<(-?\d+)\|[^<>]*>")
+_SIZE = re.compile(r"SIZE<(-?\d+)\|([^<>]*)>")
 # Every OpenCL device takes 1,024 bytes of parameters.
 _MOST_PARAMETERS = 128
 _VECTOR_BUILTIN = re.compile(r"\b((vload|vstore|convert_[a-z]+)(2|4|8|16))\b")
@@ -106,20 +107,23 @@ def with_literal_sizes(text: str) -> str:
     return _SIZE.sub(r"\1", text)
 
 
-def with_sizes_as_arguments(kernel: Kernel, stage: Stage, target: Target) -> Stage:
-    """The same stage, if it has room for that many parameters."""
-    marks = {x[0]: int(x[1]) for x in _SIZE.finditer(stage.functions + stage.body)}
+def with_sizes_as_arguments(
+    kernel: Kernel, stage: Stage, target: Target, meanings: Container[str] | None = None
+) -> Stage:
+    """For all its sizes or those with these meanings, if it has room for so many parameters."""
+    found = _SIZE.finditer(stage.functions + stage.body)
+    marks = {x[0]: int(x[1]) for x in found if meanings is None or x[2] in meanings}
     buffers = len(stage.inputs or kernel.inputs) + len(kernel.outputs) + 1
     if buffers + len(stage.arguments) + len(marks) > _MOST_PARAMETERS:
         return stage
     integer = np.int64 if target.schedule == "cpu" else index_type(kernel)
     lifted = {mark: Argument(f"size{n}", integer(marks[mark])) for n, mark in enumerate(marks)}
-    return replace(
-        stage,
-        body=_SIZE.sub(lambda mark: lifted[mark[0]].name, stage.body),
-        functions=_SIZE.sub(lambda mark: lifted[mark[0]].name, stage.functions),
-        arguments=(*stage.arguments, *lifted.values()),
+    body, functions = (
+        _SIZE.sub(lambda x: lifted[x[0]].name if x[0] in lifted else x[0], text)
+        for text in (stage.body, stage.functions)
     )
+    arguments = (*stage.arguments, *lifted.values())
+    return replace(stage, body=body, functions=functions, arguments=arguments)
 
 
 def define(kernel: Kernel, stage: Stage) -> Definition:

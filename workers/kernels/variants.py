@@ -2,7 +2,9 @@
 
 Sizes in the source make the fastest code, so every kernel starts that way. A family is the kernels
 that differ only in sizes and offsets. Once plan after plan has needed new functions for one, its
-later members take their sizes as arguments, and further shapes compile next to nothing.
+later members take their sizes as arguments, and further shapes compile next to nothing. So do
+several small members of one plan, which have no speed to lose. Where a slice or a pad begins is
+always an argument, for the steps of an unrolled loop and the parts of a bucket of gradients.
 """
 
 from __future__ import annotations
@@ -14,15 +16,16 @@ from dataclasses import replace
 import cachetools
 
 from dataflow import switches
-from placement.kernel import Kernel
+from dataflow.primitives.movement import Pad, Slice
+from placement.kernel import CONTRACTIONS, Kernel
 from workers.kernels.source import Definition, Stage, Target, define, with_sizes_as_arguments
 
 Stages = list[tuple[Stage, Definition]]
 
 # Training, evaluation and a short last batch each keep functions of their own.
 _PLANS_WITH_FIXED_SIZES = 3
-# Of kernels in one plan that differ only in offsets, such as the steps of an unrolled loop.
-_MOST_WITH_FIXED_OFFSETS = 3
+# A kernel with no more elements than this takes about as long as its launch.
+_SMALL = 1 << 14
 _REMEMBERED = 4096
 
 
@@ -41,15 +44,12 @@ class Variants:
         known = {kernel: self._stages.get(kernel) for kernel in kernels}
         found = {kernel: stages for kernel, stages in known.items() if stages}
         families = {kernel: _family(kernel) for kernel in known if kernel not in found}
-        alike = Counter((family, _types(kernel)) for kernel, family in families.items())
+        small = Counter(family for kernel, family in families.items() if _is_small(kernel))
         missed = set()
         for kernel, family in families.items():
             varies = switches.enabled("generic_sizes") and (
                 self._misses.get(family, 0) >= _PLANS_WITH_FIXED_SIZES
-                or (
-                    alike[family, _types(kernel)] > _MOST_WITH_FIXED_OFFSETS
-                    and any(step.primitive.has_sizes for step in kernel.body)
-                )
+                or (small[family] > 1 and _is_small(kernel))
             )
             found[kernel] = self._stages[kernel] = self._written(kernel, varies)
             for _, definition in found[kernel]:
@@ -65,8 +65,11 @@ class Variants:
 
     def _written(self, kernel: Kernel, sizes_vary: bool) -> Stages:
         stages = self._generate(kernel, replace(self._target, sizes_vary=sizes_vary))
-        if sizes_vary:
-            stages = tuple(with_sizes_as_arguments(kernel, each, self._target) for each in stages)
+        if sizes_vary or (kernel.find(Slice, Pad) and switches.enabled("generic_sizes")):
+            meanings = None if sizes_vary else ("offset", "limit")
+            stages = tuple(
+                with_sizes_as_arguments(kernel, x, self._target, meanings) for x in stages
+            )
         return [(stage, define(kernel, stage)) for stage in stages]
 
 
@@ -75,5 +78,6 @@ def _family(kernel: Kernel) -> Hashable:
     return tuple((type.dtype, type.rank) for type in kernel.inputs), steps, kernel.outputs
 
 
-def _types(kernel: Kernel) -> Hashable:
-    return kernel.inputs, tuple(step.type for step in kernel.body)
+def _is_small(kernel: Kernel) -> bool:
+    sizes = (type.size for type in (*kernel.inputs, *(step.type for step in kernel.body)))
+    return max(sizes) <= _SMALL and not kernel.find(*CONTRACTIONS)

@@ -1,15 +1,27 @@
-// Each run of the operand goes to one row of the result, from column `start`.
+// Each row of the result gets a run from each operand in turn, from column `start`.
 % if on_cpu
-const long begin = get_global_id(0) * elements_each, end = min(begin + elements_each, elements);
-for (long row = begin / run; row * run < end; row++) {
-    const long shift = start + row * (pitch - run), end_run = min((row + 1) * run, end);
-    for (long element = max(row * run, begin); element < end_run; element++) {
-        out0[element + shift] = in0[element];
+long column = start;
+% for n in range(count)
+{
+    const long elements = rows * run{{ n }}, each = (elements + get_global_size(0) - 1) / get_global_size(0);
+    const long begin = get_global_id(0) * each, end = min(begin + each, elements);
+    if (begin < end) {
+        SELF_copy(in{{ n }}, out0 + column, begin, end, run{{ n }}, pitch);
     }
+    column += run{{ n }};
 }
+% endfor
 % else
-const {{ index }} element = get_global_id(0);
-if (element < elements) {
-    out0[start + element / run * pitch + element % run] = in0[element];
+const {{ index }} row = get_global_id(0) / columns;
+{{ index }} column = get_global_id(0) % columns;
+if (row < rows) {
+    const {{ index }} place = row * pitch + start + column;
+% for n in range(count)
+    if (column < run{{ n }}) {
+        out0[place] = in{{ n }}[row * run{{ n }} + column];
+        return;
+    }
+    column -= run{{ n }};
+% endfor
 }
 % endif

@@ -6,6 +6,9 @@
 % if target.driver == "pocl" and target.vector_width == 16
 // Without the second attribute, newer PoCL splits each 512-bit vector in two.
 #define KERNEL(x, y, z) kernel __attribute__((reqd_work_group_size(x, y, z), min_vector_width(512)))
+% elif target.driver == "intel" and target.schedule == "cpu"
+// The hint says that the kernel is already vectorised, which spares the compiler trying.
+#define KERNEL(x, y, z) kernel __attribute__((reqd_work_group_size(x, y, z), vec_type_hint(float8)))
 % else
 #define KERNEL(x, y, z) kernel __attribute__((reqd_work_group_size(x, y, z)))
 % endif
