@@ -148,7 +148,7 @@ def repeat(input: Any, repeats: Any, axis: Any = None, name: str | None = None) 
         return merged(spread(ExpandDims(along + 1)(x)), along, along + 2)
     counts = Broadcast((sizes[along],))(checked(counts, CheckWithin("Count", 0, None)))
     if isinstance(repeats, np.ndarray) or all(map(np.isscalar, _listed(repeats))):
-        total = int(np.maximum(repeats, 0).sum())
+        total: shapes.Size = int(np.maximum(repeats, 0).sum())
     else:
         total = Reshape(())(Reduce(each.add, None)(each.relu(counts)))
     sources = Search(inclusive=True)(Scan("sum", 0)(counts), counted(total))

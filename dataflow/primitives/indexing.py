@@ -126,7 +126,7 @@ class ScatterAdd(Standalone):
         return operands[0].size
 
     def scratch_bytes(self, result: TensorType, *operands: TensorType) -> int:
-        return _scratch_bytes(each.add, result, *operands, self.batch)
+        return _scratch_bytes(each.add, result, operands[0], operands[1], self.batch)
 
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         updates, indices = operands
@@ -172,11 +172,11 @@ class Scatter(Standalone):
 
     def evaluate(self, *operands: np.ndarray) -> Any:
         result = operands[0].copy()
-        self.apply(result, *operands[1:])
+        self.evaluate_in_place(result, *operands[1:])
         return result
 
-    def apply(self, table: np.ndarray, updates: np.ndarray, indices: np.ndarray) -> None:
-        """Make a row-major table its own result."""
+    def evaluate_in_place(self, *operands: np.ndarray) -> None:
+        table, updates, indices = operands
         blocks = _in_blocks(table, 0, self.axis, self.axis + 1)[0].swapaxes(0, 1)
         given = _in_blocks(updates, 0, self.axis, self.axis + indices.ndim)[0].swapaxes(0, 1)
         rows = indices.ravel().astype(np.int64) - self.start

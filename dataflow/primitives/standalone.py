@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import ClassVar
 
+import numpy as np
+
 from dataflow.primitives.base import Primitive
 from dataflow.shapes import TensorType
 
@@ -15,6 +17,10 @@ class Standalone(Primitive):
     overwrites: ClassVar[int | None] = None
     # It has no NumPy definition, so only an OpenCL device can compute it.
     needs_opencl: ClassVar[bool] = False
+
+    def evaluate_in_place(self, *operands: np.ndarray) -> None:
+        """By NumPy, turn the operand that it `overwrites`, which is row-major, into the result."""
+        raise TypeError(f"{self.kind} overwrites no operand")
 
     def scratch_bytes(self, result: TensorType, *operands: TensorType) -> int:
         """The most device memory that its kernel uses beside those, under either schedule."""

@@ -71,7 +71,8 @@ def _function(custom: CustomKernel, build: Callable[[str], cl.Program]) -> cl.Ke
         log = _AROUND_THE_LOG.sub("", str(error)).strip()
         lines = dict(enumerate(custom.source.split("\n"), 1))
         named = sorted({int(number) for number in re.findall(r"\bsource:(\d+):", log)} & set(lines))
-        quoted = "".join(f"\n{number:4} | {lines[number]}" for number in named)
+        # Some drivers quote the lines themselves.
+        quoted = "".join(f"\n{n:4} | {lines[n]}" for n in named if lines[n].strip() not in log)
         raise InvalidArgumentError(f"{custom.label} does not compile:\n{log}{quoted}") from None
     names = program.kernel_names.split(";")
     if custom.function not in names:
@@ -85,7 +86,7 @@ class _Parameter:
     def __init__(self, custom: CustomKernel, function: cl.Kernel, number: int) -> None:
         self._function, self._number = function, number
         info = cl.kernel_arg_info
-        declared = function.get_arg_info(number, info.TYPE_NAME)
+        declared = str(function.get_arg_info(number, info.TYPE_NAME))
         self._space = function.get_arg_info(number, info.ADDRESS_QUALIFIER)
         self._is_vector = bool(re.search(r"\d", declared))
         # None for a type with a name of the user's own, which must be taken on trust.

@@ -59,7 +59,7 @@ def sorting(
     shares = ceil_div(jobs.cores_for(8 * total), rows)
     run = ceil_div(length, shares) if jobs.on_cpu else _GPU_RUN
     merges = (ceil_div(length, run) - 1).bit_length()
-    names = _names(x.dtype) | {"gives_result": gives_result}
+    names: dict[str, Any] = _names(x.dtype) | {"gives_result": gives_result}
 
     def sizes(left: int) -> dict[str, int]:
         """Those of a stage with this many more to follow it."""
