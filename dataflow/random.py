@@ -1,7 +1,18 @@
 """Random numbers."""
 
+from dataflow.nn.sampled import log_uniform_candidate_sampler
+from dataflow.ops.random import categorical, multinomial, set_random_seed, truncated_normal
 from dataflow.ops.random import random_normal as normal
+from dataflow.ops.random import random_shuffle as shuffle
 from dataflow.ops.random import random_uniform as uniform
-from dataflow.ops.random import set_random_seed, truncated_normal
 
-__all__ = ["normal", "set_random_seed", "truncated_normal", "uniform"]
+__all__ = [
+    "categorical",
+    "log_uniform_candidate_sampler",
+    "multinomial",
+    "normal",
+    "set_random_seed",
+    "shuffle",
+    "truncated_normal",
+    "uniform",
+]

@@ -41,6 +41,7 @@ class Operation:
         self._follows_write = False
         # Another op was built around its value, so a feed could no longer replace that.
         self._was_folded = False
+        self._body: Any = None  # the branch or loop body that holds it
 
     @property
     def name(self) -> str:
@@ -101,6 +102,10 @@ class Tensor:
     def shape(self) -> TensorShape:
         return TensorShape(self._type.shape)
 
+    @property
+    def ndim(self) -> int | None:
+        return self.shape.rank
+
     def get_shape(self) -> TensorShape:
         return self.shape
 
@@ -140,7 +145,7 @@ class Tensor:
     def __bool__(self) -> NoReturn:
         raise BadTypeError(
             f"'{self.name}' has no value until a Session runs it, so Python cannot test it. "
-            "Use df.where to choose between values, or `is not None` to see if it exists."
+            "Use df.cond or df.where to choose, or `is not None` to see if it exists."
         )
 
     def __iter__(self) -> Iterator[Tensor]:

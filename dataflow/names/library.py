@@ -1,3 +1,151 @@
 """Top-level names of `df`: library."""
 
-__all__: list[str] = []
+from dataflow import bitwise, linalg, losses, math
+from dataflow.dtypes import float16
+from dataflow.dtypes import float16 as half
+from dataflow.dtypes import float64 as double
+from dataflow.linalg.contractions import einsum, tensordot
+from dataflow.linalg.matrices import band_part as matrix_band_part
+from dataflow.linalg.matrices import cross, eye, matrix_transpose, trace
+from dataflow.linalg.matrices import diag as matrix_diag
+from dataflow.linalg.matrices import diag_part as matrix_diag_part
+from dataflow.linalg.matrices import set_diag as matrix_set_diag
+from dataflow.linalg.matrices import tensor_diag as diag
+from dataflow.linalg.matrices import tensor_diag_part as diag_part
+from dataflow.linalg.norms import norm
+from dataflow.linalg.solves import cholesky, cholesky_solve, qr, svd
+from dataflow.linalg.solves import det as matrix_determinant
+from dataflow.linalg.solves import eigh as self_adjoint_eig
+from dataflow.linalg.solves import eigvalsh as self_adjoint_eigvals
+from dataflow.linalg.solves import inv as matrix_inverse
+from dataflow.linalg.solves import lstsq as matrix_solve_ls
+from dataflow.linalg.solves import solve as matrix_solve
+from dataflow.linalg.solves import triangular_solve as matrix_triangular_solve
+from dataflow.nn.activations import log_sigmoid
+from dataflow.ops.arrays import rank, reverse
+from dataflow.ops.arrays import reverse as reverse_v2
+from dataflow.ops.bits import bitcast, saturate_cast, to_double, to_float, to_int32, to_int64
+from dataflow.ops.clipping import clip_by_global_norm, clip_by_norm, global_norm
+from dataflow.ops.grids import linspace, meshgrid, sequence_mask
+from dataflow.ops.grids import linspace as lin_space
+from dataflow.ops.math import (
+    acos,
+    acosh,
+    asin,
+    asinh,
+    atan,
+    atan2,
+    atanh,
+    cosh,
+    digamma,
+    div,
+    erf,
+    erfc,
+    is_finite,
+    is_inf,
+    is_nan,
+    lgamma,
+    realdiv,
+    rint,
+    scalar_mul,
+    sinh,
+    tan,
+    truncatediv,
+    truncatemod,
+)
+from dataflow.ops.math import divide as truediv
+from dataflow.ops.math import divide_no_nan as div_no_nan
+from dataflow.ops.math import floordiv as floor_div
+from dataflow.ops.math import floormod as mod
+from dataflow.ops.random import multinomial, random_shuffle
+from dataflow.ops.reductions import argmax as arg_max
+from dataflow.ops.reductions import argmin as arg_min
+from dataflow.ops.reductions import count_nonzero
+from dataflow.ops.splitting import depth_to_space, space_to_depth, split, unstack
+
+__all__ = [
+    "acos",
+    "acosh",
+    "arg_max",
+    "arg_min",
+    "asin",
+    "asinh",
+    "atan",
+    "atan2",
+    "atanh",
+    "bitcast",
+    "bitwise",
+    "cholesky",
+    "cholesky_solve",
+    "clip_by_global_norm",
+    "clip_by_norm",
+    "cosh",
+    "count_nonzero",
+    "cross",
+    "depth_to_space",
+    "diag",
+    "diag_part",
+    "digamma",
+    "div",
+    "div_no_nan",
+    "double",
+    "einsum",
+    "erf",
+    "erfc",
+    "eye",
+    "float16",
+    "floor_div",
+    "global_norm",
+    "half",
+    "is_finite",
+    "is_inf",
+    "is_nan",
+    "lgamma",
+    "lin_space",
+    "linalg",
+    "linspace",
+    "log_sigmoid",
+    "losses",
+    "math",
+    "matrix_band_part",
+    "matrix_determinant",
+    "matrix_diag",
+    "matrix_diag_part",
+    "matrix_inverse",
+    "matrix_set_diag",
+    "matrix_solve",
+    "matrix_solve_ls",
+    "matrix_transpose",
+    "matrix_triangular_solve",
+    "meshgrid",
+    "mod",
+    "multinomial",
+    "norm",
+    "qr",
+    "random_shuffle",
+    "rank",
+    "realdiv",
+    "reverse",
+    "reverse_v2",
+    "rint",
+    "saturate_cast",
+    "scalar_mul",
+    "self_adjoint_eig",
+    "self_adjoint_eigvals",
+    "sequence_mask",
+    "sinh",
+    "space_to_depth",
+    "split",
+    "svd",
+    "tan",
+    "tensordot",
+    "to_double",
+    "to_float",
+    "to_int32",
+    "to_int64",
+    "trace",
+    "truediv",
+    "truncatediv",
+    "truncatemod",
+    "unstack",
+]

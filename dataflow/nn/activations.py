@@ -1,55 +1,104 @@
-"""Activations, softmax and the cross-entropies."""
+"""Activations, softmax and the small steps of a dense layer."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from dataflow import shapes
-from dataflow.errors import BadValueError
-from dataflow.ops.arrays import one_hot
+from dataflow.ops.arrays import concat
 from dataflow.ops.composite import composite
-from dataflow.ops.control import checked, stop_gradient
+from dataflow.ops.control import stop_gradient
 from dataflow.ops.creation import convert_to_tensor, convert_together
+from dataflow.ops.linalg import matmul
 from dataflow.ops.math import exp, expm1, log, log1p
+from dataflow.ops.precision import as_type, widened
 from dataflow.ops.reductions import reduce_max, reduce_sum
-from dataflow.ops.sizes import as_size
 from dataflow.primitives import elementwise as each
-from dataflow.primitives.boundary import CheckRange
 from dataflow.primitives.elementwise import select
-from dataflow.primitives.movement import SizeOf
-from dataflow.primitives.shaping import SameShape
 from dataflow.tensor import Tensor
+
+# The fixed point of mean 0 and variance 1 (Klambauer et al., 2017).
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 @composite("Softplus")
 def softplus(features: Any, name: str | None = None) -> Tensor:
+    """`log(1 + exp(x))`, without overflow."""
     x = convert_to_tensor(features)
     # Both halves branch alike at zero, which gives the true derivatives there.
     positive = x >= 0
     return select(positive, x, 0) + log1p(exp(select(positive, -x, x)))
 
 
+@composite("LogSigmoid")
+def log_sigmoid(x: Any, name: str | None = None) -> Tensor:
+    """`log(sigmoid(x))`, without underflow."""
+    return -softplus(-convert_to_tensor(x))
+
+
+@composite("Softsign")
+def softsign(features: Any, name: str | None = None) -> Tensor:
+    """`x / (1 + abs(x))`."""
+    x = convert_to_tensor(features)
+    return x / (1 + abs(x))
+
+
 @composite("Relu")
 def relu(features: Any, name: str | None = None) -> Tensor:
+    """`max(x, 0)`."""
     return each.relu(convert_to_tensor(features))
 
 
 @composite("Relu6")
 def relu6(features: Any, name: str | None = None) -> Tensor:
+    """`min(max(x, 0), 6)`."""
     x = convert_to_tensor(features)
     return select(x >= 6, 6, each.relu(x))
 
 
+@composite("CRelu")
+def crelu(features: Any, name: str | None = None, axis: int = -1) -> Tensor:
+    """`relu(x)` and `relu(-x)`, joined along `axis`."""
+    x = convert_to_tensor(features)
+    return each.relu(concat([x, -x], axis))
+
+
 @composite("Elu")
 def elu(features: Any, name: str | None = None) -> Tensor:
+    """`x`, or `exp(x) - 1` below zero."""
     x = convert_to_tensor(features)
     return select(x >= 0, x, expm1(select(x >= 0, 0, x)))
 
 
+@composite("Selu")
+def selu(features: Any, name: str | None = None) -> Tensor:
+    """`elu`, scaled so that a layer keeps a mean of 0 and a variance of 1."""
+    x = convert_to_tensor(features)
+    return _SELU_SCALE * select(x >= 0, x, _SELU_ALPHA * expm1(select(x >= 0, 0, x)))
+
+
 @composite("LeakyRelu")
 def leaky_relu(features: Any, alpha: Any = 0.2, name: str | None = None) -> Tensor:
+    """`x`, or `alpha * x` below zero."""
     x = convert_to_tensor(features)
     return select(x > 0, x, x * alpha)
+
+
+@composite("Gelu")
+def gelu(features: Any, approximate: bool = False, name: str | None = None) -> Tensor:
+    """`x` times the normal distribution function of `x`, which `approximate` takes from tanh."""
+    x = convert_to_tensor(features)
+    if approximate:
+        return 0.5 * x * (1 + each.tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x)))
+    return 0.5 * x * (1 + each.erf(x * math.sqrt(0.5)))
+
+
+@composite("swish")
+def swish(features: Any, beta: Any = 1.0, name: str | None = None) -> Tensor:
+    """`x * sigmoid(beta * x)`."""
+    x = convert_to_tensor(features)
+    return x * each.sigmoid(x if isinstance(beta, float) and beta == 1 else x * beta)
 
 
 @composite("BiasAdd")
@@ -63,74 +112,37 @@ def bias_add(
     return value + (bias[(slice(None), *[None] * trailing)] if trailing else bias)
 
 
-def _shifted(logits: Any, axis: int | None) -> tuple[Tensor, int]:
-    x, along = convert_to_tensor(logits), -1 if axis is None else axis
+@composite("xw_plus_b")
+def xw_plus_b(x: Any, weights: Any, biases: Any, name: str | None = None) -> Tensor:
+    """`x @ weights + biases`."""
+    return bias_add(matmul(x, weights), biases)
+
+
+def _shifted(logits: Tensor, axis: int | None) -> tuple[Tensor, int]:
+    x, along = widened(logits), -1 if axis is None else axis
     return x - stop_gradient(reduce_max(x, along, keepdims=True)), along
 
 
-@composite("Softmax")
+@composite("Softmax", dim="axis")
 def softmax(logits: Any, axis: int | None = None, name: str | None = None) -> Tensor:
-    shifted, along = _shifted(logits, axis)
+    """`exp(x)`, scaled to add up to 1 along `axis`, which is the last unless given."""
+    x = convert_to_tensor(logits)
+    shifted, along = _shifted(x, axis)
     weights = exp(shifted)
-    return weights / reduce_sum(weights, along, keepdims=True)
+    return as_type(weights / reduce_sum(weights, along, keepdims=True), x.dtype)
 
 
-@composite("LogSoftmax")
+@composite("LogSoftmax", dim="axis")
 def log_softmax(logits: Any, axis: int | None = None, name: str | None = None) -> Tensor:
-    shifted, along = _shifted(logits, axis)
-    return shifted - log(reduce_sum(exp(shifted), along, keepdims=True))
-
-
-@composite("softmax_cross_entropy_with_logits")
-def softmax_cross_entropy_with_logits_v2(
-    labels: Any, logits: Any, axis: int | None = None, name: str | None = None
-) -> Tensor:
-    """The cross-entropy of each row against a distribution, with gradients for both."""
-    scores = log_softmax(logits, axis)
-    wanted = convert_to_tensor(labels)
-    wanted = SameShape()(each.Cast(scores.dtype)(wanted), scores)
-    # A class that is masked with -inf and has no weight adds nothing, rather than NaN.
-    masked = each.equal(wanted, wanted._like(0)) & each.equal(scores, scores._like(-float("inf")))
-    return -reduce_sum(wanted * select(masked, 0, scores), -1 if axis is None else axis)
-
-
-@composite("softmax_cross_entropy_with_logits")
-def softmax_cross_entropy_with_logits(
-    *, labels: Any, logits: Any, axis: int | None = None, name: str | None = None
-) -> Tensor:
-    """The cross-entropy of each row against a distribution, which gets no gradient."""
-    return softmax_cross_entropy_with_logits_v2(stop_gradient(labels), logits, axis)
-
-
-@composite("SparseSoftmaxCrossEntropyWithLogits")
-def sparse_softmax_cross_entropy_with_logits(
-    *, labels: Any, logits: Any, name: str | None = None
-) -> Tensor:
-    """The cross-entropy of each row against a class number. One out of range is an error."""
-    scores, labels = log_softmax(logits), convert_to_tensor(labels)
-    if scores.shape and labels.shape and labels._type.rank != scores._type.rank - 1:
-        raise BadValueError(
-            "The labels are class numbers, with one axis fewer than the logits. For one-hot "
-            "labels use softmax_cross_entropy_with_logits."
-        )
-    classes = as_size(SizeOf((-1,))(scores))
-    is_label = one_hot(checked(labels, CheckRange("Label", classes)), classes, True, False)
-    return -reduce_sum(select(SameShape()(is_label, scores), scores, 0), -1)
-
-
-@composite("logistic_loss")
-def sigmoid_cross_entropy_with_logits(
-    *, labels: Any, logits: Any, name: str | None = None
-) -> Tensor:
-    """The cross-entropy of each logit against a probability."""
-    logits, labels = convert_together(logits, labels)
-    positive = logits >= 0
-    linear = select(positive, logits, 0) - logits * SameShape()(labels, logits)
-    return linear + log1p(exp(select(positive, -logits, logits)))
+    """`log(softmax(x))`, without underflow."""
+    x = convert_to_tensor(logits)
+    shifted, along = _shifted(x, axis)
+    return as_type(shifted - log(reduce_sum(exp(shifted), along, keepdims=True)), x.dtype)
 
 
 @composite("L2Loss")
 def l2_loss(t: Any, name: str | None = None) -> Tensor:
     """Half the sum of the squares."""
     x = convert_to_tensor(t)
-    return reduce_sum(x * x) / 2
+    wide = widened(x)
+    return as_type(reduce_sum(wide * wide) / 2, x.dtype)

@@ -1,4 +1,4 @@
-"""Batch statistics and dropout."""
+"""Dropout."""
 
 from __future__ import annotations
 
@@ -7,44 +7,11 @@ from typing import Any
 from dataflow.errors import BadValueError
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor
-from dataflow.ops.math import rsqrt, squared_difference
 from dataflow.ops.random import random_uniform
-from dataflow.ops.reductions import dropped, reduce_mean
-from dataflow.ops.sizes import as_axes
 from dataflow.primitives.elementwise import Cast, select
 from dataflow.primitives.movement import ReshapeLike, SizeOf, sizes_of
 from dataflow.primitives.shaping import BroadcastLike, Identity
 from dataflow.tensor import Tensor
-
-
-@composite("moments")
-def moments(
-    x: Any, axes: Any, *, keep_dims: bool = False, keepdims: bool = False, name: str | None = None
-) -> tuple[Tensor, Tensor]:
-    """The mean and the variance along `axes`: of the whole batch, however it is split."""
-    values, along = convert_to_tensor(x), as_axes(axes)
-    mean = reduce_mean(values, along, keepdims=True)
-    variance = reduce_mean(squared_difference(values, mean), along, keepdims=True)
-    if keep_dims or keepdims:
-        return mean, variance
-    return dropped(mean, along), dropped(variance, along)
-
-
-@composite("batchnorm")
-def batch_normalization(
-    x: Any,
-    mean: Any,
-    variance: Any,
-    offset: Any,
-    scale: Any,
-    variance_epsilon: Any,
-    name: str | None = None,
-) -> Tensor:
-    """`scale * (x - mean) / sqrt(variance + variance_epsilon) + offset`; either may be None."""
-    values = convert_to_tensor(x)
-    factor = rsqrt(convert_to_tensor(variance, values.dtype) + variance_epsilon)
-    scaled = (values - mean) * (factor if scale is None else factor * scale)
-    return scaled if offset is None else scaled + offset
 
 
 @composite("dropout")

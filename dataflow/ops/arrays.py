@@ -1,4 +1,4 @@
-"""Ops that reshape, rearrange, join and look up."""
+"""Ops that reshape, rearrange and join."""
 
 from __future__ import annotations
 
@@ -11,22 +11,22 @@ from dataflow import dtypes, shapes
 from dataflow.errors import BadValueError
 from dataflow.graph import get_default_graph
 from dataflow.ops.composite import composite
-from dataflow.ops.control import checked
 from dataflow.ops.creation import convert_to_tensor, convert_together, ones_like
+from dataflow.ops.gathers import gather as gather
 from dataflow.ops.sizes import as_axes, as_int, as_size, as_sizes
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.base import require_kinds
-from dataflow.primitives.boundary import CheckRange
 from dataflow.primitives.elementwise import Cast, Select
-from dataflow.primitives.indexing import Gather
 from dataflow.primitives.movement import (
     Broadcast,
     Concat,
     Pad,
     Reshape,
     SizeOf,
+    Slice,
     Transpose,
     sizes_of,
+    spans_along,
 )
 from dataflow.primitives.shaping import ExpandDims, ShapeOf, Squeeze
 from dataflow.primitives.sources import Iota
@@ -42,7 +42,14 @@ def shape(input: Any, name: str | None = None, out_type: Any = dtypes.int32) -> 
 
 @composite("Size")
 def size(input: Any, name: str | None = None, out_type: Any = dtypes.int32) -> Tensor:
+    """The number of elements that `input` has in a run."""
     return Cast(dtypes.as_dtype(out_type))(SizeOf()(convert_to_tensor(input)))
+
+
+@composite("Rank")
+def rank(input: Any, name: str | None = None) -> Tensor:
+    """The number of axes that `input` has in a run."""
+    return size(shape(input))
 
 
 @composite("Reshape")
@@ -51,16 +58,18 @@ def reshape(tensor: Any, shape: Any, name: str | None = None) -> Tensor:
     return Reshape(as_sizes(shape))(convert_to_tensor(tensor))
 
 
-@composite("ExpandDims")
+@composite("ExpandDims", dim="axis")
 def expand_dims(input: Any, axis: Any, name: str | None = None) -> Tensor:
+    """Insert an axis of size one."""
     axes = as_axes(axis) or ()
     if len(axes) != 1:
         raise BadValueError(f"It takes one axis, not {axis!r}.")
     return ExpandDims(axes[0])(convert_to_tensor(input))
 
 
-@composite("Squeeze")
+@composite("Squeeze", squeeze_dims="axis")
 def squeeze(input: Any, axis: Any = None, name: str | None = None) -> Tensor:
+    """Drop axes of size one: those in `axis`, or all."""
     return Squeeze(as_axes(axis) or None)(convert_to_tensor(input))
 
 
@@ -68,18 +77,20 @@ def squeeze(input: Any, axis: Any = None, name: str | None = None) -> Tensor:
 def transpose(a: Any, perm: Any = None, name: str | None = None) -> Tensor:
     """Reorder the axes; with no `perm`, reverse them."""
     x = convert_to_tensor(a)
-    rank = x._type.rank
-    order = as_axes(perm) or builtins.range(rank - 1, -1, -1)
-    return Transpose(tuple(shapes.normal_axis(axis, rank) for axis in order))(x)
+    count = x._type.rank
+    order = as_axes(perm) or builtins.range(count - 1, -1, -1)
+    return Transpose(tuple(shapes.normal_axis(axis, count) for axis in order))(x)
 
 
 @composite("BroadcastTo")
 def broadcast_to(input: Any, shape: Any, name: str | None = None) -> Tensor:
+    """Repeat `input` along its axes of size one, and along new leading ones."""
     return Broadcast(as_sizes(shape))(convert_to_tensor(input))
 
 
 @composite("concat")
 def concat(values: Sequence[Any], axis: Any, name: str | None = None) -> Tensor:
+    """Join tensors along an axis that they have."""
     if isinstance(values, Tensor):
         values = [values]
     if not len(values):
@@ -97,6 +108,7 @@ def stack(values: Sequence[Any], axis: int = 0, name: str | None = None) -> Tens
 
 @composite("Tile")
 def tile(input: Any, multiples: Any, name: str | None = None) -> Tensor:
+    """Repeat the whole of `input`, `multiples[axis]` times along each axis."""
     x, times = convert_to_tensor(input), as_sizes(multiples)
     if len(times) != x._type.rank:
         raise BadValueError(f"It takes {x._type.rank} multiples, not {len(times)}.")
@@ -114,14 +126,21 @@ def pad(
     name: str | None = None,
     constant_values: Any = 0,
 ) -> Tensor:
-    """Add `paddings[axis] = [before, after]` elements of one value around each axis."""
+    """Add `paddings[axis] = [before, after]` elements around each axis.
+
+    They are `constant_values`, or a reflection without ("REFLECT") or with ("SYMMETRIC") the edge.
+    """
     x, pairs = convert_to_tensor(tensor), [as_sizes(pair) for pair in paddings]
-    if mode.upper() != "CONSTANT":
-        raise BadValueError(f"The only mode is 'CONSTANT', not {mode!r}.")
+    if str(mode).upper() not in ("CONSTANT", "REFLECT", "SYMMETRIC"):
+        raise BadValueError(f"`mode` is 'CONSTANT', 'REFLECT' or 'SYMMETRIC', not {mode!r}.")
     if len(pairs) != x._type.rank or any(len(pair) != 2 for pair in pairs):
         raise BadValueError(f"It takes {x._type.rank} pairs of paddings.")
     if any(isinstance(amount, int) and amount < 0 for pair in pairs for amount in pair):
         raise BadValueError("A padding cannot be negative.")
+    if mode.upper() != "CONSTANT":
+        for axis, (before, after) in enumerate(pairs):
+            x = _mirrored(x, axis, before, after, int(mode.upper() == "REFLECT"))
+        return x
     ends = [(low, low + size, high) for (low, high), size in zip(pairs, sizes_of(x), strict=True)]
     place = Pad(
         tuple((start, stop, 1) for start, stop, _ in ends),
@@ -133,13 +152,28 @@ def pad(
     return Select()(inside, place(x), convert_to_tensor(constant_values, x.dtype))
 
 
-@composite("GatherV2")
-def gather(params: Any, indices: Any, *, axis: Any = 0, name: str | None = None) -> Tensor:
-    """Look up `indices` along an axis. An index out of range is an error, on every device."""
-    table = convert_to_tensor(params)
-    along = shapes.normal_axis(as_int(axis), table._type.rank)
-    check = CheckRange("Index", sizes_of(table)[along])
-    return Gather(along)(table, checked(convert_to_tensor(indices), check))
+def _mirrored(x: Tensor, axis: int, before: Size, after: Size, skipped: int) -> Tensor:
+    """`x` between reversed copies of its ends, each without its `skipped` outermost elements."""
+    end = sizes_of(x)[axis] - skipped
+
+    def reversed_part(start: Size, count: Size) -> list[Tensor]:
+        if isinstance(count, int) and count == 0:
+            return []
+        part = Slice(spans_along(x._type.rank, axis, start, start + count), clamps=False)(x)
+        return [reverse(part, [axis])]
+
+    return Concat(axis)(*reversed_part(skipped, before), x, *reversed_part(end - after, after))
+
+
+@composite("ReverseV2")
+def reverse(tensor: Any, axis: Any, name: str | None = None) -> Tensor:
+    """Reverse the order along each of the axes in `axis`."""
+    x = convert_to_tensor(tensor)
+    axes = [shapes.normal_axis(one, x._type.rank) for one in as_axes(axis) or ()]
+    if len(set(axes)) < len(axes):
+        raise BadValueError(f"The axes {axis!r} name one axis twice.")
+    steps = (-1 if one in axes else 1 for one in builtins.range(x._type.rank))
+    return Slice(tuple((None, None, step) for step in steps))(x)
 
 
 def counting(length: Size) -> Tensor:

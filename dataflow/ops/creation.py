@@ -91,26 +91,31 @@ def placeholder_with_default(input: Any, shape: Any, name: str | None = None) ->
 
 @composite("Fill")
 def fill(dims: Any, value: Any, name: str | None = None) -> Tensor:
+    """A tensor of shape `dims` that holds one value."""
     return Broadcast(as_sizes(dims))(Identity(())(convert_to_tensor(value)))
 
 
 @composite("zeros")
 def zeros(shape: Any, dtype: Any = dtypes.float32, name: str | None = None) -> Tensor:
+    """A tensor of zeros."""
     return Broadcast(as_sizes(shape))(constant(0, dtype))
 
 
 @composite("ones")
 def ones(shape: Any, dtype: Any = dtypes.float32, name: str | None = None) -> Tensor:
+    """A tensor of ones."""
     return Broadcast(as_sizes(shape))(constant(1, dtype))
 
 
-@composite("zeros_like")
+@composite("zeros_like", optimize=None, input="tensor")
 def zeros_like(tensor: Any, dtype: Any = None, name: str | None = None) -> Tensor:
+    """Zeros in the shape of `tensor`."""
     return _filled_like(convert_to_tensor(tensor), 0, dtype)
 
 
-@composite("ones_like")
+@composite("ones_like", optimize=None, input="tensor")
 def ones_like(tensor: Any, dtype: Any = None, name: str | None = None) -> Tensor:
+    """Ones in the shape of `tensor`."""
     return _filled_like(convert_to_tensor(tensor), 1, dtype)
 
 

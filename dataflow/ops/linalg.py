@@ -1,4 +1,4 @@
-"""Linear algebra."""
+"""The matrix product."""
 
 from __future__ import annotations
 
@@ -13,14 +13,22 @@ from dataflow.primitives.shaping import Identity
 from dataflow.tensor import Tensor
 
 
-@composite("MatMul")
+@composite("MatMul", a_is_sparse=None, b_is_sparse=None)
 def matmul(
-    a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False, *, name: str | None = None
+    a: Any,
+    b: Any,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    adjoint_a: bool = False,
+    adjoint_b: bool = False,
+    *,
+    name: str | None = None,
 ) -> Tensor:
     """The matrix product over the last two axes; any leading axes broadcast.
 
     An operand of unknown rank is taken to be a matrix.
     """
+    transpose_a, transpose_b = transpose_a or adjoint_a, transpose_b or adjoint_b
     a, b = (x if x.shape else Identity((None, None))(x) for x in convert_together(a, b))
     product = MatMul(bool(transpose_a), bool(transpose_b))
     if a._type.rank <= 2 or b._type.rank != 2 or transpose_a:

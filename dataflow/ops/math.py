@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
@@ -10,31 +11,33 @@ from dataflow import dtypes
 from dataflow.errors import BadValueError
 from dataflow.ops.composite import composite
 from dataflow.ops.control import checked
-from dataflow.ops.creation import convert_to_tensor, convert_together
+from dataflow.ops.creation import convert_to_tensor, convert_together, zeros_like
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.boundary import CheckDivisor
-from dataflow.primitives.elementwise import Cast, Select
-from dataflow.primitives.shaping import AlignRows, SameShape
+from dataflow.primitives.elementwise import Cast, Select, select
+from dataflow.primitives.shaping import AlignRows, Identity, SameShape
 from dataflow.primitives.sources import Constant
 from dataflow.sparse import IndexedSlices
 from dataflow.tensor import Tensor
 
 
-def unary(public: str, default_name: str, build: Callable[[Tensor], Tensor]) -> Any:
+def unary(public: str, default_name: str, build: Callable[[Tensor], Tensor], doc: str = "") -> Any:
     def op(x: Any, name: str | None = None) -> Tensor:
         return build(convert_to_tensor(x))
 
     op.__name__ = op.__qualname__ = public
-    op.__doc__ = f"`{public}` of each element."
+    op.__doc__ = doc or f"`{public}` of each element."
     return composite(default_name)(op)
 
 
-def binary(public: str, default_name: str, build: Callable[[Tensor, Tensor], Tensor]) -> Any:
+def binary(
+    public: str, default_name: str, build: Callable[[Tensor, Tensor], Tensor], doc: str = ""
+) -> Any:
     def op(x: Any, y: Any, name: str | None = None) -> Tensor:
         return build(*convert_together(x, y))
 
     op.__name__ = op.__qualname__ = public
-    op.__doc__ = f"`{public}` of each pair of elements, broadcasting."
+    op.__doc__ = doc or f"`{public}` of each pair of elements, broadcasting."
     return composite(default_name)(op)
 
 
@@ -61,6 +64,41 @@ def _floor_divide(x: Tensor, y: Tensor) -> Tensor:
     )
 
 
+def _truncated_quotient(x: Tensor, y: Tensor) -> Tensor:
+    if x.dtype.is_floating:
+        quotient = each.divide(x, y)
+        return select(quotient < 0, each.ceil(quotient), each.floor(quotient))
+    floored = _floor_divide(x, y)
+    return select(_rounds_away(x, y), floored + 1, floored)
+
+
+def _truncated_remainder(x: Tensor, y: Tensor) -> Tensor:
+    if x.dtype.is_floating:
+        size = each.floor_modulo(each.absolute(x), each.absolute(y))
+        return select(x < 0, -size, size)
+    floored = each.floor_modulo(x, _divisor(y))
+    return select(_rounds_away(x, y), floored - y, floored)
+
+
+def _rounds_away(x: Tensor, y: Tensor) -> Tensor:
+    """Whether flooring the quotient of two integers takes it away from zero."""
+    return ~_is_zero(each.floor_modulo(x, y)) & each.not_equal(x < 0, y < 0)
+
+
+def _is_zero(x: Tensor) -> Tensor:
+    return each.equal(x, x._like(0))
+
+
+def _unless_zero(guard: Tensor, risky: Tensor, build: Callable[[Tensor], Tensor]) -> Tensor:
+    """`build(risky)`, or zero where `guard` is. No NaN reaches the gradient from there either."""
+    is_zero = _is_zero(guard)
+    return select(is_zero, 0, build(select(is_zero, 1, risky)))
+
+
+def _times_no_nan(x: Tensor, y: Tensor) -> Tensor:
+    return select(_is_zero(y) & ~is_finite(x), 0, x) * y
+
+
 def _round(x: Tensor) -> Tensor:
     return x if x.dtype.is_integer else each.rint(x)
 
@@ -70,7 +108,8 @@ abs = unary("abs", "Abs", each.absolute)
 sign = unary("sign", "Sign", each.sign)
 floor = unary("floor", "Floor", each.floor)
 ceil = unary("ceil", "Ceil", each.ceil)
-round = unary("round", "Round", _round)
+round = unary("round", "Round", _round, "The nearest whole number. A half goes to the even one.")
+rint = unary("rint", "Rint", each.rint, "`round`, for floats alone.")
 square = unary("square", "Square", lambda x: each.multiply(x, x))
 sqrt = unary("sqrt", "Sqrt", each.sqrt)
 rsqrt = unary("rsqrt", "Rsqrt", lambda x: 1 / each.sqrt(x))
@@ -81,6 +120,28 @@ log = unary("log", "Log", each.log)
 log1p = unary("log1p", "Log1p", each.log1p)
 sin = unary("sin", "Sin", each.sin)
 cos = unary("cos", "Cos", each.cos)
+tan = unary("tan", "Tan", each.tan)
+asin = unary("asin", "Asin", each.asin)
+acos = unary("acos", "Acos", each.acos)
+atan = unary("atan", "Atan", each.atan)
+sinh = unary("sinh", "Sinh", each.sinh)
+cosh = unary("cosh", "Cosh", each.cosh)
+asinh = unary("asinh", "Asinh", each.asinh)
+acosh = unary("acosh", "Acosh", each.acosh)
+atanh = unary("atanh", "Atanh", each.atanh)
+erf = unary("erf", "Erf", each.erf, "The error function.")
+erfc = unary("erfc", "Erfc", each.erfc, "`1 - erf(x)`, accurate for large `x`.")
+lgamma = unary("lgamma", "Lgamma", each.lgamma, "The logarithm of the gamma function's size.")
+digamma = unary("digamma", "Digamma", each.digamma, "The derivative of `lgamma`.")
+is_nan = unary("is_nan", "IsNan", lambda x: each.not_equal(x, x))
+is_inf = unary("is_inf", "IsInf", lambda x: each.equal(each.absolute(x), x._like(math.inf)))
+is_finite = unary("is_finite", "IsFinite", lambda x: each.absolute(x) < math.inf)
+reciprocal_no_nan = unary(
+    "reciprocal_no_nan",
+    "reciprocal_no_nan",
+    lambda x: _unless_zero(x, x, reciprocal),
+    "`1 / x`, or zero where `x` is.",
+)
 tanh = unary("tanh", "Tanh", each.tanh)
 sigmoid = unary("sigmoid", "Sigmoid", each.sigmoid)
 logical_not = unary("logical_not", "LogicalNot", each.logical_not)
@@ -88,9 +149,52 @@ logical_not = unary("logical_not", "LogicalNot", each.logical_not)
 add = binary("add", "add", each.add)
 subtract = binary("subtract", "sub", each.subtract)
 multiply = binary("multiply", "mul", each.multiply)
-divide = binary("divide", "truediv", _true_divide)
-floordiv = binary("floordiv", "floordiv", _floor_divide)
-floormod = binary("floormod", "mod", lambda x, y: each.floor_modulo(x, _divisor(y)))
+divide = binary("divide", "truediv", _true_divide, "`x / y`. Integers give floats.")
+realdiv = binary("realdiv", "RealDiv", each.divide, "`x / y`, for floats alone.")
+div = binary(
+    "div",
+    "div",
+    lambda x, y: each.divide(x, y) if x.dtype.is_floating else _floor_divide(x, y),
+    "`x / y` for floats, and `x // y` for integers.",
+)
+truncatediv = binary("truncatediv", "TruncateDiv", _truncated_quotient, "`x / y`, cut towards 0.")
+truncatemod = binary(
+    "truncatemod", "TruncateMod", _truncated_remainder, "The remainder with the sign of `x`."
+)
+divide_no_nan = binary(
+    "divide_no_nan",
+    "div_no_nan",
+    lambda x, y: _unless_zero(y, y, lambda safe: each.divide(x, safe)),
+    "`x / y`, or zero where `y` is.",
+)
+multiply_no_nan = binary(
+    "multiply_no_nan", "multiply_no_nan", _times_no_nan, "`x * y`, or zero where `y` is."
+)
+xdivy = binary(
+    "xdivy",
+    "xdivy",
+    lambda x, y: _unless_zero(x, y, lambda safe: each.divide(x, safe)),
+    "`x / y`, or zero where `x` is.",
+)
+xlogy = binary(
+    "xlogy",
+    "xlogy",
+    lambda x, y: _unless_zero(x, y, lambda safe: x * each.log(safe)),
+    "`x * log(y)`, or zero where `x` is.",
+)
+xlog1py = binary(
+    "xlog1py",
+    "xlog1py",
+    lambda x, y: _unless_zero(x, y, lambda safe: x * each.log1p(safe)),
+    "`x * log1p(y)`, or zero where `x` is.",
+)
+floordiv = binary("floordiv", "floordiv", _floor_divide, "`x // y`, rounded down.")
+floormod = binary(
+    "floormod",
+    "mod",
+    lambda x, y: each.floor_modulo(x, _divisor(y)),
+    "`x % y`, which has the sign of `y`.",
+)
 pow = binary("pow", "pow", each.power)
 maximum = binary("maximum", "Maximum", each.maximum)
 minimum = binary("minimum", "Minimum", each.minimum)
@@ -104,6 +208,19 @@ greater_equal = binary("greater_equal", "GreaterEqual", lambda x, y: each.less_e
 logical_and = binary("logical_and", "LogicalAnd", each.logical_and)
 logical_or = binary("logical_or", "LogicalOr", each.logical_or)
 logical_xor = binary("logical_xor", "LogicalXor", lambda x, y: (x | y) & ~(x & y))
+
+
+@composite("Atan2")
+def atan2(y: Any, x: Any, name: str | None = None) -> Tensor:
+    """The angle of the point (x, y), in [-pi, pi]."""
+    return each.atan2(*convert_together(y, x))
+
+
+@composite("polyval")
+def polyval(coeffs: Sequence[Any], x: Any, name: str | None = None) -> Tensor:
+    """A polynomial, whose coefficients begin with the highest power's."""
+    point, *terms = convert_together(x, *coeffs)
+    return reduce(lambda total, term: total * point + term, terms) if terms else zeros_like(point)
 
 
 @composite("Cast")
@@ -138,10 +255,29 @@ def add_n(inputs: Sequence[Any], name: str | None = None) -> Tensor:
     )
 
 
+def values_of(t: Any) -> Tensor:
+    return t.values if isinstance(t, IndexedSlices) else convert_to_tensor(t)
+
+
+def with_values(t: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """Change a tensor, or the values of an IndexedSlices."""
+    changed = change(values_of(t))
+    return (
+        IndexedSlices(changed, t.indices, t.dense_shape)
+        if isinstance(t, IndexedSlices)
+        else changed
+    )
+
+
 @composite("clip_by_value")
 def clip_by_value(t: Any, clip_value_min: Any, clip_value_max: Any, name: str | None = None) -> Any:
-    """Keep each element between two limits. An IndexedSlices stays one, with its values clipped."""
-    if isinstance(t, IndexedSlices):
-        values = clip_by_value(t.values, clip_value_min, clip_value_max)
-        return IndexedSlices(values, t.indices, t.dense_shape)
-    return maximum(minimum(convert_to_tensor(t), clip_value_max), clip_value_min)
+    """Keep each element between two limits."""
+    return with_values(t, lambda x: maximum(minimum(x, clip_value_max), clip_value_min))
+
+
+@composite("scalar_mul")
+def scalar_mul(scalar: Any, x: Any, name: str | None = None) -> Any:
+    """`scalar * x`. An IndexedSlices stays one."""
+    return with_values(
+        x, lambda values: values * Identity(())(convert_to_tensor(scalar, values.dtype))
+    )

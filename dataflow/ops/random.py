@@ -10,6 +10,8 @@ import hashlib
 import math
 from typing import Any
 
+import numpy as np
+
 from dataflow import dtypes
 from dataflow.dtypes import DType
 from dataflow.errors import BadTypeError, BadValueError
@@ -17,10 +19,16 @@ from dataflow.graph import get_default_graph
 from dataflow.ops.composite import composite
 from dataflow.ops.control import checked, identity
 from dataflow.ops.creation import constant, convert_to_tensor
-from dataflow.ops.sizes import as_int, as_sizes
+from dataflow.ops.gathers import gather
+from dataflow.ops.precision import as_type, widened, working_type
+from dataflow.ops.reductions import argmax
+from dataflow.ops.sizes import as_int, as_size, as_sizes
+from dataflow.ops.sorting import argsort
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.boundary import CheckDivisor
 from dataflow.primitives.elementwise import Cast, Philox, select
+from dataflow.primitives.movement import sizes_of
+from dataflow.primitives.shaping import ExpandDims, Identity
 from dataflow.primitives.sources import Iota
 from dataflow.shapes import Size
 from dataflow.tensor import Tensor
@@ -69,9 +77,15 @@ class _Stream:
         """Every multiple of the type's resolution in [0, 1), with equal chance."""
         if not dtype.is_floating:
             raise BadTypeError(f"It draws floats, not {dtype}.")
-        bits, kept = (self.words(), 24) if dtype is dtypes.float32 else (self.long_words(), 53)
+        kept = np.finfo(dtype.dtype).nmant + 1
+        bits = self.long_words() if dtype is dtypes.float64 else self.words()
         top = each.shift_right(bits, bits._like(8 * bits.dtype.size - kept))
         return Cast(dtype)(top) * 2.0**-kept
+
+    def exponential(self, dtype: DType) -> Tensor:
+        """A standard exponential draw that is never zero or infinite."""
+        uniform = self.uniform(dtype)
+        return -each.log(each.maximum(uniform, uniform._like(np.finfo(dtype.dtype).tiny)))
 
     def normals(self, dtype: DType) -> tuple[Tensor, Tensor]:
         """Two independent standard normal draws, by the Box-Muller transform."""
@@ -113,8 +127,10 @@ def random_normal(
     seed: int | None = None,
     name: str | None = None,
 ) -> Tensor:
-    standard, _ = _Stream(as_sizes(shape), seed).normals(dtypes.as_dtype(dtype))
-    return standard * stddev + mean
+    """Numbers from a normal distribution."""
+    dtype = dtypes.as_dtype(dtype)
+    standard, _ = _Stream(as_sizes(shape), seed).normals(working_type(dtype))
+    return as_type(standard, dtype) * stddev + mean
 
 
 @composite("truncated_normal")
@@ -128,8 +144,51 @@ def truncated_normal(
 ) -> Tensor:
     """Normal numbers, drawn again where they lie more than two deviations from the mean."""
     stream, dtype = _Stream(as_sizes(shape), seed), dtypes.as_dtype(dtype)
-    standard = stream.uniform(dtype) * 4 - 2
+    standard = stream.uniform(working_type(dtype)) * 4 - 2
     for _ in range(_TRUNCATION_PAIRS):
-        for draw in stream.normals(dtype):
+        for draw in stream.normals(standard.dtype):
             standard = select(abs(draw) <= 2, draw, standard)
-    return standard * stddev + mean
+    return as_type(standard, dtype) * stddev + mean
+
+
+def exponential(sizes: tuple[Size, ...], dtype: DType, seed: int | None) -> Tensor:
+    """Standard exponential draws, for the op being built."""
+    return _Stream(sizes, seed).exponential(dtype)
+
+
+@composite("categorical")
+def categorical(
+    logits: Any,
+    num_samples: Any,
+    dtype: Any = None,
+    seed: int | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """[batch, num_samples] class numbers, drawn by the softmax of [batch, classes] logits."""
+    scores = widened(Identity((None, None))(convert_to_tensor(logits)))
+    batch, classes = sizes_of(scores)
+    # Each class waits an exponential time at its own rate, and the first to arrive is drawn.
+    waits = exponential((batch, as_size(num_samples), classes), scores.dtype, seed)
+    earliness = ExpandDims(1)(scores) - each.log(waits)
+    return argmax(earliness, -1, output_type=dtype or dtypes.int64)
+
+
+@composite("multinomial")
+def multinomial(
+    logits: Any,
+    num_samples: Any,
+    seed: int | None = None,
+    name: str | None = None,
+    output_dtype: Any = None,
+) -> Tensor:
+    """`categorical`, with its older order of arguments."""
+    return categorical(logits, num_samples, output_dtype, seed)
+
+
+@composite("RandomShuffle")
+def random_shuffle(value: Any, seed: int | None = None, name: str | None = None) -> Tensor:
+    """The rows in a random order."""
+    x = convert_to_tensor(value)
+    if x._type.rank == 0:
+        return x
+    return gather(x, argsort(_Stream(sizes_of(x)[:1], seed).long_words()))

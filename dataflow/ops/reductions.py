@@ -10,8 +10,10 @@ from dataflow.errors import BadTypeError
 from dataflow.ops.composite import composite
 from dataflow.ops.control import stop_gradient
 from dataflow.ops.creation import convert_to_tensor
+from dataflow.ops.precision import as_type, widened
 from dataflow.ops.sizes import as_axes, as_int
 from dataflow.primitives import elementwise as each
+from dataflow.primitives.base import require_kinds
 from dataflow.primitives.elementwise import Cast, Function, select
 from dataflow.primitives.movement import Reshape, SizeOf
 from dataflow.primitives.reduction import ArgReduce, Reduce
@@ -21,22 +23,19 @@ from dataflow.tensor import Tensor
 Axes = tuple[int, ...] | None
 
 
-def _reduction(public: str, default_name: str, build: Callable[[Tensor, Axes], Tensor]) -> Any:
+def _reduction(
+    public: str, default_name: str, build: Callable[[Tensor, Axes], Tensor], what: str
+) -> Any:
     def op(
-        input_tensor: Any,
-        axis: Any = None,
-        keepdims: bool | None = None,
-        name: str | None = None,
-        reduction_indices: Any = None,
-        keep_dims: bool | None = None,
+        input_tensor: Any, axis: Any = None, keepdims: bool | None = None, name: str | None = None
     ) -> Tensor:
-        axes = as_axes(reduction_indices if axis is None else axis)
-        kept = build(convert_to_tensor(input_tensor), axes)
-        return kept if keepdims or keep_dims else dropped(kept, axes)
+        x, axes = convert_to_tensor(input_tensor), as_axes(axis)
+        kept = as_type(build(widened(x), axes), x.dtype)
+        return kept if keepdims else dropped(kept, axes)
 
     op.__name__ = op.__qualname__ = public
-    op.__doc__ = f"The {public.removeprefix('reduce_')} along `axis`, or over all elements."
-    return composite(default_name)(op)
+    op.__doc__ = f"{what} along `axis`, or over all elements."
+    return composite(default_name, reduction_indices="axis", keep_dims="keepdims")(op)
 
 
 def dropped(kept: Tensor, axes: Axes) -> Tensor:
@@ -64,14 +63,52 @@ def _logsumexp(x: Tensor, axes: Axes) -> Tensor:
     return each.log(Reduce(each.add, axes)(each.exp(x - shift))) + shift
 
 
-reduce_sum = _reduction("reduce_sum", "Sum", _by(each.add))
-reduce_prod = _reduction("reduce_prod", "Prod", _by(each.multiply))
-reduce_max = _reduction("reduce_max", "Max", _by(each.maximum))
-reduce_min = _reduction("reduce_min", "Min", _by(each.minimum))
-reduce_all = _reduction("reduce_all", "All", _by(each.logical_and))
-reduce_any = _reduction("reduce_any", "Any", _by(each.logical_or))
-reduce_mean = _reduction("reduce_mean", "Mean", _mean)
-reduce_logsumexp = _reduction("reduce_logsumexp", "ReduceLogSumExp", _logsumexp)
+def _variance(x: Tensor, axes: Axes) -> Tensor:
+    require_kinds("f", x._type)
+    deviation = x - _mean(x, axes)
+    return _mean(deviation * deviation, axes)
+
+
+def _deviation(x: Tensor, axes: Axes) -> Tensor:
+    return each.sqrt(_variance(x, axes))
+
+
+def _length(x: Tensor, axes: Axes) -> Tensor:
+    return each.sqrt(Reduce(each.add, axes)(x * x))
+
+
+reduce_sum = _reduction("reduce_sum", "Sum", _by(each.add), "The sum")
+reduce_prod = _reduction("reduce_prod", "Prod", _by(each.multiply), "The product")
+reduce_max = _reduction("reduce_max", "Max", _by(each.maximum), "The maximum")
+reduce_min = _reduction("reduce_min", "Min", _by(each.minimum), "The minimum")
+reduce_all = _reduction("reduce_all", "All", _by(each.logical_and), "Whether all are true")
+reduce_any = _reduction("reduce_any", "Any", _by(each.logical_or), "Whether any is true")
+reduce_mean = _reduction("reduce_mean", "Mean", _mean, "The mean")
+reduce_logsumexp = _reduction(
+    "reduce_logsumexp", "ReduceLogSumExp", _logsumexp, "`log(sum(exp(x)))`, without overflow,"
+)
+reduce_variance = _reduction("reduce_variance", "reduce_variance", _variance, "The variance")
+reduce_std = _reduction("reduce_std", "reduce_std", _deviation, "The standard deviation")
+reduce_euclidean_norm = _reduction("reduce_euclidean_norm", "EuclideanNorm", _length, "The L2 norm")
+
+
+@composite("count_nonzero", reduction_indices="axis", keep_dims="keepdims", input="input_tensor")
+def count_nonzero(
+    input_tensor: Any,
+    axis: Any = None,
+    keepdims: bool | None = None,
+    dtype: Any = dtypes.int64,
+    name: str | None = None,
+) -> Tensor:
+    """How many elements are not zero along `axis`, or in all."""
+    counted = Cast(dtypes.int64)(Cast(dtypes.bool)(convert_to_tensor(input_tensor)))
+    return as_type(reduce_sum(counted, axis, keepdims), dtypes.as_dtype(dtype))
+
+
+@composite("zero_fraction")
+def zero_fraction(value: Any, name: str | None = None) -> Tensor:
+    """The share of the elements that are zero, as float32."""
+    return reduce_mean(Cast(dtypes.float32)(~Cast(dtypes.bool)(convert_to_tensor(value))))
 
 
 def _position(largest: bool, input: Any, axis: Any, output_type: Any) -> Tensor:
@@ -84,7 +121,7 @@ def _position(largest: bool, input: Any, axis: Any, output_type: Any) -> Tensor:
     return Squeeze((along,))(Cast(dtype)(ArgReduce(largest, along)(x)))
 
 
-@composite("ArgMax")
+@composite("ArgMax", dimension="axis")
 def argmax(
     input: Any, axis: Any = None, name: str | None = None, *, output_type: Any = dtypes.int64
 ) -> Tensor:
@@ -92,7 +129,7 @@ def argmax(
     return _position(True, input, axis, output_type)
 
 
-@composite("ArgMin")
+@composite("ArgMin", dimension="axis")
 def argmin(
     input: Any, axis: Any = None, name: str | None = None, *, output_type: Any = dtypes.int64
 ) -> Tensor:

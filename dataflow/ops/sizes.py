@@ -9,7 +9,7 @@ import numpy as np
 
 from dataflow import dtypes
 from dataflow.errors import BadTypeError, BadValueError
-from dataflow.primitives.elementwise import Cast, Elementwise
+from dataflow.primitives.elementwise import Cast, Elementwise, Function, maximum, minimum
 from dataflow.primitives.movement import Concat, Reshape, SizeOf, Slice
 from dataflow.primitives.shaping import ExpandDims, ShapeOf, Squeeze
 from dataflow.primitives.sources import Constant, Iota
@@ -58,6 +58,21 @@ def as_int(value: Any) -> int:
 
 def as_axes(value: Any) -> tuple[int, ...] | None:
     return None if value is None else tuple(map(as_int, as_sizes(value)))
+
+
+def larger(a: Size, b: Size) -> Size:
+    return _either(maximum, a, b)
+
+
+def smaller(a: Size, b: Size) -> Size:
+    return _either(minimum, a, b)
+
+
+def _either(choose: Function, a: Size, b: Size) -> Size:
+    like = a if isinstance(a, Tensor) else b
+    if not isinstance(like, Tensor):
+        return int(choose.numpy(a, b))
+    return choose(*(size if isinstance(size, Tensor) else like._like(size) for size in (a, b)))
 
 
 def _partly_known(tensor: Tensor, depth: int) -> tuple[np.ndarray, np.ndarray] | None:

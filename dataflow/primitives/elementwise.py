@@ -58,6 +58,7 @@ class Function(Elementwise):
     derivatives: tuple[Callable[..., Tensor | None], ...] = ()
     predicate: bool = False  # the result is bool
     cost: int = 1  # in additions, roughly
+    host_kinds: str = ""  # further kinds, which no device holds
 
     def __post_init__(self) -> None:
         DECLARED[self.name] = self
@@ -67,7 +68,7 @@ class Function(Elementwise):
         return self.name
 
     def infer(self, *operands: TensorType) -> TensorType:
-        require_kinds("".join(self.c), *operands)
+        require_kinds("".join(self.c) + self.host_kinds, *operands)
         shape = shapes.broadcast(*(operand.shape for operand in operands))
         return TensorType(dtypes.bool if self.predicate else operands[0].dtype, shape)
 
@@ -93,7 +94,7 @@ class Select(Elementwise):
 
     def infer(self, *operands: TensorType) -> TensorType:
         require_kinds("b", operands[0])
-        require_kinds("biuf", *operands[1:])
+        require_kinds("biufcO", *operands[1:])
         return operands[1].with_shape(shapes.broadcast(*(operand.shape for operand in operands)))
 
     def evaluate(self, *operands: np.ndarray) -> Any:
@@ -349,8 +350,10 @@ bitwise_and = Function("bitwise_and", np.bitwise_and, {"iu": "{0} & {1}"})
 bitwise_or = Function("bitwise_or", np.bitwise_or, {"iu": "{0} | {1}"})
 bitwise_xor = Function("bitwise_xor", np.bitwise_xor, {"iu": "{0} ^ {1}"})
 
-equal: Function = Function("equal", np.equal, {"biuf": "{0} == {1}"}, predicate=True)
-not_equal = Function("not_equal", np.not_equal, {"biuf": "{0} != {1}"}, predicate=True)
+equal: Function = Function(
+    "equal", np.equal, {"biuf": "{0} == {1}"}, predicate=True, host_kinds="cO")
+not_equal = Function(
+    "not_equal", np.not_equal, {"biuf": "{0} != {1}"}, predicate=True, host_kinds="cO")
 less = Function("less", np.less, {"iuf": "{0} < {1}"}, predicate=True)
 less_equal = Function("less_equal", np.less_equal, {"iuf": "{0} <= {1}"}, predicate=True)
 logical_and = Function("logical_and", np.logical_and, {"b": "{0} && {1}"}, predicate=True)

@@ -39,6 +39,8 @@ class Identity(Primitive):
 class SameShape(Identity):
     """Its first operand, which must have the shape of its second."""
 
+    shape_operands = (1,)
+
     def infer(self, *operands: TensorType) -> TensorType:
         return operands[0].with_shape(shapes.merge(operands[0].shape, operands[1].shape))
 
@@ -71,6 +73,8 @@ def provided_equal(x: Tensor, first: Size, second: Size, complaint: str) -> Tens
 
 @dataclass(frozen=True)
 class ShapeOf(Primitive):
+    shape_operands = (0,)
+
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
         return TensorType(dtypes.int64, (None if x.shape is None else x.rank,))
@@ -122,6 +126,8 @@ class ExpandDims(_Reshaping):
 class AlignRows(Primitive):
     """Its first operand; if that is a vector, shaped to broadcast along the others' rows."""
 
+    shape_operands = (1, 2)
+
     def infer(self, *operands: TensorType) -> TensorType:
         first, *others = operands
         if first.shape is not None and first.rank != 1:
@@ -141,6 +147,7 @@ class BroadcastLike(Primitive):
     """Its first operand, broadcast to the shape of its second."""
 
     broadcasts = True
+    shape_operands = (1,)
 
     def infer(self, *operands: TensorType) -> TensorType:
         return operands[0].with_shape(operands[1].shape)

@@ -1,0 +1,5 @@
+"""The bits of integers."""
+
+from dataflow.ops.bits import bitwise_and, bitwise_or, bitwise_xor, invert, left_shift, right_shift
+
+__all__ = ["bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift"]

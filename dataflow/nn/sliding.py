@@ -1,0 +1,145 @@
+"""The arguments that convolution and pooling share, for one, two or three spatial axes.
+
+The primitives slide over two axes. A signal is an image of one row, and a volume is a stack of
+images, of which each tap along the depth reads every `stride`th.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from dataflow.errors import BadValueError
+from dataflow.ops.arrays import pad, transpose
+from dataflow.ops.sizes import as_axes, larger
+from dataflow.primitives.movement import WHOLE, Reshape, Slice, sizes_of
+from dataflow.primitives.shaping import ExpandDims, Identity, Squeeze
+from dataflow.primitives.window import Window
+from dataflow.shapes import Size
+from dataflow.tensor import Tensor
+
+_AXES = {1: "W", 2: "HW", 3: "DHW"}
+# TensorFlow's one-dimensional ops take the two-dimensional names too.
+_IN_ONE_AXIS = {"NHWC": "NWC", "NCHW": "NCW"}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How many spatial axes there are, and where the channels lie."""
+
+    rank: int
+    channels_first: bool
+
+    @classmethod
+    def parse(cls, rank: int, data_format: str | None) -> Layout:
+        if rank not in _AXES:
+            raise BadValueError(f"It takes one, two or three spatial axes, not {rank}.")
+        last, first = f"N{_AXES[rank]}C", f"NC{_AXES[rank]}"
+        chosen = data_format or last
+        chosen = _IN_ONE_AXIS.get(chosen, chosen) if rank == 1 else chosen
+        if chosen not in (last, first):
+            raise BadValueError(f"`data_format` is {last!r} or {first!r}, not {data_format!r}.")
+        return cls(rank, chosen == first)
+
+    def parted(self, per_axis: Any) -> tuple[Any, tuple[Any, ...], Any]:
+        """The entries for the batch, the spatial axes and the channels."""
+        if self.channels_first:
+            return per_axis[0], tuple(per_axis[2:]), per_axis[1]
+        return per_axis[0], tuple(per_axis[1:-1]), per_axis[-1]
+
+    def numbers(self, argument: str, value: Any) -> tuple[int, ...]:
+        """One positive number for each spatial axis. None means ones."""
+        numbers = (1,) if value is None else as_axes(value) or ()
+        if len(numbers) == self.rank + 2:
+            batch, spatial, channels = self.parted(numbers)
+            numbers = spatial if batch == channels == 1 else ()
+        if len(numbers) not in (1, self.rank) or min(numbers) < 1:
+            raise BadValueError(
+                f"`{argument}` takes a positive number, or {self.rank}, or {self.rank + 2} of "
+                f"which those for the batch and the channels are 1; got {value!r}."
+            )
+        return (numbers * self.rank)[: self.rank]
+
+    def padding(self, value: Any) -> Any:
+        if isinstance(value, str) and value in ("SAME", "VALID"):
+            return value
+        if isinstance(value, list | tuple) and len(value) == self.rank + 2:
+            pairs = [as_axes(pair) or () for pair in value]
+            batch, spatial, channels = self.parted(pairs)
+            if batch == channels == (0, 0) and all(len(p) == 2 and min(p) >= 0 for p in spatial):
+                return spatial
+        raise BadValueError(
+            f"`padding` is 'SAME', 'VALID', or {self.rank + 2} [before, after] pairs that pad "
+            f"neither the batch nor the channels; got {value!r}."
+        )
+
+    def ranked(self, x: Tensor) -> Tensor:
+        if x._type.shape is None:
+            return Identity((None,) * (self.rank + 2))(x)
+        if x._type.rank != self.rank + 2:
+            raise BadValueError(f"It takes operands with {self.rank + 2} axes, not {x._type}.")
+        return x
+
+    def around(self, x: Tensor, apply: Callable[[Tensor], Tensor]) -> Tensor:
+        """Apply a function that wants the channels last, and at least two spatial axes."""
+        x, spatial = self.ranked(x), range(1, self.rank + 1)
+        if self.channels_first:
+            x = transpose(x, [0, *(axis + 1 for axis in spatial), 1])
+        x = Squeeze((1,))(apply(ExpandDims(1)(x))) if self.rank == 1 else apply(x)
+        return transpose(x, [0, -1, *spatial]) if self.channels_first else x
+
+
+@dataclass(frozen=True)
+class Sliding:
+    layout: Layout
+    strides: tuple[int, ...]
+    padding: Any  # "SAME", "VALID", or a pair for each spatial axis
+    dilations: tuple[int, ...]
+
+    @classmethod
+    def parse(
+        cls, rank: int, strides: Any, padding: Any, dilations: Any, data_format: str | None
+    ) -> Sliding:
+        layout = Layout.parse(rank, data_format)
+        steps, gaps = layout.numbers("strides", strides), layout.numbers("dilations", dilations)
+        return cls(layout, steps, layout.padding(padding), gaps)
+
+    @property
+    def window(self) -> Window:
+        """The window over the height and the width."""
+        is_named = isinstance(self.padding, str)
+        padding = self.padding if is_named else in_plane(self.padding, (0, 0))
+        return Window(in_plane(self.strides, 1), padding, in_plane(self.dilations, 1))
+
+    def planes(self, volumes: Tensor, taps: int, fill: float = 0) -> Iterator[Tensor]:
+        """For each tap along the depth, the volumes' planes that it reads."""
+        stride, dilation, depth = self.strides[0], self.dilations[0], sizes_of(volumes)[1]
+        reach = (taps - 1) * dilation + 1
+        before, after = self._depth_padding(depth, reach)
+        padded = pad(volumes, [(0, 0), (before, after), *[(0, 0)] * 3], constant_values=fill)
+        starts = depth + before + after - reach + 1
+        if isinstance(starts, int) and starts < 1:
+            raise BadValueError(f"The window spans {reach} planes, but there are only {depth}.")
+        for start in range(0, reach, dilation):
+            yield Slice((WHOLE, (start, start + starts, stride), *[WHOLE] * 3))(padded)
+
+    def _depth_padding(self, depth: Size, reach: int) -> tuple[Size, Size]:
+        if not isinstance(self.padding, str):
+            return self.padding[0]
+        total = (
+            larger(reach - (depth - 1) % self.strides[0] - 1, 0) if self.padding == "SAME" else 0
+        )
+        return total // 2, total - total // 2
+
+
+def in_plane(spatial: tuple[Any, ...], neutral: Any) -> tuple[Any, Any]:
+    """The entries for the height and the width."""
+    return (neutral, *spatial)[-2], spatial[-1]
+
+
+def each_plane(volumes: Tensor, apply: Callable[[Tensor], Tensor]) -> Tensor:
+    """Apply a function of images to every plane."""
+    batch, depth, *image = sizes_of(volumes)
+    images = apply(Reshape((batch * depth, *image))(volumes))
+    return Reshape((batch, depth, *sizes_of(images)[1:]))(images)

@@ -1,0 +1,61 @@
+"""Clipping by norms. An IndexedSlices stays one, and its norm is that of its values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from dataflow import dtypes
+from dataflow.ops.composite import composite
+from dataflow.ops.creation import constant, convert_to_tensor
+from dataflow.ops.math import add_n, square, values_of, with_values
+from dataflow.ops.precision import as_type, widened
+from dataflow.ops.reductions import reduce_sum
+from dataflow.primitives import elementwise as each
+from dataflow.primitives.elementwise import select
+from dataflow.tensor import Tensor
+
+
+def _times(t: Any, factor: Any) -> Any:
+    def scaled(x: Tensor) -> Tensor:
+        wide = widened(x)
+        return as_type(wide * as_type(factor, wide.dtype), x.dtype)
+
+    return with_values(t, scaled)
+
+
+@composite("clip_by_norm")
+def clip_by_norm(t: Any, clip_norm: Any, axes: Any = None, name: str | None = None) -> Any:
+    """Scale `t` down until its L2 norm along `axes` is at most `clip_norm`."""
+    total = reduce_sum(square(widened(values_of(t))), axes, keepdims=True)
+    # The root is kept away from zero, where its gradient is infinite.
+    is_zero = each.equal(total, total._like(0))
+    norm = select(is_zero, 0, each.sqrt(select(is_zero, 1, total)))
+    limit = as_type(clip_norm, norm.dtype)
+    return _times(t, select(norm <= limit, 1, limit / select(norm <= limit, 1, norm)))
+
+
+@composite("global_norm")
+def global_norm(t_list: Iterable[Any], name: str | None = None) -> Tensor:
+    """The L2 norm of all the tensors together. A None among them is passed over."""
+    values = [values_of(t) for t in t_list if t is not None]
+    if not values:
+        return constant(0.0)
+    widest = max((x.dtype for x in values), key=lambda dtype: dtype.size)
+    working = dtypes.float64 if widest is dtypes.float64 else dtypes.float32
+    return each.sqrt(add_n([as_type(reduce_sum(square(widened(x))), working) for x in values]))
+
+
+@composite("clip_by_global_norm")
+def clip_by_global_norm(
+    t_list: Iterable[Any], clip_norm: Any, use_norm: Any = None, name: str | None = None
+) -> tuple[list[Any], Tensor]:
+    """The tensors, scaled alike until their global norm is at most `clip_norm`, and that norm.
+
+    If the norm is not finite, they all become NaN.
+    """
+    tensors = list(t_list)
+    norm = global_norm(tensors) if use_norm is None else convert_to_tensor(use_norm)
+    limit = as_type(clip_norm, norm.dtype)
+    factor = select(norm <= limit, 1, limit / select(norm <= limit, 1, norm)) + (norm - norm)
+    return [None if t is None else _times(t, factor) for t in tensors], norm

@@ -1,0 +1,26 @@
+"""float16 is a way to store. What sums or counts works in float32, and rounds once."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dataflow import dtypes
+from dataflow.dtypes import DType
+from dataflow.ops.creation import convert_to_tensor
+from dataflow.primitives.elementwise import Cast
+from dataflow.tensor import Tensor
+
+
+def working_type(dtype: DType) -> DType:
+    return dtypes.float32 if dtype is dtypes.float16 else dtype
+
+
+def widened(x: Tensor) -> Tensor:
+    return as_type(x, working_type(x.dtype))
+
+
+def as_type(value: Any, dtype: DType) -> Tensor:
+    """A tensor cast to `dtype`, with no op where it has that type, or a constant of that type."""
+    if not isinstance(value, Tensor):
+        return convert_to_tensor(value, dtype)
+    return value if value.dtype is dtype else Cast(dtype)(value)
