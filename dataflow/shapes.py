@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 from dataflow.dtypes import DType
 from dataflow.errors import BadValueError
@@ -20,6 +21,8 @@ from dataflow.errors import BadValueError
 Shape: TypeAlias = Any
 # An int once lowered. Before that it may be a scalar Tensor that the feeds' shapes decide.
 Size: TypeAlias = Any
+
+_OUR_PACKAGES = ("dataflow.", "placement.", "workers.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +110,7 @@ def as_shape(value: Any) -> Shape:
         return None
     sizes = value if isinstance(value, Iterable) else [value]
     try:
-        shape = tuple(None if size is None else operator.index(size) for size in sizes)
+        shape = tuple(map(dimension_value, sizes))
     except TypeError:
         raise BadValueError(f"A shape holds whole numbers and None, not {value!r}.") from None
     if any(size is not None and size < 0 for size in shape):
@@ -115,8 +118,43 @@ def as_shape(value: Any) -> Shape:
     return shape
 
 
+def dimension_value(dimension: Any) -> int | None:
+    """A size from a TensorShape, as a plain int or None."""
+    return None if dimension is None or dimension is _UNKNOWN else operator.index(dimension)
+
+
+class Dimension(int):
+    """A size from a TensorShape. A known one is an int, and has the `value` of older scripts."""
+
+    def __new__(cls, value: Any) -> Any:
+        size = dimension_value(value)
+        return _UNKNOWN if size is None else super().__new__(cls, size)
+
+    @property
+    def value(self) -> int:
+        return int(self)
+
+
+class _UnknownDimension:
+    value = None
+
+    def __mul__(self, other: Any) -> _UnknownDimension:
+        return self
+
+    __rmul__ = __add__ = __radd__ = __sub__ = __rsub__ = __floordiv__ = __mul__
+
+    def __repr__(self) -> str:
+        return "?"
+
+
+_UNKNOWN = _UnknownDimension()
+
+
 class TensorShape:
     """A tensor's shape as far as it is known while building. It compares with lists and tuples."""
+
+    # Whether a script gets an unknown size as an object, as it did from TensorFlow 1.
+    _wraps_unknown: ClassVar[bool] = False
 
     def __init__(self, dims: Any) -> None:
         self._sizes = as_shape(dims)
@@ -126,6 +164,11 @@ class TensorShape:
         return None if self._sizes is None else len(self._sizes)
 
     ndims = rank
+
+    @property
+    def dims(self) -> list[Any] | None:
+        """Each size as an object that has a `value`."""
+        return None if self._sizes is None else [Dimension(size) for size in self._sizes]
 
     def as_list(self) -> list[int | None]:
         if self._sizes is None:
@@ -138,17 +181,58 @@ class TensorShape:
     def num_elements(self) -> int | None:
         return math.prod(self._sizes) if self.is_fully_defined() else None
 
+    def is_compatible_with(self, other: Any) -> bool:
+        sizes = as_shape(other)
+        try:
+            merge(self._sizes, sizes)
+        except BadValueError:
+            return False
+        return True
+
+    def merge_with(self, other: Any) -> TensorShape:
+        return TensorShape(merge(self._sizes, as_shape(other)))
+
+    def assert_is_compatible_with(self, other: Any) -> None:
+        self.merge_with(other)
+
+    def with_rank(self, rank: int) -> TensorShape:
+        return self.merge_with([None] * rank)
+
+    def with_rank_at_least(self, rank: int) -> TensorShape:
+        if self._sizes is not None and len(self._sizes) < rank:
+            raise BadValueError(f"The shape {describe(self._sizes)} has fewer than {rank} axes.")
+        return self
+
+    def assert_has_rank(self, rank: int) -> None:
+        self.with_rank(rank)
+
+    def concatenate(self, other: Any) -> TensorShape:
+        sizes = as_shape(other)
+        return TensorShape(None if self._sizes is None or sizes is None else self._sizes + sizes)
+
+    __add__ = concatenate
+
+    def __radd__(self, other: Any) -> TensorShape:
+        return TensorShape(other).concatenate(self)
+
+    def _for_caller(self) -> list[Any]:
+        """The sizes. The library's own code gets ints and None, whatever a script has asked for."""
+        sizes = self.as_list()
+        if sys._getframe(2).f_globals.get("__name__", "").startswith(_OUR_PACKAGES):
+            return sizes
+        return [None if n is None and not self._wraps_unknown else Dimension(n) for n in sizes]
+
     def __len__(self) -> int:
         return len(self.as_list())
 
     def __bool__(self) -> bool:
         return self._sizes is not None
 
-    def __iter__(self) -> Iterator[int | None]:
-        return iter(self.as_list())
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._for_caller())
 
     def __getitem__(self, key: int | slice) -> Any:
-        sizes = self.as_list()
+        sizes = self._for_caller()
         return TensorShape(sizes[key]) if isinstance(key, slice) else sizes[key]
 
     def __eq__(self, other: object) -> bool:

@@ -1,6 +1,17 @@
 """Top-level names of `df`: library."""
 
-from dataflow import bitwise, linalg, losses, math
+from dataflow import bitwise, compat, linalg, logging, losses, math
+from dataflow.compat import (
+    disable_eager_execution,
+    disable_v2_behavior,
+    enable_v2_tensorshape,
+    executing_eagerly,
+)
+from dataflow.compat import disable_eager_execution as disable_control_flow_v2
+from dataflow.compat import disable_eager_execution as disable_resource_variables
+from dataflow.compat import disable_eager_execution as enable_control_flow_v2
+from dataflow.compat import disable_eager_execution as enable_resource_variables
+from dataflow.compat import disable_v2_behavior as disable_v2_tensorshape
 from dataflow.dtypes import float16
 from dataflow.dtypes import float16 as half
 from dataflow.dtypes import float64 as double
@@ -21,13 +32,16 @@ from dataflow.linalg.solves import inv as matrix_inverse
 from dataflow.linalg.solves import lstsq as matrix_solve_ls
 from dataflow.linalg.solves import solve as matrix_solve
 from dataflow.linalg.solves import triangular_solve as matrix_triangular_solve
+from dataflow.logging import get_logger
 from dataflow.nn.activations import log_sigmoid
 from dataflow.ops.arrays import rank, reverse
 from dataflow.ops.arrays import reverse as reverse_v2
 from dataflow.ops.bits import bitcast, saturate_cast, to_double, to_float, to_int32, to_int64
 from dataflow.ops.clipping import clip_by_global_norm, clip_by_norm, global_norm
+from dataflow.ops.curvature import hessians
 from dataflow.ops.grids import linspace, meshgrid, sequence_mask
 from dataflow.ops.grids import linspace as lin_space
+from dataflow.ops.inspection import get_default_session, get_static_value, is_tensor, newaxis
 from dataflow.ops.math import (
     acos,
     acosh,
@@ -62,8 +76,10 @@ from dataflow.ops.reductions import argmax as arg_max
 from dataflow.ops.reductions import argmin as arg_min
 from dataflow.ops.reductions import count_nonzero
 from dataflow.ops.splitting import depth_to_space, space_to_depth, split, unstack
+from dataflow.shapes import Dimension, dimension_value
 
 __all__ = [
+    "Dimension",
     "acos",
     "acosh",
     "arg_max",
@@ -79,6 +95,7 @@ __all__ = [
     "cholesky_solve",
     "clip_by_global_norm",
     "clip_by_norm",
+    "compat",
     "cosh",
     "count_nonzero",
     "cross",
@@ -86,25 +103,41 @@ __all__ = [
     "diag",
     "diag_part",
     "digamma",
+    "dimension_value",
+    "disable_control_flow_v2",
+    "disable_eager_execution",
+    "disable_resource_variables",
+    "disable_v2_behavior",
+    "disable_v2_tensorshape",
     "div",
     "div_no_nan",
     "double",
     "einsum",
+    "enable_control_flow_v2",
+    "enable_resource_variables",
+    "enable_v2_tensorshape",
     "erf",
     "erfc",
+    "executing_eagerly",
     "eye",
     "float16",
     "floor_div",
+    "get_default_session",
+    "get_logger",
+    "get_static_value",
     "global_norm",
     "half",
+    "hessians",
     "is_finite",
     "is_inf",
     "is_nan",
+    "is_tensor",
     "lgamma",
     "lin_space",
     "linalg",
     "linspace",
     "log_sigmoid",
+    "logging",
     "losses",
     "math",
     "matrix_band_part",
@@ -120,6 +153,7 @@ __all__ = [
     "meshgrid",
     "mod",
     "multinomial",
+    "newaxis",
     "norm",
     "qr",
     "random_shuffle",

@@ -9,6 +9,7 @@ from typing import Any
 
 from dataflow import dtypes
 from dataflow.errors import BadValueError
+from dataflow.flow.selection import true_indices
 from dataflow.ops.composite import composite
 from dataflow.ops.control import checked
 from dataflow.ops.creation import convert_to_tensor, convert_together, zeros_like
@@ -233,16 +234,29 @@ def cast(x: Any, dtype: Any, name: str | None = None) -> Tensor:
 
 
 @composite("Select")
-def where(condition: Any, x: Any, y: Any, name: str | None = None) -> Tensor:
-    """`x` where `condition` holds, else `y`. A vector condition picks rows of `x` and `y`."""
+def where(condition: Any, x: Any = None, y: Any = None, name: str | None = None) -> Tensor:
+    """`x` where `condition` holds, else `y`. A vector condition picks rows of `x` and `y`.
+
+    With neither, it gives the position of each true element as a row.
+    """
+    if x is None or y is None:
+        return _positions(condition, x, y)
     x, y = convert_together(x, y)
     return Select()(AlignRows()(convert_to_tensor(condition, dtypes.bool), x, y), x, y)
 
 
 @composite("SelectV2")
-def where_v2(condition: Any, x: Any, y: Any, name: str | None = None) -> Tensor:
-    """`x` where `condition` holds, else `y`. All three broadcast, as in NumPy."""
+def where_v2(condition: Any, x: Any = None, y: Any = None, name: str | None = None) -> Tensor:
+    """`where`, with all three broadcast as in NumPy."""
+    if x is None or y is None:
+        return _positions(condition, x, y)
     return Select()(convert_to_tensor(condition, dtypes.bool), *convert_together(x, y))
+
+
+def _positions(condition: Any, x: Any, y: Any) -> Tensor:
+    if x is not None or y is not None:
+        raise BadValueError("It takes both `x` and `y`, or neither.")
+    return true_indices(convert_to_tensor(condition))
 
 
 @composite("AddN")

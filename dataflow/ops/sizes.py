@@ -28,7 +28,7 @@ def as_size(value: Any) -> Size:
         return as_int(value)
     if not value.dtype.is_integer or value._type.shape not in ((), None):
         raise BadTypeError(f"A size is one integer, but '{value.name}' is {value._type}.")
-    values, is_known = _partly_known(value, _DEEPEST) or (None, False)
+    values, is_known = partly_known(value) or (None, False)
     return int(values) if values is not None and is_known else Cast(dtypes.int64)(value)
 
 
@@ -75,7 +75,7 @@ def _either(choose: Function, a: Size, b: Size) -> Size:
     return choose(*(size if isinstance(size, Tensor) else like._like(size) for size in (a, b)))
 
 
-def _partly_known(tensor: Tensor, depth: int) -> tuple[np.ndarray, np.ndarray] | None:
+def partly_known(tensor: Tensor, depth: int = _DEEPEST) -> tuple[np.ndarray, np.ndarray] | None:
     """The elements of a piece of shape arithmetic, and which of them can be told now."""
     found = _evaluated(tensor, depth)
     if found and found[1].any():
@@ -103,7 +103,7 @@ def _evaluated(tensor: Tensor, depth: int) -> tuple[np.ndarray, np.ndarray] | No
     if not all(x._type.is_fixed and x._type.size <= _LONGEST for x in tensor.op.inputs):
         return None
     parts = [
-        _partly_known(x, depth - 1)
+        partly_known(x, depth - 1)
         or (np.ones(x._type.shape, x.dtype), np.zeros(x._type.shape, bool))
         for x in tensor.op.inputs
     ]

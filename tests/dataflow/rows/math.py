@@ -4,7 +4,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from tests.dataflow.rows.row import Input, flags, given, ints, named, positive, real, row
+from tests.dataflow.rows.row import Input, fixed, flags, given, ints, named, positive, real, row
 
 M = real(5, 19)
 AWKWARD = given([[0, -0.0, 1.5], [np.inf, -np.inf, np.nan]])
@@ -50,6 +50,8 @@ ROWS = [
     named("cast from bool", flags(5, 19), dtype=np.float32),
     named("where", flags(5, 19), M, M),
     named("where rows", flags(5), real(5, 5), real(5, 5)),
+    named("where with one argument", flags(5, 3), is_static=False),
+    row("hessians", lambda m, x: m.hessians(m.sin(x * x[::-1]), x), fixed(real(2, 2)), orders=0),
     named("where_v2", flags(5), real(5, 5), real(5, 1)),
     named("clip_by_value", TIED, clip_value_min=-1, clip_value_max=0.5),
     row("add_n", lambda m, *xs: m.add_n(xs), M, M, M),
