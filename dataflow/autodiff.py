@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from dataflow import dtypes
 from dataflow.errors import BadTypeError, BadValueError
-from dataflow.graph import Graph
 from dataflow.ops import arrays
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.primitives import elementwise
+from dataflow.primitives.flow import Body, Compound, Output
 from dataflow.primitives.indexing import Gather
+from dataflow.primitives.lists import AddLists, ListType
 from dataflow.primitives.movement import Reshape, SizeOf, sizes_of
 from dataflow.primitives.reduction import SumLike
 from dataflow.primitives.shaping import BroadcastLike, Identity, SameShape
@@ -46,26 +47,69 @@ def gradients(
     for tensor in outputs + sources:
         graph._operation(tensor)
     stopped = set(_tensors(stop_gradients, "stop_gradients") if stop_gradients is not None else [])
-    path = _path(outputs, set(sources))
-    on_path = set(path)
-
+    seeds = [(y, partial(_seed, y, weight)) for y, weight in zip(outputs, weights, strict=True)]
     with graph.as_default(), graph.name_scope(name) as prefix:
-        parts: dict[Tensor, list[Gradient]] = {}
-        totals: dict[Tensor, Gradient] = {}
-        for y, weight in zip(outputs, weights, strict=True):
-            with _beside(graph, y.op, prefix, colocate_gradients_with_ops):
-                if y in on_path:
-                    parts.setdefault(y, []).append(_seed(y, weight))
-        for tensor in reversed(path):
-            if tensor not in parts:
-                continue
-            with _beside(graph, tensor.op, prefix, colocate_gradients_with_ops):
-                total = totals[tensor] = _sum(parts.pop(tensor))
-                operands = () if tensor in stopped else tensor.op.inputs
-                wanted = [index for index, operand in enumerate(operands) if operand in on_path]
-                for index, part in _backward(tensor, wanted, total) if wanted else ():
-                    parts.setdefault(operands[index], []).append(part)
+        totals = backpropagate(seeds, set(sources), prefix, colocate_gradients_with_ops, stopped)
     return [totals.get(x) for x in sources]
+
+
+def backpropagate(
+    seeds: Sequence[tuple[Tensor, Callable[[], Gradient]]],
+    sources: set[Tensor],
+    prefix: str,
+    colocate: bool,
+    stopped: Collection[Tensor] = (),
+    within: Body | None = None,
+) -> dict[Tensor, Gradient]:
+    """The gradients of the sources that have one, given a way to build each output's.
+
+    `within` a body, it goes no further than the tensors that the body takes from outside.
+    """
+    path = _path([y for y, _ in seeds], sources, within)
+    on_path = set(path)
+    parts: dict[Tensor, list[Gradient]] = {}
+    # For each op with several results, their gradients.
+    of_results: dict[Tensor, dict[Tensor, Gradient]] = {}
+    totals: dict[Tensor, Gradient] = {}
+    for y, build in seeds:
+        with _beside(y.op, prefix, colocate):
+            if y in on_path:
+                parts.setdefault(y, []).append(build())
+    for tensor in reversed(path):
+        if tensor not in parts and tensor not in of_results:
+            continue
+        op, primitive = tensor.op, tensor.op._primitive
+        operands = () if tensor in stopped else _operands(tensor, within)
+        wanted = [index for index, operand in enumerate(operands) if operand in on_path]
+        with _beside(op, prefix, colocate):
+            if isinstance(primitive, Compound):
+                found = list(primitive.backward(op, wanted, of_results.pop(tensor)).items())
+            else:
+                total = totals[tensor] = _sum(parts.pop(tensor))
+                if wanted and isinstance(primitive, Output):
+                    of_results.setdefault(operands[0], {})[tensor] = total
+                    continue
+                found = list(_backward(tensor, wanted, total)) if wanted else []
+        for index, part in found:
+            parts.setdefault(operands[index], []).append(part)
+    return {x: total for x, total in totals.items() if x in sources}
+
+
+def is_differentiable(tensor: Tensor) -> bool:
+    return tensor.dtype.is_floating or tensor.dtype.is_complex
+
+
+def upstream(outputs: Sequence[Tensor], within: Body | None) -> set[Tensor]:
+    found, pending = set(outputs), list(outputs)
+    while pending:
+        fresh = set(_operands(pending.pop(), within)) - found
+        found |= fresh
+        pending += fresh
+    return found
+
+
+def _operands(tensor: Tensor, within: Body | None) -> Sequence[Tensor]:
+    return tensor.op.inputs if within is None or tensor.op._body is within else ()
 
 
 def _listed(value: Any) -> list[Any]:
@@ -80,26 +124,21 @@ def _tensors(value: Any, argument: str) -> list[Tensor]:
     return items
 
 
-def _path(outputs: Sequence[Tensor], sources: set[Tensor]) -> list[Tensor]:
+def _path(outputs: Sequence[Tensor], sources: set[Tensor], within: Body | None) -> list[Tensor]:
     """The float tensors that lie between a source and an output, in building order."""
-    upstream, pending = set(outputs), list(outputs)
-    while pending:
-        fresh = set(pending.pop().op.inputs) - upstream
-        upstream |= fresh
-        pending += fresh
     path: dict[Tensor, None] = {}
-    for tensor in sorted(upstream, key=lambda tensor: tensor.op._index):
-        reached = tensor in sources or any(operand in path for operand in tensor.op.inputs)
-        if reached and tensor.dtype.is_floating:
+    for tensor in sorted(upstream(outputs, within), key=lambda tensor: tensor.op._index):
+        reached = tensor in sources or any(x in path for x in _operands(tensor, within))
+        if reached and is_differentiable(tensor):
             path[tensor] = None
     return list(path)
 
 
 @contextmanager
-def _beside(graph: Graph, op: Operation, prefix: str, colocate: bool) -> Iterator[None]:
+def _beside(op: Operation, prefix: str, colocate: bool) -> Iterator[None]:
     """The scope of one op's gradient."""
     changes = {"colocated_with": (op,), "request": None} if colocate else {}
-    with graph._within(prefix=f"{prefix}{op.name}_grad/", forward=op.name, **changes):
+    with op.graph._within(prefix=f"{prefix}{op.name}_grad/", forward=op.name, **changes):
         yield
 
 
@@ -114,7 +153,10 @@ def _sum(parts: list[Gradient]) -> Gradient:
     if len(parts) == 1:
         return parts[0]
     if len(sparse) < len(parts):
-        return reduce(elementwise.add, map(convert_to_tensor, parts))
+        dense = [convert_to_tensor(part) for part in parts]
+        return reduce(
+            AddLists() if isinstance(dense[0]._type, ListType) else elementwise.add, dense
+        )
     values = arrays.concat([part.values for part in sparse], 0)
     indices = arrays.concat([part.indices for part in sparse], 0)
     return IndexedSlices(values, indices, sparse[0].dense_shape)
@@ -134,6 +176,7 @@ def _backward(result: Tensor, wanted: list[int], grad: Gradient) -> Iterator[tup
         for index, part in zip(wanted, parts, strict=True):
             if part is not None:
                 fits = part._type == operands[index]._type and part._type.is_fixed
+                fits |= isinstance(part._type, ListType)
                 yield index, part if fits else fit(part, operands[index])
 
 

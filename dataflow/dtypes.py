@@ -19,7 +19,7 @@ class DType:
 
     @property
     def name(self) -> str:
-        return self.dtype.name
+        return "string" if self.dtype.kind == "O" else self.dtype.name
 
     @property
     def size(self) -> int:
@@ -48,6 +48,15 @@ class DType:
     @property
     def is_bool(self) -> builtins.bool:
         return self.dtype.kind == "b"
+
+    @property
+    def is_complex(self) -> builtins.bool:
+        return self.dtype.kind == "c"
+
+    @property
+    def host_only(self) -> builtins.bool:
+        """No device holds such elements: they stay in the driver, and in host ops."""
+        return self.dtype.kind in "cO"
 
     @property
     def min(self) -> Any:
@@ -79,7 +88,14 @@ uint8, uint16, uint32, uint64 = (DType(np.dtype(f"uint{bits}")) for bits in (8, 
 float16, float32, float64 = (DType(np.dtype(f"float{bits}")) for bits in (16, 32, 64))
 
 ALL = (bool, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float16, float32, float64)
-_BY_NAME = {dtype.name: dtype for dtype in ALL} | {"float": float32, "half": float16}
+
+# Each element of a string tensor is a `bytes`.
+string = DType(np.dtype(object))
+complex64, complex128 = DType(np.dtype("complex64")), DType(np.dtype("complex128"))
+HOST_ONLY = (string, complex64, complex128)
+
+_BY_NAME = {dtype.name: dtype for dtype in ALL + HOST_ONLY}
+_BY_NAME |= {"float": float32, "half": float16, "object": string, "str": string, "bytes": string}
 
 
 def as_dtype(value: Any) -> DType:
@@ -93,7 +109,8 @@ def as_dtype(value: Any) -> DType:
         return _BY_NAME[value if named or value is None else np.dtype(value).name]
     except (KeyError, TypeError, ValueError):
         raise BadTypeError(
-            f"{value!s:.80} is not an element type. The types are {', '.join(map(str, ALL))}."
+            f"{value!s:.80} is not an element type. The types are "
+            f"{', '.join(map(str, ALL + HOST_ONLY))}."
         ) from None
 
 
@@ -107,11 +124,15 @@ def to_array(value: Any, dtype: DType | None = None) -> np.ndarray:
         array = np.asarray(value)
     except ValueError as error:
         raise BadValueError(f"The value is not a rectangular array: {error}") from None
+    if dtype is string or (dtype is None and array.dtype.kind in "SUO"):
+        return _strings(value, "strings" if dtype else "numbers or strings")
+    if array.dtype.kind == "c" and (dtype is None or dtype.is_complex):
+        return np.asarray(array, dtype and dtype.dtype, order="C")
     if array.dtype.kind not in "biuf":
         raise BadTypeError(f"Expected numbers, but got {value!r:.80}.")
     if dtype is None:
         dtype = as_dtype(array.dtype) if hasattr(value, "dtype") else _python_default(array)
-    if array.dtype == dtype.dtype or dtype.is_floating:
+    if array.dtype == dtype.dtype or dtype.is_floating or dtype.is_complex:
         return np.asarray(array, dtype.dtype, order="C")
     with np.errstate(invalid="ignore"):
         converted = np.asarray(array, dtype.dtype, order="C")
@@ -121,6 +142,17 @@ def to_array(value: Any, dtype: DType | None = None) -> np.ndarray:
             f"The {array.dtype} value {array[changed].flat[0]} cannot be held by {dtype}."
         )
     return converted
+
+
+def _strings(value: Any, expected: str) -> np.ndarray:
+    """Text is encoded as UTF-8. NumPy's own string types would drop trailing zero bytes."""
+    array = np.array(value, object, order="C")
+    flat = array.reshape(-1)
+    for position, item in enumerate(flat):
+        if not isinstance(item, str | bytes):
+            raise BadTypeError(f"Expected {expected}, but got {value!r:.80}.")
+        flat[position] = item.encode() if isinstance(item, str) else bytes(item)
+    return array
 
 
 def _python_default(array: np.ndarray) -> DType:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 import secrets
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -18,7 +18,8 @@ from dataflow.devices import DeviceName, DeviceRequest
 from dataflow.errors import BadTypeError, BadValueError, UnknownNameError
 from dataflow.origin import Origin, users_line
 from dataflow.primitives.base import Primitive
-from dataflow.primitives.state import Assign, ReadAfter
+from dataflow.primitives.flow import Body
+from dataflow.primitives.state import Assign, Placeholder, ReadAfter
 from dataflow.tensor import Operation, Tensor
 
 if TYPE_CHECKING:
@@ -66,7 +67,9 @@ class Scope:
     # The library function that the user called, while it runs.
     function: str | None = None
     # The branch or loop body being built.
-    body: Any = None
+    body: Body | None = None
+    # For each body being differentiated, what gives its tensors, or just their shapes.
+    recalls: Mapping[Body, Callable[[Tensor, bool], Tensor]] = field(default_factory=dict)
     program: ProgramOrder | None = None
 
 
@@ -99,7 +102,7 @@ class Graph:
         # The variables whose initial values read others, each with the names of those.
         self._dependants: list[tuple[str, frozenset[str]]] = []
         self._collections: dict[str, list[Any]] = {}
-        self._has_streams = self._has_had_session = False
+        self._has_streams = self._has_bodies = self._has_had_session = False
         self._attachments: dict[type, Any] = {}
         self._scopes = _Stack()
         self._sessions = _Stack()
@@ -175,7 +178,7 @@ class Graph:
 
     def _outside(self) -> AbstractContextManager[None]:
         """Build outside every branch, loop body and control dependency. Names and devices stay."""
-        return self._within(body=None, control_inputs=(), forward=None, program=None)
+        return self._within(body=None, recalls={}, control_inputs=(), forward=None, program=None)
 
     @contextmanager
     def _in_program_order(self) -> Iterator[list[Operation]]:
@@ -231,14 +234,34 @@ class Graph:
         op.outputs = (Tensor(op, result),)
         return op.outputs[0]
 
+    def _visible(self, tensor: Tensor, shape_only: bool = False) -> Tensor:
+        """The tensor itself or, in the gradient of the body that holds it, its recalled value."""
+        home, scope = self._operation(tensor)._body, self._scope
+        if home is None or home.encloses(scope.body):
+            return tensor
+        if home not in scope.recalls:
+            raise _hidden(tensor.op)
+        return scope.recalls[home](tensor, shape_only)
+
     def _add_operation(self, primitive: Primitive, operands: Sequence[Tensor] = ()) -> Operation:
         scope = self._scope
+        if scope.body and isinstance(primitive, Placeholder):
+            with self._outside():
+                return self._add_operation(primitive, operands)
+        if self._has_bodies:
+            primitive, shapes_only = primitive.map_sizes(self._visible), primitive.shape_operands
+            operands = [self._visible(x, at in shapes_only) for at, x in enumerate(operands)]
+            for op in scope.control_inputs:
+                if op._body and not op._body.encloses(scope.body):
+                    raise _hidden(op)
         before = [*map(self._operation, operands), *scope.control_inputs]
         if program := scope.program:
             before += [program.last_write[x.name] for x in before if x.name in program.last_write]
         follows_write = any(op._follows_write for op in before)
         # A gradient op must see the values that its forward op saw, whatever was written since.
-        if follows_write and scope.forward is None and not isinstance(primitive, ReadAfter):
+        # In a body, a write that is built later may come first, in an earlier iteration.
+        may_change = (follows_write or scope.body) and scope.forward is None
+        if may_change and not isinstance(primitive, ReadAfter):
             operands = [operand._as_seen_after(before) for operand in operands]
         origin = Origin(
             self._unique_name(primitive.kind),
@@ -251,9 +274,11 @@ class Graph:
         with self._lock:
             index = len(self._operations)
             op = Operation(self, index, primitive, tuple(operands), scope.control_inputs, origin)
-            op._follows_write = follows_write
+            op._follows_write, op._body = follows_write, scope.body
             self._operations.append(op)
             self._by_name[op.name] = op
+        if scope.body:
+            scope.body.ops.append(op)
         if program and (primitive.effect or isinstance(primitive, Assign)):
             program.effects.append(op)
             if isinstance(primitive, Assign):
@@ -265,6 +290,13 @@ class Graph:
         del self._by_name[op.name]
         op._origin = replace(op._origin, name=name, kind=kind)
         self._by_name[name] = op
+
+
+def _hidden(op: Operation) -> BadValueError:
+    return BadValueError(
+        f"{op._origin} was built inside a branch or a loop, and has no value outside it. Return it "
+        "from there. A variable that is made there takes a function as its initial value."
+    )
 
 
 _OUTERMOST = Scope()

@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from dataflow.course import Courses
 from dataflow.graph import Graph
-from dataflow.passes.lower import lower
-from dataflow.reference import evaluate
+from dataflow.interpreter import Interpreter
+from dataflow.passes.segment import Crossing
 from dataflow.tensor import Tensor
 
 
@@ -31,6 +32,5 @@ def initial_value(
             return np.array(initial_value(graph, other, read=read) + times)
         return read(other)
 
-    fed = fed or {}
-    computation = lower(graph, [graph._variables[name].initial_value], [], fed)
-    return evaluate(computation, list(fed.values()), value_of).fetches[0]
+    run = Courses(graph, Crossing()).start([graph._variables[name].initial_value], [], fed or {})
+    return run.complete(Interpreter(value_of))[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from dataflow.devices import DeviceRequest
 
 _ROOT = os.path.dirname(os.path.dirname(__file__))
 _OUR_FOLDERS = tuple(os.path.join(_ROOT, package, "") for package in ("dataflow", "workers"))
+_NOT_THE_USERS = (*_OUR_FOLDERS, contextlib.__file__)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -49,6 +51,6 @@ class Origin:
 def users_line() -> tuple[str, int]:
     """The file and line of the innermost caller outside our packages."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_OUR_FOLDERS):
+    while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back
     return ("", 0) if frame is None else (frame.f_code.co_filename, frame.f_lineno)

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from dataflow import shapes
+from dataflow.course import Courses, Run
 from dataflow.dtypes import to_array
-from dataflow.errors import BadTypeError, BadValueError
+from dataflow.errors import BadTypeError, BadValueError, UnimplementedError
 from dataflow.graph import Graph, GraphKeys
 from dataflow.ir import Computation
-from dataflow.passes.lower import lower
-from dataflow.passes.simplify import simplify
+from dataflow.passes.segment import Crossing
 from dataflow.primitives.state import Assign, NoOp
 from dataflow.sparse import IndexedSlices, IndexedSlicesValue
 from dataflow.summary.ops import Summary
@@ -50,15 +50,22 @@ class Request:
         pairs = [*self.fed.items(), *self._converted(values)]
         self.fed = dict(sorted(pairs, key=lambda pair: pair[0].op._index))
         self.feeds: list[np.ndarray] = list(self.fed.values())
-        # Requests with one key share a plan, unless the value of a feed decided a shape.
+        # Requests with one key share a plan, unless a value decides a shape or a branch.
         self.key: Hashable = (
             tuple(self._tensors),
             tuple(self._targets),
             tuple((tensor, array.shape) for tensor, array in self.fed.items()),
         )
 
+    def start(self, courses: Courses) -> Run:
+        return courses.start(list(self._tensors), list(self._targets), self.fed)
+
     def lower(self) -> Computation:
-        return simplify(lower(self._graph, list(self._tensors), list(self._targets), self.fed))
+        """The run as one computation on its feeds, if that is all there is to it."""
+        segment = self.start(Courses(self._graph, Crossing())).segment
+        if segment.end is not None or segment.after or len(segment.feeds) > len(self.feeds):
+            raise UnimplementedError(f"The run of {self.label()} needs the driver's help.")
+        return segment.computation
 
     def pack(self, arrays: Sequence[np.ndarray]) -> Any:
         """The fetched values, nested as the fetches were. A scalar is a NumPy scalar."""

@@ -14,7 +14,7 @@ class Functions:
         self._known: dict[str, Callable[..., Any]] = {}
 
     def call(self, name: str, shipped: Any, operands: Sequence[np.ndarray]) -> Any:
-        """Call an op's function. It is `shipped` once, pickled, and keeps its state from then on."""
+        """Call an op's function. It is `shipped` once, and keeps its state from then on."""
         if name not in self._known:
             self._known[name] = cloudpickle.loads(shipped) if type(shipped) is bytes else shipped
         return self._known[name](*operands)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from dataflow.carried import Held
 from dataflow.graph import Graph
 from dataflow.initial import initial_value
 from dataflow.request import Request
@@ -24,6 +25,8 @@ class Initialiser:
         self._dependants_seen = 0
 
     def first(self, name: str, read: Callable[[str], np.ndarray]) -> np.ndarray:
+        if ":" in name:
+            return Held.blank(name)
         value = initial_value(self._graph, name, read=read)
         self._times[name] = 1
         return value

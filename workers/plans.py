@@ -1,4 +1,4 @@
-"""A Session's plans, made once for each kind of request and kept in a bounded cache."""
+"""A Session's plans, made once for each segment and kept in a bounded cache."""
 
 from __future__ import annotations
 
@@ -6,8 +6,12 @@ import sys
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from dataflow import switches
-from dataflow.request import Request
+from dataflow import dtypes, switches
+from dataflow.ir import Computation, Node
+from dataflow.passes.segment import Segment
+from dataflow.shapes import TensorType
+from dataflow.tensor import Operation
+from placement.constraints import resolve
 from placement.plan import Plan
 from workers.planner import Planner
 from workers.sampling import Sample
@@ -19,25 +23,49 @@ CACHED_PLANS = 128
 
 @dataclass(eq=False)
 class _Entry:
+    computation: Computation
     plan: Plan
     checked_at: int  # the version of the variables' homes that it last suited
     remade_at: int | None = None  # the planner's version, if it has had a second look
 
 
 class Plans:
-    def __init__(self, planner: Planner, variables: Variables, log_placement: bool) -> None:
-        self._planner, self._variables, self._log_placement = planner, variables, log_placement
+    def __init__(
+        self, planner: Planner, variables: Variables, *, log_placement: bool, soft: bool
+    ) -> None:
+        self._planner, self._variables = planner, variables
+        self._log_placement, self._soft = log_placement, soft
         self._entries: dict[Hashable, _Entry] = {}
-        # For the requests that have them, the feeds whose values a plan depends on.
-        self._decisive: dict[Hashable, tuple[int, ...]] = {}
+        self._callers: dict[Operation, int] = {}
 
-    def get(self, request: Request) -> Plan:
-        key = self._key(request)
-        entry = self._entries.pop(key, None)
-        if entry is None or self._outdated(entry):
-            key, entry = self._make(request, remade=entry is not None)
+    def cached(self, key: Hashable) -> Plan | None:
+        entry = self._entries.get(key)
+        if entry is None:
+            return None
+        if self._outdated(entry):
+            entry = self._make(key, entry.computation)
+            entry.remade_at = self._planner.version
+        del self._entries[key]
         self._entries[key] = entry
         return entry.plan
+
+    def of(self, segment: Segment, key: Hashable = None) -> Plan:
+        """A segment's plan. One that is a whole run is kept under its request's `key`."""
+        key = key or segment
+        if plan := self.cached(key):
+            return plan
+        self._entries[key] = self._make(key, segment.computation)
+        if len(self._entries) > CACHED_PLANS:
+            del self._entries[next(iter(self._entries))]
+        return self._entries[key].plan
+
+    def device_for(self, call: Operation) -> int:
+        """The device whose worker makes a host call: the first that the op's requests allow."""
+        if call not in self._callers:
+            node = Node(call._primitive, (), TensorType(dtypes.bool, ()), call._origin)
+            colocations = resolve(Computation((node,)), self._planner.topology, soft=self._soft)
+            self._callers[call] = colocations[call.name].preferred[0]
+        return self._callers[call]
 
     def review(self, sample: Sample) -> None:
         """Learn from a timed step, and change its plan for a clearly faster one."""
@@ -51,11 +79,6 @@ class Plans:
         if self._log_placement or switches.debugging("plan"):
             print(plan._placement_log(), file=sys.stderr)
 
-    def _key(self, request: Request) -> Hashable:
-        if decisive := self._decisive and self._decisive.get(request.key):
-            return request.key, tuple((x, request.feeds[x].tobytes()) for x in decisive)
-        return request.key
-
     def _outdated(self, entry: _Entry) -> bool:
         """Another plan has since put a variable elsewhere, so the placer gets a second look.
 
@@ -68,17 +91,7 @@ class Plans:
         entry.checked_at = self._variables.version
         return moved
 
-    def _make(self, request: Request, *, remade: bool) -> tuple[Hashable, _Entry]:
-        computation = request.lower()
-        self._decisive.pop(request.key, None)
-        if computation.decisive_feeds:
-            self._decisive[request.key] = tuple(sorted(computation.decisive_feeds))
-        key = self._key(request)
-        if key in self._entries:
-            return key, self._entries.pop(key)
+    def _make(self, key: Hashable, computation: Computation) -> _Entry:
         plan = self._planner.plan(key, computation)
         self._log(plan)
-        for cache in (self._entries, self._decisive):
-            if len(cache) >= CACHED_PLANS:
-                del cache[next(iter(cache))]
-        return key, _Entry(plan, self._variables.version, self._planner.version if remade else None)
+        return _Entry(computation, plan, self._variables.version)

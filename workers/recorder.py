@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from dataflow.errors import DataflowError
+from dataflow.passes.segment import Segment
 from dataflow.request import Request
 from placement.dashboard.records import KEPT_SAMPLES, Timing
 from placement.dashboard.writer import LogWriter
@@ -44,23 +45,25 @@ class Recorder:
         # This also ends the log of a Session that is never closed.
         self.close = weakref.finalize(self, self._log.close)
 
-    def add_plan(self, plan: Plan, request: Request) -> _Entry:
+    def add_plan(self, plan: Plan, request: Request, segment: Segment | None = None) -> _Entry:
         entry = self._entries.get(plan)
         if entry is None or entry.number not in self._log:
-            number = self._log.add_plan(plan.to_json(), request.label())
+            number = self._log.add_plan(plan.to_json(), request.label() + _place_of(segment))
             entry = self._entries[plan] = _Entry(number)
         return entry
 
-    def run(self, plan: Plan, request: Request) -> Any:
-        """What `Session.run` returns."""
-        entry, start = self.add_plan(plan, request), monotonic()
+    def run(
+        self, request: Request, plan: Plan, segment: Segment | None, feeds: Sequence[np.ndarray]
+    ) -> list[np.ndarray]:
+        """Run a request's plan, or that of one of its segments."""
+        entry, start = self.add_plan(plan, request, segment), monotonic()
         samples: list[Sample] = []
         # Steps are timed only while someone listens.
         listening = entry.samples < KEPT_SAMPLES or start >= entry.sampled + _LATER_INTERVAL
         if listening:
             self._sampler.listeners.append(samples.append)
         try:
-            arrays = self._sampler.run(plan, request.feeds)
+            arrays = self._sampler.run(plan, feeds)
         finally:
             if listening:
                 self._sampler.listeners.remove(samples.append)
@@ -74,7 +77,7 @@ class Recorder:
             entry.has_run, seconds = True, None
             self._add_kernels(entry.number, plan)
         self._log.add_run(entry.number, seconds)
-        return self.finish(request, arrays, updates=bool(plan._schedule.written))
+        return arrays
 
     def finish(self, request: Request, arrays: Sequence[np.ndarray], updates: bool = True) -> Any:
         """Count a run that has given these fetches, and record its summaries."""
@@ -106,6 +109,12 @@ class Recorder:
                 known = dict(zip(distinct[device], texts[device], strict=True))
                 sources[device] = [known[kernel] if kernel else None for kernel in kernels]
             self._log.add_kernels(number, sources)
+
+
+def _place_of(segment: Segment | None) -> str:
+    if segment is None or not segment.lowered.is_segment:
+        return ""
+    return f", {segment.place}".encode(errors="replace").decode()
 
 
 def _timing(number: int, sample: Sample) -> Timing:

@@ -16,29 +16,38 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from dataflow import switches
+from dataflow.course import Courses, Run
 from dataflow.errors import BadTypeError, BadValueError, DataflowError, UnavailableError
 from dataflow.graph import Graph, get_default_graph
+from dataflow.passes.segment import Crossing, Segment
 from dataflow.request import Request
 from dataflow.streams import Streams
 from placement.dashboard.writer import checked_folder
 from placement.pipeline import Options
 from placement.plan import Plan
 from placement.strategies.base import Strategy
+from placement.strategies.mirrored import MirroredStrategy
 from placement.topology import Topology
 from workers import cluster, launch, recovery
 from workers.crew import Crew
 from workers.devices import DeviceInfo, DevicesArgument, Seat
 from workers.initialiser import Initialiser
 from workers.links import calibrated, nominal
+from workers.outline import outline
 from workers.planner import Planner
 from workers.plans import Plans
 from workers.recorder import Recorder
 from workers.roster import Roster
 from workers.runner import Runner
 from workers.sampling import Sampler
+from workers.segments import Segments
 from workers.transport.base import DriverTransport
 
 T = TypeVar("T")
+
+# A run whose earlier segments' values went with a worker starts again, a few times at most.
+_AGAIN = object()
+_RESTARTS = 4
 
 
 @dataclass(kw_only=True, slots=True)
@@ -96,6 +105,10 @@ class Session:
         self._initialiser = Initialiser(self._graph)
         self._runner = Runner(crew, link, self._initialiser.first, timeout and float(timeout))
         self._sampler = Sampler(self._runner)
+        self._segments = Segments(self._runner, timeout and float(timeout))
+        self._courses = Courses(self._graph, _crossing(strategy, len(seats)))
+        # The run in progress, if the driver has a part in it.
+        self._run: Run | None = None
         self._plan_for(seats, topology)
         self._recorder = Recorder(folder, self._sampler, self._runner) if folder else None
         self._devices = tuple(map(DeviceInfo.of, topology.devices, crew.pids))
@@ -131,9 +144,12 @@ class Session:
         if self._graph._has_streams:
             with self._turn():
                 self._streams.supply(request, consume=True)
-        committed = partial(self._recorder.finish, request) if self._recorder else request.pack
-        step = partial(self._step, request)
-        return self._surviving(step, committed, overwrites=bool(request.initializes))
+        step, committed = partial(self._step, request), partial(self._committed, request)
+        for _ in range(_RESTARTS):
+            result = self._surviving(step, committed, overwrites=bool(request.initializes))
+            if result is not _AGAIN:
+                return result
+        raise UnavailableError(f"Workers died {_RESTARTS} times in one run, which changed nothing.")
 
     def update_devices(self, devices: DevicesArgument = None) -> None:
         """Choose the devices again, from the hosts that the cluster has now.
@@ -150,18 +166,31 @@ class Session:
         with self._turn():
             if self._graph._has_streams:
                 self._streams.supply(request, consume=False)
-            plan = self._plans.get(request)
-            if self._recorder:
-                self._recorder.add_plan(plan, request)
+            plan, run = self._plan_or_run(request)
+            parts: Sequence[tuple[Segment | None, Plan]]
+            if plan:
+                parts = [(None, plan)]
+            elif run.segment.end is None:
+                plan = self._plans.of(run.segment)
+                parts = [(run.segment, plan)]
+            else:
+                plan, parts = outline(run, self._plans)
+            for segment, part in parts if self._recorder else ():
+                self._recorder.add_plan(part, request, segment)  # type: ignore[union-attr]
             return plan
 
     def close(self) -> None:
         """Free the devices' memory. A run in another thread ends with an error."""
-        if self._open.detach() and os.getpid() == self._pid:
-            _close(self._runner, self._roster, self._lock)
-            self._streams.close()
+        if not self._open.detach() or os.getpid() != self._pid:
+            return
+        with ExitStack() as closing:
             if self._recorder:
-                self._recorder.close()
+                closing.callback(self._recorder.close)
+            closing.callback(self._streams.close)
+            closing.callback(_close, self._runner, self._roster, self._lock)
+            if self._runner.has_steps_in_progress and self._lock.acquire(blocking=False):
+                closing.callback(self._lock.release)
+                self._runner.drain()
 
     def as_default(self) -> Any:
         """A context in which `Tensor.eval` and `Operation.run` use this Session."""
@@ -183,11 +212,44 @@ class Session:
         if request.initializes:
             self._initialiser.run(request, self._runner.variables)
             return request.pack(())
-        plan = self._plans.get(request)
+        plan, self._run = self._plan_or_run(request)
+        if plan:
+            arrays = self._run_plan(request, plan, None, request.feeds)
+            return self._finish(request, arrays, bool(plan._schedule.written))
+        self._segments.begin(self._plans, partial(self._run_plan, request))
+        run = self._run
+        arrays, self._run = run.complete(self._segments), None
+        return self._finish(request, arrays, run.segment.writes)
+
+    def _plan_or_run(self, request: Request) -> tuple[Plan | None, Any]:
+        """The one plan that is all of the run, or else the Run, at its first segment."""
+        if plan := self._plans.cached(request.key):
+            return plan, None
+        run = request.start(self._courses)
+        if run.segment.is_plain:
+            return self._plans.of(run.segment, request.key), None
+        return None, run
+
+    def _run_plan(
+        self, request: Request, plan: Plan, segment: Segment | None, feeds: Sequence[np.ndarray]
+    ) -> list[np.ndarray]:
         self._initialiser.before_writing(plan._schedule.written, self._runner.variables)
         if self._recorder:
-            return self._recorder.run(plan, request)
-        return request.pack(self._sampler.run(plan, request.feeds))
+            return self._recorder.run(request, plan, segment, feeds)
+        return self._sampler.run(plan, feeds)
+
+    def _finish(self, request: Request, arrays: Sequence[np.ndarray], updates: bool) -> Any:
+        if self._recorder:
+            return self._recorder.finish(request, arrays, updates)
+        return request.pack(arrays)
+
+    def _committed(self, request: Request, fetches: list[np.ndarray]) -> Any:
+        """The workers finished a plan, though one of them died."""
+        if self._run is None:
+            return self._finish(request, fetches, updates=True)
+        if self._segments.is_midway:
+            return _AGAIN
+        return self._finish(request, self._run.results(fetches), updates=True)
 
     def _held_variables(self) -> list[str]:
         """The variables that have a value so far."""
@@ -263,7 +325,12 @@ class Session:
         planner = Planner(topology, self._options_for(seats), self._runner.variables)
         listeners = self._sampler.listeners
         listeners[:] = [x for x in listeners if not isinstance(getattr(x, "__self__", x), Plans)]
-        self._plans = Plans(planner, self._runner.variables, self._log_placement)
+        self._plans = Plans(
+            planner,
+            self._runner.variables,
+            log_placement=self._log_placement,
+            soft=self._options.allow_soft_placement,
+        )
         if planner.refines:
             listeners.append(self._plans.review)
         self._seats = seats
@@ -308,6 +375,12 @@ class LocalSession(Session):
         return nominal(seats)
 
 
+def _crossing(strategy: Strategy | None, devices: int) -> Crossing:
+    # Other strategies would take a hidden variable for a part of the model.
+    holds = strategy is None or isinstance(strategy, MirroredStrategy)
+    return Crossing(holds and switches.enabled("held_values"), bool(strategy) and devices > 1)
+
+
 def _close(runner: Runner, roster: Roster, lock: threading.Lock) -> None:
     roster.closed = True
     runner.crew.close()
@@ -329,9 +402,7 @@ def _close_in_background(runner: Runner, roster: Roster, lock: threading.Lock, p
 def _check_arguments(
     strategy: object, graph: object, config: object, transport: object, timeout: object
 ) -> None:
-    if strategy is not None and (
-        isinstance(strategy, type) or not hasattr(strategy, "_distribute")
-    ):
+    if strategy is not None and not isinstance(strategy, Strategy):
         raise BadTypeError(
             f"strategy is one from df.distribute, like MirroredStrategy(), not {strategy!r}."
         )

@@ -1,219 +1,339 @@
-"""Prunes a graph to one run, fixes its shapes, and turns its state into values.
+"""Lowers a run, or as much of it as can be told now, to a pure computation with fixed shapes.
 
-Ops are replayed in building order. A write becomes the variable's running value, a read picks the
-value that its dependencies entitle it to, and each variable's last value gets one `Write`.
+Instructions are replayed on nodes. A branch whose predicate the driver can work out is simply
+followed, and a short loop is unrolled. The segment ends where a predicate or a size is still to be
+computed, and at the test of any other loop, so that its iterations can share a plan.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from dataflow import shapes
-from dataflow.builder import Builder
-from dataflow.errors import (
-    BadTypeError,
-    BadValueError,
-    InvalidArgumentError,
-    UnimplementedError,
-)
+from dataflow import shapes, switches
+from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError, UnimplementedError
 from dataflow.graph import Graph
-from dataflow.ir import Computation, Node, UserOp
+from dataflow.ir import Node, UserOp
+from dataflow.passes import instructions as do
+from dataflow.passes.code import needed
+from dataflow.passes.driver import Driver, UnknownError
+from dataflow.passes.frame import ABSENT, Frame
+from dataflow.passes.instructions import Code, Register
+from dataflow.passes.lists import Lists
+from dataflow.passes.segment import Crossing, Ending, Segment
 from dataflow.primitives import elementwise
-from dataflow.primitives.boundary import Feed, Fetch, Read, Write
-from dataflow.primitives.state import Assign, NoOp, Placeholder, ReadAfter, ReadLatest
-from dataflow.reference import evaluate_primitive
+from dataflow.primitives.base import Primitive
+from dataflow.primitives.boundary import Read
+from dataflow.primitives.flow import Parameter
+from dataflow.primitives.lists import ListType, OnLists, Put
+from dataflow.primitives.sources import Constant
+from dataflow.primitives.state import Assign, Placeholder
 from dataflow.tensor import Operation, Tensor
 
-# For each variable, the last write that an op follows.
-Writes = Mapping[str, Operation]
+__all__ = ["lower", "needed"]
+
+# Unrolling saves a round trip for each iteration, and costs planning and compiling. A count that
+# varies would pay that again for each of its values.
+_MOST_UNROLLED = 32
+_MOST_UNROLLED_IF_IT_VARIES = 4
+_UNROLLED_INSTRUCTIONS = 4000
+# Iterations in one round trip, where the count is known ahead.
+_STRIDE = 8
+_STRIDE_INSTRUCTIONS = 2000
+# Each predicate that a segment follows may double the number of its plans.
+_MOST_PREDICATES = 4
 
 
 def lower(
     graph: Graph,
-    fetches: Sequence[Tensor],
-    targets: Sequence[Operation],
-    feeds: Mapping[Tensor, np.ndarray],
-) -> Computation:
-    """The run that gives `fetches` and runs `targets`. Feeds are numbered in their given order."""
-    lowering = _Lowering(graph, feeds)
-    for op in needed([*(tensor.op for tensor in fetches), *targets], feeds):
-        lowering.add(op)
-    return lowering.finish(fetches)
+    code: Code,
+    start: int,
+    registers: Mapping[Register, Any],
+    crossing: Crossing,
+    fed: Sequence[Tensor] | None = None,
+) -> tuple[Driver, Segment]:
+    """The segment that begins at `start`, and what the driver worked out for it.
+
+    The first of a run is given `fed`, and numbers its feeds in that order.
+    """
+    lowering = _Lowering(Frame(graph, registers), code, crossing)
+    segment = lowering.segment(start, fed)
+    return lowering.frame.driver, segment
 
 
-def needed(roots: Iterable[Operation], fed: Iterable[Tensor] = ()) -> list[Operation]:
-    """The ops that running `roots` takes, in building order. A fed tensor's op needs no other."""
-    given = {tensor.op for tensor in fed}
-    found = set(roots)
-    pending = list(found)
-    while pending:
-        op = pending.pop()
-        if op not in given:
-            fresh = set(_dependencies(op)) - found
-            found |= fresh
-            pending += fresh
-    return sorted(found, key=lambda op: op._index)
+@dataclass(frozen=True)
+class _Branch:
+    count: int
+
+    def __call__(self, selector: np.ndarray) -> int:
+        number = int(selector.item())
+        return number if 0 <= number < self.count else self.count - 1
 
 
-def _dependencies(op: Operation) -> list[Operation]:
-    tensors = list(op.inputs)
-    op._primitive.map_sizes(tensors.append)
-    return [*(tensor.op for tensor in tensors), *op.control_inputs]
+@dataclass(frozen=True)
+class _IfAtMost:
+    most: int
+
+    def __call__(self, count: np.ndarray) -> int | None:
+        return max(int(count), 0) if count <= self.most else None
+
+
+@dataclass(frozen=True)
+class _Stride:
+    most: int
+
+    def __call__(self, left: int) -> int:
+        return self.most if left >= self.most else int(left > 0)
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, feeds: Mapping[Tensor, np.ndarray]) -> None:
-        self._graph = graph
-        self._fed = list(feeds)
-        self._arrays = list(feeds.values())
-        self._feed_number = {tensor.op: number for number, tensor in enumerate(feeds)}
-        self._emit = Builder()
-        self._node_of: dict[Operation, Node] = {}
-        self._at_start: dict[str, Node] = {}
-        self._latest: dict[str, Node] = {}
-        self._follows: dict[Operation, Writes] = {}
-        self._known: dict[Node, np.ndarray] = {}
-        self._decisive: set[int] = set()
-        self._ops: dict[str, UserOp] = {}
-        self._aliases: dict[str, str] = {}
+    def __init__(self, frame: Frame, code: Code, crossing: Crossing) -> None:
+        self.frame, self._driver, self._lists = frame, frame.driver, Lists(frame)
+        self._code, self._ending = code, Ending(frame, crossing)
+        self._is_fresh = True
+        # For each loop in progress, the iterations still to lower, and whether it ends after them.
+        self._left: dict[do.Test, tuple[int, bool]] = {}
+        self._unrolled = self._stride = 0
+        self._predicates: set[int] = set()
+        self._wanted: Sequence[Register] = ()
 
-    def add(self, op: Operation) -> None:
-        is_fed = op in self._feed_number
-        inputs = () if is_fed else op.inputs
-        operands = [self._node_of[tensor.op] for tensor in inputs]
-        if op._follows_write and not is_fed:
-            self._track_writes(op)
-        node = None
-        if op.outputs:
-            self._emit.origin = op._origin
-            try:
-                node = self._feed(op) if is_fed else self._value(op, operands)
-                shapes.merge(op.outputs[0]._type.shape, node.type.shape)
-            except (BadValueError, BadTypeError) as error:
-                types = ", ".join(str(operand.type) for operand in operands)
-                raise type(error)(f"{op._origin}: {types}\n{error}") from None
-            self._node_of[op] = node = self._own(op, node)
-        names = tuple(tensor.op.name for tensor in inputs)
-        self._ops[op.name] = UserOp(op._origin, node.type if node else None, names)
+    def segment(self, start: int, fed: Sequence[Tensor] | None) -> Segment:
+        for tensor in fed or ():
+            self._feed(tensor)
+        asked, position = len(self._driver.questions), start
+        try:
+            while not isinstance(step := self._code.instructions[position], do.Finish):
+                target = self._follow(step)
+                position = position + 1 if target is None else target
+                self._is_fresh = False
+        except UnknownError:
+            segment = self._cut(position, step)
+        else:
+            segment = self._finish(step, first=fed is not None)
+        segment.start = start
+        if fed is None or segment.end is not None:
+            segment.lowered = replace(segment.lowered, is_segment=True)
+            segment.place = self._place(self._code.instructions[start], step)
+        elif asked == len(self._driver.questions) and not (segment.before or segment.after):
+            segment.is_plain = not any(x.dtype.host_only for x in segment.lowered.feed_types)
+        return segment
 
-    def finish(self, fetches: Sequence[Tensor]) -> Computation:
-        results = [self._node_of[tensor.op] for tensor in fetches]
-        for number, node in enumerate(results):
-            self._emit.origin = node.origin
-            self._emit(Fetch(number), node)
-        for name, node in self._latest.items():
-            variable = self._graph._variables[name]
-            self._emit.origin = variable.op._origin
-            self._emit(Write(name), node)
-            self._ops.setdefault(name, UserOp(variable.op._origin, node.type, ()))
-        fed = list(zip(self._fed, self._arrays, strict=True))
-        batched = (
-            number
-            for number, (tensor, array) in enumerate(fed)
-            if array.ndim and (tensor._type.shape is None or tensor._type.shape[0] is None)
-        )
-        return Computation(
-            (),
-            tuple(tensor._type.with_shape(array.shape) for tensor, array in fed),
-            tuple(node.type for node in results),
-            frozenset(batched),
-            frozenset(self._decisive),
-            self._ops,
-            self._aliases,
-        ).with_nodes(self._emit.nodes)
+    def _place(self, first: do.Instruction, last: do.Instruction) -> str:
+        if not isinstance(last, do.Compute | do.Choose | do.Invoke | do.Test):
+            return "to the end"
+        if first is last and isinstance(last, do.Test) and not self._is_fresh:
+            return f"{self._stride} of the iterations of {last.op.name}"
+        return f"up to {last.op.name}"
 
-    def _feed(self, op: Operation) -> Node:
-        number = self._feed_number[op]
-        return self._emit(Feed(number, op.outputs[0]._type.with_shape(self._arrays[number].shape)))
+    def _feed(self, tensor: Tensor) -> None:
+        frame, op, shape = self.frame, tensor.op, tensor._type.shape
+        node = frame.registers[op] = frame.admit(self._driver.load(op), op._origin)
+        # It takes part in the run only if something needs it.
+        del frame.ops[op.name]
+        # Where no first size varies, a strategy has its own way to find the batch.
+        frame.batched_feeds.discard(len(frame.feeds) - 1)
+        if node.type.rank and (shape is None or shape[0] is None):
+            frame.batched_feeds.add(len(frame.feeds) - 1)
 
-    def _value(self, op: Operation, operands: list[Node]) -> Node:
-        primitive = op._primitive.map_sizes(self._size)
+    def _finish(self, step: do.Finish, first: bool) -> Segment:
+        results = [self.frame[register] for register in step.fetches]
+        writes = {name: self.frame[register] for name, register in step.variables.items()}
+        return self._ending.finish(results, writes, first)
+
+    def _cut(self, position: int, step: do.Instruction) -> Segment:
+        live = self._code.live(position)
+        if isinstance(step, do.Test):
+            # After an iteration, the invariants are where they should be.
+            invariants = () if step in self._left else step.invariants
+            carried = sorted(step.carried, key=lambda x: getattr(x, "name", x))
+            segment = self._ending.cut(live, step.reads(), carried, invariants)
+        elif not isinstance(step, do.Compute):
+            segment = self._ending.cut(live, step.reads())
+        elif self._is_fresh and all(self._driver.knows(self.frame[x]) for x in self._wanted):
+            raise UnimplementedError(f"{step.op._origin} is too large for the driver to work out.")
+        else:
+            segment = self._ending.cut(live, self._wanted)
+        segment.end = position
+        return segment
+
+    def _follow(self, step: do.Instruction) -> int | None:
+        """Lower one instruction. Gives the next one's position if that is not the following."""
+        frame = self.frame
+        match step:
+            case do.Compute():
+                self._compute(step)
+            case do.Move(targets=targets, sources=sources):
+                self._move(targets, sources)
+            case do.Open(variable=name, target=target):
+                frame.registers[target] = frame.source(frame.graph._variables[name].op)
+            case do.Blank(target=target, is_list=is_list):
+                frame.origin = target._origin
+                frame.registers[target] = self._lists.empty() if is_list else ABSENT
+            case do.Keep():
+                self._keep(step)
+            case do.Jump(target=target):
+                return target
+            case do.Choose():
+                return self._choose(step)
+            case do.Enter():
+                self._enter(step.test, step.is_regular)
+            case do.Test():
+                return None if self._goes_on(step) else step.end
+            case do.Invoke():
+                raise UnknownError
+        return None
+
+    def _compute(self, step: do.Compute) -> None:
+        frame, op = self.frame, step.op
+        operands = [frame[register] for register in step.operands]
+        inputs = () if step.is_fed else op.inputs
+        if not op.outputs:
+            self._record(op, None, inputs)
+            return
+        frame.origin = op._origin
+        try:
+            self._settle(op, self._value(step, operands), inputs)
+        except (BadValueError, BadTypeError) as error:
+            if str(error).startswith(str(op._origin)):
+                raise
+            types = ", ".join(str(x.type) for x in operands if not isinstance(x.type, ListType))
+            raise type(error)(f"{op._origin}: {types}\n{error}") from None
+
+    def _value(self, step: do.Compute, operands: list[Node]) -> Node:
+        frame, op, primitive = self.frame, step.op, step.primitive
+        if primitive.has_sizes:
+            self._wanted = step.sizes()
+            if any(frame[register] is ABSENT for register in self._wanted):
+                return ABSENT
+            primitive = primitive.map_sizes(self._size)
+        self._wanted = step.values()
+        if isinstance(primitive, OnLists):
+            return self._lists.lower(primitive, *operands)
+        if ABSENT in operands:
+            return ABSENT
         match primitive:
             case Placeholder():
                 raise InvalidArgumentError(
                     f"{op._origin} needs a value: feed it a {op.outputs[0]._type}."
                 )
-            case Read(variable=name):
-                return self._read(name)
-            case ReadAfter(variable=name, before=before):
-                write = self._merged(before).get(name)
-                return self._node_of[write] if write else operands[0]
-            case ReadLatest(variable=name):
-                return self._current(name)
-            case Assign(variable=name, combine=combine):
+            case Read() | Constant():
+                return frame.source(op)
+            case Assign(combine=combine):
                 primitive.infer(operands[0].type)
-                if combine:
-                    operands = [self._emit(combine, self._current(name), *operands)]
-                self._latest[name] = operands[0]
-                return operands[0]
-        assert not isinstance(primitive, NoOp)
-        primitive.infer(*(operand.type for operand in operands))
-        return primitive.lower(self._emit, *operands)
+                return frame(combine, *reversed(operands)) if combine else operands[0]
+        return self._lowered(primitive, operands)
 
-    def _own(self, op: Operation, node: Node) -> Node:
-        """An op that passes a value on needs a node only to take that value where it asked."""
-        origin = op._origin
-        if node.origin is origin:
-            return node
-        if origin.is_constrained and origin.constraints != node.origin.constraints:
-            return self._emit(elementwise.copy, node)
-        self._aliases[origin.name] = node.origin.name
-        return node
-
-    def _current(self, name: str) -> Node:
-        return self._latest.get(name) or self._read(name)
-
-    def _read(self, name: str) -> Node:
-        if name not in self._at_start:
-            op = self._graph._variables[name].op
-            reader, self._emit.origin = self._emit.origin, op._origin
-            self._at_start[name] = self._emit(op._primitive)
-            self._ops.setdefault(name, UserOp(op._origin, op.outputs[0]._type, ()))
-            self._emit.origin = reader
-        return self._at_start[name]
-
-    def _track_writes(self, op: Operation) -> None:
-        writes = self._merged(_dependencies(op))
-        if isinstance(op._primitive, Assign):
-            writes = {**writes, op._primitive.variable: op}
-        self._follows[op] = writes
-
-    def _merged(self, ops: Iterable[Operation]) -> Writes:
-        # Most ops follow the very same writes as an operand, and then share its mapping.
-        distinct = {id(writes): writes for op in ops if (writes := self._follows.get(op))}
-        if len(distinct) == 1:
-            return next(iter(distinct.values()))
-        merged: dict[str, Operation] = {}
-        for writes in distinct.values():
-            for name, write in writes.items():
-                if name not in merged or merged[name]._index < write._index:
-                    merged[name] = write
-        return merged
+    def _lowered(self, primitive: Primitive, operands: list[Node]) -> Node:
+        frame = self.frame
+        result = primitive.infer(*(operand.type for operand in operands))
+        if primitive.in_driver:
+            return frame.derived(Node(primitive, tuple(operands), result, frame.origin))
+        return primitive.lower(frame, *operands)
 
     def _size(self, tensor: Tensor) -> int:
-        """Work out, now, a value that decides a shape."""
-        wanted = self._node_of[tensor.op]
-        pending = [wanted]
-        while pending:
-            node = pending[-1]
-            missing = [operand for operand in node.inputs if operand not in self._known]
-            pending += missing
-            if not missing and pending.pop() not in self._known:
-                self._known[node] = self._evaluated(node)
-        if wanted.type.shape != ():
-            raise BadValueError(f"A size is one integer, but '{tensor.name}' is {wanted.type}.")
-        return int(self._known[wanted])
+        node = self.frame[tensor.op]
+        if node.type.shape != ():
+            raise BadValueError(f"A size is one integer, but '{tensor.name}' is {node.type}.")
+        return self._driver.observed(node, int)
 
-    def _evaluated(self, node: Node) -> np.ndarray:
-        match node.primitive:
-            case Feed(index=number):
-                self._decisive.add(number)
-                return self._arrays[number]
-            case Read():
-                raise UnimplementedError(
-                    f"A shape in {self._emit.origin} depends on {node.origin}. Shapes may depend "
-                    "on feeds and constants, but not on variables or random numbers."
-                )
-        return evaluate_primitive(node.primitive, node.type, [self._known[x] for x in node.inputs])
+    def _settle(self, op: Operation, node: Node, inputs: Sequence[Tensor]) -> None:
+        """Give an op its value. One that only passes it on has a node just to take it elsewhere."""
+        frame, origin = self.frame, op._origin
+        if isinstance(node.type, ListType):
+            frame.registers[op] = node
+            self._record(op, None, inputs)
+            return
+        shapes.merge(op.outputs[0]._type.shape, node.type.shape)
+        if node.origin is not origin:
+            asks = origin.is_constrained and origin.constraints != node.origin.constraints
+            if asks and not node.type.dtype.host_only:
+                node = frame(elementwise.copy, node)
+            elif node.origin.name in frame.ops:
+                frame.aliases[origin.name] = node.origin.name
+        frame.registers[op] = node
+        self._record(op, node, inputs)
+
+    def _record(self, op: Operation, node: Node | None, inputs: Sequence[Tensor]) -> None:
+        ops = self.frame.ops
+        names = (x if x in ops else f"{x}:passed" for x in (tensor.op.name for tensor in inputs))
+        ops[op.name] = UserOp(op._origin, node and node.type, tuple(x for x in names if x in ops))
+
+    def _move(self, targets: Sequence[Register], sources: Sequence[Register]) -> None:
+        frame = self.frame
+        for target, source, node in [
+            (t, s, frame[s]) for t, s in zip(targets, sources, strict=True)
+        ]:
+            if not isinstance(target, Operation):
+                frame.registers[target] = node
+                continue
+            frame.origin = target._origin
+            try:
+                self._settle(target, node, source.outputs if isinstance(source, Operation) else ())
+            except BadValueError as error:
+                advice = " Allow for that in `shape_invariants`."
+                is_carried = isinstance(target._primitive, Parameter)
+                raise BadValueError(f"{target._origin}: {error}{advice * is_carried}") from None
+
+    def _keep(self, step: do.Keep) -> None:
+        frame = self.frame
+        node, frame.origin = frame[step.source], step.target._origin
+        if step.shape_only and not isinstance(node.type, ListType):
+            node = frame.ghost(node.type)
+        if step.position:
+            node = self._lists.lower(Put(), frame[step.target], frame[step.position], node)
+        frame.registers[step.target] = node
+
+    def _choose(self, step: do.Choose) -> int:
+        selector = self._scalar(step.op, step.selector)
+        if self._driver.constant(selector) is None:
+            self._predicates.add(self._driver.slot(selector))
+            if len(self._predicates) > _MOST_PREDICATES:
+                raise UnknownError
+        self._record(step.op, None, step.op.inputs[:1])
+        return step.branches[self._driver.observed(selector, _Branch(len(step.branches)))]
+
+    def _scalar(self, op: Operation, register: Register) -> Node:
+        node = self.frame[register]
+        if node.type.size != 1:
+            raise BadValueError(f"{op._origin} is decided by one value, not by {node.type}.")
+        return node
+
+    def _enter(self, test: do.Test, is_regular: bool) -> None:
+        self._left.pop(test, None)
+        self._record(test.op, None, ())
+        limit = self._scalar(test.op, test.limit)
+        if test.may_unroll and self._driver.knows(limit) and switches.enabled("unroll"):
+            room = (_UNROLLED_INSTRUCTIONS - self._unrolled) // len(test.inside)
+            most = min(room, _MOST_UNROLLED if is_regular else _MOST_UNROLLED_IF_IT_VARIES)
+            if (count := self._driver.observed(limit, _IfAtMost(most))) is not None:
+                self._left[test] = count, True
+                self._unrolled += count * len(test.inside)
+
+    def _goes_on(self, test: do.Test) -> bool:
+        if self._is_fresh:
+            count = self._stride = self._iterations(test)
+            self._left[test] = count, not count
+        left, is_last = self._left.get(test, (0, False))
+        if left:
+            self._left[test] = left - 1, is_last
+        elif not is_last:
+            raise UnknownError
+        return bool(left)
+
+    def _iterations(self, test: do.Test) -> int:
+        """How many to lower, from a test at which the last segment ended."""
+        frame, driver = self.frame, self._driver
+        if test.condition and not driver.observed(self._scalar(test.op, test.condition), bool):
+            return 0
+        stride = 1
+        if test.is_straight and switches.enabled("unroll"):
+            stride = max(min(_STRIDE, _STRIDE_INSTRUCTIONS // len(test.inside)), 1)
+        slots = driver.slot(frame[test.limit]), driver.slot(frame[test.counter])
+        return driver.ask(driver.step(_difference, *slots), _Stride(stride))
+
+
+def _difference(limit: np.ndarray, count: np.ndarray) -> int:
+    return limit.item() - count.item()

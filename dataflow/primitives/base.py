@@ -10,12 +10,13 @@ import numpy as np
 
 from dataflow.errors import BadTypeError
 from dataflow.shapes import Shape, TensorType
-from dataflow.tensor import Tensor
+from dataflow.tensor import Operation, Tensor
 
 if TYPE_CHECKING:
     from dataflow.ir import Node
 
 _KIND_NAMES = {"b": "bool", "i": "signed integers", "u": "unsigned integers", "f": "floats"}
+_KIND_NAMES |= {"c": "complex numbers", "O": "strings"}
 
 
 class Emit(Protocol):
@@ -50,6 +51,8 @@ class Primitive:
     effect: ClassVar[bool] = False
     # It runs in the worker's Python process, through `evaluate`, and may raise.
     host_only: ClassVar[bool] = False
+    # The driver works it out, through `evaluate`, and only then is its result's shape known.
+    in_driver: ClassVar[bool] = False
     # It only selects and rearranges elements, so it commutes with adding up partial results.
     moves_only: ClassVar[bool] = False
     # Its operands broadcast to its result, so their gradients are summed back to their shapes.
@@ -105,6 +108,12 @@ class Primitive:
         """The same primitive, with each Tensor among its attributes replaced."""
         return _map_tensors(self, change) if self.has_sizes else self
 
+    def needs(self, op: Operation) -> list[Tensor]:
+        """The tensors without which `op`, an op of this primitive, cannot run."""
+        tensors = list(op.inputs)
+        self.map_sizes(tensors.append)
+        return tensors
+
     def __call__(self, *operands: Tensor) -> Tensor:
         """Add it to its operands' graph."""
         return operands[0].graph._add(self, operands)
@@ -131,7 +140,8 @@ def require_kinds(kinds: str, *operands: TensorType) -> None:
             )
     if dtype.dtype.kind not in kinds:
         allowed = " or ".join(_KIND_NAMES[kind] for kind in kinds)
-        raise BadTypeError(f"It takes {allowed}, not {dtype}. Convert with df.cast.")
+        advice = "No device computes with that." if dtype.host_only else "Convert with df.cast."
+        raise BadTypeError(f"It takes {allowed}, not {dtype}. {advice}")
 
 
 def axis_by_axis(result: TensorType, operands: int, *, but: Any = ()) -> Iterator[Sharding]:

@@ -55,6 +55,11 @@ class ReadAfter(Primitive):
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         return grad
 
+    def needs(self, op: Operation) -> list[Tensor]:
+        """In a body, it falls back on the variable as the body's owner saw it."""
+        captures = op._body.captures if op._body else {}
+        return [captures.get(op.inputs[0], op.inputs[0])]
+
 
 @dataclass(frozen=True)
 class ReadLatest(Primitive):

@@ -1,15 +1,18 @@
 """Runs graphs on the NumPy evaluator, with a Session's `run` and none of its machinery."""
 
 import dataflow as df
+from dataflow.course import Courses
 from dataflow.initial import initial_value
-from dataflow.reference import evaluate
+from dataflow.interpreter import Interpreter
+from dataflow.passes.segment import Crossing
 from dataflow.request import Request
 
 
 class Oracle:
-    def __init__(self, graph=None, rewrite=lambda computation: computation):
+    def __init__(self, graph=None, rewrite=None):
         self.graph = graph or df.get_default_graph()
-        self.rewrite = rewrite
+        self.rewrite = rewrite or (lambda computation: computation)
+        self.courses = Courses(self.graph, Crossing(splits=rewrite is not None))
         self.state = {}
 
     def read(self, name):
@@ -19,6 +22,7 @@ class Oracle:
 
     def run(self, fetches, feed_dict=None):
         request = Request(self.graph, fetches, feed_dict)
-        outcome = evaluate(self.rewrite(request.lower()), request.feeds, self.read)
-        self.state.update(outcome.writes)
-        return request.pack(outcome.fetches)
+        interpreter = Interpreter(self.read, lambda segment: self.rewrite(segment.computation))
+        results = request.start(self.courses).complete(interpreter)
+        self.state.update(interpreter.writes)
+        return request.pack(results)

@@ -90,8 +90,8 @@ def test_a_building_error_names_the_op_the_line_and_the_values(graph):
         (lambda x: x[0, 0, 0], ValueError, "Too many"),
         (lambda x: bool(x), TypeError, "has no value until"),
         (lambda x: df.constant([[1], [2, 3]]), ValueError, "not a rectangular"),
-        (lambda x: df.constant("a"), TypeError, "Expected numbers"),
-        (lambda x: df.placeholder("complex64"), TypeError, "not an element type"),
+        (lambda x: df.constant([None]), TypeError, "Expected numbers"),
+        (lambda x: df.placeholder("datetime64"), TypeError, "not an element type"),
         (lambda x: df.placeholder(df.int32, [-1]), ValueError, "None means any"),
         (lambda x: df.transpose(df.placeholder(df.int32)), ValueError, "rank of an operand"),
         (lambda x: df.assign(x, x), TypeError, "Only a Variable"),
@@ -138,8 +138,7 @@ def test_a_fed_value_may_decide_a_shape(graph, run):
     assert filled.shape == [None, 2]
     assert run(filled, {rows: 2, scale: 4}).tolist() == [[4, 4]] * 3
     assert Request(graph, filled, {scale: 4, rows: 2}).lower().decisive_feeds == {0}
-    with pytest.raises(df.errors.UnimplementedError, match="depends on variable 'n'"):
-        run(df.zeros([df.Variable(2, name="n")]))
+    assert run(df.zeros([df.Variable(2).assign_add(1)])).tolist() == [0] * 3
 
 
 def test_integer_division_by_zero_is_an_error(run):

@@ -1,0 +1,1 @@
+"""Ops whose course, or whose shape, depends on data."""

@@ -1,0 +1,184 @@
+"""Branches, loops and other ops with several results, as the user's graph holds them.
+
+    operands --> the op, whose one tensor is a mere handle --> an Output for each result
+
+The ops of a body belong to the same graph, and use tensors from outside it directly. Those tensors
+are also listed among the owner's operands, so that gradients and writes find their way. None of
+this survives lowering.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from dataflow import dtypes
+from dataflow.primitives.base import Primitive
+from dataflow.shapes import TensorType
+from dataflow.tensor import Operation, Tensor
+
+
+@dataclass(eq=False)
+class Body:
+    """The ops of one branch, or of one iteration."""
+
+    parent: Body | None
+    ops: list[Operation] = field(default_factory=list, repr=False)
+    # For a loop, `results[i]` is the next value of `parameters[i]`. The first counts iterations.
+    parameters: list[Tensor] = field(default_factory=list)
+    results: list[Tensor] = field(default_factory=list)
+    # Ops that run whenever the body does, though no result needs them.
+    effects: list[Operation] = field(default_factory=list)
+    # The variables that it may assign, in bodies within it too.
+    writes: set[str] = field(default_factory=set)
+    owner: Any = field(default=None, repr=False)  # the Operation, once it is built
+    # For each tensor from outside, the owner's operand that stands for it. They differ only for a
+    # variable that the owner sees after a write.
+    captures: dict[Tensor, Tensor] = field(default_factory=dict, repr=False)
+
+    def encloses(self, other: Body | None) -> bool:
+        while other is not None and other is not self:
+            other = other.parent
+        return other is self
+
+
+class Compound(Primitive):
+    """An op whose results are reached through `Output`s."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        # A float, so that gradients pass through.
+        return TensorType(dtypes.float32, ())
+
+    @property
+    def bodies(self) -> tuple[Body, ...]:
+        return ()
+
+    def behind(self, op: Operation, number: int) -> list[Tensor]:
+        """What one of its results needs, besides the op itself."""
+        return []
+
+    def backward(
+        self, op: Operation, wanted: list[int], grads: dict[Tensor, Any]
+    ) -> dict[int, Any]:
+        """The gradients of those wanted operands that have one, given those of its Outputs."""
+        return {}
+
+
+@dataclass(frozen=True)
+class Switch(Compound):
+    """(selector, *captures) runs the branch of that number, or the last if there is none such."""
+
+    branches: tuple[Body, ...]
+
+    @property
+    def bodies(self) -> tuple[Body, ...]:
+        return self.branches
+
+    def needs(self, op: Operation) -> list[Tensor]:
+        return [op.inputs[0], *(x for body in self.branches for x in _effects(body))]
+
+    def behind(self, op: Operation, number: int) -> list[Tensor]:
+        return [body.results[number] for body in self.branches]
+
+    def backward(
+        self, op: Operation, wanted: list[int], grads: dict[Tensor, Any]
+    ) -> dict[int, Any]:
+        from dataflow.flow.gradients import through_switch
+
+        return through_switch(op, wanted, grads)
+
+
+@dataclass(frozen=True)
+class Loop(Compound):
+    """(limit, *first values, *captures) runs its body while `test` holds, `limit` times at most."""
+
+    body: Body
+    test: Tensor | None
+    # Every run makes the same number of iterations.
+    is_regular: bool = False
+
+    @property
+    def bodies(self) -> tuple[Body, ...]:
+        return (self.body,)
+
+    def needs(self, op: Operation) -> list[Tensor]:
+        test = [] if self.test is None else [self.test]
+        return [op.inputs[0], self.body.parameters[0], *test, *_effects(self.body)]
+
+    def behind(self, op: Operation, number: int) -> list[Tensor]:
+        return [self.body.parameters[number]]
+
+    def backward(
+        self, op: Operation, wanted: list[int], grads: dict[Tensor, Any]
+    ) -> dict[int, Any]:
+        from dataflow.flow.gradients import through_loop
+
+        return through_loop(op, wanted, grads)
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Compound):
+    """Calls `function(*arrays)` in a worker's process. It gives an array for each result."""
+
+    function: Callable[..., Any]
+    results: tuple[TensorType, ...]
+
+    effect = True
+
+
+@dataclass(frozen=True)
+class Parameter(Primitive):
+    """A value that a loop carries, as an iteration begins."""
+
+    number: int
+    type: TensorType
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return self.type
+
+    def needs(self, op: Operation) -> list[Tensor]:
+        body = op._body
+        if body.owner is None:
+            return []
+        return [body.owner.inputs[1 + self.number], body.results[self.number]]
+
+
+class Output(Primitive):
+    """(handle) -> something that a Compound gives."""
+
+    type: TensorType
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return self.type
+
+
+@dataclass(frozen=True)
+class Result(Output):
+    number: int
+    type: TensorType
+
+    def needs(self, op: Operation) -> list[Tensor]:
+        owner = op.inputs[0].op
+        assert isinstance(owner._primitive, Compound)
+        return [op.inputs[0], *owner._primitive.behind(owner, self.number)]
+
+
+@dataclass(frozen=True)
+class Saved(Output):
+    """A tensor of a body, kept for a gradient.
+
+    Of a loop it is a list, with an element for each iteration. Of a branch that was not taken it
+    is absent, and so is all that is computed from it.
+    """
+
+    tensor: Tensor
+    type: TensorType
+    shape_only: bool = False
+
+    def needs(self, op: Operation) -> list[Tensor]:
+        return [op.inputs[0], self.tensor]
+
+
+def _effects(body: Body) -> list[Tensor]:
+    return [tensor for op in body.effects for tensor in op.outputs]
