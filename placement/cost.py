@@ -10,6 +10,7 @@ from dataflow.primitives.base import Primitive
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Slice
+from dataflow.primitives.standalone import Standalone
 from dataflow.shapes import TensorType
 from placement.kernel import CONTRACTIONS
 from placement.program import Edge, HostCall, Launch, Program, Recv, Send, Step
@@ -69,6 +70,14 @@ def launch_work(launch: Launch) -> Work:
                 read[value] = max(read[value], nbytes)
     inputs = {value.buffer for value in launch.inputs}
     fresh = sum(value.type.nbytes for value in launch.outputs if value.buffer not in inputs)
+    last = kernel.body[-1]
+    if (
+        isinstance(last.primitive, Standalone)
+        and last.primitive.overwrites is not None
+        and not fresh
+    ):
+        table = kernel.behind_reshapes(last.operands[last.primitive.overwrites])
+        read[table] = last.primitive.bytes_in_place(last.type, *map(kernel.type_of, last.operands))
     work.nbytes = sum(read) + WRITE_WEIGHT * fresh
     return work
 

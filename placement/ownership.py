@@ -7,6 +7,7 @@ its *state*. All of an update has one owner: a device, or a split if it is large
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
@@ -20,6 +21,10 @@ from placement.ways import Owner, Ways
 
 # A smaller piece costs more in messages and launches than it saves.
 _LEAST_PIECE_BYTES = 16 << 10
+# Every device sends to every piece, so on many devices a variable is cut only finely enough to
+# balance them: into pieces of at most 1 / _SLACK of a device's fair share.
+_USUAL_PIECES = 8
+_SLACK = 2
 # An axis with this many positions for each piece is cut evenly to within an eighth.
 _LONG_ENOUGH = 8
 
@@ -87,12 +92,13 @@ def updates(ways: Ways) -> list[Update]:
 
 def owners(updates: Sequence[Update], weights: Sequence[float]) -> list[Owner]:
     """An owner for each, so that each device's bytes are in proportion to its weight."""
-    loads = [0.0] * len(weights)
+    loads, total = [0.0] * len(weights), sum(update.nbytes for update in updates)
     chosen: dict[int, Owner] = {}
     for index, update in sorted(enumerate(updates), key=lambda pair: -pair[1].nbytes):
         type = update.type
         count = min(type.nbytes // _LEAST_PIECE_BYTES, len(weights)) if update.is_dense else 1
-        count = max(min(count, max(type.shape, default=1)), 1)
+        needed = max(math.ceil(_SLACK * len(weights) * update.nbytes / total), _USUAL_PIECES)
+        count = max(min(count, needed, max(type.shape, default=1)), 1)
         share = update.nbytes / count
         idlest = sorted(range(len(weights)), key=lambda d: (loads[d] + share) / weights[d])
         devices = sorted(idlest[:count])

@@ -57,5 +57,5 @@ def _assignment(emit: Builder, scatter: Scatter, table: Node, rows: Node, indice
         # Equal indices get one slot in a small table of the rows touched.
         ordered = emit(Gather(0), indices, emit(ArgSort(), indices))
         slots = emit(Search(), ordered, indices)
-        rows = emit(Gather(0), emit(scatter, emit(Gather(0), table, indices), rows, slots), slots)
+        rows = emit(Gather(0), emit(scatter, emit(Gather(0), table, ordered), rows, slots), slots)
     return emit(Scatter(), table, emit(elementwise.copy, rows), emit(elementwise.copy, indices))

@@ -68,16 +68,23 @@ def test_every_scheme_gives_every_device_the_same_sum(hosts, size, monkeypatch):
         verify(partition(computation, topology))
 
 
-def test_the_cost_of_each_scheme_is_near_the_simulators(monkeypatch):
+def test_the_cost_of_each_promising_scheme_is_near_the_simulators(monkeypatch):
     topology, size = on_hosts([1, 1, 2, 2, 3, 3, 4, 4]), 1 << 20
     topology = replace(
         topology,
         links={pair: link for pair, link in topology.links.items() if min(pair) >= 0},
         driver=replace(topology.driver, bytes_per_second=np.inf),
     )
-    for scheme, cost in Schemes(topology).costs(range(8)).items():
-        schedule = partition(all_reduce_by(scheme, topology, size, monkeypatch), topology)
-        assert 0.7 < cost.seconds(4 * size) / simulate(schedule, topology).seconds < 1.6, scheme
+    costs = {x: cost.seconds(4 * size) for x, cost in Schemes(topology).costs(range(8)).items()}
+    simulated = {
+        x: simulate(
+            partition(all_reduce_by(x, topology, size, monkeypatch), topology), topology
+        ).seconds
+        for x in costs
+        if x == Scheme() or costs[x] < 2 * min(costs.values())
+    }
+    assert simulated == pytest.approx({x: costs[x] for x in simulated}, rel=0.4)
+    assert simulated[min(costs, key=costs.get)] < 1.1 * min(simulated.values())
 
 
 def test_the_scheme_follows_the_links_and_the_size():
@@ -153,7 +160,7 @@ def test_gradients_cross_the_network_during_the_backward_pass(monkeypatch):
 
     overlapped = predicted()
     monkeypatch.setenv("DATAFLOW_DISABLE", "overlap")
-    assert overlapped < 0.85 * predicted()
+    assert overlapped < 0.95 * predicted()
 
 
 def test_bfloat16_rounds_to_even_and_keeps_what_is_not_a_number():

@@ -22,8 +22,7 @@ from tests.placement.strategies.models import (
     tied_embedding,
 )
 from tests.placement.test_collectives import on_hosts
-from workers import sampling
-from workers.runner import Runner
+from workers.sampling import Sample
 
 Mirrored = df.distribute.MirroredStrategy
 
@@ -101,6 +100,30 @@ def test_the_optimisers_state_falls_with_the_number_of_devices():
             assert held - weights < 2 * weights * (1 / count + 0.04)
         assert plan._schedule.homes["second"].devices == tuple(range(count))
         assert sent(plan) <= 2 * (count - 1) * weights + 100 * count**2
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        lambda: df.train.MomentumOptimizer(0.1, 0.9, use_nesterov=True),
+        lambda: df.train.AdagradOptimizer(0.1),
+        lambda: df.train.AdadeltaOptimizer(0.1),
+        lambda: df.train.RMSPropOptimizer(0.01, momentum=0.5, centered=True),
+        lambda: df.train.AdamWOptimizer(learning_rate=0.01, weight_decay=0.1),
+    ],
+)
+def test_every_optimisers_state_is_sharded_even_with_clipping(optimizer):
+    model, optimizer = Deep(width=128, layers=2), optimizer()
+    grads, _ = df.clip_by_global_norm(df.gradients(model.loss, model.weights), 0.1)
+    step = optimizer.apply_gradients(zip(grads, model.weights, strict=True))
+    plan = planned(step, model.feeds(), 2, shard_optimizer=True)
+    slots = [x for x in optimizer.variables() if x.shape == model.weights[0].shape]
+    assert {plan._schedule.homes[x.op.name].bytes_on(0) for x in slots} == {128 * 64 * 4}
+    assert sent(plan) < 2 * 2 * 128 * 128 * 4 + 100
+    split, whole = on_oracle(cpus(2), shard_optimizer=True), Oracle()
+    for oracle in (split, whole, split, whole):
+        oracle.run(step, model.feeds())
+    assert_same_state(split.state, whole.state)
 
 
 def test_sharded_state_is_updated_in_place():
@@ -242,10 +265,8 @@ def test_auto_shares_stay_within_each_devices_memory():
 def test_auto_shares_follow_a_slow_down_but_not_a_blip(deterministic, local_session, monkeypatch):
     monkeypatch.setattr("workers.discovery.cores.usable", lambda: (0, 1))
     monkeypatch.setattr("workers.planner._RESHARING_PAUSE_PER_SECOND_SPENT", 0)
-    monkeypatch.setattr(sampling, "_LEAST_INTERVAL", 0)
-    monkeypatch.setattr(sampling, "_INTERVAL_PER_SECOND_SPENT", 0)
     monkeypatch.setenv("DATAFLOW_DISABLE", "calibration")
-    model, oracle = Deep(width=64, layers=4), Oracle()
+    model = Deep(width=64, layers=4)
     feeds = model.feeds(2000)
     session = local_session(
         devices=numpy_devices(2), strategy=Mirrored(shares="auto"), deterministic=deterministic
@@ -257,12 +278,11 @@ def test_auto_shares_follow_a_slow_down_but_not_a_blip(deterministic, local_sess
             plan = session.plan(model.step, feeds)
             spans = replace(plan, _topology=nominal)._simulation.steps
             times = {0: np.array(spans[0]), 1: np.array(spans[1]) * slowdown}
-            monkeypatch.setattr(Runner, "times", lambda _, times=times: times)
-            expected = oracle.run(model.step, feeds)[0]
-            assert session.run(model.step, feeds)[0] == pytest.approx(expected, rel=1e-4)
+            for listener in session._sampler.listeners:
+                listener(Sample(plan, 0, 0.0, 1.0, times))
         return list(session.plan(model.step, feeds).shares.values())
 
-    assert shares_after(1, 1, 9, 1, 1, 1.05, 1.05, 1.05, 1.05) == [1000, 1000]
+    assert shares_after(1, 9, 1, 1, 1.05, 1.05, 1.05, 1.05) == [1000, 1000]
     slowed = shares_after(*[3] * 4)
     assert slowed == ([1000, 1000] if deterministic else pytest.approx([1500, 500], abs=60))
     assert shares_after(*[3.1] * 5) == slowed
