@@ -122,7 +122,11 @@ class Draft:
         for group, writes in updates.in_place.items():
             if group.device == self._index:
                 for feeder in updates.deferred[group]:
-                    self.launch(feeder)
+                    if feeder in updates.chained:
+                        self._slot_of[feeder.outputs[0]] = self._variable(writes[0]).buffer
+                        self.launch(feeder, (self._value(feeder.outputs[0]),))
+                    else:
+                        self.launch(feeder)
                 pairs = zip(writes, group.outputs, strict=True)
                 self.launch(group, tuple(replace(self._variable(w), type=x.type) for w, x in pairs))
         for write in updates.copied:

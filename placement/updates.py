@@ -5,6 +5,8 @@ that state needs no second copy. Otherwise the value is computed before, and cop
 
 Where memory is short, a kernel that only feeds such an update, and makes more than it reads, waits
 for the commit too. A model's weight gradients then exist one at a time, not all at once.
+
+Several scatters into one table all wait for the commit, and each writes into the variable.
 """
 
 from __future__ import annotations
@@ -15,6 +17,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataflow import switches
 from dataflow.ir import Node
 from dataflow.primitives.boundary import Read, Write
+from dataflow.primitives.standalone import Standalone
 from placement.kernel import Group
 
 # One device's copy of a variable.
@@ -43,9 +46,11 @@ class Updates:
         self._readers = Counter(holder[x] for reader in everyone for x in reader.inputs)
 
         candidates = [g for g in groups if switches.enabled("in_place") and self._only_updates(g)]
+        maker = {node: group for group in groups for node in group.outputs}
+        chains = {group: self._scatters_before(group, maker) for group in candidates}
         late_readers: dict[Copy | None, set[Group]] = defaultdict(set)
         for group in candidates:
-            for operand in group.inputs:
+            for operand in (x for link in (*chains[group], group) for x in link.inputs):
                 late_readers[copy_of(holder[operand])].add(group)
         # Each kernel that runs after the commit, with the Write of each of its outputs.
         self.in_place: dict[Group, list[Node]] = {}
@@ -54,8 +59,12 @@ class Updates:
             if all(late_readers[copy_of(write)] <= {group} for write in targets):
                 self.in_place[group] = targets
         # For each of those, the kernels that run just before it.
-        maker = {node: group for group in groups for node in group.outputs} if lean else {}
-        self.deferred = {update: self._feeders(update, maker) for update in self.in_place}
+        self.deferred = {
+            update: chains[update] or (self._feeders(update, maker) if lean else [])
+            for update in self.in_place
+        }
+        # Those of them that write into the update's variable too.
+        self.chained = {link for update in self.in_place for link in chains[update]}
         late = {*self.in_place, *(group for each in self.deferred.values() for group in each)}
         self.before_commit = [group for group in groups if group not in late]
 
@@ -76,6 +85,24 @@ class Updates:
             for node in map(self._holder.__getitem__, work.inputs):
                 if node not in made_late:
                     yield node, work.device or 0
+
+    def _scatters_before(self, update: Group, maker: Mapping[Node, Group]) -> list[Group]:
+        """The scatters that lead from a variable to this last one into it, the first one first."""
+        target = copy_of(self._write_of[update.outputs[0]])
+        links = [update]
+        while (table := self._overwritten(links[-1])) and copy_of(table) != target:
+            if table not in maker or self._readers[table] > 1 or table.device != update.device:
+                return []
+            links.append(maker[table])
+        # Only the first may read the variable, since the others would find it changed.
+        reads = sum(copy_of(self._holder[x]) == target for link in links for x in link.inputs)
+        return links[:0:-1] if table and reads == 1 else []
+
+    def _overwritten(self, group: Group) -> Node | None:
+        """The table of a kernel that changes only a part of it."""
+        if not any(isinstance(node.primitive, Standalone) for node in group.nodes):
+            return None
+        return next((self._holder[node] for node in group.overwritable), None)
 
     def _feeders(self, update: Group, maker: Mapping[Node, Group]) -> list[Group]:
         """The kernels that save memory by waiting for this update, and can."""

@@ -7,6 +7,7 @@
 Pulls and pushes are ordinary runs, so each commits or fails whole, and only computing overlaps. A
 step's staleness is the number of pushes between its pull and its own push. Pushing the steps in
 progress oldest first would always keep the bound, and one may overtake only while that stays so.
+The driver keeps each step's feeds until its push, so that a death loses no step.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dataflow.errors import DeadlineExceededError, UnavailableError
+from placement.schedule import Schedule
 from workers.loaded import Loaded
 from workers.transport.base import DONE, FAILED
 
@@ -30,6 +32,7 @@ class _Step:
     plan: Loaded
     worker: int
     push: Loaded
+    feeds: list[np.ndarray]
     allowance: int  # how many more pushes may come before its own
 
 
@@ -37,6 +40,9 @@ class Overlapper:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self.steps: list[_Step] = []  # in progress, oldest first
+        # Those that a death cut short, to be started again by the next workers.
+        self.undone: list[tuple[Schedule, list[np.ndarray]]] = []
+        self._is_redoing = False
         # The step of the call in progress. If a worker dies, that call makes it again.
         self._own: _Step | None = None
         self._pushing: _Step | None = None
@@ -46,49 +52,56 @@ class Overlapper:
 
     @property
     def is_settled(self) -> bool:
-        return not self.steps and self._put_off is None
+        return not (self.steps or self.undone) and self._put_off is None
 
     def run(self, plan: Loaded, feeds: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Start a step, and give the fetches of the plan's latest step to have been applied."""
-        assert plan.turns and plan.schedule.overlap and plan.latest is not None
-        bound = plan.schedule.overlap.max_staleness
-        room = min(len(plan.turns), bound + 1)
-        self._raise_put_off()
+        self._catch_up()
+        self._own = own = self._start(plan, [np.array(feed) for feed in feeds])
+        try:
+            if self._is_full(plan):
+                self._make_room(own)
+        finally:
+            if not self._runner.crew.fault:
+                self._own = None
+        assert plan.latest is not None
+        return [value.copy() for value in plan.latest]
+
+    def drain(self) -> None:
+        self._catch_up()
+        while self.steps:
+            self._apply(self._await_next())
+
+    def halt(self, committed: list[np.ndarray] | None) -> list[np.ndarray] | None:
+        """Set aside the steps in progress, now that the run in doubt has `committed` or not.
+
+        Gives the fetches, if that run applied the step of the call in progress.
+        """
+        pushing, own = self._pushing, self._own
+        left = [*([pushing] if pushing and committed is None else []), *self.steps]
+        self.undone[:0] = [(step.plan.schedule, step.feeds) for step in left if step is not own]
+        self.steps, self._own, self._pushing = [], None, None
+        self._used.clear()
+        return committed if own and pushing is own else None
+
+    def _is_full(self, plan: Loaded) -> bool:
+        assert plan.turns and plan.schedule.overlap
+        return len(self.steps) >= min(len(plan.turns), plan.schedule.overlap.max_staleness + 1)
+
+    def _start(self, plan: Loaded, feeds: list[np.ndarray]) -> _Step:
+        assert plan.turns and plan.schedule.overlap
         self._runner.listen()
-        while self._next() or len(self.steps) >= room:
+        while self._next() or self._is_full(plan):
             self._apply(self._await_next())
         idle = plan.turns.keys() - {step.worker for step in self.steps}
         worker = min(idle - self._used.keys() or [next(x for x in self._used if x in idle)])
         pull, compute, push = plan.turns[worker]
         self._runner.execute(pull, feeds)
         self._runner.start(compute)
-        self._own = own = _Step(plan, worker, push, bound)
-        self.steps.append(own)
+        self.steps.append(_Step(plan, worker, push, feeds, plan.schedule.overlap.max_staleness))
         self._used.pop(worker, None)
         self._used[worker] = None
-        try:
-            if len(self.steps) >= room:
-                self._make_room(own)
-        finally:
-            if not self._runner.crew.fault:
-                self._own = None
-        return [value.copy() for value in plan.latest]
-
-    def drain(self) -> None:
-        self._raise_put_off()
-        while self.steps:
-            self._apply(self._await_next())
-
-    def abandon(self, committed: list[np.ndarray] | None) -> tuple[int, list[np.ndarray] | None]:
-        """Give up the steps in progress, now that the run in doubt has `committed` or not.
-
-        Gives how many earlier calls' steps are lost, and the fetches if this call's was applied.
-        """
-        pushing, own = self._pushing, self._own
-        lost = [*self.steps, *([pushing] if pushing and committed is None else [])]
-        self.steps, self._own, self._pushing = [], None, None
-        self._used.clear()
-        return sum(step is not own for step in lost), committed if own and pushing is own else None
+        return self.steps[-1]
 
     def _make_room(self, own: _Step) -> None:
         """Apply one step. An earlier one's error is for the next call, since this one has begun."""
@@ -100,10 +113,20 @@ class Overlapper:
                 raise
             self._put_off = error
 
-    def _raise_put_off(self) -> None:
+    def _catch_up(self) -> None:
+        """Raise the error that was put off, and start again what a death cut short."""
         error, self._put_off = self._put_off, None
         if error:
             raise error
+        # Loading a plan drains, which leads back here.
+        while self.undone and not self._is_redoing:
+            self._is_redoing = True
+            try:
+                schedule, feeds = self.undone[0]
+                self._start(self._runner.prepare_turns(schedule), feeds)
+                del self.undone[0]
+            finally:
+                self._is_redoing = False
 
     def _next(self) -> _Step | None:
         """The oldest step that has been computed, if it may be applied now."""

@@ -66,16 +66,19 @@ def attempt(
             if not is_done and (lost or not isinstance(error, UnavailableError)):
                 raise
             outcome = f"The Session could not regroup: {error}"
+        # Asynchronous steps are made again, unless their plans or their variables are gone.
+        dropped = runner.give_up_steps() if lost or runner.crew.names != crew.names else 0
         if lost and not overwrites:
             raise UnavailableError(runner.variables.loss(lost))
         harm = "No step was lost."
         if lost:
             harm = f"No replica held {listed(lost)}."
-        elif count := runner.steps_lost:
-            harm = f"{count} asynchronous step{' was' if count == 1 else 's were'} lost."
+        elif dropped:
+            harm = f"{dropped} asynchronous step{' was' if dropped == 1 else 's were'} lost."
         warnings.warn(f"{crew.fault} {outcome} {harm}", stacklevel=4)
         if is_done and committed and fetches is not None:
             return committed(fetches)
+    runner.give_up_steps()
     raise UnavailableError(
         f"{crew.fault} {outcome} This one run has now failed {_ATTEMPTS} times, and has changed no "
         "variable."

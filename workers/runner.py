@@ -17,7 +17,7 @@ from time import monotonic
 import numpy as np
 
 from dataflow.errors import DeadlineExceededError, ResourceExhaustedError, UnavailableError
-from placement.schedule import Overlap, Quorum, Schedule
+from placement.schedule import Quorum, Schedule
 from placement.topology import DRIVER
 from workers.crew import Crew
 from workers.loaded import Loaded
@@ -67,8 +67,6 @@ class Runner:
         self._last: Loaded | None = None
         # The run that has begun, and of which some worker has not said how it ended.
         self.in_doubt: Schedule | None = None
-        # How many asynchronous steps of earlier calls the last `conclude` gave up.
-        self.steps_lost = 0
         self._longest_reported = self._next_reminder = 0.0
 
     @property
@@ -92,9 +90,14 @@ class Runner:
             for edge in fetched:
                 self._last.slots[edge][:] = fetched[edge]
             results = self._last.results()
-        self.steps_lost, own = self._overlapper.abandon(results)
+        own = self._overlapper.halt(results)
         # A part of an asynchronous step is not among the loaded schedules.
         return results if self._last in self._loaded.values() else own
+
+    def give_up_steps(self) -> int:
+        """Forget the asynchronous steps that a death cut short, and count them."""
+        count, self._overlapper.undone = len(self._overlapper.undone), []
+        return count
 
     def run(
         self, schedule: Schedule, feeds: Sequence[np.ndarray], *, timed: bool = False
@@ -104,7 +107,7 @@ class Runner:
             loaded = self._loaded.get(id(schedule))
             # The first run waits for its own step, having no earlier fetches to give.
             if loaded and loaded.latest is not None:
-                return self._overlapper.run(self._prepare_turns(schedule, schedule.overlap), feeds)
+                return self._overlapper.run(self.prepare_turns(schedule), feeds)
         is_same_quorum = schedule.quorum and self._last and self._last.schedule is schedule
         if (self.unawaited.orders and not is_same_quorum) or not self._overlapper.is_settled:
             self.drain()
@@ -151,7 +154,7 @@ class Runner:
     def close(self) -> None:
         self._loaded.clear()
         self.variables.forget()
-        self._overlapper.abandon(None)
+        self._overlapper = Overlapper(self)
         self._last = None
         self._transport.close()
 
@@ -323,8 +326,10 @@ class Runner:
             loaded.on_workers = True
         return loaded
 
-    def _prepare_turns(self, schedule: Schedule, overlap: Overlap) -> Loaded:
-        loaded = self._prepare(schedule)
+    def prepare_turns(self, schedule: Schedule) -> Loaded:
+        """Load an asynchronous step's parts, too."""
+        loaded, overlap = self._prepare(schedule), schedule.overlap
+        assert overlap
         if loaded.turns is None:
             loaded.turns = {
                 turn.worker: tuple(

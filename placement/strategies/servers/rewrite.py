@@ -153,24 +153,24 @@ class _Workers(_Fetching):
     def _whole(self, node: Node, device: int) -> Task[Node]:
         layout, is_server = self._layout(node), device in self._setting.servers
         if not node.inputs or not isinstance(layout, Split | Partial):
-            return (yield super()._whole(node, device))  # type: ignore[no-any-return]
+            return (yield super()._whole(node, device))
         is_data = node in self._setting.roles.data
         if self._detached and not is_data:
             raise NeedsEveryRow(node)
         if not is_server and (self._detached or isinstance(layout, Partial)):
-            return (yield self.whole(node, CHIEF))  # type: ignore[no-any-return]
+            return (yield self.whole(node, CHIEF))
         if is_data and (self._detached or isinstance(layout, Split)):
-            return (yield self._computed(node, device))  # type: ignore[no-any-return]
-        return (yield super()._whole(node, device))  # type: ignore[no-any-return]
+            return (yield self._computed(node, device))
+        return (yield super()._whole(node, device))
 
     def _indices(
         self, node: Node, part: tuple[Split, int] | None, reader: int, holder: int
     ) -> Task[Node | None]:
         if node in self._setting.roles.data:
-            return (yield super()._indices(node, part, reader, holder))  # type: ignore[no-any-return]
+            return (yield super()._indices(node, part, reader, holder))
         if self._detached:
             return None
-        return (yield self.piece(node, *part) if part else self.whole(node, reader))  # type: ignore[no-any-return]
+        return (yield self.piece(node, *part) if part else self.whole(node, reader))
 
     def _is_stored(self, node: Node) -> bool:
         return isinstance(node.primitive, Read)
@@ -222,14 +222,14 @@ class _Servers(_Fetching):
 
     def _whole(self, node: Node, device: int) -> Task[Node]:
         if isinstance(node.primitive, _Taken):
-            return (yield self._received(node.primitive.node, device, None))  # type: ignore[no-any-return]
-        return (yield super()._whole(node, device))  # type: ignore[no-any-return]
+            return (yield self._received(node.primitive.node, device, None))
+        return (yield super()._whole(node, device))
 
     def _piece(self, node: Node, split: Split, index: int) -> Task[Node]:
         taken = node.primitive
         if isinstance(taken, _Taken) and not isinstance(self._workers._layout(taken.node), Split):
-            return (yield self._received(taken.node, split.devices[index], (split, index)))  # type: ignore[no-any-return]
-        return (yield super()._piece(node, split, index))  # type: ignore[no-any-return]
+            return (yield self._received(taken.node, split.devices[index], (split, index)))
+        return (yield super()._piece(node, split, index))
 
     def _received(self, node: Node, device: int, part: tuple[Split, int] | None) -> Task[Node]:
         workers, roll = self._workers, self._roll

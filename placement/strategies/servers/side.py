@@ -41,7 +41,7 @@ def finish(task: Task[T]) -> T:
         except StopIteration as done:
             stack.pop()
             result = done.value
-    return result  # type: ignore[no-any-return]
+    return result
 
 
 def each_of(tasks: list[Task[T]]) -> Task[list[T]]:
@@ -85,8 +85,9 @@ class Store:
         owner = self.stored[variable]
         if isinstance(owner, Single):
             return [(owner.device, None)]
+        bounds = owner.bounds
         return [
-            (place.device, Piece(owner.axis, *owner.bounds[index : index + 2], owner.bounds[-1]))
+            (place.device, Piece(owner.axis, bounds[index], bounds[index + 1], bounds[-1]))
             for index, place in owner.places.items()
         ]
 
@@ -104,18 +105,18 @@ class Side:
     @_once
     def whole(self, node: Node, device: int) -> Task[Node]:
         """All of it, for that device to read. It may lie on another."""
-        return (yield self._whole(node, device))  # type: ignore[no-any-return]
+        return (yield self._whole(node, device))
 
     @_once
     def piece(self, node: Node, split: Split, index: int) -> Task[Node]:
-        return (yield self._piece(node, split, index))  # type: ignore[no-any-return]
+        return (yield self._piece(node, split, index))
 
     @_once
     def terms(self, node: Node) -> Task[list[Node]]:
         """Those of a Partial."""
         way = self.ways.of[node]
         if way.cut:
-            return (yield each_of([self._cut(node, way, index) for index in way.cut.places]))  # type: ignore[no-any-return]
+            return (yield each_of([self._cut(node, way, index) for index in way.cut.places]))
         operands = yield each_of([self.terms(operand) for operand in node.inputs])
         groups = zip(*operands, strict=True)
         return [self.at(node, group[0].device)(node.primitive, *group) for group in groups]
@@ -142,17 +143,17 @@ class Side:
             parts = self.store.read(node, node.primitive)
             return Concat(0).lower(self.at(node, device), *parts) if parts[1:] else parts[0]
         if isinstance(layout, Single) and layout.device != device and not is_source(node):
-            return (yield self.whole(node, layout.device))  # type: ignore[no-any-return]
+            return (yield self.whole(node, layout.device))
         if isinstance(layout, Split) and node.inputs:
             parts = yield self.pieces(node, layout)
             return Concat(layout.axis).lower(self.at(node, device), *parts)
         if isinstance(layout, Partial):
             return self.combined(node, (yield self.terms(node)), layout.combine, device)
-        return (yield self._computed(node, device))  # type: ignore[no-any-return]
+        return (yield self._computed(node, device))
 
     def _computed(self, node: Node, device: int) -> Task[Node]:
         if rows := (yield self._looked_up(node, device, None)):
-            return rows  # type: ignore[no-any-return]
+            return rows
         operands = yield each_of([self.whole(operand, device) for operand in node.inputs])
         return self.at(node, device)(node.primitive, *operands)
 
@@ -166,9 +167,9 @@ class Side:
         if isinstance(primitive, Read) and layout == split:
             return self.store.read(node, primitive)[list(split.places).index(index)]
         if layout == split:
-            return (yield self._cut(node, self.ways.of[node], index))  # type: ignore[no-any-return]
+            return (yield self._cut(node, self.ways.of[node], index))
         if layout == WHOLE and (way := Way.giving(node, split)):
-            return (yield self._cut(node, way, index))  # type: ignore[no-any-return]
+            return (yield self._cut(node, way, index))
         if layout == WHOLE and isinstance(primitive, ScatterAdd) and _by_rows(primitive, split):
             updates, indices = yield each_of([self.whole(x, device) for x in node.inputs])
             emit = self.at(node, device)
@@ -185,7 +186,7 @@ class Side:
         match way.operands:
             case Whole(), Split() as split:
                 if rows := (yield self._looked_up(node, device, (split, index))):
-                    return rows  # type: ignore[no-any-return]
+                    return rows
         operands = yield each_of(
             [
                 self.piece(x, layout, index) if isinstance(layout, Split) else self.whole(x, device)

@@ -188,7 +188,7 @@ class _Planning:
         return Distributed(placed, rows, self._reasons(placed), tuple(notes), overlap)
 
     def _reasons(self, placed: Computation) -> dict[str, str]:
-        setting, reasons = self._setting, {}
+        setting, reasons = self._setting, dict[str, str]()
         working = {node.origin.name for node in placed.nodes if node.device in self._workers}
         for node in placed.nodes:
             name = node.origin.name

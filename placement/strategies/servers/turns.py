@@ -31,7 +31,8 @@ def turn(
     """`counters` advance with the pull, so that steps that overlap draw different numbers."""
     cutter = _Cutter(computation, step, worker, topology)
     computing = set(step.computing)
-    first, second, third = [], [], []
+    # The effects of each of the three.
+    first, second, third = list[Node](), list[Node](), list[Node]()
     for node in step.nodes:
         primitive = node.primitive
         if isinstance(primitive, Write):

@@ -70,7 +70,7 @@ def test_a_dead_worker_is_replaced_and_a_dead_server_is_named():
             model.train(session, [2])
 
 
-def test_a_death_says_how_many_asynchronous_steps_it_cost():
+def test_a_death_loses_no_asynchronous_step():
     ledger = Ledger(6)
     with open_session(synchronous=False) as session:
         for device in (1, 2):
@@ -78,11 +78,11 @@ def test_a_death_says_how_many_asynchronous_steps_it_cost():
         for number in range(2):
             session.run(ledger.step, {ledger.number: [number]})
         os.kill(session.devices[1].pid, signal.SIGKILL)
-        with pytest.warns(UserWarning, match="has died.*1 asynchronous step was lost"):
+        with pytest.warns(UserWarning, match="has died.*No step was lost"):
             session.run(ledger.step, {ledger.number: [2]})
         for number in range(3, 6):
             session.run(ledger.step, {ledger.number: [number]})
-        assert list(ledger.staleness(session) >= 0) == [True, False, True, True, True, True]
+        assert ledger.staleness(session).min() == 0 and session.run(ledger.clock) == 6
 
 
 @pytest.mark.parametrize(
