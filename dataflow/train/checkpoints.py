@@ -9,10 +9,11 @@ from __future__ import annotations
 import os
 import shutil
 import zlib
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -33,6 +34,9 @@ VERSION = 1
 _KEY = "dataflow"
 
 T = TypeVar("T")
+_Position = Annotated[
+    list[Annotated[int, msgspec.Meta(ge=0)]], msgspec.Meta(min_length=4, max_length=4)
+]
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class _Manifest(_Versioned):
     checksums: dict[str, int]
     random_runs: dict[str, int]
     metadata: str  # the user's, as JSON
+    iterators: dict[str, _Position] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -65,42 +70,63 @@ class Contents:
     tensors: Mapping[str, np.ndarray]
     random_runs: Mapping[str, int]
     metadata: str
+    iterators: Mapping[str, list[int]] = field(default_factory=dict)
 
 
 def write(path: Path, prefix: str, contents: Contents, keep: int | None) -> None:
     """Store `path` + SUFFIX, and keep only the last `keep` that were saved with this prefix."""
-    folder, tensors = path.parent, dict(contents.tensors)
-    checksums = {name: _checksum(array) for name, array in tensors.items()}
-    manifest = _Manifest(VERSION, checksums, dict(contents.random_runs), contents.metadata)
-    encoded = msgspec.json.encode(manifest)
-    header = {_KEY: encoded.decode(), f"{_KEY}.crc32": str(zlib.crc32(encoded))}
+    folder = path.parent
     entries = [entry for entry in _entries(folder) if entry.name != path.name]
     entries.append(_Entry(path.name, prefix))
     expired = [entry for entry in entries if entry.prefix == prefix][:-keep] if keep else []
     index = msgspec.json.encode(_Index(VERSION, [x for x in entries if x not in expired]))
-    # One place for each prefix, so that the next save clears away what a killed one left.
-    workspace = folder / f".{prefix}.partial"
-    try:
-        shutil.rmtree(workspace, ignore_errors=True)
-        workspace.mkdir(parents=True)
-        needed, free = sum(x.nbytes for x in tensors.values()), shutil.disk_usage(folder).free
-        if needed > free:
-            raise ResourceExhaustedError(
-                f"Cannot save {path}: it takes {needed:,} bytes, and the disk has {free:,} free."
-            )
-        _publish(workspace, _file(path), lambda draft: save_file(tensors, draft, header))
+    with _workspace(path, prefix) as workspace:
+        _store(workspace, _file(path), contents)
         _publish(workspace, folder / INDEX, lambda draft: draft.write_bytes(index))
         for entry in expired:
             _file(folder / entry.name).unlink(missing_ok=True)
+
+
+def write_alone(file: Path, contents: Contents) -> None:
+    """Store exactly this file, and leave its folder's index as it is."""
+    with _workspace(file, file.name) as workspace:
+        _store(workspace, file, contents)
+
+
+@contextmanager
+def _workspace(path: Path, prefix: str) -> Iterator[Path]:
+    """One place for each prefix, so that the next save clears away what a killed one left."""
+    workspace = path.parent / f".{prefix}.partial"
+    try:
+        shutil.rmtree(workspace, ignore_errors=True)
+        workspace.mkdir(parents=True)
+        yield workspace
     except (OSError, SafetensorError) as error:
         raise UnavailableError(f"Cannot save {path}: {error}") from None
     finally:
         shutil.rmtree(workspace, ignore_errors=True)
 
 
+def _store(workspace: Path, file: Path, contents: Contents) -> None:
+    tensors = dict(contents.tensors)
+    checksums = {name: _checksum(array) for name, array in tensors.items()}
+    manifest = _Manifest(
+        VERSION, checksums, dict(contents.random_runs), contents.metadata, dict(contents.iterators)
+    )
+    encoded = msgspec.json.encode(manifest)
+    header = {_KEY: encoded.decode(), f"{_KEY}.crc32": str(zlib.crc32(encoded))}
+    needed, free = sum(x.nbytes for x in tensors.values()), shutil.disk_usage(workspace).free
+    if needed > free:
+        raise ResourceExhaustedError(
+            f"Cannot save {file}: it takes {needed:,} bytes, and the disk has {free:,} free."
+        )
+    _publish(workspace, file, lambda draft: save_file(tensors, draft, header))
+
+
 def read(path: Path, names: Iterable[str]) -> Contents:
     """Those of the named tensors that the checkpoint holds, each checked against its checksum."""
-    file = path if path.suffix == SUFFIX and path.is_file() else _file(path)
+    is_named_in_full = path.is_file() and (path.suffix == SUFFIX or not _file(path).is_file())
+    file = path if is_named_in_full else _file(path)
     if not file.is_file():
         advice = " For a folder's newest, use df.train.latest_checkpoint." if path.is_dir() else ""
         raise NotFoundError(f"There is no checkpoint {file}.{advice}")
@@ -120,13 +146,16 @@ def read(path: Path, names: Iterable[str]) -> Contents:
     for name, array in tensors.items():
         if _checksum(array) != manifest.checksums[name]:
             raise DataLossError(f"{file} is damaged: '{name}' does not match its checksum.")
-    return Contents(tensors, manifest.random_runs, manifest.metadata)
+    return Contents(tensors, manifest.random_runs, manifest.metadata, manifest.iterators)
 
 
 def latest_checkpoint(checkpoint_dir: str | os.PathLike[str]) -> str | None:
     """The path of the checkpoint last saved in a folder, or None if it holds none."""
-    folder = Path(checkpoint_dir)
-    paths = (folder / entry.name for entry in reversed(_entries(folder)))
+    return latest(Path(checkpoint_dir))
+
+
+def latest(folder: Path, prefix: str | None = None) -> str | None:
+    paths = (folder / x.name for x in reversed(_entries(folder)) if prefix in (None, x.prefix))
     return next((str(path) for path in paths if _file(path).is_file()), None)
 
 

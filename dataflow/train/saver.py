@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from dataflow.data import iterators
 from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError, NotFoundError
 from dataflow.graph import Graph, GraphKeys, get_default_graph
 from dataflow.ops.sizes import as_int
@@ -25,8 +26,6 @@ class HoldsVariables(Protocol):
     @property
     def graph(self) -> Graph: ...
 
-    def run(self, fetches: Any) -> Any: ...
-
     def _read_variables(self, names: Collection[str]) -> dict[str, np.ndarray]: ...
 
     def _assign_variables(self, values: Mapping[str, np.ndarray]) -> None: ...
@@ -36,8 +35,9 @@ class Saver:
     """Writes and reads checkpoints.
 
     By default it covers the global variables built so far, which include optimiser state and the
-    step count, and the state of every random op. `var_list` narrows that to some variables: a list,
-    or a dict from the names to store them under. `max_to_keep` of None or 0 keeps every checkpoint.
+    step count, the state of every random op and the position of every iterator. `var_list` narrows
+    that to some variables: a list, or a dict from the names to store them under. `max_to_keep` of
+    None or 0 keeps every checkpoint.
     """
 
     def __init__(
@@ -46,7 +46,9 @@ class Saver:
         *,
         max_to_keep: int | None = 5,
     ) -> None:
-        self._covers_random_ops = var_list is None
+        # It covers the random ops whose names begin so.
+        self._random_prefix = "" if var_list is None else None
+        self._covers_iterators = var_list is None
         if var_list is None:
             var_list = get_default_graph().get_collection(GraphKeys.GLOBAL_VARIABLES)
         self._variables = _by_name(var_list)
@@ -56,7 +58,7 @@ class Saver:
 
     def save(
         self,
-        sess: HoldsVariables,
+        sess: Any,
         save_path: str | os.PathLike[str],
         global_step: int | Tensor | None = None,
         *,
@@ -66,10 +68,6 @@ class Saver:
 
         `metadata` is anything that JSON can hold; `restore` gives it back.
         """
-        try:
-            encoded = json.dumps(metadata, default=_plain)
-        except (TypeError, ValueError) as error:
-            raise BadTypeError(f"`metadata` must be JSON: {error}") from None
         prefix = Path(save_path)
         if os.fspath(save_path).endswith(os.sep) or prefix.name in ("", ".."):
             raise BadValueError(
@@ -77,16 +75,10 @@ class Saver:
             )
         step = sess.run(global_step) if isinstance(global_step, Tensor) else global_step
         path = prefix if step is None else prefix.with_name(f"{prefix.name}-{as_int(step)}")
-        counters = self._counters(sess)
-        values = sess._read_variables([*(v.op.name for v in self._variables.values()), *counters])
-        tensors = {name: values[variable.op.name] for name, variable in self._variables.items()}
-        runs = {name: int(values[name]) for name in counters}
-        checkpoints.write(
-            path, prefix.name, checkpoints.Contents(tensors, runs, encoded), self._keep
-        )
+        checkpoints.write(path, prefix.name, self._contents(sess, metadata), self._keep)
         return str(path)
 
-    def restore(self, sess: HoldsVariables, save_path: str | os.PathLike[str]) -> Any:
+    def restore(self, sess: Any, save_path: str | os.PathLike[str]) -> Any:
         """Set the variables from a checkpoint, all or none, and return its metadata."""
         if save_path is None:
             raise BadValueError("There is no checkpoint to restore: the path is None.")
@@ -97,14 +89,30 @@ class Saver:
         counts = stored.random_runs
         runs = {name: np.array(counts[name], np.int64) for name in counters if name in counts}
         sess._assign_variables(values | runs)
+        if self._covers_iterators:
+            iterators.move_to(sess, stored.iterators)
         return json.loads(stored.metadata)
+
+    def _contents(self, sess: Any, metadata: Any) -> checkpoints.Contents:
+        try:
+            encoded = json.dumps(metadata, default=_plain)
+        except (TypeError, ValueError) as error:
+            raise BadTypeError(f"`metadata` must be JSON: {error}") from None
+        counters = self._counters(sess)
+        values = sess._read_variables([*(v.op.name for v in self._variables.values()), *counters])
+        tensors = {name: values[variable.op.name] for name, variable in self._variables.items()}
+        runs = {name: int(values[name]) for name in counters}
+        positions = iterators.positions(sess) if self._covers_iterators else {}
+        return checkpoints.Contents(tensors, runs, encoded, positions)
 
     def _counters(self, sess: HoldsVariables) -> list[str]:
         """The variables that count random ops' runs."""
         if any(variable.graph is not sess.graph for variable in self._variables.values()):
             raise BadValueError("The Saver's variables belong to another graph than the Session's.")
-        everything = sess.graph._variables.items() if self._covers_random_ops else ()
-        return [name for name, variable in everything if variable._counts_runs]
+        if self._random_prefix is None:
+            return []
+        counters = (name for name, x in sess.graph._variables.items() if x._counts_runs)
+        return [name for name in counters if name.startswith(self._random_prefix)]
 
     def _require_fit(self, tensors: Mapping[str, np.ndarray], path: object) -> None:
         missing, unlike = [], []

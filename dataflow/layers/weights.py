@@ -1,0 +1,68 @@
+"""Reads and sets variables for callers that may not name a Session."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dataflow.errors import BadValueError
+from dataflow.graph import Graph
+from dataflow.initial import initial_value
+from dataflow.ops.creation import constant
+from dataflow.train.saver import HoldsVariables
+from dataflow.variables import Variable
+
+
+class Shared:
+    """Whatever keeps a graph's values for its functions and Models, once one of them has run."""
+
+    keeper: HoldsVariables | None = None
+
+
+class _InitialValues:
+    """Until a graph has had a Session, its variables' values are their initial ones."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    def _read_variables(self, names: Collection[str]) -> dict[str, np.ndarray]:
+        def read(name: str) -> np.ndarray:
+            return np.array(initial_value(self.graph, name, read=read))
+
+        return {name: read(name) for name in names}
+
+    def _assign_variables(self, values: Mapping[str, np.ndarray]) -> None:
+        graph = self.graph
+        for name, value in values.items():
+            with graph.as_default(), graph._outside(), graph.name_scope(f"{name}/"):
+                graph._variables[name].initial_value = constant(value, name="initial_value")
+
+
+def keeper_of(graph: Graph, session: Any = None) -> HoldsVariables:
+    """`session`, or the enclosing Session, or the one that functions and Models share."""
+    if session is not None:
+        if session.graph is not graph:
+            raise BadValueError("The weights belong to another graph than the Session's.")
+        return session
+    if graph._sessions.items:
+        return graph._sessions.items[-1]
+    if (shared := graph._attached(Shared).keeper) is not None:
+        return shared
+    if graph._has_had_session:
+        raise BadValueError(
+            "The weights' values are in a Session. Pass it, or do this inside its `with` block."
+        )
+    return _InitialValues(graph)
+
+
+def read(variables: Sequence[Variable], keeper: HoldsVariables) -> list[np.ndarray]:
+    values = keeper._read_variables([variable.op.name for variable in variables])
+    return [np.array(values[variable.op.name]) for variable in variables]
+
+
+def write(variables: Sequence[Variable], values: Sequence[Any], keeper: HoldsVariables) -> None:
+    """Set them all, or none."""
+    pairs = zip(variables, values, strict=True)
+    keeper._assign_variables({x.op.name: x._fitted(value) for x, value in pairs})

@@ -1,0 +1,31 @@
+"""Running statistics, which update with a training step that depends on them and with no other op.
+
+A layer leaves its writes here, under the tensor that it returned. No op depends on them until an
+optimiser finds that tensor behind its gradients. They are in `UPDATE_OPS` too, and since an op runs
+at most once in a run, a script that also depends on that collection updates them once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dataflow.graph import GraphKeys
+from dataflow.passes.lower import needed
+from dataflow.tensor import Operation, Tensor
+
+
+class _Waiting(dict[Operation, Sequence[Tensor]]):
+    """A graph's writes of running statistics, by the output of the layer that made them."""
+
+
+def update_when_trained(output: Tensor, writes: Sequence[Tensor]) -> None:
+    output.graph._attached(_Waiting)[output.op] = writes
+    for write in writes:
+        output.graph.add_to_collection(GraphKeys.UPDATE_OPS, write)
+
+
+def updates_behind(steps: Sequence[Tensor]) -> list[Tensor]:
+    """The writes of the layers that these tensors depend on."""
+    waiting = steps[0].graph._attached(_Waiting)
+    behind = needed(step.op for step in steps) if waiting else []
+    return [write for op in behind for write in waiting.get(op, ())]

@@ -1,0 +1,1 @@
+"""What `Model.fit`, `evaluate` and `predict` are made of."""

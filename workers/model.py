@@ -1,0 +1,403 @@
+"""`df.Model`: a layer that can train, evaluate and predict by itself."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dataflow import dtypes, nest
+from dataflow.errors import BadTypeError, BadValueError
+from dataflow.graph import Graph, get_default_graph
+from dataflow.layers.base import Layer, positive
+from dataflow.layers.core import Input, Lambda
+from dataflow.layers.wiring import Wiring, fitted
+from dataflow.ops.creation import placeholder
+from dataflow.tensor import Tensor
+from dataflow.train import Optimizer, Saver, checkpoints
+from dataflow.train.saver import HoldsVariables
+from workers.callbacks import Callback, History
+from workers.fitting import batches, loop
+from workers.fitting.batches import Batch
+from workers.fitting.progress import Display, summarise
+from workers.fitting.resume import Position
+from workers.fitting.steps import Compiled
+from workers.home import Venue, Wishes, home_of
+from workers.tracing import Traces, making_variables_once
+
+if TYPE_CHECKING:
+    from workers.session import Session
+
+PathLike = str | os.PathLike[str]
+
+
+class Model(Layer):
+    """A layer with `fit`, `evaluate` and `predict`.
+
+    Make one as `Model(inputs, outputs)` from tensors, as `Model(layer)` or `Model([layers])`, or by
+    a subclass that defines `call`. `devices`, `strategy` and `logdir` are a Session's. Each of the
+    three methods takes them too, and they hold from then on; the weights move with them.
+    """
+
+    _casts = False
+
+    def __init__(
+        self,
+        inputs: Any = None,
+        outputs: Any = None,
+        *,
+        devices: Any = None,
+        strategy: Any = None,
+        logdir: PathLike | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.stop_training = False
+        self.history: History | None = None
+        self._run = _Run(Venue(Wishes(devices, strategy, logdir)))
+        if outputs is not None:
+            self._run.wiring = wiring = Wiring(inputs, outputs)
+            self.inputs, self.outputs = nest.flatten(inputs), nest.flatten(outputs)
+            self.layers, self.loose_variables = wiring.layers, wiring.variables
+            self._settle_in(self.inputs[0].graph)
+            self.built = True
+        elif inputs is not None:
+            is_listed = isinstance(inputs, list | tuple)
+            self.layers = [Sequential(inputs) if is_listed else _checked_layer(inputs)]
+            self._run.wraps, self.built = True, self.layers[0].built
+
+    def call(self, inputs: Any) -> Any:
+        """Build the model's ops. A subclass defines it, and may take `training` too."""
+        if self._run.wiring:
+            return self._run.wiring(inputs)
+        return self.layers[0](inputs) if self._run.wraps else super().call(inputs)
+
+    def build(self, input_shape: Any) -> None:
+        """Make the weights now, for a float input of this shape, which counts the batch."""
+        if type(self).build is Model.build and not self.built:
+            self(placeholder(self.dtype, input_shape, "input"))
+
+    @property
+    def layers(self) -> list[Any]:
+        """The layers that it holds directly."""
+        if "layers" in vars(self):
+            return vars(self)["layers"]
+        return list(dict.fromkeys(x for _, x in self._members() if isinstance(x, Layer)))
+
+    @layers.setter
+    def layers(self, layers: list[Any]) -> None:
+        vars(self)["layers"] = layers
+
+    def get_layer(self, name: str) -> Layer:
+        """Its layer of this name, at any depth."""
+        found = {layer.name: layer for layer in reversed(self._layers()[1:])}
+        if name not in found:
+            raise BadValueError(f"No layer is named {name!r}. There are {', '.join(found)}.")
+        return found[name]
+
+    @property
+    def session(self) -> Session:
+        """The Session that holds its weights, opened on first use. Do not close it."""
+        return self._run.venue.session(self._graph())
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """The optimiser that `compile` was given, or made."""
+        return self._compiled().optimizer
+
+    def compile(
+        self,
+        optimizer: Any = "rmsprop",
+        loss: Any = None,
+        loss_weights: Any = None,
+        metrics: Any = None,
+        weighted_metrics: Any = None,
+    ) -> None:
+        """Say how to train. Call it again after freezing or thawing a layer.
+
+        Each is a name, or an object from `df.train`, `df.losses` or `df.metrics`. A loss or a
+        metric may also be a function of `(y_true, y_pred)`. For several outputs, nest them as the
+        outputs are. Only `weighted_metrics` and the loss see sample weights.
+        """
+        self._run.compiled = Compiled(
+            self, optimizer, loss, loss_weights, metrics, weighted_metrics
+        )
+
+    def compute_loss(
+        self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None
+    ) -> Tensor:
+        """The scalar to minimise: the compiled loss plus `losses`. A subclass may replace it."""
+        return self._compiled().total_loss(y, y_pred, sample_weight)
+
+    def fit(
+        self,
+        x: Any,
+        y: Any = None,
+        batch_size: int | None = None,
+        epochs: int = 1,
+        verbose: int | str = "auto",
+        callbacks: Iterable[Callback] | None = None,
+        validation_split: float = 0.0,
+        validation_data: Any = None,
+        shuffle: bool = True,
+        class_weight: Mapping[int, float] | None = None,
+        sample_weight: Any = None,
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
+        validation_batch_size: int | None = None,
+        validation_freq: int = 1,
+        *,
+        seed: int | None = None,
+        checkpoint_dir: PathLike | None = None,
+        checkpoint_steps: int | None = None,
+        devices: Any = None,
+        strategy: Any = None,
+        logdir: PathLike | None = None,
+    ) -> History:
+        """Train until `epochs` epochs are done, and give each one's results.
+
+        The data is arrays, which are shuffled by `seed` or else by the graph's, or an iterable of
+        `(x, y)` or `(x, y, sample_weight)` batches. The global step counts this model's steps.
+
+        With `checkpoint_dir`, all of training is saved there after each epoch, after each
+        `checkpoint_steps` steps and on Ctrl-C, and training resumes from what it finds there.
+        """
+        compiled, display = self._compiled(), Display(verbose)
+        self._move(devices, strategy, logdir)
+        data = Batch(x, y, sample_weight)
+        held_out = None if validation_data is None else batches.validation_set(validation_data)
+        if validation_split and held_out is None:
+            data, held_out = batches.split(data, validation_split)
+        validation = None
+        if held_out is not None:
+            size = validation_batch_size or (batch_size if batches.holds_arrays(held_out) else None)
+            validation = batches.batches(held_out, size, validation_steps)
+        if checkpoint_steps is not None and checkpoint_dir is None:
+            raise BadValueError("`checkpoint_steps` needs a `checkpoint_dir`.")
+        course = loop.Course(
+            batches.batches(data, batch_size, steps_per_epoch, shuffle),
+            epochs and positive("epochs", epochs),
+            _count("steps_per_epoch", steps_per_epoch),
+            class_weight,
+            validation,
+            _count("validation_steps", validation_steps),
+            positive("validation_freq", validation_freq),
+            None if checkpoint_dir is None else Path(checkpoint_dir),
+            _count("checkpoint_steps", checkpoint_steps),
+        )
+        graph = self._graph()
+        seed = next(x for x in (seed, graph.seed, graph._entropy) if x is not None) % 2**63
+        start = Position(
+            int(seed), initial_epoch, steps=compiled.steps_done, passes=self._run.passes
+        )
+        self.history = history = History()
+        fit = loop.Fit(self, course, start, [*_checked_callbacks(callbacks), history], display)
+        try:
+            fit.run()
+        finally:
+            self._run.passes = fit.position.passes + bool(fit.position.taken)
+        return history
+
+    def evaluate(
+        self,
+        x: Any,
+        y: Any = None,
+        batch_size: int | None = None,
+        verbose: int | str = "auto",
+        sample_weight: Any = None,
+        steps: int | None = None,
+        *,
+        return_dict: bool = False,
+        devices: Any = None,
+        strategy: Any = None,
+        logdir: PathLike | None = None,
+    ) -> Any:
+        """The loss over all the rows; with metrics, a list of it and them, or a dict by name."""
+        self._move(devices, strategy, logdir)
+        data, display = (
+            batches.batches(Batch(x, y, sample_weight), batch_size, steps),
+            Display(verbose),
+        )
+        with display.bar("Evaluating", steps or data.length) as show:
+            results = loop.evaluate(self, data, _count("steps", steps), show)
+        display.finish("Evaluated", results)
+        if return_dict:
+            return results
+        return list(results.values()) if len(results) > 1 else results["loss"]
+
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: int | str = "auto",
+        steps: int | None = None,
+        *,
+        devices: Any = None,
+        strategy: Any = None,
+        logdir: PathLike | None = None,
+    ) -> Any:
+        """The outputs for every row, in order, as arrays that are nested as the outputs are."""
+        self._move(devices, strategy, logdir)
+        data, results = batches.batches(Batch(x), batch_size, steps), []
+        traces = self._run.predicting or Traces(self._graph(), f"{self.name}/predict")
+        self._run.predicting = traces
+        remaining = itertools.islice(data.open((0, 0), 0), _count("steps", steps))
+        with Display(verbose).bar("Predicting", steps or data.length) as show:
+            # With no rows, one empty batch still tells the outputs' shapes.
+            for batch in [data.first()] if data.length == 0 else remaining:
+                inputs = self._narrowed(batch).x
+                trace, arrays = traces.find(lambda given: self._forward(given, False), inputs)
+                results.append(trace.run(self.session, arrays))
+                show(len(results), {})
+        if not results:
+            raise BadValueError("The data has no batches.")
+        columns = zip(*map(nest.flatten, results), strict=True)
+        try:
+            return nest.pack_as(results[0], [np.concatenate(column) for column in columns])
+        except ValueError as error:
+            raise BadValueError(f"The batches' outputs cannot be joined: {error}") from None
+
+    def save_weights(self, filepath: PathLike) -> None:
+        """Write the weights as a safetensors file, each named by its path of attributes."""
+        contents = self._saver()._contents(self._keeper(self._graph(), None), None)
+        checkpoints.write_alone(Path(filepath), contents)
+
+    def load_weights(self, filepath: PathLike) -> None:
+        """Set the weights, all or none, from `save_weights`'s file or one of `fit`'s checkpoints."""
+        self._saver().restore(self._keeper(self._graph(), None), filepath)
+
+    def summary(self, *, print_fn: Callable[[str], Any] | None = None) -> None:
+        """Print each layer's output shape and number of parameters."""
+        summarise(self, [x for x in self.layers if isinstance(x, Layer)], print_fn)
+
+    def close(self) -> None:
+        """Free the devices of the Session that it shares. The weights stay, for any later use."""
+        if self._run.venue.is_at_home:
+            home_of(self._graph()).vacate()
+
+    def _graph(self) -> Graph:
+        return self._state.graph or next((x.graph for x in self.variables), get_default_graph())
+
+    def _compiled(self) -> Compiled:
+        if self._run.compiled is None:
+            raise BadValueError(f"Call compile on '{self.name}' first, to give it a loss.")
+        return self._run.compiled
+
+    def _move(self, devices: Any, strategy: Any, logdir: PathLike | None) -> None:
+        venue = self._run.venue
+        before, venue.wishes = venue.wishes, Wishes(devices, strategy, logdir).over(venue.wishes)
+        try:
+            venue.session(self._graph())
+        except Exception:
+            venue.wishes = before
+            raise
+
+    def _keeper(self, graph: Graph, session: Any) -> HoldsVariables:
+        if session is None and self._run.venue.is_at_home:
+            return home_of(graph)
+        return super()._keeper(graph, session)
+
+    def _saver(self) -> Saver:
+        if not self.variables:
+            raise BadValueError(
+                f"'{self.name}' has no weights yet. Begin it with an Input, or call its `build` or "
+                "`predict` first."
+            )
+        return Saver(self._variables_by_path())
+
+    def _build_for(self, bound: Any) -> None:
+        if type(self).build is Model.build:
+            self.built = True
+        else:
+            super()._build_for(bound)
+
+    def _forward(self, x: Any, training: bool) -> Any:
+        if self._state.first_call is None:
+            return self(x, training=training)
+        return making_variables_once(self._graph(), self.name, lambda: self(x, training=training))
+
+    def _narrowed(self, batch: Batch) -> Batch:
+        """NumPy's floats are doubles. They become float32, unless the model has float64 weights."""
+        if not any(x is not None and x.dtype == np.float64 for x in nest.flatten(batch)):
+            return batch
+        if self._run.is_wide is None:
+            types = [x.dtype for x in (*self._layers(), *self.variables)]
+            self._run.is_wide = dtypes.float64 in types
+        dtype = np.float64 if self._run.is_wide else np.float32
+        return nest.map_leaves(
+            lambda x: x if x is None or x.dtype != np.float64 else np.asarray(x, dtype), batch
+        )
+
+
+class _Run:
+    """A Model's own bookkeeping, kept where a subclass's attributes cannot meet it."""
+
+    def __init__(self, venue: Venue) -> None:
+        self.venue = venue
+        self.wiring: Wiring | None = None
+        self.wraps = False
+        self.compiled: Compiled | None = None
+        self.predicting: Traces | None = None
+        self.is_wide: bool | None = None
+        # Passes over the data in earlier fits, so that the next one shuffles afresh.
+        self.passes = 0
+
+
+class Sequential(Model):
+    """Layers, or any functions of a tensor, applied in turn.
+
+    If the first is a `df.Input`, or has an `input_shape`, the weights are made at once.
+    """
+
+    def __init__(self, layers: Iterable[Any] | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.layers, self.inputs, self.outputs = [], [], []
+        for layer in layers or ():
+            self.add(layer)
+
+    def add(self, layer: Any) -> None:
+        """Put a layer at the end."""
+        is_first = not self.layers and not self.inputs
+        if is_first and isinstance(layer, Tensor):
+            self.inputs = self.outputs = [layer]
+            return
+        self.layers.append(layer := _checked_layer(layer))
+        if is_first and layer._input_shape is not None:
+            self.inputs = self.outputs = [Input(layer._input_shape, dtype=layer.dtype)]
+        if self.inputs:
+            graph = self._settle_in(self.inputs[0].graph)
+            with graph.name_scope(f"{self.name}/"), self._running(None):
+                outputs = layer(self.outputs[0] if len(self.outputs) == 1 else self.outputs)
+            self.outputs, self.built = nest.flatten(outputs), True
+        self._run.predicting = self._run.compiled = None
+
+    def call(self, inputs: Any) -> Any:
+        x = fitted(inputs, self.inputs)[0] if self.inputs else inputs
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+
+def _checked_layer(layer: Any) -> Layer:
+    if isinstance(layer, Layer):
+        return layer
+    if isinstance(layer, type) or not callable(layer):
+        raise BadTypeError(f"Expected a layer, or a function of a tensor, but got {layer!r:.80}.")
+    return Lambda(layer)
+
+
+def _checked_callbacks(given: Any) -> list[Callback]:
+    listed = [given] if isinstance(given, Callback) else list(given or ())
+    for callback in listed:
+        if not isinstance(callback, Callback):
+            raise BadTypeError(f"A callback is a df.callbacks.Callback, not {callback!r:.80}.")
+    return listed
+
+
+def _count(argument: str, value: int | None) -> int | None:
+    return None if value is None else positive(argument, value)
