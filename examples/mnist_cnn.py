@@ -174,7 +174,7 @@ def main() -> int:
     options = parser.parse_args()
     try:
         training, held_out = load(options.data)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, df.errors.DataLossError) as error:
         parser.error(str(error))
 
     epochs = options.epochs or math.ceil(30_000 / len(training.labels))

@@ -1,3 +1,6 @@
 """Top-level names of `df`: inputs."""
 
-__all__: list[str] = []
+from dataflow import data
+from dataflow.specs import TensorSpec
+
+__all__ = ["TensorSpec", "data"]

@@ -1,0 +1,398 @@
+"""The Dataset that users see. Its names and arguments follow tf.data."""
+
+from __future__ import annotations
+
+import builtins
+import glob
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterator as PythonIterator
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from dataflow import dtypes, nest, upper_layers
+from dataflow.data import background, batching, idx, image_folders, selection, sources, text_files
+from dataflow.data.functions import Count, Function
+from dataflow.data.iterators import Iterator, declared, entropy_of, shapes_of
+from dataflow.data.pipe import Pass, Pipe
+from dataflow.errors import BadTypeError, BadValueError, NotFoundError, UnimplementedError
+from dataflow.graph import get_default_graph
+from dataflow.ops.sizes import as_int
+from dataflow.shapes import TensorType
+from dataflow.specs import TensorSpec
+
+AUTOTUNE = -1
+INFINITE_CARDINALITY, UNKNOWN_CARDINALITY = -1, -2
+_PREFETCHED = 2
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+class Dataset:
+    """A sequence of elements: arrays, alone or in tuples and dicts.
+
+    Loop over it for NumPy values, give it to `Model.fit`, or make an iterator for tensors. Each
+    method gives a new Dataset.
+    """
+
+    def __init__(self, pipe: Pipe) -> None:
+        self._pipe = pipe
+        self._entropy, self._passes = entropy_of(get_default_graph()), count()
+
+    @staticmethod
+    def from_tensor_slices(tensors: Any, name: str | None = None) -> Dataset:
+        """The rows of some arrays or tensors."""
+        return Dataset(sources.slices(tensors))
+
+    @staticmethod
+    def from_tensors(tensors: Any, name: str | None = None) -> Dataset:
+        """One element."""
+        return Dataset(sources.whole(tensors))
+
+    @staticmethod
+    def range(*arguments: int, output_type: Any = dtypes.int64) -> Dataset:
+        """The numbers that Python's `range` gives."""
+        steps = builtins.range(*map(as_int, arguments))
+        return Dataset(sources.numbers(steps, dtypes.as_dtype(output_type)))
+
+    @staticmethod
+    def from_generator(
+        generator: Callable[..., Iterable[Any]],
+        output_types: Any = None,
+        output_shapes: Any = None,
+        args: Sequence[Any] | None = None,
+        output_signature: Any = None,
+    ) -> Dataset:
+        """What `generator(*args)` yields, called anew for each pass.
+
+        Without types or a signature, the first few elements decide them.
+        """
+        if not callable(generator):
+            raise BadTypeError(f"Give a function, or use from_iterable; got {generator!r:.80}.")
+        types = _types(output_signature)
+        types = types if output_types is None else declared(output_types, output_shapes)
+        return Dataset(sources.generated(lambda: generator(*args or ()), types, "the generator"))
+
+    @staticmethod
+    def from_iterable(iterable: Iterable[Any], output_signature: Any = None) -> Dataset:
+        """What any iterable gives, such as a list or a PyTorch DataLoader."""
+        if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
+            raise BadTypeError(f"Expected an iterable, but got {iterable!r:.80}.")
+        return Dataset(sources.iterated(iterable, _types(output_signature)))
+
+    @staticmethod
+    def from_csv(
+        paths: PathLike | Sequence[PathLike],
+        *,
+        label: str | None = None,
+        columns: Sequence[str] | None = None,
+        names: Sequence[str] | None = None,
+        dtypes: Mapping[str, Any] | None = None,
+        delimiter: str | None = None,
+        encoding: str = "utf-8-sig",
+    ) -> Dataset:
+        """A dict of scalars for each row or, with a `label` column, that dict and the label.
+
+        A column is int64, float32 or string, unless `dtypes` says otherwise. A missing number is
+        NaN. `columns` picks some, and `names` is for files with no header.
+        """
+        details = label, columns, names, dtypes or {}, delimiter, encoding
+        return Dataset(text_files.table(_paths(paths), *details))
+
+    @staticmethod
+    def from_idx(*paths: PathLike) -> Dataset:
+        """The rows of IDX files, gzipped or not. Several files give tuples: images and labels."""
+        arrays = tuple(idx.read(path) for path in _paths(paths))
+        return Dataset(sources.slices(arrays if len(arrays) > 1 else arrays[0]))
+
+    @staticmethod
+    def from_image_folder(
+        folder: PathLike,
+        image_size: tuple[int, int],
+        *,
+        color_mode: str = "rgb",
+        shuffle: bool = True,
+        seed: int | None = None,
+    ) -> ImageFolder:
+        """(image, label) pairs from a folder with a folder of pictures for each class.
+
+        An image is float32[height, width, channels], from 0 to 255. A label is an int32 index into
+        the result's `class_names`, which are in sorted order.
+        """
+        height, width = (Count("image_size", size, least=1).known or 0 for size in image_size)
+        shape = height, width, image_folders.channels(color_mode)
+        classes, paths, labels = image_folders.listing(Path(folder))
+
+        def load(number: Any, label: Any, rng: object) -> tuple[np.ndarray, Any]:
+            return image_folders.picture(paths[number], (height, width), color_mode), label
+
+        files = Dataset.from_tensor_slices((np.arange(len(paths)), np.array(labels, np.int32)))
+        files = files.shuffle(len(paths), seed) if shuffle else files
+        types = TensorType(dtypes.float32, shape), TensorType(dtypes.int32, ())
+        pipe = replace(files.map(load, AUTOTUNE, seed=0)._pipe, types=types, guessed=False)
+        return ImageFolder(pipe, classes)
+
+    @staticmethod
+    def from_ray(dataset: Any, batch_size: int, drop_remainder: bool = False) -> Dataset:
+        """Batches of a Ray Data dataset, as dicts by column.
+
+        Each device reads its own rows from Ray's object store. Map and shuffle in Ray Data; only
+        `repeat`, `take`, `skip` and `prefetch` can follow here.
+        """
+        rows = Count("batch_size", as_int(batch_size), least=1).known
+        return Dataset(upper_layers.load("workers.ray_rows:pipe")(dataset, rows, drop_remainder))
+
+    @staticmethod
+    def list_files(
+        file_pattern: PathLike | Sequence[PathLike],
+        shuffle: bool | None = None,
+        seed: int | None = None,
+    ) -> Dataset:
+        """The paths that match some glob patterns, shuffled unless `shuffle` is False."""
+        found = sorted({x for pattern in _paths(file_pattern) for x in glob.glob(str(pattern))})
+        if not found:
+            raise NotFoundError(f"No file matches {file_pattern}.")
+        files = Dataset.from_tensor_slices([os.fsencode(path) for path in found])
+        return files if shuffle is False else files.shuffle(len(found), seed)
+
+    @staticmethod
+    def zip(*datasets: Any) -> Dataset:
+        """Elements taken in step from some datasets, nested as those are."""
+        nesting = datasets[0] if len(datasets) == 1 else datasets
+        nesting = tuple(nesting) if isinstance(nesting, list) else nesting
+        parts = nest.flatten(nesting)
+        if not parts or not all(isinstance(part, Dataset) for part in parts):
+            raise BadTypeError(f"Only datasets can be zipped, not {nesting!r:.80}.")
+        return Dataset(selection.zipped(nesting, [part._local("zip") for part in parts]))
+
+    def map(
+        self,
+        map_func: Callable[..., Any],
+        num_parallel_calls: int | None = None,
+        deterministic: bool | None = None,
+        *,
+        seed: int | None = None,
+    ) -> Dataset:
+        """Each element through a function, on that many threads, and always in order.
+
+        A function of df ops is traced once, and its random ops draw afresh for each element. Any
+        other is given arrays. With a `seed` it is always given arrays, and as `rng` a NumPy
+        generator of the element's own.
+        """
+        threads = _threads("num_parallel_calls", num_parallel_calls, os.cpu_count() or 1)
+        function = Function(map_func, self._local("map"), _seed(seed))
+        return Dataset(background.mapped(self._pipe, function, threads))
+
+    def filter(self, predicate: Callable[..., Any]) -> Dataset:
+        """The elements for which a function, as `map` takes it, is true."""
+        return Dataset(selection.filtered(self._pipe, Function(predicate, self._local("filter"))))
+
+    def shuffle(
+        self,
+        buffer_size: Any,
+        seed: int | None = None,
+        reshuffle_each_iteration: bool | None = None,
+    ) -> Dataset:
+        """Each element is drawn from the next `buffer_size`."""
+        size, anew = (
+            Count("buffer_size", buffer_size, least=1),
+            reshuffle_each_iteration is not False,
+        )
+        return Dataset(selection.shuffled(self._local("shuffle"), size, _seed(seed), anew=anew))
+
+    def repeat(self, count: Any = None) -> Dataset:
+        """That many passes, or with None no end of them."""
+        times = Count("count", -1 if count is None else count, least=-1)
+        return Dataset(selection.repeated(self._pipe, times))
+
+    def take(self, count: Any) -> Dataset:
+        """At most the first `count` elements, or with -1 all."""
+        return Dataset(selection.taken(self._pipe, Count("count", count, least=-1)))
+
+    def skip(self, count: Any) -> Dataset:
+        """All but the first `count` elements."""
+        return Dataset(selection.skipped(self._pipe, Count("count", count, least=0)))
+
+    def shard(self, num_shards: int, index: int) -> Dataset:
+        """Every `num_shards`th element, from number `index` on."""
+        if not 0 <= as_int(index) < as_int(num_shards):
+            raise BadValueError(f"There is no shard {index} among {num_shards}.")
+        return Dataset(selection.sharded(self._pipe, int(num_shards), int(index)))
+
+    def concatenate(self, dataset: Dataset) -> Dataset:
+        """These elements, then those of `dataset`."""
+        return Dataset(selection.joined(self._local("concatenate"), dataset._local("concatenate")))
+
+    def enumerate(self, start: int = 0) -> Dataset:
+        """Each element after its number."""
+        return Dataset.zip(Dataset.range(start, 2**62), self)
+
+    def cache(self) -> Dataset:
+        """Keeps the elements in memory, from the first pass that reaches the end."""
+        return Dataset(selection.cached(self._local("cache")))
+
+    def batch(self, batch_size: Any, drop_remainder: bool = False) -> Dataset:
+        """Elements stacked along a new first axis. The last batch may be short."""
+        pipe, size = self._local("batch"), Count("batch_size", batch_size, least=1)
+        return Dataset(
+            batching.batched(pipe, size, batching.Stacking(pipe), only_full=drop_remainder)
+        )
+
+    def padded_batch(
+        self,
+        batch_size: Any,
+        padded_shapes: Any = None,
+        padding_values: Any = None,
+        drop_remainder: bool = False,
+    ) -> Dataset:
+        """As `batch`, with each size padded: to `padded_shapes`, or to the batch's largest."""
+        pipe, size = self._local("padded_batch"), Count("batch_size", batch_size, least=1)
+        join = batching.Padding(pipe, padded_shapes, padding_values)
+        return Dataset(batching.batched(pipe, size, join, only_full=drop_remainder))
+
+    def bucket_by_sequence_length(
+        self,
+        element_length_func: Callable[..., Any],
+        bucket_boundaries: Sequence[int],
+        bucket_batch_sizes: Sequence[int],
+        padded_shapes: Any = None,
+        padding_values: Any = None,
+        pad_to_bucket_boundary: bool = False,
+        no_padding: bool = False,
+        drop_remainder: bool = False,
+    ) -> Dataset:
+        """Padded batches of elements whose lengths lie between the same two boundaries."""
+        pipe = self._local("bucket_by_sequence_length")
+        join = (
+            batching.Stacking(pipe)
+            if no_padding
+            else batching.Padding(pipe, padded_shapes, padding_values)
+        )
+        buckets = Function(element_length_func, pipe), bucket_boundaries, bucket_batch_sizes, join
+        return Dataset(
+            batching.bucketed(
+                pipe, *buckets, to_boundary=pad_to_bucket_boundary, only_full=drop_remainder
+            )
+        )
+
+    def unbatch(self) -> Dataset:
+        """The rows of each element."""
+        return Dataset(batching.unbatched(self._local("unbatch")))
+
+    def prefetch(self, buffer_size: int = AUTOTUNE) -> Dataset:
+        """Has a thread keep that many elements ready, so that loading overlaps the step."""
+        if buffer_size == 0:
+            return self
+        ahead = _threads("buffer_size", buffer_size, _PREFETCHED)
+        return Dataset(background.prefetched(self._pipe, ahead))
+
+    def apply(self, transformation_func: Callable[[Dataset], Dataset]) -> Dataset:
+        """`transformation_func(self)`, for use in a chain of calls."""
+        return transformation_func(self)
+
+    def make_one_shot_iterator(self) -> Iterator:
+        """An iterator whose `get_next` gives the elements as tensors."""
+        return Iterator(self._pipe.promised, self._pipe)
+
+    make_initializable_iterator = make_one_shot_iterator
+
+    @property
+    def element_spec(self) -> Any:
+        """A `TensorSpec` for each component."""
+        return nest.map_leaves(lambda type: TensorSpec(type.shape, type.dtype), self._types)
+
+    @property
+    def output_types(self) -> Any:
+        return nest.map_leaves(lambda type: type.dtype, self._types)
+
+    @property
+    def output_shapes(self) -> Any:
+        return shapes_of(self._types)
+
+    def cardinality(self) -> int:
+        """The number of elements, or INFINITE_CARDINALITY or UNKNOWN_CARDINALITY."""
+        if self._pipe.count is None:
+            return UNKNOWN_CARDINALITY
+        return INFINITE_CARDINALITY if math.isinf(self._pipe.count) else int(self._pipe.count)
+
+    def as_numpy_iterator(self) -> PythonIterator[Any]:
+        """A new pass over the elements, as NumPy values."""
+        return self._resumed(self._entropy, next(self._passes), 0)
+
+    __iter__ = as_numpy_iterator
+
+    def __len__(self) -> int:
+        if self._pipe.length is None:
+            raise BadTypeError(f"Its length is {'infinite' if self._pipe.count else 'unknown'}.")
+        return self._pipe.length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"<df.data.Dataset of {nest.map_leaves(str, self._types)}>"
+
+    @property
+    def _types(self) -> Any:
+        return self._pipe.remote.types if self._pipe.remote else self._pipe.promised
+
+    def _resumed(self, entropy: int, number: int, start: int) -> PythonIterator[Any]:
+        """The pass with that number, from element `start` on. The same arguments repeat it."""
+        pipe = self._pipe
+        for element in pipe.elements(Pass(entropy, (number,)), start):
+            yield pipe.remote.arrays(*element) if pipe.remote else pipe.packed(element)
+
+    def _local(self, step: str) -> Pipe:
+        if self._pipe.remote:
+            raise UnimplementedError(
+                f"`{step}` would bring a Ray dataset's rows to the driver. Do it in Ray Data, "
+                "before Dataset.from_ray."
+            )
+        return self._pipe
+
+
+class ImageFolder(Dataset):
+    """What `Dataset.from_image_folder` gives."""
+
+    def __init__(self, pipe: Pipe, class_names: list[str]) -> None:
+        super().__init__(pipe)
+        self.class_names = class_names
+
+
+class TextLineDataset(Dataset):
+    """The lines of some text files, as strings without their line ends."""
+
+    def __init__(
+        self, filenames: PathLike | Sequence[PathLike], *, encoding: str = "utf-8-sig"
+    ) -> None:
+        super().__init__(text_files.lines(_paths(filenames), encoding))
+
+
+def _paths(given: Any) -> list[Path]:
+    listed = [given] if isinstance(given, str | bytes | os.PathLike) else list(given)
+    if not listed:
+        raise BadValueError("No file was named.")
+    return [Path(os.fsdecode(path)) for path in listed]
+
+
+def _types(signature: Any) -> Any:
+    if signature is None:
+        return None
+    if not all(isinstance(spec, TensorSpec) for spec in nest.flatten(signature)):
+        raise BadTypeError(f"A signature is made of df.TensorSpec, not {signature!r:.80}.")
+    return nest.map_leaves(lambda spec: spec._type, signature)
+
+
+def _seed(seed: Any) -> int | None:
+    return None if seed is None else as_int(seed)
+
+
+def _threads(name: str, value: int | None, automatic: int) -> int:
+    if value is None or value == AUTOTUNE:
+        return 1 if value is None else automatic
+    return Count(name, as_int(value), least=1).known or 1

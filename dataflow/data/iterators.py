@@ -1,0 +1,188 @@
+"""A dataset's elements as tensors. Each Session has its own position, which checkpoints hold."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator as PythonIterator
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from dataflow import nest, shapes, streams
+from dataflow.data.pipe import Element, Pass, Pipe
+from dataflow.dtypes import as_dtype
+from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError, OutOfRangeError
+from dataflow.graph import Graph, get_default_graph
+from dataflow.shapes import TensorShape, TensorType
+from dataflow.tensor import Operation, Tensor
+
+if TYPE_CHECKING:
+    from dataflow.data.dataset import Dataset
+
+# Runs may still be reading rows that lie elsewhere, which are kept as long as their element is.
+_KEPT_AFTER_USE = 32
+
+
+class Iterator:
+    """Gives the next element of a dataset in each run. After the last comes `OutOfRangeError`."""
+
+    def __init__(self, types: Any, pipe: Pipe | None = None) -> None:
+        self._graph, self._types = get_default_graph(), types
+        self._name = self._graph._unique_name("Iterator")
+        self._pipes = [pipe] if pipe else []
+        self._first = 0 if pipe else None
+        self._source = _Source(self)
+        self._initializer = self._command(0) if pipe else None
+        self._graph._attached(_Iterators)[self._name] = self
+
+    @staticmethod
+    def from_structure(output_types: Any, output_shapes: Any = None) -> Iterator:
+        """An iterator that `make_initializer` can set to any dataset of these types."""
+        return Iterator(declared(output_types, output_shapes))
+
+    @property
+    def initializer(self) -> Operation:
+        """Starts a new pass. Placeholders that the dataset is built from are fed with it."""
+        if self._initializer is None:
+            raise BadValueError("This iterator has no dataset of its own. Use make_initializer.")
+        return self._initializer
+
+    def make_initializer(self, dataset: Dataset, name: str | None = None) -> Operation:
+        """An op that starts a new pass over `dataset`."""
+        pipe = dataset._local("make_initializer")
+        ours, theirs = nest.flatten(self._types), pipe.leaves
+        described = [nest.map_leaves(str, types) for types in (self._types, pipe.types)]
+        problem = f"The iterator gives {described[0]}, and the dataset has {described[1]}."
+        if nest.outline(self._types) != nest.outline(pipe.types):
+            raise BadTypeError(problem)
+        for one, other in zip(ours, theirs, strict=True):
+            if one.dtype is not other.dtype:
+                raise BadTypeError(problem)
+            shapes.merge(one.shape, other.shape)
+        self._pipes.append(pipe)
+        return self._command(len(self._pipes) - 1)
+
+    def get_next(self, name: str | None = None) -> Any:
+        """Tensors, nested as the elements are. A run that needs any of them takes one element."""
+        with self._graph.name_scope(name or "IteratorGetNext"):
+            tensors = streams.draw(self._graph, self._source, nest.flatten(self._types))
+            if self._pipes and (remote := self._pipes[0].remote):
+                return remote.tensors(*tensors)
+        return nest.pack_as(self._types, tensors)
+
+    def _command(self, number: int) -> Operation:
+        return streams.command(self._graph, self._source, partial(_Cursor.restart, dataset=number))
+
+
+def declared(output_types: Any, output_shapes: Any) -> Any:
+    """TensorTypes, from element types and shapes that are nested alike."""
+    if isinstance(output_types, Mapping):
+        sizes = output_shapes or dict.fromkeys(output_types)
+        return {key: declared(dtype, sizes[key]) for key, dtype in output_types.items()}
+    if isinstance(output_types, list | tuple):
+        sizes = [None] * len(output_types) if output_shapes is None else output_shapes
+        if len(sizes) != len(output_types):
+            raise BadValueError(f"{output_shapes} has not one shape for each of {output_types}.")
+        return tuple(map(declared, output_types, sizes))
+    return TensorType(as_dtype(output_types), shapes.as_shape(output_shapes))
+
+
+def shapes_of(types: Any) -> Any:
+    return nest.map_leaves(lambda type: TensorShape(type.shape), types)
+
+
+def entropy_of(graph: Graph) -> int:
+    return (graph._entropy if graph.seed is None else graph.seed) % 2**63
+
+
+class _Iterators(dict[str, Iterator]):
+    """A graph's iterators, by name."""
+
+
+class _Source:
+    def __init__(self, iterator: Iterator) -> None:
+        self._iterator = iterator
+
+    def open(self) -> _Cursor:
+        return _Cursor(self._iterator)
+
+
+class _Cursor:
+    """One Session's `Stream`. After an error or Ctrl-C it starts again at the same element."""
+
+    def __init__(self, iterator: Iterator) -> None:
+        self._iterator, self._dataset = iterator, iterator._first
+        self._entropy, self._taken = entropy_of(iterator._graph), 0
+        self._pass = 0
+        self._fed: Mapping[Tensor, np.ndarray] = {}
+        self._rest: PythonIterator[Element] | None = None
+        self._ahead: list[Element] = []
+        self._used: deque[Element] = deque(maxlen=_KEPT_AFTER_USE)
+
+    def peek(self, count: int) -> Sequence[Element]:
+        if self._dataset is None:
+            raise InvalidArgumentError(
+                f"'{self._iterator._name}' has no dataset yet. Run an op from make_initializer."
+            )
+        while len(self._ahead) < count:
+            rest, self._rest = self._rest, None
+            if rest is None:
+                current = Pass(self._entropy, (self._pass,), self._fed)
+                pipe = self._iterator._pipes[self._dataset]
+                rest = pipe.elements(current, self._taken + len(self._ahead))
+            element = next(rest, None)
+            self._ahead += [] if element is None else [element]
+            self._rest = rest
+            if element is None:
+                raise OutOfRangeError(
+                    f"'{self._iterator._name}' is at the end of its dataset, after "
+                    f"{self._taken + len(self._ahead):,} elements."
+                )
+        return self._ahead[:count]
+
+    def advance(self, count: int) -> None:
+        if self._dataset is not None and self._iterator._pipes[self._dataset].remote:
+            self._used.extend(self._ahead[:count])
+        self._ahead, self._taken = self._ahead[count:], self._taken + count
+
+    def close(self) -> None:
+        self._rest, self._ahead = None, []
+
+    def restart(self, fed: Mapping[Tensor, np.ndarray], dataset: int) -> None:
+        self.move_to([dataset, self._entropy, self._pass + bool(self._taken), 0])
+        self._fed = dict(fed)
+
+    @property
+    def position(self) -> list[int] | None:
+        numbers = [self._entropy, self._pass, self._taken]
+        return None if self._dataset is None else [self._dataset, *numbers]
+
+    def move_to(self, position: Sequence[int]) -> None:
+        self.close()
+        self._dataset, self._entropy, self._pass, self._taken = position
+
+
+class _Session(Protocol):
+    _streams: streams.Streams
+
+    @property
+    def graph(self) -> Graph: ...
+
+
+def _cursors(session: _Session) -> dict[str, Any]:
+    iterators = session.graph._attached(_Iterators)
+    return {name: session._streams.of(each._source) for name, each in iterators.items()}
+
+
+def positions(session: _Session) -> dict[str, list[int]]:
+    """For each iterator: which dataset, its entropy and pass, and the elements taken."""
+    return {name: x.position for name, x in _cursors(session).items() if x.position}
+
+
+def move_to(session: _Session, stored: Mapping[str, Sequence[int]]) -> None:
+    """Iterators that the graph or the checkpoint lacks are left alone."""
+    for name, cursor in _cursors(session).items():
+        if name in stored and stored[name][0] < len(cursor._iterator._pipes):
+            cursor.move_to(stored[name])

@@ -1,0 +1,94 @@
+"""What a dataset is made of: a recipe for its elements, which can start at any one of them.
+
+An element is a flat list of arrays. All that is random follows from the `Pass`, so a position is
+three numbers: the entropy, the number of the pass, and the count of elements taken.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from dataflow import nest
+from dataflow.shapes import TensorType
+from dataflow.tensor import Tensor
+
+Element: TypeAlias = Sequence[np.ndarray]
+# Gives the elements of a pass, from the one with that number on.
+Recipe: TypeAlias = Callable[["Pass", int], Iterator[Element]]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One time through a dataset."""
+
+    entropy: int  # stands in wherever no seed is given
+    path: tuple[int, ...]  # its number, then that of the round of each `repeat` around it
+    fed: Mapping[Tensor, np.ndarray] = field(default_factory=dict)
+
+    def within(self, number: int) -> Pass:
+        return replace(self, path=(*self.path, number))
+
+    def random(self, seed: int | None, *keys: int) -> np.random.Generator:
+        first = self.entropy if seed is None else seed
+        # NumPy ignores zeros at the end of a seed, so the length goes last.
+        return np.random.default_rng([first % 2**64, *self.path, *keys, len(self.path)])
+
+
+class Remote(Protocol):
+    """Rows that lie elsewhere. The pipe's elements only say which rows they are."""
+
+    types: Any
+
+    def tensors(self, tickets: Tensor) -> Any: ...
+
+    def arrays(self, tickets: np.ndarray) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Pipe:
+    types: Any  # a TensorType for each component, nested as the user sees them
+    elements: Recipe
+    count: float | None = None  # None if it is unknown, and infinite if there is no end
+    # The types were read off a few elements. If those are batches, a later one may be shorter.
+    guessed: bool = False
+    remote: Remote | None = None
+    depth: int = 0  # the steps behind it, which tell their random streams apart
+
+    @property
+    def leaves(self) -> list[TensorType]:
+        return nest.flatten(self.types)
+
+    @property
+    def promised(self) -> Any:
+        """The types that every element is taken to have."""
+
+        def loosened(type: TensorType) -> TensorType:
+            return type.with_shape((None, *type.shape[1:])) if type.shape else type
+
+        return nest.map_leaves(loosened, self.types) if self.guessed else self.types
+
+    @property
+    def length(self) -> int | None:
+        return None if self.count is None or math.isinf(self.count) else int(self.count)
+
+    def then(self, elements: Recipe, **changes: Any) -> Pipe:
+        return replace(self, elements=elements, depth=self.depth + 1, **changes)
+
+    def packed(self, element: Element) -> Any:
+        """The element as the user sees it. A scalar is a NumPy scalar, or bytes."""
+        return nest.pack_as(self.types, (x if x.ndim else x[()] for x in element))
+
+
+def from_the_top(elements: Callable[[Pass], Iterator[Element]]) -> Recipe:
+    """A recipe that can reach an element only by way of those before it."""
+
+    def recipe(current: Pass, start: int) -> Iterator[Element]:
+        yield from islice(elements(current), start, None)
+
+    return recipe

@@ -1,0 +1,101 @@
+"""Elements as tensors, in Sessions and in checkpoints."""
+
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+import dataflow as df
+from tests.placement.strategies.models import numpy_devices
+
+Dataset = df.data.Dataset
+
+
+@pytest.fixture
+def session(local_session):
+    return local_session(devices=numpy_devices(1))
+
+
+def drained(session, fetches):
+    values = []
+    with suppress(df.errors.OutOfRangeError):
+        while True:
+            values.append(session.run(fetches))
+    return values
+
+
+def test_each_row_counts_once_when_batches_are_split(local_session):
+    rows = Dataset.from_tensor_slices(np.arange(10.0)).batch(8).make_one_shot_iterator().get_next()
+    session = local_session(devices=numpy_devices(2), strategy=df.distribute.MirroredStrategy())
+    fetches = df.reduce_mean(rows), df.reduce_sum(rows)
+    assert list(session.plan(fetches).shares.values()) == [4, 4]
+    assert drained(session, fetches) == [(3.5, 28), (8.5, 17)]
+
+
+def test_a_run_draws_only_if_it_needs_to_and_sessions_are_apart(session, local_session):
+    number, square = Dataset.range(9).map(lambda n: (n, n * n)).make_one_shot_iterator().get_next()
+    assert [session.run(number), session.run(df.constant(7)), session.run(square)] == [0, 7, 1]
+    assert session.run(number + 1, {number: 40}) == 41
+    assert session.run([number, square]) == [2, 4]
+    assert local_session(devices=numpy_devices(1)).run(number) == 0
+
+
+def test_an_initializer_takes_feeds_and_starts_a_new_order(session):
+    values, size = df.placeholder(df.int32, [None]), df.placeholder(df.int64, [])
+    dataset = Dataset.from_tensor_slices(values).shuffle(20).batch(size)
+    iterator = df.data.make_initializable_iterator(dataset)
+    batch, epochs = iterator.get_next(), []
+    with pytest.raises(df.errors.InvalidArgumentError, match="needs a value"):
+        session.run(batch)
+    for rows in (15, 20):
+        session.run(iterator.initializer, {values: np.arange(20), size: rows})
+        epochs.append(drained(session, batch))
+    assert [[len(x) for x in epoch] for epoch in epochs] == [[15, 5], [20]]
+    assert np.concatenate(epochs[0]).tolist() != epochs[1][0].tolist()
+
+
+def test_one_iterator_serves_training_and_validation(session):
+    train, held_out = Dataset.range(3), Dataset.range(10, 12)
+    iterator = df.data.Iterator.from_structure(train.output_types, train.output_shapes)
+    number = iterator.get_next()
+    with pytest.raises(df.errors.InvalidArgumentError, match="make_initializer"):
+        session.run(number)
+    for dataset in (train, held_out, train):
+        session.run(iterator.make_initializer(dataset))
+        assert drained(session, number) == list(dataset)
+    with pytest.raises(TypeError, match="float32"):
+        iterator.make_initializer(Dataset.from_tensors(1.0))
+
+
+def test_no_element_is_lost_to_an_interruption(session):
+    interruptions = [KeyboardInterrupt()]
+
+    def numbers():
+        for number in range(4):
+            if number == 2 and interruptions:
+                raise interruptions.pop()
+            yield number
+
+    number = Dataset.from_generator(numbers, df.int32, []).make_one_shot_iterator().get_next()
+    assert [session.run(number), session.run(number)] == [0, 1]
+    with pytest.raises(KeyboardInterrupt):
+        session.run(number)
+    assert drained(session, number) == [2, 3]
+
+
+def test_a_checkpoint_holds_the_position_and_the_unseeded_order(local_session, tmp_path):
+    def program():
+        with df.Graph().as_default() as graph:
+            dataset = Dataset.range(10).shuffle(6).map(lambda n: (n, df.random_normal([])))
+            element = dataset.repeat(3).batch(4).prefetch(3).make_one_shot_iterator().get_next()
+            df.Variable(0.0)
+            return local_session(devices=numpy_devices(1), graph=graph), element, df.train.Saver()
+
+    session, element, saver = program()
+    for _ in range(3):
+        session.run(element)
+    path, rest = saver.save(session, tmp_path / "model"), drained(session, element)
+    session, element, saver = program()
+    saver.restore(session, path)
+    np.testing.assert_equal(drained(session, element), rest)
+    assert len(rest) == 5
