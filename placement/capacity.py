@@ -8,8 +8,16 @@ from typing import TYPE_CHECKING, NamedTuple
 from dataflow.errors import ResourceExhaustedError
 from dataflow.ir import Computation
 from dataflow.shapes import TensorType
-from placement.memory import values_read, values_written
-from placement.program import HostCall, Launch, Program, Recv, Role, Send
+from placement.program import (
+    HostCall,
+    Launch,
+    Program,
+    Recv,
+    Role,
+    Send,
+    values_read,
+    values_written,
+)
 from placement.topology import Topology
 
 if TYPE_CHECKING:

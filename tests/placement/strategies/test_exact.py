@@ -13,6 +13,8 @@ EXACT = [
     (1, df.distribute.MirroredStrategy(microbatches=4)),
     (3, df.distribute.MirroredStrategy(shard_optimizer=True)),
     (2, df.distribute.MirroredStrategy(shares="auto", microbatches=3, shard_optimizer=True)),
+    (3, df.distribute.ParameterServerStrategy()),
+    (5, df.distribute.ParameterServerStrategy(servers=2)),
     (3, df.distribute.PipelineStrategy()),
     (2, df.distribute.AutoStrategy()),
 ]
