@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
 from dataflow.primitives.matmul import MatMul
+from dataflow.primitives.pooled import PooledInputGrad
 from dataflow.shapes import TensorType
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ _MOST_PIECES = 256
 _ENOUGH_SUMS = 1 << 20
 # The elements of a sparse operand that are searched for non-zeros at a time.
 MOST_LISTED = 1 << 20
+# The most sums that a list of non-zeros adds to at once: sixteen registers, less two.
+MOST_RUN_VECTORS = 14
 
 
 def contraction_scratch_bytes(kernel: Kernel, device: Device) -> int:
@@ -48,6 +51,11 @@ def most_packed_columns(columns: int) -> int:
     return -(-columns // panel) * panel
 
 
+def suits_winograd(channels: int, columns: int, itemsize: int) -> bool:
+    """Whether the products outweigh the transforms, and a few patches fit a work-item's stack."""
+    return min(channels, columns) >= 12 and channels * itemsize <= 4096
+
+
 def _scratch_bytes(kernel: Kernel, step: Instruction) -> int:
     primitive, result = step.primitive, step.type
     operands = [kernel.type_of(value) for value in step.operands]
@@ -57,7 +65,23 @@ def _scratch_bytes(kernel: Kernel, step: Instruction) -> int:
         if 1 < groups == images.shape[3]:
             return 0
         columns = result.shape[3] // groups
-        return filters.nbytes // columns * most_packed_columns(columns)
+        if isinstance(primitive, PooledInputGrad):
+            height, width, _, outputs = filters.shape
+            # A row of taps is padded to whole vectors, and then to equal panels of them.
+            run = width * columns + 16
+            return (
+                height * outputs * (run + run // (MOST_RUN_VECTORS // 2) + 32) * result.dtype.size
+            )
+        packed = filters.nbytes // columns * most_packed_columns(columns)
+        is_plain = groups == 1 and primitive.window.strides == primitive.window.dilations == (1, 1)
+        channels = operands[0].shape[3]
+        if (
+            is_plain
+            and filters.shape[:2] == (3, 3)
+            and suits_winograd(channels, columns, result.dtype.size)
+        ):
+            return packed // 9 * 16
+        return packed
     if isinstance(primitive, MatMul | ConvFilterGrad):
         inner = primitive.flops(result, *operands) // (2 * result.size)
         pieces = most_pieces(result, inner, *operands)

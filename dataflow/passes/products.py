@@ -1,7 +1,9 @@
-"""Tells each matrix product what its neighbours imply.
+"""Tells each matrix product, and each convolution's gradient, what its neighbours imply.
 
-It reads an operand, or writes its result, through a transpose that leaves rows whole, as attention's
-split into heads does. And it learns which operand comes from a ReLU or a mask, and so has many zeros.
+- A product reads an operand, or writes its result, through a transpose that leaves rows whole, as
+  attention's split into heads does.
+- It learns which operand comes from a ReLU, and so has many zeros.
+- A convolution's gradient reads that of the max-pool after it, where it would read an `Unpool`.
 """
 
 from __future__ import annotations
@@ -11,15 +13,19 @@ from dataclasses import replace
 from dataflow import switches
 from dataflow.ir import Computation, Node
 from dataflow.primitives import elementwise as each
+from dataflow.primitives.convolution import ConvFilterGrad, ConvInputGrad
 from dataflow.primitives.matmul import MatMul, moved
 from dataflow.primitives.movement import Reshape, Transpose
+from dataflow.primitives.pooled import PooledFilterGrad, PooledInputGrad, can_share_a_kernel
+from dataflow.primitives.pooling import Unpool
 from dataflow.primitives.sources import Constant
 
+_ARRANGED = (MatMul, ConvInputGrad, ConvFilterGrad)
 _LONGEST_SEARCH = 4
 
 
 def arrange_products(computation: Computation) -> Computation:
-    if not any(isinstance(node.primitive, MatMul) for node in computation.nodes):
+    if not any(isinstance(node.primitive, _ARRANGED) for node in computation.nodes):
         return computation
     readers = computation.consumers()
     new: dict[Node, Node] = {}
@@ -36,8 +42,11 @@ def arrange_products(computation: Computation) -> Computation:
                 product = new[node] = _reading_in_place(product)
                 if written := _writing_in_place(product, readers[node]):
                     product = new[node] = new[readers[node][0]] = written
-                for other in (*node.inputs, *readers[node]):
-                    absorbed[other.origin.name] = node.origin.name
+        elif type(node.primitive) in _ARRANGED and switches.enabled("pooled_convolutions"):
+            new[node] = _reading_winners(new[node])
+        if isinstance(node.primitive, _ARRANGED):
+            for other in (*node.inputs, *readers[node]):
+                absorbed[other.origin.name] = node.origin.name
         nodes.append(new[node])
     arranged = computation.with_nodes(nodes)
     kept = {node.origin.name for node in arranged.nodes}
@@ -113,9 +122,35 @@ def _writing_in_place(node: Node, readers: list[Node]) -> Node | None:
     return None
 
 
+def _reading_winners(node: Node) -> Node:
+    gradient, (first, second) = node.primitive, node.inputs
+    pooled: ConvInputGrad | ConvFilterGrad
+    if isinstance(gradient, ConvInputGrad):
+        unpool, images, filters = first, node.type, second.type
+        pooled = PooledInputGrad(gradient.window, gradient.image)
+    else:
+        assert isinstance(gradient, ConvFilterGrad)
+        unpool, images, filters = second, first.type, node.type
+        pooled = PooledFilterGrad(gradient.window, gradient.taps)
+    if (
+        not isinstance(unpool.primitive, Unpool)
+        or len(unpool.inputs) == 1
+        or _is_held(unpool, node)
+    ):
+        return node
+    if not can_share_a_kernel(unpool.primitive, gradient.window, images, filters.shape):
+        return node
+    small, winners = unpool.inputs
+    operands = (small, second) if isinstance(pooled, ConvInputGrad) else (first, small)
+    return replace(node, primitive=pooled, inputs=(*operands, winners))
+
+
 def _permutation(node: Node, product: Node) -> tuple[int, ...] | None:
-    """That of a transpose which asks for no other device than the product does."""
-    asks = node.origin.is_constrained and node.origin.constraints != product.origin.constraints
-    return (
-        node.primitive.permutation if isinstance(node.primitive, Transpose) and not asks else None
-    )
+    if isinstance(node.primitive, Transpose) and not _is_held(node, product):
+        return node.primitive.permutation
+    return None
+
+
+def _is_held(node: Node, beside: Node) -> bool:
+    """Whether it asks for a device of its own, and so must stay a node."""
+    return node.origin.is_constrained and node.origin.constraints != beside.origin.constraints

@@ -16,6 +16,7 @@ from workers.backends.cache import DiskCache, Entry, cache_folder
 from workers.kernels.source import Definition, Target, program_source
 
 _REMEMBERED_FUNCTIONS = 4096
+_REMEMBERED_SOURCES = 256
 # A build has a fixed cost, but PoCL copies the whole program to compile each function in it.
 _FUNCTIONS_A_PROGRAM = 48
 # Compilers, and Python's warning filters, are not safe to use from several threads.
@@ -34,6 +35,7 @@ class Compiler:
         # keyed by the whole source, so there it is the source that must be found again.
         self._keeps_source = target.driver == "pocl"
         self._loaded = cachetools.LRUCache[str, cl.Program](_REMEMBERED_FUNCTIONS)
+        self._alone = cachetools.LRUCache[str, cl.Program](_REMEMBERED_SOURCES)
         identity = (
             device.platform.version,
             device.name,
@@ -61,6 +63,16 @@ class Compiler:
                 found |= self._compile(missing, None)
             self._loaded.update(found)
         return found
+
+    def alone(self, source: str) -> cl.Program:
+        """A user's source, as a program to itself."""
+        with _ONE_BUILD_AT_A_TIME, warnings.catch_warnings():
+            warnings.simplefilter("ignore", cl.CompilerWarning)
+            if source not in self._alone:
+                program = cl.Program(self.context, source)
+                self._alone[source] = self._built(program, "-cl-kernel-arg-info")
+                self.compiled += 1
+            return self._alone[source]
 
     def _load(self, definitions: list[Definition], disk: DiskCache) -> dict[str, cl.Program]:
         found: dict[str, cl.Program] = {}
@@ -91,6 +103,6 @@ class Compiler:
                 disk.store(Entry(names, stored))
         return found
 
-    def _built(self, program: cl.Program) -> cl.Program:
+    def _built(self, program: cl.Program, *options: str) -> cl.Program:
         # pyopencl's own cache is off: a killed process can leave it locked.
-        return program.build(self._options, cache_dir=False)  # type: ignore[arg-type]
+        return program.build([*self._options, *options], cache_dir=False)  # type: ignore[arg-type]

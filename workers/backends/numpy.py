@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from dataflow.errors import ResourceExhaustedError
+from dataflow.primitives.standalone import Standalone
 from dataflow.reference import evaluate_primitive
 from dataflow.shapes import TensorType
 from placement.kernel import Kernel
@@ -53,6 +54,15 @@ def _run(call: Call) -> None:
     values = [_view(*pair) for pair in zip(call.inputs, kernel.inputs, strict=True)]
     for step in kernel.body:
         operands = [values[number] for number in step.operands]
+        own = step.primitive
+        if (
+            isinstance(own, Standalone)
+            and own.overwrites is not None
+            and np.may_share_memory(operands[own.overwrites], call.outputs[0])
+        ):
+            with np.errstate(all="ignore"):
+                own.evaluate_in_place(*operands)
+            return
         values.append(evaluate_primitive(step.primitive, step.type, operands))
     # A result may be a view of an input that another output is about to overwrite.
     results = [np.require(values[number], requirements="O") for number in kernel.outputs]

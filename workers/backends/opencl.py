@@ -23,6 +23,7 @@ from dataflow.errors import (
 from placement.kernel import Kernel
 from workers.backends.base import Call
 from workers.backends.compiler import Compiler
+from workers.backends.custom import bind_custom, custom_in
 from workers.kernels.generate import generate
 from workers.kernels.source import Definition, Stage, Target, program_source
 from workers.kernels.variants import Variants
@@ -106,6 +107,16 @@ class OpenCLBackend:
             raise self._error(f"give back {into.nbytes:,} bytes", error) from None
 
     def prepare(self, calls: Sequence[Call]) -> list[Callable[[], object]]:
+        generated = iter(self._prepare_generated([c for c in calls if not custom_in(c.kernel)]))
+        with self._translated("compile its kernels"):
+            return [
+                partial(self._launch, [bind_custom(call, self.device, self.compiler.alone)], call)
+                if custom_in(call.kernel)
+                else next(generated)
+                for call in calls
+            ]
+
+    def _prepare_generated(self, calls: Sequence[Call]) -> list[Callable[[], object]]:
         stages = self._variants.for_plan([call.kernel for call in calls])
         definitions = [definition for pairs in stages for _, definition in pairs]
         if switches.debugging("source"):
@@ -124,6 +135,8 @@ class OpenCLBackend:
             raise self._error("run its kernels", error) from None
 
     def source(self, kernel: Kernel) -> str:
+        if custom := custom_in(kernel):
+            return custom.source
         return program_source(
             [definition for _, definition in self._variants.of(kernel)], self.target
         )

@@ -6,6 +6,8 @@ from dataflow import dtypes
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
 from dataflow.primitives.matmul import MatMul
+from dataflow.primitives.pooled import PooledFilterGrad, PooledInputGrad
+from dataflow.primitives.pooling import Pool, PoolWinner
 from dataflow.primitives.window import Window
 from tests.workers.kernels.harness import case, given, node, scalar
 
@@ -84,3 +86,20 @@ def fused(rng, result):
 def alternating(rng, results):
     """Every second one has an epilogue."""
     return [fused(rng, x) if number % 2 else plain(x) for number, x in enumerate(results)]
+
+
+def pooled_convolutions(rng, images, filters, window, padding="VALID", dtype=np.float32):
+    """The cases of a convolution with its bias, ReLU and max-pool, and of its two gradients."""
+    x, w = small(rng, images, dtype), small(rng, filters, dtype)
+    active = node(
+        each.relu, node(each.add, node(Conv(window), x, w), small(rng, filters[3:], dtype))
+    )
+    pool = Window((2, 2), padding), (2, 2)
+    maxima, winners = node(Pool(*pool, each.maximum), active), node(PoolWinner(*pool), active)
+    grad = small(rng, maxima.type.shape, dtype)
+    won = given(PoolWinner(*pool).evaluate(rng.random(active.type.shape)).astype(np.uint8))
+    return [
+        case(node(each.multiply, maxima, grad), winners, rtol=0, atol=0),
+        fused(rng, node(PooledInputGrad(window, images[1:3]), grad, w, won)),
+        plain(node(PooledFilterGrad(window, filters[:2]), x, grad, won)),
+    ]

@@ -15,6 +15,7 @@ from tests.workers.kernels.contractions import (
     fused,
     heads,
     plain,
+    pooled_convolutions,
     product,
     random_convolutions,
     random_product,
@@ -127,6 +128,29 @@ def test_grouped_and_depthwise_convolutions(schedule, rng):
     results += convolutions(rng, (9, 13, 14, 43), (3, 3, 1, 43), SAME)
     results += convolutions(rng, (2, 9, 12, 6), (2, 5, 1, 18), ODD)
     check(backend(schedule, compute_units=3), alternating(rng, results))
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_convolutions_with_a_max_pool(schedule, rng):
+    cases = pooled_convolutions(rng, (5, 19, 15, 43), (3, 3, 43, 75), SAME, "SAME")
+    cases += pooled_convolutions(rng, (3, 14, 10, 3), (4, 2, 3, 9), Window(), dtype=np.float64)
+    check(
+        backend(schedule, compute_units=3), cases if schedule == "cpu" else cases[1:3] + cases[4:]
+    )
+
+
+def test_a_pixel_that_lost_its_window_times_infinity_is_still_nan(rng):
+    cases = pooled_convolutions(rng, (5, 19, 15, 43), (3, 3, 43, 75), SAME, "SAME")[1:]
+    cases[0].arrays[1][0, 0, 5, 70], cases[1].arrays[0][4, 3, 3, 42] = np.inf, np.inf
+    with np.errstate(invalid="ignore"):
+        check(backend("cpu", compute_units=3), cases)
+
+
+def test_winograd_is_exact_on_whole_numbers(rng):
+    results = convolutions(rng, (4, 9, 8, 71), (3, 3, 71, 77), Window(padding=((2, 0), (0, 3))))
+    cases = alternating(rng, results)
+    assert all("cpu_winograd" in backend("cpu").source(each.kernel) for each in cases)
+    check(backend("cpu", compute_units=3), cases)
 
 
 def test_filters_larger_than_the_caches(rng):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from placement.scratch import most_packed_columns
@@ -46,19 +47,31 @@ def usual_tile(writer: Writer) -> Tile:
     return Tile(6, 4 if writer.target.vector_width >= 16 else 2, lanes_of(writer))
 
 
-def choose_tile(writer: Writer, rows: int | None = None) -> Tile:
+def fitting_lanes(writer: Writer, size: int | None = None) -> int:
+    """The widest vector that is no wider than `size`, or else than the result."""
+    widest = min(lanes_of(writer), size or writer.columns)
+    return 1 << (widest.bit_length() - 1)
+
+
+def choose_tile(writer: Writer, rows: int | None = None, lanes: int | None = None) -> Tile:
     """`rows` is the result's height, which matters only if it is less than any tile's."""
     # AVX2 has 16 registers and AVX-512 has 32. So has NEON, but SSE is as wide and has 16.
     shapes = [(6, 4), (8, 3), (8, 2)] if writer.target.vector_width >= 16 else [(6, 2), (4, 3)]
     shapes.append((8, 1))
     if rows is not None and rows < 4:
         shapes = [(rows, vectors) for vectors in (4, 3, 2, 1)]
-    tiles = [Tile(*shape, lanes_of(writer)) for shape in shapes]
+    return cheapest(writer, [Tile(*shape, lanes or lanes_of(writer)) for shape in shapes])
+
+
+def cheapest(
+    writer: Writer, tiles: list[Tile], rows: Callable[[Tile], int] = lambda tile: 1
+) -> Tile:
+    """`rows` says how many rows a tile would compute, with those that pad it."""
     columns = writer.group_columns
     fitting = [t for t in tiles if round_up(columns, t.columns) <= most_packed_columns(columns)]
-    best = min(tile.cost(columns) for tile in fitting)
+    best = min(tile.cost(columns) * rows(tile) for tile in fitting)
     # Earlier tiles load less, which is worth a little padding.
-    return next(tile for tile in fitting if tile.cost(columns) <= 1.03 * best)
+    return next(tile for tile in fitting if tile.cost(columns) * rows(tile) <= 1.03 * best)
 
 
 @dataclass(frozen=True)

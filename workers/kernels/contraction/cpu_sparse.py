@@ -77,10 +77,10 @@ def product(writer: Writer, product: Product) -> list[Stage] | None:
             (panels, parts(count, block), 1),
             ONE_ITEM,
             sizes,
-            names | mask_of(writer, lanes),
+            names,
         )
         stages += [
-            replace(writer.stage(listing), helpers=(list_eight(writer),)),
+            replace(writer.stage(listing), helpers=(list_eight(writer, "global"),)),
             *writer.stages(launch),
         ]
     return completed(stages, writer.target)
@@ -96,17 +96,14 @@ def vectors_for(length: int, lanes: int) -> int:
     )
 
 
-def list_eight(writer: Writer) -> str:
-    """The C function that lists the non-zeros of a vector."""
+def list_eight(writer: Writer, space: str) -> str:
+    """The C function that lists the non-zeros of a vector, in an address space."""
     kept = ([lane for lane in range(8) if pattern >> lane & 1] for pattern in range(256))
     return render(
         "cpu_list_eight.cl",
         __package__,
+        space=space,
         scalar=c_type(writer.dtype),
         table=[int.from_bytes(lanes, "little") for lanes in kept],
         is_clang=writer.target.driver in ("pocl", "intel"),
     )
-
-
-def mask_of(writer: Writer, lanes: int) -> dict[str, str]:
-    return {"mask": f"{'int' if writer.dtype.size == 4 else 'long'}{lanes}"}

@@ -118,7 +118,7 @@ class Product:
     columns: int
     transpose_a: bool
     transpose_b: bool
-    # For a, b and the result, how many matrices have their rows interleaved, as attention's heads do.
+    # For a, b and the result, how many matrices interleave their rows, as attention's heads do.
     heads: tuple[int, ...] = (1, 1, 1)
     sparse: int | None = None
 
@@ -160,6 +160,8 @@ class Convolution:
     patches: Patches
     columns: int
     reverse: bool
+    # The height and width of a pool's gradient, if that and its winners stand for the patches.
+    windows: tuple[int, int] | None = None
 
     @property
     def is_depthwise(self) -> bool:
@@ -173,6 +175,8 @@ class FilterGradient:
 
     patches: Patches
     columns: int
+    # The height and width of a pool's gradient, if that and its winners stand for the outputs'.
+    windows: tuple[int, int] | None = None
 
     @property
     def is_depthwise(self) -> bool:
@@ -180,7 +184,7 @@ class FilterGradient:
 
 
 def geometry_of(
-    primitive: Primitive, result: TensorType, a: TensorType, b: TensorType
+    primitive: Primitive, result: TensorType, a: TensorType, b: TensorType, *winners: TensorType
 ) -> Product | Convolution | FilterGradient:
     if isinstance(primitive, MatMul):
         axes, flips = primitive.row_axes, (primitive.transpose_a, primitive.transpose_b)
@@ -191,27 +195,27 @@ def geometry_of(
         count = result.size // rows // columns
         return Product(count, rows, inner, columns, *flips, heads, primitive.sparse)
     if isinstance(primitive, Conv):
-        return Convolution(_patches(primitive, a, b, result), result.shape[3], reverse=False)
+        return Convolution(_patches(primitive, a, b), result.shape[3], reverse=False)
+    windows = winners[0].shape[1:3] if winners else None
     if isinstance(primitive, ConvFilterGrad):
-        return FilterGradient(_patches(primitive, a, result, b), result.shape[3])
+        return FilterGradient(_patches(primitive, a, result), result.shape[3], windows)
     assert isinstance(primitive, ConvInputGrad), primitive
-    forward = _patches(primitive, result, b, a)
+    forward = _patches(primitive, result, b)
     channels = a.shape[3] // forward.groups
     back = replace(forward, y=forward.y.transposed(), x=forward.x.transposed(), channels=channels)
-    return Convolution(back, result.shape[3], reverse=True)
+    return Convolution(back, result.shape[3], reverse=True, windows=windows)
 
 
 def _patches(
     primitive: Conv | ConvInputGrad | ConvFilterGrad,
     images: TensorType,
     filters: TensorType,
-    outputs: TensorType,
 ) -> Patches:
     window = primitive.window
     pads = window.pads(images.shape[1:3], filters.shape[:2])
     y, x = (
         Axis(
-            pixels=outputs.shape[1 + axis],
+            pixels=window.output(images.shape[1:3], filters.shape[:2])[axis],
             taps=filters.shape[axis],
             sources=images.shape[1 + axis],
             stride=window.strides[axis],

@@ -82,7 +82,8 @@ def product(writer: Writer, product: Product) -> list[Stage]:
         _Operand(product.transpose_b, inner if product.transpose_b else writer.columns),
         {"inner": inner} if flip_a else {"rows": rows},
         product=product,
-        padded=False,
+        bounded=(),
+        pooled=None,
     )
 
 
@@ -99,7 +100,7 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
         {"images": patches.images},
         may_split=False,
         reverse=reverse,
-        **_patch_names(patches),
+        **_patch_names(patches, convolution.windows, "a"),
     )
 
 
@@ -112,7 +113,7 @@ def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
         _Operand(False, patches.channels),
         _Operand(False, writer.group_columns),
         {"images": patches.images},
-        **_patch_names(patches),
+        **_patch_names(patches, gradient.windows, "b"),
     )
 
 
@@ -180,6 +181,15 @@ def _items_for(size: int) -> int:
     return 4 if size <= 16 else 8 if size <= 32 else 16
 
 
-def _patch_names(patches: Patches) -> dict[str, Any]:
+def _patch_names(
+    patches: Patches, windows: tuple[int, int] | None, gradient: str
+) -> dict[str, Any]:
     bands = {"bands_y": patches.y.phases(), "bands_x": patches.x.phases()}
-    return {"patches": patches, "padded": True, **bands}
+    pooled = gradient if windows else None
+    return {
+        "patches": patches,
+        "windows": windows,
+        "pooled": pooled,
+        "bounded": ("a", pooled),
+        **bands,
+    }

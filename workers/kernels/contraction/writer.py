@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from dataflow import dtypes, switches
+from dataflow.primitives.pooling import Pool, PoolWinner
 from placement.kernel import Kernel
 from placement.scratch import most_pieces
 from workers.kernels.contraction.geometry import Product, geometry_of
+from workers.kernels.contraction.pooling import PoolingEpilogue
 from workers.kernels.epilogue import Epilogue
 from workers.kernels.source import Argument, Stage, Target, c_type, index_type, render
 
@@ -44,7 +46,8 @@ class Launch:
 class Writer:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self.target = target
-        self.epilogue = Epilogue(kernel)
+        self.pooling = PoolingEpilogue(kernel) if kernel.find(Pool, PoolWinner) else None
+        self.epilogue = self.pooling or Epilogue(kernel)
         self.result = self.epilogue.contraction.type
         self.columns: int = self.result.shape[-1]
         primitive = self.epilogue.contraction.primitive
@@ -74,7 +77,7 @@ class Writer:
         if not switches.enabled("split_sums"):
             return 1
         allowed = most_pieces(self.result, inner, *self.epilogue.operand_types)
-        return min(allowed, max(wanted, parts(inner, _LONGEST_PIECE)))
+        return min(allowed, wanted * parts(inner, wanted * _LONGEST_PIECE))
 
     def stages(self, launch: Launch) -> list[Stage]:
         """The stage that makes the sums and, if it leaves them in pieces, one that adds those."""
@@ -101,13 +104,16 @@ class Writer:
         """One stage, with no epilogue of its own."""
         scalar = c_type(self._summed)
         cast = "" if self._summed is self.dtype else f"(global const {scalar} *)"
-        a, b = (f"{cast}in{number}" for number in self.epilogue.operands)
+        a, b, *winners = (f"{cast}in{number}" for number in self.epilogue.operands)
         body = render(
             f"{launch.template}.cl",
             __package__,
             a=a,
             b=b,
+            winners=winners[0] if winners else None,
+            pooling=self.pooling,
             scalar=scalar,
+            mask_type="int" if self.dtype.size == 4 else "long",
             itemsize=self.dtype.size,
             index=c_type(dtypes.as_dtype(self._index)),
             columns=self.columns,
@@ -128,6 +134,7 @@ class Writer:
     def _finish(self, total: str, width: int) -> str:
         if self._summed is not self.dtype:
             total = f"as_{c_type(self.dtype, width)}({total})"
+        assert isinstance(self.epilogue, Epilogue)
         return self.epilogue.store(total, "row", "column", width)
 
     def _keep(self, total: str, width: int) -> str:

@@ -40,7 +40,7 @@ for (int first = 0; first < height; first += RUN) {
         {{ cpu.fetch("line + AHEAD * pitch", "depth + CACHE_LINE") }}
         % endif
         int k = 0;
-        for (; k + 8 <= depth; k += 8) count += list_eight_{{ scalar }}(vload8(0, line + k), k, values + count, places + count);
+        for (; k + 8 <= depth; k += 8) count += list_global_{{ scalar }}(vload8(0, line + k), 0, 255, k, values + count, places + count);
         SHORT_LOOP
         for (; k < depth; k++) {
             values[count] = line[k], places[count] = k;

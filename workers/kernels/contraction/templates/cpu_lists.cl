@@ -9,10 +9,11 @@ for (int v = 0; v < VECTORS; v++) {{ statement }};
 {%- endmacro %}
 
 {# Adds entries `first` to `end` of a list, each times its row of the panel, to `tile`. #}
-% macro accumulate(first, end)
+% macro accumulate(first, end, space="", step="VECTORS")
 #pragma unroll 1
 for (long entry = {{ first }}; entry < {{ end }}; entry++) {
-    const vec value = values[entry], *terms = panel + places[entry] * VECTORS;
+    const vec value = values[entry];
+    {{ space }}const vec *terms = panel + places[entry] * {{ step }};
     {{ each("tile[v] = fma(value, terms[v], tile[v])") }}
 }
 {%- endmacro %}
@@ -22,7 +23,7 @@ for (long entry = {{ first }}; entry < {{ end }}; entry++) {
   panel passes through `watch`, and only where `tainted` then holds are the zeros multiplied too.
 #}
 % macro watch(vector, flags="flags")
-{{ flags }} |= as_{{ mask }}({{ vector }} - {{ vector }})
+{{ flags }} |= as_{{ mask_type }}{{ tile.lanes }}({{ vector }} - {{ vector }})
 {%- endmacro %}
 
 % macro tainted(flags="flags")

@@ -13,7 +13,7 @@ long starts[VECTORS];
 vec panel[DEPTH * VECTORS] ALIGNED, sums[BLOCK + 1][VECTORS] ALIGNED;
 for (long k0 = 0; k0 < inner; k0 += pass) {
     const int depth = min(pass, inner - k0);
-    {{ mask }} flags = 0;
+    {{ mask_type }}{{ tile.lanes }} flags = 0;
     % if along_inner
     #pragma unroll 1
     for (int v = 0; v < VECTORS; v++) {

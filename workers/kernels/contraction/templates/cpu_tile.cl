@@ -12,19 +12,19 @@ enum { CACHE_LINE = 64 / sizeof(scalar), AHEAD = 8 };
 % macro with_tile()
 % if tile.short_rows
 if (height > {{ tile.short_rows }}) {
-    {{ _zeroed("TILE_ROWS") }}
+    {{ zeroed("TILE_ROWS") }}
     {{ caller() | trim }}
 } else {
-    {{ _zeroed(tile.short_rows) }}
+    {{ zeroed(tile.short_rows) }}
     {{ caller() | trim }}
 }
 % else
-{{ _zeroed("TILE_ROWS") }}
+{{ zeroed("TILE_ROWS") }}
 {{ caller() | trim }}
 % endif
 % endmacro
 
-% macro _zeroed(height)
+% macro zeroed(height)
 enum { HEIGHT = {{ height }} };
 vec tile[HEIGHT][VECTORS];
 {{ each("tile[r][v] = 0") }}
@@ -60,6 +60,18 @@ for (long k = done; k < {{ count }}; k++) {
     {{ step }}
 }
 {%- endmacro %}
+
+{# The same for a count that is known. Short loops are written out. #}
+% macro accumulate_fixed(count, column, row)
+% if count <= 12
+#pragma unroll
+for (int k = 0; k < {{ count }}; k++) {
+    {{ each("tile[r][v] = " ~ multiply_add("(vec)" ~ column, row, "tile[r][v]")) }}
+}
+% else
+{{ accumulate(count, column, row) }}
+% endif
+% endmacro
 
 {# A vector of values[first] onwards, with zeros from values[end] on. #}
 {% macro padded(values, first, end, lanes) -%}

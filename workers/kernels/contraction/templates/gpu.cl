@@ -2,9 +2,12 @@
   The tiled product that all the GPU kernels extend. They say where its operands lie:
 
   prologue      sets `rows`, `inner`, `columns`, `group_columns` and `group` for the product numbered `layer`
-  find_a        sets `at` for a[m, k], and where `padded`, whether that is `inside` the buffer
+  find_a        sets `at` for a[m, k]
   find_b        sets `at` for b[k, n]
   find_row      sets `row` of the result for m, and may `continue` to skip it
+
+  For an operand among the `bounded`, they also say whether it is `inside` the buffer, and for the
+  one that is `pooled`, which `corner` of a window the pixel is.
 #}
 % macro place(operand, edge)
 const int {{ "step" if operand.along_inner else "line" }} = (item + t * ITEMS) * {{ operand.run }} % {{ "DEPTH" if operand.along_inner else edge }};
@@ -17,9 +20,14 @@ for (int t = 0; t < {{ name | upper }}_LOADS; t++) {
     {{ place(operand, edge) }}
     const {{ index }} {{ line }} = {{ first }} + line, k = k0 + step;
     {{ find | trim }}
-    const bool exists = {{ "inside && " if name == "a" and padded }}{{ line }} < {{ end }} && k < end_k;
+    const bool exists = {{ "inside && " if name in bounded }}{{ line }} < {{ end }} && k < end_k;
     const {{ vector(operand.run) }} value = *(global const {{ vector(operand.run) }} *)({{ name }} + (exists ? at : 0));
     next_{{ name }}[t] = exists ? value : ({{ vector(operand.run) }})0;
+    % if name == pooled
+    % set lanes = operand.run if operand.run > 1 else ""
+    const {{ mask_type }}{{ lanes }} winner = convert_{{ mask_type }}{{ lanes }}(*(global const uchar{{ lanes }} *)({{ winners }} + (exists ? at : 0)));
+    next_{{ name }}[t] = winner == corner ? next_{{ name }}[t] : ({{ vector(operand.run) }})0;
+    % endif
 }
 {%- endmacro %}
 % macro share(name, operand, edge)

@@ -13,7 +13,12 @@ const {{ index }} c = m % channels, i = m / channels / taps_x, j = m / channels 
 % endblock
 
 % block find_b
+% if pooled
+const {{ index }} x = k % image_width, y = k / image_width % image_height, image = k / image_width / image_height;
+{{ image.find_window("y", "x", "n", "columns") }}
+% else
 const {{ index }} at = k * columns + group * group_columns + n;
+% endif
 % endblock
 
 % block find_row

@@ -1,0 +1,149 @@
+"""Convolutions whose sums are short, so that finding each pixel would cost as much as they do.
+
+A work-item copies a few rows of an image into a strip, padding included. Every tap then exists, and
+a tile's pixels lie at distances that the compiler knows.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from dataflow import switches
+from workers.kernels.contraction.cpu_blocks import (
+    Tile,
+    busy_units,
+    cheapest,
+    choose_tile,
+    even_part,
+    fitting_lanes,
+)
+from workers.kernels.contraction.cpu_items import ONE_ITEM, completed
+from workers.kernels.contraction.geometry import Axis, Band, Convolution, FilterGradient, Patches
+from workers.kernels.contraction.writer import Launch, Writer, parts
+from workers.kernels.source import Stage
+
+# A strip, and a panel of gradients, should each take half of the first-level cache at most.
+_STRIP_BYTES = 16 << 10
+_LARGEST_STRIP = 128 << 10
+_SUMS_BYTES = 128 << 10
+# Beyond this many terms, skipping the taps that meet padding is worth the bookkeeping.
+_LONGEST_SUM = 640
+_NARROWEST, _WIDEST = 4, 512
+
+
+@dataclass(frozen=True)
+class Strip:
+    """What `band` rows of each phase read: `rows` by `width` pixels, at first from (top, left)."""
+
+    phases_y: list[Band]
+    phases_x: list[Band]
+    band: int
+    top: int
+    left: int
+    rows: int
+    width: int
+    # No tap meets padding, so the image itself will do.
+    in_place: bool
+
+    @property
+    def lines(self) -> int:
+        return self.phases_y[0].pixels
+
+
+def strip_of(patches: Patches, itemsize: int, windows: tuple[int, int] | None, most: int) -> Strip:
+    """The tallest of at most `most` lines that suits the cache. A pool's `windows` stay whole."""
+    y, x, step = patches.y, patches.x, 2 if windows else 1
+    if windows:
+        y, x = replace(y, pixels=2 * windows[0]), replace(x, pixels=2 * windows[1])
+    (top, height), (left, reach) = _reach(y), _reach(x)
+    down, across = y.phases(), x.phases()
+    width = (across[0].pixels - 1) * x.stride + reach
+    fitting = (_STRIP_BYTES // (width * patches.channels * itemsize) - height) // y.stride + 1
+    band = even_part(down[0].pixels, max(min(fitting, most) // step, 1) * step, step)
+    in_place = y.bands() == down and x.bands() == across
+    return Strip(down, across, band, top, left, (band - 1) * y.stride + height, width, in_place)
+
+
+def _reach(axis: Axis) -> tuple[int, int]:
+    """The first source that the phases' first pixels read, and how many they span."""
+    phases = [phase for phase in axis.phases() if phase.taps]
+    first = min((phase.source for phase in phases), default=0)
+    ends = (phase.source + (phase.taps - 1) * axis.source_step for phase in phases)
+    return first, max(ends, default=0) - first + 1
+
+
+def suits(writer: Writer, patches: Patches) -> bool:
+    strip = strip_of(patches, writer.dtype.size, None, 1)
+    return (
+        switches.enabled("strips")
+        and patches.groups == 1
+        and patches.depth <= _LONGEST_SUM
+        and writer.columns >= _NARROWEST
+        and _NARROWEST <= strip.phases_x[-1].pixels <= _WIDEST
+        and strip.rows * strip.width * patches.channels * writer.dtype.size <= _LARGEST_STRIP
+    )
+
+
+def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
+    patches, windows = convolution.patches, writer.pooling.windows if writer.pooling else None
+    strip = strip_of(patches, writer.dtype.size, windows, patches.y.pixels + 1)
+    tile = _tile(writer, None if windows else [phase.pixels for phase in strip.phases_x])
+    bands = patches.images * parts(strip.lines, strip.band)
+    shares = min(busy_units(writer, writer.result.size * patches.depth), bands)
+    launch = Launch(
+        "cpu_strip_convolution",
+        (shares, 1, 1),
+        ONE_ITEM,
+        {"images": patches.images, "shares": shares},
+        {"tile": tile, "patches": patches, "strip": strip},
+    )
+    packing = shifted_filters(writer, convolution, tile, transformed=False)
+    return completed([packing, *writer.stages(launch)], writer.target)
+
+
+def _tile(writer: Writer, widths: list[int] | None) -> Tile:
+    """One for rows of these widths, or else for a pool's window."""
+    lanes, sums = fitting_lanes(writer), 24 if writer.target.vector_width >= 16 else 12
+    heights = range(min(*widths, 12), 2, -1) if widths else (4,)
+    tiles = [Tile(rows, n, lanes) for n in (2, 3, 4, 1) for rows in heights if rows * n <= sums]
+    # Every vector of a row of the filters takes a register too.
+    tiles = [tile for tile in tiles if tile.vectors < 4 or sums > 12]
+    return cheapest(
+        writer, tiles, lambda tile: sum(parts(n, tile.rows) * tile.rows for n in widths or (4,))
+    )
+
+
+def shifted_filters(
+    writer: Writer, convolution: Convolution, tile: Tile, transformed: bool
+) -> Stage:
+    names = {"reverse": convolution.reverse, "transformed": transformed}
+    launch = Launch(
+        "cpu_shifted_filters",
+        (parts(writer.columns, tile.columns) * tile.vectors, 1, 1),
+        ONE_ITEM,
+        {},
+        {"tile": tile, "patches": convolution.patches, **names},
+    )
+    return writer.stage(launch)
+
+
+def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
+    patches, itemsize = gradient.patches, writer.dtype.size
+    tile = choose_tile(writer, patches.depth, fitting_lanes(writer))
+    most = _STRIP_BYTES // (patches.x.pixels * tile.columns * itemsize)
+    strip = strip_of(patches, itemsize, gradient.windows, most)
+    all_panels = parts(writer.columns, tile.columns)
+    panels = even_part(all_panels, max(_SUMS_BYTES // (patches.depth * tile.columns * itemsize), 1))
+    blocks = parts(all_panels, panels)
+    units = busy_units(writer, writer.result.size * patches.pixels)
+    pieces = writer.pieces(patches.pixels, parts(units, blocks))
+    names = {"tile": tile, "patches": patches, "strip": strip, "panels": panels}
+    launch = Launch(
+        "cpu_strip_filter_gradient",
+        (blocks, pieces, 1),
+        ONE_ITEM,
+        {"images": patches.images, "pieces": pieces},
+        names | {"windows": gradient.windows},
+        pieces,
+    )
+    return completed(writer.stages(launch), writer.target)

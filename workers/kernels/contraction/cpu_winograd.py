@@ -1,0 +1,97 @@
+"""3 x 3 convolutions by Winograd's method, with 16 multiplications for every 36.
+
+Along one axis, two outputs of three taps g over four inputs d are
+
+    m0 + m1 + m2  and  m1 - m2 - m3,  where
+    m = (d0 - d2, d1 + d2, d2 - d1, d1 - d3) * (g0, (g0 + g1 + g2) / 2, (g0 - g1 + g2) / 2, g2).
+
+Doing so along both axes turns a convolution into sixteen matrix products over the channels. The
+filters' gradient is the same sums, transposed. Larger squares would save more, but this one needs
+only halves, so it rounds about as the plain sum does and small whole numbers stay exact.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dataflow import switches
+from placement.scratch import suits_winograd
+from workers.kernels.contraction.cpu_blocks import (
+    busy_units,
+    choose_tile,
+    even_part,
+    fitting_lanes,
+    round_up,
+)
+from workers.kernels.contraction.cpu_items import ONE_ITEM, completed
+from workers.kernels.contraction.cpu_strips import shifted_filters
+from workers.kernels.contraction.geometry import Convolution, FilterGradient, Patches
+from workers.kernels.contraction.writer import Launch, Writer, parts
+from workers.kernels.source import Stage
+
+# With fewer squares, transforming the filters costs more than the method saves.
+_FEWEST_SQUARES = 48
+# A batch of transformed patches should stay in the second-level cache, beside the filters.
+_PATCH_BYTES = 192 << 10
+_BATCH = 24
+_GRADIENT_BATCH = 48
+# The bytes of channels, and of columns, in a block of the filters' gradient.
+_BLOCK_SIDE = 256
+
+
+def suits(writer: Writer, patches: Patches) -> bool:
+    axes = (patches.y, patches.x)
+    return (
+        switches.enabled("winograd")
+        and patches.groups == 1
+        and all((x.taps, x.stride, x.dilation, x.spacing) == (3, 1, 1, 1) for x in axes)
+        and suits_winograd(patches.channels, writer.columns, writer.dtype.size)
+        and min(x.pixels for x in axes) >= 4
+        and patches.pixels >= 4 * _FEWEST_SQUARES
+    )
+
+
+def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
+    patches, tile = convolution.patches, choose_tile(writer, lanes=fitting_lanes(writer))
+    fitting = _PATCH_BYTES // (16 * patches.channels * writer.dtype.size)
+    batch = max(min(fitting, _BATCH) // tile.rows, 1) * tile.rows
+    units = busy_units(writer, 4 * writer.result.size * patches.channels)
+    shares = min(units, parts(patches.pixels, 4 * tile.rows))
+    launch = Launch(
+        "cpu_winograd_convolution",
+        (shares, 1, 1),
+        ONE_ITEM,
+        {"images": patches.images, "shares": shares},
+        _names(writer, patches, patches.channels) | {"tile": tile, "batch": batch},
+    )
+    packing = shifted_filters(writer, convolution, tile, transformed=True)
+    return completed([packing, *writer.stages(launch)], writer.target)
+
+
+def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
+    patches, tile = gradient.patches, choose_tile(writer, lanes=fitting_lanes(writer))
+    side, all_panels = _BLOCK_SIDE // writer.dtype.size, parts(writer.columns, tile.columns)
+    channels = even_part(patches.channels, side)
+    panels = even_part(all_panels, round_up(side, tile.columns) // tile.columns)
+    blocks = parts(all_panels, panels), parts(patches.channels, channels)
+    units = busy_units(writer, 4 * patches.pixels * patches.channels * writer.columns)
+    pieces = writer.pieces(patches.pixels, parts(units, blocks[0] * blocks[1]))
+    names = {"tile": tile, "batch": _GRADIENT_BATCH, "panels": panels, "block_channels": channels}
+    launch = Launch(
+        "cpu_winograd_filter_gradient",
+        (*blocks, pieces),
+        ONE_ITEM,
+        {"images": patches.images, "pieces": pieces},
+        _names(writer, patches, channels) | names,
+        pieces,
+    )
+    return completed(writer.stages(launch), writer.target)
+
+
+def _names(writer: Writer, patches: Patches, channels: int) -> dict[str, Any]:
+    squares = parts(patches.y.pixels, 2), parts(patches.x.pixels, 2)
+    return {
+        "patches": patches,
+        "squares": writer.pooling.windows if writer.pooling else squares,
+        "source_lanes": fitting_lanes(writer, channels),
+    }

@@ -1,0 +1,83 @@
+% import "cpu_tile.cl" as cpu with context
+% import "cpu_images.cl" as images_ with context
+% set y_, x_ = patches.y, patches.x
+% set adjacent = x_.tap_step == 1 and x_.source_step == 1
+% set space = "global " if strip.in_place else ""
+// A work-item owns a share of the bands of rows. A tile's pixels lie at fixed distances in the strip
+// that a band reads, and every tap exists there. The pixels of each phase use the same taps.
+{{ images_.declarations() }}
+global const scalar *a = {{ a }};
+enum { BAND = {{ strip.band }}, BANDS = ({{ strip.lines }} + BAND - 1) / BAND, LINE = {{ (x_.sources if strip.in_place else strip.width) * patches.channels }} };
+typedef struct { int pixel, pixels, tap, taps, source; } Phase;
+% for name, phases in (("y", strip.phases_y), ("x", strip.phases_x))
+const Phase phases_{{ name }}[] = {
+    % for phase in phases
+    { {{- phase.pixel }}, {{ phase.pixels }}, {{ phase.tap }}, {{ phase.taps }}, {{ phase.source -}} },
+    % endfor
+};
+% endfor
+% if not strip.in_place
+scalar strip[{{ strip.rows }} * LINE] ALIGNED;
+% endif
+
+for (long band = images * BANDS * id0 / shares; band < images * BANDS * (id0 + 1) / shares; band++) {
+    const long image = band / BANDS, first_line = band % BANDS * BAND;
+    % if strip.in_place
+    global const scalar *origin = a + image * source_height * LINE;
+    % else
+    const long top = first_line * {{ y_.stride }} + {{ strip.top }};
+    {{ images_.fill_strip("top", strip.rows, strip.left, strip.width) }}
+    const scalar *origin = strip - top * LINE - ({{ strip.left }}) * channels;
+    % endif
+    #pragma unroll 1
+    for (int p = 0; p < PANELS; p++) {
+        global const vec *panel = (global const vec *)scratch + p * taps_y * taps_x * channels * VECTORS;
+        #pragma unroll 1
+        for (int phase = 0; phase < {{ strip.phases_y | length * strip.phases_x | length }}; phase++) {
+            const Phase down = phases_y[phase / {{ strip.phases_x | length }}], across = phases_x[phase % {{ strip.phases_x | length }}];
+            for (long line = first_line; line < min(first_line + BAND, (long)down.pixels); line += {{ 2 if pooling else 1 }}) {
+                #pragma unroll 1
+                for (long next = 0; next < across.pixels; next += {{ 2 if pooling else "TILE_ROWS" }}) {
+                    % if pooling
+                    const long first = next;
+                    % set place = "r / 2 * LINE + r % 2 * channels"
+                    % else
+                    // The last tile moves back, so that all its pixels exist.
+                    const long first = min(next, (long)across.pixels - TILE_ROWS);
+                    const long first_row = (image * image_height + down.pixel + line * {{ y_.spacing }}) * image_width + across.pixel + first * {{ x_.spacing }};
+                    % set place = "r * %d * channels" % x_.stride
+                    % endif
+                    {{ space }}const scalar *corner = origin + (down.source + line * {{ y_.stride }}) * LINE + (across.source + first * {{ x_.stride }}) * channels;
+                    {{ cpu.zeroed("TILE_ROWS") }}
+                    #pragma unroll {{ y_.taps if patches.depth <= 12 and y_.spacing == 1 else 1 }}
+                    for (int i = 0; i < down.taps; i++) {
+                        #pragma unroll 1
+                        for (int j = 0; j < {{ 1 if adjacent else "across.taps" }}; j++) {
+                            const long tap = (down.tap + i * {{ y_.tap_step }}) * taps_x + across.tap + j * {{ x_.tap_step }};
+                            global const vec *filters = panel + tap * channels * VECTORS;
+                            {{ space }}const scalar *values = corner + i * {{ y_.source_step }} * LINE + j * {{ x_.source_step }} * channels;
+                            {{ cpu.accumulate_fixed(patches.channels * (x_.taps if adjacent else 1), "values[%s + k]" % place, "filters[k * VECTORS + v]") }}
+                        }
+                    }
+                    vec sums[VECTORS][TILE_ROWS];
+                    {{ cpu.each("sums[v][r] = tile[r][v]") }}
+                    #pragma unroll 1
+                    for (int v = 0; v < min((long)VECTORS, (columns + LANES - 1) / LANES - p * VECTORS); v++) {
+                        const long column = {{ images_.start("p * VECTORS + v") }};
+                        % if pooling
+                        const long y = line / 2, x = first / 2;
+                        const vec *square = sums[v];
+                        {{ images_.store_square() }}
+                        % else
+                        #pragma unroll
+                        for (int r = 0; r < TILE_ROWS; r++) {
+                            const long row = first_row + r * {{ x_.spacing }};
+                            {{ store("sums[v][r]", tile.lanes) }}
+                        }
+                        % endif
+                    }
+                }
+            }
+        }
+    }
+}

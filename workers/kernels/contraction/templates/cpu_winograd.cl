@@ -1,0 +1,50 @@
+{# What the two Winograd kernels share. cpu_winograd.py gives the method. #}
+
+% macro declarations(channels)
+typedef {{ scalar }}{{ source_lanes }} run;
+enum { SQUARES_Y = {{ squares[0] }}, SQUARES_X = {{ squares[1] }}, BATCH = {{ batch }}, RUN = {{ source_lanes }} };
+// A spare cache line keeps the sixteen matrices from competing for the same places in the cache.
+enum { PITCH = ({{ channels }} + RUN - 1) / RUN * RUN, MATRIX = (BATCH * PITCH + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE | CACHE_LINE };
+scalar patches[16][MATRIX] ALIGNED;
+{%- endmacro %}
+
+% macro _transform(count, exists)
+#pragma unroll 1
+for (long next = 0; next < {{ count }}; next += RUN) {
+    const long c = min(next, {{ count }} - RUN);
+    run d[4][4];
+    #pragma unroll
+    for (int i = 0; i < 4; i++) {
+        #pragma unroll
+        for (int j = 0; j < 4; j++) {
+            d[i][j] = {{ exists }} ? vload{{ source_lanes }}(0, corner + (i * source_width + j) * channels + c) : (run)0;
+        }
+    }
+    % for i, combined in ((1, "d[1][j] + d[2][j]"), (2, "d[2][j] - d[1][j]"), (0, "d[0][j] - d[2][j]"), (3, "d[1][j] - d[3][j]"))
+    {
+        run e[4];
+        #pragma unroll
+        for (int j = 0; j < 4; j++) e[j] = {{ combined }};
+        % for value in ("e[0] - e[2]", "e[1] + e[2]", "e[2] - e[1]", "e[1] - e[3]")
+        vstore{{ source_lanes }}({{ value }}, 0, patches[{{ 4 * i + loop.index0 }}] + t * PITCH + c);
+        % endfor
+    }
+    % endfor
+}
+{%- endmacro %}
+
+{# Fills row t of the sixteen matrices from `count` channels of the 4 x 4 pixels that a square reads. #}
+% macro transform_patch(first_channel, count)
+const long top = 2 * y - ({{ patches.y.before }}), left = 2 * x - ({{ patches.x.before }});
+global const scalar *corner = a + ((image * source_height + top) * source_width + left) * channels + {{ first_channel }};
+#pragma unroll
+for (int i = 2; i < 4; i++) {
+    // The next row of squares is the first to read these.
+    for (int j = 0; j < 2 * channels; j += CACHE_LINE) PREFETCH(corner + ((i + 2) * source_width + 1) * channels + j);
+}
+if (top >= 0 && left >= 0 && top + 4 <= source_height && left + 4 <= source_width) {
+    {{ _transform(count, "true") }}
+} else {
+    {{ _transform(count, "(ulong)(top + i) < source_height && (ulong)(left + j) < source_width") }}
+}
+{%- endmacro %}

@@ -1,0 +1,90 @@
+% import "cpu_tile.cl" as cpu with context
+% import "cpu_images.cl" as images_ with context
+% import "cpu_winograd.cl" as winograd with context
+// A work-item owns a block of channels by a block of columns, and a piece of the 2 x 2 squares.
+{{ images_.declarations() }}
+{{ winograd.declarations(block_channels) }}
+enum { CHANNELS = {{ block_channels }}, BLOCK = {{ panels }} };
+global const scalar *a = {{ a }}, *b = {{ b }};
+// The last block of channels moves back, and leaves those that it shares to the one before.
+const long first_panel = id0 * BLOCK, first_channel = min(id1 * CHANNELS, channels - CHANNELS), piece = id2;
+const int panels = min((long)BLOCK, PANELS - first_panel);
+
+vec gradients[16][(BLOCK * BATCH * VECTORS + 3) / 4 * 4 + 2] ALIGNED;
+vec sums[16][BLOCK][CHANNELS + TILE_ROWS][VECTORS] ALIGNED;
+for (int j = 0; j < sizeof sums / sizeof(vec); j++) ((vec *)sums)[j] = 0;
+
+const long squares = images * SQUARES_Y * SQUARES_X, end = squares * (piece + 1) / pieces;
+{{ images_.seek("squares * piece / pieces") }}
+for (long first = squares * piece / pieces; first < end; first += BATCH) {
+    const int count = min((long)BATCH, end - first);
+    for (int t = 0; t < count; t++) {
+        {{ winograd.transform_patch("first_channel", "(long)CHANNELS") }}
+        global const scalar *square = b + ((image * image_height + 2 * y) * image_width + 2 * x) * columns;
+        const bool has_lower = {{ "2 * y + 1 < image_height" if patches.y.pixels % 2 else "true" }};
+        const bool has_right = {{ "2 * x + 1 < image_width" if patches.x.pixels % 2 else "true" }};
+        #pragma unroll 1
+        for (int v = 0; v < panels * VECTORS; v++) {
+            global const scalar *at = square + {{ images_.start("first_panel * VECTORS + v") }};
+            PREFETCH(at + (2 * image_width + v % 2) * columns), PREFETCH(at + (3 * image_width + v % 2) * columns);
+            const vec g00 = vload{{ tile.lanes }}(0, at), g01 = has_right ? vload{{ tile.lanes }}(0, at + columns) : (vec)0;
+            const vec g10 = has_lower ? vload{{ tile.lanes }}(0, at + image_width * columns) : (vec)0;
+            const vec g11 = has_lower && has_right ? vload{{ tile.lanes }}(0, at + (image_width + 1) * columns) : (vec)0;
+            // Along each axis, two values become (g0, g0 + g1, g0 - g1, g1). The last lacks its minus sign.
+            const vec rows[4][2] = { {g00, g01}, {g00 + g10, g01 + g11}, {g00 - g10, g01 - g11}, {g10, g11} };
+            const long slot = (v / VECTORS * BATCH + t) * VECTORS + v % VECTORS;
+            #pragma unroll
+            for (int i = 0; i < 4; i++) {
+                gradients[4 * i][slot] = rows[i][0], gradients[4 * i + 3][slot] = rows[i][1];
+                gradients[4 * i + 1][slot] = rows[i][0] + rows[i][1], gradients[4 * i + 2][slot] = rows[i][0] - rows[i][1];
+            }
+        }
+        {{ images_.advance() }}
+    }
+    #pragma unroll 1
+    for (int n = 0; n < 16; n++) {
+        #pragma unroll 1
+        for (int p = 0; p < panels; p++) {
+            const vec *panel = gradients[n] + p * BATCH * VECTORS;
+            #pragma unroll 1
+            for (int next = 0; next < CHANNELS; next += TILE_ROWS) {
+                const int height = CHANNELS - next;
+                % call cpu.with_tile()
+                // The last tile moves back too, but keeps its own place among the sums.
+                const scalar *lines = patches[n] + min(next, CHANNELS - HEIGHT);
+                {{ cpu.accumulate("count", "lines[k * PITCH + r]", "panel[k * VECTORS + v]") }}
+                {{ cpu.each("sums[n][p][next + r][v] += tile[r][v]") }}
+                % endcall
+            }
+        }
+    }
+}
+
+% set left = block_channels % tile.rows
+% set moved = ((tile.short_rows if left <= tile.short_rows else tile.rows) - left) if left else 0
+for (int c = id1 * CHANNELS - first_channel; c < CHANNELS; c++) {
+    const int slot = c < CHANNELS - {{ left }} ? c : c + {{ moved }};
+    #pragma unroll 1
+    for (int v = 0; v < min((long)panels * VECTORS, (columns + LANES - 1) / LANES - first_panel * VECTORS); v++) {
+        // Along each axis, four sums become (s0 + (s1 + s2) / 2, (s1 - s2) / 2, (s1 + s2) / 2 - s3).
+        vec rows[3][4], taps[9];
+        #pragma unroll
+        for (int j = 0; j < 4; j++) {
+            % for i in range(4)
+            const vec s{{ i }} = sums[{{ 4 * i }} + j][v / VECTORS][slot][v % VECTORS];
+            % endfor
+            rows[0][j] = s0 + (s1 + s2) / 2, rows[1][j] = (s1 - s2) / 2, rows[2][j] = (s1 + s2) / 2 - s3;
+        }
+        #pragma unroll
+        for (int i = 0; i < 3; i++) {
+            const vec middle = (rows[i][1] + rows[i][2]) / 2;
+            taps[3 * i] = rows[i][0] + middle, taps[3 * i + 1] = (rows[i][1] - rows[i][2]) / 2, taps[3 * i + 2] = middle - rows[i][3];
+        }
+        const long column = {{ images_.start("first_panel * VECTORS + v") }};
+        #pragma unroll 1
+        for (int tap = 0; tap < 9; tap++) {
+            const long row = tap * channels + first_channel + c;
+            {{ store("taps[tap]", tile.lanes) }}
+        }
+    }
+}
