@@ -28,6 +28,8 @@ from workers.kernels.source import Stage, Target, c_type, render, size
 
 # Vectors of columns that a work-item adds at once, so that it reads whole cache lines in runs.
 _TILE = 8
+# So many, when their sums are kept in the first cache and not in registers.
+_STREAMED_TILE = 128
 
 
 @dataclass(frozen=True)
@@ -221,6 +223,10 @@ def _down_columns(one: _Pass) -> Stage:
     roots = [*one.elements, *(store.value for store in one.stores)]
     width = loops.vector_width(min(one.target.vector_width, inner.size), inner.counter, roots)
     most = _TILE if len(one.elements) < 3 and not one.target.sizes_vary else _TILE // 2
+    # Where one work-item would take every tile, it does better to read each row straight through.
+    streams = one.target.compute_units == 1 and not one.target.sizes_vary
+    unrolled = inner.size <= most * width or not streams
+    most = most if unrolled else _STREAMED_TILE
     tiles = ceil_div(inner.size, most * width)
     vectors = most if one.target.sizes_vary else ceil_div(inner.size, tiles * width)
     invariants = scope.hoist(one.elements, one.kept + one.reduced)
@@ -238,6 +244,7 @@ def _down_columns(one: _Pass) -> Stage:
         columns=size(inner.size, "columns"),
         tiles=size(tiles, "tiles"),
         vectors=vectors,
+        unrolled=unrolled,
         ragged=one.target.sizes_vary or tiles * vectors * width != inner.size,
         vector=_values(one, scope.inner(inner.counter, width)),
         finish=scope.inner(inner.counter, width).store(one.stores),

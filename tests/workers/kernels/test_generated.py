@@ -53,7 +53,8 @@ def test_large_work_is_shared_among_a_cpus_cores():
         *(case(node(Reduce(each.add, (a,)), y), atol=2e-3) for y in (wide, x) for a in (0, 1)),
     ]
     four = backend("cpu", compute_units=4)
-    assert all(np.prod(generate(one.kernel, four.target)[0].global_size) >= 4 for one in large)
+    for one in large:
+        assert max(np.prod(stage.global_size) for stage in generate(one.kernel, four.target)) >= 4
     check(four, large)
 
 

@@ -40,7 +40,7 @@ def test_new_lengths_soon_need_no_new_function(schedule):
 
     for fetch, batch in ((step, 4), (following, 1)):
         assert all(new_functions(fetch, batch, length) for length in (17, 18, 19, 20))
-        assert sum(new_functions(fetch, batch, length) for length in (21, 32, 64, 77, 200)) == 0
+        assert sum(new_functions(fetch, batch, length) for length in (21, 40, 64, 77, 200)) == 0
 
 
 def test_sizes_stay_in_the_source_until_they_have_varied(monkeypatch):

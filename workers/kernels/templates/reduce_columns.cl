@@ -1,6 +1,6 @@
 % set r, start, stop = nest[-1]
 % macro each_vector(with_column=false)
-#pragma unroll
+{{ "#pragma unroll" if unrolled else "SHORT_LOOP" }}
 for (int v = 0; v < {{ vectors }}; v++) {
 % if with_column and ragged
     // A ragged end steps back, and does some columns twice.
