@@ -21,18 +21,22 @@ from dataflow.names.training import *  # noqa: F403
 if TYPE_CHECKING:
     from placement import distribute as distribute
     from workers import callbacks as callbacks
+    from workers.config import ConfigProto as ConfigProto
+    from workers.config import GPUOptions as GPUOptions
     from workers.devices import LogicalDevice as LogicalDevice
     from workers.devices import list_devices as list_devices
     from workers.function import function as function
     from workers.model import Model as Model
     from workers.model import Sequential as Sequential
-    from workers.session import ConfigProto as ConfigProto
+    from workers.session import InteractiveSession as InteractiveSession
     from workers.session import Session as Session
 
 # Names from the layers above this one. They load on first use, so that importing this package
 # loads neither Ray nor OpenCL, and a worker can import its own modules first.
 _LAZY = {
-    "ConfigProto": "workers.session:ConfigProto",
+    "ConfigProto": "workers.config:ConfigProto",
+    "GPUOptions": "workers.config:GPUOptions",
+    "InteractiveSession": "workers.session:InteractiveSession",
     "LogicalDevice": "workers.devices:LogicalDevice",
     "Model": "workers.model:Model",
     "Sequential": "workers.model:Sequential",
