@@ -139,7 +139,7 @@ ROWS = [
     row("cumprod", every_way("cumprod", 0), positive(5, 3)),
     row("cumprod at zeros", every_way("cumprod", 1), ZEROS, their_orders=0),
     row("cumulative_logsumexp", lambda m, x: [
-        m.math.cumulative_logsumexp(x * 200, 1), m.math.cumulative_logsumexp(x, reverse=True)],
+        m.math.cumulative_logsumexp(x + 90, 1), m.math.cumulative_logsumexp(x, reverse=True)],
         real(5, 4), their_orders=0, tolerance=1e-3),
     row("cumulative_logsumexp exclusive",
         lambda m, x: m.math.cumulative_logsumexp(x, 1, exclusive=True)[:, 1:], real(5, 4),
