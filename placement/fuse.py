@@ -22,6 +22,7 @@ from dataflow.primitives.reduction import Reduce
 from dataflow.primitives.standalone import Standalone
 from placement.clusters import Cluster, by_element, by_row, fit_together, side_by_side
 from placement.kernel import Group
+from placement.pooling import join_pools
 from placement.regions import (
     Access,
     Region,
@@ -58,7 +59,7 @@ def fuse(computation: Computation, topology: Topology) -> list[Group]:
             _join_rows(regions, clusters)
         if switches.enabled("sibling_fusion"):
             _join_siblings(regions, clusters)
-    return clusters.groups()
+    return join_pools(clusters.groups(), computation, topology)
 
 
 def _join_elements(regions: list[Region], clusters: _Clusters) -> None:
@@ -73,7 +74,7 @@ def _join_elements(regions: list[Region], clusters: _Clusters) -> None:
 
 def _shared_work(region: Region) -> list[object]:
     """What it may have in common with a region that it does not read."""
-    pools = [
+    pools: list[object] = [
         (node.device, node.inputs, node.primitive.window, node.primitive.taps)
         for node in region.nodes
         if isinstance(node.primitive, Pool | PoolWinner)

@@ -1,0 +1,31 @@
+import pytest
+
+from benchmarks.training import measures, report
+from benchmarks.training.on_dataflow import model
+from benchmarks.training.trainers import Trainer
+from benchmarks.training.workloads import Plain, ResNet, Transformer
+from tests.dataflow.oracle import Oracle
+
+
+@pytest.mark.parametrize(
+    "workload", [Plain(4, (2,), (5,)), Transformer(4, 5, 6, 2, 7), ResNet(4, 6, (2, 3))]
+)
+def test_each_kind_of_model_learns_a_batch(workload):
+    graph, fetches, feeds = model(workload)
+    oracle = Oracle(graph)
+    first, second, third = (oracle.run(fetches, feeds[0])[0] for _ in range(3))
+    assert first > second > third
+
+
+def test_systems_whose_losses_differ_are_not_compared():
+    def giving(loss):
+        return Trainer(lambda workload: lambda number: loss)
+
+    assert measures.step_seconds({"a": giving(2), "b": giving(2.001)}, "mlp", 1, 0)["b"] > 0
+    with pytest.raises(SystemExit, match="losses of mlp differ"):
+        measures.step_seconds({"a": giving(2), "b": giving(2.1)}, "mlp", 1, 0)
+
+
+def test_a_lead_is_over_the_fastest_peer_on_two_devices():
+    seconds = {"pocl": 2, "intel": 8, "pytorch": 6, "jax": 4, "jax-plain": 1}
+    assert report.leads(seconds) == {"pocl": 2, "intel": 0.5}
