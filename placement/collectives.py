@@ -41,7 +41,8 @@ class Collectives:
 
     def spread(self, value: Node, devices: Collection[int]) -> Spread:
         """One device's value for others. It crosses to a host once, where that is quicker."""
-        source, given = value.device or 0, {}
+        source = value.device or 0
+        given: Spread = {}
         for group in self._hosts(devices, apart_from=source):
             if self.schemes.relays(source, group, value.type.nbytes):
                 given |= dict.fromkeys(group, self._local(value, group[source % len(group)]))
@@ -113,7 +114,7 @@ class Collectives:
                 for group in groups
             }
             slices.append(self._by_levels(levels[1:], ring, sums, combine))
-        totals = {}
+        totals: Spread = {}
         for group in groups:
             parts = [self._local(each[d], d) for d, each in zip(group, slices, strict=False)]
             totals |= {d: Concat(0).lower(self._emit.on(d), *parts) for d in group}

@@ -129,7 +129,7 @@ class Schemes:
                 levels, left = first, count
                 while left > 1:
                     levels, left = (*levels, Level(width, sliced)), -(-left // width)
-                    if left == 1 or left == 2:
+                    if left <= 2:
                         yield Scheme(levels)
             if 2 < count <= _WIDTHS[0] and switches.enabled("reduce_ring"):
                 yield Scheme(first, ring=True)

@@ -250,4 +250,4 @@ class Sharder:
 
 
 def _piece(split: Split, piece: int) -> Piece:
-    return Piece(split.axis, *split.bounds[piece : piece + 2], split.bounds[-1])
+    return Piece(split.axis, split.bounds[piece], split.bounds[piece + 1], split.bounds[-1])

@@ -42,17 +42,13 @@ class MirroredStrategy(Rewrite):
         shard_optimizer: bool = False,
         compression: str | None = None,
     ) -> None:
-        if isinstance(microbatches, bool) or not isinstance(microbatches, numbers.Integral):
-            raise BadTypeError(f"`microbatches` is a whole number; got {microbatches!r}.")
-        if microbatches < 1:
-            raise BadValueError(f"`microbatches` is at least 1; got {microbatches}.")
         if shard_optimizer not in (True, False):
             raise BadTypeError(f"`shard_optimizer` is True or False; got {shard_optimizer!r}.")
         if compression not in (None, "bfloat16"):
             raise BadValueError(f'`compression` is None or "bfloat16"; got {compression!r}.')
         self._shares = _checked(shares)
         self._adapts = self._shares == "auto"
-        self._microbatches = int(microbatches)
+        self._microbatches = _counted(microbatches)
         self._shard_optimizer = bool(shard_optimizer)
         self._compression = compression
 
@@ -160,6 +156,14 @@ class MirroredStrategy(Rewrite):
 def _are_alike(topology: Topology) -> bool:
     """Whether all compute the same bits. If not, one computes each new value for the others."""
     return len({(x.kind, x.driver, x.model, len(x.processors)) for x in topology.devices}) == 1
+
+
+def _counted(microbatches: object) -> int:
+    if isinstance(microbatches, bool) or not isinstance(microbatches, numbers.Integral):
+        raise BadTypeError(f"`microbatches` is a whole number; got {microbatches!r}.")
+    if int(microbatches) < 1:
+        raise BadValueError(f"`microbatches` is at least 1; got {microbatches}.")
+    return int(microbatches)
 
 
 def _checked(shares: object) -> str | list[float]:
