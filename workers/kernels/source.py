@@ -50,6 +50,8 @@ class Target:
     # The function will serve many sizes, so its text should depend on them as little as it can.
     # It must add in the same order either way: replicas may differ in which they were given.
     sizes_vary: bool = False
+    # What `dataflow tune` measured: a kind of product, a GPU block's name, and its speed.
+    rates: tuple[tuple[str, str, float], ...] = ()
 
     def lanes(self, dtype: DType) -> int:
         """How many elements of this type to work on at once."""
