@@ -29,6 +29,7 @@ class Loaded:
     # For an asynchronous step: each worker's pull, compute and push, and the latest fetches.
     turns: dict[int, tuple[Loaded, ...]] | None = None
     latest: list[np.ndarray] | None = None
+    latest_step: int = 0
 
     @classmethod
     def of(cls, schedule: Schedule, number: int, transport: Transport) -> Loaded:

@@ -33,6 +33,7 @@ class _Step:
     worker: int
     push: Loaded
     feeds: list[np.ndarray]
+    number: int
     allowance: int  # how many more pushes may come before its own
 
 
@@ -46,21 +47,24 @@ class Overlapper:
         # The step of the call in progress. If a worker dies, that call makes it again.
         self._own: _Step | None = None
         self._pushing: _Step | None = None
-        self._put_off: Exception | None = None
+        self._put_off: list[Exception] = []
+        self.started = 0
         # The workers that have had a step, the longest ago first.
         self._used: dict[int, None] = {}
 
     @property
     def is_settled(self) -> bool:
-        return not (self.steps or self.undone) and self._put_off is None
+        return not (self.steps or self.undone or self._put_off)
 
     def run(self, plan: Loaded, feeds: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Start a step, and give the fetches of the plan's latest step to have been applied."""
         self._catch_up()
         self._own = own = self._start(plan, [np.array(feed) for feed in feeds])
+        # A plan that runs often is never further behind. One that runs seldom waits for its own.
+        oldest = own.number - 2 * own.allowance - 1
         try:
-            if self._is_full(plan):
-                self._make_room(own)
+            while self._is_full(plan) or plan.latest_step < oldest:
+                self._apply_one(own)
         finally:
             if not self._runner.crew.fault:
                 self._own = None
@@ -98,12 +102,14 @@ class Overlapper:
         pull, compute, push = plan.turns[worker]
         self._runner.execute(pull, feeds)
         self._runner.start(compute)
-        self.steps.append(_Step(plan, worker, push, feeds, plan.schedule.overlap.max_staleness))
+        self.started += 1
+        bound = plan.schedule.overlap.max_staleness
+        self.steps.append(_Step(plan, worker, push, feeds, self.started, bound))
         self._used.pop(worker, None)
         self._used[worker] = None
         return self.steps[-1]
 
-    def _make_room(self, own: _Step) -> None:
+    def _apply_one(self, own: _Step) -> None:
         """Apply one step. An earlier one's error is for the next call, since this one has begun."""
         step = self._await_next()
         try:
@@ -111,13 +117,12 @@ class Overlapper:
         except Exception as error:
             if step is own or isinstance(error, DeadlineExceededError | UnavailableError):
                 raise
-            self._put_off = error
+            self._put_off.append(error)
 
     def _catch_up(self) -> None:
-        """Raise the error that was put off, and start again what a death cut short."""
-        error, self._put_off = self._put_off, None
-        if error:
-            raise error
+        """Raise an error that was put off, and start again what a death cut short."""
+        if self._put_off:
+            raise self._put_off.pop(0)
         # Loading a plan drains, which leads back here.
         while self.undone and not self._is_redoing:
             self._is_redoing = True
@@ -155,6 +160,7 @@ class Overlapper:
                 other.allowance -= 1
             self._pushing = step
             step.plan.latest = self._runner.execute(step.push, ())
+            step.plan.latest_step = step.number
         except BaseException as error:
             if not self._runner.crew.fault:
                 self._pushing = None

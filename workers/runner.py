@@ -105,8 +105,12 @@ class Runner:
         self.settle()
         if schedule.overlap and not timed:
             loaded = self._loaded.get(id(schedule))
-            # The first run waits for its own step, having no earlier fetches to give.
-            if loaded and loaded.latest is not None:
+            # At first, and after a restore, there are no earlier fetches to give.
+            if (
+                loaded
+                and loaded.latest is not None
+                and loaded.arranged_at == self.variables.version
+            ):
                 return self._overlapper.run(self.prepare_turns(schedule), feeds)
         is_same_quorum = schedule.quorum and self._last and self._last.schedule is schedule
         if (self.unawaited.orders and not is_same_quorum) or not self._overlapper.is_settled:
@@ -213,9 +217,11 @@ class Runner:
         self, schedule: Schedule, feeds: Sequence[np.ndarray], timed: bool
     ) -> list[np.ndarray]:
         loaded = self._prepare(schedule)
+        loaded.latest = None
         results = self.execute(loaded, feeds, START_TIMED if timed else START)
         if schedule.overlap:
             loaded.latest = [value.copy() for value in results]
+            loaded.latest_step = self._overlapper.started
         return results
 
     def _too_far_behind(self, quorum: Quorum) -> list[int]:

@@ -11,6 +11,10 @@ from dataclasses import asdict
 import numpy as np
 
 import dataflow as df
+from tests.dataflow.oracle import Oracle
+from tests.placement.strategies.models import assert_same_state, dense
+from tests.placement.strategies.servers.slow import slow_down
+from tests.placement.strategies.servers.test_asynchronous import Ledger
 from tests.workers.test_recovery import plant
 from tests.workers.training import Training
 from workers.session import LocalSession
@@ -80,6 +84,28 @@ def check_against_one_device():
         np.testing.assert_allclose(steps, expected, rtol=1e-3, atol=1e-3)
         np.testing.assert_allclose(model.state(session), model.state(one), rtol=1e-3, atol=1e-3)
     assert session.run(model.count) == len(steps)
+
+
+def train_with_servers(devices):
+    """With the last worker slow, backup workers leave it out and asynchronous steps overtake it."""
+    close()
+    where = {"devices": _request(devices), "deterministic": True}
+    servers = df.distribute.ParameterServerStrategy
+    with df.Graph().as_default():
+        wide, oracle = dense(300), Oracle()
+        with df.Session(strategy=servers(servers=2, backup_workers=1), **where) as backed:
+            slow_down(backed, 3, 0.5)
+            for number in range(6):
+                feeds = wide.feeds(number, 8)
+                backed.run(wide.step, feeds)
+                oracle.run(wide.step, {x: rows[:4] for x, rows in feeds.items()})
+            assert_same_state(wide.state(backed), wide.state(oracle))
+        ledger = Ledger(12)
+        with df.Session(strategy=servers(servers=2, synchronous=False), **where) as overlapped:
+            slow_down(overlapped, 3, 0.2)
+            for number in range(12):
+                overlapped.run(ledger.step, {ledger.number: [number]})
+            return ledger.staleness(overlapped).tolist()
 
 
 def free_cpus():

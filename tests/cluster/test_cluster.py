@@ -77,6 +77,12 @@ def test_training_across_hosts_matches_one_device(cluster, driver, transport):
     assert gradients < crossed < 40 * gradients
 
 
+def test_parameter_servers_across_hosts(driver):
+    devices = [cpu(host, driver="numpy") for host in ("head", "second", "second", "second")]
+    staleness = driver("train_with_servers", devices)
+    assert min(staleness) == 0 and 0 < max(staleness) <= 4
+
+
 def test_links_between_hosts_are_measured(driver):
     driver("open_session", 4)
     links = driver("links")

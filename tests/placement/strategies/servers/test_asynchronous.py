@@ -80,6 +80,28 @@ def test_runs_return_while_their_steps_are_in_progress(open_asynchronous, tmp_pa
     session.run(fetches, {x: [1000]})
     saver.restore(session, path)
     assert session.run(w) == -111
+    assert session.run(fetches, {x: [5]})[0] == [5]
+
+
+def test_fetches_that_are_seldom_asked_for_are_the_runs_own(open_asynchronous, tmp_path):
+    ledger, session = Ledger(30), open_asynchronous(bound=2, logdir=tmp_path)
+    for number in range(30):
+        feeds = {ledger.number: [number]}
+        if number % 10:
+            session.run(ledger.step, feeds)
+        else:
+            assert session.run([ledger.number, ledger.step], feeds)[0] == [number]
+    assert session.run(ledger.clock) == 30
+
+
+def test_the_simulator_knows_that_steps_overlap(open_asynchronous):
+    x = df.placeholder(df.float32, [None, 300])
+    step = SPARSE[0].minimize(df.reduce_mean(df.tanh(x @ weights("w", 300, 300))))
+    feeds = {x: np.ones((4000, 300), "f")}
+    one, two, three = (
+        open_asynchronous(bound=bound).plan(step, feeds).predicted_seconds for bound in (0, 1, 4)
+    )
+    assert (one / two, one / three) == pytest.approx((2, 3), rel=0.1)
 
 
 def test_it_learns_despite_a_slow_worker(open_asynchronous):

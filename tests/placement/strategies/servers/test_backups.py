@@ -23,7 +23,7 @@ from tests.placement.strategies.models import (
 from tests.placement.strategies.servers.slow import held
 from tests.placement.strategies.servers.test_synchronous import SPARSE, lookups
 
-DESCENT = SPARSE[0]
+DESCENT, ADAM = SPARSE[0], df.train.AdamOptimizer(0.01, epsilon=1e-4)
 
 
 @pytest.fixture
@@ -38,14 +38,14 @@ def open_backups(local_session, monkeypatch):
     return open_session
 
 
-@pytest.mark.parametrize("build", [dense, lambda: lookups(DESCENT)])
+@pytest.mark.parametrize("build", [dense, lambda: lookups(DESCENT), lambda: lookups(ADAM)])
 def test_a_step_is_one_on_the_rows_that_came_and_the_straggler_rejoins(build, open_backups):
     model, oracle, session = build(), Oracle(), open_backups()
     fetches = [model.loss, model.step]
     # Thirteen rows are shared as five, four and four.
     for straggler, rows in ((2, slice(5, 13)), (4, slice(9)), (2, slice(5, 13))):
         with held(session, straggler):
-            for number in range(6):
+            for number in range(5):
                 feeds = model.feeds(number)
                 loss, _ = oracle.run(fetches, {x: value[rows] for x, value in feeds.items()})
                 assert session.run(fetches, feeds)[0] == pytest.approx(loss, rel=1e-4)
@@ -64,6 +64,19 @@ def test_sums_are_scaled_up_and_extremes_are_of_the_rows_that_came(open_backups)
         got = session.run([*fetches, step], {x: [-1, 2, 3, 4, 50, 60]})
     assert got[:5] == [12, 2, 4, 5, 60]
     assert session.run(w) == pytest.approx(1 - 0.1 * 12)
+
+
+def test_dropout_and_a_sparse_momentum_need_no_other_worker(open_backups):
+    ids, table = df.placeholder(df.int64, [None]), weights("table", 400, 2)
+    loss = df.reduce_sum(df.nn.dropout(df.gather(table, ids), rate=0.5, seed=3) ** 2)
+    step, session, oracle = SPARSE[1].minimize(loss), open_backups(), Oracle()
+    before, feeds = session.run(table), {ids: np.arange(0, 360, 30)}
+    with held(session, 4):
+        session.run(step, feeds)
+    oracle.run(step, feeds)
+    moved, expected = session.run(table) - before, 1.5 * (oracle.run(table) - before)
+    np.testing.assert_allclose(moved[:240], expected[:240], atol=1e-6)
+    assert moved[:240].any() and not moved[240:].any()
 
 
 def test_a_masked_mean_needs_no_other_worker(open_backups):

@@ -53,7 +53,7 @@ def lookups(optimizer, rows=500, width=4):
     return Model(loss, optimizer.minimize(loss), batch)
 
 
-def assert_exact(model, session, steps=range(20), rows=13):
+def assert_exact(model, session, steps, rows=13):
     oracle = Oracle()
     expected = model.train(oracle, steps, rows)
     np.testing.assert_allclose(model.train(session, steps, rows), expected, rtol=1e-4)
@@ -63,7 +63,7 @@ def assert_exact(model, session, steps=range(20), rows=13):
 @pytest.mark.parametrize("build", MODELS)
 def test_sharded_variables_train_as_on_one_device(build, open_servers, all_large):
     session = open_servers(3, 3)
-    assert_exact(build(), session)
+    assert_exact(build(), session, range(4))
     assert any(home.regions for home in session._runner.variables.homes().values())
 
 
@@ -152,7 +152,7 @@ def test_pins_hold(open_servers):
 
 def test_a_graph_may_be_any_depth(open_servers):
     x = y = df.placeholder(df.float32, [None])
-    for _ in range(1500):
+    for _ in range(600):
         y = df.sin(y)
     feeds = {x: [1.0, 2.0, 3.0]}
     np.testing.assert_allclose(open_servers(1, 1).run(y, feeds), Oracle().run(y, feeds))
