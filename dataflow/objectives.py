@@ -120,7 +120,7 @@ class Huber(Loss):
 
 
 class Hinge(Loss):
-    """How far each score falls short of a margin of 1 on its label's side. Labels 0 and -1 agree."""
+    """How far each score falls short of a margin of 1 on its label's side. A label 0 means -1."""
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         labels, scores = _paired(y_true, y_pred)

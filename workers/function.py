@@ -54,7 +54,8 @@ class Function:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         graph = get_default_graph()
         tensors = [x for x in nest.flatten([args, kwargs]) if isinstance(x, Tensor)]
-        if graph._scope.program or not all(isinstance(x, Variable) for x in tensors):
+        is_nested = graph._scope.program or graph._scope.body
+        if is_nested or not all(isinstance(x, Variable) for x in tensors):
             return self.python_function(*args, **kwargs)
         session = self.session
         trace, arrays = self._find(graph, args, kwargs)

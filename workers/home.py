@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dataflow.data import iterators
 from dataflow.errors import BadValueError
 from dataflow.graph import Graph
 from dataflow.layers.weights import Shared
@@ -49,6 +50,7 @@ class Home:
         self._session: Session | None = None
         # The values between one Session and the next. If that cannot open, they stay here.
         self._carried: dict[str, np.ndarray] = {}
+        self._positions: dict[str, list[int]] = {}
         self._lock = threading.RLock()
 
     def session(self, asked: Wishes) -> Session:
@@ -66,6 +68,7 @@ class Home:
         with self._lock:
             if self._session is not None:
                 self._carried = self._session._read_variables(self._session._held_variables())
+                self._positions = iterators.positions(self._session)
                 self._session.close()
                 self._session = None
 
@@ -76,6 +79,7 @@ class Home:
         self.vacate()
         opened = session.Session(graph=self.graph, **vars(wishes))
         opened._assign_variables(self._carried)
+        iterators.move_to(opened, self._positions)
         self._session, self._wishes, self._carried = opened, wishes, {}
 
     def _read_variables(self, names: Collection[str]) -> dict[str, np.ndarray]:

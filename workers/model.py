@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dataflow import dtypes, nest
-from dataflow.errors import BadTypeError, BadValueError
+from dataflow.errors import BadTypeError, BadValueError, UnimplementedError
 from dataflow.graph import Graph, get_default_graph
 from dataflow.layers.base import Layer, positive
 from dataflow.layers.core import Input, Lambda
@@ -58,9 +58,10 @@ class Model(Layer):
         super().__init__(**kwargs)
         self.stop_training = False
         self.history: History | None = None
-        self._run = _Run(Venue(Wishes(devices, strategy, logdir)))
+        self.optimizer: Optimizer | None = None
+        self._model_state = _State(Venue(Wishes(devices, strategy, logdir)))
         if outputs is not None:
-            self._run.wiring = wiring = Wiring(inputs, outputs)
+            self._model_state.wiring = wiring = Wiring(inputs, outputs)
             self.inputs, self.outputs = nest.flatten(inputs), nest.flatten(outputs)
             self.layers, self.loose_variables = wiring.layers, wiring.variables
             self._settle_in(self.inputs[0].graph)
@@ -68,13 +69,13 @@ class Model(Layer):
         elif inputs is not None:
             is_listed = isinstance(inputs, list | tuple)
             self.layers = [Sequential(inputs) if is_listed else _checked_layer(inputs)]
-            self._run.wraps, self.built = True, self.layers[0].built
+            self._model_state.wraps, self.built = True, self.layers[0].built
 
     def call(self, inputs: Any) -> Any:
         """Build the model's ops. A subclass defines it, and may take `training` too."""
-        if self._run.wiring:
-            return self._run.wiring(inputs)
-        return self.layers[0](inputs) if self._run.wraps else super().call(inputs)
+        if self._model_state.wiring:
+            return self._model_state.wiring(inputs)
+        return self.layers[0](inputs) if self._model_state.wraps else super().call(inputs)
 
     def build(self, input_shape: Any) -> None:
         """Make the weights now, for a float input of this shape, which counts the batch."""
@@ -94,7 +95,7 @@ class Model(Layer):
 
     def get_layer(self, name: str) -> Layer:
         """Its layer of this name, at any depth."""
-        found = {layer.name: layer for layer in reversed(self._layers()[1:])}
+        found = {layer.name: layer for layer in reversed(self._all_layers()[1:])}
         if name not in found:
             raise BadValueError(f"No layer is named {name!r}. There are {', '.join(found)}.")
         return found[name]
@@ -102,12 +103,7 @@ class Model(Layer):
     @property
     def session(self) -> Session:
         """The Session that holds its weights, opened on first use. Do not close it."""
-        return self._run.venue.session(self._graph())
-
-    @property
-    def optimizer(self) -> Optimizer:
-        """The optimiser that `compile` was given, or made."""
-        return self._compiled().optimizer
+        return self._model_state.venue.session(self._graph())
 
     def compile(
         self,
@@ -123,9 +119,15 @@ class Model(Layer):
         metric may also be a function of `(y_true, y_pred)`. For several outputs, nest them as the
         outputs are. Only `weighted_metrics` and the loss see sample weights.
         """
-        self._run.compiled = Compiled(
+        if hasattr(self, "train_step") or hasattr(self, "test_step"):
+            raise UnimplementedError(
+                "A Model would never call `train_step` or `test_step`. Override `compute_loss`, or "
+                "write the step as a df.function."
+            )
+        self._model_state.compiled = Compiled(
             self, optimizer, loss, loss_weights, metrics, weighted_metrics
         )
+        self.optimizer = self._compiled().optimizer
 
     def compute_loss(
         self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None
@@ -193,14 +195,14 @@ class Model(Layer):
         graph = self._graph()
         seed = next(x for x in (seed, graph.seed, graph._entropy) if x is not None) % 2**63
         start = Position(
-            int(seed), initial_epoch, steps=compiled.steps_done, passes=self._run.passes
+            int(seed), initial_epoch, steps=compiled.steps_done, passes=self._model_state.passes
         )
         self.history = history = History()
         fit = loop.Fit(self, course, start, [*_checked_callbacks(callbacks), history], display)
         try:
             fit.run()
         finally:
-            self._run.passes = fit.position.passes + bool(fit.position.taken)
+            self._model_state.passes = fit.position.passes + bool(fit.position.taken)
         return history
 
     def evaluate(
@@ -244,14 +246,16 @@ class Model(Layer):
         """The outputs for every row, in order, as arrays that are nested as the outputs are."""
         self._move(devices, strategy, logdir)
         data, results = batches.batches(Batch(x), batch_size, steps), []
-        traces = self._run.predicting or Traces(self._graph(), f"{self.name}/predict")
-        self._run.predicting = traces
+        traces = self._model_state.predicting or Traces(self._graph(), f"{self.name}/predict")
+        self._model_state.predicting = traces
         remaining = itertools.islice(data.open((0, 0), 0), _count("steps", steps))
         with Display(verbose).bar("Predicting", steps or data.length) as show:
             # With no rows, one empty batch still tells the outputs' shapes.
             for batch in [data.first()] if data.length == 0 else remaining:
                 inputs = self._narrowed(batch).x
-                trace, arrays = traces.find(lambda given: self._forward(given, False), inputs)
+                trace, arrays = traces.find(
+                    lambda given: self._traced_outputs(given, False), inputs
+                )
                 results.append(trace.run(self.session, arrays))
                 show(len(results), {})
         if not results:
@@ -268,7 +272,7 @@ class Model(Layer):
         checkpoints.write_alone(Path(filepath), contents)
 
     def load_weights(self, filepath: PathLike) -> None:
-        """Set the weights, all or none, from `save_weights`'s file or one of `fit`'s checkpoints."""
+        """Set the weights, all or none, from a saved file or a checkpoint of `fit`'s."""
         self._saver().restore(self._keeper(self._graph(), None), filepath)
 
     def summary(self, *, print_fn: Callable[[str], Any] | None = None) -> None:
@@ -277,19 +281,21 @@ class Model(Layer):
 
     def close(self) -> None:
         """Free the devices of the Session that it shares. The weights stay, for any later use."""
-        if self._run.venue.is_at_home:
+        if self._model_state.venue.is_at_home:
             home_of(self._graph()).vacate()
 
     def _graph(self) -> Graph:
-        return self._state.graph or next((x.graph for x in self.variables), get_default_graph())
+        return self._layer_state.graph or next(
+            (x.graph for x in self.variables), get_default_graph()
+        )
 
     def _compiled(self) -> Compiled:
-        if self._run.compiled is None:
+        if self._model_state.compiled is None:
             raise BadValueError(f"Call compile on '{self.name}' first, to give it a loss.")
-        return self._run.compiled
+        return self._model_state.compiled
 
     def _move(self, devices: Any, strategy: Any, logdir: PathLike | None) -> None:
-        venue = self._run.venue
+        venue = self._model_state.venue
         before, venue.wishes = venue.wishes, Wishes(devices, strategy, logdir).over(venue.wishes)
         try:
             venue.session(self._graph())
@@ -298,7 +304,7 @@ class Model(Layer):
             raise
 
     def _keeper(self, graph: Graph, session: Any) -> HoldsVariables:
-        if session is None and self._run.venue.is_at_home:
+        if session is None and self._model_state.venue.is_at_home:
             return home_of(graph)
         return super()._keeper(graph, session)
 
@@ -316,8 +322,8 @@ class Model(Layer):
         else:
             super()._build_for(bound)
 
-    def _forward(self, x: Any, training: bool) -> Any:
-        if self._state.first_call is None:
+    def _traced_outputs(self, x: Any, training: bool) -> Any:
+        if self._layer_state.first_call is None:
             return self(x, training=training)
         return making_variables_once(self._graph(), self.name, lambda: self(x, training=training))
 
@@ -325,16 +331,16 @@ class Model(Layer):
         """NumPy's floats are doubles. They become float32, unless the model has float64 weights."""
         if not any(x is not None and x.dtype == np.float64 for x in nest.flatten(batch)):
             return batch
-        if self._run.is_wide is None:
-            types = [x.dtype for x in (*self._layers(), *self.variables)]
-            self._run.is_wide = dtypes.float64 in types
-        dtype = np.float64 if self._run.is_wide else np.float32
+        if self._model_state.is_wide is None:
+            types = [x.dtype for x in (*self._all_layers(), *self.variables)]
+            self._model_state.is_wide = dtypes.float64 in types
+        dtype = np.float64 if self._model_state.is_wide else np.float32
         return nest.map_leaves(
             lambda x: x if x is None or x.dtype != np.float64 else np.asarray(x, dtype), batch
         )
 
 
-class _Run:
+class _State:
     """A Model's own bookkeeping, kept where a subclass's attributes cannot meet it."""
 
     def __init__(self, venue: Venue) -> None:
@@ -374,7 +380,7 @@ class Sequential(Model):
             with graph.name_scope(f"{self.name}/"), self._running(None):
                 outputs = layer(self.outputs[0] if len(self.outputs) == 1 else self.outputs)
             self.outputs, self.built = nest.flatten(outputs), True
-        self._run.predicting = self._run.compiled = None
+        self._model_state.predicting = self._model_state.compiled = None
 
     def call(self, inputs: Any) -> Any:
         x = fitted(inputs, self.inputs)[0] if self.inputs else inputs

@@ -130,8 +130,8 @@ class Traces:
         self.count += 1
         if self.count == _MANY_TRACES:
             warnings.warn(
-                f"'{self._name}' has been traced {self.count} times. Each new Python number, string "
-                "or object among its arguments takes a trace; a NumPy number or array is fed.",
+                f"'{self._name}' has been traced {self.count} times. Each new Python number, "
+                "string or object among its arguments takes a trace; a NumPy number or array is fed.",
                 stacklevel=4,
             )
         return trace

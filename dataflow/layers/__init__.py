@@ -58,12 +58,15 @@ from dataflow.layers.spatial import (
     MaxPooling2D,
     UpSampling2D,
 )
+from dataflow.missing import refuse as _refuse
 from dataflow.upper_layers import load as _load
 
 if TYPE_CHECKING:
     from workers.model import Sequential
 
 AvgPool1D, AvgPool2D = AveragePooling1D, AveragePooling2D
+GlobalAvgPool1D, GlobalAvgPool2D = GlobalAveragePooling1D, GlobalAveragePooling2D
+GlobalMaxPool1D, GlobalMaxPool2D = GlobalMaxPooling1D, GlobalMaxPooling2D
 MaxPool1D, MaxPool2D = MaxPooling1D, MaxPooling2D
 
 __all__ = [
@@ -90,6 +93,10 @@ __all__ = [
     "GRUCell",
     "GlobalAveragePooling1D",
     "GlobalAveragePooling2D",
+    "GlobalAvgPool1D",
+    "GlobalAvgPool2D",
+    "GlobalMaxPool1D",
+    "GlobalMaxPool2D",
     "GlobalMaxPooling1D",
     "GlobalMaxPooling2D",
     "Input",
@@ -129,7 +136,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name != "Sequential":
-        raise AttributeError(f"module 'dataflow.layers' has no attribute {name!r}")
+        _refuse(__name__, name)
     return _load("workers.model:Sequential")
 
 

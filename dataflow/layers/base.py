@@ -83,7 +83,7 @@ class Layer(Module):
         self.built = False
         self._trainable = bool(trainable)
         self._input_shape = input_shape
-        self._state = _State()
+        self._layer_state = _State()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -105,8 +105,8 @@ class Layer(Module):
         graph = graph_of(nest.flatten([args, kwargs]))
         self._settle_in(graph)
         if _running.layer is None:
-            for layer in self._layers():
-                layer._state.added_losses.clear()
+            for layer in self._all_layers():
+                layer._layer_state.added_losses.clear()
         first = len(graph._operations)
         with graph.as_default(), graph.name_scope(self.name):
             bound, training = self._bound(args, kwargs)
@@ -116,7 +116,7 @@ class Layer(Module):
                 outputs = self.call(*bound.args, **bound.kwargs)
             outputs = nest.map_leaves(functools.partial(_made_since, first), outputs)
         call = Call(self, args, kwargs, outputs)
-        self._state.first_call = self._state.first_call or call
+        self._layer_state.first_call = self._layer_state.first_call or call
         made = [x for x in nest.flatten(outputs) if isinstance(x, Tensor)]
         graph._attached(Calls).update(dict.fromkeys(made, call))
         return outputs
@@ -132,7 +132,7 @@ class Layer(Module):
         name: str | None = None,
     ) -> Variable:
         """Make a variable of this layer's. The default initialiser is "glorot_uniform"."""
-        state = self._state
+        state = self._layer_state
         graph = self._settle_in(state.graph or get_default_graph())
         key = name or "variable"
         key = f"{key}_{len(state.weights)}" if key in state.weights else key
@@ -154,12 +154,12 @@ class Layer(Module):
 
     def add_loss(self, loss: Any) -> None:
         """From `call`, add a scalar to what a Model minimises."""
-        self._state.added_losses.append(convert_to_tensor(loss))
+        self._layer_state.added_losses.append(convert_to_tensor(loss))
 
     @property
     def losses(self) -> list[Tensor]:
         """What it and its inner layers added in the last call, and their weights' penalties."""
-        states = [layer._state for layer in self._layers()]
+        states = [layer._layer_state for layer in self._all_layers()]
         penalties = [x for state in states for of, x in state.penalties.items() if of.trainable]
         return [*(x for state in states for x in state.added_losses), *penalties]
 
@@ -170,13 +170,13 @@ class Layer(Module):
 
     @trainable.setter
     def trainable(self, value: bool) -> None:
-        for layer in self._layers():
+        for layer in self._all_layers():
             layer._trainable = bool(value)
         for _, module in self._tree():
             owner = module if isinstance(module, Layer) else self
             for _, member in module._members():
                 if isinstance(member, Variable):
-                    owner._state.set_trainable(member, bool(value))
+                    owner._layer_state.set_trainable(member, bool(value))
 
     @property
     def weights(self) -> list[Variable]:
@@ -196,9 +196,9 @@ class Layer(Module):
     @property
     def output(self) -> Any:
         """What it gave when it was first called."""
-        if self._state.first_call is None:
+        if self._layer_state.first_call is None:
             raise AttributeError(f"The layer '{self.name}' has no output until it is called.")
-        return self._state.first_call.outputs
+        return self._layer_state.first_call.outputs
 
     def count_params(self) -> int:
         """How many numbers its weights hold."""
@@ -233,21 +233,21 @@ class Layer(Module):
         return values.keeper_of(graph, session)
 
     def _members(self) -> Iterator[tuple[str, Variable | Module]]:
-        yield from self._state.weights.items()
+        yield from self._layer_state.weights.items()
         yield from super()._members()
 
-    def _layers(self) -> list[Layer]:
+    def _all_layers(self) -> list[Layer]:
         """It and its inner layers."""
         return [module for _, module in self._tree() if isinstance(module, Layer)]
 
     def _settle_in(self, graph: Graph) -> Graph:
         """Where it is first used decides its graph, and its variables' names."""
-        if "_state" not in vars(self):
+        if "_layer_state" not in vars(self):
             raise BadTypeError(f"{type(self).__name__}.__init__ must call super().__init__().")
-        state, outer = self._state, _running.layer
+        state, outer = self._layer_state, _running.layer
         if state.graph is None:
             with graph.as_default():
-                inner = f"{outer._state.path}/{self.name}" if outer else None
+                inner = f"{outer._layer_state.path}/{self.name}" if outer else None
                 state.graph, state.path = (
                     graph,
                     inner or scopes.get_variable_scope()._full(self.name),
@@ -319,7 +319,7 @@ class Layer(Module):
 
 
 class _State:
-    """A layer's bookkeeping, kept where neither a subclass nor the search for variables meets it."""
+    """A layer's bookkeeping, which neither a subclass nor the search for variables meets."""
 
     def __init__(self) -> None:
         self.graph: Graph | None = None
@@ -361,7 +361,7 @@ def _building(build: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(build)
     def method(self: Layer, *args: Any, **kwargs: Any) -> None:
-        graph = self._settle_in(self._state.graph or get_default_graph())
+        graph = self._settle_in(self._layer_state.graph or get_default_graph())
         with graph.as_default(), self._running(_running.training):
             build(self, *args, **kwargs)
         self.built = True

@@ -26,7 +26,7 @@ States = Sequence[Tensor]
 
 
 class _Cell(Layer):
-    """A step in two parts, so that a layer can project all of a sequence's inputs in one product."""
+    """A step in two parts, so that a layer can project a whole sequence in one product."""
 
     _gates: ClassVar[int] = 1
     _states: ClassVar[int] = 1
@@ -334,8 +334,8 @@ _MERGES: dict[str | None, Any] = {
 def _twin(layer: RNN, direction: str, go_backwards: bool) -> RNN:
     """A copy with weights of its own. Graphs and tensors among its settings are shared."""
     shared: dict[int, Any] = {}
-    for inner in layer._layers():
-        shared[id(inner._state)] = _State()
+    for inner in layer._all_layers():
+        shared[id(inner._layer_state)] = _State()
         shared |= {id(x): x for x in nest.flatten(vars(inner)) if isinstance(x, Tensor)}
     twin = copy.deepcopy(layer, shared)
     twin._name, twin.go_backwards = f"{direction}_{layer.name}", go_backwards

@@ -44,7 +44,7 @@ class LSTMStateTuple(NamedTuple):
 
 
 class RNNCell(Layer):
-    """The base of the cells. A subclass has `state_size`, `output_size` and `call(inputs, state)`."""
+    """The cells' base. A subclass has `state_size`, `output_size` and `call(inputs, state)`."""
 
     _casts = False
     state_size: Any
@@ -61,12 +61,12 @@ class RNNCell(Layer):
     def __call__(self, inputs: Any, state: Any, scope: Any = None) -> tuple[Any, Any]:  # type: ignore[override]
         first = convert_to_tensor(nest.flatten(inputs)[0])
         with first.graph.as_default():
-            if self._state.scope is None:
+            if self._layer_state.scope is None:
                 share_weights(self, scope or self._given_name, self.name, self._reuse)
                 self.dtype = first.dtype if self._given_dtype is None else self.dtype
             # A cell that calls get_variable itself makes its weights in the first step only.
-            reuse = self._state.first_call is not None
-            with variable_scope(self._state.scope, reuse=reuse, auxiliary_name_scope=False):
+            reuse = self._layer_state.first_call is not None
+            with variable_scope(self._layer_state.scope, reuse=reuse, auxiliary_name_scope=False):
                 return super().__call__(inputs, state)
 
     def zero_state(self, batch_size: Any, dtype: Any) -> Any:

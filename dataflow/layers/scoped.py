@@ -20,7 +20,7 @@ def share_weights(layer: Layer, scope: Any, default_name: str, reuse: Any) -> No
     """Make a layer find its weights by name, in a scope under the current one."""
     given = default_name if scope is None and reuse else scope
     with variable_scope(given, default_name, reuse=reuse, auxiliary_name_scope=False) as found:
-        layer._state.scope, layer._name = found, found.name.rpartition("/")[2]
+        layer._layer_state.scope, layer._name = found, found.name.rpartition("/")[2]
 
 
 def _apply(kind: Callable[..., Layer], inputs: Any, name: Any, reuse: Any, **settings: Any) -> Any:
@@ -131,7 +131,7 @@ def batch_normalization(
     fused: bool | None = None,
     **kwargs: Any,
 ) -> Tensor:
-    """Apply a `BatchNormalization`. Depending on `GraphKeys.UPDATE_OPS` is allowed, never needed."""
+    """Apply a `BatchNormalization`. Depending on `UPDATE_OPS` is allowed, never needed."""
     kwargs |= {"axis": axis, "momentum": momentum, "epsilon": epsilon}
     kwargs |= {"center": center, "scale": scale, "training": training}
     return _apply(normalization.BatchNormalization, inputs, name, reuse, **kwargs)

@@ -119,6 +119,9 @@ class Optimizer:
                     updates.append(global_step.assign_add(1))
             step = group(updates)
             graph._rename(step, scope.removesuffix("/"), "apply_gradients")
+            # A traced function must run the statistics' writes too, which it has left to this op.
+            if program := graph._scope.program:
+                program.effects.append(step)
             return step
 
     def get_slot(self, var: Variable, name: str) -> Variable | None:

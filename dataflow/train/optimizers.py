@@ -176,8 +176,8 @@ class AdamOptimizer(Optimizer):
         return [*self._steps.values(), *super().variables()]
 
     def _state(self, names: Mapping[Variable, str]) -> dict[str, Variable]:
-        steps = {"steps": self._steps[x.graph] for x in names if x.graph in self._steps}
-        return steps | super()._state(names)
+        steps = self._steps.get(next(iter(names)).graph) if names else None
+        return super()._state(names) | ({} if steps is None else {"steps": steps})
 
     def _update(self, variable: Variable, grad: Gradient) -> Tensor:
         return variable.assign_sub(self._step(variable, convert_to_tensor(grad)))

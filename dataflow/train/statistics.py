@@ -25,7 +25,8 @@ def update_when_trained(output: Tensor, writes: Sequence[Tensor]) -> None:
 
 
 def updates_behind(steps: Sequence[Tensor]) -> list[Tensor]:
-    """The writes of the layers that these tensors depend on."""
-    waiting = steps[0].graph._attached(_Waiting)
+    """Claim, for a training step, the writes of the layers that its updates depend on."""
+    graph = steps[0].graph
+    waiting = graph._attached(_Waiting)
     behind = needed(step.op for step in steps) if waiting else []
     return [write for op in behind for write in waiting.get(op, ())]

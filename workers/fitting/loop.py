@@ -51,7 +51,7 @@ def evaluate(
 
 
 class Fit:
-    """One call of `fit`. Between two steps, `position` and the variables agree, and can be saved."""
+    """One call of `fit`. Between steps, `position` and the variables agree, and can be saved."""
 
     def __init__(
         self,
@@ -77,6 +77,8 @@ class Fit:
         for role, source in (("training", data), ("validation", course.validation)):
             if isinstance(source, Piped):
                 source.entropy = self.position.entropies.setdefault(role, source.entropy)
+        totals, self.position.totals = self.position.totals, {}
+        add_to(self.position.totals, totals)
         self._batches: Iterator[Batch] | None = None
         self._interrupted = threading.Event()
 
@@ -195,6 +197,6 @@ class Fit:
 
 def _nothing_in(purpose: str) -> str:
     return (
-        f"There are no rows to {purpose}. If the data is an iterator or a generator, it may be used "
-        "up: give something that can be iterated again, such as a list or a Dataset."
+        f"There are no rows to {purpose}. If the data is an iterator or a generator, it may be "
+        "used up: give something that can be iterated again, such as a list or a Dataset."
     )

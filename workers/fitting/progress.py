@@ -66,7 +66,7 @@ def summarise(model: Layer, layers: list[Layer], print_fn: Callable[[str], Any] 
     table = Table("Layer", "Output", "Parameters", title=model.name, title_justify="left")
     table.columns[2].justify = "right"
     for layer in layers:
-        call = layer._state.first_call
+        call = layer._layer_state.first_call
         tensors = [x for x in nest.flatten(call and call.outputs) if isinstance(x, Tensor)]
         shapes = ", ".join(describe(x._type.shape) for x in tensors)
         table.add_row(f"{layer.name} ({type(layer).__name__})", shapes, f"{layer.count_params():,}")

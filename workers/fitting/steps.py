@@ -124,7 +124,7 @@ class Compiled:
 
     def _step(self, training: bool, is_logged: bool, batch: Batch) -> tuple[Any, ...]:
         model, (x, y, sample_weight) = self._model, batch
-        y_pred = model._forward(x, training)
+        y_pred = model._traced_outputs(x, training)
         loss = model.compute_loss(x, y, y_pred, sample_weight)
         if not isinstance(loss, Tensor) or loss.shape.rank:
             raise BadValueError(f"The loss must be a scalar tensor, but it is {loss!r:.80}.")

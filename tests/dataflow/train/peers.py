@@ -25,3 +25,9 @@ def assert_close(ours, theirs, tolerance=2e-5):
         else:
             assert np.shape(a) == np.shape(b)
             np.testing.assert_allclose(a, np.asarray(b), rtol=tolerance, atol=tolerance)
+
+
+def keras_module():
+    import keras
+
+    return keras
