@@ -58,37 +58,38 @@ def suits_winograd(channels: int, columns: int, itemsize: int) -> bool:
 
 def _scratch_bytes(kernel: Kernel, step: Instruction) -> int:
     primitive, result = step.primitive, step.type
+    if not isinstance(primitive, MatMul | Conv | ConvInputGrad | ConvFilterGrad):
+        return 0
     operands = [kernel.type_of(value) for value in step.operands]
     if isinstance(primitive, Conv | ConvInputGrad):
-        images, filters = operands[0] if isinstance(primitive, Conv) else result, operands[1]
-        groups = images.shape[3] // filters.shape[2]
-        if 1 < groups == images.shape[3]:
-            return 0
-        columns = result.shape[3] // groups
-        if isinstance(primitive, PooledInputGrad):
-            height, width, _, outputs = filters.shape
-            # A row of taps is padded to whole vectors, and then to equal panels of them.
-            run = width * columns + 16
-            return (
-                height * outputs * (run + run // (MOST_RUN_VECTORS // 2) + 32) * result.dtype.size
-            )
-        packed = filters.nbytes // columns * most_packed_columns(columns)
-        is_plain = groups == 1 and primitive.window.strides == primitive.window.dilations == (1, 1)
-        channels = operands[0].shape[3]
-        if (
-            is_plain
-            and filters.shape[:2] == (3, 3)
-            and suits_winograd(channels, columns, result.dtype.size)
-        ):
-            return packed // 9 * 16
-        return packed
-    if isinstance(primitive, MatMul | ConvFilterGrad):
-        inner = primitive.flops(result, *operands) // (2 * result.size)
-        pieces = most_pieces(result, inner, *operands)
-        split = pieces * result.nbytes if pieces > 1 else 0
-        if isinstance(primitive, MatMul) and primitive.sparse is not None:
-            listed = min(operands[primitive.sparse].size, MOST_LISTED)
-            # Each has its value and a byte for its place, and each list has a byte for its length.
-            return max(split, listed * (result.dtype.size + 2))
-        return split
-    return 0
+        inner = operands[1].size // result.shape[3]
+        copied = _packed_bytes(primitive, result, *operands[:2])
+    else:
+        inner, copied = primitive.flops(result, *operands) // (2 * result.size), 0
+    if isinstance(primitive, MatMul) and primitive.sparse is not None:
+        # Each has its value and a byte for its place, and each list has a byte for its length.
+        copied = min(operands[primitive.sparse].size, MOST_LISTED) * (result.dtype.size + 2)
+    pieces = most_pieces(result, inner, *operands)
+    return max(copied, pieces * result.nbytes if pieces > 1 else 0)
+
+
+def _packed_bytes(
+    primitive: Conv | ConvInputGrad, result: TensorType, source: TensorType, filters: TensorType
+) -> int:
+    """The size of a CPU's copy of the filters."""
+    channels = (source if isinstance(primitive, Conv) else result).shape[3]
+    groups, itemsize = channels // filters.shape[2], result.dtype.size
+    columns = result.shape[3] // groups
+    if 1 < groups == channels:
+        return 0
+    if isinstance(primitive, PooledInputGrad):
+        height, width, _, outputs = filters.shape
+        # A row of taps is padded to whole vectors, and then to equal panels of them.
+        run = width * columns + 16
+        return height * outputs * (run + run // (MOST_RUN_VECTORS // 2) + 32) * itemsize
+    packed = filters.nbytes // columns * most_packed_columns(columns)
+    is_plain = groups == 1 and primitive.window.strides == primitive.window.dilations == (1, 1)
+    is_transformed = filters.shape[:2] == (3, 3) and suits_winograd(
+        source.shape[3], columns, itemsize
+    )
+    return packed // 9 * 16 if is_plain and is_transformed else packed

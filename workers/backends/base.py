@@ -25,7 +25,7 @@ class Call:
 
 
 class Backend(Protocol):
-    """One device with one in-order queue. Running out of memory raises ResourceExhaustedError."""
+    """One device, whose work seems to run in order. Running out of memory raises ResourceExhaustedError."""
 
     # Whether `wrap` may be used.
     uses_host_memory: bool
@@ -42,6 +42,12 @@ class Backend(Protocol):
 
     def read(self, memory: Memory, into: np.ndarray) -> None:
         """Wait for the queue, then fill a row-major array from the start of a block."""
+
+    def start_read(self, memory: Memory, into: np.ndarray) -> Callable[[], object]:
+        """Begin to fill an array with what the work queued so far leaves in a block.
+
+        More may be queued meanwhile. The array is full once the function returned has been called.
+        """
 
     def prepare(self, calls: Sequence[Call]) -> list[Callable[[], object]]:
         """Compile and bind once. Each function returned queues its call, and need not wait."""

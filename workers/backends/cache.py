@@ -60,9 +60,9 @@ class DiskCache:
         key = entry.key
         header = json.dumps({"format": _FORMAT, "digest": key, "names": entry.names})
         with suppress(OSError):
-            _write(self.folder / "programs" / key, header.encode() + b"\n" + entry.program)
+            write_whole(self.folder / "programs" / key, header.encode() + b"\n" + entry.program)
             for name in entry.names:
-                _write(self.folder / "functions" / name, key.encode())
+                write_whole(self.folder / "functions" / name, key.encode())
             self._prune()
 
     @contextmanager
@@ -104,7 +104,7 @@ def _read(path: Path) -> Entry | None:
     return entry if intact and all(name.isidentifier() for name in entry.names) else None
 
 
-def _write(path: Path, data: bytes) -> None:
+def write_whole(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, temporary = tempfile.mkstemp(dir=path.parent)
     try:

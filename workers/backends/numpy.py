@@ -36,6 +36,10 @@ class NumpyBackend:
     def read(self, memory: np.ndarray, into: np.ndarray) -> None:
         into.reshape(-1).view(np.uint8)[:] = memory[: into.nbytes]
 
+    def start_read(self, memory: np.ndarray, into: np.ndarray) -> Callable[[], object]:
+        self.read(memory, into)
+        return lambda: None
+
     def prepare(self, calls: Sequence[Call]) -> list[Callable[[], object]]:
         return [partial(_run, call) for call in calls]
 

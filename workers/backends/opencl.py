@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import lru_cache, partial
 
 import numpy as np
@@ -72,7 +73,7 @@ class OpenCLBackend:
         self.target = target or target_of(device, schedule)
         self.uses_host_memory = bool(device.type & cl.device_type.CPU) and not own_memory
         with self._translated("start"):
-            self.compiler = _shared_compiler(device, self.target)
+            self.compiler = _shared_compiler(device, replace(self.target, rates=()))
             self.context = self.compiler.context
             self.queue = cl.CommandQueue(self.context)
         self._variants = Variants(self.target, self._generate)
@@ -105,6 +106,10 @@ class OpenCLBackend:
                 cl.enqueue_copy(self.queue, into, memory)
         except cl.Error as error:
             raise self._error(f"give back {into.nbytes:,} bytes", error) from None
+
+    def start_read(self, memory: cl.Buffer, into: np.ndarray) -> Callable[[], object]:
+        self.read(memory, into)
+        return lambda: None
 
     def prepare(self, calls: Sequence[Call]) -> list[Callable[[], object]]:
         generated = iter(self._prepare_generated([c for c in calls if not custom_in(c.kernel)]))
@@ -147,7 +152,7 @@ class OpenCLBackend:
             raise UnimplementedError(f"{self.device.name} has no float64. Use float32 there.")
         return generate(kernel, target)
 
-    def _launch(self, stages: list[_Bound], call: Call) -> None:
+    def _launch(self, stages: list[Bound], call: Call) -> None:
         """`call` is held because a bound argument does not keep its buffer alive."""
         try:
             for function, global_size, local_size in stages:
@@ -167,12 +172,12 @@ class OpenCLBackend:
         return kind(f"The OpenCL device {self.device.name} could not {action}: {error}")
 
 
-_Bound = tuple[cl.Kernel, tuple[int, ...], tuple[int, ...]]
+Bound = tuple[cl.Kernel, tuple[int, ...], tuple[int, ...]]
 
 
 def _bind(
     call: Call, stage: Stage, definition: Definition, programs: dict[str, cl.Program]
-) -> _Bound:
+) -> Bound:
     function = cl.Kernel(programs[definition.name], definition.name)
     # pyopencl generates Python for each Kernel, and would keep its text for ever.
     for name in list(linecache.cache):

@@ -13,7 +13,7 @@ def open_backend(hardware: Hardware, settings: Settings) -> Backend:
     if hardware.driver == "numpy":
         return NumpyBackend()
     # Drivers read their settings as they load, so OpenCL is imported no sooner than this.
-    from workers.backends.opencl import OpenCLBackend
+    from workers.backends.card import backend_for
     from workers.discovery import probe
 
     device = probe.find(hardware.identity, hardware.version)
@@ -24,5 +24,5 @@ def open_backend(hardware: Hardware, settings: Settings) -> Backend:
         )
     schedule = dict(settings.environment).get("DATAFLOW_SCHEDULE")
     if settings.simulated_gpu:
-        return OpenCLBackend(device, schedule=schedule or "gpu", own_memory=True)
-    return OpenCLBackend(device, schedule=schedule)
+        return backend_for(device, schedule=schedule or "gpu", own_memory=True)
+    return backend_for(device, schedule=schedule)

@@ -153,6 +153,14 @@ def test_winograd_is_exact_on_whole_numbers(rng):
     check(backend("cpu", compute_units=3), cases)
 
 
+def test_convolutions_into_very_few_channels(rng):
+    results = [convolutions(rng, (2, 11, 19, 3), (5, 5, 3, 21), Window((2, 2), "SAME"))[1]]
+    results.append(convolutions(rng, (2, 6, 25, 16), (2, 3, 16, 1), Window((1, 2)))[0])
+    cases = alternating(rng, results)
+    assert all("cpu_narrow" in backend("cpu").source(each.kernel) for each in cases)
+    check(backend("cpu", compute_units=3), cases)
+
+
 def test_filters_larger_than_the_caches(rng):
     results = convolutions(rng, (2, 5, 4, 470), (3, 3, 470, 150), SAME)
     check(backend("cpu", compute_units=3), alternating(rng, results))
@@ -204,8 +212,12 @@ def random_cases(rng, products, windows):
 def gpu_kernels():
     rng = np.random.default_rng(1)
     cases = random_cases(rng, 10, 4)
-    cases += [fused(rng, product(rng, 4, 1100, 8, FLIPS[2])), plain(product(rng, 129, 9, 124))]
+    cases += pooled_convolutions(rng, (1, 5, 4, 2), (2, 2, 2, 8), SAME, "SAME")[1:]
+    cases.append(plain(convolutions(rng, (1, 2, 2, 260), (2, 2, 260, 4), Window())[0]))
+    cases.append(fused(rng, product(rng, 4, 1100, 8, FLIPS[2])))
     check(backend("gpu", compute_units=1), cases, fenced=False)
+    largest = backend("gpu", rates=(("product_nn", "128x128x8/256", 1.0),))
+    check(largest, [plain(product(rng, 129, 9, 124))], fenced=False)
 
 
 def cpu_kernels():

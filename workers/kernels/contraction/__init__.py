@@ -61,4 +61,4 @@ def _method(writer: Writer, geometry: Convolution | FilterGradient) -> ModuleTyp
         return cpu_pooled
     if cpu_winograd.suits(writer, geometry.patches):
         return cpu_winograd
-    return cpu_strips if writer.pooling or cpu_strips.suits(writer, geometry.patches) else cpu
+    return cpu_strips if writer.pooling or cpu_strips.suits(writer, geometry) else cpu

@@ -24,11 +24,12 @@ from workers.kernels.source import Stage
 
 # A strip, and a panel of gradients, should each take half of the first-level cache at most.
 _STRIP_BYTES = 16 << 10
-_LARGEST_STRIP = 128 << 10
+_LARGEST_STRIP = 256 << 10
 _SUMS_BYTES = 128 << 10
 # Beyond this many terms, skipping the taps that meet padding is worth the bookkeeping.
 _LONGEST_SUM = 640
 _NARROWEST, _WIDEST = 4, 512
+_MOST_PHASES = 64
 
 
 @dataclass(frozen=True)
@@ -72,14 +73,22 @@ def _reach(axis: Axis) -> tuple[int, int]:
     return first, max(ends, default=0) - first + 1
 
 
-def suits(writer: Writer, patches: Patches) -> bool:
+def suits(writer: Writer, geometry: Convolution | FilterGradient) -> bool:
+    patches = geometry.patches
+    if writer.columns < _NARROWEST:
+        has_channels = isinstance(geometry, Convolution) and patches.channels >= _NARROWEST
+        is_short = has_channels and patches.depth <= _LONGEST_SUM * fitting_lanes(
+            writer, patches.channels
+        )
+    else:
+        is_short = patches.depth <= _LONGEST_SUM
     strip = strip_of(patches, writer.dtype.size, None, 1)
     return (
         switches.enabled("strips")
         and patches.groups == 1
-        and patches.depth <= _LONGEST_SUM
-        and writer.columns >= _NARROWEST
+        and is_short
         and _NARROWEST <= strip.phases_x[-1].pixels <= _WIDEST
+        and len(strip.phases_y) * len(strip.phases_x) <= _MOST_PHASES
         and strip.rows * strip.width * patches.channels * writer.dtype.size <= _LARGEST_STRIP
     )
 
@@ -87,17 +96,30 @@ def suits(writer: Writer, patches: Patches) -> bool:
 def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
     patches, windows = convolution.patches, writer.pooling.windows if writer.pooling else None
     strip = strip_of(patches, writer.dtype.size, windows, patches.y.pixels + 1)
-    tile = _tile(writer, None if windows else [phase.pixels for phase in strip.phases_x])
+    widths = [phase.pixels for phase in strip.phases_x]
+    if writer.columns < _NARROWEST:
+        # Three columns of four pixels use every register.
+        rows = 4 if writer.columns == 3 else min(*widths, 10 // writer.columns)
+        template, tile = (
+            "cpu_narrow_convolution",
+            Tile(rows, writer.columns, fitting_lanes(writer, patches.channels)),
+        )
+        names = {"tile": tile, "patches": patches, "reverse": convolution.reverse}
+        packing = writer.stage(
+            Launch("cpu_narrow_filters", (patches.taps, 1, 1), ONE_ITEM, {}, names)
+        )
+    else:
+        template, tile = "cpu_strip_convolution", _tile(writer, None if windows else widths)
+        packing = shifted_filters(writer, convolution, tile, transformed=False)
     bands = patches.images * parts(strip.lines, strip.band)
     shares = min(busy_units(writer, writer.result.size * patches.depth), bands)
     launch = Launch(
-        "cpu_strip_convolution",
+        template,
         (shares, 1, 1),
         ONE_ITEM,
         {"images": patches.images, "shares": shares},
         {"tile": tile, "patches": patches, "strip": strip},
     )
-    packing = shifted_filters(writer, convolution, tile, transformed=False)
     return completed([packing, *writer.stages(launch)], writer.target)
 
 

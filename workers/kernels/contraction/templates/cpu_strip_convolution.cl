@@ -1,7 +1,8 @@
 % import "cpu_tile.cl" as cpu with context
 % import "cpu_images.cl" as images_ with context
 % set y_, x_ = patches.y, patches.x
-% set adjacent = x_.tap_step == 1 and x_.source_step == 1
+{# Written out, a short run would have the compiler keep, and spill, the values that pixels share. #}
+% set adjacent = x_.tap_step == 1 and x_.source_step == 1 and patches.channels not in (2, 3, 4)
 % set space = "global " if strip.in_place else ""
 // A work-item owns a share of the bands of rows. A tile's pixels lie at fixed distances in the strip
 // that a band reads, and every tap exists there. The pixels of each phase use the same taps.
@@ -30,7 +31,7 @@ for (long band = images * BANDS * id0 / shares; band < images * BANDS * (id0 + 1
     const scalar *origin = strip - top * LINE - ({{ strip.left }}) * channels;
     % endif
     #pragma unroll 1
-    for (int p = 0; p < PANELS; p++) {
+    for (int p = 0; p < {% block panels %}PANELS{% endblock %}; p++) {
         global const vec *panel = (global const vec *)scratch + p * taps_y * taps_x * channels * VECTORS;
         #pragma unroll 1
         for (int phase = 0; phase < {{ strip.phases_y | length * strip.phases_x | length }}; phase++) {
@@ -49,7 +50,8 @@ for (long band = images * BANDS * id0 / shares; band < images * BANDS * (id0 + 1
                     % endif
                     {{ space }}const scalar *corner = origin + (down.source + line * {{ y_.stride }}) * LINE + (across.source + first * {{ x_.stride }}) * channels;
                     {{ cpu.zeroed("TILE_ROWS") }}
-                    #pragma unroll {{ y_.taps if patches.depth <= 12 and y_.spacing == 1 else 1 }}
+                    % block multiply scoped
+                    #pragma unroll 1
                     for (int i = 0; i < down.taps; i++) {
                         #pragma unroll 1
                         for (int j = 0; j < {{ 1 if adjacent else "across.taps" }}; j++) {
@@ -59,8 +61,10 @@ for (long band = images * BANDS * id0 / shares; band < images * BANDS * (id0 + 1
                             {{ cpu.accumulate_fixed(patches.channels * (x_.taps if adjacent else 1), "values[%s + k]" % place, "filters[k * VECTORS + v]") }}
                         }
                     }
+                    % endblock
                     vec sums[VECTORS][TILE_ROWS];
                     {{ cpu.each("sums[v][r] = tile[r][v]") }}
+                    % block finish scoped
                     #pragma unroll 1
                     for (int v = 0; v < min((long)VECTORS, (columns + LANES - 1) / LANES - p * VECTORS); v++) {
                         const long column = {{ images_.start("p * VECTORS + v") }};
@@ -76,6 +80,7 @@ for (long band = images * BANDS * id0 / shares; band < images * BANDS * (id0 + 1
                         }
                         % endif
                     }
+                    % endblock
                 }
             }
         }

@@ -9,20 +9,28 @@
   For an operand among the `bounded`, they also say whether it is `inside` the buffer, and for the
   one that is `pooled`, which `corner` of a window the pixel is.
 #}
+{#
+  Which run of a tile an item's load t is. Neighbours take neighbouring runs. Along the sum they take
+  eight terms of each line, since more would meet in one bank when they are stored across the tile.
+#}
 % macro place(operand, edge)
-const int {{ "step" if operand.along_inner else "line" }} = (item + t * ITEMS) * {{ operand.run }} % {{ "DEPTH" if operand.along_inner else edge }};
-const int {{ "line" if operand.along_inner else "step" }} = (item + t * ITEMS) * {{ operand.run }} / {{ "DEPTH" if operand.along_inner else edge }};
-{%- endmacro %}
+const uint element = (item + t * ITEMS) * {{ operand.run }};
+% if operand.along_inner
+const int step = element % 8 + element / (8 * {{ edge }}) * 8, line = element / 8 % {{ edge }};
+% else
+const int step = element / {{ edge }}, line = element % {{ edge }};
+% endif
+% endmacro
 {% macro vector(run) %}{{ scalar }}{{ run if run > 1 }}{% endmacro %}
 % macro fetch(name, operand, edge, line, first, end, find)
 #pragma unroll
 for (int t = 0; t < {{ name | upper }}_LOADS; t++) {
     {{ place(operand, edge) }}
-    const {{ index }} {{ line }} = {{ first }} + line, k = k0 + step;
+    // Lines past the last repeat an earlier run, and are never stored.
+    const {{ index }} {{ line }} = min({{ first }} + line, {{ end }} - {{ 1 if operand.along_inner else operand.run }}), k = k0 + step;
     {{ find | trim }}
-    const bool exists = {{ "inside && " if name in bounded }}{{ line }} < {{ end }} && k < end_k;
-    const {{ vector(operand.run) }} value = *(global const {{ vector(operand.run) }} *)({{ name }} + (exists ? at : 0));
-    next_{{ name }}[t] = exists ? value : ({{ vector(operand.run) }})0;
+    const bool exists = {{ "inside && " if name in bounded }}k < end_k;
+    next_{{ name }}[t] = exists ? *(global const {{ vector(operand.run) }} *)({{ name }} + at) : ({{ vector(operand.run) }})0;
     % if name == pooled
     % set lanes = operand.run if operand.run > 1 else ""
     const {{ mask_type }}{{ lanes }} winner = convert_{{ mask_type }}{{ lanes }}(*(global const uchar{{ lanes }} *)({{ winners }} + (exists ? at : 0)));
@@ -36,10 +44,10 @@ for (int t = 0; t < {{ name | upper }}_LOADS; t++) {
     {{ place(operand, edge) }}
     % if operand.along_inner and operand.run > 1
     % for lane in range(operand.run)
-    ((local scalar *){{ name }}_tile[step + {{ lane }}])[line] = next_{{ name }}[t].s{{ lane }};
+    ((local scalar *){{ name }}_tile[side][step + {{ lane }}])[line] = next_{{ name }}[t].s{{ lane }};
     % endfor
     % else
-    ((local {{ vector(operand.run) }} *){{ name }}_tile[step])[line{{ " / %d" % operand.run if operand.run > 1 }}] = next_{{ name }}[t];
+    ((local {{ vector(operand.run) }} *){{ name }}_tile[side][step])[line{{ " / %d" % operand.run if operand.run > 1 }}] = next_{{ name }}[t];
     % endif
 }
 {%- endmacro %}
@@ -51,8 +59,8 @@ for (int r = 0; r < 4 * QUADS_Y; r++) {
 }
 {%- endmacro %}
 // A work-group owns a block of the result and walks along the sum, DEPTH terms at a time, through
-// local memory. Each work-item keeps 4 x 4 squares of sums in registers, and fetches the next tiles
-// while it multiplies the present ones.
+// two pairs of tiles in local memory. Each work-item keeps 4 x 4 squares of sums in registers. It
+// fetches the next pair while it multiplies the present one, so each round needs one barrier.
 typedef {{ scalar }} scalar;
 typedef {{ scalar }}4 quad;
 global const scalar *a = {{ a }}, *b = {{ b }};
@@ -60,44 +68,56 @@ enum { ITEMS_X = {{ block.items_x }}, ITEMS_Y = {{ block.items_y }}, QUADS_X = {
 enum { ITEMS = ITEMS_X * ITEMS_Y, WIDTH = 4 * QUADS_X * ITEMS_X, HEIGHT = 4 * QUADS_Y * ITEMS_Y };
 enum { A_LOADS = HEIGHT * DEPTH / ITEMS / {{ a_loads.run }}, B_LOADS = WIDTH * DEPTH / ITEMS / {{ b_loads.run }} };
 // The spare quad spreads a column of a tile over the banks of local memory.
-local quad a_tile[DEPTH][HEIGHT / 4 + 1], b_tile[DEPTH][WIDTH / 4 + 1];
+local quad a_tile[2][DEPTH][HEIGHT / 4 + 1], b_tile[2][DEPTH][WIDTH / 4 + 1];
 
-// Groups are counted along one dimension only, since GPUs allow few along the others.
-const {{ index }} number = get_group_id(0), blocks_x = ({{ sized(group_columns, "columns") }} + WIDTH - 1) / WIDTH;
-const {{ index }} left = number % blocks_x * WIDTH, top = number / blocks_x % blocks_y * HEIGHT;
-const {{ index }} piece = number / blocks_x / blocks_y % pieces, layer = number / blocks_x / blocks_y / pieces;
+// Groups are counted along one dimension only, since GPUs allow few along the others. They go down
+// bands of eight blocks, so that those which run together share their operands in the cache.
+const {{ index }} blocks_x = ({{ sized(group_columns, "columns") }} + WIDTH - 1) / WIDTH, blocks = blocks_x * blocks_y;
+const {{ index }} number = get_group_id(0), piece = number / blocks % pieces, layer = number / blocks / pieces;
+const {{ index }} band = number % blocks / (8 * blocks_x) * 8, within = number % blocks % (8 * blocks_x);
+const {{ index }} band_blocks = min(blocks_y - band, ({{ index }})8);
+const {{ index }} left = within / band_blocks * WIDTH, top = (band + within % band_blocks) * HEIGHT;
 {% block prologue %}{% endblock %}
 
-const {{ index }} span = ((inner + DEPTH - 1) / DEPTH + pieces - 1) / pieces * DEPTH;
+const {{ index }} span = ((inner + {{ piece_step - 1 }}) / {{ piece_step }} + pieces - 1) / pieces * {{ piece_step }};
 const {{ index }} first_k = piece * span, end_k = min(first_k + span, inner);
-const int item = get_local_id(0), item_x = item % ITEMS_X, item_y = item / ITEMS_X;
+// Thirty-two neighbours cover 4 x 8 quads, so each load from a tile is one pass over its banks.
+enum { ACROSS = {{ [block.items_x, 8] | min }} };
+const uint item = (uint)get_local_id(0) % ITEMS;
+const int item_x = item / (ACROSS * ITEMS_Y) * ACROSS + item % ACROSS, item_y = item / ACROSS % ITEMS_Y;
 
 quad sums[4 * QUADS_Y][QUADS_X];
 {{ each("sums[r][v] = 0") }}
 % if long_sum
-quad totals[4 * QUADS_Y][QUADS_X];
+// They are seldom used, and would otherwise take as many registers again.
+volatile quad totals[4 * QUADS_Y][QUADS_X];
 {{ each("totals[r][v] = 0") }}
 % endif
 
 // Each round fetches the tiles at k0 and multiplies those before them.
-for ({{ index }} k0 = first_k; k0 < end_k + DEPTH; k0 += DEPTH) {
+int side = 0;
+for ({{ index }} k0 = first_k; k0 < end_k + DEPTH; k0 += DEPTH, side ^= 1) {
     {{ vector(a_loads.run) }} next_a[A_LOADS];
     {{ vector(b_loads.run) }} next_b[B_LOADS];
     {{ fetch("a", a_loads, "HEIGHT", "m", "top", "rows", self.find_a()) }}
     {{ fetch("b", b_loads, "WIDTH", "n", "left", "group_columns", self.find_b()) }}
 
     if (k0 > first_k) {
-        #pragma unroll 4
+        local const quad *from_a = a_tile[side ^ 1][0] + item_y, *from_b = b_tile[side ^ 1][0] + item_x;
+        #pragma unroll {{ 2 if on_cpu else block.depth }}
         for (int step = 0; step < DEPTH; step++) {
+            quad a_quads[QUADS_Y], b_quads[QUADS_X];
+            #pragma unroll
+            for (int q = 0; q < QUADS_Y; q++) a_quads[q] = from_a[step * (HEIGHT / 4 + 1) + q * ITEMS_Y];
+            #pragma unroll
+            for (int v = 0; v < QUADS_X; v++) b_quads[v] = from_b[step * (WIDTH / 4 + 1) + v * ITEMS_X];
             #pragma unroll
             for (int q = 0; q < QUADS_Y; q++) {
-                const quad from_a = a_tile[step][q * ITEMS_Y + item_y];
                 #pragma unroll
                 for (int v = 0; v < QUADS_X; v++) {
-                    const quad from_b = b_tile[step][v * ITEMS_X + item_x];
                     % for lane in range(4)
                     % set sum = "sums[4 * q + %d][v]" % lane
-                    {{ sum }} = {{ multiply_add("(quad)from_a.s%d" % lane, "from_b", sum) }};
+                    {{ sum }} = {{ multiply_add("(quad)a_quads[q].s%d" % lane, "b_quads[v]", sum) }};
                     % endfor
                 }
             }
@@ -109,7 +129,6 @@ for ({{ index }} k0 = first_k; k0 < end_k + DEPTH; k0 += DEPTH) {
         {{ each("totals[r][v] += sums[r][v], sums[r][v] = 0") }}
     }
     % endif
-    barrier(CLK_LOCAL_MEM_FENCE);
     {{ share("a", a_loads, "HEIGHT") }}
     {{ share("b", b_loads, "WIDTH") }}
     barrier(CLK_LOCAL_MEM_FENCE);

@@ -1,0 +1,91 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from dataflow.primitives.matmul import MatMul
+from tests.workers.kernels.harness import backend, case, cpu_device, given, node, run
+from workers.backends import search, tuning
+from workers.backends.card import backend_for
+from workers.cli import main, tune
+from workers.kernels.contraction import generate, gpu_blocks
+from workers.kernels.contraction.gpu_blocks import Extent, choose_block, choose_pieces
+from workers.kernels.source import Target
+
+CARD = Target("gpu", 1, 80, 1024, 48 << 10)
+LARGE, SMALL = "128x128x8/256", "32x32x16/64"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "cache_folder", lambda: tmp_path)
+
+
+def chosen(*sizes, target=CARD):
+    extent = Extent(*sizes)
+    pieces = choose_pieces(target, 4, extent, lambda wanted: wanted)
+    return choose_block(target, 4, "product_nn", extent, pieces), pieces
+
+
+def test_the_estimates_suit_the_shape():
+    large, pieces = chosen(1, 4096, 4096, 4096)
+    assert (large.height, large.width, large.sums, pieces) == (128, 128, 64, 1)
+    assert chosen(1, 100_000, 512, 10)[0].width == chosen(1, 8, 512, 100_000)[0].height == 16
+    assert chosen(1, 256, 256, 256)[0].groups(256, 256) >= 32
+    tall, pieces = chosen(1, 288, 200_000, 64)
+    assert tall.groups(288, 64) * pieces >= CARD.compute_units
+
+
+def test_every_block_loads_whole_tiles():
+    for block in gpu_blocks.BLOCKS:
+        assert (
+            block.height * block.depth % block.items == block.width * block.depth % block.items == 0
+        )
+        assert gpu_blocks.PIECE_STEP % block.depth == block.depth % 8 == 0
+
+
+def test_measured_rates_choose_the_block_and_change_no_bit():
+    a, b = (
+        given(np.random.default_rng(0).random(shape, np.float32))
+        for shape in ((9, 9001), (9001, 12))
+    )
+    product, sizes, results = case(node(MatMul(), a, b)), [], []
+    for name in (LARGE, SMALL):
+        tuned = backend("gpu", compute_units=4, rates=(("product_nn", name, 1.0),))
+        sizes.append(generate(product.kernel, tuned.target)[0].local_size)
+        results.append(run(tuned, [product]))
+    assert sizes == [(256,), (64,)]
+    np.testing.assert_equal(*results)
+
+
+def test_the_command_measures_saves_and_forgets(monkeypatch, capsys):
+    monkeypatch.setattr(tune, "_gpus", lambda: [cpu_device()])
+    monkeypatch.setattr(search, "_GROUPS_A_UNIT", 1)
+    monkeypatch.setattr(gpu_blocks, "BLOCKS", gpu_blocks.BLOCKS[-2:])
+    assert main(["tune", "--seconds", "0"]) == 0
+    assert "product_nn" in capsys.readouterr().out
+    rates = backend_for(cpu_device(), "gpu").target.rates
+    assert [rate[:2] for rate in rates] == [("product_nn", x.name) for x in gpu_blocks.BLOCKS]
+    monkeypatch.setenv("DATAFLOW_DISABLE", "tuning")
+    assert backend_for(cpu_device(), "gpu").target.rates == ()
+    assert main(["tune", "--forget"]) == 0 and tuning.load(cpu_device()) == ()
+
+
+def test_a_block_that_gives_a_wrong_result_has_no_rate(monkeypatch):
+    def skipping(kernel, target):
+        return tuple(replace(stage, body="return;") for stage in generate(kernel, target))
+
+    monkeypatch.setattr("workers.backends.opencl.generate", skipping)
+    monkeypatch.setattr(gpu_blocks, "BLOCKS", gpu_blocks.BLOCKS[-1:])
+    assert list(search.search(cpu_device(), ("product_tn",), 0)) == [()]
+
+
+@pytest.mark.parametrize(
+    "change", [{"format": 2}, {"rates": []}, {"rates": {"convolution": {LARGE: 0}}}, None]
+)
+def test_a_file_that_cannot_be_trusted_is_ignored(change):
+    path = tuning.save(cpu_device(), (("convolution", LARGE, 5.0),))
+    assert tuning.load(cpu_device()) == (("convolution", LARGE, 5.0),)
+    path.write_text(json.dumps(json.loads(path.read_text()) | change) if change else "{")
+    assert tuning.load(cpu_device()) == ()

@@ -1,0 +1,116 @@
+"""Measures each block of the GPU schedule on a device, for each kind of product.
+
+The search is bounded: a dozen blocks, one problem for each, and a limit on the time. A block whose
+kernel fails, or gives a wrong result, gets no rate, and so is never used.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import pyopencl as cl
+
+from dataflow import dtypes
+from dataflow.errors import DataflowError
+from dataflow.primitives.base import Primitive
+from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
+from dataflow.primitives.matmul import MatMul
+from dataflow.primitives.window import Window
+from dataflow.shapes import Shape, TensorType
+from placement.kernel import Instruction, Kernel
+from workers.backends.base import Call
+from workers.backends.opencl import OpenCLBackend, target_of
+from workers.backends.tuning import Rates
+from workers.kernels.contraction.gpu_blocks import fitting_blocks
+from workers.kernels.source import Target
+
+# The commonest come first, in case the time runs out.
+KINDS = (
+    "product_nn",
+    "product_nt",
+    "product_tn",
+    "convolution",
+    "input_gradient",
+    "filter_gradient",
+    "product_tt",
+)
+# Of the largest blocks, each compute unit gets this many, so that the last ones count for little.
+_GROUPS_A_UNIT = 8
+# Too short to be split, so the block alone is measured.
+_INNER = 512
+_RUNS = 4
+_SAME = Window((1, 1), "SAME")
+
+
+def search(device: cl.Device, kinds: tuple[str, ...], seconds: float) -> Iterator[Rates]:
+    """The rates for each kind in turn. A kind is begun only while there is time left."""
+    target, deadline = target_of(device, "gpu"), time.monotonic() + seconds
+    blocks = fitting_blocks(target, dtypes.float32.size)
+    for kind in kinds:
+        measure = _measurer(device, *_problem(kind, target.compute_units))
+        found = ((x.name, measure(replace(target, rates=((kind, x.name, 1.0),)))) for x in blocks)
+        yield tuple((kind, name, rate) for name, rate in found if rate)
+        if time.monotonic() > deadline:
+            return
+
+
+def _problem(kind: str, units: int) -> tuple[Primitive, Shape, Shape]:
+    tiles = _GROUPS_A_UNIT * units
+    across = max(math.isqrt(tiles), 1)
+    rows, columns = 128 * -(-tiles // across), 128 * across
+    images = -(-tiles // 2), 16, 16, 64
+    if kind == "convolution":
+        return Conv(_SAME), images, (3, 3, 64, 128)
+    if kind == "input_gradient":
+        return ConvInputGrad(_SAME, (16, 16)), images, (3, 3, 128, 64)
+    if kind == "filter_gradient":
+        channels = 128 * -(-rows // (9 * 128))
+        return ConvFilterGrad(_SAME, (3, 3)), (2, 16, 16, channels), (2, 16, 16, columns)
+    flip_a, flip_b = (letter == "t" for letter in kind[-2:])
+    a, b = (rows, _INNER), (_INNER, columns)
+    return MatMul(flip_a, flip_b), a[:: -1 if flip_a else 1], b[:: -1 if flip_b else 1]
+
+
+def _measurer(device: cl.Device, primitive: Primitive, *shapes: Shape) -> Callable[[Target], float]:
+    """A function that gives GFLOP/s on this problem, or zero for a target that fails it."""
+    rng = np.random.default_rng(0)
+    # Small whole numbers add exactly, in any order.
+    arrays = [rng.integers(-3, 4, shape, np.int8).astype(np.float32) for shape in shapes]
+    types = tuple(TensorType(dtypes.float32, shape) for shape in shapes)
+    result, expected = primitive.infer(*types), primitive.evaluate(*arrays)
+    kernel = Kernel(types, (Instruction(primitive, (0, 1), result),), (2,))
+
+    def measure(target: Target) -> float:
+        backend, actual = (
+            OpenCLBackend(device, target=target),
+            np.full(result.shape, np.nan, np.float32),
+        )
+        a, b, out = blocks = [backend.allocate(x.nbytes) for x in (*arrays, actual)]
+        try:
+            for memory, array in zip(blocks, (*arrays, actual), strict=True):
+                backend.write(memory, array)
+            (launch,) = backend.prepare([Call(kernel, (a, b), (out,))])
+            seconds = min(_timed(backend, launch) for _ in range(_RUNS))
+            backend.read(out, actual)
+        except DataflowError:
+            return 0
+        finally:
+            for memory in blocks:
+                backend.release(memory)
+        is_right = np.array_equal(actual, expected)
+        return primitive.flops(result, *types) / seconds / 1e9 if is_right else 0
+
+    return measure
+
+
+def _timed(backend: OpenCLBackend, launch: Callable[[], object]) -> float:
+    """Two launches in a row hide half of the wait for the last."""
+    start = time.perf_counter()
+    launch()
+    launch()
+    backend.finish()
+    return (time.perf_counter() - start) / 2

@@ -1,0 +1,75 @@
+"""Pinned host memory, which a card copies to and from by itself while the host goes on."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from dataclasses import dataclass
+
+import numpy as np
+import pyopencl as cl
+
+# Larger tensors go in parts, so that the host copies one while the card copies another.
+LARGEST_BLOCK = 4 << 20
+_SMALLEST_BLOCK = 4 << 10
+# Pinned memory cannot be paged out, so it is kept small.
+_MOST_BYTES = 64 << 20
+
+
+@dataclass(eq=False)
+class Transfer:
+    """A copy that a card has been asked for. `into` takes the block's bytes once it is done."""
+
+    block: np.ndarray
+    event: cl.Event
+    into: np.ndarray | None = None
+    is_settled: bool = False
+
+
+class Staging:
+    def __init__(self, context: cl.Context) -> None:
+        self.nbytes = 0
+        # Mapping waits for its queue, so it has one that is always empty.
+        self._context, self._queue = context, cl.CommandQueue(context)
+        self._free: defaultdict[int, list[np.ndarray]] = defaultdict(list)
+        self._busy: deque[Transfer] = deque()
+
+    def take(self, nbytes: int) -> np.ndarray:
+        """A block of at least this size. When there is no room, it waits for the oldest copies."""
+        size = max(1 << (nbytes - 1).bit_length(), _SMALLEST_BLOCK)
+        while not self._free[size] and self.nbytes + size > _MOST_BYTES:
+            if spare := next(filter(None, self._free.values()), None):
+                self.nbytes -= spare.pop().nbytes
+            elif self._busy:
+                self.settle(self._busy[0])
+            else:
+                # The rest were taken for copies that the driver refused.
+                self.nbytes = 0
+        if self._free[size]:
+            return self._free[size].pop()
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR
+        buffer, access = (
+            cl.Buffer(self._context, flags, size),
+            cl.map_flags.READ | cl.map_flags.WRITE,
+        )
+        block, _ = cl.enqueue_map_buffer(self._queue, buffer, access, 0, (size,), np.uint8)
+        self.nbytes += size
+        return block
+
+    def hold(self, transfer: Transfer) -> Transfer:
+        self._busy.append(transfer)
+        return transfer
+
+    def settle(self, transfer: Transfer) -> None:
+        """Wait for a copy, and free its block."""
+        if transfer.is_settled:
+            return
+        transfer.is_settled = True
+        self._busy.remove(transfer)
+        transfer.event.wait()
+        if transfer.into is not None:
+            transfer.into[:] = transfer.block[: transfer.into.size]
+        self._free[transfer.block.nbytes].append(transfer.block)
+
+    def settle_all(self) -> None:
+        while self._busy:
+            self.settle(self._busy[0])
