@@ -62,9 +62,12 @@ def batch_axis(value: Any) -> int | None:
 
 def signature(value: Any) -> Hashable:
     """All of a value that lowering looks at without asking."""
-    if isinstance(value, np.ndarray):
-        return value.dtype, value.shape, batch_axis(value)
-    return Items if type(value) is Items else value
+    kind = type(value)
+    if kind is np.ndarray:
+        return value.dtype, value.shape
+    if kind is _Batch:
+        return value.dtype, value.shape, value.axis
+    return Items if kind is Items else value
 
 
 class Items:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import builtins
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from dataflow.errors import BadTypeError, BadValueError
+from dataflow.missing import refuse
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -161,3 +163,10 @@ def _python_default(array: np.ndarray) -> DType:
     if array.dtype.kind == "i" and int32.min <= array.min() and array.max() <= int32.max:
         return int32
     return as_dtype(array.dtype)
+
+
+def __getattr__(name: str) -> Any:
+    """`df.dtypes.cast`. The ops are built on this module, so they are found when asked for."""
+    if name in ("cast", "saturate_cast"):
+        return getattr(sys.modules["dataflow"], name)
+    return refuse(__name__, name)

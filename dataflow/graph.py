@@ -85,7 +85,9 @@ class _Stack(threading.local):
         try:
             yield item
         finally:
-            self.items.pop()
+            # An InteractiveSession may have joined, or left, in the meantime.
+            last = len(self.items) - 1
+            del self.items[next(at for at in range(last, -1, -1) if self.items[at] is item)]
 
 
 class Graph:
@@ -306,6 +308,12 @@ _process_default = [Graph()]
 
 def get_default_graph() -> Graph:
     return _defaults.items[-1] if _defaults.items else _process_default[0]
+
+
+def get_default_session() -> Any:
+    """The innermost open Session of the default graph, or None."""
+    sessions = get_default_graph()._sessions.items
+    return sessions[-1] if sessions else None
 
 
 def reset_default_graph() -> None:

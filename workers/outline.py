@@ -17,7 +17,7 @@ from dataflow.course import Run
 from dataflow.dtypes import string
 from dataflow.errors import BadValueError, DataflowError
 from dataflow.origin import Origin
-from dataflow.passes.instructions import Choose, Compute, Invoke, Register, Test
+from dataflow.passes.instructions import Choose, Compute, Invoke, Register, Settle, Test
 from dataflow.passes.segment import Segment
 from dataflow.primitives.flow import Call
 from dataflow.shapes import TensorType
@@ -57,8 +57,8 @@ def outline(run: Run, plans: Plans) -> tuple[Plan, list[tuple[Segment, Plan]]]:
         elif isinstance(step, Compute) and step.op.name not in covered and survey.is_guess:
             others[step.op.name] = step.op._origin, None, _UNPLANNED
     for segment in times.keys() - working:
-        for name, op in segment.lowered.ops.items():
-            others.setdefault(name, (op.origin, None, _IN_DRIVER))
+        for name, user_op in segment.lowered.ops.items():
+            others.setdefault(name, (user_op.origin, None, _IN_DRIVER))
     main = max(parts, key=lambda part: max(part.times, 1) * part.plan.predicted_seconds).plan
     whole = SegmentedPlan(
         main._topology, main._schedule, main._decisions, main._rows, parts, others
@@ -119,6 +119,11 @@ class _Survey:
             for number in range(len(step.branches)):
                 choice = {step.selector: np.full_like(selector, number)}
                 self._untried.append((run.fork(position, {}), position, choice))
+        if isinstance(step, Settle) and run.segment.end == position:
+            self.is_guess = True
+            flags = [x for x in step.registers if run.registers[x].dtype == bool]
+            choice = {x: np.zeros_like(run.registers[x]) for x in flags}
+            self._untried.append((run.fork(position, {}), position, choice))
         return {}
 
 

@@ -86,7 +86,8 @@ class Segments:
 
     def _drop_idle(self) -> None:
         idle = [held for held, run in self._hidden.items() if run != self._runs]
-        excess, dropped = sum(held.type.nbytes for held in idle) - _IDLE_BYTES, []
+        excess = sum(held.type.nbytes for held in idle) - _IDLE_BYTES
+        dropped: list[Held] = []
         while excess > 0:
             dropped.append(idle[len(dropped)])
             excess -= dropped[-1].type.nbytes

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import math
 import os
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from numbers import Real
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from dataflow import switches
 from dataflow.course import Courses, Run
-from dataflow.errors import BadTypeError, BadValueError, DataflowError, UnavailableError
+from dataflow.errors import DataflowError, UnavailableError
 from dataflow.graph import Graph, get_default_graph
 from dataflow.passes.segment import Crossing, Segment
 from dataflow.request import Request
@@ -29,6 +27,7 @@ from placement.strategies.base import Strategy
 from placement.strategies.mirrored import MirroredStrategy
 from placement.topology import Topology
 from workers import cluster, launch, recovery
+from workers.config import ConfigProto, check_arguments
 from workers.crew import Crew
 from workers.devices import DeviceInfo, DevicesArgument, Seat
 from workers.initialiser import Initialiser
@@ -48,14 +47,6 @@ T = TypeVar("T")
 # A run whose earlier segments' values went with a worker starts again, a few times at most.
 _AGAIN = object()
 _RESTARTS = 4
-
-
-@dataclass(kw_only=True, slots=True)
-class ConfigProto:
-    """The placement flags of a Session, as ported scripts pass them."""
-
-    allow_soft_placement: bool = False
-    log_device_placement: bool = False
 
 
 class ClosedSessionError(UnavailableError, RuntimeError):
@@ -80,7 +71,7 @@ class Session:
         timeout: float | None = None,
         deterministic: bool = False,
     ) -> None:
-        _check_arguments(strategy, graph, config, transport, timeout)
+        check_arguments(strategy, graph, config, transport, timeout)
         folder = None if logdir is None else checked_folder(logdir)
         config = config or ConfigProto()
         self._graph = graph or get_default_graph()
@@ -360,6 +351,20 @@ class Session:
             raise UnavailableError("A Session cannot be used after a fork. Use a spawned process.")
 
 
+class InteractiveSession(Session):
+    """A Session that is the default one from its making until it is closed."""
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._defaults = self._graph._sessions.items
+        self._defaults.append(self)
+
+    def close(self) -> None:
+        if self in self._defaults:
+            self._defaults.remove(self)
+        super().close()
+
+
 class LocalSession(Session):
     """A Session whose workers are threads of this process, so that tests need no Ray."""
 
@@ -397,19 +402,3 @@ def _close_in_background(runner: Runner, roster: Roster, lock: threading.Lock, p
     """The garbage collector may have interrupted code that holds Ray's locks, or ours."""
     if os.getpid() == pid:
         threading.Thread(target=_close, args=(runner, roster, lock), daemon=True).start()
-
-
-def _check_arguments(
-    strategy: object, graph: object, config: object, transport: object, timeout: object
-) -> None:
-    if strategy is not None and not isinstance(strategy, Strategy):
-        raise BadTypeError(
-            f"strategy is one from df.distribute, like MirroredStrategy(), not {strategy!r}."
-        )
-    for name, value, kind in (("graph", graph, Graph), ("config", config, ConfigProto)):
-        if value is not None and not isinstance(value, kind):
-            raise BadTypeError(f"{name} is a df.{kind.__name__}, not {value!r}.")
-    if transport not in ("auto", "ray"):
-        raise BadValueError(f"transport is 'auto' or 'ray', not {transport!r}.")
-    if timeout is not None and not (isinstance(timeout, Real) and 0 < float(timeout) < math.inf):
-        raise BadValueError(f"timeout is a positive number of seconds, or None, not {timeout!r}.")

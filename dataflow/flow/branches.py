@@ -60,8 +60,12 @@ def switch_case(
     graph = graph_of([branch_index])
     with graph.as_default(), graph.name_scope(name) as prefix:
         choice = _Choice(graph, Origin(prefix[:-1], "switch_case", *users_line()), strict=True)
-        listed = list(branch_fns.items() if isinstance(branch_fns, Mapping) else branch_fns)
-        pairs = [x if isinstance(x, tuple) else (at, x) for at, x in enumerate(listed)]
+        listed: list[Any] = list(
+            branch_fns.items() if isinstance(branch_fns, Mapping) else branch_fns
+        )
+        pairs: list[tuple[int, Any]] = [
+            x if isinstance(x, tuple) else (at, x) for at, x in enumerate(listed)
+        ]
         if not pairs or sorted(number for number, _ in pairs) != list(range(len(pairs))):
             raise BadValueError(f"{choice.origin}: The branches are numbered from 0, with no gap.")
         selector = convert_to_tensor(branch_index)

@@ -23,6 +23,7 @@ from dataflow.primitives.movement import Broadcast, sizes_of
 from dataflow.primitives.shaping import ShapeOf
 from dataflow.primitives.sources import Constant
 from dataflow.primitives.state import Assign, ReadAfter, ReadLatest
+from dataflow.shapes import TensorType
 from dataflow.sparse import IndexedSlices
 from dataflow.tensor import Operation, Tensor
 
@@ -126,7 +127,8 @@ def through_switch(op: Operation, wanted: list[int], grads: dict[Tensor, Any]) -
     graph, branches = op.graph, op._primitive.branches
     results, saved = _by_kind(grads)
     sources = _wanted_captures(op, branches[0], wanted)
-    bodies, found = [open_body(graph) for _ in branches], []
+    bodies = [open_body(graph) for _ in branches]
+    found: list[dict[Tensor, Gradient]] = []
     for forward, body in zip(branches, bodies, strict=True):
         pairs = [(forward.results[number], grad) for number, grad in results.items()]
         pairs += [(tensor, grad) for tensor, grad in saved if tensor.op._body is forward]
@@ -135,9 +137,9 @@ def through_switch(op: Operation, wanted: list[int], grads: dict[Tensor, Any]) -
             found.append(_through(forward, seeds, sources))
     # A gradient stays sparse if it is sparse, or nothing, in every branch.
     is_sparse = {
-        x: all(isinstance(part, IndexedSlices) for part in parts)
+        x: all(isinstance(part, IndexedSlices) for part in given)
         for x in sources
-        if (parts := [each[x] for each in found if x in each])
+        if (given := [each[x] for each in found if x in each])
     }
     if not is_sparse:
         return {}
@@ -151,14 +153,18 @@ def through_switch(op: Operation, wanted: list[int], grads: dict[Tensor, Any]) -
     for x, sparse in is_sparse.items():
         types = _sparse_types(x) if sparse else [x._type]
         parts = [output(owner, Result(number + at, type)) for at, type in enumerate(types)]
-        gradients[sources[x]] = IndexedSlices(*parts, ShapeOf()(x)) if sparse else parts[0]
+        gradients[sources[x]] = _sparse(parts, x) if sparse else parts[0]
         number += len(types)
     return gradients
 
 
-def _sparse_types(x: Tensor) -> list[Any]:
-    rows = x._type.with_shape((None, *x._type.shape[1:]))
-    return [rows, type(rows)(dtypes.int64, (None,))]
+def _sparse_types(x: Tensor) -> list[TensorType]:
+    """Those of the values and the indices of a sparse gradient for `x`."""
+    return [x._type.with_shape((None, *x._type.shape[1:])), TensorType(dtypes.int64, (None,))]
+
+
+def _sparse(parts: list[Tensor], x: Tensor) -> IndexedSlices:
+    return IndexedSlices(parts[0], parts[1], ShapeOf()(x))
 
 
 def _pieces(grad: Gradient | None, x: Tensor, sparse: bool) -> list[Tensor]:
@@ -207,7 +213,7 @@ def through_loop(op: Operation, wanted: list[int], grads: dict[Tensor, Any]) -> 
     for x in summed:
         if isinstance(found[x], IndexedSlices):
             parts = [lists.Join(count, type)(next(lasts)) for type in _sparse_types(x)]
-            gradients[sources[x]] = IndexedSlices(parts[0], parts[1], ShapeOf()(x))
+            gradients[sources[x]] = _sparse(parts, x)
         else:
             gradients[sources[x]] = next(lasts)
     return {index: gradients[index] for index in wanted if index in gradients}

@@ -8,7 +8,8 @@ from dataflow.flow.hosted import numpy_function, py_func
 from dataflow.flow.loops import while_loop
 from dataflow.flow.selection import boolean_mask, dynamic_partition, unique, unique_with_counts
 from dataflow.flow.tensor_array import TensorArray
-from dataflow.graph import add_to_collections, get_collection_ref, init_scope
+from dataflow.graph import add_to_collections, get_collection_ref, get_default_session, init_scope
+from dataflow.ops.control import tuple_ as tuple
 
 __all__ = [
     "TensorArray",
@@ -23,6 +24,7 @@ __all__ = [
     "foldl",
     "foldr",
     "get_collection_ref",
+    "get_default_session",
     "init_scope",
     "map_fn",
     "numpy_function",
@@ -30,6 +32,7 @@ __all__ = [
     "scan",
     "string",
     "switch_case",
+    "tuple",
     "unique",
     "unique_with_counts",
     "while_loop",

@@ -42,6 +42,15 @@ def group(*inputs: Any, name: str | None = None) -> Operation:
         return no_op()
 
 
+@composite("tuple")
+def tuple_(tensors: Any, name: str | None = None, control_inputs: Any = None) -> list[Any]:
+    """The same tensors, none of which can be had without running all, and `control_inputs`."""
+    given = [x if x is None or isinstance(x, Operation) else convert_to_tensor(x) for x in tensors]
+    everything = [*(x for x in given if x is not None), *(control_inputs or ())]
+    with get_default_graph().control_dependencies([group(everything)]):
+        return [x and no_op() if not isinstance(x, Tensor) else identity(x) for x in given]
+
+
 def _flattened(items: Any) -> Iterator[Any]:
     for item in items:
         if isinstance(item, list | tuple):

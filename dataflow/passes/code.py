@@ -15,6 +15,7 @@ from typing import Any
 
 from dataflow.errors import BadValueError
 from dataflow.passes import instructions as do
+from dataflow.passes.early import early_deciders
 from dataflow.passes.instructions import Instruction, Register
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.flow import (
@@ -86,6 +87,7 @@ class _Flattener:
         # The variables that each op with bodies assigns; for None, the whole run's.
         self._written: dict[Operation | None, dict[str, None]] = defaultdict(dict)
         self._running: dict[str, None] = {}
+        self._deciders, self._first = early_deciders(ops, self._fed)
         for op in ops:
             self._ops_of[op._body].append(op)
             if op not in self._fed:
@@ -93,7 +95,10 @@ class _Flattener:
 
     def code(self, fetches: Sequence[Tensor]) -> list[Instruction]:
         self._code += [do.Open(name, _latest(name)) for name in self._running]
-        self._block(self._ops_of[None])
+        self._block(op for op in self._ops_of[None] if op in self._first)
+        if self._deciders:
+            self._code.append(do.Settle(tuple(self._deciders)))
+        self._block(op for op in self._ops_of[None] if op not in self._first)
         writes = {name: _latest(name) for name in self._written[None]}
         return [*self._code, do.Finish(tuple(tensor.op for tensor in fetches), writes)]
 
@@ -179,7 +184,7 @@ class _Flattener:
         firsts = tuple(op.inputs[1 + number].op for number in carried.values())
         code += [do.Move(tuple(carried), firsts), *(do.Blank(x, is_list=True) for x in saved)]
         test = do.Test(op, counter, op.inputs[0].op, None if loop.test is None else loop.test.op)
-        test.carried = frozenset({*carried, *map(_latest, self._written[op])})
+        test.carried = (*carried, *map(_latest, self._written[op]))
         code.append(do.Enter(test, loop.is_regular))
         top, for_test = len(code), self._leading_to(loop.test, ops)
         if for_test:

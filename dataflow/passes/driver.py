@@ -45,7 +45,10 @@ class Question:
 
 def take(steps: Sequence[Step], slots: list[Any]) -> None:
     for function, arguments in steps:
-        slots.append(function(*[slots[x] for x in arguments]))
+        if len(arguments) == 1:
+            slots.append(function(slots[arguments[0]]))
+        else:
+            slots.append(function(*[slots[x] for x in arguments]))
 
 
 def stays_in_driver(node: Node) -> bool:
@@ -114,7 +117,7 @@ class Driver:
             raise UnknownError
         for each in unvisited(node, self.slot_of.__contains__, self._varying_operands):
             if (value := self.constant(each)) is not None:
-                self.slot_of[each] = self.step(partial(_same, value), key=Constant(value))
+                self.slot_of[each] = self.step(partial(same, value), key=Constant(value))
                 continue
             operands = [self.slot_of[x] for x in each.inputs]
             key = None if each.primitive.effect else each.primitive
@@ -183,5 +186,5 @@ def evaluator(node: Node) -> Callable[..., Any]:
     return evaluate
 
 
-def _same(value: Any) -> Any:
+def same(value: Any) -> Any:
     return value

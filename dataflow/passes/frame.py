@@ -49,7 +49,7 @@ class Frame(Builder):
         self.aliases: dict[str, str] = {}
         # The slot and the type of each feed, and those that hold the batch: by node, and by number.
         self.feeds: list[tuple[int, TensorType]] = []
-        self.batched: list[Node] = []
+        self.batched: dict[Node, int] = {}
         self.batched_feeds: set[int] = set()
         # The nodes that can pass to the next segment as a mere description.
         self.described: dict[Node, Operation | Ghost] = {}
@@ -141,7 +141,7 @@ class Frame(Builder):
         self.feeds.append((slot, type))
         node = self._own(self.origin, Feed(number, type))
         if axis is not None:
-            self.batched.append(node)
+            self.batched[node] = number
             self.batched_feeds.add(number)
         if axis:
             return self(Transpose((*range(1, axis + 1), 0, *range(axis + 1, type.rank))), node)

@@ -122,6 +122,16 @@ class Invoke(Instruction):
 
 
 @dataclass(eq=False)
+class Settle(Instruction):
+    """Bring values that will steer the run to the driver."""
+
+    registers: tuple[Register, ...]
+
+    def reads(self) -> Uses:
+        return dict.fromkeys(self.registers, True)
+
+
+@dataclass(eq=False)
 class Jump(Instruction):
     target: int = -1
 
@@ -150,7 +160,7 @@ class Test(Instruction):
     counter: Register
     limit: Register
     condition: Register | None
-    carried: frozenset[Register] = frozenset()
+    carried: tuple[Register, ...] = ()
     inside: Sequence[Instruction] = ()
     end: int = -1
 

@@ -115,13 +115,16 @@ class _Lowering:
             segment = self._finish(step, first=fed is not None)
         segment.start = start
         if fed is None or segment.end is not None:
-            segment.lowered = replace(segment.lowered, is_segment=True)
+            batch = frozenset(self.frame.batched.values() or segment.lowered.batched_feeds)
+            segment.lowered = replace(segment.lowered, is_segment=True, batched_feeds=batch)
             segment.place = self._place(self._code.instructions[start], step)
         elif asked == len(self._driver.questions) and not (segment.before or segment.after):
             segment.is_plain = not any(x.dtype.host_only for x in segment.lowered.feed_types)
         return segment
 
     def _place(self, first: do.Instruction, last: do.Instruction) -> str:
+        if isinstance(last, do.Settle):
+            return "its predicates"
         if not isinstance(last, do.Compute | do.Choose | do.Invoke | do.Test):
             return "to the end"
         if first is last and isinstance(last, do.Test) and not self._is_fresh:
@@ -148,8 +151,7 @@ class _Lowering:
         if isinstance(step, do.Test):
             # After an iteration, the invariants are where they should be.
             invariants = () if step in self._left else step.invariants
-            carried = sorted(step.carried, key=lambda x: getattr(x, "name", x))
-            segment = self._ending.cut(live, step.reads(), carried, invariants)
+            segment = self._ending.cut(live, step.reads(), step.carried, invariants)
         elif not isinstance(step, do.Compute):
             segment = self._ending.cut(live, step.reads())
         elif self._is_fresh and all(self._driver.knows(self.frame[x]) for x in self._wanted):
@@ -182,7 +184,9 @@ class _Lowering:
                 self._enter(step.test, step.is_regular)
             case do.Test():
                 return None if self._goes_on(step) else step.end
-            case do.Invoke():
+            case do.Settle() if all(self._driver.knows(frame[x]) for x in step.registers):
+                pass
+            case do.Invoke() | do.Settle():
                 raise UnknownError
         return None
 
@@ -259,7 +263,9 @@ class _Lowering:
     def _record(self, op: Operation, node: Node | None, inputs: Sequence[Tensor]) -> None:
         ops = self.frame.ops
         names = (x if x in ops else f"{x}:passed" for x in (tensor.op.name for tensor in inputs))
-        ops[op.name] = UserOp(op._origin, node and node.type, tuple(x for x in names if x in ops))
+        ops[op.name] = UserOp(
+            op._origin, node.type if node else None, tuple(x for x in names if x in ops)
+        )
 
     def _move(self, targets: Sequence[Register], sources: Sequence[Register]) -> None:
         frame = self.frame

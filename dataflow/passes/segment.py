@@ -13,13 +13,13 @@ Users' variables are written by the last segment alone, so a run has one commit 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
 from dataflow.carried import Ghost, Held, with_batch
 from dataflow.ir import Computation, Node, UserOp
-from dataflow.passes.driver import Step, evaluator, stays_in_driver, unvisited
+from dataflow.passes.driver import Step, evaluator, same, stays_in_driver, unvisited
 from dataflow.passes.frame import Frame
 from dataflow.passes.instructions import Register, Uses
 from dataflow.passes.simplify import simplify
@@ -112,8 +112,12 @@ class Ending:
         one plan serves them all. Its large `invariants` go to the devices once.
         """
         frame = self._frame
+        in_loop = {*carried, *invariants}
         for register in (*wanted, *(x for x in (*carried, *invariants) if x in live)):
             frame[register]
+        for register in carried if self._batch_axes else ():
+            if isinstance(register, Operation) and register in live:
+                self._expect_batch(register, frame[register])
         described: dict[Register, Any] = {}
         passed: dict[Register, Node] = {}
         for register, node in frame.registers.items():
@@ -125,13 +129,23 @@ class Ending:
                 described[register] = Ghost(node.type)
             elif node in frame.described and register not in carried:
                 described[register] = frame.described[node]
-            elif self._is_held(node, register in carried or register in invariants):
+            elif self._is_held(node, register in in_loop):
                 described[register] = self._hold(register, node)
             else:
                 passed[register] = node
         segment, slots = self._segment(list(passed.values()))
         segment.from_slots, segment.described = dict(zip(passed, slots, strict=True)), described
         return segment
+
+    def _expect_batch(self, op: Operation, node: Node) -> None:
+        """A first state is often zeros, which are split only once they have met the batch."""
+        declared, rows = op.outputs[0]._type.shape, {x.type.shape[0] for x in self._frame.batched}
+        if isinstance(node.type, ListType) or not declared or node in self._driver.slot_of:
+            return
+        axes = [axis for axis, size in enumerate(declared) if size is None]
+        for axis in axes or [0] * (op._origin.forward is None):
+            if node.type.shape[axis] in rows:
+                self._batch_axes.setdefault(node, axis)
 
     def _is_held(self, node: Node, in_loop: bool) -> bool:
         if not self._crossing.holds or stays_in_driver(node) or node in self._batch_axes:
@@ -191,7 +205,7 @@ class Ending:
                 add(node, partial(with_batch, axis=self._batch_axes[node]), slot_of[node])
         for node in worked_out:
             if isinstance(ghost := frame.described.get(node), Ghost):
-                add(node, partial(replace, ghost))
+                add(node, partial(same, ghost))
             else:
                 add(node, evaluator(node), *(slot_of[x] for x in node.inputs))
         names = frozenset({*driver.ops, *(node.origin.name for node in worked_out)})

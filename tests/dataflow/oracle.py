@@ -20,6 +20,15 @@ class Oracle:
             self.state[name] = initial_value(self.graph, name, read=self.read)
         return self.state[name]
 
+    def nodes(self, fetches, feed_dict=None):
+        """The nodes of every segment that a run goes through."""
+        run = Request(self.graph, fetches, feed_dict).start(self.courses)
+        interpreter, found = Interpreter(self.read), list(run.segment.computation.nodes)
+        while run.segment.end is not None:
+            run.go_to(run.advance(interpreter))
+            found += run.segment.computation.nodes
+        return found
+
     def run(self, fetches, feed_dict=None):
         request = Request(self.graph, fetches, feed_dict)
         interpreter = Interpreter(self.read, lambda segment: self.rewrite(segment.computation))

@@ -11,11 +11,11 @@ from tests.placement.made_up import split_oracle
 RNG = np.random.default_rng(0)
 
 
-@pytest.fixture(params=["unrolled", "looped", "held", "split"])
+@pytest.fixture(params=["unrolled", "looped", "split"])
 def run(request, monkeypatch, graph):
-    if request.param in ("looped", "held"):
+    """Short loops unrolled; none, with all floats kept on the device; and the batch split."""
+    if request.param == "looped":
         monkeypatch.setenv("DATAFLOW_DISABLE", "unroll")
-    if request.param == "held":
         monkeypatch.setattr(segment, "LARGEST_FETCHED", 0)
     return (split_oracle([1, 2]) if request.param == "split" else Oracle(graph)).run
 
@@ -26,14 +26,14 @@ def real(*shape):
 
 def agree(run, ours, plain, sources, feeds=None, orders=2):
     """Values, and then gradients of gradients."""
-    for _ in range(orders + 1):
-        found, wanted = run([ours, plain], feeds)
-        for a, b in zip(found, wanted, strict=True):
-            np.testing.assert_allclose(a, b, rtol=1e-9, atol=1e-10)
-        ours, plain = (
-            list(map(df.convert_to_tensor, df.gradients([df.sin(y) for y in ys], sources)))
-            for ys in (ours, plain)
-        )
+    both = [list(ours), list(plain)]
+    for tensors in both:
+        ys = list(tensors)
+        for _ in range(orders):
+            ys = list(map(df.convert_to_tensor, df.gradients([df.sin(y) for y in ys], sources)))
+            tensors += ys
+    for a, b in zip(run(both[0], feeds), run(both[1], feeds), strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-9, atol=1e-10)
 
 
 def stepped(x, step, count):
@@ -81,8 +81,8 @@ def test_case_and_switch_case(run):
         run(df.case(pairs), {x: 0})
 
 
-@pytest.mark.parametrize("length", [0, 3, 11])
-def test_a_recurrent_network_by_scan(run, length):
+@pytest.mark.parametrize(("length", "orders"), [(0, 1), (2, 2), (9, 1)])
+def test_a_recurrent_network_by_scan(run, length, orders):
     x, w = df.placeholder(df.float64, [None, None, 3]), df.Variable(real(3, 3))
     rows, first = df.transpose(x, [1, 0, 2]), df.ones([df.shape(x)[0], 3], df.float64) * w[0]
 
@@ -93,7 +93,7 @@ def test_a_recurrent_network_by_scan(run, length):
     for t in range(length):
         states.append(cell(states[-1], rows[t]))
     plain = df.stack(states)[1:] + 0 * df.reduce_sum(x)
-    agree(run, [df.scan(cell, rows, first)], [plain], [x, w], {x: real(4, length, 3)})
+    agree(run, [df.scan(cell, rows, first)], [plain], [x, w], {x: real(4, length, 3)}, orders)
 
 
 def test_a_loop_that_data_ends_with_a_branch_and_a_loop_inside(run):

@@ -1,0 +1,49 @@
+"""A Session's options, as ported scripts pass them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from numbers import Real
+
+from dataflow.errors import BadTypeError, BadValueError
+from dataflow.graph import Graph
+from placement.strategies.base import Strategy
+
+
+@dataclass(kw_only=True, slots=True)
+class GPUOptions:
+    """These change nothing, since a Session takes only the memory that its plans need.
+
+    For a limit, use `LogicalDevice(memory_limit=...)`.
+    """
+
+    allow_growth: bool = False
+    per_process_gpu_memory_fraction: float = 0.0
+
+
+@dataclass(kw_only=True, slots=True)
+class ConfigProto:
+    """The two placement flags of a Session. The other fields are accepted, and change nothing."""
+
+    allow_soft_placement: bool = False
+    log_device_placement: bool = False
+    gpu_options: GPUOptions = field(default_factory=GPUOptions)
+    intra_op_parallelism_threads: int = 0
+    inter_op_parallelism_threads: int = 0
+
+
+def check_arguments(
+    strategy: object, graph: object, config: object, transport: object, timeout: object
+) -> None:
+    if strategy is not None and not isinstance(strategy, Strategy):
+        raise BadTypeError(
+            f"strategy is one from df.distribute, like MirroredStrategy(), not {strategy!r}."
+        )
+    for name, value, kind in (("graph", graph, Graph), ("config", config, ConfigProto)):
+        if value is not None and not isinstance(value, kind):
+            raise BadTypeError(f"{name} is a df.{kind.__name__}, not {value!r}.")
+    if transport not in ("auto", "ray"):
+        raise BadValueError(f"transport is 'auto' or 'ray', not {transport!r}.")
+    if timeout is not None and not (isinstance(timeout, Real) and 0 < float(timeout) < math.inf):
+        raise BadValueError(f"timeout is a positive number of seconds, or None, not {timeout!r}.")
