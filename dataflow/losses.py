@@ -16,18 +16,37 @@ from dataflow.nn.cross_entropy import (
     softmax_cross_entropy_with_logits,
     sparse_softmax_cross_entropy_with_logits,
 )
+from dataflow.objectives import (
+    BinaryCrossentropy,
+    CategoricalCrossentropy,
+    Hinge,
+    Huber,
+    Loss,
+    MeanAbsoluteError,
+    MeanSquaredError,
+    SparseCategoricalCrossentropy,
+)
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.math import add_n, divide_no_nan, log, minimum, squared_difference
 from dataflow.ops.precision import as_type, widened
 from dataflow.ops.reductions import count_nonzero, reduce_sum
 from dataflow.primitives import elementwise as each
+from dataflow.primitives.elementwise import Cast
 from dataflow.primitives.movement import SizeOf
 from dataflow.primitives.shaping import BroadcastLike, SameShape, Squeeze
 from dataflow.tensor import Tensor
 
 __all__ = [
+    "BinaryCrossentropy",
+    "CategoricalCrossentropy",
+    "Hinge",
+    "Huber",
+    "Loss",
+    "MeanAbsoluteError",
+    "MeanSquaredError",
     "Reduction",
+    "SparseCategoricalCrossentropy",
     "absolute_difference",
     "add_loss",
     "compute_weighted_loss",
@@ -87,7 +106,7 @@ def compute_weighted_loss(
         else:
             count = reduce_sum(factors) if reduction == Reduction.MEAN else count_nonzero(factors)
         loss = divide_no_nan(loss, as_type(count, loss.dtype))
-    loss = as_type(loss, given.dtype)
+    loss = Cast(given.dtype)(loss)
     add_loss(loss, loss_collection)
     return loss
 

@@ -26,8 +26,8 @@ _ADVICE = {
     ("runoptions", "runmetadata", "profiler", "timeline"): _PROFILES,
     ("registergradient", "overridemap"): "Use df.custom_gradient.",
     ("loadoplibrary", "rawops"): "df.custom_kernel takes a kernel of your own.",
-    ("queue", "reader", "inputproducer", "coordinator", "shufflebatch", "parse"): _INPUT,
     ("sparse", "ragged"): _SPARSE,
+    ("queue", "reader", "inputproducer", "coordinator", "shufflebatch", "parse"): _INPUT,
     ("graphdef", "metagraph"): _GRAPH_FILES,
     ("clusterspec", "replicadevicesetter", "monitored", "supervisor", "syncreplicas"): (
         "Give df.Session a `strategy` from df.distribute, and an `address` for a cluster."
@@ -36,6 +36,7 @@ _ADVICE = {
     ("flags", "app"): "Use argparse, or the absl package that TensorFlow takes this from.",
     ("gfile",): "Use pathlib.",
     ("vectorizedmap",): "Use df.map_fn.",
+    ("identityn",): "Use df.tuple.",
     ("accumulaten",): "Use df.add_n.",
     ("backprop",): "Use df.gradients, or df.nn.conv2d_transpose.",
     ("spacetobatch", "batchtospace"): "Convolution and df.nn.pool take dilations directly.",

@@ -157,7 +157,9 @@ class PseudoInverse(Lapack):
         return columns, rows
 
     def _compute(self, *operands: np.ndarray) -> Any:
-        return np.linalg.pinv(operands[0], rtol=self.cutoff)
+        (x,) = operands
+        rounding = max(x.shape[-2:]) * np.finfo(x.dtype).eps
+        return np.linalg.pinv(x, rounding if self.cutoff is None else self.cutoff)
 
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         (a,), p, flipped = operands, result, _t(grad)

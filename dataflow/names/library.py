@@ -75,6 +75,7 @@ from dataflow.ops.random import multinomial, random_shuffle
 from dataflow.ops.reductions import argmax as arg_max
 from dataflow.ops.reductions import argmin as arg_min
 from dataflow.ops.reductions import count_nonzero
+from dataflow.ops.several import shape_n, tuple
 from dataflow.ops.splitting import depth_to_space, space_to_depth, split, unstack
 from dataflow.shapes import Dimension, dimension_value
 
@@ -167,6 +168,7 @@ __all__ = [
     "self_adjoint_eig",
     "self_adjoint_eigvals",
     "sequence_mask",
+    "shape_n",
     "sinh",
     "space_to_depth",
     "split",
@@ -181,5 +183,6 @@ __all__ = [
     "truediv",
     "truncatediv",
     "truncatemod",
+    "tuple",
     "unstack",
 ]

@@ -1,5 +1,7 @@
 """Neural-network ops."""
 
+from dataflow.layers import rnn_cell
+from dataflow.layers.rnn import bidirectional_dynamic_rnn, dynamic_rnn, static_rnn
 from dataflow.linalg.norms import l2_normalize
 from dataflow.nn.activations import (
     bias_add,
@@ -28,6 +30,7 @@ from dataflow.nn.convolutions import (
     conv2d,
     conv2d_transpose,
     conv3d,
+    conv3d_transpose,
     convolution,
     depthwise_conv2d,
     separable_conv2d,
@@ -77,17 +80,20 @@ __all__ = [
     "avg_pool3d",
     "batch_normalization",
     "bias_add",
+    "bidirectional_dynamic_rnn",
     "conv1d",
     "conv1d_transpose",
     "conv2d",
     "conv2d_transpose",
     "conv3d",
+    "conv3d_transpose",
     "convolution",
     "crelu",
     "depth_to_space",
     "depthwise_conv2d",
     "dot_product_attention",
     "dropout",
+    "dynamic_rnn",
     "elu",
     "embedding_lookup",
     "fused_batch_norm",
@@ -111,6 +117,7 @@ __all__ = [
     "relu",
     "relu6",
     "rms_normalization",
+    "rnn_cell",
     "sampled_softmax_loss",
     "selu",
     "separable_conv2d",
@@ -124,6 +131,7 @@ __all__ = [
     "softsign",
     "space_to_depth",
     "sparse_softmax_cross_entropy_with_logits",
+    "static_rnn",
     "swish",
     "tanh",
     "top_k",

@@ -16,6 +16,7 @@ from dataflow.ops.creation import convert_together
 from dataflow.ops.sizes import as_sizes
 from dataflow.ops.splitting import unstack
 from dataflow.primitives import elementwise as each
+from dataflow.primitives.base import Primitive
 from dataflow.primitives.convolution import Conv, ConvInputGrad
 from dataflow.primitives.movement import Reshape, sizes_of
 from dataflow.primitives.shaping import ExpandDims, provided_equal
@@ -38,7 +39,7 @@ def _convolved(input: Any, filters: Any, sliding: Sliding) -> Tensor:
     return layout.around(x, over_volumes)
 
 
-def _over_planes(conv: Conv, planes: Tensor, filters: Tensor) -> Tensor:
+def _over_planes(conv: Primitive, planes: Tensor, filters: Tensor) -> Tensor:
     return each_plane(planes, lambda images: conv(images, filters))
 
 
@@ -51,7 +52,12 @@ def _transposed(input: Any, filters: Any, output_shape: Any, sliding: Sliding) -
     weights = layout.ranked(weights)
     weights = ExpandDims(0)(weights) if layout.rank == 1 else weights
     spread = ConvInputGrad(sliding.window, in_plane(spatial, 1), channels)
-    result = layout.around(x, lambda images: spread(images, weights))
+
+    def over_volumes(volumes: Tensor) -> Tensor:
+        parts = [_over_planes(spread, volumes, slab) for slab in unstack(weights)]
+        return sliding.overlaid(parts, spatial[0])
+
+    result = layout.around(x, over_volumes if layout.rank == 3 else lambda x: spread(x, weights))
     if isinstance(batch, int) and batch == -1:
         return result
     complaint = "`output_shape` has a batch of {}, but the input has {}."
@@ -196,6 +202,23 @@ def conv2d_transpose(
 ) -> Tensor:
     """The gradient of `conv2d` for images of `output_shape`, by [*taps, out, in] filters."""
     sliding = Sliding.parse(2, strides, padding, dilations, data_format)
+    return _transposed(value, filter, output_shape, sliding)
+
+
+@composite("conv3d_transpose", input="value", filters="filter")
+def conv3d_transpose(
+    value: Any,
+    filter: Any,
+    output_shape: Any,
+    strides: Any,
+    padding: Any = "SAME",
+    data_format: str = "NDHWC",
+    name: str | None = None,
+    *,
+    dilations: Any = None,
+) -> Tensor:
+    """The gradient of `conv3d` for volumes of `output_shape`, by [*taps, out, in] filters."""
+    sliding = Sliding.parse(3, strides, padding, dilations, data_format)
     return _transposed(value, filter, output_shape, sliding)
 
 

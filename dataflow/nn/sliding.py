@@ -6,14 +6,17 @@ images, of which each tap along the depth reads every `stride`th.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
+from dataflow import shapes
 from dataflow.errors import BadValueError
 from dataflow.ops.arrays import pad, transpose
 from dataflow.ops.sizes import as_axes, larger
-from dataflow.primitives.movement import WHOLE, Reshape, Slice, sizes_of
+from dataflow.primitives.elementwise import add
+from dataflow.primitives.movement import WHOLE, Pad, Reshape, Slice, Span, sizes_of, spans_along
 from dataflow.primitives.shaping import ExpandDims, Identity, Squeeze
 from dataflow.primitives.window import Window
 from dataflow.shapes import Size
@@ -114,23 +117,31 @@ class Sliding:
 
     def planes(self, volumes: Tensor, taps: int, fill: float = 0) -> Iterator[Tensor]:
         """For each tap along the depth, the volumes' planes that it reads."""
-        stride, dilation, depth = self.strides[0], self.dilations[0], sizes_of(volumes)[1]
+        pads, spans = self._along_depth(sizes_of(volumes)[1], taps)
+        padded = pad(volumes, [(0, 0), pads, *[(0, 0)] * 3], constant_values=fill)
+        return (Slice(span)(padded) for span in spans)
+
+    def overlaid(self, parts: Sequence[Tensor], depth: Size) -> Tensor:
+        """The reverse of `planes`: volumes that are the sum of each tap's planes, in place."""
+        (before, after), spans = self._along_depth(depth, len(parts))
+        sizes = shapes.replaced(sizes_of(parts[0]), 1, before + depth + after)
+        total = reduce(add, (Pad(span, sizes)(x) for span, x in zip(spans, parts, strict=True)))
+        return Slice(spans_along(5, 1, before, before + depth))(total)
+
+    def _along_depth(self, depth: Size, taps: int) -> tuple[Any, list[tuple[Span, ...]]]:
+        """The padding before and after, and the part of the padded volumes that each tap reads."""
+        stride, dilation = self.strides[0], self.dilations[0]
         reach = (taps - 1) * dilation + 1
-        before, after = self._depth_padding(depth, reach)
-        padded = pad(volumes, [(0, 0), (before, after), *[(0, 0)] * 3], constant_values=fill)
+        if self.padding == "SAME":
+            total = larger(reach - (depth - 1) % stride - 1, 0)
+            before, after = total // 2, total - total // 2
+        else:
+            before, after = (0, 0) if self.padding == "VALID" else self.padding[0]
         starts = depth + before + after - reach + 1
         if isinstance(starts, int) and starts < 1:
             raise BadValueError(f"The window spans {reach} planes, but there are only {depth}.")
-        for start in range(0, reach, dilation):
-            yield Slice((WHOLE, (start, start + starts, stride), *[WHOLE] * 3))(padded)
-
-    def _depth_padding(self, depth: Size, reach: int) -> tuple[Size, Size]:
-        if not isinstance(self.padding, str):
-            return self.padding[0]
-        total = (
-            larger(reach - (depth - 1) % self.strides[0] - 1, 0) if self.padding == "SAME" else 0
-        )
-        return total // 2, total - total // 2
+        ends = [(first, first + larger(starts, 0), stride) for first in range(0, reach, dilation)]
+        return (before, after), [shapes.replaced([WHOLE] * 5, 1, span) for span in ends]
 
 
 def in_plane(spatial: tuple[Any, ...], neutral: Any) -> tuple[Any, Any]:

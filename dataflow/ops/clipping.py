@@ -10,7 +10,7 @@ from dataflow.ops.composite import composite
 from dataflow.ops.creation import constant, convert_to_tensor
 from dataflow.ops.math import add_n, square, values_of, with_values
 from dataflow.ops.precision import as_type, widened
-from dataflow.ops.reductions import reduce_sum
+from dataflow.ops.reductions import reduce_euclidean_norm, reduce_sum
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.elementwise import select
 from dataflow.tensor import Tensor
@@ -27,10 +27,7 @@ def _times(t: Any, factor: Any) -> Any:
 @composite("clip_by_norm")
 def clip_by_norm(t: Any, clip_norm: Any, axes: Any = None, name: str | None = None) -> Any:
     """Scale `t` down until its L2 norm along `axes` is at most `clip_norm`."""
-    total = reduce_sum(square(widened(values_of(t))), axes, keepdims=True)
-    # The root is kept away from zero, where its gradient is infinite.
-    is_zero = each.equal(total, total._like(0))
-    norm = select(is_zero, 0, each.sqrt(select(is_zero, 1, total)))
+    norm = reduce_euclidean_norm(widened(values_of(t)), axes, keepdims=True)
     limit = as_type(clip_norm, norm.dtype)
     return _times(t, select(norm <= limit, 1, limit / select(norm <= limit, 1, norm)))
 

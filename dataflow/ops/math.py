@@ -96,6 +96,12 @@ def _unless_zero(guard: Tensor, risky: Tensor, build: Callable[[Tensor], Tensor]
     return select(is_zero, 0, build(select(is_zero, 1, risky)))
 
 
+def _times_log(x: Tensor, y: Tensor, logarithm: Callable[[Tensor], Tensor]) -> Tensor:
+    """Where `x` is zero but the logarithm is finite, that is still the gradient for `x`."""
+    is_void = _is_zero(x) & ~is_finite(logarithm(y))
+    return select(is_void, 0, x * logarithm(select(is_void, 1, y)))
+
+
 def _times_no_nan(x: Tensor, y: Tensor) -> Tensor:
     return select(_is_zero(y) & ~is_finite(x), 0, x) * y
 
@@ -180,13 +186,13 @@ xdivy = binary(
 xlogy = binary(
     "xlogy",
     "xlogy",
-    lambda x, y: _unless_zero(x, y, lambda safe: x * each.log(safe)),
+    lambda x, y: _times_log(x, y, each.log),
     "`x * log(y)`, or zero where `x` is.",
 )
 xlog1py = binary(
     "xlog1py",
     "xlog1py",
-    lambda x, y: _unless_zero(x, y, lambda safe: x * each.log1p(safe)),
+    lambda x, y: _times_log(x, y, each.log1p),
     "`x * log1p(y)`, or zero where `x` is.",
 )
 floordiv = binary("floordiv", "floordiv", _floor_divide, "`x // y`, rounded down.")

@@ -15,6 +15,7 @@ import numpy as np
 
 from dataflow import dtypes, shapes
 from dataflow.dtypes import DType
+from dataflow.errors import BadTypeError
 from dataflow.primitives.base import (
     Emit,
     Primitive,
@@ -111,6 +112,8 @@ class Cast(Elementwise):
     dtype: DType
 
     def infer(self, *operands: TensorType) -> TensorType:
+        if (self.dtype is dtypes.string) != (operands[0].dtype is dtypes.string):
+            raise BadTypeError("A string cannot be cast. Parse or format it in df.py_func.")
         return TensorType(self.dtype, operands[0].shape)
 
     def evaluate(self, *operands: np.ndarray) -> Any:
@@ -203,7 +206,7 @@ def _erf_slope(x: Tensor) -> Tensor:
 
 def digamma(x: Tensor) -> Tensor:
     """The derivative of `lgamma`. It is composed, so it has derivatives of every order."""
-    reflects = x <= 0
+    reflects = x < 0
     z = select(reflects, 1 - x, x)
     # From 10 upwards, these terms of the asymptotic series reach the precision of a double.
     far = z + 10

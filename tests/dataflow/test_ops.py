@@ -49,3 +49,62 @@ def test_a_masked_class_adds_nothing_to_the_cross_entropy(run):
     for loss in dense, sparse:
         assert run(loss) == pytest.approx(np.log(2))
         assert run(df.gradients(loss, logits)[0]).tolist() == [[-0.5, 0.5, 0]]
+
+
+def test_an_embeddings_gradient_stays_sparse_through_the_clippers(run):
+    table = df.Variable(np.ones((9, 2), np.float32))
+    (grad,) = df.gradients(df.nn.embedding_lookup(table, [[1, 4]], max_norm=9) * 3, table)
+    (clipped,), norm = df.clip_by_global_norm([grad], 3)
+    for sparse in clipped, df.clip_by_norm(grad, 3), df.scalar_mul(0.5, grad):
+        found = run(sparse)
+        assert (found.indices.tolist(), found.values.tolist()) == ([1, 4], [[1.5, 1.5]] * 2)
+    assert run(norm) == 6
+
+
+def test_an_infinite_global_norm_spoils_every_tensor(run):
+    clipped, _ = df.clip_by_global_norm([[np.inf], [1.0]], 1)
+    assert np.isnan(run(clipped)).all()
+
+
+def test_einsum_multiplies_a_chain_in_a_cheap_order(graph):
+    df.einsum("ij,jk,k->i", df.ones([50, 60]), df.ones([60, 70]), df.ones([70]))
+    assert [50, 70] not in [x.shape for op in graph.get_operations() for x in op.outputs]
+
+
+def test_digamma_has_no_value_at_its_poles(run):
+    np.testing.assert_equal(run(df.digamma([0.0, -1, -7])), [-np.inf, np.nan, np.nan])
+
+
+MISTAKES = {
+    "does not split evenly into 4": lambda x: df.split(x, 4, 1),
+    "the pieces add up to 5": lambda x: df.split(x, [2, 3], 1),
+    "not inside an axis": lambda x: df.pad(x, [[0, 0], [6, 0]], "REFLECT"),
+    "labelled 'j' have the sizes 6 and 2": lambda x: df.einsum("ij,ji->", x, x),
+    "must name each label": lambda x: df.einsum("ij->ik", x),
+    "is not an equation": lambda x: df.einsum("i.j", x),
+    "summed axes have the sizes": lambda x: df.tensordot(x, x, [[0, 1], [1, 0]]),
+    "square matrices, not 2 by 6": df.linalg.det,
+    "not invertible": lambda x: df.linalg.inv(x[:, :2]),
+    "is not invertible": lambda x: df.linalg.triangular_solve(x[:, :2] * 0, x),
+    "not positive definite": lambda x: df.cholesky(-x[:, :2]),
+    "depth, 6, is no multiple of 4": lambda x: df.depth_to_space(x[None, None], 2),
+    "but a float64 takes 2": lambda x: df.bitcast(x, df.float64),
+    "have the losses' rank": lambda x: df.losses.mean_squared_error(x, x, x[0]),
+    "differ": lambda x: df.losses.mean_squared_error(x[:, :1], x),
+    "has 6 heads": lambda x: df.nn.dot_product_attention(
+        x[None, :, :, None], *[x[None, :, :4, None]] * 2
+    ),
+    "6 channels, but the filters take 3": lambda x: df.nn.depthwise_conv2d(
+        x[None, None], df.ones([1, 1, 3, 2]), 1, "SAME"
+    ),
+    "a batch of 3": lambda x: df.nn.conv1d_transpose(x[None], df.ones([1, 1, 6]), [3, 2, 1], 1),
+    "`strides` takes a positive": lambda x: df.nn.max_pool1d(x[None], 1, [2, 1, 1], "SAME"),
+}
+
+
+@pytest.mark.parametrize("shape", [(2, 6), (None, None)], ids=str)
+@pytest.mark.parametrize("cause", MISTAKES)
+def test_a_mistake_is_named_whether_or_not_sizes_are_known(cause, shape, run):
+    x = df.placeholder(df.float32, shape)
+    with pytest.raises(df.errors.InvalidArgumentError, match=cause):
+        run(MISTAKES[cause](x), {x: np.ones((2, 6))})

@@ -60,3 +60,34 @@ def test_dropout_keeps_the_mean_and_shares_noise_along_unit_axes(run):
     assert values.mean() == pytest.approx(1, abs=0.01)
     assert (values[:, 0] == values[:, 1]).all()
     assert run(dropped, {keep: 1}).min() == 1
+
+
+def test_classes_are_drawn_by_their_logits(run):
+    logits = np.array([np.log([0.1, 0.6, 0.3]) + 50, [0, -np.inf, 0]], np.float32)
+    drawn = run(df.random.categorical(logits, COUNT // 4, seed=1))
+    shares = [np.bincount(row) / len(row) for row in drawn]
+    assert np.ravel(shares) == pytest.approx([0.1, 0.6, 0.3, 0.5, 0, 0.5], rel=0.05)
+
+
+def test_a_shuffle_gives_every_order_alike(run):
+    shuffled = df.random.shuffle([[0, 0], [1, 1], [2, 2]], seed=1)
+    orders, counts = np.unique([run(shuffled) for _ in range(240)], axis=0, return_counts=True)
+    assert (np.sort(orders, 1) == [[0, 0], [1, 1], [2, 2]]).all()
+    assert counts == pytest.approx([40] * 6, abs=20)
+
+
+@pytest.mark.parametrize("unique", [True, False])
+def test_a_samplers_expected_counts_are_unbiased(unique, run):
+    drawn, _, expected = df.nn.log_uniform_candidate_sampler([[0]], 1, 400, unique, 1000, seed=1)
+    runs = [run([drawn, expected]) for _ in range(10)]
+    assert all((len(set(classes)) == 400) == unique for classes, _ in runs)
+    # Each class counts once, on average, when it is weighed by one over its expected count.
+    assert np.mean([np.sum(1 / counts) for _, counts in runs]) == pytest.approx(1000, rel=0.08)
+
+
+def test_float16_draws_stay_below_one_and_finite(run):
+    uniform, normal = run(
+        [draw([COUNT], dtype=df.float16, seed=1) for draw in (df.random.uniform, df.random.normal)]
+    )
+    assert 0.999 < uniform.max() < 1
+    assert normal.astype(float).std() == pytest.approx(1, rel=0.02)

@@ -9,7 +9,6 @@ import pytest
 
 import dataflow as df
 from dataflow.primitives import elementwise
-from dataflow.request import Request
 from tests.dataflow.oracle import Oracle
 from tests.dataflow.rows import AREAS, ROWS, batches
 from tests.dataflow.rows.row import (
@@ -128,7 +127,7 @@ class Spy:
 def public_ops(module=df, prefix=""):
     """Each function that `composite` made, by every name that it has."""
     for name in module.__all__:
-        found = vars(module).get(name)
+        found = getattr(module, name)
         if inspect.ismodule(found) and name != "compat" and hasattr(found, "__all__"):
             yield from public_ops(found, f"{prefix}{name}.")
         elif getattr(found, "_is_op", False):
@@ -155,6 +154,6 @@ def test_the_rows_reach_every_elementwise_function():
     for row in ROWS:
         with df.Graph().as_default() as graph:
             results, feeds = row.built()
-            nodes = Request(graph, results, feeds).lower().nodes
+            nodes = Oracle(graph).nodes(results, feeds)
             reached |= {n.primitive for n in nodes if isinstance(n.primitive, elementwise.Function)}
     assert set(elementwise.DECLARED.values()) - reached == set()

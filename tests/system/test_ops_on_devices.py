@@ -1,13 +1,18 @@
-"""The op table on OpenCL, against the NumPy evaluator."""
+"""The op table on OpenCL, against the NumPy evaluator.
+
+Compiling is the whole cost. The table checks the source that is generated, and other tests what
+compilers make of it, so it is built without optimising, and by Intel's driver where there is one:
+that takes an eighth of PoCL's usual time. Rows chosen by DATAFLOW_ROWS are built as for a user.
+"""
 
 import zlib
 
 import numpy as np
+import pyopencl
 import pytest
 
 import dataflow as df
 from dataflow.primitives.elementwise import Elementwise
-from dataflow.request import Request
 from tests.dataflow.oracle import Oracle
 from tests.dataflow.rows import CHOSEN, batches
 from tests.dataflow.rows.row import assert_same, blaming, program, report
@@ -18,15 +23,18 @@ def test_rows(rows, graph, local_session, monkeypatch):
     made = {row: program(row) for row in rows}
     feeds = {x: value for each in made.values() for x, value in each.feeds.items()}
     fetches = [each.fetches for each in made.values()]
-    schedules = ["cpu", "gpu"]
+    schedules, devices = ["cpu", "gpu"], 1
     if not CHOSEN:
         fetches = novel(graph, made.values())
         schedules = [schedules[zlib.crc32(rows[0].name.encode()) % 2]]
+        devices = [df.LogicalDevice("CPU", driver=quickest_driver())]
+        monkeypatch.setenv("PYOPENCL_BUILD_OPTIONS", "-cl-opt-disable")
+        monkeypatch.setenv("DATAFLOW_DISABLE", "kernel_cache")
     expected, failures = Oracle().run(fetches, feeds), []
 
     for schedule in schedules:
         monkeypatch.setenv("DATAFLOW_SCHEDULE", schedule)
-        session = local_session(devices=1)
+        session = local_session(devices=devices)
         assert session.devices[0].driver != "numpy"
         for row, ours, theirs in zip(rows, session.run(fetches, feeds), expected, strict=True):
             with blaming(failures, row):
@@ -34,18 +42,18 @@ def test_rows(rows, graph, local_session, monkeypatch):
     report(failures)
 
 
-def novel(graph, programs):
-    """Every row's values, and the gradients that bring a kind of primitive that is new.
+def quickest_driver():
+    names = [platform.name for platform in pyopencl.get_platforms()]
+    return "intel" if any(name.startswith("Intel(R) OpenCL") for name in names) else None
 
-    Compiling is the whole cost, and most gradients are made of the same few primitives.
-    """
+
+def novel(graph, programs):
+    """Every row's values, and the gradients that bring a new kind of primitive or window."""
 
     def kinds(tensors, feeds):
-        nodes = Request(graph, tensors, feeds).lower().nodes
-        return {
-            Elementwise if isinstance(n.primitive, Elementwise) else type(n.primitive)
-            for n in nodes
-        }
+        primitives = (node.primitive for node in Oracle(graph).nodes(tensors, feeds))
+        others = (each for each in primitives if not isinstance(each, Elementwise))
+        return {(type(each), getattr(each, "window", None)) for each in others}
 
     seen = set().union(*(kinds(each.fetches[0], each.feeds) for each in programs))
     chosen = []

@@ -17,6 +17,7 @@ def after_others(m, x):
 
 
 ROWS = [
+    row("several", lambda m, *xs: [*m.tuple(xs), *m.shape_n(xs)], M, real(3)),
     row("group", after_others, M),
     row(
         "passed on",

@@ -80,6 +80,7 @@ ROWS = [
     ),
     named("linalg.logdet", DEFINITE, orders=1),
     einsum("kj,ji", real(5, 2), real(2, 3)),
+    named("norm of zeros", given([[0, 0], [3, 4]]), axis=1, orders=1),
     named("cross", real(5, 3), real(5, 3)),
     row(
         "norms of vectors",

@@ -73,6 +73,7 @@ ROWS = [
     ),
     each("math.xdivy math.xlogy math.xlog1py math.divide_no_nan", M, positive(19)),
     each("math.multiply_no_nan math.divide_no_nan", AWKWARD, given([0, 0, 0]), orders=0),
+    each("math.xlogy math.xlog1py", given([0, 2]), given([3, 2]), orders=1),
     named("math.reciprocal_no_nan", TIED, orders=1),
     row(
         "polyval", lambda m, x, c: [m.math.polyval([c, 2.0, -c], x), m.scalar_mul(c, x)], M, real()

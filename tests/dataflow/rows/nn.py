@@ -59,7 +59,7 @@ ROWS = [
     named("nn.embedding_lookup", real(7, 3), ints(5, 2, low=0, high=7), max_norm=1.5),
     row(
         "embedding_lookup in parts",
-        lambda m, ids, *parts: [m.nn.embedding_lookup(parts, ids, by) for by in ("mod", "div")],
+        lambda m, ids, *parts: [m.nn.embedding_lookup([*parts], ids, by) for by in ("mod", "div")],
         given(range(7), np.int32),
         real(3, 2),
         real(2, 2),

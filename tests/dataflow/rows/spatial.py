@@ -52,6 +52,12 @@ ROWS = [
         strides=2,
         padding="VALID",
     ),
+    row(
+        "conv3d_transpose",
+        lambda m, x, w: m.nn.conv3d_transpose(x, w, [3, 7, 3, 4, 1], [1, 2, 1, 1, 1]),
+        VOLUMES,
+        fixed(real(3, 2, 1, 1, 2)),
+    ),
     named(
         "nn.atrous_conv2d_transpose",
         IMAGES,
