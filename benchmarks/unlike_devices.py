@@ -86,8 +86,9 @@ def main():
             session.run(step, feeds)
             if arguments.slow == "busy" and name != "fast alone":
                 crowd(session.devices[-1].pid, cleanup)
-            seconds = arguments.seconds * (2 if name == "auto" else 1)
-            rates[name], shares = throughput(session, step, feeds, seconds)
+            if name == "auto":
+                throughput(session, step, feeds, arguments.seconds)  # while the shares settle
+            rates[name], shares = throughput(session, step, feeds, arguments.seconds)
         print(f"{name:11}{rates[name]:8,.0f} rows/s  {shares or ''}")
     auto, alone = rates["auto"], rates["fast alone"]
     print(f"The slow device is {alone / rates['slow alone']:.1f} times slower. Auto shares give:")

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 
 from placement.cost import launch_work, op_factor
 from placement.program import Launch
@@ -73,7 +73,9 @@ def paced(
         kernels = [n for n, step in enumerate(program.steps) if isinstance(step, Launch)]
         draining = len(kernels) * topology.devices[device].rates.drain_seconds
         expected = sum(spans[device][n].seconds for n in kernels) * turns[device] + draining
-        actual = median(sum(sample[device][n] for n in kernels) for sample in samples)
+        totals = sorted(sum(sample[device][n] for n in kernels) for sample in samples)
+        # A change counts only as far as most of the samples show it.
+        actual = min(max(expected, totals[(len(totals) - 1) // 2]), totals[len(totals) // 2])
         if max(expected, actual) > _SHORTEST_KERNEL and actual > 0:
             slowdowns[device] = actual / expected
     if all(1 / _PACE_NOISE < slowdown < _PACE_NOISE for slowdown in slowdowns.values()):

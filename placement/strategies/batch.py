@@ -17,7 +17,8 @@ def confined_ops(colocations: Mapping[str, Colocation], count: int) -> dict[str,
 def batch_feeds(computation: Computation, confined: Mapping[str, int]) -> list[int]:
     """The feeds to split, largest first.
 
-    They are those whose first size was None or, failing any, those as long as the largest feed.
+    They are those whose first size was None or, failing any, those as long as the largest feed. A
+    segment of a run with control flow is also fed values that are no batch, so it marks its own.
     """
     free = [
         node.primitive
@@ -26,15 +27,19 @@ def batch_feeds(computation: Computation, confined: Mapping[str, int]) -> list[i
     ]
     free.sort(key=lambda feed: -feed.type.nbytes)
     varying = [feed.index for feed in free if feed.index in computation.batched_feeds]
-    return varying or [feed.index for feed in free if feed.type.shape[0] == free[0].type.shape[0]]
+    if varying or computation.is_segment:
+        return varying
+    return [feed.index for feed in free if feed.type.shape[0] == free[0].type.shape[0]]
 
 
 def is_training(computation: Computation) -> bool:
-    """Whether it writes weights, and does enough arithmetic for a split to have mattered."""
+    """Whether it is a whole run that writes weights, with enough arithmetic to be worth a split."""
     nodes = computation.nodes
-    writes = (x.primitive for x in nodes if x.type.dtype.is_floating)
-    # Control flow passes values on in hidden variables, which have a colon in their names.
-    trained = (x for x in writes if isinstance(x, Write) and ":" not in x.variable)
-    return any(trained) and any(
-        node.primitive.flops(node.type, *node.operand_types) > node.type.size for node in nodes
+    trained = (x for x in nodes if isinstance(x.primitive, Write) and x.type.dtype.is_floating)
+    return (
+        not computation.is_segment
+        and any(trained)
+        and any(
+            node.primitive.flops(node.type, *node.operand_types) > node.type.size for node in nodes
+        )
     )
