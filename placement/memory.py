@@ -28,8 +28,6 @@ from placement.program import (
     Send,
     Step,
     Value,
-    values_read,  # noqa: F401
-    values_written,  # noqa: F401
 )
 from placement.topology import Device
 from placement.updates import Updates

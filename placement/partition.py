@@ -118,8 +118,11 @@ class _Partitioner:
         programs = tuple(self._drafts[device].program() for device in sorted(self._drafts))
         written = frozenset(n.primitive.variable for n in writes if isinstance(n.primitive, Write))
         fetch_types = self._computation.fetch_types
-        first = self._first
-        quorum = self._roll and Quorum(first.workers, first.count, self._peer_edges.get(self._roll))
+        quorum = None
+        if self._roll:
+            quorum = Quorum(
+                self._first.workers, self._first.count, self._peer_edges.get(self._roll)
+            )
         return Schedule(programs, tuple(self._edges), fetch_types, self._homes(), written, quorum)
 
     def _draft(self, device: int) -> Draft:

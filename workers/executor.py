@@ -170,6 +170,10 @@ class _Binder:
             for step in assignment.program.steps
             if isinstance(step, Recv) and step.decision
         )
+        self._overlaps = not backend.uses_host_memory and switches.enabled("overlapped_copies")
+        # The rest of each send whose download has begun. Kernels are queued before it, and nothing
+        # else is, so a device never waits for another while it owes one.
+        self._owed: list[Action] = []
         self._pledged = False
         self._unchecked_bytes = 0
         self.queued = False
@@ -184,6 +188,8 @@ class _Binder:
         launches = iter(self._backend.prepare(calls) if calls else ())
         bound = []
         for step in steps:
+            goes_ahead = isinstance(step, Launch) or (isinstance(step, Send) and step.value)
+            owed = [] if goes_ahead else list(self._pay())
             match step:
                 case Launch():
                     actions = self._launch(step, next(launches))
@@ -197,7 +203,9 @@ class _Binder:
                     actions = self._receive_first(step)
                 case Commit():
                     actions = self._pledge(self._assignment.peers)
-            bound.append(list(actions))
+            bound.append([*owed, *actions])
+        if self._owed:
+            bound[-1] += self._pay()
         return bound
 
     def _call(self, step: Launch) -> Call:
@@ -249,12 +257,23 @@ class _Binder:
             yield from self._pledge(self._assignment.peers if deciding else self._leaders)
         elif self._slot_of.get(step.value.buffer) == step.edge:
             yield from self._drain()
+        elif self._overlaps:
+            download = _Download(self._backend, self._buffers[step.value.buffer], slot)
+            self._owed.append(download.complete)
+            yield download.start
         else:
             yield from self._read(step.value, slot)
         # Fetches travel with the report that ends the run.
         workers = tuple(x for x in self._edges[step.edge].destinations if x != DRIVER)
-        if workers:
-            yield partial(self._mailbox.send, step.edge, workers, cargo)
+        send = partial(self._mailbox.send, step.edge, workers, cargo)
+        if workers and self._owed:
+            self._owed.append(send)
+        elif workers:
+            yield send
+
+    def _pay(self) -> Iterator[Action]:
+        owed, self._owed = self._owed, []
+        return iter(owed)
 
     def _receive(self, step: Recv) -> Iterator[Action]:
         quorum, source = self._assignment.quorum, self._edges[step.edge].source
@@ -303,9 +322,21 @@ class _Binder:
         yield partial(self._backend.read, self._buffers[value.buffer], into)
 
     def _drain(self) -> Iterator[Action]:
+        yield from self._pay()
         if self.queued:
             self.queued = False
             yield self._backend.finish
+
+
+class _Download:
+    def __init__(self, backend: Backend, memory: Memory, into: np.ndarray) -> None:
+        self._start = partial(backend.start_read, memory, into)
+
+    def start(self) -> None:
+        self._complete = self._start()
+
+    def complete(self) -> None:
+        self._complete()
 
 
 def _call_on_host(
