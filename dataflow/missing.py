@@ -21,8 +21,6 @@ _PROFILES = "Session.plan tells where ops run, and Session(logdir=...) records t
 _ADVICE = {
     ("gradienttape",): "Use df.gradients.",
     ("eager",): _EAGER,
-    ("interactivesession",): "Use `with df.Session():`, in which `eval` and `run` find it.",
-    ("gpuoptions",): "Memory is taken as needed. df.LogicalDevice(memory_limit=...) caps it.",
     ("runoptions", "runmetadata", "profiler", "timeline"): _PROFILES,
     ("registergradient", "overridemap"): "Use df.custom_gradient.",
     ("loadoplibrary", "rawops"): "df.custom_kernel takes a kernel of your own.",

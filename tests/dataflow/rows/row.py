@@ -1,5 +1,6 @@
 """What a row of the op table is made of."""
 
+import gc
 import zlib
 from collections.abc import Callable
 from contextlib import contextmanager
@@ -181,6 +182,9 @@ def derivatives(results, feeds):
 def tensorflow():
     import tensorflow.compat.v1 as module
 
+    # Otherwise every full collection walks TensorFlow's modules, for half a second.
+    gc.collect()
+    gc.freeze()
     return module
 
 
