@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import lru_cache
 from typing import Any
+
+_SEQUENCES = (list, tuple)
 
 
 def flatten(nested: Any) -> list[Any]:
     """The leaves, in order."""
-    leaves: list[Any] = []
-    map_leaves(leaves.append, nested)
-    return leaves
+    if isinstance(nested, _SEQUENCES):
+        return [leaf for item in nested for leaf in flatten(item)]
+    if _is_mapping(nested.__class__):
+        return [leaf for key in _keys(nested) for leaf in flatten(nested[key])]
+    return [nested]
 
 
 def map_leaves(change: Callable[[Any], Any], nested: Any) -> Any:
     """The same nesting, with each leaf changed."""
-    if isinstance(nested, Mapping):
+    if _is_mapping(nested.__class__):
         changed = {key: map_leaves(change, nested[key]) for key in _keys(nested)}
         return {key: changed[key] for key in nested}
-    if isinstance(nested, list | tuple):
+    if isinstance(nested, _SEQUENCES):
         items = [map_leaves(change, item) for item in nested]
         if hasattr(nested, "_fields"):
             return type(nested)(*items)
@@ -34,11 +39,17 @@ def pack_as(nested: Any, leaves: Iterable[Any]) -> Any:
 
 def outline(nested: Any) -> Hashable:
     """Equal for two values that are nested alike."""
-    if isinstance(nested, Mapping):
+    if _is_mapping(nested.__class__):
         return dict, *((key, outline(nested[key])) for key in _keys(nested))
-    if isinstance(nested, list | tuple):
+    if isinstance(nested, _SEQUENCES):
         return type(nested), *map(outline, nested)
     return None
+
+
+@lru_cache
+def _is_mapping(kind: Any) -> bool:
+    """A small model's step walks its batch and results, and the abstract test is the slow part."""
+    return issubclass(kind, Mapping)
 
 
 def _keys(mapping: Mapping[Any, Any]) -> list[Any]:

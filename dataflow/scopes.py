@@ -86,6 +86,28 @@ class _Entered(threading.local):
         self.taken: set[str] = set()
 
 
+class Repeatable:
+    """A block of code that finds, each time it is run again, the variables that it first made.
+
+    It sees the same scope and the same default names as it did then.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._first: tuple[VariableScope, frozenset[str]] | None = None
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        entered = self._graph._attached(_Entered)
+        outer, taken = entered.current, entered.taken
+        scope, taken_then = self._first = self._first or (outer, frozenset(taken))
+        entered.current, entered.taken = replace(scope, reuse=AUTO_REUSE), set(taken_then)
+        try:
+            yield
+        finally:
+            entered.current, entered.taken = outer, taken | entered.taken
+
+
 def get_variable_scope() -> VariableScope:
     """The innermost variable scope."""
     return get_default_graph()._attached(_Entered).current

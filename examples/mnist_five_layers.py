@@ -31,7 +31,7 @@ def main():
         df.train.AdamOptimizer(rate), "sparse_categorical_crossentropy", metrics=["accuracy"]
     )
     strategy = df.distribute.MirroredStrategy()
-    model.fit(*training, batch_size=100, epochs=12, verbose=1, devices=devices, strategy=strategy)
+    model.fit(*training, batch_size=100, epochs=8, verbose=1, devices=devices, strategy=strategy)
     _, accuracy = model.evaluate(*test, batch_size=100, verbose=0)
     print(f"Test accuracy: {accuracy:.1%}")
 

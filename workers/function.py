@@ -15,7 +15,7 @@ from dataflow import nest, shapes
 from dataflow.dtypes import to_array
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.graph import Graph, get_default_graph
-from dataflow.scopes import AUTO_REUSE, get_variable_scope, variable_scope
+from dataflow.scopes import Repeatable
 from dataflow.specs import TensorSpec
 from dataflow.tensor import Tensor
 from dataflow.variables import Variable
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from workers.session import Session
 
 
-class _InGraph(WeakKeyDictionary["Function", tuple[Traces, Venue]]):
+class _InGraph(WeakKeyDictionary["Function", tuple[Traces, Venue, Repeatable]]):
     """What each function has built in a graph. Kept there, it ends when the graph does."""
 
 
@@ -75,20 +75,18 @@ class Function:
         trace, arrays = self._find(get_default_graph(), args, kwargs)
         return self.session.plan(trace.fetches, dict(zip(trace.inputs, arrays, strict=True)))
 
-    def _state(self, graph: Graph) -> tuple[Traces, Venue]:
+    def _state(self, graph: Graph) -> tuple[Traces, Venue, Repeatable]:
         states = graph._attached(_InGraph)
         if self not in states:
-            states[self] = Traces(graph, self._name), Venue(self._wishes)
+            states[self] = Traces(graph, self._name), Venue(self._wishes), Repeatable(graph)
         return states[self]
 
     def _find(self, graph: Graph, args: Any, kwargs: Any) -> Any:
-        traces = self._state(graph)[0]
+        traces, _, scope = self._state(graph)
 
         def build(given: Any) -> Any:
             def call() -> Any:
-                # `get_variable` finds in a later trace what it made in the first.
-                scope = get_variable_scope()
-                with variable_scope(scope, reuse=AUTO_REUSE, auxiliary_name_scope=False):
+                with scope.entered():
                     return self.python_function(*given[0], **given[1])
 
             return making_variables_once(graph, self._name, call) if traces.count else call()

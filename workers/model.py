@@ -93,6 +93,17 @@ class Model(Layer):
     def layers(self, layers: list[Any]) -> None:
         vars(self)["layers"] = layers
 
+    @property
+    def input(self) -> Any:
+        """The tensor, or the list of tensors, that it was made from."""
+        return self.inputs[0] if len(self.inputs) == 1 else self.inputs
+
+    @property
+    def output(self) -> Any:
+        """What it gives for `input`; failing that, what it gave when it was first called."""
+        outputs = getattr(self, "outputs", None) or nest.flatten(super().output)
+        return outputs[0] if len(outputs) == 1 else outputs
+
     def get_layer(self, name: str) -> Layer:
         """Its layer of this name, at any depth."""
         found = {layer.name: layer for layer in reversed(self._all_layers()[1:])}
@@ -266,14 +277,14 @@ class Model(Layer):
         except ValueError as error:
             raise BadValueError(f"The batches' outputs cannot be joined: {error}") from None
 
-    def save_weights(self, filepath: PathLike) -> None:
+    def save_weights(self, filepath: PathLike, *, session: Session | None = None) -> None:
         """Write the weights as a safetensors file, each named by its path of attributes."""
-        contents = self._saver()._contents(self._keeper(self._graph(), None), None)
+        contents = self._saver()._contents(self._keeper(self._graph(), session), None)
         checkpoints.write_alone(Path(filepath), contents)
 
-    def load_weights(self, filepath: PathLike) -> None:
+    def load_weights(self, filepath: PathLike, *, session: Session | None = None) -> None:
         """Set the weights, all or none, from a saved file or a checkpoint of `fit`'s."""
-        self._saver().restore(self._keeper(self._graph(), None), filepath)
+        self._saver().restore(self._keeper(self._graph(), session), filepath)
 
     def summary(self, *, print_fn: Callable[[str], Any] | None = None) -> None:
         """Print each layer's output shape and number of parameters."""
@@ -332,7 +343,7 @@ class Model(Layer):
         if not any(x is not None and x.dtype == np.float64 for x in nest.flatten(batch)):
             return batch
         if self._model_state.is_wide is None:
-            types = [x.dtype for x in (*self._all_layers(), *self.variables)]
+            types = [x.dtype for x in self._all_layers()] + [x.dtype for x in self.variables]
             self._model_state.is_wide = dtypes.float64 in types
         dtype = np.float64 if self._model_state.is_wide else np.float32
         return nest.map_leaves(

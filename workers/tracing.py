@@ -131,7 +131,7 @@ class Traces:
         if self.count == _MANY_TRACES:
             warnings.warn(
                 f"'{self._name}' has been traced {self.count} times. Each new Python number, "
-                "string or object among its arguments takes a trace; a NumPy number or array is fed.",
+                "string or object among its arguments takes a trace. NumPy's numbers are fed.",
                 stacklevel=4,
             )
         return trace
@@ -165,7 +165,8 @@ def making_variables_once(graph: Graph, name: str, build: Callable[[], T]) -> T:
 
 def _split(arguments: Any) -> tuple[Hashable, list[np.ndarray]]:
     """What a call must share with a trace besides sizes, and its arrays."""
-    arrays, parts = [], []
+    arrays: list[np.ndarray] = []
+    parts: list[Hashable] = []
     for leaf in nest.flatten(arguments):
         if is_array(leaf):
             arrays.append(np.asarray(leaf))

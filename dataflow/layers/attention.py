@@ -84,7 +84,8 @@ class MultiHeadAttention(Layer):
             "dtype": self.dtype,
         }
 
-    def build(self, query_shape: Any, value_shape: Any, key_shape: Any = None) -> None:
+    def build(self, query_shape: Any, value_shape: Any = None, key_shape: Any = None) -> None:
+        value_shape = value_shape or query_shape
         shapes = query_shape, key_shape or value_shape, value_shape
         query, key, value = ([self._size_of(shape, -1, rank=3)] for shape in shapes)
         keys, values = [self.num_heads, self.key_dim], [self.num_heads, self.value_dim]

@@ -11,6 +11,7 @@ from dataflow.layers.base import Layer, by_phase
 from dataflow.ops.arrays import reshape, size
 from dataflow.ops.control import identity
 from dataflow.ops.math import cast, where_v2
+from dataflow.ops.sizes import as_axes
 from dataflow.tensor import Tensor
 from dataflow.train.optimizer import beside
 from dataflow.train.statistics import update_when_trained
@@ -87,11 +88,11 @@ class BatchNormalization(_Normalization):
         others = [other for other in range(rank) if other != axis]
         moments = by_phase(training, lambda: nn.moments(x, others), lambda: running)
         trailing = [1] * (rank - 1 - axis)
-        operands = [
+        mean, variance, beta, gamma = [
             reshape(vector, [-1, *trailing]) if trailing and vector is not None else vector
             for vector in (*moments, self.beta, self.gamma)
         ]
-        output = identity(nn.batch_normalization(x, *operands, self.epsilon))
+        output = identity(nn.batch_normalization(x, mean, variance, beta, gamma, self.epsilon))
         if isinstance(training, Tensor) or training:
             update_when_trained(output, self._updates(x, moments, training))
         return output
@@ -129,7 +130,7 @@ class LayerNormalization(_Normalization):
         **kwargs: Any,
     ) -> None:
         super().__init__(epsilon, center, scale, **kwargs)
-        self.axis = list(axis) if isinstance(axis, list | tuple) else [axis]
+        self.axis = as_axes(axis) or ()
 
     def build(self, input_shape: Any) -> None:
         self._add_weights([self._size_of(input_shape, axis) for axis in self.axis])

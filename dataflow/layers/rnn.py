@@ -33,7 +33,7 @@ def static_rnn(
     if not isinstance(inputs, list | tuple) or not inputs:
         raise BadTypeError(f"`inputs` is a list with a tensor for each step, not {inputs!r:.80}.")
     first, outputs = convert_to_tensor(nest.flatten(inputs)[0]), []
-    with variable_scope(scope or "rnn", values=[first]):
+    with variable_scope(scope or "rnn", values=[first]) as entered:
         state = _first_state(cell, initial_state, sizes_of(first)[0], dtype or first.dtype)
         lengths = None if sequence_length is None else _lengths(sequence_length)
         for time, x in enumerate(inputs):
@@ -44,6 +44,7 @@ def static_rnn(
                 after = kept_where(is_live, after, state)
             outputs.append(output)
             state = after
+            entered.reuse_variables()
     return outputs, state
 
 

@@ -58,7 +58,7 @@ class RNNCell(Layer):
         )
         self._given_name, self._given_dtype, self._reuse = name, dtype, _reuse
 
-    def __call__(self, inputs: Any, state: Any, scope: Any = None) -> tuple[Any, Any]:  # type: ignore[override]
+    def __call__(self, inputs: Any, state: Any, scope: Any = None) -> tuple[Any, Any]:
         first = convert_to_tensor(nest.flatten(inputs)[0])
         with first.graph.as_default():
             if self._layer_state.scope is None:
@@ -278,7 +278,7 @@ class DropoutWrapper(_Wrapper):
             if not isinstance(keep, Tensor) and not 0 < keep <= 1:
                 raise BadValueError(f"A share to keep lies in (0, 1], but one is {keep}.")
 
-    def __call__(self, inputs: Any, state: Any, scope: Any = None) -> tuple[Any, Any]:  # type: ignore[override]
+    def __call__(self, inputs: Any, state: Any, scope: Any = None) -> tuple[Any, Any]:
         of_inputs, of_output, of_state = self._keep
         output, state = self.wrapped_cell(self._dropped(inputs, of_inputs), state, scope)
         return self._dropped(output, of_output), self._dropped(state, of_state)
@@ -296,7 +296,7 @@ class DropoutWrapper(_Wrapper):
 class ResidualWrapper(_Wrapper):
     """Adds a cell's inputs to its output."""
 
-    def __call__(self, inputs: Any, state: Any, scope: Any = None) -> tuple[Any, Any]:  # type: ignore[override]
+    def __call__(self, inputs: Any, state: Any, scope: Any = None) -> tuple[Any, Any]:
         output, state = self.wrapped_cell(inputs, state, scope)
         return inputs + output, state
 

@@ -52,7 +52,8 @@ def keeper_of(graph: Graph, session: Any = None) -> HoldsVariables:
         return shared
     if graph._has_had_session:
         raise BadValueError(
-            "The weights' values are in a Session. Pass it, or do this inside its `with` block."
+            "The weights' values are in a Session. Pass it, or do this inside its `with` block. "
+            "A Model's own is `model.session`."
         )
     return _InitialValues(graph)
 

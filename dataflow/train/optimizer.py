@@ -138,6 +138,9 @@ class Optimizer:
 
     def _state(self, names: Mapping[Variable, str]) -> dict[str, Variable]:
         """Its state for these variables, under names that follow from theirs."""
+        if not self._slots:
+            # A user's subclass keeps its state in its own way.
+            return {str(number): x for number, x in enumerate(self.variables())}
         slots = self._slots.items()
         return {f"{names[of]}/{name}": slot for (of, name), slot in slots if of in names}
 
@@ -171,6 +174,7 @@ class Touched:
     def __init__(self, variable: Variable, grad: Gradient) -> None:
         self._variable = variable
         self._writes: list[Tensor] = []
+        self._rows: Tensor | None
         self.grad, self._rows = grad._summed() if isinstance(grad, IndexedSlices) else (grad, None)
 
     def read(self, slot: Variable) -> Tensor:

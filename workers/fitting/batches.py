@@ -125,10 +125,10 @@ def batches(data: Batch, size: int | None, steps: int | None, shuffle: bool = Fa
 
 
 def holds_arrays(data: Batch) -> bool:
-    """A list is several inputs, or the rows of one. Only a list of tuples is batches."""
+    """A list is several inputs, or the rows of one. A list of tuples of arrays is batches."""
     x = data.x
     if isinstance(x, list):
-        return data.y is not None or not x or not isinstance(x[0], tuple) or _is_numbers(x)
+        return data.y is not None or not x or not isinstance(x[0], tuple | list) or _is_numbers(x)
     return is_array(x) or isinstance(x, tuple | Mapping | Tensor)
 
 

@@ -81,6 +81,8 @@ class Fit:
         add_to(self.position.totals, totals)
         self._batches: Iterator[Batch] | None = None
         self._interrupted = threading.Event()
+        # Results are worked out after each step only if someone looks at them.
+        self._is_watched = display.shows_bar or any(map(_watches_steps, callbacks))
 
     def run(self) -> None:
         model, position, folder = self._model, self.position, self._folder
@@ -166,7 +168,7 @@ class Fit:
             add_to(position.totals, compiled.run("train", self._model.session, self._ready(batch)))
             position.steps = compiled.steps_done = position.steps + 1
         position.batch, position.taken = position.batch + 1, position.taken + 1
-        logs = compiled.results(position.totals)
+        logs = compiled.results(position.totals) if self._is_watched else {}
         self._tell("on_train_batch_end", position.batch - 1, logs)
         if every and position.steps % every == 0:
             self._save()
@@ -193,6 +195,12 @@ class Fit:
         if self._interrupted.is_set():
             self._display.say(f"Saved {self._save()}. The same call to fit will resume from there.")
             raise KeyboardInterrupt
+
+
+def _watches_steps(callback: Callback) -> bool:
+    hooks = (getattr(callback, name) for name in ("on_train_batch_end", "on_batch_end"))
+    ours = Callback.on_train_batch_end, Callback.on_batch_end
+    return any(getattr(hook, "__func__", None) not in ours for hook in hooks)
 
 
 def _nothing_in(purpose: str) -> str:

@@ -33,13 +33,13 @@ class Display:
         self._console = console = Console(markup=False, highlight=False, emoji=False)
         is_watched = console.is_terminal or console.is_jupyter
         self._shows_lines = is_watched if verbose == "auto" else bool(verbose)
-        self._shows_bar = console.is_terminal and verbose in ("auto", 1)
+        self.shows_bar = console.is_terminal and verbose in ("auto", 1)
 
     @contextmanager
     def bar(self, title: str, total: int | None) -> Iterator[Callable[[int, Logs], None]]:
         """Gives a function to call with the batches done and the results so far."""
         self._began = time.monotonic()
-        if not self._shows_bar:
+        if not self.shows_bar:
             yield lambda done, logs: None
             return
         columns = BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn()

@@ -39,7 +39,7 @@ class Position:
     passes: int = 0
     taken: int = 0
     has_stopped: bool = False
-    totals: dict[str, list[Any]] = field(default_factory=dict)
+    totals: dict[str, Any] = field(default_factory=dict)
     # Given arrays, their rows and the batch size, by which `taken` counts.
     cut: list[int] = field(default_factory=list)
     # The entropy of the Datasets for training and validation, which may be parts of one shuffle.
@@ -74,7 +74,8 @@ class Folder:
         self.found = self._record.position if self._record else None
 
     def save(self, session: Session, position: Position) -> str:
-        states, arrays = {}, {}
+        states: dict[str, Any] = {}
+        arrays: dict[str, Any] = {}
         for name, callback in self._callbacks.items():
             state, own = callback._saved()
             states[name] = vars(_CallbackState(state, len(own)))

@@ -34,7 +34,7 @@ _OPTIMIZERS = {
 }
 
 # For each result, the sums that it follows from.
-Sums = dict[str, list[np.ndarray]]
+Sums = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -180,8 +180,10 @@ class Compiled:
 
 def add_to(totals: Sums, sums: Sums) -> None:
     for name, parts in sums.items():
-        before = totals.get(name) or [0.0] * len(parts)
-        totals[name] = [np.add(a, b, dtype=np.float64) for a, b in zip(before, parts, strict=True)]
+        if name in totals:
+            totals[name] += parts
+        else:
+            totals[name] = np.array(parts, np.float64)
 
 
 def _output(

@@ -19,8 +19,16 @@ def test_an_lstm_step(run):
         _, state = cells.LSTMCell(5, True, 0.5)(X[:, 0], cells.LSTMStateTuple(*STATES))
     kernel, bias, forget, admit, show = run(df.trainable_variables())
     theirs = tensorflow().raw_ops.LSTMBlockCell(
-        x=X[:, 0], cs_prev=STATES[0], h_prev=STATES[1], w=kernel, b=bias,
-        wci=admit, wcf=forget, wco=show, cell_clip=0.5, use_peephole=True,
+        x=X[:, 0],
+        cs_prev=STATES[0],
+        h_prev=STATES[1],
+        w=kernel,
+        b=bias,
+        wci=admit,
+        wcf=forget,
+        wco=show,
+        cell_clip=0.5,
+        use_peephole=True,
     )
     assert_close(run(state), [theirs.cs, theirs.h])
 
@@ -81,3 +89,16 @@ def test_dropout_in_a_loop_draws_afresh_at_each_step(run):
     kept = run(df.nn.dynamic_rnn(cell, X)[0]) != 0
     assert kept.mean() == pytest.approx(0.5, abs=0.1)
     assert (kept[:, 0] != kept[:, 1]).any()
+
+
+@pytest.mark.parametrize("is_looped", [False, True])
+def test_a_cell_of_ones_own_may_call_get_variable(is_looped, run):
+    class Summing(cells.RNNCell):
+        state_size = output_size = 2
+
+        def __call__(self, inputs, state):
+            total = state + inputs * df.get_variable("scale", initializer=2.0)
+            return total, total
+
+    apply, x = (df.nn.dynamic_rnn, X) if is_looped else (df.nn.static_rnn, df.unstack(X, axis=1))
+    assert_close(run(apply(Summing(), x)[1]), 2 * X.sum(1))

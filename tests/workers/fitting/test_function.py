@@ -128,3 +128,9 @@ def test_the_shared_session_ends_with_its_graph(monkeypatch):
         shared = weakref.ref(function.session)
     gc.collect()
     assert shared() is None
+
+
+def test_unnamed_functional_layers_are_shared_by_traces_and_not_by_functions():
+    first, second = (df.function(lambda x: df.layers.dense(x, 1)) for _ in range(2))
+    assert first(np.ones((1, 2))) == first(np.ones((1, 1, 2))) != second(np.ones((1, 2)))
+    assert len(df.trainable_variables()) == 4

@@ -251,3 +251,14 @@ def making_layers_in_call():
 def test_a_mistake_is_named(mistake, complaint):
     with pytest.raises(df.errors.InvalidArgumentError, match=complaint):
         mistake()
+
+
+def test_a_new_head_trains_on_a_frozen_part_of_another_model():
+    base = df.Sequential([df.Input([4]), layers.Dense(3, name="features"), layers.Dense(9)])
+    base.trainable = False
+    model = df.Model(base.input, layers.Dense(1)(base.get_layer("features").output))
+    model.compile("adam", "mse")
+    before = model.get_weights()
+    model.fit([[X, Y]])
+    moved = [(a != b).any() for a, b in zip(before, model.get_weights(), strict=True)]
+    assert moved == [False, False, True, True]
