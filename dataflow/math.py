@@ -71,6 +71,7 @@ from dataflow.ops.math import (
 )
 from dataflow.ops.math import divide as truediv
 from dataflow.ops.math import floormod as mod
+from dataflow.ops.pairs import angle, complex, conj, imag, real
 from dataflow.ops.reductions import (
     argmax,
     argmin,
@@ -113,6 +114,7 @@ __all__ = [
     "acosh",
     "add",
     "add_n",
+    "angle",
     "argmax",
     "argmin",
     "asin",
@@ -122,7 +124,9 @@ __all__ = [
     "atanh",
     "bincount",
     "ceil",
+    "complex",
     "confusion_matrix",
+    "conj",
     "cos",
     "cosh",
     "count_nonzero",
@@ -142,6 +146,7 @@ __all__ = [
     "floormod",
     "greater",
     "greater_equal",
+    "imag",
     "in_top_k",
     "invert_permutation",
     "is_finite",
@@ -168,6 +173,7 @@ __all__ = [
     "not_equal",
     "polyval",
     "pow",
+    "real",
     "reciprocal",
     "reciprocal_no_nan",
     "reduce_all",

@@ -13,6 +13,7 @@ from dataflow.flow.selection import true_indices
 from dataflow.ops.composite import composite
 from dataflow.ops.control import checked
 from dataflow.ops.creation import convert_to_tensor, convert_together, zeros_like
+from dataflow.ops.pairs import ARITHMETIC
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.boundary import CheckDivisor
 from dataflow.primitives.elementwise import Cast, Select, select
@@ -22,9 +23,13 @@ from dataflow.sparse import IndexedSlices
 from dataflow.tensor import Tensor
 
 
+def _applied(public: str, build: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    return (ARITHMETIC.get(public, build) if operands[0].dtype.is_complex else build)(*operands)
+
+
 def unary(public: str, default_name: str, build: Callable[[Tensor], Tensor], doc: str = "") -> Any:
     def op(x: Any, name: str | None = None) -> Tensor:
-        return build(convert_to_tensor(x))
+        return _applied(public, build, convert_to_tensor(x))
 
     op.__name__ = op.__qualname__ = public
     op.__doc__ = doc or f"`{public}` of each element."
@@ -35,7 +40,7 @@ def binary(
     public: str, default_name: str, build: Callable[[Tensor, Tensor], Tensor], doc: str = ""
 ) -> Any:
     def op(x: Any, y: Any, name: str | None = None) -> Tensor:
-        return build(*convert_together(x, y))
+        return _applied(public, build, *convert_together(x, y))
 
     op.__name__ = op.__qualname__ = public
     op.__doc__ = doc or f"`{public}` of each pair of elements, broadcasting."

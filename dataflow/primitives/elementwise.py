@@ -306,7 +306,8 @@ relu = Function(
     (lambda g, y, x: select(y > 0, g, 0),))
 
 add = Function(
-    "add", np.add, _wrapping("{0} + {1}"), (lambda g, y, a, b: g, lambda g, y, a, b: g))
+    "add", np.add, _wrapping("{0} + {1}"), (lambda g, y, a, b: g, lambda g, y, a, b: g),
+    host_kinds="c")
 subtract = Function(
     "subtract", np.subtract, _wrapping("{0} - {1}"), (lambda g, y, a, b: g, lambda g, y, a, b: -g))
 multiply = Function(
