@@ -50,8 +50,9 @@ def outline(run: Run, plans: Plans) -> tuple[Plan, list[tuple[Segment, Plan]]]:
     in_driver = {name for segment in times for name in segment.in_driver}
     for step in run.course.code.instructions:
         if isinstance(step, Invoke):
+            device = None if step.op._primitive.in_driver else plans.device_for(step.op)
             for op in (step.op, *step.results):
-                others[op.name] = op._origin, plans.device_for(step.op), _CALLED
+                others[op.name] = op._origin, device, _IN_DRIVER if device is None else _CALLED
         elif isinstance(step, Compute) and step.op.name in in_driver:
             others[step.op.name] = step.op._origin, None, _IN_DRIVER
         elif isinstance(step, Compute) and step.op.name not in covered and survey.is_guess:

@@ -60,8 +60,10 @@ class Segments:
         return self._run_plan(self._plans.of(segment), segment, feeds)
 
     def call(self, op: Operation, operands: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        crew, device = self._runner.crew, self._plans.device_for(op)
         self._check(f"{op._origin} was still to run")
+        if isinstance(op._primitive, Call) and op._primitive.in_driver:
+            return op._primitive.function(*operands)
+        crew, device = self._runner.crew, self._plans.device_for(op)
         key = crew.session, device, op.name
         shipped = None if key in self._shipped else _shipped(op, crew, device)
         answer = crew.handles[device].call(
