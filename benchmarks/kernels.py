@@ -91,10 +91,13 @@ GROUPS = {
     "skinny": [product(128, 2048, 2048), product(2048, 128, 2048), product(2048, 2048, 128)],
     "transposed": [product(n, n, n, flips) for n in (256, 1024) for flips in ("NT", "TN", "TT")],
     "large": [product(4096, 4096, 4096, flips) for flips in ("NN", "NT", "TN")],
-    "ragged": [product(131, 257, 199), product(1001, 999, 1003, "NT"), product(777, 301, 1111, "TN")],
+    "ragged": [product(777, 301, 1111, "TN"), product(1001, 999, 1003, "NT"), product(9, 57, 99)],
     "vector": [product(1, 1024, 1024), product(1024, 1024, 1)],
     "dense": [*dense(50, 784, 200, 100), *dense(256, 784, 1024, 1024, 10)],
-    "attention": [product(64, 32, 64, "NT", (64,)), *(product(64, 64, 32, x, (64,)) for x in ("NN", "TN"))],
+    "attention": [
+        product(64, 32, 64, "NT", (64,)),
+        *(product(64, 64, 32, flips, (64,)) for flips in ("NN", "TN")),
+    ],
     "zeros": [product(256, 1024, 1024, sparse=0, density=share) for share in (1, 0.5, 0.1)],
     "layers": [*layer(32, 32, 16, 16), *layer(32, 32, 16, 32, stride=2), *layer(8, 14, 256, 256)],
     "odd_layers": [

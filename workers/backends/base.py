@@ -25,7 +25,10 @@ class Call:
 
 
 class Backend(Protocol):
-    """One device, whose work seems to run in order. Running out of memory raises ResourceExhaustedError."""
+    """One device, whose work seems to run in order.
+
+    Running out of memory raises ResourceExhaustedError.
+    """
 
     # Whether `wrap` may be used.
     uses_host_memory: bool

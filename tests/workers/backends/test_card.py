@@ -1,4 +1,4 @@
-"""Copies that overlap kernels, on a CPU's driver. A user event holds a queue back, as work would."""
+"""Copies that overlap kernels, on a CPU's driver. An event holds a queue back, as work would."""
 
 import numpy as np
 import pyopencl as cl

@@ -70,6 +70,23 @@ def random_convolutions(rng, channels=(1, 2, 3, 4, 9)):
     return convolutions(rng, images, (*taps, *sizes), window, dtype)
 
 
+def random_image_cases(rng):
+    """Large enough for the CPU's kernels that work on rows and squares of pixels."""
+    dtype = np.float64 if rng.random() < 0.25 else np.float32
+    before, after = (int(rng.choice((1, 3, 4, 8, 12, 13, 21))) for _ in range(2))
+    taps = (3, 3) if rng.random() < 0.5 else tuple(int(n) for n in rng.integers(1, 5, 2))
+    padding = ("SAME", "VALID", tuple(map(tuple, rng.integers(4, size=(2, 2)).tolist())))
+    window = Window((1, 1), padding[rng.integers(3)])
+    images = (2, *(int(n) for n in rng.integers(6, 15, 2)), before)
+    if rng.random() < 0.4:
+        pool = ("SAME", "VALID")[rng.integers(2)]
+        return pooled_convolutions(rng, images, (*taps, before, after + 7), window, pool, dtype)
+    if taps != (3, 3):
+        strides, dilations = (tuple(rng.integers(1, 3, 2).tolist()) for _ in range(2))
+        window, images = Window(strides, window.padding, dilations), (1, 9, images[2] + 6, before)
+    return alternating(rng, convolutions(rng, images, (*taps, before, after), window, dtype))
+
+
 def plain(result):
     return case(result, rtol=0, atol=0)
 

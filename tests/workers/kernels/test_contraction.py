@@ -18,6 +18,7 @@ from tests.workers.kernels.contractions import (
     pooled_convolutions,
     product,
     random_convolutions,
+    random_image_cases,
     random_product,
     small,
 )
@@ -34,7 +35,7 @@ from tests.workers.kernels.harness import (
 )
 from workers.backends.opencl import OpenCLBackend
 from workers.kernels import variants
-from workers.kernels.contraction import cpu_sparse, writer
+from workers.kernels.contraction import cpu_sparse, cpu_winograd, writer
 
 SAME = Window((1, 1), "SAME")
 ODD = Window((2, 3), ((1, 4), (3, 0)), (1, 2))
@@ -223,7 +224,16 @@ def gpu_kernels():
 def cpu_kernels():
     rng = np.random.default_rng(2)
     for width in (4, 8, 16):
-        check(backend("cpu", vector_width=width), random_cases(rng, 8, 2), fenced=False)
+        check(backend("cpu", vector_width=width), random_cases(rng, 6, 1), fenced=False)
+    cpu_winograd._FEWEST_SQUARES = cpu_sparse._FEWEST_MULTIPLIES = 0
+    cases = [fused(rng, product(rng, 35, 65, 37, FLIPS[1 + n], sparse=n)) for n in (0, 1)]
+    cases += alternating(rng, convolutions(rng, (1, 5, 4, 13), (3, 3, 13, 14), SAME))
+    cases += pooled_convolutions(rng, (1, 5, 3, 9), (2, 3, 9, 11), SAME, "SAME")
+    # Every other column of this gradient meets no tap.
+    cases += map(
+        plain, convolutions(rng, (1, 3, 16, 5), (1, 2, 5, 8), Window((1, 2), "SAME", (1, 2)))
+    )
+    check(backend("cpu", vector_width=4), cases + random_image_cases(rng), fenced=False)
 
 
 @pytest.mark.parametrize("kernels", ["gpu_kernels", "cpu_kernels"])

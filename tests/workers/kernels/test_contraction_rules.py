@@ -16,7 +16,7 @@ from placement.scratch import contraction_scratch_bytes
 from tests.workers.kernels.harness import DEVICE, SCHEDULES
 from workers.kernels.contraction import generate
 from workers.kernels.contraction.geometry import Axis
-from workers.kernels.source import Target, define
+from workers.kernels.source import Target, define, with_sizes_as_arguments
 
 SAME = Window((1, 1), "SAME")
 
@@ -93,6 +93,52 @@ def test_a_tall_sum_is_split_within_its_scratch_unless_switched_off(schedule, mo
     assert tall.body[0].type.nbytes < needed <= contraction_scratch_bytes(tall, DEVICE)
     monkeypatch.setenv("DATAFLOW_DISABLE", "split_sums")
     assert len(generate(tall, target)) == 1
+
+
+@pytest.mark.parametrize(
+    ("switch", "label", "faster"),
+    [
+        ("skip_zeros", "cpu_sparse_product", kernel(MatMul(sparse=0), (250, 1000), (1000, 999))),
+        ("winograd", "cpu_winograd_convolution", training_step(8)[3]),
+        ("winograd", "cpu_winograd_filter_gradient", training_step(8)[5]),
+        ("strips", "cpu_strip_convolution", kernel(Conv(SAME), (2, 31, 31, 3), (3, 3, 3, 19))),
+    ],
+)
+def test_each_faster_method_is_used_unless_switched_off(switch, label, faster, monkeypatch):
+    assert label in [stage.label for stage in generate(faster, Target("cpu"))]
+    monkeypatch.setenv("DATAFLOW_DISABLE", switch)
+    assert label not in [stage.label for stage in generate(faster, Target("cpu"))]
+
+
+def test_small_batched_products_fetch_the_next_matrix_unless_switched_off(monkeypatch):
+    batched = kernel(MatMul(), (8, 60, 30), (8, 30, 60))
+    assert "PREFETCH(next_b" in generate(batched, Target("cpu"))[0].body
+    monkeypatch.setenv("DATAFLOW_DISABLE", "fetch_ahead")
+    assert "next_b" not in generate(batched, Target("cpu"))[0].body
+
+
+def test_a_pointwise_convolution_is_a_plain_product():
+    (stage,) = generate(kernel(Conv(SAME), (2, 9, 9, 40), (1, 1, 40, 50)), Target("cpu"))
+    assert stage.label == "cpu_product"
+
+
+def test_the_lists_of_a_large_sparse_operand_are_made_a_part_at_a_time():
+    large = kernel(MatMul(sparse=0), (100_000, 1024), (1024, 512))
+    assert contraction_scratch_bytes(large, DEVICE) <= 6 << 20
+    parts = [arguments(x) for x in generate(large, Target("cpu")) if x.label == "cpu_list_nonzeros"]
+    assert sum(part["lines"] for part in parts) == 100_000
+    assert max(part["lines"] * part["inner"] for part in parts) <= 1 << 20
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_attention_over_any_length_takes_few_functions(schedule):
+    target, names = Target(schedule, sizes_vary=True), set()
+    for length in range(2, 400, 7):
+        scores = kernel(MatMul(False, True), (8, length, 32), (8, length, 32))
+        for each in (scores, kernel(MatMul(), (8, length, length), (8, length, 32))):
+            stages = (with_sizes_as_arguments(each, x, target) for x in generate(each, target))
+            names |= {define(each, stage).name for stage in stages}
+    assert len(names) == 2
 
 
 def test_scratch_is_small_beside_the_operands():

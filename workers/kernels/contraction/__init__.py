@@ -46,6 +46,8 @@ def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
             f"{primitive.kind} takes images of fewer than {_LONGEST_AXIS:,} pixels a side, "
             "padding included, and filters that have fewer weights than that for each output."
         )
+    if patches.are_plain and not (writer.pooling or geometry.windows):
+        return tuple(schedule.product(writer, geometry.as_product()))
     if isinstance(geometry, Convolution):
         return tuple(_method(writer, geometry).convolution(writer, geometry))
     return tuple(_method(writer, geometry).filter_gradient(writer, geometry))

@@ -10,6 +10,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from dataflow import switches
 from workers.kernels.contraction.cpu_blocks import (
     Tile,
     busy_units,
@@ -30,6 +31,8 @@ from workers.kernels.source import Stage
 _PANEL_BYTES = 256 << 10
 _KEPT_BYTES = 512 << 10
 _WIDEST_BLOCK = 256
+# What is fetched early must share the second-level cache with what is in use.
+_AHEAD_BYTES = 256 << 10
 # The terms that one pass adds. A transposed `a` is packed too, and so needs room of its own.
 _DEPTH = 512
 _TRANSPOSED_DEPTH = 256
@@ -76,6 +79,7 @@ def product(writer: Writer, product: Product) -> list[Stage]:
         {
             "product": product,
             "tile": tile,
+            "ahead": _ahead(writer, product, room * width * itemsize),
             "pass": depth,
             "depth": room,
             "panels": panels,
@@ -84,6 +88,16 @@ def product(writer: Writer, product: Product) -> list[Stage]:
         grid.pieces,
     )
     return completed(writer.stages(launch), writer.target)
+
+
+def _ahead(writer: Writer, product: Product, panel_bytes: int) -> str:
+    """Which operands a work-item fetches early: the next matrix's, the next pass's, or none."""
+    operands = (product.rows + product.columns) * product.inner * writer.dtype.size
+    if writer.target.sizes_vary or not switches.enabled("fetch_ahead"):
+        return ""
+    if product.count > 1 and operands <= _AHEAD_BYTES // 4:
+        return "matrix"
+    return "pass" if not product.transpose_b and panel_bytes <= _AHEAD_BYTES else ""
 
 
 def _matvec(writer: Writer, product: Product) -> list[Stage]:

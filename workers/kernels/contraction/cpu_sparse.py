@@ -105,5 +105,5 @@ def list_eight(writer: Writer, space: str) -> str:
         space=space,
         scalar=c_type(writer.dtype),
         table=[int.from_bytes(lanes, "little") for lanes in kept],
-        is_clang=writer.target.driver in ("pocl", "intel"),
+        is_clang=writer.is_clang,
     )

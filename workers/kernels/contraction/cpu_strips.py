@@ -7,6 +7,7 @@ a tile's pixels lie at distances that the compiler knows.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from dataflow import switches
 from workers.kernels.contraction.cpu_blocks import (
@@ -16,6 +17,7 @@ from workers.kernels.contraction.cpu_blocks import (
     choose_tile,
     even_part,
     fitting_lanes,
+    round_up,
 )
 from workers.kernels.contraction.cpu_items import ONE_ITEM, completed
 from workers.kernels.contraction.geometry import Axis, Band, Convolution, FilterGradient, Patches
@@ -26,8 +28,9 @@ from workers.kernels.source import Stage
 _STRIP_BYTES = 16 << 10
 _LARGEST_STRIP = 256 << 10
 _SUMS_BYTES = 128 << 10
-# Beyond this many terms, skipping the taps that meet padding is worth the bookkeeping.
-_LONGEST_SUM = 640
+# Strips win on a short sum, and on a longer one if their tiles are nearly full (measured on Zen 3).
+_SHORT_SUM, _LONGEST_SUM = 80, 640
+_MOST_WASTE = 1.15
 _NARROWEST, _WIDEST = 4, 512
 _MOST_PHASES = 64
 
@@ -75,22 +78,28 @@ def _reach(axis: Axis) -> tuple[int, int]:
 
 def suits(writer: Writer, geometry: Convolution | FilterGradient) -> bool:
     patches = geometry.patches
-    if writer.columns < _NARROWEST:
-        has_channels = isinstance(geometry, Convolution) and patches.channels >= _NARROWEST
-        is_short = has_channels and patches.depth <= _LONGEST_SUM * fitting_lanes(
-            writer, patches.channels
-        )
-    else:
-        is_short = patches.depth <= _LONGEST_SUM
+    if not switches.enabled("strips") or patches.groups > 1:
+        return False
     strip = strip_of(patches, writer.dtype.size, None, 1)
-    return (
-        switches.enabled("strips")
-        and patches.groups == 1
-        and is_short
-        and _NARROWEST <= strip.phases_x[-1].pixels <= _WIDEST
-        and len(strip.phases_y) * len(strip.phases_x) <= _MOST_PHASES
-        and strip.rows * strip.width * patches.channels * writer.dtype.size <= _LARGEST_STRIP
-    )
+    widths = [phase.pixels for phase in strip.phases_x]
+    if (
+        not _NARROWEST <= widths[-1] <= _WIDEST
+        or len(strip.phases_y) * len(widths) > _MOST_PHASES
+        or strip.rows * strip.width * patches.channels * writer.dtype.size > _LARGEST_STRIP
+    ):
+        return False
+    if writer.columns < _NARROWEST:
+        longest = _LONGEST_SUM * fitting_lanes(writer, patches.channels)
+        has_channels = isinstance(geometry, Convolution) and patches.channels >= _NARROWEST
+        return has_channels and patches.depth <= longest
+    if patches.depth <= _SHORT_SUM:
+        return True
+    if isinstance(geometry, FilterGradient) or patches.depth > _LONGEST_SUM:
+        return False
+    # The general kernel's tiles run on from one row to the next, and so are always full.
+    tile, full = _tile(writer, widths), choose_tile(writer)
+    cost = tile.cost(writer.columns) * _padded(widths, tile) / sum(widths)
+    return cost <= _MOST_WASTE * full.cost(writer.columns)
 
 
 def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
@@ -130,9 +139,11 @@ def _tile(writer: Writer, widths: list[int] | None) -> Tile:
     tiles = [Tile(rows, n, lanes) for n in (2, 3, 4, 1) for rows in heights if rows * n <= sums]
     # Every vector of a row of the filters takes a register too.
     tiles = [tile for tile in tiles if tile.vectors < 4 or sums > 12]
-    return cheapest(
-        writer, tiles, lambda tile: sum(parts(n, tile.rows) * tile.rows for n in widths or (4,))
-    )
+    return cheapest(writer, tiles, partial(_padded, widths or [4]))
+
+
+def _padded(widths: list[int], tile: Tile) -> int:
+    return sum(round_up(width, tile.rows) for width in widths)
 
 
 def shifted_filters(

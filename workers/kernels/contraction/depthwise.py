@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from workers.kernels.contraction.cpu_blocks import busy_units, even_part
+from workers.kernels.contraction.cpu_blocks import busy_units, even_part, round_up
 from workers.kernels.contraction.cpu_items import ONE_ITEM, completed
 from workers.kernels.contraction.geometry import Convolution, FilterGradient, Patches
 from workers.kernels.contraction.writer import Launch, Writer, parts
@@ -17,6 +17,7 @@ from workers.kernels.source import Stage
 _TAPS, _VECTORS = 3, 4
 # Each multiplication waits for two loads, and so is worth several of a product's.
 _COST = 4
+_PIECE_BYTES = 256 << 10
 _GROUP_SIZE = 128
 _ITEMS_A_GPU_UNIT = 1024
 
@@ -40,7 +41,10 @@ def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
     taps = names["taps"] = even_part(patches.x.taps, _TAPS)
     items = blocks * patches.y.taps * parts(patches.x.taps, taps)
     if names["on_cpu"]:
-        wanted = busy_units(writer, _COST * writer.result.size * patches.pixels)
+        # Several work-items read each piece in turn, so it should stay in the cache.
+        units = busy_units(writer, _COST * writer.result.size * patches.pixels)
+        touched = 2 * patches.pixels * writer.columns * writer.dtype.size
+        wanted = round_up(parts(touched, _PIECE_BYTES), units)
     else:
         wanted = parts(_ITEMS_A_GPU_UNIT * writer.target.compute_units, items)
     pieces = writer.pieces(patches.pixels, wanted)

@@ -137,6 +137,14 @@ class Patches:
     groups: int = 1
 
     @property
+    def are_plain(self) -> bool:
+        """Whether they are just the image's own pixels, as for a 1 x 1 convolution."""
+        return self.groups == 1 and all(
+            (x.taps, x.stride, x.spacing, x.before, x.pixels) == (1, 1, 1, 0, x.sources)
+            for x in (self.y, self.x)
+        )
+
+    @property
     def pitch(self) -> int:
         return self.groups * self.channels
 
@@ -168,6 +176,11 @@ class Convolution:
         groups = self.patches.groups
         return 1 < groups == (self.columns if self.reverse else self.patches.pitch)
 
+    def as_product(self) -> Product:
+        """What it is if its patches are plain."""
+        patches = self.patches
+        return Product(1, patches.pixels, patches.channels, self.columns, False, self.reverse)
+
 
 @dataclass(frozen=True)
 class FilterGradient:
@@ -181,6 +194,10 @@ class FilterGradient:
     @property
     def is_depthwise(self) -> bool:
         return 1 < self.patches.groups == self.patches.pitch
+
+    def as_product(self) -> Product:
+        """What it is if its patches are plain."""
+        return Product(1, self.patches.channels, self.patches.pixels, self.columns, True, False)
 
 
 def geometry_of(

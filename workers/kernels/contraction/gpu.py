@@ -126,8 +126,6 @@ def _stages(
     )
     names |= {
         "block": block,
-        # A CPU that stands in for a GPU builds a loop much sooner than its unrolled text.
-        "on_cpu": target.driver in ("pocl", "intel") and target.vector_width > 1,
         "piece_step": PIECE_STEP,
         "long_sum": extent.inner > _LONG_SUM * pieces and writer.dtype.is_floating,
         "a_loads": a.loads(block, block.height, target.sizes_vary),

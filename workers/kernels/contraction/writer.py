@@ -68,6 +68,11 @@ class Writer:
         # Narrow indices save a GPU registers, and gain a CPU nothing.
         self._index = index_type(kernel) if target.schedule == "gpu" else np.int64
 
+    @property
+    def is_clang(self) -> bool:
+        """Whether the driver is one for CPUs that is known to take Clang's extensions."""
+        return self.target.driver in ("pocl", "intel") and self.target.vector_width > 1
+
     def is_ragged(self, width: int) -> bool:
         """Whether the source must allow for columns that are left over from runs of this many."""
         return width > 1 and (self.target.sizes_vary or self.group_columns % width > 0)
@@ -118,6 +123,7 @@ class Writer:
             index=c_type(dtypes.as_dtype(self._index)),
             columns=self.columns,
             group_columns=self.group_columns,
+            is_clang=self.is_clang,
             sizes_vary=self.target.sizes_vary,
             is_ragged=self.is_ragged,
             multiply_add=self._multiply_add,

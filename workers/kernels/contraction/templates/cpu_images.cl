@@ -10,6 +10,13 @@ const int taps_y = {{ patches.y.taps }}, taps_x = {{ patches.x.taps }};
 enum { PANELS = ({{ columns }} + PANEL - 1) / PANEL };
 {%- endmacro %}
 
+{# Declares `sums`, an array of vectors with these sizes, and zeroes it. #}
+% macro zeroed_sums(first, rest)
+vec all_sums[{{ first }} * {{ rest | join(" * ") }}] ALIGNED;
+for (int j = 0; j < sizeof all_sums / sizeof(vec); j++) all_sums[j] = 0;
+vec (*sums)[{{ rest | join("][") }}] = (void *)all_sums;
+{%- endmacro %}
+
 {# Where a vector starts. One that would pass the last column moves back, so every lane exists. #}
 {% macro start(vector) %}min((long)({{ vector }}) * LANES, columns - LANES){% endmacro %}
 
@@ -30,6 +37,15 @@ for (int r = 0; r < {{ rows }}; r++) {
 }
 {%- endmacro %}
 
+{# Asks for what the epilogue will read and write for panel p of a row, while its sums are made. #}
+% macro fetch_row(row)
+% for buffer in result_buffers
+% for vector in range(0, tile.vectors, [64 // (itemsize * tile.lanes), 1] | max)
+PREFETCH({{ buffer }} + ({{ row }}) * columns + (p * VECTORS + {{ vector }}) * LANES);
+% endfor
+% endfor
+% endmacro
+
 {# Finishes the four `square` sums of the pixels from (2y, 2x) on, at `column`. #}
 % macro store_square()
 % set odd_y, odd_x = patches.y.pixels % 2, patches.x.pixels % 2
@@ -45,7 +61,7 @@ for (int t = 0; t < 4; t++) {
     {{ pooling.candidate(tile.lanes) }}
     // NaN beats any number, and the first of equals wins.
     const mask wins = t ? ~(candidate <= best) & (best == best) : (mask)-1;
-    won = wins ? (mask)t : won;
+    won = select(won, (mask)t, wins);
     best = t ? (wins ? candidate : best) : candidate;
 }
 const uchar{{ tile.lanes }} winner = convert_uchar{{ tile.lanes }}(won);

@@ -1,6 +1,6 @@
-% import "cpu_images.cl" as images_ with context
+% import "cpu_images.cl" as shared with context
 // Copies one tap of the filters, as [tap][vector of channels][column].
-{{ images_.declarations() }}
+{{ shared.declarations() }}
 global const scalar *b = {{ b }} + {{ "(taps_y * taps_x - 1 - id0)" if reverse else "id0" }} * channels * columns;
 global scalar *packed = (global scalar *)scratch + id0 * ((channels + LANES - 1) / LANES) * columns * LANES;
 

@@ -1,8 +1,8 @@
-% import "cpu_images.cl" as images_ with context
+% import "cpu_images.cl" as shared with context
 % import "cpu_lists.cl" as lists with context
 // A work-item owns a block of columns, and a piece of the bands of windows. Each column lists the
 // pixels that won, and adds up their patches, which lie in a strip whose pixels are whole vectors.
-{{ images_.declarations() }}
+{{ shared.declarations() }}
 enum { WINDOWS_Y = {{ windows[0] }}, WINDOWS_X = {{ windows[1] }}, BAND = {{ band }}, BANDS = (WINDOWS_Y + BAND - 1) / BAND };
 enum { PIXEL = ({{ patches.channels }} + LANES - 1) / LANES, WIDTH = 2 * WINDOWS_X + {{ patches.x.taps - 1 }}, LINE = WIDTH * PIXEL };
 enum { ROWS = 2 * BAND + {{ patches.y.taps - 1 }}, RUN_PANELS = {{ panels }}, PARTS = {{ patches.y.taps }} * RUN_PANELS, BLOCK = {{ block }}, CHUNK = {{ chunk }} };
@@ -11,9 +11,9 @@ const long first_column = id0 * BLOCK, piece = id1;
 const int width = min((long)BLOCK, columns - first_column);
 
 // The last panel of a row of taps may run over, into values that are never stored.
-vec strip[ROWS * LINE + RUN_PANELS * VECTORS] ALIGNED, sums[PARTS][BLOCK][VECTORS] ALIGNED;
+vec strip[ROWS * LINE + RUN_PANELS * VECTORS] ALIGNED;
 for (int j = ROWS * LINE; j < sizeof strip / sizeof(vec); j++) strip[j] = 0;
-for (int j = 0; j < sizeof sums / sizeof(vec); j++) ((vec *)sums)[j] = 0;
+{{ shared.zeroed_sums("PARTS", ["BLOCK", "VECTORS"]) }}
 
 for (long band = images * BANDS * piece / pieces; band < images * BANDS * (piece + 1) / pieces; band++) {
     const long image = band / BANDS, top = band % BANDS * BAND;
@@ -46,7 +46,7 @@ for (long band = images * BANDS * piece / pieces; band < images * BANDS * (piece
                 {{ scalar }}8 value = vload8(0, b + at);
                 int8 winner = convert_int8(vload8(0, {{ winners }} + at)), kept = convert_int8(value != 0);
                 if (turns > 1) {
-                    {{ images_.skip_padding("2 * (top + w / WINDOWS_X) + turn / 2", "w % WINDOWS_X * 2 + turn % 2", patches.y.pixels, patches.x.pixels) }}
+                    {{ shared.skip_padding("2 * (top + w / WINDOWS_X) + turn / 2", "w % WINDOWS_X * 2 + turn % 2", patches.y.pixels, patches.x.pixels) }}
                     value = convert_{{ mask_type }}8(winner == turn) ? value : ({{ scalar }}8)0, winner = turn, kept = -1;
                 }
                 const int8 place = w / WINDOWS_X * 2 * LINE + w % WINDOWS_X * 2 * PIXEL + (winner >> 1) * LINE + (winner & 1) * PIXEL;

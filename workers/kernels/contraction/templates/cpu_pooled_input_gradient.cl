@@ -1,10 +1,10 @@
-% import "cpu_images.cl" as images_ with context
+% import "cpu_images.cl" as shared with context
 % import "cpu_lists.cl" as lists with context
 % set before_y, before_x = patches.y.taps - 1 - patches.y.before, patches.x.taps - 1 - patches.x.before
 % set left = patches.x.taps * columns - (panels - 1) * tile.columns
 // A work-item owns a share of the images, and walks down each in bands of windows. Each pixel lists
 // the channels that it won, and adds their filters to the padded `rows` of the images' gradient.
-{{ images_.declarations() }}
+{{ shared.declarations() }}
 enum { WINDOWS_Y = {{ windows[0] }}, WINDOWS_X = {{ windows[1] }}, BAND = {{ band }}, PASS = {{ depth }} };
 enum { RUN_PANELS = {{ panels }}, ROWS = 2 * BAND + {{ patches.y.taps - 1 }}, LINE = {{ line }} };
 global const scalar *a = {{ a }};
@@ -32,7 +32,7 @@ for (long image = images * id0 / shares; image < images * (id0 + 1) / shares; im
                     for (int n = 0; n < 4; n++) {
                         // Going down first keeps neighbours in the list from adding to the same place.
                         const int dy = n % 2, dx = n / 2, before = end;
-                        {{ images_.skip_padding("2 * (top + w / WINDOWS_X) + dy", "w % WINDOWS_X * 2 + dx", patches.y.sources, patches.x.sources) }}
+                        {{ shared.skip_padding("2 * (top + w / WINDOWS_X) + dy", "w % WINDOWS_X * 2 + dx", patches.y.sources, patches.x.sources) }}
                         #pragma unroll 2
                         for (long k = k0; k < min(k0 + PASS, channels); k += 8) {
                             const long at = min(k, channels - 8);

@@ -13,13 +13,22 @@ const long first_row = id1 * block_rows, end_row = min(first_row + block_rows, r
 const long matrix = id2 / pieces, piece = id2 % pieces;
 const long first_k = inner * piece / pieces, end_k = inner * (piece + 1) / pieces;
 const int width = min(block_columns, columns - first_column);
-{{ matrices.select("matrix") }}
+{{ matrices.select("matrix", ahead == "matrix") }}
 
 vec panels[PANELS][DEPTH * VECTORS];
 vec sums[{{ kept_rows }}][PANELS * VECTORS];
 % if product.transpose_a
 enum { STRIPS = 8 };
 scalar strips[STRIPS][DEPTH * 8];
+% endif
+% if ahead
+// While it multiplies, each tile asks for its share of the lines that will be packed or read next.
+const long tiles = (end_row - first_row + TILE_ROWS - 1) / TILE_ROWS * ((width + PANEL - 1) / PANEL);
+% endif
+% if ahead == "matrix"
+const long a_share = (a_height + tiles - 1) / tiles, b_share = (b_height + tiles - 1) / tiles;
+% elif ahead
+const long b_share = (pass + tiles - 1) / tiles;
 % endif
 
 for (long k0 = first_k; k0 < end_k; k0 += pass) {
@@ -33,6 +42,9 @@ for (long k0 = first_k; k0 < end_k; k0 += pass) {
     }
     % endif
 
+    % if ahead
+    long tile_number = 0;
+    % endif
     for (long top = first_row; top < end_row; top += TILE_ROWS) {
         const int height = min((long)TILE_ROWS, end_row - top);
         % if product.transpose_a
@@ -64,10 +76,29 @@ for (long k0 = first_k; k0 < end_k; k0 += pass) {
         // Only sums that take several passes need a place of their own.
         const int slot = end_k - first_k > pass ? top - first_row : 0;
         for (int p = 0; p * PANEL < width; p++) {
-            % if not product.transpose_a
-            if (p < TILE_ROWS) {
-                {{ cpu.fetch("a + (top + TILE_ROWS + p) * a_pitch + k0", "depth") }}
+            % if ahead == "matrix"
+            % for name in "ab"
+            for (long line = tile_number * {{ name }}_share; line < min((tile_number + 1) * {{ name }}_share, {{ name }}_height); line++) {
+                {{ cpu.fetch("next_%s + line * %s_pitch" % (name, name), name ~ "_width") }}
             }
+            % endfor
+            % elif not product.transpose_a
+            for (int r = p; r < TILE_ROWS; r += (width + PANEL - 1) / PANEL) {
+                {{ cpu.fetch("a + (top + TILE_ROWS + r) * a_pitch + k0", "depth") }}
+            }
+            % elif ahead
+            for (long k = strip * PANELS + p; k < depth; k += STRIPS * ((width + PANEL - 1) / PANEL)) {
+                const long next_top = top + (STRIPS - strip) * TILE_ROWS;
+                {{ cpu.fetch("a + (next_top < end_row ? (k0 + k) * a_pitch + next_top : (k0 + pass + k) * a_pitch + first_row)", "STRIPS * TILE_ROWS + CACHE_LINE - 1") }}
+            }
+            % endif
+            % if ahead == "pass"
+            for (long k = k0 + pass + tile_number * b_share; k < min(k0 + pass + (tile_number + 1) * b_share, min(k0 + 2 * pass, end_k)); k++) {
+                {{ cpu.fetch("b + k * b_pitch + first_column", "width") }}
+            }
+            % endif
+            % if ahead
+            tile_number++;
             % endif
             if (k0 + depth == end_k) {
                 {{ cpu.fetch_results("top_row + (top + r) * row_step") }}

@@ -1,4 +1,4 @@
-% import "cpu_images.cl" as images with context
+% import "cpu_images.cl" as shared with context
 % set lanes, taps = tile.lanes, patches.taps
 {# One tap's weights for channel c and the columns from `column` on. #}
 {% macro weights(tap) -%}
@@ -9,9 +9,9 @@ vload{{ lanes }}(0, b + ({{ tap }} * channels + c) * columns + column)
 {%- endif %}
 {%- endmacro %}
 // Copies one vector of one panel of the filters, as [panel][tap][channel][vector].
-{{ images.declarations() }}
+{{ shared.declarations() }}
 global const scalar *b = {{ b }};
-const long column = {{ images.start("id0") }};
+const long column = {{ shared.start("id0") }};
 global vec *panel = (global vec *)scratch + id0 / VECTORS * {{ 16 if transformed else taps }} * channels * VECTORS + id0 % VECTORS;
 
 SHORT_LOOP

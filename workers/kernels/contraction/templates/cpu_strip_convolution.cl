@@ -1,14 +1,14 @@
 % import "cpu_tile.cl" as cpu with context
-% import "cpu_images.cl" as images_ with context
-% set y_, x_ = patches.y, patches.x
+% import "cpu_images.cl" as shared with context
+% set axis_y, axis_x = patches.y, patches.x
 {# Written out, a short run would have the compiler keep, and spill, the values that pixels share. #}
-% set adjacent = x_.tap_step == 1 and x_.source_step == 1 and patches.channels not in (2, 3, 4)
+% set adjacent = axis_x.spacing == 1 and axis_x.dilation == 1 and patches.channels not in (2, 3, 4)
 % set space = "global " if strip.in_place else ""
 // A work-item owns a share of the bands of rows. A tile's pixels lie at fixed distances in the strip
 // that a band reads, and every tap exists there. The pixels of each phase use the same taps.
-{{ images_.declarations() }}
+{{ shared.declarations() }}
 global const scalar *a = {{ a }};
-enum { BAND = {{ strip.band }}, BANDS = ({{ strip.lines }} + BAND - 1) / BAND, LINE = {{ (x_.sources if strip.in_place else strip.width) * patches.channels }} };
+enum { BAND = {{ strip.band }}, BANDS = ({{ strip.lines }} + BAND - 1) / BAND, LINE = {{ (axis_x.sources if strip.in_place else strip.width) * patches.channels }} };
 typedef struct { int pixel, pixels, tap, taps, source; } Phase;
 % for name, phases in (("y", strip.phases_y), ("x", strip.phases_x))
 const Phase phases_{{ name }}[] = {
@@ -26,8 +26,8 @@ for (long band = images * BANDS * id0 / shares; band < images * BANDS * (id0 + 1
     % if strip.in_place
     global const scalar *origin = a + image * source_height * LINE;
     % else
-    const long top = first_line * {{ y_.stride }} + {{ strip.top }};
-    {{ images_.fill_strip("top", strip.rows, strip.left, strip.width) }}
+    const long top = first_line * {{ axis_y.stride }} + {{ strip.top }};
+    {{ shared.fill_strip("top", strip.rows, strip.left, strip.width) }}
     const scalar *origin = strip - top * LINE - ({{ strip.left }}) * channels;
     % endif
     #pragma unroll 1
@@ -45,20 +45,24 @@ for (long band = images * BANDS * id0 / shares; band < images * BANDS * (id0 + 1
                     % else
                     // The last tile moves back, so that all its pixels exist.
                     const long first = min(next, (long)across.pixels - TILE_ROWS);
-                    const long first_row = (image * image_height + down.pixel + line * {{ y_.spacing }}) * image_width + across.pixel + first * {{ x_.spacing }};
-                    % set place = "r * %d * channels" % x_.stride
+                    const long first_row = (image * image_height + down.pixel + line * {{ axis_y.spacing }}) * image_width + across.pixel + first * {{ axis_x.spacing }};
+                    #pragma unroll
+                    for (int r = 0; r < TILE_ROWS; r++) {
+                        {{ shared.fetch_row("first_row + r * %d" % axis_x.spacing) }}
+                    }
+                    % set place = "r * %d * channels" % axis_x.stride
                     % endif
-                    {{ space }}const scalar *corner = origin + (down.source + line * {{ y_.stride }}) * LINE + (across.source + first * {{ x_.stride }}) * channels;
+                    {{ space }}const scalar *corner = origin + (down.source + line * {{ axis_y.stride }}) * LINE + (across.source + first * {{ axis_x.stride }}) * channels;
                     {{ cpu.zeroed("TILE_ROWS") }}
                     % block multiply scoped
                     #pragma unroll 1
                     for (int i = 0; i < down.taps; i++) {
                         #pragma unroll 1
                         for (int j = 0; j < {{ 1 if adjacent else "across.taps" }}; j++) {
-                            const long tap = (down.tap + i * {{ y_.tap_step }}) * taps_x + across.tap + j * {{ x_.tap_step }};
+                            const long tap = (down.tap + i * {{ axis_y.tap_step }}) * taps_x + across.tap + j * {{ axis_x.tap_step }};
                             global const vec *filters = panel + tap * channels * VECTORS;
-                            {{ space }}const scalar *values = corner + i * {{ y_.source_step }} * LINE + j * {{ x_.source_step }} * channels;
-                            {{ cpu.accumulate_fixed(patches.channels * (x_.taps if adjacent else 1), "values[%s + k]" % place, "filters[k * VECTORS + v]") }}
+                            {{ space }}const scalar *values = corner + i * {{ axis_y.source_step }} * LINE + j * {{ axis_x.source_step }} * channels;
+                            {{ cpu.accumulate_fixed(patches.channels * (axis_x.taps if adjacent else 1), "values[%s + k]" % place, "filters[k * VECTORS + v]") }}
                         }
                     }
                     % endblock
@@ -67,15 +71,15 @@ for (long band = images * BANDS * id0 / shares; band < images * BANDS * (id0 + 1
                     % block finish scoped
                     #pragma unroll 1
                     for (int v = 0; v < min((long)VECTORS, (columns + LANES - 1) / LANES - p * VECTORS); v++) {
-                        const long column = {{ images_.start("p * VECTORS + v") }};
+                        const long column = {{ shared.start("p * VECTORS + v") }};
                         % if pooling
                         const long y = line / 2, x = first / 2;
                         const vec *square = sums[v];
-                        {{ images_.store_square() }}
+                        {{ shared.store_square() }}
                         % else
                         #pragma unroll
                         for (int r = 0; r < TILE_ROWS; r++) {
-                            const long row = first_row + r * {{ x_.spacing }};
+                            const long row = first_row + r * {{ axis_x.spacing }};
                             {{ store("sums[v][r]", tile.lanes) }}
                         }
                         % endif

@@ -175,7 +175,13 @@ const vec {{ yz }} = {{ _weave([("y", half), ("z", half), ("y", half + 1), ("z",
 
 {# The same four elements, chosen from two vectors, in each group of four lanes. #}
 {% macro _weave(picks) -%}
+{% if is_clang -%}
+{# From a list of lanes, it would load many of them singly. #}
+{% set first, second = picks | map("first") | unique | list %}
+__builtin_shufflevector({{ first }}, {{ second }}{% for base in range(0, tile.lanes, 4) %}{% for vector, lane in picks %}, {{ base + lane + (tile.lanes if vector == second else 0) }}{% endfor %}{% endfor %})
+{%- else -%}
 (vec)({% for base in range(0, tile.lanes, 4) %}{% for vector, lane in picks %}{{ vector }}.s{{ "%x" % (base + lane) }}{{ ", " if not loop.last }}{% endfor %}{{ ", " if not loop.last }}{% endfor %})
+{%- endif %}
 {%- endmacro %}
 
 {# Sends `width` finished sums to `row` of the result, from `first_column` on. #}

@@ -1,8 +1,8 @@
 % import "cpu_tile.cl" as cpu with context
-% import "cpu_images.cl" as images_ with context
+% import "cpu_images.cl" as shared with context
 % import "cpu_winograd.cl" as winograd with context
 // A work-item owns a block of channels by a block of columns, and a piece of the 2 x 2 squares.
-{{ images_.declarations() }}
+{{ shared.declarations() }}
 {{ winograd.declarations(block_channels) }}
 enum { CHANNELS = {{ block_channels }}, BLOCK = {{ panels }} };
 global const scalar *a = {{ a }}, *b = {{ b }};
@@ -11,11 +11,10 @@ const long first_panel = id0 * BLOCK, first_channel = min(id1 * CHANNELS, channe
 const int panels = min((long)BLOCK, PANELS - first_panel);
 
 vec gradients[16][(BLOCK * BATCH * VECTORS + 3) / 4 * 4 + 2] ALIGNED;
-vec sums[16][BLOCK][CHANNELS + TILE_ROWS][VECTORS] ALIGNED;
-for (int j = 0; j < sizeof sums / sizeof(vec); j++) ((vec *)sums)[j] = 0;
+{{ shared.zeroed_sums(16, ["BLOCK", "(CHANNELS + TILE_ROWS)", "VECTORS"]) }}
 
 const long squares = images * SQUARES_Y * SQUARES_X, end = squares * (piece + 1) / pieces;
-{{ images_.seek("squares * piece / pieces") }}
+{{ shared.seek("squares * piece / pieces") }}
 for (long first = squares * piece / pieces; first < end; first += BATCH) {
     const int count = min((long)BATCH, end - first);
     for (int t = 0; t < count; t++) {
@@ -25,7 +24,7 @@ for (long first = squares * piece / pieces; first < end; first += BATCH) {
         const bool has_right = {{ "2 * x + 1 < image_width" if patches.x.pixels % 2 else "true" }};
         #pragma unroll 1
         for (int v = 0; v < panels * VECTORS; v++) {
-            global const scalar *at = square + {{ images_.start("first_panel * VECTORS + v") }};
+            global const scalar *at = square + {{ shared.start("first_panel * VECTORS + v") }};
             PREFETCH(at + (2 * image_width + v % 2) * columns), PREFETCH(at + (3 * image_width + v % 2) * columns);
             const vec g00 = vload{{ tile.lanes }}(0, at), g01 = has_right ? vload{{ tile.lanes }}(0, at + columns) : (vec)0;
             const vec g10 = has_lower ? vload{{ tile.lanes }}(0, at + image_width * columns) : (vec)0;
@@ -39,7 +38,7 @@ for (long first = squares * piece / pieces; first < end; first += BATCH) {
                 gradients[4 * i + 1][slot] = rows[i][0] + rows[i][1], gradients[4 * i + 2][slot] = rows[i][0] - rows[i][1];
             }
         }
-        {{ images_.advance() }}
+        {{ shared.advance() }}
     }
     #pragma unroll 1
     for (int n = 0; n < 16; n++) {
@@ -80,7 +79,7 @@ for (int c = id1 * CHANNELS - first_channel; c < CHANNELS; c++) {
             const vec middle = (rows[i][1] + rows[i][2]) / 2;
             taps[3 * i] = rows[i][0] + middle, taps[3 * i + 1] = (rows[i][1] - rows[i][2]) / 2, taps[3 * i + 2] = middle - rows[i][3];
         }
-        const long column = {{ images_.start("first_panel * VECTORS + v") }};
+        const long column = {{ shared.start("first_panel * VECTORS + v") }};
         #pragma unroll 1
         for (int tap = 0; tap < 9; tap++) {
             const long row = tap * channels + first_channel + c;

@@ -104,7 +104,8 @@ for ({{ index }} k0 = first_k; k0 < end_k + DEPTH; k0 += DEPTH, side ^= 1) {
 
     if (k0 > first_k) {
         local const quad *from_a = a_tile[side ^ 1][0] + item_y, *from_b = b_tile[side ^ 1][0] + item_x;
-        #pragma unroll {{ 2 if on_cpu else block.depth }}
+        {# A CPU that stands in for a GPU builds a loop much sooner than its unrolled text. #}
+        #pragma unroll {{ 2 if is_clang else block.depth }}
         for (int step = 0; step < DEPTH; step++) {
             quad a_quads[QUADS_Y], b_quads[QUADS_X];
             #pragma unroll

@@ -20,10 +20,14 @@ const {{ index }} columns = {{ sized(columns, "columns") }}, group_columns = col
 {%- endmacro %}
 
 {# Moves `a` and `b` to a matrix, and declares how far apart their rows are, and the result's. #}
-% macro select(matrix)
+% macro select(matrix, with_next=False)
 % set a_shape = ("inner", "rows") if product.transpose_a else ("rows", "inner")
 % set b_shape = ("columns", "inner") if product.transpose_b else ("inner", "columns")
 % for name, (height, width), heads in (("a", a_shape, product.heads[0]), ("b", b_shape, product.heads[1]))
+% if with_next
+const {{ index }} {{ name }}_height = {{ height }}, {{ name }}_width = {{ width }};
+global const scalar *next_{{ name }} = {{ name }} + {{ first_row("(%s + 1)" % matrix, height, heads) }} * {{ width }};
+% endif
 {{ name }} += {{ first_row(matrix, height, heads) }} * {{ width }};
 const {{ index }} {{ name }}_pitch = {{ width }} * {{ heads }};
 % endfor
