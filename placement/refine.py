@@ -21,7 +21,7 @@ _SHORTEST_KERNEL = 50e-6
 # Times differ by this much from one minute to the next on a busy machine.
 _NOISE = 0.2
 # Whole steps are steadier than their kernels.
-_PACE_NOISE = 1.1
+_PACE_NOISE = 1.07
 
 
 def corrected(

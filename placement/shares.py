@@ -22,6 +22,9 @@ from placement.ways import Ways
 _MOST_TRIES = 6
 # Predictions are no better than this, so closer finishing times are not worth another try.
 _CLOSE_ENOUGH = 0.03
+# A row too many delays the step by more on a slow device than on a fast one, and speeds are
+# uncertain, so the slowest are meant to finish early by up to this share of the time.
+_HEAD_START = 0.1
 
 
 def balanced(
@@ -36,6 +39,8 @@ def balanced(
             work.nbytes += node.type.nbytes
     work.nbytes += 1
     speeds = [rows / (work.seconds(x.rates) * turn) for x, turn in zip(devices, turns, strict=True)]
+    allowed = [1 - _HEAD_START * (1 - speed / max(speeds)) for speed in speeds]
+    speeds = [speed * share for speed, share in zip(speeds, allowed, strict=True)]
     limits = [rows] * len(devices)
     shares = _within(limits, rows, speeds)
     everything = sum(node.type.nbytes for node in ways.nodes) * (len(devices) + 1)
@@ -50,7 +55,7 @@ def balanced(
         for program in partition(sharded(shares), topology, lean=not is_roomy).programs:
             if not shares[d := program.device]:
                 continue
-            seconds[d] = _working_seconds(program, topology) * turns[d]
+            seconds[d] = _working_seconds(program, topology) * turns[d] / allowed[d]
             if (excess := program.nbytes - devices[d].memory) > 0:
                 limits[d] = _rows_that_fit(program, shares[d], excess, weighed.get(d))
                 over += excess

@@ -13,6 +13,7 @@ import numpy as np
 from dataflow import switches
 from dataflow.errors import ResourceExhaustedError
 from dataflow.ir import Computation
+from dataflow.origin import users_line
 from placement.advice import advice
 from placement.pipeline import Options, make_plan
 from placement.plan import Plan
@@ -29,7 +30,7 @@ _SAMPLES_PER_REVIEW = 4
 _WORTH_REPLANNING = 0.85
 _PAUSE_PER_SECOND_SPENT = 50
 # New shares move no variable, and every step waits for the slowest device until they are made.
-_WORTH_RESHARING = 0.93
+_WORTH_RESHARING = 0.95
 _RESHARING_PAUSE_PER_SECOND_SPENT = 10
 
 
@@ -69,7 +70,7 @@ class Planner:
         self._claims, self._keys[plan] = claims, key
         if not (self._noted or like) and (note := advice(plan, options)):
             self._noted = True
-            warnings.warn(note, stacklevel=5)
+            warnings.warn_explicit(note, UserWarning, *users_line())
         return plan
 
     def review(self, sample: Sample) -> Plan | None:
