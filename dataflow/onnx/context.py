@@ -1,0 +1,262 @@
+"""Turns a model's nodes into ops, one by one, and gathers every reason why it cannot.
+
+A node that is refused leaves its outputs missing. Those that follow are then not built, but their
+operators, attributes and types are still examined, so one error lists them all.
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.defs import OpSchema
+
+import dataflow.onnx.ops  # noqa: F401
+from dataflow.errors import BadTypeError, BadValueError, UnimplementedError, UnknownNameError
+from dataflow.graph import get_default_graph
+from dataflow.onnx import types
+from dataflow.onnx.functions import attributes_of, body_of
+from dataflow.onnx.node import Node
+from dataflow.onnx.registry import Converter, find
+from dataflow.onnx.types import UnsupportedError
+from dataflow.ops.creation import constant, placeholder
+from dataflow.primitives.shaping import Identity
+from dataflow.tensor import Tensor
+from dataflow.variables import Variable
+
+# Makes the tensor for an initializer, from an op name, its value, and whether it is a statistic.
+Weight = Callable[[str, np.ndarray, bool], Tensor]
+
+_MISSING = object()
+
+
+class _IncompleteError(Exception):
+    """A node cannot be built, for a reason that is already on the list."""
+
+
+@dataclass
+class _Initializer:
+    """It becomes a tensor when first used, since its use tells whether it is a weight."""
+
+    name: str
+    proto: onnx.TensorProto | onnx.SparseTensorProto
+    is_statistic: bool = False
+    tensors: dict[bool, Tensor] = field(default_factory=dict)  # by whether it is a setting
+
+
+@dataclass(frozen=True)
+class _Scope:
+    values: ChainMap[str, Any]
+    opset: int
+    declared: Mapping[str, onnx.TypeProto] = field(default_factory=dict)
+    # Inside an operator's definition, the model's node that it stands for.
+    caller: onnx.NodeProto | None = None
+
+
+def op_name(name: str) -> str:
+    """An ONNX name as the name of an op. Its slashes make scopes."""
+    return "/".join(filter(None, name.replace(":", "_").split("/"))) or "unnamed"
+
+
+class Conversion:
+    """Adds a checked model, whose local functions are inlined, to the default graph."""
+
+    def __init__(self, model: onnx.ModelProto, *, weight: Weight, training: bool = False) -> None:
+        self._model, self._weight, self._training = model, weight, training
+        self._graph = get_default_graph()
+        self._outermost = self._graph._scope
+        self._scope = _Scope(ChainMap(), _opset(model))
+        # Each thing that is not supported, with the names of the places that have it.
+        self._refusals: dict[str, dict[str, None]] = {}
+
+    def run(
+        self, given: Mapping[str, Tensor] | None = None
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The model's inputs and outputs. Inputs that are not `given` become placeholders."""
+        graph = self._model.graph
+        self._scope = scope = self._entered(graph, self._scope)
+        inputs = dict(given or {})
+        for x in graph.input:
+            if x.name not in inputs and x.name not in scope.values:
+                scope.values[x.name] = _MISSING
+                with self._noting(x.name):
+                    type = types.type_of(x.type)
+                    inputs[x.name] = placeholder(type.dtype, type.shape, op_name(x.name))
+        scope.values.update(inputs)
+        for x in graph.output:
+            with self._noting(x.name):
+                types.type_of(x.type)
+        for node in graph.node:
+            self._convert(node, scope)
+        if self._refusals:
+            raise UnimplementedError(_report(self._refusals))
+        ordered = {x.name: inputs[x.name] for x in graph.input if x.name in inputs}
+        return ordered, {x.name: self.tensor(x.name) for x in graph.output}
+
+    def tensor(self, name: str) -> Tensor:
+        """A value of the model's main graph."""
+        if name not in self._scope.values:
+            raise UnknownNameError(f"The model has no tensor named {name!r}.")
+        return self._resolved(self._scope.values[name])
+
+    def _entered(self, graph: onnx.GraphProto, outer: _Scope) -> _Scope:
+        declared = {x.name: x.type for x in (*graph.value_info, *graph.output)}
+        scope = replace(outer, values=outer.values.new_child(), declared=declared)
+        stored: list[tuple[onnx.TensorProto, Any]] = [(x, x) for x in graph.initializer]
+        for tensor, proto in stored + [(x.values, x) for x in graph.sparse_initializer]:
+            scope.values[tensor.name] = _MISSING
+            with self._noting(tensor.name):
+                types.dtype_of(tensor.data_type)
+                scope.values[tensor.name] = _Initializer(tensor.name, proto)
+        return scope
+
+    @contextmanager
+    def _noting(self, place: str) -> Iterator[None]:
+        try:
+            yield
+        except UnsupportedError as error:
+            self._refusals.setdefault(str(error), {})[place] = None
+        except _IncompleteError:
+            pass
+
+    def _resolved(self, value: Any, is_setting: bool = False) -> Any:
+        if value is _MISSING:
+            raise _IncompleteError
+        if not isinstance(value, _Initializer):
+            return value
+        if is_setting not in value.tensors:
+            name, array = op_name(value.name), types.array_of(value.proto)
+            with self._graph.as_default(), self._graph._scopes.holding(self._outermost):
+                value.tensors[is_setting] = (
+                    constant(array, name=name)
+                    if is_setting
+                    else self._weight(name, array, value.is_statistic)
+                )
+        return value.tensors[is_setting]
+
+    def _convert(self, node: onnx.NodeProto, scope: _Scope) -> None:
+        place = _label(scope.caller or node)
+        results: Sequence[Any] | None = None
+        with self._noting(place):
+            if node.domain not in ("", "ai.onnx"):
+                raise UnsupportedError(f"operator {node.domain}.{node.op_type}")
+            schema, converter = find(node.op_type, scope.opset)
+            if converter:
+                results = self._by_converter(node, scope, schema, converter)
+            else:
+                results = self._by_definition(node, scope, schema)
+        if results is None:
+            self._examine_bodies(node, scope)
+            results = [_MISSING] * len(node.output)
+        for name, result in zip(node.output, results, strict=False):
+            if name:
+                scope.values[name] = _ranked(result, scope.declared.get(name))
+
+    def _examine_bodies(self, node: onnx.NodeProto, scope: _Scope) -> None:
+        """Find what else is unsupported in the graphs of a node that was not built."""
+        for body in (x.g for x in node.attribute if x.HasField("g")):
+            inner = self._entered(body, scope)
+            inner.values.update(
+                dict.fromkeys([*inner.values, *(x.name for x in body.input)], _MISSING)
+            )
+            for each in body.node:
+                self._convert(each, inner)
+
+    def _by_converter(
+        self, node: onnx.NodeProto, scope: _Scope, schema: OpSchema, converter: Converter
+    ) -> Sequence[Any]:
+        attributes, keywords = attributes_of(node, schema), {}
+        for name, attribute in attributes.items():
+            with self._noting(_label(scope.caller or node)):
+                keywords[name] = converter.argument(node.op_type, attribute)
+        if len(keywords) < len(attributes):
+            raise _IncompleteError
+        if "node" in converter.keywords:
+            keywords["node"] = Node(node, scope.opset, self._training, partial(self._inline, scope))
+        inputs = []
+        for number, name in enumerate(node.input):
+            value = scope.values[name] if name else None
+            if isinstance(value, _Initializer):
+                value.is_statistic |= number in converter.statistics
+            inputs.append(self._resolved(value, number in converter.settings))
+        return self._as_one_op(node, inputs, lambda: converter.build(*inputs, **keywords))
+
+    def _by_definition(
+        self, node: onnx.NodeProto, scope: _Scope, schema: OpSchema
+    ) -> Sequence[Any]:
+        inputs = [self._resolved(scope.values[name]) if name else None for name in node.input]
+
+        def build() -> list[Any]:
+            body = body_of(node, schema, inputs)
+            values = dict.fromkeys(body.input) | dict(zip(body.input, inputs, strict=False))
+            inner = _Scope(ChainMap(values), _opset(body), caller=scope.caller or node)
+            for each in body.node:
+                self._convert(each, inner)
+            return [self._resolved(inner.values.get(name)) for name in body.output]
+
+        return self._as_one_op(node, inputs, build)
+
+    def _inline(self, outer: _Scope, body: onnx.GraphProto, inputs: Sequence[Any]) -> list[Any]:
+        if len(inputs) > len(body.input):
+            raise BadValueError(f"Its body takes {len(body.input)} inputs, not {len(inputs)}.")
+        scope = self._entered(body, outer)
+        scope.values.update(zip((x.name for x in body.input), inputs, strict=False))
+        for node in body.node:
+            self._convert(node, scope)
+        return [self._resolved(scope.values[x.name]) for x in body.output]
+
+    def _as_one_op(
+        self, node: onnx.NodeProto, inputs: Sequence[Any], build: Callable[[], Any]
+    ) -> Sequence[Any]:
+        """Build in a scope that has the node's name, which the op of its first output takes."""
+        graph, kind = self._graph, node.op_type
+        name, first = graph._unique_name(op_name(node.name or kind)), len(graph._operations)
+        operands = [x._type for x in inputs if isinstance(x, Tensor)]
+        try:
+            with graph._within(prefix=name + "/", function=kind):
+                built = build()
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{kind} with {error}") from None
+        except (BadValueError, BadTypeError) as error:
+            listed = ", ".join(map(str, operands))
+            if any(type.shape is None for type in operands):
+                raise UnsupportedError(f"{kind} with an input whose rank varies") from None
+            raise type(error)(f"{kind} '{_label(node)}': {listed}\n{error}") from None
+        results = built if isinstance(built, list) else [built]
+        for number, output in enumerate(node.output):
+            if output and (number >= len(results) or results[number] is None):
+                raise UnsupportedError(f"{kind} with output number {number}")
+        main = results[0]
+        if isinstance(main, Tensor) and not isinstance(main, Variable) and main.op._index >= first:
+            if main.op.name.startswith(name + "/"):
+                graph._rename(main.op, name, kind)
+        return results
+
+
+def _opset(holder: onnx.ModelProto | onnx.FunctionProto) -> int:
+    return next((x.version for x in holder.opset_import if x.domain in ("", "ai.onnx")), 1)
+
+
+def _label(node: onnx.NodeProto) -> str:
+    return node.name or next(filter(None, node.output), node.op_type)
+
+
+def _ranked(value: Any, declared: onnx.TypeProto | None) -> Any:
+    """Take a rank from the model where we found none. Declared sizes are too often stale."""
+    shape = None if declared is None else types.shape_of(declared)
+    if shape is None or not isinstance(value, Tensor) or value._type.shape is not None:
+        return value
+    return Identity((None,) * len(shape))(value)
+
+
+def _report(refusals: Mapping[str, Mapping[str, None]]) -> str:
+    lines = ["The model uses what is not supported:"]
+    for reason, (first, *others) in sorted(refusals.items()):
+        lines.append(f"  {reason} (at {first!r}{f' and {len(others)} more' * bool(others)})")
+    return "\n".join(lines)

@@ -1,0 +1,78 @@
+"""Activations and softmax. Those that are missing here are built from ONNX's own definitions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Literal
+
+import dataflow as df
+from dataflow.onnx.node import Node
+from dataflow.onnx.ops.shapes import flatten
+from dataflow.onnx.registry import converts
+from dataflow.ops.precision import as_type, widened
+from dataflow.primitives import elementwise as each
+from dataflow.primitives.elementwise import select
+from dataflow.primitives.movement import ReshapeLike, sizes_of
+from dataflow.shapes import normal_axis
+from dataflow.tensor import Tensor
+
+
+@converts("Relu")
+def relu(x: Tensor) -> Tensor:
+    return each.relu(x)
+
+
+@converts("Sigmoid")
+def sigmoid(x: Tensor) -> Tensor:
+    return each.sigmoid(x)
+
+
+@converts("Softplus")
+def softplus(x: Tensor) -> Tensor:
+    return df.nn.softplus(x)
+
+
+@converts("Mish")
+def mish(x: Tensor) -> Tensor:
+    return x * each.tanh(softplus(x))
+
+
+@converts("Elu")
+def elu(x: Tensor, *, alpha: float) -> Tensor:
+    # The side that is not taken must not overflow, or its gradient would be NaN.
+    return select(x < 0, alpha * each.expm1(select(x < 0, x, 0)), x)
+
+
+@converts("Selu")
+def selu(x: Tensor, *, alpha: float, gamma: float) -> Tensor:
+    return gamma * elu(x, alpha=alpha)
+
+
+@converts("HardSigmoid")
+def hard_sigmoid(x: Tensor, *, alpha: float, beta: float) -> Tensor:
+    return df.clip_by_value(x * alpha + beta, 0, 1)
+
+
+@converts("Gelu")
+def gelu(x: Tensor, *, approximate: Literal["none", "tanh"]) -> Tensor:
+    return as_type(df.nn.gelu(widened(x), approximate == "tanh"), x.dtype)
+
+
+def _hardmax(x: Tensor, axis: int) -> Tensor:
+    along = normal_axis(axis, x._type.rank)
+    return df.one_hot(df.argmax(x, along), sizes_of(x)[along], axis=along, dtype=x.dtype)
+
+
+def _along_an_axis(apply: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
+    def convert(x: Tensor, *, axis: int, node: Node) -> Tensor:
+        if node.opset >= 13 or axis == -1 or axis == x._type.rank - 1:
+            return apply(x, axis)
+        # Until opset 13, every axis from `axis` on is part of the row.
+        return ReshapeLike()(apply(flatten(x, axis=axis), 1), x)
+
+    return convert
+
+
+converts("Softmax")(_along_an_axis(df.nn.softmax))
+converts("LogSoftmax")(_along_an_axis(df.nn.log_softmax))
+converts("Hardmax")(_along_an_axis(_hardmax))

@@ -1,0 +1,146 @@
+"""Normalisations. Statistics of float16 are taken in float32, and of float64 in float64."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Literal
+
+import dataflow as df
+from dataflow.onnx.node import Node
+from dataflow.onnx.ops.windows import channels_first, channels_last
+from dataflow.onnx.registry import converts
+from dataflow.onnx.types import UnsupportedError
+from dataflow.ops.precision import as_type, widened
+from dataflow.primitives import elementwise as each
+from dataflow.primitives.elementwise import select
+from dataflow.primitives.movement import Reshape, ReshapeLike, Slice, sizes_of, spans_along
+from dataflow.shapes import normal_axis
+from dataflow.tensor import Tensor
+from dataflow.variables import Variable
+
+# The codes of the types that statistics may be asked for in: float, float16, double and bfloat16.
+StashType = Literal[1, 10, 11, 16]
+
+
+def _stashed(x: Tensor, stash_type: int) -> Tensor:
+    return as_type(x, df.float64) if stash_type == 11 else widened(x)
+
+
+def _per_channel(vector: Tensor, like: Tensor) -> Tensor:
+    spread = Reshape((*sizes_of(vector), *[1] * (like._type.rank - 1 - vector._type.rank)))
+    return spread(as_type(vector, like.dtype))
+
+
+@converts("BatchNormalization", statistics=[3, 4])
+def batch_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float,
+    momentum: float,
+    spatial: int = 1,
+    training_mode: int = 0,
+    node: Node,
+) -> list[Tensor]:
+    if node.wants(3) or node.wants(4):
+        raise UnsupportedError("the outputs saved_mean and saved_var")
+    values = widened(x) if x._type.rank > 1 else df.expand_dims(widened(x), 1)
+    used, running = [mean, variance], []
+    if node.training or training_mode or node.wants(1) or node.wants(2):
+        used = list(df.nn.moments(values, [0, *range(2, values._type.rank if spatial else 2)]))
+        for old, new in zip((mean, variance), used, strict=True):
+            running.append(old * momentum + as_type(new, old.dtype) * (1 - momentum))
+            if node.training and isinstance(old, Variable):
+                df.add_to_collection(df.GraphKeys.UPDATE_OPS, old.assign(running[-1]).op)
+    shaped = [_per_channel(vector, values) for vector in (*used, bias, scale)]
+    result = as_type(df.nn.batch_normalization(values, *shaped, epsilon), x.dtype)
+    return [result if x._type.rank > 1 else df.squeeze(result, 1), *running]
+
+
+def _standardised(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    """It, its mean, and the inverse of its deviation."""
+    mean, variance = df.nn.moments(x, axes, keep_dims=True)
+    inverse = df.rsqrt(variance + epsilon)
+    return (x - mean) * inverse, mean, inverse
+
+
+def _from(axis: int, x: Tensor) -> Sequence[int]:
+    return [-1] if axis == -1 else range(normal_axis(axis, x._type.rank), x._type.rank)
+
+
+@converts("LayerNormalization")
+def layer_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    axis: int,
+    epsilon: float,
+    stash_type: Literal[1],
+) -> list[Tensor]:
+    unit, mean, inverse = _standardised(widened(x), _from(axis, x), epsilon)
+    result = as_type(unit, x.dtype) * scale
+    result = result if bias is None else result + bias
+    return [result, as_type(mean, df.float32), as_type(inverse, df.float32)]
+
+
+@converts("RMSNormalization")
+def rms_normalization(
+    x: Tensor, scale: Tensor, *, axis: int, epsilon: float, stash_type: StashType
+) -> Tensor:
+    unit = df.nn.rms_normalization(_stashed(x, stash_type), None, _from(axis, x), epsilon)
+    return as_type(unit, scale.dtype) * scale
+
+
+@converts("InstanceNormalization")
+def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
+    unit, _, _ = _standardised(widened(x), range(2, x._type.rank), epsilon)
+    return as_type(unit * _per_channel(scale, unit) + _per_channel(bias, unit), x.dtype)
+
+
+@converts("GroupNormalization")
+def group_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    num_groups: int,
+    epsilon: float,
+    stash_type: StashType = 1,
+    node: Node,
+) -> Tensor:
+    batch, channels, *sizes = sizes_of(x)
+    groups = Reshape((batch, num_groups, channels // num_groups, *sizes))(_stashed(x, stash_type))
+    unit, _, _ = _standardised(groups, range(2, groups._type.rank), epsilon)
+    # Until opset 21, there is a scale and a bias for each group, and not for each channel.
+    unit = Reshape(sizes_of(x))(unit) if node.opset >= 21 else unit
+    result = unit * _per_channel(scale, unit) + _per_channel(bias, unit)
+    return as_type(ReshapeLike()(result, x), x.dtype)
+
+
+@converts("MeanVarianceNormalization")
+def standardise(x: Tensor, *, axes: Sequence[int], epsilon: float = 1e-9) -> Tensor:
+    values = widened(x)
+    mean, variance = df.nn.moments(values, axes or None, keep_dims=True)
+    return as_type((values - mean) / (each.sqrt(variance) + epsilon), x.dtype)
+
+
+@converts("LpNormalization")
+def lp_normalization(x: Tensor, *, axis: int, p: Literal[1, 2]) -> Tensor:
+    values = widened(x)
+    length = (df.reduce_sum if p == 1 else df.math.reduce_euclidean_norm)(abs(values), axis, True)
+    return as_type(values / select(df.equal(length, 0), 1, length), x.dtype)
+
+
+@converts("LRN")
+def local_response(x: Tensor, *, size: int, alpha: float, beta: float, bias: float) -> Tensor:
+    images = channels_last(widened(x))
+    rank, channels = images._type.rank, sizes_of(images)[-1]
+    squares = df.pad(images * images, [*[(0, 0)] * (rank - 1), ((size - 1) // 2, size // 2)])
+    spans = (spans_along(rank, rank - 1, start, start + channels) for start in range(size))
+    near = reduce(each.add, (Slice(span)(squares) for span in spans))
+    return channels_first(as_type(images * (bias + alpha / size * near) ** -beta, x.dtype))
