@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dataflow import dtypes, nest
+from dataflow import dtypes, nest, saved_model
 from dataflow.errors import BadTypeError, BadValueError, UnimplementedError
 from dataflow.graph import Graph, get_default_graph
 from dataflow.layers.base import Layer, positive
@@ -23,6 +23,7 @@ from dataflow.train.saver import HoldsVariables
 from workers.callbacks import Callback, History
 from workers.fitting import batches, loop
 from workers.fitting.batches import Batch
+from workers.fitting.export import signature
 from workers.fitting.progress import Display, summarise
 from workers.fitting.resume import Position
 from workers.fitting.steps import Compiled
@@ -285,6 +286,17 @@ class Model(Layer):
     def load_weights(self, filepath: PathLike, *, session: Session | None = None) -> None:
         """Set the weights, all or none, from a saved file or a checkpoint of `fit`'s."""
         self._saver().restore(self._keeper(self._graph(), session), filepath)
+
+    def export(
+        self, filepath: PathLike, *, input_signature: Any = None, frozen: bool = False
+    ) -> None:
+        """Write a saved model that predicts, for `df.saved_model.load` to read without this code.
+
+        Its inputs and outputs take the names of its Inputs or their keys in a dict. Otherwise they
+        are "input" and "output", numbered from 0 if there are several.
+        """
+        inputs, outputs = signature(self, input_signature)
+        saved_model.save(self.session, filepath, inputs, outputs, frozen=frozen)
 
     def summary(self, *, print_fn: Callable[[str], Any] | None = None) -> None:
         """Print each layer's output shape and number of parameters."""

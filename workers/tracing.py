@@ -166,7 +166,7 @@ def making_variables_once(graph: Graph, name: str, build: Callable[[], T]) -> T:
 def _split(arguments: Any) -> tuple[Hashable, list[np.ndarray]]:
     """What a call must share with a trace besides sizes, and its arrays."""
     arrays: list[np.ndarray] = []
-    parts: list[Hashable] = []
+    parts: list[Any] = []
     for leaf in nest.flatten(arguments):
         if is_array(leaf):
             arrays.append(np.asarray(leaf))

@@ -5,6 +5,7 @@ import pytest
 
 import dataflow as df
 from dataflow import layers
+from tests.dataflow.oracle import Oracle
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(26, 4))
@@ -262,3 +263,17 @@ def test_a_new_head_trains_on_a_frozen_part_of_another_model():
     model.fit([[X, Y]])
     moved = [(a != b).any() for a, b in zip(before, model.get_weights(), strict=True)]
     assert moved == [False, False, True, True]
+
+
+@pytest.mark.parametrize("name", [None, "features"])
+def test_an_exported_model_predicts_the_same(name, tmp_path):
+    model = classifier()
+    if name:
+        model = df.Sequential([df.Input([4], name=name), model])
+        model.compile(loss="sparse_categorical_crossentropy")
+    model.fit(X, Y)
+    model.export(tmp_path, frozen=True)
+    with df.Graph().as_default():
+        loaded = df.saved_model.load(tmp_path)
+        found = Oracle().run(loaded.outputs["output"], {loaded.inputs[name or "input"]: X})
+    np.testing.assert_allclose(found, model.predict(X), atol=1e-6)
