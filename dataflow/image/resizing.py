@@ -1,0 +1,185 @@
+"""Resizing. Along each axis in turn, a new pixel is a weighted sum of a few gathered old ones."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from dataflow import dtypes, shapes
+from dataflow.errors import BadValueError
+from dataflow.image.colours import as_floats
+from dataflow.image.geometry import as_images
+from dataflow.ops.composite import composite
+from dataflow.ops.precision import as_type
+from dataflow.ops.sizes import as_sizes
+from dataflow.primitives import elementwise as each
+from dataflow.primitives.base import Emit, Primitive
+from dataflow.primitives.indexing import Gather
+from dataflow.primitives.movement import sizes_of
+from dataflow.primitives.reduction import Reduce
+from dataflow.primitives.shaping import ExpandDims, Squeeze
+from dataflow.shapes import Size, TensorType
+from dataflow.tensor import Tensor
+
+if TYPE_CHECKING:
+    from dataflow.ir import Node
+
+Method = Literal["bilinear", "nearest", "bicubic", "area"]
+# What lines up in the old image and the new: the first pixels' centres, those of the first and the
+# last, or the outer edges.
+Alignment = Literal["first", "corners", "edges"]
+
+_METHODS: tuple[Method, ...] = ("bilinear", "nearest", "bicubic", "area")
+_TAPS = {"bilinear": 2, "nearest": 1, "bicubic": 4}
+# TensorFlow looks cubic weights up in a table of this many steps, so its values depend on that.
+_CUBIC_STEPS = 1024
+
+
+class ResizeMethod:
+    """The methods of `resize`."""
+
+    BILINEAR, NEAREST_NEIGHBOR, BICUBIC, AREA = range(4)
+
+
+@dataclass(frozen=True)
+class Taps(Primitive):
+    """[new, taps]: the old pixels that each new one reads, or their weights.
+
+    It lowers to a constant, so that no device's rounding can choose another pixel.
+    """
+
+    method: Method
+    alignment: Alignment
+    old: Size
+    new: Size
+    weights: bool
+
+    has_sizes = True
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        old, new = shapes.known((self.old, self.new))
+        if any(size is not None and size < 1 for size in (old, new)):
+            raise BadValueError("The old size and the new must each be at least one pixel.")
+        dtype = dtypes.float32 if self.weights else dtypes.int32
+        return TensorType(dtype, (new, _TAPS.get(self.method)))
+
+    def lower(self, emit: Emit, *operands: Node) -> Node:
+        positions, weights = self._taps()
+        if self.weights:
+            return emit.constant(np.array(weights, np.float32))
+        return emit.constant(np.clip(positions, 0, self.old - 1).astype(np.int32))
+
+    def _taps(self) -> tuple[np.ndarray, np.ndarray]:
+        """In float32, as TensorFlow works them out."""
+        ends = int(self.alignment == "corners" and self.new > 1)
+        scale = np.float32(self.old - ends) / np.float32(self.new - ends)
+        half = np.float32(0.5 if self.alignment == "edges" else 0)
+        steps = np.arange(self.new, dtype=np.float32)[:, None]
+        places = (steps + half) * scale
+        if self.method == "nearest":
+            nudge = 0.5 if self.alignment == "corners" else 0
+            return np.floor(places.astype(np.float64) + nudge), np.ones_like(places)
+        places -= half
+        first = np.floor(places)
+        if self.method == "bilinear":
+            return first + np.arange(2), np.hstack([1 - (places - first), places - first])
+        if self.method == "bicubic":
+            return self._cubic(first, np.rint((places - first) * _CUBIC_STEPS) / _CUBIC_STEPS)
+        stops = (steps + 1) * scale
+        positions = first + np.arange(max(int((np.ceil(stops) - first).max()), 1))
+        covered = np.minimum(positions + 1, stops) - np.maximum(positions, places)
+        return positions, np.maximum(covered, 0) / scale if scale else np.ones_like(covered)
+
+    def _cubic(self, first: np.ndarray, fraction: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The cubic convolution of Keys (1981)."""
+        offsets, a = np.arange(-1, 3), -0.5 if self.alignment == "edges" else -0.75
+        positions, d = first + offsets, np.abs(fraction - offsets)
+        weights = np.where(d <= 1, ((a + 2) * d - a - 3) * d * d + 1, a * (d - 1) * (d - 2) ** 2)
+        if self.alignment == "edges":
+            weights *= (positions >= 0) & (positions < self.old)
+            weights /= weights.sum(1, keepdims=True)
+        return positions, weights
+
+
+def _resized(images: Any, size: Any, method: Method, corners: bool, edges: bool) -> Tensor:
+    if corners and edges:
+        raise BadValueError("`align_corners` and `half_pixel_centers` exclude each other.")
+    x, targets = as_images(images), _two_sizes(size)
+    alignment: Alignment = "corners" if corners else "edges" if edges else "first"
+    for axis, new in enumerate(targets, x._type.rank - 3):
+        old = sizes_of(x)[axis]
+        positions, weights = (Taps(method, alignment, old, new, kind) for kind in (False, True))
+        x = Gather(axis).densely(x, x.graph._add(positions))
+        if method != "nearest":
+            x, factors = as_floats(x), x.graph._add(weights)
+            for _ in range(x._type.rank - axis - 2):
+                factors = ExpandDims(-1)(factors)
+            x = Reduce(each.add, (axis + 1,))(x * as_type(factors, x.dtype))
+        x = Squeeze((axis + 1,))(x)
+    return x
+
+
+def _two_sizes(size: Any) -> tuple[Size, ...]:
+    if len(sizes := as_sizes(size)) != 2:
+        raise BadValueError(f"`size` is a height and a width, not {len(sizes)} numbers.")
+    return sizes
+
+
+def _fitted(old: tuple[Size, ...], box: tuple[Size, ...]) -> list[Size]:
+    """The largest size of the same proportions that fits the box."""
+    if not any(isinstance(size, Tensor) for size in (*old, *box)):
+        floats = np.array(old, np.float32)
+        scale = (np.array(box, np.float32) / floats).min(initial=math.inf)
+        return [int(size) for size in np.rint(scale * floats)]
+    height, width, *most = (as_type(size, dtypes.float32) for size in (*old, *box))
+    factor = each.minimum(most[0] / height, most[1] / width)
+    return [as_type(each.rint(factor * size), dtypes.int64) for size in (height, width)]
+
+
+@composite("resize")
+def resize(
+    images: Any,
+    size: Any,
+    method: int | str = ResizeMethod.BILINEAR,
+    align_corners: bool = False,
+    preserve_aspect_ratio: bool = False,
+    name: str | None = None,
+    *,
+    half_pixel_centers: bool = False,
+) -> Tensor:
+    """An image, or a batch, at the height and width `size`; or fitted inside that.
+
+    `method` is a `ResizeMethod`, or "bilinear", "nearest", "bicubic" or "area". All but "nearest"
+    give floats, unscaled. By default the first pixels' centres line up, as in TensorFlow 1; with
+    `align_corners` the last do too; with `half_pixel_centers` the edges do, as in TensorFlow 2.
+    """
+    if method not in (*_METHODS, *range(len(_METHODS))):
+        raise BadValueError(f"`method` is a ResizeMethod or one of {_METHODS}, not {method!r}.")
+    chosen = _METHODS[_METHODS.index(method) if isinstance(method, str) else method]
+    x, sizes = as_images(images), _two_sizes(size)
+    target = _fitted(sizes_of(x)[-3:-1], sizes) if preserve_aspect_ratio else sizes
+    return _resized(x, target, chosen, align_corners, half_pixel_centers and chosen != "area")
+
+
+def _by(method: Method, public: str, default_name: str) -> Any:
+    def op(
+        images: Any,
+        size: Any,
+        align_corners: bool = False,
+        name: str | None = None,
+        half_pixel_centers: bool = False,
+    ) -> Tensor:
+        return resize(images, size, method, align_corners, half_pixel_centers=half_pixel_centers)
+
+    op.__name__ = op.__qualname__ = public
+    op.__doc__ = f'`resize` by the method "{method}".'
+    return composite(default_name)(op)
+
+
+resize_bilinear = _by("bilinear", "resize_bilinear", "ResizeBilinear")
+resize_nearest_neighbor = _by("nearest", "resize_nearest_neighbor", "ResizeNearestNeighbor")
+resize_bicubic = _by("bicubic", "resize_bicubic", "ResizeBicubic")
+resize_area = _by("area", "resize_area", "ResizeArea")

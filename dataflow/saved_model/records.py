@@ -1,0 +1,160 @@
+"""What a saved model's file holds, with the bounds that a reader checks. See docs/saved-models.md.
+
+The file is a checkpoint, and so is written atomically and checksummed. One of its tensors is the
+graph, as JSON. Ops and bodies refer to one another by their positions in their lists.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+
+from dataflow import dtypes
+from dataflow.errors import DataLossError, NotFoundError, UnavailableError, UnimplementedError
+from dataflow.primitives.lists import ListType
+from dataflow.shapes import TensorType
+from dataflow.train import checkpoints
+
+VERSION = 1
+FILE = "saved_model.safetensors"
+# Of branches and loops. Lowering recurses through them.
+DEEPEST = 48
+_GRAPH = ":graph"
+_MARK = "saved_model"
+
+Int = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Name = Annotated[str, Meta(pattern=r"\A[^:]+\Z")]
+# For a list with an item for each axis.
+RANKED = Meta(max_length=64)
+Shape = Annotated[tuple[Count | None, ...], RANKED] | None
+
+
+class Record(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    pass
+
+
+class Type(Record, frozen=True):
+    dtype: str
+    shape: Shape
+    # How many lists deep its tensors lie.
+    depth: Annotated[int, Meta(ge=0, le=4 * DEEPEST)] = 0
+
+    @classmethod
+    def of(cls, type: TensorType) -> Type:
+        return cls(type.dtype.name, type.shape, getattr(type, "depth", 0))
+
+    def restored(self) -> TensorType:
+        dtype = dtype_named(self.dtype)
+        if math.prod(size or 1 for size in self.shape or ()) * dtype.size >= 2**63:
+            raise ValueError(f"no memory could hold the shape {self.shape}")
+        if self.depth:
+            return ListType(dtype, self.shape, self.depth)
+        return TensorType(dtype, self.shape)
+
+
+class Op(Record, frozen=True):
+    name: Name
+    op: str
+    # What messages call it: the public function that made it.
+    label: str
+    type: Type | None = None
+    inputs: tuple[Count, ...] = ()
+    after: tuple[Count, ...] = ()
+    attributes: dict[str, msgspec.Raw] = msgspec.field(default_factory=dict)
+    body: Count | None = None
+    gradient_of: str | None = None
+    # Others were built around its value, so it cannot be fed.
+    is_fixed: bool = False
+
+
+class Body(Record, frozen=True):
+    parent: Count | None = None
+    parameters: tuple[Count, ...] = ()
+    results: tuple[Count, ...] = ()
+    effects: tuple[Count, ...] = ()
+
+
+class Model(Record, frozen=True):
+    inputs: dict[str, Count]
+    outputs: dict[str, Count]
+    ops: tuple[Op, ...]
+    bodies: tuple[Body, ...] = ()
+
+
+def dtype_named(name: str) -> dtypes.DType:
+    return {dtype.name: dtype for dtype in dtypes.ALL + dtypes.HOST_ONLY}[name]
+
+
+def tensors_for(name: str, value: np.ndarray) -> dict[str, np.ndarray]:
+    """An op's value, in the types that safetensors has."""
+    if value.dtype.kind == "O":
+        lengths = np.array([len(item) for item in value.flat], np.int64).reshape(value.shape)
+        joined = np.frombuffer(b"".join(value.flat), np.uint8)
+        return {f"{name}:value": joined, f"{name}:lengths": lengths}
+    if value.dtype.kind == "c":
+        value = np.stack([value.real, value.imag], -1)
+    return {f"{name}:value": np.asarray(value, order="C")}
+
+
+def value_from(tensors: Mapping[str, np.ndarray], name: str, type: TensorType) -> np.ndarray:
+    value = tensors[f"{name}:value"]
+    if type.dtype is dtypes.string:
+        lengths, joined = tensors[f"{name}:lengths"], value.tobytes()
+        sizes = lengths.ravel().tolist()
+        if min(sizes, default=0) < 0 or sum(sizes) != len(joined):
+            raise ValueError("its strings' lengths do not add up")
+        pieces = (
+            joined[end - size : end] for size, end in zip(sizes, lengths.cumsum(), strict=True)
+        )
+        value = np.array(list(pieces), object).reshape(lengths.shape)
+    elif type.dtype.is_complex:
+        value = value.view(type.dtype.dtype).squeeze(-1)
+    if (value.dtype, value.shape) != (type.dtype.dtype, type.shape):
+        raise ValueError(f"its value is {value.dtype}{list(value.shape)}, not {type}")
+    value.flags.writeable = False
+    return value
+
+
+def write(folder: Path, model: Model, tensors: Mapping[str, np.ndarray]) -> None:
+    graph = np.frombuffer(msgspec.json.encode(model), np.uint8)
+    contents = checkpoints.Contents({_GRAPH: graph, **tensors}, {}, json.dumps({_MARK: VERSION}))
+    checkpoints.write_alone(folder / FILE, contents)
+
+
+def file_at(path: Path) -> Path:
+    file = path if path.is_file() else path / FILE
+    if not file.is_file():
+        theirs = (path / "saved_model.pb").is_file()
+        advice = " TensorFlow's own files are not read: convert the model to ONNX." * theirs
+        raise NotFoundError(f"There is no saved model at {path}.{advice}")
+    return file
+
+
+def read(file: Path) -> tuple[Model, Mapping[str, np.ndarray]]:
+    first = checkpoints.read(file, [_GRAPH])
+    if _GRAPH not in first.tensors:
+        raise DataLossError(f"{file} holds no graph. For a checkpoint, use df.train.Saver.")
+    encoded = first.tensors[_GRAPH].tobytes()
+    try:
+        version: Any = msgspec.json.decode(first.metadata, type=dict[str, Positive])[_MARK]
+        if version > VERSION:
+            raise UnimplementedError(
+                f"{file} has format version {version}. Upgrade dataflow-cl to read it."
+            )
+        model = msgspec.json.decode(encoded, type=Model)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, KeyError) as error:
+        raise DataLossError(f"{file} is damaged: {error!s:.300}") from None
+    names = [f"{op.name}:{part}" for op in model.ops for part in ("value", "lengths")]
+    tensors = checkpoints.read(file, dict.fromkeys([_GRAPH, *names])).tensors
+    if not np.array_equal(tensors.get(_GRAPH, ()), first.tensors[_GRAPH]):
+        raise UnavailableError(f"{file} was replaced while it was read. Load it again.")
+    return model, tensors

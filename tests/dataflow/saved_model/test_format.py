@@ -1,0 +1,189 @@
+"""The file format: complete, stable, and safe to read."""
+
+import dataclasses
+import json
+import pkgutil
+import random
+import shutil
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import dataflow as df
+from dataflow.primitives import elementwise
+from dataflow.primitives.base import Primitive
+from dataflow.saved_model import records
+from dataflow.saved_model.table import NAMES, ROWS
+from dataflow.train import checkpoints
+from tests.dataflow.saved_model.models import VARIED_FEEDS, Evaluator
+
+VERSION_1 = Path(__file__).parent / "version_1"
+
+NEVER_SAVED = {
+    # Made by lowering, or later.
+    *("CustomKernel", "Feed", "Fetch", "FirstOf", "Write", "_Nothing"),
+    *("PooledFilterGrad", "PooledInputGrad"),
+    # Written by code of their own.
+    *("Act", "Constant", "Custom", "Function", "Read"),
+    # Refused.
+    *("Call", "Command", "Drawn"),
+}
+# They keep their defaults in a user's graph, and saving fails if they do not.
+UNSAVED_FIELDS = {
+    "has_position": {"shape", "differentiable"},
+    "matmul": {"row_axes", "sparse"},
+    "same_shape": {"shape", "differentiable"},
+    "same_sizes": {"shape", "differentiable"},
+    "scatter": {"start"},
+}
+
+
+def descendants(kind):
+    return {x for child in kind.__subclasses__() for x in (child, *descendants(child))}
+
+
+def test_every_primitive_has_a_row():
+    for module in pkgutil.walk_packages(df.__path__, "dataflow."):
+        import_module(module.name)
+    ours = {x for x in descendants(Primitive) if x.__module__.startswith("dataflow.")}
+    concrete = {x for x in ours if "__dataclass_fields__" in vars(x) or not x.__subclasses__()}
+    bases = {"Pooling", "_Spanned"}
+    assert {x.__name__ for x in concrete - NAMES.keys()} - NEVER_SAVED - bases == set()
+    assert set(elementwise.DECLARED.values()) - NAMES.keys() == set()
+
+
+def test_every_field_has_an_attribute():
+    for name, row in ROWS.items():
+        if isinstance(row.meaning, type):
+            fields = {x.name for x in dataclasses.fields(row.meaning) if x.init}
+            stored = {row.fields.get(key, key) for key in row.attributes}
+            assert fields == stored | UNSAVED_FIELDS.get(name, set()), name
+
+
+def test_no_op_or_attribute_of_version_1_is_withdrawn():
+    for line in (VERSION_1 / "ops.txt").read_text().splitlines():
+        name, *attributes = line.split()
+        assert set(attributes) <= ROWS[name].attributes.keys(), name
+
+
+def test_a_file_of_version_1_gives_what_it_gave(run):
+    model = df.saved_model.load(VERSION_1)
+    found = run(model.outputs, {model.inputs[k]: v for k, v in VARIED_FEEDS.items()})
+    expected = json.loads((VERSION_1 / "outputs.json").read_text())
+    assert list(found) == list(expected)
+    for name, value in expected.items():
+        np.testing.assert_allclose(found[name], value, 1e-5, 1e-6, err_msg=name)
+
+
+def rewritten(folder, change, version=1):
+    """Version 1's model with its graph's JSON changed, and with checksums to match."""
+    tensors = load_file(VERSION_1 / records.FILE)
+    graph = json.loads(tensors[":graph"].tobytes())
+    text = change(graph)
+    encoded = (text if isinstance(text, str) else json.dumps(graph)).encode()
+    tensors[":graph"] = np.frombuffer(encoded, np.uint8)
+    contents = checkpoints.Contents(tensors, {}, json.dumps({"saved_model": version}))
+    checkpoints.write_alone(folder / records.FILE, contents)
+    return folder
+
+
+def first(graph, op):
+    return next(x for x in graph["ops"] if x["op"] == op)
+
+
+def setting(op, /, **changes):
+    return lambda graph: first(graph, op).update(changes)
+
+
+def attribute(op, /, **changes):
+    return lambda graph: first(graph, op)["attributes"].update(changes)
+
+
+NESTED = "[" * 100_000 + "]" * 100_000
+DAMAGE = {
+    "a later operand": setting("relu", inputs=[10**6]),
+    "too many operands": setting("relu", inputs=[0, 0]),
+    "a negative operand": setting("relu", inputs=[-1]),
+    "a vast variable": setting("variable", type={"dtype": "float32", "shape": [2**40]}),
+    "a vast shape": setting("relu", type={"dtype": "float32", "shape": [2**62, 4, 4, 2]}),
+    "a vast rank": attribute("reshape", shape=[1] * 10_000),
+    "another type": setting("relu", type={"dtype": "int32", "shape": None}),
+    "a Python type": attribute("cast", dtype="os.system"),
+    "a Python function": attribute("reduce", combine="eval"),
+    "no stride": attribute("conv", window={"strides": [0, 1], "padding": "SAME", "dilations": []}),
+    "a format string": lambda graph: first(graph, "relu").update(
+        op="same_sizes", attributes={"sizes": [1, 2], "complaint": "{0.__class__}"}
+    ),
+    "a write of another shape": attribute("assign", type={"dtype": "int64", "shape": None}),
+    "a body in itself": lambda graph: graph["bodies"][0].update(parent=0),
+    "a body used twice": attribute("switch", branches=[0, 0]),
+    "deep bodies": lambda graph: graph["bodies"].extend({"parent": i} for i in range(2, 10_000)),
+    "deep JSON": lambda graph: json.dumps(graph).replace('"add"}', NESTED + "}", 1)[:-1],
+    "a repeated name": setting("relu", name="x"),
+    "no such output": lambda graph: graph["outputs"].update(y=10**6),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_nonsense_is_refused_and_leaves_the_graph_alone(tmp_path, graph, damage):
+    with pytest.raises(df.errors.DataLossError, match="is damaged"):
+        df.saved_model.load(rewritten(tmp_path, DAMAGE[damage]))
+    assert graph.get_operations() == []
+
+
+def test_any_changed_value_loads_or_gives_one_of_our_errors(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+    rng, refused = random.Random(0), 0
+
+    def change(item):
+        while True:
+            key = rng.choice(list(item) if isinstance(item, dict) else range(len(item)))
+            if not (item[key] and isinstance(item[key], dict | list) and rng.random() < 0.9):
+                item[key] = rng.choice([0, 1, 7, -1, 2**70, None, "loop", "", [], [3], {"op": 2}])
+                return
+            item = item[key]
+
+    for _ in range(40):
+        try:
+            with df.Graph().as_default():
+                df.saved_model.load(rewritten(tmp_path, change))
+        except (df.errors.DataLossError, df.errors.UnimplementedError):
+            refused += 1
+    assert refused > 20
+
+
+def test_a_flipped_or_missing_byte_is_noticed(tmp_path):
+    whole = (VERSION_1 / records.FILE).read_bytes()
+    flipped = (
+        whole[:i] + bytes([whole[i] ^ 4]) + whole[i + 1 :] for i in range(7, len(whole), 997)
+    )
+    for data in (b"", whole[:-1], whole[:100], *flipped):
+        (tmp_path / records.FILE).write_bytes(data)
+        with pytest.raises(df.errors.DataLossError):
+            df.saved_model.load(tmp_path)
+
+
+def test_a_newer_file_asks_for_an_upgrade(tmp_path):
+    for change, version in (
+        (id, 2),
+        (setting("relu", op="os.system"), 1),
+        (attribute("cast", a=1), 1),
+    ):
+        with pytest.raises(df.errors.UnimplementedError, match="Upgrade"):
+            df.saved_model.load(rewritten(tmp_path, change, version))
+
+
+def test_a_failed_save_leaves_the_old_model(tmp_path, monkeypatch):
+    def half(tensors, draft, header):
+        draft.write_bytes(b"half")
+        raise OSError("The disk has gone.")
+
+    shutil.copy(VERSION_1 / records.FILE, tmp_path)
+    monkeypatch.setattr(checkpoints, "save_file", half)
+    with pytest.raises(df.errors.UnavailableError, match="disk has gone"):
+        df.saved_model.save(Evaluator(), tmp_path, {}, {"y": df.constant(1)})
+    assert "chances" in df.saved_model.load(tmp_path).outputs
+    assert [x.name for x in tmp_path.iterdir()] == [records.FILE]
