@@ -248,9 +248,10 @@ def test_auto_shares_follow_speed():
         return list(plan.shares.values())
 
     assert shares({}, {}) == [600, 600]
-    assert shares({}, {"rates": rates.times(1 / 3)}) == pytest.approx([900, 300], abs=25)
+    # Slow devices get a little less than their speed alone would give them.
+    assert shares({}, {"rates": rates.times(1 / 3)}) == pytest.approx([915, 285], abs=25)
     alone, crowded = {"processors": frozenset("a")}, {"processors": frozenset("b")}
-    assert shares(alone, crowded, crowded) == pytest.approx([600, 300, 300], abs=25)
+    assert shares(alone, crowded, crowded) == pytest.approx([620, 290, 290], abs=25)
 
 
 def test_auto_shares_stay_within_each_devices_memory():
