@@ -74,9 +74,8 @@ class Ways:
             if all(x in self.late and self.of[x].cut is None for x in self.consumers[node]):
                 self.late.add(node)
         # The sums over the batch that the backward pass makes for the optimiser alone.
-        self.gradients = {
-            x for x in self.late if isinstance(self.of[x].result, Partial) and self._is_gradient(x)
-        }
+        shared = _standing_in_for_the_model(computation)
+        self.gradients = {x for x in self.late if self._is_gradient(x, shared)}
 
     def layout(self, node: Node) -> Layout:
         """As its readers find it."""
@@ -139,10 +138,14 @@ class Ways:
         once = (self.is_free(x) or isinstance(self.layout(x), Single | Split) for x in given)
         return scatter.primitive == Scatter() and self.is_free(scatter) and all(once)
 
-    def _is_gradient(self, node: Node) -> bool:
-        while node.origin.forward is None and self.of[node].cut is None:
+    def _is_gradient(self, node: Node, shared: set[str]) -> bool:
+        if not isinstance(self.of[node].result, Partial):
+            return False
+        origins = [node.origin]
+        while self.of[node].cut is None:
             node = node.inputs[0]
-        return node.origin.forward is not None
+            origins.append(node.origin)
+        return any(x.forward for x in origins) and shared.isdisjoint(x.name for x in origins)
 
     def _unsplit(self, node: Node) -> Way:
         return Way.unsplit(node, Single(self.first) if node.primitive.host_only else WHOLE)
@@ -193,6 +196,21 @@ class Ways:
             and layout != needed
             and not isinstance(operand.primitive, Feed)
         )
+
+
+def _standing_in_for_the_model(computation: Computation) -> set[str]:
+    """The ops whose nodes also serve an op that owes nothing to a gradient, such as a metric."""
+    derived: set[str] = set()
+    shared: set[str] = set()
+    for name, op in computation.ops.items():
+        if op.origin.forward or not derived.isdisjoint(op.inputs):
+            derived.add(name)
+            continue
+        stand_in = computation.aliases.get(name)
+        while stand_in is not None and stand_in not in shared:
+            shared.add(stand_in)
+            stand_in = computation.aliases.get(stand_in)
+    return shared
 
 
 def _under(node: Node, owner: Owner) -> Way | None:

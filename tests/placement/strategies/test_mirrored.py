@@ -232,12 +232,22 @@ def test_compression_rounds_gradients_alone_and_replicas_stay_identical(local_se
     step = df.train.GradientDescentOptimizer(1.0).minimize(-df.reduce_sum(x * w))
     rows = np.random.default_rng(0).uniform(1, 2, size=(4, 40)).astype(np.float32)
     session = local_session(devices=2, strategy=Mirrored(compression="bfloat16"))
-    session.run([step, total.assign_add(df.reduce_sum(x, 0))], {x: rows})
+    session.run([step, total.assign_add(df.reduce_sum(x * x, 0))], {x: rows})
     first, second = copies(session, "w")
     assert first.tobytes() == second.tobytes()
     assert not (first.view(np.uint32) & 0xFFFF).any()
     np.testing.assert_allclose(first, rows.sum(0), rtol=2**-7)
-    np.testing.assert_allclose(session.run(total), rows.sum(0), rtol=1e-6)
+    np.testing.assert_allclose(session.run(total), (rows * rows).sum(0), rtol=1e-6)
+
+
+def test_compression_spares_a_sum_that_is_both_a_gradient_and_a_metric():
+    x, w = df.placeholder(df.float32, [None, 40]), df.Variable(df.zeros([40]))
+    step = df.train.GradientDescentOptimizer(1.0).minimize(df.reduce_sum(x * w))
+    rows = np.random.default_rng(0).uniform(1, 2, size=(4, 40)).astype(np.float32)
+    _, total = on_oracle(cpus(2), compression="bfloat16").run(
+        [step, df.reduce_sum(x, 0)], {x: rows}
+    )
+    np.testing.assert_allclose(total, rows.sum(0), rtol=1e-6)
 
 
 def test_auto_shares_follow_speed():
