@@ -22,6 +22,8 @@ class Call:
     inputs: tuple[Memory, ...]
     outputs: tuple[Memory, ...]
     scratch: Memory | None = None
+    # The scratch still holds the filters as an earlier call packed them.
+    is_packed: bool = False
 
 
 class Backend(Protocol):
@@ -54,6 +56,9 @@ class Backend(Protocol):
 
     def prepare(self, calls: Sequence[Call]) -> list[Callable[[], object]]:
         """Compile and bind once. Each function returned queues its call, and need not wait."""
+
+    def packs(self, kernel: Kernel) -> bool:
+        """Whether a convolution reads its filters only to copy them into its scratch."""
 
     def finish(self) -> None:
         """Wait for the queue. Wrapped bytes are then up to date."""

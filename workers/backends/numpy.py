@@ -43,6 +43,9 @@ class NumpyBackend:
     def prepare(self, calls: Sequence[Call]) -> list[Callable[[], object]]:
         return [partial(_run, call) for call in calls]
 
+    def packs(self, kernel: Kernel) -> bool:
+        return False
+
     def finish(self) -> None:
         """Nothing is ever queued."""
 

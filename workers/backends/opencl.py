@@ -27,7 +27,7 @@ from workers.backends.compiler import Compiler
 from workers.backends.custom import bind_custom, custom_in
 from workers.kernels.generate import generate
 from workers.kernels.source import Definition, Stage, Target, program_source
-from workers.kernels.variants import Variants
+from workers.kernels.variants import Stages, Variants
 
 _DRIVERS = {"portable computing language": "pocl", "intel": "intel", "oclgrind": "oclgrind"}
 _ERRORS: dict[int, type[DataflowError]] = {
@@ -129,9 +129,12 @@ class OpenCLBackend:
         with self._translated("compile its kernels"):
             programs = self.compiler.programs(definitions)
             return [
-                partial(self._launch, [_bind(call, *pair, programs) for pair in pairs], call)
+                partial(self._launch, [_bind(call, *x, programs) for x in _due(call, pairs)], call)
                 for call, pairs in zip(calls, stages, strict=True)
             ]
+
+    def packs(self, kernel: Kernel) -> bool:
+        return any(stage.packs for stage, _ in self._variants.of(kernel))
 
     def finish(self) -> None:
         try:
@@ -173,6 +176,10 @@ class OpenCLBackend:
 
 
 Bound = tuple[cl.Kernel, tuple[int, ...], tuple[int, ...]]
+
+
+def _due(call: Call, stages: Stages) -> Stages:
+    return [pair for pair in stages if not (call.is_packed and pair[0].packs)]
 
 
 def _bind(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
@@ -46,14 +47,14 @@ class Staging:
                 self.nbytes = 0
         if self._free[size]:
             return self._free[size].pop()
-        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR
-        buffer, access = (
-            cl.Buffer(self._context, flags, size),
-            cl.map_flags.READ | cl.map_flags.WRITE,
+        buffer = cl.Buffer(self._context, cl.mem_flags.ALLOC_HOST_PTR, size)
+        # pyopencl's annotations allow neither two flags nor the pair that this returns.
+        access: Any = cl.map_flags.READ | cl.map_flags.WRITE
+        mapped: Any = cl.enqueue_map_buffer(
+            self._queue, buffer, access, 0, (size,), np.dtype(np.uint8)
         )
-        block, _ = cl.enqueue_map_buffer(self._queue, buffer, access, 0, (size,), np.uint8)
         self.nbytes += size
-        return block
+        return np.asarray(mapped[0])
 
     def hold(self, transfer: Transfer) -> Transfer:
         self._busy.append(transfer)

@@ -4,7 +4,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from dataflow import dtypes
 from dataflow.primitives.matmul import MatMul
+from dataflow.shapes import TensorType
+from placement.kernel import Instruction, Kernel
 from tests.workers.kernels.harness import backend, case, cpu_device, given, node, run
 from workers.backends import search, tuning
 from workers.backends.card import backend_for
@@ -70,6 +73,17 @@ def test_the_command_measures_saves_and_forgets(monkeypatch, capsys):
     monkeypatch.setenv("DATAFLOW_DISABLE", "tuning")
     assert backend_for(cpu_device(), "gpu").target.rates == ()
     assert main(["tune", "--forget"]) == 0 and tuning.load(cpu_device()) == ()
+
+
+@pytest.mark.parametrize("kind", search.KINDS)
+def test_each_problem_of_the_search_is_of_its_kind_and_fills_the_device(kind):
+    primitive, *shapes = search._problem(kind, CARD.compute_units)
+    types = tuple(TensorType(dtypes.float32, shape) for shape in shapes)
+    kernel = Kernel(types, (Instruction(primitive, (0, 1), primitive.infer(*types)),), (2,))
+    for name, items in ((LARGE, 256), (SMALL, 64)):
+        (stage,) = generate(kernel, replace(CARD, rates=((kind, name, 1.0),)))
+        assert stage.local_size == (items,)
+        assert stage.global_size[0] >= 8 * CARD.compute_units * items
 
 
 def test_a_block_that_gives_a_wrong_result_has_no_rate(monkeypatch):

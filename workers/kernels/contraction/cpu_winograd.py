@@ -31,8 +31,8 @@ from workers.kernels.source import Stage
 
 # With fewer squares, transforming the filters costs more than the method saves.
 _FEWEST_SQUARES = 48
-# A batch of transformed patches should stay in the second-level cache, beside the filters.
-_PATCH_BYTES = 192 << 10
+# The larger a batch of patches, the less often the filters are read. It should fit the L2 cache.
+_PATCH_BYTES = 384 << 10
 _BATCH = 24
 _GRADIENT_BATCH = 48
 # The bytes of channels, and of columns, in a block of the filters' gradient.

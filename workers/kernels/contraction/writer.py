@@ -131,7 +131,8 @@ class Writer:
             **names,
         )
         arguments = tuple(Argument(name, self._index(n)) for name, n in launch.sizes.items())
-        return Stage(launch.template, body, launch.global_size, launch.local_size, arguments)
+        sizes, packs = (launch.global_size, launch.local_size), launch.template.endswith("_filters")
+        return Stage(launch.template, body, *sizes, arguments, packs=packs)
 
     def _multiply_add(self, x: str, y: str, total: str) -> str:
         """For vectors only: C would promote narrow scalars to a signed type."""
