@@ -44,10 +44,17 @@ class Source(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
+class Switch:
+    """Stands for whichever source a run's feeds choose."""
+
+    chosen: Callable[[Mapping[Tensor, np.ndarray]], Source]
+
+
+@dataclass(frozen=True, eq=False)
 class Drawn(Placeholder):
     """One component of the element that a call of `draw` stands for."""
 
-    source: Source
+    source: Source | Switch
     call: int
     component: int
 
@@ -60,7 +67,7 @@ class Command(NoOp):
     action: Callable[[Any, Mapping[Tensor, np.ndarray]], None]
 
 
-def draw(graph: Graph, source: Source, types: Sequence[TensorType]) -> list[Tensor]:
+def draw(graph: Graph, source: Source | Switch, types: Sequence[TensorType]) -> list[Tensor]:
     """The components of the source's next element. Two calls take two elements in a run."""
     if graph._scope.body is not None:
         raise UnimplementedError(
@@ -84,7 +91,7 @@ def command(
 class _Needs:
     commands: list[Command]
     # For each source and each of its elements, the tensors to fill, by component.
-    draws: dict[Source, list[dict[int, Tensor]]]
+    draws: dict[Source | Switch, list[dict[int, Tensor]]]
 
 
 class Streams:
@@ -104,13 +111,17 @@ class Streams:
         needs = self._needs_of(request)
         for order in needs.commands if consume else ():
             order.action(self.of(order.source), request.fed)
+        draws: dict[Source, list[dict[int, Tensor]]] = {}
+        for asked, calls in needs.draws.items():
+            source = asked.chosen(request.fed) if isinstance(asked, Switch) else asked
+            draws.setdefault(source, []).extend(calls)
         drawn = {
             tensor: element[component]
-            for source, calls in needs.draws.items()
+            for source, calls in draws.items()
             for tensors, element in zip(calls, self.of(source).peek(len(calls)), strict=True)
             for component, tensor in tensors.items()
         }
-        for source, calls in needs.draws.items() if consume else ():
+        for source, calls in draws.items() if consume else ():
             self.of(source).advance(len(calls))
         if drawn:
             request.feed(drawn)
@@ -125,7 +136,7 @@ class Streams:
             if len(self._needs) >= _REMEMBERED_REQUESTS:
                 self._needs.clear()
             ops = needed(request.roots, request.fed)
-            calls: dict[Source, dict[int, dict[int, Tensor]]] = {}
+            calls: dict[Source | Switch, dict[int, dict[int, Tensor]]] = {}
             for op in ops:
                 if isinstance(part := op._primitive, Drawn) and op.outputs[0] not in request.fed:
                     tensors = calls.setdefault(part.source, {}).setdefault(part.call, {})

@@ -104,7 +104,7 @@ def _padded(type: TensorType, given: Any, pipe: Pipe) -> TensorType:
     return type.with_shape(shape)
 
 
-def _batch_types(pipe: Pipe, join: Stacking, rows: int | None) -> Any:
+def batch_types(pipe: Pipe, join: Stacking, rows: int | None) -> Any:
     types = (x.with_shape(None if x.shape is None else (rows, *x.shape)) for x in join.types)
     return nest.pack_as(pipe.types, types)
 
@@ -119,7 +119,7 @@ def batched(pipe: Pipe, size: Count, join: Stacking, *, only_full: bool) -> Pipe
     count = pipe.count if size.known else None
     if size.known and pipe.length:
         count = pipe.length // size.known if only_full else -(-pipe.length // size.known)
-    types = _batch_types(pipe, join, size.known if only_full else None)
+    types = batch_types(pipe, join, size.known if only_full else None)
     return pipe.then(elements, types=types, count=count, guessed=False)
 
 
@@ -159,7 +159,7 @@ def bucketed(
         for bucket in () if only_full else sorted(waiting):
             yield batch(bucket, waiting[bucket])
 
-    types = _batch_types(pipe, join, None)
+    types = batch_types(pipe, join, None)
     return pipe.then(from_the_top(elements), types=types, count=None, guessed=False)
 
 

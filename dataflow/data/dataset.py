@@ -16,10 +16,20 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dataflow import dtypes, nest, upper_layers
-from dataflow.data import background, batching, idx, image_folders, selection, sources, text_files
-from dataflow.data.functions import Count, Function
+from dataflow.data import (
+    background,
+    batching,
+    idx,
+    image_folders,
+    nesting,
+    selection,
+    sources,
+    text_files,
+)
+from dataflow.data.functions import Count, Function, applied
 from dataflow.data.iterators import Iterator, declared, entropy_of, shapes_of
 from dataflow.data.pipe import Pass, Pipe
+from dataflow.data.windows import Windows
 from dataflow.errors import BadTypeError, BadValueError, NotFoundError, UnimplementedError
 from dataflow.graph import get_default_graph
 from dataflow.ops.sizes import as_int
@@ -29,6 +39,8 @@ from dataflow.specs import TensorSpec
 AUTOTUNE = -1
 INFINITE_CARDINALITY, UNKNOWN_CARDINALITY = -1, -2
 _PREFETCHED = 2
+# TensorFlow takes the number of cores, but then the order would depend on the machine.
+_CYCLE = 16
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -42,7 +54,9 @@ class Dataset:
 
     def __init__(self, pipe: Pipe) -> None:
         self._pipe = pipe
-        self._entropy, self._passes = entropy_of(get_default_graph()), count()
+        graph = get_default_graph()
+        self._entropy, self._passes = entropy_of(graph), count()
+        self._loops = graph._attached(count)
 
     @staticmethod
     def from_tensor_slices(tensors: Any, name: str | None = None) -> Dataset:
@@ -163,12 +177,12 @@ class Dataset:
     @staticmethod
     def zip(*datasets: Any) -> Dataset:
         """Elements taken in step from some datasets, nested as those are."""
-        nesting = datasets[0] if len(datasets) == 1 else datasets
-        nesting = tuple(nesting) if isinstance(nesting, list) else nesting
-        parts = nest.flatten(nesting)
+        given = datasets[0] if len(datasets) == 1 else datasets
+        given = tuple(given) if isinstance(given, list) else given
+        parts = nest.flatten(given)
         if not parts or not all(isinstance(part, Dataset) for part in parts):
-            raise BadTypeError(f"Only datasets can be zipped, not {nesting!r:.80}.")
-        return Dataset(selection.zipped(nesting, [part._local("zip") for part in parts]))
+            raise BadTypeError(f"Only datasets can be zipped, not {given!r:.80}.")
+        return Dataset(selection.zipped(given, [part._local("zip") for part in parts]))
 
     def map(
         self,
@@ -184,9 +198,45 @@ class Dataset:
         other is given arrays. With a `seed` it is always given arrays, and as `rng` a NumPy
         generator of the element's own.
         """
-        threads = _threads("num_parallel_calls", num_parallel_calls, os.cpu_count() or 1)
+        threads = _amount("num_parallel_calls", num_parallel_calls, os.cpu_count() or 1)
         function = Function(map_func, self._local("map"), _seed(seed))
         return Dataset(background.mapped(self._pipe, function, threads))
+
+    def flat_map(self, map_func: Callable[..., Dataset]) -> Dataset:
+        """The elements of the dataset that a function makes of each element, one after another."""
+        return self.interleave(map_func, cycle_length=1)
+
+    def interleave(
+        self,
+        map_func: Callable[..., Dataset],
+        cycle_length: int | None = None,
+        block_length: int | None = None,
+        num_parallel_calls: int | None = None,
+        deterministic: bool | None = None,
+    ) -> Dataset:
+        """As `flat_map`, but by turns: `block_length` from each of `cycle_length` open datasets."""
+
+        def build(element: Any) -> Pipe:
+            if not isinstance(made := applied(map_func, element), Dataset):
+                raise BadTypeError(f"The function must give a Dataset, not {made!r:.80}.")
+            return made._local("interleave")
+
+        cycle = _amount("cycle_length", AUTOTUNE if cycle_length is None else cycle_length, _CYCLE)
+        block = _amount("block_length", block_length, 1)
+        inner = nesting.Inner(build, self._local("interleave"))
+        return Dataset(nesting.interleaved(self._pipe, inner, cycle, block))
+
+    def window(
+        self, size: int, shift: int | None = None, stride: int = 1, drop_remainder: bool = False
+    ) -> Windows:
+        """Datasets of `size` elements, `stride` apart, one from every `shift`th element on.
+
+        Each component has its own. `flat_map` or `interleave` must follow.
+        """
+        steps = {"size": size, "shift": size if shift is None else shift, "stride": stride}
+        numbers = (Count(name, as_int(x), least=1).known or 1 for name, x in steps.items())
+        stacked = nesting.windows(self._local("window"), *numbers, only_full=drop_remainder)
+        return Windows(Dataset(stacked))
 
     def filter(self, predicate: Callable[..., Any]) -> Dataset:
         """The elements for which a function, as `map` takes it, is true."""
@@ -288,7 +338,7 @@ class Dataset:
         """Has a thread keep that many elements ready, so that loading overlaps the step."""
         if buffer_size == 0:
             return self
-        ahead = _threads("buffer_size", buffer_size, _PREFETCHED)
+        ahead = _amount("buffer_size", buffer_size, _PREFETCHED)
         return Dataset(background.prefetched(self._pipe, ahead))
 
     def apply(self, transformation_func: Callable[[Dataset], Dataset]) -> Dataset:
@@ -322,7 +372,7 @@ class Dataset:
 
     def as_numpy_iterator(self) -> PythonIterator[Any]:
         """A new pass over the elements, as NumPy values."""
-        return self._resumed(self._entropy, next(self._passes), 0)
+        return self._resumed(self._entropy, next(self._passes), 0, (next(self._loops), 0))
 
     __iter__ = as_numpy_iterator
 
@@ -341,10 +391,12 @@ class Dataset:
     def _types(self) -> Any:
         return self._pipe.remote.types if self._pipe.remote else self._pipe.promised
 
-    def _resumed(self, entropy: int, number: int, start: int) -> PythonIterator[Any]:
+    def _resumed(
+        self, entropy: int, number: int, start: int, reader: tuple[int, ...] = ()
+    ) -> PythonIterator[Any]:
         """The pass with that number, from element `start` on. The same arguments repeat it."""
         pipe = self._pipe
-        for element in pipe.elements(Pass(entropy, (number,)), start):
+        for element in pipe.elements(Pass(entropy, (number,), reader=reader), start):
             yield pipe.remote.arrays(*element) if pipe.remote else pipe.packed(element)
 
     def _local(self, step: str) -> Pipe:
@@ -392,7 +444,7 @@ def _seed(seed: Any) -> int | None:
     return None if seed is None else as_int(seed)
 
 
-def _threads(name: str, value: int | None, automatic: int) -> int:
+def _amount(name: str, value: int | None, automatic: int) -> int:
     if value is None or value == AUTOTUNE:
         return 1 if value is None else automatic
     return Count(name, as_int(value), least=1).known or 1

@@ -6,15 +6,18 @@ from collections import deque
 from collections.abc import Iterator as PythonIterator
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import numpy as np
 
-from dataflow import nest, shapes, streams
+from dataflow import dtypes, nest, shapes, streams
+from dataflow.data.functions import arrays_of
 from dataflow.data.pipe import Element, Pass, Pipe
 from dataflow.dtypes import as_dtype
 from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError, OutOfRangeError
 from dataflow.graph import Graph, get_default_graph
+from dataflow.ops.control import ensure_shape
+from dataflow.ops.creation import constant, convert_to_tensor
 from dataflow.shapes import TensorShape, TensorType
 from dataflow.tensor import Operation, Tensor
 
@@ -33,14 +36,39 @@ class Iterator:
         self._name = self._graph._unique_name("Iterator")
         self._pipes = [pipe] if pipe else []
         self._first = 0 if pipe else None
-        self._source = _Source(self)
+        self._source: streams.Source | streams.Switch = _Source(self)
         self._initializer = self._command(0) if pipe else None
+        self._number = len(self._graph._attached(_Iterators))
         self._graph._attached(_Iterators)[self._name] = self
 
     @staticmethod
     def from_structure(output_types: Any, output_shapes: Any = None) -> Iterator:
         """An iterator that `make_initializer` can set to any dataset of these types."""
         return Iterator(declared(output_types, output_shapes))
+
+    @staticmethod
+    def from_string_handle(
+        string_handle: Any, output_types: Any, output_shapes: Any = None
+    ) -> Iterator:
+        """An iterator that stands, in each run, for the one whose `string_handle` is fed."""
+        handle = ensure_shape(convert_to_tensor(string_handle, dtypes.string), [])
+        iterator = Iterator(declared(output_types, output_shapes))
+        iterator._source = streams.Switch(partial(iterator._named_by, handle))
+        del iterator._graph._attached(_Iterators)[iterator._name]
+        return iterator
+
+    def string_handle(self, name: str | None = None) -> Tensor:
+        """A string to fetch, and then to feed to `from_string_handle`."""
+        with self._graph.as_default():
+            return constant(self._name, name=name or "IteratorToStringHandle")
+
+    @property
+    def output_types(self) -> Any:
+        return nest.map_leaves(lambda type: type.dtype, self._types)
+
+    @property
+    def output_shapes(self) -> Any:
+        return shapes_of(self._types)
 
     @property
     def initializer(self) -> Operation:
@@ -52,15 +80,7 @@ class Iterator:
     def make_initializer(self, dataset: Dataset, name: str | None = None) -> Operation:
         """An op that starts a new pass over `dataset`."""
         pipe = dataset._local("make_initializer")
-        ours, theirs = nest.flatten(self._types), pipe.leaves
-        described = [nest.map_leaves(str, types) for types in (self._types, pipe.types)]
-        problem = f"The iterator gives {described[0]}, and the dataset has {described[1]}."
-        if nest.outline(self._types) != nest.outline(pipe.types):
-            raise BadTypeError(problem)
-        for one, other in zip(ours, theirs, strict=True):
-            if one.dtype is not other.dtype:
-                raise BadTypeError(problem)
-            shapes.merge(one.shape, other.shape)
+        self._require_fit(pipe.types)
         self._pipes.append(pipe)
         return self._command(len(self._pipes) - 1)
 
@@ -72,7 +92,27 @@ class Iterator:
                 return remote.tensors(*tensors)
         return nest.pack_as(self._types, tensors)
 
+    def _require_fit(self, types: Any) -> None:
+        described = [nest.map_leaves(str, each) for each in (self._types, types)]
+        problem = f"The iterator gives {described[0]}, and the dataset has {described[1]}."
+        if nest.outline(self._types) != nest.outline(types):
+            raise BadTypeError(problem)
+        for one, other in zip(nest.flatten(self._types), nest.flatten(types), strict=True):
+            if one.dtype is not other.dtype:
+                raise BadTypeError(problem)
+            shapes.merge(one.shape, other.shape)
+
+    def _named_by(self, handle: Tensor, fed: Mapping[Tensor, np.ndarray]) -> Any:
+        name = arrays_of([handle], Pass(0, (), fed))[0].item()
+        found = self._graph._attached(_Iterators).get(name.decode(errors="replace"))
+        if found is None:
+            raise BadValueError(f"{name!r:.80} is not the `string_handle` of an iterator here.")
+        self._require_fit(found._types)
+        return found._source
+
     def _command(self, number: int) -> Operation:
+        if isinstance(self._source, streams.Switch):
+            raise BadValueError("Initialise the iterator whose handle is fed, not this one.")
         return streams.command(self._graph, self._source, partial(_Cursor.restart, dataset=number))
 
 
@@ -129,7 +169,7 @@ class _Cursor:
         while len(self._ahead) < count:
             rest, self._rest = self._rest, None
             if rest is None:
-                current = Pass(self._entropy, (self._pass,), self._fed)
+                current = Pass(self._entropy, (self._pass,), self._fed, (self._iterator._number,))
                 pipe = self._iterator._pipes[self._dataset]
                 rest = pipe.elements(current, self._taken + len(self._ahead))
             element = next(rest, None)
@@ -173,7 +213,7 @@ class _Session(Protocol):
 
 def _cursors(session: _Session) -> dict[str, Any]:
     iterators = session.graph._attached(_Iterators)
-    return {name: session._streams.of(each._source) for name, each in iterators.items()}
+    return {name: session._streams.of(cast(_Source, x._source)) for name, x in iterators.items()}
 
 
 def positions(session: _Session) -> dict[str, list[int]]:

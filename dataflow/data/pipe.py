@@ -30,9 +30,14 @@ class Pass:
     entropy: int  # stands in wherever no seed is given
     path: tuple[int, ...]  # its number, then that of the round of each `repeat` around it
     fed: Mapping[Tensor, np.ndarray] = field(default_factory=dict)
+    # Which iterator, then which side of each `zip` around it. Unseeded shuffles differ by it.
+    reader: tuple[int, ...] = ()
 
     def within(self, number: int) -> Pass:
         return replace(self, path=(*self.path, number))
+
+    def beside(self, number: int) -> Pass:
+        return replace(self, reader=(*self.reader, number))
 
     def random(self, seed: int | None, *keys: int) -> np.random.Generator:
         first = self.entropy if seed is None else seed

@@ -18,8 +18,12 @@ _DRAWS_AT_ONCE = 1024
 
 
 def shuffled(pipe: Pipe, size: Count, seed: int | None, *, anew: bool) -> Pipe:
+    """Equal seeds give equal orders, which keep a dataset in step with one of its labels."""
+
     def elements(current: Pass) -> Iterator[Element]:
-        random = (current if anew else replace(current, path=())).random(seed, pipe.depth)
+        readers = (*current.reader, len(current.reader)) if anew else ()
+        keys = (pipe.depth, *readers) if seed is None else ()
+        random = (current if anew else replace(current, path=())).random(seed, *keys)
         draws = chain.from_iterable(random.random(_DRAWS_AT_ONCE).tolist() for _ in count())
         rest = pipe.elements(current, 0)
         held = list(islice(rest, size.of(current)))
@@ -112,7 +116,7 @@ def cached(pipe: Pipe) -> Pipe:
             return
         seen = []
         # Whichever pass fills it, it holds what the first would, so that a resumed run agrees.
-        for element in pipe.elements(replace(current, path=()), 0):
+        for element in pipe.elements(replace(current, path=(), reader=()), 0):
             seen.append(element)
             if len(seen) > start:
                 yield element
@@ -121,11 +125,15 @@ def cached(pipe: Pipe) -> Pipe:
     return pipe.then(elements)
 
 
-def joined(first: Pipe, second: Pipe) -> Pipe:
+def require_alike(first: Pipe, second: Pipe) -> None:
     kinds = [(nest.outline(x.types), [type.dtype for type in x.leaves]) for x in (first, second)]
     if kinds[0] != kinds[1]:
         described = " and ".join(str(nest.map_leaves(str, x.types)) for x in (first, second))
         raise BadTypeError(f"Datasets of {described} cannot be concatenated.")
+
+
+def joined(first: Pipe, second: Pipe) -> Pipe:
+    require_alike(first, second)
 
     def elements(current: Pass) -> Iterator[Element]:
         yield from first.elements(current.within(0), 0)
@@ -147,7 +155,8 @@ def _covering(one: TensorType, other: TensorType) -> TensorType:
 
 def zipped(nesting: Any, pipes: Sequence[Pipe]) -> Pipe:
     def elements(current: Pass, start: int) -> Iterator[Element]:
-        for parts in zip(*(pipe.elements(current, start) for pipe in pipes), strict=False):
+        sides = (pipe.elements(current.beside(side), start) for side, pipe in enumerate(pipes))
+        for parts in zip(*sides, strict=False):
             yield [array for part in parts for array in part]
 
     counts = [pipe.count for pipe in pipes if pipe.count is not None]

@@ -44,6 +44,18 @@ PIPELINES = {
     "joined": lambda m: slices(m).take(2).concatenate(slices(m).skip(5)).enumerate(4).cache(),
     "unbatch": lambda m: m.data.Dataset.from_tensors(MATRIX).repeat(2).unbatch(),
     "strings": lambda m: m.data.Dataset.from_tensor_slices(["a", "né", ""]).batch(2),
+    "flat_map": lambda m: slices(m).batch(3).flat_map(m.data.Dataset.from_tensor_slices),
+    "interleave": lambda m: m.data.Dataset.range(7).interleave(
+        lambda n: m.data.Dataset.range(10 * n, 10 * n + n % 4 * 3 // 2), 3, 2
+    ),
+    "window": lambda m: (
+        m.data.Dataset.range(9).window(3, 2, 2).flat_map(lambda w: w.map(m.square).batch(3))
+    ),
+    "windows apart": lambda m: (
+        m.data.Dataset.from_tensor_slices((MATRIX, np.arange(7)))
+        .window(2, 3, drop_remainder=True)
+        .flat_map(lambda x, y: m.data.Dataset.zip((x.batch(2, True), y.skip(1))))
+    ),
     "nothing": lambda m: slices(m).take(0).repeat().batch(2),
 }
 
@@ -109,6 +121,38 @@ def test_shuffling_is_complete_seeded_and_new_in_each_round():
     same, again = rounds(reshuffle_each_iteration=False)
     assert same == again
     assert all(x <= n + 4 for n, x in enumerate(Dataset.range(100).shuffle(5)))
+
+
+def test_one_seed_keeps_two_datasets_in_step_whatever_came_before():
+    images, labels = Dataset.range(30).map(df.negative).cache(), Dataset.range(30)
+    pairs = list(Dataset.zip(images.shuffle(30, seed=1), labels.shuffle(30, seed=1)).repeat(2))
+    assert all(image == -label for image, label in pairs)
+
+
+@pytest.mark.parametrize("anew", [True, False])
+def test_unseeded_shuffles_agree_only_if_told_to_keep_their_order(anew, local_session):
+    rows = Dataset.range(30).shuffle(30, reshuffle_each_iteration=anew)
+    one, other = rows.batch(30), rows.batch(30)
+    session = local_session(devices=[df.LogicalDevice("CPU", driver="numpy")])
+    zipped, looped = next(iter(Dataset.zip(one, other))), (*one, *other)
+    fetched = session.run([x.make_one_shot_iterator().get_next() for x in (one, other)])
+    assert [np.array_equal(*pair) for pair in (zipped, looped, fetched)] == [not anew] * 3
+
+
+def test_files_are_interleaved_and_add_nothing_to_the_graph(tmp_path, graph):
+    for name, text in ("a", "1\n2\n3"), ("b", "4"):
+        (tmp_path / name).write_text(text)
+    files = Dataset.list_files(tmp_path / "*", shuffle=False)
+    lines = files.interleave(
+        lambda x: df.data.TextLineDataset(x).filter(lambda _: df.constant(True))
+    )
+    built = len(graph.get_operations())
+    assert list(lines) == [b"1", b"4", b"2", b"3"]
+    assert len(graph.get_operations()) == built
+    with pytest.raises(TypeError, match="must give a Dataset"):
+        files.flat_map(lambda path: path)
+    with pytest.raises(AttributeError, match="flat_map"):
+        files.window(2).batch(2)
 
 
 def test_every_order_is_as_likely():

@@ -99,3 +99,16 @@ def test_a_checkpoint_holds_the_position_and_the_unseeded_order(local_session, t
     saver.restore(session, path)
     np.testing.assert_equal(drained(session, element), rest)
     assert len(rest) == 5
+
+
+def test_a_fed_handle_chooses_an_iterator_and_each_keeps_its_place(session):
+    handle = df.placeholder(df.string, [])
+    element = df.data.Iterator.from_string_handle(handle, df.int64, []).get_next()
+    datasets = Dataset.range(9), Dataset.range(20, 21), Dataset.from_tensors(0.5)
+    train, test, unfit = session.run([x.make_one_shot_iterator().string_handle() for x in datasets])
+    assert [session.run(element, {handle: x}) for x in (train, test, train)] == [0, 20, 1]
+    for fed, problem in (test, "end of its"), (unfit, "float32"), ("nonsense", "string_handle"):
+        with pytest.raises(df.errors.DataflowError, match=problem):
+            session.run(element, {handle: fed})
+    with pytest.raises(df.errors.InvalidArgumentError, match="Placeholder"):
+        session.run(element)

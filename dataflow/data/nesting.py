@@ -1,0 +1,100 @@
+"""Steps that make a dataset of each element, and the windows that they can be given."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from dataflow import nest
+from dataflow.data import selection, values
+from dataflow.data.batching import Stacking, batch_types
+from dataflow.data.pipe import Element, Pass, Pipe, from_the_top
+from dataflow.errors import BadValueError
+from dataflow.graph import Graph, get_default_graph
+from dataflow.ops.creation import placeholder
+
+
+class Inner:
+    """The pipe that a function makes of each element.
+
+    It is traced once if it can be, and each element is then fed to it. Otherwise, as when it opens
+    a file, it is given arrays.
+    """
+
+    def __init__(self, build: Callable[[Any], Pipe], outer: Pipe) -> None:
+        self._build, self._outer = build, outer
+        self._traced: Pipe | None = None
+        graph = get_default_graph()
+        try:
+            with graph._outside(), graph.device(None), graph.name_scope("flat_map"):
+                inputs = nest.map_leaves(lambda x: placeholder(x.dtype, x.shape), outer.promised)
+                self._inputs, self._traced = nest.flatten(inputs), build(inputs)
+            self.sample = self._traced
+        except Exception as untraceable:
+            try:
+                self.sample = self._sampled()
+            except Exception as error:
+                raise error from untraceable
+
+    def elements(self, element: Element, current: Pass) -> Iterator[Element]:
+        if self._traced is None:
+            pipe = self._on_arrays(element)
+            selection.require_alike(self.sample, pipe)
+            return pipe.elements(current, 0)
+        fed = {**current.fed, **dict(zip(self._inputs, element, strict=True))}
+        return self._traced.elements(replace(current, fed=fed), 0)
+
+    def _on_arrays(self, element: Element) -> Pipe:
+        # Any ops that it builds must not pile up in the user's graph.
+        with Graph().as_default():
+            return self._build(self._outer.packed(element))
+
+    def _sampled(self) -> Pipe:
+        first = islice(self._outer.elements(Pass(0, (0,)), 0), values.SAMPLED)
+        pipes = [self._on_arrays(element) for element in first]
+        if not pipes:
+            raise BadValueError("The dataset is empty, so the types of its parts are unknown.")
+        for pipe in pipes[1:]:
+            pipes[0] = selection.joined(pipes[0], pipe)
+        return replace(pipes[0], guessed=True)
+
+
+def interleaved(pipe: Pipe, inner: Inner, cycle: int, block: int) -> Pipe:
+    """Takes `block` elements at a time from each of `cycle` open pipes in turn."""
+
+    def elements(current: Pass) -> Iterator[Element]:
+        numbered = enumerate(pipe.elements(current, 0))
+        unopened = (inner.elements(x, current.within(number)) for number, x in numbered)
+        # A place that is None is filled when its turn comes.
+        places: deque[Iterator[Element] | None] = deque([None] * cycle)
+        while places:
+            if (rest := places.popleft() or next(unopened, None)) is None:
+                continue
+            taken = 0
+            for element in islice(rest, block):
+                taken += 1
+                yield element
+            places.append(rest if taken == block else None)
+
+    sample = inner.sample
+    depth = max(pipe.depth, sample.depth) + 1
+    return Pipe(sample.types, from_the_top(elements), guessed=sample.guessed, depth=depth)
+
+
+def windows(pipe: Pipe, size: int, shift: int, stride: int, *, only_full: bool) -> Pipe:
+    """Each window's elements, stacked."""
+    join, span = Stacking(pipe), (size - 1) * stride + 1
+
+    def elements(current: Pass) -> Iterator[Element]:
+        rest = pipe.elements(current, 0)
+        held = list(islice(rest, span))
+        while len(held) >= (span if only_full else 1):
+            yield join(held[::stride])
+            passed, held = max(shift - span, 0), held[shift:]
+            held += islice(rest, passed, passed + span - len(held))
+
+    types = batch_types(pipe, join, size if only_full else None)
+    return pipe.then(from_the_top(elements), types=types, count=None, guessed=False)
