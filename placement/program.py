@@ -25,6 +25,7 @@ class Role(enum.Enum):
     CONSTANT = enum.auto()  # filled once, when the program is loaded
     VARIABLE = enum.auto()  # outlives the plan, and is shared with the Session's other plans
     EDGE = enum.auto()  # holds one edge's value alone, so it may be the transport's own memory
+    KEPT = enum.auto()  # a worker adds it, for what it derives from weights once for many runs
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ must drain, and who may still stop the run. A step is then `for action in action
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from time import monotonic
 from typing import TypeAlias
@@ -15,7 +15,7 @@ from typing import TypeAlias
 import numpy as np
 
 from dataflow import switches
-from dataflow.errors import DataflowError
+from dataflow.errors import DataflowError, ResourceExhaustedError
 from dataflow.reference import evaluate_primitive
 from placement.program import (
     Commit,
@@ -32,6 +32,7 @@ from placement.program import (
 from placement.schedule import Quorum, Schedule
 from placement.topology import DRIVER
 from workers.backends.base import Backend, Call, Memory
+from workers.kept import Keeping, keeping, written_buffers
 from workers.mailbox import Mailbox
 from workers.memory import Block, DeviceMemory, key_of
 
@@ -92,39 +93,71 @@ class Executor:
         self._backend, self._memory = backend, memory
         self._blocks: list[Block] = []
         self._wrapped: dict[int, Memory] = {}
+        self._variables: dict[int, Block] = {}
         try:
-            buffers = self._allocate(assignment.program, slots)
+            kept, buffers = self._allocate_keeping(assignment.program, slots)
+            assignment = replace(assignment, program=kept.program)
             binder = _Binder(assignment, backend, mailbox, slots, buffers, set(self._wrapped))
-            self._steps = binder.bind()
+            self._steps, self._later_steps = binder.bind(kept)
         except BaseException:
             self.release()
             raise
-        self._actions = [action for step in self._steps for action in step]
-        if binder.queued:
-            self._actions.append(backend.finish)
+        written = written_buffers(kept.program)
+        self._written = [block for n, block in self._variables.items() if n in written]
+        self._sources = [block for n, block in self._variables.items() if n not in written]
+        if not (kept.skipped or kept.packed):
+            self._sources = []
+        # The sum of the sources' versions when what is kept was derived from them.
+        self._derived_at: int | None = None
+        last = [backend.finish] if binder.queued else []
+        self._actions, self._later_actions = (
+            [*(action for step in steps for action in step), *last]
+            for steps in (self._steps, self._later_steps)
+        )
         self.fetches, self.all_fetches = binder.own_fetches, binder.all_fetches
 
     def run(self) -> None:
-        for action in self._actions:
+        version = self._begin()
+        for action in self._later_actions if version == self._derived_at else self._actions:
             action()
+        self._derived_at = version
 
     def run_timed(self) -> np.ndarray:
         """Each step's start and end, by `time.monotonic`, which a host's processes share."""
-        times = np.empty((len(self._steps), 2))
-        for number, step in enumerate(self._steps):
+        times, version = np.empty((len(self._steps), 2)), self._begin()
+        steps = self._later_steps if version == self._derived_at else self._steps
+        for number, step in enumerate(steps):
             start = monotonic()
             for action in step:
                 action()
             self._backend.finish()
             times[number] = start, monotonic()
+        self._derived_at = version
         return times
 
     def release(self) -> None:
-        self._steps, self._actions = [], []
+        self._steps, self._actions, self._later_steps, self._later_actions = [], [], [], []
         while self._wrapped:
             self._backend.release(self._wrapped.popitem()[1])
         self._memory.release(self._blocks)
         self._blocks = []
+
+    def _begin(self) -> int:
+        for block in self._written:
+            block.version += 1
+        return sum([block.version for block in self._sources])
+
+    def _allocate_keeping(
+        self, program: Program, slots: Mapping[int, np.ndarray]
+    ) -> tuple[Keeping, dict[int, Memory]]:
+        if switches.enabled("kept_weights"):
+            kept = keeping(program, self._backend.packs)
+            if kept.nbytes and self._memory.can_keep(kept.nbytes):
+                try:
+                    return kept, self._allocate(kept.program, slots)
+                except ResourceExhaustedError:
+                    self.release()
+        return Keeping(program), self._allocate(program, slots)
 
     def _allocate(self, program: Program, slots: Mapping[int, np.ndarray]) -> dict[int, Memory]:
         in_place = self._backend.uses_host_memory and switches.enabled("zero_copy")
@@ -134,6 +167,9 @@ class Executor:
             if buffer.variable is not None:
                 key = key_of(buffer.variable, buffer.region)
                 self._blocks.append(self._memory.variable(key, buffer.nbytes))
+                buffers[number], self._variables[number] = self._blocks[-1].memory, self._blocks[-1]
+            elif buffer.role is Role.KEPT:
+                self._blocks.append(self._memory.kept(buffer.nbytes))
                 buffers[number] = self._blocks[-1].memory
             elif buffer.constant is not None:
                 self._blocks.append(self._memory.allocate(buffer.nbytes))
@@ -182,17 +218,20 @@ class _Binder:
         device = assignment.program.device
         self.own_fetches = {x.index: slots[x.index] for x in fetches if x.source == device}
 
-    def bind(self) -> list[list[Action]]:
+    def bind(self, kept: Keeping) -> tuple[list[list[Action]], list[list[Action]]]:
+        """Each step's actions: in a run that derives what is kept, and in a later one."""
         steps = self._assignment.program.steps
-        calls = [self._call(step) for step in steps if isinstance(step, Launch)]
-        launches = iter(self._backend.prepare(calls) if calls else ())
+        calls = {at: self._call(step) for at, step in enumerate(steps) if isinstance(step, Launch)}
+        packed = [replace(calls[at], is_packed=True) for at in kept.packed]
+        prepared = self._backend.prepare([*calls.values(), *packed]) if calls else []
+        launches = dict(zip(calls, prepared, strict=False))
         bound = []
-        for step in steps:
+        for at, step in enumerate(steps):
             goes_ahead = isinstance(step, Launch) or (isinstance(step, Send) and step.value)
             owed = [] if goes_ahead else list(self._pay())
             match step:
                 case Launch():
-                    actions = self._launch(step, next(launches))
+                    actions = self._launch(step, launches[at])
                 case HostCall():
                     actions = self._host_call(step)
                 case Send():
@@ -206,7 +245,12 @@ class _Binder:
             bound.append([*owed, *actions])
         if self._owed:
             bound[-1] += self._pay()
-        return bound
+        later = list(bound)
+        for at in kept.skipped:
+            later[at] = [x for x in bound[at] if x is not launches[at]]
+        for at, launch in zip(kept.packed, prepared[len(calls) :], strict=True):
+            later[at] = [launch if x is launches[at] else x for x in bound[at]]
+        return bound, later
 
     def _call(self, step: Launch) -> Call:
         return Call(

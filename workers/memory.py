@@ -19,6 +19,9 @@ from workers.backends.base import Backend, Memory
 # What a device calls a variable, or a region of one. Plans that cut it differently share nothing.
 Key: TypeAlias = str | tuple[str, Piece]
 
+# Each plan keeps copies of its own, so many batch sizes could otherwise fill the device.
+_KEPT_PART = 8
+
 
 def key_of(variable: str, region: Piece | None) -> Key:
     return variable if region is None else (variable, region)
@@ -29,6 +32,7 @@ class Block:
     memory: Memory
     nbytes: int
     users: int = 1
+    version: int = 0  # of a variable: it rises whenever the value may change
 
 
 class DeviceMemory:
@@ -37,6 +41,7 @@ class DeviceMemory:
         self._limit = limit
         self._temporaries: dict[Block, None] = {}
         self._variables: dict[Key, Block] = {}
+        self._kept: dict[Block, None] = {}
         self.held = 0
         self.peak = 0
 
@@ -49,6 +54,16 @@ class DeviceMemory:
         block = Block(self._backend.allocate(max(nbytes, 1)), nbytes)
         self.held += nbytes
         self.peak = max(self.peak, self.held)
+        return block
+
+    def can_keep(self, nbytes: int) -> bool:
+        """Whether there is room for values that only save time."""
+        kept = nbytes + sum(block.nbytes for block in self._kept)
+        return kept <= self._limit // _KEPT_PART
+
+    def kept(self, nbytes: int) -> Block:
+        block = self.allocate(nbytes)
+        self._kept[block] = None
         return block
 
     def variable(self, name: Key, nbytes: int) -> Block:
@@ -84,6 +99,7 @@ class DeviceMemory:
             block.users -= 1
             if not block.users:
                 self._temporaries.pop(block, None)
+                self._kept.pop(block, None)
                 self._backend.release(block.memory)
                 block.memory = None
                 self.held -= block.nbytes

@@ -193,6 +193,7 @@ class Tenant:
     def _write(self, name: Key, value: np.ndarray) -> None:
         if name not in self._variables:
             self._variables[name] = self._memory.variable(name, value.nbytes)
+        self._variables[name].version += 1
         self._backend.write(self._variables[name].memory, value)
 
     def _making_room(self, what: str, attempt: Callable[..., T], *arguments: object) -> T:

@@ -16,7 +16,9 @@ from dataflow import shapes, switches
 from dataflow.builder import Builder
 from dataflow.ir import Computation, Node
 from dataflow.passes import sums
+from dataflow.passes.layouts import sink_transposes
 from dataflow.passes.products import arrange_products
+from dataflow.passes.scales import fold_scales
 from dataflow.passes.scatters import separate_scatters
 from dataflow.passes.widen import widen
 from dataflow.primitives import elementwise
@@ -35,6 +37,7 @@ def simplify(computation: Computation) -> Computation:
     computation = widen(computation)
     if not switches.enabled("simplify"):
         return computation
+    computation = fold_scales(sink_transposes(computation))
     emit = _Simplifier()
     new: dict[Node, Node] = {}
     padded = sums.sums_of_pads(computation) if switches.enabled("join_pads") else {}

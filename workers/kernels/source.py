@@ -84,6 +84,7 @@ class Stage:
     helpers: tuple[str, ...] = ()  # top-level C that stages share, kept once in a program
     in_place: bool = False  # an output may be an input's buffer, so nothing is `restrict`
     inputs: tuple[int, ...] | None = None  # the inputs that in0, in1... stand for, if not in order
+    packs: bool = False  # it only copies the filters into scratch, where later stages leave them
 
 
 @dataclass(frozen=True)
