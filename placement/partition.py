@@ -237,6 +237,8 @@ class _Partitioner:
         """Have every device tell the first writer that it is ready, and that one decide."""
         if not writers:
             return
+        for device in writers:
+            self._draft(device)  # One that only writes at the commit has none yet.
         leader, *followers = writers
         for device in sorted(self._drafts.keys() - {leader, *self._first.workers}):
             vote = self._add_edge(device, [leader])
