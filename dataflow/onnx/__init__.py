@@ -1,5 +1,22 @@
-"""ONNX models as ordinary graphs. It needs the `onnx` extra."""
+"""ONNX models as ordinary graphs, and graphs as ONNX models. It needs the `onnx` extra."""
 
-from dataflow.onnx.load import load
+import pkgutil
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["load"]
+if TYPE_CHECKING:
+    from dataflow.onnx.exporting.model import export
+    from dataflow.onnx.loading import Model, load
+
+__all__ = ["Model", "export", "load"]
+
+_MODULES = {"Model": "loading", "export": "exporting.model", "load": "loading"}
+
+
+def __getattr__(name: str) -> Any:
+    """Each loads on first use, so that `from dataflow import *` works without the extra."""
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if find_spec("onnx") is None:
+        raise ModuleNotFoundError("df.onnx needs: pip install 'dataflow-cl[onnx]'", name="onnx")
+    return pkgutil.resolve_name(f"{__name__}.{_MODULES[name]}:{name}")

@@ -1,0 +1,188 @@
+"""Loads a model into the default graph, to run or to train further."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import onnx
+
+from dataflow import dtypes, shapes
+from dataflow.errors import BadTypeError, BadValueError, UnknownNameError
+from dataflow.graph import get_default_graph
+from dataflow.onnx import files, types
+from dataflow.onnx.batch import FreeBatch, fixed_batch
+from dataflow.onnx.context import Conversion, op_name
+from dataflow.ops.composite import graph_of
+from dataflow.ops.control import ensure_shape
+from dataflow.ops.creation import constant, convert_to_tensor, placeholder
+from dataflow.ops.math import cast
+from dataflow.shapes import TensorType
+from dataflow.tensor import Tensor
+from dataflow.variables import Variable
+
+Choice = bool | Collection[str] | Callable[[str], bool]
+
+
+class Model:
+    """A loaded model. `inputs` and `outputs` map ONNX names to tensors, in the model's order.
+
+    `variables` has its weights and running statistics, trainable or not, in their ONNX shapes.
+    """
+
+    def __init__(
+        self, conversion: Conversion, given: Mapping[str, Tensor], variables: list[Variable]
+    ) -> None:
+        self._conversion, self.variables = conversion, variables
+        self.inputs, self.outputs = conversion.run(given)
+
+    @property
+    def trainable_variables(self) -> list[Variable]:
+        return [variable for variable in self.variables if variable.trainable]
+
+    def tensor(self, name: str) -> Tensor:
+        """The value that has this name in the model: an input, a weight, or a node's output."""
+        return self._conversion.tensor(name)
+
+
+def load(
+    path_or_proto: str | os.PathLike[str] | onnx.ModelProto,
+    trainable: Choice = True,
+    *,
+    inputs: Mapping[str, Any] | None = None,
+    dynamic_batch: bool = False,
+    training: bool | Tensor = False,
+    name: str | None = None,
+) -> Model:
+    """Add a model's ops to the default graph.
+
+    `trainable` chooses the weights that an optimiser updates: all, none, a list of ONNX names, or a
+    function of the name. `inputs` maps input names to tensors that take the placeholders' place.
+    `dynamic_batch` frees a fixed batch size. `training`, a bool or a scalar tensor, puts batch
+    normalisation and dropout into training mode. `name` is a scope for all the ops.
+    """
+    if not isinstance(inputs, Mapping | None):
+        raise BadTypeError(f"`inputs` is a dict from ONNX names to tensors, not {inputs!r:.80}.")
+    if not isinstance(training, bool | Tensor):
+        raise BadTypeError(f"`training` is a bool or a scalar tensor, not {training!r:.80}.")
+    model = _with_own_statistics(files.read(path_or_proto))
+    graph = graph_of([*(inputs or {}).values(), training])
+    stored = _stored_names(model.graph)
+    declared = [x for x in model.graph.input if x.name not in stored]
+    batch = fixed_batch(declared) if dynamic_batch else None
+    with graph.as_default(), graph.name_scope(name) if name else nullcontext():
+        weights = _Weights(model, trainable)
+        given = _inputs(declared, inputs or {}, batch)
+        if isinstance(training, Tensor):
+            training = ensure_shape(cast(training, dtypes.bool), ())
+        options: dict[str, Any] = {"weight": weights, "training": training}
+        conversion = FreeBatch(model, batch, **options) if batch else Conversion(model, **options)
+        try:
+            return Model(conversion, given, weights.variables)
+        except BaseException:
+            weights.disown()
+            raise
+
+
+class _Weights:
+    """Frozen weights are variables too, so that all of a Session's plans share one copy."""
+
+    def __init__(self, model: onnx.ModelProto, trainable: Choice) -> None:
+        self.variables: list[Variable] = []
+        graphs = files.within(model, onnx.GraphProto)
+        names = [name for graph in graphs for name in _stored_names(graph)]
+        # A scalar is far more often a constant of a formula than a weight.
+        self._scalars: set[str] = set()
+        if isinstance(trainable, bool):
+            chosen = names if trainable else []
+        elif callable(trainable):
+            chosen = [name for name in names if trainable(name)]
+        elif isinstance(trainable, Collection) and not isinstance(trainable, str):
+            chosen = list(trainable)
+            if unknown := [name for name in chosen if name not in names]:
+                raise UnknownNameError(f"The model has no weight named {unknown[0]!r}.")
+            self._scalars = set(map(op_name, chosen))
+        else:
+            raise BadTypeError(
+                f"`trainable` is a bool, a list of names or a function, not {trainable!r:.80}."
+            )
+        self._chosen = set(map(op_name, chosen)) - set(map(op_name, _statistics(model)))
+
+    def __call__(self, name: str, value: np.ndarray, is_statistic: bool) -> Tensor:
+        if value.dtype.kind != "f" or not (value.ndim or name in self._scalars) or not value.size:
+            return constant(value, name=name)
+        self.variables.append(Variable(value, name in self._chosen and not is_statistic, name=name))
+        return self.variables[-1]
+
+    def disown(self) -> None:
+        """Keep the weights of a model that was refused out of checkpoints and optimisers."""
+        ours = set(map(id, self.variables))
+        for listed in get_default_graph()._collections.values():
+            listed[:] = [x for x in listed if id(x) not in ours]
+
+
+def _inputs(
+    declared: list[onnx.ValueInfoProto], given: Mapping[str, Any], batch: int | None
+) -> dict[str, Tensor]:
+    names, tensors = [x.name for x in declared], {}
+    if unknown := [name for name in given if name not in names]:
+        raise UnknownNameError(f"The model has no input named {unknown[0]!r}. It has {names}.")
+    for x in declared:
+        try:
+            type = types.type_of(x.type)
+        except types.UnsupportedError:
+            continue  # The conversion lists it with the rest.
+        if batch and type.shape and type.shape[0] == batch:
+            type = type.with_shape((None, *type.shape[1:]))
+        if x.name in given:
+            tensors[x.name] = _fitted(x.name, type, given[x.name])
+        elif batch:
+            tensors[x.name] = placeholder(type.dtype, type.shape, op_name(x.name))
+    return tensors
+
+
+def _fitted(name: str, type: TensorType, value: Any) -> Tensor:
+    try:
+        tensor = convert_to_tensor(value, type.dtype)
+        shape = shapes.merge(type.shape, tensor._type.shape)
+    except (BadValueError, BadTypeError) as error:
+        is_fixed = isinstance(error, BadValueError) and type.shape and type.shape[0]
+        advice = " For another batch size, pass dynamic_batch=True." if is_fixed else ""
+        raise error.__class__(f"The model's input {name!r} is {type}. {error}{advice}") from None
+    return tensor if shape == tensor._type.shape else ensure_shape(tensor, shape)
+
+
+def _stored_names(graph: onnx.GraphProto) -> list[str]:
+    return [x.name for x in (*graph.initializer, *(x.values for x in graph.sparse_initializer))]
+
+
+def _statistics(model: onnx.ModelProto) -> set[str]:
+    """The running means and variances, and what they are copied or cast from."""
+    found: set[str] = set()
+    for node in reversed(list(files.within(model, onnx.NodeProto))):
+        if node.op_type == "BatchNormalization":
+            found.update(node.input[3:5])
+        elif node.op_type in ("Identity", "Cast") and not found.isdisjoint(node.output):
+            found.update(node.input)
+    return found
+
+
+def _with_own_statistics(model: onnx.ModelProto) -> onnx.ModelProto:
+    """PyTorch stores equal tensors once, so a fresh variance may be an Identity of a scale."""
+    stored, statistics = {x.name: x for x in model.graph.initializer}, _statistics(model)
+    shared = [
+        number
+        for number, node in enumerate(model.graph.node)
+        if node.op_type == "Identity" and not statistics.isdisjoint(node.input)
+        if node.input[0] in stored
+    ]
+    model = files.copy_of(model) if shared else model
+    for number in reversed(shared):
+        node = model.graph.node[number]
+        model.graph.initializer.append(stored[node.input[0]])
+        model.graph.initializer[-1].name = node.output[0]
+        del model.graph.node[number]
+    return model
