@@ -23,7 +23,7 @@ from dataflow.primitives.shaping import ExpandDims, provided_equal
 from dataflow.tensor import Tensor
 
 
-def _convolved(input: Any, filters: Any, sliding: Sliding) -> Tensor:
+def convolved(input: Any, filters: Any, sliding: Sliding) -> Tensor:
     x, weights = convert_together(input, filters)
     layout, conv = sliding.layout, Conv(sliding.window)
     weights = layout.ranked(weights)
@@ -43,7 +43,7 @@ def _over_planes(conv: Primitive, planes: Tensor, filters: Tensor) -> Tensor:
     return each_plane(planes, lambda images: conv(images, filters))
 
 
-def _transposed(input: Any, filters: Any, output_shape: Any, sliding: Sliding) -> Tensor:
+def transposed(input: Any, filters: Any, output_shape: Any, sliding: Sliding) -> Tensor:
     x, weights = convert_together(input, filters)
     layout, sizes = sliding.layout, as_sizes(output_shape)
     if len(sizes) != layout.rank + 2:
@@ -76,7 +76,7 @@ def conv1d(
     dilations: Any = None,
 ) -> Tensor:
     """Slide [width, in, out] filters along [batch, width, in] signals."""
-    return _convolved(value, filters, Sliding.parse(1, stride, padding, dilations, data_format))
+    return convolved(value, filters, Sliding.parse(1, stride, padding, dilations, data_format))
 
 
 @composite("Conv2D", filters="filter", use_cudnn_on_gpu=None)
@@ -95,7 +95,7 @@ def conv2d(
     `padding` is "SAME", "VALID", or a [before, after] pair for each of the four axes. Images with
     a multiple of `in` channels are convolved in that many groups.
     """
-    return _convolved(input, filter, Sliding.parse(2, strides, padding, dilations, data_format))
+    return convolved(input, filter, Sliding.parse(2, strides, padding, dilations, data_format))
 
 
 @composite("Conv3D", filters="filter")
@@ -109,7 +109,7 @@ def conv3d(
     name: str | None = None,
 ) -> Tensor:
     """Slide [depth, height, width, in, out] filters through volumes."""
-    return _convolved(input, filter, Sliding.parse(3, strides, padding, dilations, data_format))
+    return convolved(input, filter, Sliding.parse(3, strides, padding, dilations, data_format))
 
 
 @composite("convolution", filters="filter", dilations="dilation_rate")
@@ -125,7 +125,7 @@ def convolution(
     """`conv1d`, `conv2d` or `conv3d`, by the filters' rank."""
     x, weights = convert_together(input, filter)
     rank = weights._type.rank - 2
-    return _convolved(x, weights, Sliding.parse(rank, strides, padding, dilation_rate, data_format))
+    return convolved(x, weights, Sliding.parse(rank, strides, padding, dilation_rate, data_format))
 
 
 @composite("atrous_conv2d")
@@ -133,7 +133,7 @@ def atrous_conv2d(
     value: Any, filters: Any, rate: Any, padding: Any, name: str | None = None
 ) -> Tensor:
     """`conv2d` whose taps lie `rate` pixels apart."""
-    return _convolved(value, filters, Sliding.parse(2, 1, padding, rate, None))
+    return convolved(value, filters, Sliding.parse(2, 1, padding, rate, None))
 
 
 @composite("depthwise", dilations="rate", filters="filter")
@@ -153,7 +153,7 @@ def depthwise_conv2d(
     _, _, found = sliding.layout.parted(sizes_of(images))
     complaint = "The images have {} channels, but the filters take {}."
     grouped = Reshape((height, width, 1, channels * multiplier))(weights)
-    return _convolved(images, provided_equal(grouped, found, channels, complaint), sliding)
+    return convolved(images, provided_equal(grouped, found, channels, complaint), sliding)
 
 
 @composite("separable_conv2d", dilations="rate")
@@ -169,7 +169,7 @@ def separable_conv2d(
 ) -> Tensor:
     """`depthwise_conv2d`, then [1, 1, channels * multiplier, out] filters that mix the channels."""
     apart = depthwise_conv2d(input, depthwise_filter, strides, padding, rate, None, data_format)
-    return _convolved(apart, pointwise_filter, Sliding.parse(2, 1, "VALID", 1, data_format))
+    return convolved(apart, pointwise_filter, Sliding.parse(2, 1, "VALID", 1, data_format))
 
 
 @composite("conv1d_transpose")
@@ -185,7 +185,7 @@ def conv1d_transpose(
 ) -> Tensor:
     """The gradient of `conv1d` for signals of `output_shape`. Filters are [width, out, in]."""
     sliding = Sliding.parse(1, strides, padding, dilations, data_format)
-    return _transposed(input, filters, output_shape, sliding)
+    return transposed(input, filters, output_shape, sliding)
 
 
 @composite("conv2d_transpose", input="value", filters="filter")
@@ -202,7 +202,7 @@ def conv2d_transpose(
 ) -> Tensor:
     """The gradient of `conv2d` for images of `output_shape`, by [*taps, out, in] filters."""
     sliding = Sliding.parse(2, strides, padding, dilations, data_format)
-    return _transposed(value, filter, output_shape, sliding)
+    return transposed(value, filter, output_shape, sliding)
 
 
 @composite("conv3d_transpose", input="value", filters="filter")
@@ -219,7 +219,7 @@ def conv3d_transpose(
 ) -> Tensor:
     """The gradient of `conv3d` for volumes of `output_shape`, by [*taps, out, in] filters."""
     sliding = Sliding.parse(3, strides, padding, dilations, data_format)
-    return _transposed(value, filter, output_shape, sliding)
+    return transposed(value, filter, output_shape, sliding)
 
 
 @composite("atrous_conv2d_transpose")
@@ -227,4 +227,4 @@ def atrous_conv2d_transpose(
     value: Any, filters: Any, output_shape: Any, rate: Any, padding: Any, name: str | None = None
 ) -> Tensor:
     """The gradient of `atrous_conv2d` for images of `output_shape`."""
-    return _transposed(value, filters, output_shape, Sliding.parse(2, 1, padding, rate, None))
+    return transposed(value, filters, output_shape, Sliding.parse(2, 1, padding, rate, None))

@@ -20,7 +20,7 @@ from dataflow.primitives.reduction import identity_of
 from dataflow.tensor import Tensor
 
 
-def _combined(x: Tensor, sliding: Sliding, taps: tuple[int, ...], combine: Function) -> Tensor:
+def combined(x: Tensor, sliding: Sliding, taps: tuple[int, ...], combine: Function) -> Tensor:
     over_images = Pool(sliding.window, in_plane(taps, 1), combine)
     if sliding.layout.rank < 3:
         return over_images(x)
@@ -29,15 +29,15 @@ def _combined(x: Tensor, sliding: Sliding, taps: tuple[int, ...], combine: Funct
 
 
 def _maximum(x: Tensor, sliding: Sliding, taps: tuple[int, ...]) -> Tensor:
-    return _combined(x, sliding, taps, each.maximum)
+    return combined(x, sliding, taps, each.maximum)
 
 
 def _mean(x: Tensor, sliding: Sliding, taps: tuple[int, ...]) -> Tensor:
-    total = _combined(widened(x), sliding, taps, each.add)
+    total = combined(widened(x), sliding, taps, each.add)
     if sliding.padding == "VALID":
         return as_type(total / math.prod(taps), x.dtype)
     inside = ones([1, *sizes_of(x)[1:-1], 1], total.dtype)
-    return as_type(total / _combined(inside, sliding, taps, each.add), x.dtype)
+    return as_type(total / combined(inside, sliding, taps, each.add), x.dtype)
 
 
 _KINDS = {"MAX": _maximum, "AVG": _mean}

@@ -28,7 +28,6 @@ from dataflow.onnx.types import UnsupportedError
 from dataflow.ops.creation import constant, placeholder
 from dataflow.primitives.shaping import Identity
 from dataflow.tensor import Tensor
-from dataflow.variables import Variable
 
 # Makes the tensor for an initializer, from an op name, its value, and whether it is a statistic.
 Weight = Callable[[str, np.ndarray, bool], Tensor]
@@ -67,7 +66,9 @@ def op_name(name: str) -> str:
 class Conversion:
     """Adds a checked model, whose local functions are inlined, to the default graph."""
 
-    def __init__(self, model: onnx.ModelProto, *, weight: Weight, training: bool = False) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, *, weight: Weight, training: bool | Tensor = False
+    ) -> None:
         self._model, self._weight, self._training = model, weight, training
         self._graph = get_default_graph()
         self._outermost = self._graph._scope
@@ -233,9 +234,9 @@ class Conversion:
             if output and (number >= len(results) or results[number] is None):
                 raise UnsupportedError(f"{kind} with output number {number}")
         main = results[0]
-        if isinstance(main, Tensor) and not isinstance(main, Variable) and main.op._index >= first:
-            if main.op.name.startswith(name + "/"):
-                graph._rename(main.op, name, kind)
+        is_new = type(main) is Tensor and main.op._index >= first
+        if is_new and main.op.name.startswith(name + "/"):
+            graph._rename(main.op, name, kind)
         return results
 
 

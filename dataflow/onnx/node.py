@@ -15,8 +15,8 @@ from dataflow.tensor import Tensor
 class Node:
     proto: onnx.NodeProto
     opset: int
-    # Batch normalisation and dropout are to train, whatever the model says.
-    training: bool
+    # Batch normalisation and dropout are to train, whatever the model says: always, or by a flag.
+    training: bool | Tensor
     # Converts a graph that is an attribute of this node, given its inputs, and gives its outputs.
     inline: Callable[[onnx.GraphProto, Sequence[Any]], list[Tensor]]
 

@@ -29,6 +29,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # The opsets whose definitions the converters follow.
 OLDEST, NEWEST = 7, 29
+# ONNX's own cases hold it to NumPy's draws, so its definition would give what they call wrong.
+_REFUSED = {"Bernoulli"}
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ def find(op_type: str, opset: int) -> tuple[OpSchema, Converter | None]:
     An opset outside ours will do for an operator that is the same there as in the nearest of ours.
     """
     nearest = min(max(opset, OLDEST), NEWEST)
-    if not onnx.defs.has(op_type):
+    if op_type in _REFUSED or not onnx.defs.has(op_type):
         raise UnsupportedError(f"operator {op_type}")
     if opset > onnx.defs.onnx_opset_version():
         raise UnsupportedError(f"opset {opset}, which is newer than the installed onnx package")

@@ -20,6 +20,7 @@ from dataflow.linalg import hosted as lapack
 from dataflow.ops import bits, pairs
 from dataflow.primitives import (
     assertions,
+    axes,
     boundary,
     bounds,
     convolution,
@@ -162,6 +163,8 @@ ROWS: dict[str, Row] = _FUNCTIONS | {
     "same_shape": _row(shaping.SameShape, 2),
     "same_sizes": _row(shaping.SameSizes, 1, sizes=SIZES, complaint=COMPLAINT),
     "has_position": _row(bounds.HasPosition, 1, axis=AXIS, index=INT),
+    "has_axes": _row(axes.HasAxes, 1, axes=SIZES),
+    "axes_last": _row(axes.AxesLast, 1, axes=SIZES, back=FLAG),
     "lost_gradient": _row(LostGradient, 1, function=TEXT),
     "shape": _row(shaping.ShapeOf, 1),
     "size": _row(movement.SizeOf, 1, axes=optional(AXES)),
@@ -214,7 +217,7 @@ ROWS: dict[str, Row] = _FUNCTIONS | {
     # Checks
     "check_range": _row(boundary.CheckRange, 1, noun=TEXT, bound=SIZE),
     "check_divisor": _row(boundary.CheckDivisor, 1),
-    "check_within": _row(bounds.CheckWithin, 1, noun=TEXT, low=SIZE, high=SIZE),
+    "check_within": _row(bounds.CheckWithin, 1, noun=TEXT, low=optional(SIZE), high=optional(SIZE)),
     "check_coordinates": _row(bounds.CheckCoordinates, 1, shape=SIZES),
     "check_permutation": _row(bounds.CheckPermutation, 1),
     "check_segments": _row(bounds.CheckSegments, 1),

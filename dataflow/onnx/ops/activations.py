@@ -58,6 +58,16 @@ def gelu(x: Tensor, *, approximate: Literal["none", "tanh"]) -> Tensor:
     return as_type(df.nn.gelu(widened(x), approximate == "tanh"), x.dtype)
 
 
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    """ONNX wants a logarithm near zero to keep its digits, so the sum leaves out its leading 1."""
+    values = widened(x)
+    shifted = values - df.stop_gradient(df.reduce_max(values, axis, keepdims=True))
+    ones = as_type(df.equal(shifted, 0), values.dtype)
+    rest = df.reduce_sum(each.exp(shifted) - ones, axis, keepdims=True)
+    ties = df.reduce_sum(ones, axis, keepdims=True) - 1
+    return as_type(shifted - each.log1p(rest + ties), x.dtype)
+
+
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     along = normal_axis(axis, x._type.rank)
     return df.one_hot(df.argmax(x, along), sizes_of(x)[along], axis=along, dtype=x.dtype)
@@ -74,5 +84,5 @@ def _along_an_axis(apply: Callable[[Tensor, int], Tensor]) -> Callable[..., Tens
 
 
 converts("Softmax")(_along_an_axis(df.nn.softmax))
-converts("LogSoftmax")(_along_an_axis(df.nn.log_softmax))
+converts("LogSoftmax")(_along_an_axis(_log_softmax))
 converts("Hardmax")(_along_an_axis(_hardmax))

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import math
 
-
 import dataflow as df
 from dataflow.errors import BadValueError
-from dataflow.nn.convolutions import _convolved, _transposed
-from dataflow.nn.sliding import Layout, Sliding
+from dataflow.nn.convolutions import convolved, transposed
 from dataflow.onnx.known import entries
-from dataflow.onnx.ops.axes import are_known
 from dataflow.onnx.ops.windows import (
     AutoPad,
     Ints,
@@ -24,6 +21,7 @@ from dataflow.onnx.ops.windows import (
 from dataflow.onnx.registry import converts
 from dataflow.ops.positions import counted
 from dataflow.ops.sizes import larger
+from dataflow.primitives.axes import are_known
 from dataflow.primitives.indexing import ScatterAdd
 from dataflow.primitives.movement import WHOLE, Reshape, Slice, Transpose, sizes_of
 from dataflow.primitives.shaping import provided_equal
@@ -57,7 +55,7 @@ def conv(
     complaint = "The images have {} channels, but the filters' groups take {}."
     images = provided_equal(images, sizes_of(x)[1], sizes_of(filters)[1] * group, complaint)
     windows = Windows.over(spatial_sizes(images), taps, strides, dilations, pads, auto_pad)
-    result = windows.slide(images, lambda x, how: _convolved(x, _taps_first(filters), how))
+    result = windows.slide(images, lambda x, how: convolved(x, _taps_first(filters), how))
     return channels_first(result if bias is None else result + bias)
 
 
@@ -94,9 +92,10 @@ def conv_transpose(
     is_direct = all(are_known(pair) and min(pair) >= 0 for pair in cuts)
     padding = cuts if is_direct else ((0, 0),) * rank
     made = [size - sum(pair) for size, pair in zip(covered, padding, strict=True)]
-    sliding = Sliding(Layout(rank, False), windows.strides, padding, windows.dilations)
     channels = sizes_of(filters)[1] * group
-    result = _transposed(images, _taps_first(filters), [-1, *made, channels], sliding)
+    result = transposed(
+        images, _taps_first(filters), [-1, *made, channels], windows.sliding(padding)
+    )
     if not is_direct:
         spans = [(a, size - larger(b, 0), 1) for (a, b), size in zip(cuts, covered, strict=True)]
         added = [(0, larger(-b, 0)) for _, b in cuts]

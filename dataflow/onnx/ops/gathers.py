@@ -12,6 +12,7 @@ from dataflow.onnx.known import value_of
 from dataflow.onnx.registry import converts
 from dataflow.ops.control import checked
 from dataflow.ops.positions import as_position, coordinates_in, counted, merged, swapped, wide
+from dataflow.ops.precision import as_type
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.bounds import CheckWithin
 from dataflow.primitives.elementwise import Function, select
@@ -21,13 +22,11 @@ from dataflow.primitives.shaping import SameShape, Squeeze
 from dataflow.shapes import Size, normal_axis
 from dataflow.tensor import Tensor
 
-Reduction = Literal["none", "add", "sub", "mul", "div", "max", "min"]
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _COMBINED: dict[str, Function | None] = {
     "none": None,
     "add": each.add,
-    "sub": each.subtract,
     "mul": each.multiply,
-    "div": each.divide,
     "max": each.maximum,
     "min": each.minimum,
 }
@@ -82,6 +81,14 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 
 
 def _scattered(table: Tensor, updates: Tensor, offsets: Tensor, reduction: str) -> Tensor:
+    if reduction == "mean":
+        working = df.float64 if table.dtype.is_floating else df.int64
+        working = df.uint64 if table.dtype.is_unsigned else working
+        old, new = as_type(table, working), as_type(updates, working)
+        total = Scatter(each.add)(old, new, offsets)
+        count = Scatter(each.add)(df.ones_like(old), df.ones_like(new), offsets)
+        divide = each.divide if working.is_floating else each.floor_divide
+        return as_type(divide(total, count), table.dtype)
     if table.dtype.is_bool and reduction != "none":
         combine = each.maximum if reduction in ("add", "max") else each.minimum
         return Scatter(combine)(df.cast(table, df.uint8), df.cast(updates, df.uint8), offsets) > 0

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import Literal
 
 import dataflow as df
+from dataflow.layers.base import by_phase
 from dataflow.onnx.node import Node
 from dataflow.onnx.ops.windows import channels_first, channels_last
 from dataflow.onnx.registry import converts
@@ -14,9 +15,11 @@ from dataflow.onnx.types import UnsupportedError
 from dataflow.ops.precision import as_type, widened
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.elementwise import select
-from dataflow.primitives.movement import Reshape, ReshapeLike, Slice, sizes_of, spans_along
+from dataflow.primitives.movement import Reshape, ReshapeLike, SizeOf, Slice, sizes_of, spans_along
 from dataflow.shapes import normal_axis
 from dataflow.tensor import Tensor
+from dataflow.train.optimizer import beside
+from dataflow.train.statistics import update_when_trained
 from dataflow.variables import Variable
 
 # The codes of the types that statistics may be asked for in: float, float16, double and bfloat16.
@@ -49,16 +52,40 @@ def batch_normalization(
     if node.wants(3) or node.wants(4):
         raise UnsupportedError("the outputs saved_mean and saved_var")
     values = widened(x) if x._type.rank > 1 else df.expand_dims(widened(x), 1)
-    used, running = [mean, variance], []
-    if node.training or training_mode or node.wants(1) or node.wants(2):
-        used = list(df.nn.moments(values, [0, *range(2, values._type.rank if spatial else 2)]))
-        for old, new in zip((mean, variance), used, strict=True):
-            running.append(old * momentum + as_type(new, old.dtype) * (1 - momentum))
-            if node.training and isinstance(old, Variable):
-                df.add_to_collection(df.GraphKeys.UPDATE_OPS, old.assign(running[-1]).op)
+    axes = [0, *range(2, values._type.rank if spatial else 2)]
+    # A layer that is frozen keeps to its running statistics, as those of df.layers do.
+    asked = node.training if getattr(scale, "trainable", False) else False
+    has_own_mode = bool(training_mode or node.wants(1) or node.wants(2))
+    kept = [as_type(vector, values.dtype) for vector in (mean, variance)]
+    used = by_phase(has_own_mode or asked, lambda: list(df.nn.moments(values, axes)), lambda: kept)
     shaped = [_per_channel(vector, values) for vector in (*used, bias, scale)]
     result = as_type(df.nn.batch_normalization(values, *shaped, epsilon), x.dtype)
-    return [result if x._type.rank > 1 else df.squeeze(result, 1), *running]
+    results = [result if x._type.rank > 1 else df.squeeze(result, 1)]
+    if asked is not False:
+        results[0] = df.identity(results[0])
+        pairs = zip((mean, variance), used, strict=True)
+        update_when_trained(results[0], _updates(x, pairs, momentum, asked))
+    for old, new, like in zip(kept, used, (mean, variance), strict=True) if has_own_mode else ():
+        results.append(as_type(old * momentum + new * (1 - momentum), like.dtype))
+    return results
+
+
+def _updates(
+    x: Tensor, pairs: Iterable[tuple[Tensor, Tensor]], momentum: float, training: bool | Tensor
+) -> list[Tensor]:
+    """The writes that move running statistics towards a batch's."""
+    if x.graph._scope.body is not None:
+        raise UnsupportedError("running statistics to train inside a loop or a branch")
+    writes = []
+    # They are the optimiser's to run, even in a traced function. An empty batch has no moments.
+    with x.graph._within(program=None):
+        counts = df.cast(training, df.bool) & (SizeOf()(x) > 0)
+        for kept, moment in pairs:
+            if isinstance(kept, Variable):
+                with beside(kept):
+                    gap = (kept._running_value() - as_type(moment, kept.dtype)) * (1 - momentum)
+                    writes.append(kept.assign_sub(select(counts, gap, 0)))
+    return writes
 
 
 def _standardised(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:

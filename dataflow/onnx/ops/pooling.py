@@ -8,10 +8,9 @@ from dataclasses import replace
 from typing import Literal
 
 import dataflow as df
-from dataflow.nn.pooling import _combined
+from dataflow.nn.pooling import combined
 from dataflow.onnx.known import entries
 from dataflow.onnx.node import Node
-from dataflow.onnx.ops.axes import are_known
 from dataflow.onnx.ops.gathers import positions_in
 from dataflow.onnx.ops.windows import (
     AutoPad,
@@ -22,9 +21,11 @@ from dataflow.onnx.ops.windows import (
     spatial_sizes,
 )
 from dataflow.onnx.registry import converts
+from dataflow.onnx.types import UnsupportedError
 from dataflow.ops.precision import as_type, widened
 from dataflow.ops.sizes import larger
 from dataflow.primitives import elementwise as each
+from dataflow.primitives.axes import are_known
 from dataflow.primitives.elementwise import Function, select
 from dataflow.primitives.indexing import Scatter
 from dataflow.primitives.movement import WHOLE, Reshape, Slice, sizes_of
@@ -36,7 +37,7 @@ from dataflow.tensor import Tensor
 def _pooled(images: Tensor, windows: Windows, combine: Function) -> Tensor:
     return windows.slide(
         images,
-        lambda x, how: how.layout.around(x, lambda x: _combined(x, how, windows.taps, combine)),
+        lambda x, how: how.layout.around(x, lambda x: combined(x, how, windows.taps, combine)),
         identity_of(combine, images.dtype),
     )
 
@@ -92,6 +93,10 @@ def average_pool(
     pads: Ints = None,
     ceil_mode: int = 0,
 ) -> Tensor:
+    if count_include_pad and ceil_mode and max(dilations or [1]) > 1:
+        raise UnsupportedError(
+            "count_include_pad, ceil_mode and dilations, where runtimes disagree"
+        )
     images = channels_last(widened(x))
     sizes = spatial_sizes(images)
     asked = Windows.over(sizes, kernel_shape, strides, dilations, pads, auto_pad)

@@ -8,9 +8,11 @@ import numpy as np
 
 import dataflow as df
 from dataflow.dtypes import DType
+from dataflow.layers.base import by_phase
 from dataflow.onnx.known import value_of
 from dataflow.onnx.node import Node
 from dataflow.onnx.registry import converts
+from dataflow.onnx.types import UnsupportedError
 from dataflow.ops.precision import as_type, widened
 from dataflow.primitives.elementwise import select
 from dataflow.primitives.movement import Reshape, sizes_of
@@ -32,16 +34,22 @@ def dropout(
     seed: int | None = None,
     node: Node,
 ) -> list[Tensor]:
-    mask_type = df.bool if node.opset >= 10 else x.dtype
-    mode = False if trains is None else value_of(trains)
-    if not (node.training or mode is None or mode):
+    def whole() -> list[Tensor]:
         return [x, df.ones_like(x, mask_type)] if node.wants(1) else [x]
-    rate = df.constant(ratio) if share is None else as_type(Reshape(())(share), df.float32)
-    if trains is not None and mode is None and not node.training:
-        rate = select(Reshape(())(trains), rate, 0)
-    kept, values = df.random_uniform(sizes_of(x), seed=seed) >= rate, widened(x)
-    result = select(kept, values / as_type(1 - rate, values.dtype), 0)
-    return [as_type(result, x.dtype), as_type(kept, mask_type)]
+
+    def thinned() -> list[Tensor]:
+        rate = df.constant(ratio) if share is None else as_type(Reshape(())(share), df.float32)
+        kept, values = df.random_uniform(sizes_of(x), seed=seed) >= rate, widened(x)
+        result = as_type(select(kept, values / as_type(1 - rate, values.dtype), 0), x.dtype)
+        return [result, as_type(kept, mask_type)] if node.wants(1) else [result]
+
+    mask_type, phase = df.bool if node.opset >= 10 else x.dtype, node.training
+    if phase is False and trains is not None:
+        told = value_of(trains)
+        phase = Reshape(())(trains) if told is None else bool(told)
+        if phase is not False and seed is not None:
+            raise UnsupportedError("a seed for its own training mode, whose mask we cannot repeat")
+    return by_phase(phase, thinned, whole)
 
 
 @converts("RandomUniform")
@@ -70,12 +78,6 @@ def normal_like(
     x: Tensor, *, mean: float, scale: float, dtype: DType | None = None, seed: float | None = None
 ) -> Tensor:
     return normal(shape=sizes_of(x), dtype=dtype or x.dtype, mean=mean, scale=scale, seed=seed)
-
-
-@converts("Bernoulli")
-def bernoulli(chance: Tensor, *, dtype: DType | None = None, seed: float | None = None) -> Tensor:
-    wide = widened(chance)
-    return as_type(uniform_like(wide, low=0, high=1, seed=seed) < wide, dtype or chance.dtype)
 
 
 @converts("Multinomial")

@@ -7,11 +7,12 @@ from typing import Any
 
 import dataflow as df
 from dataflow.onnx.known import entry
-from dataflow.onnx.ops.axes import AxesLast, along, are_known, listed
+from dataflow.onnx.ops.axes import along, listed
 from dataflow.onnx.registry import converts
 from dataflow.ops.positions import swapped, wide
 from dataflow.ops.precision import as_type, widened
 from dataflow.primitives import elementwise as each
+from dataflow.primitives.axes import AxesLast, are_known
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.movement import SizeOf
 from dataflow.primitives.sorting import ArgSort

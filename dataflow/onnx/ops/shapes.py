@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate, zip_longest
+from itertools import accumulate, pairwise, zip_longest
 from typing import Any, Literal
 
 import numpy as np
@@ -14,11 +14,12 @@ from dataflow.dtypes import DType
 from dataflow.errors import BadValueError
 from dataflow.onnx.known import entries, entry
 from dataflow.onnx.node import Node
-from dataflow.onnx.ops.axes import AxesLast, are_known, choose, listed, normal_axes, same
+from dataflow.onnx.ops.axes import choose, listed, same
 from dataflow.onnx.registry import converts
 from dataflow.ops.arrays import counting
 from dataflow.ops.precision import as_type, widened
 from dataflow.ops.sizes import smaller
+from dataflow.primitives.axes import AxesLast, are_known, normal_axes
 from dataflow.primitives.elementwise import Select
 from dataflow.primitives.movement import (
     Broadcast,
@@ -188,7 +189,7 @@ def split_(
         total = sizes_of(x)[normal_axis(axis, x._type.rank)]
         each = -(-total // count) if node.opset >= 18 else total // count
         ends = [smaller(each * number, total) for number in range(count + 1)]
-        lengths = tuple(stop - start for start, stop in zip(ends, ends[1:], strict=False))
+        lengths = tuple(stop - start for start, stop in pairwise(ends))
     if {len(lengths), num_outputs or count} != {count}:
         raise BadValueError(f"It has {count} outputs, but is asked for another number of parts.")
     return pieces(x, axis, lengths)

@@ -7,10 +7,11 @@ from typing import Any, Literal
 import dataflow as df
 from dataflow.errors import BadValueError
 from dataflow.onnx.known import is_planned
-from dataflow.onnx.ops.axes import are_known, choose, for_each_axis, listed, same
+from dataflow.onnx.ops.axes import choose, for_each_axis, listed, same
 from dataflow.onnx.registry import converts
 from dataflow.ops.positions import as_position, counted
 from dataflow.ops.sizes import larger
+from dataflow.primitives.axes import are_known
 from dataflow.primitives.elementwise import floor_modulo
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.movement import Reshape, Slice, sizes_of
@@ -61,21 +62,25 @@ def pad(
 ) -> Tensor:
     pads, axes = listed(amounts, pads), listed(along) or range(x._type.rank)
     x, (befores, afters) = for_each_axis(x, axes, (pads[: len(axes)], 0), (pads[len(axes) :], 0))
-    if not are_known(pads) or min(pads, default=0) < 0:
-        ends = zip(befores, afters, sizes_of(x), strict=True)
-        x = Slice(tuple((larger(-a, 0), n - larger(-b, 0), 1) for a, b, n in ends), False)(x)
     pairs = [(larger(a, 0), larger(b, 0)) for a, b in zip(befores, afters, strict=True)]
     if mode == "constant":
-        is_given = fill is not None and fill._type.shape != (0,)
-        return df.pad(
-            x, pairs, constant_values=Reshape(())(fill) if fill is not None and is_given else value
-        )
+        filler = value if fill is None or fill._type.shape == (0,) else Reshape(())(fill)
+        return _cropped(df.pad(x, pairs, constant_values=filler), befores, afters)
+    x = _cropped(x, befores, afters)
     for axis, (before, after) in enumerate(pairs):
         if not are_known((before, after)) or before or after:
             size = sizes_of(x)[axis]
             positions = counted(before + size + after, -before)
             x = Gather(axis).densely(x, _folded_in(positions, size, mode))
     return x
+
+
+def _cropped(x: Tensor, befores: list[Size], afters: list[Size]) -> Tensor:
+    """A negative pad removes elements."""
+    if are_known(befores + afters) and min(befores + afters, default=0) >= 0:
+        return x
+    ends = zip(befores, afters, sizes_of(x), strict=True)
+    return Slice(tuple((larger(-a, 0), n - larger(-b, 0), 1) for a, b, n in ends), clamps=False)(x)
 
 
 def _folded_in(positions: Tensor, size: Size, mode: str) -> Tensor:

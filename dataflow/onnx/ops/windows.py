@@ -11,9 +11,10 @@ import numpy as np
 import dataflow as df
 from dataflow.errors import BadValueError
 from dataflow.nn.sliding import Layout, Sliding
-from dataflow.onnx.ops.axes import are_known, choose
+from dataflow.onnx.ops.axes import choose
 from dataflow.onnx.types import UnsupportedError
 from dataflow.ops.sizes import larger
+from dataflow.primitives.axes import are_known
 from dataflow.primitives.movement import WHOLE, Span, Transpose, sizes_of
 from dataflow.shapes import Size
 from dataflow.tensor import Tensor
@@ -58,8 +59,8 @@ class Windows:
         auto_pad: str = "NOTSET",
     ) -> Windows:
         rank = len(sizes)
-        if not 1 <= rank <= 3:
-            raise UnsupportedError(f"{rank} spatial axes")
+        if not rank:
+            raise BadValueError("It takes at least one axis after the batch and the channels.")
         if None in taps:
             raise UnsupportedError("a window whose size varies")
         amounts = per_axis(pads if auto_pad == "NOTSET" else None, 2 * rank, 0, "pads")
@@ -111,8 +112,13 @@ class Windows:
             images, padding = self.padded(images, fill), "VALID"
         elif not any(map(any, self.pads)):
             padding = "VALID"
+        return apply(images, self.sliding(padding))
+
+    def sliding(self, padding: Any) -> Sliding:
+        if len(self.taps) > 3:
+            raise UnsupportedError(f"{len(self.taps)} spatial axes")
         layout = Layout(len(self.taps), channels_first=False)
-        return apply(images, Sliding(layout, self.strides, padding, self.dilations))
+        return Sliding(layout, self.strides, padding, self.dilations)
 
     def spans(self, sizes: Sequence[Size]) -> Iterator[tuple[Span, ...]]:
         """For each tap in row-major order, the part of the padded images that it reads."""
