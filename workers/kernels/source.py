@@ -28,6 +28,7 @@ import numpy as np
 
 from dataflow.dtypes import DType, as_dtype
 from placement.kernel import Kernel
+from workers.kernels.template_cache import TemplateCache
 
 Schedule = Literal["cpu", "gpu"]
 
@@ -195,6 +196,7 @@ def _environment(package: str) -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
         auto_reload=False,
+        bytecode_cache=TemplateCache(),
     )
 
 
