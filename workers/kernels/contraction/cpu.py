@@ -2,7 +2,7 @@
 
 Sizes that follow the batch choose only arguments, and a few coarse cases such as "fewer rows than a
 tile", so a new batch size seldom needs new source. The constants were measured on Zen 3, beside
-OpenBLAS, on the shapes of benchmarks/matmul.py and benchmarks/convolution.py.
+OpenBLAS, on the shapes of benchmarks/kernels.py.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _PANEL_BYTES = 256 << 10
 _KEPT_BYTES = 512 << 10
 _WIDEST_BLOCK = 256
 # What is fetched early must share the second-level cache with what is in use.
-_AHEAD_BYTES = 256 << 10
+_AHEAD_BYTES = 128 << 10
 # The terms that one pass adds. A transposed `a` is packed too, and so needs room of its own.
 _DEPTH = 512
 _TRANSPOSED_DEPTH = 256
@@ -95,7 +95,7 @@ def _ahead(writer: Writer, product: Product, panel_bytes: int) -> str:
     operands = (product.rows + product.columns) * product.inner * writer.dtype.size
     if writer.target.sizes_vary or not switches.enabled("fetch_ahead"):
         return ""
-    if product.count > 1 and operands <= _AHEAD_BYTES // 4:
+    if product.count > 1 and operands <= _AHEAD_BYTES // 2:
         return "matrix"
     return "pass" if not product.transpose_b and panel_bytes <= _AHEAD_BYTES else ""
 

@@ -15,8 +15,8 @@ const long first_k = inner * piece / pieces, end_k = inner * (piece + 1) / piece
 const int width = min(block_columns, columns - first_column);
 {{ matrices.select("matrix", ahead == "matrix") }}
 
-vec panels[PANELS][DEPTH * VECTORS];
-vec sums[{{ kept_rows }}][PANELS * VECTORS];
+vec panels[PANELS][DEPTH * VECTORS] ALIGNED;
+vec sums[{{ kept_rows }}][PANELS * VECTORS] ALIGNED;
 % if product.transpose_a
 enum { STRIPS = 8 };
 scalar strips[STRIPS][DEPTH * 8];
@@ -103,6 +103,15 @@ for (long k0 = first_k; k0 < end_k; k0 += pass) {
             if (k0 + depth == end_k) {
                 {{ cpu.fetch_results("top_row + (top + r) * row_step") }}
             }
+            % if is_clang
+            if (end_k - first_k > pass) {
+                // The sums of earlier passes have left the second-level cache.
+                #pragma unroll
+                for (int r = 0; r < TILE_ROWS; r++) {
+                    {{ cpu.fetch("(scalar *)sums[slot + r] + p * PANEL", "PANEL") }}
+                }
+            }
+            % endif
             const vec *panel = panels[p];
             % call cpu.with_tile()
             {{ cpu.accumulate("depth", "lines[k * 8 + r]" if product.transpose_a else "lines[r][k]", "panel[k * VECTORS + v]") }}
