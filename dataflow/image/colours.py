@@ -13,7 +13,7 @@ from dataflow.ops.bits import saturate_cast
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.precision import as_type
-from dataflow.ops.random import random_uniform
+from dataflow.ops.random import in_step_by_seed, random_uniform
 from dataflow.ops.reductions import reduce_mean, reduce_sum
 from dataflow.primitives.movement import SizeOf, sizes_of
 from dataflow.primitives.shaping import provided_equal
@@ -111,7 +111,8 @@ def random_brightness(
     """`adjust_brightness` by one amount from [-max_delta, max_delta), for the whole batch."""
     if max_delta < 0:
         raise BadValueError(f"`max_delta` cannot be negative, but it is {max_delta}.")
-    return adjust_brightness(image, random_uniform([], -max_delta, max_delta, seed=seed))
+    with in_step_by_seed(seed):
+        return adjust_brightness(image, random_uniform([], -max_delta, max_delta, seed=seed))
 
 
 @composite("random_contrast")
@@ -121,4 +122,5 @@ def random_contrast(
     """`adjust_contrast` by one factor from [lower, upper), for the whole batch."""
     if not 0 <= lower < upper:
         raise BadValueError(f"It needs 0 <= lower < upper, but they are {lower} and {upper}.")
-    return adjust_contrast(image, random_uniform([], lower, upper, seed=seed))
+    with in_step_by_seed(seed):
+        return adjust_contrast(image, random_uniform([], lower, upper, seed=seed))

@@ -12,7 +12,7 @@ from dataflow.ops.composite import composite
 from dataflow.ops.control import ensure_shape
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.precision import as_type
-from dataflow.ops.random import random_uniform
+from dataflow.ops.random import in_step_by_seed, random_uniform
 from dataflow.ops.sizes import as_size, as_sizes, larger, smaller
 from dataflow.primitives.elementwise import select
 from dataflow.primitives.movement import WHOLE, Pad, sizes_of
@@ -121,7 +121,8 @@ def random_crop(value: Any, size: Any, seed: int | None = None, name: str | None
     """A part of that shape, from a uniformly random place. `size` has a number for each axis."""
     lengths = as_sizes(size)
     x = ensure_shape(value, [None] * len(lengths))
-    draws = random_uniform([len(lengths)], 0, 2**62, dtypes.int64, seed)
+    with in_step_by_seed(seed):
+        draws = random_uniform([len(lengths)], 0, 2**62, dtypes.int64, seed)
     starts: list[Size] = []
     for axis, (whole, length) in enumerate(zip(sizes_of(x), lengths, strict=True)):
         x = _at_most(x, length, whole, f"It cannot take {{}} from axis {axis}, which has {{}}.")
@@ -144,7 +145,8 @@ def flip_up_down(image: Any, name: str | None = None) -> Tensor:
 
 def _flipped_by_chance(image: Any, axis: int, seed: int | None) -> Tensor:
     x = as_images(image)
-    flips = random_uniform([*sizes_of(x)[:-3], 1, 1, 1], seed=seed) < 0.5
+    with in_step_by_seed(seed):
+        flips = random_uniform([*sizes_of(x)[:-3], 1, 1, 1], seed=seed) < 0.5
     return select(flips, arrays.reverse(x, [axis]), x)
 
 

@@ -217,5 +217,5 @@ class Reader:
             if isinstance(primitive, Loop):
                 _require(0 < len(first.results) == len(first.parameters), "it carries amiss")
                 _require(
-                    not primitive.test or primitive.test.op._body is first, "its test is amiss"
+                    primitive.test is None or primitive.test.op._body is first, "its test is amiss"
                 )

@@ -39,7 +39,7 @@ def deep_png(channels):
 
 
 def test_pngs_decode_as_in_tensorflow(run):
-    files = [encoded(mode) for mode in ("1", "L", "LA", "P", "RGB", "RGBA")]
+    files = [encoded(mode) for mode in ("L", "LA", "P", "RGB", "RGBA")]
     files += [encoded("P", transparency=3), deep_png(1), deep_png(3), deep_png(4)]
 
     def decoded(m):
@@ -62,6 +62,11 @@ def test_every_bit_survives(run, channels):
     for pixels in (RGBA[..., :channels], DEEP[..., :1]):
         again = df.io.decode_png(df.io.encode_png(pixels), dtype=pixels.dtype)
         np.testing.assert_array_equal(run(again), pixels, strict=True)
+
+
+def test_a_png_of_single_bits_is_opaque(run):
+    found = run(df.io.decode_png(encoded("1"), 4))
+    assert set(found[..., :3].flat) == {0, 255} and set(found[..., 3].flat) == {255}
 
 
 def test_jpegs(run):
@@ -124,6 +129,17 @@ def test_a_dataset_decodes_and_augments(tmp_path, local_session):
     assert batch.shape == [None, 3, 3, 3]
     found = local_session(devices=[df.LogicalDevice("CPU", driver="numpy")]).run(batch)
     np.testing.assert_allclose(found.reshape(3, -1).T, [[5, 6, 9]] * 27, 1e-6)
+
+
+def test_one_seed_keeps_an_image_and_its_mask_in_step(run):
+    images = RNG.normal(size=(32, 4, 4, 1))
+
+    def changed():
+        return df.random_crop(df.image.random_flip_left_right(images, 1), [32, 2, 2, 1], 2)
+
+    pair = changed(), changed()
+    for _ in range(3):
+        np.testing.assert_array_equal(*run(pair))
 
 
 def test_random_geometry_reaches_every_outcome(run):

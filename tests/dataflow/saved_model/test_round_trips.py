@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import dataflow as df
-from tests.dataflow.rows import ROWS
+from dataflow.primitives.flow import Call
+from tests.dataflow.rows import CHOSEN, batches
 from tests.dataflow.rows.row import blaming, report
 from tests.dataflow.saved_model.models import Evaluator, reloaded
 
@@ -19,12 +20,31 @@ def dense(x, name="w", width=3):
     return x @ df.Variable(df.random_normal([x.shape[1], width], seed=1), name=name)
 
 
-def test_every_row_of_the_op_table(tmp_path, monkeypatch):
+def form(op):
+    """An op's primitive, its count of operands, and the Python types in its attributes."""
+
+    def kinds(value):
+        return frozenset(map(kinds, value)) if isinstance(value, tuple) else type(value)
+
+    fields = getattr(op._primitive, "__dataclass_fields__", ())
+    attributes = (kinds(getattr(op._primitive, name)) for name in fields)
+    return op._primitive.kind, type(op._primitive), min(len(op.inputs), 4), *attributes
+
+
+def test_the_rows_of_the_op_table_and_their_gradients(tmp_path, monkeypatch):
+    """Those with an op of a form that no earlier row has; or all that DATAFLOW_ROWS chooses."""
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
-    failures = []
-    for row in ROWS:
-        with blaming(failures, row), df.Graph().as_default():
+    failures, seen = [], set()
+    for row in (row for batch in batches(100) for row in batch.values[0]):
+        with blaming(failures, row), df.Graph().as_default() as graph:
             results, feeds = row.built()
+            forms = set(map(form, graph.get_operations()))
+            if (forms <= seen and not CHOSEN) or any(each[1] is Call for each in forms):
+                continue
+            seen |= forms
+            if row.orders and (ys := [y for y in results if y.dtype.is_floating]):
+                found = df.gradients(ys, list(feeds))
+                results += [df.convert_to_tensor(grad) for grad in found if grad is not None]
             sess, arrays = Evaluator(), {f"x{i}": x for i, x in enumerate(feeds.values())}
             outputs = {str(i): y for i, y in enumerate(results)}
             model, call = reloaded(tmp_path, sess, dict(zip(arrays, feeds, strict=True)), outputs)
