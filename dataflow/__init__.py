@@ -15,10 +15,12 @@ from dataflow.names.hosted import *  # noqa: F403
 from dataflow.names.indexing import *  # noqa: F403
 from dataflow.names.inputs import *  # noqa: F403
 from dataflow.names.library import *  # noqa: F403
+from dataflow.names.porting import *  # noqa: F403
 from dataflow.names.training import *  # noqa: F403
 
 # isort: on
 if TYPE_CHECKING:
+    from dataflow import onnx as onnx
     from placement import distribute as distribute
     from workers import callbacks as callbacks
     from workers.config import ConfigProto as ConfigProto
@@ -41,17 +43,21 @@ _LAZY = {
     "Model": "workers.model:Model",
     "Sequential": "workers.model:Sequential",
     "Session": "workers.session:Session",
+    "Summary": "tensorboardX.proto.summary_pb2:Summary",
     "callbacks": "workers.callbacks",
     "distribute": "placement.distribute",
     "function": "workers.function:function",
     "list_devices": "workers.devices:list_devices",
+    "onnx": "dataflow.onnx",
 }
-_AREAS = ("core", "control", "hosted", "indexing", "inputs", "library", "training")
+_AREAS = ("core", "control", "hosted", "indexing", "inputs", "library", "porting", "training")
 
 __all__ = sorted({*_LAZY, *(name for area in _AREAS for name in getattr(_names, area).__all__)})
 
 
 def __getattr__(name: str) -> _Any:
+    if name == "__version__":
+        return _load("importlib.metadata:version")("dataflow-cl")
     if name not in _LAZY:
         _missing.refuse(__name__, name)
     return _load(_LAZY[name])

@@ -10,7 +10,7 @@ from typing import Any
 from dataflow import dtypes
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.ops import arrays
-from dataflow.ops.creation import convert_to_tensor
+from dataflow.ops.creation import convert_to_tensor, zeros_like
 from dataflow.primitives import elementwise
 from dataflow.primitives.flow import Body, Compound, Output
 from dataflow.primitives.indexing import Gather
@@ -33,12 +33,18 @@ def gradients(
     colocate_gradients_with_ops: bool = False,
     *,
     stop_gradients: Any = None,
+    unconnected_gradients: str = "none",
 ) -> list[Gradient | None]:
     """The gradient of the sum of `ys` for each of `xs`, or None where `ys` do not depend on it.
 
     `grad_ys` weighs the elements of `ys`. The gradient of a table that is only looked up in is an
     IndexedSlices. With `colocate_gradients_with_ops`, each op's gradient runs where the op does.
+    With `unconnected_gradients="zero"`, zeros take the place of None.
     """
+    if unconnected_gradients not in ("none", "zero"):
+        raise BadValueError(
+            f"`unconnected_gradients` is 'none' or 'zero', not {unconnected_gradients!r}."
+        )
     outputs, sources = _tensors(ys, "ys"), _tensors(xs, "xs")
     weights = [None] * len(outputs) if grad_ys is None else _listed(grad_ys)
     if not outputs or len(weights) != len(outputs):
@@ -50,6 +56,8 @@ def gradients(
     seeds = [(y, partial(_seed, y, weight)) for y, weight in zip(outputs, weights, strict=True)]
     with graph.as_default(), graph.name_scope(name) as prefix:
         totals = backpropagate(seeds, set(sources), prefix, colocate_gradients_with_ops, stopped)
+        if unconnected_gradients == "zero":
+            totals |= {x: zeros_like(x) for x in sources if x not in totals}
     return [totals.get(x) for x in sources]
 
 

@@ -65,3 +65,7 @@ class UnknownNameError(NotFoundError, KeyError):
     """A name that the graph does not hold. Users catch it as either of its bases."""
 
     __str__ = Exception.__str__
+
+
+class FinalizedError(InvalidArgumentError, RuntimeError):
+    """An op was added to a finalised graph. Users catch it as either of its bases."""

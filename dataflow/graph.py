@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from dataflow.devices import DeviceName, DeviceRequest
-from dataflow.errors import BadTypeError, BadValueError, UnknownNameError
+from dataflow.errors import BadTypeError, BadValueError, FinalizedError, UnknownNameError
 from dataflow.origin import Origin, users_line
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.flow import Body
@@ -29,7 +29,9 @@ T = TypeVar("T")
 
 
 class GraphKeys:
-    GLOBAL_VARIABLES = "variables"
+    """The names of the standard collections."""
+
+    GLOBAL_VARIABLES = VARIABLES = "variables"
     TRAINABLE_VARIABLES = "trainable_variables"
     GLOBAL_STEP = "global_step"
     SUMMARIES = "summaries"
@@ -71,6 +73,8 @@ class Scope:
     # For each body being differentiated, what gives its tensors, or just their shapes.
     recalls: Mapping[Body, Callable[[Tensor, bool], Tensor]] = field(default_factory=dict)
     program: ProgramOrder | None = None
+    # What random ops go by in place of their names.
+    stream: str | None = None
 
 
 class _Stack(threading.local):
@@ -105,12 +109,14 @@ class Graph:
         self._dependants: list[tuple[str, frozenset[str]]] = []
         self._collections: dict[str, list[Any]] = {}
         self._has_streams = self._has_bodies = self._has_had_session = False
+        self._is_final = False
         self._attachments: dict[type, Any] = {}
         self._scopes = _Stack()
         self._sessions = _Stack()
         self._lock = threading.RLock()
 
     def as_default(self) -> AbstractContextManager[Graph]:
+        """A context in which this is the thread's default graph."""
         return _defaults.holding(self)
 
     def name_scope(self, name: str | None) -> AbstractContextManager[str]:
@@ -143,15 +149,31 @@ class Graph:
         added = map(self._operation, control_inputs)
         return self._within(control_inputs=(*self._scope.control_inputs, *added))
 
+    def finalize(self) -> None:
+        """Make it an error to add an op, as a training loop may do by mistake."""
+        self._is_final = True
+
+    @property
+    def finalized(self) -> bool:
+        """Whether `finalize` was called."""
+        return self._is_final
+
+    def get_name_scope(self) -> str:
+        """The prefix of new ops' names, without its last "/"."""
+        return self._scope.prefix.removesuffix("/")
+
     def get_operations(self) -> list[Operation]:
+        """Every op, in the order that they were built."""
         return list(self._operations)
 
     def get_operation_by_name(self, name: str) -> Operation:
+        """The op of this full name."""
         if name not in self._by_name:
             raise UnknownNameError(f"The graph has no op named {name!r}.")
         return self._by_name[name]
 
     def get_tensor_by_name(self, name: str) -> Tensor:
+        """The value of the op "x", for the name "x:0"."""
         if not name.endswith(":0"):
             raise BadValueError(f"{name!r} names no tensor. The value of op 'x' is named 'x:0'.")
         op = self.get_operation_by_name(name.removesuffix(":0"))
@@ -160,9 +182,11 @@ class Graph:
         return op.outputs[0]
 
     def add_to_collection(self, name: str, value: Any) -> None:
+        """Append any value to the named collection."""
         self._collections.setdefault(name, []).append(value)
 
     def add_to_collections(self, names: str | Iterable[str], value: Any) -> None:
+        """Append a value once to each of the named collections."""
         for name in dict.fromkeys([names] if isinstance(names, str) else names):
             self.add_to_collection(name, value)
 
@@ -176,6 +200,7 @@ class Graph:
         return self._collections.setdefault(name, [])
 
     def clear_collection(self, name: str) -> None:
+        """Empty the named collection."""
         self._collections.pop(name, None)
 
     def _outside(self) -> AbstractContextManager[None]:
@@ -246,6 +271,8 @@ class Graph:
         return scope.recalls[home](tensor, shape_only)
 
     def _add_operation(self, primitive: Primitive, operands: Sequence[Tensor] = ()) -> Operation:
+        if self._is_final:
+            raise FinalizedError("The graph was finalised, so no op can be added to it.")
         scope = self._scope
         if scope.body and isinstance(primitive, Placeholder):
             with self._outside():
@@ -307,6 +334,7 @@ _process_default = [Graph()]
 
 
 def get_default_graph() -> Graph:
+    """The graph of the thread's innermost `as_default` block, or else the process's own."""
     return _defaults.items[-1] if _defaults.items else _process_default[0]
 
 
@@ -317,6 +345,7 @@ def get_default_session() -> Any:
 
 
 def reset_default_graph() -> None:
+    """Replace the process's default graph by an empty one. Open Sessions keep the old."""
     if _defaults.items:
         raise BadValueError("The default graph cannot be reset inside `graph.as_default()`.")
     _process_default[0] = Graph()
@@ -353,16 +382,20 @@ def init_scope() -> AbstractContextManager[None]:
 
 
 def get_collection_ref(key: str) -> list[Any]:
+    """A collection of the default graph itself, to change in place."""
     return get_default_graph().get_collection_ref(key)
 
 
 def add_to_collection(name: str, value: Any) -> None:
+    """Append any value to a collection of the default graph."""
     get_default_graph().add_to_collection(name, value)
 
 
 def add_to_collections(names: str | Iterable[str], value: Any) -> None:
+    """Append a value once to each of some collections of the default graph."""
     get_default_graph().add_to_collections(names, value)
 
 
 def get_collection(key: str, scope: str | None = None) -> list[Any]:
+    """A copy of a collection of the default graph; with `scope`, the items whose names match it."""
     return get_default_graph().get_collection(key, scope)

@@ -24,6 +24,11 @@ _ADVICE = {
     ("runoptions", "runmetadata", "profiler", "timeline"): _PROFILES,
     ("registergradient", "overridemap"): "Use df.custom_gradient.",
     ("loadoplibrary", "rawops"): "df.custom_kernel takes a kernel of your own.",
+    ("checkpointreader",): "Use df.train.list_variables and df.train.load_variable.",
+    ("tablesinitializer", "uninitialized", "variableinitialized"): (
+        "Nothing needs initialising: a variable takes its initial value when first used."
+    ),
+    ("distributions",): "Draw with df.random, and write out the density.",
     ("sparse", "ragged"): _SPARSE,
     ("queue", "reader", "inputproducer", "coordinator", "shufflebatch", "parse"): _INPUT,
     ("graphdef", "metagraph"): _GRAPH_FILES,
@@ -39,6 +44,8 @@ _ADVICE = {
     ("backprop",): "Use df.gradients, or df.nn.conv2d_transpose.",
     ("spacetobatch", "batchtospace"): "Convolution and df.nn.pool take dilations directly.",
     ("stateless",): "A seeded op of df.random gives the same numbers on any devices.",
+    ("mul", "sub", "neg", "pack"): "Use df.multiply, df.subtract, df.negative or df.stack.",
+    ("scalarsummary", "histogramsummary", "summarywriter", "allsummaries"): "See df.summary.",
     ("bfloat16",): "Use float16.",
     ("operror",): "Catch df.errors.DataflowError.",
 }

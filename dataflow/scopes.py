@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import itertools
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -160,6 +160,22 @@ def variable_scope(
                 entered.taken = {x for x in entered.taken if not x.startswith(scope.name + "/")}
             else:
                 entered.taken = taken_before
+
+
+def make_template(name_: str, func_: Callable[..., Any], **kwargs: Any) -> Callable[..., Any]:
+    """`func_`, with `kwargs`, in a variable scope of its own: later calls share the first's."""
+    scopes: list[VariableScope] = []
+
+    def template(*args: Any, **more: Any) -> Any:
+        if scopes:
+            with variable_scope(scopes[0], reuse=True):
+                return func_(*args, **kwargs, **more)
+        with variable_scope(None, name_) as scope:
+            result = func_(*args, **kwargs, **more)
+        scopes.append(scope)
+        return result
+
+    return template
 
 
 def _unused(entered: _Entered, name: str | None, reuse: Any) -> str:

@@ -154,6 +154,12 @@ class Tensor:
             raise BadTypeError(f"Cannot iterate over '{self.name}', which is {self._type}.")
         return (self[row] for row in range(shape[0]))
 
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise BadTypeError(
+            f"'{self.name}' cannot be changed in place. Use df.tensor_scatter_nd_update or "
+            "df.where for a new tensor, or `variable[key].assign(value)`."
+        )
+
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise BadTypeError(f"'{self.name}' has no value until a Session runs it.")
 

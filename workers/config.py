@@ -9,6 +9,7 @@ from numbers import Real
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.graph import Graph
 from placement.strategies.base import Strategy
+from workers.devices import DevicesArgument, LogicalDevice, list_devices
 
 
 @dataclass(kw_only=True, slots=True)
@@ -24,13 +25,32 @@ class GPUOptions:
 
 @dataclass(kw_only=True, slots=True)
 class ConfigProto:
-    """The two placement flags of a Session. The other fields are accepted, and change nothing."""
+    """The two placement flags of a Session, and limits on its devices. The rest change nothing.
+
+    Unless the Session is given `devices`, `device_count` is the most GPUs that it takes, as in
+    `{"GPU": 0}`, and how many CPU devices it has if it takes none.
+    """
 
     allow_soft_placement: bool = False
     log_device_placement: bool = False
     gpu_options: GPUOptions = field(default_factory=GPUOptions)
     intra_op_parallelism_threads: int = 0
     inter_op_parallelism_threads: int = 0
+    device_count: dict[str, int] = field(default_factory=dict)
+
+    def _devices(self, address: str | None) -> DevicesArgument:
+        counts = self.device_count
+        if not counts:
+            return None
+        least = {"CPU": 1, "GPU": 0}
+        if any(
+            not isinstance(n, int) or n < least.get(kind, math.inf) for kind, n in counts.items()
+        ):
+            raise BadValueError(f"device_count has a count for 'GPU' or 'CPU', not {counts!r}.")
+        found = [] if counts.get("GPU") == 0 else list_devices(address)
+        if cards := sum(device.kind == "GPU" for device in found):
+            return min(cards, counts.get("GPU", cards))
+        return [LogicalDevice("CPU")] * counts.get("CPU", 1)
 
 
 def check_arguments(

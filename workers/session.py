@@ -83,6 +83,7 @@ class Session:
             deterministic=deterministic,
         )
         self._log_placement = log_device_placement or config.log_device_placement
+        devices = config._devices(address) if devices is None else devices
         self._roster = Roster(devices, on_cluster=self._is_on_cluster(address))
         seats = self._roster.seats
         self._first_names = [seat.device.name for seat in seats]

@@ -46,8 +46,9 @@ def cond(
     with graph.as_default(), graph.name_scope(name or "cond") as prefix:
         choice = _Choice(graph, Origin(prefix[:-1], "cond", *users_line()), strict)
         selector = choice.predicate(pred)
-        if_true = choice.branch(true_fn or fn1, "true")
-        return choice.between(selector, [choice.branch(false_fn or fn2, "false"), if_true])
+        if_true = choice.branch(fn1 if true_fn is None else true_fn, "true")
+        if_false = choice.branch(fn2 if false_fn is None else false_fn, "false")
+        return choice.between(selector, [if_false, if_true])
 
 
 def switch_case(

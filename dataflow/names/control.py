@@ -9,7 +9,6 @@ from dataflow.flow.loops import while_loop
 from dataflow.flow.selection import boolean_mask, dynamic_partition, unique, unique_with_counts
 from dataflow.flow.tensor_array import TensorArray
 from dataflow.graph import add_to_collections, get_collection_ref, get_default_session, init_scope
-from dataflow.ops.control import tuple_ as tuple
 
 __all__ = [
     "TensorArray",
@@ -32,7 +31,6 @@ __all__ = [
     "scan",
     "string",
     "switch_case",
-    "tuple",
     "unique",
     "unique_with_counts",
     "while_loop",

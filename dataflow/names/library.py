@@ -41,7 +41,7 @@ from dataflow.ops.clipping import clip_by_global_norm, clip_by_norm, global_norm
 from dataflow.ops.curvature import hessians
 from dataflow.ops.grids import linspace, meshgrid, sequence_mask
 from dataflow.ops.grids import linspace as lin_space
-from dataflow.ops.inspection import get_default_session, get_static_value, is_tensor, newaxis
+from dataflow.ops.inspection import get_static_value, is_tensor, newaxis
 from dataflow.ops.math import (
     acos,
     acosh,
@@ -123,7 +123,6 @@ __all__ = [
     "eye",
     "float16",
     "floor_div",
-    "get_default_session",
     "get_logger",
     "get_static_value",
     "global_norm",

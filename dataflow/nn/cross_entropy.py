@@ -17,8 +17,8 @@ from dataflow.ops.sizes import as_size
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.boundary import CheckRange
 from dataflow.primitives.elementwise import select
-from dataflow.primitives.movement import SizeOf
-from dataflow.primitives.shaping import SameShape
+from dataflow.primitives.movement import SizeOf, sizes_of
+from dataflow.primitives.shaping import SameShape, provided_equal
 from dataflow.tensor import Tensor
 
 
@@ -29,7 +29,8 @@ def softmax_cross_entropy_with_logits_v2(
     """The cross-entropy of each row against a distribution, with gradients for both."""
     logits = convert_to_tensor(logits)
     scores = log_softmax(widened(logits), axis)
-    wanted = SameShape()(as_type(labels, scores.dtype), scores)
+    wanted = as_type(labels, scores.dtype)
+    wanted = SameShape()(wanted, _as_many(scores, wanted))
     # A class that is masked with -inf and has no weight adds nothing, rather than NaN.
     masked = each.equal(wanted, wanted._like(0)) & each.equal(scores, scores._like(-float("inf")))
     total = reduce_sum(wanted * select(masked, 0, scores), -1 if axis is None else axis)
@@ -55,7 +56,7 @@ def sparse_softmax_cross_entropy_with_logits(
             "The labels are class numbers, with one axis fewer than the logits. For one-hot "
             "labels use softmax_cross_entropy_with_logits."
         )
-    scores = log_softmax(widened(logits))
+    scores = log_softmax(widened(_as_many(logits, labels)))
     classes = as_size(SizeOf((-1,))(scores))
     is_label = one_hot(checked(labels, CheckRange("Label", classes)), classes, True, False)
     return as_type(-reduce_sum(select(SameShape()(is_label, scores), scores, 0), -1), logits.dtype)
@@ -78,3 +79,11 @@ def weighted_cross_entropy_with_logits(
     logits, labels = convert_together(logits, labels)
     labels = SameShape()(labels, logits)
     return (1 - labels) * logits + (1 + labels * (pos_weight - 1)) * softplus(-logits)
+
+
+def _as_many(logits: Tensor, labels: Tensor) -> Tensor:
+    """The logits, after a check that names the commonest mistake in a feed."""
+    if not (logits._type.shape and labels._type.shape):
+        return logits
+    complaint = "There are {} rows of logits, but {} of labels."
+    return provided_equal(logits, sizes_of(logits)[0], sizes_of(labels)[0], complaint)

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from dataflow import dtypes, shapes
-from dataflow.errors import BadValueError
+from dataflow.errors import BadTypeError, BadValueError
 from dataflow.graph import get_default_graph
 from dataflow.ops.composite import composite
-from dataflow.ops.creation import convert_to_tensor, convert_together, ones_like
+from dataflow.ops.creation import convert_to_tensor, convert_together, of_rank, ones_like
 from dataflow.ops.gathers import gather as gather
 from dataflow.ops.sizes import as_axes, as_int, as_size, as_sizes
 from dataflow.primitives import elementwise as each
@@ -77,6 +77,7 @@ def squeeze(input: Any, axis: Any = None, name: str | None = None) -> Tensor:
 def transpose(a: Any, perm: Any = None, name: str | None = None) -> Tensor:
     """Reorder the axes; with no `perm`, reverse them."""
     x = convert_to_tensor(a)
+    x = x if perm is None else of_rank(x, len(as_sizes(perm)))
     count = x._type.rank
     order = as_axes(perm) or builtins.range(count - 1, -1, -1)
     return Transpose(tuple(shapes.normal_axis(axis, count) for axis in order))(x)
@@ -93,9 +94,13 @@ def concat(values: Sequence[Any], axis: Any, name: str | None = None) -> Tensor:
     """Join tensors along an axis that they have."""
     if isinstance(values, Tensor):
         values = [values]
+    if isinstance(values, int):
+        raise BadTypeError("The tensors come first, and then the axis.")
     if not len(values):
         raise BadValueError("It takes at least one tensor.")
     parts = convert_together(*values)
+    if ranks := [x._type.rank for x in parts if x._type.shape is not None]:
+        parts = [of_rank(x, ranks[0]) for x in parts]
     return Concat(shapes.normal_axis(as_int(axis), parts[0]._type.rank))(*parts)
 
 
@@ -110,6 +115,7 @@ def stack(values: Sequence[Any], axis: int = 0, name: str | None = None) -> Tens
 def tile(input: Any, multiples: Any, name: str | None = None) -> Tensor:
     """Repeat the whole of `input`, `multiples[axis]` times along each axis."""
     x, times = convert_to_tensor(input), as_sizes(multiples)
+    x = of_rank(x, len(times))
     if len(times) != x._type.rank:
         raise BadValueError(f"It takes {x._type.rank} multiples, not {len(times)}.")
     pairs = list(zip(times, sizes_of(x), strict=True))
@@ -133,6 +139,7 @@ def pad(
     x, pairs = convert_to_tensor(tensor), [as_sizes(pair) for pair in paddings]
     if str(mode).upper() not in ("CONSTANT", "REFLECT", "SYMMETRIC"):
         raise BadValueError(f"`mode` is 'CONSTANT', 'REFLECT' or 'SYMMETRIC', not {mode!r}.")
+    x = of_rank(x, len(pairs))
     if len(pairs) != x._type.rank or any(len(pair) != 2 for pair in pairs):
         raise BadValueError(f"It takes {x._type.rank} pairs of paddings.")
     if any(isinstance(amount, int) and amount < 0 for pair in pairs for amount in pair):

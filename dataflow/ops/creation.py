@@ -69,6 +69,11 @@ def convert_together(*values: Any) -> list[Tensor]:
         ]
 
 
+def of_rank(x: Tensor, rank: int) -> Tensor:
+    """`x`, which a run checks to have that many axes, if its rank is unknown."""
+    return Identity((None,) * rank)(x) if x._type.shape is None else x
+
+
 def _first_tensor(value: Any) -> Tensor | None:
     if isinstance(value, list | tuple):
         return next((found for item in value if (found := _first_tensor(item)) is not None), None)

@@ -1,10 +1,9 @@
-"""What can be told of a tensor, and of the Session, while building."""
+"""What can be told of a tensor while building."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from dataflow.graph import get_default_graph
 from dataflow.ops.sizes import partly_known
 from dataflow.sparse import IndexedSlices
 from dataflow.tensor import Tensor
@@ -24,9 +23,3 @@ def get_static_value(tensor: Any) -> Any:
         return tensor
     found = partly_known(tensor)
     return found[0][()] if found and found[1].all() else None
-
-
-def get_default_session() -> Any:
-    """The Session whose `with` block this is, or None."""
-    sessions = get_default_graph()._sessions.items
-    return sessions[-1] if sessions else None

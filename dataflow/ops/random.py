@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -44,13 +45,23 @@ def set_random_seed(seed: int | None) -> None:
     get_default_graph().seed = None if seed is None else as_int(seed)
 
 
+def in_step_by_seed(seed: int | None) -> AbstractContextManager[None]:
+    """Let the block draw what any other with this seed does, whatever its name.
+
+    It is for the ops that scripts give one seed so as to treat an image and its labels alike.
+    """
+    graph = get_default_graph()
+    return graph._within() if seed is None else graph._within(stream="")
+
+
 class _Stream:
     """The random bits of the op being built."""
 
     def __init__(self, sizes: tuple[Size, ...], seed: int | None) -> None:
         graph = get_default_graph()
         own_seed = None if seed is None else as_int(seed)
-        self._identity = f"{graph.seed} {own_seed} {graph._scope.prefix}"
+        name = graph._scope.prefix if graph._scope.stream is None else graph._scope.stream
+        self._identity = f"{graph.seed} {own_seed} {name}"
         self._draws = 0
         steps = tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
         self._positions = graph._add(Iota(dtypes.int64, sizes, steps))
@@ -187,8 +198,9 @@ def multinomial(
 
 @composite("RandomShuffle")
 def random_shuffle(value: Any, seed: int | None = None, name: str | None = None) -> Tensor:
-    """The rows in a random order."""
+    """The rows in a random order. Two ops with one `seed` take the same."""
     x = convert_to_tensor(value)
     if x._type.rank == 0:
         return x
-    return gather(x, argsort(_Stream(sizes_of(x)[:1], seed).long_words()))
+    with in_step_by_seed(seed):
+        return gather(x, argsort(_Stream(sizes_of(x)[:1], seed).long_words()))

@@ -14,7 +14,7 @@ from dataflow.primitives.movement import Concat, Reshape, SizeOf, Slice
 from dataflow.primitives.shaping import ExpandDims, ShapeOf, Squeeze
 from dataflow.primitives.sources import Constant, Iota
 from dataflow.reference import evaluate_primitive
-from dataflow.shapes import Size, TensorShape
+from dataflow.shapes import Dimension, Size, TensorShape
 from dataflow.tensor import Tensor
 
 # Shape arithmetic is a few ops on short vectors. The rest is worked out once the feeds are known.
@@ -52,7 +52,8 @@ def as_int(value: Any) -> int:
     try:
         return operator.index(value)
     except TypeError:
-        advice = " Use df.shape(x)[axis] for a size that varies." if value is None else ""
+        is_unknown = value is None or value is Dimension(None)
+        advice = " Use df.shape(x)[axis] for a size that varies." if is_unknown else ""
         raise BadTypeError(f"Expected a whole number, but got {value!r:.80}.{advice}") from None
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.ops.composite import composite
 from dataflow.ops.control import checked
-from dataflow.ops.creation import convert_to_tensor
+from dataflow.ops.creation import convert_to_tensor, of_rank
 from dataflow.ops.positions import as_position, counted
 from dataflow.ops.scatters import write_rows
 from dataflow.ops.sizes import as_size, as_sizes
@@ -211,6 +211,7 @@ def slice(input_: Any, begin: Any, size: Any, name: str | None = None) -> Tensor
     The slice must lie inside the input. `begin` may change from run to run at no cost.
     """
     x, starts, lengths = convert_to_tensor(input_), as_sizes(begin), as_sizes(size)
+    x = of_rank(x, len(starts))
     if not len(starts) == len(lengths) == x._type.rank:
         raise BadValueError(f"`begin` and `size` each take {x._type.rank} numbers.")
     spans, lookups = [], {}

@@ -221,7 +221,7 @@ class _Lowering:
         match primitive:
             case Placeholder():
                 raise InvalidArgumentError(
-                    f"{op._origin} needs a value: feed it a {op.outputs[0]._type}."
+                    f"{op._origin} needs a value: feed it {op.outputs[0]._type}."
                 )
             case Read() | Constant():
                 return frame.source(op)

@@ -2,6 +2,7 @@
 
 from dataflow.train.averages import ExponentialMovingAverage
 from dataflow.train.checkpoints import latest_checkpoint
+from dataflow.train.inspection import get_checkpoint_state, list_variables, load_variable
 from dataflow.train.optimizer import Optimizer
 from dataflow.train.optimizers import (
     AdadeltaOptimizer,
@@ -47,12 +48,15 @@ __all__ = [
     "cosine_decay_restarts",
     "create_global_step",
     "exponential_decay",
+    "get_checkpoint_state",
     "get_global_step",
     "get_or_create_global_step",
     "global_step",
     "inverse_time_decay",
     "latest_checkpoint",
     "linear_warmup",
+    "list_variables",
+    "load_variable",
     "natural_exp_decay",
     "piecewise_constant",
     "piecewise_constant_decay",

@@ -123,8 +123,8 @@ def _store(workspace: Path, file: Path, contents: Contents) -> None:
     _publish(workspace, file, lambda draft: save_file(tensors, draft, header))
 
 
-def read(path: Path, names: Iterable[str]) -> Contents:
-    """Those of the named tensors that the checkpoint holds, each checked against its checksum."""
+def read(path: Path, names: Iterable[str] | None) -> Contents:
+    """Those of the named tensors that it holds, or all, each checked against its checksum."""
     is_named_in_full = path.is_file() and (path.suffix == SUFFIX or not _file(path).is_file())
     file = path if is_named_in_full else _file(path)
     if not file.is_file():
@@ -137,6 +137,7 @@ def read(path: Path, names: Iterable[str]) -> Contents:
             if header.get(f"{_KEY}.crc32") != str(zlib.crc32(encoded)):
                 raise DataLossError(f"{file} is damaged, or was not written by a Saver.")
             manifest = _decoded(encoded, _Manifest, file)
+            names = manifest.checksums if names is None else names
             tensors = {x: stored.get_tensor(x) for x in names if x in manifest.checksums}
     # NumPy raises the last two for an element type that it lacks.
     except (SafetensorError, TypeError, AttributeError) as error:
@@ -155,8 +156,13 @@ def latest_checkpoint(checkpoint_dir: str | os.PathLike[str]) -> str | None:
 
 
 def latest(folder: Path, prefix: str | None = None) -> str | None:
-    paths = (folder / x.name for x in reversed(_entries(folder)) if prefix in (None, x.prefix))
-    return next((str(path) for path in paths if _file(path).is_file()), None)
+    return next(reversed(listed(folder, prefix)), None)
+
+
+def listed(folder: Path, prefix: str | None = None) -> list[str]:
+    """The folder's checkpoints, oldest first."""
+    paths = (folder / x.name for x in _entries(folder) if prefix in (None, x.prefix))
+    return [str(path) for path in paths if _file(path).is_file()]
 
 
 def _file(path: Path) -> Path:

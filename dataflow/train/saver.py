@@ -37,7 +37,7 @@ class Saver:
     By default it covers the global variables built so far, which include optimiser state and the
     step count, the state of every random op and the position of every iterator. `var_list` narrows
     that to some variables: a list, or a dict from the names to store them under. `max_to_keep` of
-    None or 0 keeps every checkpoint.
+    None or 0 keeps every checkpoint. A folder can be moved, whatever `save_relative_paths` says.
     """
 
     def __init__(
@@ -45,6 +45,8 @@ class Saver:
         var_list: Iterable[Variable] | Mapping[str, Variable] | None = None,
         *,
         max_to_keep: int | None = 5,
+        name: str | None = None,
+        save_relative_paths: bool = False,
     ) -> None:
         # It covers the random ops whose names begin so.
         self._random_prefix = "" if var_list is None else None
@@ -63,10 +65,12 @@ class Saver:
         global_step: int | Tensor | None = None,
         *,
         metadata: Any = None,
+        write_meta_graph: bool = False,
     ) -> str:
         """Write a checkpoint, and return its path: `save_path`, then "-" and any `global_step`.
 
-        `metadata` is anything that JSON can hold; `restore` gives it back.
+        `metadata` is anything that JSON can hold; `restore` gives it back. The graph is never
+        written, whatever `write_meta_graph` says: that is for `df.saved_model`.
         """
         prefix = Path(save_path)
         if os.fspath(save_path).endswith(os.sep) or prefix.name in ("", ".."):

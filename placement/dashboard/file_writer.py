@@ -36,10 +36,12 @@ class FileWriter:
     def get_logdir(self) -> str:
         return str(self._log.folder)
 
-    def add_summary(self, summary: bytes, global_step: int | None = None) -> None:
-        """`summary` is what `run` gave for one."""
+    def add_summary(self, summary: Any, global_step: int | None = None) -> None:
+        """`summary` is what `run` gave for one, or a `df.Summary`."""
         if not self._open.alive:
             raise BadValueError("The FileWriter is closed.")
+        if hasattr(summary, "SerializeToString"):
+            summary = summary.SerializeToString()
         if not isinstance(summary, bytes):
             raise BadTypeError(
                 f"add_summary takes the bytes that `run` gave for a summary, not {summary!r:.80}."
@@ -53,6 +55,9 @@ class FileWriter:
         # Bad bytes must fail here, and not later in the writer's thread.
         values_of(summary)
         self._log.add_summary(summary, step, thin=False)
+
+    def add_graph(self, graph: Any, global_step: int | None = None) -> None:
+        """It writes nothing. `Session(logdir=...)` records the graph, with where each op ran."""
 
     def flush(self) -> None:
         self._log.flush()

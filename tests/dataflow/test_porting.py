@@ -1,5 +1,6 @@
 """What a script written for TensorFlow meets, beyond the values of ops."""
 
+import importlib.metadata
 import inspect
 import logging
 from operator import attrgetter
@@ -11,6 +12,7 @@ import dataflow as df
 from tests.dataflow.oracle import Oracle
 from tests.dataflow.rows.row import tensorflow
 from tests.dataflow.test_table import public_ops
+from tests.placement.strategies.models import numpy_devices
 
 
 def old_script(tf, images, labels):
@@ -138,3 +140,89 @@ def test_a_scripts_messages_follow_its_verbosity(caplog):
 def test_a_name_that_is_missing_says_so_and_points_elsewhere(name, advice):
     with pytest.raises(AttributeError, match=f"TensorFlow.*not implemented here.*({advice})"):
         attrgetter(name)(df)
+
+
+def test_a_finalised_graph_runs_and_saves_but_takes_no_op(graph, local_session, tmp_path):
+    w = df.Variable([1.0, 2.0], name="w")
+    double, saver = w.assign(w * 2), df.train.Saver(max_to_keep=2)
+    graph.finalize()
+    with pytest.raises(RuntimeError, match="finalised"):
+        w + 1
+    assert df.train.get_checkpoint_state(tmp_path) is None
+    with pytest.raises(df.errors.NotFoundError, match="no checkpoint"):
+        df.train.list_variables(tmp_path)
+    session, paths = local_session(devices=numpy_devices(1)), []
+    for step in range(3):
+        session.run(double)
+        paths.append(saver.save(session, tmp_path / "model", step, write_meta_graph=False))
+    state = df.train.get_checkpoint_state(tmp_path)
+    assert (state.model_checkpoint_path, state.all_model_checkpoint_paths) == (paths[2], paths[1:])
+    assert df.train.list_variables(tmp_path) == [("w", [2])]
+    assert df.train.load_variable(paths[1], "w:0").tolist() == [4, 8]
+    with pytest.raises(df.errors.NotFoundError, match="holds no 'v'"):
+        df.train.load_variable(tmp_path, "v")
+
+
+def test_a_summary_made_in_python_is_written(graph, tmp_path):
+    with df.summary.FileWriter(tmp_path) as writer:
+        writer.add_graph(graph)
+        writer.add_summary(df.Summary(value=[df.Summary.Value(tag="reward", simple_value=2)]), 1)
+    assert b"reward" in next(tmp_path.rglob("*tfevents*")).read_bytes()
+
+
+def test_device_count_limits_the_devices(local_session, simulated_gpus):
+    def kinds(**counts):
+        session = local_session(config=df.ConfigProto(device_count=counts))
+        return [device.kind for device in session.devices]
+
+    simulated_gpus(2)
+    assert df.test.is_gpu_available() and df.test.gpu_device_name().endswith("GPU:0")
+    assert (kinds(GPU=0, CPU=2), kinds(GPU=1)) == (["CPU", "CPU"], ["GPU"])
+    with pytest.raises(ValueError, match="device_count"):
+        kinds(TPU=1)
+
+
+def test_the_version_is_the_distributions():
+    assert df.__version__ == importlib.metadata.version("dataflow-cl")
+
+
+def test_unconnected_gradients_are_zeros_on_request(run):
+    x, other = df.constant(3.0), df.constant([1.0, 2.0])
+    found = run(df.gradients(x * x, [x, other], unconnected_gradients="zero"))
+    assert [each.tolist() for each in found] == [6, [0, 0]]
+
+
+def test_group_takes_a_dict(run):
+    count = df.Variable(0)
+    run(df.group({"up": count.assign_add(1)}))
+    assert run(count) == 1
+
+
+def test_one_seed_shuffles_two_tensors_alike(run):
+    rows = np.arange(30)
+    a, b, c, d = run([df.random.shuffle(rows, seed) for seed in (1, 1, None, None)])
+    assert a.tolist() == b.tolist() != c.tolist() != d.tolist()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda x: df.concat(1, [x, x]), "tensors come first"),
+        (lambda x: df.reshape(x, [df.Dimension(None), 3]), r"df.shape\(x\)"),
+        (lambda x: df.cond(x[0, 0] > 0, x, x), "function"),
+        (lambda x: x.__setitem__(0, 1), "tensor_scatter_nd_update"),
+    ],
+)
+def test_a_common_mistake_is_named(mistake, message):
+    with pytest.raises(TypeError, match=message):
+        mistake(df.placeholder(df.float32, [None, 3]))
+
+
+def test_too_few_labels_are_named(run):
+    x, y = df.placeholder(df.float32, [None, 3]), df.placeholder(df.int32, [None])
+    for loss in (
+        df.nn.sparse_softmax_cross_entropy_with_logits(y, x),
+        df.nn.softmax_cross_entropy_with_logits(df.one_hot(y, 3), x),
+    ):
+        with pytest.raises(ValueError, match="4 rows of logits, but 1 of labels"):
+            run(loss, {x: np.ones((4, 3)), y: [0]})
