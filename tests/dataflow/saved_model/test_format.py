@@ -33,6 +33,7 @@ NEVER_SAVED = {
 }
 # They keep their defaults in a user's graph, and saving fails if they do not.
 UNSAVED_FIELDS = {
+    "has_axes": {"shape", "differentiable"},
     "has_position": {"shape", "differentiable"},
     "matmul": {"row_axes", "sparse"},
     "same_shape": {"shape", "differentiable"},
