@@ -48,12 +48,12 @@ def _planned(
     colocations: Mapping[str, Colocation],
     rewrite: Rewrite | None,
 ) -> Plan:
+    residence = Residence(options.homes, options.settled)
     if rewrite:
-        distributed = rewrite._beside(options.homes)._distribute(computation, topology, colocations)
+        distributed = rewrite._beside(residence)._distribute(computation, topology, colocations)
         placed = fitted(distributed.computation, topology)
     else:
         like = options.like._decisions.placed.nodes if options.like else ()
-        residence = Residence(options.homes, options.settled)
         devices = {node.origin.name: node.device or 0 for node in like}
         placer = Placer(topology, residence, options.deterministic, devices or None)
         placed = placer.place(computation, colocations)

@@ -19,6 +19,7 @@ from placement.capacity import excess, refusal
 from placement.constraints import Colocation
 from placement.grouping import group
 from placement.partition import partition
+from placement.program import Program
 from placement.reasons import Choice
 from placement.recompute import recomputations
 from placement.residence import Residence, variables_of
@@ -63,12 +64,21 @@ def _recomputing(placed: Placed, over: float, topology: Topology) -> Placed:
     room = [device.memory for device in topology.devices]
     full = [x.device for x in placed.schedule.programs if x.nbytes > room[x.device]]
     misses = [(placed, over)]
+    if any(_state_bytes(x) > room[x.device] for x in placed.schedule.programs):
+        raise refusal(placed.computation, placed.schedule, topology)
     for computation, ops in recomputations(placed.computation, topology, full):
-        misses.append(_leanest([computation], topology, room))
+        lean = partition(computation, topology, lean=True)
+        misses.append((Placed(computation, lean), excess(lean, topology, room)))
         if not misses[-1][1]:
-            return replace(misses[-1][0], choice=placed.choice, recomputed=ops)
+            fast = partition(computation, topology)
+            schedule = lean if excess(fast, topology, room) else fast
+            return Placed(computation, schedule, placed.choice, ops)
     closest, _ = min(misses, key=lambda miss: miss[1])
     raise refusal(placed.computation, closest.schedule, topology)
+
+
+def _state_bytes(program: Program) -> int:
+    return sum(buffer.nbytes for buffer in program.buffers if buffer.variable is not None)
 
 
 def _leanest(
@@ -201,5 +211,5 @@ class Placer:
 
     def _seconds(self, placed: Placed) -> float:
         """The simulator's time, and each run's share of moving variables."""
-        moving = self.residence.charge(placed.schedule.homes)
+        moving = self.residence.charge(placed.schedule)
         return simulate(placed.schedule, self.topology).seconds + moving

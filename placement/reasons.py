@@ -50,9 +50,13 @@ class Rival:
     seconds: float | None = None
     refused: str | None = None  # or why there is no such plan
     chosen: bool = False
+    moving: float = 0.0  # what each run is charged besides, for moving variables
 
     def __str__(self) -> str:
-        return f"{self.name}, {self.refused if self.seconds is None else duration(self.seconds)}"
+        if self.seconds is None:
+            return f"{self.name}, {self.refused}"
+        besides = f" and {duration(self.moving)} to move variables" if self.moving else ""
+        return f"{self.name}, {duration(self.seconds)}{besides}"
 
 
 @dataclass(frozen=True)
@@ -77,8 +81,9 @@ class Decisions:
     @property
     def notes(self) -> list[str]:
         """All that there is to say about the plan as a whole."""
+        compared = "; ".join(map(str, self.rivals))
         notes = [
-            f"{self.strategy} chose '{rival.name}'. It compared: {'; '.join(map(str, self.rivals))}."
+            f"{self.strategy} chose '{rival.name}'. It compared: {compared}."
             for rival in self.rivals
             if rival.chosen
         ]

@@ -15,7 +15,7 @@ from dataflow.ir import Computation
 from dataflow.primitives.boundary import Read, Write
 
 if TYPE_CHECKING:
-    from placement.schedule import Home
+    from placement.schedule import Home, Schedule
 
 # Two Ray calls, and the object store's speed.
 _MOVE_SECONDS = 3e-3
@@ -37,11 +37,21 @@ class Residence:
         home = self.homes.get(variable)
         if home is None or device in home.devices:
             return 0.0
-        seconds = _MOVE_SECONDS + home.type.nbytes / _MOVE_BYTES_PER_SECOND
-        return seconds if variable in self.settled else seconds / _RUNS_TO_REPAY
+        return self._seconds(variable)
 
-    def charge(self, homes: Mapping[str, Home]) -> float:
-        return sum(self.move_seconds(name, d) for name, home in homes.items() for d in home.devices)
+    def charge(self, schedule: Schedule) -> float:
+        """The same for all its copies, and for those of another plan that its writes outdate."""
+        seconds = 0.0
+        for name in (name for name in schedule.homes if name in self.homes):
+            wanted, present = set(schedule.homes[name].copies), set(self.homes[name].copies)
+            outdates = name in schedule.written and name in self.settled
+            moved = wanted ^ present if outdates else wanted - present
+            seconds += len({copy.device for copy in moved}) * self._seconds(name)
+        return seconds
+
+    def _seconds(self, variable: str) -> float:
+        seconds = _MOVE_SECONDS + self.homes[variable].type.nbytes / _MOVE_BYTES_PER_SECOND
+        return seconds if variable in self.settled else seconds / _RUNS_TO_REPAY
 
     def bytes_of_others(self, used: Collection[str], devices: int) -> list[int]:
         held = [0] * devices

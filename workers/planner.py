@@ -114,7 +114,7 @@ class Planner:
         except ResourceExhaustedError:
             return None
         residence = Residence(options.homes, options.settled)
-        seconds = rival.predicted_seconds + residence.charge(rival._schedule.homes)
+        seconds = rival.predicted_seconds + residence.charge(rival._schedule)
         if seconds > worth * simulate(plan._schedule, self.topology).seconds:
             return None
         self._keys[rival] = key

@@ -38,6 +38,8 @@ class Variables:
         """Use another Crew from now on. No variable may be on the last."""
         # What each worker may hold, stale copies included.
         self._held: list[set[Key]] = [set() for _ in crew.handles]
+        # The copies of each variable that its latest writer keeps up to date.
+        self._upheld: dict[str, set[Copy]] = {}
         self._crew, crew.at_stake = crew, self._only_on
 
     def evacuate(self, trusted: Callable[[str, Sequence[int]], Sequence[int]]) -> list[str]:
@@ -86,17 +88,21 @@ class Variables:
         self._drain()
         for name in names:
             self._places.pop(name, None)
+            self._upheld.pop(name, None)
             self.lost.pop(name, None)
         self.version += 1
         self._discard_stale()
 
     def would_move(self, schedule: Schedule) -> bool:
-        """Whether running this would copy a variable from one device to another."""
+        """Whether running this would copy a variable between devices, or oblige another to."""
         homes = self.homes()
-        return any(
-            name in homes and not set(home.copies) <= set(homes[name].copies)
-            for name, home in schedule.homes.items()
-        )
+        for name in schedule.homes.keys() & homes.keys():
+            wanted = set(schedule.homes[name].copies)
+            if not wanted <= set(homes[name].copies):
+                return True
+            if name in schedule.written and not self._upheld.get(name, wanted) <= wanted:
+                return True
+        return False
 
     def arrange(self, schedule: Schedule) -> None:
         """Put variables where a schedule needs them.
@@ -110,6 +116,8 @@ class Variables:
         for name, home in schedule.homes.items():
             present = set(homes[name].copies) if name in homes else set()
             wanted = set(home.copies) | (set() if name in schedule.written else present)
+            if name in schedule.written:
+                self._upheld[name] = set(wanted)
             if wanted == present:
                 continue
             targets[name] = Home.of(home.type, wanted)

@@ -69,8 +69,9 @@ def fastest(
     rivals: list[Rival] = []
     refusals: list[ResourceExhaustedError] = []
     best: tuple[float, int, Plan] | None = None
+    is_memory_short = True
     for name, rewrite, saves_memory in candidates:
-        if saves_memory and best and not best[2]._decisions.recomputed:
+        if saves_memory and not is_memory_short:
             continue
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -79,10 +80,12 @@ def fastest(
             refusals.append(error)
             rivals.append(Rival(name, refused="does not fit in memory"))
             continue
-        seconds = plan.predicted_seconds + residence.charge(plan._schedule.homes)
+        is_memory_short &= bool(plan._decisions.recomputed)
+        moving = residence.charge(plan._schedule)
+        seconds = plan.predicted_seconds + moving
         if best is None or seconds < (1 - _CLEAR_GAIN) * best[0]:
             best = seconds, len(rivals), plan
-        rivals.append(Rival(name, plan.predicted_seconds))
+        rivals.append(Rival(name, plan.predicted_seconds, moving=moving))
     if best is None:
         tried = ", ".join(rival.name for rival in rivals)
         raise ResourceExhaustedError(f"No plan fits: {tried}. For the last:\n{refusals[-1]}")

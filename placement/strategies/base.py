@@ -10,7 +10,8 @@ from numbers import Integral
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.ir import Computation
 from placement.constraints import Colocation
-from placement.schedule import Home, Overlap
+from placement.residence import Residence
+from placement.schedule import Overlap
 from placement.topology import Topology
 
 
@@ -42,7 +43,7 @@ class Strategy:
 class Rewrite(Strategy, ABC):
     """A strategy that is one way to give every node a device."""
 
-    def _beside(self, homes: Mapping[str, Home]) -> Rewrite:
+    def _beside(self, residence: Residence) -> Rewrite:
         """The same strategy, knowing where the Session's variables live now."""
         return self
 

@@ -10,6 +10,7 @@ alternately. It so holds the activations of no more micro-batches than there are
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -19,6 +20,7 @@ from placement.constraints import Colocation
 from placement.kernel import CONTRACTIONS
 from placement.layouts import Split
 from placement.reasons import duration
+from placement.residence import Residence
 from placement.sharding import Replicas, shard
 from placement.strategies.base import Distributed, Rewrite, whole_number
 from placement.strategies.batch import batch_feeds
@@ -35,14 +37,20 @@ class PipelineStrategy(Rewrite):
 
     def __init__(self, *, microbatches: int = 4) -> None:
         self._microbatches = whole_number("microbatches", microbatches, least=1)
+        self._residence = Residence()
 
     def __repr__(self) -> str:
         return f"PipelineStrategy(microbatches={self._microbatches})"
 
+    def _beside(self, residence: Residence) -> PipelineStrategy:
+        knowing = copy.copy(self)
+        knowing._residence = residence
+        return knowing
+
     def _distribute(
         self, computation: Computation, topology: Topology, colocations: Mapping[str, Colocation]
     ) -> Distributed:
-        stages = balanced(computation, topology, colocations, self._microbatches)
+        stages = balanced(computation, topology, colocations, self._microbatches, self._residence)
         count = len(stages.seconds)
         feeds = {
             feed: Split.by_weights(0, computation.feed_types[feed].shape[0], [1]).in_microbatches(

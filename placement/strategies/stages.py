@@ -2,7 +2,8 @@
 
 The spine is the forward ops that both the data and the variables reach. Every other op takes the
 position of one of those: a gradient that of its forward op, a variable that of its first reader,
-an update that of its variable. A stage is a run of positions.
+an update that of its variable. A stage is a run of positions. A run that shares variables with a
+weightier one pays for moving them, so it mostly keeps that one's stages, and may skip some.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from placement.constraints import Colocation
 from placement.cost import Work
 from placement.grouping import is_local
 from placement.kernel import CONTRACTIONS
+from placement.residence import Residence
 from placement.topology import Topology
 
 # The search is quadratic in the cuts that it considers.
@@ -40,10 +42,12 @@ def balanced(
     topology: Topology,
     colocations: Mapping[str, Colocation],
     microbatches: int,
+    residence: Residence,
 ) -> Stages:
     position = _positions(computation, colocations)
     loads = _Loads(computation, topology, position)
-    bounds = _best_bounds(loads, topology, microbatches)
+    moves = _moves(computation, position, residence, len(topology.devices))
+    bounds = _best_bounds(loads, moves, topology, microbatches)
     device_of = {}
     for op, place in position.items():
         stage, preferred = (
@@ -151,10 +155,27 @@ class _Loads:
         return np.array([0, *inner, len(self.crossing) - 1], int)
 
 
-def _best_bounds(loads: _Loads, topology: Topology, microbatches: int) -> list[int]:
+def _moves(
+    computation: Computation, position: Mapping[str, int], residence: Residence, devices: int
+) -> np.ndarray:
+    """For each device, running totals of the time to bring it other plans' variables."""
+    seconds = np.zeros((devices, max(position.values(), default=0) + 2))
+    places = {
+        node.primitive.variable: position[node.origin.name]
+        for node in computation.nodes
+        if isinstance(node.primitive, Read | Write) and node.primitive.variable in residence.settled
+    }
+    for name, place in places.items():
+        seconds[:, place + 1] += [residence.move_seconds(name, d) for d in range(devices)]
+    return np.cumsum(seconds, axis=1)
+
+
+def _best_bounds(
+    loads: _Loads, moves: np.ndarray, topology: Topology, microbatches: int
+) -> list[int]:
     """Where each stage begins, and the last ends, by dynamic programming over the cuts."""
-    cuts = loads.cuts()
-    count = min(len(topology.devices), len(cuts) - 1)
+    cuts, may_skip = loads.cuts(), moves.any()
+    count = len(topology.devices) if may_skip else min(len(topology.devices), len(cuts) - 1)
 
     def between(totals: np.ndarray) -> np.ndarray:
         return totals[cuts][None, :] - totals[cuts][:, None]
@@ -171,7 +192,10 @@ def _best_bounds(loads: _Loads, topology: Topology, microbatches: int) -> list[i
         nbytes = between(loads.state) + (in_flight + 1 / microbatches) * between(loads.activations)
         seconds *= np.where(nbytes > device.memory, _OVERFLOW_PENALTY * nbytes / device.memory, 1)
         seconds[np.tril_indices(len(cuts))] = np.inf
-        worst, summed = np.maximum(slowest[:, None], seconds), total[:, None] + seconds
+        if may_skip:
+            np.fill_diagonal(seconds, 0)
+        worst = np.maximum(slowest[:, None], seconds)
+        summed = total[:, None] + seconds + microbatches * between(moves[stage])
         # Filling and draining takes each stage once, and the slowest sets the pace between.
         choices.append(np.argmin(microbatches * worst + summed, axis=0))
         chosen = choices[-1], np.arange(len(cuts))

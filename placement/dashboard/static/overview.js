@@ -205,16 +205,20 @@ function costliest({ plan, analysis, trace }) {
 
 function rivals({ plan }) {
   if (!plan.rivals?.length) return null;
-  const slowest = Math.max(...plan.rivals.map((rival) => rival.seconds ?? 0));
-  const row = ({ name, seconds, refused, chosen }) => {
-    const length = h("span", { class: "compute", style: `width: ${(100 * seconds) / slowest}%` });
+  const total = ({ seconds, moving }) => (seconds ?? 0) + (moving ?? 0);
+  const slowest = Math.max(...plan.rivals.map(total));
+  const row = (rival) => {
+    const { name, seconds, moving, refused, chosen } = rival;
+    const width = `width: ${(100 * total(rival)) / slowest}%`;
+    const length = h("span", { class: "compute", style: width });
+    const besides = moving ? ` + ${duration(moving)} to move variables` : "";
     const colour = `--colour: ${chosen ? "var(--link)" : "var(--muted)"}`;
     return h(
       "tr",
       { style: colour },
       h("td", {}, chosen ? h("strong", {}, `${name} (chosen)`) : name),
       h("td", { class: "wide" }, refused ?? h("div", { class: "bar" }, length)),
-      h("td", { class: "number" }, duration(seconds)),
+      h("td", { class: "number" }, duration(seconds) + besides),
     );
   };
   return card(

@@ -9,8 +9,10 @@ from collections.abc import Mapping, Sequence
 from dataflow.errors import BadTypeError, BadValueError, UnimplementedError
 from dataflow.ir import Computation, Node
 from dataflow.primitives.boundary import Read, Write
+from dataflow.primitives.elementwise import Elementwise
 from placement.constraints import Colocation
 from placement.layouts import Single, Split
+from placement.residence import Residence
 from placement.schedule import Home, Overlap
 from placement.strategies.base import Distributed, Rewrite, whole_number
 from placement.strategies.batch import batch_feeds, confined_ops
@@ -67,9 +69,9 @@ class ParameterServerStrategy(Rewrite):
         left._is_remnant = True
         return left
 
-    def _beside(self, homes: Mapping[str, Home]) -> ParameterServerStrategy:
+    def _beside(self, residence: Residence) -> ParameterServerStrategy:
         knowing = copy.copy(self)
-        knowing._homes = homes
+        knowing._homes = residence.homes
         return knowing
 
     def _require(self, count: int) -> None:
@@ -208,8 +210,18 @@ _ON_SERVERS = "It runs on a parameter server, beside the variables that it reads
 
 
 def _in_rounds(nodes: Sequence[Node]) -> list[Node]:
-    """Order nodes so that a device does all that it can before it waits for another."""
+    """Order nodes so that a device does all that it can before it waits for another.
+
+    A gradient's elementwise factors wait for their readers, being as large as activations.
+    """
     rounds: dict[Node, int] = {}
     for node in nodes:
         rounds[node] = max((rounds[x] + (x.device != node.device) for x in node.inputs), default=0)
+    latest: dict[Node, int] = {}
+    for node in reversed(nodes):
+        if node.origin.forward and isinstance(node.primitive, Elementwise):
+            rounds[node] = latest.get(node, rounds[node])
+        for x in node.inputs:
+            wanted = rounds[node] if x.device == node.device else rounds[x]
+            latest[x] = min(latest.get(x, wanted), wanted)
     return sorted(nodes, key=rounds.__getitem__)

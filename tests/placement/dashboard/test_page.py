@@ -12,6 +12,8 @@ from playwright.sync_api import expect, sync_playwright
 
 import dataflow as df
 from tests.placement.dashboard.runs import HOSTILE, HOSTILE_SCOPE, record, serving, two_towers
+from tests.placement.models import Deep
+from tests.placement.strategies.models import numpy_devices
 from workers.cli import main
 
 OFFLINE = [
@@ -95,6 +97,18 @@ def test_one_click_from_the_overview_says_why_a_hint_gave_way(page, address):
     expect(page.locator(".alternatives tr")).to_have_count(2)
     page.get_by_text("Kernel source").first.click()
     expect(page.locator("aside pre").first).to_contain_text("kernel")
+
+
+def test_the_overview_shows_the_plans_that_auto_strategy_compared(page, local_session, tmp_path):
+    model, report = Deep(width=8, layers=2), tmp_path / "report.html"
+    strategy = df.distribute.AutoStrategy()
+    with local_session(devices=numpy_devices(2), strategy=strategy, logdir=tmp_path) as sess:
+        sess.run(model.step, model.feeds())
+    assert main(["report", str(tmp_path), "-o", str(report)]) == 0
+    page.goto(report.as_uri())
+    names = [r"one device \(chosen\)", "placement", "mirrored", "sharded", "pipelined"]
+    rows = [re.compile(rf"^{name}[\d.]+\s[µm]s$") for name in names]
+    expect(page.locator("#rivals tr")).to_have_text(rows)
 
 
 def test_names_show_as_text(page, address):

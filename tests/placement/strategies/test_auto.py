@@ -62,6 +62,7 @@ def test_plans_that_do_not_fit_drop_out():
 
 def test_micro_batches_are_the_way_out_for_a_large_batch():
     plan = plan_of(Deep(width=16, layers=8), 4096, limited(1, 3 * 4096 * 16 * 4))
+    assert chosen(plan) == list(rivals_of(plan))[-1]
     assert "micro-batches" in chosen(plan)
 
 
