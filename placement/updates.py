@@ -4,7 +4,8 @@ At best the kernel that computes the value runs then, and writes straight into t
 that state needs no second copy. Otherwise the value is computed before, and copied in.
 
 Where memory is short, a kernel that only feeds such an update, and makes more than it reads, waits
-for the commit too. A model's weight gradients then exist one at a time, not all at once.
+for the commit too. A model's weight gradients then exist one at a time, not all at once. And a
+kernel that reads more than it makes does not wait, since it would keep its activations to the end.
 
 Several scatters into one table all wait for the commit, and each writes into the variable.
 """
@@ -46,6 +47,7 @@ class Updates:
         self._readers = Counter(holder[x] for reader in everyone for x in reader.inputs)
 
         candidates = [g for g in groups if switches.enabled("in_place") and self._only_updates(g)]
+        candidates = [group for group in candidates if not (lean and self._shrinks(group))]
         maker = {node: group for group in groups for node in group.outputs}
         chains = {group: self._scatters_before(group, maker) for group in candidates}
         late_readers: dict[Copy | None, set[Group]] = defaultdict(set)
@@ -115,6 +117,12 @@ class Updates:
             and self._written.isdisjoint(copy_of(self._holder[x]) for x in group.inputs)
             and sum(x.type.nbytes for x in group.outputs) > sum(x.type.nbytes for x in group.inputs)
         ]
+
+    def _shrinks(self, update: Group) -> bool:
+        """Whether it sums computed values that are larger than its results."""
+        shapes = {node.type.shape for node in update.outputs}
+        summed = (x for x in update.inputs if self._holder[x].inputs and x.type.shape not in shapes)
+        return sum(x.type.nbytes for x in summed) > sum(x.type.nbytes for x in update.outputs)
 
     def _local_source(self, write: Node) -> Copy | None:
         held = self._holder[write.inputs[0]]

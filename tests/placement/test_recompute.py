@@ -43,13 +43,21 @@ def products(plan):
 
 
 @pytest.mark.parametrize(
-    ("model", "devices"), [({}, 1), ({"residual": True, "dropout": True}, 1), ({}, 2)]
+    ("model", "devices", "strategy"),
+    [
+        ({}, 1, None),
+        ({"residual": True, "dropout": True}, 1, None),
+        ({}, 2, df.distribute.MirroredStrategy()),
+        ({}, 2, df.distribute.ParameterServerStrategy()),
+        ({}, 2, df.distribute.ParameterServerStrategy(synchronous=False)),
+        ({"layers": 32}, 2, df.distribute.PipelineStrategy(microbatches=1)),
+    ],
+    ids=str,
 )
 def test_it_trains_under_a_limit_that_refuses_it_otherwise(
-    local_session, monkeypatch, model, devices
+    local_session, monkeypatch, model, devices, strategy
 ):
     fetches, feeds = network(**model)
-    strategy = df.distribute.MirroredStrategy() if devices > 1 else None
     limit = int(0.6 * peak(plan_within(1e12, fetches, feeds, devices, strategy)))
 
     def losses(memory_limit):
@@ -78,6 +86,12 @@ def test_cheap_values_are_redone_before_any_product():
     lean = plan_within(0.7 * peak(free), fetches, feeds)
     assert lean._decisions.recomputed
     assert products(lean) == products(free)
+
+
+def test_a_worker_needs_no_more_memory_than_one_device():
+    fetches, feeds = network(layers=6, dropout=True)
+    served = plan_within(1e12, fetches, feeds, 2, df.distribute.ParameterServerStrategy())
+    assert peak(served) < 1.02 * peak(plan_within(1e12, fetches, feeds))
 
 
 def test_the_plan_says_what_it_recomputes():

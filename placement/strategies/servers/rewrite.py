@@ -6,7 +6,7 @@ source. It follows the variables' layouts, so each gradient is sent only to wher
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from dataflow.ir import Computation, Node
@@ -107,7 +107,19 @@ def _step(
             finish(servers.whole(node, CHIEF))
     for node in own:
         finish(workers.effect(node, reader))
-    return Step(workers.store.emit.nodes, workers.emit.nodes, servers.emit.nodes)
+    return Step(workers.store.emit.nodes, _as_built(workers.emit.nodes, nodes), servers.emit.nodes)
+
+
+def _as_built(emitted: Sequence[Node], built: Sequence[Node]) -> list[Node]:
+    """The nodes in the order of their ops, so that the backward pass frees each layer in turn.
+
+    They were emitted on demand, which leaves most weights' gradients until the end.
+    """
+    place = {node.origin.name: index for index, node in reversed(list(enumerate(built)))}
+    turn: dict[Node, int] = {}
+    for node in emitted:
+        turn[node] = max([place.get(node.origin.name, 0), *(turn.get(x, 0) for x in node.inputs)])
+    return sorted(emitted, key=turn.__getitem__)
 
 
 class _Fetching(Side):
