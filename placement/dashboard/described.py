@@ -26,6 +26,7 @@ class Device(Struct):
     compute_seconds: float
     transfer_seconds: float
     idle_seconds: float
+    rows: int | None = None
 
 
 class Type(Struct):

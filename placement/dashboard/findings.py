@@ -178,6 +178,8 @@ def _overheads(plan: Described, trace: Trace) -> Iterator[Finding]:
 
 def _unused(plan: Described) -> Iterator[Finding]:
     used = {program.device for program in plan.programs}
+    # An asynchronous plan shows one worker's step, but each worker has rows.
+    used |= {index for index, device in enumerate(plan.devices) if device.rows}
     if unused := [x.short_name for index, x in enumerate(plan.devices) if index not in used]:
         text = f"This plan has no work for {', '.join(unused)}."
         if any(op.reason.kind == "cost" for op in plan.ops):

@@ -80,6 +80,10 @@ def test_findings_name_the_device_the_share_and_the_variable(plan):
     ]
     notes = " ".join(x.text for x in found if x.level == "note")
     assert "4.0 s on A, 40% of the step" in notes and "no work for C" in notes
+    plan.devices[2].rows = 8
+    assert not any(
+        "no work" in x.text for x in findings(plan, analysis.measured(plan, [TIMING]), None, {})
+    )
 
 
 def test_a_device_that_starts_late_is_named(plan):
