@@ -119,7 +119,9 @@ class Runner:
             return self._attempt(schedule, feeds, timed)
         except ResourceExhaustedError:
             self.settle()
-            if not self.variables.make_room(schedule):
+            self.drain()
+            released = self._release_turns(self._loaded.values())
+            if not (self.variables.make_room(schedule) or released):
                 raise
         return self._attempt(schedule, feeds, timed)
 
@@ -346,26 +348,57 @@ class Runner:
             }
         if not loaded.turns_on_workers:
             self.drain()
-            self.crew.call("reserve_variables", {x.worker: (x.carried,) for x in overlap.turns})
-            # The workers compile at the same time.
-            computes = [compute.assignments() for _, compute, _ in loaded.turns.values()]
-            self.crew.call("load", {x: part for each in computes for x, part in each.items()})
-            for pull, _, push in loaded.turns.values():
-                self.crew.call("load", pull.assignments())
-                self.crew.call("load", push.assignments())
+            others = [x for x in self._loaded.values() if x.turns_on_workers]
+            try:
+                self._load_turns(loaded)
+                if others:
+                    # Its reserved memory may have left too little for the largest of the others.
+                    self._load_computes(max(others, key=_worker_bytes))
+            except ResourceExhaustedError:
+                self._release_turns(self._loaded.values())
+                self._load_turns(loaded)
             loaded.turns_on_workers = True
         return loaded
 
+    def _load_turns(self, loaded: Loaded) -> None:
+        overlap = loaded.schedule.overlap
+        assert loaded.turns and overlap
+        self.crew.call("reserve_variables", {x.worker: (x.carried,) for x in overlap.turns})
+        self._load_computes(loaded)
+        for pull, _, push in loaded.turns.values():
+            self.crew.call("load", pull.assignments())
+            self.crew.call("load", push.assignments())
+
+    def _load_computes(self, loaded: Loaded) -> None:
+        """The workers compile at the same time."""
+        computes = [compute.assignments() for _, compute, _ in (loaded.turns or {}).values()]
+        self.crew.call("load", {x: part for each in computes for x, part in each.items()})
+
+    def _release_turns(self, plans: Collection[Loaded]) -> bool:
+        """Free what these plans' asynchronous steps hold. None may be in progress."""
+        for loaded in plans:
+            loaded.turns_on_workers = False
+        kept = set().union(*(x.carried for x in self._loaded.values() if x.turns_on_workers))
+        for loaded in plans:
+            for part in loaded.parts:
+                self.crew.call("unload", dict.fromkeys(part.fed, ([part.number],)))
+            if loaded.turns:
+                freed = dict.fromkeys(loaded.turns, (loaded.carried - kept,))
+                self.crew.call("discard_variables", freed)
+        return any(loaded.turns for loaded in plans)
+
     def _unload(self, loaded: Loaded) -> None:
-        for part in (loaded, *loaded.parts):
-            self.crew.call("unload", dict.fromkeys(part.fed, ([part.number],)))
-        if loaded.turns:
-            kept = set().union(*(other.carried for other in self._loaded.values()))
-            self.crew.call(
-                "discard_variables", dict.fromkeys(loaded.turns, (loaded.carried - kept,))
-            )
+        self.crew.call("unload", dict.fromkeys(loaded.fed, ([loaded.number],)))
+        self._release_turns([loaded])
 
     def _lay_out(self, schedule: Schedule) -> Loaded:
         if len(self._loaded) >= LOADED_SCHEDULES:
             self._unload(self._loaded.pop(next(iter(self._loaded))))
         return Loaded.of(schedule, next(self._numbers), self._transport)
+
+
+def _worker_bytes(loaded: Loaded) -> int:
+    """What an asynchronous step needs on its worker, beyond the memory reserved for it."""
+    assert loaded.schedule.overlap
+    (program,) = loaded.schedule.overlap.turns[0].compute.programs
+    return sum(buffer.nbytes for buffer in program.buffers if buffer.variable is None)

@@ -7,6 +7,7 @@ import dataflow as df
 from placement.strategies.servers import allotment
 from placement.strategies.servers.strategy import ParameterServerStrategy
 from tests.dataflow.oracle import Oracle
+from tests.placement.models import Deep
 from tests.placement.strategies.models import (
     MODELS,
     assert_same_state,
@@ -183,6 +184,19 @@ def test_plans_of_several_batch_sizes_overlap_and_are_unloaded(open_asynchronous
     for size in sizes:
         session.run(step, {x: np.ones(size)})
     assert session.run(w) == -sum(sizes)
+
+
+def test_plans_of_several_batch_sizes_take_turns_in_memory_that_holds_one(local_session):
+    model, count = Deep(64, 4), df.Variable(0)
+    step = [model.step, count.assign_add(1)]
+    devices = numpy_devices(1) + numpy_devices(2, memory_limit=280_000)
+    strategy = ParameterServerStrategy(synchronous=False)
+    session = local_session(devices=devices, strategy=strategy, timeout=20)
+    sizes = [64, 64, 63, 63, 64, 20, 20, 64, 64]
+    for size in sizes:
+        session.run(step, model.feeds(size))
+    session.run(model.loss, model.feeds(250))
+    assert session.run(count) == len(sizes)
 
 
 def test_two_updates_in_turn_stay_exact(open_asynchronous):
