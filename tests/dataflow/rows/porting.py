@@ -21,7 +21,7 @@ def of_unknown_rank(m, x):
 
 
 ROWS = [
-    row("dynamic_stitch", stitched, real(5, 2), real(5, 2), their_orders=0),
+    row("dynamic_stitch", stitched, real(5, 2), real(5, 2), their_orders=0, is_static=False),
     row("sparse_to_dense", filled, given([2, 0, 1, 1, 0], np.int32)),
     row("unknown ranks", of_unknown_rank, real(5, 2), is_static=False),
 ]
