@@ -2,6 +2,7 @@
 # where none works. Pass options on with ARGS, as in `make demo ARGS="--devices 3"`.
 PYTHON ?= python3
 VENV ?= .venv
+JOBS ?= 3
 BIN := $(VENV)/bin
 HAS_DRIVER := import dataflow as df; raise SystemExit(all(d.driver == "numpy" for d in df.list_devices()))
 
@@ -11,7 +12,7 @@ demo: $(VENV)/.examples
 	$(BIN)/python examples/mnist_cnn.py $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -rs $(ARGS)
+	$(BIN)/python -m pytest -rs --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -27,7 +28,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
 
 $(VENV)/.examples $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*,dashboard]"
+	$(BIN)/python -m pip install --quiet $(PIP_ARGS) --editable ".[$*,dashboard]"
 	@$(BIN)/python -W ignore -c '$(HAS_DRIVER)' || { \
 		echo "No OpenCL driver works here. Installing Intel's, for any x86-64 CPU (0.9 GB)."; \
 		$(BIN)/python -m pip install --quiet --editable ".[cpu]"; }

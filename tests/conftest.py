@@ -10,13 +10,19 @@ There are three ways to run something, from the cheapest:
   No test calls `ray.init`.
 """
 
+import os
+
 import pytest
+import threadpoolctl
 
 import dataflow as df
 from workers.discovery import libraries
 
 # Tests that use OpenCL in this process need to see a driver that pip installed.
 libraries.expose()
+# Several processes run the tests, and idle BLAS threads spin on the cores that the others need.
+threadpoolctl.threadpool_limits(1)
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(autouse=True)
