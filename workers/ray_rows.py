@@ -52,8 +52,8 @@ def _block(cloakroom: str, number: int) -> dict[str, np.ndarray]:
     from ray.data.block import BlockAccessor
 
     try:
-        (reference,) = ray.get(ray.get_actor(cloakroom, _NAMESPACE).fetch.remote(number))
-        return dict(BlockAccessor.for_block(ray.get(reference)).to_numpy())
+        held: Any = ray.get(ray.get_actor(cloakroom, _NAMESPACE).fetch.remote(number))
+        return dict(BlockAccessor.for_block(ray.get(held[0])).to_numpy())
     except (ray.exceptions.RayError, ValueError) as error:
         raise UnavailableError(f"A block of the Ray dataset could not be read: {error}") from None
 

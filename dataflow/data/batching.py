@@ -65,7 +65,7 @@ class Padding(Stacking):
                 )
             batch.append(np.full((len(arrays), *shape), fill, fill.dtype))
             for row, array in enumerate(arrays):
-                batch[-1][(row, *map(slice, array.shape), ...)] = array
+                batch[-1][row, ...][tuple(slice(size) for size in array.shape)] = array
         return batch
 
 

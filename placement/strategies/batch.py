@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataflow.ir import Computation
 from dataflow.primitives.boundary import Feed, Write
 from placement.constraints import Colocation
+from placement.kernel import CONTRACTIONS
 
 
 def confined_ops(colocations: Mapping[str, Colocation], count: int) -> dict[str, int]:
@@ -33,13 +34,8 @@ def batch_feeds(computation: Computation, confined: Mapping[str, int]) -> list[i
 
 
 def is_training(computation: Computation) -> bool:
-    """Whether it is a whole run that writes weights, with enough arithmetic to be worth a split."""
+    """Whether it is a whole run that writes weights from gradients that it computes."""
     nodes = computation.nodes
     trained = (x for x in nodes if isinstance(x.primitive, Write) and x.type.dtype.is_floating)
-    return (
-        not computation.is_segment
-        and any(trained)
-        and any(
-            node.primitive.flops(node.type, *node.operand_types) > node.type.size for node in nodes
-        )
-    )
+    products = (x for x in nodes if isinstance(x.primitive, CONTRACTIONS) and x.origin.forward)
+    return not computation.is_segment and any(trained) and any(products)

@@ -16,7 +16,7 @@ def inject_after_commit(session, device, action):
     tenant = crew.handles[device]._call.__self__._tenants[crew.session]
     plan, executor = list(tenant._executors.items())[-1]
     commit = tenant._assignments[plan].program.steps.index(Commit())
-    executor._actions.insert(sum(map(len, executor._steps[: commit + 1])), action)
+    executor._later_actions.insert(sum(map(len, executor._later_steps[: commit + 1])), action)
 
 
 def failing(error):
