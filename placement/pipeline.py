@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import cast
 
+from dataflow.errors import ResourceExhaustedError
 from dataflow.ir import Computation
 from placement.constraints import Colocation, resolve
 from placement.place import Placer, fitted
@@ -14,6 +15,7 @@ from placement.plan import Plan
 from placement.reasons import Decisions
 from placement.residence import Residence
 from placement.schedule import Home
+from placement.slices import in_slices
 from placement.strategies.auto import AutoStrategy, candidates, fastest
 from placement.strategies.base import Distributed, Rewrite, Strategy
 from placement.topology import Topology
@@ -33,6 +35,15 @@ class Options:
 
 
 def make_plan(computation: Computation, topology: Topology, options: Options) -> Plan:
+    try:
+        return _best(computation, topology, options)
+    except ResourceExhaustedError:
+        if (smaller := in_slices(computation)) is None:
+            raise
+    return _best(smaller, topology, options)
+
+
+def _best(computation: Computation, topology: Topology, options: Options) -> Plan:
     colocations = resolve(computation, topology, soft=options.allow_soft_placement)
     planned = partial(_planned, computation, topology, options, colocations)
     if isinstance(options.strategy, AutoStrategy):

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from time import monotonic
 from typing import TypeAlias
 
@@ -105,15 +106,14 @@ class Executor:
         written = written_buffers(kept.program)
         self._written = [block for n, block in self._variables.items() if n in written]
         self._sources = [block for n, block in self._variables.items() if n not in written]
-        if not (kept.skipped or kept.packed):
-            self._sources = []
         # The sum of the sources' versions when what is kept was derived from them.
         self._derived_at: int | None = None
         last = [backend.finish] if binder.queued else []
-        self._actions, self._later_actions = (
-            [*(action for step in steps for action in step), *last]
-            for steps in (self._steps, self._later_steps)
-        )
+        self._actions = self._later_actions = [*chain(*self._steps), *last]
+        if kept.skipped or kept.packed:
+            self._later_actions = [*chain(*self._later_steps), *last]
+        else:
+            self._sources = []
         self.fetches, self.all_fetches = binder.own_fetches, binder.all_fetches
 
     def run(self) -> None:

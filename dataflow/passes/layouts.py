@@ -25,6 +25,7 @@ Order: TypeAlias = tuple[int, ...]
 
 _ON_IMAGES = (Conv, ConvInputGrad, Pooling)
 _KEEPING_IMAGES = (Elementwise, Reshape, Slice, Pad, Concat)
+_DEEPEST_SPREAD = 4
 
 
 def sink_transposes(computation: Computation) -> Computation:
@@ -84,6 +85,14 @@ def _may_go(node: Node, stand_in: Node) -> bool:
     return not node.origin.is_constrained or node.origin.constraints == stand_in.origin.constraints
 
 
+def _is_spread(node: Node, depth: int) -> bool:
+    """Whether it is arithmetic on broadcasts, as a mean's gradient is, and so has no layout yet."""
+    if not isinstance(node.primitive, Elementwise) or not depth:
+        return False
+    large = (x for x in node.inputs if x.type.size == node.type.size)
+    return all(isinstance(x.primitive, Broadcast) or _is_spread(x, depth - 1) for x in large)
+
+
 class _Sinking:
     def __init__(self) -> None:
         self.emit = Builder()
@@ -94,12 +103,10 @@ class _Sinking:
 
     def add(self, node: Node, starts: bool) -> None:
         primitive, inputs = node.primitive, node.inputs
-        is_put_off = bool(inputs) and inputs[0] in self.last
-        if is_put_off and primitive == Transpose(_last(node.type.rank)):
-            if _may_go(node, self.last[inputs[0]]):
-                self.made[node] = self.last[inputs[0]]
-                return
-        elif starts:
+        if primitive == Transpose(_last(node.type.rank)) and self._cancels(node):
+            self.made[node] = self._channels_last(inputs[0], node.type.rank)
+            return
+        if starts:
             self.last[node] = self._as_written(inputs[0])
             return
         if any(x in self.last for x in inputs) and (turned := self._on_stored(node)):
@@ -110,6 +117,13 @@ class _Sinking:
         written = tuple(map(self._as_written, inputs))
         self.made[node] = replace(node, inputs=written)
         self.emit.nodes.append(self.made[node])
+
+    def _cancels(self, transpose: Node) -> bool:
+        (x,) = transpose.inputs
+        if x in self.last:
+            return _may_go(transpose, self.last[x])
+        is_spread = isinstance(x.primitive, Broadcast) or _is_spread(x, _DEEPEST_SPREAD)
+        return is_spread and _may_go(transpose, x)
 
     def _on_stored(self, node: Node) -> Primitive | None:
         """The primitive that does the same with the channels last, if that moves less."""
@@ -147,9 +161,14 @@ class _Sinking:
             small = self._channels_last(node.inputs[0], rank)
             self.emit.origin = node.origin
             return Broadcast(_stored(shape)).lower(self.emit, small)
-        written = self._as_written(node)
-        self.emit.origin = node.origin
-        turned = self._transposed(Reshape(shape).lower(self.emit, written), _last(rank))
+        if node.type.rank == rank and _is_spread(node, _DEEPEST_SPREAD):
+            operands = [self._channels_last(x, rank) for x in node.inputs]
+            self.emit.origin = node.origin
+            turned = self.emit(node.primitive, *operands)
+        else:
+            written = self._as_written(node)
+            self.emit.origin = node.origin
+            turned = self._transposed(Reshape(shape).lower(self.emit, written), _last(rank))
         if node.type.rank == rank:
             self._turned[node] = turned
         return turned

@@ -9,6 +9,7 @@ A worker keeps that copy from one run to the next.
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import pairwise
 
 from dataflow import switches
 from dataflow.builder import Builder
@@ -73,7 +74,7 @@ def _other(node: Node, operand: Node) -> Node:
 def _folded(emit: Builder, chain: list[Node], new: dict[Node, Node]) -> Node:
     images, filters = (new[x] for x in chain[0].inputs)
     shift = None
-    for before, node in zip(chain, chain[1:], strict=False):
+    for before, node in pairwise(chain):
         emit.origin, other = node.origin, new[_other(node, before)]
         other = Reshape((other.type.size,)).lower(emit, other)
         if node.primitive is each.multiply:
