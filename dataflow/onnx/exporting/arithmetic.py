@@ -16,10 +16,9 @@ from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.reduction import ArgReduce, Reduce, SumLike
 from dataflow.primitives.scan import Scan
 
-_OPERATORS = {
-    name: name.capitalize()
-    for name in ["sign", "floor", "ceil", "sqrt", "exp", "log", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "erf", "tanh", "sigmoid", "add", "equal", "less"]
-} | {
+_NAMESAKES = """sign floor ceil sqrt exp log sin cos tan asin acos atan sinh cosh asinh acosh atanh
+erf tanh sigmoid add equal less"""
+_OPERATORS = {name: name.capitalize() for name in _NAMESAKES.split()} | {
     "copy": "Identity",
     "negative": "Neg",
     "absolute": "Abs",

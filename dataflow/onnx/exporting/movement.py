@@ -10,9 +10,10 @@ import numpy as np
 
 from dataflow.onnx.exporting.indexing import scattered
 from dataflow.onnx.exporting.table import rule, working
-from dataflow.onnx.exporting.writer import Value, Writer
+from dataflow.onnx.exporting.writer import UnexportableError, Value, Writer
 from dataflow.primitives import movement, shaping
 from dataflow.primitives.assertions import FiniteGradient
+from dataflow.primitives.axes import AxesLast, HasAxes
 from dataflow.primitives.bounds import HasPosition
 from dataflow.primitives.movement import WHOLE, Span
 from dataflow.primitives.sources import Iota
@@ -74,7 +75,7 @@ def _clamped(w: Writer, position: Size, size: Size) -> Size:
     return position and w.smaller(w.larger(position, 0), size)
 
 
-@rule(shaping.Identity, shaping.SameShape, shaping.SameSizes, HasPosition, FiniteGradient)
+@rule(shaping.Identity, shaping.SameShape, shaping.SameSizes, HasAxes, HasPosition, FiniteGradient)
 def _identity(w: Writer, _: Any, x: Value, *others: Value) -> Value:
     return x
 
@@ -104,6 +105,13 @@ def _transpose(w: Writer, transpose: movement.Transpose, x: Value) -> Value:
     return x.transposed(*transpose.permutation)
 
 
+@rule(AxesLast)
+def _axes_last(w: Writer, move: AxesLast, x: Value) -> Value:
+    if any(isinstance(axis, Value) for axis in move.axes):
+        raise UnexportableError("Its axes are not known until it runs.")
+    return x.transposed(*move._transpose(x.rank).permutation)
+
+
 @rule(movement.Slice)
 def _slice(w: Writer, part: movement.Slice, x: Value) -> Value:
     return sliced(x, part.spans)
@@ -124,7 +132,7 @@ def _size_of(w: Writer, size: movement.SizeOf, x: Value) -> Value:
     if size.axes is None:
         return w("Size", x, dtype=np.int64)
     sizes = [w("Gather", shape_of(x), axis) for axis in size.axes]
-    return w.value(math.prod(sizes[1:], start=sizes[0]) if sizes else 1)  # type: ignore[arg-type]
+    return w.value(math.prod(sizes[1:], start=sizes[0]) if sizes else 1)
 
 
 @rule(shaping.ShapeOf)

@@ -198,11 +198,11 @@ class Writer:
             if not live.isdisjoint(entry.outputs):
                 live |= entry.reads
                 kept += [entry.node] if entry.node else []
-        declared = (
+        taken, given = (
             [helper.make_tensor_value_info(x.name, element_type(x.dtype), x.shape) for x in values]
             for values in (inputs, outputs)
         )
-        return Subgraph(helper.make_graph(kept[::-1], self.stem, *declared), frozenset(live))
+        return Subgraph(helper.make_graph(kept[::-1], self.stem, taken, given), frozenset(live))
 
     def close_with(self, inputs: Sequence[Value], results: Sequence[Value]) -> Subgraph:
         return self.close(inputs, [self("Identity", x) for x in results])

@@ -1,0 +1,136 @@
+"""Run an ONNX model on arrays from .npy or .npz files, write its outputs, and report latency."""
+
+from __future__ import annotations
+
+import argparse
+import time
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import dataflow as df
+from dataflow.errors import DataLossError, InvalidArgumentError, NotFoundError, UnavailableError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL.onnx")
+    add(
+        "inputs",
+        nargs="*",
+        metavar="INPUT",
+        help="FILE.npz with arrays by name, NAME=FILE.npy, or FILE.npy for the next input",
+    )
+    add("-o", "--output", type=Path, default=Path("outputs.npz"), help="default: outputs.npz")
+    add("--devices", type=_devices, help="a count, or names such as GPU:0,CPU:0")
+    add("--logdir", type=Path, help="record the run for the dashboard")
+    add("--repeat", type=int, default=10, metavar="N", help="timed runs (default: 10)")
+    add("--dynamic-batch", action="store_true", help="free the model's fixed batch size")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.repeat < 0:
+        raise InvalidArgumentError(f"--repeat is a number from 0 up, not {arguments.repeat}.")
+    if not arguments.output.parent.is_dir() or arguments.output.is_dir():
+        raise InvalidArgumentError(f"Cannot write {arguments.output}: it is no file in a folder.")
+    try:
+        from dataflow.onnx import load
+    except ModuleNotFoundError as error:
+        raise UnavailableError(str(error)) from None
+    with df.Graph().as_default():
+        model = load(arguments.model, trainable=False, dynamic_batch=arguments.dynamic_batch)
+        feeds = _feeds(model.inputs, arguments.inputs)
+        strategy = None if arguments.devices in (None, 1) else df.distribute.AutoStrategy()
+        options = {"devices": arguments.devices, "logdir": arguments.logdir}
+        with df.Session(strategy=strategy, **options) as sess:
+            times = []
+            for _ in range(1 + arguments.repeat):
+                start = time.perf_counter()
+                outputs = sess.run(model.outputs, feeds)
+                times.append(1e3 * (time.perf_counter() - start))
+            devices = ", ".join(f"{device.name} ({device.driver})" for device in sess.devices)
+    _write(arguments.output, outputs)
+    for name, value in outputs.items():
+        print(f"{name!r}: {value.dtype}{list(value.shape)}")
+    print(f"Wrote {arguments.output}\nDevices: {devices}")
+    print(f"First run, with planning and compiling: {times[0]:.1f} ms")
+    if arguments.repeat:
+        median, slow = np.percentile(times[1:], [50, 99])
+        print(f"Latency over {len(times) - 1} runs: median {median:.2f} ms, p99 {slow:.2f} ms")
+
+
+def _devices(text: str) -> int | list[str]:
+    return int(text) if text.lstrip("-").isdecimal() else text.split(",")
+
+
+def _feeds(inputs: Mapping[str, df.Tensor], files: Sequence[str]) -> dict[df.Tensor, np.ndarray]:
+    named: list[tuple[str, np.ndarray]] = []
+    unnamed = []
+    for given in files:
+        name, _, path = ("", "", given) if Path(given).exists() else given.partition("=")
+        name, found = (name, _read(Path(path))) if path else ("", _read(Path(given)))
+        if isinstance(found, dict) and name:
+            raise InvalidArgumentError(f"{path} names its own arrays. Leave out '{name}='.")
+        if isinstance(found, dict):
+            named += found.items()
+        elif name or Path(given).stem in inputs:
+            named.append((name or Path(given).stem, found))
+        else:
+            unnamed.append(found)
+    arrays = dict(named)
+    takes = "The model takes " + (
+        ", ".join(f"{k!r} ({x._type})" for k, x in inputs.items()) or "none"
+    )
+    for number, (name, _) in enumerate(named):
+        if name not in inputs or name in dict(named[:number]):
+            problem = "is given twice" if name in inputs else "is no input"
+            raise InvalidArgumentError(f"{name!r} {problem}. {takes}.")
+    rest = [name for name in inputs if name not in arrays]
+    if len(unnamed) != len(rest):
+        few = len(unnamed) < len(rest)
+        problem = f"No array is given for {rest[len(unnamed)]!r}" if few else "Too many arrays"
+        raise InvalidArgumentError(f"{problem}. {takes}.")
+    arrays.update(zip(rest, unnamed, strict=True))
+    for name, x in inputs.items():
+        if not x.shape.is_compatible_with(shape := arrays[name].shape):
+            advice = " Try --dynamic-batch." * (bool(shape) and x._type.shape[1:] == shape[1:])
+            raise InvalidArgumentError(f"The array for {name!r} is {list(shape)}. {takes}.{advice}")
+    return {x: arrays[name] for name, x in inputs.items()}
+
+
+def _read(path: Path) -> Any:
+    """An array, or a dict of them."""
+    try:
+        with path.open("rb") as file:
+            found = np.load(file, allow_pickle=False)
+            arrays = found if isinstance(found, np.ndarray) else dict(found)
+    except FileNotFoundError:
+        raise NotFoundError(f"There is no file {path}.") from None
+    except OSError as error:
+        raise InvalidArgumentError(f"Cannot read {path}: {error.strerror or error}.") from None
+    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error):
+        arrays = None
+    held = arrays.values() if isinstance(arrays, dict) else [arrays]
+    if not all(isinstance(array, np.ndarray) for array in held):
+        raise DataLossError(f"{path} is damaged, or is no .npy or .npz file of plain arrays.")
+    return arrays
+
+
+def _write(path: Path, outputs: Mapping[str, np.ndarray]) -> None:
+    """`np.savez` takes names as keywords, so it cannot write an output called "file"."""
+    if path.suffix == ".npy" and len(outputs) > 1:
+        raise InvalidArgumentError(f"The model has {len(outputs)} outputs. Write them to a .npz.")
+    try:
+        if path.suffix == ".npy":
+            np.save(path, next(iter(outputs.values())), allow_pickle=False)
+            return
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, value in outputs.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                    np.save(file, value, allow_pickle=False)
+    except OSError as error:
+        raise InvalidArgumentError(f"Cannot write {path}: {error.strerror}.") from None
