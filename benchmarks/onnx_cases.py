@@ -1,6 +1,6 @@
 """ONNX's own node cases, run on OpenCL. A full run rewrites the table in docs/onnx-operators.md.
 
-python -m benchmarks.onnx_cases [--driver D] [--only REGEX]
+python -m benchmarks.onnx_cases [--driver D] [--only REGEX] [--jobs N]
 """
 
 from __future__ import annotations
@@ -11,7 +11,10 @@ import sys
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +27,7 @@ import dataflow as df
 from dataflow.onnx.registry import find
 from dataflow.onnx.types import UnsupportedError
 from dataflow.primitives.boundary import Check
+from dataflow.primitives.flow import Call
 from dataflow.primitives.lists import OnLists
 from workers.session import LocalSession
 
@@ -58,14 +62,20 @@ def node_cases() -> list[Any]:
     ]
 
 
-def outcomes(cases: Sequence[Any], driver: str | None = None) -> Iterator[Outcome]:
-    for start in range(0, len(cases), CASES_A_SESSION):
-        devices = [df.LogicalDevice("CPU", driver=driver)]
-        with df.Graph().as_default(), LocalSession(devices=devices) as session:
-            if session.devices[0].driver == "numpy" and driver != "numpy":
-                raise df.errors.UnavailableError("No OpenCL driver for the CPU works.")
-            for case in cases[start : start + CASES_A_SESSION]:
-                yield Outcome(case.name, case.model.graph.node[0].op_type, *judged(case, session))
+def outcomes(cases: Sequence[Any], driver: str | None = None) -> list[Outcome]:
+    devices = [df.LogicalDevice("CPU", driver=driver)]
+    with df.Graph().as_default(), LocalSession(devices=devices) as session:
+        if session.devices[0].driver == "numpy" and driver != "numpy":
+            raise df.errors.UnavailableError("No OpenCL driver for the CPU works.")
+        return [Outcome(x.name, x.model.graph.node[0].op_type, *judged(x, session)) for x in cases]
+
+
+def outcomes_in_processes(cases: Sequence[Any], driver: str | None, jobs: int) -> Iterator[Outcome]:
+    groups = [cases[at : at + CASES_A_SESSION] for at in range(0, len(cases), CASES_A_SESSION)]
+    # OpenCL does not survive a fork.
+    with ProcessPoolExecutor(jobs, get_context("spawn")) as pool:
+        for results in pool.map(partial(outcomes, driver=driver), groups):
+            yield from results
 
 
 def judged(case: Any, session: Any) -> tuple[str, str]:
@@ -118,16 +128,17 @@ def on_the_host(session: Any, first: int, outputs: Sequence[df.Tensor]) -> list[
     The driver may work out sizes and predicates, and hand a loop's rows in and out. A worker may
     check indices. None of those makes a result.
     """
-    hosted = [
-        op.name
-        for op in session.graph.get_operations()[first:]
-        if (op._primitive.host_only or op._primitive.in_driver)
-        and not isinstance(op._primitive, Check | OnLists)
-    ]
+    ops = session.graph.get_operations()[first:]
+    hosted = [op.name for op in ops if is_hosted(op._primitive)]
     segments = (x for course in session._courses._courses.values() for x in course.segments())
     in_driver = {name for segment in segments for name in segment.in_driver}
     computed = (y.op for y in outputs if not isinstance(y.op._primitive, OnLists))
     return hosted + [op.name for op in computed if op.name in in_driver]
+
+
+def is_hosted(primitive: Any) -> bool:
+    is_numpy = isinstance(primitive, Call) or primitive.host_only or primitive.in_driver
+    return is_numpy and not isinstance(primitive, Check | OnLists)
 
 
 def table(results: Sequence[Outcome], driver: str) -> str:
@@ -167,10 +178,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--driver", help="as df.list_devices() names it; by default, the best")
     parser.add_argument("--only", help="run the cases whose names match, and write no table")
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes run cases")
     options = parser.parse_args()
     cases = [case for case in node_cases() if re.search(options.only or "", case.name)]
     results = []
-    for result in outcomes(cases, options.driver):
+    for result in outcomes_in_processes(cases, options.driver, options.jobs):
         results.append(result)
         if result.verdict not in ("passed", "refused"):
             print(f"{result.case}: {result.verdict}: {result.detail:.300}", flush=True)

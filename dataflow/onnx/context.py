@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx.defs import OpSchema
 
 import dataflow.onnx.ops  # noqa: F401
 from dataflow.errors import BadTypeError, BadValueError, UnimplementedError, UnknownNameError
@@ -23,7 +22,7 @@ from dataflow.graph import get_default_graph
 from dataflow.onnx import types
 from dataflow.onnx.functions import attributes_of, body_of
 from dataflow.onnx.node import Node
-from dataflow.onnx.registry import Converter, find
+from dataflow.onnx.registry import Converter, Schema, find
 from dataflow.onnx.types import UnsupportedError
 from dataflow.ops.creation import constant, placeholder
 from dataflow.primitives.shaping import Identity
@@ -170,7 +169,7 @@ class Conversion:
                 self._convert(each, inner)
 
     def _by_converter(
-        self, node: onnx.NodeProto, scope: _Scope, schema: OpSchema, converter: Converter
+        self, node: onnx.NodeProto, scope: _Scope, schema: Schema, converter: Converter
     ) -> Sequence[Any]:
         attributes, keywords = attributes_of(node, schema), {}
         for name, attribute in attributes.items():
@@ -188,9 +187,7 @@ class Conversion:
             inputs.append(self._resolved(value, number in converter.settings))
         return self._as_one_op(node, inputs, lambda: converter.build(*inputs, **keywords))
 
-    def _by_definition(
-        self, node: onnx.NodeProto, scope: _Scope, schema: OpSchema
-    ) -> Sequence[Any]:
+    def _by_definition(self, node: onnx.NodeProto, scope: _Scope, schema: Schema) -> Sequence[Any]:
         inputs = [self._resolved(scope.values[name]) if name else None for name in node.input]
 
         def build() -> list[Any]:

@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import onnx
-from onnx.defs import OpSchema
 
+from dataflow.onnx.registry import Schema
 from dataflow.onnx.types import UnsupportedError, declaration_of
 from dataflow.tensor import Tensor
 
 
-def attributes_of(node: onnx.NodeProto, schema: OpSchema) -> dict[str, onnx.AttributeProto]:
+def attributes_of(node: onnx.NodeProto, schema: Schema) -> dict[str, onnx.AttributeProto]:
     """Those given, and the defaults of the rest."""
     defaults = {name: x.default_value for name, x in schema.attributes.items()}
     return {name: x for name, x in defaults.items() if x.type} | {x.name: x for x in node.attribute}
 
 
-def body_of(
-    node: onnx.NodeProto, schema: OpSchema, inputs: Sequence[Tensor | None]
-) -> onnx.FunctionProto:
+def body_of(node: onnx.NodeProto, schema: Schema, inputs: Sequence[Any]) -> onnx.FunctionProto:
     """The operator's definition for these inputs, with the node's attributes written into it."""
     if schema.has_context_dependent_function:
-        types = [onnx.TypeProto() if x is None else declaration_of(x._type) for x in inputs]
+        types = [_declared(x) for x in inputs]
         encoded = schema.get_context_dependent_function_with_opset_version(
             max(schema.context_dependent_function_opset_versions),
             node.SerializeToString(),
@@ -35,6 +34,15 @@ def body_of(
         raise UnsupportedError("these inputs and attributes, for which ONNX gives no definition")
     _bind(body.node, attributes_of(node, schema))
     return body
+
+
+def _declared(value: Any) -> onnx.TypeProto:
+    """Of a tensor, a sequence, or an input that is left out."""
+    if value is None:
+        return onnx.TypeProto()
+    if isinstance(value, Tensor):
+        return declaration_of(value._type)
+    return onnx.helper.make_sequence_type_proto(declaration_of(value.element))
 
 
 def _bind(nodes: Iterable[onnx.NodeProto], given: Mapping[str, onnx.AttributeProto]) -> None:

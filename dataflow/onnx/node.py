@@ -18,7 +18,7 @@ class Node:
     # Batch normalisation and dropout are to train, whatever the model says: always, or by a flag.
     training: bool | Tensor
     # Converts a graph that is an attribute of this node, given its inputs, and gives its outputs.
-    inline: Callable[[onnx.GraphProto, Sequence[Any]], list[Tensor]]
+    inline: Callable[[onnx.GraphProto, Sequence[Any]], list[Any]]
 
     def wants(self, output: int) -> bool:
         """Whether the model names this optional output."""

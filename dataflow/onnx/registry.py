@@ -17,15 +17,16 @@ import inspect
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any, Literal, TypeAlias, TypeVar, get_args, get_origin
 
 import onnx
-from onnx.defs import OpSchema
 
 from dataflow.dtypes import DType
 from dataflow.onnx.types import UnsupportedError, dtype_of, value_of_attribute
 
 F = TypeVar("F", bound=Callable[..., Any])
+# An `onnx.defs.OpSchema`, whose type stubs lack its function bodies.
+Schema: TypeAlias = Any
 
 # The opsets whose definitions the converters follow.
 OLDEST, NEWEST = 7, 29
@@ -81,8 +82,12 @@ def converts(
     return declare
 
 
+def _schema(op_type: str, opset: int) -> Schema:
+    return onnx.defs.get_schema(op_type, opset) if onnx.defs.has(op_type, opset) else None
+
+
 @cache
-def find(op_type: str, opset: int) -> tuple[OpSchema, Converter | None]:
+def find(op_type: str, opset: int) -> tuple[Schema, Converter | None]:
     """An operator's definition, and its converter unless the definition's own body is to serve.
 
     An opset outside ours will do for an operator that is the same there as in the nearest of ours.
@@ -92,10 +97,7 @@ def find(op_type: str, opset: int) -> tuple[OpSchema, Converter | None]:
         raise UnsupportedError(f"operator {op_type}")
     if opset > onnx.defs.onnx_opset_version():
         raise UnsupportedError(f"opset {opset}, which is newer than the installed onnx package")
-    schema, ours = (
-        onnx.defs.get_schema(op_type, x) if onnx.defs.has(op_type, x) else None
-        for x in (opset, nearest)
-    )
+    schema, ours = _schema(op_type, opset), _schema(op_type, nearest)
     if schema is None or ours is None or schema.since_version != ours.since_version:
         raise UnsupportedError(f"operator {op_type} as of opset {opset}")
     converter = next((x for x in CONVERTERS.get(op_type, ()) if nearest in x.opsets), None)

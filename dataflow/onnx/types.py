@@ -12,7 +12,7 @@ from dataflow import dtypes
 from dataflow.dtypes import DType
 from dataflow.shapes import Shape, TensorType
 
-_DTYPES = {helper.np_dtype_to_tensor_dtype(dtype.dtype): dtype for dtype in dtypes.ALL}
+_DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(x.dtype): x for x in dtypes.ALL}
 
 
 class UnsupportedError(Exception):

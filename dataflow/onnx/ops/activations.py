@@ -37,6 +37,33 @@ def mish(x: Tensor) -> Tensor:
     return x * each.tanh(softplus(x))
 
 
+@converts("LeakyRelu")
+def leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
+    return df.nn.leaky_relu(x, alpha)
+
+
+@converts("PRelu")
+def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
+    return select(x > 0, x, x * slope)
+
+
+@converts("ThresholdedRelu")
+def thresholded_relu(x: Tensor, *, alpha: float) -> Tensor:
+    return select(x > alpha, x, 0)
+
+
+@converts("Shrink")
+def shrink(x: Tensor, *, bias: float, lambd: float) -> Tensor:
+    values = x if x.dtype.is_floating else as_type(x, df.float64)
+    moved = select(values < -lambd, values + bias, select(values > lambd, values - bias, 0))
+    return as_type(moved, x.dtype)
+
+
+@converts("Softsign")
+def softsign(x: Tensor) -> Tensor:
+    return df.nn.softsign(x)
+
+
 @converts("Elu")
 def elu(x: Tensor, *, alpha: float) -> Tensor:
     # The side that is not taken must not overflow, or its gradient would be NaN.

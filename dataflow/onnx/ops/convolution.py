@@ -20,6 +20,7 @@ from dataflow.onnx.ops.windows import (
 )
 from dataflow.onnx.registry import converts
 from dataflow.ops.positions import counted
+from dataflow.ops.precision import as_type
 from dataflow.ops.sizes import larger
 from dataflow.primitives.axes import are_known
 from dataflow.primitives.indexing import ScatterAdd
@@ -122,10 +123,11 @@ def columns_to_image(
     windows = Windows(taps, steps, gaps, tuple(zip(amounts[:rank], amounts[rank:], strict=True)))
     counts = windows.counts(sizes)
     result = Reshape((batch, rows // math.prod(taps), *taps, *counts))(x)
+    result = as_type(result, df.int32) if x.dtype.is_bool else result
     # One axis at a time, each pair of a tap and a window is added to the place that it covers.
     for axis in range(rank):
         order = [at for at in range(result._type.rank) if at not in (2, 2 + rank - axis)]
         pairs = Transpose((*order, 2, 2 + rank - axis))(result)
         places = counted(taps[axis])[:, None] * gaps[axis] + counted(counts[axis]) * steps[axis]
         result = ScatterAdd(len(order), sizes[axis])(pairs, places - amounts[axis])
-    return result
+    return as_type(result, x.dtype)

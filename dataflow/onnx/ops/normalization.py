@@ -58,8 +58,10 @@ def batch_normalization(
     has_own_mode = bool(training_mode or node.wants(1) or node.wants(2))
     kept = [as_type(vector, values.dtype) for vector in (mean, variance)]
     used = by_phase(has_own_mode or asked, lambda: list(df.nn.moments(values, axes)), lambda: kept)
-    shaped = [_per_channel(vector, values) for vector in (*used, bias, scale)]
-    result = as_type(df.nn.batch_normalization(values, *shaped, epsilon), x.dtype)
+    centre, spread, shift, gain = (_per_channel(y, values) for y in (*used, bias, scale))
+    result = as_type(
+        df.nn.batch_normalization(values, centre, spread, shift, gain, epsilon), x.dtype
+    )
     results = [result if x._type.rank > 1 else df.squeeze(result, 1)]
     if asked is not False:
         results[0] = df.identity(results[0])

@@ -114,10 +114,10 @@ def _recurrent(
         ]
         lasts, outputs = iterate(_masked(step), states, [projected, *masks], reverse=reverse)
         results.append([outputs, *lasts])
-    outputs, *states = zip(*results, strict=True)
+    outputs, *finals = zip(*results, strict=True)
     joined = df.stack(outputs, 1)
     joined = df.transpose(joined, [2, 0, 1, 3]) if layout else joined
-    return [joined, *(df.stack(state, layout) for state in states)]
+    return [joined, *(df.stack(state, layout) for state in finals)]
 
 
 def _masked(step: Step) -> Callable[..., tuple[list[Tensor], Tensor]]:

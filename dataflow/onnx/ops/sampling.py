@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 import dataflow as df
-from dataflow.onnx.known import entry
+from dataflow.onnx.known import entries, entry
 from dataflow.onnx.ops.convolution import taps_of
 from dataflow.onnx.ops.resize import cubic
 from dataflow.onnx.ops.windows import Ints, Windows
@@ -90,6 +90,19 @@ def grid_sample(
     images = widened(x) if x.dtype.is_floating else as_type(x, df.float64)
     terms = _weighted(merged(images, 2, x._type.rank), axes, sizes)
     return as_type(df.reduce_sum(terms, -1), x.dtype)
+
+
+@converts("AffineGrid")
+def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int) -> Tensor:
+    batch, _, *sizes = entries(size)
+    rank, matrices = len(sizes), widened(theta)
+    columns = df.unstack(Reshape((batch, *[1] * rank, rank, rank + 1))(matrices), rank + 1, -1)
+    grid = columns[rank]
+    for axis, count in enumerate(sizes):
+        at, n = as_type(counted(count), grid.dtype), as_type(count, grid.dtype)
+        places = 2 * at / df.maximum(n - 1, 1) - 1 if align_corners else (2 * at + 1) / n - 1
+        grid += Reshape((count, *[1] * (rank - axis)))(places) * columns[rank - 1 - axis]
+    return as_type(grid, theta.dtype)
 
 
 @converts("RoiAlign")

@@ -51,7 +51,8 @@ def constant(
     value_float: float | None = None,
     value_floats: Sequence[float] | None = None,
 ) -> Tensor:
-    forms = [(value, None), (sparse_value, None), (value_int, np.int64), (value_ints, np.int64)]
+    forms: list[tuple[Any, Any]] = [(value, None), (sparse_value, None)]
+    forms += [(value_int, np.int64), (value_ints, np.int64)]
     forms += [(value_float, np.float32), (value_floats, np.float32)]
     given = [np.asarray(form, dtype) for form, dtype in forms if form is not None]
     if len(given) != 1:
