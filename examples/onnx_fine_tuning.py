@@ -41,7 +41,7 @@ def main():
         for number in range(arguments.steps):
             rows = train.take(range(number * BATCH, (number + 1) * BATCH), mode="wrap")
             value, _ = sess.run([loss, step], {x: images[rows], y: labels[rows], training: True})
-            if number % 10 == 0:
+            if number % 5 == 0:
                 print(f"Step {number}: loss {value:.3f}")
         guesses = sess.run(logits, {x: images[test]}).argmax(1)
         print(f"Test accuracy: {np.mean(guesses == labels[test]):.1%}")

@@ -1,6 +1,7 @@
 """Ranks sentences by how close they are in meaning to the first, with MiniLM from Hugging Face."""
 
 import argparse
+import math
 
 import numpy as np
 from huggingface_hub import hf_hub_download
@@ -21,20 +22,22 @@ class Encoder:
     """Adds the model to the default graph. `embeddings` has a unit vector for each sentence."""
 
     def __init__(self):
-        self.tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-        # Few distinct lengths mean few plans.
-        self.tokenizer.enable_padding(pad_to_multiple_of=16)
+        vocabulary = hf_hub_download(REPOSITORY, "tokenizer.json")
+        self.tokenizer = Tokenizer.from_file(vocabulary).compile()
         self.model = df.onnx.load(hf_hub_download(REPOSITORY, "onnx/model.onnx"), trainable=False)
         mask = df.cast(self.model.inputs["attention_mask"], df.float32)[:, :, None]
         total = df.reduce_sum(self.model.outputs["last_hidden_state"] * mask, axis=1)
         self.embeddings = df.nn.l2_normalize(total, axis=1)
 
     def feeds(self, sentences):
-        tokens, inputs = self.tokenizer.encode_batch(sentences), self.model.inputs
+        rows = [self.tokenizer.encode(sentence, padding=None).ids for sentence in sentences]
+        # Few distinct lengths mean few plans.
+        length = 16 * math.ceil(max(map(len, rows)) / 16)
+        ids, inputs = np.array([row + [0] * (length - len(row)) for row in rows]), self.model.inputs
         return {
-            inputs["input_ids"]: np.array([each.ids for each in tokens]),
-            inputs["attention_mask"]: np.array([each.attention_mask for each in tokens]),
-            inputs["token_type_ids"]: np.array([each.type_ids for each in tokens]),
+            inputs["input_ids"]: ids,
+            inputs["attention_mask"]: (ids > 0).astype(np.int64),
+            inputs["token_type_ids"]: np.zeros_like(ids),
         }
 
 

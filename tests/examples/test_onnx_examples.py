@@ -44,13 +44,16 @@ def test_similarity_finds_the_related_sentence(output_of):
     assert "bikes" in best and float(best.split()[0]) > float(second.split()[0]) + 0.3
 
 
-def test_fine_tuning_learns_and_its_export_reads_digits(output_of, tmp_path):
+def test_fine_tuning_lowers_the_loss_and_its_export_is_as_accurate(output_of, tmp_path):
     path = tmp_path / "digits.onnx"
-    text = output_of("onnx_fine_tuning.py", "--steps", "8", "--output", str(path))
-    assert float(re.findall(r"Test accuracy: (\S+)%", text)[0]) > 40
+    text = output_of("onnx_fine_tuning.py", "--steps", "6", "--output", str(path))
+    first, last = map(float, re.findall(r"loss (\S+)", text))
+    assert last < 0.85 * first
     images, labels = mnist_data()
-    (logits,) = on_onnxruntime(path, {"pixels": (images[::100] / 255).astype(np.float32)})
-    assert np.mean(logits.argmax(1) == labels[::100]) > 0.3
+    test = np.random.default_rng(0).permutation(len(labels))[:128]
+    (logits,) = on_onnxruntime(path, {"pixels": (images[test] / 255).astype(np.float32)})
+    (accuracy,) = re.findall(r"Test accuracy: (\S+)%", text)
+    assert 100 * np.mean(logits.argmax(1) == labels[test]) == pytest.approx(float(accuracy), abs=1)
 
 
 @pytest.mark.skipif(

@@ -1,4 +1,4 @@
-"""Real networks beside onnxruntime and PyTorch, on the NumPy driver unless another is named:
+"""Real networks beside onnxruntime and PyTorch, on the NumPy driver. Naming one runs them all:
 
 DATAFLOW_ONNX_DRIVER=pocl pytest tests/dataflow/onnx/test_networks.py
 """
@@ -21,8 +21,10 @@ from tests.dataflow.onnx.runtime import on_onnxruntime
 
 DRIVER = os.environ.get("DATAFLOW_ONNX_DRIVER", "numpy")
 CLASSIC = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
-CLASSICS = """bvlc_alexnet densenet121 inception_v1 inception_v2 resnet50 shufflenet squeezenet
-vgg19 zfnet512"""
+CLASSICS = "bvlc_alexnet inception_v2 shufflenet squeezenet"
+# These take most of a minute, and have no operator that the others lack.
+if "DATAFLOW_ONNX_DRIVER" in os.environ:
+    CLASSICS += " inception_v1 resnet50 zfnet512 densenet121 vgg19"
 KERAS = """
 import sys
 sys.modules["tensorflow"] = None
