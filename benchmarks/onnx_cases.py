@@ -24,6 +24,7 @@ from onnx.backend.test.case.node import collect_testcases
 from onnx.reference import ReferenceEvaluator
 
 import dataflow as df
+import dataflow.onnx.ops
 from dataflow.onnx.registry import find
 from dataflow.onnx.types import UnsupportedError
 from dataflow.primitives.boundary import Check

@@ -112,6 +112,17 @@ def test_ops_and_errors_carry_the_names_of_nodes():
         df.onnx.load(model)
 
 
+def test_local_functions_take_their_callers_attributes():
+    model = parsed("""(float[2] x) => (float[2] y) {
+        h = other.Leak<slope=0.5>(x)
+        y = other.Leak<slope=0.25>(h)
+    }
+    <domain: "other", opset_import: ["" : 21]>
+    Leak <slope> (a) => (b) { b = LeakyRelu<alpha: float = @slope>(a) }""")
+    loaded = df.onnx.load(model)
+    assert Oracle().run(loaded.outputs["y"], {loaded.inputs["x"]: [-8, 3]}).tolist() == [-1, 3]
+
+
 def test_a_computed_shape_keeps_the_sizes_that_are_known():
     text = """s = Shape(a) n = Gather(s, b) m = Gather(s, c) h = Div(m, d)
               t = Concat<axis=0>(n, h, d) y = Reshape(a, t) z = Reshape(y, e)"""
