@@ -58,9 +58,11 @@ def test_a_pinned_variable_stays_on_its_device():
 def test_training_with_no_batch_warns():
     with warnings.catch_warnings(action="error"):
         schedule_of(df.random_normal([3]), replicated=True)
-    w = df.Variable(np.eye(3))
-    with pytest.warns(UserWarning, match="no batch to split"):
+        w = df.Variable(np.eye(3))
         schedule_of(w.assign(w @ w), replicated=True)
+    step = df.train.GradientDescentOptimizer(0.1).minimize(df.reduce_sum(w @ w))
+    with pytest.warns(UserWarning, match="no batch to split"):
+        schedule_of(step, replicated=True)
 
 
 @pytest.mark.parametrize("shares", ["fast", [], [0, 0], [1, -1], [1, float("nan")], [1, "2"], 2])
