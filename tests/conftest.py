@@ -11,6 +11,7 @@ There are three ways to run something, from the cheapest:
 """
 
 import os
+import signal
 
 import pytest
 import threadpoolctl
@@ -23,6 +24,8 @@ libraries.expose()
 # Several processes run the tests, and idle BLAS threads spin on the cores that the others need.
 threadpoolctl.threadpool_limits(1)
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
+# A shell's background job ignores Ctrl-C, and so would the processes that the tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
