@@ -4,15 +4,22 @@ PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= 3
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/python -m pip install --quiet
 HAS_DRIVER := import dataflow as df; raise SystemExit(all(d.driver == "numpy" for d in df.list_devices()))
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-long lint bench
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/mnist_cnn.py $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -rs --numprocesses $(JOBS) --dist loadfile $(ARGS)
+
+# Serve's packages make every Ray slower to start, so they go in an environment of their own.
+test-long:
+	$(MAKE) .venv-long/.dev VENV=.venv-long
+	.venv-long/bin/python -m pip install --quiet "ray[serve]"
+	.venv-long/bin/python -m pytest -rs -m long $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -28,7 +35,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
 
 $(VENV)/.examples $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet $(PIP_ARGS) --editable ".[$*,dashboard]"
+	$(INSTALL) --editable ".[$*,dashboard]"
 	@$(BIN)/python -W ignore -c '$(HAS_DRIVER)' || { \
 		echo "No OpenCL driver works here. Installing Intel's, for any x86-64 CPU (0.9 GB)."; \
 		$(BIN)/python -m pip install --quiet --editable ".[cpu]"; }

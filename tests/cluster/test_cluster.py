@@ -104,6 +104,7 @@ def test_a_worker_killed_on_another_host_is_replaced_there(driver):
     driver("check_against_one_device")
 
 
+@pytest.mark.long
 def test_two_jobs_never_take_one_core_and_a_killed_one_lets_go(cluster, driver):
     rival = cluster.program(cluster.hosts[1])
     assert rival("open_session", 2, deterministic=True) == [
@@ -177,6 +178,7 @@ def test_a_machine_outside_the_cluster_is_told_to_submit_a_job(cluster):
         assert fault in said and "ray job submit" in said and said.count("\n") == 1
 
 
+@pytest.mark.long
 def test_a_containers_small_shared_memory_does_no_harm(cluster):
     container = cluster.plug_in("container")
     container.run("mount", "-o", "remount,size=4m", "/dev/shm")

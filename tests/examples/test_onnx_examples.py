@@ -44,6 +44,7 @@ def test_similarity_finds_the_related_sentence(output_of):
     assert "bikes" in best and float(best.split()[0]) > float(second.split()[0]) + 0.3
 
 
+@pytest.mark.long
 def test_fine_tuning_lowers_the_loss_and_its_export_is_as_accurate(output_of, tmp_path):
     path = tmp_path / "digits.onnx"
     text = output_of("onnx_fine_tuning.py", "--steps", "6", "--output", str(path))
@@ -59,6 +60,7 @@ def test_fine_tuning_lowers_the_loss_and_its_export_is_as_accurate(output_of, tm
 @pytest.mark.skipif(
     not shutil.which("strace") and not os.environ.get("CI"), reason="strace is not installed"
 )
+@pytest.mark.long
 def test_serving_answers_and_stays_on_loopback(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])

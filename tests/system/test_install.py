@@ -53,7 +53,7 @@ def git_url(place):
     return f"git+{(place / 'source').as_uri()}"
 
 
-@pytest.mark.parametrize("requirement", [wheel, git_url])
+@pytest.mark.parametrize("requirement", [wheel, pytest.param(git_url, marks=pytest.mark.long)])
 def test_the_first_example_runs(requirement, place, tmp_path):
     python = place / "environment/bin/python"
     run(python, "-m", "pip", "uninstall", "--yes", "dataflow-cl", cwd=place)

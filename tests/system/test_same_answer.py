@@ -50,7 +50,7 @@ def model():
         (2, None, "auto"),
         (2, df.distribute.MirroredStrategy(), "auto"),
         (2, df.distribute.MirroredStrategy(), "ray"),
-        (3, df.distribute.MirroredStrategy(), "auto"),
+        pytest.param(3, df.distribute.MirroredStrategy(), "auto", marks=pytest.mark.long),
         (3, df.distribute.MirroredStrategy(shares=[5, 1, 3]), "auto"),
     ],
     ids=str,

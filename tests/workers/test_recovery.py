@@ -56,7 +56,15 @@ def stop(pid):
         time.sleep(0.01)
 
 
-@pytest.mark.parametrize(("transport", "kills"), [("auto", 44), ("ray", 8)])
+@pytest.mark.parametrize(
+    ("transport", "kills"),
+    [
+        ("auto", 10),
+        ("ray", 4),
+        pytest.param("auto", 44, marks=pytest.mark.long),
+        pytest.param("ray", 8, marks=pytest.mark.long),
+    ],
+)
 def test_seeded_kills_leave_every_loss_and_weight_as_it_was(transport, kills, capfd):
     model, rng = Training(), np.random.default_rng(kills)
     expected, final = undisturbed(model, 2 * kills, devices=2, transport=transport)

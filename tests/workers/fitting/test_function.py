@@ -45,7 +45,9 @@ def test_writes_run_in_order_though_nothing_returns_them():
 
 
 def test_functions_share_values_and_take_them_to_other_devices(opened):
-    layer, norm = df.layers.Dense(1), df.layers.BatchNormalization(momentum=0.0)
+    # At this rate, descent diverges from a weight above a half.
+    layer = df.layers.Dense(1, kernel_initializer=df.constant_initializer(-0.5))
+    norm = df.layers.BatchNormalization(momentum=0.0)
     optimizer = df.train.MomentumOptimizer(0.1, 0.5)
 
     @df.function
