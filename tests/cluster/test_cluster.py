@@ -159,6 +159,7 @@ def test_blocked_ports_give_a_warning_and_the_object_store(cluster, driver):
     driver("check_against_one_device")
 
 
+@pytest.mark.long
 def test_the_example_runs_and_resumes(cluster):
     def run(steps):
         words = "examples/cluster_training.py", "--address", cluster.address, "--steps", steps

@@ -94,6 +94,7 @@ def test_resnet18(check, local_session):
     )
 
 
+@pytest.mark.long
 def test_a_keras_export(check, tmp_path):
     path, environment = tmp_path / "keras.onnx", os.environ | {"KERAS_BACKEND": "torch"}
     subprocess.run([sys.executable, "-c", KERAS, path], env=environment, check=True)
