@@ -61,7 +61,7 @@ def test_the_first_example_runs(requirement, place, tmp_path):
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
     (tmp_path / "example.py").write_text(example[1] + "print(df.__file__)", "utf-8")
 
-    loss, explanation, module = run(python, "example.py", cwd=tmp_path).splitlines()
+    loss, explanation, *_, module = run(python, "example.py", cwd=tmp_path).splitlines()
 
     assert float(loss.removeprefix("loss ")) < 0.1
     assert "'dense/MatMul' (example.py:" in explanation
