@@ -1,0 +1,126 @@
+"""What each page's snippets take for granted, and what must be true once they have run.
+
+A function here is named after its page. It yields the names that the snippets need, and is then
+sent their namespace.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+from PIL import Image
+
+import dataflow as df
+from tests.dataflow.onnx.small import model_of
+
+
+def _normal(*shape):
+    return np.random.default_rng(0).normal(size=shape).astype(np.float32)
+
+
+def _classifier():
+    x = df.placeholder(df.float32, [None, 4])
+    y = df.placeholder(df.int64, [None])
+    logits = x @ df.Variable(_normal(4, 3), name="w")
+
+    def loss_of(logits):
+        return df.losses.sparse_softmax_cross_entropy(y, logits)
+
+    loss = loss_of(logits)
+    global_step = df.train.get_or_create_global_step()
+    step = df.train.AdamOptimizer().minimize(loss, global_step)
+    images, labels = _normal(40, 4), np.arange(40) % 3
+    feeds = {x: images, y: labels}
+    return locals()
+
+
+def _run(fetches, feeds=None):
+    with df.Session() as session:
+        return session.run(fetches, feeds)
+
+
+def readme_page():
+    after = yield {}
+    assert after["value"] < 0.1
+
+
+def checkpoints_page():
+    yield _classifier()
+    assert df.train.latest_checkpoint("checkpoints").endswith("model-0")
+
+
+def cluster_page():
+    model = _classifier()
+    with df.Session() as session:
+        yield {**model, "session": session, "saver": df.train.Saver(), "folder": "."}
+        assert session.run(model["global_step"]) == 1
+
+
+def control_flow_page():
+    after = yield {
+        "w": df.constant(_normal(7, 4)),
+        "rows": df.constant(_normal(5, 2, 3)),
+        "first_state": df.zeros([2, 4]),
+        "training": df.placeholder_with_default(True, []),
+    }
+    assert _run(after["logits"]).shape == (2, 4)
+
+
+def custom_kernels_page():
+    after = yield {"x": df.constant(_normal(3, 5))}
+    with df.Session(devices=[df.LogicalDevice("CPU")]) as session:
+        np.testing.assert_allclose(session.run(after["y"]), _normal(3, 5).sum(1), atol=1e-6)
+
+
+def dashboard_page():
+    yield {}
+    assert any(Path("runs/first").iterdir())
+
+
+def devices_page():
+    after = yield _classifier()
+    assert after["value"] > 0
+
+
+def images_and_signals_page():
+    Image.new("RGB", (30, 20)).save("photo.png")
+    after = yield {
+        "waves": df.constant(_normal(2, 800)),
+        "labels": df.constant([1, 9]),
+        "loss": df.constant(0.5),
+    }
+    image, features, loss = _run([after["load"]("photo.png"), after["features"], after["loss"]])
+    assert (image.shape, features.shape, loss) == ((224, 224, 3), (2, 3, 64), 0.5)
+
+
+def onnx_page():
+    model = model_of(
+        """net (float[N, 3, 8, 8] images) => (float[N, 5] logits) {
+            c = Conv(images, "layer4.weight")
+            p = GlobalAveragePool(c)
+            "/flatten/Flatten_output_0" = Flatten(p)
+            logits = MatMul("/flatten/Flatten_output_0", "fc.weight")
+        }""",
+        **{"layer4.weight": (4, 3, 3, 3), "fc.weight": (4, 5)},
+    )
+    onnx.save(model, "resnet18.onnx")
+    yield {"images": _normal(4, 3, 8, 8), "labels": np.arange(4)}
+    (exported,) = set(Path().glob("*.onnx")) - {Path("resnet18.onnx")}
+    assert onnxruntime.InferenceSession(exported).get_outputs()[0].name == "logits"
+
+
+def parameter_servers_page():
+    after = yield _classifier()
+    assert after["loss_value"] > 0
+
+
+def strategies_page():
+    yield _classifier()
+
+
+def training_page():
+    model = _classifier()
+    batches = [(_normal(8, 4), _normal(8, 1))] * 2
+    after = yield {"images": model["images"], "labels": model["labels"], "batches": batches}
+    np.testing.assert_allclose(after["probabilities"].sum(1), np.ones(5), rtol=1e-5)
