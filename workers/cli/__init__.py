@@ -12,10 +12,10 @@ from importlib import metadata
 from dataflow.errors import DataflowError
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="dataflow")
-    parser.add_argument("--version", action="version", version=metadata.version("dataflow-cl"))
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(prog="dataflow")
+    top.add_argument("--version", action="version", version=metadata.version("dataflow-cl"))
+    commands = top.add_subparsers(required=True, metavar="COMMAND")
     # Every module here is imported for every command, so each leaves heavy imports to its `run`.
     for found in pkgutil.iter_modules(__path__):
         if not found.name.startswith("_"):
@@ -24,7 +24,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.description = module.__doc__
             command.set_defaults(run=module.run)
             module.configure(command)
-    arguments = parser.parse_args(argv)
+    return top
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parser().parse_args(argv)
     try:
         arguments.run(arguments)
     except DataflowError as error:
