@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dataflow import shapes
+from dataflow import limits, nest, shapes
 from dataflow.course import Courses, Run
 from dataflow.dtypes import to_array
 from dataflow.errors import BadTypeError, BadValueError, UnimplementedError
@@ -127,15 +127,17 @@ class Request:
         else:
             self._targets[item] = None
 
-    def _map(self, fetch: Any, visit: Callable[[Fetch], Any]) -> Any:
+    def _map(self, fetch: Any, visit: Callable[[Fetch], Any], depth: int = 0) -> Any:
         if isinstance(fetch, Tensor | Operation):
             self._graph._operation(fetch)
             return visit(fetch)
         if isinstance(fetch, list | tuple):
-            items = [self._map(item, visit) for item in fetch]
+            depth = nest.deeper(depth)
+            items = [self._map(item, visit, depth) for item in fetch]
             return type(fetch)(*items) if hasattr(fetch, "_fields") else type(fetch)(items)
         if isinstance(fetch, Mapping):
-            return {key: self._map(item, visit) for key, item in fetch.items()}
+            depth = nest.deeper(depth)
+            return {key: self._map(item, visit, depth) for key, item in fetch.items()}
         if isinstance(fetch, IndexedSlices):
             parts = fetch.values, fetch.indices, fetch.dense_shape
             return IndexedSlicesValue(*(x if x is None else self._map(x, visit) for x in parts))
@@ -168,6 +170,7 @@ class Request:
                     )
                 array = to_array(value, tensor.dtype)
                 shapes.merge(tensor._type.shape, array.shape)
+                limits.RANK.check(array.ndim, "Its value")
             except (BadValueError, BadTypeError) as error:
                 problem = f"Cannot feed {tensor.op._origin}, which is {tensor._type}. {error}"
                 raise type(error)(problem) from None
