@@ -102,6 +102,12 @@ def normal_axis(axis: int, rank: int) -> int:
     return axis % rank
 
 
+def require_held(size: int, dtype: DType) -> None:
+    """Check that a size or a position can be given as `dtype`, in which it would otherwise wrap."""
+    if dtype.is_integer and size > int(dtype.max):
+        raise BadValueError(f"{dtype} cannot hold {size:,}. Ask for int64.")
+
+
 def as_shape(value: Any) -> Shape:
     """Check a shape that a user wrote."""
     if isinstance(value, TensorShape):
