@@ -10,7 +10,7 @@ import numpy as np
 from placement.program import Edge
 from placement.schedule import Schedule
 from placement.topology import DRIVER
-from workers.executor import Assignment
+from workers.assignment import Assignment
 from workers.transport.base import Cargo, Transport
 
 

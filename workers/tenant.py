@@ -18,8 +18,9 @@ from dataflow.errors import DataflowError, ResourceExhaustedError
 from dataflow.shapes import TensorType
 from placement.kernel import Kernel
 from placement.topology import DRIVER
+from workers.assignment import Assignment
 from workers.backends.base import Backend
-from workers.executor import Assignment, Executor
+from workers.executor import Executor
 from workers.functions import Functions
 from workers.mailbox import Mailbox, Stopped
 from workers.memory import Block, DeviceMemory, Key
