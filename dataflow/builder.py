@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from dataflow import limits
 from dataflow.ir import Node
 from dataflow.origin import Origin
 from dataflow.primitives.base import Primitive
@@ -22,6 +23,7 @@ class Builder:
 
     def __call__(self, primitive: Primitive, *inputs: Node) -> Node:
         result = primitive.infer(*(operand.type for operand in inputs))
+        limits.check_type(result)
         if result.size == 0 and not isinstance(primitive, Constant):
             return self.constant(np.empty(result.shape, result.dtype.dtype))
         if any(operand.type.size == 0 for operand in inputs):

@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from dataflow import limits
 from dataflow.devices import DeviceName, DeviceRequest
 from dataflow.errors import BadTypeError, BadValueError, FinalizedError, UnknownNameError
 from dataflow.origin import Origin, users_line
@@ -257,6 +258,7 @@ class Graph:
     def _add(self, primitive: Primitive, operands: Sequence[Tensor] = ()) -> Tensor:
         """Add an op that has a value."""
         result = primitive.infer(*(operand._type for operand in operands))
+        limits.check_type(result)
         op = self._add_operation(primitive, operands)
         op.outputs = (Tensor(op, result),)
         return op.outputs[0]
@@ -273,6 +275,7 @@ class Graph:
     def _add_operation(self, primitive: Primitive, operands: Sequence[Tensor] = ()) -> Operation:
         if self._is_final:
             raise FinalizedError("The graph was finalised, so no op can be added to it.")
+        limits.OPS.check(len(self._operations) + 1, "Another op")
         scope = self._scope
         if scope.body and isinstance(primitive, Placeholder):
             with self._outside():

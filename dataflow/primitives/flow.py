@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from dataflow import dtypes
+from dataflow import dtypes, limits
 from dataflow.primitives.base import Primitive
 from dataflow.shapes import TensorType
 from dataflow.tensor import Operation, Tensor
@@ -36,6 +36,11 @@ class Body:
     # For each tensor from outside, the owner's operand that stands for it. They differ only for a
     # variable that the owner sees after a write.
     captures: dict[Tensor, Tensor] = field(default_factory=dict, repr=False)
+    depth: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.depth = 1 if self.parent is None else self.parent.depth + 1
+        limits.CONTROL_FLOW.check(self.depth, "Another branch or loop")
 
     def encloses(self, other: Body | None) -> bool:
         while other is not None and other is not self:

@@ -294,10 +294,13 @@ class SizeOf(Primitive):
     """The product of some sizes of its operand, or of them all. It lowers to a constant."""
 
     axes: tuple[int, ...] | None = None
+    # The type that its result is cast to, and must not wrap in.
+    fits: dtypes.DType = dtypes.int64
 
     shape_operands = (0,)
 
     def infer(self, *operands: TensorType) -> TensorType:
+        shapes.require_held(self.value(operands[0]) or 0, self.fits)
         return TensorType(dtypes.int64, ())
 
     def value(self, x: TensorType) -> Any:

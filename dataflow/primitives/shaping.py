@@ -73,10 +73,14 @@ def provided_equal(x: Tensor, first: Size, second: Size, complaint: str) -> Tens
 
 @dataclass(frozen=True)
 class ShapeOf(Primitive):
+    # The type that its result is cast to, and must not wrap in.
+    fits: dtypes.DType = dtypes.int64
+
     shape_operands = (0,)
 
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
+        shapes.require_held(max(filter(None, x.shape or ()), default=0), self.fits)
         return TensorType(dtypes.int64, (None if x.shape is None else x.rank,))
 
     def lower(self, emit: Emit, *operands: Node) -> Node:
