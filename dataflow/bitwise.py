@@ -1,5 +1,19 @@
 """The bits of integers."""
 
-from dataflow.ops.bits import bitwise_and, bitwise_or, bitwise_xor, invert, left_shift, right_shift
+from typing import TYPE_CHECKING
+
+from dataflow.namespaces import publish
+
+if TYPE_CHECKING:
+    from dataflow.ops.bits import (
+        bitwise_and,
+        bitwise_or,
+        bitwise_xor,
+        invert,
+        left_shift,
+        right_shift,
+    )
 
 __all__ = ["bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift"]
+
+publish(__name__)

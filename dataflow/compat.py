@@ -7,6 +7,7 @@ from typing import Any
 
 from dataflow import shapes
 from dataflow.errors import BadTypeError
+from dataflow.namespaces import publish
 
 __all__ = ["as_bytes", "as_str", "as_text", "v1"]
 
@@ -40,7 +41,11 @@ def executing_eagerly() -> bool:
 
 
 def disable_eager_execution() -> None:
-    """It changes nothing. Ops always build a graph, and variables and loops have one behaviour."""
+    """Nothing: ops always build a graph, and variables and loops have one behaviour."""
+
+
+disable_control_flow_v2 = enable_control_flow_v2 = disable_eager_execution
+disable_resource_variables = enable_resource_variables = disable_eager_execution
 
 
 def disable_v2_behavior() -> None:
@@ -48,6 +53,12 @@ def disable_v2_behavior() -> None:
     shapes.TensorShape._wraps_unknown = True
 
 
+disable_v2_tensorshape = disable_v2_behavior
+
+
 def enable_v2_tensorshape() -> None:
     """Undo `disable_v2_behavior`."""
     shapes.TensorShape._wraps_unknown = False
+
+
+publish(__name__)

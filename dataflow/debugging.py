@@ -14,6 +14,7 @@ import numpy as np
 
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.flow.effects import Printer, Template, act
+from dataflow.namespaces import publish
 from dataflow.ops import math
 from dataflow.ops.arrays import rank as rank_of
 from dataflow.ops.composite import composite, graph_of
@@ -297,3 +298,6 @@ def _joined(items: Iterable[Any], separator: str, as_text: Any) -> Iterator[str 
             yield from (opening, *_joined(item, ", ", repr), closing)
         else:
             yield as_text(item)
+
+
+publish(__name__)

@@ -1,16 +1,45 @@
-"""Element types, and the conversion of users' values to them."""
+"""Element types, and conversions to them."""
 
 from __future__ import annotations
 
 import builtins
-import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dataflow.errors import BadTypeError, BadValueError
-from dataflow.missing import refuse
+from dataflow.namespaces import publish
+
+if TYPE_CHECKING:
+    from dataflow.ops.bits import saturate_cast
+    from dataflow.ops.math import cast
+    from dataflow.ops.pairs import complex
+
+__all__ = [
+    "DType",
+    "as_dtype",
+    "bool",
+    "cast",
+    "complex",
+    "complex64",
+    "complex128",
+    "double",
+    "float16",
+    "float32",
+    "float64",
+    "half",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "saturate_cast",
+    "string",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -88,6 +117,7 @@ bool = DType(np.dtype("bool"))
 int8, int16, int32, int64 = (DType(np.dtype(f"int{bits}")) for bits in (8, 16, 32, 64))
 uint8, uint16, uint32, uint64 = (DType(np.dtype(f"uint{bits}")) for bits in (8, 16, 32, 64))
 float16, float32, float64 = (DType(np.dtype(f"float{bits}")) for bits in (16, 32, 64))
+half, double = float16, float64
 
 ALL = (bool, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float16, float32, float64)
 
@@ -165,8 +195,4 @@ def _python_default(array: np.ndarray) -> DType:
     return as_dtype(array.dtype)
 
 
-def __getattr__(name: str) -> Any:
-    """`df.dtypes.cast`. The ops are built on this module, so they are found when asked for."""
-    if name in ("cast", "saturate_cast"):
-        return getattr(sys.modules["dataflow"], name)
-    return refuse(__name__, name)
+publish(__name__)

@@ -1,5 +1,7 @@
 """The errors that a program can catch. Each holds only its message, so it survives pickling."""
 
+from dataflow.namespaces import publish
+
 __all__ = [
     "DataLossError",
     "DataflowError",
@@ -69,3 +71,6 @@ class UnknownNameError(NotFoundError, KeyError):
 
 class FinalizedError(InvalidArgumentError, RuntimeError):
     """An op was added to a finalised graph. Users catch it as either of its bases."""
+
+
+publish(__name__)

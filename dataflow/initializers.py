@@ -16,6 +16,7 @@ import numpy as np
 from dataflow import dtypes
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.graph import get_default_graph
+from dataflow.namespaces import publish
 from dataflow.ops import creation, random
 from dataflow.shapes import as_shape, describe
 from dataflow.tensor import Tensor
@@ -275,3 +276,6 @@ def get(identifier: Any) -> Callable[..., Any]:
             "For given values use df.initializers.constant."
         )
     return identifier() if isinstance(identifier, type) else identifier
+
+
+publish(__name__)

@@ -3,6 +3,8 @@
 import logging
 from logging import DEBUG, ERROR, FATAL, INFO, WARN
 
+from dataflow.namespaces import publish
+
 __all__ = [
     "DEBUG",
     "ERROR",
@@ -38,3 +40,6 @@ def set_verbosity(v: int | str) -> None:
 def get_verbosity() -> int:
     """The lowest level that is shown."""
     return _logger.getEffectiveLevel()
+
+
+publish(__name__)

@@ -5,9 +5,10 @@ TensorFlow's, so the error says that, and what to use instead where that is know
 from __future__ import annotations
 
 import difflib
+import pkgutil
 import sys
 from collections.abc import Iterator
-from functools import partial
+from functools import cache
 from types import ModuleType
 from typing import NoReturn
 
@@ -35,7 +36,12 @@ _ADVICE = {
     ("clusterspec", "replicadevicesetter", "monitored", "supervisor", "syncreplicas"): (
         "Give df.Session a `strategy` from df.distribute, and an `address` for a cluster."
     ),
-    ("keras", "estimator", "contrib"): "See df.layers and df.Model.",
+    ("keras", "estimator", "contrib", "models"): (
+        "Drop the prefix: there are df.layers, df.Model, df.Sequential, df.losses and df.metrics."
+    ),
+    ("optimizers",): "Use df.train.AdamOptimizer and its like, or give compile a name: 'adam'.",
+    ("activations",): "Use df.nn, or give a layer the activation's name.",
+    ("tocategorical", "utils"): "For one-hot labels use df.one_hot, or a sparse loss.",
     ("flags", "app"): "Use argparse, or the absl package that TensorFlow takes this from.",
     ("gfile",): "Use pathlib.",
     ("vectorizedmap",): "Use df.map_fn.",
@@ -54,10 +60,11 @@ _SHORTEST_PIECE = 5
 
 
 def refuse(module: str, name: str) -> NoReturn:
-    """What a public module's `__getattr__` does."""
-    if name.startswith("_"):
-        raise AttributeError(f"module {module!r} has no attribute {name!r}")
-    shown = module.replace("dataflow", "df", 1)
+    """Raise the error for a name that this public module does not offer."""
+    # `from dataflow import nest` asks first, and imports the submodule on an AttributeError.
+    if name.startswith("_") or is_submodule(sys.modules[module], name):
+        raise AttributeError(f"module {module!r} has no public attribute {name!r}")
+    shown = "df" + "".join(module.partition(".")[1:])
     raise AttributeError(
         f"{shown} has no {name!r}. If TensorFlow has it, it is not implemented here. "
         f"{_advice(sys.modules[module], name)}",
@@ -65,32 +72,33 @@ def refuse(module: str, name: str) -> NoReturn:
     )
 
 
-def explain_in_namespaces(module: ModuleType) -> None:
-    """Make `refuse` the `__getattr__` of each namespace that `module` exports, and so on down."""
-    for _, namespace in _namespaces(module, ""):
-        vars(namespace).setdefault("__getattr__", partial(refuse, namespace.__name__))
+def is_submodule(package: ModuleType, name: str) -> bool:
+    return name in _submodules(package)
 
 
-def _namespaces(module: ModuleType, prefix: str) -> Iterator[tuple[str, ModuleType]]:
-    for name in vars(module).get("__all__", ()):
-        found = vars(module).get(name)
-        if isinstance(found, ModuleType) and found.__name__.startswith("dataflow."):
-            yield prefix + name, found
-            yield from _namespaces(found, f"{prefix}{name}.")
+@cache
+def _submodules(package: ModuleType) -> set[str]:
+    return {found.name for found in pkgutil.iter_modules(vars(package).get("__path__", []))}
+
+
+def _namespaces(module: ModuleType, path: str) -> Iterator[tuple[str, ModuleType]]:
+    yield path, module
+    for name in sorted(_submodules(module) & set(module.__all__)):
+        yield from _namespaces(getattr(module, name), f"{path}.{name}")
 
 
 def _advice(module: ModuleType, name: str) -> str:
-    root = sys.modules["dataflow"]
-    for path, namespace in [("df", root), *_namespaces(root, "df.")]:
-        if namespace is not module and name in vars(namespace).get("__all__", ()):
-            return f"There is {path}.{name}."
     plain = name.lower().replace("_", "")
+    for path, namespace in _namespaces(sys.modules["dataflow"], "df"):
+        if name in namespace.__all__:
+            return f"There is {path}.{name}."
     for pieces, advice in _ADVICE.items():
         if any(
             piece in plain if len(piece) >= _SHORTEST_PIECE else piece == plain for piece in pieces
         ):
             return advice
-    near = difflib.get_close_matches(name, vars(module).get("__all__", ()), 3, 0.75)
-    if near:
-        return f"The nearest names are {', '.join(near)}."
+    # Keras spells as classes much that TensorFlow 1 spells in lower case.
+    by_plain = {known.lower().replace("_", ""): known for known in module.__all__}
+    if near := difflib.get_close_matches(plain, by_plain, 3, 0.75):
+        return f"The nearest names are {', '.join(by_plain[each] for each in near)}."
     return "docs/reference.md lists what there is, and df.py_func runs any Python function."

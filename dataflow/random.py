@@ -1,10 +1,15 @@
 """Random numbers."""
 
-from dataflow.nn.sampled import log_uniform_candidate_sampler
-from dataflow.ops.random import categorical, multinomial, set_random_seed, truncated_normal
-from dataflow.ops.random import random_normal as normal
-from dataflow.ops.random import random_shuffle as shuffle
-from dataflow.ops.random import random_uniform as uniform
+from typing import TYPE_CHECKING
+
+from dataflow.namespaces import publish
+
+if TYPE_CHECKING:
+    from dataflow.nn.sampled import log_uniform_candidate_sampler
+    from dataflow.ops.random import categorical, multinomial, set_random_seed, truncated_normal
+    from dataflow.ops.random import random_normal as normal
+    from dataflow.ops.random import random_shuffle as shuffle
+    from dataflow.ops.random import random_uniform as uniform
 
 __all__ = [
     "categorical",
@@ -16,3 +21,5 @@ __all__ = [
     "truncated_normal",
     "uniform",
 ]
+
+publish(__name__)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dataflow.errors import BadValueError
+from dataflow.namespaces import publish
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.reductions import reduce_sum
 from dataflow.tensor import Tensor
@@ -51,3 +52,6 @@ def resolved(regularizer: Any) -> Callable[[Tensor], Any] | None:
     if regularizer not in ("l1", "l2"):
         raise BadValueError(f"A regulariser is 'l1', 'l2' or a function, not {regularizer!r:.80}.")
     return L1() if regularizer == "l1" else L2()
+
+
+publish(__name__)

@@ -1,40 +1,25 @@
-"""Input pipelines: `df.data`."""
+"""Input pipelines, as in tf.data."""
 
-from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING
 
-from dataflow.data.dataset import (
-    AUTOTUNE,
-    INFINITE_CARDINALITY,
-    UNKNOWN_CARDINALITY,
-    Dataset,
-    TextLineDataset,
-)
-from dataflow.data.iterators import Iterator
+from dataflow.namespaces import publish
 
-# Where older scripts look for it.
-experimental = SimpleNamespace(AUTOTUNE=AUTOTUNE)
-
-
-def make_one_shot_iterator(dataset: Dataset) -> Iterator:
-    """An iterator whose `get_next` gives the dataset's elements as tensors."""
-    return dataset.make_one_shot_iterator()
-
-
-def make_initializable_iterator(dataset: Dataset) -> Iterator:
-    """The same. Every iterator has an `initializer`, and none needs it run unless it is fed."""
-    return dataset.make_one_shot_iterator()
-
-
-def get_output_types(dataset: Dataset) -> Any:
-    """The element type of each component."""
-    return dataset.output_types
-
-
-def get_output_shapes(dataset: Dataset) -> Any:
-    """The shape of each component."""
-    return dataset.output_shapes
-
+if TYPE_CHECKING:
+    from dataflow.data import experimental
+    from dataflow.data.dataset import (
+        AUTOTUNE,
+        INFINITE_CARDINALITY,
+        UNKNOWN_CARDINALITY,
+        Dataset,
+        TextLineDataset,
+    )
+    from dataflow.data.iterators import (
+        Iterator,
+        get_output_shapes,
+        get_output_types,
+        make_initializable_iterator,
+        make_one_shot_iterator,
+    )
 
 __all__ = [
     "AUTOTUNE",
@@ -49,3 +34,5 @@ __all__ = [
     "make_initializable_iterator",
     "make_one_shot_iterator",
 ]
+
+publish(__name__)

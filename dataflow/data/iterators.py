@@ -116,6 +116,26 @@ class Iterator:
         return streams.command(self._graph, self._source, partial(_Cursor.restart, dataset=number))
 
 
+def make_one_shot_iterator(dataset: Dataset) -> Iterator:
+    """An iterator whose `get_next` gives the dataset's elements as tensors."""
+    return dataset.make_one_shot_iterator()
+
+
+def make_initializable_iterator(dataset: Dataset) -> Iterator:
+    """As `make_one_shot_iterator`. Its `initializer` need be run only to feed it or start again."""
+    return dataset.make_one_shot_iterator()
+
+
+def get_output_types(dataset_or_iterator: Dataset | Iterator) -> Any:
+    """The element type of each component."""
+    return dataset_or_iterator.output_types
+
+
+def get_output_shapes(dataset_or_iterator: Dataset | Iterator) -> Any:
+    """The shape of each component."""
+    return dataset_or_iterator.output_shapes
+
+
 def declared(output_types: Any, output_shapes: Any) -> Any:
     """TensorTypes, from element types and shapes that are nested alike."""
     if isinstance(output_types, Mapping):

@@ -1,41 +1,51 @@
 """Images: [height, width, channels], or a batch of such."""
 
-from dataflow.image.colours import (
-    adjust_brightness,
-    adjust_contrast,
-    convert_image_dtype,
-    grayscale_to_rgb,
-    per_image_standardization,
-    random_brightness,
-    random_contrast,
-    rgb_to_grayscale,
-)
-from dataflow.image.formats import decode_image, decode_jpeg, decode_png, encode_jpeg, encode_png
-from dataflow.image.geometry import (
-    central_crop,
-    crop_to_bounding_box,
-    flip_left_right,
-    flip_up_down,
-    pad_to_bounding_box,
-    random_crop,
-    random_flip_left_right,
-    random_flip_up_down,
-    resize_with_crop_or_pad,
-    rot90,
-    transpose,
-)
-from dataflow.image.resizing import (
-    ResizeMethod,
-    resize,
-    resize_area,
-    resize_bicubic,
-    resize_bilinear,
-    resize_nearest_neighbor,
-)
+from typing import TYPE_CHECKING
 
-resize_images = resize
-resize_image_with_crop_or_pad = resize_with_crop_or_pad
-transpose_image = transpose
+from dataflow.namespaces import publish
+
+if TYPE_CHECKING:
+    from dataflow.image.colours import (
+        adjust_brightness,
+        adjust_contrast,
+        convert_image_dtype,
+        grayscale_to_rgb,
+        per_image_standardization,
+        random_brightness,
+        random_contrast,
+        rgb_to_grayscale,
+    )
+    from dataflow.image.formats import (
+        decode_image,
+        decode_jpeg,
+        decode_png,
+        encode_jpeg,
+        encode_png,
+    )
+    from dataflow.image.geometry import (
+        central_crop,
+        crop_to_bounding_box,
+        flip_left_right,
+        flip_up_down,
+        pad_to_bounding_box,
+        random_crop,
+        random_flip_left_right,
+        random_flip_up_down,
+        resize_with_crop_or_pad,
+        rot90,
+        transpose,
+    )
+    from dataflow.image.geometry import resize_with_crop_or_pad as resize_image_with_crop_or_pad
+    from dataflow.image.geometry import transpose as transpose_image
+    from dataflow.image.resizing import (
+        ResizeMethod,
+        resize,
+        resize_area,
+        resize_bicubic,
+        resize_bilinear,
+        resize_nearest_neighbor,
+    )
+    from dataflow.image.resizing import resize as resize_images
 
 __all__ = [
     "ResizeMethod",
@@ -72,3 +82,5 @@ __all__ = [
     "transpose",
     "transpose_image",
 ]
+
+publish(__name__)

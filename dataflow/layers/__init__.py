@@ -1,73 +1,74 @@
 """Layers. The classes follow Keras 3, and the functions follow TensorFlow 1."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from dataflow.layers.activations import Activation, LeakyReLU, ReLU, Softmax
-from dataflow.layers.attention import MultiHeadAttention
-from dataflow.layers.base import Layer
-from dataflow.layers.core import (
-    Add,
-    Concatenate,
-    Dense,
-    Dropout,
-    Embedding,
-    Flatten,
-    Input,
-    Lambda,
-    Multiply,
-    Permute,
-    Rescaling,
-    Reshape,
-)
-from dataflow.layers.normalization import BatchNormalization, LayerNormalization
-from dataflow.layers.recurrent import (
-    GRU,
-    LSTM,
-    RNN,
-    Bidirectional,
-    GRUCell,
-    LSTMCell,
-    SimpleRNN,
-    SimpleRNNCell,
-)
-from dataflow.layers.scoped import (
-    average_pooling1d,
-    average_pooling2d,
-    batch_normalization,
-    conv1d,
-    conv2d,
-    conv2d_transpose,
-    dense,
-    dropout,
-    flatten,
-    max_pooling1d,
-    max_pooling2d,
-)
-from dataflow.layers.spatial import (
-    AveragePooling1D,
-    AveragePooling2D,
-    Conv1D,
-    Conv2D,
-    Conv2DTranspose,
-    DepthwiseConv2D,
-    GlobalAveragePooling1D,
-    GlobalAveragePooling2D,
-    GlobalMaxPooling1D,
-    GlobalMaxPooling2D,
-    MaxPooling1D,
-    MaxPooling2D,
-    UpSampling2D,
-)
-from dataflow.missing import refuse as _refuse
-from dataflow.upper_layers import load as _load
+from dataflow.namespaces import publish
 
 if TYPE_CHECKING:
-    from workers.model import Sequential
-
-AvgPool1D, AvgPool2D = AveragePooling1D, AveragePooling2D
-GlobalAvgPool1D, GlobalAvgPool2D = GlobalAveragePooling1D, GlobalAveragePooling2D
-GlobalMaxPool1D, GlobalMaxPool2D = GlobalMaxPooling1D, GlobalMaxPooling2D
-MaxPool1D, MaxPool2D = MaxPooling1D, MaxPooling2D
+    from dataflow.layers.activations import Activation, LeakyReLU, ReLU, Softmax
+    from dataflow.layers.attention import MultiHeadAttention
+    from dataflow.layers.base import Layer
+    from dataflow.layers.core import (
+        Add,
+        Concatenate,
+        Dense,
+        Dropout,
+        Embedding,
+        Flatten,
+        Input,
+        Lambda,
+        Multiply,
+        Permute,
+        Rescaling,
+        Reshape,
+    )
+    from dataflow.layers.normalization import BatchNormalization, LayerNormalization
+    from dataflow.layers.recurrent import (
+        GRU,
+        LSTM,
+        RNN,
+        Bidirectional,
+        GRUCell,
+        LSTMCell,
+        SimpleRNN,
+        SimpleRNNCell,
+    )
+    from dataflow.layers.scoped import (
+        average_pooling1d,
+        average_pooling2d,
+        batch_normalization,
+        conv1d,
+        conv2d,
+        conv2d_transpose,
+        dense,
+        dropout,
+        flatten,
+        max_pooling1d,
+        max_pooling2d,
+    )
+    from dataflow.layers.spatial import (
+        AveragePooling1D,
+        AveragePooling2D,
+        Conv1D,
+        Conv2D,
+        Conv2DTranspose,
+        DepthwiseConv2D,
+        GlobalAveragePooling1D,
+        GlobalAveragePooling2D,
+        GlobalMaxPooling1D,
+        GlobalMaxPooling2D,
+        MaxPooling1D,
+        MaxPooling2D,
+        UpSampling2D,
+    )
+    from dataflow.layers.spatial import AveragePooling1D as AvgPool1D
+    from dataflow.layers.spatial import AveragePooling2D as AvgPool2D
+    from dataflow.layers.spatial import GlobalAveragePooling1D as GlobalAvgPool1D
+    from dataflow.layers.spatial import GlobalAveragePooling2D as GlobalAvgPool2D
+    from dataflow.layers.spatial import GlobalMaxPooling1D as GlobalMaxPool1D
+    from dataflow.layers.spatial import GlobalMaxPooling2D as GlobalMaxPool2D
+    from dataflow.layers.spatial import MaxPooling1D as MaxPool1D
+    from dataflow.layers.spatial import MaxPooling2D as MaxPool2D
 
 __all__ = [
     "GRU",
@@ -115,7 +116,6 @@ __all__ = [
     "ReLU",
     "Rescaling",
     "Reshape",
-    "Sequential",
     "SimpleRNN",
     "SimpleRNNCell",
     "Softmax",
@@ -133,12 +133,4 @@ __all__ = [
     "max_pooling2d",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    if name != "Sequential":
-        _refuse(__name__, name)
-    return _load("workers.model:Sequential")
-
-
-def __dir__() -> list[str]:
-    return __all__
+publish(__name__)

@@ -8,7 +8,7 @@ from typing import Any
 from dataflow import nn
 from dataflow.errors import BadValueError
 from dataflow.layers.base import Layer
-from dataflow.objectives import Logits
+from dataflow.losses.objectives import Logits
 from dataflow.ops.math import exp, minimum, where_v2
 from dataflow.tensor import Tensor
 

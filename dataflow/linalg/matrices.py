@@ -59,10 +59,16 @@ def eye(
 
 
 @composite("matrix_transpose")
-def matrix_transpose(a: Any, name: str | None = None) -> Tensor:
-    """Swap the last two axes."""
+def matrix_transpose(a: Any, name: str | None = None, conjugate: bool = False) -> Tensor:
+    """Swap the last two axes. With `conjugate`, complex elements become their conjugates."""
     x = as_matrices(a)
-    return transpose(x, [*range(x._type.rank - 2), -1, -2])
+    return transpose(x, [*range(x._type.rank - 2), -1, -2], conjugate=conjugate)
+
+
+@composite("adjoint")
+def adjoint(matrix: Any, name: str | None = None) -> Tensor:
+    """The conjugate transpose of each matrix."""
+    return matrix_transpose(matrix, conjugate=True)
 
 
 @composite("MatrixBandPart")

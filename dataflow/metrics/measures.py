@@ -11,15 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from dataflow import dtypes, objectives
+from dataflow import dtypes
 from dataflow.errors import BadTypeError, BadValueError
+from dataflow.losses import objectives
+from dataflow.losses.scoring import aligned, confusion, evenly_spaced, totals
 from dataflow.module import snake_case
 from dataflow.ops.arrays import one_hot
 from dataflow.ops.creation import zeros
 from dataflow.ops.math import cast, equal, sigmoid, square, where_v2
 from dataflow.ops.reductions import argmax, reduce_sum
 from dataflow.primitives.movement import sizes_of
-from dataflow.scoring import aligned, confusion, evenly_spaced, totals
 from dataflow.tensor import Tensor
 
 

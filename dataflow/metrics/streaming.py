@@ -12,11 +12,11 @@ from typing import Any
 from dataflow import dtypes
 from dataflow.errors import BadValueError
 from dataflow.graph import GraphKeys
+from dataflow.losses.scoring import aligned, confusion, evenly_spaced, totals, weights_for
 from dataflow.ops.creation import zeros
 from dataflow.ops.math import cast, equal, maximum, minimum, sqrt, square, where_v2
 from dataflow.ops.reductions import reduce_sum
 from dataflow.scopes import variable_scope
-from dataflow.scoring import aligned, confusion, evenly_spaced, totals, weights_for
 from dataflow.tensor import Tensor
 from dataflow.variables import Variable
 

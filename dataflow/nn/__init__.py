@@ -1,75 +1,80 @@
 """Neural-network ops."""
 
-from dataflow.layers import rnn_cell
-from dataflow.layers.rnn import bidirectional_dynamic_rnn, dynamic_rnn, static_rnn
-from dataflow.linalg.norms import l2_normalize
-from dataflow.nn.activations import (
-    bias_add,
-    crelu,
-    elu,
-    gelu,
-    l2_loss,
-    leaky_relu,
-    log_softmax,
-    relu,
-    relu6,
-    selu,
-    softmax,
-    softplus,
-    softsign,
-    swish,
-    xw_plus_b,
-)
-from dataflow.nn.activations import swish as silu
-from dataflow.nn.attention import dot_product_attention
-from dataflow.nn.convolutions import (
-    atrous_conv2d,
-    atrous_conv2d_transpose,
-    conv1d,
-    conv1d_transpose,
-    conv2d,
-    conv2d_transpose,
-    conv3d,
-    conv3d_transpose,
-    convolution,
-    depthwise_conv2d,
-    separable_conv2d,
-)
-from dataflow.nn.cross_entropy import (
-    sigmoid_cross_entropy_with_logits,
-    softmax_cross_entropy_with_logits,
-    softmax_cross_entropy_with_logits_v2,
-    sparse_softmax_cross_entropy_with_logits,
-    weighted_cross_entropy_with_logits,
-)
-from dataflow.nn.embeddings import embedding_lookup
-from dataflow.nn.normalization import (
-    batch_normalization,
-    fused_batch_norm,
-    layer_normalization,
-    local_response_normalization,
-    moments,
-    rms_normalization,
-    weighted_moments,
-)
-from dataflow.nn.normalization import local_response_normalization as lrn
-from dataflow.nn.pooling import (
-    avg_pool,
-    avg_pool1d,
-    avg_pool2d,
-    avg_pool3d,
-    max_pool,
-    max_pool1d,
-    max_pool2d,
-    max_pool3d,
-    pool,
-)
-from dataflow.nn.regularization import dropout
-from dataflow.nn.sampled import log_uniform_candidate_sampler, nce_loss, sampled_softmax_loss
-from dataflow.ops.math import sigmoid, tanh
-from dataflow.ops.reductions import zero_fraction
-from dataflow.ops.sorting import in_top_k, top_k
-from dataflow.ops.splitting import depth_to_space, space_to_depth
+from typing import TYPE_CHECKING
+
+from dataflow.namespaces import publish
+
+if TYPE_CHECKING:
+    from dataflow.linalg.norms import l2_normalize
+    from dataflow.nn import rnn_cell
+    from dataflow.nn.activations import (
+        bias_add,
+        crelu,
+        elu,
+        gelu,
+        l2_loss,
+        leaky_relu,
+        log_softmax,
+        relu,
+        relu6,
+        selu,
+        softmax,
+        softplus,
+        softsign,
+        swish,
+        xw_plus_b,
+    )
+    from dataflow.nn.activations import swish as silu
+    from dataflow.nn.attention import dot_product_attention
+    from dataflow.nn.convolutions import (
+        atrous_conv2d,
+        atrous_conv2d_transpose,
+        conv1d,
+        conv1d_transpose,
+        conv2d,
+        conv2d_transpose,
+        conv3d,
+        conv3d_transpose,
+        convolution,
+        depthwise_conv2d,
+        separable_conv2d,
+    )
+    from dataflow.nn.cross_entropy import (
+        sigmoid_cross_entropy_with_logits,
+        softmax_cross_entropy_with_logits,
+        softmax_cross_entropy_with_logits_v2,
+        sparse_softmax_cross_entropy_with_logits,
+        weighted_cross_entropy_with_logits,
+    )
+    from dataflow.nn.embeddings import embedding_lookup
+    from dataflow.nn.normalization import (
+        batch_normalization,
+        fused_batch_norm,
+        layer_normalization,
+        local_response_normalization,
+        moments,
+        rms_normalization,
+        weighted_moments,
+    )
+    from dataflow.nn.normalization import local_response_normalization as lrn
+    from dataflow.nn.pooling import (
+        avg_pool,
+        avg_pool1d,
+        avg_pool2d,
+        avg_pool3d,
+        max_pool,
+        max_pool1d,
+        max_pool2d,
+        max_pool3d,
+        pool,
+    )
+    from dataflow.nn.regularization import dropout
+    from dataflow.nn.rnn import bidirectional_dynamic_rnn, dynamic_rnn, static_rnn
+    from dataflow.nn.sampled import log_uniform_candidate_sampler, nce_loss, sampled_softmax_loss
+    from dataflow.ops.math import sigmoid, tanh
+    from dataflow.ops.reductions import zero_fraction
+    from dataflow.ops.sorting import in_top_k, top_k
+    from dataflow.ops.splitting import depth_to_space, space_to_depth
 
 __all__ = [
     "atrous_conv2d",
@@ -140,3 +145,5 @@ __all__ = [
     "xw_plus_b",
     "zero_fraction",
 ]
+
+publish(__name__)

@@ -13,6 +13,7 @@ from dataflow.graph import get_default_graph
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor, convert_together, of_rank, ones_like
 from dataflow.ops.gathers import gather as gather
+from dataflow.ops.pairs import conj
 from dataflow.ops.sizes import as_axes, as_int, as_size, as_sizes
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.base import require_kinds
@@ -74,9 +75,10 @@ def squeeze(input: Any, axis: Any = None, name: str | None = None) -> Tensor:
 
 
 @composite("transpose")
-def transpose(a: Any, perm: Any = None, name: str | None = None) -> Tensor:
-    """Reorder the axes; with no `perm`, reverse them."""
+def transpose(a: Any, perm: Any = None, name: str | None = None, conjugate: bool = False) -> Tensor:
+    """Reorder the axes; with no `perm`, reverse them. `conjugate` applies `conj` as well."""
     x = convert_to_tensor(a)
+    x = conj(x) if conjugate and x.dtype.is_complex else x
     x = x if perm is None else of_rank(x, len(as_sizes(perm)))
     count = x._type.rank
     order = as_axes(perm) or builtins.range(count - 1, -1, -1)

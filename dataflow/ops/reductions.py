@@ -141,3 +141,17 @@ def argmin(
 ) -> Tensor:
     """The position of the first smallest element along `axis`, which is 0 unless given."""
     return _position(False, input, axis, output_type)
+
+
+def arg_max(
+    input: Any, dimension: Any, output_type: Any = dtypes.int64, name: str | None = None
+) -> Tensor:
+    """`argmax`, with its older order of arguments."""
+    return argmax(input, dimension, name, output_type=output_type)
+
+
+def arg_min(
+    input: Any, dimension: Any, output_type: Any = dtypes.int64, name: str | None = None
+) -> Tensor:
+    """`argmin`, with its older order of arguments."""
+    return argmin(input, dimension, name, output_type=output_type)

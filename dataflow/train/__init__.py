@@ -1,37 +1,41 @@
 """Optimisers, learning-rate schedules, moving averages and checkpoints."""
 
-from dataflow.train.averages import ExponentialMovingAverage
-from dataflow.train.checkpoints import latest_checkpoint
-from dataflow.train.inspection import get_checkpoint_state, list_variables, load_variable
-from dataflow.train.optimizer import Optimizer
-from dataflow.train.optimizers import (
-    AdadeltaOptimizer,
-    AdagradOptimizer,
-    AdamOptimizer,
-    AdamWOptimizer,
-    GradientDescentOptimizer,
-    MomentumOptimizer,
-    RMSPropOptimizer,
-)
-from dataflow.train.saver import Saver
-from dataflow.train.schedules import (
-    cosine_decay,
-    cosine_decay_restarts,
-    exponential_decay,
-    inverse_time_decay,
-    linear_warmup,
-    natural_exp_decay,
-    piecewise_constant,
-    polynomial_decay,
-)
-from dataflow.train.steps import (
-    create_global_step,
-    get_global_step,
-    get_or_create_global_step,
-    global_step,
-)
+from typing import TYPE_CHECKING
 
-piecewise_constant_decay = piecewise_constant
+from dataflow.namespaces import publish
+
+if TYPE_CHECKING:
+    from dataflow.train.averages import ExponentialMovingAverage
+    from dataflow.train.checkpoints import latest_checkpoint
+    from dataflow.train.inspection import get_checkpoint_state, list_variables, load_variable
+    from dataflow.train.optimizer import Optimizer
+    from dataflow.train.optimizers import (
+        AdadeltaOptimizer,
+        AdagradOptimizer,
+        AdamOptimizer,
+        AdamWOptimizer,
+        GradientDescentOptimizer,
+        MomentumOptimizer,
+        RMSPropOptimizer,
+    )
+    from dataflow.train.saver import Saver
+    from dataflow.train.schedules import (
+        cosine_decay,
+        cosine_decay_restarts,
+        exponential_decay,
+        inverse_time_decay,
+        linear_warmup,
+        natural_exp_decay,
+        piecewise_constant,
+        polynomial_decay,
+    )
+    from dataflow.train.schedules import piecewise_constant as piecewise_constant_decay
+    from dataflow.train.steps import (
+        create_global_step,
+        get_global_step,
+        get_or_create_global_step,
+        global_step,
+    )
 
 __all__ = [
     "AdadeltaOptimizer",
@@ -62,3 +66,5 @@ __all__ = [
     "piecewise_constant_decay",
     "polynomial_decay",
 ]
+
+publish(__name__)

@@ -1,8 +1,4 @@
-"""Losses that weigh, reduce and collect themselves.
-
-`weights` is one number, or has the losses' rank and broadcasts to their shape. Each loss joins
-`loss_collection`, unless that is None.
-"""
+"""TensorFlow 1's losses, which weigh, reduce and collect themselves."""
 
 from __future__ import annotations
 
@@ -16,16 +12,6 @@ from dataflow.nn.cross_entropy import (
     softmax_cross_entropy_with_logits,
     sparse_softmax_cross_entropy_with_logits,
 )
-from dataflow.objectives import (
-    BinaryCrossentropy,
-    CategoricalCrossentropy,
-    Hinge,
-    Huber,
-    Loss,
-    MeanAbsoluteError,
-    MeanSquaredError,
-    SparseCategoricalCrossentropy,
-)
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.math import add_n, divide_no_nan, log, minimum, squared_difference
@@ -36,33 +22,6 @@ from dataflow.primitives.elementwise import Cast
 from dataflow.primitives.movement import SizeOf
 from dataflow.primitives.shaping import BroadcastLike, SameShape, Squeeze
 from dataflow.tensor import Tensor
-
-__all__ = [
-    "BinaryCrossentropy",
-    "CategoricalCrossentropy",
-    "Hinge",
-    "Huber",
-    "Loss",
-    "MeanAbsoluteError",
-    "MeanSquaredError",
-    "Reduction",
-    "SparseCategoricalCrossentropy",
-    "absolute_difference",
-    "add_loss",
-    "compute_weighted_loss",
-    "cosine_distance",
-    "get_losses",
-    "get_regularization_loss",
-    "get_regularization_losses",
-    "get_total_loss",
-    "hinge_loss",
-    "huber_loss",
-    "log_loss",
-    "mean_squared_error",
-    "sigmoid_cross_entropy",
-    "softmax_cross_entropy",
-    "sparse_softmax_cross_entropy",
-]
 
 
 class Reduction:

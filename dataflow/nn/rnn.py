@@ -1,4 +1,4 @@
-"""TensorFlow 1's ways to run a cell along a sequence. `df.nn` exports them."""
+"""TensorFlow 1's ways to run a cell along a sequence."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Any
 
 from dataflow import dtypes, nest
 from dataflow.errors import BadTypeError, BadValueError
-from dataflow.layers.rnn_cell import checked_cell
 from dataflow.layers.stepping import kept_where, run_steps, swap_batch_and_time
+from dataflow.nn.rnn_cell import checked_cell
 from dataflow.ops.arrays import counting
 from dataflow.ops.control import ensure_shape
 from dataflow.ops.creation import convert_to_tensor, zeros_like

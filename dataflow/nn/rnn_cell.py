@@ -1,4 +1,4 @@
-"""TensorFlow 1's recurrent cells, with its formulas and names. This is `df.nn.rnn_cell`.
+"""TensorFlow 1's recurrent cells, with its formulas and names.
 
 A cell is called with one step's inputs and a state, and gives an output and the next state. Its
 weights come from `get_variable` when it is first called, and take its inputs' type.
@@ -15,6 +15,7 @@ from dataflow.layers import activations
 from dataflow.layers.base import Layer, positive
 from dataflow.layers.scoped import share_weights
 from dataflow.module import snake_case
+from dataflow.namespaces import publish
 from dataflow.ops.arrays import concat
 from dataflow.ops.creation import convert_to_tensor, zeros
 from dataflow.ops.linalg import matmul
@@ -313,3 +314,6 @@ def _activation(activation: Any) -> Any:
 
 def _clipped(x: Tensor, limit: float | None) -> Tensor:
     return x if limit is None else clip_by_value(x, -limit, limit)
+
+
+publish(__name__)

@@ -1,0 +1,12 @@
+"""Where older scripts look for `AUTOTUNE`."""
+
+from typing import TYPE_CHECKING
+
+from dataflow.namespaces import publish
+
+if TYPE_CHECKING:
+    from dataflow.data.dataset import AUTOTUNE
+
+__all__ = ["AUTOTUNE"]
+
+publish(__name__)
