@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 INSTALL ?= $(BIN)/python -m pip install --quiet
 HAS_DRIVER := import dataflow as df; raise SystemExit(all(d.driver == "numpy" for d in df.list_devices()))
 
-.PHONY: demo test test-long lint bench
+.PHONY: demo test test-long test-lowest lint bench
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/mnist_cnn.py $(ARGS)
@@ -20,6 +20,15 @@ test-long:
 	$(MAKE) .venv-long/.dev VENV=.venv-long
 	.venv-long/bin/python -m pip install --quiet "ray[serve]"
 	.venv-long/bin/python -m pytest -rs -m long $(ARGS)
+
+# The same tests, with each library that users install at the oldest version that we allow.
+test-lowest:
+	$(PYTHON) -m venv .venv-lowest
+	.venv-lowest/bin/python -m pip install --quiet uv torch==2.13.0
+	.venv-lowest/bin/uv pip compile --quiet --system-certs pyproject.toml -o .venv-lowest/pins.txt \
+		--resolution lowest-direct --no-deps --upgrade --extra dashboard --extra examples --extra onnx
+	$(MAKE) test VENV=.venv-lowest INSTALL=".venv-lowest/bin/uv pip install --quiet --system-certs \
+		--python .venv-lowest/bin/python --constraint .venv-lowest/pins.txt"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
