@@ -1,43 +1,21 @@
-"""The one Ray that this process joins. Nothing else starts Ray, or imports it before this does.
-
-Left to itself, Ray asks cloud metadata addresses where it is, joins whichever cluster last ran on
-the machine, and listens on every interface. The private Ray does none of these.
-"""
+"""The one Ray that this process joins. Nothing else starts Ray, or imports it before this does."""
 
 from __future__ import annotations
 
-import atexit
 import logging
 import os
-import secrets
 import socket
-import subprocess
 import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
-from unittest import mock
 
 import psutil
 
 from dataflow.errors import BadValueError, UnavailableError, UnimplementedError
-
-_PRIVATE_ENVIRONMENT = {
-    # Despite its name it works on Linux too, and makes the node's address loopback.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    "RAY_AUTH_MODE": "token",
-    # One for the process, since Ray remembers it across a shutdown.
-    "RAY_AUTH_TOKEN": secrets.token_hex(32),
-    # Ray would run the workers at low priority, and any other program could then starve a step.
-    "RAY_worker_niceness": "0",
-    # A call that comes after a shutdown would otherwise start another Ray, with the defaults.
-    "RAY_ENABLE_AUTO_CONNECT": "0",
-}
+from workers import private_ray
 
 _CONNECT_SECONDS = 10
 
@@ -45,6 +23,7 @@ _lock = threading.Lock()
 _joining: Future[None] | None = None
 _address_given: str | None = None
 _private_address: str | None = None
+_is_inherited = False
 
 
 def join_if_shared(address: str | None) -> bool:
@@ -59,6 +38,11 @@ def join(address: str | None) -> None:
     global _joining, _address_given
     if address is not None and not (isinstance(address, str) and address):
         raise BadValueError(f"address is 'auto' or 'host:port', not {address!r}.")
+    if _is_inherited:
+        raise UnavailableError(
+            "This process was forked from one that had joined Ray, so it cannot open a Session. "
+            "Use a spawned process: multiprocessing.get_context('spawn')."
+        )
     with _lock:
         if _joining is not None and not _joining.done():
             _joining.exception()  # a start that Ctrl-C left running
@@ -85,6 +69,15 @@ def _joined() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
+def _note_fork() -> None:
+    """The child has Ray's state but none of its threads, so any call would wait for ever."""
+    global _is_inherited
+    _is_inherited = _lock.locked() or _joined()
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
 def _require_same(address: str | None) -> None:
     import ray
 
@@ -94,49 +87,35 @@ def _require_same(address: str | None) -> None:
             "cluster. Send the script there with `ray job submit`."
         )
     current = ray.get_runtime_context().gcs_address
-    if address not in (None, "auto", current, _address_given):
+    if address in (None, current, _address_given):
+        return
+    if current == _private_address:
+        raise BadValueError(
+            f"An earlier Session has started a private Ray at {current}, and a process joins only "
+            f"one. To use the one at {address}, start the program again and name it from the first."
+        )
+    if address != "auto" and not _is_one_place(address, current):
         raise BadValueError(
             f"This process has joined the Ray at {current}, so it cannot join the one at {address}."
         )
 
 
+def _is_one_place(first: str, second: str) -> bool:
+    """A host has several names."""
+    from ray._private.services import canonicalize_bootstrap_address
+
+    def place(address: str) -> tuple[str, str]:
+        host, _, port = str(canonicalize_bootstrap_address(address)).rpartition(":")
+        return socket.gethostbyname(host), port
+
+    with suppress(OSError, ValueError):
+        return first != "local" and place(first) == place(second)
+    return False
+
+
 def _start() -> None:
     global _private_address
-    os.environ.update(_PRIVATE_ENVIRONMENT)
-    import ray
-    from ray._private import ray_constants, services
-
-    # Ray reads these as it is imported, which the user may have done already.
-    ray_constants.ENABLE_RAY_CLUSTER = False
-    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
-    # This server asks the metadata addresses even with the dashboard off, and has no switch.
-    with mock.patch.object(services, "start_api_server", return_value=(None, None)):
-        ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR)
-    _private_address = ray.get_runtime_context().gcs_address
-    _post_sentinel()
-
-
-def _post_sentinel() -> None:
-    agents = []
-    for child in psutil.Process().children():
-        with suppress(psutil.Error):
-            if child.name() == "raylet":
-                agents += [str(agent.pid) for agent in child.children()]
-    sentinel = subprocess.Popen(
-        [sys.executable, "-P", str(Path(__file__).with_name("sentinel.py")), *agents],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    )
-    # At a normal exit Ray ends its own processes. A forked child's exit must not dismiss it.
-    owner = os.getpid()
-
-    @atexit.register
-    def dismiss() -> None:
-        if os.getpid() == owner:
-            with sentinel:
-                sentinel.kill()
+    _private_address = private_ray.start()
 
 
 def _connect(address: str) -> None:

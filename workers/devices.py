@@ -12,6 +12,7 @@ from itertools import count
 from numbers import Integral, Real
 from typing import TypeAlias
 
+from dataflow import limits
 from dataflow.devices import KINDS, DeviceName
 from dataflow.errors import BadTypeError, BadValueError, UnavailableError
 from placement.topology import Device
@@ -180,6 +181,7 @@ def _requests(
             card_unit(x) not in host.taken for host in hosts for x in host.survey.of_kind("GPU")
         ]
         number = max(sum(cards), 1) if devices is None else int(devices)
+        limits.DEVICES.check(number, f"A count of {number:,}")
         devices = [LogicalDevice("GPU" if cards else "CPU")] * number
     if not isinstance(devices, list | tuple):
         raise BadTypeError(
@@ -187,6 +189,7 @@ def _requests(
         )
     if not devices:
         raise BadValueError("A Session needs at least one device.")
+    limits.DEVICES.check(len(devices), f"A list of {len(devices):,}")
     requests: list[LogicalDevice] = []
     indices: list[int | None] = []
     for entry in devices:
@@ -204,15 +207,17 @@ def _requests(
 
 def _names(task: int, requests: list[LogicalDevice], indices: list[int | None]) -> list[DeviceName]:
     names = [DeviceName(task, x.kind, index) for x, index in zip(requests, indices, strict=True)]
-    for position, name in enumerate(names):
-        if name.index is None:
-            unused = (replace(name, index=index) for index in count())
-            names[position] = next(x for x in unused if x not in names)
-        elif names.count(name) > 1:
-            raise BadValueError(
-                f"{name} is listed twice. For two devices on one card, list "
-                "LogicalDevice('GPU', index=...) twice."
-            )
+    given = Counter(name for name in names if name.index is not None)
+    for name in (name for name, times in given.items() if times > 1):
+        raise BadValueError(
+            f"{name} is listed twice. For two devices on one card, list "
+            "LogicalDevice('GPU', index=...) twice."
+        )
+    numbers = {kind: count() for kind in KINDS}
+    for position, request in enumerate(requests):
+        if indices[position] is None:
+            candidates = (DeviceName(task, request.kind, x) for x in numbers[request.kind])
+            names[position] = next(x for x in candidates if x not in given)
     return names
 
 
@@ -222,6 +227,7 @@ def choose(
     """Cards fill one host before the next, since its links are the fastest. CPU devices spread."""
     chosen: dict[int, tuple[Host, Hardware]] = {}
     load: Counter[int] = Counter()
+    used: dict[int, set[Hardware]] = {host.task: set() for host in hosts}
     cards = sum(request.kind == "GPU" for request in requests)
     # The more a request names, the sooner it is met, so that the others take what is left.
     order = sorted(enumerate(requests), key=lambda x: (x[1].index is None, x[1].host is None))
@@ -229,8 +235,7 @@ def choose(
         offers, refusals = [], []
         for host in hosts:
             if host.answers_to(request.host):
-                used = [hardware for where, hardware in chosen.values() if where is host]
-                offer = _offer(request, host, used, cards)
+                offer = _offer(request, host, used[host.task], cards)
                 if isinstance(offer, str):
                     refusals.append(offer)
                 else:
@@ -240,12 +245,13 @@ def choose(
             raise UnavailableError(" ".join([why, *map(stock, hosts)]))
         if request.kind == "CPU" and indices[position] is None:
             offers.sort(key=lambda offer: load[offer[0].task])
-        chosen[position] = offers[0]
-        load[offers[0][0].task] += request.kind == "CPU"
+        host, hardware = chosen[position] = offers[0]
+        used[host.task].add(hardware)
+        load[host.task] += request.kind == "CPU"
     return [chosen[position] for position in range(len(requests))]
 
 
-def _offer(request: LogicalDevice, host: Host, used: list[Hardware], cards: int) -> Hardware | str:
+def _offer(request: LogicalDevice, host: Host, used: set[Hardware], cards: int) -> Hardware | str:
     """What a host has for a request, or why it has nothing."""
     options = [] if host.fault else host.survey.of_kind(request.kind, request.driver)
     what = request.kind + (f" with the driver {request.driver!r}" if request.driver else "")

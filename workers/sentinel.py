@@ -1,17 +1,20 @@
-"""Ends the processes that it is given, once its standard input closes. It is run as a script.
+"""Clears up after a private Ray, once its standard input closes. It is run as a script.
 
-When a driver is killed, Linux ends its private Ray. But Ray's agents then spend a minute trying to
-report that to a server that has gone.
+Its arguments are a folder to remove, which may be an empty text, and processes to end. When a driver
+is killed, Linux ends its Ray. But Ray's agents then spend a minute trying to report that to a server
+that has gone.
 """
 
+import shutil
 import sys
 from contextlib import suppress
 
 import psutil
 
 if __name__ == "__main__":
+    folder, *pids = sys.argv[1:]
     watched = []
-    for pid in sys.argv[1:]:
+    for pid in pids:
         with suppress(psutil.Error):
             watched.append(psutil.Process(int(pid)))
     sys.stdin.read()
@@ -19,3 +22,6 @@ if __name__ == "__main__":
         # psutil refuses if the number now belongs to another process.
         with suppress(psutil.Error):
             process.kill()
+    psutil.wait_procs(watched, timeout=2)
+    if folder:
+        shutil.rmtree(folder, ignore_errors=True)

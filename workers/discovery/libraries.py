@@ -5,30 +5,34 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 
-from workers.backends.cache import cache_folder
+from workers.discovery.folders import give_pocl_a_cache, loadable
 
 # Stands for whatever OpenCL loads by itself, on systems that have no choice of drivers.
 SYSTEM = "system"
 
-_VENDORS = Path("/etc/OpenCL/vendors")
+_INTEL = "libintelocl.so"
 
 
 def candidates() -> list[str]:
+    """The environment's variables mean what they mean to ocl-icd, the loader in pyopencl."""
     if sys.platform != "linux":
         return [SYSTEM]
     named = [name for name in os.environ.get("OCL_ICD_FILENAMES", "").split(":") if name]
     chosen = os.environ.get("OCL_ICD_VENDORS")
     if not chosen:
         found = list(_installed())
+    elif os.path.isdir(chosen):
+        found = list(_listed_in(Path(chosen)))
     elif chosen.endswith(".icd"):
-        found = list(_read([_VENDORS / chosen]))
+        registered = [] if "/" in chosen else [_vendors() / chosen]
+        found = list(_read([*registered, Path(chosen)]))[:1]
     else:
-        found = list(_listed_in(Path(chosen))) if os.path.isdir(chosen) else [chosen]
+        found = [chosen]
     return list(dict.fromkeys(named + found))
 
 
@@ -44,20 +48,20 @@ def oclgrind() -> list[str]:
 
 
 def select(library: str, environment: MutableMapping[str, str]) -> None:
-    _give_pocl_a_cache(environment)
+    give_pocl_a_cache(environment)
     if library != SYSTEM:
-        environment["OCL_ICD_VENDORS"] = library
+        environment["OCL_ICD_VENDORS"] = loadable(library)
         # Removed, never emptied: an empty list makes pyopencl's loader corrupt its heap.
         environment.pop("OCL_ICD_FILENAMES", None)
 
 
 def expose() -> None:
     """Let this process's OpenCL loader, if it has not started, see the drivers it would miss."""
-    _give_pocl_a_cache(os.environ)
+    give_pocl_a_cache(os.environ)
     if sys.platform == "linux" and not os.environ.get("OCL_ICD_VENDORS"):
         named = os.environ.get("OCL_ICD_FILENAMES", "").split(":")
         if names := dict.fromkeys(filter(None, [*named, *_unregistered()])):
-            os.environ["OCL_ICD_FILENAMES"] = ":".join(names)
+            os.environ["OCL_ICD_FILENAMES"] = ":".join(map(loadable, names))
 
 
 def unmask_cards() -> None:
@@ -67,31 +71,12 @@ def unmask_cards() -> None:
             del os.environ[name]
 
 
-def _give_pocl_a_cache(environment: MutableMapping[str, str]) -> None:
-    """PoCL cannot compile without a folder to write in, and a container's home often has none."""
-    if environment.get("POCL_CACHE_DIR"):
-        return
-    home = environment.get("XDG_CACHE_HOME") or Path(environment.get("HOME") or "/tmp", ".cache")
-    if _is_writable(Path(home, "pocl")):
-        return
-    # Others can write in the temporary folder, and PoCL loads code from its cache.
-    shared = Path(tempfile.gettempdir(), f"dataflow-pocl-{os.getuid()}")
-    for folder in (cache_folder() / "pocl", shared):
-        status = folder.lstat() if _is_writable(folder) else None
-        if status and status.st_uid == os.getuid() and not status.st_mode & 0o022:
-            environment["POCL_CACHE_DIR"] = str(folder)
-            return
-    environment["POCL_CACHE_DIR"] = tempfile.mkdtemp(prefix="dataflow-pocl-")
-
-
-def _is_writable(folder: Path) -> bool:
-    with suppress(OSError):
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-    return os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)
+def _vendors() -> Path:
+    return Path(os.environ.get("OPENCL_VENDOR_PATH") or "/etc/OpenCL/vendors")
 
 
 def _installed() -> Iterator[str]:
-    yield from _listed_in(_VENDORS)
+    yield from _listed_in(_vendors())
     yield from _unregistered()
     if (pyopencl := importlib.util.find_spec("pyopencl")) and pyopencl.origin:
         yield from _listed_in(Path(pyopencl.origin).parent / ".libs")
@@ -101,11 +86,20 @@ def _unregistered() -> Iterator[str]:
     # The .icd files of Intel's wheels name a path that does not exist.
     in_prefix = _listed_in(Path(sys.prefix, "etc/OpenCL/vendors"))
     yield from (name for name in in_prefix if "libintelocl" not in name)
-    if (intel := Path(sys.prefix, "lib/libintelocl.so")).exists():
-        yield str(intel)
+    yield from _intels()[:1]
     # Containers are given NVIDIA's library, but often not its .icd file.
-    if os.path.exists("/dev/nvidiactl") and not any("nvidia" in x for x in _listed_in(_VENDORS)):
+    if os.path.exists("/dev/nvidiactl") and not any("nvidia" in x for x in _listed_in(_vendors())):
         yield "libnvidia-opencl.so.1"
+
+
+def _intels() -> list[str]:
+    """Its wheel's record is right even after `pip install --user`. Conda's has no record."""
+    paths = [Path(sys.prefix, "lib", _INTEL)]
+    if not paths[0].exists():
+        with suppress(metadata.PackageNotFoundError):
+            files = metadata.files("intel-opencl-rt") or ()
+            paths += [Path(file.locate()).resolve() for file in files if file.name == _INTEL]
+    return [str(path) for path in paths if path.exists()]
 
 
 def _listed_in(folder: Path) -> Iterator[str]:

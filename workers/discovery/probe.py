@@ -72,6 +72,9 @@ def _pci(domain: int, bus: int, slot: int, function: int) -> str:
 
 
 def _fault(device: cl.Device) -> str | None:
+    # Such as Intel's emulator of FPGAs, which must not be taken for a card.
+    if not device.type & (cl.device_type.CPU | cl.device_type.GPU):
+        return f"{device.name.strip()} is neither a CPU nor a GPU"
     try:
         context = cl.Context([device])
         queue = cl.CommandQueue(context)

@@ -22,7 +22,8 @@ from workers.backends.cache import cache_folder
 from workers.discovery import libraries
 
 INSTALL_ADVICE = (
-    'Install one with `pip install "dataflow-cl[cpu]"` or `sudo apt install pocl-opencl-icd`.'
+    'Install one with `pip install "dataflow-cl[cpu]"` (x86-64, no root needed) or '
+    "`sudo apt install pocl-opencl-icd`."
 )
 
 _FORMAT = 1
