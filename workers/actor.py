@@ -38,13 +38,12 @@ class ActorWorker(Worker):
             os.environ.pop("POCL_AFFINITY", None)
             if hardware.inline_device and len(cores) == 1:
                 os.environ["POCL_DEVICES"] = hardware.inline_device
-        else:
-            libraries.unmask_cards()
 
     def call(self, session: int, method: str, *arguments: Any) -> Any:
         try:
             return super().call(session, method, *arguments)
-        except Exception as error:
+        except BaseException as error:
+            # A user's function may call sys.exit, which must not end other Sessions' worker.
             return Raised(portable(error, f"the worker of pid {os.getpid()}"))
 
     def relay(self, session: int, message: Message, wants_report: bool) -> Message | None:

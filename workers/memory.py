@@ -32,7 +32,9 @@ class Block:
     memory: Memory
     nbytes: int
     users: int = 1
-    version: int = 0  # of a variable: it rises whenever the value may change
+    # Of a variable: its name, and a number that rises whenever its value may change.
+    key: Key | None = None
+    version: int = 0
 
 
 class DeviceMemory:
@@ -69,8 +71,9 @@ class DeviceMemory:
     def variable(self, name: Key, nbytes: int) -> Block:
         """The variable's one block here, with one more user."""
         block = self._variables.get(name)
-        if block is None or not block.users:
+        if block is None:
             block = self._variables[name] = self.allocate(nbytes)
+            block.key = name
         else:
             block.users += 1
         return block
@@ -100,6 +103,8 @@ class DeviceMemory:
             if not block.users:
                 self._temporaries.pop(block, None)
                 self._kept.pop(block, None)
+                if block.key is not None:
+                    del self._variables[block.key]
                 self._backend.release(block.memory)
                 block.memory = None
                 self.held -= block.nbytes

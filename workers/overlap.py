@@ -56,6 +56,11 @@ class Overlapper:
     def is_settled(self) -> bool:
         return not (self.steps or self.undone or self._put_off)
 
+    def can_run(self, schedule: Schedule) -> bool:
+        """At first, and after a restore, there are no earlier fetches to give."""
+        plan, version = self._runner.loader.find(schedule), self._runner.variables.version
+        return plan is not None and plan.latest is not None and plan.arranged_at == version
+
     def run(self, plan: Loaded, feeds: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Start a step, and give the fetches of the plan's latest step to have been applied."""
         self._catch_up()
@@ -94,7 +99,7 @@ class Overlapper:
 
     def _start(self, plan: Loaded, feeds: list[np.ndarray]) -> _Step:
         assert plan.turns and plan.schedule.overlap
-        self._runner.listen()
+        self._runner.unawaited.listen()
         while self._next() or self._is_full(plan):
             self._apply(self._await_next())
         idle = plan.turns.keys() - {step.worker for step in self.steps}
@@ -128,7 +133,7 @@ class Overlapper:
             self._is_redoing = True
             try:
                 schedule, feeds = self.undone[0]
-                self._start(self._runner.prepare_turns(schedule), feeds)
+                self._start(self._runner.loader.prepare_turns(schedule), feeds)
                 del self.undone[0]
             finally:
                 self._is_redoing = False
@@ -143,7 +148,7 @@ class Overlapper:
         return None
 
     def _await_next(self) -> _Step:
-        self._runner.listen(until=lambda: self._next() is not None)
+        self._runner.unawaited.listen(until=lambda: self._next() is not None)
         step = self._next()
         assert step
         return step

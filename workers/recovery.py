@@ -10,35 +10,30 @@ only starts this again.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from dataflow.errors import DataflowError, UnavailableError
-from workers.crew import Crew, listed
-from workers.devices import DevicesArgument, Seat
-from workers.roster import Roster
+from workers.crew import listed, warn
 from workers.runner import Runner
+from workers.seating import Seating
 
 T = TypeVar("T")
-# Gives the Runner a new Crew on these seats.
-Reseat: TypeAlias = Callable[[Sequence[Seat]], None]
 # The variables that are lost, and the fetches of the run in doubt if it committed.
 _Salvage: TypeAlias = tuple[list[str], list[np.ndarray] | None]
 
 # A step that kills its worker every time, as by a driver's bug, must not be run for ever.
 _ATTEMPTS = 4
+# What `committed` gives if that run was only a part of the action, which must start again.
+AGAIN: Any = object()
 
 
 def attempt(
-    runner: Runner,
-    roster: Roster,
-    reseat: Reseat,
+    seating: Seating,
     action: Callable[[], T],
     committed: Callable[[list[np.ndarray]], T] | None = None,
-    *,
     overwrites: bool = False,
 ) -> T:
     """What `action` gives, done again as deaths require.
@@ -46,13 +41,14 @@ def attempt(
     If it made a run that committed in spite of a death, `committed` gets that run's fetches
     instead. An action that `overwrites` variables goes ahead even when some have just been lost.
     """
+    runner = seating.runner
     earlier_runs = runner.runs
     lost: list[str] = []
     for _ in range(_ATTEMPTS):
         try:
             return action()
         except UnavailableError:
-            if not runner.crew.fault or roster.closed:
+            if not runner.crew.fault or seating.roster.closed:
                 raise
         crew, fetches = runner.crew, None
         if not crew.closed:
@@ -60,7 +56,7 @@ def attempt(
         # A run that an earlier call abandoned may have committed too, but nobody waits for it.
         is_done = fetches is not None and runner.runs > earlier_runs and not lost
         try:
-            outcome = _regroup(crew, roster, reseat)
+            outcome = seating.regroup()
         except DataflowError as error:
             # A run that has committed must not raise. The next one tries again.
             if not is_done and (lost or not isinstance(error, UnavailableError)):
@@ -75,47 +71,15 @@ def attempt(
             harm = f"No replica held {listed(lost)}."
         elif dropped:
             harm = f"{dropped} asynchronous step{' was' if dropped == 1 else 's were'} lost."
-        warnings.warn(f"{crew.fault} {outcome} {harm}", stacklevel=4)
-        if is_done and committed and fetches is not None:
-            return committed(fetches)
+        warn(f"{crew.fault} {outcome} {harm}")
+        result = committed(fetches) if is_done and committed and fetches is not None else AGAIN
+        if result is not AGAIN:
+            return result
     runner.give_up_steps()
     raise UnavailableError(
         f"{crew.fault} {outcome} This one run has now failed {_ATTEMPTS} times, and has changed no "
         "variable."
     )
-
-
-def move(
-    runner: Runner,
-    roster: Roster,
-    reseat: Reseat,
-    request: DevicesArgument,
-    check: Callable[[Sequence[Seat]], object],
-) -> None:
-    """Between steps, take the Session to the seats that a request gets, unless `check` raises."""
-    runner.settle()
-    runner.drain()
-    request = roster.request if request is None else request
-    before = roster.seats
-    try:
-        seats = roster.choose(request)
-        if seats != before:
-            check(seats)
-            runner.variables.evacuate(lambda _, devices: devices)
-            runner.crew.close()
-            reseat(seats)
-        roster.request, roster.seats = request, seats
-    finally:
-        roster.keep(roster.seats)
-
-
-def _regroup(crew: Crew, roster: Roster, reseat: Reseat) -> str:
-    crew.close()
-    gone = roster.drop_lost_hosts({crew.names[device]: how for device, how in crew.dead.items()})
-    reseat(roster.seats)
-    if gone:
-        return f"The Session goes on without {', '.join(gone)}."
-    return "A new worker has taken over." if crew.dead else "The workers have reconnected."
 
 
 def _salvage(runner: Runner) -> _Salvage:

@@ -20,6 +20,7 @@ import ray
 from ray._private import worker as ray_worker
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from dataflow.errors import ResourceExhaustedError
 from workers.actor import Raised
 from workers.watch import WorkerDied
 
@@ -61,21 +62,22 @@ class Remote:
         answer: Future[Any] = Future()
 
         def pass_on(call: Future[Any]) -> None:
-            error = call.exception()
-            if isinstance(error, _DEATHS):
-                answer.set_exception(WorkerDied(str(error)))
-            elif error is not None:
-                answer.set_exception(error)
+            if (error := call.exception()) is not None:
+                answer.set_exception(translated(error))
             elif isinstance(result := call.result(), Raised):
                 answer.set_exception(result.error)
             else:
                 answer.set_result(result)
 
         # A call after the user's own ray.shutdown() would start Ray again, with its defaults.
-        if self.reachable():
-            self.actor.call.remote(method, *arguments).future().add_done_callback(pass_on)
-        else:
+        if not self.reachable():
             answer.set_exception(WorkerDied("Ray has been shut down."))
+            return answer
+        try:
+            self.actor.call.remote(method, *arguments).future().add_done_callback(pass_on)
+        except ray.exceptions.RayError as error:
+            # Large arguments go into the object store at once.
+            answer.set_exception(translated(error))
         return answer
 
     def kill(self) -> None:
@@ -90,9 +92,25 @@ class Remote:
 _DEATHS = (
     ray.exceptions.RayActorError,
     ray.exceptions.ActorUnschedulableError,
+    # Ray kills workers when their host is nearly out of memory.
+    ray.exceptions.OutOfMemoryError,
+    ray.exceptions.NodeDiedError,
+    ray.exceptions.LocalRayletDiedError,
+    ray.exceptions.WorkerCrashedError,
     # A large result stays on the host that made it.
     ray.exceptions.ObjectLostError,
 )
+
+
+def translated(error: BaseException) -> BaseException:
+    """What one of Ray's errors means to a Session."""
+    if isinstance(error, ray.exceptions.RayTaskError):
+        error = error.cause
+    if isinstance(error, _DEATHS):
+        return WorkerDied(str(error))
+    if isinstance(error, ray.exceptions.ObjectStoreFullError | ray.exceptions.OutOfDiskError):
+        return ResourceExhaustedError(f"Ray's object store has no room. {error}")
+    return error
 
 
 @cache

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from concurrent import futures
 from time import monotonic
 from typing import Any
 
@@ -11,6 +10,7 @@ import cloudpickle
 import numpy as np
 
 from dataflow.carried import Held
+from dataflow.course import Run
 from dataflow.errors import BadTypeError, DeadlineExceededError, UnavailableError
 from dataflow.passes.segment import Segment
 from dataflow.primitives.flow import Call
@@ -18,9 +18,7 @@ from dataflow.tensor import Operation
 from placement.plan import Plan
 from workers.crew import Crew
 from workers.launch import LocalHandle
-from workers.plans import Plans
-from workers.runner import Runner
-from workers.watch import TICK_SECONDS, WorkerDied
+from workers.seating import Seating
 
 # Making a hidden variable takes a call to the workers, so those that earlier runs used are kept,
 # up to this many bytes.
@@ -31,22 +29,28 @@ RunPlan = Callable[[Plan, Segment, Sequence[np.ndarray]], Sequence[np.ndarray]]
 
 
 class Segments:
-    """A Session's `Executor`. `begin` starts each run."""
+    """A Session's `course.Executor`."""
 
-    def __init__(self, runner: Runner, timeout: float | None) -> None:
-        self._runner, self._timeout = runner, timeout
+    _run_plan: RunPlan
+
+    def __init__(self, seating: Seating) -> None:
+        self._seating, self._runner = seating, seating.runner
         # Each hidden variable, with the number of the run that wrote it last. The oldest is first.
         self._hidden: dict[Held, int] = {}
         self._runs = 0
         self._shipped: set[tuple[int, int, str]] = set()
-        # The workers' last run was not the end of the user's, so its fetches are not the results.
-        self.is_midway = False
+        # When the run began, put later by all that the timeout does not count.
+        self._began = 0.0
 
-    def begin(self, plans: Plans, run_plan: RunPlan) -> None:
-        self._plans, self._run_plan = plans, run_plan
-        self._began = monotonic()
+    def complete(self, run: Run, run_plan: RunPlan) -> list[np.ndarray]:
         self._drop_idle()
         self._runs += 1
+        self._run_plan, self._began = run_plan, monotonic()
+        try:
+            return run.complete(self)
+        finally:
+            # It holds the feeds.
+            del self._run_plan
 
     def execute(self, segment: Segment, feeds: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         self._check("a loop was still going")
@@ -56,34 +60,37 @@ class Segments:
             if self._hidden.get(held) != self._runs:
                 self._hidden.pop(held, None)
                 self._hidden[held] = self._runs
-        self.is_midway = segment.end is not None
-        return self._run_plan(self._plans.of(segment), segment, feeds)
+        loader, before = self._runner.loader, monotonic()
+        plan = self._seating.plans.of(segment)
+        planning, loading = monotonic() - before, loader.seconds
+        fetches = self._run_plan(plan, segment, feeds)
+        self._began += planning + loader.seconds - loading
+        return fetches
 
     def call(self, op: Operation, operands: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         self._check(f"{op._origin} was still to run")
         if isinstance(op._primitive, Call) and op._primitive.in_driver:
             return op._primitive.function(*operands)
-        crew, device = self._runner.crew, self._plans.device_for(op)
+        crew, device = self._runner.crew, self._seating.plans.device_for(op)
         key = crew.session, device, op.name
         shipped = None if key in self._shipped else _shipped(op, crew, device)
-        answer = crew.handles[device].call(
-            crew.session, "call_function", op.name, shipped, operands
+        results: list[np.ndarray] = crew.call_aside(
+            device,
+            "call_function",
+            (op.name, shipped, operands),
+            f"The call of {op._origin}",
+            spent=monotonic() - self._began,
         )
-        while not futures.wait([answer], min(self._timeout or TICK_SECONDS, TICK_SECONDS)).done:
-            crew.look()
-            self._check(f"{op._origin} was still running")
-        if isinstance(error := answer.exception(), WorkerDied):
-            raise crew.died(device) from error
-        results: list[np.ndarray] = answer.result()
         self._shipped.add(key)
         return results
 
     def _check(self, state: str) -> None:
-        if self._runner.crew.fault:
-            raise UnavailableError(self._runner.crew.fault)
-        if self._timeout is not None and monotonic() - self._began > self._timeout:
+        crew = self._runner.crew
+        if crew.fault:
+            raise UnavailableError(crew.fault)
+        if crew.timeout is not None and monotonic() - self._began > crew.timeout:
             raise DeadlineExceededError(
-                f"The run had not ended after the timeout of {self._timeout:g} s: {state}."
+                f"The run had not ended after the timeout of {crew.timeout:g} s: {state}."
             )
 
     def _drop_idle(self) -> None:

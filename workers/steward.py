@@ -10,7 +10,7 @@ from __future__ import annotations
 import socket
 from collections.abc import Iterable
 
-from workers.discovery import cores, libraries
+from workers.discovery import cores
 from workers.discovery.hosts import card_unit, core_unit
 from workers.discovery.survey import Hardware, Survey, survey
 from workers.watch import is_stopped
@@ -18,7 +18,6 @@ from workers.watch import is_stopped
 
 class Steward:
     def __init__(self, node: str) -> None:
-        libraries.unmask_cards()
         self._node = node
         self._claims: dict[str, socket.socket] = {}
 

@@ -107,9 +107,6 @@ class Tenant:
     def times(self) -> np.ndarray:
         return self._times
 
-    def held_bytes(self) -> int:
-        return self._memory.held
-
     def peak_bytes(self) -> int:
         return self._memory.peak
 

@@ -17,6 +17,7 @@ from dataflow.errors import UnavailableError
 from dataflow.shapes import TensorType
 from placement.schedule import Copy, Home, Schedule
 from workers.crew import Crew, listed
+from workers.interrupts import uninterrupted
 from workers.memory import Key, key_of
 
 # Gives a variable's first value, from its name and a way to read the other variables.
@@ -30,6 +31,9 @@ class Variables:
         self._places: dict[str, Home | np.ndarray] = {}
         # The variables that went with a worker, and how. Only `assign` brings one back.
         self.lost: dict[str, str] = {}
+        # Whether the host keeps what it gave a lone device to read, so that a death cannot lose it.
+        self.keeps_spares = False
+        self._spares: dict[str, np.ndarray] = {}
         # Changes whenever a variable moves, so that a steady run has nothing to check.
         self.version = 0
         self.reseat(crew)
@@ -52,7 +56,8 @@ class Variables:
         lost = [name for name, cover in covers.items() if not cover]
         values = self._assemble({name: cover for name, cover in covers.items() if cover})
         self.lost.update(dict.fromkeys(lost, self._crew.fault or ""))
-        self._record(values)
+        self._record(values | self._spares)
+        self._spares = {}
         for name in self.homes():
             del self._places[name]
         return lost
@@ -67,8 +72,12 @@ class Variables:
     def homes(self) -> dict[str, Home]:
         return {name: place for name, place in self._places.items() if isinstance(place, Home)}
 
+    def knows(self, name: str) -> bool:
+        return name in self._places or name in self.lost
+
     def forget(self) -> None:
         self._places.clear()
+        self._spares.clear()
 
     def read(self, name: str) -> np.ndarray:
         return self._gather([name])[name]
@@ -78,9 +87,11 @@ class Variables:
 
     def assign(self, values: Mapping[str, np.ndarray]) -> None:
         self._drain()
-        self._record(values)
-        for name in values:
-            self.lost.pop(name, None)
+        with uninterrupted():
+            self._record(values)
+            for name in values:
+                self.lost.pop(name, None)
+                self._spares.pop(name, None)
         self._discard_stale()
 
     def drop(self, names: Collection[str]) -> None:
@@ -139,6 +150,8 @@ class Variables:
         self._crew.call("write_variables", {device: (x,) for device, x in parcels.items()})
         # Pieces that do not make up the variable are only a cache of the value on the host.
         self._record({name: home for name, home in targets.items() if home.cover()})
+        if self.keeps_spares:
+            self._keep_spares(values, schedule.written)
 
     def make_room(self, schedule: Schedule) -> bool:
         """Take off the devices every copy that a schedule does not use. False if there is none."""
@@ -156,14 +169,27 @@ class Variables:
         self._discard_stale()
         return bool(changes)
 
+    def _keep_spares(self, moved: Mapping[str, np.ndarray], written: Collection[str]) -> None:
+        homes = self.homes()
+        self._spares = {
+            name: value
+            for name, value in {**self._spares, **moved}.items()
+            if name not in written
+            and not _is_hidden(name)
+            and name in homes
+            and len(self._held) > 1
+            and _has_one_copy(homes[name])
+        }
+
     def _only_on(self, device: int) -> list[str]:
         living = set(self._crew.living)
         others, homes = living - {device}, self._lasting_homes()
         return [name for name, x in homes.items() if x.cover(living) and not x.cover(others)]
 
     def _lasting_homes(self) -> dict[str, Home]:
-        """A name with a colon is no user's: it carries a value between the segments of one run."""
-        return {name: home for name, home in self.homes().items() if ":" not in name}
+        """The variables that only the devices hold, and that outlast a run."""
+        homes = self.homes().items()
+        return {x: home for x, home in homes if not _is_hidden(x) and x not in self._spares}
 
     def _record(self, places: Mapping[str, Home | np.ndarray]) -> None:
         if places:
@@ -177,7 +203,7 @@ class Variables:
         for name in names:
             if name not in self._places:
                 self._places[name] = self._initial(name, self.read)
-        places = {name: self._places[name] for name in names}
+        places = {name: self._spares.get(name, self._places[name]) for name in names}
         values = {name: x for name, x in places.items() if not isinstance(x, Home)}
         values |= self._assemble({n: x.cover() for n, x in places.items() if isinstance(x, Home)})
         return {name: np.require(value, requirements="C") for name, value in values.items()}
@@ -211,3 +237,14 @@ class Variables:
         self._crew.call("discard_variables", {device: (x,) for device, x in stale.items()})
         for device, keys in stale.items():
             self._held[device] -= keys
+
+
+def _is_hidden(name: str) -> bool:
+    """A name with a colon is no user's: it carries a value between the segments of one run."""
+    return ":" in name
+
+
+def _has_one_copy(home: Home) -> bool:
+    """Whether the loss of some one device would take a part of it."""
+    devices = set(home.devices)
+    return not all(home.cover(devices - {device}) for device in devices)

@@ -71,6 +71,7 @@ class Watch:
         self.patience = patience()
         self.severed: set[tuple[int, int]] = set()
         self._statuses: dict[int, Future[Any]] = {}
+        self._asked_at: dict[int, float] = {}
         self._inspections: dict[int, Future[bool]] = {}
         # Counted in ticks, so that a job that was suspended whole blames nobody as it resumes.
         self._doubts: Counter[int] = Counter()
@@ -87,13 +88,23 @@ class Watch:
         faults = {x: self._died(x) or self._unfit(x, pids[x] if pids else None) for x in devices}
         return {device: fault for device, fault in faults.items() if fault}
 
-    def describe(self, devices: Collection[int], pids: Sequence[int], edges: Sequence[Edge]) -> str:
-        """A sentence for each device, on what it is doing now."""
+    def silence(self, device: int) -> float:
+        """For how long the device has left a tick's question unanswered."""
+        call = self._statuses.get(device)
+        return 0.0 if call is None or call.done() else monotonic() - self._asked_at[device]
+
+    def describe(
+        self, devices: Collection[int], pids: Sequence[int], edges: Sequence[Edge], otherwise: str
+    ) -> str:
+        """A sentence for each device, on its part in a run, or else `otherwise`."""
+        if not pids:
+            return f"{', '.join(self._names[x] for x in sorted(devices))} did not answer yet."
         statuses = {x: self._handles[x].call(self._session, "status") for x in sorted(devices)}
         inspections = {x: self._handles[x].is_stopped(pids[x]) for x in devices}
         futures.wait([*statuses.values(), *inspections.values()], _ANSWER_SECONDS)
         return " ".join(
-            f"{self._names[x]} (pid {pids[x]}) {self._doing(status, inspections[x], edges)}."
+            f"{self._names[x]} (pid {pids[x]}) "
+            f"{self._doing(status, inspections[x], edges) or otherwise}."
             for x, status in statuses.items()
         )
 
@@ -107,7 +118,7 @@ class Watch:
         said: Status = status.result()
         edge = next((edge for edge in edges if edge.index == said.awaited), None)
         if edge is None:
-            return "is computing" if said.running else "is idle"
+            return "is computing" if said.running else ""
         what = f"{edge.op!r} ({edge.type})" if edge.type else "the word to commit"
         return f"waits for {what} from {self._names[edge.source]}"
 
@@ -120,6 +131,7 @@ class Watch:
                 return DIED
             if not call.exception():
                 self.severed.update((device, other) for other in call.result().severed)
+        self._asked_at[device] = monotonic()
         self._statuses[device] = self._handles[device].call(self._session, "status")
         return None
 

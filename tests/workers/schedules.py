@@ -47,7 +47,6 @@ def running(backends, *, limit=1 << 40, timeout=None, type=FOUR):
     try:
         yield runner
     finally:
-        crew.close()
         runner.close()
 
 

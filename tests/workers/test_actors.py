@@ -149,7 +149,7 @@ def test_closing_returns_and_ends_a_worker_that_is_stuck():
     with df.Session(devices=2) as session:
         worker = psutil.Process(session.devices[1].pid)
         worker.suspend()
-    wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+    worker.wait(30)
     with df.Session(devices=2) as session:
         assert session.run(crossing()) == 1
 

@@ -137,7 +137,7 @@ def test_a_step_that_always_kills_its_worker_is_not_run_for_ever(monkeypatch):
     model = Training()
     with model.open(devices=[NUMPY] * 2) as session:
         model.step(session, 0)
-        prepare = session._runner._prepare
+        prepare = session._runner.loader.prepare
 
         def fatal(schedule):
             loaded = prepare(schedule)
@@ -145,7 +145,7 @@ def test_a_step_that_always_kills_its_worker_is_not_run_for_ever(monkeypatch):
             return loaded
 
         with monkeypatch.context() as patch, pytest.warns(UserWarning, match="has died"):
-            patch.setattr(session._runner, "_prepare", fatal)
+            patch.setattr(session._runner.loader, "prepare", fatal)
             with pytest.raises(df.errors.UnavailableError, match="failed 2 times"):
                 model.step(session, 1)
         assert session.run(model.count) == 1
@@ -189,7 +189,6 @@ def test_a_worker_too_busy_to_answer_is_reported_and_not_taken_for_dead(monkeypa
     with model.open(devices=2) as session:
         model.step(session, 0)
         before = session.devices
-        session._runner._stall_reported = False
         plant(session, 1, "compute", 0.5, hold_pythons_lock)
         with pytest.warns(UserWarning, match=r"CPU:0 .* waits for .* from \S+CPU:1.* is busy"):
             model.step(session, 1)

@@ -14,7 +14,7 @@ from placement.program import Edge, Program, Recv, Send
 from placement.schedule import Schedule
 from tests.workers.schedules import agreed_update, copies, increment, running
 from workers.backends.numpy import NumpyBackend
-from workers.runner import LOADED_SCHEDULES
+from workers.loader import LOADED_SCHEDULES
 
 ONES = [np.ones(4, np.float32)]
 

@@ -13,11 +13,13 @@ last that it was ordered to run.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from mmap import PAGESIZE, mmap
 from typing import Protocol, TypeAlias
 
 import numpy as np
 
+from dataflow.errors import ResourceExhaustedError
 from placement.program import Edge
 
 # Plain integers and tuples, since every step packs and compares them.
@@ -80,17 +82,33 @@ class DriverTransport(Transport, Protocol):
         """Called once every worker has used its ticket."""
 
 
-def span(edges: Sequence[Edge]) -> int:
-    return sum(_padded(edge.nbytes) for edge in edges)
+class Slots:
+    """The memory of one end's slots. Runs take turns, so all the plans overlay it."""
 
+    def __init__(self, map: Callable[[int], mmap]) -> None:
+        """`map` gives that many bytes, which are aligned and cost nothing until touched."""
+        self._map = map
+        self.memory: mmap | None = None
 
-def divide(memory: np.ndarray, edges: Sequence[Edge]) -> dict[int, np.ndarray]:
-    """Cut `span(edges)` aligned bytes into slots, the same way in every process."""
-    slots, offset = {}, 0
-    for edge in edges:
-        slots[edge.index] = memory[offset : offset + edge.nbytes]
-        offset += _padded(edge.nbytes)
-    return slots
+    def __call__(self, edges: Sequence[Edge]) -> dict[int, np.ndarray]:
+        """They are cut the same way in every process."""
+        owners = [edge for edge in edges if edge.reuses is None]
+        needed = sum(_padded(edge.nbytes) for edge in owners)
+        if self.memory is None or needed > len(self.memory):
+            # A mapping holds a descriptor for as long as a plan uses it, so there must be few.
+            size = max(1 << (needed - 1).bit_length(), 256 * PAGESIZE)
+            try:
+                self.memory = self._map(size)
+            except OSError as error:
+                raise ResourceExhaustedError(
+                    f"The host cannot map {needed:,} bytes for a run's feeds, fetches and "
+                    f"transfers: {error}"
+                ) from None
+        memory, slots, offset = np.frombuffer(self.memory, np.uint8), {}, 0
+        for edge in owners:
+            slots[edge.index] = memory[offset : offset + edge.nbytes]
+            offset += _padded(edge.nbytes)
+        return {edge.index: slots[edge.slot] for edge in edges}
 
 
 def _padded(nbytes: int) -> int:

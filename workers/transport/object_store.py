@@ -17,18 +17,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import ray
 
 from dataflow.errors import UnavailableError
-from placement.program import Edge
 from placement.topology import DRIVER
-from workers.transport.base import GONE, NO_CARGO, Cargo, Message, divide, span
+from workers.interrupts import uninterrupted
+from workers.remote import translated
+from workers.transport.base import GONE, NO_CARGO, Cargo, Message, Slots
+from workers.watch import WorkerDied
 
 
-def _private_slots(edges: Sequence[Edge]) -> dict[int, np.ndarray]:
-    # Mapped pages are aligned, and cost nothing until they are touched.
-    return divide(np.frombuffer(mmap.mmap(-1, max(span(edges), 1)), np.uint8), edges)
+def _private_slots() -> Slots:
+    return Slots(partial(mmap.mmap, -1, flags=mmap.MAP_PRIVATE))
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,8 @@ class StoreTicket:
 
 
 class StoreWorkerEnd:
-    slots = staticmethod(_private_slots)
-
     def __init__(self, ticket: StoreTicket) -> None:
-        self._ticket = ticket
+        self._ticket, self.slots = ticket, _private_slots()
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         # Reading a report does not consume it, so a call that Ctrl-C orphaned does no harm.
         self._report: Message | None = None
@@ -62,7 +60,7 @@ class StoreWorkerEnd:
         if destination == DRIVER:
             self._publish(message, run)
         else:
-            call = ticket.actors[destination].relay.remote(ticket.session, message, False)
+            call = _relay(ticket.actors[destination], ticket.session, message, False)
             call.future().add_done_callback(partial(self._note_failure, destination))
 
     def _note_failure(self, destination: int, call: Future[Any]) -> None:
@@ -104,10 +102,9 @@ class StoreWorkerEnd:
 
 
 class StoreDriverEnd:
-    slots = staticmethod(_private_slots)
-
     def __init__(self, session: int, actors: Sequence[Any]) -> None:
         self._session, self._actors = session, tuple(actors)
+        self.slots = _private_slots()
         self._open_calls: dict[int, ray.ObjectRef] = {}
         self._awaited_runs: dict[int, int] = {}
 
@@ -118,15 +115,16 @@ class StoreDriverEnd:
         """Ray has authenticated the workers."""
 
     def post(self, destination: int, kind: int, run: int, subject: int, cargo: Cargo) -> None:
-        if not ray.is_initialized():
-            raise UnavailableError("Ray has been shut down, and this Session's workers with it.")
+        _require_ray()
         message = kind, run, DRIVER, subject, cargo
         wants_report = destination not in self._open_calls or run > self._awaited_runs[destination]
-        call = self._actors[destination].relay.remote(self._session, message, wants_report)
-        if wants_report:
-            self._awaited_runs[destination], self._open_calls[destination] = run, call
+        with uninterrupted():
+            call = _relay(self._actors[destination], self._session, message, wants_report)
+            if wants_report:
+                self._awaited_runs[destination], self._open_calls[destination] = run, call
 
     def receive(self, timeout: float | None) -> Iterable[Message]:
+        _require_ray()
         devices = {call: device for device, call in self._open_calls.items()}
         ready, _ = ray.wait(list(devices), timeout=timeout)
         return [self._result(devices[call]) for call in ready]
@@ -134,7 +132,9 @@ class StoreDriverEnd:
     def _result(self, device: int) -> Message:
         try:
             report = ray.get(self._open_calls.pop(device))
-        except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError):
+        except ray.exceptions.RayError as error:
+            if not isinstance(meaning := translated(error), WorkerDied):
+                raise meaning from None
             report = None
         return report or (GONE, 0, device, 0, NO_CARGO)
 
@@ -144,3 +144,17 @@ class StoreDriverEnd:
 
     def close(self) -> None:
         self._open_calls.clear()
+        self.slots.memory = None
+
+
+def _relay(actor: Any, session: int, message: Message, wants_report: bool) -> Any:
+    try:
+        return actor.relay.remote(session, message, wants_report)
+    except ray.exceptions.RayError as error:
+        raise translated(error) from None
+
+
+def _require_ray() -> None:
+    """A call after the user's own ray.shutdown() would start Ray again, with its defaults."""
+    if not ray.is_initialized():
+        raise UnavailableError("Ray has been shut down, and this Session's workers with it.")

@@ -12,6 +12,7 @@ first worker does that part.
 from __future__ import annotations
 
 import ctypes
+import errno
 import hmac
 import mmap
 import os
@@ -30,10 +31,9 @@ from typing import Any
 
 import numpy as np
 
-from dataflow.errors import ResourceExhaustedError
 from placement.program import Edge
 from placement.topology import DRIVER
-from workers.transport.base import GONE, NO_CARGO, Cargo, Message, divide, span
+from workers.transport.base import GONE, NO_CARGO, Cargo, Message, Slots
 
 # The last field unpacks as an empty cargo. A write this short is never split or interleaved.
 _MESSAGE = struct.Struct("qqqq0s")
@@ -55,6 +55,9 @@ class _End:
         self._unsent: dict[int, deque[bytes]] = {}
         self._bells: set[int] = set()
         self._poll = select.poll()
+        self._segment = -1
+        self._pipes: dict[int, int] = {}
+        self._slots = Slots(self._map)
 
     def _attach(
         self, segment: int, inbox: int, pipes: Sequence[int], devices: Sequence[int]
@@ -75,17 +78,13 @@ class _End:
         self._poll.register(descriptor, select.POLLIN)
 
     def slots(self, edges: Sequence[Edge]) -> dict[int, np.ndarray]:
-        size = max(span(edges), 1)
-        try:
-            # All who grow it at one time are loading one plan, and so agree on the size.
-            if os.fstat(self._segment).st_size < size:
-                os.ftruncate(self._segment, size)
-            memory = mmap.mmap(self._segment, size)
-        except OSError as error:
-            raise ResourceExhaustedError(
-                f"The host cannot share {size:,} bytes between devices: {error}"
-            ) from None
-        return divide(np.frombuffer(memory, np.uint8), edges)
+        return self._slots(edges)
+
+    def _map(self, size: int) -> mmap.mmap:
+        # All who grow it at one time are loading one plan, and so agree on the size.
+        if os.fstat(self._segment).st_size < size:
+            os.ftruncate(self._segment, size)
+        return mmap.mmap(self._segment, size)
 
     def post(self, destination: int, kind: int, run: int, subject: int, cargo: Cargo) -> None:
         pipe = self._pipes[destination]
@@ -139,7 +138,12 @@ class _End:
             self._poll.unregister(pipe)
 
     def close(self) -> None:
+        # A late call must fail, and not reach whatever file next gets one of these numbers.
+        self._segment, self._pipes, self._slots.memory = -1, {}, None
         for _, lifeline in self._lifelines.values():
+            # Closing alone would tell nobody while a forked child has a copy.
+            with suppress(OSError):
+                lifeline.shutdown(socket.SHUT_RDWR)
             lifeline.close()
         while self._descriptors:
             os.close(self._descriptors.pop())
@@ -171,9 +175,13 @@ class SharedWorkerEnd(_End):
         self._watch(DRIVER, self._lifeline)
 
     def start(self) -> None:
-        _, self._descriptors, _, _ = socket.recv_fds(self._lifeline, 1, 3 + len(self._devices))
-        if not self._descriptors:
+        count = 3 + len(self._devices)
+        said, self._descriptors, _, _ = socket.recv_fds(self._lifeline, 1, count)
+        if not said:
             raise ConnectionError("the process that holds the shared memory has ended")
+        if len(self._descriptors) < count:
+            # The system drops, without an error, those for which the process has no room.
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         for descriptor in self._descriptors:
             os.set_inheritable(descriptor, False)
         segment, inbox, *pipes = self._descriptors
@@ -203,9 +211,10 @@ class SharedDriverEnd(_End):
         return SharedTicket(self._address, self._secrets[device], device, devices, spin)
 
     def admit(self) -> None:
-        segment = _nameless_file()
-        inboxes, pipes = zip(*(os.pipe() for _ in range(len(self._secrets) + 1)), strict=True)
-        self._descriptors = [segment, *inboxes, *pipes]
+        self._descriptors.append(segment := _nameless_file())
+        for _ in range(len(self._secrets) + 1):
+            self._descriptors += os.pipe()
+        inboxes, pipes = self._descriptors[1::2], self._descriptors[2::2]
         for pipe in pipes:
             os.set_blocking(pipe, False)
         self._attach(segment, inboxes[-1], pipes, list(self._secrets))
@@ -237,6 +246,10 @@ class SharedDriverEnd(_End):
 
     def close(self) -> None:
         self._stop_listening()
+        if self._slots.memory is not None and hasattr(mmap, "MADV_REMOVE"):
+            # A forked child, such as a data loader's, would otherwise keep the pages in memory.
+            with suppress(OSError):
+                self._slots.memory.madvise(mmap.MADV_REMOVE)
         super().close()
 
 
