@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dataflow.errors import BadValueError
+from dataflow.namespaces import publish
 
 if TYPE_CHECKING:
     from workers.model import Model
@@ -29,6 +30,7 @@ class Callback:
     model: Model
     #: `epochs`, and `steps`: the batches in an epoch, or None if that is unknown.
     params: dict[str, Any]
+    _fit_validates = False
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         """Called once in each `fit`, also one that resumes."""
@@ -102,7 +104,7 @@ class _Monitoring(Callback):
         logs = logs or {}
         if self.monitor in logs:
             return logs[self.monitor]
-        if self.params["validates"] and self.monitor.removeprefix("val_") in logs:
+        if self._fit_validates and self.monitor.removeprefix("val_") in logs:
             return None
         advice = " Give fit validation data." if self.monitor.removeprefix("val_") in logs else ""
         raise BadValueError(
@@ -119,7 +121,8 @@ class _Monitoring(Callback):
         if self.mode != "auto":
             return self.mode == "max"
         name = self.monitor.removeprefix("val_")
-        rises = False if name.endswith("loss") else self.model._compiled().rising.get(name)
+        rising = self.model._model_state.compiled.rising
+        rises = False if name.endswith("loss") else rising.get(name)
         if rises is None:
             raise BadValueError(
                 f"{type(self).__name__} cannot tell if '{self.monitor}' should rise or fall. "
@@ -229,3 +232,6 @@ class ModelCheckpoint(_Monitoring):
 
     def _restore(self, state: Any, arrays: Sequence[np.ndarray]) -> None:
         self.best = state
+
+
+publish(__name__)

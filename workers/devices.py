@@ -66,9 +66,11 @@ class DeviceInfo:
     pid: int | None = None
 
     @classmethod
-    def of(cls, device: Device, pid: int | None = None) -> DeviceInfo:
+    def _of(cls, device: Device, pid: int | None = None) -> DeviceInfo:
         facts = device.driver, device.model, device.host, device.memory, device.float64
         return cls(str(device.name), device.kind, *facts, pid)
+
+    of = _of
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ def find_hosts(address: str | None, *, afresh: bool = False) -> list[Host]:
 
 def describe(host: Host) -> list[DeviceInfo]:
     return [
-        DeviceInfo.of(_device(DeviceName(host.task, kind, index), hardware, host))
+        DeviceInfo._of(_device(DeviceName(host.task, kind, index), hardware, host))
         for kind in ("GPU", "CPU")
         if not host.fault and (kind == "GPU" or host.cores)
         for index, hardware in enumerate(host.survey.of_kind(kind))

@@ -2,33 +2,30 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from dataflow import dtypes, nest, saved_model
+from dataflow import nest, saved_model
 from dataflow.errors import BadTypeError, BadValueError, UnimplementedError
-from dataflow.graph import Graph, get_default_graph
+from dataflow.graph import Graph
 from dataflow.layers.base import Layer, positive
 from dataflow.layers.core import Input, Lambda
 from dataflow.layers.wiring import Wiring, fitted
 from dataflow.ops.creation import placeholder
 from dataflow.tensor import Tensor
-from dataflow.train import Optimizer, Saver, checkpoints
+from dataflow.train import Optimizer, checkpoints
 from dataflow.train.saver import HoldsVariables
 from workers.callbacks import Callback, History
-from workers.fitting import batches, loop
+from workers.fitting import batches, loop, passes
 from workers.fitting.batches import Batch
 from workers.fitting.export import signature
 from workers.fitting.progress import Display, summarise
 from workers.fitting.resume import Position
+from workers.fitting.state import ModelState
 from workers.fitting.steps import Compiled
-from workers.home import Venue, Wishes, home_of
-from workers.tracing import Traces, making_variables_once
+from workers.home import Wishes, home_of
 
 if TYPE_CHECKING:
     from workers.session import Session
@@ -60,11 +57,11 @@ class Model(Layer):
         self.stop_training = False
         self.history: History | None = None
         self.optimizer: Optimizer | None = None
-        self._model_state = _State(Venue(Wishes(devices, strategy, logdir)))
+        self._model_state = ModelState(self, Wishes(devices, strategy, logdir))
         if outputs is not None:
             self._model_state.wiring = wiring = Wiring(inputs, outputs)
             self.inputs, self.outputs = nest.flatten(inputs), nest.flatten(outputs)
-            self.layers, self.loose_variables = wiring.layers, wiring.variables
+            self.layers, self._loose_variables = wiring.layers, wiring.variables
             self._settle_in(self.inputs[0].graph)
             self.built = True
         elif inputs is not None:
@@ -105,8 +102,14 @@ class Model(Layer):
         outputs = getattr(self, "outputs", None) or nest.flatten(super().output)
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def get_layer(self, name: str) -> Layer:
-        """Its layer of this name, at any depth."""
+    def get_layer(self, name: str | None = None, index: int | None = None) -> Layer:
+        """Its layer of this name, at any depth, or the one at this index of `layers`."""
+        if (name is None) == (index is None):
+            raise BadValueError("Give get_layer either a `name` or an `index`.")
+        if index is not None:
+            if not -len(self.layers) <= index < len(self.layers):
+                raise BadValueError(f"There are {len(self.layers)} layers, so none is at {index}.")
+            return self.layers[index]
         found = {layer.name: layer for layer in reversed(self._all_layers()[1:])}
         if name not in found:
             raise BadValueError(f"No layer is named {name!r}. There are {', '.join(found)}.")
@@ -115,7 +118,7 @@ class Model(Layer):
     @property
     def session(self) -> Session:
         """The Session that holds its weights, opened on first use. Do not close it."""
-        return self._model_state.venue.session(self._graph())
+        return self._model_state.venue.session(self._model_state.graph)
 
     def compile(
         self,
@@ -136,16 +139,14 @@ class Model(Layer):
                 "A Model would never call `train_step` or `test_step`. Override `compute_loss`, or "
                 "write the step as a df.function."
             )
-        self._model_state.compiled = Compiled(
-            self, optimizer, loss, loss_weights, metrics, weighted_metrics
-        )
-        self.optimizer = self._compiled().optimizer
+        compiled = Compiled(self, optimizer, loss, loss_weights, metrics, weighted_metrics)
+        self._model_state.compiled, self.optimizer = compiled, compiled.optimizer
 
     def compute_loss(
         self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None
     ) -> Tensor:
         """The scalar to minimise: the compiled loss plus `losses`. A subclass may replace it."""
-        return self._compiled().total_loss(y, y_pred, sample_weight)
+        return self._model_state.compiled.total_loss(y, y_pred, sample_weight)
 
     def fit(
         self,
@@ -181,8 +182,8 @@ class Model(Layer):
         With `checkpoint_dir`, all of training is saved there after each epoch, after each
         `checkpoint_steps` steps and on Ctrl-C, and training resumes from what it finds there.
         """
-        compiled, display = self._compiled(), Display(verbose)
-        self._move(devices, strategy, logdir)
+        state = self._model_state
+        compiled, display, listeners = state.compiled, Display(verbose), _listed(callbacks)
         data = Batch(x, y, sample_weight)
         held_out = None if validation_data is None else batches.validation_set(validation_data)
         if validation_split and held_out is None:
@@ -204,17 +205,17 @@ class Model(Layer):
             None if checkpoint_dir is None else Path(checkpoint_dir),
             _count("checkpoint_steps", checkpoint_steps),
         )
-        graph = self._graph()
+        state.move(Wishes(devices, strategy, logdir))
+        graph = state.graph
         seed = next(x for x in (seed, graph.seed, graph._entropy) if x is not None) % 2**63
-        start = Position(
-            int(seed), initial_epoch, steps=compiled.steps_done, passes=self._model_state.passes
-        )
+        first = initial_epoch and positive("initial_epoch", initial_epoch)
+        start = Position(int(seed), first, steps=compiled.steps_done, passes=state.passes)
         self.history = history = History()
-        fit = loop.Fit(self, course, start, [*_checked_callbacks(callbacks), history], display)
+        fit = loop.Fit(self, course, start, [*listeners, history], display)
         try:
             fit.run()
         finally:
-            self._model_state.passes = fit.position.passes + bool(fit.position.taken)
+            state.passes = fit.position.passes + bool(fit.position.taken)
         return history
 
     def evaluate(
@@ -232,13 +233,11 @@ class Model(Layer):
         logdir: PathLike | None = None,
     ) -> Any:
         """The loss over all the rows; with metrics, a list of it and them, or a dict by name."""
-        self._move(devices, strategy, logdir)
-        data, display = (
-            batches.batches(Batch(x, y, sample_weight), batch_size, steps),
-            Display(verbose),
-        )
+        data = batches.batches(Batch(x, y, sample_weight), batch_size, steps)
+        display, steps = Display(verbose), _count("steps", steps)
+        self._model_state.move(Wishes(devices, strategy, logdir))
         with display.bar("Evaluating", steps or data.length) as show:
-            results = loop.evaluate(self, data, _count("steps", steps), show)
+            results = passes.evaluate(self, data, steps, show)
         display.finish("Evaluated", results)
         if return_dict:
             return results
@@ -256,36 +255,22 @@ class Model(Layer):
         logdir: PathLike | None = None,
     ) -> Any:
         """The outputs for every row, in order, as arrays that are nested as the outputs are."""
-        self._move(devices, strategy, logdir)
-        data, results = batches.batches(Batch(x), batch_size, steps), []
-        traces = self._model_state.predicting or Traces(self._graph(), f"{self.name}/predict")
-        self._model_state.predicting = traces
-        remaining = itertools.islice(data.open((0, 0), 0), _count("steps", steps))
-        with Display(verbose).bar("Predicting", steps or data.length) as show:
-            # With no rows, one empty batch still tells the outputs' shapes.
-            for batch in [data.first()] if data.length == 0 else remaining:
-                inputs = self._narrowed(batch).x
-                trace, arrays = traces.find(
-                    lambda given: self._traced_outputs(given, False), inputs
-                )
-                results.append(trace.run(self.session, arrays))
-                show(len(results), {})
-        if not results:
-            raise BadValueError("The data has no batches.")
-        columns = zip(*map(nest.flatten, results), strict=True)
-        try:
-            return nest.pack_as(results[0], [np.concatenate(column) for column in columns])
-        except ValueError as error:
-            raise BadValueError(f"The batches' outputs cannot be joined: {error}") from None
+        data = batches.batches(Batch(x), batch_size, steps)
+        display, steps = Display(verbose), _count("steps", steps)
+        self._model_state.move(Wishes(devices, strategy, logdir))
+        with display.bar("Predicting", steps or data.length) as show:
+            return passes.predict(self, data, steps, show)
 
     def save_weights(self, filepath: PathLike, *, session: Session | None = None) -> None:
         """Write the weights as a safetensors file, each named by its path of attributes."""
-        contents = self._saver()._contents(self._keeper(self._graph(), session), None)
+        state = self._model_state
+        contents = state.saver()._contents(self._keeper(state.graph, session), None)
         checkpoints.write_alone(Path(filepath), contents)
 
     def load_weights(self, filepath: PathLike, *, session: Session | None = None) -> None:
         """Set the weights, all or none, from a saved file or a checkpoint of `fit`'s."""
-        self._saver().restore(self._keeper(self._graph(), session), filepath)
+        state = self._model_state
+        state.saver().restore(self._keeper(state.graph, session), filepath)
 
     def export(
         self, filepath: PathLike, *, input_signature: Any = None, frozen: bool = False
@@ -305,76 +290,18 @@ class Model(Layer):
     def close(self) -> None:
         """Free the devices of the Session that it shares. The weights stay, for any later use."""
         if self._model_state.venue.is_at_home:
-            home_of(self._graph()).vacate()
-
-    def _graph(self) -> Graph:
-        return self._layer_state.graph or next(
-            (x.graph for x in self.variables), get_default_graph()
-        )
-
-    def _compiled(self) -> Compiled:
-        if self._model_state.compiled is None:
-            raise BadValueError(f"Call compile on '{self.name}' first, to give it a loss.")
-        return self._model_state.compiled
-
-    def _move(self, devices: Any, strategy: Any, logdir: PathLike | None) -> None:
-        venue = self._model_state.venue
-        before, venue.wishes = venue.wishes, Wishes(devices, strategy, logdir).over(venue.wishes)
-        try:
-            venue.session(self._graph())
-        except Exception:
-            venue.wishes = before
-            raise
+            home_of(self._model_state.graph).vacate()
 
     def _keeper(self, graph: Graph, session: Any) -> HoldsVariables:
         if session is None and self._model_state.venue.is_at_home:
             return home_of(graph)
         return super()._keeper(graph, session)
 
-    def _saver(self) -> Saver:
-        if not self.variables:
-            raise BadValueError(
-                f"'{self.name}' has no weights yet. Begin it with an Input, or call its `build` or "
-                "`predict` first."
-            )
-        return Saver(self._variables_by_path())
-
     def _build_for(self, bound: Any) -> None:
         if type(self).build is Model.build:
             self.built = True
         else:
             super()._build_for(bound)
-
-    def _traced_outputs(self, x: Any, training: bool) -> Any:
-        if self._layer_state.first_call is None:
-            return self(x, training=training)
-        return making_variables_once(self._graph(), self.name, lambda: self(x, training=training))
-
-    def _narrowed(self, batch: Batch) -> Batch:
-        """NumPy's floats are doubles. They become float32, unless the model has float64 weights."""
-        if not any(x is not None and x.dtype == np.float64 for x in nest.flatten(batch)):
-            return batch
-        if self._model_state.is_wide is None:
-            types = [x.dtype for x in self._all_layers()] + [x.dtype for x in self.variables]
-            self._model_state.is_wide = dtypes.float64 in types
-        dtype = np.float64 if self._model_state.is_wide else np.float32
-        return nest.map_leaves(
-            lambda x: x if x is None or x.dtype != np.float64 else np.asarray(x, dtype), batch
-        )
-
-
-class _State:
-    """A Model's own bookkeeping, kept where a subclass's attributes cannot meet it."""
-
-    def __init__(self, venue: Venue) -> None:
-        self.venue = venue
-        self.wiring: Wiring | None = None
-        self.wraps = False
-        self.compiled: Compiled | None = None
-        self.predicting: Traces | None = None
-        self.is_wide: bool | None = None
-        # Passes over the data in earlier fits, so that the next one shuffles afresh.
-        self.passes = 0
 
 
 class Sequential(Model):
@@ -403,7 +330,7 @@ class Sequential(Model):
             with graph.name_scope(f"{self.name}/"), self._running(None):
                 outputs = layer(self.outputs[0] if len(self.outputs) == 1 else self.outputs)
             self.outputs, self.built = nest.flatten(outputs), True
-        self._model_state.predicting = self._model_state.compiled = None
+        self._model_state.forget_traces()
 
     def call(self, inputs: Any) -> Any:
         x = fitted(inputs, self.inputs)[0] if self.inputs else inputs
@@ -420,7 +347,7 @@ def _checked_layer(layer: Any) -> Layer:
     return Lambda(layer)
 
 
-def _checked_callbacks(given: Any) -> list[Callback]:
+def _listed(given: Any) -> list[Callback]:
     listed = [given] if isinstance(given, Callback) else list(given or ())
     for callback in listed:
         if not isinstance(callback, Callback):

@@ -1,8 +1,8 @@
 """Clears up after a private Ray, once its standard input closes. It is run as a script.
 
-Its arguments are a folder to remove, which may be an empty text, and processes to end. When a driver
-is killed, Linux ends its Ray. But Ray's agents then spend a minute trying to report that to a server
-that has gone.
+Its arguments are a folder to remove, which may be an empty text, and processes to end. When a
+driver is killed, Linux ends its Ray. But Ray's agents then spend a minute trying to report that to
+a server that has gone.
 """
 
 import shutil

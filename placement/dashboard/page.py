@@ -45,7 +45,7 @@ def installed(package: str) -> Path:
     spec = find_spec(package)
     if spec is None or spec.origin is None:
         raise UnavailableError(
-            f'The dashboard needs {package}. Install it with `pip install "dataflow-cl[dashboard]"`.'
+            f'The dashboard needs {package}. Run `pip install "dataflow-cl[dashboard]"`.'
         )
     return Path(spec.origin).parent
 

@@ -57,7 +57,7 @@ def _duplicate(source: Path, target: Path) -> None:
 
 
 def _private(name: str) -> Path:
-    """A folder with no space in its path. Code is loaded from it, so no one else may write there."""
+    """A folder with no space in its path. Code is loaded from it, so only we may write there."""
     temporary = (tempfile.gettempdir(), "/var/tmp", "/tmp")
     shared = [Path(place, f"dataflow-{name}-{os.getuid()}") for place in temporary]
     for folder in (cache_folder() / name, *shared):

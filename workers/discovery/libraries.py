@@ -64,13 +64,6 @@ def expose() -> None:
             os.environ["OCL_ICD_FILENAMES"] = ":".join(map(loadable, names))
 
 
-def unmask_cards() -> None:
-    """Ray hides every card from an actor that has reserved none."""
-    for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):
-        if os.environ.get(name) == "":
-            del os.environ[name]
-
-
 def _vendors() -> Path:
     return Path(os.environ.get("OPENCL_VENDOR_PATH") or "/etc/OpenCL/vendors")
 

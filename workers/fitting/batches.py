@@ -132,12 +132,14 @@ def holds_arrays(data: Batch) -> bool:
     return is_array(x) or isinstance(x, tuple | Mapping | Tensor)
 
 
-def as_arrays(data: Batch) -> Batch:
+def as_arrays(data: Batch, advice: str = "") -> Batch:
     batch = Batch(*map(_converted, data))
     arrays = [x for x in nest.flatten(batch) if x is not None]
     if batch.x is None or any(x.ndim == 0 for x in arrays) or len(set(map(len, arrays))) != 1:
         shapes = ", ".join(str(x.shape) for x in arrays)
-        raise BadValueError(f"Each array needs a row for each example, but they are {shapes}.")
+        raise BadValueError(
+            f"Each array needs a row for each example, but they are {shapes}.{advice}"
+        )
     return batch
 
 
@@ -172,8 +174,16 @@ def weighed_by_class(batch: Batch, class_weight: Mapping[int, float]) -> Batch:
     return batch._replace(sample_weight=weights)
 
 
+def nothing_to(purpose: str) -> BadValueError:
+    return BadValueError(
+        f"There are no rows to {purpose}. If the data is an iterator or a generator, it may be "
+        "used up: give something that can be iterated again, such as a list or a Dataset."
+    )
+
+
 def _unpacked(item: Any) -> Batch:
-    return as_arrays(_parts(item) if isinstance(item, list | tuple) else Batch(item))
+    parts = _parts(item) if isinstance(item, list | tuple) else Batch(item)
+    return as_arrays(parts, " The data must give whole batches, as a Dataset does after `batch`.")
 
 
 def _parts(items: Any) -> Batch:

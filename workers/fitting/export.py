@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def signature(model: Model, specs: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """`specs` are nested as the inputs are. The default is its Inputs, or its first call's."""
-    call, graph = model._layer_state.first_call, model._graph()
+    call, graph = model._layer_state.first_call, model._model_state.graph
     if specs is None and getattr(model, "inputs", None):
         specs = {x.op.name.rpartition("/")[2]: x for x in model.inputs}
     elif specs is None and call and call.args:

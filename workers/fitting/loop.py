@@ -1,10 +1,9 @@
-"""The loops of `fit` and `evaluate`."""
+"""The loop of `fit`."""
 
 from __future__ import annotations
 
-import itertools
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,10 +12,11 @@ from typing import TYPE_CHECKING
 from dataflow.errors import BadValueError
 from dataflow.train import get_or_create_global_step
 from workers.callbacks import Callback
-from workers.fitting.batches import Arrays, Batch, Batches, Piped, weighed_by_class
+from workers.fitting.batches import Arrays, Batch, Batches, Piped, nothing_to, weighed_by_class
+from workers.fitting.passes import evaluate
 from workers.fitting.progress import Display
 from workers.fitting.resume import Folder, Position, deferring_interrupts
-from workers.fitting.steps import Sums, add_to
+from workers.fitting.steps import add_to
 
 if TYPE_CHECKING:
     from workers.model import Model
@@ -37,19 +37,6 @@ class Course:
     checkpoint_steps: int | None
 
 
-def evaluate(
-    model: Model, data: Batches, steps: int | None, tell: Callable[[int, dict[str, float]], None]
-) -> dict[str, float]:
-    compiled, totals = model._compiled(), Sums()
-    for number, batch in enumerate(itertools.islice(data.open((0, 0), 0), steps)):
-        if batch.rows:
-            add_to(totals, compiled.run("test", model.session, model._narrowed(batch)))
-        tell(number + 1, compiled.results(totals))
-    if not totals:
-        raise BadValueError(_nothing_in("evaluate"))
-    return compiled.results(totals)
-
-
 class Fit:
     """One call of `fit`. Between steps, `position` and the variables agree, and can be saved."""
 
@@ -61,12 +48,12 @@ class Fit:
         callbacks: Sequence[Callback],
         display: Display,
     ) -> None:
-        self._model, self._course, self._compiled = model, course, model._compiled()
+        self._model, self._course, self._compiled = model, course, model._model_state.compiled
         self._callbacks, self._display = callbacks, display
         data, path = course.data, course.checkpoint_dir
         self._folder = Folder(path, model, callbacks) if path else None
         self._length = course.steps_per_epoch or data.length
-        cut = [data.rows, data.size] if isinstance(data, Arrays) else []
+        cut = [data.rows, data.size] if isinstance(data, Arrays) else [*filter(None, [data.length])]
         found = self._folder.found if self._folder else None
         if found and found.taken and found.cut != cut:
             raise BadValueError(
@@ -88,7 +75,8 @@ class Fit:
         model, position, folder = self._model, self.position, self._folder
         self._begin()
         logs: dict[str, float] = {}
-        with deferring_interrupts() if folder else nullcontext(self._interrupted) as asked:
+        deferring = deferring_interrupts(self._display.acknowledge_interrupt)
+        with deferring if folder else nullcontext(self._interrupted) as asked:
             self._interrupted = asked
             while position.epoch < self._course.epochs and not model.stop_training:
                 logs = self._epoch()
@@ -102,28 +90,39 @@ class Fit:
         self._compiled.prepare(session, self._ready(self._course.data.first()), position.traced)
         if folder and folder.found:
             folder.restore_variables(session)
-            self._display.say(f"Resuming from {folder.latest}, after {position.epoch} epochs.")
+            self._display.say(self._resuming(folder))
         # Schedules read the graph's one count, which another model may have moved since.
         get_or_create_global_step(session.graph).load(position.steps, session)
         self._compiled.steps_done, model.stop_training = position.steps, position.has_stopped
-        validates = self._course.validation is not None
-        params = {"epochs": self._course.epochs, "steps": self._length, "validates": validates}
+        params = {"epochs": self._course.epochs, "steps": self._length}
         for callback in self._callbacks:
             callback.model, callback.params = model, params
+            callback._fit_validates = self._course.validation is not None
         self._tell("on_train_begin", {})
         if folder:
             folder.restore_callbacks()
+
+    def _resuming(self, folder: Folder) -> str:
+        position = self.position
+        if position.epoch < self._course.epochs and not position.has_stopped:
+            where = f"epoch {position.epoch + 1}, after {position.batch} of its steps"
+            return f"Resuming from {folder.latest} in {where}."
+        why = "was stopped by a callback" if position.has_stopped else "has done all its epochs"
+        return (
+            f"Restored {folder.latest}, which {why}, so there is nothing to train. To start "
+            "afresh, give another `checkpoint_dir`."
+        )
 
     def _epoch(self) -> dict[str, float]:
         position, course, model = self.position, self._course, self._model
         title = f"Epoch {position.epoch + 1}/{course.epochs}"
         self._tell("on_epoch_begin", position.epoch, {})
-        with self._display.bar(title, self._length) as show:
+        with self._display.bar(title, self._length, position.batch) as show:
             while not model.stop_training and (batch := self._next()) is not None:
                 logs = self._step(batch)
                 show(position.batch, logs)
             if not position.totals:
-                raise BadValueError(_nothing_in(f"train on in epoch {position.epoch + 1}"))
+                raise nothing_to(f"train on in epoch {position.epoch + 1}")
             logs = self._compiled.results(position.totals)
             if course.validation and (position.epoch + 1) % course.validation_freq == 0:
                 found = evaluate(
@@ -150,11 +149,16 @@ class Fit:
             return None
         if self._batches is None:
             self._batches = self._course.data.open((position.seed, position.passes), position.taken)
-        batch = next(self._batches, None)
+        try:
+            batch = next(self._batches, None)
+        except Exception:
+            # A terminal's Ctrl-C also reaches a loader's own processes, and may have ended them.
+            self._obey_interrupt()
+            raise
         if batch is not None or steps is None:
             return batch
         if not position.taken:
-            raise BadValueError(_nothing_in(f"train on in epoch {position.epoch + 1}"))
+            raise nothing_to(f"train on in epoch {position.epoch + 1}")
         self._end_pass()
         return self._next()
 
@@ -177,7 +181,9 @@ class Fit:
 
     def _ready(self, batch: Batch) -> Batch:
         weights = self._course.class_weight
-        return self._model._narrowed(weighed_by_class(batch, weights) if weights else batch)
+        return self._model._model_state.narrowed(
+            weighed_by_class(batch, weights) if weights else batch
+        )
 
     def _tell(self, event: str, *arguments: object) -> None:
         for callback in self._callbacks:
@@ -193,18 +199,11 @@ class Fit:
 
     def _obey_interrupt(self) -> None:
         if self._interrupted.is_set():
-            self._display.say(f"Saved {self._save()}. The same call to fit will resume from there.")
-            raise KeyboardInterrupt
+            saved = f"Saved {self._save()}. The same call to fit will resume from there."
+            raise KeyboardInterrupt(saved) from None
 
 
 def _watches_steps(callback: Callback) -> bool:
     hooks = (getattr(callback, name) for name in ("on_train_batch_end", "on_batch_end"))
     ours = Callback.on_train_batch_end, Callback.on_batch_end
     return any(getattr(hook, "__func__", None) not in ours for hook in hooks)
-
-
-def _nothing_in(purpose: str) -> str:
-    return (
-        f"There are no rows to {purpose}. If the data is an iterator or a generator, it may be "
-        "used up: give something that can be iterated again, such as a list or a Dataset."
-    )

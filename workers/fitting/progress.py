@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from rich.console import Console
@@ -34,9 +35,12 @@ class Display:
         is_watched = console.is_terminal or console.is_jupyter
         self._shows_lines = is_watched if verbose == "auto" else bool(verbose)
         self.shows_bar = console.is_terminal and verbose in ("auto", 1)
+        self._has_shown_bar = False
 
     @contextmanager
-    def bar(self, title: str, total: int | None) -> Iterator[Callable[[int, Logs], None]]:
+    def bar(
+        self, title: str, total: int | None, start: int = 0
+    ) -> Iterator[Callable[[int, Logs], None]]:
         """Gives a function to call with the batches done and the results so far."""
         self._began = time.monotonic()
         if not self.shows_bar:
@@ -51,11 +55,19 @@ class Display:
             transient=True,
             refresh_per_second=_REFRESHES_PER_SECOND,
         ) as progress:
-            task = progress.add_task(title, total=total, logs="")
+            waiting = "" if self._has_shown_bar else "planning and compiling"
+            self._has_shown_bar = True
+            task = progress.add_task(title, total=total, completed=start, logs=waiting)
             yield lambda done, logs: progress.update(task, completed=done, logs=_listed(logs))
 
     def finish(self, title: str, logs: Logs) -> None:
         self.say(f"{title}  {time.monotonic() - self._began:.1f} s  {_listed(logs)}")
+
+    def acknowledge_interrupt(self) -> None:
+        """A signal's handler calls it, perhaps in the middle of a buffered write."""
+        if self._shows_lines:
+            with suppress(OSError):
+                os.write(2, b"\nSaving after this step. Another Ctrl-C stops at once.\n")
 
     def say(self, text: str) -> None:
         if self._shows_lines:

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import json
 import signal
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+import numpy as np
 
-from dataflow.errors import DataLossError, UnimplementedError
+from dataflow import stored
+from dataflow.errors import DataLossError
+from dataflow.stored import Count
 from dataflow.train import Saver, checkpoints
-from workers.callbacks import Callback
+from workers.callbacks import Callback, EarlyStopping, History, ModelCheckpoint
 
 if TYPE_CHECKING:
     from workers.model import Model
@@ -24,39 +26,44 @@ if TYPE_CHECKING:
 VERSION = 1
 _PREFIX = "fit"
 _KEPT = 2
+# What each kind of callback stores.
+_STATES: dict[type[Callback], Any] = {
+    History: tuple[list[int], dict[str, list[Any]]],
+    EarlyStopping: tuple[float | None, Count, Count, Count],
+    ModelCheckpoint: float | None,
+}
 
 
 @dataclass
 class Position:
-    """How far a `fit` has come."""
+    """How far a `fit` has come. Checkpoints hold its fields by name."""
 
-    seed: int
-    epoch: int = 0
+    seed: Count
+    epoch: Count = 0
     # Steps in this epoch, and since the model was compiled.
-    batch: int = 0
-    steps: int = 0
+    batch: Count = 0
+    steps: Count = 0
     # Whole passes over the data, and batches of the next. An epoch need not be a pass.
-    passes: int = 0
-    taken: int = 0
+    passes: Count = 0
+    taken: Count = 0
     has_stopped: bool = False
     totals: dict[str, Any] = field(default_factory=dict)
-    # Given arrays, their rows and the batch size, by which `taken` counts.
+    # What `taken` counts in: arrays' rows and the batch size, or else the batches, if known.
     cut: list[int] = field(default_factory=list)
     # The entropy of the Datasets for training and validation, which may be parts of one shuffle.
-    entropies: dict[str, int] = field(default_factory=dict)
+    entropies: dict[str, Count] = field(default_factory=dict)
     # The shapes for which the step was traced, in order.
-    traced: list[list[list[int | None]]] = field(default_factory=list)
+    traced: list[list[list[Count | None]]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class _CallbackState:
     state: Any
-    arrays: int
+    arrays: Count
 
 
 @dataclass(frozen=True)
 class _Record:
-    version: int
     position: Position
     callbacks: dict[str, _CallbackState]
 
@@ -70,8 +77,12 @@ class Folder:
         names = [f"{kind}_{kinds[:number].count(kind)}" for number, kind in enumerate(kinds)]
         self._callbacks = dict(zip(names, callbacks, strict=True))
         self.latest = checkpoints.latest(path, _PREFIX)
-        self._record = _read_record(self.latest) if self.latest else None
-        self.found = self._record.position if self._record else None
+        self.found: Position | None = None
+        self._states: list[tuple[Callback, Any, list[np.ndarray]]] = []
+        if self.latest:
+            # All is checked now, so that nothing is restored from a file that cannot be resumed.
+            with checkpoints.opened(Path(self.latest)) as checkpoint, stored.decoding(self.latest):
+                self._read(checkpoint)
 
     def save(self, session: Session, position: Position) -> str:
         states: dict[str, Any] = {}
@@ -93,15 +104,31 @@ class Folder:
             self._saver().restore(session, self.latest)
 
     def restore_callbacks(self) -> None:
-        for name, saved in self._record.callbacks.items() if self._record else ():
-            if name in self._callbacks and self.latest:
-                names = _array_names(name, saved.arrays)
-                arrays = checkpoints.read(Path(self.latest), names).tensors
-                self._callbacks[name]._restore(saved.state, list(arrays.values()))
+        for callback, state, arrays in self._states:
+            callback._restore(state, arrays)
+
+    def _read(self, checkpoint: checkpoints.Checkpoint) -> None:
+        metadata = checkpoint.metadata
+        if not isinstance(metadata, dict) or _PREFIX not in metadata:
+            raise DataLossError(f"{self.latest} was not written by Model.fit.")
+        record = stored.convert(metadata[_PREFIX], _Record, VERSION, self.latest)
+        sums = msgspec.convert(record.position.totals, dict[str, list[float | list[float]]])
+        record.position.totals = {name: np.array(x, np.float64) for name, x in sums.items()}
+        for name, saved in record.callbacks.items():
+            if callback := self._callbacks.get(name):
+                kind = next((x for base, x in _STATES.items() if isinstance(callback, base)), Any)
+                names = _array_names(name, min(saved.arrays, len(checkpoint.names) + 1))
+                if not checkpoint.names >= set(names):
+                    raise ValueError(f"it lacks weights that {name} kept")
+                arrays = list(map(checkpoint.tensor, names))
+                self._states.append((callback, msgspec.convert(saved.state, kind), arrays))
+        self.found = record.position
 
     def _saver(self) -> Saver:
         weights = self._model._variables_by_path()
-        state = self._model._compiled().optimizer._state({x: path for path, x in weights.items()})
+        state = self._model._model_state.compiled.optimizer._state(
+            {x: path for path, x in weights.items()}
+        )
         saver = Saver(weights | {f"@optimizer/{name}": x for name, x in state.items()})
         saver._random_prefix = f"{self._model.name}/"
         return saver
@@ -111,18 +138,8 @@ def _array_names(callback: str, count: int) -> list[str]:
     return [f"@callbacks/{callback}/{number}" for number in range(count)]
 
 
-def _read_record(path: str) -> _Record:
-    try:
-        record = json.loads(checkpoints.read(Path(path), ()).metadata)[_PREFIX]
-        if record["version"] > VERSION:
-            raise UnimplementedError(f"{path} is from a later dataflow-cl. Upgrade to resume it.")
-        return msgspec.convert(record, _Record)
-    except (ValueError, KeyError, TypeError, msgspec.ValidationError) as error:
-        raise DataLossError(f"{path} was not written by Model.fit: {error}") from None
-
-
 @contextmanager
-def deferring_interrupts() -> Iterator[threading.Event]:
+def deferring_interrupts(acknowledge: Callable[[], None]) -> Iterator[threading.Event]:
     """The first Ctrl-C only sets the event, so that a step can finish. A second acts at once."""
     asked = threading.Event()
 
@@ -130,6 +147,7 @@ def deferring_interrupts() -> Iterator[threading.Event]:
         if asked.is_set():
             raise KeyboardInterrupt
         asked.set()
+        acknowledge()
 
     is_ours = threading.current_thread() is threading.main_thread()
     if not is_ours or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:

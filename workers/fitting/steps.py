@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dataflow import dtypes, nest, objectives, summary, train
+from dataflow import dtypes, nest, summary, train
 from dataflow.errors import BadTypeError, BadValueError
+from dataflow.losses import objectives
 from dataflow.metrics import measures
 from dataflow.ops.creation import placeholder
 from dataflow.ops.math import cast
@@ -124,7 +125,7 @@ class Compiled:
 
     def _step(self, training: bool, is_logged: bool, batch: Batch) -> tuple[Any, ...]:
         model, (x, y, sample_weight) = self._model, batch
-        y_pred = model._traced_outputs(x, training)
+        y_pred = model._model_state.outputs(x, training)
         loss = model.compute_loss(x, y, y_pred, sample_weight)
         if not isinstance(loss, Tensor) or loss.shape.rank:
             raise BadValueError(f"The loss must be a scalar tensor, but it is {loss!r:.80}.")
