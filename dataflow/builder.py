@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from dataflow import limits
-from dataflow.ir import Node
+from dataflow.ir import Node, type_of
 from dataflow.origin import Origin
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.movement import Broadcast
 from dataflow.primitives.sources import Constant
+from dataflow.shapes import TensorType
 
 
 class Builder:
@@ -20,19 +23,28 @@ class Builder:
         self.origin = Origin("")
         self.device: int | None = None
         self.microbatch: int | None = None
+        self._inferred: dict[tuple[object, ...], TensorType] = {}
 
     def __call__(self, primitive: Primitive, *inputs: Node) -> Node:
-        result = primitive.infer(*(operand.type for operand in inputs))
-        limits.check_type(result)
-        if result.size == 0 and not isinstance(primitive, Constant):
+        result = self.infer(primitive, inputs)
+        if not result.size and not isinstance(primitive, Constant):
             return self.constant(np.empty(result.shape, result.dtype.dtype))
-        if any(operand.type.size == 0 for operand in inputs):
-            element = self.constant(np.array(primitive.over_nothing(result), result.dtype.dtype))
-            return Broadcast(result.shape).lower(self, element)
-        self.nodes.append(
-            Node(primitive, inputs, result, self.origin, self.device, self.microbatch)
-        )
-        return self.nodes[-1]
+        for operand in inputs:
+            if not operand.type.size:
+                element = np.array(primitive.over_nothing(result), result.dtype.dtype)
+                return Broadcast(result.shape).lower(self, self.constant(element))
+        node = Node(primitive, inputs, result, self.origin, self.device, self.microbatch)
+        self.nodes.append(node)
+        return node
+
+    def infer(self, primitive: Primitive, inputs: Sequence[Node]) -> TensorType:
+        if isinstance(primitive, Constant):
+            return primitive.type
+        key = primitive, *map(type_of, inputs)
+        if (result := self._inferred.get(key)) is None:
+            limits.check_type(result := primitive.infer(*key[1:]))
+            self._inferred[key] = result
+        return result
 
     def constant(self, value: np.ndarray) -> Node:
         return self(Constant(value))

@@ -13,7 +13,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from operator import attrgetter
+from typing import TYPE_CHECKING, NamedTuple
 
 from dataflow.origin import Origin
 from dataflow.shapes import TensorType
@@ -35,11 +36,13 @@ class Node:
 
     @property
     def operand_types(self) -> tuple[TensorType, ...]:
-        return tuple(operand.type for operand in self.inputs)
+        return tuple(map(type_of, self.inputs))
 
 
-@dataclass(frozen=True)
-class UserOp:
+type_of = attrgetter("type")
+
+
+class UserOp(NamedTuple):
     """An op of the user's graph that takes part in the run."""
 
     origin: Origin
@@ -69,12 +72,12 @@ class Computation:
         for node in reversed(listed):
             if node in live:
                 live.update(node.inputs)
-        return replace(self, nodes=tuple(node for node in listed if node in live))
+        return replace(self, nodes=tuple(filter(live.__contains__, listed)))
 
     def on_devices(self, device_of: Callable[[Node], int]) -> Computation:
         placed: dict[Node, Node] = {}
         for node in self.nodes:
-            inputs = tuple(placed[operand] for operand in node.inputs)
+            inputs = tuple(map(placed.__getitem__, node.inputs))
             placed[node] = Node(
                 node.primitive, inputs, node.type, node.origin, device_of(node), node.microbatch
             )

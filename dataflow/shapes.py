@@ -9,10 +9,13 @@ from __future__ import annotations
 import math
 import operator
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+import threading
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import zip_longest
 from typing import Any, ClassVar, TypeAlias
+from weakref import WeakValueDictionary
 
 from dataflow.dtypes import DType
 from dataflow.errors import BadValueError
@@ -25,12 +28,36 @@ Size: TypeAlias = Any
 _OUR_PACKAGES = ("dataflow.", "placement.", "workers.")
 
 
-@dataclass(frozen=True, slots=True)
-class TensorType:
+class _Interned(type):
+    """Equal instances are one object, so comparing and hashing them take no time."""
+
+    _instances: ClassVar[WeakValueDictionary[Hashable, Any]] = WeakValueDictionary()
+    _lock = threading.RLock()
+
+    def __call__(cls, *given: Any, **named: Any) -> Any:
+        found = None if named else _Interned._instances.get((cls, given))
+        if found is None:
+            made = super().__call__(*given, **named)
+            with _Interned._lock:
+                found = _Interned._instances.setdefault(made.__reduce__(), made)
+        return found
+
+
+@dataclass(frozen=True, eq=False)
+class TensorType(metaclass=_Interned):
     dtype: DType
     shape: Shape
 
-    @property
+    def __post_init__(self) -> None:
+        # A NumPy integer equals an int, and would otherwise reach all who ask for this type.
+        if self.shape is not None:
+            sizes = tuple(size if size is None else int(size) for size in self.shape)
+            object.__setattr__(self, "shape", sizes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(getattr(self, name) for name in self.__match_args__)
+
+    @cached_property
     def rank(self) -> int:
         if self.shape is None:
             raise BadValueError(
@@ -43,11 +70,11 @@ class TensorType:
     def is_fixed(self) -> bool:
         return self.shape is not None and None not in self.shape
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return self.size * self.dtype.size
 
@@ -76,7 +103,7 @@ def replaced(shape: Sequence[Size], axis: int, *sizes: Size) -> Shape:
 
 def merge(a: Shape, b: Shape) -> Shape:
     """All that two descriptions of one shape say together."""
-    if a is None or b is None:
+    if a is None or b is None or a == b:
         return b if a is None else a
     if len(a) != len(b) or any(None not in pair and pair[0] != pair[1] for pair in zip(a, b)):  # noqa: B905
         raise BadValueError(f"The shapes {describe(a)} and {describe(b)} differ.")
@@ -86,6 +113,8 @@ def merge(a: Shape, b: Shape) -> Shape:
 def broadcast(*shapes: Shape) -> Shape:
     if None in shapes:
         return None
+    if len(distinct := set(shapes) - {()}) <= 1:
+        return distinct.pop() if distinct else ()
     result = []
     for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
         stretched = set(sizes) - {1, None}
@@ -138,6 +167,7 @@ class Dimension(int):
 
     @property
     def value(self) -> int:
+        """The size, as an int."""
         return int(self)
 
 
@@ -167,6 +197,7 @@ class TensorShape:
 
     @property
     def rank(self) -> int | None:
+        """The number of axes, or None if that is unknown."""
         return None if self._sizes is None else len(self._sizes)
 
     ndims = rank
@@ -177,17 +208,21 @@ class TensorShape:
         return None if self._sizes is None else [Dimension(size) for size in self._sizes]
 
     def as_list(self) -> list[int | None]:
+        """The sizes, with None for each that is unknown. The rank must be known."""
         if self._sizes is None:
             raise BadValueError("The shape's rank is unknown.")
         return list(self._sizes)
 
     def is_fully_defined(self) -> bool:
+        """Whether every size is known."""
         return self._sizes is not None and None not in self._sizes
 
     def num_elements(self) -> int | None:
+        """The product of the sizes, or None if one is unknown."""
         return math.prod(self._sizes) if self.is_fully_defined() else None
 
     def is_compatible_with(self, other: Any) -> bool:
+        """Whether some tensor could have both shapes."""
         sizes = as_shape(other)
         try:
             merge(self._sizes, sizes)
@@ -196,23 +231,29 @@ class TensorShape:
         return True
 
     def merge_with(self, other: Any) -> TensorShape:
+        """All that the two shapes say together. It is an error if they disagree."""
         return TensorShape(merge(self._sizes, as_shape(other)))
 
     def assert_is_compatible_with(self, other: Any) -> None:
+        """Raise an error unless some tensor could have both shapes."""
         self.merge_with(other)
 
     def with_rank(self, rank: int) -> TensorShape:
+        """The shape, known to have this many axes."""
         return self.merge_with([None] * rank)
 
     def with_rank_at_least(self, rank: int) -> TensorShape:
+        """The shape itself, unless it is known to have fewer axes."""
         if self._sizes is not None and len(self._sizes) < rank:
             raise BadValueError(f"The shape {describe(self._sizes)} has fewer than {rank} axes.")
         return self
 
     def assert_has_rank(self, rank: int) -> None:
+        """Raise an error if it is known to have another number of axes."""
         self.with_rank(rank)
 
     def concatenate(self, other: Any) -> TensorShape:
+        """These sizes, and then the other's."""
         sizes = as_shape(other)
         return TensorShape(None if self._sizes is None or sizes is None else self._sizes + sizes)
 

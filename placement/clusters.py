@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dataflow.ir import Node
 from dataflow.primitives.indexing import Gather
@@ -24,10 +24,16 @@ class Cluster:
     regions: list[Region]
     time: float
     reads: dict[Node, Access]  # as in a Region, less its own roots
+    anchors: list[Node] = field(init=False)
+    sizes: set[int] = field(init=False)  # those of its roots
 
-    @property
-    def anchors(self) -> list[Node]:
-        return [region.root for region in self.regions if region.anchored]
+    def __post_init__(self) -> None:
+        self.anchors = [region.root for region in self.regions if region.anchored]
+        self.sizes = {region.root.type.size for region in self.regions}
+
+    def access_to(self, other: Cluster) -> Access:
+        """The least orderly way in which it reads a root of the other."""
+        return min([self.reads.get(region.root, Access.ALIGNED) for region in other.regions])
 
     @property
     def awaited(self) -> set[Node]:
@@ -76,13 +82,14 @@ def by_element(first: Cluster, second: Cluster, access: Access) -> bool:
 
 def by_row(first: Cluster, second: Cluster, access: Access) -> bool:
     """Reductions of the same rows, with work on those rows' elements and on their results."""
+    if access < Access.IN_ORDER:
+        return False
     frames = set(map(_rows_and_length, first.anchors + second.anchors))
-    if access < Access.IN_ORDER or len(frames) != 1 or (frame := frames.pop()) is None:
+    if len(frames) != 1 or (frame := frames.pop()) is None:
         return False
     rows, length = frame
-    sizes = {region.root.type.size for region in first.regions + second.regions}
     return (
-        sizes <= {rows, rows * length}
+        first.sizes | second.sizes <= {rows, rows * length}
         and (length <= _LONG_ROW or rows >= _MANY_ROWS)
         and first.awaited == second.awaited
         and not (first.holds(Pooling) or second.holds(Pooling))
@@ -102,7 +109,7 @@ def side_by_side(first: Cluster, second: Cluster, access: Access) -> bool:
 
 
 def _same_size(first: Cluster, second: Cluster) -> bool:
-    return len({region.root.type.size for region in first.regions + second.regions}) == 1
+    return len(first.sizes | second.sizes) == 1
 
 
 def _rows_and_length(anchor: Node) -> tuple[int, int] | None:

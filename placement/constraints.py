@@ -48,8 +48,11 @@ def resolve(
     origins, links = _linked(computation)
     needs = _needs(computation, topology)
     resolved: dict[str, Colocation] = {}
-    for name in origins:
-        if name not in resolved:
+    anywhere = tuple(range(len(topology.devices)))
+    for name, origin in origins.items():
+        if not (origin.request or name in links or name in needs):
+            resolved[name] = Colocation(anywhere, anywhere, members=(origin,))
+        elif name not in resolved:
             members = [origins[member] for member in _spread(name, links)]
             colocation = _settle(members, needs, links, topology, soft)
             resolved.update((member.name, colocation) for member in members)

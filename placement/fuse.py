@@ -77,7 +77,7 @@ def _shared_work(region: Region) -> list[object]:
     pools: list[object] = [
         (node.device, node.inputs, node.primitive.window, node.primitive.taps)
         for node in region.nodes
-        if isinstance(node.primitive, Pool | PoolWinner)
+        if isinstance(node.primitive, (Pool, PoolWinner))
     ]
     redone = [x for x in region.nodes if isinstance(x.primitive, Elementwise)]
     return pools if region.anchored else [*pools, *redone]
@@ -124,17 +124,18 @@ class _Clusters:
         first, second = self._of.get(earlier), self._of[later]
         if first is None or first is second:
             return
-        regions = first.regions + second.regions
-        roots = {region.root for region in regions}
-        reads = first.reads | {
-            value: min(access, first.reads.get(value, access))
-            for value, access in second.reads.items()
-        }
-        access = min(reads.pop(root, Access.ALIGNED) for root in roots)
+        access = min(first.access_to(second), second.access_to(first))
         if not rule(first, second, access) or not fit_together(first, second):
             return
         if self._would_hold_up(*sorted((first, second), key=lambda cluster: cluster.time)):
             return
+        regions = first.regions + second.regions
+        roots = {region.root for region in regions}
+        reads = {
+            value: min(how, first.reads.get(value, how))
+            for value, how in (first.reads | second.reads).items()
+            if value not in roots
+        }
         ready = max(map(self._time, reads), default=-1)
         time = min(first.time, second.time)
         if time <= ready:

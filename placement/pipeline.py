@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import cast
 
+from dataflow.collector import collector_paused
 from dataflow.errors import ResourceExhaustedError
 from dataflow.ir import Computation
 from placement.constraints import Colocation, resolve
@@ -34,6 +35,7 @@ class Options:
     like: Plan | None = None
 
 
+@collector_paused()
 def make_plan(computation: Computation, topology: Topology, options: Options) -> Plan:
     try:
         return _best(computation, topology, options)

@@ -10,7 +10,8 @@ from __future__ import annotations
 import enum
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from dataflow.ir import Node
 from dataflow.primitives.boundary import Feed, Read, Write
@@ -45,8 +46,7 @@ class Access(enum.IntEnum):
     ALIGNED = 2  # only at the position being written
 
 
-@dataclass(frozen=True)
-class Use:
+class Use(NamedTuple):
     """How a region reads a value."""
 
     # The operands through which the position changed. With none, it is the position being written.
@@ -76,7 +76,7 @@ class Region:
 
 def is_given(node: Node) -> bool:
     """Whether it is in memory before any kernel runs."""
-    return isinstance(node.primitive, Feed | Read | Constant)
+    return isinstance(node.primitive, (Feed, Read, Constant))
 
 
 def runs_on_host(node: Node) -> bool:
@@ -104,7 +104,8 @@ def find_regions(nodes: tuple[Node, ...], storage: dict[Node, Node], fusing: boo
         region.operands += len(how) * len(node.inputs)
         for number, operand in enumerate(node.inputs):
             found = uses[operand].setdefault(region, set())
-            found.update(_operand_use(region, node, number, use) for use in how)
+            for use in how:
+                found.add(_operand_use(region, node, number, use))
             if operand.device != node.device:
                 exported.add(operand)
 
@@ -135,7 +136,7 @@ def find_regions(nodes: tuple[Node, ...], storage: dict[Node, Node], fusing: boo
         elif not (joins or is_given(node) or runs_on_host(node)):
             anchored = not _is_elementwise(node) or isinstance(node.primitive, Concat)
             regions.append(Region(node, anchored, updates=not anchored and node not in early))
-            include(regions[-1], node, {Use()})
+            include(regions[-1], node, set(ALIGNED))
     return regions[::-1]
 
 
@@ -147,31 +148,32 @@ def _access(how: set[Use]) -> Access:
 
 def _is_free(node: Node) -> bool:
     """Whether it does no arithmetic, so that any number of kernels may redo it."""
-    return isinstance(node.primitive, Movement | Iota | Constant)
+    return isinstance(node.primitive, (Movement, Iota, Constant))
 
 
 def _is_elementwise(node: Node) -> bool:
     """Whether any one of its elements can be computed alone, in a short time."""
     if isinstance(node.primitive, Concat):
         return len(node.inputs) <= _MOST_PIECES
-    return _is_free(node) or isinstance(node.primitive, Elementwise | Gather | Pooling)
+    return _is_free(node) or isinstance(node.primitive, (Elementwise, Gather, Pooling))
 
 
 def _joins(node: Node, readers: dict[Region, set[Use]], exported: bool, redone: bool) -> bool:
     """Whether it joins the regions on its device that read it. It joins all of them or none."""
     if runs_on_host(node) or not _is_elementwise(node):
         return False
-    if any(r.operands + len(how) * len(node.inputs) > MOST_OPERANDS for r, how in readers.items()):
-        return False
+    uses: set[Use] = set()
+    for region, how in readers.items():
+        if region.operands + len(how) * len(node.inputs) > MOST_OPERANDS:
+            return False
+        uses |= how
     if isinstance(node.primitive, Reshape):
         return True
-    if any(use.from_memory for how in readers.values() for use in how):
+    if _FROM_MEMORY in uses:
         return False
     if isinstance(node.primitive, Constant):
         return node.type.size == 1
-    if any(len(use.regrouped) >= _MOST_REGROUPINGS for how in readers.values() for use in how):
-        return False
-    if exported:
+    if exported or any(len(use.regrouped) >= _MOST_REGROUPINGS for use in uses):
         return False
     if _is_free(node):
         return True
@@ -183,7 +185,7 @@ def _joins(node: Node, readers: dict[Region, set[Use]], exported: bool, redone: 
             redone
             and len(readers) <= _MOST_COPIES
             and not any(r.updates or len(how) > 1 for r, how in readers.items())
-            and all(_may_redo(use) for how in readers.values() for use in how)
+            and all(map(_may_redo, uses))
         )
     ((region, how),) = readers.items()
     if len(how) == 1 and not any(use.repeated for use in how):
@@ -207,7 +209,7 @@ def _operand_use(region: Region, node: Node, number: int, use: Use) -> Use:
     in_order = isinstance(primitive, Reduce)
     match primitive:
         case Reshape() if use.path:
-            return replace(use, regrouped=use.regrouped | {len(use.path)})
+            return use._replace(regrouped=use.regrouped | {len(use.path)})
         case Reshape() | Broadcast() | Elementwise():
             if not grows:
                 return use

@@ -56,12 +56,15 @@ class Frame(Builder):
         self._admitted: dict[int, Node] = {}
         self._reads: dict[str, Node] = {}
         self._hidden: dict[str, Origin] = {}
+        self._has_host_values = False
 
     def __call__(self, primitive: Primitive, *inputs: Node) -> Node:
         node = super().__call__(primitive, *inputs)
-        if node.type.dtype.host_only or not any(x.type.dtype.host_only for x in node.inputs):
-            return node
-        return self.derived(self.nodes.pop())
+        if node.type.dtype.host_only:
+            self._has_host_values = True
+        elif self._has_host_values and any(x.type.dtype.host_only for x in node.inputs):
+            return self.derived(self.nodes.pop())
+        return node
 
     def __getitem__(self, register: Register) -> Node:
         if register not in self.registers:

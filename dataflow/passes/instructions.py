@@ -40,9 +40,11 @@ class Compute(Instruction):
         self.primitive.map_sizes(tensors.append)
         return [tensor.op for tensor in tensors]
 
-    def values(self) -> list[Register]:
+    def values(self) -> Sequence[Register]:
         """The operands whose values it reads."""
-        return [x for at, x in enumerate(self.operands) if at not in self.primitive.shape_operands]
+        if not (unread := self.primitive.shape_operands):
+            return self.operands
+        return [x for at, x in enumerate(self.operands) if at not in unread]
 
     def reads(self) -> Uses:
         return dict.fromkeys(self.operands, False) | dict.fromkeys(

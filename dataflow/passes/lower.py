@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from dataflow import shapes, switches
+from dataflow.collector import collector_paused
 from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError, UnimplementedError
 from dataflow.graph import Graph
 from dataflow.ir import Node, UserOp
@@ -47,6 +48,7 @@ _STRIDE_INSTRUCTIONS = 2000
 _MOST_PREDICATES = 4
 
 
+@collector_paused()
 def lower(
     graph: Graph,
     code: Code,
@@ -232,7 +234,7 @@ class _Lowering:
 
     def _lowered(self, primitive: Primitive, operands: list[Node]) -> Node:
         frame = self.frame
-        result = primitive.infer(*(operand.type for operand in operands))
+        result = frame.infer(primitive, operands)
         if primitive.in_driver:
             return frame.derived(Node(primitive, tuple(operands), result, frame.origin))
         return primitive.lower(frame, *operands)
@@ -250,7 +252,8 @@ class _Lowering:
             frame.registers[op] = node
             self._record(op, None, inputs)
             return
-        shapes.merge(op.outputs[0]._type.shape, node.type.shape)
+        if (declared := op.outputs[0]._type) is not node.type:
+            shapes.merge(declared.shape, node.type.shape)
         if node.origin is not origin:
             asks = origin.is_constrained and origin.constraints != node.origin.constraints
             if asks and not node.type.dtype.host_only:
@@ -261,11 +264,11 @@ class _Lowering:
         self._record(op, node, inputs)
 
     def _record(self, op: Operation, node: Node | None, inputs: Sequence[Tensor]) -> None:
-        ops = self.frame.ops
-        names = (x if x in ops else f"{x}:passed" for x in (tensor.op.name for tensor in inputs))
-        ops[op.name] = UserOp(
-            op._origin, node.type if node else None, tuple(x for x in names if x in ops)
-        )
+        ops, names = self.frame.ops, []
+        for tensor in inputs:
+            if (name := tensor.op._origin.name) in ops or (name := f"{name}:passed") in ops:
+                names.append(name)
+        ops[op.name] = UserOp(op._origin, node.type if node else None, tuple(names))
 
     def _move(self, targets: Sequence[Register], sources: Sequence[Register]) -> None:
         frame = self.frame

@@ -14,6 +14,7 @@ import numpy as np
 
 from dataflow import shapes, switches
 from dataflow.builder import Builder
+from dataflow.collector import collector_paused
 from dataflow.ir import Computation, Node
 from dataflow.passes import sums
 from dataflow.passes.layouts import sink_transposes
@@ -33,6 +34,7 @@ from dataflow.primitives.standalone import Standalone
 from dataflow.reference import evaluate_primitive
 
 
+@collector_paused()
 def simplify(computation: Computation) -> Computation:
     computation = widen(computation)
     if not switches.enabled("simplify"):
@@ -47,7 +49,7 @@ def simplify(computation: Computation) -> Computation:
         if node in padded:
             new[node] = sums.added_up(emit, padded[node], new)
         else:
-            new[node] = emit(node.primitive, *(new[operand] for operand in node.inputs))
+            new[node] = emit(node.primitive, *map(new.__getitem__, node.inputs))
         if node in stored:
             emit.stored.add(new[node])
     simplified = computation.with_nodes(emit.nodes)
@@ -82,21 +84,22 @@ class _Simplifier(Builder):
 
     def __call__(self, primitive: Primitive, *inputs: Node) -> Node:
         key = (primitive, inputs, self.origin.constraints)
-        if key not in self._emitted:
-            simpler = None if primitive.effect else self._simpler(primitive, inputs)
+        if (node := self._emitted.get(key)) is None:
+            node = self._simpler(primitive, inputs) if inputs and not primitive.effect else None
             # An op that asked for a device keeps a node of its own, to be placed there.
-            if simpler is None or not self._asks_the_same(simpler):
-                simpler = super().__call__(primitive, *inputs)
-            self._emitted[key] = simpler
-        return self._emitted[key]
+            if node is None or not self._asks_the_same(node):
+                node = super().__call__(primitive, *inputs)
+            self._emitted[key] = node
+        return node
 
     def _asks_the_same(self, node: Node) -> bool:
         return not self.origin.is_constrained or node.origin.constraints == self.origin.constraints
 
     def _is_open(self, node: Node, kind: type[Primitive]) -> bool:
         """Whether the node is of this kind, and may be left out."""
-        asked = node.origin.is_constrained and node.origin.constraints != self.origin.constraints
-        return isinstance(node.primitive, kind) and not asked
+        return isinstance(node.primitive, kind) and (
+            not node.origin.is_constrained or node.origin.constraints == self.origin.constraints
+        )
 
     def _scalar(self, node: Node) -> np.ndarray | None:
         if isinstance(node.primitive, Constant) and node.type.size == 1:
@@ -104,10 +107,11 @@ class _Simplifier(Builder):
         return None
 
     def _simpler(self, primitive: Primitive, inputs: tuple[Node, ...]) -> Node | None:
-        result = primitive.infer(*(operand.type for operand in inputs))
-        scalars = [value for x in inputs if (value := self._scalar(x)) is not None]
-        if inputs and len(scalars) == len(inputs) and result.size == 1 and _folds(primitive):
-            return self.constant(evaluate_primitive(primitive, result, scalars))
+        result = self.infer(primitive, inputs)
+        if result.size == 1 and _folds(primitive):
+            scalars = [value for x in inputs if (value := self._scalar(x)) is not None]
+            if len(scalars) == len(inputs):
+                return self.constant(evaluate_primitive(primitive, result, scalars))
         if isinstance(primitive, Reshape):
             return self._reshape(primitive, inputs[0])
         if isinstance(primitive, Broadcast) and self._is_open(inputs[0], Broadcast):

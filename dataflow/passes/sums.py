@@ -23,6 +23,8 @@ _Factor = Callable[[Node], Node]
 
 def sums_of_pads(computation: Computation) -> dict[Node, list[Node]]:
     """The terms of each whole tree of additions that has several pads among them."""
+    if not any(isinstance(node.primitive, Pad) for node in computation.nodes):
+        return {}
     readers = computation.consumers()
 
     def is_sum(node: Node) -> bool:
@@ -105,7 +107,7 @@ def always_stored(computation: Computation) -> set[Node]:
     stored: set[Node] = set()
     for node in reversed(computation.nodes):
         is_view = isinstance(node.primitive, Reshape) and node in stored
-        if is_view or not isinstance(node.primitive, Elementwise | Movement | Reduce):
+        if is_view or not isinstance(node.primitive, (Elementwise, Movement, Reduce)):
             stored.update(node.inputs)
     return stored
 

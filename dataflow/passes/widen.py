@@ -14,11 +14,12 @@ from dataflow.primitives.standalone import Standalone
 
 
 def widen(computation: Computation) -> Computation:
-    if not any(map(_accumulates_float16, computation.nodes)):
+    nodes = computation.nodes
+    if not any(map(_is_float16, nodes)) or not any(map(_accumulates_float16, nodes)):
         return computation
     emit = Builder()
     new: dict[Node, Node] = {}
-    for node in computation.nodes:
+    for node in nodes:
         emit.origin, inputs = node.origin, [new[operand] for operand in node.inputs]
         if _accumulates_float16(node):
             wide = (emit(Cast(dtypes.float32), x) if _is_float16(x) else x for x in inputs)

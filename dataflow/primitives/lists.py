@@ -22,7 +22,7 @@ from dataflow.shapes import Shape, Size, TensorType, describe
 from dataflow.tensor import Tensor
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False)
 class ListType(TensorType):
     """`dtype` and `shape` describe the tensors inside, which lie `depth` lists deep."""
 

@@ -19,15 +19,19 @@ from dataflow.shapes import Shape, Size, TensorType
 class Constant(Primitive):
     value: np.ndarray  # row-major, and never written to
 
-    def infer(self, *operands: TensorType) -> TensorType:
+    @cached_property
+    def type(self) -> TensorType:
         return TensorType(as_dtype(self.value.dtype), self.value.shape)
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return self.type
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
         return self.value
 
     @cached_property
     def _identity(self) -> tuple[object, ...]:
-        return self.value.dtype, self.value.shape, hashlib.sha256(self.value.tobytes()).digest()
+        return self.type, hashlib.sha256(self.value.tobytes()).digest()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Constant) and self._identity == other._identity
