@@ -12,7 +12,7 @@ KINDS = ("CPU", "GPU")
 _NAME = re.compile(
     r"(?:/job:(?P<job>\w+))?(?:/replica:0)?(?:/task:(?P<task>[0-9]{1,9}))?"
     r"(?:/(?:device:)?(?P<kind>cpu|gpu)(?::(?:(?P<index>[0-9]{1,9})|\*))?)?/?",
-    re.IGNORECASE,
+    re.IGNORECASE | re.ASCII,
 )
 
 
@@ -29,8 +29,8 @@ class DeviceName:
         match = isinstance(text, str) and _NAME.fullmatch("/" + text.strip().removeprefix("/"))
         if not match or (match["job"] or "worker").lower() not in ("worker", "localhost"):
             raise BadValueError(
-                f"{text!r} is not a device name. Write one like 'GPU:1', '/cpu:0', '/task:1' or "
-                "'/job:worker/task:0/device:GPU:1'."
+                f"{text!r:.80} is not a device name. Write one like 'GPU:1', '/cpu:0', '/task:1' "
+                "or '/job:worker/task:0/device:GPU:1'."
             )
         task, kind, index = match.group("task", "kind", "index")
         return cls(

@@ -8,6 +8,7 @@ from typing import Any
 from dataflow import dtypes
 from dataflow.flow.effects import FileWriter, ReadFile, act, require_one_string
 from dataflow.image.formats import decode_image, decode_jpeg, decode_png, encode_jpeg, encode_png
+from dataflow.namespaces import publish
 from dataflow.ops.composite import composite
 from dataflow.ops.control import ensure_shape
 from dataflow.ops.creation import convert_to_tensor
@@ -41,3 +42,6 @@ def _one_string(value: Any) -> Tensor:
     text = convert_to_tensor(given, dtypes.string)
     require_one_string(text._type)
     return ensure_shape(text, ())
+
+
+publish(__name__)

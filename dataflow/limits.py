@@ -42,6 +42,12 @@ DEVICES = Limit(4096, "devices")
 NESTING = Limit(64, "levels of lists, tuples and dicts")
 CONTROL_FLOW = Limit(64, "levels of branches and loops")
 
+# Kernels are otherwise 64-bit, but count these in 32 bits, and so do cards' drivers.
+IMAGE_SIDE = Limit((1 << 30) - 1, "pixels along a side")
+FILTER_WEIGHTS = Limit((1 << 30) - 1, "weights for each output")
+SORTED = Limit((1 << 31) - 1, "elements in a sorted row")
+GPU_WORK_ITEMS = Limit((1 << 31) - 1, "work-items in a launch")
+
 JSON_BYTES = Limit(1 << 30, "bytes of JSON")
 # safetensors reads no longer a header.
 CHECKPOINT_HEADER = Limit(100_000_000, "bytes in a checkpoint's header")
@@ -50,6 +56,10 @@ IDX_BYTES = Limit(1 << 36, "bytes in an IDX file")
 PIXELS = Limit(175_000_000, "pixels in an image")
 LINE = Limit(1 << 28, "characters in a line")
 FIELD = Limit(1 << 24, "characters in a CSV field")
+# They are made dense while loading, so a small file could otherwise ask for any memory.
+ONNX_SPARSE_BYTES = Limit(1 << 30, "bytes in an ONNX model's sparse tensors")
+# Such as the parts of a Split or the taps of an LRN. Each takes ops of its own.
+ONNX_PARTS = Limit(1 << 14, "parts of one ONNX operator")
 
 
 def check_type(type: TensorType) -> None:

@@ -8,14 +8,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from dataflow import dtypes, shapes
+from dataflow import dtypes, limits, shapes
 from dataflow.dtypes import DType
 from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError
 from dataflow.flow.effects import require_one_string
+from dataflow.image import pillow
 from dataflow.primitives.base import Primitive
 from dataflow.shapes import TensorType
 
-# Pillow knows many more, and some of those start other programs.
 _FORMATS = ("PNG", "JPEG", "GIF", "BMP", "WEBP")
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 # The weights of ITU-R BT.601.
@@ -45,24 +45,24 @@ class Decode(Primitive):
         return TensorType(self.dtype, shape)
 
     def evaluate(self, *operands: np.ndarray) -> Any:
-        from PIL import Image, ImageSequence, UnidentifiedImageError
+        from PIL import ImageSequence
 
         data = operands[0].item()
+        subject = f"The image of {len(data):,} bytes, which begin {data[:24]!r},"
         try:
-            with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+            with pillow.opened(io.BytesIO(data), _FORMATS, subject, InvalidArgumentError) as image:
                 if image.format != "GIF":
                     return self._converted(_pixels(image, data, self.channels))
-                frames = ImageSequence.Iterator(image) if self.animates else [image]
-                mode = "RGBA" if self.channels in (2, 4) else "RGB"
-                found = [self._converted(np.asarray(frame.convert(mode))) for frame in frames]
+                count = image.n_frames if self.animates else 1
+                mode, found = "RGBA" if self.channels in (2, 4) else "RGB", []
+                for frame in ImageSequence.Iterator(image) if self.animates else [image]:
+                    # For each frame, since one may enlarge the canvas.
+                    limits.PIXELS.check(count * frame.width * frame.height, subject)
+                    found.append(self._converted(np.asarray(frame.convert(mode))))
                 return np.stack(found) if self.animates else found[0]
-        except UnidentifiedImageError:
-            raise InvalidArgumentError(
-                f"The {len(data):,} bytes, which begin {data[:24]!r}, are none of "
-                f"{', '.join(_FORMATS)}. If they name a file, use df.io.read_file first."
-            ) from None
-        except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
-            raise InvalidArgumentError(f"The image is damaged, or too large: {error}") from None
+        except InvalidArgumentError as error:
+            advice = " If that is a file's name, use df.io.read_file first."
+            raise type(error)(f"{error}{advice * (0 not in data)}") from None
 
     def _converted(self, pixels: np.ndarray) -> np.ndarray:
         held, wanted = pixels.shape[-1], self.channels or pixels.shape[-1]

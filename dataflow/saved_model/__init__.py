@@ -12,6 +12,7 @@ from typing import Any
 from dataflow import shapes
 from dataflow.errors import BadTypeError, BadValueError, UnknownNameError
 from dataflow.graph import Graph
+from dataflow.namespaces import publish
 from dataflow.ops.composite import graph_of
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.primitives.lists import ListType
@@ -145,3 +146,6 @@ def _wired(name: str, value: Any, expected: Mapping[str, Tensor]) -> Tensor:
     except (BadValueError, BadTypeError) as error:
         raise type(error)(f"The input {name!r} takes {wanted}. {error}") from None
     return tensor.graph._visible(tensor)
+
+
+publish(__name__)

@@ -8,10 +8,12 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+from dataflow import limits
 from dataflow.primitives.window import Window
 from dataflow.saved_model import records
 from dataflow.saved_model.formulas import Formula
-from dataflow.saved_model.records import RANKED, Count, Int, Positive, Record
+from dataflow.saved_model.records import RANKED, Positive, Record
+from dataflow.stored import Count, Int
 from dataflow.tensor import Tensor
 
 
@@ -58,7 +60,7 @@ def one_of(*words: str) -> Kind:
     return Kind(Literal[words])
 
 
-_Axis = Annotated[int, Meta(ge=-64, le=64)]
+_Axis = Annotated[int, Meta(ge=-limits.RANK.most, le=limits.RANK.most)]
 _Size = Int | _Computed
 _Pads = tuple[Count, Count]
 

@@ -14,8 +14,9 @@ from typing import Annotated, Any, NoReturn
 import numpy as np
 from msgspec import Meta
 
-from dataflow.saved_model.records import Count, Int, Record
+from dataflow.saved_model.records import Record
 from dataflow.shapes import Shape
+from dataflow.stored import Count, Int
 
 _LONGEST = 1000
 

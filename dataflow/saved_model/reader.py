@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from dataflow import shapes
+from dataflow import limits, shapes
 from dataflow.errors import DataLossError, InvalidArgumentError, UnimplementedError
 from dataflow.flow.bodies import own
 from dataflow.flow.effects import Act
@@ -73,6 +73,8 @@ class Reader:
             place = "its inputs, outputs and bodies"
             _require(len(self._finished) == len(self._bodies), "a body has no owner")
             self.inputs, self.outputs = self._named(model.inputs), self._named(model.outputs)
+        except limits.LimitError as error:
+            raise limits.LimitError(f"{file}, in {place}: {error}") from None
         except _NONSENSE as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise DataLossError(f"{file} is damaged, in {place}: {cause!s:.400}") from None
@@ -102,11 +104,8 @@ class Reader:
         return found
 
     def _open_bodies(self) -> None:
-        depths: list[int] = []
         for record in self._model.bodies:
             at = record.parent
-            depths.append(1 if at is None else depths[at] + 1)
-            _require(depths[-1] <= records.DEEPEST, f"bodies nest over {records.DEEPEST} deep")
             self._bodies.append(Body(self._outer.body if at is None else self._bodies[at]))
             self._graph._has_bodies = True
 

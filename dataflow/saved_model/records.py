@@ -6,36 +6,30 @@ graph, as JSON. Ops and bodies refer to one another by their positions in their 
 
 from __future__ import annotations
 
-import json
-import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from dataflow import dtypes
-from dataflow.errors import DataLossError, NotFoundError, UnavailableError, UnimplementedError
+from dataflow import dtypes, limits, stored
+from dataflow.errors import DataLossError, NotFoundError
 from dataflow.primitives.lists import ListType
 from dataflow.shapes import TensorType
+from dataflow.stored import Count
 from dataflow.train import checkpoints
 
 VERSION = 1
 FILE = "saved_model.safetensors"
-# Of branches and loops. Lowering recurses through them.
-DEEPEST = 48
 _GRAPH = ":graph"
-_MARK = "saved_model"
 
-Int = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
-Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Name = Annotated[str, Meta(pattern=r"\A[^:]+\Z")]
 # For a list with an item for each axis.
-RANKED = Meta(max_length=64)
-Shape = Annotated[tuple[Count | None, ...], RANKED] | None
+RANKED = Meta(max_length=limits.RANK.most)
+Shape = tuple[Count | None, ...] | None
 
 
 class Record(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -46,7 +40,7 @@ class Type(Record, frozen=True):
     dtype: str
     shape: Shape
     # How many lists deep its tensors lie.
-    depth: Annotated[int, Meta(ge=0, le=4 * DEEPEST)] = 0
+    depth: Annotated[int, Meta(ge=0, le=4 * limits.CONTROL_FLOW.most)] = 0
 
     @classmethod
     def of(cls, type: TensorType) -> Type:
@@ -54,11 +48,9 @@ class Type(Record, frozen=True):
 
     def restored(self) -> TensorType:
         dtype = dtype_named(self.dtype)
-        if math.prod(size or 1 for size in self.shape or ()) * dtype.size >= 2**63:
-            raise ValueError(f"no memory could hold the shape {self.shape}")
-        if self.depth:
-            return ListType(dtype, self.shape, self.depth)
-        return TensorType(dtype, self.shape)
+        type = TensorType(dtype, self.shape)
+        limits.check_type(type)
+        return ListType(dtype, self.shape, self.depth) if self.depth else type
 
 
 class Op(Record, frozen=True):
@@ -88,6 +80,10 @@ class Model(Record, frozen=True):
     outputs: dict[str, Count]
     ops: tuple[Op, ...]
     bodies: tuple[Body, ...] = ()
+
+
+class _Metadata(Struct):
+    saved_model: stored.Version
 
 
 def dtype_named(name: str) -> dtypes.DType:
@@ -126,35 +122,30 @@ def value_from(tensors: Mapping[str, np.ndarray], name: str, type: TensorType) -
 
 def write(folder: Path, model: Model, tensors: Mapping[str, np.ndarray]) -> None:
     graph = np.frombuffer(msgspec.json.encode(model), np.uint8)
-    contents = checkpoints.Contents({_GRAPH: graph, **tensors}, {}, json.dumps({_MARK: VERSION}))
+    limits.JSON_BYTES.check(graph.size, "The model's graph")
+    contents = checkpoints.Contents({_GRAPH: graph, **tensors}, metadata={"saved_model": VERSION})
     checkpoints.write_alone(folder / FILE, contents)
 
 
 def file_at(path: Path) -> Path:
-    file = path if path.is_file() else path / FILE
-    if not file.is_file():
-        theirs = (path / "saved_model.pb").is_file()
-        advice = " TensorFlow's own files are not read: convert the model to ONNX." * theirs
-        raise NotFoundError(f"There is no saved model at {path}.{advice}")
+    with stored.reading(path):
+        file = path if path.is_file() else path / FILE
+        if not file.is_file():
+            theirs = (path / "saved_model.pb").is_file()
+            advice = " TensorFlow's own files are not read: convert the model to ONNX." * theirs
+            raise NotFoundError(f"There is no saved model at {path}.{advice}")
     return file
 
 
 def read(file: Path) -> tuple[Model, Mapping[str, np.ndarray]]:
-    first = checkpoints.read(file, [_GRAPH])
-    if _GRAPH not in first.tensors:
-        raise DataLossError(f"{file} holds no graph. For a checkpoint, use df.train.Saver.")
-    encoded = first.tensors[_GRAPH].tobytes()
-    try:
-        version: Any = msgspec.json.decode(first.metadata, type=dict[str, Positive])[_MARK]
-        if version > VERSION:
-            raise UnimplementedError(
-                f"{file} has format version {version}. Upgrade dataflow-cl to read it."
-            )
-        model = msgspec.json.decode(encoded, type=Model)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, KeyError) as error:
-        raise DataLossError(f"{file} is damaged: {error!s:.300}") from None
-    names = [f"{op.name}:{part}" for op in model.ops for part in ("value", "lengths")]
-    tensors = checkpoints.read(file, dict.fromkeys([_GRAPH, *names])).tensors
-    if not np.array_equal(tensors.get(_GRAPH, ()), first.tensors[_GRAPH]):
-        raise UnavailableError(f"{file} was replaced while it was read. Load it again.")
-    return model, tensors
+    with checkpoints.opened(file) as checkpoint:
+        if _GRAPH not in checkpoint.names:
+            raise DataLossError(f"{file} holds no graph. For a checkpoint, use df.train.Saver.")
+        with stored.decoding(file):
+            version = msgspec.convert(checkpoint.metadata, _Metadata).saved_model
+            stored.require_version(version, VERSION, file)
+            graph = checkpoint.tensor(_GRAPH)
+            limits.JSON_BYTES.check(graph.nbytes, f"The graph of {file}")
+            model = msgspec.json.decode(graph.tobytes(), type=Model)
+        limits.OPS.check(len(model.ops), file)
+        return model, checkpoint.contents(checkpoint.names - {_GRAPH}).tensors

@@ -12,11 +12,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from dataflow import scoring
 from dataflow.errors import UnimplementedError
 from dataflow.flow import branches, effects, selection
 from dataflow.image import codecs, resizing
 from dataflow.linalg import hosted as lapack
+from dataflow.losses import scoring
 from dataflow.ops import bits, pairs
 from dataflow.primitives import (
     assertions,
@@ -166,8 +166,8 @@ ROWS: dict[str, Row] = _FUNCTIONS | {
     "has_axes": _row(axes.HasAxes, 1, axes=SIZES),
     "axes_last": _row(axes.AxesLast, 1, axes=SIZES, back=FLAG),
     "lost_gradient": _row(LostGradient, 1, function=TEXT),
-    "shape": _row(shaping.ShapeOf, 1),
-    "size": _row(movement.SizeOf, 1, axes=optional(AXES)),
+    "shape": _row(shaping.ShapeOf, 1, fits=DTYPE),
+    "size": _row(movement.SizeOf, 1, axes=optional(AXES), fits=DTYPE),
     "squeeze": _row(shaping.Squeeze, 1, axes=optional(AXES)),
     "expand_dims": _row(shaping.ExpandDims, 1, axis=AXIS),
     "align_rows": _row(shaping.AlignRows, 3),

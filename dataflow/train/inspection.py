@@ -28,8 +28,8 @@ def get_checkpoint_state(checkpoint_dir: str | os.PathLike[str]) -> CheckpointSt
 
 def list_variables(ckpt_dir_or_file: str | os.PathLike[str]) -> list[tuple[str, list[int]]]:
     """The name and shape of each variable in a checkpoint, or in a folder's newest."""
-    tensors = checkpoints.read(_checkpoint(ckpt_dir_or_file), None).tensors
-    return [(name, list(tensors[name].shape)) for name in sorted(tensors)]
+    with checkpoints.opened(_checkpoint(ckpt_dir_or_file)) as checkpoint:
+        return [(name, list(checkpoint.tensor(name).shape)) for name in sorted(checkpoint.names)]
 
 
 def load_variable(ckpt_dir_or_file: str | os.PathLike[str], name: str) -> np.ndarray:
@@ -42,7 +42,7 @@ def load_variable(ckpt_dir_or_file: str | os.PathLike[str], name: str) -> np.nda
 
 
 def _checkpoint(given: str | os.PathLike[str]) -> Path:
-    if not Path(given).is_dir():
+    if not os.path.isdir(given):
         return Path(given)
     if newest := checkpoints.latest_checkpoint(given):
         return Path(newest)

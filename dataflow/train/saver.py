@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -65,7 +64,7 @@ class Saver:
         global_step: int | Tensor | None = None,
         *,
         metadata: Any = None,
-        write_meta_graph: bool = False,
+        write_meta_graph: bool = True,
     ) -> str:
         """Write a checkpoint, and return its path: `save_path`, then "-" and any `global_step`.
 
@@ -91,32 +90,30 @@ class Saver:
         self._require_fit(stored.tensors, save_path)
         values = {v.op.name: stored.tensors[name] for name, v in self._variables.items()}
         counts = stored.random_runs
-        runs = {name: np.array(counts[name], np.int64) for name in counters if name in counts}
+        runs = {
+            name: np.array(counts[op], np.int64) for name, op in counters.items() if op in counts
+        }
         sess._assign_variables(values | runs)
         if self._covers_iterators:
             iterators.move_to(sess, stored.iterators)
-        return json.loads(stored.metadata)
+        return stored.metadata
 
     def _contents(self, sess: Any, metadata: Any) -> checkpoints.Contents:
-        try:
-            encoded = json.dumps(metadata, default=_plain)
-        except (TypeError, ValueError) as error:
-            raise BadTypeError(f"`metadata` must be JSON: {error}") from None
         counters = self._counters(sess)
         values = sess._read_variables([*(v.op.name for v in self._variables.values()), *counters])
         tensors = {name: values[variable.op.name] for name, variable in self._variables.items()}
-        runs = {name: int(values[name]) for name in counters}
+        runs = {op: int(values[name]) for name, op in counters.items()}
         positions = iterators.positions(sess) if self._covers_iterators else {}
-        return checkpoints.Contents(tensors, runs, encoded, positions)
+        return checkpoints.Contents(tensors, runs, metadata, positions)
 
-    def _counters(self, sess: HoldsVariables) -> list[str]:
-        """The variables that count random ops' runs."""
+    def _counters(self, sess: HoldsVariables) -> dict[str, str]:
+        """The hidden variables that count random ops' runs, each with its op's name."""
         if any(variable.graph is not sess.graph for variable in self._variables.values()):
             raise BadValueError("The Saver's variables belong to another graph than the Session's.")
         if self._random_prefix is None:
-            return []
+            return {}
         counters = (name for name, x in sess.graph._variables.items() if x._counts_runs)
-        return [name for name in counters if name.startswith(self._random_prefix)]
+        return {x: x.rpartition("/")[0] for x in counters if x.startswith(self._random_prefix)}
 
     def _require_fit(self, tensors: Mapping[str, np.ndarray], path: object) -> None:
         missing, unlike = [], []
@@ -146,10 +143,3 @@ def _by_name(var_list: Iterable[Variable] | Mapping[str, Variable]) -> dict[str,
         if not isinstance(name, str) or name == "__metadata__":
             raise BadValueError(f"{name!r} cannot name a tensor in a safetensors file.")
     return dict(zip(names, variables, strict=True))
-
-
-def _plain(value: object) -> Any:
-    """A fetched loss or accuracy is a NumPy value, which JSON does not know."""
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    raise TypeError(f"it holds a {type(value).__name__}")

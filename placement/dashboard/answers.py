@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import json
 import time
-from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from dataflow.errors import DataLossError, NotFoundError
+from dataflow.errors import NotFoundError
 from placement.dashboard import analysis, exports
-from placement.dashboard.described import Described, parse
 from placement.dashboard.findings import findings
-from placement.dashboard.reader import Logs, PlanLog, Run
+from placement.dashboard.reader import Logs, Run
 
 # The questions that are about one plan.
 ABOUT_A_PLAN = ("plan", "analysis", "kernels", "trace", "dot", "graphml")
@@ -32,11 +29,8 @@ def answer(logs: Logs, question: str, run_name: str = "", plan_id: str = "") -> 
         return as_json({"scalars": run.curves, "seconds": {x.id: x.seconds for x in run.plans}})
     log = run.plan(plan_id)
     if question == "kernels":
-        return _kernels(logs, log)
-    path = logs.attachment(log, "plan")
-    if path is None:
-        raise DataLossError(f"The file of the plan {log.id} is missing.")
-    text, plan = _load(path, path.stat().st_mtime_ns)
+        return as_json(logs.kernels(log))
+    text, plan = logs.described(log)
     if question == "plan":
         return text
     if question in ("dot", "graphml"):
@@ -92,26 +86,3 @@ def listing(run: Run) -> dict[str, Any]:
 
 def as_json(value: Any) -> str:
     return json.dumps(msgspec.to_builtins(value), separators=(",", ":"))
-
-
-@lru_cache(maxsize=8)
-def _load(path: Path, modified: int) -> tuple[str, Described]:
-    text = _text(path)
-    return text, parse(text)
-
-
-def _kernels(logs: Logs, log: PlanLog) -> str:
-    path = logs.attachment(log, "kernels")
-    text = "null" if path is None else _text(path)
-    try:
-        json.loads(text)
-    except ValueError:
-        raise DataLossError("The file of the plan's kernels is damaged or half written.") from None
-    return text
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise DataLossError(f"Cannot read {path.name}: {error.strerror}.") from None

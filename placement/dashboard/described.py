@@ -6,11 +6,13 @@ import json
 import re
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Annotated, NoReturn
 
-import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from dataflow.errors import DataLossError
+from dataflow import limits, stored
+from dataflow.stored import Count
+from placement.dashboard.records import Seconds
 from placement.describe import FORMAT, VERSION
 
 # Only for naming a fused kernel after the op that a person would blame for its time.
@@ -21,18 +23,18 @@ class Device(Struct):
     name: str
     short_name: str
     model: str
-    memory_limit: int
-    peak_bytes: int
-    compute_seconds: float
-    transfer_seconds: float
-    idle_seconds: float
-    rows: int | None = None
+    memory_limit: Count
+    peak_bytes: Count
+    compute_seconds: Seconds
+    transfer_seconds: Seconds
+    idle_seconds: Seconds
+    rows: Count | None = None
 
 
 class Type(Struct):
     dtype: str
-    shape: list[int]
-    bytes: int
+    shape: list[Count]
+    bytes: Count
 
     def __str__(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"
@@ -65,8 +67,8 @@ class Step(Struct):
     kind: str
     ops: list[str]
     edge: int | None
-    start: float
-    end: float
+    start: Seconds
+    end: Seconds
 
     @property
     def moves_data(self) -> bool:
@@ -84,9 +86,9 @@ class Transfer(Struct):
     source: int | None
     destination: int | None
     op: str | None
-    bytes: int
-    start: float
-    end: float
+    bytes: Count
+    start: Seconds
+    end: Seconds
 
 
 class StepId(Struct):
@@ -97,8 +99,8 @@ class StepId(Struct):
 class Described(Struct, dict=True):
     strategy: str | None
     costs: str
-    predicted_seconds: float
-    devices: list[Device]
+    predicted_seconds: Seconds
+    devices: Annotated[list[Device], Meta(min_length=1, max_length=limits.DEVICES.most)]
     ops: list[Op]
     programs: list[Program]
     transfers: list[Transfer]
@@ -137,18 +139,20 @@ def _check_references(plan: Described) -> None:
     steps_exist = all(0 <= x.step < lengths.get(x.device, 0) for x in plan.critical_path)
     if not (steps_exist and devices <= set(range(len(plan.devices)))):
         raise ValueError("it names a device or a step that it does not have")
+    if len(lengths) < len(plan.programs) or len(plan.by_name) < len(plan.ops):
+        raise ValueError("it lists a device's program, or an op, twice")
 
 
-def parse(text: str) -> Described:
-    try:
-        fields = json.loads(text)
-        if (fields["format"], fields["version"]) != (FORMAT, VERSION):
-            raise DataLossError(
-                f"The plan has version {fields['version']} of the format, and this is the reader "
-                f"of version {VERSION}. Upgrade dataflow-cl."
-            )
-        plan = msgspec.convert(fields, Described)
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")
+
+
+def parse(text: str, subject: object = "The plan") -> Described:
+    with stored.decoding(subject):
+        # The page is given this very text, and a browser reads only strict JSON.
+        fields = json.loads(text, parse_constant=_refuse)
+        plan = stored.convert(fields, Described, VERSION, subject)
+        if fields.get("format") != FORMAT:
+            raise ValueError(f"its `format` is not {FORMAT!r}")
         _check_references(plan)
-        return plan
-    except (ValueError, LookupError, TypeError, msgspec.ValidationError) as error:
-        raise DataLossError(f"The plan's file is damaged or half written: {error}.") from None
+    return plan

@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
+import io
+import json
 import os
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
+from typing import get_args
 
 import msgspec
 
-from dataflow.errors import NotFoundError
+from dataflow import stored
+from dataflow.errors import DataflowError, DataLossError, NotFoundError
 from placement.dashboard import records
+from placement.dashboard.described import Described, parse
 from placement.dashboard.records import Dropped, End, Header, Point, Points, Record, Timing, Usage
 
 _DECODER = msgspec.json.Decoder(Record)
+_KINDS = {kind.__struct_config__.tag for kind in get_args(Record)}
+_UNREADABLE = msgspec.DecodeError, UnicodeError, RecursionError
+
+
+class _AnyRecord(msgspec.Struct):
+    kind: str
 
 
 @dataclass
@@ -118,7 +130,24 @@ class Logs:
                 return run
         raise NotFoundError(f"There is no run named {name!r} under {self.root}.")
 
-    def attachment(self, plan: PlanLog, what: str) -> Path | None:
+    def described(self, plan: PlanLog) -> tuple[str, Described]:
+        """A plan's JSON, and what it says."""
+        path = self._attachment(plan, "plan")
+        if path is None:
+            raise DataLossError(f"The file of the plan {plan.id} is missing.")
+        with stored.reading(path):
+            return _described(path, _stamp(path.stat()))
+
+    def kernels(self, plan: PlanLog) -> records.Kernels | None:
+        """None until the plan has run."""
+        path = self._attachment(plan, "kernels")
+        if path is None:
+            return None
+        with stored.reading(path), stored.decoding(path.name):
+            fields = json.loads(stored.json_bytes(path))
+            return stored.convert(fields, records.Kernels, records.VERSION, path.name)
+
+    def _attachment(self, plan: PlanLog, what: str) -> Path | None:
         path = records.attachment(plan.journal, plan.usage.plan, what)
         return path if self._holds(path) else None
 
@@ -142,47 +171,61 @@ class Logs:
         journals = []
         for path in filter(self._holds, self._folders[name].glob("*.jsonl")):
             try:
-                status = path.stat()
-                stamp = status.st_mtime_ns, status.st_size
-                if path not in self._journals or self._journals[path][0] != stamp:
-                    lines = path.read_bytes().splitlines(keepends=True)
-                    self._journals[path] = stamp, _read(Journal(path, status.st_mtime), lines)
+                with stored.reading(path):
+                    status = path.stat()
+                    if path not in self._journals or self._journals[path][0] != _stamp(status):
+                        self._journals[path] = _stamp(status), _read(path, status.st_mtime)
                 journals.append(self._journals[path][1])
-            except OSError as error:
-                problem = f"Cannot read {path.name}: {error.strerror}."
-                journals.append(Journal(path, 0.0, ended=True, problems=[problem]))
+            except DataflowError as error:
+                journals.append(Journal(path, 0.0, ended=True, problems=[str(error)]))
         return Run(name, sorted(journals, key=lambda journal: journal.started))
 
 
-def _read(journal: Journal, lines: Iterable[bytes]) -> Journal:
-    name, rest = journal.path.name, iter(lines)
+def _stamp(status: os.stat_result) -> tuple[int, int]:
+    return status.st_mtime_ns, status.st_size
+
+
+@lru_cache(maxsize=8)
+def _described(path: Path, stamp: tuple[int, int]) -> tuple[str, Described]:
+    with stored.decoding(path.name):
+        text = stored.json_bytes(path).decode()
+    return text, parse(text, path.name)
+
+
+def _read(path: Path, updated: float) -> Journal:
+    journal, lines = Journal(path, updated), io.BytesIO(stored.json_bytes(path))
     try:
-        header = msgspec.json.decode(next(rest, b""), type=Header)
-    except (msgspec.DecodeError, UnicodeError):
-        journal.problems.append(f"{name} is half written or damaged: it has no header.")
+        header = stored.decode(lines.readline(), Header, records.VERSION, path.name)
+    except DataLossError:
+        header = None
+    except DataflowError as error:
+        journal.problems.append(str(error))
         return journal
-    if (header.format, header.version) != (records.FORMAT, records.VERSION):
-        journal.problems.append(
-            f"{name} has version {header.version} of the log format, and this is the reader of "
-            f"version {records.VERSION}. Upgrade dataflow-cl."
-        )
+    if header is None or header.format != records.FORMAT:
+        journal.problems.append(f"{path.name} is half written or damaged: it has no header.")
         return journal
-    journal.started, damaged = header.started, []
-    for number, line in enumerate(rest, 2):
+    journal.started, damaged, first = header.started, 0, 0
+    for number, line in enumerate(lines, 2):
         try:
             journal.apply(_DECODER.decode(line))
-        except (msgspec.DecodeError, UnicodeError) as error:
+        except _UNREADABLE:
             if not line.endswith(b"\n"):
                 journal.problems.append(
-                    f"The last record of {name} is half written, as after a crash. "
+                    f"The last record of {path.name} is half written, as after a crash. "
                     "All that came before it is shown."
                 )
-            # A kind that was added since is no damage.
-            elif not str(error).endswith("`$.kind`"):
-                damaged.append(number)
+            elif not _is_of_a_later_kind(line):
+                damaged, first = damaged + 1, first or number
     if damaged:
         journal.problems.append(
-            f"{name} has damaged records, which are left out: {len(damaged)}, "
-            f"the first on line {damaged[0]}."
+            f"{path.name} has damaged records, which are left out: {damaged}, "
+            f"the first on line {first}."
         )
     return journal
+
+
+def _is_of_a_later_kind(line: bytes) -> bool:
+    try:
+        return msgspec.json.decode(line, type=_AnyRecord).kind not in _KINDS
+    except _UNREADABLE:
+        return False

@@ -8,9 +8,11 @@ whole, so a reader needs no lock and a crash costs at most the last line.
 from __future__ import annotations
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
+
+from dataflow.stored import Count, Int
 
 FORMAT = "dataflow-log"
 VERSION = 1
@@ -18,12 +20,15 @@ FOLDER = "dataflow-log"
 # Timed steps that are kept for each plan: the newest.
 KEPT_SAMPLES = 9
 
+# Thirty thousand years either way, so that no sum of times is infinite.
+Seconds = Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]
+
 
 class Point(NamedTuple):
     """Consecutive values of a series, as one. The numbers are None if any was not finite."""
 
-    step: int  # of the last value
-    time: float  # of the last value, in seconds since the epoch
+    step: Int  # of the last value
+    time: Seconds  # of the last value, in seconds since the epoch
     mean: float | None
     low: float | None
     high: float | None
@@ -36,18 +41,18 @@ class _Record(msgspec.Struct, tag_field="kind", frozen=True):
 class Header(_Record, tag="header", frozen=True):
     format: str
     version: int
-    started: float
+    started: Seconds
 
 
 class Usage(_Record, tag="plan", frozen=True):
     """How a plan has been used so far. It replaces earlier records of the same plan."""
 
-    plan: int
+    plan: Count
     label: str
-    runs: int = 0
-    total_seconds: float = 0.0
+    runs: Count = 0
+    total_seconds: Seconds = 0.0
     # The median of recent runs. This and the total leave out the first run, which compiles.
-    seconds: float | None = None
+    seconds: Seconds | None = None
 
 
 class Dropped(_Record, tag="dropped", frozen=True):
@@ -59,9 +64,9 @@ class Timing(_Record, tag="timing", frozen=True):
 
     plan: int
     run: int
-    seconds: float
+    seconds: Seconds
     # By device: the start and end of each step of its program. A receive's includes its wait.
-    steps: dict[int, list[tuple[float, float]]]
+    steps: dict[int, list[tuple[Seconds, Seconds]]]
 
 
 class Points(_Record, tag="points", frozen=True, omit_defaults=True):
@@ -77,6 +82,20 @@ class End(_Record, tag="end", frozen=True):
 
 
 Record = Header | Usage | Dropped | Timing | Points | End
+
+
+class Kernels(msgspec.Struct, frozen=True):
+    """The file of a plan's kernels."""
+
+    version: int
+    sources: list[str]
+    # By device: for each step of its program, an index into `sources` if it launches a kernel.
+    steps: dict[int, list[Count | None]]
+
+    def __post_init__(self) -> None:
+        used = [index for each in self.steps.values() for index in each if index is not None]
+        if max(used, default=-1) >= len(self.sources):
+            raise ValueError("it names a source that it does not have")
 
 
 def attachment(journal: Path, plan: int, what: str) -> Path:

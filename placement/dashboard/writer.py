@@ -119,7 +119,7 @@ class LogWriter:
             device: [distinct.setdefault(x, len(distinct)) if x else None for x in each]
             for device, each in sources.items()
         }
-        stored = {"version": records.VERSION, "sources": list(distinct), "steps": steps}
+        stored = msgspec.to_builtins(records.Kernels(records.VERSION, list(distinct), steps))
         with self._writing():
             self._attach(plan, "kernels", json.dumps(stored))
 

@@ -12,11 +12,12 @@ from typing import Annotated, Any
 
 import msgspec
 
+from dataflow import limits, nest, stored
 from dataflow.errors import InvalidArgumentError
 from placement.search.problem import NEVER, Flow, InfeasibleError, Machine, Problem, Route, Task
 from placement.search.solve import Budget, solve
 
-MAX_DEVICES = 1024
+VERSION = 1
 # Far above any real figure, and low enough that no sum overflows.
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e100)]
 
@@ -39,8 +40,13 @@ class _Edge(msgspec.Struct, forbid_unknown_fields=True, rename={"source": "from"
     cost: _Amount = 0.0
 
 
+class _Versioned(msgspec.Struct):
+    # People write these files, so this one format may leave it out.
+    version: stored.Version = 1
+
+
 class _File(msgspec.Struct):
-    devices: Annotated[list[_Device], msgspec.Meta(min_length=1, max_length=MAX_DEVICES)]
+    devices: Annotated[list[_Device], msgspec.Meta(min_length=1)]
     nodes: list[_Node]
     edges: list[_Edge] = []
 
@@ -95,20 +101,30 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def parse(data: bytes) -> NamedProblem:
-    """Read JSON in any of its encodings. Raises InvalidArgumentError, with one line."""
+def parse(data: bytes | bytearray) -> NamedProblem:
+    """Read JSON in any of its encodings. What it raises has one line."""
     try:
         document = json.loads(data, object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise limits.NESTING.passed_by("The JSON") from None
+    except ValueError as error:
         raise InvalidArgumentError(f"Not valid JSON: {error}") from None
     try:
+        stored.require_version(msgspec.convert(document, _Versioned).version, VERSION, "It")
         file = msgspec.convert(document, _File)
     except (msgspec.ValidationError, UnicodeError) as error:
         line = " ".join(str(error).split()).replace(">= 0.0", "that is not negative")
         raise InvalidArgumentError(f"Not a placement problem: {line}") from None
+    notes = {
+        key: document[key] for key in document.keys() - {"version", "devices", "nodes", "edges"}
+    }
+    # Walking them holds them to the limit on nesting.
+    nest.flatten(notes)
     # Other keys may hold notes, but a misspelt "edges" must not pass for a graph with none.
-    if "edges" not in document and (others := document.keys() - {"devices", "nodes"}):
-        raise InvalidArgumentError(f"There is no 'edges', but there is {min(others)!a}.")
+    if notes and "edges" not in document:
+        raise InvalidArgumentError(f"There is no 'edges', but there is {min(notes)!a}.")
+    limits.DEVICES.check(len(file.devices), "The problem")
+    limits.OPS.check(len(file.nodes), "The problem")
     _check_names(file)
     nodes = _in_order(file)
     index = {node.name: task for task, node in enumerate(nodes)}

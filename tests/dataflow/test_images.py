@@ -90,7 +90,7 @@ def test_decode_image_takes_any_format_and_scales(run):
 @pytest.mark.parametrize(
     ("data", "complaint"),
     [
-        (b"", "The 0 bytes"),
+        (b"", "of 0 bytes"),
         (b"cat.png", "use df.io.read_file"),
         (encoded("RGB")[:70], "damaged"),
         (encoded("RGB", "JPEG")[:-30], "damaged"),

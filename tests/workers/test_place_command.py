@@ -23,7 +23,7 @@ def test_it_prints_a_schedule(tmp_path, capsys, seconds):
 
 @pytest.mark.parametrize(
     ("content", "arguments", "words"),
-    [(None, [], "Cannot read"), (b"\xff\x00\x01", [], "JSON"), (b"{}", ["--seconds=nan"], "nan")],
+    [(None, [], "no file"), (b"\xff\x00\x01", [], "JSON"), (b"{}", ["--seconds=nan"], "nan")],
 )
 def test_a_fault_is_one_line(tmp_path, capsys, content, arguments, words):
     path = tmp_path / "problem.json"

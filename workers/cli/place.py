@@ -7,7 +7,7 @@ import json
 import math
 from pathlib import Path
 
-from dataflow.errors import InvalidArgumentError
+from dataflow.errors import DataflowError, InvalidArgumentError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,14 +18,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from dataflow import stored
     from placement.search.files import parse
 
     if not 0 <= arguments.seconds < math.inf:
         raise InvalidArgumentError(f"--seconds is a number from 0 up, not {arguments.seconds}.")
-    try:
-        answer = parse(arguments.problem.read_bytes()).answer(arguments.seconds)
-    except OSError as error:
-        raise InvalidArgumentError(f"Cannot read {arguments.problem}: {error.strerror}.") from None
-    except InvalidArgumentError as error:
-        raise InvalidArgumentError(f"{arguments.problem}: {error}") from None
+    with stored.reading(arguments.problem):
+        data = stored.json_bytes(arguments.problem)
+        try:
+            answer = parse(data).answer(arguments.seconds)
+        except DataflowError as error:
+            raise type(error)(f"{arguments.problem}: {error}") from None
     print(json.dumps(answer))

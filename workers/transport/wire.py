@@ -14,8 +14,8 @@ import os
 import secrets
 import struct
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 from time import monotonic
 
@@ -45,6 +45,7 @@ ENTRY = struct.Struct("<qq")
 # ZeroMQ hangs up on a longer frame before it allocates anything. Larger tensors take several.
 LARGEST_FRAME = 64 << 20
 _CONNECT_SECONDS = 5.0
+_KEEPALIVE_SECONDS = 60
 
 _FROM_DRIVER = frozenset([START, START_TIMED, CANCEL, ABSENT, ASK])
 _TO_DRIVER = frozenset([DONE, FAILED, STOPPED])
@@ -71,11 +72,13 @@ class Wire:
         self._sizes: set[tuple[int, int]] = set()
         self._domain = secrets.token_hex(8).encode()
         self._ipv6 = ":" in address
-        _secrets[self._domain] = secret
         self._inbox = self._socket(zmq.PULL)
+        _secrets[self._domain] = secret
         self._inbox.plain_server = True
         self._inbox.zap_domain = self._domain
         self._inbox.maxmsgsize = LARGEST_FRAME
+        # A full queue would close TCP's window, and the sender would take that for a dead link.
+        self._inbox.rcvhwm = 0
         host = f"tcp://[{address}]" if self._ipv6 else f"tcp://{address}"
         for port in ports or ["*"]:
             try:
@@ -102,11 +105,14 @@ class Wire:
             # A send never waits for its receiver, and a run bounds what is queued.
             outbox.sndhwm = 0
             outbox.tcp_maxrt = int(min(patience * 1000, 2**31 - 1))
+            # A firewall forgets a connection that stays idle.
+            outbox.tcp_keepalive, outbox.tcp_keepalive_idle = 1, _KEEPALIVE_SECONDS
             events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
-            self._monitors[party] = outbox.get_monitor_socket(
-                events, f"inproc://monitor-{self._domain.decode()}-{party}"
-            )
-            outbox.connect(endpoint)
+            with _as_os_error():
+                self._monitors[party] = outbox.get_monitor_socket(
+                    events, f"inproc://monitor-{self._domain.decode()}-{party}"
+                )
+                outbox.connect(endpoint)
 
     def await_connections(self) -> None:
         deadline = monotonic() + _CONNECT_SECONDS
@@ -173,7 +179,7 @@ class Wire:
             return None
         cargo, position = {}, 0
         for edge, nbytes in ENTRY.iter_unpack(header[HEADER.size :]):
-            if (edge, nbytes) not in self._sizes:
+            if (edge, nbytes) not in self._sizes or edge in cargo:
                 return None
             due = [min(LARGEST_FRAME, nbytes - x) for x in range(0, nbytes, LARGEST_FRAME)]
             own, position = frames[position : position + len(due)], position + len(due)
@@ -186,7 +192,7 @@ class Wire:
         return (kind, run, source, subject, cargo) if position == len(frames) else None
 
     def _socket(self, kind: int) -> zmq.Socket:
-        with _context_lock:
+        with _context_lock, _as_os_error():
             socket = _context().socket(kind)
         socket.linger, socket.ipv6 = 0, self._ipv6
         return socket
@@ -200,6 +206,15 @@ def allowed_ports() -> range | None:
     if not (first.isdecimal() and last.isdecimal() and 0 < int(first) <= int(last) < 1 << 16):
         raise BadValueError(f"DATAFLOW_PORTS is a range like 7000-7099, not {text!r}.")
     return range(int(first), int(last) + 1)
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    """ZeroMQ's errors, such as having no descriptor left, are of a class of their own."""
+    try:
+        yield
+    except zmq.ZMQError as error:
+        raise OSError(error.errno, error.strerror) from None
 
 
 @cache

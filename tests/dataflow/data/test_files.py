@@ -76,8 +76,8 @@ def test_a_csv_s_options(tmp_path):
     assert list(dataset) == [{"id": b"007", "n": 1.0}, {"id": b"008", "n": 2.0}] * 2
     with pytest.raises(ValueError, match="no column 'm'"):
         Dataset.from_csv(path, label="m", **options)
-    with pytest.raises(df.errors.InvalidArgumentError, match=r"line 2: '1\.5' in 'width'"):
-        list(Dataset.from_csv(saved(tmp_path, CLEAN), dtypes={"width": df.int32}))
+    with pytest.raises(df.errors.InvalidArgumentError, match=r"'1\.5' .*line 2.*int32 cannot"):
+        Dataset.from_csv(saved(tmp_path, CLEAN), dtypes={"width": df.int32})
 
 
 def test_lines_of_text(tmp_path):
@@ -112,7 +112,7 @@ GOOD = idx_bytes(np.zeros((2, 3), np.uint8), 0x08)
         (GOOD[:-1], "should hold 6 values, but has 5"),
         (gzip.compress(GOOD + bytes(1 << 20)), "has more"),
         (gzip.compress(GOOD)[:-12], "damaged"),
-        (GOOD[:4] + b"\xff" * 8, "has 0"),
+        (GOOD[:4] + b"\0\0\xff\xff" * 2, "has 0"),
     ],
     ids=range(6),
 )
