@@ -11,11 +11,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import reduce
 from itertools import pairwise
 
+from dataflow import switches
 from dataflow.builder import Builder
 from dataflow.ir import Node
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.movement import Concat, Reshape, Slice, spans_along
+from placement.cost import outweighs_factors
 from placement.layouts import Split
 from placement.schemes import Level, Scheme, Schemes, by_host
 from placement.topology import Topology
@@ -24,6 +26,8 @@ from placement.topology import Topology
 Combine = Callable[[Builder, Sequence[Node]], Node]
 # A node for each device.
 Spread = dict[int, Node]
+# Each piece of a product reads all of one factor again, which thinner pieces do not repay.
+_THINNEST_PRODUCT = 128
 
 
 def combining(primitive: Primitive) -> Combine:
@@ -67,7 +71,7 @@ class Collectives:
         pieces = {}
         for piece, place in split.places.items():
             ends = split.bounds[piece : piece + 2]
-            slices = {device: self._slice(x, split.axis, *ends) for device, x in terms.items()}
+            slices = {device: self._part(x, split, *ends) for device, x in terms.items()}
             # A micro-batch's work is stored, so the rest of the term need not wait for the sum.
             if own := slices.get(place.device):
                 slices[place.device] = self.beside(own)(elementwise.copy, own)
@@ -140,6 +144,22 @@ class Collectives:
 
     def _combined(self, terms: Sequence[Node], combine: Combine, device: int) -> Node:
         return terms[0] if len(terms) == 1 else combine(self._emit.on(device), terms)
+
+    def _part(self, term: Node, split: Split, start: int, stop: int) -> Node:
+        """A large product is made a piece at a time, so that it is never stored whole."""
+        if not (
+            outweighs_factors(term)
+            and min(map(split.length, split.places)) >= _THINNEST_PRODUCT
+            and switches.enabled("product_pieces")
+        ):
+            return self._slice(term, split.axis, start, stop)
+        rules = term.primitive.shardings(term.type, *term.operand_types)
+        axes = next(rule.operands for rule in rules if rule.result == split.axis)
+        factors = [
+            x if axis is None else self._slice(x, axis, start, stop)
+            for x, axis in zip(term.inputs, axes, strict=True)
+        ]
+        return self.beside(term)(term.primitive, *factors)
 
     def _slice(self, value: Node, axis: int, start: int, stop: int) -> Node:
         spans = spans_along(value.type.rank, axis, start, stop)

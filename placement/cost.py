@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
+from dataflow.ir import Node
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.matmul import MatMul
@@ -50,6 +51,19 @@ class Work:
             + self.convolution_flops / rates.convolution_flops
             + max(streaming, self.nbytes / rates.bytes_per_second)
         )
+
+
+def arithmetic_seconds(node: Node, rates: Rates) -> float:
+    """Launches and reads aside, since most nodes will share a kernel."""
+    work = Work(launches=0)
+    work.add(node.primitive, node.type, *node.operand_types)
+    return work.seconds(rates)
+
+
+def outweighs_factors(node: Node) -> bool:
+    """Whether it is a product that is larger than its operands, as a wide layer's gradient is."""
+    is_product = isinstance(node.primitive, MatMul)
+    return is_product and node.type.nbytes > sum(x.nbytes for x in node.operand_types)
 
 
 def bytes_read(primitive: Primitive, result: TensorType, operand: TensorType) -> int:
@@ -113,16 +127,20 @@ def step_seconds(
         case Send():
             links = (topology.link(index, to) for to in edges[step.edge].destinations)
             handling = sum(link.handling_seconds for link in links)
-            return device.rates.drain_seconds + _copy_seconds(step, program, device) + handling
+            return (
+                device.rates.drain_seconds + _copy_seconds(step, program, edges, device) + handling
+            )
         case Recv():
             link = topology.link(edges[step.edge].source, index)
-            return _copy_seconds(step, program, device) + link.handling_seconds
+            return _copy_seconds(step, program, edges, device) + link.handling_seconds
     return 0.0
 
 
-def _copy_seconds(step: Send | Recv, program: Program, device: Device) -> float:
+def _copy_seconds(
+    step: Send | Recv, program: Program, edges: Mapping[int, Edge], device: Device
+) -> float:
     """Between the transport's memory and a buffer, unless the buffer is that memory."""
-    if step.value is None or program.buffers[step.value.buffer].edge == step.edge:
+    if step.value is None or program.buffers[step.value.buffer].edge == edges[step.edge].slot:
         return 0.0
     nbytes = step.value.type.nbytes
     return staging_seconds(device, nbytes) or 2 * nbytes / device.rates.bytes_per_second

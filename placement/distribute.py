@@ -1,8 +1,6 @@
 """Strategies that spread training over devices: `df.distribute`."""
 
-from typing import NoReturn
-
-from dataflow import missing
+from dataflow.namespaces import publish
 from placement.strategies.auto import AutoStrategy
 from placement.strategies.base import Strategy
 from placement.strategies.mirrored import MirroredStrategy
@@ -17,6 +15,4 @@ __all__ = [
     "Strategy",
 ]
 
-
-def __getattr__(name: str) -> NoReturn:
-    missing.refuse(__name__, name)
+publish(__name__)

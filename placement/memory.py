@@ -41,10 +41,16 @@ class Draft:
         index: int,
         device: Device,
         holder: Mapping[Node, Node],
+        written_over: Mapping[Node, Node],
+        *,
         zero_copy: bool,
-        may_lag: bool = False,
+        may_lag: bool,
     ) -> None:
-        """One that `may_lag` copies what it receives, since the next run refills those slots."""
+        """`written_over` gives, for some values, the value whose buffer each takes.
+
+        One that `may_lag` copies what it receives, since the next run refills those slots.
+        """
+        self._written_over = written_over
         self._may_lag = may_lag
         # The whole type of each variable here, and the region that this device holds.
         self.variables: dict[str, tuple[TensorType, Piece | None]] = {}
@@ -145,7 +151,8 @@ class Draft:
         return Value(len(self._slots) - 1, type)
 
     def _new(self, node: Node) -> Value:
-        value = self._temporary(node.type)
+        old = self._written_over.get(node)
+        value = self._value(old) if old else self._temporary(node.type)
         self._slot_of[node] = value.buffer
         return value
 

@@ -14,7 +14,7 @@ from collections.abc import Collection, Hashable, Sequence
 
 from dataflow import switches
 from dataflow.ir import Computation, Node
-from placement.cost import Work
+from placement.cost import arithmetic_seconds
 from placement.topology import Topology
 
 # A device that waits for a late message holds up its backward pass, so arrivals are overestimated.
@@ -109,7 +109,7 @@ def _overlapped(nodes: Sequence[Node], relays: Collection[Node], topology: Topol
         start, index = heapq.heappop(queue)
         order.append(node := nodes[index])
         source = node.device or 0
-        arrival = {source: start + _seconds(node, topology)}
+        arrival = {source: start + arithmetic_seconds(node, topology.devices[source].rates)}
         for reader in readers[node]:
             if (device := reader.device or 0) not in arrival:
                 link = topology.link(source, device)
@@ -122,10 +122,3 @@ def _overlapped(nodes: Sequence[Node], relays: Collection[Node], topology: Topol
         for follower in followers[node]:
             release(follower, arrival[source])
     return order
-
-
-def _seconds(node: Node, topology: Topology) -> float:
-    """Its arithmetic alone, since most nodes will share a kernel."""
-    work = Work(launches=0)
-    work.add(node.primitive, node.type, *node.operand_types)
-    return work.seconds(topology.devices[node.device or 0].rates)

@@ -120,20 +120,35 @@ def with_state_apart(nodes: Sequence[Node], state: Collection[str]) -> list[Node
     New weights are sent before the commit. Were the moments behind them stored then, the state
     would need a second copy. This way they stay in registers, and are redone in place afterwards.
     """
+    stateful = {x for x in nodes if isinstance(x.primitive, Read) and x.primitive.variable in state}
+    for node in nodes:
+        if isinstance(node.primitive, Elementwise) and not stateful.isdisjoint(node.inputs):
+            stateful.add(node)
+    # A function of the gradient alone, such as its square, would else be stored beside it.
+    redone = set(stateful)
+    for node in reversed(nodes):
+        if node in redone:
+            redone.update(filter(_follows_from_one_value, node.inputs))
     twins: dict[Node, Node] = {}
     listed = []
     for node in nodes:
-        primitive = node.primitive
         inputs = tuple(twins.get(x, x) for x in node.inputs)
-        if isinstance(primitive, Read) and primitive.variable in state:
-            twins[node] = node
-        elif isinstance(primitive, Write) and primitive.variable in state:
+        if isinstance(node.primitive, Write) and node.primitive.variable in state:
             node = replace(node, inputs=inputs)
-        elif isinstance(primitive, Elementwise) and any(x in twins for x in node.inputs):
+        elif node in redone and node.inputs:
             twins[node] = replace(node, inputs=inputs)
             listed.append(twins[node])
         listed.append(node)
     return listed
+
+
+def _follows_from_one_value(node: Node) -> bool:
+    large = {x for x in node.inputs if x.type.size > 1}
+    return (
+        isinstance(node.primitive, Elementwise)
+        and len(large) == 1
+        and all(x.device == node.device and x.microbatch is None for x in large)
+    )
 
 
 def _axis(type: TensorType, count: int) -> int:

@@ -20,6 +20,7 @@ from placement.fuse import fuse
 from placement.kernel import Group
 from placement.memory import Draft
 from placement.program import Edge
+from placement.relays import Relay, relayed, with_epilogues
 from placement.schedule import Copy, Home, Quorum, Schedule
 from placement.topology import DRIVER, Topology
 from placement.updates import Updates
@@ -34,7 +35,8 @@ def partition(computation: Computation, topology: Topology, *, lean: bool = Fals
     Values that travel get no buffers of their own, and large gradients wait for the commit.
     """
     computation = _with_local_sources(computation)
-    return _Partitioner(computation, topology, lean).schedule()
+    computation, relays = (computation, []) if lean else relayed(computation, topology)
+    return _Partitioner(computation, topology, relays, lean).schedule()
 
 
 def _with_local_sources(computation: Computation) -> Computation:
@@ -65,16 +67,21 @@ def _device(item: Work) -> int:
 
 
 class _Partitioner:
-    def __init__(self, computation: Computation, topology: Topology, lean: bool) -> None:
+    def __init__(
+        self, computation: Computation, topology: Topology, relays: Sequence[Relay], lean: bool
+    ) -> None:
         self._computation = computation
         self._topology = topology
         self._lean = lean
-        self._groups = fuse(computation, topology)
+        self._groups = with_epilogues(fuse(computation, topology), relays)
+        maker = {node: group for group in self._groups for node in group.outputs}
+        self._written_over = {
+            total: first for first, _, total in relays if first in maker[total].overwritable
+        }
         # The node whose buffer holds each node's value: itself, unless it is a mere reshape.
-        made = {node for group in self._groups for node in group.outputs}
         self._holder: dict[Node, Node] = {}
         for node in computation.nodes:
-            is_view = isinstance(node.primitive, Reshape) and node not in made
+            is_view = isinstance(node.primitive, Reshape) and node not in maker
             self._holder[node] = self._holder[node.inputs[0]] if is_view else node
         self._edges: list[Edge] = []
         self._feed_edges: dict[Feed, int] = {}
@@ -127,9 +134,14 @@ class _Partitioner:
 
     def _draft(self, device: int) -> Draft:
         if device not in self._drafts:
-            described = self._topology.devices[device]
-            may_lag = device in self._first.workers
-            self._drafts[device] = Draft(device, described, self._holder, not self._lean, may_lag)
+            self._drafts[device] = Draft(
+                device,
+                self._topology.devices[device],
+                self._holder,
+                self._written_over,
+                zero_copy=not self._lean,
+                may_lag=device in self._first.workers,
+            )
         return self._drafts[device]
 
     def _add_edge(self, source: int, destinations: Sequence[int], **details: object) -> int:
@@ -148,6 +160,9 @@ class _Partitioner:
             self._peer_edges[node] = self._add_edge(
                 _device(node), list(devices), type=node.type, op=node.origin.name
             )
+        for node, old in self._written_over.items():
+            edge = self._edges[self._peer_edges[node]]
+            self._edges[edge.index] = replace(edge, reuses=self._peer_edges[old])
 
     def _ordered(self, work: Sequence[Work]) -> list[Work]:
         """A topological order that otherwise keeps the order of the nodes."""

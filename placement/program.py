@@ -24,7 +24,7 @@ class Role(enum.Enum):
     TEMPORARY = enum.auto()  # holds one value after another, and nothing between runs
     CONSTANT = enum.auto()  # filled once, when the program is loaded
     VARIABLE = enum.auto()  # outlives the plan, and is shared with the Session's other plans
-    EDGE = enum.auto()  # holds one edge's value alone, so it may be the transport's own memory
+    EDGE = enum.auto()  # holds one slot's values alone, so it may be the transport's own memory
     KEPT = enum.auto()  # a worker adds it, for what it derives from weights once for many runs
 
 
@@ -61,6 +61,13 @@ class Edge:
     # For a feed or a fetch: which one, and which region of it, if not the whole.
     argument: int | None = None
     region: Region | None = None
+    # An earlier edge the other way, whose value was overwritten with this one's where it lay.
+    reuses: int | None = None
+
+    @property
+    def slot(self) -> int:
+        """The edge that its memory in the transport is named after."""
+        return self.index if self.reuses is None else self.reuses
 
     @property
     def nbytes(self) -> int:

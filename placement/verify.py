@@ -75,6 +75,10 @@ def _verify_edges(schedule: Schedule) -> None:
     for (action, index, device), count in {**(expected - found), **(found - expected)}.items():
         problem = "lacks" if found[action, index, device] == 0 else f"has {count} too many of"
         raise BadScheduleError(f"Device {device} {problem} the {action} of edge {index}.")
+    for edge in (edge for edge in schedule.edges if edge.reuses is not None):
+        old = schedule.edges[edge.slot]
+        if (old.destinations, old.type, old.reuses) != ((edge.source,), edge.type, None):
+            raise BadScheduleError(f"Edge {edge.index} cannot take over the slot of {old}.")
     for program in schedule.programs:
         for step in program.steps:
             if isinstance(step, Send | Recv):
