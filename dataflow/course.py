@@ -7,6 +7,7 @@ Most runs are one segment. What a device or a worker must do is left to an `Exec
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -53,9 +54,10 @@ class Courses:
 
     def __init__(self, graph: Graph, crossing: Crossing) -> None:
         self.graph, self.crossing = graph, crossing
-        self._courses: dict[Hashable, Course] = {}
-        # The least recently used come first.
-        self._paths: dict[Segment, _Path] = {}
+        # The least recently used come first. Ctrl-C may come between any two changes, so a segment
+        # has a path before it is in a tree, and until it has left.
+        self._courses: OrderedDict[Hashable, Course] = OrderedDict()
+        self._paths: OrderedDict[Segment, _Path] = OrderedDict()
 
     def start(
         self,
@@ -64,10 +66,11 @@ class Courses:
         fed: Mapping[Tensor, np.ndarray],
     ) -> Run:
         key = tuple(fetches), tuple(targets), tuple(fed)
-        course = self._courses.pop(key, None) or Course(Code(flatten(*key)), key[2])
-        self._courses[key] = course
-        if len(self._courses) > _KEPT_COURSES:
-            del self._courses[next(iter(self._courses))]
+        if (course := self._courses.get(key)) is None:
+            course = self._courses[key] = Course(Code(flatten(*key)), key[2])
+        self._courses.move_to_end(key)
+        while len(self._courses) > _KEPT_COURSES:
+            self._courses.popitem(last=False)
         batch = _batch(fed) if self.crossing.splits else ()
         arrays = {x.op: with_batch(array, 0 if x in batch else None) for x, array in fed.items()}
         return Run(self, course, dict(arrays.items()))
@@ -89,7 +92,7 @@ class Courses:
             self._remember(course.trees, position, driver.questions, segment)
             return segment, driver.slots
         take(found.before, slots)
-        self._paths[found] = self._paths.pop(found)
+        self._paths.move_to_end(found)
         return found, slots
 
     def _remember(
@@ -104,11 +107,15 @@ class Courses:
             table, key = table.setdefault(key, _Fork(question)).answers, answer
             path.append((table, key))
         table[key] = segment
-        if len(self._paths) > _KEPT_SEGMENTS:
-            for table, key in reversed(self._paths.pop(next(iter(self._paths)))):
+        while len(self._paths) > _KEPT_SEGMENTS:
+            self._forget(next(iter(self._paths)))
+
+    def _forget(self, segment: Segment) -> None:
+        for table, key in reversed(self._paths[segment]):
+            entry = table.get(key)
+            if entry is segment or (isinstance(entry, _Fork) and not entry.answers):
                 del table[key]
-                if table:
-                    break
+        del self._paths[segment]
 
 
 @dataclass(eq=False)

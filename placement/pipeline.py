@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import cast
@@ -33,6 +34,8 @@ class Options:
     settled: frozenset[str] = frozenset()
     # An earlier plan for the same fetches, for the search to start from.
     like: Plan | None = None
+    # Whether that plan is so near in size that its decisions are kept, if they still fit.
+    keeps: bool = False
 
 
 @collector_paused()
@@ -50,7 +53,14 @@ def _best(computation: Computation, topology: Topology, options: Options) -> Pla
     planned = partial(_planned, computation, topology, options, colocations)
     if isinstance(options.strategy, AutoStrategy):
         residence = Residence(options.homes, options.settled)
-        return fastest(candidates(computation, topology), planned, residence)
+        ways = list(candidates(computation, topology))
+        if options.keeps and options.like:
+            chosen = {rival.name for rival in options.like._decisions.rivals if rival.chosen}
+            with suppress(ResourceExhaustedError):
+                plan = fastest([way for way in ways if way.name in chosen], planned, residence)
+                if not plan._decisions.recomputed:
+                    return plan
+        return fastest(ways, planned, residence)
     return planned(cast(Rewrite | None, options.strategy))
 
 
@@ -66,9 +76,8 @@ def _planned(
         distributed = rewrite._beside(residence)._distribute(computation, topology, colocations)
         placed = fitted(distributed.computation, topology)
     else:
-        like = options.like._decisions.placed.nodes if options.like else ()
-        devices = {node.origin.name: node.device or 0 for node in like}
-        placer = Placer(topology, residence, options.deterministic, devices or None)
+        like = options.like._decisions if options.like else None
+        placer = Placer(topology, residence, options.deterministic, like, options.keeps)
         placed = placer.place(computation, colocations)
         distributed = Distributed(placed.computation)
     schedule = replace(placed.schedule, overlap=distributed.overlap)

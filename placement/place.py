@@ -10,17 +10,17 @@ computed twice.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
-from dataflow.ir import Computation
+from dataflow.ir import Computation, Node
 from placement.capacity import excess, refusal
 from placement.constraints import Colocation
 from placement.grouping import group
 from placement.partition import partition
 from placement.program import Program
-from placement.reasons import Choice
+from placement.reasons import Choice, Decisions
 from placement.recompute import recomputations
 from placement.residence import Residence, variables_of
 from placement.schedule import Schedule
@@ -94,9 +94,9 @@ def _leanest(
     return min(misses, key=lambda miss: miss[1])
 
 
-def _far_ahead(problem: Problem, solution: Solution) -> bool:
+def _far_ahead(tasks: TaskGraph, solution: Solution) -> bool:
     """Whether it so plainly beats any single device that timing one would be a waste."""
-    return solution.score < _BEYOND_DOUBT * sum(min(task.cost) for task in problem.tasks)
+    return solution.score < _BEYOND_DOUBT * tasks.least_seconds
 
 
 def _on_fewer_devices(problem: Problem, solution: Solution) -> Solution | None:
@@ -107,13 +107,28 @@ def _on_fewer_devices(problem: Problem, solution: Solution) -> Solution | None:
     return None
 
 
+def _guess(
+    tasks: TaskGraph, problem: Problem, device_of: Callable[[Node], int | None]
+) -> list[int]:
+    """Each task where its result was, if it may go there. Empty if some task can go nowhere."""
+    chosen = []
+    for each in problem.groups:
+        if not each.devices:
+            return []
+        device = device_of(tasks.grouping.clusters[each.tasks[0]].result)
+        chosen.append(device if device in each.devices else each.devices[0])
+    return [chosen[index] for index in problem.group_of]
+
+
 @dataclass(frozen=True)
 class Placer:
     topology: Topology
     residence: Residence
     deterministic: bool = False
-    # The devices, by op, of an earlier plan for the same fetches. It makes the search short.
-    like: Mapping[str, int] | None = None
+    # An earlier plan for the same fetches. It makes the search short.
+    like: Decisions | None = None
+    # Whether its devices are kept, node for node and with no search, if they fit.
+    keeps: bool = False
 
     def place(self, computation: Computation, colocations: Mapping[str, Colocation]) -> Placed:
         """Raises ResourceExhaustedError."""
@@ -124,6 +139,8 @@ class Placer:
         limits = tuple(float(device.memory) for device in topology.devices)
         others = self.residence.bytes_of_others(variables_of(computation), len(limits))
         spare = tuple(max(limit - held, 0) for limit, held in zip(limits, others, strict=True))
+        if self.keeps and (placed := self._as_before(tasks, spare)):
+            return placed
         hinted = any(each.preferred != each.allowed for each in colocations.values())
         misses = []
         for room, keep_hints in dict.fromkeys(product((spare, limits), (True, not hinted))):
@@ -136,6 +153,19 @@ class Placer:
         misses.append(self._build(Choice(tasks, problem, solve(problem, Budget(0))), limits))
         closest, over = min(misses, key=lambda miss: miss[1])
         return _recomputing(closest, over, topology) if over else closest
+
+    def _as_before(self, tasks: TaskGraph, room: tuple[float, ...]) -> Placed | None:
+        before = self.like.choice if self.like else None
+        if before is None or len(before.tasks.grouping.task_of) != len(tasks.grouping.task_of):
+            return None
+        devices = (before.solution.devices[x] for x in before.tasks.grouping.task_of.values())
+        device_of = dict(zip(tasks.grouping.task_of, devices, strict=True))
+        problem = tasks.problem(Terms(room))
+        if not (guess := _guess(tasks, problem, device_of.get)):
+            return None
+        choice = Choice(tasks, problem, reorder(problem, guess), before.crowded)
+        placed, over = self._build(choice, room)
+        return None if over else placed
 
     def _attempts(self, tasks: TaskGraph, terms: Terms) -> Iterator[tuple[Placed, float]]:
         assert terms.room is not None
@@ -163,24 +193,17 @@ class Placer:
         work = sum(min(each.cost) for each in problem.groups if len(each.devices) > 1)
         moves = min(work * _MOVES_PER_SECOND_OF_WORK, _MOVES_PER_TASK * len(problem.tasks))
         guesses: list[Sequence[int]] = []
-        if self.like is not None and (guess := self._guess(tasks, problem, self.like)):
-            guesses.append(guess)
+        if self.like:
+            device_of = {node.origin.name: node.device for node in self.like.placed.nodes}
+            if guess := _guess(tasks, problem, lambda node: device_of.get(node.origin.name)):
+                guesses.append(guess)
         if guesses or terms.glue_variables or not terms.count_values:
             moves /= 10
         seconds = None if self.deterministic else _MOST_SECONDS
         budget = Budget(int(min(moves, _MOST_MOVES)), seconds, CLEAR_GAIN / 2)
         solution = solve(problem, budget, guesses=guesses)
-        single = None if _far_ahead(problem, solution) else _on_fewer_devices(problem, solution)
+        single = None if _far_ahead(tasks, solution) else _on_fewer_devices(problem, solution)
         return single if single and solution.score > (1 - CLEAR_GAIN) * single.score else solution
-
-    def _guess(self, tasks: TaskGraph, problem: Problem, like: Mapping[str, int]) -> list[int]:
-        chosen = []
-        for each in problem.groups:
-            if not each.devices:
-                return []
-            device = like.get(tasks.grouping.clusters[each.tasks[0]].result.origin.name)
-            chosen.append(device if device in each.devices else each.devices[0])
-        return [chosen[index] for index in problem.group_of]
 
     def _build(self, choice: Choice, room: Sequence[float]) -> tuple[Placed, float]:
         solution = choice.solution
@@ -197,7 +220,7 @@ class Placer:
         if len(set(choice.solution.devices)) == 1:
             return placed
         ample = sum(program.nbytes for program in placed.schedule.programs) <= min(room)
-        if ample and _far_ahead(choice.problem, choice.solution):
+        if ample and _far_ahead(choice.tasks, choice.solution):
             return placed
         # Memory is left to the real buffers to judge.
         solution = _on_fewer_devices(choice.tasks.problem(Terms(None)), choice.solution)

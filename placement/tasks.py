@@ -73,6 +73,15 @@ class TaskGraph:
         machines = (Machine(lane, room[d], self._overhead) for d, lane in enumerate(self._lanes))
         return Problem(tuple(machines), tuple(tasks), self._flows, self._routes)
 
+    @cached_property
+    def least_seconds(self) -> float:
+        """The time on one device, less the launches: there, many tasks may share one kernel."""
+        launches = [device.rates.launch_seconds for device in self.topology.devices]
+        return sum(
+            max(min(x - cluster.work.launches * y for x, y in zip(row, launches, strict=True)), 0)
+            for cluster, row in zip(self.grouping.clusters, self._seconds, strict=True)
+        )
+
     def holds_tensors(self, task: int, device: Device) -> bool:
         return self._largest[task] <= min(device.memory, device.largest_allocation)
 

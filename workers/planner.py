@@ -42,6 +42,8 @@ class Planner:
         # Changes whenever a plan may have moved variables for good, so that others should follow.
         self.version = 0
         self._latest: WeakValueDictionary[Hashable, Plan] = WeakValueDictionary()
+        # The plan that was searched for in earnest, for each `_size_class`.
+        self._searched: WeakValueDictionary[Hashable, Plan] = WeakValueDictionary()
         self._keys: WeakKeyDictionary[Plan, Hashable] = WeakKeyDictionary()
         self._timings: WeakKeyDictionary[Plan, list[dict[int, np.ndarray]]] = WeakKeyDictionary()
         # The topology under which each plan was last found good enough, if not its own.
@@ -60,12 +62,17 @@ class Planner:
     def plan(self, key: Hashable, computation: Computation) -> Plan:
         """`key` tells this run from all others, the same ops at other sizes included."""
         ops = tuple(computation.ops)
-        like = self._latest.get(ops)
+        size_class, like = _size_class(computation), self._latest.get(ops)
         if like and _fed_bytes(computation) > 2 * _fed_bytes(like._decisions.computation):
             like = None
+        near = self._searched.get(size_class)
+        keeps = near is not None and self._is_current(near)
+        like = near if keeps else like
         claims = self._claims.entered(key, computation)
-        options = replace(self._current(claims, key), like=like)
+        options = replace(self._current(claims, key), like=like, keeps=keeps)
         plan = self._latest[ops] = make_plan(computation, self.topology, options)
+        if not keeps:
+            self._searched[size_class] = plan
         self.version += claims.passed_on(self._claims)
         self._claims, self._keys[plan] = claims, key
         if not (self._noted or like) and (note := advice(plan, options)):
@@ -121,8 +128,24 @@ class Planner:
         self.version += 1
         return rival
 
+    def _is_current(self, plan: Plan) -> bool:
+        """Whether all that it was decided on still holds, so that a near size may follow it."""
+        return (
+            plan._topology is self.topology
+            and not self._variables.would_move(plan._schedule)
+            and switches.enabled("kept_placement")
+        )
+
     def _current(self, claims: Claims, key: Hashable) -> Options:
         return replace(self._options, homes=self._variables.homes(), settled=claims.kept_from(key))
+
+
+def _size_class(computation: Computation) -> Hashable:
+    """Equal only for runs of the same ops whose work and memory are within a factor of two."""
+    nodes = computation.nodes
+    flops = sum(node.primitive.flops(node.type, *node.operand_types) for node in nodes)
+    nbytes = sum(node.type.nbytes for node in nodes)
+    return tuple(computation.ops), len(nodes), int(flops).bit_length(), nbytes.bit_length()
 
 
 def _fed_bytes(computation: Computation) -> int:

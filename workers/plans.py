@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -35,7 +36,7 @@ class Plans:
     ) -> None:
         self._planner, self._variables = planner, variables
         self._log_placement, self._soft = log_placement, soft
-        self._entries: dict[Hashable, _Entry] = {}
+        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._callers: dict[Operation, int] = {}
 
     def cached(self, key: Hashable) -> Plan | None:
@@ -43,10 +44,9 @@ class Plans:
         if entry is None:
             return None
         if self._outdated(entry):
-            entry = self._make(key, entry.computation)
+            entry = self._entries[key] = self._make(key, entry.computation)
             entry.remade_at = self._planner.version
-        del self._entries[key]
-        self._entries[key] = entry
+        self._entries.move_to_end(key)
         return entry.plan
 
     def of(self, segment: Segment, key: Hashable = None) -> Plan:
@@ -55,8 +55,8 @@ class Plans:
         if plan := self.cached(key):
             return plan
         self._entries[key] = self._make(key, segment.computation)
-        if len(self._entries) > CACHED_PLANS:
-            del self._entries[next(iter(self._entries))]
+        while len(self._entries) > CACHED_PLANS:
+            self._entries.popitem(last=False)
         return self._entries[key].plan
 
     def device_for(self, call: Operation) -> int:

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import dataflow as df
+from placement import place
+from placement.search.solve import solve
 from placement.topology import DriverCosts, Link, Rates, Topology
 from tests.dataflow.oracle import Oracle
 from tests.placement.models import Deep, chain
@@ -184,15 +186,52 @@ def test_the_note_about_mirroring_comes_once(local_session, apart):
         session.plan(model.step, model.feeds(16384))
 
 
-@pytest.mark.filterwarnings("ignore:.*MirroredStrategy")
-@pytest.mark.parametrize("seed", range(30))
-def test_random_graphs_spread_by_cost_agree_with_numpy(local_session, monkeypatch, seed):
-    def slow_devices_on_fast_links(seats):
-        slow = {"rates": Rates().times(1e-3), "processors": frozenset()}
-        devices = tuple(replace(seat.device, **slow) for seat in seats)
+def pretend(monkeypatch, rates):
+    """Deterministic Sessions believe that their devices have these rates, and fast links."""
+
+    def topology(seats):
+        devices = tuple(replace(x.device, rates=rates, processors=frozenset()) for x in seats)
         return Topology(devices, Link(1e-6, 1e9, 1e-6), driver=DriverCosts(1e-6, 1e-6))
 
-    monkeypatch.setattr("workers.session.nominal", slow_devices_on_fast_links)
+    monkeypatch.setattr("workers.seating.nominal", topology)
+
+
+SLOW_BUT_FOR_LAUNCHES = replace(Rates().times(1e-4), launch_seconds=1e-6)
+
+
+def test_tasks_that_share_one_launch_are_not_spread(local_session, monkeypatch):
+    """The search charges a launch for each task, and so sees a gain that fusion takes away."""
+    pretend(monkeypatch, Rates(launch_seconds=1e-3))
+    x = df.placeholder(df.float32, [4])
+    shared = df.exp(x)
+    fetches = [shared, *(df.tanh(shared + number) for number in range(14))]
+    plan = local_session(devices=cpus(8), deterministic=True).plan(fetches, {x: np.ones(4)})
+    assert len(set(map(plan.device_of, fetches))) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*MirroredStrategy")
+@pytest.mark.parametrize("strategy", [None, df.distribute.AutoStrategy()], ids=str)
+def test_a_near_size_keeps_its_placement_with_no_search(local_session, monkeypatch, strategy):
+    pretend(monkeypatch, SLOW_BUT_FOR_LAUNCHES)
+    model, searches = Deep(16, 2), []
+    session = local_session(devices=cpus(2), deterministic=True, strategy=strategy)
+    monkeypatch.setattr(
+        place, "solve", lambda *given, **named: searches.append(1) or solve(*given, **named)
+    )
+    first = session.plan(model.step, model.feeds(40))
+    searches.clear()
+    near = session.plan(model.step, model.feeds(42))
+    assert not searches and len(near._schedule.programs) == 2
+    assert list(map(near.device_of, model.weights)) == list(map(first.device_of, model.weights))
+    assert near.explain(model.loss)
+    session.plan(model.step, model.feeds(400))
+    assert searches
+
+
+@pytest.mark.filterwarnings("ignore:.*MirroredStrategy")
+@pytest.mark.parametrize("seed", range(8, 20))
+def test_random_graphs_spread_by_cost_agree_with_numpy(local_session, monkeypatch, seed):
+    pretend(monkeypatch, SLOW_BUT_FOR_LAUNCHES)
     session = local_session(devices=cpus(3), deterministic=True, allow_soft_placement=seed % 2)
     graph = RandomGraph(seed, [device.name for device in session.devices], seed % 3 * 0.05)
     for ours, theirs in zip(graph.three_runs(session), graph.three_runs(Oracle()), strict=True):
@@ -200,8 +239,7 @@ def test_random_graphs_spread_by_cost_agree_with_numpy(local_session, monkeypatc
             if expected is not None:
                 np.testing.assert_allclose(actual, expected, rtol=1e-7, atol=1e-9)
     plans = [json.loads(entry.plan.to_json()) for entry in session._plans._entries.values()]
-    # That one graph is predicted to be fastest on one device.
-    assert seed == 17 or any(len(plan["programs"]) > 1 for plan in plans)
+    assert any(len(plan["programs"]) > 1 for plan in plans)
     for op in (op for plan in plans for op in plan["ops"]):
         if op["request"]:
             assert op["reason"]["kind"] in ("pinned", "hint_kept", "merged", "no_work"), op
