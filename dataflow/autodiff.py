@@ -34,12 +34,15 @@ def gradients(
     *,
     stop_gradients: Any = None,
     unconnected_gradients: str = "none",
+    gate_gradients: Any = None,
+    aggregation_method: Any = None,
 ) -> list[Gradient | None]:
     """The gradient of the sum of `ys` for each of `xs`, or None where `ys` do not depend on it.
 
     `grad_ys` weighs the elements of `ys`. The gradient of a table that is only looked up in is an
     IndexedSlices. With `colocate_gradients_with_ops`, each op's gradient runs where the op does.
-    With `unconnected_gradients="zero"`, zeros take the place of None.
+    With `unconnected_gradients="zero"`, zeros take the place of None. The last two arguments are
+    hints to TensorFlow, which change no value and are ignored.
     """
     if unconnected_gradients not in ("none", "zero"):
         raise BadValueError(

@@ -177,10 +177,10 @@ def _count(body: Body, test: Tensor, firsts: dict[Tensor, Tensor]) -> Tensor | N
     one = step.inputs[step.inputs[0] is index].op
     if not isinstance(one._primitive, Constant) or one._primitive.value.tolist() != 1:
         return None
-    # Whatever the step waits for must run, whether or not the index is used.
     if (outside := _hoisted(bound, body, _DEEPEST_BOUND)) is None:
         return None
     one._was_folded = True
+    # Whatever the step waits for must run, whether or not the index is used.
     body.effects.append(body.results[body.parameters.index(index)].op)
     wide = Cast(dtypes.int64)
     return wide(outside) - wide(firsts[index]) + int(compare is elementwise.less_equal)
