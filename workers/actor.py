@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from dataclasses import dataclass
 from functools import partial
@@ -45,6 +46,9 @@ class ActorWorker(Worker):
         except BaseException as error:
             # A user's function may call sys.exit, which must not end other Sessions' worker.
             return Raised(portable(error, f"the worker of pid {os.getpid()}"))
+        finally:
+            if method == "close":
+                _give_back_free_memory()
 
     def relay(self, session: int, message: Message, wants_report: bool) -> Message | None:
         """A message of the object-store transport. One for a closed Session is dropped."""
@@ -55,3 +59,9 @@ class ActorWorker(Worker):
         for name in FORWARDED_VARIABLES:
             os.environ.pop(name, None)
         os.environ.update(settings.environment)
+
+
+def _give_back_free_memory() -> None:
+    """Ray makes each call on another thread, and glibc keeps what each thread has freed."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

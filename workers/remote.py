@@ -118,35 +118,39 @@ def _actor_class() -> Any:
     _hush_deaths()
 
     # Being local, the class travels by value, and imports nothing until its path is in order.
-    # Ray puts the working folder first, where a `workers.py` of the user's would hide ours.
+    # A `workers.py` of the user's may come first on that path.
     class Dataflow:
         def __init__(self, path: list[str] | None, wanted: str, recipe: bytes) -> None:
-            import os
             import pickle
             from importlib import metadata
 
-            def hides(folder: str) -> bool:
-                names = "dataflow.py", "placement.py", "workers.py"
-                return any(os.path.exists(os.path.join(folder, name)) for name in names)
-
-            sys.path[:] = path or sorted(sys.path, key=hides)
+            if path:
+                sys.path[:] = path
             self._fault = ""
             try:
                 if (found := metadata.version("dataflow-cl")) != wanted:
                     self._fault = f"it has dataflow-cl {found}, and the driver has {wanted}"
                 else:
+                    from dataflow.upper_layers import claim_names
+
+                    claim_names()
                     kind, arguments = pickle.loads(recipe)
                     self._inner = kind(*arguments)
             except ImportError as error:
                 self._fault = f"dataflow-cl {wanted} cannot be imported there ({error})"
 
         def call(self, method: str, *arguments: Any) -> Any:
-            return self._fault if method == "fault" else getattr(self._inner, method)(*arguments)
+            if method == "fault":
+                return self._fault
+            if self._fault:
+                raise ImportError(f"A worker cannot start on its host, since {self._fault}.")
+            return getattr(self._inner, method)(*arguments)
 
         def relay(self, *arguments: Any) -> Any:
             return self._inner.relay(*arguments)
 
-    return ray.remote(num_cpus=0)(Dataflow)
+    # Ray would keep a record of each call, in the worker and in its head, for its own dashboard.
+    return ray.remote(num_cpus=0, enable_task_events=False)(Dataflow)
 
 
 def _hush_deaths() -> None:

@@ -11,6 +11,7 @@ from placement.strategies.mirrored import MirroredStrategy
 from placement.topology import Topology
 from workers.devices import DeviceInfo, DevicesArgument, Seat
 from workers.hosting import Hosting
+from workers.interrupts import uninterrupted
 from workers.links import nominal
 from workers.planner import Planner
 from workers.plans import Plans
@@ -62,7 +63,7 @@ class Seating:
                 runner.variables.evacuate(lambda _, devices: devices)
                 runner.crew.close()
                 self._reseat(seats)
-            roster.request, roster.seats = request, seats
+            roster.request = request
         finally:
             roster.keep(roster.seats)
 
@@ -79,14 +80,17 @@ class Seating:
     def _reseat(self, seats: Sequence[Seat]) -> None:
         if seats != self._planned_seats:
             self._plan_for(seats, self._topology(seats))
-        self.runner.reseat(*self._hosting.launch(seats))
-        self._describe(seats)
+        launched = self._hosting.launch(seats)
+        with uninterrupted():
+            self.runner.reseat(*launched)
+            self._describe(seats)
+            self.roster.seats = list(seats)
         if self.roster.closed:
             # Another thread closed the Session meanwhile, and saw only the last Crew.
             self.runner.crew.close()
 
     def _describe(self, seats: Sequence[Seat]) -> None:
-        self.devices = tuple(map(DeviceInfo.of, (x.device for x in seats), self.runner.crew.pids))
+        self.devices = tuple(map(DeviceInfo._of, (x.device for x in seats), self.runner.crew.pids))
 
     def _options_for(self, seats: Sequence[Seat]) -> Options:
         """Raises if the strategy cannot work on these devices."""

@@ -40,6 +40,36 @@ def test_a_replica_that_fails_while_updating_is_replaced(error, device, local_se
     assert session.run(count + x, {x: [0, 0]}).tolist() == [2, 2]
 
 
+@pytest.mark.parametrize("written", [False, True])
+def test_a_mirrored_variable_that_one_device_has_only_read_outlives_it(written, local_session):
+    frozen, count = df.Variable(3.0, name="frozen"), df.Variable(0.0)
+    step = count.assign_add(1.0)
+    session = local_session(devices=[NUMPY] * 2, strategy=df.distribute.MirroredStrategy())
+    frozen.load(5.0, session)
+    assert session.run(frozen + 1) == 6
+    (device,) = session._runner.variables.homes()["frozen"].devices
+    if written:
+        session.run(frozen.assign_add(2.0))
+    session.run(step)
+    inject_after_commit(session, device, failing(MemoryError))
+    with pytest.warns(UserWarning, match="No step was lost") as caught:
+        assert session.run(step) == 2
+    assert caught[0].filename == __file__
+    assert session.run(frozen) == 5 + 2 * written
+
+
+def test_a_lost_variable_is_not_passed_over_when_all_are_read(local_session):
+    step, session = df.Variable(0.0, name="total").assign_add(1.0), local_session(devices=[NUMPY])
+    session.run(step)
+    inject_after_commit(session, 0, failing(MemoryError))
+    for use in (
+        lambda: session.run(step),
+        lambda: session._read_variables(session._held_variables()),
+    ):
+        with pytest.raises(df.errors.UnavailableError, match="No replica held 'total'"):
+            use()
+
+
 def test_restoring_some_variables_also_restarts_lost_random_ops(local_session, tmp_path):
     total = df.Variable(0.0, name="total")
     step, saver = total.assign_add(df.random_uniform([], 1, 2)), df.train.Saver([total])

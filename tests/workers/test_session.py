@@ -2,6 +2,8 @@
 
 import gc
 import os
+import resource
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +12,9 @@ import numpy as np
 import pytest
 
 import dataflow as df
+from workers.loader import LOADED_SCHEDULES, Loader
 from workers.plans import CACHED_PLANS
+from workers.segments import Segments
 from workers.session import LocalSession
 
 
@@ -139,6 +143,102 @@ def test_closing_ends_a_run_in_another_thread(session):
         session.close()
         with pytest.raises(df.errors.UnavailableError, match="closed"):
             running.result(20)
+
+
+def open_files():
+    return len(os.listdir("/dev/fd"))
+
+
+def test_closing_from_inside_a_run_ends_it_and_leaves_no_file_open(monkeypatch):
+    """As a handler of SIGTERM would."""
+    step, before = df.Variable(0).assign_add(1), open_files()
+    session = LocalSession(devices=numpy_devices())
+    session.run(step)
+    monkeypatch.setattr(session._initialiser, "before_writing", lambda *_: session.close())
+    with pytest.raises(RuntimeError, match="closed"):
+        session.run(step)
+    assert open_files() <= before
+
+
+def test_loaded_plans_hold_no_files_of_their_own(session):
+    x = df.placeholder(df.float32, [None])
+    session.run(x, {x: np.ones(1)})
+    y, before = -x, open_files()
+    for size in range(1, LOADED_SCHEDULES // 4):
+        assert session.run(y, {x: np.ones(size)}).tolist() == [-1] * size
+    assert open_files() <= before + 2
+
+
+def test_too_few_descriptors_are_named_and_none_is_left_open(session):
+    limits, total = resource.getrlimit(resource.RLIMIT_NOFILE), df.Variable(1.0) + 1
+    gc.collect()
+    before, refusals = open_files(), 0
+    for spare in range(2, 40):
+        # The limit is on a descriptor's number, so the free numbers below it are what is left.
+        free = [os.dup(0) for _ in range(spare + 1)]
+        for descriptor in free:
+            os.close(descriptor)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (free[-1], limits[1]))
+        try:
+            with LocalSession(devices=numpy_devices()) as other:
+                assert other.run(total) == 2
+            break
+        except df.errors.ResourceExhaustedError as error:
+            assert "open files" in str(error)
+            refusals += 1
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    gc.collect()
+    assert 5 < refusals < 38 and open_files() <= before
+
+
+def test_a_forked_child_is_refused_even_if_a_run_was_in_progress(session):
+    entered, forked = threading.Event(), threading.Event()
+    total = df.Variable(1.0) + 1
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(session._turns.take, lambda: (entered.set(), forked.wait(30)))
+        entered.wait(30)
+        if (child := os.fork()) == 0:
+            refusals = 0
+            try:
+                signal.alarm(20)
+                for use in (lambda: session.run(total), lambda: LocalSession(devices=1)):
+                    with pytest.raises(df.errors.UnavailableError, match="fork"):
+                        use()
+                    refusals += 1
+                session.close()
+            finally:
+                os._exit(refusals)
+        forked.set()
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
+    assert session.run(total) == 2
+
+
+def test_a_feed_is_neither_kept_nor_changed(session):
+    x, v = df.placeholder(df.float32, [2]), df.Variable(np.zeros(2, np.float32))
+    fed = np.ones(2, np.float32)
+    echoed, stored = session.run([x, v.assign(x)], {x: fed})
+    fed += 1
+    assert [echoed.tolist(), stored.tolist(), session.run(v).tolist()] == [[1, 1]] * 3
+
+
+def test_a_loops_timeout_counts_neither_planning_nor_building(local_session, monkeypatch):
+    def slowly(function):
+        def call(*arguments):
+            delays.append(100.0)
+            return function(*arguments)
+
+        return call
+
+    delays, limit = [], df.Variable(3)
+    loop = df.while_loop(lambda i: i < limit, lambda i: i + 1, [0])
+    session = local_session(devices=numpy_devices(1), timeout=60)
+    for owner in (Segments, Loader):
+        clock = f"{owner.__module__}.monotonic"
+        monkeypatch.setattr(clock, lambda: time.monotonic() + sum(delays))
+    for owner, name in [(session._plans, "of"), (session._runner.variables, "arrange")]:
+        monkeypatch.setattr(owner, name, slowly(getattr(owner, name)))
+    assert session.run(loop) == 3 and delays
 
 
 def test_config_sets_the_placement_flags(local_session, capsys):
