@@ -6,39 +6,60 @@ import math
 import statistics
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import numpy as np
 
 from benchmarks.training.on_dataflow import Ours
 from benchmarks.training.systems import System, cores
-from benchmarks.training.trainers import Processes
+from benchmarks.training.trainers import CHECKED_STEPS, Processes, Steps
 from benchmarks.training.workloads import WORKLOADS
 
-_FIRST_STEPS = 5
-# Adam's epsilon enters at different points, and some peers normalise each replica's batch alone.
-_LOSS_TOLERANCE = 1e-2
+# As a share of how far the loss has moved. Adam's epsilon enters at different points, and some
+# peers normalise each replica's batch alone.
+_LOSS_TOLERANCE = 0.03
+_FEWEST_STEPS = 3
 
 
 def step_seconds(
     systems: Mapping[str, System], workload: str, rounds: int, turn: float
 ) -> dict[str, float]:
     """For each system, the best of the rounds' median steps. A turn lasts about `turn` seconds."""
-    first = {name: system.run(workload, _FIRST_STEPS) for name, system in systems.items()}
-    reference, *others = first
-    for name in others:
-        if not np.allclose(first[name].losses, first[reference].losses, _LOSS_TOLERANCE, 0):
-            raise SystemExit(
-                f"The losses of {workload} differ.\n"
-                + "\n".join(f"{x}: {first[x].losses}" for x in (reference, name))
-            )
+    first = _first_steps(systems, workload)
+    require_same_losses(workload, {name: steps.losses for name, steps in first.items()})
     best = dict.fromkeys(systems, math.inf)
     for _ in range(rounds):
         for name, system in systems.items():
-            count = max(round(turn / min(best[name], *first[name].seconds)), 3)
+            count = max(round(turn / min(best[name], *first[name].seconds)), _FEWEST_STEPS)
             best[name] = min(best[name], statistics.median(system.run(workload, count).seconds))
     return best
+
+
+def require_same_losses(workload: str, losses: Mapping[str, Sequence[float]]) -> None:
+    (reference, expected), *others = losses.items()
+    for name, found in others:
+        if not np.abs(np.subtract(found, expected)).max() < _LOSS_TOLERANCE * np.ptp(expected):
+            raise SystemExit(
+                f"The losses of {workload} differ.\n{reference}: {expected}\n{name}: {found}"
+            )
+
+
+def _first_steps(systems: Mapping[str, System], workload: str) -> dict[str, Steps]:
+    """They compile, and are not timed, so other processes take theirs while this one does."""
+    with ThreadPoolExecutor(len(systems)) as pool:
+        others = {
+            name: pool.submit(system.run, workload, CHECKED_STEPS)
+            for name, system in systems.items()
+            if isinstance(system, Processes)
+        }
+        own = {
+            name: x.run(workload, CHECKED_STEPS)
+            for name, x in systems.items()
+            if name not in others
+        }
+        return own | {name: steps.result() for name, steps in others.items()}
 
 
 def scaling(driver: str, workloads: list[str], rounds: int, turn: float) -> dict[str, float]:

@@ -9,10 +9,11 @@ import math
 import os
 import sys
 from typing import Any
+from unittest import mock
 
 import dataflow as df
 from benchmarks.training import workloads
-from benchmarks.training.trainers import Step, Trainer
+from benchmarks.training.trainers import Step, Steps, Trainer
 from benchmarks.training.workloads import NORM_EPSILON, NORM_MOMENTUM, Workload, is_trained
 
 
@@ -88,19 +89,27 @@ def model(workload: Workload) -> tuple[df.Graph, list[Any], list[dict[Any, Any]]
 
 
 class Ours(Trainer):
-    """On one-core devices of one OpenCL driver."""
+    """On one-core devices of one OpenCL driver, perhaps `without` an optimisation."""
 
-    def __init__(self, driver: str, devices: int = 2) -> None:
-        super().__init__(self._open, self.peak_bytes)
+    def __init__(self, driver: str, devices: int = 2, without: str | None = None) -> None:
+        super().__init__(self._open)
+        self._switches = {"DATAFLOW_DISABLE": without} if without else {}
         self._devices = [df.LogicalDevice("CPU", driver=driver, cores=1)] * devices
         self._session: df.Session | None = None
 
+    def run(self, workload: str, count: int) -> Steps:
+        with mock.patch.dict(os.environ, self._switches):
+            return super().run(workload, count)
+
     def peak_bytes(self, workload: Workload) -> int:
-        """All the buffers that the plan gives one device: variables, values, edges and scratch."""
+        """All the buffers that the plan gives one device: variables, values, edges and scratch.
+
+        That includes its feeds, and what it reads of the other device's shared memory.
+        """
         graph, fetches, feeds = model(workload)
         with self._new_session(graph) as session:
             programs = session.plan(fetches, feeds[0])._schedule.programs
-        return max(sum(buffer.nbytes for buffer in program.buffers) for program in programs)
+        return max(program.nbytes for program in programs)
 
     def close(self) -> None:
         if self._session:

@@ -106,14 +106,21 @@ def build(workload: Workload) -> Step:
 
 
 def peak_bytes(workload: Workload) -> int:
-    """The most that its allocator has handed out at once, from the model's making to step three."""
+    """The most that its allocator has out at once in a steady step. Batches are not counted.
+
+    DDP builds its buckets again in the second step, and holds both sets for a moment.
+    """
     with torch.profiler.profile(profile_memory=True) as profile:
         step = build(workload)
-        for number in range(3):
+        for number in range(2):
             step(number)
-    events = [x for x in profile.profiler.kineto_results.events() if x.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate(event.nbytes() for event in events))
+        with torch.profiler.record_function("steady"):
+            step(2)
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    (start,) = (event.start_ns() for event in events if event.name() == "steady")
+    changes = [event for event in events if event.name() == "[memory]"]
+    totals = itertools.accumulate(event.nbytes() for event in changes)
+    return max(x for x, event in zip(totals, changes, strict=True) if event.start_ns() >= start)
 
 
 if __name__ == "__main__":

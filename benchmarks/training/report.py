@@ -1,10 +1,12 @@
-"""The benchmark's table and chart."""
+"""The benchmark's table, JSON and chart."""
 
 from __future__ import annotations
 
+import json
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -30,6 +32,12 @@ def row(workload: str, seconds: Seconds) -> str:
     return _line(workload, [*times, *(f"{lead:.2f}×" for lead in leads(seconds).values())])
 
 
+def dense_row(workload: str, driver: str, seconds: Seconds) -> str:
+    """`seconds` has our time with no zeros skipped."""
+    lead = f", a lead of {found[driver]:.2f}×" if (found := leads(seconds)) else ""
+    return f"{workload} on {driver}, with no zeros skipped: {seconds[driver] * 1e3:.2f} ms{lead}"
+
+
 def mean_leads(steps: Mapping[str, Seconds]) -> dict[str, float]:
     each = [leads(seconds) for seconds in steps.values()]
     return {name: statistics.geometric_mean(x[name] for x in each) for name in each[0]}
@@ -39,7 +47,14 @@ def _line(label: str, cells: Sequence[str]) -> str:
     return f"{label:16}" + "".join(f"{cell:>17}" for cell in cells)
 
 
-def draw(steps: Mapping[str, Seconds], path: Path) -> None:
+def save(found: Mapping[str, Any], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "training.json").write_text(json.dumps(found, indent=2) + "\n")
+    if found.get("steps"):
+        _draw(found["steps"], folder / "training.png")
+
+
+def _draw(steps: Mapping[str, Seconds], path: Path) -> None:
     """Bars of each system's speed, with the fastest peer's as 1."""
     systems = list(next(iter(steps.values())))
     yardsticks = [name for name in systems if name in PEERS] or systems

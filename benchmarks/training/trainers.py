@@ -20,8 +20,10 @@ import numpy as np
 
 from benchmarks.training.workloads import WORKLOADS, Workload
 
-# Takes the step with this number, and gives its loss.
+# Takes a step on the batch with this number, and gives its loss.
 Step = Callable[[int], float]
+# The first steps repeat one batch, so that its loss falls by what each update has done.
+CHECKED_STEPS = 5
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Trainer:
         steps = Steps([], [])
         for number in range(self._taken, self._taken + count):
             start = time.perf_counter()
-            steps.losses.append(float(self._step(number)))
+            steps.losses.append(float(self._step(number if number >= CHECKED_STEPS else 0)))
             steps.seconds.append(time.perf_counter() - start)
         self._taken += count
         return steps
@@ -76,13 +78,15 @@ class Processes:
         environment: Mapping[str, str] | None = None,
     ) -> None:
         self._module = module
+        # Each system sizes its own pools, whatever the shell has set for other work.
+        inherited = {name: x for name, x in os.environ.items() if not name.endswith("_NUM_THREADS")}
         self._processes = [
             subprocess.Popen(
                 [python, "-m", f"benchmarks.training.{module}", *map(str, each)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 cwd=Path(__file__).parents[2],
-                env={**os.environ, **(environment or {})},
+                env={**inherited, **(environment or {})},
                 text=True,
             )
             for each in arguments

@@ -46,7 +46,7 @@ class Workload:
     def _shapes(self) -> _Shapes:
         raise NotImplementedError
 
-    def _inputs(self, rng: np.random.Generator) -> np.ndarray:
+    def _inputs(self, rng: np.random.Generator, labels: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
     def arrays(self) -> Arrays:
@@ -61,11 +61,22 @@ class Workload:
 
     def batches(self) -> list[tuple[np.ndarray, np.ndarray]]:
         rng = np.random.default_rng(1)
-        return [(self._inputs(rng), rng.integers(CLASSES, size=self.batch)) for _ in range(16)]
+        labels = rng.integers(CLASSES, size=(16, self.batch))
+        return [(self._inputs(rng, each), each) for each in labels]
 
 
 def is_trained(name: str) -> bool:
     return not name.endswith((".mean", ".variance"))
+
+
+def _images(rng: np.random.Generator, labels: np.ndarray, *shape: int) -> np.ndarray:
+    """Standardised noise over a faint pattern for each class.
+
+    The data must be learnable. With nothing to learn most ReLUs die, which would flatter any system
+    that skips zeros. Half the results of `wide` are zero here, or fewer, as on Fashion-MNIST.
+    """
+    patterns = np.random.default_rng(2).standard_normal((CLASSES, *shape), np.float32)
+    return rng.standard_normal((len(labels), *shape), np.float32) + patterns[labels] / 8
 
 
 def _linear(name: str, *shape: int) -> _Shapes:
@@ -100,8 +111,8 @@ class Plain(Workload):
             shapes |= _linear(f"dense{number}", *pair)
         return shapes
 
-    def _inputs(self, rng: np.random.Generator) -> np.ndarray:
-        return rng.random((self.batch, 28, 28, 1), np.float32)
+    def _inputs(self, rng: np.random.Generator, labels: np.ndarray) -> np.ndarray:
+        return _images(rng, labels, 28, 28, 1)
 
 
 @dataclass(frozen=True)
@@ -139,7 +150,7 @@ class Transformer(Workload):
                 shapes |= _vectors(f"{part}{n}", width, "scale", "offset")
         return shapes | _linear("head", width, CLASSES)
 
-    def _inputs(self, rng: np.random.Generator) -> np.ndarray:
+    def _inputs(self, rng: np.random.Generator, labels: np.ndarray) -> np.ndarray:
         return rng.integers(self.vocabulary, size=(self.batch, self.tokens))
 
 
@@ -173,8 +184,8 @@ class ResNet(Workload):
             shapes |= _vectors(name, shape[-1], "scale", "offset", "mean", "variance")
         return shapes | _linear("head", self.channels[-1], CLASSES)
 
-    def _inputs(self, rng: np.random.Generator) -> np.ndarray:
-        return rng.random((self.batch, self.side, self.side, 3), np.float32)
+    def _inputs(self, rng: np.random.Generator, labels: np.ndarray) -> np.ndarray:
+        return _images(rng, labels, self.side, self.side, 3)
 
 
 # JAX splits a batch only evenly, so an odd twin's batch is twice an odd number.

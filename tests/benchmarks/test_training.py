@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 
 from benchmarks.training import measures, report
@@ -17,13 +19,16 @@ def test_each_kind_of_model_learns_a_batch(workload):
     assert first > second > third
 
 
-def test_systems_whose_losses_differ_are_not_compared():
-    def giving(loss):
-        return Trainer(lambda workload: lambda number: loss)
+@pytest.mark.parametrize("fall", [0, 0.9 * 0.004, float("nan")])
+def test_a_system_that_learns_otherwise_is_not_compared_though_its_losses_are_close(fall):
+    def falling(by):
+        losses = itertools.count(2.3, -by)
+        return Trainer(lambda workload: lambda batch: next(losses))
 
-    assert measures.step_seconds({"a": giving(2), "b": giving(2.001)}, "mlp", 1, 0)["b"] > 0
+    alike = {"a": falling(0.004), "b": falling(0.00401)}
+    assert measures.step_seconds(alike, "mlp", 1, 0)["b"] > 0
     with pytest.raises(SystemExit, match="losses of mlp differ"):
-        measures.step_seconds({"a": giving(2), "b": giving(2.1)}, "mlp", 1, 0)
+        measures.step_seconds({"a": falling(0.004), "b": falling(fall)}, "mlp", 1, 0)
 
 
 def test_a_lead_is_over_the_fastest_peer_on_two_devices():
