@@ -3,11 +3,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= 3
+FUZZ ?= 100
 BIN := $(VENV)/bin
 INSTALL ?= $(BIN)/python -m pip install --quiet
 HAS_DRIVER := import dataflow as df; raise SystemExit(all(d.driver == "numpy" for d in df.list_devices()))
 
-.PHONY: demo test test-long test-lowest lint bench
+.PHONY: demo test test-long test-lowest fuzz lint bench
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/mnist_cnn.py $(ARGS)
@@ -29,6 +30,10 @@ test-lowest:
 		--resolution lowest-direct --no-deps --upgrade --extra dashboard --extra examples --extra onnx
 	$(MAKE) test VENV=.venv-lowest INSTALL=".venv-lowest/bin/uv pip install --quiet --system-certs \
 		--python .venv-lowest/bin/python --constraint .venv-lowest/pins.txt"
+
+# Gives each reader of files FUZZ times as many damaged inputs as `make test` does, and new ones.
+fuzz: $(VENV)/.dev
+	FUZZ=$(FUZZ) $(BIN)/python -m pytest tests/fuzz $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
