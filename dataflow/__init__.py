@@ -117,7 +117,7 @@ if TYPE_CHECKING:
     from workers.config import ConfigProto, GPUOptions
     from workers.devices import LogicalDevice, list_devices
     from workers.session import InteractiveSession, Session
-    from dataflow.graph import colocate_with, device, get_default_session
+    from dataflow.default_graph import colocate_with, device, get_default_session
 
     # Models and functions
     from dataflow.layers import Input
@@ -126,11 +126,11 @@ if TYPE_CHECKING:
     from workers.model import Model, Sequential
 
     # Graphs
-    from dataflow.graph import (
-        Graph, GraphKeys, add_to_collection, add_to_collections, control_dependencies,
-        get_collection, get_collection_ref, get_default_graph, init_scope, name_scope,
-        reset_default_graph,
+    from dataflow.default_graph import (
+        add_to_collection, add_to_collections, control_dependencies, get_collection,
+        get_collection_ref, init_scope, name_scope,
     )
+    from dataflow.graph import Graph, GraphKeys, get_default_graph, reset_default_graph
     from dataflow.ops.control import ensure_shape, group, identity, no_op
     from dataflow.ops.several import tuple
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -48,53 +49,64 @@ class DType:
 
     dtype: np.dtype[Any]  # NumPy reads this attribute, so a DType serves wherever it takes a dtype.
 
-    @property
+    @cached_property
     def name(self) -> str:
+        """Such as "float32"."""
         return "string" if self.dtype.kind == "O" else self.dtype.name
 
-    @property
+    @cached_property
     def size(self) -> int:
+        """The bytes of one element."""
         return self.dtype.itemsize
 
     @property
     def as_numpy_dtype(self) -> type:
+        """NumPy's scalar type."""
         return self.dtype.type
 
     @property
     def base_dtype(self) -> DType:
+        """The type itself: no type is a reference."""
         return self
 
-    @property
+    @cached_property
     def is_floating(self) -> builtins.bool:
+        """Whether it is a real floating-point type."""
         return self.dtype.kind == "f"
 
     @property
     def is_integer(self) -> builtins.bool:
+        """Whether it is an integer type, signed or not."""
         return self.dtype.kind in "iu"
 
     @property
     def is_unsigned(self) -> builtins.bool:
+        """Whether it is an unsigned integer type."""
         return self.dtype.kind == "u"
 
     @property
     def is_bool(self) -> builtins.bool:
+        """Whether it is `bool`."""
         return self.dtype.kind == "b"
 
     @property
     def is_complex(self) -> builtins.bool:
+        """Whether it is a complex type."""
         return self.dtype.kind == "c"
 
-    @property
+    @cached_property
     def host_only(self) -> builtins.bool:
         """No device holds such elements: they stay in the driver, and in host ops."""
         return self.dtype.kind in "cO"
 
     @property
     def min(self) -> Any:
+        """The lowest finite value."""
         return (np.finfo(self.dtype) if self.is_floating else np.iinfo(self.dtype)).min
 
     @property
     def max(self) -> Any:
+        """The highest finite value."""
         return (np.finfo(self.dtype) if self.is_floating else np.iinfo(self.dtype)).max
 
     def __eq__(self, other: object) -> builtins.bool:
@@ -126,22 +138,25 @@ string = DType(np.dtype(object))
 complex64, complex128 = DType(np.dtype("complex64")), DType(np.dtype("complex128"))
 HOST_ONLY = (string, complex64, complex128)
 
+_BY_NUMPY = {dtype.dtype: dtype for dtype in ALL + HOST_ONLY}
 _BY_NAME = {dtype.name: dtype for dtype in ALL + HOST_ONLY}
 _BY_NAME |= {"float": float32, "half": float16, "object": string, "str": string, "bytes": string}
 
 
-def as_dtype(value: Any) -> DType:
+def as_dtype(type_value: Any) -> DType:
     """Return the DType for a DType, a NumPy type or a name. `float` and "float" mean float32."""
-    if isinstance(value, DType):
-        return value
-    if value is float:
+    if isinstance(type_value, DType):
+        return type_value
+    if isinstance(type_value, np.dtype) and type_value in _BY_NUMPY:
+        return _BY_NUMPY[type_value]
+    if type_value is float:
         return float32
     try:
-        named = isinstance(value, str) and value in _BY_NAME
-        return _BY_NAME[value if named or value is None else np.dtype(value).name]
+        named = isinstance(type_value, str) and type_value in _BY_NAME
+        return _BY_NAME[type_value if named or type_value is None else np.dtype(type_value).name]
     except (KeyError, TypeError, ValueError):
         raise BadTypeError(
-            f"{value!s:.80} is not an element type. The types are "
+            f"{type_value!s:.80} is not an element type. The types are "
             f"{', '.join(map(str, ALL + HOST_ONLY))}."
         ) from None
 

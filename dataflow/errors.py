@@ -20,6 +20,7 @@ class DataflowError(Exception):
 
     @property
     def message(self) -> str:
+        """What went wrong, as text."""
         return str(self)
 
 

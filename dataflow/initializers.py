@@ -16,6 +16,7 @@ import numpy as np
 from dataflow import dtypes
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.graph import get_default_graph
+from dataflow.module import snake_case
 from dataflow.namespaces import publish
 from dataflow.ops import creation, random
 from dataflow.shapes import as_shape, describe
@@ -58,6 +59,7 @@ class Initializer:
         self.dtype = dtypes.as_dtype(dtype)
 
     def __call__(self, shape: Any, dtype: Any = None, partition_info: Any = None) -> Tensor:
+        """A tensor of this shape."""
         sizes = as_shape(shape)
         if sizes is None or None in sizes:
             raise BadValueError(f"An initialiser needs a fixed shape, not {describe(sizes)}.")
@@ -175,17 +177,22 @@ class variance_scaling(Initializer):
 class _Preset(variance_scaling):
     _settings: tuple[float, str, str]
 
-    def __init__(self, seed: int | None = None, dtype: Any = dtypes.float32) -> None:
+    def __init__(self, seed: int | None = None, *, dtype: Any = dtypes.float32) -> None:
         super().__init__(*self._settings, seed, dtype)
 
 
-class glorot_uniform(_Preset):
+class _Glorot(_Preset):
+    def __init__(self, seed: int | None = None, dtype: Any = dtypes.float32) -> None:
+        super().__init__(seed, dtype=dtype)
+
+
+class glorot_uniform(_Glorot):
     """Uniform, with a variance of 2 / (inputs + outputs). It is the default for weights."""
 
     _settings = (1.0, "fan_avg", "uniform")
 
 
-class glorot_normal(_Preset):
+class glorot_normal(_Glorot):
     """Truncated normal, with a variance of 2 / (inputs + outputs)."""
 
     _settings = (1.0, "fan_avg", "truncated_normal")
@@ -255,7 +262,11 @@ class identity(Initializer):
 
 
 _BY_NAME: dict[str, Callable[[], Initializer]] = {
-    kind.__name__: kind for kind in (zeros, ones, orthogonal, identity, *_Preset.__subclasses__())
+    kind.__name__: kind
+    for kind in (
+        *(zeros, ones, orthogonal, identity, glorot_normal, glorot_uniform),
+        *(he_normal, he_uniform, lecun_normal, lecun_uniform),
+    )
 }
 # Names are Keras's way to ask, so these have its narrow defaults.
 _BY_NAME["uniform"] = _BY_NAME["random_uniform"] = partial(random_uniform, -0.05, 0.05)
@@ -266,10 +277,10 @@ _BY_NAME["truncated_normal"] = partial(truncated_normal, 0, 0.05)
 def get(identifier: Any) -> Callable[..., Any]:
     """The initialiser that a name or a class stands for. Any other function is returned."""
     if isinstance(identifier, str):
-        if identifier not in _BY_NAME:
+        if snake_case(identifier) not in _BY_NAME:
             known = ", ".join(sorted(_BY_NAME))
             raise BadValueError(f"No initialiser is named {identifier!r}. There are {known}.")
-        return _BY_NAME[identifier]()
+        return _BY_NAME[snake_case(identifier)]()
     if not callable(identifier):
         raise BadTypeError(
             f"An initialiser is a name or a function of a shape, not {identifier!r:.80}. "

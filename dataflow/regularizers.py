@@ -24,6 +24,7 @@ class L1L2:
         self.l1, self.l2 = l1, l2
 
     def __call__(self, x: Any) -> Tensor:
+        """The penalty for a weight."""
         x = convert_to_tensor(x)
         squares = self.l2 * reduce_sum(x * x) if self.l2 else x._like(0)
         return squares + self.l1 * reduce_sum(abs(x)) if self.l1 else squares

@@ -271,7 +271,8 @@ def _reused(variable: Variable, scope: VariableScope, shape: Any, dtype: Any) ->
     if not scope.reuse:
         raise BadValueError(
             f"{variable.op._origin} exists already. To share it, give its variable scope "
-            "reuse=True or reuse=df.AUTO_REUSE."
+            "reuse=True or reuse=df.AUTO_REUSE. If a notebook's cell is being run again, begin it "
+            "with df.reset_default_graph()."
         )
     try:
         shapes.merge(variable._type.shape, shapes.as_shape(shape))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
+from dataflow import missing
 from dataflow.dtypes import DType, int64
 from dataflow.errors import BadValueError
 from dataflow.ops.sizes import as_size
@@ -40,10 +41,12 @@ class IndexedSlices:
 
     @property
     def dtype(self) -> DType:
+        """The type of its values."""
         return self.values.dtype
 
     @property
     def graph(self) -> Graph:
+        """The graph that holds it."""
         return self.values.graph
 
     def _dense(self) -> Tensor:
@@ -69,3 +72,8 @@ class IndexedSlices:
 
     def __repr__(self) -> str:
         return f"<df.IndexedSlices values={self.values!r} indices={self.indices!r}>"
+
+
+def __getattr__(name: str) -> NoReturn:
+    """A ported script means `tf.sparse` by this module's name."""
+    raise AttributeError(f"df.sparse has no {name!r}. {missing.NO_SPARSE}")

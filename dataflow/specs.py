@@ -17,10 +17,12 @@ class TensorSpec:
 
     @property
     def shape(self) -> TensorShape:
+        """The shape, with None for a size that may vary."""
         return TensorShape(self._type.shape)
 
     @property
     def dtype(self) -> dtypes.DType:
+        """The element type."""
         return self._type.dtype
 
     def __eq__(self, other: object) -> bool:

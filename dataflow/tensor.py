@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from dataflow import shapes
 from dataflow.dtypes import DType
 from dataflow.errors import BadTypeError
+from dataflow.missing import Explaining
 from dataflow.origin import Origin
 from dataflow.shapes import TensorShape, TensorType
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from dataflow.primitives.base import Primitive
 
 
-class Operation:
+class Operation(Explaining):
     """A node of a Graph. Running one runs it for its effect and gives None."""
 
     def __init__(
@@ -45,6 +46,7 @@ class Operation:
 
     @property
     def name(self) -> str:
+        """Its full name, which is unique in its graph."""
         return self._origin.name
 
     @property
@@ -53,6 +55,7 @@ class Operation:
         return str(self._origin.request.name) if self._origin.request else ""
 
     def run(self, feed_dict: Any = None, session: Any = None) -> None:
+        """Run it in a Session, by default the enclosing one."""
         (session or self.graph._default_session()).run(self, feed_dict)
 
     def __repr__(self) -> str:
@@ -72,7 +75,7 @@ def _operator(name: str, *, swap: bool = False, module: str = "math") -> Callabl
     return method
 
 
-class Tensor:
+class Tensor(Explaining):
     """The value that an op will have when a Session runs it. `==` compares identity."""
 
     # With this, `array * tensor` is left to the tensor.
@@ -84,29 +87,36 @@ class Tensor:
 
     @property
     def graph(self) -> Graph:
+        """The graph that holds it."""
         return self.op.graph
 
     @property
     def name(self) -> str:
+        """Its op's name, then `:0`."""
         return f"{self.op.name}:0"
 
     @property
     def device(self) -> str:
+        """The device that its op asked for, or the empty string."""
         return self.op.device
 
     @property
     def dtype(self) -> DType:
+        """The type of its elements."""
         return self._type.dtype
 
     @property
     def shape(self) -> TensorShape:
+        """Its shape, as far as that is known while building."""
         return TensorShape(self._type.shape)
 
     @property
     def ndim(self) -> int | None:
+        """Its number of axes, or None if that is unknown."""
         return self.shape.rank
 
     def get_shape(self) -> TensorShape:
+        """`shape`."""
         return self.shape
 
     def set_shape(self, shape: Any) -> None:
@@ -114,6 +124,7 @@ class Tensor:
         self._type = self._type.with_shape(shapes.merge(self._type.shape, shapes.as_shape(shape)))
 
     def eval(self, feed_dict: Any = None, session: Any = None) -> Any:
+        """Its value in a Session, by default the enclosing one."""
         return (session or self.graph._default_session()).run(self, feed_dict)
 
     def _like(self, value: Any) -> Tensor:

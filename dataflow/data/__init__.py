@@ -6,13 +6,8 @@ from dataflow.namespaces import publish
 
 if TYPE_CHECKING:
     from dataflow.data import experimental
-    from dataflow.data.dataset import (
-        AUTOTUNE,
-        INFINITE_CARDINALITY,
-        UNKNOWN_CARDINALITY,
-        Dataset,
-        TextLineDataset,
-    )
+    from dataflow.data.arguments import AUTOTUNE
+    from dataflow.data.dataset import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Dataset
     from dataflow.data.iterators import (
         Iterator,
         get_output_shapes,
@@ -20,6 +15,7 @@ if TYPE_CHECKING:
         make_initializable_iterator,
         make_one_shot_iterator,
     )
+    from dataflow.data.lines import TextLineDataset
 
 __all__ = [
     "AUTOTUNE",

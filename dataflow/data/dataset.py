@@ -11,7 +11,7 @@ from collections.abc import Iterator as PythonIterator
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -26,8 +26,18 @@ from dataflow.data import (
     sources,
     text_files,
 )
+from dataflow.data.arguments import (
+    AUTOTUNE,
+    PathLike,
+    Paths,
+    amount,
+    as_paths,
+    as_seed,
+    as_types,
+    positive,
+)
 from dataflow.data.functions import Count, Function, applied
-from dataflow.data.iterators import Iterator, declared, entropy_of, shapes_of
+from dataflow.data.iterators import Iterator, Typed, declared, entropy_of
 from dataflow.data.pipe import Pass, Pipe
 from dataflow.data.windows import Windows
 from dataflow.errors import BadTypeError, BadValueError, NotFoundError, UnimplementedError
@@ -36,16 +46,13 @@ from dataflow.ops.sizes import as_int
 from dataflow.shapes import TensorType
 from dataflow.specs import TensorSpec
 
-AUTOTUNE = -1
 INFINITE_CARDINALITY, UNKNOWN_CARDINALITY = -1, -2
 _PREFETCHED = 2
 # TensorFlow takes the number of cores, but then the order would depend on the machine.
 _CYCLE = 16
 
-PathLike: TypeAlias = str | os.PathLike[str]
 
-
-class Dataset:
+class Dataset(Typed):
     """A sequence of elements: arrays, alone or in tuples and dicts.
 
     Loop over it for NumPy values, give it to `Model.fit`, or make an iterator for tensors. Each
@@ -54,6 +61,7 @@ class Dataset:
 
     def __init__(self, pipe: Pipe) -> None:
         self._pipe = pipe
+        self._types = pipe.remote.types if pipe.remote else pipe.promised
         graph = get_default_graph()
         self._entropy, self._passes = entropy_of(graph), count()
         self._loops = graph._attached(count)
@@ -88,7 +96,7 @@ class Dataset:
         """
         if not callable(generator):
             raise BadTypeError(f"Give a function, or use from_iterable; got {generator!r:.80}.")
-        types = _types(output_signature)
+        types = as_types(output_signature)
         types = types if output_types is None else declared(output_types, output_shapes)
         return Dataset(sources.generated(lambda: generator(*args or ()), types, "the generator"))
 
@@ -97,11 +105,11 @@ class Dataset:
         """What any iterable gives, such as a list or a PyTorch DataLoader."""
         if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
             raise BadTypeError(f"Expected an iterable, but got {iterable!r:.80}.")
-        return Dataset(sources.iterated(iterable, _types(output_signature)))
+        return Dataset(sources.iterated(iterable, as_types(output_signature)))
 
     @staticmethod
     def from_csv(
-        paths: PathLike | Sequence[PathLike],
+        paths: Paths,
         *,
         label: str | None = None,
         columns: Sequence[str] | None = None,
@@ -116,12 +124,12 @@ class Dataset:
         NaN. `columns` picks some, and `names` is for files with no header.
         """
         details = label, columns, names, dtypes or {}, delimiter, encoding
-        return Dataset(text_files.table(_paths(paths), *details))
+        return Dataset(text_files.table(as_paths(paths), *details))
 
     @staticmethod
     def from_idx(*paths: PathLike) -> Dataset:
         """The rows of IDX files, gzipped or not. Several files give tuples: images and labels."""
-        arrays = tuple(idx.read(path) for path in _paths(paths))
+        arrays = tuple(idx.read(path) for path in as_paths(paths))
         return Dataset(sources.slices(arrays if len(arrays) > 1 else arrays[0]))
 
     @staticmethod
@@ -138,7 +146,7 @@ class Dataset:
         An image is float32[height, width, channels], from 0 to 255. A label is an int32 index into
         the result's `class_names`, which are in sorted order.
         """
-        height, width = (Count("image_size", size, least=1).known or 0 for size in image_size)
+        height, width = (positive("image_size", size) for size in image_size)
         shape = height, width, image_folders.channels(color_mode)
         classes, paths, labels = image_folders.listing(Path(folder))
 
@@ -158,17 +166,15 @@ class Dataset:
         Each device reads its own rows from Ray's object store. Map and shuffle in Ray Data; only
         `repeat`, `take`, `skip` and `prefetch` can follow here.
         """
-        rows = Count("batch_size", as_int(batch_size), least=1).known
+        rows = positive("batch_size", batch_size)
         return Dataset(upper_layers.load("workers.ray_rows:pipe")(dataset, rows, drop_remainder))
 
     @staticmethod
     def list_files(
-        file_pattern: PathLike | Sequence[PathLike],
-        shuffle: bool | None = None,
-        seed: int | None = None,
+        file_pattern: Paths, shuffle: bool | None = None, seed: int | None = None
     ) -> Dataset:
         """The paths that match some glob patterns, shuffled unless `shuffle` is False."""
-        found = sorted({x for pattern in _paths(file_pattern) for x in glob.glob(str(pattern))})
+        found = sorted({x for pattern in as_paths(file_pattern) for x in glob.glob(str(pattern))})
         if not found:
             raise NotFoundError(f"No file matches {file_pattern}.")
         files = Dataset.from_tensor_slices([os.fsencode(path) for path in found])
@@ -198,8 +204,8 @@ class Dataset:
         other is given arrays. With a `seed` it is always given arrays, and as `rng` a NumPy
         generator of the element's own.
         """
-        threads = _amount("num_parallel_calls", num_parallel_calls, os.cpu_count() or 1)
-        function = Function(map_func, self._local("map"), _seed(seed))
+        threads = amount("num_parallel_calls", num_parallel_calls, os.cpu_count() or 1)
+        function = Function(map_func, self._local("map"), as_seed(seed))
         return Dataset(background.mapped(self._pipe, function, threads))
 
     def flat_map(self, map_func: Callable[..., Dataset]) -> Dataset:
@@ -221,8 +227,8 @@ class Dataset:
                 raise BadTypeError(f"The function must give a Dataset, not {made!r:.80}.")
             return made._local("interleave")
 
-        cycle = _amount("cycle_length", AUTOTUNE if cycle_length is None else cycle_length, _CYCLE)
-        block = _amount("block_length", block_length, 1)
+        cycle = amount("cycle_length", AUTOTUNE if cycle_length is None else cycle_length, _CYCLE)
+        block = amount("block_length", block_length, 1)
         inner = nesting.Inner(build, self._local("interleave"))
         return Dataset(nesting.interleaved(self._pipe, inner, cycle, block))
 
@@ -234,7 +240,7 @@ class Dataset:
         Each component has its own. `flat_map` or `interleave` must follow.
         """
         steps = {"size": size, "shift": size if shift is None else shift, "stride": stride}
-        numbers = (Count(name, as_int(x), least=1).known or 1 for name, x in steps.items())
+        numbers = (positive(name, x) for name, x in steps.items())
         stacked = nesting.windows(self._local("window"), *numbers, only_full=drop_remainder)
         return Windows(Dataset(stacked))
 
@@ -246,14 +252,12 @@ class Dataset:
         self,
         buffer_size: Any,
         seed: int | None = None,
-        reshuffle_each_iteration: bool | None = None,
+        reshuffle_each_iteration: bool | None = True,
     ) -> Dataset:
         """Each element is drawn from the next `buffer_size`."""
-        size, anew = (
-            Count("buffer_size", buffer_size, least=1),
-            reshuffle_each_iteration is not False,
-        )
-        return Dataset(selection.shuffled(self._local("shuffle"), size, _seed(seed), anew=anew))
+        size = Count("buffer_size", buffer_size, least=1)
+        anew = reshuffle_each_iteration is not False
+        return Dataset(selection.shuffled(self._local("shuffle"), size, as_seed(seed), anew=anew))
 
     def repeat(self, count: Any = None) -> Dataset:
         """That many passes, or with None no end of them."""
@@ -289,9 +293,8 @@ class Dataset:
     def batch(self, batch_size: Any, drop_remainder: bool = False) -> Dataset:
         """Elements stacked along a new first axis. The last batch may be short."""
         pipe, size = self._local("batch"), Count("batch_size", batch_size, least=1)
-        return Dataset(
-            batching.batched(pipe, size, batching.Stacking(pipe), only_full=drop_remainder)
-        )
+        join = batching.Stacking(pipe)
+        return Dataset(batching.batched(pipe, size, join, only_full=drop_remainder))
 
     def padded_batch(
         self,
@@ -318,17 +321,11 @@ class Dataset:
     ) -> Dataset:
         """Padded batches of elements whose lengths lie between the same two boundaries."""
         pipe = self._local("bucket_by_sequence_length")
-        join = (
-            batching.Stacking(pipe)
-            if no_padding
-            else batching.Padding(pipe, padded_shapes, padding_values)
-        )
+        padding = padded_shapes, padding_values
+        join = batching.Stacking(pipe) if no_padding else batching.Padding(pipe, *padding)
         buckets = Function(element_length_func, pipe), bucket_boundaries, bucket_batch_sizes, join
-        return Dataset(
-            batching.bucketed(
-                pipe, *buckets, to_boundary=pad_to_bucket_boundary, only_full=drop_remainder
-            )
-        )
+        options = {"to_boundary": pad_to_bucket_boundary, "only_full": drop_remainder}
+        return Dataset(batching.bucketed(pipe, *buckets, **options))
 
     def unbatch(self) -> Dataset:
         """The rows of each element."""
@@ -338,7 +335,7 @@ class Dataset:
         """Has a thread keep that many elements ready, so that loading overlaps the step."""
         if buffer_size == 0:
             return self
-        ahead = _amount("buffer_size", buffer_size, _PREFETCHED)
+        ahead = amount("buffer_size", buffer_size, _PREFETCHED)
         return Dataset(background.prefetched(self._pipe, ahead))
 
     def apply(self, transformation_func: Callable[[Dataset], Dataset]) -> Dataset:
@@ -355,14 +352,6 @@ class Dataset:
     def element_spec(self) -> Any:
         """A `TensorSpec` for each component."""
         return nest.map_leaves(lambda type: TensorSpec(type.shape, type.dtype), self._types)
-
-    @property
-    def output_types(self) -> Any:
-        return nest.map_leaves(lambda type: type.dtype, self._types)
-
-    @property
-    def output_shapes(self) -> Any:
-        return shapes_of(self._types)
 
     def cardinality(self) -> int:
         """The number of elements, or INFINITE_CARDINALITY or UNKNOWN_CARDINALITY."""
@@ -387,10 +376,6 @@ class Dataset:
     def __repr__(self) -> str:
         return f"<df.data.Dataset of {nest.map_leaves(str, self._types)}>"
 
-    @property
-    def _types(self) -> Any:
-        return self._pipe.remote.types if self._pipe.remote else self._pipe.promised
-
     def _resumed(
         self, entropy: int, number: int, start: int, reader: tuple[int, ...] = ()
     ) -> PythonIterator[Any]:
@@ -414,37 +399,3 @@ class ImageFolder(Dataset):
     def __init__(self, pipe: Pipe, class_names: list[str]) -> None:
         super().__init__(pipe)
         self.class_names = class_names
-
-
-class TextLineDataset(Dataset):
-    """The lines of some text files, as strings without their line ends."""
-
-    def __init__(
-        self, filenames: PathLike | Sequence[PathLike], *, encoding: str = "utf-8-sig"
-    ) -> None:
-        super().__init__(text_files.lines(_paths(filenames), encoding))
-
-
-def _paths(given: Any) -> list[Path]:
-    listed = [given] if isinstance(given, str | bytes | os.PathLike) else list(given)
-    if not listed:
-        raise BadValueError("No file was named.")
-    return [Path(os.fsdecode(path)) for path in listed]
-
-
-def _types(signature: Any) -> Any:
-    if signature is None:
-        return None
-    if not all(isinstance(spec, TensorSpec) for spec in nest.flatten(signature)):
-        raise BadTypeError(f"A signature is made of df.TensorSpec, not {signature!r:.80}.")
-    return nest.map_leaves(lambda spec: spec._type, signature)
-
-
-def _seed(seed: Any) -> int | None:
-    return None if seed is None else as_int(seed)
-
-
-def _amount(name: str, value: int | None, automatic: int) -> int:
-    if value is None or value == AUTOTUNE:
-        return 1 if value is None else automatic
-    return Count(name, as_int(value), least=1).known or 1

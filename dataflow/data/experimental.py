@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from dataflow.namespaces import publish
 
 if TYPE_CHECKING:
-    from dataflow.data.dataset import AUTOTUNE
+    from dataflow.data.arguments import AUTOTUNE
 
 __all__ = ["AUTOTUNE"]
 

@@ -16,6 +16,7 @@ from dataflow.data.pipe import Element, Pass, Pipe
 from dataflow.dtypes import as_dtype
 from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError, OutOfRangeError
 from dataflow.graph import Graph, get_default_graph
+from dataflow.missing import Explaining
 from dataflow.ops.control import ensure_shape
 from dataflow.ops.creation import constant, convert_to_tensor
 from dataflow.shapes import TensorShape, TensorType
@@ -28,7 +29,23 @@ if TYPE_CHECKING:
 _KEPT_AFTER_USE = 32
 
 
-class Iterator:
+class Typed(Explaining):
+    """What a dataset and an iterator both tell of their elements."""
+
+    _types: Any
+
+    @property
+    def output_types(self) -> Any:
+        """The element type of each component."""
+        return nest.map_leaves(lambda type: type.dtype, self._types)
+
+    @property
+    def output_shapes(self) -> Any:
+        """The shape of each component."""
+        return nest.map_leaves(lambda type: TensorShape(type.shape), self._types)
+
+
+class Iterator(Typed):
     """Gives the next element of a dataset in each run. After the last comes `OutOfRangeError`."""
 
     def __init__(self, types: Any, pipe: Pipe | None = None) -> None:
@@ -61,14 +78,6 @@ class Iterator:
         """A string to fetch, and then to feed to `from_string_handle`."""
         with self._graph.as_default():
             return constant(self._name, name=name or "IteratorToStringHandle")
-
-    @property
-    def output_types(self) -> Any:
-        return nest.map_leaves(lambda type: type.dtype, self._types)
-
-    @property
-    def output_shapes(self) -> Any:
-        return shapes_of(self._types)
 
     @property
     def initializer(self) -> Operation:
@@ -126,12 +135,12 @@ def make_initializable_iterator(dataset: Dataset) -> Iterator:
     return dataset.make_one_shot_iterator()
 
 
-def get_output_types(dataset_or_iterator: Dataset | Iterator) -> Any:
+def get_output_types(dataset_or_iterator: Typed) -> Any:
     """The element type of each component."""
     return dataset_or_iterator.output_types
 
 
-def get_output_shapes(dataset_or_iterator: Dataset | Iterator) -> Any:
+def get_output_shapes(dataset_or_iterator: Typed) -> Any:
     """The shape of each component."""
     return dataset_or_iterator.output_shapes
 
@@ -147,10 +156,6 @@ def declared(output_types: Any, output_shapes: Any) -> Any:
             raise BadValueError(f"{output_shapes} has not one shape for each of {output_types}.")
         return tuple(map(declared, output_types, sizes))
     return TensorType(as_dtype(output_types), shapes.as_shape(output_shapes))
-
-
-def shapes_of(types: Any) -> Any:
-    return nest.map_leaves(lambda type: TensorShape(type.shape), types)
 
 
 def entropy_of(graph: Graph) -> int:

@@ -79,7 +79,7 @@ def grayscale_to_rgb(images: Any, name: str | None = None) -> Tensor:
 
 
 @composite("per_image_standardization")
-def per_image_standardization(image: Any, name: str | None = None) -> Tensor:
+def per_image_standardization(image: Any, *, name: str | None = None) -> Tensor:
     """Each image with mean 0 and deviation 1. The divisor is at least 1 / sqrt(its elements)."""
     x, axes = as_floats(convert_to_tensor(image)), (-3, -2, -1)
     centred = x - reduce_mean(x, axes, keepdims=True)
@@ -88,13 +88,13 @@ def per_image_standardization(image: Any, name: str | None = None) -> Tensor:
 
 
 @composite("adjust_brightness")
-def adjust_brightness(image: Any, delta: Any, name: str | None = None) -> Tensor:
+def adjust_brightness(image: Any, delta: Any, *, name: str | None = None) -> Tensor:
     """The image with `delta` added, on the scale of 0 to 1. Floats are not clipped."""
     return _through_floats(image, lambda x: x + as_type(delta, x.dtype))
 
 
 @composite("adjust_contrast")
-def adjust_contrast(images: Any, contrast_factor: Any, name: str | None = None) -> Tensor:
+def adjust_contrast(images: Any, contrast_factor: Any, *, name: str | None = None) -> Tensor:
     """Each channel of each image, with its distances from its mean multiplied."""
 
     def stretched(x: Tensor) -> Tensor:
@@ -106,7 +106,7 @@ def adjust_contrast(images: Any, contrast_factor: Any, name: str | None = None) 
 
 @composite("random_brightness")
 def random_brightness(
-    image: Any, max_delta: float, seed: int | None = None, name: str | None = None
+    image: Any, max_delta: float, seed: int | None = None, *, name: str | None = None
 ) -> Tensor:
     """`adjust_brightness` by one amount from [-max_delta, max_delta), for the whole batch."""
     if max_delta < 0:
@@ -117,7 +117,7 @@ def random_brightness(
 
 @composite("random_contrast")
 def random_contrast(
-    image: Any, lower: float, upper: float, seed: int | None = None, name: str | None = None
+    image: Any, lower: float, upper: float, seed: int | None = None, *, name: str | None = None
 ) -> Tensor:
     """`adjust_contrast` by one factor from [lower, upper), for the whole batch."""
     if not 0 <= lower < upper:

@@ -60,6 +60,7 @@ def crop_to_bounding_box(
     offset_width: Any,
     target_height: Any,
     target_width: Any,
+    *,
     name: str | None = None,
 ) -> Tensor:
     """The part of that size whose top left corner is at the offsets. It must lie inside."""
@@ -74,6 +75,7 @@ def pad_to_bounding_box(
     offset_width: Any,
     target_height: Any,
     target_width: Any,
+    *,
     name: str | None = None,
 ) -> Tensor:
     """Zeros of the target size, with the image's top left corner at the offsets."""
@@ -86,7 +88,7 @@ def pad_to_bounding_box(
 
 
 @composite("central_crop")
-def central_crop(image: Any, central_fraction: float, name: str | None = None) -> Tensor:
+def central_crop(image: Any, central_fraction: float, *, name: str | None = None) -> Tensor:
     """The middle, with about that fraction of the height and of the width."""
     if not 0 < central_fraction <= 1:
         raise BadValueError(f"`central_fraction` is in (0, 1], not {central_fraction}.")
@@ -105,7 +107,7 @@ def central_crop(image: Any, central_fraction: float, name: str | None = None) -
 
 @composite("resize_with_crop_or_pad")
 def resize_with_crop_or_pad(
-    image: Any, target_height: Any, target_width: Any, name: str | None = None
+    image: Any, target_height: Any, target_width: Any, *, name: str | None = None
 ) -> Tensor:
     """The image at the target size, by cutting or adding zeros evenly on each side."""
     x, targets = as_images(image), _box(0, 0, target_height, target_width)[2:]
@@ -132,13 +134,13 @@ def random_crop(value: Any, size: Any, seed: int | None = None, name: str | None
 
 
 @composite("flip_left_right")
-def flip_left_right(image: Any, name: str | None = None) -> Tensor:
+def flip_left_right(image: Any, *, name: str | None = None) -> Tensor:
     """The image with its columns reversed."""
     return arrays.reverse(as_images(image), [-2])
 
 
 @composite("flip_up_down")
-def flip_up_down(image: Any, name: str | None = None) -> Tensor:
+def flip_up_down(image: Any, *, name: str | None = None) -> Tensor:
     """The image with its rows reversed."""
     return arrays.reverse(as_images(image), [-3])
 
@@ -151,13 +153,15 @@ def _flipped_by_chance(image: Any, axis: int, seed: int | None) -> Tensor:
 
 
 @composite("random_flip_left_right")
-def random_flip_left_right(image: Any, seed: int | None = None, name: str | None = None) -> Tensor:
+def random_flip_left_right(
+    image: Any, seed: int | None = None, *, name: str | None = None
+) -> Tensor:
     """`flip_left_right` half of the time, for each image of a batch on its own."""
     return _flipped_by_chance(image, -2, seed)
 
 
 @composite("random_flip_up_down")
-def random_flip_up_down(image: Any, seed: int | None = None, name: str | None = None) -> Tensor:
+def random_flip_up_down(image: Any, seed: int | None = None, *, name: str | None = None) -> Tensor:
     """`flip_up_down` half of the time, for each image of a batch on its own."""
     return _flipped_by_chance(image, -3, seed)
 

@@ -182,4 +182,11 @@ def _by(method: Method, public: str, default_name: str) -> Any:
 resize_bilinear = _by("bilinear", "resize_bilinear", "ResizeBilinear")
 resize_nearest_neighbor = _by("nearest", "resize_nearest_neighbor", "ResizeNearestNeighbor")
 resize_bicubic = _by("bicubic", "resize_bicubic", "ResizeBicubic")
-resize_area = _by("area", "resize_area", "ResizeArea")
+
+
+@composite("ResizeArea")
+def resize_area(
+    images: Any, size: Any, align_corners: bool = False, name: str | None = None
+) -> Tensor:
+    """`resize` by the method "area"."""
+    return resize(images, size, "area", align_corners)

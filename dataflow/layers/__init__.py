@@ -1,4 +1,4 @@
-"""Layers. The classes follow Keras 3, and the functions follow TensorFlow 1."""
+"""Layers. The classes follow Keras 3, and functions such as `dense` follow TensorFlow 1."""
 
 from typing import TYPE_CHECKING
 
@@ -9,19 +9,20 @@ if TYPE_CHECKING:
     from dataflow.layers.attention import MultiHeadAttention
     from dataflow.layers.base import Layer
     from dataflow.layers.core import (
-        Add,
-        Concatenate,
         Dense,
         Dropout,
         Embedding,
         Flatten,
         Input,
         Lambda,
-        Multiply,
+        Masking,
         Permute,
+        RepeatVector,
         Rescaling,
         Reshape,
+        TimeDistributed,
     )
+    from dataflow.layers.merging import Add, Concatenate, Multiply, add, concatenate, multiply
     from dataflow.layers.normalization import BatchNormalization, LayerNormalization
     from dataflow.layers.recurrent import (
         GRU,
@@ -60,6 +61,7 @@ if TYPE_CHECKING:
         MaxPooling1D,
         MaxPooling2D,
         UpSampling2D,
+        ZeroPadding2D,
     )
     from dataflow.layers.spatial import AveragePooling1D as AvgPool1D
     from dataflow.layers.spatial import AveragePooling2D as AvgPool2D
@@ -106,6 +108,7 @@ __all__ = [
     "Layer",
     "LayerNormalization",
     "LeakyReLU",
+    "Masking",
     "MaxPool1D",
     "MaxPool2D",
     "MaxPooling1D",
@@ -114,15 +117,20 @@ __all__ = [
     "Multiply",
     "Permute",
     "ReLU",
+    "RepeatVector",
     "Rescaling",
     "Reshape",
     "SimpleRNN",
     "SimpleRNNCell",
     "Softmax",
+    "TimeDistributed",
     "UpSampling2D",
+    "ZeroPadding2D",
+    "add",
     "average_pooling1d",
     "average_pooling2d",
     "batch_normalization",
+    "concatenate",
     "conv1d",
     "conv2d",
     "conv2d_transpose",
@@ -131,6 +139,7 @@ __all__ = [
     "flatten",
     "max_pooling1d",
     "max_pooling2d",
+    "multiply",
 ]
 
 publish(__name__)

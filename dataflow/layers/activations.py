@@ -49,7 +49,7 @@ def _noted(kind: str, probabilities: Tensor, logits: Tensor) -> Tensor:
 class Activation(Layer):
     """Applies a function, or the one of this name: "relu", "gelu", "tanh", "softmax" and so on."""
 
-    _casts = False
+    supports_masking, _casts = True, False
 
     def __init__(self, activation: Any, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -62,7 +62,7 @@ class Activation(Layer):
 class ReLU(Layer):
     """Its input up to `max_value`; but from `threshold` down, `negative_slope` times the gap."""
 
-    _casts = False
+    supports_masking, _casts = True, False
 
     def __init__(
         self,
@@ -93,7 +93,7 @@ class LeakyReLU(ReLU):
 class Softmax(Layer):
     """Probabilities along an axis."""
 
-    _casts = False
+    supports_masking, _casts = True, False
 
     def __init__(self, axis: int = -1, **kwargs: Any) -> None:
         super().__init__(**kwargs)

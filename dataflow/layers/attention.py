@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from dataflow import initializers
+from dataflow import dtypes, initializers
 from dataflow.layers.base import Layer, positive
 from dataflow.layers.core import Affine, checked_rate, dropped_out
 from dataflow.nn.attention import attention_weights
 from dataflow.ops.arrays import expand_dims, reshape, transpose
-from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.linalg import matmul
+from dataflow.ops.math import cast
 from dataflow.primitives.movement import sizes_of
 from dataflow.tensor import Tensor
 
@@ -23,7 +23,7 @@ class _Projection(Affine):
     """A dense layer whose kernel keeps the heads on an axis of their own."""
 
     def __init__(self, inputs: Sequence[int], outputs: Sequence[int], **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+        super().__init__(None, **kwargs)
         self._inputs, self._outputs = inputs, outputs
         self._matrix = [math.prod(inputs), math.prod(outputs)]
         # As a matrix it has its true numbers of inputs and outputs, by which initialisers scale.
@@ -51,6 +51,8 @@ class MultiHeadAttention(Layer):
     first three kernels are [features, heads, size], and the last is [heads, size, features].
     """
 
+    supports_masking = True
+
     def __init__(
         self,
         num_heads: int,
@@ -68,19 +70,15 @@ class MultiHeadAttention(Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.num_heads, self.key_dim = (
-            positive("num_heads", num_heads),
-            positive("key_dim", key_dim),
-        )
+        self.num_heads = positive("num_heads", num_heads)
+        self.key_dim = positive("key_dim", key_dim)
         self.value_dim = self.key_dim if value_dim is None else positive("value_dim", value_dim)
         self.dropout, self.seed = checked_rate("dropout", dropout), seed
         self._output_shape = [output_shape] if isinstance(output_shape, int) else output_shape
         self._projections = {
             "use_bias": use_bias,
-            "kernel_initializer": kernel_initializer,
-            "bias_initializer": bias_initializer,
-            "kernel_regularizer": kernel_regularizer,
-            "bias_regularizer": bias_regularizer,
+            "initializers": (kernel_initializer, bias_initializer),
+            "regularizers": (kernel_regularizer, bias_regularizer),
             "dtype": self.dtype,
         }
 
@@ -101,7 +99,9 @@ class MultiHeadAttention(Layer):
         query: Tensor,
         value: Tensor,
         key: Tensor | None = None,
-        *,
+        query_mask: Any = None,
+        value_mask: Any = None,
+        key_mask: Any = None,
         attention_mask: Any = None,
         return_attention_scores: bool = False,
         training: Any = False,
@@ -109,14 +109,19 @@ class MultiHeadAttention(Layer):
     ) -> Any:
         """`attention_mask` is true where a target may see a source: [batch, targets, sources].
 
-        With `use_causal_mask`, no step sees a later one. `key` is `value` unless given.
+        The other masks are [batch, steps]. With `use_causal_mask`, no step sees a later one. `key`
+        is `value` unless given.
         """
         queries = transpose(self.query_dense(query) * self.key_dim**-0.5, _SWAP_HEADS)
         keys = transpose(self.key_dense(value if key is None else key), _SWAP_HEADS)
         values = transpose(self.value_dense(value), _SWAP_HEADS)
-        mask = None if attention_mask is None else convert_to_tensor(attention_mask)
+        mask = None if attention_mask is None else cast(attention_mask, dtypes.bool)
         if mask is not None and mask._type.rank == 3:
             mask = expand_dims(mask, 1)
+        for steps, gained in ((query_mask, -1), (value_mask, -2), (key_mask, -2)):
+            if steps is not None:
+                allowed = expand_dims(expand_dims(cast(steps, dtypes.bool), 1), gained)
+                mask = allowed if mask is None else mask & allowed
         scores = attention_weights(matmul(queries, keys, transpose_b=True), mask, use_causal_mask)
         kept = dropped_out(scores, self.dropout, training, seed=self.seed)
         output = self.output_dense(transpose(matmul(kept, values), _SWAP_HEADS))

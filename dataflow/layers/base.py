@@ -5,48 +5,32 @@ from __future__ import annotations
 import functools
 import inspect
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from numbers import Number
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 
-from dataflow import dtypes, nest, scopes
+from dataflow import dtypes, missing, nest, scopes
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.flow.branches import cond
-from dataflow.graph import Graph, GraphKeys, get_default_graph
+from dataflow.graph import Graph, get_default_graph
 from dataflow.layers import weights as values
-from dataflow.module import Module, snake_case
+from dataflow.layers.masks import mask_of, masks_of, with_mask
+from dataflow.layers.records import Call, Calls, State, default_name
+from dataflow.module import Module
 from dataflow.ops.composite import graph_of
 from dataflow.ops.control import identity
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.math import cast
 from dataflow.tensor import Tensor
-from dataflow.train.saver import HoldsVariables
 from dataflow.variables import Variable
 
+if TYPE_CHECKING:
+    from dataflow.train.saver import HoldsVariables
+
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, eq=False)
-class Call:
-    """One use of a layer, as its caller wrote it."""
-
-    layer: Layer
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    outputs: Any
-
-
-class Calls(dict[Tensor, Call]):
-    """The outermost call that gave each of a graph's tensors."""
-
-
-class _Names(Counter[str]):
-    """How many of a graph's layers took each default name."""
 
 
 class _Running(threading.local):
@@ -59,13 +43,17 @@ class _Running(threading.local):
 _running = _Running()
 
 
-class Layer(Module):
+class Layer(Module, missing.Explaining):
     """A function with weights, which it makes when it is first called.
 
     A subclass defines `call`, and `build` if it has weights of its own. If `call` takes `training`
     it gets the caller's flag, or else that of the enclosing layer: a bool or a scalar tensor.
-    Float inputs are cast to `dtype`, which is float32 unless given.
+    Float inputs are cast to `dtype`, which is float32 unless given. If `call` takes `mask` it gets
+    the one that its first input carries, and a parameter `x_mask` gets that of its argument `x`.
     """
+
+    # Whether its output carries its input's mask.
+    supports_masking = False
 
     # A layer with no weights of its own leaves its inputs' type alone.
     _casts: ClassVar[bool] = True
@@ -77,13 +65,17 @@ class Layer(Module):
         trainable: bool = True,
         dtype: Any = None,
         input_shape: Sequence[int | None] | None = None,
+        input_dim: int | None = None,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(name or _default_name(type(self).__name__))
+        for argument in kwargs:
+            raise BadTypeError(missing.argument(type(self).__name__, argument))
+        super().__init__(name or default_name(type(self).__name__))
         self.dtype = dtypes.float32 if dtype is None else dtypes.as_dtype(dtype)
         self.built = False
         self._trainable = bool(trainable)
-        self._input_shape = input_shape
-        self._layer_state = _State()
+        self._input_shape = input_shape if input_dim is None else (input_dim,)
+        self._layer_state = State()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -101,7 +93,12 @@ class Layer(Module):
         """Build the layer's ops."""
         raise TypeError(f"{type(self).__name__} must define call(self, inputs).")
 
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        """The mask for its output, or None. `mask` is nested as the inputs are."""
+        return mask if self.supports_masking else None
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Build it if need be, and apply it. Every layer takes `training` by keyword."""
         graph = graph_of(nest.flatten([args, kwargs]))
         self._settle_in(graph)
         if _running.layer is None:
@@ -115,6 +112,7 @@ class Layer(Module):
                     self._build_for(bound)
                 outputs = self.call(*bound.args, **bound.kwargs)
             outputs = nest.map_leaves(functools.partial(_made_since, first), outputs)
+            self._mask(outputs, bound)
         call = Call(self, args, kwargs, outputs)
         self._layer_state.first_call = self._layer_state.first_call or call
         made = [x for x in nest.flatten(outputs) if isinstance(x, Tensor)]
@@ -123,7 +121,7 @@ class Layer(Module):
 
     def add_weight(
         self,
-        shape: Any = (),
+        shape: Any = None,
         initializer: Any = None,
         dtype: Any = None,
         trainable: bool = True,
@@ -136,7 +134,7 @@ class Layer(Module):
         graph = self._settle_in(state.graph or get_default_graph())
         key = name or "variable"
         key = f"{key}_{len(state.weights)}" if key in state.weights else key
-        dtype = self.dtype if dtype is None else dtype
+        shape, dtype = () if shape is None else shape, self.dtype if dtype is None else dtype
         learns = trainable and self._trainable
         if state.scope is None:
             variable = scopes.create(
@@ -194,17 +192,21 @@ class Layer(Module):
         return self.non_trainable_variables
 
     @property
+    def input(self) -> Any:
+        """What it was first called on."""
+        call = self._first_call("input")
+        return next(iter((*call.args, *call.kwargs.values())))
+
+    @property
     def output(self) -> Any:
         """What it gave when it was first called."""
-        if self._layer_state.first_call is None:
-            raise AttributeError(f"The layer '{self.name}' has no output until it is called.")
-        return self._layer_state.first_call.outputs
+        return self._first_call("output").outputs
 
     def count_params(self) -> int:
         """How many numbers its weights hold."""
         return sum(variable._type.size for variable in self.variables)
 
-    def get_weights(self, session: Any = None) -> list[np.ndarray]:
+    def get_weights(self, *, session: Any = None) -> list[np.ndarray]:
         """The values of `weights`, in Keras's layouts.
 
         They come from `session`, the enclosing Session, or the one that Models and functions share.
@@ -215,7 +217,7 @@ class Layer(Module):
             values.read(variables, self._keeper(variables[0].graph, session)) if variables else []
         )
 
-    def set_weights(self, weights: Sequence[Any], session: Any = None) -> None:
+    def set_weights(self, weights: Sequence[Any], *, session: Any = None) -> None:
         """Set the values that `get_weights` gives: all of them or, on an error, none."""
         variables = self.variables
         if len(weights) != len(variables):
@@ -228,6 +230,11 @@ class Layer(Module):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} '{self.name}'>"
+
+    def _first_call(self, wanted: str) -> Call:
+        if self._layer_state.first_call is None:
+            raise AttributeError(f"The layer '{self.name}' has no {wanted} until it is called.")
+        return self._layer_state.first_call
 
     def _keeper(self, graph: Graph, session: Any) -> HoldsVariables:
         return values.keeper_of(graph, session)
@@ -283,7 +290,19 @@ class Layer(Module):
             bound.arguments[key] = nest.map_leaves(self._as_input, value)
         if takes_flag and training is not None:
             bound.arguments["training"] = training
+        for number, (key, value) in enumerate(list(bound.arguments.items())):
+            for taker in (f"{key}_mask", *["mask"] * (number == 0)):
+                is_open = taker in signature.parameters and bound.arguments.get(taker) is None
+                if is_open and (masks := masks_of(value)) is not None:
+                    bound.arguments[taker] = masks
         return bound, training
+
+    def _mask(self, outputs: Any, bound: inspect.BoundArguments) -> None:
+        """Give its masks to those outputs that carry none from an inner layer."""
+        inputs, given = next(iter(bound.arguments.values()), None), bound.arguments.get("mask")
+        masks = self.compute_mask(inputs, masks_of(inputs) if given is None else given)
+        for x, mask in zip(nest.flatten(outputs), nest.flatten(masks), strict=False):
+            with_mask(x, mask if isinstance(mask, Tensor) else None)
 
     def _as_input(self, value: Any) -> Any:
         x = convert_to_tensor(value) if isinstance(value, np.ndarray) else value
@@ -292,7 +311,7 @@ class Layer(Module):
 
     def _floats(self, x: Any) -> Tensor:
         x = convert_to_tensor(x)
-        return x if x.dtype is self.dtype else cast(x, self.dtype)
+        return x if x.dtype is self.dtype else with_mask(cast(x, self.dtype), mask_of(x))
 
     def _build_for(self, bound: inspect.BoundArguments) -> None:
         shapes = {f"{key}_shape": nest.map_leaves(_shape, x) for key, x in bound.arguments.items()}
@@ -316,32 +335,6 @@ class Layer(Module):
                 f"'{self.name}' must know its input's size on axis {axis}, but that is {shape}."
             )
         return shape[axis]
-
-
-class _State:
-    """A layer's bookkeeping, which neither a subclass nor the search for variables meets."""
-
-    def __init__(self) -> None:
-        self.graph: Graph | None = None
-        self.path = ""
-        # Set for TensorFlow 1's layers, whose weights come from `get_variable`.
-        self.scope: scopes.VariableScope | None = None
-        self.weights: dict[str, Variable] = {}
-        self.frozen: set[Variable] = set()
-        self.penalties: dict[Variable, Tensor] = {}
-        self.added_losses: list[Tensor] = []
-        self.first_call: Call | None = None
-
-    def set_trainable(self, variable: Variable, wanted: bool) -> None:
-        listed = variable.graph.get_collection_ref(GraphKeys.TRAINABLE_VARIABLES)
-        if wanted and variable in self.frozen:
-            self.frozen.remove(variable)
-            variable.trainable = True
-            listed.append(variable)
-        elif not wanted and variable.trainable:
-            self.frozen.add(variable)
-            variable.trainable = False
-            listed[:] = [x for x in listed if x is not variable]
 
 
 def by_phase(training: Any, if_training: Callable[[], T], otherwise: Callable[[], T]) -> T:
@@ -369,12 +362,6 @@ def _building(build: Callable[..., None]) -> Callable[..., None]:
     return method
 
 
-def _default_name(kind: str) -> str:
-    name, taken = snake_case(kind), get_default_graph()._attached(_Names)
-    taken[name] += 1
-    return name if taken[name] == 1 else f"{name}_{taken[name] - 1}"
-
-
 def _shape(x: Any) -> Any:
     return x._type.shape if isinstance(x, Tensor) else None
 
@@ -382,4 +369,4 @@ def _shape(x: Any) -> Any:
 def _made_since(first: int, x: Any) -> Any:
     """Each call needs outputs of its own, to be found by them."""
     is_older = isinstance(x, Tensor) and (x.op._index < first or isinstance(x, Variable))
-    return identity(x) if is_older else x
+    return with_mask(identity(x), mask_of(x)) if is_older else x

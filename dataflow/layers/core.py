@@ -1,21 +1,24 @@
-"""Dense layers, embeddings, dropout, and layers that only reshape or combine."""
+"""Dense layers, embeddings, dropout, and layers that only reshape or wrap."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
-from typing import Any, ClassVar
+from typing import Any
 
 from dataflow import dtypes, nn
 from dataflow.errors import BadValueError
 from dataflow.layers import activations
 from dataflow.layers.base import Layer, by_phase, positive
-from dataflow.ops.arrays import concat, expand_dims, reshape, transpose
+from dataflow.layers.masks import with_mask
+from dataflow.losses.objectives import Logits
+from dataflow.ops.arrays import expand_dims, reshape, tile, transpose
 from dataflow.ops.creation import convert_to_tensor, placeholder
 from dataflow.ops.linalg import matmul
-from dataflow.ops.math import cast
+from dataflow.ops.math import cast, not_equal, where_v2
+from dataflow.ops.reductions import reduce_any
 from dataflow.primitives.movement import sizes_of
+from dataflow.shapes import as_shape
 from dataflow.tensor import Tensor
 
 
@@ -27,26 +30,24 @@ def Input(
     name: str | None = None,
 ) -> Tensor:
     """A placeholder for batches whose rows have this shape. It is float32 unless told otherwise."""
-    return placeholder(dtype or dtypes.float32, [batch_size, *shape], name or "input")
+    return placeholder(dtype or dtypes.float32, [batch_size, *as_shape(shape)], name or "input")
 
 
 class Affine(Layer):
-    """A kernel, a bias and an activation."""
+    """A kernel, a bias and an activation. Each pair is the kernel's and then the bias's."""
 
     def __init__(
         self,
-        activation: Any = None,
-        use_bias: bool = True,
-        kernel_initializer: Any = "glorot_uniform",
-        bias_initializer: Any = "zeros",
-        kernel_regularizer: Any = None,
-        bias_regularizer: Any = None,
+        activation: Any,
+        use_bias: bool,
+        initializers: tuple[Any, Any],
+        regularizers: tuple[Any, Any],
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.activation, self.use_bias = activations.resolved(activation), use_bias
-        self.kernel_initializer, self.bias_initializer = kernel_initializer, bias_initializer
-        self.kernel_regularizer, self.bias_regularizer = kernel_regularizer, bias_regularizer
+        self.kernel_initializer, self.bias_initializer = initializers
+        self.kernel_regularizer, self.bias_regularizer = regularizers
 
     def _add_weights(self, kernel: Sequence[int], bias: Sequence[int]) -> None:
         self.kernel = self.add_weight(
@@ -63,10 +64,9 @@ class Affine(Layer):
 
 
 class Dense(Affine):
-    """`activation(inputs @ kernel + bias)` over the last axis. The kernel is [inputs, units].
+    """`activation(inputs @ kernel + bias)` over the last axis. The kernel is [inputs, units]."""
 
-    It also takes `kernel_regularizer` and `bias_regularizer`.
-    """
+    supports_masking = True
 
     def __init__(
         self,
@@ -75,9 +75,12 @@ class Dense(Affine):
         use_bias: bool = True,
         kernel_initializer: Any = "glorot_uniform",
         bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(activation, use_bias, kernel_initializer, bias_initializer, **kwargs)
+        pairs = (kernel_initializer, bias_initializer), (kernel_regularizer, bias_regularizer)
+        super().__init__(activation, use_bias, *pairs, **kwargs)
         self.units = positive("units", units)
 
     def build(self, input_shape: Any) -> None:
@@ -94,7 +97,10 @@ class Dense(Affine):
 
 
 class Embedding(Layer):
-    """Looks up rows of an [input_dim, output_dim] table, whose gradient is sparse."""
+    """Looks up rows of an [input_dim, output_dim] table, whose gradient is sparse.
+
+    With `mask_zero`, id 0 is padding, which the layers, losses and metrics after it leave out.
+    """
 
     _casts = False
 
@@ -104,6 +110,8 @@ class Embedding(Layer):
         output_dim: int,
         embeddings_initializer: Any = "uniform",
         embeddings_regularizer: Any = None,
+        *,
+        mask_zero: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -111,6 +119,7 @@ class Embedding(Layer):
         self.output_dim = positive("output_dim", output_dim)
         self.embeddings_initializer = embeddings_initializer
         self.embeddings_regularizer = embeddings_regularizer
+        self.mask_zero = mask_zero
 
     def build(self, input_shape: Any = None) -> None:
         self.embeddings = self.add_weight(
@@ -125,11 +134,29 @@ class Embedding(Layer):
         ids = ids if ids.dtype.is_integer else cast(ids, dtypes.int32)
         return nn.embedding_lookup(self.embeddings, ids)
 
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        return not_equal(inputs, 0) if self.mask_zero else None
+
+
+class Masking(Layer):
+    """Masks, and zeroes, each step whose features all equal `mask_value`."""
+
+    def __init__(self, mask_value: float = 0.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.mask_value = mask_value
+
+    def call(self, inputs: Tensor) -> Tensor:
+        mask = self.compute_mask(inputs)
+        return with_mask(where_v2(mask[..., None], inputs, 0), mask)
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        return reduce_any(not_equal(inputs, self.mask_value), -1)
+
 
 class Dropout(Layer):
     """In training, zeroes each element with probability `rate` and scales up the rest."""
 
-    _casts = False
+    supports_masking, _casts = True, False
 
     def __init__(
         self, rate: Any, noise_shape: Any = None, seed: int | None = None, **kwargs: Any
@@ -201,6 +228,8 @@ class Permute(Layer):
 class Rescaling(Layer):
     """`inputs * scale + offset`, as floats. With it, images can be fed as bytes."""
 
+    supports_masking = True
+
     def __init__(self, scale: Any, offset: Any = 0.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.scale, self.offset = scale, offset
@@ -222,42 +251,33 @@ class Lambda(Layer):
         return self.function(inputs)
 
 
-class _Merge(Layer):
-    _casts: ClassVar[bool] = False
+class RepeatVector(Layer):
+    """Repeats each row of [batch, features] as `n` steps."""
 
-    def _parts(self, inputs: Any) -> list[Tensor]:
-        if not isinstance(inputs, list | tuple) or not inputs:
-            raise BadValueError(f"'{self.name}' takes a list of tensors, not {inputs!r:.80}.")
-        return [convert_to_tensor(x) for x in inputs]
+    _casts = False
 
-    def _lined_up(self, inputs: Any) -> list[Tensor]:
-        """One of lower rank gains axes after its first, so that rows meet rows."""
-        parts = self._parts(inputs)
-        rank = max(x._type.rank for x in parts)
-        gaps = [[1] * (rank - x._type.rank) if x._type.rank else [] for x in parts]
-        return [reduce(expand_dims, gap, x) for gap, x in zip(gaps, parts, strict=True)]
-
-
-class Add(_Merge):
-    """The sum of a list of tensors."""
-
-    def call(self, inputs: Sequence[Tensor]) -> Tensor:
-        return reduce(lambda a, b: a + b, self._lined_up(inputs))
-
-
-class Multiply(_Merge):
-    """The elementwise product of a list of tensors."""
-
-    def call(self, inputs: Sequence[Tensor]) -> Tensor:
-        return reduce(lambda a, b: a * b, self._lined_up(inputs))
-
-
-class Concatenate(_Merge):
-    """Joins a list of tensors along an axis."""
-
-    def __init__(self, axis: int = -1, **kwargs: Any) -> None:
+    def __init__(self, n: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.axis = axis
+        self.n = positive("n", n)
 
-    def call(self, inputs: Sequence[Tensor]) -> Tensor:
-        return concat(self._parts(inputs), self.axis)
+    def call(self, inputs: Tensor) -> Tensor:
+        return tile(expand_dims(inputs, 1), [1, self.n, 1])
+
+
+class TimeDistributed(Layer):
+    """Applies one layer to each step of [batch, steps, ...], in a single call on all the steps."""
+
+    supports_masking, _casts = True, False
+
+    def __init__(self, layer: Layer, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if not isinstance(layer, Layer):
+            raise BadValueError(f"It takes a layer, not {layer!r:.80}.")
+        self.layer = layer
+
+    def call(self, inputs: Tensor) -> Tensor:
+        if inputs._type.rank < 3:
+            raise BadValueError(f"'{self.name}' takes [batch, steps, ...], not {inputs._type}.")
+        batch, steps, *rest = sizes_of(inputs)
+        result = self.layer(reshape(inputs, [batch * steps, *rest]))
+        return Logits.through(lambda x: reshape(x, [batch, steps, *sizes_of(x)[1:]]), result)

@@ -8,7 +8,7 @@ from typing import Any
 from dataflow import dtypes, nn
 from dataflow.errors import BadValueError, UnimplementedError
 from dataflow.layers.base import Layer, by_phase
-from dataflow.ops.arrays import reshape, size
+from dataflow.ops.arrays import expand_dims, reshape, size
 from dataflow.ops.control import identity
 from dataflow.ops.math import cast, where_v2
 from dataflow.ops.sizes import as_axes
@@ -19,6 +19,8 @@ from dataflow.variables import Variable
 
 
 class _Normalization(Layer):
+    supports_masking = True
+
     def __init__(
         self,
         epsilon: float,
@@ -49,7 +51,6 @@ class BatchNormalization(_Normalization):
 
     Those move `1 - momentum` of the way to the batch's in each optimiser step that depends on this
     layer's output in training, and in no other run. A frozen layer always uses them as they are.
-    `gamma` and `beta` each take an initialiser and a regulariser, as in `gamma_initializer`.
     """
 
     def __init__(
@@ -68,10 +69,8 @@ class BatchNormalization(_Normalization):
         if not isinstance(momentum, Tensor) and not 0 <= momentum <= 1:
             raise BadValueError(f"`momentum` lies in [0, 1], but it is {momentum}.")
         self.axis, self.momentum = axis, momentum
-        self._first_mean, self._first_variance = (
-            moving_mean_initializer,
-            moving_variance_initializer,
-        )
+        self._first_mean = moving_mean_initializer
+        self._first_variance = moving_variance_initializer
 
     def build(self, input_shape: Any) -> None:
         shape = [self._size_of(input_shape, self.axis)]
@@ -81,12 +80,12 @@ class BatchNormalization(_Normalization):
             shape, self._first_variance, None, False, name="moving_variance"
         )
 
-    def call(self, inputs: Tensor, training: Any = False) -> Tensor:
+    def call(self, inputs: Tensor, training: Any = False, mask: Any = None) -> Tensor:
         x, running = self._floats(inputs), (self.moving_mean, self.moving_variance)
         rank, training = x._type.rank, training if self.trainable else False
         axis = self.axis % rank
         others = [other for other in range(rank) if other != axis]
-        moments = by_phase(training, lambda: nn.moments(x, others), lambda: running)
+        moments = by_phase(training, lambda: _moments(x, others, mask), lambda: running)
         trailing = [1] * (rank - 1 - axis)
         mean, variance, beta, gamma = [
             reshape(vector, [-1, *trailing]) if trailing and vector is not None else vector
@@ -115,11 +114,14 @@ class BatchNormalization(_Normalization):
         return writes
 
 
-class LayerNormalization(_Normalization):
-    """Normalises each example along `axis`, which may be a list.
+def _moments(x: Tensor, axes: Sequence[int], mask: Any) -> tuple[Tensor, Tensor]:
+    if mask is None:
+        return nn.moments(x, axes)
+    return nn.weighted_moments(x, axes, expand_dims(mask, -1))
 
-    `gamma` and `beta` each take an initialiser and a regulariser, as in `gamma_initializer`.
-    """
+
+class LayerNormalization(_Normalization):
+    """Normalises each example along `axis`, which may be a list."""
 
     def __init__(
         self,

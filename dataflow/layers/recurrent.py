@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from dataflow import dtypes, initializers, nest
-from dataflow.errors import BadValueError
+from dataflow.errors import BadValueError, UnimplementedError
 from dataflow.layers import activations
-from dataflow.layers.base import Layer, _State, positive
+from dataflow.layers.base import Layer, positive
 from dataflow.layers.core import checked_rate, dropped_out
+from dataflow.layers.records import State
 from dataflow.layers.stepping import run_steps, swap_batch_and_time
 from dataflow.module import snake_case
 from dataflow.ops.arrays import concat
@@ -113,7 +114,6 @@ class GRUCell(_Cell):
     """A gated unit. Its kernels hold the update gate, the reset gate and the candidate, in turn.
 
     With `reset_after` the reset gate acts after the recurrent product, which has a bias of its own.
-    The other arguments are SimpleRNNCell's.
     """
 
     _gates = 3
@@ -153,8 +153,7 @@ class LSTMCell(_Cell):
     """Its states are [output, memory]. Its kernels hold the input gate, the forget gate, the
     candidate and the output gate, in turn.
 
-    With `unit_forget_bias` the forget gate's bias starts at 1. The other arguments are
-    SimpleRNNCell's.
+    With `unit_forget_bias` the forget gate's bias starts at 1.
     """
 
     _gates, _states = 4, 2
@@ -203,12 +202,17 @@ class RNN(Layer):
         return_sequences: bool = False,
         return_state: bool = False,
         go_backwards: bool = False,
-        *,
+        stateful: bool = False,
         unroll: bool = False,
         zero_output_for_mask: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        if stateful:
+            raise UnimplementedError(
+                "A stateful layer is not implemented. Give it return_state=True, and pass the "
+                "states that it returns as the next call's `initial_state`."
+            )
         if not isinstance(cell, Layer) or not hasattr(cell, "state_size"):
             raise BadValueError(f"A cell is a layer with a `state_size`, not {cell!r:.80}.")
         self.cell: Any = cell
@@ -254,17 +258,31 @@ class RNN(Layer):
         result = swap_batch_and_time(outputs) if self.return_sequences else outputs[-1]
         return (result, *states) if self.return_state else result
 
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        return mask if self.return_sequences else None
+
 
 class _WithCell(RNN):
     _cell: ClassVar[type[_Cell]]
 
-    def __init__(self, units: int, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, units: int, activation: Any = "tanh", **kwargs: Any) -> None:
         ours = {*inspect.signature(RNN).parameters, "name", "input_shape"}
         shared = {key: kwargs[key] for key in ("dtype", "trainable") if key in kwargs}
         for_cell = {key: value for key, value in kwargs.items() if key not in ours}
-        cell = self._cell(units, *args, name=snake_case(self._cell.__name__), **for_cell)
+        cell = self._cell(units, activation, name=snake_case(self._cell.__name__), **for_cell)
         super().__init__(cell, **{key: kwargs[key] for key in ours & kwargs.keys()}, **shared)
         self.units = cell.units
+
+
+class _WithGates(_WithCell):
+    def __init__(
+        self,
+        units: int,
+        activation: Any = "tanh",
+        recurrent_activation: Any = "sigmoid",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(units, activation, recurrent_activation=recurrent_activation, **kwargs)
 
 
 class SimpleRNN(_WithCell):
@@ -273,13 +291,13 @@ class SimpleRNN(_WithCell):
     _cell = SimpleRNNCell
 
 
-class GRU(_WithCell):
+class GRU(_WithGates):
     """An RNN of a GRUCell. It takes the arguments of both."""
 
     _cell = GRUCell
 
 
-class LSTM(_WithCell):
+class LSTM(_WithGates):
     """An RNN of an LSTMCell. It takes the arguments of both."""
 
     _cell = LSTMCell
@@ -321,6 +339,10 @@ class Bidirectional(Layer):
         )
         return results if len(results) > 1 else results[0]
 
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        kept = self.forward_layer.compute_mask(inputs, mask)
+        return kept if self.merge_mode else (kept, kept)
+
 
 _MERGES: dict[str | None, Any] = {
     "concat": lambda a, b: concat([a, b], -1),
@@ -335,7 +357,7 @@ def _twin(layer: RNN, direction: str, go_backwards: bool) -> RNN:
     """A copy with weights of its own. Graphs and tensors among its settings are shared."""
     shared: dict[int, Any] = {}
     for inner in layer._all_layers():
-        shared[id(inner._layer_state)] = _State()
+        shared[id(inner._layer_state)] = State()
         shared |= {id(x): x for x in nest.flatten(vars(inner)) if isinstance(x, Tensor)}
     twin = copy.deepcopy(layer, shared)
     twin._name, twin.go_backwards = f"{direction}_{layer.name}", go_backwards

@@ -13,7 +13,7 @@ from dataflow import nn
 from dataflow.errors import BadValueError
 from dataflow.layers.base import Layer, positive
 from dataflow.layers.core import Affine
-from dataflow.ops.arrays import pad, reshape, tile, transpose
+from dataflow.ops.arrays import expand_dims, pad, reshape, tile, transpose
 from dataflow.ops.reductions import reduce_max, reduce_mean
 from dataflow.primitives.movement import sizes_of
 from dataflow.tensor import Tensor
@@ -62,31 +62,18 @@ def _padding(padding: Any, *more: str) -> str:
     return padding.lower()
 
 
-class _Conv(Affine):
+class _Sliding(Affine):
+    """A kernel that slides along the spatial axes. A subclass says how it mixes the channels."""
+
     _rank: ClassVar[int] = 2
 
-    def __init__(
-        self,
-        filters: int,
-        kernel_size: Sizes,
-        strides: Sizes = 1,
-        padding: str = "valid",
-        data_format: str | None = None,
-        dilation_rate: Sizes = 1,
-        *,
-        groups: int = 1,
-        activation: Any = None,
-        use_bias: bool = True,
-        kernel_initializer: Any = "glorot_uniform",
-        bias_initializer: Any = "zeros",
-        **kwargs: Any,
+    def _slide(
+        self, kernel_size: Sizes, strides: Sizes, padding: str, data_format: Any, dilation: Sizes
     ) -> None:
-        super().__init__(activation, use_bias, kernel_initializer, bias_initializer, **kwargs)
         self._axes = axes = _Axes(self, self._rank, data_format)
-        self.filters, self.groups = positive("filters", filters), positive("groups", groups)
         self.kernel_size = axes.sizes("kernel_size", kernel_size)
         self.strides = axes.sizes("strides", strides)
-        self.dilation_rate = axes.sizes("dilation_rate", dilation_rate)
+        self.dilation_rate = axes.sizes("dilation_rate", dilation)
         self.padding = _padding(padding, *["causal"] * (self._rank == 1))
 
     def build(self, input_shape: Any) -> None:
@@ -98,10 +85,44 @@ class _Conv(Affine):
         return self.activation(self._axes.restored(self._biased(self._convolved(x))))
 
     def _outputs(self, channels: int) -> int:
-        return self.filters
+        raise NotImplementedError
 
     def _mixing(self, channels: int) -> tuple[int, int]:
         """The kernel's last two sizes."""
+        raise NotImplementedError
+
+    def _convolved(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class _Conv(_Sliding):
+    def __init__(
+        self,
+        filters: int,
+        kernel_size: Sizes,
+        strides: Sizes = 1,
+        padding: str = "valid",
+        data_format: str | None = None,
+        dilation_rate: Sizes = 1,
+        groups: int = 1,
+        *,
+        activation: Any = None,
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        pairs = (kernel_initializer, bias_initializer), (kernel_regularizer, bias_regularizer)
+        super().__init__(activation, use_bias, *pairs, **kwargs)
+        self._slide(kernel_size, strides, padding, data_format, dilation_rate)
+        self.filters, self.groups = positive("filters", filters), positive("groups", groups)
+
+    def _outputs(self, channels: int) -> int:
+        return self.filters
+
+    def _mixing(self, channels: int) -> tuple[int, int]:
         if channels % self.groups or self.filters % self.groups:
             raise BadValueError(
                 f"'{self.name}' cannot split {channels} channels and {self.filters} filters into "
@@ -134,9 +155,21 @@ class Conv2D(_Conv):
 class Conv2DTranspose(_Conv):
     """Spreads each pixel over a window. The kernel is [height, width, filters, channels]."""
 
+    def __init__(
+        self,
+        filters: int,
+        kernel_size: Sizes,
+        strides: Sizes = 1,
+        padding: str = "valid",
+        *,
+        data_format: str | None = None,
+        dilation_rate: Sizes = 1,
+        **kwargs: Any,
+    ) -> None:
+        sliding = kernel_size, strides, padding, data_format, dilation_rate
+        super().__init__(filters, *sliding, 1, **kwargs)
+
     def _mixing(self, channels: int) -> tuple[int, int]:
-        if self.groups != 1:
-            raise BadValueError(f"'{self.name}' has no groups.")
         return self.filters, channels
 
     def _convolved(self, x: Tensor) -> Tensor:
@@ -155,7 +188,7 @@ class Conv2DTranspose(_Conv):
         )
 
 
-class DepthwiseConv2D(_Conv):
+class DepthwiseConv2D(_Sliding):
     """Convolves each channel alone. The kernel is [height, width, channels, depth_multiplier]."""
 
     def __init__(
@@ -166,19 +199,18 @@ class DepthwiseConv2D(_Conv):
         depth_multiplier: int = 1,
         data_format: str | None = None,
         dilation_rate: Sizes = 1,
-        *,
+        activation: Any = None,
+        use_bias: bool = True,
         depthwise_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
         depthwise_regularizer: Any = None,
+        bias_regularizer: Any = None,
         **kwargs: Any,
     ) -> None:
+        pairs = (depthwise_initializer, bias_initializer), (depthwise_regularizer, bias_regularizer)
+        super().__init__(activation, use_bias, *pairs, **kwargs)
+        self._slide(kernel_size, strides, padding, data_format, dilation_rate)
         self.depth_multiplier = positive("depth_multiplier", depth_multiplier)
-        super().__init__(
-            *(depth_multiplier, kernel_size, strides, padding, data_format, dilation_rate),
-            groups=1,
-            kernel_initializer=depthwise_initializer,
-            kernel_regularizer=depthwise_regularizer,
-            **kwargs,
-        )
 
     def _outputs(self, channels: int) -> int:
         return channels * self.depth_multiplier
@@ -269,9 +301,16 @@ class GlobalMaxPooling2D(_GlobalPooling):
 
 
 class GlobalAveragePooling1D(_GlobalPooling):
-    """Each channel's mean over the steps."""
+    """Each channel's mean over the steps that are not masked, or zero if there are none."""
 
     _rank, _averages = 1, True
+
+    def call(self, inputs: Tensor, mask: Any = None) -> Tensor:
+        if mask is None:
+            return super().call(inputs)
+        weights = expand_dims(mask, self._axes.channels)
+        x, axes = self._axes.checked(inputs), self._axes.spatial
+        return nn.weighted_moments(x, axes, weights, keep_dims=self.keepdims)[0]
 
 
 class GlobalAveragePooling2D(_GlobalPooling):
@@ -296,3 +335,25 @@ class UpSampling2D(Layer):
         repeated = tile(x[:, :, None, :, None], [1, 1, down, 1, across, 1])
         sizes = [batch, height * down, width * across, channels]
         return self._axes.restored(reshape(repeated, sizes))
+
+
+class ZeroPadding2D(Layer):
+    """Puts zeros around images. `padding` is one amount, or for each axis one or a pair."""
+
+    _casts = False
+
+    def __init__(self, padding: Any = 1, data_format: str | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._axes = _Axes(self, 2, data_format)
+        self.padding = tuple(map(_pair, _pair(padding)))
+
+    def call(self, inputs: Tensor) -> Tensor:
+        x = self._axes.channels_last(inputs)
+        return self._axes.restored(pad(x, [(0, 0), *self.padding, (0, 0)]))
+
+
+def _pair(padding: Any) -> tuple[Any, ...]:
+    pair = tuple(padding) if isinstance(padding, list | tuple) else (padding, padding)
+    if len(pair) != 2:
+        raise BadValueError(f"`padding` holds single amounts or pairs, not {padding!r}.")
+    return pair

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,8 +11,10 @@ from dataflow.errors import BadValueError
 from dataflow.graph import Graph
 from dataflow.initial import initial_value
 from dataflow.ops.creation import constant
-from dataflow.train.saver import HoldsVariables
 from dataflow.variables import Variable
+
+if TYPE_CHECKING:
+    from dataflow.train.saver import HoldsVariables
 
 
 class Shared:

@@ -7,7 +7,9 @@ from typing import Any
 
 from dataflow import nest, shapes
 from dataflow.errors import BadTypeError, BadValueError, UnimplementedError
-from dataflow.layers.base import Call, Calls, Layer
+from dataflow.layers.base import Layer
+from dataflow.layers.masks import mask_of, with_mask
+from dataflow.layers.records import Call, Calls
 from dataflow.ops.arrays import expand_dims
 from dataflow.ops.control import ensure_shape
 from dataflow.ops.creation import convert_to_tensor
@@ -80,7 +82,8 @@ def fitted(given: Any, declared: Sequence[Tensor]) -> list[Tensor]:
     tensors = [given[name] for name in names] if is_by_name else nest.flatten(given)
     if len(tensors) != len(declared):
         raise BadValueError(f"The model takes {len(declared)} inputs, not {len(tensors)}.")
-    return [_like(convert_to_tensor(x), own) for x, own in zip(tensors, declared, strict=True)]
+    pairs = zip(tensors, declared, strict=True)
+    return [with_mask(_like(convert_to_tensor(x), own), mask_of(x)) for x, own in pairs]
 
 
 def _like(x: Tensor, declared: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 
 from dataflow import dtypes, nn
 from dataflow.errors import BadTypeError, BadValueError
+from dataflow.layers.masks import mask_of
 from dataflow.losses.scoring import CheckProbabilities, aligned, weights_for
 from dataflow.module import snake_case
 from dataflow.ops.arrays import size, squeeze
@@ -28,6 +29,15 @@ class Logits(dict[tuple[str, Tensor], Tensor]):
     A cross-entropy starts from there, and so keeps its gradient where a probability rounds to 0.
     """
 
+    @classmethod
+    def through(cls, rearrange: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """`rearrange(x)`, whose logits are known if those of `x` are."""
+        known, result = x.graph._attached(cls), rearrange(x)
+        for kind in ("softmax", "sigmoid"):
+            if (kind, x) in known:
+                known[kind, result] = rearrange(known[kind, x])
+        return result
+
 
 class Loss:
     """The base of the losses. A subclass defines `call`, which gives a loss for each row.
@@ -47,18 +57,22 @@ class Loss:
         raise TypeError("A subclass of Loss defines call(y_true, y_pred).")
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
+        """The weighted and reduced loss. A step that `y_pred`'s mask leaves out does not count."""
         predictions = convert_to_tensor(y_pred)
         graph = predictions.graph
         with graph.as_default(), graph.name_scope(self.name):
             values = self.call(convert_to_tensor(y_true), predictions)
             count = size(values)
-            if sample_weight is not None:
-                if values.shape == ():
-                    raise BadValueError(f"To be weighted, {self.name} must give each row's loss.")
-                weights = weights_for(values, sample_weight)
+            if sample_weight is not None and values.shape == ():
+                raise BadValueError(f"To be weighted, {self.name} must give each row's loss.")
+            mask = None if values.shape == () else mask_of(predictions)
+            if sample_weight is not None or mask is not None:
+                weights = weights_for(values, sample_weight, mask)
                 values *= weights
                 if self.reduction == "mean_with_sample_weight":
                     count = reduce_sum(weights)
+                elif mask is not None:
+                    count = reduce_sum(weights_for(values, None, mask))
             if self.reduction in ("none", None):
                 return values
             if self.reduction == "sum":
@@ -109,7 +123,7 @@ class Huber(Loss):
     """Half the square of an error up to `delta`, and linear beyond it."""
 
     def __init__(
-        self, delta: float = 1.0, *, reduction: str | None = _MEAN, name: str | None = None
+        self, delta: float = 1.0, *, reduction: str | None = _MEAN, name: str | None = "huber_loss"
     ) -> None:
         super().__init__(reduction=reduction, name=name)
         self.delta = delta

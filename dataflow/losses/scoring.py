@@ -67,8 +67,10 @@ def aligned(labels: Any, predictions: Any) -> tuple[Tensor, Tensor]:
         ) from None
 
 
-def weights_for(values: Tensor, weights: Any) -> Tensor:
-    """A weight for each value. Weights of lower rank belong to the leading axes."""
+def weights_for(values: Tensor, weights: Any, mask: Tensor | None = None) -> Tensor:
+    """A weight for each value, and 0 where it is masked. Either may lack the last axes."""
+    if mask is not None:
+        return weights_for(values, weights) * weights_for(values, mask)
     if weights is None:
         return ones_like(values)
     given = cast(weights, values.dtype)
@@ -80,10 +82,10 @@ def weights_for(values: Tensor, weights: Any) -> Tensor:
     return BroadcastLike()(given, values)
 
 
-def totals(values: Any, weights: Any) -> tuple[Tensor, Tensor]:
+def totals(values: Any, weights: Any, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The two sums whose quotient is a weighted mean."""
     numbers = cast(values, dtypes.float32)
-    each = weights_for(numbers, weights)
+    each = weights_for(numbers, weights, mask)
     return reduce_sum(numbers * each), reduce_sum(each)
 
 

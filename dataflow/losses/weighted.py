@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from dataflow import dtypes
+from dataflow.default_graph import get_collection
 from dataflow.errors import BadValueError
-from dataflow.graph import GraphKeys, get_collection
+from dataflow.graph import GraphKeys
 from dataflow.nn.cross_entropy import (
     sigmoid_cross_entropy_with_logits,
     softmax_cross_entropy_with_logits,

@@ -7,12 +7,13 @@ from the totals. So every row counts alike, whatever the batches and the devices
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from dataflow import dtypes
 from dataflow.errors import BadTypeError, BadValueError
+from dataflow.layers.masks import mask_of
 from dataflow.losses import objectives
 from dataflow.losses.scoring import aligned, confusion, evenly_spaced, totals
 from dataflow.module import snake_case
@@ -37,7 +38,7 @@ class Metric:
         raise TypeError("For a metric of your own, give compile a function of (y_true, y_pred).")
 
     def _sums(self, y_true: Tensor, y_pred: Tensor, weights: Tensor | None) -> Sequence[Tensor]:
-        return totals(self._values(y_true, y_pred), weights)
+        return totals(self._values(y_true, y_pred), weights, mask_of(y_pred))
 
     def _result(self, sums: Sequence[np.ndarray]) -> float:
         return float(_ratio(*sums))
@@ -55,8 +56,8 @@ class MeanMetricWrapper(Metric):
         values = self._function(y_true, y_pred)
         if values.shape == ():
             # It took the batch's mean itself, which then stands for each of the rows.
-            values, weights = values + zeros(sizes_of(y_pred)[:1], values.dtype), None
-        return totals(values, weights)
+            return totals(values + zeros(sizes_of(y_pred)[:1], values.dtype), None)
+        return totals(values, weights, mask_of(y_pred))
 
 
 class MeanSquaredError(Metric):
@@ -133,28 +134,30 @@ class TopKCategoricalAccuracy(SparseTopKCategoricalAccuracy):
         return super()._values(argmax(y_true, -1), y_pred)
 
 
-class Precision(Metric):
+class _AtThreshold(Metric):
+    """The true positives' share among themselves and one kind of mistake."""
+
+    _mistakes: ClassVar[str]
+
+    def __init__(self, thresholds: float | None = None, *, name: str | None = None) -> None:
+        super().__init__(name)
+        self._cuts = [0.5 if thresholds is None else float(thresholds)]
+
+    def _sums(self, y_true: Tensor, y_pred: Tensor, weights: Tensor | None) -> Sequence[Tensor]:
+        found = confusion(y_true, y_pred, weights, self._cuts)
+        return found.true_positives[0], (found.true_positives + getattr(found, self._mistakes))[0]
+
+
+class Precision(_AtThreshold):
     """The share of probabilities above the threshold whose labels are true."""
 
-    def __init__(self, thresholds: float | None = None, *, name: str | None = None) -> None:
-        super().__init__(name)
-        self._cuts = [0.5 if thresholds is None else float(thresholds)]
-
-    def _sums(self, y_true: Tensor, y_pred: Tensor, weights: Tensor | None) -> Sequence[Tensor]:
-        found = confusion(y_true, y_pred, weights, self._cuts)
-        return found.true_positives[0], (found.true_positives + found.false_positives)[0]
+    _mistakes = "false_positives"
 
 
-class Recall(Metric):
+class Recall(_AtThreshold):
     """The share of true labels whose probabilities are above the threshold."""
 
-    def __init__(self, thresholds: float | None = None, *, name: str | None = None) -> None:
-        super().__init__(name)
-        self._cuts = [0.5 if thresholds is None else float(thresholds)]
-
-    def _sums(self, y_true: Tensor, y_pred: Tensor, weights: Tensor | None) -> Sequence[Tensor]:
-        found = confusion(y_true, y_pred, weights, self._cuts)
-        return found.true_positives[0], (found.true_positives + found.false_negatives)[0]
+    _mistakes = "false_negatives"
 
 
 class AUC(Metric):

@@ -95,7 +95,7 @@ def gelu(features: Any, approximate: bool = False, name: str | None = None) -> T
 
 
 @composite("swish")
-def swish(features: Any, beta: Any = 1.0, name: str | None = None) -> Tensor:
+def swish(features: Any, beta: Any = 1.0, *, name: str | None = None) -> Tensor:
     """`x * sigmoid(beta * x)`."""
     x = convert_to_tensor(features)
     return x * each.sigmoid(x if isinstance(beta, float) and beta == 1 else x * beta)

@@ -123,6 +123,7 @@ def layer_normalization(
     beta: Any = None,
     axis: Any = -1,
     epsilon: float = 1e-7,
+    *,
     name: str | None = None,
 ) -> Tensor:
     """Give each example mean `beta` and deviation `gamma` along `axis`, which may be a list.
@@ -138,7 +139,7 @@ def layer_normalization(
 
 @composite("rms_normalization")
 def rms_normalization(
-    x: Any, scale: Any = None, axis: Any = -1, epsilon: float = 1e-7, name: str | None = None
+    x: Any, scale: Any = None, axis: Any = -1, epsilon: float = 1e-7, *, name: str | None = None
 ) -> Tensor:
     """Give each example the root mean square `scale` along `axis`, which may be a list."""
     given, axes = convert_to_tensor(x), as_axes(axis) or ()

@@ -30,6 +30,8 @@ from dataflow.tensor import Tensor
 
 
 class Candidates(NamedTuple):
+    """What `log_uniform_candidate_sampler` gives."""
+
     sampled_candidates: Tensor
     true_expected_count: Tensor
     sampled_expected_count: Tensor

@@ -38,13 +38,15 @@ from dataflow.tensor import Tensor
 @composite("Shape")
 def shape(input: Any, name: str | None = None, out_type: Any = dtypes.int32) -> Tensor:
     """The sizes that `input` has in a run. They are known before anything is computed."""
-    return Cast(dtypes.as_dtype(out_type))(ShapeOf()(convert_to_tensor(input)))
+    dtype = dtypes.as_dtype(out_type)
+    return Cast(dtype)(ShapeOf(dtype)(convert_to_tensor(input)))
 
 
 @composite("Size")
 def size(input: Any, name: str | None = None, out_type: Any = dtypes.int32) -> Tensor:
     """The number of elements that `input` has in a run."""
-    return Cast(dtypes.as_dtype(out_type))(SizeOf()(convert_to_tensor(input)))
+    dtype = dtypes.as_dtype(out_type)
+    return Cast(dtype)(SizeOf(None, dtype)(convert_to_tensor(input)))
 
 
 @composite("Rank")

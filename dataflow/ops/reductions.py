@@ -11,7 +11,7 @@ from dataflow.ops.composite import composite
 from dataflow.ops.control import stop_gradient
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.precision import as_type, widened
-from dataflow.ops.sizes import as_axes, as_int
+from dataflow.ops.sizes import as_axes, as_int, positions_fit
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.base import require_kinds
 from dataflow.primitives.elementwise import Cast, Function, select
@@ -124,7 +124,8 @@ def _position(largest: bool, input: Any, axis: Any, output_type: Any) -> Tensor:
     along = 0 if axis is None else as_int(axis)
     x = convert_to_tensor(input)
     x = Cast(dtypes.uint8)(x) if x.dtype.is_bool else x
-    return Squeeze((along,))(Cast(dtype)(ArgReduce(largest, along)(x)))
+    with x.graph.control_dependencies(positions_fit(x, along, dtype)):
+        return Squeeze((along,))(Cast(dtype)(ArgReduce(largest, along)(x)))
 
 
 @composite("ArgMax", dimension="axis")

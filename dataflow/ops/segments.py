@@ -165,6 +165,7 @@ def bincount(
     minlength: Any = None,
     maxlength: Any = None,
     dtype: Any = dtypes.int32,
+    *,
     name: str | None = None,
 ) -> Tensor:
     """How often each of 0, 1, 2 ... occurs in `arr`, or the sum of its `weights` there.

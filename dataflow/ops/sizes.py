@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dataflow import dtypes
+from dataflow import dtypes, shapes
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.primitives.elementwise import Cast, Elementwise, Function, maximum, minimum
 from dataflow.primitives.movement import Concat, Reshape, SizeOf, Slice
@@ -59,6 +59,16 @@ def as_int(value: Any) -> int:
 
 def as_axes(value: Any) -> tuple[int, ...] | None:
     return None if value is None else tuple(map(as_int, as_sizes(value)))
+
+
+def positions_fit(x: Tensor, axis: int, dtype: dtypes.DType) -> list[Tensor]:
+    """Refuse an axis whose positions would wrap in `dtype`: now, or by these ops in a run."""
+    shape = x._type.shape
+    size = shape[shapes.normal_axis(axis, len(shape))] if shape else None
+    if size is None:
+        return [] if dtype.size == 8 else [SizeOf((axis,), dtype)(x)]
+    shapes.require_held(size - 1, dtype)
+    return []
 
 
 def larger(a: Size, b: Size) -> Size:

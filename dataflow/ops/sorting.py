@@ -12,7 +12,7 @@ from dataflow.ops.composite import composite
 from dataflow.ops.control import checked
 from dataflow.ops.creation import convert_to_tensor, convert_together
 from dataflow.ops.positions import as_indices, swapped, wide
-from dataflow.ops.sizes import as_int, as_size
+from dataflow.ops.sizes import as_int, as_size, positions_fit
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.base import require_kinds
 from dataflow.primitives.boundary import CheckRange
@@ -26,6 +26,8 @@ from dataflow.tensor import Tensor
 
 
 class TopKV2(NamedTuple):
+    """What `top_k` gives."""
+
     values: Any
     indices: Any
 
@@ -87,7 +89,9 @@ def top_k(
     """
     rows = convert_to_tensor(input)
     order = ArgSort(descending=True, keep=as_size(k))(rows)
-    return TopKV2(_in_order(rows, order), _as_positions(order, index_type))
+    with rows.graph.control_dependencies(positions_fit(rows, -1, dtypes.as_dtype(index_type))):
+        positions = _as_positions(order, index_type)
+    return TopKV2(_in_order(rows, order), positions)
 
 
 @composite("in_top_k")

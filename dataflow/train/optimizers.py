@@ -113,9 +113,10 @@ class AdadeltaOptimizer(Optimizer):
 
 
 class RMSPropOptimizer(Optimizer):
-    """Divides each element's gradient by its recent root mean square, which starts at 1.
+    """Divides each element's gradient by its recent root mean square, as in TensorFlow 1.
 
-    When `centered`, it divides by the recent standard deviation instead.
+    When `centered`, it divides by the recent standard deviation instead. The mean square starts at
+    `initial_mean_square`, where Keras's starts at 0.
     """
 
     def __init__(
@@ -127,10 +128,12 @@ class RMSPropOptimizer(Optimizer):
         use_locking: bool = False,
         centered: bool = False,
         name: str = "RMSProp",
+        *,
+        initial_mean_square: float = 1.0,
     ) -> None:
         super().__init__(use_locking, name)
         self._settings = (learning_rate, decay, momentum, epsilon)
-        self._centered = centered
+        self._centered, self._first = centered, initial_mean_square
 
     def _update(self, variable: Variable, grad: Gradient) -> Tensor:
         part = Touched(variable, grad)
@@ -140,7 +143,7 @@ class RMSPropOptimizer(Optimizer):
             before = part.read(slot)
             return part.write(slot, before + (value - before) * (1 - decay))
 
-        spread = averaged(self._slot(variable, "rms", 1), part.grad * part.grad)
+        spread = averaged(self._slot(variable, "rms", self._first), part.grad * part.grad)
         if self._centered:
             mean = averaged(self._slot(variable, "mg"), part.grad)
             # Under a steady gradient the two meet, and rounding could take them past each other.

@@ -108,3 +108,15 @@ def test_a_mistake_is_named_whether_or_not_sizes_are_known(cause, shape, run):
     x = df.placeholder(df.float32, shape)
     with pytest.raises(df.errors.InvalidArgumentError, match=cause):
         run(MISTAKES[cause](x), {x: np.ones((2, 6))})
+
+
+def test_a_size_or_a_position_that_would_wrap_is_refused(run):
+    with pytest.raises(ValueError, match="int32 cannot hold 4,294,967,296"):
+        run(df.size(df.zeros([1 << 16, 1 << 16])))
+    x = df.placeholder(df.float32, [None])
+    for position in (df.argmax(x, output_type=df.int8), df.math.top_k(x, index_type=df.int8)[1]):
+        assert run(position, {x: np.arange(100)}) == 99
+        with pytest.raises(ValueError, match="int8 cannot hold"):
+            run(position, {x: np.arange(300)})
+    with pytest.raises(ValueError, match="uint8 cannot hold 256"):
+        df.arg_min(df.zeros([257]), 0, df.uint8)

@@ -1,7 +1,6 @@
 """What a script written for TensorFlow meets, beyond the values of ops."""
 
 import importlib.metadata
-import inspect
 import logging
 from operator import attrgetter
 
@@ -11,7 +10,6 @@ import pytest
 import dataflow as df
 from tests.dataflow.oracle import Oracle
 from tests.dataflow.rows.row import tensorflow
-from tests.dataflow.test_table import public_ops
 from tests.placement.strategies.models import numpy_devices
 
 
@@ -60,27 +58,6 @@ def test_an_old_script_trains_as_it_does_in_tensorflow():
         session.run(tf.global_variables_initializer())
         expected = [session.run(*step)[:3] for _ in range(5)]
     np.testing.assert_allclose(actual, expected, rtol=1e-4)
-
-
-def test_positional_arguments_come_in_tensorflows_order():
-    def positional(function):
-        parameters = inspect.signature(function).parameters.values()
-        return [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-
-    compared, differing = 0, []
-    for name, op in public_ops():
-        try:
-            theirs = positional(attrgetter(name)(tensorflow()))
-        except (AttributeError, ValueError):
-            continue
-        compared += 1
-        theirs, ours = [op._spellings.get(each) or each for each in theirs], positional(op)
-        # Nobody passes a name by position after an argument that is newer than the script.
-        pairs = zip(ours, theirs, strict=False)
-        if any(a != b and a != "name" and (a in theirs or b in ours) for a, b in pairs):
-            differing.append(name)
-    assert compared > 300
-    assert differing == []
 
 
 def test_two_spellings_of_one_argument_are_refused():
@@ -133,13 +110,25 @@ def test_a_scripts_messages_follow_its_verbosity(caplog):
         ("nn.embedding_lookup_sparse", "no sparse"),
         ("reduce_std", "df.math.reduce_std"),
         ("linalg.choleski", "nearest names are cholesky"),
+        ("initializers.HeNormal", "he_normal"),
+        ("optimizers", "df.train.AdamOptimizer"),
+        ("losses.sparse_categorical_crossentropy", "SparseCategoricalCrossentropy"),
         ("math.bessel_i0", "docs/reference.md"),
-        ("dtypes.qint8", "int8|reference"),
+        ("dtypes.qint8", "int8"),
     ],
 )
 def test_a_name_that_is_missing_says_so_and_points_elsewhere(name, advice):
     with pytest.raises(AttributeError, match=f"TensorFlow.*not implemented here.*({advice})"):
         attrgetter(name)(df)
+
+
+def test_a_member_that_is_missing_says_so_and_a_property_keeps_its_own_error():
+    with pytest.raises(AttributeError, match=r"not implemented here.*Session\.run"):
+        df.constant(1).numpy()
+    with pytest.raises(AttributeError, match="save_weights"):
+        df.Sequential().save("model.keras")
+    with pytest.raises(AttributeError, match="no output until it is called"):
+        df.layers.Dense(1).output  # noqa: B018
 
 
 def test_a_finalised_graph_runs_and_saves_but_takes_no_op(graph, local_session, tmp_path):

@@ -65,6 +65,7 @@ def arithmetic(m, a, b):
     z, w = m.complex(a, b), m.complex(b[0] + 3, a[0])
     moved = m.transpose(m.concat([z, m.conj(z)], 0))[1:]
     results = z * w, z / w, z + w - 2j, -m.exp(z), m.square(z), moved, m.cast(a, z.dtype) * z
+    results += m.linalg.adjoint(z), m.transpose(z, conjugate=True)
     return [*apart(m, *results), m.abs(z), m.angle(z)]
 
 

@@ -38,6 +38,8 @@ CASES = [
     images("GlobalAveragePooling2D", "channels_first", True),
     case("GlobalMaxPooling1D"),
     images("UpSampling2D", (2, 3)),
+    images("ZeroPadding2D", (1, (0, 2))),
+    case("RepeatVector", 2, on=(STEPS[0],)),
     images("Flatten"),
     images("Reshape", (-1, 8)),
     case("ReLU", 1.0, 0.1, 0.2),
@@ -65,6 +67,12 @@ CASES = [
         lambda layers: layers.Bidirectional(layers.LSTM(2, return_sequences=True)),
         *((STEPS,), {"mask": MASK}),
         id="Bidirectional",
+    ),
+    pytest.param(
+        lambda layers: layers.TimeDistributed(layers.Conv1D(2, 3)),
+        (IMAGES,),
+        {},
+        id="TimeDistributed",
     ),
 ]
 
@@ -127,10 +135,63 @@ def test_a_metric_matches_keras(kind, run):
     assert_close(ours._result(sums), theirs(labels, SCORES, WEIGHTS[:, None]))
 
 
-def test_a_confident_mistake_keeps_its_gradient(run):
-    logits = df.constant([[100.0, -100.0]])
-    loss = df.losses.SparseCategoricalCrossentropy()([1], df.layers.Softmax()(logits))
-    assert_close(run([loss, df.gradients(loss, logits)]), [200, np.array([[1, -1]])])
+PADDED = np.array([[3, 1, 2, 0], [4, 0, 0, 0], [2, 2, 5, 1]])
+
+
+def tagger(m, x):
+    both = m.layers.Bidirectional(m.layers.GRU(2, return_sequences=True))
+    both.supports_masking = True  # Some versions of Keras drop the mask here.
+    return m.layers.BatchNormalization()(m.layers.Dropout(0)(both(x)))
+
+
+def encoder(m, x):
+    query = m.layers.Dense(3)(x)
+    x = m.layers.add([x, m.layers.MultiHeadAttention(2, 2)(query, query)])
+    x = m.layers.concatenate([x, m.layers.multiply([x, m.layers.LayerNormalization()(x)])])
+    return m.layers.GlobalAveragePooling1D()(x)
+
+
+def reader(m, x):
+    return m.Sequential([m.layers.Masking(), m.layers.LSTM(2, unroll=True)])(
+        x * (PADDED > 1)[..., None].astype(np.float32)
+    )
+
+
+@pytest.mark.parametrize("body", [tagger, encoder, reader])
+def test_padding_is_left_out_of_layers_losses_and_metrics_as_in_keras(body, local_session):
+    def fit(m):
+        ids = m.Input([4], 3, "int32")
+        features = body(m, m.layers.Embedding(6, 3, mask_zero=True)(ids))
+        model = m.Model(ids, m.layers.Dense(2, "softmax")(features))
+        rng = np.random.default_rng(0)
+        model.set_weights([rng.uniform(0.1, 1, x.shape) for x in model.get_weights()])
+        labels = PADDED % 2 if body is tagger else PADDED[:, 0] % 2
+        extra = {} if m is df else {"run_eagerly": True}
+        model.compile("sgd", "sparse_categorical_crossentropy", metrics=["accuracy"], **extra)
+        return model.fit(PADDED, labels, verbose=0, shuffle=False).history, model.get_weights()
+
+    with local_session(devices=[df.LogicalDevice("CPU", driver="numpy")]):
+        assert_close(fit(df), fit(keras_module()), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: df.layers.LSTM(2, stateful=True), "stateful layer is not implemented"),
+        (lambda: df.layers.GRU(2, kernel_constraint=abs), "no argument `kernel_constraint`"),
+        (lambda: df.layers.LeakyReLU(alpha=0.1), "negative_slope"),
+    ],
+)
+def test_an_argument_of_keras_that_is_missing_says_so(make, message):
+    with pytest.raises(df.errors.DataflowError, match=message):
+        make()
+
+
+@pytest.mark.parametrize("wrap", [lambda layer: layer, df.layers.TimeDistributed])
+def test_a_confident_mistake_keeps_its_gradient(wrap, run):
+    logits = df.constant([[[100.0, -100.0]]])
+    loss = df.losses.SparseCategoricalCrossentropy()([[1]], wrap(df.layers.Softmax())(logits))
+    assert_close(run([loss, df.gradients(loss, logits)]), [200, np.array([[[1, -1]]])])
 
 
 @pytest.mark.parametrize("uses_collection", [False, True])
@@ -213,7 +274,7 @@ def test_weights_that_do_not_fit_or_are_elsewhere_are_refused(local_session):
     session = local_session(devices=[df.LogicalDevice("CPU", driver="numpy")])
     with pytest.raises(ValueError, match="are in a Session"):
         layer.get_weights()
-    assert not (layer.get_weights(session)[0] == 1).any()
+    assert not (layer.get_weights(session=session)[0] == 1).any()
 
 
 def test_fit_follows_keras(local_session):

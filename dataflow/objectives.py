@@ -1,1 +1,0 @@
-from dataflow.losses.objectives import *  # noqa: F403

@@ -1,1 +1,0 @@
-from dataflow.losses.scoring import *  # noqa: F403
