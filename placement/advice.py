@@ -14,6 +14,8 @@ from placement.strategies.mirrored import MirroredStrategy
 _WORTH_SAYING = 0.75
 # Planning a second time takes longer than many steps that are quicker than this.
 _SHORTEST_STEP = 3e-3
+# Planning a larger run twice takes longer than the advice is likely to save.
+_MOST_NODES = 10_000
 
 
 def advice(plan: Plan, options: Options) -> str | None:
@@ -26,6 +28,8 @@ def mirroring_note(plan: Plan, options: Options) -> str | None:
     decisions, topology = plan._decisions, plan._topology
     computation, count = decisions.computation, len(topology.devices)
     if options.strategy or count == 1 or not plan._schedule.written:
+        return None
+    if len(computation.nodes) > _MOST_NODES:
         return None
     fed = (x for x in computation.nodes if isinstance(x.primitive, Feed) and x.type.rank)
     splits = any(len(decisions.colocations[x.origin.name].allowed) == count for x in fed)

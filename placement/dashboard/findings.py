@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from placement.dashboard.analysis import Trace
-from placement.dashboard.described import Described, Op
+from placement.dashboard.described import Described, Op, Transfer
 from placement.dashboard.records import Point
 from placement.reasons import duration
 
@@ -17,6 +17,10 @@ _SERIOUS = 0.15
 _MISPREDICTED = 1.5
 _NEARLY_FULL = 0.85
 _LISTED = 3
+# Following a tensor to its variable is a pass over the ops, so only the largest are followed.
+_TRACED = 16
+# Below this, a message's latency costs more than its bytes.
+_BULKY_BYTES = 100_000
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Finding:
     text: str
     view: str  # where to see more
     op: str | None = None
+    share: float = 0.0  # of the step, that it accounts for
 
 
 def findings(
@@ -34,12 +39,16 @@ def findings(
     found = [*_not_finite(curves), *_hints(plan), *_memory(plan)]
     found += [Finding("note", text, "ops") for text in plan.notes]
     if trace.seconds > 0:
-        found += [
-            *_waits(plan, trace),
+        slowest = _straggler(plan, trace)
+        timed = [
+            *([] if slowest is None else [_pace(plan, trace, slowest)]),
+            *_waits(plan, trace, slowest),
             *_late_start(plan, trace),
             *_kernels(plan, trace),
-            *_overheads(plan, trace),
+            *_no_work(trace),
+            *_transfers(plan, trace),
         ]
+        found += sorted(timed, key=lambda finding: -finding.share)
     found += [*_unused(plan), *_prediction(plan, seconds)]
     return sorted(found, key=lambda finding: finding.level != "warning")
 
@@ -89,7 +98,42 @@ def _memory(plan: Described) -> Iterator[Finding]:
             yield Finding("warning", text, "memory")
 
 
-def _waits(plan: Described, trace: Trace) -> Iterator[Finding]:
+def _replicas(plan: Described, trace: Trace) -> list[int]:
+    """The devices that have rows of the batch, the least busy first."""
+    working = [index for index, device in enumerate(plan.devices) if device.rows]
+    return sorted(working, key=lambda index: trace.shares[index].compute)
+
+
+def _straggler(plan: Described, trace: Trace) -> int | None:
+    """The replica that computes for much longer than another, if there is one."""
+    replicas = [x for x in _replicas(plan, trace) if x in trace.steps]
+    if not replicas:
+        return None
+    lead = trace.shares[replicas[-1]].compute - trace.shares[replicas[0]].compute
+    return replicas[-1] if lead >= _SERIOUS * trace.seconds else None
+
+
+def _pace(plan: Described, trace: Trace, slowest: int) -> Finding:
+    fastest = next(x for x in _replicas(plan, trace) if x in trace.steps)
+    slow, fast = plan.devices[slowest], plan.devices[fastest]
+    most, least = (trace.shares[x].compute / trace.seconds for x in (slowest, fastest))
+    text = (
+        f"{slow.short_name} sets the pace: it computes for {most:.0%} of the step on {slow.rows} "
+        f"rows, and {fast.short_name} for {least:.0%} on {fast.rows}."
+    )
+    if slow.model == "NumPy" != fast.model:
+        text += " It uses NumPy, where an OpenCL driver would be faster."
+    if _is_mirrored(plan) and abs((slow.rows or 0) - (fast.rows or 0)) <= 1:
+        text += ' With shares="auto" it would get fewer rows.'
+    return Finding("warning", text, "timeline", share=most - least)
+
+
+def _is_mirrored(plan: Described) -> bool:
+    return (plan.strategy or "").startswith("Mirrored")
+
+
+def _waits(plan: Described, trace: Trace, straggler: int | None) -> Iterator[Finding]:
+    """Waits for a straggler are left out: the tensor that comes first is not their cause."""
     sources = {x.edge: x.source for x in plan.transfers}
     worst = []
     for program in plan.programs:
@@ -98,7 +142,7 @@ def _waits(plan: Described, trace: Trace) -> Iterator[Finding]:
         free = _first_start(trace)
         for step, (start, end) in zip(program.steps, spans, strict=True):
             source = None if step.edge is None else sources.get(step.edge)
-            if step.kind == "receive" and source is not None:
+            if step.kind == "receive" and source not in (None, straggler):
                 waits[step.ops[0] if step.ops else None, source] += max(start - free, 0.0)
             free = end
         if waits:
@@ -111,7 +155,7 @@ def _waits(plan: Described, trace: Trace) -> Iterator[Finding]:
         what = f"{_in_words(plan, op)} from {sender}" if op else f"{sender} to finish"
         text = f"{plan.place(device)} waits {share:.0%} of the step"
         text += f" for {what}." if longest > 0.8 * total else f". Its longest wait is for {what}."
-        yield Finding(_level(share), text, "timeline", op)
+        yield Finding(_level(share), text, "timeline", op, share)
 
 
 def _first_start(trace: Trace) -> float:
@@ -129,7 +173,7 @@ def _late_start(plan: Described, trace: Trace) -> Iterator[Finding]:
     start, device = max(starts, default=(0.0, 0))
     if (share := (start - _first_start(trace)) / trace.seconds) >= _SERIOUS:
         text = f"{plan.place(device)} starts late, {share:.0%} of the step after the first device."
-        yield Finding("warning", text, "timeline")
+        yield Finding("warning", text, "timeline", share=share)
 
 
 def _kernels(plan: Described, trace: Trace) -> Iterator[Finding]:
@@ -147,10 +191,10 @@ def _kernels(plan: Described, trace: Trace) -> Iterator[Finding]:
             f"The costliest kernel computes {_in_words(plan, op)}: {duration(seconds)} "
             f"on {plan.place(device)}, {seconds / trace.seconds:.0%} of the step."
         )
-        yield Finding("note", text, "timeline", op)
+        yield Finding("note", text, "timeline", op, seconds / trace.seconds)
 
 
-def _overheads(plan: Described, trace: Trace) -> Iterator[Finding]:
+def _no_work(trace: Trace) -> Iterator[Finding]:
     spans = [span for each in trace.steps.values() for span in each]
     if not spans:
         return
@@ -160,20 +204,45 @@ def _overheads(plan: Described, trace: Trace) -> Iterator[Finding]:
             f"No device has work for {outside:.0%} of the step, while the run is fed, started "
             "and fetched. More work in each run would hide that."
         )
-        yield Finding("warning", text, "timeline")
+        yield Finding("warning", text, "timeline", share=outside)
+
+
+def _transfers(plan: Described, trace: Trace) -> Iterator[Finding]:
     device = max(range(len(trace.shares)), key=lambda index: trace.shares[index].transfer)
     mine = [
         (end - start, x)
         for x, (start, end) in zip(plan.transfers, trace.transfers, strict=True)
         if x.op and device in (x.source, x.destination)
     ]
-    if mine and (share := trace.shares[device].transfer / trace.seconds) >= 2 * _NOTABLE:
-        _, slowest = max(mine, key=lambda x: x[0])
-        text = (
-            f"{plan.place(device)} spends {share:.0%} of the step on transfers. The slowest is "
-            f"{_in_words(plan, slowest.op or '')} ({size(slowest.bytes)})."
-        )
-        yield Finding(_level(share), text, "transfers", slowest.op)
+    if not mine or (share := trace.shares[device].transfer / trace.seconds) < 2 * _NOTABLE:
+        return
+    _, slowest = max(mine, key=lambda x: x[0])
+    text = f"{plan.place(device)} spends {share:.0%} of the step on transfers. "
+    text += _heaviest_variable(plan, [x for _, x in mine]) or (
+        f"The slowest is {_in_words(plan, slowest.op or '')} ({size(slowest.bytes)})."
+    )
+    yield Finding(_level(share), text, "transfers", slowest.op, share)
+
+
+def _heaviest_variable(plan: Described, transfers: Sequence[Transfer]) -> str | None:
+    """Says so if one variable takes most of the bytes, and they are enough to matter."""
+    sent: Counter[str] = Counter()
+    for transfer in transfers:
+        sent[transfer.op or ""] += transfer.bytes
+    by_variable: dict[str | None, list[str]] = {}
+    for name, _ in sent.most_common(_TRACED):
+        if op := plan.by_name.get(name):
+            by_variable.setdefault(_variable_of(plan, op), []).append(name)
+    for variable, names in by_variable.items():
+        moved = sum(sent[name] for name in names)
+        if variable and moved >= max(sent.total() / 2, _BULKY_BYTES):
+            updates = sum(plan.by_name[name].forward is None for name in names)
+            what = "to update" if updates else "the gradient of"
+            text = f"Of the {size(sent.total())} that it moves, {size(moved)} are {what} {variable}."
+            if _is_mirrored(plan) and updates > 1:
+                text += " With shard_optimizer=True the optimiser's state would not travel."
+            return text
+    return None
 
 
 def _unused(plan: Described) -> Iterator[Finding]:
@@ -206,12 +275,21 @@ def _in_words(plan: Described, name: str) -> str:
     op = plan.by_name.get(name)
     if op is None or op.forward is None:
         return name
-    # An optimiser's update reads the gradient, beside its variable. Ops with no work may intervene.
-    same = {name}
+    variable = _variable_of(plan, op)
+    return f"the gradient of {variable}" if variable else f"the gradient through {op.forward}"
+
+
+def _variable_of(plan: Described, op: Op) -> str | None:
+    """The variable that this op updates, or of whose gradient it is a part."""
+    if op.forward is None:
+        return op.colocated_with[0] if op.colocated_with else None
+    # An optimiser's update reads the gradient, beside its variable. Ops with no work may intervene,
+    # and so may the sum over a tied variable's uses.
+    same = {op.name}
     for reader in plan.ops:
         if not same.isdisjoint(reader.inputs):
             if reader.forward is None and reader.colocated_with:
-                return f"the gradient of {reader.colocated_with[0]}"
-            if reader.reason.related in same:
+                return reader.colocated_with[0]
+            if reader.reason.related in same or (reader.kind, reader.type) == ("add", op.type):
                 same.add(reader.name)
-    return f"the gradient through {op.forward}"
+    return None
