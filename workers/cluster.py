@@ -23,7 +23,6 @@ _lock = threading.Lock()
 _joining: Future[None] | None = None
 _address_given: str | None = None
 _private_address: str | None = None
-_is_inherited = False
 
 
 def join_if_shared(address: str | None) -> bool:
@@ -38,11 +37,6 @@ def join(address: str | None) -> None:
     global _joining, _address_given
     if address is not None and not (isinstance(address, str) and address):
         raise BadValueError(f"address is 'auto' or 'host:port', not {address!r}.")
-    if _is_inherited:
-        raise UnavailableError(
-            "This process was forked from one that had joined Ray, so it cannot open a Session. "
-            "Use a spawned process: multiprocessing.get_context('spawn')."
-        )
     with _lock:
         if _joining is not None and not _joining.done():
             _joining.exception()  # a start that Ctrl-C left running
@@ -56,26 +50,24 @@ def join(address: str | None) -> None:
                 "run on a host of the cluster. Send the script there with `ray job submit`, or "
                 "run it on one of the hosts with the head's 'host:port'."
             )
+        # In a notebook, importing Ray advertises its widgets.
+        logging.getLogger("ray.widgets").setLevel(logging.WARNING)
         _address_given = address
-        _joining = _in_lasting_thread(_start if address == "local" else partial(_connect, address))
-        try:
-            _joining.result()
-        except Exception as error:
-            what = "start a private Ray" if address == "local" else f"join Ray at {address}"
-            raise UnavailableError(f"Could not {what}: {error}") from error
+        for is_last in (False, True):
+            _joining = _in_lasting_thread(
+                _start if address == "local" else partial(_connect, address)
+            )
+            try:
+                _joining.result()
+                return
+            except Exception as error:
+                if is_last or not isinstance(error, private_ray.TooSlow):
+                    what = "start a private Ray" if address == "local" else f"join Ray at {address}"
+                    raise UnavailableError(f"Could not {what}: {error}") from error
 
 
 def _joined() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
-
-
-def _note_fork() -> None:
-    """The child has Ray's state but none of its threads, so any call would wait for ever."""
-    global _is_inherited
-    _is_inherited = _lock.locked() or _joined()
-
-
-os.register_at_fork(after_in_child=_note_fork)
 
 
 def _require_same(address: str | None) -> None:
@@ -92,7 +84,7 @@ def _require_same(address: str | None) -> None:
     if current == _private_address:
         raise BadValueError(
             f"An earlier Session has started a private Ray at {current}, and a process joins only "
-            f"one. To use the one at {address}, start the program again and name it from the first."
+            f"one. To use {address!r}, start the program again and give it to the first Session."
         )
     if address != "auto" and not _is_one_place(address, current):
         raise BadValueError(

@@ -42,6 +42,10 @@ _SETTINGS = {
 _FIT_FOR_SOCKETS = re.compile(r"/[\w./-]{1,20}", re.ASCII)
 
 
+class TooSlow(RuntimeError):
+    """Ray's agent has a fixed 15 seconds to start, too few on a cold disk or a busy host."""
+
+
 def start() -> str:
     """Start it and join it, and give its address. Linux ends it with the calling thread."""
     _ensure_token()
@@ -68,7 +72,8 @@ def start() -> str:
                 )
             except Exception as error:
                 where = folder or os.environ["RAY_TMPDIR"]
-                raise RuntimeError(f"{error} (Ray's logs are under {where}.)") from error
+                kind = TooSlow if "timed out during startup" in str(error) else RuntimeError
+                raise kind(f"{error} (Ray's logs are under {where}.)") from error
     _post_sentinel(folder)
     return str(ray.get_runtime_context().gcs_address)
 

@@ -83,7 +83,9 @@ def summarise(model: Layer, layers: list[Layer], print_fn: Callable[[str], Any] 
         shapes = ", ".join(describe(x._type.shape) for x in tensors)
         table.add_row(f"{layer.name} ({type(layer).__name__})", shapes, f"{layer.count_params():,}")
     trainable = sum(variable._type.size for variable in model.trainable_variables)
-    console = Console(markup=False, highlight=False, emoji=False, force_jupyter=False)
+    console = Console(
+        markup=False, highlight=False, emoji=False, color_system=None, force_jupyter=False
+    )
     with console.capture() as captured:
         console.print(table, f"{model.count_params():,} parameters, {trainable:,} trainable")
     (print_fn or print)(captured.get().rstrip())

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from dataflow import stored
-from dataflow.errors import DataLossError
+from dataflow.errors import DataLossError, InvalidArgumentError, NotFoundError
 from dataflow.stored import Count
 from dataflow.train import Saver, checkpoints
 from workers.callbacks import Callback, EarlyStopping, History, ModelCheckpoint
@@ -100,8 +100,16 @@ class Folder:
         return str(path)
 
     def restore_variables(self, session: Session) -> None:
-        if self.latest:
+        if not self.latest:
+            return
+        try:
             self._saver().restore(session, self.latest)
+        except (NotFoundError, InvalidArgumentError) as error:
+            error.add_note(
+                f"fit resumes from what is in {self._path}. If the model or its optimiser has "
+                "changed, give it another `checkpoint_dir`."
+            )
+            raise
 
     def restore_callbacks(self) -> None:
         for callback, state, arrays in self._states:

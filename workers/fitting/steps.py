@@ -30,7 +30,9 @@ _OPTIMIZERS = {
     "adagrad": functools.partial(train.AdagradOptimizer, 0.001),
     "adam": functools.partial(train.AdamOptimizer, epsilon=1e-7),
     "adamw": train.AdamWOptimizer,
-    "rmsprop": functools.partial(train.RMSPropOptimizer, 0.001, epsilon=1e-7),
+    "rmsprop": functools.partial(
+        train.RMSPropOptimizer, 0.001, epsilon=1e-7, initial_mean_square=0.0
+    ),
     "sgd": functools.partial(train.GradientDescentOptimizer, 0.01),
 }
 
