@@ -88,6 +88,8 @@ class Request:
     def label(self) -> str:
         """What is fetched and the largest feed's shape, to tell this run's plan from others."""
         names = [x.name for x in self._targets] + [x.op.name for x in self._tensors]
+        # A traced function, or a Model's step, is known by its scope.
+        names = [x.removesuffix("/effects") for x in names if x.endswith("/effects")][:1] or names
         label = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
         if self.feeds:
             label += f" on {list(max(self.feeds, key=np.size).shape)}"

@@ -127,9 +127,15 @@ class Described(Struct, dict=True):
         seen: set[str] = set()
         for step in program.steps:
             fresh = [self.by_name[x] for x in step.ops if x in self.by_name and x not in seen]
-            heavy = (op.name for op in fresh if _HEAVY_KINDS.search(op.kind))
+            heavy = (op.name for op in fresh if self._is_heavy(op))
             yield next(heavy, step.ops[-1] if step.ops else None)
             seen.update(step.ops)
+
+    def _is_heavy(self, op: Op) -> bool:
+        """A product's last part may be only a reshape, which then bears its name and kind."""
+        parts = (self.by_name.get(x) for x in op.inputs if x.startswith(f"{op.name}/"))
+        has_heavy_part = any(x and _HEAVY_KINDS.search(x.kind) for x in parts)
+        return bool(_HEAVY_KINDS.search(op.kind)) and not has_heavy_part
 
 
 def _check_references(plan: Described) -> None:
