@@ -70,8 +70,7 @@ class Collectives:
         """The terms combined, by the number of each piece of the split."""
         pieces = {}
         for piece, place in split.places.items():
-            ends = split.bounds[piece : piece + 2]
-            slices = {device: self._part(x, split, *ends) for device, x in terms.items()}
+            slices = {device: self._part(x, split, piece) for device, x in terms.items()}
             # A micro-batch's work is stored, so the rest of the term need not wait for the sum.
             if own := slices.get(place.device):
                 slices[place.device] = self.beside(own)(elementwise.copy, own)
@@ -145,8 +144,9 @@ class Collectives:
     def _combined(self, terms: Sequence[Node], combine: Combine, device: int) -> Node:
         return terms[0] if len(terms) == 1 else combine(self._emit.on(device), terms)
 
-    def _part(self, term: Node, split: Split, start: int, stop: int) -> Node:
+    def _part(self, term: Node, split: Split, piece: int) -> Node:
         """A large product is made a piece at a time, so that it is never stored whole."""
+        start, stop = split.bounds[piece : piece + 2]
         if not (
             outweighs_factors(term)
             and min(map(split.length, split.places)) >= _THINNEST_PRODUCT

@@ -10,7 +10,10 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
+from dataflow.ir import Node
 from dataflow.primitives.base import Primitive
+from dataflow.primitives.boundary import Feed, Piece, Read, Region
+from dataflow.primitives.movement import Slice, spans_along
 
 
 class Place(NamedTuple):
@@ -69,6 +72,26 @@ class Split:
 
     def length(self, piece: int) -> int:
         return self.bounds[piece + 1] - self.bounds[piece]
+
+    def region(self, piece: int) -> Region:
+        """Of a feed or a fetch."""
+        return Region(self.axis, *self.bounds[piece : piece + 2])
+
+    def stored(self, piece: int) -> Piece:
+        """Of a variable."""
+        return Piece(self.axis, self.bounds[piece], self.bounds[piece + 1], self.bounds[-1])
+
+    def slicing(self, whole: Node, piece: int) -> Slice:
+        return Slice(spans_along(whole.type.rank, self.axis, *self.bounds[piece : piece + 2]))
+
+    def primitive(self, node: Node, piece: int) -> Primitive:
+        """What makes just that piece of the node, from its operands' pieces."""
+        primitive, type = node.primitive, self.stored(piece).of(node.type)
+        if isinstance(primitive, Feed):
+            return replace(primitive, type=type, region=self.region(piece))
+        if isinstance(primitive, Read):
+            return replace(primitive, type=type, region=self.stored(piece))
+        return primitive.piece(type.shape, self.axis, self.bounds[piece])
 
     @cached_property
     def places(self) -> dict[int, Place]:

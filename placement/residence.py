@@ -56,8 +56,8 @@ class Residence:
     def bytes_of_others(self, used: Collection[str], devices: int) -> list[int]:
         held = [0] * devices
         for name, home in self.homes.items():
-            for copy in () if name in used else home.copies:
-                held[copy.device] += home.type_of(copy).nbytes
+            for device in () if name in used else set(home.devices):
+                held[device] += home.bytes_on(device)
         return held
 
 

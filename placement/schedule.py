@@ -108,3 +108,16 @@ class Schedule:
     quorum: Quorum | None = None
     # How to run the same step without waiting for it.
     overlap: Overlap | None = None
+
+    def peak_bytes(self, device: int) -> int:
+        """The most that a device needs at once, in any part of an asynchronous step too."""
+        turns = self.overlap.turns if self.overlap else ()
+        carried = {name: x for t in turns if t.worker == device for name, x in t.carried.items()}
+        parts = (self, *(part for t in turns for part in (t.pull, t.compute, t.push)))
+        needs = (
+            sum(buffer.nbytes for buffer in program.buffers if buffer.variable not in carried)
+            for part in parts
+            for program in part.programs
+            if program.device == device
+        )
+        return max(needs, default=0) + sum(type.nbytes for type in carried.values())

@@ -14,12 +14,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from dataflow import dtypes, shapes
+from dataflow import dtypes
 from dataflow.builder import Builder
 from dataflow.ir import Computation, Node
 from dataflow.primitives import elementwise
-from dataflow.primitives.boundary import Feed, Fetch, Piece, Read, Region, Write
-from dataflow.primitives.movement import Slice, spans_along
+from dataflow.primitives.boundary import Feed, Fetch, Write
 from placement.buckets import Buckets, Route
 from placement.collectives import Collectives, Spread
 from placement.layouts import Layout, Partial, Single, Split
@@ -155,16 +154,9 @@ class Sharder:
             for x, layout in zip(node.inputs, way.operands, strict=True)
         ]
         for piece, place in cut.places.items():
-            primitive = node.primitive
-            if isinstance(result, Split):
-                axis, (start, stop) = result.axis, result.bounds[piece : piece + 2]
-                type = node.type.with_shape(shapes.replaced(node.type.shape, axis, stop - start))
-                if isinstance(primitive, Feed):
-                    primitive = replace(primitive, type=type, region=Region(axis, start, stop))
-                elif isinstance(primitive, Read):
-                    primitive = replace(primitive, type=type, region=_piece(result, piece))
-                else:
-                    primitive = primitive.piece(type.shape, axis, start)
+            primitive = (
+                result.primitive(node, piece) if isinstance(result, Split) else node.primitive
+            )
             given = (each[piece if is_split else place.device] for each, is_split in operands)
             pieces[piece] = self._emit.on(*place)(primitive, *given)
         return pieces
@@ -211,16 +203,17 @@ class Sharder:
             whole = self._wholes[node][
                 layout.device if isinstance(layout, Single) else place.device
             ]
-            spans = spans_along(node.type.rank, split.axis, *split.bounds[piece : piece + 2])
             microbatch = place.microbatch if whole.device == place.device else None
-            pieces[piece] = Slice(spans).lower(self._emit.on(whole.device, microbatch), whole)
+            pieces[piece] = split.slicing(whole, piece).lower(
+                self._emit.on(whole.device, microbatch), whole
+            )
         return pieces
 
     def _fetch(self, node: Node, fetch: Fetch) -> None:
         (value,) = node.inputs
         if isinstance(layout := self._ways.layout(value), Split):
             for piece, part in self._pieces[value, layout].items():
-                region = Region(layout.axis, *layout.bounds[piece : piece + 2])
+                region = layout.region(piece)
                 self._emit.on(*layout.places[piece])(replace(fetch, region=region), part)
         else:
             (device,) = self._needs.whole[node]
@@ -232,7 +225,7 @@ class Sharder:
         if isinstance(layout, Split):
             for piece, part in self._pieces[value, layout].items():
                 self._emit.on(layout.devices[piece])(
-                    replace(write, region=_piece(layout, piece)), part
+                    replace(write, region=layout.stored(piece)), part
                 )
             return
         devices, values = sorted(self._needs.whole[node]), self._wholes[value]
@@ -247,7 +240,3 @@ class Sharder:
         start = len(self._emit.nodes)
         yield
         self._collective.update(self._emit.nodes[start:])
-
-
-def _piece(split: Split, piece: int) -> Piece:
-    return Piece(split.axis, split.bounds[piece], split.bounds[piece + 1], split.bounds[-1])

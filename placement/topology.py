@@ -113,4 +113,4 @@ class Topology:
         """The least that tells it from the others, such as 'GPU:1'."""
         name = self.devices[device].name
         one_host = all(other.name.task == name.task for other in self.devices)
-        return f"{name.kind}:{name.index}" if one_host else str(name)
+        return ("" if one_host else f"task:{name.task}/") + f"{name.kind}:{name.index}"

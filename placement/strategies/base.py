@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 
+import numpy as np
+
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.ir import Computation
 from placement.constraints import Colocation
@@ -60,3 +62,10 @@ def whole_number(name: str, value: object, *, least: int) -> int:
     if int(value) < least:
         raise BadValueError(f"`{name}` is at least {least}; got {value}.")
     return int(value)
+
+
+def true_or_false(name: str, value: object) -> bool:
+    """A strategy's argument, checked."""
+    if not isinstance(value, bool | np.bool_):
+        raise BadTypeError(f"`{name}` is True or False; got {value!r}.")
+    return bool(value)

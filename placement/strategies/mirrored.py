@@ -6,9 +6,10 @@ import copy
 import math
 import numbers
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import cast
 
-from dataflow.errors import BadTypeError, BadValueError
+from dataflow.errors import BadValueError
 from dataflow.ir import Computation
 from placement import ownership
 from placement.constraints import Colocation
@@ -16,7 +17,7 @@ from placement.layouts import Split
 from placement.row_updates import as_assignments
 from placement.sharding import Replicas, Sharder
 from placement.shares import balanced
-from placement.strategies.base import Distributed, Rewrite
+from placement.strategies.base import Distributed, Rewrite, true_or_false, whole_number
 from placement.strategies.batch import batch_feeds, confined_ops, is_training
 from placement.topology import Topology
 from placement.ways import Owner, Ways
@@ -42,14 +43,12 @@ class MirroredStrategy(Rewrite):
         shard_optimizer: bool = False,
         compression: str | None = None,
     ) -> None:
-        if shard_optimizer not in (True, False):
-            raise BadTypeError(f"`shard_optimizer` is True or False; got {shard_optimizer!r}.")
         if compression not in (None, "bfloat16"):
             raise BadValueError(f'`compression` is None or "bfloat16"; got {compression!r}.')
         self._shares = _checked(shares)
         self._adapts = self._shares == "auto"
-        self._microbatches = _counted(microbatches)
-        self._shard_optimizer = bool(shard_optimizer)
+        self._microbatches = whole_number("microbatches", microbatches, least=1)
+        self._shard_optimizer = true_or_false("shard_optimizer", shard_optimizer)
         self._compression = compression
 
     def __repr__(self) -> str:
@@ -158,18 +157,11 @@ def _are_alike(topology: Topology) -> bool:
     return len({(x.kind, x.driver, x.model, len(x.processors)) for x in topology.devices}) == 1
 
 
-def _counted(microbatches: object) -> int:
-    if isinstance(microbatches, bool) or not isinstance(microbatches, numbers.Integral):
-        raise BadTypeError(f"`microbatches` is a whole number; got {microbatches!r}.")
-    if int(microbatches) < 1:
-        raise BadValueError(f"`microbatches` is at least 1; got {microbatches}.")
-    return int(microbatches)
-
-
 def _checked(shares: object) -> str | list[float]:
     if isinstance(shares, str) and shares in ("even", "auto"):
         return shares
-    weights = list(shares) if isinstance(shares, Iterable) else []
+    is_ordered = isinstance(shares, Iterable) and not isinstance(shares, Mapping | Set | bytes)
+    weights = list(cast(Iterable[object], shares)) if is_ordered else []
     numeric = [float(weight) for weight in weights if isinstance(weight, numbers.Real)]
     if (
         len(numeric) < len(weights)
@@ -177,7 +169,7 @@ def _checked(shares: object) -> str | list[float]:
         or not all(0 <= w < math.inf for w in numeric)
     ):
         raise BadValueError(
-            '`shares` is "even", "auto", or weights, none negative and not all zero; '
+            '`shares` is "even", "auto", or a list of weights, none negative and not all zero; '
             f"got {shares!r}."
         )
     return numeric

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from dataflow.ir import Computation, Node
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
-from dataflow.primitives.boundary import Fetch, Read, Region, Write
+from dataflow.primitives.boundary import Fetch, Read, Write
 from dataflow.primitives.indexing import ScatterAdd
 from dataflow.primitives.movement import Concat
 from dataflow.primitives.reduction import identity_of
@@ -127,7 +127,7 @@ class _Fetching(Side):
         (value,) = node.inputs
         if isinstance(layout := self._layout(value), Split):
             for index, part in zip(layout.places, (yield self.pieces(value, layout)), strict=True):
-                region = Region(layout.axis, *layout.bounds[index : index + 2])
+                region = layout.region(index)
                 self.at(node, part.device)(replace(fetch, region=region), part)
         else:
             whole = yield self.whole(value, device)
@@ -226,11 +226,11 @@ class _Servers(_Fetching):
     def write(self, node: Node, write: Write) -> Task[None]:
         (value,), owner = node.inputs, self.store.stored[write.variable]
         if isinstance(owner, Single):
-            parts = [(yield self.whole(value, owner.device))]
-        else:
-            parts = yield self.pieces(value, owner)
-        for (device, region), part in zip(self.store.regions(write.variable), parts, strict=True):
-            self.at(node, device)(replace(write, region=region), part)
+            whole = yield self.whole(value, owner.device)
+            self.at(node, owner.device)(write, whole)
+            return
+        for index, part in zip(owner.places, (yield self.pieces(value, owner)), strict=True):
+            self.at(node, owner.devices[index])(replace(write, region=owner.stored(index)), part)
 
     def _whole(self, node: Node, device: int) -> Task[Node]:
         if isinstance(node.primitive, _Taken):

@@ -13,14 +13,14 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from dataflow import dtypes, shapes
+from dataflow import dtypes
 from dataflow.builder import Builder
 from dataflow.ir import Node
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
-from dataflow.primitives.boundary import Feed, Piece, Read, Region
+from dataflow.primitives.boundary import Feed, Read
 from dataflow.primitives.indexing import Gather, ScatterAdd
-from dataflow.primitives.movement import Concat, Reshape, Slice, spans_along
+from dataflow.primitives.movement import Concat, Reshape
 from placement.layouts import WHOLE, Layout, Partial, Single, Split, Whole
 from placement.strategies.servers.roles import is_source
 from placement.ways import Owner, Way, Ways
@@ -72,24 +72,13 @@ class Store:
 
     def read(self, node: Node, read: Read) -> list[Node]:
         if read.variable not in self._reads:
-            self.emit.origin = node.origin
-            self._reads[read.variable] = [
-                self.emit.on(device)(replace(read, type=piece.of(node.type), region=piece))
-                if piece
-                else self.emit.on(device)(read)
-                for device, piece in self.regions(read.variable)
-            ]
+            self.emit.origin, owner = node.origin, self.stored[read.variable]
+            self._reads[read.variable] = (
+                [self.emit.on(owner.device)(read)]
+                if isinstance(owner, Single)
+                else [self.emit.on(*at)(owner.primitive(node, x)) for x, at in owner.places.items()]
+            )
         return self._reads[read.variable]
-
-    def regions(self, variable: str) -> list[tuple[int, Piece | None]]:
-        owner = self.stored[variable]
-        if isinstance(owner, Single):
-            return [(owner.device, None)]
-        bounds = owner.bounds
-        return [
-            (place.device, Piece(owner.axis, bounds[index], bounds[index + 1], bounds[-1]))
-            for index, place in owner.places.items()
-        ]
 
 
 class Side:
@@ -126,8 +115,7 @@ class Side:
 
     def sliced(self, node: Node, whole: Node, split: Split, index: int) -> Node:
         """Cut where the whole lies, so that only the piece travels."""
-        spans = spans_along(node.type.rank, split.axis, *split.bounds[index : index + 2])
-        return Slice(spans).lower(self.at(node, whole.device), whole)
+        return split.slicing(node, index).lower(self.at(node, whole.device), whole)
 
     def combined(self, node: Node, terms: list[Node], combine: Primitive, device: int) -> Node:
         return reduce(lambda total, term: self.at(node, device)(combine, total, term), terms)
@@ -161,9 +149,7 @@ class Side:
         primitive, layout, device = node.primitive, self._layout(node), split.devices[index]
         start, stop = split.bounds[index : index + 2]
         if isinstance(primitive, Feed):
-            type = node.type.with_shape(shapes.replaced(node.type.shape, split.axis, stop - start))
-            region = Region(split.axis, start, stop)
-            return self.at(node, device)(replace(primitive, type=type, region=region))
+            return self.at(node, device)(split.primitive(node, index))
         if isinstance(primitive, Read) and layout == split:
             return self.store.read(node, primitive)[list(split.places).index(index)]
         if layout == split:
@@ -193,9 +179,8 @@ class Side:
                 for x, layout in zip(node.inputs, way.operands, strict=True)
             ]
         )
-        if isinstance(result := way.result, Split):
-            shape = shapes.replaced(node.type.shape, result.axis, result.length(index))
-            primitive = primitive.piece(shape, result.axis, result.bounds[index])
+        if isinstance(way.result, Split):
+            primitive = way.result.primitive(node, index)
         return self.at(node, device)(primitive, *operands)
 
     def _indices(

@@ -6,7 +6,7 @@ import copy
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from dataflow.errors import BadTypeError, BadValueError, UnimplementedError
+from dataflow.errors import BadValueError, UnimplementedError
 from dataflow.ir import Computation, Node
 from dataflow.primitives.boundary import Read, Write
 from dataflow.primitives.elementwise import Elementwise
@@ -14,7 +14,7 @@ from placement.constraints import Colocation
 from placement.layouts import Single, Split
 from placement.residence import Residence
 from placement.schedule import Home, Overlap
-from placement.strategies.base import Distributed, Rewrite, whole_number
+from placement.strategies.base import Distributed, Rewrite, true_or_false, whole_number
 from placement.strategies.batch import batch_feeds, confined_ops
 from placement.strategies.servers.allotment import allot
 from placement.strategies.servers.rewrite import NeedsEveryRow, Setting, alone, shared
@@ -44,9 +44,7 @@ class ParameterServerStrategy(Rewrite):
         self._servers = whole_number("servers", servers, least=1)
         self._backups = whole_number("backup_workers", backup_workers, least=0)
         self._max_staleness = whole_number("max_staleness", max_staleness, least=0)
-        if synchronous not in (True, False):
-            raise BadTypeError(f"`synchronous` is True or False, not {synchronous!r}.")
-        self._synchronous = bool(synchronous)
+        self._synchronous = true_or_false("synchronous", synchronous)
         if backup_workers and not synchronous:
             raise BadValueError(
                 "`backup_workers` needs synchronous=True: an asynchronous step waits for no worker."

@@ -1,6 +1,7 @@
 """What each of MirroredStrategy's options saves, and what it must keep."""
 
 import os
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -308,8 +309,9 @@ def test_auto_shares_follow_a_slow_down_but_not_a_blip(deterministic, local_sess
         ("microbatches", True, TypeError),
         ("shard_optimizer", "yes", TypeError),
         ("compression", "float16", ValueError),
+        ("shares", {0: 0.25, 1: 0.75}, ValueError),
     ],
 )
 def test_bad_arguments_are_refused_by_name(name, value, error):
-    with pytest.raises(error, match=f"`{name}`.*{value}"):
+    with pytest.raises(error, match=f"`{name}`.*{re.escape(str(value))}"):
         Mirrored(**{name: value})

@@ -208,3 +208,14 @@ def test_two_updates_in_turn_stay_exact(open_asynchronous):
     for _ in range(4):
         session.run(step, {x: [0.5, 0.5]})
     assert session.run(w) == pytest.approx(0.8**8)
+
+
+def test_the_plan_counts_what_every_worker_holds(open_asynchronous, monkeypatch):
+    monkeypatch.setenv("DATAFLOW_DISABLE", "zero_copy")  # A device then allocates all its buffers.
+    model, session = MODELS[0](), open_asynchronous(workers=2)
+    model.train(session, range(6))
+    model.state(session)
+    schedule = session.plan([model.loss, model.step], model.feeds())._schedule
+    carried = sum(type.nbytes for type in schedule.overlap.turns[1].carried.values())
+    for device, taken in enumerate(session._runner.peak_bytes()):
+        assert max(carried, 0.7 * taken) < schedule.peak_bytes(device) <= taken
