@@ -6,6 +6,7 @@ python -m benchmarks.auto_strategy
 import argparse
 import json
 import warnings
+from contextlib import ExitStack
 from functools import partial
 
 import dataflow as df
@@ -26,22 +27,20 @@ FIXED = {
 }
 
 
-def timed(step, devices, strategy):
-    """Sessions take turns, since each one's workers may spin for a moment after a step."""
-    with df.Session(devices=[DEVICE] * devices, strategy=strategy) as session:
-        for _ in range(20):
-            session.run(*step)
-        (seconds,) = measured([partial(session.run, *step)], rounds=2, seconds=0.15)
-        return seconds, json.loads(session.plan(*step).to_json())["rivals"]
-
-
 def compare(name, rounds):
-    with df.Graph().as_default():
-        step, best = UNLIKE[name](), {}
-        for _ in range(rounds):
-            for label, how in (FIXED | {"auto": (2, df.distribute.AutoStrategy())}).items():
-                seconds, rivals = timed(step, *how)
-                best[label] = min(best.get(label, seconds), seconds)
+    """All the Sessions are open at once and take short turns, so that noise falls on all alike."""
+    ways = FIXED | {"auto": (2, df.distribute.AutoStrategy())}
+    with df.Graph().as_default(), ExitStack() as stack:
+        step = UNLIKE[name]()
+        sessions = [
+            stack.enter_context(df.Session(devices=[DEVICE] * count, strategy=strategy))
+            for count, strategy in ways.values()
+        ]
+        actions = [partial(session.run, *step) for session in sessions]
+        for action in actions * 20:
+            action()
+        best = dict(zip(ways, measured(actions, rounds, seconds=0.06), strict=True))
+        rivals = json.loads(sessions[-1].plan(*step).to_json())["rivals"]
     auto, predicted = best.pop("auto"), {x["name"]: x["seconds"] for x in rivals}
     chosen = next(rival["name"] for rival in rivals if rival["chosen"])
     cells = "".join(f"{best[x] * 1e3:8.2f} ({predicted[x] * 1e3:5.2f})" for x in FIXED)
@@ -51,7 +50,7 @@ def compare(name, rounds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=UNLIKE, default=list(UNLIKE))
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=10)
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", ".*MirroredStrategy")
     print("Milliseconds for a step, with the prediction in brackets")

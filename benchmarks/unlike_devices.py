@@ -1,6 +1,6 @@
 """Do a fast device and a slow one add up?
 
-    python benchmarks/unlike_devices.py [--slow busy|numpy] [--seconds S]
+    python benchmarks/unlike_devices.py [--slow busy|numpy] [--seconds S] [--rounds N]
 
 With `busy`, two other programs spin on the slow device's core, so it gets a third of it, and
 nothing tells the Session so. With `numpy`, the slow device uses the NumPy driver. The target is for
@@ -13,7 +13,8 @@ import statistics
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from collections import defaultdict
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
@@ -44,13 +45,16 @@ def model():
     return df.train.AdamOptimizer().minimize(df.reduce_mean(losses)), feeds
 
 
-def crowd(pid, cleanup):
-    """Two programs that spin on the cores of this worker."""
-    for _ in range(2):
-        spinner = subprocess.Popen([sys.executable, "-c", "while True: pass"])
-        cleanup.callback(spinner.wait)
-        cleanup.callback(spinner.kill)
-        os.sched_setaffinity(spinner.pid, os.sched_getaffinity(pid))
+@contextmanager
+def crowded(pid, programs):
+    """With that many programs spinning on the cores of this worker."""
+    with ExitStack() as cleanup:
+        for _ in range(programs):
+            spinner = subprocess.Popen([sys.executable, "-S", "-c", "while True: pass"])
+            cleanup.callback(spinner.wait)
+            cleanup.callback(spinner.kill)
+            os.sched_setaffinity(spinner.pid, os.sched_getaffinity(pid))
+        yield
 
 
 def throughput(session, step, feeds, seconds):
@@ -69,27 +73,41 @@ def throughput(session, step, feeds, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--slow", choices=["busy", "numpy"], default="busy")
-    parser.add_argument("--seconds", type=float, default=3.0, help="for each measurement")
+    parser.add_argument("--seconds", type=float, default=1.0, help="of each turn")
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     step, feeds = model()
     fast = df.LogicalDevice("CPU", cores=1)
     slow = fast if arguments.slow == "busy" else df.LogicalDevice("CPU", cores=1, driver="numpy")
     mirrored = df.distribute.MirroredStrategy
-    rates = {}
-    for name, devices, strategy in [
-        ("fast alone", [fast], None),
-        ("slow alone", [slow], None),
-        ("even", [fast, slow], mirrored()),
-        ("auto", [fast, slow], mirrored(shares="auto")),
-    ]:
-        with df.Session(devices=devices, strategy=strategy) as session, ExitStack() as cleanup:
+    ways = {
+        "fast alone": ([fast], None),
+        "slow alone": ([slow], None),
+        "even": ([fast, slow], mirrored()),
+        "auto": ([fast, slow], mirrored(shares="auto")),
+    }
+    turns, shares = defaultdict(list), {}
+    with ExitStack() as stack:
+        sessions = {
+            name: stack.enter_context(df.Session(devices=devices, strategy=strategy))
+            for name, (devices, strategy) in ways.items()
+        }
+
+        def turn(name, seconds):
+            programs = 2 if arguments.slow == "busy" and name != "fast alone" else 0
+            with crowded(sessions[name].devices[-1].pid, programs):
+                rate, shares[name] = throughput(sessions[name], step, feeds, seconds)
+            return rate
+
+        for session in sessions.values():
             session.run(step, feeds)
-            if arguments.slow == "busy" and name != "fast alone":
-                crowd(session.devices[-1].pid, cleanup)
-            if name == "auto":
-                throughput(session, step, feeds, arguments.seconds)  # while the shares settle
-            rates[name], shares = throughput(session, step, feeds, arguments.seconds)
-        print(f"{name:11}{rates[name]:8,.0f} rows/s  {shares or ''}")
+        turn("auto", 3 * arguments.seconds)  # while the shares settle
+        # The Sessions take turns, so that a change in the machine's speed falls on all alike.
+        for name in list(ways) * arguments.rounds:
+            turns[name].append(turn(name, arguments.seconds))
+    rates = {name: statistics.median(each) for name, each in turns.items()}
+    for name, rate in rates.items():
+        print(f"{name:11}{rate:8,.0f} rows/s  {shares[name] or ''}")
     auto, alone = rates["auto"], rates["fast alone"]
     print(f"The slow device is {alone / rates['slow alone']:.1f} times slower. Auto shares give:")
     print(f"  {auto / (alone + rates['slow alone']):.0%} of the sum of the two (target 85%)")
