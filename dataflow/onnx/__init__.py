@@ -4,6 +4,8 @@ import pkgutil
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from dataflow import missing
+
 if TYPE_CHECKING:
     from dataflow.onnx.exporting.model import export
     from dataflow.onnx.loading import Model, load
@@ -13,10 +15,14 @@ __all__ = ["Model", "export", "load"]
 _MODULES = {"Model": "loading", "export": "exporting.model", "load": "loading"}
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 def __getattr__(name: str) -> Any:
     """Each loads on first use, so that `from dataflow import *` works without the extra."""
     if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        missing.refuse(__name__, name)
     if find_spec("onnx") is None:
-        raise ModuleNotFoundError("df.onnx needs: pip install 'dataflow-cl[onnx]'", name="onnx")
+        raise ModuleNotFoundError("df.onnx needs the onnx package: pip install onnx", name="onnx")
     return pkgutil.resolve_name(f"{__name__}.{_MODULES[name]}:{name}")

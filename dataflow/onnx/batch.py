@@ -1,29 +1,32 @@
 """Frees a model that was exported for one batch size.
 
-The inputs lose their first size. An exporter also bakes it into the targets of Reshapes, so each
-of those takes -1 on the axis where the batch now lies: the one with as many elements before it.
-The examples then keep their order in memory, and a Reshape never mixes them.
+An exporter bakes that size into shapes, masks, indices and initial states, where nothing tells it
+from any other number. So none is rewritten: the model is applied to many groups of examples at once
+(`groups.py`), and sees only its own size.
 """
 
 from __future__ import annotations
 
-import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import numpy as np
 import onnx
-from onnx import helper
 
+from dataflow.flow.functional import iterate
 from dataflow.onnx import types
-from dataflow.onnx.context import Conversion, op_name
-from dataflow.onnx.files import copy_of
+from dataflow.onnx.context import Conversion, Scope
+from dataflow.onnx.group_rules import RULES, Use
+from dataflow.onnx.groups import Batch, Joined
 from dataflow.onnx.known import value_of
-from dataflow.ops.creation import constant
-from dataflow.shapes import Shape
+from dataflow.onnx.protos import captured_by
+from dataflow.onnx.types import UnsupportedError
+from dataflow.primitives.movement import sizes_of
+from dataflow.primitives.shaping import provided_equal
 from dataflow.tensor import Tensor
 
-# Shape inference has no use for the values of a larger initialiser.
-_LARGEST_SETTING = 64
+_SIZED_BY_DATA = {"NonMaxSuppression", "NonZero", "Unique"}
 
 
 def fixed_batch(inputs: list[onnx.ValueInfoProto]) -> int | None:
@@ -32,51 +35,85 @@ def fixed_batch(inputs: list[onnx.ValueInfoProto]) -> int | None:
 
 
 class FreeBatch(Conversion):
-    """The inputs whose first size is None must have had the first size `batch`."""
+    """The inputs that the model declares with the first size `batch` may have any."""
 
     def __init__(self, model: onnx.ModelProto, batch: int, **options: Any) -> None:
         super().__init__(model, **options)
-        self._batch, self._shapes = batch, _inferred(model)
+        self._size = batch
+        # Each tensor that holds a value of every group. The groups share all the others.
+        self._joined: dict[Tensor, Joined] = {}
+        self._apart: dict[Tensor, Tensor] = {}
 
-    def _convert(self, node: onnx.NodeProto, scope: Any) -> None:
-        is_ours = node.op_type == "Reshape" and len(node.input) == 2 and scope is self._scope
-        if is_ours and (target := self._target(node, scope)):
-            node = copy_of(node)
-            node.input[1] = name = f"{node.output[0]}/any_batch"
-            scope.values[name] = constant(np.array(target, np.int64), name=op_name(name))
-        super()._convert(node, scope)
+    def tensor(self, name: str) -> Tensor:
+        """One whose first size is not the batch has a new first axis, for the groups."""
+        x = super().tensor(name)
+        if x not in self._joined or self._joined[x].has_first(self._size):
+            return x
+        if x not in self._apart:
+            with self._graph.as_default():
+                self._apart[x] = self._joined[x].apart()
+        return self._apart[x]
 
-    def _target(self, node: onnx.NodeProto, scope: Any) -> list[int] | None:
-        x, (before, after) = scope.values[node.input[0]], self._fixed_shapes(node)
-        shape = x._type.shape if isinstance(x, Tensor) else None
-        if not (shape and before and after) or shape.count(None) != 1:
-            return None
-        given = scope.values[node.input[1]]
-        if isinstance(given, Tensor) and value_of(given) is None:
-            return None
-        axis = shape.index(None)
-        for place in sorted(range(len(after)), key=lambda place: place != axis):
-            is_level = math.prod(after[:place]) == math.prod(before[:axis])
-            if is_level and after[place] % self._batch == 0:
-                return [-1 if at == place else size for at, size in enumerate(after)]
-        return None
+    def _admitted(self, inputs: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        declared = (x for x in self._model.graph.input if x.name in inputs)
+        names = [x.name for x in declared if (types.shape_of(x.type) or ())[:1] == (self._size,)]
+        if not names:
+            return inputs
+        batch, admitted = Batch(self._size, sizes_of(inputs[names[0]])[0]), dict(inputs)
+        for name in names:
+            x = inputs[name]
+            if name != names[0]:
+                complaint = "This input has {} examples, but the first has {}."
+                x = provided_equal(x, sizes_of(x)[0], batch.count, complaint)
+            admitted[name] = self._held(Joined(batch, x, self._size))
+        return admitted
 
-    def _fixed_shapes(self, node: onnx.NodeProto) -> list[Shape]:
-        found = (self._shapes.get(name) for name in (node.input[0], node.output[0]))
-        return [shape if shape and all(shape) else None for shape in found]
+    def _held(self, value: Joined | Tensor) -> Tensor:
+        if not isinstance(value, Joined):
+            return value
+        if value.rows._type.shape is None:
+            raise UnsupportedError("a result whose rank varies, under dynamic_batch")
+        self._joined[value.rows] = value
+        return value.rows
 
+    def _found(self, value: Any) -> Any:
+        return self._joined.get(value, value) if isinstance(value, Tensor) else value
 
-def _inferred(model: onnx.ModelProto) -> dict[str, Shape]:
-    """Each value's shape at the model's own batch size."""
-    graph, inputs = model.graph, {x.name: x for x in model.graph.input}
-    small = [x for x in graph.initializer if math.prod(x.dims) <= _LARGEST_SETTING]
-    for x in graph.initializer:
-        if math.prod(x.dims) > _LARGEST_SETTING:
-            inputs[x.name] = helper.make_tensor_value_info(x.name, x.data_type, x.dims)
-    bare = helper.make_graph(graph.node, "shapes", list(inputs.values()), graph.output, small)
-    found = onnx.shape_inference.infer_shapes(
-        helper.make_model(bare, opset_imports=model.opset_import), data_prop=True
-    ).graph
-    return {
-        x.name: types.shape_of(x.type) for x in (*found.input, *found.value_info, *found.output)
-    }
+    def _built(
+        self,
+        node: onnx.NodeProto,
+        scope: Scope,
+        build: Callable[..., Any],
+        inputs: Sequence[Any],
+        keywords: Mapping[str, Any],
+    ) -> Any:
+        operands = list(map(self._found, inputs))
+        captured = sorted(captured_by(node))
+        named = dict(zip(node.input, operands, strict=True))
+        named |= {name: self._found(scope.values.get(name)) for name in captured}
+        joined = {name: x for name, x in named.items() if isinstance(x, Joined)}
+        # Such a branch is converted as if its nodes stood here.
+        is_settled = node.op_type == "If" and value_of(inputs[0]) is not None
+        if not joined or (is_settled and node.input[0] not in joined):
+            return build(*inputs, **keywords)
+        batch = next(iter(joined.values())).batch
+        rule = RULES.get(node.op_type)
+        if rule and (results := rule(Use(batch, build, operands, keywords))) is not None:
+            return list(map(self._held, results))
+
+        def for_one(_: Any, values: list[Tensor]) -> tuple[Any, list[Tensor]]:
+            own = dict(zip(joined, values, strict=True))
+            how = dict(keywords)
+            if "node" in how:
+                inner = replace(scope, values=scope.values.new_child(own))
+                how["node"] = replace(how["node"], inline=partial(self._inline, inner))
+            built = build(*map(own.get, node.input, inputs), **how)
+            built = (built if isinstance(built, list) else [built])[: len(node.output)]
+            if not all(isinstance(y, Tensor) and y._type.shape is not None for y in built):
+                raise UnsupportedError("a sequence or an unknown rank, under dynamic_batch")
+            if node.op_type in _SIZED_BY_DATA:
+                raise UnsupportedError("a size that each example decides, under dynamic_batch")
+            return (), built
+
+        _, stacks = iterate(for_one, (), [x.apart() for x in joined.values()])
+        return [self._held(batch.joined(y)) for y in stacks]

@@ -6,6 +6,7 @@ operators, attributes and types are still examined, so one error lists them all.
 
 from __future__ import annotations
 
+import difflib
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,21 +18,37 @@ import numpy as np
 import onnx
 
 import dataflow.onnx.ops  # noqa: F401
-from dataflow.errors import BadTypeError, BadValueError, UnimplementedError, UnknownNameError
+from dataflow.errors import (
+    BadTypeError,
+    BadValueError,
+    DataflowError,
+    UnimplementedError,
+    UnknownNameError,
+)
 from dataflow.graph import get_default_graph
 from dataflow.onnx import types
 from dataflow.onnx.functions import attributes_of, body_of
 from dataflow.onnx.node import Node
+from dataflow.onnx.protos import opset_of
 from dataflow.onnx.registry import Converter, Schema, find
 from dataflow.onnx.types import UnsupportedError
 from dataflow.ops.creation import constant, placeholder
 from dataflow.primitives.shaping import Identity
 from dataflow.tensor import Tensor
 
-# Makes the tensor for an initializer, from an op name, its value, and whether it is a statistic.
+# Makes the tensor for an initializer, from its name, its value, and whether it is a statistic.
 Weight = Callable[[str, np.ndarray, bool], Tensor]
 
 _MISSING = object()
+# What a converter may raise on inputs or attributes that no valid model has, such as a size of zero
+# to divide by. ONNX's checker looks at neither types nor values.
+_MISUSE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+_ADVICE = {
+    "com.microsoft": "The com.microsoft operators are onnxruntime's own. Use the model from before "
+    "it was optimised, or quantise it in the QDQ format.",
+    "ai.onnx.ml": "The ai.onnx.ml operators are for classical models, such as scikit-learn's. "
+    "Only tensor graphs run here.",
+}
 
 
 class _IncompleteError(Exception):
@@ -49,7 +66,7 @@ class _Initializer:
 
 
 @dataclass(frozen=True)
-class _Scope:
+class Scope:
     values: ChainMap[str, Any]
     opset: int
     declared: Mapping[str, onnx.TypeProto] = field(default_factory=dict)
@@ -71,7 +88,7 @@ class Conversion:
         self._model, self._weight, self._training = model, weight, training
         self._graph = get_default_graph()
         self._outermost = self._graph._scope
-        self._scope = _Scope(ChainMap(), _opset(model))
+        self._scope = Scope(ChainMap(), opset_of(model))
         # Each thing that is not supported, with the names of the places that have it.
         self._refusals: dict[str, dict[str, None]] = {}
 
@@ -88,7 +105,7 @@ class Conversion:
                 with self._noting(x.name):
                     type = types.type_of(x.type)
                     inputs[x.name] = placeholder(type.dtype, type.shape, op_name(x.name))
-        scope.values.update(inputs)
+        scope.values.update(self._admitted(inputs))
         for x in graph.output:
             with self._noting(x.name):
                 types.type_of(x.type)
@@ -102,10 +119,26 @@ class Conversion:
     def tensor(self, name: str) -> Tensor:
         """A value of the model's main graph."""
         if name not in self._scope.values:
-            raise UnknownNameError(f"The model has no tensor named {name!r}.")
-        return self._resolved(self._scope.values[name])
+            made = [x.output[0] for x in self._model.graph.node if x.name == name and x.output]
+            near = made or difflib.get_close_matches(str(name), self.names())
+            advice = f"Did you mean {' or '.join(map(repr, near))}? " if near else ""
+            raise UnknownNameError(
+                f"The model has no tensor named {name!r}. {advice}`tensor_names` lists them all."
+            )
+        if not isinstance(value := self._resolved(self._scope.values[name]), Tensor):
+            raise UnimplementedError(f"{name!r} is not a tensor of a type that is supported.")
+        return value
 
-    def _entered(self, graph: onnx.GraphProto, outer: _Scope) -> _Scope:
+    def names(self) -> list[str]:
+        """Of the main graph's weights, inputs and nodes' outputs, in that order."""
+        values = self._scope.values.items()
+        return [name for name, value in values if isinstance(value, Tensor | _Initializer)]
+
+    def _admitted(self, inputs: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """The inputs as the nodes see them."""
+        return inputs
+
+    def _entered(self, graph: onnx.GraphProto, outer: Scope) -> Scope:
         declared = {x.name: x.type for x in (*graph.value_info, *graph.output)}
         scope = replace(outer, values=outer.values.new_child(), declared=declared)
         stored: list[tuple[onnx.TensorProto, Any]] = [(x, x) for x in graph.initializer]
@@ -131,16 +164,16 @@ class Conversion:
         if not isinstance(value, _Initializer):
             return value
         if is_setting not in value.tensors:
-            name, array = op_name(value.name), types.array_of(value.proto)
+            array = types.array_of(value.proto)
             with self._graph.as_default(), self._graph._scopes.holding(self._outermost):
                 value.tensors[is_setting] = (
-                    constant(array, name=name)
+                    constant(array, name=op_name(value.name))
                     if is_setting
-                    else self._weight(name, array, value.is_statistic)
+                    else self._weight(value.name, array, value.is_statistic)
                 )
         return value.tensors[is_setting]
 
-    def _convert(self, node: onnx.NodeProto, scope: _Scope) -> None:
+    def _convert(self, node: onnx.NodeProto, scope: Scope) -> None:
         place = _label(scope.caller or node)
         results: Sequence[Any] | None = None
         with self._noting(place):
@@ -158,7 +191,7 @@ class Conversion:
             if name:
                 scope.values[name] = _ranked(result, scope.declared.get(name))
 
-    def _examine_bodies(self, node: onnx.NodeProto, scope: _Scope) -> None:
+    def _examine_bodies(self, node: onnx.NodeProto, scope: Scope) -> None:
         """Find what else is unsupported in the graphs of a node that was not built."""
         for body in (x.g for x in node.attribute if x.HasField("g")):
             inner = self._entered(body, scope)
@@ -169,7 +202,7 @@ class Conversion:
                 self._convert(each, inner)
 
     def _by_converter(
-        self, node: onnx.NodeProto, scope: _Scope, schema: Schema, converter: Converter
+        self, node: onnx.NodeProto, scope: Scope, schema: Schema, converter: Converter
     ) -> Sequence[Any]:
         attributes, keywords = attributes_of(node, schema), {}
         for name, attribute in attributes.items():
@@ -185,22 +218,33 @@ class Conversion:
             if isinstance(value, _Initializer):
                 value.is_statistic |= number in converter.statistics
             inputs.append(self._resolved(value, number in converter.settings))
-        return self._as_one_op(node, inputs, lambda: converter.build(*inputs, **keywords))
+        build = partial(self._built, node, scope, converter.build, inputs, keywords)
+        return self._as_one_op(node, inputs, build)
 
-    def _by_definition(self, node: onnx.NodeProto, scope: _Scope, schema: Schema) -> Sequence[Any]:
+    def _built(
+        self,
+        node: onnx.NodeProto,
+        scope: Scope,
+        build: Callable[..., Any],
+        inputs: Sequence[Any],
+        keywords: Mapping[str, Any],
+    ) -> Any:
+        return build(*inputs, **keywords)
+
+    def _by_definition(self, node: onnx.NodeProto, scope: Scope, schema: Schema) -> Sequence[Any]:
         inputs = [self._resolved(scope.values[name]) if name else None for name in node.input]
 
         def build() -> list[Any]:
             body = body_of(node, schema, inputs)
             values = dict.fromkeys(body.input) | dict(zip(body.input, inputs, strict=False))
-            inner = _Scope(ChainMap(values), _opset(body), caller=scope.caller or node)
+            inner = Scope(ChainMap(values), opset_of(body), caller=scope.caller or node)
             for each in body.node:
                 self._convert(each, inner)
             return [self._resolved(inner.values.get(name)) for name in body.output]
 
         return self._as_one_op(node, inputs, build)
 
-    def _inline(self, outer: _Scope, body: onnx.GraphProto, inputs: Sequence[Any]) -> list[Any]:
+    def _inline(self, outer: Scope, body: onnx.GraphProto, inputs: Sequence[Any]) -> list[Any]:
         if len(inputs) > len(body.input):
             raise BadValueError(f"Its body takes {len(body.input)} inputs, not {len(inputs)}.")
         scope = self._entered(body, outer)
@@ -221,11 +265,16 @@ class Conversion:
                 built = build()
         except UnsupportedError as error:
             raise UnsupportedError(f"{kind} with {error}") from None
-        except (BadValueError, BadTypeError) as error:
-            listed = ", ".join(map(str, operands))
-            if any(type.shape is None for type in operands):
+        except _MISUSE as error:
+            heading = f"{kind} '{_label(node)}': {', '.join(map(str, operands))}"
+            if not isinstance(error, DataflowError):
+                problem = f"Its inputs or attributes do not suit the operator: {error!r}"
+                raise BadValueError(f"{heading}\n{problem}") from error
+            if not isinstance(error, BadValueError | BadTypeError):
+                raise
+            if any(x.shape is None for x in operands):
                 raise UnsupportedError(f"{kind} with an input whose rank varies") from None
-            raise type(error)(f"{kind} '{_label(node)}': {listed}\n{error}") from None
+            raise type(error)(f"{heading}\n{error}") from None
         results = built if isinstance(built, list) else [built]
         for number, output in enumerate(node.output):
             if output and (number >= len(results) or results[number] is None):
@@ -235,10 +284,6 @@ class Conversion:
         if is_new and main.op.name.startswith(name + "/"):
             graph._rename(main.op, name, kind)
         return results
-
-
-def _opset(holder: onnx.ModelProto | onnx.FunctionProto) -> int:
-    return next((x.version for x in holder.opset_import if x.domain in ("", "ai.onnx")), 1)
 
 
 def _label(node: onnx.NodeProto) -> str:
@@ -257,4 +302,6 @@ def _report(refusals: Mapping[str, Mapping[str, None]]) -> str:
     lines = ["The model uses what is not supported:"]
     for reason, (first, *others) in sorted(refusals.items()):
         lines.append(f"  {reason} (at {first!r}{f' and {len(others)} more' * bool(others)})")
+    for domain, advice in _ADVICE.items():
+        lines += [advice] * any(x.startswith(f"operator {domain}.") for x in refusals)
     return "\n".join(lines)

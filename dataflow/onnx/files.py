@@ -6,115 +6,126 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import onnx
-import onnx.inliner
-from google.protobuf.message import DecodeError, Message
-from onnx import TensorProto, numpy_helper
+from google.protobuf.message import DecodeError
+from onnx import TensorProto, helper, numpy_helper
 
+from dataflow import limits
 from dataflow.errors import (
     BadTypeError,
     DataLossError,
     InvalidArgumentError,
-    NotFoundError,
     UnimplementedError,
 )
+from dataflow.onnx import inlining
+from dataflow.onnx.protos import DamageError, copy_of, opset_of, put_in_order, within
+from dataflow.stored import reading
 
-M = TypeVar("M", bound=Message)
-
-_HOLDERS = (
-    onnx.GraphProto,
-    onnx.FunctionProto,
-    onnx.NodeProto,
-    onnx.AttributeProto,
-    onnx.SparseTensorProto,
-    TensorProto,
-)
-
-
-class _DamageError(Exception):
-    """What is wrong with the model."""
+# A message holds less than 2 GiB.
+_LARGEST_FILE = 1 << 31
+# The checker takes a C int for it.
+_NEWEST_OPSET = 1 << 30
+_CHECKERS_ERRORS = onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError
+# What users most often give in a model's place, by its first bytes.
+_MISTAKES = {
+    b"version https://git-lfs": "It is a Git LFS pointer: run `git lfs pull`.",
+    b"PK\x03\x04": "It is a zip archive, like PyTorch's and Keras's own files: export it.",
+}
 
 
 def read(source: Any) -> onnx.ModelProto:
-    """A valid model with all its data inside, and its local functions inlined."""
+    """A valid model of our own, with all its data inside, and its local functions inlined."""
     if isinstance(source, onnx.ModelProto):
         try:
-            return _completed(source, None)
-        except _DamageError as error:
+            return _completed(copy_of(source), None)
+        except DamageError as error:
             raise InvalidArgumentError(f"The model is not valid ONNX: {error}") from None
     if not isinstance(source, str | os.PathLike):
         raise BadTypeError(f"A model is a path or an onnx.ModelProto, not {source!r:.80}.")
     path = Path(source)
     try:
-        return _completed(onnx.ModelProto.FromString(_bytes_of(path)), path)
-    except (DecodeError, _DamageError) as error:
+        return _completed(_parsed(path), path)
+    except (DecodeError, DamageError) as error:
         raise DataLossError(f"{path} is damaged, or is no ONNX model: {error}") from None
 
 
-def within(message: Message, kind: type[M]) -> Iterator[M]:
-    """Every part of that kind, at any depth."""
-    for field in message.DESCRIPTOR.fields:
-        if field.message_type is None:
-            continue
-        held = getattr(message, field.name)
-        if isinstance(held, Message):
-            held = [held] if message.HasField(field.name) else []
-        for part in held:
-            if isinstance(part, kind):
-                yield part
-            if isinstance(part, _HOLDERS):
-                yield from within(part, kind)
-
-
-def copy_of(message: M) -> M:
-    copy = type(message)()
-    copy.CopyFrom(message)
-    return copy
+def _parsed(path: Path) -> onnx.ModelProto:
+    head = _bytes_of(path, 0, 64)
+    for start, advice in _MISTAKES.items():
+        if head.startswith(start):
+            raise DamageError(advice)
+    if (size := path.stat().st_size) >= _LARGEST_FILE:
+        raise DamageError("It is past ONNX's limit of 2 GB.")
+    return onnx.ModelProto.FromString(_bytes_of(path, 0, size))
 
 
 def _completed(model: onnx.ModelProto, path: Path | None) -> onnx.ModelProto:
     """External data comes last, since ONNX's own tools take no model of over 2 GB."""
+    if not all(isinstance(name, str) for name in _names(model)):
+        raise DamageError("A name in it is not text.")
+    if not all(0 <= x.version < _NEWEST_OPSET for x in within(model, onnx.OperatorSetIdProto)):
+        raise DamageError("An opset's number is out of range.")
+    if not opset_of(model) and (opset := max(map(opset_of, model.functions), default=0)):
+        model.opset_import.add(domain="", version=opset)
+    for graph in reversed(list(within(model, onnx.GraphProto))):
+        put_in_order(graph)
+    # First, since the checker of older onnx packages follows a recursion until it crashes.
+    levels = inlining.levels_of(model)
     _check(model)
-    if model.functions:
-        try:
-            model = onnx.inliner.inline_local_functions(model)
-        except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
-            raise _DamageError(error) from None
+    model = inlining.inlined(model, levels)
     for tensor in within(model, TensorProto):
-        if tensor.data_location == TensorProto.EXTERNAL:
-            _fill(tensor, path)
         try:
+            if tensor.data_location == TensorProto.EXTERNAL:
+                _fill(tensor, path)
             numpy_helper.to_array(tensor)
-        except (ValueError, TypeError, KeyError):
-            raise _DamageError(f"The data of {tensor.name!r} does not fit its type.") from None
+        except (ValueError, TypeError, KeyError, OverflowError):
+            raise DamageError(f"The data of {tensor.name!r} does not fit its type.") from None
+    dense = sum(_size_of(x.values, x.dims) for x in within(model, onnx.SparseTensorProto))
+    limits.ONNX_SPARSE_BYTES.check(dense, "The model")
     return model
 
 
+def _names(model: onnx.ModelProto) -> Iterator[str | bytes]:
+    """Protocol buffers give bytes for a name that is not UTF-8."""
+    for node in within(model, onnx.NodeProto):
+        yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
+        yield from (x.name for x in node.attribute)
+    for graph in within(model, onnx.GraphProto):
+        sparse = (x.values for x in graph.sparse_initializer)
+        yield from (x.name for x in (*graph.input, *graph.output, *graph.initializer, *sparse))
+    for function in model.functions:
+        yield from (function.domain, function.name, *function.input, *function.output)
+
+
+def _size_of(tensor: TensorProto, sizes: Any) -> int:
+    """In bytes, or for a packed type somewhat more."""
+    return math.prod(sizes) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+
+
 def _check(model: onnx.ModelProto) -> None:
-    """Leaves unknown operators for the conversion to list, and external data for `_fill`."""
+    """Leaves unknown operators for the conversion to list, and tensors' data for later."""
     if model.HasField("graph") and model.ir_version > onnx.IR_VERSION:
         raise UnimplementedError(
             f"The model has IR version {model.ir_version}, but the onnx package here reads up to "
             f"{onnx.IR_VERSION}. Upgrade it."
         )
-    opset = next((x.version for x in model.opset_import if x.domain in ("", "ai.onnx")), None)
-    model = copy_of(model)
-    for tensor in within(model, TensorProto):
-        if tensor.data_location == TensorProto.EXTERNAL:
-            tensor.CopyFrom(TensorProto(name=tensor.name, data_type=tensor.data_type, dims=[0]))
+    opset, model = opset_of(model), copy_of(model)
+    if any(size < 0 for tensor in within(model, TensorProto) for size in tensor.dims):
+        raise DamageError("A tensor has a negative size.")
+    external = [x for x in within(model, TensorProto) if x.data_location == TensorProto.EXTERNAL]
+    for tensor in (*external, *model.graph.initializer):
+        tensor.CopyFrom(TensorProto(name=tensor.name, data_type=tensor.data_type, dims=[0]))
     for holder in (model, *model.functions) if opset else ():
         holder.opset_import.add(domain="unknown", version=1)
     for node in within(model, onnx.NodeProto) if opset else ():
-        if not isinstance(node.op_type, str):
-            raise _DamageError("An operator's name is not text.")
-        if node.op_type and not node.domain and not _is_defined(node.op_type, opset or 0):
+        if node.op_type and not node.domain and not _is_defined(node.op_type, opset):
             node.domain = "unknown"
     try:
         onnx.checker.check_model(model)
-    except (onnx.checker.ValidationError, ValueError) as error:
-        raise _DamageError(str(error).strip()) from None
+    except _CHECKERS_ERRORS as error:
+        raise DamageError(str(error).strip()) from None
 
 
 def _is_defined(operator: str, opset: int) -> bool:
@@ -131,12 +142,14 @@ def _fill(tensor: TensorProto, model: Path | None) -> None:
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", -1))
         file = _beside(model, entries["location"])
     except (KeyError, ValueError, TypeError, RuntimeError):
-        raise _DamageError(f"It does not say where the data of {tensor.name!r} is.") from None
-    if offset < 0 or math.prod(tensor.dims) < 0:
-        raise _DamageError(f"{tensor.name!r} has a negative offset or size.")
-    tensor.raw_data = _bytes_of(file, offset, length)
+        raise DamageError(f"It does not say where the data of {tensor.name!r} is.") from None
+    # With no length, the data need not reach the end of a file that other tensors share.
+    size = _size_of(tensor, tensor.dims)
+    if offset < 0 or length > size:
+        raise DamageError(f"The offset or the length of {tensor.name!r} is impossible.")
+    tensor.raw_data = _bytes_of(file, offset, size if length < 0 else length)
     if len(tensor.raw_data) < length:
-        raise _DamageError(f"{file} ends before the data of {tensor.name!r} does.")
+        raise DamageError(f"{file} ends before the data of {tensor.name!r} does.")
     tensor.data_location = TensorProto.DEFAULT
     del tensor.external_data[:]
 
@@ -153,15 +166,12 @@ def _beside(model: Path, location: str) -> Path:
     return file
 
 
-def _bytes_of(path: Path, offset: int = 0, length: int = -1) -> bytes:
-    try:
+def _bytes_of(path: Path, offset: int, length: int) -> bytes:
+    with reading(path):
+        # Opening a pipe would wait for its writer.
         if path.exists() and not path.is_file():
             raise InvalidArgumentError(f"{path} is not a file.")
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             file.seek(min(offset, size))
-            return file.read(min(length, size) if length >= 0 else -1)
-    except (FileNotFoundError, NotADirectoryError):
-        raise NotFoundError(f"There is no file {path}.") from None
-    except OSError as error:
-        raise InvalidArgumentError(f"Cannot read {path}: {error.strerror}.") from None
+            return file.read(min(length, size))

@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx
 
+from dataflow.errors import BadValueError
 from dataflow.onnx.registry import Schema
 from dataflow.onnx.types import UnsupportedError, declaration_of
 from dataflow.tensor import Tensor
@@ -22,11 +23,14 @@ def body_of(node: onnx.NodeProto, schema: Schema, inputs: Sequence[Any]) -> onnx
     """The operator's definition for these inputs, with the node's attributes written into it."""
     if schema.has_context_dependent_function:
         types = [_declared(x) for x in inputs]
-        encoded = schema.get_context_dependent_function_with_opset_version(
-            max(schema.context_dependent_function_opset_versions),
-            node.SerializeToString(),
-            [type.SerializeToString() for type in types],
-        )
+        try:
+            encoded = schema.get_context_dependent_function_with_opset_version(
+                max(schema.context_dependent_function_opset_versions),
+                node.SerializeToString(),
+                [type.SerializeToString() for type in types],
+            )
+        except onnx.shape_inference.InferenceError as error:
+            raise BadValueError(str(error)) from None
     else:
         encoded = schema.get_function_with_opset_version(max(schema.function_opset_versions))
     body = onnx.FunctionProto.FromString(encoded)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dataflow import dtypes
+from dataflow import dtypes, limits
 from dataflow.onnx.types import UnsupportedError
 from dataflow.ops.precision import as_type
 from dataflow.primitives.elementwise import Elementwise
@@ -54,10 +54,16 @@ def is_planned(x: Tensor) -> bool:
     return facts is not None and facts.is_planned
 
 
+def unrolled(count: int) -> int:
+    """A number of parts that a converter goes through one by one."""
+    limits.ONNX_PARTS.check(count, f"{count:,}")
+    return count
+
+
 def length_of(x: Tensor) -> int:
     if not x._type.is_fixed:
         raise UnsupportedError("a list of sizes or axes whose length varies")
-    return x._type.size
+    return unrolled(x._type.size)
 
 
 def entries(x: Tensor) -> tuple[Size, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from typing import Any
@@ -13,9 +14,10 @@ import onnx
 from dataflow import dtypes, shapes
 from dataflow.errors import BadTypeError, BadValueError, UnknownNameError
 from dataflow.graph import get_default_graph
-from dataflow.onnx import files, types
+from dataflow.onnx import files, sharing, types
 from dataflow.onnx.batch import FreeBatch, fixed_batch
 from dataflow.onnx.context import Conversion, op_name
+from dataflow.onnx.protos import stored_names, within
 from dataflow.ops.composite import graph_of
 from dataflow.ops.control import ensure_shape
 from dataflow.ops.creation import constant, convert_to_tensor, placeholder
@@ -40,7 +42,13 @@ class Model:
         self.inputs, self.outputs = conversion.run(given)
 
     @property
+    def tensor_names(self) -> list[str]:
+        """All that `tensor` takes: the weights, the inputs, and the nodes' outputs in order."""
+        return self._conversion.names()
+
+    @property
     def trainable_variables(self) -> list[Variable]:
+        """Those of `variables` that an optimiser updates."""
         return [variable for variable in self.variables if variable.trainable]
 
     def tensor(self, name: str) -> Tensor:
@@ -68,9 +76,10 @@ def load(
         raise BadTypeError(f"`inputs` is a dict from ONNX names to tensors, not {inputs!r:.80}.")
     if not isinstance(training, bool | Tensor):
         raise BadTypeError(f"`training` is a bool or a scalar tensor, not {training!r:.80}.")
-    model = _with_own_statistics(files.read(path_or_proto))
+    model = files.read(path_or_proto)
+    sharing.separate(model)
     graph = graph_of([*(inputs or {}).values(), training])
-    stored = _stored_names(model.graph)
+    stored = stored_names(model.graph)
     declared = [x for x in model.graph.input if x.name not in stored]
     batch = fixed_batch(declared) if dynamic_batch else None
     with graph.as_default(), graph.name_scope(name) if name else nullcontext():
@@ -92,29 +101,38 @@ class _Weights:
 
     def __init__(self, model: onnx.ModelProto, trainable: Choice) -> None:
         self.variables: list[Variable] = []
-        graphs = files.within(model, onnx.GraphProto)
-        names = [name for graph in graphs for name in _stored_names(graph)]
+        graphs = within(model, onnx.GraphProto)
+        names = [name for graph in graphs for name in stored_names(graph)]
         # A scalar is far more often a constant of a formula than a weight.
         self._scalars: set[str] = set()
         if isinstance(trainable, bool):
             chosen = names if trainable else []
         elif callable(trainable):
             chosen = [name for name in names if trainable(name)]
+            if names and not chosen:
+                warnings.warn(
+                    f"`trainable` chose none of the model's weights, which have names such as "
+                    f"{', '.join(map(repr, names[-3:]))}. To freeze them all, pass False.",
+                    stacklevel=3,
+                )
         elif isinstance(trainable, Collection) and not isinstance(trainable, str):
             chosen = list(trainable)
             if unknown := [name for name in chosen if name not in names]:
-                raise UnknownNameError(f"The model has no weight named {unknown[0]!r}.")
-            self._scalars = set(map(op_name, chosen))
+                raise UnknownNameError(
+                    f"The model has no weight named {unknown[0]!r}. `tensor_names` lists them."
+                )
+            self._scalars = set(chosen)
         else:
             raise BadTypeError(
                 f"`trainable` is a bool, a list of names or a function, not {trainable!r:.80}."
             )
-        self._chosen = set(map(op_name, chosen)) - set(map(op_name, _statistics(model)))
+        self._chosen = set(chosen) - sharing.statistics(model)
 
     def __call__(self, name: str, value: np.ndarray, is_statistic: bool) -> Tensor:
         if value.dtype.kind != "f" or not (value.ndim or name in self._scalars) or not value.size:
-            return constant(value, name=name)
-        self.variables.append(Variable(value, name in self._chosen and not is_statistic, name=name))
+            return constant(value, name=op_name(name))
+        is_trained = name in self._chosen and not is_statistic
+        self.variables.append(Variable(value, is_trained, name=op_name(name)))
         return self.variables[-1]
 
     def disown(self) -> None:
@@ -153,36 +171,3 @@ def _fitted(name: str, type: TensorType, value: Any) -> Tensor:
         advice = " For another batch size, pass dynamic_batch=True." if is_fixed else ""
         raise error.__class__(f"The model's input {name!r} is {type}. {error}{advice}") from None
     return tensor if shape == tensor._type.shape else ensure_shape(tensor, shape)
-
-
-def _stored_names(graph: onnx.GraphProto) -> list[str]:
-    return [x.name for x in (*graph.initializer, *(x.values for x in graph.sparse_initializer))]
-
-
-def _statistics(model: onnx.ModelProto) -> set[str]:
-    """The running means and variances, and what they are copied or cast from."""
-    found: set[str] = set()
-    for node in reversed(list(files.within(model, onnx.NodeProto))):
-        if node.op_type == "BatchNormalization":
-            found.update(node.input[3:5])
-        elif node.op_type in ("Identity", "Cast") and not found.isdisjoint(node.output):
-            found.update(node.input)
-    return found
-
-
-def _with_own_statistics(model: onnx.ModelProto) -> onnx.ModelProto:
-    """PyTorch stores equal tensors once, so a fresh variance may be an Identity of a scale."""
-    stored, statistics = {x.name: x for x in model.graph.initializer}, _statistics(model)
-    shared = [
-        number
-        for number, node in enumerate(model.graph.node)
-        if node.op_type == "Identity" and not statistics.isdisjoint(node.input)
-        if node.input[0] in stored
-    ]
-    model = files.copy_of(model) if shared else model
-    for number in reversed(shared):
-        node = model.graph.node[number]
-        model.graph.initializer.append(stored[node.input[0]])
-        model.graph.initializer[-1].name = node.output[0]
-        del model.graph.node[number]
-    return model

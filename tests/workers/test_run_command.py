@@ -1,3 +1,5 @@
+import contextlib
+
 import numpy as np
 import onnx
 import pytest
@@ -5,6 +7,7 @@ import pytest
 import dataflow as df
 from tests.dataflow.onnx.small import model_of
 from workers.cli import main
+from workers.cli.run import _read
 from workers.session import LocalSession
 
 A, B = np.float32([[1, 2]]), np.float32([[5, 7]])
@@ -25,18 +28,46 @@ def files(tmp_path, monkeypatch):
     for name, array in {"a": A, "b": B, "one": A, "two": B, "tall": np.vstack([A, B])}.items():
         np.save(name, array)
     np.savez("both", b=B, a=A)
+    np.savez_compressed("in order", A, B)
+    np.save("é=1", np.asfortranarray(A, ">f8"))
     np.save("objects", np.array([{}]), allow_pickle=True)
     np.save("words", np.array([["x", "y"]]))
     (tmp_path / "cut.npz").write_bytes((tmp_path / "both.npz").read_bytes()[:100])
 
 
 @pytest.mark.parametrize(
-    "given", ["both.npz", "b.npy a.npy", "one.npy two.npy", "b=two.npy one.npy"]
+    "given",
+    [
+        ["both.npz"],
+        ["in order.npz"],
+        ["b.npy", "a.npy"],
+        ["one.npy", "two.npy"],
+        ["b=two.npy", "é=1.npy"],
+        ["--devices", "1", "a=é=1.npy", "b.npy"],
+    ],
 )
 def test_it_writes_the_outputs_and_reports_latency(given, capsys):
-    assert main(["run", "m.onnx", *given.split()]) == 0
+    assert main(["run", "m.onnx", *given]) == 0
     np.testing.assert_equal(dict(np.load("outputs.npz")), {"file": A - B, "y": A * [2, 3]})
     assert "Latency over 10 runs: median" in capsys.readouterr().out
+
+
+def test_an_inputs_name_may_have_any_letters():
+    onnx.save(
+        model_of('m (float[1, 2] "a/b=c:0") => (float[1, 2] "y/z") { "y/z" = Neg("a/b=c:0") }'),
+        "n.onnx",
+    )
+    assert main(["run", "n.onnx", "a/b=c:0=a.npy"]) == 0
+    np.testing.assert_equal(dict(np.load("outputs.npz")), {"y/z": -A})
+
+
+@pytest.mark.parametrize("name", ["a.npy", "in order.npz"])
+def test_changed_bytes_raise_only_our_errors(name, tmp_path):
+    whole = (tmp_path / name).read_bytes()
+    for at in range(len(whole)):
+        (tmp_path / name).write_bytes(whole[:at] + bytes([whole[at] ^ 9]) + whole[at + 1 :])
+        with contextlib.suppress(df.errors.DataLossError):
+            _read(tmp_path / name)
 
 
 def test_it_takes_devices_a_logdir_and_another_batch(tmp_path, capsys):
@@ -62,6 +93,9 @@ def test_it_takes_devices_a_logdir_and_another_batch(tmp_path, capsys):
         ("m.onnx tall.npy b.npy", "--dynamic-batch"),
         ("m.onnx words.npy b.npy", "'a'"),
         ("m.onnx both.npz -o absent/out.npz", "Cannot write"),
+        ("m.onnx", "No array is given for 'a'"),
+        ("m.onnx both.npz -o ./both.npz", "would replace both.npz"),
+        ("m.onnx both.npz -o m.onnx", "would replace m.onnx"),
         ("m.onnx both.npz -o out.npy", "2 outputs"),
         ("m.onnx both.npz --repeat -1", "--repeat"),
     ],

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import os
 import time
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -13,18 +15,28 @@ from typing import Any
 import numpy as np
 
 import dataflow as df
-from dataflow.errors import DataLossError, InvalidArgumentError, NotFoundError, UnavailableError
+from dataflow.errors import DataLossError, InvalidArgumentError, UnavailableError
+from dataflow.stored import reading
+
+# What NumPy, and the zipfile module under it, raise on a damaged file.
+_DAMAGE = (
+    *(ArithmeticError, EOFError, MemoryError, RuntimeError, SyntaxError, TypeError, ValueError),
+    *(OSError, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL.onnx")
-    add(
+    # With "*", argparse would take no input that follows an option.
+    inputs = add(
         "inputs",
-        nargs="*",
+        nargs="+",
+        default=[],
         metavar="INPUT",
         help="FILE.npz with arrays by name, NAME=FILE.npy, or FILE.npy for the next input",
     )
+    inputs.required = False
     add("-o", "--output", type=Path, default=Path("outputs.npz"), help="default: outputs.npz")
     add("--devices", type=_devices, help="a count, or names such as GPU:0,CPU:0")
     add("--logdir", type=Path, help="record the run for the dashboard")
@@ -35,15 +47,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.repeat < 0:
         raise InvalidArgumentError(f"--repeat is a number from 0 up, not {arguments.repeat}.")
-    if not arguments.output.parent.is_dir() or arguments.output.is_dir():
-        raise InvalidArgumentError(f"Cannot write {arguments.output}: it is no file in a folder.")
+    files, output = list(map(_named, arguments.inputs)), arguments.output
+    if not output.parent.is_dir() or output.is_dir():
+        raise InvalidArgumentError(f"Cannot write {output}: it is no file in a folder.")
+    for path in (arguments.model, *(path for _, path in files)):
+        if os.path.exists(output) and os.path.exists(path) and output.samefile(path):
+            raise InvalidArgumentError(f"The outputs would replace {path}. Name a file with -o.")
     try:
         from dataflow.onnx import load
     except ModuleNotFoundError as error:
         raise UnavailableError(str(error)) from None
     with df.Graph().as_default():
         model = load(arguments.model, trainable=False, dynamic_batch=arguments.dynamic_batch)
-        feeds = _feeds(model.inputs, arguments.inputs)
+        if output.suffix == ".npy" and (count := len(model.outputs)) != 1:
+            raise InvalidArgumentError(f"The model has {count} outputs. Write them to a .npz.")
+        feeds = _feeds(model.inputs, files)
         strategy = None if arguments.devices in (None, 1) else df.distribute.AutoStrategy()
         options = {"devices": arguments.devices, "logdir": arguments.logdir}
         with df.Session(strategy=strategy, **options) as sess:
@@ -53,10 +71,10 @@ def run(arguments: argparse.Namespace) -> None:
                 outputs = sess.run(model.outputs, feeds)
                 times.append(1e3 * (time.perf_counter() - start))
             devices = ", ".join(f"{device.name} ({device.driver})" for device in sess.devices)
-    _write(arguments.output, outputs)
+    _write(output, outputs)
     for name, value in outputs.items():
         print(f"{name!r}: {value.dtype}{list(value.shape)}")
-    print(f"Wrote {arguments.output}\nDevices: {devices}")
+    print(f"Wrote {output}\nDevices: {devices}")
     print(f"First run, with planning and compiling: {times[0]:.1f} ms")
     if arguments.repeat:
         median, slow = np.percentile(times[1:], [50, 99])
@@ -67,18 +85,30 @@ def _devices(text: str) -> int | list[str]:
     return int(text) if text.lstrip("-").isdecimal() else text.split(",")
 
 
-def _feeds(inputs: Mapping[str, df.Tensor], files: Sequence[str]) -> dict[df.Tensor, np.ndarray]:
+def _named(given: str) -> tuple[str, Path]:
+    """The input's name, if it is given, and the file. Either may have a "=" of its own."""
+    cuts = [(given[:at], given[at + 1 :]) for at, letter in enumerate(given) if letter == "="]
+    found = (cut for cut in (("", given), *cuts) if os.path.exists(cut[1]))
+    name, path = next(found, cuts[0] if cuts else ("", given))
+    return name, Path(path)
+
+
+def _feeds(
+    inputs: Mapping[str, df.Tensor], files: Sequence[tuple[str, Path]]
+) -> dict[df.Tensor, np.ndarray]:
     named: list[tuple[str, np.ndarray]] = []
     unnamed = []
-    for given in files:
-        name, _, path = ("", "", given) if Path(given).exists() else given.partition("=")
-        name, found = (name, _read(Path(path))) if path else ("", _read(Path(given)))
+    for name, path in files:
+        found = _read(path)
         if isinstance(found, dict) and name:
             raise InvalidArgumentError(f"{path} names its own arrays. Leave out '{name}='.")
         if isinstance(found, dict):
-            named += found.items()
-        elif name or Path(given).stem in inputs:
-            named.append((name or Path(given).stem, found))
+            # np.savez numbers the arrays that it is given without names.
+            is_numbered = all(key == f"arr_{at}" not in inputs for at, key in enumerate(found))
+            unnamed += found.values() if is_numbered else ()
+            named += () if is_numbered else found.items()
+        elif name or path.stem in inputs:
+            named.append((name or path.stem, found))
         else:
             unnamed.append(found)
     arrays = dict(named)
@@ -104,16 +134,12 @@ def _feeds(inputs: Mapping[str, df.Tensor], files: Sequence[str]) -> dict[df.Ten
 
 def _read(path: Path) -> Any:
     """An array, or a dict of them."""
-    try:
-        with path.open("rb") as file:
+    with reading(path), path.open("rb") as file:
+        try:
             found = np.load(file, allow_pickle=False)
             arrays = found if isinstance(found, np.ndarray) else dict(found)
-    except FileNotFoundError:
-        raise NotFoundError(f"There is no file {path}.") from None
-    except OSError as error:
-        raise InvalidArgumentError(f"Cannot read {path}: {error.strerror or error}.") from None
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error):
-        arrays = None
+        except _DAMAGE:
+            arrays = None
     held = arrays.values() if isinstance(arrays, dict) else [arrays]
     if not all(isinstance(array, np.ndarray) for array in held):
         raise DataLossError(f"{path} is damaged, or is no .npy or .npz file of plain arrays.")
@@ -122,8 +148,6 @@ def _read(path: Path) -> Any:
 
 def _write(path: Path, outputs: Mapping[str, np.ndarray]) -> None:
     """`np.savez` takes names as keywords, so it cannot write an output called "file"."""
-    if path.suffix == ".npy" and len(outputs) > 1:
-        raise InvalidArgumentError(f"The model has {len(outputs)} outputs. Write them to a .npz.")
     try:
         if path.suffix == ".npy":
             np.save(path, next(iter(outputs.values())), allow_pickle=False)

@@ -87,7 +87,13 @@ class Value:
             return self
         if self.array is not None:
             return self.writer.initialiser(self.array.transpose(order), self.name, self.is_weight)
-        return self.writer("Transpose", self, perm=order)
+        # Between two convolutions, the channels would otherwise go last and then first again.
+        if earlier := self.writer.transposes.get(self.name):
+            source, first = earlier
+            return source.transposed(*(first[axis] for axis in order))
+        result = self.writer("Transpose", self, perm=order)
+        self.writer.transposes[result.name] = self, order
+        return result
 
 
 @dataclass(frozen=True)
@@ -113,6 +119,8 @@ class Writer:
         self.initialisers: dict[str, np.ndarray] = {}
         # For each value that cannot be computed, why not.
         self.problems: dict[str, str] = {}
+        # For each result of a Transpose, its operand and its order.
+        self.transposes: dict[str, tuple[Value, tuple[int, ...]]] = {}
         self._names, self._uses = set(reserved), Counter[str]()
         self._blocks: list[list[_Entry]] = [[]]
         self._small: dict[tuple[Any, ...], Value] = {}

@@ -8,6 +8,7 @@ from typing import Literal
 
 import dataflow as df
 from dataflow.layers.base import by_phase
+from dataflow.onnx.known import unrolled
 from dataflow.onnx.node import Node
 from dataflow.onnx.ops.windows import channels_first, channels_last
 from dataflow.onnx.registry import converts
@@ -170,6 +171,8 @@ def local_response(x: Tensor, *, size: int, alpha: float, beta: float, bias: flo
     images = channels_last(widened(x))
     rank, channels = images._type.rank, sizes_of(images)[-1]
     squares = df.pad(images * images, [*[(0, 0)] * (rank - 1), ((size - 1) // 2, size // 2)])
-    spans = (spans_along(rank, rank - 1, start, start + channels) for start in range(size))
+    spans = (
+        spans_along(rank, rank - 1, start, start + channels) for start in range(unrolled(size))
+    )
     near = reduce(each.add, (Slice(span)(squares) for span in spans))
     return channels_first(as_type(images * (bias + alpha / size * near) ** -beta, x.dtype))

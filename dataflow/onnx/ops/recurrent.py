@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import dataflow as df
 from dataflow.errors import BadValueError
 from dataflow.flow.functional import iterate
+from dataflow.onnx.node import Node
 from dataflow.onnx.ops.activations import elu, hard_sigmoid
 from dataflow.onnx.registry import converts
 from dataflow.onnx.types import UnsupportedError
@@ -19,9 +21,7 @@ from dataflow.primitives.elementwise import select
 from dataflow.primitives.movement import sizes_of
 from dataflow.tensor import Tensor
 
-Direction = Literal["forward", "reverse", "bidirectional"]
 Activation = Callable[[Tensor], Tensor]
-Names = Sequence[str] | None
 Floats = Sequence[float]
 # From the states and one step's projected inputs, the next states. The first is also the output.
 Step = Callable[[list[Tensor], Tensor], list[Tensor]]
@@ -56,14 +56,16 @@ def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> Iterato
 
 
 @dataclass(frozen=True)
-class _Pass:
+class _Cell:
     """What one direction's step is made from."""
 
-    number: int
     recurrence: Tensor
     bias: Tensor  # of the recurrence
     activations: list[Activation]
     clip: float | None
+    peepholes: list[Tensor] | None
+    linear_before_reset: bool
+    input_forget: bool
 
     def gate(self, activation: int, x: Tensor) -> Tensor:
         limited = x if self.clip is None else df.clip_by_value(x, -self.clip, self.clip)
@@ -73,29 +75,72 @@ class _Pass:
         return df.matmul(state, self.recurrence[rows], transpose_b=True) + self.bias[rows]
 
 
-def _recurrent(
-    make_step: Callable[[_Pass], Step],
-    usual: Sequence[str],
+def _rnn(own: _Cell, states: list[Tensor], row: Tensor) -> list[Tensor]:
+    return [own.gate(0, row + own.recurring(states[0]))]
+
+
+def _gru(own: _Cell, states: list[Tensor], row: Tensor) -> list[Tensor]:
+    (state,), edge = states, 2 * sizes_of(own.recurrence)[1]
+    back = own.recurring(state, slice(None if own.linear_before_reset else edge))
+    update, reset = df.split(own.gate(0, row[:, :edge] + back[:, :edge]), 2, 1)
+    if own.linear_before_reset:
+        kept = reset * back[:, edge:]
+    else:
+        kept = own.recurring(reset * state, slice(edge, None))
+    return [(1 - update) * own.gate(1, row[:, edge:] + kept) + update * state]
+
+
+def _lstm(own: _Cell, states: list[Tensor], row: Tensor) -> list[Tensor]:
+    def gate(number: int, cell: Tensor) -> Tensor:
+        looks = own.peepholes
+        return own.gate(0, sums[number] + looks[number] * cell if looks else sums[number])
+
+    state, cell = states
+    sums = df.split(row + own.recurring(state), 4, 1)
+    admit = gate(0, cell)
+    cell = (1 - admit if own.input_forget else gate(2, cell)) * cell
+    cell += admit * own.gate(1, sums[3])
+    return [gate(1, cell) * own.activations[2](cell), cell]
+
+
+# Each operator's step, and its activations by default.
+_CELLS = {
+    "RNN": (_rnn, ["Tanh"]),
+    "GRU": (_gru, ["Sigmoid", "Tanh"]),
+    "LSTM": (_lstm, ["Sigmoid", "Tanh", "Tanh"]),
+}
+
+
+@converts("RNN", "GRU", "LSTM")
+def recurrent(
     x: Tensor,
     weights: Tensor,
     recurrence: Tensor,
-    bias: Tensor | None,
-    lengths: Tensor | None,
-    firsts: Sequence[Tensor | None],
-    direction: str,
-    layout: int,
-    hidden_size: int | None,
-    clip: float | None,
-    names: Names,
-    alphas: Floats,
-    betas: Floats,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    first: Tensor | None = None,
+    first_cell: Tensor | None = None,
+    peepholes: Tensor | None = None,
+    *,
+    direction: Literal["forward", "reverse", "bidirectional"],
+    layout: Literal[0, 1] = 0,
+    hidden_size: int | None = None,
+    clip: float | None = None,
+    activations: Sequence[str] | None = None,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    linear_before_reset: int = 0,
+    input_forget: int = 0,
+    node: Node,
 ) -> list[Tensor]:
+    step, usual = _CELLS[node.proto.op_type]
+    firsts = [first, first_cell] if step is _lstm else [first]
     x = swapped(x, 0, layout)
     (steps, batch, _), (_, gates, hidden) = sizes_of(x), sizes_of(recurrence)
     if isinstance(hidden, int) and hidden_size not in (None, hidden):
         raise BadValueError(f"`hidden_size` is {hidden_size}, but the weights are for {hidden}.")
     backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
-    functions = list(_activations(names or [*usual] * 2, alphas, betas))
+    functions = list(_activations(activations or usual * 2, activation_alpha, activation_beta))
     if len(functions) < len(usual) * len(backwards):
         raise BadValueError(f"It takes {len(usual)} activations for each direction.")
     masks = []
@@ -106,13 +151,16 @@ def _recurrent(
     for number, reverse in enumerate(backwards):
         own = df.zeros([2 * gates], x.dtype) if bias is None else bias[number]
         chosen = functions[number * len(usual) :]
-        step = make_step(_Pass(number, recurrence[number], own[gates:], chosen, clip))
+        looks = None if peepholes is None else df.split(peepholes[number], 3)
+        flags = bool(linear_before_reset), bool(input_forget)
+        cell = _Cell(recurrence[number], own[gates:], chosen, clip, looks, *flags)
         projected = df.matmul(x, weights[number], transpose_b=True) + own[:gates]
         states = [
             df.zeros([batch, hidden], x.dtype) if y is None else swapped(y, 0, layout)[number]
             for y in firsts
         ]
-        lasts, outputs = iterate(_masked(step), states, [projected, *masks], reverse=reverse)
+        masked = partial(_masked, partial(step, cell))
+        lasts, outputs = iterate(masked, states, [projected, *masks], reverse=reverse)
         results.append([outputs, *lasts])
     outputs, *finals = zip(*results, strict=True)
     joined = df.stack(outputs, 1)
@@ -120,117 +168,10 @@ def _recurrent(
     return [joined, *(df.stack(state, layout) for state in finals)]
 
 
-def _masked(step: Step) -> Callable[..., tuple[list[Tensor], Tensor]]:
+def _masked(step: Step, states: list[Tensor], row: list[Tensor]) -> tuple[list[Tensor], Tensor]:
     """Past a sequence's end, its states stay as they are and its output is zero."""
-
-    def masked(states: list[Tensor], row: list[Tensor]) -> tuple[list[Tensor], Tensor]:
-        new = step(states, row[0])
-        if len(row) == 1:
-            return new, new[0]
-        return [select(row[1], *pair) for pair in zip(new, states, strict=True)], select(
-            row[1], new[0], 0
-        )
-
-    return masked
-
-
-@converts("RNN")
-def rnn(
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    b: Tensor | None = None,
-    lengths: Tensor | None = None,
-    first: Tensor | None = None,
-    *,
-    direction: Direction,
-    layout: Literal[0, 1] = 0,
-    hidden_size: int | None = None,
-    clip: float | None = None,
-    activations: Names = None,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-) -> list[Tensor]:
-    def make_step(own: _Pass) -> Step:
-        return lambda states, row: [own.gate(0, row + own.recurring(states[0]))]
-
-    how = direction, layout, hidden_size, clip, activations, activation_alpha, activation_beta
-    return _recurrent(make_step, ["Tanh"], x, w, r, b, lengths, [first], *how)
-
-
-@converts("GRU")
-def gru(
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    b: Tensor | None = None,
-    lengths: Tensor | None = None,
-    first: Tensor | None = None,
-    *,
-    direction: Direction,
-    linear_before_reset: int,
-    layout: Literal[0, 1] = 0,
-    hidden_size: int | None = None,
-    clip: float | None = None,
-    activations: Names = None,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-) -> list[Tensor]:
-    edge = 2 * sizes_of(r)[2]
-
-    def make_step(own: _Pass) -> Step:
-        def step(states: list[Tensor], row: Tensor) -> list[Tensor]:
-            (state,) = states
-            back = own.recurring(state, slice(None if linear_before_reset else edge))
-            update, reset = df.split(own.gate(0, row[:, :edge] + back[:, :edge]), 2, 1)
-            if linear_before_reset:
-                kept = reset * back[:, edge:]
-            else:
-                kept = own.recurring(reset * state, slice(edge, None))
-            return [(1 - update) * own.gate(1, row[:, edge:] + kept) + update * state]
-
-        return step
-
-    how = direction, layout, hidden_size, clip, activations, activation_alpha, activation_beta
-    return _recurrent(make_step, ["Sigmoid", "Tanh"], x, w, r, b, lengths, [first], *how)
-
-
-@converts("LSTM")
-def lstm(
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    b: Tensor | None = None,
-    lengths: Tensor | None = None,
-    first: Tensor | None = None,
-    first_cell: Tensor | None = None,
-    peepholes: Tensor | None = None,
-    *,
-    direction: Direction,
-    input_forget: int,
-    layout: Literal[0, 1] = 0,
-    hidden_size: int | None = None,
-    clip: float | None = None,
-    activations: Names = None,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-) -> list[Tensor]:
-    def make_step(own: _Pass) -> Step:
-        looks = None if peepholes is None else df.split(peepholes[own.number], 3)
-
-        def step(states: list[Tensor], row: Tensor) -> list[Tensor]:
-            def gate(number: int, cell: Tensor) -> Tensor:
-                return own.gate(0, sums[number] + looks[number] * cell if looks else sums[number])
-
-            state, cell = states
-            sums = df.split(row + own.recurring(state), 4, 1)
-            admit = gate(0, cell)
-            cell = (1 - admit if input_forget else gate(2, cell)) * cell
-            cell += admit * own.gate(1, sums[3])
-            return [gate(1, cell) * own.activations[2](cell), cell]
-
-        return step
-
-    how = direction, layout, hidden_size, clip, activations, activation_alpha, activation_beta
-    usual = ["Sigmoid", "Tanh", "Tanh"]
-    return _recurrent(make_step, usual, x, w, r, b, lengths, [first, first_cell], *how)
+    new = step(states, row[0])
+    if len(row) == 1:
+        return new, new[0]
+    kept = [select(row[1], *pair) for pair in zip(new, states, strict=True)]
+    return kept, select(row[1], new[0], 0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 import dataflow as df
-from dataflow.onnx.known import entry
+from dataflow.onnx.known import entry, unrolled
 from dataflow.onnx.registry import converts
 from dataflow.onnx.types import UnsupportedError
 from dataflow.ops.control import checked
@@ -65,7 +65,7 @@ def unique(x: Tensor, *, sorted: int, axis: int | None = None) -> list[Tensor]:
         raise UnsupportedError("slices whose size varies")
     # Stable sorts by each column, from the last, leave equal rows together and in their order.
     order = counted(count)
-    for column in reversed(range(width)):
+    for column in reversed(range(unrolled(width))):
         order = Gather(0)(order, ArgSort()(Gather(0)(rows[:, column], order)))
     this, previous = (Gather(0)(rows, Gather(0)(order, counted(count, at))) for at in (0, -1))
     differs = df.not_equal(this, previous) & ~(df.is_nan(this) & df.is_nan(previous))

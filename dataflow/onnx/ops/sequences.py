@@ -14,7 +14,7 @@ import dataflow as df
 from dataflow.dtypes import DType
 from dataflow.errors import BadValueError
 from dataflow.flow.bodies import LoopBuilder, for_user
-from dataflow.onnx.known import entries, entry
+from dataflow.onnx.known import entries, entry, unrolled
 from dataflow.onnx.ops.axes import choose
 from dataflow.onnx.ops.shapes import pieces
 from dataflow.onnx.registry import converts
@@ -131,7 +131,8 @@ def split(x: Tensor, lengths: Tensor | None = None, *, axis: int, keepdims: int)
     if each < 1:
         raise BadValueError(f"A part cannot have the length {each}.")
     if isinstance(total, int):
-        parts = pieces(x, axis, [min(each, total - start) for start in range(0, total, each)])
+        starts = range(0, unrolled(-(-total // each)) * each, each)
+        parts = pieces(x, axis, [min(each, total - start) for start in starts])
         return Series.of(x.dtype, [df.squeeze(part, axis) if drops else part for part in parts])
     rows = df.transpose(x, [axis, *(at for at in range(x._type.rank) if at != axis)])
     rows = rows if drops else df.expand_dims(rows, axis + 1)

@@ -23,7 +23,7 @@ from dataflow.tensor import Tensor
 # A real and an imaginary part.
 Complex = tuple[Tensor, Tensor]
 # A longer transform is made of two shorter ones, where its length is known and has factors.
-_LONGEST_DIRECT = 256
+_LONGEST_DIRECT, _LARGEST_FACTOR = 256, 4096
 
 
 def _real(x: Size) -> Tensor:
@@ -41,7 +41,11 @@ def _transformed(z: Complex, sign: int) -> Complex:
     *leading, n = sizes_of(z[0])
     a = 1
     if isinstance(n, int) and n > _LONGEST_DIRECT:
-        a = next(factor for factor in range(math.isqrt(n), 0, -1) if n % factor == 0)
+        a = next(
+            factor
+            for factor in range(min(math.isqrt(n), _LARGEST_FACTOR), 0, -1)
+            if n % factor == 0
+        )
     if a == 1:
         (re, im), (cos, sin) = (part[None] for part in z), _turns(n, n, n, sign)
         return (re @ cos - im @ sin)[0], (re @ sin + im @ cos)[0]

@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 import dataflow as df
+from dataflow.onnx.known import unrolled
 from dataflow.onnx.registry import converts
 from dataflow.ops.positions import counted, wide
 from dataflow.ops.sizes import larger
@@ -33,7 +34,7 @@ def count_ngrams(
     (batch, length), counts = sizes_of(rows), []
     for n, pool in enumerate(np.split(np.array(pool_int64s, np.int64), ngram_counts)[1:], 1):
         grams, found = pool.reshape(-1, n), df.zeros([batch, len(pool) // n])
-        gaps = range(1, 2 if n == 1 else max_skip_count + 2)
+        gaps = range(1, 2 if n == 1 else unrolled(max_skip_count) + 2)
         for gap in gaps if min_gram_length <= n <= max_gram_length else ():
             positions = counted(larger(length - (n - 1) * gap, 0))[:, None] + counted(n, 0, gap)
             matches = df.reduce_all(df.equal(Gather(1)(rows, positions)[:, :, None], grams), 3)

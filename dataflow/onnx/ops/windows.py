@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -11,6 +12,7 @@ import numpy as np
 import dataflow as df
 from dataflow.errors import BadValueError
 from dataflow.nn.sliding import Layout, Sliding
+from dataflow.onnx.known import unrolled
 from dataflow.onnx.ops.axes import choose
 from dataflow.onnx.types import UnsupportedError
 from dataflow.ops.sizes import larger
@@ -123,6 +125,7 @@ class Windows:
     def spans(self, sizes: Sequence[Size]) -> Iterator[tuple[Span, ...]]:
         """For each tap in row-major order, the part of the padded images that it reads."""
         axes = list(zip(self.dilations, self.strides, self.counts(sizes), strict=True))
+        unrolled(math.prod(self.taps))
         for tap in np.ndindex(*self.taps):
             parts = (
                 (k * gap, k * gap + (count - 1) * stride + 1, stride)

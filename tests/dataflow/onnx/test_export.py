@@ -51,6 +51,8 @@ def test_a_trained_network_is_exported_in_its_default_mode_for_any_batch(sess, p
 def test_a_loaded_model_is_exported_again(sess, path):
     model = df.onnx.load(classifier(), training=df.placeholder_with_default(False, []))
     assert_kept(sess, model.inputs["x"], model.outputs["y"], path, images(3))
+    # Those around the one bias that is added with the channels last.
+    assert [node.op_type for node in onnx.load(path).graph.node].count("Transpose") == 2
 
 
 def test_recurrent_layers_take_any_length(sess, path):

@@ -1,6 +1,10 @@
+import contextlib
+import random
+
 import numpy as np
 import onnx
 import pytest
+from onnx import helper, numpy_helper
 
 import dataflow as df
 from tests.dataflow.onnx.runtime import on_onnxruntime
@@ -16,10 +20,10 @@ def split(tmp_path):
     return path
 
 
-def relocate(path, location):
+def relocate(path, value, key="location"):
     model = onnx.load(path, load_external_data=False)
     for entry in (x for tensor in model.graph.initializer for x in tensor.external_data):
-        entry.value = location if entry.key == "location" else entry.value
+        entry.value = value if entry.key == key else entry.value
     path.write_bytes(model.SerializeToString())
 
 
@@ -63,6 +67,67 @@ def test_external_data_that_is_short_or_missing(split):
         df.onnx.load(split)
     with pytest.raises(df.errors.InvalidArgumentError, match="path"):
         df.onnx.load(onnx.load(split, load_external_data=False))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("offset", 10**30), ("offset", -1), ("length", 10**12), ("length", "x")]
+)
+def test_an_impossible_range_of_external_data(split, key, value):
+    relocate(split, str(value), key)
+    with pytest.raises(df.errors.DataLossError, match=r"m\.onnx is damaged"):
+        df.onnx.load(split)
+
+
+def test_external_data_needs_no_length(split, run):
+    model = onnx.load(split, load_external_data=False)
+    for tensor in model.graph.initializer:
+        assert all(x.key == "length" for x in tensor.external_data[2:])
+        del tensor.external_data[2:]
+    split.write_bytes(model.SerializeToString())
+    assert_loads(split, run)
+
+
+def test_nodes_may_be_out_of_order_but_not_in_a_cycle(tmp_path, run):
+    model, nodes = classifier(), classifier().graph.node
+    del model.graph.node[:]
+    model.graph.node.extend(nodes[::-1])
+    assert_loads(model, run)
+    assert model.graph.node[0].output == ["y"]
+    model.graph.node[-1].input[0] = "y"
+    with pytest.raises(df.errors.InvalidArgumentError, match="topologically"):
+        df.onnx.load(model)
+
+
+def test_changed_bytes_raise_only_our_errors(tmp_path):
+    text = """m (float[1, 4, 2, 2] x) => (float[1, 1, 4, 4] y) {
+        a = DepthToSpace <blocksize = 2> (x)
+        b = Conv <strides = [1, 1]> (a, w)
+        y = Reshape(b, shape) }"""
+    whole = model_of(text, w=(1, 1, 1, 1), shape=np.array([1, 1, 4, 4])).SerializeToString()
+    choose = random.Random(0).choice
+    for at in range(len(whole)):
+        changed = whole[:at] + bytes([choose([0, 1, 7, 127, 255])]) + whole[at + 1 :]
+        (tmp_path / "m.onnx").write_bytes(changed)
+        with contextlib.suppress(df.errors.DataflowError):
+            df.onnx.load(tmp_path / "m.onnx")
+    with pytest.raises(df.errors.InvalidArgumentError, match="DepthToSpace 'a'"):
+        df.onnx.load(model_of(text.replace("= 2>", "= 0>"), w=(1,) * 4, shape=np.array([16])))
+
+
+def test_a_small_file_cannot_ask_for_much_memory_or_time():
+    text = "m (float[1, 1, 1] x) => (float[1, 1, 1] y) { y = %s }"
+    sparse, parts = model_of(text % "Add(x, s)"), (np.float32([1]), np.int64([0]))
+    values, indices = (numpy_helper.from_array(part, "s") for part in parts)
+    sparse.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [10**10]))
+    for model in (sparse, model_of(text % "LRN <size = 1000000000> (x)")):
+        with pytest.raises(df.errors.InvalidArgumentError, match="past the limit"):
+            df.onnx.load(model)
+
+
+def test_a_pointer_in_a_models_place_is_recognised(tmp_path):
+    (tmp_path / "m.onnx").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(df.errors.DataLossError, match="git lfs pull"):
+        df.onnx.load(tmp_path / "m.onnx")
 
 
 def test_a_damaged_file_is_named(tmp_path):

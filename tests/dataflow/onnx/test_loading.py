@@ -40,6 +40,38 @@ def test_a_statistic_that_was_stored_once_with_a_scale_is_its_own_variable():
     assert len(proto.graph.node) == 3
 
 
+def test_equal_weights_that_pytorch_stored_once_are_trained_apart():
+    old = """m (float[2, 3] x) => (float[2, 3] y) {
+        second = Identity(first)
+        h = Mul(x, first)
+        y = Mul(h, second) }"""
+    proto = model_of(old, first=(3,))
+    assert names(df.onnx.load(proto, name="a").variables) == ["a/first"]
+    proto.producer_name = "pytorch"
+    assert names(df.onnx.load(proto, ["second"], name="b").trainable_variables) == ["b/second"]
+    new = """m (float[2, 3] x) => (float[2, 3] y) {
+        h = BatchNormalization(x, ones, zeros, zeros, ones)
+        y = BatchNormalization(h, ones, zeros, zeros, ones) }"""
+    model = df.onnx.load(model_of(new, ones=np.ones(3, "f"), zeros=np.zeros(3, "f")))
+    assert len(model.variables) == 8
+    assert names(model.trainable_variables) == ["ones", "y.bias", "y.scale", "zeros"]
+
+
+def test_weights_whose_ops_would_share_a_name_are_chosen_apart():
+    text = 'm (float[3] x) => (float[3] y) { y = Sum(x, "w:0", w_0) }'
+    model = df.onnx.load(model_of(text, **{"w:0": (3,), "w_0": (3,)}), ["w_0"])
+    assert [model.tensor(name).trainable for name in ("w:0", "w_0")] == [False, True]
+
+
+def test_a_tensor_is_found_by_listing_or_from_its_nodes_name():
+    model = df.onnx.load(classifier())
+    assert model.tensor_names[-3:] == ["features", "dropped", "y"]
+    assert all(isinstance(model.tensor(name), df.Tensor) for name in model.tensor_names)
+    for wrong, right in (("first", "c"), ("feature", "features")):
+        with pytest.raises(KeyError, match=f"Did you mean '{right}'"):
+            model.tensor(wrong)
+
+
 def test_a_new_head_trains_on_a_frozen_backbone_fed_from_the_users_tensor(run):
     pixels = df.placeholder(df.float32, [None, 8, 8, 3])
     x = df.transpose(pixels, [0, 3, 1, 2])
@@ -69,34 +101,11 @@ def test_statistics_move_in_a_training_step_alone(run):
     np.testing.assert_allclose(run(mean), 0.9 * first + 0.1 * inner[0].mean((0, 2, 3)), 1e-5)
 
 
-@pytest.mark.parametrize("batch", [1, 2])
-def test_a_fixed_batch_is_freed(batch, run):
-    model = df.onnx.load(classifier(batch), dynamic_batch=True)
-    actual = run(model.outputs["y"], {model.inputs["x"]: images(5)})
-    np.testing.assert_allclose(actual, *on_onnxruntime(classifier(), {"x": images(5)}), 1e-4)
-
-
-def test_a_batch_is_followed_through_attentions_reshapes(run):
-    text = """m (float[1, 6, 4] x) => (float[1, 24] y) {
-        steps = Transpose <perm = [1, 0, 2]> (x)
-        heads = Reshape(steps, by_head)
-        q = Transpose <perm = [1, 0, 2]> (heads)
-        mixed = Softmax <axis = 1> (q)
-        whole = Reshape(mixed, by_example)
-        table = Reshape(w, by_example)
-        sum = Add(whole, table)
-        y = Reshape(sum, flat) }"""
-    targets = {"by_head": [6, 2, 2], "by_example": [1, 2, 6, 2], "flat": [1, -1]}
-    proto = model_of(text, w=(24,), **{name: np.array(x) for name, x in targets.items()})
-    model = df.onnx.load(proto, dynamic_batch=True)
-    x = np.random.default_rng(0).normal(size=(3, 6, 4)).astype(np.float32)
-    expected = np.concatenate([on_onnxruntime(proto, {"x": row[None]})[0] for row in x])
-    np.testing.assert_allclose(run(model.outputs["y"], {model.inputs["x"]: x}), expected, 1e-5)
-
-
 def test_wrong_options_are_explained():
     with pytest.raises(df.errors.NotFoundError, match="no weight named 'heads'"):
         df.onnx.load(classifier(), ["heads"])
+    with pytest.warns(UserWarning, match="chose none"):
+        df.onnx.load(classifier(), lambda name: name.startswith("layer4."))
     with pytest.raises(TypeError, match="list of names"):
         df.onnx.load(classifier(), "head")
     with pytest.raises(df.errors.NotFoundError, match=r"no input named 'z'. It has \['x'\]"):

@@ -4,6 +4,7 @@
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import dataflow as df
 from tests.dataflow.onnx.ops.written import (
@@ -17,6 +18,7 @@ from tests.dataflow.onnx.ops.written import (
     weights,
     written,
 )
+from tests.dataflow.onnx.runtime import on_onnxruntime
 from tests.dataflow.oracle import Oracle
 from tests.placement.made_up import split_oracle
 
@@ -227,6 +229,28 @@ def assert_slope_is_the_gradient(x, outputs, values, feeds):
     above, below = (oracle.run(total, feeds | {x: feeds[x] + sign * step}) for sign in (1, -1))
     size = np.linalg.norm(gradient * step)
     assert abs((above - below) / 2 - (gradient * step).sum()) <= 0.05 * size
+
+
+def can_be_freed(case):
+    _, text, a, *_ = case.values[0]
+    return a.ndim > 1 and not any(x in text for x in ("NonZero", "NonMax", "Unique", "Sequence"))
+
+
+@pytest.mark.parametrize("row", list(filter(can_be_freed, cases())))
+def test_each_group_of_a_freed_batch_gets_its_own_values(row):
+    proto, feeds, first = written(*row)
+    joined = {k: x[::-1] for k, x in feeds.items() if x.ndim > 1 and len(x) == len(feeds["a"])}
+    for name, x in feeds.items():
+        if name not in joined:
+            proto.graph.initializer.append(numpy_helper.from_array(x, name))
+    second = on_onnxruntime(proto, joined)
+    model = df.onnx.load(proto, dynamic_batch=True)
+    both = {model.inputs[k]: np.concatenate([feeds[k], x]) for k, x in joined.items()}
+    actual = Oracle().run(list(model.outputs.values()), both)
+    for y, *pair in zip(actual, first, second, strict=True):
+        if y.shape == pair[0].shape:
+            y = np.stack([y, y])
+        assert_close([y], [np.stack(pair).reshape(y.shape)])
 
 
 @pytest.mark.parametrize(("opset", "share"), [(11, 1 / 12), (13, 1 / 4)])

@@ -1,0 +1,97 @@
+"""Walks over a model's messages."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import TypeVar
+
+import onnx
+from google.protobuf.message import Message
+
+M = TypeVar("M", bound=Message)
+
+_HOLDERS = (
+    onnx.GraphProto,
+    onnx.FunctionProto,
+    onnx.NodeProto,
+    onnx.AttributeProto,
+    onnx.SparseTensorProto,
+    onnx.TensorProto,
+)
+
+
+class DamageError(Exception):
+    """What is wrong with the model."""
+
+
+def within(message: Message, kind: type[M]) -> Iterator[M]:
+    """Every part of that kind, at any depth."""
+    for field in message.DESCRIPTOR.fields:
+        if field.message_type is None:
+            continue
+        held = getattr(message, field.name)
+        if isinstance(held, Message):
+            held = [held] if message.HasField(field.name) else []
+        for part in held:
+            if isinstance(part, kind):
+                yield part
+            if isinstance(part, _HOLDERS):
+                yield from within(part, kind)
+
+
+def copy_of(message: M) -> M:
+    copy = type(message)()
+    copy.CopyFrom(message)
+    return copy
+
+
+def opset_of(holder: onnx.ModelProto | onnx.FunctionProto) -> int:
+    """Of the default domain. It is 0 if that is not imported."""
+    return next((x.version for x in holder.opset_import if x.domain in ("", "ai.onnx")), 0)
+
+
+def stored_names(graph: onnx.GraphProto) -> list[str]:
+    return [x.name for x in (*graph.initializer, *(x.values for x in graph.sparse_initializer))]
+
+
+def captured_by(node: onnx.NodeProto) -> set[str]:
+    """The names that a node's graphs take from outside themselves."""
+    names: set[str] = set()
+    for graph in (x.g for x in node.attribute if x.HasField("g")):
+        used = {x.name for x in graph.output}
+        for each in graph.node:
+            used |= {*each.input, *captured_by(each)}
+        used -= {*(x.name for x in graph.input), *stored_names(graph)}
+        names |= used - {name for each in graph.node for name in each.output}
+    return names - {""}
+
+
+def put_in_order(graph: onnx.GraphProto) -> None:
+    """Move each node after those that it reads, unless they form a cycle.
+
+    ONNX demands that order, but onnxruntime does not, and its own tools write files without it.
+    """
+    makers = {name: at for at, node in enumerate(graph.node) for name in node.output if name}
+    needs = [
+        {makers[name] for name in (*node.input, *captured_by(node)) if name in makers}
+        for node in graph.node
+    ]
+    if all(max(needed, default=-1) < at for at, needed in enumerate(needs)):
+        return
+    readers = defaultdict(list)
+    for at, needed in enumerate(needs):
+        for maker in needed:
+            readers[maker].append(at)
+    ready, order = [at for at, needed in enumerate(needs) if not needed], []
+    while ready:
+        order.append(at := heapq.heappop(ready))
+        for reader in readers[at]:
+            needs[reader].remove(at)
+            if not needs[reader]:
+                heapq.heappush(ready, reader)
+    if len(order) == len(needs):
+        nodes = [copy_of(graph.node[at]) for at in order]
+        del graph.node[:]
+        graph.node.extend(nodes)
