@@ -50,6 +50,11 @@ def checkpoints_page():
     assert df.train.latest_checkpoint("checkpoints").endswith("model-0")
 
 
+def contributing_page():
+    after = yield {}
+    np.testing.assert_allclose(_run(after["mish"](df.constant(1.0))), 0.865098, rtol=1e-5)
+
+
 def cluster_page():
     model = _classifier()
     with df.Session() as session:
