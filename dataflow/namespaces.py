@@ -11,7 +11,6 @@ import ast
 import functools
 import importlib
 import sys
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -35,9 +34,10 @@ def publish(name: str) -> None:
 @functools.cache
 def promised(module: ModuleType) -> dict[str, tuple[str, str]]:
     """For each name imported under `if TYPE_CHECKING:`, its module and its name there."""
+    source = vars(module)["__loader__"].get_source(module.__name__)
     blocks = [
         statement.body
-        for statement in ast.parse(Path(str(module.__file__)).read_bytes()).body
+        for statement in ast.parse(source).body
         if isinstance(statement, ast.If) and ast.unparse(statement.test) == "TYPE_CHECKING"
     ]
     return {

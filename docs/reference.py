@@ -39,6 +39,7 @@ RETURNED = (
     "dataflow.nn.sampled:Candidates",
     "dataflow.ops.sorting:TopKV2",
     "dataflow.sparse:IndexedSlicesValue",
+    "dataflow.summary.ops:Summary",
     "dataflow.train.inspection:CheckpointState",
     "placement.plan:Plan",
     "placement.plan:Transfer",
@@ -268,8 +269,8 @@ def page() -> str:
         "The [dashboard](dashboard.md) serves these.",
         *_listed("GET", [f"`{path}`" for path in _routes()]),
         "## Environment",
-        "They are described under [devices](devices.md). The optimisations that can be named in"
-        " `DATAFLOW_DISABLE` may change from one version to the next.",
+        "They are described under [devices](devices.md) and [kernels](kernels.md). The"
+        " optimisations that `DATAFLOW_DISABLE` names may change from one version to the next.",
         *_listed("The variables", [f"`{name}`" for name in _environment_variables()]),
     ]
     return "\n\n".join(blocks) + "\n"

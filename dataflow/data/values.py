@@ -25,12 +25,12 @@ def components(value: Any) -> Any:
     return nested(value)
 
 
-def nested(value: Any) -> Any:
+def nested(value: Any, depth: int = 0) -> Any:
     """Tuples and dicts hold components, and each of those becomes an array or stays a tensor."""
     if isinstance(value, Mapping):
-        return {key: nested(item) for key, item in value.items()}
+        return {key: nested(item, nest.deeper(depth)) for key, item in value.items()}
     if isinstance(value, tuple):
-        items = map(nested, value)
+        items = [nested(item, nest.deeper(depth)) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     return value if isinstance(value, Tensor) else to_array(value)
 

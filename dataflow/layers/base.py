@@ -24,6 +24,7 @@ from dataflow.ops.composite import graph_of
 from dataflow.ops.control import identity
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.math import cast
+from dataflow.ops.precision import as_type
 from dataflow.tensor import Tensor
 from dataflow.variables import Variable
 
@@ -302,7 +303,8 @@ class Layer(Module, missing.Explaining):
         inputs, given = next(iter(bound.arguments.values()), None), bound.arguments.get("mask")
         masks = self.compute_mask(inputs, masks_of(inputs) if given is None else given)
         for x, mask in zip(nest.flatten(outputs), nest.flatten(masks), strict=False):
-            with_mask(x, mask if isinstance(mask, Tensor) else None)
+            if isinstance(mask, Tensor):
+                with_mask(x, as_type(mask, dtypes.bool))
 
     def _as_input(self, value: Any) -> Any:
         x = convert_to_tensor(value) if isinstance(value, np.ndarray) else value

@@ -8,7 +8,7 @@ from typing import Any
 from dataflow import dtypes, nn
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.layers.masks import mask_of
-from dataflow.losses.scoring import CheckProbabilities, aligned, weights_for
+from dataflow.losses.scoring import CheckProbabilities, aligned, smoothed, weights_for
 from dataflow.module import snake_case
 from dataflow.ops.arrays import size, squeeze
 from dataflow.ops.control import checked
@@ -161,17 +161,13 @@ class _Crossentropy(Loss):
         kept = clip_by_value(checked(y_pred, CheckProbabilities(advice)), _EPSILON, 1 - _EPSILON)
         return log(kept) if activation == "softmax" else log(kept) - log1p(-kept)
 
-    def _smoothed(self, labels: Tensor, classes: Any) -> Tensor:
-        share = self.label_smoothing
-        return labels * (1 - share) + share / cast(classes, labels.dtype) if share else labels
-
 
 class BinaryCrossentropy(_Crossentropy):
     """The cross-entropy of probabilities, or logits, against labels in [0, 1]."""
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         labels, logits = _paired(y_true, self._logits(y_pred, "sigmoid"))
-        labels = self._smoothed(labels, 2)
+        labels = smoothed(labels, self.label_smoothing, 2)
         return _row_mean(nn.sigmoid_cross_entropy_with_logits(labels=labels, logits=logits))
 
 
@@ -185,7 +181,7 @@ class CategoricalCrossentropy(_Crossentropy):
                 "For class numbers use sparse_categorical_crossentropy."
             )
         labels, logits = _paired(y_true, self._logits(y_pred, "softmax"))
-        labels = self._smoothed(labels, sizes_of(logits)[-1])
+        labels = smoothed(labels, self.label_smoothing, sizes_of(logits)[-1])
         return nn.softmax_cross_entropy_with_logits_v2(labels, logits)
 
 

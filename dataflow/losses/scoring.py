@@ -14,6 +14,7 @@ from dataflow.ops.arrays import expand_dims, reshape, squeeze
 from dataflow.ops.control import checked
 from dataflow.ops.creation import constant, convert_to_tensor, ones_like
 from dataflow.ops.math import cast, where_v2
+from dataflow.ops.precision import as_type
 from dataflow.ops.reductions import reduce_sum
 from dataflow.primitives.base import require_kinds
 from dataflow.primitives.boundary import Check
@@ -67,6 +68,14 @@ def aligned(labels: Any, predictions: Any) -> tuple[Tensor, Tensor]:
         ) from None
 
 
+def smoothed(labels: Tensor, smoothing: Any, classes: Any) -> Tensor:
+    """The labels, moved by that share towards an even spread over the classes."""
+    if not isinstance(smoothing, Tensor) and not smoothing:
+        return labels
+    share = as_type(smoothing, labels.dtype)
+    return labels * (1 - share) + share / as_type(classes, labels.dtype)
+
+
 def weights_for(values: Tensor, weights: Any, mask: Tensor | None = None) -> Tensor:
     """A weight for each value, and 0 where it is masked. Either may lack the last axes."""
     if mask is not None:
@@ -96,8 +105,13 @@ def confusion(labels: Any, predictions: Any, weights: Any, cuts: Sequence[float]
     scores = checked(scores, CheckProbabilities("Pass logits through df.sigmoid first."))
     actual = reshape(cast(truth, dtypes.bool), [-1, 1])
     said = reshape(scores, [-1, 1]) > constant(list(cuts), dtypes.float32)
+    return outcomes(actual, said, each, axis=0)
+
+
+def outcomes(actual: Tensor, said: Tensor, weights: Tensor, axis: int | None = None) -> Confusion:
+    """The weights of the right and wrong answers among two tensors of bools, summed."""
     kinds = said & actual, said & ~actual, ~said & actual, ~said & ~actual
-    return Confusion(*(reduce_sum(where_v2(kind, each, 0.0), 0) for kind in kinds))
+    return Confusion(*(reduce_sum(where_v2(kind, weights, 0.0), axis) for kind in kinds))
 
 
 def evenly_spaced(count: int, given: Sequence[float] | None) -> list[float]:

@@ -8,6 +8,7 @@ from dataflow import dtypes
 from dataflow.default_graph import get_collection
 from dataflow.errors import BadValueError
 from dataflow.graph import GraphKeys
+from dataflow.losses.scoring import smoothed
 from dataflow.nn.cross_entropy import (
     sigmoid_cross_entropy_with_logits,
     softmax_cross_entropy_with_logits,
@@ -186,13 +187,6 @@ def cosine_distance(
     return compute_weighted_loss(losses, weights, None, loss_collection, reduction)
 
 
-def _smoothed(labels: Tensor, smoothing: Any, classes: Any) -> Tensor:
-    if not isinstance(smoothing, Tensor) and not smoothing:
-        return labels
-    share = as_type(smoothing, labels.dtype)
-    return labels * (1 - share) + share / as_type(classes, labels.dtype)
-
-
 @composite("sigmoid_cross_entropy_loss")
 def sigmoid_cross_entropy(
     multi_class_labels: Any,
@@ -205,7 +199,7 @@ def sigmoid_cross_entropy(
 ) -> Tensor:
     """The cross-entropy of each logit. Smoothing moves the labels towards a half."""
     wanted, scores = _paired(multi_class_labels, logits)
-    losses = sigmoid_cross_entropy_with_logits(_smoothed(wanted, label_smoothing, 2), scores)
+    losses = sigmoid_cross_entropy_with_logits(smoothed(wanted, label_smoothing, 2), scores)
     return compute_weighted_loss(losses, weights, None, loss_collection, reduction)
 
 
@@ -221,7 +215,7 @@ def softmax_cross_entropy(
 ) -> Tensor:
     """The cross-entropy of each row. Smoothing moves the labels towards a uniform distribution."""
     wanted, scores = _paired(onehot_labels, logits)
-    wanted = _smoothed(wanted, label_smoothing, SizeOf((-1,))(scores))
+    wanted = smoothed(wanted, label_smoothing, SizeOf((-1,))(scores))
     losses = softmax_cross_entropy_with_logits(labels=wanted, logits=scores)
     return compute_weighted_loss(losses, weights, None, loss_collection, reduction)
 

@@ -12,7 +12,7 @@ from typing import Any
 from dataflow import dtypes
 from dataflow.errors import BadValueError
 from dataflow.graph import GraphKeys
-from dataflow.losses.scoring import aligned, confusion, evenly_spaced, totals, weights_for
+from dataflow.losses.scoring import aligned, confusion, evenly_spaced, outcomes, totals, weights_for
 from dataflow.ops.creation import zeros
 from dataflow.ops.math import cast, equal, maximum, minimum, sqrt, square, where_v2
 from dataflow.ops.reductions import reduce_sum
@@ -102,14 +102,8 @@ def _errors(size: Callable[[Tensor], Tensor]) -> Callable[..., dict[str, Tensor]
 def _counts(*kinds: str) -> Callable[..., dict[str, Tensor]]:
     def batch(labels: Tensor, predictions: Tensor, weights: Any) -> dict[str, Tensor]:
         actual, said = cast(labels, dtypes.bool), cast(predictions, dtypes.bool)
-        each = weights_for(cast(said, dtypes.float32), weights)
-        masks = {
-            "true_positives": said & actual,
-            "false_positives": said & ~actual,
-            "false_negatives": ~said & actual,
-            "true_negatives": ~said & ~actual,
-        }
-        return {f"{x}/count": reduce_sum(where_v2(masks[x], each, 0.0)) for x in kinds}
+        found = outcomes(actual, said, weights_for(cast(said, dtypes.float32), weights))
+        return {f"{kind}/count": getattr(found, kind) for kind in kinds}
 
     return batch
 

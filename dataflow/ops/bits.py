@@ -61,6 +61,8 @@ class HalfBits(Primitive):
     host_only = True
 
     def infer(self, *operands: TensorType) -> TensorType:
+        if {operands[0].dtype, self.dtype} != {dtypes.float16, dtypes.uint16}:
+            raise BadTypeError("It converts between float16 and uint16.")
         return TensorType(self.dtype, operands[0].shape)
 
     def evaluate(self, *operands: np.ndarray) -> Any:

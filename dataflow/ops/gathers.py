@@ -79,25 +79,17 @@ def gather_nd(params: Any, indices: Any, name: str | None = None, batch_dims: in
     return Gather(batch, batch)(merged(table, batch, batch + depth), offsets)
 
 
-@composite("ReverseSequence")
+@composite("ReverseSequence", seq_dim="seq_axis", batch_dim="batch_axis")
 def reverse_sequence(
-    input: Any,
-    seq_lengths: Any,
-    seq_axis: Any = None,
-    batch_axis: Any = None,
-    name: str | None = None,
-    seq_dim: Any = None,
-    batch_dim: Any = None,
+    input: Any, seq_lengths: Any, seq_axis: Any, batch_axis: Any = None, name: str | None = None
 ) -> Tensor:
     """Reverse the first `seq_lengths[i]` steps of each sequence `i`, and leave the rest.
 
-    `batch_axis` is by default 0. `seq_dim` and `batch_dim` are older names for the two axes.
+    `batch_axis` is by default 0.
     """
     x, lengths = convert_to_tensor(input), Identity((None,))(as_indices(seq_lengths))
-    along, across = (
-        shapes.normal_axis(as_int(older if axis is None else axis), x._type.rank)
-        for axis, older in ((seq_axis, seq_dim), (batch_axis, batch_dim or 0))
-    )
+    axes = seq_axis, 0 if batch_axis is None else batch_axis
+    along, across = (shapes.normal_axis(as_int(axis), x._type.rank) for axis in axes)
     if along == across:
         raise BadValueError(f"`seq_axis` and `batch_axis` are both {along}.")
     size = sizes_of(x)[along]

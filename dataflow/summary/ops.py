@@ -37,13 +37,14 @@ class Part:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Summary:
-    """Fetching it gives the bytes of a TensorBoard `Summary` message."""
+    """What `df.summary.scalar` and its like give. Fetching it gives TensorBoard's bytes."""
 
     name: str
     graph: Graph
     _parts: tuple[Part, ...]
 
     def eval(self, feed_dict: Any = None, session: Any = None) -> bytes:
+        """Its bytes in a Session, by default the enclosing one."""
         return (session or self.graph._default_session()).run(self, feed_dict)
 
     def _tensors(self) -> list[Tensor]:

@@ -141,3 +141,9 @@ def test_moving_averages(settings):
         return run([averages.average(w), averages.average(x)])
 
     on_both(program)
+
+
+def test_rmsprop_can_start_as_keras_does(run):
+    w = df.Variable(1.0)
+    run(df.train.RMSPropOptimizer(0.1, initial_mean_square=0.0).minimize(3 * w))
+    assert run(w) == pytest.approx(1 - 0.1 * 3 / np.sqrt(0.1 * 3**2))
