@@ -33,7 +33,7 @@ def transformer(letters):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--devices", type=int, default=1, help="how many share each batch")
-    parser.add_argument("--steps", type=int, default=2000, help="how many batches to train on")
+    parser.add_argument("--steps", type=int, default=1000, help="how many batches to train on")
     options = parser.parse_args()
 
     text = encode(" ".join(topics.values()))
@@ -57,9 +57,10 @@ def main():
         return {letters: chosen[:, :-1], following: chosen[:, 1:]}
 
     with df.Session(devices=options.devices, strategy=df.distribute.MirroredStrategy()) as sess:
+        print("Compiling the first step. A later run finds its kernels in a cache.")
         for number in range(1, options.steps + 1):
             value, _ = sess.run([loss, step], some(training, BATCH))
-            if number % 200 == 0:
+            if number == 1 or number % 100 == 0:
                 print(f"step {number}: loss {value:.3f}")
         print(f"Test loss: {sess.run(loss, some(test, 256)):.3f} nats a letter")
 

@@ -53,7 +53,7 @@ def _device(plan: Plan, index: int, program: Program | None) -> dict[str, Any]:
         "host": device.host,
         "float64": device.float64,
         "memory_limit": device.memory,
-        "peak_bytes": sum(buffer.nbytes for buffer in buffers),
+        "peak_bytes": plan._schedule.peak_bytes(index),
         "variable_bytes": sum(buffer.nbytes for buffer in buffers if buffer.role is Role.VARIABLE),
         "compute_seconds": simulation.busy_seconds(index) - moving,
         "transfer_seconds": moving,

@@ -70,8 +70,6 @@ class DeviceInfo:
         facts = device.driver, device.model, device.host, device.memory, device.float64
         return cls(str(device.name), device.kind, *facts, pid)
 
-    of = _of
-
 
 @dataclass(frozen=True)
 class Seat:

@@ -34,6 +34,7 @@ class FileWriter:
         self._open = weakref.finalize(self, self._log.close)
 
     def get_logdir(self) -> str:
+        """The folder that it writes to."""
         return str(self._log.folder)
 
     def add_summary(self, summary: Any, global_step: int | None = None) -> None:
@@ -60,9 +61,11 @@ class FileWriter:
         """It writes nothing. `Session(logdir=...)` records the graph, with where each op ran."""
 
     def flush(self) -> None:
+        """Wait until all that was added has been written."""
         self._log.flush()
 
     def close(self) -> None:
+        """Write what is left, and take no more. The end of the process does this too."""
         self._open()
 
     def __enter__(self) -> Self:

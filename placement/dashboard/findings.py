@@ -238,7 +238,9 @@ def _heaviest_variable(plan: Described, transfers: Sequence[Transfer]) -> str | 
         if variable and moved >= max(sent.total() / 2, _BULKY_BYTES):
             updates = sum(plan.by_name[name].forward is None for name in names)
             what = "to update" if updates else "the gradient of"
-            text = f"Of the {size(sent.total())} that it moves, {size(moved)} are {what} {variable}."
+            text = (
+                f"Of the {size(sent.total())} that it moves, {size(moved)} are {what} {variable}."
+            )
             if _is_mirrored(plan) and updates > 1:
                 text += " With shard_optimizer=True the optimiser's state would not travel."
             return text

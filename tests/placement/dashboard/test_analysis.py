@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from placement.dashboard import analysis
-from placement.dashboard.described import Described
+from placement.dashboard.described import Described, Op
 from placement.dashboard.exports import chrome_trace
 from placement.dashboard.findings import findings
 from placement.dashboard.records import Point, Timing
@@ -84,6 +84,27 @@ def test_findings_name_the_device_the_share_and_the_variable(plan):
     assert not any(
         "no work" in x.text for x in findings(plan, analysis.measured(plan, [TIMING]), None, {})
     )
+
+
+def test_a_slow_replica_is_blamed_and_not_the_tensor_that_is_awaited(plan):
+    plan.strategy, plan.devices[0].rows, plan.devices[1].rows = "MirroredStrategy", 8, 8
+    timing = Timing(0, 1, 10.0, {0: [(0, 8), (8, 8.1)], 1: [(0, 1), (1, 8.2), (8.2, 9.2)]})
+    found = findings(plan, analysis.measured(plan, [timing]), None, {})
+    assert [x.text for x in found if x.level == "warning"] == [
+        "A sets the pace: it computes for 80% of the step on 8 rows, and B for 20% on 8. "
+        'With shares="auto" it would get fewer rows.'
+    ]
+
+
+def test_a_tied_variable_that_fills_the_link_comes_first(plan):
+    total = op("total", 1, ["g", "other"], forward="table")
+    ops = [*plan.ops[:2], total, op("update", 1, ["total"], beside=["table"])]
+    plan.ops = msgspec.convert(msgspec.to_builtins(ops), list[Op])
+    plan.transfers[0].bytes = 2_000_000
+    timing = Timing(0, 1, 10.0, {0: [(0, 3), (3, 3.1)], 1: [(0, 1), (1, 9), (9, 10)]})
+    first, second, *_ = findings(plan, analysis.measured(plan, [timing]), None, {})
+    assert first.text.endswith("Of the 2 MB that it moves, 2 MB are the gradient of table.")
+    assert second.text == "B waits 21% of the step for the gradient of table from A."
 
 
 def test_a_device_that_starts_late_is_named(plan):

@@ -121,6 +121,36 @@ def test_it_resumes_exactly(data, steps, error, tmp_path):
     assert fit(After(1, pytest.fail), checkpoint_dir=tmp_path) == straight
 
 
+def test_ctrl_c_saves_even_if_it_has_ended_the_loader(tmp_path):
+    def loader():
+        yield X, Y
+        signal.raise_signal(signal.SIGINT)
+        raise RuntimeError("The loader's worker exited unexpectedly.")
+
+    with pytest.raises(KeyboardInterrupt, match=r"Saved .*fit-1\."):
+        classifier().fit(loader(), checkpoint_dir=tmp_path)
+
+
+def test_a_checkpoint_of_other_batches_or_of_another_model_is_refused(tmp_path):
+    def rows(size):
+        return df.data.Dataset.from_tensor_slices((Y, Y)).batch(size)
+
+    with pytest.raises(KeyboardInterrupt):
+        stop = After(1, lambda: signal.raise_signal(signal.SIGINT))
+        line().fit(rows(8), callbacks=[stop], checkpoint_dir=tmp_path)
+    with pytest.raises(ValueError, match="another batch size"):
+        line().fit(rows(4), checkpoint_dir=tmp_path)
+    with pytest.raises(df.errors.NotFoundError, match="another `checkpoint_dir`"):
+        line(optimizer="adam").fit(rows(8), checkpoint_dir=tmp_path)
+
+
+def test_a_bad_argument_opens_no_session(opened):
+    for arguments in {"epochs": -1}, {"callbacks": [print]}, {"batch_size": 0}:
+        with pytest.raises(df.errors.InvalidArgumentError):
+            line().fit(Y, Y, **arguments)
+    assert opened == []
+
+
 def test_it_resumes_exactly_when_lengths_vary(tmp_path):
     batches = [(np.ones((2, length, 3)), np.ones(2)) for length in (2, 3, 4)]
 
@@ -245,6 +275,8 @@ def making_layers_in_call():
         (lambda: line().fit(X[:, 0]), "need labels"),
         (lambda: line().fit(iter([(Y, Y)]), epochs=2), "used up"),
         (lambda: line().fit(shuffled().repeat()), "for ever"),
+        (lambda: line().fit(shuffled().unbatch()), "whole batches"),
+        (lambda: line().get_layer(index=1), "none is at 1"),
         (lambda: line().fit(Y, Y, callbacks=[df.callbacks.EarlyStopping()]), "validation data"),
         (lambda: classifier().fit(X, np.eye(3)[Y]), "For one-hot labels"),
     ],
