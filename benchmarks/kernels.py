@@ -19,6 +19,7 @@ import statistics
 import subprocess
 import time
 from collections import defaultdict
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -37,6 +38,7 @@ from dataflow.primitives.window import Window
 from dataflow.shapes import TensorType
 from placement.kernel import Instruction, Kernel, scratch_bytes
 from placement.topology import Device
+from workers.backends import pocl_threads
 from workers.backends.base import Call
 from workers.backends.card import backend_for
 
@@ -232,7 +234,11 @@ def start_pytorch(python, backend):
 
 
 def first_device():
-    devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
+    devices = []
+    for platform in cl.get_platforms():
+        # As a worker starts it.
+        with pocl_threads.pinned() if "Portable" in platform.name else nullcontext():
+            devices += platform.get_devices()
     cards = [device for device in devices if device.type & cl.device_type.GPU]
     if cards and "PYOPENCL_CTX" not in os.environ:
         return cards[0]

@@ -2,6 +2,7 @@
 
     programs/<key>      one line of JSON (format, digest, names), then the program
     functions/<name>    the key of a program that holds it
+    locks/<name>        there while a process builds it
 
 A file appears whole or not at all. One that is damaged, or cannot be read or written, is a miss.
 """
@@ -12,16 +13,16 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import filelock
 import platformdirs
 
 _FORMAT = 1
-_MOST_BYTES = 256 << 20
 # A process that holds the lock for longer than any build takes has been stopped.
 _LOCK_SECONDS = 120
 
@@ -44,7 +45,7 @@ class Entry:
 @dataclass(frozen=True)
 class DiskCache:
     folder: Path
-    most_bytes: int = _MOST_BYTES
+    most_bytes: int
 
     def find(self, name: str) -> Entry | None:
         with suppress(OSError, ValueError):
@@ -66,31 +67,56 @@ class DiskCache:
             self._prune()
 
     @contextmanager
-    def building(self, name: str) -> Iterator[None]:
-        """Makes like devices take turns, so that the second finds what the first has built.
+    def claimed(self, names: Sequence[str], most: int = 1, wait: bool = True) -> Iterator[set[str]]:
+        """Up to `most` of the names that no other process is working on, so that they share work.
 
-        The system frees the lock when its holder dies.
+        If there are none, it may wait for the first. The system frees a dead holder's claims.
         """
         with ExitStack() as stack:
-            with suppress(OSError):
-                lock = filelock.FileLock(self.folder / "locks" / name[-2:], _LOCK_SECONDS)
-                stack.enter_context(lock)
-            yield
+            free = (name for name in names if self._claim(name, 0, stack))
+            mine = set(islice(free, most))
+            if wait and not mine:
+                self._claim(names[0], _LOCK_SECONDS, stack)
+                mine = {names[0]}
+            yield mine
+
+    def _claim(self, name: str, seconds: float, stack: ExitStack) -> bool:
+        """Claims only save work, so where none can be made, each process does all of it."""
+        path = self.folder / "locks" / name
+        try:
+            stack.enter_context(filelock.FileLock(path).acquire(seconds, poll_interval=0.01))
+        except filelock.Timeout:
+            return False
+        except (OSError, NotImplementedError):
+            return True
+        stack.callback(_remove, path)
+        return True
 
     def _prune(self) -> None:
-        """Drop the programs that were used longest ago."""
-        files = [(path.stat(), path) for path in (self.folder / "programs").iterdir()]
-        total = sum(status.st_size for status, _ in files)
-        for status, path in sorted(files, key=lambda file: file[0].st_mtime_ns):
-            if total <= self.most_bytes:
-                return
-            entry = _read(path)
-            for name in entry.names if entry else ():
-                pointer = self.folder / "functions" / name
-                if pointer.exists() and pointer.read_bytes() == path.name.encode():
-                    pointer.unlink()
-            path.unlink()
-            total -= status.st_size
+        """Once it is full, drop the programs that were used longest ago, to make room for many."""
+        files = [(entry.stat(), entry) for entry in _listed(self.folder / "programs")]
+        if sum(status.st_size for status, _ in files) <= self.most_bytes:
+            return
+        room, kept = self.most_bytes * 3 // 4, set()
+        for status, program in sorted(files, key=lambda file: -file[0].st_mtime_ns):
+            if (room := room - status.st_size) >= 0:
+                kept.add(program.name.encode())
+            else:
+                _remove(program)
+        for pointer in _listed(self.folder / "functions"):
+            with suppress(OSError):
+                if Path(pointer).read_bytes() not in kept:
+                    _remove(pointer)
+
+
+def _listed(folder: Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        return list(entries)
+
+
+def _remove(path: os.PathLike[str]) -> None:
+    with suppress(OSError):
+        os.unlink(path)
 
 
 def _read(path: Path) -> Entry | None:
@@ -99,9 +125,9 @@ def _read(path: Path) -> Entry | None:
         header = json.loads(line)
         entry = Entry(tuple(header["names"]), program)
         intact = header["format"] == _FORMAT and header["digest"] == entry.key
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         return None
-    return entry if intact and all(name.isidentifier() for name in entry.names) else None
+    return entry if intact else None
 
 
 def write_whole(path: Path, data: bytes) -> None:

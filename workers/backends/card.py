@@ -45,7 +45,7 @@ class CardBackend(OpenCLBackend):
         super().__init__(device, own_memory=True, target=target)
         with self._translated("start"):
             self._uploads, self._downloads = (cl.CommandQueue(self.context) for _ in range(2))
-            self.staging = Staging(self.context)
+            self.staging = Staging(self.context, self._idle_queue)
         # For each block of memory, the last of each kind of work on it that may be unfinished.
         self._used: dict[int, cl.Event] = {}
         self._uploaded: dict[int, cl.Event] = {}
@@ -95,11 +95,14 @@ class CardBackend(OpenCLBackend):
         return partial(self._settle, transfers)
 
     def finish(self) -> None:
-        with self._translated("copy its results"):
-            self.staging.settle_all()
-        super().finish()
+        # Even after a failure nothing stays pending: work that waits for a failed event fails too.
         for events in (self._used, self._uploaded, self._downloaded):
             events.clear()
+        try:
+            with self._translated("copy its results"):
+                self.staging.settle_all()
+        finally:
+            super().finish()
 
     def _settle(self, transfers: list[Transfer]) -> None:
         with self._translated("copy its results"):

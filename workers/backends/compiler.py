@@ -17,8 +17,11 @@ from workers.kernels.source import Definition, Target, program_source
 
 _REMEMBERED_FUNCTIONS = 4096
 _REMEMBERED_SOURCES = 256
-# A build has a fixed cost, but PoCL copies the whole program to compile each function in it.
-_FUNCTIONS_A_PROGRAM = 48
+# A build has a fixed cost, but like devices share their work a program at a time.
+_FUNCTIONS_A_PROGRAM = 24
+_MOST_BINARY_BYTES = 256 << 20
+# A source is worth keeping only while PoCL has its machine code, which is eight times as large.
+_MOST_SOURCE_BYTES = 16 << 20
 # Compilers, and Python's warning filters, are not safe to use from several threads.
 _ONE_BUILD_AT_A_TIME = threading.Lock()
 
@@ -26,6 +29,7 @@ _ONE_BUILD_AT_A_TIME = threading.Lock()
 class Compiler:
     def __init__(self, device: cl.Device, target: Target) -> None:
         self.context = cl.Context([device])
+        self._queue = cl.CommandQueue(self.context)
         self.compiled = 0  # functions that no cache held
         self._device, self._target = device, target
         self._options = ["-cl-std=CL1.2", "-w"]
@@ -55,12 +59,10 @@ class Compiler:
             found = {name: self._loaded[name] for name in wanted if name in self._loaded}
             missing = [each for name, each in wanted.items() if name not in found]
             if missing and switches.enabled("kernel_cache"):
-                disk = DiskCache(cache_folder() / "kernels" / self._identity)
-                with disk.building(min(each.name for each in missing)):
-                    found |= self._load(missing, disk)
-                    found |= self._compile([e for e in missing if e.name not in found], disk)
+                found |= self._through_the_cache(missing)
             else:
-                found |= self._compile(missing, None)
+                for first in range(0, len(missing), _FUNCTIONS_A_PROGRAM):
+                    found |= self._compile(missing[first : first + _FUNCTIONS_A_PROGRAM], None)
             self._loaded.update(found)
         return found
 
@@ -74,13 +76,50 @@ class Compiler:
                 self.compiled += 1
             return self._alone[source]
 
+    def _through_the_cache(self, missing: list[Definition]) -> dict[str, cl.Program]:
+        """Processes that lack the same functions each build some, and find the rest on disk."""
+        folder = cache_folder() / "kernels"
+        if self._keeps_source:
+            disk = DiskCache(folder / "sources", _MOST_SOURCE_BYTES)
+        else:
+            disk = DiskCache(folder / "binaries", _MOST_BINARY_BYTES)
+        found = self._load(missing, disk)
+        while missing := [each for each in missing if each.name not in found]:
+            with disk.claimed([self._key(x.name) for x in missing], _FUNCTIONS_A_PROGRAM) as mine:
+                batch = [each for each in missing if self._key(each.name) in mine]
+                found |= self._load(batch, disk)
+                if batch := [each for each in batch if each.name not in found]:
+                    found |= self._compile(batch, disk)
+            for each in missing if self._keeps_source else ():
+                if each.name in found:
+                    self._finish(each, found[each.name], disk)
+        return found
+
+    def _finish(self, definition: Definition, program: cl.Program, disk: DiskCache) -> None:
+        """Has PoCL make a function's machine code, unless another process is doing so.
+
+        It would otherwise wait for the first launch, which replicas reach at the same moment.
+        """
+        if definition.idle_arguments is None:
+            return
+        with disk.claimed([self._key(definition.name)], wait=False) as mine:
+            if mine:
+                function = cl.Kernel(program, definition.name)
+                for number, value in enumerate(definition.idle_arguments):
+                    function.set_arg(number, value)
+                cl.enqueue_nd_range_kernel(self._queue, function, (1,), (1,)).wait()
+
+    def _key(self, name: str) -> str:
+        return f"{self._identity}_{name}"
+
     def _load(self, definitions: list[Definition], disk: DiskCache) -> dict[str, cl.Program]:
         found: dict[str, cl.Program] = {}
         for each in definitions:
-            if each.name not in found and (entry := disk.find(each.name)):
+            if each.name not in found and (entry := disk.find(self._key(each.name))):
+                names = (key.partition("_")[2] for key in entry.names)
                 # A driver may refuse a binary that it made before some change to the machine.
                 with suppress(cl.Error):
-                    found |= dict.fromkeys(entry.names, self._restored(entry.program))
+                    found |= dict.fromkeys(names, self._restored(entry.program))
         return found
 
     def _restored(self, stored: bytes) -> cl.Program:
@@ -88,20 +127,14 @@ class Compiler:
             return self._built(cl.Program(self.context, stored.decode()))
         return self._built(cl.Program(self.context, [self._device], [stored]))
 
-    def _compile(
-        self, definitions: list[Definition], disk: DiskCache | None
-    ) -> dict[str, cl.Program]:
-        found: dict[str, cl.Program] = {}
-        for first in range(0, len(definitions), _FUNCTIONS_A_PROGRAM):
-            batch = definitions[first : first + _FUNCTIONS_A_PROGRAM]
-            source, names = program_source(batch, self._target), tuple(e.name for e in batch)
-            program = self._built(cl.Program(self.context, source))
-            self.compiled += len(batch)
-            found |= dict.fromkeys(names, program)
-            if disk:
-                stored = source.encode() if self._keeps_source else bytes(program.binaries[0])
-                disk.store(Entry(names, stored))
-        return found
+    def _compile(self, batch: list[Definition], disk: DiskCache | None) -> dict[str, cl.Program]:
+        source, names = program_source(batch, self._target), [each.name for each in batch]
+        program = self._built(cl.Program(self.context, source))
+        self.compiled += len(batch)
+        if disk:
+            stored = source.encode() if self._keeps_source else bytes(program.binaries[0])
+            disk.store(Entry(tuple(map(self._key, names)), stored))
+        return dict.fromkeys(names, program)
 
     def _built(self, program: cl.Program, *options: str) -> cl.Program:
         # pyopencl's own cache is off: a killed process can leave it locked.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import linecache
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +22,7 @@ from dataflow.errors import (
     UnimplementedError,
 )
 from placement.kernel import Kernel
+from workers.backends import invokers
 from workers.backends.base import Call
 from workers.backends.compiler import Compiler
 from workers.backends.custom import bind_custom, custom_in
@@ -40,6 +41,7 @@ _ERRORS: dict[int, type[DataflowError]] = {
 }
 # Backends on one device in one process share a context, and so what has been built.
 _shared_compiler = lru_cache(16)(Compiler)
+invokers.share()
 
 
 def target_of(device: cl.Device, schedule: str | None = None) -> Target:
@@ -47,7 +49,8 @@ def target_of(device: cl.Device, schedule: str | None = None) -> Target:
     schedule = schedule or os.environ.get("DATAFLOW_SCHEDULE") or ("cpu" if is_cpu else "gpu")
     if schedule not in ("cpu", "gpu"):
         raise BadValueError(f"The schedule is 'cpu' or 'gpu', not {schedule!r}.")
-    platform = device.platform.name.lower()
+    # Intel and PoCL have drivers for cards too, which share only the name.
+    platform = device.platform.name.lower() if is_cpu else ""
     return Target(
         schedule="cpu" if schedule == "cpu" else "gpu",
         vector_width=min(max(device.native_vector_width_float, 1), 16),
@@ -55,7 +58,7 @@ def target_of(device: cl.Device, schedule: str | None = None) -> Target:
         max_work_group_size=min(device.max_work_group_size, device.max_work_item_sizes[0]),
         local_memory=device.local_mem_size,
         float64="cl_khr_fp64" in device.extensions.split(),
-        driver=next((short for name, short in _DRIVERS.items() if name in platform), platform),
+        driver=next((short for name, short in _DRIVERS.items() if name in platform), ""),
     )
 
 
@@ -76,11 +79,19 @@ class OpenCLBackend:
             self.compiler = _shared_compiler(device, replace(self.target, rates=()))
             self.context = self.compiler.context
             self.queue = cl.CommandQueue(self.context)
+            # For work that the host waits for, and that need wait for no other.
+            self._idle_queue = (
+                self.queue if self.uses_host_memory else cl.CommandQueue(self.context)
+            )
         self._variants = Variants(self.target, self._generate)
 
     def allocate(self, nbytes: int) -> cl.Buffer:
         with self._translated(f"allocate {nbytes:,} bytes"):
-            return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
+            memory = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
+            if not self.uses_host_memory:
+                # A card finds room only at first use, which may come after a run has committed.
+                cl.enqueue_copy(self._idle_queue, memory, np.zeros(1, np.uint8))
+            return memory
 
     def wrap(self, host: np.ndarray) -> cl.Buffer:
         if not host.nbytes:
@@ -128,10 +139,25 @@ class OpenCLBackend:
             print(program_source(definitions, self.target), file=sys.stderr)
         with self._translated("compile its kernels"):
             programs = self.compiler.programs(definitions)
-            return [
-                partial(self._launch, [_bind(call, *x, programs) for x in _due(call, pairs)], call)
+            bound = [
+                [_bind(call, *pair, programs) for pair in _due(call, pairs)]
                 for call, pairs in zip(calls, stages, strict=True)
             ]
+            refused = [size for each in bound for x in each if (size := self._refused_group(x))]
+        if refused:
+            self.target = replace(self.target, max_work_group_size=max(refused) // 2)
+            self._variants = Variants(self.target, self._generate)
+            return self._prepare_generated(calls)
+        return [partial(self._launch, *pair) for pair in zip(bound, calls, strict=True)]
+
+    def _refused_group(self, bound: Bound) -> int:
+        """The size of its work-groups if they are too large, or else 0.
+
+        A function that takes many registers may be allowed smaller ones than the device is.
+        """
+        function, _, local_size = bound
+        size, most = math.prod(local_size), cl.kernel_work_group_info.WORK_GROUP_SIZE
+        return size if size > 1 and size > function.get_work_group_info(most, self.device) else 0
 
     def packs(self, kernel: Kernel) -> bool:
         return any(stage.packs for stage, _ in self._variants.of(kernel))
@@ -186,14 +212,10 @@ def _bind(
     call: Call, stage: Stage, definition: Definition, programs: dict[str, cl.Program]
 ) -> Bound:
     function = cl.Kernel(programs[definition.name], definition.name)
-    # pyopencl generates Python for each Kernel, and would keep its text for ever.
-    for name in list(linecache.cache):
-        if name.startswith("<generated: 'pyopencl invoker"):
-            linecache.cache.pop(name, None)
     memories = (*call.inputs, *call.outputs, call.scratch)
     buffers = [memories[position] for position in definition.buffers]
     if any(buffer is None for buffer in buffers):
         raise ValueError(f"{definition.name} needs scratch memory, and was given none.")
     for number, value in enumerate((*buffers, *(each.value for each in stage.arguments))):
         function.set_arg(number, value)
-    return function, stage.global_size, stage.local_size
+    return function, stage.global_size, stage.local_size or (1,) * len(stage.global_size)

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import os
+from contextlib import nullcontext
+
 from dataflow.errors import UnavailableError
+from workers.backends import pocl_cache, pocl_threads
 from workers.backends.base import Backend
 from workers.backends.numpy import NumpyBackend
 from workers.discovery.survey import Hardware
@@ -16,7 +20,10 @@ def open_backend(hardware: Hardware, settings: Settings) -> Backend:
     from workers.backends.card import backend_for
     from workers.discovery import probe
 
-    device = probe.find(hardware.identity, hardware.version)
+    if is_pocl := hardware.driver == "pocl":
+        pocl_cache.tidy(pocl_cache.folder_of(os.environ))
+    with pocl_threads.pinned() if is_pocl else nullcontext():
+        device = probe.find(hardware.identity, hardware.version)
     if device is None:
         raise UnavailableError(
             f"The {hardware.driver} driver does not list {hardware.model} in this process. "

@@ -101,7 +101,8 @@ def _measurer(device: cl.Device, primitive: Primitive, *shapes: Shape) -> Callab
         finally:
             for memory in blocks:
                 backend.release(memory)
-        is_right = np.array_equal(actual, expected)
+        # A backend that has had to shrink its work-groups has run another block.
+        is_right = backend.target == target and np.array_equal(actual, expected)
         return primitive.flops(result, *types) / seconds / 1e9 if is_right else 0
 
     return measure

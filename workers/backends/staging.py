@@ -27,10 +27,10 @@ class Transfer:
 
 
 class Staging:
-    def __init__(self, context: cl.Context) -> None:
+    def __init__(self, context: cl.Context, idle_queue: cl.CommandQueue) -> None:
+        """Mapping waits for its queue, so it takes one that is always empty."""
         self.nbytes = 0
-        # Mapping waits for its queue, so it has one that is always empty.
-        self._context, self._queue = context, cl.CommandQueue(context)
+        self._context, self._queue = context, idle_queue
         self._free: defaultdict[int, list[np.ndarray]] = defaultdict(list)
         self._busy: deque[Transfer] = deque()
 
@@ -43,7 +43,7 @@ class Staging:
             elif self._busy:
                 self.settle(self._busy[0])
             else:
-                # The rest were taken for copies that the driver refused.
+                # The rest were taken for copies that failed.
                 self.nbytes = 0
         if self._free[size]:
             return self._free[size].pop()
@@ -72,5 +72,12 @@ class Staging:
         self._free[transfer.block.nbytes].append(transfer.block)
 
     def settle_all(self) -> None:
+        """Wait for every copy, even if some fail."""
+        failures = []
         while self._busy:
-            self.settle(self._busy[0])
+            try:
+                self.settle(self._busy[0])
+            except cl.Error as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]

@@ -1,27 +1,36 @@
 """The rates that `dataflow tune` measured on a device, kept as one JSON file for each model.
 
-    {"format": 1, "device": "...", "rates": {"product_nn": {"128x128x8/256": 12345.6, ...}, ...}}
+    {"version": 1, "device": "...", "rates": {"product_nn": {"128x128x8/256": 12345.6, ...}, ...}}
 
-A file that is missing, damaged or of another format leaves the estimates in force.
+Rates change no result, so a file that cannot be used brings a warning and leaves the estimates in
+force. Kinds and blocks that this release lacks are passed over.
 """
 
 from __future__ import annotations
 
 import hashlib
-import json
-import math
+import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
+import msgspec
+
+from dataflow import stored
+from dataflow.errors import DataflowError, NotFoundError
 from workers.backends.cache import cache_folder, write_whole
 
 if TYPE_CHECKING:
     import pyopencl as cl
 
-_FORMAT = 1
+_VERSION = 1
 
 # A kind of product, a block's name, and GFLOP/s.
 Rates = tuple[tuple[str, str, float], ...]
+
+
+class _File(stored.Versioned, frozen=True):
+    device: str
+    rates: dict[str, dict[str, Annotated[float, msgspec.Meta(gt=0)]]]
 
 
 def path_of(device: cl.Device) -> Path:
@@ -34,19 +43,25 @@ def path_of(device: cl.Device) -> Path:
 
 
 def load(device: cl.Device) -> Rates:
+    path = path_of(device)
     try:
-        stored = json.loads(path_of(device).read_text())
-        kinds = stored["rates"].items() if stored["format"] == _FORMAT else ()
-        rates = tuple((kind, name, float(x)) for kind, each in kinds for name, x in each.items())
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        kinds = stored.decode(stored.json_bytes(path), _File, _VERSION, path).rates
+    except NotFoundError:
         return ()
-    return rates if all(0 < rate < math.inf for _, _, rate in rates) else ()
+    except DataflowError as error:
+        warnings.warn(
+            f"{error}\n{device.name.strip()} uses estimated rates. `dataflow tune` replaces the "
+            "file, and `dataflow tune --forget` removes it.",
+            stacklevel=2,
+        )
+        return ()
+    return tuple((kind, name, rate) for kind, each in kinds.items() for name, rate in each.items())
 
 
 def save(device: cl.Device, rates: Rates) -> Path:
     kinds: dict[str, dict[str, float]] = {}
     for kind, name, rate in rates:
         kinds.setdefault(kind, {})[name] = rate
-    stored = {"format": _FORMAT, "device": device.name.strip(), "rates": kinds}
-    write_whole(path_of(device), json.dumps(stored, indent=2).encode())
+    text = msgspec.json.encode(_File(_VERSION, device.name.strip(), kinds))
+    write_whole(path_of(device), msgspec.json.format(text))
     return path_of(device)

@@ -7,7 +7,7 @@ import math
 from dataflow.primitives.movement import Concat
 from placement.kernel import Kernel
 from workers.kernels import launch
-from workers.kernels.source import Stage, Target, c_type, render
+from workers.kernels.source import ALONE, Stage, Target, c_type, render
 
 _OPERANDS_A_LAUNCH = 16
 
@@ -38,13 +38,13 @@ def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
         sizes = {"rows": rows, "columns": sum(runs), "pitch": step.type.size // rows}
         sizes |= {f"run{number}": run for number, run in enumerate(runs)}
         size = rows * sum(runs)
+        if on_cpu:
+            sizes["items"] = launch.cpu_items(target, size)
         stage = Stage(
             "concat",
             body,
-            global_size=(launch.cpu_items(target, size),)
-            if on_cpu
-            else launch.covering(size, target),
-            local_size=(1 if on_cpu else launch.group_size(target),),
+            global_size=(sizes["items"],) if on_cpu else launch.covering(size, target),
+            local_size=ALONE if on_cpu else (launch.group_size(target),),
             arguments=launch.counts(kernel, target, start=start, **sizes),
             functions=functions,
             inputs=tuple(map(kernel.behind_reshapes, operands + operands[:1] * spare)),

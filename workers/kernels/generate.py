@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+
+from dataflow import limits
 from dataflow.primitives.indexing import Scatter, ScatterAdd
 from dataflow.primitives.reduction import ArgReduce, Reduce
 from dataflow.primitives.scan import Scan
@@ -9,7 +12,7 @@ from dataflow.primitives.sorting import ArgSort, Search
 from placement.kernel import CONTRACTIONS, Kernel
 from workers.kernels import concat, contraction, mapping, reduction, scan, scatter, sort
 from workers.kernels.jobs import Jobs
-from workers.kernels.source import Stage, Target
+from workers.kernels.source import ALONE, Stage, Target
 
 _STANDALONE = {
     Scatter: scatter.generate,
@@ -21,6 +24,15 @@ _STANDALONE = {
 
 
 def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
+    stages = _stages(kernel, target)
+    for stage in stages:
+        if stage.local_size != ALONE:
+            subject = f"The GPU kernel that makes {kernel.type_of(kernel.outputs[0])}"
+            limits.GPU_WORK_ITEMS.check(math.prod(stage.global_size), subject)
+    return stages
+
+
+def _stages(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
     for kind, write in _STANDALONE.items():
         if kernel.find(kind):
             return write(Jobs(kernel, target))

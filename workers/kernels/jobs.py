@@ -8,7 +8,7 @@ from typing import Any
 from placement.kernel import Instruction, Kernel
 from workers.kernels import launch
 from workers.kernels.launch import ceil_div
-from workers.kernels.source import Stage, Target, render
+from workers.kernels.source import ALONE, Stage, Target, render
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Jobs:
             label,
             render(f"{label}.cl", on_cpu=self.on_cpu, index=index, **names),
             global_size=(ceil_div(jobs, each),) if self.on_cpu else launch.covering(jobs, target),
-            local_size=(1 if self.on_cpu else launch.group_size(target),),
+            local_size=ALONE if self.on_cpu else (launch.group_size(target),),
             arguments=launch.counts(kernel, target, jobs=jobs, jobs_each=each, **sizes),
             inputs=self.inputs,
         )

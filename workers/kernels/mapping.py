@@ -14,13 +14,15 @@ from workers.kernels.expression import Fold, Load, Lookup, walk
 from workers.kernels.launch import ceil_div
 from workers.kernels.loops import Axis
 from workers.kernels.scope import Store
-from workers.kernels.source import Stage, Target, render
+from workers.kernels.source import ALONE, Stage, Target, render
 
 # A transpose works in tiles. A CPU's fills the lines that it writes, and uses up those that it
 # reads while they are in its first cache.
 _TILE_ROWS, _TILE_COLUMNS = 128, 16
 _SHORTEST_TILED_SIDE = 16
 _MOST_TILES = 4
+# Past this, each work-item takes several elements, since drivers number them in 32 bits.
+_MOST_GPU_ITEMS = 1 << 30
 
 
 def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
@@ -31,7 +33,10 @@ def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
         Store(f"out{number}", offset, elements.at(output, offset))
         for number, output in enumerate(kernel.outputs)
     ]
-    axes, across = _with_transposed_axis_inside(loops.merged(counters, stores), stores)
+    axes, across = loops.merged(counters, stores), list[Load]()
+    # A GPU's squares take up to four work-items for each element.
+    if target.schedule == "cpu" or math.prod(shape) <= _MOST_GPU_ITEMS // 4:
+        axes, across = _with_transposed_axis_inside(axes, stores)
     if target.schedule == "cpu":
         stage = _on_cpu(kernel, target, axes, stores, tiled=bool(across))
     elif across:
@@ -114,7 +119,7 @@ def _on_cpu(
         kernel.body[-1].primitive.kind,
         body,
         global_size=(ceil_div(inner.size, columns_each), ceil_div(rows, rows_each)),
-        local_size=(1, 1),
+        local_size=ALONE,
         arguments=launch.counts(kernel, target, **sizes),
         helpers=tuple(scope.helpers),
     )
@@ -125,10 +130,11 @@ def _on_gpu(kernel: Kernel, target: Target, axes: list[Axis], stores: list[Store
     scope = launch.outermost_scope(kernel, target)
     count = math.prod(axis.size for axis in axes)
     where = loops.coordinates(axes, "element", "i", scope)
+    names = {"index": scope.index_type, "where": where, "work": scope.store(stores)}
     return Stage(
         kernel.body[-1].primitive.kind,
-        render("map_gpu.cl", index=scope.index_type, where=where, work=scope.store(stores)),
-        global_size=launch.covering(count, target),
+        render("map_gpu.cl", strided=count > _MOST_GPU_ITEMS, **names),
+        global_size=launch.covering(min(count, _MOST_GPU_ITEMS), target),
         local_size=(launch.group_size(target),),
         arguments=launch.counts(kernel, target, elements=count),
         helpers=tuple(scope.helpers),

@@ -24,7 +24,7 @@ from workers.kernels.index import Counter
 from workers.kernels.launch import ceil_div
 from workers.kernels.loops import Axis
 from workers.kernels.scope import Scope, Store
-from workers.kernels.source import Stage, Target, c_type, render, size
+from workers.kernels.source import ALONE, Stage, Target, c_type, render, size
 
 # Vectors of columns that a work-item adds at once, so that it reads whole cache lines in runs.
 _TILE = 8
@@ -119,7 +119,8 @@ def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
         else:
             stage = _down_columns(one) if one.innermost in kept else _along_rows(one)
         body = stage.body
-        own = "" if one.of_parts else f"get_global_id(1) * {len(kept_by_parts)} + "
+        number = "id1" if target.schedule == "cpu" else "get_global_id(1)"
+        own = "" if one.of_parts else f"{number} * {len(kept_by_parts)} + "
         for n, (name, value) in enumerate(kept_by_parts.items()):
             pointer = f"global {c_type(value.dtype)} *"
             start = f"({own}{n}) * results * {step.type.dtype.size}"
@@ -180,7 +181,7 @@ def _cpu_stage(one: _Pass, body: str, scope: Scope, items: int, length: int, ste
         one.primitives[0].kind,
         body,
         global_size=(ceil_div(items, items_each), one.parts),
-        local_size=(1, 1),
+        local_size=ALONE,
         arguments=launch.counts(one.kernel, one.target, **sizes),
         helpers=tuple(scope.helpers),
     )

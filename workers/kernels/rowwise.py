@@ -7,6 +7,7 @@ cache by then, so a pass redoes cheap arithmetic. On a CPU, what was costly is k
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass, field
 
 from dataflow.primitives.elementwise import Elementwise
@@ -20,7 +21,7 @@ from workers.kernels.expression import Apply, Expression, Given, walk
 from workers.kernels.launch import ceil_div
 from workers.kernels.loops import Axis
 from workers.kernels.scope import Scope, Store
-from workers.kernels.source import Stage, Target, render, size
+from workers.kernels.source import ALONE, Stage, Target, render, size
 
 # The longest row, and the most values of each element, that are kept between passes.
 _LONGEST_KEPT, _MOST_KEPT = 4096, 4
@@ -147,7 +148,7 @@ class _Rows:
         )
         items_each = ceil_div(self._count, launch.cpu_items(target, self._count * self._length))
         launched = (ceil_div(self._count, items_each),)
-        return self._stage(body_text, launched, (1,), items_each=items_each)
+        return self._stage(body_text, launched, ALONE, items_each=items_each)
 
     def _worth_keeping(self, inner: Axis) -> dict[Expression, str]:
         """The costly values that several passes need, each with the name of its array."""
@@ -181,6 +182,9 @@ class _Rows:
 
     def _pass_on_gpu(self, one: _Pass, scope: Scope, threads: int) -> str:
         invariants = scope.hoist(one.roots, self._inner)
+        if self._target.driver == "intel":
+            # Its optimiser for CPUs can lose a value that is used on both sides of a barrier.
+            invariants = re.sub(r"(?m)^const ", "const volatile ", invariants)
         body = scope.inner()
         work = [loops.coordinates(self._axes, "place", "r", body)]
         work += [body.assign(accumulator.value, value) for accumulator, value in one.sums]

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from dataflow import dtypes
+from dataflow import dtypes, limits
 from dataflow.dtypes import DType
 from dataflow.primitives.sorting import ArgSort, Search
 from dataflow.shapes import TensorType
@@ -55,6 +55,7 @@ def sorting(
     Unless they are the result, the positions end in the scratch memory, after `2 * x.size` keys.
     """
     length, total = x.shape[-1], x.size
+    limits.SORTED.check(length, f"Sorting {x}")
     rows, key = total // length, key_type(x.dtype)
     shares = ceil_div(jobs.cores_for(8 * total), rows)
     run = ceil_div(length, shares) if jobs.on_cpu else _GPU_RUN
@@ -69,7 +70,7 @@ def sorting(
     if jobs.on_cpu:
         runs = ceil_div(length, run)
         width = max(jobs.target.lanes(key), 2)
-        limits = {
+        bounds = {
             "width": width,
             "signed": c_type(key).removeprefix("u"),
             "most_counted": _MOST_VECTORS * width,
@@ -77,7 +78,7 @@ def sorting(
         }
         first = jobs.stage(
             "sort_runs_cpu",
-            names | limits,
+            names | bounds,
             rows * runs,
             8 * total,
             jobs_a_row=runs,

@@ -20,17 +20,19 @@ import hashlib
 import re
 from collections.abc import Container
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Literal
 
 import jinja2
 import numpy as np
 
 from dataflow.dtypes import DType, as_dtype
+from dataflow.primitives.pooling import Pooling
 from placement.kernel import Kernel
 from workers.kernels.template_cache import TemplateCache
 
 Schedule = Literal["cpu", "gpu"]
+ALONE: tuple[int, ...] = ()
 
 _INTEGER_NAMES = {1: "char", 2: "short", 4: "int", 8: "long"}
 _SIZE = re.compile(r"SIZE<(-?\d+)\|([^<>]*)>")
@@ -47,12 +49,17 @@ class Target:
     max_work_group_size: int = 256
     local_memory: int = 32 << 10  # bytes
     float64: bool = True
-    driver: str = ""  # "pocl", "intel", "oclgrind", or else the platform's name in lower case
+    driver: str = ""  # for a CPU, "pocl", "intel" or "oclgrind"; any other gets plain OpenCL C
     # The function will serve many sizes, so its text should depend on them as little as it can.
     # It must add in the same order either way: replicas may differ in which they were given.
     sizes_vary: bool = False
     # What `dataflow tune` measured: a kind of product, a GPU block's name, and its speed.
     rates: tuple[tuple[str, str, float], ...] = ()
+
+    @property
+    def is_clang(self) -> bool:
+        """Whether the driver is known to take Clang's extensions."""
+        return self.driver in ("pocl", "intel")
 
     def lanes(self, dtype: DType) -> int:
         """How many elements of this type to work on at once."""
@@ -69,16 +76,13 @@ class Argument:
 
 @dataclass(frozen=True)
 class Stage:
-    """One launch. In `body` and `functions`, three words are replaced.
-
-    SELF is the stage's unique name, for naming its own functions: `SELF_tile`. PARAMETERS is its
-    parameter list and ARGUMENTS their names, for a function that needs them all.
-    """
+    """One launch. In `body` and `functions`, SELF is replaced by the stage's unique name."""
 
     label: str  # an identifier that says what it does, never a user's text
     body: str
     global_size: tuple[int, ...]
     # It is part of the source, because PoCL compiles again for each size: keep to a few.
+    # With ALONE, each work-item is a group to itself, and the body has `id0`, `id1` and `id2`.
     local_size: tuple[int, ...]
     arguments: tuple[Argument, ...] = ()
     functions: str = ""  # top-level C that is this stage's own
@@ -97,6 +101,8 @@ class Definition:
     helpers: tuple[str, ...]
     # Its leading parameters, as positions in the list of inputs, then outputs, then scratch.
     buffers: tuple[int, ...]
+    # If its work-items run alone, the arguments with which it does nothing.
+    idle_arguments: tuple[np.generic | None, ...] | None = None
 
 
 def size(value: int, meaning: str) -> str:
@@ -105,6 +111,11 @@ def size(value: int, meaning: str) -> str:
     So it may not size an array. Those with one value and one `meaning` share an argument.
     """
     return f"SIZE<{value}|{meaning}>"
+
+
+def count(name: str, value: int, integer: type[np.int32 | np.int64]) -> Argument:
+    """An argument of the index type. A range's step, or a shard's first row, may need more."""
+    return Argument(name, integer(value) if abs(value) < 1 << 31 else np.int64(value))
 
 
 def with_literal_sizes(text: str) -> str:
@@ -120,8 +131,8 @@ def with_sizes_as_arguments(
     buffers = len(stage.inputs or kernel.inputs) + len(kernel.outputs) + 1
     if buffers + len(stage.arguments) + len(marks) > _MOST_PARAMETERS:
         return stage
-    integer = np.int64 if target.schedule == "cpu" else index_type(kernel)
-    lifted = {mark: Argument(f"size{n}", integer(marks[mark])) for n, mark in enumerate(marks)}
+    integer = index_type(kernel, target)
+    lifted = {mark: count(f"size{n}", marks[mark], integer) for n, mark in enumerate(marks)}
     body, functions = (
         _SIZE.sub(lambda x: lifted[x[0]].name if x[0] in lifted else x[0], text)
         for text in (stage.body, stage.functions)
@@ -140,23 +151,40 @@ def define(kernel: Kernel, stage: Stage) -> Definition:
         offered.append((f"out{n}", c_type(kernel.type_of(value).dtype), first_output + n))
     offered.append(("scratch", "uchar", first_output + len(kernel.outputs)))
     body, functions = map(with_literal_sizes, (stage.body, stage.functions))
-    words = set(re.findall(r"\w+", body + functions))
-    used = [buffer for buffer in offered if buffer[0] in words]
+    scalars = tuple((each.name, type(each.value)) for each in stage.arguments)
+    text_alone = replace(stage, body=body, functions=functions, global_size=(), arguments=())
+    return _defined(text_alone, tuple(offered), scalars)
 
+
+@lru_cache(1024)
+def _defined(
+    stage: Stage,
+    offered: tuple[tuple[str, str, int], ...],
+    scalars: tuple[tuple[str, type[np.generic]], ...],
+) -> Definition:
+    """`offered` has each buffer's name, element type and position."""
+    words = set(re.findall(r"\w+", stage.body + stage.functions))
+    used = [buffer for buffer in offered if buffer[0] in words]
     restrict = "" if stage.in_place else "restrict "
     declared = {name: f"global {type} *{restrict}{name}" for name, type, _ in used}
-    for argument in stage.arguments:
-        declared[argument.name] = f"const {c_type(as_dtype(argument.value.dtype))} {argument.name}"
-    local_size = ", ".join(map(str, (*stage.local_size, 1, 1)[:3]))
-    text = (
-        f"{functions.strip()}\n\nKERNEL({local_size})\nvoid SELF(PARAMETERS)\n"
-        f"{{\n{indented(body)}\n}}\n"
-    ).lstrip()
-    text = text.replace("PARAMETERS", "\n    " + ",\n    ".join(declared.values()))
-    text = text.replace("ARGUMENTS", ", ".join(declared))
+    declared |= {name: f"const {c_type(as_dtype(kind))} {name}" for name, kind in scalars}
+    text = render(
+        "kernel.cl",
+        functions=stage.functions.strip(),
+        body=indented(stage.body),
+        parameters=declared,
+        group=stage.local_size and (*stage.local_size, 1, 1)[:3],
+    )
     digest = hashlib.sha256("".join((text, *stage.helpers)).encode()).hexdigest()
     name = f"{stage.label}_{digest[:16]}"
-    return Definition(name, text.replace("SELF", name), stage.helpers, tuple(b[2] for b in used))
+    idle = (*(None for _ in used), *(kind(0) for _, kind in scalars))
+    return Definition(
+        name,
+        text.replace("SELF", name),
+        stage.helpers,
+        tuple(position for _, _, position in used),
+        idle if stage.local_size == ALONE else None,
+    )
 
 
 def program_source(definitions: list[Definition], target: Target) -> str:
@@ -175,10 +203,25 @@ def c_type(dtype: DType, width: int = 1) -> str:
     return name if width == 1 else f"{name}{width}"
 
 
-def index_type(kernel: Kernel) -> type[np.int32 | np.int64]:
-    """The narrowest integer that holds any offset in the kernel, with room for a tile's overrun."""
-    types = (*kernel.inputs, *(step.type for step in kernel.body))
-    return np.int32 if max(type.size for type in types) < 1 << 30 else np.int64
+def index_type(kernel: Kernel, target: Target) -> type[np.int32 | np.int64]:
+    """An integer that holds any offset in the kernel, with room for a tile's overrun.
+
+    A narrow one saves a GPU registers, and gains a CPU nothing.
+    """
+    if target.schedule == "cpu":
+        return np.int64
+    reaches = [type.size for type in (*kernel.inputs, *(step.type for step in kernel.body))]
+    for step in kernel.body:
+        if isinstance(pool := step.primitive, Pooling):
+            # A window may reach far into padding, which no tensor holds.
+            window = pool.window
+            reaches += [
+                4 * taps * apart for taps, apart in zip(pool.taps, window.dilations, strict=True)
+            ]
+            reaches += [4 * stride for stride in window.strides]
+            if not isinstance(window.padding, str):
+                reaches += [4 * sum(pads) for pads in window.padding]
+    return np.int32 if max(reaches) < 1 << 30 else np.int64
 
 
 def render(template: str, package: str = "workers.kernels", **names: Any) -> str:

@@ -4,6 +4,7 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
+from dataflow.errors import ResourceExhaustedError
 from dataflow.primitives import elementwise as each
 from tests.workers.kernels.harness import case, cpu_device, given, node
 from workers.backends import card, staging
@@ -83,3 +84,21 @@ def test_only_a_card_overlaps_and_it_can_be_switched_off(device, monkeypatch):
     monkeypatch.setenv("DATAFLOW_DISABLE", "overlapped_copies")
     plain = backend_for(cpu_device(), own_memory=True)
     assert not isinstance(plain, CardBackend) and not plain.uses_host_memory
+
+
+def test_a_copy_that_fails_spoils_no_later_work(device):
+    class Failed:
+        def wait(self):
+            code = cl.status_code.OUT_OF_RESOURCES
+            raise cl.RuntimeError(cl._cl._ErrorRecord("clWaitForEvents", code, ""))
+
+    backend, x, y, negate = device
+    for _ in range(2):
+        backend._uploaded[x.int_ptr] = event = Failed()
+        backend.staging.hold(staging.Transfer(backend.staging.take(1), event))
+    with pytest.raises(ResourceExhaustedError):
+        backend.finish()
+    negate()
+    backend.write(x, VALUES)
+    negate()
+    np.testing.assert_array_equal(contents(backend, y), -VALUES)

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -38,7 +39,7 @@ def test_each_function_is_compiled_once(renamed):
 
 @pytest.mark.parametrize("part", ["programs", "functions"])
 @pytest.mark.parametrize(
-    "damage", [lambda data: data[:-5], lambda data: b"\xff" * 9, lambda data: b"[]"]
+    "damage", [lambda data: data[:-5], lambda data: b"\xff" * 9, lambda data: b"[" * 9999]
 )
 def test_a_damaged_file_is_replaced(folder, part, damage):
     compiled("a")
@@ -49,8 +50,8 @@ def test_a_damaged_file_is_replaced(folder, part, damage):
 
 def test_a_binary_that_the_driver_refuses_is_replaced(folder):
     compiled("a", driver="other")
-    (device,) = folder.glob("kernels/*")
-    DiskCache(device).store(Entry(("a",), b"not a program" * 20))
+    (pointer,) = folder.glob("kernels/*/functions/*")
+    DiskCache(pointer.parents[1], 1 << 20).store(Entry((pointer.name,), b"not a program" * 20))
     assert [compiled("a", driver="other"), compiled("a", driver="other")] == [1, 0]
 
 
@@ -67,8 +68,10 @@ def test_the_cache_can_be_switched_off(folder, monkeypatch):
 
 def test_the_oldest_programs_make_way(folder):
     disk = DiskCache(folder, most_bytes=2500)
-    for name in "abcd":
-        disk.store(Entry((name,), bytes(1000)))
+    for age, name in enumerate("abcd"):
+        disk.store(entry := Entry((name,), bytes(1000)))
+        os.utime(folder / "programs" / entry.key, (age, age))
+    assert [name for name in "abcd" if disk.find(name)] == ["c", "d"]
     assert len(list(folder.glob("programs/*"))) == len(list(folder.glob("functions/*"))) == 2
 
 
@@ -82,12 +85,22 @@ def python(code):
 
 def test_two_processes_at_once_compile_once():
     both = [python("print(compiled('a', 'b'))") for _ in range(2)]
-    assert sorted(process.communicate(timeout=100)[0].strip() for process in both) == ["0", "2"]
+    assert sum(int(process.communicate(timeout=100)[0]) for process in both) == 2
 
 
-def test_a_process_killed_while_building_leaves_no_lock():
-    stall = "import time; Compiler._built = lambda *_: (print(flush=True), time.sleep(60))"
-    with python(f"{stall}; compiled('a')") as holder:
+def test_what_another_process_has_claimed_is_left_to_it(folder):
+    disk = DiskCache(folder, 1 << 20)
+    with disk.claimed("abcd", 2) as first, disk.claimed("abcd", 3) as second:
+        assert (first, second) == ({"a", "b"}, {"c", "d"})
+        with disk.claimed("a", wait=False) as third:
+            assert third == set()
+    assert not list(folder.glob("locks/*"))
+
+
+def test_a_process_killed_while_it_writes_leaves_no_lock_and_no_entry():
+    # Templates are cached too, so it has those first.
+    stall = "import time; os.replace = lambda *_: (print(flush=True), time.sleep(60))"
+    with python(f"compiled(); {stall}; compiled('a')") as holder:
         assert holder.stdout.readline() == "\n"
         holder.kill()
     with python("print(compiled('a'))") as second:

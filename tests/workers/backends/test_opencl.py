@@ -1,13 +1,16 @@
 import linecache
+from types import SimpleNamespace
 
 import numpy as np
+import pyopencl as cl
 import pytest
 
 from dataflow import errors
 from dataflow.primitives import elementwise as each
+from dataflow.primitives.matmul import MatMul
 from tests.workers.kernels.harness import backend, case, check, cpu_device, given, node
 from workers.backends.base import Call
-from workers.backends.opencl import OpenCLBackend
+from workers.backends.opencl import OpenCLBackend, target_of
 
 
 def negation(size, dtype=np.float32):
@@ -72,3 +75,47 @@ def test_the_debug_switch_prints_the_source(monkeypatch, capsys):
     monkeypatch.setenv("DATAFLOW_DEBUG", "source")
     check(backend("cpu"), [negation(100)])
     assert backend("cpu").source(negation(100).kernel) in capsys.readouterr().err
+
+
+def test_work_groups_shrink_until_every_function_is_allowed_them(monkeypatch):
+    monkeypatch.setattr(cl.Kernel, "get_work_group_info", lambda *_: 100)
+    card = OpenCLBackend(cpu_device(), target=backend("gpu").target)
+    check(card, [negation(300)])
+    assert card.target.max_work_group_size == 64
+
+
+def test_a_card_that_is_full_says_so_as_it_allocates(monkeypatch):
+    def first_use(*_):
+        code = cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE
+        raise cl.MemoryError(cl._cl._ErrorRecord("clEnqueueWriteBuffer", code, ""))
+
+    monkeypatch.setattr(cl, "enqueue_copy", first_use)
+    with pytest.raises(errors.ResourceExhaustedError, match="allocate 4,000 bytes"):
+        OpenCLBackend(cpu_device(), own_memory=True).allocate(4000)
+
+
+def test_a_card_gets_plain_opencl_c_whoever_makes_its_driver():
+    card = SimpleNamespace(
+        type=cl.device_type.GPU,
+        platform=SimpleNamespace(name="Intel(R) OpenCL Graphics"),
+        native_vector_width_float=4,
+        max_compute_units=96,
+        max_work_group_size=512,
+        max_work_item_sizes=[512] * 3,
+        local_mem_size=64 << 10,
+        extensions="",
+    )
+    source = OpenCLBackend(cpu_device(), target=target_of(card, "gpu")).source(negation(9).kernel)
+    assert not any(word in source for word in ("__builtin", "clang", "cl_khr_fp64"))
+
+
+def test_a_product_may_be_added_to_a_tensor_in_place():
+    cpu, x = backend("cpu"), np.arange(35 * 35, dtype=np.float32).reshape(35, 35) % 5
+    factor = given(x)
+    kernel = case(node(each.add, node(MatMul(), factor, factor), given(x))).kernel
+    a, total, found = cpu.allocate(x.nbytes), cpu.allocate(x.nbytes), np.empty_like(x)
+    cpu.write(a, x), cpu.write(total, x)
+    cpu.prepare([Call(kernel, (a, total), (total,))])[0]()
+    cpu.read(total, found)
+    np.testing.assert_array_equal(found, x @ x + x)
+    assert "restrict" not in cpu.source(kernel)

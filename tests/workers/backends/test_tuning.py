@@ -1,5 +1,5 @@
-import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +17,7 @@ from workers.kernels.contraction.gpu_blocks import Extent, choose_block, choose_
 from workers.kernels.source import Target
 
 CARD = Target("gpu", 1, 80, 1024, 48 << 10)
+VERSION_1 = Path(__file__).with_name("tuning_v1.json").read_text()
 LARGE, SMALL = "128x128x8/256", "32x32x16/64"
 
 
@@ -95,11 +96,31 @@ def test_a_block_that_gives_a_wrong_result_has_no_rate(monkeypatch):
     assert list(search.search(cpu_device(), ("product_tn",), 0)) == [()]
 
 
+def stored(text):
+    path = tuning.save(cpu_device(), ())
+    path.write_text(text)
+    return tuning.load(cpu_device())
+
+
+def test_a_file_of_version_1_opens():
+    rates = stored(VERSION_1)
+    assert rates[:2] == (("product_nn", LARGE, 9000.5), ("product_nn", SMALL, 90000.0))
+    assert chosen(1, 4096, 4096, 4096, target=replace(CARD, rates=rates))[0].name == SMALL
+
+
 @pytest.mark.parametrize(
-    "change", [{"format": 2}, {"rates": []}, {"rates": {"convolution": {LARGE: 0}}}, None]
+    ("old", "new", "cause"),
+    [
+        ('"version": 1', '"version": 2', "version 2"),
+        ("9000.5", "0", "damaged"),
+        ("9000.5", '"9000"', "damaged"),
+        ("9000.5", "9" * 400, "damaged"),
+        ("9000.5", "[" * 5000, "limit|damaged"),
+        ('"rates"', '"other"', "damaged"),
+        ("}", "", "damaged"),
+    ],
+    ids=range(7),
 )
-def test_a_file_that_cannot_be_trusted_is_ignored(change):
-    path = tuning.save(cpu_device(), (("convolution", LARGE, 5.0),))
-    assert tuning.load(cpu_device()) == (("convolution", LARGE, 5.0),)
-    path.write_text(json.dumps(json.loads(path.read_text()) | change) if change else "{")
-    assert tuning.load(cpu_device()) == ()
+def test_a_file_that_cannot_be_used_is_named_and_passed_over(old, new, cause):
+    with pytest.warns(UserWarning, match=rf"(?s)\.json .*({cause}).*dataflow tune"):
+        assert stored(VERSION_1.replace(old, new)) == ()

@@ -38,9 +38,9 @@ FENCE = np.full(256, 0xA5, np.uint8)
 
 
 @cache
-def cpu_device():
+def cpu_device(wanted=None):
     """PoCL's device, or else another CPU driver's. DATAFLOW_TEST_DRIVER names one to prefer."""
-    wanted = os.environ.get("DATAFLOW_TEST_DRIVER", "pocl")
+    wanted = wanted or os.environ.get("DATAFLOW_TEST_DRIVER", "pocl")
     devices = [
         d for p in cl.get_platforms() for d in p.get_devices() if d.type & cl.device_type.CPU
     ]

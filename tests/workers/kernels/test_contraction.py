@@ -180,7 +180,7 @@ def test_a_small_gpu(rng):
 
 
 def test_the_wide_indices_of_huge_tensors(rng, monkeypatch):
-    monkeypatch.setattr(writer, "index_type", lambda kernel: np.int64)
+    monkeypatch.setattr(writer, "index_type", lambda kernel, target: np.int64)
     results = [product(rng, 5, 1100, 7), *convolutions(rng, (2, 6, 5, 4), (2, 3, 4, 8), ODD)]
     check(backend("gpu", compute_units=5), alternating(rng, results))
 

@@ -7,6 +7,7 @@ import pytest
 
 from dataflow import dtypes
 from dataflow.errors import UnimplementedError
+from dataflow.limits import LimitError
 from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.window import Window
@@ -156,8 +157,10 @@ def test_a_gpu_indexes_with_64_bits_only_where_it_must():
 
 
 def test_an_axis_too_long_to_index_is_refused():
-    with pytest.raises(UnimplementedError, match="pixels a side"):
+    with pytest.raises(LimitError, match="pixels along a side"):
         generate(kernel(Conv(SAME), (1, 1, 1 << 31, 1), (1, 3, 1, 1)), Target("cpu"))
+    with pytest.raises(LimitError, match="weights for each output"):
+        generate(kernel(Conv(SAME), (1, 2, 2, 1 << 28), (2, 2, 1 << 28, 1)), Target("cpu"))
 
 
 def test_a_gpu_without_room_for_a_tile_is_refused():

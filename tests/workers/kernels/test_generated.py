@@ -8,9 +8,8 @@ import pytest
 import dataflow as df
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.indexing import ScatterAdd
-from dataflow.primitives.movement import WHOLE, Broadcast, Concat, Slice
+from dataflow.primitives.movement import Concat
 from dataflow.primitives.reduction import Reduce
-from dataflow.primitives.sources import Iota
 from dataflow.request import Request
 from placement.fuse import fuse
 from placement.kernel import CONTRACTIONS
@@ -18,7 +17,18 @@ from placement.topology import Topology
 from tests.workers.kernels import cases
 from tests.workers.kernels.cases import random
 from tests.workers.kernels.graphs import check_fused, random_graph
-from tests.workers.kernels.harness import DEVICE, SCHEDULES, backend, case, check, given, node, run
+from tests.workers.kernels.harness import (
+    DEVICE,
+    SCHEDULES,
+    backend,
+    case,
+    check,
+    cpu_device,
+    given,
+    node,
+    run,
+)
+from workers.backends.opencl import OpenCLBackend
 from workers.kernels.generate import generate
 from workers.kernels.source import Target, define
 
@@ -65,7 +75,7 @@ def test_other_vector_widths(width):
 
 
 def test_a_gpus_limits_are_kept():
-    small = backend("gpu", max_work_group_size=48, local_memory=512)
+    small = backend("gpu", max_work_group_size=48, local_memory=2048)
     some = list(cases.reductions())[2:5]
     assert {stage.local_size for one in some for stage in generate(one.kernel, small.target)} == {
         (32, 1)
@@ -81,17 +91,6 @@ def test_an_update_rounds_exactly_as_numpy_does(schedule):
         backend(schedule),
         [case(node(each.subtract, w, node(each.divide, m, scale)), rtol=0, atol=0)],
     )
-
-
-@both_schedules
-def test_offsets_pass_32_bits(schedule):
-    size = 1 << 17
-    counts = node(Iota(df.int64, (size, size), (size, 1)))
-    stretched = node(Broadcast((size, size)), given(np.arange(size)))
-    corner = Slice(((size - 3, None, 1), WHOLE))
-    ((found,),) = run(backend(schedule), [case(node(corner, node(each.add, counts, stretched)))])
-    rows, columns = np.ogrid[size - 3 : size, :size]
-    np.testing.assert_array_equal(found, rows * size + 2 * columns)
 
 
 @both_schedules
@@ -123,3 +122,20 @@ def test_the_cpu_schedule_has_vectors_and_no_barriers_and_the_gpu_schedule_the_r
     ((cpu,), (gpu,)) = generate(kernel, target), generate(kernel, replace(target, schedule="gpu"))
     assert "vload4" in cpu.body and "barrier" not in cpu.body
     assert "vload" not in gpu.body and "barrier" in gpu.body
+
+
+@pytest.mark.long
+def test_intels_driver_keeps_a_value_across_barriers():
+    intel = OpenCLBackend(cpu_device("intel"), schedule="gpu")
+    if intel.target.driver != "intel":
+        pytest.skip("It needs the `cpu` extra.")
+
+    def reduced(y, combine=each.add):
+        return node(Reduce(combine, (1,)), y)
+
+    x = given(np.random.default_rng(0).random((1, 17)) / 9)
+    y = node(each.add, x, node(each.tanh, node(each.negative, reduced(x))))
+    top = reduced(y, each.maximum)
+    total = reduced(node(each.exp, node(each.subtract, y, top)))
+    last = node(each.tanh, node(each.add, node(each.log, total), top))
+    check(intel, [case(last, node(each.tanh, y), reduced(node(each.sin, y)))])

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from types import ModuleType
 
-from dataflow.errors import UnimplementedError
+from dataflow import limits
 from placement.kernel import Kernel
 from workers.kernels.contraction import (
     cpu,
@@ -29,23 +29,17 @@ from workers.kernels.contraction.geometry import Convolution, FilterGradient, Pr
 from workers.kernels.contraction.writer import Writer
 from workers.kernels.source import Stage, Target
 
-# Offsets are 64 bits wide where they need to be, but positions along one axis of an image are not.
-_LONGEST_AXIS = 1 << 30
-
 
 def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
     writer = Writer(kernel, target)
-    primitive, geometry = writer.epilogue.contraction.primitive, writer.geometry
+    geometry = writer.geometry
     schedule = cpu if target.schedule == "cpu" else gpu
     if isinstance(geometry, Product):
         sparse = cpu_sparse.product(writer, geometry) if schedule is cpu else None
         return tuple(sparse or schedule.product(writer, geometry))
     patches = geometry.patches
-    if max(patches.y.span, patches.x.span, patches.depth) >= _LONGEST_AXIS:
-        raise UnimplementedError(
-            f"{primitive.kind} takes images of fewer than {_LONGEST_AXIS:,} pixels a side, "
-            "padding included, and filters that have fewer weights than that for each output."
-        )
+    limits.IMAGE_SIDE.check(max(patches.y.span, patches.x.span), "A convolution's padded image")
+    limits.FILTER_WEIGHTS.check(patches.depth, "A convolution's filter")
     if patches.are_plain and not (writer.pooling or geometry.windows):
         return tuple(schedule.product(writer, geometry.as_product()))
     if isinstance(geometry, Convolution):

@@ -21,10 +21,10 @@ from workers.kernels.contraction.cpu_blocks import (
     round_up,
     usual_tile,
 )
-from workers.kernels.contraction.cpu_items import ONE_ITEM, completed
 from workers.kernels.contraction.geometry import Convolution, FilterGradient, Patches, Product
-from workers.kernels.contraction.writer import Launch, Writer, parts
-from workers.kernels.source import Stage
+from workers.kernels.contraction.writer import Launch, Writer
+from workers.kernels.launch import ceil_div
+from workers.kernels.source import ALONE, Stage
 
 # Packed panels take half of a small second-level cache. The more sums wait for the next pass, the
 # less often a panel is packed again. The two keep a work-item's stack under 1 MiB at any size.
@@ -68,13 +68,13 @@ def product(writer: Writer, product: Product) -> list[Stage]:
         panels = max(min(_PANEL_BYTES // (room * itemsize), _WIDEST_BLOCK) // tile.columns, 1)
         width = panels * tile.columns
         kept_rows = _KEPT_BYTES // (width * itemsize) // tile.rows * tile.rows
-        extent = (product.count * grid.pieces, rows, parts(inner, grid.pieces))
+        extent = (product.count * grid.pieces, rows, ceil_div(inner, grid.pieces))
         blocks = choose_grid(writer, tile, extent, (kept_rows, width), may_split=False)
         grid = replace(blocks, pieces=grid.pieces)
     launch = Launch(
         "cpu_product",
         (grid.across, grid.down, product.count * grid.pieces),
-        ONE_ITEM,
+        ALONE,
         grid.sizes | ({"inner": inner} if product.transpose_a else {"rows": rows}),
         {
             "product": product,
@@ -87,7 +87,7 @@ def product(writer: Writer, product: Product) -> list[Stage]:
         },
         grid.pieces,
     )
-    return completed(writer.stages(launch), writer.target)
+    return writer.stages(launch)
 
 
 def _ahead(writer: Writer, product: Product, panel_bytes: int) -> str:
@@ -105,14 +105,14 @@ def _matvec(writer: Writer, product: Product) -> list[Stage]:
     along_inner = not product.transpose_a if product.columns == 1 else product.transpose_b
     along_inner |= length == 1
     # Each multiplication here waits for memory, and so is worth several.
-    units = parts(busy_units(writer, 8 * product.count * length * inner), product.count)
+    units = ceil_div(busy_units(writer, 8 * product.count * length * inner), product.count)
     pieces = writer.pieces(inner, units if inner > 4 * length else 1)
-    largest = parts(length, parts(units, pieces))
+    largest = ceil_div(length, ceil_div(units, pieces))
     block = even_part(length, largest if along_inner else min(largest, _MATVEC_BLOCK), lanes)
     launch = Launch(
         "cpu_matvec",
-        (parts(length, block), product.count, pieces),
-        ONE_ITEM,
+        (ceil_div(length, block), product.count, pieces),
+        ALONE,
         {"block": block, "pieces": pieces}
         | ({"length": length} if along_inner else {"inner": inner}),
         {
@@ -120,14 +120,14 @@ def _matvec(writer: Writer, product: Product) -> list[Stage]:
             "inner": inner,
             "length": length,
             "lanes": lanes,
-            "vectors": parts(
+            "vectors": ceil_div(
                 _MATVEC_BLOCK if writer.target.sizes_vary else min(length, _MATVEC_BLOCK), lanes
             ),
             "depth": _TRANSPOSED_DEPTH,
         },
         pieces,
     )
-    return completed(writer.stages(launch), writer.target)
+    return writer.stages(launch)
 
 
 def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
@@ -137,22 +137,22 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
     largest = (patches.pixels, panels * tile.columns)
     grid = choose_grid(writer, tile, extent, largest, may_split=False)
     touched = patches.pixels * (patches.channels + grid.block_columns) * itemsize
-    shares = round_up(min(parts(touched, _SHARE_BYTES), parts(patches.pixels, 64)), grid.down)
+    shares = round_up(min(ceil_div(touched, _SHARE_BYTES), ceil_div(patches.pixels, 64)), grid.down)
     packing = Launch(
         "cpu_pack_filters",
-        (parts(writer.group_columns, tile.columns), patches.taps, patches.groups),
-        ONE_ITEM,
+        (ceil_div(writer.group_columns, tile.columns), patches.taps, patches.groups),
+        ALONE,
         {},
         {"tile": tile, "patches": patches, "reverse": convolution.reverse, "in_scratch": True},
     )
     launch = Launch(
         "cpu_convolution",
         (shares, grid.across, patches.groups),
-        ONE_ITEM,
+        ALONE,
         {"images": patches.images, "shares": shares, "block_columns": grid.block_columns},
         {"tile": tile, "panels": panels, "long_sum": patches.depth > _LONG_SUM} | _names(patches),
     )
-    return completed([writer.stage(packing), *writer.stages(launch)], writer.target)
+    return [writer.stage(packing), *writer.stages(launch)]
 
 
 def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
@@ -167,19 +167,19 @@ def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
     launch = Launch(
         "cpu_filter_gradient",
         (grid.across, grid.down, patches.groups * grid.pieces),
-        ONE_ITEM,
+        ALONE,
         grid.sizes | {"images": patches.images},
         {"tile": tile, "depth": _GRADIENT_DEPTH, "panels": panels, "kept_rows": kept_rows}
         | _names(patches),
         grid.pieces,
     )
-    return completed(writer.stages(launch), writer.target)
+    return writer.stages(launch)
 
 
 def _panels(writer: Writer, tile: Tile, most_columns: int) -> int:
     """How many panels a block has, at most."""
     fitting = max(min(most_columns, _WIDEST_BLOCK) // tile.columns, 1)
-    return even_part(parts(writer.group_columns, tile.columns), fitting)
+    return even_part(ceil_div(writer.group_columns, tile.columns), fitting)
 
 
 def _names(patches: Patches) -> dict[str, Any]:

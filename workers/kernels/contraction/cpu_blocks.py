@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from placement.scratch import most_packed_columns
-from workers.kernels.contraction.writer import Writer, parts
+from workers.kernels.contraction.writer import Writer
+from workers.kernels.launch import ceil_div
 
 # Less work than this costs more to hand to another core than to do.
 _LEAST_MULTIPLIES = 1 << 19
@@ -36,7 +37,7 @@ class Tile:
         A core starts two multiply-adds and two loads a cycle, and a sum takes about five to finish.
         """
         slots = max(self.rows * self.vectors, self.rows + self.vectors + 1, 10)
-        return parts(columns, self.columns) * slots / self.rows
+        return ceil_div(columns, self.columns) * slots / self.rows
 
 
 def lanes_of(writer: Writer) -> int:
@@ -115,12 +116,12 @@ def choose_grid(
     width = even_part(columns, largest[1], tile.columns)
 
     def blocks() -> int:
-        return count * parts(rows, height) * parts(columns, width)
+        return count * ceil_div(rows, height) * ceil_div(columns, width)
 
     pieces = 1
     if may_split:
         # Cutting the longest side repeats the least packing.
-        wanted = parts(units, blocks()) if inner > 4 * max(height, width) else 1
+        wanted = ceil_div(units, blocks()) if inner > 4 * max(height, width) else 1
         pieces = writer.pieces(inner, wanted)
     while blocks() * pieces < (1 - _MOST_IDLE) * round_up(blocks() * pieces, units):
         if width > tile.columns and (2 * width >= height or height == tile.rows):
@@ -129,13 +130,13 @@ def choose_grid(
             height = even_part(rows, height - tile.rows, tile.rows)
         else:
             break
-    return Grid(parts(rows, height), parts(columns, width), height, width, pieces)
+    return Grid(ceil_div(rows, height), ceil_div(columns, width), height, width, pieces)
 
 
 def even_part(size: int, largest: int, step: int = 1) -> int:
     """The least multiple of `step` that cuts `size` into as few parts as `largest` does."""
-    return round_up(parts(size, parts(size, largest)), step)
+    return round_up(ceil_div(size, ceil_div(size, largest)), step)
 
 
 def round_up(size: int, step: int) -> int:
-    return parts(size, step) * step
+    return ceil_div(size, step) * step

@@ -17,11 +17,11 @@ from workers.kernels.contraction.cpu_blocks import (
     fitting_lanes,
     round_up,
 )
-from workers.kernels.contraction.cpu_items import ONE_ITEM, completed
 from workers.kernels.contraction.cpu_sparse import PANEL_BYTES, list_eight
 from workers.kernels.contraction.geometry import Convolution, FilterGradient
-from workers.kernels.contraction.writer import Launch, Writer, parts
-from workers.kernels.source import Stage
+from workers.kernels.contraction.writer import Launch, Writer
+from workers.kernels.launch import ceil_div
+from workers.kernels.source import ALONE, Stage
 
 # Enough windows to use each row of a panel many times, and few enough for their lists to be small.
 _CHUNK = 64
@@ -45,12 +45,12 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
     fitting = (_ROWS_BYTES // (line * itemsize) - patches.y.taps + 1) // 2
     band = even_part(windows[0] + 1, max(fitting, 1))
     names = {"tile": tile, "panels": panels, "patches": patches}
-    packing = Launch("cpu_pooled_filters", (panels, patches.y.taps, 1), ONE_ITEM, {}, names)
+    packing = Launch("cpu_pooled_filters", (panels, patches.y.taps, 1), ALONE, {}, names)
     shares = min(busy_units(writer, writer.result.size * patches.depth // 4), patches.images)
     launch = Launch(
         "cpu_pooled_input_gradient",
         (shares, 1, 1),
-        ONE_ITEM,
+        ALONE,
         {"images": patches.images, "shares": shares},
         {
             **names,
@@ -64,7 +64,7 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
     )
     (stage,) = writer.stages(launch)
     stage = replace(stage, helpers=(list_eight(writer, "private"), *stage.helpers))
-    return completed([writer.stage(packing), stage], writer.target)
+    return [writer.stage(packing), stage]
 
 
 def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
@@ -80,13 +80,13 @@ def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
     band = even_part(windows[0], max(round(most / windows[1]), 1))
     fitting = _SUMS_BYTES // (patches.y.taps * panels * tile.columns * itemsize)
     block = even_part(writer.columns, max(min(fitting, _WIDEST_BLOCK) // 8, 1) * 8, 8)
-    blocks = parts(writer.columns, block)
+    blocks = ceil_div(writer.columns, block)
     units = busy_units(writer, writer.result.size * patches.pixels // 4)
-    pieces = writer.pieces(patches.pixels, parts(units, blocks))
+    pieces = writer.pieces(patches.pixels, ceil_div(units, blocks))
     launch = Launch(
         "cpu_pooled_filter_gradient",
         (blocks, pieces, 1),
-        ONE_ITEM,
+        ALONE,
         {"images": patches.images, "pieces": pieces},
         {
             "tile": tile,
@@ -99,10 +99,10 @@ def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
         },
         pieces,
     )
-    return completed(writer.stages(launch), writer.target)
+    return writer.stages(launch)
 
 
 def _run(lanes: int, length: int) -> tuple[Tile, int]:
     """The panel for a run of this length, and how many of them cover it."""
-    vectors = even_part(parts(length, lanes), MOST_RUN_VECTORS)
-    return Tile(1, vectors, lanes), parts(length, vectors * lanes)
+    vectors = even_part(ceil_div(length, lanes), MOST_RUN_VECTORS)
+    return Tile(1, vectors, lanes), ceil_div(length, vectors * lanes)

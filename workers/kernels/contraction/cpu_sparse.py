@@ -13,10 +13,10 @@ from dataclasses import replace
 from dataflow import switches
 from placement.scratch import MOST_LISTED
 from workers.kernels.contraction.cpu_blocks import Tile, busy_units, even_part, lanes_of
-from workers.kernels.contraction.cpu_items import ONE_ITEM, completed
 from workers.kernels.contraction.geometry import Product
-from workers.kernels.contraction.writer import Launch, Writer, parts
-from workers.kernels.source import Stage, c_type, render
+from workers.kernels.contraction.writer import Launch, Writer
+from workers.kernels.launch import ceil_div
+from workers.kernels.source import ALONE, Stage, c_type, render
 
 # Three quarters of the smallest first-level cache. Lists and sums pass through the rest.
 PANEL_BYTES = 24 << 10
@@ -56,17 +56,17 @@ def product(writer: Writer, product: Product) -> list[Stage] | None:
         "block": _BLOCK_LINES,
         "along_inner": not product.transpose_a if operand else product.transpose_b,
     }
-    panels, step = parts(length, tile.columns), even_part(inner, depth, 8)
+    panels, step = ceil_div(length, tile.columns), even_part(inner, depth, 8)
     units, stages = busy_units(writer, lines * inner * length), []
     for first in range(0, lines, slab):
         count = min(slab, lines - first)
-        largest = min(_BLOCK_LINES, max(parts(count, parts(units, panels)), _FEWEST_LINES))
+        largest = min(_BLOCK_LINES, max(ceil_div(count, ceil_div(units, panels)), _FEWEST_LINES))
         block = even_part(count, largest, lanes)
         sizes = {"lines": count, "inner": inner, "pass": step, "block_lines": block}
         listing = Launch(
             "cpu_list_nonzeros",
-            (parts(inner, step), parts(count, block), 1),
-            ONE_ITEM,
+            (ceil_div(inner, step), ceil_div(count, block), 1),
+            ALONE,
             sizes
             | {"start": first if across else first * inner, "pitch": lines if across else inner},
             {"operand": operand, "across": across, "tile": Tile(1, 1, 8)},
@@ -74,8 +74,8 @@ def product(writer: Writer, product: Product) -> list[Stage] | None:
         sizes = sizes | {"first_line": first, "length": length}
         launch = Launch(
             "cpu_sparse_product",
-            (panels, parts(count, block), 1),
-            ONE_ITEM,
+            (panels, ceil_div(count, block), 1),
+            ALONE,
             sizes,
             names,
         )
@@ -83,16 +83,16 @@ def product(writer: Writer, product: Product) -> list[Stage] | None:
             replace(writer.stage(listing), helpers=(list_eight(writer, "global"),)),
             *writer.stages(launch),
         ]
-    return completed(stages, writer.target)
+    return stages
 
 
 def vectors_for(length: int, lanes: int) -> int:
     """The panel's width that loads least, counting the value that each of its rows is scaled by."""
-    needed = parts(length, lanes)
+    needed = ceil_div(length, lanes)
     widths = range(min(_FEWEST_VECTORS, needed), _MOST_VECTORS + 1)
     return min(
         widths,
-        key=lambda vectors: parts(needed, vectors) * (max(vectors, _AMPLE_VECTORS - 0.5) + 0.5),
+        key=lambda vectors: ceil_div(needed, vectors) * (max(vectors, _AMPLE_VECTORS - 0.5) + 0.5),
     )
 
 
@@ -105,5 +105,5 @@ def list_eight(writer: Writer, space: str) -> str:
         space=space,
         scalar=c_type(writer.dtype),
         table=[int.from_bytes(lanes, "little") for lanes in kept],
-        is_clang=writer.is_clang,
+        is_clang=writer.target.is_clang,
     )

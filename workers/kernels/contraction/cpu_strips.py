@@ -19,10 +19,10 @@ from workers.kernels.contraction.cpu_blocks import (
     fitting_lanes,
     round_up,
 )
-from workers.kernels.contraction.cpu_items import ONE_ITEM, completed
 from workers.kernels.contraction.geometry import Axis, Band, Convolution, FilterGradient, Patches
-from workers.kernels.contraction.writer import Launch, Writer, parts
-from workers.kernels.source import Stage
+from workers.kernels.contraction.writer import Launch, Writer
+from workers.kernels.launch import ceil_div
+from workers.kernels.source import ALONE, Stage
 
 # A strip, and a panel of gradients, should each take half of the first-level cache at most.
 _STRIP_BYTES = 16 << 10
@@ -114,22 +114,20 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
             Tile(rows, writer.columns, fitting_lanes(writer, patches.channels)),
         )
         names = {"tile": tile, "patches": patches, "reverse": convolution.reverse}
-        packing = writer.stage(
-            Launch("cpu_narrow_filters", (patches.taps, 1, 1), ONE_ITEM, {}, names)
-        )
+        packing = writer.stage(Launch("cpu_narrow_filters", (patches.taps, 1, 1), ALONE, {}, names))
     else:
         template, tile = "cpu_strip_convolution", _tile(writer, None if windows else widths)
         packing = shifted_filters(writer, convolution, tile, transformed=False)
-    bands = patches.images * parts(strip.lines, strip.band)
+    bands = patches.images * ceil_div(strip.lines, strip.band)
     shares = min(busy_units(writer, writer.result.size * patches.depth), bands)
     launch = Launch(
         template,
         (shares, 1, 1),
-        ONE_ITEM,
+        ALONE,
         {"images": patches.images, "shares": shares},
         {"tile": tile, "patches": patches, "strip": strip},
     )
-    return completed([packing, *writer.stages(launch)], writer.target)
+    return [packing, *writer.stages(launch)]
 
 
 def _tile(writer: Writer, widths: list[int] | None) -> Tile:
@@ -152,8 +150,8 @@ def shifted_filters(
     names = {"reverse": convolution.reverse, "transformed": transformed}
     launch = Launch(
         "cpu_shifted_filters",
-        (parts(writer.columns, tile.columns) * tile.vectors, 1, 1),
-        ONE_ITEM,
+        (ceil_div(writer.columns, tile.columns) * tile.vectors, 1, 1),
+        ALONE,
         {},
         {"tile": tile, "patches": convolution.patches, **names},
     )
@@ -165,18 +163,18 @@ def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
     tile = choose_tile(writer, patches.depth, fitting_lanes(writer))
     most = _STRIP_BYTES // (patches.x.pixels * tile.columns * itemsize)
     strip = strip_of(patches, itemsize, gradient.windows, most)
-    all_panels = parts(writer.columns, tile.columns)
+    all_panels = ceil_div(writer.columns, tile.columns)
     panels = even_part(all_panels, max(_SUMS_BYTES // (patches.depth * tile.columns * itemsize), 1))
-    blocks = parts(all_panels, panels)
+    blocks = ceil_div(all_panels, panels)
     units = busy_units(writer, writer.result.size * patches.pixels)
-    pieces = writer.pieces(patches.pixels, parts(units, blocks))
+    pieces = writer.pieces(patches.pixels, ceil_div(units, blocks))
     names = {"tile": tile, "patches": patches, "strip": strip, "panels": panels}
     launch = Launch(
         "cpu_strip_filter_gradient",
         (blocks, pieces, 1),
-        ONE_ITEM,
+        ALONE,
         {"images": patches.images, "pieces": pieces},
         names | {"windows": gradient.windows},
         pieces,
     )
-    return completed(writer.stages(launch), writer.target)
+    return writer.stages(launch)

@@ -23,11 +23,11 @@ from workers.kernels.contraction.cpu_blocks import (
     fitting_lanes,
     round_up,
 )
-from workers.kernels.contraction.cpu_items import ONE_ITEM, completed
 from workers.kernels.contraction.cpu_strips import shifted_filters
 from workers.kernels.contraction.geometry import Convolution, FilterGradient, Patches
-from workers.kernels.contraction.writer import Launch, Writer, parts
-from workers.kernels.source import Stage
+from workers.kernels.contraction.writer import Launch, Writer
+from workers.kernels.launch import ceil_div
+from workers.kernels.source import ALONE, Stage
 
 # With fewer squares, transforming the filters costs more than the method saves.
 _FEWEST_SQUARES = 48
@@ -56,40 +56,40 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
     fitting = _PATCH_BYTES // (16 * patches.channels * writer.dtype.size)
     batch = max(min(fitting, _BATCH) // tile.rows, 1) * tile.rows
     units = busy_units(writer, 4 * writer.result.size * patches.channels)
-    shares = min(units, parts(patches.pixels, 4 * tile.rows))
+    shares = min(units, ceil_div(patches.pixels, 4 * tile.rows))
     launch = Launch(
         "cpu_winograd_convolution",
         (shares, 1, 1),
-        ONE_ITEM,
+        ALONE,
         {"images": patches.images, "shares": shares},
         _names(writer, patches, patches.channels) | {"tile": tile, "batch": batch},
     )
     packing = shifted_filters(writer, convolution, tile, transformed=True)
-    return completed([packing, *writer.stages(launch)], writer.target)
+    return [packing, *writer.stages(launch)]
 
 
 def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
     patches, tile = gradient.patches, choose_tile(writer, lanes=fitting_lanes(writer))
-    side, all_panels = _BLOCK_SIDE // writer.dtype.size, parts(writer.columns, tile.columns)
+    side, all_panels = _BLOCK_SIDE // writer.dtype.size, ceil_div(writer.columns, tile.columns)
     channels = even_part(patches.channels, side)
     panels = even_part(all_panels, round_up(side, tile.columns) // tile.columns)
-    blocks = parts(all_panels, panels), parts(patches.channels, channels)
+    blocks = ceil_div(all_panels, panels), ceil_div(patches.channels, channels)
     units = busy_units(writer, 4 * patches.pixels * patches.channels * writer.columns)
-    pieces = writer.pieces(patches.pixels, parts(units, blocks[0] * blocks[1]))
+    pieces = writer.pieces(patches.pixels, ceil_div(units, blocks[0] * blocks[1]))
     names = {"tile": tile, "batch": _GRADIENT_BATCH, "panels": panels, "block_channels": channels}
     launch = Launch(
         "cpu_winograd_filter_gradient",
         (*blocks, pieces),
-        ONE_ITEM,
+        ALONE,
         {"images": patches.images, "pieces": pieces},
         _names(writer, patches, channels) | names,
         pieces,
     )
-    return completed(writer.stages(launch), writer.target)
+    return writer.stages(launch)
 
 
 def _names(writer: Writer, patches: Patches, channels: int) -> dict[str, Any]:
-    squares = parts(patches.y.pixels, 2), parts(patches.x.pixels, 2)
+    squares = ceil_div(patches.y.pixels, 2), ceil_div(patches.x.pixels, 2)
     return {
         "patches": patches,
         "squares": writer.pooling.windows if writer.pooling else squares,

@@ -8,10 +8,10 @@ from __future__ import annotations
 from typing import Any
 
 from workers.kernels.contraction.cpu_blocks import busy_units, even_part, round_up
-from workers.kernels.contraction.cpu_items import ONE_ITEM, completed
 from workers.kernels.contraction.geometry import Convolution, FilterGradient, Patches
-from workers.kernels.contraction.writer import Launch, Writer, parts
-from workers.kernels.source import Stage
+from workers.kernels.contraction.writer import Launch, Writer
+from workers.kernels.launch import ceil_div
+from workers.kernels.source import ALONE, Stage
 
 # Three taps by four vectors of sums fit sixteen registers.
 _TAPS, _VECTORS = 3, 4
@@ -32,26 +32,26 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
         items = patches.pixels * blocks
     names["reverse"] = convolution.reverse
     launch = Launch("depthwise_convolution", *_grid(writer, items), sizes, names)
-    return completed(writer.stages(launch), writer.target)
+    return writer.stages(launch)
 
 
 def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
     patches = gradient.patches
     blocks, names = _layout(writer, patches)
     taps = names["taps"] = even_part(patches.x.taps, _TAPS)
-    items = blocks * patches.y.taps * parts(patches.x.taps, taps)
+    items = blocks * patches.y.taps * ceil_div(patches.x.taps, taps)
     if names["on_cpu"]:
         # Several work-items read each piece in turn, so it should stay in the cache.
         units = busy_units(writer, _COST * writer.result.size * patches.pixels)
         touched = 2 * patches.pixels * writer.columns * writer.dtype.size
-        wanted = round_up(parts(touched, _PIECE_BYTES), units)
+        wanted = round_up(ceil_div(touched, _PIECE_BYTES), units)
     else:
-        wanted = parts(_ITEMS_A_GPU_UNIT * writer.target.compute_units, items)
+        wanted = ceil_div(_ITEMS_A_GPU_UNIT * writer.target.compute_units, items)
     pieces = writer.pieces(patches.pixels, wanted)
     sizes = {"pixels": patches.pixels, "pieces": pieces}
     grid = _grid(writer, items * pieces)
     launch = Launch("depthwise_filter_gradient", *grid, sizes, names, pieces)
-    return completed(writer.stages(launch), writer.target)
+    return writer.stages(launch)
 
 
 def _layout(writer: Writer, patches: Patches) -> tuple[int, dict[str, Any]]:
@@ -63,13 +63,13 @@ def _layout(writer: Writer, patches: Patches) -> tuple[int, dict[str, Any]]:
         lanes = max(n for n in (1, 2, 4, 8, 16) if n <= widest)
     else:
         lanes = max(n for n in (1, 2, 4) if columns % n == 0)
-    vectors = even_part(parts(columns, lanes), _VECTORS) if on_cpu else 1
+    vectors = even_part(ceil_div(columns, lanes), _VECTORS) if on_cpu else 1
     names = {"patches": patches, "on_cpu": on_cpu, "lanes": lanes, "vectors": vectors}
-    return parts(columns, lanes * vectors), names
+    return ceil_div(columns, lanes * vectors), names
 
 
 def _grid(writer: Writer, items: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     if writer.target.schedule == "cpu":
-        return (items, 1, 1), ONE_ITEM
+        return (items, 1, 1), ALONE
     group = min(_GROUP_SIZE, writer.target.max_work_group_size)
-    return (parts(items, group) * group,), (group,)
+    return (ceil_div(items, group) * group,), (group,)

@@ -20,7 +20,8 @@ from workers.kernels.contraction.gpu_blocks import (
     choose_pieces,
     fitting_blocks,
 )
-from workers.kernels.contraction.writer import Launch, Writer, parts
+from workers.kernels.contraction.writer import Launch, Writer
+from workers.kernels.launch import ceil_div
 from workers.kernels.source import Stage
 
 # A work-item that adds more terms than this keeps a second set of sums, for accuracy.
@@ -132,7 +133,7 @@ def _stages(
         "b_loads": b.loads(block, block.width, target.sizes_vary),
     }
     groups = extent.count * block.groups(extent.rows, extent.columns) * pieces
-    sizes = {**sizes, "blocks_y": parts(extent.rows, block.height), "pieces": pieces}
+    sizes = {**sizes, "blocks_y": ceil_div(extent.rows, block.height), "pieces": pieces}
     launch = Launch(template, (groups * block.items,), (block.items,), sizes, names, pieces)
     return writer.stages(launch)
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from workers.kernels.contraction.writer import parts
+from workers.kernels.launch import ceil_div
 from workers.kernels.source import Target
 
 # Pieces start at multiples of this, which every block's depth divides.
@@ -63,7 +63,7 @@ class Block:
         return rate * min(self.items / 64, 1)
 
     def groups(self, rows: int, columns: int) -> int:
-        return parts(rows, self.height) * parts(columns, self.width)
+        return ceil_div(rows, self.height) * ceil_div(columns, self.width)
 
     def fits(self, target: Target, itemsize: int) -> bool:
         """Two tiles of each operand fit local memory, and the sums half of 128 registers."""
@@ -134,10 +134,10 @@ def choose_block(target: Target, itemsize: int, kind: str, extent: Extent, piece
 def _work(target: Target, block: Block, extent: Extent, pieces: int) -> float:
     """The multiply-adds of the busiest compute unit, with all else that it waits for."""
     area, units = block.height * block.width, target.compute_units
-    groups = parts(extent.count * block.groups(extent.rows, extent.columns) * pieces, units)
+    groups = ceil_div(extent.count * block.groups(extent.rows, extent.columns) * pieces, units)
     # Too few groups take nearly as long as enough would.
     enough = min(_ENOUGH_SUMS / area, _ENOUGH_ITEMS / block.items)
-    steps = parts(parts(extent.inner, pieces), block.depth) + 1
+    steps = ceil_div(ceil_div(extent.inner, pieces), block.depth) + 1
     work = max(groups, (groups + enough) / 2) * area * steps * block.depth
     if pieces == 1:
         return work

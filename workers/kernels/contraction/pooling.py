@@ -6,31 +6,26 @@ Elementwise work comes both before the pool and after it. The template pools bet
 from __future__ import annotations
 
 from dataflow import dtypes
-from dataflow.primitives.convolution import Conv
 from dataflow.primitives.pooling import Pool, PoolWinner
 from placement.kernel import Kernel
 from workers.kernels.elements import Elements
+from workers.kernels.epilogue import AfterContraction
 from workers.kernels.expression import Expression, Given
 from workers.kernels.index import Counter, Index
 from workers.kernels.scope import Scope, Store
 
 
-class PoolingEpilogue:
-    """Its attributes are those of an `Epilogue`."""
-
+class PoolingEpilogue(AfterContraction):
     def __init__(self, kernel: Kernel) -> None:
-        found, pooling = kernel.find(Conv), kernel.find(Pool, PoolWinner)
-        assert found is not None and pooling is not None
-        (value, self.contraction), (_, pool) = found, pooling
-        self.operands = tuple(map(kernel.behind_reshapes, self.contraction.operands))
-        self.operand_types = tuple(kernel.type_of(x) for x in self.contraction.operands)
+        super().__init__(kernel)
+        _, pool = kernel.find_all(Pool, PoolWinner)[0]
         self.windows: tuple[int, int] = pool.type.shape[1:3]
 
         result, columns = self.contraction.type, pool.type.shape[3]
         self._column = Counter(columns)
         self._pixel, self._row = (Counter(x.size // columns) for x in (result, pool.type))
         lanes = (Index(((self._column, 1),)),)
-        given: dict[int, Expression] = {value: Given(result.dtype, "sum", lanes)}
+        given: dict[int, Expression] = {self._value: Given(result.dtype, "sum", lanes)}
         for number, step in enumerate(kernel.body, len(kernel.inputs)):
             if isinstance(step.primitive, Pool):
                 given[number] = Given(result.dtype, "best", lanes)
@@ -44,11 +39,6 @@ class PoolingEpilogue:
             for number, output in enumerate(kernel.outputs)
         ]
         self.arguments = tuple(elements.arguments)
-        self._helpers: dict[str, None] = {}
-
-    @property
-    def helpers(self) -> tuple[str, ...]:
-        return tuple(self._helpers)
 
     def candidate(self, width: int) -> str:
         """Statements that declare `candidate`, given the `sum` at a `pixel` and a `column`."""

@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from dataflow import dtypes, switches
+from dataflow.primitives.elementwise import add
+from dataflow.primitives.matmul import MatMul
+from dataflow.primitives.movement import Reshape
 from dataflow.primitives.pooling import Pool, PoolWinner
 from placement.kernel import Kernel
 from placement.scratch import most_pieces
 from workers.kernels.contraction.geometry import Product, geometry_of
 from workers.kernels.contraction.pooling import PoolingEpilogue
 from workers.kernels.epilogue import Epilogue
+from workers.kernels.launch import ceil_div
 from workers.kernels.source import Argument, Stage, Target, c_type, index_type, render
 
 # No work-item adds more terms than this, if the sum can be split. It adds them a few hundred at a
 # time, so a float32 sum of millions of terms rounds no worse than three short ones.
 _LONGEST_PIECE = 1 << 16
-
-
-def parts(size: int, part: int) -> int:
-    """How many parts of this size cover `size`."""
-    return -(-size // part)
 
 
 @dataclass(frozen=True)
@@ -62,16 +63,16 @@ class Writer:
             for number, type in enumerate(kernel.inputs)
             if type.size == self.result.size and number not in self.epilogue.operands
         ]
+        steps = [x.primitive for x in kernel.body if not isinstance(x.primitive, Reshape)]
+        self._accumulates = (
+            isinstance(primitive, MatMul)
+            and steps == [primitive, add]
+            and len(self._result_buffers) > len(kernel.outputs)
+        )
         # Integers wrap, which C promises only for unsigned ones.
         floating = self.dtype.is_floating
         self._summed = self.dtype if floating else dtypes.as_dtype(f"uint{8 * self.dtype.size}")
-        # Narrow indices save a GPU registers, and gain a CPU nothing.
-        self._index = index_type(kernel) if target.schedule == "gpu" else np.int64
-
-    @property
-    def is_clang(self) -> bool:
-        """Whether the driver is one for CPUs that is known to take Clang's extensions."""
-        return self.target.driver in ("pocl", "intel") and self.target.vector_width > 1
+        self._index = index_type(kernel, target)
 
     def is_ragged(self, width: int) -> bool:
         """Whether the source must allow for columns that are left over from runs of this many."""
@@ -82,14 +83,15 @@ class Writer:
         if not switches.enabled("split_sums"):
             return 1
         allowed = most_pieces(self.result, inner, *self.epilogue.operand_types)
-        return min(allowed, wanted * parts(inner, wanted * _LONGEST_PIECE))
+        return min(allowed, wanted * ceil_div(inner, wanted * _LONGEST_PIECE))
 
     def stages(self, launch: Launch) -> list[Stage]:
         """The stage that makes the sums and, if it leaves them in pieces, one that adds those."""
         if launch.pieces == 1:
             stage = self.stage(launch, store=self._finish, result_buffers=self._result_buffers)
             arguments = stage.arguments + self.epilogue.arguments
-            return [replace(stage, arguments=arguments, helpers=self.epilogue.helpers)]
+            helpers, in_place = self.epilogue.helpers, self._accumulates
+            return [replace(stage, arguments=arguments, helpers=helpers, in_place=in_place)]
         size = self.result.size
         keeping = replace(launch, sizes={**launch.sizes, "size": size})
         widest = self.target.lanes(self.dtype) if self.target.schedule == "cpu" else 4
@@ -98,7 +100,7 @@ class Writer:
         group = min(64, self.target.max_work_group_size)
         adding = Launch(
             "add_pieces",
-            (parts(size // lanes, group) * group,),
+            (ceil_div(size // lanes, group) * group,),
             (group,),
             {"size": size, "pieces": launch.pieces},
             {"lanes": lanes},
@@ -123,10 +125,12 @@ class Writer:
             index=c_type(dtypes.as_dtype(self._index)),
             columns=self.columns,
             group_columns=self.group_columns,
-            is_clang=self.is_clang,
+            is_clang=self.target.is_clang,
             sizes_vary=self.target.sizes_vary,
+            is_split=launch.pieces > 1,
             is_ragged=self.is_ragged,
             multiply_add=self._multiply_add,
+            written_out=_written_out,
             **launch.names,
             **names,
         )
@@ -147,3 +151,11 @@ class Writer:
     def _keep(self, total: str, width: int) -> str:
         place = "(global scalar *)scratch + piece * size + row * columns + column"
         return f"vstore{width}({total}, 0, {place});" if width > 1 else f"*({place}) = {total};"
+
+
+@lru_cache(1024)
+def _written_out(statement: str, **counts: int) -> str:
+    """The statement for each value of these counters. A compiler is slow to unroll such loops."""
+    template = re.sub(rf"\b({'|'.join(counts)})\b", r"{\1}", statement)
+    values = (dict(zip(counts, each, strict=True)) for each in np.ndindex(*counts.values()))
+    return "\n".join(f"{template.format_map(each)};" for each in values)

@@ -3,8 +3,8 @@
 long column = start;
 % for n in range(count)
 {
-    const long elements = rows * run{{ n }}, each = (elements + get_global_size(0) - 1) / get_global_size(0);
-    const long begin = get_global_id(0) * each, end = min(begin + each, elements);
+    const long elements = rows * run{{ n }}, each = (elements + items - 1) / items;
+    const long begin = id0 * each, end = min(begin + each, elements);
     if (begin < end) {
         SELF_copy(in{{ n }}, out0 + column, begin, end, run{{ n }}, pitch);
     }

@@ -2,10 +2,10 @@
 % if columns
 const long begin = 0, end = {{ columns }};
 % else
-const long begin = get_global_id(0) * columns_each, end = min(begin + columns_each, columns);
+const long begin = id0 * columns_each, end = min(begin + columns_each, columns);
 % endif
 % if has_rows
-const long first_row = get_global_id(1) * rows_each, end_row = min(first_row + rows_each, rows);
+const long first_row = id1 * rows_each, end_row = min(first_row + rows_each, rows);
 for (long row = first_row; row < end_row; row++) {
 % endif
     {{ row }}

@@ -3,22 +3,33 @@
 % if target.float64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 % endif
-% if target.driver == "pocl" and target.vector_width == 16
-// Without the second attribute, newer PoCL splits each 512-bit vector in two.
-#define KERNEL(x, y, z) kernel __attribute__((reqd_work_group_size(x, y, z), min_vector_width(512)))
-% elif target.driver == "intel" and target.schedule == "cpu"
+% set wide = ", min_vector_width(512)" if target.driver == "pocl" and target.vector_width == 16 else ""
+% if wide
+// Without the last attribute, newer PoCL splits each 512-bit vector in two.
+% endif
+% if target.driver == "intel" and target.schedule == "cpu"
 // The hint says that the kernel is already vectorised, which spares the compiler trying.
 #define KERNEL(x, y, z) kernel __attribute__((reqd_work_group_size(x, y, z), vec_type_hint(float8)))
 % else
-#define KERNEL(x, y, z) kernel __attribute__((reqd_work_group_size(x, y, z)))
+#define KERNEL(x, y, z) kernel __attribute__((reqd_work_group_size(x, y, z){{ wide }}))
 % endif
-% if target.driver in ("pocl", "intel")
+% if target.driver == "pocl"
+// PoCL compiles a kernel's own body three times, but a function that it calls only once.
+#define WORK_ITEM static __attribute__((noinline{{ wide }}))
+% else
+#define WORK_ITEM INLINE
+% endif
+#define ALIGNED __attribute__((aligned(64)))
+% if target.is_clang
 #define INLINE static inline __attribute__((always_inline))
 // Vectorising or unrolling a loop over a ragged end would only lengthen the build.
 #define SHORT_LOOP _Pragma("clang loop vectorize(disable) unroll(disable)")
+// These drivers ignore OpenCL's own prefetch, or make a call of it.
+#define PREFETCH(address) __builtin_prefetch((const void *)(size_t)(address))
 % else
 #define INLINE
 #define SHORT_LOOP
+#define PREFETCH(address) prefetch(address, 1)
 % endif
 % if target.driver == "pocl"
 // PoCL's library loads, stores and converts vectors in small pieces. Clang does each in one step.

@@ -12,8 +12,8 @@ for (int v = 0; v < {{ vectors }}; v++) {
 }
 % endmacro
 {{ invariants }}
-const long begin = get_global_id(1) * length_each, end = min(begin + length_each, length);
-const long first_item = get_global_id(0) * items_each, end_item = min(first_item + items_each, items);
+const long begin = id1 * length_each, end = min(begin + length_each, length);
+const long first_item = id0 * items_each, end_item = min(first_item + items_each, items);
 for (long item = first_item; item < end_item; item++) {
     const long row = item / {{ tiles }}, first_column = item % {{ tiles }} * {{ vectors * width }};
     {{ where }}

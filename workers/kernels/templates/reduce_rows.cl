@@ -1,7 +1,7 @@
 % set r, start, stop = nest[-1]
 {{ invariants }}
-const long begin = get_global_id(1) * length_each, end = min(begin + length_each, length);
-const long first_item = get_global_id(0) * items_each, end_item = min(first_item + items_each, items);
+const long begin = id1 * length_each, end = min(begin + length_each, length);
+const long first_item = id0 * items_each, end_item = min(first_item + items_each, items);
 for (long item = first_item; item < end_item; item++) {
     {{ where }}
 % for acc in sums

@@ -5,7 +5,7 @@ if (in0 == out0) {
 }
 % endif
 % if on_cpu
-const long begin = get_global_id(0) * jobs_each, end = min(begin + jobs_each, jobs);
+const long begin = id0 * jobs_each, end = min(begin + jobs_each, jobs);
 for (long element = begin; element < end; element++) {
 % else
 for ({{ index }} element = get_global_id(0); element < size; element += get_global_size(0)) {

@@ -39,9 +39,9 @@ for (int region = 0; region < REGIONS; region++) {
         }
         for (int p = 0; p * PANEL < width; p++) {
             {{ cpu.fetch_results("rows[r]") }}
-            % call cpu.with_tile()
+            % call(high) cpu.with_tile()
             % if long_sum
-            {{ cpu.each("sums[r][p * VECTORS + v] = 0") }}
+            {{ cpu.each("sums[r][p * VECTORS + v] = 0", high) }}
             % endif
             for (int i = 0; i < down.taps; i++) {
                 % if adjacent
@@ -54,17 +54,17 @@ for (int region = 0; region < REGIONS; region++) {
                 const long tap = (down.tap + i * tap_step_y) * taps_x + across.tap + j * tap_step_x;
                 global const vec *filters = (global const vec *)(panels + p * panel_size + tap * channels * PANEL);
                 global const scalar *values = a + (i * tap_stride_y * source_width + j * tap_stride_x) * pitch;
-                {{ cpu.accumulate("run", "values[sources[r] + k]", "filters[k * VECTORS + v]", patches.channels >= 8) }}
+                {{ cpu.accumulate("run", "values[sources[r] + k]", "filters[k * VECTORS + v]", high, patches.channels >= 8) }}
                 % if not adjacent
                 }
                 % endif
                 % if long_sum
                 // Short sums, added up, round less than one long one.
-                {{ cpu.each("sums[r][p * VECTORS + v] += tile[r][v], tile[r][v] = 0") }}
+                {{ cpu.each("sums[r][p * VECTORS + v] += tile[r][v], tile[r][v] = 0", high) }}
                 % endif
             }
             % if not long_sum
-            {{ cpu.each("sums[r][p * VECTORS + v] = tile[r][v]") }}
+            {{ cpu.each("sums[r][p * VECTORS + v] = tile[r][v]", high) }}
             % endif
             % endcall
         }

@@ -57,9 +57,9 @@ for (int region = 0; region < REGIONS; region++) {
                 global const scalar *lines[TILE_ROWS];
                 #pragma unroll
                 for (int r = 0; r < TILE_ROWS; r++) lines[r] = a + offsets[top + r];
-                % call cpu.with_tile()
-                {{ cpu.accumulate("depth", "lines[r][sources[k]]", "panel[k * VECTORS + v]") }}
-                {{ cpu.each("sums[slots[top + r]][p * VECTORS + v] += tile[r][v]") }}
+                % call(high) cpu.with_tile()
+                {{ cpu.accumulate("depth", "lines[r][sources[k]]", "panel[k * VECTORS + v]", high) }}
+                {{ cpu.each("sums[slots[top + r]][p * VECTORS + v] += tile[r][v]", high) }}
                 % endcall
             }
         }

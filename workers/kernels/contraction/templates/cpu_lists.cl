@@ -3,10 +3,7 @@
   their `places`, and each value scales one row of a dense `panel`, which the first-level cache holds.
 #}
 
-% macro each(statement)
-#pragma unroll
-for (int v = 0; v < VECTORS; v++) {{ statement }};
-{%- endmacro %}
+{% macro each(statement) %}{{ written_out(statement, v=tile.vectors) }}{% endmacro %}
 
 {# Adds entries `first` to `end` of a list, each times its row of the panel, to `tile`. #}
 % macro accumulate(first, end, space="", step="VECTORS")

@@ -44,7 +44,7 @@ for (long band = images * BANDS * piece / pieces; band < images * BANDS * (piece
             for (int w = first_window; w < first_window + chunk; w++) {
                 const long at = ((image * WINDOWS_Y + top) * WINDOWS_X + w) * columns + column;
                 {{ scalar }}8 value = vload8(0, b + at);
-                int8 winner = convert_int8(vload8(0, {{ winners }} + at)), kept = convert_int8(value != 0);
+                int8 winner = convert_int8(vload8(0, {{ winners }} + at)), kept = convert_int8(value != 0) & (winner < 4);
                 if (turns > 1) {
                     {{ shared.skip_padding("2 * (top + w / WINDOWS_X) + turn / 2", "w % WINDOWS_X * 2 + turn % 2", patches.y.pixels, patches.x.pixels) }}
                     value = convert_{{ mask_type }}8(winner == turn) ? value : ({{ scalar }}8)0, winner = turn, kept = -1;

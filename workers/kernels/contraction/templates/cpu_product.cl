@@ -10,8 +10,12 @@ const long pass = {{ sized(pass, "pass") }};
 
 const long first_column = id0 * block_columns;
 const long first_row = id1 * block_rows, end_row = min(first_row + block_rows, rows);
+% if is_split
 const long matrix = id2 / pieces, piece = id2 % pieces;
 const long first_k = inner * piece / pieces, end_k = inner * (piece + 1) / pieces;
+% else
+const long matrix = id2, first_k = 0, end_k = inner;
+% endif
 const int width = min(block_columns, columns - first_column);
 {{ matrices.select("matrix", ahead == "matrix") }}
 
@@ -113,12 +117,12 @@ for (long k0 = first_k; k0 < end_k; k0 += pass) {
             }
             % endif
             const vec *panel = panels[p];
-            % call cpu.with_tile()
-            {{ cpu.accumulate("depth", "lines[k * 8 + r]" if product.transpose_a else "lines[r][k]", "panel[k * VECTORS + v]") }}
+            % call(high) cpu.with_tile()
+            {{ cpu.accumulate("depth", "lines[k * 8 + r]" if product.transpose_a else "lines[r][k]", "panel[k * VECTORS + v]", high) }}
             if (k0 > first_k) {
-                {{ cpu.each("tile[r][v] += sums[slot + r][p * VECTORS + v]") }}
+                {{ cpu.each("tile[r][v] += sums[slot + r][p * VECTORS + v]", high) }}
             }
-            {{ cpu.each("sums[slot + r][p * VECTORS + v] = tile[r][v]") }}
+            {{ cpu.each("sums[slot + r][p * VECTORS + v] = tile[r][v]", high) }}
             % endcall
         }
         if (k0 + depth < end_k) continue;

@@ -53,7 +53,7 @@ for (long band = images * BANDS * id0 / shares; band < images * BANDS * (id0 + 1
                     % set place = "r * %d * channels" % axis_x.stride
                     % endif
                     {{ space }}const scalar *corner = origin + (down.source + line * {{ axis_y.stride }}) * LINE + (across.source + first * {{ axis_x.stride }}) * channels;
-                    {{ cpu.zeroed("TILE_ROWS") }}
+                    {{ cpu.zeroed() }}
                     % block multiply scoped
                     #pragma unroll 1
                     for (int i = 0; i < down.taps; i++) {

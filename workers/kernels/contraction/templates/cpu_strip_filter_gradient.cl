@@ -52,13 +52,13 @@ for (long band = images * BANDS * piece / pieces; band < images * BANDS * (piece
         #pragma unroll 1
         for (int top = 0; top < ROWS; top += TILE_ROWS) {
             const int height = ROWS - top;
-            % call cpu.with_tile()
+            % call(high) cpu.with_tile()
             #pragma unroll 1
             for (int line = 0; line < lines; line++) {
                 const scalar *values = strip + line * {{ axis_y.stride }} * LINE;
-                {{ cpu.accumulate("WIDTH", "values[offsets[top + r] + k * %d * channels]" % axis_x.stride, "panel[line][k * VECTORS + v]") }}
+                {{ cpu.accumulate("WIDTH", "values[offsets[top + r] + k * %d * channels]" % axis_x.stride, "panel[line][k * VECTORS + v]", high) }}
             }
-            {{ cpu.each("sums[p][top + r][v] += tile[r][v]") }}
+            {{ cpu.each("sums[p][top + r][v] += tile[r][v]", high) }}
             % endcall
         }
     }

@@ -8,42 +8,35 @@ enum { LANES = {{ tile.lanes }}, VECTORS = {{ tile.vectors }}, PANEL = LANES * V
 enum { CACHE_LINE = 64 / sizeof(scalar), AHEAD = 8 };
 {%- endmacro %}
 
-{# Runs the caller's code on a zeroed tile of HEIGHT rows, the lowest that holds `height`. #}
+{# Runs the caller's code on a zeroed tile, the lowest that holds `height`, and tells it the rows. #}
 % macro with_tile()
 % if tile.short_rows
 if (height > {{ tile.short_rows }}) {
-    {{ zeroed("TILE_ROWS") }}
-    {{ caller() | trim }}
+    {{ zeroed() }}
+    {{ caller(tile.rows) | trim }}
 } else {
     {{ zeroed(tile.short_rows) }}
-    {{ caller() | trim }}
+    {{ caller(tile.short_rows) | trim }}
 }
 % else
-{{ zeroed("TILE_ROWS") }}
-{{ caller() | trim }}
+{{ zeroed() }}
+{{ caller(tile.rows) | trim }}
 % endif
 % endmacro
 
-% macro zeroed(height)
-enum { HEIGHT = {{ height }} };
-vec tile[HEIGHT][VECTORS];
-{{ each("tile[r][v] = 0") }}
+% macro zeroed(rows=tile.rows)
+vec tile[{{ rows }}][VECTORS];
+{{ each("tile[r][v] = 0", rows) }}
 {%- endmacro %}
 
-% macro each(statement)
-#pragma unroll
-for (int r = 0; r < HEIGHT; r++) {
-    #pragma unroll
-    for (int v = 0; v < VECTORS; v++) {{ statement }};
-}
-{%- endmacro %}
+{% macro each(statement, rows=tile.rows) %}{{ written_out(statement, r=rows, v=tile.vectors) }}{% endmacro %}
 
 {#
   For each k below `count`, adds to the tile the outer product of a column, indexed by r, and a row,
   indexed by v. It is unrolled by hand because Intel's compiler ignores a count in the pragma.
 #}
-% macro accumulate(count, column, row, unrolled=True)
-% set step = each("tile[r][v] = " ~ multiply_add("(vec)" ~ column, row, "tile[r][v]"))
+% macro accumulate(count, column, row, rows=tile.rows, unrolled=True)
+% set step = each("tile[r][v] = " ~ multiply_add("(vec)" ~ column, row, "tile[r][v]"), rows)
 long done = 0;
 % if unrolled
 #pragma unroll 1

@@ -37,7 +37,7 @@ for (long first = tiles * id0 / shares * TILE_ROWS; first < end; first += BATCH)
                 }
                 % endif
                 const scalar *lines = patches[n] + top * PITCH;
-                {{ cpu.zeroed("TILE_ROWS") }}
+                {{ cpu.zeroed() }}
                 {{ cpu.accumulate("channels", "lines[r * PITCH + k]", "filters[k * VECTORS + v]") }}
                 {{ cpu.each("sums[top + r][v][n] = tile[r][v]") }}
             }

@@ -48,11 +48,11 @@ for (long first = squares * piece / pieces; first < end; first += BATCH) {
             #pragma unroll 1
             for (int next = 0; next < CHANNELS; next += TILE_ROWS) {
                 const int height = CHANNELS - next;
-                % call cpu.with_tile()
+                % call(high) cpu.with_tile()
                 // The last tile moves back too, but keeps its own place among the sums.
-                const scalar *lines = patches[n] + min(next, CHANNELS - HEIGHT);
-                {{ cpu.accumulate("count", "lines[k * PITCH + r]", "panel[k * VECTORS + v]") }}
-                {{ cpu.each("sums[n][p][next + r][v] += tile[r][v]") }}
+                const scalar *lines = patches[n] + min(next, CHANNELS - {{ high }});
+                {{ cpu.accumulate("count", "lines[k * PITCH + r]", "panel[k * VECTORS + v]", high) }}
+                {{ cpu.each("sums[n][p][next + r][v] += tile[r][v]", high) }}
                 % endcall
             }
         }

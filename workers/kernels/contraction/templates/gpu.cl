@@ -62,13 +62,13 @@ for (int r = 0; r < 4 * QUADS_Y; r++) {
 // two pairs of tiles in local memory. Each work-item keeps 4 x 4 squares of sums in registers. It
 // fetches the next pair while it multiplies the present one, so each round needs one barrier.
 typedef {{ scalar }} scalar;
-typedef {{ scalar }}4 quad;
+typedef {{ scalar }}4 vec4;
 global const scalar *a = {{ a }}, *b = {{ b }};
 enum { ITEMS_X = {{ block.items_x }}, ITEMS_Y = {{ block.items_y }}, QUADS_X = {{ block.quads_x }}, QUADS_Y = {{ block.quads_y }}, DEPTH = {{ block.depth }} };
 enum { ITEMS = ITEMS_X * ITEMS_Y, WIDTH = 4 * QUADS_X * ITEMS_X, HEIGHT = 4 * QUADS_Y * ITEMS_Y };
 enum { A_LOADS = HEIGHT * DEPTH / ITEMS / {{ a_loads.run }}, B_LOADS = WIDTH * DEPTH / ITEMS / {{ b_loads.run }} };
 // The spare quad spreads a column of a tile over the banks of local memory.
-local quad a_tile[2][DEPTH][HEIGHT / 4 + 1], b_tile[2][DEPTH][WIDTH / 4 + 1];
+local vec4 a_tile[2][DEPTH][HEIGHT / 4 + 1], b_tile[2][DEPTH][WIDTH / 4 + 1];
 
 // Groups are counted along one dimension only, since GPUs allow few along the others. They go down
 // bands of eight blocks, so that those which run together share their operands in the cache.
@@ -86,11 +86,11 @@ enum { ACROSS = {{ [block.items_x, 8] | min }} };
 const uint item = (uint)get_local_id(0) % ITEMS;
 const int item_x = item / (ACROSS * ITEMS_Y) * ACROSS + item % ACROSS, item_y = item / ACROSS % ITEMS_Y;
 
-quad sums[4 * QUADS_Y][QUADS_X];
+vec4 sums[4 * QUADS_Y][QUADS_X];
 {{ each("sums[r][v] = 0") }}
 % if long_sum
 // They are seldom used, and would otherwise take as many registers again.
-volatile quad totals[4 * QUADS_Y][QUADS_X];
+volatile vec4 totals[4 * QUADS_Y][QUADS_X];
 {{ each("totals[r][v] = 0") }}
 % endif
 
@@ -103,11 +103,11 @@ for ({{ index }} k0 = first_k; k0 < end_k + DEPTH; k0 += DEPTH, side ^= 1) {
     {{ fetch("b", b_loads, "WIDTH", "n", "left", "group_columns", self.find_b()) }}
 
     if (k0 > first_k) {
-        local const quad *from_a = a_tile[side ^ 1][0] + item_y, *from_b = b_tile[side ^ 1][0] + item_x;
+        local const vec4 *from_a = a_tile[side ^ 1][0] + item_y, *from_b = b_tile[side ^ 1][0] + item_x;
         {# A CPU that stands in for a GPU builds a loop much sooner than its unrolled text. #}
         #pragma unroll {{ 2 if is_clang else block.depth }}
         for (int step = 0; step < DEPTH; step++) {
-            quad a_quads[QUADS_Y], b_quads[QUADS_X];
+            vec4 a_quads[QUADS_Y], b_quads[QUADS_X];
             #pragma unroll
             for (int q = 0; q < QUADS_Y; q++) a_quads[q] = from_a[step * (HEIGHT / 4 + 1) + q * ITEMS_Y];
             #pragma unroll
@@ -118,7 +118,7 @@ for ({{ index }} k0 = first_k; k0 < end_k + DEPTH; k0 += DEPTH, side ^= 1) {
                 for (int v = 0; v < QUADS_X; v++) {
                     % for lane in range(4)
                     % set sum = "sums[4 * q + %d][v]" % lane
-                    {{ sum }} = {{ multiply_add("(quad)a_quads[q].s%d" % lane, "b_quads[v]", sum) }};
+                    {{ sum }} = {{ multiply_add("(vec4)a_quads[q].s%d" % lane, "b_quads[v]", sum) }};
                     % endfor
                 }
             }
