@@ -1,4 +1,4 @@
-"""A Session's topology with measured rates, which are taken once for each machine and kept.
+"""A Session's topology with measured rates, which are taken on each machine and kept a while.
 
 Devices are measured by device and driver, and links by transport. The measuring is done by a crew
 of its own on the same workers, so it leaves nothing in the Session and ignores its memory limits.
@@ -10,6 +10,7 @@ import hashlib
 import os
 import socket
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, is_dataclass, replace
@@ -32,6 +33,11 @@ T = TypeVar("T")
 Launcher: TypeAlias = Callable[[Sequence[Seat]], tuple[Crew, DriverTransport]]
 
 _FORMAT = 1
+# Figures from a busy machine serve only the programs that start while it may still be busy.
+_KEPT_SECONDS, _KEPT_IF_BUSY_SECONDS = 30 * 24 * 3600, 3600
+# Long enough to span several of the scheduler's time slices.
+_TRIAL_SECONDS = 0.03
+_IDLE_SHARE = 0.8
 # A middling card, and a simulator of one.
 _CARD = Rates(4e12, 2e12, 1e12, 200e9, launch_seconds=10e-6, drain_seconds=20e-6)
 _OCLGRIND = Rates().times(1e-4)
@@ -45,6 +51,7 @@ class _Record(Generic[T]):
     version: int
     subject: str
     figures: T
+    busy: bool = False
 
 
 def nominal(seats: Sequence[Seat]) -> Topology:
@@ -129,9 +136,17 @@ def _kept(subject: str, kind: type[T], measure: Callable[[], T]) -> T:
         figures = _read(path, kind)
         if figures is None:
             figures = measure()
-            _write(path, _Record(_FORMAT, subject, figures))
+            _write(path, _Record(_FORMAT, subject, figures, _is_busy()))
         _known[path] = figures
     return _known[path]  # type: ignore[return-value]
+
+
+def _is_busy() -> bool:
+    """Whether a thread that wants a core all the time is kept waiting for one."""
+    start, used = time.perf_counter(), time.thread_time()
+    while (elapsed := time.perf_counter() - start) < _TRIAL_SECONDS:
+        pass
+    return time.thread_time() - used < _IDLE_SHARE * elapsed
 
 
 @cache
@@ -143,9 +158,12 @@ def _installation() -> str:
 def _read(path: Path, kind: type[T]) -> T | None:
     try:
         record = msgspec.json.decode(path.read_bytes(), type=_Record[kind])  # type: ignore[valid-type]
+        age = abs(time.time() - path.stat().st_mtime)
     except (OSError, ValueError, msgspec.DecodeError):
         return None
-    return record.figures if record.version == _FORMAT and _positive(record.figures) else None
+    is_fresh = age < (_KEPT_IF_BUSY_SECONDS if record.busy else _KEPT_SECONDS)
+    is_sound = record.version == _FORMAT and _positive(record.figures)
+    return record.figures if is_fresh and is_sound else None
 
 
 def _positive(figures: Any) -> bool:

@@ -1,5 +1,7 @@
 import json
 import math
+import os
+import time
 from dataclasses import astuple
 
 import pytest
@@ -46,6 +48,21 @@ def test_a_damaged_or_foreign_file_is_measured_again(calibration, tmp_path, dama
         path.write_text(path.read_text().replace(*damage))
     assert calibration()[1] == 1
     assert calibration()[1] == 0
+
+
+@pytest.mark.parametrize(
+    ("busy", "hours", "crews"), [(True, 2, 1), (False, 2, 0), (False, 1000, 1)]
+)
+def test_figures_expire_and_sooner_if_the_machine_was_busy(
+    calibration, monkeypatch, tmp_path, busy, hours, crews
+):
+    # A thread that never gets a core, or one that always has one.
+    monkeypatch.setattr(time, "thread_time", (lambda: 0.0) if busy else time.perf_counter)
+    monkeypatch.setattr(calibrate, "_IDLE_SHARE", 1e-9)
+    calibration()
+    for path in (tmp_path / "calibration").iterdir():
+        os.utime(path, (time.time() - 3600 * hours,) * 2)
+    assert calibration()[1] == crews
 
 
 def test_a_cache_that_cannot_be_written_is_no_error(calibration, tmp_path):
