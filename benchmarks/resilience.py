@@ -16,6 +16,8 @@ import psutil
 import dataflow as df
 
 KILLS = 6
+# Ray deals a worker's calls among its threads, and each takes memory when it is first used.
+WARM_UP = 30
 
 
 def model():
@@ -70,11 +72,12 @@ def main():
         report(f"Over {arguments.steps:,} steps", before, usage(session))
 
     readings = []
-    for _ in range(arguments.sessions + 5):
+    for _ in range(arguments.sessions + WARM_UP + 1):
         with open_session() as session:
             session.run(*step)
             readings.append(usage(session))
-    report(f"Over {arguments.sessions} Sessions", readings[4], readings[-1])
+    report(f"Over the first {WARM_UP} Sessions", readings[0], readings[WARM_UP])
+    report(f"Over {arguments.sessions} more", readings[WARM_UP], readings[-1])
 
 
 if __name__ == "__main__":

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from dataflow import switches
@@ -16,13 +15,13 @@ from placement.topology import DRIVER
 from workers import cluster, watch
 from workers.backends.base import Backend
 from workers.backends.opening import open_backend
-from workers.crew import Crew
+from workers.crew import Crew, warn
 from workers.devices import Seat
 from workers.discovery import cores as host_cores
 from workers.discovery import libraries
 from workers.discovery.survey import Hardware
 from workers.transport.base import DriverTransport
-from workers.transport.shared import SharedDriverEnd
+from workers.transport.shared import SharedDriverEnd, Spins
 from workers.worker import Settings, Worker
 
 # An actor may have died while no Session was using it, or die as it starts.
@@ -62,10 +61,9 @@ def on_ray(
             if not shared:
                 raise
             what = "reach each other directly" if spread else "share memory with this process"
-            warnings.warn(
+            warn(
                 f"The workers cannot {what} ({error}), so tensors go through Ray's object store, "
-                "which is slower.",
-                stacklevel=4,
+                "which is slower."
             )
             shared = False
 
@@ -129,7 +127,7 @@ def _open_locally(
     crew = Crew([LocalHandle(worker) for worker in workers], names)
     # A thread that spins would keep Python's lock from the one that it waits for.
     nobody = dict.fromkeys(range(len(names)), False)
-    return _open(crew, partial(SharedDriverEnd, nobody, False), limits, settings)
+    return _open(crew, partial(SharedDriverEnd, nobody), limits, settings)
 
 
 def _open(
@@ -150,13 +148,20 @@ def _terms(seats: Sequence[Seat]) -> tuple[list[int], list[Settings]]:
     return limits, [Settings.current(simulated_gpu=each) for each in simulated]
 
 
-def _who_spins(seats: Sequence[Seat]) -> tuple[dict[int, bool], bool]:
+def _who_spins(seats: Sequence[Seat]) -> tuple[dict[int, bool], Spins | None]:
     """A waiter may spin only on a core that no other device computes on."""
     if not switches.enabled("spin"):
-        return dict.fromkeys(range(len(seats)), False), False
+        return dict.fromkeys(range(len(seats)), False), None
+    usable = len(host_cores.usable())
+
+    @lru_cache(64)
+    def spare(devices: frozenset[int]) -> int:
+        busy = [seats[device] for device in devices]
+        return (
+            usable - len({x for seat in busy for x in seat.cores}) - sum(not x.cores for x in busy)
+        )
+
     users = Counter(core for seat in seats for core in seat.cores)
-    spare = len(host_cores.usable()) - len(users) - sum(not seat.cores for seat in seats)
-    workers = [
-        all(users[x] == 1 for x in seat.cores) if seat.cores else spare >= 0 for seat in seats
-    ]
-    return dict(enumerate(workers)), spare > 0
+    has_room = spare(frozenset(range(len(seats)))) >= 0
+    workers = [all(users[x] == 1 for x in seat.cores) if seat.cores else has_room for seat in seats]
+    return dict(enumerate(workers)), lambda devices: spare(devices) > 0

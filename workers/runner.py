@@ -144,6 +144,8 @@ class Runner:
         absent = self.unawaited.too_far_behind(quorum) if quorum else ()
         for argument, part, slot in loaded.feeds:
             slot[...] = feeds[argument][part]
+        if loaded is not self._last:
+            self._transport.attend(frozenset([*loaded.fed, *self.unawaited.orders]))
         self.runs += 1
         self._last = loaded
         try:

@@ -9,6 +9,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -25,9 +26,17 @@ from workers.functions import Functions
 from workers.mailbox import Mailbox, Stopped
 from workers.memory import Block, DeviceMemory, Key
 from workers.transport.base import DONE, FAILED, NO_CARGO, START, STOPPED, Cargo, WorkerTransport
-from workers.watch import Status
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Status:
+    """What a worker says of its part in a run."""
+
+    running: bool
+    awaited: int | None  # the edge that it waits for
+    severed: tuple[int, ...]  # the parties to which its connection has broken
 
 
 class Tenant:

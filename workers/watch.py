@@ -12,7 +12,6 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from concurrent import futures
 from concurrent.futures import Future
-from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +22,7 @@ from placement.program import Edge
 
 if TYPE_CHECKING:
     from workers.crew import Handle
+    from workers.tenant import Status
 
 # A wait that is shorter than this costs no call.
 TICK_SECONDS = 0.5
@@ -35,15 +35,6 @@ SILENT = "is on a host that does not answer"
 
 class WorkerDied(Exception):
     """What a Handle's future raises when the process that it called has ended."""
-
-
-@dataclass(frozen=True)
-class Status:
-    """What a worker says of its part in a run."""
-
-    running: bool
-    awaited: int | None  # the edge that it waits for
-    severed: tuple[int, ...]  # the parties to which its connection has broken
 
 
 def patience() -> float:

@@ -9,7 +9,8 @@ import ray.exceptions
 from dataflow import errors
 from workers.crew import Crew
 from workers.remote import translated
-from workers.watch import Status, WorkerDied
+from workers.tenant import Status
+from workers.watch import WorkerDied
 
 
 def answered(value):

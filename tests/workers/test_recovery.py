@@ -12,6 +12,7 @@ import pytest
 import dataflow as df
 from placement.program import Commit, Recv, Send
 from tests.workers.training import Training
+from workers.loader import Loader
 from workers.transport.base import EDGE
 
 PHASES = ("compute", "all-reduce", "agreement", "update")
@@ -137,15 +138,15 @@ def test_a_step_that_always_kills_its_worker_is_not_run_for_ever(monkeypatch):
     model = Training()
     with model.open(devices=[NUMPY] * 2) as session:
         model.step(session, 0)
-        prepare = session._runner.loader.prepare
+        prepare = Loader.prepare
 
-        def fatal(schedule):
-            loaded = prepare(schedule)
+        def fatal(loader, schedule):
+            loaded = prepare(loader, schedule)
             plant(session, 1, "compute", 0.5)
             return loaded
 
         with monkeypatch.context() as patch, pytest.warns(UserWarning, match="has died"):
-            patch.setattr(session._runner.loader, "prepare", fatal)
+            patch.setattr(Loader, "prepare", fatal)
             with pytest.raises(df.errors.UnavailableError, match="failed 2 times"):
                 model.step(session, 1)
         assert session.run(model.count) == 1

@@ -81,6 +81,9 @@ class DriverTransport(Transport, Protocol):
     def admit(self) -> None:
         """Called once every worker has used its ticket."""
 
+    def attend(self, devices: frozenset[int]) -> None:
+        """The next runs keep only these devices busy, which may leave a core to spin on."""
+
 
 class Slots:
     """The memory of one end's slots. Runs take turns, so all the plans overlay it."""

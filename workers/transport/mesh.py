@@ -50,6 +50,9 @@ class _End:
             return [*messages, *self._near.receive(0)]
         return [*self._near.receive(timeout), *self._wire.drain()]
 
+    def severed(self) -> tuple[int, ...]:
+        return self._wire.severed()
+
 
 @dataclass(frozen=True)
 class MeshTicket:
@@ -88,9 +91,6 @@ class MeshWorkerEnd(_End):
 
     def interrupt(self) -> None:
         self._near.interrupt()
-
-    def severed(self) -> tuple[int, ...]:
-        return self._wire.severed()
 
     def close(self) -> None:
         for end in (self._wire, self._hub, self._joined and self._near):
@@ -139,8 +139,8 @@ class MeshDriverEnd(_End):
         self._reach(far_from(DRIVER), self._patience)
         self._wire.await_connections()
 
-    def severed(self) -> tuple[int, ...]:
-        return self._wire.severed()
+    def attend(self, devices: frozenset[int]) -> None:
+        """It never spins."""
 
     def close(self) -> None:
         self._wire.close()
@@ -153,4 +153,4 @@ class MeshDriverEnd(_End):
 
 def _hub(devices: Sequence[int]) -> SharedDriverEnd:
     # Nobody spins, since ZeroMQ's own thread needs the core.
-    return SharedDriverEnd(dict.fromkeys(devices, False), False)
+    return SharedDriverEnd(dict.fromkeys(devices, False))

@@ -114,6 +114,9 @@ class StoreDriverEnd:
     def admit(self) -> None:
         """Ray has authenticated the workers."""
 
+    def attend(self, devices: frozenset[int]) -> None:
+        """It never spins."""
+
     def post(self, destination: int, kind: int, run: int, subject: int, cargo: Cargo) -> None:
         _require_ray()
         message = kind, run, DRIVER, subject, cargo

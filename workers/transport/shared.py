@@ -23,11 +23,11 @@ import struct
 import sys
 import tempfile
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -45,11 +45,14 @@ _SPIN_SECONDS = 1e-3
 _LOST_SLICE_SECONDS = 1e-3
 _REST_SECONDS = 0.1
 
+# Whether the driver has a core to spin on, while these devices are busy.
+Spins: TypeAlias = Callable[[frozenset[int]], bool]
+
 
 class _End:
     def __init__(self, party: int, spin: bool) -> None:
-        self._party = party
-        self._spin_from = 0.0 if spin else float("inf")
+        self._party, self._spins = party, spin
+        self._spin_from = 0.0
         self._descriptors: list[int] = []
         self._lifelines: dict[int, tuple[int, socket.socket]] = {}
         self._unsent: dict[int, deque[bytes]] = {}
@@ -98,7 +101,7 @@ class _End:
             pass  # Its reader is gone, which a lifeline reports.
 
     def receive(self, timeout: float | None) -> Iterable[Message]:
-        ready = timeout != 0 and self._spin()
+        ready = self._spins and timeout != 0 and self._spin()
         # poll takes milliseconds, as a C int.
         ready = ready or self._poll.poll(None if timeout is None else min(timeout, 1e6) * 1e3)
         if ready == self._only_mail:
@@ -193,10 +196,10 @@ class SharedWorkerEnd(_End):
 
 
 class SharedDriverEnd(_End):
-    def __init__(self, workers_spin: Mapping[int, bool], driver_spins: bool) -> None:
+    def __init__(self, workers_spin: Mapping[int, bool], driver_spins: Spins | None = None) -> None:
         """`workers_spin` has an entry for each device of this host."""
-        super().__init__(DRIVER, driver_spins)
-        self._workers_spin = workers_spin
+        super().__init__(DRIVER, spin=False)
+        self._workers_spin, self._driver_spins = workers_spin, driver_spins
         self._secrets = {device: secrets.token_bytes(16) for device in workers_spin}
         name = f"dataflow-{secrets.token_hex(8)}"
         # An abstract address leaves no file behind.
@@ -229,6 +232,9 @@ class SharedDriverEnd(_End):
             with suppress(ConnectionError):
                 socket.send_fds(lifeline, [b"."], [segment, inbox_of[device], *pipes])
         self._stop_listening()
+
+    def attend(self, devices: frozenset[int]) -> None:
+        self._spins = bool(self._driver_spins and self._driver_spins(devices))
 
     def _identify(self, connection: socket.socket) -> int | None:
         """Any local user can connect. A worker has sent its secret already, so nothing waits."""
