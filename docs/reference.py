@@ -54,6 +54,7 @@ NAMED_BUT_NOT_MADE = (
 _INTERNAL_MEMBERS = {("DType", "dtype"), ("DType", "host_only")}
 # The dashboard's other routes serve its own page, and change with that.
 _ROUTES = ("/", "/api/runs")
+_TEST_AIDS = ("DATAFLOW_SCHEDULE", "DATAFLOW_SIMULATED_GPUS")
 _OPERATORS = re.compile(
     r"__(r?(add|sub|mul|truediv|floordiv|mod|pow|matmul|and|or|xor)"
     r"|neg|abs|invert|[lg][te]|call|getitem|iter|len|enter)__"
@@ -270,8 +271,12 @@ def page() -> str:
         *_listed("GET", [f"`{path}`" for path in _routes()]),
         "## Environment",
         "They are described under [devices](devices.md) and [kernels](kernels.md). The"
-        " optimisations that `DATAFLOW_DISABLE` names may change from one version to the next.",
-        *_listed("The variables", [f"`{name}`" for name in _environment_variables()]),
+        " words in `DATAFLOW_DISABLE` and `DATAFLOW_DEBUG` name internals, and may change. So may"
+        f" the aids to testing, {' and '.join(f'`{name}`' for name in _TEST_AIDS)}.",
+        *_listed(
+            "The variables",
+            [f"`{name}`" for name in _environment_variables() if name not in _TEST_AIDS],
+        ),
     ]
     return "\n\n".join(blocks) + "\n"
 
