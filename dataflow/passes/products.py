@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from dataflow import switches
+from dataflow import dtypes, switches
 from dataflow.ir import Computation, Node
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.convolution import ConvFilterGrad, ConvInputGrad
@@ -134,7 +134,7 @@ def _reading_winners(node: Node) -> Node:
         pooled = PooledFilterGrad(gradient.window, gradient.taps)
     if (
         not isinstance(unpool.primitive, Unpool)
-        or len(unpool.inputs) == 1
+        or [x.type.dtype for x in unpool.inputs[1:]] != [dtypes.uint8]
         or _is_held(unpool, node)
     ):
         return node

@@ -18,7 +18,7 @@ from dataflow import shapes
 from dataflow.errors import BadValueError
 from dataflow.primitives.base import Primitive, Sharding, require_kinds
 from dataflow.primitives.elementwise import add
-from dataflow.primitives.movement import sizes_of
+from dataflow.primitives.movement import checked_shape, sizes_of
 from dataflow.primitives.window import Window, require_images
 from dataflow.shapes import Shape, Size, TensorType
 from dataflow.tensor import Tensor
@@ -78,7 +78,8 @@ class ConvInputGrad(Primitive):
         require_kinds("f", grad, filters)
         require_images(grad, filters)
         channels = filters.shape[2] if self.channels is None else self.channels
-        shape = (grad.shape[0], *shapes.known((*self.image, channels)))
+        shape = (grad.shape[0], *checked_shape((*self.image, channels)))
+        require_images(grad.with_shape(shape))
         _require_groups(shape[3], filters.shape)
         expected = (*self.window.output(shape[1:3], filters.shape[:2]), filters.shape[3])
         if any(
@@ -129,8 +130,11 @@ class ConvFilterGrad(Primitive):
 
     def infer(self, *operands: TensorType) -> TensorType:
         images, grad = operands
+        require_images(images, grad)
         channels = images.shape[3] if self.channels is None else self.channels
-        return grad.with_shape((*shapes.known((*self.taps, channels)), grad.shape[3]))
+        filters = grad.with_shape((*checked_shape((*self.taps, channels)), grad.shape[3]))
+        shapes.merge(Conv(self.window).infer(images, filters).shape, grad.shape)
+        return filters
 
     def evaluate(self, *operands: np.ndarray) -> Any:
         images, grad = operands

@@ -73,7 +73,8 @@ class PooledFilterGrad(ConvFilterGrad):
     """(images, the pool's gradient, winners) -> the filters' gradient."""
 
     def infer(self, *operands: TensorType) -> TensorType:
-        return super().infer(*operands[:2])
+        images, pooled, _ = operands
+        return pooled.with_shape((*self.taps, images.shape[3], pooled.shape[3]))
 
     def evaluate(self, *operands: np.ndarray) -> Any:
         images, pooled, winners = operands

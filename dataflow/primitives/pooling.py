@@ -17,7 +17,7 @@ import numpy as np
 from dataflow import dtypes, shapes
 from dataflow.primitives.base import Primitive, Sharding, axis_by_axis, require_kinds
 from dataflow.primitives.elementwise import Function, add
-from dataflow.primitives.movement import sizes_of
+from dataflow.primitives.movement import checked_shape, sizes_of
 from dataflow.primitives.reduction import identity_of
 from dataflow.primitives.window import Pair, Window, require_images
 from dataflow.shapes import Size, TensorType
@@ -85,6 +85,11 @@ class PoolWinner(Pooling):
 class PoolTake(Pooling):
     """(images, winners) -> each window's element at its winning tap; padding reads as zero."""
 
+    def infer(self, *operands: TensorType) -> TensorType:
+        images, winners = operands
+        _require_winners(winners, taken := super().infer(images))
+        return taken
+
     def evaluate(self, *operands: np.ndarray) -> Any:
         images, winners = operands
         return np.take_along_axis(np.array(self._views(images, 0)), winners[None], 0)[0]
@@ -106,8 +111,13 @@ class Unpool(Pooling):
     has_sizes = True
 
     def infer(self, *operands: TensorType) -> TensorType:
-        pooled = operands[0]
-        return pooled.with_shape((pooled.shape[0], *shapes.known(self.image), pooled.shape[3]))
+        pooled, *winners = operands
+        require_images(pooled)
+        images = pooled.with_shape((pooled.shape[0], *checked_shape(self.image), pooled.shape[3]))
+        shapes.merge(super().infer(images).shape, pooled.shape)
+        for each in winners:
+            _require_winners(each, pooled)
+        return images
 
     def evaluate(self, *operands: np.ndarray) -> Any:
         pooled, *winners = operands
@@ -121,3 +131,8 @@ class Unpool(Pooling):
         if len(operands) == 1:
             return Pool(self.window, self.taps, add)(grad)
         return PoolTake(self.window, self.taps)(grad, operands[1])
+
+
+def _require_winners(winners: TensorType, pooled: TensorType) -> None:
+    require_kinds("iu", winners)
+    shapes.merge(winners.shape, pooled.shape)

@@ -5,6 +5,7 @@ import pytest
 
 import dataflow as df
 from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
+from dataflow.primitives.pooling import PoolTake, Unpool
 from dataflow.primitives.window import Window
 from dataflow.shapes import TensorType
 from tests.dataflow.oracle import Oracle
@@ -51,3 +52,19 @@ def test_a_grouped_transposed_convolution_is_differentiable_with_sizes_unknown()
 def test_shapes_that_do_not_fit_are_refused(primitive, first, filters, cause):
     with pytest.raises(ValueError, match=cause):
         primitive.infer(TensorType(df.float32, first), TensorType(df.float32, filters))
+
+
+@pytest.mark.parametrize(
+    ("primitive", "shapes"),
+    [
+        (ConvFilterGrad(Window(), (2, 2)), [(1, 4, 4, 3), (1, 9, 9, 5)]),
+        (ConvFilterGrad(Window(), (2, 2), 2), [(1, 4, 4, 3), (1, 3, 3, 5)]),
+        (ConvInputGrad(Window(), (4,)), [(1, 3, 3, 5), (2, 2, 3, 5)]),
+        (Unpool(Window((2, 2)), (2, 2), (9, 9)), [(1, 2, 2, 3)]),
+        (Unpool(Window((2, 2)), (2, 2), (4, 4)), [(1, 2, 2, 3), (1, 2, 2, 3)]),
+        (PoolTake(Window((2, 2)), (2, 2)), [(1, 4, 4, 3), (1, 1, 1, 3)]),
+    ],
+)
+def test_a_gradients_operands_must_agree(primitive, shapes):
+    with pytest.raises(df.errors.InvalidArgumentError):
+        primitive.infer(*(TensorType(df.float32, shape) for shape in shapes))
