@@ -37,7 +37,8 @@ RANK = Limit(32, "axes in a tensor")
 # Far above any memory, since a tensor inside a fused kernel takes none, and far below where a
 # 64-bit offset or a sum of sizes would overflow.
 TENSOR_BYTES = Limit(1 << 48, "bytes in a tensor")
-DEVICES = Limit(4096, "devices")
+# Planning keeps a table of every pair.
+DEVICES = Limit(2048, "devices")
 # Both are walked by recursion, for which Python allows a thousand frames.
 NESTING = Limit(64, "levels of lists, tuples and dicts")
 CONTROL_FLOW = Limit(64, "levels of branches and loops")

@@ -48,6 +48,12 @@ def _load_sizes(reader: Any, value: Any) -> Any:
     return size
 
 
+def _load_spans(reader: Any, spans: Any) -> Any:
+    if not all(step for _, _, step in spans):
+        raise ValueError("a step is zero")
+    return _load_sizes(reader, spans)
+
+
 def optional(kind: Kind) -> Kind:
     return Kind(
         kind.stored | None,
@@ -78,7 +84,7 @@ SHAPE = Kind(records.Shape)
 SIZE = Kind(_Size, _dump_sizes, _load_sizes)
 SIZES = Kind(Annotated[tuple[_Size, ...], RANKED], _dump_sizes, _load_sizes)
 SPANS = Kind(
-    Annotated[tuple[tuple[_Size | None, _Size | None, Int], ...], RANKED], _dump_sizes, _load_sizes
+    Annotated[tuple[tuple[_Size | None, _Size | None, Int], ...], RANKED], _dump_sizes, _load_spans
 )
 TEMPLATE = Kind(tuple[str | None, ...])
 # It goes to `str.format`, whose fields could otherwise reach attributes, or ask for a vast width.

@@ -14,6 +14,8 @@ from dataflow.errors import DataLossError, InvalidArgumentError, UnimplementedEr
 from dataflow.flow.bodies import own
 from dataflow.flow.effects import Act
 from dataflow.graph import Graph
+from dataflow.primitives import lists
+from dataflow.primitives.assertions import CheckFinite
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.elementwise import Function
 from dataflow.primitives.flow import Body, Loop, Output, Parameter, Result, Saved, Switch
@@ -43,6 +45,36 @@ _NONSENSE = (
 def _require(holds: object, complaint: str) -> None:
     if not holds:
         raise ValueError(complaint)
+
+
+def _is_plain(x: Tensor) -> bool:
+    """It is neither a list nor the mere handle of a branch or loop."""
+    return not isinstance(x._type, ListType) and not isinstance(x.op._primitive, Switch | Loop)
+
+
+def _check_operands(primitive: Any, operands: list[Tensor]) -> None:
+    """Which must be lists, and which single integers. No user's call can get these wrong."""
+    listed, counts = [], []
+    match primitive:
+        case lists.Put() | lists.Take():
+            listed, counts = operands[:1], operands[1:2]
+        case lists.Stack() | lists.Join() | lists.Lengths():
+            listed = operands[:1]
+            _require(all(map(_is_plain, operands[1:])), "its rows are no tensor")
+        case lists.AddLists():
+            listed = operands
+        case lists.Bounded():
+            counts = operands
+        case CheckFinite():
+            _require(all(set(x._type.shape or ()) <= {1} for x in operands), "it takes two counts")
+        case Switch() | Loop() | Output() | Identity():
+            pass
+        case _:
+            _require(all(map(_is_plain, operands)), "an operand is no plain tensor")
+    _require(all(isinstance(x._type, ListType) for x in listed), "an operand is no list")
+    for x in counts:
+        _require(_is_plain(x) and x.dtype.is_integer, "an operand is no integer")
+        shapes.merge(x._type.shape, ())
 
 
 class Reader:
@@ -101,6 +133,7 @@ class Reader:
     def _named(self, numbers: Mapping[str, int]) -> dict[str, Tensor]:
         found = {name: self.tensor(number) for name, number in numbers.items()}
         _require(all(self._model.ops[x].body is None for x in numbers.values()), "one is in a body")
+        _require(all(map(_is_plain, found.values())), "one is no plain tensor")
         return found
 
     def _open_bodies(self) -> None:
@@ -174,6 +207,7 @@ class Reader:
         primitive = row.meaning
         if not isinstance(primitive, Function):
             primitive = primitive(**{row.fields.get(key, key): x for key, x in given.items()})
+        _check_operands(primitive, operands)
         self._check(primitive, operands)
         if isinstance(primitive, Switch | Loop):
             return own(graph, primitive, operands)

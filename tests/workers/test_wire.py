@@ -88,6 +88,7 @@ def test_bytes_that_are_not_zeromq_stop_nothing(pair):
         [WELL_FORMED[0], bytes(1)],
         [*WELL_FORMED, b"more"],
         [HEADER.pack(EDGE, 1, 0, 3)],
+        [WELL_FORMED[0] + ENTRY.pack(3, 16), bytes(16), bytes(16)],
         [HEADER.pack(EDGE, 1, 0, 3) + ENTRY.pack(3, 8), bytes(8)],
         [HEADER.pack(EDGE, 1, 0, 3) + ENTRY.pack(3, 1 << 60), bytes(16)],
         [HEADER.pack(EDGE, 1, 0, 9) + ENTRY.pack(9, 16), bytes(16)],

@@ -25,6 +25,7 @@ SAVED = {
     "quotes": "".join('"' + line.replace(",", '","') + '"\n' for line in CLEAN.splitlines()),
     "trailing delimiters": CLEAN.replace("\n", ",\n"),
     "row numbers": "".join(f"{n or ''},{line}\n" for n, line in enumerate(CLEAN.splitlines())),
+    "minus sign": CLEAN.replace("-", "\N{MINUS SIGN}"),
     "NA": CLEAN.replace("\n,", "\nNA,"),
 }
 
@@ -62,11 +63,41 @@ def test_a_csv_reads_alike_however_it_was_saved(how, tmp_path):
         ("a;b\n1,5;2\n1.500;3\n", "both as"),
         ("a,b;c\n1,2;3\n", "delimiter"),
         ("5.1,3.5,setosa\n4.9,3.0,setosa\n", "Pass `names`"),
+        ("Report\na;b\n1;2\n3;4\n", "begins with 'Report'.*2 fields between ';'"),
+        ("a;b\n1,5;3\n2,5;4.200\n", r"'b' has '4\.200'.*decimals or thousands"),
+        ("a;b\n1;3\n2;4.200\n", r"'b' has '4\.200'.*decimals or thousands"),
+        ("a;b\n1.5;3\n2.5;4,200\n", "'b' has '4,200'.*decimals or thousands"),
+        ("a,b\n1,1e39\n", "'1e39'.*cannot hold"),
+        (f"a,b\n1,{2**63}\n", "cannot hold"),
     ],
 )
 def test_a_fault_in_a_csv_is_named_before_any_row_is_given(content, message, tmp_path):
     with pytest.raises(df.errors.InvalidArgumentError, match=message):
         Dataset.from_csv(saved(tmp_path, content))
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ("a;b\n0.5;4.125\n", {}),
+        ("a;b\n0,5;4,125\n", {}),
+        ("a;b\n1;4,125\n", {}),
+        ("a,b\n1,4.125\n", {}),
+        ("a;b\n1;4.125\n", {"dtypes": {"b": df.float32}}),
+        ("0,1,b\n1,2,4.125\n", {"columns": ["0", "b"]}),
+    ],
+)
+def test_what_could_read_two_ways_is_settled_by_the_rest(content, options, tmp_path):
+    (row,) = Dataset.from_csv(saved(tmp_path, content), **options)
+    assert row["b"] == 4.125
+
+
+@pytest.mark.parametrize(
+    "options", [{"delimiter": "::"}, {"encoding": "utf-9"}, {"columns": "width"}, {"names": []}]
+)
+def test_a_bad_option_is_named(options, tmp_path):
+    with pytest.raises(df.errors.InvalidArgumentError, match=next(iter(options))):
+        Dataset.from_csv(saved(tmp_path, CLEAN), **options)
 
 
 def test_a_csv_s_options(tmp_path):
@@ -140,3 +171,19 @@ def test_pictures_are_upright_and_of_one_size_and_kind(tmp_path):
     (tmp_path / "dog/e.jpg").write_text("junk")
     with pytest.raises(df.errors.DataLossError, match=r"e\.jpg"):
         list(Dataset.from_image_folder(tmp_path, (2, 2)))
+
+
+@pytest.mark.parametrize(
+    ("mode", "format", "error"),
+    [
+        ("F", "TIFF", df.errors.UnimplementedError),
+        ("I", "TIFF", df.errors.UnimplementedError),
+        # Pillow would hand it to Ghostscript.
+        ("L", "EPS", df.errors.DataLossError),
+    ],
+)
+def test_a_picture_that_would_be_misread_is_refused(mode, format, error, tmp_path):
+    (tmp_path / "cat" / "a folder.png").mkdir(parents=True)
+    Image.new(mode, (2, 2), 100).save(tmp_path / "cat" / "b.tif", format)
+    with pytest.raises(error, match=r"b\.tif (has floats|is damaged, or is none of)"):
+        list(Dataset.from_image_folder(tmp_path, (2, 2), shuffle=False))

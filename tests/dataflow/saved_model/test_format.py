@@ -119,6 +119,12 @@ DAMAGE = {
     "a write of another shape": attribute("assign", type={"dtype": "int64", "shape": None}),
     "a body in itself": lambda graph: graph["bodies"][0].update(parent=0),
     "a body used twice": attribute("switch", branches=[0, 0]),
+    "a step of zero": attribute("slice", spans=[[0, {"op": 2}, 0]]),
+    "too few steps": attribute("iota", steps=[]),
+    "a tensor for a list": lambda graph: first(graph, "relu").update(op="list_add", inputs=[0, 0]),
+    "a loop as an output": lambda graph: graph["outputs"].update(
+        y=graph["ops"].index(first(graph, "loop"))
+    ),
     "a repeated name": setting("relu", name="x"),
     "no such output": lambda graph: graph["outputs"].update(y=10**6),
 }
