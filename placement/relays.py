@@ -11,7 +11,7 @@ and the two take turns to go first, so that neither is idle.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from typing import NamedTuple
 from dataflow import switches
 from dataflow.ir import Computation, Node
 from dataflow.primitives import elementwise
+from dataflow.primitives.movement import Reshape
 from placement.cost import arithmetic_seconds, outweighs_factors
 from placement.kernel import Group
 from placement.topology import Rates, Topology
@@ -89,12 +90,22 @@ def _exchanges(computation: Computation, topology: Topology) -> dict[Node, tuple
             consumers[one] == consumers[other] == list(sums.values())
             and len(sums) == 2
             and sums.keys() == {one.device, other.device}
+            and all(_stays(x, consumers) for x in sums.values())
             and (one.origin, one.type) == (other.origin, other.type)
             and other not in found
             and _share_memory(node.inputs, topology)
         ):
             found[one] = Relay(one, other, sums[other.device]), Relay(other, one, sums[one.device])
     return found
+
+
+def _stays(node: Node, consumers: Mapping[Node, Sequence[Node]]) -> bool:
+    """Whether no other device reads it, be it through reshapes, which share its buffer."""
+    readers = list(consumers[node])
+    for reader in readers:
+        if isinstance(reader.primitive, Reshape):
+            readers += consumers[reader]
+    return all(reader.device == node.device for reader in readers)
 
 
 def _share_memory(nodes: Sequence[Node], topology: Topology) -> bool:

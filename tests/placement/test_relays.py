@@ -75,6 +75,10 @@ def test_only_devices_that_share_memory_relay(other):
     assert not relays(mirrored_step(wide(), Topology((one, replace(two, **other)))))
 
 
+def test_a_sum_that_a_third_device_needs_is_exchanged_directly():
+    assert not relays(mirrored_step(wide(), devices=3, rows=2))
+
+
 def test_a_slot_that_another_device_may_still_read_is_not_taken_over():
     schedule = mirrored_step(wide())
     one, other = relays(schedule)
