@@ -14,7 +14,7 @@ from dataflow.graph import GraphKeys, get_default_graph
 from dataflow.ops.composite import composite, graph_of
 from dataflow.ops.control import group, identity
 from dataflow.ops.creation import convert_to_tensor
-from dataflow.passes.lower import needed
+from dataflow.passes.code import needed
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Read

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from dataflow.graph import GraphKeys
-from dataflow.passes.lower import needed
+from dataflow.passes.code import needed
 from dataflow.tensor import Operation, Tensor
 
 
