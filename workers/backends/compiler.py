@@ -12,6 +12,7 @@ import cachetools
 import pyopencl as cl
 
 from dataflow import switches
+from workers.backends import pocl_threads
 from workers.backends.cache import DiskCache, Entry, cache_folder
 from workers.kernels.source import Definition, Target, program_source
 
@@ -90,9 +91,10 @@ class Compiler:
                 found |= self._load(batch, disk)
                 if batch := [each for each in batch if each.name not in found]:
                     found |= self._compile(batch, disk)
-            for each in missing if self._keeps_source else ():
-                if each.name in found:
-                    self._finish(each, found[each.name], disk)
+            if self._keeps_source:
+                with pocl_threads.unpinned():
+                    for each in (each for each in missing if each.name in found):
+                        self._finish(each, found[each.name], disk)
         return found
 
     def _finish(self, definition: Definition, program: cl.Program, disk: DiskCache) -> None:

@@ -20,16 +20,15 @@ def open_backend(hardware: Hardware, settings: Settings) -> Backend:
     from workers.backends.card import backend_for
     from workers.discovery import probe
 
+    usual = "gpu" if settings.simulated_gpu else None
+    schedule = dict(settings.environment).get("DATAFLOW_SCHEDULE") or usual
     if is_pocl := hardware.driver == "pocl":
         pocl_cache.tidy(pocl_cache.folder_of(os.environ))
-    with pocl_threads.pinned() if is_pocl else nullcontext():
+    with pocl_threads.pinned() if is_pocl and schedule != "gpu" else nullcontext():
         device = probe.find(hardware.identity, hardware.version)
     if device is None:
         raise UnavailableError(
             f"The {hardware.driver} driver does not list {hardware.model} in this process. "
             "Run `dataflow devices` to probe the drivers again."
         )
-    schedule = dict(settings.environment).get("DATAFLOW_SCHEDULE")
-    if settings.simulated_gpu:
-        return backend_for(device, schedule=schedule or "gpu", own_memory=True)
-    return backend_for(device, schedule=schedule)
+    return backend_for(device, schedule, own_memory=settings.simulated_gpu)

@@ -15,6 +15,8 @@ from dataflow import switches
 
 _NAME = b"dataflow-pocl"
 _OWN_NAME = Path("/proc/thread-self/comm")
+# Each thread's core. PoCL starts its threads once in a process.
+_cores: dict[int, int] = {}
 
 
 @contextmanager
@@ -30,11 +32,26 @@ def pinned() -> Iterator[None]:
         yield
     finally:
         _OWN_NAME.write_bytes(name)
-    with suppress(OSError):
-        cores, threads = sorted(os.sched_getaffinity(0)), list(_named())
-        if len(threads) == len(cores):
-            for thread, core in zip(threads, cores, strict=True):
-                os.sched_setaffinity(thread, [core])
+    cores, threads = sorted(os.sched_getaffinity(0)), list(_named())
+    if len(threads) == len(cores):
+        _cores.update(zip(threads, cores, strict=True))
+        _confine(apart=True)
+
+
+@contextmanager
+def unpinned() -> Iterator[None]:
+    """For compiling, which one thread does alone and at length, so any free core will do."""
+    _confine(apart=False)
+    try:
+        yield
+    finally:
+        _confine(apart=True)
+
+
+def _confine(apart: bool) -> None:
+    for thread, core in _cores.items():
+        with suppress(OSError):
+            os.sched_setaffinity(thread, [core] if apart else _cores.values())
 
 
 def _named() -> Iterator[int]:

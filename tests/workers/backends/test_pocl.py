@@ -13,6 +13,7 @@ from workers.discovery import survey
 OPEN = """
 import json, os, pickle, sys
 from types import SimpleNamespace
+from workers.backends import pocl_threads
 from workers.backends.opening import open_backend
 from workers.discovery import libraries
 
@@ -82,6 +83,8 @@ def test_each_thread_keeps_to_one_core_unless_that_is_switched_off():
     masks = "[sorted(os.sched_getaffinity(int(x))) for x in os.listdir('/proc/self/task')]"
     threads = dict.fromkeys(("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"), len(cores))
     for switch, expected in (("", [[core] for core in cores]), ("pinned_threads", [])):
-        found = json.loads(worker(f"print({masks})", DATAFLOW_DISABLE=switch, **threads))
+        code = f"with pocl_threads.unpinned(): free = {masks}\nprint([free, {masks}])"
+        free, found = json.loads(worker(code, DATAFLOW_DISABLE=switch, **threads))
+        assert all(mask == cores for mask in free)
         narrowed = sorted(mask for mask in found if mask != cores)
         assert narrowed == [mask for mask in expected if mask != cores]
