@@ -75,10 +75,9 @@ _EDGES = [b"\0", b"\xff", b"\x7f\xff\xff\xff", b"\xff" * 8, bytes(8), b"\n", b'"
 
 
 def _spliced(data, changes):
-    for at, removed, inserted in changes:
-        at %= len(data) + 1
+    for start, removed, inserted in changes:
         removed = len(inserted) if removed is None else removed
-        data = data[:at] + inserted + data[at + removed :]
+        data = data[:start] + inserted + data[start + removed :]
     return data
 
 
@@ -102,14 +101,14 @@ _ODD = [
 _NEAR = [-1, 1, 2, 10]
 
 
-def _places(value, path=()):
+def places(value, path=()):
     yield path
     if isinstance(value, dict | list):
         for key in value if isinstance(value, dict) else range(len(value)):
-            yield from _places(value[key], (*path, key))
+            yield from places(value[key], (*path, key))
 
 
-def _at(value, path):
+def at(value, path):
     for key in path:
         value = value[key]
     return value
@@ -122,7 +121,7 @@ def damaged_json(document):
     chosen first, so that a rare one is tried as often as any.
     """
     kinds = {}
-    for path in _places(document):
+    for path in places(document):
         kinds.setdefault(tuple(x for x in path if isinstance(x, str))[-2:], []).append(path)
 
     @st.composite
@@ -141,7 +140,7 @@ def damaged_json(document):
         elif how == "near" and type(parent[key]) is int:
             parent[key] += draw(st.sampled_from(_NEAR))
         elif how == "like":
-            parent[key] = _at(document, draw(alike))
+            parent[key] = at(document, draw(alike))
         else:
             parent[key] = draw(st.sampled_from(_ODD))
         text = json.dumps(top[0])
