@@ -10,15 +10,13 @@ from collections.abc import MutableMapping
 from contextlib import suppress
 from pathlib import Path
 
+from workers.backends import pocl_cache
 from workers.backends.cache import cache_folder
 
 
 def give_pocl_a_cache(environment: MutableMapping[str, str]) -> None:
     """PoCL cannot compile without a folder to write in, and a container's home often has none."""
-    if environment.get("POCL_CACHE_DIR"):
-        return
-    home = environment.get("XDG_CACHE_HOME") or Path(environment.get("HOME") or "/tmp", ".cache")
-    if not _is_writable(Path(home, "pocl")):
+    if not _is_writable(pocl_cache.folder_of(environment)):
         environment["POCL_CACHE_DIR"] = str(_private("pocl"))
 
 

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from dataflow.errors import BadValueError
+from workers.backends import pocl_cache
 from workers.backends.cache import cache_folder
 from workers.discovery import libraries
 
@@ -192,6 +193,7 @@ def _store(file: Path, entries: list[dict[str, Any]]) -> None:
 def _probe(library: str) -> list[dict[str, Any]]:
     environment = dict(os.environ)
     libraries.select(library, environment)
+    pocl_cache.tidy(pocl_cache.folder_of(environment))
     try:
         done = subprocess.run(
             [sys.executable, "-P", str(Path(__file__).with_name("probe.py"))],

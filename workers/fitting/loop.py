@@ -89,6 +89,11 @@ class Fit:
         session = model.session
         self._compiled.prepare(session, self._ready(self._course.data.first()), position.traced)
         if folder and folder.found:
+            if position.totals and not self._compiled.continues(position.totals):
+                raise BadValueError(
+                    f"{folder.latest} was made partway through an epoch with other metrics. Resume "
+                    "with those, or start again in another folder."
+                )
             folder.restore_variables(session)
             self._display.say(self._resuming(folder))
         # Schedules read the graph's one count, which another model may have moved since.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -76,6 +77,7 @@ class Compiled:
         self._results: dict[str, measures.Metric] = {}
         self.rising: dict[str, bool | None] = {}
         self.steps_done = 0
+        self._sum_shapes: dict[str, tuple[int | None, ...]] = {}
         self._traces: dict[tuple[str, bool], Traces] = {}
         self._scalars: dict[str, tuple[Tensor, Any]] = {}
 
@@ -93,6 +95,14 @@ class Compiled:
 
     def traced(self, session: Session) -> list[Shapes]:
         return self._traces_of("train", session).shapes()
+
+    def continues(self, totals: Sums) -> bool:
+        """Whether the traced training step gives sums that can be added to these."""
+        return totals.keys() == self._sum_shapes.keys() and all(
+            ours in (None, theirs)
+            for name, shape in self._sum_shapes.items()
+            for ours, theirs in zip_longest(shape, totals[name].shape, fillvalue=-1)
+        )
 
     def results(self, totals: Sums) -> dict[str, float]:
         return {
@@ -141,6 +151,7 @@ class Compiled:
             self._measure(output, sums)
         if not training:
             return (sums,)
+        self._sum_shapes = {name: (len(x), *(x[0]._type.shape or ())) for name, x in sums.items()}
         count = train.get_or_create_global_step()
         self.optimizer.minimize(loss, count, model.trainable_variables, name="step")
         with loss.graph.name_scope(None):

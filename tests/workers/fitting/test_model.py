@@ -140,6 +140,8 @@ def test_a_checkpoint_of_other_batches_or_of_another_model_is_refused(tmp_path):
         line().fit(rows(8), callbacks=[stop], checkpoint_dir=tmp_path)
     with pytest.raises(ValueError, match="another batch size"):
         line().fit(rows(4), checkpoint_dir=tmp_path)
+    with pytest.raises(ValueError, match="other metrics"):
+        line(metrics=["mae"]).fit(rows(8), checkpoint_dir=tmp_path)
     with pytest.raises(df.errors.NotFoundError, match="another `checkpoint_dir`"):
         line(optimizer="adam").fit(rows(8), checkpoint_dir=tmp_path)
 
