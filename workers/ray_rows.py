@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import itertools
 import uuid
+import warnings
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -27,7 +28,7 @@ from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError, U
 from dataflow.primitives.base import Primitive, Sharding
 from dataflow.shapes import TensorType
 from dataflow.tensor import Tensor
-from workers import cluster
+from workers import cluster, reservation
 
 _NAMESPACE = "dataflow"
 # The blocks that a worker keeps, converted to arrays.
@@ -123,6 +124,7 @@ class _Rows:
         self._cloakroom: Any = ray.remote(_Cloakroom).options(**options).remote()
         self._numbers = itertools.count()
         self._unwanted: deque[int] = deque()
+        _warn_if_starved()
         try:
             first = dataset.take_batch(1)
         except ValueError:
@@ -160,6 +162,7 @@ class _Rows:
             yield _element(parts, held)
 
     def _blocks(self) -> Iterator[tuple[Any, int]]:
+        _warn_if_starved()
         # A position means nothing unless each pass gives its blocks in the same order.
         self._dataset.context.execution_options.preserve_order = True
         for bundle in self._dataset.iter_internal_ref_bundles():
@@ -173,6 +176,15 @@ class _Rows:
         # The garbage collector may run inside Ray, so it only leaves a note.
         weakref.finalize(holder, self._unwanted.append, number)
         return number, holder
+
+
+def _warn_if_starved() -> None:
+    if reservation.holds_every_core():
+        warnings.warn(
+            "The Session holds all of the cluster's CPUs, so Ray Data's tasks will wait until a "
+            "host joins. Leave it some, with LogicalDevice('CPU', cores=...).",
+            stacklevel=2,
+        )
 
 
 def _element(parts: list[np.ndarray], held: list[_Held]) -> Element:

@@ -4,6 +4,9 @@ A placement group tells Ray how many are taken, so that it schedules no other wo
 the host's steward claims them by name. Ray ends both when the driver dies. The Sessions of one
 process share their workers, and so their reservations.
 
+A Ray that the program started itself gets no placement group. The only other work there is the
+program's own, which would wait for ever.
+
 Import this only after `cluster.join`.
 """
 
@@ -18,7 +21,8 @@ from time import monotonic
 from typing import Any
 
 import ray
-from ray.util.placement_group import placement_group, remove_placement_group
+from ray._private import worker as ray_worker
+from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 
 from dataflow.errors import UnavailableError
 from workers import fleet, remote
@@ -88,10 +92,19 @@ def release(holdings: Sequence[Holding]) -> None:
         futures.wait(calls, _RELEASE_SECONDS)
 
 
+def holds_every_core() -> bool:
+    """Whether this process's Sessions leave Ray no CPU for anything else."""
+    with _lock:
+        held = sum(_bundle(x, {}).get("CPU", 0) for x in _holdings if x.group is not None)
+    return held > 0 and held >= ray.cluster_resources().get("CPU", 0)
+
+
 def _acquire(holdings: Sequence[Holding], names: dict[str, str]) -> None:
     granted = fleet.ask({x.node: ("claim", sorted(x.units)) for x in holdings}, patience())
     if refused := [names[x.node] for x in holdings if not granted.get(x.node)]:
         raise Contested(f"Another job has just reserved devices on {', '.join(refused)}.")
+    if ray_worker.global_worker.node.is_head():
+        return
     records = fleet.nodes()
     bundles = {x: _bundle(x, records.get(x.node, {}).get("Resources", {})) for x in holdings}
     for holding, bundle in bundles.items():
@@ -100,12 +113,20 @@ def _acquire(holdings: Sequence[Holding], names: dict[str, str]) -> None:
             holding.group = placement_group([bundle], bundle_label_selector=where)
     deadline = monotonic() + _GRANT_SECONDS
     for holding, bundle in bundles.items():
-        if bundle and not holding.group.wait(max(deadline - monotonic(), 1)):
+        if bundle and not _is_granted(holding.group, deadline):
             asked = " and ".join(f"{count:g} {kind}" for kind, count in bundle.items())
             raise UnavailableError(
                 f"Ray cannot reserve {asked} on {names[holding.node]}, since other work holds "
                 "them. `ray status` shows it, and LogicalDevice('CPU', cores=...) asks for fewer."
             )
+
+
+def _is_granted(group: Any, deadline: float) -> bool:
+    """Ray never refuses a group. It says that it has no room for now, or else is only slow."""
+    if group.wait(max(deadline - monotonic(), 1)):
+        return True
+    state = placement_group_table(group)["stats"]["scheduling_state"]
+    return state not in ("NO_RESOURCES", "INFEASIBLE") and bool(group.wait(patience()))
 
 
 def _bundle(holding: Holding, resources: dict[str, float]) -> dict[str, float]:

@@ -125,6 +125,12 @@ def cores_beside_other_work():
     return len(os.sched_getaffinity(session.devices[0].pid))
 
 
+def holds_every_core():
+    from workers import reservation
+
+    return reservation.holds_every_core()
+
+
 def links():
     topology = session._plans._planner.topology
     count = range(len(topology.devices))

@@ -83,12 +83,17 @@ class Host:
         assert self.run("ip", "route", "show", "default").stdout == ""
         words = [sys.executable, "-m", "ray.scripts.scripts", "start", *options]
         words += [f"--node-ip-address={self.address}", f"--object-store-memory={300 << 20}"]
-        with open(self.disk / "start.log", "w+") as log:
-            code = subprocess.call(
-                self.command(*words), env=self.environment, stdout=log, stderr=log, timeout=180
-            )
-            log.seek(0)
-            assert code == 0, log.read()
+        # Ray gives its agent a fixed 15 seconds to start, which a busy machine can exceed.
+        for _ in range(2):
+            with open(self.disk / "start.log", "w+") as log:
+                code = subprocess.call(
+                    self.command(*words), env=self.environment, stdout=log, stderr=log, timeout=180
+                )
+                log.seek(0)
+                said = log.read()
+            if not code or "timed out during startup" not in said:
+                break
+        assert code == 0, said
 
     def drop(self, *matches):
         """From now on, drop the incoming packets that any of these nftables matches fits."""

@@ -134,6 +134,14 @@ def test_a_core_that_another_ray_program_holds_is_left_to_it(driver):
     assert driver("cores_beside_other_work") == 1
 
 
+def test_it_is_known_when_no_core_is_left_for_ray_data(driver):
+    for count in 1, 2:
+        driver("open_session", count, deterministic=True)
+        assert driver("holds_every_core") == (count == 2)
+        driver("close")
+        eventually(lambda: driver("free_cpus") == 4)
+
+
 def test_a_request_that_cannot_be_met_lists_what_there_is(driver):
     one_each = {"DATAFLOW_SIMULATED_GPUS": "1"}
     with pytest.raises(RuntimeError, match=r"3 asked for.*head has: \S+GPU:0.*second has: \S+GPU"):
@@ -191,6 +199,18 @@ def test_a_containers_small_shared_memory_does_no_harm(cluster):
         "        print(session.run(x, {x: ones}).sum() == ones.size)\n"
     )
     assert container.run(sys.executable, "-c", script).stdout == "True\nTrue\n"
+
+
+@pytest.mark.long
+def test_a_program_with_a_ray_of_its_own_keeps_it(cluster):
+    script = (
+        "import ray, dataflow as df\n"
+        "ray.init(address='local', include_dashboard=False, num_cpus=2, logging_level='ERROR')\n"
+        "one = df.LogicalDevice('CPU', driver='numpy')\n"
+        "with df.Session(devices=[one], deterministic=True) as session:\n"
+        "    print(session.run(df.Variable(1.0) + 1), ray.get(ray.remote(lambda: 3).remote()))\n"
+    )
+    assert cluster.plug_in("own").run(sys.executable, "-c", script).stdout == "2.0 3\n"
 
 
 def test_a_host_is_killed_and_another_joins_and_is_cut_off(cluster, driver):
