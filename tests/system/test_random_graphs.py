@@ -1,6 +1,6 @@
-"""Random graphs, under random placements and splits, agree with the NumPy evaluator.
+"""A small sample of the campaign: random models, devices and strategies against NumPy.
 
-For a longer campaign: DATAFLOW_TEST_SEEDS=20 pytest tests/system/test_random_graphs.py
+For a long one: python -m tests.system.campaign --minutes 30
 """
 
 import os
@@ -8,48 +8,46 @@ import os
 import numpy as np
 import pytest
 
-import dataflow as df
+from dataflow.passes import simplify
+from dataflow.reference import evaluate_primitive
 from placement.partition import partition
-from tests.dataflow.oracle import Oracle
-from tests.system.random_graphs import RandomGraph
+from tests.system.campaign.cases import check
+from tests.system.campaign.settings import Setting
 
 SCALE = int(os.environ.get("DATAFLOW_TEST_SEEDS", 1))
 
-pytestmark = pytest.mark.filterwarnings("ignore:MirroredStrategy found no batch")
+
+@pytest.mark.parametrize("seed", range(50 * SCALE))
+def test_on_numpy_devices(seed):
+    check("numpy", seed)
 
 
-def check(seed, open_session, devices):
-    rng = np.random.default_rng(seed)
-    shares = (rng.integers(4, size=3) + np.eye(3)[seed % 3]).tolist()
-    strategy = df.distribute.MirroredStrategy(shares=shares) if seed % 2 else None
-    session = open_session(devices=devices, strategy=strategy, deterministic=True)
-    pinned_share = rng.choice([0, 0.15] if strategy else [0.3, 1])
-    graph = RandomGraph(seed, [device.name for device in session.devices], pinned_share)
-    for ours, theirs in zip(graph.three_runs(session), graph.three_runs(Oracle()), strict=True):
-        for actual, expected in zip(ours, theirs, strict=True):
-            if expected is not None:
-                np.testing.assert_allclose(actual, expected, rtol=1e-7, atol=1e-9, strict=True)
-
-
-@pytest.mark.parametrize("seed", range(100 * SCALE))
-def test_on_numpy_devices(seed, local_session):
-    check(seed, local_session, [df.LogicalDevice("CPU", driver="numpy")] * 3)
-
-
-@pytest.mark.parametrize("seed", range(500, 500 + 40 * SCALE))
-def test_with_lean_schedules(seed, local_session, monkeypatch):
+@pytest.mark.parametrize("seed", range(500, 500 + 10 * SCALE))
+def test_with_lean_schedules(seed, monkeypatch):
     monkeypatch.setattr(
-        "placement.place.partition", lambda *given, lean: partition(*given, lean=True)
+        "placement.place.partition", lambda *given, lean=True: partition(*given, lean=True)
     )
-    check(seed, local_session, [df.LogicalDevice("CPU", driver="numpy")] * 3)
+    check("numpy", seed)
 
 
-@pytest.mark.parametrize("seed", range(1000, 1000 + 4 * SCALE))
-def test_on_opencl(seed, local_session):
-    check(seed, local_session, 3)
+@pytest.mark.parametrize(("seed", "as_gpus"), [(1004, False), (1037, True)])
+def test_on_opencl(seed, as_gpus):
+    assert Setting.drawn("opencl", seed).as_gpus == as_gpus
+    check("opencl", seed)
 
 
-@pytest.mark.parametrize("seed", range(2000, 2000 + 2 * SCALE))
-def test_on_devices_presented_as_gpus(seed, local_session, simulated_gpus):
-    simulated_gpus(3)
-    check(seed, local_session, 3)
+@pytest.mark.parametrize(("seed", "transport"), [(1002, "auto"), (1036, "auto"), (1024, "ray")])
+def test_through_ray(seed, transport):
+    assert Setting.drawn("ray", seed).transport == transport
+    check("ray", seed)
+
+
+def test_a_small_fault_in_a_pass_fails_with_the_way_to_rerun_it(monkeypatch):
+    def slightly_off(primitive, result, operands):
+        value = evaluate_primitive(primitive, result, operands)
+        return np.asarray(value * 1.000001) if result.dtype.is_floating else value
+
+    monkeypatch.setattr(simplify, "evaluate_primitive", slightly_off)
+    with pytest.raises(AssertionError, match="is off by") as failure:
+        check("numpy", 1002)
+    assert failure.value.__notes__[0].endswith("python -m tests.system.campaign numpy --seed 1002")
