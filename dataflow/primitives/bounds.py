@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dataflow import shapes
 from dataflow.errors import BadValueError, InvalidArgumentError
 from dataflow.primitives.base import Sharding
 from dataflow.primitives.boundary import Check
@@ -41,6 +42,11 @@ class CheckCoordinates(Check):
     shape: tuple[Size, ...]
 
     has_sizes = True
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        if (shape := operands[0].shape) is not None:
+            shapes.merge(shape[-1:], (len(self.shape),))
+        return super().infer(*operands)
 
     def evaluate(self, *operands: np.ndarray) -> bool:
         rows = operands[0].reshape(-1, len(self.shape))

@@ -48,6 +48,7 @@ class Gather(Primitive):
         require_kinds("iu", indices)
         if indices.shape is None:
             return table.with_shape(None)
+        _require_axes(self.axis, self.batch, table.rank, indices)
         shared = shapes.merge(table.shape[: self.batch], indices.shape[: self.batch])
         shape = shapes.replaced(table.shape, self.axis, *indices.shape[self.batch :])
         return table.with_shape(shared + shape[self.batch :])
@@ -103,6 +104,7 @@ class ScatterAdd(Standalone):
         if updates.shape is None or indices.shape is None:
             return updates.with_shape(None)
         stop = self.axis + indices.rank - self.batch
+        _require_axes(self.axis, self.batch, updates.rank + self.axis - stop + 1, indices)
         shapes.merge(updates.shape[: self.batch] + updates.shape[self.axis : stop], indices.shape)
         return updates.with_shape(updates.shape[: self.axis] + length + updates.shape[stop:])
 
@@ -286,6 +288,14 @@ def _scratch_bytes(
         return 0
     errors = table.nbytes if keeps_errors(combine, table, updates) else 0
     return max(errors, sorting_bytes(indices) + updates.nbytes // UPDATES_A_BUNDLE)
+
+
+def _require_axes(axis: int, batch: int, rank: int, indices: TensorType) -> None:
+    """`rank` is the table's."""
+    if not 0 <= axis < rank:
+        raise BadValueError(f"Axis {axis} is out of range for rank {rank}.")
+    if not 0 <= batch <= min(axis, indices.rank):
+        raise BadValueError(f"It cannot have {batch} batch axes, with axis {axis} and {indices}.")
 
 
 def _in_blocks(x: np.ndarray, batch: int, start: int, stop: int) -> np.ndarray:

@@ -10,7 +10,8 @@ from functools import cached_property
 import numpy as np
 
 from dataflow.dtypes import DType, as_dtype
-from dataflow.primitives.base import Primitive, Sharding, axis_by_axis
+from dataflow.errors import BadValueError
+from dataflow.primitives.base import Primitive, Sharding, axis_by_axis, require_kinds
 from dataflow.primitives.movement import checked_shape
 from dataflow.shapes import Shape, Size, TensorType
 
@@ -55,7 +56,11 @@ class Iota(Primitive):
     has_sizes = True
 
     def infer(self, *operands: TensorType) -> TensorType:
-        return TensorType(self.dtype, checked_shape(self.shape))
+        if len(self.steps) != len(self.shape):
+            raise BadValueError("It needs one step for each axis.")
+        result = TensorType(self.dtype, checked_shape(self.shape))
+        require_kinds("iu", result)
+        return result
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
         total = np.full(self.shape, self.start, np.int64)

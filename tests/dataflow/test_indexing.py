@@ -8,7 +8,10 @@ import pytest
 import dataflow as df
 from dataflow.errors import InvalidArgumentError
 from dataflow.primitives import elementwise
-from dataflow.primitives.indexing import Scatter
+from dataflow.primitives.bounds import CheckCoordinates
+from dataflow.primitives.indexing import Gather, Scatter, ScatterAdd
+from dataflow.primitives.sources import Iota
+from dataflow.shapes import TensorType
 from dataflow.sparse import IndexedSlices
 from placement.program import Launch
 
@@ -205,3 +208,19 @@ def launches_making(plan, size):
 
 def is_in_place(launch):
     return launch.outputs[0].buffer in {value.buffer for value in launch.inputs}
+
+
+@pytest.mark.parametrize(
+    ("primitive", "shapes"),
+    [
+        (Gather(axis=2), [(3, 4), (2,)]),
+        (Gather(axis=0, batch=1), [(3, 4), (3,)]),
+        (ScatterAdd(length=5, axis=2), [(3, 4), (2,)]),
+        (CheckCoordinates((3, 4)), [(5, 3)]),
+        (Iota(df.int64, (3, 4), (1,)), []),
+    ],
+    ids=str,
+)
+def test_a_shape_rule_refuses_attributes_that_only_a_damaged_file_has(primitive, shapes):
+    with pytest.raises(ValueError):
+        primitive.infer(*(TensorType(df.int32, shape) for shape in shapes))
