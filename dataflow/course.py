@@ -18,6 +18,7 @@ from dataflow import shapes
 from dataflow.carried import batch_axis, with_batch
 from dataflow.errors import BadValueError
 from dataflow.graph import Graph
+from dataflow.ir import Computation
 from dataflow.passes.code import flatten
 from dataflow.passes.driver import Question, take
 from dataflow.passes.instructions import Code, Invoke, Register
@@ -27,6 +28,9 @@ from dataflow.tensor import Operation, Tensor
 
 _KEPT_COURSES = 64
 _KEPT_SEGMENTS = 256
+# A node takes some kilobytes, over all its forms, so a large model keeps fewer sizes of its input.
+_KEPT_NODES = 250_000
+_ALWAYS_KEPT = 8
 # The position of a run that has not begun. It may come back to instruction 0, but never to this.
 _BEGINNING = -1
 
@@ -47,6 +51,12 @@ class _Fork:
 
 # The way down to a segment: each table, and the key taken in it.
 _Path = list[tuple[dict[Any, Any], Hashable]]
+
+
+def are_too_many(kept: Sequence[Computation], most: int) -> bool:
+    """Whether a cache of these, or of their plans, should let one go."""
+    is_heavy = len(kept) > _ALWAYS_KEPT and sum(len(x.nodes) for x in kept) > _KEPT_NODES
+    return is_heavy or len(kept) > most
 
 
 class Courses:
@@ -107,7 +117,7 @@ class Courses:
             table, key = table.setdefault(key, _Fork(question)).answers, answer
             path.append((table, key))
         table[key] = segment
-        while len(self._paths) > _KEPT_SEGMENTS:
+        while are_too_many([x.lowered for x in self._paths], _KEPT_SEGMENTS):
             self._forget(next(iter(self._paths)))
 
     def _forget(self, segment: Segment) -> None:

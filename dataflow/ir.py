@@ -57,8 +57,6 @@ class Computation:
     fetch_types: tuple[TensorType, ...] = ()
     # Feeds whose first size was None while building: the batch, for a strategy to split.
     batched_feeds: frozenset[int] = frozenset()
-    # Feeds whose values decided a shape. A plan holds only for those values.
-    decisive_feeds: frozenset[int] = frozenset()
     ops: Mapping[str, UserOp] = field(default_factory=dict)
     # For an op that needed no node of its own, the op whose node stands for it. They may chain.
     aliases: Mapping[str, str] = field(default_factory=dict)

@@ -14,7 +14,7 @@ import numpy as np
 
 from dataflow.errors import UnimplementedError
 from dataflow.graph import Graph
-from dataflow.passes.lower import needed
+from dataflow.passes.code import needed
 from dataflow.primitives.state import NoOp, Placeholder
 from dataflow.shapes import TensorType
 from dataflow.tensor import Operation, Tensor

@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from dataflow import dtypes, switches
+from dataflow.course import are_too_many
 from dataflow.ir import Computation, Node
 from dataflow.passes.segment import Segment
 from dataflow.shapes import TensorType
@@ -55,7 +56,7 @@ class Plans:
         if plan := self.cached(key):
             return plan
         self._entries[key] = self._make(key, segment.computation)
-        while len(self._entries) > CACHED_PLANS:
+        while are_too_many([x.computation for x in self._entries.values()], CACHED_PLANS):
             self._entries.popitem(last=False)
         return self._entries[key].plan
 

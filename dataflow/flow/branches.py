@@ -136,10 +136,12 @@ def as_predicate(value: Any, origin: Origin) -> Tensor:
 def nested_alike(a: Any, b: Any) -> bool:
     """Lists and tuples count as the same."""
 
-    def loosely(x: Any) -> Any:
+    def loosely(x: Any, depth: int = 0) -> Any:
         if isinstance(x, Mapping):
-            return {key: loosely(item) for key, item in x.items()}
-        return [loosely(item) for item in x] if isinstance(x, list | tuple) else None
+            return {key: loosely(item, nest.deeper(depth)) for key, item in x.items()}
+        if isinstance(x, list | tuple):
+            return [loosely(item, nest.deeper(depth)) for item in x]
+        return None
 
     return bool(loosely(a) == loosely(b))
 

@@ -59,14 +59,17 @@ class TensorArray:
 
     @property
     def dtype(self) -> DType:
+        """The type of its elements."""
         return self._element.dtype
 
     @property
     def element_shape(self) -> TensorShape:
+        """What is known of the shape of each element."""
         return TensorShape(self._element.shape)
 
     @property
     def dynamic_size(self) -> bool:
+        """Whether a write past its end makes it longer."""
         return self._grows
 
     def size(self, name: str | None = None) -> Tensor:

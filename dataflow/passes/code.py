@@ -87,6 +87,8 @@ class _Flattener:
         # The variables that each op with bodies assigns; for None, the whole run's.
         self._written: dict[Operation | None, dict[str, None]] = defaultdict(dict)
         self._running: dict[str, None] = {}
+        # For each variable, the index of the last op that asks which write it sees.
+        self._last_read: dict[str, int] = {}
         self._deciders, self._first = early_deciders(ops, self._fed)
         for op in ops:
             self._ops_of[op._body].append(op)
@@ -105,6 +107,8 @@ class _Flattener:
     def _note(self, op: Operation, primitive: Primitive) -> None:
         if isinstance(primitive, Output):
             self._outputs[op.inputs[0].op].append(op)
+        elif isinstance(primitive, ReadAfter):
+            self._last_read[primitive.variable] = op._index
         elif isinstance(primitive, Assign | ReadLatest):
             self._running[primitive.variable] = None
         if isinstance(primitive, Assign):
@@ -221,10 +225,12 @@ class _Flattener:
 
     def _track_writes(self, op: Operation) -> None:
         writes = self._merged(_before(op))
-        if isinstance(op._primitive, Assign):
-            writes = {**writes, op._primitive.variable: op}
-        elif op in self._written:
-            writes = {**writes, **dict.fromkeys(self._written[op], op)}
+        primitive = op._primitive
+        names = [primitive.variable] if isinstance(primitive, Assign) else self._written.get(op)
+        if names:
+            # Dropping those that no later op asks about keeps a chain of many writes linear.
+            pairs = {**writes, **dict.fromkeys(names, op)}.items()
+            writes = {x: write for x, write in pairs if self._last_read.get(x, -1) > op._index}
         self._follows[op] = writes
 
     def _merged(self, ops: Iterable[Operation]) -> Writes:

@@ -65,8 +65,7 @@ class Driver:
         # The steps since the last question.
         self.steps: list[Step] = []
         self.slot_of: dict[Node, int] = {}
-        # The slots that some value has been worked out from, and the ops worked out.
-        self.consulted: set[int] = set()
+        # The ops that it has worked out.
         self.ops: set[str] = set()
         self._answers: dict[Hashable, Hashable] = {}
         self._taken: dict[Hashable, int] = {}
@@ -122,9 +121,7 @@ class Driver:
             operands = [self.slot_of[x] for x in each.inputs]
             key = None if each.primitive.effect else each.primitive
             self.slot_of[each] = self.step(evaluator(each), *operands, key=key)
-            self.consulted.update(operands)
             self.ops.add(each.origin.name)
-        self.consulted.add(self.slot_of[node])
         return self.slot_of[node]
 
     def _operands(self, node: Node) -> Sequence[Node]:

@@ -15,6 +15,8 @@ Register: TypeAlias = Operation | str
 # Registers, and for each whether its value matters or only its shape.
 Uses: TypeAlias = dict[Register, bool]
 
+_MARK_EVERY = 128
+
 
 class Instruction:
     def reads(self) -> Uses:
@@ -220,33 +222,35 @@ class Code:
     def live(self, position: int) -> Uses:
         """The registers that may be read from this instruction on, before they are written."""
         if position not in self._live:
-            self._live[position] = self._sweep(position, self._at_targets)
+            mark = min(position - position % _MARK_EVERY + _MARK_EVERY, len(self.instructions))
+            self._live[position] = self._sweep(mark, position, self._at_marks)
         return self._live[position]
 
     @cached_property
-    def _at_targets(self) -> dict[int, Uses]:
-        steps = enumerate(self.instructions)
-        known: dict[int, Uses] = {to: {} for at, step in steps for to in step.jumps(at) or ()}
-        while known:
+    def _at_marks(self) -> dict[int, Uses]:
+        """What is live at each jump's target, and at regular places that keep a sweep short."""
+        count = len(self.instructions)
+        targets = (to for at, step in enumerate(self.instructions) for to in step.jumps(at) or ())
+        known: dict[int, Uses] = {x: {} for x in (*targets, *range(0, count, _MARK_EVERY), count)}
+        before = None
+        while known != before:
             before = dict(known)
-            self._sweep(min(known), known)
-            if known == before:
-                break
+            self._sweep(count, 0, known)
         return known
 
-    def _sweep(self, until: int, at_targets: dict[int, Uses]) -> Uses:
-        live: Uses = {}
-        for position in range(len(self.instructions) - 1, until - 1, -1):
+    def _sweep(self, mark: int, until: int, at_marks: dict[int, Uses]) -> Uses:
+        live = dict(at_marks[mark])
+        for position in range(mark - 1, until - 1, -1):
             step = self.instructions[position]
             if (targets := step.jumps(position)) is not None:
                 live = {}
                 for target in targets:
-                    _include(live, at_targets[target])
+                    _include(live, at_marks[target])
             for register in step.writes():
                 live.pop(register, None)
             _include(live, step.reads())
-            if position in at_targets:
-                at_targets[position] = dict(live)
+            if position in at_marks:
+                at_marks[position] = dict(live)
         return live
 
 

@@ -19,7 +19,6 @@ from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError, U
 from dataflow.graph import Graph
 from dataflow.ir import Node, UserOp
 from dataflow.passes import instructions as do
-from dataflow.passes.code import needed
 from dataflow.passes.driver import Driver, UnknownError
 from dataflow.passes.frame import ABSENT, Frame
 from dataflow.passes.instructions import Code, Register
@@ -33,8 +32,6 @@ from dataflow.primitives.lists import ListType, OnLists, Put
 from dataflow.primitives.sources import Constant
 from dataflow.primitives.state import Assign, Placeholder
 from dataflow.tensor import Operation, Tensor
-
-__all__ = ["lower", "needed"]
 
 # Unrolling saves a round trip for each iteration, and costs planning and compiling. A count that
 # varies would pay that again for each of its values.

@@ -227,13 +227,11 @@ class Ending:
     def _computation(self) -> Computation:
         frame = self._frame
         own = {node.origin.name for node in frame.nodes} if frame.aliases else set()
-        consulted = self._driver.consulted
         return Computation(
             (),
             tuple(type for _, type in frame.feeds),
             tuple(node.type for node in self._fetched),
             frozenset(frame.batched_feeds),
-            frozenset(at for at, (slot, _) in enumerate(frame.feeds) if slot in consulted),
             frame.ops,
             {name: other for name, other in frame.aliases.items() if name not in own},
         ).with_nodes(frame.nodes)

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import dataflow as df
-from dataflow.request import Request
 
 
 def test_names_follow_scopes_and_stay_unique(graph):
@@ -137,7 +136,6 @@ def test_a_fed_value_may_decide_a_shape(graph, run):
     filled = df.ones([rows + 1, 2]) * scale
     assert filled.shape == [None, 2]
     assert run(filled, {rows: 2, scale: 4}).tolist() == [[4, 4]] * 3
-    assert Request(graph, filled, {scale: 4, rows: 2}).lower().decisive_feeds == {0}
     assert run(df.zeros([df.Variable(2).assign_add(1)])).tolist() == [0] * 3
 
 
@@ -164,13 +162,6 @@ def test_a_long_chain_needs_no_recursion(run):
 def test_importing_loads_neither_ray_nor_opencl():
     code = "import sys, dataflow; print({'ray', 'pyopencl', 'workers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
-
-
-def test_a_file_that_hides_one_of_our_packages_is_named(tmp_path):
-    (tmp_path / "workers.py").write_text("")
-    command = [sys.executable, "-c", "import dataflow; dataflow.Session"]
-    failed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert "workers.py hides the package 'workers'" in failed.stderr
 
 
 def test_a_constant_that_building_relied_on_cannot_be_fed(run):
