@@ -7,6 +7,7 @@ whenever a save is cut short, the index's last entry is still a whole checkpoint
 from __future__ import annotations
 
 import json
+import math
 import os
 import shutil
 import zlib
@@ -39,6 +40,8 @@ VERSION = 1
 _KEY = "dataflow"
 # Besides its name and shape, a tensor's entry in the header has three keys, a type and two offsets.
 _ENTRY_BYTES = 96
+# By the end of a type's name, such as "F32".
+_ITEM_BYTES = {"16": 2, "32": 4, "64": 8}
 
 
 class _Position(Struct, frozen=True):
@@ -161,6 +164,9 @@ class Checkpoint:
             self.metadata = json.loads(self._manifest.metadata)
 
     def tensor(self, name: str) -> np.ndarray:
+        # Short of memory, safetensors panics where NumPy raises MemoryError, so NumPy asks first.
+        part = self._tensors.get_slice(name)
+        np.empty(math.prod(part.get_shape()) * _ITEM_BYTES.get(part.get_dtype()[1:], 1), np.uint8)
         try:
             array: np.ndarray = self._tensors.get_tensor(name)
         # NumPy raises these for an element type that it lacks, or a shape that it cannot have.

@@ -20,7 +20,6 @@ import dataflow as df
 
 _SCALE = int(os.environ.get("FUZZ", "0"))
 _SECONDS = 20
-_BYTES = 1 << 30
 
 
 def fuzzed(examples):
@@ -42,10 +41,10 @@ def _stuck(*_):
 
 
 @contextmanager
-def capped():
+def capped(nbytes=1 << 30):
     before = resource.getrlimit(resource.RLIMIT_AS)
     handler = signal.signal(signal.SIGVTALRM, _stuck)
-    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + _BYTES, before[1]))
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + nbytes, before[1]))
     # It counts the processor's time, so a busy machine does not set it off.
     signal.setitimer(signal.ITIMER_VIRTUAL, _SECONDS)
     try:

@@ -11,7 +11,7 @@ from hypothesis import example, given
 import dataflow as df
 from tests.formats import programs, rewriting
 from tests.formats.programs import NUMPY, VERSION_1
-from tests.fuzz.harness import REFUSED, attempt, damaged_bytes, damaged_json, fuzzed
+from tests.fuzz.harness import REFUSED, attempt, capped, damaged_bytes, damaged_json, fuzzed
 
 FILE = VERSION_1 / "checkpoints" / "model-4.safetensors"
 WHOLE = FILE.read_bytes()
@@ -62,6 +62,21 @@ def test_restoring(files, local_session, tmp_path):
         assert files is MISWRITTEN or manifest == MANIFEST | {"metadata": None}
 
     check()
+
+
+def test_too_little_memory_is_named(tmp_path):
+    file, size = tmp_path / "model.safetensors", 1 << 30
+    header = json.loads(WHOLE[8:START])
+    entry = {"dtype": "F32", "shape": [size // 4], "data_offsets": [0, size]}
+    text = json.dumps({"__metadata__": header["__metadata__"], "w": entry}).encode()
+    with file.open("wb") as sparse:
+        sparse.write(struct.pack("<Q", len(text)) + text)
+        sparse.truncate(sparse.tell() + size)
+    # Too little to map the file, and then enough for that but not for the tensor.
+    for nbytes in (size // 2, size + size // 2):
+        with capped(nbytes), pytest.raises(df.errors.ResourceExhaustedError, match="little memory"):
+            df.train.load_variable(file, "w")
+    file.unlink()
 
 
 def test_an_index_leads_nowhere_but_to_its_folder_s_checkpoints(local_session, tmp_path):
