@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 INSTALL ?= $(BIN)/python -m pip install --quiet
 HAS_DRIVER := import dataflow as df; raise SystemExit(all(d.driver == "numpy" for d in df.list_devices()))
 
-.PHONY: demo test test-long test-lowest fuzz lint bench
+.PHONY: demo test test-long test-lowest campaign fuzz lint bench
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/mnist_cnn.py $(ARGS)
@@ -30,6 +30,9 @@ test-lowest:
 		--resolution lowest-direct --no-deps --upgrade --extra dashboard --extra examples --extra onnx
 	$(MAKE) test VENV=.venv-lowest INSTALL=".venv-lowest/bin/uv pip install --quiet --system-certs \
 		--python .venv-lowest/bin/python --constraint .venv-lowest/pins.txt"
+
+campaign: $(VENV)/.dev
+	$(BIN)/python -m tests.system.campaign $(ARGS)
 
 # Gives each reader of files FUZZ times as many damaged inputs as `make test` does, and new ones.
 fuzz: $(VENV)/.dev
