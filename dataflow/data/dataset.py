@@ -324,8 +324,10 @@ class Dataset(Typed):
         padding = padded_shapes, padding_values
         join = batching.Stacking(pipe) if no_padding else batching.Padding(pipe, *padding)
         buckets = Function(element_length_func, pipe), bucket_boundaries, bucket_batch_sizes, join
-        options = {"to_boundary": pad_to_bucket_boundary, "only_full": drop_remainder}
-        return Dataset(batching.bucketed(pipe, *buckets, **options))
+        to_boundary, only_full = pad_to_bucket_boundary, drop_remainder
+        return Dataset(
+            batching.bucketed(pipe, *buckets, to_boundary=to_boundary, only_full=only_full)
+        )
 
     def unbatch(self) -> Dataset:
         """The rows of each element."""
