@@ -71,9 +71,11 @@ def start() -> str:
                     _temp_dir=folder and os.path.join(folder, "ray"),
                 )
             except Exception as error:
-                where = folder or os.environ["RAY_TMPDIR"]
-                kind = TooSlow if "timed out during startup" in str(error) else RuntimeError
-                raise kind(f"{error} (Ray's logs are under {where}.)") from error
+                logs = f"Ray's logs are under {folder or os.environ['RAY_TMPDIR']}."
+                if "timed out during startup" in str(error):
+                    busy = "its node did not come up in time, as on a very busy machine"
+                    raise TooSlow(f"{busy}. {logs}") from error
+                raise RuntimeError(f"{error} ({logs})") from error
     _post_sentinel(folder)
     return str(ray.get_runtime_context().gcs_address)
 

@@ -103,7 +103,8 @@ def _acquire(holdings: Sequence[Holding], names: dict[str, str]) -> None:
     granted = fleet.ask({x.node: ("claim", sorted(x.units)) for x in holdings}, patience())
     if refused := [names[x.node] for x in holdings if not granted.get(x.node)]:
         raise Contested(f"Another job has just reserved devices on {', '.join(refused)}.")
-    if ray_worker.global_worker.node.is_head():
+    joined: Any = ray_worker.global_worker.node
+    if joined.is_head():
         return
     records = fleet.nodes()
     bundles = {x: _bundle(x, records.get(x.node, {}).get("Resources", {})) for x in holdings}
