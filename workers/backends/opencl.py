@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
+from typing import cast
 
 import numpy as np
 import pyopencl as cl
@@ -156,8 +157,10 @@ class OpenCLBackend:
         A function that takes many registers may be allowed smaller ones than the device is.
         """
         function, _, local_size = bound
-        size, most = math.prod(local_size), cl.kernel_work_group_info.WORK_GROUP_SIZE
-        return size if size > 1 and size > function.get_work_group_info(most, self.device) else 0
+        if (size := math.prod(local_size)) == 1:
+            return 0
+        most = function.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.device)
+        return size if size > cast(int, most) else 0
 
     def packs(self, kernel: Kernel) -> bool:
         return any(stage.packs for stage, _ in self._variants.of(kernel))

@@ -35,7 +35,7 @@ def folder_of(environment: Mapping[str, str]) -> Path:
 @cache
 def tidy(folder: Path, most_bytes: int = _MOST_BYTES) -> None:
     """Drop damaged files, abandoned ones, and those of our programs that were used longest ago."""
-    ours = []
+    ours: list[tuple[float, int, str]] = []
     for group in _entries(folder):
         with suppress(OSError):
             is_temporary = _TEMPORARY.fullmatch(group.name)

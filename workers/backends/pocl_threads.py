@@ -33,8 +33,9 @@ def pinned() -> Iterator[None]:
     finally:
         _OWN_NAME.write_bytes(name)
     cores, threads = sorted(os.sched_getaffinity(0)), list(_named())
-    if len(threads) == len(cores):
-        _cores.update(zip(threads, cores, strict=True))
+    # Newer PoCL first starts one more, for callbacks.
+    if len(threads) - len(cores) in (0, 1):
+        _cores.update(zip(threads[-len(cores) :], cores, strict=True))
         _confine(apart=True)
 
 

@@ -151,7 +151,7 @@ def define(kernel: Kernel, stage: Stage) -> Definition:
         offered.append((f"out{n}", c_type(kernel.type_of(value).dtype), first_output + n))
     offered.append(("scratch", "uchar", first_output + len(kernel.outputs)))
     body, functions = map(with_literal_sizes, (stage.body, stage.functions))
-    scalars = tuple((each.name, type(each.value)) for each in stage.arguments)
+    scalars = tuple((each.name, each.value.dtype) for each in stage.arguments)
     text_alone = replace(stage, body=body, functions=functions, global_size=(), arguments=())
     return _defined(text_alone, tuple(offered), scalars)
 
@@ -160,7 +160,7 @@ def define(kernel: Kernel, stage: Stage) -> Definition:
 def _defined(
     stage: Stage,
     offered: tuple[tuple[str, str, int], ...],
-    scalars: tuple[tuple[str, type[np.generic]], ...],
+    scalars: tuple[tuple[str, np.dtype[Any]], ...],
 ) -> Definition:
     """`offered` has each buffer's name, element type and position."""
     words = set(re.findall(r"\w+", stage.body + stage.functions))
@@ -177,7 +177,7 @@ def _defined(
     )
     digest = hashlib.sha256("".join((text, *stage.helpers)).encode()).hexdigest()
     name = f"{stage.label}_{digest[:16]}"
-    idle = (*(None for _ in used), *(kind(0) for _, kind in scalars))
+    idle = (*(None for _ in used), *(kind.type(0) for _, kind in scalars))
     return Definition(
         name,
         text.replace("SELF", name),

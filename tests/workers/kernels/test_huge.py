@@ -80,7 +80,10 @@ def test_a_cpu_loops_over_more_than_32_bits():
     size = (1 << 32) + 5
     counts = node(Iota(dtypes.int64, (size,), (1,)))
     last_bits = node(each.Cast(dtypes.uint8), counts)
-    cases = [case(node(Reduce(each.add, (0,)), counts)), case(node(ArgReduce(0, True), counts))]
+    cases = [
+        case(node(Reduce(each.add, (0,)), counts)),
+        case(node(ArgReduce(largest=True, axis=0), counts)),
+    ]
     (total,), (largest,) = run(backend("cpu"), cases)
     assert (total.view(np.uint64).item(), largest.item()) == (size * (size - 1) // 2, size - 1)
     ((stored,),) = run(backend("cpu"), [case(node(Slice((((1 << 31) - 9, None, 1),)), last_bits))])
