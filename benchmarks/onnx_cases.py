@@ -52,7 +52,7 @@ def node_cases() -> list[Any]:
     """Those of the default domain whose inputs and outputs are tensors, without expanded twins."""
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
-        cases = collect_testcases()
+        cases = collect_testcases(None)
     return [
         case
         for case in cases

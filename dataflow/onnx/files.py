@@ -65,7 +65,8 @@ def _completed(model: onnx.ModelProto, path: Path | None) -> onnx.ModelProto:
     """External data comes last, since ONNX's own tools take no model of over 2 GB."""
     if not all(isinstance(name, str) for name in _names(model)):
         raise DamageError("A name in it is not text.")
-    if not all(0 <= x.version < _NEWEST_OPSET for x in within(model, onnx.OperatorSetIdProto)):
+    imports = (x for holder in (model, *model.functions) for x in holder.opset_import)
+    if not all(0 <= x.version < _NEWEST_OPSET for x in imports):
         raise DamageError("An opset's number is out of range.")
     if not opset_of(model) and (opset := max(map(opset_of, model.functions), default=0)):
         model.opset_import.add(domain="", version=opset)
@@ -112,9 +113,10 @@ def _check(model: onnx.ModelProto) -> None:
             f"{onnx.IR_VERSION}. Upgrade it."
         )
     opset, model = opset_of(model), copy_of(model)
-    if any(size < 0 for tensor in within(model, TensorProto) for size in tensor.dims):
+    tensors = list(within(model, TensorProto))
+    if any(size < 0 for tensor in tensors for size in tensor.dims):
         raise DamageError("A tensor has a negative size.")
-    external = [x for x in within(model, TensorProto) if x.data_location == TensorProto.EXTERNAL]
+    external = [x for x in tensors if x.data_location == TensorProto.EXTERNAL]
     for tensor in (*external, *model.graph.initializer):
         tensor.CopyFrom(TensorProto(name=tensor.name, data_type=tensor.data_type, dims=[0]))
     for holder in (model, *model.functions) if opset else ():

@@ -223,7 +223,7 @@ def _running_total(use: Use) -> Results:
 def _slice(use: Use) -> Results:
     if not use.joined_only(0):
         return None
-    starts = listed(use.input(1), use.attributes.get("starts"))
+    starts = listed(use.input(1), use.attributes.get("starts")) or ()
     axes = listed(use.input(3), use.attributes.get("axes")) or range(len(starts))
     return _along_axes(use, axes, 3)
 
@@ -231,7 +231,7 @@ def _slice(use: Use) -> Results:
 def _pad(use: Use) -> Results:
     if not use.joined_only(0):
         return None
-    x, pads = use.inputs[0], listed(use.input(1), use.attributes.get("pads"))
+    x, pads = use.inputs[0], listed(use.input(1), use.attributes.get("pads")) or ()
     axes = listed(use.input(3))
     if axes is None and x.rank and are_known(pads[:: x.rank]) and not any(pads[:: x.rank]):
         return use.by_rows()

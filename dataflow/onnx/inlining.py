@@ -23,6 +23,8 @@ _MOST_BYTES = 1 << 31
 
 def levels_of(model: onnx.ModelProto) -> list[list[Key]]:
     """Its functions, each in an earlier level than all that it calls."""
+    if not model.functions:
+        return []
     overloads = defaultdict(list)
     for function in model.functions:
         overloads[function.domain, function.name].append(function)
@@ -31,7 +33,8 @@ def levels_of(model: onnx.ModelProto) -> list[list[Key]]:
         order = [key for key in TopologicalSorter(bodies).static_order() if key in bodies]
     except CycleError as error:
         raise DamageError(f"Its function {error.args[1][0][1]!r} calls itself.") from None
-    levels, depths, nodes, sizes = defaultdict(list), dict[Key, int](), {}, dict[Key, int]()
+    levels = defaultdict(list)
+    depths, nodes, sizes = dict[Key, int](), dict[Key, int](), dict[Key, int]()
     for key in order:
         depths[key] = 1 + max((depths.get(x, 0) for x in bodies[key]), default=0)
         limits.CONTROL_FLOW.check(depths[key], "The nesting of the model's functions")

@@ -12,14 +12,16 @@ from google.protobuf.message import Message
 
 M = TypeVar("M", bound=Message)
 
-_HOLDERS = (
-    onnx.GraphProto,
-    onnx.FunctionProto,
-    onnx.NodeProto,
-    onnx.AttributeProto,
-    onnx.SparseTensorProto,
-    onnx.TensorProto,
-)
+# The fields through which graphs, nodes and tensors are reached.
+_FIELDS: dict[type[Message], tuple[str, ...]] = {
+    onnx.ModelProto: ("graph", "functions"),
+    onnx.GraphProto: ("node", "initializer", "sparse_initializer"),
+    onnx.FunctionProto: ("node", "attribute_proto"),
+    onnx.NodeProto: ("attribute",),
+    onnx.AttributeProto: ("t", "g", "sparse_tensor", "tensors", "graphs", "sparse_tensors"),
+    onnx.SparseTensorProto: ("values", "indices"),
+}
+_PLAIN = {onnx.AttributeProto.INT, onnx.AttributeProto.INTS, onnx.AttributeProto.FLOAT}
 
 
 class DamageError(Exception):
@@ -27,18 +29,18 @@ class DamageError(Exception):
 
 
 def within(message: Message, kind: type[M]) -> Iterator[M]:
-    """Every part of that kind, at any depth."""
-    for field in message.DESCRIPTOR.fields:
-        if field.message_type is None:
-            continue
-        held = getattr(message, field.name)
+    """Every graph, node or tensor, as `kind` says, at any depth."""
+    # Most of a model's messages are attributes that hold plain numbers.
+    if isinstance(message, onnx.AttributeProto) and message.type in _PLAIN:
+        return
+    for name in _FIELDS.get(type(message), ()):
+        held = getattr(message, name)
         if isinstance(held, Message):
-            held = [held] if message.HasField(field.name) else []
+            held = [held] if message.HasField(name) else []
         for part in held:
             if isinstance(part, kind):
                 yield part
-            if isinstance(part, _HOLDERS):
-                yield from within(part, kind)
+            yield from within(part, kind)
 
 
 def copy_of(message: M) -> M:

@@ -97,7 +97,7 @@ def _feeds(
     inputs: Mapping[str, df.Tensor], files: Sequence[tuple[str, Path]]
 ) -> dict[df.Tensor, np.ndarray]:
     named: list[tuple[str, np.ndarray]] = []
-    unnamed = []
+    unnamed: list[np.ndarray] = []
     for name, path in files:
         found = _read(path)
         if isinstance(found, dict) and name:
