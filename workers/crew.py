@@ -29,6 +29,8 @@ _CLOSE_SECONDS = 2.0
 _SLICE_SECONDS = 0.05
 # A stall is reported only after a stopped or silent worker would have been given up.
 _STALL_PATIENCES = 2
+# However soon a host is given up, starting a process or a cold build may well take this long.
+_USUAL_CALL_SECONDS = 40.0
 # How a warning speaks of the calls that may be slow.
 _ERRANDS = {
     "open": "Starting the workers",
@@ -207,10 +209,10 @@ class Crew:
             if waited >= TICK_SECONDS:
                 self.look()
                 self._require_pings(waiting, waited)
-            if spent is None:
-                self._judge(what, waited, None, describe)
-            else:
+            if spent is not None:
                 self._judge(what, waited, self.timeout and self.timeout - spent, describe)
+            elif waited >= _USUAL_CALL_SECONDS:
+                self._judge(what, waited, None, describe)
 
     def _unanswered(self, calls: Mapping[int, Future[Any]]) -> list[int]:
         """The devices that have not answered after a moment more."""

@@ -45,6 +45,7 @@ def steward(node: str) -> remote.Remote:
 
 def nodes() -> dict[str, dict[str, Any]]:
     """Ray's record of each living host: the driver's first, then by address."""
+    remote.require_ray()
     living = [node for node in ray.nodes() if node["Alive"]]
     living.sort(key=lambda x: (x["NodeID"] != remote.here(), _by_parts(x["NodeManagerAddress"])))
     return {node["NodeID"]: node for node in living}

@@ -20,7 +20,7 @@ import ray
 from ray._private import worker as ray_worker
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from dataflow.errors import ResourceExhaustedError
+from dataflow.errors import ResourceExhaustedError, UnavailableError
 from workers.actor import Raised
 from workers.watch import WorkerDied
 
@@ -31,7 +31,14 @@ _CALLS_AT_ONCE = 32
 known_pids: deque[int] = deque(maxlen=4096)
 
 
+def require_ray() -> None:
+    """A call after the user's own ray.shutdown() would start Ray again, with its defaults."""
+    if not ray.is_initialized():
+        raise UnavailableError("Ray has been shut down, and this Session's workers with it.")
+
+
 def here() -> str:
+    require_ray()
     return str(ray.get_runtime_context().get_node_id())
 
 
@@ -54,6 +61,8 @@ class Remote:
         options = _actor_class().options(
             scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
             max_concurrency=_CALLS_AT_ONCE,
+            # Ray would keep a record of each call, here and in its head, for its own dashboard.
+            enable_task_events=False,
         )
         path = list(sys.path) if node == here() else None
         return cls(options.remote(path, version(), cloudpickle.dumps((kind, arguments))), job())
@@ -69,7 +78,6 @@ class Remote:
             else:
                 answer.set_result(result)
 
-        # A call after the user's own ray.shutdown() would start Ray again, with its defaults.
         if not self.reachable():
             answer.set_exception(WorkerDied("Ray has been shut down."))
             return answer
@@ -149,8 +157,7 @@ def _actor_class() -> Any:
         def relay(self, *arguments: Any) -> Any:
             return self._inner.relay(*arguments)
 
-    # Ray would keep a record of each call, in the worker and in its head, for its own dashboard.
-    return ray.remote(num_cpus=0, enable_task_events=False)(Dataflow)
+    return ray.remote(num_cpus=0)(Dataflow)
 
 
 def _hush_deaths() -> None:

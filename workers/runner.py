@@ -37,6 +37,15 @@ from workers.variables import Initial, Variables
 
 
 class Runner:
+    crew: Crew
+    loader: Loader
+    unawaited: Unawaited
+    _transport: DriverTransport
+    _last: Loaded | None
+    # The run that has begun, and the workers that have not said how it ended.
+    in_doubt: Schedule | None
+    _unreported: set[int]
+
     def __init__(
         self,
         crew: Crew,
@@ -178,10 +187,7 @@ class Runner:
         self.crew, self._transport = crew, transport
         self.loader = Loader(crew, transport, self.variables, self.drain)
         self.unawaited = Unawaited(crew, transport)
-        self._last: Loaded | None = None
-        # The run that has begun, and the workers that have not said how it ended.
-        self.in_doubt: Schedule | None = None
-        self._unreported: set[int] = set()
+        self._last, self.in_doubt, self._unreported = None, None, set()
 
     def _attempt(
         self, schedule: Schedule, feeds: Sequence[np.ndarray], timed: bool

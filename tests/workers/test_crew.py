@@ -7,9 +7,12 @@ import pytest
 import ray.exceptions
 
 from dataflow import errors
+from workers import fleet, remote
 from workers.crew import Crew
 from workers.remote import translated
 from workers.tenant import Status
+from workers.transport.base import GONE, NO_CARGO, START
+from workers.transport.object_store import StoreDriverEnd
 from workers.watch import WorkerDied
 
 
@@ -46,6 +49,7 @@ def crew_of(worker):
 @pytest.fixture(autouse=True)
 def hurried(monkeypatch):
     monkeypatch.setenv("DATAFLOW_PATIENCE", "0.01")
+    monkeypatch.setattr("workers.crew._USUAL_CALL_SECONDS", 0.01)
     monkeypatch.setattr("workers.crew._CLOSE_SECONDS", 0.01)
     monkeypatch.setattr("workers.watch._ANSWER_SECONDS", 0.01)
 
@@ -98,3 +102,16 @@ def test_the_timeout_of_a_call_is_for_pings_unless_it_is_part_of_a_run():
 )
 def test_rays_errors_are_translated(error, meaning):
     assert type(translated(error)) is meaning
+
+
+def test_nothing_calls_a_ray_that_the_user_has_shut_down(monkeypatch):
+    monkeypatch.setattr("workers.transport.object_store.job", iter(["first", None, None]).__next__)
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    for name in ("nodes", "wait", "get_runtime_context"):
+        monkeypatch.setattr(ray, name, lambda *_, **__: pytest.fail("It would start Ray."))
+    for use in (fleet.nodes, remote.here):
+        with pytest.raises(errors.UnavailableError, match="shut down"):
+            use()
+    transport = StoreDriverEnd(0, [None])
+    transport.post(0, START, 1, 0, NO_CARGO)
+    assert [message[0] for message in transport.receive(1)] == [GONE]

@@ -19,10 +19,9 @@ from typing import Any
 
 import ray
 
-from dataflow.errors import UnavailableError
 from placement.topology import DRIVER
 from workers.interrupts import uninterrupted
-from workers.remote import translated
+from workers.remote import job, translated
 from workers.transport.base import GONE, NO_CARGO, Cargo, Message, Slots
 from workers.watch import WorkerDied
 
@@ -103,7 +102,7 @@ class StoreWorkerEnd:
 
 class StoreDriverEnd:
     def __init__(self, session: int, actors: Sequence[Any]) -> None:
-        self._session, self._actors = session, tuple(actors)
+        self._session, self._actors, self._job = session, tuple(actors), job()
         self.slots = _private_slots()
         self._open_calls: dict[int, ray.ObjectRef] = {}
         self._awaited_runs: dict[int, int] = {}
@@ -118,7 +117,8 @@ class StoreDriverEnd:
         """It never spins."""
 
     def post(self, destination: int, kind: int, run: int, subject: int, cargo: Cargo) -> None:
-        _require_ray()
+        if self._job != job():
+            return
         message = kind, run, DRIVER, subject, cargo
         wants_report = destination not in self._open_calls or run > self._awaited_runs[destination]
         with uninterrupted():
@@ -127,7 +127,9 @@ class StoreDriverEnd:
                 self._awaited_runs[destination], self._open_calls[destination] = run, call
 
     def receive(self, timeout: float | None) -> Iterable[Message]:
-        _require_ray()
+        if self._job != job():
+            # The user has shut Ray down, and a call now might start another, with Ray's defaults.
+            return [(GONE, 0, device, 0, NO_CARGO) for device in range(len(self._actors))]
         devices = {call: device for device, call in self._open_calls.items()}
         ready, _ = ray.wait(list(devices), timeout=timeout)
         return [self._result(devices[call]) for call in ready]
@@ -155,9 +157,3 @@ def _relay(actor: Any, session: int, message: Message, wants_report: bool) -> An
         return actor.relay.remote(session, message, wants_report)
     except ray.exceptions.RayError as error:
         raise translated(error) from None
-
-
-def _require_ray() -> None:
-    """A call after the user's own ray.shutdown() would start Ray again, with its defaults."""
-    if not ray.is_initialized():
-        raise UnavailableError("Ray has been shut down, and this Session's workers with it.")
