@@ -17,12 +17,14 @@ import psutil
 import dataflow as df
 
 WIDTH = 16
+# Every constant is another, so that no run finds its kernels' source already written.
+RNG = np.random.default_rng(0)
 
 
 def chain(x, ops):
-    """No two neighbours merge, and every constant is another."""
-    for number in range(ops // 4):
-        x = df.sin(x * (1 + 1 / (2 + number))) + x
+    """No two neighbours merge."""
+    for factor in RNG.uniform(0.5, 1, ops // 4).tolist():
+        x = df.sin(x * factor) + x
     return x
 
 
@@ -43,7 +45,7 @@ def gradient(x, ops):
 
 
 def wide(x, ops):
-    return df.add_n([df.sin(x + number) for number in range(ops // 5)])
+    return df.add_n([df.sin(x + number) for number in RNG.random(ops // 5).tolist()])
 
 
 def variables(x, ops):
@@ -116,7 +118,9 @@ def watch_memory(options, folder):
     phases = {"batch sizes": sizes, "steps of 64": [64] * (options.examples // 64)}
     strategy = df.distribute.MirroredStrategy()
     print("                      MB: driver  workers   shared  kernels  run log   open files")
-    with df.Session(devices=2, strategy=strategy, logdir=folder / "log") as session:
+    with df.Session(
+        devices=2, strategy=strategy, logdir=folder / "log", deterministic=True
+    ) as session:
         for phase, batches in phases.items():
             for done, rows in enumerate(batches, 1):
                 session.run(fetches, feeds(rows))

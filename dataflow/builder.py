@@ -23,7 +23,7 @@ class Builder:
         self.origin = Origin("")
         self.device: int | None = None
         self.microbatch: int | None = None
-        self._inferred: dict[tuple[object, ...], TensorType] = {}
+        self._inferred: dict[tuple[Primitive, tuple[TensorType, ...]], TensorType] = {}
 
     def __call__(self, primitive: Primitive, *inputs: Node) -> Node:
         result = self.infer(primitive, inputs)
@@ -40,9 +40,10 @@ class Builder:
     def infer(self, primitive: Primitive, inputs: Sequence[Node]) -> TensorType:
         if isinstance(primitive, Constant):
             return primitive.type
-        key = primitive, *map(type_of, inputs)
+        types = tuple(map(type_of, inputs))
+        key = primitive, types
         if (result := self._inferred.get(key)) is None:
-            limits.check_type(result := primitive.infer(*key[1:]))
+            limits.check_type(result := primitive.infer(*types))
             self._inferred[key] = result
         return result
 

@@ -6,7 +6,6 @@ python -m tests.system.campaign numpy --seed 17 --shrink
 """
 
 import argparse
-import itertools
 import sys
 import time
 import traceback
@@ -30,23 +29,20 @@ def shrunk(sort, seed):
     return without
 
 
-def campaign(sorts, first, seconds):
-    """Each sort gets an equal share of the time. Gives the number of failures."""
-    failures = 0
-    for sort in sorts:
-        verdicts, end = Counter(), time.monotonic() + seconds / len(sorts)
-        for seed in itertools.takewhile(
-            lambda _, end=end: time.monotonic() < end, itertools.count(first)
-        ):
+def campaign(sort, first, seconds):
+    """Gives the number of failures."""
+    verdicts, end = Counter(), time.monotonic() + seconds
+    try:
+        while time.monotonic() < end:
             try:
-                verdicts[check(sort, seed)] += 1
+                verdicts[check(sort, first + verdicts.total())] += 1
             except Exception:
                 verdicts["FAILED"] += 1
                 print(traceback.format_exc(limit=-4), flush=True)
+    finally:
         counts = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common())
         print(f"{sort}, {verdicts.total()} seeds from {first}: {counts}", flush=True)
-        failures += verdicts["FAILED"]
-    return failures
+    return verdicts["FAILED"]
 
 
 def main():
@@ -66,7 +62,9 @@ def main():
         parser.error(f"the sorts whose drivers are here are {usable}, not {unknown.pop()!r}")
     libraries.expose()
     if options.seed is None:
-        sys.exit(min(campaign(options.sorts, options.first, options.minutes * 60), 1))
+        seconds = options.minutes * 60 / len(options.sorts)
+        failures = [campaign(sort, options.first, seconds) for sort in options.sorts]
+        sys.exit(int(any(failures)))
     sort = options.sorts[0]
     without = shrunk(sort, options.seed) if options.shrink else options.without
     print(check(sort, options.seed, without))
