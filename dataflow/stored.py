@@ -76,7 +76,7 @@ def decoding(subject: object) -> Iterator[None]:
     except limits.LimitError:
         raise
     except (msgspec.DecodeError, ValueError) as error:
-        raise DataLossError(f"{subject} is damaged: {error!s:.300}") from None
+        raise DataLossError(f"{subject} is damaged or half written: {error!s:.300}") from None
 
 
 def decode(data: bytes | bytearray, kind: type[T], newest: int, subject: object) -> T:

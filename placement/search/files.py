@@ -97,7 +97,7 @@ class NamedProblem:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
         ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"the key {key!a} is given twice")
+        raise ValueError(f"the key {key!a:.80} is given twice")
     return found
 
 
@@ -114,7 +114,7 @@ def parse(data: bytes | bytearray) -> NamedProblem:
         file = msgspec.convert(document, _File)
     except (msgspec.ValidationError, UnicodeError) as error:
         line = " ".join(str(error).split()).replace(">= 0.0", "that is not negative")
-        raise InvalidArgumentError(f"Not a placement problem: {line}") from None
+        raise InvalidArgumentError(f"Not a placement problem: {line:.400}") from None
     notes = {
         key: document[key] for key in document.keys() - {"version", "devices", "nodes", "edges"}
     }
@@ -122,7 +122,7 @@ def parse(data: bytes | bytearray) -> NamedProblem:
     nest.flatten(notes)
     # Other keys may hold notes, but a misspelt "edges" must not pass for a graph with none.
     if notes and "edges" not in document:
-        raise InvalidArgumentError(f"There is no 'edges', but there is {min(notes)!a}.")
+        raise InvalidArgumentError(f"There is no 'edges', but there is {min(notes)!a:.80}.")
     limits.DEVICES.check(len(file.devices), "The problem")
     limits.OPS.check(len(file.nodes), "The problem")
     _check_names(file)
@@ -152,18 +152,19 @@ def _check_names(file: _File) -> None:
     for noun, counts in (("devices", devices), ("nodes", nodes)):
         for name, count in counts.items():
             if count > 1:
-                raise InvalidArgumentError(f"{count} {noun} are named {name!r}.")
+                raise InvalidArgumentError(f"{count} {noun} are named {_shown(name)}.")
     for node in file.nodes:
         if len(node.cost) != len(devices):
             raise InvalidArgumentError(
-                f"Node {node.name!r} needs one cost for each of the {len(devices)} devices, and "
-                f"has {len(node.cost)}."
+                f"Node {_shown(node.name)} needs one cost for each of the {len(devices)} devices, "
+                f"and has {len(node.cost)}."
             )
     for edge in file.edges:
         for name in (edge.source, edge.to):
             if name not in nodes:
                 raise InvalidArgumentError(
-                    f"The edge from {edge.source!r} to {edge.to!r} names an unknown node, {name!r}."
+                    f"The edge from {_shown(edge.source)} to {_shown(edge.to)} names an unknown "
+                    f"node, {_shown(name)}."
                 )
 
 
@@ -181,8 +182,12 @@ def _in_order(file: _File) -> list[_Node]:
         raise InvalidArgumentError(f"The edges form a cycle: {cycle}.") from None
 
 
+def _shown(name: str) -> str:
+    return f"{name!r:.100}"
+
+
 def _listed(names: Sequence[str], between: str) -> str:
-    shown = [repr(name) for name in names]
+    shown = list(map(_shown, names))
     return between.join(shown if len(shown) <= 8 else [*shown[:6], "...", shown[-1]])
 
 

@@ -68,6 +68,9 @@ def attempt(read, *arguments, may_exhaust=False):
             assert may_exhaust or not isinstance(error, df.errors.ResourceExhaustedError)
             assert 0 < len(str(error)) < 5000
             return REFUSED
+        except MemoryError:
+            assert may_exhaust
+            return REFUSED
 
 
 _EDGES = [b"\0", b"\xff", b"\x7f\xff\xff\xff", b"\xff" * 8, bytes(8), b"\n", b'"', b"-", b"9" * 30]

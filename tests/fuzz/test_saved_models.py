@@ -44,6 +44,7 @@ def test_a_graph_that_makes_no_sense_fails_clearly_by_the_time_it_runs(tmp_path)
                 assert not graph.get_operations()
                 return
         feeds = {x: VARIED_FEEDS[name] for name, x in model.inputs.items() if name in VARIED_FEEDS}
+        # It may be a sound program that asks for any memory.
         attempt(Oracle(graph).run, model.outputs, feeds, may_exhaust=True)
 
     check()

@@ -2,7 +2,7 @@
 
 import json
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import dataflow as df
@@ -20,6 +20,7 @@ def test_a_problem_gets_a_sound_schedule_or_one_line(tmp_path, capsys):
 
     @fuzzed(100)
     @given(damaged_json(json.loads(PROBLEM)).map(str.encode) | damaged_bytes(PROBLEM))
+    @example(PROBLEM.replace(b'"to": "', b'"to": "' + b"x" * 5000))
     def check(data):
         file.write_bytes(data)
         with capped():
