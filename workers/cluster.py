@@ -7,6 +7,7 @@ import os
 import socket
 import sys
 import threading
+import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -50,7 +51,8 @@ def join(address: str | None) -> None:
                 "run on a host of the cluster. Send the script there with `ray job submit`, or "
                 "run it on one of the hosts with the head's 'host:port'."
             )
-        # In a notebook, importing Ray advertises its widgets.
+        # In a notebook, importing Ray advertises its own widgets and tqdm's.
+        warnings.filterwarnings("ignore", "IProgress not found", module="tqdm")
         logging.getLogger("ray.widgets").setLevel(logging.WARNING)
         _address_given = address
         for is_last in (False, True):

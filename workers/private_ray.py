@@ -58,6 +58,8 @@ def start() -> str:
         # Ray reads these as it is imported, which the user may have done already.
         ray_constants.ENABLE_RAY_CLUSTER = False
         ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+        # Ray would answer a plain SIGTERM to the user's process with a C++ stack trace.
+        ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
         # A call that comes after a shutdown would otherwise start another Ray, with the defaults.
         auto_init_hook.enable_auto_connect = False
         # This server asks the metadata addresses even with the dashboard off, and has no switch.

@@ -26,7 +26,7 @@ def run(*command, cwd):
 @pytest.fixture(scope="module")
 def place(tmp_path_factory):
     """A folder with a git repository of the sources as they are now, and an empty environment."""
-    folder = tmp_path_factory.mktemp("install")
+    folder = tmp_path_factory.mktemp("install") / "my prøjects"
     source = folder / "source"
     for package in PACKAGES:
         shutil.copytree(ROOT / package, source / package)

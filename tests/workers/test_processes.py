@@ -31,6 +31,16 @@ while True:
     opened[0].run(step)
 """
 
+# Ray reads its settings as it is imported, so importing it first is the harder case.
+QUIET = """
+import os, ray
+import dataflow as df
+
+print(df.Session().run(df.Variable(1.0) + 1))
+print(*map(os.environ.get, ["RAY_worker_niceness", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]))
+print(os.path.dirname(ray._private.worker._global_node.get_temp_dir_path()))
+"""
+
 # Raises the loopback interface of a new network namespace, then runs its arguments.
 WITH_LOOPBACK = """
 import fcntl, os, socket, struct, sys
@@ -89,12 +99,10 @@ def test_an_ended_driver_leaves_nothing_behind(how, arguments):
     not shutil.which("strace") and not os.environ.get("CI"), reason="strace is not installed"
 )
 def test_a_default_session_is_quiet_and_stays_on_loopback(tmp_path):
-    script, trace, folder = tmp_path / "main.py", tmp_path / "trace", tmp_path / "elsewhere"
-    # Ray reads its settings as it is imported, so importing it first is the harder case.
-    script.write_text(
-        "import ray\nimport dataflow as df\nprint(df.Session().run(df.Variable(1.0) + 1))\n"
-    )
-    folder.mkdir()
+    """Its script has no `__main__` guard, and lies in an awkward folder beside a `workers.py`."""
+    trace, folder = tmp_path / "trace", tmp_path / "my prøject" / ("long " * 20)
+    folder.mkdir(parents=True)
+    (script := folder / "main.py").write_text(QUIET)
     (folder / "workers.py").write_text("raise SystemExit('the working folder hid the package')")
     command = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=bind,connect,sendto,sendmmsg"]
     command += ["-s", "0", "-o", str(trace), sys.executable, str(script)]
@@ -102,10 +110,15 @@ def test_a_default_session_is_quiet_and_stays_on_loopback(tmp_path):
     isolated = ["unshare", "-rn", sys.executable, "-c", WITH_LOOPBACK]
     if subprocess.run([*isolated, "true"], capture_output=True).returncode == 0:
         command = isolated + command
+    environment = ENVIRONMENT | {"TMPDIR": str(folder), "RAY_worker_niceness": "3"}
+    # On a busy machine, a slow start must not be remarked on.
+    environment["DATAFLOW_PATIENCE"] = "600"
     done = subprocess.run(
-        command, env=ENVIRONMENT, cwd=folder, capture_output=True, text=True, timeout=240
+        command, env=environment, cwd=folder, capture_output=True, text=True, timeout=240
     )
-    assert (done.returncode, done.stdout, done.stderr) == (0, "2.0\n", "")
+    assert (done.returncode, done.stderr) == (0, "")
+    result, settings, rays_folder = done.stdout.splitlines()
+    assert (result, settings) == ("2.0", "3 None") and not os.path.exists(rays_folder)
 
     found = re.findall(r'inet_addr\("(.*?)"\)|inet_pton\(AF_INET6, "(.*?)"', trace.read_text())
     addresses = {ipaddress.ip_address((v4 or v6).removeprefix("::ffff:")) for v4, v6 in found}
