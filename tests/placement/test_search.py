@@ -135,7 +135,7 @@ SMALL = [{"name": "a", "memory": 10}, {"name": "b", "memory": 10}]
     ("text", "words"),
     [
         ("", "Not valid JSON"),
-        ("[" * 100_000, "Not valid JSON"),
+        ("[" * 100_000, "past the limit of 64 levels"),
         ("[]", "Expected `object`"),
         (changed(devices=[]), "devices"),
         (changed(devices=[{"name": "a"}, {"name": "a"}]), "2 devices are named 'a'"),
