@@ -109,6 +109,9 @@ def train_with_servers(devices):
 
 
 def free_cpus():
+    from workers import cluster
+
+    cluster.join(None)
     return sys.modules["ray"].available_resources().get("CPU", 0)
 
 
