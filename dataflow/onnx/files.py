@@ -72,7 +72,6 @@ def _completed(model: onnx.ModelProto, path: Path | None) -> onnx.ModelProto:
         model.opset_import.add(domain="", version=opset)
     for graph in reversed(list(within(model, onnx.GraphProto))):
         put_in_order(graph)
-    # First, since the checker of older onnx packages follows a recursion until it crashes.
     levels = inlining.levels_of(model)
     _check(model)
     model = inlining.inlined(model, levels)
