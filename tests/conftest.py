@@ -2,8 +2,8 @@
 
 There are three ways to run something, from the cheapest:
 
-- `workers.launch.on_backends([NumpyBackend(), ...])` gives what a `Runner` needs to run a Schedule
-  on backends of the test's own making. See `tests/workers/schedules.py`.
+- `workers.driver.launch.on_backends([NumpyBackend(), ...])` gives what a `Runner` needs to run a
+  Schedule on backends of the test's own making. See `tests/workers/schedules.py`.
 - `local_session(devices=2, ...)`, or `workers.session.LocalSession`, is a whole Session with the
   same planner, executor and shared memory, but with threads for workers. It starts no Ray.
 - `df.Session` uses Ray actors. All the tests share one private Ray, which the first one starts.

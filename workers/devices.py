@@ -16,7 +16,7 @@ from dataflow import limits
 from dataflow.devices import KINDS, DeviceName
 from dataflow.errors import BadTypeError, BadValueError, UnavailableError
 from placement.topology import Device
-from workers import cluster
+from workers.actors import cluster
 from workers.discovery import cores as host_cores
 from workers.discovery.hosts import Host, card_unit, core_unit
 from workers.discovery.survey import INSTALL_ADVICE, Hardware, survey
@@ -96,7 +96,7 @@ def list_devices(address: str | None = None) -> list[DeviceInfo]:
 def find_hosts(address: str | None, *, afresh: bool = False) -> list[Host]:
     if not cluster.join_if_shared(address):
         return [_this_host(afresh=afresh)]
-    from workers import fleet
+    from workers.actors import fleet
 
     return fleet.discover({}, afresh=afresh)
 

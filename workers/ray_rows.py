@@ -28,7 +28,7 @@ from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError, U
 from dataflow.primitives.base import Primitive, Sharding
 from dataflow.shapes import TensorType
 from dataflow.tensor import Tensor
-from workers import cluster, reservation
+from workers.actors import cluster, reservation
 
 _NAMESPACE = "dataflow"
 # The blocks that a worker keeps, converted to arrays.

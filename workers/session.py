@@ -18,19 +18,19 @@ from placement.dashboard.writer import checked_folder
 from placement.pipeline import Options
 from placement.plan import Plan
 from placement.strategies.base import Strategy
-from workers import recovery
 from workers.config import ConfigProto, check_arguments
 from workers.devices import DeviceInfo, DevicesArgument
-from workers.dispatch import Dispatcher
-from workers.hosting import Hosting, OnThreads
-from workers.initialiser import Initialiser
+from workers.driver import recovery
+from workers.driver.dispatch import Dispatcher
+from workers.driver.hosting import Hosting, OnThreads
+from workers.driver.initialiser import Initialiser
+from workers.driver.recorder import Recorder
+from workers.driver.roster import Roster
+from workers.driver.runner import Runner
+from workers.driver.seating import Seating
+from workers.driver.turns import Turns
 from workers.interrupts import uninterrupted
-from workers.plans import Plans
-from workers.recorder import Recorder
-from workers.roster import Roster
-from workers.runner import Runner
-from workers.seating import Seating
-from workers.turns import Turns
+from workers.planning.plans import Plans
 
 T = TypeVar("T")
 

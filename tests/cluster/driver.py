@@ -15,7 +15,7 @@ from tests.dataflow.oracle import Oracle
 from tests.placement.strategies.models import assert_same_state, dense
 from tests.placement.strategies.servers.slow import slow_down
 from tests.placement.strategies.servers.test_asynchronous import Ledger
-from tests.workers.test_recovery import plant
+from tests.workers.driver.test_recovery import plant
 from tests.workers.training import Training
 from workers.session import LocalSession
 
@@ -109,7 +109,7 @@ def train_with_servers(devices):
 
 
 def free_cpus():
-    from workers import cluster
+    from workers.actors import cluster
 
     cluster.join(None)
     return sys.modules["ray"].available_resources().get("CPU", 0)
@@ -129,7 +129,7 @@ def cores_beside_other_work():
 
 
 def holds_every_core():
-    from workers import reservation
+    from workers.actors import reservation
 
     return reservation.holds_every_core()
 

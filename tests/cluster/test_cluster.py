@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from tests.cluster.hosts import DISK, Cluster, why_not
-from tests.workers.test_recovery import PHASES
+from tests.workers.driver.test_recovery import PHASES
 
 PORTS = "7000-7049"
 

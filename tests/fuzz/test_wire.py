@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from placement.topology import DRIVER
 from tests.fuzz.harness import capped, damaged_bytes, fuzzed
-from tests.workers.test_wire import SIXTEEN, WELL_FORMED, pair, received  # noqa: F401
+from tests.workers.transport.test_wire import SIXTEEN, WELL_FORMED, pair, received  # noqa: F401
 from workers.transport.base import EDGE, STOPPED
 from workers.transport.wire import ENTRY, HEADER
 

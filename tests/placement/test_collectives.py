@@ -25,7 +25,7 @@ from placement.verify import verify
 from tests.dataflow.oracle import Oracle
 from tests.placement.made_up import between_devices, mirrored, schedule_of
 from tests.placement.models import Deep
-from workers.links import linked
+from workers.planning.links import linked
 
 ETHERNET = Link(100e-6, 1.2e9, 25e-6)
 

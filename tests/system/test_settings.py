@@ -1,4 +1,4 @@
-"""The places that people run it from. `tests/workers/test_processes.py` has plain scripts."""
+"""Where people run it from. `tests/workers/actors/test_processes.py` has plain scripts."""
 
 import os
 import re

@@ -25,8 +25,8 @@ from placement.program import (
 )
 from placement.schedule import Home, Schedule
 from placement.topology import DRIVER
-from workers import launch
-from workers.runner import Runner
+from workers.driver import launch
+from workers.driver.runner import Runner
 
 FOUR = TensorType(dtypes.float32, (4,))
 

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import dataflow as df
-from workers.loader import LOADED_SCHEDULES, Loader
-from workers.plans import CACHED_PLANS
-from workers.segments import Segments
+from workers.driver.loader import LOADED_SCHEDULES, Loader
+from workers.driver.segments import Segments
+from workers.planning.plans import CACHED_PLANS
 from workers.session import LocalSession
 
 

@@ -10,7 +10,7 @@ from workers.backends import pocl_cache, pocl_threads
 from workers.backends.base import Backend
 from workers.backends.numpy import NumpyBackend
 from workers.discovery.survey import Hardware
-from workers.worker import Settings
+from workers.execution.worker import Settings
 
 
 def open_backend(hardware: Hardware, settings: Settings) -> Backend:

@@ -20,10 +20,10 @@ from typing import Any
 import ray
 
 from placement.topology import DRIVER
+from workers.actors.remote import job, translated
+from workers.driver.watch import WorkerDied
 from workers.interrupts import uninterrupted
-from workers.remote import job, translated
 from workers.transport.base import GONE, NO_CARGO, Cargo, Message, Slots
-from workers.watch import WorkerDied
 
 
 def _private_slots() -> Slots:

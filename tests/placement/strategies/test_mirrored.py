@@ -23,7 +23,7 @@ from tests.placement.strategies.models import (
     tied_embedding,
 )
 from tests.placement.test_collectives import on_hosts
-from workers.sampling import Sample
+from workers.driver.sampling import Sample
 
 Mirrored = df.distribute.MirroredStrategy
 
@@ -276,7 +276,7 @@ def test_auto_shares_stay_within_each_devices_memory():
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_auto_shares_follow_a_slow_down_but_not_a_blip(deterministic, local_session, monkeypatch):
     monkeypatch.setattr("workers.discovery.cores.usable", lambda: (0, 1))
-    monkeypatch.setattr("workers.planner._RESHARING_PAUSE_PER_SECOND_SPENT", 0)
+    monkeypatch.setattr("workers.planning.planner._RESHARING_PAUSE_PER_SECOND_SPENT", 0)
     monkeypatch.setenv("DATAFLOW_DISABLE", "calibration")
     model = Deep(width=64, layers=4)
     feeds = model.feeds(2000)

@@ -177,7 +177,7 @@ def test_a_timeout_loses_no_step(open_asynchronous):
 
 
 def test_plans_of_several_batch_sizes_overlap_and_are_unloaded(open_asynchronous, monkeypatch):
-    monkeypatch.setattr("workers.loader.LOADED_SCHEDULES", 2)
+    monkeypatch.setattr("workers.driver.loader.LOADED_SCHEDULES", 2)
     x, w = df.placeholder(df.float32, [None]), df.Variable(0.0)
     step = df.train.GradientDescentOptimizer(1.0).minimize(df.reduce_sum(w * x * x))
     session, sizes = open_asynchronous(), [1, 2] * 4 + [3, 3, 3, 1, 1, 4, 4, 2, 2]

@@ -1,0 +1,67 @@
+"""A Worker in a process of its own, which it sets up for its one device."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from threadpoolctl import threadpool_limits
+
+from workers.backends.opening import open_backend
+from workers.discovery import cores as host_cores
+from workers.discovery import libraries
+from workers.discovery.survey import Hardware
+from workers.execution.tenant import portable
+from workers.execution.worker import FORWARDED_VARIABLES, Settings, Worker
+from workers.transport.base import Message
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An error as a call's result. Ray would wrap one that was raised in a class of its own."""
+
+    error: BaseException
+
+
+class ActorWorker(Worker):
+    def __init__(self, hardware: Hardware, cores: tuple[int, ...]) -> None:
+        super().__init__(partial(open_backend, hardware))
+        if hardware.library:
+            libraries.select(hardware.library, os.environ)
+        if cores:
+            host_cores.confine(cores)
+            threadpool_limits(len(cores))
+            count = str(len(cores))
+            os.environ.update(POCL_MAX_PTHREAD_COUNT=count, POCL_CPU_MAX_CU_COUNT=count)
+            os.environ.pop("POCL_AFFINITY", None)
+            if hardware.inline_device and len(cores) == 1:
+                os.environ["POCL_DEVICES"] = hardware.inline_device
+
+    def call(self, session: int, method: str, *arguments: Any) -> Any:
+        try:
+            return super().call(session, method, *arguments)
+        except BaseException as error:
+            # A user's function may call sys.exit, which must not end other Sessions' worker.
+            return Raised(portable(error, f"the worker of pid {os.getpid()}"))
+        finally:
+            if method == "close":
+                _give_back_free_memory()
+
+    def relay(self, session: int, message: Message, wants_report: bool) -> Message | None:
+        """A message of the object-store transport. One for a closed Session is dropped."""
+        transport: Any = getattr(self._tenants.get(session), "transport", None)
+        return transport and transport.relay(message, wants_report)
+
+    def _adopt(self, settings: Settings) -> None:
+        for name in FORWARDED_VARIABLES:
+            os.environ.pop(name, None)
+        os.environ.update(settings.environment)
+
+
+def _give_back_free_memory() -> None:
+    """Ray makes each call on another thread, and glibc keeps what each thread has freed."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -1,0 +1,113 @@
+"""Takes a checked Request to its fetches: find its plan or its segments, and have them run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dataflow import switches
+from dataflow.course import Courses, Run
+from dataflow.graph import Graph
+from dataflow.passes.segment import Crossing, Segment
+from dataflow.request import Request
+from placement.plan import Plan
+from placement.strategies.base import Strategy
+from placement.strategies.mirrored import MirroredStrategy
+from workers.driver import recovery
+from workers.driver.initialiser import Initialiser
+from workers.driver.recorder import Recorder
+from workers.driver.seating import Seating
+from workers.driver.segments import Segments
+from workers.planning.outline import outline
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        graph: Graph,
+        strategy: Strategy | None,
+        seating: Seating,
+        initialiser: Initialiser,
+        recorder: Recorder | None,
+    ) -> None:
+        self._seating, self._initialiser, self._recorder = seating, initialiser, recorder
+        self._runner, self._sampler = seating.runner, seating.sampler
+        self.courses = Courses(graph, _crossing(strategy, len(seating.devices)))
+        self._segments = Segments(seating)
+        # The run in progress, if the driver has a part in it.
+        self._run: Run | None = None
+
+    def run(self, request: Request) -> Any:
+        step, committed = partial(self._step, request), partial(self._committed, request)
+        try:
+            return recovery.attempt(self._seating, step, committed, bool(request.initializes))
+        finally:
+            self._run = None
+
+    def plan(self, request: Request) -> Plan:
+        plans, found = self._seating.plans, self._plan_or_run(request)
+        parts: Sequence[tuple[Segment | None, Plan]]
+        if isinstance(found, Plan):
+            plan, parts = found, [(None, found)]
+        elif found.segment.end is None:
+            plan = plans.of(found.segment)
+            parts = [(found.segment, plan)]
+        else:
+            plan, parts = outline(found, plans)
+        if self._recorder:
+            for segment, part in parts:
+                self._recorder.add_plan(part, request, segment)
+        return plan
+
+    def _step(self, request: Request) -> Any:
+        self._run = None
+        self._runner.settle()
+        if request.initializes:
+            self._initialiser.run(request, self._runner.variables)
+            return request.pack(())
+        found = self._plan_or_run(request)
+        if isinstance(found, Plan):
+            arrays = self._run_plan(request, found, None, request.feeds)
+            return self._finish(request, arrays, bool(found._schedule.written))
+        self._run = found
+        arrays = self._segments.complete(found, partial(self._run_plan, request))
+        return self._finish(request, arrays, found.segment.writes)
+
+    def _plan_or_run(self, request: Request) -> Plan | Run:
+        """The one plan that is all of the run, or else the Run, at its first segment."""
+        plans = self._seating.plans
+        if plan := plans.cached(request.key):
+            return plan
+        run = request.start(self.courses)
+        return plans.of(run.segment, request.key) if run.segment.is_plain else run
+
+    def _run_plan(
+        self, request: Request, plan: Plan, segment: Segment | None, feeds: Sequence[np.ndarray]
+    ) -> list[np.ndarray]:
+        self._initialiser.before_writing(plan._schedule.written, self._runner.variables)
+        if self._recorder:
+            return self._recorder.run(request, plan, segment, feeds)
+        return self._sampler.run(plan, feeds)
+
+    def _finish(self, request: Request, arrays: Sequence[np.ndarray], updates: bool) -> Any:
+        if self._recorder:
+            return self._recorder.finish(request, arrays, updates)
+        return request.pack(arrays)
+
+    def _committed(self, request: Request, fetches: list[np.ndarray]) -> Any:
+        """The workers finished a plan, though one of them died."""
+        if self._run is None:
+            return self._finish(request, fetches, updates=True)
+        if self._run.segment.end is not None:
+            # What its earlier segments left on the devices has gone.
+            return recovery.AGAIN
+        return self._finish(request, self._run.results(fetches), updates=True)
+
+
+def _crossing(strategy: Strategy | None, devices: int) -> Crossing:
+    # Other strategies would take a hidden variable for a part of the model.
+    holds = strategy is None or isinstance(strategy, MirroredStrategy)
+    return Crossing(holds and switches.enabled("held_values"), bool(strategy) and devices > 1)

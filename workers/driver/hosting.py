@@ -1,0 +1,70 @@
+"""Where a Session's workers run: in Ray actors, or in threads of this process."""
+
+from __future__ import annotations
+
+import errno
+import os
+import resource
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dataflow import switches
+from dataflow.errors import ResourceExhaustedError, UnavailableError
+from placement.topology import Topology
+from workers.actors import cluster
+from workers.devices import Seat
+from workers.driver import launch
+from workers.driver.crew import Crew
+from workers.planning.links import calibrated, nominal
+from workers.transport.base import DriverTransport
+
+# The process that first opened a Session. A fork inherits Ray's and OpenCL's state from it, but
+# not their threads, so a call to either would wait for ever.
+_first_pid: int | None = None
+
+
+@dataclass(frozen=True)
+class Hosting:
+    address: str | None
+    transport: str
+
+    def join(self) -> bool:
+        """Called before anything else. Gives whether other jobs may use the same hosts."""
+        global _first_pid
+        _first_pid = _first_pid or os.getpid()
+        if _first_pid != os.getpid():
+            raise UnavailableError(
+                "This process is a fork of one that had opened a Session, so it cannot open one. "
+                "Use multiprocessing's 'spawn' method, or fork before the first Session."
+            )
+        return self._uses_ray() and cluster.join_if_shared(self.address)
+
+    def launch(self, seats: Sequence[Seat]) -> tuple[Crew, DriverTransport]:
+        try:
+            if self._uses_ray():
+                return launch.on_ray(seats, self.address, shared=self.transport == "auto")
+            return launch.on_threads(seats)
+        except OSError as error:
+            if error.errno not in (errno.EMFILE, errno.ENFILE):
+                raise
+            limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+            raise ResourceExhaustedError(
+                f"The workers cannot be connected: {error.strerror}. Close other Sessions, or "
+                f"raise `ulimit -n`, which is {limit}."
+            ) from None
+
+    def measure(self, seats: Sequence[Seat]) -> Topology:
+        return calibrated(seats, self.launch, self.transport)
+
+    def _uses_ray(self) -> bool:
+        return switches.enabled("ray") or self.address is not None or self.transport == "ray"
+
+
+class OnThreads(Hosting):
+    """For tests: it starts no Ray, and measures nothing."""
+
+    def measure(self, seats: Sequence[Seat]) -> Topology:
+        return nominal(seats)
+
+    def _uses_ray(self) -> bool:
+        return False

@@ -1,0 +1,63 @@
+"""Computes variables' initial values on the host, when a plan first needs one or the user asks."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from dataflow.carried import Held
+from dataflow.graph import Graph
+from dataflow.initial import initial_value
+from dataflow.request import Request
+from workers.driver.variables import Variables
+
+
+class Initialiser:
+    def __init__(self, graph: Graph) -> None:
+        # A graph may own a Session, whose finaliser holds this.
+        self._graph: Graph = weakref.proxy(graph)
+        self._times: Counter[str] = Counter()
+        # Variables that may not have taken their first values from others yet.
+        self._waiting: list[tuple[str, frozenset[str]]] = []
+        self._dependants_seen = 0
+
+    def first(self, name: str, read: Callable[[str], np.ndarray]) -> np.ndarray:
+        if ":" in name:
+            return Held.blank(name)
+        value = initial_value(self._graph, name, read=read)
+        self._times[name] = 1
+        return value
+
+    def before_writing(self, written: frozenset[str], variables: Variables) -> None:
+        """Let each variable that starts as a function of others see them before they change."""
+        fresh = self._graph._dependants[self._dependants_seen :]
+        self._dependants_seen += len(fresh)
+        self._waiting += fresh
+        if due := {name: None for name, sources in self._waiting if sources & written}:
+            variables.read_all([name for name in due if name not in variables.lost])
+            self._waiting = [entry for entry in self._waiting if entry[0] not in due]
+
+    def run(self, request: Request, variables: Variables) -> None:
+        """Initialise all the variables that the request names, or none."""
+        values: dict[str, np.ndarray] = {}
+
+        def read(name: str) -> np.ndarray:
+            return values[name] if name in values else variables.read(name)
+
+        for name in request.initializes:
+            times = self._times[name]
+            values[name] = initial_value(self._graph, name, times=times, read=read, fed=request.fed)
+        self.assign(values, variables)
+        self._times.update(values.keys())
+
+    def assign(self, values: Mapping[str, np.ndarray], variables: Variables) -> None:
+        """Users cannot name the counters of random ops, so those that were lost start again."""
+        counters = {
+            name: initial_value(self._graph, name, read=variables.read)
+            for name in variables.lost
+            if self._graph._variables[name]._counts_runs
+        }
+        variables.assign({**counters, **values})

@@ -1,0 +1,74 @@
+"""A Schedule as the driver holds it: its number on the workers, and its slots."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from placement.program import Edge
+from placement.schedule import Schedule
+from placement.topology import DRIVER
+from workers.execution.assignment import Assignment
+from workers.transport.base import Cargo, Transport
+
+
+@dataclass(eq=False)
+class Loaded:
+    number: int
+    schedule: Schedule
+    slots: dict[int, np.ndarray]
+    # Which argument, which part of it, and its slot as a tensor.
+    feeds: list[tuple[int, Any, np.ndarray]]
+    fetches: list[tuple[int, Any, np.ndarray]]
+    fed: dict[int, Cargo]  # for each device that has a program
+    on_workers: bool = False
+    turns_on_workers: bool = False
+    arranged_at: int = -1
+    # For an asynchronous step: each worker's pull, compute and push, and the latest fetches.
+    turns: dict[int, tuple[Loaded, ...]] | None = None
+    latest: list[np.ndarray] | None = None
+    latest_step: int = 0
+
+    @classmethod
+    def of(cls, schedule: Schedule, number: int, transport: Transport) -> Loaded:
+        slots = transport.slots(schedule.edges)
+        feeds = [edge for edge in schedule.edges if edge.source == DRIVER]
+        fed: dict[int, dict[int, np.ndarray]] = {x.device: {} for x in schedule.programs}
+        for edge in feeds:
+            for device in edge.destinations:
+                fed[device][edge.index] = slots[edge.index]
+        return cls(
+            number,
+            schedule,
+            slots,
+            [_argument(edge, slots) for edge in feeds],
+            [_argument(edge, slots) for edge in schedule.edges if DRIVER in edge.destinations],
+            dict(fed),
+        )
+
+    @property
+    def parts(self) -> list[Loaded]:
+        return [part for parts in (self.turns or {}).values() for part in parts]
+
+    @property
+    def carried(self) -> set[str]:
+        overlap = self.schedule.overlap
+        return {name for turn in overlap.turns for name in turn.carried} if overlap else set()
+
+    def assignments(self) -> dict[int, tuple[int, Assignment]]:
+        """Each device's arguments to `Tenant.load`."""
+        return {x.program.device: (self.number, x) for x in Assignment.all_of(self.schedule)}
+
+    def results(self) -> list[np.ndarray]:
+        results = [np.empty(type.shape, type.dtype.dtype) for type in self.schedule.fetch_types]
+        for argument, part, slot in self.fetches:
+            results[argument][part] = slot
+        return results
+
+
+def _argument(edge: Edge, slots: dict[int, np.ndarray]) -> tuple[int, Any, np.ndarray]:
+    assert edge.argument is not None and edge.type is not None
+    tensor = slots[edge.index].view(edge.type.dtype.dtype).reshape(edge.type.shape)
+    return edge.argument, edge.region.index if edge.region else ..., tensor

@@ -1,0 +1,127 @@
+"""Keeps the Schedules that ran lately loaded on the workers, with their variables in place."""
+
+from __future__ import annotations
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable, Collection
+from time import monotonic
+
+from dataflow.errors import ResourceExhaustedError
+from placement.schedule import Schedule
+from workers.driver.crew import Crew
+from workers.driver.loaded import Loaded
+from workers.driver.variables import Variables
+from workers.transport.base import Transport
+
+# Enough for training, evaluation and a few batch sizes of each. Temporaries are shared among them.
+LOADED_SCHEDULES = 32
+
+
+class Loader:
+    def __init__(
+        self, crew: Crew, transport: Transport, variables: Variables, drain: Callable[[], None]
+    ) -> None:
+        self._crew, self._transport = crew, transport
+        self._variables, self._drain = variables, drain
+        # By identity, since comparing schedules costs more than running a small one.
+        self._loaded: OrderedDict[int, Loaded] = OrderedDict()
+        self._numbers = itertools.count()
+        # The time spent on moving variables and building kernels, which is no part of a run's.
+        self.seconds = 0.0
+
+    def find(self, schedule: Schedule) -> Loaded | None:
+        return self._loaded.get(id(schedule))
+
+    def forget(self) -> None:
+        self._loaded.clear()
+
+    def prepare(self, schedule: Schedule) -> Loaded:
+        """Make a Schedule ready to run. In a steady run there is nothing to do."""
+        loaded = self._loaded.get(id(schedule)) or self._lay_out(schedule)
+        self._loaded.move_to_end(id(schedule))
+        if loaded.arranged_at == self._variables.version and loaded.on_workers:
+            return loaded
+        began = monotonic()
+        if loaded.arranged_at != self._variables.version:
+            self._variables.arrange(schedule)
+            loaded.arranged_at = self._variables.version
+        if not loaded.on_workers:
+            self._crew.call("load", loaded.assignments())
+            loaded.on_workers = True
+        self.seconds += monotonic() - began
+        return loaded
+
+    def prepare_turns(self, schedule: Schedule) -> Loaded:
+        """Load an asynchronous step's parts, too."""
+        loaded, overlap = self.prepare(schedule), schedule.overlap
+        assert overlap
+        if loaded.turns is None:
+            loaded.turns = {
+                turn.worker: tuple(
+                    Loaded.of(part, next(self._numbers), self._transport)
+                    for part in (turn.pull, turn.compute, turn.push)
+                )
+                for turn in overlap.turns
+            }
+        if not loaded.turns_on_workers:
+            self._drain()
+            others = [x for x in self._loaded.values() if x.turns_on_workers]
+            try:
+                self._load_turns(loaded)
+                if others:
+                    # Its reserved memory may have left too little for the largest of the others.
+                    self._load_computes(max(others, key=_worker_bytes))
+            except ResourceExhaustedError:
+                self.release_turns()
+                self._load_turns(loaded)
+            loaded.turns_on_workers = True
+        return loaded
+
+    def release_turns(self) -> bool:
+        """Free what asynchronous steps hold, if there are any. None may be in progress."""
+        self._release_turns(self._loaded.values())
+        return any(loaded.turns for loaded in self._loaded.values())
+
+    def _load_turns(self, loaded: Loaded) -> None:
+        overlap = loaded.schedule.overlap
+        assert loaded.turns and overlap
+        self._crew.call("reserve_variables", {x.worker: (x.carried,) for x in overlap.turns})
+        self._load_computes(loaded)
+        for pull, _, push in loaded.turns.values():
+            self._crew.call("load", pull.assignments())
+            self._crew.call("load", push.assignments())
+
+    def _load_computes(self, loaded: Loaded) -> None:
+        """The workers compile at the same time."""
+        computes = [compute.assignments() for _, compute, _ in (loaded.turns or {}).values()]
+        self._crew.call("load", {x: part for each in computes for x, part in each.items()})
+
+    def _release_turns(self, plans: Collection[Loaded]) -> None:
+        for loaded in plans:
+            loaded.turns_on_workers = False
+        kept = set().union(*(x.carried for x in self._loaded.values() if x.turns_on_workers))
+        for loaded in plans:
+            for part in loaded.parts:
+                self._crew.call("unload", dict.fromkeys(part.fed, ([part.number],)))
+            if loaded.turns:
+                freed = dict.fromkeys(loaded.turns, (loaded.carried - kept,))
+                self._crew.call("discard_variables", freed)
+
+    def _lay_out(self, schedule: Schedule) -> Loaded:
+        if len(self._loaded) >= LOADED_SCHEDULES:
+            oldest = next(iter(self._loaded.values()))
+            oldest.on_workers = False
+            self._crew.call("unload", dict.fromkeys(oldest.fed, ([oldest.number],)))
+            self._release_turns([oldest])
+            del self._loaded[id(oldest.schedule)]
+        loaded = Loaded.of(schedule, next(self._numbers), self._transport)
+        self._loaded[id(schedule)] = loaded
+        return loaded
+
+
+def _worker_bytes(loaded: Loaded) -> int:
+    """What an asynchronous step needs on its worker, beyond the memory reserved for it."""
+    assert loaded.schedule.overlap
+    (program,) = loaded.schedule.overlap.turns[0].compute.programs
+    return sum(buffer.nbytes for buffer in program.buffers if buffer.variable is None)

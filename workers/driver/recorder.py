@@ -1,0 +1,128 @@
+"""Records a Session's plans, timings and summaries in its `logdir`.
+
+It acts after a run has committed, so nothing that goes wrong here may fail that run.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from dataflow.errors import DataflowError
+from dataflow.passes.segment import Segment
+from dataflow.request import Request
+from placement.dashboard.records import KEPT_SAMPLES, Timing
+from placement.dashboard.writer import LogWriter
+from placement.plan import Plan
+from placement.program import Launch
+from workers.driver.runner import Runner
+from workers.driver.sampling import Sample, Sampler
+
+# Seconds between a plan's timed steps, once it has as many as the log keeps.
+_LATER_INTERVAL = 2.0
+
+
+@dataclass
+class _Entry:
+    number: int  # in the log
+    has_run: bool = False
+    samples: int = 0
+    sampled: float = 0.0
+
+
+class Recorder:
+    def __init__(self, folder: Path, sampler: Sampler, runner: Runner) -> None:
+        self._log, self._sampler, self._runner = LogWriter(folder), sampler, runner
+        self._entries: weakref.WeakKeyDictionary[Plan, _Entry] = weakref.WeakKeyDictionary()
+        self._runs = self._updates = 0
+        # This also ends the log of a Session that is never closed.
+        self.close = weakref.finalize(self, self._log.close)
+
+    def add_plan(self, plan: Plan, request: Request, segment: Segment | None = None) -> _Entry:
+        entry = self._entries.get(plan)
+        if entry is None or entry.number not in self._log:
+            number = self._log.add_plan(plan.to_json(), request.label() + _place_of(segment))
+            entry = self._entries[plan] = _Entry(number)
+        return entry
+
+    def run(
+        self, request: Request, plan: Plan, segment: Segment | None, feeds: Sequence[np.ndarray]
+    ) -> list[np.ndarray]:
+        """Run a request's plan, or that of one of its segments."""
+        entry, start = self.add_plan(plan, request, segment), monotonic()
+        samples: list[Sample] = []
+        # Steps are timed only while someone listens.
+        listening = entry.samples < KEPT_SAMPLES or start >= entry.sampled + _LATER_INTERVAL
+        if listening:
+            self._sampler.listeners.append(samples.append)
+        try:
+            arrays = self._sampler.run(plan, feeds)
+        finally:
+            if listening:
+                self._sampler.listeners.remove(samples.append)
+        seconds: float | None = monotonic() - start
+        for sample in samples:
+            entry.samples, entry.sampled = entry.samples + 1, sample.end
+            self._log.add_timing(_timing(entry.number, sample))
+            # Timing slows a run a little, so it stands in only until there is an untimed one.
+            seconds = sample.end - sample.start if self._log.is_unmeasured(entry.number) else None
+        if not entry.has_run:
+            entry.has_run, seconds = True, None
+            self._add_kernels(entry.number, plan)
+        self._log.add_run(entry.number, seconds)
+        return arrays
+
+    def finish(self, request: Request, arrays: Sequence[np.ndarray], updates: bool = True) -> Any:
+        """Count a run that has given these fetches, and record its summaries."""
+        result = request.pack(arrays)
+        if request.summaries:
+            self._add_summaries(request, arrays, updates)
+        self._runs += 1
+        self._updates += updates
+        return result
+
+    def _add_summaries(self, request: Request, arrays: Sequence[np.ndarray], updates: bool) -> None:
+        step = request.global_step(arrays)
+        if step is None:
+            step = self._updates if self._updates or updates else self._runs
+        # Messages that are joined read as one that has all their values.
+        self._log.add_summary(b"".join(request.summaries.values()), step, thin=True)
+
+    def _add_kernels(self, number: int, plan: Plan) -> None:
+        launched = {
+            program.device: [x.kernel if isinstance(x, Launch) else None for x in program.steps]
+            for program in plan._schedule.programs
+        }
+        distinct = {d: list(dict.fromkeys(filter(None, each))) for d, each in launched.items()}
+        # If a worker has just died, the next run says so.
+        with suppress(DataflowError):
+            texts = self._runner.crew.call("sources", {d: (x,) for d, x in distinct.items()})
+            sources = {}
+            for device, kernels in launched.items():
+                known = dict(zip(distinct[device], texts[device], strict=True))
+                sources[device] = [known[kernel] if kernel else None for kernel in kernels]
+            self._log.add_kernels(number, sources)
+
+
+def _place_of(segment: Segment | None) -> str:
+    if segment is None or not segment.lowered.is_segment:
+        return ""
+    return f", {segment.place}".encode(errors="replace").decode()
+
+
+def _timing(number: int, sample: Sample) -> Timing:
+    seconds, steps = sample.end - sample.start, {}
+    for device, rows in sample.steps.items():
+        rows = rows - sample.start
+        if rows.size and (rows.min() < 0 or rows.max() > seconds):
+            # Another host's clock. The best guess is that orders and reports take equally long.
+            rows = rows + (seconds - rows.min() - rows.max()) / 2
+        steps[device] = rows.round(7).tolist()
+    return Timing(number, sample.run, seconds, steps)

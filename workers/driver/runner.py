@@ -1,0 +1,261 @@
+"""The driver's side of one Schedule's run: feed, start, wait and fetch.
+
+A run that fails, times out or is interrupted is cancelled and left at once. Its workers commit or
+give up together, by their own protocol, and whatever touches them next first waits for that.
+Nor does it wait for a worker that a Quorum has dropped, or for an asynchronous step: whatever needs
+those to have ended calls `drain`. One thread uses a Runner at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from time import monotonic
+
+import numpy as np
+
+from dataflow.errors import ResourceExhaustedError, UnavailableError
+from placement.schedule import Quorum, Schedule
+from workers.driver.crew import Crew
+from workers.driver.loaded import Loaded
+from workers.driver.loader import Loader
+from workers.driver.overlap import Overlapper
+from workers.driver.unawaited import Unawaited
+from workers.driver.variables import Initial, Variables
+from workers.transport.base import (
+    ABSENT,
+    CANCEL,
+    DONE,
+    FAILED,
+    GONE,
+    NO_CARGO,
+    START,
+    START_TIMED,
+    Cargo,
+    DriverTransport,
+)
+
+
+class Runner:
+    crew: Crew
+    loader: Loader
+    unawaited: Unawaited
+    _transport: DriverTransport
+    _last: Loaded | None
+    # The run that has begun, and the workers that have not said how it ended.
+    in_doubt: Schedule | None
+    _unreported: set[int]
+
+    def __init__(
+        self,
+        crew: Crew,
+        transport: DriverTransport,
+        initial: Initial,
+        timeout: float | None = None,
+    ) -> None:
+        self._timeout = timeout
+        self.variables = Variables(crew, initial, self.drain)
+        self._overlapper = Overlapper(self)
+        self.runs = 0
+        self._adopt(crew, transport)
+
+    @property
+    def has_steps_in_progress(self) -> bool:
+        return not self._overlapper.is_settled
+
+    def reseat(self, crew: Crew, transport: DriverTransport) -> None:
+        """Go on with other workers, once every variable has left the last."""
+        self._transport.close()
+        self.variables.reseat(crew)
+        self._adopt(crew, transport)
+
+    def conclude(self, fetched: Cargo | None) -> list[np.ndarray] | None:
+        """End the run in doubt: with the fetches of a worker that committed it, or else undone."""
+        self.in_doubt, results = None, None
+        self.unawaited.orders.clear()
+        if fetched is not None and self._last is not None:
+            for edge in fetched:
+                self._last.slots[edge][:] = fetched[edge]
+            results = self._last.results()
+        own = self._overlapper.halt(results)
+        # A part of an asynchronous step is not among the loaded schedules.
+        return results if self._last and self.loader.find(self._last.schedule) else own
+
+    def give_up_steps(self) -> int:
+        """Forget the asynchronous steps that a death cut short, and count them."""
+        count, self._overlapper.undone = len(self._overlapper.undone), []
+        return count
+
+    def run(
+        self, schedule: Schedule, feeds: Sequence[np.ndarray], *, timed: bool = False
+    ) -> list[np.ndarray]:
+        self.settle()
+        if schedule.overlap and not timed and self._overlapper.can_run(schedule):
+            return self._overlapper.run(self.loader.prepare_turns(schedule), feeds)
+        is_same_quorum = schedule.quorum and self._last and self._last.schedule is schedule
+        if (self.unawaited.orders and not is_same_quorum) or not self._overlapper.is_settled:
+            self.drain()
+        try:
+            return self._attempt(schedule, feeds, timed)
+        except ResourceExhaustedError:
+            self.settle()
+            self.drain()
+            released = self.loader.release_turns()
+            if not (self.variables.make_room(schedule) or released):
+                raise
+        return self._attempt(schedule, feeds, timed)
+
+    def times(self) -> dict[int, np.ndarray]:
+        """After a timed run: for each device, a row of (start, end) for each step of its program.
+
+        The clock is `time.monotonic`. A timed run drains the queue after each step.
+        """
+        devices = set(self._last.fed if self._last else ())
+        if self._last and (quorum := self._last.schedule.quorum):
+            # Of the workers that may be dropped, only those that finished have times.
+            self.unawaited.listen(until=lambda: len(self._finished(quorum)) >= quorum.needed)
+            devices -= set(quorum.workers) - self._finished(quorum)
+        return self.crew.call("times", dict.fromkeys(sorted(devices), ()))
+
+    def peak_bytes(self) -> list[int]:
+        """The most that each device has held for this Session, transport aside."""
+        return self.crew.call_all("peak_bytes")
+
+    def settle(self) -> None:
+        """Wait until no worker is still in an abandoned run or call."""
+        if self.crew.fault:
+            raise UnavailableError(self.crew.fault)
+        self.crew.settle()
+        if self.in_doubt is not None:
+            self._cancel()
+            self._await_reports(None)
+
+    def drain(self) -> None:
+        """Apply every asynchronous step in progress, and wait until all the workers are idle."""
+        if self.unawaited.orders or not self._overlapper.is_settled:
+            self.settle()
+            self._overlapper.drain()
+            self.unawaited.recall()
+
+    def close(self) -> None:
+        self.crew.close()
+        self.loader.forget()
+        self.variables.forget()
+        self._overlapper = Overlapper(self)
+        self._last = None
+        self._transport.close()
+
+    def execute(
+        self, loaded: Loaded, feeds: Sequence[np.ndarray], kind: int = START
+    ) -> list[np.ndarray]:
+        """One run of a Schedule that is ready."""
+        quorum, post = loaded.schedule.quorum, self._transport.post
+        absent = self.unawaited.too_far_behind(quorum) if quorum else ()
+        for argument, part, slot in loaded.feeds:
+            slot[...] = feeds[argument][part]
+        if loaded is not self._last:
+            self._transport.attend(frozenset([*loaded.fed, *self.unawaited.orders]))
+        self.runs += 1
+        self._last = loaded
+        try:
+            self._unreported, self.in_doubt = set(loaded.fed), loaded.schedule
+            if quorum:
+                self._invite(quorum, absent)
+            for device, cargo in loaded.fed.items():
+                if device not in absent:
+                    post(device, kind, self.runs, loaded.number, cargo)
+            self._await_reports(loaded)
+        except BaseException:
+            with suppress(Exception):
+                self._cancel()
+            raise
+        return loaded.results()
+
+    def start(self, loaded: Loaded) -> None:
+        """Begin a run on one worker, with no edges, and leave it."""
+        (worker,) = loaded.fed
+        self.runs += 1
+        self._transport.post(worker, START, self.runs, loaded.number, NO_CARGO)
+        self.unawaited.add(worker, self.runs)
+
+    def error_of(self, device: int) -> BaseException:
+        error: BaseException = self.crew.call("error", {device: ()})[device]
+        return error
+
+    def _adopt(self, crew: Crew, transport: DriverTransport) -> None:
+        crew.timeout = self._timeout
+        self.crew, self._transport = crew, transport
+        self.loader = Loader(crew, transport, self.variables, self.drain)
+        self.unawaited = Unawaited(crew, transport)
+        self._last, self.in_doubt, self._unreported = None, None, set()
+
+    def _attempt(
+        self, schedule: Schedule, feeds: Sequence[np.ndarray], timed: bool
+    ) -> list[np.ndarray]:
+        loaded = self.loader.prepare(schedule)
+        loaded.latest = None
+        results = self.execute(loaded, feeds, START_TIMED if timed else START)
+        if schedule.overlap:
+            loaded.latest = [value.copy() for value in results]
+            loaded.latest_step = self._overlapper.started
+        return results
+
+    def _invite(self, quorum: Quorum, absent: Sequence[int]) -> None:
+        self._unreported.difference_update(quorum.workers)
+        for worker in quorum.workers:
+            if worker not in absent:
+                self.unawaited.add(worker, self.runs)
+                continue
+            for device in self._unreported:
+                self._transport.post(device, ABSENT, self.runs, worker, NO_CARGO)
+
+    def _finished(self, quorum: Quorum, report: int = DONE) -> set[int]:
+        return {x for x in quorum.workers if self.unawaited.endings.get(x) == (self.runs, report)}
+
+    def _await_reports(self, loaded: Loaded | None) -> None:
+        """With no `loaded`, the run was abandoned, and how it ended is of no interest."""
+        unreported, stopped = self._unreported, False
+        began = now = monotonic()
+        pause = began + self.crew.next_tick()
+        while unreported:
+            for kind, run, source, pledged, cargo in self._transport.receive(pause - now):
+                if kind == GONE:
+                    raise self.crew.died(source)
+                if run != self.runs or source not in unreported:
+                    self.unawaited.hear(source, run, kind)
+                    continue
+                if kind == FAILED and pledged:
+                    # Its variables may be half updated, so it is as good as dead.
+                    error = self.error_of(source)
+                    raise self.crew.died(source, f"failed while updating variables ({error!r})")
+                unreported.discard(source)
+                if loaded is None:
+                    continue
+                if kind == FAILED:
+                    self._cancel()
+                    raise self.error_of(source)
+                stopped |= kind != DONE
+                for edge in cargo:
+                    loaded.slots[edge][:] = cargo[edge]
+            if unreported and (now := monotonic()) >= pause:
+                what = "The run" if loaded else "An earlier run that was cancelled"
+                edges = self.in_doubt.edges if self.in_doubt else ()
+                step = self.crew.review(what, now - began, unreported, edges)
+                pause = (now := monotonic()) + step
+        if stopped and loaded and (quorum := loaded.schedule.quorum):
+            # A worker's error stopped the servers, whose reports may have come before its own.
+            self._cancel()
+            self.unawaited.listen(until=lambda: self._finished(quorum, FAILED))
+            if failed := self._finished(quorum, FAILED):
+                raise self.error_of(min(failed))
+        if stopped:
+            raise self.crew.disband("A worker left the run, having lost touch with the others.")
+        self.in_doubt = None
+
+    def _cancel(self) -> None:
+        # A worker that never got the order to start needs the plan, to tell its peers.
+        plan = self._last.number if self._last else 0
+        for device in self._unreported:
+            self._transport.post(device, CANCEL, self.runs, plan, NO_CARGO)
+        in_it = [worker for worker, runs in self.unawaited.orders.items() if runs[-1] == self.runs]
+        self.unawaited.tell(CANCEL, in_it)

@@ -1,0 +1,105 @@
+"""Times a few real steps, and tells whoever listens.
+
+A timed step drains each device's queue after every kernel, and its times come back by a Ray call.
+So steps are timed only while someone listens, and seldom enough to cost about one percent. For a
+short while after a plan's steps begin or change pace, they are timed more often.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from time import monotonic
+from typing import TypeAlias
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from dataflow.errors import DataflowError
+from placement.plan import Plan
+from workers.driver.runner import Runner
+
+_LEAST_INTERVAL = 0.25
+_INTERVAL_PER_SECOND_SPENT = 100
+# A worker that has lost its core is slow to answer too, just when its times are wanted.
+_HURRIED_INTERVAL_PER_SECOND_SPENT = 5
+_HURRIED_SAMPLES = 8
+_CHANGE_OF_PACE = 1.4
+_SMOOTHING = 0.1
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One timed run. Times are by `time.monotonic`, which a host's processes share."""
+
+    plan: Plan
+    run: int  # how many runs the Session had made before, of any plan
+    start: float
+    end: float
+    # For each device, a row of (start, end) for each step of its program. A receive's includes
+    # the wait for its message.
+    steps: Mapping[int, np.ndarray]
+
+
+# Called in the thread of `Session.run`, which holds the Session's lock.
+Listener: TypeAlias = Callable[[Sample], None]
+
+
+@dataclass
+class _Watch:
+    """When one plan is next to be timed."""
+
+    # When the last timed step ended, and how long its times took to collect.
+    last: float = -math.inf
+    spent: float = 0.0
+    hurried: int = _HURRIED_SAMPLES
+    # A step's seconds, smoothed: lately, and when the pace last changed.
+    recent: float = 0.0
+    usual: float = 0.0
+
+    def stepped(self, seconds: float) -> None:
+        self.recent += _SMOOTHING * (seconds - self.recent) if self.recent else seconds
+        if not self.usual / _CHANGE_OF_PACE < self.recent < self.usual * _CHANGE_OF_PACE:
+            self.usual, self.hurried = self.recent, _HURRIED_SAMPLES
+
+    def sampled(self, end: float, spent: float) -> None:
+        self.last, self.spent, self.hurried = end, spent, max(self.hurried - 1, 0)
+
+    def is_due(self, now: float) -> bool:
+        ratio = _INTERVAL_PER_SECOND_SPENT
+        if self.hurried:
+            ratio = min(ratio, _HURRIED_INTERVAL_PER_SECOND_SPENT)
+        return now - self.last >= max(self.spent * ratio, _LEAST_INTERVAL)
+
+
+class Sampler:
+    def __init__(self, runner: Runner) -> None:
+        self.listeners: list[Listener] = []
+        self._runner = runner
+        self._runs = 0
+        self._watches: WeakKeyDictionary[Plan, _Watch] = WeakKeyDictionary()
+
+    def run(self, plan: Plan, feeds: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Run a plan. Its first run compiles, so its second is the first to be timed."""
+        run, self._runs = self._runs, self._runs + 1
+        if not self.listeners:
+            return self._runner.run(plan._schedule, feeds)
+        watch, start = self._watches.get(plan), monotonic()
+        timed = watch is not None and watch.is_due(start)
+        results = self._runner.run(plan._schedule, feeds, timed=timed)
+        end = monotonic()
+        if watch is None:
+            self._watches[plan] = _Watch()
+        elif not timed:
+            watch.stepped(end - start)
+        else:
+            try:
+                sample = Sample(plan, run, start, end, self._runner.times())
+            except DataflowError:
+                # The run has committed, so it must not raise. The next one meets the same trouble.
+                return results
+            watch.sampled(end, monotonic() - end)
+            for listener in self.listeners:
+                listener(sample)
+        return results

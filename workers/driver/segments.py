@@ -1,0 +1,119 @@
+"""Carries out the segments of a Session's runs on its workers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from dataflow.carried import Held
+from dataflow.course import Run
+from dataflow.errors import BadTypeError, DeadlineExceededError, UnavailableError
+from dataflow.passes.segment import Segment
+from dataflow.primitives.flow import Call
+from dataflow.tensor import Operation
+from placement.plan import Plan
+from workers.driver.crew import Crew
+from workers.driver.launch import LocalHandle
+from workers.driver.seating import Seating
+
+# Making a hidden variable takes a call to the workers, so those that earlier runs used are kept,
+# up to this many bytes.
+_IDLE_BYTES = 64 << 20
+
+# Runs a segment's plan on its feeds.
+RunPlan = Callable[[Plan, Segment, Sequence[np.ndarray]], Sequence[np.ndarray]]
+
+
+class Segments:
+    """A Session's `course.Executor`."""
+
+    _run_plan: RunPlan
+
+    def __init__(self, seating: Seating) -> None:
+        self._seating, self._runner = seating, seating.runner
+        # Each hidden variable, with the number of the run that wrote it last. The oldest is first.
+        self._hidden: dict[Held, int] = {}
+        self._runs = 0
+        self._shipped: set[tuple[int, int, str]] = set()
+        # When the run began, put later by all that the timeout does not count.
+        self._began = 0.0
+
+    def complete(self, run: Run, run_plan: RunPlan) -> list[np.ndarray]:
+        self._drop_idle()
+        self._runs += 1
+        self._run_plan, self._began = run_plan, monotonic()
+        try:
+            return run.complete(self)
+        finally:
+            # It holds the feeds.
+            del self._run_plan
+
+    def execute(self, segment: Segment, feeds: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        self._check("a loop was still going")
+        if not segment.lowered.nodes:
+            return [np.empty(x.shape, x.dtype.dtype) for x in segment.lowered.fetch_types]
+        for held in segment.held:
+            if self._hidden.get(held) != self._runs:
+                self._hidden.pop(held, None)
+                self._hidden[held] = self._runs
+        loader, before = self._runner.loader, monotonic()
+        plan = self._seating.plans.of(segment)
+        planning, loading = monotonic() - before, loader.seconds
+        fetches = self._run_plan(plan, segment, feeds)
+        self._began += planning + loader.seconds - loading
+        return fetches
+
+    def call(self, op: Operation, operands: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        self._check(f"{op._origin} was still to run")
+        if isinstance(op._primitive, Call) and op._primitive.in_driver:
+            return op._primitive.function(*operands)
+        crew, device = self._runner.crew, self._seating.plans.device_for(op)
+        key = crew.session, device, op.name
+        shipped = None if key in self._shipped else _shipped(op, crew, device)
+        results: list[np.ndarray] = crew.call_aside(
+            device,
+            "call_function",
+            (op.name, shipped, operands),
+            f"The call of {op._origin}",
+            spent=monotonic() - self._began,
+        )
+        self._shipped.add(key)
+        return results
+
+    def _check(self, state: str) -> None:
+        crew = self._runner.crew
+        if crew.fault:
+            raise UnavailableError(crew.fault)
+        if crew.timeout is not None and monotonic() - self._began > crew.timeout:
+            raise DeadlineExceededError(
+                f"The run had not ended after the timeout of {crew.timeout:g} s: {state}."
+            )
+
+    def _drop_idle(self) -> None:
+        idle = [held for held, run in self._hidden.items() if run != self._runs]
+        excess = sum(held.type.nbytes for held in idle) - _IDLE_BYTES
+        dropped: list[Held] = []
+        while excess > 0:
+            dropped.append(idle[len(dropped)])
+            excess -= dropped[-1].type.nbytes
+        if dropped:
+            self._runner.variables.drop([held.name for held in dropped])
+            for held in dropped:
+                del self._hidden[held]
+
+
+def _shipped(op: Operation, crew: Crew, device: int) -> Any:
+    assert isinstance(op._primitive, Call)
+    if isinstance(crew.handles[device], LocalHandle):
+        return op._primitive.function
+    try:
+        return cloudpickle.dumps(op._primitive.function)
+    except Exception as error:
+        raise BadTypeError(
+            f"The function of {op._origin} cannot be sent to a worker: {error}. It may not refer "
+            "to a tensor, a Session, an open file or a lock."
+        ) from None

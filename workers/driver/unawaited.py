@@ -1,0 +1,87 @@
+"""The workers that are in runs for which the driver has not waited.
+
+Those are workers that a Quorum may drop, and workers that compute an asynchronous step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from time import monotonic
+
+from placement.schedule import Quorum
+from workers.driver.crew import Crew
+from workers.driver.watch import TICK_SECONDS
+from workers.transport.base import ASK, CANCEL, GONE, NO_CARGO, Transport
+
+# A worker with this many orders unanswered is sent no more, which bounds what is queued for it.
+_MOST_ORDERS = 3
+
+
+class Unawaited:
+    def __init__(self, crew: Crew, transport: Transport) -> None:
+        self._crew, self._transport = crew, transport
+        self._next_reminder = 0.0
+        # For each such worker, the runs that it was ordered to make and has not reported.
+        self.orders: dict[int, list[int]] = {}
+        # For each worker, the last of them that it reported, and how that ended.
+        self.endings: dict[int, tuple[int, int]] = {}
+
+    def add(self, worker: int, run: int) -> None:
+        self.orders[worker] = [*self.orders.get(worker, ()), run]
+
+    def hear(self, worker: int, run: int, report: int) -> None:
+        """A report answers every earlier order too, since a worker skips to its latest."""
+        orders = self.orders.get(worker, [])
+        if run in orders:
+            self.endings[worker] = run, report
+            # In one step, so that Ctrl-C never leaves a worker listed with no order.
+            if later := orders[orders.index(run) + 1 :]:
+                self.orders[worker] = later
+            else:
+                del self.orders[worker]
+
+    def tell(self, kind: int, workers: Iterable[int]) -> None:
+        """Send each a message about its last run."""
+        for worker in workers:
+            self._transport.post(worker, kind, self.orders[worker][-1], 0, NO_CARGO)
+
+    def listen(self, until: Callable[[], object] | None = None) -> None:
+        """Between runs, take these workers' reports: those that have come, or more."""
+        began = now = monotonic()
+        pause = began + self._crew.next_tick()
+        while self.orders and not (until and until()):
+            for kind, run, source, _, _ in self._transport.receive(pause - now if until else 0):
+                if kind == GONE:
+                    raise self._crew.died(source)
+                self.hear(source, run, kind)
+            if until is None:
+                return
+            if (now := monotonic()) >= pause and not until():
+                self._remind(self.orders)
+                step = self._crew.review("An earlier step", now - began, self.orders)
+                pause = (now := monotonic()) + step
+
+    def recall(self) -> None:
+        """Have them all give up, and wait until they have."""
+        self.tell(CANCEL, self.orders)
+        self.listen(until=lambda: not self.orders)
+
+    def too_far_behind(self, quorum: Quorum) -> list[int]:
+        """The workers to leave out of the next run, once enough of the others can take part."""
+
+        def behind() -> list[int]:
+            return [x for x, runs in self.orders.items() if len(runs) >= _MOST_ORDERS]
+
+        if behind():
+            self.listen()
+            self.listen(until=lambda: len(quorum.workers) - len(behind()) >= quorum.needed)
+        if (absent := behind()) and monotonic() >= self._next_reminder:
+            # No wait is long now, so nothing else would notice that one has died or stopped.
+            self._remind(absent)
+            self._crew.look()
+        return absent
+
+    def _remind(self, workers: Iterable[int]) -> None:
+        """Ctrl-C may have lost a report just as it was read."""
+        self._next_reminder = monotonic() + TICK_SECONDS
+        self.tell(ASK, workers)

@@ -1,0 +1,139 @@
+"""Tells a slow worker from one that is dead, stopped or cut off, and says who waits for whom.
+
+Silence from a worker proves nothing, since a compiler or a kernel may hold Python's lock for
+minutes. So the question goes to its host, which looks at the process from outside.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import Counter
+from collections.abc import Collection, Sequence
+from concurrent import futures
+from concurrent.futures import Future
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+from dataflow.errors import BadValueError
+from placement.program import Edge
+
+if TYPE_CHECKING:
+    from workers.driver.crew import Handle
+    from workers.execution.tenant import Status
+
+# A wait that is shorter than this costs no call.
+TICK_SECONDS = 0.5
+_ANSWER_SECONDS = 1.0
+
+DIED = "has died"
+STOPPED = "is stopped by a signal"
+SILENT = "is on a host that does not answer"
+
+
+class WorkerDied(Exception):
+    """What a Handle's future raises when the process that it called has ended."""
+
+
+def patience() -> float:
+    """How long a process may stay stopped, or a host silent, before it is given up."""
+    text = os.environ.get("DATAFLOW_PATIENCE", "").strip() or "20"
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise BadValueError(f"DATAFLOW_PATIENCE is a positive number of seconds, not {text!r}.")
+
+
+def is_stopped(pid: int) -> bool:
+    """A process that a debugger holds does not count."""
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return False
+
+
+class Watch:
+    def __init__(self, session: int, handles: Sequence[Handle], names: Sequence[str]) -> None:
+        self._session, self._handles, self._names = session, handles, names
+        self.patience = patience()
+        self.severed: set[tuple[int, int]] = set()
+        self._statuses: dict[int, Future[Any]] = {}
+        self._asked_at: dict[int, float] = {}
+        self._inspections: dict[int, Future[bool]] = {}
+        # Counted in ticks, so that a job that was suspended whole blames nobody as it resumes.
+        self._doubts: Counter[int] = Counter()
+        self._next_tick = 0.0
+
+    def tick(self, devices: Collection[int], pids: Sequence[int]) -> dict[int, str]:
+        """Look at these devices without waiting. Gives those to give up, and why."""
+        if (now := monotonic()) < self._next_tick:
+            return {}
+        if now > self._next_tick + 2 * TICK_SECONDS:
+            # What a host said during an earlier wait may no longer be so.
+            self._inspections = {x: y for x, y in self._inspections.items() if not y.done()}
+        self._next_tick = now + 0.9 * TICK_SECONDS
+        faults = {x: self._died(x) or self._unfit(x, pids[x] if pids else None) for x in devices}
+        return {device: fault for device, fault in faults.items() if fault}
+
+    def silence(self, device: int) -> float:
+        """For how long the device has left a tick's question unanswered."""
+        call = self._statuses.get(device)
+        return 0.0 if call is None or call.done() else monotonic() - self._asked_at[device]
+
+    def describe(
+        self, devices: Collection[int], pids: Sequence[int], edges: Sequence[Edge], otherwise: str
+    ) -> str:
+        """A sentence for each device, on its part in a run, or else `otherwise`."""
+        if not pids:
+            return f"{', '.join(self._names[x] for x in sorted(devices))} did not answer yet."
+        statuses = {x: self._handles[x].call(self._session, "status") for x in sorted(devices)}
+        inspections = {x: self._handles[x].is_stopped(pids[x]) for x in devices}
+        futures.wait([*statuses.values(), *inspections.values()], _ANSWER_SECONDS)
+        return " ".join(
+            f"{self._names[x]} (pid {pids[x]}) "
+            f"{self._doing(status, inspections[x], edges) or otherwise}."
+            for x, status in statuses.items()
+        )
+
+    def _doing(self, status: Future[Any], inspection: Future[bool], edges: Sequence[Edge]) -> str:
+        if not status.done():
+            if not inspection.done() or inspection.exception():
+                return SILENT
+            return STOPPED if inspection.result() else "is busy in a kernel or a compiler"
+        if status.exception():
+            return DIED
+        said: Status = status.result()
+        edge = next((edge for edge in edges if edge.index == said.awaited), None)
+        if edge is None:
+            return "is computing" if said.running else ""
+        what = f"{edge.op!r} ({edge.type})" if edge.type else "the word to commit"
+        return f"waits for {what} from {self._names[edge.source]}"
+
+    def _died(self, device: int) -> str | None:
+        call = self._statuses.get(device)
+        if call is not None:
+            if not call.done():
+                return None
+            if isinstance(call.exception(), WorkerDied):
+                return DIED
+            if not call.exception():
+                self.severed.update((device, other) for other in call.result().severed)
+        self._asked_at[device] = monotonic()
+        self._statuses[device] = self._handles[device].call(self._session, "status")
+        return None
+
+    def _unfit(self, device: int, pid: int | None) -> str | None:
+        inspection = self._inspections.get(device)
+        doubt = SILENT
+        if inspection is None or inspection.done():
+            self._inspections[device] = self._handles[device].is_stopped(pid)
+            if inspection is None:
+                return None
+            # A steward's death says nothing of the worker, whose own calls would fail.
+            doubt = STOPPED if not inspection.exception() and inspection.result() else ""
+        self._doubts[device] = self._doubts[device] + 1 if doubt else 0
+        return doubt if self._doubts[device] * TICK_SECONDS >= self.patience else None

@@ -1,0 +1,1 @@
+"""A device's side of a run, in its worker. It knows a backend and a transport, and not Ray."""

@@ -1,0 +1,180 @@
+"""A Session's topology with measured rates, which are taken on each machine and kept a while.
+
+Devices are measured by device and driver, and links by transport. The measuring is done by a crew
+of its own on the same workers, so it leaves nothing in the Session and ignores its memory limits.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, is_dataclass, replace
+from functools import cache, cached_property
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Generic, TypeAlias, TypeVar
+
+import msgspec
+
+from dataflow import switches
+from placement.topology import Rates, Topology
+from workers.backends.cache import cache_folder
+from workers.devices import Seat
+from workers.driver.crew import Crew
+from workers.planning import probes
+from workers.transport.base import DriverTransport
+
+T = TypeVar("T")
+Launcher: TypeAlias = Callable[[Sequence[Seat]], tuple[Crew, DriverTransport]]
+
+_FORMAT = 1
+# Figures from a busy machine serve only the programs that start while it may still be busy.
+_KEPT_SECONDS, _KEPT_IF_BUSY_SECONDS = 30 * 24 * 3600, 3600
+# Long enough to span several of the scheduler's time slices.
+_TRIAL_SECONDS = 0.03
+_IDLE_SHARE = 0.8
+# A middling card, and a simulator of one.
+_CARD = Rates(4e12, 2e12, 1e12, 200e9, launch_seconds=10e-6, drain_seconds=20e-6)
+_OCLGRIND = Rates().times(1e-4)
+
+# What this process has read or measured, which serves where the folder cannot be written.
+_known: dict[Path, object] = {}
+
+
+@dataclass(frozen=True)
+class _Record(Generic[T]):
+    version: int
+    subject: str
+    figures: T
+    busy: bool = False
+
+
+def nominal(seats: Sequence[Seat]) -> Topology:
+    """Rates that depend on no measurement, and so are the same at every run."""
+    return Topology(tuple(replace(seat.device, rates=_nominal_rates(seat)) for seat in seats))
+
+
+def _nominal_rates(seat: Seat) -> Rates:
+    if seat.hardware.driver == "oclgrind":
+        return _OCLGRIND
+    if not seat.cores:
+        return _CARD
+    one = Rates()
+    cores = one.times(len(seat.cores))
+    return replace(cores, launch_seconds=one.launch_seconds)
+
+
+def calibrated(
+    seats: Sequence[Seat], launch: Launcher, transport: str, *, wired: bool = True
+) -> Topology:
+    """`transport` names the one that `launch` connects its crew by. Unless `wired`, only the
+    devices are measured.
+    """
+    topology = nominal(seats)
+    if not switches.enabled("calibration") or any(x.hardware.driver == "oclgrind" for x in seats):
+        return topology
+    with ExitStack() as cleanup:
+        surveyor = _Surveyor(seats, launch, transport, cleanup)
+        try:
+            rated = (replace(x.device, rates=surveyor.rates(d)) for d, x in enumerate(seats))
+            topology = Topology(tuple(rated))
+            if not wired:
+                return replace(topology, basis="calibrated")
+            wiring = surveyor.wiring(topology)
+        except _NotTypical:
+            return nominal(seats)
+    devices = topology.devices
+    return Topology(devices, wiring.link, {}, wiring.driver, wiring.contention, basis="calibrated")
+
+
+class _NotTypical(Exception):
+    """A figure is missing, and one taken with optimisations switched off should not be kept."""
+
+
+@dataclass
+class _Surveyor:
+    seats: Sequence[Seat]
+    launch: Launcher
+    transport: str
+    cleanup: ExitStack
+
+    def rates(self, device: int) -> Rates:
+        seat = self.seats[device]
+        hardware = seat.hardware
+        facts = hardware.kind, hardware.driver, hardware.version, hardware.model, hardware.identity
+        subject = f"{' '.join(facts)}, {len(seat.cores)} cores"
+        return _kept(subject, Rates, lambda: probes.rates(self._bench, device, not seat.cores))
+
+    def wiring(self, topology: Topology) -> probes.Wiring:
+        pair = self.seats[:2]
+        processors = [x for seat in pair for x in seat.device.processors]
+        crowded = len(set(processors)) < len(processors)
+        ends = " and ".join(f"{seat.device.kind} {seat.device.driver}" for seat in pair)
+        subject = f"transport {self.transport}, {ends}{' on one processor' * crowded}"
+        return _kept(subject, probes.Wiring, lambda: probes.wiring(self._bench, topology))
+
+    @cached_property
+    def _bench(self) -> probes.Bench:
+        if os.environ.get("DATAFLOW_DISABLE") or os.environ.get("DATAFLOW_SCHEDULE"):
+            raise _NotTypical
+        seats = [replace(x, device=replace(x.device, memory=x.hardware.memory)) for x in self.seats]
+        bench = probes.Bench(*self.launch(seats), nominal(seats))
+        self.cleanup.callback(bench.close)
+        return bench
+
+
+def _kept(subject: str, kind: type[T], measure: Callable[[], T]) -> T:
+    subject = f"{_installation()}: {subject}"
+    name = hashlib.sha256(subject.encode()).hexdigest()[:24]
+    path = cache_folder() / "calibration" / f"{name}.json"
+    if path not in _known:
+        figures = _read(path, kind)
+        if figures is None:
+            figures = measure()
+            _write(path, _Record(_FORMAT, subject, figures, _is_busy()))
+        _known[path] = figures
+    return _known[path]  # type: ignore[return-value]
+
+
+def _is_busy() -> bool:
+    """Whether a thread that wants a core all the time is kept waiting for one."""
+    start, used = time.perf_counter(), time.thread_time()
+    while (elapsed := time.perf_counter() - start) < _TRIAL_SECONDS:
+        pass
+    return time.thread_time() - used < _IDLE_SHARE * elapsed
+
+
+@cache
+def _installation() -> str:
+    """Kernels change between versions, and a home folder may be shared between hosts."""
+    return f"dataflow-cl {metadata.version('dataflow-cl')} on {socket.gethostname()}"
+
+
+def _read(path: Path, kind: type[T]) -> T | None:
+    try:
+        record = msgspec.json.decode(path.read_bytes(), type=_Record[kind])  # type: ignore[valid-type]
+        age = abs(time.time() - path.stat().st_mtime)
+    except (OSError, ValueError, msgspec.DecodeError):
+        return None
+    is_fresh = age < (_KEPT_IF_BUSY_SECONDS if record.busy else _KEPT_SECONDS)
+    is_sound = record.version == _FORMAT and _positive(record.figures)
+    return record.figures if is_fresh and is_sound else None
+
+
+def _positive(figures: Any) -> bool:
+    if is_dataclass(figures):
+        return all(map(_positive, vars(figures).values()))
+    return not isinstance(figures, float) or figures > 0
+
+
+def _write(path: Path, record: _Record[T]) -> None:
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(msgspec.json.encode(record))
+        os.replace(file.name, path)

@@ -1,0 +1,152 @@
+"""Makes a Session's plans, knowing what its earlier plans decided and its steps have shown."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Hashable
+from dataclasses import replace
+from time import monotonic
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import numpy as np
+
+from dataflow import switches
+from dataflow.errors import ResourceExhaustedError
+from dataflow.ir import Computation
+from dataflow.origin import users_line
+from placement.advice import advice
+from placement.pipeline import Options, make_plan
+from placement.plan import Plan
+from placement.refine import corrected, paced
+from placement.residence import Claims, Residence
+from placement.simulate import simulate
+from placement.topology import Topology
+from workers.driver.sampling import Sample
+from workers.driver.variables import Variables
+
+# Other programs only ever slow a kernel down, so its least time over a few steps is its own.
+_SAMPLES_PER_REVIEW = 4
+# A new plan has to be compiled, and may move variables.
+_WORTH_REPLANNING = 0.85
+_PAUSE_PER_SECOND_SPENT = 50
+# New shares move no variable, and every step waits for the slowest device until they are made.
+_WORTH_RESHARING = 0.95
+_RESHARING_PAUSE_PER_SECOND_SPENT = 10
+
+
+class Planner:
+    def __init__(self, topology: Topology, options: Options, variables: Variables) -> None:
+        self.topology = topology
+        self._options, self._variables = options, variables
+        self._claims = Claims()
+        # Changes whenever a plan may have moved variables for good, so that others should follow.
+        self.version = 0
+        self._latest: WeakValueDictionary[Hashable, Plan] = WeakValueDictionary()
+        # The plan that was searched for in earnest, for each `_size_class`.
+        self._searched: WeakValueDictionary[Hashable, Plan] = WeakValueDictionary()
+        self._keys: WeakKeyDictionary[Plan, Hashable] = WeakKeyDictionary()
+        self._timings: WeakKeyDictionary[Plan, list[dict[int, np.ndarray]]] = WeakKeyDictionary()
+        # The topology under which each plan was last found good enough, if not its own.
+        self._judged: WeakKeyDictionary[Plan, Topology] = WeakKeyDictionary()
+        self._next_review = 0.0
+        self._noted = False
+
+    @property
+    def refines(self) -> bool:
+        """Whether measured times could change a plan."""
+        options = self._options
+        fixed = options.deterministic or len(self.topology.devices) == 1
+        adapts = options.strategy is None or options.strategy._adapts
+        return adapts and not fixed and switches.enabled("refinement")
+
+    def plan(self, key: Hashable, computation: Computation) -> Plan:
+        """`key` tells this run from all others, the same ops at other sizes included."""
+        ops = tuple(computation.ops)
+        size_class, like = _size_class(computation), self._latest.get(ops)
+        if like and _fed_bytes(computation) > 2 * _fed_bytes(like._decisions.computation):
+            like = None
+        near = self._searched.get(size_class)
+        keeps = near is not None and self._is_current(near)
+        like = near if keeps else like
+        claims = self._claims.entered(key, computation)
+        options = replace(self._current(claims, key), like=like, keeps=keeps)
+        plan = self._latest[ops] = make_plan(computation, self.topology, options)
+        if not keeps:
+            self._searched[size_class] = plan
+        self.version += claims.passed_on(self._claims)
+        self._claims, self._keys[plan] = claims, key
+        if not (self._noted or like) and (note := advice(plan, options)):
+            self._noted = True
+            warnings.warn_explicit(note, UserWarning, *users_line())
+        return plan
+
+    def review(self, sample: Sample) -> Plan | None:
+        """A plan to take the place of the sample's, if measured times show a clear gain."""
+        plan = sample.plan
+        if (began := monotonic()) < self._next_review or plan not in self._keys:
+            return None
+        timings = self._timings.setdefault(plan, [])
+        timings.append({device: rows[:, 1] - rows[:, 0] for device, rows in sample.steps.items()})
+        if len(timings) < _SAMPLES_PER_REVIEW:
+            return None
+        del self._timings[plan]
+        if self._options.strategy:
+            better, pause = self._repaced(plan, timings), _RESHARING_PAUSE_PER_SECOND_SPENT
+        else:
+            better, pause = self._replaced(plan, timings), _PAUSE_PER_SECOND_SPENT
+        self._next_review = began + (monotonic() - began) * pause
+        return better
+
+    def _replaced(self, plan: Plan, timings: list[dict[int, np.ndarray]]) -> Plan | None:
+        least = {d: np.min([x[d] for x in timings], axis=0).tolist() for d in timings[0]}
+        if not (topology := corrected(self.topology, plan._schedule, least)):
+            return None
+        self.topology = topology
+        return self._better_than(plan, _WORTH_REPLANNING)
+
+    def _repaced(self, plan: Plan, timings: list[dict[int, np.ndarray]]) -> Plan | None:
+        """The change of pace may have been seen in another plan's steps."""
+        samples = [{device: x.tolist() for device, x in each.items()} for each in timings]
+        self.topology = paced(self.topology, plan._schedule, samples) or self.topology
+        if self._judged.get(plan, plan._topology) is self.topology:
+            return None
+        self._judged[plan] = self.topology
+        return self._better_than(plan, _WORTH_RESHARING)
+
+    def _better_than(self, plan: Plan, worth: float) -> Plan | None:
+        key = self._keys[plan]
+        options = self._current(self._claims, key)
+        try:
+            rival = make_plan(plan._decisions.computation, self.topology, options)
+        except ResourceExhaustedError:
+            return None
+        residence = Residence(options.homes, options.settled)
+        seconds = rival.predicted_seconds + residence.charge(rival._schedule)
+        if seconds > worth * simulate(plan._schedule, self.topology).seconds:
+            return None
+        self._keys[rival] = key
+        self.version += 1
+        return rival
+
+    def _is_current(self, plan: Plan) -> bool:
+        """Whether all that it was decided on still holds, so that a near size may follow it."""
+        return (
+            plan._topology is self.topology
+            and not self._variables.would_move(plan._schedule)
+            and switches.enabled("kept_placement")
+        )
+
+    def _current(self, claims: Claims, key: Hashable) -> Options:
+        return replace(self._options, homes=self._variables.homes(), settled=claims.kept_from(key))
+
+
+def _size_class(computation: Computation) -> Hashable:
+    """Equal only for runs of the same ops whose work and memory are within a factor of two."""
+    nodes = computation.nodes
+    flops = sum(node.primitive.flops(node.type, *node.operand_types) for node in nodes)
+    nbytes = sum(node.type.nbytes for node in nodes)
+    return tuple(computation.ops), len(nodes), int(flops).bit_length(), nbytes.bit_length()
+
+
+def _fed_bytes(computation: Computation) -> int:
+    return sum(type.nbytes for type in computation.feed_types)

@@ -1,0 +1,224 @@
+"""The small graphs that calibration times. They are planned and run as any user's graph is.
+
+Each figure is what is left of a probe's time once the figures before it have explained their part.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+import dataflow as df
+from dataflow.request import Request
+from placement.cost import launch_work
+from placement.pipeline import Options, make_plan
+from placement.program import Launch, Step
+from placement.schedule import Schedule
+from placement.simulate import simulate
+from placement.topology import DriverCosts, Link, Rates, Topology
+from workers.driver.crew import Crew
+from workers.driver.initialiser import Initialiser
+from workers.driver.runner import Runner
+from workers.transport.base import DriverTransport
+
+_ROUNDS = 9
+_ROUND_SECONDS = 0.006
+_REPEATS = 24
+_ARRAYS = 8
+_LARGE = 1 << 20  # elements: more than a core's own caches hold
+# Noise may leave nothing over for a figure, which then gets these.
+_LEAST_SECONDS = 1e-7
+_UNLIMITED = 1e15
+_FASTEST_COPY = 100e9
+
+
+@dataclass(frozen=True)
+class Wiring:
+    driver: DriverCosts
+    link: Link
+    contention: float
+
+
+@dataclass(frozen=True)
+class _Probe:
+    fetches: Any
+    feeds: Mapping[df.Tensor, np.ndarray]
+    schedule: Schedule
+
+
+class Bench:
+    def __init__(self, crew: Crew, transport: DriverTransport, topology: Topology) -> None:
+        self.graph, self.topology = df.Graph(), topology
+        self._runner = Runner(crew, transport, Initialiser(self.graph).first)
+
+    def on(self, device: int) -> AbstractContextManager[None]:
+        return self.graph.device(self.topology.name_of(device))
+
+    def probe(self, fetches: Any, feeds: Mapping[df.Tensor, np.ndarray] | None = None) -> _Probe:
+        computation = Request(self.graph, fetches, feeds).lower()
+        schedule = make_plan(computation, self.topology, Options(deterministic=True))._schedule
+        return _Probe(fetches, feeds or {}, schedule)
+
+    def seconds(self, *probes: _Probe) -> list[float]:
+        """Each one's whole run: the best median of several turns, so that noise falls on all."""
+        rounds = [[self._median(probe) for probe in probes] for _ in range(_ROUNDS)]
+        return [min(column) for column in zip(*rounds, strict=True)]
+
+    def step_seconds(self, probe: _Probe) -> list[tuple[Step, float]]:
+        (program,) = probe.schedule.programs
+        samples = []
+        for _ in range(2 * _ROUNDS):
+            # A core that has slept through a Ray call starts slowly.
+            self._run(probe)
+            self._runner.run(probe.schedule, list(probe.feeds.values()), timed=True)
+            samples.append(np.diff(self._runner.times()[program.device])[:, 0])
+        return list(zip(program.steps, np.quantile(samples, 0.2, axis=0).tolist(), strict=True))
+
+    def close(self) -> None:
+        self._runner.crew.close()
+        self._runner.close()
+
+    def _median(self, probe: _Probe) -> float:
+        self._run(probe)
+        times: list[float] = []
+        while sum(times) < _ROUND_SECONDS:
+            start = perf_counter()
+            self._run(probe)
+            times.append(perf_counter() - start)
+        return median(times)
+
+    def _run(self, probe: _Probe) -> None:
+        request = Request(self.graph, probe.fetches, probe.feeds)
+        request.pack(self._runner.run(probe.schedule, request.feeds))
+
+
+def _stored(*shape: int) -> df.Variable:
+    return df.Variable(np.full(shape, 0.25, np.float32))
+
+
+def _kept(x: df.Tensor) -> df.Operation:
+    """Puts a result in a variable, so that it need not leave the device."""
+    return df.assign(_stored(*x._type.shape), x).op
+
+
+def _product(scale: int) -> df.Tensor:
+    return df.matmul(_stored(256 * scale, 512 * scale), _stored(512 * scale, 512 * scale))
+
+
+def _repeated(change: Callable[[df.Tensor, int], df.Tensor], x: df.Tensor, count: int) -> df.Tensor:
+    for turn in range(count):
+        x = change(x, turn)
+    return x
+
+
+def rates(bench: Bench, device: int, is_card: bool) -> Rates:
+    scale = 4 if is_card else 1
+    with bench.graph.as_default(), bench.on(device):
+        first, tiny, large = _stored(4, 4), _stored(4, 4), _stored(_LARGE * scale**2)
+        counts = 1, 1 + 4 * _REPEATS
+        chains = [_repeated(lambda x, _: df.matmul(x, tiny), first, count) for count in counts]
+        x = _stored(_LARGE // 16 * scale**4)
+        images, filters = _stored(16 * scale**2, 14, 14, 32), _stored(3, 3, 32, 64)
+        results = {
+            "bytes_per_second": large + _stored(_LARGE * scale**2),
+            "elementwise_flops": df.sqrt(df.exp(x) / (x * x + 1.0)),
+            "flops": _product(scale),
+            "convolution_flops": df.nn.conv2d(images, filters, [1, 1, 1, 1], "SAME"),
+        }
+        kept = list(map(_kept, results.values()))
+        fed = df.placeholder(df.float32, [_LARGE])
+    steps = bench.step_seconds(bench.probe([kept, chains[1]]))
+    timed = [(step, seconds) for step, seconds in steps if isinstance(step, Launch)]
+    short, long = bench.seconds(*map(bench.probe, chains))
+    launch = max((long - short) / (4 * _REPEATS), _LEAST_SECONDS)
+    # Most of the timed kernels are the chain's, which take no time but to launch and to await.
+    drain = max(median(seconds for _, seconds in timed) - launch, _LEAST_SECONDS)
+    found = Rates(_UNLIMITED, _UNLIMITED, _UNLIMITED, _UNLIMITED, launch, drain)
+    for name, result in results.items():
+        step, seconds = next(pair for pair in timed if result.op.name in pair[0].ops)
+        work = launch_work(step)
+        # Reads hide behind elementwise arithmetic, and never explain all of a product's time.
+        known = (
+            replace(found, bytes_per_second=_UNLIMITED) if name == "elementwise_flops" else found
+        )
+        left = max(seconds - drain - work.seconds(known), seconds / 4)
+        amount = work.seconds(replace(known, **{name: 1.0})) - work.seconds(known)
+        found = replace(found, **{name: amount / left})
+    if bench.topology.devices[device].uses_host_memory:
+        return found
+    staging = bench.probe(fed, {fed: np.zeros(_LARGE, np.float32)})
+    there_and_back = sum(seconds for _, seconds in bench.step_seconds(staging))
+    return replace(found, staging_bytes_per_second=2 * 4 * _LARGE / there_and_back)
+
+
+def wiring(bench: Bench, topology: Topology) -> Wiring:
+    """What the driver costs, and how the first two devices reach and hinder each other."""
+    probes = _wiring_probes(bench, other=min(1, len(topology.devices) - 1))
+    measured = dict(zip(probes, bench.seconds(*probes.values()), strict=True))
+    driver = DriverCosts(0.0, _LEAST_SECONDS, 0.0, _UNLIMITED)
+    link = Link(0.0, _UNLIMITED, 0.0)
+
+    def left(name: str) -> float:
+        known = replace(topology, driver=driver, default_link=link)
+        return max(measured[name] - simulate(probes[name].schedule, known).seconds, _LEAST_SECONDS)
+
+    each_array = (left("many arrays") - left("empty")) / (2 * _ARRAYS - 1)
+    driver = replace(driver, array_seconds=max(each_array, _LEAST_SECONDS))
+    if "two devices" in probes:
+        second = min(max(left("two devices") - left("empty"), _LEAST_SECONDS), left("empty"))
+        driver = replace(driver, device_seconds=second)
+    driver = replace(driver, run_seconds=left("empty"))
+    driver = replace(driver, bytes_per_second=_rate(2 * 4 * _LARGE, left("large array")))
+    if "two devices" not in probes:
+        return Wiring(driver, Link(), 1.0)
+    # How a hop divides between its sender, the way and its receiver is not measured.
+    crossing = left("small hops") / _REPEATS
+    link = Link(crossing / 2, _UNLIMITED, crossing / 4)
+    link = replace(link, bytes_per_second=_rate(2 * 4 * _LARGE, left("large hops")))
+    one, other = topology.devices[:2]
+    # Unlike devices would differ anyway, and the simulator has those of one core take turns.
+    twins = one.rates == other.rates and one.processors.isdisjoint(other.processors)
+    contention = measured["both busy"] / measured["one busy"] if twins else 1.0
+    return Wiring(driver, link, min(max(contention, 1.0), 2.0))
+
+
+def _rate(nbytes: int, seconds: float) -> float:
+    return min(nbytes / seconds, _FASTEST_COPY)
+
+
+def _wiring_probes(bench: Bench, other: int) -> dict[str, _Probe]:
+    """They share kernels with each other and with `rates`, since compiling takes longest."""
+
+    def hop(x: df.Tensor, turn: int) -> df.Tensor:
+        with bench.on(0 if turn % 2 else other):
+            return x + x
+
+    def busy(device: int) -> list[df.Operation]:
+        with bench.on(device):
+            return [_kept(_product(1)) for _ in range(2)]
+
+    with bench.graph.as_default():
+        with bench.on(other):
+            far = _stored(1)
+        with bench.on(0):
+            near, large = _stored(1), _stored(_LARGE)
+            small = {df.placeholder(df.float32, [1]): np.ones(1, "f") for _ in range(_ARRAYS)}
+            fed = df.placeholder(df.float32, [_LARGE])
+            probes = {
+                "empty": bench.probe(near),
+                "many arrays": bench.probe(list(small), small),
+                "large array": bench.probe(fed, {fed: np.ones(_LARGE, np.float32)}),
+            }
+            if other:
+                probes["two devices"] = bench.probe([near, far])
+                probes["small hops"] = bench.probe(_repeated(hop, near, _REPEATS))
+                probes["large hops"] = bench.probe(_kept(_repeated(hop, large, 2)))
+                probes["one busy"] = bench.probe(work := busy(0))
+                probes["both busy"] = bench.probe([work, busy(other)])
+    return probes
