@@ -20,6 +20,8 @@ def on_threads(monkeypatch, local_session):
             devices = [df.LogicalDevice("CPU", driver="numpy")] * (devices or 1)
         return local_session(devices=devices, **arguments)
 
+    # `df` keeps what it first finds, so it is patched before the module.
+    monkeypatch.setattr(df, "Session", open_session)
     monkeypatch.setattr(session, "Session", open_session)
 
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import cast
 
 import numpy as np
 import pyopencl as cl
@@ -160,7 +159,7 @@ class OpenCLBackend:
         if (size := math.prod(local_size)) == 1:
             return 0
         most = function.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.device)
-        return size if size > cast(int, most) else 0
+        return size if size > most else 0
 
     def packs(self, kernel: Kernel) -> bool:
         return any(stage.packs for stage, _ in self._variants.of(kernel))

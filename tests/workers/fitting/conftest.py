@@ -14,5 +14,7 @@ def opened(monkeypatch, local_session):
         count = 1 if devices is None else devices
         return local_session(devices=[df.LogicalDevice("CPU", driver="numpy")] * count, **arguments)
 
+    # `df` keeps what it first finds, so it is patched before the module.
+    monkeypatch.setattr(df, "Session", open_session)
     monkeypatch.setattr(session, "Session", open_session)
     return listed
