@@ -28,6 +28,15 @@ def chain(x, ops):
     return x
 
 
+def irregular(x, ops):
+    """No stretch is like another, so no fused kernel could be used twice."""
+    first = x
+    steps = [df.sin, df.tanh, df.cos, lambda x: x + first, lambda x: x * RNG.uniform(0.5, 1.5)]
+    for index in RNG.integers(len(steps), size=ops * 5 // 6):
+        x = steps[index](x)
+    return x
+
+
 def layers(x, ops):
     """A kernel for every two ops."""
     weights = df.Variable(np.eye(WIDTH, dtype=np.float32)[::-1])
@@ -63,7 +72,7 @@ def branches(x, ops):
     return x
 
 
-GRAPHS = {build.__name__: build for build in (chain, layers, gradient, wide, variables, branches)}
+GRAPHS = {x.__name__: x for x in (chain, irregular, layers, gradient, wide, variables, branches)}
 
 
 def processes(session):

@@ -37,6 +37,10 @@ from placement.topology import Topology
 _MOST_READERS = 64
 # Nor does a reduction look for a partner among more earlier ones than this.
 _MOST_SIBLINGS = 6
+# Fusing work on so few elements saves only its launches, a few microseconds each. PoCL takes about
+# 20 ms to compile each op of a kernel that it has not seen, so this many unlike ops are enough.
+_SMALL = 1 << 14
+_MOST_UNLIKE_SMALL_OPS = 2000
 
 
 def fuse(computation: Computation, topology: Topology) -> list[Group]:
@@ -50,16 +54,39 @@ def fuse(computation: Computation, topology: Topology) -> list[Group]:
       place after the commit.
     """
     fusing = switches.enabled("fusion")
-    storage = storage_of(computation.nodes)
-    regions = find_regions(computation.nodes, storage, fusing)
-    clusters = _Clusters(computation.nodes, storage, regions)
-    if fusing:
-        _join_elements(regions, clusters)
-        if switches.enabled("row_fusion"):
-            _join_rows(regions, clusters)
-        if switches.enabled("sibling_fusion"):
-            _join_siblings(regions, clusters)
-    return join_pools(clusters.groups(), computation, topology)
+    groups = _groups(computation.nodes, lambda root: fusing)
+    if fusing and switches.enabled("fusion_budget") and _compiles_too_long(groups):
+        groups = _groups(computation.nodes, _is_large)
+    return join_pools(groups, computation, topology)
+
+
+def _groups(nodes: tuple[Node, ...], grows: Callable[[Node], bool]) -> list[Group]:
+    storage = storage_of(nodes)
+    regions = find_regions(nodes, storage, grows)
+    clusters = _Clusters(nodes, storage, regions)
+    growing = [region for region in regions if grows(region.root)]
+    _join_elements(growing, clusters)
+    if switches.enabled("row_fusion"):
+        _join_rows(growing, clusters)
+    if switches.enabled("sibling_fusion"):
+        _join_siblings(growing, clusters)
+    return clusters.groups()
+
+
+def _is_large(node: Node) -> bool:
+    return any(x.type.size > _SMALL for x in (node, *node.inputs))
+
+
+def _compiles_too_long(groups: list[Group]) -> bool:
+    """Layers repeat their kernels, but a long irregular chain makes a new one at every turn."""
+    if sum(len(group.nodes) for group in groups) <= _MOST_UNLIKE_SMALL_OPS:
+        return False
+    unlike = {
+        tuple(x.primitive.kind for x in group.nodes if isinstance(x.primitive, Elementwise))
+        for group in groups
+        if not any(map(_is_large, group.nodes))
+    }
+    return sum(map(len, unlike)) > _MOST_UNLIKE_SMALL_OPS
 
 
 def _join_elements(regions: list[Region], clusters: _Clusters) -> None:

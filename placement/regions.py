@@ -10,6 +10,7 @@ from __future__ import annotations
 import enum
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -91,8 +92,10 @@ def storage_of(nodes: tuple[Node, ...]) -> dict[Node, Node]:
     return storage
 
 
-def find_regions(nodes: tuple[Node, ...], storage: dict[Node, Node], fusing: bool) -> list[Region]:
-    """The regions, in the order of their roots."""
+def find_regions(
+    nodes: tuple[Node, ...], storage: dict[Node, Node], grows: Callable[[Node], bool]
+) -> list[Region]:
+    """The regions, in the order of their roots. `grows` says which roots others may join."""
     regions: list[Region] = []
     uses: defaultdict[Node, dict[Region, set[Use]]] = defaultdict(dict)
     exported: set[Node] = set()  # read by the host, or from another device
@@ -119,6 +122,7 @@ def find_regions(nodes: tuple[Node, ...], storage: dict[Node, Node], fusing: boo
             if not isinstance(node.primitive, Write) or node.inputs[0].device != node.device:
                 early.update(node.inputs)
 
+        fusing = any(grows(region.root) for region in readers) if readers else grows(node)
         joins = fusing and _joins(node, readers, node in exported, node in cheap)
         for region, how in readers.items():
             if joins and region.root.device == node.device:

@@ -152,3 +152,26 @@ def test_fusion_can_be_switched_off(add, monkeypatch):
 @pytest.mark.parametrize("devices", [1, 3])
 def test_random_graphs_keep_their_values_in_the_order_given(devices):
     check_fused(NumpyBackend(), [random_graph(seed, 40, devices) for seed in range(150)])
+
+
+def chain(add, functions, size):
+    value = add.ones(size)
+    for function in functions:
+        value = add(function, value)
+    add.fetch(value)
+
+
+def test_only_a_long_irregular_chain_of_small_tensors_stays_unfused(monkeypatch):
+    irregular = np.random.default_rng(0).choice([each.sin, each.cos, each.tanh], 2500)
+
+    def launches(*chains):
+        add = Builder()
+        for functions, size in chains:
+            chain(add, functions, size)
+        return len(add.groups())
+
+    assert launches(([each.sin, each.cos] * 1250, 8)) < 50
+    assert launches((irregular[:1500], 8)) < 50
+    assert 2500 < launches((irregular, 8), (irregular, 20_000)) < 2550
+    monkeypatch.setenv("DATAFLOW_DISABLE", "fusion_budget")
+    assert launches((irregular, 8)) < 50
