@@ -19,6 +19,7 @@ from typing import NamedTuple
 from dataflow import switches
 from dataflow.ir import Computation, Node
 from dataflow.primitives import elementwise
+from dataflow.primitives.boundary import Fetch
 from dataflow.primitives.movement import Reshape
 from placement.cost import arithmetic_seconds, outweighs_factors
 from placement.kernel import Group
@@ -100,12 +101,16 @@ def _exchanges(computation: Computation, topology: Topology) -> dict[Node, tuple
 
 
 def _stays(node: Node, consumers: Mapping[Node, Sequence[Node]]) -> bool:
-    """Whether no other device reads it, be it through reshapes, which share its buffer."""
+    """Whether its own device works on it and no other does, be it through reshapes.
+
+    Those share its buffer. A sum that is only fetched needs no edge, so it has none to take over.
+    """
     readers = list(consumers[node])
     for reader in readers:
         if isinstance(reader.primitive, Reshape):
             readers += consumers[reader]
-    return all(reader.device == node.device for reader in readers)
+    is_used = not all(isinstance(reader.primitive, Fetch | Reshape) for reader in readers)
+    return is_used and all(reader.device == node.device for reader in readers)
 
 
 def _share_memory(nodes: Sequence[Node], topology: Topology) -> bool:

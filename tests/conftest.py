@@ -7,7 +7,7 @@ There are three ways to run something, from the cheapest:
 - `local_session(devices=2, ...)`, or `workers.session.LocalSession`, is a whole Session with the
   same planner, executor and shared memory, but with threads for workers. It starts no Ray.
 - `df.Session` uses Ray actors. All the tests share one private Ray, which the first one starts.
-  No test calls `ray.init`.
+  No test calls `ray.init` outside a network namespace.
 """
 
 import os

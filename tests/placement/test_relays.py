@@ -79,6 +79,18 @@ def test_a_sum_that_a_third_device_needs_is_exchanged_directly():
     assert not relays(mirrored_step(wide(), devices=3, rows=2))
 
 
+@pytest.mark.parametrize("device", ["CPU:0", "CPU:1"])
+def test_a_sum_that_one_replica_only_fetches(device, local_session):
+    model = wide()
+    grads = df.gradients(model.loss, df.trainable_variables())
+    with df.device(device):
+        fetches = [*grads, *(df.reduce_sum(x * x) for x in grads)]
+    session = local_session(devices=numpy_devices(2), strategy=df.distribute.MirroredStrategy())
+    feeds = model.feeds(rows=ROWS)
+    for ours, right in zip(session.run(fetches, feeds), Oracle().run(fetches, feeds), strict=True):
+        np.testing.assert_allclose(ours, right, rtol=1e-4, atol=1e-6)
+
+
 def test_a_slot_that_another_device_may_still_read_is_not_taken_over():
     schedule = mirrored_step(wide())
     one, other = relays(schedule)

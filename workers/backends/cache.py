@@ -76,8 +76,9 @@ class DiskCache:
             free = (name for name in names if self._claim(name, 0, stack))
             mine = set(islice(free, most))
             if wait and not mine:
-                self._claim(names[0], _LOCK_SECONDS, stack)
-                mine = {names[0]}
+                # A holder that is stopped has the others too, and is not waited for again.
+                is_freed = self._claim(names[0], _LOCK_SECONDS, stack)
+                mine = set(names[: 1 if is_freed else most])
             yield mine
 
     def _claim(self, name: str, seconds: float, stack: ExitStack) -> bool:

@@ -97,6 +97,13 @@ def test_what_another_process_has_claimed_is_left_to_it(folder):
     assert not list(folder.glob("locks/*"))
 
 
+def test_a_stopped_holder_is_waited_for_once(folder, monkeypatch):
+    monkeypatch.setattr("workers.backends.cache._LOCK_SECONDS", 0.01)
+    disk = DiskCache(folder, 1 << 20)
+    with disk.claimed("abc", 3), disk.claimed("abc", 3) as second:
+        assert second == {"a", "b", "c"}
+
+
 def test_a_process_killed_while_it_writes_leaves_no_lock_and_no_entry():
     # Templates are cached too, so it has those first.
     stall = "import time; os.replace = lambda *_: (print(flush=True), time.sleep(60))"

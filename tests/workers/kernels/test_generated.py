@@ -1,5 +1,6 @@
 """What the generated kernels promise, beyond agreeing with NumPy on small inputs."""
 
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -128,7 +129,7 @@ def test_the_cpu_schedule_has_vectors_and_no_barriers_and_the_gpu_schedule_the_r
 def test_intels_driver_keeps_a_value_across_barriers():
     intel = OpenCLBackend(cpu_device("intel"), schedule="gpu")
     if intel.target.driver != "intel":
-        pytest.skip("It needs the `cpu` extra.")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("It needs the `cpu` extra.")
 
     def reduced(y, combine=each.add):
         return node(Reduce(combine, (1,)), y)
