@@ -42,6 +42,8 @@ _ERRORS: dict[int, type[DataflowError]] = {
 # Backends on one device in one process share a context, and so what has been built.
 _shared_compiler = lru_cache(16)(Compiler)
 invokers.share()
+# CL_QUEUE_THREAD_LOCAL_EXEC_ENABLE_INTEL, which pyopencl has no name for.
+_IN_CALLER = 1 << 31
 
 
 def target_of(device: cl.Device, schedule: str | None = None) -> Target:
@@ -62,6 +64,12 @@ def target_of(device: cl.Device, schedule: str | None = None) -> Target:
     )
 
 
+def can_run_in_caller(device: cl.Device) -> bool:
+    """On one core, handing a kernel to another thread only delays it."""
+    offered = "cl_intel_exec_by_local_thread" in device.extensions.split()
+    return offered and device.max_compute_units == 1 and switches.enabled("direct_launches")
+
+
 class OpenCLBackend:
     def __init__(
         self,
@@ -78,7 +86,8 @@ class OpenCLBackend:
         with self._translated("start"):
             self.compiler = _shared_compiler(device, replace(self.target, rates=()))
             self.context = self.compiler.context
-            self.queue = cl.CommandQueue(self.context)
+            direct = self.uses_host_memory and can_run_in_caller(device)
+            self.queue = cl.CommandQueue(self.context, properties=_IN_CALLER if direct else 0)
             # For work that the host waits for, and that need wait for no other.
             self._idle_queue = (
                 self.queue if self.uses_host_memory else cl.CommandQueue(self.context)

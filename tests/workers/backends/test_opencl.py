@@ -10,7 +10,7 @@ from dataflow.primitives import elementwise as each
 from dataflow.primitives.matmul import MatMul
 from tests.workers.kernels.harness import backend, case, check, cpu_device, given, node
 from workers.backends.base import Call
-from workers.backends.opencl import OpenCLBackend, target_of
+from workers.backends.opencl import OpenCLBackend, can_run_in_caller, target_of
 
 
 def negation(size, dtype=np.float32):
@@ -119,3 +119,18 @@ def test_a_product_may_be_added_to_a_tensor_in_place():
     cpu.read(total, found)
     np.testing.assert_array_equal(found, x @ x + x)
     assert "restrict" not in cpu.source(kernel)
+
+
+@pytest.mark.parametrize(
+    ("extensions", "cores", "disabled", "direct"),
+    [
+        ("cl_khr_fp64 cl_intel_exec_by_local_thread", 1, "", True),
+        ("cl_khr_fp64 cl_intel_exec_by_local_thread", 2, "", False),
+        ("cl_khr_fp64 cl_intel_exec_by_local_thread", 1, "direct_launches", False),
+        ("cl_khr_fp64", 1, "", False),
+    ],
+)
+def test_one_core_runs_kernels_in_the_caller(extensions, cores, disabled, direct, monkeypatch):
+    monkeypatch.setenv("DATAFLOW_DISABLE", disabled)
+    device = SimpleNamespace(extensions=extensions, max_compute_units=cores)
+    assert can_run_in_caller(device) is direct
