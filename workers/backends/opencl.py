@@ -87,7 +87,8 @@ class OpenCLBackend:
             self.compiler = _shared_compiler(device, replace(self.target, rates=()))
             self.context = self.compiler.context
             direct = self.uses_host_memory and can_run_in_caller(device)
-            self.queue = cl.CommandQueue(self.context, properties=_IN_CALLER if direct else 0)
+            flags = _IN_CALLER if direct else 0
+            self.queue = cl.CommandQueue(self.context, properties=flags)  # type: ignore[arg-type]
             # For work that the host waits for, and that need wait for no other.
             self._idle_queue = (
                 self.queue if self.uses_host_memory else cl.CommandQueue(self.context)
