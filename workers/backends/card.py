@@ -116,7 +116,7 @@ class CardBackend(OpenCLBackend):
         earlier += [self._downloaded[x] for x in written if x in self._downloaded]
         try:
             for function, global_size, local_size in stages:
-                event = cl.enqueue_nd_range_kernel(
+                event = self._last_launch = cl.enqueue_nd_range_kernel(
                     self.queue, function, global_size, local_size, wait_for=earlier
                 )
                 earlier = []

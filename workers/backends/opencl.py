@@ -94,6 +94,8 @@ class OpenCLBackend:
                 self.queue if self.uses_host_memory else cl.CommandQueue(self.context)
             )
         self._variants = Variants(self.target, self._generate)
+        # The queue is in order, so all its kernels have ended once this one has.
+        self._last_launch: cl.Event | None = None
 
     def allocate(self, nbytes: int) -> cl.Buffer:
         with self._translated(f"allocate {nbytes:,} bytes"):
@@ -177,8 +179,13 @@ class OpenCLBackend:
     def finish(self) -> None:
         try:
             self.queue.finish()
+            # On Mesa's rusticl 22.3, clFinish returns at once if the queue has just been flushed.
+            if self._last_launch is not None:
+                self._last_launch.wait()
         except cl.Error as error:
             raise self._error("run its kernels", error) from None
+        finally:
+            self._last_launch = None
 
     def source(self, kernel: Kernel) -> str:
         if custom := custom_in(kernel):
@@ -197,7 +204,9 @@ class OpenCLBackend:
         """`call` is held because a bound argument does not keep its buffer alive."""
         try:
             for function, global_size, local_size in stages:
-                cl.enqueue_nd_range_kernel(self.queue, function, global_size, local_size)
+                self._last_launch = cl.enqueue_nd_range_kernel(
+                    self.queue, function, global_size, local_size
+                )
         except cl.Error as error:
             raise self._error("run a kernel", error) from None
 

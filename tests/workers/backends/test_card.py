@@ -1,5 +1,7 @@
 """Copies that overlap kernels, on a CPU's driver. An event holds a queue back, as work would."""
 
+import threading
+
 import numpy as np
 import pyopencl as cl
 import pytest
@@ -66,6 +68,35 @@ def test_work_on_one_block_keeps_its_order_whichever_queue_is_slow(device, slow)
     for complete in reads:
         complete()
     np.testing.assert_array_equal(results, -(VALUES + np.arange(3)[:, None]))
+
+
+@pytest.fixture
+def early_finish(monkeypatch):
+    """A driver whose clFinish does not wait, and a way to make a backend's kernels slow."""
+    monkeypatch.setattr(cl.CommandQueue, "finish", cl.CommandQueue.flush)
+    return lambda backend: threading.Timer(0.2, held(backend, backend.queue)).start()
+
+
+def test_a_card_is_up_to_date_after_a_step_though_clfinish_returns_early(device, early_finish):
+    backend, x, y, negate = device
+    backend.write(x, VALUES)
+    backend.write(y, VALUES)
+    early_finish(backend)
+    negate()
+    backend.finish()
+    np.testing.assert_array_equal(contents(backend, y), -VALUES)
+
+
+def test_the_hosts_memory_is_up_to_date_though_clfinish_returns_early(early_finish):
+    backend, raw = backend_for(cpu_device()), np.zeros(VALUES.nbytes + 128, np.uint8)
+    host = raw[-raw.ctypes.data % 128 :][: VALUES.nbytes]
+    host.view(np.float32)[:] = VALUES
+    memory, kernel = backend.wrap(host), case(node(each.negative, given(VALUES))).kernel
+    (negate,) = backend.prepare([Call(kernel, (memory,), (memory,))])
+    early_finish(backend)
+    negate()
+    backend.finish()
+    np.testing.assert_array_equal(host.view(np.float32).copy(), -VALUES)
 
 
 def test_a_large_tensor_passes_through_a_few_pinned_blocks(device, monkeypatch):
