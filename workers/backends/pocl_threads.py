@@ -7,14 +7,13 @@ small kernel lasts. PoCL's own setting for this ignores the cores that the proce
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
-from dataflow import switches
+from dataflow import switches, system
 
 _NAME = b"dataflow-pocl"
-_OWN_NAME = Path("/proc/thread-self/comm")
 # Each thread's core. PoCL starts its threads once in a process.
 _cores: dict[int, int] = {}
 
@@ -22,17 +21,19 @@ _cores: dict[int, int] = {}
 @contextmanager
 def pinned() -> Iterator[None]:
     """For the block in which PoCL first lists its devices, which is when it starts its threads."""
-    if not (switches.enabled("pinned_threads") and os.access(_OWN_NAME, os.W_OK)):
+    own_name = system.thread_name_file(threading.get_native_id())
+    can_pin = system.pinnable_threads() and os.access(own_name, os.W_OK)
+    if not (switches.enabled("pinned_threads") and can_pin):
         yield
         return
     # A thread takes its name from the one that starts it, which tells these from any others.
-    name = _OWN_NAME.read_bytes().removesuffix(b"\n")
-    _OWN_NAME.write_bytes(_NAME)
+    name = own_name.read_bytes().removesuffix(b"\n")
+    own_name.write_bytes(_NAME)
     try:
         yield
     finally:
-        _OWN_NAME.write_bytes(name)
-    cores, threads = sorted(os.sched_getaffinity(0)), list(_named())
+        own_name.write_bytes(name)
+    cores, threads = system.allowed_cores(), list(_named())
     # Newer PoCL first starts one more, for callbacks.
     if len(threads) - len(cores) in (0, 1):
         _cores.update(zip(threads[-len(cores) :], cores, strict=True))
@@ -51,12 +52,11 @@ def unpinned() -> Iterator[None]:
 
 def _confine(apart: bool) -> None:
     for thread, core in _cores.items():
-        with suppress(OSError):
-            os.sched_setaffinity(thread, [core] if apart else _cores.values())
+        system.pin(thread, [core] if apart else _cores.values())
 
 
 def _named() -> Iterator[int]:
-    for thread in sorted(map(int, os.listdir("/proc/self/task"))):
+    for thread in system.pinnable_threads():
         with suppress(OSError):
-            if Path(f"/proc/self/task/{thread}/comm").read_bytes().strip() == _NAME:
+            if system.thread_name_file(thread).read_bytes().strip() == _NAME:
                 yield thread

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import socket
 import zlib
 from collections.abc import Sequence
@@ -12,15 +11,15 @@ from functools import cache
 from itertools import cycle, islice
 from pathlib import Path
 
+from dataflow import system
+
 
 def usable() -> list[int]:
     """The cores that this process may use, with the threads of each physical core side by side.
 
     Under a CPU quota there are only as many as it pays for, since more threads would be throttled.
     """
-    if not hasattr(os, "sched_getaffinity"):
-        return list(range(os.cpu_count() or 1))
-    cores = sorted(os.sched_getaffinity(0), key=lambda core: (_first_sibling(core), core))
+    cores = sorted(system.allowed_cores(), key=lambda core: (_first_sibling(core), core))
     limit = quota()
     if limit >= len(cores):
         return cores
@@ -59,12 +58,7 @@ def divide(cores: Sequence[int], wanted: Sequence[int | None]) -> list[tuple[int
     return [tuple(islice(supply, count or share)) for count in wanted]
 
 
-def confine(cores: Sequence[int]) -> None:
-    """Keep every thread of this process, and so those that they start, on these cores."""
-    if hasattr(os, "sched_setaffinity"):
-        for thread in os.listdir("/proc/self/task"):
-            with suppress(OSError):
-                os.sched_setaffinity(int(thread), cores)
+confine = system.confine
 
 
 @cache

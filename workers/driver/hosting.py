@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import errno
 import os
-import resource
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dataflow import switches
+from dataflow import switches, system
 from dataflow.errors import ResourceExhaustedError, UnavailableError
 from placement.topology import Topology
 from workers.actors import cluster
@@ -47,10 +46,10 @@ class Hosting:
         except OSError as error:
             if error.errno not in (errno.EMFILE, errno.ENFILE):
                 raise
-            limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+            limit = system.limit("NOFILE")
+            advice = f", or raise `ulimit -n`, which is {limit}" if limit else ""
             raise ResourceExhaustedError(
-                f"The workers cannot be connected: {error.strerror}. Close other Sessions, or "
-                f"raise `ulimit -n`, which is {limit}."
+                f"The workers cannot be connected: {error.strerror}. Close other Sessions{advice}."
             ) from None
 
     def measure(self, seats: Sequence[Seat]) -> Topology:

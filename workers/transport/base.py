@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from mmap import PAGESIZE, mmap
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -38,6 +38,8 @@ ASK = 9  # if the run has ended, report it again
 Cargo: TypeAlias = Mapping[int, np.ndarray]
 # Kind, run, source, subject, cargo.
 Message: TypeAlias = tuple[int, int, int, int, Cargo]
+# `Crew.call`, for a transport that takes several rounds to connect.
+Call: TypeAlias = Callable[[str, Mapping[int, tuple[Any, ...]]], dict[int, Any]]
 
 NO_CARGO: Cargo = {}
 ALIGNMENT = 128

@@ -10,20 +10,16 @@ Connecting takes three rounds, after the one in which each worker opens its port
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
 
 import numpy as np
 
 from placement.program import Edge
 from placement.topology import DRIVER
-from workers.transport.base import Cargo, Message
+from workers.transport.base import Call, Cargo, Message
 from workers.transport.shared import SharedDriverEnd, SharedTicket, SharedWorkerEnd
 from workers.transport.wire import Wire, allowed_ports
-
-# `Crew.call`.
-Call: TypeAlias = Callable[[str, Mapping[int, tuple[Any, ...]]], dict[int, Any]]
 
 
 class _End:

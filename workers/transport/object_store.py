@@ -7,7 +7,6 @@ owes it a report, and the report is that call's result.
 from __future__ import annotations
 
 import math
-import mmap
 import queue
 import threading
 from collections.abc import Iterable, Sequence
@@ -19,15 +18,12 @@ from typing import Any
 
 import ray
 
+from dataflow import system
 from placement.topology import DRIVER
 from workers.actors.remote import job, translated
 from workers.driver.watch import WorkerDied
 from workers.interrupts import uninterrupted
 from workers.transport.base import GONE, NO_CARGO, Cargo, Message, Slots
-
-
-def _private_slots() -> Slots:
-    return Slots(partial(mmap.mmap, -1, flags=mmap.MAP_PRIVATE))
 
 
 @dataclass(frozen=True)
@@ -42,7 +38,7 @@ class StoreTicket:
 
 class StoreWorkerEnd:
     def __init__(self, ticket: StoreTicket) -> None:
-        self._ticket, self.slots = ticket, _private_slots()
+        self._ticket, self.slots = ticket, Slots(system.private_memory)
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         # Reading a report does not consume it, so a call that Ctrl-C orphaned does no harm.
         self._report: Message | None = None
@@ -103,7 +99,7 @@ class StoreWorkerEnd:
 class StoreDriverEnd:
     def __init__(self, session: int, actors: Sequence[Any]) -> None:
         self._session, self._actors, self._job = session, tuple(actors), job()
-        self.slots = _private_slots()
+        self.slots = Slots(system.private_memory)
         self._open_calls: dict[int, ray.ObjectRef] = {}
         self._awaited_runs: dict[int, int] = {}
 

@@ -1,4 +1,4 @@
-"""Within one host: tensors lie in shared memory, and a message is a few bytes on a pipe.
+"""Within one Linux host: tensors lie in shared memory, and a message is a few bytes on a pipe.
 
 Each party reads one pipe, which all the others write. The system calls order memory, so a slot is
 whole when its message arrives, on any processor. The segment has no name and is not in /dev/shm:
@@ -11,17 +11,13 @@ first worker does that part.
 
 from __future__ import annotations
 
-import ctypes
 import errno
 import hmac
 import mmap
 import os
 import secrets
-import select
 import socket
 import struct
-import sys
-import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -31,6 +27,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from dataflow import system
 from placement.program import Edge
 from placement.topology import DRIVER
 from workers.transport.base import GONE, NO_CARGO, Cargo, Message, Slots
@@ -57,7 +54,7 @@ class _End:
         self._lifelines: dict[int, tuple[int, socket.socket]] = {}
         self._unsent: dict[int, deque[bytes]] = {}
         self._bells: set[int] = set()
-        self._poll = select.poll()
+        self._poll, self._yield = system.poller()
         self._segment = -1
         self._pipes: dict[int, int] = {}
         self._slots = Slots(self._map)
@@ -68,17 +65,17 @@ class _End:
         """`pipes` lead to each of the devices and, last, to the driver."""
         self._segment, self._inbox = segment, inbox
         self._pipes = dict(zip([*devices, DRIVER], pipes, strict=True))
-        self._poll.register(inbox, select.POLLIN)
-        self._only_mail = [(inbox, select.POLLIN)]
+        self._poll.register(inbox, system.READABLE)
+        self._only_mail = [(inbox, system.READABLE)]
 
     def _watch(self, party: int, lifeline: socket.socket) -> None:
         self._lifelines[lifeline.fileno()] = party, lifeline
-        self._poll.register(lifeline, select.POLLIN)
+        self._poll.register(lifeline, system.READABLE)
 
     def wake_for(self, descriptor: int) -> None:
         """Make `receive` return whenever this can be read."""
         self._bells.add(descriptor)
-        self._poll.register(descriptor, select.POLLIN)
+        self._poll.register(descriptor, system.READABLE)
 
     def slots(self, edges: Sequence[Edge]) -> dict[int, np.ndarray]:
         return self._slots(edges)
@@ -96,7 +93,7 @@ class _End:
             os.write(pipe, message)
         except BlockingIOError:
             self._unsent.setdefault(pipe, deque()).append(message)
-            self._poll.register(pipe, select.POLLOUT)
+            self._poll.register(pipe, system.WRITABLE)
         except BrokenPipeError:
             pass  # Its reader is gone, which a lifeline reports.
 
@@ -125,7 +122,7 @@ class _End:
             return []
         poll, end = self._poll.poll, now + _SPIN_SECONDS
         while not (ready := poll(0)) and now < end:
-            os.sched_yield()
+            self._yield()
             before, now = now, perf_counter()
             if now - before > _LOST_SLICE_SECONDS:
                 self._spin_from = now + _REST_SECONDS
@@ -168,7 +165,7 @@ class SharedWorkerEnd(_End):
     def __init__(self, ticket: SharedTicket) -> None:
         super().__init__(ticket.device, ticket.spin)
         self._devices = ticket.devices
-        self._lifeline = socket.socket(socket.AF_UNIX)
+        self._lifeline = system.local_socket()
         try:
             self._lifeline.connect(ticket.address)
             self._lifeline.sendall(ticket.secret)
@@ -179,14 +176,12 @@ class SharedWorkerEnd(_End):
 
     def start(self) -> None:
         count = 3 + len(self._devices)
-        said, self._descriptors, _, _ = socket.recv_fds(self._lifeline, 1, count)
-        if not said:
+        descriptors = system.receive_descriptors(self._lifeline, count)
+        if descriptors is None:
             raise ConnectionError("the process that holds the shared memory has ended")
+        self._descriptors = descriptors
         if len(self._descriptors) < count:
-            # The system drops, without an error, those for which the process has no room.
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-        for descriptor in self._descriptors:
-            os.set_inheritable(descriptor, False)
         segment, inbox, *pipes = self._descriptors
         self._attach(segment, inbox, pipes, self._devices)
 
@@ -201,10 +196,8 @@ class SharedDriverEnd(_End):
         super().__init__(DRIVER, spin=False)
         self._workers_spin, self._driver_spins = workers_spin, driver_spins
         self._secrets = {device: secrets.token_bytes(16) for device in workers_spin}
-        name = f"dataflow-{secrets.token_hex(8)}"
-        # An abstract address leaves no file behind.
-        self._address = f"\0{name}" if sys.platform == "linux" else f"/tmp/{name}"
-        self._listener = socket.socket(socket.AF_UNIX)
+        self._address = system.abstract_address(f"dataflow-{secrets.token_hex(8)}")
+        self._listener = system.local_socket()
         self._listener.bind(self._address)
         self._listener.listen(socket.SOMAXCONN)
         self._listener.setblocking(False)
@@ -214,12 +207,10 @@ class SharedDriverEnd(_End):
         return SharedTicket(self._address, self._secrets[device], device, devices, spin)
 
     def admit(self) -> None:
-        self._descriptors.append(segment := _nameless_file())
+        self._descriptors.append(segment := system.nameless_file())
         for _ in range(len(self._secrets) + 1):
-            self._descriptors += os.pipe()
+            self._descriptors += system.pipe()
         inboxes, pipes = self._descriptors[1::2], self._descriptors[2::2]
-        for pipe in pipes:
-            os.set_blocking(pipe, False)
         self._attach(segment, inboxes[-1], pipes, list(self._secrets))
         inbox_of = dict(zip(self._secrets, inboxes, strict=False))
         while len(self._lifelines) < len(self._secrets):
@@ -230,8 +221,8 @@ class SharedDriverEnd(_End):
                 continue
             self._watch(device, lifeline)
             with suppress(ConnectionError):
-                socket.send_fds(lifeline, [b"."], [segment, inbox_of[device], *pipes])
-        self._stop_listening()
+                system.send_descriptors(lifeline, [segment, inbox_of[device], *pipes])
+        self._listener.close()
 
     def attend(self, devices: frozenset[int]) -> None:
         self._spins = bool(self._driver_spins and self._driver_spins(devices))
@@ -239,32 +230,16 @@ class SharedDriverEnd(_End):
     def _identify(self, connection: socket.socket) -> int | None:
         """Any local user can connect. A worker has sent its secret already, so nothing waits."""
         with suppress(OSError):
-            shown = connection.recv(16, socket.MSG_DONTWAIT)
+            connection.setblocking(False)
+            shown = connection.recv(16)
             for device, secret in self._secrets.items():
                 if hmac.compare_digest(shown, secret):
                     return device
         return None
 
-    def _stop_listening(self) -> None:
-        if self._listener.fileno() >= 0 and not self._address.startswith("\0"):
-            os.unlink(self._address)
-        self._listener.close()
-
     def close(self) -> None:
-        self._stop_listening()
-        if self._slots.memory is not None and hasattr(mmap, "MADV_REMOVE"):
+        self._listener.close()
+        if self._slots.memory is not None:
             # A forked child, such as a data loader's, would otherwise keep the pages in memory.
-            with suppress(OSError):
-                self._slots.memory.madvise(mmap.MADV_REMOVE)
+            system.free_pages(self._slots.memory)
         super().close()
-
-
-def _nameless_file() -> int:
-    if sys.platform != "linux":
-        with tempfile.TemporaryFile() as file:
-            return os.dup(file.fileno())
-    # Portable builds of Python lack os.memfd_create. The flag is MFD_CLOEXEC.
-    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"dataflow", 1)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return descriptor

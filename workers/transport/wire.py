@@ -1,4 +1,4 @@
-"""Between hosts: messages as ZeroMQ frames, from each party straight to each other.
+"""Over TCP: messages as ZeroMQ frames, from each party straight to each other.
 
     header: kind, run, source, subject, then (edge, bytes) for each tensor | the tensors' bytes ...
 
@@ -10,11 +10,13 @@ size that no plan has, is dropped whole.
 from __future__ import annotations
 
 import hmac
+import math
 import os
 import secrets
+import socket
 import struct
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from time import monotonic
@@ -148,6 +150,21 @@ class Wire:
         outbox.send(frame, _NOW, copy=False)
         self._torn = None
 
+    def wait(
+        self, timeout: float | None, watched: Collection[int], wakeup: socket.socket | None
+    ) -> list[int]:
+        """Sleep until there is something to drain, or give those of `watched` that have hung up.
+
+        While `wakeup` can be read, all count as having done so.
+        """
+        monitors = {self._monitors[party]: party for party in watched}
+        sources = [self._inbox, *monitors, *([wakeup.fileno()] if wakeup else [])]
+        milliseconds = -1 if timeout is None else math.ceil(min(max(timeout, 0), 1e6) * 1e3)
+        ready = dict(zmq.zmq_poll([(source, _READABLE) for source in sources], milliseconds))
+        if wakeup and wakeup.fileno() in ready:
+            return list(watched)
+        return [party for monitor, party in monitors.items() if monitor in ready]
+
     def drain(self) -> list[Message]:
         messages, inbox = [], self._inbox
         while int(inbox.getsockopt(_EVENTS)) & _READABLE:
@@ -165,8 +182,8 @@ class Wire:
                 self._outboxes[party].disable_monitor()
                 monitor.close(0)
             self._monitors = {}
-        for socket in (self._inbox, *self._outboxes.values()):
-            socket.close(0)
+        for box in (self._inbox, *self._outboxes.values()):
+            box.close(0)
 
     def _parse(self, header: bytes, frames: list[zmq.Frame]) -> Message | None:
         if len(header) < HEADER.size or (len(header) - HEADER.size) % ENTRY.size:
@@ -193,9 +210,9 @@ class Wire:
 
     def _socket(self, kind: int) -> zmq.Socket:
         with _context_lock, _as_os_error():
-            socket = _context().socket(kind)
-        socket.linger, socket.ipv6 = 0, self._ipv6
-        return socket
+            box = _context().socket(kind)
+        box.linger, box.ipv6 = 0, self._ipv6
+        return box
 
 
 def allowed_ports() -> range | None:

@@ -1,0 +1,237 @@
+"""The calls that Linux has and macOS or Windows lacks, each with what those do instead.
+
+Each test of the platform is written out, since that is the form that mypy understands. Each is
+followed by a test for the call itself, which some builds of Python for Linux leave out.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import mmap
+import os
+import select
+import socket
+import sys
+import tempfile
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+import psutil
+
+# Files
+
+
+def sync(path: str | os.PathLike[str]) -> None:
+    """Wait until a file's contents, or a folder's list of names, are on the disk."""
+    if sys.platform == "win32" and os.path.isdir(path):
+        return  # Windows cannot open a folder this way.
+    # Windows flushes only a file that is open for writing.
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+        if sys.platform == "darwin":
+            import fcntl
+
+            # There, fsync leaves the data in the drive's cache. Network drives refuse this.
+            with suppress(OSError):
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    finally:
+        os.close(descriptor)
+
+
+def user() -> int | None:
+    """The user's number. None on Windows, where each user has a temporary folder of their own."""
+    if sys.platform != "win32" and hasattr(os, "getuid"):
+        return os.getuid()
+    return None
+
+
+def is_private(folder: Path) -> bool:
+    """Whether no other user can write there, as far as its owner and its mode tell."""
+    status = folder.lstat()
+    return user() is None or (status.st_uid == user() and not status.st_mode & 0o022)
+
+
+# Limits and memory
+
+
+def limit(kind: Literal["NOFILE", "AS", "DATA"]) -> int | None:
+    """The process's limit on open files, or on bytes of address space or of data, if it has one."""
+    if sys.platform != "win32":
+        with suppress(ImportError):
+            import resource
+
+            soft, _ = resource.getrlimit(getattr(resource, f"RLIMIT_{kind}"))
+            return None if soft == resource.RLIM_INFINITY else soft
+    return None
+
+
+def private_memory(nbytes: int) -> mmap.mmap:
+    """Pages that cost nothing until touched, and that a forked child does not share."""
+    if sys.platform != "win32" and hasattr(mmap, "MAP_PRIVATE"):
+        return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    return mmap.mmap(-1, nbytes)
+
+
+def trim_heap() -> None:
+    """Give freed memory back to the system. glibc keeps what each thread has freed."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+# Cores
+
+
+def allowed_cores() -> list[int]:
+    if sys.platform == "linux" and hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    if hasattr(psutil.Process, "cpu_affinity"):
+        return sorted(psutil.Process().cpu_affinity())
+    return list(range(os.cpu_count() or 1))
+
+
+def confine(cores: Collection[int]) -> None:
+    """Keep this process's threads, and so those that they start, on these cores. macOS cannot."""
+    if threads := pinnable_threads():
+        for thread in threads:
+            pin(thread, cores)
+    elif hasattr(psutil.Process, "cpu_affinity"):
+        with suppress(psutil.Error, OSError, ValueError):
+            psutil.Process().cpu_affinity(list(cores))
+
+
+def pinnable_threads() -> list[int]:
+    """This process's threads, or none where they cannot be pinned one by one."""
+    if sys.platform == "linux" and hasattr(os, "sched_setaffinity"):
+        with suppress(OSError):
+            return sorted(map(int, os.listdir("/proc/self/task")))
+    return []
+
+
+def pin(thread: int, cores: Collection[int]) -> None:
+    """For one of `pinnable_threads`, which may have ended since."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.sched_setaffinity(thread, cores)
+
+
+def thread_name_file(thread: int) -> Path:
+    """Where the name of one of `pinnable_threads` is read and written."""
+    return Path(f"/proc/self/task/{thread}/comm")
+
+
+# Names that one process at a time may hold
+
+
+def claim(name: str) -> Callable[[], None] | None:
+    """Hold a name until the result is called or the process ends. None if it is held already."""
+    if not has_abstract_sockets():
+        import filelock
+
+        lock = filelock.FileLock(Path(tempfile.gettempdir(), _plain(name)), thread_local=False)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            return None
+        return lock.release
+    holder = local_socket(socket.SOCK_DGRAM)
+    try:
+        holder.bind(abstract_address(name))
+    except OSError:
+        holder.close()
+        return None
+    return holder.close
+
+
+def is_claimed(name: str) -> bool:
+    if has_abstract_sockets():
+        with local_socket(socket.SOCK_DGRAM) as asker:
+            return not asker.connect_ex(abstract_address(name))
+    if release := claim(name):
+        release()
+    return not release
+
+
+def _plain(name: str) -> str:
+    return "".join(letter if letter.isalnum() else "-" for letter in name)
+
+
+# Sharing memory by descriptor. Where `shares_memory` is false, a Session uses another transport.
+
+# poll's POLLIN and POLLOUT.
+READABLE, WRITABLE = 1, 4
+
+
+def has_abstract_sockets() -> bool:
+    return sys.platform == "linux" and hasattr(socket, "AF_UNIX")
+
+
+def shares_memory() -> bool:
+    calls = (socket, "send_fds"), (socket, "recv_fds"), (select, "poll"), (os, "sched_yield")
+    return has_abstract_sockets() and all(hasattr(*call) for call in calls)
+
+
+def abstract_address(name: str) -> str:
+    """It leaves no file behind, and is free again when its holder dies."""
+    return f"\0{name}"[:100]
+
+
+def local_socket(kind: socket.SocketKind = socket.SOCK_STREAM) -> socket.socket:
+    if sys.platform == "linux":
+        return socket.socket(socket.AF_UNIX, kind)
+    raise _unsupported()
+
+
+def poller() -> tuple[Any, Callable[[], None]]:
+    """A `select.poll`, and the call that yields the core between polls."""
+    if sys.platform == "linux" and shares_memory():
+        return select.poll(), os.sched_yield
+    raise _unsupported()
+
+
+def pipe() -> tuple[int, int]:
+    """Its reading end, and a writing end that never blocks."""
+    if sys.platform == "linux":
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        return reader, writer
+    raise _unsupported()
+
+
+def send_descriptors(connection: socket.socket, descriptors: Sequence[int]) -> None:
+    if sys.platform != "linux":
+        raise _unsupported()
+    socket.send_fds(connection, [b"."], descriptors)
+
+
+def receive_descriptors(connection: socket.socket, most: int) -> list[int] | None:
+    """None if the sender has ended. Those for which the process has no room are dropped."""
+    if sys.platform == "linux":
+        said, descriptors, _, _ = socket.recv_fds(connection, 1, most)
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        return descriptors if said else None
+    raise _unsupported()
+
+
+def nameless_file() -> int:
+    """Memory that ends with the last process that holds it."""
+    # Portable builds of Python lack os.memfd_create. The flag is MFD_CLOEXEC.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"dataflow", 1)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
+def free_pages(memory: mmap.mmap) -> None:
+    """Of a `nameless_file`, even while other processes map them."""
+    if sys.platform == "linux" and hasattr(mmap, "MADV_REMOVE"):
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_REMOVE)
+
+
+def _unsupported() -> OSError:
+    return OSError(errno.ENOSYS, "this system cannot pass memory between processes")
