@@ -6,12 +6,12 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from dataflow import dtypes
 from dataflow.devices import DeviceName
 from dataflow.errors import InvalidArgumentError
 from dataflow.ir import Computation, Node
 from dataflow.origin import Origin
-from dataflow.primitives.standalone import Standalone
+from dataflow.primitives.standalone import needs_opencl
+from placement.float64 import needing_float64
 from placement.topology import Device, Topology
 
 
@@ -59,26 +59,25 @@ def resolve(
     return resolved
 
 
-def _uses_float64(node: Node) -> bool:
-    return any(type.dtype is dtypes.float64 for type in (node.type, *node.operand_types))
+def _needing_opencl(computation: Computation) -> set[Node]:
+    return {node for node in computation.nodes if needs_opencl(node.primitive)}
 
 
-def _uses_opencl(node: Node) -> bool:
-    return isinstance(node.primitive, Standalone) and node.primitive.needs_opencl
-
-
-_CAPABILITIES: dict[str, tuple[Callable[[Node], bool], Callable[[Device], bool]]] = {
-    "float64": (_uses_float64, lambda device: device.float64),
-    "an OpenCL driver": (_uses_opencl, lambda device: device.driver != "numpy"),
+# For each, the nodes that need it and whether a device has it.
+_CAPABILITIES: dict[str, tuple[Callable[[Computation], set[Node]], Callable[[Device], bool]]] = {
+    "float64": (needing_float64, lambda device: device.float64),
+    "an OpenCL driver": (_needing_opencl, lambda device: device.driver != "numpy"),
 }
+_WAYS_OUT = {"needs float64": " Make it float32, or give the Session a CPU device too."}
 
 
 def _needs(computation: Computation, topology: Topology) -> dict[str, list[Need]]:
     needs: dict[str, list[Need]] = defaultdict(list)
-    for what, (is_needed, is_met) in _CAPABILITIES.items():
+    for what, (needing, is_met) in _CAPABILITIES.items():
         able = frozenset(index for index, device in enumerate(topology.devices) if is_met(device))
         if len(able) < len(topology.devices):
-            for origin in dict.fromkeys(x.origin for x in computation.nodes if is_needed(x)):
+            nodes = needing(computation)
+            for origin in dict.fromkeys(x.origin for x in computation.nodes if x in nodes):
                 needs[origin.name].append(Need(origin, what, able))
     return needs
 
@@ -150,7 +149,9 @@ def _settle(
         for devices, demand in demands:
             if not devices:
                 names = ", ".join(str(device.name) for device in topology.devices)
-                raise InvalidArgumentError(f"{origin} {demand}, but the devices are {names}.")
+                raise InvalidArgumentError(
+                    f"{origin} {demand}, but the devices are {names}.{_WAYS_OUT.get(demand, '')}"
+                )
             if narrowest and not devices & allowed:
                 other, its_demand = narrowest
                 chain = " - ".join(_chain(origin.name, other.name, links))

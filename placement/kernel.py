@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from dataflow import dtypes
 from dataflow.ir import Node
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
@@ -39,6 +40,8 @@ class Kernel:
 
     @classmethod
     def copying(cls, type: TensorType) -> Kernel:
+        if type.dtype is dtypes.float64:
+            type = TensorType(dtypes.int64, type.shape)  # The device may have no float64.
         return cls((type,), (Instruction(elementwise.copy, (0,), type),), (1,))
 
     def type_of(self, value: int) -> TensorType:

@@ -15,6 +15,7 @@ from dataflow.primitives.boundary import Piece, Read, Write
 from dataflow.primitives.sources import Constant
 from dataflow.shapes import TensorType
 from placement.buffers import fold
+from placement.float64 import HostKernel
 from placement.kernel import Group, Kernel, scratch_bytes
 from placement.program import (
     Buffer,
@@ -114,8 +115,9 @@ class Draft:
     def call_host(self, node: Node) -> None:
         inputs = tuple(map(self._value, node.inputs))
         outputs = () if node.primitive.effect else (self._new(node),)
-        origin = node.origin
-        self._steps.append(HostCall(node.primitive, inputs, outputs, (origin.name,), str(origin)))
+        primitive, origin = node.primitive, node.origin
+        ops = primitive.ops if isinstance(primitive, HostKernel) else (origin.name,)
+        self._steps.append(HostCall(primitive, inputs, outputs, ops, str(origin)))
 
     def stage(self, write: Node) -> None:
         self._staged[write] = self._temporary(write.type)

@@ -16,6 +16,7 @@ from dataflow.primitives.boundary import Feed, Fetch, FirstOf, Read, Write
 from dataflow.primitives.movement import Reshape
 from dataflow.primitives.sources import Constant, Iota
 from dataflow.shapes import TensorType
+from placement.float64 import with_float64_on_hosts
 from placement.fuse import fuse
 from placement.kernel import Group
 from placement.memory import Draft
@@ -34,7 +35,7 @@ def partition(computation: Computation, topology: Topology, *, lean: bool = Fals
 
     Values that travel get no buffers of their own, and large gradients wait for the commit.
     """
-    computation = _with_local_sources(computation)
+    computation = _with_local_sources(with_float64_on_hosts(computation, topology))
     computation, relays = (computation, []) if lean else relayed(computation, topology)
     return _Partitioner(computation, topology, relays, lean).schedule()
 

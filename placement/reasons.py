@@ -10,6 +10,7 @@ from dataflow.ir import Computation, Node
 from dataflow.origin import Origin
 from dataflow.primitives.boundary import Fetch, Read, Write
 from placement.constraints import Colocation, matching
+from placement.float64 import is_left_to_host
 from placement.grouping import is_local
 from placement.search.alternatives import Alternatives
 from placement.search.problem import Problem, Solution
@@ -162,6 +163,10 @@ class Reasons:
         if op in decisions.recomputed:
             twice = "To fit in memory, its value is recomputed for the backward pass, not kept."
             reason = replace(reason, text=f"{reason.text} {twice}")
+        nodes, all_devices = decisions._nodes[op], self._topology.devices
+        if any(is_left_to_host(x, all_devices[x.device or 0]) for x in nodes):
+            hosted = "The host computes its float64 values, since the device has no such type."
+            reason = replace(reason, text=f"{reason.text} {hosted}")
         return replace(reason, alternatives=alternatives)
 
     def _asked(

@@ -12,12 +12,13 @@ from dataflow.ir import Node
 from dataflow.primitives.boundary import Feed, Read, Write
 from dataflow.primitives.movement import Reshape
 from dataflow.primitives.sources import Constant
-from placement.cost import host_seconds, op_factor, staging_seconds
+from placement.cost import arithmetic_seconds, host_seconds, op_factor, staging_seconds
 from placement.disjoint import DisjointSets
+from placement.float64 import is_left_to_host
 from placement.grouping import Cluster, Grouping, is_local
 from placement.residence import Residence
 from placement.search.problem import NEVER, Flow, Machine, Problem, Route, Task, total
-from placement.topology import Device, Topology
+from placement.topology import Device, Rates, Topology
 
 # What ignoring a hint costs, as a multiple of all the work: more than any speed could repay.
 _HINT_WEIGHT = 100
@@ -93,6 +94,7 @@ class TaskGraph:
         return tuple(
             cluster.work.seconds(device.rates) * factor
             + staging_seconds(device, cluster.driver_bytes)
+            + _float64_seconds(cluster, device)
             for device in devices
         )
 
@@ -192,6 +194,14 @@ class TaskGraph:
         writes = any(isinstance(node.primitive, Write) for node in self.grouping.task_of)
         agreeing = 2 * (link.latency + link.handling_seconds) * writes
         return self.topology.driver.device_seconds + agreeing
+
+
+def _float64_seconds(cluster: Cluster, device: Device) -> float:
+    """What a task costs besides, where the device leaves some of it to the host."""
+    if device.float64 or not (left := [x for x in cluster.nodes if is_left_to_host(x, device)]):
+        return 0.0
+    nbytes = max(sum(x.type.nbytes for x in (node, *node.inputs)) for node in left)
+    return host_seconds(device, nbytes) + sum(arithmetic_seconds(x, Rates()) for x in left)
 
 
 def _own_bytes(cluster: Cluster) -> int:

@@ -22,6 +22,7 @@ from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Read
 from dataflow.primitives.lists import ListType
 from dataflow.primitives.sources import Constant
+from dataflow.primitives.standalone import needs_opencl
 
 # A function, and the slots of its arguments. Slot 0 holds the registers.
 Step: TypeAlias = tuple[Callable[..., Any], tuple[int, ...]]
@@ -146,7 +147,7 @@ def _is_cheap(node: Node) -> bool:
     primitive = node.primitive
     if isinstance(primitive, Constant) or stays_in_driver(node):
         return True
-    if primitive.host_only or isinstance(primitive, Read):
+    if primitive.host_only or isinstance(primitive, Read) or needs_opencl(primitive):
         return False
     is_defined = type(primitive).evaluate is not Primitive.evaluate
     return is_defined and all(x.type.size <= _MOST_ELEMENTS for x in (node, *node.inputs))

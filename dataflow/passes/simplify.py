@@ -30,7 +30,7 @@ from dataflow.primitives.movement import Broadcast, Reshape, Transpose
 from dataflow.primitives.pooling import Pool, PoolWinner, Unpool
 from dataflow.primitives.reduction import Reduce
 from dataflow.primitives.sources import Constant
-from dataflow.primitives.standalone import Standalone
+from dataflow.primitives.standalone import needs_opencl
 from dataflow.reference import evaluate_primitive
 
 
@@ -71,9 +71,7 @@ def _stand_ins(new: dict[Node, Node], simplified: Computation) -> dict[str, str]
 
 
 def _folds(primitive: Primitive) -> bool:
-    return not (
-        primitive.host_only or (isinstance(primitive, Standalone) and primitive.needs_opencl)
-    )
+    return not (primitive.host_only or needs_opencl(primitive))
 
 
 class _Simplifier(Builder):

@@ -10,7 +10,7 @@ from dataflow import dtypes
 from dataflow.builder import Builder
 from dataflow.ir import Computation, Node
 from dataflow.primitives.elementwise import Cast, Elementwise
-from dataflow.primitives.standalone import Standalone
+from dataflow.primitives.standalone import needs_opencl
 
 
 def widen(computation: Computation) -> Computation:
@@ -38,8 +38,6 @@ def _accumulates_float16(node: Node) -> bool:
     primitive = node.primitive
     if not any(map(_is_float16, node.inputs)) or isinstance(primitive, Elementwise):
         return False
-    if primitive.moves_only or primitive.host_only or primitive.effect:
-        return False
-    if isinstance(primitive, Standalone) and primitive.needs_opencl:
+    if primitive.moves_only or primitive.host_only or primitive.effect or needs_opencl(primitive):
         return False
     return primitive.flops(node.type, *node.operand_types) > 0

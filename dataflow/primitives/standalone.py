@@ -29,3 +29,7 @@ class Standalone(Primitive):
     def bytes_in_place(self, result: TensorType, *operands: TensorType) -> int:
         """How much of the operand that it `overwrites` it touches, when it does."""
         return result.nbytes
+
+
+def needs_opencl(primitive: Primitive) -> bool:
+    return isinstance(primitive, Standalone) and primitive.needs_opencl
