@@ -16,6 +16,7 @@ from dataflow.namespaces import publish
 from dataflow.ops.composite import graph_of
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.primitives.lists import ListType
+from dataflow.stored import reading
 from dataflow.tensor import Operation, Tensor
 from dataflow.variables import Variable
 
@@ -59,6 +60,7 @@ def save(
     from dataflow.saved_model import records
     from dataflow.saved_model.reader import Reader
     from dataflow.saved_model.writer import Writer
+    from dataflow.writing import saving
 
     for argument, tensors in (("inputs", inputs), ("outputs", outputs)):
         _check_signature(sess.graph, argument, tensors)
@@ -67,11 +69,12 @@ def save(
     for x in inputs.values():
         if x.op._was_folded:
             raise BadValueError(f"{x.op._origin} cannot be an input: its value was relied on.")
-    written = Writer(sess, inputs, outputs, frozen)
-    # What could not be loaded should fail now, while the code is still at hand.
-    with Graph().as_default() as trial:
-        Reader(Path(path), written.model, written.tensors, trial, {})
-    records.write(Path(path), written.model, written.tensors)
+    with saving(path):
+        written = Writer(sess, inputs, outputs, frozen)
+        # What could not be loaded should fail now, while the code is still at hand.
+        with Graph().as_default() as trial:
+            Reader(Path(path), written.model, written.tensors, trial, {})
+        records.write(Path(path), written.model, written.tensors)
 
 
 def simple_save(
@@ -112,10 +115,10 @@ def load(
                 "trust whoever made it, pass trusted=True."
             )
     # A graph only grows, so a file must prove sound before it touches the user's.
-    with Graph().as_default() as trial:
+    with reading(file), Graph().as_default() as trial:
         expected = Reader(file, model, tensors, trial, {}).inputs
     graph = graph_of((inputs or {}).values())
-    with graph.as_default():
+    with reading(file), graph.as_default():
         wired = {key: _wired(key, x, expected) for key, x in (inputs or {}).items()}
         with graph.name_scope(name) if name else nullcontext():
             built = Reader(file, model, tensors, graph, {model.inputs[k]: wired[k] for k in wired})

@@ -138,9 +138,9 @@ def file_at(path: Path) -> Path:
 
 
 def read(file: Path) -> tuple[Model, Mapping[str, np.ndarray]]:
-    with checkpoints.opened(file) as checkpoint:
+    with checkpoints.opened(file, "one of our saved models") as checkpoint:
         if _GRAPH not in checkpoint.names:
-            raise DataLossError(f"{file} holds no graph. For a checkpoint, use df.train.Saver.")
+            raise DataLossError(f"{file} is a checkpoint, and holds no graph. Use df.train.Saver.")
         with stored.decoding(file):
             version = msgspec.convert(checkpoint.metadata, _Metadata).saved_model
             stored.require_version(version, VERSION, file)

@@ -1,7 +1,8 @@
 """Checkpoints on disk: one safetensors file each, and an index of a folder's, oldest first.
 
 A file appears under its name only once it is whole and synced, and only then enters the index. So
-whenever a save is cut short, the index's last entry is still a whole checkpoint.
+whenever a save is cut short, the index's last entry is still a whole checkpoint. Saves to a
+folder take turns, by the lock on its index.
 """
 
 from __future__ import annotations
@@ -11,11 +12,11 @@ import math
 import os
 import shutil
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -23,7 +24,7 @@ from msgspec import Struct
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from dataflow import limits, nest, stored
+from dataflow import file_kinds, limits, nest, stored
 from dataflow.errors import (
     BadTypeError,
     BadValueError,
@@ -33,6 +34,8 @@ from dataflow.errors import (
     UnavailableError,
 )
 from dataflow.stored import Count, Versioned
+from dataflow.train.retention import Entry, Run
+from dataflow.writing import replacing, saving, turn
 
 SUFFIX = ".safetensors"
 INDEX = "checkpoints.json"
@@ -62,14 +65,8 @@ class _Manifest(Versioned, frozen=True):
     iterators: dict[str, _Position] = msgspec.field(default_factory=dict)
 
 
-class _Entry(Struct, frozen=True):
-    # Expired entries are deleted, so none may lead out of the folder.
-    name: Annotated[str, msgspec.Meta(pattern=r"\A(?!\.\Z)[^/\x00]{1,255}\Z")]
-    prefix: str
-
-
 class _Index(Versioned, frozen=True):
-    checkpoints: list[_Entry]
+    checkpoints: list[Entry]
 
 
 @dataclass(frozen=True)
@@ -80,43 +77,53 @@ class Contents:
     iterators: Mapping[str, Sequence[int]] = field(default_factory=dict)
 
 
-def write(path: Path, prefix: str, contents: Contents, keep: int | None) -> None:
-    """Store `path` + SUFFIX, and keep only the last `keep` that were saved with this prefix."""
-    folder = path.parent
-    entries = [entry for entry in _entries(folder) if entry.name != path.name]
-    entries.append(_Entry(path.name, prefix))
-    expired = [entry for entry in entries if entry.prefix == prefix][:-keep] if keep else []
-    with _workspace(path, prefix) as workspace:
-        index = msgspec.json.encode(_Index(VERSION, [x for x in entries if x not in expired]))
-        _store(workspace, _file(path), contents)
-        _publish(workspace, folder / INDEX, lambda draft: draft.write_bytes(index))
-        for entry in expired:
-            _file(folder / entry.name).unlink(missing_ok=True)
+def write(
+    path: Path, prefix: str, contents: Contents, keep: int | None, run: Run | None = None
+) -> None:
+    """Store `path` + SUFFIX, and keep only the last `keep` that `run` saved with this prefix."""
+    folder, file = path.parent, file_of(path)
+    if run is None:
+        run = Run(owns_prefix=True)
+        if newest := latest(folder, prefix):
+            run.note(file_of(Path(newest)))
+    layout = sorted((name, str(x.dtype), x.shape) for name, x in contents.tensors.items())
+    new = Entry(path.name, prefix, model=zlib.crc32(ascii(layout).encode()), keep=keep or 0)
+    with _saving(path):
+        with replacing(folder / INDEX) as index:
+            entries, expired = run.admit(_entries(folder), new, lambda x: file_of(folder / x.name))
+            index.write_bytes(msgspec.json.encode(_Index(VERSION, entries)))
+            with replacing(file, stem=prefix + SUFFIX) as draft:
+                _store(draft, file, contents)
+            run.note(file)
+        if expired:
+            _delete(folder, expired)
+
+
+def _delete(folder: Path, expired: Sequence[Entry]) -> None:
+    """Only once they are unlisted, and unless another save has taken their names meanwhile."""
+    with turn(folder / INDEX):
+        for name in {x.name for x in expired} - {x.name for x in _entries(folder)}:
+            file_of(folder / name).unlink(missing_ok=True)
 
 
 def write_alone(file: Path, contents: Contents) -> None:
     """Store exactly this file, and leave its folder's index as it is."""
-    with _workspace(file, file.name) as workspace:
-        _store(workspace, file, contents)
+    with _saving(file), replacing(file) as draft:
+        _store(draft, file, contents)
 
 
 @contextmanager
-def _workspace(path: Path, prefix: str) -> Iterator[Path]:
-    """One place for each prefix, so that the next save clears away what a killed one left."""
-    workspace = path.parent / f".{prefix}.partial"
+def _saving(path: Path) -> Iterator[None]:
     try:
-        shutil.rmtree(workspace, ignore_errors=True)
-        workspace.mkdir(parents=True)
-        yield workspace
-    except (OSError, SafetensorError) as error:
+        with saving(path):
+            yield
+    except SafetensorError as error:
         raise UnavailableError(f"Cannot save {path}: {error}") from None
     except UnicodeError as error:
         raise BadValueError(f"Cannot save {str(path)!a}: a name is not Unicode: {error}") from None
-    finally:
-        shutil.rmtree(workspace, ignore_errors=True)
 
 
-def _store(workspace: Path, file: Path, contents: Contents) -> None:
+def _store(draft: Path, file: Path, contents: Contents) -> None:
     tensors = {name: np.asarray(x, order="C") for name, x in contents.tensors.items()}
     manifest = _Manifest(
         VERSION,
@@ -129,12 +136,12 @@ def _store(workspace: Path, file: Path, contents: Contents) -> None:
     header = {_KEY: encoded.decode(), f"{_KEY}.crc32": str(zlib.crc32(encoded))}
     listed = msgspec.json.encode([header, {name: x.shape for name, x in tensors.items()}])
     limits.CHECKPOINT_HEADER.check(len(listed) + _ENTRY_BYTES * len(tensors), file)
-    needed, free = sum(x.nbytes for x in tensors.values()), shutil.disk_usage(workspace).free
+    needed, free = sum(x.nbytes for x in tensors.values()), shutil.disk_usage(draft).free
     if needed > free:
         raise ResourceExhaustedError(
             f"Cannot save {file}: it takes {needed:,} bytes, and the disk has {free:,} free."
         )
-    _publish(workspace, file, lambda draft: save_file(tensors, draft, header))
+    save_file(tensors, draft, header)
 
 
 def _as_json(metadata: Any) -> str:
@@ -155,9 +162,14 @@ class Checkpoint:
     def __init__(self, file: Path, tensors: Any) -> None:
         self.file, self._tensors = file, tensors
         header = tensors.metadata() or {}
+        if header.keys().isdisjoint((_KEY, f"{_KEY}.crc32")):
+            raise DataLossError(
+                f"{file} is a safetensors file that another program wrote. Read its arrays with "
+                "safetensors.numpy.load_file, and set them with Variable.load or set_weights."
+            )
         encoded = header.get(_KEY, "").encode()
         if header.get(f"{_KEY}.crc32") != str(zlib.crc32(encoded)):
-            raise DataLossError(f"{file} is damaged, or was not written by a Saver.")
+            raise DataLossError(f"{file} is damaged: its header does not match its checksum.")
         self._manifest = stored.decode(encoded, _Manifest, VERSION, file)
         self.names = self._manifest.checksums.keys()
         with stored.decoding(file):
@@ -184,16 +196,17 @@ class Checkpoint:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Checkpoint]:
-    """`path` is the file's, with or without SUFFIX."""
+def opened(path: Path, wanted: str = "one of our checkpoints") -> Iterator[Checkpoint]:
+    """`path` is the file's, with or without SUFFIX. Errors call what it should be `wanted`."""
     with stored.reading(path):
-        if path.is_dir() and not _file(path).is_file():
+        if path.is_dir() and not file_of(path).is_file():
             raise NotFoundError(
                 f"{path} is a folder. For its newest checkpoint, use df.train.latest_checkpoint."
             )
-        is_named_in_full = path.is_file() and (path.suffix == SUFFIX or not _file(path).is_file())
-        file = path if is_named_in_full else _file(path)
+        is_named_in_full = path.is_file() and (path.suffix == SUFFIX or not file_of(path).is_file())
+        file = path if is_named_in_full else file_of(path)
         if not file.is_file():
+            file_kinds.refuse_tensorflow_checkpoint(path, wanted)
             raise NotFoundError(f"There is no checkpoint {file}.")
         # safetensors reports whatever stops it from opening a file as that file's absence.
         file.open("rb").close()
@@ -201,6 +214,7 @@ def opened(path: Path) -> Iterator[Checkpoint]:
             with safe_open(file, "numpy") as tensors:
                 yield Checkpoint(file, tensors)
         except SafetensorError as error:
+            file_kinds.refuse_other(file, file_kinds.SAFETENSORS, wanted)
             raise DataLossError(f"{file} is damaged: {error!s:.300}") from None
 
 
@@ -221,10 +235,10 @@ def latest(folder: Path, prefix: str | None = None) -> str | None:
 def listed(folder: Path, prefix: str | None = None) -> list[str]:
     """The folder's checkpoints, oldest first."""
     paths = (folder / x.name for x in _entries(folder) if prefix in (None, x.prefix))
-    return [str(path) for path in paths if os.path.isfile(_file(path))]
+    return [str(path) for path in paths if os.path.isfile(file_of(path))]
 
 
-def _file(path: Path) -> Path:
+def file_of(path: Path) -> Path:
     return Path(f"{path}{SUFFIX}")
 
 
@@ -232,7 +246,7 @@ def _checksum(array: np.ndarray) -> int:
     return zlib.crc32(array.reshape(-1).data, zlib.crc32(f"{array.dtype}{array.shape}".encode()))
 
 
-def _entries(folder: Path) -> list[_Entry]:
+def _entries(folder: Path) -> list[Entry]:
     file = folder / INDEX
     with stored.reading(file):
         if not file.is_file():
@@ -242,21 +256,3 @@ def _entries(folder: Path) -> list[_Entry]:
     except DataLossError as error:
         advice = "Delete it to save here again. Each checkpoint can still be restored by its path."
         raise DataLossError(f"{error}. {advice}") from None
-
-
-def _publish(workspace: Path, target: Path, fill: Callable[[Path], Any]) -> None:
-    draft = workspace / target.name
-    fill(draft)
-    # The umask decides who may read it, as for any file; safetensors would make it private.
-    draft.chmod(workspace.stat().st_mode & 0o666)
-    _sync(draft)
-    draft.replace(target)
-    _sync(target.parent)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

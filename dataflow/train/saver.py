@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import time
+import weakref
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,9 +16,15 @@ from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError, N
 from dataflow.graph import Graph, GraphKeys, get_default_graph
 from dataflow.ops.sizes import as_int
 from dataflow.shapes import describe
+from dataflow.stored import reading
 from dataflow.tensor import Tensor
 from dataflow.train import checkpoints
+from dataflow.train.retention import Run
 from dataflow.variables import Variable
+from dataflow.writing import saving
+
+# What a Session has saved or restored is its own, whichever Saver did it.
+_RUNS: weakref.WeakKeyDictionary[Any, Run] = weakref.WeakKeyDictionary()
 
 
 class HoldsVariables(Protocol):
@@ -36,7 +44,8 @@ class Saver:
     By default it covers the global variables built so far, which include optimiser state and the
     step count, the state of every random op and the position of every iterator. `var_list` narrows
     that to some variables: a list, or a dict from the names to store them under. `max_to_keep` of
-    None or 0 keeps every checkpoint. A folder can be moved, whatever `save_relative_paths` says.
+    None or 0 keeps every checkpoint. Otherwise it counts those of this Session, and of the run that
+    this Session resumed. A folder can be moved, whatever `save_relative_paths` says.
     """
 
     def __init__(
@@ -53,6 +62,7 @@ class Saver:
         if var_list is None:
             var_list = get_default_graph().get_collection(GraphKeys.GLOBAL_VARIABLES)
         self._variables = _by_name(var_list)
+        self._built = time.time()
         self._keep = None if max_to_keep is None else as_int(max_to_keep)
         if self._keep is not None and self._keep < 0:
             raise BadValueError(f"`max_to_keep` cannot be negative, but it is {max_to_keep}.")
@@ -78,7 +88,8 @@ class Saver:
             )
         step = sess.run(global_step) if isinstance(global_step, Tensor) else global_step
         path = prefix if step is None else prefix.with_name(f"{prefix.name}-{as_int(step)}")
-        checkpoints.write(path, prefix.name, self._contents(sess, metadata), self._keep)
+        contents = self._contents(sess, metadata)
+        checkpoints.write(path, prefix.name, contents, self._keep, self._run(sess))
         return str(path)
 
     def restore(self, sess: Any, save_path: str | os.PathLike[str]) -> Any:
@@ -86,21 +97,30 @@ class Saver:
         if save_path is None:
             raise BadValueError("There is no checkpoint to restore: the path is None.")
         counters = self._counters(sess)
-        stored = checkpoints.read(Path(save_path), self._variables)
-        self._require_fit(stored.tensors, save_path)
-        values = {v.op.name: stored.tensors[name] for name, v in self._variables.items()}
+        with checkpoints.opened(Path(save_path)) as checkpoint:
+            if checkpoint.names.isdisjoint(self._variables) and ":graph" in checkpoint.names:
+                raise NotFoundError(f"{save_path} is a saved model. Use df.saved_model.load.")
+            stored = checkpoint.contents(self._variables)
+        values = self._fitted(stored.tensors, save_path)
         counts = stored.random_runs
         runs = {
             name: np.array(counts[op], np.int64) for name, op in counters.items() if op in counts
         }
-        sess._assign_variables(values | runs)
+        with reading(checkpoint.file):
+            sess._assign_variables(values | runs)
+            self._run(sess).note(checkpoint.file)
         if self._covers_iterators:
             iterators.move_to(sess, stored.iterators)
         return stored.metadata
 
+    def _run(self, sess: Any) -> Run:
+        return _RUNS.setdefault(sess, Run(began=self._built))
+
     def _contents(self, sess: Any, metadata: Any) -> checkpoints.Contents:
         counters = self._counters(sess)
-        values = sess._read_variables([*(v.op.name for v in self._variables.values()), *counters])
+        names = [variable.op.name for variable in self._variables.values()]
+        with saving("the variables"):
+            values = sess._read_variables([*names, *counters])
         tensors = {name: values[variable.op.name] for name, variable in self._variables.items()}
         runs = {op: int(values[name]) for name, op in counters.items()}
         positions = iterators.positions(sess) if self._covers_iterators else {}
@@ -115,8 +135,9 @@ class Saver:
         counters = (name for name, x in sess.graph._variables.items() if x._counts_runs)
         return {x: x.rpartition("/")[0] for x in counters if x.startswith(self._random_prefix)}
 
-    def _require_fit(self, tensors: Mapping[str, np.ndarray], path: object) -> None:
-        missing, unlike = [], []
+    def _fitted(self, tensors: Mapping[str, np.ndarray], path: object) -> dict[str, np.ndarray]:
+        """The stored values, by the names of their variables."""
+        missing, unlike, values = [], [], {}
         for name, variable in self._variables.items():
             array = tensors.get(name)
             if array is None:
@@ -124,11 +145,14 @@ class Saver:
             elif (array.dtype, array.shape) != (variable.dtype.dtype, variable._type.shape):
                 stored = f"{array.dtype}{describe(array.shape)}"
                 unlike.append(f"  '{name}' is {variable._type}, and {stored} in the checkpoint")
+            else:
+                values[variable.op.name] = array
         if missing or unlike:
             heading = f"{path} does not fit the graph, so nothing was restored:"
             advice = "To restore only some variables, give the Saver a var_list."
             error = NotFoundError if missing else InvalidArgumentError
             raise error("\n".join([heading, *missing, *unlike, advice]))
+        return values
 
 
 def _by_name(var_list: Iterable[Variable] | Mapping[str, Variable]) -> dict[str, Variable]:

@@ -59,7 +59,10 @@ def test_an_index_lists_its_checkpoints_and_takes_more(kept, local_session):
     df.train.Saver([df.Variable(0)], max_to_keep=2).save(
         local_session(devices=[NUMPY]), folder / "model", 5
     )
-    assert sorted(x.stem for x in folder.iterdir()) == ["checkpoints", "model-4", "model-5"]
+    # That index does not say how many its run chose to keep, so all stay.
+    paths = df.train.get_checkpoint_state(folder).all_model_checkpoint_paths
+    assert paths == [str(folder / f"model-{step}") for step in (2, 4, 5)]
+    assert len(list(folder.iterdir())) == 4
 
 
 def test_a_fit_resumes_partway_through_an_epoch(kept):
