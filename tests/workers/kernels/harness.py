@@ -1,8 +1,10 @@
-"""Builds kernels by hand, runs them on an OpenCL CPU driver, and compares them with NumPy.
+"""Builds kernels by hand, runs them on an OpenCL device, and compares them with NumPy.
 
 a, b = given(ones), given(ones)
 check(backend("gpu"), [case(node(add, a, b)), ...])    # one program for all the cases
 assert oclgrind_report("tests.workers.kernels.test_x", "cases") == ""
+
+DATAFLOW_TEST_DRIVER names the device, which may be a GPU. By default it is PoCL's.
 """
 
 import importlib
@@ -19,6 +21,7 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
+from dataflow import dtypes
 from dataflow.devices import DeviceName
 from dataflow.ir import Node
 from dataflow.origin import Origin
@@ -37,25 +40,62 @@ DEVICE = Device(DeviceName(0, "CPU", 0), driver="opencl")
 FENCE = np.full(256, 0xA5, np.uint8)
 
 
+def _devices():
+    return [device for platform in cl.get_platforms() for device in platform.get_devices()]
+
+
+def _is_cpu(device):
+    return bool(device.type & cl.device_type.CPU)
+
+
+def named_device(name, devices):
+    """By a CPU driver's short name, by "gpu", or by a part of a platform's or a device's name."""
+    word, titles = name.lower(), {x: f"{x.platform.name}: {x.name}" for x in devices}
+    found = [x for x in devices if word == (target_of(x).driver if _is_cpu(x) else "gpu")]
+    found += [x for x in devices if word != "gpu" and word in titles[x].lower()]
+    if not found:
+        raise LookupError(f"DATAFLOW_TEST_DRIVER={name} is none of {list(titles.values())}.")
+    return found[0]
+
+
+@cache
+def device_under_test():
+    name = os.environ.get("DATAFLOW_TEST_DRIVER")
+    return named_device(name, _devices()) if name else cpu_device("pocl")
+
+
 @cache
 def cpu_device(wanted=None):
-    """PoCL's device, or else another CPU driver's. DATAFLOW_TEST_DRIVER names one to prefer."""
-    wanted = wanted or os.environ.get("DATAFLOW_TEST_DRIVER", "pocl")
-    devices = [
-        d for p in cl.get_platforms() for d in p.get_devices() if d.type & cl.device_type.CPU
-    ]
+    """The device under test if that is a CPU, or else PoCL's, or else another CPU driver's."""
+    if wanted is None and _is_cpu(device_under_test()):
+        return device_under_test()
+    devices = list(filter(_is_cpu, _devices()))
+    if not devices and os.environ.get("DATAFLOW_TEST_DRIVER") and "CI" not in os.environ:
+        pytest.skip("It needs an OpenCL CPU driver.")
     assert devices, "These tests need an OpenCL CPU driver."
-    return max(devices, key=lambda device: target_of(device).driver == wanted)
+    return max(devices, key=lambda device: target_of(device).driver == (wanted or "pocl"))
 
 
 @cache
 def backend(schedule, **limits):
-    """A shared backend. `limits` replace fields of its Target; a GPU's are a small card's."""
-    target = target_of(cpu_device(), schedule)
-    if schedule == "gpu":
+    """A shared backend. `limits` replace fields of its Target.
+
+    The GPU schedule runs on the device under test. If that is a CPU, it has a small card's limits.
+    """
+    device = device_under_test() if schedule == "gpu" else cpu_device()
+    target = target_of(device, schedule)
+    if schedule == "gpu" and _is_cpu(device):
         size, memory = min(target.max_work_group_size, 256), min(target.local_memory, 32 << 10)
         target = replace(target, max_work_group_size=size, local_memory=memory)
-    return OpenCLBackend(cpu_device(), target=replace(target, **limits))
+    return OpenCLBackend(device, target=replace(target, **limits))
+
+
+def _can_run(backend, case):
+    """Many GPUs lack float64."""
+    if not isinstance(backend, OpenCLBackend) or _is_cpu(backend.device):
+        return True
+    types = (*case.kernel.inputs, *(step.type for step in case.kernel.body))
+    return target_of(backend.device).float64 or all(x.dtype is not dtypes.float64 for x in types)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +150,8 @@ def case(*outputs, **tolerances):
 
 def run(backend, cases, fenced=True):
     """Each case's outputs."""
+    if not all(_can_run(backend, each) for each in cases):
+        pytest.skip(f"{backend.device.name} has no float64.")
     fence = FENCE if fenced else FENCE[:0]
 
     def holding(array):
@@ -152,6 +194,7 @@ def _output_types(kernel) -> list[TensorType]:
 def check(backend, cases, fenced=True):
     cases = list(cases)
     assert cases
+    cases = [each for each in cases if _can_run(backend, each)] or cases
     results = zip(cases, run(backend, cases, fenced), run(NumpyBackend(), cases), strict=True)
     for each, actual, expected in results:
         for value, got, want in zip(each.kernel.outputs, actual, expected, strict=True):

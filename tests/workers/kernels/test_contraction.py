@@ -27,7 +27,6 @@ from tests.workers.kernels.harness import (
     backend,
     case,
     check,
-    cpu_device,
     given,
     node,
     oclgrind_report,
@@ -93,7 +92,7 @@ def test_a_function_for_any_sizes_gives_the_same_bits(schedule, rng, monkeypatch
     target, results = backend(schedule, compute_units=3).target, []
     for plans in (3, 0):
         monkeypatch.setattr(variants, "_PLANS_WITH_FIXED_SIZES", plans)
-        results.append(run(OpenCLBackend(cpu_device(), target=target), cases))
+        results.append(run(OpenCLBackend(backend(schedule).device, target=target), cases))
     np.testing.assert_equal(*results)
 
 
