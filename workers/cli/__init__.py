@@ -7,14 +7,14 @@ import importlib
 import pkgutil
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 
+from dataflow import __version__
 from dataflow.errors import DataflowError
 
 
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="dataflow")
-    top.add_argument("--version", action="version", version=metadata.version("dataflow-cl"))
+    top.add_argument("--version", action="version", version=__version__)
     commands = top.add_subparsers(required=True, metavar="COMMAND")
     # Every module here is imported for every command, so each leaves heavy imports to its `run`.
     for found in pkgutil.iter_modules(__path__):
