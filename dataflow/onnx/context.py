@@ -27,6 +27,7 @@ from dataflow.errors import (
 )
 from dataflow.graph import get_default_graph
 from dataflow.onnx import types
+from dataflow.onnx.expected import expect
 from dataflow.onnx.functions import attributes_of, body_of
 from dataflow.onnx.node import Node
 from dataflow.onnx.protos import opset_of
@@ -291,11 +292,15 @@ def _label(node: onnx.NodeProto) -> str:
 
 
 def _ranked(value: Any, declared: onnx.TypeProto | None) -> Any:
-    """Take a rank from the model where we found none. Declared sizes are too often stale."""
+    """Take a rank from the model where we found none. Declared sizes are too often stale, so they
+    are only expected."""
     shape = None if declared is None else types.shape_of(declared)
-    if shape is None or not isinstance(value, Tensor) or value._type.shape is not None:
+    if shape is None or not isinstance(value, Tensor):
         return value
-    return Identity((None,) * len(shape))(value)
+    if value._type.shape is None:
+        value = Identity((None,) * len(shape))(value)
+    expect(value, shape)
+    return value
 
 
 def _report(refusals: Mapping[str, Mapping[str, None]]) -> str:

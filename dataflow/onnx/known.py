@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dataflow import dtypes, limits
+from dataflow.onnx.expected import expected_type
 from dataflow.onnx.types import UnsupportedError
 from dataflow.ops.precision import as_type
 from dataflow.primitives.elementwise import Elementwise
@@ -61,13 +62,24 @@ def unrolled(count: int) -> int:
 
 
 def length_of(x: Tensor) -> int:
-    if not x._type.is_fixed:
+    if not (type := expected_type(x)).is_fixed:
         raise UnsupportedError("a list of sizes or axes whose length varies")
-    return unrolled(x._type.size)
+    return unrolled(type.size)
 
 
-def entries(x: Tensor) -> tuple[Size, ...]:
-    """Each element as an int where it is known, and otherwise as an int64 scalar tensor."""
+def with_length(x: Tensor, length: int | None = None) -> Tensor:
+    """A list whose length is fixed. One that varied must have `length`, or else the expected."""
+    if x._type.is_fixed:
+        return x
+    return Reshape((length_of(x) if length is None else length,))(x)
+
+
+def entries(x: Tensor, length: int | None = None) -> tuple[Size, ...]:
+    """Each element as an int where it is known, and otherwise as an int64 scalar tensor.
+
+    `length` is how many the operator takes, where that follows from its other inputs.
+    """
+    x = with_length(x, length)
     count, facts = length_of(x), _facts(x)
     if facts and facts.is_known.all():
         return tuple(map(int, facts.values.flat))

@@ -21,12 +21,12 @@ from dataflow.tensor import Tensor
 Listed = Tensor | Sequence[int] | None
 
 
-def listed(*given: Listed) -> tuple[Size, ...] | None:
+def listed(*given: Listed, length: int | None = None) -> tuple[Size, ...] | None:
     """The numbers in whichever is given: most lists were attributes before they were inputs."""
     found = next((x for x in given if x is not None), None)
     if found is None:
         return None
-    return entries(found) if isinstance(found, Tensor) else tuple(found)
+    return entries(found, length) if isinstance(found, Tensor) else tuple(found)
 
 
 def choose(condition: Any, a: Size, b: Size) -> Size:

@@ -114,7 +114,8 @@ def columns_to_image(
     dilations: Ints = None,
     pads: Ints = None,
 ) -> Tensor:
-    sizes, taps = entries(image_shape), entries(block_shape)
+    taps = entries(block_shape)
+    sizes = entries(image_shape, len(taps))
     rank, (batch, rows, _) = len(sizes), sizes_of(df.ensure_shape(x, [None] * 3))
     if len(taps) != rank:
         raise BadValueError(f"The image has {rank} axes, but a block has {len(taps)}.")

@@ -169,6 +169,6 @@ def max_unpool(
     windows = Windows.over(sizes, kernel_shape, strides, None, pads)
     axes = zip(sizes, windows.strides, windows.taps, windows.pads, strict=True)
     shape = (batch, channels, *((n - 1) * step + taps - sum(cut) for n, step, taps, cut in axes))
-    shape = shape if output_shape is None else entries(output_shape)
+    shape = shape if output_shape is None else entries(output_shape, len(shape))
     count = math.prod(shape)
     return Reshape(shape)(Scatter()(df.zeros([count], x.dtype), x, positions_in(indices, count)))

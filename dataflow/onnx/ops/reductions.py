@@ -31,6 +31,12 @@ def _or_for_bools(numbers: Reduction, bools: Reduction) -> Reduction:
     return lambda x, *how: (bools if x.dtype.is_bool else numbers)(x, *how)
 
 
+def _mean(x: Tensor, axes: Any, keepdims: bool) -> Tensor:
+    """ONNX leaves the mean of nothing open. PyTorch's empty bags count on onnxruntime's zero."""
+    mean, count = df.reduce_mean(x, axes, keepdims), SizeOf(None if axes is None else tuple(axes))
+    return mean if count.value(x._type) else each.select(count(x) > 0, mean, 0)
+
+
 def _reducing(reduce: Reduction) -> Callable[..., Tensor]:
     def convert(
         x: Tensor,
@@ -54,7 +60,7 @@ def _reducing(reduce: Reduction) -> Callable[..., Tensor]:
 _REDUCTIONS: dict[str, Reduction] = {
     "ReduceSum": df.reduce_sum,
     "ReduceProd": df.reduce_prod,
-    "ReduceMean": df.reduce_mean,
+    "ReduceMean": _mean,
     "ReduceMax": _or_for_bools(df.reduce_max, df.reduce_any),
     "ReduceMin": _or_for_bools(df.reduce_min, df.reduce_all),
     "ReduceL1": lambda x, *how: df.reduce_sum(abs(x), *how),

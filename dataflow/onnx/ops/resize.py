@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import dataflow as df
 from dataflow.errors import BadValueError
-from dataflow.onnx.known import entries, entry, length_of, value_of
+from dataflow.onnx.known import entries, entry, length_of, value_of, with_length
 from dataflow.onnx.registry import converts
 from dataflow.ops.positions import as_position, counted, wide
 from dataflow.ops.precision import as_type, widened
@@ -115,6 +115,7 @@ def _interpolated(
 def _planned(
     x: Tensor, axes: Sequence[int], scales: Tensor | None, sizes: Tensor | None, policy: str
 ) -> list[_Axis]:
+    scales, sizes = (None if y is None else with_length(y, len(axes)) for y in (scales, sizes))
     given = [y for y in (scales, sizes) if y is not None and length_of(y)]
     if len(given) != 1 or length_of(given[0]) != len(axes):
         raise BadValueError(f"It takes either {len(axes)} scales or {len(axes)} sizes.")
@@ -181,7 +182,7 @@ def resize(
     plan = _planned(x, chosen, scales, sizes, keep_aspect_ratio_policy)
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     if crops:
-        if roi is None or length_of(roi) != 2 * len(plan):
+        if roi is None or length_of(roi := with_length(roi, 2 * len(plan))) != 2 * len(plan):
             raise BadValueError(f"To crop, it takes a `roi` of {2 * len(plan)} numbers.")
         ends = _real(roi)
         plan = [replace(a, start=ends[at], end=ends[len(plan) + at]) for at, a in enumerate(plan)]

@@ -167,7 +167,7 @@ def expand(x: Tensor, shape: Tensor) -> Tensor:
 
 @converts("Tile")
 def tile(x: Tensor, repeats: Tensor) -> Tensor:
-    return df.tile(x, entries(repeats))
+    return df.tile(x, entries(repeats, None if x._type.shape is None else x._type.rank))
 
 
 @converts("Concat")
@@ -185,7 +185,8 @@ def split_(
     num_outputs: int | None = None,
     node: Node,
 ) -> list[Tensor]:
-    lengths, count = listed(given, split), len(node.proto.output)
+    count = len(node.proto.output)
+    lengths = listed(given, split, length=count)
     if not lengths:
         total = sizes_of(x)[normal_axis(axis, x._type.rank)]
         each = -(-total // count) if node.opset >= 18 else total // count

@@ -6,17 +6,21 @@ from typing import Any, Literal
 
 import dataflow as df
 from dataflow.errors import BadValueError
-from dataflow.onnx.known import is_planned
+from dataflow.onnx.expected import expect, expected_type
+from dataflow.onnx.known import is_planned, value_of
 from dataflow.onnx.ops.axes import choose, for_each_axis, listed, same
 from dataflow.onnx.registry import converts
-from dataflow.ops.positions import as_position, counted
+from dataflow.ops.positions import as_position, counted, wide
 from dataflow.ops.sizes import larger
 from dataflow.primitives.axes import are_known
-from dataflow.primitives.elementwise import floor_modulo
+from dataflow.primitives.elementwise import Cast, add, floor_modulo, subtract
 from dataflow.primitives.indexing import Gather
-from dataflow.primitives.movement import Reshape, Slice, sizes_of
+from dataflow.primitives.movement import Movement, Reshape, Slice, sizes_of
+from dataflow.primitives.shaping import ExpandDims, Identity, Squeeze
 from dataflow.shapes import Size
 from dataflow.tensor import Tensor
+
+_KEEPING_THE_VALUE = (Movement, Squeeze, ExpandDims, Identity, Cast)
 
 
 @converts("Slice")
@@ -31,8 +35,11 @@ def slice_(
     ends: Any = None,
     axes: Any = None,
 ) -> Tensor:
-    starts, ends = listed(firsts, starts), listed(lasts, ends)
-    axes, steps = listed(along, axes) or range(len(starts)), listed(strides) or [1] * len(starts)
+    if firsts is not None and lasts is not None:
+        starts, ends, axes, steps = _bounds(x, firsts, lasts, along, strides)
+    else:
+        steps = ()
+    axes, steps = axes or range(len(starts)), steps or [1] * len(starts)
     if any(same(step, 0) is True for step in steps):
         raise BadValueError("A step cannot be zero.")
     x, columns = for_each_axis(x, axes, (starts, 0), (ends, df.int64.max), (steps, 1))
@@ -45,8 +52,60 @@ def slice_(
         spans.append((None, None, 1) if is_whole else (start, end, step))
     if firsts is not None and are_known(axes) and not is_planned(firsts):
         # A subscript looks such positions up, where a Slice would need a plan for each.
-        return x[tuple(slice(*span) for span in spans)]
-    return Slice(tuple(spans))(x)
+        result = x[tuple(slice(*span) for span in spans)]
+    else:
+        result = Slice(tuple(spans))(x)
+    if x._type.rank == 1:
+        expect(result, (_expected_length(*(column[0] for column in columns)),))
+    return result
+
+
+def _bounds(x: Tensor, *lists: Tensor | None) -> list[tuple[Size, ...]]:
+    """The starts, ends, axes and steps, which are equally many: any one of them tells how many."""
+    types = [expected_type(y) for y in lists if y is not None]
+    fixed = [y._type for y in lists if y is not None and y._type.is_fixed]
+    length = next((type.size for type in (*fixed, *types) if type.is_fixed and type.size), None)
+    if length is None and lists[2] is None and not fixed:
+        # They are for the first axes, however many, so the others can be sliced whole.
+        length, wholes = x._type.rank, (0, df.int64.max, 0, 1)
+        lists = tuple(
+            None if y is None else df.concat([wide(y), [whole] * length], 0)[:length]
+            for y, whole in zip(lists, wholes, strict=True)
+        )
+    return [listed(y, length=length) or () for y in lists]
+
+
+def _expected_length(start: Size, end: Size, step: Size) -> int | None:
+    """How many elements a slice takes from a vector that is long enough."""
+    (base, first), (other, last) = _base_and_offset(start), _base_and_offset(end)
+    if base is not other or isinstance(step, Tensor):
+        return None
+    if base is None and max(abs(first), abs(last)) >= df.int32.max:
+        return len(range(first, 0, step)) if first < 0 < last and first > df.int32.min else None
+    is_from_both_ends = base is None and (first < 0) != (last < 0)
+    return None if is_from_both_ends else len(range(first, last, step)) or None
+
+
+def _base_and_offset(position: Size) -> tuple[Tensor | None, int]:
+    """A position as the sum of a tensor that has one element, and a number."""
+    offset = 0
+    while isinstance(position, Tensor):
+        primitive, operands = position.op._primitive, position.op.inputs
+        if not operands or any(expected_type(x).shape not in ((), (1,)) for x in operands):
+            return position, offset
+        values = [value_of(x) for x in operands]
+        if primitive in (add, subtract) and (number := values[1]) is not None:
+            position, offset = (
+                operands[0],
+                offset + int(number.item()) * (1 if primitive is add else -1),
+            )
+        elif primitive is add and (number := values[0]) is not None:
+            position, offset = operands[1], offset + int(number.item())
+        elif len(operands) == 1 and isinstance(primitive, _KEEPING_THE_VALUE):
+            position = operands[0]
+        else:
+            return position, offset
+    return None, position
 
 
 @converts("Pad", settings=[2])
@@ -60,7 +119,8 @@ def pad(
     pads: Any = None,
     value: float = 0,
 ) -> Tensor:
-    pads, axes = listed(amounts, pads), listed(along) or range(x._type.rank)
+    axes = listed(along) or range(x._type.rank)
+    pads = listed(amounts, pads, length=2 * len(axes))
     x, (befores, afters) = for_each_axis(x, axes, (pads[: len(axes)], 0), (pads[len(axes) :], 0))
     pairs = [(larger(a, 0), larger(b, 0)) for a, b in zip(befores, afters, strict=True)]
     if mode == "constant":
