@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 from dataclasses import dataclass
 from functools import partial
@@ -10,10 +9,12 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
+from dataflow import system
+from workers.backends import base
 from workers.backends.opening import open_backend
-from workers.discovery import cores as host_cores
 from workers.discovery import libraries
 from workers.discovery.survey import Hardware
+from workers.driver.watch import WorkerDied
 from workers.execution.tenant import portable
 from workers.execution.worker import FORWARDED_VARIABLES, Settings, Worker
 from workers.transport.base import Message
@@ -28,11 +29,11 @@ class Raised:
 
 class ActorWorker(Worker):
     def __init__(self, hardware: Hardware, cores: tuple[int, ...]) -> None:
-        super().__init__(partial(open_backend, hardware))
+        super().__init__(partial(_open_backend_here, hardware))
         if hardware.library:
             libraries.select(hardware.library, os.environ)
         if cores:
-            host_cores.confine(cores)
+            system.confine(cores)
             threadpool_limits(len(cores))
             count = str(len(cores))
             os.environ.update(POCL_MAX_PTHREAD_COUNT=count, POCL_CPU_MAX_CU_COUNT=count)
@@ -48,12 +49,16 @@ class ActorWorker(Worker):
             return Raised(portable(error, f"the worker of pid {os.getpid()}"))
         finally:
             if method == "close":
-                _give_back_free_memory()
+                # Ray makes each call on another thread, and glibc keeps what each has freed.
+                system.trim_heap()
 
     def relay(self, session: int, message: Message, wants_report: bool) -> Message | None:
         """A message of the object-store transport. One for a closed Session is dropped."""
         transport: Any = getattr(self._tenants.get(session), "transport", None)
         return transport and transport.relay(message, wants_report)
+
+    def _start_afresh(self) -> None:
+        raise WorkerDied("Its device is lost, and only a new process can open it again.")
 
     def _adopt(self, settings: Settings) -> None:
         for name in FORWARDED_VARIABLES:
@@ -61,7 +66,6 @@ class ActorWorker(Worker):
         os.environ.update(settings.environment)
 
 
-def _give_back_free_memory() -> None:
-    """Ray makes each call on another thread, and glibc keeps what each thread has freed."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+def _open_backend_here(hardware: Hardware, settings: Settings) -> base.Backend:
+    base.owns_process = True
+    return open_backend(hardware, settings)

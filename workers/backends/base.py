@@ -8,10 +8,18 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
+from dataflow.errors import UnavailableError
 from placement.kernel import Kernel
 
 # A block of device memory. Only the backend that made it looks inside.
 Memory: TypeAlias = Any
+
+# Whether this process is there only for its device, and may end when the driver hangs.
+owns_process = False
+
+
+class DeviceLostError(UnavailableError):
+    """The device has hung or been reset. What it held is gone, and its backend is useless."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +70,9 @@ class Backend(Protocol):
 
     def finish(self) -> None:
         """Wait for the queue. Wrapped bytes are then up to date."""
+
+    def require_device(self) -> None:
+        """Raise DeviceLostError if it is lost. Other threads call this to have a wait judged."""
 
     def source(self, kernel: Kernel) -> str:
         """What the device runs for this kernel, for people to read."""

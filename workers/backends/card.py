@@ -22,6 +22,7 @@ import pyopencl as cl
 from dataflow import switches
 from workers.backends import tuning
 from workers.backends.base import Call
+from workers.backends.health import Health
 from workers.backends.opencl import Bound, OpenCLBackend, target_of
 from workers.backends.staging import LARGEST_BLOCK, Staging, Transfer
 from workers.kernels.source import Target
@@ -41,6 +42,8 @@ def backend_for(
 
 
 class CardBackend(OpenCLBackend):
+    _health: Health
+
     def __init__(self, device: cl.Device, target: Target) -> None:
         super().__init__(device, own_memory=True, target=target)
         with self._translated("start"):
@@ -51,14 +54,18 @@ class CardBackend(OpenCLBackend):
         self._uploaded: dict[int, cl.Event] = {}
         self._downloaded: dict[int, cl.Event] = {}
 
+    def allocate(self, nbytes: int) -> cl.Buffer:
+        with self._health:
+            return super().allocate(nbytes)
+
     def release(self, memory: cl.Buffer) -> None:
-        for events in (self._used, self._uploaded, self._downloaded):
+        for events in () if self._health.fault else (self._used, self._uploaded, self._downloaded):
             events.pop(memory.int_ptr, None)
         super().release(memory)
 
     def write(self, memory: cl.Buffer, array: np.ndarray) -> None:
         earlier = _events(memory, self._used, self._downloaded)
-        with self._translated(f"take {array.nbytes:,} bytes"):
+        with self._translated(f"take {array.nbytes:,} bytes"), self._health:
             for start, part in _parts(array):
                 block = self.staging.take(part.size)
                 block[: part.size] = part
@@ -79,7 +86,7 @@ class CardBackend(OpenCLBackend):
 
     def start_read(self, memory: cl.Buffer, into: np.ndarray) -> Callable[[], object]:
         earlier, transfers = _events(memory, self._used, self._uploaded), []
-        with self._translated(f"give back {into.nbytes:,} bytes"):
+        with self._translated(f"give back {into.nbytes:,} bytes"), self._health:
             for start, part in _parts(into):
                 block = self.staging.take(part.size)
                 event = self._downloaded[memory.int_ptr] = cl.enqueue_copy(
@@ -95,17 +102,20 @@ class CardBackend(OpenCLBackend):
         return partial(self._settle, transfers)
 
     def finish(self) -> None:
+        self._refuse_if_lost()
         # Even after a failure nothing stays pending: work that waits for a failed event fails too.
         for events in (self._used, self._uploaded, self._downloaded):
             events.clear()
-        try:
-            with self._translated("copy its results"):
-                self.staging.settle_all()
-        finally:
-            super().finish()
+        with self._health:
+            try:
+                with self._translated("copy its results"):
+                    self.staging.settle_all()
+            finally:
+                super().finish()
+        self._health.queued.clear()
 
     def _settle(self, transfers: list[Transfer]) -> None:
-        with self._translated("copy its results"):
+        with self._translated("copy its results"), self._health:
             for transfer in transfers:
                 self.staging.settle(transfer)
 
@@ -125,6 +135,7 @@ class CardBackend(OpenCLBackend):
         except cl.Error as error:
             raise self._error("run a kernel", error) from None
         self._used.update(dict.fromkeys(used, event))
+        self._health.queued.append(call.kernel)
 
 
 def _events(memory: cl.Buffer, *kinds: dict[int, cl.Event]) -> list[cl.Event]:

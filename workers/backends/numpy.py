@@ -49,6 +49,9 @@ class NumpyBackend:
     def finish(self) -> None:
         """Nothing is ever queued."""
 
+    def require_device(self) -> None:
+        """The host is never lost."""
+
     def source(self, kernel: Kernel) -> str:
         return "\n".join(
             f"v{number} = {step.primitive}({', '.join(f'v{x}' for x in step.operands)})"

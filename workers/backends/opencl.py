@@ -23,9 +23,10 @@ from dataflow.errors import (
 )
 from placement.kernel import Kernel
 from workers.backends import invokers
-from workers.backends.base import Call
+from workers.backends.base import Call, DeviceLostError
 from workers.backends.compiler import Compiler
 from workers.backends.custom import bind_custom, custom_in
+from workers.backends.health import Health, abandon
 from workers.kernels.generate import generate
 from workers.kernels.source import Definition, Stage, Target, program_source
 from workers.kernels.variants import Stages, Variants
@@ -35,6 +36,8 @@ _ERRORS: dict[int, type[DataflowError]] = {
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE: ResourceExhaustedError,
     cl.status_code.OUT_OF_RESOURCES: ResourceExhaustedError,
     cl.status_code.OUT_OF_HOST_MEMORY: ResourceExhaustedError,
+    # Queued work has failed, and yet the device works.
+    cl.status_code.EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST: ResourceExhaustedError,
     cl.status_code.INVALID_BUFFER_SIZE: ResourceExhaustedError,
     cl.status_code.DEVICE_NOT_AVAILABLE: UnavailableError,
     cl.status_code.COMPILER_NOT_AVAILABLE: UnavailableError,
@@ -83,6 +86,7 @@ class OpenCLBackend:
         self.device = device
         self.target = target or target_of(device, schedule)
         self.uses_host_memory = bool(device.type & cl.device_type.CPU) and not own_memory
+        self._health: Health | None = None
         with self._translated("start"):
             self.compiler = _shared_compiler(device, replace(self.target, rates=()))
             self.context = self.compiler.context
@@ -93,6 +97,10 @@ class OpenCLBackend:
             self._idle_queue = (
                 self.queue if self.uses_host_memory else cl.CommandQueue(self.context)
             )
+            if not self.uses_host_memory:
+                # A simulator may take any time.
+                may_stall = self.target.driver != "oclgrind"
+                self._health = Health(self.compiler, self.queue, may_stall)
         self._variants = Variants(self.target, self._generate)
         # The queue is in order, so all its kernels have ended once this one has.
         self._last_launch: cl.Event | None = None
@@ -113,6 +121,9 @@ class OpenCLBackend:
             return cl.Buffer(self.context, flags, hostbuf=host)
 
     def release(self, memory: cl.Buffer) -> None:
+        if self._health and self._health.fault:
+            abandon(memory)
+            return
         with self._translated("free memory"):
             memory.release()
 
@@ -177,6 +188,8 @@ class OpenCLBackend:
         return any(stage.packs for stage, _ in self._variants.of(kernel))
 
     def finish(self) -> None:
+        if self._health:
+            self._refuse_if_lost()
         try:
             self.queue.finish()
             # On Mesa's rusticl 22.3, clFinish returns at once if the queue has just been flushed.
@@ -186,6 +199,11 @@ class OpenCLBackend:
             raise self._error("run its kernels", error) from None
         finally:
             self._last_launch = None
+
+    def require_device(self) -> None:
+        if self._health:
+            self._health.look()
+            self._refuse_if_lost()
 
     def source(self, kernel: Kernel) -> str:
         if custom := custom_in(kernel):
@@ -217,7 +235,17 @@ class OpenCLBackend:
         except cl.Error as error:
             raise self._error(action, error) from None
 
+    def _refuse_if_lost(self) -> None:
+        if self._health and (fault := self._health.fault):
+            abandon(self)
+            # The next backend of this process needs a context that works.
+            _shared_compiler.cache_clear()
+            raise DeviceLostError(f"{self.device.name} has hung or been reset: {fault}") from None
+
     def _error(self, action: str, error: cl.Error) -> DataflowError:
+        if self._health:
+            self._health.examine(error)
+            self._refuse_if_lost()
         kind = _ERRORS.get(error.code, DataflowError)
         return kind(f"The OpenCL device {self.device.name} could not {action}: {error}")
 

@@ -19,7 +19,7 @@ from dataflow.errors import DeadlineExceededError, UnavailableError
 from dataflow.origin import users_line
 from placement.program import Edge
 from placement.topology import DRIVER
-from workers.driver.watch import DIED, STOPPED, TICK_SECONDS, Watch, WorkerDied
+from workers.driver.watch import DIED, STOPPED, TICK_SECONDS, Watch, fate
 from workers.execution.worker import Settings
 from workers.interrupts import uninterrupted
 from workers.transport.base import DriverTransport
@@ -219,8 +219,8 @@ class Crew:
         with uninterrupted():
             waiting = futures.wait(calls.values(), _SLICE_SECONDS).not_done
             for device, call in calls.items():
-                if call not in waiting and isinstance(call.exception(), WorkerDied):
-                    raise self.died(device) from call.exception()
+                if call not in waiting and (how := fate(call.exception())):
+                    raise self.died(device, how) from call.exception()
         return [device for device, call in calls.items() if call in waiting]
 
     def _require_pings(self, devices: Collection[int], waited: float) -> None:

@@ -19,6 +19,7 @@ from dataflow.errors import DataflowError, UnavailableError
 from workers.driver.crew import listed, warn
 from workers.driver.runner import Runner
 from workers.driver.seating import Seating
+from workers.driver.watch import LOST
 
 T = TypeVar("T")
 # The variables that are lost, and the fetches of the run in doubt if it committed.
@@ -56,7 +57,7 @@ def attempt(
         # A run that an earlier call abandoned may have committed too, but nobody waits for it.
         is_done = fetches is not None and runner.runs > earlier_runs and not lost
         try:
-            outcome = seating.regroup()
+            outcome = _regroup(seating)
         except DataflowError as error:
             # A run that has committed must not raise. The next one tries again.
             if not is_done and (lost or not isinstance(error, UnavailableError)):
@@ -80,6 +81,27 @@ def attempt(
         f"{crew.fault} {outcome} This one run has now failed {_ATTEMPTS} times, and has changed no "
         "variable."
     )
+
+
+def _regroup(seating: Seating) -> str:
+    """A card that has hung may not open again, and then the others go on without it."""
+    crew, roster = seating.runner.crew, seating.roster
+    hung = {crew.names[device] for device, how in crew.dead.items() if how.startswith(LOST)}
+    try:
+        return seating.regroup()
+    except DataflowError as error:
+        seats, cause = roster.seats, error
+        sound = [seat for seat in seats if str(seat.device.name) not in hung]
+        if len(sound) in (0, len(seats)):
+            raise
+    try:
+        roster.seats = sound
+        seating.regroup()
+    except BaseException:
+        roster.seats = seats
+        raise
+    roster.keep(roster.seats)
+    return f"{cause} The Session goes on without {', '.join(sorted(hung))}."
 
 
 def _salvage(runner: Runner) -> _Salvage:

@@ -6,8 +6,6 @@ minutes. So the question goes to its host, which looks at the process from outsi
 
 from __future__ import annotations
 
-import math
-import os
 from collections import Counter
 from collections.abc import Collection, Sequence
 from concurrent import futures
@@ -17,8 +15,9 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from dataflow.errors import BadValueError
 from placement.program import Edge
+from workers.backends.base import DeviceLostError
+from workers.patience import patience
 
 if TYPE_CHECKING:
     from workers.driver.crew import Handle
@@ -29,6 +28,7 @@ TICK_SECONDS = 0.5
 _ANSWER_SECONDS = 1.0
 
 DIED = "has died"
+LOST = "has lost its device"
 STOPPED = "is stopped by a signal"
 SILENT = "is on a host that does not answer"
 
@@ -37,15 +37,11 @@ class WorkerDied(Exception):
     """What a Handle's future raises when the process that it called has ended."""
 
 
-def patience() -> float:
-    """How long a process may stay stopped, or a host silent, before it is given up."""
-    text = os.environ.get("DATAFLOW_PATIENCE", "").strip() or "20"
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise BadValueError(f"DATAFLOW_PATIENCE is a positive number of seconds, not {text!r}.")
+def fate(error: BaseException | None) -> str | None:
+    """What has become of a worker whose call raised this, if it is of no more use."""
+    if isinstance(error, DeviceLostError):
+        return f"{LOST} ({error})"
+    return DIED if isinstance(error, WorkerDied) else None
 
 
 def is_stopped(pid: int) -> bool:
@@ -105,7 +101,7 @@ class Watch:
                 return SILENT
             return STOPPED if inspection.result() else "is busy in a kernel or a compiler"
         if status.exception():
-            return DIED
+            return fate(status.exception()) or DIED
         said: Status = status.result()
         edge = next((edge for edge in edges if edge.index == said.awaited), None)
         if edge is None:
@@ -118,8 +114,8 @@ class Watch:
         if call is not None:
             if not call.done():
                 return None
-            if isinstance(call.exception(), WorkerDied):
-                return DIED
+            if how := fate(call.exception()):
+                return how
             if not call.exception():
                 self.severed.update((device, other) for other in call.result().severed)
         self._asked_at[device] = monotonic()

@@ -65,6 +65,9 @@ class Tenant:
         self._fetched: Cargo = NO_CARGO
         self._thread = threading.Thread(target=self._serve, name=f"dataflow {name}", daemon=True)
 
+    def require_device(self) -> None:
+        self._backend.require_device()
+
     def connect(self, stage: str, *arguments: Any) -> Any:
         """One round of a transport that needs several to connect."""
         return getattr(self.transport, stage)(*arguments)
@@ -167,6 +170,7 @@ class Tenant:
         with self._lock:
             try:
                 self._mailbox.raise_if_stopped()
+                self._backend.require_device()
                 executor = self._executors.pop(plan, None) or self._build(plan)
                 self._executors[plan] = executor
                 if kind == START:

@@ -10,11 +10,16 @@ from functools import partial
 from typing import Any
 
 from dataflow.errors import UnavailableError
-from workers.backends.base import Backend
+from workers.backends.base import Backend, DeviceLostError
 from workers.execution.tenant import Tenant
 from workers.transport.base import Ticket
 
-FORWARDED_VARIABLES = ("DATAFLOW_SCHEDULE", "DATAFLOW_DISABLE", "DATAFLOW_DEBUG")
+FORWARDED_VARIABLES = (
+    "DATAFLOW_SCHEDULE",
+    "DATAFLOW_DISABLE",
+    "DATAFLOW_DEBUG",
+    "DATAFLOW_PATIENCE",
+)
 
 
 @dataclass(frozen=True)
@@ -43,12 +48,17 @@ class Worker:
         if method == "open":
             return self._open(session, *arguments)
         if method == "close":
-            return session not in self._tenants or self._tenants.pop(session).close(*arguments)
-        if session not in self._tenants:
+            is_freed = session not in self._tenants or self._tenants.pop(session).close(*arguments)
+            return is_freed and not self._has_lost_device()
+        if (tenant := self._tenants.get(session)) is None:
             raise UnavailableError("The Session is closed.")
-        return getattr(self._tenants[session], method)(*arguments)
+        if method != "call_function":
+            tenant.require_device()
+        return getattr(tenant, method)(*arguments)
 
     def _open(self, session: int, name: str, limit: int, settings: Settings, ticket: Ticket) -> int:
+        if self._has_lost_device():
+            self._start_afresh()
         if settings not in self._backends:
             with self._device_lock:
                 self._adopt(settings)
@@ -62,6 +72,18 @@ class Worker:
             partial(self._adopt, settings),
         )
         return os.getpid()
+
+    def _has_lost_device(self) -> bool:
+        try:
+            for backend in list(self._backends.values()):
+                backend.require_device()
+        except DeviceLostError:
+            return True
+        return False
+
+    def _start_afresh(self) -> None:
+        """The driver's process cannot be replaced. A thread that has hung keeps the old lock."""
+        self._backends, self._device_lock = {}, threading.Lock()
 
     def _adopt(self, settings: Settings) -> None:
         """In the driver's process, the environment is the user's to set."""
