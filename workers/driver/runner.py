@@ -57,6 +57,8 @@ class Runner:
         self.variables = Variables(crew, initial, self.drain)
         self._overlapper = Overlapper(self)
         self.runs = 0
+        # The latest run that every worker finished, and the latest that one did not.
+        self.last_finished = self._last_undone = 0
         self._adopt(crew, transport)
 
     @property
@@ -74,6 +76,7 @@ class Runner:
         self.in_doubt, results = None, None
         self.unawaited.orders.clear()
         if fetched is not None and self._last is not None:
+            self.last_finished = self.runs
             for edge in fetched:
                 self._last.slots[edge][:] = fetched[edge]
             results = self._last.results()
@@ -228,6 +231,8 @@ class Runner:
                     # Its variables may be half updated, so it is as good as dead.
                     error = self.error_of(source)
                     raise self.crew.died(source, f"failed while updating variables ({error!r})")
+                if kind != DONE:
+                    self._last_undone = run
                 unreported.discard(source)
                 if loaded is None:
                     continue
@@ -250,6 +255,8 @@ class Runner:
                 raise self.error_of(min(failed))
         if stopped:
             raise self.crew.disband("A worker left the run, having lost touch with the others.")
+        if self._last_undone != self.runs:
+            self.last_finished = self.runs
         self.in_doubt = None
 
     def _cancel(self) -> None:
