@@ -54,6 +54,7 @@ OPTIMISATIONS = (
     "relays",
     "row_fusion",
     "search",
+    "self_test",
     "share_temporaries",
     "sibling_fusion",
     "simplify",

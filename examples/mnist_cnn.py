@@ -152,10 +152,11 @@ def work_done(plan: dict) -> Table:
 
 
 def choose_devices(count: int) -> int | list[df.LogicalDevice]:
-    """With too few cards, several devices share one."""
-    cards = sum(device.kind == "GPU" for device in df.list_devices())
-    if 0 < cards < count:
-        return [df.LogicalDevice("GPU", index=number % cards) for number in range(count)]
+    """With too few GPUs, several devices share one. An integrated GPU is the last resort."""
+    gpus = [device for device in df.list_devices() if device.kind == "GPU"]
+    usable = sum(not gpu.integrated for gpu in gpus) or len(gpus)
+    if 0 < usable < count:
+        return [df.LogicalDevice("GPU", index=number % usable) for number in range(count)]
     return count
 
 

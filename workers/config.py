@@ -9,7 +9,8 @@ from numbers import Real
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.graph import Graph
 from placement.strategies.base import Strategy
-from workers.devices import DevicesArgument, LogicalDevice, list_devices
+from workers import devices
+from workers.devices import DevicesArgument, LogicalDevice
 
 
 @dataclass(kw_only=True, slots=True)
@@ -47,9 +48,10 @@ class ConfigProto:
             not isinstance(n, int) or n < least.get(kind, math.inf) for kind, n in counts.items()
         ):
             raise BadValueError(f"device_count has a count for 'GPU' or 'CPU', not {counts!r}.")
-        found = [] if counts.get("GPU") == 0 else list_devices(address)
-        if cards := sum(device.kind == "GPU" for device in found):
-            return min(cards, counts.get("GPU", cards))
+        hosts = [] if counts.get("GPU") == 0 else devices.find_hosts(address)
+        if gpus := len(devices.default_gpus(hosts)):
+            return min(gpus, counts.get("GPU", gpus))
+        devices.say_which_gpus_are_unusable(hosts, [])
         return [LogicalDevice("CPU")] * counts.get("CPU", 1)
 
 

@@ -15,11 +15,14 @@ from typing import TypeAlias
 from dataflow import limits
 from dataflow.devices import KINDS, DeviceName
 from dataflow.errors import BadTypeError, BadValueError, UnavailableError
+from dataflow.origin import users_line
 from placement.topology import Device
 from workers.actors import cluster
 from workers.discovery import cores as host_cores
+from workers.discovery import memory as host_memory
+from workers.discovery.hardware import Hardware
 from workers.discovery.hosts import Host, card_unit, core_unit
-from workers.discovery.survey import INSTALL_ADVICE, Hardware, survey
+from workers.discovery.survey import INSTALL_ADVICE, survey
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,10 @@ class LogicalDevice:
 
 @dataclass(frozen=True)
 class DeviceInfo:
-    """A device that exists. `pid` is its worker's, for the devices of a Session."""
+    """A device that exists. `pid` is its worker's, for the devices of a Session.
+
+    A GPU is `integrated` if its memory is the host's.
+    """
 
     name: str
     kind: str
@@ -64,11 +70,13 @@ class DeviceInfo:
     memory: int
     float64: bool
     pid: int | None = None
+    integrated: bool = False
 
     @classmethod
-    def _of(cls, device: Device, pid: int | None = None) -> DeviceInfo:
+    def _of(cls, seat: Seat, pid: int | None = None) -> DeviceInfo:
+        device = seat.device
         facts = device.driver, device.model, device.host, device.memory, device.float64
-        return cls(str(device.name), device.kind, *facts, pid)
+        return cls(str(device.name), device.kind, *facts, pid, seat.hardware.integrated)
 
 
 @dataclass(frozen=True)
@@ -93,20 +101,26 @@ def list_devices(address: str | None = None) -> list[DeviceInfo]:
     return [device for host in hosts for device in describe(host)]
 
 
-def find_hosts(address: str | None, *, afresh: bool = False) -> list[Host]:
+def find_hosts(address: str | None, **how: bool) -> list[Host]:
+    """`how` holds the arguments of each host's `survey`."""
     if not cluster.join_if_shared(address):
-        return [_this_host(afresh=afresh)]
+        return [_this_host(**how)]
     from workers.actors import fleet
 
-    return fleet.discover({}, afresh=afresh)
+    return fleet.discover({}, **how)
 
 
 def describe(host: Host) -> list[DeviceInfo]:
+    return list(map(DeviceInfo._of, offered(host)))
+
+
+def offered(host: Host) -> list[Seat]:
+    """Each of a host's devices, whole."""
     return [
-        DeviceInfo._of(_device(DeviceName(host.task, kind, index), hardware, host))
+        Seat(_device(DeviceName(host.task, kind, index), x, host), x, ())
         for kind in ("GPU", "CPU")
         if not host.fault and (kind == "GPU" or host.cores)
-        for index, hardware in enumerate(host.survey.of_kind(kind))
+        for index, x in enumerate(host.survey.of_kind(kind))
     ]
 
 
@@ -123,6 +137,8 @@ def resolve(devices: DevicesArgument, hosts: Sequence[Host] | None = None) -> li
     if not isinstance(devices, list | tuple):
         chosen.sort(key=lambda pair: pair[0].task)
     _say_who_is_left_out(hosts)
+    if not isinstance(devices, list | tuple) or any(x.kind == "GPU" for x in requests):
+        say_which_gpus_are_unusable(hosts, [hardware for _, hardware in chosen])
     seats: dict[int, Seat] = {}
     for host in hosts:
         own = [position for position, (where, _) in enumerate(chosen) if where is host]
@@ -142,17 +158,14 @@ def _seats(
         _say_no_driver(host.name, host.survey.passed_over)
     wanted = [x.cores for x, y in zip(requests, chosen, strict=True) if y.identity == "cpu"]
     shares = iter(host_cores.divide(host.free_cores or host.cores, wanted))
-    sharers = Counter(chosen)
+    memories = host_memory.divide(host.survey.memory, chosen, [x.memory_limit for x in requests])
     names = _names(host.task, requests, indices)
     # The simulator has devices that name one processor take turns, whatever their hosts.
     prefix = f"task:{host.task}/" if host.task else ""
 
     seats = []
-    for request, name, hardware in zip(requests, names, chosen, strict=True):
+    for name, hardware, memory in zip(names, chosen, memories, strict=True):
         cores = next(shares) if hardware.identity == "cpu" else ()
-        memory = hardware.memory // (sharers[hardware] if hardware.kind == "GPU" else 1)
-        if request.memory_limit is not None:
-            memory = min(request.memory_limit, hardware.memory)
         processors = frozenset(prefix + x for x in [*map(core_unit, cores)] or [hardware.identity])
         device = replace(_device(name, hardware, host), memory=memory, processors=processors)
         seats.append(Seat(device, hardware, cores, host.node, host.address))
@@ -172,17 +185,21 @@ def _device(name: DeviceName, hardware: Hardware, host: Host) -> Device:
     )
 
 
+def default_gpus(hosts: Sequence[Host]) -> list[tuple[Host, Hardware]]:
+    """An integrated GPU would only hold a discrete one back, so it serves only where none is."""
+    gpus = [(host, gpu) for host in hosts for gpu in host.survey.of_kind("GPU")]
+    return [(host, gpu) for host, gpu in gpus if not gpu.integrated] or gpus
+
+
 def _requests(
     devices: DevicesArgument, hosts: Sequence[Host]
 ) -> tuple[list[LogicalDevice], list[int | None]]:
     """The requests, and the index that each one's name must have, if the user gave a name."""
     if devices is None or (isinstance(devices, Integral) and not isinstance(devices, bool)):
-        cards = [
-            card_unit(x) not in host.taken for host in hosts for x in host.survey.of_kind("GPU")
-        ]
-        number = max(sum(cards), 1) if devices is None else int(devices)
+        free = [card_unit(gpu) not in host.taken for host, gpu in default_gpus(hosts)]
+        number = max(sum(free), 1) if devices is None else int(devices)
         limits.DEVICES.check(number, f"A count of {number:,}")
-        devices = [LogicalDevice("GPU" if cards else "CPU")] * number
+        devices = [LogicalDevice("GPU" if free else "CPU")] * number
     if not isinstance(devices, list | tuple):
         raise BadTypeError(
             f"devices is a count, or a list of names and LogicalDevices, not {devices!r}."
@@ -245,6 +262,8 @@ def choose(
             raise UnavailableError(" ".join([why, *map(stock, hosts)]))
         if request.kind == "CPU" and indices[position] is None:
             offers.sort(key=lambda offer: load[offer[0].task])
+        elif indices[position] is None:
+            offers.sort(key=lambda offer: offer[1].integrated)
         host, hardware = chosen[position] = offers[0]
         used[host.task].add(hardware)
         load[host.task] += request.kind == "CPU"
@@ -279,7 +298,9 @@ def stock(host: Host) -> str:
     there = [f"{x.name} ({x.driver}, {x.model})" for x in describe(host)]
     there.append(f"{len(host.cores)} cores")
     taken = f" Other jobs hold {', '.join(sorted(host.taken))}." if host.taken else ""
-    return f"The host {host.name} has: {'; '.join(there)}.{taken}{_why(host.survey.passed_over)}"
+    why = "".join(f" {x.explanation}" for x in host.survey.unusable)
+    why += _why(host.survey.passed_over_otherwise())
+    return f"The host {host.name} has: {'; '.join(there)}.{taken}{why}"
 
 
 def _why(passed_over: tuple[tuple[str, str], ...]) -> str:
@@ -292,10 +313,24 @@ def _say_who_is_left_out(hosts: Sequence[Host]) -> None:
             warnings.warn(stock(host), stacklevel=3)
 
 
+def say_which_gpus_are_unusable(hosts: Sequence[Host], chosen: Sequence[Hardware]) -> None:
+    """For a Session that would have taken them, and has got `chosen`."""
+    has_discrete = any(x.kind == "GPU" and not x.integrated for x in chosen)
+    on_cpu = all(x.kind == "CPU" for x in chosen)
+    for host in hosts:
+        for gpu in host.survey.unusable:
+            if on_cpu or gpu.is_discrete or not has_discrete:
+                instead = "uses the CPU instead" if on_cpu else "goes without it"
+                _say_once(f"On {host.name}: {gpu.explanation} The Session {instead}.")
+
+
 @cache
+def _say_once(text: str) -> None:
+    warnings.warn_explicit(text, UserWarning, *users_line())
+
+
 def _say_no_driver(host: str, passed_over: tuple[tuple[str, str], ...]) -> None:
-    warnings.warn(
+    _say_once(
         f"No OpenCL driver for the CPU works on {host}, so its devices use NumPy, which is slower. "
-        f"{INSTALL_ADVICE}{_why(passed_over)}",
-        stacklevel=7,
+        f"{INSTALL_ADVICE}{_why(passed_over)}"
     )

@@ -13,19 +13,22 @@ import pytest
 import dataflow as df
 from workers import devices
 from workers.cli import main
-from workers.discovery import cores, probe, survey
+from workers.discovery import cores, listing, probe, survey, verdicts
+from workers.discovery.hardware import Hardware
 from workers.discovery.hosts import Host
-from workers.discovery.survey import Hardware, Survey
+from workers.discovery.survey import Survey
 
 
 @pytest.fixture
 def no_memory(monkeypatch, tmp_path):
-    monkeypatch.setattr(survey, "_remembered", {})
+    # The self-tests take seconds, and stay remembered.
+    survey.survey()
+    monkeypatch.setattr(listing, "_remembered", {})
     monkeypatch.setenv("DATAFLOW_CACHE_DIR", str(tmp_path / "cache"))
 
 
 @pytest.fixture
-def broken_driver(monkeypatch, tmp_path, no_memory):
+def broken_driver(no_memory, monkeypatch, tmp_path):
     (tmp_path / "broken.icd").write_text("libnothing.so\n")
     monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path))
     monkeypatch.delenv("OCL_ICD_FILENAMES", raising=False)
@@ -65,7 +68,9 @@ def test_a_driver_that_fails_is_named_and_numpy_stands_in(broken_driver, capsys,
 def test_a_driver_that_aborts_the_probe_is_passed_over(broken_driver, monkeypatch, tmp_path):
     (tmp_path / "pyopencl.py").write_text("import os\nos.kill(os.getpid(), 9)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert survey.survey().passed_over == (("libnothing.so", "it ended the probe with status -9"),)
+    assert survey.survey().passed_over == (
+        ("libnothing.so", "it ended the process with status -9"),
+    )
 
 
 def test_a_working_driver_is_remembered_and_a_damaged_record_is_not(
@@ -73,13 +78,13 @@ def test_a_working_driver_is_remembered_and_a_damaged_record_is_not(
 ):
     library = survey.survey().of_kind("CPU")[0].library
     monkeypatch.setattr(survey.libraries, "candidates", lambda: [library])
-    found, probes, run = survey.survey(), [], subprocess.run
-    monkeypatch.setattr(subprocess, "run", lambda *a, **k: probes.append(a) or run(*a, **k))
-    survey._remembered.clear()
+    found, probes, run = survey.survey(), [], subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: probes.append(a) or run(*a, **k))
+    listing._remembered.clear()
     assert survey.survey() == found and not probes
     for file in (tmp_path / "cache").rglob("*.json"):
         file.write_text('{"format": 1, "devices": [{}]}')
-    survey._remembered.clear()
+    listing._remembered.clear()
     assert survey.survey().of_kind("CPU")[0].library == library and len(probes) == 1
 
 
@@ -135,7 +140,7 @@ def test_logical_gpus_may_share_a_card(monkeypatch):
     limited = df.LogicalDevice("gpu", index=0, memory_limit=1e9)
     seats = devices.resolve([df.LogicalDevice("GPU", index=0), limited])
     assert names(seats) == ["GPU:0", "GPU:1"]
-    assert [seat.device.memory for seat in seats] == [4 << 30, 10**9]
+    assert [seat.device.memory for seat in seats] == [(7 << 30) - 10**9, 10**9]
     assert seats[0].device.processors == seats[1].device.processors
 
 
@@ -205,7 +210,8 @@ def test_devices_divide_only_the_cores_that_a_quota_pays_for(monkeypatch):
 
 def test_drivers_work_where_no_home_can_be_written(no_memory, monkeypatch, tmp_path):
     expected = [device.driver for device in df.list_devices()]
-    survey._remembered.clear()
+    listing._remembered.clear()
+    monkeypatch.setattr(verdicts, "_remembered", {})
     (tmp_path / "file").touch()
     monkeypatch.setenv("HOME", str(tmp_path / "file"))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))

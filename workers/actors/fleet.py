@@ -19,13 +19,14 @@ from ray._private import state
 
 from workers.actors import remote
 from workers.actors.steward import Steward
+from workers.discovery import isolation
 from workers.discovery.hosts import Host, core_unit
 from workers.discovery.survey import Survey
 from workers.driver.watch import patience
 
-# Starting a process on a busy host, and the probes of its drivers, each of which has a minute.
+# Starting a process on a busy host, and then listing and testing its devices.
 _START_SECONDS = 30.0
-_SURVEY_SECONDS = 90.0
+_SURVEY_SECONDS = 2 * isolation.ITEM_SECONDS + isolation.TOTAL_SECONDS
 # Ray counts a core as free only a moment after it has been given back.
 _LAG_SECONDS = 1.5
 _SILENT = "it does not answer"
@@ -51,14 +52,14 @@ def nodes() -> dict[str, dict[str, Any]]:
     return {node["NodeID"]: node for node in living}
 
 
-def discover(tasks: dict[str, int], *, oclgrind: bool = False, afresh: bool = False) -> list[Host]:
-    """Every host, with its devices probed. `tasks` numbers the hosts, and gains any new ones."""
+def discover(tasks: dict[str, int], **how: bool) -> list[Host]:
+    """Every host, surveyed as `how` says. `tasks` numbers the hosts, and gains any new ones."""
     records = nodes()
     for node in records:
         tasks.setdefault(node, len(tasks))
     faults = dict.fromkeys(records, _SILENT) | _greet(records)
     sound = [node for node in records if not faults[node]]
-    inventories = ask(dict.fromkeys(sound, ("inventory", oclgrind, afresh)), _SURVEY_SECONDS)
+    inventories = ask(dict.fromkeys(sound, ("inventory", how)), _SURVEY_SECONDS)
     hosts = []
     for node, record in records.items():
         name, found, cores = inventories.get(node, (record["NodeManagerHostname"], None, ()))

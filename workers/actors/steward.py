@@ -23,8 +23,8 @@ class Steward:
         # How to release each claim.
         self._claims: dict[str, Callable[[], None]] = {}
 
-    def inventory(self, oclgrind: bool, afresh: bool) -> tuple[str, Survey, list[int]]:
-        return socket.gethostname(), survey(oclgrind=oclgrind, afresh=afresh), cores.usable()
+    def inventory(self, how: dict[str, bool]) -> tuple[str, Survey, list[int]]:
+        return socket.gethostname(), survey(**how), cores.usable()
 
     def claimed(
         self, own_cores: Iterable[int], cards: Iterable[Hardware]

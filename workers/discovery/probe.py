@@ -1,29 +1,29 @@
-"""Runs a kernel on each device that OpenCL lists, and prints what it found as one line of JSON.
-
-A driver may list a device that it cannot compile for, or abort the process. So this file is run as
-a script, in a process of its own, and imports nothing from the package.
-"""
+"""Finds and describes the devices that OpenCL lists in this process."""
 
 from __future__ import annotations
 
 import ctypes
-import json
+import re
 import struct
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
-import numpy as np
 import pyopencl as cl
 
-_SOURCE = "kernel void probe(global float *x) { x[get_global_id(0)] = exp2(x[get_global_id(0)]); }"
+from workers.discovery.hardware import DRIVERS, Hardware
+
 _UUID = 0x106A  # CL_DEVICE_UUID_KHR
 _PCI_BUS_INFO = 0x410F  # CL_DEVICE_PCI_BUS_INFO_KHR
+# Older ROCm does not say that these share the host's memory.
+_AMD_APUS = re.compile(r"gfx(902|909|90c|1013|103[3567]|1103|115\d)\b")
 
 
 def find(identity: str, version: str) -> cl.Device | None:
-    """The device that a probe, in another process, described so."""
+    """The device that another process described so."""
     matches = (x for name, x in _devices() if (name, x.driver_version) == (identity, version))
     return next(matches, None)
 
@@ -34,7 +34,7 @@ def _devices() -> Iterator[tuple[str, cl.Device]]:
             seen: Counter[str] = Counter()
             with suppress(cl.Error):
                 for device in platform.get_devices():
-                    # Only cards that have no address at all can be alike.
+                    # Partitions of one GPU are alike, and so are GPUs that have no address.
                     identity = _identity(device)
                     yield identity + "+" * seen[identity], device
                     if identity != "cpu":
@@ -62,7 +62,9 @@ def _identity(device: cl.Device) -> str:
 def query(device: cl.Device, parameter: int, size: int) -> bytes | None:
     """clGetDeviceInfo, for the parameters that pyopencl does not know."""
     answer = ctypes.create_string_buffer(size)
-    function = ctypes.CDLL(cl._cl.__file__).clGetDeviceInfo
+    # Windows does not look for a function among a library's dependencies.
+    library = "OpenCL.dll" if sys.platform == "win32" else cl._cl.__file__
+    function = ctypes.CDLL(library).clGetDeviceInfo
     handle = ctypes.c_void_p(device.int_ptr)
     return None if function(handle, parameter, ctypes.c_size_t(size), answer, None) else answer.raw
 
@@ -71,37 +73,39 @@ def _pci(domain: int, bus: int, slot: int, function: int) -> str:
     return f"pci:{domain:04x}:{bus:02x}:{slot:02x}.{function}"
 
 
-def _fault(device: cl.Device) -> str | None:
-    # Such as Intel's emulator of FPGAs, which must not be taken for a card.
-    if not device.type & (cl.device_type.CPU | cl.device_type.GPU):
-        return f"{device.name.strip()} is neither a CPU nor a GPU"
-    try:
-        context = cl.Context([device])
-        queue = cl.CommandQueue(context)
-        values = np.arange(8, dtype=np.float32)
-        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-        buffer = cl.Buffer(context, flags, hostbuf=values)
-        program = cl.Program(context, _SOURCE).build(cache_dir=False)  # type: ignore[arg-type]
-        program.probe(queue, (8,), None, buffer)
-        cl.enqueue_copy(queue, values, buffer)
-    except cl.Error as error:
-        return "it cannot run a kernel: " + " ".join(str(error).split())[:300]
-    return None if np.allclose(values, 2 ** np.arange(8)) else "a kernel gave a wrong result"
+def describe_all() -> Iterator[dict[str, Any]]:
+    """The fields of each device's `Hardware`."""
+    return (asdict(_described(*pair)) for pair in _devices())
 
 
-def _describe(identity: str, device: cl.Device) -> dict[str, Any]:
-    return {
-        "identity": identity,
-        "platform": device.platform.name,
-        "version": device.driver_version,
-        "kind": "CPU" if device.type & cl.device_type.CPU else "GPU",
-        "model": device.name.strip(),
-        "memory": device.global_mem_size,
-        "largest_allocation": device.max_mem_alloc_size,
-        "float64": "cl_khr_fp64" in device.extensions.split(),
-        "fault": _fault(device),
-    }
+def _described(identity: str, device: cl.Device) -> Hardware:
+    platform = device.platform.name.lower()
+    driver = next((name for word, name in DRIVERS.items() if word in platform), platform)
+    kinds = (("CPU", cl.device_type.CPU), ("GPU", cl.device_type.GPU))
+    kind = next((name for name, flag in kinds if device.type & flag), "accelerator")
+    model, inline_device = device.name.strip(), ""
+    if driver == "pocl" and kind == "CPU":
+        # Named like "pthread-haswell-AMD EPYC", or with "cpu" for "pthread" from version 4.
+        inline_device = "cpu-minimal" if model.startswith("cpu") else "basic"
+        model = model.removeprefix("cpu-minimal").split("-", 2)[-1]
+    return Hardware(
+        kind,
+        driver,
+        model,
+        device.global_mem_size,
+        device.max_mem_alloc_size,
+        "cl_khr_fp64" in device.extensions.split(),
+        identity,
+        version=device.driver_version,
+        inline_device=inline_device,
+        vendor=device.vendor_id,
+        integrated=kind == "GPU" and _is_integrated(device),
+    )
 
 
-if __name__ == "__main__":
-    print("\n" + json.dumps([_describe(*pair) for pair in _devices()]), flush=True)
+def _is_integrated(device: cl.Device) -> bool:
+    # OpenCL 2.0 deprecated the question, so a driver may refuse it.
+    with suppress(cl.Error):
+        if device.host_unified_memory:
+            return True
+    return bool(_AMD_APUS.match(device.name))

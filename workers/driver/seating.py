@@ -90,7 +90,7 @@ class Seating:
             self.runner.crew.close()
 
     def _describe(self, seats: Sequence[Seat]) -> None:
-        self.devices = tuple(map(DeviceInfo._of, (x.device for x in seats), self.runner.crew.pids))
+        self.devices = tuple(map(DeviceInfo._of, seats, self.runner.crew.pids))
 
     def _options_for(self, seats: Sequence[Seat]) -> Options:
         """Raises if the strategy cannot work on these devices."""

@@ -15,13 +15,12 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, is_dataclass, replace
 from functools import cache, cached_property
-from importlib import metadata
 from pathlib import Path
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import msgspec
 
-from dataflow import switches
+from dataflow import __version__, switches
 from placement.topology import Rates, Topology
 from workers.backends.cache import cache_folder
 from workers.devices import Seat
@@ -152,7 +151,7 @@ def _is_busy() -> bool:
 @cache
 def _installation() -> str:
     """Kernels change between versions, and a home folder may be shared between hosts."""
-    return f"dataflow-cl {metadata.version('dataflow-cl')} on {socket.gethostname()}"
+    return f"dataflow-cl {__version__} on {socket.gethostname()}"
 
 
 def _read(path: Path, kind: type[T]) -> T | None:

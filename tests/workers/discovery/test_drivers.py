@@ -4,17 +4,15 @@ import os
 import platform
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
-import pyopencl as cl
 import pytest
 
-from workers.discovery import folders, libraries, probe, survey
+from workers.discovery import folders, libraries, listing, survey
 
 
 @pytest.fixture(autouse=True)
 def alone(monkeypatch, tmp_path):
-    monkeypatch.setattr(survey, "_remembered", {})
+    monkeypatch.setattr(listing, "_remembered", {})
     monkeypatch.setenv("DATAFLOW_CACHE_DIR", str(tmp_path / "cache"))
     for name in "OCL_ICD_VENDORS", "OCL_ICD_FILENAMES", "OPENCL_VENDOR_PATH":
         monkeypatch.delenv(name, raising=False)
@@ -80,8 +78,3 @@ def test_the_loaders_variables_mean_what_they_do_to_it(monkeypatch, tmp_path):
     for chosen, meant in meanings.items():
         monkeypatch.setenv("OCL_ICD_VENDORS", chosen)
         assert libraries.candidates() == [f"lib{meant}.so"]
-
-
-def test_an_accelerator_is_not_taken_for_a_card():
-    emulator = SimpleNamespace(type=cl.device_type.ACCELERATOR, name="FPGA Emulation Device")
-    assert probe._fault(emulator) == "FPGA Emulation Device is neither a CPU nor a GPU"
