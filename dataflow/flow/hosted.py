@@ -1,4 +1,4 @@
-"""Ops that are Python functions. They run in a worker's process, between two segments of a run."""
+"""Ops that are Python functions. They run between two segments of a run."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ def host_op(
     operands: Sequence[Tensor],
     results: Sequence[TensorType],
     kind: str,
+    wrapped: Callable[..., Any],
 ) -> tuple[Operation, list[Tensor]]:
     """An op that gives `function(*arrays)`, a sequence with a value for each of `results`.
 
@@ -34,7 +35,7 @@ def host_op(
     """
     graph = get_default_graph()
     described = str(Origin(graph._scope.prefix[:-1] or kind, kind, *users_line()))
-    call = Call(_Guarded(function, tuple(results), described), tuple(results))
+    call = Call(_Guarded(function, tuple(results), described), tuple(results), wrapped)
     with graph._within(function=kind):
         owner = graph._add(call, operands).op
     return owner, [output(owner, Result(number, type)) for number, type in enumerate(results)]
@@ -49,9 +50,9 @@ def py_func(
 ) -> Any:
     """What `func` gives for the values of `inp`: a tensor, or a list if `Tout` is a list of types.
 
-    `func` takes and gives NumPy arrays. It is copied to a worker by cloudpickle, so what it changes
-    stays there. The results' shapes are unknown until `set_shape` declares them. With no results,
-    an op is given.
+    `func` takes and gives NumPy arrays. It sees and may change the program's objects, unless the op
+    asks for a device: that device's worker then calls a copy. The results' shapes are unknown until
+    `set_shape` declares them. With no results, an op is given.
     """
     if not callable(func) or not isinstance(inp, list | tuple):
         raise BadTypeError("py_func takes a function, a list of inputs, and the results' types.")
@@ -60,7 +61,7 @@ def py_func(
     graph = graph_of(inp)
     with graph.as_default(), graph.name_scope(name or "PyFunc"):
         operands = [convert_to_tensor(x) for x in inp]
-        op, results = host_op(_Users(func, len(types)), operands, types, "py_func")
+        op, results = host_op(_Users(func, len(types)), operands, types, "py_func", func)
     if not results:
         return op
     return results if is_listed else results[0]

@@ -124,10 +124,12 @@ class Loop(Compound):
 
 @dataclass(frozen=True, eq=False)
 class Call(Compound):
-    """Calls `function(*arrays)` in a worker's process. It gives an array for each result."""
+    """Calls `function(*arrays)` between two segments. It gives an array for each result."""
 
     function: Callable[..., Any]
     results: tuple[TensorType, ...]
+    # The user's own function, which `function` wraps.
+    wrapped: Callable[..., Any] | None = None
 
     effect = True
 

@@ -17,6 +17,7 @@ import numpy as np
 import dataflow as df
 from dataflow.errors import DataLossError, InvalidArgumentError, UnavailableError
 from dataflow.stored import reading
+from dataflow.writing import replacing
 
 # What NumPy, and the zipfile module under it, raise on a damaged file.
 _DAMAGE = (
@@ -149,12 +150,13 @@ def _read(path: Path) -> Any:
 def _write(path: Path, outputs: Mapping[str, np.ndarray]) -> None:
     """`np.savez` takes names as keywords, so it cannot write an output called "file"."""
     try:
-        if path.suffix == ".npy":
-            np.save(path, next(iter(outputs.values())), allow_pickle=False)
-            return
-        with zipfile.ZipFile(path, "w") as archive:
-            for name, value in outputs.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                    np.save(file, value, allow_pickle=False)
+        with replacing(path) as draft, draft.open("wb") as whole:
+            if path.suffix == ".npy":
+                np.save(whole, next(iter(outputs.values())), allow_pickle=False)
+                return
+            with zipfile.ZipFile(whole, "w") as archive:
+                for name, value in outputs.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                        np.save(file, value, allow_pickle=False)
     except OSError as error:
         raise InvalidArgumentError(f"Cannot write {path}: {error.strerror}.") from None

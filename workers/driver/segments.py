@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from threading import Thread
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 import numpy as np
@@ -12,6 +15,7 @@ import numpy as np
 from dataflow.carried import Held
 from dataflow.course import Run
 from dataflow.errors import BadTypeError, DeadlineExceededError, UnavailableError
+from dataflow.flow.closures import immutable_closure
 from dataflow.passes.segment import Segment
 from dataflow.primitives.flow import Call
 from dataflow.tensor import Operation
@@ -19,6 +23,8 @@ from placement.plan import Plan
 from workers.driver.crew import Crew
 from workers.driver.launch import LocalHandle
 from workers.driver.seating import Seating
+
+T = TypeVar("T")
 
 # Making a hidden variable takes a call to the workers, so those that earlier runs used are kept,
 # up to this many bytes.
@@ -39,6 +45,8 @@ class Segments:
         self._hidden: dict[Held, int] = {}
         self._runs = 0
         self._shipped: set[tuple[int, int, str]] = set()
+        # What each function that asks for no device referred to at its first call.
+        self._closures: dict[Operation, tuple[object, ...] | None] = {}
         # When the run began, put later by all that the timeout does not count.
         self._began = 0.0
 
@@ -69,8 +77,12 @@ class Segments:
 
     def call(self, op: Operation, operands: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         self._check(f"{op._origin} was still to run")
-        if isinstance(op._primitive, Call) and op._primitive.in_driver:
-            return op._primitive.function(*operands)
+        call = op._primitive
+        assert isinstance(call, Call)
+        if call.in_driver:
+            return call.function(*operands)
+        if not op._origin.is_constrained and self._shares_state(op, call):
+            return self._call_here(op, partial(call.function, *operands))
         crew, device = self._runner.crew, self._seating.plans.device_for(op)
         key = crew.session, device, op.name
         shipped = None if key in self._shipped else _shipped(op, crew, device)
@@ -83,6 +95,30 @@ class Segments:
         )
         self._shipped.add(key)
         return results
+
+    def _shares_state(self, op: Operation, call: Call) -> bool:
+        """Whether a worker's copy of the function could miss a change, or hide one."""
+        now = immutable_closure(call.wrapped)
+        first = self._closures.setdefault(op, now)
+        return now is None or first is None or [*map(id, now)] != [*map(id, first)]
+
+    def _call_here(self, op: Operation, call: Callable[[], T]) -> T:
+        """Under a timeout it gets a thread, which the run can abandon."""
+        if (timeout := self._runner.crew.timeout) is None:
+            return call()
+        outcome: Future[T] = Future()
+
+        def work() -> None:
+            try:
+                outcome.set_result(call())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        (thread := Thread(target=work, daemon=True)).start()
+        while not outcome.done():
+            thread.join(self._began + timeout - monotonic())
+            self._check(f"{op._origin} was still running")
+        return outcome.result()
 
     def _check(self, state: str) -> None:
         crew = self._runner.crew

@@ -81,8 +81,6 @@ def loop(
     node: Node,
 ) -> list[Value]:
     """What is carried may change its shape, so the body is built until the shapes allow for it."""
-    if most is None and condition is None:
-        raise BadValueError("It has neither a count nor a condition, so it would never end.")
     graph, count = df.get_default_graph(), len(firsts)
     starts = df.constant(True) if condition is None else Reshape(())(condition)
     outlines = [_allowing(_outline(x), x) for x in firsts]
@@ -104,7 +102,10 @@ def loop(
         with for_user(graph, builder.body):
             builder.body.results.append(lists.Put()(rows, builder.counter, row))
     limit = int(df.int64.max) if most is None else entry(most)
-    is_counted = condition is None or (value_of(starts) and (again is goes_on or value_of(again)))
+    # With no `cond` input the specification ignores the body's, but exporters write `break` so.
+    is_counted = value_of(starts) and (again is goes_on or value_of(again))
+    if is_counted and most is None and condition is None:
+        raise BadValueError("It has neither a count nor a condition, so it would never end.")
     _, iterations, *rest = builder.close(limit, None if is_counted else test)
     length: Size = larger(limit, 0) if is_counted else iterations
     parts = iter(rest)

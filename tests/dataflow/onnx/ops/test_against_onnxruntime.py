@@ -152,6 +152,8 @@ ROWS_BY_AREA = {
     ] + [
         (11, f'y, z = Loop(b, "", a) <body = {LOOP} {{ on = Identity(go) t = Mul(s, c) u = Sin(s) }}>',
          ROWS, fed(3), weights(5)),
+        (13, f'y, z = Loop(b, "", a) <body = {LOOP} {{ on = Less(n, c) t = Sin(s) u = Cos(s) }}>',
+         ROWS, scalar(5), scalar(2)),
         (13, f'y, z = Loop("", b, a) <body = {LOOP} {{ on = Less(n, c) t = Concat<axis=1>(s, a) '
              "u = ReduceMean<axes=[1]>(t) }>", ROWS, scalar(True, bool), fed(2)),
         (11, "y, z = Scan<num_scan_inputs=1, scan_input_axes=[1], scan_input_directions=[1], "
