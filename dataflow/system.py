@@ -55,6 +55,13 @@ def is_private(folder: Path) -> bool:
     return user() is None or (status.st_uid == user() and not status.st_mode & 0o022)
 
 
+def may_hold_code(folder: Path) -> bool:
+    """False on a file system that is mounted with `noexec`."""
+    if sys.platform == "linux" and hasattr(os, "statvfs"):
+        return not os.statvfs(folder).f_flag & os.ST_NOEXEC
+    return True
+
+
 # Limits and memory
 
 

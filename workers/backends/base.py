@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from dataflow.errors import UnavailableError
+from dataflow.errors import ResourceExhaustedError, UnavailableError
 from placement.kernel import Kernel
 
 # A block of device memory. Only the backend that made it looks inside.
@@ -20,6 +20,10 @@ owns_process = False
 
 class DeviceLostError(UnavailableError):
     """The device has hung or been reset. What it held is gone, and its backend is useless."""
+
+
+class DiskFullError(ResourceExhaustedError):
+    """The driver has no room to compile in. Freeing the device's memory does not help."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,9 @@ class Backend(Protocol):
 
     def finish(self) -> None:
         """Wait for the queue. Wrapped bytes are then up to date."""
+
+    def keep_code(self) -> None:
+        """Calls have run for the first time. Cache whatever the driver compiled only then."""
 
     def require_device(self) -> None:
         """Raise DeviceLostError if it is lost. Other threads call this to have a wait judged."""

@@ -12,7 +12,7 @@ import cachetools
 import pyopencl as cl
 
 from dataflow import switches
-from workers.backends import pocl_threads
+from workers.backends import pocl_cache, pocl_threads
 from workers.backends.cache import DiskCache, Entry, cache_folder
 from workers.kernels.source import Definition, Target, program_source
 
@@ -39,6 +39,8 @@ class Compiler:
         # Asking PoCL for a binary compiles every function a second time. It has its own cache,
         # keyed by the whole source, so there it is the source that must be found again.
         self._keeps_source = target.driver == "pocl"
+        is_pocl = "portable computing language" in device.platform.name.lower()
+        self._pocl = pocl_cache.of_this_process() if is_pocl else None
         self._loaded = cachetools.LRUCache[str, cl.Program](_REMEMBERED_FUNCTIONS)
         self._alone = cachetools.LRUCache[str, cl.Program](_REMEMBERED_SOURCES)
         identity = (
@@ -59,6 +61,8 @@ class Compiler:
             warnings.simplefilter("ignore", cl.CompilerWarning)
             found = {name: self._loaded[name] for name in wanted if name in self._loaded}
             missing = [each for name, each in wanted.items() if name not in found]
+            if missing:
+                self._require_room(0)
             if missing and switches.enabled("kernel_cache"):
                 found |= self._through_the_cache(missing)
             else:
@@ -72,10 +76,16 @@ class Compiler:
         with _ONE_BUILD_AT_A_TIME, warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
             if source not in self._alone:
-                program = cl.Program(self.context, source)
-                self._alone[source] = self._built(program, "-cl-kernel-arg-info")
+                self._require_room(1)
+                self._alone[source] = self._from_source(source, "-cl-kernel-arg-info")
+                self._record()
                 self.compiled += 1
             return self._alone[source]
+
+    def keep_code(self) -> None:
+        if self._pocl:
+            with _ONE_BUILD_AT_A_TIME:
+                self._record()
 
     def _through_the_cache(self, missing: list[Definition]) -> dict[str, cl.Program]:
         """Processes that lack the same functions each build some, and find the rest on disk."""
@@ -95,6 +105,7 @@ class Compiler:
                 with pocl_threads.unpinned():
                     for each in (each for each in missing if each.name in found):
                         self._finish(each, found[each.name], disk)
+            self._record()
         return found
 
     def _finish(self, definition: Definition, program: cl.Program, disk: DiskCache) -> None:
@@ -126,17 +137,36 @@ class Compiler:
 
     def _restored(self, stored: bytes) -> cl.Program:
         if self._keeps_source:
-            return self._built(cl.Program(self.context, stored.decode()))
+            return self._from_source(stored.decode())
         return self._built(cl.Program(self.context, [self._device], [stored]))
 
     def _compile(self, batch: list[Definition], disk: DiskCache | None) -> dict[str, cl.Program]:
         source, names = program_source(batch, self._target), [each.name for each in batch]
-        program = self._built(cl.Program(self.context, source))
+        self._require_room(len(batch))
+        program = self._from_source(source)
         self.compiled += len(batch)
         if disk:
             stored = source.encode() if self._keeps_source else bytes(program.binaries[0])
             disk.store(Entry(tuple(map(self._key, names)), stored))
         return dict.fromkeys(names, program)
+
+    def _from_source(self, source: str, *options: str) -> cl.Program:
+        if self._pocl:
+            self._pocl.check(source)
+        try:
+            return self._built(cl.Program(self.context, source), *options)
+        except cl.Error:
+            # The disk may have filled meanwhile, which a build's log does not say.
+            self._require_room(0)
+            raise
+
+    def _require_room(self, functions: int) -> None:
+        if self._pocl:
+            self._pocl.require_room(functions)
+
+    def _record(self) -> None:
+        if self._pocl:
+            self._pocl.record()
 
     def _built(self, program: cl.Program, *options: str) -> cl.Program:
         # pyopencl's own cache is off: a killed process can leave it locked.

@@ -49,6 +49,9 @@ class NumpyBackend:
     def finish(self) -> None:
         """Nothing is ever queued."""
 
+    def keep_code(self) -> None:
+        """Nothing is compiled."""
+
     def require_device(self) -> None:
         """The host is never lost."""
 

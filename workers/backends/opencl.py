@@ -200,6 +200,9 @@ class OpenCLBackend:
         finally:
             self._last_launch = None
 
+    def keep_code(self) -> None:
+        self.compiler.keep_code()
+
     def require_device(self) -> None:
         if self._health:
             self._health.look()

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from contextlib import nullcontext
 
 from dataflow.errors import UnavailableError
-from workers.backends import pocl_cache, pocl_threads
+from workers.backends import pocl_threads
 from workers.backends.base import Backend
 from workers.backends.numpy import NumpyBackend
 from workers.discovery.survey import Hardware
@@ -22,8 +21,7 @@ def open_backend(hardware: Hardware, settings: Settings) -> Backend:
 
     usual = "gpu" if settings.simulated_gpu else None
     schedule = dict(settings.environment).get("DATAFLOW_SCHEDULE") or usual
-    if is_pocl := hardware.driver == "pocl":
-        pocl_cache.tidy(pocl_cache.folder_of(os.environ))
+    is_pocl = hardware.driver == "pocl"
     with pocl_threads.pinned() if is_pocl and schedule != "gpu" else nullcontext():
         device = probe.find(hardware.identity, hardware.version)
     if device is None:

@@ -1,4 +1,4 @@
-"""Folders for drivers that cannot work in the places that they were given."""
+"""Folders of our own from which drivers load code."""
 
 from __future__ import annotations
 
@@ -6,18 +6,22 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import suppress
 from pathlib import Path
 
+from dataflow import system
 from workers.backends import pocl_cache
 from workers.backends.cache import cache_folder
 
 
 def give_pocl_a_cache(environment: MutableMapping[str, str]) -> None:
-    """PoCL cannot compile without a folder to write in, and a container's home often has none."""
-    if not _is_writable(pocl_cache.folder_of(environment)):
-        environment["POCL_CACHE_DIR"] = str(_private("pocl"))
+    """Call this before PoCL loads. It cannot compile without a folder that it can write in."""
+    # Other drivers need no such folder, and PoCL's failure is reported as it is tested.
+    with suppress(OSError):
+        folder = _private("pocl", lambda x: not pocl_cache.refusal(x, pocl_cache.BUILD_BYTES))
+        environment["POCL_CACHE_DIR"] = str(folder)
+        (folder / pocl_cache.MARK).touch()
 
 
 def loadable(library: str) -> str:
@@ -32,7 +36,10 @@ def loadable(library: str) -> str:
         return library
     try:
         version = os.fsencode(f"{real} {real.stat().st_mtime_ns}")
-        folder = _private("intel") / hashlib.sha256(version).hexdigest()[:16]
+        folder = (
+            _private("intel", lambda x: not _has_spaces(x.resolve()))
+            / hashlib.sha256(version).hexdigest()[:16]
+        )
         folder.mkdir(exist_ok=True)
         for file in set(real.parent.iterdir()) - {real}:
             with suppress(FileExistsError):
@@ -54,16 +61,22 @@ def _duplicate(source: Path, target: Path) -> None:
         draft.replace(target)
 
 
-def _private(name: str) -> Path:
-    """A folder with no space in its path. Code is loaded from it, so only we may write there."""
-    temporary = (tempfile.gettempdir(), "/var/tmp", "/tmp")
-    shared = [Path(place, f"dataflow-{name}-{os.getuid()}") for place in temporary]
-    for folder in (cache_folder() / name, *shared):
-        if not _has_spaces(folder.resolve()) and _is_writable(folder):
-            status = folder.lstat()
-            if status.st_uid == os.getuid() and not status.st_mode & 0o022:
+def _private(name: str, is_suitable: Callable[[Path], bool]) -> Path:
+    """A suitable folder, if there is one. Code is loaded from it, so only we may write there."""
+    safe = []
+    for folder in _places(name):
+        if _is_writable(folder) and system.is_private(folder) and system.may_hold_code(folder):
+            if is_suitable(folder):
                 return folder
-    return Path(tempfile.mkdtemp(prefix=f"dataflow-{name}-"))
+            safe.append(folder)
+    return safe[0] if safe else Path(tempfile.mkdtemp(prefix=f"dataflow-{name}-"))
+
+
+def _places(name: str) -> Iterator[Path]:
+    yield cache_folder().absolute() / name
+    with suppress(OSError):
+        for place in (tempfile.gettempdir(), "/var/tmp", "/tmp"):
+            yield Path(place, f"dataflow-{name}-{system.user()}")
 
 
 def _has_spaces(path: Path) -> bool:

@@ -64,6 +64,8 @@ class Executor:
         version = self._begin()
         for action in self._later_actions if version == self._derived_at else self._actions:
             action()
+        if self._derived_at is None:
+            self._backend.keep_code()
         self._derived_at = version
 
     def run_timed(self) -> np.ndarray:
@@ -76,6 +78,8 @@ class Executor:
                 action()
             self._backend.finish()
             times[number] = start, monotonic()
+        if self._derived_at is None:
+            self._backend.keep_code()
         self._derived_at = version
         return times
 

@@ -19,7 +19,7 @@ from dataflow.errors import DataflowError, ResourceExhaustedError
 from dataflow.shapes import TensorType
 from placement.kernel import Kernel
 from placement.topology import DRIVER
-from workers.backends.base import Backend
+from workers.backends.base import Backend, DiskFullError
 from workers.execution.assignment import Assignment
 from workers.execution.executor import Executor
 from workers.execution.functions import Functions
@@ -211,6 +211,8 @@ class Tenant:
         while True:
             try:
                 return attempt(*arguments)
+            except DiskFullError:
+                raise
             except ResourceExhaustedError as error:
                 if not self._executors:
                     raise ResourceExhaustedError(
