@@ -12,6 +12,9 @@ There are three ways to run something, from the cheapest:
 
 import os
 import signal
+import sys
+from ctypes.util import find_library
+from pathlib import Path
 
 import pytest
 import threadpoolctl
@@ -54,3 +57,19 @@ def local_session():
 def simulated_gpus(monkeypatch):
     """Presents the CPU's driver as that many GPUs to the Sessions opened afterwards."""
     return lambda count: monkeypatch.setenv("DATAFLOW_SIMULATED_GPUS", str(count))
+
+
+@pytest.fixture
+def rusticl():
+    """An environment whose only driver is Mesa's, with its software device presented as a GPU.
+
+    Its queues are really asynchronous, and it has no float64. `.ci/run` unpacks it.
+    """
+    pattern = "usr/lib*/**/libRusticlOpenCL.so.1"
+    library = next(Path(sys.prefix, "mesa").glob(pattern), None) or find_library("RusticlOpenCL")
+    if not library and "CI" not in os.environ:
+        pytest.skip("Mesa's rusticl is not installed.")
+    assert library, "Mesa's rusticl is not installed."
+    inherited = {k: v for k, v in os.environ.items() if k != "OCL_ICD_FILENAMES"}
+    own = {"RUSTICL_ENABLE": "llvmpipe", "RUSTICL_DEVICE_TYPE": "gpu"}
+    return inherited | own | {"OCL_ICD_VENDORS": str(library)}

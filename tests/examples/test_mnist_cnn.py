@@ -1,14 +1,17 @@
 import gzip
 import importlib
 import re
+import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import dataflow as df
+from workers.session import LocalSession
 
 
 @pytest.fixture
@@ -48,14 +51,41 @@ def write(folder, name="{part}-{kind}-idx{rank}-ubyte", pack=bytes):
     return folder
 
 
-def test_it_learns_the_digits_on_two_devices(main, tmp_path):
+@pytest.mark.parametrize("gpus", [0, pytest.param(2, marks=pytest.mark.long)])
+def test_it_learns_the_digits_on_two_devices(main, tmp_path, simulated_gpus, gpus):
+    simulated_gpus(gpus)
     status, printed = main("--epochs", 4)
     assert status == 0
     assert float(re.search(r"1,000 held-out images: ([\d.]+)%", printed)[1]) >= 96
     assert "examples/s" in printed
     assert f"dataflow dashboard {tmp_path}" in printed
     assert '"training_loss"' in next(tmp_path.rglob("*.jsonl")).read_text()
-    assert len(re.findall(r"PU:\d .* 32 ", printed)) == 2
+    assert len(re.findall(rf"{'G' if gpus else 'C'}PU:\d .* 32 ", printed)) == 2
+
+
+def test_two_gpus_of_an_unfamiliar_driver_give_numpys_losses(demo, rusticl, tmp_path):
+    """That driver is thousands of times slower than PoCL, so the digits are few and small."""
+    for part, digits in zip(("train", "t10k"), demo.load(None), strict=True):
+        images = np.ascontiguousarray(digits.images[:5, 3:25:3, 3:25:3])
+        (tmp_path / f"{part}-images-idx3-ubyte").write_bytes(encoded(images))
+        labels = digits.labels[:5].astype(np.uint8)
+        (tmp_path / f"{part}-labels-idx1-ubyte").write_bytes(encoded(labels))
+    command = [sys.executable, demo.__file__, "--data", tmp_path, "--epochs", "4"]
+    done = subprocess.run(
+        [*command, "--output", tmp_path], env=rusticl, capture_output=True, text=True, timeout=900
+    )
+    assert done.returncode == 0, done.stderr
+    assert re.findall(r"GPU:\d +\S +(\w+)", done.stdout) == ["rusticl"] * 2
+
+    digits, _ = demo.load(tmp_path)
+    network = demo.Network(8, 8, int(digits.labels.max()) + 1, 4)
+    with LocalSession(devices=[df.LogicalDevice("CPU", driver="numpy")]) as session:
+        steps = (network.feeds(digits, rows) for rows in demo.batches(5, 4))
+        expected = [session.run(network.training, feeds)[0] for feeds in steps]
+    (events,) = tmp_path.rglob("events.out.*")
+    logged = EventAccumulator(str(events)).Reload().Scalars("training_loss")
+    np.testing.assert_allclose([x.value for x in logged], expected, rtol=1e-3)
+    assert expected[-1] < expected[0]
 
 
 def test_it_resumes_after_ctrl_c_to_the_same_weights(demo, main, tmp_path, monkeypatch):

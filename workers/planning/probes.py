@@ -1,13 +1,16 @@
 """The small graphs that calibration times. They are planned and run as any user's graph is.
 
 Each figure is what is left of a probe's time once the figures before it have explained their part.
+Devices differ in speed by a factor of a million, so a probe is made only as large as a smaller one
+has shown to be quick, and is repeated only while time remains.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -29,6 +32,13 @@ from workers.transport.base import DriverTransport
 
 _ROUNDS = 9
 _ROUND_SECONDS = 0.006
+# After this long, a measurement begins no further round.
+_MEASURING_SECONDS = 1.5
+# The longest that one run of a probe should take.
+_PROBE_SECONDS = 0.2
+# The sides of a product, as parts of those that suit a CPU. The largest fills a GPU.
+_SCALES = (1 / 8, 1 / 4, 1 / 2, 1, 2, 4)
+_PRODUCT_FLOPS = 2 * 256 * 512 * 512  # at a scale of 1
 _REPEATS = 24
 _ARRAYS = 8
 _LARGE = 1 << 20  # elements: more than a core's own caches hold
@@ -67,18 +77,25 @@ class Bench:
 
     def seconds(self, *probes: _Probe) -> list[float]:
         """Each one's whole run: the best median of several turns, so that noise falls on all."""
-        rounds = [[self._median(probe) for probe in probes] for _ in range(_ROUNDS)]
+        for probe in probes:
+            self._run(probe)
+        rounds = [[self._median(probe) for probe in probes] for _ in _rounds(_ROUNDS)]
         return [min(column) for column in zip(*rounds, strict=True)]
 
     def step_seconds(self, probe: _Probe) -> list[tuple[Step, float]]:
         (program,) = probe.schedule.programs
+        self._run(probe)
         samples = []
-        for _ in range(2 * _ROUNDS):
+        for _ in _rounds(2 * _ROUNDS):
             # A core that has slept through a Ray call starts slowly.
             self._run(probe)
             self._runner.run(probe.schedule, list(probe.feeds.values()), timed=True)
             samples.append(np.diff(self._runner.times()[program.device])[:, 0])
         return list(zip(program.steps, np.quantile(samples, 0.2, axis=0).tolist(), strict=True))
+
+    def glance(self, probe: _Probe) -> float:
+        """Roughly its whole run. The first, which may compile it, is seldom the quickest."""
+        return min(self._timed(probe) for _ in range(3))
 
     def close(self) -> None:
         self._runner.crew.close()
@@ -88,18 +105,26 @@ class Bench:
         self._run(probe)
         times: list[float] = []
         while sum(times) < _ROUND_SECONDS:
-            start = perf_counter()
-            self._run(probe)
-            times.append(perf_counter() - start)
+            times.append(self._timed(probe))
         return median(times)
+
+    def _timed(self, probe: _Probe) -> float:
+        start = perf_counter()
+        self._run(probe)
+        return perf_counter() - start
 
     def _run(self, probe: _Probe) -> None:
         request = Request(self.graph, probe.fetches, probe.feeds)
         request.pack(self._runner.run(probe.schedule, request.feeds))
 
 
-def _stored(*shape: int) -> df.Variable:
-    return df.Variable(np.full(shape, 0.25, np.float32))
+def _rounds(most: int) -> Iterator[int]:
+    deadline = perf_counter() + _MEASURING_SECONDS
+    return takewhile(lambda done: not done or perf_counter() < deadline, range(most))
+
+
+def _stored(*shape: float) -> df.Variable:
+    return df.Variable(np.full([max(int(size), 1) for size in shape], 0.25, np.float32))
 
 
 def _kept(x: df.Tensor) -> df.Operation:
@@ -107,7 +132,7 @@ def _kept(x: df.Tensor) -> df.Operation:
     return df.assign(_stored(*x._type.shape), x).op
 
 
-def _product(scale: int) -> df.Tensor:
+def _product(scale: float) -> df.Tensor:
     return df.matmul(_stored(256 * scale, 512 * scale), _stored(512 * scale, 512 * scale))
 
 
@@ -117,26 +142,53 @@ def _repeated(change: Callable[[df.Tensor, int], df.Tensor], x: df.Tensor, count
     return x
 
 
-def rates(bench: Bench, device: int, is_card: bool) -> Rates:
-    scale = 4 if is_card else 1
+def _largest_scale(seconds: float, scale: float, most: float) -> float:
+    """The largest at which a product is quick, given that it takes `seconds` at `scale`."""
+    quick = (x for x in _SCALES if x <= most and seconds * (x / scale) ** 3 <= _PROBE_SECONDS)
+    return max(quick, default=_SCALES[0])
+
+
+def _pilot(bench: Bench, device: int, most: float) -> tuple[float, float]:
+    """The scale that suits a device, and how long a run of one launch takes there.
+
+    Latency hides a small product's own time, so a fast device may take a few tries to get there.
+    """
     with bench.graph.as_default(), bench.on(device):
-        first, tiny, large = _stored(4, 4), _stored(4, 4), _stored(_LARGE * scale**2)
-        counts = 1, 1 + 4 * _REPEATS
+        latency = bench.glance(bench.probe(df.matmul(_stored(4, 4), _stored(4, 4))))
+        scale = _SCALES[0]
+        while True:
+            seconds = bench.glance(bench.probe(_kept(_product(scale))))
+            larger = _largest_scale(max(seconds - latency, seconds / 4), scale, most)
+            if larger <= scale or larger == most:
+                return max(larger, scale), latency
+            scale = larger
+
+
+def rates(bench: Bench, device: int, is_card: bool) -> Rates:
+    scale, latency = _pilot(bench, device, _SCALES[-1] if is_card else 1)
+    launches = min(max(int(_PROBE_SECONDS / latency), 8), 4 * _REPEATS)
+    # All the work shrinks as a product's does. It grows as a GPU needs, to be kept busy.
+    down, up = min(scale, 1), max(scale, 1)
+    elements = _LARGE * down**3 * up**2
+    with bench.graph.as_default(), bench.on(device):
+        first, tiny, large = _stored(4, 4), _stored(4, 4), _stored(elements)
+        counts = 1, 1 + launches
         chains = [_repeated(lambda x, _: df.matmul(x, tiny), first, count) for count in counts]
-        x = _stored(_LARGE // 16 * scale**4)
-        images, filters = _stored(16 * scale**2, 14, 14, 32), _stored(3, 3, 32, 64)
+        x = _stored(elements / 16 * up**2)
+        images = _stored(16 * down * up**2, 14, 14, 32 * down)
+        filters = _stored(3, 3, 32 * down, 64 * down)
         results = {
-            "bytes_per_second": large + _stored(_LARGE * scale**2),
+            "bytes_per_second": large + _stored(elements),
             "elementwise_flops": df.sqrt(df.exp(x) / (x * x + 1.0)),
             "flops": _product(scale),
             "convolution_flops": df.nn.conv2d(images, filters, [1, 1, 1, 1], "SAME"),
         }
         kept = list(map(_kept, results.values()))
-        fed = df.placeholder(df.float32, [_LARGE])
+        fed = df.placeholder(df.float32, [staged := int(_LARGE * down**3)])
     steps = bench.step_seconds(bench.probe([kept, chains[1]]))
     timed = [(step, seconds) for step, seconds in steps if isinstance(step, Launch)]
     short, long = bench.seconds(*map(bench.probe, chains))
-    launch = max((long - short) / (4 * _REPEATS), _LEAST_SECONDS)
+    launch = max((long - short) / launches, _LEAST_SECONDS)
     # Most of the timed kernels are the chain's, which take no time but to launch and to await.
     drain = max(median(seconds for _, seconds in timed) - launch, _LEAST_SECONDS)
     found = Rates(_UNLIMITED, _UNLIMITED, _UNLIMITED, _UNLIMITED, launch, drain)
@@ -152,14 +204,18 @@ def rates(bench: Bench, device: int, is_card: bool) -> Rates:
         found = replace(found, **{name: amount / left})
     if bench.topology.devices[device].uses_host_memory:
         return found
-    staging = bench.probe(fed, {fed: np.zeros(_LARGE, np.float32)})
+    staging = bench.probe(fed, {fed: np.zeros(staged, np.float32)})
     there_and_back = sum(seconds for _, seconds in bench.step_seconds(staging))
-    return replace(found, staging_bytes_per_second=2 * 4 * _LARGE / there_and_back)
+    return replace(found, staging_bytes_per_second=2 * 4 * staged / there_and_back)
 
 
 def wiring(bench: Bench, topology: Topology) -> Wiring:
     """What the driver costs, and how the first two devices reach and hinder each other."""
-    probes = _wiring_probes(bench, other=min(1, len(topology.devices) - 1))
+    pair = [device.rates for device in topology.devices[:2]]
+    scale = _largest_scale(2 * _PRODUCT_FLOPS / min(x.flops for x in pair), 1, 1)
+    hops = int(_PROBE_SECONDS / max(x.launch_seconds + x.drain_seconds for x in pair))
+    hops, elements = min(max(hops // 2 * 2, 2), _REPEATS), int(_LARGE * scale**3)
+    probes = _wiring_probes(bench, len(pair) - 1, scale, hops, elements)
     measured = dict(zip(probes, bench.seconds(*probes.values()), strict=True))
     driver = DriverCosts(0.0, _LEAST_SECONDS, 0.0, _UNLIMITED)
     link = Link(0.0, _UNLIMITED, 0.0)
@@ -174,13 +230,13 @@ def wiring(bench: Bench, topology: Topology) -> Wiring:
         second = min(max(left("two devices") - left("empty"), _LEAST_SECONDS), left("empty"))
         driver = replace(driver, device_seconds=second)
     driver = replace(driver, run_seconds=left("empty"))
-    driver = replace(driver, bytes_per_second=_rate(2 * 4 * _LARGE, left("large array")))
+    driver = replace(driver, bytes_per_second=_rate(2 * 4 * elements, left("large array")))
     if "two devices" not in probes:
         return Wiring(driver, Link(), 1.0)
     # How a hop divides between its sender, the way and its receiver is not measured.
-    crossing = left("small hops") / _REPEATS
+    crossing = left("small hops") / hops
     link = Link(crossing / 2, _UNLIMITED, crossing / 4)
-    link = replace(link, bytes_per_second=_rate(2 * 4 * _LARGE, left("large hops")))
+    link = replace(link, bytes_per_second=_rate(2 * 4 * elements, left("large hops")))
     one, other = topology.devices[:2]
     # Unlike devices would differ anyway, and the simulator has those of one core take turns.
     twins = one.rates == other.rates and one.processors.isdisjoint(other.processors)
@@ -192,7 +248,9 @@ def _rate(nbytes: int, seconds: float) -> float:
     return min(nbytes / seconds, _FASTEST_COPY)
 
 
-def _wiring_probes(bench: Bench, other: int) -> dict[str, _Probe]:
+def _wiring_probes(
+    bench: Bench, other: int, scale: float, hops: int, elements: int
+) -> dict[str, _Probe]:
     """They share kernels with each other and with `rates`, since compiling takes longest."""
 
     def hop(x: df.Tensor, turn: int) -> df.Tensor:
@@ -201,23 +259,23 @@ def _wiring_probes(bench: Bench, other: int) -> dict[str, _Probe]:
 
     def busy(device: int) -> list[df.Operation]:
         with bench.on(device):
-            return [_kept(_product(1)) for _ in range(2)]
+            return [_kept(_product(scale)) for _ in range(2)]
 
     with bench.graph.as_default():
         with bench.on(other):
             far = _stored(1)
         with bench.on(0):
-            near, large = _stored(1), _stored(_LARGE)
+            near, large = _stored(1), _stored(elements)
             small = {df.placeholder(df.float32, [1]): np.ones(1, "f") for _ in range(_ARRAYS)}
-            fed = df.placeholder(df.float32, [_LARGE])
+            fed = df.placeholder(df.float32, [elements])
             probes = {
                 "empty": bench.probe(near),
                 "many arrays": bench.probe(list(small), small),
-                "large array": bench.probe(fed, {fed: np.ones(_LARGE, np.float32)}),
+                "large array": bench.probe(fed, {fed: np.ones(elements, np.float32)}),
             }
             if other:
                 probes["two devices"] = bench.probe([near, far])
-                probes["small hops"] = bench.probe(_repeated(hop, near, _REPEATS))
+                probes["small hops"] = bench.probe(_repeated(hop, near, hops))
                 probes["large hops"] = bench.probe(_kept(_repeated(hop, large, 2)))
                 probes["one busy"] = bench.probe(work := busy(0))
                 probes["both busy"] = bench.probe([work, busy(other)])

@@ -3,13 +3,16 @@ import math
 import os
 import time
 from dataclasses import astuple
+from functools import partial
 
 import pytest
 
 import dataflow as df
+from placement.kernel import CONTRACTIONS
+from workers.backends.numpy import NumpyBackend
 from workers.devices import resolve
 from workers.driver import launch
-from workers.planning import calibrate
+from workers.planning import calibrate, probes
 
 
 @pytest.fixture
@@ -83,3 +86,46 @@ def test_a_session_is_calibrated_unless_it_is_deterministic():
         with df.Session(devices=2, deterministic=deterministic) as session:
             assert json.loads(session.plan(y).to_json())["costs"] == basis
             assert session._runner.peak_bytes() == [0, 0]
+
+
+class Slowed(NumpyBackend):
+    """Its work moves a made-up clock on, and takes no longer than NumPy does."""
+
+    def __init__(self, clock, flops, launch_seconds):
+        self.clock, self.flops, self.launch_seconds = clock, flops, launch_seconds
+        self.largest = 0
+
+    def prepare(self, calls):
+        def slowed(kernel, run):
+            work = sum(
+                x.primitive.flops(x.type, *map(kernel.type_of, x.operands)) for x in kernel.body
+            )
+            self.clock[0] += self.launch_seconds + work / self.flops
+            self.largest = max(self.largest, work if kernel.find(*CONTRACTIONS) else 0)
+            run()
+
+        runs = super().prepare(calls)
+        return [partial(slowed, call.kernel, run) for call, run in zip(calls, runs, strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("flops", "launch_seconds"), [(2e6, 1e-3), (1e8, 1e-4), (2e9, 0.03), (1e11, 1e-3)]
+)
+def test_the_work_is_scaled_to_the_device(monkeypatch, tmp_path, flops, launch_seconds):
+    clock = [0.0]
+
+    def now():
+        clock[0] += 1e-3
+        return clock[0]
+
+    monkeypatch.setenv("DATAFLOW_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("DATAFLOW_DISABLE", raising=False)
+    monkeypatch.setattr(probes, "perf_counter", now)
+    monkeypatch.setattr("workers.execution.executor.monotonic", lambda: clock[0])
+    backends = [Slowed(clock, flops, launch_seconds) for _ in range(2)]
+    seats = resolve([df.LogicalDevice("CPU", driver="numpy", cores=1)] * 2)
+    topology = calibrate.calibrated(seats, lambda _: launch.on_backends(backends), "")
+    # At the usual sizes, the first of these devices would take over three hours.
+    assert clock[0] < 20
+    assert topology.devices[0].rates.flops == pytest.approx(flops, rel=0.3)
+    assert (backends[0].largest == 2 * 256 * 512 * 512) == (flops >= 1e9)
