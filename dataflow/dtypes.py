@@ -171,6 +171,8 @@ def to_array(value: Any, dtype: DType | None = None) -> np.ndarray:
         array = np.asarray(value)
     except ValueError as error:
         raise BadValueError(f"The value is not a rectangular array: {error}") from None
+    if array is not value and isinstance(value, np.ndarray) and np.ma.is_masked(value):
+        raise BadValueError("A tensor has no mask. Say what stands for the gaps, with `.filled`.")
     if dtype is string or (dtype is None and array.dtype.kind in "SUO"):
         return _strings(value, "strings" if dtype else "numbers or strings")
     if array.dtype.kind == "c" and (dtype is None or dtype.is_complex):

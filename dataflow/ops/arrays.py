@@ -14,6 +14,7 @@ from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor, convert_together, of_rank, ones_like
 from dataflow.ops.gathers import gather as gather
 from dataflow.ops.pairs import conj
+from dataflow.ops.precision import as_type, widened
 from dataflow.ops.sizes import as_axes, as_int, as_size, as_sizes
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.base import require_kinds
@@ -236,10 +237,11 @@ def range(
         Cast(dtype)(value) if isinstance(value, Tensor) else convert_to_tensor(value, dtype)
         for value in (start, limit, delta)
     )
+    start, limit, delta = map(widened, (start, limit, delta))
     if dtype.is_floating:
         steps = Cast(dtypes.int64)(each.ceil((limit - start) / delta))
     else:
         wide = Cast(dtypes.int64)
         steps = -each.floor_divide(wide(start) - wide(limit), wide(delta))
     length = as_size(each.maximum(steps, steps._like(0)))
-    return start + Cast(dtype)(counting(length)) * delta
+    return as_type(start + Cast(delta.dtype)(counting(length)) * delta, dtype)

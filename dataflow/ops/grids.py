@@ -9,7 +9,7 @@ from dataflow.errors import BadValueError
 from dataflow.ops.arrays import counting
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor, convert_together
-from dataflow.ops.precision import as_type
+from dataflow.ops.precision import as_type, working_type
 from dataflow.ops.reductions import reduce_max
 from dataflow.ops.sizes import as_int, as_size, larger
 from dataflow.primitives import elementwise as each
@@ -24,7 +24,7 @@ def linspace(start: Any, stop: Any, num: Any, name: str | None = None, axis: int
     """`num` evenly spaced numbers along a new axis, from exactly `start` to exactly `stop`."""
     ends = convert_together(start, stop)
     dtype = ends[0].dtype if ends[0].dtype.is_floating else dtypes.float64
-    first, last = (as_type(end, dtype) for end in ends)
+    first, last = (as_type(end, working_type(dtype)) for end in ends)
     count, span = as_size(num), last - first
     along = shapes.normal_axis(as_int(axis), span._type.rank + 1) - span._type.rank - 1
     # The new axis is counted from the end, which operands that broadcast agree on.
@@ -33,8 +33,8 @@ def linspace(start: Any, stop: Any, num: Any, name: str | None = None, axis: int
     )
     position = Reshape((count, *[1] * (-along - 1)))(counting(count))
     gaps = as_type(larger(count - 1, 1), dtypes.int64)
-    inner = first + as_type(position, dtype) * (span / as_type(gaps, dtype))
-    return select(each.equal(position, gaps), last, inner)
+    inner = first + as_type(position, span.dtype) * (span / as_type(gaps, span.dtype))
+    return as_type(select(each.equal(position, gaps), last, inner), dtype)
 
 
 @composite("meshgrid")

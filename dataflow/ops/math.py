@@ -7,18 +7,21 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
-from dataflow import dtypes
+from dataflow import dtypes, nest
 from dataflow.errors import BadValueError
 from dataflow.flow.selection import true_indices
 from dataflow.ops.composite import composite
 from dataflow.ops.control import checked
 from dataflow.ops.creation import convert_to_tensor, convert_together, zeros_like
 from dataflow.ops.pairs import ARITHMETIC
+from dataflow.ops.precision import quotient_type
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.boundary import CheckDivisor
 from dataflow.primitives.elementwise import Cast, Select, select
 from dataflow.primitives.shaping import AlignRows, Identity, SameShape
 from dataflow.primitives.sources import Constant
+from dataflow.reference import evaluate_primitive
+from dataflow.shapes import TensorType
 from dataflow.sparse import IndexedSlices
 from dataflow.tensor import Tensor
 
@@ -49,7 +52,7 @@ def binary(
 
 def _true_divide(x: Tensor, y: Tensor) -> Tensor:
     if x.dtype.is_integer and x.dtype is y.dtype:
-        as_float = Cast(dtypes.float32 if x.dtype.size <= 2 else dtypes.float64)
+        as_float = Cast(quotient_type(x.dtype))
         x, y = as_float(x), as_float(y)
     return each.divide(x, y)
 
@@ -240,8 +243,13 @@ def cast(x: Any, dtype: Any, name: str | None = None) -> Tensor:
     """Convert each element. Floats become integers by truncating, and saturate."""
     target = dtypes.as_dtype(dtype)
     # A Python float is a double: going through float32 would lose half of it.
-    is_plain = not hasattr(x, "dtype") and not isinstance(x, list | tuple)
-    return Cast(target)(convert_to_tensor(x, target if is_plain and target.is_floating else None))
+    kinds = set(map(type, nest.flatten(x)))
+    if kinds <= {int, float} and target.is_floating:
+        x = convert_to_tensor(x, target)
+    elif kinds <= {int, float} and target.is_integer and float in kinds:
+        doubles = dtypes.to_array(x, dtypes.float64)
+        x = evaluate_primitive(Cast(target), TensorType(target, doubles.shape), [doubles])
+    return Cast(target)(convert_to_tensor(x))
 
 
 @composite("Select")

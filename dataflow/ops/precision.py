@@ -15,6 +15,13 @@ def working_type(dtype: DType) -> DType:
     return dtypes.float32 if dtype is dtypes.float16 else dtype
 
 
+def quotient_type(dtype: DType) -> DType:
+    """The type of `x / y`. For integers it is a float that holds them, as in TensorFlow."""
+    if not dtype.is_integer:
+        return dtype
+    return dtypes.float32 if dtype.size <= 2 else dtypes.float64
+
+
 def widened(x: Tensor) -> Tensor:
     return as_type(x, working_type(x.dtype))
 

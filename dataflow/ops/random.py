@@ -121,7 +121,11 @@ def random_uniform(
     stream = _Stream(as_sizes(shape), seed)
     low, high = (convert_to_tensor(x, dtype) for x in (minval, 1 if maxval is None else maxval))
     if not dtype.is_integer:
-        return low + stream.uniform(dtype) * (high - low)
+        drawn = low + stream.uniform(dtype) * (high - low)
+        if isinstance(minval, int | float) and minval == 0:
+            return drawn
+        # The sum may round up to the end that is left out.
+        return select(each.equal(drawn, high), low, drawn)
     if isinstance(minval, int) and isinstance(maxval, int) and minval >= maxval:
         raise BadValueError(f"No integer lies in [{minval}, {maxval}).")
     wide = Cast(dtypes.uint64)

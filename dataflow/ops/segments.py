@@ -9,6 +9,7 @@ from dataflow.ops.composite import composite
 from dataflow.ops.control import checked
 from dataflow.ops.creation import convert_to_tensor, ones_like
 from dataflow.ops.positions import as_indices, as_position, wide
+from dataflow.ops.precision import as_type, quotient_type, working_type
 from dataflow.ops.sizes import as_size
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.boundary import CheckRange
@@ -49,9 +50,13 @@ class _Segments:
         found = self.combined(combine, identity_of(combine, self.data.dtype))
         return select(self._rows() > 0, found, 0)
 
-    def divisors(self) -> Tensor:
-        """Each segment's count of rows, or one if it has none, in the data's type."""
-        return Cast(self.data.dtype)(each.maximum(self._rows(), as_position(1)))
+    def sum_and_count(self) -> tuple[Tensor, Tensor]:
+        """In a type that holds them both. An empty segment counts as one row."""
+        dtype = self.data.dtype
+        if dtype.is_integer:
+            dtype = dtypes.uint64 if dtype.is_unsigned else dtypes.int64
+        total = ScatterAdd(0, self._count)(as_type(self.data, working_type(dtype)), self._ids)
+        return total, Cast(total.dtype)(each.maximum(self._rows(), as_position(1)))
 
     def _rows(self) -> Tensor:
         counts = ScatterAdd(0, self._count)(ones_like(self._ids, dtypes.int64), self._ids)
@@ -82,7 +87,8 @@ def unsorted_segment_mean(
 ) -> Tensor:
     """As `unsorted_segment_sum`, for the mean. An empty segment gives zero."""
     segments = _Segments.unsorted(data, segment_ids, num_segments)
-    return segments.sum() / segments.divisors()
+    total, count = segments.sum_and_count()
+    return as_type(total / count, quotient_type(segments.data.dtype))
 
 
 @composite("UnsortedSegmentSqrtN")
@@ -91,7 +97,8 @@ def unsorted_segment_sqrt_n(
 ) -> Tensor:
     """As `unsorted_segment_sum`, divided by the square root of each segment's count of slices."""
     segments = _Segments.unsorted(data, segment_ids, num_segments)
-    return segments.sum() / each.sqrt(segments.divisors())
+    total, count = segments.sum_and_count()
+    return as_type(total / each.sqrt(count), segments.data.dtype)
 
 
 @composite("UnsortedSegmentProd")
@@ -134,10 +141,11 @@ def segment_sum(data: Any, segment_ids: Any, name: str | None = None) -> Tensor:
 def segment_mean(data: Any, segment_ids: Any, name: str | None = None) -> Tensor:
     """As `segment_sum`, for the mean. That of integers is rounded towards zero."""
     segments = _Segments.sorted(data, segment_ids)
-    total, count = segments.sum(), segments.divisors()
+    total, count = segments.sum_and_count()
     if total.dtype.is_floating:
-        return total / count
-    return each.floor_divide(select(total < 0, total + (count - 1), total), count)
+        return as_type(total / count, segments.data.dtype)
+    mean = each.floor_divide(select(total < 0, total + (count - 1), total), count)
+    return as_type(mean, segments.data.dtype)
 
 
 @composite("SegmentProd")

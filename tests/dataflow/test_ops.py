@@ -120,3 +120,39 @@ def test_a_size_or_a_position_that_would_wrap_is_refused(run):
             run(position, {x: np.arange(300)})
     with pytest.raises(ValueError, match="uint8 cannot hold 256"):
         df.arg_min(df.zeros([257]), 0, df.uint8)
+
+
+@pytest.mark.parametrize(("dtype", "value"), [(np.uint8, 200), (np.int8, -100), (np.float16, 3)])
+def test_a_segments_mean_does_not_overflow_its_type(dtype, value, run):
+    data, ids = np.full(70_225, value, dtype), np.zeros(70_225, np.int32)
+    sorted_mean, mean = run([df.segment_mean(data, ids), df.unsorted_segment_mean(data, ids, 2)])
+    assert (sorted_mean.dtype, sorted_mean.tolist(), mean.tolist()) == (dtype, [value], [value, 0])
+    if dtype is np.float16:
+        assert run(df.unsorted_segment_sqrt_n(data, ids, 1)).tolist() == [3 * 265]
+
+
+def test_float16_steps_are_counted_in_float32(run):
+    zero, one, step = np.float16([0, 1, 2**-17])
+    spaced, counted = run([df.linspace(zero, one, 2**17 + 1), df.range(zero, one, step)])
+    expected = np.linspace(0, 1, 2**17 + 1).astype(np.float16)
+    np.testing.assert_array_equal(spaced, expected, strict=True)
+    np.testing.assert_array_equal(counted, expected[:-1], strict=True)
+
+
+@pytest.mark.parametrize(("dtype", "low"), [(df.float16, 1), (df.float32, 10_000)])
+def test_a_uniform_draw_is_never_its_upper_end(dtype, low, run):
+    drawn = run(df.random_uniform([20_000], low, low + 1, dtype, seed=0))
+    assert low <= drawn.min() and low + 0.99 < drawn.max() < low + 1
+
+
+def test_a_cast_of_pythons_floats_does_not_pass_through_float32(run):
+    assert run(df.cast(20240101.0, df.int64)) == 20240101
+    assert run(df.cast([[20240101.5, -1e30]], df.int32)).tolist() == [[20240101, -(2**31)]]
+    assert run(df.cast([0.1, 2], df.float64)).tolist() == [0.1, 2]
+
+
+def test_the_gaps_of_a_masked_array_are_never_read_as_numbers(run):
+    x = df.placeholder(df.float64, [2])
+    assert run(x + 1, {x: np.ma.masked_equal([1.0, 2], -9999)}).tolist() == [2, 3]
+    with pytest.raises(ValueError, match="filled"):
+        run(x + 1, {x: np.ma.masked_equal([1.0, -9999], -9999)})
