@@ -18,6 +18,7 @@ from dataflow.onnx import files, sharing, types
 from dataflow.onnx.batch import FreeBatch, fixed_batch
 from dataflow.onnx.context import Conversion, op_name
 from dataflow.onnx.protos import stored_names, within
+from dataflow.onnx.pytorch import Provenance
 from dataflow.ops.composite import graph_of
 from dataflow.ops.control import ensure_shape
 from dataflow.ops.creation import constant, convert_to_tensor, placeholder
@@ -78,12 +79,14 @@ def load(
         raise BadTypeError(f"`training` is a bool or a scalar tensor, not {training!r:.80}.")
     model = files.read(path_or_proto)
     sharing.separate(model)
+    provenance = Provenance(model.graph)
+    provenance.separate()
     graph = graph_of([*(inputs or {}).values(), training])
     stored = stored_names(model.graph)
     declared = [x for x in model.graph.input if x.name not in stored]
     batch = fixed_batch(declared) if dynamic_batch else None
     with graph.as_default(), graph.name_scope(name) if name else nullcontext():
-        weights = _Weights(model, trainable)
+        weights = _Weights(model, trainable, provenance.buffers())
         given = _inputs(declared, inputs or {}, batch)
         if isinstance(training, Tensor):
             training = ensure_shape(cast(training, dtypes.bool), ())
@@ -99,16 +102,16 @@ def load(
 class _Weights:
     """Frozen weights are variables too, so that all of a Session's plans share one copy."""
 
-    def __init__(self, model: onnx.ModelProto, trainable: Choice) -> None:
+    def __init__(self, model: onnx.ModelProto, trainable: Choice, buffers: set[str]) -> None:
         self.variables: list[Variable] = []
         graphs = within(model, onnx.GraphProto)
         names = [name for graph in graphs for name in stored_names(graph)]
         # A scalar is far more often a constant of a formula than a weight.
         self._scalars: set[str] = set()
         if isinstance(trainable, bool):
-            chosen = names if trainable else []
+            chosen = [name for name in names if trainable and name not in buffers]
         elif callable(trainable):
-            chosen = [name for name in names if trainable(name)]
+            chosen = [name for name in names if name not in buffers and trainable(name)]
             if names and not chosen:
                 warnings.warn(
                     f"`trainable` chose none of the model's weights, which have names such as "

@@ -23,8 +23,8 @@ def statistics(model: onnx.ModelProto) -> set[str]:
 
 
 def separate(model: onnx.ModelProto) -> None:
-    """The older exporter leaves an Identity for each tensor that it drops. The newer leaves no
-    trace, but that one tensor serves both as a statistic and as a weight."""
+    """The older exporter leaves an Identity for each tensor that it drops. Without the newer's
+    metadata, the only trace is a tensor that serves both as a statistic and as a weight."""
     stored, kept = {x.name: x for x in model.graph.initializer}, statistics(model)
     nodes = list(enumerate(model.graph.node))
     copies = [

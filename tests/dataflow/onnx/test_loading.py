@@ -6,6 +6,7 @@ import pytest
 import dataflow as df
 from tests.dataflow.onnx.runtime import on_onnxruntime
 from tests.dataflow.onnx.small import classifier, images, model_of
+from tests.dataflow.oracle import Oracle
 
 WEIGHTS = ["b", "head", "scale", "shift", "v", "w"]
 
@@ -116,3 +117,35 @@ def test_wrong_options_are_explained():
         df.onnx.load(classifier(), inputs={"x": df.zeros([1, 3, 8, 8], df.int32)})
     with pytest.raises(KeyError, match="nowhere"):
         df.onnx.load(classifier()).tensor("nowhere")
+
+
+def test_the_newer_exporters_metadata_tells_of_buffers_and_of_dropped_tensors():
+    text = """m (float[3, 3] x) => (float[3, 3] y) {
+        a = Add(x, positions)
+        b = Add(a, cut)
+        c = LayerNormalization(b, "one.weight", "one.bias")
+        d = LayerNormalization(c, "one.weight", "one.bias")
+        e = LayerNormalization(d, "one.weight", "one.bias")
+        y = MatMul(e, turned) }"""
+    shapes = dict.fromkeys(["positions", "cut", "one.weight", "one.bias"], (3,))
+    proto = model_of(text, turned=(3, 3), **shapes)
+    parameters = ["one.weight", "one.bias", "two.weight", "two.bias", "head.weight"]
+    signature = [f"p_{x.replace('.', '_')}: PARAMETER target='{x}'" for x in parameters]
+    signature += [f"b_{x}: BUFFER target='{x}' persistent=True" for x in ("positions", "long")]
+    key = "pkg.torch.export.ExportedProgram.graph_signature"
+    proto.graph.metadata_props.add(key=key, value="\n".join(signature))
+    for name, source in {"cut": "long", "turned": "head.weight"}.items():
+        folded = proto.graph.value_info.add(name=name).metadata_props
+        folded.add(key="pkg.onnxscript.optimizer.folded_from", value=f"['{source}', 'val_0']")
+    for node, layer in zip(proto.graph.node[2:5], ["one", "two", "two"], strict=True):
+        call = f"%norm = call_function(args = (%x, [3], %p_{layer}_weight, %p_{layer}_bias))"
+        node.metadata_props.add(key="pkg.torch.onnx.fx_node", value=call)
+
+    model = df.onnx.load(proto)
+    assert names(model.trainable_variables) == sorted([*parameters[:4], "turned"])
+    feeds = {"x": np.eye(3, dtype=np.float32)}
+    ours = Oracle().run(model.outputs["y"], {model.inputs["x"]: feeds["x"]})
+    np.testing.assert_allclose(ours, on_onnxruntime(proto, feeds)[0], 1e-4, 1e-5)
+    assert names(df.onnx.load(proto, ["positions"], name="b").trainable_variables) == [
+        "b/positions"
+    ]
