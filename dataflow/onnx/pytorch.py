@@ -52,7 +52,7 @@ class Provenance:
                 sources = self._sources.get(old, set())
                 if len(sources) != 1 or not sources.isdisjoint(read):
                     continue
-                if (tensor := _replaced_by(*sources, read - present)) is None:
+                if (tensor := _replaced_by(min(sources), read - present)) is None:
                     continue
                 if (tensor, old) not in copies:
                     new = tensor if old in sources else f"{tensor}.{old}"

@@ -39,7 +39,7 @@ def slice_(
         starts, ends, axes, steps = _bounds(x, firsts, lasts, along, strides)
     else:
         steps = ()
-    axes, steps = axes or range(len(starts)), steps or [1] * len(starts)
+    axes, steps = axes or range(len(starts)), steps or (1,) * len(starts)
     if any(same(step, 0) is True for step in steps):
         raise BadValueError("A step cannot be zero.")
     x, columns = for_each_axis(x, axes, (starts, 0), (ends, df.int64.max), (steps, 1))
