@@ -16,7 +16,7 @@ from dataflow.primitives.pooling import Pool, PoolTake, PoolWinner, Unpool
 from dataflow.primitives.reduction import ArgReduce, Reduce
 from dataflow.primitives.sources import Iota
 from dataflow.primitives.window import Window
-from tests.workers.kernels.harness import case, given, node, scalar
+from tests.workers.kernels.harness import case, given, node, scalar, usable_dtypes
 
 
 def random(*shape, dtype="float32", seed=0):
@@ -51,7 +51,7 @@ def elementwise():
         a, b = given(np.repeat(values, len(values))), given(np.tile(values, len(values)))
         functions = [f for f in DECLARED.values() if dtype.dtype.kind in "".join(f.c)]
         outputs = [node(f, *(a, b)[: arity(f)]) for f in functions]
-        outputs += [node(Cast(other), a) for other in dtypes.ALL]
+        outputs += [node(Cast(other), a) for other in usable_dtypes()]
         outputs.append(node(Select(), given(random(*a.type.shape, dtype="bool")), a, b))
         yield case(*outputs, rtol={8: 1e-12, 2: 1e-3}.get(dtype.size, 2e-6), atol=1e-37)
 

@@ -90,8 +90,13 @@ def backend(schedule, **limits):
     return OpenCLBackend(device, target=replace(target, **limits))
 
 
-def _can_run(backend, case):
+def usable_dtypes():
     """Many GPUs lack float64."""
+    has_float64 = target_of(device_under_test()).float64
+    return [dtype for dtype in dtypes.ALL if has_float64 or dtype is not dtypes.float64]
+
+
+def _can_run(backend, case):
     if not isinstance(backend, OpenCLBackend) or _is_cpu(backend.device):
         return True
     types = (*case.kernel.inputs, *(step.type for step in case.kernel.body))
