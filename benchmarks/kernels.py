@@ -6,8 +6,8 @@
 
 Each result is checked against NumPy in float64. The figures are GFLOP/s by the least time, counting
 every multiplication of the plain method, and then our speed as a multiple of each library's:
-CLBlast on the same device, if it is installed; OpenBLAS on a CPU; and PyTorch, without TF32, on a
-CPU or on the first card that it supports. PYOPENCL_CTX chooses another device.
+CLBlast on the same device, if it is installed, and on a CPU, OpenBLAS and PyTorch. PYOPENCL_CTX
+chooses another device. `python -m benchmarks.gpu` compares a GPU with PyTorch.
 """
 
 import argparse
@@ -21,19 +21,19 @@ import time
 from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import pyopencl as cl
-from threadpoolctl import threadpool_limits
 
 from dataflow import dtypes
 from dataflow.devices import DeviceName
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
 from dataflow.primitives.matmul import MatMul
+from dataflow.primitives.reduction import Reduce
 from dataflow.primitives.window import Window
 from dataflow.shapes import TensorType
 from placement.kernel import Instruction, Kernel, scratch_bytes
@@ -46,6 +46,8 @@ ROUNDS = 3
 BURST_SECONDS = 0.03
 # A card is given this many launches at a time, so that waiting for it counts for little.
 CARD_LAUNCHES = 10
+# As a share of the largest element of the result.
+TOLERANCE = 2e-5
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,24 @@ class Problem:
     shapes: tuple[tuple[int, ...], ...]
     # The share of the sparse operand's elements that are not zero.
     density: float = 1
+
+    @property
+    def types(self):
+        return tuple(TensorType(dtypes.float32, shape) for shape in self.shapes)
+
+    @property
+    def result(self):
+        return self.primitive.infer(*self.types)
+
+    @property
+    def flops(self):
+        return self.primitive.flops(self.result, *self.types)
+
+    @property
+    def kernel(self):
+        count = len(self.shapes)
+        step = Instruction(self.primitive, tuple(range(count)), self.result)
+        return Kernel(self.types, (step,), (count,))
 
 
 def product(rows, inner, columns, flips="NN", batch=(), sparse=None, density=1):
@@ -82,9 +102,11 @@ def layer(count, side, before, after, taps=3, stride=1, groups=1):
     label = f"{count}×{side}² {before}→{after} {taps}×{taps}/{stride}"
     label += f" in {groups}" if groups > 1 else ""
     yield Problem(label, Conv(window), (images, filters))
-    yield Problem("  to its images", ConvInputGrad(window, images[1:3], before), (grad, filters))
     yield Problem(
-        "  to its filters", ConvFilterGrad(window, filters[:2], filters[2]), (images, grad)
+        f"{label}, to images", ConvInputGrad(window, images[1:3], before), (grad, filters)
+    )
+    yield Problem(
+        f"{label}, to filters", ConvFilterGrad(window, filters[:2], filters[2]), (images, grad)
     )
 
 
@@ -112,6 +134,7 @@ GROUPS = {
 }  # fmt: skip
 
 
+@lru_cache(1)
 def operands(problem):
     rng = np.random.default_rng(0)
     arrays = [rng.standard_normal(shape, np.float32) for shape in problem.shapes]
@@ -121,36 +144,62 @@ def operands(problem):
     return arrays
 
 
-def contenders(backend, problem, clblast):
-    """The operations that it takes, and for each library a function that queues it."""
-    primitive, (a, b) = problem.primitive, operands(problem)
-    types = tuple(TensorType(dtypes.float32, x.shape) for x in (a, b))
-    result = primitive.infer(*types)
-    kernel = Kernel(types, (Instruction(primitive, (0, 1), result),), (2,))
-    inputs = tuple(backend.allocate(x.nbytes) for x in (a, b))
-    for memory, array in zip(inputs, (a, b), strict=True):
+@lru_cache(1)
+def expected(problem):
+    return problem.primitive.evaluate(*(x.astype(np.float64) for x in operands(problem)))
+
+
+def error_of(actual, exact):
+    return float(np.abs(actual - exact).max() / np.abs(exact).max())
+
+
+def prepared(backend, problem):
+    """A call of our kernel on the problem's operands, and the function that queues it."""
+    inputs = tuple(backend.allocate(type.nbytes) for type in problem.types)
+    for memory, array in zip(inputs, operands(problem), strict=True):
         backend.write(memory, array)
-    output = backend.allocate(result.nbytes)
-    scratch = backend.allocate(scratch_bytes(kernel, Device(DeviceName(0, "CPU", 0))))
-    (ours,) = backend.prepare([Call(kernel, inputs, (output,), scratch)])
+    scratch = backend.allocate(scratch_bytes(problem.kernel, Device(DeviceName(0, "CPU", 0))))
+    call = Call(problem.kernel, inputs, (backend.allocate(problem.result.nbytes),), scratch)
+    return call, backend.prepare([call])[0]
+
+
+def drain(backend):
+    """Some drivers' clFinish returns early, and the backend has no event for CLBlast's work."""
+    cl.enqueue_marker(backend.queue).wait()
+    backend.finish()
+
+
+def output_of(backend, problem, call, launch, blank=np.nan):
+    """What one launch leaves in an output that was filled with `blank`."""
+    actual = np.full(problem.result.shape, blank, np.float32)
+    backend.write(call.outputs[0], actual)
+    backend.finish()
+    launch()
+    drain(backend)
+    backend.read(call.outputs[0], actual)
+    return actual
+
+
+def contenders(backend, problem, clblast):
+    """For each library, a function that queues the problem."""
+    primitive, (call, ours) = problem.primitive, prepared(backend, problem)
     found, is_product = {"ours": ours}, isinstance(primitive, MatMul)
     if is_product and clblast:
-        found["CLBlast"] = clblast_product(clblast, backend.queue, primitive, types, inputs, output)
+        buffers = call.inputs, call.outputs[0]
+        found["CLBlast"] = clblast_product(
+            clblast, backend.queue, primitive, problem.types, *buffers
+        )
 
-    expected = primitive.evaluate(a.astype(np.float64), b.astype(np.float64))
+    exact = expected(problem)
     for name, launch in found.items():
-        actual = np.full(result.shape, np.nan if name == "ours" else 0, np.float32)
-        backend.write(output, actual)
-        backend.finish()
-        launch()
-        backend.finish()
-        backend.read(output, actual)
-        error = np.abs(actual - expected).max() / np.abs(expected).max()
-        assert error < 2e-5, f"{name} is off by {error} on {problem.label}"
+        actual = output_of(backend, problem, call, launch, np.nan if name == "ours" else 0)
+        error = error_of(actual, exact)
+        assert error < TOLERANCE, f"{name} is off by {error} on {problem.label}"
     if is_product and backend.uses_host_memory:
+        a, b = operands(problem)
         flipped = a.mT if primitive.transpose_a else a, b.mT if primitive.transpose_b else b
         found["OpenBLAS"] = partial(np.matmul, *flipped, out=actual)
-    return primitive.flops(result, *types), found
+    return found
 
 
 def clblast_product(library, queue, primitive, types, inputs, output):
@@ -185,52 +234,57 @@ def clblast_product(library, queue, primitive, types, inputs, output):
     return launch
 
 
-def least_seconds(backend, launch):
+def least_seconds(backend, launch, wait=None):
     times, count = [], 1 if backend.uses_host_memory else CARD_LAUNCHES
     while not times or sum(times) < BURST_SECONDS:
         start = time.perf_counter()
         for _ in range(count):
             launch()
-        backend.finish()
+        (wait or backend.finish)()
         times.append(time.perf_counter() - start)
     return min(times) / count
 
 
-def pytorch_seconds(pytorch, problem):
+def pytorch_request(problem):
+    """The problem in the terms of kernels_on_pytorch.py."""
     primitive = problem.primitive
-    request = {"kind": primitive.kind, "shapes": problem.shapes}
+    request = {"kind": primitive.kind, "shapes": problem.shapes, "result": problem.result.shape}
     if isinstance(primitive, MatMul):
         request["flips"] = primitive.transpose_a, primitive.transpose_b
-    else:
-        result = primitive.infer(*(TensorType(dtypes.float32, x) for x in problem.shapes))
-        request |= {"result": result.shape, "stride": primitive.window.strides[0]}
-    print(json.dumps(request), file=pytorch.stdin, flush=True)
+    elif isinstance(primitive, Conv | ConvInputGrad | ConvFilterGrad):
+        request["stride"] = primitive.window.strides[0]
+    elif isinstance(primitive, Reduce):
+        request["axes"] = primitive.axes
+    return request
+
+
+def pytorch_seconds(pytorch, problem):
+    print(json.dumps(pytorch_request(problem)), file=pytorch.stdin, flush=True)
     return float(pytorch.stdout.readline())
 
 
 def measure(backend, problem, clblast, pytorch):
     """Each library's GFLOP/s. They take turns, so that a change in the machine's load hits all."""
-    flops, launches = contenders(backend, problem, clblast)
-    timers = {name: partial(least_seconds, backend, x) for name, x in launches.items()}
+    launches = contenders(backend, problem, clblast)
+    waits = {"CLBlast": partial(drain, backend)}
+    timers = {x: partial(least_seconds, backend, y, waits.get(x)) for x, y in launches.items()}
     if pytorch:
         timers["PyTorch"] = partial(pytorch_seconds, pytorch, problem)
     rates = defaultdict(float)
     for _ in range(ROUNDS):
         for name, timer in timers.items():
-            rates[name] = max(rates[name], flops / timer() / 1e9)
+            rates[name] = max(rates[name], problem.flops / timer() / 1e9)
             if name in ("OpenBLAS", "PyTorch") and backend.device.max_compute_units > 1:
                 time.sleep(0.15)  # Their threads spin for a while after their work.
     return rates
 
 
 def start_pytorch(python, backend):
-    threads = backend.device.max_compute_units if backend.uses_host_memory else 0
+    if not backend.uses_host_memory:
+        raise SystemExit("On a GPU, `python -m benchmarks.gpu` compares with PyTorch.")
     script = Path(__file__).with_name("kernels_on_pytorch.py")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    pytorch = subprocess.Popen([python, script, str(threads)], **pipes)
-    device = pytorch.stdout.readline().strip()
-    print(f"PyTorch runs on {device}." if device else "PyTorch does not support this device.")
-    return pytorch if device else None
+    return subprocess.Popen([python, script, str(backend.device.max_compute_units)], **pipes)
 
 
 def first_device():
@@ -267,6 +321,8 @@ def main():
     backend = backend_for(device)
     print(f"{device.name}, {device.platform.name}, {device.max_compute_units} compute unit(s)")
     if backend.uses_host_memory:
+        from threadpoolctl import threadpool_limits
+
         threadpool_limits(device.max_compute_units)
     clblast = None
     # On a CPU it is so slow that it would take most of the time.
@@ -282,7 +338,7 @@ def main():
         print(f"\n{name}")
         for problem in GROUPS[name]:
             rates = measure(backend, problem, clblast, pytorch)
-            line = f"  {problem.label:30} {(ours := rates.pop('ours')):8.1f}"
+            line = f"  {problem.label:42} {(ours := rates.pop('ours')):8.1f}"
             for library, rate in rates.items():
                 ratios[library].append(ours / rate)
                 line += f"   {library} {rate:8.1f} {ours / rate:5.2f}×"

@@ -1,7 +1,7 @@
-"""PyTorch's side of kernels.py, in an environment of its own.
+"""PyTorch's side of kernels.py. As a script, it runs in an environment of its own.
 
-Its argument is a number of CPU threads, or 0 for a card. It prints the device's name, and then
-answers each line of JSON that describes a problem with its least time.
+Its argument is a number of CPU threads. It answers each line of JSON that describes a problem with
+its least time.
 """
 
 import json
@@ -15,58 +15,68 @@ BURST_SECONDS = 0.03
 CARD_LAUNCHES = 10
 
 
-def launcher(request, device):
-    if request["kind"] == "matmul":
-        operands = (torch.randn(shape, device=device) for shape in request["shapes"])
+def launcher(request, operands):
+    """A function that queues the problem, and one that puts its result's axes in our order."""
+    kind, first = request["kind"], operands[0]
+    if kind.startswith("conv"):
+        return _convolution(request, operands)
+    out = first.new_empty(request["result"])
+    if kind == "matmul":
         a, b = (x.mT if flip else x for x, flip in zip(operands, request["flips"], strict=True))
-        return partial(torch.matmul, a, b, out=a @ b)
-    first, second, result = *request["shapes"], request["result"]
+        launch = partial(torch.matmul, a, b, out=out)
+    elif kind == "reduce_add":
+        launch = partial(torch.sum, first, request["axes"], keepdim=out.ndim == first.ndim, out=out)
+    elif kind == "transpose":
+        launch = partial(out.copy_, first.T)
+    else:
+        launch = partial(getattr(torch, kind), *operands, out=out)
+    return launch, lambda result: result
+
+
+def _convolution(request, operands):
+    kind, (first, second) = request["kind"], operands
+    result = first.new_empty(request["result"])
     images, filters, outputs = {
         "conv": (first, second, result),
         "convinputgrad": (result, second, first),
         "convfiltergrad": (first, result, second),
-    }[request["kind"]]
-    height, width, before, after = filters
+    }[kind]
+    height, width, before, _ = filters.shape
     # Channels lie last, as ours do.
-    x, w, grad = (
-        torch.randn(shape, device=device).permute(0, 3, 1, 2)
-        for shape in (images, (after, height, width, before), outputs)
-    )
-    window, groups = (
-        ([request["stride"]] * 2, [height // 2, width // 2], [1, 1]),
-        images[3] // before,
-    )
-    if request["kind"] == "conv":
-        return partial(torch.conv2d, x, w, None, *window, groups)
-    wanted = [request["kind"] == "convinputgrad", request["kind"] == "convfiltergrad", False]
+    x, grad = images.permute(0, 3, 1, 2), outputs.permute(0, 3, 1, 2)
+    w = filters.permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
+    window = [request["stride"]] * 2, [height // 2, width // 2], [1, 1]
+    groups = images.shape[3] // before
+    if kind == "conv":
+        return partial(torch.conv2d, x, w, None, *window, groups), lambda y: y.permute(0, 2, 3, 1)
+    wanted = [kind == "convinputgrad", kind == "convfiltergrad", False]
     backward = torch.ops.aten.convolution_backward
-    return partial(backward, grad, x, w, None, *window, False, [0, 0], groups, wanted)
+    launch = partial(backward, grad, x, w, None, *window, False, [0, 0], groups, wanted)
+    if kind == "convinputgrad":
+        return launch, lambda grads: grads[0].permute(0, 2, 3, 1)
+    return launch, lambda grads: grads[1].permute(2, 3, 1, 0)
+
+
+def least_seconds(launch, device="cpu"):
+    """Its first launch, in which a library may choose its method, is over before this."""
+    times, count = [], 1 if device == "cpu" else CARD_LAUNCHES
+    while sum(times) < BURST_SECONDS:
+        start = time.perf_counter()
+        for _ in range(count):
+            launch()
+        if device != "cpu":
+            torch.accelerator.synchronize()
+        times.append(time.perf_counter() - start)
+    return min(times) / count
 
 
 def main():
-    threads = int(sys.argv[1])
-    if threads:
-        torch.set_num_threads(threads)
-        device, wait, count = "cpu", lambda: None, 1
-    elif torch.accelerator.is_available():
-        device, wait = torch.accelerator.current_accelerator(), torch.accelerator.synchronize
-        count = CARD_LAUNCHES
-    else:
-        return
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    torch.backends.cudnn.benchmark = True
-    print(device, flush=True)
+    torch.set_num_threads(int(sys.argv[1]))
     for line in sys.stdin:
-        launch, times = launcher(json.loads(line), device), []
+        request = json.loads(line)
+        launch, _ = launcher(request, [torch.randn(shape) for shape in request["shapes"]])
         launch()
-        wait()
-        while sum(times) < BURST_SECONDS:
-            start = time.perf_counter()
-            for _ in range(count):
-                launch()
-            wait()
-            times.append(time.perf_counter() - start)
-        print(min(times) / count, flush=True)
+        print(least_seconds(launch), flush=True)
 
 
 if __name__ == "__main__":

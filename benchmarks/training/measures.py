@@ -19,7 +19,7 @@ from benchmarks.training.workloads import WORKLOADS
 
 # As a share of how far the loss has moved. Adam's epsilon enters at different points, and some
 # peers normalise each replica's batch alone.
-_LOSS_TOLERANCE = 0.03
+LOSS_TOLERANCE = 0.03
 _FEWEST_STEPS = 3
 
 
@@ -37,10 +37,15 @@ def step_seconds(
     return best
 
 
+def loss_error(found: Sequence[float], expected: Sequence[float]) -> float:
+    """The largest difference, as a share of how far the loss has moved."""
+    return float(np.abs(np.subtract(found, expected)).max() / np.ptp(expected))
+
+
 def require_same_losses(workload: str, losses: Mapping[str, Sequence[float]]) -> None:
     (reference, expected), *others = losses.items()
     for name, found in others:
-        if not np.abs(np.subtract(found, expected)).max() < _LOSS_TOLERANCE * np.ptp(expected):
+        if not loss_error(found, expected) < LOSS_TOLERANCE:
             raise SystemExit(
                 f"The losses of {workload} differ.\n{reference}: {expected}\n{name}: {found}"
             )

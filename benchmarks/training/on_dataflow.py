@@ -83,7 +83,7 @@ def model(workload: Workload) -> tuple[df.Graph, list[Any], list[dict[Any, Any]]
         loss = df.reduce_mean(
             df.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits)
         )
-        adam = df.train.AdamOptimizer(workloads.LEARNING_RATE, epsilon=workloads.ADAM_EPSILON)
+        adam = df.train.AdamOptimizer(workload.learning_rate, epsilon=workloads.ADAM_EPSILON)
         fetches = [loss, df.group(adam.minimize(loss), *layers.updates)]
     return graph, fetches, [dict(zip((x, labels), batch, strict=True)) for batch in batches]
 

@@ -69,7 +69,7 @@ class Layers:
 def build(workload: Workload) -> Step:
     mesh = Mesh(np.array(jax.devices()), ("batch",))
     whole, split = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec("batch"))
-    adam = optax.adam(workloads.LEARNING_RATE, eps=workloads.ADAM_EPSILON)
+    adam = optax.adam(workload.learning_rate, eps=workloads.ADAM_EPSILON)
 
     def loss_of(trained, running, x, labels):
         layers = Layers(trained, running)

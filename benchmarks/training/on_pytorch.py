@@ -23,15 +23,17 @@ from benchmarks.training.workloads import NORM_EPSILON, NORM_MOMENTUM, Workload,
 class Network(nn.Module):
     """Its images are [batch, channels, height, width], with the channels last in memory."""
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, device: str) -> None:
         super().__init__()
         self.workload, self.w = workload, {}
         for name, array in workload.arrays().items():
             if array.ndim == 4:
-                value = torch.tensor(array).permute(3, 2, 0, 1)
+                value = torch.tensor(array, device=device).permute(3, 2, 0, 1)
                 value = value.clone(memory_format=torch.channels_last)
             else:
-                value = torch.tensor(array.T.copy() if name.endswith(".kernel") else array)
+                value = torch.tensor(
+                    array.T.copy() if name.endswith(".kernel") else array, device=device
+                )
             self.w[name] = nn.Parameter(value) if is_trained(name) else value
         self.trained = nn.ParameterList(x for name, x in self.w.items() if is_trained(name))
 
@@ -81,23 +83,36 @@ class Network(nn.Module):
         return x.mean(axes)
 
 
-def build(workload: Workload) -> Step:
-    network, rank, replicas = Network(workload), 0, 1
+def build(
+    workload: Workload, device: str = "cpu", autocast: bool = False, compiled: bool = False
+) -> Step:
+    """Batches start in the host's memory, pinned if they go to a card, as a DataLoader's do."""
+    network, rank, replicas = Network(workload, device), 0, 1
     if dist.is_initialized():
         rank, replicas = dist.get_rank(), dist.get_world_size()
         network = nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True)
     optimizer = torch.optim.Adam(
-        network.parameters(), workloads.LEARNING_RATE, eps=workloads.ADAM_EPSILON, fused=True
+        network.parameters(), workload.learning_rate, eps=workloads.ADAM_EPSILON, fused=True
     )
     batches = [
         [torch.from_numpy(array).chunk(replicas)[rank] for array in batch]
         for batch in workload.batches()
     ]
+    if device != "cpu":
+        batches = [[x.pin_memory() for x in batch] for batch in batches]
+
+    def loss_of(x, labels):
+        return F.cross_entropy(network(x), labels)
+
+    if autocast:
+        loss_of = torch.autocast(torch.device(device).type, torch.bfloat16)(loss_of)
+    if compiled:
+        loss_of = torch.compile(loss_of)
 
     def step(number: int) -> float:
-        x, labels = batches[number % len(batches)]
+        x, labels = (x.to(device, non_blocking=True) for x in batches[number % len(batches)])
         optimizer.zero_grad()
-        loss = F.cross_entropy(network(x), labels)
+        loss = loss_of(x, labels)
         loss.backward()
         optimizer.step()
         return loss.item()

@@ -81,7 +81,7 @@ def build(strategy: tf.distribute.Strategy, workload: Workload) -> Step:
     with strategy.scope():
         layers = Layers(workload.arrays())
         adam = tf.compat.v1.train.AdamOptimizer(
-            workloads.LEARNING_RATE, epsilon=workloads.ADAM_EPSILON
+            workload.learning_rate, epsilon=workloads.ADAM_EPSILON
         )
     trained = [x for name, x in layers.w.items() if is_trained(name)]
 

@@ -39,13 +39,14 @@ class Trainer:
         self,
         build: Callable[[Workload], Step],
         peak_bytes: Callable[[Workload], int] | None = None,
+        workloads: Mapping[str, Workload] = WORKLOADS,
     ) -> None:
-        self._build, self._peak_bytes = build, peak_bytes
+        self._build, self._peak_bytes, self._workloads = build, peak_bytes, workloads
         self._workload, self._taken = "", 0
 
     def run(self, workload: str, count: int) -> Steps:
         if workload != self._workload:
-            self._step = self._build(WORKLOADS[workload])
+            self._step = self._build(self._workloads[workload])
             self._workload, self._taken = workload, 0
         steps = Steps([], [])
         for number in range(self._taken, self._taken + count):
@@ -61,7 +62,7 @@ class Trainer:
         for line in sys.stdin:
             workload, count = json.loads(line)
             if count is None and self._peak_bytes:
-                answer: Any = self._peak_bytes(WORKLOADS[workload])
+                answer: Any = self._peak_bytes(self._workloads[workload])
             else:
                 answer = asdict(self.run(workload, count))
             print(json.dumps(answer), file=answers, flush=True)

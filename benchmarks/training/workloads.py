@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
 CLASSES = 10
-LEARNING_RATE, ADAM_EPSILON = 1e-3, 1e-8
+ADAM_EPSILON = 1e-8
 NORM_EPSILON, NORM_MOMENTUM = 1e-5, 0.9
 
 Arrays = dict[str, np.ndarray]
@@ -39,6 +39,7 @@ class Layers(Protocol):
 @dataclass(frozen=True)
 class Workload:
     batch: int
+    learning_rate: float = field(default=1e-3, kw_only=True)
 
     def logits(self, layers: Layers, x: Any) -> Any:
         raise NotImplementedError
@@ -117,17 +118,18 @@ class Plain(Workload):
 
 @dataclass(frozen=True)
 class Transformer(Workload):
-    """An encoder of two layers, normalised after each residual, that classifies a sequence."""
+    """An encoder, normalised after each residual, that classifies a sequence."""
 
     tokens: int
     width: int
     heads: int
     hidden: int
     vocabulary: int = 256
+    depth: int = 2
 
     def logits(self, layers: Layers, x: Any) -> Any:
         x = layers.embed(x, "embedding")
-        for n in range(2):
+        for n in range(self.depth):
             q, k, v = (layers.dense(x, f"{part}{n}") for part in "qkv")
             mixed = layers.dense(layers.attend(q, k, v, self.heads), f"mix{n}")
             x = layers.layer_norm(x + mixed, f"first{n}")
@@ -141,7 +143,7 @@ class Transformer(Workload):
             "embedding.table": (self.vocabulary, width),
             "embedding.positions": (self.tokens, width),
         }
-        for n in range(2):
+        for n in range(self.depth):
             for part in ("q", "k", "v", "mix"):
                 shapes |= _linear(f"{part}{n}", width, width)
             shapes |= _linear(f"up{n}", width, self.hidden)

@@ -25,8 +25,7 @@ from placement.kernel import Instruction, Kernel
 from workers.backends.base import Call
 from workers.backends.opencl import OpenCLBackend, target_of
 from workers.backends.tuning import Rates
-from workers.kernels.contraction.gpu_blocks import fitting_blocks
-from workers.kernels.source import Target
+from workers.kernels.contraction.gpu_blocks import Block, fitting_blocks
 
 # The commonest come first, in case the time runs out.
 KINDS = (
@@ -48,14 +47,17 @@ _SAME = Window((1, 1), "SAME")
 
 def search(device: cl.Device, kinds: tuple[str, ...], seconds: float) -> Iterator[Rates]:
     """The rates for each kind in turn. A kind is begun only while there is time left."""
-    target, deadline = target_of(device, "gpu"), time.monotonic() + seconds
-    blocks = fitting_blocks(target, dtypes.float32.size)
+    deadline = time.monotonic() + seconds
     for kind in kinds:
-        measure = _measurer(device, *_problem(kind, target.compute_units))
-        found = ((x.name, measure(replace(target, rates=((kind, x.name, 1.0),)))) for x in blocks)
-        yield tuple((kind, name, rate) for name, rate in found if rate)
+        measure = measurer(device, kind)
+        found = ((x.name, measure(x.name)) for x in candidates(device))
+        yield tuple((kind, name, rate) for name, rate in found if rate > 0)
         if time.monotonic() > deadline:
             return
+
+
+def candidates(device: cl.Device) -> list[Block]:
+    return fitting_blocks(target_of(device, "gpu"), dtypes.float32.size)
 
 
 def _problem(kind: str, units: int) -> tuple[Primitive, Shape, Shape]:
@@ -75,8 +77,10 @@ def _problem(kind: str, units: int) -> tuple[Primitive, Shape, Shape]:
     return MatMul(flip_a, flip_b), a[:: -1 if flip_a else 1], b[:: -1 if flip_b else 1]
 
 
-def _measurer(device: cl.Device, primitive: Primitive, *shapes: Shape) -> Callable[[Target], float]:
-    """A function that gives GFLOP/s on this problem, or zero for a target that fails it."""
+def measurer(device: cl.Device, kind: str) -> Callable[[str], float]:
+    """A function from a block's name to its GFLOP/s: zero if it cannot run, NaN if it is wrong."""
+    untuned = target_of(device, "gpu")
+    primitive, *shapes = _problem(kind, untuned.compute_units)
     rng = np.random.default_rng(0)
     # Small whole numbers add exactly, in any order.
     arrays = [rng.integers(-3, 4, shape, np.int8).astype(np.float32) for shape in shapes]
@@ -84,7 +88,8 @@ def _measurer(device: cl.Device, primitive: Primitive, *shapes: Shape) -> Callab
     result, expected = primitive.infer(*types), primitive.evaluate(*arrays)
     kernel = Kernel(types, (Instruction(primitive, (0, 1), result),), (2,))
 
-    def measure(target: Target) -> float:
+    def measure(block: str) -> float:
+        target = replace(untuned, rates=((kind, block, 1.0),))
         backend, actual = (
             OpenCLBackend(device, target=target),
             np.full(result.shape, np.nan, np.float32),
@@ -101,9 +106,10 @@ def _measurer(device: cl.Device, primitive: Primitive, *shapes: Shape) -> Callab
         finally:
             for memory in blocks:
                 backend.release(memory)
+        if not np.array_equal(actual, expected):
+            return math.nan
         # A backend that has had to shrink its work-groups has run another block.
-        is_right = backend.target == target and np.array_equal(actual, expected)
-        return primitive.flops(result, *types) / seconds / 1e9 if is_right else 0
+        return primitive.flops(result, *types) / seconds / 1e9 if backend.target == target else 0
 
     return measure
 
