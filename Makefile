@@ -7,8 +7,11 @@ FUZZ ?= 100
 BIN := $(VENV)/bin
 INSTALL ?= $(BIN)/python -m pip install --quiet
 HAS_DRIVER := import dataflow as df; raise SystemExit(all(d.driver == "numpy" for d in df.list_devices()))
+GPU_TOOLS ?= build/gpu-tools
+# These are taken even if they are installed, since they are looked for in that folder alone.
+GPU_PACKAGES := clang-19 libclang-common-19-dev libclc-19 rocm-device-libs intel-opencl-icd
 
-.PHONY: demo test test-long test-lowest campaign fuzz lint bench
+.PHONY: demo test test-long test-lowest campaign fuzz lint bench gpu-compile
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/mnist_cnn.py $(ARGS)
@@ -49,6 +52,9 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.bench .venv-peers/.peers
 	$(BIN)/python -m benchmarks.training --peers .venv-peers/bin/python $(ARGS)
 
+gpu-compile: $(VENV)/.examples $(GPU_TOOLS)/.unpacked
+	$(BIN)/python -m benchmarks.gpu_compile --tools $(GPU_TOOLS) $(ARGS)
+
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
@@ -63,4 +69,16 @@ $(VENV)/.examples $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BI
 .venv-peers/.peers:
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet torch==2.13.0 tensorflow-cpu==2.22.0 jax==0.10.2 optax==0.2.9 numpy
+	@touch $@
+
+# Installed, a GPU's driver would be loaded by every Session. Unpacking it needs no root either.
+$(GPU_TOOLS)/.unpacked: | $(BIN)/python
+	mkdir -p $(GPU_TOOLS)/debs
+	apt-get --simulate --no-install-recommends install $(GPU_PACKAGES) > $(GPU_TOOLS)/needs || { \
+		echo "The compilers come from Debian 12 on x86-64, after 'apt-get update'."; exit 1; }
+	cd $(GPU_TOOLS)/debs && apt-get -qq download $(GPU_PACKAGES) $$(awk '/^Inst/ { print $$2 }' ../needs)
+	for deb in $(GPU_TOOLS)/debs/*.deb; do dpkg --extract "$$deb" $(GPU_TOOLS) || exit 1; done
+	rm -r $(GPU_TOOLS)/debs $(GPU_TOOLS)/needs
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(GPU_TOOLS) \
+		"nvidia-cuda-nvcc==13.5.*" "nvidia-cuda-nvdisasm==13.5.*"
 	@touch $@

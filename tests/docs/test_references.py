@@ -52,6 +52,8 @@ def test_commands_take_what_they_are_given(page):
             assert f"\n{words[0]}:" in (ROOT / "Makefile").read_text("utf-8")
         elif program == "python":
             script = words[1].replace(".", "/") + ".py" if words[0] == "-m" else words[0]
+            if not (ROOT / script).exists():
+                script = script.removesuffix(".py") + "/__main__.py"
             for flag in re.findall(r"--[a-z-]+", " ".join(words)):
                 assert f'"{flag}"' in (ROOT / script).read_text("utf-8"), (script, flag)
 

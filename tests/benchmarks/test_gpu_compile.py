@@ -1,0 +1,160 @@
+"""The judging, on made-up compilers' output. `make gpu-compile` runs the real ones."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.gpu_compile import bounds, kernels, listings
+from benchmarks.gpu_compile.__main__ import main
+from benchmarks.gpu_compile.compilers import GPUS, BuildError, Gpu
+from benchmarks.gpu_compile.listings import Usage
+from benchmarks.kernels import layer, product
+
+# In each, the inner loop has three multiply-adds in five instructions, and a shorter loop has one.
+SASS = """
+        /*0000*/                   FFMA R1, R2, R3, R1 ;
+.L_x_0:
+        /*0010*/                   FFMA R1, R2, R3, R1 ;
+        /*0020*/               @P0 BRA `(.L_x_0) ;
+.L_x_1:
+        /*0030*/              @!P0 BRA `(.L_x_3) ;
+        /*0040*/                   HFMA2.MMA R19, -RZ, RZ, 0, 0 ;
+.L_x_2:
+        /*0050*/                   LDS.128 R4, [R8] ;
+        /*0060*/                   FFMA R1, R4, R3, R1 ;
+        /*0070*/                   FFMA R2, R5, R3.reuse, R2 ;
+        /*0080*/                   FFMA R9, R6, R3, R9 ;
+        /*0090*/               @P1 BRA `(.L_x_2) ;
+.L_x_3:
+        /*00a0*/                   FFMA R1, R2, R3, R1 ;
+        /*00b0*/               @P0 BRA `(.L_x_1) ;
+"""
+PTXAS = """
+    256 bytes stack frame, 8 bytes spill stores, 16 bytes spill loads
+ptxas info    : Used 129 registers, 256 bytes cumulative stack size, 4096 bytes smem
+"""
+AMDGCN = """
+.LBB0_1:                                ; =>This Inner Loop Header: Depth=1
+	v_fmac_f32_e32 v1, v2, v3
+	s_cbranch_scc1 .LBB0_1
+.LBB0_2:
+	ds_read_b128 v[4:7], v8
+; %bb.3:                                ; v_fma_f32 is only named here
+	.p2align 6
+	v_pk_fma_f32 v[0:1], v[4:5], v[2:3], v[0:1]
+	v_fma_f32 v1, v2, v3, v1
+	v_fmac_f32_e32 v1, v2, v3
+	s_branch .LBB0_2
+    .group_segment_fixed_size: 4096
+    .private_segment_fixed_size: 256
+    .sgpr_count:     30
+    .vgpr_count:     129
+    .vgpr_spill_count: 2
+"""
+XE = """
+//.thread_config numGRF=128, numAcc=4, numSWSB=16
+//.spill size 128
+_0_001:
+(W)     mad (1|M0)      r2.7<1>:f   r2.5<0;0>:f   r3.0<0;0>:f   r2.5<0>:f    // $38
+(W)     jmpi                        _0_001
+_0_002:
+        mad (16|M0)     r9.0<1>:d   r2.0<0;0>:d   r3.0<0;0>:w   0x60:w       // r1:f
+        mad (16|M0)     r4.0<1>:f   r4.0<1;0>:f   r3.0<1;0>:f   r2.0<1>:f
+        mad (16|M0)     r5.0<1>:f   r5.0<1;0>:f   r3.0<1;0>:f   r2.0<1>:f
+        mad (16|M0)     acc0.0<1>:f r6.0<1;0>:f   r3.0<1;0>:f   r2.0<1>:f
+(~f1.0) goto (16|M0)                _0_003        _0_002
+_0_003:
+"""
+PATCHES = """
+	LargestCompiledSIMDSize = 16
+	PerThreadPrivateMemorySize= 256
+	TotalInlineLocalMemorySize = 4096
+"""
+H100 = GPUS["nvidia"].target
+GOOD = Usage(registers=128, stack=0, spills=0, local_memory=33792, multiply_adds=0.89)
+
+
+def test_each_vendors_output_is_read():
+    usage = Usage(129, 256, 8, 4096, 3 / 5)
+    assert listings.nvidia(PTXAS, SASS) == listings.amd(AMDGCN) == usage
+    assert listings.intel(PATCHES, XE) == replace(usage, registers=64)
+    assert listings.multiply_add_share(SASS.replace("BRA", "NOP"), listings.SASS) == 0
+
+
+def test_output_in_another_form_is_not_taken_for_zeros():
+    with pytest.raises(ValueError, match="registers"):
+        listings.nvidia(PTXAS.replace("registers", "regs"), SASS)
+
+
+def source_of(problem):
+    return next(kernels.functions([{problem.kernel: ""}], H100)).source
+
+
+def faults(source, **changes):
+    return list(bounds.faults("nvidia", H100.local_memory, source, replace(GOOD, **changes)))
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"registers": 200}, "200 registers, past"),
+        ({"stack": 4}, "4 bytes of stack, past 0"),
+        ({"spills": 4}, "4 bytes spilled, past 0"),
+        ({"local_memory": 49153}, "49153 bytes of local memory, past 49152"),
+        ({"multiply_adds": 0.5}, "50.0% of its main loop"),
+    ],
+)
+def test_each_way_to_get_worse_is_a_fault(change, said):
+    source = source_of(product(4096, 4096, 4096))
+    (fault,) = faults(source, **change)
+    assert said in fault and not faults(source)
+
+
+@pytest.mark.parametrize(
+    ("problem", "kind", "stack"),
+    [
+        (product(2048, 16384, 2048), "64 sums, long", 256),
+        (product(4095, 4095, 4095), "64 sums", 256),
+        (list(layer(64, 28, 256, 256, stride=2))[1], "64 sums", 80),
+    ],
+)
+def test_only_the_known_arrays_may_be_on_the_stack(problem, kind, stack):
+    source = source_of(problem)
+    assert bounds.kind_of(source) == kind
+    assert not faults(source, stack=stack) and faults(source, stack=stack + 32)
+
+
+def test_the_command_fails_on_a_function_that_is_worse_or_does_not_build(
+    tmp_path, monkeypatch, capsys
+):
+    problems = [product(4096, 4096, columns) for columns in (4096, 8192, 2048)]
+    monkeypatch.setattr(kernels, "planned", lambda _: {x.kernel: x.label for x in problems})
+    arguments = f"--gpus nvidia --subjects problems --tools {tmp_path} --output {tmp_path}".split()
+    monkeypatch.setattr(Gpu, "compile", lambda *_: GOOD)
+    assert main(arguments) == 0 and not list(tmp_path.glob("*.cl"))
+
+    def compile(gpu, function, tools):
+        if function.use == problems[0].label:
+            raise BuildError("no such instruction")
+        return replace(GOOD, spills=4 * (function.use == problems[1].label))
+
+    monkeypatch.setattr(Gpu, "compile", compile)
+    assert main(arguments) == 1 and len(list(tmp_path.glob("*.cl"))) == 2
+    assert "2 of 3 failed" in capsys.readouterr().out
+    assert [x["faults"] for x in json.loads((tmp_path / "nvidia.json").read_text())] == [
+        ["it does not build: no such instruction"],
+        ["4 bytes spilled, past 0"],
+        [],
+    ]
+
+
+def test_a_models_plan_gives_whole_programs_with_bounds_for_every_gpu():
+    plan = kernels.planned("mlp")
+    for name, gpu in GPUS.items():
+        functions = list(kernels.functions([plan, plan], gpu.target))
+        assert len({x.name for x in functions}) == len(functions) > 10
+        assert all(f"void {x.name}(" in x.source for x in functions)
+        assert (
+            {bounds.OTHER} < {bounds.kind_of(x.source) for x in functions} <= {*bounds.BOUNDS[name]}
+        )
