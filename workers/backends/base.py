@@ -72,6 +72,9 @@ class Backend(Protocol):
     def packs(self, kernel: Kernel) -> bool:
         """Whether a convolution reads its filters only to copy them into its scratch."""
 
+    def working_bytes(self, kernel: Kernel) -> int:
+        """About how much of the host's memory a call takes as it runs, beside its blocks."""
+
     def finish(self) -> None:
         """Wait for the queue. Wrapped bytes are then up to date."""
 

@@ -13,12 +13,14 @@ from dataflow.reference import evaluate_primitive
 from dataflow.shapes import TensorType
 from placement.kernel import Kernel
 from workers.backends.base import Call
+from workers.backends.headroom import require_headroom
 
 
 class NumpyBackend:
     uses_host_memory = True
 
     def allocate(self, nbytes: int) -> np.ndarray:
+        require_headroom(nbytes)
         try:
             return np.empty(nbytes, np.uint8)
         except MemoryError:
@@ -45,6 +47,13 @@ class NumpyBackend:
 
     def packs(self, kernel: Kernel) -> bool:
         return False
+
+    def working_bytes(self, kernel: Kernel) -> int:
+        return sum(
+            step.type.nbytes
+            for step in kernel.body
+            if getattr(step.primitive, "overwrites", None) is None
+        )
 
     def finish(self) -> None:
         """Nothing is ever queued."""

@@ -26,6 +26,7 @@ from workers.backends import invokers
 from workers.backends.base import Call, DeviceLostError
 from workers.backends.compiler import Compiler
 from workers.backends.custom import bind_custom, custom_in
+from workers.backends.headroom import require_headroom
 from workers.backends.health import Health, abandon
 from workers.kernels.generate import generate
 from workers.kernels.source import Definition, Stage, Target, program_source
@@ -106,8 +107,12 @@ class OpenCLBackend:
         self._last_launch: cl.Event | None = None
 
     def allocate(self, nbytes: int) -> cl.Buffer:
+        require_headroom(nbytes if self.device.type & cl.device_type.CPU else 0)
+        # PoCL would otherwise take the memory at its first use, and abort if there were none.
+        is_pocl = self.target.driver == "pocl"
+        flags = cl.mem_flags.ALLOC_HOST_PTR if is_pocl else cl.mem_flags.READ_WRITE
         with self._translated(f"allocate {nbytes:,} bytes"):
-            memory = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
+            memory = cl.Buffer(self.context, flags, max(nbytes, 1))
             if not self.uses_host_memory:
                 # A card finds room only at first use, which may come after a run has committed.
                 cl.enqueue_copy(self._idle_queue, memory, np.zeros(1, np.uint8))
@@ -146,6 +151,7 @@ class OpenCLBackend:
         return lambda: None
 
     def prepare(self, calls: Sequence[Call]) -> list[Callable[[], object]]:
+        require_headroom()
         generated = iter(self._prepare_generated([c for c in calls if not custom_in(c.kernel)]))
         with self._translated("compile its kernels"):
             return [
@@ -186,6 +192,9 @@ class OpenCLBackend:
 
     def packs(self, kernel: Kernel) -> bool:
         return any(stage.packs for stage, _ in self._variants.of(kernel))
+
+    def working_bytes(self, kernel: Kernel) -> int:
+        return 0
 
     def finish(self) -> None:
         if self._health:

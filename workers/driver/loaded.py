@@ -61,8 +61,10 @@ class Loaded:
         """Each device's arguments to `Tenant.load`."""
         return {x.program.device: (self.number, x) for x in Assignment.all_of(self.schedule)}
 
-    def results(self) -> list[np.ndarray]:
-        results = [np.empty(type.shape, type.dtype.dtype) for type in self.schedule.fetch_types]
+    def empty_results(self) -> list[np.ndarray]:
+        return [np.empty(type.shape, type.dtype.dtype) for type in self.schedule.fetch_types]
+
+    def fill(self, results: list[np.ndarray]) -> list[np.ndarray]:
         for argument, part, slot in self.fetches:
             results[argument][part] = slot
         return results

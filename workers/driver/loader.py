@@ -43,12 +43,18 @@ class Loader:
         if loaded.arranged_at == self._variables.version and loaded.on_workers:
             return loaded
         began = monotonic()
-        if loaded.arranged_at != self._variables.version:
-            self._variables.arrange(schedule)
-            loaded.arranged_at = self._variables.version
-        if not loaded.on_workers:
-            self._crew.call("load", loaded.assignments())
-            loaded.on_workers = True
+        try:
+            if loaded.arranged_at != self._variables.version:
+                self._variables.arrange(schedule)
+                loaded.arranged_at = self._variables.version
+            if not loaded.on_workers:
+                self._crew.call("load", loaded.assignments())
+                loaded.on_workers = True
+        except (ResourceExhaustedError, MemoryError):
+            if not loaded.on_workers:
+                # Its slots, and what some workers did allocate, would crowd out smaller runs.
+                self._unload(loaded)
+            raise
         self.seconds += monotonic() - began
         return loaded
 
@@ -108,13 +114,15 @@ class Loader:
                 freed = dict.fromkeys(loaded.turns, (loaded.carried - kept,))
                 self._crew.call("discard_variables", freed)
 
+    def _unload(self, loaded: Loaded) -> None:
+        loaded.on_workers = False
+        self._crew.call("unload", dict.fromkeys(loaded.fed, ([loaded.number],)))
+        self._release_turns([loaded])
+        del self._loaded[id(loaded.schedule)]
+
     def _lay_out(self, schedule: Schedule) -> Loaded:
         if len(self._loaded) >= LOADED_SCHEDULES:
-            oldest = next(iter(self._loaded.values()))
-            oldest.on_workers = False
-            self._crew.call("unload", dict.fromkeys(oldest.fed, ([oldest.number],)))
-            self._release_turns([oldest])
-            del self._loaded[id(oldest.schedule)]
+            self._unload(next(iter(self._loaded.values())))
         loaded = Loaded.of(schedule, next(self._numbers), self._transport)
         self._loaded[id(schedule)] = loaded
         return loaded

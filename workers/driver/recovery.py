@@ -15,7 +15,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from dataflow.errors import DataflowError, UnavailableError
+from dataflow.errors import DataflowError, ResourceExhaustedError, UnavailableError
 from workers.driver.crew import listed, warn
 from workers.driver.runner import Runner
 from workers.driver.seating import Seating
@@ -48,6 +48,8 @@ def attempt(
     for _ in range(_ATTEMPTS):
         try:
             return action()
+        except MemoryError as error:
+            raise out_of_memory(error) from error
         except UnavailableError:
             if not runner.crew.fault or seating.roster.closed:
                 raise
@@ -81,6 +83,10 @@ def attempt(
         f"{crew.fault} {outcome} This one run has now failed {_ATTEMPTS} times, and has changed no "
         "variable."
     )
+
+
+def out_of_memory(error: MemoryError) -> ResourceExhaustedError:
+    return ResourceExhaustedError(f"The host has too little memory. {error}".strip())
 
 
 def _regroup(seating: Seating) -> str:

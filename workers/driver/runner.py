@@ -79,7 +79,7 @@ class Runner:
             self.last_finished = self.runs
             for edge in fetched:
                 self._last.slots[edge][:] = fetched[edge]
-            results = self._last.results()
+            results = self._last.fill(self._last.empty_results())
         own = self._overlapper.halt(results)
         # A part of an asynchronous step is not among the loaded schedules.
         return results if self._last and self.loader.find(self._last.schedule) else own
@@ -154,6 +154,8 @@ class Runner:
         """One run of a Schedule that is ready."""
         quorum, post = loaded.schedule.quorum, self._transport.post
         absent = self.unawaited.too_far_behind(quorum) if quorum else ()
+        # Once the run has committed, it is too late to find no memory for these.
+        results = loaded.empty_results()
         for argument, part, slot in loaded.feeds:
             slot[...] = feeds[argument][part]
         if loaded is not self._last:
@@ -172,7 +174,7 @@ class Runner:
             with suppress(Exception):
                 self._cancel()
             raise
-        return loaded.results()
+        return loaded.fill(results)
 
     def start(self, loaded: Loaded) -> None:
         """Begin a run on one worker, with no edges, and leave it."""

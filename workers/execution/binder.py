@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import dropwhile
 from typing import TypeAlias
 
 import numpy as np
@@ -27,6 +28,7 @@ from placement.program import (
 )
 from placement.topology import DRIVER
 from workers.backends.base import Backend, Call, Memory
+from workers.backends.headroom import require_headroom
 from workers.execution.assignment import Assignment
 from workers.execution.kept import Keeping
 from workers.execution.mailbox import Mailbox
@@ -39,6 +41,8 @@ _HOST_BYTES_PER_CHECK = 64 << 20
 _CARD_BYTES_PER_CHECK = 4 << 30
 # A worker that may be dropped expects to be, and is wanted for the next run: it looks more often.
 _LAGGARDS_CHECKS = 16
+# Updates that need less than this fit in the headroom that allocation leaves.
+_LEAST_UPDATE_BYTES = 8 << 20
 
 
 class Binder:
@@ -216,9 +220,17 @@ class Binder:
         if not self._pledged:
             self._pledged, self._unchecked_bytes = True, 0
             yield from self._drain()
+            if (nbytes := self._bytes_to_update()) >= _LEAST_UPDATE_BYTES:
+                # A lack of memory after the commit would cost every replica at once.
+                yield partial(require_headroom, nbytes)
             # Only the device that decides needs the latest news.
             yield self._mailbox.raise_if_stopped if self._leaders else self._mailbox.check
         yield partial(self._mailbox.heed_only, heeded)
+
+    def _bytes_to_update(self) -> int:
+        updates = dropwhile(lambda x: not isinstance(x, Commit), self._assignment.program.steps)
+        kernels = [step.kernel for step in updates if isinstance(step, Launch)]
+        return max(map(self._backend.working_bytes, kernels), default=0)
 
     def _read(self, value: Value, into: np.ndarray) -> Iterator[Action]:
         self.queued = False

@@ -87,6 +87,7 @@ class Tenant:
             for plan in plans:
                 self._evict([plan])
                 self._assignments.pop(plan, None)
+            self.transport.slots(())
 
     def write_variables(self, values: Mapping[Key, np.ndarray]) -> None:
         with self._lock:
@@ -102,8 +103,8 @@ class Tenant:
                 self._variables[name] = self._making_room("an asynchronous step", *reserve)
 
     def read_variables(self, types: Mapping[Key, TensorType]) -> dict[Key, np.ndarray]:
-        values = {name: np.empty(type.shape, type.dtype.dtype) for name, type in types.items()}
         with self._lock:
+            values = self._making_room("a copy of its variables", _empty, types)
             for name, value in values.items():
                 self._backend.read(self._variables[name].memory, value)
         return values
@@ -213,7 +214,7 @@ class Tenant:
                 return attempt(*arguments)
             except DiskFullError:
                 raise
-            except ResourceExhaustedError as error:
+            except (ResourceExhaustedError, MemoryError) as error:
                 if not self._executors:
                     raise ResourceExhaustedError(
                         f"{self._name} has no room for {what}. {error}"
@@ -224,6 +225,10 @@ class Tenant:
         for plan in plans:
             if plan in self._executors:
                 self._executors.pop(plan).release()
+
+
+def _empty(types: Mapping[Key, TensorType]) -> dict[Key, np.ndarray]:
+    return {name: np.empty(type.shape, type.dtype.dtype) for name, type in types.items()}
 
 
 def portable(error: BaseException, where: str) -> BaseException:
