@@ -17,9 +17,31 @@ _ITEM = re.compile(r"( *)- ((?:[^`:]|`[^`]*`)*)(?::.*)?")
 _CALLABLE = re.compile(r"(\w+)(\(.*\))")
 
 
-def broken(before: str, after: str) -> list[str]:
-    """What the first page promises and the second does not."""
-    return sorted(facts(before) - facts(after))
+def broken(before: str, after: str, changelog: str = "") -> list[str]:
+    """What the first page promises and the second does not, less what the changelog announces."""
+    names = announced(changelog)
+    lost = facts(before) - facts(after)
+    return sorted(fact for fact in lost if names.isdisjoint(_owners(fact)))
+
+
+def announced(changelog: str) -> set[str]:
+    """The names before the colon of each item under the newest release's "Changed names".
+
+    An older release's entry, or a mention in passing, would excuse any later change to that name.
+    """
+    newest = "".join(re.split(r"(?m)^## ", changelog)[1:2])
+    section = newest.partition("\n### Changed names\n")[2].partition("\n#")[0]
+    items = filter(None, map(_ITEM.fullmatch, section.splitlines()))
+    return {name for item in items for name in re.findall(r"`([^`(]*)[^`]*`", item[2])}
+
+
+def _owners(fact: str) -> Iterator[str]:
+    """The name that a fact is about, and each that it is a member of, as a user writes them."""
+    section, *parts = fact.split()[0].split(".")
+    first, separator = {"df": (["df"], "."), "Commands": (["dataflow"], " ")}.get(
+        section, ([], ".")
+    )
+    return (separator.join(first + parts[:count]) for count in range(1, len(parts) + 1))
 
 
 def facts(page: str) -> set[str]:

@@ -1,7 +1,8 @@
 """Writes reference.md: the page to look names up in, and the record of the public interface.
 
 Run `python docs/reference.py` after adding to the interface, or changing a docstring's first
-paragraph. It refuses to record a removal or a change. To do that anyway, delete the page first.
+paragraph. It records a removal or a change only if CHANGELOG.md lists that name, with its upgrade
+step, under the newest release's "Changed names".
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from typing import Any
 import dataflow
 
 PAGE = Path(__file__).with_suffix(".md")
+CHANGELOG = PAGE.parents[1] / "CHANGELOG.md"
 _OURS = ("dataflow", "placement", "workers")
 _PREFACE = """# Reference
 
@@ -285,6 +287,9 @@ if __name__ == "__main__":
     import promises
 
     text = page()
-    if lost := promises.broken(PAGE.read_text("utf-8") if PAGE.exists() else "", text):
-        sys.exit("Users' programs rely on these, which no longer hold:\n" + "\n".join(lost))
+    if lost := promises.broken(PAGE.read_text("utf-8"), text, CHANGELOG.read_text("utf-8")):
+        sys.exit(
+            "Users' programs rely on these. Restore them, or list each name in CHANGELOG.md under "
+            "'Changed names':\n" + "\n".join(lost)
+        )
     PAGE.write_text(text, "utf-8")

@@ -14,7 +14,7 @@ from docs import promises, reference
 
 def test_the_interface_is_as_recorded():
     recorded, now = reference.PAGE.read_text("utf-8"), reference.page()
-    if lost := promises.broken(recorded, now):
+    if lost := promises.broken(recorded, now, reference.CHANGELOG.read_text("utf-8")):
         pytest.fail(
             "Removing or changing what is public breaks users' programs. Restore these:\n"
             + "\n".join(lost),
@@ -62,6 +62,24 @@ PAGE = """## df
 def test_the_record_tells_a_break_from_an_addition(old, new, lost):
     found = promises.broken(PAGE, PAGE.replace(old, new))
     assert lost in found if lost else found == []
+
+
+@pytest.mark.parametrize(
+    ("changelog", "accepted"),
+    [
+        ("## 2\n### Changed names\n- `df.Dense.call(x)`, `dataflow run --fast`: Pass `x`.", True),
+        ("## 2\n### Changed names\n- `df.Dense`: Pass `x`.\n- `dataflow run`: Drop it.", True),
+        ("## 2\n### Changed names\n- `df.Dense.call`: Pass `x`.", False),
+        ("## 2\n### Changed names\n- `df.pad`: Use `df.Dense` and `dataflow run`.", False),
+        ("## 2\n### Changed names\n- `df`, `df.Den`, `dataflow run`: Pass `x`.", False),
+        ("## 2\n### Fixed\n- `df.Dense`, `dataflow run`: They are quicker.", False),
+        ("## 3\n## 2\n### Changed names\n- `df.Dense`, `dataflow run`: Pass `x`.", False),
+    ],
+)
+def test_a_break_is_accepted_only_where_the_changelog_names_it(changelog, accepted):
+    before = PAGE + "## Commands\n- `run`: Runs.\n  - Flags `--fast`, `--slow`\n"
+    after = before.replace("(inputs)", "(x)").replace("`--fast`, ", "")
+    assert (promises.broken(before, after, f"# Changelog\n{changelog}") == []) == accepted
 
 
 def test_each_namespace_shows_its_all_and_explains_a_missing_name():
