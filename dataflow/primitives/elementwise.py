@@ -295,7 +295,8 @@ erfc = Function(
     "erfc", _scipy("erfc"), {"f": "erfc({0})"}, (lambda g, y, x: -g * _erf_slope(x),), cost=80)
 lgamma = Function(
     "lgamma", lambda x: np.where(np.isinf(x), np.inf, _scipy("gammaln")(x)),
-    {"f": "return lgamma({0});"}, (lambda g, y, x: g * digamma(x),), cost=150)
+    {"f": "return isinf({0}) ? ({T})INFINITY : lgamma({0});"},
+    (lambda g, y, x: g * digamma(x),), cost=150)
 tanh = Function("tanh", np.tanh, {"f": "tanh({0})"}, (lambda g, y, x: g * (1 - y * y),), cost=40)
 sigmoid = Function(
     "sigmoid", lambda x: 1 / (1 + np.exp(-x)), {"f": "({T})1 / (({T})1 + exp(-{0}))"},
