@@ -20,6 +20,7 @@ from pathlib import Path
 
 import filelock
 
+from dataflow import system
 from dataflow.errors import ResourceExhaustedError, UnavailableError
 
 # Ample for another process to write tens of gigabytes to a slow disk.
@@ -68,13 +69,12 @@ def replacing(path: Path, *, stem: str | None = None, durable: bool = True) -> I
             mode = draft.stat().st_mode
             yield draft
             if durable:
-                _sync(draft, os.O_RDWR)
+                system.sync(draft)
             # safetensors puts a private file of its own in the draft's place.
             _set_access(draft, target, old, stat.S_IMODE(mode))
             draft.replace(target)
-            # Windows cannot open a folder.
-            if durable and os.name == "posix":
-                _sync(target.parent, os.O_RDONLY)
+            if durable:
+                system.sync(target.parent)
         finally:
             shutil.rmtree(workspace, ignore_errors=True)
 
@@ -104,9 +104,10 @@ def _set_access(draft: Path, target: Path, old: os.stat_result | None, new_mode:
     """As far as the file system has owners and modes, and this process may set them."""
     mode = new_mode if old is None else stat.S_IMODE(old.st_mode)
     if old is not None:
-        for owner in ({"group": old.st_gid}, {"user": old.st_uid}) if hasattr(os, "chown") else ():
+        if system.user() is not None:
             with suppress(OSError):
-                shutil.chown(draft, **owner)
+                shutil.chown(draft, group=old.st_gid)
+                shutil.chown(draft, user=old.st_uid)
         with suppress(OSError):
             # For access control lists, which are extended attributes.
             shutil.copystat(target, draft)
@@ -161,11 +162,3 @@ def _is_named(descriptor: int, path: Path) -> bool:
         return os.path.samestat(os.fstat(descriptor), path.stat())
     except FileNotFoundError:
         return False
-
-
-def _sync(path: Path, flags: int) -> None:
-    descriptor = os.open(path, flags)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
