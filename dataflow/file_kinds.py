@@ -48,7 +48,11 @@ _KINDS = (
     Kind(rb"\x1f\x8b\x08|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd", "a compressed file", _UNPACK),
     Kind(rb".{257}ustar", "a tar archive", _UNPACK),
     Kind(rb"version https://git-lfs", "a Git LFS pointer", "Run `git lfs pull`."),
-    Kind(rb"(?i)\s*<(!doctype html|html[^>]*>\s*<)", "a web page", "Download the file that it links to."),
+    Kind(
+        rb"(?i)\s*<(!doctype html|html[^>]*>\s*<)",
+        "a web page",
+        "Download the file that it links to.",
+    ),
     Kind(rb"\s*\{\s*\"[\x20-\x7e]{6}", "JSON text", "Give the file that holds the weights."),
 )
 _HEAD_BYTES = 512

@@ -88,8 +88,26 @@ def _packed_bytes(
         run = width * columns + 16
         return height * outputs * (run + run // (MOST_RUN_VECTORS // 2) + 32) * itemsize
     packed = filters.nbytes // columns * most_packed_columns(columns)
-    is_plain = groups == 1 and primitive.window.strides == primitive.window.dilations == (1, 1)
-    is_transformed = filters.shape[:2] == (3, 3) and suits_winograd(
-        source.shape[3], columns, itemsize
+    if _may_transform(primitive, result, source, filters):
+        return packed // 9 * 16 + most_packed_columns(columns) * itemsize
+    return packed
+
+
+def rereads_filters(kernel: Kernel) -> bool:
+    """Whether it needs its filters after packing them: Winograd's method may take the plain sum."""
+    return any(
+        _may_transform(step.primitive, step.type, *map(kernel.type_of, step.operands[:2]))
+        for step in kernel.body
+        if isinstance(step.primitive, Conv | ConvInputGrad)
     )
-    return packed // 9 * 16 if is_plain and is_transformed else packed
+
+
+def _may_transform(
+    primitive: Conv | ConvInputGrad, result: TensorType, source: TensorType, filters: TensorType
+) -> bool:
+    channels = (source if isinstance(primitive, Conv) else result).shape[3]
+    return (
+        filters.shape[:3] == (3, 3, channels)
+        and primitive.window.strides == primitive.window.dilations == (1, 1)
+        and suits_winograd(source.shape[3], result.shape[3], result.dtype.size)
+    )
