@@ -13,7 +13,7 @@ from dataflow.reference import evaluate_primitive
 from dataflow.shapes import TensorType
 from placement.kernel import Kernel
 from workers.backends.base import Call
-from workers.backends.headroom import require_headroom
+from workers.headroom import require_headroom
 
 
 class NumpyBackend:

@@ -26,8 +26,8 @@ from workers.backends import invokers
 from workers.backends.base import Call, DeviceLostError
 from workers.backends.compiler import Compiler
 from workers.backends.custom import bind_custom, custom_in
-from workers.backends.headroom import require_headroom
 from workers.backends.health import Health, abandon
+from workers.headroom import require_headroom
 from workers.kernels.generate import generate
 from workers.kernels.source import Definition, Stage, Target, program_source
 from workers.kernels.variants import Stages, Variants

@@ -12,6 +12,7 @@ from placement.schedule import Schedule
 from workers.driver.crew import Crew
 from workers.driver.loaded import Loaded
 from workers.driver.variables import Variables
+from workers.headroom import TO_SEND, require_headroom
 from workers.transport.base import Transport
 
 # Enough for training, evaluation and a few batch sizes of each. Temporaries are shared among them.
@@ -48,6 +49,7 @@ class Loader:
                 self._variables.arrange(schedule)
                 loaded.arranged_at = self._variables.version
             if not loaded.on_workers:
+                require_headroom(spare=TO_SEND)
                 self._crew.call("load", loaded.assignments())
                 loaded.on_workers = True
         except (ResourceExhaustedError, MemoryError):

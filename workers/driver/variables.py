@@ -9,15 +9,17 @@ Devices may hold regions of a variable, and plans may cut it differently. Caller
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import TypeAlias
 
 import numpy as np
 
-from dataflow.errors import UnavailableError
+from dataflow.errors import ResourceExhaustedError, UnavailableError
 from dataflow.shapes import TensorType
 from placement.schedule import Copy, Home, Schedule
 from workers.driver.crew import Crew, listed
 from workers.execution.memory import Key, key_of
+from workers.headroom import TO_SEND, require_headroom
 from workers.interrupts import uninterrupted
 
 # Gives a variable's first value, from its name and a way to read the other variables.
@@ -147,6 +149,8 @@ class Variables:
                 part = np.ascontiguousarray(values[name][region.index]) if region else values[name]
                 parcels.setdefault(device, {})[key_of(name, region)] = part
                 self._held[device].add(key_of(name, region))
+        if parcels:
+            require_headroom(spare=TO_SEND)
         self._crew.call("write_variables", {device: (x,) for device, x in parcels.items()})
         # Pieces that do not make up the variable are only a cache of the value on the host.
         self._record({name: home for name, home in targets.items() if home.cover()})
@@ -215,7 +219,7 @@ class Variables:
             for copy in cover:
                 types = asked.setdefault(copy.device, {})
                 types[key_of(name, copy.region)] = homes[name].type_of(copy)
-        answers = self._crew.call("read_variables", {x: (types,) for x, types in asked.items()})
+        answers = self._read_from_devices(asked)
         values: dict[str, np.ndarray] = {}
         for name, cover in covers.items():
             type = homes[name].type
@@ -226,6 +230,19 @@ class Variables:
                 if region:
                     values[name][region.index] = part
         return values
+
+    def _read_from_devices(
+        self, asked: Mapping[int, Mapping[Key, TensorType]]
+    ) -> dict[int, dict[Key, np.ndarray]]:
+        with suppress(ResourceExhaustedError):
+            return self._crew.call("read_variables", {x: (types,) for x, types in asked.items()})
+        # A worker that has no room to copy them all may have room for each in turn.
+        answers: dict[int, dict[Key, np.ndarray]] = {device: {} for device in asked}
+        for device, types in asked.items():
+            for key, type in types.items():
+                one = self._crew.call("read_variables", {device: ({key: type},)})
+                answers[device] |= one[device]
+        return answers
 
     def _discard_stale(self) -> None:
         current: list[set[Key]] = [set() for _ in self._held]

@@ -28,10 +28,10 @@ from placement.program import (
 )
 from placement.topology import DRIVER
 from workers.backends.base import Backend, Call, Memory
-from workers.backends.headroom import require_headroom
 from workers.execution.assignment import Assignment
 from workers.execution.kept import Keeping
 from workers.execution.mailbox import Mailbox
+from workers.headroom import require_headroom
 
 Action: TypeAlias = Callable[[], object]
 

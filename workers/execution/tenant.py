@@ -25,6 +25,7 @@ from workers.execution.executor import Executor
 from workers.execution.functions import Functions
 from workers.execution.mailbox import Mailbox, Stopped
 from workers.execution.memory import Block, DeviceMemory, Key
+from workers.headroom import TO_SEND, require_headroom
 from workers.transport.base import DONE, FAILED, NO_CARGO, START, STOPPED, Cargo, WorkerTransport
 
 T = TypeVar("T")
@@ -228,6 +229,7 @@ class Tenant:
 
 
 def _empty(types: Mapping[Key, TensorType]) -> dict[Key, np.ndarray]:
+    require_headroom(sum(type.nbytes for type in types.values()), TO_SEND)
     return {name: np.empty(type.shape, type.dtype.dtype) for name, type in types.items()}
 
 

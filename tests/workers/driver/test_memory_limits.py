@@ -4,6 +4,7 @@ import os
 import resource
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import numpy as np
 import psutil
@@ -15,9 +16,18 @@ from workers.driver.loaded import Loaded
 NUMPY = df.LogicalDevice("CPU", driver="numpy")
 
 
-def limit(pid, spare):
-    process = psutil.Process(pid)
-    process.rlimit(resource.RLIMIT_AS, (process.memory_info().vms + spare, resource.RLIM_INFINITY))
+@contextmanager
+def limited(pids, spare):
+    processes = [psutil.Process(pid) for pid in pids]
+    try:
+        for each in processes:
+            each.rlimit(
+                resource.RLIMIT_AS, (each.memory_info().vms + spare, resource.RLIM_INFINITY)
+            )
+        yield
+    finally:
+        for each in processes:
+            each.rlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
 
 
 def test_mirrored_workers_refuse_a_step_that_is_too_large_and_keep_their_weights():
@@ -28,35 +38,28 @@ def test_mirrored_workers_refuse_a_step_that_is_too_large_and_keep_their_weights
     with df.Session(devices=devices, strategy=df.distribute.MirroredStrategy()) as session:
         session.run(step, {x: np.ones((8, 4))})
         before, pids = session.run(weights), [device.pid for device in session.devices]
-        try:
-            for pid in pids:
-                limit(pid, 400 << 20)
+        with limited(pids, 400 << 20):
             # The first leaves too little to compile in, and the second cannot be allocated at all.
             for rows in (48_000, 200_000):
                 with pytest.raises(df.errors.ResourceExhaustedError, match="ulimit -v"):
                     session.run(step, {x: np.ones((rows, 4))})
             np.testing.assert_array_equal(session.run(weights), before)
             session.run(step, {x: np.ones((100, 4))})
-        finally:
-            for process in map(psutil.Process, pids):
-                process.rlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
         assert [device.pid for device in session.devices] == pids
         np.testing.assert_allclose(session.run(weights), before**2, rtol=1e-6)
 
 
 UPDATE = """
 import os, numpy as np, pytest, dataflow as df
-from tests.workers.driver.test_memory_limits import NUMPY, limit
+from tests.workers.driver.test_memory_limits import NUMPY, limited
 from workers.session import LocalSession
 
 total, x = df.Variable(df.zeros([12 << 20])), df.placeholder(df.float32, [])
 step, first = total.assign(df.sin(df.sqrt(total * total + x)) * x - total).op, total[0]
 session = LocalSession(devices=[NUMPY])
 session.run(step, {x: 0})
-limit(os.getpid(), 100 << 20)
-with pytest.raises(df.errors.ResourceExhaustedError):
+with limited([os.getpid()], 100 << 20), pytest.raises(df.errors.ResourceExhaustedError):
     session.run(step, {x: 1})
-limit(os.getpid(), 1 << 40)
 assert session.run(first) == 0
 """
 
@@ -81,3 +84,12 @@ def test_an_initial_value_that_the_host_cannot_hold_is_no_bare_memory_error(loca
     huge = df.Variable(df.random_uniform([1 << 22, 1 << 22]))
     with pytest.raises(df.errors.ResourceExhaustedError):
         local_session(devices=[NUMPY]).run(huge.initializer)
+
+
+def test_variables_that_a_worker_cannot_copy_together_are_saved_one_by_one(tmp_path):
+    parts = [df.Variable(df.zeros([8 << 20])) for _ in range(4)]
+    with df.Session(devices=[NUMPY]) as session:
+        session.run([part.assign_add(df.ones_like(part)).op for part in parts])
+        with limited([session.devices[0].pid], 170 << 20):
+            path = df.train.Saver().save(session, tmp_path / "model")
+    assert all((df.train.load_variable(path, part.op.name) == 1).all() for part in parts)

@@ -10,17 +10,19 @@ from dataflow import system
 from dataflow.errors import ResourceExhaustedError
 
 # PoCL 3.1's first build maps about 100 MB, and later ones a few.
-_HEADROOM = 160 << 20
+TO_COMPILE = 160 << 20
+# Ray copies a large array with six new threads, each of which has a stack of 8 MiB.
+TO_SEND = 64 << 20
 
 
-def require_headroom(nbytes: int = 0) -> None:
-    """Raise unless the process could take this many more bytes, and still compile."""
+def require_headroom(nbytes: int = 0, spare: int = TO_COMPILE) -> None:
+    """Raise unless the process could take this many more bytes, and have some to spare."""
     try:
-        system.private_memory(nbytes + _HEADROOM).close()
+        system.private_memory(nbytes + spare).close()
     except (OSError, OverflowError):
+        wanted = f"allocate {nbytes:,} bytes and " if nbytes else ""
         limit = system.limit("AS") or system.limit("DATA")
         cause = f" The process may map {limit:,} bytes: see `ulimit -v` and `-d`." if limit else ""
         raise ResourceExhaustedError(
-            f"The host cannot allocate {nbytes:,} bytes and leave {_HEADROOM:,} for the driver "
-            f"and its compiler.{cause}"
+            f"The host cannot {wanted}keep {spare:,} bytes free for Ray and the compiler.{cause}"
         ) from None
