@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import secrets
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -80,19 +79,12 @@ class FileWriter:
     """(name, contents). A reader finds the old file or the new, and never half of one."""
 
     def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
+        # Its lock takes a while to import, and most programs write no file.
+        from dataflow.writing import replacing
+
         name, contents = arrays
-        with _at(name, "write") as given:
-            path = given.resolve()
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if path.exists() and not path.is_file():
-                path.write_bytes(contents.item())
-                return []
-            draft = path.with_name(f".{secrets.token_hex(8)}.partial")
-            try:
-                draft.write_bytes(contents.item())
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
+        with _at(name, "write") as path, replacing(path, durable=False) as draft:
+            draft.write_bytes(contents.item())
         return []
 
 

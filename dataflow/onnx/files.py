@@ -12,7 +12,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, numpy_helper
 
-from dataflow import limits
+from dataflow import file_kinds, limits
 from dataflow.errors import (
     BadTypeError,
     DataLossError,
@@ -28,11 +28,6 @@ _LARGEST_FILE = 1 << 31
 # The checker takes a C int for it.
 _NEWEST_OPSET = 1 << 30
 _CHECKERS_ERRORS = onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError
-# What users most often give in a model's place, by its first bytes.
-_MISTAKES = {
-    b"version https://git-lfs": "It is a Git LFS pointer: run `git lfs pull`.",
-    b"PK\x03\x04": "It is a zip archive, like PyTorch's and Keras's own files: export it.",
-}
 
 
 def read(source: Any) -> onnx.ModelProto:
@@ -48,15 +43,15 @@ def read(source: Any) -> onnx.ModelProto:
     try:
         return _completed(_parsed(path), path)
     except (DecodeError, DamageError) as error:
+        with reading(path):
+            file_kinds.refuse_other(path, file_kinds.ONNX, "an ONNX model")
         raise DataLossError(f"{path} is damaged, or is no ONNX model: {error}") from None
 
 
 def _parsed(path: Path) -> onnx.ModelProto:
-    head = _bytes_of(path, 0, 64)
-    for start, advice in _MISTAKES.items():
-        if head.startswith(start):
-            raise DamageError(advice)
-    if (size := path.stat().st_size) >= _LARGEST_FILE:
+    with reading(path):
+        size = path.stat().st_size
+    if size >= _LARGEST_FILE:
         raise DamageError("It is past ONNX's limit of 2 GB.")
     return onnx.ModelProto.FromString(_bytes_of(path, 0, size))
 

@@ -146,6 +146,9 @@ WRITERS = {
     "m.safetensors": lambda run, folder: run.save(folder / "m"),
     "checkpoints.json": lambda run, folder: run.save(folder / "m"),
     "weights": save_weights,
+    "m.onnx": lambda run, folder: df.onnx.export(
+        run.session, {"x": run.x}, {"y": run.y}, folder / "m.onnx"
+    ),
     "saved_model.safetensors": lambda run, folder: df.saved_model.save(
         run.session, folder, {"x": run.x}, {"y": run.y}
     ),
@@ -172,6 +175,14 @@ def test_a_files_mode_and_the_link_to_it_are_kept(name, mode, script, tmp_path):
     assert link.is_symlink() and real.read_bytes() != contents
     assert (after.st_mode, after.st_uid, after.st_gid) == (before.st_mode, *before[4:6])
     assert os.listdir(real.parent) == ["real"]
+
+
+def test_write_file_keeps_the_mode(script, tmp_path):
+    (file := tmp_path / "file").touch(0o600)
+    run = script()
+    with run.w.graph.as_default():
+        run.session.run(df.write_file(str(file), "new"))
+    assert (file.read_text(), stat.S_IMODE(file.stat().st_mode)) == ("new", 0o600)
 
 
 def test_a_private_files_draft_is_private_and_a_failure_keeps_the_file(tmp_path):
@@ -243,6 +254,8 @@ def test_another_programs_file_is_called_what_it_is(kind, script, tmp_path):
         with pytest.raises(df.errors.DataLossError, match=kind) as caught:
             read(file)
         assert "damaged" not in str(caught.value)
+    with pytest.raises(df.errors.DataLossError, match=", not an ONNX model"):
+        df.onnx.load(file)
 
 
 def test_our_own_files_are_told_apart(script, tmp_path):
@@ -268,7 +281,7 @@ def test_too_little_memory_to_save_is_named(name, where, script, tmp_path, monke
     if where == "gathering":
         monkeypatch.setattr(run.session, "_read_variables", exhausted)
     else:
-        monkeypatch.setattr(checkpoints, "save_file", exhausted)
+        monkeypatch.setattr(writing.system, "sync", exhausted)
     with pytest.raises(df.errors.ResourceExhaustedError, match="too little memory to save"):
         WRITERS[name](run, tmp_path)
     assert os.listdir(tmp_path) == []

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import secrets
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import onnx
@@ -19,12 +18,14 @@ from dataflow.errors import (
     BadTypeError,
     BadValueError,
     InvalidArgumentError,
+    ResourceExhaustedError,
     UnimplementedError,
 )
 from dataflow.onnx.exporting.walk import Walk
 from dataflow.onnx.exporting.writer import OPSET, Value, Writer, element_type
 from dataflow.primitives.lists import ListType
 from dataflow.tensor import Tensor
+from dataflow.writing import replacing
 
 # A protocol buffer holds less than 2 GiB. The rest is room for the nodes.
 _MOST_INSIDE = (2 << 30) - (64 << 20)
@@ -45,6 +46,18 @@ def export(
     not among `inputs` takes its default. Past 2 GB the weights go to `path` + ".data".
     """
     _check(sess, inputs, outputs)
+    try:
+        _save(*_converted(sess, inputs, outputs), Path(path))
+    except OSError as error:
+        raise InvalidArgumentError(f"Cannot write {path}: {error.strerror}.") from None
+    except MemoryError:
+        raise ResourceExhaustedError(f"There is too little memory to save {path}.") from None
+
+
+def _converted(
+    sess: Any, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]
+) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
+    """The model, and the initialisers that it has yet to be given."""
     w = Writer([*inputs, *outputs])
     given = {x: Value(w, name, x.dtype.dtype, x._type.shape) for name, x in inputs.items()}
     walk = Walk(w, given, outputs.values(), sess._read_variables)
@@ -70,10 +83,7 @@ def export(
         producer_name="dataflow-cl",
         producer_version=metadata.version("dataflow-cl"),
     )
-    try:
-        _save(model, {k: x for k, x in w.initialisers.items() if k in reached}, Path(path))
-    except OSError as error:
-        raise InvalidArgumentError(f"Cannot write {path}: {error.strerror}.") from None
+    return model, {k: x for k, x in w.initialisers.items() if k in reached}
 
 
 def _check(sess: Any, inputs: Any, outputs: Any) -> None:
@@ -105,10 +115,18 @@ def _symbolic(x: Value) -> tuple[int | str, ...] | None:
 
 def _save(model: onnx.ModelProto, arrays: Mapping[str, np.ndarray], path: Path) -> None:
     is_large = sum(x.nbytes for x in arrays.values()) > _MOST_INSIDE
-    beside = path.with_name(path.name + ".data")
+    target = Path(os.path.realpath(path))
+    beside = target.with_name(target.name + ".data")
+    # A reader looks beside the path that it is given, which may be the link or its target.
+    if is_large and os.path.realpath(path.with_name(beside.name)) != os.path.realpath(beside):
+        raise BadValueError(
+            f"{path} links to another folder, and weights of over 2 GB go in a file beside the "
+            f"model. Export to {target}."
+        )
     with ExitStack() as files:
-        file = files.enter_context(_replacing(path))
-        data = files.enter_context(_replacing(beside)) if is_large else None
+        draft, data = files.enter_context(replacing(path)), None
+        if is_large:
+            data = files.enter_context(files.enter_context(replacing(beside)).open("wb"))
         for name, array in arrays.items():
             if data is None or array.nbytes < _SMALLEST_OUTSIDE:
                 model.graph.initializer.append(numpy_helper.from_array(array, name))
@@ -124,19 +142,4 @@ def _save(model: onnx.ModelProto, arrays: Mapping[str, np.ndarray], path: Path) 
             where = {"location": beside.name, "offset": offset, "length": array.nbytes}
             for key, value in where.items():
                 tensor.external_data.add(key=key, value=str(value))
-        file.write(model.SerializeToString())
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    try:
-        with draft.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        draft.write_bytes(model.SerializeToString())
