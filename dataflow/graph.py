@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from dataflow import limits
 from dataflow.devices import DeviceName, DeviceRequest
@@ -204,6 +204,13 @@ class Graph:
         """Empty the named collection."""
         self._collections.pop(name, None)
 
+    def __reduce__(self) -> NoReturn:
+        raise BadTypeError(
+            "copy.deepcopy and pickle cannot copy a graph, nor a Model, layer or tensor that is "
+            "built in one. Build another Model and call `other.set_weights(model.get_weights())`. "
+            "To store one, use `save_weights` or `export`."
+        )
+
     def _outside(self) -> AbstractContextManager[None]:
         """Build outside every branch, loop body and control dependency. Names and devices stay."""
         return self._within(body=None, recalls={}, control_inputs=(), forward=None, program=None)
@@ -214,6 +221,17 @@ class Graph:
         program = ProgramOrder()
         with self._within(program=program):
             yield program.effects
+
+    def _undo_effects(self) -> Callable[[], None]:
+        """A function to call if what is built from here on is thrown away, and must not run."""
+        program = self._scope.program or ProgramOrder()
+        effects, written = len(program.effects), dict(program.last_write)
+
+        def undo() -> None:
+            del program.effects[effects:]
+            program.last_write = written
+
+        return undo
 
     def _attached(self, kind: type[T]) -> T:
         """The graph's one instance of `kind`."""
