@@ -19,6 +19,7 @@ from dataflow.data import iterators
 from dataflow.errors import BadValueError
 from dataflow.graph import Graph
 from dataflow.layers.weights import Shared
+from workers.sharing import Peer
 
 if TYPE_CHECKING:
     from workers.session import Session
@@ -52,8 +53,10 @@ class Home:
         self._carried: dict[str, np.ndarray] = {}
         self._positions: dict[str, list[int]] = {}
         self._lock = threading.RLock()
+        self._peer = Peer(graph, self, is_home=True)
 
     def session(self, asked: Wishes) -> Session:
+        self.take_over()
         with self._lock:
             if self._session is None or asked is not self._granted:
                 wishes = asked.over(self._wishes)
@@ -63,11 +66,16 @@ class Home:
             assert self._session is not None
             return self._session
 
+    def take_over(self) -> None:
+        """Inside a Session's block, what that Session has written counts here too."""
+        if enclosing := self.graph._sessions.items:
+            enclosing[-1]._peer.hand_over()
+
     def vacate(self) -> None:
         """Free the devices, and keep the values."""
         with self._lock:
             if self._session is not None:
-                self._carried = self._session._read_variables(self._session._held_variables())
+                self._carried = self._session._read_own(self._session._held_variables())
                 self._positions = iterators.positions(self._session)
                 self._session.close()
                 self._session = None
@@ -78,20 +86,34 @@ class Home:
         # The old one goes first, since on a cluster the new one may need its devices.
         self.vacate()
         opened = session.Session(graph=self.graph, **vars(wishes))
-        opened._assign_variables(self._carried)
+        opened._peer.leave(opened)
+        opened._peer = self._peer
+        opened._assign_own(self._carried)
         iterators.move_to(opened, self._positions)
         self._session, self._wishes, self._carried = opened, wishes, {}
 
     def _read_variables(self, names: Collection[str]) -> dict[str, np.ndarray]:
-        if self._session is None and self._carried.keys() >= set(names):
-            return {name: self._carried[name] for name in names}
-        return self.session(Wishes())._read_variables(names)
+        self.take_over()
+        self._peer.catch_up(names)
+        return self._read_own(names)
 
     def _assign_variables(self, values: Mapping[str, np.ndarray]) -> None:
+        self._assign_own(values)
+        self._peer.wrote(values)
+
+    def _held_variables(self) -> list[str]:
+        return list(self._carried) if self._session is None else self._session._held_variables()
+
+    def _read_own(self, names: Collection[str]) -> dict[str, np.ndarray]:
+        if self._session is None and self._carried.keys() >= set(names):
+            return {name: self._carried[name] for name in names}
+        return self.session(Wishes())._read_own(names)
+
+    def _assign_own(self, values: Mapping[str, np.ndarray]) -> None:
         if self._session is None:
             self._carried |= values
         else:
-            self._session._assign_variables(values)
+            self._session._assign_own(values)
 
 
 def home_of(graph: Graph) -> Home:

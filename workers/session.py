@@ -31,6 +31,7 @@ from workers.driver.seating import Seating
 from workers.driver.turns import Turns
 from workers.interrupts import uninterrupted
 from workers.planning.plans import Plans
+from workers.sharing import Peer
 
 T = TypeVar("T")
 
@@ -43,6 +44,8 @@ class Session:
     `address` names a Ray cluster, and `logdir` a folder for the dashboard. `transport="ray"` sends
     tensors through Ray's object store. A run may take `timeout` seconds, planning and building
     aside. A `deterministic` Session plans without the clock or measured times.
+
+    It sees the values that the graph's Models and functions have written.
 
     Runs from several threads take turns. A forked process cannot use its parent's Session.
     """
@@ -95,6 +98,8 @@ class Session:
         self._dispatcher = Dispatcher(
             self._graph, strategy, seating, self._initialiser, self._recorder
         )
+        self._is_asynchronous = not getattr(strategy, "_synchronous", True)
+        self._peer = Peer(self._graph, self)
 
     @property
     def graph(self) -> Graph:
@@ -116,7 +121,17 @@ class Session:
         A run that raises an error has changed no variable. After a timeout, Ctrl-C or a
         stopped worker it has changed either none, or all that it would have.
         """
-        return self._turns.take(self._run, Request(self._graph, fetches, feed_dict))
+        try:
+            request = Request(self._graph, fetches, feed_dict)
+            if not self._peer.is_following:
+                return self._turns.take(self._run, request)
+            written = self._peer.before(request)
+            try:
+                return self._turns.take(self._run, request)
+            finally:
+                self._peer.wrote(written)
+        except MemoryError as error:
+            raise recovery.out_of_memory(error) from error
 
     def plan(self, fetches: Any, feed_dict: Mapping[Any, Any] | None = None) -> Plan:
         """The Plan that `run` would use. Nothing runs."""
@@ -141,6 +156,7 @@ class Session:
         finally:
             with uninterrupted(), ExitStack() as closing:
                 if self._open.detach():
+                    self._peer.leave(self)
                     if self._recorder:
                         closing.callback(self._recorder.close)
                     closing.callback(self._streams.close)
@@ -181,16 +197,23 @@ class Session:
 
     def _read_variables(self, names: Collection[str]) -> dict[str, np.ndarray]:
         """The arrays may be the Session's own, so a caller must not change them."""
+        self._peer.catch_up(names)
+        return self._read_own(names)
 
+    def _assign_variables(self, values: Mapping[str, np.ndarray]) -> None:
+        """The arrays become the Session's own."""
+        self._assign_own(values)
+        if self._peer.is_following:
+            self._peer.wrote(values)
+
+    def _read_own(self, names: Collection[str]) -> dict[str, np.ndarray]:
         def read() -> dict[str, np.ndarray]:
             self._runner.settle()
             return self._runner.variables.read_all(names)
 
         return self._surviving(read)
 
-    def _assign_variables(self, values: Mapping[str, np.ndarray]) -> None:
-        """The arrays become the Session's own."""
-
+    def _assign_own(self, values: Mapping[str, np.ndarray]) -> None:
         def assign() -> None:
             self._runner.settle()
             self._initialiser.assign(values, self._runner.variables)
