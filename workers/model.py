@@ -18,11 +18,12 @@ from dataflow.tensor import Tensor
 from dataflow.train import Optimizer, checkpoints
 from dataflow.train.saver import HoldsVariables
 from workers.callbacks import Callback, History
-from workers.fitting import batches, loop, passes
+from workers.fitting import batches, class_weights, loop, passes
 from workers.fitting.batches import Batch
 from workers.fitting.export import signature
 from workers.fitting.progress import Display, summarise
 from workers.fitting.resume import Position
+from workers.fitting.sources import source_of
 from workers.fitting.state import ModelState
 from workers.fitting.steps import Compiled
 from workers.home import Wishes, home_of
@@ -191,23 +192,25 @@ class Model(Layer):
         validation = None
         if held_out is not None:
             size = validation_batch_size or (batch_size if batches.holds_arrays(held_out) else None)
-            validation = batches.batches(held_out, size, validation_steps)
+            validation = source_of(held_out, size, validation_steps)
         if checkpoint_steps is not None and checkpoint_dir is None:
             raise BadValueError("`checkpoint_steps` needs a `checkpoint_dir`.")
+        graph = state.graph
+        seed = graph.seed if seed is None else seed
         course = loop.Course(
-            batches.batches(data, batch_size, steps_per_epoch, shuffle),
+            source_of(data, batch_size, steps_per_epoch, shuffle),
             epochs and positive("epochs", epochs),
             _count("steps_per_epoch", steps_per_epoch),
-            class_weight,
+            class_weights.by_number(class_weight),
             validation,
             _count("validation_steps", validation_steps),
             positive("validation_freq", validation_freq),
             None if checkpoint_dir is None else Path(checkpoint_dir),
             _count("checkpoint_steps", checkpoint_steps),
+            seed,
         )
         state.move(Wishes(devices, strategy, logdir))
-        graph = state.graph
-        seed = next(x for x in (seed, graph.seed, graph._entropy) if x is not None) % 2**63
+        seed = (graph._entropy if seed is None else seed) % 2**63
         first = initial_epoch and positive("initial_epoch", initial_epoch)
         start = Position(int(seed), first, steps=compiled.steps_done, passes=state.passes)
         self.history = history = History()
@@ -233,7 +236,7 @@ class Model(Layer):
         logdir: PathLike | None = None,
     ) -> Any:
         """The loss over all the rows; with metrics, a list of it and them, or a dict by name."""
-        data = batches.batches(Batch(x, y, sample_weight), batch_size, steps)
+        data = source_of(Batch(x, y, sample_weight), batch_size, steps)
         display, steps = Display(verbose), _count("steps", steps)
         self._model_state.move(Wishes(devices, strategy, logdir))
         with display.bar("Evaluating", steps or data.length) as show:
@@ -255,7 +258,7 @@ class Model(Layer):
         logdir: PathLike | None = None,
     ) -> Any:
         """The outputs for every row, in order, as arrays that are nested as the outputs are."""
-        data = batches.batches(Batch(x), batch_size, steps)
+        data = source_of(Batch(x), batch_size, steps)
         display, steps = Display(verbose), _count("steps", steps)
         self._model_state.move(Wishes(devices, strategy, logdir))
         with display.bar("Predicting", steps or data.length) as show:

@@ -10,15 +10,18 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from dataflow import nest
+from dataflow.conversion import as_numpy, is_sparse
 from dataflow.errors import BadValueError
 from dataflow.graph import Graph
 from dataflow.ops.control import group, identity
 from dataflow.ops.creation import placeholder
+from dataflow.passes.code import needed
 from dataflow.sparse import IndexedSlices
 from dataflow.summary.ops import Summary
 from dataflow.tensor import Operation, Tensor
@@ -41,6 +44,12 @@ class Trace:
     # What the function returned, and the parts of it that a Session gives.
     result: Any
     fetches: Sequence[Any]
+
+    @cached_property
+    def ops(self) -> list[Operation]:
+        """All that a run of it takes, but for its summaries."""
+        roots = (x for x in self.fetches if isinstance(x, Tensor | Operation))
+        return needed(map(self.fetches[-1].graph._operation, roots))
 
     def fits(self, arrays: Sequence[np.ndarray]) -> bool:
         return all(
@@ -70,10 +79,15 @@ class _ByIdentity:
 
 
 class Traces:
-    """One function's traces in one graph. `build` takes the arguments, with tensors for arrays."""
+    """One function's traces in one graph. `build` takes the arguments, with tensors for arrays.
 
-    def __init__(self, graph: Graph, name: str) -> None:
-        self._graph, self._name = graph, name
+    `finish` is given each new trace before it runs, and its number among those of its kind of call.
+    """
+
+    def __init__(
+        self, graph: Graph, name: str, finish: Callable[[Trace, int], None] | None = None
+    ) -> None:
+        self._graph, self._name, self._finish = graph, name, finish
         self._traces: dict[Hashable, list[Trace]] = {}
         self.count = 0
 
@@ -97,16 +111,18 @@ class Traces:
                 return self._add(build, arguments, wider), arrays
         return self._add(build, arguments, shapes), arrays
 
-    def shapes(self) -> list[Shapes]:
-        """Those of each trace for the first kind of call, in order."""
-        return [trace.shapes for trace in next(iter(self._traces.values()), [])]
+    def like(self, arguments: Any = None) -> list[Trace]:
+        """The list to which the traces for this kind of call are added; by default, the first."""
+        if arguments is None:
+            return next(filter(None, self._traces.values()), [])
+        return self._traces.setdefault(_split(arguments)[0], [])
 
     def repeat(
         self, build: Callable[[Any], Any], arguments: Any, earlier: Sequence[Shapes]
     ) -> None:
-        """Trace as another process did, so that the random ops have the names that they had."""
+        """Trace for the shapes that another process did, in its order."""
         ranks = [array.ndim for array in _split(arguments)[1]]
-        for shapes in earlier[self.count :]:
+        for shapes in earlier[len(self.like(arguments)) :]:
             if list(map(len, shapes)) == ranks:
                 self._add(build, arguments, shapes)
 
@@ -126,7 +142,10 @@ class Traces:
                 result = nest.map_leaves(_as_written, build(given))
             fetches = [x for x in nest.flatten(result) if isinstance(x, _FETCHED)]
             trace = Trace(shapes, inputs, result, [*fetches, group(effects, name="effects")])
-        self._traces.setdefault(key, []).append(trace)
+        known = self._traces.setdefault(key, [])
+        if self._finish:
+            self._finish(trace, len(known))
+        known.append(trace)
         self.count += 1
         if self.count == _MANY_TRACES:
             warnings.warn(
@@ -139,24 +158,18 @@ class Traces:
 
 def is_array(value: Any) -> bool:
     """Whether it is an array of NumPy's or another library's."""
-    return hasattr(type(value), "__array__") and not isinstance(value, Tensor)
+    return not isinstance(value, Tensor) if hasattr(type(value), "__array__") else is_sparse(value)
 
 
 def making_variables_once(graph: Graph, name: str, build: Callable[[], T]) -> T:
     """In a trace, build what has been built before. It may make variables, but not each time."""
-    program = graph._scope.program
-    assert program is not None
     for _ in range(2):
-        before, written = len(graph._variables), dict(program.last_write)
-        effects = len(program.effects)
+        before, discard = len(graph._variables), graph._undo_effects()
         result = build()
         made = [x for x in list(graph._variables.values())[before:] if not x._counts_runs]
         if not made:
             return result
-        # That build is thrown away, and so its writes must not run.
-        del program.effects[effects:]
-        program.last_write.clear()
-        program.last_write.update(written)
+        discard()
     raise BadValueError(
         f"'{name}' makes {made[0].op._origin} anew each time that it is traced, so its value would "
         "not last. Make variables, layers and optimisers outside it, or only on its first call."
@@ -169,7 +182,7 @@ def _split(arguments: Any) -> tuple[Hashable, list[np.ndarray]]:
     parts: list[Any] = []
     for leaf in nest.flatten(arguments):
         if is_array(leaf):
-            arrays.append(np.asarray(leaf))
+            arrays.append(as_numpy(leaf))
             parts.append((arrays[-1].dtype, arrays[-1].ndim))
         else:
             parts.append((type(leaf), leaf if isinstance(leaf, Hashable) else _ByIdentity(leaf)))

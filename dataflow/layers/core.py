@@ -10,7 +10,7 @@ from dataflow import dtypes, nn
 from dataflow.errors import BadValueError
 from dataflow.layers import activations
 from dataflow.layers.base import Layer, by_phase, positive
-from dataflow.layers.masks import with_mask
+from dataflow.layers.masks import mask_of, with_mask
 from dataflow.losses.objectives import Logits
 from dataflow.ops.arrays import expand_dims, reshape, tile, transpose
 from dataflow.ops.creation import convert_to_tensor, placeholder
@@ -279,5 +279,8 @@ class TimeDistributed(Layer):
         if inputs._type.rank < 3:
             raise BadValueError(f"'{self.name}' takes [batch, steps, ...], not {inputs._type}.")
         batch, steps, *rest = sizes_of(inputs)
-        result = self.layer(reshape(inputs, [batch * steps, *rest]))
+        merged = reshape(inputs, [batch * steps, *rest])
+        if (mask := mask_of(inputs)) is not None:
+            with_mask(merged, reshape(mask, [batch * steps, *sizes_of(mask)[2:]]))
+        result = self.layer(merged)
         return Logits.through(lambda x: reshape(x, [batch, steps, *sizes_of(x)[1:]]), result)

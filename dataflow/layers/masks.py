@@ -23,6 +23,16 @@ def with_mask(x: Any, mask: Tensor | None) -> Any:
     return x
 
 
+def mask_through_activation(x: Any) -> None:
+    """Give an output the mask of its logits, if a function that is no layer came between."""
+    source, is_activated = x, False
+    while isinstance(source, Tensor) and mask_of(source) is None and source.op.inputs:
+        is_activated |= source.op._origin.kind in ("sigmoid", "softmax", "log_softmax")
+        source = source.op.inputs[0] if source.op.inputs[0].shape == x.shape else None
+    if is_activated:
+        with_mask(x, mask_of(source))
+
+
 def masks_of(inputs: Any) -> Any:
     """Nested as the inputs are, or None if none of them carries a mask."""
     masks = nest.map_leaves(mask_of, inputs)

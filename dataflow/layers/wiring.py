@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from dataflow import nest, shapes
@@ -29,6 +30,11 @@ class Wiring:
             if not isinstance(x, Tensor):
                 raise BadTypeError(f"A Model's inputs and outputs are tensors, not {x!r:.80}.")
         calls = self._inputs[0].graph._attached(Calls)
+        self._nested_inputs = inputs
+        makers = [calls[x].layer.name for x in nest.flatten(outputs) if x in calls]
+        is_list = isinstance(outputs, list | tuple) and len(set(makers)) == len(outputs)
+        #: The layer that gives each of a list of outputs, if each has one of its own.
+        self.output_names = makers if is_list and len(makers) == len(outputs) else []
         given = {x.op for x in self._inputs}
         made_by: dict[Operation, Call | None] = {}
         pending = [x.op for x in nest.flatten(outputs)]
@@ -63,7 +69,7 @@ class Wiring:
             pairs = zip(nest.flatten(old), nest.flatten(made), strict=True)
             new.update((x.op, y.op) for x, y in pairs if isinstance(x, Tensor))
 
-        note(self._inputs, fitted(inputs, self._inputs))
+        note(self._inputs, fitted(inputs, self._nested_inputs))
         for step in self._steps:
             if isinstance(step, Call):
                 args, kwargs = nest.map_leaves(replaced, (step.args, step.kwargs))
@@ -75,15 +81,29 @@ class Wiring:
         return nest.map_leaves(replaced, self._outputs)
 
 
-def fitted(given: Any, declared: Sequence[Tensor]) -> list[Tensor]:
+def fitted(given: Any, own: Any) -> list[Tensor]:
     """Inputs in the order, types and shapes of a model's own. A dict may go by their names."""
-    names = [x.op.name.rpartition("/")[2] for x in declared]
-    is_by_name = isinstance(given, Mapping) and given.keys() == set(names)
-    tensors = [given[name] for name in names] if is_by_name else nest.flatten(given)
+    declared, tensors = nest.flatten(own), nest.flatten(given)
+    if isinstance(given, Mapping) and len(tensors) == len(declared) > 1:
+        tensors = _by_name(given, own, declared)
     if len(tensors) != len(declared):
         raise BadValueError(f"The model takes {len(declared)} inputs, not {len(tensors)}.")
     pairs = zip(tensors, declared, strict=True)
-    return [with_mask(_like(convert_to_tensor(x), own), mask_of(x)) for x, own in pairs]
+    return [with_mask(_like(convert_to_tensor(x), like), mask_of(x)) for x, like in pairs]
+
+
+def _by_name(given: Mapping[Any, Any], own: Any, declared: list[Tensor]) -> list[Any]:
+    if isinstance(own, Mapping) and given.keys() == own.keys():
+        return nest.flatten(given)
+    names = [x.op.name.rpartition("/")[2] for x in declared]
+    # An Input whose name was taken, as when a notebook's cell is run again, has a number after it.
+    names = [name if name in given else re.sub(r"_\d+$", "", name) for name in names]
+    if given.keys() == set(names):
+        return [given[name] for name in names]
+    if set(names) == {"input"} and not isinstance(own, Mapping):
+        return nest.flatten(given)
+    wanted = list(own) if isinstance(own, Mapping) else names
+    raise BadValueError(f"The model's inputs are named {wanted}, but it was given {list(given)}.")
 
 
 def _like(x: Tensor, declared: Tensor) -> Tensor:

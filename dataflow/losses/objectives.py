@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from dataflow import dtypes, nn
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.layers.masks import mask_of
+from dataflow.losses.custom import over_unmasked, paired
 from dataflow.losses.scoring import CheckProbabilities, aligned, smoothed, weights_for
 from dataflow.module import snake_case
 from dataflow.ops.arrays import size, squeeze
@@ -15,7 +18,9 @@ from dataflow.ops.control import checked
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.math import cast, clip_by_value, log, log1p, maximum, square, where_v2
 from dataflow.ops.reductions import reduce_mean, reduce_sum
-from dataflow.primitives.movement import sizes_of
+from dataflow.primitives import elementwise
+from dataflow.primitives.movement import Reshape, Slice, Transpose, sizes_of
+from dataflow.primitives.shaping import ExpandDims, Identity, Squeeze
 from dataflow.tensor import Tensor
 
 # Keras keeps probabilities this far from 0 and 1 before it takes their logarithms.
@@ -37,6 +42,24 @@ class Logits(dict[tuple[str, Tensor], Tensor]):
             if (kind, x) in known:
                 known[kind, result] = rearrange(known[kind, x])
         return result
+
+    @classmethod
+    def behind(cls, kind: str, x: Tensor) -> Tensor | None:
+        """The logits of `x`, if a softmax or sigmoid gave it, even one that is no layer's."""
+        if (known := x.graph._attached(cls).get((kind, x))) is not None:
+            return known
+        primitive, inputs = x.op._primitive, x.op.inputs
+        if kind == "sigmoid" and primitive is elementwise.sigmoid:
+            return inputs[0]
+        if kind == x.op._origin.kind == "softmax":
+            # A logarithm undoes it, but for a shift that a cross-entropy ignores.
+            return log(maximum(x, np.finfo(x.dtype.dtype).tiny))
+        # A softmax must keep its last axis, whereas a sigmoid's elements may go anywhere.
+        moves = (Reshape, Transpose, Slice, Squeeze, ExpandDims) if kind == "sigmoid" else ()
+        if isinstance(primitive, (Identity, *moves)) and len(inputs) == 1:
+            inner = cls.behind(kind, inputs[0])
+            return None if inner is None else x.graph._add(primitive, [inner])
+        return None
 
 
 class Loss:
@@ -61,7 +84,7 @@ class Loss:
         predictions = convert_to_tensor(y_pred)
         graph = predictions.graph
         with graph.as_default(), graph.name_scope(self.name):
-            values = self.call(convert_to_tensor(y_true), predictions)
+            values = values_of(self.call, convert_to_tensor(y_true), predictions)
             count = size(values)
             if sample_weight is not None and values.shape == ():
                 raise BadValueError(f"To be weighted, {self.name} must give each row's loss.")
@@ -78,6 +101,20 @@ class Loss:
             if self.reduction == "sum":
                 return reduce_sum(values)
             return reduce_sum(values) / where_v2(count > 0, cast(count, values.dtype), 1)
+
+    def _count(self, y_pred: Tensor) -> Tensor | None:
+        """How many steps its mean is over, where a mask makes that other than the rows."""
+        mask = mask_of(y_pred)
+        if mask is None or self.reduction not in (_MEAN, "mean"):
+            return None
+        return reduce_sum(cast(mask, dtypes.float32))
+
+
+def values_of(function: Callable[[Tensor, Tensor], Any], y_true: Tensor, y_pred: Tensor) -> Tensor:
+    """What a function gives for each row or, if it reduces them itself, for the batch."""
+    if type(getattr(function, "__self__", None)) in BY_NAME.values():
+        return function(y_true, y_pred)
+    return over_unmasked(lambda: convert_to_tensor(paired(function, y_true, y_pred)), y_pred)
 
 
 def _paired(y_true: Tensor, y_pred: Tensor) -> tuple[Tensor, Tensor]:
@@ -154,9 +191,11 @@ class _Crossentropy(Loss):
         self.from_logits, self.label_smoothing = from_logits, label_smoothing
 
     def _logits(self, y_pred: Tensor, activation: str) -> Tensor:
-        known = y_pred.graph._attached(Logits).get((activation, y_pred))
-        if known is not None or self.from_logits:
+        if self.from_logits:
+            known = Logits.behind(activation, y_pred)
             return y_pred if known is None else known
+        if (known := y_pred.graph._attached(Logits).get((activation, y_pred))) is not None:
+            return known
         advice = f"End the model with a {activation}, or give the loss from_logits=True."
         kept = clip_by_value(checked(y_pred, CheckProbabilities(advice)), _EPSILON, 1 - _EPSILON)
         return log(kept) if activation == "softmax" else log(kept) - log1p(-kept)
@@ -205,7 +244,7 @@ class _Function(Loss):
         self._function = function
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
-        return convert_to_tensor(self._function(y_true, y_pred))
+        return self._function(y_true, y_pred)
 
 
 BY_NAME: dict[str, type[Loss]] = {

@@ -95,13 +95,18 @@ def totals(values: Any, weights: Any, mask: Tensor | None = None) -> tuple[Tenso
     """The two sums whose quotient is a weighted mean."""
     numbers = cast(values, dtypes.float32)
     each = weights_for(numbers, weights, mask)
+    if mask is not None:
+        # Padding may hold anything, and zero times NaN is NaN.
+        numbers = where_v2(weights_for(numbers, mask) > 0, numbers, 0)
     return reduce_sum(numbers * each), reduce_sum(each)
 
 
-def confusion(labels: Any, predictions: Any, weights: Any, cuts: Sequence[float]) -> Confusion:
+def confusion(
+    labels: Any, predictions: Any, weights: Any, cuts: Sequence[float], mask: Tensor | None = None
+) -> Confusion:
     """A prediction is positive at each threshold that it exceeds."""
     truth, scores = aligned(labels, cast(predictions, dtypes.float32))
-    each = reshape(weights_for(scores, weights), [-1, 1])
+    each = reshape(weights_for(scores, weights, mask), [-1, 1])
     scores = checked(scores, CheckProbabilities("Pass logits through df.sigmoid first."))
     actual = reshape(cast(truth, dtypes.bool), [-1, 1])
     said = reshape(scores, [-1, 1]) > constant(list(cuts), dtypes.float32)

@@ -53,11 +53,14 @@ class MeanMetricWrapper(Metric):
         self._rises = False if isinstance(fn, objectives.Loss) else None
 
     def _sums(self, y_true: Tensor, y_pred: Tensor, weights: Tensor | None) -> Sequence[Tensor]:
-        values = self._function(y_true, y_pred)
+        values, mask = objectives.values_of(self._function, y_true, y_pred), mask_of(y_pred)
         if values.shape == ():
-            # It took the batch's mean itself, which then stands for each of the rows.
-            return totals(values + zeros(sizes_of(y_pred)[:1], values.dtype), None)
-        return totals(values, weights, mask_of(y_pred))
+            if weights is not None:
+                raise BadValueError(f"To be weighted, {self.name} must give each row's value.")
+            # It took the batch's mean itself, which then stands for each of the rows or steps.
+            counted = sizes_of(y_pred)[:1] if mask is None else sizes_of(mask)
+            values += zeros(counted, values.dtype)
+        return totals(values, weights, mask)
 
 
 class MeanSquaredError(Metric):
@@ -144,7 +147,7 @@ class _AtThreshold(Metric):
         self._cuts = [0.5 if thresholds is None else float(thresholds)]
 
     def _sums(self, y_true: Tensor, y_pred: Tensor, weights: Tensor | None) -> Sequence[Tensor]:
-        found = confusion(y_true, y_pred, weights, self._cuts)
+        found = confusion(y_true, y_pred, weights, self._cuts, mask_of(y_pred))
         return found.true_positives[0], (found.true_positives + getattr(found, self._mistakes))[0]
 
 
@@ -175,13 +178,17 @@ class AUC(Metric):
         self._cuts, self._from_logits = evenly_spaced(num_thresholds, thresholds), from_logits
 
     def _sums(self, y_true: Tensor, y_pred: Tensor, weights: Tensor | None) -> Sequence[Tensor]:
-        scores = sigmoid(y_pred) if self._from_logits else y_pred
-        return confusion(y_true, scores, weights, self._cuts)
+        scores = sigmoid(y_pred) if self._from_logits and not _is_sigmoid(y_pred) else y_pred
+        return confusion(y_true, scores, weights, self._cuts, mask_of(y_pred))
 
     def _result(self, sums: Sequence[np.ndarray]) -> float:
         hits, alarms, misses, rejections = sums
         heights, positions = _ratio(hits, hits + misses), _ratio(alarms, alarms + rejections)
         return float(np.trapezoid(heights[::-1], positions[::-1]))
+
+
+def _is_sigmoid(y_pred: Tensor) -> bool:
+    return objectives.Logits.behind("sigmoid", y_pred) is not None
 
 
 def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
@@ -215,8 +222,29 @@ class _Accuracy(Metric):
         return SparseCategoricalAccuracy()._values(y_true, y_pred)
 
 
-def resolved(metric: Any, loss: objectives.Loss | None) -> Metric:
+class _SignAccuracy(Metric):
+    """For scores whose sign is their answer. A label of 0 or -1 is the negative class."""
+
+    def _values(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        labels, scores = aligned(y_true, y_pred)
+        return equal(cast(labels, scores.dtype) > 0.5, scores > 0)
+
+
+def for_output(given: Any, loss: objectives.Loss | None, y_pred: Tensor) -> Metric:
     """The metric that `compile` was given, for an output that is trained by `loss`."""
+    metric = resolved(given)
+    is_binary = isinstance(loss, objectives.BinaryCrossentropy)
+    is_hinge = isinstance(loss, objectives.Hinge) and y_pred.shape[1:] in ((), (1,))
+    if type(metric) is _Accuracy and (is_binary or is_hinge):
+        metric = BinaryAccuracy(metric.name)
+    is_signed = is_hinge or (is_binary and getattr(loss, "from_logits", False))
+    is_halfway = type(metric) is BinaryAccuracy and metric._threshold == 0.5
+    if is_signed and is_halfway and not _is_sigmoid(y_pred):
+        return _SignAccuracy(metric.name)
+    return metric
+
+
+def resolved(metric: Any) -> Metric:
     if isinstance(metric, Metric):
         return metric
     if isinstance(metric, type):
@@ -224,8 +252,6 @@ def resolved(metric: Any, loss: objectives.Loss | None) -> Metric:
     if callable(metric):
         return MeanMetricWrapper(metric)
     key = snake_case(metric) if isinstance(metric, str) else None
-    if key in ("accuracy", "acc") and isinstance(loss, objectives.BinaryCrossentropy):
-        return BinaryAccuracy(metric, threshold=0.0 if loss.from_logits else 0.5)
     if key in ("accuracy", "acc"):
         return _Accuracy(metric)
     if key in _BY_NAME:

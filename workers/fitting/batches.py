@@ -1,23 +1,19 @@
-"""Users' data as batches, from any position, so that training can resume where it stopped."""
+"""Users' arrays, checked, as batches of inputs, labels and sample weights."""
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Mapping
 from numbers import Number
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dataflow import nest
-from dataflow.data import Dataset
+from dataflow.conversion import as_numpy, columns_of_text, is_sparse
 from dataflow.errors import BadTypeError, BadValueError
-from dataflow.layers.base import positive
 from dataflow.tensor import Tensor
 from workers.tracing import is_array
-
-DEFAULT_SIZE = 32
 
 
 class Batch(NamedTuple):
@@ -29,99 +25,11 @@ class Batch(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return len(nest.flatten(self.x)[0])
+        return nest.flatten(self.x)[0].shape[0]
 
-
-class Batches(Protocol):
-    #: How many there are in a pass, if that is known.
-    length: int | None
-
-    def first(self) -> Batch:
-        """One to trace with. It is not used up."""
-
-    def open(self, order: tuple[int, int], skip: int) -> Iterator[Batch]:
-        """A pass but for its first `skip` batches. `order` is a seed and the pass's number."""
-
-
-class Arrays:
-    def __init__(self, whole: Batch, size: int | None, shuffle: bool) -> None:
-        self._whole, self._shuffle = whole, shuffle
-        self.size = positive("batch_size", DEFAULT_SIZE if size is None else size)
-        self.rows = whole.rows
-        self.length: int | None = math.ceil(self.rows / self.size)
-
-    def first(self) -> Batch:
-        return rows_of(self._whole, slice(self.size))
-
-    def open(self, order: tuple[int, int], skip: int) -> Iterator[Batch]:
-        shuffled = np.random.default_rng(order).permutation(self.rows) if self._shuffle else None
-        for start in range(skip * self.size, self.rows, self.size):
-            span = slice(start, start + self.size)
-            yield rows_of(self._whole, span if shuffled is None else shuffled[span])
-
-
-class Iterated:
-    """Any iterable of batches. It decides their order, and resuming reads past those done."""
-
-    def __init__(self, data: Any) -> None:
-        self._data = data
-        self._begun: Iterator[Any] | None = None
-        try:
-            self.length = len(data) if isinstance(data, Sized) else None
-        except TypeError:
-            self.length = None
-
-    def first(self) -> Batch:
-        items = self._items()
-        head = list(itertools.islice(items, 1))
-        if not head:
-            raise BadValueError("The data has no batches.")
-        self._begun = itertools.chain(head, items)
-        return _unpacked(head[0])
-
-    def open(self, order: tuple[int, int], skip: int) -> Iterator[Batch]:
-        return map(_unpacked, itertools.islice(self._items(), skip, None))
-
-    def _items(self) -> Iterator[Any]:
-        begun, self._begun = self._begun, None
-        try:
-            return begun or iter(self._data)
-        except TypeError:
-            raise BadTypeError(
-                f"The data is arrays, or an iterable of batches, not {self._data!r:.80}."
-            ) from None
-
-
-class Piped:
-    """A Dataset. Its own entropy decides its order, as it does when it is iterated directly."""
-
-    def __init__(self, dataset: Dataset) -> None:
-        self._dataset, self.entropy = dataset, dataset._entropy
-        self.length = count if (count := dataset.cardinality()) >= 0 else None
-
-    def first(self) -> Batch:
-        for batch in self.open((0, 0), 0):
-            return batch
-        raise BadValueError("The data has no batches.")
-
-    def open(self, order: tuple[int, int], skip: int) -> Iterator[Batch]:
-        return map(_unpacked, self._dataset._resumed(self.entropy, order[1], skip))
-
-
-def batches(data: Batch, size: int | None, steps: int | None, shuffle: bool = False) -> Batches:
-    """`steps` is how many of them are wanted at a time, if not all."""
-    if holds_arrays(data):
-        return Arrays(as_arrays(data), size, shuffle)
-    if data.y is not None or data.sample_weight is not None or size is not None:
-        raise BadValueError(
-            "An iterable gives whole batches of (x, y) or (x, y, sample_weight), so it takes no "
-            "`y`, `sample_weight` or `batch_size`."
-        )
-    if not isinstance(data.x, Dataset):
-        return Iterated(data.x)
-    if steps is None and data.x.cardinality() == -1:
-        raise BadValueError("The Dataset repeats for ever, so say how many steps to take.")
-    return Piped(data.x)
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in nest.flatten(self) if x is not None)
 
 
 def holds_arrays(data: Batch) -> bool:
@@ -133,18 +41,23 @@ def holds_arrays(data: Batch) -> bool:
 
 
 def as_arrays(data: Batch, advice: str = "") -> Batch:
+    """A sparse matrix stays so, until `dense` is given a batch of its rows."""
     batch = Batch(*map(_converted, data))
-    arrays = [x for x in nest.flatten(batch) if x is not None]
-    if batch.x is None or any(x.ndim == 0 for x in arrays) or len(set(map(len, arrays))) != 1:
-        shapes = ", ".join(str(x.shape) for x in arrays)
+    shapes = [x.shape for x in nest.flatten(batch) if x is not None]
+    if batch.x is None or () in shapes or len({shape[0] for shape in shapes}) != 1:
+        listed = ", ".join(map(str, shapes))
         raise BadValueError(
-            f"Each array needs a row for each example, but they are {shapes}.{advice}"
+            f"Each array needs a row for each example, but they are {listed}.{advice}"
         )
     return batch
 
 
 def rows_of(batch: Batch, rows: Any) -> Batch:
     return nest.map_leaves(lambda x: None if x is None else x[rows], batch)
+
+
+def dense(batch: Batch) -> Batch:
+    return nest.map_leaves(lambda x: x.toarray() if is_sparse(x) else x, batch)
 
 
 def split(data: Batch, share: float) -> tuple[Batch, Batch]:
@@ -163,17 +76,6 @@ def validation_set(data: Any) -> Batch:
     return _parts(data) if is_parts else Batch(data)
 
 
-def weighed_by_class(batch: Batch, class_weight: Mapping[int, float]) -> Batch:
-    if batch.sample_weight is not None or not is_array(batch.y):
-        raise BadValueError("`class_weight` needs one array of labels, and no `sample_weight`.")
-    y = batch.y[..., 0] if batch.y.ndim > 1 and batch.y.shape[-1] == 1 else batch.y
-    classes = y.argmax(-1) if y is batch.y and y.ndim > 1 else np.rint(y)
-    weights = np.ones(classes.shape, np.float32)
-    for number, weight in class_weight.items():
-        weights[classes == number] = weight
-    return batch._replace(sample_weight=weights)
-
-
 def nothing_to(purpose: str) -> BadValueError:
     return BadValueError(
         f"There are no rows to {purpose}. If the data is an iterator or a generator, it may be "
@@ -181,9 +83,11 @@ def nothing_to(purpose: str) -> BadValueError:
     )
 
 
-def _unpacked(item: Any) -> Batch:
+def unpacked(item: Any) -> Batch:
+    """What an iterable of batches gave."""
     parts = _parts(item) if isinstance(item, list | tuple) else Batch(item)
-    return as_arrays(parts, " The data must give whole batches, as a Dataset does after `batch`.")
+    advice = " The data must give whole batches, as a Dataset does after `batch`."
+    return dense(as_arrays(parts, advice))
 
 
 def _parts(items: Any) -> Batch:
@@ -201,13 +105,19 @@ def _is_numbers(value: Any) -> bool:
 def _converted(value: Any) -> Any:
     if value is None:
         return None
-    if isinstance(value, Mapping):
+    # One of SciPy's formats is a dict as well.
+    if is_sparse(value):
+        array = value.tocsr()
+    elif isinstance(value, Mapping):
         return {key: _converted(item) for key, item in value.items()}
-    if isinstance(value, list | tuple) and value and not _is_numbers(value):
+    elif isinstance(value, list | tuple) and value and not _is_numbers(value):
         return (
             tuple(map(_converted, value)) if isinstance(value, tuple) else [*map(_converted, value)]
         )
-    array = np.asarray(value)
+    else:
+        array = as_numpy(value)
     if array.dtype.kind not in "biuf":
-        raise BadTypeError(f"A Model takes arrays of numbers, not of {array.dtype}.")
+        columns = ", ".join(map(repr, columns_of_text(value)))
+        advice = f" Encode or drop the columns {columns:.200}." if columns else ""
+        raise BadTypeError(f"A Model takes arrays of numbers, not of {array.dtype}.{advice}")
     return array

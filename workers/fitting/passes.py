@@ -3,44 +3,51 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dataflow import nest
 from dataflow.errors import BadValueError
-from workers.fitting.batches import Batches, nothing_to
-from workers.fitting.steps import Sums, add_to
+from workers.fitting.batches import Batch, nothing_to
+from workers.fitting.sources import Source
+from workers.fitting.totals import Sums, add_to
 
 if TYPE_CHECKING:
     from workers.model import Model
 
 # Is told the number of batches done, and the results so far.
 Tell = Callable[[int, dict[str, float]], None]
+# Passes the batches on.
+Watch = Callable[[Iterator[Batch]], Iterator[Batch]]
 
 
-def evaluate(model: Model, data: Batches, steps: int | None, tell: Tell) -> dict[str, float]:
+def evaluate(
+    model: Model, data: Source, steps: int | None, tell: Tell, watch: Watch = iter
+) -> dict[str, float]:
     state, totals = model._model_state, Sums()
-    for number, batch in enumerate(itertools.islice(data.open((0, 0), 0), steps)):
+    data.begin_epoch()
+    for number, batch in enumerate(itertools.islice(watch(data.open((0, 0), 0)), steps)):
         if batch.rows:
             add_to(totals, state.compiled.run("test", model.session, state.narrowed(batch)))
         tell(number + 1, state.compiled.results(totals))
     if not totals:
         raise nothing_to("evaluate")
+    data.end_epoch()
     return state.compiled.results(totals)
 
 
-def predict(model: Model, data: Batches, steps: int | None, tell: Tell) -> Any:
+def predict(model: Model, data: Source, steps: int | None, tell: Tell) -> Any:
     state, results = model._model_state, []
-    build = partial(state.outputs, training=False)
+    data.begin_epoch()
     # With no rows, one empty batch still tells the outputs' shapes.
     batches = [data.first()] if data.length == 0 else data.open((0, 0), 0)
     for batch in itertools.islice(batches, steps):
-        trace, arrays = state.predicting.find(build, state.narrowed(batch).x)
+        trace, arrays = state.predicting.find(state.inference, state.narrowed(batch).x)
         results.append(trace.run(model.session, arrays))
         tell(len(results), {})
+    data.end_epoch()
     if not results:
         raise nothing_to("predict from")
     columns = zip(*map(nest.flatten, results), strict=True)

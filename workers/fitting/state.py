@@ -10,8 +10,10 @@ from dataflow import dtypes, nest
 from dataflow.errors import BadValueError
 from dataflow.graph import Graph, get_default_graph
 from dataflow.layers.wiring import Wiring
+from dataflow.tensor import Tensor
 from dataflow.train import Saver
 from workers.fitting.batches import Batch
+from workers.fitting.class_weights import weighed
 from workers.home import Venue, Wishes
 from workers.tracing import Traces, making_variables_once
 
@@ -81,6 +83,18 @@ class ModelState:
         if model._layer_state.first_call is None:
             return model(x, training=training)
         return making_variables_once(self.graph, model.name, lambda: model(x, training=training))
+
+    def ready(self, batch: Batch, class_weight: dict[int, float]) -> Batch:
+        """A batch to train on."""
+        batch = self.narrowed(batch)
+        if not class_weight:
+            return batch
+        trace, _ = self.predicting.find(self.inference, batch.x)
+        shape = next(x for x in nest.flatten(trace.result) if isinstance(x, Tensor))._type.shape
+        return weighed(batch, class_weight, shape or ())
+
+    def inference(self, x: Any) -> Any:
+        return self.outputs(x, training=False)
 
     def narrowed(self, batch: Batch) -> Batch:
         """NumPy's floats are doubles. They become float32, unless the model has float64 weights."""

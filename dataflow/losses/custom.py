@@ -1,0 +1,131 @@
+"""Calls a user's loss or metric so that a prediction meets its own label, and padding no sum."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from dataflow import dtypes, nest
+from dataflow.errors import BadTypeError, BadValueError
+from dataflow.layers.masks import mask_of
+from dataflow.losses.scoring import weights_for
+from dataflow.ops.arrays import expand_dims, squeeze
+from dataflow.ops.math import cast, where_v2
+from dataflow.ops.reductions import reduce_sum
+from dataflow.primitives import elementwise
+from dataflow.primitives.flow import Compound
+from dataflow.primitives.movement import SizeOf
+from dataflow.primitives.reduction import Reduce
+from dataflow.tensor import Operation, Tensor
+
+T = TypeVar("T")
+
+
+def paired(function: Callable[[Any, Any], T], y_true: Any, y_pred: Any) -> T:
+    """`function(y_true, y_pred)`, where each is a tensor or nested tensors.
+
+    The labels go in as they are, since the function may see to their shape itself. If it cannot
+    take them so, or would compare each row with all the others, they take the predictions' form.
+    """
+    labels, predictions = nest.flatten(y_true), nest.flatten(y_pred)
+    is_pairs = len(labels) == len(predictions)
+    if not is_pairs or not all(isinstance(x, Tensor) and x.shape for x in labels + predictions):
+        return function(y_true, y_pred)
+    graph, errors = predictions[0].graph, []
+    for form in _forms(labels, predictions):
+        first, discard = len(graph._operations), graph._undo_effects()
+        try:
+            result = function(nest.pack_as(y_true, form), y_pred)
+            _require_rows_to_meet(graph._operations[first:], form, predictions)
+            return result
+        except (BadValueError, BadTypeError) as error:
+            discard()
+            errors.append(error)
+    if all(a.shape == b.shape for a, b in zip(labels, predictions, strict=True)):
+        # Given one shape, only a function that means to can pair every two rows.
+        return function(y_true, y_pred)
+    raise errors[0]
+
+
+def over_unmasked(function: Callable[[], Tensor], y_pred: Tensor) -> Tensor:
+    """What `function` gives. If that is a scalar, its sums and means skip the masked steps."""
+    graph, mask = y_pred.graph, mask_of(y_pred)
+    first = len(graph._operations)
+    result = function()
+    if mask is None or result.shape != ():
+        return result
+    ops = [op for op in graph._operations[first:] if op.outputs]
+    if any(isinstance(op._primitive, Compound) for op in ops):
+        return result
+    copies: dict[Tensor, Tensor] = {}
+
+    def latest(x: Tensor) -> Tensor:
+        return copies.get(x, x)
+
+    for op in ops:
+        primitive, inputs = op._primitive.map_sizes(latest), list(map(latest, op.inputs))
+        if _totals_steps(op, mask):
+            counts = weights_for(cast(inputs[0], dtypes.int64), None, mask)
+            if isinstance(primitive, SizeOf):
+                copies[op.outputs[0]] = reduce_sum(counts)
+                continue
+            inputs = [where_v2(counts > 0, inputs[0], 0)]
+        if inputs != list(op.inputs):
+            copies[op.outputs[0]] = graph._add(primitive, inputs)
+    return latest(result)
+
+
+def _totals_steps(op: Operation, mask: Tensor) -> bool:
+    """Whether it adds up, or counts, all of a tensor that has the mask's axes."""
+    primitive = op._primitive
+    is_sum = isinstance(primitive, Reduce) and primitive == Reduce(elementwise.add, None)
+    if not is_sum and not (isinstance(primitive, SizeOf) and primitive == SizeOf(None)):
+        return False
+    shape, steps = op.inputs[0]._type.shape, mask._type.shape
+    return bool(shape and steps) and shape[: len(steps)] == steps
+
+
+def _forms(labels: list[Tensor], predictions: list[Tensor]) -> Iterator[list[Tensor]]:
+    yield labels
+    yield (reshaped := list(map(_with_or_without_column, labels, predictions)))
+    for form in (labels, reshaped):
+        if any(a.dtype is not b.dtype for a, b in zip(form, predictions, strict=True)):
+            yield [cast(a, b.dtype) for a, b in zip(form, predictions, strict=True)]
+
+
+def _with_or_without_column(labels: Tensor, predictions: Tensor) -> Tensor:
+    if labels._type.rank == predictions._type.rank - 1:
+        return expand_dims(labels, -1)
+    is_column = labels._type.rank > 1 and labels.shape[-1] == 1
+    return squeeze(labels, -1) if is_column else labels
+
+
+def _require_rows_to_meet(
+    ops: Sequence[Operation], labels: list[Tensor], predictions: list[Tensor]
+) -> None:
+    """Broadcasting lines axes up from the last, so rows meet rows only where the ranks agree."""
+    of_labels, of_predictions, rows = (
+        set(labels),
+        set(predictions),
+        next(iter(predictions[0]._type.shape), 1),
+    )
+    for op in ops:
+        if isinstance(op._primitive, elementwise.Elementwise):
+            ours = [x for x in op.inputs if x in of_predictions]
+            theirs = [x for x in op.inputs if x in of_labels and x not in of_predictions]
+            for a, b in ((a, b) for a in theirs for b in ours if _cross(a, b, rows)):
+                raise BadValueError(
+                    f"{op._origin} would compare each row of the labels, {a._type}, with every row "
+                    f"of the predictions, {b._type}. Give the two one rank."
+                )
+        for derived in (of_labels, of_predictions):
+            if not derived.isdisjoint(op.inputs):
+                derived.update(op.outputs)
+
+
+def _cross(a: Tensor, b: Tensor, rows: int | None) -> bool:
+    shorter, longer = sorted((a._type.shape or (), b._type.shape or ()), key=len)
+    if not 0 < len(shorter) < len(longer) or not shorter[0] == longer[0] == rows != 1:
+        return False
+    # A matrix of every pair of rows is meant to meet a vector of them.
+    return longer[-len(shorter)] != rows or (len(shorter) > 1 and longer[-1] == 1)
