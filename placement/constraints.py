@@ -129,6 +129,12 @@ def matching(name: DeviceName, topology: Topology, soft: bool) -> set[int]:
     return found
 
 
+def _why_no_gpu(origin: Origin, topology: Topology) -> str:
+    wants_gpu = origin.request and origin.request.name.kind == "GPU"
+    causes = (why for device in topology.devices for why in device.unusable_gpus if wants_gpu)
+    return "".join(f" {why}" for why in dict.fromkeys(causes))
+
+
 def _settle(
     members: list[Origin],
     needs: Mapping[str, list[Need]],
@@ -149,8 +155,9 @@ def _settle(
         for devices, demand in demands:
             if not devices:
                 names = ", ".join(str(device.name) for device in topology.devices)
+                advice = _WAYS_OUT.get(demand) or _why_no_gpu(origin, topology)
                 raise InvalidArgumentError(
-                    f"{origin} {demand}, but the devices are {names}.{_WAYS_OUT.get(demand, '')}"
+                    f"{origin} {demand}, but the devices are {names}.{advice}"
                 )
             if narrowest and not devices & allowed:
                 other, its_demand = narrowest

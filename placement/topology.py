@@ -53,6 +53,8 @@ class Device:
     # The host's cores, or the card, that it computes on. Devices that share one slow each other.
     processors: frozenset[str] = frozenset()
     rates: Rates = Rates()
+    # Why GPUs of its host cannot be used, for an op that asks for one.
+    unusable_gpus: tuple[str, ...] = ()
 
     @property
     def kind(self) -> str:

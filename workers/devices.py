@@ -182,6 +182,7 @@ def _device(name: DeviceName, hardware: Hardware, host: Host) -> Device:
         largest_allocation=hardware.largest_allocation,
         float64=hardware.float64,
         uses_host_memory=hardware.kind == "CPU",
+        unusable_gpus=tuple(gpu.explanation for gpu in host.survey.unusable),
     )
 
 

@@ -144,6 +144,15 @@ def test_nvidia_under_wsl_is_named(machine):
         df.ConfigProto(device_count={"GPU": 1})._devices(None)
 
 
+def test_an_op_that_is_pinned_to_such_a_gpu_is_told_why(machine, local_session):
+    machine.on_the_bus("0000:01:00.0", NVIDIA)
+    with df.device("/gpu:0"):
+        doubled = df.Variable(1.0) * 2
+    session = local_session(devices=[df.LogicalDevice("CPU", driver="numpy")])
+    with pytest.raises(df.errors.InvalidArgumentError, match=r"pinned.*no OpenCL driver for it"):
+        session.run(doubled)
+
+
 def test_nothing_is_said_of_what_nobody_would_miss(machine, monkeypatch):
     # A server's console, a network card, an NPU, and a driver whose GPU has gone.
     machine.on_the_bus("0000:02:00.0", 0x1A03)
