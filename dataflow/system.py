@@ -55,6 +55,27 @@ def is_private(folder: Path) -> bool:
     return user() is None or (status.st_uid == user() and not status.st_mode & 0o022)
 
 
+def is_public(folder: Path) -> bool:
+    """Whether every user can read there, as far as its mode and those above it tell."""
+    folder = folder.resolve()
+    with suppress(OSError):
+        is_reached = all(above.stat().st_mode & 0o001 for above in folder.parents)
+        return is_reached and folder.stat().st_mode & 0o005 == 0o005
+    return False
+
+
+def connecting_users(client_port: int, server_port: int) -> set[int]:
+    """Who on this machine has a connection between these ports. Only Linux tells."""
+    users = set()
+    for table in ("tcp", "tcp6") if sys.platform == "linux" else ():
+        with suppress(OSError):
+            for line in Path("/proc/net", table).read_text().splitlines()[1:]:
+                _, client, server, *_, user = line.split()[:8]
+                if (int(client[-4:], 16), int(server[-4:], 16)) == (client_port, server_port):
+                    users.add(int(user))
+    return users
+
+
 def may_hold_code(folder: Path) -> bool:
     """False on a file system that is mounted with `noexec`."""
     if sys.platform == "linux" and hasattr(os, "statvfs"):
@@ -87,6 +108,18 @@ def trim_heap() -> None:
     """Give freed memory back to the system. glibc keeps what each thread has freed."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+def widen_stacks(nbytes: int) -> None:
+    """Give the threads that libraries start from now on this much, whatever `ulimit -s` says."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "pthread_getattr_default_np"):
+        # Larger than pthread_attr_t on any processor.
+        attributes, size = (ctypes.c_uint64 * 32)(), ctypes.c_size_t()
+        libc.pthread_getattr_default_np(attributes)
+        libc.pthread_attr_getstacksize(attributes, ctypes.byref(size))
+        libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(max(size.value, nbytes)))
+        libc.pthread_setattr_default_np(attributes)
+        libc.pthread_attr_destroy(attributes)
 
 
 # Cores

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 
+from dataflow import system
 from dataflow.errors import UnavailableError
 from workers.backends import pocl_threads
 from workers.backends.base import Backend
@@ -11,10 +12,14 @@ from workers.backends.numpy import NumpyBackend
 from workers.discovery.survey import Hardware
 from workers.execution.worker import Settings
 
+# A CPU's work-item keeps up to 2 MiB there. This is what Linux usually gives.
+_STACK_BYTES = 8 << 20
+
 
 def open_backend(hardware: Hardware, settings: Settings) -> Backend:
     if hardware.driver == "numpy":
         return NumpyBackend()
+    system.widen_stacks(_STACK_BYTES)
     # Drivers read their settings as they load, so OpenCL is imported no sooner than this.
     from workers.backends.card import backend_for
     from workers.discovery import probe

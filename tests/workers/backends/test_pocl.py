@@ -166,3 +166,12 @@ def test_each_thread_keeps_to_one_core_unless_that_is_switched_off():
         assert all(mask == cores for mask in free)
         narrowed = sorted(mask for mask in found if mask != cores)
         assert narrowed == [mask for mask in expected if mask != cores]
+
+
+def test_a_large_product_runs_however_small_the_limit_on_stacks():
+    code = """
+ones = df.placeholder(df.float32, [1500, 1500])
+print(session.run(ones @ ones, {ones: np.ones(ones.shape)}).min())
+"""
+    command = ["sh", "-c", 'ulimit -s 512 && exec "$0" -c "$1"', sys.executable, SESSION + code]
+    assert float(subprocess.run(command, capture_output=True, check=True).stdout) == 1500
