@@ -14,6 +14,7 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
+from dataflow import system
 from dataflow.errors import DataflowError, InvalidArgumentError, NotFoundError, UnavailableError
 from placement.dashboard.answers import answer
 from placement.dashboard.page import MEDIA_TYPES, assets, page
@@ -50,7 +51,10 @@ def is_loopback(host: str) -> bool:
 def serve(logs: Logs, listener: socket.socket, host: str) -> None:
     """Until interrupted. `host` is the name that was asked for."""
     app = application(logs, host if is_loopback(listener.getsockname()[0]) else None)
-    config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=2)
+    # A header must not be able to change which port a request seems to come from.
+    config = uvicorn.Config(
+        app, log_level="warning", ws="none", timeout_graceful_shutdown=2, proxy_headers=False
+    )
     uvicorn.Server(config).run([listener])
 
 
@@ -63,6 +67,9 @@ def application(logs: Logs, loopback_name: str | None) -> Starlette:
         host = _without_port(request.headers.get("host", "")).lower()
         if loopback_name and not (is_loopback(host) or host == loopback_name.lower()):
             return JSONResponse({"error": "Open the dashboard as localhost or 127.0.0.1."}, 403)
+        if loopback_name and _is_from_another_user(request) and not system.is_public(logs.root):
+            refusal = "These runs are another user's, and their folder is closed to you."
+            return JSONResponse({"error": refusal}, 403)
         response = await proceed(request)
         response.headers.update(_HEADERS)
         return response
@@ -88,6 +95,13 @@ def application(logs: Logs, loopback_name: str | None) -> Starlette:
         Route("/api/{question}", api),
     ]
     return Starlette(routes=routes, middleware=[Middleware(BaseHTTPMiddleware, dispatch=guard)])
+
+
+def _is_from_another_user(request: Request) -> bool:
+    """Everyone on a shared machine can reach its loopback address. Root can read anything."""
+    if request.client is None or not (server := request.scope.get("server")):
+        return False
+    return bool(system.connecting_users(request.client.port, server[1]) - {0, system.user()})
 
 
 def _without_port(host: str) -> str:

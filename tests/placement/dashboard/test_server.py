@@ -1,10 +1,17 @@
+import os
 import shutil
 import socket
+import tempfile
+from pathlib import Path
 from urllib.parse import quote
 
 import psutil
 import pytest
+from starlette.testclient import TestClient
 
+from dataflow import system
+from placement.dashboard.reader import Logs
+from placement.dashboard.server import application
 from tests.placement.dashboard.runs import record, serving
 from workers.cli import main
 from workers.session import LocalSession
@@ -60,6 +67,24 @@ def test_it_answers_only_to_names_of_loopback(server, path):
     assert {status(x) for x in ("localhost", "localhost:1", "127.0.0.1:80", "[::1]:80")} == {200}
     others = "other.test", "localhost.other.test", "127.0.0.1.other.test:80", "a@localhost", ""
     assert {status(x) for x in others} == {403}
+
+
+def test_it_knows_whose_a_connection_is(server):
+    with socket.create_connection(("127.0.0.1", server.port)) as client:
+        assert system.connecting_users(client.getsockname()[1], server.port) == {os.geteuid()}
+
+
+@pytest.mark.parametrize(
+    ("stranger", "mode", "status"), [(True, 0o700, 403), (True, 0o755, 200), (False, 0o700, 200)]
+)
+def test_another_user_sees_only_what_they_could_read(stranger, mode, status, monkeypatch):
+    monkeypatch.setattr(system, "connecting_users", lambda *_: {os.getuid() + stranger})
+    with tempfile.TemporaryDirectory(dir="/tmp") as home:
+        (runs := Path(home, "runs")).mkdir()
+        runs.chmod(0o755)
+        os.chmod(home, mode)
+        client = TestClient(application(Logs(runs), "localhost"), "http://localhost:6116")
+        assert client.get("/api/runs").status_code == status
 
 
 @pytest.mark.parametrize("method", ["POST", "PUT", "DELETE"])
