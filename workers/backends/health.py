@@ -61,7 +61,8 @@ class Health:
         self._queue, self._may_stall = queue, may_stall
         self._count = _FIRST_COUNT
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-        self._memory = cl.Buffer(compiler.context, flags, hostbuf=np.uint32([self._count]))
+        first = np.array([self._count], np.uint32)
+        self._memory = cl.Buffer(compiler.context, flags, hostbuf=first)
         self._function = cl.Kernel(compiler.programs([_COUNTER])[_NAME], _NAME)
         self._function.set_arg(0, self._memory)
         self._wait: _Wait | None = None

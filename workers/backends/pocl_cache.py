@@ -109,7 +109,8 @@ class PoclCache:
         uses = []
         for program in self._programs():
             with suppress(OSError):
-                used = max(os.stat(x).st_mtime for x in (program, *_entries(program)))
+                paths = [program, *(entry.path for entry in _entries(program))]
+                used = max(os.stat(path).st_mtime for path in paths)
                 nbytes = sum(os.stat(file).st_size for file, _ in _files(program))
                 uses.append((used, nbytes, program))
         total = 0
