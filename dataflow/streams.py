@@ -12,7 +12,12 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from dataflow.errors import UnimplementedError
+from dataflow.errors import (
+    DeadlineExceededError,
+    ResourceExhaustedError,
+    UnavailableError,
+    UnimplementedError,
+)
 from dataflow.graph import Graph
 from dataflow.passes.code import needed
 from dataflow.primitives.state import NoOp, Placeholder
@@ -23,6 +28,8 @@ if TYPE_CHECKING:
     from dataflow.request import Request
 
 _REMEMBERED_REQUESTS = 256
+# These say nothing against the elements that a run drew, so it may be tried again with them.
+_TRANSIENT = (DeadlineExceededError, MemoryError, ResourceExhaustedError, UnavailableError)
 
 
 class Stream(Protocol):
@@ -41,6 +48,18 @@ class Source(Protocol):
     """It is hashed by identity."""
 
     def open(self) -> Stream: ...
+
+
+class Dispatcher(Protocol):
+    """What runs a Session's requests."""
+
+    def run(self, request: Request) -> Any: ...
+
+    def settle(self) -> None:
+        """Wait until it is known how the last run ended."""
+
+    def has_updated(self) -> bool:
+        """Whether the last run, which did not return, is known to have updated variables."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,14 +119,35 @@ class Streams:
     def __init__(self) -> None:
         self._open: dict[Source, Stream] = {}
         self._needs: dict[Hashable, _Needs] = {}
+        # A run that was cut short, and how many elements it drew from each stream.
+        self._in_doubt: tuple[Dispatcher, dict[Stream, int]] | None = None
 
     def of(self, source: Source) -> Stream:
+        """After a run that was cut short, read or assign variables first, to learn how it ended."""
+        self._resolve()
         if source not in self._open:
             self._open[source] = source.open()
         return self._open[source]
 
-    def supply(self, request: Request, *, consume: bool) -> None:
-        """Feed the request what it draws. If any stream has ended, none moves."""
+    def run(self, request: Request, dispatcher: Dispatcher) -> Any:
+        """A run uses its elements up if it returns, fails on their values or updates variables."""
+        counts = self.supply(request, consume=True)
+        try:
+            results = dispatcher.run(request)
+        except BaseException as error:
+            if isinstance(error, _TRANSIENT) or not isinstance(error, Exception):
+                self._in_doubt = (dispatcher, counts) if counts else None
+            else:
+                self._advance(counts)
+            raise
+        self._advance(counts)
+        return results
+
+    def supply(self, request: Request, *, consume: bool) -> dict[Stream, int]:
+        """Feed the request what it draws, and count that. Commands act only if it will run."""
+        if self._in_doubt:
+            self._in_doubt[0].settle()
+            self._resolve()
         needs = self._needs_of(request)
         for order in needs.commands if consume else ():
             order.action(self.of(order.source), request.fed)
@@ -121,14 +161,24 @@ class Streams:
             for tensors, element in zip(calls, self.of(source).peek(len(calls)), strict=True)
             for component, tensor in tensors.items()
         }
-        for source, calls in draws.items() if consume else ():
-            self.of(source).advance(len(calls))
         if drawn:
             request.feed(drawn)
+        return {self.of(source): len(calls) for source, calls in draws.items()}
 
     def close(self) -> None:
+        self._in_doubt = None
         while self._open:
             self._open.popitem()[1].close()
+
+    def _resolve(self) -> None:
+        if self._in_doubt:
+            dispatcher, counts = self._in_doubt
+            self._advance(counts if dispatcher.has_updated() else {})
+
+    def _advance(self, counts: Mapping[Stream, int]) -> None:
+        self._in_doubt = None
+        for stream, count in counts.items():
+            stream.advance(count)
 
     def _needs_of(self, request: Request) -> _Needs:
         key = request.roots, tuple(request.fed)

@@ -183,7 +183,7 @@ class Session:
 
     def _run(self, request: Request) -> Any:
         if self._graph._has_streams:
-            self._streams.supply(request, consume=True)
+            return self._streams.run(request, self._dispatcher)
         return self._dispatcher.run(request)
 
     def _plan(self, request: Request) -> Plan:

@@ -34,18 +34,34 @@ class Dispatcher:
         recorder: Recorder | None,
     ) -> None:
         self._seating, self._initialiser, self._recorder = seating, initialiser, recorder
+        self._graph = graph
         self._runner, self._sampler = seating.runner, seating.sampler
         self.courses = Courses(graph, _crossing(strategy, len(seating.devices)))
         self._segments = Segments(seating)
         # The run in progress, if the driver has a part in it.
         self._run: Run | None = None
+        # The plan that ends the latest run, once it is reached, and the Runner's count before it.
+        self._last: tuple[Plan, int] | None = None
 
     def run(self, request: Request) -> Any:
+        self._last = None
         step, committed = partial(self._step, request), partial(self._committed, request)
         try:
             return recovery.attempt(self._seating, step, committed, bool(request.initializes))
         finally:
             self._run = None
+
+    def settle(self) -> None:
+        recovery.attempt(self._seating, self._runner.settle)
+
+    def has_updated(self) -> bool:
+        """Whether the last run, which did not return, is known to have updated users' variables."""
+        if self._last is None:
+            return False
+        plan, before = self._last
+        written = (self._graph._variables.get(name) for name in plan._schedule.written)
+        is_update = any(variable is not None and not variable._counts_runs for variable in written)
+        return is_update and self._runner.last_finished > before
 
     def plan(self, request: Request) -> Plan:
         plans, found = self._seating.plans, self._plan_or_run(request)
@@ -88,6 +104,8 @@ class Dispatcher:
         self, request: Request, plan: Plan, segment: Segment | None, feeds: Sequence[np.ndarray]
     ) -> list[np.ndarray]:
         self._initialiser.before_writing(plan._schedule.written, self._runner.variables)
+        if segment is None or segment.end is None:
+            self._last = plan, self._runner.runs
         if self._recorder:
             return self._recorder.run(request, plan, segment, feeds)
         return self._sampler.run(plan, feeds)

@@ -1,12 +1,16 @@
 """Elements as tensors, in Sessions and in checkpoints."""
 
+import threading
 from contextlib import suppress
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 import dataflow as df
 from tests.placement.strategies.models import numpy_devices
+from workers.driver.loaded import Loaded
+from workers.driver.runner import Runner
 
 Dataset = df.data.Dataset
 
@@ -112,3 +116,65 @@ def test_a_fed_handle_chooses_an_iterator_and_each_keeps_its_place(session):
             session.run(element, {handle: fed})
     with pytest.raises(df.errors.InvalidArgumentError, match="Placeholder"):
         session.run(element)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        KeyboardInterrupt,
+        MemoryError,
+        df.errors.DeadlineExceededError,
+        df.errors.ResourceExhaustedError,
+        df.errors.UnavailableError,
+    ],
+)
+@pytest.mark.parametrize("moment", ["run", "execute", "results"])
+def test_a_run_that_is_cut_short_counts_each_batch_once(session, error, moment, monkeypatch):
+    """Only a run that is cut short while its results are read has updated the variable."""
+    number = (
+        Dataset.range(4).map(lambda n: np.int64(10 ** int(n))).make_one_shot_iterator().get_next()
+    )
+    total = df.Variable(np.int64(0))
+    step = total.assign_add(number)
+    session.run(step)
+
+    def fail(*_, **__):
+        raise error
+
+    with monkeypatch.context() as patch, pytest.raises(error):
+        patch.setattr(Loaded if moment == "results" else Runner, moment, fail)
+        session.run(step)
+    assert drained(session, step)[-1] == 1111
+
+
+def test_results_that_were_never_seen_are_given_again(session, monkeypatch, tmp_path):
+    number = Dataset.range(3).make_one_shot_iterator().get_next()
+    fetches, _ = (number * 2, df.random_uniform([])), df.Variable(0)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Loaded, "results", Mock(side_effect=KeyboardInterrupt))
+        session.run(fetches)
+    saver = df.train.Saver()
+    path = saver.save(session, tmp_path / "model")
+    assert [x for x, _ in drained(session, fetches)] == [0, 2, 4]
+    saver.restore(session, path)
+    assert drained(session, number) == [0, 1, 2]
+
+
+def test_a_run_that_times_out_keeps_its_batch(local_session):
+    released = threading.Event()
+    number = Dataset.range(3).make_one_shot_iterator().get_next()
+    slow = df.py_func(lambda n: released.wait(20) and n, [number + 1], df.int64)
+    session = local_session(devices=numpy_devices(1), timeout=2)
+    with pytest.raises(df.errors.DeadlineExceededError):
+        session.run(slow)
+    released.set()
+    assert drained(session, number) == [0, 1, 2]
+
+
+def test_a_batch_that_fails_on_its_own_values_is_used_up(session):
+    index = Dataset.from_tensor_slices([0, 7, 1]).make_one_shot_iterator().get_next()
+    picked = df.gather([10, 20], index)
+    assert session.run(picked) == 10
+    with pytest.raises(df.errors.InvalidArgumentError):
+        session.run(picked)
+    assert drained(session, picked) == [20]
