@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,28 +12,73 @@ from dataflow import stored
 from dataflow.errors import BadValueError, DataLossError, NotFoundError, UnimplementedError
 from dataflow.image import pillow
 
-_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
-_FORMATS = ("BMP", "GIF", "JPEG", "PNG", "TIFF", "WEBP")
 _MODES = {"grayscale": "L", "rgb": "RGB", "rgba": "RGBA"}
+# Pillow hands the first to Ghostscript, and only recognises the others.
+_NOT_DECODED = {"EPS", "BUFR", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"}
+# Cameras save these, and Pillow reads them only with a plugin.
+_NEEDING_PLUGINS = {".avif", ".heic", ".heif", ".jxl"}
 
 
 def listing(folder: Path) -> tuple[list[str], list[Path], list[int]]:
     """The classes in order, and every picture with its class's number."""
+    from PIL import Image
+
+    formats = _formats()
+    suffixes = {x for x, format in Image.registered_extensions().items() if format in formats}
     with stored.reading(folder):
         if not folder.is_dir():
             raise NotFoundError(f"There is no folder {folder}.")
         classes = sorted(x.name for x in folder.iterdir() if x.is_dir() and _is_visible(x.name))
-    found = [
-        (path, number)
-        for number, name in enumerate(classes)
-        for path in sorted((folder / name).rglob("*"))
-        if path.suffix.lower() in _SUFFIXES
-        and all(map(_is_visible, path.relative_to(folder).parts))
-        and not os.path.isdir(path)
-    ]
-    if not found:
+    paths: list[Path] = []
+    labels: list[int] = []
+    for number, name in enumerate(classes):
+        files = _files(folder / name)
+        found = [x for x in files if x.suffix.lower() in suffixes or _is_picture(x, formats)]
+        paths += found
+        labels += [number] * len(found)
+    if not paths:
         raise NotFoundError(f"{folder} needs a folder of pictures for each class, and has none.")
-    return classes, [path for path, _ in found], [number for _, number in found]
+    return classes, paths, labels
+
+
+def _formats() -> tuple[str, ...]:
+    from PIL import Image
+
+    Image.init()
+    return tuple(format for format in Image.ID if format not in _NOT_DECODED)
+
+
+def _files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """In sorted order. Links to folders are followed, except back to one that holds them."""
+    with stored.reading(folder):
+        if (real := folder.resolve()) in above:
+            return
+        with os.scandir(folder) as entries:
+            found = sorted((Path(x), x.is_dir()) for x in entries if _is_visible(x.name))
+    for path, is_folder in found:
+        yield from _files(path, (*above, real)) if is_folder else [path]
+
+
+def _is_picture(path: Path, formats: tuple[str, ...]) -> bool:
+    """For a file whose name does not say."""
+    from PIL import Image
+
+    if not path.is_file():
+        return False
+    with stored.reading(path), path.open("rb") as file:
+        try:
+            Image.open(file, formats=formats)
+        except Image.DecompressionBombError:
+            pass
+        # Pillow's parsers raise a dozen types of error on what is not theirs.
+        except Exception:
+            if path.suffix.lower() in _NEEDING_PLUGINS:
+                raise UnimplementedError(
+                    f"Pillow cannot read {path}. Convert it, or register a plugin for its format, "
+                    "such as pillow-heif."
+                ) from None
+            return False
+    return True
 
 
 def _is_visible(name: str) -> bool:
@@ -53,9 +99,12 @@ def picture(path: Path, size: tuple[int, int], color_mode: str) -> np.ndarray:
     with (
         stored.reading(path),
         path.open("rb") as file,
-        pillow.opened(file, _FORMATS, str(path), DataLossError) as opened,
+        pillow.opened(file, _formats(), str(path), DataLossError) as opened,
     ):
         image = ImageOps.exif_transpose(opened)
+        # Pillow gives a 16-bit PGM file as 32-bit integers.
+        if image.mode == "I" and opened.format == "PPM":
+            image = image.convert("I;16")
         # Pillow would clip any of these at 255.
         if image.mode in ("I", "F"):
             raise UnimplementedError(
