@@ -40,7 +40,9 @@ def mapped(pipe: Pipe, function: Function, threads: int) -> Pipe:
             pool.shutdown(wait=False, cancel_futures=True)
 
     elements = at_once if threads > 1 else in_turn
-    return pipe.then(elements, types=function.types, guessed=not function.is_traced)
+    return pipe.then(
+        elements, types=function.types, guessed=not function.is_traced, parts=pipe.parts
+    )
 
 
 def prefetched(pipe: Pipe, ahead: int) -> Pipe:
@@ -70,4 +72,4 @@ def prefetched(pipe: Pipe, ahead: int) -> Pipe:
             unwanted.set()
             room.release()
 
-    return pipe.then(elements)
+    return pipe.then(elements, parts=pipe.parts)

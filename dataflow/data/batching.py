@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dataflow import dtypes, nest, shapes
+from dataflow.data import blocks, splits
 from dataflow.data.functions import Count, Function
 from dataflow.data.pipe import Element, Pass, Pipe, from_the_top
 from dataflow.data.sources import row_type
@@ -112,6 +113,9 @@ def batch_types(pipe: Pipe, join: Stacking, rows: int | None) -> Any:
 def batched(pipe: Pipe, size: Count, join: Stacking, *, only_full: bool) -> Pipe:
     def elements(current: Pass, start: int) -> Iterator[Element]:
         rows = size.of(current)
+        if pipe.blocks and type(join) is Stacking:
+            yield from blocks.batches(pipe.blocks(current, start * rows), rows, only_full=only_full)
+            return
         rest = pipe.elements(current, start * rows)
         while (group := list(islice(rest, rows))) and (len(group) == rows or not only_full):
             yield join(group)
@@ -120,7 +124,8 @@ def batched(pipe: Pipe, size: Count, join: Stacking, *, only_full: bool) -> Pipe
     if size.known and pipe.length:
         count = pipe.length // size.known if only_full else -(-pipe.length // size.known)
     types = batch_types(pipe, join, size.known if only_full else None)
-    return pipe.then(elements, types=types, count=count, guessed=False)
+    parts = splits.regrouped(pipe.parts, size.known)
+    return pipe.then(elements, types=types, count=count, guessed=False, parts=parts)
 
 
 def bucketed(

@@ -23,8 +23,8 @@ from dataflow.data import (
     image_folders,
     nesting,
     selection,
+    shuffling,
     sources,
-    text_files,
 )
 from dataflow.data.arguments import (
     AUTOTUNE,
@@ -117,14 +117,32 @@ class Dataset(Typed):
         dtypes: Mapping[str, Any] | None = None,
         delimiter: str | None = None,
         encoding: str = "utf-8-sig",
+        decimal: str | None = None,
+        skip_rows: int | None = None,
+        skip_footer: int | None = None,
     ) -> Dataset:
         """A dict of scalars for each row or, with a `label` column, that dict and the label.
 
-        A column is int64, float32 or string, unless `dtypes` says otherwise. A missing number is
-        NaN. `columns` picks some, and `names` is for files with no header.
+        A column is int64, string, or float32 unless its numbers need float64, or else as `dtypes`
+        says. A missing number is NaN. `columns` picks some, and `names` is for files with no
+        header. `delimiter`, `decimal`, `skip_rows` (the lines above the header) and `skip_footer`
+        (the rows below the examples) are needed only where an error asks for them.
         """
-        details = label, columns, names, dtypes or {}, delimiter, encoding
-        return Dataset(text_files.table(as_paths(paths), *details))
+        from dataflow.data.tables import survey
+
+        pipe = survey.pipe(
+            as_paths(paths),
+            label=label,
+            columns=columns,
+            names=names,
+            dtypes=dtypes or {},
+            delimiter=delimiter,
+            decimal=decimal,
+            encoding=encoding,
+            skip_rows=skip_rows,
+            skip_footer=skip_footer,
+        )
+        return Dataset(pipe)
 
     @staticmethod
     def from_idx(*paths: PathLike) -> Dataset:
@@ -257,7 +275,7 @@ class Dataset(Typed):
         """Each element is drawn from the next `buffer_size`."""
         size = Count("buffer_size", buffer_size, least=1)
         anew = reshuffle_each_iteration is not False
-        return Dataset(selection.shuffled(self._local("shuffle"), size, as_seed(seed), anew=anew))
+        return Dataset(shuffling.shuffled(self._local("shuffle"), size, as_seed(seed), anew=anew))
 
     def repeat(self, count: Any = None) -> Dataset:
         """That many passes, or with None no end of them."""
@@ -284,7 +302,8 @@ class Dataset(Typed):
 
     def enumerate(self, start: int = 0) -> Dataset:
         """Each element after its number."""
-        return Dataset.zip(Dataset.range(start, 2**62), self)
+        pipe = Dataset.zip(Dataset.range(start, 2**62), self)._pipe
+        return Dataset(replace(pipe, parts=tuple(replace(x, is_numbered=True) for x in pipe.parts)))
 
     def cache(self) -> Dataset:
         """Keeps the elements in memory, from the first pass that reaches the end."""

@@ -5,39 +5,37 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, starmap
 from typing import Any
 
-from dataflow import nest
-from dataflow.data import selection, values
+from dataflow.data import selection, splits, tracing, values
 from dataflow.data.batching import Stacking, batch_types
-from dataflow.data.pipe import Element, Pass, Pipe, from_the_top
+from dataflow.data.pipe import SAMPLE, Element, Pass, Pipe, from_the_top
 from dataflow.errors import BadValueError
-from dataflow.graph import Graph, get_default_graph
-from dataflow.ops.creation import placeholder
+from dataflow.graph import Graph
 
 
 class Inner:
     """The pipe that a function makes of each element.
 
     It is traced once if it can be, and each element is then fed to it. Otherwise, as when it opens
-    a file, it is given arrays.
+    a file or draws random numbers of its own, it is given arrays.
     """
 
     def __init__(self, build: Callable[[Any], Pipe], outer: Pipe) -> None:
         self._build, self._outer = build, outer
         self._traced: Pipe | None = None
-        graph = get_default_graph()
         try:
-            with graph._outside(), graph.device(None), graph.name_scope("flat_map"):
-                inputs = nest.map_leaves(lambda x: placeholder(x.dtype, x.shape), outer.promised)
-                self._inputs, self._traced = nest.flatten(inputs), build(inputs)
-            self.sample = self._traced
+            trace = tracing.traced(build, outer.promised, "flat_map")
         except Exception as untraceable:
             try:
                 self.sample = self._sampled()
             except Exception as error:
                 raise error from untraceable
+            return
+        if trace.is_repeatable:
+            self._inputs, self._traced = trace.inputs, trace.result
+        self.sample = self._traced or self._sampled()
 
     def elements(self, element: Element, current: Pass) -> Iterator[Element]:
         if self._traced is None:
@@ -53,7 +51,7 @@ class Inner:
             return self._build(self._outer.packed(element))
 
     def _sampled(self) -> Pipe:
-        first = islice(self._outer.elements(Pass(0, (0,)), 0), values.SAMPLED)
+        first = islice(self._outer.elements(SAMPLE, 0), values.SAMPLED)
         pipes = [self._on_arrays(element) for element in first]
         if not pipes:
             raise BadValueError("The dataset is empty, so the types of its parts are unknown.")
@@ -65,9 +63,18 @@ class Inner:
 def interleaved(pipe: Pipe, inner: Inner, cycle: int, block: int) -> Pipe:
     """Takes `block` elements at a time from each of `cycle` open pipes in turn."""
 
+    sample = inner.sample
+    # It stands for the shuffles within, which may be made anew for each element.
+    order = splits.Order()
+
     def elements(current: Pass) -> Iterator[Element]:
-        numbered = enumerate(pipe.elements(current, 0))
-        unopened = (inner.elements(x, current.within(number)) for number, x in numbered)
+        pinned = order.pinned(current) or current.pinned
+
+        def opened(number: int, element: Element) -> Iterator[Element]:
+            within = replace(current.within(number), pinned=pinned and pinned.within(number))
+            return inner.elements(element, within)
+
+        unopened = starmap(opened, enumerate(pipe.elements(current, 0)))
         # A place that is None is filled when its turn comes.
         places: deque[Iterator[Element] | None] = deque([None] * cycle)
         while places:
@@ -79,9 +86,11 @@ def interleaved(pipe: Pipe, inner: Inner, cycle: int, block: int) -> Pipe:
                 yield element
             places.append(rest if taken == block else None)
 
-    sample = inner.sample
+    parts = splits.regrouped([*pipe.parts, *([splits.Part(order)] if sample.parts else [])])
     depth = max(pipe.depth, sample.depth) + 1
-    return Pipe(sample.types, from_the_top(elements), guessed=sample.guessed, depth=depth)
+    return Pipe(
+        sample.types, from_the_top(elements), guessed=sample.guessed, depth=depth, parts=parts
+    )
 
 
 def windows(pipe: Pipe, size: int, shift: int, stride: int, *, only_full: bool) -> Pipe:

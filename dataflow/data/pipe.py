@@ -9,12 +9,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import islice
+from operator import itemgetter
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from dataflow import nest
+from dataflow.data.splits import Order, Part, regrouped
 from dataflow.shapes import TensorType
 from dataflow.tensor import Tensor
 
@@ -32,6 +35,11 @@ class Pass:
     fed: Mapping[Tensor, np.ndarray] = field(default_factory=dict)
     # Which iterator, then which side of each `zip` around it. Unseeded shuffles differ by it.
     reader: tuple[int, ...] = ()
+    # The narrowest part of each shuffle that is being read.
+    parts: Mapping[Order, Part] = field(default_factory=dict)
+    # The pass whose order the shuffles in an `interleave` take, if its elements are split.
+    pinned: Pass | None = None
+    is_sample: bool = False  # whether it only finds the types of the first few elements
 
     def within(self, number: int) -> Pass:
         return replace(self, path=(*self.path, number))
@@ -39,10 +47,16 @@ class Pass:
     def beside(self, number: int) -> Pass:
         return replace(self, reader=(*self.reader, number))
 
+    def reading(self, parts: Sequence[Part]) -> Pass:
+        return replace(self, parts={**{part.order: part for part in parts}, **self.parts})
+
     def random(self, seed: int | None, *keys: int) -> np.random.Generator:
         first = self.entropy if seed is None else seed
         # NumPy ignores zeros at the end of a seed, so the length goes last.
         return np.random.default_rng([first % 2**64, *self.path, *keys, len(self.path)])
+
+
+SAMPLE = Pass(0, (0,), is_sample=True)
 
 
 class Remote(Protocol):
@@ -64,6 +78,9 @@ class Pipe:
     guessed: bool = False
     remote: Remote | None = None
     depth: int = 0  # the steps behind it, which tell their random streams apart
+    # The same elements in blocks, where that is quicker. Its `start` counts elements too.
+    blocks: Recipe | None = None
+    parts: tuple[Part, ...] = ()  # of the shuffles that it comes from
 
     @property
     def leaves(self) -> list[TensorType]:
@@ -83,11 +100,29 @@ class Pipe:
         return None if self.count is None or math.isinf(self.count) else int(self.count)
 
     def then(self, elements: Recipe, **changes: Any) -> Pipe:
+        changes = {"blocks": None, "parts": regrouped(self.parts), **changes}
         return replace(self, elements=elements, depth=self.depth + 1, **changes)
 
     def packed(self, element: Element) -> Any:
         """The element as the user sees it. A scalar is a NumPy scalar, or bytes."""
-        return nest.pack_as(self.types, (x if x.ndim else x[()] for x in element))
+        return self._pack([x if x.ndim else x[()] for x in element])
+
+    @cached_property
+    def _pack(self) -> Callable[[Sequence[Any]], Any]:
+        return _packer(nest.pack_as(self.types, range(len(self.leaves))))
+
+
+def _packer(places: Any) -> Callable[[Sequence[Any]], Any]:
+    """`nest.pack_as` for one nesting. Walking it anew would take a third of a pass over a table."""
+    if isinstance(places, int):
+        return itemgetter(places)
+    if isinstance(places, dict):
+        if all(isinstance(place, int) for place in places.values()):
+            return lambda leaves: {key: leaves[place] for key, place in places.items()}
+    elif type(places) is tuple:
+        packers = list(map(_packer, places))
+        return lambda leaves: tuple([pack(leaves) for pack in packers])
+    return lambda leaves: nest.map_leaves(leaves.__getitem__, places)
 
 
 def from_the_top(elements: Callable[[Pass], Iterator[Element]]) -> Recipe:

@@ -3,52 +3,33 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, count, islice
+from functools import partial
+from itertools import count, islice
 from typing import Any
 
 from dataflow import nest
+from dataflow.data import blocks, splits, values
 from dataflow.data.functions import Count, Function
-from dataflow.data.pipe import Element, Pass, Pipe, from_the_top
+from dataflow.data.pipe import Element, Pass, Pipe, Recipe, from_the_top
 from dataflow.errors import BadTypeError
 from dataflow.shapes import TensorType
-
-_DRAWS_AT_ONCE = 1024
-
-
-def shuffled(pipe: Pipe, size: Count, seed: int | None, *, anew: bool) -> Pipe:
-    """Equal seeds give equal orders, which keep a dataset in step with one of its labels."""
-
-    def elements(current: Pass) -> Iterator[Element]:
-        readers = (*current.reader, len(current.reader)) if anew else ()
-        keys = (pipe.depth, *readers) if seed is None else ()
-        random = (current if anew else replace(current, path=())).random(seed, *keys)
-        draws = chain.from_iterable(random.random(_DRAWS_AT_ONCE).tolist() for _ in count())
-        rest = pipe.elements(current, 0)
-        held = list(islice(rest, size.of(current)))
-        for element in rest:
-            place = int(next(draws) * len(held))
-            chosen, held[place] = held[place], element
-            yield chosen
-        yield from map(held.__getitem__, random.permutation(len(held)).tolist())
-
-    return pipe.then(from_the_top(elements))
 
 
 def repeated(pipe: Pipe, times: Count) -> Pipe:
     """-1 times is for ever."""
 
-    def elements(current: Pass, start: int) -> Iterator[Element]:
+    def again(recipe: Recipe, current: Pass, start: int) -> Iterator[Element]:
         # Whole rounds are passed over unread, if their length is known.
         first, inner = divmod(start, pipe.length) if pipe.length else (0, 0)
-        yield from islice(rounds(current, first, inner), 0 if pipe.length else start, None)
+        yield from islice(rounds(recipe, current, first, inner), 0 if pipe.length else start, None)
 
-    def rounds(current: Pass, first: int, start: int) -> Iterator[Element]:
+    def rounds(recipe: Recipe, current: Pass, first: int, start: int) -> Iterator[Element]:
         last = times.of(current)
         for number in count(first) if last < 0 else range(first, last):
             element = None
-            for element in pipe.elements(current.within(number), start):
+            for element in recipe(current.within(number), start):
                 yield element
             if element is None:
                 return
@@ -61,34 +42,65 @@ def repeated(pipe: Pipe, times: Count) -> Pipe:
         total = math.inf
     elif times.known is not None and pipe.count is not None:
         total = times.known * pipe.count
-    return pipe.then(elements, count=total)
+    in_blocks = partial(again, pipe.blocks) if pipe.blocks and pipe.length else None
+    return pipe.then(partial(again, pipe.elements), count=total, blocks=in_blocks, parts=())
 
 
 def taken(pipe: Pipe, most: Count) -> Pipe:
-    def elements(current: Pass, start: int) -> Iterator[Element]:
-        stop = most.of(current)
-        yield from islice(pipe.elements(current, start), None if stop < 0 else max(stop - start, 0))
+    left = None if most.known is None else pipe.count
+    if most.known is not None and most.known >= 0 and left is not None:
+        left = min(left, most.known)
 
-    if most.known is None or pipe.count is None:
-        return pipe.then(elements, count=None)
-    return pipe.then(elements, count=pipe.count if most.known < 0 else min(pipe.count, most.known))
+    def bounds(current: Pass, start: int) -> tuple[int, int | None]:
+        stop = most.of(current)
+        return start, None if stop < 0 else max(stop - start, 0)
+
+    parts = pipe.parts if most.known == -1 else _cut(pipe, "take", most.key)
+    return _sliced(pipe, bounds, left, parts)
 
 
 def skipped(pipe: Pipe, first: Count) -> Pipe:
-    def elements(current: Pass, start: int) -> Iterator[Element]:
-        return pipe.elements(current, first.of(current) + start)
+    def bounds(current: Pass, start: int) -> tuple[int, None]:
+        return first.of(current) + start, None
 
     is_known = first.known is not None and pipe.count is not None
     left = max((pipe.count or 0) - (first.known or 0), 0)
-    return pipe.then(elements, count=left if is_known else None)
+    return _sliced(pipe, bounds, left if is_known else None, _cut(pipe, "skip", first.key))
 
 
 def sharded(pipe: Pipe, shards: int, index: int) -> Pipe:
-    def elements(current: Pass, start: int) -> Iterator[Element]:
-        yield from islice(pipe.elements(current, index + start * shards), 0, None, shards)
+    def bounds(_: Pass, start: int) -> tuple[int, None]:
+        return index + start * shards, None
 
-    length = pipe.length
-    return pipe.then(elements, count=len(range(index, length, shards)) if length else pipe.count)
+    left = len(range(index, pipe.length, shards)) if pipe.length else pipe.count
+    return _sliced(pipe, bounds, left, _cut(pipe, "shard", (shards, index)), shards)
+
+
+def _cut(pipe: Pipe, step: str, argument: Hashable) -> tuple[splits.Part, ...]:
+    return tuple(part.cut(step, argument) for part in pipe.parts)
+
+
+def _sliced(
+    pipe: Pipe,
+    bounds: Callable[[Pass, int], tuple[int, int | None]],
+    left: float | None,
+    parts: tuple[splits.Part, ...],
+    step: int = 1,
+) -> Pipe:
+    """`bounds` gives the first of the pipe's elements to read, and the most."""
+
+    def elements(current: Pass, start: int) -> Iterator[Element]:
+        first, most = bounds(current, start)
+        yield from islice(pipe.elements(current.reading(parts), first), 0, most, step)
+
+    def in_blocks(recipe: Recipe, current: Pass, start: int) -> Iterator[Element]:
+        first, most = bounds(current, start)
+        yield from blocks.strided(
+            blocks.sliced(recipe(current.reading(parts), first), 0, most), step
+        )
+
+    recipe = pipe.blocks and partial(in_blocks, pipe.blocks)
+    return pipe.then(elements, count=left, blocks=recipe, parts=parts)
 
 
 def filtered(pipe: Pipe, keeps: Function) -> Pipe:
@@ -99,30 +111,36 @@ def filtered(pipe: Pipe, keeps: Function) -> Pipe:
     ):
         raise BadTypeError(f"A filter gives one bool, not {nest.map_leaves(str, keeps.types)}.")
 
+    parts = tuple(x.cut("filter", object()) if x.is_numbered else x for x in pipe.parts)
+
     def elements(current: Pass) -> Iterator[Element]:
-        numbered = enumerate(pipe.elements(current, 0))
+        cut = [part for part in parts if part.is_numbered]
+        numbered = enumerate(pipe.elements(current.reading(cut), 0))
         return (element for number, element in numbered if keeps(element, current, number)[0])
 
-    return pipe.then(from_the_top(elements), count=None)
+    return pipe.then(from_the_top(elements), count=None, parts=splits.regrouped(parts))
 
 
 def cached(pipe: Pipe) -> Pipe:
     """The first pass that reaches the end is kept."""
     kept: list[list[Element]] = []
+    recipe = pipe.blocks or pipe.elements
 
-    def elements(current: Pass, start: int) -> Iterator[Element]:
+    def whole(current: Pass) -> Iterator[Element]:
         if kept:
-            yield from islice(kept[0], start, None)
+            yield from kept[0]
             return
         seen = []
         # Whichever pass fills it, it holds what the first would, so that a resumed run agrees.
-        for element in pipe.elements(replace(current, path=(), reader=()), 0):
+        for element in recipe(replace(current, path=(), reader=()), 0):
             seen.append(element)
-            if len(seen) > start:
-                yield element
+            yield element
         kept[:] = [] if current.fed else [seen]
 
-    return pipe.then(elements)
+    if not pipe.blocks:
+        return pipe.then(from_the_top(whole), parts=())
+    in_blocks = blocks.from_the_top(whole)
+    return pipe.then(blocks.by_row(in_blocks), blocks=in_blocks, parts=())
 
 
 def require_alike(first: Pipe, second: Pipe) -> None:
@@ -139,17 +157,12 @@ def joined(first: Pipe, second: Pipe) -> Pipe:
         yield from first.elements(current.within(0), 0)
         yield from second.elements(current.within(1), 0)
 
-    types = nest.pack_as(first.types, map(_covering, first.leaves, second.leaves))
+    types = nest.pack_as(first.types, map(values.covering, first.leaves, second.leaves))
     total = None if first.count is None or second.count is None else first.count + second.count
     guessed = first.guessed or second.guessed
-    return first.then(from_the_top(elements), types=types, count=total, guessed=guessed)
-
-
-def _covering(one: TensorType, other: TensorType) -> TensorType:
-    if one.shape is None or other.shape is None or one.rank != other.rank:
-        return one.with_shape(None)
-    return one.with_shape(
-        a if a == b else None for a, b in zip(one.shape, other.shape, strict=True)
+    parts = splits.regrouped([*first.parts, *second.parts])
+    return first.then(
+        from_the_top(elements), types=types, count=total, guessed=guessed, parts=parts
     )
 
 
@@ -166,4 +179,5 @@ def zipped(nesting: Any, pipes: Sequence[Pipe]) -> Pipe:
         min(counts) if len(counts) == len(pipes) else None,
         any(pipe.guessed for pipe in pipes),
         depth=max(pipe.depth for pipe in pipes) + 1,
+        parts=tuple(part for pipe in pipes for part in pipe.parts),
     )

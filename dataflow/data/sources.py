@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
 from itertools import chain, islice
 from typing import Any
 
@@ -67,13 +68,14 @@ def generated(begin: Callable[[], Iterable[Any]], types: Any, source: str) -> Pi
     begun: list[Iterator[Any]] = []
     if guessed:
         rest = iter(begin())
-        first = list(islice(rest, values.SAMPLED))
+        first = list(map(deepcopy, islice(rest, values.SAMPLED)))
         types = values.common_types(list(map(values.components, first)), source)
         begun += [chain(first, rest)] if isinstance(begin, _Once) else []
 
     def elements(_: Pass, start: int) -> Iterator[Element]:
         for value in islice(begun.pop() if begun else begin(), start, None):
-            yield values.element(value, types, source, check_shapes=not guessed)
+            # A generator may fill one array again and again.
+            yield [x.copy() for x in values.element(value, types, source, check_shapes=not guessed)]
 
     return Pipe(types, elements, guessed=guessed)
 

@@ -65,6 +65,14 @@ def common_types(samples: Sequence[Any], source: str) -> Any:
     return nest.pack_as(samples[0], types)
 
 
+def covering(one: TensorType, other: TensorType) -> TensorType:
+    if one.shape is None or other.shape is None or one.rank != other.rank:
+        return one.with_shape(None)
+    return one.with_shape(
+        a if a == b else None for a, b in zip(one.shape, other.shape, strict=True)
+    )
+
+
 def element(value: Any, types: Any, source: str, *, check_shapes: bool) -> Element:
     """A user's value as an element of these types."""
     try:

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import dataflow as df
-from tests.dataflow.data.test_files import SAVED, idx_bytes
+from tests.dataflow.data.test_csv import SAVED
+from tests.dataflow.data.test_files import idx_bytes
 from tests.dataflow.oracle import Oracle
 from tests.fuzz.harness import REFUSED, attempt, damaged_bytes, fuzzed
 

@@ -261,3 +261,13 @@ def test_a_running_generator_loses_nothing_and_cannot_be_repeated():
 def test_mistakes_are_named(build, message):
     with pytest.raises(df.errors.DataflowError, match=message):
         list(build())
+
+
+@pytest.mark.parametrize("source", [Dataset.from_generator, lambda x: Dataset.from_iterable(x())])
+def test_a_generator_may_fill_one_array_again(source):
+    def rows():
+        row = np.zeros(1)
+        for row[0] in range(12):
+            yield row
+
+    assert next(iter(source(rows).batch(12))).ravel().tolist() == list(range(12))

@@ -9,106 +9,12 @@ from PIL import Image
 import dataflow as df
 
 Dataset = df.data.Dataset
-CLEAN = "width,count,name,label\n1.5,3,rosé,0\n-2e3,4,a b,1\n,5,c,0\n"
-SAVED = {
-    "clean": CLEAN,
-    "byte-order mark": "\ufeff" + CLEAN,
-    "CRLF": CLEAN.replace("\n", "\r\n"),
-    "CR": CLEAN.replace("\n", "\r"),
-    "blank lines": "\n" + CLEAN.replace("\n", "\n  \n") + ",,,\n",
-    "no last newline": CLEAN.rstrip(),
-    "semicolons": CLEAN.replace(",", ";"),
-    "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
-    "named delimiter": "sep=;\n" + CLEAN.replace(",", ";"),
-    "tabs": CLEAN.replace(",", "\t"),
-    "spaces": CLEAN.replace(",", " , "),
-    "quotes": "".join('"' + line.replace(",", '","') + '"\n' for line in CLEAN.splitlines()),
-    "trailing delimiters": CLEAN.replace("\n", ",\n"),
-    "row numbers": "".join(f"{n or ''},{line}\n" for n, line in enumerate(CLEAN.splitlines())),
-    "minus sign": CLEAN.replace("-", "\N{MINUS SIGN}"),
-    "NA": CLEAN.replace("\n,", "\nNA,"),
-}
 
 
 def saved(folder, content):
     path = folder / "données.csv"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     return path
-
-
-@pytest.mark.parametrize("how", SAVED)
-def test_a_csv_reads_alike_however_it_was_saved(how, tmp_path):
-    dataset = Dataset.from_csv(saved(tmp_path, SAVED[how]), label="label")
-    ((features, labels),) = dataset.batch(len(dataset))
-    assert list(features) == ["width", "count", "name"]
-    np.testing.assert_array_equal(features["width"], np.float32([1.5, -2e3, np.nan]), strict=True)
-    np.testing.assert_array_equal(features["count"], np.int64([3, 4, 5]), strict=True)
-    assert features["name"].tolist() == ["rosé".encode(), b"a b", b"c"]
-    assert labels.tolist() == [0, 1, 0]
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("", "is empty"),
-        (CLEAN.encode("utf-16"), "utf-16"),
-        (CLEAN.encode("utf-16-le"), "utf-16"),
-        (CLEAN.encode("cp1252"), "encoding"),
-        ("a,b\n1,2\n\n3\n", "line 4 has 1 fields"),
-        ("a,b\n1,2\n3,4,5\n", "line 3 has 3 fields"),
-        ('a,b\n1,"2\n', "line 2"),
-        ("a,a\n1,2\n", "two columns named 'a'"),
-        ("a,b\n1,2\n1O,3\n", r"'a' holds the text '1O' \(.*line 3\)"),
-        ('a,b\n"1,234",2\n', "decimals or thousands"),
-        ("a;b\n1,5;2\n1.500;3\n", "both as"),
-        ("a,b;c\n1,2;3\n", "delimiter"),
-        ("5.1,3.5,setosa\n4.9,3.0,setosa\n", "Pass `names`"),
-        ("Report\na;b\n1;2\n3;4\n", "begins with 'Report'.*2 fields between ';'"),
-        ("a;b\n1,5;3\n2,5;4.200\n", r"'b' has '4\.200'.*decimals or thousands"),
-        ("a;b\n1;3\n2;4.200\n", r"'b' has '4\.200'.*decimals or thousands"),
-        ("a;b\n1.5;3\n2.5;4,200\n", "'b' has '4,200'.*decimals or thousands"),
-        ("a,b\n1,1e39\n", "'1e39'.*cannot hold"),
-        (f"a,b\n1,{2**63}\n", "cannot hold"),
-    ],
-)
-def test_a_fault_in_a_csv_is_named_before_any_row_is_given(content, message, tmp_path):
-    with pytest.raises(df.errors.InvalidArgumentError, match=message):
-        Dataset.from_csv(saved(tmp_path, content))
-
-
-@pytest.mark.parametrize(
-    ("content", "options"),
-    [
-        ("a;b\n0.5;4.125\n", {}),
-        ("a;b\n0,5;4,125\n", {}),
-        ("a;b\n1;4,125\n", {}),
-        ("a,b\n1,4.125\n", {}),
-        ("a;b\n1;4.125\n", {"dtypes": {"b": df.float32}}),
-        ("0,1,b\n1,2,4.125\n", {"columns": ["0", "b"]}),
-    ],
-)
-def test_what_could_read_two_ways_is_settled_by_the_rest(content, options, tmp_path):
-    (row,) = Dataset.from_csv(saved(tmp_path, content), **options)
-    assert row["b"] == 4.125
-
-
-@pytest.mark.parametrize(
-    "options", [{"delimiter": "::"}, {"encoding": "utf-9"}, {"columns": "width"}, {"names": []}]
-)
-def test_a_bad_option_is_named(options, tmp_path):
-    with pytest.raises(df.errors.InvalidArgumentError, match=next(iter(options))):
-        Dataset.from_csv(saved(tmp_path, CLEAN), **options)
-
-
-def test_a_csv_s_options(tmp_path):
-    path = saved(tmp_path, "007|1|x\n008|2|y\n".encode("utf-16"))
-    options = {"names": ["id", "n", "t"], "columns": ["id", "n"], "encoding": "utf-16"}
-    dataset = Dataset.from_csv([path, path], dtypes={"id": df.string, "n": df.float64}, **options)
-    assert list(dataset) == [{"id": b"007", "n": 1.0}, {"id": b"008", "n": 2.0}] * 2
-    with pytest.raises(ValueError, match="no column 'm'"):
-        Dataset.from_csv(path, label="m", **options)
-    with pytest.raises(df.errors.InvalidArgumentError, match=r"'1\.5' .*line 2.*int32 cannot"):
-        Dataset.from_csv(saved(tmp_path, CLEAN), dtypes={"width": df.int32})
 
 
 def test_lines_of_text(tmp_path):
@@ -187,3 +93,24 @@ def test_a_picture_that_would_be_misread_is_refused(mode, format, error, tmp_pat
     Image.new(mode, (2, 2), 100).save(tmp_path / "cat" / "b.tif", format)
     with pytest.raises(error, match=r"b\.tif (has floats|is damaged, or is none of)"):
         list(Dataset.from_image_folder(tmp_path, (2, 2), shuffle=False))
+
+
+def test_a_folder_gives_whatever_pillow_reads(tmp_path):
+    names = {"a.jfif": "JPEG", "b.jpe": "JPEG", "c.ppm": "PPM", "d.avif": "AVIF", "e.tga": "TGA"}
+    names |= {"no suffix": "PNG", "f.jpg_large": "JPEG"}
+    for name, format in names.items():
+        (tmp_path / "all" / name).mkdir(parents=True)
+        Image.new("RGB", (4, 4), (128,) * 3).save(tmp_path / "all" / name / name, format)
+        (tmp_path / "all" / name / "notes.txt").write_text("No picture.")
+    (tmp_path / "elsewhere").mkdir()
+    Image.fromarray(np.full((4, 4), 128 << 8, np.uint16)).save(tmp_path / "elsewhere" / "g.pgm")
+    (tmp_path / "all" / "a.jfif" / "link").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere" / "loop").symlink_to(tmp_path / "elsewhere")
+    ((images, labels),) = Dataset.from_image_folder(tmp_path / "all", (2, 2), shuffle=False).batch(
+        9
+    )
+    assert labels.tolist() == [0, *range(len(names))]
+    np.testing.assert_allclose(images, 128, atol=2)
+    (tmp_path / "elsewhere" / "h.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
+    with pytest.raises(df.errors.UnimplementedError, match=r"h\.HEIC"):
+        Dataset.from_image_folder(tmp_path / "all", (2, 2))

@@ -1,0 +1,93 @@
+"""Parts of one shuffle never overlap or miss a row."""
+
+import numpy as np
+import pytest
+
+import dataflow as df
+from dataflow import nest
+
+Dataset = df.data.Dataset
+
+
+def rows_of(dataset):
+    return [int(x) for element in dataset for x in np.ravel(nest.flatten(element)[-1])]
+
+
+def halves(rows, first=80):
+    return rows.take(first), rows.skip(first)
+
+
+def by_number(rows):
+    numbered = rows.enumerate()
+    return numbered.filter(lambda n, _: n % 5 > 0), numbered.filter(lambda n, _: n % 5 < 1)
+
+
+SPLITS = {
+    "take and skip": halves,
+    "skip first": lambda x: (x.skip(20), x.take(20)),
+    "three": lambda x: (x.take(70), x.skip(70).take(15), x.skip(85)),
+    "nested": lambda x: (x.take(70), *halves(x.skip(70), 15)),
+    "fold": lambda x: (x.take(40).concatenate(x.skip(60)), x.skip(40).take(20)),
+    "shards": lambda x: [x.shard(3, index) for index in range(3)],
+    "batches": lambda x: halves(x.batch(8).prefetch(), 10),
+    "each mapped": lambda x: (x.map(df.identity).take(80), x.map(lambda n: int(n)).skip(80)),
+    "sampled": lambda x: (x.take(80).map(lambda n: int(n)), x.skip(80)),
+    "filtered": lambda x: halves(x.filter(lambda n: n >= 0)),
+    "zipped": lambda x: halves(Dataset.zip(Dataset.range(100), x)),
+    "by number": by_number,
+    "twice shuffled": lambda x: halves(x.shuffle(10)),
+    "part shuffled": lambda x: (*halves(x.take(80).shuffle(80), 60), x.skip(80)),
+    "within": lambda x: halves(
+        x.batch(50).flat_map(lambda y: Dataset.from_tensor_slices(np.array(y)).shuffle(50))
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SPLITS)
+@pytest.mark.parametrize(("size", "seed"), [(100, None), (30, 1)])
+def test_each_part_keeps_its_rows(name, size, seed):
+    parts = SPLITS[name](Dataset.range(100).shuffle(size, seed))
+    seen = [{*rows_of(part), *rows_of(part), *rows_of(part.repeat(2))} for part in parts]
+    assert sorted(row for rows in seen for row in rows) == list(range(100))
+
+
+def test_a_part_has_a_new_order_in_each_pass():
+    for part in halves(Dataset.range(100).shuffle(100)):
+        assert rows_of(part) != rows_of(part)
+
+
+def test_a_lone_take_draws_afresh():
+    halves(Dataset.range(100).shuffle(100, seed=0))
+    rows = Dataset.range(100).shuffle(100, seed=0)
+    for part in rows.take(10), rows.take(20):
+        assert len(set(rows_of(part.repeat(5)))) > 20
+
+
+def test_shuffles_with_one_seed_are_one_shuffle():
+    train = Dataset.range(100).shuffle(100, seed=1).take(80)
+    held_out = Dataset.range(100).shuffle(100, seed=1).skip(80)
+    assert sorted({*rows_of(train.repeat(3))}) == sorted({*range(100)} - {*rows_of(held_out)})
+    labels, _ = halves(Dataset.range(100).map(df.negative).shuffle(100, seed=1))
+    assert all(a == -b for a, b in Dataset.zip(train, labels).repeat(3))
+
+
+def test_a_part_may_be_made_after_one_pass_over_another_but_not_after_two():
+    rows = Dataset.range(100).shuffle(100)
+    for _ in range(3):
+        list(rows.batch(32).take(1))
+    train = rows_of(rows.take(80))
+    assert sorted(train + rows_of(rows.skip(80))) == list(range(100))
+    rows = Dataset.range(100).shuffle(100)
+    list(rows.take(80).repeat(2))
+    with pytest.raises(df.errors.InvalidArgumentError, match=r"overlap.*before reading"):
+        rows.skip(80)
+
+
+def test_a_program_that_is_run_again_holds_out_the_same_rows():
+    def held_out():
+        with df.Graph().as_default():
+            return [{*rows_of(halves(Dataset.range(100).shuffle(100))[1])} for _ in range(2)]
+
+    first, second = held_out()
+    assert held_out() == [first, second]
+    assert first != second
