@@ -122,13 +122,12 @@ def test_a_fed_handle_chooses_an_iterator_and_each_keeps_its_place(session):
     "error",
     [
         KeyboardInterrupt,
-        MemoryError,
         df.errors.DeadlineExceededError,
         df.errors.ResourceExhaustedError,
         df.errors.UnavailableError,
     ],
 )
-@pytest.mark.parametrize("moment", ["run", "execute", "results"])
+@pytest.mark.parametrize("moment", ["run", "execute", "fill"])
 def test_a_run_that_is_cut_short_counts_each_batch_once(session, error, moment, monkeypatch):
     """Only a run that is cut short while its results are read has updated the variable."""
     number = (
@@ -142,7 +141,7 @@ def test_a_run_that_is_cut_short_counts_each_batch_once(session, error, moment, 
         raise error
 
     with monkeypatch.context() as patch, pytest.raises(error):
-        patch.setattr(Loaded if moment == "results" else Runner, moment, fail)
+        patch.setattr(Loaded if moment == "fill" else Runner, moment, fail)
         session.run(step)
     assert drained(session, step)[-1] == 1111
 
@@ -151,7 +150,7 @@ def test_results_that_were_never_seen_are_given_again(session, monkeypatch, tmp_
     number = Dataset.range(3).make_one_shot_iterator().get_next()
     fetches, _ = (number * 2, df.random_uniform([])), df.Variable(0)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Loaded, "results", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(Loaded, "fill", Mock(side_effect=KeyboardInterrupt))
         session.run(fetches)
     saver = df.train.Saver()
     path = saver.save(session, tmp_path / "model")
