@@ -12,6 +12,7 @@ import numpy as np
 
 from dataflow import dtypes, nest, shapes, streams
 from dataflow.data.functions import arrays_of
+from dataflow.data.generators import Beginnings
 from dataflow.data.pipe import Element, Pass, Pipe
 from dataflow.dtypes import as_dtype
 from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError, OutOfRangeError
@@ -180,7 +181,7 @@ class _Cursor:
     def __init__(self, iterator: Iterator) -> None:
         self._iterator, self._dataset = iterator, iterator._first
         self._entropy, self._taken = entropy_of(iterator._graph), 0
-        self._pass = 0
+        self._pass, self._beginnings = 0, Beginnings({})
         self._fed: Mapping[Tensor, np.ndarray] = {}
         self._rest: PythonIterator[Element] | None = None
         self._ahead: list[Element] = []
@@ -194,7 +195,14 @@ class _Cursor:
         while len(self._ahead) < count:
             rest, self._rest = self._rest, None
             if rest is None:
-                current = Pass(self._entropy, (self._pass,), self._fed, (self._iterator._number,))
+                self._beginnings = Beginnings(self._beginnings.states)
+                current = Pass(
+                    self._entropy,
+                    (self._pass,),
+                    self._fed,
+                    (self._iterator._number,),
+                    beginnings=self._beginnings,
+                )
                 pipe = self._iterator._pipes[self._dataset]
                 rest = pipe.elements(current, self._taken + len(self._ahead))
             element = next(rest, None)
@@ -224,9 +232,10 @@ class _Cursor:
         numbers = [self._entropy, self._pass, self._taken]
         return None if self._dataset is None else [self._dataset, *numbers]
 
-    def move_to(self, position: Sequence[int]) -> None:
+    def move_to(self, position: Sequence[Any]) -> None:
         self.close()
-        self._dataset, self._entropy, self._pass, self._taken = position
+        self._dataset, self._entropy, self._pass, self._taken, *states = position
+        self._beginnings = Beginnings(*states or [{}])
 
 
 class _Session(Protocol):
@@ -246,7 +255,7 @@ def positions(session: _Session) -> dict[str, list[int]]:
     return {name: x.position for name, x in _cursors(session).items() if x.position}
 
 
-def move_to(session: _Session, stored: Mapping[str, Sequence[int]]) -> None:
+def move_to(session: _Session, stored: Mapping[str, Sequence[Any]]) -> None:
     """Iterators that the graph or the checkpoint lacks are left alone."""
     for name, cursor in _cursors(session).items():
         if name in stored and stored[name][0] < len(cursor._iterator._pipes):

@@ -17,6 +17,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from dataflow import nest
+from dataflow.data.generators import Beginnings
 from dataflow.data.splits import Order, Part, regrouped
 from dataflow.shapes import TensorType
 from dataflow.tensor import Tensor
@@ -39,6 +40,7 @@ class Pass:
     parts: Mapping[Order, Part] = field(default_factory=dict)
     # The pass whose order the shuffles in an `interleave` take, if its elements are split.
     pinned: Pass | None = None
+    beginnings: Beginnings | None = None  # of the iterator that reads it, if any
     is_sample: bool = False  # whether it only finds the types of the first few elements
 
     def within(self, number: int) -> Pass:

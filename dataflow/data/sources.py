@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -61,8 +62,10 @@ def numbers(steps: range, dtype: DType) -> Pipe:
     return Pipe(TensorType(dtype, ()), elements, len(steps))
 
 
-def generated(begin: Callable[[], Iterable[Any]], types: Any, source: str) -> Pipe:
-    """With `types` None, they are read off the first few elements."""
+def generated(
+    begin: Callable[[], Iterable[Any]], types: Any, source: str, data: Any = None
+) -> Pipe:
+    """With `types` None, they are read off the first few elements. `begin` may give `data`."""
     guessed = types is None
     # The pass that was begun to find the types goes on, since its iterable may have no other.
     begun: list[Iterator[Any]] = []
@@ -72,8 +75,11 @@ def generated(begin: Callable[[], Iterable[Any]], types: Any, source: str) -> Pi
         types = values.common_types(list(map(values.components, first)), source)
         begun += [chain(first, rest)] if isinstance(begin, _Once) else []
 
-    def elements(_: Pass, start: int) -> Iterator[Element]:
-        for value in islice(begun.pop() if begun else begin(), start, None):
+    def elements(current: Pass, start: int) -> Iterator[Element]:
+        opened = begun.pop if begun else begin
+        if current.beginnings:
+            opened = partial(current.beginnings.begin, current.path + current.reader, opened, data)
+        for value in islice(opened(), start, None):
             # A generator may fill one array again and again.
             yield [x.copy() for x in values.element(value, types, source, check_shapes=not guessed)]
 
@@ -82,7 +88,7 @@ def generated(begin: Callable[[], Iterable[Any]], types: Any, source: str) -> Pi
 
 def iterated(iterable: Iterable[Any], types: Any) -> Pipe:
     begin = _Once(iterable) if isinstance(iterable, Iterator) else lambda: iterable
-    return generated(begin, types, f"the {type(iterable).__name__}")
+    return generated(begin, types, f"the {type(iterable).__name__}", iterable)
 
 
 class _Once:
