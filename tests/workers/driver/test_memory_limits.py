@@ -93,3 +93,9 @@ def test_variables_that_a_worker_cannot_copy_together_are_saved_one_by_one(tmp_p
         with limited([session.devices[0].pid], 170 << 20):
             path = df.train.Saver().save(session, tmp_path / "model")
     assert all((df.train.load_variable(path, part.op.name) == 1).all() for part in parts)
+
+
+def test_a_feed_that_the_host_cannot_convert_is_no_bare_memory_error(local_session):
+    x = df.placeholder(df.float32, [None, None])
+    with pytest.raises(df.errors.ResourceExhaustedError):
+        local_session(devices=[NUMPY]).run(x + 1, {x: np.broadcast_to(1.0, (1 << 24, 1 << 24))})
