@@ -17,6 +17,7 @@ from dataflow.primitives.movement import Movement, Reshape
 from dataflow.primitives.sources import Constant
 from placement.kernel import CONTRACTIONS, Kernel
 from placement.program import Buffer, Launch, Program, Role, Value, values_read, values_written
+from placement.scratch import rereads_filters
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ def keeping(program: Program, packs: Callable[[Kernel], bool]) -> Keeping:
     steps, written = list(program.steps), written_buffers(program)
     lasting = (Role.VARIABLE, Role.CONSTANT)
     steady = {n for n, x in enumerate(program.buffers) if x.role in lasting} - written
-    copies, packed = set(), set()
+    # Of the launches that keep their filters packed, some read only that copy.
+    copies, packed, packed_alone = set(), set(), set()
     maker: dict[int, int] = {}
     # For a copy's position and a buffer that it writes: each reader's position, and which input.
     readers: dict[tuple[int, int], list[tuple[int, int]]] = defaultdict(list)
@@ -49,8 +51,10 @@ def keeping(program: Program, packs: Callable[[Kernel], bool]) -> Keeping:
         for number, value in enumerate(values_read(step)):
             if number == filters and value.buffer in steady and packs(step.kernel):  # type: ignore[union-attr]
                 packed.add(at)
+                if isinstance(step, Launch) and not rereads_filters(step.kernel):
+                    packed_alone.add(at)
             if value.buffer in maker:
-                is_packed = number == filters and at in packed
+                is_packed = number == filters and at in packed_alone
                 readers[maker[value.buffer], value.buffer].append((at, -1 if is_packed else number))
         is_copy = isinstance(step, Launch) and _is_copy(step, program, steady)
         for value in values_written(step):

@@ -144,16 +144,13 @@ def _padded(widths: list[int], tile: Tile) -> int:
     return sum(round_up(width, tile.rows) for width in widths)
 
 
-def shifted_filters(
-    writer: Writer, convolution: Convolution, tile: Tile, transformed: bool
-) -> Stage:
-    names = {"reverse": convolution.reverse, "transformed": transformed}
+def shifted_filters(writer: Writer, convolution: Convolution, tile: Tile, **names: int) -> Stage:
     launch = Launch(
         "cpu_shifted_filters",
         (ceil_div(writer.columns, tile.columns) * tile.vectors, 1, 1),
         ALONE,
         {},
-        {"tile": tile, "patches": convolution.patches, **names},
+        {"tile": tile, "patches": convolution.patches, "reverse": convolution.reverse, **names},
     )
     return writer.stage(launch)
 

@@ -8,6 +8,14 @@ Along one axis, two outputs of three taps g over four inputs d are
 Doing so along both axes turns a convolution into sixteen matrix products over the channels. The
 filters' gradient is the same sums, transposed. Larger squares would save more, but this one needs
 only halves, so it rounds about as the plain sum does and small whole numbers stay exact.
+
+But each pixel is multiplied by its neighbours' weights too, and those products must cancel. Where
+they dwarf the true terms, or are not finite, the kernels take the plain sum instead:
+
+- A convolution can go wrong only if its filters' taps are uneven, which packing finds out. Then
+  each square compares its products m with the plain sum's terms, a channel at a time, until those
+  prove large enough (usually within two channels) or the plain sum is done.
+- The filters' gradient compares its sixteen sums with the least of the nine that they give.
 """
 
 from __future__ import annotations
@@ -37,6 +45,12 @@ _BATCH = 24
 _GRADIENT_BATCH = 48
 # The bytes of channels, and of columns, in a block of the filters' gradient.
 _BLOCK_SIDE = 256
+# The mean, in a vector's filters, of the largest tap over the least. Normal weights give about 100.
+_MOST_SPREAD = 512
+# The sizes of an output's nine products, added, over its terms'. Normal data gives less than 1.
+_MOST_CANCELLATION = 128
+# The sizes of the sixteen sums, added, over the least tap's. Normal data gives about 200.
+_MOST_GRADIENT_CANCELLATION = 4096
 
 
 def suits(writer: Writer, patches: Patches) -> bool:
@@ -57,14 +71,16 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
     batch = max(min(fitting, _BATCH) // tile.rows, 1) * tile.rows
     units = busy_units(writer, 4 * writer.result.size * patches.channels)
     shares = min(units, ceil_div(patches.pixels, 4 * tile.rows))
+    names = {"tile": tile, "batch": batch, "most_cancellation": _MOST_CANCELLATION}
+    names["reverse"] = convolution.reverse
     launch = Launch(
         "cpu_winograd_convolution",
         (shares, 1, 1),
         ALONE,
         {"images": patches.images, "shares": shares},
-        _names(writer, patches, patches.channels) | {"tile": tile, "batch": batch},
+        _names(writer, patches, patches.channels) | names,
     )
-    packing = shifted_filters(writer, convolution, tile, transformed=True)
+    packing = shifted_filters(writer, convolution, tile, transformed=True, most_spread=_MOST_SPREAD)
     return [packing, *writer.stages(launch)]
 
 
@@ -82,7 +98,9 @@ def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
         (*blocks, pieces),
         ALONE,
         {"images": patches.images, "pieces": pieces},
-        _names(writer, patches, channels) | names,
+        _names(writer, patches, channels)
+        | names
+        | {"most_cancellation": _MOST_GRADIENT_CANCELLATION},
         pieces,
     )
     return writer.stages(launch)

@@ -20,6 +20,15 @@ vec (*sums)[{{ rest | join("][") }}] = (void *)all_sums;
 {# Where a vector starts. One that would pass the last column moves back, so every lane exists. #}
 {% macro start(vector) %}min((long)({{ vector }}) * LANES, columns - LANES){% endmacro %}
 
+{# One tap's weights for channel c and the columns from `column` on. #}
+{% macro weights(tap) -%}
+{% if reverse -%}
+(vec)({% for lane in range(tile.lanes) %}b[(({{ patches.taps - 1 }} - {{ tap }}) * columns + column + {{ lane }}) * channels + c]{{ ", " if not loop.last }}{% endfor %})
+{%- else -%}
+vload{{ tile.lanes }}(0, b + ({{ tap }} * channels + c) * columns + column)
+{%- endif %}
+{%- endmacro %}
+
 {# Copies rows of an image, from (top, left) on, into `strip`, with zeros where there is no pixel. #}
 % macro fill_strip(top, rows, left, width)
 % set before, inside = [[-left, 0] | max, width] | min, [[patches.x.sources - left, width] | min - [-left, 0] | max, 0] | max

@@ -1,18 +1,16 @@
 % import "cpu_images.cl" as shared with context
-% set lanes, taps = tile.lanes, patches.taps
-{# One tap's weights for channel c and the columns from `column` on. #}
-{% macro weights(tap) -%}
-{% if reverse -%}
-(vec)({% for lane in range(lanes) %}b[(({{ taps - 1 }} - {{ tap }}) * columns + column + {{ lane }}) * channels + c]{{ ", " if not loop.last }}{% endfor %})
-{%- else -%}
-vload{{ lanes }}(0, b + ({{ tap }} * channels + c) * columns + column)
-{%- endif %}
-{%- endmacro %}
+% import "cpu_winograd.cl" as winograd with context
+% set taps = patches.taps
 // Copies one vector of one panel of the filters, as [panel][tap][channel][vector].
 {{ shared.declarations() }}
 global const scalar *b = {{ b }};
 const long column = {{ shared.start("id0") }};
-global vec *panel = (global vec *)scratch + id0 / VECTORS * {{ 16 if transformed else taps }} * channels * VECTORS + id0 % VECTORS;
+% if transformed
+{{ winograd.filter_layout() }}
+const scalar limit = (scalar){{ most_spread }} * LANES * channels;
+vec spread = 0;
+% endif
+global vec *panel = (global vec *)scratch + id0 / VECTORS * {{ "PANEL_PITCH" if transformed else taps ~ " * channels * VECTORS" }} + id0 % VECTORS;
 
 SHORT_LOOP
 for (long c = 0; c < channels; c++) {
@@ -20,7 +18,17 @@ for (long c = 0; c < channels; c++) {
     // Along each axis, three taps become (g0, (g0 + g1 + g2) / 2, (g0 - g1 + g2) / 2, g2).
     vec g[9], rows[4][3];
     SHORT_LOOP
-    for (int tap = 0; tap < 9; tap++) g[tap] = {{ weights("tap") }};
+    for (int tap = 0; tap < 9; tap++) g[tap] = {{ shared.weights("tap") }};
+    vec largest = fabs(g[0]), least = largest;
+    #pragma unroll
+    for (int tap = 1; tap < 9; tap++) {
+        const vec size = fabs(g[tap]);
+        largest = size > largest ? size : largest, least = size < least ? size : least;
+    }
+    // One tap in a few thousand is tiny by chance, so it counts for a quarter of the limit at most.
+    // One that is lost in its neighbours' rounding counts in full.
+    const vec ratio = largest > 0 ? largest / least : (vec)0;
+    spread += ratio > limit / 4 && ratio < 0x1p26f ? (vec)(limit / 4) : ratio;
     #pragma unroll
     for (int j = 0; j < 3; j++) {
         const vec ends = g[j] + g[6 + j];
@@ -35,6 +43,10 @@ for (long c = 0; c < channels; c++) {
     }
     % else
     SHORT_LOOP
-    for (int tap = 0; tap < {{ taps }}; tap++) panel[(tap * channels + c) * VECTORS] = {{ weights("tap") }};
+    for (int tap = 0; tap < {{ taps }}; tap++) panel[(tap * channels + c) * VECTORS] = {{ shared.weights("tap") }};
     % endif
 }
+% if transformed
+{{ winograd.join_lanes("total", "spread") }}
+panel[UNEVEN] = total <= limit ? 0 : NAN;
+% endif

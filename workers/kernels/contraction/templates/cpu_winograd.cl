@@ -8,6 +8,29 @@ enum { PITCH = ({{ channels }} + RUN - 1) / RUN * RUN, MATRIX = (BATCH * PITCH +
 scalar patches[16][MATRIX] ALIGNED;
 {%- endmacro %}
 
+{# A panel of the filters has sixteen matrices, and then vectors: NaN if its taps are uneven, or else 0. #}
+% macro filter_layout()
+enum { UNEVEN = 16 * {{ patches.channels }} * VECTORS, PANEL_PITCH = UNEVEN + VECTORS };
+{%- endmacro %}
+
+{# Declares `name`, which is a vector's lanes joined by an operator. #}
+% macro join_lanes(name, vector, operator="+", type=scalar)
+const {{ type }}{{ tile.lanes }} {{ name }}{{ tile.lanes }} = {{ vector }};
+% for lanes in (8, 4, 2) if lanes < tile.lanes
+const {{ type }}{{ lanes }} {{ name }}{{ lanes }} = {{ name }}{{ 2 * lanes }}.lo {{ operator }} {{ name }}{{ 2 * lanes }}.hi;
+% endfor
+const {{ type }} {{ name }} = {{ name }}2.lo {{ operator }} {{ name }}2.hi;
+{%- endmacro %}
+
+{# Whether the pixel (i, j) of a patch lies in the image. #}
+{% macro has_pixel(i, j) %}(ulong)(top + {{ i }}) < source_height && (ulong)(left + {{ j }}) < source_width{% endmacro %}
+
+{# Declares where the 4 x 4 pixels begin that the square at (image, y, x) reads. #}
+% macro find_patch(first_channel)
+const long top = 2 * y - ({{ patches.y.before }}), left = 2 * x - ({{ patches.x.before }});
+global const scalar *corner = a + ((image * source_height + top) * source_width + left) * channels + {{ first_channel }};
+{%- endmacro %}
+
 % macro _transform(count, exists)
 #pragma unroll 1
 for (long next = 0; next < {{ count }}; next += RUN) {
@@ -35,8 +58,7 @@ for (long next = 0; next < {{ count }}; next += RUN) {
 
 {# Fills row t of the sixteen matrices from `count` channels of the 4 x 4 pixels that a square reads. #}
 % macro transform_patch(first_channel, count)
-const long top = 2 * y - ({{ patches.y.before }}), left = 2 * x - ({{ patches.x.before }});
-global const scalar *corner = a + ((image * source_height + top) * source_width + left) * channels + {{ first_channel }};
+{{ find_patch(first_channel) }}
 #pragma unroll
 for (int i = 2; i < 4; i++) {
     // The next row of squares is the first to read these.
@@ -45,6 +67,6 @@ for (int i = 2; i < 4; i++) {
 if (top >= 0 && left >= 0 && top + 4 <= source_height && left + 4 <= source_width) {
     {{ _transform(count, "true") }}
 } else {
-    {{ _transform(count, "(ulong)(top + i) < source_height && (ulong)(left + j) < source_width") }}
+    {{ _transform(count, has_pixel("i", "j")) }}
 }
 {%- endmacro %}

@@ -1,6 +1,32 @@
 % import "cpu_tile.cl" as cpu with context
 % import "cpu_images.cl" as shared with context
 % import "cpu_winograd.cl" as winograd with context
+{# Replaces the nine `taps` of channel c by their plain sums over the piece. #}
+% macro sum_plainly()
+vec recent[9] = {0};
+SHORT_LOOP
+for (int tap = 0; tap < 9; tap++) taps[tap] = 0;
+{{ shared.seek("begin") }}
+SHORT_LOOP
+for (long number = begin; number < end; number++) {
+    {{ winograd.find_patch("first_channel + c") | indent }}
+    SHORT_LOOP
+    for (int t = 0; t < 4; t++) {
+        if (2 * y + t / 2 >= image_height || 2 * x + t % 2 >= image_width) continue;
+        const vec gradient = vload{{ tile.lanes }}(0, b + ((image * image_height + 2 * y + t / 2) * image_width + 2 * x + t % 2) * columns + column);
+        #pragma unroll
+        for (int tap = 0; tap < 9; tap++) {
+            const int i = tap / 3 + t / 2, j = tap % 3 + t % 2;
+            recent[tap] += gradient * ({{ winograd.has_pixel("i", "j") }} ? corner[(i * source_width + j) * channels] : 0);
+        }
+    }
+    if ((end - 1 - number) % BATCH == 0) {
+        #pragma unroll
+        for (int tap = 0; tap < 9; tap++) taps[tap] += recent[tap], recent[tap] = 0;
+    }
+    {{ shared.advance() | indent }}
+}
+{%- endmacro %}
 // A work-item owns a block of channels by a block of columns, and a piece of the 2 x 2 squares.
 {{ shared.declarations() }}
 {{ winograd.declarations(block_channels) }}
@@ -13,9 +39,9 @@ const int panels = min((long)BLOCK, PANELS - first_panel);
 vec gradients[16][(BLOCK * BATCH * VECTORS + 3) / 4 * 4 + 2] ALIGNED;
 {{ shared.zeroed_sums(16, ["BLOCK", "(CHANNELS + TILE_ROWS)", "VECTORS"]) }}
 
-const long squares = images * SQUARES_Y * SQUARES_X, end = squares * (piece + 1) / pieces;
-{{ shared.seek("squares * piece / pieces") }}
-for (long first = squares * piece / pieces; first < end; first += BATCH) {
+const long squares = images * SQUARES_Y * SQUARES_X, begin = squares * piece / pieces, end = squares * (piece + 1) / pieces;
+{{ shared.seek("begin") }}
+for (long first = begin; first < end; first += BATCH) {
     const int count = min((long)BATCH, end - first);
     for (int t = 0; t < count; t++) {
         {{ winograd.transform_patch("first_channel", "(long)CHANNELS") }}
@@ -66,13 +92,14 @@ for (int c = id1 * CHANNELS - first_channel; c < CHANNELS; c++) {
     #pragma unroll 1
     for (int v = 0; v < min((long)panels * VECTORS, (columns + LANES - 1) / LANES - first_panel * VECTORS); v++) {
         // Along each axis, four sums become (s0 + (s1 + s2) / 2, (s1 - s2) / 2, (s1 + s2) / 2 - s3).
-        vec rows[3][4], taps[9];
+        vec rows[3][4], taps[9], parts = 0;
         #pragma unroll
         for (int j = 0; j < 4; j++) {
             % for i in range(4)
             const vec s{{ i }} = sums[{{ 4 * i }} + j][v / VECTORS][slot][v % VECTORS];
             % endfor
             rows[0][j] = s0 + (s1 + s2) / 2, rows[1][j] = (s1 - s2) / 2, rows[2][j] = (s1 + s2) / 2 - s3;
+            parts += (fabs(s0) + fabs(s1)) + (fabs(s2) + fabs(s3));
         }
         #pragma unroll
         for (int i = 0; i < 3; i++) {
@@ -80,6 +107,13 @@ for (int c = id1 * CHANNELS - first_channel; c < CHANNELS; c++) {
             taps[3 * i] = rows[i][0] + middle, taps[3 * i + 1] = (rows[i][1] - rows[i][2]) / 2, taps[3 * i + 2] = middle - rows[i][3];
         }
         const long column = {{ shared.start("first_panel * VECTORS + v") }};
+        vec least = fabs(taps[0]);
+        #pragma unroll
+        for (int tap = 1; tap < 9; tap++) least = fabs(taps[tap]) < least ? fabs(taps[tap]) : least;
+        {{ winograd.join_lanes("lack", "parts / %d - least" % most_cancellation) | indent(8) }}
+        if (!(lack <= 0)) {
+            {{ sum_plainly() | indent(12) }}
+        }
         #pragma unroll 1
         for (int tap = 0; tap < 9; tap++) {
             const long row = tap * channels + first_channel + c;
