@@ -9,6 +9,7 @@ from typing import Any
 from dataflow.errors import BadValueError
 from dataflow.namespaces import publish
 from dataflow.ops.creation import convert_to_tensor
+from dataflow.ops.precision import as_type, widened
 from dataflow.ops.reductions import reduce_sum
 from dataflow.tensor import Tensor
 
@@ -25,9 +26,10 @@ class L1L2:
 
     def __call__(self, x: Any) -> Tensor:
         """The penalty for a weight."""
-        x = convert_to_tensor(x)
+        given = convert_to_tensor(x)
+        x = widened(given)
         squares = self.l2 * reduce_sum(x * x) if self.l2 else x._like(0)
-        return squares + self.l1 * reduce_sum(abs(x)) if self.l1 else squares
+        return as_type(squares + self.l1 * reduce_sum(abs(x)) if self.l1 else squares, given.dtype)
 
 
 class L1(L1L2):

@@ -11,8 +11,10 @@ from dataflow.layers.base import Layer, by_phase
 from dataflow.ops.arrays import expand_dims, reshape, size
 from dataflow.ops.control import identity
 from dataflow.ops.math import cast, where_v2
+from dataflow.ops.precision import as_type, widened, working_type
 from dataflow.ops.sizes import as_axes
 from dataflow.tensor import Tensor
+from dataflow.train import wide_state
 from dataflow.train.optimizer import beside
 from dataflow.train.statistics import update_when_trained
 from dataflow.variables import Variable
@@ -75,17 +77,24 @@ class BatchNormalization(_Normalization):
     def build(self, input_shape: Any) -> None:
         shape = [self._size_of(input_shape, self.axis)]
         self._add_weights(shape)
-        self.moving_mean = self.add_weight(shape, self._first_mean, None, False, name="moving_mean")
-        self.moving_variance = self.add_weight(
-            shape, self._first_variance, None, False, name="moving_variance"
-        )
+        # A deviation of 256 has a variance that float16 cannot hold.
+        dtype = working_type(self.dtype)
+
+        def statistic(name: str, initializer: Any) -> Variable:
+            kept = self.add_weight(shape, initializer, dtype, False, name=name)
+            if dtype is not self.dtype:
+                wide_state.mark(kept)
+            return kept
+
+        self.moving_mean = statistic("moving_mean", self._first_mean)
+        self.moving_variance = statistic("moving_variance", self._first_variance)
 
     def call(self, inputs: Tensor, training: Any = False, mask: Any = None) -> Tensor:
         x, running = self._floats(inputs), (self.moving_mean, self.moving_variance)
         rank, training = x._type.rank, training if self.trainable else False
         axis = self.axis % rank
         others = [other for other in range(rank) if other != axis]
-        moments = by_phase(training, lambda: _moments(x, others, mask), lambda: running)
+        moments = by_phase(training, lambda: _moments(widened(x), others, mask), lambda: running)
         trailing = [1] * (rank - 1 - axis)
         mean, variance, beta, gamma = [
             reshape(vector, [-1, *trailing]) if trailing and vector is not None else vector
@@ -109,7 +118,7 @@ class BatchNormalization(_Normalization):
             counts = cast(training, dtypes.bool) & (size(x, out_type=dtypes.int64) > 0)
             for kept, moment in zip((self.moving_mean, self.moving_variance), moments, strict=True):
                 with beside(kept):
-                    gap = (kept._running_value() - moment) * (1 - self.momentum)
+                    gap = (kept._running_value() - moment) * as_type(1 - self.momentum, kept.dtype)
                     writes.append(kept.assign_sub(where_v2(counts, gap, 0)))
         return writes
 

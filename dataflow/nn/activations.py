@@ -40,8 +40,9 @@ def log_sigmoid(x: Any, name: str | None = None) -> Tensor:
 @composite("Softsign")
 def softsign(features: Any, name: str | None = None) -> Tensor:
     """`x / (1 + abs(x))`."""
-    x = convert_to_tensor(features)
-    return x / (1 + abs(x))
+    given = convert_to_tensor(features)
+    x = widened(given)
+    return as_type(x / (1 + abs(x)), given.dtype)
 
 
 @composite("Relu")
@@ -88,17 +89,24 @@ def leaky_relu(features: Any, alpha: Any = 0.2, name: str | None = None) -> Tens
 @composite("Gelu")
 def gelu(features: Any, approximate: bool = False, name: str | None = None) -> Tensor:
     """`x` times the normal distribution function of `x`, which `approximate` takes from tanh."""
-    x = convert_to_tensor(features)
+    given = convert_to_tensor(features)
+    x = widened(given)
     if approximate:
-        return 0.5 * x * (1 + each.tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x)))
-    return 0.5 * x * (1 + each.erf(x * math.sqrt(0.5)))
+        # tanh is flat past the bounds, and the cube's overflow would make its zero slope NaN.
+        near = each.maximum(each.minimum(x, x._like(10)), x._like(-10))
+        twice = 1 + each.tanh(math.sqrt(2 / math.pi) * near * (1 + 0.044715 * near * near))
+    else:
+        twice = 1 + each.erf(x * math.sqrt(0.5))
+    return as_type(0.5 * x * twice, given.dtype)
 
 
 @composite("swish")
 def swish(features: Any, beta: Any = 1.0, *, name: str | None = None) -> Tensor:
     """`x * sigmoid(beta * x)`."""
-    x = convert_to_tensor(features)
-    return x * each.sigmoid(x if isinstance(beta, float) and beta == 1 else x * beta)
+    given = convert_to_tensor(features)
+    x = widened(given)
+    scaled = x if isinstance(beta, float) and beta == 1 else x * as_type(beta, x.dtype)
+    return as_type(x * each.sigmoid(scaled), given.dtype)
 
 
 @composite("BiasAdd")

@@ -65,10 +65,11 @@ def sparse_softmax_cross_entropy_with_logits(
 @composite("logistic_loss")
 def sigmoid_cross_entropy_with_logits(labels: Any, logits: Any, name: str | None = None) -> Tensor:
     """The cross-entropy of each logit against a probability."""
-    logits, labels = convert_together(logits, labels)
+    given = convert_together(logits, labels)
+    logits, labels = map(widened, given)
     positive = logits >= 0
     linear = select(positive, logits, 0) - logits * SameShape()(labels, logits)
-    return linear + log1p(exp(select(positive, -logits, logits)))
+    return as_type(linear + log1p(exp(select(positive, -logits, logits))), given[0].dtype)
 
 
 @composite("logistic_loss", targets="labels")
@@ -76,9 +77,11 @@ def weighted_cross_entropy_with_logits(
     labels: Any, logits: Any, pos_weight: Any, name: str | None = None
 ) -> Tensor:
     """`sigmoid_cross_entropy_with_logits`, with the positive term weighed by `pos_weight`."""
-    logits, labels = convert_together(logits, labels)
+    given = convert_together(logits, labels)
+    logits, labels = map(widened, given)
     labels = SameShape()(labels, logits)
-    return (1 - labels) * logits + (1 + labels * (pos_weight - 1)) * softplus(-logits)
+    weights = 1 + labels * (as_type(pos_weight, labels.dtype) - 1)
+    return as_type((1 - labels) * logits + weights * softplus(-logits), given[0].dtype)
 
 
 def _as_many(logits: Tensor, labels: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from functools import reduce
 from typing import Any
 
 from dataflow import shapes
+from dataflow.dtypes import DType
 from dataflow.errors import BadValueError
 from dataflow.ops.arrays import pad
 from dataflow.ops.composite import composite
@@ -26,8 +27,31 @@ def moments(
 ) -> tuple[Tensor, Tensor]:
     """The mean and the variance along `axes`. As in TensorFlow, `shift` is not used."""
     values, along = convert_to_tensor(x), as_axes(axes)
-    mean, variance = (as_type(kept, values.dtype) for kept in _moments(widened(values), along))
-    return (mean, variance) if keep_dims else (dropped(mean, along), dropped(variance, along))
+    return _rounded(*_moments(widened(values), along), values.dtype, along, keep_dims)
+
+
+class _Variances(dict[Tensor, Tensor]):
+    """For each of a graph's float16 variances, the float32 one that it was rounded from."""
+
+
+def _rounded(
+    mean: Tensor, variance: Tensor, dtype: DType, axes: Any, keep_dims: Any
+) -> tuple[Tensor, Tensor]:
+    if not keep_dims:
+        mean, variance = dropped(mean, axes), dropped(variance, axes)
+    narrow = as_type(variance, dtype)
+    if narrow is not variance:
+        narrow.graph._attached(_Variances)[narrow] = variance
+    return as_type(mean, dtype), narrow
+
+
+def _variance_as(variance: Any, dtype: DType) -> Tensor:
+    """One that overflowed float16, at a deviation of 256, would normalise everything to zero."""
+    given = as_type(variance, dtype)
+    wide = given.graph._attached(_Variances).get(variance) if isinstance(variance, Tensor) else None
+    if wide is None:
+        return given
+    return each.select(given > variance.dtype.max, as_type(wide, dtype), given)
 
 
 def _moments(x: Tensor, axes: Any) -> tuple[Tensor, Tensor]:
@@ -47,8 +71,7 @@ def weighted_moments(
     total = each.select(each.equal(total, total._like(0)), 1, total)
     mean = reduce_sum(weights * values, along, keepdims=True) / total
     variance = reduce_sum(weights * squared_difference(values, mean), along, keepdims=True) / total
-    mean, variance = as_type(mean, given.dtype), as_type(variance, given.dtype)
-    return (mean, variance) if keep_dims else (dropped(mean, along), dropped(variance, along))
+    return _rounded(mean, variance, given.dtype, along, keep_dims)
 
 
 @composite("batchnorm")
@@ -64,7 +87,7 @@ def batch_normalization(
     """`scale * (x - mean) / sqrt(variance + variance_epsilon) + offset`; either may be None."""
     given = convert_to_tensor(x)
     values = widened(given)
-    factor = rsqrt(as_type(variance, values.dtype) + as_type(variance_epsilon, values.dtype))
+    factor = rsqrt(_variance_as(variance, values.dtype) + as_type(variance_epsilon, values.dtype))
     if scale is not None:
         factor *= as_type(scale, values.dtype)
     scaled = (values - as_type(mean, values.dtype)) * factor
@@ -111,8 +134,10 @@ def fused_batch_norm(
         count = as_type(SizeOf(axes)(values), values.dtype)
         new_variance *= count / maximum(count - 1, 1)
         if exponential_avg_factor != 1:
-            new_mean += (1 - exponential_avg_factor) * (mean - new_mean)
-            new_variance += (1 - exponential_avg_factor) * (variance - new_variance)
+            new_mean += (1 - exponential_avg_factor) * (as_type(mean, values.dtype) - new_mean)
+            new_variance += (1 - exponential_avg_factor) * (
+                as_type(variance, values.dtype) - new_variance
+            )
     return result, new_mean, new_variance
 
 

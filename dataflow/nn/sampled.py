@@ -18,7 +18,7 @@ from dataflow.ops.control import stop_gradient
 from dataflow.ops.creation import convert_to_tensor, ones_like, zeros_like
 from dataflow.ops.linalg import matmul
 from dataflow.ops.math import equal, expm1, log, log1p
-from dataflow.ops.precision import as_type
+from dataflow.ops.precision import as_type, working_type
 from dataflow.ops.random import exponential, random_uniform
 from dataflow.ops.reductions import reduce_any, reduce_sum
 from dataflow.ops.sizes import as_int
@@ -87,7 +87,7 @@ def _scores(
     sampled = as_type(candidates[0], dtypes.int64)
 
     def offsets(ids: Tensor, expected: Any) -> Tensor:
-        correction = log(stop_gradient(as_type(expected, x.dtype)))
+        correction = as_type(log(stop_gradient(as_type(expected, working_type(x.dtype)))), x.dtype)
         return embedding_lookup(biases, ids, strategy) - correction
 
     own = reduce_sum(x[:, None] * embedding_lookup(weights, true, strategy), -1)

@@ -12,7 +12,9 @@ from dataflow.ops.composite import graph_of
 from dataflow.ops.control import group
 from dataflow.ops.creation import zeros
 from dataflow.ops.math import minimum
+from dataflow.ops.precision import as_type, widened, working_type
 from dataflow.tensor import Operation, Tensor
+from dataflow.train import wide_state
 from dataflow.train.optimizer import beside, setting
 from dataflow.variables import Variable, global_variables, trainable_variables
 
@@ -36,6 +38,8 @@ class ExponentialMovingAverage:
         self._averages: dict[Tensor, Variable] = {}
         # For each debiased average, the plain one and its count of updates.
         self._biased: dict[Tensor, tuple[Variable, Variable]] = {}
+        # For each float16 average, what rounding took from it. Most updates are smaller than that.
+        self._remainders: dict[Variable, Variable] = {}
 
     def apply(self, var_list: Iterable[Tensor] | None = None) -> Operation:
         """An op that updates the averages of these, by default the trainable variables.
@@ -88,25 +92,44 @@ class ExponentialMovingAverage:
                 count = setting(self._num_updates, x)
                 decay = minimum(decay, (1 + count) / (10 + count))
             plain, updates = self._biased.get(x, (average, None))
-            moved = plain.assign_sub((plain._running_value() - x) * (1 - decay))
+            if plain in self._remainders:
+                return _move_finely(plain, self._remainders[plain], x, 1 - decay)
+            moved = plain.assign_sub((plain._running_value() - widened(x)) * (1 - decay))
             if updates is None:
                 return moved
-            return average.assign(moved / (1 - decay ** setting(updates.assign_add(1), x)))
+            debiased = moved / (1 - decay ** setting(updates.assign_add(1), x))
+            return average.assign(as_type(debiased, x.dtype))
 
     def _create(self, x: Tensor) -> None:
-        graph = x.graph
+        graph, working = x.graph, working_type(x.dtype)
+
+        def zeroed(suffix: str, dtype: dtypes.DType) -> Variable:
+            return Variable(lambda: zeros(x.shape, dtype), False, name=self.name + suffix)
+
         with graph.name_scope(f"{x.op.name}/"):
             if isinstance(x, Variable):
                 with beside(x):
                     self._averages[x] = Variable(x, False, name=self.name)
                 graph.add_to_collection(GraphKeys.MOVING_AVERAGE_VARIABLES, x)
-                return
-            self._averages[x] = Variable(lambda: zeros(x.shape, x.dtype), False, name=self.name)
-            if self._zero_debias:
+            else:
+                self._averages[x] = zeroed("", x.dtype)
+            if self._zero_debias and not isinstance(x, Variable):
                 self._biased[x] = (
-                    Variable(lambda: zeros(x.shape, x.dtype), False, name=f"{self.name}/biased"),
+                    zeroed("/biased", working),
                     Variable(0, False, name=f"{self.name}/local_step", dtype=dtypes.int64),
                 )
+                if working is not x.dtype:
+                    wide_state.mark(self._biased[x][0])
+            elif working is not x.dtype:
+                with beside(self._averages[x]):
+                    remainder = self._remainders[self._averages[x]] = zeroed("/remainder", working)
+                wide_state.mark(remainder, is_remainder=True)
+
+
+def _move_finely(average: Variable, remainder: Variable, x: Tensor, share: Tensor) -> Tensor:
+    before = widened(average._running_value()) + remainder._running_value()
+    after = before - (before - widened(x)) * share
+    return remainder.assign(after - widened(average.assign(as_type(after, average.dtype))))
 
 
 def moving_average_variables(scope: str | None = None) -> list[Variable]:

@@ -13,12 +13,14 @@ from dataflow.nest import flatten
 from dataflow.ops.control import group
 from dataflow.ops.creation import convert_to_tensor, fill
 from dataflow.ops.math import cast
+from dataflow.ops.precision import as_type, widened, working_type
 from dataflow.ops.scatters import write_rows
 from dataflow.primitives import elementwise
 from dataflow.primitives.indexing import Gather, Scatter
 from dataflow.primitives.shaping import Identity
 from dataflow.sparse import IndexedSlices
 from dataflow.tensor import Operation, Tensor
+from dataflow.train import wide_state
 from dataflow.train.statistics import updates_behind
 from dataflow.variables import Variable
 
@@ -28,6 +30,7 @@ class Optimizer:
 
     A setting such as `learning_rate` is a number, a scalar tensor, or a function that gives one.
     `use_locking`, `gate_gradients` and `aggregation_method` change nothing, as no two ops race.
+    For a float16 variable, the state and the arithmetic are float32, and each step is rounded.
     """
 
     GATE_NONE, GATE_OP, GATE_GRAPH = range(3)
@@ -159,9 +162,12 @@ class Optimizer:
     def _slot(self, variable: Variable, name: str, first: float = 0) -> Variable:
         if (variable, name) not in self._slots:
             with variable.graph.name_scope(f"{variable.op.name}/"):
-                self._slots[variable, name] = Variable(
-                    lambda: fill(variable.shape, variable._like(first)), False, name=self._name
+                dtype = working_type(variable.dtype)
+                slot = self._slots[variable, name] = Variable(
+                    lambda: fill(variable.shape, as_type(first, dtype)), False, name=self._name
                 )
+            if dtype is not variable.dtype:
+                wide_state.mark(slot)
         return self._slots[variable, name]
 
 
@@ -194,6 +200,7 @@ class Touched:
 
     def descend(self, step: Tensor) -> Tensor:
         """Subtract from the variable, in an op that runs the writes too."""
+        step = as_type(step, self._variable.dtype)
         with self._variable.graph.control_dependencies(self._writes):
             if self._rows is None:
                 return self._variable.assign_sub(step)
@@ -208,17 +215,25 @@ def beside(variable: Variable) -> Iterator[None]:
 
 
 def setting(value: Any, variable: Tensor) -> Tensor:
-    """A number, a tensor or a function that gives one, as a scalar of the variable's type."""
-    return Identity(())(cast(value() if callable(value) else value, variable.dtype))
+    """A number, a tensor or a function that gives one, as a scalar of the working type."""
+    return Identity(())(cast(value() if callable(value) else value, working_type(variable.dtype)))
 
 
 def _fitted(grad: Any, variable: Variable) -> Gradient:
+    """In the variable's working type, in which it may also be given."""
+
+    def converted(value: Any) -> Tensor:
+        is_narrow = isinstance(value, Tensor) and value.dtype is variable.dtype
+        return convert_to_tensor(
+            widened(value) if is_narrow else value, working_type(variable.dtype)
+        )
+
     try:
         if isinstance(grad, IndexedSlices):
             rows = Identity((None, *variable._type.shape[1:]))
-            values = rows(convert_to_tensor(grad.values, variable.dtype))
+            values = rows(converted(grad.values))
             indices = convert_to_tensor(grad.indices)
             return IndexedSlices(values, indices, convert_to_tensor(variable.shape))
-        return Identity(variable._type.shape)(convert_to_tensor(grad, variable.dtype))
+        return Identity(variable._type.shape)(converted(grad))
     except (BadValueError, BadTypeError) as error:
         raise type(error)(f"The gradient does not fit {variable.op._origin}. {error}") from None

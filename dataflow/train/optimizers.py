@@ -17,6 +17,7 @@ from dataflow.errors import BadValueError
 from dataflow.graph import Graph
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.math import cast, maximum, sqrt
+from dataflow.ops.precision import as_type, widened, working_type
 from dataflow.sparse import IndexedSlices
 from dataflow.tensor import Tensor
 from dataflow.train.optimizer import Optimizer, Touched, beside, setting
@@ -34,6 +35,9 @@ class GradientDescentOptimizer(Optimizer):
 
     def _update(self, variable: Variable, grad: Gradient) -> Tensor:
         rate = setting(self._learning_rate, variable)
+        if grad.dtype is not variable.dtype:
+            part = Touched(variable, grad)
+            return part.descend(rate * part.grad)
         if isinstance(grad, IndexedSlices):
             return variable.scatter_sub(IndexedSlices(rate * grad.values, grad.indices))
         return variable.assign_sub(rate * grad)
@@ -183,7 +187,8 @@ class AdamOptimizer(Optimizer):
         return super()._state(names) | ({} if steps is None else {"steps": steps})
 
     def _update(self, variable: Variable, grad: Gradient) -> Tensor:
-        return variable.assign_sub(self._step(variable, convert_to_tensor(grad)))
+        step = self._step(variable, convert_to_tensor(grad))
+        return variable.assign_sub(as_type(step, variable.dtype))
 
     def _step(self, variable: Variable, g: Tensor) -> Tensor:
         m, v = self._slot(variable, "m"), self._slot(variable, "v")
@@ -200,7 +205,7 @@ class AdamOptimizer(Optimizer):
             with graph._within(request=None, colocated_with=(), prefix=f"{self._name}/"):
                 if graph not in self._steps:
                     self._steps[graph] = Variable(0, False, name="steps", dtype=dtypes.int64)
-                step = cast(self._steps[graph]._running_value() + 1, variable.dtype)
+                step = cast(self._steps[graph]._running_value() + 1, working_type(variable.dtype))
                 first, second = (1 - setting(beta, variable) ** step for beta in self._betas)
                 rate = setting(self._learning_rate, variable) * sqrt(second) / first
             self._rates[variable.dtype] = rate
@@ -246,4 +251,4 @@ class AdamWOptimizer(AdamOptimizer):
         if any(pattern.search(variable.op.name) for pattern in self._excluded):
             return step
         share = setting(self._learning_rate, variable) * setting(self._weight_decay, variable)
-        return step + share * variable._running_value()
+        return step + share * widened(variable._running_value())

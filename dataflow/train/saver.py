@@ -18,7 +18,7 @@ from dataflow.ops.sizes import as_int
 from dataflow.shapes import describe
 from dataflow.stored import reading
 from dataflow.tensor import Tensor
-from dataflow.train import checkpoints
+from dataflow.train import checkpoints, wide_state
 from dataflow.train.retention import Run
 from dataflow.variables import Variable
 from dataflow.writing import saving
@@ -139,7 +139,7 @@ class Saver:
         """The stored values, by the names of their variables."""
         missing, unlike, values = [], [], {}
         for name, variable in self._variables.items():
-            array = tensors.get(name)
+            array = wide_state.restored(variable, tensors.get(name))
             if array is None:
                 missing.append(f"  '{name}' is {variable._type}, and not in the checkpoint")
             elif (array.dtype, array.shape) != (variable.dtype.dtype, variable._type.shape):

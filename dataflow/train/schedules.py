@@ -11,17 +11,18 @@ from dataflow.errors import BadValueError
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor, convert_together
 from dataflow.ops.math import cast, ceil, cos, exp, floor, log, maximum, minimum, where_v2
+from dataflow.ops.precision import widened
 from dataflow.tensor import Tensor
 
 
 def _operands(learning_rate: Any, global_step: Any, length: Any, *more: Any) -> list[Tensor]:
-    """The rate, and the rest in its type."""
+    """The rate, and the rest in its type. float16 cannot count steps."""
     if global_step is None:
         raise BadValueError("It needs a `global_step`: see df.train.get_or_create_global_step.")
     if not isinstance(length, Tensor) and not length > 0:
         raise BadValueError(f"The number of steps must be positive, not {length}.")
     rate = convert_to_tensor(learning_rate)
-    rate = rate if rate.dtype.is_floating else cast(rate, dtypes.float32)
+    rate = widened(rate) if rate.dtype.is_floating else cast(rate, dtypes.float32)
     return [rate, *(cast(value, rate.dtype) for value in (global_step, length, *more))]
 
 
