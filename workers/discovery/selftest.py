@@ -67,7 +67,7 @@ class _Inputs:
 
 def _elementwise(given: _Inputs) -> list[df.Tensor]:
     x, n = given.real(37, 29), given.indices(1 << 40, 37, 29)
-    special = given.of(np.resize(np.float32([np.nan, np.inf, -np.inf, 0, 1]), (37, 29)))
+    special = given.of(np.resize(np.array([np.nan, np.inf, -np.inf, 0, 1], np.float32), (37, 29)))
     y = df.exp(x) / df.sqrt(x * x + 1.0) + df.tanh(x) * df.log(df.abs(x) + given.real(29) ** 2)
     return [y, df.cast(y, df.float16), df.where(x > 0, special * x, y), n // 7 + n % 1000]
 
@@ -96,7 +96,7 @@ def _products(given: _Inputs) -> list[df.Tensor]:
     return [hidden, df.matmul(given.whole(2051, 19), given.whole(2051, 21), transpose_a=True)]
 
 
-def _convolutions(given: _Inputs) -> list[df.Tensor]:
+def _convolutions(given: _Inputs) -> list[Any]:
     images, filters = given.whole(2, 11, 9, 5), given.whole(3, 3, 5, 19)
     pooled = df.nn.max_pool(df.nn.conv2d(images, filters, 1, "SAME"), 2, 2, "SAME")
     return [
