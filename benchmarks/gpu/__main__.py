@@ -11,6 +11,7 @@ import argparse
 import math
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from benchmarks.gpu import machine
@@ -51,9 +52,11 @@ def main(argv: list[str] | None = None) -> int:
         environment = machine.environment(cache)
         run = Run(options.gpu, options.suite, options.seconds, options.output, environment)
         run.report.machine = machine.describe()
-        run.all(options.stages)
+        # Ctrl-C still gives the table of what was measured.
+        with suppress(KeyboardInterrupt):
+            run.all(options.stages)
     print(*run.report.lines(), f"Written to {options.output}", sep="\n")
-    if not run.report.device:
+    if run.report.finished and not run.report.device:
         print("No GPU was measured. DATAFLOW_SIMULATED_GPUS=1 tries this command on the CPU.")
     return 0 if run.report.passed else 1
 

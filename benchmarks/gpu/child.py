@@ -23,6 +23,7 @@ from typing import IO, Any
 import psutil
 
 from benchmarks.gpu.report import Status
+from dataflow.errors import DataflowError
 
 ROOT = Path(__file__).parents[2]
 # A process that is stuck in a driver may never die, and is then left behind.
@@ -101,7 +102,8 @@ def _serve() -> None:
         try:
             answer = json.dumps({"value": pkgutil.resolve_name(function)(*arguments)})
         except Exception as error:
-            traceback.print_exc()
+            if not isinstance(error, DataflowError):
+                traceback.print_exc()
             answer = json.dumps({"error": f"{type(error).__name__}: {error}"})
         print(answer, file=answers, flush=True)
 

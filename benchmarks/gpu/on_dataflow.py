@@ -63,12 +63,12 @@ def describe(index: int) -> dict[str, Any]:
 
 
 @lru_cache(1)
-def _measurer(index: int, kind: str) -> Callable[[str], float]:
-    return search.measurer(_backend(index).device, kind)
+def _measurer(index: int, suite: str, kind: str) -> Callable[[str], float]:
+    return search.measurer(_backend(index).device, kind, SUITES[suite].tuned_tiles)
 
 
-def block_rate(index: int, kind: str, block: str) -> dict[str, float]:
-    return {"gflops": _measurer(index, kind)(block)}
+def block_rate(index: int, suite: str, kind: str, block: str) -> dict[str, float]:
+    return {"gflops": _measurer(index, suite, kind)(block)}
 
 
 def save_rates(index: int, rates: tuning.Rates) -> dict[str, Any]:

@@ -66,7 +66,7 @@ class Report:
     def passed(self) -> bool:
         """A fault of PyTorch's is recorded, and is not ours."""
         faults = any(x.status.is_fault for x in self.results if x.system == OURS)
-        return self.device is not None and not faults
+        return self.finished and self.device is not None and not faults
 
     def save(self, path: Path) -> None:
         """The file is whole at every moment. A figure that is not finite is written as null."""

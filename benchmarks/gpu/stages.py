@@ -74,6 +74,8 @@ class Run:
         ]
         if faults:
             result.status, result.detail = Status.WRONG, "; ".join(faults)
+        elif self.report.devices and not any(x["checks"] for x in self.report.devices):
+            result.status, result.detail = Status.UNCHECKED, "there is no OpenCL device"
         self._add(result)
 
     def _find_device(self) -> bool:
@@ -113,13 +115,13 @@ class Run:
 
     def _rate(self, kind: str, block: str) -> float | None:
         """None if there was no time for it."""
-        call = "on_dataflow:block_rate", self._index, kind, block
+        call = "on_dataflow:block_rate", self._index, self.report.suite, kind, block
         result = self._call("tuning", f"{kind} {block}", OURS, *call)
         rate = result.figures.get("gflops", 0)
         if math.isnan(rate):
             result.status = Status.WRONG
         elif result.figures and not rate:
-            result.status, result.detail = Status.UNCHECKED, "the device would not run it"
+            result.status, result.detail = Status.UNCHECKED, "its work-groups are too large"
         self._add(result)
         return None if result.status is Status.OUT_OF_TIME else rate
 

@@ -20,6 +20,7 @@ class Suite:
     tuned_kinds: tuple[str, ...]
     # Which of the blocks that fit the device are tried. The last ones build soonest.
     tuned_blocks: slice
+    tuned_tiles: int | None  # None fills the device
     problems: tuple[Problem, ...]
     workloads: Mapping[str, Workload]
     # For how long each system's steps are timed.
@@ -38,9 +39,10 @@ def _memory_bound(side: int) -> tuple[Problem, ...]:
 
 
 _FULL = Suite(
-    KINDS,
-    slice(None),
-    (
+    tuned_kinds=KINDS,
+    tuned_blocks=slice(None),
+    tuned_tiles=None,
+    problems=(
         product(4096, 4096, 4096),
         *layer(64, 56, 64, 64),
         # Each is 256 MiB, which no GPU's cache holds.
@@ -58,7 +60,7 @@ _FULL = Suite(
         *layer(32, 56, 144, 144, groups=144),
     ),
     # At Adam's usual rate the large models' losses jump about, and no two systems would agree.
-    {
+    workloads={
         "bert-base": Transformer(16, 512, 768, 12, 3072, 30522, depth=12, learning_rate=1e-5),
         "resnet-10": ResNet(128, 56, (64, 128, 256, 512), learning_rate=1e-4),
         "wide": Plain(4096, (), (4096, 4096, 4096), learning_rate=1e-5),
@@ -69,10 +71,11 @@ _FULL = Suite(
     compiles_pytorch=True,
 )
 _SMALL = Suite(
-    KINDS[:1],
-    slice(-2, None),
-    (product(40, 64, 36, "NT"), *layer(2, 8, 4, 8, stride=2), *_memory_bound(48)),
-    {"mlp": Plain(8, (), (16,))},
+    tuned_kinds=KINDS[:1],
+    tuned_blocks=slice(-2, None),
+    tuned_tiles=1,
+    problems=(product(40, 64, 36, "NT"), *layer(2, 8, 4, 8, stride=2), *_memory_bound(48)),
+    workloads={"mlp": Plain(8, (), (16,))},
     timed_seconds=0.05,
     compiles_pytorch=False,
 )

@@ -20,7 +20,7 @@ def describe(index):
     return {"model": "Card", "driver": "made-up", "simulated": False, "blocks": ["a", "b", "c"]}
 
 
-def block_rate(index, kind, block):
+def block_rate(index, suite, kind, block):
     return {"gflops": {"b": float("nan"), "c": 7.0}[block]}
 
 

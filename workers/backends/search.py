@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -41,7 +42,9 @@ KINDS = (
 _GROUPS_A_UNIT = 8
 # Too short to be split, so the block alone is measured.
 _INNER = 512
-_RUNS = 4
+_RUNS = 3
+# A run that takes this long is not repeated, since chance adds little to it.
+_LONG_SECONDS = 1
 _SAME = Window((1, 1), "SAME")
 
 
@@ -49,9 +52,12 @@ def search(device: cl.Device, kinds: tuple[str, ...], seconds: float) -> Iterato
     """The rates for each kind in turn. A kind is begun only while there is time left."""
     deadline = time.monotonic() + seconds
     for kind in kinds:
-        measure = measurer(device, kind)
-        found = ((x.name, measure(x.name)) for x in candidates(device))
-        yield tuple((kind, name, rate) for name, rate in found if rate > 0)
+        measure, rates = measurer(device, kind), []
+        for block in candidates(device):
+            with suppress(DataflowError):
+                if (rate := measure(block.name)) > 0:
+                    rates.append((kind, block.name, rate))
+        yield tuple(rates)
         if time.monotonic() > deadline:
             return
 
@@ -60,8 +66,7 @@ def candidates(device: cl.Device) -> list[Block]:
     return fitting_blocks(target_of(device, "gpu"), dtypes.float32.size)
 
 
-def _problem(kind: str, units: int) -> tuple[Primitive, Shape, Shape]:
-    tiles = _GROUPS_A_UNIT * units
+def _problem(kind: str, tiles: int) -> tuple[Primitive, Shape, Shape]:
     across = max(math.isqrt(tiles), 1)
     rows, columns = 128 * -(-tiles // across), 128 * across
     images = -(-tiles // 2), 16, 16, 64
@@ -77,10 +82,13 @@ def _problem(kind: str, units: int) -> tuple[Primitive, Shape, Shape]:
     return MatMul(flip_a, flip_b), a[:: -1 if flip_a else 1], b[:: -1 if flip_b else 1]
 
 
-def measurer(device: cl.Device, kind: str) -> Callable[[str], float]:
-    """A function from a block's name to its GFLOP/s: zero if it cannot run, NaN if it is wrong."""
+def measurer(device: cl.Device, kind: str, tiles: int | None = None) -> Callable[[str], float]:
+    """A function from a block's name to its GFLOP/s: zero if it is too large, NaN if it is wrong.
+
+    The problem's result has `tiles` of the largest blocks, or by default enough to fill the device.
+    """
     untuned = target_of(device, "gpu")
-    primitive, *shapes = _problem(kind, untuned.compute_units)
+    primitive, *shapes = _problem(kind, tiles or _GROUPS_A_UNIT * untuned.compute_units)
     rng = np.random.default_rng(0)
     # Small whole numbers add exactly, in any order.
     arrays = [rng.integers(-3, 4, shape, np.int8).astype(np.float32) for shape in shapes]
@@ -99,10 +107,8 @@ def measurer(device: cl.Device, kind: str) -> Callable[[str], float]:
             for memory, array in zip(blocks, (*arrays, actual), strict=True):
                 backend.write(memory, array)
             (launch,) = backend.prepare([Call(kernel, (a, b), (out,))])
-            seconds = min(_timed(backend, launch) for _ in range(_RUNS))
+            seconds = _least_seconds(backend, launch)
             backend.read(out, actual)
-        except DataflowError:
-            return 0
         finally:
             for memory in blocks:
                 backend.release(memory)
@@ -112,6 +118,16 @@ def measurer(device: cl.Device, kind: str) -> Callable[[str], float]:
         return primitive.flops(result, *types) / seconds / 1e9 if backend.target == target else 0
 
     return measure
+
+
+def _least_seconds(backend: OpenCLBackend, launch: Callable[[], object]) -> float:
+    """The first launch is not counted: some drivers finish compiling in it."""
+    launch()
+    backend.finish()
+    least = _timed(backend, launch)
+    for _ in range(_RUNS - 1 if least < _LONG_SECONDS else 0):
+        least = min(least, _timed(backend, launch))
+    return least
 
 
 def _timed(backend: OpenCLBackend, launch: Callable[[], object]) -> float:

@@ -78,7 +78,7 @@ def test_the_command_measures_saves_and_forgets(monkeypatch, capsys):
 
 @pytest.mark.parametrize("kind", search.KINDS)
 def test_each_problem_of_the_search_is_of_its_kind_and_fills_the_device(kind):
-    primitive, *shapes = search._problem(kind, CARD.compute_units)
+    primitive, *shapes = search._problem(kind, search._GROUPS_A_UNIT * CARD.compute_units)
     types = tuple(TensorType(dtypes.float32, shape) for shape in shapes)
     kernel = Kernel(types, (Instruction(primitive, (0, 1), primitive.infer(*types)),), (2,))
     for name, items in ((LARGE, 256), (SMALL, 64)):
