@@ -86,8 +86,8 @@ def may_hold_code(folder: Path) -> bool:
 # Limits and memory
 
 
-def limit(kind: Literal["NOFILE", "AS", "DATA"]) -> int | None:
-    """The process's limit on open files, or on bytes of address space or of data, if it has one."""
+def limit(kind: Literal["NOFILE", "AS", "DATA", "FSIZE"]) -> int | None:
+    """The process's limit on open files, or on the bytes of its addresses, its data or a file."""
     if sys.platform != "win32":
         with suppress(ImportError):
             import resource
@@ -120,6 +120,21 @@ def widen_stacks(nbytes: int) -> None:
         libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(max(size.value, nbytes)))
         libc.pthread_setattr_default_np(attributes)
         libc.pthread_attr_destroy(attributes)
+
+
+# Forks
+
+
+def after_fork(action: Callable[[], None]) -> None:
+    """Do this in each forked child."""
+    if sys.platform != "win32" and hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=action)
+
+
+def skip_native_exit_handlers() -> None:
+    """End the process, with its status, as soon as Python has finished. It takes glibc."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "on_exit"):
+        libc.on_exit(libc._exit, None)
 
 
 # Cores

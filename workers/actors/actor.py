@@ -49,7 +49,7 @@ class ActorWorker(Worker):
             return Raised(portable(error, f"the worker of pid {os.getpid()}"))
         finally:
             if method == "close":
-                # Ray makes each call on another thread, and glibc keeps what each has freed.
+                # Calls come on several threads, and glibc keeps what each has freed.
                 system.trim_heap()
 
     def relay(self, session: int, message: Message, wants_report: bool) -> Message | None:

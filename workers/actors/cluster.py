@@ -8,15 +8,16 @@ import socket
 import sys
 import threading
 import warnings
-from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
 import psutil
 
+from dataflow import system
 from dataflow.errors import BadValueError, UnavailableError, UnimplementedError
-from workers.actors import private_ray
+from workers.actors import forks, masks, private_ray, ray_settings
+from workers.actors.supervisor import in_thread
 
 _CONNECT_SECONDS = 10
 
@@ -24,6 +25,8 @@ _lock = threading.Lock()
 _joining: Future[None] | None = None
 _address_given: str | None = None
 _private_address: str | None = None
+
+system.after_fork(forks.abandon_ray)
 
 
 def join_if_shared(address: str | None) -> bool:
@@ -41,6 +44,8 @@ def join(address: str | None) -> None:
     with _lock:
         if _joining is not None and not _joining.done():
             _joining.exception()  # a start that Ctrl-C left running
+        if private_ray.failure():
+            sys.modules["ray"].shutdown()
         if _joined():
             _require_same(address)
             return
@@ -56,9 +61,7 @@ def join(address: str | None) -> None:
         logging.getLogger("ray.widgets").setLevel(logging.WARNING)
         _address_given = address
         for is_last in (False, True):
-            _joining = _in_lasting_thread(
-                _start if address == "local" else partial(_connect, address)
-            )
+            _joining = in_thread(_start if address == "local" else partial(_connect, address))
             try:
                 _joining.result()
                 return
@@ -124,16 +127,17 @@ def _connect(address: str) -> None:
             "this machine runs no Ray node, and a Session must run on a host of the cluster. Send "
             "the script there with `ray job submit`, or add this machine with `ray start`."
         )
-    import ray
+    with ray_settings.environment(masks.for_ray()):
+        import ray
 
-    ray.init(address=address, logging_level=logging.ERROR)
+        ray.init(address=address, logging_level=logging.ERROR)
 
 
 def _runs_a_node() -> bool:
     """Whether a raylet runs here. One at an address that is not ours is another container's."""
     for process in psutil.process_iter(["name"]):
         with suppress(psutil.Error, OSError):
-            if process.info["name"] == "raylet":
+            if process.info["name"] in ("raylet", "raylet.exe"):
                 for word in process.cmdline():
                     if word.startswith("--node_ip_address="):
                         host = word.partition("=")[2]
@@ -141,23 +145,3 @@ def _runs_a_node() -> bool:
                         socket.create_server((host, 0), family=family).close()
                 return True
     return False
-
-
-def _in_lasting_thread(function: Callable[[], None]) -> Future[None]:
-    """Linux ends Ray's processes with the thread that started them, and the caller's may be brief.
-
-    Away from the main thread, Ray also leaves the user's SIGTERM handler alone.
-    """
-    future: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            function()
-        except BaseException as error:
-            future.set_exception(error)
-        else:
-            future.set_result(None)
-            threading.Event().wait()
-
-    threading.Thread(target=run, name="dataflow Ray", daemon=True).start()
-    return future

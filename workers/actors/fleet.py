@@ -22,7 +22,7 @@ from workers.actors.steward import Steward
 from workers.discovery import isolation
 from workers.discovery.hosts import Host, core_unit
 from workers.discovery.survey import Survey
-from workers.driver.watch import patience
+from workers.patience import patience
 
 # Starting a process on a busy host, and then listing and testing its devices.
 _START_SECONDS = 30.0

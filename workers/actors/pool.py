@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -21,8 +21,8 @@ from workers.driver.watch import is_stopped
 # For each host. Each is a process of some 150 MB, and takes a second or two to start again.
 _IDLE_ACTORS = 8
 
-# The Ray job, the host, what the actor drives, its cores, and which of several that are alike.
-_Key: TypeAlias = tuple[str | None, str, Hardware, tuple[int, ...], int]
+# `remote.origin`, the host, what the actor drives, its cores, and which of several alike.
+_Key: TypeAlias = tuple[Hashable, str, Hardware, tuple[int, ...], int]
 
 _lock = threading.Lock()
 _handles: dict[_Key, ActorHandle] = {}
@@ -30,14 +30,14 @@ _handles: dict[_Key, ActorHandle] = {}
 
 def hire(seats: Sequence[Seat]) -> list[ActorHandle]:
     alike: Counter[tuple[str, Hardware, tuple[int, ...]]] = Counter()
-    hired = []
+    hired, origin = [], remote.origin()
     with _lock:
         for seat in seats:
             hardware = seat.hardware
             if hardware.identity == "cpu":
                 hardware = replace(hardware, kind="CPU", simulated=None)
             sort = seat.node or remote.here(), hardware, seat.cores
-            key = remote.job(), *sort, alike[sort]
+            key = origin, *sort, alike[sort]
             alike[sort] += 1
             handle = _handles.pop(key) if key in _handles else ActorHandle(key)
             _handles[key] = handle
@@ -47,7 +47,7 @@ def hire(seats: Sequence[Seat]) -> list[ActorHandle]:
         for handle in reversed(list(_handles.values())):
             if not handle.users:
                 idle[handle.node] += 1
-                if idle[handle.node] > _IDLE_ACTORS:
+                if idle[handle.node] > _IDLE_ACTORS or handle.origin != origin:
                     handle.retire()
     return hired
 
@@ -56,7 +56,7 @@ class ActorHandle:
     def __init__(self, key: _Key) -> None:
         self._key = key
         self.users = 0
-        _, self.node, hardware, cores, _ = key
+        self.origin, self.node, hardware, cores, _ = key
         self._steward = None if self.node == remote.here() else fleet.steward(self.node)
         self._remote = remote.Remote.start(self.node, ActorWorker, hardware, cores)
         self.actor = self._remote.actor

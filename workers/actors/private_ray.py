@@ -1,12 +1,8 @@
-"""Starts a Ray for this process alone, which leaves nothing behind.
-
-Left to itself, Ray asks cloud metadata addresses where it is, joins whichever cluster last ran on
-the machine, and listens on every interface. This one does none of these.
-"""
+"""The life of a Ray for this process alone, which leaves nothing behind."""
 
 from __future__ import annotations
 
-import logging
+import atexit
 import os
 import re
 import secrets
@@ -14,72 +10,116 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from unittest import mock
+from typing import Any
 
 import psutil
 
-_SETTINGS = {
-    # Despite its name it works on Linux too, and makes the node's address loopback.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    "RAY_AUTH_MODE": "token",
-    # Ray would run the workers at low priority, and any other program could then starve a step.
-    "RAY_worker_niceness": "0",
-    # It would start an idle Python for every core.
-    "RAY_enable_worker_prestart": "0",
-    "RAY_prestart_worker_first_driver": "0",
-    # It would kill our workers when other programs fill the memory, and print a line every ten
-    # seconds while they fill the disk.
-    "RAY_memory_monitor_refresh_ms": "0",
-    "RAY_local_fs_capacity_threshold": "1",
-}
+from workers.actors import ray_settings
+from workers.actors.supervisor import Supervisor, in_thread, wait
+from workers.driver.crew import warn
 
 # A socket's path may have 103 bytes on macOS. Our folder takes 16 of them, and Ray up to 66.
 _FIT_FOR_SOCKETS = re.compile(r"/[\w./-]{1,20}", re.ASCII)
+
+_latest: PrivateRay | None = None
 
 
 class TooSlow(RuntimeError):
     """Ray's agent has a fixed 15 seconds to start, too few on a cold disk or a busy host."""
 
 
-def start() -> str:
-    """Start it and join it, and give its address. Linux ends it with the calling thread."""
-    _ensure_token()
-    folder = None if "RAY_TMPDIR" in os.environ else _new_folder()
-    # Only Ray's own processes may inherit the settings: the user's may be for another cluster.
-    with _environment(_SETTINGS):
-        import ray
-        from ray._private import auto_init_hook, ray_constants, services
+class PrivateRay:
+    def __init__(self) -> None:
+        self._folder = None if "RAY_TMPDIR" in os.environ else _new_folder()
+        self.supervisor = Supervisor(self._on_failure)
+        self._node: object = None
+        self._agents: list[psutil.Process] = []
+        # Linux ends Ray's processes with the thread that started them, and the caller's may be
+        # brief. Away from the main thread, Ray also leaves the user's SIGTERM handler alone.
+        init = partial(ray_settings.init, self._folder, self.supervisor.processes)
+        self.starting: Future[None] = in_thread(init, lasting=True)
 
-        # Ray reads these as it is imported, which the user may have done already.
-        ray_constants.ENABLE_RAY_CLUSTER = False
-        ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
-        # Ray would answer a plain SIGTERM to the user's process with a C++ stack trace.
-        ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
-        # A call that comes after a shutdown would otherwise start another Ray, with the defaults.
-        auto_init_hook.enable_auto_connect = False
-        # This server asks the metadata addresses even with the dashboard off, and has no switch.
-        with mock.patch.object(services, "start_api_server", return_value=(None, None)):
-            try:
-                ray.init(
-                    address="local",
-                    include_dashboard=False,
-                    logging_level=logging.ERROR,
-                    # Ray opens its folder to every user, so it lies inside a closed one.
-                    _temp_dir=folder and os.path.join(folder, "ray"),
-                )
-            except Exception as error:
-                logs = f"Ray's logs are under {folder or os.environ['RAY_TMPDIR']}."
-                if "timed out during startup" in str(error):
-                    busy = "its node did not come up in time, as on a very busy machine"
-                    raise TooSlow(f"{busy}. {logs}") from error
-                raise RuntimeError(f"{error} ({logs})") from error
-    _post_sentinel(folder)
-    return str(ray.get_runtime_context().gcs_address)
+    @property
+    def is_joined(self) -> bool:
+        """False once anyone has called `ray.shutdown`."""
+        return self._node is not None and self._node is _joined_node()
+
+    def await_start(self) -> None:
+        logs = f"Ray's logs are under {self._folder or os.environ['RAY_TMPDIR']}."
+        if not wait(self.starting, partial(self.supervisor.failure, "gcs_server")):
+            # That thread is stuck for good, and has the lock that this would wait for.
+            atexit.unregister(sys.modules["ray"].shutdown)
+            raise RuntimeError(f"{self.supervisor.failure()}. {logs}")
+        if error := self.starting.exception():
+            self.supervisor.fail("it could not start")
+            if isinstance(error, ChildProcessError) or "timed out during startup" in str(error):
+                busy = "its node did not come up, as on a very busy machine or under a low `ulimit`"
+                raise TooSlow(f"{busy}. {logs}") from error
+            raise RuntimeError(f"{error} ({logs})") from error
+        self._node = _joined_node()
+        self._post_sentinel()
+        self.supervisor.watch()
+
+    def end_with_script(self, pid: int) -> None:
+        with suppress(OSError):
+            self._sentinel_input.write(b"%d\n" % pid)
+
+    def _post_sentinel(self) -> None:
+        script = str(Path(__file__).with_name("sentinel.py"))
+        sentinel = subprocess.Popen(
+            [sys.executable, "-P", script, self._folder or ""],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self._sentinel_input: Any = sentinel.stdin
+        # This keeps its input open to the very end of the process, after Ray's own exit handlers.
+        threading.Thread(target=sentinel.wait, name="dataflow sentinel", daemon=True).start()
+        with suppress(psutil.Error):
+            raylet = psutil.Process(self.supervisor.processes["raylet"].pid)
+            self._agents = raylet.children(recursive=True)
+        for agent in self._agents:
+            self.end_with_script(agent.pid)
+
+    def _on_failure(self, why: str) -> None:
+        for agent in self._agents:
+            with suppress(psutil.Error):
+                agent.kill()
+        if self.is_joined:
+            warn(
+                f"The private Ray has failed: {why}. Workers that are still running keep their "
+                "variables, and another Ray starts when one is needed."
+            )
+
+
+def start() -> str:
+    """Start it and join it, and give its address."""
+    global _latest
+    if _latest is None or _latest.starting.done():
+        _ensure_token()
+        _latest = PrivateRay()
+    _latest.await_start()
+    return str(sys.modules["ray"].get_runtime_context().gcs_address)
+
+
+def joined() -> PrivateRay | None:
+    """The private Ray that this process is in, though it may have failed."""
+    return _latest if _latest and _latest.is_joined else None
+
+
+def failure() -> str:
+    """What has become of the private Ray that this process is in, if it has failed."""
+    return private.supervisor.failure() if (private := joined()) else ""
+
+
+def _joined_node() -> object:
+    return sys.modules["ray._private.worker"].global_worker.node
 
 
 def _ensure_token() -> None:
@@ -96,32 +136,3 @@ def _new_folder() -> str:
             with suppress(OSError):
                 return tempfile.mkdtemp(prefix="df-", dir=place)
     return tempfile.mkdtemp(prefix="df-")
-
-
-@contextmanager
-def _environment(settings: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in settings if name in os.environ}
-    os.environ.update(settings)
-    try:
-        yield
-    finally:
-        for name in settings.keys() - before.keys():
-            os.environ.pop(name, None)
-        os.environ.update(before)
-
-
-def _post_sentinel(folder: str | None) -> None:
-    agents = []
-    for child in psutil.Process().children():
-        with suppress(psutil.Error):
-            if child.name() == "raylet":
-                agents += [str(agent.pid) for agent in child.children()]
-    sentinel = subprocess.Popen(
-        [sys.executable, "-P", str(Path(__file__).with_name("sentinel.py")), folder or "", *agents],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    )
-    # This keeps its input open to the very end of the process, after Ray's own exit handlers.
-    threading.Thread(target=sentinel.wait, name="dataflow sentinel", daemon=True).start()

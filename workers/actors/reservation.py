@@ -28,7 +28,7 @@ from dataflow.errors import UnavailableError
 from workers.actors import fleet, remote
 from workers.devices import Seat
 from workers.discovery.hosts import card_unit, core_unit
-from workers.driver.watch import patience
+from workers.patience import patience
 
 _GRANT_SECONDS = 4.0
 _RELEASE_SECONDS = 2.0

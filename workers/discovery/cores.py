@@ -12,6 +12,7 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from dataflow import system
+from workers.discovery import control_groups
 
 
 def usable() -> list[int]:
@@ -30,24 +31,9 @@ def usable() -> list[int]:
 
 def quota(root: Path = Path("/")) -> float:
     """How many cores' worth of time the process's control group, and those above it, allow."""
-    limits = [math.inf]
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if not controllers:
-                mount, files = root / "sys/fs/cgroup", ["cpu.max"]
-            elif "cpu" in controllers.split(","):
-                mount, files = root / "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-            else:
-                continue
-            own = Path(group.lstrip("/"))
-            for folder in (own, *own.parents):
-                # No limit reads as "max" or as -1.
-                with suppress(OSError, ValueError):
-                    words = " ".join((mount / folder / x).read_text() for x in files).split()
-                    allowed, period = map(int, words)
-                    limits += [allowed / period] * (allowed > 0)
-    return min(limits)
+    legacy = ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+    limits = control_groups.limits("cpu", ["cpu.max"], legacy, root)
+    return min((allowed / period for allowed, period in limits), default=math.inf)
 
 
 def divide(cores: Sequence[int], wanted: Sequence[int | None]) -> list[tuple[int, ...]]:
@@ -56,9 +42,6 @@ def divide(cores: Sequence[int], wanted: Sequence[int | None]) -> list[tuple[int
     share = max(rest // max(wanted.count(None), 1), 1)
     supply = cycle(cores)
     return [tuple(islice(supply, count or share)) for count in wanted]
-
-
-confine = system.confine
 
 
 @cache

@@ -6,11 +6,12 @@ import errno
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from dataflow import switches, system
 from dataflow.errors import ResourceExhaustedError, UnavailableError
 from placement.topology import Topology
-from workers.actors import cluster
+from workers.actors import cluster, private_ray
 from workers.devices import Seat
 from workers.driver import launch
 from workers.driver.crew import Crew
@@ -41,7 +42,7 @@ class Hosting:
     def launch(self, seats: Sequence[Seat]) -> tuple[Crew, DriverTransport]:
         try:
             if self._uses_ray():
-                return launch.on_ray(seats, self.address, shared=self.transport == "auto")
+                return self._on_ray(seats)
             return launch.on_threads(seats)
         except OSError as error:
             if error.errno not in (errno.EMFILE, errno.ENFILE):
@@ -54,6 +55,16 @@ class Hosting:
 
     def measure(self, seats: Sequence[Seat]) -> Topology:
         return calibrated(seats, self.launch, self.transport)
+
+    def _on_ray(self, seats: Sequence[Seat]) -> tuple[Crew, DriverTransport]:
+        attempt = partial(launch.on_ray, seats, self.address, shared=self.transport == "auto")
+        try:
+            return attempt()
+        except UnavailableError:
+            if not private_ray.failure():
+                raise
+        # It failed as the workers were starting, and joining again replaces it.
+        return attempt()
 
     def _uses_ray(self) -> bool:
         return switches.enabled("ray") or self.address is not None or self.transport == "ray"

@@ -22,8 +22,10 @@ from workers.discovery.survey import Hardware
 from workers.driver import watch
 from workers.driver.crew import Crew, warn
 from workers.execution.worker import Settings, Worker
+from workers.patience import patience
+from workers.transport import one_host
 from workers.transport.base import DriverTransport
-from workers.transport.shared import SharedDriverEnd, Spins
+from workers.transport.shared import Spins
 
 # An actor may have died while no Session was using it, or die as it starts.
 _LAUNCHES = 3
@@ -32,12 +34,12 @@ _LAUNCHES = 3
 def on_ray(
     seats: Sequence[Seat], address: str | None, shared: bool
 ) -> tuple[Crew, DriverTransport]:
+    # A bad setting is refused before anything starts.
+    patience()
     cluster.join(address)
     from workers.actors import pool, remote
     from workers.transport.object_store import StoreDriverEnd
 
-    # A bad setting is refused before any actor is hired.
-    watch.patience()
     here, launches = remote.here(), 1
     spread = any(seat.node not in ("", here) for seat in seats)
     while True:
@@ -49,7 +51,7 @@ def on_ray(
         elif spread:
             connect = partial(_mesh, crew, seats, here)
         else:
-            connect = partial(SharedDriverEnd, *_who_spins(seats))
+            connect = partial(one_host.driver_end, crew.call, *_who_spins(seats))
         try:
             opened = _open(crew, connect, *_terms(seats))
             remote.known_pids.extend(pid for pid in crew.pids if pid not in remote.known_pids)
@@ -128,7 +130,7 @@ def _open_locally(
     crew = Crew([LocalHandle(worker) for worker in workers], names)
     # A thread that spins would keep Python's lock from the one that it waits for.
     nobody = dict.fromkeys(range(len(names)), False)
-    return _open(crew, partial(SharedDriverEnd, nobody), limits, settings)
+    return _open(crew, partial(one_host.driver_end, crew.call, nobody), limits, settings)
 
 
 def _open(

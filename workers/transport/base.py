@@ -13,6 +13,7 @@ last that it was ordered to run.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from mmap import PAGESIZE, mmap
 from typing import Any, Protocol, TypeAlias
@@ -97,6 +98,10 @@ class Slots:
 
     def __call__(self, edges: Sequence[Edge]) -> dict[int, np.ndarray]:
         """They are cut the same way in every process."""
+        if self.memory is not None:
+            # One that no plan uses, as after a run that did not fit, only takes up address space.
+            used, self.memory = weakref.ref(self.memory), None
+            self.memory = used()
         owners = [edge for edge in edges if edge.reuses is None]
         needed = sum(_padded(edge.nbytes) for edge in owners)
         if self.memory is None or needed > len(self.memory):

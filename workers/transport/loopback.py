@@ -64,19 +64,21 @@ class LoopbackTicket:
 class LoopbackWorkerEnd(_End):
     def __init__(self, ticket: LoopbackTicket) -> None:
         super().__init__(ticket.device, ticket.secret, watched=[DRIVER])
-        self._pair = self._wakeup, self._waker = socket.socketpair()
+        # Being connected to itself, it hears nobody else.
+        self._wakeup = self._bell = socket.socket(type=socket.SOCK_DGRAM)
+        self._bell.bind(("127.0.0.1", 0))
+        self._bell.connect(self._bell.getsockname())
 
     def start(self) -> None:
         self._wire.await_connections()
 
     def interrupt(self) -> None:
         with suppress(OSError):
-            self._waker.send(b".")
+            self._bell.send(b".")
 
     def close(self) -> None:
         super().close()
-        for end in self._pair:
-            end.close()
+        self._bell.close()
 
 
 class LoopbackDriverEnd(_End):

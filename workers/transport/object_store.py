@@ -9,9 +9,10 @@ from __future__ import annotations
 import math
 import queue
 import threading
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,6 +21,7 @@ import ray
 
 from dataflow import system
 from placement.topology import DRIVER
+from workers.actors import private_ray
 from workers.actors.remote import job, translated
 from workers.driver.watch import WorkerDied
 from workers.interrupts import uninterrupted
@@ -99,6 +101,7 @@ class StoreWorkerEnd:
 class StoreDriverEnd:
     def __init__(self, session: int, actors: Sequence[Any]) -> None:
         self._session, self._actors, self._job = session, tuple(actors), job()
+        self._private_ray = private_ray.joined()
         self.slots = Slots(system.private_memory)
         self._open_calls: dict[int, ray.ObjectRef] = {}
         self._awaited_runs: dict[int, int] = {}
@@ -113,22 +116,37 @@ class StoreDriverEnd:
         """It never spins."""
 
     def post(self, destination: int, kind: int, run: int, subject: int, cargo: Cargo) -> None:
-        if self._job != job():
+        if self.severed() or self._job != job():
             return
         message = kind, run, DRIVER, subject, cargo
         wants_report = destination not in self._open_calls or run > self._awaited_runs[destination]
-        with uninterrupted():
+        with uninterrupted(), self._unless_severed():
             call = _relay(self._actors[destination], self._session, message, wants_report)
             if wants_report:
                 self._awaited_runs[destination], self._open_calls[destination] = run, call
 
     def receive(self, timeout: float | None) -> Iterable[Message]:
+        if self.severed():
+            time.sleep(max(timeout or 0, 0))
+            return []
         if self._job != job():
             # The user has shut Ray down, and a call now might start another, with Ray's defaults.
             return [(GONE, 0, device, 0, NO_CARGO) for device in range(len(self._actors))]
         devices = {call: device for device, call in self._open_calls.items()}
-        ready, _ = ray.wait(list(devices), timeout=timeout)
-        return [self._result(devices[call]) for call in ready]
+        reports = []
+        with self._unless_severed():
+            ready, _ = ray.wait(list(devices), timeout=timeout)
+            reports = [self._result(devices[call]) for call in ready]
+        return [] if self.severed() else reports
+
+    @contextmanager
+    def _unless_severed(self) -> Iterator[None]:
+        """What a failing Ray raises says nothing of the workers."""
+        try:
+            yield
+        except Exception:
+            if not self.severed():
+                raise
 
     def _result(self, device: int) -> Message:
         try:
@@ -140,8 +158,9 @@ class StoreDriverEnd:
         return report or (GONE, 0, device, 0, NO_CARGO)
 
     def severed(self) -> tuple[int, ...]:
-        """A call that fails gives GONE."""
-        return ()
+        """All of them, once a private Ray has failed. Their workers may well be alive."""
+        has_failed = self._private_ray and self._private_ray.supervisor.failure()
+        return tuple(range(len(self._actors))) if has_failed else ()
 
     def close(self) -> None:
         self._open_calls.clear()
