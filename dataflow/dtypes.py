@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dataflow.conversion import as_numpy
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.namespaces import publish
 
@@ -168,11 +169,11 @@ def to_array(value: Any, dtype: DType | None = None) -> np.ndarray:
     fit, int32. Floats may lose precision, but no fraction is cut off and no integer wraps.
     """
     try:
-        array = np.asarray(value)
+        array = as_numpy(value)
+    except BadValueError:
+        raise
     except ValueError as error:
         raise BadValueError(f"The value is not a rectangular array: {error}") from None
-    if array is not value and isinstance(value, np.ndarray) and np.ma.is_masked(value):
-        raise BadValueError("A tensor has no mask. Say what stands for the gaps, with `.filled`.")
     if dtype is string or (dtype is None and array.dtype.kind in "SUO"):
         return _strings(value, "strings" if dtype else "numbers or strings")
     if array.dtype.kind == "c" and (dtype is None or dtype.is_complex):

@@ -3,7 +3,8 @@
 Each row has three hashes: of its inputs, of its labels and weights, and of both. Arrays are known
 by the sums of those. An iterable is known by the smallest that its first pass gave (a bottom-k
 sketch). But it may crop, flip or sample at random, so it counts as other data only if it differs
-from the sketch by clearly more than it differs from itself.
+from the sketch by clearly more than it differs from itself. If no input ever repeats, what is left
+to compare is the means of the inputs, and of their products with the labels.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from dataflow import nest
 from dataflow.conversion import is_sparse
 from dataflow.stored import Count
 from workers.fitting.batches import Batch, rows_of
+from workers.fitting.moments import Moments
 from workers.fitting.sources import Arrays, Source
 
 # What to call each hash, in the order in which a difference is looked for.
@@ -33,7 +35,7 @@ _FEWEST_COLUMNS, _MOST_COLUMNS, _RUNS = 64, 4096, 8
 _CHUNK_VALUES = 1 << 20
 # What one look at an iterable may read. A one-shot iterator's batches wait in memory.
 _LOOK_ROWS, _LOOK_BYTES, _HELD_BYTES = 1 << 16, 1 << 28, 1 << 25
-_FURTHER_LOOKS = 4
+_LOOKS, _MOST_LOOKS = 5, 32
 
 # How many of one sketch's rows another has, and how many it would have if the data were the same.
 Tally = tuple[Count, Count]
@@ -46,6 +48,7 @@ class Sketch(Struct):
     rows: Count = 0
     is_whole: bool = False
     again: list[Tally] = field(default_factory=list)
+    moments: Moments = field(default_factory=Moments)
 
     def __post_init__(self) -> None:
         if any(len(x) % 8 for x in self.hashes) or len(self.again) not in (0, len(_PARTS)):
@@ -57,6 +60,7 @@ class Sketch(Struct):
         for number, batch in enumerate(batches, 1):
             if is_first and (left is not None or self.rows < 2 * _LOOK_ROWS):
                 self._add(_hashes(batch))
+                self.moments.add(batch)
                 self.is_whole = number == left
             elif self.is_whole and (not self.again or self.again[0][1] < _KEPT // 4):
                 self.again = _added(self.again, self._tally(_hashes(batch)))
@@ -65,36 +69,47 @@ class Sketch(Struct):
             yield batch
         self.is_whole |= is_first and self.rows > 0
 
-    def difference(self, source: Source, seed: int) -> str | None:
-        """What of the source is clearly not what was recorded."""
+    def difference(self, source: Source, is_done: bool) -> str | None:
+        """What of the source is clearly not what was recorded. `is_done` if none will be read."""
         if not self.rows:
             return None
         budget = (self.rows + 1, _HELD_BYTES) if source.is_one_shot else (_LOOK_ROWS, _LOOK_BYTES)
-        batches = source.preview((seed, 0))
+        batches = source.preview((0, 0))
         fresh = _look(batches, *budget)
-        ours, theirs = fresh._has(self), self._has(fresh)
-        found = (_added(theirs, ours) if fresh.is_whole else theirs) if self.is_whole else ours
-        if all(hits == trials for hits, trials in found):
+        if _is_all(found := self._shared_with(fresh)):
             return None
+        looks = [fresh]
         if not self.is_whole and not fresh.is_whole:
             usual = fresh._has(_look(batches, *budget))
             # Sorted rows repeat their labels for a long while, and then change.
             usual[_LABELS] = 0, 0
         elif source.is_one_shot:
-            # There is no second look, so a whole pass is taken to be repeatable.
-            usual = [(_KEPT, _KEPT) if self.is_whole else (0, 0)] * len(_PARTS)
+            # There is no second look. If in doubt, old results must not pass for this data's.
+            usual = [(_KEPT, _KEPT) if self.is_whole and is_done else (0, 0)] * len(_PARTS)
         elif self.again and not fresh.is_whole:
             usual = self.again
         else:
             usual = []
-            for number in range(1, 1 + (_FURTHER_LOOKS if fresh.is_whole else 1)):
+            while len(looks) < _looks_wanted(fresh, usual):
                 source.end_epoch()
                 source.begin_epoch()
-                usual = _added(usual, fresh._has(_look(source.preview((seed, number)), *budget)))
+                looks.append(_look(source.preview((0, len(looks))), *budget))
+                if fresh.is_whole and _is_all(self._shared_with(looks[-1])):
+                    return None
+                usual = _added(usual, fresh._has(looks[-1]))
         for part, name in enumerate(_PARTS):
             if _falls_short(found[part], usual[part], fresh.is_whole and part != _LABELS):
                 return name
+        is_comparable = self.is_whole and len(looks) >= _LOOKS
+        if is_comparable and self.moments.stands_out([look.moments for look in looks]):
+            return "inputs or labels"
         return None
+
+    def _shared_with(self, fresh: Sketch) -> list[Tally]:
+        """Only a whole pass can be expected to have the other's rows, if either is one."""
+        if not self.is_whole:
+            return fresh._has(self)
+        return _added(self._has(fresh), fresh._has(self)) if fresh.is_whole else self._has(fresh)
 
     def _part(self, part: int) -> np.ndarray:
         return np.frombuffer(self.hashes[part], "<u8")
@@ -143,10 +158,10 @@ class Fingerprint(Struct):
                 sketch._add(hashes)
         return cls(sums.tolist(), order, sketch if sketch.rows else Sketch())
 
-    def difference(self, other: Fingerprint, source: Source, seed: int) -> str | None:
+    def difference(self, other: Fingerprint, source: Source, is_done: bool) -> str | None:
         """What differs in `source`, whose fingerprint so far is `other`."""
         if not (self.sums and other.sums):
-            return self.sketch.difference(source, seed)
+            return self.sketch.difference(source, is_done)
         pairs = zip(_PARTS, self.sums, other.sums, strict=False)
         return next((name for name, ours, theirs in pairs if ours != theirs), None)
 
@@ -155,11 +170,24 @@ def _look(batches: Iterator[Batch], rows: int, size: int) -> Sketch:
     sketch = Sketch()
     for batch in batches:
         sketch._add(_hashes(batch))
+        sketch.moments.add(batch)
         size -= batch.nbytes
         if sketch.rows >= rows or size <= 0:
             return sketch
     sketch.is_whole = True
     return sketch
+
+
+def _looks_wanted(first: Sketch, usual: list[Tally]) -> int:
+    if not first.is_whole:
+        return 2
+    # A few batches may well be transformed alike several times running.
+    affordable = _LOOK_ROWS // 8 // max(1, first.rows) if _is_all(usual) else 0
+    return max(_LOOKS, min(_MOST_LOOKS, affordable))
+
+
+def _is_all(tallies: list[Tally]) -> bool:
+    return all(hits == trials for hits, trials in tallies)
 
 
 def _added(first: list[Tally], second: list[Tally]) -> list[Tally]:

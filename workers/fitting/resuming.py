@@ -156,18 +156,20 @@ class Resumable:
         self.job.facts, self.job.settings = jobs.described(model, course, trace)
 
     def _require_same_data(self, saved: Saved) -> None:
-        course, theirs, seed = self._course, saved.job, saved.position.seed
+        course, theirs = self._course, saved.job
         if theirs is None:
             if len(cut := saved.position.cut) == len(self._cut) == 2 and cut[0] != self._cut[0]:
                 raise self._refusal(saved, ["the number of rows"])
             return
-        if part := theirs.training.difference(self.job.training, course.data, seed):
+        if part := theirs.training.difference(self.job.training, course.data, self.is_done):
             raise self._refusal(saved, [f"the training data's {part}"])
         is_reordered = theirs.training.order != self.job.training.order
         if is_reordered and saved.position.taken and not self.is_done:
             raise self._refusal(saved, ["the order of the rows, partway through which it was made"])
         if self.is_done and course.validation and self.job.validation and theirs.validation:
-            part = theirs.validation.difference(self.job.validation, course.validation, 0)
+            part = theirs.validation.difference(
+                self.job.validation, course.validation, is_done=True
+            )
             if part:
                 raise self._refusal(saved, [f"the validation data's {part}"])
 

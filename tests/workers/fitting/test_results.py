@@ -244,6 +244,7 @@ def test_tables_and_sparse_rows_are_numbers(form, tmp_path):
     model = passing([3], loss="mse")
     assert model.predict(form, 2).tolist() == ROWS.tolist()
     assert model.evaluate([(form, form)]) == 0
+    assert model.session.run(model.output, {model.input: form}).tolist() == ROWS.tolist()
     arguments = {"validation_split": 0.3, "checkpoint_dir": tmp_path}
     assert model.fit(form, ROWS + 1, 2, **arguments).history == {"loss": [1], "val_loss": [1]}
     assert model.fit(ROWS, ROWS + 1, 2, 2, **arguments).epoch == [0, 1]

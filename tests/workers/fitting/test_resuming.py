@@ -225,7 +225,7 @@ def sketched(data, batches=None):
     source, sketch = source_of(Batch(data), None, None), Sketch()
     for _ in range(1 if batches else 2):
         list(itertools.islice(sketch.recording(source.open((0, 0), 0), None), batches))
-    return lambda other: sketch.difference(source_of(Batch(other), None, None), 0)
+    return lambda other: sketch.difference(source_of(Batch(other), None, None), True)
 
 
 @pytest.mark.parametrize("rows", [400, 3000])
@@ -238,6 +238,9 @@ def test_a_loader_is_told_from_another_whatever_it_does_at_random(variation, row
         assert differs(Shuffling(x, y, **how)) is None
     if variation != "noisy":
         assert differs(Shuffling(x + 1, y, **how)) == "inputs"
+    elif rows < 1600:
+        assert differs(Shuffling(x + 2, y, **how)) == "inputs or labels"
+        assert sketched(Shuffling(x, x[:, 0] > 0, **how))(Shuffling(x, x[:, 0] < 0, **how))
     if variation in ("shuffled", "a short batch dropped"):
         assert "labels" in differs(Shuffling(x, y[::-1], **how))
         fold = np.r_[x[: rows * 3 // 4], x[rows * 3 // 4 :] + 1]
