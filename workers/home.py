@@ -74,11 +74,16 @@ class Home:
     def vacate(self) -> None:
         """Free the devices, and keep the values."""
         with self._lock:
-            if self._session is not None:
-                self._carried = self._session._read_own(self._session._held_variables())
-                self._positions = iterators.positions(self._session)
-                self._session.close()
-                self._session = None
+            if (session := self._session) is not None:
+                self._keep_values()
+                session.close()
+
+    def _keep_values(self) -> None:
+        with self._lock:
+            if (session := self._session) is not None:
+                self._carried = session._read_own(session._held_variables())
+                self._positions = iterators.positions(session)
+                session._before_closing = self._session = None
 
     def _open(self, wishes: Wishes) -> None:
         from workers import session
@@ -90,6 +95,7 @@ class Home:
         opened._peer = self._peer
         opened._assign_own(self._carried)
         iterators.move_to(opened, self._positions)
+        opened._before_closing = self._keep_values
         self._session, self._wishes, self._carried = opened, wishes, {}
 
     def _read_variables(self, names: Collection[str]) -> dict[str, np.ndarray]:

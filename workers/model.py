@@ -118,7 +118,7 @@ class Model(Layer):
 
     @property
     def session(self) -> Session:
-        """The Session that holds its weights, opened on first use. Do not close it."""
+        """The Session that holds its weights, opened on first use. They outlast its closing."""
         return self._model_state.venue.session(self._model_state.graph)
 
     def compile(

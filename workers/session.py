@@ -100,6 +100,8 @@ class Session:
         )
         self._is_asynchronous = not getattr(strategy, "_synchronous", True)
         self._peer = Peer(self._graph, self)
+        # The Session that Models and functions share hands its values back as it closes.
+        self._before_closing: Callable[[], None] | None = None
 
     @property
     def graph(self) -> Graph:
@@ -150,6 +152,8 @@ class Session:
         if self._turns.is_forked or not self._open.alive:
             return
         try:
+            if self._before_closing:
+                self._before_closing()
             if self._runner.has_steps_in_progress:
                 # Their errors have nowhere else to go.
                 self._turns.if_free(self._runner.drain)

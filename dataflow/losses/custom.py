@@ -124,7 +124,7 @@ def _require_rows_to_meet(
 
 
 def _cross(a: Tensor, b: Tensor, rows: int | None) -> bool:
-    shorter, longer = sorted((a._type.shape or (), b._type.shape or ()), key=len)
+    shorter, longer = sorted((list(x._type.shape or ()) for x in (a, b)), key=len)
     if not 0 < len(shorter) < len(longer) or not shorter[0] == longer[0] == rows != 1:
         return False
     # A matrix of every pair of rows is meant to meet a vector of them.

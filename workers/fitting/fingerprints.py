@@ -94,8 +94,11 @@ class Sketch(Struct):
                 source.end_epoch()
                 source.begin_epoch()
                 looks.append(_look(source.preview((0, len(looks))), *budget))
-                if fresh.is_whole and _is_all(self._shared_with(looks[-1])):
-                    return None
+                if fresh.is_whole:
+                    pairs = zip(found, self._shared_with(looks[-1]), strict=True)
+                    found = [max(pair, key=lambda x: x[0] - x[1]) for pair in pairs]
+                    if _is_all(found):
+                        return None
                 usual = _added(usual, fresh._has(looks[-1]))
         for part, name in enumerate(_PARTS):
             if _falls_short(found[part], usual[part], fresh.is_whole and part != _LABELS):
@@ -152,7 +155,7 @@ class Fingerprint(Struct):
         for start in range(0, source.rows, step):
             hashes = _hashes(rows_of(source.data, slice(start, start + step)), columns)
             sums += np.sum(hashes, 1, np.uint64)
-            order = zlib.crc32(hashes[-1].astype("<u8"), order)
+            order = zlib.crc32(hashes[-1].astype("<u8").data, order)
             # The same rows may come from an iterable next time, if both hash all their values.
             if width <= min(columns, _MOST_COLUMNS):
                 sketch._add(hashes)

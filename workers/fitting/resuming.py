@@ -53,7 +53,7 @@ class Resumable:
         for role, source in (("training", data), ("validation", course.validation)):
             if isinstance(source, Piped):
                 source.entropy = position.entropies.setdefault(role, source.entropy)
-        validation = course.validation and Fingerprint.of(course.validation)
+        validation = Fingerprint.of(course.validation) if course.validation else None
         self.job = Job(jobs.release(), {}, {}, Fingerprint.of(data), validation)
         # A checkpoint with no job has no start of its epoch to go back to.
         self._follows_order = not (self.saved and not self.saved.job and position.batch)

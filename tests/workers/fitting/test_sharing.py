@@ -79,3 +79,11 @@ def test_weights_that_went_with_a_closed_session_are_not_replaced_in_silence(mod
             output(model, session)
         model.load_weights(tmp_path / "weights")
         assert model.predict(ONE) == 0.5
+
+
+def test_closing_a_model_s_own_session_keeps_its_weights(model):
+    model.fit(ONE, ONE)
+    with model.session as session:
+        assert output(model, session) == 0.5
+    model.fit(ONE, ONE)
+    assert model.predict(ONE) == 0.75
