@@ -63,6 +63,7 @@ class _Manifest(Versioned, frozen=True):
     random_runs: dict[str, Count]
     metadata: str  # the user's, as JSON
     iterators: dict[str, _Position] = msgspec.field(default_factory=dict)
+    later: list[str] | msgspec.UnsetType = msgspec.UNSET
 
 
 class _Index(Versioned, frozen=True):
@@ -75,6 +76,8 @@ class Contents:
     random_runs: Mapping[str, int] = field(default_factory=dict)
     metadata: Any = None
     iterators: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    # The tensors whose variables were built after the Saver.
+    later: Sequence[str] = ()
 
 
 def write(
@@ -131,6 +134,7 @@ def _store(draft: Path, file: Path, contents: Contents) -> None:
         dict(contents.random_runs),
         _as_json(contents.metadata),
         {name: _Position(*numbers) for name, numbers in contents.iterators.items()},
+        list(contents.later) or msgspec.UNSET,
     )
     encoded = msgspec.json.encode(manifest)
     header = {_KEY: encoded.decode(), f"{_KEY}.crc32": str(zlib.crc32(encoded))}
@@ -172,6 +176,7 @@ class Checkpoint:
             raise DataLossError(f"{file} is damaged: its header does not match its checksum.")
         self._manifest = stored.decode(encoded, _Manifest, VERSION, file)
         self.names = self._manifest.checksums.keys()
+        self.later = set(self._manifest.later or ())
         with stored.decoding(file):
             self.metadata = json.loads(self._manifest.metadata)
 

@@ -41,11 +41,14 @@ class HoldsVariables(Protocol):
 class Saver:
     """Writes and reads checkpoints.
 
-    By default it covers the global variables built so far, which include optimiser state and the
-    step count, the state of every random op and the position of every iterator. `var_list` narrows
-    that to some variables: a list, or a dict from the names to store them under. `max_to_keep` of
-    None or 0 keeps every checkpoint. Otherwise it counts those of this Session, and of the run that
-    this Session resumed. A folder can be moved, whatever `save_relative_paths` says.
+    By default it covers the global variables, which include optimiser state and the step count,
+    the state of every random op and the position of every iterator. `var_list` narrows that to
+    some variables: a list, or a dict from the names to store them under. `max_to_keep` of None or
+    0 keeps every checkpoint. Otherwise it counts those of this Session, and of the run that this
+    Session resumed. A folder can be moved, whatever `save_relative_paths` says.
+
+    A variable that is built after the Saver is saved too. It is restored only from a checkpoint
+    that it was as late for, so a new head on a trained model starts afresh.
     """
 
     def __init__(
@@ -58,7 +61,7 @@ class Saver:
     ) -> None:
         # It covers the random ops whose names begin so.
         self._random_prefix = "" if var_list is None else None
-        self._covers_iterators = var_list is None
+        self._covers_graph = var_list is None
         if var_list is None:
             var_list = get_default_graph().get_collection(GraphKeys.GLOBAL_VARIABLES)
         self._variables = _by_name(var_list)
@@ -100,8 +103,9 @@ class Saver:
         with checkpoints.opened(Path(save_path)) as checkpoint:
             if checkpoint.names.isdisjoint(self._variables) and ":graph" in checkpoint.names:
                 raise NotFoundError(f"{save_path} is a saved model. Use df.saved_model.load.")
-            stored = checkpoint.contents(self._variables)
-        values = self._fitted(stored.tensors, save_path)
+            later = {name: x for name, x in self._later(sess).items() if name in checkpoint.later}
+            stored = checkpoint.contents(self._variables | later)
+        values = _fitted(self._variables | later, stored.tensors, save_path)
         counts = stored.random_runs
         runs = {
             name: np.array(counts[op], np.int64) for name, op in counters.items() if op in counts
@@ -109,7 +113,7 @@ class Saver:
         with reading(checkpoint.file):
             sess._assign_variables(values | runs)
             self._run(sess).note(checkpoint.file)
-        if self._covers_iterators:
+        if self._covers_graph:
             iterators.move_to(sess, stored.iterators)
         return stored.metadata
 
@@ -118,13 +122,20 @@ class Saver:
 
     def _contents(self, sess: Any, metadata: Any) -> checkpoints.Contents:
         counters = self._counters(sess)
-        names = [variable.op.name for variable in self._variables.values()]
+        later = self._later(sess)
+        variables = self._variables | later
+        names = [variable.op.name for variable in variables.values()]
         with saving("the variables"):
             values = sess._read_variables([*names, *counters])
-        tensors = {name: values[variable.op.name] for name, variable in self._variables.items()}
+        tensors = {name: values[variable.op.name] for name, variable in variables.items()}
         runs = {op: int(values[name]) for name, op in counters.items()}
-        positions = iterators.positions(sess) if self._covers_iterators else {}
-        return checkpoints.Contents(tensors, runs, metadata, positions)
+        positions = iterators.positions(sess) if self._covers_graph else {}
+        return checkpoints.Contents(tensors, runs, metadata, positions, list(later))
+
+    def _later(self, sess: HoldsVariables) -> dict[str, Variable]:
+        """Such as the state of an optimiser, or the weights of a layer at its first call."""
+        found = sess.graph.get_collection(GraphKeys.GLOBAL_VARIABLES) if self._covers_graph else ()
+        return {x.op.name: x for x in found if x.op.name not in self._variables}
 
     def _counters(self, sess: HoldsVariables) -> dict[str, str]:
         """The hidden variables that count random ops' runs, each with its op's name."""
@@ -135,24 +146,27 @@ class Saver:
         counters = (name for name, x in sess.graph._variables.items() if x._counts_runs)
         return {x: x.rpartition("/")[0] for x in counters if x.startswith(self._random_prefix)}
 
-    def _fitted(self, tensors: Mapping[str, np.ndarray], path: object) -> dict[str, np.ndarray]:
-        """The stored values, by the names of their variables."""
-        missing, unlike, values = [], [], {}
-        for name, variable in self._variables.items():
-            array = wide_state.restored(variable, tensors.get(name))
-            if array is None:
-                missing.append(f"  '{name}' is {variable._type}, and not in the checkpoint")
-            elif (array.dtype, array.shape) != (variable.dtype.dtype, variable._type.shape):
-                stored = f"{array.dtype}{describe(array.shape)}"
-                unlike.append(f"  '{name}' is {variable._type}, and {stored} in the checkpoint")
-            else:
-                values[variable.op.name] = array
-        if missing or unlike:
-            heading = f"{path} does not fit the graph, so nothing was restored:"
-            advice = "To restore only some variables, give the Saver a var_list."
-            error = NotFoundError if missing else InvalidArgumentError
-            raise error("\n".join([heading, *missing, *unlike, advice]))
-        return values
+
+def _fitted(
+    variables: Mapping[str, Variable], tensors: Mapping[str, np.ndarray], path: object
+) -> dict[str, np.ndarray]:
+    """The stored values, by the names of their variables."""
+    missing, unlike, values = [], [], {}
+    for name, variable in variables.items():
+        array = wide_state.restored(variable, tensors.get(name))
+        if array is None:
+            missing.append(f"  '{name}' is {variable._type}, and not in the checkpoint")
+        elif (array.dtype, array.shape) != (variable.dtype.dtype, variable._type.shape):
+            stored = f"{array.dtype}{describe(array.shape)}"
+            unlike.append(f"  '{name}' is {variable._type}, and {stored} in the checkpoint")
+        else:
+            values[variable.op.name] = array
+    if missing or unlike:
+        heading = f"{path} does not fit the graph, so nothing was restored:"
+        advice = "To restore only some variables, give the Saver a var_list."
+        error = NotFoundError if missing else InvalidArgumentError
+        raise error("\n".join([heading, *missing, *unlike, advice]))
+    return values
 
 
 def _by_name(var_list: Iterable[Variable] | Mapping[str, Variable]) -> dict[str, Variable]:

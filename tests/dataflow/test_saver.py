@@ -214,3 +214,16 @@ def test_a_graph_with_no_seed_resumes_its_random_stream(local_session, tmp_path)
             (saver.restore if restores else saver.save)(session, tmp_path / "model")
             draws.append(session.run(step))
     np.testing.assert_array_equal(*draws)
+
+
+@pytest.mark.parametrize("was_early", [True, False], ids=["same script", "fine-tuning"])
+def test_state_that_is_built_after_the_saver(was_early, session, tmp_path):
+    w = df.Variable(1.0)
+    early = df.train.Saver()
+    optimizer = df.train.MomentumOptimizer(0.5, 1.0)
+    step = optimizer.minimize(w)
+    session.run(step)
+    path = (early if was_early else df.train.Saver()).save(session, tmp_path / "m")
+    session.run(df.global_variables_initializer())
+    early.restore(session, path)
+    assert session.run([w, optimizer.get_slot(w, "momentum")]) == [0.5, 1 if was_early else 0]
