@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from dataflow import missing
@@ -14,7 +15,7 @@ from dataflow.primitives.indexing import Gather, Scatter, ScatterAdd
 from dataflow.primitives.movement import sizes_of
 from dataflow.primitives.shaping import BroadcastLike
 from dataflow.primitives.sorting import ArgSort, Search
-from dataflow.tensor import Tensor
+from dataflow.tensor import Tensor, _op
 
 if TYPE_CHECKING:
     from dataflow.graph import Graph
@@ -55,6 +56,24 @@ class IndexedSlices:
         rows = as_size(self.dense_shape[0])
         with self.graph.control_dependencies([CheckRange("Index", rows)(self.indices)]):
             return ScatterAdd(0, rows)(self.values, self.indices)
+
+    def _firsts(self) -> Tensor:
+        """For each value, the position of the first that has its row."""
+        rows = _op("creation", "convert_to_tensor")(self.indices)
+        order = ArgSort()(rows)
+        return Gather(0)(order, Search()(Gather(0)(rows, order), rows))
+
+    def _totals(self, values: Tensor) -> Tensor:
+        """Each row's sum of `values` at its first position, and zeros at its others."""
+        firsts = self._firsts()
+        return ScatterAdd(0, sizes_of(firsts)[0])(values, firsts)
+
+    def _mapped(self, function: Callable[[Tensor], Tensor]) -> IndexedSlices:
+        """With a function of each row's sum in that sum's place."""
+        changed, firsts = function(self._totals(self.values)), self._firsts()
+        zeros = BroadcastLike()(changed._like(0), changed)
+        values = Scatter()(zeros, Gather(0)(changed, firsts), firsts)
+        return IndexedSlices(values, self.indices, self.dense_shape)
 
     def _summed(self) -> tuple[Tensor, Tensor]:
         """Values and int64 rows, of the same shapes, in which no row appears twice.

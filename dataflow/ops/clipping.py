@@ -1,4 +1,4 @@
-"""Clipping by norms. An IndexedSlices stays one, and its norm is that of its values."""
+"""Clipping by norms. An IndexedSlices stays one, and its norm is that of the dense tensor."""
 
 from __future__ import annotations
 
@@ -13,7 +13,14 @@ from dataflow.ops.precision import as_type, widened
 from dataflow.ops.reductions import reduce_euclidean_norm, reduce_sum
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.elementwise import select
+from dataflow.sparse import IndexedSlices
 from dataflow.tensor import Tensor
+
+
+def _elements(t: Any) -> Tensor:
+    """In the working type. A row that was looked up twice counts as its sum."""
+    wide = widened(values_of(t))
+    return t._totals(wide) if isinstance(t, IndexedSlices) else wide
 
 
 def _times(t: Any, factor: Any) -> Any:
@@ -27,20 +34,22 @@ def _times(t: Any, factor: Any) -> Any:
 @composite("clip_by_norm")
 def clip_by_norm(t: Any, clip_norm: Any, axes: Any = None, name: str | None = None) -> Any:
     """Scale `t` down until its L2 norm along `axes` is at most `clip_norm`."""
-    norm = reduce_euclidean_norm(widened(values_of(t)), axes, keepdims=True)
+    elements = _elements(t)
+    norm = reduce_euclidean_norm(elements, axes, keepdims=True)
     limit = as_type(clip_norm, norm.dtype)
-    return _times(t, select(norm <= limit, 1, limit / select(norm <= limit, 1, norm)))
+    scaled = elements * select(norm <= limit, 1, limit / select(norm <= limit, 1, norm))
+    return with_values(t, lambda x: as_type(scaled, x.dtype))
 
 
 @composite("global_norm")
 def global_norm(t_list: Iterable[Any], name: str | None = None) -> Tensor:
     """The L2 norm of all the tensors together. A None among them is passed over."""
-    values = [values_of(t) for t in t_list if t is not None]
+    values = [_elements(t) for t in t_list if t is not None]
     if not values:
         return constant(0.0)
     widest = max((x.dtype for x in values), key=lambda dtype: dtype.size)
     working = dtypes.float64 if widest is dtypes.float64 else dtypes.float32
-    return each.sqrt(add_n([as_type(reduce_sum(square(widened(x))), working) for x in values]))
+    return each.sqrt(add_n([as_type(reduce_sum(square(x)), working) for x in values]))
 
 
 @composite("clip_by_global_norm")

@@ -14,7 +14,7 @@ from dataflow.ops.composite import composite
 from dataflow.ops.control import checked
 from dataflow.ops.creation import convert_to_tensor, convert_together, zeros_like
 from dataflow.ops.pairs import ARITHMETIC
-from dataflow.ops.precision import quotient_type
+from dataflow.ops.precision import as_type, quotient_type, widened
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.boundary import CheckDivisor
 from dataflow.primitives.elementwise import Cast, Select, select
@@ -228,7 +228,8 @@ logical_xor = binary("logical_xor", "LogicalXor", lambda x, y: (x | y) & ~(x & y
 @composite("Atan2")
 def atan2(y: Any, x: Any, name: str | None = None) -> Tensor:
     """The angle of the point (x, y), in [-pi, pi]."""
-    return each.atan2(*convert_together(y, x))
+    given = convert_together(y, x)
+    return as_type(each.atan2(*map(widened, given)), given[0].dtype)
 
 
 @composite("polyval")
@@ -304,8 +305,15 @@ def with_values(t: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 @composite("clip_by_value")
 def clip_by_value(t: Any, clip_value_min: Any, clip_value_max: Any, name: str | None = None) -> Any:
-    """Keep each element between two limits."""
-    return with_values(t, lambda x: maximum(minimum(x, clip_value_max), clip_value_min))
+    """Keep each element between two limits.
+
+    An IndexedSlices stays one. The sum of each row that it touches is clipped.
+    """
+
+    def clipped(x: Tensor) -> Tensor:
+        return maximum(minimum(x, clip_value_max), clip_value_min)
+
+    return t._mapped(clipped) if isinstance(t, IndexedSlices) else clipped(convert_to_tensor(t))
 
 
 @composite("scalar_mul")

@@ -125,7 +125,7 @@ def test_clipping_keeps_a_gradient_sparse(run):
     (grad,) = df.gradients(df.gather(table, [1, 1]), table)
     clipped = df.clip_by_value(grad, -0.25, 0.25)
     run(df.train.GradientDescentOptimizer(lambda: 1.0).apply_gradients([(clipped, table)]))
-    assert run(table).tolist() == [0, -0.5, 0]
+    assert run(table).tolist() == [0, -0.25, 0]
 
 
 def test_a_sparse_gradient_made_by_hand_is_checked(run):

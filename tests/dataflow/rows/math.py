@@ -125,7 +125,7 @@ ROWS = [
         lambda m, a, b: [
             *m.clip_by_global_norm([a, None, b], 2.0)[0][::2],
             *m.clip_by_global_norm([a, b], 99.0)[0],
-            m.global_norm([a, m.IndexedSlices(b, m.constant([0, 0, 1]))]),
+            m.global_norm([a, m.IndexedSlices(b, m.constant([2, 0, 1]))]),
         ],
         M,
         real(3, 2),

@@ -119,3 +119,8 @@ def test_state_that_was_stored_in_float16_restores(local_session, tmp_path):
     other = df.Variable(np.zeros(3, np.float32))
     with pytest.raises(df.errors.InvalidArgumentError, match="float16"):
         df.train.Saver({layer.gamma.op.name: other}).restore(session, tmp_path / "old")
+
+
+def test_the_slope_of_an_angle_whose_squares_overflow(run):
+    y = df.constant(np.float16(300))
+    assert run(df.gradients(df.atan2(y, np.float16(400)), y)[0]) == np.float16(400 / 500**2)
