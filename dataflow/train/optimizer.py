@@ -39,6 +39,15 @@ class Optimizer:
         self._name = name
         self._slots: dict[tuple[Variable, str], Variable] = {}
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A Keras callback sets the rate so. A user's subclass may have such an attribute."""
+        if name in ("learning_rate", "lr") and type(self).__module__.startswith("dataflow."):
+            raise BadValueError(
+                f"Setting `{name}` cannot change a step that is built. Make the rate a "
+                "df.Variable(..., trainable=False), and set it with rate.load(value, session)."
+            )
+        super().__setattr__(name, value)
+
     def get_name(self) -> str:
         """The name of its ops and its state."""
         return self._name

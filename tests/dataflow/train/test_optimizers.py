@@ -117,6 +117,7 @@ def test_a_schedule_can_follow_a_warm_up(run):
         (lambda: df.train.piecewise_constant(1, [5], [0.1]), "take 2 values"),
         (lambda: df.train.piecewise_constant(1, [5, 2], [0.1, 0.2, 0.3]), "increase"),
         (lambda: df.train.AdagradOptimizer(0.1, 0), "positive"),
+        (lambda: setattr(df.train.AdamOptimizer(), "learning_rate", 0.1), "df.Variable"),
         (lambda: [df.train.create_global_step() for _ in range(2)], "has a global step"),
     ],
 )
