@@ -25,6 +25,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from dataflow import file_kinds, limits, nest, stored
+from dataflow.data.generators import Generators
 from dataflow.errors import (
     BadTypeError,
     BadValueError,
@@ -47,13 +48,14 @@ _ENTRY_BYTES = 96
 _ITEM_BYTES = {"16": 2, "32": 4, "64": 8}
 
 
-class _Position(Struct, frozen=True):
+class _Position(Struct, frozen=True, omit_defaults=True):
     """An iterator's."""
 
     dataset: Count
     entropy: Count
     passes: Count
     taken: Count
+    generators: dict[str, Generators] = msgspec.field(default_factory=dict)
 
 
 class _Manifest(Versioned, frozen=True):
@@ -75,20 +77,14 @@ class Contents:
     tensors: Mapping[str, np.ndarray]
     random_runs: Mapping[str, int] = field(default_factory=dict)
     metadata: Any = None
-    iterators: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    iterators: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     # The tensors whose variables were built after the Saver.
     later: Sequence[str] = ()
 
 
-def write(
-    path: Path, prefix: str, contents: Contents, keep: int | None, run: Run | None = None
-) -> None:
+def write(path: Path, prefix: str, contents: Contents, keep: int | None, run: Run) -> None:
     """Store `path` + SUFFIX, and keep only the last `keep` that `run` saved with this prefix."""
     folder, file = path.parent, file_of(path)
-    if run is None:
-        run = Run(owns_prefix=True)
-        if newest := latest(folder, prefix):
-            run.note(file_of(Path(newest)))
     layout = sorted((name, str(x.dtype), x.shape) for name, x in contents.tensors.items())
     new = Entry(path.name, prefix, model=zlib.crc32(ascii(layout).encode()), keep=keep or 0)
     with _saving(path):

@@ -59,8 +59,6 @@ class Saver:
         name: str | None = None,
         save_relative_paths: bool = False,
     ) -> None:
-        # It covers the random ops whose names begin so.
-        self._random_prefix = "" if var_list is None else None
         self._covers_graph = var_list is None
         if var_list is None:
             var_list = get_default_graph().get_collection(GraphKeys.GLOBAL_VARIABLES)
@@ -141,10 +139,10 @@ class Saver:
         """The hidden variables that count random ops' runs, each with its op's name."""
         if any(variable.graph is not sess.graph for variable in self._variables.values()):
             raise BadValueError("The Saver's variables belong to another graph than the Session's.")
-        if self._random_prefix is None:
+        if not self._covers_graph:
             return {}
         counters = (name for name, x in sess.graph._variables.items() if x._counts_runs)
-        return {x: x.rpartition("/")[0] for x in counters if x.startswith(self._random_prefix)}
+        return {x: x.rpartition("/")[0] for x in counters}
 
 
 def _fitted(
