@@ -39,7 +39,8 @@ class Generators(Struct):
             random.setstate((3, tuple(np.frombuffer(self.python, "<u4").tolist()), None))
         with suppress(ValueError, IndexError):
             words = np.frombuffer(self.numpy, "<u4")
-            np.random.set_state(("MT19937", words[:-1], min(int(words[-1]), _TWISTER_WORDS)))
+            place = min(int(words[-1]), _TWISTER_WORDS)
+            np.random.set_state(("MT19937", words[:-1], place, 0, 0.0))
         for generator, state in zip(_torch_generators(data), self.torch, strict=False):
             with suppress(RuntimeError):
                 generator.set_state(sys.modules["torch"].from_numpy(np.array([*state], np.uint8)))

@@ -10,6 +10,7 @@ from dataflow.errors import BadValueError
 from dataflow.layers.base import Layer
 from dataflow.losses.objectives import Logits
 from dataflow.ops.math import exp, minimum, where_v2
+from dataflow.ops.precision import as_type, widened
 from dataflow.tensor import Tensor
 
 Function = Callable[[Tensor], Tensor]
@@ -21,9 +22,9 @@ _IN_NN = (
 _OTHERS: dict[str, Function] = {
     "exponential": exp,
     "hard_sigmoid": lambda x: nn.relu6(x + 3) / 6,
-    "hard_silu": lambda x: x * nn.relu6(x + 3) / 6,
+    "hard_silu": lambda x: x * (nn.relu6(x + 3) / 6),
     "linear": lambda x: x,
-    "mish": lambda x: x * nn.tanh(nn.softplus(x)),
+    "mish": lambda x: as_type(widened(x) * nn.tanh(nn.softplus(widened(x))), x.dtype),
 }
 
 

@@ -15,6 +15,7 @@ import msgspec
 import numpy as np
 
 from dataflow import stored
+from dataflow.data.generators import Generators
 from dataflow.errors import DataLossError, InvalidArgumentError, NotFoundError
 from dataflow.stored import Count, Int
 from dataflow.train import Saver, checkpoints
@@ -23,7 +24,7 @@ from dataflow.variables import Variable
 from dataflow.writing import replacing, saving
 from workers.callbacks import Callback, EarlyStopping, History, ModelCheckpoint
 from workers.fitting.job import Job
-from workers.fitting.replay import Checksums, Generators
+from workers.fitting.replay import Checksums
 
 if TYPE_CHECKING:
     from workers.session import Session

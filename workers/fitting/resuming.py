@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from dataflow.data.generators import Generators
 from dataflow.errors import BadValueError, DataflowError, NotFoundError
 from dataflow.train import checkpoints
 from dataflow.variables import Variable
@@ -17,7 +18,6 @@ from workers.fitting import replay
 from workers.fitting.batches import Batch
 from workers.fitting.fingerprints import Fingerprint
 from workers.fitting.job import Job
-from workers.fitting.replay import Generators
 from workers.fitting.resume import Folder, Position, Saved
 from workers.fitting.sources import Arrays, Indexed, Order, Piped, Source
 
@@ -223,6 +223,7 @@ class Resumable:
         return None
 
     def _replayed(self, data: Source) -> Iterator[Batch] | None:
+        """A loader shuffles by some random generator, so those are put back as they were."""
         position = self.position
         data.restart()
         if position.generators:

@@ -297,3 +297,10 @@ def test_numbered_batches_are_read_as_keras_reads_them():
     assert (
         model.predict(Numbered())[:, 0].tolist() == model.predict(Hooked())[:, 0].tolist() == [*N]
     )
+
+
+@pytest.mark.parametrize("name", ["hard_silu", "mish"])
+def test_an_activation_of_a_large_float16_is_finite_and_so_is_its_gradient(name):
+    x = df.constant([20000.0], df.float16)
+    y = layers.Activation(name)(x)
+    assert Oracle().run([y, df.gradients(y, x, df.ones_like(y) * 8)[0]]) == [20000, 8]
