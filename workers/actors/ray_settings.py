@@ -13,7 +13,7 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -99,9 +99,7 @@ def _settings() -> dict[str, str]:
     return _SETTINGS | masks.for_ray() | settings
 
 
-def _replacements(
-    services: Any, processes: dict[str, subprocess.Popen[bytes]]
-) -> dict[str, Callable[..., Any]]:
+def _replacements(services: Any, processes: dict[str, subprocess.Popen[bytes]]) -> dict[str, Any]:
     """Functions of `ray._private.services`, for which Ray has no switch."""
     start_raylet, start_process = services.start_raylet, services.start_ray_process
 

@@ -20,6 +20,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from time import monotonic
+from typing import Any
 
 import numpy as np
 import zmq
@@ -158,7 +159,7 @@ class Wire:
         While `wakeup` can be read, all count as having done so.
         """
         monitors = {self._monitors[party]: party for party in watched}
-        sources = [self._inbox, *monitors, *([wakeup.fileno()] if wakeup else [])]
+        sources: list[Any] = [self._inbox, *monitors, *([wakeup.fileno()] if wakeup else [])]
         milliseconds = -1 if timeout is None else math.ceil(min(max(timeout, 0), 1e6) * 1e3)
         ready = dict(zmq.zmq_poll([(source, _READABLE) for source in sources], milliseconds))
         if wakeup and wakeup.fileno() in ready:
