@@ -38,6 +38,8 @@ _RESETS = (
     -9999,  # NVIDIA, after an illegal access
     -1121,  # CL_CONTEXT_TERMINATED_KHR
 )
+# When the trivial kernel gives these, they prove nothing.
+_SHORTAGES = (cl.status_code.OUT_OF_HOST_MEMORY, cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE)
 # A wait may last this many patiences, and as long again as its kernels would take at this rate,
 # which is a tenth of what an integrated GPU of ten years ago reaches.
 _STALL_PATIENCES = 10
@@ -59,7 +61,7 @@ class Health:
         # The kernels that may not have ended.
         self.queued: list[Kernel] = []
         self._queue, self._may_stall = queue, may_stall
-        self._count = _FIRST_COUNT
+        self._count, self._trials = _FIRST_COUNT, 0
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
         first = np.array([self._count], np.uint32)
         self._memory = cl.Buffer(compiler.context, flags, hostbuf=first)
@@ -101,7 +103,7 @@ class Health:
         return sum(map(_flops, list(self.queued))) / _SLOWEST_FLOPS
 
     def _trial(self) -> str | None:
-        """What went wrong with the trivial kernel. A lack of the host's memory proves nothing."""
+        """What went wrong with the trivial kernel. A lack of memory proves nothing."""
         # Unless the error ended a wait, the kernel may be queued behind others.
         seconds = max(patience(), 1.0) + (0 if self._wait else self._backlog_seconds())
         if base.owns_process:
@@ -112,7 +114,7 @@ class Health:
         except TimeoutError:
             return f"did not end in {seconds:.0f} s"
         except cl.Error as error:
-            return None if error.code == cl.status_code.OUT_OF_HOST_MEMORY else "failed"
+            return None if error.code in _SHORTAGES else "failed"
         except (MemoryError, RuntimeError):
             return None
         finally:
@@ -121,15 +123,16 @@ class Health:
         return None if is_right else "found the card's memory wiped"
 
     def _counts_on(self) -> bool:
-        launch = cl.enqueue_nd_range_kernel(self._queue, self._function, (1,), (1,))
-        self._count += 1
-        launch.wait()
+        self._trials += 1
+        cl.enqueue_nd_range_kernel(self._queue, self._function, (1,), (1,)).wait()
         mapped, _ = cl.enqueue_map_buffer(
             self._queue, self._memory, cl.map_flags.READ, 0, (1,), np.dtype(np.uint32)
         )
         count = int(mapped[0])
         mapped.base.release(self._queue).wait()
-        return count == self._count
+        # The kernel of a trial that was cut short may have run, or not.
+        earlier, self._count = self._count, count
+        return earlier < count <= _FIRST_COUNT + self._trials
 
 
 class _Wait:

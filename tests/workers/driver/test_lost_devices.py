@@ -3,6 +3,7 @@
 import ctypes
 import threading
 from functools import cache
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -150,6 +151,27 @@ def test_a_full_card_keeps_its_worker_and_its_variables(faults, code, driver, lo
     with pytest.raises(df.errors.ResourceExhaustedError):
         session.run(step, {x: [1, 1, 1]})
     assert session.run(total) == 4 and backend_of(session, 0) is backend
+
+
+@pytest.mark.parametrize("code", health._SHORTAGES)
+def test_a_card_too_full_for_the_trivial_kernel_keeps_its_variables(
+    code, driver, local_session, monkeypatch
+):
+    total, session = df.Variable(1.0), local_session(devices=1)
+    session.run(step := total.assign_add(df.reduce_sum(df.Variable([1.0, 2.0]))))
+    backend = backend_of(session, 0)
+    launch, queue = cl.enqueue_nd_range_kernel, backend.queue.int_ptr
+    driver.launches[queue] = failing(code, times=2)
+    with pytest.raises(df.errors.ResourceExhaustedError):
+        session.run(step)
+    # A kernel that is accepted and then fails leaves the count as it was.
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", lambda *_: Mock(wait=failing(code)))
+    backend._health.examine(error(OUT_OF_RESOURCES))
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", launch)
+    driver.launches[queue] = failing(code, times=1)
+    with pytest.raises(df.errors.ResourceExhaustedError):
+        session.run(step)
+    assert session.run(step) == 7 and backend_of(session, 0) is backend
 
 
 def test_a_card_that_is_only_slow_is_waited_for(driver, local_session, monkeypatch):
