@@ -51,6 +51,7 @@ _VENDORS = {
         "Install Intel's GPU runtime (intel-opencl-icd), and give a container /dev/dri",
     ),
 }
+_HIP = "HIP_VISIBLE_DEVICES"
 _WSL_CUDA = "usr/lib/wsl/lib/libcuda.so.1"
 _WSL = (
     "The NVIDIA GPU cannot be used: NVIDIA has no OpenCL driver for WSL2. Run on Linux itself, or "
@@ -91,35 +92,51 @@ def may_be_one(gpu: Hardware, other: Hardware) -> bool:
 def hidden_by(gpu: Hardware, position: int) -> str:
     """The variable that may hide a GPU from this job, though its driver lists it there."""
     masks = [name for name in MASKS.get(gpu.vendor, ()) if name in os.environ]
-    if masks == ["HIP_VISIBLE_DEVICES"] and gpu.driver == "amd":
-        # ROCm's OpenCL ignores this one, but numbers the GPUs as HIP does. It may hold UUIDs.
-        shown = os.environ[masks[0]].replace(" ", "").split(",")
-        return "" if str(position) in shown or shown[0].startswith("GPU-") else masks[0]
+    if gpu.driver == "amd":
+        return _HIP if _HIP in masks and not _is_shown_to_hip(position) else ""
     # Only a maker's own driver heeds its variables. PoCL reaches GPUs through that.
     return masks[0] if masks and gpu.driver not in (_VENDORS[gpu.vendor].driver, "pocl") else ""
 
 
-def unlisted(listings: Mapping[str, Listing]) -> Iterator[Unusable]:
-    """For each maker that has a GPU here and none in any list, unless the user has hidden them."""
-    seen = {x.vendor for each in listings.values() for x in each.devices if x.kind == "GPU"}
+def _is_shown_to_hip(position: int) -> bool:
+    """ROCm's OpenCL ignores HIP's mask. That one and its own both count within ROCR's."""
+    rocr, own, hip = (os.environ.get(name, "").replace(" ", "").split(",") for name in MASKS[AMD])
+    # A copy of ROCR's mask is meant to hide no more than that does. UUIDs cannot be matched.
+    if (hip == rocr and any(hip)) or hip[0].startswith("GPU-"):
+        return True
+    return (own[position] if any(own) and position < len(own) else str(position)) in hip
+
+
+def unlisted(listings: Mapping[str, Listing], offered: Iterable[Hardware]) -> Iterator[Unusable]:
+    """For each maker that has a GPU here and none on offer, unless the user has hidden them."""
+    seen = {x.vendor for x in offered if x.kind == "GPU"}
     present = _on_the_bus()
     for id, vendor in _VENDORS.items():
         if id in seen or any(os.environ.get(name) in ("", "-1") for name in MASKS[id]):
             continue
-        own = {k: v for k, v in listings.items() if any(x in k.lower() for x in vendor.libraries)}
-        crashed = any(each.fault not in ("", NOTHING_LISTED) for each in own.values())
+        listed = [x for each in listings.values() for x in each.devices if x.kind == "GPU"]
+        listed = [x for x in listed if x.vendor == id]
+        own = {
+            name: each.fault or "it lists only GPUs that a mask may hide"
+            for name, each in listings.items()
+            if any(x in name.lower() for x in vendor.libraries) or set(each.devices) & {*listed}
+        }
+        crashed = any(listings[name].fault not in ("", NOTHING_LISTED) for name in own)
         if id == NVIDIA and all((_ROOT / x).exists() for x in ("dev/dxg", _WSL_CUDA)):
             yield Unusable(_WSL, is_discrete=True)
-        elif id in present or crashed:
+        elif id in present or crashed or listed:
             where = f" at {', '.join(present[id])}" if id in present else ""
             cause = "; ".join(_causes(id, own))
-            text = f"The {vendor.name} GPU{where} cannot be used: {cause}. {vendor.fix}."
-            yield Unusable(text, is_discrete=id == NVIDIA or crashed)
+            is_masked = listed and not crashed
+            fix = "Unset or correct the mask, and use the maker's own driver"
+            text = f"The {vendor.name} GPU{where} cannot be used: {cause}."
+            is_discrete = id == NVIDIA or crashed or any(not x.integrated for x in listed)
+            yield Unusable(f"{text} {fix if is_masked else vendor.fix}.", is_discrete)
 
 
-def _causes(id: int, listings: Mapping[str, Listing]) -> Iterator[str]:
-    yield from (f"{name}: {each.fault}" for name, each in listings.items())
-    if not listings:
+def _causes(id: int, faults: Mapping[str, str]) -> Iterator[str]:
+    yield from (f"{library}: {fault}" for library, fault in faults.items())
+    if not faults:
         yield "no OpenCL driver for it is installed"
     yield from (f"{name} is {os.environ[name]!r}" for name in MASKS[id] if name in os.environ)
     files = sorted(_ROOT.glob(_VENDORS[id].device_files))

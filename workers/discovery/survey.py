@@ -12,7 +12,7 @@ import psutil
 
 from dataflow import switches
 from dataflow.errors import BadValueError
-from workers.discovery import gpus, libraries, memory
+from workers.discovery import cores, gpus, libraries, memory
 from workers.discovery.gpus import Unusable
 from workers.discovery.hardware import Hardware
 from workers.discovery.listing import Listing, listed
@@ -70,7 +70,8 @@ def numpy_hardware() -> Hardware:
 def survey(*, oclgrind: bool = False, afresh: bool = False, retest: bool = False) -> Survey:
     """`afresh` asks each driver for its list again, and `retest` also repeats the self-tests."""
     names = list(dict.fromkeys(libraries.candidates() + (libraries.oclgrind() if oclgrind else [])))
-    with ThreadPoolExecutor() as pool:
+    # Each test has a time limit, which many at once on a job's few cores would pass.
+    with ThreadPoolExecutor(len(cores.usable())) as pool:
         found = pool.map(partial(listed, afresh=afresh or retest), names)
         listings = dict(zip(names, found, strict=True))
         devices, passed_over = _candidates(listings)
@@ -84,7 +85,7 @@ def survey(*, oclgrind: bool = False, afresh: bool = False, retest: bool = False
     faults = {x: f"failed the self-test {y}" for x in tested if (y := failure(verdicts[x]))}
     passed_over += [(x.library, f"{x} {fault}") for x, fault in faults.items()]
     working = tuple(x for x in devices if x not in faults)
-    unusable = (*_failed_gpus(faults, working), *gpus.unlisted(listings))
+    unusable = (*_failed_gpus(faults, working), *gpus.unlisted(listings, devices))
     return Survey(working, tuple(passed_over), unusable, verdicts, memory.of_host())
 
 

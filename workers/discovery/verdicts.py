@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import platform
 import tempfile
 from contextlib import suppress
 from dataclasses import asdict
@@ -18,6 +19,7 @@ from typing import TypeAlias
 
 import msgspec
 
+from dataflow.primitives import elementwise
 from workers.backends.cache import cache_folder, write_whole
 from workers.discovery import isolation, listing
 from workers.discovery.hardware import PASSED, WRONG, Hardware
@@ -68,7 +70,10 @@ def _test(device: Hardware) -> Verdict:
 def _fingerprint(device: Hardware) -> str:
     facts = device.kind, device.driver, device.version, device.model, device.identity
     versions = device.library, listing.changed_at(device.library), _our_version()
-    return hashlib.sha256(repr((facts, versions)).encode()).hexdigest()[:32]
+    # Like hosts that share a home folder have their GPUs at like addresses. Part of a GPU's driver
+    # comes with the system, and on macOS all of it does, under a version that never changes.
+    host = (platform.node(), platform.release()) if device.kind == "GPU" else ()
+    return hashlib.sha256(repr((facts, versions, host)).encode()).hexdigest()[:32]
 
 
 @cache
@@ -76,7 +81,7 @@ def _our_version() -> str:
     """A digest of the code under test, which in a clone changes while its version does not."""
     here, digest = Path(__file__).parent, hashlib.sha256()
     files = [x for name in ("kernels", "backends") for x in (here.parent / name).rglob("*.*")]
-    for file in sorted([*files, here / "selftest.py"]):
+    for file in [*sorted(files), here / "selftest.py", Path(elementwise.__file__)]:
         if file.suffix in (".py", ".cl"):
             digest.update(file.read_bytes())
     return digest.hexdigest()

@@ -1,7 +1,9 @@
 """Which GPUs a Session takes, and what it says of the others, on made-up drivers and hosts."""
 
 import json
+import threading
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -269,10 +271,69 @@ def test_a_second_driver_does_not_undo_a_mask(machine, monkeypatch):
     assert "pci:0000:03:00.0" not in machine.tested
 
 
-def test_hips_mask_holds_though_rocms_opencl_ignores_it(machine, monkeypatch):
+@pytest.mark.parametrize(
+    ("rocr", "ordinal", "hip", "expected"),
+    [
+        (None, None, "0, 2", "45"),
+        ("4,5,6", None, "1", "3"),
+        ("0,1,2", "0,1,2", "2", "4"),
+        (None, "1,2,3", "1", "5"),
+        ("4,5,6", None, "4,5,6", "345"),
+    ],
+)
+def test_hips_mask_holds_though_rocms_opencl_ignores_it(
+    machine, monkeypatch, rocr, ordinal, hip, expected
+):
     machine.libraries = {"libamdocl64.so": [gpu(f"0000:0{n}", "amd") for n in (5, 3, 4)]}
-    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "0, 2")
-    assert taken() == (["0000:04", "0000:05"], "")
+    for name, mask in zip(MASKS[AMD], (rocr, ordinal, hip), strict=True):
+        if mask:
+            monkeypatch.setenv(name, mask)
+    assert taken() == ([f"0000:0{n}" for n in expected], "")
+
+
+@pytest.mark.parametrize(
+    ("driver", "name", "mask"),
+    [("rusticl", "ROCR_VISIBLE_DEVICES", "0"), ("amd", "HIP_VISIBLE_DEVICES", "3")],
+)
+def test_a_mask_that_leaves_no_gpu_is_named(machine, monkeypatch, driver, name, mask):
+    machine.libraries = {"any": [gpu("0000:03", driver)]}
+    monkeypatch.setenv(name, mask)
+    identities, said = taken()
+    assert identities == ["cpu"] and f"{name} is '{mask}'" in said
+    monkeypatch.setenv(name, "")
+    assert taken() == (["cpu"], "")
+
+
+def test_a_driver_that_crashes_partway_through_its_list_is_named(machine, monkeypatch):
+    crashed = listing.Listing((gpu("0000:03", "rusticl"),), "it ended the process with status -11")
+    machine.libraries = {"any": []}
+    monkeypatch.setattr(listing, "_ask", lambda x: crashed if x == "any" else machine.ask(x))
+    identities, said = taken()
+    assert identities == ["cpu"] and "any: it ended the process" in said
+
+
+@pytest.mark.parametrize("fact", ["node", "release"])
+def test_a_verdict_holds_for_one_host_and_one_system(machine, monkeypatch, fact):
+    machine.libraries = {"libnvidia-opencl.so.1": [gpu("0000:01")]}
+    for value, fault, expected in ("a", "", "0000:01"), ("b", WRONG, "cpu"), ("c", "", "0000:01"):
+        machine.new_process()
+        machine.faults = {"nvidia": fault}
+        monkeypatch.setattr(verdicts.platform, fact, lambda value=value: value)
+        assert taken()[0] == [expected]
+
+
+def test_a_job_with_one_core_tests_one_gpu_at_a_time(machine, monkeypatch):
+    machine.libraries = {"libnvidia-opencl.so.1": [gpu(f"0000:0{n}") for n in range(8)]}
+    two, overlaps = threading.Barrier(2), []
+
+    def test(device):
+        with suppress(threading.BrokenBarrierError):
+            overlaps.append(two.wait(0.2))
+        return machine.test(device)
+
+    monkeypatch.setattr(verdicts, "_test", test)
+    monkeypatch.setattr(survey.cores, "usable", lambda: [0])
+    assert len(survey.survey().of_kind("GPU")) == 8 and not overlaps
 
 
 @pytest.mark.parametrize(
