@@ -1,7 +1,7 @@
 """The self-test: what a device must compute as NumPy does before a Session may use it.
 
 Each check is a small graph that is planned, generated, built and run as a user's is. Between them
-they reach every kernel generator. Sizes are ragged, since drivers go wrong at the edges of tiles.
+they reach every kernel generator. Most sizes are ragged, since drivers go wrong at tiles' edges.
 Where a sum feeds a comparison its terms are small whole numbers, which add exactly in any order.
 
 `verdicts` calls `run` in a process of its own.
@@ -12,6 +12,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ from placement.kernel import Instruction, Kernel
 from placement.pipeline import Options, make_plan
 from placement.topology import Device, Topology
 from workers.backends.base import Backend, Call
+from workers.backends.card import CardBackend
+from workers.backends.opencl import OpenCLBackend
 from workers.backends.opening import open_backend
 from workers.backends.staging import LARGEST_BLOCK
 from workers.discovery.hardware import PASSED, WRONG, Hardware
@@ -106,6 +109,15 @@ def _convolutions(given: _Inputs) -> list[Any]:
     ]
 
 
+def _full_tiles(given: _Inputs) -> list[df.Tensor]:
+    """What large layers get on a GPU: the largest tiles, with vector loads and no edges."""
+    images, filters = given.whole(1, 9, 17, 128), given.whole(2, 2, 128, 128)
+    return [
+        df.matmul(given.whole(128, 128), given.whole(128, 128), transpose_a=True),
+        df.nn.conv2d(images, filters, 1, "VALID"),
+    ]
+
+
 def _scatters(given: _Inputs) -> list[df.Tensor]:
     return [df.unsorted_segment_sum(given.whole(301, 19), given.indices(23, 301), 23)]
 
@@ -161,6 +173,13 @@ def _run_graph(
                 _compare(*pair, f"result {number}")
 
 
+def _run_on_one_unit(backend: Backend, device: Device) -> None:
+    """Tiles shrink to occupy every compute unit, so a small problem gets large ones only on one."""
+    assert isinstance(backend, OpenCLBackend)
+    one_unit = CardBackend(backend.device, replace(backend.target, compute_units=1))
+    _run_graph(_full_tiles, one_unit, device)
+
+
 def _run_transfers(backend: Backend) -> None:
     """Uploads, kernels and downloads that reuse two buffers, with no wait until all are queued."""
     type = TensorType(dtypes.int32, (LARGEST_BLOCK // 4 + 1001,))
@@ -212,6 +231,8 @@ def _checks(backend: Backend, hardware: Hardware) -> Iterator[tuple[str, Callabl
     yield from map(check, (_products, _convolutions, _scatters, _sorts_and_scans))
     if hardware.kind == "CPU":
         yield check(_cpu_algorithms)
+    else:
+        yield "full tiles", lambda: _run_on_one_unit(backend, device)
     if hardware.float64:
         yield check(_float64)
 

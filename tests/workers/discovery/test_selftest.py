@@ -8,9 +8,11 @@ import jinja2
 import pytest
 
 import dataflow as df
+from workers.backends import card
 from workers.backends.card import CardBackend
 from workers.discovery import isolation, selftest, survey, verdicts
 from workers.discovery.hardware import PASSED, WRONG
+from workers.kernels.source import Target
 
 
 @pytest.fixture
@@ -92,6 +94,24 @@ def test_a_read_that_overtakes_its_kernel_is_caught(device, monkeypatch):
     found = outcomes(replace(device, kind="GPU", simulated=0))
     assert found["overlapped transfers"].startswith(f"{WRONG}a download")
     assert found["updates in place"].startswith(f"{WRONG}a variable")
+
+
+def test_a_large_gpu_is_tested_on_the_tiles_that_large_layers_get(device, monkeypatch):
+    names, render, checks = [], jinja2.Template.render, selftest._checks
+    monkeypatch.setattr(
+        jinja2.Template,
+        "render",
+        lambda x, *a, **k: names.append(dict(*a, **k)) or render(x, *a, **k),
+    )
+    h100 = Target("gpu", 1, 132, 1024, 48 << 10, True, "pocl")
+    monkeypatch.setattr(card, "target_of", lambda *_: h100)
+    monkeypatch.setattr(selftest, "_checks", lambda *x: (c for c in checks(*x) if "tiles" in c[0]))
+    assert outcomes(replace(device, kind="GPU", simulated=0)) == {"full tiles": PASSED}
+    tiled = [x for x in names if "a_loads" in x]
+    assert {(x["block"].height, x["block"].width, x["a_loads"].run) for x in tiled} == {
+        (128, 128, 4)
+    }
+    assert {x["block"].depth for x in tiled} == {8, 16}
 
 
 @pytest.mark.parametrize(
