@@ -16,7 +16,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ from dataflow.primitives.base import Primitive, Sharding
 from dataflow.shapes import TensorType
 from dataflow.tensor import Tensor
 from workers.actors import cluster, reservation
+from workers.actors.remote import unless_ray_fails
 
 _NAMESPACE = "dataflow"
 # The blocks that a worker keeps, converted to arrays.
@@ -52,9 +53,12 @@ class _Cloakroom:
 def _block(cloakroom: str, number: int) -> dict[str, np.ndarray]:
     from ray.data.block import BlockAccessor
 
-    try:
+    def fetch() -> Any:
         held: Any = ray.get(ray.get_actor(cloakroom, _NAMESPACE).fetch.remote(number))
-        return dict(BlockAccessor.for_block(ray.get(held[0])).to_numpy())
+        return ray.get(held[0])
+
+    try:
+        return dict(BlockAccessor.for_block(unless_ray_fails(fetch)).to_numpy())
     except (ray.exceptions.RayError, ValueError) as error:
         raise UnavailableError(f"A block of the Ray dataset could not be read: {error}") from None
 
@@ -126,7 +130,7 @@ class _Rows:
         self._unwanted: deque[int] = deque()
         _warn_if_starved()
         try:
-            first = dataset.take_batch(1)
+            first = unless_ray_fails(partial(dataset.take_batch, 1))
         except ValueError:
             raise BadValueError("The Ray dataset is empty.") from None
         arrays = {name: _stacked(rows, name) for name, rows in first.items()}
@@ -165,14 +169,16 @@ class _Rows:
         _warn_if_starved()
         # A position means nothing unless each pass gives its blocks in the same order.
         self._dataset.context.execution_options.preserve_order = True
-        for bundle in self._dataset.iter_internal_ref_bundles():
+        bundles = unless_ray_fails(self._dataset.iter_internal_ref_bundles)
+        while (bundle := unless_ray_fails(partial(next, bundles, None))) is not None:
             for reference, facts in zip(bundle.block_refs, bundle.metadata, strict=True):
                 yield reference, facts.num_rows
 
     def _handed_in(self, reference: Any) -> tuple[int, _Held]:
         number, holder = next(self._numbers), _Held()
         unwanted = [self._unwanted.popleft() for _ in range(len(self._unwanted))]
-        ray.get(self._cloakroom.exchange.remote(number, [reference], unwanted))
+        exchange = self._cloakroom.exchange.remote
+        unless_ray_fails(lambda: ray.get(exchange(number, [reference], unwanted)))
         # The garbage collector may run inside Ray, so it only leaves a note.
         weakref.finalize(holder, self._unwanted.append, number)
         return number, holder
