@@ -224,18 +224,18 @@ class _Cursor:
         self._rest, self._ahead = None, []
 
     def restart(self, fed: Mapping[Tensor, np.ndarray], dataset: int) -> None:
-        self.move_to([dataset, self._entropy, self._pass + bool(self._taken), 0])
+        self.move_to([dataset, self._entropy, self._pass + bool(self._taken), 0, {}])
         self._fed = dict(fed)
 
     @property
-    def position(self) -> list[int] | None:
-        numbers = [self._entropy, self._pass, self._taken]
-        return None if self._dataset is None else [self._dataset, *numbers]
+    def position(self) -> list[Any] | None:
+        numbers, states = [self._entropy, self._pass, self._taken], self._beginnings.states
+        return None if self._dataset is None else [self._dataset, *numbers, states]
 
     def move_to(self, position: Sequence[Any]) -> None:
         self.close()
-        self._dataset, self._entropy, self._pass, self._taken, *states = position
-        self._beginnings = Beginnings(*states or [{}])
+        self._dataset, self._entropy, self._pass, self._taken, states = position
+        self._beginnings = Beginnings(states)
 
 
 class _Session(Protocol):
@@ -250,8 +250,8 @@ def _cursors(session: _Session) -> dict[str, Any]:
     return {name: session._streams.of(cast(_Source, x._source)) for name, x in iterators.items()}
 
 
-def positions(session: _Session) -> dict[str, list[int]]:
-    """For each iterator: which dataset, its entropy and pass, and the elements taken."""
+def positions(session: _Session) -> dict[str, list[Any]]:
+    """For each iterator: which dataset, its entropy, pass, elements taken and `Beginnings`."""
     return {name: x.position for name, x in _cursors(session).items() if x.position}
 
 

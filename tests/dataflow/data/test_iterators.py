@@ -177,3 +177,36 @@ def test_a_batch_that_fails_on_its_own_values_is_used_up(session):
     with pytest.raises(df.errors.InvalidArgumentError):
         session.run(picked)
     assert drained(session, picked) == [20]
+
+
+def shuffling_generator():
+    return Dataset.from_generator(lambda: np.random.permutation(40).reshape(10, 4))
+
+
+def shuffling_loader():
+    from torch.utils.data import DataLoader
+
+    return Dataset.from_iterable(DataLoader(range(40), 4, shuffle=True))
+
+
+@pytest.mark.parametrize("source", [shuffling_generator, shuffling_loader])
+def test_an_iterable_that_shuffles_goes_on_in_its_order(source, session, tmp_path):
+    interruptions = []
+
+    def interrupting(batch, rng):
+        if interruptions:
+            raise interruptions.pop()
+        return batch
+
+    batch = source().map(interrupting, seed=0).repeat(2).make_one_shot_iterator().get_next()
+    df.Variable(0)
+    seen = [session.run(batch) for _ in range(13)]
+    interruptions.append(KeyboardInterrupt())
+    with pytest.raises(KeyboardInterrupt):
+        session.run(batch)
+    seen.append(session.run(batch))
+    path, rest = df.train.Saver().save(session, tmp_path / "model"), drained(session, batch)
+    first, second = np.reshape([*seen, *rest], (2, 40)).tolist()
+    assert sorted(first) == sorted(second) == list(range(40)) and first != second
+    df.train.Saver().restore(session, path)
+    np.testing.assert_equal(drained(session, batch), rest)
