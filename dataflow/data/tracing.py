@@ -25,6 +25,8 @@ from dataflow.tensor import Operation, Tensor
 
 _SYSTEM = {"urandom", "getrandom"}
 _GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+# Their functions have no generator but one that the caller gave them.
+_HOLDING_NONE = {*sys.stdlib_module_names, "numpy"}
 # How far from a variable a generator is looked for, as `self.steps[0].rng` is, and how widely.
 _DEPTH, _BREADTH = 7, 64
 
@@ -105,14 +107,13 @@ class _Watch:
             sys.setprofile(before)
 
     def _hear(self, frame: FrameType, event: str, callee: Any) -> None:
-        module = frame.f_globals.get("__name__") or ""
-        if module.partition(".")[0] == "dataflow":
+        if _is_ours(frame):
             return
         if event == "c_call":
             owner = getattr(callee, "__self__", None)
             if isinstance(owner, random.Random) or callee.__name__ in _SYSTEM:
                 self._has_called = True
-        elif event == "call":
+        elif event == "call" and _module(frame).partition(".")[0] not in _HOLDING_NONE:
             for value in _variables(frame):
                 self._look_in(value, _DEPTH, frame.f_code)
 
@@ -138,6 +139,17 @@ class _Watch:
 
     def _remember(self, state: Callable[[], Any]) -> None:
         self._states.append((state, pickle.dumps(state())))
+
+
+def _is_ours(frame: FrameType | None) -> bool:
+    """A new Graph draws its entropy through `secrets`, which says nothing of the function."""
+    while frame and _module(frame) in ("random", "secrets"):
+        frame = frame.f_back
+    return frame is not None and _module(frame).partition(".")[0] == "dataflow"
+
+
+def _module(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__") or ""
 
 
 def _variables(frame: FrameType) -> list[Any]:

@@ -84,3 +84,18 @@ def test_a_function_without_it_is_traced_with_the_values_of_that_time():
     assert sys.getprofile() is before
     with pytest.raises(df.errors.UnimplementedError, match="made outside"):
         dataset.map(lambda x: x + offset * np.random.random())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: df.image.random_flip_left_right(x + df.random_normal([2, 2, 1])),
+        lambda x: Dataset.from_tensor_slices(x).map(df.square).shuffle(2),
+    ],
+)
+def test_the_graph_s_own_randomness_needs_no_call_for_each_element(function):
+    calls, images = [], Dataset.from_tensor_slices(np.zeros((5, 2, 2, 1), np.float32))
+    step = images.flat_map if isinstance(function(df.zeros([2, 2, 1])), Dataset) else images.map
+    dataset = step(lambda x: calls.append(x) or function(x))
+    calls.clear()
+    assert list(dataset) and not calls
