@@ -72,7 +72,7 @@ class _Seeded(dict[Hashable, list["Order"]]):
     """A graph's shuffles that have seeds, by what decides their order."""
 
 
-class _Numbers(count):  # type: ignore[type-arg]
+class _Numbers(count):
     """Numbers a graph's shuffles."""
 
 
@@ -104,7 +104,7 @@ class Order:
             raise BadValueError(
                 f"This `{cuts[-1].step}` would overlap another part of the same shuffle, which has "
                 "been read in several orders already. Make all the parts before reading any, or "
-                "shuffle with reshuffle_each_iteration=False."
+                "shuffle with a seed and reshuffle_each_iteration=False."
             )
         pinned = drawn.pop() if drawn else self._pinned
         for order in [self, *(x for x, _ in rivals)] if rivals else ():

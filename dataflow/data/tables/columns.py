@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from dataflow import dtypes
 from dataflow.data.tables import notation
 from dataflow.data.tables.records import Block, Table
+from dataflow.data.tables.rounding import EXACT, Rounding
 from dataflow.dtypes import DType
 from dataflow.errors import BadTypeError, InvalidArgumentError
 
@@ -28,10 +29,6 @@ _THOUSANDS = {".": {"1,234", "1,234.5"}, ",": {"1.234", "1.234,5"}}
 _GROUPED, _FRACTION = {"1,234.5", "1.234,5"}, r",.*\.|\..*,"
 # An address or a list can look like a number in thousands, so these alone count as numbers in text.
 _PLAIN = ("integer", "1.234", "1,234", "1.5", "1,5", "float")
-# float32 is too coarse if it changes a number's cents, or blurs this share of a column's range.
-_CENTS, _OF_RANGE = 0.005, 1e-3
-# float64 holds every whole number below this.
-_EXACT = 2.0**53
 
 
 @dataclass(frozen=True)
@@ -58,9 +55,8 @@ class Column:
         self._decimal = decimal
         # The first field of each kind. "long" is past float64's digits, and "unfit" past any type.
         self.seen: dict[str, Field] = {}
-        self._needs_float64 = False
+        self._rounding = Rounding()
         self._has_fractions = False  # among the numbers that are written in thousands
-        self._least, self._most, self._rounding = np.inf, -np.inf, 0.0
         self.dtype: DType = dtypes.string
 
     @property
@@ -113,8 +109,7 @@ class Column:
         if unfit and not asked:
             problem = f"has {unfit}, which {'int64' if is_int else 'float64'} cannot hold"
             raise self._refusal(problem, " give it another type in `dtypes`,")
-        is_blurred = self._rounding > _OF_RANGE * (self._most - self._least) > 0
-        floats = dtypes.float64 if self._needs_float64 or is_blurred else dtypes.float32
+        floats = dtypes.float64 if self._rounding.is_harmful else dtypes.float32
         self.dtype = asked or (dtypes.int64 if is_int else floats)
 
     def read(self, texts: Any, block: Block) -> np.ndarray:
@@ -189,21 +184,13 @@ class Column:
 
     def _measure(self, values: np.ndarray, texts: Any, block: Block) -> None:
         """Learn what float32, float64 and int64 would do to the numbers."""
-        self._least = np.fmin.reduce(values, initial=self._least)
-        self._most = np.fmax.reduce(values, initial=self._most)
+        self._rounding.note(values)
         size = np.abs(values)
         if self.seen.keys() <= {"integer", "missing", "long"}:
-            if (size >= _EXACT).any():
-                self._note_long(texts, block, np.flatnonzero(size >= _EXACT))
+            if (size >= EXACT).any():
+                self._note_long(texts, block, np.flatnonzero(size >= EXACT))
         elif rows := _past_float64(texts, (size == 0) | (size == np.inf)):
             self.seen.setdefault("unfit", Field.at(texts, block, rows[0]))
-        if not self._needs_float64:
-            with np.errstate(all="ignore"):
-                narrow = values.astype(np.float32)
-                rounding = np.abs(narrow - values)
-            self._rounding = np.fmax.reduce(rounding, initial=self._rounding)
-            changed = (rounding >= _CENTS) | (rounding > size * np.finfo(np.float32).eps)
-            self._needs_float64 = changed.any() and _is_lost(values[changed], narrow[changed])
 
     def _note_long(self, texts: Any, block: Block, rows: np.ndarray) -> None:
         self.seen.setdefault("long", Field.at(texts, block, rows[0]))
@@ -269,11 +256,3 @@ def _past_float64(texts: Any, extreme: np.ndarray) -> list[int]:
         return []
     has_digits = pc.match_substring_regex(texts.take(rows), "^[^eE]*[1-9]")
     return rows[has_digits.to_numpy(zero_copy_only=False)].tolist()
-
-
-def _is_lost(values: np.ndarray, narrow: np.ndarray) -> bool:
-    """A number such as 6.02e23 is not lost if float32 prints it back. A count or a date is."""
-    if ((np.abs(values) < _EXACT) & (values == np.round(values))).any():
-        return True
-    printed = pa.array(narrow).cast(pa.string()).cast(pa.float64()).to_numpy()
-    return bool((printed != values).any())

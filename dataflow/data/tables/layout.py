@@ -64,6 +64,9 @@ class _Reading:
         self.rows: list[_Row] = []
         follows_blank = False
         for line, fields in records.split(lines, delimiter, path, strict=False):
+            # The sample may end within a quoted field.
+            if self.rows and line == len(lines) and fields and fields[-1].endswith(("\r", "\n")):
+                break
             if any(fields := [field.strip() for field in fields]):
                 self.rows.append(_Row(line, fields, follows_blank))
             follows_blank = not any(fields)
@@ -71,13 +74,14 @@ class _Reading:
         self.first = 0 if options.skip_rows is not None else self._first()
 
     @property
-    def rank(self) -> tuple[bool, bool, int] | None:
+    def rank(self) -> tuple[int, ...] | None:
         """How well the delimiter fits, or None if it makes no table."""
         widths = [len(row.fields) for row in self.rows[self.first :]]
         if not widths or widths[0] == 1:
             return None
         is_typed = self._options.names is None and self.heads_numbers(self.first)
-        return len(set(widths)) == 1, is_typed, -self.rows[self.first].line
+        line = self.rows[self.first].line
+        return (1, -line, is_typed) if len(set(widths)) == 1 else (0, is_typed, -line)
 
     def below(self, at: int, column: int) -> list[str]:
         rows = islice(self.rows, at + 1, at + 1 + _SAMPLED)
@@ -104,13 +108,13 @@ class _Reading:
 
     def _first(self) -> int:
         if names := self._options.names:
-            above = takewhile(
+            title = takewhile(
                 lambda row: (
                     (row.is_comment or len(row.fields) == 1) and len(row.fields) < len(names)
                 ),
                 self.rows[:-1],
             )
-            return len(list(above))
+            return len(list(title))
         header, above = 0, list[_Row]()
         for at in range(1, len(self.rows)):
             if not (previous := self.rows[at - 1]).is_comment:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -149,8 +150,11 @@ class Table:
                 if lines.tell() == len(text):
                     break
         except InvalidArgumentError:
-            # Its line was counted from the block's first. This raises it with the file's own.
-            self.where(1 << 62)
+            # Its line was counted from the block's first, so it is found again from the file's.
+            try:
+                self.where(sys.maxsize)
+            except InvalidArgumentError as error:
+                raise error from None
             raise
         columns = zip(*rows, strict=True) if rows else [()] * len(self.names)
         return [pa.array([field.strip() for field in x], pa.string()) for x in columns]

@@ -75,14 +75,15 @@ def are_totals(rows: Block, sums: Sequence[Sum]) -> bool:
 
 
 def require_example(last: Block, sums: Sequence[Sum]) -> None:
-    """Refuse a last row that adds up the others under any other name. The `sums` include it."""
+    """Refuse a last row that adds up the others, whatever it is called. The `sums` include it."""
     fields = _fields(last, len(last) - 1)
     numbers = [(x, sum) for x, sum in zip(fields, sums, strict=True) if notation.is_number(x)]
     numbers = [(x, sum) for x, sum in numbers if sum.count]
     # A few small numbers add up by chance.
     is_telling = any(sum.nonzero > 3 and abs(sum.total) >= 20 for _, sum in numbers)
-    is_labelled = not all(map(notation.is_number, fields))
-    if is_telling and is_labelled and all(_is_sum(x, sum.total / 2) for x, sum in numbers):
+    if all(map(notation.is_number, fields)):
+        is_telling &= len(numbers) > 1 and any(sum.nonzero > 4 for _, sum in numbers)
+    if is_telling and all(_is_sum(x, sum.total / 2) for x, sum in numbers):
         raise _doubt(last, len(last) - 1)
 
 

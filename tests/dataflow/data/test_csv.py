@@ -106,6 +106,7 @@ def test_a_csv_reads_alike_however_it_was_saved(how, label, tmp_path):
         ("a\tb\n1,234\t1\n999\t3\n", "'1,234'.*decimals or thousands.*decimal="),
         ("bed,n,m\na,20,1\nb,21,0\nTotal,41,2\n", "line 4 may be a row of totals.*skip_footer=1"),
         ("bed,n\na,20\nb,21\nc,7\nRazem,48\n", "line 5 may be a row of totals"),
+        ("n,m\n20,1\n21,1\n5,0\n7,0\n53,2\n", "line 6 may be a row of totals"),
         ("bed,n\na,20\nb,21\nc,7\n,48\n", "line 5 may be a row of totals"),
         ("a;b\n1,5;3\n2,5;4.200\n", r"'b' has '4\.200'.*decimals or thousands"),
         ("a;b\n1;3\n2;4.200\n", r"'b' has '4\.200'.*decimals or thousands"),
@@ -186,6 +187,7 @@ def test_a_csv_s_options(tmp_path):
             ["0.1234567890123", "6.02e23", "-inf", "7"],
             np.float32([0.1234567890123, 6.02e23, -np.inf, 7]),
         ),
+        (["inf"], np.float32([np.inf])),
         (["3", "NA", "nan"], np.float32([3, NAN, NAN])),
         (["+3", str(2**63 - 1)], np.int64([3, 2**63 - 1])),
         (["1,234.5", "12,500", "9"], np.float32([1234.5, 12500, 9])),
@@ -237,6 +239,7 @@ def test_no_row_is_lost_or_taken_for_the_header(content, options, expected, tmp_
 FRAMES = {
     "floats": pd.DataFrame({"a": [NAN, 1.5, NAN, 2.0, NAN], "b": [NAN, 0.25, NAN, NAN, NAN]}),
     "one column": pd.DataFrame({"a": [NAN, 1.5, NAN]}),
+    "a table in text": pd.DataFrame({"a": ["x\np|q" + "\n1|2" * 60 + "\nend"], "b": ["y"]}),
     "an array": pd.DataFrame([[0.5, 1.5], [2.5, 3.5]]),
     "text": pd.DataFrame({"a": ['x, "y"', "", "one\n\ntwo; three"] * 4, "b": [0.5, NAN, 2.0] * 4}),
 }
