@@ -52,6 +52,7 @@ _VENDORS = {
     ),
 }
 _HIP = "HIP_VISIBLE_DEVICES"
+_MASK_FIX = "Correct or unset the mask, or install the maker's own driver"
 _WSL_CUDA = "usr/lib/wsl/lib/libcuda.so.1"
 _WSL = (
     "The NVIDIA GPU cannot be used: NVIDIA has no OpenCL driver for WSL2. Run on Linux itself, or "
@@ -107,19 +108,21 @@ def _is_shown_to_hip(position: int) -> bool:
     return (own[position] if any(own) and position < len(own) else str(position)) in hip
 
 
-def unlisted(listings: Mapping[str, Listing], offered: Iterable[Hardware]) -> Iterator[Unusable]:
-    """For each maker that has a GPU here and none on offer, unless the user has hidden them."""
-    seen = {x.vendor for x in offered if x.kind == "GPU"}
+def unlisted(listings: Mapping[str, Listing], offered: Sequence[Hardware]) -> Iterator[Unusable]:
+    """The GPUs of each maker that has none on offer, or only integrated ones."""
     present = _on_the_bus()
     for id, vendor in _VENDORS.items():
-        if id in seen or any(os.environ.get(name) in ("", "-1") for name in MASKS[id]):
+        masks = {os.environ[name] for name in MASKS[id] if name in os.environ}
+        if on_offer := _made_by(id, offered):
+            yield from () if masks else _beside_integrated(vendor, on_offer, present.get(id, ()))
             continue
-        listed = [x for each in listings.values() for x in each.devices if x.kind == "GPU"]
-        listed = [x for x in listed if x.vendor == id]
+        if masks & {"", "-1"}:
+            continue
+        listed = [x for each in listings.values() for x in _made_by(id, each.devices)]
         own = {
             name: each.fault or "it lists only GPUs that a mask may hide"
             for name, each in listings.items()
-            if any(x in name.lower() for x in vendor.libraries) or set(each.devices) & {*listed}
+            if any(x in name.lower() for x in vendor.libraries) or _made_by(id, each.devices)
         }
         crashed = any(listings[name].fault not in ("", NOTHING_LISTED) for name in own)
         if id == NVIDIA and all((_ROOT / x).exists() for x in ("dev/dxg", _WSL_CUDA)):
@@ -127,11 +130,26 @@ def unlisted(listings: Mapping[str, Listing], offered: Iterable[Hardware]) -> It
         elif id in present or crashed or listed:
             where = f" at {', '.join(present[id])}" if id in present else ""
             cause = "; ".join(_causes(id, own))
-            is_masked = listed and not crashed
-            fix = "Unset or correct the mask, and use the maker's own driver"
-            text = f"The {vendor.name} GPU{where} cannot be used: {cause}."
-            is_discrete = id == NVIDIA or crashed or any(not x.integrated for x in listed)
-            yield Unusable(f"{text} {fix if is_masked else vendor.fix}.", is_discrete)
+            fix = _MASK_FIX if listed and not crashed else vendor.fix
+            text = f"The {vendor.name} GPU{where} cannot be used: {cause}. {fix}."
+            yield Unusable(text, id == NVIDIA or crashed or any(not x.integrated for x in listed))
+
+
+def _made_by(id: int, devices: Iterable[Hardware]) -> list[Hardware]:
+    return [x for x in devices if x.kind == "GPU" and x.vendor == id]
+
+
+def _beside_integrated(
+    vendor: _Vendor, offered: Sequence[Hardware], addresses: Sequence[str]
+) -> Iterator[Unusable]:
+    """A driver that is older than a discrete GPU may still list the processor's own."""
+    if all(x.integrated for x in offered) and len(addresses) > len(distinct(offered)):
+        missing = [x for x in addresses if not any(y.identity.endswith(x[4:]) for y in offered)]
+        text = (
+            f"The {vendor.name} GPU at {' or '.join(missing)} cannot be used: the driver lists "
+            f"only the integrated one, and may be too old. {vendor.fix}."
+        )
+        yield Unusable(text, is_discrete=True)
 
 
 def _causes(id: int, faults: Mapping[str, str]) -> Iterator[str]:

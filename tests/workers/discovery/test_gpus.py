@@ -180,6 +180,17 @@ def test_falling_to_an_integrated_gpu_is_no_more_silent(machine):
     assert identities == ["0000:00"] and "NVIDIA GPU at 0000:01:00.0" in said
 
 
+def test_a_driver_that_lists_only_its_makers_integrated_gpu_is_named(machine, monkeypatch):
+    machine.on_the_bus("0000:00:00.0", INTEL)
+    machine.libraries = {"libigdrcl.so": [gpu("0000:00", "intel", integrated=True)]}
+    assert taken() == (["0000:00"], "")
+    machine.on_the_bus("0000:03:00.0", INTEL)
+    assert "Intel GPU at 0000:03:00.0 cannot be used" in taken()[1]
+    machine.new_process()
+    monkeypatch.setenv("ZE_AFFINITY_MASK", "1")
+    assert taken() == (["0000:00"], "")
+
+
 def test_jobs_with_equal_environments_each_get_their_own_gpu(machine, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     for address in "0000:01", "0000:02", "0000:01":
