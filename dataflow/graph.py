@@ -100,8 +100,10 @@ class Graph:
 
     def __init__(self) -> None:
         self.seed: int | None = None
-        # Stands in for a seed, so that every Session of one graph draws the same numbers.
+        # Stands in for a seed.
         self._entropy = secrets.randbits(62)
+        # The variables that count the runs of random ops with no seed.
+        self._unseeded: set[str] = set()
         self._operations: list[Operation] = []
         self._by_name: dict[str, Operation] = {}
         self._uses_of_name: dict[str, int] = {}

@@ -10,11 +10,24 @@ from numbers import Number
 from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType
 
-_IMMUTABLE = (Number, str, bytes, PurePath, type(None))
+from dataflow.origin import Origin
+
+_IMMUTABLE = (Number, str, bytes, type(None))
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "scipy"}
 # Through these names, libraries reach state that a program sets: seeds, streams and settings.
-_STATEFUL = {"random", "print", "sys", "logging", "warnings", "environ", "getenv", "globals"}
+_STATEFUL = {"random", "print", "input", "sys", "logging", "warnings", "environ", "getenv"}
+# Through these, a function reaches any name at all.
+_STATEFUL |= {"globals", "eval", "exec", "__import__", "importlib", "builtins"}
+# These take paths, which mean the files of the program's own host and working directory.
+_STATEFUL |= {"open", "Path", "pathlib", "path", "glob", "listdir", "getcwd", "shutil", "io"}
+_STATEFUL |= {"load", "loadtxt", "genfromtxt", "fromfile", "save", "savez", "savetxt", "tofile"}
 _WRITES_OR_IMPORTS = {"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF", "DELETE_DEREF", "IMPORT_NAME"}
+
+
+def names_a_host(origin: Origin) -> bool:
+    """A pin to a mere device asks for no other process, since scripts put whole models in one."""
+    request = origin.request
+    return request is not None and not request.soft and request.name.task is not None
 
 
 def immutable_closure(function: object) -> tuple[object, ...] | None:
@@ -40,7 +53,7 @@ def _is_immutable(value: object) -> bool:
     if isinstance(value, ModuleType):
         parts = value.__name__.split(".")
         return parts[0] in _LIBRARIES and _STATEFUL.isdisjoint(parts)
-    return isinstance(value, _IMMUTABLE)
+    return value.is_absolute() if isinstance(value, PurePath) else isinstance(value, _IMMUTABLE)
 
 
 @lru_cache(256)

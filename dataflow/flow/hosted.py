@@ -51,7 +51,7 @@ def py_func(
     """What `func` gives for the values of `inp`: a tensor, or a list if `Tout` is a list of types.
 
     `func` takes and gives NumPy arrays. It sees and may change the program's objects, unless the op
-    asks for a device: that device's worker then calls a copy. The results' shapes are unknown until
+    is pinned to a `/task`: a worker there then calls a copy. The results' shapes are unknown until
     `set_shape` declares them. With no results, an op is given.
     """
     if not callable(func) or not isinstance(inp, list | tuple):

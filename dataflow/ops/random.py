@@ -66,9 +66,12 @@ class _Stream:
         steps = tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
         self._positions = graph._add(Iota(dtypes.int64, sizes, steps))
         # With no seed the count starts anywhere, so a checkpoint of it holds the whole stream.
-        first = graph._entropy if graph.seed is None and seed is None else 0
+        is_unseeded = graph.seed is None and seed is None
+        first = graph._entropy if is_unseeded else 0
         runs = Variable(first, trainable=False, collections=[], name="runs", dtype=dtypes.int64)
         runs._counts_runs = True
+        if is_unseeded:
+            graph._unseeded.add(runs.op.name)
         so_far = identity(runs)
         with graph.control_dependencies([runs.assign_add(1)]):
             self._runs = identity(so_far)

@@ -91,3 +91,17 @@ def test_float16_draws_stay_below_one_and_finite(run):
     )
     assert 0.999 < uniform.max() < 1
     assert normal.astype(float).std() == pytest.approx(1, rel=0.02)
+
+
+@pytest.mark.parametrize("seed", [None, 3])
+def test_each_session_is_a_new_trial_unless_there_is_a_seed(local_session, seed):
+    df.set_random_seed(seed)
+    weights, noise = df.Variable(df.random_normal([8])), df.random_normal([8])
+    fixed, initialise = df.random_normal([8], seed=1), df.global_variables_initializer()
+    trials = []
+    for _ in range(3):
+        session = local_session(devices=[df.LogicalDevice("CPU", driver="numpy")])
+        session.run(initialise)
+        trials.append([x.tobytes() for x in session.run([weights, noise, fixed])])
+    distinct = [len(set(values)) for values in zip(*trials, strict=True)]
+    assert distinct == ([3, 3, 1] if seed is None else [1, 1, 1])

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import secrets
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping
+from itertools import count
 
 import numpy as np
 
@@ -15,11 +17,17 @@ from dataflow.request import Request
 from workers.driver.variables import Variables
 
 
+class _Sessions(count):
+    """Numbers a graph's Sessions."""
+
+
 class Initialiser:
     def __init__(self, graph: Graph) -> None:
         # A graph may own a Session, whose finaliser holds this.
         self._graph: Graph = weakref.proxy(graph)
         self._times: Counter[str] = Counter()
+        # Each later Session of a graph is a new trial. With the graph's entropy this fits in int64.
+        self._offset = secrets.randbits(61) if next(graph._attached(_Sessions)) else 0
         # Variables that may not have taken their first values from others yet.
         self._waiting: list[tuple[str, frozenset[str]]] = []
         self._dependants_seen = 0
@@ -27,7 +35,9 @@ class Initialiser:
     def first(self, name: str, read: Callable[[str], np.ndarray]) -> np.ndarray:
         if ":" in name:
             return Held.blank(name)
-        value = initial_value(self._graph, name, read=read)
+        # Weights that nobody initialises are the graph's, so a Model and a Session agree on them.
+        offset = self._offset if name in self._graph._unseeded else 0
+        value = initial_value(self._graph, name, offset=offset, read=read)
         self._times[name] = 1
         return value
 
@@ -48,15 +58,17 @@ class Initialiser:
             return values[name] if name in values else variables.read(name)
 
         for name in request.initializes:
-            times = self._times[name]
-            values[name] = initial_value(self._graph, name, times=times, read=read, fed=request.fed)
+            times, offset = self._times[name], self._offset
+            values[name] = initial_value(
+                self._graph, name, times=times, offset=offset, read=read, fed=request.fed
+            )
         self.assign(values, variables)
         self._times.update(values.keys())
 
     def assign(self, values: Mapping[str, np.ndarray], variables: Variables) -> None:
         """Users cannot name the counters of random ops, so those that were lost start again."""
         counters = {
-            name: initial_value(self._graph, name, read=variables.read)
+            name: initial_value(self._graph, name, offset=self._offset, read=variables.read)
             for name in variables.lost
             if self._graph._variables[name]._counts_runs
         }

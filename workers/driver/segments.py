@@ -15,7 +15,7 @@ import numpy as np
 from dataflow.carried import Held
 from dataflow.course import Run
 from dataflow.errors import BadTypeError, DeadlineExceededError, UnavailableError
-from dataflow.flow.closures import immutable_closure
+from dataflow.flow.closures import immutable_closure, names_a_host
 from dataflow.passes.segment import Segment
 from dataflow.primitives.flow import Call
 from dataflow.tensor import Operation
@@ -45,7 +45,7 @@ class Segments:
         self._hidden: dict[Held, int] = {}
         self._runs = 0
         self._shipped: set[tuple[int, int, str]] = set()
-        # What each function that asks for no device referred to at its first call.
+        # What each function that names no host referred to at its first call.
         self._closures: dict[Operation, tuple[object, ...] | None] = {}
         # When the run began, put later by all that the timeout does not count.
         self._began = 0.0
@@ -81,7 +81,7 @@ class Segments:
         assert isinstance(call, Call)
         if call.in_driver:
             return call.function(*operands)
-        if not op._origin.is_constrained and self._shares_state(op, call):
+        if not names_a_host(op._origin) and self._shares_state(op, call):
             return self._call_here(op, partial(call.function, *operands))
         crew, device = self._runner.crew, self._seating.plans.device_for(op)
         key = crew.session, device, op.name

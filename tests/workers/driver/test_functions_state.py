@@ -1,4 +1,4 @@
-"""A `py_func` that asks for no device shares the objects of a program whose workers are remote."""
+"""A `py_func` that names no host shares the objects of a program whose workers are remote."""
 
 import os
 import threading
@@ -12,7 +12,8 @@ import dataflow as df
 NUMPY = df.LogicalDevice("CPU", driver="numpy")
 
 
-def test_it_sees_and_changes_the_programs_objects():
+@pytest.mark.parametrize("pin", [None, "/cpu:0"])
+def test_it_sees_and_changes_the_programs_objects(pin, tmp_path, monkeypatch):
     seen, settings, rows, scale, count = [], SimpleNamespace(shift=1), iter(range(9)), 1, 0
 
     def counted():
@@ -27,18 +28,21 @@ def test_it_sees_and_changes_the_programs_objects():
         "rebound": lambda: sum(scale for _ in range(2)),
         "counts": counted,
         "draws": lambda: np.random.randint(1 << 30),
+        "lists": lambda: len(os.listdir()),
         "alone": lambda: os.getpid(),
     }
-    fetches = {name: df.py_func(f, [], df.int64) for name, f in functions.items()}
+    with df.device(pin):
+        fetches = {name: df.py_func(f, [], df.int64) for name, f in functions.items()}
     with df.Session(devices=[NUMPY]) as session:
         session.run(fetches)
         settings.shift, scale = 5, 3
         np.random.seed(0)
+        monkeypatch.chdir(tmp_path)
         results = session.run(fetches)
         assert results.pop("alone") == session.devices[0].pid != os.getpid()
     drawn = np.random.RandomState(0).randint(1 << 30)
     expected = {"appends": 0, "reads": 5, "iterates": 1, "rebound": 6, "counts": 2, "draws": drawn}
-    assert (results, seen, count) == (expected, [7, 7], 2)
+    assert (results, seen, count) == (expected | {"lists": 0}, [7, 7], 2)
 
 
 def test_a_timeout_abandons_one_that_hangs_and_its_errors_still_arrive(local_session):

@@ -135,7 +135,7 @@ def test_a_plan_tells_of_both_branches_and_runs_neither(local_session):
     v, ops, calls = df.Variable(1.0), {}, []
 
     def branch(name, device):
-        with df.device(device):
+        with df.device(f"/task:0/{device}"):
             ops[name] = v * 3
             ops["call"] = df.py_func(lambda x: calls.append(x) or x, [ops[name]], df.float32)
         return ops["call"]
@@ -179,7 +179,7 @@ def test_functions_run_once_in_their_workers_and_a_death_mid_loop_counts_once(
 ):
     monkeypatch.setattr(segment, "LARGEST_FETCHED", 16)
     x, calls, mark = df.placeholder(df.float32, [None]), [], tmp_path / "died"
-    with df.device("CPU:1"):
+    with df.device("/task:0/CPU:1"):
         pid, seen = df.py_func(
             lambda a: (os.getpid(), calls.append(len(a)) or calls), [x], [df.int64, df.int64]
         )
