@@ -19,6 +19,7 @@ from dataflow.onnx.batch import FreeBatch, fixed_batch
 from dataflow.onnx.context import Conversion, op_name
 from dataflow.onnx.protos import stored_names, within
 from dataflow.onnx.pytorch import Provenance
+from dataflow.onnx.traces import evident_buffers, retie
 from dataflow.ops.composite import graph_of
 from dataflow.ops.control import ensure_shape
 from dataflow.ops.creation import constant, convert_to_tensor, placeholder
@@ -86,7 +87,8 @@ def load(
     declared = [x for x in model.graph.input if x.name not in stored]
     batch = fixed_batch(declared) if dynamic_batch else None
     with graph.as_default(), graph.name_scope(name) if name else nullcontext():
-        weights = _Weights(model, trainable, provenance.buffers())
+        weights = _Weights(model, trainable, provenance.buffers() | evident_buffers(model))
+        retie(model, weights.chosen, weights.listed)
         given = _inputs(declared, inputs or {}, batch)
         if isinstance(training, Tensor):
             training = ensure_shape(cast(training, dtypes.bool), ())
@@ -106,8 +108,7 @@ class _Weights:
         self.variables: list[Variable] = []
         graphs = within(model, onnx.GraphProto)
         names = [name for graph in graphs for name in stored_names(graph)]
-        # A scalar is far more often a constant of a formula than a weight.
-        self._scalars: set[str] = set()
+        self.listed: set[str] = set()
         if isinstance(trainable, bool):
             chosen = [name for name in names if trainable and name not in buffers]
         elif callable(trainable):
@@ -124,17 +125,18 @@ class _Weights:
                 raise UnknownNameError(
                     f"The model has no weight named {unknown[0]!r}. `tensor_names` lists them."
                 )
-            self._scalars = set(chosen)
+            self.listed = set(chosen)
         else:
             raise BadTypeError(
                 f"`trainable` is a bool, a list of names or a function, not {trainable!r:.80}."
             )
-        self._chosen = set(chosen) - sharing.statistics(model)
+        self.chosen = set(chosen) - sharing.statistics(model)
 
     def __call__(self, name: str, value: np.ndarray, is_statistic: bool) -> Tensor:
-        if value.dtype.kind != "f" or not (value.ndim or name in self._scalars) or not value.size:
+        # A scalar is far more often a constant of a formula than a weight.
+        if value.dtype.kind != "f" or not (value.ndim or name in self.listed) or not value.size:
             return constant(value, name=op_name(name))
-        is_trained = name in self._chosen and not is_statistic
+        is_trained = name in self.chosen and not is_statistic
         self.variables.append(Variable(value, is_trained, name=op_name(name)))
         return self.variables[-1]
 

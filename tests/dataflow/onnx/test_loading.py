@@ -149,3 +149,48 @@ def test_the_newer_exporters_metadata_tells_of_buffers_and_of_dropped_tensors():
     assert names(df.onnx.load(proto, ["positions"], name="b").trainable_variables) == [
         "b/positions"
     ]
+
+
+def test_the_older_exporters_copies_of_a_weight_are_trained_as_one():
+    text = """m (int64[3] x) => (float[3, 7] y) {
+        "onnx::MatMul_2" = Identity("onnx::MatMul_1")
+        "onnx::MatMul_3" = Identity("onnx::MatMul_1")
+        a = Gather(table, x)
+        ["/one/MatMul"] b = MatMul(a, "onnx::MatMul_1")
+        ["/one_1/MatMul"] c = MatMul(b, "onnx::MatMul_2")
+        ["/clone/MatMul"] d = MatMul(c, "onnx::MatMul_3")
+        y = MatMul(d, "onnx::MatMul_4") }"""
+    table = np.random.default_rng(1).normal(size=(7, 4)).astype(np.float32)
+    proto = model_of(text, table=table, **{"onnx::MatMul_1": (4, 4), "onnx::MatMul_4": table.T})
+    proto.producer_name = "pytorch"
+    model, ids = df.onnx.load(proto), np.array([1, 5, 2])
+    assert len(model.variables) == 3
+    oracle, feeds = Oracle(), {model.inputs["x"]: ids}
+    theirs = on_onnxruntime(proto, {"x": ids})[0]
+    np.testing.assert_allclose(oracle.run(model.outputs["y"], feeds), theirs, 1e-4, 1e-5)
+    oracle.run(df.train.GradientDescentOptimizer(0.1).minimize(model.outputs["y"] ** 2), feeds)
+    first, again, clone, head = oracle.run([model.tensor(f"onnx::MatMul_{n}") for n in "1234"])
+    np.testing.assert_array_equal(first, again)
+    np.testing.assert_array_equal(head.T, oracle.run(model.tensor("table")))
+    assert not np.allclose(first, clone)
+    assert not np.allclose(head.T, table)
+    apart = df.onnx.load(proto, ["table", "onnx::MatMul_4"], name="b")
+    assert len(apart.trainable_variables) == 2
+
+
+def test_the_older_exporters_evident_buffers_are_not_trained():
+    angles = np.arange(4)[:, None] * [1, 0.01]
+    waves = np.float32([np.sin(angles), np.cos(angles)])
+    stored = {
+        "pe": waves.transpose(1, 2, 0).reshape(1, 4, 4),
+        "halves": np.hstack(waves),
+        "mask": np.triu(np.full((4, 4), -np.inf, np.float32), 1),
+        "running_var": (4,),
+        "learnt": (4, 4),
+        "identity": np.eye(4, dtype=np.float32),
+        "zeros": np.zeros((4, 4), np.float32),
+    }
+    text = f"m (float[4, 4] x) => (float[1, 4, 4] y) {{ y = Sum(x, {', '.join(stored)}) }}"
+    proto = model_of(text, **stored)
+    proto.producer_name = "pytorch"
+    assert names(df.onnx.load(proto).trainable_variables) == ["identity", "learnt", "zeros"]
