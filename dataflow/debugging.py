@@ -1,7 +1,8 @@
 """Checks and printing.
 
 A check that fails raises InvalidArgumentError, and its run changes no variable. A check or a print
-happens only in a run that fetches it or has it among its control dependencies.
+happens only in a run that fetches it or has it among its control dependencies, but outside branches
+and loops a comparison of constants or known sizes fails while building.
 """
 
 from __future__ import annotations
@@ -22,9 +23,11 @@ from dataflow.ops.control import ensure_shape, group, identity
 from dataflow.ops.creation import convert_to_tensor, convert_together
 from dataflow.ops.math import is_finite, is_inf, is_nan
 from dataflow.ops.pairs import real_type
-from dataflow.ops.sizes import as_int
+from dataflow.ops.sizes import as_int, partly_known
 from dataflow.primitives.assertions import CheckEach, CheckTrue, finite
+from dataflow.primitives.elementwise import Elementwise
 from dataflow.primitives.movement import sizes_of
+from dataflow.reference import evaluate_primitive
 from dataflow.shapes import Size
 from dataflow.sparse import IndexedSlices
 from dataflow.tensor import Operation, Tensor
@@ -87,11 +90,31 @@ def _count(summarize: Any) -> int:
 def _require(
     holds: Tensor, rule: str, values: Sequence[Tensor], data: Any, summarize: Any, message: Any
 ) -> Operation:
+    if holds.graph._scope.body is None:
+        _fail_if_known(holds, rule, values, message)
     if data is not None or isinstance(message, Tensor):
         shown = [f"{rule} does not hold for", *values] if data is None else list(data)
         return Assert(holds, [message, *shown] if message is not None else shown, summarize)
-    complaint = f"{message or ''} The condition {rule} does not hold.".lstrip()
-    return CheckEach(complaint, _count(summarize))(holds, *values).op
+    return CheckEach(_complaint(rule, message), _count(summarize))(holds, *values).op
+
+
+def _complaint(rule: str, message: Any) -> str:
+    opening = "" if isinstance(message, Tensor) else message or ""
+    return f"{opening} The condition {rule} does not hold.".lstrip()
+
+
+def _fail_if_known(holds: Tensor, rule: str, values: Sequence[Tensor], message: Any) -> None:
+    """Scripts build such checks and never run them, since TensorFlow's fail at once."""
+    operands, shown = _known(holds.op.inputs), _known(values)
+    if operands and shown and isinstance(holds.op._primitive, Elementwise):
+        outcome = evaluate_primitive(holds.op._primitive, holds._type, operands)
+        CheckEach(_complaint(rule, message), _SHOWN).evaluate(outcome, *shown)
+
+
+def _known(tensors: Sequence[Tensor]) -> list[np.ndarray] | None:
+    found = [partly_known(x, folds=False) for x in tensors]
+    arrays = [x[0] for x in found if x and x[1].all()]
+    return arrays if len(arrays) == len(tensors) else None
 
 
 def _comparison(public: str, sign: str, compare: Callable[..., Tensor]) -> Any:

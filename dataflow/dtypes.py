@@ -162,11 +162,12 @@ def as_dtype(type_value: Any) -> DType:
         ) from None
 
 
-def to_array(value: Any, dtype: DType | None = None) -> np.ndarray:
+def to_array(value: Any, dtype: DType | None = None, *, overflows: bool = False) -> np.ndarray:
     """Convert a user's value to a row-major array, refusing to change what a number means.
 
     Without `dtype`, arrays keep their type, and Python's numbers become float32 or, where they
-    fit, int32. Floats may lose precision, but no fraction is cut off and no integer wraps.
+    fit, int32. Floats may lose precision, but no fraction is cut off and no integer wraps. A finite
+    number becomes infinite only with `overflows`.
     """
     try:
         array = as_numpy(value)
@@ -177,13 +178,15 @@ def to_array(value: Any, dtype: DType | None = None) -> np.ndarray:
     if dtype is string or (dtype is None and array.dtype.kind in "SUO"):
         return _strings(value, "strings" if dtype else "numbers or strings")
     if array.dtype.kind == "c" and (dtype is None or dtype.is_complex):
-        return np.asarray(array, dtype and dtype.dtype, order="C")
+        return _rounded(array, dtype.dtype if dtype else array.dtype, overflows)
     if array.dtype.kind not in "biuf":
         raise BadTypeError(f"Expected numbers, but got {value!r:.80}.")
     if dtype is None:
         dtype = as_dtype(array.dtype) if hasattr(value, "dtype") else _python_default(array)
-    if array.dtype == dtype.dtype or dtype.is_floating or dtype.is_complex:
-        return np.asarray(array, dtype.dtype, order="C")
+    if array.dtype == dtype.dtype:
+        return np.asarray(array, order="C")
+    if dtype.is_floating or dtype.is_complex:
+        return _rounded(array, dtype.dtype, overflows)
     with np.errstate(invalid="ignore"):
         converted = np.asarray(array, dtype.dtype, order="C")
     changed = converted != array
@@ -192,6 +195,18 @@ def to_array(value: Any, dtype: DType | None = None) -> np.ndarray:
             f"The {array.dtype} value {array[changed].flat[0]} cannot be held by {dtype}."
         )
     return converted
+
+
+def _rounded(array: np.ndarray, dtype: np.dtype, overflows: bool) -> np.ndarray:
+    try:
+        with np.errstate(over=None if overflows else "raise"):
+            return np.asarray(array, dtype, order="C")
+    except FloatingPointError:
+        finite = array[np.isfinite(array)]
+        raise BadTypeError(
+            f"The value {finite[np.abs(finite).argmax()]} cannot be held by {dtype}, whose largest "
+            f"is {np.finfo(dtype).max:.5g}. Scale or clip it, or use a wider type."
+        ) from None
 
 
 def _strings(value: Any, expected: str) -> np.ndarray:

@@ -26,7 +26,8 @@ def constant(value: Any, dtype: Any = None, shape: Any = None, name: str | None 
     """A tensor that holds a copy of `value`. With `shape`, it is reshaped, or one number fills."""
     if isinstance(value, TensorShape):
         value = np.array(value.as_list(), np.int32 if value.is_fully_defined() else object)
-    array = np.array(to_array(value, None if dtype is None else as_dtype(dtype)))
+    # Scripts write -1e9 for the infinity of a mask, in float16 too.
+    array = np.array(to_array(value, None if dtype is None else as_dtype(dtype), overflows=True))
     sizes = array.shape if shape is None else as_sizes(shape)
     if array.size == 1 and sizes != array.shape:
         return fill(sizes, array.reshape(()))

@@ -86,15 +86,20 @@ def _either(choose: Function, a: Size, b: Size) -> Size:
     return choose(*(size if isinstance(size, Tensor) else like._like(size) for size in (a, b)))
 
 
-def partly_known(tensor: Tensor, depth: int = _DEEPEST) -> tuple[np.ndarray, np.ndarray] | None:
-    """The elements of a piece of shape arithmetic, and which of them can be told now."""
-    found = _evaluated(tensor, depth)
-    if found and found[1].any():
+def partly_known(
+    tensor: Tensor, depth: int = _DEEPEST, *, folds: bool = True
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """The elements of a piece of shape arithmetic, and which of them can be told now.
+
+    With `folds` the caller builds on them, so those tensors can no longer be fed.
+    """
+    found = _evaluated(tensor, depth, folds)
+    if folds and found and found[1].any():
         tensor.op._was_folded = True
     return found
 
 
-def _evaluated(tensor: Tensor, depth: int) -> tuple[np.ndarray, np.ndarray] | None:
+def _evaluated(tensor: Tensor, depth: int, folds: bool) -> tuple[np.ndarray, np.ndarray] | None:
     primitive, type = tensor.op._primitive, tensor._type
     if isinstance(primitive, Constant):
         return primitive.value, np.ones(type.shape, bool)
@@ -114,7 +119,7 @@ def _evaluated(tensor: Tensor, depth: int) -> tuple[np.ndarray, np.ndarray] | No
     if not all(x._type.is_fixed and x._type.size <= _LONGEST for x in tensor.op.inputs):
         return None
     parts = [
-        partly_known(x, depth - 1)
+        partly_known(x, depth - 1, folds=folds)
         or (np.ones(x._type.shape, x.dtype), np.zeros(x._type.shape, bool))
         for x in tensor.op.inputs
     ]

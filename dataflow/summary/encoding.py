@@ -50,6 +50,9 @@ def _histogram(part: Part, array: np.ndarray) -> Iterator[dict[str, Any]]:
         "bucket": counts[kept].tolist(),
     }
     yield {"tag": part.tag, "histo": histogram}
+    # No bucket holds them, and an error would come after the run had updated its variables.
+    if values.size < array.size:
+        yield {"tag": f"{part.tag}/not_finite", "simple_value": array.size - values.size}
 
 
 def _images(part: Part, array: np.ndarray) -> Iterator[dict[str, Any]]:

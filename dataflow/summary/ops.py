@@ -75,7 +75,10 @@ def scalar(name: str, tensor: Any, collections: Keys = None, family: str | None 
 def histogram(
     name: str, values: Any, collections: Keys = None, family: str | None = None
 ) -> Summary:
-    """The distribution of a tensor's finite values."""
+    """The distribution of a tensor's finite values.
+
+    If it has others, the scalar `name/not_finite` counts them.
+    """
     value, origin = _begin("histogram", name, values, family)
     return _finish(value.graph, Part("histogram", origin.name, value), collections)
 

@@ -108,3 +108,32 @@ def test_the_older_print_passes_its_input_on_in_a_loop(run, capsys):
     y = df.while_loop(lambda y: y < 9, lambda y: df.Print(y, [y], "y=", first_n=3) * 2, [x])
     assert run([y, df.gradients(y, x)[0]]) == [16, 16]
     assert capsys.readouterr().err == "y=1.0\ny=2.0\ny=4.0\n"
+
+
+def test_a_comparison_of_known_values_fails_while_building(run):
+    x, limit = df.placeholder(df.float32, [None, 3]), df.constant(5)
+    for build in (
+        lambda: df.assert_equal(np.eye(40), 0.0, message="Mine."),
+        lambda: df.assert_equal(df.shape(x)[1], 4, ["Width"], message="Mine."),
+        lambda: df.debugging.assert_positive([1, 0], message="Mine."),
+        lambda: df.debugging.assert_near(1.0, 1.1, message="Mine."),
+        lambda: df.debugging.assert_none_equal("a", "a", message="Mine."),
+    ):
+        with pytest.raises(Failed, match=r"Mine\. The condition"):
+            build()
+    # Neither a branch that is not taken nor a constant that is fed fails early.
+    taken = df.placeholder(df.bool, [])
+    run(df.cond(taken, lambda: df.assert_less(2, 1), df.no_op), {taken: False})
+    with pytest.raises(Failed, match="x = 11"):
+        run(df.assert_less(limit + 1, 9), {limit: 10})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "large"),
+    [(df.float16, 70_000), (df.float16, -7e4), (df.float32, 1e39), (df.complex64, 1e39j)],
+)
+def test_a_finite_feed_never_becomes_infinite(run, dtype, large):
+    x = df.placeholder(dtype, [None])
+    with pytest.raises(TypeError, match=rf"Cannot feed .* cannot be held by {dtype.name}"):
+        run(x, {x: np.array([1, large] * 40)})
+    np.testing.assert_array_equal(run(x, {x: [np.inf, np.nan, 1e-60]}), [np.inf, np.nan, 0])

@@ -47,6 +47,7 @@ def test_a_histogram_counts_the_finite_values(written):
     below = [np.sum(np.float64(values) < limit) for limit in some.bucket_limit]
     assert np.cumsum(some.bucket).tolist() == below
     assert events.Histograms("none")[0].histogram_value.num == 0
+    assert [events.Scalars(f"{tag}/not_finite")[0].value for tag in ("some", "none")] == [2, 1]
 
 
 def test_images_are_scaled_one_by_one(written):
