@@ -260,8 +260,11 @@ absolute = Function(
     "absolute", np.abs,
     {"f": "fabs({0})", "iu": "{0} < ({T})0 ? convert_{T}(-convert_{U}({0})) : {0}"},
     (lambda g, y, x: g * sign(x),))
+# Here and in relu, integers use built-ins: the comparisons crash rusticl 22.3 on int8.
 sign: Function = Function(
-    "sign", np.sign, {"iuf": "{0} > ({T})0 ? ({T})1 : {0} < ({T})0 ? ({T})-1 : {0}"},
+    "sign", np.sign,
+    {"f": "{0} > ({T})0 ? ({T})1 : {0} < ({T})0 ? ({T})-1 : {0}",
+     "i": "clamp({0}, ({T})-1, ({T})1)", "u": "min({0}, ({T})1)"},
     (lambda g, y, x: y * 0,))
 floor = Function("floor", np.floor, {"f": "floor({0})"})
 ceil = Function("ceil", np.ceil, {"f": "ceil({0})"})
@@ -303,7 +306,8 @@ sigmoid = Function(
     (lambda g, y, x: g * y * (1 - y),), cost=25)
 # The gradient reads the result, not the operand, so that the operand need never be stored.
 relu = Function(
-    "relu", lambda x: np.maximum(x, 0), {"iuf": "{0} < ({T})0 ? ({T})0 : {0}"},
+    "relu", lambda x: np.maximum(x, 0),
+    {"f": "{0} < ({T})0 ? ({T})0 : {0}", "iu": "max({0}, ({T})0)"},
     (lambda g, y, x: select(y > 0, g, 0),))
 
 add = Function(

@@ -34,6 +34,18 @@ def test_each_variable_is_current_straight_after_each_step(rusticl, tmp_path):
     np.testing.assert_allclose(np.load(tmp_path / "seen.npy"), expected, rtol=1e-3, atol=1e-5)
 
 
+def test_sign_and_relu_of_bytes_compile(rusticl):
+    script = """
+import numpy as np, dataflow as df
+x, values = df.placeholder(df.int8, [256]), np.arange(-128, 128, dtype=np.int8)
+with df.Session(devices=["GPU:0"]) as session:
+    found = session.run([df.sign(x), df.nn.relu(x)], {x: values})
+np.testing.assert_array_equal(found, [np.sign(values), np.maximum(values, 0)])
+"""
+    quick = rusticl | {"DATAFLOW_DISABLE": "ray,self_test,calibration"}
+    subprocess.run([sys.executable, "-c", script], env=quick, check=True, timeout=300)
+
+
 if __name__ == "__main__":
     seen, drivers = trained(df.Session, [df.LogicalDevice("GPU", index=0)] * 2)
     assert drivers == ["rusticl"] * 2
