@@ -139,7 +139,7 @@ class Peer:
             self._changed.discard(name)
 
     def _shareable(self, names: Iterable[str]) -> list[str]:
-        """Every Session draws a graph's random numbers from their beginning."""
+        """Each Session counts its own runs of the random ops."""
         return [name for name in names if not self._graph._variables[name]._counts_runs]
 
 
