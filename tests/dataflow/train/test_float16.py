@@ -124,3 +124,10 @@ def test_state_that_was_stored_in_float16_restores(local_session, tmp_path):
 def test_the_slope_of_an_angle_whose_squares_overflow(run):
     y = df.constant(np.float16(300))
     assert run(df.gradients(df.atan2(y, np.float16(400)), y)[0]) == np.float16(400 / 500**2)
+
+
+@pytest.mark.parametrize("name", ["mish", "hard_silu"])
+def test_a_layers_activation_far_from_zero(name, run):
+    x = df.constant(np.float16(12_000))
+    y = df.layers.Activation(name)(x)
+    assert run([y, df.gradients(y * 4, x)[0]]) == [12_000, 4]
