@@ -62,7 +62,10 @@ def _tune(device: cl.Device, seconds: float) -> None:
     done = {kind for kind, _, _ in rates}
     for found in search.search(device, tuple(sorted(search.KINDS, key=done.__contains__)), seconds):
         if not found:
-            raise UnavailableError(f"{device.name.strip()} ran none of the tiles correctly.")
+            raise UnavailableError(
+                f"{device.name.strip()} ran none of the tiles correctly at its full size, so it "
+                "keeps the estimates."
+            )
         kind, name, rate = max(found, key=lambda each: each[2])
         print(f"  {kind:16} {name:16} {rate:9.1f} GFLOP/s", flush=True)
         rates = (*(each for each in rates if each[0] != kind), *found)
