@@ -92,7 +92,7 @@ def environment(settings: Mapping[str, str]) -> Iterator[None]:
 
 def _settings() -> dict[str, str]:
     # A client of Ray exits when the process that it takes for the raylet has gone.
-    settings = dict.fromkeys(("RAY_RAYLET_PID", "DATAFLOW_SCRIPT_PID"), str(os.getpid()))
+    settings = dict.fromkeys(("RAY_RAYLET_PID", "DF_SCRIPT_PID"), str(os.getpid()))
     if system.limit("AS"):
         # glibc reserves 64 MiB of addresses for each thread, and a worker has fifty threads.
         settings["MALLOC_ARENA_MAX"] = os.environ.get("MALLOC_ARENA_MAX", "2")

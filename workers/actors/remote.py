@@ -75,7 +75,7 @@ def unless_ray_fails(function: Callable[[], T]) -> T:
 
 
 def _raylet_failure() -> str:
-    pid = os.environ.get("DATAFLOW_RAYLET_PID")
+    pid = os.environ.get("DF_RAYLET_PID")
     return "its raylet has ended" if pid and not psutil.pid_exists(int(pid)) else ""
 
 

@@ -9,8 +9,8 @@ import runpy
 import sys
 
 if __name__ == "__main__":
-    os.environ["DATAFLOW_RAYLET_PID"] = os.environ["RAY_RAYLET_PID"]
-    os.environ["RAY_RAYLET_PID"] = os.environ["DATAFLOW_SCRIPT_PID"]
+    os.environ["DF_RAYLET_PID"] = os.environ["RAY_RAYLET_PID"]
+    os.environ["RAY_RAYLET_PID"] = os.environ["DF_SCRIPT_PID"]
     # The modules beside this one must not hide a user's.
     if not sys.flags.safe_path:
         del sys.path[0]
