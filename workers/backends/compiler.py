@@ -71,6 +71,10 @@ class Compiler:
             self._loaded.update(found)
         return found
 
+    def forget(self) -> None:
+        """From here on, functions are found on disk as a new process would find them."""
+        self._loaded.clear()
+
     def alone(self, source: str) -> cl.Program:
         """A user's source, as a program to itself."""
         with _ONE_BUILD_AT_A_TIME, warnings.catch_warnings():

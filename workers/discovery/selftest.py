@@ -199,6 +199,13 @@ def _run_transfers(backend: Backend) -> None:
     _compare(sums, terms.cumsum(0, np.int32), "a download")
 
 
+def _run_from_disk(backend: Backend, device: Device) -> None:
+    """Later processes give the driver the binaries that it made, and not the source."""
+    assert isinstance(backend, OpenCLBackend)
+    backend.compiler.forget()
+    _run_graph(_reductions, backend, device)
+
+
 def _compare(actual: np.ndarray, expected: np.ndarray, what: str) -> None:
     if tolerance := _TOLERANCES.get(expected.dtype.name):
         agree = np.isclose(actual, expected, tolerance, tolerance, equal_nan=True)
@@ -235,6 +242,7 @@ def _checks(backend: Backend, hardware: Hardware) -> Iterator[tuple[str, Callabl
         yield "full tiles", lambda: _run_on_one_unit(backend, device)
     if hardware.float64:
         yield check(_float64)
+    yield "stored programs", lambda: _run_from_disk(backend, device)
 
 
 def run(described: str) -> Iterator[tuple[str, str]]:

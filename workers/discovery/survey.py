@@ -23,8 +23,8 @@ INSTALL_ADVICE = (
     "`sudo apt install pocl-opencl-icd`."
 )
 _SELF_TEST_ADVICE = (
-    "Update the driver or try another. `dataflow devices --check` tests it again, and prints "
-    "what a bug report needs."
+    "If no other program is filling that GPU, update the driver or try another. "
+    "`dataflow devices --check` tests it again, and prints what a bug report needs."
 )
 
 

@@ -89,7 +89,7 @@ def taken(asked=None):
 def test_a_gpu_that_fails_its_test_is_named_once_with_the_cause_and_the_fix(machine, capsys):
     machine.libraries = {"libnvidia-opencl.so.1": [gpu("0000:01")]}
     machine.faults = {"nvidia": f"{WRONG}result 1 has 3 at [0]"}
-    story = r"A GPU at 0000:01:00.0 \(driver nvidia 1\) failed .*'products' \(wrong .*Update"
+    story = r"A GPU at 0000:01:00.0 \(driver nvidia 1\) failed .*'products' \(wrong .*update"
     assert taken(["CPU:0"]) == (["cpu"], "")
     with pytest.warns(UserWarning, match=f"{story}.*uses the CPU instead") as said:
         assert [x.device.kind for x in devices.resolve(2)] == ["CPU", "CPU"]

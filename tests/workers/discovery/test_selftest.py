@@ -52,6 +52,17 @@ def test_a_miscompile_keeps_the_driver_out(plant, device):
         df.Session(devices=[df.LogicalDevice("CPU", driver=device.driver)])
 
 
+def test_a_driver_that_mishandles_its_stored_programs_is_caught(plant, device):
+    plant(
+        "from workers.backends.compiler import Compiler\n"
+        "Compiler._restored = lambda *_: os.kill(os.getpid(), 9)",
+        "reductions",
+        "stored programs",
+    )
+    verdict = verdicts.verdict_on(device, afresh=True)
+    assert verdict["reductions"] == PASSED and "status -9" in verdict["stored programs"]
+
+
 @pytest.mark.parametrize(
     ("code", "fault"),
     [
