@@ -6,6 +6,7 @@ only what it needs, and what it draws is then fed like any other value.
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
@@ -47,7 +48,8 @@ class Stream(Protocol):
 class Source(Protocol):
     """It is hashed by identity."""
 
-    def open(self) -> Stream: ...
+    def open(self, entropy: int) -> Stream:
+        """`entropy` is the Session's own, and the same for all its streams."""
 
 
 class Dispatcher(Protocol):
@@ -117,6 +119,7 @@ class Streams:
     """A Session's open streams."""
 
     def __init__(self) -> None:
+        self.entropy = secrets.randbits(62)
         self._open: dict[Source, Stream] = {}
         self._needs: dict[Hashable, _Needs] = {}
         # A run that was cut short, and how many elements it drew from each stream.
@@ -126,7 +129,7 @@ class Streams:
         """After a run that was cut short, read or assign variables first, to learn how it ended."""
         self._resolve()
         if source not in self._open:
-            self._open[source] = source.open()
+            self._open[source] = source.open(self.entropy)
         return self._open[source]
 
     def run(self, request: Request, dispatcher: Dispatcher) -> Any:

@@ -52,6 +52,7 @@ class Home:
         # The values between one Session and the next. If that cannot open, they stay here.
         self._carried: dict[str, np.ndarray] = {}
         self._positions: dict[str, list[int]] = {}
+        self._entropy: int | None = None
         self._lock = threading.RLock()
         self._peer = Peer(graph, self, is_home=True)
 
@@ -93,6 +94,7 @@ class Home:
         opened = session.Session(graph=self.graph, **vars(wishes))
         opened._peer.leave(opened)
         opened._peer = self._peer
+        self._entropy = opened._streams.entropy = self._entropy or opened._streams.entropy
         opened._assign_own(self._carried)
         iterators.move_to(opened, self._positions)
         opened._before_closing = self._keep_values

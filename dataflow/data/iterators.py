@@ -167,20 +167,28 @@ class _Iterators(dict[str, Iterator]):
     """A graph's iterators, by name."""
 
 
+class _FirstSession(dict[str, int]):
+    """The first to read a graph's iterators takes the orders that its datasets have alone."""
+
+
 class _Source:
     def __init__(self, iterator: Iterator) -> None:
         self._iterator = iterator
 
-    def open(self) -> _Cursor:
-        return _Cursor(self._iterator)
+    def open(self, entropy: int) -> _Cursor:
+        """With no seed, each later Session is a new trial."""
+        graph = self._iterator._graph
+        is_first = graph._attached(_FirstSession).setdefault("entropy", entropy) == entropy
+        is_new_trial = graph.seed is None and not is_first
+        return _Cursor(self._iterator, entropy if is_new_trial else entropy_of(graph))
 
 
 class _Cursor:
     """One Session's `Stream`. After an error or Ctrl-C it starts again at the same element."""
 
-    def __init__(self, iterator: Iterator) -> None:
+    def __init__(self, iterator: Iterator, entropy: int) -> None:
         self._iterator, self._dataset = iterator, iterator._first
-        self._entropy, self._taken = entropy_of(iterator._graph), 0
+        self._entropy, self._taken = entropy, 0
         self._pass, self._beginnings = 0, Beginnings({})
         self._fed: Mapping[Tensor, np.ndarray] = {}
         self._rest: PythonIterator[Element] | None = None

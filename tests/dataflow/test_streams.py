@@ -13,7 +13,7 @@ class Counting:
     def __init__(self):
         self.position = 0
 
-    def open(self):
+    def open(self, entropy):
         return Counting()
 
     def peek(self, count):

@@ -210,3 +210,23 @@ def test_an_iterable_that_shuffles_goes_on_in_its_order(source, session, tmp_pat
     assert sorted(first) == sorted(second) == list(range(40)) and first != second
     df.train.Saver().restore(session, path)
     np.testing.assert_equal(drained(session, batch), rest)
+
+
+@pytest.mark.parametrize("seed", [None, 3])
+def test_each_session_has_its_own_order_of_the_same_split(local_session, seed):
+    df.set_random_seed(seed)
+    rows = df.data.Dataset.range(60).shuffle(60)
+    parts = rows.take(20), rows.skip(20).shuffle(40)
+    batches = [df.data.make_one_shot_iterator(part.batch(60)).get_next() for part in parts]
+    devices = [df.LogicalDevice("CPU", driver="numpy")]
+    trials = [local_session(devices=devices).run(batches) for _ in range(3)]
+    assert len({tuple(trained) for _, trained in trials}) == (3 if seed is None else 1)
+    assert all(sorted([*trials[0][0], *trained]) == [*range(60)] for _, trained in trials)
+
+
+def test_a_fixed_order_keeps_two_iterators_in_step_in_every_session(local_session):
+    rows = df.data.Dataset.range(60).shuffle(60, reshuffle_each_iteration=False).batch(60)
+    batches = [df.data.make_one_shot_iterator(rows).get_next() for _ in range(2)]
+    for _ in range(2):
+        session = local_session(devices=[df.LogicalDevice("CPU", driver="numpy")])
+        np.testing.assert_array_equal(*session.run(batches))
