@@ -16,7 +16,7 @@ import numpy as np
 from dataflow.course import Run
 from dataflow.dtypes import string
 from dataflow.errors import BadValueError, DataflowError
-from dataflow.flow.closures import immutable_closure
+from dataflow.flow.closures import immutable_closure, names_a_host
 from dataflow.origin import Origin
 from dataflow.passes.instructions import Choose, Compute, Invoke, Register, Settle, Test
 from dataflow.passes.segment import Segment
@@ -51,7 +51,7 @@ def outline(run: Run, plans: Plans) -> tuple[Plan, list[tuple[Segment, Plan]]]:
     in_driver = {name for segment in times for name in segment.in_driver}
     for step in run.course.code.instructions:
         if isinstance(step, Invoke):
-            call, is_free = step.op._primitive, not step.op._origin.is_constrained
+            call, is_free = step.op._primitive, not names_a_host(step.op._origin)
             assert isinstance(call, Call)
             stays = call.in_driver or (is_free and immutable_closure(call.wrapped) is None)
             device = None if stays else plans.device_for(step.op)
