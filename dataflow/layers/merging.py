@@ -9,8 +9,10 @@ from typing import Any, ClassVar
 from dataflow import dtypes
 from dataflow.errors import BadValueError
 from dataflow.layers.base import Layer
+from dataflow.layers.masks import mask_of
 from dataflow.ops.arrays import concat, expand_dims
 from dataflow.ops.creation import convert_to_tensor, ones_like
+from dataflow.ops.math import where_v2
 from dataflow.tensor import Tensor
 
 
@@ -43,10 +45,16 @@ class Add(_Merge):
 
 
 class Multiply(_Merge):
-    """The elementwise product of a list of tensors."""
+    """The elementwise product of a list of tensors.
+
+    A masked step of one counts as 1, and a step that is masked in all of them gives 0.
+    """
 
     def call(self, inputs: Sequence[Tensor]) -> Tensor:
-        return reduce(lambda a, b: a * b, self._lined_up(inputs))
+        parts = self._parts(inputs)
+        masks = [mask_of(x) for x in parts]
+        factors = self._lined_up([_filled(*pair, 1) for pair in zip(parts, masks, strict=True)])
+        return _filled(reduce(lambda a, b: a * b, factors), self.compute_mask(parts, masks), 0)
 
 
 class Concatenate(_Merge):
@@ -65,6 +73,12 @@ class Concatenate(_Merge):
         pairs = zip(inputs, mask, strict=True)
         masks = [ones_like(x[..., 0], dtypes.bool) if own is None else own for x, own in pairs]
         return concat(masks, self.axis % inputs[0]._type.rank)
+
+
+def _filled(x: Tensor, mask: Tensor | None, value: int) -> Tensor:
+    if mask is None:
+        return x
+    return where_v2(reduce(expand_dims, [-1] * (x._type.rank - mask._type.rank), mask), x, value)
 
 
 def add(inputs: Sequence[Any], **kwargs: Any) -> Tensor:
