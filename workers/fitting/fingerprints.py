@@ -54,20 +54,22 @@ class Sketch(Struct):
         if any(len(x) % 8 for x in self.hashes) or len(self.again) not in (0, len(_PARTS)):
             raise ValueError("it is no sketch of rows")
 
-    def recording(self, batches: Iterator[Batch], left: int | None) -> Iterator[Batch]:
+    def recording(
+        self, batches: Iterator[Batch], left: int | None, has_every_row: bool = True
+    ) -> Iterator[Batch]:
         """Pass on the batches that are `left`. A pass that may never end is recorded so far."""
         is_first = not self.is_whole
         for number, batch in enumerate(batches, 1):
             if is_first and (left is not None or self.rows < 2 * _LOOK_ROWS):
                 self._add(_hashes(batch))
                 self.moments.add(batch)
-                self.is_whole = number == left
+                self.is_whole = has_every_row and number == left
             elif self.is_whole and (not self.again or self.again[0][1] < _KEPT // 4):
                 self.again = _added(self.again, self._tally(_hashes(batch)))
             else:
                 is_first = False
             yield batch
-        self.is_whole |= is_first and self.rows > 0
+        self.is_whole |= has_every_row and is_first and self.rows > 0
 
     def difference(self, source: Source, is_done: bool) -> str | None:
         """What of the source is clearly not what was recorded. `is_done` if none will be read."""
@@ -100,6 +102,9 @@ class Sketch(Struct):
                     if _is_all(found):
                         return None
                 usual = _added(usual, fresh._has(looks[-1]))
+            if self.again and _is_all(usual):
+                # A rare transformation may have shown in training, and in none of these looks.
+                usual = self.again
         for part, name in enumerate(_PARTS):
             if _falls_short(found[part], usual[part], fresh.is_whole and part != _LABELS):
                 return name

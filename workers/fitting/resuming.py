@@ -123,8 +123,11 @@ class Resumable:
         sketch, position = self.job.training.sketch, self.position
         self._follows_order |= not position.batch
         if self._is_iterable and (sketch.rows or not position.taken):
-            length = self._course.data.length
-            return sketch.recording(batches, length and length - position.taken)
+            data, steps = self._course.data, self._course.steps_per_epoch
+            # An epoch that ends partway through a pass may reshuffle what is left of it.
+            is_mixed = data.has_hooks and steps is not None and steps < (data.length or steps + 1)
+            left = None if is_mixed else data.length and data.length - position.taken
+            return sketch.recording(batches, left, has_every_row=not is_mixed)
         return batches
 
     def _contents(self) -> checkpoints.Contents:

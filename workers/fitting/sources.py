@@ -36,7 +36,7 @@ class Source:
     has_begun = False
 
     def __init__(self, data: Any) -> None:
-        self.data = data
+        self.data, self.has_hooks = data, _has_hooks(data)
 
     def open(self, order: Order, skip: int) -> Iterator[Batch]:
         """A pass but for its first `skip` batches."""
@@ -62,7 +62,7 @@ class Source:
     def end_epoch(self) -> None:
         if hasattr(self.data, "on_epoch_end"):
             self.data.on_epoch_end()
-        if _has_hooks(self.data):
+        if self.has_hooks:
             with suppress(TypeError):
                 if (key := id(self.data)) not in _ENDED:
                     weakref.finalize(self.data, _ENDED.pop, key, None)
@@ -70,7 +70,7 @@ class Source:
 
     def skip_to(self, epoch: int) -> None:
         """Tell a source of the epochs that it missed, since its state may follow from them."""
-        for _ in range(epoch - _ENDED.get(id(self.data), 0) if _has_hooks(self.data) else 0):
+        for _ in range(epoch - _ENDED.get(id(self.data), 0) if self.has_hooks else 0):
             self.begin_epoch()
             self.end_epoch()
 
@@ -129,7 +129,7 @@ class Iterated(Source):
             self._begun = None
 
     def begin_epoch(self) -> None:
-        if _has_hooks(self.data):
+        if self.has_hooks:
             # The hook may decide the pass's order.
             self.restart()
             super().begin_epoch()

@@ -183,6 +183,14 @@ def test_the_weights_see_each_row_once_an_epoch_though_the_loader_shuffles(
     assert len(list(tmp_path.glob("*.safetensors"))) == 2
 
 
+def test_a_source_that_is_reshuffled_partway_through_a_pass_is_known_again(tmp_path):
+    options = {"checkpoint_dir": tmp_path, "steps_per_epoch": 3}
+    counting().fit(Reshuffled(), epochs=2, **options)
+    assert len(counting().fit(Reshuffled(), epochs=3, **options).history["loss"]) == 3
+    with pytest.raises(ValueError, match="training data's inputs"):
+        counting().fit([(2 * ROWS, np.zeros(24))] * 6, epochs=4, **options)
+
+
 def counting():
     """Each weight counts the times that its row has been trained on."""
     model = df.Model([df.Input([24]), layers.Dense(1, None, False, "zeros")])
@@ -245,6 +253,13 @@ def test_a_loader_is_told_from_another_whatever_it_does_at_random(variation, row
         assert "labels" in differs(Shuffling(x, y[::-1], **how))
         fold = np.r_[x[: rows * 3 // 4], x[rows * 3 // 4 :] + 1]
         assert differs(Shuffling(fold, y, **how)) == "inputs"
+
+
+def test_a_rare_transformation_that_training_saw_is_not_other_data():
+    x, y, signs = MANY[:200], CLASSES[:200], iter([-1])
+    differs = sketched(Shuffling(x, y, lambda x: x * next(signs, 1)))
+    assert differs(Shuffling(x, y)) is None
+    assert differs(Shuffling(x + 1, y)) == "inputs"
 
 
 def test_large_arrays_are_read_only_in_part():
