@@ -1,21 +1,15 @@
-"""Calls a user's loss or metric so that a prediction meets its own label, and padding no sum."""
+"""Calls a user's loss or metric so that a prediction meets its own label."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from dataflow import dtypes, nest
+from dataflow import nest
 from dataflow.errors import BadTypeError, BadValueError
-from dataflow.layers.masks import mask_of
-from dataflow.losses.scoring import weights_for
 from dataflow.ops.arrays import expand_dims, squeeze
-from dataflow.ops.math import cast, where_v2
-from dataflow.ops.reductions import reduce_sum
+from dataflow.ops.math import cast
 from dataflow.primitives import elementwise
-from dataflow.primitives.flow import Compound
-from dataflow.primitives.movement import SizeOf
-from dataflow.primitives.reduction import Reduce
 from dataflow.tensor import Operation, Tensor
 
 T = TypeVar("T")
@@ -45,44 +39,6 @@ def paired(function: Callable[[Any, Any], T], y_true: Any, y_pred: Any) -> T:
         # Given one shape, only a function that means to can pair every two rows.
         return function(y_true, y_pred)
     raise errors[0]
-
-
-def over_unmasked(function: Callable[[], Tensor], y_pred: Tensor) -> Tensor:
-    """What `function` gives. If that is a scalar, its sums and means skip the masked steps."""
-    graph, mask = y_pred.graph, mask_of(y_pred)
-    first = len(graph._operations)
-    result = function()
-    if mask is None or result.shape != ():
-        return result
-    ops = [op for op in graph._operations[first:] if op.outputs]
-    if any(isinstance(op._primitive, Compound) for op in ops):
-        return result
-    copies: dict[Tensor, Tensor] = {}
-
-    def latest(x: Tensor) -> Tensor:
-        return copies.get(x, x)
-
-    for op in ops:
-        primitive, inputs = op._primitive.map_sizes(latest), list(map(latest, op.inputs))
-        if _totals_steps(op, mask):
-            counts = weights_for(cast(inputs[0], dtypes.int64), None, mask)
-            if isinstance(primitive, SizeOf):
-                copies[op.outputs[0]] = reduce_sum(counts)
-                continue
-            inputs = [where_v2(counts > 0, inputs[0], 0)]
-        if inputs != list(op.inputs):
-            copies[op.outputs[0]] = graph._add(primitive, inputs)
-    return latest(result)
-
-
-def _totals_steps(op: Operation, mask: Tensor) -> bool:
-    """Whether it adds up, or counts, all of a tensor that has the mask's axes."""
-    primitive = op._primitive
-    is_sum = isinstance(primitive, Reduce) and primitive == Reduce(elementwise.add, None)
-    if not is_sum and not (isinstance(primitive, SizeOf) and primitive == SizeOf(None)):
-        return False
-    shape, steps = op.inputs[0]._type.shape, mask._type.shape
-    return bool(shape and steps) and shape[: len(steps)] == steps
 
 
 def _forms(labels: list[Tensor], predictions: list[Tensor]) -> Iterator[list[Tensor]]:

@@ -10,7 +10,8 @@ import numpy as np
 from dataflow import dtypes, nn
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.layers.masks import mask_of
-from dataflow.losses.custom import over_unmasked, paired
+from dataflow.losses.custom import paired
+from dataflow.losses.padding import over_unmasked
 from dataflow.losses.scoring import CheckProbabilities, aligned, smoothed, weights_for
 from dataflow.module import snake_case
 from dataflow.ops.arrays import size, squeeze

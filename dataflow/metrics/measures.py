@@ -21,8 +21,13 @@ from dataflow.ops.arrays import one_hot
 from dataflow.ops.creation import zeros
 from dataflow.ops.math import cast, equal, sigmoid, square, where_v2
 from dataflow.ops.reductions import argmax, reduce_sum
-from dataflow.primitives.movement import sizes_of
+from dataflow.passes.code import needed
+from dataflow.primitives import elementwise
+from dataflow.primitives.movement import Reshape, Slice, sizes_of
+from dataflow.primitives.shaping import Identity, Squeeze
 from dataflow.tensor import Tensor
+
+_ACTIVATIONS = ("sigmoid", "softmax")
 
 
 class Metric:
@@ -230,18 +235,33 @@ class _SignAccuracy(Metric):
         return equal(cast(labels, scores.dtype) > 0.5, scores > 0)
 
 
-def for_output(given: Any, loss: objectives.Loss | None, y_pred: Tensor) -> Metric:
-    """The metric that `compile` was given, for an output that is trained by `loss`."""
+def for_output(given: Any, loss: objectives.Loss | None, y_pred: Tensor, total: Tensor) -> Metric:
+    """The metric that `compile` was given, for an output whose `loss` is part of the `total`."""
     metric = resolved(given)
     is_binary = isinstance(loss, objectives.BinaryCrossentropy)
-    is_hinge = isinstance(loss, objectives.Hinge) and y_pred.shape[1:] in ((), (1,))
-    if type(metric) is _Accuracy and (is_binary or is_hinge):
+    is_single = y_pred.shape[1:] in ((), (1,))
+    is_signed = getattr(loss, "from_logits", False) if is_binary else _are_logits(y_pred, total)
+    is_signed |= is_single and isinstance(loss, objectives.Hinge)
+    if type(metric) is _Accuracy and (is_binary or (is_signed and is_single)):
         metric = BinaryAccuracy(metric.name)
-    is_signed = is_hinge or (is_binary and getattr(loss, "from_logits", False))
-    is_halfway = type(metric) is BinaryAccuracy and metric._threshold == 0.5
-    if is_signed and is_halfway and not _is_sigmoid(y_pred):
-        return _SignAccuracy(metric.name)
+    # Even odds are 0.5 as a probability and 0 as a logit.
+    if is_signed and type(metric) is BinaryAccuracy and metric._threshold in (0, 0.5):
+        is_activated = any(objectives.Logits.behind(x, y_pred) is not None for x in _ACTIVATIONS)
+        return (BinaryAccuracy if is_activated else _SignAccuracy)(metric.name)
     return metric
+
+
+def _are_logits(y_pred: Tensor, loss: Tensor) -> bool:
+    """Whether a loss of the user's own gives them to a sigmoid, or to its cross-entropy."""
+    same = {y_pred}
+    for op in needed([loss.op], [y_pred]):
+        if same.isdisjoint(op.inputs):
+            continue
+        if op._primitive is elementwise.sigmoid or "/logistic_loss" in op.name:
+            return True
+        if isinstance(op._primitive, Identity | Reshape | Squeeze | Slice):
+            same.update(op.outputs)
+    return False
 
 
 def resolved(metric: Any) -> Metric:

@@ -37,7 +37,9 @@ def by_number(given: Any) -> dict[int, float]:
     return weights
 
 
-def weighed(batch: Batch, weights: dict[int, float], outputs: Sequence[int | None]) -> Batch:
+def weighed(
+    batch: Batch, weights: dict[int, float], outputs: Sequence[int | None], is_binary: bool
+) -> Batch:
     """`outputs` is the shape of the model's. It tells class numbers from one-hot rows."""
     y, *others = nest.flatten(batch.y)
     if batch.sample_weight is not None or y is None or others:
@@ -45,7 +47,7 @@ def weighed(batch: Batch, weights: dict[int, float], outputs: Sequence[int | Non
             "`class_weight` needs one array of labels, and no `sample_weight`. For several "
             "outputs, give each its `sample_weight`."
         )
-    width = (outputs[-1] or 1) if len(outputs) > 1 else 1
+    width = max((outputs[-1] or 1) if len(outputs) > 1 else 1, 2 if is_binary else 1)
     if width > 1 and (strays := [x for x in weights if not 0 <= x < width]):
         raise BadValueError(
             f"`class_weight` names class {strays[0]}, but the model's classes are 0 to {width - 1}."

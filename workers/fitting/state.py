@@ -91,7 +91,7 @@ class ModelState:
             return batch
         trace, _ = self.predicting.find(self.inference, batch.x)
         shape = next(x for x in nest.flatten(trace.result) if isinstance(x, Tensor))._type.shape
-        return weighed(batch, class_weight, shape or ())
+        return weighed(batch, class_weight, shape or (), self.compiled.is_binary)
 
     def inference(self, x: Any) -> Any:
         return self.outputs(x, training=False)

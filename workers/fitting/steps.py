@@ -96,6 +96,10 @@ class Compiled:
     def result_names(self) -> list[str]:
         return [name for name in self._sum_shapes if not name.startswith(_HIDDEN)]
 
+    @property
+    def is_binary(self) -> bool:
+        return all(isinstance(x, objectives.BinaryCrossentropy) for x in nest.flatten(self._loss))
+
     def run(self, kind: str, session: Session, batch: Batch) -> Sums:
         """Take a "train" or "test" step."""
         trace, arrays = self._traces_of(kind, session).find(self._builder(kind, session), batch)
@@ -206,7 +210,7 @@ class Compiled:
             raise BadValueError(f"The loss must be a scalar tensor, but it is {loss!r:.80}.")
         sums = self._loss_sums(batch, y_pred, loss, is_ours)
         for output in self._matcher.outputs(y, y_pred, sample_weight):
-            self._measure(output, sums)
+            self._measure(output, loss, sums)
         if not is_ours:
             _require_use(sample_weight, sums)
         if kind != "train":
@@ -242,9 +246,11 @@ class Compiled:
         self._results.setdefault(name, measures.Metric(name))
         return [cast(loss, dtypes.float32) * count, count]
 
-    def _measure(self, output: Output, sums: dict[str, list[Tensor]]) -> None:
+    def _measure(self, output: Output, loss: Tensor, sums: dict[str, list[Tensor]]) -> None:
         for listed, is_weighted in ((output.metrics, False), (output.weighted_metrics, True)):
-            for metric in (measures.for_output(x, output.loss, output.y_pred) for x in listed):
+            for metric in (
+                measures.for_output(x, output.loss, output.y_pred, loss) for x in listed
+            ):
                 name = output.prefix + metric.name
                 if is_weighted and name in sums:
                     name = f"{output.prefix}weighted_{metric.name}"

@@ -97,6 +97,32 @@ def test_accuracy_cuts_at_even_odds_whatever_the_head(head):
     assert model.evaluate(logits, logits > 0) == pytest.approx([loss, 1, 1, 1], rel=1e-5)
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        df.nn.sigmoid_cross_entropy_with_logits,
+        lambda a, b: df.losses.sigmoid_cross_entropy(a, b[:, 0]),
+        lambda a, b: df.losses.BinaryCrossentropy(from_logits=True)(a, b),
+        lambda a, b: mean_square(a, df.sigmoid(b)),
+    ],
+)
+def test_accuracy_knows_logits_by_what_a_loss_of_one_s_own_does_with_them(loss):
+    logits = np.array([-9.0, -0.2, 0.2, 9])
+    model = passing([1], loss=loss, metrics=["accuracy", "binary_accuracy"])
+    assert model.evaluate(logits, np.float32(logits > 0))[1:] == [1, 1]
+    model.compile(loss=lambda a, b: df.losses.BinaryCrossentropy()(a, b), metrics=["accuracy"])
+    assert model.evaluate(N / 3, np.float32(N > 1))[1] == 1
+
+
+@pytest.mark.parametrize("head", [None, "sigmoid", "softmax"])
+@pytest.mark.parametrize("threshold", [0.0, 0.5])
+def test_even_odds_may_be_given_as_a_logit_or_as_a_probability(head, threshold):
+    loss = df.losses.BinaryCrossentropy(from_logits=True)
+    model = passing([2], head, loss=loss, metrics=[df.metrics.BinaryAccuracy(threshold=threshold)])
+    logits = np.array([[-0.2, 0.2], [3, -3]])
+    assert model.evaluate(logits, logits > 0)[1] == 1
+
+
 def test_a_softmax_is_not_taken_twice_and_a_hinge_s_accuracy_is_by_sign():
     model = df.Sequential([passing([2]), df.nn.softmax])
     model.compile(loss=df.losses.SparseCategoricalCrossentropy(from_logits=True))
@@ -156,6 +182,11 @@ def test_class_weights_that_cannot_apply_are_refused(weights, complaint):
         model.fit(np.ones((4, 2)), np.ones((4, 2)), class_weight=weights)
 
 
+def test_a_binary_model_has_no_class_2():
+    with pytest.raises(ValueError, match="classes are 0 to 1"):
+        passing([1], "sigmoid", loss="binary_crossentropy").fit(N, N > 1, class_weight={1: 1, 2: 9})
+
+
 IDS = np.array([[1, 2, 2, 1], [2, 0, 0, 0], [1, 0, 0, 0]])
 
 
@@ -183,6 +214,49 @@ def test_every_metric_and_the_loss_heed_the_mask_whatever_the_batches(head):
     model.compile(loss=mean_square, metrics=[exact])
     square = np.mean(1 / (1 + np.exp([1, 2])) ** 2)
     assert model.evaluate(IDS, labels) == pytest.approx([square, 1], rel=1e-5)
+
+
+@pytest.mark.parametrize("steps", [4, None])
+@pytest.mark.parametrize(
+    ("metric", "expected"),
+    [
+        (lambda x: df.reduce_mean(x, [0, 1, 2]), 3 / 6),
+        (lambda x: df.reduce_mean(abs(df.reshape(x, [-1]))), 9 / 6),
+        (lambda x: df.reduce_mean(df.reduce_sum(df.reshape(x, [-1, 1]), -1)), 3 / 6),
+        (lambda x: df.reduce_mean(df.reduce_sum(x, 1)), 3 / 3),
+        (lambda x: df.reduce_mean(df.reduce_mean(x, [1, 2])), 1.5 / 3),
+        (lambda x: df.reduce_sum(x) / df.cast(df.shape(x)[0], df.float32), 3 / 3),
+        (lambda x: df.reduce_mean(df.boolean_mask(y := df.reshape(x, [-1]), y < 0)), -1),
+        (lambda x: df.reduce_mean(df.nn.softmax(x)), 1),
+        (df.reduce_max, 2),
+    ],
+)
+def test_padding_is_left_out_however_a_function_comes_to_its_scalar(metric, expected, steps):
+    model = df.Sequential([df.Input([steps], dtype="int32"), *tagger()])
+    model.compile(STILL, lambda _, y: metric(y), metrics=[lambda _, y: metric(y)])
+    assert model.fit(IDS, 0.0 * IDS).history["loss"] == pytest.approx([expected])
+    assert model.evaluate(IDS, 0.0 * IDS) == pytest.approx([expected] * 2)
+
+
+@pytest.mark.parametrize("steps", [4, None])
+def test_a_loss_may_shift_the_steps_and_have_labels_of_another_length(steps):
+    def loss(y_true, y_pred):
+        shifted = df.reduce_mean(y_pred[:, 1:] * df.cast(IDS[:, 1:, None] > 0, df.float32))
+        return shifted + df.reduce_sum(df.reduce_sum(y_true, 1))
+
+    model = df.Sequential([df.Input([steps], dtype="int32"), *tagger()])
+    model.compile(STILL, loss)
+    for length in (4, 3, 2):
+        found = model.evaluate(IDS, np.ones((3, length)))
+        assert found == pytest.approx(3 / 9 + 3 * length)
+
+
+def test_a_masked_factor_counts_as_one():
+    embed = tagger()[0]
+    a, b = embed(df.constant([[2, 2, 0, 0]])), embed(df.constant([[1, 0, 1, 0]]))
+    both, one = Oracle().run([layers.multiply([a, b]), layers.multiply([a, df.constant([[3.0]])])])
+    assert both.ravel().tolist() == [-2, 2, -1, 0]
+    assert one.ravel().tolist() == [6, 6, 3, 3]
 
 
 def test_padding_is_left_out_of_statistics_inside_time_distributed():
