@@ -110,6 +110,8 @@ class Graph:
         self._variables: dict[str, Variable] = {}
         # The variables whose initial values read others, each with the names of those.
         self._dependants: list[tuple[str, frozenset[str]]] = []
+        # ONNX weights that are computed from another, under the names that variables would have.
+        self._tied_weights: dict[str, str] = {}
         self._collections: dict[str, list[Any]] = {}
         self._has_streams = self._has_bodies = self._has_had_session = False
         self._is_final = False

@@ -88,7 +88,8 @@ def load(
     batch = fixed_batch(declared) if dynamic_batch else None
     with graph.as_default(), graph.name_scope(name) if name else nullcontext():
         weights = _Weights(model, trainable, provenance.buffers() | evident_buffers(model))
-        retie(model, weights.chosen, weights.listed)
+        for copy in retie(model, weights.chosen, weights.listed):
+            graph._tied_weights[f"{graph.get_name_scope()}/{op_name(copy)}".lstrip("/")] = copy
         given = _inputs(declared, inputs or {}, batch)
         if isinstance(training, Tensor):
             training = ensure_shape(cast(training, dtypes.bool), ())

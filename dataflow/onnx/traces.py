@@ -20,10 +20,10 @@ _BUFFER = re.compile(r"(.*\.)?(running_mean|running_var|inv_freq|(cos|sin)_cache
 _FLOATS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
 
 
-def retie(model: onnx.ModelProto, trained: Collection[str], listed: Collection[str]) -> None:
-    """Compute each folded copy of a trained weight from that weight, unless it is `listed`."""
+def retie(model: onnx.ModelProto, trained: Collection[str], listed: Collection[str]) -> set[str]:
+    """Compute each unlisted, folded copy of a trained weight from that weight, and name them."""
     if model.producer_name != "pytorch":
-        return
+        return set()
     graph = model.graph
     matrices = [x for x in _floats(graph) if len(x.dims) == 2]
     scopes = {name: node.name.rpartition("/")[0] for node in graph.node for name in node.input}
@@ -43,6 +43,7 @@ def retie(model: onnx.ModelProto, trained: Collection[str], listed: Collection[s
             del values[at]
     for node in ties:
         graph.node.insert(0, node)
+    return tied
 
 
 def _floats(graph: onnx.GraphProto) -> list[onnx.TensorProto]:

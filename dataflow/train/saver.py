@@ -101,6 +101,14 @@ class Saver:
         with checkpoints.opened(Path(save_path)) as checkpoint:
             if checkpoint.names.isdisjoint(self._variables) and ":graph" in checkpoint.names:
                 raise NotFoundError(f"{save_path} is a saved model. Use df.saved_model.load.")
+            tied = sess.graph._tied_weights if self._covers_graph else {}
+            if apart := sorted(
+                tied[x] for x in tied.keys() & checkpoint.names - self._variables.keys()
+            ):
+                raise InvalidArgumentError(
+                    f"{save_path} holds {apart} as variables, and the graph computes them from the "
+                    "weights that they copy. To restore them, list them in `trainable`."
+                )
             later = {name: x for name, x in self._later(sess).items() if name in checkpoint.later}
             stored = checkpoint.contents(self._variables | later)
         values = _fitted(self._variables | later, stored.tensors, save_path)

@@ -178,6 +178,34 @@ def test_the_older_exporters_copies_of_a_weight_are_trained_as_one():
     assert len(apart.trainable_variables) == 2
 
 
+@pytest.mark.parametrize("name", [None, "net"])
+def test_a_checkpoint_of_copies_that_were_trained_apart_is_never_half_restored(
+    local_session, tmp_path, name
+):
+    table = np.random.default_rng(1).normal(size=(7, 4)).astype(np.float32)
+    text = 'm (int64[3] x) => (float[3, 7] y) { a = Gather(table, x) y = MatMul(a, "onnx::M_1") }'
+    proto = model_of(text, table=table, **{"onnx::M_1": table.T})
+    proto.producer_name = "pytorch"
+
+    def opened(trainable):
+        with df.Graph().as_default():
+            model = df.onnx.load(proto, trainable, name=name)
+            session = local_session(devices=[df.LogicalDevice("CPU", driver="numpy")])
+            return model, df.train.Saver(), session
+
+    model, saver, session = opened(["table", "onnx::M_1"])
+    for variable in model.variables:
+        variable.load(np.ones(variable.shape), session)
+    path = saver.save(session, tmp_path / "model")
+    _, saver, session = opened(True)
+    with pytest.raises(df.errors.InvalidArgumentError, match=r"onnx::M_1.*`trainable`"):
+        saver.restore(session, path)
+    saver.restore(session, saver.save(session, tmp_path / "tied"))
+    model, saver, session = opened(["table", "onnx::M_1"])
+    saver.restore(session, path)
+    assert session.run(model.tensor("onnx::M_1")).sum() == 28
+
+
 def test_the_older_exporters_evident_buffers_are_not_trained():
     angles = np.arange(4)[:, None] * [1, 0.01]
     waves = np.float32([np.sin(angles), np.cos(angles)])
