@@ -43,7 +43,8 @@ def repeated(pipe: Pipe, times: Count) -> Pipe:
     elif times.known is not None and pipe.count is not None:
         total = times.known * pipe.count
     in_blocks = partial(again, pipe.blocks) if pipe.blocks and pipe.length else None
-    return pipe.then(partial(again, pipe.elements), count=total, blocks=in_blocks, parts=())
+    parts = pipe.parts if times.known == 1 else ()
+    return pipe.then(partial(again, pipe.elements), count=total, blocks=in_blocks, parts=parts)
 
 
 def taken(pipe: Pipe, most: Count) -> Pipe:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import csv
 import io
 import sys
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -83,6 +85,7 @@ class Table:
     delimiter: str
     names: Sequence[str]  # empty for a column that has none
     skipped: int  # the lines above the first row
+    footer: int = 0  # the last filled rows, which may have any width
 
     def blocks(self) -> Iterator[Block]:
         size, count = min(max(_LEAST, _PER_COLUMN * len(self.names)), _MOST), 0
@@ -164,13 +167,35 @@ class Table:
         for line, row in split(lines, self.delimiter, self.path, self.skipped):
             if len(row) == width:
                 yield line, row
-            elif any(map(str.strip, row[width:])) or any(self.names[len(row) :]):
-                if any(map(str.strip, row)):
-                    raise InvalidArgumentError(
-                        f"{self.path}, line {line} has {len(row)} fields between "
-                        f"{self.delimiter!r}s, and there are {width} columns, of which the first "
-                        f"is {self.names[0]!r:.80}. Mend the line or, if that is not the header, "
-                        "pass `skip_rows`."
-                    )
             elif any(map(str.strip, row)):
-                yield line, (row + [""] * width)[:width]
+                if not self._fits(row) and not (self.footer and self._fits_above_footer):
+                    raise self._misfit(line, row)
+                # What is kept of a footer must not look like a blank row.
+                kept = row if any(map(str.strip, row[:width])) else ["?"]
+                yield line, (kept + [""] * width)[:width]
+
+    def _fits(self, row: Sequence[str]) -> bool:
+        """Whether it lacks only unnamed columns, and has no value past the last."""
+        return not any(map(str.strip, row[len(self.names) :])) and not any(self.names[len(row) :])
+
+    @cached_property
+    def _fits_above_footer(self) -> bool:
+        """True, or else it raises at the first row that does not."""
+        held = deque[tuple[int, list[str]]]()
+        with self._opened() as file:
+            for line, row in split(
+                text_files.lines_of(file), self.delimiter, self.path, self.skipped
+            ):
+                if any(map(str.strip, row)):
+                    held.append((line, row))
+                if len(held) > self.footer and not self._fits((above := held.popleft())[1]):
+                    raise self._misfit(*above)
+        return True
+
+    def _misfit(self, line: int, row: Sequence[str]) -> InvalidArgumentError:
+        return InvalidArgumentError(
+            f"{self.path}, line {line} has {len(row)} fields between {self.delimiter!r}s, and "
+            f"there are {len(self.names)} columns, of which the first is {self.names[0]!r:.80}. "
+            "Mend the line. If that is not the header, pass `skip_rows`, and if the line is below "
+            "the table, `skip_footer`."
+        )

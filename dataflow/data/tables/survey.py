@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +54,7 @@ def pipe(
     named = [*([] if columns is None else columns), *([] if label is None else [label]), *dtypes]
     names = None if names is None else list(names)
     options = layout.Options(encoding, delimiter, names, skip_rows, named, columns is not None)
-    tables = [layout.find(path, options) for path in paths]
+    tables = [replace(layout.find(path, options), footer=skip_footer or 0) for path in paths]
     if columns is None:
         columns = [x for x in tables[0].names if x in dtypes or not _INDEX.fullmatch(x)]
     # A column with no name is a row number, or follows a delimiter at the end of each line.
@@ -122,6 +122,17 @@ def _surveyed(table: Table, columns: Mapping[str, Column], footer: int | None) -
                 if name and (values := columns[name].note(texts, block)) is not None:
                     sum.add(values)
 
+    seeks_subtotal = footer is None
+
+    def note_body(block: Block) -> None:
+        """Only the first subtotal adds up all the rows above it, so no other is looked for."""
+        nonlocal seeks_subtotal
+        if seeks_subtotal and (row := totals.first_subtotal(block, sums)) is not None:
+            seeks_subtotal = False
+            note(block[:row])
+            totals.require_no_subtotal(block := block[row:], sums)
+        note(block)
+
     # The last block is held back, since it may end with a footer.
     last: Block | None = None
     for block in table.blocks():
@@ -129,11 +140,11 @@ def _surveyed(table: Table, columns: Mapping[str, Column], footer: int | None) -
         if last is not None and len(block) < (footer or totals.TAIL):
             block = last + block
         elif last is not None:
-            note(last)
+            note_body(last)
         last = block
     if last:
         end = totals.first_worded(last) if footer is None else max(len(last) - footer, 0)
-        note(last[:end])
+        note_body(last[:end])
         if end < len(last) and (footer or totals.are_totals(last[end:], sums)):
             file.stop = file.after_filled
         elif footer is None:

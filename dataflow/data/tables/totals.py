@@ -1,4 +1,4 @@
-"""Tells the rows of totals that end a spreadsheet from examples, by their words and their sums."""
+"""Tells the rows of totals in a spreadsheet from examples, by their words and their sums."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ _SURE = re.compile(r"(?i)((grand|sub)[ -]?)?(totals?|sum|average|summe|gesamt) ?
 _POSSIBLE = re.compile(
     r"(?i)(.* )?(sub)?(totals?|totale|totaal|sum|somme|suma|summe|gesamt|average|mean|all)\b.*"
 )
+_SUBTOTAL = r"(?i)^(.{1,30} )?((sub-?)?totals?|(zwischen)?summe)( .{1,30}|:)?$"
 # A spreadsheet saves a total rounded, as it shows it.
 _SHOWN = 1e-3
 
@@ -63,10 +64,12 @@ def first_worded(last: Block) -> int:
 def are_totals(rows: Block, sums: Sequence[Sum]) -> bool:
     """Whether the rows that `first_worded` found are totals of those before, with these `sums`."""
     fields = _fields(rows, 0)
-    numbers = [(x, sum) for x, sum in zip(fields, sums, strict=True) if notation.is_number(x)]
-    agree = [sum.is_given_by(x) for x, sum in numbers if sum.count]
+    numbers = _numbers(fields, sums)
+    agree = [sum.is_given_by(x) for x, sum in numbers]
     is_sure = any(map(_SURE.fullmatch, fields))
-    is_telling = any(sum.nonzero > 2 and _is_sum(x, sum.total) for x, sum in numbers)
+    # Each column that adds up is evidence, as is each further term.
+    is_telling = sum(max(x.nonzero - 1, 0) for field, x in numbers if _is_sum(field, x.total)) > 1
+    is_telling &= all(agree) or any(x.nonzero > 2 and _is_sum(y, x.total) for y, x in numbers)
     if agree and all(agree) and (is_sure or is_telling):
         return True
     if is_sure or is_telling:
@@ -77,14 +80,36 @@ def are_totals(rows: Block, sums: Sequence[Sum]) -> bool:
 def require_example(last: Block, sums: Sequence[Sum]) -> None:
     """Refuse a last row that adds up the others, whatever it is called. The `sums` include it."""
     fields = _fields(last, len(last) - 1)
-    numbers = [(x, sum) for x, sum in zip(fields, sums, strict=True) if notation.is_number(x)]
-    numbers = [(x, sum) for x, sum in numbers if sum.count]
+    numbers = _numbers(fields, sums)
     # A few small numbers add up by chance.
     is_telling = any(sum.nonzero > 3 and abs(sum.total) >= 20 for _, sum in numbers)
     if all(map(notation.is_number, fields)):
         is_telling &= len(numbers) > 1 and any(sum.nonzero > 4 for _, sum in numbers)
+    elif not fields[0] and not any(map(notation.is_text, fields)):
+        # Where the rows above have names, the lack of one is evidence too.
+        is_named = len(last) > 1 and notation.is_text(last.columns[0][-2].as_py())
+        is_telling |= is_named and any(sum.nonzero > 2 for _, sum in numbers)
     if is_telling and all(_is_sum(x, sum.total / 2) for x, sum in numbers):
         raise _doubt(last, len(last) - 1)
+
+
+def first_subtotal(block: Block, sums: Sequence[Sum]) -> int | None:
+    """The first row that is called a total. Columns that have given numbers are passed over."""
+    texts = (x for x, sum in zip(block.columns, sums, strict=True) if not sum.count)
+    rows = (pc.index(pc.match_substring_regex(x, _SUBTOTAL), True).as_py() for x in texts)
+    return min((row for row in rows if row >= 0), default=None)
+
+
+def require_no_subtotal(rows: Block, sums: Sequence[Sum]) -> None:
+    """Refuse the first of these rows if it adds up those before, which have these `sums`."""
+    numbers = _numbers(_fields(rows, 0), sums)
+    if any(sum.nonzero > 1 for _, sum in numbers) and all(sum.is_given_by(x) for x, sum in numbers):
+        raise _doubt(rows, 0, "Remove such rows, or pass skip_footer=0 to read them and `filter`.")
+
+
+def _numbers(fields: Sequence[str], sums: Sequence[Sum]) -> list[tuple[str, Sum]]:
+    pairs = zip(fields, sums, strict=True)
+    return [(field, sum) for field, sum in pairs if sum.count and notation.is_number(field)]
 
 
 def _is_word(field: str) -> bool:
@@ -108,9 +133,10 @@ def _fields(block: Block, row: int) -> list[str]:
     return [column[row].as_py() for column in block.columns]
 
 
-def _doubt(block: Block, row: int) -> InvalidArgumentError:
+def _doubt(block: Block, row: int, advice: str | None = None) -> InvalidArgumentError:
     shown = block.table.delimiter.join(_fields(block, row))
-    return InvalidArgumentError(
-        f"{block.table.where(int(block.numbers[row]))} may be a row of totals: {shown!r:.80}. Pass "
-        f"skip_footer={len(block) - row} to leave it out, or skip_footer=0 if it is an example."
+    advice = advice or (
+        f"Pass skip_footer={len(block) - row} to leave it out, or skip_footer=0 to keep it."
     )
+    where = block.table.where(int(block.numbers[row]))
+    return InvalidArgumentError(f"{where} may be a row of totals: {shown!r:.80}. {advice}")

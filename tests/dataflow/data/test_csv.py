@@ -108,6 +108,10 @@ def test_a_csv_reads_alike_however_it_was_saved(how, label, tmp_path):
         ("bed,n\na,20\nb,21\nc,7\nRazem,48\n", "line 5 may be a row of totals"),
         ("n,m\n20,1\n21,1\n5,0\n7,0\n53,2\n", "line 6 may be a row of totals"),
         ("bed,n\na,20\nb,21\nc,7\n,48\n", "line 5 may be a row of totals"),
+        ("bed,n,m\na,20,1\nb,21,1\n,41,2\n", "line 4 may be a row of totals"),
+        ("bed,n\na,20\nb,21\nSubtotal,41\nc,5\n", "line 4 may be a row of totals.*filter"),
+        ("bed,n\na,2\nb,3\nEast Total,5\nc,1\nTotal,6\n", "line 4 may be a row of totals"),
+        ("a,b\n1,2\nFrom the survey\n", "line 3 has 1 fields.*skip_footer"),
         ("a;b\n1,5;3\n2,5;4.200\n", r"'b' has '4\.200'.*decimals or thousands"),
         ("a;b\n1;3\n2;4.200\n", r"'b' has '4\.200'.*decimals or thousands"),
         ("a;b\n1.5;3\n2.5;4,200\n", "'b' has '4,200'.*decimals or thousands"),
@@ -132,6 +136,7 @@ def test_a_fault_in_a_csv_is_named_before_any_row_is_given(content, message, tmp
         ("Report,May\nkg,m\na,b\n1,4.125\n", {"skip_rows": 2}),
         ("Size,Kind\na,b\n1,4.125\n", {"columns": ["b"]}),
         ("a,b\n1,4.125\nthe,end\n", {"skip_footer": 1}),
+        ("a,b\n1,4.125\n\nFrom the survey\n,,of May\n\n", {"skip_footer": 2}),
         ("a,b\nTotal,4.125\n", {"skip_footer": 0}),
         ("# a note\nReport\n1,4.125\n", {"names": ["a", "b"]}),
         ("a,b\n1,4.125\n", {"names": ["a", "b"]}),
@@ -222,6 +227,8 @@ def test_a_column_s_type_holds_its_values(fields, expected, before, tmp_path, sm
         ("a;b\nx;p,q\ny;r,s\n", {}, {"a": [b"x", b"y"], "b": [b"p,q", b"r,s"]}),
         ("Rain\nat,2019,2020\nx,1,2\n", {}, {"at": [b"x"], "2019": [1], "2020": [2]}),
         ("a,n\nx,1\ny,2\nall,3\n", {}, {"a": [b"x", b"y", b"all"], "n": [1, 2, 3]}),
+        ("a,n,m\nx,1,5\ny,2,5\nAll,3,10\n", {}, {"a": [b"x", b"y"], "n": [1, 2], "m": [5, 5]}),
+        ("a,n\nx,1\nTotal,7\ny,2\n", {}, {"a": [b"x", b"Total", b"y"], "n": [1, 7, 2]}),
         ("a,n\ntotal,1\ntotal,1\n", {}, {"a": [b"total"] * 2, "n": [1, 1]}),
         ("a,n\nx,1\nTotal Recall,9\n", {}, {"a": [b"x", b"Total Recall"], "n": [1, 9]}),
         (
@@ -271,6 +278,18 @@ def test_a_late_fault_has_its_own_line(last, message, tmp_path, small_blocks):
     with pytest.raises(df.errors.InvalidArgumentError, match=message) as caught:
         Dataset.from_csv(path)
     assert "line 204" in str(caught.value)
+
+
+def test_a_late_subtotal_is_refused_and_can_be_read(tmp_path, small_blocks):
+    path = saved(tmp_path, "bed,n\n" + "a,2\n" * 50 + "Subtotal,100\n" + "b,3\n" * 50)
+    with pytest.raises(df.errors.InvalidArgumentError, match="line 52 may be a row of totals"):
+        Dataset.from_csv(path)
+    assert len(columns(path, skip_footer=0)["n"]) == 101
+
+
+def test_a_footer_excuses_no_short_row_above_it(tmp_path):
+    with pytest.raises(df.errors.InvalidArgumentError, match="line 3 has 1 fields"):
+        Dataset.from_csv(saved(tmp_path, "a,b\n1,2\n3\n4,5\n3\n"), skip_footer=1)
 
 
 STEPS = {

@@ -25,6 +25,7 @@ def by_number(rows):
 SPLITS = {
     "take and skip": halves,
     "skip first": lambda x: (x.skip(20), x.take(20)),
+    "repeated once": lambda x: halves(x.repeat(1)),
     "three": lambda x: (x.take(70), x.skip(70).take(15), x.skip(85)),
     "nested": lambda x: (x.take(70), *halves(x.skip(70), 15)),
     "fold": lambda x: (x.take(40).concatenate(x.skip(60)), x.skip(40).take(20)),
