@@ -96,9 +96,11 @@ def interleaved(pipe: Pipe, inner: Inner, cycle: int, block: int) -> Pipe:
 def windows(pipe: Pipe, size: int, shift: int, stride: int, *, only_full: bool) -> Pipe:
     """Each window's elements, stacked."""
     join, span = Stacking(pipe), (size - 1) * stride + 1
+    # Windows with gaps between them leave rows for another part.
+    cut = tuple(x.cut("window", (size, shift, stride)) for x in pipe.parts if shift > size)
 
     def elements(current: Pass) -> Iterator[Element]:
-        rest = pipe.elements(current, 0)
+        rest = pipe.elements(current.reading(cut), 0)
         held = list(islice(rest, span))
         while len(held) >= (span if only_full else 1):
             yield join(held[::stride])
@@ -106,4 +108,5 @@ def windows(pipe: Pipe, size: int, shift: int, stride: int, *, only_full: bool) 
             held += islice(rest, passed, passed + span - len(held))
 
     types = batch_types(pipe, join, size if only_full else None)
-    return pipe.then(from_the_top(elements), types=types, count=None, guessed=False)
+    parts = splits.regrouped(cut or pipe.parts)
+    return pipe.then(from_the_top(elements), types=types, count=None, guessed=False, parts=parts)

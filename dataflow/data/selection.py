@@ -126,8 +126,12 @@ def cached(pipe: Pipe) -> Pipe:
     """The first pass that reaches the end is kept."""
     kept: list[list[Element]] = []
     recipe = pipe.blocks or pipe.elements
+    # A DataLoader has no order that a later pass could repeat, so it is read whole at once.
+    is_eager = any(isinstance(part.order, splits.LoaderOrder) for part in pipe.parts)
 
     def whole(current: Pass) -> Iterator[Element]:
+        if is_eager and not (kept or current.fed or current.is_sample):
+            kept.append(list(recipe(replace(current, path=(), reader=()), 0)))
         if kept:
             yield from kept[0]
             return

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from dataflow import nest
-from dataflow.data import values
+from dataflow.data import splits, values
 from dataflow.data.functions import arrays_of
 from dataflow.data.pipe import Element, Pass, Pipe
 from dataflow.dtypes import DType
@@ -88,7 +89,11 @@ def generated(
 
 def iterated(iterable: Iterable[Any], types: Any) -> Pipe:
     begin = _Once(iterable) if isinstance(iterable, Iterator) else lambda: iterable
-    return generated(begin, types, f"the {type(iterable).__name__}", iterable)
+    pipe = generated(begin, types, f"the {type(iterable).__name__}", iterable)
+    holders = iterable, getattr(iterable, "batch_sampler", None)
+    samplers = {type(getattr(holder, "sampler", None)).__name__ for holder in holders}
+    is_shuffled = samplers & {"RandomSampler", "SubsetRandomSampler"}
+    return replace(pipe, parts=(splits.Part(splits.LoaderOrder()),)) if is_shuffled else pipe
 
 
 class _Once:

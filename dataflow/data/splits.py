@@ -125,6 +125,20 @@ class Order:
         return _Draw(0, by.path, ()) if self._is_seeded else _Draw(by.entropy, by.path, by.reader)
 
 
+class LoaderOrder(Order):
+    """The order of a DataLoader that shuffles. It cannot be pinned, so it cannot be split."""
+
+    def add(self, cuts: tuple[Cut, ...]) -> None:
+        for other in self._draws:
+            if _are_apart(cuts, other) and not (_is_glance(other, cuts) or _is_glance(cuts, other)):
+                raise BadValueError(
+                    f"This `{cuts[-1].step}` would overlap another part of the same DataLoader, "
+                    "which has a new order in each pass. Split its dataset first, as with "
+                    "torch.utils.data.random_split, or call cache() before cutting it."
+                )
+        self._draws[cuts] = set()
+
+
 def _are_apart(one: tuple[Cut, ...], other: tuple[Cut, ...]) -> bool:
     """Whether they are meant to have other rows: neither is cut from the other, nor a prefix."""
     for at, (mine, theirs) in enumerate(zip(one, other, strict=False)):

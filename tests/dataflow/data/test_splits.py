@@ -5,6 +5,7 @@ import pytest
 
 import dataflow as df
 from dataflow import nest
+from tests.dataflow.data.test_iterators import shuffling_loader
 
 Dataset = df.data.Dataset
 
@@ -36,6 +37,9 @@ SPLITS = {
     "filtered": lambda x: halves(x.filter(lambda n: n >= 0)),
     "zipped": lambda x: halves(Dataset.zip(Dataset.range(100), x)),
     "by number": by_number,
+    "by windows": lambda x: [
+        y.flat_map(lambda window: window) for y in (x.window(4, 5), x.skip(4).window(1, 5))
+    ],
     "twice shuffled": lambda x: halves(x.shuffle(10)),
     "part shuffled": lambda x: (*halves(x.take(80).shuffle(80), 60), x.skip(80)),
     "within": lambda x: halves(
@@ -92,3 +96,12 @@ def test_a_program_that_is_run_again_holds_out_the_same_rows():
     first, second = held_out()
     assert held_out() == [first, second]
     assert first != second
+
+
+def test_a_loader_that_shuffles_is_split_only_once_it_is_cached():
+    batches = shuffling_loader()
+    assert len(rows_of(batches.take(8))) == 32
+    with pytest.raises(ValueError, match=r"overlap.*DataLoader.*cache"):
+        batches.skip(8)
+    parts = halves(batches.cache(), 8)
+    assert sorted(row for part in parts for row in {*rows_of(part.repeat(2))}) == list(range(40))
