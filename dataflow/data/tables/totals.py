@@ -23,6 +23,7 @@ _POSSIBLE = re.compile(
     r"(?i)(.* )?(sub)?(totals?|totale|totaal|sum|somme|suma|summe|gesamt|average|mean|all)\b.*"
 )
 _SUBTOTAL = r"(?i)^(.{1,30} )?((sub-?)?totals?|(zwischen)?summe)( .{1,30}|:)?$"
+_FOOTNOTE = re.compile(r"[*†#]|\w+( \w+)?: ")
 # A spreadsheet saves a total rounded, as it shows it.
 _SHOWN = 1e-3
 
@@ -78,8 +79,10 @@ def are_totals(rows: Block, sums: Sequence[Sum]) -> bool:
 
 
 def require_example(last: Block, sums: Sequence[Sum]) -> None:
-    """Refuse a last row that adds up the others, whatever it is called. The `sums` include it."""
+    """Refuse a last row that is a note, or adds up the others. The `sums` include it."""
     fields = _fields(last, len(last) - 1)
+    if len(fields) > 1 and not any(fields[1:]) and _FOOTNOTE.match(fields[0]):
+        raise _doubt(last, len(last) - 1, kind="a note")
     numbers = _numbers(fields, sums)
     # A few small numbers add up by chance.
     is_telling = any(sum.nonzero > 3 and abs(sum.total) >= 20 for _, sum in numbers)
@@ -133,10 +136,12 @@ def _fields(block: Block, row: int) -> list[str]:
     return [column[row].as_py() for column in block.columns]
 
 
-def _doubt(block: Block, row: int, advice: str | None = None) -> InvalidArgumentError:
+def _doubt(
+    block: Block, row: int, advice: str | None = None, kind: str = "a row of totals"
+) -> InvalidArgumentError:
     shown = block.table.delimiter.join(_fields(block, row))
     advice = advice or (
         f"Pass skip_footer={len(block) - row} to leave it out, or skip_footer=0 to keep it."
     )
     where = block.table.where(int(block.numbers[row]))
-    return InvalidArgumentError(f"{where} may be a row of totals: {shown!r:.80}. {advice}")
+    return InvalidArgumentError(f"{where} may be {kind}: {shown!r:.80}. {advice}")

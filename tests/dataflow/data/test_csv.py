@@ -111,6 +111,7 @@ def test_a_csv_reads_alike_however_it_was_saved(how, label, tmp_path):
         ("bed,n,m\na,20,1\nb,21,1\n,41,2\n", "line 4 may be a row of totals"),
         ("bed,n\na,20\nb,21\nSubtotal,41\nc,5\n", "line 4 may be a row of totals.*filter"),
         ("bed,n\na,2\nb,3\nEast Total,5\nc,1\nTotal,6\n", "line 4 may be a row of totals"),
+        ("bed,n,m\na,20,1\nb,21,0\n,,\nSource: survey,,\n", "line 5 may be a note.*skip_footer"),
         ("a,b\n1,2\nFrom the survey\n", "line 3 has 1 fields.*skip_footer"),
         ("a;b\n1,5;3\n2,5;4.200\n", r"'b' has '4\.200'.*decimals or thousands"),
         ("a;b\n1;3\n2;4.200\n", r"'b' has '4\.200'.*decimals or thousands"),
