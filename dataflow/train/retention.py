@@ -1,11 +1,12 @@
 """Which of a folder's checkpoints a save may overwrite or delete.
 
 Each entry of the index says which run saved it. A run deletes only its own, and a run that
-restores another's newest checkpoint is that run, resumed.
+restores another's newest checkpoint of some prefix, and saves where it did, is that run, resumed.
 """
 
 from __future__ import annotations
 
+import math
 import os
 import secrets
 import time
@@ -73,6 +74,10 @@ class Run:
         """It has restored this file, or written it."""
         self._known.add(_stamp(Path(file)))
 
+    def follow(self, earlier: Run) -> None:
+        """Their Saver is the same, so what that run knew as its own is this one's too."""
+        self._known |= earlier._known
+
     def admit(
         self, entries: Sequence[Entry], new: Entry, file_of: Callable[[Entry], Path]
     ) -> tuple[list[Entry], list[Entry]]:
@@ -83,16 +88,14 @@ class Run:
             if alike and not self._knows(file_of(alike[-1])):
                 raise _refusal(file_of(new), f"another run has since saved {alike[-1].name} there")
             return _rotated(present, Entry(new.name, new.prefix), new.keep)
-        newest = {x.run: x for x in alike if x.run}
-        resumed = {run for run, x in newest.items() if self._knows(file_of(x))}
-        present = [
-            replace(x, run=self._name) if x.run in resumed and x.prefix == new.prefix else x
-            for x in present
-        ]
+        runs = {x.run for x in alike if x.run}
+        newest = {(x.run, x.prefix): x for x in present if x.run in runs}
+        resumed = {x.run for x in newest.values() if self._knows(file_of(x))}
+        present = [replace(x, run=self._name) if x.run in resumed else x for x in present]
         new = replace(new, run=self._name, process=Process.of(psutil.Process()), time=time.time())
         for old in (x for x in present if x.name == new.name):
             if old.run != self._name:
-                self._require_replaceable(old, new, file_of(old))
+                self._require_replaceable(old, new, file_of(old), alike)
             elif old.keep == 0:
                 new = replace(new, keep=0)
         return _rotated(present, new, new.keep)
@@ -100,10 +103,17 @@ class Run:
     def _knows(self, file: Path) -> bool:
         return _stamp(file) in self._known
 
-    def _require_replaceable(self, old: Entry, new: Entry, file: Path) -> None:
+    def _require_replaceable(
+        self, old: Entry, new: Entry, file: Path, alike: Sequence[Entry]
+    ) -> None:
         """A script that is run again replaces its files, and so does any save with no step."""
-        if old.keep == 0 and old.name != old.prefix and (old.model, 0) != (new.model, new.keep):
-            raise _refusal(file, "another run saved it, and chose to keep every checkpoint")
+        if old.name != old.prefix:
+            if old.keep == 0 and (old.model, 0) != (new.model, new.keep):
+                raise _refusal(file, "another run saved it, and chose to keep every checkpoint")
+            # Counted, since release 0.1 did not record its `max_to_keep`.
+            kept = sum(x.series == old.series for x in alike)
+            if max(kept, old.keep or 0) > (new.keep or math.inf) and not self._knows(file):
+                raise _refusal(file, f"another run saved it, and chose to keep over {new.keep}")
         if old.process is None or old.process == new.process or self._knows(file):
             return
         if old.time > self.began or old.process.is_running_beside_us():

@@ -44,8 +44,8 @@ class Saver:
     By default it covers the global variables, which include optimiser state and the step count,
     the state of every random op and the position of every iterator. `var_list` narrows that to
     some variables: a list, or a dict from the names to store them under. `max_to_keep` of None or
-    0 keeps every checkpoint. Otherwise it counts those of this Session, and of the run that this
-    Session resumed. A folder can be moved, whatever `save_relative_paths` says.
+    0 keeps every checkpoint. Otherwise it counts those of this Saver, of this Session, and of the
+    run that it resumed. A folder can be moved, whatever `save_relative_paths` says.
 
     A variable that is built after the Saver is saved too. It is restored only from a checkpoint
     that it was as late for, so a new head on a trained model starts afresh.
@@ -64,6 +64,7 @@ class Saver:
             var_list = get_default_graph().get_collection(GraphKeys.GLOBAL_VARIABLES)
         self._variables = _by_name(var_list)
         self._built = time.time()
+        self._last_run: Run | None = None
         self._keep = None if max_to_keep is None else as_int(max_to_keep)
         if self._keep is not None and self._keep < 0:
             raise BadValueError(f"`max_to_keep` cannot be negative, but it is {max_to_keep}.")
@@ -90,7 +91,11 @@ class Saver:
         step = sess.run(global_step) if isinstance(global_step, Tensor) else global_step
         path = prefix if step is None else prefix.with_name(f"{prefix.name}-{as_int(step)}")
         contents = self._contents(sess, metadata)
-        checkpoints.write(path, prefix.name, contents, self._keep, self._run(sess))
+        run = self._run(sess)
+        if self._last_run is not None:
+            run.follow(self._last_run)
+        checkpoints.write(path, prefix.name, contents, self._keep, run)
+        self._last_run = run
         return str(path)
 
     def restore(self, sess: Any, save_path: str | os.PathLike[str]) -> Any:

@@ -1,5 +1,6 @@
 """A save harms no other run's files, and keeps what the user set on its own."""
 
+import json
 import os
 import pickle
 import stat
@@ -73,6 +74,45 @@ def test_a_resumed_run_goes_on_counting(keep, restored, expected, script, tmp_pa
     script(keep=keep).save(tmp_path / "m", 1, 2, 3)
     script(keep=2).restore(tmp_path / f"m-{restored}").save(tmp_path / "m", 4, 5, 6)
     assert steps_in(tmp_path) == expected
+
+
+def test_one_saver_counts_across_its_sessions(script, local_session, tmp_path):
+    run = script(keep=2)
+    for step in range(5):
+        run.saver.save(local_session(graph=run.w.graph, devices=[NUMPY]), tmp_path / "m", step)
+    assert steps_in(tmp_path) == [3, 4]
+
+
+def test_a_run_is_resumed_from_whichever_prefix_it_saved_last(script, tmp_path):
+    for step in range(5):
+        run = script(keep=1)
+        if step:
+            run.restore(df.train.latest_checkpoint(tmp_path))
+        for prefix in ["m", "best"] if step % 2 == 0 else ["m"]:
+            run.save(tmp_path / prefix, step)
+    assert steps_in(tmp_path) == [4, 4]
+
+
+def test_runs_that_start_from_one_checkpoint_stay_apart(script, tmp_path):
+    (base,) = script(keep=1).save(tmp_path / "base", 0)
+    for step in 1, 2:
+        script(keep=1).restore(base).save(tmp_path / "tuned", step)
+    assert steps_in(tmp_path) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("is_first_release", [False, True])
+def test_a_run_that_keeps_fewer_cannot_overwrite_and_then_delete(
+    is_first_release, script, tmp_path
+):
+    script(1, keep=4).save(tmp_path / "m", *range(4))
+    if is_first_release:
+        entries = [{"name": f"m-{step}", "prefix": "m"} for step in range(4)]
+        (tmp_path / "checkpoints.json").write_text(json.dumps(dict(version=1, checkpoints=entries)))
+    with pytest.raises(REFUSED, match="chose to keep over 2"):
+        script(2, keep=2).save(tmp_path / "m", 0)
+    assert df.train.load_variable(tmp_path / "m-0", "w") == 1
+    script([3, 3], keep=4).save(tmp_path / "m", *range(5))
+    assert steps_in(tmp_path) == [1, 2, 3, 4]
 
 
 def test_a_milestone_outlives_the_same_runs_other_saves(script, tmp_path):
