@@ -134,10 +134,14 @@ class Saver:
     def _contents(self, sess: Any, metadata: Any) -> checkpoints.Contents:
         counters = self._counters(sess)
         later = self._later(sess)
-        variables = self._variables | later
-        names = [variable.op.name for variable in variables.values()]
+        names = [*(variable.op.name for variable in self._variables.values()), *counters]
         with saving("the variables"):
-            values = sess._read_variables([*names, *counters])
+            try:
+                values = sess._read_variables([*names, *later])
+            except InvalidArgumentError:
+                later = {name: x for name, x in later.items() if _has_value(sess, name)}
+                values = sess._read_variables([*names, *later])
+        variables = self._variables | later
         tensors = {name: values[variable.op.name] for name, variable in variables.items()}
         runs = {op: int(values[name]) for name, op in counters.items()}
         positions = iterators.positions(sess) if self._covers_graph else {}
@@ -156,6 +160,15 @@ class Saver:
             return {}
         counters = (name for name, x in sess.graph._variables.items() if x._counts_runs)
         return {x: x.rpartition("/")[0] for x in counters}
+
+
+def _has_value(sess: HoldsVariables, name: str) -> bool:
+    """A variable has none while its initializer waits for a feed."""
+    try:
+        sess._read_variables([name])
+    except InvalidArgumentError:
+        return False
+    return True
 
 
 def _fitted(

@@ -227,3 +227,14 @@ def test_state_that_is_built_after_the_saver(was_early, session, tmp_path):
     session.run(df.global_variables_initializer())
     early.restore(session, path)
     assert session.run([w, optimizer.get_slot(w, "momentum")]) == [0.5, 1 if was_early else 0]
+
+
+def test_a_later_variable_is_saved_only_once_it_has_a_value(session, tmp_path):
+    df.Variable(1.0, name="w")
+    saver = df.train.Saver()
+    first = df.placeholder(df.float32, [])
+    fed = df.Variable(first, name="fed")
+    df.Variable(2.0, name="late")
+    assert set(dict(df.train.list_variables(saver.save(session, tmp_path / "m")))) == {"w", "late"}
+    session.run(fed.initializer, {first: 3})
+    assert df.train.load_variable(saver.save(session, tmp_path / "m"), "fed") == 3
