@@ -107,7 +107,9 @@ def test_a_run_that_keeps_fewer_cannot_overwrite_and_then_delete(
     script(1, keep=4).save(tmp_path / "m", *range(4))
     if is_first_release:
         entries = [{"name": f"m-{step}", "prefix": "m"} for step in range(4)]
-        (tmp_path / "checkpoints.json").write_text(json.dumps(dict(version=1, checkpoints=entries)))
+        (tmp_path / "checkpoints.json").write_text(
+            json.dumps({"version": 1, "checkpoints": entries})
+        )
     with pytest.raises(REFUSED, match="chose to keep over 2"):
         script(2, keep=2).save(tmp_path / "m", 0)
     assert df.train.load_variable(tmp_path / "m-0", "w") == 1
