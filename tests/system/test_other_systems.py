@@ -27,7 +27,7 @@ HIDING = """
     socket.socketpair = functools.partial(socket.socketpair, socket.AF_UNIX)
     for module, names in hidden.items():
         for name in names.split():
-            delattr(module, name)
+            vars(module).pop(name, None)
     sys.modules["resource"] = None
 """
 
@@ -43,7 +43,7 @@ TRAINING = """
         print(*sorted({x.driver for x in session.devices} & {"numpy"}))
         lacking = lambda: np.array([not hasattr(os, "sched_yield"), os.getpid() != script])
         script, losses = os.getpid(), []
-        with df.device("CPU:1"):
+        with df.device("/task:0/device:CPU:1"):
             print(session.run(df.py_func(lacking, [], df.bool)))
         for number in range(6):
             if number == 3:

@@ -200,7 +200,7 @@ def test_workers_have_exactly_the_scripts_gpu_masks(tmp_path):
         def masks():
             return np.array([int(os.environ.get(name, -1)) for name in names], np.int64)
 
-        with df.device("CPU:0"):
+        with df.device("/task:0/device:CPU:0"):
             in_worker = df.py_func(lambda: np.append(masks(), os.getpid()), [], df.int64)
         for _ in range(2):
             with opened() as session:
