@@ -82,7 +82,7 @@ def test_it_takes_devices_a_logdir_and_another_batch(tmp_path, capsys):
     ("arguments", "complaint"),
     [
         ("absent.onnx", "no file absent.onnx"),
-        ("a.npy", "a.npy is damaged"),
+        ("a.npy", "a.npy is a NumPy .npy file"),
         ("m.onnx a.npy", "No array is given for 'b'"),
         ("m.onnx both.npz one.npy", "Too many"),
         ("m.onnx both.npz a.npy", "'a' is given twice"),
