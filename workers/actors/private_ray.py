@@ -36,7 +36,7 @@ class PrivateRay:
     def __init__(self) -> None:
         self._folder = None if "RAY_TMPDIR" in os.environ else _new_folder()
         self.supervisor = Supervisor(self._on_failure)
-        self._node: object = None
+        self._node: Any = None
         self._agents: list[psutil.Process] = []
         # Linux ends Ray's processes with the thread that started them, and the caller's may be
         # brief. Away from the main thread, Ray also leaves the user's SIGTERM handler alone.
@@ -62,7 +62,7 @@ class PrivateRay:
             raise RuntimeError(f"{error} ({logs})") from error
         self._node = _joined_node()
         self._post_sentinel()
-        self.supervisor.watch()
+        self.supervisor.watch(self._node.gcs_address)
 
     def end_with_script(self, pid: int) -> None:
         with suppress(OSError):
@@ -118,7 +118,7 @@ def failure() -> str:
     return private.supervisor.failure() if (private := joined()) else ""
 
 
-def _joined_node() -> object:
+def _joined_node() -> Any:
     return sys.modules["ray._private.worker"].global_worker.node
 
 

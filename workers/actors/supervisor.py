@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import socket
 import subprocess
 import threading
 import time
@@ -28,9 +29,9 @@ class Supervisor:
         self._failure = ""
         self._lock = threading.Lock()
 
-    def watch(self) -> None:
+    def watch(self, gcs_address: str) -> None:
         """Notice a failure from now on, even while nobody asks."""
-        threading.Thread(target=self._watch, name="dataflow supervisor", daemon=True).start()
+        in_thread(lambda: self._watch(gcs_address))
 
     def failure(self, *names: str) -> str:
         """What has become of it, or an empty text. `names` narrows the processes to look at."""
@@ -51,7 +52,7 @@ class Supervisor:
                     process.kill()
         self._on_failure(why)
 
-    def _watch(self) -> None:
+    def _watch(self, gcs_address: str) -> None:
         # Counted in ticks, so that a job that was suspended whole blames nobody as it resumes.
         ticks = dict.fromkeys(_VITAL, 0)
         while not self.failure():
@@ -60,6 +61,18 @@ class Supervisor:
                 ticks[name] = ticks[name] + 1 if is_stopped(self.processes[name].pid) else 0
                 if ticks[name] * TICK_SECONDS >= self._patience:
                     self.fail(f"its {name} is stopped by a signal")
+            # After SIGTERM it stops listening, and may then never end.
+            if _refuses(gcs_address) and not self.failure():
+                self.fail("its gcs_server has stopped serving")
+
+
+def _refuses(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), TICK_SECONDS).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False
 
 
 def in_thread(function: Callable[[], T], *, lasting: bool = False) -> Future[T]:

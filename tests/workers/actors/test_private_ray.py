@@ -2,6 +2,7 @@
 
 import ast
 import signal
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -12,6 +13,15 @@ from tests.workers.actors.test_processes import alive
 from workers.actors import masks
 
 long = pytest.mark.long
+
+
+def await_ends(printed):
+    left = []
+    for pid in ast.literal_eval(printed):
+        with suppress(psutil.NoSuchProcess):
+            left.append(psutil.Process(pid))
+    wait_until(lambda: not any(map(alive, left)))
+
 
 # The variable has no replica, and is too large for Ray to send without its object store.
 FAILURE = """
@@ -53,9 +63,10 @@ FAILURE = """
     [
         ("raylet", signal.SIGKILL, "ray", 3),
         ("gcs_server", signal.SIGKILL, "auto", 5),
+        ("gcs_server", signal.SIGTERM, "auto", 3),
         pytest.param("raylet", signal.SIGKILL, "auto", 40, marks=long),
         pytest.param("gcs_server", signal.SIGKILL, "ray", 3, marks=long),
-        pytest.param("gcs_server", signal.SIGTERM, "auto", 80, marks=long),
+        pytest.param("gcs_server", signal.SIGKILL, "auto", 80, marks=long),
         pytest.param("gcs_server", signal.SIGSTOP, "auto", 2, marks=long),
         pytest.param("raylet", signal.SIGSTOP, "auto", 2, marks=long),
     ],
@@ -68,8 +79,7 @@ def test_training_goes_on_with_its_variables_when_ray_fails(name, how, transport
     (results, pids), said = run(FAILURE, name, int(how), transport, pause, tmp_path, **settings)
     assert results == "1.0 1.0"
     assert said.count(f"The private Ray has failed: its {name} ") == 1 and "(raylet)" not in said
-    left = [psutil.Process(pid) for pid in ast.literal_eval(pids) if psutil.pid_exists(pid)]
-    wait_until(lambda: not any(map(alive, left)))
+    await_ends(pids)
 
 
 @long
@@ -134,8 +144,9 @@ def test_a_script_whose_ray_has_failed_ends_as_it_would_have(name, ending, statu
 def test_a_death_as_ray_starts_gives_another_start_or_an_error(name, outcome):
     source = f"""
         def kill():
-            while not own("raylet"):
+            while not own("agent.py"):
                 time.sleep(0.05)
+            print([x.pid for x in psutil.Process().children(recursive=True)])
             own({name!r})[0].kill()
 
         threading.Thread(target=kill).start()
@@ -144,8 +155,9 @@ def test_a_death_as_ray_starts_gives_another_start_or_an_error(name, outcome):
         except df.errors.UnavailableError as error:
             print(error)
     """
-    (line,), _ = run(source)
+    (pids, line), _ = run(source)
     assert outcome in line
+    await_ends(pids)
 
 
 @pytest.mark.parametrize(
