@@ -20,7 +20,8 @@ from tests.placement.strategies.models import Model, assert_same_state, numpy_de
 from tests.placement.strategies.test_exact import EXACT
 from tests.placement.test_place import CPU0, GPU0, cpu, gpu, plan_of
 from workers import devices
-from workers.backends import opencl
+from workers.backends import card
+from workers.driver import launch
 
 NARROW = gpu(0, float64=False)
 
@@ -58,9 +59,11 @@ def has_float64(graph):
 @pytest.fixture
 def no_float64(monkeypatch):
     """Every device of the Sessions opened afterwards lacks it, and refuses a kernel that has it."""
-    device, target = devices._device, opencl.target_of
+    device, target = devices._device, card.target_of
     monkeypatch.setattr(devices, "_device", lambda *x: replace(device(*x), float64=False))
-    monkeypatch.setattr(opencl, "target_of", lambda *x: replace(target(*x), float64=False))
+    monkeypatch.setattr(card, "target_of", lambda *x: replace(target(*x), float64=False))
+    # Other tests' workers have opened their backends already.
+    monkeypatch.setattr(launch, "_local_worker", launch._local_worker.__wrapped__)
 
 
 def test_every_row_of_the_op_table_with_its_gradients():
