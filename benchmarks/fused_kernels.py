@@ -10,11 +10,11 @@ import numpy as np
 import pyopencl as cl
 
 import dataflow as df
-from dataflow.devices import DeviceName
-from dataflow.request import Request
-from dataflow.shapes import TensorType
-from placement.fuse import fuse
-from placement.kernel import Kernel, scratch_bytes
+from dataflow.core.device_names import DeviceName
+from dataflow.core.shapes import TensorType
+from dataflow.lowering.request import Request
+from placement.fusion.fuse import fuse
+from placement.fusion.kernel import Kernel, scratch_bytes
 from placement.topology import Device, Topology
 from workers.backends.base import Call
 from workers.backends.numpy import NumpyBackend

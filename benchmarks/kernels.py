@@ -29,18 +29,18 @@ import numpy as np
 import pyopencl as cl
 
 from dataflow import dtypes
-from dataflow.devices import DeviceName
+from dataflow.core.device_names import DeviceName
+from dataflow.core.shapes import TensorType
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.reduction import Reduce
 from dataflow.primitives.window import Window
-from dataflow.shapes import TensorType
-from placement.kernel import Instruction, Kernel, scratch_bytes
+from placement.fusion.kernel import Instruction, Kernel, scratch_bytes
 from placement.topology import Device
 from workers.backends import pocl_threads
 from workers.backends.base import Call
-from workers.backends.card import backend_for
+from workers.backends.gpu import backend_for
 
 ROUNDS = 3
 BURST_SECONDS = 0.03

@@ -13,8 +13,8 @@ from statistics import fmean, geometric_mean
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from placement.search.files import parse
-from placement.search.timing import heft
+from placement.placer.search.files import parse
+from placement.placer.search.timing import heft
 from tests.placement.problems import answer, check, optimum, random_problem
 
 

@@ -17,11 +17,11 @@ from itertools import pairwise
 import numpy as np
 
 import dataflow as df
-from dataflow.devices import DeviceName
-from dataflow.request import Request
+from dataflow.core.device_names import DeviceName
+from dataflow.lowering.request import Request
 from placement.pipeline import Options, make_plan
-from placement.program import Commit, Launch
-from placement.schemes import Schemes
+from placement.schedule.program import Commit, Launch
+from placement.sharding.all_reduce import Schemes
 from placement.topology import Device, DriverCosts, Link, Rates, Topology
 from workers.planning.links import linked
 

@@ -8,7 +8,7 @@ when it is first used, from where the imports below say (see `namespaces.py`).
 
 from typing import TYPE_CHECKING
 
-from dataflow.namespaces import publish
+from dataflow.api.namespaces import publish
 
 __version__ = "0.1.0"
 
@@ -111,35 +111,35 @@ if TYPE_CHECKING:
         summary, test, train,
     )
     from placement import distribute
-    from workers import callbacks
+    from dataflow import callbacks
 
     # Sessions and devices
     from workers.config import ConfigProto, GPUOptions
-    from workers.devices import LogicalDevice, list_devices
+    from workers.devices.selection import LogicalDevice, list_devices
     from workers.session import InteractiveSession, Session
-    from dataflow.default_graph import colocate_with, device, get_default_session
+    from dataflow.core.default_graph import colocate_with, device, get_default_session
 
     # Models and functions
     from dataflow.layers import Input
-    from dataflow.module import Module
-    from workers.function import function
-    from workers.model import Model, Sequential
+    from dataflow.core.module import Module
+    from dataflow.models.function import function
+    from dataflow.models.model import Model, Sequential
 
     # Graphs
-    from dataflow.default_graph import (
+    from dataflow.core.default_graph import (
         add_to_collection, add_to_collections, control_dependencies, get_collection,
         get_collection_ref, init_scope, name_scope,
     )
-    from dataflow.graph import Graph, GraphKeys, get_default_graph, reset_default_graph
+    from dataflow.core.graph import Graph, GraphKeys, get_default_graph, reset_default_graph
     from dataflow.ops.control import ensure_shape, group, identity, no_op
     from dataflow.ops.several import tuple
 
     # Tensors and their shapes
     from dataflow.ops.inspection import get_static_value, is_tensor, newaxis
-    from dataflow.shapes import Dimension, TensorShape, dimension_value
-    from dataflow.sparse import IndexedSlices
-    from dataflow.specs import TensorSpec
-    from dataflow.tensor import Operation, Tensor
+    from dataflow.core.shapes import Dimension, TensorShape, dimension_value
+    from dataflow.core.sparse import IndexedSlices
+    from dataflow.core.specs import TensorSpec
+    from dataflow.core.tensor import Operation, Tensor
 
     # Element types and conversions
     from dataflow.dtypes import (
@@ -150,11 +150,11 @@ if TYPE_CHECKING:
     from dataflow.ops.math import cast
 
     # Variables
-    from dataflow.scopes import (
+    from dataflow.core.scopes import (
         AUTO_REUSE, VariableScope, get_variable, get_variable_scope, make_template, variable_scope,
     )
     from dataflow.train.averages import moving_average_variables
-    from dataflow.variables import (
+    from dataflow.core.variables import (
         Variable, assign, assign_add, assign_sub, global_variables, global_variables_initializer,
         local_variables, local_variables_initializer, model_variables, trainable_variables,
         variables_initializer,
@@ -210,14 +210,16 @@ if TYPE_CHECKING:
         tile, transpose,
     )
     from dataflow.ops.several import shape_n
-    from dataflow.ops.slicing import slice, strided_slice
-    from dataflow.ops.splitting import depth_to_space, space_to_depth, split, unstack
+    from dataflow.ops.indexing.slicing import slice, strided_slice
+    from dataflow.ops.indexing.splitting import depth_to_space, space_to_depth, split, unstack
 
     # Gathering, scattering and sorting
     from dataflow.flow.selection import boolean_mask, dynamic_partition, unique, unique_with_counts
-    from dataflow.ops.gathers import batch_gather, gather, gather_nd, repeat, reverse_sequence, roll
+    from dataflow.ops.indexing.gathers import (
+        batch_gather, gather, gather_nd, repeat, reverse_sequence, roll,
+    )
     from dataflow.ops.placing import dynamic_stitch, sparse_to_dense
-    from dataflow.ops.scatters import (
+    from dataflow.ops.indexing.scatters import (
         invert_permutation, scatter_add, scatter_div, scatter_max, scatter_min, scatter_mul,
         scatter_nd, scatter_nd_add, scatter_nd_sub, scatter_nd_update, scatter_sub, scatter_update,
         tensor_scatter_nd_add, tensor_scatter_nd_max, tensor_scatter_nd_min, tensor_scatter_nd_sub,
@@ -239,7 +241,7 @@ if TYPE_CHECKING:
     from dataflow.flow.tensor_array import TensorArray
 
     # Gradients and clipping
-    from dataflow.autodiff import gradients
+    from dataflow.core.autodiff import gradients
     from dataflow.flow.custom import custom_gradient
     from dataflow.ops.clipping import clip_by_global_norm, clip_by_norm, global_norm
     from dataflow.ops.control import stop_gradient
@@ -281,11 +283,11 @@ if TYPE_CHECKING:
     from dataflow.ops.arrays import reverse as reverse_v2
     from dataflow.ops.grids import linspace as lin_space
     from dataflow.ops.reductions import arg_max, arg_min
-    from dataflow.ops.scatters import (
+    from dataflow.ops.indexing.scatters import (
         tensor_scatter_nd_add as tensor_scatter_add, tensor_scatter_nd_sub as tensor_scatter_sub,
         tensor_scatter_nd_update as tensor_scatter_update,
     )
-    from dataflow.variables import (
+    from dataflow.core.variables import (
         global_variables as all_variables, global_variables_initializer as initialize_all_variables,
         local_variables_initializer as initialize_local_variables,
         variables_initializer as initialize_variables,

@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from dataflow import shapes
+from dataflow.api.namespaces import publish
+from dataflow.core import shapes
 from dataflow.errors import BadTypeError
-from dataflow.namespaces import publish
 
 __all__ = ["as_bytes", "as_str", "as_text", "v1"]
 

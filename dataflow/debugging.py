@@ -13,9 +13,13 @@ from typing import Any
 
 import numpy as np
 
+from dataflow.api.namespaces import publish
+from dataflow.core.shapes import Size
+from dataflow.core.sparse import IndexedSlices
+from dataflow.core.tensor import Operation, Tensor
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.flow.effects import Printer, Template, act
-from dataflow.namespaces import publish
+from dataflow.ir.evaluator import evaluate_primitive
 from dataflow.ops import math
 from dataflow.ops.arrays import rank as rank_of
 from dataflow.ops.composite import composite, graph_of
@@ -27,10 +31,6 @@ from dataflow.ops.sizes import as_int, partly_known
 from dataflow.primitives.assertions import CheckEach, CheckTrue, finite
 from dataflow.primitives.elementwise import Elementwise
 from dataflow.primitives.movement import sizes_of
-from dataflow.reference import evaluate_primitive
-from dataflow.shapes import Size
-from dataflow.sparse import IndexedSlices
-from dataflow.tensor import Operation, Tensor
 
 __all__ = [
     "Assert",

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dataflow.conversion import as_numpy
+from dataflow.api.namespaces import publish
 from dataflow.errors import BadTypeError, BadValueError
-from dataflow.namespaces import publish
+from dataflow.support.conversion import as_numpy
 
 if TYPE_CHECKING:
     from dataflow.ops.bits import saturate_cast

@@ -1,6 +1,6 @@
 """The errors that a program can catch. Each holds only its message, so it survives pickling."""
 
-from dataflow.namespaces import publish
+from dataflow.api.namespaces import publish
 
 __all__ = [
     "DataLossError",

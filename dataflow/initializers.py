@@ -14,16 +14,16 @@ from typing import Any
 import numpy as np
 
 from dataflow import dtypes
+from dataflow.api.namespaces import publish
+from dataflow.core.graph import get_default_graph
+from dataflow.core.module import snake_case
+from dataflow.core.shapes import as_shape, describe
+from dataflow.core.tensor import Tensor
+from dataflow.core.variables import global_variables_initializer as global_variables
+from dataflow.core.variables import local_variables_initializer as local_variables
+from dataflow.core.variables import variables_initializer as variables
 from dataflow.errors import BadTypeError, BadValueError
-from dataflow.graph import get_default_graph
-from dataflow.module import snake_case
-from dataflow.namespaces import publish
 from dataflow.ops import creation, random
-from dataflow.shapes import as_shape, describe
-from dataflow.tensor import Tensor
-from dataflow.variables import global_variables_initializer as global_variables
-from dataflow.variables import local_variables_initializer as local_variables
-from dataflow.variables import variables_initializer as variables
 
 __all__ = [
     "Initializer",

@@ -6,13 +6,13 @@ import os
 from typing import Any
 
 from dataflow import dtypes
+from dataflow.api.namespaces import publish
+from dataflow.core.tensor import Operation, Tensor
 from dataflow.flow.effects import FileWriter, ReadFile, act, require_one_string
 from dataflow.image.formats import decode_image, decode_jpeg, decode_png, encode_jpeg, encode_png
-from dataflow.namespaces import publish
 from dataflow.ops.composite import composite
 from dataflow.ops.control import ensure_shape
 from dataflow.ops.creation import convert_to_tensor
-from dataflow.tensor import Operation, Tensor
 
 __all__ = [
     "decode_image",

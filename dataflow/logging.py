@@ -3,7 +3,7 @@
 import logging
 from logging import DEBUG, ERROR, FATAL, INFO, WARN
 
-from dataflow.namespaces import publish
+from dataflow.api.namespaces import publish
 
 __all__ = [
     "DEBUG",

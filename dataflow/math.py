@@ -2,11 +2,27 @@
 
 from typing import TYPE_CHECKING
 
-from dataflow.namespaces import publish
+from dataflow.api.namespaces import publish
 
 if TYPE_CHECKING:
     from dataflow.linalg.norms import l2_normalize
     from dataflow.nn.activations import log_sigmoid, log_softmax, softmax, softplus, softsign
+    from dataflow.ops.indexing.scatters import invert_permutation
+    from dataflow.ops.indexing.segments import (
+        bincount,
+        confusion_matrix,
+        segment_max,
+        segment_mean,
+        segment_min,
+        segment_prod,
+        segment_sum,
+        unsorted_segment_max,
+        unsorted_segment_mean,
+        unsorted_segment_min,
+        unsorted_segment_prod,
+        unsorted_segment_sqrt_n,
+        unsorted_segment_sum,
+    )
     from dataflow.ops.math import (
         abs,
         acos,
@@ -95,22 +111,6 @@ if TYPE_CHECKING:
         zero_fraction,
     )
     from dataflow.ops.scans import cumprod, cumsum, cumulative_logsumexp
-    from dataflow.ops.scatters import invert_permutation
-    from dataflow.ops.segments import (
-        bincount,
-        confusion_matrix,
-        segment_max,
-        segment_mean,
-        segment_min,
-        segment_prod,
-        segment_sum,
-        unsorted_segment_max,
-        unsorted_segment_mean,
-        unsorted_segment_min,
-        unsorted_segment_prod,
-        unsorted_segment_sqrt_n,
-        unsorted_segment_sum,
-    )
     from dataflow.ops.sorting import in_top_k, top_k
 
 __all__ = [

@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from dataflow.api.namespaces import publish
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
-from dataflow.namespaces import publish
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.precision import as_type, widened
 from dataflow.ops.reductions import reduce_sum
-from dataflow.tensor import Tensor
 
 __all__ = ["L1", "L1L2", "L2", "l1", "l1_l2", "l2"]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataflow
-from dataflow.namespaces import publish
+from dataflow.api.namespaces import publish
 
 __all__ = ["gpu_device_name", "is_gpu_available"]
 

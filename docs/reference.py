@@ -40,13 +40,13 @@ RETURNED = (
     "dataflow.data.windows:Windows",
     "dataflow.nn.sampled:Candidates",
     "dataflow.ops.sorting:TopKV2",
-    "dataflow.sparse:IndexedSlicesValue",
+    "dataflow.core.sparse:IndexedSlicesValue",
     "dataflow.summary.ops:Summary",
     "dataflow.train.inspection:CheckpointState",
     "placement.plan:Plan",
     "placement.plan:Transfer",
-    "workers.devices:DeviceInfo",
-    "workers.function:Function",
+    "workers.devices.selection:DeviceInfo",
+    "dataflow.models.function:Function",
 )
 NAMED_BUT_NOT_MADE = (
     *("DType", "Operation", "Tensor", "VariableScope", "data.Dataset", "data.Iterator"),

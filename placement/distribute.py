@@ -1,6 +1,6 @@
 """Strategies that spread training over devices: `df.distribute`."""
 
-from dataflow.namespaces import publish
+from dataflow.api.namespaces import publish
 from placement.strategies.auto import AutoStrategy
 from placement.strategies.base import Strategy
 from placement.strategies.mirrored import MirroredStrategy

@@ -8,20 +8,20 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import cast
 
-from dataflow.collector import collector_paused
 from dataflow.errors import ResourceExhaustedError
-from dataflow.ir import Computation
-from placement.constraints import Colocation, resolve
-from placement.place import Placer, fitted
+from dataflow.ir.nodes import Computation
+from dataflow.support.gc_pause import collector_paused
+from placement.explain.reasons import Decisions
+from placement.placer.constraints import Colocation, resolve
+from placement.placer.place import Placer, fitted
+from placement.placer.residence import Residence
+from placement.placer.slices import in_slices
 from placement.plan import Plan
-from placement.reasons import Decisions
-from placement.residence import Residence
-from placement.schedule import Home
-from placement.slices import in_slices
+from placement.schedule.schedule import Home
+from placement.schedule.verify import verify
 from placement.strategies.auto import AutoStrategy, candidates, fastest
 from placement.strategies.base import Distributed, Rewrite, Strategy
 from placement.topology import Topology
-from placement.verify import verify
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ import json
 from dataclasses import dataclass
 from functools import cached_property
 
+from dataflow.core.tensor import Operation, Tensor
 from dataflow.errors import BadTypeError, UnknownNameError
-from dataflow.tensor import Operation, Tensor
+from placement.cost.simulate import Simulation, simulate, steady_seconds
 from placement.dashboard import exports
 from placement.dashboard.described import parse
-from placement.describe import describe
-from placement.reasons import Decisions, Reasons, duration
-from placement.schedule import Schedule
-from placement.simulate import Simulation, simulate, steady_seconds
+from placement.explain.describe import describe
+from placement.explain.reasons import Decisions, Reasons, duration
+from placement.schedule.schedule import Schedule
 from placement.topology import DRIVER, Topology
 
 

@@ -6,11 +6,11 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from dataflow.origin import Origin
-from dataflow.tensor import Operation, Tensor
-from placement.describe import describe
+from dataflow.core.origin import Origin
+from dataflow.core.tensor import Operation, Tensor
+from placement.explain.describe import describe
+from placement.explain.reasons import duration
 from placement.plan import Plan, Transfer
-from placement.reasons import duration
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from dataflow.devices import DeviceName
+from dataflow.core.device_names import DeviceName
 
 # Stands for the user's process wherever a device's index may.
 DRIVER = -1

@@ -20,7 +20,7 @@ import pytest
 import threadpoolctl
 
 import dataflow as df
-from workers.discovery import libraries
+from workers.devices import libraries
 
 # Tests that use OpenCL in this process need to see a driver that pip installed.
 libraries.expose()

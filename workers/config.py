@@ -6,11 +6,11 @@ import math
 from dataclasses import dataclass, field
 from numbers import Real
 
+from dataflow.core.graph import Graph
 from dataflow.errors import BadTypeError, BadValueError
-from dataflow.graph import Graph
 from placement.strategies.base import Strategy
-from workers import devices
-from workers.devices import DevicesArgument, LogicalDevice
+from workers.devices import selection
+from workers.devices.selection import DevicesArgument, LogicalDevice
 
 
 @dataclass(kw_only=True, slots=True)
@@ -48,10 +48,10 @@ class ConfigProto:
             not isinstance(n, int) or n < least.get(kind, math.inf) for kind, n in counts.items()
         ):
             raise BadValueError(f"device_count has a count for 'GPU' or 'CPU', not {counts!r}.")
-        hosts = [] if counts.get("GPU") == 0 else devices.find_hosts(address)
-        if gpus := len(devices.default_gpus(hosts)):
+        hosts = [] if counts.get("GPU") == 0 else selection.find_hosts(address)
+        if gpus := len(selection.default_gpus(hosts)):
             return min(gpus, counts.get("GPU", gpus))
-        devices.say_which_gpus_are_unusable(hosts, [])
+        selection.say_which_gpus_are_unusable(hosts, [])
         return [LogicalDevice("CPU")] * counts.get("CPU", 1)
 
 

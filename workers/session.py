@@ -11,27 +11,27 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from dataflow.graph import Graph, get_default_graph
-from dataflow.request import Request
-from dataflow.streams import Streams
+from dataflow.core.graph import Graph, get_default_graph
+from dataflow.lowering.request import Request
+from dataflow.lowering.streams import Streams
+from dataflow.models.sharing import Peer
 from placement.dashboard.writer import checked_folder
 from placement.pipeline import Options
 from placement.plan import Plan
 from placement.strategies.base import Strategy
 from workers.config import ConfigProto, check_arguments
-from workers.devices import DeviceInfo, DevicesArgument
+from workers.devices.selection import DeviceInfo, DevicesArgument
 from workers.driver import recovery
+from workers.driver.device_set import Seating
 from workers.driver.dispatch import Dispatcher
 from workers.driver.hosting import Hosting, OnThreads
 from workers.driver.initialiser import Initialiser
 from workers.driver.recorder import Recorder
-from workers.driver.roster import Roster
+from workers.driver.reservations import Roster
 from workers.driver.runner import Runner
-from workers.driver.seating import Seating
-from workers.driver.turns import Turns
-from workers.interrupts import uninterrupted
+from workers.driver.session_lock import Turns
 from workers.planning.plans import Plans
-from workers.sharing import Peer
+from workers.support.interrupts import uninterrupted
 
 T = TypeVar("T")
 

@@ -21,10 +21,10 @@ from benchmarks.training.workloads import Workload
 from workers.backends import search, tuning
 from workers.backends.opencl import OpenCLBackend
 from workers.backends.opening import open_backend
-from workers.devices import resolve
-from workers.discovery import libraries
-from workers.discovery.hardware import Hardware
-from workers.execution.worker import Settings
+from workers.devices import libraries
+from workers.devices.hardware import Hardware
+from workers.devices.selection import resolve
+from workers.runtime.worker import Settings
 
 # Mesa's drivers that run on a CPU, and may call themselves GPUs.
 _SOFTWARE = ("llvmpipe", "softpipe")

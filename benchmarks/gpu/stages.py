@@ -13,7 +13,7 @@ from benchmarks.gpu.child import Child, Fault
 from benchmarks.gpu.report import OURS, SIMULATED, Report, Result, Status
 from benchmarks.gpu.suites import SUITES
 from benchmarks.training.measures import LOSS_TOLERANCE, loss_error
-from placement.kernel import CONTRACTIONS
+from placement.fusion.kernel import CONTRACTIONS
 
 # Each stage's share of the time. What one does not use goes to the later ones.
 SHARES = {"tuning": 0.3, "kernels": 0.25, "steps": 0.45}

@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks.gpu_compile import listings
 from benchmarks.gpu_compile.kernels import Function
 from benchmarks.gpu_compile.listings import Usage
-from workers.kernels.source import Target
+from workers.codegen.source import Target
 
 _OPTIONS = ("-cl-std=CL1.2", "-w", "-cl-fp32-correctly-rounded-divide-sqrt")
 _CLANG = "usr/lib/llvm-19/bin/clang"

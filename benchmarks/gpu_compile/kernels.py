@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 from benchmarks.gpu.suites import SUITES
 from benchmarks.training.on_dataflow import model
-from dataflow.devices import DeviceName
-from dataflow.request import Request
-from placement.kernel import Kernel
+from dataflow.core.device_names import DeviceName
+from dataflow.lowering.request import Request
+from placement.fusion.kernel import Kernel
 from placement.pipeline import Options, make_plan
-from placement.program import Launch
+from placement.schedule.program import Launch
 from placement.topology import Device, Topology
-from workers.kernels.generate import generate
-from workers.kernels.source import Target, program_source
-from workers.kernels.variants import Variants
+from workers.codegen.generate import generate
+from workers.codegen.source import Target, program_source
+from workers.codegen.variants import Variants
 
 _SUITE = SUITES["full"]
 SUBJECTS = ("problems", *_SUITE.workloads)

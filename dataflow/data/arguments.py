@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from dataflow import nest
+from dataflow.core.specs import TensorSpec
 from dataflow.data.functions import Count
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.ops.sizes import as_int
-from dataflow.specs import TensorSpec
+from dataflow.support import nest
 
 AUTOTUNE = -1
 

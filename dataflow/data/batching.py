@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from dataflow import dtypes, nest, shapes
+from dataflow import dtypes
+from dataflow.core import shapes
+from dataflow.core.shapes import TensorShape, TensorType
 from dataflow.data import blocks, splits
 from dataflow.data.functions import Count, Function
 from dataflow.data.pipe import Element, Pass, Pipe, from_the_top
 from dataflow.data.sources import row_type
 from dataflow.errors import BadValueError, InvalidArgumentError
-from dataflow.shapes import TensorShape, TensorType
+from dataflow.support import nest
 
 
 class Stacking:

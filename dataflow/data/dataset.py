@@ -15,7 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from dataflow import dtypes, nest, upper_layers
+from dataflow import dtypes
+from dataflow.api import upper_layers
+from dataflow.core.graph import get_default_graph
+from dataflow.core.shapes import TensorType
+from dataflow.core.specs import TensorSpec
 from dataflow.data import (
     background,
     batching,
@@ -41,10 +45,8 @@ from dataflow.data.iterators import Iterator, Typed, declared, entropy_of
 from dataflow.data.pipe import Pass, Pipe
 from dataflow.data.windows import Windows
 from dataflow.errors import BadTypeError, BadValueError, NotFoundError, UnimplementedError
-from dataflow.graph import get_default_graph
 from dataflow.ops.sizes import as_int
-from dataflow.shapes import TensorType
-from dataflow.specs import TensorSpec
+from dataflow.support import nest
 
 INFINITE_CARDINALITY, UNKNOWN_CARDINALITY = -1, -2
 _PREFETCHED = 2
@@ -185,7 +187,9 @@ class Dataset(Typed):
         `repeat`, `take`, `skip` and `prefetch` can follow here.
         """
         rows = positive("batch_size", batch_size)
-        return Dataset(upper_layers.load("workers.ray_rows:pipe")(dataset, rows, drop_remainder))
+        return Dataset(
+            upper_layers.load("workers.cluster.ray_rows:pipe")(dataset, rows, drop_remainder)
+        )
 
     @staticmethod
     def list_files(

@@ -17,17 +17,17 @@ from typing import Any
 
 import numpy as np
 
-from dataflow import nest
-from dataflow.course import Courses
+from dataflow.core.graph import Graph, get_default_graph
+from dataflow.core.tensor import Tensor
 from dataflow.data import tracing, values
 from dataflow.data.pipe import SAMPLE, Element, Pass, Pipe
 from dataflow.errors import BadTypeError, BadValueError, UnimplementedError
-from dataflow.graph import Graph, get_default_graph
-from dataflow.interpreter import Interpreter
+from dataflow.lowering.interpreter import Interpreter
+from dataflow.lowering.segment import Crossing
+from dataflow.lowering.segment_cache import Courses
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.sizes import as_int
-from dataflow.passes.segment import Crossing
-from dataflow.tensor import Tensor
+from dataflow.support import nest
 
 
 class _Evaluator(threading.local):

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from dataflow import limits, stored
 from dataflow.errors import DataLossError
+from dataflow.support import limits, stored
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _CHUNK = 1 << 20

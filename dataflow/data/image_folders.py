@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from dataflow import stored
 from dataflow.errors import BadValueError, DataLossError, NotFoundError, UnimplementedError
 from dataflow.image import pillow
+from dataflow.support import stored
 
 _MODES = {"grayscale": "L", "rgb": "RGB", "rgba": "RGBA"}
 # Pillow hands the first to Ghostscript, and only recognises the others.

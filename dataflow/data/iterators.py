@@ -10,18 +10,21 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import numpy as np
 
-from dataflow import dtypes, nest, shapes, streams
+from dataflow import dtypes
+from dataflow.api.missing import Explaining
+from dataflow.core import shapes
+from dataflow.core.graph import Graph, get_default_graph
+from dataflow.core.shapes import TensorShape, TensorType
+from dataflow.core.tensor import Operation, Tensor
 from dataflow.data.functions import arrays_of
 from dataflow.data.generators import Beginnings
 from dataflow.data.pipe import Element, Pass, Pipe
 from dataflow.dtypes import as_dtype
 from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError, OutOfRangeError
-from dataflow.graph import Graph, get_default_graph
-from dataflow.missing import Explaining
+from dataflow.lowering import streams
 from dataflow.ops.control import ensure_shape
 from dataflow.ops.creation import constant, convert_to_tensor
-from dataflow.shapes import TensorShape, TensorType
-from dataflow.tensor import Operation, Tensor
+from dataflow.support import nest
 
 if TYPE_CHECKING:
     from dataflow.data.dataset import Dataset

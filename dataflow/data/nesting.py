@@ -8,11 +8,11 @@ from dataclasses import replace
 from itertools import islice, starmap
 from typing import Any
 
+from dataflow.core.graph import Graph
 from dataflow.data import selection, splits, tracing, values
 from dataflow.data.batching import Stacking, batch_types
 from dataflow.data.pipe import SAMPLE, Element, Pass, Pipe, from_the_top
 from dataflow.errors import BadValueError
-from dataflow.graph import Graph
 
 
 class Inner:

@@ -16,11 +16,11 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from dataflow import nest
+from dataflow.core.shapes import TensorType
+from dataflow.core.tensor import Tensor
 from dataflow.data.generators import Beginnings
 from dataflow.data.splits import Order, Part, regrouped
-from dataflow.shapes import TensorType
-from dataflow.tensor import Tensor
+from dataflow.support import nest
 
 Element: TypeAlias = Sequence[np.ndarray]
 # Gives the elements of a pass, from the one with that number on.

@@ -9,12 +9,12 @@ from functools import partial
 from itertools import count, islice
 from typing import Any
 
-from dataflow import nest
+from dataflow.core.shapes import TensorType
 from dataflow.data import blocks, splits, values
 from dataflow.data.functions import Count, Function
 from dataflow.data.pipe import Element, Pass, Pipe, Recipe, from_the_top
 from dataflow.errors import BadTypeError
-from dataflow.shapes import TensorType
+from dataflow.support import nest
 
 
 def repeated(pipe: Pipe, times: Count) -> Pipe:

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from dataflow import nest
+from dataflow.core.shapes import TensorType
 from dataflow.data import splits, values
 from dataflow.data.functions import arrays_of
 from dataflow.data.pipe import Element, Pass, Pipe
 from dataflow.dtypes import DType
 from dataflow.errors import BadValueError, InvalidArgumentError
-from dataflow.shapes import TensorType
+from dataflow.support import nest
 
 
 def whole(tensors: Any) -> Pipe:

@@ -15,8 +15,8 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import TYPE_CHECKING, NamedTuple
 
+from dataflow.core.graph import get_default_graph
 from dataflow.errors import BadValueError
-from dataflow.graph import get_default_graph
 
 if TYPE_CHECKING:
     from dataflow.data.pipe import Pass

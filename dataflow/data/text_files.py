@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from dataflow import dtypes, limits, stored
+from dataflow import dtypes
+from dataflow.core.shapes import TensorType
 from dataflow.data.pipe import Element, Pass, Pipe, from_the_top
 from dataflow.errors import BadValueError, InvalidArgumentError
-from dataflow.shapes import TensorType
+from dataflow.support import limits, stored
 
 
 @contextmanager

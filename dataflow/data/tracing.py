@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataflow import nest
-from dataflow.graph import Graph, get_default_graph
+from dataflow.core.graph import Graph, get_default_graph
+from dataflow.core.tensor import Operation, Tensor
 from dataflow.ops.creation import placeholder
 from dataflow.primitives.sources import Constant
-from dataflow.tensor import Operation, Tensor
+from dataflow.support import nest
 
 _SYSTEM = {"urandom", "getrandom"}
 _GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator)

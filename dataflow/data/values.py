@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from dataflow import nest, shapes
+from dataflow.core import shapes
+from dataflow.core.shapes import TensorType
+from dataflow.core.tensor import Tensor
 from dataflow.data.pipe import Element
 from dataflow.dtypes import as_dtype, to_array
 from dataflow.errors import BadTypeError, BadValueError
-from dataflow.shapes import TensorType
-from dataflow.tensor import Tensor
+from dataflow.support import nest
 
 # How many elements are looked at where no types are declared.
 SAMPLED = 8

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from dataflow import nest
 from dataflow.data.functions import applied
+from dataflow.support import nest
 
 if TYPE_CHECKING:
     from dataflow.data.dataset import Dataset

@@ -7,14 +7,14 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from dataflow import dtypes
-from dataflow.graph import Graph, ProgramOrder
+from dataflow.core.graph import Graph, ProgramOrder
+from dataflow.core.shapes import Size, TensorType
+from dataflow.core.tensor import Operation, Tensor
 from dataflow.ops.creation import constant
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.flow import Body, Compound, Loop, Output, Parameter, Result
 from dataflow.primitives.shaping import Identity
 from dataflow.primitives.state import Assign
-from dataflow.shapes import Size, TensorType
-from dataflow.tensor import Operation, Tensor
 
 
 def open_body(graph: Graph) -> Body:

@@ -9,21 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from dataflow import dtypes, nest
+from dataflow import dtypes
+from dataflow.core.graph import Graph
+from dataflow.core.origin import Origin, users_line
+from dataflow.core.shapes import Shape, TensorType
+from dataflow.core.sparse import IndexedSlices
+from dataflow.core.tensor import Operation, Tensor
 from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError
 from dataflow.flow.bodies import for_user, open_body, output, own, passed_out
 from dataflow.flow.tensor_array import TensorArray
-from dataflow.graph import Graph
 from dataflow.ops.composite import graph_of
 from dataflow.ops.creation import constant, convert_to_tensor
-from dataflow.origin import Origin, users_line
 from dataflow.primitives.boundary import Check
 from dataflow.primitives.elementwise import Cast, add, select
 from dataflow.primitives.flow import Body, Result, Switch
 from dataflow.primitives.shaping import Identity
-from dataflow.shapes import Shape, TensorType
-from dataflow.sparse import IndexedSlices
-from dataflow.tensor import Operation, Tensor
+from dataflow.support import nest
 
 Branch = Callable[[], Any]
 

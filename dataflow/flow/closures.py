@@ -10,7 +10,7 @@ from numbers import Number
 from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType
 
-from dataflow.origin import Origin
+from dataflow.core.origin import Origin
 
 _IMMUTABLE = (Number, str, bytes, type(None))
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "scipy"}

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dataflow import nest
+from dataflow.core.sparse import IndexedSlices
+from dataflow.core.tensor import Operation, Tensor
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.flow.bodies import output
 from dataflow.ops.composite import graph_of
@@ -16,8 +17,7 @@ from dataflow.ops.creation import convert_to_tensor
 from dataflow.primitives.flow import Compound, Result
 from dataflow.primitives.lists import zeros_like
 from dataflow.primitives.shaping import Identity, SameShape
-from dataflow.sparse import IndexedSlices
-from dataflow.tensor import Operation, Tensor
+from dataflow.support import nest
 
 
 def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:

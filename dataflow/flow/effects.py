@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from dataflow import dtypes, shapes
+from dataflow import dtypes
+from dataflow.core import shapes
+from dataflow.core.graph import get_default_graph
+from dataflow.core.shapes import TensorType
+from dataflow.core.tensor import Operation, Tensor
 from dataflow.errors import InvalidArgumentError, NotFoundError, UnavailableError
-from dataflow.graph import get_default_graph
 from dataflow.primitives.base import Primitive, require_kinds
 from dataflow.primitives.flow import Call
-from dataflow.shapes import TensorType
-from dataflow.tensor import Operation, Tensor
 
 # Text, with None wherever the next operand goes.
 Template = tuple[str | None, ...]
@@ -80,7 +81,7 @@ class FileWriter:
 
     def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
         # Its lock takes a while to import, and most programs write no file.
-        from dataflow.writing import replacing
+        from dataflow.support.writing import replacing
 
         name, contents = arrays
         with _at(name, "write") as path, replacing(path, durable=False) as draft:

@@ -6,19 +6,20 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from dataflow import dtypes, nest
+from dataflow import dtypes
+from dataflow.core.graph import get_default_graph
+from dataflow.core.origin import Origin, users_line
+from dataflow.core.shapes import Size
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.flow.bodies import LoopBuilder, for_user, plumbing
 from dataflow.flow.loops import Carried
-from dataflow.graph import get_default_graph
 from dataflow.ops.composite import graph_of
 from dataflow.ops.creation import convert_to_tensor, zeros
-from dataflow.origin import Origin, users_line
 from dataflow.primitives import lists
 from dataflow.primitives.movement import Concat, SizeOf
 from dataflow.primitives.shaping import ExpandDims, Identity, SameShape
-from dataflow.shapes import Size
-from dataflow.tensor import Tensor
+from dataflow.support import nest
 
 
 def map_fn(

@@ -12,7 +12,10 @@ from functools import partial
 from typing import Any
 
 from dataflow import dtypes
-from dataflow.autodiff import Gradient, backpropagate, is_differentiable, upstream
+from dataflow.core.autodiff import Gradient, backpropagate, is_differentiable, upstream
+from dataflow.core.shapes import TensorType
+from dataflow.core.sparse import IndexedSlices
+from dataflow.core.tensor import Operation, Tensor
 from dataflow.flow.bodies import LoopBuilder, inside, open_body, output, own, passed_out, plumbing
 from dataflow.ops.creation import convert_to_tensor, zeros
 from dataflow.primitives import elementwise, lists
@@ -23,9 +26,6 @@ from dataflow.primitives.movement import Broadcast, sizes_of
 from dataflow.primitives.shaping import ShapeOf
 from dataflow.primitives.sources import Constant
 from dataflow.primitives.state import Assign, ReadAfter, ReadLatest
-from dataflow.shapes import TensorType
-from dataflow.sparse import IndexedSlices
-from dataflow.tensor import Operation, Tensor
 
 # Computing a tensor again recurses through the ops behind it.
 _DEEPEST_RECOMPUTED = 16

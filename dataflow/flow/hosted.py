@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from dataflow import dtypes
+from dataflow.core.graph import get_default_graph
+from dataflow.core.origin import Origin, users_line
+from dataflow.core.shapes import TensorType
+from dataflow.core.tensor import Operation, Tensor
 from dataflow.errors import BadTypeError, BadValueError, DataflowError, OutOfRangeError
 from dataflow.flow.bodies import output
-from dataflow.graph import get_default_graph
 from dataflow.ops.composite import graph_of
 from dataflow.ops.creation import convert_to_tensor
-from dataflow.origin import Origin, users_line
 from dataflow.primitives.flow import Call, Result
-from dataflow.shapes import TensorType
-from dataflow.tensor import Operation, Tensor
 
 
 def host_op(

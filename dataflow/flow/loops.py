@@ -5,7 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from dataflow import dtypes, nest, shapes
+from dataflow import dtypes
+from dataflow.core import shapes
+from dataflow.core.origin import Origin, users_line
+from dataflow.core.shapes import Size
+from dataflow.core.sparse import IndexedSlices
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.flow.bodies import LoopBuilder, for_user, passed_out
 from dataflow.flow.branches import as_predicate, nested_alike
@@ -13,16 +18,13 @@ from dataflow.flow.tensor_array import TensorArray
 from dataflow.ops.composite import graph_of
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.sizes import as_size
-from dataflow.origin import Origin, users_line
 from dataflow.primitives import elementwise
 from dataflow.primitives.elementwise import Cast, Elementwise
 from dataflow.primitives.flow import Body
 from dataflow.primitives.movement import Movement, SizeOf
 from dataflow.primitives.shaping import Identity, ShapeOf, Squeeze
 from dataflow.primitives.sources import Constant
-from dataflow.shapes import Size
-from dataflow.sparse import IndexedSlices
-from dataflow.tensor import Tensor
+from dataflow.support import nest
 
 _NO_LIMIT = int(dtypes.int64.max)
 # What a bound such as `df.shape(x)[1] - 1` is made of, and how many ops deep it is looked for.

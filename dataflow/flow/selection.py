@@ -11,7 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from dataflow import dtypes, shapes
+from dataflow import dtypes
+from dataflow.core import shapes
+from dataflow.core.shapes import TensorType
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.ops.composite import composite
 from dataflow.ops.control import checked
@@ -23,8 +26,6 @@ from dataflow.primitives.elementwise import Cast, equal, not_equal
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.movement import Broadcast, Reshape, SizeOf, sizes_of
 from dataflow.primitives.shaping import SameShape, Squeeze
-from dataflow.shapes import TensorType
-from dataflow.tensor import Tensor
 
 
 @dataclass(frozen=True)

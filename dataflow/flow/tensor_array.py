@@ -6,11 +6,14 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-from dataflow import dtypes, shapes
+from dataflow import dtypes
+from dataflow.core import shapes
+from dataflow.core.graph import Graph
+from dataflow.core.shapes import Size, TensorShape, TensorType
+from dataflow.core.tensor import Tensor
 from dataflow.dtypes import DType
 from dataflow.errors import BadValueError
 from dataflow.flow.bodies import LoopBuilder, inside
-from dataflow.graph import Graph
 from dataflow.ops.arrays import gather
 from dataflow.ops.composite import graph_of
 from dataflow.ops.creation import constant, convert_to_tensor
@@ -19,8 +22,6 @@ from dataflow.primitives import lists
 from dataflow.primitives.elementwise import Cast, maximum
 from dataflow.primitives.movement import SizeOf
 from dataflow.primitives.shaping import Identity
-from dataflow.shapes import Size, TensorShape, TensorType
-from dataflow.tensor import Tensor
 
 
 class TensorArray:

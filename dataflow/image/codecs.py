@@ -8,13 +8,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from dataflow import dtypes, limits, shapes
+from dataflow import dtypes
+from dataflow.core import shapes
+from dataflow.core.shapes import TensorType
 from dataflow.dtypes import DType
 from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError
 from dataflow.flow.effects import require_one_string
 from dataflow.image import pillow
 from dataflow.primitives.base import Primitive
-from dataflow.shapes import TensorType
+from dataflow.support import limits
 
 _FORMATS = ("PNG", "JPEG", "GIF", "BMP", "WEBP")
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dataflow import dtypes
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.ops import math
 from dataflow.ops.arrays import concat
@@ -17,7 +18,6 @@ from dataflow.ops.random import in_step_by_seed, random_uniform
 from dataflow.ops.reductions import reduce_mean, reduce_sum
 from dataflow.primitives.movement import SizeOf, sizes_of
 from dataflow.primitives.shaping import provided_equal
-from dataflow.tensor import Tensor
 
 # TensorFlow's, which differ a little from the standard's.
 _LUMA = [0.2989, 0.587, 0.114]

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from dataflow import dtypes
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.image.codecs import Decode, Encode
 from dataflow.image.colours import convert_image_dtype, grayscale_to_rgb, rgb_to_grayscale
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.sizes import as_int
-from dataflow.tensor import Tensor
 
 
 def _decoded(contents: Any, channels: Any, dtype: Any, animates: bool = False) -> Tensor:

@@ -5,20 +5,21 @@ from __future__ import annotations
 from typing import Any
 
 from dataflow import dtypes
+from dataflow.core.shapes import Size
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.flow.branches import switch_case
-from dataflow.ops import arrays, math, slicing
+from dataflow.ops import arrays, math
 from dataflow.ops.composite import composite
 from dataflow.ops.control import ensure_shape
 from dataflow.ops.creation import convert_to_tensor
+from dataflow.ops.indexing import slicing
 from dataflow.ops.precision import as_type
 from dataflow.ops.random import in_step_by_seed, random_uniform
 from dataflow.ops.sizes import as_size, as_sizes, larger, smaller
 from dataflow.primitives.elementwise import select
 from dataflow.primitives.movement import WHOLE, Pad, sizes_of
 from dataflow.primitives.shaping import provided_equal
-from dataflow.shapes import Size
-from dataflow.tensor import Tensor
 
 
 def as_images(value: Any) -> Tensor:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
-from dataflow import limits
 from dataflow.errors import DataflowError, ResourceExhaustedError
+from dataflow.support import limits
 
 
 @contextmanager

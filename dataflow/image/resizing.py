@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from dataflow import dtypes, shapes
+from dataflow import dtypes
+from dataflow.core import shapes
+from dataflow.core.shapes import Size, TensorType
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.image.colours import as_floats
 from dataflow.image.geometry import as_images
@@ -21,11 +24,9 @@ from dataflow.primitives.indexing import Gather
 from dataflow.primitives.movement import sizes_of
 from dataflow.primitives.reduction import Reduce
 from dataflow.primitives.shaping import ExpandDims, Squeeze
-from dataflow.shapes import Size, TensorType
-from dataflow.tensor import Tensor
 
 if TYPE_CHECKING:
-    from dataflow.ir import Node
+    from dataflow.ir.nodes import Node
 
 Method = Literal["bilinear", "nearest", "bicubic", "area"]
 # What lines up in the old image and the new: the first pixels' centres, those of the first and the

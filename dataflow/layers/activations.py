@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from dataflow import nn
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.layers.base import Layer
 from dataflow.losses.objectives import Logits
 from dataflow.ops.math import exp, minimum, where_v2
 from dataflow.ops.precision import as_type, widened
-from dataflow.tensor import Tensor
 
 Function = Callable[[Tensor], Tensor]
 

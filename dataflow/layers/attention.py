@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dataflow import dtypes, initializers
+from dataflow.core.tensor import Tensor
 from dataflow.layers.base import Layer, positive
 from dataflow.layers.core import Affine, checked_rate, dropped_out
 from dataflow.nn.attention import attention_weights
@@ -14,7 +15,6 @@ from dataflow.ops.arrays import expand_dims, reshape, transpose
 from dataflow.ops.linalg import matmul
 from dataflow.ops.math import cast
 from dataflow.primitives.movement import sizes_of
-from dataflow.tensor import Tensor
 
 _SWAP_HEADS = [0, 2, 1, 3]
 

@@ -12,21 +12,24 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 
-from dataflow import dtypes, missing, nest, scopes
+from dataflow import dtypes
+from dataflow.api import missing
+from dataflow.core import scopes
+from dataflow.core.graph import Graph, get_default_graph
+from dataflow.core.module import Module
+from dataflow.core.tensor import Tensor
+from dataflow.core.variables import Variable
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.flow.branches import cond
-from dataflow.graph import Graph, get_default_graph
 from dataflow.layers import weights as values
 from dataflow.layers.masks import mask_of, masks_of, with_mask
 from dataflow.layers.records import Call, Calls, State, default_name
-from dataflow.module import Module
 from dataflow.ops.composite import graph_of
 from dataflow.ops.control import identity
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.math import cast
 from dataflow.ops.precision import as_type
-from dataflow.tensor import Tensor
-from dataflow.variables import Variable
+from dataflow.support import nest
 
 if TYPE_CHECKING:
     from dataflow.train.saver import HoldsVariables

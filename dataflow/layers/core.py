@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dataflow import dtypes, nn
+from dataflow.core.shapes import as_shape
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.layers import activations
 from dataflow.layers.base import Layer, by_phase, positive
@@ -18,8 +20,6 @@ from dataflow.ops.linalg import matmul
 from dataflow.ops.math import cast, not_equal, where_v2
 from dataflow.ops.reductions import reduce_any
 from dataflow.primitives.movement import sizes_of
-from dataflow.shapes import as_shape
-from dataflow.tensor import Tensor
 
 
 def Input(

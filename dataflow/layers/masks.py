@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from dataflow import nest
-from dataflow.tensor import Tensor
+from dataflow.core.tensor import Tensor
+from dataflow.support import nest
 
 
 class _Masks(dict[Tensor, Tensor]):

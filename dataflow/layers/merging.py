@@ -7,13 +7,13 @@ from functools import reduce
 from typing import Any, ClassVar
 
 from dataflow import dtypes
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.layers.base import Layer
 from dataflow.layers.masks import mask_of
 from dataflow.ops.arrays import concat, expand_dims
 from dataflow.ops.creation import convert_to_tensor, ones_like
 from dataflow.ops.math import where_v2
-from dataflow.tensor import Tensor
 
 
 class _Merge(Layer):

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from dataflow import dtypes, nn
+from dataflow.core.tensor import Tensor
+from dataflow.core.variables import Variable
 from dataflow.errors import BadValueError, UnimplementedError
 from dataflow.layers.base import Layer, by_phase
 from dataflow.ops.arrays import expand_dims, reshape, size
@@ -13,11 +15,9 @@ from dataflow.ops.control import identity
 from dataflow.ops.math import cast, where_v2
 from dataflow.ops.precision import as_type, widened, working_type
 from dataflow.ops.sizes import as_axes
-from dataflow.tensor import Tensor
 from dataflow.train import wide_state
 from dataflow.train.optimizer import beside
 from dataflow.train.statistics import update_when_trained
-from dataflow.variables import Variable
 
 
 class _Normalization(Layer):

@@ -6,11 +6,11 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from dataflow import scopes
-from dataflow.graph import Graph, GraphKeys, get_default_graph
-from dataflow.module import snake_case
-from dataflow.tensor import Tensor
-from dataflow.variables import Variable
+from dataflow.core import scopes
+from dataflow.core.graph import Graph, GraphKeys, get_default_graph
+from dataflow.core.module import snake_case
+from dataflow.core.tensor import Tensor
+from dataflow.core.variables import Variable
 
 if TYPE_CHECKING:
     from dataflow.layers.base import Layer

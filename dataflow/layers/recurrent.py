@@ -8,20 +8,21 @@ import inspect
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from dataflow import dtypes, initializers, nest
+from dataflow import dtypes, initializers
+from dataflow.core.module import snake_case
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError, UnimplementedError
 from dataflow.layers import activations
 from dataflow.layers.base import Layer, positive
 from dataflow.layers.core import checked_rate, dropped_out
 from dataflow.layers.records import State
 from dataflow.layers.stepping import run_steps, swap_batch_and_time
-from dataflow.module import snake_case
 from dataflow.ops.arrays import concat
 from dataflow.ops.creation import convert_to_tensor, ones, ones_like, zeros
 from dataflow.ops.linalg import matmul
 from dataflow.ops.math import cast
 from dataflow.primitives.movement import sizes_of
-from dataflow.tensor import Tensor
+from dataflow.support import nest
 
 States = Sequence[Tensor]
 

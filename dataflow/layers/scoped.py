@@ -8,12 +8,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from dataflow.core.module import snake_case
+from dataflow.core.scopes import variable_scope
+from dataflow.core.tensor import Tensor
 from dataflow.layers import core, normalization, spatial
 from dataflow.layers.base import Layer
-from dataflow.module import snake_case
 from dataflow.ops.creation import convert_to_tensor
-from dataflow.scopes import variable_scope
-from dataflow.tensor import Tensor
 
 
 def share_weights(layer: Layer, scope: Any, default_name: str, reuse: Any) -> None:

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from dataflow import nn
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.layers.base import Layer, positive
 from dataflow.layers.core import Affine
 from dataflow.ops.arrays import expand_dims, pad, reshape, tile, transpose
 from dataflow.ops.reductions import reduce_max, reduce_mean
 from dataflow.primitives.movement import sizes_of
-from dataflow.tensor import Tensor
 
 Sizes = int | Sequence[int]
 

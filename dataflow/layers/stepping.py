@@ -6,13 +6,13 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from dataflow import nest
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.flow.functional import iterate
 from dataflow.ops.arrays import stack, transpose
 from dataflow.ops.creation import zeros_like
 from dataflow.ops.math import where
-from dataflow.tensor import Tensor
+from dataflow.support import nest
 
 # (one step's inputs, state) -> (output, next state). Each may be nested.
 Step = Callable[[Any, Any], tuple[Any, Any]]

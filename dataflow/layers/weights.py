@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dataflow.core.graph import Graph
+from dataflow.core.variables import Variable
 from dataflow.errors import BadValueError
-from dataflow.graph import Graph
-from dataflow.initial import initial_value
+from dataflow.lowering.initial_values import initial_value
 from dataflow.ops.creation import constant
-from dataflow.variables import Variable
 
 if TYPE_CHECKING:
     from dataflow.train.saver import HoldsVariables

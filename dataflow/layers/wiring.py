@@ -6,7 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from dataflow import nest, shapes
+from dataflow.core import shapes
+from dataflow.core.tensor import Operation, Tensor
+from dataflow.core.variables import Variable
 from dataflow.errors import BadTypeError, BadValueError, UnimplementedError
 from dataflow.layers.base import Layer
 from dataflow.layers.masks import mask_of, with_mask
@@ -17,8 +19,7 @@ from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.math import cast
 from dataflow.primitives.flow import Compound
 from dataflow.primitives.state import Placeholder
-from dataflow.tensor import Operation, Tensor
-from dataflow.variables import Variable
+from dataflow.support import nest
 
 
 class Wiring:

@@ -9,7 +9,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dataflow import shapes
+from dataflow.core import shapes
+from dataflow.core.shapes import Size
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.linalg.matrices import as_matrices, diag_part
 from dataflow.ops.arrays import transpose
@@ -21,8 +23,6 @@ from dataflow.ops.sizes import as_axes, as_int
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Reshape, sizes_of
 from dataflow.primitives.shaping import ExpandDims, Identity, Squeeze, provided_equal
-from dataflow.shapes import Size
-from dataflow.tensor import Tensor
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 # Axes that an equation does not name take labels from here on, where there is no Latin letter.

@@ -12,7 +12,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from dataflow import dtypes, shapes
+from dataflow import dtypes
+from dataflow.core import shapes
+from dataflow.core.shapes import Shape, TensorType
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError, UnimplementedError
 from dataflow.linalg.matrices import band_part, diag, eye, matrix_transpose
 from dataflow.ops.arrays import concat
@@ -20,11 +23,9 @@ from dataflow.ops.math import reciprocal_no_nan
 from dataflow.primitives.base import Emit, Primitive, Sharding, require_kinds
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Broadcast, sizes_of
-from dataflow.shapes import Shape, TensorType
-from dataflow.tensor import Tensor
 
 if TYPE_CHECKING:
-    from dataflow.ir import Node
+    from dataflow.ir.nodes import Node
 
 _t, _t_times, _times_t = matrix_transpose, MatMul(True, False), MatMul(False, True)
 

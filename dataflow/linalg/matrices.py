@@ -6,8 +6,10 @@ import math
 from typing import Any
 
 from dataflow import dtypes
+from dataflow.core.graph import get_default_graph
+from dataflow.core.shapes import Size
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
-from dataflow.graph import get_default_graph
 from dataflow.ops.arrays import concat, pad, transpose
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor, convert_together
@@ -20,8 +22,6 @@ from dataflow.primitives.indexing import Gather
 from dataflow.primitives.movement import Broadcast, Reshape, sizes_of
 from dataflow.primitives.shaping import ExpandDims, Identity, provided_equal
 from dataflow.primitives.sources import Iota
-from dataflow.shapes import Size
-from dataflow.tensor import Tensor
 
 
 def as_matrices(value: Any) -> Tensor:

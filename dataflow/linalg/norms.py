@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from dataflow import shapes
+from dataflow.core import shapes
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.linalg.solves import svd
 from dataflow.ops.arrays import transpose
@@ -16,7 +17,6 @@ from dataflow.ops.precision import as_type, widened
 from dataflow.ops.reductions import dropped, reduce_euclidean_norm, reduce_max, reduce_sum
 from dataflow.ops.sizes import as_axes
 from dataflow.primitives.movement import Reshape, sizes_of
-from dataflow.tensor import Tensor
 
 
 @composite("norm", keep_dims="keepdims")

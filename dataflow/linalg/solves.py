@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from dataflow.core.tensor import Tensor
 from dataflow.linalg import hosted
 from dataflow.linalg.hosted import QR, SVD, Eigh, Solve
 from dataflow.linalg.matrices import as_matrices, diag_part, eye, matrix_transpose
@@ -14,7 +15,6 @@ from dataflow.ops.math import log, sqrt
 from dataflow.ops.precision import as_type
 from dataflow.ops.reductions import reduce_sum
 from dataflow.primitives.movement import sizes_of
-from dataflow.tensor import Tensor
 
 
 def _system(matrix: Any, rhs: Any, adjoint: bool = False) -> tuple[Tensor, Tensor]:

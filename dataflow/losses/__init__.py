@@ -6,7 +6,7 @@ result joins `loss_collection`, unless that is None.
 
 from typing import TYPE_CHECKING
 
-from dataflow.namespaces import publish
+from dataflow.api.namespaces import publish
 
 if TYPE_CHECKING:
     from dataflow.losses.objectives import (

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from dataflow import nest
+from dataflow.core.tensor import Operation, Tensor
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.ops.arrays import expand_dims, squeeze
 from dataflow.ops.math import cast
 from dataflow.primitives import elementwise
-from dataflow.tensor import Operation, Tensor
+from dataflow.support import nest
 
 T = TypeVar("T")
 

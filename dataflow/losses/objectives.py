@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from dataflow import dtypes, nn
+from dataflow.core.module import snake_case
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.layers.masks import mask_of
 from dataflow.losses.custom import paired
 from dataflow.losses.padding import over_unmasked
 from dataflow.losses.scoring import CheckProbabilities, aligned, smoothed, weights_for
-from dataflow.module import snake_case
 from dataflow.ops.arrays import size, squeeze
 from dataflow.ops.control import checked
 from dataflow.ops.creation import convert_to_tensor
@@ -22,7 +23,6 @@ from dataflow.ops.reductions import reduce_mean, reduce_sum
 from dataflow.primitives import elementwise
 from dataflow.primitives.movement import Reshape, Slice, Transpose, sizes_of
 from dataflow.primitives.shaping import ExpandDims, Identity, Squeeze
-from dataflow.tensor import Tensor
 
 # Keras keeps probabilities this far from 0 and 1 before it takes their logarithms.
 _EPSILON = 1e-7

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from dataflow import dtypes
+from dataflow.core.tensor import Operation, Tensor
 from dataflow.layers.masks import mask_of
 from dataflow.losses.scoring import weights_for
 from dataflow.ops.math import cast, maximum, where_v2
@@ -16,7 +17,6 @@ from dataflow.primitives.flow import Compound
 from dataflow.primitives.movement import Concat, Pad, Reshape, SizeOf, Slice, Transpose
 from dataflow.primitives.reduction import Reduce
 from dataflow.primitives.shaping import ExpandDims, Identity, SameShape, Squeeze
-from dataflow.tensor import Operation, Tensor
 
 # If one of these keeps the size of the first axis, it keeps each row in its place.
 _ROW_BY_ROW = (elementwise.Elementwise, Reduce, Squeeze, ExpandDims, Identity, SameShape)

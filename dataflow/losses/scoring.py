@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dataflow import dtypes
+from dataflow.core.shapes import TensorType
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError, InvalidArgumentError
 from dataflow.ops.arrays import expand_dims, reshape, squeeze
 from dataflow.ops.control import checked
@@ -19,8 +21,6 @@ from dataflow.ops.reductions import reduce_sum
 from dataflow.primitives.base import require_kinds
 from dataflow.primitives.boundary import Check
 from dataflow.primitives.shaping import BroadcastLike, SameShape
-from dataflow.shapes import TensorType
-from dataflow.tensor import Tensor
 
 # Softmax and sigmoid may round this far outside [0, 1].
 _ROUNDING = 1e-5

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from dataflow import dtypes
-from dataflow.default_graph import get_collection
+from dataflow.core.default_graph import get_collection
+from dataflow.core.graph import GraphKeys
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
-from dataflow.graph import GraphKeys
 from dataflow.losses.scoring import smoothed
 from dataflow.nn.cross_entropy import (
     sigmoid_cross_entropy_with_logits,
@@ -23,7 +24,6 @@ from dataflow.primitives import elementwise as each
 from dataflow.primitives.elementwise import Cast
 from dataflow.primitives.movement import SizeOf
 from dataflow.primitives.shaping import BroadcastLike, SameShape, Squeeze
-from dataflow.tensor import Tensor
 
 
 class Reduction:

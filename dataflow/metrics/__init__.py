@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from dataflow.namespaces import publish
+from dataflow.api.namespaces import publish
 
 if TYPE_CHECKING:
     from dataflow.metrics.measures import (

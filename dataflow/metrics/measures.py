@@ -12,20 +12,20 @@ from typing import Any, ClassVar
 import numpy as np
 
 from dataflow import dtypes
+from dataflow.core.module import snake_case
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.layers.masks import mask_of
 from dataflow.losses import objectives
 from dataflow.losses.scoring import aligned, confusion, evenly_spaced, totals
-from dataflow.module import snake_case
+from dataflow.lowering.flatten import needed
 from dataflow.ops.arrays import one_hot
 from dataflow.ops.creation import zeros
 from dataflow.ops.math import cast, equal, sigmoid, square, where_v2
 from dataflow.ops.reductions import argmax, reduce_sum
-from dataflow.passes.code import needed
 from dataflow.primitives import elementwise
 from dataflow.primitives.movement import Reshape, Slice, sizes_of
 from dataflow.primitives.shaping import Identity, Squeeze
-from dataflow.tensor import Tensor
 
 _ACTIVATIONS = ("sigmoid", "softmax")
 

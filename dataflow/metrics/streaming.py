@@ -10,15 +10,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from dataflow import dtypes
+from dataflow.core.graph import GraphKeys
+from dataflow.core.scopes import variable_scope
+from dataflow.core.tensor import Tensor
+from dataflow.core.variables import Variable
 from dataflow.errors import BadValueError
-from dataflow.graph import GraphKeys
 from dataflow.losses.scoring import aligned, confusion, evenly_spaced, outcomes, totals, weights_for
 from dataflow.ops.creation import zeros
 from dataflow.ops.math import cast, equal, maximum, minimum, sqrt, square, where_v2
 from dataflow.ops.reductions import reduce_sum
-from dataflow.scopes import variable_scope
-from dataflow.tensor import Tensor
-from dataflow.variables import Variable
 
 Keys = Iterable[str] | None
 Pair = tuple[Tensor, Tensor]

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from dataflow.namespaces import publish
+from dataflow.api.namespaces import publish
 
 if TYPE_CHECKING:
     from dataflow.linalg.norms import l2_normalize
@@ -71,10 +71,10 @@ if TYPE_CHECKING:
     from dataflow.nn.regularization import dropout
     from dataflow.nn.rnn import bidirectional_dynamic_rnn, dynamic_rnn, static_rnn
     from dataflow.nn.sampled import log_uniform_candidate_sampler, nce_loss, sampled_softmax_loss
+    from dataflow.ops.indexing.splitting import depth_to_space, space_to_depth
     from dataflow.ops.math import sigmoid, tanh
     from dataflow.ops.reductions import zero_fraction
     from dataflow.ops.sorting import in_top_k, top_k
-    from dataflow.ops.splitting import depth_to_space, space_to_depth
 
 __all__ = [
     "atrous_conv2d",

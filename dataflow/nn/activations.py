@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from dataflow import shapes
+from dataflow.core import shapes
+from dataflow.core.tensor import Tensor
 from dataflow.ops.arrays import concat
 from dataflow.ops.composite import composite
 from dataflow.ops.control import stop_gradient
@@ -16,7 +17,6 @@ from dataflow.ops.precision import as_type, widened
 from dataflow.ops.reductions import reduce_max, reduce_sum
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.elementwise import select
-from dataflow.tensor import Tensor
 
 # The fixed point of mean 0 and variance 1 (Klambauer et al., 2017).
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from dataflow import dtypes
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.nn.regularization import dropout
 from dataflow.ops.arrays import counting, transpose
@@ -19,7 +20,6 @@ from dataflow.primitives.elementwise import select
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Broadcast, Reshape, sizes_of
 from dataflow.primitives.shaping import BroadcastLike, ExpandDims, provided_equal
-from dataflow.tensor import Tensor
 
 _HEADS_FIRST = [0, 2, 1, 3]
 

@@ -9,18 +9,18 @@ from __future__ import annotations
 from functools import reduce
 from typing import Any
 
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.nn.sliding import Sliding, each_plane, in_plane
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_together
+from dataflow.ops.indexing.splitting import unstack
 from dataflow.ops.sizes import as_sizes
-from dataflow.ops.splitting import unstack
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.convolution import Conv, ConvInputGrad
 from dataflow.primitives.movement import Reshape, sizes_of
 from dataflow.primitives.shaping import ExpandDims, provided_equal
-from dataflow.tensor import Tensor
 
 
 def convolved(input: Any, filters: Any, sliding: Sliding) -> Tensor:

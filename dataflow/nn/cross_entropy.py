@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.nn.activations import log_softmax, softplus
 from dataflow.ops.arrays import one_hot
@@ -19,7 +20,6 @@ from dataflow.primitives.boundary import CheckRange
 from dataflow.primitives.elementwise import select
 from dataflow.primitives.movement import SizeOf, sizes_of
 from dataflow.primitives.shaping import SameShape, provided_equal
-from dataflow.tensor import Tensor
 
 
 @composite("softmax_cross_entropy_with_logits", dim="axis")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from dataflow import dtypes
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.ops.arrays import concat, gather
 from dataflow.ops.clipping import clip_by_norm
@@ -15,7 +16,6 @@ from dataflow.ops.math import minimum
 from dataflow.ops.precision import as_type
 from dataflow.primitives.boundary import CheckRange
 from dataflow.primitives.movement import sizes_of
-from dataflow.tensor import Tensor
 
 
 @composite("embedding_lookup")

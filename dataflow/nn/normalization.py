@@ -5,7 +5,8 @@ from __future__ import annotations
 from functools import reduce
 from typing import Any
 
-from dataflow import shapes
+from dataflow.core import shapes
+from dataflow.core.tensor import Tensor
 from dataflow.dtypes import DType
 from dataflow.errors import BadValueError
 from dataflow.ops.arrays import pad
@@ -18,7 +19,6 @@ from dataflow.ops.sizes import as_axes, as_int
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.movement import Reshape, SizeOf, Slice, sizes_of, spans_along
 from dataflow.primitives.shaping import BroadcastLike
-from dataflow.tensor import Tensor
 
 
 @composite("moments", keepdims="keep_dims")

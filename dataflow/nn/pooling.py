@@ -6,6 +6,7 @@ import math
 from functools import reduce
 from typing import Any
 
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.nn.sliding import Sliding, each_plane, in_plane
 from dataflow.ops.composite import composite
@@ -17,7 +18,6 @@ from dataflow.primitives.elementwise import Function
 from dataflow.primitives.movement import sizes_of
 from dataflow.primitives.pooling import Pool
 from dataflow.primitives.reduction import identity_of
-from dataflow.tensor import Tensor
 
 
 def combined(x: Tensor, sliding: Sliding, taps: tuple[int, ...], combine: Function) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor
@@ -11,7 +12,6 @@ from dataflow.ops.random import random_uniform
 from dataflow.primitives.elementwise import Cast, select
 from dataflow.primitives.movement import ReshapeLike, SizeOf, sizes_of
 from dataflow.primitives.shaping import BroadcastLike, Identity
-from dataflow.tensor import Tensor
 
 
 @composite("dropout")

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from dataflow import dtypes, nest
+from dataflow import dtypes
+from dataflow.core.scopes import variable_scope
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.layers.stepping import kept_where, run_steps, swap_batch_and_time
 from dataflow.nn.rnn_cell import checked_cell
@@ -14,8 +16,7 @@ from dataflow.ops.control import ensure_shape
 from dataflow.ops.creation import convert_to_tensor, zeros_like
 from dataflow.ops.math import cast
 from dataflow.primitives.movement import sizes_of
-from dataflow.scopes import variable_scope
-from dataflow.tensor import Tensor
+from dataflow.support import nest
 
 
 def static_rnn(

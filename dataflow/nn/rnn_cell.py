@@ -9,20 +9,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from dataflow import nest, nn
+from dataflow import nn
+from dataflow.api.namespaces import publish
+from dataflow.core.module import snake_case
+from dataflow.core.scopes import variable_scope
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.layers import activations
 from dataflow.layers.base import Layer, positive
 from dataflow.layers.scoped import share_weights
-from dataflow.module import snake_case
-from dataflow.namespaces import publish
 from dataflow.ops.arrays import concat
 from dataflow.ops.creation import convert_to_tensor, zeros
 from dataflow.ops.linalg import matmul
 from dataflow.ops.math import clip_by_value, sigmoid, tanh
 from dataflow.ops.sizes import as_sizes
-from dataflow.scopes import variable_scope
-from dataflow.tensor import Tensor
+from dataflow.support import nest
 
 __all__ = [
     "BasicLSTMCell",

@@ -6,6 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 from dataflow import dtypes
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.nn.cross_entropy import (
     sigmoid_cross_entropy_with_logits,
@@ -26,7 +27,6 @@ from dataflow.ops.sorting import top_k
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.elementwise import select
 from dataflow.primitives.shaping import Identity
-from dataflow.tensor import Tensor
 
 
 class Candidates(NamedTuple):

@@ -11,7 +11,9 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-from dataflow import shapes
+from dataflow.core import shapes
+from dataflow.core.shapes import Size
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.ops.arrays import pad, transpose
 from dataflow.ops.sizes import as_axes, larger
@@ -19,8 +21,6 @@ from dataflow.primitives.elementwise import add
 from dataflow.primitives.movement import WHOLE, Pad, Reshape, Slice, Span, sizes_of, spans_along
 from dataflow.primitives.shaping import ExpandDims, Identity, Squeeze
 from dataflow.primitives.window import Window
-from dataflow.shapes import Size
-from dataflow.tensor import Tensor
 
 _AXES = {1: "W", 2: "HW", 3: "DHW"}
 # TensorFlow's one-dimensional ops take the two-dimensional names too.

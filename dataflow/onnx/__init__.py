@@ -4,7 +4,7 @@ import pkgutil
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from dataflow import missing
+from dataflow.api import missing
 
 if TYPE_CHECKING:
     from dataflow.onnx.exporting.model import export

@@ -14,6 +14,7 @@ from typing import Any
 
 import onnx
 
+from dataflow.core.tensor import Tensor
 from dataflow.flow.functional import iterate
 from dataflow.onnx import types
 from dataflow.onnx.context import Conversion, Scope
@@ -24,7 +25,6 @@ from dataflow.onnx.protos import captured_by
 from dataflow.onnx.types import UnsupportedError
 from dataflow.primitives.movement import sizes_of
 from dataflow.primitives.shaping import provided_equal
-from dataflow.tensor import Tensor
 
 _SIZED_BY_DATA = {"NonMaxSuppression", "NonZero", "Unique"}
 

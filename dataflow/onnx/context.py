@@ -18,6 +18,8 @@ import numpy as np
 import onnx
 
 import dataflow.onnx.ops  # noqa: F401
+from dataflow.core.graph import get_default_graph
+from dataflow.core.tensor import Tensor
 from dataflow.errors import (
     BadTypeError,
     BadValueError,
@@ -25,7 +27,6 @@ from dataflow.errors import (
     UnimplementedError,
     UnknownNameError,
 )
-from dataflow.graph import get_default_graph
 from dataflow.onnx import types
 from dataflow.onnx.expected import expect
 from dataflow.onnx.functions import attributes_of, body_of
@@ -35,7 +36,6 @@ from dataflow.onnx.registry import Converter, Schema, find
 from dataflow.onnx.types import UnsupportedError
 from dataflow.ops.creation import constant, placeholder
 from dataflow.primitives.shaping import Identity
-from dataflow.tensor import Tensor
 
 # Makes the tensor for an initializer, from its name, its value, and whether it is a statistic.
 Weight = Callable[[str, np.ndarray, bool], Tensor]

@@ -7,9 +7,9 @@ the expected one, and a run in which the list has another fails.
 
 from __future__ import annotations
 
+from dataflow.core.shapes import Shape, TensorType
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
-from dataflow.shapes import Shape, TensorType
-from dataflow.tensor import Tensor
 
 # A list is a few ops away from the slices that it is made of.
 _DEEPEST = 12

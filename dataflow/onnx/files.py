@@ -12,7 +12,6 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, numpy_helper
 
-from dataflow import file_kinds, limits
 from dataflow.errors import (
     BadTypeError,
     DataLossError,
@@ -21,7 +20,8 @@ from dataflow.errors import (
 )
 from dataflow.onnx import inlining
 from dataflow.onnx.protos import DamageError, copy_of, opset_of, put_in_order, within
-from dataflow.stored import reading
+from dataflow.support import file_kinds, limits
+from dataflow.support.stored import reading
 
 # A message holds less than 2 GiB.
 _LARGEST_FILE = 1 << 31

@@ -7,10 +7,10 @@ from typing import Any
 
 import onnx
 
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.onnx.registry import Schema
 from dataflow.onnx.types import UnsupportedError, declaration_of
-from dataflow.tensor import Tensor
 
 
 def attributes_of(node: onnx.NodeProto, schema: Schema) -> dict[str, onnx.AttributeProto]:

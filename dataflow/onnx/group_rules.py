@@ -13,16 +13,16 @@ from functools import partial
 from typing import Any
 
 import dataflow as df
+from dataflow.core.shapes import normal_axis
+from dataflow.core.tensor import Tensor
 from dataflow.onnx.groups import Batch, Joined
 from dataflow.onnx.known import entries, length_of, value_of
 from dataflow.onnx.ops.axes import listed
 from dataflow.onnx.ops.gathers import positions_in
-from dataflow.ops.positions import counted, merged, swapped, wide
+from dataflow.ops.indexing.positions import counted, merged, swapped, wide
 from dataflow.primitives.axes import are_known, normal_axes
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.movement import Broadcast, Reshape, sizes_of
-from dataflow.shapes import normal_axis
-from dataflow.tensor import Tensor
 
 Results = Sequence[Joined | Tensor] | None
 

@@ -16,11 +16,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import dataflow as df
-from dataflow.ops.positions import merged
+from dataflow.core.shapes import Size
+from dataflow.core.tensor import Tensor
+from dataflow.ops.indexing.positions import merged
 from dataflow.primitives.movement import Broadcast, Reshape, sizes_of
 from dataflow.primitives.shaping import provided_equal
-from dataflow.shapes import Size
-from dataflow.tensor import Tensor
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from graphlib import CycleError, TopologicalSorter
 import onnx
 import onnx.inliner
 
-from dataflow import limits
 from dataflow.onnx.protos import DamageError, opset_of, within
+from dataflow.support import limits
 
 # A function's domain and name. Its overloads share them.
 Key = tuple[str, str]

@@ -10,7 +10,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dataflow import dtypes, limits
+from dataflow import dtypes
+from dataflow.core.shapes import Size
+from dataflow.core.tensor import Tensor
+from dataflow.ir.evaluator import evaluate_primitive
 from dataflow.onnx.expected import expected_type
 from dataflow.onnx.types import UnsupportedError
 from dataflow.ops.precision import as_type
@@ -20,9 +23,7 @@ from dataflow.primitives.movement import Movement, Reshape, SizeOf, Slice
 from dataflow.primitives.reduction import Reduce
 from dataflow.primitives.shaping import ExpandDims, Identity, ShapeOf, Squeeze
 from dataflow.primitives.sources import Constant, Iota
-from dataflow.reference import evaluate_primitive
-from dataflow.shapes import Size
-from dataflow.tensor import Tensor
+from dataflow.support import limits
 
 # Shapes, pads and the like are short. Longer arithmetic is left to the simplifier.
 _LONGEST = 256

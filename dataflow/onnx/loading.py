@@ -11,9 +11,13 @@ from typing import Any
 import numpy as np
 import onnx
 
-from dataflow import dtypes, shapes
+from dataflow import dtypes
+from dataflow.core import shapes
+from dataflow.core.graph import get_default_graph
+from dataflow.core.shapes import TensorType
+from dataflow.core.tensor import Tensor
+from dataflow.core.variables import Variable
 from dataflow.errors import BadTypeError, BadValueError, UnknownNameError
-from dataflow.graph import get_default_graph
 from dataflow.onnx import files, sharing, types
 from dataflow.onnx.batch import FreeBatch, fixed_batch
 from dataflow.onnx.context import Conversion, op_name
@@ -24,9 +28,6 @@ from dataflow.ops.composite import graph_of
 from dataflow.ops.control import ensure_shape
 from dataflow.ops.creation import constant, convert_to_tensor, placeholder
 from dataflow.ops.math import cast
-from dataflow.shapes import TensorType
-from dataflow.tensor import Tensor
-from dataflow.variables import Variable
 
 Choice = bool | Collection[str] | Callable[[str], bool]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx
 
-from dataflow.tensor import Tensor
+from dataflow.core.tensor import Tensor
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import onnx
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 from dataflow import dtypes
+from dataflow.core.shapes import Shape, TensorType
 from dataflow.dtypes import DType
-from dataflow.shapes import Shape, TensorType
 
 _DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(x.dtype): x for x in dtypes.ALL}
 

@@ -7,12 +7,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from dataflow import dtypes, shapes
+from dataflow import dtypes
+from dataflow.core import shapes
+from dataflow.core.graph import get_default_graph
+from dataflow.core.shapes import Size
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadTypeError, BadValueError
-from dataflow.graph import get_default_graph
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor, convert_together, of_rank, ones_like
-from dataflow.ops.gathers import gather as gather
+from dataflow.ops.indexing.gathers import gather as gather
 from dataflow.ops.pairs import conj
 from dataflow.ops.precision import as_type, widened
 from dataflow.ops.sizes import as_axes, as_int, as_size, as_sizes
@@ -32,8 +35,6 @@ from dataflow.primitives.movement import (
 )
 from dataflow.primitives.shaping import ExpandDims, ShapeOf, Squeeze
 from dataflow.primitives.sources import Iota
-from dataflow.shapes import Size
-from dataflow.tensor import Tensor
 
 
 @composite("Shape")

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from dataflow import dtypes
+from dataflow.core.shapes import TensorType
+from dataflow.core.tensor import Tensor
 from dataflow.dtypes import DType
 from dataflow.errors import BadTypeError
 from dataflow.ops.arrays import counting
@@ -21,8 +23,6 @@ from dataflow.primitives.base import Primitive
 from dataflow.primitives.elementwise import Bitcast
 from dataflow.primitives.movement import sizes_of
 from dataflow.primitives.shaping import ExpandDims, provided_equal
-from dataflow.shapes import TensorType
-from dataflow.tensor import Tensor
 
 
 def _amount(y: Tensor) -> Tensor:

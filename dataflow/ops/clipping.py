@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from dataflow import dtypes
+from dataflow.core.sparse import IndexedSlices
+from dataflow.core.tensor import Tensor
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import constant, convert_to_tensor
 from dataflow.ops.math import add_n, square, values_of, with_values
@@ -13,8 +15,6 @@ from dataflow.ops.precision import as_type, widened
 from dataflow.ops.reductions import reduce_euclidean_norm, reduce_sum
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.elementwise import select
-from dataflow.sparse import IndexedSlices
-from dataflow.tensor import Tensor
 
 
 def _elements(t: Any) -> Tensor:

@@ -7,12 +7,12 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
+from dataflow.core.graph import Graph, get_default_graph
+from dataflow.core.origin import Origin, users_line
+from dataflow.core.sparse import IndexedSlices
+from dataflow.core.tensor import Operation, Tensor
 from dataflow.errors import BadTypeError, BadValueError
-from dataflow.graph import Graph, get_default_graph
-from dataflow.origin import Origin, users_line
 from dataflow.primitives.shaping import Identity
-from dataflow.sparse import IndexedSlices
-from dataflow.tensor import Operation, Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 

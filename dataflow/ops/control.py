@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from dataflow import nest
-from dataflow.graph import get_default_graph
+from dataflow.core.graph import get_default_graph
+from dataflow.core.shapes import as_shape
+from dataflow.core.tensor import Operation, Tensor
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.primitives.boundary import Check
 from dataflow.primitives.shaping import Identity
 from dataflow.primitives.state import NoOp
-from dataflow.shapes import as_shape
-from dataflow.tensor import Operation, Tensor
+from dataflow.support import nest
 
 
 @composite("Identity")

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from dataflow import dtypes
+from dataflow.core.graph import get_default_graph
+from dataflow.core.shapes import TensorShape, TensorType, as_shape, describe
+from dataflow.core.sparse import IndexedSlices
+from dataflow.core.tensor import Tensor
 from dataflow.dtypes import as_dtype, to_array
 from dataflow.errors import BadTypeError, BadValueError
-from dataflow.graph import get_default_graph
 from dataflow.ops.composite import composite, graph_of
 from dataflow.ops.sizes import as_sizes
 from dataflow.primitives.movement import Broadcast, Concat
 from dataflow.primitives.shaping import BroadcastLike, ExpandDims, Identity
 from dataflow.primitives.sources import Constant
 from dataflow.primitives.state import Placeholder
-from dataflow.shapes import TensorShape, TensorType, as_shape, describe
-from dataflow.sparse import IndexedSlices
-from dataflow.tensor import Tensor
 
 
 @composite("Const")

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from dataflow.autodiff import gradients
+from dataflow.core.autodiff import gradients
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.ops.arrays import reshape, stack
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor, zeros_like
-from dataflow.ops.splitting import unstack
-from dataflow.tensor import Tensor
+from dataflow.ops.indexing.splitting import unstack
 
 
 @composite("hessians")

@@ -8,13 +8,13 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from dataflow.core.origin import users_line
+from dataflow.core.tensor import Tensor
 from dataflow.dtypes import as_dtype
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor
-from dataflow.origin import users_line
 from dataflow.primitives.custom import CustomOp, Rule
-from dataflow.tensor import Tensor
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _KERNEL = re.compile(r"\b(?:__)?kernel\b[^;{]*?\bvoid\s+(?:__attribute__\s*\(\(.*?\)\)\s*)?(\w+)")

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from dataflow import dtypes, shapes
+from dataflow import dtypes
+from dataflow.core import shapes
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.ops.arrays import counting
 from dataflow.ops.composite import composite
@@ -16,7 +18,6 @@ from dataflow.primitives import elementwise as each
 from dataflow.primitives.elementwise import select
 from dataflow.primitives.movement import Broadcast, Reshape, sizes_of
 from dataflow.primitives.shaping import ExpandDims
-from dataflow.tensor import Tensor
 
 
 @composite("linspace")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from dataflow.core.sparse import IndexedSlices
+from dataflow.core.tensor import Tensor
 from dataflow.ops.sizes import partly_known
-from dataflow.sparse import IndexedSlices
-from dataflow.tensor import Tensor
 
 # In a subscript, it adds an axis of size one.
 newaxis = None

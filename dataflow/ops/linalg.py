@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from dataflow.core.tensor import Tensor
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_together
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Reshape, sizes_of
 from dataflow.primitives.shaping import Identity
-from dataflow.tensor import Tensor
 
 
 @composite("MatMul", a_is_sparse=None, b_is_sparse=None)

@@ -7,9 +7,13 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
-from dataflow import dtypes, nest
+from dataflow import dtypes
+from dataflow.core.shapes import TensorType
+from dataflow.core.sparse import IndexedSlices
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.flow.selection import true_indices
+from dataflow.ir.evaluator import evaluate_primitive
 from dataflow.ops.composite import composite
 from dataflow.ops.control import checked
 from dataflow.ops.creation import convert_to_tensor, convert_together, zeros_like
@@ -20,10 +24,7 @@ from dataflow.primitives.boundary import CheckDivisor
 from dataflow.primitives.elementwise import Cast, Select, select
 from dataflow.primitives.shaping import AlignRows, Identity, SameShape
 from dataflow.primitives.sources import Constant
-from dataflow.reference import evaluate_primitive
-from dataflow.shapes import TensorType
-from dataflow.sparse import IndexedSlices
-from dataflow.tensor import Tensor
+from dataflow.support import nest
 
 
 def _applied(public: str, build: Callable[..., Tensor], *operands: Tensor) -> Tensor:

@@ -13,7 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dataflow import dtypes, shapes
+from dataflow import dtypes
+from dataflow.core import shapes
+from dataflow.core.shapes import TensorType
+from dataflow.core.tensor import Tensor
 from dataflow.dtypes import DType
 from dataflow.errors import BadTypeError
 from dataflow.ops.composite import composite
@@ -25,11 +28,9 @@ from dataflow.primitives.elementwise import Cast, select
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.shaping import ExpandDims, Identity, Squeeze
 from dataflow.primitives.sources import Constant
-from dataflow.shapes import TensorType
-from dataflow.tensor import Tensor
 
 if TYPE_CHECKING:
-    from dataflow.ir import Node
+    from dataflow.ir.nodes import Node
 
 Pair = tuple[Tensor, Tensor]
 

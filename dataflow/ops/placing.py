@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from dataflow import dtypes
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.ops.arrays import broadcast_to, concat, reshape
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor, convert_together, fill, zeros
+from dataflow.ops.indexing.scatters import tensor_scatter_nd_update
 from dataflow.ops.precision import as_type
 from dataflow.ops.reductions import reduce_max
-from dataflow.ops.scatters import tensor_scatter_nd_update
 from dataflow.ops.sizes import larger
 from dataflow.primitives.movement import sizes_of
-from dataflow.tensor import Tensor
 
 
 @composite("SparseToDense")

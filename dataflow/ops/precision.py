@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from dataflow import dtypes
+from dataflow.core.tensor import Tensor
 from dataflow.dtypes import DType
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.primitives.elementwise import Cast
-from dataflow.tensor import Tensor
 
 
 def working_type(dtype: DType) -> DType:

@@ -14,13 +14,16 @@ from typing import Any
 import numpy as np
 
 from dataflow import dtypes
+from dataflow.core.graph import get_default_graph
+from dataflow.core.shapes import Size
+from dataflow.core.tensor import Tensor
+from dataflow.core.variables import Variable
 from dataflow.dtypes import DType
 from dataflow.errors import BadTypeError, BadValueError
-from dataflow.graph import get_default_graph
 from dataflow.ops.composite import composite
 from dataflow.ops.control import checked, identity
 from dataflow.ops.creation import constant, convert_to_tensor
-from dataflow.ops.gathers import gather
+from dataflow.ops.indexing.gathers import gather
 from dataflow.ops.precision import as_type, widened, working_type
 from dataflow.ops.reductions import argmax
 from dataflow.ops.sizes import as_int, as_size, as_sizes
@@ -31,9 +34,6 @@ from dataflow.primitives.elementwise import Cast, Philox, select
 from dataflow.primitives.movement import sizes_of
 from dataflow.primitives.shaping import ExpandDims, Identity
 from dataflow.primitives.sources import Iota
-from dataflow.shapes import Size
-from dataflow.tensor import Tensor
-from dataflow.variables import Variable
 
 # One normal draw in 22 lies beyond two deviations, so about one element in 10**8 loses all six
 # and is drawn uniformly instead.

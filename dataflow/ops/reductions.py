@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dataflow import dtypes
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadTypeError
 from dataflow.ops.composite import composite
 from dataflow.ops.control import stop_gradient
@@ -18,7 +19,6 @@ from dataflow.primitives.elementwise import Cast, Function, select
 from dataflow.primitives.movement import Reshape, SizeOf
 from dataflow.primitives.reduction import ArgReduce, Reduce
 from dataflow.primitives.shaping import Squeeze
-from dataflow.tensor import Tensor
 
 Axes = tuple[int, ...] | None
 

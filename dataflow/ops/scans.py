@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from dataflow.core.tensor import Tensor
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.sizes import as_int
 from dataflow.primitives.scan import Scan
-from dataflow.tensor import Tensor
 
 
 @composite("Cumsum")

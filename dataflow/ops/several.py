@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from dataflow import dtypes
-from dataflow.graph import get_default_graph
+from dataflow.core.graph import get_default_graph
+from dataflow.core.tensor import Operation, Tensor
 from dataflow.ops.arrays import shape
 from dataflow.ops.composite import composite
 from dataflow.ops.control import identity
 from dataflow.ops.math import values_of, with_values
-from dataflow.tensor import Operation, Tensor
 
 
 @composite("tuple")

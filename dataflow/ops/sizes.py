@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from dataflow import dtypes, shapes
+from dataflow import dtypes
+from dataflow.core import shapes
+from dataflow.core.shapes import Dimension, Size, TensorShape
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadTypeError, BadValueError
+from dataflow.ir.evaluator import evaluate_primitive
 from dataflow.primitives.elementwise import Cast, Elementwise, Function, maximum, minimum
 from dataflow.primitives.movement import Concat, Reshape, SizeOf, Slice
 from dataflow.primitives.shaping import ExpandDims, ShapeOf, Squeeze
 from dataflow.primitives.sources import Constant, Iota
-from dataflow.reference import evaluate_primitive
-from dataflow.shapes import Dimension, Size, TensorShape
-from dataflow.tensor import Tensor
 
 # Shape arithmetic is a few ops on short vectors. The rest is worked out once the feeds are known.
 _DEEPEST = 10

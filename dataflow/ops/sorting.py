@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataflow import dtypes, shapes
+from dataflow import dtypes
+from dataflow.core import shapes
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.ops.composite import composite
 from dataflow.ops.control import checked
 from dataflow.ops.creation import convert_to_tensor, convert_together
-from dataflow.ops.positions import as_indices, swapped, wide
+from dataflow.ops.indexing.positions import as_indices, swapped, wide
 from dataflow.ops.sizes import as_int, as_size, positions_fit
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.base import require_kinds
@@ -22,7 +24,6 @@ from dataflow.primitives.movement import sizes_of
 from dataflow.primitives.reduction import Reduce
 from dataflow.primitives.shaping import ExpandDims, Identity, Squeeze
 from dataflow.primitives.sorting import ArgSort, Search
-from dataflow.tensor import Tensor
 
 
 class TopKV2(NamedTuple):

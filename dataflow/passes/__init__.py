@@ -1,1 +1,1 @@
-"""From the graph that a user built to a Computation, and from one Computation to the next."""
+"""Rewrites from one Computation to the next that hold on any device. Start at `simplify`."""

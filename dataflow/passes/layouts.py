@@ -11,15 +11,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from dataflow import switches
-from dataflow.builder import Builder
-from dataflow.ir import Computation, Node
+from dataflow.ir.builder import Builder
+from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.convolution import Conv, ConvInputGrad
 from dataflow.primitives.elementwise import Elementwise
 from dataflow.primitives.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from dataflow.primitives.pooling import Pooling
 from dataflow.primitives.reduction import ArgReduce, Reduce
+from dataflow.support import switches
 
 Order: TypeAlias = tuple[int, ...]
 

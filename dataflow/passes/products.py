@@ -10,8 +10,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from dataflow import dtypes, switches
-from dataflow.ir import Computation, Node
+from dataflow import dtypes
+from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.convolution import ConvFilterGrad, ConvInputGrad
 from dataflow.primitives.matmul import MatMul, moved
@@ -19,6 +19,7 @@ from dataflow.primitives.movement import Reshape, Transpose
 from dataflow.primitives.pooled import PooledFilterGrad, PooledInputGrad, can_share_a_kernel
 from dataflow.primitives.pooling import Unpool
 from dataflow.primitives.sources import Constant
+from dataflow.support import switches
 
 _ARRANGED = (MatMul, ConvInputGrad, ConvFilterGrad)
 _LONGEST_SEARCH = 4

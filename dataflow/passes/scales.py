@@ -11,15 +11,15 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import pairwise
 
-from dataflow import switches
-from dataflow.builder import Builder
-from dataflow.ir import Computation, Node
+from dataflow.ir.builder import Builder
+from dataflow.ir.nodes import Computation, Node
 from dataflow.passes.layouts import with_stand_ins
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.boundary import Read, Write
 from dataflow.primitives.convolution import Conv
 from dataflow.primitives.movement import Reshape, Transpose
 from dataflow.primitives.sources import Constant
+from dataflow.support import switches
 
 
 def fold_scales(computation: Computation) -> Computation:

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from dataflow import switches
-from dataflow.ir import Computation, Node
+from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives.boundary import Read, Write
 from dataflow.primitives.indexing import Scatter
 from dataflow.primitives.movement import Reshape
+from dataflow.support import switches
 
 
 def separate_scatters(computation: Computation) -> Computation:

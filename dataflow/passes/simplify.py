@@ -12,10 +12,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from dataflow import shapes, switches
-from dataflow.builder import Builder
-from dataflow.collector import collector_paused
-from dataflow.ir import Computation, Node
+from dataflow.core import shapes
+from dataflow.ir.builder import Builder
+from dataflow.ir.evaluator import evaluate_primitive
+from dataflow.ir.nodes import Computation, Node
 from dataflow.passes import sums
 from dataflow.passes.layouts import sink_transposes
 from dataflow.passes.products import arrange_products
@@ -31,7 +31,8 @@ from dataflow.primitives.pooling import Pool, PoolWinner, Unpool
 from dataflow.primitives.reduction import Reduce
 from dataflow.primitives.sources import Constant
 from dataflow.primitives.standalone import needs_opencl
-from dataflow.reference import evaluate_primitive
+from dataflow.support import switches
+from dataflow.support.gc_pause import collector_paused
 
 
 @collector_paused()

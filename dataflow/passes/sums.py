@@ -7,8 +7,8 @@ from collections.abc import Callable, Container, Mapping, Sequence
 
 import numpy as np
 
-from dataflow import shapes
-from dataflow.ir import Computation, Node
+from dataflow.core import shapes
+from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.base import Emit
 from dataflow.primitives.elementwise import Elementwise

@@ -7,8 +7,8 @@ only elementwise work, views and copies ever see float16.
 from __future__ import annotations
 
 from dataflow import dtypes
-from dataflow.builder import Builder
-from dataflow.ir import Computation, Node
+from dataflow.ir.builder import Builder
+from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives.elementwise import Cast, Elementwise
 from dataflow.primitives.standalone import needs_opencl
 

@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dataflow import dtypes, shapes
+from dataflow import dtypes
+from dataflow.core import shapes
+from dataflow.core.shapes import TensorType
+from dataflow.core.tensor import Tensor
 from dataflow.errors import InvalidArgumentError
 from dataflow.flow.effects import Template, filled, shown
 from dataflow.primitives import elementwise as each
@@ -16,11 +19,9 @@ from dataflow.primitives.base import Emit, Primitive, Sharding, broadcast_shardi
 from dataflow.primitives.boundary import Check
 from dataflow.primitives.reduction import Reduce
 from dataflow.primitives.shaping import Identity
-from dataflow.shapes import TensorType
-from dataflow.tensor import Tensor
 
 if TYPE_CHECKING:
-    from dataflow.ir import Node
+    from dataflow.ir.nodes import Node
 
 _PASSED = TensorType(dtypes.bool, ())
 

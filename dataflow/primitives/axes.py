@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dataflow.core.shapes import Size, TensorType, normal_axis
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.primitives.base import Emit, Primitive
 from dataflow.primitives.movement import Transpose
 from dataflow.primitives.shaping import Identity
-from dataflow.shapes import Size, TensorType, normal_axis
-from dataflow.tensor import Tensor
 
 if TYPE_CHECKING:
-    from dataflow.ir import Node
+    from dataflow.ir.nodes import Node
 
 
 def are_known(sizes: Sequence[Size]) -> bool:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import numpy as np
 
+from dataflow.core.shapes import Shape, TensorType
+from dataflow.core.tensor import Operation, Tensor
 from dataflow.errors import BadTypeError
-from dataflow.shapes import Shape, TensorType
-from dataflow.tensor import Operation, Tensor
 
 if TYPE_CHECKING:
-    from dataflow.ir import Node
+    from dataflow.ir.nodes import Node
 
 _KIND_NAMES = {"b": "bool", "i": "signed integers", "u": "unsigned integers", "f": "floats"}
 _KIND_NAMES |= {"c": "complex numbers", "O": "strings"}

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from dataflow import dtypes
+from dataflow.core.shapes import Size, TensorType, replaced
 from dataflow.errors import InvalidArgumentError
 from dataflow.primitives.base import Primitive, Sharding, require_kinds
 from dataflow.primitives.elementwise import logical_and
-from dataflow.shapes import Size, TensorType, replaced
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dataflow import shapes
+from dataflow.core import shapes
+from dataflow.core.shapes import Size, TensorType
 from dataflow.errors import BadValueError, InvalidArgumentError
 from dataflow.primitives.base import Sharding
 from dataflow.primitives.boundary import Check
 from dataflow.primitives.shaping import Identity
-from dataflow.shapes import Size, TensorType
 
 
 @dataclass(frozen=True)

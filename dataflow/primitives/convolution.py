@@ -14,14 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from dataflow import shapes
+from dataflow.core import shapes
+from dataflow.core.shapes import Shape, Size, TensorType
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.primitives.base import Primitive, Sharding, require_kinds
 from dataflow.primitives.elementwise import add
 from dataflow.primitives.movement import checked_shape, sizes_of
 from dataflow.primitives.window import Window, require_images
-from dataflow.shapes import Shape, Size, TensorType
-from dataflow.tensor import Tensor
 
 
 @dataclass(frozen=True)

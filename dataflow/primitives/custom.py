@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from dataflow import shapes
+from dataflow.core import shapes
+from dataflow.core.shapes import Shape, TensorType
+from dataflow.core.tensor import Tensor
 from dataflow.dtypes import DType
 from dataflow.errors import BadTypeError, BadValueError, UnimplementedError
 from dataflow.primitives.base import Emit, Primitive, Sharding
 from dataflow.primitives.standalone import Standalone
-from dataflow.shapes import Shape, TensorType
-from dataflow.tensor import Tensor
 
 if TYPE_CHECKING:
-    from dataflow.ir import Node
+    from dataflow.ir.nodes import Node
 
 Rule = Callable[..., Any]
 

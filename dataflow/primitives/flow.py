@@ -13,10 +13,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from dataflow import dtypes, limits
+from dataflow import dtypes
+from dataflow.core.shapes import TensorType
+from dataflow.core.tensor import Operation, Tensor
 from dataflow.primitives.base import Primitive
-from dataflow.shapes import TensorType
-from dataflow.tensor import Operation, Tensor
+from dataflow.support import limits
 
 
 @dataclass(eq=False)

@@ -9,7 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dataflow import dtypes, shapes
+from dataflow import dtypes
+from dataflow.core import shapes
+from dataflow.core.shapes import Shape, Size, TensorType, describe
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.base import Emit, Primitive, Sharding, require_kinds
@@ -19,11 +22,9 @@ from dataflow.primitives.shaping import BroadcastLike, ExpandDims, Squeeze
 from dataflow.primitives.sorting import sorting_bytes
 from dataflow.primitives.sources import Iota
 from dataflow.primitives.standalone import Standalone
-from dataflow.shapes import Shape, Size, TensorType, describe
-from dataflow.tensor import Tensor
 
 if TYPE_CHECKING:
-    from dataflow.ir import Node
+    from dataflow.ir.nodes import Node
 
 # With more updates than this to a table, sums are compensated and a kernel may sort the indices.
 # A running float32 sum of this many equal terms is off by at most 3e-5 of itself.

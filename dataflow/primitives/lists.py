@@ -11,15 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from dataflow import dtypes, shapes
-from dataflow.carried import Items, batch_axis, with_batch
+from dataflow import dtypes
+from dataflow.core import shapes
+from dataflow.core.graph import Graph
+from dataflow.core.shapes import Shape, Size, TensorType, describe
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError, InvalidArgumentError
-from dataflow.graph import Graph
+from dataflow.lowering.live_values import Items, batch_axis, with_batch
 from dataflow.primitives.base import Primitive, require_kinds
 from dataflow.primitives.movement import SizeOf
 from dataflow.primitives.shaping import BroadcastLike
-from dataflow.shapes import Shape, Size, TensorType, describe
-from dataflow.tensor import Tensor
 
 
 @dataclass(frozen=True, eq=False)

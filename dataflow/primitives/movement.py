@@ -10,7 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dataflow import dtypes, shapes
+from dataflow import dtypes
+from dataflow.core import shapes
+from dataflow.core.shapes import Shape, Size, TensorType, describe
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.primitives.base import (
     Emit,
@@ -20,11 +23,9 @@ from dataflow.primitives.base import (
     broadcast_shardings,
     require_kinds,
 )
-from dataflow.shapes import Shape, Size, TensorType, describe
-from dataflow.tensor import Tensor
 
 if TYPE_CHECKING:
-    from dataflow.ir import Node
+    from dataflow.ir.nodes import Node
 
 # The start, stop and step of a Python slice; start and stop may be None.
 Span = tuple[Size, Size, int]

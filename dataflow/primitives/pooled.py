@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from dataflow.core.shapes import Shape, TensorType
 from dataflow.primitives.base import Sharding
 from dataflow.primitives.convolution import ConvFilterGrad, ConvInputGrad
 from dataflow.primitives.elementwise import add
 from dataflow.primitives.pooling import Pooling, Unpool
 from dataflow.primitives.window import Window
-from dataflow.shapes import Shape, TensorType
 
 # A CPU's work-item keeps a few padded rows of an image, and one output's filter, on its stack.
 _MOST_STRIP_BYTES = 384 << 10

@@ -14,14 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from dataflow import dtypes, shapes
+from dataflow import dtypes
+from dataflow.core import shapes
+from dataflow.core.shapes import Size, TensorType
+from dataflow.core.tensor import Tensor
 from dataflow.primitives.base import Primitive, Sharding, axis_by_axis, require_kinds
 from dataflow.primitives.elementwise import Function, add
 from dataflow.primitives.movement import checked_shape, sizes_of
 from dataflow.primitives.reduction import identity_of
 from dataflow.primitives.window import Pair, Window, require_images
-from dataflow.shapes import Size, TensorType
-from dataflow.tensor import Tensor
 
 
 @dataclass(frozen=True)

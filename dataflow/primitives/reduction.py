@@ -8,18 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dataflow import dtypes, shapes
+from dataflow import dtypes
+from dataflow.core import shapes
+from dataflow.core.shapes import TensorType
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.base import Emit, Primitive, Sharding, axis_by_axis, require_kinds
 from dataflow.primitives.elementwise import Cast, Function, select
 from dataflow.primitives.movement import Reshape
 from dataflow.primitives.shaping import BroadcastLike
-from dataflow.shapes import TensorType
-from dataflow.tensor import Tensor
 
 if TYPE_CHECKING:
-    from dataflow.ir import Node
+    from dataflow.ir.nodes import Node
 
 
 def identity_of(combine: Function, dtype: dtypes.DType) -> Any:

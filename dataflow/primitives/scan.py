@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from dataflow import shapes
+from dataflow.core import shapes
+from dataflow.core.shapes import TensorType
+from dataflow.core.tensor import Tensor
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.base import Emit, Sharding, axis_by_axis, require_kinds
 from dataflow.primitives.elementwise import select
 from dataflow.primitives.movement import Pad, Slice, sizes_of, spans_along
 from dataflow.primitives.standalone import Standalone
-from dataflow.shapes import TensorType
-from dataflow.tensor import Tensor
 
 if TYPE_CHECKING:
-    from dataflow.ir import Node
+    from dataflow.ir.nodes import Node
 
 # A kernel may cut the axis into chunks of at least this length, and scan their totals in turn.
 SHORTEST_CHUNK = 32

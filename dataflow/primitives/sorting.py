@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dataflow import dtypes, shapes
+from dataflow import dtypes
+from dataflow.core import shapes
+from dataflow.core.shapes import Size, TensorType
 from dataflow.errors import BadValueError
 from dataflow.primitives.base import Emit, Sharding, axis_by_axis, require_kinds
 from dataflow.primitives.standalone import Standalone
-from dataflow.shapes import Size, TensorType
 
 if TYPE_CHECKING:
-    from dataflow.ir import Node
+    from dataflow.ir.nodes import Node
 
 # Moving one element through one level of a sort, or one step of a search, in additions.
 _STEP_COST = 8

@@ -9,11 +9,11 @@ from functools import cached_property
 
 import numpy as np
 
+from dataflow.core.shapes import Shape, Size, TensorType
 from dataflow.dtypes import DType, as_dtype
 from dataflow.errors import BadValueError
 from dataflow.primitives.base import Primitive, Sharding, axis_by_axis, require_kinds
 from dataflow.primitives.movement import checked_shape
-from dataflow.shapes import Shape, Size, TensorType
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -6,8 +6,8 @@ from typing import ClassVar
 
 import numpy as np
 
+from dataflow.core.shapes import TensorType
 from dataflow.primitives.base import Primitive
-from dataflow.shapes import TensorType
 
 
 class Standalone(Primitive):

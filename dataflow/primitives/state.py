@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from dataflow import shapes
+from dataflow.core import shapes
+from dataflow.core.shapes import TensorType
+from dataflow.core.tensor import Operation, Tensor
 from dataflow.primitives.base import Primitive, require_kinds
-from dataflow.shapes import TensorType
-from dataflow.tensor import Operation, Tensor
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from dataflow.core.shapes import Shape, TensorType
 from dataflow.errors import BadValueError
-from dataflow.shapes import Shape, TensorType
 
 Pair = tuple[int, int]
 

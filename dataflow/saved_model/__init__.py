@@ -9,16 +9,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dataflow import shapes
+from dataflow.api.namespaces import publish
+from dataflow.core import shapes
+from dataflow.core.graph import Graph
+from dataflow.core.tensor import Operation, Tensor
+from dataflow.core.variables import Variable
 from dataflow.errors import BadTypeError, BadValueError, UnknownNameError
-from dataflow.graph import Graph
-from dataflow.namespaces import publish
 from dataflow.ops.composite import graph_of
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.primitives.lists import ListType
-from dataflow.stored import reading
-from dataflow.tensor import Operation, Tensor
-from dataflow.variables import Variable
+from dataflow.support.stored import reading
 
 __all__ = ["LoadedModel", "load", "save", "simple_save"]
 
@@ -60,7 +60,7 @@ def save(
     from dataflow.saved_model import records
     from dataflow.saved_model.reader import Reader
     from dataflow.saved_model.writer import Writer
-    from dataflow.writing import saving
+    from dataflow.support.writing import saving
 
     for argument, tensors in (("inputs", inputs), ("outputs", outputs)):
         _check_signature(sess.graph, argument, tensors)

@@ -8,13 +8,13 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from dataflow import limits
+from dataflow.core.tensor import Tensor
 from dataflow.primitives.window import Window
 from dataflow.saved_model import records
 from dataflow.saved_model.formulas import Formula
 from dataflow.saved_model.records import RANKED, Positive, Record
-from dataflow.stored import Count, Int
-from dataflow.tensor import Tensor
+from dataflow.support import limits
+from dataflow.support.stored import Count, Int
 
 
 @dataclass(frozen=True)

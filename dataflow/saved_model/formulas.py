@@ -14,9 +14,9 @@ from typing import Annotated, Any, NoReturn
 import numpy as np
 from msgspec import Meta
 
+from dataflow.core.shapes import Shape
 from dataflow.saved_model.records import Record
-from dataflow.shapes import Shape
-from dataflow.stored import Count, Int
+from dataflow.support.stored import Count, Int
 
 _LONGEST = 1000
 

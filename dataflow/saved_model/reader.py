@@ -9,11 +9,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from dataflow import limits, shapes
+from dataflow.core import shapes
+from dataflow.core.graph import Graph
+from dataflow.core.tensor import Operation, Tensor
+from dataflow.core.variables import Variable
 from dataflow.errors import DataLossError, InvalidArgumentError, UnimplementedError
 from dataflow.flow.bodies import own
 from dataflow.flow.effects import Act
-from dataflow.graph import Graph
 from dataflow.primitives import lists
 from dataflow.primitives.assertions import CheckFinite
 from dataflow.primitives.base import Primitive
@@ -27,8 +29,7 @@ from dataflow.saved_model import records
 from dataflow.saved_model.attributes import FLAG, Kind, one_of
 from dataflow.saved_model.table import ROWS
 from dataflow.saved_model.writer import COLLECTIONS
-from dataflow.tensor import Operation, Tensor
-from dataflow.variables import Variable
+from dataflow.support import limits
 
 _OF_VARIABLE = {
     "trainable": FLAG,

@@ -14,11 +14,12 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from dataflow import dtypes, limits, stored
+from dataflow import dtypes
+from dataflow.core.shapes import TensorType
 from dataflow.errors import DataLossError, NotFoundError
 from dataflow.primitives.lists import ListType
-from dataflow.shapes import TensorType
-from dataflow.stored import Count
+from dataflow.support import limits, stored
+from dataflow.support.stored import Count
 from dataflow.train import checkpoints
 
 VERSION = 1

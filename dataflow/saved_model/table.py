@@ -12,6 +12,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from dataflow.core.shapes import TensorType
+from dataflow.core.tensor import Tensor
 from dataflow.errors import UnimplementedError
 from dataflow.flow import branches, effects, selection
 from dataflow.image import codecs, resizing
@@ -69,9 +71,7 @@ from dataflow.saved_model.attributes import (
     one_of,
     optional,
 )  # fmt: skip
-from dataflow.shapes import TensorType
 from dataflow.signal import fourier
-from dataflow.tensor import Tensor
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from dataflow.core.graph import GraphKeys
+from dataflow.core.tensor import Operation, Tensor
 from dataflow.errors import BadValueError, UnimplementedError
 from dataflow.flow.custom import Custom
 from dataflow.flow.effects import Act
-from dataflow.graph import GraphKeys
-from dataflow.passes.code import needed
+from dataflow.lowering.flatten import needed
+from dataflow.lowering.streams import Drawn
 from dataflow.primitives.boundary import Read
 from dataflow.primitives.custom import CustomOp
 from dataflow.primitives.elementwise import Function
@@ -25,8 +27,6 @@ from dataflow.primitives.state import Assign, Placeholder, ReadAfter, ReadLatest
 from dataflow.saved_model import records
 from dataflow.saved_model.formulas import traced
 from dataflow.saved_model.table import NAMES, ROWS, LostGradient
-from dataflow.streams import Drawn
-from dataflow.tensor import Operation, Tensor
 from dataflow.train.saver import HoldsVariables
 
 # Those that a loaded variable joins again, if it was in them.

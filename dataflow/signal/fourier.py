@@ -11,16 +11,18 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from dataflow import dtypes, shapes, switches
+from dataflow import dtypes
+from dataflow.core import shapes
+from dataflow.core.shapes import Shape, Size, TensorType
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.primitives.base import Emit, Primitive, Sharding
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Reshape
-from dataflow.shapes import Shape, Size, TensorType
-from dataflow.tensor import Tensor
+from dataflow.support import switches
 
 if TYPE_CHECKING:
-    from dataflow.ir import Node
+    from dataflow.ir.nodes import Node
 
 Direction = Literal["forward", "backward", "from_real", "to_real"]
 

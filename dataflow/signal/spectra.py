@@ -8,7 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from dataflow import dtypes, shapes
+from dataflow import dtypes
+from dataflow.core import shapes
+from dataflow.core.shapes import Size
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.ops.arrays import pad, reshape, tile
 from dataflow.ops.composite import composite
@@ -22,9 +25,7 @@ from dataflow.primitives.indexing import Gather, ScatterAdd
 from dataflow.primitives.movement import sizes_of
 from dataflow.primitives.shaping import provided_equal
 from dataflow.primitives.sources import Iota
-from dataflow.shapes import Size
 from dataflow.signal.transforms import irfft, resized, rfft
-from dataflow.tensor import Tensor
 
 Window = Callable[..., Tensor]
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from dataflow import dtypes
+from dataflow.core.shapes import Size, replaced
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.linalg.matrices import matrix_transpose
 from dataflow.ops.arrays import stack
@@ -16,9 +18,7 @@ from dataflow.ops.sizes import as_sizes, smaller
 from dataflow.primitives.elementwise import select
 from dataflow.primitives.movement import Pad, Slice, sizes_of, spans_along
 from dataflow.primitives.sources import Iota
-from dataflow.shapes import Size, replaced
 from dataflow.signal.fourier import Fourier
-from dataflow.tensor import Tensor
 
 
 def resized(x: Tensor, length: Size, axis: int = -1) -> Tensor:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from dataflow.namespaces import publish
+from dataflow.api.namespaces import publish
 
 if TYPE_CHECKING:
     from dataflow.summary.ops import audio, histogram, image, merge, merge_all, scalar, text

@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 
 from dataflow import dtypes
+from dataflow.core.graph import Graph, GraphKeys, get_default_graph
+from dataflow.core.origin import Origin, users_line
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadTypeError, BadValueError
-from dataflow.graph import Graph, GraphKeys, get_default_graph
 from dataflow.ops.arrays import reshape
 from dataflow.ops.composite import graph_of
 from dataflow.ops.creation import convert_to_tensor
-from dataflow.origin import Origin, users_line
-from dataflow.tensor import Tensor
 
 Keys = Iterable[str] | None
 

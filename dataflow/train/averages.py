@@ -6,17 +6,17 @@ from collections.abc import Iterable
 from typing import Any
 
 from dataflow import dtypes
+from dataflow.core.graph import GraphKeys, get_default_graph
+from dataflow.core.tensor import Operation, Tensor
+from dataflow.core.variables import Variable, global_variables, trainable_variables
 from dataflow.errors import BadTypeError, BadValueError
-from dataflow.graph import GraphKeys, get_default_graph
 from dataflow.ops.composite import graph_of
 from dataflow.ops.control import group
 from dataflow.ops.creation import zeros
 from dataflow.ops.math import minimum
 from dataflow.ops.precision import as_type, widened, working_type
-from dataflow.tensor import Operation, Tensor
 from dataflow.train import wide_state
 from dataflow.train.optimizer import beside, setting
-from dataflow.variables import Variable, global_variables, trainable_variables
 
 
 class ExponentialMovingAverage:

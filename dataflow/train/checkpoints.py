@@ -24,7 +24,6 @@ from msgspec import Struct
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from dataflow import file_kinds, limits, nest, stored
 from dataflow.data.generators import Generators
 from dataflow.errors import (
     BadTypeError,
@@ -34,9 +33,10 @@ from dataflow.errors import (
     ResourceExhaustedError,
     UnavailableError,
 )
-from dataflow.stored import Count, Versioned
+from dataflow.support import file_kinds, limits, nest, stored
+from dataflow.support.stored import Count, Versioned
+from dataflow.support.writing import replacing, saving, turn
 from dataflow.train.retention import Entry, Run
-from dataflow.writing import replacing, saving, turn
 
 SUFFIX = ".safetensors"
 INDEX = "checkpoints.json"

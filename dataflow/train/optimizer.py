@@ -6,23 +6,23 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from dataflow.autodiff import Gradient, gradients
+from dataflow.core.autodiff import Gradient, gradients
+from dataflow.core.graph import GraphKeys
+from dataflow.core.sparse import IndexedSlices
+from dataflow.core.tensor import Operation, Tensor
+from dataflow.core.variables import Variable
 from dataflow.errors import BadTypeError, BadValueError
-from dataflow.graph import GraphKeys
-from dataflow.nest import flatten
 from dataflow.ops.control import group
 from dataflow.ops.creation import convert_to_tensor, fill
+from dataflow.ops.indexing.scatters import write_rows
 from dataflow.ops.math import cast
 from dataflow.ops.precision import as_type, widened, working_type
-from dataflow.ops.scatters import write_rows
 from dataflow.primitives import elementwise
 from dataflow.primitives.indexing import Gather, Scatter
 from dataflow.primitives.shaping import Identity
-from dataflow.sparse import IndexedSlices
-from dataflow.tensor import Operation, Tensor
+from dataflow.support.nest import flatten
 from dataflow.train import wide_state
 from dataflow.train.statistics import updates_behind
-from dataflow.variables import Variable
 
 
 class Optimizer:

@@ -11,17 +11,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from dataflow import dtypes
-from dataflow.autodiff import Gradient
+from dataflow.core.autodiff import Gradient
+from dataflow.core.graph import Graph
+from dataflow.core.sparse import IndexedSlices
+from dataflow.core.tensor import Tensor
+from dataflow.core.variables import Variable
 from dataflow.dtypes import DType
 from dataflow.errors import BadValueError
-from dataflow.graph import Graph
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.math import cast, maximum, sqrt
 from dataflow.ops.precision import as_type, widened, working_type
-from dataflow.sparse import IndexedSlices
-from dataflow.tensor import Tensor
 from dataflow.train.optimizer import Optimizer, Touched, beside, setting
-from dataflow.variables import Variable
 
 
 class GradientDescentOptimizer(Optimizer):

@@ -20,7 +20,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from dataflow.errors import InvalidArgumentError
-from dataflow.stored import Count
+from dataflow.support.stored import Count
 
 # Tells one save from another to the same path: the file's inode, size and time of change.
 Stamp = tuple[int, int, int]

@@ -11,17 +11,17 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from dataflow.core.graph import Graph, GraphKeys, get_default_graph
+from dataflow.core.shapes import describe
+from dataflow.core.tensor import Tensor
+from dataflow.core.variables import Variable
 from dataflow.data import iterators
 from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError, NotFoundError
-from dataflow.graph import Graph, GraphKeys, get_default_graph
 from dataflow.ops.sizes import as_int
-from dataflow.shapes import describe
-from dataflow.stored import reading
-from dataflow.tensor import Tensor
+from dataflow.support.stored import reading
+from dataflow.support.writing import saving
 from dataflow.train import checkpoints, wide_state
 from dataflow.train.retention import Run
-from dataflow.variables import Variable
-from dataflow.writing import saving
 
 # What a Session has saved or restored is its own, whichever Saver did it.
 _RUNS: weakref.WeakKeyDictionary[Any, Run] = weakref.WeakKeyDictionary()

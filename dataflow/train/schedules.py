@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from dataflow import dtypes
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor, convert_together
 from dataflow.ops.math import cast, ceil, cos, exp, floor, log, maximum, minimum, where_v2
 from dataflow.ops.precision import widened
-from dataflow.tensor import Tensor
 
 
 def _operands(learning_rate: Any, global_step: Any, length: Any, *more: Any) -> list[Tensor]:

@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dataflow.graph import GraphKeys
-from dataflow.passes.code import needed
-from dataflow.tensor import Operation, Tensor
+from dataflow.core.graph import GraphKeys
+from dataflow.core.tensor import Operation, Tensor
+from dataflow.lowering.flatten import needed
 
 
 class _Waiting(dict[Operation, Sequence[Tensor]]):

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from dataflow import dtypes
+from dataflow.core.graph import Graph, GraphKeys, get_default_graph
+from dataflow.core.tensor import Tensor
+from dataflow.core.variables import Variable
 from dataflow.errors import BadValueError
-from dataflow.graph import Graph, GraphKeys, get_default_graph
-from dataflow.tensor import Tensor
-from dataflow.variables import Variable
 
 
 def get_global_step(graph: Graph | None = None) -> Variable | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from dataflow.variables import Variable
+from dataflow.core.variables import Variable
 
 
 class _Wide(dict[Variable, bool]):

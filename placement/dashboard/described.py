@@ -10,10 +10,10 @@ from typing import Annotated, NoReturn
 
 from msgspec import Meta, Struct
 
-from dataflow import limits, stored
-from dataflow.stored import Count
+from dataflow.support import limits, stored
+from dataflow.support.stored import Count
 from placement.dashboard.records import Seconds
-from placement.describe import FORMAT, VERSION
+from placement.explain.describe import FORMAT, VERSION
 
 # Only for naming a fused kernel after the op that a person would blame for its time.
 _HEAVY_KINDS = re.compile("conv(?!ert)|matmul|pool")

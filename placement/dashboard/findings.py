@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from placement.dashboard.analysis import Trace
 from placement.dashboard.described import Described, Op, Transfer
 from placement.dashboard.records import Point
-from placement.reasons import duration
+from placement.explain.reasons import duration
 
 # Shares of a step. Below these, the noise of one timed step could be the whole story.
 _NOTABLE = 0.05

@@ -7,7 +7,7 @@ from placement.dashboard.described import Described
 from placement.dashboard.exports import COLOURS
 from placement.dashboard.findings import findings, size
 from placement.dashboard.page import render
-from placement.reasons import duration
+from placement.explain.reasons import duration
 
 # A notebook keeps all of its output in its file.
 _OPS = 300

@@ -15,8 +15,8 @@ from typing import get_args
 
 import msgspec
 
-from dataflow import stored
 from dataflow.errors import DataflowError, DataLossError, NotFoundError
+from dataflow.support import stored
 from placement.dashboard import records
 from placement.dashboard.described import Described, parse
 from placement.dashboard.records import Dropped, End, Header, Point, Points, Record, Timing, Usage

@@ -12,7 +12,7 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from dataflow.stored import Count, Int
+from dataflow.support.stored import Count, Int
 
 FORMAT = "dataflow-log"
 VERSION = 1

@@ -14,8 +14,8 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
-from dataflow import system
 from dataflow.errors import DataflowError, InvalidArgumentError, NotFoundError, UnavailableError
+from dataflow.support import system
 from placement.dashboard.answers import answer
 from placement.dashboard.page import MEDIA_TYPES, assets, page
 from placement.dashboard.reader import Logs

@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from dataflow.errors import ResourceExhaustedError
-from dataflow.ir import Computation
+from dataflow.ir.nodes import Computation
 from dataflow.primitives.boundary import Write
-from placement.constraints import Colocation
-from placement.cost import Work
+from placement.cost.work import Work
+from placement.explain.reasons import Rival
+from placement.placer.constraints import Colocation
+from placement.placer.residence import Residence
 from placement.plan import Plan
-from placement.reasons import Rival
-from placement.residence import Residence
 from placement.strategies.base import Distributed, Rewrite, Strategy
 from placement.strategies.mirrored import MirroredStrategy
 from placement.strategies.pipelined import PipelineStrategy

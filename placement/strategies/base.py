@@ -10,10 +10,10 @@ from numbers import Integral
 import numpy as np
 
 from dataflow.errors import BadTypeError, BadValueError
-from dataflow.ir import Computation
-from placement.constraints import Colocation
-from placement.residence import Residence
-from placement.schedule import Overlap
+from dataflow.ir.nodes import Computation
+from placement.placer.constraints import Colocation
+from placement.placer.residence import Residence
+from placement.schedule.schedule import Overlap
 from placement.topology import Topology
 
 

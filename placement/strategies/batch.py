@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from dataflow.ir import Computation
+from dataflow.ir.nodes import Computation
 from dataflow.primitives.boundary import Feed, Write
-from placement.constraints import Colocation
-from placement.kernel import CONTRACTIONS
+from placement.fusion.kernel import CONTRACTIONS
+from placement.placer.constraints import Colocation
 
 
 def confined_ops(colocations: Mapping[str, Colocation], count: int) -> dict[str, int]:

@@ -10,17 +10,17 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import cast
 
 from dataflow.errors import BadValueError
-from dataflow.ir import Computation
-from placement import ownership
-from placement.constraints import Colocation
-from placement.layouts import Split
-from placement.row_updates import as_assignments
-from placement.sharding import Replicas, Sharder
-from placement.shares import balanced
+from dataflow.ir.nodes import Computation
+from placement.placer.constraints import Colocation
+from placement.sharding import ownership
+from placement.sharding.layouts import Split
+from placement.sharding.propagation import Owner, Ways
+from placement.sharding.row_updates import as_assignments
+from placement.sharding.shard import Replicas, Sharder
+from placement.sharding.shares import balanced
 from placement.strategies.base import Distributed, Rewrite, true_or_false, whole_number
 from placement.strategies.batch import batch_feeds, confined_ops, is_training
 from placement.topology import Topology
-from placement.ways import Owner, Ways
 
 
 class MirroredStrategy(Rewrite):

@@ -15,13 +15,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from dataflow.ir import Computation, Node
-from placement.constraints import Colocation
-from placement.kernel import CONTRACTIONS
-from placement.layouts import Split
-from placement.reasons import duration
-from placement.residence import Residence
-from placement.sharding import Replicas, shard
+from dataflow.ir.nodes import Computation, Node
+from placement.explain.reasons import duration
+from placement.fusion.kernel import CONTRACTIONS
+from placement.placer.constraints import Colocation
+from placement.placer.residence import Residence
+from placement.sharding.layouts import Split
+from placement.sharding.shard import Replicas, shard
 from placement.strategies.base import Distributed, Rewrite, whole_number
 from placement.strategies.batch import batch_feeds
 from placement.strategies.stages import balanced

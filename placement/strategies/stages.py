@@ -14,14 +14,14 @@ from itertools import pairwise
 
 import numpy as np
 
-from dataflow.ir import Computation, Node
+from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives.boundary import Feed, Read, Write
 from dataflow.primitives.reduction import Reduce
-from placement.constraints import Colocation
-from placement.cost import Work
-from placement.grouping import is_local
-from placement.kernel import CONTRACTIONS
-from placement.residence import Residence
+from placement.cost.work import Work
+from placement.fusion.kernel import CONTRACTIONS
+from placement.placer.constraints import Colocation
+from placement.placer.grouping import is_local
+from placement.placer.residence import Residence
 from placement.topology import Topology
 
 # The search is quadratic in the cuts that it considers.

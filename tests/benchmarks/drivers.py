@@ -29,7 +29,7 @@ def save_rates(index, rates):
 
 
 def _crash_the_driver():
-    from tests.workers.kernels.harness import cpu_device
+    from tests.workers.codegen.harness import cpu_device
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     queue = cl.CommandQueue(cl.Context([cpu_device()]))

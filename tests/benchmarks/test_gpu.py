@@ -17,8 +17,8 @@ from benchmarks.gpu.report import SIMULATED, Status
 from benchmarks.gpu.suites import SUITES
 from tests.benchmarks import drivers
 from workers.backends.cache import cache_folder
-from workers.discovery import libraries
-from workers.discovery.survey import survey
+from workers.devices import libraries
+from workers.devices.survey import survey
 
 # All that docs/gpus.md says is needed.
 PACKAGES = (

@@ -109,9 +109,9 @@ def train_with_servers(devices):
 
 
 def free_cpus():
-    from workers.actors import cluster
+    from workers.cluster import connection
 
-    cluster.join(None)
+    connection.join(None)
     return sys.modules["ray"].available_resources().get("CPU", 0)
 
 
@@ -129,7 +129,7 @@ def cores_beside_other_work():
 
 
 def holds_every_core():
-    from workers.actors import reservation
+    from workers.cluster import reservation
 
     return reservation.holds_every_core()
 

@@ -1,11 +1,11 @@
 """Runs graphs on the NumPy evaluator, with a Session's `run` and none of its machinery."""
 
 import dataflow as df
-from dataflow.course import Courses
-from dataflow.initial import initial_value
-from dataflow.interpreter import Interpreter
-from dataflow.passes.segment import Crossing
-from dataflow.request import Request
+from dataflow.lowering.initial_values import initial_value
+from dataflow.lowering.interpreter import Interpreter
+from dataflow.lowering.request import Request
+from dataflow.lowering.segment import Crossing
+from dataflow.lowering.segment_cache import Courses
 
 
 class Oracle:

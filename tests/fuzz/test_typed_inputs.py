@@ -6,7 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import dataflow as df
-from dataflow.devices import DeviceName
+from dataflow.core.device_names import DeviceName
 from tests.formats.programs import VERSION_1
 from tests.fuzz.harness import REFUSED, attempt, capped, damaged_bytes, damaged_json, fuzzed
 from tests.placement import problems

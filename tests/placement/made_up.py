@@ -1,12 +1,12 @@
 """Plans for devices that do not exist."""
 
 import dataflow as df
-from dataflow.devices import DeviceName
-from dataflow.request import Request
-from placement.constraints import resolve
-from placement.partition import partition
+from dataflow.core.device_names import DeviceName
+from dataflow.lowering.request import Request
+from placement.placer.constraints import resolve
+from placement.schedule.partition import partition
+from placement.schedule.verify import verify
 from placement.topology import DRIVER, Device, Topology
-from placement.verify import verify
 from tests.dataflow.oracle import Oracle
 
 

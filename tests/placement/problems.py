@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from itertools import pairwise
 
-from placement.search.files import parse
+from placement.placer.search.files import parse
 
 
 def answer(problem, seconds=1.0):

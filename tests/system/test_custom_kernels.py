@@ -9,7 +9,7 @@ import pytest
 
 import dataflow as df
 from dataflow.errors import InvalidArgumentError
-from dataflow.request import Request
+from dataflow.lowering.request import Request
 
 X = np.arange(15, dtype=np.float32).reshape(5, 3)
 SCALE = """

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import dataflow as df
-from tests.workers.actors.scripts import at_startup, run
-from workers.actors.steward import Steward
+from tests.workers.cluster.scripts import at_startup, run
+from workers.cluster.host_daemon import Steward
 
 # These modules have other code for those systems, so they load first.
 HIDING = """

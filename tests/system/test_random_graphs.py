@@ -8,9 +8,9 @@ import os
 import numpy as np
 import pytest
 
+from dataflow.ir.evaluator import evaluate_primitive
 from dataflow.passes import simplify
-from dataflow.reference import evaluate_primitive
-from placement.partition import partition
+from placement.schedule.partition import partition
 from tests.system.campaign.cases import check
 from tests.system.campaign.settings import Setting
 
@@ -25,7 +25,7 @@ def test_on_numpy_devices(seed):
 @pytest.mark.parametrize("seed", range(500, 500 + 10 * SCALE))
 def test_with_lean_schedules(seed, monkeypatch):
     monkeypatch.setattr(
-        "placement.place.partition", lambda *given, lean=True: partition(*given, lean=True)
+        "placement.placer.place.partition", lambda *given, lean=True: partition(*given, lean=True)
     )
     check("numpy", seed)
 

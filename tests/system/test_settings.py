@@ -1,4 +1,4 @@
-"""Where people run it from. `tests/workers/actors/test_processes.py` has plain scripts."""
+"""Where people run it from. `tests/workers/cluster/test_processes.py` has plain scripts."""
 
 import os
 import re

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from dataflow import dtypes
+from dataflow.core.shapes import TensorType
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
-from dataflow.shapes import TensorType
-from placement.kernel import Instruction, Kernel
-from placement.program import (
+from placement.fusion.kernel import Instruction, Kernel
+from placement.schedule.program import (
     Buffer,
     Commit,
     Edge,
@@ -23,7 +23,7 @@ from placement.program import (
     Send,
     Value,
 )
-from placement.schedule import Home, Schedule
+from placement.schedule.schedule import Home, Schedule
 from placement.topology import DRIVER
 from workers.driver import launch
 from workers.driver.runner import Runner

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from dataflow.errors import ResourceExhaustedError, UnavailableError
-from placement.kernel import Kernel
+from placement.fusion.kernel import Kernel
 
 # A block of device memory. Only the backend that made it looks inside.
 Memory: TypeAlias = Any

@@ -11,10 +11,10 @@ from contextlib import suppress
 import cachetools
 import pyopencl as cl
 
-from dataflow import switches
+from dataflow.support import switches
 from workers.backends import pocl_cache, pocl_threads
 from workers.backends.cache import DiskCache, Entry, cache_folder
-from workers.kernels.source import Definition, Target, program_source
+from workers.codegen.source import Definition, Target, program_source
 
 _REMEMBERED_FUNCTIONS = 4096
 _REMEMBERED_SOURCES = 256

@@ -18,7 +18,7 @@ from dataflow import dtypes
 from dataflow.dtypes import DType, to_array
 from dataflow.errors import BadTypeError, InvalidArgumentError
 from dataflow.primitives.custom import CustomKernel
-from placement.kernel import Kernel
+from placement.fusion.kernel import Kernel
 from workers.backends.base import Call
 
 _INTEGERS = {"char": 8, "short": 16, "int": 32, "long": 64}

@@ -18,11 +18,11 @@ from time import monotonic
 import numpy as np
 import pyopencl as cl
 
-from placement.kernel import Kernel
+from placement.fusion.kernel import Kernel
 from workers.backends import base
 from workers.backends.compiler import Compiler
-from workers.kernels.source import Definition
-from workers.patience import patience
+from workers.codegen.source import Definition
+from workers.support.patience import patience
 
 _BODY = "(global uint *count) { count[0] += 1; }\n"
 _NAME = f"health_{hashlib.sha256(_BODY.encode()).hexdigest()[:16]}"

@@ -7,13 +7,13 @@ from functools import partial
 
 import numpy as np
 
+from dataflow.core.shapes import TensorType
 from dataflow.errors import ResourceExhaustedError
+from dataflow.ir.evaluator import evaluate_primitive
 from dataflow.primitives.standalone import Standalone
-from dataflow.reference import evaluate_primitive
-from dataflow.shapes import TensorType
-from placement.kernel import Kernel
+from placement.fusion.kernel import Kernel
 from workers.backends.base import Call
-from workers.headroom import require_headroom
+from workers.support.headroom import require_headroom
 
 
 class NumpyBackend:

@@ -13,7 +13,7 @@ from functools import lru_cache, partial
 import numpy as np
 import pyopencl as cl
 
-from dataflow import dtypes, switches
+from dataflow import dtypes
 from dataflow.errors import (
     BadValueError,
     DataflowError,
@@ -21,16 +21,17 @@ from dataflow.errors import (
     UnavailableError,
     UnimplementedError,
 )
-from placement.kernel import Kernel
+from dataflow.support import switches
+from placement.fusion.kernel import Kernel
 from workers.backends import invokers
 from workers.backends.base import Call, DeviceLostError
 from workers.backends.compiler import Compiler
 from workers.backends.custom import bind_custom, custom_in
 from workers.backends.health import Health, abandon
-from workers.headroom import require_headroom
-from workers.kernels.generate import generate
-from workers.kernels.source import Definition, Stage, Target, program_source
-from workers.kernels.variants import Stages, Variants
+from workers.codegen.generate import generate
+from workers.codegen.source import Definition, Stage, Target, program_source
+from workers.codegen.variants import Stages, Variants
+from workers.support.headroom import require_headroom
 
 _DRIVERS = {"portable computing language": "pocl", "intel": "intel", "oclgrind": "oclgrind"}
 _ERRORS: dict[int, type[DataflowError]] = {

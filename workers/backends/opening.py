@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 
-from dataflow import system
 from dataflow.errors import UnavailableError
+from dataflow.support import system
 from workers.backends import pocl_threads
 from workers.backends.base import Backend
 from workers.backends.numpy import NumpyBackend
-from workers.discovery.survey import Hardware
-from workers.execution.worker import Settings
+from workers.devices.survey import Hardware
+from workers.runtime.worker import Settings
 
 # A CPU's work-item keeps up to 2 MiB there. This is what Linux usually gives.
 _STACK_BYTES = 8 << 20
@@ -21,8 +21,8 @@ def open_backend(hardware: Hardware, settings: Settings) -> Backend:
         return NumpyBackend()
     system.widen_stacks(_STACK_BYTES)
     # Drivers read their settings as they load, so OpenCL is imported no sooner than this.
-    from workers.backends.card import backend_for
-    from workers.discovery import probe
+    from workers.backends.gpu import backend_for
+    from workers.devices import probe
 
     usual = "gpu" if settings.simulated_gpu else None
     schedule = dict(settings.environment).get("DATAFLOW_SCHEDULE") or usual

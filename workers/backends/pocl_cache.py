@@ -4,7 +4,7 @@
                <function>/<variant>/*.so       its functions, as they are first launched
                ... <file>.<digest>.sha256      an empty file of ours beside each
 
-The folder is ours alone (`workers/discovery/folders.py`). PoCL runs whatever it finds there, so
+The folder is ours alone (`workers/devices/folders.py`). PoCL runs whatever it finds there, so
 before a program is built, each of its files that lacks the right digest is removed, and PoCL makes
 it again. PoCL's name for a program is not known beforehand, so it is found by its functions' names.
 """

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from dataflow import switches, system
+from dataflow.support import switches, system
 
 _NAME = b"dataflow-pocl"
 # Each thread's core. PoCL starts its threads once in a process.

@@ -16,17 +16,17 @@ import numpy as np
 import pyopencl as cl
 
 from dataflow import dtypes
+from dataflow.core.shapes import Shape, TensorType
 from dataflow.errors import DataflowError
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.window import Window
-from dataflow.shapes import Shape, TensorType
-from placement.kernel import Instruction, Kernel
+from placement.fusion.kernel import Instruction, Kernel
 from workers.backends.base import Call
 from workers.backends.opencl import OpenCLBackend, target_of
 from workers.backends.tuning import Rates
-from workers.kernels.contraction.gpu_blocks import Block, fitting_blocks
+from workers.codegen.gpu.tiles import Block, fitting_blocks
 
 # The commonest come first, in case the time runs out.
 KINDS = (

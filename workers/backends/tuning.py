@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 
-from dataflow import stored
 from dataflow.errors import DataflowError, NotFoundError
+from dataflow.support import stored
 from workers.backends.cache import cache_folder, write_whole
 
 if TYPE_CHECKING:

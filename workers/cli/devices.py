@@ -15,7 +15,7 @@ import dataflow
 from dataflow.errors import UnavailableError
 
 if TYPE_CHECKING:
-    from workers.discovery.hosts import Host
+    from workers.devices.hosts import Host
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,8 +29,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from workers.devices import describe, find_hosts
-    from workers.discovery.verdicts import failure
+    from workers.devices.selection import describe, find_hosts
+    from workers.devices.verdicts import failure
 
     hosts = find_hosts(arguments.address, afresh=True, retest=arguments.check)
     if arguments.json:
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _records(host: Host, with_checks: bool) -> Iterator[dict[str, Any]]:
     """With checks, a device that a Session would not be offered is listed too, with no name."""
-    from workers.devices import DeviceInfo, offered
+    from workers.devices.selection import DeviceInfo, offered
 
     named = {seat.hardware: DeviceInfo._of(seat) for seat in offered(host)}
     verdicts = host.survey.verdicts
@@ -76,8 +76,8 @@ def _report(hosts: Sequence[Host]) -> Iterator[str]:
 
 
 def _notes(host: Host) -> Iterator[str]:
-    from workers.devices import describe
-    from workers.discovery.survey import INSTALL_ADVICE
+    from workers.devices.selection import describe
+    from workers.devices.survey import INSTALL_ADVICE
 
     where = f" on {host.name}" if host.node else ""
     if host.fault:

@@ -18,8 +18,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from dataflow import stored
-    from placement.search.files import parse
+    from dataflow.support import stored
+    from placement.placer.search.files import parse
 
     if not 0 <= arguments.seconds < math.inf:
         raise InvalidArgumentError(f"--seconds is a number from 0 up, not {arguments.seconds}.")

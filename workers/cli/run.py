@@ -16,8 +16,8 @@ import numpy as np
 
 import dataflow as df
 from dataflow.errors import DataLossError, InvalidArgumentError, UnavailableError
-from dataflow.stored import reading
-from dataflow.writing import replacing
+from dataflow.support.stored import reading
+from dataflow.support.writing import replacing
 
 # What NumPy, and the zipfile module under it, raise on a damaged file.
 _DAMAGE = (

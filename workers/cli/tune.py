@@ -43,12 +43,12 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _gpus() -> list[cl.Device]:
-    from workers.discovery import libraries, survey
+    from workers.devices import libraries, survey
 
     cards = survey.survey(afresh=True).of_kind("GPU")
     # OpenCL's loader reads its settings as it starts.
     libraries.expose()
-    from workers.discovery import probe
+    from workers.devices import probe
 
     return [device for x in cards if (device := probe.find(x.identity, x.version))]
 

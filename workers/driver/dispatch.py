@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from dataflow import switches
-from dataflow.course import Courses, Run
-from dataflow.graph import Graph
-from dataflow.passes.segment import Crossing, Segment
-from dataflow.request import Request
+from dataflow.core.graph import Graph
+from dataflow.lowering.request import Request
+from dataflow.lowering.segment import Crossing, Segment
+from dataflow.lowering.segment_cache import Courses, Run
+from dataflow.support import switches
 from placement.plan import Plan
 from placement.strategies.base import Strategy
 from placement.strategies.mirrored import MirroredStrategy
 from workers.driver import recovery
+from workers.driver.device_set import Seating
 from workers.driver.initialiser import Initialiser
 from workers.driver.recorder import Recorder
-from workers.driver.seating import Seating
 from workers.driver.segments import Segments
 from workers.planning.outline import outline
 

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from dataflow import switches, system
 from dataflow.errors import ResourceExhaustedError, UnavailableError
+from dataflow.support import switches, system
 from placement.topology import Topology
-from workers.actors import cluster, private_ray
-from workers.devices import Seat
+from workers.cluster import connection, private_ray
+from workers.devices.selection import Seat
 from workers.driver import launch
-from workers.driver.crew import Crew
+from workers.driver.worker_group import Crew
 from workers.planning.links import calibrated, nominal
 from workers.transport.base import DriverTransport
 
@@ -37,7 +37,7 @@ class Hosting:
                 "This process is a fork of one that had opened a Session, so it cannot open one. "
                 "Use multiprocessing's 'spawn' method, or fork before the first Session."
             )
-        return self._uses_ray() and cluster.join_if_shared(self.address)
+        return self._uses_ray() and connection.join_if_shared(self.address)
 
     def launch(self, seats: Sequence[Seat]) -> tuple[Crew, DriverTransport]:
         try:

@@ -10,10 +10,10 @@ from itertools import count
 
 import numpy as np
 
-from dataflow.carried import Held
-from dataflow.graph import Graph
-from dataflow.initial import initial_value
-from dataflow.request import Request
+from dataflow.core.graph import Graph
+from dataflow.lowering.initial_values import initial_value
+from dataflow.lowering.live_values import Held
+from dataflow.lowering.request import Request
 from workers.driver.variables import Variables
 
 

@@ -9,20 +9,20 @@ from contextlib import ExitStack
 from functools import cache, lru_cache, partial
 from typing import Any
 
-from dataflow import switches
 from dataflow.errors import UnavailableError
+from dataflow.support import switches
 from placement.topology import DRIVER
-from workers.actors import cluster
 from workers.backends.base import Backend
 from workers.backends.opening import open_backend
-from workers.devices import Seat
-from workers.discovery import cores as host_cores
-from workers.discovery import libraries
-from workers.discovery.survey import Hardware
+from workers.cluster import connection
+from workers.devices import cores as host_cores
+from workers.devices import libraries
+from workers.devices.selection import Seat
+from workers.devices.survey import Hardware
 from workers.driver import watch
-from workers.driver.crew import Crew, warn
-from workers.execution.worker import Settings, Worker
-from workers.patience import patience
+from workers.driver.worker_group import Crew, warn
+from workers.runtime.worker import Settings, Worker
+from workers.support.patience import patience
 from workers.transport import one_host
 from workers.transport.base import DriverTransport
 from workers.transport.shared import Spins
@@ -36,8 +36,8 @@ def on_ray(
 ) -> tuple[Crew, DriverTransport]:
     # A bad setting is refused before anything starts.
     patience()
-    cluster.join(address)
-    from workers.actors import pool, remote
+    connection.join(address)
+    from workers.cluster import pool, remote
     from workers.transport.object_store import StoreDriverEnd
 
     here, launches = remote.here(), 1
@@ -72,7 +72,7 @@ def on_ray(
 
 
 def _mesh(crew: Crew, seats: Sequence[Seat], here: str) -> DriverTransport:
-    from workers.actors import fleet
+    from workers.cluster import fleet
     from workers.transport.mesh import MeshDriverEnd
 
     hosts = {DRIVER: here} | {device: seat.node for device, seat in enumerate(seats)}

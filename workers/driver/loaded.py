@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from placement.program import Edge
-from placement.schedule import Schedule
+from placement.schedule.program import Edge
+from placement.schedule.schedule import Schedule
 from placement.topology import DRIVER
-from workers.execution.assignment import Assignment
+from workers.runtime.assignment import Assignment
 from workers.transport.base import Cargo, Transport
 
 

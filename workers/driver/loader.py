@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection
 from time import monotonic
 
 from dataflow.errors import ResourceExhaustedError
-from placement.schedule import Schedule
-from workers.driver.crew import Crew
+from placement.schedule.schedule import Schedule
 from workers.driver.loaded import Loaded
 from workers.driver.variables import Variables
-from workers.headroom import TO_SEND, require_headroom
+from workers.driver.worker_group import Crew
+from workers.support.headroom import TO_SEND, require_headroom
 from workers.transport.base import Transport
 
 # Enough for training, evaluation and a few batch sizes of each. Temporaries are shared among them.

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dataflow.errors import DeadlineExceededError, UnavailableError
-from placement.schedule import Schedule
+from placement.schedule.schedule import Schedule
 from workers.driver.loaded import Loaded
 from workers.transport.base import DONE, FAILED
 

@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 
 from dataflow.errors import DataflowError
-from dataflow.passes.segment import Segment
-from dataflow.request import Request
+from dataflow.lowering.request import Request
+from dataflow.lowering.segment import Segment
 from placement.dashboard.records import KEPT_SAMPLES, Timing
 from placement.dashboard.writer import LogWriter
 from placement.plan import Plan
-from placement.program import Launch
+from placement.schedule.program import Launch
 from workers.driver.runner import Runner
 from workers.driver.sampling import Sample, Sampler
 

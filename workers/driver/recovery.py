@@ -16,10 +16,10 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from dataflow.errors import DataflowError, ResourceExhaustedError, UnavailableError
-from workers.driver.crew import listed, warn
+from workers.driver.device_set import Seating
 from workers.driver.runner import Runner
-from workers.driver.seating import Seating
 from workers.driver.watch import LOST
+from workers.driver.worker_group import listed, warn
 
 T = TypeVar("T")
 # The variables that are lost, and the fetches of the run in doubt if it committed.

@@ -15,13 +15,13 @@ from time import monotonic
 import numpy as np
 
 from dataflow.errors import ResourceExhaustedError, UnavailableError
-from placement.schedule import Quorum, Schedule
-from workers.driver.crew import Crew
+from placement.schedule.schedule import Quorum, Schedule
 from workers.driver.loaded import Loaded
 from workers.driver.loader import Loader
 from workers.driver.overlap import Overlapper
 from workers.driver.unawaited import Unawaited
 from workers.driver.variables import Initial, Variables
+from workers.driver.worker_group import Crew
 from workers.transport.base import (
     ABSENT,
     CANCEL,

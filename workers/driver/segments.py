@@ -12,17 +12,17 @@ from typing import Any, TypeVar
 import cloudpickle
 import numpy as np
 
-from dataflow.carried import Held
-from dataflow.course import Run
+from dataflow.core.tensor import Operation
 from dataflow.errors import BadTypeError, DeadlineExceededError, UnavailableError
 from dataflow.flow.closures import immutable_closure, names_a_host
-from dataflow.passes.segment import Segment
+from dataflow.lowering.live_values import Held
+from dataflow.lowering.segment import Segment
+from dataflow.lowering.segment_cache import Run
 from dataflow.primitives.flow import Call
-from dataflow.tensor import Operation
 from placement.plan import Plan
-from workers.driver.crew import Crew
+from workers.driver.device_set import Seating
 from workers.driver.launch import LocalHandle
-from workers.driver.seating import Seating
+from workers.driver.worker_group import Crew
 
 T = TypeVar("T")
 

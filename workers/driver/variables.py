@@ -14,13 +14,13 @@ from typing import TypeAlias
 
 import numpy as np
 
+from dataflow.core.shapes import TensorType
 from dataflow.errors import ResourceExhaustedError, UnavailableError
-from dataflow.shapes import TensorType
-from placement.schedule import Copy, Home, Schedule
-from workers.driver.crew import Crew, listed
-from workers.execution.memory import Key, key_of
-from workers.headroom import TO_SEND, require_headroom
-from workers.interrupts import uninterrupted
+from placement.schedule.schedule import Copy, Home, Schedule
+from workers.driver.worker_group import Crew, listed
+from workers.runtime.memory import Key, key_of
+from workers.support.headroom import TO_SEND, require_headroom
+from workers.support.interrupts import uninterrupted
 
 # Gives a variable's first value, from its name and a way to read the other variables.
 Initial: TypeAlias = Callable[[str, Callable[[str], np.ndarray]], np.ndarray]

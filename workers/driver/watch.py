@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from placement.program import Edge
+from placement.schedule.program import Edge
 from workers.backends.base import DeviceLostError
-from workers.patience import patience
+from workers.support.patience import patience
 
 if TYPE_CHECKING:
-    from workers.driver.crew import Handle
-    from workers.execution.tenant import Status
+    from workers.driver.worker_group import Handle
+    from workers.runtime.worker_session import Status
 
 # A wait that is shorter than this costs no call.
 TICK_SECONDS = 0.5

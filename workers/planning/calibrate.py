@@ -20,11 +20,12 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 import msgspec
 
-from dataflow import __version__, switches
+from dataflow import __version__
+from dataflow.support import switches
 from placement.topology import Rates, Topology
 from workers.backends.cache import cache_folder
-from workers.devices import Seat
-from workers.driver.crew import Crew
+from workers.devices.selection import Seat
+from workers.driver.worker_group import Crew
 from workers.planning import probes
 from workers.transport.base import DriverTransport
 

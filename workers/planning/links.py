@@ -14,10 +14,10 @@ from dataclasses import replace
 import numpy as np
 
 import dataflow as df
-from dataflow import switches
-from placement.simulate import simulate
+from dataflow.support import switches
+from placement.cost.simulate import simulate
 from placement.topology import DRIVER, Link, Topology
-from workers.devices import Seat
+from workers.devices.selection import Seat
 from workers.planning import calibrate
 from workers.planning.probes import Bench
 

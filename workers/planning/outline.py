@@ -13,16 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from dataflow.course import Run
+from dataflow.core.origin import Origin
+from dataflow.core.shapes import TensorType
+from dataflow.core.tensor import Operation
 from dataflow.dtypes import string
 from dataflow.errors import BadValueError, DataflowError
 from dataflow.flow.closures import immutable_closure, names_a_host
-from dataflow.origin import Origin
-from dataflow.passes.instructions import Choose, Compute, Invoke, Register, Settle, Test
-from dataflow.passes.segment import Segment
+from dataflow.lowering.instructions import Choose, Compute, Invoke, Register, Settle, Test
+from dataflow.lowering.segment import Segment
+from dataflow.lowering.segment_cache import Run
 from dataflow.primitives.flow import Call
-from dataflow.shapes import TensorType
-from dataflow.tensor import Operation
 from placement.plan import Plan
 from placement.segmented import Part, SegmentedPlan
 from workers.planning.plans import Plans

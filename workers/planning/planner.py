@@ -10,16 +10,16 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
-from dataflow import switches
+from dataflow.core.origin import users_line
 from dataflow.errors import ResourceExhaustedError
-from dataflow.ir import Computation
-from dataflow.origin import users_line
-from placement.advice import advice
+from dataflow.ir.nodes import Computation
+from dataflow.support import switches
+from placement.cost.refine import corrected, paced
+from placement.cost.simulate import simulate
+from placement.explain.advice import advice
 from placement.pipeline import Options, make_plan
+from placement.placer.residence import Claims, Residence
 from placement.plan import Plan
-from placement.refine import corrected, paced
-from placement.residence import Claims, Residence
-from placement.simulate import simulate
 from placement.topology import Topology
 from workers.driver.sampling import Sample
 from workers.driver.variables import Variables

@@ -7,13 +7,14 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from dataflow import dtypes, switches
-from dataflow.course import are_too_many
-from dataflow.ir import Computation, Node
-from dataflow.passes.segment import Segment
-from dataflow.shapes import TensorType
-from dataflow.tensor import Operation
-from placement.constraints import resolve
+from dataflow import dtypes
+from dataflow.core.shapes import TensorType
+from dataflow.core.tensor import Operation
+from dataflow.ir.nodes import Computation, Node
+from dataflow.lowering.segment import Segment
+from dataflow.lowering.segment_cache import are_too_many
+from dataflow.support import switches
+from placement.placer.constraints import resolve
 from placement.plan import Plan
 from workers.driver.sampling import Sample
 from workers.driver.variables import Variables

@@ -18,16 +18,16 @@ from typing import Any
 import numpy as np
 
 import dataflow as df
-from dataflow.request import Request
-from placement.cost import launch_work
+from dataflow.lowering.request import Request
+from placement.cost.simulate import simulate
+from placement.cost.work import launch_work
 from placement.pipeline import Options, make_plan
-from placement.program import Launch, Step
-from placement.schedule import Schedule
-from placement.simulate import simulate
+from placement.schedule.program import Launch, Step
+from placement.schedule.schedule import Schedule
 from placement.topology import DriverCosts, Link, Rates, Topology
-from workers.driver.crew import Crew
 from workers.driver.initialiser import Initialiser
 from workers.driver.runner import Runner
+from workers.driver.worker_group import Crew
 from workers.transport.base import DriverTransport
 
 _ROUNDS = 9

@@ -21,7 +21,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from dataflow.errors import ResourceExhaustedError
-from placement.program import Edge
+from placement.schedule.program import Edge
 
 # Plain integers and tuples, since every step packs and compares them.
 START = 0  # run the plan `subject`

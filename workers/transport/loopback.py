@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from dataflow import system
-from placement.program import Edge
+from dataflow.support import system
+from placement.schedule.program import Edge
 from placement.topology import DRIVER
 from workers.transport.base import GONE, NO_CARGO, Call, Message, Slots
 from workers.transport.wire import Wire

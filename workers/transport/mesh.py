@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from placement.program import Edge
+from placement.schedule.program import Edge
 from placement.topology import DRIVER
 from workers.transport.base import Call, Cargo, Message
 from workers.transport.shared import SharedDriverEnd, SharedTicket, SharedWorkerEnd

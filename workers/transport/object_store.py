@@ -19,12 +19,12 @@ from typing import Any
 
 import ray
 
-from dataflow import system
+from dataflow.support import system
 from placement.topology import DRIVER
-from workers.actors import private_ray
-from workers.actors.remote import job, translated
+from workers.cluster import private_ray
+from workers.cluster.remote import job, translated
 from workers.driver.watch import WorkerDied
-from workers.interrupts import uninterrupted
+from workers.support.interrupts import uninterrupted
 from workers.transport.base import GONE, NO_CARGO, Cargo, Message, Slots
 
 

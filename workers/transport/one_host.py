@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from dataflow import system
+from dataflow.support import system
 from workers.transport.base import Call, DriverTransport
 from workers.transport.shared import SharedDriverEnd, Spins
 

@@ -27,8 +27,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dataflow import system
-from placement.program import Edge
+from dataflow.support import system
+from placement.schedule.program import Edge
 from placement.topology import DRIVER
 from workers.transport.base import GONE, NO_CARGO, Cargo, Message, Slots
 

@@ -27,7 +27,7 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from dataflow.errors import BadValueError
-from placement.program import Edge
+from placement.schedule.program import Edge
 from placement.topology import DRIVER
 from workers.transport.base import (
     ABSENT,

@@ -13,12 +13,12 @@ from functools import cached_property
 from itertools import islice, takewhile
 from pathlib import Path
 
-from dataflow import stored
 from dataflow.data import text_files
 from dataflow.data.tables import records
 from dataflow.data.tables.notation import is_number, is_text, kind_of
 from dataflow.data.tables.records import Table
 from dataflow.errors import BadValueError, InvalidArgumentError
+from dataflow.support import stored
 
 _DELIMITERS = ",;\t|"
 # The lines that are looked at, besides comments and blank ones, and the most comments.

@@ -19,9 +19,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from dataflow import limits
 from dataflow.data import text_files
 from dataflow.errors import InvalidArgumentError
+from dataflow.support import limits
 
 # Characters in a block. Each column of each block costs about as much as a thousand fields.
 _LEAST, _PER_COLUMN, _MOST = 1 << 20, 1 << 14, 1 << 23

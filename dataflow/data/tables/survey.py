@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dataflow import nest, stored
+from dataflow.core.shapes import TensorType
 from dataflow.data import blocks
 from dataflow.data.functions import Count
 from dataflow.data.pipe import Element, Pipe
@@ -19,7 +19,7 @@ from dataflow.data.tables.columns import Column, Field
 from dataflow.data.tables.records import Block, Table
 from dataflow.errors import BadValueError, InvalidArgumentError
 from dataflow.ops.sizes import as_int
-from dataflow.shapes import TensorType
+from dataflow.support import nest, stored
 
 # What pandas calls an index that it has read back as a column.
 _INDEX = re.compile(r"Unnamed: 0(\.[0-9]+)*")

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from dataflow.builder import Builder
+from dataflow.core.shapes import Size
 from dataflow.image.resizing import Taps
+from dataflow.ir.builder import Builder
 from dataflow.onnx.exporting.movement import padded, placed, sliced
 from dataflow.onnx.exporting.table import rule, working
 from dataflow.onnx.exporting.writer import UnexportableError, Value, Writer
@@ -18,7 +19,6 @@ from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
 from dataflow.primitives.movement import WHOLE, Span
 from dataflow.primitives.pooling import Pool, Pooling, PoolTake, PoolWinner, Unpool
 from dataflow.primitives.window import Window
-from dataflow.shapes import Size
 
 _CHANNELS_FIRST, _CHANNELS_LAST, _FILTERS = (0, 3, 1, 2), (0, 2, 3, 1), (3, 2, 0, 1)
 _NONE = (0, 0)

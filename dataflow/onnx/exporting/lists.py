@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from dataflow.core.shapes import Size
 from dataflow.onnx.exporting.movement import padded, shape_of, sliced
 from dataflow.onnx.exporting.table import rule
 from dataflow.onnx.exporting.writer import UnexportableError, Value, Writer
 from dataflow.primitives import lists
-from dataflow.shapes import Size
 
 
 def _at_least(items: Value, count: Size, row_shape: Value | None) -> Value:

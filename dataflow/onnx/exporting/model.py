@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from dataflow.core.tensor import Tensor
 from dataflow.errors import (
     BadTypeError,
     BadValueError,
@@ -24,8 +25,7 @@ from dataflow.errors import (
 from dataflow.onnx.exporting.walk import Walk
 from dataflow.onnx.exporting.writer import OPSET, Value, Writer, element_type
 from dataflow.primitives.lists import ListType
-from dataflow.tensor import Tensor
-from dataflow.writing import replacing
+from dataflow.support.writing import replacing
 
 # A protocol buffer holds less than 2 GiB. The rest is room for the nodes.
 _MOST_INSIDE = (2 << 30) - (64 << 20)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dataflow.core.shapes import Size
 from dataflow.onnx.exporting.indexing import scattered
 from dataflow.onnx.exporting.table import rule, working
 from dataflow.onnx.exporting.writer import UnexportableError, Value, Writer
@@ -17,7 +18,6 @@ from dataflow.primitives.axes import AxesLast, HasAxes
 from dataflow.primitives.bounds import HasPosition
 from dataflow.primitives.movement import WHOLE, Span
 from dataflow.primitives.sources import Iota
-from dataflow.shapes import Size
 
 _END = np.iinfo(np.int64).max
 

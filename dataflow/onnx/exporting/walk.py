@@ -12,12 +12,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from dataflow.core.tensor import Operation, Tensor
 from dataflow.errors import BadValueError
+from dataflow.ir.evaluator import evaluate_primitive
+from dataflow.lowering.flatten import needed
 from dataflow.onnx.exporting import arithmetic, images, lists, movement  # noqa: F401
 from dataflow.onnx.exporting.indexing import gathered
 from dataflow.onnx.exporting.table import RULES
 from dataflow.onnx.exporting.writer import UnexportableError, Value, Writer
-from dataflow.passes.code import needed
 from dataflow.primitives import flow
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import CheckRange, Read
@@ -27,8 +29,6 @@ from dataflow.primitives.lists import ListType, Unstack
 from dataflow.primitives.movement import Movement, SizeOf
 from dataflow.primitives.sources import Constant
 from dataflow.primitives.state import Assign, Placeholder, ReadAfter, ReadLatest
-from dataflow.reference import evaluate_primitive
-from dataflow.tensor import Operation, Tensor
 
 _LARGEST_FOLDED = 16
 

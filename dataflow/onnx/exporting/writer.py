@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from dataflow.core.shapes import Shape, Size
 from dataflow.errors import BadValueError
-from dataflow.shapes import Shape, Size
 
 OPSET = 21
 _PREDICATES = {"Equal", "Less", "LessOrEqual", "IsNaN", "IsInf"}

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Literal
 
 import dataflow as df
+from dataflow.core.shapes import normal_axis
+from dataflow.core.tensor import Tensor
 from dataflow.onnx.node import Node
 from dataflow.onnx.ops.shapes import flatten
 from dataflow.onnx.registry import converts
@@ -13,8 +15,6 @@ from dataflow.ops.precision import as_type, widened
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.elementwise import select
 from dataflow.primitives.movement import ReshapeLike, sizes_of
-from dataflow.shapes import normal_axis
-from dataflow.tensor import Tensor
 
 
 @converts("Relu")

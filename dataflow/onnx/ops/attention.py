@@ -7,17 +7,17 @@ from functools import reduce
 from typing import Literal
 
 import dataflow as df
+from dataflow.core.shapes import Size
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.nn.attention import attention_weights
 from dataflow.onnx.ops.normalization import StashType
 from dataflow.onnx.registry import converts
-from dataflow.ops.positions import counted, merged, swapped
+from dataflow.ops.indexing.positions import counted, merged, swapped
 from dataflow.ops.precision import as_type, widened
 from dataflow.primitives.elementwise import logical_and, select
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Reshape, sizes_of
-from dataflow.shapes import Size
-from dataflow.tensor import Tensor
 
 
 def _in_heads(x: Tensor, heads: int | None) -> Tensor:

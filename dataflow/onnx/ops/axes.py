@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import dataflow as df
+from dataflow.core.shapes import Size, normal_axis
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.onnx.known import entries
-from dataflow.ops.positions import as_position
+from dataflow.ops.indexing.positions import as_position
 from dataflow.primitives.axes import AxesLast, HasAxes, are_known, normal_axes
-from dataflow.shapes import Size, normal_axis
-from dataflow.tensor import Tensor
 
 # An attribute, an input, or neither.
 Listed = Tensor | Sequence[int] | None

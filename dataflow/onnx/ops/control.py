@@ -9,6 +9,8 @@ from typing import Any
 import onnx
 
 import dataflow as df
+from dataflow.core.shapes import Shape, Size, normal_axis
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.flow.bodies import LoopBuilder, for_user, passed_out
 from dataflow.flow.functional import iterate
@@ -18,12 +20,10 @@ from dataflow.onnx.ops.sequences import Series, either_shape
 from dataflow.onnx.ops.windows import Ints, per_axis
 from dataflow.onnx.registry import converts
 from dataflow.onnx.types import UnsupportedError
-from dataflow.ops.positions import as_position
+from dataflow.ops.indexing.positions import as_position
 from dataflow.ops.sizes import larger
 from dataflow.primitives import lists
 from dataflow.primitives.movement import Reshape
-from dataflow.shapes import Shape, Size, normal_axis
-from dataflow.tensor import Tensor
 
 Value = Tensor | Series
 # A tensor's shape, or the shapes of a sequence's elements.

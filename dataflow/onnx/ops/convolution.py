@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 
 import dataflow as df
+from dataflow.core.shapes import merge
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.nn.convolutions import convolved, transposed
 from dataflow.onnx.known import entries
@@ -19,15 +21,13 @@ from dataflow.onnx.ops.windows import (
     spatial_sizes,
 )
 from dataflow.onnx.registry import converts
-from dataflow.ops.positions import counted
+from dataflow.ops.indexing.positions import counted
 from dataflow.ops.precision import as_type
 from dataflow.ops.sizes import larger
 from dataflow.primitives.axes import are_known
 from dataflow.primitives.indexing import ScatterAdd
 from dataflow.primitives.movement import WHOLE, Reshape, Slice, Transpose, sizes_of
 from dataflow.primitives.shaping import provided_equal
-from dataflow.shapes import merge
-from dataflow.tensor import Tensor
 
 
 def _taps_first(filters: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 import dataflow as df
+from dataflow.core.tensor import Tensor
 from dataflow.dtypes import DType
 from dataflow.onnx.known import value_of
 from dataflow.onnx.registry import converts
@@ -17,7 +18,6 @@ from dataflow.onnx.types import UnsupportedError
 from dataflow.ops.precision import as_type, widened
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.elementwise import Bitcast, Select, select
-from dataflow.tensor import Tensor
 
 
 def _plain(build: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -7,11 +7,20 @@ from typing import Literal
 import numpy as np
 
 import dataflow as df
+from dataflow.core.shapes import Size, normal_axis
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.onnx.known import value_of
 from dataflow.onnx.registry import converts
 from dataflow.ops.control import checked
-from dataflow.ops.positions import as_position, coordinates_in, counted, merged, swapped, wide
+from dataflow.ops.indexing.positions import (
+    as_position,
+    coordinates_in,
+    counted,
+    merged,
+    swapped,
+    wide,
+)
 from dataflow.ops.precision import as_type
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.bounds import CheckWithin
@@ -19,8 +28,6 @@ from dataflow.primitives.elementwise import Function, select
 from dataflow.primitives.indexing import Gather, Scatter
 from dataflow.primitives.movement import Reshape, SizeOf, Slice, sizes_of, spans_along
 from dataflow.primitives.shaping import SameShape, Squeeze
-from dataflow.shapes import Size, normal_axis
-from dataflow.tensor import Tensor
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _COMBINED: dict[str, Function | None] = {

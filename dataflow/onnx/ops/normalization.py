@@ -7,6 +7,9 @@ from functools import reduce
 from typing import Literal
 
 import dataflow as df
+from dataflow.core.shapes import normal_axis
+from dataflow.core.tensor import Tensor
+from dataflow.core.variables import Variable
 from dataflow.layers.base import by_phase
 from dataflow.onnx.known import unrolled
 from dataflow.onnx.node import Node
@@ -17,11 +20,8 @@ from dataflow.ops.precision import as_type, widened
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.elementwise import select
 from dataflow.primitives.movement import Reshape, ReshapeLike, SizeOf, Slice, sizes_of, spans_along
-from dataflow.shapes import normal_axis
-from dataflow.tensor import Tensor
 from dataflow.train.optimizer import beside
 from dataflow.train.statistics import update_when_trained
-from dataflow.variables import Variable
 
 # The codes of the types that statistics may be asked for in: float, float16, double and bfloat16.
 StashType = Literal[1, 10, 11, 16]

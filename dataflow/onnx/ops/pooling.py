@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Literal
 
 import dataflow as df
+from dataflow.core.tensor import Tensor
 from dataflow.nn.pooling import combined
 from dataflow.onnx.known import entries
 from dataflow.onnx.node import Node
@@ -31,7 +32,6 @@ from dataflow.primitives.indexing import Scatter
 from dataflow.primitives.movement import WHOLE, Reshape, Slice, sizes_of
 from dataflow.primitives.reduction import identity_of
 from dataflow.primitives.sources import Iota
-from dataflow.tensor import Tensor
 
 
 def _pooled(images: Tensor, windows: Windows, combine: Function) -> Tensor:

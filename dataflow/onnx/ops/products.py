@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataflow as df
+from dataflow.core.tensor import Tensor
 from dataflow.onnx.registry import converts
-from dataflow.ops.positions import as_position, counted
+from dataflow.ops.indexing.positions import as_position, counted
 from dataflow.ops.precision import as_type, widened
 from dataflow.primitives.elementwise import select
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.movement import sizes_of
 from dataflow.primitives.shaping import BroadcastLike, ExpandDims, Squeeze
-from dataflow.tensor import Tensor
 
 
 @converts("MatMul")

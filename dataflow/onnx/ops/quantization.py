@@ -5,18 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 import dataflow as df
+from dataflow.core.shapes import normal_axis
+from dataflow.core.tensor import Tensor
 from dataflow.dtypes import DType
 from dataflow.onnx.ops.convolution import conv
 from dataflow.onnx.ops.products import matmul
 from dataflow.onnx.ops.windows import AutoPad, Ints
 from dataflow.onnx.registry import converts
-from dataflow.ops.positions import counted
+from dataflow.ops.indexing.positions import counted
 from dataflow.ops.precision import as_type, widened
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.movement import Reshape, sizes_of
-from dataflow.shapes import normal_axis
-from dataflow.tensor import Tensor
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:

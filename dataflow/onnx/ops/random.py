@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 import dataflow as df
+from dataflow.core.shapes import Size
+from dataflow.core.tensor import Tensor
 from dataflow.dtypes import DType
 from dataflow.layers.base import by_phase
 from dataflow.onnx.known import value_of
@@ -16,8 +18,6 @@ from dataflow.onnx.types import UnsupportedError
 from dataflow.ops.precision import as_type, widened
 from dataflow.primitives.elementwise import select
 from dataflow.primitives.movement import Reshape, sizes_of
-from dataflow.shapes import Size
-from dataflow.tensor import Tensor
 
 
 def _seed(seed: float | None) -> int | None:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Literal
 
 import dataflow as df
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.flow.functional import iterate
 from dataflow.onnx.node import Node
@@ -15,11 +16,10 @@ from dataflow.onnx.ops.activations import elu, hard_sigmoid
 from dataflow.onnx.registry import converts
 from dataflow.onnx.types import UnsupportedError
 from dataflow.ops.control import checked
-from dataflow.ops.positions import counted, swapped, wide
+from dataflow.ops.indexing.positions import counted, swapped, wide
 from dataflow.primitives.boundary import CheckRange
 from dataflow.primitives.elementwise import select
 from dataflow.primitives.movement import sizes_of
-from dataflow.tensor import Tensor
 
 Activation = Callable[[Tensor], Tensor]
 Floats = Sequence[float]

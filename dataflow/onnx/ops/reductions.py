@@ -6,18 +6,18 @@ from collections.abc import Callable
 from typing import Any
 
 import dataflow as df
+from dataflow.core.shapes import normal_axis
+from dataflow.core.tensor import Tensor
 from dataflow.onnx.known import entry
 from dataflow.onnx.ops.axes import along, listed
 from dataflow.onnx.registry import converts
-from dataflow.ops.positions import swapped, wide
+from dataflow.ops.indexing.positions import swapped, wide
 from dataflow.ops.precision import as_type, widened
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.axes import AxesLast, are_known
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.movement import SizeOf
 from dataflow.primitives.sorting import ArgSort
-from dataflow.shapes import normal_axis
-from dataflow.tensor import Tensor
 
 # From a tensor, its axes or None for all, and whether to keep them.
 Reduction = Callable[[Tensor, Any, bool], Tensor]

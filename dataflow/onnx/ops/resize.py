@@ -12,18 +12,18 @@ from functools import partial, reduce
 from typing import Any, Literal
 
 import dataflow as df
+from dataflow.core.shapes import Size, known, replaced
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.onnx.known import entries, entry, length_of, value_of, with_length
 from dataflow.onnx.registry import converts
-from dataflow.ops.positions import as_position, counted, wide
+from dataflow.ops.indexing.positions import as_position, counted, wide
 from dataflow.ops.precision import as_type, widened
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.axes import normal_axes
 from dataflow.primitives.elementwise import select
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.movement import Reshape, sizes_of
-from dataflow.shapes import Size, known, replaced
-from dataflow.tensor import Tensor
 
 _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "round_prefer_floor": lambda x: each.ceil(x - 0.5),

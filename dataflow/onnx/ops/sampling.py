@@ -7,21 +7,21 @@ from collections.abc import Sequence
 from typing import Literal
 
 import dataflow as df
+from dataflow.core.shapes import Size
+from dataflow.core.tensor import Tensor
 from dataflow.onnx.known import entries, entry
 from dataflow.onnx.ops.convolution import taps_of
 from dataflow.onnx.ops.resize import cubic
 from dataflow.onnx.ops.windows import Ints, Windows
 from dataflow.onnx.registry import converts
 from dataflow.ops.control import checked
-from dataflow.ops.positions import as_position, counted, merged, swapped, wide
+from dataflow.ops.indexing.positions import as_position, counted, merged, swapped, wide
 from dataflow.ops.precision import as_type, widened
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.boundary import CheckRange
 from dataflow.primitives.elementwise import select
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.movement import Reshape, sizes_of
-from dataflow.shapes import Size
-from dataflow.tensor import Tensor
 
 # The pixels that positions along one axis read, and their weights, both along a new last axis.
 Taps = tuple[Tensor, Tensor]

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 
 import dataflow as df
+from dataflow.core.shapes import Size, normal_axis
+from dataflow.core.tensor import Tensor
 from dataflow.onnx.known import entry, unrolled
 from dataflow.onnx.registry import converts
 from dataflow.onnx.types import UnsupportedError
 from dataflow.ops.control import checked
-from dataflow.ops.positions import as_position, counted, merged, wide
+from dataflow.ops.indexing.positions import as_position, counted, merged, wide
 from dataflow.ops.precision import as_type
 from dataflow.ops.sizes import smaller
 from dataflow.primitives import elementwise as each
@@ -18,8 +20,6 @@ from dataflow.primitives.elementwise import select
 from dataflow.primitives.indexing import Gather, ScatterAdd
 from dataflow.primitives.movement import Reshape, sizes_of
 from dataflow.primitives.sorting import ArgSort, Search
-from dataflow.shapes import Size, normal_axis
-from dataflow.tensor import Tensor
 
 
 def _flat(x: Tensor) -> Tensor:

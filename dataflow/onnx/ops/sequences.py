@@ -11,6 +11,8 @@ from functools import reduce
 from typing import Any
 
 import dataflow as df
+from dataflow.core.shapes import Shape, Size, TensorType, normal_axis
+from dataflow.core.tensor import Tensor
 from dataflow.dtypes import DType
 from dataflow.errors import BadValueError
 from dataflow.flow.bodies import LoopBuilder, for_user
@@ -19,11 +21,9 @@ from dataflow.onnx.ops.axes import choose
 from dataflow.onnx.ops.shapes import pieces
 from dataflow.onnx.registry import converts
 from dataflow.onnx.types import UnsupportedError
-from dataflow.ops.positions import as_position, swapped
+from dataflow.ops.indexing.positions import as_position, swapped
 from dataflow.primitives import lists
 from dataflow.primitives.movement import sizes_of
-from dataflow.shapes import Shape, Size, TensorType, normal_axis
-from dataflow.tensor import Tensor
 
 
 def either_shape(a: Shape, b: Shape) -> Shape:

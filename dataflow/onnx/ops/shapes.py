@@ -10,6 +10,8 @@ from typing import Any, Literal
 import numpy as np
 
 import dataflow as df
+from dataflow.core.shapes import Size, normal_axis
+from dataflow.core.tensor import Tensor
 from dataflow.dtypes import DType
 from dataflow.errors import BadValueError
 from dataflow.onnx.known import entries, entry
@@ -32,8 +34,6 @@ from dataflow.primitives.movement import (
     spans_along,
 )
 from dataflow.primitives.shaping import ExpandDims, ShapeOf, Squeeze, provided_equal
-from dataflow.shapes import Size, normal_axis
-from dataflow.tensor import Tensor
 
 
 @converts("Identity")

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 
 import dataflow as df
+from dataflow.core.shapes import Size
+from dataflow.core.tensor import Tensor
 from dataflow.dtypes import DType
 from dataflow.onnx.known import entry
 from dataflow.onnx.registry import converts
-from dataflow.ops.positions import as_position, counted, swapped
+from dataflow.ops.indexing.positions import as_position, counted, swapped
 from dataflow.ops.precision import as_type
 from dataflow.ops.sizes import larger
 from dataflow.primitives import elementwise as each
@@ -17,8 +19,6 @@ from dataflow.primitives.elementwise import select
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.movement import Reshape, sizes_of
 from dataflow.primitives.shaping import provided_equal
-from dataflow.shapes import Size
-from dataflow.tensor import Tensor
 
 # A real and an imaginary part.
 Complex = tuple[Tensor, Tensor]

@@ -5,20 +5,20 @@ from __future__ import annotations
 from typing import Any, Literal
 
 import dataflow as df
+from dataflow.core.shapes import Size
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.onnx.expected import expect, expected_type
 from dataflow.onnx.known import is_planned, value_of
 from dataflow.onnx.ops.axes import choose, for_each_axis, listed, same
 from dataflow.onnx.registry import converts
-from dataflow.ops.positions import as_position, counted, wide
+from dataflow.ops.indexing.positions import as_position, counted, wide
 from dataflow.ops.sizes import larger
 from dataflow.primitives.axes import are_known
 from dataflow.primitives.elementwise import Cast, add, floor_modulo, subtract
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.movement import Movement, Reshape, Slice, sizes_of
 from dataflow.primitives.shaping import ExpandDims, Identity, Squeeze
-from dataflow.shapes import Size
-from dataflow.tensor import Tensor
 
 _KEEPING_THE_VALUE = (Movement, Squeeze, ExpandDims, Identity, Cast)
 

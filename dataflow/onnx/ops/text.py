@@ -8,13 +8,13 @@ from typing import Literal
 import numpy as np
 
 import dataflow as df
+from dataflow.core.tensor import Tensor
 from dataflow.onnx.known import unrolled
 from dataflow.onnx.registry import converts
-from dataflow.ops.positions import counted, wide
+from dataflow.ops.indexing.positions import counted, wide
 from dataflow.ops.sizes import larger
 from dataflow.primitives.indexing import Gather, ScatterAdd
 from dataflow.primitives.movement import sizes_of
-from dataflow.tensor import Tensor
 
 
 @converts("TfIdfVectorizer")

@@ -10,6 +10,8 @@ from typing import Any, Literal
 import numpy as np
 
 import dataflow as df
+from dataflow.core.shapes import Size
+from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.nn.sliding import Layout, Sliding
 from dataflow.onnx.known import unrolled
@@ -18,8 +20,6 @@ from dataflow.onnx.types import UnsupportedError
 from dataflow.ops.sizes import larger
 from dataflow.primitives.axes import are_known
 from dataflow.primitives.movement import WHOLE, Span, Transpose, sizes_of
-from dataflow.shapes import Size
-from dataflow.tensor import Tensor
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Ints = Sequence[int] | None

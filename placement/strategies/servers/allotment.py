@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 
-from dataflow.ir import Computation
+from dataflow.core.shapes import TensorType
+from dataflow.ir.nodes import Computation
 from dataflow.primitives.boundary import Read, Write
-from dataflow.shapes import TensorType
-from placement.constraints import Colocation
-from placement.layouts import Single, Split
-from placement.schedule import Home
+from placement.placer.constraints import Colocation
+from placement.schedule.schedule import Home
+from placement.sharding.layouts import Single, Split
 
 # Below this a further message costs more than the bytes that it spreads: at 10 GB/s it is one
 # 25 µs message's worth.

@@ -9,18 +9,18 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from dataflow.ir import Computation, Node
+from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Fetch, Read, Write
 from dataflow.primitives.indexing import ScatterAdd
 from dataflow.primitives.movement import Concat
 from dataflow.primitives.reduction import identity_of
-from placement.layouts import Partial, Single, Split
+from placement.sharding.layouts import Partial, Single, Split
+from placement.sharding.propagation import Owner, Way, Ways
 from placement.strategies.servers.roles import Roles, ancestors, is_source
 from placement.strategies.servers.roll import Roll
 from placement.strategies.servers.side import Side, Store, Task, finish
-from placement.ways import Owner, Way, Ways
 
 # The server that does what any one may.
 CHIEF = 0

@@ -9,9 +9,9 @@ from functools import reduce
 import numpy as np
 
 from dataflow import dtypes
-from dataflow.builder import Builder
-from dataflow.ir import Node
-from dataflow.origin import Origin
+from dataflow.core.origin import Origin
+from dataflow.ir.builder import Builder
+from dataflow.ir.nodes import Node
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.boundary import FirstOf
 from dataflow.primitives.movement import Reshape, Slice

@@ -14,16 +14,16 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from dataflow import dtypes
-from dataflow.builder import Builder
-from dataflow.ir import Node
+from dataflow.ir.builder import Builder
+from dataflow.ir.nodes import Node
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Feed, Read
 from dataflow.primitives.indexing import Gather, ScatterAdd
 from dataflow.primitives.movement import Concat, Reshape
-from placement.layouts import WHOLE, Layout, Partial, Single, Split, Whole
+from placement.sharding.layouts import WHOLE, Layout, Partial, Single, Split, Whole
+from placement.sharding.propagation import Owner, Way, Ways
 from placement.strategies.servers.roles import is_source
-from placement.ways import Owner, Way, Ways
 
 T = TypeVar("T")
 # It yields each task that it needs, and is sent that task's result.

@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from dataflow.errors import BadValueError, UnimplementedError
-from dataflow.ir import Computation, Node
+from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives.boundary import Read, Write
 from dataflow.primitives.elementwise import Elementwise
-from placement.constraints import Colocation
-from placement.layouts import Single, Split
-from placement.residence import Residence
-from placement.schedule import Home, Overlap
+from placement.placer.constraints import Colocation
+from placement.placer.residence import Residence
+from placement.schedule.schedule import Home, Overlap
+from placement.sharding.layouts import Single, Split
 from placement.strategies.base import Distributed, Rewrite, true_or_false, whole_number
 from placement.strategies.batch import batch_feeds, confined_ops
 from placement.strategies.servers.allotment import allot

@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
-from dataflow.ir import Computation, Node
+from dataflow.core.shapes import TensorType
+from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives.boundary import Feed, Read, Write
 from dataflow.primitives.sources import Constant
-from dataflow.shapes import TensorType
-from placement.place import fitted
-from placement.schedule import Schedule, Turn
+from placement.placer.place import fitted
+from placement.schedule.schedule import Schedule, Turn
 from placement.strategies.servers.rewrite import Step
 from placement.topology import Topology
 

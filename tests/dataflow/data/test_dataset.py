@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dataflow as df
-from dataflow import nest
+from dataflow.support import nest
 from tests.dataflow.rows.row import tensorflow
 
 Dataset = df.data.Dataset

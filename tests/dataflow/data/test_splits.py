@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dataflow as df
-from dataflow import nest
+from dataflow.support import nest
 from tests.dataflow.data.test_iterators import shuffling_loader
 
 Dataset = df.data.Dataset

@@ -7,7 +7,7 @@ from tests.dataflow.rows.row import fixed, given, ints, named, real, row
 M = real(5, 19)
 
 ELSEWHERE = {
-    "tests/dataflow/test_state.py": ["assign", "assign_add", "assign_sub"],
+    "tests/dataflow/core/test_state.py": ["assign", "assign_add", "assign_sub"],
 }
 
 

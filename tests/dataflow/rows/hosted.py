@@ -157,11 +157,11 @@ _ASSERTS = """
     none_equal positive rank rank_at_least
 """
 ELSEWHERE = {
-    "tests/dataflow/test_debugging.py": [
+    "tests/dataflow/ops/test_debugging.py": [
         *("Assert", "Print", "print"),
         *(f"debugging.assert_{name}" for name in _ASSERTS.split()),
     ],
-    "tests/dataflow/test_images.py": [
+    "tests/dataflow/ops/test_images.py": [
         *("read_file", "write_file", "io.decode_image", "io.decode_jpeg", "io.decode_png"),
         *("io.encode_jpeg", "io.encode_png"),
     ],

@@ -5,7 +5,7 @@ import numpy as np
 from tests.dataflow.rows.row import fixed, given, ints, named, positive, real, row
 
 ELSEWHERE = {
-    "tests/dataflow/test_indexing.py": [
+    "tests/dataflow/ops/test_indexing.py": [
         *(f"scatter_{how}" for how in ("update", "add", "sub", "mul", "div", "min", "max")),
         *(f"scatter_nd_{how}" for how in ("update", "add", "sub")),
     ]

@@ -3,7 +3,7 @@
 import numpy as np
 
 import dataflow as df
-from dataflow import nest
+from dataflow.support import nest
 from tests.dataflow.oracle import Oracle
 from tests.dataflow.rows.row import tensorflow
 

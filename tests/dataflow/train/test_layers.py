@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dataflow as df
-from dataflow import nest
+from dataflow.support import nest
 from tests.dataflow.oracle import Oracle
 from tests.dataflow.train.peers import assert_close, keras_module
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dataflow as df
-from dataflow.request import Request
+from dataflow.lowering.request import Request
 from tests.dataflow.train.peers import on_both
 
 OPTIMIZERS = {

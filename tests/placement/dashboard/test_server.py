@@ -9,7 +9,7 @@ import psutil
 import pytest
 from starlette.testclient import TestClient
 
-from dataflow import system
+from dataflow.support import system
 from placement.dashboard.reader import Logs
 from placement.dashboard.server import application
 from tests.placement.dashboard.runs import record, serving

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 import dataflow as df
-from dataflow.request import Request
+from dataflow.lowering.request import Request
 from placement.pipeline import Options, make_plan
 from placement.topology import Link, Topology
 from tests.placement.made_up import cpus

@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 
 import dataflow as df
-from dataflow.request import Request
+from dataflow.lowering.request import Request
 from placement.pipeline import Options, make_plan
-from placement.program import Commit, Launch
+from placement.schedule.program import Commit, Launch
 from placement.topology import Topology
 from tests.dataflow.oracle import Oracle
 from tests.placement.made_up import cpus
 from tests.placement.models import Deep
+from tests.placement.sharding.test_collectives import on_hosts
 from tests.placement.strategies.models import (
     MODELS,
     assert_same_state,
@@ -22,7 +23,6 @@ from tests.placement.strategies.models import (
     numpy_devices,
     tied_embedding,
 )
-from tests.placement.test_collectives import on_hosts
 from workers.driver.sampling import Sample
 
 Mirrored = df.distribute.MirroredStrategy
@@ -275,7 +275,7 @@ def test_auto_shares_stay_within_each_devices_memory():
 
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_auto_shares_follow_a_slow_down_but_not_a_blip(deterministic, local_session, monkeypatch):
-    monkeypatch.setattr("workers.discovery.cores.usable", lambda: (0, 1))
+    monkeypatch.setattr("workers.devices.cores.usable", lambda: (0, 1))
     monkeypatch.setattr("workers.planning.planner._RESHARING_PAUSE_PER_SECOND_SPENT", 0)
     monkeypatch.setenv("DATAFLOW_DISABLE", "calibration")
     model = Deep(width=64, layers=4)

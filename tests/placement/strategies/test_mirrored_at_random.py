@@ -11,15 +11,15 @@ import numpy as np
 import pytest
 
 import dataflow as df
-from dataflow.builder import Builder
+from dataflow.ir.builder import Builder
+from dataflow.ir.evaluator import evaluate
+from dataflow.lowering.request import Request
 from dataflow.primitives import elementwise
 from dataflow.primitives.boundary import Write
-from dataflow.reference import evaluate
-from dataflow.request import Request
 from placement.pipeline import Options, make_plan
 from tests.dataflow.oracle import Oracle
+from tests.placement.sharding.test_collectives import on_hosts
 from tests.placement.strategies.models import numpy_devices
-from tests.placement.test_collectives import on_hosts
 from tests.system.random_graphs import RandomGraph
 
 SCALE = int(os.environ.get("DATAFLOW_TEST_SEEDS", 1))
@@ -29,7 +29,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:MirroredStrategy found no batch"
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr("placement.ownership._LEAST_PIECE_BYTES", 32)
+    monkeypatch.setattr("placement.sharding.ownership._LEAST_PIECE_BYTES", 32)
 
 
 def drawn(seed, names):

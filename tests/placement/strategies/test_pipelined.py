@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dataflow as df
-from dataflow.request import Request
+from dataflow.lowering.request import Request
 from placement.pipeline import Options, make_plan
 from placement.topology import Topology
 from tests.dataflow.oracle import Oracle

@@ -15,7 +15,7 @@ import dataflow as df
 from tests.system.campaign.cases import check
 from tests.system.campaign.models import STEPS
 from tests.system.campaign.settings import SORTS
-from workers.discovery import libraries
+from workers.devices import libraries
 
 
 def shrunk(sort, seed):

@@ -27,8 +27,8 @@ _SWITCHES = (
     "row_fusion", "simplify", "unroll", "zero_copy", "kept_placement", "relays", "product_pieces",
 )  # fmt: skip
 _THRESHOLDS = (
-    "dataflow.passes.segment.LARGEST_FETCHED",
-    "placement.ownership._LEAST_PIECE_BYTES",
+    "dataflow.lowering.segment.LARGEST_FETCHED",
+    "placement.sharding.ownership._LEAST_PIECE_BYTES",
     "placement.strategies.servers.allotment.SHARDED_FROM_BYTES",
 )
 
@@ -99,7 +99,7 @@ class Setting:
             changes["DATAFLOW_SIMULATED_GPUS"] = str(len(self.drivers))
         topology = _slow_and_unlike if self.seem_slow else nominal
         with mock.patch.dict(os.environ, changes), ExitStack() as patches:
-            patches.enter_context(mock.patch("workers.driver.seating.nominal", topology))
+            patches.enter_context(mock.patch("workers.driver.device_set.nominal", topology))
             for threshold in _THRESHOLDS if self.seem_large else ():
                 patches.enter_context(mock.patch(threshold, 32))
             yield

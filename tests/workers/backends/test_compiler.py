@@ -7,10 +7,10 @@ from pathlib import Path
 import pyopencl as cl
 import pytest
 
-from tests.workers.kernels.harness import backend, cpu_device
+from tests.workers.codegen.harness import backend, cpu_device
 from workers.backends.cache import DiskCache, Entry
 from workers.backends.compiler import Compiler
-from workers.kernels.source import Definition
+from workers.codegen.source import Definition
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ import pytest
 from dataflow import errors
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.matmul import MatMul
-from tests.workers.kernels.harness import backend, case, check, cpu_device, given, node
+from tests.workers.codegen.harness import backend, case, check, cpu_device, given, node
 from workers.backends.base import Call
 from workers.backends.opencl import OpenCLBackend, can_run_in_caller, target_of
 

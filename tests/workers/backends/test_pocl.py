@@ -9,14 +9,14 @@ import time
 
 from workers.backends import pocl_cache
 from workers.backends.cache import cache_folder
-from workers.discovery import folders, survey
+from workers.devices import folders, survey
 
 OPEN = """
 import json, os, pickle, sys
 from types import SimpleNamespace
 from workers.backends import pocl_threads
 from workers.backends.opening import open_backend
-from workers.discovery import libraries
+from workers.devices import libraries
 
 hardware = pickle.load(sys.stdin.buffer)
 libraries.select(hardware.library, os.environ)
@@ -25,8 +25,8 @@ backend = open_backend(hardware, SimpleNamespace(environment=(), simulated_gpu=F
 PREPARE = """
 import numpy as np
 from dataflow import dtypes
-from dataflow.shapes import TensorType
-from placement.kernel import Kernel
+from dataflow.core.shapes import TensorType
+from placement.fusion.kernel import Kernel
 from workers.backends.base import Call
 
 x, y, result = backend.allocate(4), backend.allocate(4), np.zeros(1, np.int32)

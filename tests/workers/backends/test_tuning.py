@@ -5,16 +5,17 @@ import numpy as np
 import pytest
 
 from dataflow import dtypes
+from dataflow.core.shapes import TensorType
 from dataflow.primitives.matmul import MatMul
-from dataflow.shapes import TensorType
-from placement.kernel import Instruction, Kernel
-from tests.workers.kernels.harness import backend, case, cpu_device, given, node, run
+from placement.fusion.kernel import Instruction, Kernel
+from tests.workers.codegen.harness import backend, case, cpu_device, given, node, run
 from workers.backends import search, tuning
-from workers.backends.card import backend_for
+from workers.backends.gpu import backend_for
 from workers.cli import main, tune
-from workers.kernels.contraction import generate, gpu_blocks
-from workers.kernels.contraction.gpu_blocks import Extent, choose_block, choose_pieces
-from workers.kernels.source import Target
+from workers.codegen.contraction import generate
+from workers.codegen.gpu import tiles
+from workers.codegen.gpu.tiles import Extent, choose_block, choose_pieces
+from workers.codegen.source import Target
 
 CARD = Target("gpu", 1, 80, 1024, 48 << 10)
 VERSION_1 = Path(__file__).with_name("tuning_v1.json").read_text()
@@ -42,11 +43,11 @@ def test_the_estimates_suit_the_shape():
 
 
 def test_every_block_loads_whole_tiles():
-    for block in gpu_blocks.BLOCKS:
+    for block in tiles.BLOCKS:
         assert (
             block.height * block.depth % block.items == block.width * block.depth % block.items == 0
         )
-        assert gpu_blocks.PIECE_STEP % block.depth == block.depth % 8 == 0
+        assert tiles.PIECE_STEP % block.depth == block.depth % 8 == 0
 
 
 def test_measured_rates_choose_the_block_and_change_no_bit():
@@ -66,11 +67,11 @@ def test_measured_rates_choose_the_block_and_change_no_bit():
 def test_the_command_measures_saves_and_forgets(monkeypatch, capsys):
     monkeypatch.setattr(tune, "_gpus", lambda: [cpu_device()])
     monkeypatch.setattr(search, "_GROUPS_A_UNIT", 1)
-    monkeypatch.setattr(gpu_blocks, "BLOCKS", gpu_blocks.BLOCKS[-2:])
+    monkeypatch.setattr(tiles, "BLOCKS", tiles.BLOCKS[-2:])
     assert main(["tune", "--seconds", "0"]) == 0
     assert "product_nn" in capsys.readouterr().out
     rates = backend_for(cpu_device(), "gpu").target.rates
-    assert [rate[:2] for rate in rates] == [("product_nn", x.name) for x in gpu_blocks.BLOCKS]
+    assert [rate[:2] for rate in rates] == [("product_nn", x.name) for x in tiles.BLOCKS]
     monkeypatch.setenv("DATAFLOW_DISABLE", "tuning")
     assert backend_for(cpu_device(), "gpu").target.rates == ()
     assert main(["tune", "--forget"]) == 0 and tuning.load(cpu_device()) == ()
@@ -92,7 +93,7 @@ def test_a_block_that_gives_a_wrong_result_has_no_rate(monkeypatch):
         return tuple(replace(stage, body="return;") for stage in generate(kernel, target))
 
     monkeypatch.setattr("workers.backends.opencl.generate", skipping)
-    monkeypatch.setattr(gpu_blocks, "BLOCKS", gpu_blocks.BLOCKS[-1:])
+    monkeypatch.setattr(tiles, "BLOCKS", tiles.BLOCKS[-1:])
     assert list(search.search(cpu_device(), ("product_tn",), 0)) == [()]
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import dataflow as df
 from tests.workers.schedules import copies
-from workers.interrupts import uninterrupted
+from workers.support.interrupts import uninterrupted
 
 # Python drops an interrupt that comes as it disposes of a generator.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

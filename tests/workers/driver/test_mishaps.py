@@ -5,7 +5,7 @@ import signal
 import pytest
 
 import dataflow as df
-from placement.program import Commit
+from placement.schedule.program import Commit
 
 NUMPY = df.LogicalDevice("CPU", driver="numpy")
 

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 from dataflow import dtypes, errors
-from dataflow.builder import Builder
-from dataflow.ir import Computation
+from dataflow.core.shapes import TensorType
+from dataflow.ir.builder import Builder
+from dataflow.ir.nodes import Computation
 from dataflow.primitives.boundary import Fetch, Piece, Read, Region, Write
 from dataflow.primitives.elementwise import add
-from dataflow.shapes import TensorType
-from placement.partition import partition
-from placement.schedule import Copy, Home
-from placement.verify import BadScheduleError, verify
+from placement.schedule.partition import partition
+from placement.schedule.schedule import Copy, Home
+from placement.schedule.verify import BadScheduleError, verify
 from tests.placement.made_up import cpus
 from tests.workers.schedules import running
 from workers.backends.numpy import NumpyBackend

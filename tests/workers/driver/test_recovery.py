@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import dataflow as df
-from placement.program import Commit, Recv, Send
+from placement.schedule.program import Commit, Recv, Send
 from tests.workers.training import Training
 from workers.driver.loader import Loader
 from workers.transport.base import EDGE

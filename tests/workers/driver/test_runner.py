@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from dataflow import dtypes, errors
-from dataflow.shapes import TensorType
-from placement.program import Edge, Program, Recv, Send
-from placement.schedule import Schedule
+from dataflow.core.shapes import TensorType
+from placement.schedule.program import Edge, Program, Recv, Send
+from placement.schedule.schedule import Schedule
 from tests.workers.schedules import agreed_update, copies, increment, running
 from workers.backends.numpy import NumpyBackend
 from workers.driver.loader import LOADED_SCHEDULES

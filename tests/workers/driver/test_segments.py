@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import dataflow as df
-from dataflow.passes import segment
+from dataflow.lowering import segment
 from dataflow.primitives.boundary import Fetch
 from tests.dataflow.oracle import Oracle
 from workers.session import InteractiveSession, LocalSession

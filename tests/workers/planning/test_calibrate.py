@@ -8,9 +8,9 @@ from functools import partial
 import pytest
 
 import dataflow as df
-from placement.kernel import CONTRACTIONS
+from placement.fusion.kernel import CONTRACTIONS
 from workers.backends.numpy import NumpyBackend
-from workers.devices import resolve
+from workers.devices.selection import resolve
 from workers.driver import launch
 from workers.planning import calibrate, probes
 
@@ -121,7 +121,7 @@ def test_the_work_is_scaled_to_the_device(monkeypatch, tmp_path, flops, launch_s
     monkeypatch.setenv("DATAFLOW_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("DATAFLOW_DISABLE", raising=False)
     monkeypatch.setattr(probes, "perf_counter", now)
-    monkeypatch.setattr("workers.execution.executor.monotonic", lambda: clock[0])
+    monkeypatch.setattr("workers.runtime.executor.monotonic", lambda: clock[0])
     backends = [Slowed(clock, flops, launch_seconds) for _ in range(2)]
     seats = resolve([df.LogicalDevice("CPU", driver="numpy", cores=1)] * 2)
     topology = calibrate.calibrated(seats, lambda _: launch.on_backends(backends), "")

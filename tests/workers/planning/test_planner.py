@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import dataflow as df
-from placement import place
-from placement.search.solve import solve
+from placement.placer import place
+from placement.placer.search.solve import solve
 from placement.topology import DriverCosts, Link, Rates, Topology
 from tests.dataflow.oracle import Oracle
 from tests.placement.models import Deep, chain
@@ -26,7 +26,7 @@ def cpus(count, **terms):
 @pytest.fixture
 def apart(monkeypatch):
     """Lets the placer believe that no two devices share a core, however few this machine has."""
-    monkeypatch.setattr("workers.discovery.cores.usable", lambda: (0, 1))
+    monkeypatch.setattr("workers.devices.cores.usable", lambda: (0, 1))
 
 
 def predicted_peaks(plan):
@@ -194,7 +194,7 @@ def pretend(monkeypatch, rates):
         devices = tuple(replace(x.device, rates=rates, processors=frozenset()) for x in seats)
         return Topology(devices, Link(1e-6, 1e9, 1e-6), driver=DriverCosts(1e-6, 1e-6))
 
-    monkeypatch.setattr("workers.driver.seating.nominal", topology)
+    monkeypatch.setattr("workers.driver.device_set.nominal", topology)
 
 
 SLOW_BUT_FOR_LAUNCHES = replace(Rates().times(1e-4), launch_seconds=1e-6)

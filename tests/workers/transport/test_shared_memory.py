@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from dataflow.errors import ResourceExhaustedError
-from placement.program import Edge
+from placement.schedule.program import Edge
 from placement.topology import DRIVER
 from tests.workers.schedules import FOUR
 from workers.driver import launch
@@ -30,7 +30,7 @@ def test_only_a_ticket_holder_is_given_the_memory(shown):
 
 
 def test_the_driver_spins_only_while_the_plan_leaves_a_core_free(monkeypatch):
-    monkeypatch.setattr("workers.discovery.cores.usable", lambda: [0, 1])
+    monkeypatch.setattr("workers.devices.cores.usable", lambda: [0, 1])
     workers, driver = launch._who_spins([SimpleNamespace(cores=(core,)) for core in (0, 1)])
     assert workers == {0: True, 1: True}
     assert driver(frozenset([1])) and not driver(frozenset([0, 1]))

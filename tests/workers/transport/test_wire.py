@@ -9,8 +9,8 @@ import pytest
 import zmq
 
 from dataflow import dtypes
-from dataflow.shapes import TensorType
-from placement.program import Edge
+from dataflow.core.shapes import TensorType
+from placement.schedule.program import Edge
 from placement.topology import DRIVER
 from workers.transport import wire
 from workers.transport.base import DONE, EDGE, GONE, START

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import dataflow as df
-from placement.program import ReceiveFirst, Recv
-from placement.simulate import simulate
+from placement.cost.simulate import simulate
+from placement.schedule.program import ReceiveFirst, Recv
+from placement.schedule.verify import BadScheduleError, verify
 from placement.strategies.servers import allotment
 from placement.strategies.servers.strategy import ParameterServerStrategy
-from placement.verify import BadScheduleError, verify
 from tests.dataflow.oracle import Oracle
 from tests.placement.strategies.models import (
     assert_same_state,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dataflow as df
-from placement.program import Commit, Launch
+from placement.schedule.program import Commit, Launch
 from placement.strategies.servers import allotment
 from placement.strategies.servers.strategy import ParameterServerStrategy
 from tests.dataflow.oracle import Oracle

@@ -1,0 +1,198 @@
+"""Reverse-mode gradients. They are built from ops, so they can be differentiated in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial, reduce
+from typing import Any
+
+from dataflow import dtypes
+from dataflow.core.sparse import IndexedSlices
+from dataflow.core.tensor import Operation, Tensor
+from dataflow.errors import BadTypeError, BadValueError
+from dataflow.ops import arrays
+from dataflow.ops.creation import convert_to_tensor, zeros_like
+from dataflow.primitives import elementwise
+from dataflow.primitives.flow import Body, Compound, Output
+from dataflow.primitives.indexing import Gather
+from dataflow.primitives.lists import AddLists, ListType
+from dataflow.primitives.movement import Reshape, SizeOf, sizes_of
+from dataflow.primitives.reduction import SumLike
+from dataflow.primitives.shaping import BroadcastLike, Identity, SameShape
+from dataflow.primitives.state import ReadAfter
+
+Gradient = Tensor | IndexedSlices
+
+
+def gradients(
+    ys: Any,
+    xs: Any,
+    grad_ys: Any = None,
+    name: str = "gradients",
+    colocate_gradients_with_ops: bool = False,
+    *,
+    stop_gradients: Any = None,
+    unconnected_gradients: str = "none",
+    gate_gradients: Any = None,
+    aggregation_method: Any = None,
+) -> list[Gradient | None]:
+    """The gradient of the sum of `ys` for each of `xs`, or None where `ys` do not depend on it.
+
+    `grad_ys` weighs the elements of `ys`. The gradient of a table that is only looked up in is an
+    IndexedSlices. With `colocate_gradients_with_ops`, each op's gradient runs where the op does.
+    With `unconnected_gradients="zero"`, zeros take the place of None. The last two arguments are
+    hints to TensorFlow, which change no value and are ignored.
+    """
+    if unconnected_gradients not in ("none", "zero"):
+        raise BadValueError(
+            f"`unconnected_gradients` is 'none' or 'zero', not {unconnected_gradients!r}."
+        )
+    outputs, sources = _tensors(ys, "ys"), _tensors(xs, "xs")
+    weights = [None] * len(outputs) if grad_ys is None else _listed(grad_ys)
+    if not outputs or len(weights) != len(outputs):
+        raise BadValueError(f"There are {len(outputs)} `ys` and {len(weights)} `grad_ys`.")
+    graph = outputs[0].graph
+    for tensor in outputs + sources:
+        graph._operation(tensor)
+    stopped = set(_tensors(stop_gradients, "stop_gradients") if stop_gradients is not None else [])
+    seeds = [(y, partial(_seed, y, weight)) for y, weight in zip(outputs, weights, strict=True)]
+    with graph.as_default(), graph.name_scope(name) as prefix:
+        totals = backpropagate(seeds, set(sources), prefix, colocate_gradients_with_ops, stopped)
+        if unconnected_gradients == "zero":
+            totals |= {x: zeros_like(x) for x in sources if x not in totals}
+    return [totals.get(x) for x in sources]
+
+
+def backpropagate(
+    seeds: Sequence[tuple[Tensor, Callable[[], Gradient]]],
+    sources: set[Tensor],
+    prefix: str,
+    colocate: bool,
+    stopped: Collection[Tensor] = (),
+    within: Body | None = None,
+) -> dict[Tensor, Gradient]:
+    """The gradients of the sources that have one, given a way to build each output's.
+
+    `within` a body, it goes no further than the tensors that the body takes from outside.
+    """
+    path = _path([y for y, _ in seeds], sources, within)
+    on_path = set(path)
+    parts: dict[Tensor, list[Gradient]] = {}
+    # For each op with several results, their gradients.
+    of_results: dict[Tensor, dict[Tensor, Gradient]] = {}
+    totals: dict[Tensor, Gradient] = {}
+    for y, build in seeds:
+        with _beside(y.op, prefix, colocate):
+            if y in on_path:
+                parts.setdefault(y, []).append(build())
+    for tensor in reversed(path):
+        if tensor not in parts and tensor not in of_results:
+            continue
+        op, primitive = tensor.op, tensor.op._primitive
+        operands = () if tensor in stopped else _operands(tensor, within)
+        wanted = [index for index, operand in enumerate(operands) if operand in on_path]
+        with _beside(op, prefix, colocate):
+            if isinstance(primitive, Compound):
+                found = list(primitive.backward(op, wanted, of_results.pop(tensor)).items())
+            else:
+                total = totals[tensor] = _sum(parts.pop(tensor))
+                if wanted and isinstance(primitive, Output):
+                    of_results.setdefault(operands[0], {})[tensor] = total
+                    continue
+                found = list(_backward(tensor, wanted, total)) if wanted else []
+        for index, part in found:
+            parts.setdefault(operands[index], []).append(part)
+    return {x: total for x, total in totals.items() if x in sources}
+
+
+def is_differentiable(tensor: Tensor) -> bool:
+    return tensor.dtype.is_floating or tensor.dtype.is_complex
+
+
+def upstream(outputs: Sequence[Tensor], within: Body | None) -> set[Tensor]:
+    found, pending = set(outputs), list(outputs)
+    while pending:
+        fresh = set(_operands(pending.pop(), within)) - found
+        found |= fresh
+        pending += fresh
+    return found
+
+
+def _operands(tensor: Tensor, within: Body | None) -> Sequence[Tensor]:
+    return tensor.op.inputs if within is None or tensor.op._body is within else ()
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _tensors(value: Any, argument: str) -> list[Tensor]:
+    items = [x._dense() if isinstance(x, IndexedSlices) else x for x in _listed(value)]
+    for item in items:
+        if not isinstance(item, Tensor):
+            raise BadTypeError(f"`{argument}` takes tensors, not {item!r:.80}.")
+    return items
+
+
+def _path(outputs: Sequence[Tensor], sources: set[Tensor], within: Body | None) -> list[Tensor]:
+    """The float tensors that lie between a source and an output, in building order."""
+    path: dict[Tensor, None] = {}
+    for tensor in sorted(upstream(outputs, within), key=lambda tensor: tensor.op._index):
+        reached = tensor in sources or any(x in path for x in _operands(tensor, within))
+        if reached and is_differentiable(tensor):
+            path[tensor] = None
+    return list(path)
+
+
+@contextmanager
+def _beside(op: Operation, prefix: str, colocate: bool) -> Iterator[None]:
+    """The scope of one op's gradient."""
+    changes = {"colocated_with": (op,), "request": None} if colocate else {}
+    with op.graph._within(prefix=f"{prefix}{op.name}_grad/", forward=op.name, **changes):
+        yield
+
+
+def _seed(y: Tensor, weight: Any) -> Tensor:
+    if weight is None:
+        return BroadcastLike()(y._like(1), y)
+    return BroadcastLike()(convert_to_tensor(weight, y.dtype), y)
+
+
+def _sum(parts: list[Gradient]) -> Gradient:
+    sparse = [part for part in parts if isinstance(part, IndexedSlices)]
+    if len(parts) == 1:
+        return parts[0]
+    if len(sparse) < len(parts):
+        dense = [convert_to_tensor(part) for part in parts]
+        return reduce(
+            AddLists() if isinstance(dense[0]._type, ListType) else elementwise.add, dense
+        )
+    values = arrays.concat([part.values for part in sparse], 0)
+    indices = arrays.concat([part.indices for part in sparse], 0)
+    return IndexedSlices(values, indices, sparse[0].dense_shape)
+
+
+def _backward(result: Tensor, wanted: list[int], grad: Gradient) -> Iterator[tuple[int, Gradient]]:
+    """The gradient of each wanted operand that has one."""
+    primitive, operands = result.op._primitive, result.op.inputs
+    if isinstance(grad, IndexedSlices) and isinstance(primitive, ReadAfter | Identity):
+        passed = (i for i in wanted if primitive.gradient(i, grad.values, result) is not None)
+        yield from ((index, grad) for index in passed)
+    elif isinstance(primitive, Gather) and primitive.axis == 0:
+        yield 0, _rows_touched(convert_to_tensor(grad), *operands)
+    else:
+        parts = primitive.gradients(wanted, convert_to_tensor(grad), result, *operands)
+        fit = SumLike() if primitive.broadcasts else SameShape()
+        for index, part in zip(wanted, parts, strict=True):
+            if part is not None:
+                fits = part._type == operands[index]._type and part._type.is_fixed
+                fits |= isinstance(part._type, ListType)
+                yield index, part if fits else fit(part, operands[index])
+
+
+def _rows_touched(grad: Tensor, table: Tensor, indices: Tensor) -> IndexedSlices:
+    count = indices._type.size if indices._type.is_fixed else SizeOf()(indices)
+    values = Reshape((count, *sizes_of(table)[1:]))(grad)
+    rows = elementwise.Cast(dtypes.int64)(Reshape((count,))(indices))
+    return IndexedSlices(values, rows, arrays.shape(table, out_type=dtypes.int64))

@@ -1,0 +1,1 @@
+"""The intermediate representation: its nodes, how they are rewritten, and what they compute."""

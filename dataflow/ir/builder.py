@@ -1,0 +1,56 @@
+"""Adds nodes to a computation, and keeps its invariant that no node works on nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dataflow.core.origin import Origin
+from dataflow.core.shapes import TensorType
+from dataflow.ir.nodes import Node, type_of
+from dataflow.primitives.base import Primitive
+from dataflow.primitives.movement import Broadcast
+from dataflow.primitives.sources import Constant
+from dataflow.support import limits
+
+
+class Builder:
+    """An `Emit`. New nodes take its current `origin` and `device`."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.origin = Origin("")
+        self.device: int | None = None
+        self.microbatch: int | None = None
+        self._inferred: dict[tuple[Primitive, tuple[TensorType, ...]], TensorType] = {}
+
+    def __call__(self, primitive: Primitive, *inputs: Node) -> Node:
+        result = self.infer(primitive, inputs)
+        if not result.size and not isinstance(primitive, Constant):
+            return self.constant(np.empty(result.shape, result.dtype.dtype))
+        for operand in inputs:
+            if not operand.type.size:
+                element = np.array(primitive.over_nothing(result), result.dtype.dtype)
+                return Broadcast(result.shape).lower(self, self.constant(element))
+        node = Node(primitive, inputs, result, self.origin, self.device, self.microbatch)
+        self.nodes.append(node)
+        return node
+
+    def infer(self, primitive: Primitive, inputs: Sequence[Node]) -> TensorType:
+        if isinstance(primitive, Constant):
+            return primitive.type
+        types = tuple(map(type_of, inputs))
+        key = primitive, types
+        if (result := self._inferred.get(key)) is None:
+            limits.check_type(result := primitive.infer(*types))
+            self._inferred[key] = result
+        return result
+
+    def constant(self, value: np.ndarray) -> Node:
+        return self(Constant(value))
+
+    def on(self, device: int | None, microbatch: int | None = None) -> Builder:
+        """Itself, now emitting on `device`."""
+        self.device, self.microbatch = device, microbatch
+        return self

@@ -1,0 +1,1 @@
+"""From a graph and a request to the IR: one Computation for each segment of the run."""

@@ -1,0 +1,164 @@
+"""The registers of a segment that is being lowered, and how values from earlier ones enter it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dataflow import dtypes
+from dataflow.core.graph import Graph
+from dataflow.core.origin import Origin
+from dataflow.core.shapes import TensorType
+from dataflow.core.tensor import Operation
+from dataflow.ir.builder import Builder
+from dataflow.ir.nodes import Node, UserOp
+from dataflow.lowering.instructions import Register
+from dataflow.lowering.live_values import Ghost, Held, Items, batch_axis, signature
+from dataflow.lowering.partial_evaluation import Driver
+from dataflow.primitives.base import Primitive
+from dataflow.primitives.boundary import Feed, Read
+from dataflow.primitives.lists import ListType, OnLists
+from dataflow.primitives.movement import Broadcast, Transpose
+
+# Lowering has no use for the type of a list's elements.
+LIST = ListType(dtypes.bool, None)
+
+
+@dataclass(frozen=True)
+class _Nothing(OnLists):
+    def evaluate(self, *operands: Any) -> None:
+        return None
+
+
+# What a branch that was not taken has kept.
+ABSENT = Node(_Nothing(), (), LIST, Origin(""))
+
+
+class Frame(Builder):
+    """An `Emit` whose nodes may also be of the kinds that stay in the driver."""
+
+    def __init__(self, graph: Graph, registers: Mapping[Register, Any]) -> None:
+        super().__init__()
+        self.graph, self.driver = graph, Driver(registers)
+        self.registers: dict[Register, Node] = {}
+        self.ops: dict[str, UserOp] = {}
+        self.aliases: dict[str, str] = {}
+        # The slot and the type of each feed, and those that hold the batch: by node, and by number.
+        self.feeds: list[tuple[int, TensorType]] = []
+        self.batched: dict[Node, int] = {}
+        self.batched_feeds: set[int] = set()
+        # The nodes that can pass to the next segment as a mere description.
+        self.described: dict[Node, Operation | Ghost] = {}
+        self._admitted: dict[int, Node] = {}
+        self._reads: dict[str, Node] = {}
+        self._hidden: dict[str, Origin] = {}
+        self._has_host_values = False
+
+    def __call__(self, primitive: Primitive, *inputs: Node) -> Node:
+        node = super().__call__(primitive, *inputs)
+        if node.type.dtype.host_only:
+            self._has_host_values = True
+        elif self._has_host_values and any(x.type.dtype.host_only for x in node.inputs):
+            return self.derived(self.nodes.pop())
+        return node
+
+    def __getitem__(self, register: Register) -> Node:
+        if register not in self.registers:
+            origin = register._origin if isinstance(register, Operation) else Origin(register)
+            self.registers[register] = self.admit(self.driver.load(register), _passed(origin))
+        return self.registers[register]
+
+    def in_driver(self, primitive: Primitive, *inputs: Node) -> Node:
+        """A node that is no part of the Computation."""
+        return Node(primitive, inputs, LIST, self.origin)
+
+    def derived(self, node: Node) -> Node:
+        """The value of a node that the driver works out before the segment runs."""
+        if (value := self.driver.constant(node)) is not None:
+            return self.constant(value)
+        return self.admit(self.driver.slot(node), _passed(self.origin))
+
+    def admit(self, slot: int, origin: Origin) -> Node:
+        """A node for a value that the driver has."""
+        if slot not in self._admitted:
+            self.driver.ask(slot, signature)
+            outer, self.origin = self.origin, origin
+            self._admitted[slot] = self._entering(slot, self.driver.slots[slot])
+            self.origin = outer
+        return self._admitted[slot]
+
+    def source(self, op: Operation) -> Node:
+        """A constant, or a variable as the run found it."""
+        primitive = op._primitive
+        if isinstance(primitive, Read) and primitive.variable in self._reads:
+            return self._reads[primitive.variable]
+        node = self._own(op._origin, primitive)
+        self.described[node] = op
+        if isinstance(primitive, Read):
+            self._reads[primitive.variable] = node
+        return node
+
+    def zeros(self, type: TensorType) -> Node:
+        nothing = b"" if type.dtype is dtypes.string else 0
+        return Broadcast(type.shape).lower(self, self.constant(np.array(nothing, type.dtype.dtype)))
+
+    def ghost(self, type: TensorType) -> Node:
+        node = self.zeros(type)
+        self.described[node] = Ghost(type)
+        return node
+
+    def hidden(self, held: Held) -> Origin:
+        """The origin of a hidden variable's Read and Write."""
+        if held.name not in self._hidden:
+            self._hidden[held.name] = Origin(held.name, "kept value")
+            self.ops[held.name] = UserOp(self._hidden[held.name], held.type, ())
+        return self._hidden[held.name]
+
+    def _entering(self, slot: int, value: Any) -> Node:
+        if value is None:
+            return ABSENT
+        if isinstance(value, Operation):
+            return self.source(value)
+        if isinstance(value, Held):
+            if value.name not in self._reads:
+                read = Read(value.name, value.type)
+                self._reads[value.name] = self._own(self.hidden(value), read)
+            return self._reads[value.name]
+        if isinstance(value, Ghost):
+            self.ops.setdefault(self.origin.name, UserOp(self.origin, value.type, ()))
+            return self.ghost(value.type)
+        node = self.in_driver(_Nothing()) if isinstance(value, Items) else self._fed(slot, value)
+        self.driver.slot_of[node] = slot
+        return node
+
+    def _fed(self, slot: int, array: np.ndarray) -> Node:
+        """A strategy splits a feed along its first axis, so that is where the batch travels."""
+        axis, number = batch_axis(array), len(self.feeds)
+        if axis:
+            slot = self.driver.step(partial(np.moveaxis, source=axis, destination=0), slot)
+        type = TensorType(dtypes.as_dtype(array.dtype), self.driver.slots[slot].shape)
+        self.feeds.append((slot, type))
+        node = self._own(self.origin, Feed(number, type))
+        if axis is not None:
+            self.batched[node] = number
+            self.batched_feeds.add(number)
+        if axis:
+            return self(Transpose((*range(1, axis + 1), 0, *range(axis + 1, type.rank))), node)
+        return node
+
+    def _own(self, origin: Origin, primitive: Primitive) -> Node:
+        outer, self.origin = self.origin, origin
+        node = self(primitive)
+        self.origin = outer
+        self.ops.setdefault(origin.name, UserOp(origin, node.type, ()))
+        return node
+
+
+def _passed(origin: Origin) -> Origin:
+    """The origin of an op's value as the driver feeds it, which asks for no device."""
+    name = f"{origin.name}:passed"
+    return replace(origin, name=name, kind="passed value", request=None, colocated_with=())

@@ -1,0 +1,142 @@
+"""Lowers operations on lists.
+
+A list that is filled within one segment, at constant positions, is only a way to name nodes, and
+leaves no trace. Any other is kept by the driver, which feeds a segment the elements that it takes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from dataflow.errors import BadValueError
+from dataflow.ir.nodes import Node
+from dataflow.lowering.frame import ABSENT, LIST, Frame
+from dataflow.primitives import elementwise
+from dataflow.primitives.base import Primitive
+from dataflow.primitives.lists import (
+    AddLists,
+    Bounded,
+    Divide,
+    Join,
+    ListType,
+    NewList,
+    Put,
+    Stack,
+    Take,
+    Unstack,
+)
+from dataflow.primitives.movement import Concat, Reshape, Slice, spans_along
+
+# No unrolled loop takes more.
+_MOST_ROWS = 64
+
+
+class Lists:
+    def __init__(self, frame: Frame) -> None:
+        self._frame, self._driver = frame, frame.driver
+        # The elements of the lists that are known in full.
+        self._elements: dict[Node, dict[int, Node]] = {}
+
+    def lower(self, primitive: Primitive, *operands: Node) -> Node:
+        frame = self._frame
+        if isinstance(primitive, AddLists):
+            return self._sum(*operands)
+        if ABSENT in (operands[:2] if isinstance(primitive, Put) else operands):
+            return ABSENT
+        match primitive:
+            case NewList():
+                return self.empty()
+            case Put():
+                return self._put(*operands)
+            case Take():
+                return self._take(primitive, *operands)
+            case Unstack():
+                return self._unstack(*operands)
+            case Stack():
+                return self._stack(primitive, *operands)
+            case Join(count=count) if parts := self._first(operands[0], count):
+                Concat(0).infer(*(part.type for part in parts.values()))
+                return Concat(0).lower(frame, *parts.values())
+            case Divide():
+                return frame.in_driver(primitive, *operands)
+            case Bounded():
+                type = primitive.infer(*(operand.type for operand in operands))
+                check = Node(primitive, operands, type, frame.origin)
+                if self._driver.constant(check) is None:
+                    self._driver.slot(check)
+                return operands[0]
+        return frame.derived(frame.in_driver(primitive, *operands))
+
+    def empty(self) -> Node:
+        return self._known(self._frame.in_driver(NewList(LIST)), {})
+
+    def _known(self, node: Node, elements: dict[int, Node]) -> Node:
+        self._elements[node] = elements
+        return node
+
+    def _position(self, items: Node, position: Node) -> int | None:
+        value = self._driver.constant(position) if items in self._elements else None
+        return None if value is None else int(value)
+
+    def _first(self, items: Node, count: int) -> dict[int, Node]:
+        elements = self._elements.get(items, {})
+        return {at: elements[at] for at in sorted(elements) if at < count}
+
+    def _put(self, items: Node, position: Node, element: Node = ABSENT) -> Node:
+        node = self._frame.in_driver(Put(), items, position, element)
+        if (at := self._position(items, position)) is None:
+            return node
+        elements = {**self._elements[items], at: element}
+        if element is ABSENT:
+            del elements[at]
+        return self._known(node, elements)
+
+    def _take(self, take: Take, items: Node, position: Node, like: Node | None = None) -> Node:
+        frame = self._frame
+        if (at := self._position(items, position)) is None:
+            element = frame.derived(frame.in_driver(take, items, position))
+        else:
+            element = self._elements[items].get(at, ABSENT)
+        if element is not ABSENT or take.optional:
+            return element
+        if isinstance(take.type, ListType):
+            return self.empty()
+        if like is None and not take.type.is_fixed:
+            raise BadValueError("The element has not been written, and its shape is unknown.")
+        return frame.zeros(like.type if like else take.type)
+
+    def _sum(self, a: Node, b: Node) -> Node:
+        if ABSENT in (a, b):
+            return b if a is ABSENT else a
+        if not isinstance(a.type, ListType):
+            return self._frame(elementwise.add, a, b)
+        node = self._frame.in_driver(AddLists(), a, b)
+        if a not in self._elements or b not in self._elements:
+            return node
+        first, second = self._elements[a], self._elements[b]
+        both = {at: self._sum(first[at], second[at]) for at in first if at in second}
+        return self._known(node, first | second | both)
+
+    def _unstack(self, x: Node) -> Node:
+        frame = self._frame
+        shape = Unstack().infer(x.type).shape
+        node = frame.in_driver(Unstack(), x)
+        if x.type.shape[0] > _MOST_ROWS:
+            return node
+        spans = (spans_along(x.type.rank, 0, at, at + 1) for at in range(x.type.shape[0]))
+        rows = (Reshape(shape).lower(frame, Slice(span).lower(frame, x)) for span in spans)
+        return self._known(node, dict(enumerate(rows)))
+
+    def _stack(self, stack: Stack, items: Node, like: Node | None = None) -> Node:
+        frame = self._frame
+        if like:
+            stack = replace(stack, element=like.type.with_shape(like.type.shape[1:]))
+        if items not in self._elements:
+            return frame.derived(frame.in_driver(stack, items))
+        present = self._first(items, stack.count)
+        row = stack.element.with_shape(stack.row_shape([x.type.shape for x in present.values()]))
+        if not present:
+            return frame.zeros(row.with_shape((stack.count, *row.shape)))
+        as_row = Reshape((1, *row.shape))
+        rows = (present.get(at) or frame.zeros(row) for at in range(stack.count))
+        return Concat(0).lower(frame, *(as_row.lower(frame, x) for x in rows))

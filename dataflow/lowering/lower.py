@@ -1,0 +1,346 @@
+"""Lowers a run, or as much of it as can be told now, to a pure computation with fixed shapes.
+
+Instructions are replayed on nodes. A branch whose predicate the driver can work out is simply
+followed, and a short loop is unrolled. The segment ends where a predicate or a size is still to be
+computed, and at the test of any other loop, so that its iterations can share a plan.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dataflow.core import shapes
+from dataflow.core.graph import Graph
+from dataflow.core.tensor import Operation, Tensor
+from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError, UnimplementedError
+from dataflow.ir.nodes import Node, UserOp
+from dataflow.lowering import instructions as do
+from dataflow.lowering.frame import ABSENT, Frame
+from dataflow.lowering.instructions import Code, Register
+from dataflow.lowering.lists import Lists
+from dataflow.lowering.partial_evaluation import Driver, UnknownError
+from dataflow.lowering.segment import Crossing, Ending, Segment
+from dataflow.primitives import elementwise
+from dataflow.primitives.base import Primitive
+from dataflow.primitives.boundary import Read
+from dataflow.primitives.flow import Parameter
+from dataflow.primitives.lists import ListType, OnLists, Put
+from dataflow.primitives.sources import Constant
+from dataflow.primitives.state import Assign, Placeholder
+from dataflow.support import switches
+from dataflow.support.gc_pause import collector_paused
+
+# Unrolling saves a round trip for each iteration, and costs planning and compiling. A count that
+# varies would pay that again for each of its values.
+_MOST_UNROLLED = 32
+_MOST_UNROLLED_IF_IT_VARIES = 4
+_UNROLLED_INSTRUCTIONS = 4000
+# Iterations in one round trip, where the count is known ahead.
+_STRIDE = 8
+_STRIDE_INSTRUCTIONS = 2000
+# Each predicate that a segment follows may double the number of its plans.
+_MOST_PREDICATES = 4
+
+
+@collector_paused()
+def lower(
+    graph: Graph,
+    code: Code,
+    start: int,
+    registers: Mapping[Register, Any],
+    crossing: Crossing,
+    fed: Sequence[Tensor] | None = None,
+) -> tuple[Driver, Segment]:
+    """The segment that begins at `start`, and what the driver worked out for it.
+
+    The first of a run is given `fed`, and numbers its feeds in that order.
+    """
+    lowering = _Lowering(Frame(graph, registers), code, crossing)
+    segment = lowering.segment(start, fed)
+    return lowering.frame.driver, segment
+
+
+@dataclass(frozen=True)
+class _Branch:
+    count: int
+
+    def __call__(self, selector: np.ndarray) -> int:
+        number = int(selector.item())
+        return number if 0 <= number < self.count else self.count - 1
+
+
+@dataclass(frozen=True)
+class _IfAtMost:
+    most: int
+
+    def __call__(self, count: np.ndarray) -> int | None:
+        return max(int(count), 0) if count <= self.most else None
+
+
+@dataclass(frozen=True)
+class _Stride:
+    most: int
+
+    def __call__(self, left: int) -> int:
+        return self.most if left >= self.most else int(left > 0)
+
+
+class _Lowering:
+    def __init__(self, frame: Frame, code: Code, crossing: Crossing) -> None:
+        self.frame, self._driver, self._lists = frame, frame.driver, Lists(frame)
+        self._code, self._ending = code, Ending(frame, crossing)
+        self._is_fresh = True
+        # For each loop in progress, the iterations still to lower, and whether it ends after them.
+        self._left: dict[do.Test, tuple[int, bool]] = {}
+        self._unrolled = self._stride = 0
+        self._predicates: set[int] = set()
+        self._wanted: Sequence[Register] = ()
+
+    def segment(self, start: int, fed: Sequence[Tensor] | None) -> Segment:
+        for tensor in fed or ():
+            self._feed(tensor)
+        asked, position = len(self._driver.questions), start
+        try:
+            while not isinstance(step := self._code.instructions[position], do.Finish):
+                target = self._follow(step)
+                position = position + 1 if target is None else target
+                self._is_fresh = False
+        except UnknownError:
+            segment = self._cut(position, step)
+        else:
+            segment = self._finish(step, first=fed is not None)
+        segment.start = start
+        if fed is None or segment.end is not None:
+            batch = frozenset(self.frame.batched.values() or segment.lowered.batched_feeds)
+            segment.lowered = replace(segment.lowered, is_segment=True, batched_feeds=batch)
+            segment.place = self._place(self._code.instructions[start], step)
+        elif asked == len(self._driver.questions) and not (segment.before or segment.after):
+            segment.is_plain = not any(x.dtype.host_only for x in segment.lowered.feed_types)
+        return segment
+
+    def _place(self, first: do.Instruction, last: do.Instruction) -> str:
+        if isinstance(last, do.Settle):
+            return "its predicates"
+        if not isinstance(last, do.Compute | do.Choose | do.Invoke | do.Test):
+            return "to the end"
+        if first is last and isinstance(last, do.Test) and not self._is_fresh:
+            return f"{self._stride} of the iterations of {last.op.name}"
+        return f"up to {last.op.name}"
+
+    def _feed(self, tensor: Tensor) -> None:
+        frame, op, shape = self.frame, tensor.op, tensor._type.shape
+        node = frame.registers[op] = frame.admit(self._driver.load(op), op._origin)
+        # It takes part in the run only if something needs it.
+        del frame.ops[op.name]
+        # Where no first size varies, a strategy has its own way to find the batch.
+        frame.batched_feeds.discard(len(frame.feeds) - 1)
+        if node.type.rank and (shape is None or shape[0] is None):
+            frame.batched_feeds.add(len(frame.feeds) - 1)
+
+    def _finish(self, step: do.Finish, first: bool) -> Segment:
+        results = [self.frame[register] for register in step.fetches]
+        writes = {name: self.frame[register] for name, register in step.variables.items()}
+        return self._ending.finish(results, writes, first)
+
+    def _cut(self, position: int, step: do.Instruction) -> Segment:
+        live = self._code.live(position)
+        if isinstance(step, do.Test):
+            # After an iteration, the invariants are where they should be.
+            invariants = () if step in self._left else step.invariants
+            segment = self._ending.cut(live, step.reads(), step.carried, invariants)
+        elif not isinstance(step, do.Compute):
+            segment = self._ending.cut(live, step.reads())
+        elif self._is_fresh and all(self._driver.knows(self.frame[x]) for x in self._wanted):
+            raise UnimplementedError(f"{step.op._origin} is too large for the driver to work out.")
+        else:
+            segment = self._ending.cut(live, self._wanted)
+        segment.end = position
+        return segment
+
+    def _follow(self, step: do.Instruction) -> int | None:
+        """Lower one instruction. Gives the next one's position if that is not the following."""
+        frame = self.frame
+        match step:
+            case do.Compute():
+                self._compute(step)
+            case do.Move(targets=targets, sources=sources):
+                self._move(targets, sources)
+            case do.Open(variable=name, target=target):
+                frame.registers[target] = frame.source(frame.graph._variables[name].op)
+            case do.Blank(target=target, is_list=is_list):
+                frame.origin = target._origin
+                frame.registers[target] = self._lists.empty() if is_list else ABSENT
+            case do.Keep():
+                self._keep(step)
+            case do.Jump(target=target):
+                return target
+            case do.Choose():
+                return self._choose(step)
+            case do.Enter():
+                self._enter(step.test, step.is_regular)
+            case do.Test():
+                return None if self._goes_on(step) else step.end
+            case do.Settle() if all(self._driver.knows(frame[x]) for x in step.registers):
+                pass
+            case do.Invoke() | do.Settle():
+                raise UnknownError
+        return None
+
+    def _compute(self, step: do.Compute) -> None:
+        frame, op = self.frame, step.op
+        operands = [frame[register] for register in step.operands]
+        inputs = () if step.is_fed else op.inputs
+        if not op.outputs:
+            self._record(op, None, inputs)
+            return
+        frame.origin = op._origin
+        try:
+            self._settle(op, self._value(step, operands), inputs)
+        except (BadValueError, BadTypeError) as error:
+            if str(error).startswith(str(op._origin)):
+                raise
+            types = ", ".join(str(x.type) for x in operands if not isinstance(x.type, ListType))
+            raise type(error)(f"{op._origin}: {types}\n{error}") from None
+
+    def _value(self, step: do.Compute, operands: list[Node]) -> Node:
+        frame, op, primitive = self.frame, step.op, step.primitive
+        if primitive.has_sizes:
+            self._wanted = step.sizes()
+            if any(frame[register] is ABSENT for register in self._wanted):
+                return ABSENT
+            primitive = primitive.map_sizes(self._size)
+        self._wanted = step.values()
+        if isinstance(primitive, OnLists):
+            return self._lists.lower(primitive, *operands)
+        if ABSENT in operands:
+            return ABSENT
+        match primitive:
+            case Placeholder():
+                raise InvalidArgumentError(
+                    f"{op._origin} needs a value: feed it {op.outputs[0]._type}."
+                )
+            case Read() | Constant():
+                return frame.source(op)
+            case Assign(combine=combine):
+                primitive.infer(operands[0].type)
+                return frame(combine, *reversed(operands)) if combine else operands[0]
+        return self._lowered(primitive, operands)
+
+    def _lowered(self, primitive: Primitive, operands: list[Node]) -> Node:
+        frame = self.frame
+        result = frame.infer(primitive, operands)
+        if primitive.in_driver:
+            return frame.derived(Node(primitive, tuple(operands), result, frame.origin))
+        return primitive.lower(frame, *operands)
+
+    def _size(self, tensor: Tensor) -> int:
+        node = self.frame[tensor.op]
+        if node.type.shape != ():
+            raise BadValueError(f"A size is one integer, but '{tensor.name}' is {node.type}.")
+        return self._driver.observed(node, int)
+
+    def _settle(self, op: Operation, node: Node, inputs: Sequence[Tensor]) -> None:
+        """Give an op its value. One that only passes it on has a node just to take it elsewhere."""
+        frame, origin = self.frame, op._origin
+        if isinstance(node.type, ListType):
+            frame.registers[op] = node
+            self._record(op, None, inputs)
+            return
+        if (declared := op.outputs[0]._type) is not node.type:
+            shapes.merge(declared.shape, node.type.shape)
+        if node.origin is not origin:
+            asks = origin.is_constrained and origin.constraints != node.origin.constraints
+            if asks and not node.type.dtype.host_only:
+                node = frame(elementwise.copy, node)
+            elif node.origin.name in frame.ops:
+                frame.aliases[origin.name] = node.origin.name
+        frame.registers[op] = node
+        self._record(op, node, inputs)
+
+    def _record(self, op: Operation, node: Node | None, inputs: Sequence[Tensor]) -> None:
+        ops, names = self.frame.ops, []
+        for tensor in inputs:
+            if (name := tensor.op._origin.name) in ops or (name := f"{name}:passed") in ops:
+                names.append(name)
+        ops[op.name] = UserOp(op._origin, node.type if node else None, tuple(names))
+
+    def _move(self, targets: Sequence[Register], sources: Sequence[Register]) -> None:
+        frame = self.frame
+        for target, source, node in [
+            (t, s, frame[s]) for t, s in zip(targets, sources, strict=True)
+        ]:
+            if not isinstance(target, Operation):
+                frame.registers[target] = node
+                continue
+            frame.origin = target._origin
+            try:
+                self._settle(target, node, source.outputs if isinstance(source, Operation) else ())
+            except BadValueError as error:
+                advice = " Allow for that in `shape_invariants`."
+                is_carried = isinstance(target._primitive, Parameter)
+                raise BadValueError(f"{target._origin}: {error}{advice * is_carried}") from None
+
+    def _keep(self, step: do.Keep) -> None:
+        frame = self.frame
+        node, frame.origin = frame[step.source], step.target._origin
+        if step.shape_only and not isinstance(node.type, ListType):
+            node = frame.ghost(node.type)
+        if step.position:
+            node = self._lists.lower(Put(), frame[step.target], frame[step.position], node)
+        frame.registers[step.target] = node
+
+    def _choose(self, step: do.Choose) -> int:
+        selector = self._scalar(step.op, step.selector)
+        if self._driver.constant(selector) is None:
+            self._predicates.add(self._driver.slot(selector))
+            if len(self._predicates) > _MOST_PREDICATES:
+                raise UnknownError
+        self._record(step.op, None, step.op.inputs[:1])
+        return step.branches[self._driver.observed(selector, _Branch(len(step.branches)))]
+
+    def _scalar(self, op: Operation, register: Register) -> Node:
+        node = self.frame[register]
+        if node.type.size != 1:
+            raise BadValueError(f"{op._origin} is decided by one value, not by {node.type}.")
+        return node
+
+    def _enter(self, test: do.Test, is_regular: bool) -> None:
+        self._left.pop(test, None)
+        self._record(test.op, None, ())
+        limit = self._scalar(test.op, test.limit)
+        if test.may_unroll and self._driver.knows(limit) and switches.enabled("unroll"):
+            room = (_UNROLLED_INSTRUCTIONS - self._unrolled) // len(test.inside)
+            most = min(room, _MOST_UNROLLED if is_regular else _MOST_UNROLLED_IF_IT_VARIES)
+            if (count := self._driver.observed(limit, _IfAtMost(most))) is not None:
+                self._left[test] = count, True
+                self._unrolled += count * len(test.inside)
+
+    def _goes_on(self, test: do.Test) -> bool:
+        if self._is_fresh:
+            count = self._stride = self._iterations(test)
+            self._left[test] = count, not count
+        left, is_last = self._left.get(test, (0, False))
+        if left:
+            self._left[test] = left - 1, is_last
+        elif not is_last:
+            raise UnknownError
+        return bool(left)
+
+    def _iterations(self, test: do.Test) -> int:
+        """How many to lower, from a test at which the last segment ended."""
+        frame, driver = self.frame, self._driver
+        if test.condition and not driver.observed(self._scalar(test.op, test.condition), bool):
+            return 0
+        stride = 1
+        if test.is_straight and switches.enabled("unroll"):
+            stride = max(min(_STRIDE, _STRIDE_INSTRUCTIONS // len(test.inside)), 1)
+        slots = driver.slot(frame[test.limit]), driver.slot(frame[test.counter])
+        return driver.ask(driver.step(_difference, *slots), _Stride(stride))
+
+
+def _difference(limit: np.ndarray, count: np.ndarray) -> int:
+    return limit.item() - count.item()

@@ -1,0 +1,188 @@
+"""What the driver works out for itself, with NumPy, before and after a segment runs on the devices.
+
+Lowering learns about a run's values only by asking questions: a register's type, a size, which way
+a predicate goes. A segment holds for every run that gives the same answers, so they are its key.
+The work is recorded as steps, each of which appends one value to a list of slots.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from dataflow.errors import DataflowError
+from dataflow.ir.nodes import Node
+from dataflow.lowering.instructions import Register
+from dataflow.primitives.base import Primitive
+from dataflow.primitives.boundary import Read
+from dataflow.primitives.lists import ListType
+from dataflow.primitives.sources import Constant
+from dataflow.primitives.standalone import needs_opencl
+
+# A function, and the slots of its arguments. Slot 0 holds the registers.
+Step: TypeAlias = tuple[Callable[..., Any], tuple[int, ...]]
+
+# Beyond these, NumPy takes longer than a round trip to a device.
+_MOST_ELEMENTS = 1 << 14
+_DEEPEST = 100
+_NEVER = 1 << 30
+
+
+class UnknownError(Exception):
+    """The value is on the devices, or is for them to compute. The segment must end first."""
+
+
+@dataclass(frozen=True)
+class Question:
+    steps: tuple[Step, ...]  # those to take first
+    slot: int
+    observe: Callable[[Any], Hashable]
+
+
+def take(steps: Sequence[Step], slots: list[Any]) -> None:
+    for function, arguments in steps:
+        if len(arguments) == 1:
+            slots.append(function(slots[arguments[0]]))
+        else:
+            slots.append(function(*[slots[x] for x in arguments]))
+
+
+def stays_in_driver(node: Node) -> bool:
+    """Whether it is something that no device could hold or compute."""
+    if isinstance(node.type, ListType) or node.primitive.in_driver:
+        return True
+    return any(x.type.dtype.host_only for x in (node, *node.inputs))
+
+
+class Driver:
+    def __init__(self, registers: Mapping[Register, Any]) -> None:
+        self.slots: list[Any] = [registers]
+        self.questions: list[tuple[Question, Hashable]] = []
+        # The steps since the last question.
+        self.steps: list[Step] = []
+        self.slot_of: dict[Node, int] = {}
+        # The ops that it has worked out.
+        self.ops: set[str] = set()
+        self._answers: dict[Hashable, Hashable] = {}
+        self._taken: dict[Hashable, int] = {}
+        self._depth: dict[Node, int] = {}
+        self._constants: dict[Node, np.ndarray] = {}
+
+    def load(self, register: Register) -> int:
+        return self.step(itemgetter(register), 0)
+
+    def step(self, function: Callable[..., Any], *arguments: int, key: Hashable = None) -> int:
+        """Take a step, unless one with this key has been taken on these arguments."""
+        if (key, arguments) in self._taken:
+            return self._taken[key, arguments]
+        self.steps.append((function, arguments))
+        take(self.steps[-1:], self.slots)
+        if key is not None:
+            self._taken[key, arguments] = len(self.slots) - 1
+        return len(self.slots) - 1
+
+    def ask(self, slot: int, observe: Callable[[Any], Hashable]) -> Any:
+        if (slot, observe) not in self._answers:
+            answer = self._answers[slot, observe] = observe(self.slots[slot])
+            self.questions.append((Question(tuple(self.steps), slot, observe), answer))
+            self.steps = []
+        return self._answers[slot, observe]
+
+    def observed(self, node: Node, observe: Callable[[Any], Hashable]) -> Any:
+        """Something about a node's value, which the segment then depends on."""
+        value = self.constant(node)
+        return self.ask(self.slot(node), observe) if value is None else observe(value)
+
+    def knows(self, node: Node) -> bool:
+        """Whether its value can be had cheaply before the segment runs."""
+        for each in unvisited(node, self._depth.__contains__, self._operands):
+            self._depth[each] = self._depth_of(each)
+        return self._depth[node] <= _DEEPEST
+
+    def constant(self, node: Node) -> np.ndarray | None:
+        """Its value, if that is cheap to get and the same in every run."""
+        if not self.knows(node) or self._depth[node]:
+            return None
+        for each in unvisited(node, self._constants.__contains__):
+            self._constants[each] = evaluator(each)(*(self._constants[x] for x in each.inputs))
+        return self._constants[node]
+
+    def slot(self, node: Node) -> int:
+        if not self.knows(node):
+            raise UnknownError
+        for each in unvisited(node, self.slot_of.__contains__, self._varying_operands):
+            if (value := self.constant(each)) is not None:
+                self.slot_of[each] = self.step(partial(same, value), key=Constant(value))
+                continue
+            operands = [self.slot_of[x] for x in each.inputs]
+            key = None if each.primitive.effect else each.primitive
+            self.slot_of[each] = self.step(evaluator(each), *operands, key=key)
+            self.ops.add(each.origin.name)
+        return self.slot_of[node]
+
+    def _operands(self, node: Node) -> Sequence[Node]:
+        return node.inputs if node not in self.slot_of and _is_cheap(node) else ()
+
+    def _varying_operands(self, node: Node) -> Sequence[Node]:
+        return node.inputs if self._depth[node] else ()
+
+    def _depth_of(self, node: Node) -> int:
+        """How many small steps lie behind it, one after another. A constant has none."""
+        if node in self.slot_of:
+            return 1
+        if not _is_cheap(node):
+            return _NEVER
+        deepest = max((self._depth[x] for x in node.inputs), default=0)
+        if isinstance(node.type, ListType) or node.primitive.effect:
+            return max(deepest, 1)
+        return deepest + (deepest > 0 and not stays_in_driver(node))
+
+
+def _is_cheap(node: Node) -> bool:
+    primitive = node.primitive
+    if isinstance(primitive, Constant) or stays_in_driver(node):
+        return True
+    if primitive.host_only or isinstance(primitive, Read) or needs_opencl(primitive):
+        return False
+    is_defined = type(primitive).evaluate is not Primitive.evaluate
+    return is_defined and all(x.type.size <= _MOST_ELEMENTS for x in (node, *node.inputs))
+
+
+def unvisited(
+    root: Node,
+    is_visited: Callable[[Node], bool],
+    operands: Callable[[Node], Sequence[Node]] = lambda node: node.inputs,
+) -> Any:
+    """The nodes behind `root`, operands first. The caller must visit each before the next."""
+    pending = [root]
+    while pending:
+        node = pending[-1]
+        if is_visited(node):
+            pending.pop()
+        elif missing := [x for x in operands(node) if not is_visited(x)]:
+            pending += missing
+        else:
+            yield pending.pop()
+
+
+def evaluator(node: Node) -> Callable[..., Any]:
+    primitive, origin = node.primitive, node.origin
+    dtype = None if primitive.in_driver else node.type.dtype.dtype
+
+    def evaluate(*operands: Any) -> Any:
+        try:
+            value = primitive.evaluate(*operands)
+        except DataflowError as error:
+            raise type(error)(f"{origin}: {error}") from None
+        return value if dtype is None else np.asarray(value, dtype)
+
+    return evaluate
+
+
+def same(value: Any) -> Any:
+    return value

@@ -1,0 +1,229 @@
+"""Takes a run through its segments, and remembers them for later runs.
+
+    registers --> answer questions, down a tree --> a segment --> the devices --> registers
+
+Most runs are one segment. What a device or a worker must do is left to an `Executor`.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from dataflow.core import shapes
+from dataflow.core.graph import Graph
+from dataflow.core.tensor import Operation, Tensor
+from dataflow.errors import BadValueError
+from dataflow.ir.nodes import Computation
+from dataflow.lowering.flatten import flatten
+from dataflow.lowering.instructions import Code, Invoke, Register
+from dataflow.lowering.live_values import batch_axis, with_batch
+from dataflow.lowering.lower import lower
+from dataflow.lowering.partial_evaluation import Question, take
+from dataflow.lowering.segment import Crossing, Segment
+
+_KEPT_COURSES = 64
+_KEPT_SEGMENTS = 256
+# A node takes some kilobytes, over all its forms, so a large model keeps fewer sizes of its input.
+_KEPT_NODES = 250_000
+_ALWAYS_KEPT = 8
+# The position of a run that has not begun. It may come back to instruction 0, but never to this.
+_BEGINNING = -1
+
+
+class Executor(Protocol):
+    def execute(self, segment: Segment, feeds: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        """Run a segment's computation, which may have no nodes, and give its fetches."""
+
+    def call(self, op: Operation, operands: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        """Run a host call."""
+
+
+@dataclass(eq=False)
+class _Fork:
+    question: Question
+    answers: dict[Hashable, _Fork | Segment] = field(default_factory=dict)
+
+
+# The way down to a segment: each table, and the key taken in it.
+_Path = list[tuple[dict[Any, Any], Hashable]]
+
+
+def are_too_many(kept: Sequence[Computation], most: int) -> bool:
+    """Whether a cache of these, or of their plans, should let one go."""
+    is_heavy = len(kept) > _ALWAYS_KEPT and sum(len(x.nodes) for x in kept) > _KEPT_NODES
+    return is_heavy or len(kept) > most
+
+
+class Courses:
+    """The lowered forms of one graph's runs."""
+
+    def __init__(self, graph: Graph, crossing: Crossing) -> None:
+        self.graph, self.crossing = graph, crossing
+        # The least recently used come first. Ctrl-C may come between any two changes, so a segment
+        # has a path before it is in a tree, and until it has left.
+        self._courses: OrderedDict[Hashable, Course] = OrderedDict()
+        self._paths: OrderedDict[Segment, _Path] = OrderedDict()
+
+    def start(
+        self,
+        fetches: Sequence[Tensor],
+        targets: Sequence[Operation],
+        fed: Mapping[Tensor, np.ndarray],
+    ) -> Run:
+        key = tuple(fetches), tuple(targets), tuple(fed)
+        if (course := self._courses.get(key)) is None:
+            course = self._courses[key] = Course(Code(flatten(*key)), key[2])
+        self._courses.move_to_end(key)
+        while len(self._courses) > _KEPT_COURSES:
+            self._courses.popitem(last=False)
+        batch = _batch(fed) if self.crossing.splits else ()
+        arrays = {x.op: with_batch(array, 0 if x in batch else None) for x, array in fed.items()}
+        return Run(self, course, dict(arrays.items()))
+
+    def segment(
+        self, course: Course, position: int, registers: Mapping[Register, Any]
+    ) -> tuple[Segment, list[Any]]:
+        """The segment that a run takes from here, and its slots up to its feeds."""
+        slots: list[Any] = [registers]
+        found = course.trees.get(position)
+        while type(found) is _Fork:
+            question = found.question
+            take(question.steps, slots)
+            found = found.answers.get(question.observe(slots[question.slot]))
+        if not isinstance(found, Segment):
+            fed = course.fed if position == _BEGINNING else None
+            start = max(position, 0)
+            driver, segment = lower(self.graph, course.code, start, registers, self.crossing, fed)
+            self._remember(course.trees, position, driver.questions, segment)
+            return segment, driver.slots
+        take(found.before, slots)
+        self._paths.move_to_end(found)
+        return found, slots
+
+    def _remember(
+        self,
+        table: dict[Any, Any],
+        key: Hashable,
+        questions: Sequence[tuple[Question, Hashable]],
+        segment: Segment,
+    ) -> None:
+        path = self._paths[segment] = [(table, key)]
+        for question, answer in questions:
+            table, key = table.setdefault(key, _Fork(question)).answers, answer
+            path.append((table, key))
+        table[key] = segment
+        while are_too_many([x.lowered for x in self._paths], _KEPT_SEGMENTS):
+            self._forget(next(iter(self._paths)))
+
+    def _forget(self, segment: Segment) -> None:
+        for table, key in reversed(self._paths[segment]):
+            entry = table.get(key)
+            if entry is segment or (isinstance(entry, _Fork) and not entry.answers):
+                del table[key]
+        del self._paths[segment]
+
+
+@dataclass(eq=False)
+class Course:
+    """All the runs with the same fetches and the same tensors fed."""
+
+    code: Code
+    fed: tuple[Tensor, ...]
+    trees: dict[int, _Fork | Segment] = field(default_factory=dict)
+
+    def segments(self) -> list[Segment]:
+        found, pending = [], list(self.trees.values())
+        while pending:
+            if isinstance(item := pending.pop(), Segment):
+                found.append(item)
+            else:
+                pending += item.answers.values()
+        return found
+
+
+class Run:
+    """One run in progress. `segment` is the one to execute next."""
+
+    def __init__(
+        self,
+        courses: Courses,
+        course: Course,
+        registers: dict[Register, Any],
+        position: int = _BEGINNING,
+    ) -> None:
+        self._courses, self.course, self.registers = courses, course, registers
+        self.go_to(position)
+
+    @property
+    def feeds(self) -> list[np.ndarray]:
+        return [self._slots[slot] for slot in self.segment.feeds]
+
+    def complete(self, executor: Executor) -> list[np.ndarray]:
+        while self.segment.end is not None:
+            self.go_to(self.advance(executor))
+        return self.results(executor.execute(self.segment, self.feeds))
+
+    def advance(self, executor: Executor) -> int:
+        """Execute a segment that is not the last. Gives the position after it."""
+        segment, position = self.segment, self.segment.end
+        assert position is not None
+        slots = self._after(executor.execute(segment, self.feeds))
+        if position != segment.start:
+            live = self.course.code.live(position)
+            self.registers = {x: value for x, value in self.registers.items() if x in live}
+        self.registers.update(segment.described)
+        self.registers.update({x: slots[slot] for x, slot in segment.from_slots.items()})
+        if isinstance(step := self.course.code.instructions[position], Invoke):
+            self._invoke(step, executor)
+            position += 1
+        return position
+
+    def go_to(self, position: int) -> None:
+        # Infinities and wrapped integers are results like any other, as they are in a kernel.
+        with np.errstate(all="ignore"):
+            self.segment, self._slots = self._courses.segment(self.course, position, self.registers)
+
+    def fork(self, position: int, changes: Mapping[Register, Any]) -> Run:
+        """The run as it would go on from a position, were some registers different."""
+        return Run(self._courses, self.course, {**self.registers, **changes}, position)
+
+    def results(self, fetches: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The run's results, given the last segment's fetches."""
+        first_fetch, slots = len(self._slots), self._after(fetches)
+        # What the driver had already may be a feed, a constant, or another result.
+        fresh = range(first_fetch, first_fetch + len(fetches))
+        return [slots[x] if x in fresh else np.array(slots[x]) for x in self.segment.results]
+
+    def _after(self, fetches: Sequence[np.ndarray]) -> list[Any]:
+        slots = [*self._slots, *fetches]
+        with np.errstate(all="ignore"):
+            take(self.segment.after, slots)
+        return slots
+
+    def _invoke(self, step: Invoke, executor: Executor) -> None:
+        operands = [self.registers[register] for register in step.operands]
+        rows = {len(x) for x in operands if batch_axis(x) == 0}
+        results = executor.call(step.op, [np.asarray(x) for x in operands])
+        for op, number in step.results.items():
+            result = results[number]
+            try:
+                shapes.merge(op.outputs[0]._type.shape, result.shape)
+            except BadValueError as error:
+                raise BadValueError(
+                    f"{step.op._origin} gave a result that is not as declared. {error}"
+                ) from None
+            holds_batch = result.ndim and len(result) in rows
+            self.registers[op] = with_batch(result, 0 if holds_batch else None)
+
+
+def _batch(fed: Mapping[Tensor, np.ndarray]) -> list[Tensor]:
+    """The feeds whose first size was None or, failing any, those as long as the largest."""
+    arrays = {tensor: array for tensor, array in fed.items() if array.ndim}
+    varying = [x for x in arrays if x._type.shape is None or x._type.shape[0] is None]
+    rows = len(max(arrays.values(), key=lambda array: array.nbytes, default=()))
+    return varying or [tensor for tensor, array in arrays.items() if len(array) == rows]

@@ -1,0 +1,1 @@
+"""`Model`, `fit` and `function`, which run their graphs in a Session that they are given."""

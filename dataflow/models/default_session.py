@@ -1,0 +1,167 @@
+"""The Session that a graph's functions and Models share.
+
+Values live in a Session, and a training function, an evaluation function and a Model must all see
+the same ones. So a graph has one Session for them, opened on first use. When one of them asks for
+other devices, the values move to a new Session.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dataflow.core.graph import Graph
+from dataflow.data import iterators
+from dataflow.errors import BadValueError
+from dataflow.layers.weights import Shared
+from dataflow.models.sharing import Peer
+
+if TYPE_CHECKING:
+    from workers.session import Session
+
+
+@dataclass(frozen=True, eq=False)
+class Wishes:
+    """What was asked of the Session. None leaves a thing as it is."""
+
+    devices: Any = None
+    strategy: Any = None
+    logdir: str | os.PathLike[str] | None = None
+
+    def over(self, earlier: Wishes) -> Wishes:
+        """Devices and a strategy are chosen together, so naming either replaces both."""
+        seated = earlier if self.devices is None and self.strategy is None else self
+        return replace(seated, logdir=earlier.logdir if self.logdir is None else self.logdir)
+
+    def __eq__(self, other: object) -> bool:
+        # Strategies are values, though two that are alike are separate objects.
+        return isinstance(other, Wishes) and repr(self) == repr(other)
+
+
+class Home:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._wishes = Wishes()
+        self._granted: Wishes | None = None
+        self._session: Session | None = None
+        # The values between one Session and the next. If that cannot open, they stay here.
+        self._carried: dict[str, np.ndarray] = {}
+        self._positions: dict[str, list[int]] = {}
+        self._entropy: int | None = None
+        self._lock = threading.RLock()
+        self._peer = Peer(graph, self, is_home=True)
+
+    def session(self, asked: Wishes) -> Session:
+        self.take_over()
+        with self._lock:
+            if self._session is None or asked is not self._granted:
+                wishes = asked.over(self._wishes)
+                if self._session is None or wishes != self._wishes:
+                    self._open(wishes)
+                self._granted = asked
+            assert self._session is not None
+            return self._session
+
+    def take_over(self) -> None:
+        """Inside a Session's block, what that Session has written counts here too."""
+        if enclosing := self.graph._sessions.items:
+            enclosing[-1]._peer.hand_over()
+
+    def vacate(self) -> None:
+        """Free the devices, and keep the values."""
+        with self._lock:
+            if (session := self._session) is not None:
+                self._keep_values()
+                session.close()
+
+    def _keep_values(self) -> None:
+        with self._lock:
+            if (session := self._session) is not None:
+                self._carried = session._read_own(session._held_variables())
+                self._positions = iterators.positions(session)
+                session._before_closing = self._session = None
+
+    def _open(self, wishes: Wishes) -> None:
+        from workers import session
+
+        # The old one goes first, since on a cluster the new one may need its devices.
+        self.vacate()
+        opened = session.Session(graph=self.graph, **vars(wishes))
+        opened._peer.leave(opened)
+        opened._peer = self._peer
+        self._entropy = opened._streams.entropy = self._entropy or opened._streams.entropy
+        opened._assign_own(self._carried)
+        iterators.move_to(opened, self._positions)
+        opened._before_closing = self._keep_values
+        self._session, self._wishes, self._carried = opened, wishes, {}
+
+    def _read_variables(self, names: Collection[str]) -> dict[str, np.ndarray]:
+        self.take_over()
+        self._peer.catch_up(names)
+        return self._read_own(names)
+
+    def _assign_variables(self, values: Mapping[str, np.ndarray]) -> None:
+        self._assign_own(values)
+        self._peer.wrote(values)
+
+    def _held_variables(self) -> list[str]:
+        return list(self._carried) if self._session is None else self._session._held_variables()
+
+    def _read_own(self, names: Collection[str]) -> dict[str, np.ndarray]:
+        if self._session is None and self._carried.keys() >= set(names):
+            return {name: self._carried[name] for name in names}
+        return self.session(Wishes())._read_own(names)
+
+    def _assign_own(self, values: Mapping[str, np.ndarray]) -> None:
+        if self._session is None:
+            self._carried |= values
+        else:
+            self._session._assign_own(values)
+
+
+def home_of(graph: Graph) -> Home:
+    shared = graph._attached(Shared)
+    with graph._lock:
+        if not isinstance(shared.keeper, Home):
+            shared.keeper = Home(graph)
+        return shared.keeper
+
+
+class Venue:
+    """Finds the Session for one function or Model.
+
+    Inside a Session's `with` block that is the one, unless this has used the shared one before.
+    """
+
+    def __init__(self, wishes: Wishes) -> None:
+        self.wishes = wishes
+        self.is_at_home = False
+        self._borrowed: Session | None = None
+
+    def session(self, graph: Graph) -> Session:
+        if not self.is_at_home and (borrowed := self._users_own(graph)) is not None:
+            if self.wishes != Wishes():
+                raise BadValueError(
+                    "It runs in the Session that you opened, so give devices, strategy and logdir "
+                    "to that Session."
+                )
+            return borrowed
+        self.is_at_home = True
+        return home_of(graph).session(self.wishes)
+
+    def _users_own(self, graph: Graph) -> Session | None:
+        if graph._sessions.items:
+            self._borrowed = graph._sessions.items[-1]
+        elif self._borrowed is not None and not self._borrowed._open.alive:
+            if any(not variable._counts_runs for variable in graph._variables.values()):
+                raise BadValueError(
+                    "The variables' values were in a Session that is now closed. Stay inside its "
+                    "`with` block, or open no Session at all, and one is kept for you."
+                )
+            self._borrowed = None
+        return self._borrowed

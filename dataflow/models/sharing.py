@@ -1,0 +1,150 @@
+"""Lets a Session that the user opens see what the graph's Models and functions have learnt.
+
+Each Session has its own values. But whatever is written in the one that Models and functions share,
+or by `fit` anywhere, goes stale in the others, which copy it when they next need it.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from typing import Protocol
+
+import numpy as np
+from cachetools import LRUCache
+
+from dataflow.core.graph import Graph
+from dataflow.core.tensor import Operation
+from dataflow.errors import BadValueError
+from dataflow.lowering.flatten import needed
+from dataflow.lowering.request import Request
+from dataflow.primitives.boundary import Read
+from dataflow.primitives.state import Assign, ReadLatest
+
+_REMEMBERED_REQUESTS = 128
+
+
+class Holder(Protocol):
+    """A Session, or the Home. These calls copy nothing from any other."""
+
+    def _held_variables(self) -> list[str]: ...
+
+    def _read_own(self, names: Collection[str]) -> dict[str, np.ndarray]: ...
+
+    def _assign_own(self, values: Mapping[str, np.ndarray]) -> None: ...
+
+
+class _Peers:
+    def __init__(self) -> None:
+        self.open: weakref.WeakSet[Peer] = weakref.WeakSet()
+        self.home: Peer | None = None
+        # Who has the newest value of a variable. For any other it is the Home.
+        self.newest: dict[str, Peer] = {}
+        # Writes are followed only while there is both a Home and a user's Session.
+        self.is_mixed = False
+
+    def recount(self) -> None:
+        self.is_mixed = self.home is not None and len(self.open) > 1
+
+
+class Peer:
+    """What one holder has yet to copy from the graph's others."""
+
+    def __init__(self, graph: Graph, holder: Holder, *, is_home: bool = False) -> None:
+        self._graph, self._holder = graph, weakref.ref(holder)
+        self._peers = peers = graph._attached(_Peers)
+        self._stale: dict[str, Peer] = {}
+        if peers.home and (home := peers.home._holder()):
+            self._stale = dict.fromkeys(self._shareable(home._held_variables()), peers.home)
+        self._stale |= peers.newest
+        # What a user's Session has written, and the Home does not know of.
+        self._changed: set[str] = set()
+        self._uses: LRUCache[Hashable, tuple[set[str], set[str]]] = LRUCache(_REMEMBERED_REQUESTS)
+        peers.open.add(self)
+        peers.home = self if is_home else peers.home
+        peers.recount()
+
+    @property
+    def is_following(self) -> bool:
+        return self._peers.is_mixed or bool(self._stale)
+
+    def leave(self, holder: Holder) -> None:
+        """The Home's outlasts the Sessions that it is lent to."""
+        if self._holder() is holder:
+            self._peers.open.discard(self)
+            self._peers.recount()
+
+    def before(self, request: Request) -> set[str]:
+        """Copy what a run needs. It gives the variables that the run writes."""
+        if request.key not in self._uses:
+            self._uses[request.key] = uses_of(needed(request.roots, request.fed))
+        read, written = self._uses[request.key]
+        if request.initializes:
+            self.catch_up(read)
+            if self is not self._peers.home:
+                # Scripts initialise by habit, which must never cost a Model its weights.
+                self._forget(written)
+                return set()
+        else:
+            self.catch_up(read | written)
+        return written
+
+    def catch_up(self, names: Iterable[str]) -> None:
+        if not self._stale:
+            return
+        wanted = set(names)
+        for name, sources in reversed(self._graph._dependants):
+            if name in wanted and name not in self._stale:
+                wanted |= sources
+        due = {name: self._stale[name] for name in wanted & self._stale.keys()}
+        for source in set(due.values()):
+            theirs = sorted(name for name in due if due[name] is source)
+            holder, own = source._holder(), self._holder()
+            if holder and own and source in self._peers.open:
+                own._assign_own({k: np.array(x) for k, x in holder._read_own(theirs).items()})
+            elif lost := [name for name in theirs if self._peers.newest.get(name) is source]:
+                raise BadValueError(
+                    f"`fit` trained '{lost[0]}' in a Session that is now closed, and its value "
+                    "went with it. Stay inside that `with` block, or open no Session for `fit`. To "
+                    "go on here, load saved weights, or run the variables' initializer."
+                )
+            self._forget(theirs)
+
+    def wrote(self, names: Iterable[str]) -> None:
+        if self is self._peers.home:
+            self.publish(names)
+        else:
+            written = self._shareable(names)
+            self._forget(written)
+            self._changed.update(written)
+
+    def publish(self, names: Iterable[str]) -> None:
+        """Its values of these are the newest."""
+        news = dict.fromkeys(self._shareable(names), self)
+        self._peers.newest |= news
+        for peer in list(self._peers.open):
+            peer._forget(news)
+            if peer is not self:
+                peer._stale |= news
+
+    def hand_over(self) -> None:
+        """A Model or function is used inside this Session's block, and must see its writes."""
+        if self._changed and (home := self._peers.home):
+            home._stale |= dict.fromkeys(self._changed, self)
+            self._changed = set()
+
+    def _forget(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._stale.pop(name, None)
+            self._changed.discard(name)
+
+    def _shareable(self, names: Iterable[str]) -> list[str]:
+        """Each Session counts its own runs of the random ops."""
+        return [name for name in names if not self._graph._variables[name]._counts_runs]
+
+
+def uses_of(ops: Iterable[Operation]) -> tuple[set[str], set[str]]:
+    """The names of the variables that these ops read, and of those that they write."""
+    primitives = [op._primitive for op in ops]
+    read = {x.variable for x in primitives if isinstance(x, Read | ReadLatest)}
+    return read, {x.variable for x in primitives if isinstance(x, Assign)}

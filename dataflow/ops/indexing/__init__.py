@@ -1,0 +1,1 @@
+"""Ops that read or write parts of a tensor by position."""

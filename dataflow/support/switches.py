@@ -1,0 +1,95 @@
+"""Off switches for optimisations, to bisect a wrong result, and the debug switch.
+
+DATAFLOW_DISABLE=fusion,simplify python train.py
+DATAFLOW_DEBUG=plan,source python train.py
+
+A word that names nothing is an error: a bisection would otherwise clear the wrong suspect.
+"""
+
+import difflib
+import functools
+import os
+
+from dataflow.errors import BadValueError
+
+# `tests/dataflow/support/test_switches.py` holds these to the code and to the manual.
+OPTIMISATIONS = (
+    "buckets",
+    "buffer_reuse",
+    "calibration",
+    "coarsening",
+    "direct_launches",
+    "early_predicates",
+    "factoring",
+    "fetch_ahead",
+    "filter_slices",
+    "fold_scales",
+    "fourier_products",
+    "fusion",
+    "fusion_budget",
+    "generic_sizes",
+    "grouping",
+    "held_values",
+    "in_place",
+    "join_pads",
+    "kept_placement",
+    "kept_weights",
+    "kernel_cache",
+    "layouts",
+    "overlap",
+    "overlapped_copies",
+    "own_math",
+    "pinned_threads",
+    "pooled_convolutions",
+    "product_pieces",
+    "product_views",
+    "ray",
+    "recompute",
+    "redo",
+    "reduce_by_host",
+    "reduce_ring",
+    "reduce_scatter",
+    "reduce_tree",
+    "refinement",
+    "relays",
+    "row_fusion",
+    "search",
+    "self_test",
+    "share_temporaries",
+    "sibling_fusion",
+    "simplify",
+    "skip_zeros",
+    "spin",
+    "split_sums",
+    "strips",
+    "tiled_transposes",
+    "tuning",
+    "unroll",
+    "winograd",
+    "zero_copy",
+)
+TOPICS = ("all", "plan", "source")
+
+
+def enabled(optimisation: str) -> bool:
+    return optimisation not in _listed("DATAFLOW_DISABLE", OPTIMISATIONS)
+
+
+def debugging(topic: str) -> bool:
+    return not _listed("DATAFLOW_DEBUG", TOPICS).isdisjoint((topic, "all"))
+
+
+def _listed(variable: str, known: tuple[str, ...]) -> frozenset[str]:
+    text = os.environ.get(variable)
+    return _words(variable, text, known) if text else frozenset()
+
+
+@functools.lru_cache(maxsize=16)
+def _words(variable: str, text: str, known: tuple[str, ...]) -> frozenset[str]:
+    words = text.replace(",", " ").split()
+    for word in words:
+        if word not in known:
+            near = difflib.get_close_matches(word.lower(), known, 1)
+            advice = f"Did you mean {near[0]!r}?" if near else f"It takes {', '.join(known)}."
+            raise BadValueError(f"{variable} has no switch {word!r}. {advice}")
+    return frozenset(words)

@@ -1,0 +1,1 @@
+"""How long a kernel, a transfer or a whole step takes, predicted and then corrected."""

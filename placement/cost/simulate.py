@@ -1,0 +1,197 @@
+"""Predicts one steady run of a Schedule, step by step.
+
+A step starts once its device has finished the one before, its message has arrived, and the
+processors that it needs are free: devices that share a core or a card take turns on it, and
+messages take turns on a shared link. Times are seconds from the call of `run`.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from itertools import permutations
+from typing import TYPE_CHECKING, NamedTuple
+
+from placement.cost.work import step_seconds
+from placement.schedule.program import Edge, Launch, ReceiveFirst, Recv, Send
+from placement.topology import DRIVER, Topology
+
+if TYPE_CHECKING:
+    from placement.schedule.schedule import Schedule
+
+
+# In place of an edge, for a device that waits for whichever signals come first.
+_ANY_SIGNAL = -1
+
+
+class Span(NamedTuple):
+    start: float
+    end: float
+
+    @property
+    def seconds(self) -> float:
+        return self.end - self.start
+
+
+class StepId(NamedTuple):
+    device: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Simulation:
+    seconds: float
+    # By device, then step. A receive's span is its copy alone: waiting is the gap before it.
+    steps: Mapping[int, list[Span]]
+    # By edge and destination: from sending to arrival.
+    messages: Mapping[tuple[int, int], Span]
+    critical_path: tuple[StepId, ...]
+
+    def busy_seconds(self, device: int) -> float:
+        return sum(span.seconds for span in self.steps.get(device, ()))
+
+
+def simulate(schedule: Schedule, topology: Topology) -> Simulation:
+    return _Simulator(schedule, topology).run()
+
+
+def steady_seconds(schedule: Schedule, topology: Topology) -> float:
+    """The time from one run to the next in a long loop, which overlapping steps shorten."""
+    if schedule.overlap is None:
+        return simulate(schedule, topology).seconds
+    rates = []
+    for turn in schedule.overlap.turns:
+        waited = simulate(turn.pull, topology).seconds + simulate(turn.push, topology).seconds
+        rates.append((1 / (waited + simulate(turn.compute, topology).seconds), waited))
+    at_once = sorted(rates, reverse=True)[: schedule.overlap.max_staleness + 1]
+    # The servers and the driver take pulls and pushes one at a time.
+    load = sum(rate * waited for rate, waited in at_once)
+    return max(load, 1) / sum(rate for rate, _ in at_once)
+
+
+class _Simulator:
+    def __init__(self, schedule: Schedule, topology: Topology) -> None:
+        self._topology = topology
+        self._programs = {program.device: program for program in schedule.programs}
+        self._edges = {edge.index: edge for edge in schedule.edges}
+        self._steps: dict[int, list[Span]] = {device: [] for device in self._programs}
+        self._messages: dict[tuple[int, int], Span] = {}
+        self._senders: dict[int, StepId] = {}
+        # The step whose end let each step start.
+        self._causes: dict[StepId, StepId | None] = {}
+        self._processors: dict[str, tuple[float, StepId | None]] = defaultdict(lambda: (0.0, None))
+        self._media: dict[Hashable, float] = defaultdict(float)
+        self._ready: list[tuple[float, int, StepId | None]] = []
+        # Devices that await a message not yet sent, each as it was when it began to wait.
+        self._waiting: dict[tuple[int, int], tuple[float, int, StepId | None]] = {}
+        # The workers that were not among the first. The run does not wait for them.
+        self._dropped: set[int] = set()
+        on_cores = [(index, x) for index, x in enumerate(topology.devices) if x.uses_host_memory]
+        self._neighbours: dict[int, list[int]] = defaultdict(list)
+        for (index, one), (other, two) in permutations(on_cores, 2):
+            if one.host == two.host and one.processors.isdisjoint(two.processors):
+                self._neighbours[index].append(other)
+
+    def run(self) -> Simulation:
+        driver = self._topology.driver
+        feeds = [edge for edge in self._edges.values() if edge.source == DRIVER]
+        fetches = [edge for edge in self._edges.values() if DRIVER in edge.destinations]
+        now = driver.run_seconds / 2 + self._copying(feeds)
+        for edge in feeds:
+            self._post(edge, now)
+        for device in self._programs:
+            link = self._topology.link(DRIVER, device)
+            now += driver.device_seconds
+            heapq.heappush(self._ready, (now + link.latency, device, None))
+        while self._ready:
+            self._advance(*heapq.heappop(self._ready))
+        last = None
+        for device, spans in self._steps.items():
+            reported = spans[-1].end + self._topology.link(device, DRIVER).latency if spans else 0
+            if reported > now and device not in self._dropped:
+                now, last = reported, StepId(device, len(spans) - 1)
+        now = max([now, *(self._messages[edge.index, DRIVER].end for edge in fetches)])
+        path = []
+        while last is not None:
+            path.append(last)
+            last = self._causes[last]
+        seconds = now + self._copying(fetches) + driver.run_seconds / 2
+        return Simulation(seconds, self._steps, self._messages, tuple(reversed(path)))
+
+    def _advance(self, now: float, device: int, cause: StepId | None) -> None:
+        """Start the device's next step if it can start now, and otherwise put it off."""
+        program, spans = self._programs[device], self._steps[device]
+        if len(spans) == len(program.steps):
+            return
+        here, step = StepId(device, len(spans)), program.steps[len(spans)]
+        is_skipped = isinstance(step, Recv) and self._edges[step.edge].source in self._dropped
+        if isinstance(step, ReceiveFirst) and not self._has_enough(step, now, device, cause):
+            return
+        if isinstance(step, Recv) and not is_skipped:
+            if (message := self._messages.get((step.edge, device))) is None:
+                self._waiting[step.edge, device] = now, device, cause
+                return
+            if message.end > now:
+                heapq.heappush(self._ready, (message.end, device, self._senders.get(step.edge)))
+                return
+        processors = self._topology.devices[device].processors
+        for processor in sorted(processors):
+            free, user = self._processors[processor]
+            if free > now:
+                now, cause = free, user
+        seconds = 0.0 if is_skipped else step_seconds(step, program, self._edges, self._topology)
+        end = now + seconds * (self._slowdown(device, now) if isinstance(step, Launch) else 1)
+        spans.append(Span(now, end))
+        self._causes[here] = cause
+        self._processors.update(dict.fromkeys(processors, (end, here)))
+        if isinstance(step, Send):
+            self._senders[step.edge] = here
+            self._post(self._edges[step.edge], end)
+        heapq.heappush(self._ready, (end, device, here))
+
+    def _has_enough(
+        self, step: ReceiveFirst, now: float, device: int, cause: StepId | None
+    ) -> bool:
+        """Whether the first signals have arrived. If not, the device is put off until they may."""
+        sent = [edge for edge in step.edges if (edge, device) in self._messages]
+        first = sorted(sent, key=lambda edge: self._messages[edge, device].end)[: step.count]
+        if len(first) < step.count:
+            self._waiting[_ANY_SIGNAL, device] = now, device, cause
+            return False
+        if (arrival := self._messages[first[-1], device].end) > now:
+            heapq.heappush(self._ready, (arrival, device, self._senders[first[-1]]))
+            return False
+        self._dropped = {self._edges[edge].source for edge in step.edges if edge not in first}
+        return True
+
+    def _slowdown(self, device: int, now: float) -> float:
+        """Cores share caches and memory, so a kernel is slowed by those that run as it starts."""
+        if self._topology.contention == 1 or not (neighbours := self._neighbours[device]):
+            return 1.0
+        waiting = {waiter for _, waiter in self._waiting}
+        busy = sum(other not in waiting and self._has_work(other, now) for other in neighbours)
+        return 1 + (self._topology.contention - 1) * busy / len(neighbours)
+
+    def _has_work(self, device: int, now: float) -> bool:
+        if device not in self._programs:
+            return False
+        spans = self._steps[device]
+        return len(spans) < len(self._programs[device].steps) or spans[-1].end > now
+
+    def _post(self, edge: Edge, now: float) -> None:
+        for destination in edge.destinations:
+            link = self._topology.link(edge.source, destination)
+            sent = now + edge.nbytes / link.bytes_per_second
+            if link.medium is not None:
+                sent += max(self._media[link.medium] - now, 0.0)
+                self._media[link.medium] = sent
+            self._messages[edge.index, destination] = Span(now, sent + link.latency)
+            for awaited in (edge.index, _ANY_SIGNAL) if edge.type is None else (edge.index,):
+                if (awaited, destination) in self._waiting:
+                    heapq.heappush(self._ready, self._waiting.pop((awaited, destination)))
+
+    def _copying(self, edges: Iterable[Edge]) -> float:
+        driver = self._topology.driver
+        return sum(driver.array_seconds + edge.nbytes / driver.bytes_per_second for edge in edges)

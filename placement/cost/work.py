@@ -1,0 +1,146 @@
+"""How long work takes on a device. The placer and the simulator both ask here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from statistics import fmean
+
+from dataflow.core.shapes import TensorType
+from dataflow.ir.nodes import Node
+from dataflow.primitives.base import Primitive
+from dataflow.primitives.indexing import Gather
+from dataflow.primitives.matmul import MatMul
+from dataflow.primitives.movement import Slice
+from dataflow.primitives.standalone import Standalone
+from placement.fusion.kernel import CONTRACTIONS
+from placement.schedule.program import Edge, HostCall, Launch, Program, Recv, Send, Step
+from placement.topology import Device, Rates, Topology
+
+# A few small NumPy calls.
+_HOST_CALL_SECONDS = 8e-6
+# A cache fetches a line before it writes there, so only writing over what was just read is free.
+WRITE_WEIGHT = 2
+
+
+@dataclass(slots=True)
+class Work:
+    """What a kernel does, in the units that a device's rates measure."""
+
+    launches: int = 1
+    product_flops: float = 0
+    convolution_flops: float = 0
+    elementwise_flops: float = 0
+    nbytes: float = 0
+
+    def add(self, primitive: Primitive, result: TensorType, *operands: TensorType) -> None:
+        flops = primitive.flops(result, *operands)
+        if isinstance(primitive, MatMul):
+            self.product_flops += flops
+        elif isinstance(primitive, CONTRACTIONS):
+            self.convolution_flops += flops
+        else:
+            self.elementwise_flops += flops
+
+    def seconds(self, rates: Rates) -> float:
+        # Elementwise arithmetic hides behind the reads, or they behind it.
+        streaming = self.elementwise_flops / rates.elementwise_flops
+        return (
+            self.launches * rates.launch_seconds
+            + self.product_flops / rates.flops
+            + self.convolution_flops / rates.convolution_flops
+            + max(streaming, self.nbytes / rates.bytes_per_second)
+        )
+
+
+def arithmetic_seconds(node: Node, rates: Rates) -> float:
+    """Launches and reads aside, since most nodes will share a kernel."""
+    work = Work(launches=0)
+    work.add(node.primitive, node.type, *node.operand_types)
+    return work.seconds(rates)
+
+
+def outweighs_factors(node: Node) -> bool:
+    """Whether it is a product that is larger than its operands, as a wide layer's gradient is."""
+    is_product = isinstance(node.primitive, MatMul)
+    return is_product and node.type.nbytes > sum(x.nbytes for x in node.operand_types)
+
+
+def bytes_read(primitive: Primitive, result: TensorType, operand: TensorType) -> int:
+    """A lookup or a slice reads no more of its operand than it gives."""
+    if isinstance(primitive, Gather | Slice):
+        return min(operand.nbytes, result.nbytes)
+    return operand.nbytes
+
+
+def launch_work(launch: Launch) -> Work:
+    kernel = launch.kernel
+    work, read = Work(), [0] * len(kernel.inputs)
+    for step in kernel.body:
+        work.add(step.primitive, step.type, *map(kernel.type_of, step.operands))
+        for value in step.operands:
+            if value < len(read):
+                nbytes = bytes_read(step.primitive, step.type, kernel.inputs[value])
+                read[value] = max(read[value], nbytes)
+    inputs = {value.buffer for value in launch.inputs}
+    fresh = sum(value.type.nbytes for value in launch.outputs if value.buffer not in inputs)
+    last = kernel.body[-1]
+    if (
+        isinstance(last.primitive, Standalone)
+        and last.primitive.overwrites is not None
+        and not fresh
+    ):
+        table = kernel.behind_reshapes(last.operands[last.primitive.overwrites])
+        read[table] = last.primitive.bytes_in_place(last.type, *map(kernel.type_of, last.operands))
+    work.nbytes = sum(read) + WRITE_WEIGHT * fresh
+    return work
+
+
+def op_factor(ops: Iterable[str], topology: Topology) -> float:
+    """How much slower than the rates say a kernel of these ops has proved to be."""
+    factors = topology.op_factors
+    return fmean([factors[op] for op in ops if op in factors] or [1.0]) if factors else 1.0
+
+
+def staging_seconds(device: Device, nbytes: float) -> float:
+    """Getting a tensor from the device to the host's memory, or back."""
+    if device.uses_host_memory or not nbytes:
+        return 0.0
+    return device.rates.drain_seconds + nbytes / device.rates.staging_bytes_per_second
+
+
+def host_seconds(device: Device, nbytes: float) -> float:
+    fixed = _HOST_CALL_SECONDS + device.rates.drain_seconds
+    return fixed + staging_seconds(device, nbytes) + nbytes / Rates.bytes_per_second
+
+
+def step_seconds(
+    step: Step, program: Program, edges: Mapping[int, Edge], topology: Topology
+) -> float:
+    """How long a step occupies its device, any waiting aside."""
+    index, device = program.device, topology.devices[program.device]
+    match step:
+        case Launch():
+            return launch_work(step).seconds(device.rates) * op_factor(step.ops, topology)
+        case HostCall():
+            return host_seconds(device, sum(x.type.nbytes for x in step.inputs + step.outputs))
+        case Send():
+            links = (topology.link(index, to) for to in edges[step.edge].destinations)
+            handling = sum(link.handling_seconds for link in links)
+            return (
+                device.rates.drain_seconds + _copy_seconds(step, program, edges, device) + handling
+            )
+        case Recv():
+            link = topology.link(edges[step.edge].source, index)
+            return _copy_seconds(step, program, edges, device) + link.handling_seconds
+    return 0.0
+
+
+def _copy_seconds(
+    step: Send | Recv, program: Program, edges: Mapping[int, Edge], device: Device
+) -> float:
+    """Between the transport's memory and a buffer, unless the buffer is that memory."""
+    if step.value is None or program.buffers[step.value.buffer].edge == edges[step.edge].slot:
+        return 0.0
+    nbytes = step.value.type.nbytes
+    return staging_seconds(device, nbytes) or 2 * nbytes / device.rates.bytes_per_second

@@ -1,0 +1,48 @@
+"""What a Session says once, unasked, about a plan that could be faster."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from dataflow.errors import DataflowError
+from dataflow.primitives.boundary import Feed
+from placement.explain.reasons import duration
+from placement.pipeline import Options, make_plan
+from placement.plan import Plan
+from placement.strategies.mirrored import MirroredStrategy
+
+_WORTH_SAYING = 0.75
+# Planning a second time takes longer than many steps that are quicker than this.
+_SHORTEST_STEP = 3e-3
+# Planning a larger run twice takes longer than the advice is likely to save.
+_MOST_NODES = 10_000
+
+
+def advice(plan: Plan, options: Options) -> str | None:
+    if plan._decisions.recomputed:
+        return f"{plan._decisions.notes[-1]} A smaller batch or more memory would avoid that work."
+    return mirroring_note(plan, options)
+
+
+def mirroring_note(plan: Plan, options: Options) -> str | None:
+    decisions, topology = plan._decisions, plan._topology
+    computation, count = decisions.computation, len(topology.devices)
+    if options.strategy or count == 1 or not plan._schedule.written:
+        return None
+    if len(computation.nodes) > _MOST_NODES:
+        return None
+    fed = (x for x in computation.nodes if isinstance(x.primitive, Feed) and x.type.rank)
+    splits = any(len(decisions.colocations[x.origin.name].allowed) == count for x in fed)
+    if not splits or plan.predicted_seconds < _SHORTEST_STEP:
+        return None
+    try:
+        mirrored = make_plan(computation, topology, replace(options, strategy=MirroredStrategy()))
+    except DataflowError:
+        return None
+    if mirrored.predicted_seconds > _WORTH_SAYING * plan.predicted_seconds:
+        return None
+    return (
+        f"This step is predicted to take {duration(plan.predicted_seconds)}, and "
+        f"{duration(mirrored.predicted_seconds)} with the batch split between the devices. For "
+        "that, pass strategy=df.distribute.MirroredStrategy() to the Session."
+    )

@@ -1,0 +1,1 @@
+"""Joins each device's nodes into kernels. Start at `fuse`."""

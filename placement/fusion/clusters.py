@@ -1,0 +1,121 @@
+"""Sets of regions that one kernel can compute, and the three ways in which two sets may join."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from dataflow.ir.nodes import Node
+from dataflow.primitives.indexing import Gather
+from dataflow.primitives.pooling import Pooling
+from dataflow.primitives.reduction import ArgReduce, Reduce
+from placement.fusion.kernel import CONTRACTIONS
+from placement.fusion.regions import MOST_OPERANDS, Access, Region, is_given
+
+_MOST_OUTPUTS = 16
+# Each takes registers on a CPU, and local memory on a GPU.
+_MOST_REDUCTIONS = 8
+# One core or work-group passes over each row, so rows longer than this must be many.
+_LONG_ROW, _MANY_ROWS = 1 << 14, 64
+
+
+@dataclass(eq=False)
+class Cluster:
+    regions: list[Region]
+    time: float
+    reads: dict[Node, Access]  # as in a Region, less its own roots
+    anchors: list[Node] = field(init=False)
+    sizes: set[int] = field(init=False)  # those of its roots
+
+    def __post_init__(self) -> None:
+        self.anchors = [region.root for region in self.regions if region.anchored]
+        self.sizes = {region.root.type.size for region in self.regions}
+
+    def access_to(self, other: Cluster) -> Access:
+        """The least orderly way in which it reads a root of the other."""
+        return min([self.reads.get(region.root, Access.ALIGNED) for region in other.regions])
+
+    @property
+    def awaited(self) -> set[Node]:
+        """What it needs from other devices. Waiting for that must not hold up other work."""
+        device = self.regions[0].root.device
+        return {value for value in self.reads if value.device != device and not is_given(value)}
+
+    def holds(self, *kinds: type) -> bool:
+        return any(isinstance(x.primitive, kinds) for region in self.regions for x in region.nodes)
+
+
+def fit_together(first: Cluster, second: Cluster) -> bool:
+    """What every kind of join needs."""
+    regions = first.regions + second.regions
+    settings = {
+        (r.root.device, r.root.microbatch, r.root.origin.recomputed, r.updates) for r in regions
+    }
+    if len(settings) > 1 or len(regions) > _MOST_OUTPUTS:
+        return False
+    if len(first.anchors + second.anchors) > _MOST_REDUCTIONS:
+        return False
+    if sum(region.operands for region in regions) <= MOST_OPERANDS:
+        return True
+    # Regions may share nodes. The first sum bounds the parameters, and the second the text.
+    nodes = {node for region in regions for node in region.nodes}
+    return (
+        sum(len(node.inputs) for node in nodes) <= MOST_OPERANDS
+        and sum(region.operands for region in regions) <= 3 * MOST_OPERANDS
+    )
+
+
+# Each rule is also told the least orderly way in which either cluster reads a root of the other.
+
+
+def by_element(first: Cluster, second: Cluster, access: Access) -> bool:
+    """Further outputs of one loop, or the epilogue of a reduction or a contraction."""
+    if access < Access.ALIGNED or not _same_size(first, second):
+        return False
+    if not first.anchors and not second.anchors:
+        return True
+    anchored, epilogue = (first, second) if first.anchors else (second, first)
+    return isinstance(anchored.anchors[0].primitive, (*CONTRACTIONS, Reduce, ArgReduce)) and not (
+        epilogue.anchors or epilogue.awaited or epilogue.holds(Gather, Pooling)
+    )
+
+
+def by_row(first: Cluster, second: Cluster, access: Access) -> bool:
+    """Reductions of the same rows, with work on those rows' elements and on their results."""
+    if access < Access.IN_ORDER:
+        return False
+    frames = set(map(_rows_and_length, first.anchors + second.anchors))
+    if len(frames) != 1 or (frame := frames.pop()) is None:
+        return False
+    rows, length = frame
+    return (
+        first.sizes | second.sizes <= {rows, rows * length}
+        and (length <= _LONG_ROW or rows >= _MANY_ROWS)
+        and first.awaited == second.awaited
+        and not (first.holds(Pooling) or second.holds(Pooling))
+    )
+
+
+def side_by_side(first: Cluster, second: Cluster, access: Access) -> bool:
+    """Reductions over the same axes, neither of which needs the other."""
+    anchors = first.anchors + second.anchors
+    return (
+        access is Access.ALIGNED
+        and all(isinstance(anchor.primitive, Reduce) for anchor in anchors)
+        and len({(anchor.type, anchor.operand_types) for anchor in anchors}) == 1
+        and _same_size(first, second)
+        and first.awaited == second.awaited
+    )
+
+
+def _same_size(first: Cluster, second: Cluster) -> bool:
+    return len(first.sizes | second.sizes) == 1
+
+
+def _rows_and_length(anchor: Node) -> tuple[int, int] | None:
+    """Those of a reduction of the innermost axes."""
+    if not isinstance(anchor.primitive, Reduce) or not anchor.primitive.axes:
+        return None
+    (operand,) = anchor.operand_types
+    length = math.prod(operand.shape[min(anchor.primitive.axes) :])
+    return (anchor.type.size, length) if 1 < length == operand.size // anchor.type.size else None

@@ -1,0 +1,218 @@
+"""Joins each device's nodes into kernels.
+
+    nodes -> regions, each with one stored result -> clusters of regions that share one loop
+
+Regions join where one reads another's result at the very position that it writes, which gives
+kernels with several outputs, and epilogues. Then they join where they work on the same rows, and
+last where they reduce the same tensor. Each cluster has a time, later than that of all it reads; a
+join is made only if such a time exists, which rules out cycles without a search.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable
+
+from dataflow.ir.nodes import Computation, Node
+from dataflow.primitives.elementwise import Elementwise
+from dataflow.primitives.pooling import Pool, PoolWinner
+from dataflow.primitives.reduction import Reduce
+from dataflow.primitives.standalone import Standalone
+from dataflow.support import switches
+from placement.fusion.clusters import Cluster, by_element, by_row, fit_together, side_by_side
+from placement.fusion.kernel import Group
+from placement.fusion.pooling import join_pools
+from placement.fusion.regions import (
+    Access,
+    Region,
+    find_regions,
+    is_given,
+    runs_on_host,
+    storage_of,
+)
+from placement.topology import Topology
+
+# A value with more readers than this is not delayed, which keeps the pass linear.
+_MOST_READERS = 64
+# Nor does a reduction look for a partner among more earlier ones than this.
+_MOST_SIBLINGS = 6
+# Fusing work on so few elements saves only its launches, a few microseconds each. PoCL takes about
+# 20 ms to compile each op of a kernel that it has not seen, so this many unlike ops are enough.
+_SMALL = 1 << 14
+_MOST_UNLIKE_SMALL_OPS = 2000
+
+
+def fuse(computation: Computation, topology: Topology) -> list[Group]:
+    """Group the nodes of a placed computation.
+
+    - Every value that a group, an effect, a host op or another device reads is in memory: it is a
+      Feed, a Read, a Constant, a host op's result, the output of exactly one group, or a Reshape
+      of such a value, which shares its buffer.
+    - Groups keep the order of the nodes where they can, and make no cycle, across devices either.
+    - A variable's update is kept apart from whatever else the run needs, so that it can run in
+      place after the commit.
+    """
+    fusing = switches.enabled("fusion")
+    groups = _groups(computation.nodes, lambda root: fusing)
+    if fusing and switches.enabled("fusion_budget") and _compiles_too_long(groups):
+        groups = _groups(computation.nodes, _is_large)
+    return join_pools(groups, computation, topology)
+
+
+def _groups(nodes: tuple[Node, ...], grows: Callable[[Node], bool]) -> list[Group]:
+    storage = storage_of(nodes)
+    regions = find_regions(nodes, storage, grows)
+    clusters = _Clusters(nodes, storage, regions)
+    growing = [region for region in regions if grows(region.root)]
+    _join_elements(growing, clusters)
+    if switches.enabled("row_fusion"):
+        _join_rows(growing, clusters)
+    if switches.enabled("sibling_fusion"):
+        _join_siblings(growing, clusters)
+    return clusters.groups()
+
+
+def _is_large(node: Node) -> bool:
+    return any(x.type.size > _SMALL for x in (node, *node.inputs))
+
+
+def _compiles_too_long(groups: list[Group]) -> bool:
+    """Layers repeat their kernels, but a long irregular chain makes a new one at every turn."""
+    if sum(len(group.nodes) for group in groups) <= _MOST_UNLIKE_SMALL_OPS:
+        return False
+    unlike = {
+        tuple(x.primitive.kind for x in group.nodes if isinstance(x.primitive, Elementwise))
+        for group in groups
+        if not any(map(_is_large, group.nodes))
+    }
+    return sum(map(len, unlike)) > _MOST_UNLIKE_SMALL_OPS
+
+
+def _join_elements(regions: list[Region], clusters: _Clusters) -> None:
+    latest: dict[object, Node] = {}
+    for region in regions:
+        keys = _shared_work(region)
+        twins = dict.fromkeys(latest[key] for key in keys if key in latest)
+        for other in (*region.reads, *twins):
+            clusters.join(other, region.root, by_element)
+        latest |= dict.fromkeys(keys, region.root)
+
+
+def _shared_work(region: Region) -> list[object]:
+    """What it may have in common with a region that it does not read."""
+    pools: list[object] = [
+        (node.device, node.inputs, node.primitive.window, node.primitive.taps)
+        for node in region.nodes
+        if isinstance(node.primitive, (Pool, PoolWinner))
+    ]
+    redone = [x for x in region.nodes if isinstance(x.primitive, Elementwise)]
+    return pools if region.anchored else [*pools, *redone]
+
+
+def _join_rows(regions: list[Region], clusters: _Clusters) -> None:
+    for region in regions:
+        # One join may bring the reduction that an earlier one lacked, or the time for it.
+        for other in (*region.reads, *region.reads):
+            clusters.join(other, region.root, by_row)
+
+
+def _join_siblings(regions: list[Region], clusters: _Clusters) -> None:
+    sweeping: defaultdict[Node, list[Node]] = defaultdict(list)
+    for region in regions:
+        root = region.root
+        if isinstance(root.primitive, Reduce):
+            for value in (x for x in region.reads if x.type.size == root.inputs[0].type.size):
+                for other in sweeping[value][-_MOST_SIBLINGS:]:
+                    clusters.join(other, root, side_by_side)
+                sweeping[value].append(root)
+
+
+class _Clusters:
+    def __init__(
+        self, nodes: tuple[Node, ...], storage: dict[Node, Node], regions: list[Region]
+    ) -> None:
+        self._order = {node: number for number, node in enumerate(nodes)}
+        self._storage = storage
+        self._of = {r.root: Cluster([r], self._order[r.root], r.reads) for r in regions}
+        # For each stored value, the roots of the regions and the host's nodes that read it.
+        self._readers: defaultdict[Node, list[Node]] = defaultdict(list)
+        for region in regions:
+            for value in region.reads:
+                self._readers[value].append(region.root)
+        for node in filter(runs_on_host, nodes):
+            for operand in node.inputs:
+                self._readers[storage[operand]].append(node)
+
+    def join(
+        self, earlier: Node, later: Node, rule: Callable[[Cluster, Cluster, Access], bool]
+    ) -> None:
+        """Put two roots in one cluster, if the rule allows it."""
+        first, second = self._of.get(earlier), self._of[later]
+        if first is None or first is second:
+            return
+        access = min(first.access_to(second), second.access_to(first))
+        if not rule(first, second, access) or not fit_together(first, second):
+            return
+        if self._would_hold_up(*sorted((first, second), key=lambda cluster: cluster.time)):
+            return
+        regions = first.regions + second.regions
+        roots = {region.root for region in regions}
+        reads = {
+            value: min(how, first.reads.get(value, how))
+            for value, how in (first.reads | second.reads).items()
+            if value not in roots
+        }
+        ready = max(map(self._time, reads), default=-1)
+        time = min(first.time, second.time)
+        if time <= ready:
+            deadline = self._deadline(roots)
+            time = (ready + min(deadline, ready + 1)) / 2
+            if not ready < time < deadline:
+                return
+        self._of.update(dict.fromkeys(roots, Cluster(regions, time, reads)))
+
+    def _would_hold_up(self, earlier: Cluster, later: Cluster) -> bool:
+        """Whether a value that another device waits for would wait for one in turn."""
+        device = earlier.regions[0].root.device
+        readers = (reader for region in earlier.regions for reader in self._readers[region.root])
+        awaits = any(x.device != device and x not in earlier.reads for x in later.reads)
+        return awaits and any(reader.device != device for reader in readers)
+
+    def _time(self, node: Node) -> float:
+        if node in self._of:
+            return self._of[node].time
+        return -1 if is_given(node) else self._order[node]
+
+    def _deadline(self, roots: set[Node]) -> float:
+        """The time of the first outside reader that has readers of its own."""
+        if any(len(self._readers[root]) > _MOST_READERS for root in roots):
+            return -math.inf
+        readers = (reader for root in roots for reader in self._readers[root])
+        outside = (r for r in readers if r not in roots and not r.primitive.effect)
+        return min(map(self._time, outside), default=math.inf)
+
+    def groups(self) -> list[Group]:
+        clusters = sorted(dict.fromkeys(self._of.values()), key=lambda cluster: cluster.time)
+        return [self._group(cluster) for cluster in clusters]
+
+    def _group(self, cluster: Cluster) -> Group:
+        members = {node for region in cluster.regions for node in region.nodes}
+        nodes = sorted(members, key=self._order.__getitem__)
+        inputs = dict.fromkeys(x for node in nodes for x in node.inputs if x not in members)
+        roots = {region.root for region in cluster.regions}
+        outputs = [x for x in nodes if x in roots and not roots.issuperset(self._readers[x])]
+        sharing = Counter(self._storage[x] for x in inputs)
+        anchor = next(iter(cluster.anchors), None)
+        aligned = (x for x in inputs if cluster.reads.get(x) is Access.ALIGNED)
+        overwritable = (x for x in aligned if anchor is None and sharing[x] == 1)
+        if anchor and isinstance(anchor.primitive, Standalone):
+            held = [self._storage[x] for x in anchor.inputs]
+            table = (
+                None if anchor.primitive.overwrites is None else held[anchor.primitive.overwrites]
+            )
+            overwritable = (
+                x for x in inputs if self._storage[x] is table and held.count(table) == 1
+            )
+        device = nodes[0].device or 0
+        return Group(device, tuple(inputs), tuple(nodes), tuple(outputs), frozenset(overwritable))

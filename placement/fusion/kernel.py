@@ -1,0 +1,113 @@
+"""A kernel: a few primitives that one launch computes, described without reference to a driver."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dataflow import dtypes
+from dataflow.core.shapes import TensorType
+from dataflow.ir.nodes import Node
+from dataflow.primitives import elementwise
+from dataflow.primitives.base import Primitive
+from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
+from dataflow.primitives.matmul import MatMul
+from dataflow.primitives.movement import Reshape
+from dataflow.primitives.reduction import ArgReduce, Reduce
+from dataflow.primitives.standalone import Standalone
+from placement.targets.scratch import contraction_scratch_bytes
+from placement.topology import Device
+
+CONTRACTIONS = (MatMul, Conv, ConvInputGrad, ConvFilterGrad)
+
+
+@dataclass(frozen=True)
+class Instruction:
+    primitive: Primitive
+    operands: tuple[int, ...]
+    type: TensorType
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Values are numbered: first the inputs, then the result of each instruction.
+
+    Inputs and outputs are whole row-major buffers.
+    """
+
+    inputs: tuple[TensorType, ...]
+    body: tuple[Instruction, ...]
+    outputs: tuple[int, ...]
+
+    @classmethod
+    def copying(cls, type: TensorType) -> Kernel:
+        if type.dtype is dtypes.float64:
+            type = TensorType(dtypes.int64, type.shape)  # The device may have no float64.
+        return cls((type,), (Instruction(elementwise.copy, (0,), type),), (1,))
+
+    def type_of(self, value: int) -> TensorType:
+        count = len(self.inputs)
+        return self.inputs[value] if value < count else self.body[value - count].type
+
+    def find(self, *kinds: type[Primitive]) -> tuple[int, Instruction] | None:
+        """The first value that a primitive of one of these classes computes."""
+        steps = enumerate(self.body, len(self.inputs))
+        return next((pair for pair in steps if isinstance(pair[1].primitive, kinds)), None)
+
+    def find_all(self, *kinds: type[Primitive]) -> list[tuple[int, Instruction]]:
+        steps = enumerate(self.body, len(self.inputs))
+        return [pair for pair in steps if isinstance(pair[1].primitive, kinds)]
+
+    def behind_reshapes(self, value: int) -> int:
+        """The value that holds the same elements in the same order, and is not a reshape."""
+        first = len(self.inputs)
+        while value >= first and isinstance(self.body[value - first].primitive, Reshape):
+            (value,) = self.body[value - first].operands
+        return value
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """The nodes that become one kernel. A node that is cheap to redo may be in several groups."""
+
+    device: int
+    inputs: tuple[Node, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    # Inputs that are read only at the position being written, so that an output of the same
+    # element type may take their buffer.
+    overwritable: frozenset[Node] = frozenset()
+
+    def kernel(self) -> Kernel:
+        number = {node: index for index, node in enumerate(self.inputs + self.nodes)}
+        body = (
+            Instruction(node.primitive, tuple(number[x] for x in node.inputs), node.type)
+            for node in self.nodes
+        )
+        return Kernel(
+            tuple(node.type for node in self.inputs),
+            tuple(body),
+            tuple(number[node] for node in self.outputs),
+        )
+
+
+def scratch_bytes(kernel: Kernel, device: Device) -> int:
+    """The most device memory that the kernel uses beside its inputs and outputs."""
+    if own := kernel.find(Standalone):
+        step = own[1]
+        assert isinstance(step.primitive, Standalone)
+        return step.primitive.scratch_bytes(step.type, *map(kernel.type_of, step.operands))
+    if (parts := most_parts(kernel)) > 1:
+        sizes = [step.type.nbytes for _, step in kernel.find_all(Reduce, ArgReduce)]
+        # Beside each part's position goes the value found there.
+        return parts * sum(sizes) * (2 if kernel.find(ArgReduce) else 1)
+    return contraction_scratch_bytes(kernel, device)
+
+
+def most_parts(kernel: Kernel) -> int:
+    """Into how many pieces a reduction may be split, so that few results still fill a device."""
+    found = kernel.find(Reduce, ArgReduce)
+    if found is None:
+        return 1
+    results = found[1].type.size
+    length = kernel.type_of(found[1].operands[0]).size // results
+    return max(min(256, length // 512, (1 << 18) // results), 1)

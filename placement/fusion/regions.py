@@ -1,0 +1,239 @@
+"""The first half of fusion: which values need never be stored.
+
+Walking backwards, each node either joins the regions that read it or becomes the root of a region
+of its own. A view joins every reader; arithmetic joins a sole reader that would not repeat it, or
+every reader if it is cheap.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dataflow.core.shapes import Shape
+from dataflow.ir.nodes import Node
+from dataflow.primitives.boundary import Feed, Read, Write
+from dataflow.primitives.elementwise import Elementwise
+from dataflow.primitives.indexing import Gather
+from dataflow.primitives.movement import Broadcast, Concat, Movement, Reshape, Slice, Transpose
+from dataflow.primitives.pooling import Pooling, Unpool
+from dataflow.primitives.reduction import ArgReduce, Reduce
+from dataflow.primitives.sources import Constant, Iota
+from placement.fusion.rematerialisation import cheap_values
+
+# The operands that one kernel may read, counting each reading. With its outputs, this keeps a
+# kernel within the 128 parameters that every OpenCL device allows.
+MOST_OPERANDS = 96
+# A reader evaluates every piece of a concatenation for each element, and then chooses.
+_MOST_PIECES = 4
+# Additions that a kernel may redo for each element, to save a launch.
+_MOST_REPEATS = 4
+# Reshapes between changes of position, on the way to a value. Each can triple its offset's text.
+_MOST_REGROUPINGS = 4
+# Readers that may each compute a cheap value for themselves.
+_MOST_COPIES = 12
+
+
+class Access(enum.IntEnum):
+    """How a region reads a stored value, from the least orderly way to the most."""
+
+    SCATTERED = 0
+    # Each element in turn, for a run of the positions that it writes or reduces.
+    IN_ORDER = 1
+    ALIGNED = 2  # only at the position being written
+
+
+class Use(NamedTuple):
+    """How a region reads a value."""
+
+    # The operands through which the position changed. With none, it is the position being written.
+    path: tuple[tuple[Node, int], ...] = ()
+    repeated: bool = False  # each element is wanted several times
+    from_memory: bool = False
+    regrouped: frozenset[int] = frozenset()  # the places in the path that a reshape follows
+    in_order: bool = True
+
+
+ALIGNED = frozenset({Use()})
+_FROM_MEMORY = Use(from_memory=True, in_order=False)
+
+
+@dataclass(eq=False)
+class Region:
+    root: Node
+    # Its root needs loops of its own, where any other is computed element by element.
+    anchored: bool
+    # It serves only to give variables their next values, element by element.
+    updates: bool
+    nodes: list[Node] = field(default_factory=list)
+    reads: dict[Node, Access] = field(default_factory=dict)
+    operands: int = 0
+    repeats: int = 0
+
+
+def is_given(node: Node) -> bool:
+    """Whether it is in memory before any kernel runs."""
+    return isinstance(node.primitive, (Feed, Read, Constant))
+
+
+def runs_on_host(node: Node) -> bool:
+    return node.primitive.effect or node.primitive.host_only
+
+
+def storage_of(nodes: tuple[Node, ...]) -> dict[Node, Node]:
+    """For each node, the one whose buffer it shares."""
+    storage: dict[Node, Node] = {}
+    for node in nodes:
+        storage[node] = storage[node.inputs[0]] if isinstance(node.primitive, Reshape) else node
+    return storage
+
+
+def find_regions(
+    nodes: tuple[Node, ...], storage: dict[Node, Node], grows: Callable[[Node], bool]
+) -> list[Region]:
+    """The regions, in the order of their roots. `grows` says which roots others may join."""
+    regions: list[Region] = []
+    uses: defaultdict[Node, dict[Region, set[Use]]] = defaultdict(dict)
+    exported: set[Node] = set()  # read by the host, or from another device
+    early: set[Node] = set()  # read by more than variables' updates
+    cheap = cheap_values(nodes)
+
+    def include(region: Region, node: Node, how: set[Use]) -> None:
+        region.nodes.append(node)
+        region.operands += len(how) * len(node.inputs)
+        for number, operand in enumerate(node.inputs):
+            found = uses[operand].setdefault(region, set())
+            for use in how:
+                found.add(_operand_use(region, node, number, use))
+            if operand.device != node.device:
+                exported.add(operand)
+
+    for node in reversed(nodes):
+        readers = uses.pop(node, {})
+        is_reshape = isinstance(node.primitive, Reshape)
+        if any(not region.updates or region.root.device != node.device for region in readers):
+            early.add(node)
+        if runs_on_host(node):
+            exported.update(node.inputs)
+            if not isinstance(node.primitive, Write) or node.inputs[0].device != node.device:
+                early.update(node.inputs)
+
+        fusing = any(grows(region.root) for region in readers) if readers else grows(node)
+        joins = fusing and _joins(node, readers, node in exported, node in cheap)
+        for region, how in readers.items():
+            if joins and region.root.device == node.device:
+                region.repeats += not _is_free(node) and any(use.repeated for use in how)
+                include(region, node, how)
+            else:
+                access = Access.SCATTERED if is_reshape else _access(how)
+                region.reads[storage[node]] = min(region.reads.get(storage[node], access), access)
+
+        if is_reshape:
+            if node in exported or not joins:
+                exported.update(node.inputs)
+                if node in early or node.inputs[0].device != node.device:
+                    early.update(node.inputs)
+        elif not (joins or is_given(node) or runs_on_host(node)):
+            anchored = not _is_elementwise(node) or isinstance(node.primitive, Concat)
+            regions.append(Region(node, anchored, updates=not anchored and node not in early))
+            include(regions[-1], node, set(ALIGNED))
+    return regions[::-1]
+
+
+def _access(how: set[Use]) -> Access:
+    if how == ALIGNED:
+        return Access.ALIGNED
+    return Access.IN_ORDER if all(use.in_order for use in how) else Access.SCATTERED
+
+
+def _is_free(node: Node) -> bool:
+    """Whether it does no arithmetic, so that any number of kernels may redo it."""
+    return isinstance(node.primitive, (Movement, Iota, Constant))
+
+
+def _is_elementwise(node: Node) -> bool:
+    """Whether any one of its elements can be computed alone, in a short time."""
+    if isinstance(node.primitive, Concat):
+        return len(node.inputs) <= _MOST_PIECES
+    return _is_free(node) or isinstance(node.primitive, (Elementwise, Gather, Pooling))
+
+
+def _joins(node: Node, readers: dict[Region, set[Use]], exported: bool, redone: bool) -> bool:
+    """Whether it joins the regions on its device that read it. It joins all of them or none."""
+    if runs_on_host(node) or not _is_elementwise(node):
+        return False
+    uses: set[Use] = set()
+    for region, how in readers.items():
+        if region.operands + len(how) * len(node.inputs) > MOST_OPERANDS:
+            return False
+        uses |= how
+    if isinstance(node.primitive, Reshape):
+        return True
+    if _FROM_MEMORY in uses:
+        return False
+    if isinstance(node.primitive, Constant):
+        return node.type.size == 1
+    if exported or any(len(use.regrouped) >= _MOST_REGROUPINGS for use in uses):
+        return False
+    if _is_free(node):
+        return True
+    if node.microbatch is not None and any(r.root.microbatch != node.microbatch for r in readers):
+        return False
+    if len(readers) > 1:
+        # An update that read the source instead might find it already overwritten.
+        return (
+            redone
+            and len(readers) <= _MOST_COPIES
+            and not any(r.updates or len(how) > 1 for r, how in readers.items())
+            and all(map(_may_redo, uses))
+        )
+    ((region, how),) = readers.items()
+    if len(how) == 1 and not any(use.repeated for use in how):
+        return True
+    cheap = isinstance(node.primitive, Elementwise) and (
+        node.primitive.flops(node.type, *node.operand_types) <= node.type.size
+    )
+    small = node.type.size < region.root.type.size
+    return cheap and small and len(how) == 1 and region.repeats < _MOST_REPEATS
+
+
+def _may_redo(use: Use) -> bool:
+    """A pool and its winners would each redo it, in loops of their own."""
+    return not use.repeated and not any(isinstance(x.primitive, Pooling) for x, _ in use.path)
+
+
+def _operand_use(region: Region, node: Node, number: int, use: Use) -> Use:
+    """How a region reads an operand of a node that it reads in this way."""
+    primitive, operand = node.primitive, node.inputs[number]
+    grows = node.type.size > operand.type.size
+    in_order = isinstance(primitive, Reduce)
+    match primitive:
+        case Reshape() if use.path:
+            return use._replace(regrouped=use.regrouped | {len(use.path)})
+        case Reshape() | Broadcast() | Elementwise():
+            if not grows:
+                return use
+            repeated, in_order = True, _stretches(operand.type.shape, node.type.shape)
+        case Transpose() | Slice() | Reduce() | ArgReduce():
+            repeated = False
+        case _ if node is region.root and region.anchored:
+            return _FROM_MEMORY
+        case Movement():
+            repeated = 2 * node.type.size > 3 * operand.type.size
+        case Pooling() if not isinstance(primitive, Unpool):
+            repeated = math.prod(primitive.taps) > math.prod(primitive.window.strides)
+        case _:
+            repeated = True
+    path, repeated = (*use.path, (node, number)), use.repeated or repeated
+    return Use(path, repeated, regrouped=use.regrouped, in_order=use.in_order and in_order)
+
+
+def _stretches(small: Shape, large: Shape) -> bool:
+    """Whether it is broadcast along the innermost axes only."""
+    small = (1,) * (len(large) - len(small)) + small
+    last = max((axis for axis, size in enumerate(small) if size > 1), default=0)
+    return math.prod(small) == 1 or small[: last + 1] == large[: last + 1]

@@ -1,0 +1,119 @@
+"""Checks the buffers that a schedule really plans against the devices, and says what is too big."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from dataflow.core.shapes import TensorType
+from dataflow.errors import ResourceExhaustedError
+from dataflow.ir.nodes import Computation
+from placement.schedule.program import (
+    HostCall,
+    Launch,
+    Program,
+    Recv,
+    Role,
+    Send,
+    values_read,
+    values_written,
+)
+from placement.topology import Topology
+
+if TYPE_CHECKING:
+    from placement.schedule.schedule import Schedule
+
+_TENSORS_NAMED = 5
+
+
+class _Tensor(NamedTuple):
+    op: str
+    type: TensorType
+
+
+def excess(schedule: Schedule, topology: Topology, room: Sequence[float]) -> float:
+    """By how many bytes the schedule misses fitting. Zero if it fits."""
+    over = 0.0
+    for program in schedule.programs:
+        largest = max((buffer.nbytes for buffer in program.buffers), default=0)
+        over += max(program.nbytes - room[program.device], 0)
+        over += max(largest - topology.devices[program.device].largest_allocation, 0)
+    return over
+
+
+def live_bytes(program: Program) -> list[int]:
+    """The memory that holds something still needed, during each step."""
+    passing = [buffer.role in (Role.TEMPORARY, Role.EDGE) for buffer in program.buffers]
+    held = sum(b.nbytes for b, passes in zip(program.buffers, passing, strict=True) if not passes)
+    live: dict[int, int] = {}
+    totals = []
+    for step in reversed(program.steps):
+        reads, writes = values_read(step), values_written(step)
+        for value in (*reads, *writes):
+            if passing[value.buffer] and value.type.nbytes > live.get(value.buffer, 0):
+                held += value.type.nbytes - live.get(value.buffer, 0)
+                live[value.buffer] = value.type.nbytes
+        totals.append(held)
+        for buffer in {value.buffer for value in writes} - {value.buffer for value in reads}:
+            held -= live.pop(buffer, 0)
+    return totals[::-1]
+
+
+def refusal(
+    computation: Computation, schedule: Schedule, topology: Topology
+) -> ResourceExhaustedError:
+    """The error for a run that fits nowhere, given the schedule that came closest."""
+
+    def overflow(program: Program) -> float:
+        device = topology.devices[program.device]
+        largest = max((buffer.nbytes for buffer in program.buffers), default=0)
+        return max(program.nbytes / device.memory, largest / device.largest_allocation)
+
+    def described(op: str) -> str:
+        return str(computation.ops[op].origin) if op in computation.ops else f"'{op}'"
+
+    program = max(schedule.programs, key=overflow)
+    device = topology.devices[program.device]
+    tensors = sorted(dict.fromkeys(_tensors(program, schedule)), key=lambda x: -x.type.nbytes)
+    op, type = tensors[0]
+    asks = f"{described(op)} needs {type.nbytes:,} bytes for {type} on {device.name}"
+    if type.nbytes > device.memory:
+        lines = [f"{asks}, whose limit is {device.memory:,} bytes."]
+    elif type.nbytes > device.largest_allocation:
+        lines = [f"{asks}, whose limit for one allocation is {device.largest_allocation:,} bytes."]
+    else:
+        lines = [f"The run does not fit on {device.name}, whose limit is {device.memory:,} bytes."]
+    variables = sum(buffer.nbytes for buffer in program.buffers if buffer.variable is not None)
+    lines.append(f"It needs {program.nbytes:,} bytes there, {variables:,} of them for variables.")
+    if len(topology.devices) > 1:
+        limits = sum(each.memory for each in topology.devices)
+        lines.append(
+            f"No other way was found to fit it on the {len(topology.devices)} devices, which have "
+            f"{limits:,} bytes in all."
+        )
+    lines.append("The largest tensors:")
+    for op, type in tensors[:_TENSORS_NAMED]:
+        lines.append(f"  {type.nbytes:,} bytes: {type}, {described(op)}")
+    origins = (computation.ops[op].origin for op, _ in tensors if op in computation.ops)
+    pinned = next((x for x in origins if x.request and not x.request.soft), None)
+    if pinned and len(topology.devices) > 1:
+        lines.append(f"{pinned} is pinned there. With soft=True, or no pin, it could move.")
+    lines.append("Use a smaller batch, more devices or a higher memory_limit.")
+    return ResourceExhaustedError("\n".join(lines))
+
+
+def _tensors(program: Program, schedule: Schedule) -> Iterator[_Tensor]:
+    for buffer in program.buffers:
+        if buffer.variable is not None:
+            whole = schedule.homes[buffer.variable].type
+            yield _Tensor(buffer.variable, buffer.region.of(whole) if buffer.region else whole)
+    for step in program.steps:
+        if isinstance(step, Launch | HostCall):
+            constants = (x for x in step.inputs if program.buffers[x.buffer].role is Role.CONSTANT)
+            for value in (*values_written(step), *constants):
+                if program.buffers[value.buffer].role is not Role.VARIABLE:
+                    yield _Tensor(step.ops[-1], value.type)
+        elif isinstance(step, Send | Recv) and step.value:
+            role = program.buffers[step.value.buffer].role
+            if isinstance(step, Recv) or role is Role.CONSTANT:
+                yield _Tensor(schedule.edges[step.edge].op, step.value.type)

@@ -1,0 +1,238 @@
+"""Gives each node a device: the search proposes, and the real buffers and the simulator dispose.
+
+    tasks -> search -> partition -> fits? -- no: leave less room where it overflowed, and again
+                                      '-- yes: keep it, if it clearly beats the best single device
+
+What gives way first when nothing fits: speed (a lean schedule), then hints, then room for the
+variables of other plans, which the workers put aside while this one runs. Last, activations are
+computed twice.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+from dataflow.ir.nodes import Computation, Node
+from placement.cost.simulate import simulate
+from placement.explain.reasons import Choice, Decisions
+from placement.placer.capacity import excess, refusal
+from placement.placer.constraints import Colocation
+from placement.placer.grouping import group
+from placement.placer.recompute import recomputations
+from placement.placer.residence import Residence, variables_of
+from placement.placer.search.problem import InfeasibleError, Problem, Solution
+from placement.placer.search.solve import Budget, solve
+from placement.placer.search.starts import single_devices
+from placement.placer.search.timing import reorder
+from placement.placer.tasks import TaskGraph, Terms
+from placement.schedule.partition import partition
+from placement.schedule.program import Program
+from placement.schedule.schedule import Schedule
+from placement.topology import Topology
+
+# A smaller predicted gain is within the error of the prediction.
+CLEAR_GAIN = 0.05
+_BEYOND_DOUBT = 0.4
+# Whether to count values, whether to glue variables, and how many times to try. See `Terms`.
+_ATTEMPTS = ((True, False, 1), (True, True, 6), (False, True, 6), (False, False, 4))
+# A move takes some 100 microseconds, so the search takes as long as about ten runs.
+_MOVES_PER_SECOND_OF_WORK = 100_000
+_MOVES_PER_TASK = 30
+_MOST_MOVES = 20_000
+_MOST_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Placed:
+    computation: Computation
+    schedule: Schedule
+    choice: Choice | None = None  # None where no search had a say
+    recomputed: frozenset[str] = frozenset()  # the ops whose values are computed twice
+
+
+def fitted(placed: Computation, topology: Topology) -> Placed:
+    """Schedule a computation whose devices are settled. Raises ResourceExhaustedError."""
+    room = [device.memory for device in topology.devices]
+    closest, over = _leanest([placed], topology, room)
+    return _recomputing(closest, over, topology) if over else closest
+
+
+def _recomputing(placed: Placed, over: float, topology: Topology) -> Placed:
+    """Fit a run that is `over` by computing activations twice. Raises ResourceExhaustedError."""
+    room = [device.memory for device in topology.devices]
+    full = [x.device for x in placed.schedule.programs if x.nbytes > room[x.device]]
+    misses = [(placed, over)]
+    if any(_state_bytes(x) > room[x.device] for x in placed.schedule.programs):
+        raise refusal(placed.computation, placed.schedule, topology)
+    for computation, ops in recomputations(placed.computation, topology, full):
+        lean = partition(computation, topology, lean=True)
+        misses.append((Placed(computation, lean), excess(lean, topology, room)))
+        if not misses[-1][1]:
+            fast = partition(computation, topology)
+            schedule = lean if excess(fast, topology, room) else fast
+            return Placed(computation, schedule, placed.choice, ops)
+    closest, _ = min(misses, key=lambda miss: miss[1])
+    raise refusal(placed.computation, closest.schedule, topology)
+
+
+def _state_bytes(program: Program) -> int:
+    return sum(buffer.nbytes for buffer in program.buffers if buffer.variable is not None)
+
+
+def _leanest(
+    variants: Sequence[Computation], topology: Topology, room: Sequence[float]
+) -> tuple[Placed, float]:
+    """The first way to schedule it that fits, or else the closest, with its excess."""
+    misses = []
+    for lean, computation in product((False, True), variants):
+        schedule = partition(computation, topology, lean=lean)
+        misses.append((Placed(computation, schedule), excess(schedule, topology, room)))
+        if not misses[-1][1]:
+            break
+    return min(misses, key=lambda miss: miss[1])
+
+
+def _far_ahead(tasks: TaskGraph, solution: Solution) -> bool:
+    """Whether it so plainly beats any single device that timing one would be a waste."""
+    return solution.score < _BEYOND_DOUBT * tasks.least_seconds
+
+
+def _on_fewer_devices(problem: Problem, solution: Solution) -> Solution | None:
+    """All on the best single device but for what cannot run there, if that uses fewer devices."""
+    for devices in single_devices(problem, 1):
+        if len(set(devices)) < len(set(solution.devices)):
+            return reorder(problem, devices)
+    return None
+
+
+def _guess(
+    tasks: TaskGraph, problem: Problem, device_of: Callable[[Node], int | None]
+) -> list[int]:
+    """Each task where its result was, if it may go there. Empty if some task can go nowhere."""
+    chosen = []
+    for each in problem.groups:
+        if not each.devices:
+            return []
+        device = device_of(tasks.grouping.clusters[each.tasks[0]].result)
+        chosen.append(device if device in each.devices else each.devices[0])
+    return [chosen[index] for index in problem.group_of]
+
+
+@dataclass(frozen=True)
+class Placer:
+    topology: Topology
+    residence: Residence
+    deterministic: bool = False
+    # An earlier plan for the same fetches. It makes the search short.
+    like: Decisions | None = None
+    # Whether its devices are kept, node for node and with no search, if they fit.
+    keeps: bool = False
+
+    def place(self, computation: Computation, colocations: Mapping[str, Colocation]) -> Placed:
+        """Raises ResourceExhaustedError."""
+        topology = self.topology
+        if len(topology.devices) == 1 or not computation.nodes:
+            return fitted(computation.on_devices(lambda _: 0), topology)
+        tasks = TaskGraph(group(computation, colocations), topology, self.residence)
+        limits = tuple(float(device.memory) for device in topology.devices)
+        others = self.residence.bytes_of_others(variables_of(computation), len(limits))
+        spare = tuple(max(limit - held, 0) for limit, held in zip(limits, others, strict=True))
+        if self.keeps and (placed := self._as_before(tasks, spare)):
+            return placed
+        hinted = any(each.preferred != each.allowed for each in colocations.values())
+        misses = []
+        for room, keep_hints in dict.fromkeys(product((spare, limits), (True, not hinted))):
+            for placed, over in self._attempts(tasks, Terms(room, keep_hints)):
+                if not over:
+                    return self._or_single(placed, room)
+                misses.append((placed, excess(placed.schedule, topology, limits)))
+        # The estimates may be wrong, so only real buffers can refuse a run.
+        problem = tasks.problem(Terms(None))
+        misses.append(self._build(Choice(tasks, problem, solve(problem, Budget(0))), limits))
+        closest, over = min(misses, key=lambda miss: miss[1])
+        return _recomputing(closest, over, topology) if over else closest
+
+    def _as_before(self, tasks: TaskGraph, room: tuple[float, ...]) -> Placed | None:
+        before = self.like.choice if self.like else None
+        if before is None or len(before.tasks.grouping.task_of) != len(tasks.grouping.task_of):
+            return None
+        devices = (before.solution.devices[x] for x in before.tasks.grouping.task_of.values())
+        device_of = dict(zip(tasks.grouping.task_of, devices, strict=True))
+        problem = tasks.problem(Terms(room))
+        if not (guess := _guess(tasks, problem, device_of.get)):
+            return None
+        choice = Choice(tasks, problem, reorder(problem, guess), before.crowded)
+        placed, over = self._build(choice, room)
+        return None if over else placed
+
+    def _attempts(self, tasks: TaskGraph, terms: Terms) -> Iterator[tuple[Placed, float]]:
+        assert terms.room is not None
+        for count_values, glue, tries in _ATTEMPTS:
+            room = list(terms.room)
+            for _ in range(tries):
+                tried = Terms(tuple(room), terms.keep_hints, count_values, glue)
+                problem = tasks.problem(tried)
+                try:
+                    solution = self._solve(tasks, tried, problem)
+                except InfeasibleError:
+                    break
+                placed, over = self._build(Choice(tasks, problem, solution), terms.room)
+                yield placed, over
+                before, loads = room.copy(), [0.0] * len(room)
+                for task, device in zip(problem.tasks, solution.devices, strict=True):
+                    loads[device] += task.memory
+                for program in placed.schedule.programs:
+                    if program.nbytes > terms.room[device := program.device]:
+                        room[device] = loads[device] * terms.room[device] / program.nbytes
+                if room == before:
+                    break
+
+    def _solve(self, tasks: TaskGraph, terms: Terms, problem: Problem) -> Solution:
+        work = sum(min(each.cost) for each in problem.groups if len(each.devices) > 1)
+        moves = min(work * _MOVES_PER_SECOND_OF_WORK, _MOVES_PER_TASK * len(problem.tasks))
+        guesses: list[Sequence[int]] = []
+        if self.like:
+            device_of = {node.origin.name: node.device for node in self.like.placed.nodes}
+            if guess := _guess(tasks, problem, lambda node: device_of.get(node.origin.name)):
+                guesses.append(guess)
+        if guesses or terms.glue_variables or not terms.count_values:
+            moves /= 10
+        seconds = None if self.deterministic else _MOST_SECONDS
+        budget = Budget(int(min(moves, _MOST_MOVES)), seconds, CLEAR_GAIN / 2)
+        solution = solve(problem, budget, guesses=guesses)
+        single = None if _far_ahead(tasks, solution) else _on_fewer_devices(problem, solution)
+        return single if single and solution.score > (1 - CLEAR_GAIN) * single.score else solution
+
+    def _build(self, choice: Choice, room: Sequence[float]) -> tuple[Placed, float]:
+        solution = choice.solution
+        # The search's order is the faster, and the computation's own often needs less memory.
+        orders = [solution.order, None] if len(set(solution.devices)) > 1 else [None]
+        variants = [choice.tasks.grouping.placed(solution.devices, order) for order in orders]
+        placed, over = _leanest(variants, self.topology, room)
+        return replace(placed, choice=choice), over
+
+    def _or_single(self, placed: Placed, room: Sequence[float]) -> Placed:
+        """Fall back on the best single device, unless the simulator finds it clearly slower."""
+        choice = placed.choice
+        assert choice is not None
+        if len(set(choice.solution.devices)) == 1:
+            return placed
+        ample = sum(program.nbytes for program in placed.schedule.programs) <= min(room)
+        if ample and _far_ahead(choice.tasks, choice.solution):
+            return placed
+        # Memory is left to the real buffers to judge.
+        solution = _on_fewer_devices(choice.tasks.problem(Terms(None)), choice.solution)
+        if solution is None:
+            return placed
+        single, over = self._build(replace(choice, solution=solution), room)
+        if over:
+            return replace(placed, choice=replace(choice, crowded=True))
+        gains = self._seconds(placed) < (1 - CLEAR_GAIN) * self._seconds(single)
+        return placed if gains else single
+
+    def _seconds(self, placed: Placed) -> float:
+        """The simulator's time, and each run's share of moving variables."""
+        moving = self.residence.charge(placed.schedule)
+        return simulate(placed.schedule, self.topology).seconds + moving

@@ -1,0 +1,183 @@
+"""Trades time for memory: the backward pass computes activations again instead of keeping them.
+
+    forward    a -> b -> [c] -> d -> e -> [f] -> g        [kept]
+    backward   g, then d' and e' from c, then a' and b' from the feeds
+
+An activation is a stored value of the forward pass that a gradient op reads. Each is computed at
+most twice, by the same primitives from the same operands, so random masks repeat too. The segments
+are those of Chen et al., "Training Deep Nets with Sublinear Memory Cost" (2016).
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import accumulate
+from typing import NamedTuple
+
+from dataflow.core.origin import Origin
+from dataflow.ir.nodes import Computation, Node
+from dataflow.primitives.movement import Reshape
+from dataflow.support import switches
+from placement.fusion.fuse import fuse
+from placement.fusion.kernel import CONTRACTIONS, Group
+from placement.fusion.regions import is_given, runs_on_host, storage_of
+from placement.topology import Topology
+
+# Each try cuts the forward pass into about this many segments. The last one is never redone.
+_SEGMENT_COUNTS = (2, 3, 4, 6, 9, 14, 24, 48, 128)
+# Statistics and scalars are kept: they are this many times smaller than the largest activation.
+_NEGLIGIBLE = 64
+# A cheap op does no more arithmetic than this for each element of its result. A tanh is 40.
+_CHEAP_FLOPS = 64
+
+
+class Recomputed(NamedTuple):
+    computation: Computation
+    ops: frozenset[str]  # those whose values are computed twice
+
+
+def recomputations(
+    computation: Computation, topology: Topology, devices: Collection[int]
+) -> Iterator[Recomputed]:
+    """Ways to keep fewer activations on these devices, from the least extra work to the most."""
+    if not switches.enabled("recompute"):
+        return
+    groups = fuse(computation, topology)
+    storage = storage_of(computation.nodes)
+    passes = [_ForwardPass(computation, groups, storage, device) for device in devices]
+    tried: set[frozenset[Node]] = {frozenset()}
+    for count in (None, *_SEGMENT_COUNTS):
+        redone = frozenset(node for each in passes for node in each.redone(count))
+        if redone not in tried:
+            tried.add(redone)
+            yield _rewritten(computation, redone)
+
+
+def _is_backward(node: Node) -> bool:
+    return node.origin.forward is not None
+
+
+def _is_cheap(node: Node) -> bool:
+    flops = node.primitive.flops(node.type, *node.operand_types)
+    return flops <= _CHEAP_FLOPS * node.type.size and not isinstance(node.primitive, CONTRACTIONS)
+
+
+class _ForwardPass:
+    """One device's work that gradient ops build on."""
+
+    def __init__(
+        self,
+        computation: Computation,
+        groups: Sequence[Group],
+        storage: dict[Node, Node],
+        device: int,
+    ) -> None:
+        needed: set[Node] = set()
+        for node in reversed(computation.nodes):
+            if node in needed or _is_backward(node):
+                needed.update(node.inputs)
+        self._nodes = [
+            node
+            for node in computation.nodes
+            if node in needed and node.device == device and not _is_backward(node)
+            if not (is_given(node) or runs_on_host(node))
+        ]
+        forward, self._storage = set(self._nodes), storage
+        self._groups = [group for group in groups if not forward.isdisjoint(group.outputs)]
+        self._stored = {node for group in self._groups for node in group.outputs}
+        later = (group for group in groups if any(map(_is_backward, group.nodes)))
+        self._activations = {storage[x] for group in later for x in group.inputs} & self._stored
+        largest = max((node.type.nbytes for node in self._activations), default=0)
+        self._small = {node for node in self._stored if node.type.nbytes * _NEGLIGIBLE <= largest}
+
+    def redone(self, segments: int | None) -> set[Node]:
+        """The nodes to compute again, if a gradient wants them. With None, only cheap ones."""
+        cheap = self._cheaply_redone()
+        if segments is None:
+            return cheap
+        cuts = self._cuts(segments)
+        last = cuts[-1] if cuts else 0
+        kept = self._small | {x for cut in cuts for x in self._crossing(cut)}
+        early = {node for group in self._groups[:last] for node in group.nodes}
+        return cheap - kept | {
+            node
+            for node in self._nodes
+            if (node in early or isinstance(node.primitive, Reshape)) and node not in kept
+        }
+
+    def _cheaply_redone(self) -> set[Node]:
+        """Those that follow, by cheap ops alone, from values that are kept anyway."""
+        own, redone = set(self._nodes), set[Node]()
+        for node in self._nodes:
+            at_hand = (
+                x not in own or x in redone or x in self._activations or x in self._small
+                for x in node.inputs
+            )
+            if node not in self._small and _is_cheap(node) and all(at_hand):
+                redone.add(node)
+        return redone
+
+    def _cuts(self, segments: int) -> list[int]:
+        """Where segments of about equal bytes begin, each where little crosses over."""
+        held = [
+            sum(x.type.nbytes for x in group.outputs if x in self._activations)
+            for group in self._groups
+        ]
+        before, crossing = [0, *accumulate(held)], self._crossing_bytes()
+        length = before[-1] / segments
+        near: dict[int, list[int]] = defaultdict(list)
+        for cut in range(1, len(held)) if length else ():
+            near[round(before[cut] / length)].append(cut)
+        return [
+            min(near[n], key=lambda cut: crossing[cut] + abs(before[cut] - n * length) / 2)
+            for n in sorted(near)
+            if 0 < n < segments
+        ]
+
+    def _last_readers(self) -> dict[Node, int]:
+        return {self._storage[x]: n for n, group in enumerate(self._groups) for x in group.inputs}
+
+    def _crossing_bytes(self) -> list[int]:
+        changes, last = [0] * (len(self._groups) + 1), self._last_readers()
+        for number, group in enumerate(self._groups):
+            for node in group.outputs:
+                changes[number + 1] += node.type.nbytes
+                changes[last.get(node, number) + 1] -= node.type.nbytes
+        return list(accumulate(changes))
+
+    def _crossing(self, cut: int) -> set[Node]:
+        made = {node for group in self._groups[:cut] for node in group.outputs}
+        return made & {self._storage[x] for group in self._groups[cut:] for x in group.inputs}
+
+
+def _rewritten(computation: Computation, redone: frozenset[Node]) -> Recomputed:
+    """Gradient ops read second copies of those nodes, each made just before it is first wanted."""
+    first: dict[Node, Node] = {}
+    second: dict[Node, Node] = {}
+    nodes: list[Node] = []
+    again = cache(lambda origin: replace(origin, recomputed=True))
+
+    def is_redone(operand: Node, reader: Node) -> bool:
+        return operand in redone and operand.device == reader.device
+
+    def copied(node: Node, origin: Origin, *, late: bool) -> Node:
+        inputs = (second[x] if late and is_redone(x, node) else first[x] for x in node.inputs)
+        nodes.append(replace(node, inputs=tuple(inputs), origin=origin))
+        return nodes[-1]
+
+    for node in computation.nodes:
+        pending = [x for x in node.inputs if _is_backward(node) and is_redone(x, node)]
+        while pending:
+            wanted = pending[-1]
+            missing = [x for x in wanted.inputs if is_redone(x, wanted) and x not in second]
+            pending += missing
+            if not missing and pending.pop() not in second:
+                second[wanted] = copied(wanted, again(wanted.origin), late=True)
+        first[node] = copied(node, node.origin, late=_is_backward(node))
+    result = computation.with_nodes(nodes)
+    live = set(result.nodes)
+    twice = (x for x in second if first[x] in live and x.primitive.flops(x.type, *x.operand_types))
+    return Recomputed(result, frozenset(node.origin.name for node in twice))

@@ -1,0 +1,92 @@
+"""Where variables live between runs, and what it costs a plan to want them elsewhere.
+
+A variable is moved by way of the driver, which takes as long as many steps. The plan with most at
+stake pays that once, so for it the cost is spread over many runs. Any other plan would have its
+move undone at the next turn, so it is charged in full, and mostly reads the variable where it is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from dataflow.ir.nodes import Computation
+from dataflow.primitives.boundary import Read, Write
+
+if TYPE_CHECKING:
+    from placement.schedule.schedule import Home, Schedule
+
+# Two Ray calls, and the object store's speed.
+_MOVE_SECONDS = 3e-3
+_MOVE_BYTES_PER_SECOND = 300e6
+_RUNS_TO_REPAY = 1000
+# A training step is run far more often than an evaluation.
+_TRAINING_WEIGHT = 100
+_TAKEOVER_RATIO = 2
+
+
+@dataclass(frozen=True)
+class Residence:
+    homes: Mapping[str, Home] = field(default_factory=dict)
+    # The variables whose homes another plan relies on.
+    settled: frozenset[str] = frozenset()
+
+    def move_seconds(self, variable: str, device: int) -> float:
+        """What each run is charged for having the variable on that device."""
+        home = self.homes.get(variable)
+        if home is None or device in home.devices:
+            return 0.0
+        return self._seconds(variable)
+
+    def charge(self, schedule: Schedule) -> float:
+        """The same for all its copies, and for those of another plan that its writes outdate."""
+        seconds = 0.0
+        for name in (name for name in schedule.homes if name in self.homes):
+            wanted, present = set(schedule.homes[name].copies), set(self.homes[name].copies)
+            outdates = name in schedule.written and name in self.settled
+            moved = wanted ^ present if outdates else wanted - present
+            seconds += len({copy.device for copy in moved}) * self._seconds(name)
+        return seconds
+
+    def _seconds(self, variable: str) -> float:
+        seconds = _MOVE_SECONDS + self.homes[variable].type.nbytes / _MOVE_BYTES_PER_SECOND
+        return seconds if variable in self.settled else seconds / _RUNS_TO_REPAY
+
+    def bytes_of_others(self, used: Collection[str], devices: int) -> list[int]:
+        held = [0] * devices
+        for name, home in self.homes.items():
+            for device in () if name in used else set(home.devices):
+                held[device] += home.bytes_on(device)
+        return held
+
+
+@dataclass(frozen=True)
+class Claims:
+    """Which plan decides each variable's home. A claim only ever passes to a far weightier plan."""
+
+    holders: Mapping[str, tuple[float, Hashable]] = field(default_factory=dict)
+
+    def entered(self, plan: Hashable, computation: Computation) -> Claims:
+        """The claims once a plan has taken those that it outweighs."""
+        nodes = computation.nodes
+        read = {node.primitive.variable for node in nodes if isinstance(node.primitive, Read)}
+        written = {node.primitive.variable for node in nodes if isinstance(node.primitive, Write)}
+        work = sum(x.primitive.flops(x.type, *x.operand_types) + x.type.size for x in nodes)
+        holders = dict(self.holders)
+        for name in read | written:
+            stake = work * (_TRAINING_WEIGHT if name in read and name in written else 1)
+            if name not in holders or stake > _TAKEOVER_RATIO * holders[name][0]:
+                holders[name] = stake, plan
+        return Claims(holders)
+
+    def kept_from(self, plan: Hashable) -> frozenset[str]:
+        return frozenset(name for name, (_, holder) in self.holders.items() if holder != plan)
+
+    def passed_on(self, before: Claims) -> bool:
+        return any(self.holders[name] is not claim for name, claim in before.holders.items())
+
+
+def variables_of(computation: Computation) -> set[str]:
+    primitives = (node.primitive for node in computation.nodes)
+    return {each.variable for each in primitives if isinstance(each, Read | Write)}

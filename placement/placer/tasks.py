@@ -1,0 +1,223 @@
+"""States a grouped computation on a topology as a problem for the search."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+from dataflow.ir.nodes import Node
+from dataflow.primitives.boundary import Feed, Read, Write
+from dataflow.primitives.movement import Reshape
+from dataflow.primitives.sources import Constant
+from dataflow.support.union_find import DisjointSets
+from placement.cost.work import arithmetic_seconds, host_seconds, op_factor, staging_seconds
+from placement.placer.grouping import Cluster, Grouping, is_local
+from placement.placer.residence import Residence
+from placement.placer.search.problem import NEVER, Flow, Machine, Problem, Route, Task, total
+from placement.targets.float64 import is_left_to_host
+from placement.topology import Device, Rates, Topology
+
+# What ignoring a hint costs, as a multiple of all the work: more than any speed could repay.
+_HINT_WEIGHT = 100
+# Smaller variables, such as step counts, are read all over a model and cost nothing to copy.
+_SMALLEST_GLUED = 256
+
+
+@dataclass(frozen=True)
+class Terms:
+    """How strictly a problem is put. The placer relaxes them until something fits."""
+
+    # For each device. With None, memory is no object.
+    room: tuple[float, ...] | None
+    keep_hints: bool = True
+    # Whether tasks weigh what they keep alive as well as their variables. That is an estimate.
+    count_values: bool = True
+    # Whether a variable shares a device with its readers and its gradient, so that no second
+    # device spends memory on a copy of either.
+    glue_variables: bool = False
+
+
+class TaskGraph:
+    def __init__(self, grouping: Grouping, topology: Topology, residence: Residence) -> None:
+        self.grouping, self.topology, self._residence = grouping, topology, residence
+        self._seconds = [self._seconds_of(cluster) for cluster in grouping.clusters]
+        self._variables = self._variables_by_task()
+        self._largest = [
+            max(node.type.nbytes for node in (cluster.result, *cluster.inputs))
+            for cluster in grouping.clusters
+        ]
+
+    def problem(self, terms: Terms) -> Problem:
+        devices = self.topology.devices
+        room = terms.room or (math.inf,) * len(devices)
+        ignoring = _HINT_WEIGHT * (sum(map(max, self._seconds)) + 1e-3)
+        tasks, groups = [], self._glued_groups if terms.glue_variables else self._groups
+        for task, cluster in enumerate(self.grouping.clusters):
+            colocation, variables = cluster.colocation, self._variables[task]
+            able = colocation.preferred if terms.keep_hints else colocation.allowed
+            if terms.room:
+                able = tuple(d for d in able if self.holds_tensors(task, devices[d]))
+            cost = tuple(s if d in able else NEVER for d, s in enumerate(self._seconds[task]))
+            biases = [
+                tuple(self._residence.move_seconds(name, d) for d in range(len(devices)))
+                for name in variables
+                if name in self._residence.homes
+            ]
+            if not terms.keep_hints and colocation.hinted:
+                kept = colocation.preferred
+                biases.append(tuple(ignoring * (d not in kept) for d in range(len(devices))))
+            memory = sum(variables.values()) + terms.count_values * self._value_bytes[task]
+            tasks.append(Task(cost, memory, groups[task], total(biases) if biases else None))
+        machines = (Machine(lane, room[d], self._overhead) for d, lane in enumerate(self._lanes))
+        return Problem(tuple(machines), tuple(tasks), self._flows, self._routes)
+
+    @cached_property
+    def least_seconds(self) -> float:
+        """The time on one device, less the launches: there, many tasks may share one kernel."""
+        launches = [device.rates.launch_seconds for device in self.topology.devices]
+        return sum(
+            max(min(x - cluster.work.launches * y for x, y in zip(row, launches, strict=True)), 0)
+            for cluster, row in zip(self.grouping.clusters, self._seconds, strict=True)
+        )
+
+    def holds_tensors(self, task: int, device: Device) -> bool:
+        return self._largest[task] <= min(device.memory, device.largest_allocation)
+
+    def _seconds_of(self, cluster: Cluster) -> tuple[float, ...]:
+        devices = self.topology.devices
+        if cluster.result.primitive.host_only:
+            return tuple(host_seconds(device, cluster.work.nbytes) for device in devices)
+        factor = op_factor((node.origin.name for node in cluster.nodes), self.topology)
+        return tuple(
+            cluster.work.seconds(device.rates) * factor
+            + staging_seconds(device, cluster.driver_bytes)
+            + _float64_seconds(cluster, device)
+            for device in devices
+        )
+
+    def _variables_by_task(self) -> list[dict[str, int]]:
+        """Each variable's bytes, under the first task that touches it."""
+        variables: list[dict[str, int]] = [{} for _ in self.grouping.clusters]
+        seen = set()
+        for node, task in self.grouping.task_of.items():
+            if isinstance(node.primitive, Read | Write) and node.primitive.variable not in seen:
+                seen.add(node.primitive.variable)
+                variables[task][node.primitive.variable] = node.type.nbytes
+        return variables
+
+    @cached_property
+    def _value_bytes(self) -> list[int]:
+        """What each task holds at the moment when one device would be fullest."""
+        clusters, task_of = self.grouping.clusters, self.grouping.task_of
+        held = [0] * len(clusters)
+        for node, task in task_of.items():
+            held[task] += node.type.nbytes * isinstance(node.primitive, Feed | Constant)
+        # Variables are updated last of all, so what an update reads lives to the end.
+        stores = [isinstance(cluster.result.primitive, Write) for cluster in clusters]
+        last_use = list(range(len(clusters)))
+        for task in reversed(range(len(clusters))):
+            lasts = len(clusters) if stores[task] else task
+            if not clusters[task].work.launches:
+                lasts = max(lasts, last_use[task])
+            for node in clusters[task].inputs:
+                if not is_local(node):
+                    last_use[task_of[node]] = max(last_use[task_of[node]], lasts)
+        sizes = [_own_bytes(cluster) for cluster in clusters]
+        change = [0] * (len(clusters) + 2)
+        for task, nbytes in enumerate(sizes):
+            change[task] += nbytes
+            change[last_use[task] + 1] -= nbytes
+        live = list(accumulate(change))
+        peak = live.index(max(live))
+        return [held[t] + sizes[t] * (t <= peak <= last_use[t]) for t in range(len(clusters))]
+
+    @cached_property
+    def _groups(self) -> list[int]:
+        together = DisjointSets(len(self.grouping.clusters))
+        first: dict[object, int] = {}
+        for task, cluster in enumerate(self.grouping.clusters):
+            for node in cluster.nodes:
+                colocation = self.grouping.colocations[node.origin.name]
+                together.join(first.setdefault(colocation, task), task)
+        return [together.find(task) for task in range(len(self.grouping.clusters))]
+
+    @cached_property
+    def _glued_groups(self) -> list[int]:
+        groups, clusters = self._groups, self.grouping.clusters
+        largest: dict[int, int] = {}
+        for task, variables in enumerate(self._variables):
+            for nbytes in variables.values():
+                largest[groups[task]] = max(nbytes, largest.get(groups[task], _SMALLEST_GLUED))
+        together = DisjointSets(len(groups))
+        for flow in self._flows:
+            for ends in ((flow.producer, consumer) for consumer in flow.consumers):
+                one, other = (clusters[task].colocation.preferred for task in ends)
+                if one == other and any(largest.get(groups[task]) == flow.size for task in ends):
+                    together.join(groups[ends[0]], groups[ends[1]])
+        return [together.find(group) for group in groups]
+
+    @cached_property
+    def _flows(self) -> tuple[Flow, ...]:
+        clusters, task_of = self.grouping.clusters, self.grouping.task_of
+        readers: dict[Node, list[int]] = {}
+        for task, cluster in enumerate(clusters):
+            for node in cluster.inputs:
+                if clusters[task_of[node]].result is node:
+                    readers.setdefault(node, []).append(task)
+        return tuple(
+            Flow(task_of[node], tuple(tasks), 0 if is_local(node) else node.type.nbytes)
+            for node, tasks in readers.items()
+        )
+
+    @cached_property
+    def _routes(self) -> tuple[tuple[Route, ...], ...]:
+        indices = range(len(self.topology.devices))
+        return tuple(tuple(_route(self.topology, s, d) for d in indices) for s in indices)
+
+    @cached_property
+    def _lanes(self) -> list[int]:
+        devices = self.topology.devices
+        sharing = DisjointSets(len(devices))
+        first: dict[str, int] = {}
+        for index, device in enumerate(devices):
+            for processor in device.processors:
+                sharing.join(first.setdefault(processor, index), index)
+        return [sharing.find(index) for index in range(len(devices))]
+
+    @cached_property
+    def _overhead(self) -> float:
+        """Starting one more device and, where variables change, agreeing with it to commit."""
+        link = self.topology.default_link
+        writes = any(isinstance(node.primitive, Write) for node in self.grouping.task_of)
+        agreeing = 2 * (link.latency + link.handling_seconds) * writes
+        return self.topology.driver.device_seconds + agreeing
+
+
+def _float64_seconds(cluster: Cluster, device: Device) -> float:
+    """What a task costs besides, where the device leaves some of it to the host."""
+    if device.float64 or not (left := [x for x in cluster.nodes if is_left_to_host(x, device)]):
+        return 0.0
+    nbytes = max(sum(x.type.nbytes for x in (node, *node.inputs)) for node in left)
+    return host_seconds(device, nbytes) + sum(arithmetic_seconds(x, Rates()) for x in left)
+
+
+def _own_bytes(cluster: Cluster) -> int:
+    """The size of the buffer that a task's result needs for itself."""
+    shared = isinstance(cluster.result.primitive, Write) or all(
+        isinstance(node.primitive, Feed | Constant | Read | Reshape) for node in cluster.nodes
+    )
+    return 0 if shared else cluster.result.type.nbytes
+
+
+def _route(topology: Topology, source: int, destination: int) -> Route:
+    link = topology.link(source, destination)
+    ends: Sequence[Device] = topology.devices[source], topology.devices[destination]
+    staged = [device.rates for device in ends if not device.uses_host_memory]
+    pace = 1 / link.bytes_per_second + sum(1 / rates.staging_bytes_per_second for rates in staged)
+    drains = ends[0].rates.drain_seconds + sum(rates.drain_seconds for rates in staged)
+    # A message occupies two devices, so among many it holds up only that share of the work.
+    share = 2 / max(len(topology.devices), 2)
+    return Route(link.latency, pace, share * (2 * link.handling_seconds + drains))

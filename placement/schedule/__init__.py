@@ -1,0 +1,1 @@
+"""One program for each device, with its buffers and edges. Start at `partition`."""

@@ -1,0 +1,116 @@
+"""Folds a program's slots into few buffers: temporaries whose lives do not overlap share one.
+
+The largest are given buffers first, and each later one takes the first that is free for all its
+life. A buffer so never grows, and no small, long-lived value keeps a large one from its use.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from dataflow.support import switches
+from placement.schedule.program import (
+    Buffer,
+    Launch,
+    Role,
+    Step,
+    Value,
+    values_read,
+    values_written,
+)
+
+
+@dataclass(eq=False)
+class _Life:
+    """One slot, or several of which each is written over the last, element for element."""
+
+    buffer: Buffer
+    first: int
+    last: int
+
+
+def fold(
+    slots: Sequence[Buffer], steps: Sequence[Step], overwritable: Mapping[int, list[Value]]
+) -> tuple[list[Buffer], dict[int, int]]:
+    """The buffers, and the buffer of each slot.
+
+    `overwritable` gives, by a launch's place among the steps, the inputs that it may write over.
+    """
+    reuses = switches.enabled("buffer_reuse")
+    life_of = _lives(slots, steps, overwritable if reuses else {})
+    buffers: list[Buffer] = []
+    number: dict[_Life, int] = {}
+    lives = dict.fromkeys(life_of.values())
+    calendar = _Calendar(len(steps))
+    for life in sorted(lives, key=lambda x: -x.buffer.nbytes) if reuses else ():
+        if life.buffer.role is Role.TEMPORARY:
+            number[life] = calendar.book(life.first, life.last)
+            if number[life] == len(buffers):
+                buffers.append(life.buffer)
+    for life in lives:
+        if life not in number:
+            number[life] = len(buffers)
+            buffers.append(life.buffer)
+    return buffers, {slot: number[life] for slot, life in life_of.items()}
+
+
+def _lives(
+    slots: Sequence[Buffer], steps: Sequence[Step], overwritable: Mapping[int, list[Value]]
+) -> dict[int, _Life]:
+    used = [[x.buffer for x in (*values_read(step), *values_written(step))] for step in steps]
+    last_use = {slot: position for position, each in enumerate(used) for slot in each}
+    life_of: dict[int, _Life] = {}
+    for position, step in enumerate(steps):
+        spare = {
+            value.buffer: value.type
+            for value in overwritable.get(position, ())
+            if last_use[value.buffer] == position and slots[value.buffer].role is Role.TEMPORARY
+        }
+        for output in step.outputs if isinstance(step, Launch) else ():
+            kind = output.type.dtype, output.type.size
+            donor = next((slot for slot, x in spare.items() if (x.dtype, x.size) == kind), None)
+            if donor is not None and slots[output.buffer].role is Role.TEMPORARY:
+                del spare[donor]
+                life_of[output.buffer] = life_of[donor]
+                life_of[donor].last = last_use[output.buffer]
+        for slot in used[position]:
+            if slot not in life_of:
+                life_of[slot] = _Life(slots[slot], position, last_use[slot])
+    return life_of
+
+
+class _Calendar:
+    """Which buffers are taken at which steps: a segment tree whose entries have a bit for each."""
+
+    def __init__(self, steps: int) -> None:
+        self._leaves = 1 << steps.bit_length()
+        self._throughout = [0] * (2 * self._leaves)  # taken for all of the entry's steps
+        self._sometimes = [0] * (2 * self._leaves)  # taken for any of them
+
+    def book(self, first: int, last: int) -> int:
+        """Take the first buffer that is free from one step to the other, both included."""
+        inner = list(self._covering(first, last))
+        ends = first + self._leaves, last + self._leaves
+        outer = {end >> shift for end in ends for shift in range(self._leaves.bit_length())}
+        taken = 0
+        for entry in inner:
+            taken |= self._sometimes[entry]
+        for entry in outer:
+            taken |= self._throughout[entry]
+        bit = ~taken & (taken + 1)
+        for entry in inner:
+            self._throughout[entry] |= bit
+        for entry in (*inner, *outer):
+            self._sometimes[entry] |= bit
+        return bit.bit_length() - 1
+
+    def _covering(self, first: int, last: int) -> Iterator[int]:
+        """The fewest entries that hold those steps and no others."""
+        low, high = first + self._leaves, last + self._leaves + 1
+        while low < high:
+            if low % 2:
+                yield low
+            if high % 2:
+                yield high - 1
+            low, high = (low + 1) // 2, high // 2

@@ -1,0 +1,199 @@
+"""Turns one device's steps into a Program, giving each value a buffer by liveness.
+
+While a program is drafted every value has a slot of its own, and a `Value` holds the slot's number.
+Then temporaries whose lives do not overlap are folded into the same buffer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from dataflow import dtypes
+from dataflow.core.shapes import TensorType
+from dataflow.ir.nodes import Node
+from dataflow.primitives.boundary import Piece, Read, Write
+from dataflow.primitives.sources import Constant
+from dataflow.support import switches
+from placement.fusion.kernel import Group, Kernel, scratch_bytes
+from placement.schedule.buffers import fold
+from placement.schedule.program import (
+    Buffer,
+    Commit,
+    HostCall,
+    Launch,
+    Program,
+    ReceiveFirst,
+    Recv,
+    Role,
+    Send,
+    Step,
+    Value,
+)
+from placement.schedule.updates import Updates
+from placement.targets.float64 import HostKernel
+from placement.topology import Device
+
+
+class Draft:
+    """One device's program, as it is written."""
+
+    def __init__(
+        self,
+        index: int,
+        device: Device,
+        holder: Mapping[Node, Node],
+        written_over: Mapping[Node, Node],
+        *,
+        zero_copy: bool,
+        may_lag: bool,
+    ) -> None:
+        """`written_over` gives, for some values, the value whose buffer each takes.
+
+        One that `may_lag` copies what it receives, since the next run refills those slots.
+        """
+        self._written_over = written_over
+        self._may_lag = may_lag
+        # The whole type of each variable here, and the region that this device holds.
+        self.variables: dict[str, tuple[TensorType, Piece | None]] = {}
+        self._index = index
+        self._device = device
+        self._holder = holder
+        self._zero_copy = zero_copy and device.uses_host_memory and switches.enabled("zero_copy")
+        self._steps: list[Step] = []
+        self._slots: list[Buffer] = []
+        self._slot_of: dict[Node, int] = {}
+        self._lasting: dict[str | Constant, int] = {}
+        self._received: dict[int, int] = {}
+        self._staged: dict[Node, Value] = {}
+        # For a launch, by its place among the steps, the slots that its outputs may overwrite.
+        self._overwritable: dict[int, list[Value]] = {}
+
+    def has(self, node: Node) -> bool:
+        return node in self._slot_of
+
+    def keep(self, node: Node) -> None:
+        """Take in a Read or a Constant: a value that is there when the run begins."""
+        primitive = node.primitive
+        if isinstance(primitive, Constant):
+            buffer = Buffer(Role.CONSTANT, node.type.nbytes, constant=primitive)
+            self._slot_of[node] = self._lasting_slot(primitive, buffer)
+        else:
+            self._slot_of[node] = self._variable(node).buffer
+
+    def receive(self, edge: int, node: Node | None, *, decision: bool = False) -> None:
+        if node is None:
+            self._steps.append(Recv(edge, None, decision))
+        elif edge in self._received:
+            self._slot_of[node] = self._received[edge]
+        else:
+            value = self._new(node)
+            self._received[edge] = value.buffer
+            if not self._may_lag:
+                self._offer_to(edge, value)
+            self._steps.append(Recv(edge, value))
+
+    def receive_first(self, edges: tuple[int, ...], count: int, node: Node) -> None:
+        self._steps.append(ReceiveFirst(edges, count, self._new(node)))
+
+    def send(self, edge: int, node: Node | None) -> None:
+        value = None if node is None else self._value(node)
+        if value:
+            self._offer_to(edge, value)
+        self._steps.append(Send(edge, value))
+
+    def launch(self, group: Group, outputs: tuple[Value, ...] = ()) -> None:
+        kernel, inputs = group.kernel(), tuple(map(self._value, group.inputs))
+        pairs = list(zip(group.inputs, inputs, strict=True))
+        needed = {value.buffer for node, value in pairs if node not in group.overwritable}
+        self._overwritable[len(self._steps)] = [v for v in inputs if v.buffer not in needed]
+        nbytes = scratch_bytes(kernel, self._device)
+        scratch = self._temporary(TensorType(dtypes.uint8, (nbytes,))) if nbytes else None
+        ops = tuple(dict.fromkeys(node.origin.name for node in group.nodes))
+        outputs = outputs or tuple(map(self._new, group.outputs))
+        self._steps.append(Launch(kernel, inputs, outputs, ops, scratch))
+
+    def call_host(self, node: Node) -> None:
+        inputs = tuple(map(self._value, node.inputs))
+        outputs = () if node.primitive.effect else (self._new(node),)
+        primitive, origin = node.primitive, node.origin
+        ops = primitive.ops if isinstance(primitive, HostKernel) else (origin.name,)
+        self._steps.append(HostCall(primitive, inputs, outputs, ops, str(origin)))
+
+    def stage(self, write: Node) -> None:
+        self._staged[write] = self._temporary(write.type)
+        self._copy(write, self._value(write.inputs[0]), self._staged[write])
+
+    def commit(self, updates: Updates) -> None:
+        self._steps.append(Commit())
+        for group, writes in updates.in_place.items():
+            if group.device == self._index:
+                for feeder in updates.deferred[group]:
+                    if feeder in updates.chained:
+                        self._slot_of[feeder.outputs[0]] = self._variable(writes[0]).buffer
+                        self.launch(feeder, (self._value(feeder.outputs[0]),))
+                    else:
+                        self.launch(feeder)
+                pairs = zip(writes, group.outputs, strict=True)
+                self.launch(group, tuple(replace(self._variable(w), type=x.type) for w, x in pairs))
+        for write in updates.copied:
+            if write.device == self._index:
+                source = self._staged.get(write) or self._value(write.inputs[0])
+                self._copy(write, source, self._variable(write))
+
+    def program(self) -> Program:
+        buffers, buffer_of = fold(self._slots, self._steps, self._overwritable)
+        steps = (_with_buffers(step, buffer_of.__getitem__) for step in self._steps)
+        return Program(self._index, tuple(buffers), tuple(steps))
+
+    def _value(self, node: Node) -> Value:
+        return Value(self._slot_of[self._holder[node]], node.type)
+
+    def _temporary(self, type: TensorType) -> Value:
+        self._slots.append(Buffer(Role.TEMPORARY, type.nbytes))
+        return Value(len(self._slots) - 1, type)
+
+    def _new(self, node: Node) -> Value:
+        old = self._written_over.get(node)
+        value = self._value(old) if old else self._temporary(node.type)
+        self._slot_of[node] = value.buffer
+        return value
+
+    def _lasting_slot(self, key: str | Constant, buffer: Buffer) -> int:
+        if key not in self._lasting:
+            self._lasting[key] = len(self._slots)
+            self._slots.append(buffer)
+        return self._lasting[key]
+
+    def _variable(self, node: Node) -> Value:
+        assert isinstance(node.primitive, Read | Write), f"{node.origin} was never computed"
+        name, region = node.primitive.variable, node.primitive.region
+        held = region.whole(node.type) if region else node.type, region
+        first = self.variables.setdefault(name, held)
+        assert first == held, f"device {self._index} has two regions of {name!r}"
+        buffer = Buffer(Role.VARIABLE, node.type.nbytes, variable=name, region=region)
+        return Value(self._lasting_slot(name, buffer), node.type)
+
+    def _offer_to(self, edge: int, value: Value) -> None:
+        slot = self._slots[value.buffer]
+        if self._zero_copy and slot.role is Role.TEMPORARY:
+            self._slots[value.buffer] = replace(slot, role=Role.EDGE, edge=edge)
+
+    def _copy(self, write: Node, source: Value, target: Value) -> None:
+        kernel = Kernel.copying(write.type)
+        self._steps.append(Launch(kernel, (source,), (target,), (write.origin.name,)))
+
+
+def _with_buffers(step: Step, buffer_of: Callable[[int], int]) -> Step:
+    def moved(value: Value) -> Value:
+        return Value(buffer_of(value.buffer), value.type)
+
+    if isinstance(step, Launch | HostCall):
+        step = replace(
+            step, inputs=tuple(map(moved, step.inputs)), outputs=tuple(map(moved, step.outputs))
+        )
+    if isinstance(step, Launch) and step.scratch:
+        return replace(step, scratch=moved(step.scratch))
+    if isinstance(step, Send | Recv | ReceiveFirst) and step.value:
+        return replace(step, value=moved(step.value))
+    return step

@@ -1,0 +1,276 @@
+"""Cuts a placed computation into one program for each device, joined by edges.
+
+All programs follow one global order of the work, with each send straight after the value is made
+and each receive just before its first use. Sends never wait, so no programs can deadlock.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from dataflow.core.shapes import TensorType
+from dataflow.ir.nodes import Computation, Node
+from dataflow.primitives.boundary import Feed, Fetch, FirstOf, Read, Write
+from dataflow.primitives.movement import Reshape
+from dataflow.primitives.sources import Constant, Iota
+from placement.fusion.fuse import fuse
+from placement.fusion.kernel import Group
+from placement.schedule.memory import Draft
+from placement.schedule.program import Edge
+from placement.schedule.relays import Relay, relayed, with_epilogues
+from placement.schedule.schedule import Copy, Home, Quorum, Schedule
+from placement.schedule.updates import Updates
+from placement.targets.float64 import with_float64_on_hosts
+from placement.topology import DRIVER, Topology
+
+# A kernel, or a node that the host runs.
+Work = Group | Node
+
+
+def partition(computation: Computation, topology: Topology, *, lean: bool = False) -> Schedule:
+    """A `lean` schedule gives up speed for memory.
+
+    Values that travel get no buffers of their own, and large gradients wait for the commit.
+    """
+    computation = _with_local_sources(with_float64_on_hosts(computation, topology))
+    computation, relays = (computation, []) if lean else relayed(computation, topology)
+    return _Partitioner(computation, topology, relays, lean).schedule()
+
+
+def _with_local_sources(computation: Computation) -> Computation:
+    """Give each device its own feeds and constants, unless they were asked to be somewhere."""
+    new: dict[Node, Node] = {}
+    local: dict[tuple[Node, int | None], Node] = {}
+    nodes: list[Node] = []
+
+    def operand_of(reader: Node, x: Node) -> Node:
+        is_free = isinstance(x.primitive, Feed | Constant | Iota) and not x.origin.is_constrained
+        if x.device == reader.device or not is_free:
+            return new[x]
+        if (x, reader.device) not in local:
+            local[x, reader.device] = replace(x, device=reader.device)
+            nodes.append(local[x, reader.device])
+        return local[x, reader.device]
+
+    for node in computation.nodes:
+        inputs = tuple(operand_of(node, x) for x in node.inputs)
+        new[node] = node if inputs == node.inputs else replace(node, inputs=inputs)
+        nodes.append(new[node])
+    return computation.with_nodes(nodes)
+
+
+def _device(item: Work) -> int:
+    assert item.device is not None, "partitioning needs every node placed"
+    return item.device
+
+
+class _Partitioner:
+    def __init__(
+        self, computation: Computation, topology: Topology, relays: Sequence[Relay], lean: bool
+    ) -> None:
+        self._computation = computation
+        self._topology = topology
+        self._lean = lean
+        self._groups = with_epilogues(fuse(computation, topology), relays)
+        maker = {node: group for group in self._groups for node in group.outputs}
+        self._written_over = {
+            total: first for first, _, total in relays if first in maker[total].overwritable
+        }
+        # The node whose buffer holds each node's value: itself, unless it is a mere reshape.
+        self._holder: dict[Node, Node] = {}
+        for node in computation.nodes:
+            is_view = isinstance(node.primitive, Reshape) and node not in maker
+            self._holder[node] = self._holder[node.inputs[0]] if is_view else node
+        self._edges: list[Edge] = []
+        self._feed_edges: dict[Feed, int] = {}
+        self._peer_edges: dict[Node, int] = {}
+        self._drafts: dict[int, Draft] = {}
+        self._roll = next((x for x in computation.nodes if isinstance(x.primitive, FirstOf)), None)
+        first = self._roll and self._roll.primitive
+        self._first = first if isinstance(first, FirstOf) else FirstOf((), 0)
+
+    def schedule(self) -> Schedule:
+        nodes = self._computation.nodes
+        hosted = [node for node in nodes if node.primitive.host_only]
+        fetches = [node for node in nodes if isinstance(node.primitive, Fetch)]
+        writes = [node for node in nodes if isinstance(node.primitive, Write)]
+        updates = Updates(self._groups, [*hosted, *fetches], writes, self._holder, lean=self._lean)
+        self._add_peer_edges([*self._groups, *(x for x in hosted if x is not self._roll), *writes])
+
+        for node in self._peer_edges:
+            if not node.inputs and isinstance(node.primitive, Feed | Read | Constant):
+                self._bring(node, _device(node))
+                self._send_on(node)
+        for work in self._ordered([*updates.before_commit, *hosted]):
+            if isinstance(work, Group):
+                self._bring_inputs(work).launch(work)
+            elif work is self._roll:
+                self._call_roll(work)
+            else:
+                self._bring_inputs(work).call_host(work)
+            for node in work.outputs if isinstance(work, Group) else [work]:
+                self._send_on(node)
+        for node in fetches:
+            self._fetch(node)
+        for node, device in updates.needed_at_commit():
+            self._bring(node, device)
+        for write in updates.staged:
+            self._draft(_device(write)).stage(write)
+        self._agree(sorted({_device(write) for write in writes}))
+        for draft in self._drafts.values():
+            draft.commit(updates)
+
+        programs = tuple(self._drafts[device].program() for device in sorted(self._drafts))
+        written = frozenset(n.primitive.variable for n in writes if isinstance(n.primitive, Write))
+        fetch_types = self._computation.fetch_types
+        quorum = None
+        if self._roll:
+            quorum = Quorum(
+                self._first.workers, self._first.count, self._peer_edges.get(self._roll)
+            )
+        return Schedule(programs, tuple(self._edges), fetch_types, self._homes(), written, quorum)
+
+    def _draft(self, device: int) -> Draft:
+        if device not in self._drafts:
+            self._drafts[device] = Draft(
+                device,
+                self._topology.devices[device],
+                self._holder,
+                self._written_over,
+                zero_copy=not self._lean,
+                may_lag=device in self._first.workers,
+            )
+        return self._drafts[device]
+
+    def _add_edge(self, source: int, destinations: Sequence[int], **details: object) -> int:
+        edge = Edge(len(self._edges), source, tuple(sorted(destinations)), None)
+        self._edges.append(replace(edge, **details))  # type: ignore[arg-type]
+        return edge.index
+
+    def _add_peer_edges(self, readers: Sequence[Work]) -> None:
+        """One edge for each value that other devices read, however many ops there read it."""
+        destinations: dict[Node, set[int]] = defaultdict(set)
+        for reader in readers:
+            for node in map(self._holder.__getitem__, reader.inputs):
+                if node.device != reader.device:
+                    destinations[node].add(_device(reader))
+        for node, devices in destinations.items():
+            self._peer_edges[node] = self._add_edge(
+                _device(node), list(devices), type=node.type, op=node.origin.name
+            )
+        for node, old in self._written_over.items():
+            edge = self._edges[self._peer_edges[node]]
+            self._edges[edge.index] = replace(edge, reuses=self._peer_edges[old])
+
+    def _ordered(self, work: Sequence[Work]) -> list[Work]:
+        """A topological order that otherwise keeps the order of the nodes."""
+        position = {node: index for index, node in enumerate(self._computation.nodes)}
+        results = [item.outputs if isinstance(item, Group) else (item,) for item in work]
+        maker = {node: index for index, nodes in enumerate(results) for node in nodes}
+        rank = [(max(map(position.__getitem__, nodes)), i) for i, nodes in enumerate(results)]
+        unlocks: list[list[int]] = [[] for _ in work]
+        waits = []
+        for index, item in enumerate(work):
+            needed = {maker[held] for x in item.inputs if (held := self._holder[x]) in maker}
+            waits.append(len(needed))
+            for earlier in needed:
+                unlocks[earlier].append(index)
+        ready = sorted(rank[index] for index, count in enumerate(waits) if not count)
+        order = []
+        while ready:
+            _, index = heapq.heappop(ready)
+            order.append(work[index])
+            for later in unlocks[index]:
+                waits[later] -= 1
+                if not waits[later]:
+                    heapq.heappush(ready, rank[later])
+        assert len(order) == len(work), "fusion made a cycle"
+        return order
+
+    def _bring_inputs(self, work: Work) -> Draft:
+        for operand in work.inputs:
+            self._bring(self._holder[operand], _device(work))
+        return self._draft(_device(work))
+
+    def _bring(self, node: Node, device: int) -> None:
+        """See that the device has the node's value from here on."""
+        draft = self._draft(device)
+        if draft.has(node):
+            return
+        if node.device != device:
+            if self._roll and node.device in self._first.workers:
+                self._bring(self._roll, device)
+            draft.receive(self._peer_edges[node], node)
+        elif isinstance(node.primitive, Feed):
+            draft.receive(self._feed_edge(node, node.primitive), node)
+        else:
+            draft.keep(node)
+
+    def _call_roll(self, node: Node) -> None:
+        signals = tuple(self._add_edge(worker, [_device(node)]) for worker in self._first.workers)
+        for worker, signal in zip(self._first.workers, signals, strict=True):
+            self._draft(worker).send(signal, None)
+        self._draft(_device(node)).receive_first(signals, self._first.count, node)
+
+    def _feed_edge(self, node: Node, feed: Feed) -> int:
+        """Devices that are fed the same array share one edge."""
+        if feed not in self._feed_edges:
+            self._feed_edges[feed] = self._add_edge(
+                DRIVER,
+                [],
+                type=node.type,
+                op=node.origin.name,
+                argument=feed.index,
+                region=feed.region,
+            )
+        edge = self._edges[self._feed_edges[feed]]
+        destinations = tuple(sorted({*edge.destinations, _device(node)}))
+        self._edges[edge.index] = replace(edge, destinations=destinations)
+        return edge.index
+
+    def _send_on(self, node: Node) -> None:
+        if node in self._peer_edges:
+            self._draft(_device(node)).send(self._peer_edges[node], node)
+
+    def _fetch(self, node: Node) -> None:
+        fetch, held = node.primitive, self._holder[node.inputs[0]]
+        assert isinstance(fetch, Fetch)
+        self._bring(held, _device(held))
+        edge = self._add_edge(
+            _device(held),
+            [DRIVER],
+            type=node.type,
+            op=node.origin.name,
+            argument=fetch.index,
+            region=fetch.region,
+        )
+        self._draft(_device(held)).send(edge, node.inputs[0])
+
+    def _agree(self, writers: Sequence[int]) -> None:
+        """Have every device tell the first writer that it is ready, and that one decide."""
+        if not writers:
+            return
+        for device in writers:
+            self._draft(device)  # One that only writes at the commit has none yet.
+        leader, *followers = writers
+        for device in sorted(self._drafts.keys() - {leader, *self._first.workers}):
+            vote = self._add_edge(device, [leader])
+            self._drafts[device].send(vote, None)
+            self._drafts[leader].receive(vote, None)
+        if followers:
+            decision = self._add_edge(leader, followers)
+            self._drafts[leader].send(decision, None)
+            for device in followers:
+                self._drafts[device].receive(decision, None, decision=True)
+
+    def _homes(self) -> dict[str, Home]:
+        types: dict[str, TensorType] = {}
+        copies: dict[str, list[Copy]] = defaultdict(list)
+        for device, draft in sorted(self._drafts.items()):
+            for name, (type, region) in draft.variables.items():
+                types[name] = type
+                copies[name].append(Copy(device, region))
+        return {name: Home.of(type, copies[name]) for name, type in types.items()}

@@ -1,0 +1,158 @@
+"""What one device does in one run. Programs are flat, frozen data; they are sent to the workers.
+
+    receives, launches, host calls, sends ... | Commit | launches that compute and store new values
+
+Everything that can fail comes before `Commit` and writes no variable. Where several devices take
+part in a run that writes variables, they agree first, through edges that carry no tensor: each
+tells one leader that it is ready, and the leader answers with its decision. Workers that a run can
+do without (see `Quorum`) have no vote: `ReceiveFirst` hears from enough of them.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+from dataflow.core.shapes import TensorType
+from dataflow.primitives.base import Primitive
+from dataflow.primitives.boundary import Piece, Region
+from dataflow.primitives.sources import Constant
+from placement.fusion.kernel import Kernel
+
+
+class Role(enum.Enum):
+    TEMPORARY = enum.auto()  # holds one value after another, and nothing between runs
+    CONSTANT = enum.auto()  # filled once, when the program is loaded
+    VARIABLE = enum.auto()  # outlives the plan, and is shared with the Session's other plans
+    EDGE = enum.auto()  # holds one slot's values alone, so it may be the transport's own memory
+    KEPT = enum.auto()  # a worker adds it, for what it derives from weights once for many runs
+
+
+@dataclass(frozen=True)
+class Buffer:
+    role: Role
+    nbytes: int
+    variable: str | None = None
+    constant: Constant | None = None
+    edge: int | None = None
+    region: Piece | None = None  # of the variable, if it is not the whole
+
+
+@dataclass(frozen=True)
+class Value:
+    """A row-major tensor at the start of one of the program's buffers."""
+
+    buffer: int
+    type: TensorType
+
+
+@dataclass(frozen=True)
+class Edge:
+    """One message a run, sent once and received once by each destination.
+
+    The source, or a destination, may be DRIVER: the edge is then a feed or a fetch.
+    """
+
+    index: int
+    source: int
+    destinations: tuple[int, ...]
+    type: TensorType | None  # None for a vote or a decision
+    op: str = ""  # the user's op whose value it carries
+    # For a feed or a fetch: which one, and which region of it, if not the whole.
+    argument: int | None = None
+    region: Region | None = None
+    # An earlier edge the other way, whose value was overwritten with this one's where it lay.
+    reuses: int | None = None
+
+    @property
+    def slot(self) -> int:
+        """The edge that its memory in the transport is named after."""
+        return self.index if self.reuses is None else self.reuses
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self.type is None else self.type.nbytes
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    ops: tuple[str, ...]  # the user's ops that it computes
+    scratch: Value | None = None
+
+
+@dataclass(frozen=True)
+class HostCall:
+    """Runs `primitive.evaluate` in the worker's process. An error is prefixed with `described`."""
+
+    primitive: Primitive
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]  # none for a check
+    ops: tuple[str, ...]
+    described: str
+
+
+@dataclass(frozen=True)
+class Send:
+    """Never waits for a receiver."""
+
+    edge: int
+    value: Value | None
+
+
+@dataclass(frozen=True)
+class Recv:
+    edge: int
+    value: Value | None
+    # It waits for the leader's decision. Having voted, a device may not give up by itself: only
+    # the leader's failure or death ends this wait, never a cancellation.
+    decision: bool = False
+
+
+@dataclass(frozen=True)
+class ReceiveFirst:
+    """Waits for any `count` of these signals, and tells the senders of the others to give up.
+
+    `value` gets a bool for each edge: whether it was among the first. From then on, here and
+    wherever that value is sent, a receive from a worker that was not leaves its buffer as it is.
+    """
+
+    edges: tuple[int, ...]
+    count: int
+    value: Value
+
+
+@dataclass(frozen=True)
+class Commit:
+    """From here on the run cannot fail or be cancelled."""
+
+
+Step = Launch | HostCall | Send | Recv | ReceiveFirst | Commit
+
+
+@dataclass(frozen=True)
+class Program:
+    device: int
+    buffers: tuple[Buffer, ...]
+    steps: tuple[Step, ...]
+
+    @property
+    def nbytes(self) -> int:
+        """The device memory that it needs, its variables included."""
+        return sum(buffer.nbytes for buffer in self.buffers)
+
+
+def values_read(step: Step) -> tuple[Value, ...]:
+    if isinstance(step, Launch | HostCall):
+        return step.inputs
+    return (step.value,) if isinstance(step, Send) and step.value else ()
+
+
+def values_written(step: Step) -> tuple[Value, ...]:
+    if isinstance(step, Launch) and step.scratch:
+        return (*step.outputs, step.scratch)
+    if isinstance(step, Launch | HostCall):
+        return step.outputs
+    return (step.value,) if isinstance(step, Recv | ReceiveFirst) and step.value else ()

@@ -1,0 +1,1 @@
+"""Data parallelism as a rewrite, with its collectives. Start at `shard`."""

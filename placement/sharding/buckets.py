@@ -1,0 +1,129 @@
+"""Combines partial results across devices, the small ones several to a message."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from dataflow.ir.builder import Builder
+from dataflow.ir.nodes import Node
+from dataflow.primitives.base import Primitive
+from dataflow.primitives.movement import Concat, Reshape, Slice
+from dataflow.support import switches
+from placement.cost.work import WRITE_WEIGHT
+from placement.sharding import bfloat16
+from placement.sharding.collectives import Collectives, Spread, combining
+from placement.sharding.layouts import Split
+from placement.topology import Topology
+
+# A bucket is sent once its bytes take this many times as long as its messages' fixed costs. A
+# larger one would save little more, and would start later in the backward pass.
+_FULL = 8
+
+
+@dataclass(frozen=True)
+class Route:
+    """Partials with equal routes, none of which needs another, may share a bucket."""
+
+    depth: int  # how many reductions lie before it
+    dtype: object
+    combine: Primitive
+    sources: tuple[int, ...]
+    # The devices that need all of the result, or the pieces that it is wanted in.
+    target: tuple[int, ...] | Split
+    compressed: bool
+
+
+class Buckets:
+    """`routes` has each partial result, in the order in which they are made."""
+
+    def __init__(
+        self,
+        emit: Builder,
+        collectives: Collectives,
+        topology: Topology,
+        routes: Mapping[Node, Route],
+    ) -> None:
+        self._emit, self._collectives, self._topology = emit, collectives, topology
+        self._routes = routes
+        self._terms: dict[Node, Spread] = {}
+        alike: dict[Route, list[Node]] = {}
+        for node, route in routes.items():
+            alike.setdefault(route, []).append(node)
+        self._closed_by = {
+            bucket[-1]: bucket
+            for route, nodes in alike.items()
+            for bucket in self._filled(route, nodes)
+        }
+
+    def add(self, node: Node, terms: Spread) -> dict[Node, Spread]:
+        """Takes one term from each device. Gives the results, if any, that this one completes.
+
+        A result is by device, or by piece if its target is a split.
+        """
+        self._terms[node] = terms
+        if node not in self._closed_by:
+            return {}
+        bucket, route = self._closed_by[node], self._routes[node]
+        if len(bucket) == 1:
+            return {node: self._reduced(self._terms.pop(node), route)}
+        each = [self._terms.pop(member) for member in bucket]
+        joined = {device: self._joined([x[device] for x in each]) for device in route.sources}
+        totals = self._reduced(joined, route)
+        results = {}
+        for member, stop in zip(bucket, accumulate(x.type.size for x in bucket), strict=True):
+            self._emit.origin = member.origin
+            cut, shape = Slice(((stop - member.type.size, stop, 1),)), Reshape(member.type.shape)
+            results[member] = {
+                d: shape.lower(self._emit.on(d), cut.lower(self._emit.on(d), total))
+                for d, total in totals.items()
+            }
+        return results
+
+    def _filled(self, route: Route, nodes: Sequence[Node]) -> Iterable[list[Node]]:
+        if (
+            isinstance(route.target, Split)
+            or len(route.sources) < 2
+            or not switches.enabled("buckets")
+        ):
+            return [[node] for node in nodes]
+        rate = min(self._topology.devices[d].rates.bytes_per_second for d in route.sources)
+        buckets: list[list[Node]] = []
+        bucket: list[Node] = []
+        held = 0
+        for node in nodes:
+            nbytes = node.type.nbytes
+            _, cost = self._collectives.schemes.best(route.sources, held + nbytes)
+            full = _FULL * (cost.waiting + cost.handling) / cost.per_byte
+            if nbytes > full or (1 + WRITE_WEIGHT) * nbytes / rate > cost.handling:
+                buckets.append([node])
+                continue
+            bucket.append(node)
+            if (held := held + nbytes) > full:
+                buckets.append(bucket)
+                bucket, held = [], 0
+        return [*buckets, bucket] if bucket else buckets
+
+    def _joined(self, terms: Sequence[Node]) -> Node:
+        flat = [self._collectives.reshaped(term, (term.type.size,)) for term in terms]
+        last = max(terms, key=lambda term: term.microbatch or 0)
+        return Concat(0).lower(self._collectives.beside(last), *flat)
+
+    def _reduced(self, terms: Spread, route: Route) -> Spread:
+        collectives, target, combine = self._collectives, route.target, combining(route.combine)
+        if route.compressed:
+            terms = {d: bfloat16.packed(collectives.beside(x), x) for d, x in terms.items()}
+            combine = bfloat16.summed
+        if isinstance(target, Split):
+            totals = collectives.reduce_scatter(terms, combine, target)
+        else:
+            totals = collectives.all_reduce(terms, combine, target)
+        if not route.compressed:
+            return totals
+        return {
+            key: bfloat16.unpacked(
+                self._emit.on(target.devices[key] if isinstance(target, Split) else key), total
+            )
+            for key, total in totals.items()
+        }

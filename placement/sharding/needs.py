@@ -1,0 +1,88 @@
+"""Where each value of a sharded computation is needed, so that it is made and sent only there."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from dataflow.ir.nodes import Node
+from dataflow.primitives.boundary import Feed, Fetch, Write
+from dataflow.primitives.movement import Broadcast
+from dataflow.primitives.sources import Iota
+from placement.sharding.layouts import WHOLE, Layout, Partial, Single, Split, Whole
+from placement.sharding.propagation import Owner, Way, Ways
+
+
+class Needs:
+    """On which devices each node is needed whole, and in which splits."""
+
+    def __init__(self, ways: Ways, updated: Mapping[str, Owner], count: int) -> None:
+        self.whole: defaultdict[Node, set[int]] = defaultdict(set)
+        # With the way to make the pieces afresh, for a node that is neither stored nor sliced.
+        self.splits: defaultdict[Node, dict[Split, Way | None]] = defaultdict(dict)
+        # For a Write, the one device whose value all copies take, though others could compute it.
+        self.deciders: dict[Node, int] = {}
+        self._ways, self._updated = ways, updated
+        generated = _generated(ways)
+        for node in reversed(ways.nodes):
+            layout = ways.layout(node)
+            if isinstance(node.primitive, Fetch):
+                self._fetch(node)
+                continue
+            if node.primitive.effect and layout == WHOLE:
+                self.whole[node].update(range(count))
+            if isinstance(node.primitive, Write):
+                self._write(node, node.primitive, layout)
+                continue
+            for split in [x for x in self.splits[node] if x != layout]:
+                if node in generated and (way := Way.giving(node, split)):
+                    self.splits[node][split] = way
+                    self._operands(node, way)
+                elif not isinstance(layout, Single) and not isinstance(node.primitive, Feed):
+                    self.whole[node] |= split.holders
+            self._operands(node, ways.of[node])
+
+    def _fetch(self, node: Node) -> None:
+        (value,) = node.inputs
+        layout = self._ways.layout(value)
+        if isinstance(layout, Split):
+            self.splits[value].setdefault(layout)
+        else:
+            device = layout.device if isinstance(layout, Single) else self._ways.first
+            self.whole[node].add(device)
+            self.whole[value].add(device)
+
+    def _write(self, node: Node, write: Write, layout: Layout) -> None:
+        (value,) = node.inputs
+        owner = None if node in self._ways.by_rows else self._updated.get(write.variable)
+        if isinstance(layout, Split):
+            self.splits[value].setdefault(layout)
+        elif isinstance(layout, Single):
+            self.whole[node].add(layout.device)
+            self.whole[value].add(layout.device)
+        elif owner and isinstance(self._ways.layout(value), Whole | Partial):
+            self.deciders[node] = owner.device if isinstance(owner, Single) else owner.devices[0]
+            self.whole[value].add(self.deciders[node])
+        else:
+            self.whole[value] |= self.whole[node]
+
+    def _operands(self, node: Node, way: Way) -> None:
+        devices = way.cut.holders if way.cut else self.whole[node]
+        if isinstance(way.result, Single):
+            devices = {way.result.device}
+        for operand, layout in zip(node.inputs, way.operands, strict=True):
+            if isinstance(layout, Split):
+                self.splits[operand].setdefault(layout)
+            elif layout == WHOLE:
+                self.whole[operand] |= devices
+
+
+def _generated(ways: Ways) -> set[Node]:
+    """The whole nodes that come from no stored data, such as random bits."""
+    generated: set[Node] = set()
+    for node in ways.nodes:
+        large = [operand for operand in node.inputs if operand.type.size > 1]
+        is_source = isinstance(node.primitive, Iota | Broadcast)
+        if ways.layout(node) == WHOLE and (is_source or (large and generated.issuperset(large))):
+            generated.add(node)
+    return generated

@@ -1,0 +1,124 @@
+"""The order in which devices work through a sharded computation.
+
+A device does all that it can before it waits for another: its work falls into rounds. Within a
+round it finishes one micro-batch before it starts the next, so that activations die young. Only a
+value that needs every micro-batch, such as a batch statistic, makes another round.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Sequence
+
+from dataflow.ir.nodes import Computation, Node
+from dataflow.support import switches
+from placement.cost.work import arithmetic_seconds
+from placement.topology import Topology
+
+# A device that waits for a late message holds up its backward pass, so arrivals are overestimated.
+_CAUTION = 1.25
+
+
+def ordered(
+    computation: Computation, topology: Topology, collective: Collection[Node]
+) -> list[Node]:
+    """`collective` has the nodes that are steps of collectives."""
+    rounds = _rounds(computation)
+    nodes = sorted(
+        computation.nodes, key=lambda x: (rounds[x], -1 if x.microbatch is None else x.microbatch)
+    )
+    # On one host the devices themselves do the moving, so nothing could overlap.
+    if len({device.name.task for device in topology.devices}) == 1 or not switches.enabled(
+        "overlap"
+    ):
+        return nodes
+    consumers = computation.consumers()
+    relays: set[Node] = set()
+    for node in reversed(nodes):
+        if node in collective and any(
+            x.device != node.device or x in relays for x in consumers[node]
+        ):
+            relays.add(node)
+    return _overlapped(nodes, relays, topology) if relays else nodes
+
+
+def _waits(operand: Node, reader: Node) -> bool:
+    if operand.device != reader.device:
+        return True
+    return operand.microbatch is not None and (
+        reader.microbatch is None or reader.microbatch < operand.microbatch
+    )
+
+
+def _rounds(computation: Computation) -> dict[Node, float]:
+    nodes = computation.nodes
+    rounds: dict[Node, float] = {}
+    for node in nodes:
+        rounds[node] = max((rounds[x] + _waits(x, node) for x in node.inputs), default=0)
+    last = max((rounds[node] for node in nodes if node.microbatch is not None), default=0)
+    if not last:
+        return rounds
+    # The backward pass of a masked mean waits for the mask's sum. Had the forward pass not waited
+    # too, every micro-batch's activations would be kept.
+    latest = {node: math.inf if node.microbatch is None else last for node in nodes}
+    for node in reversed(nodes):
+        for operand in node.inputs:
+            latest[operand] = min(latest[operand], latest[node] - _waits(operand, node))
+    for node in nodes:
+        freed = sum(x.type.nbytes for x in node.inputs if x.inputs and x.microbatch is not None)
+        if node.microbatch is not None and node.type.nbytes > freed:
+            rounds[node] = latest[node]
+        else:
+            rounds[node] = max((rounds[x] + _waits(x, node) for x in node.inputs), default=0)
+    return rounds
+
+
+def _overlapped(nodes: Sequence[Node], relays: Collection[Node], topology: Topology) -> list[Node]:
+    """Each step that passes a message on is moved up to when its own inputs should have arrived.
+
+    Otherwise only a collective's first messages would travel during the backward pass.
+    """
+    followers: dict[Node, list[Node]] = defaultdict(list)
+    readers: dict[Node, list[Node]] = defaultdict(list)
+    previous: dict[int | None, Node] = {}
+    waiting: dict[Node, int] = {}
+    for node in nodes:
+        for operand in node.inputs:
+            readers[operand].append(node)
+        waiting[node] = len(node.inputs)
+        if node not in relays:
+            if node.device in previous:
+                followers[previous[node.device]].append(node)
+                waiting[node] += 1
+            previous[node.device] = node
+    number = {node: index for index, node in enumerate(nodes)}
+    ready: dict[Node, float] = defaultdict(float)
+    media: dict[Hashable, float] = defaultdict(float)
+    queue = [(0.0, number[node]) for node in nodes if not waiting[node]]
+    order = []
+
+    def release(node: Node, time: float) -> None:
+        ready[node] = max(ready[node], time)
+        waiting[node] -= 1
+        if not waiting[node]:
+            heapq.heappush(queue, (ready[node], number[node]))
+
+    while queue:
+        start, index = heapq.heappop(queue)
+        order.append(node := nodes[index])
+        source = node.device or 0
+        arrival = {source: start + arithmetic_seconds(node, topology.devices[source].rates)}
+        for reader in readers[node]:
+            if (device := reader.device or 0) not in arrival:
+                link = topology.link(source, device)
+                sent = max(arrival[source], media[link.medium] if link.medium else 0)
+                sent += node.type.nbytes / link.bytes_per_second
+                media[link.medium] = sent
+                way = sent - arrival[source] + link.latency + 2 * link.handling_seconds
+                arrival[device] = arrival[source] + _CAUTION * way
+            release(reader, arrival[device])
+        for follower in followers[node]:
+            release(follower, arrival[source])
+    return order

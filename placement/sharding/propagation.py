@@ -1,0 +1,231 @@
+"""Chooses how each node is spread over the devices.
+
+    feeds, split by rows --> each primitive's rule carries the split forward --> partial sums
+    updates with an owner <-- the owner's layout is carried back from each Write <----'
+
+The batch is followed first, with every variable whole. That leaves the *late* nodes, on which no
+work on the batch depends: the optimiser's, above all. They then follow the variables that they
+update. The method is GSPMD's (Xu et al., 2021), with uneven splits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from dataflow.ir.nodes import Computation, Node
+from dataflow.primitives import elementwise
+from dataflow.primitives.base import Sharding
+from dataflow.primitives.boundary import Feed, Read, Write
+from dataflow.primitives.indexing import Scatter
+from placement.sharding.layouts import WHOLE, Layout, Partial, Single, Split, Whole
+from placement.sharding.row_updates import scatters_of
+
+Owner = Single | Split
+
+
+@dataclass(frozen=True)
+class Way:
+    """The layouts in which a node takes its operands and gives its result."""
+
+    operands: tuple[Split | Whole | Partial, ...]
+    result: Layout
+    # One of the splits, if it runs in pieces. They all have their pieces in the same places.
+    cut: Split | None = None
+
+    @classmethod
+    def unsplit(cls, node: Node, result: Layout) -> Way:
+        return cls((WHOLE,) * len(node.inputs), result)
+
+    @classmethod
+    def giving(cls, node: Node, split: Split) -> Way | None:
+        """The way to compute just these pieces of the node, if it has one."""
+        for rule in node.primitive.shardings(node.type, *node.operand_types):
+            if rule.result == split.axis and (way := _sized(node, rule, split)):
+                return way
+        return None
+
+
+class Ways:
+    """`feeds` splits the batch, by the feed's number. `confined` gives ops their one device."""
+
+    def __init__(
+        self, computation: Computation, feeds: Mapping[int, Split], confined: Mapping[str, int]
+    ) -> None:
+        self.nodes = computation.nodes
+        self.consumers = computation.consumers()
+        self.of: dict[Node, Way] = {}
+        # Partials that are combined straight into their owner's layout.
+        self.landings: dict[Node, Owner] = {}
+        # Writes for which the owner computes only some rows, which each replica puts in place.
+        self.by_rows: set[Node] = set()
+        # The device for what any one may do.
+        self.first = next((split.devices[0] for split in feeds.values()), 0)
+        for node in self.nodes:
+            primitive = node.primitive
+            if (device := confined.get(node.origin.name)) is not None:
+                self.of[node] = Way.unsplit(node, Single(device))
+            elif isinstance(primitive, Feed) and primitive.index in feeds:
+                self.of[node] = Way((), feeds[primitive.index])
+            else:
+                self.of[node] = self._following(node) or self._unsplit(node)
+        self.late: set[Node] = set()
+        for node in reversed(self.nodes):
+            if all(x in self.late and self.of[x].cut is None for x in self.consumers[node]):
+                self.late.add(node)
+        # The sums over the batch that the backward pass makes for the optimiser alone.
+        shared = _standing_in_for_the_model(computation)
+        self.gradients = {x for x in self.late if self._is_gradient(x, shared)}
+
+    def layout(self, node: Node) -> Layout:
+        """As its readers find it."""
+        return self.landings.get(node) or self.of[node].result
+
+    def is_free(self, node: Node) -> bool:
+        """Whether neither the batch nor a constraint has a say in where it runs."""
+        return node in self.late and self.of[node].result == WHOLE
+
+    def follow_variables(self, stored: Mapping[str, Owner], updated: Mapping[str, Owner]) -> None:
+        """`stored` says where variables lie, and `updated` who computes their new values."""
+        owners = self._owners(stored, updated)
+        for node in self.nodes:
+            primitive, way, owner = node.primitive, self.of[node], owners.get(node)
+            if isinstance(primitive, Read | Write):
+                if way.result == WHOLE and primitive.variable in stored:
+                    self.of[node] = Way.unsplit(node, stored[primitive.variable])
+            elif isinstance(way.result, Partial) and owner:
+                self.landings[node] = owner
+            elif self.is_free(node) and node.inputs and not primitive.effect:
+                owned = _under(node, owner) if owner else None
+                self.of[node] = owned or self._following(node) or self._beside(node) or way
+
+    def _owners(
+        self, stored: Mapping[str, Owner], updated: Mapping[str, Owner]
+    ) -> dict[Node, Owner]:
+        of_variable = {**stored, **updated}
+        owners: dict[Node, Owner] = {}
+        everywhere: set[Node] = set()
+        for node in self.nodes:
+            if isinstance(write := node.primitive, Write) and write.variable not in stored:
+                scatters, owner = scatters_of(node), updated.get(write.variable)
+                if scatters and isinstance(owner, Single) and all(map(self._only_puts, scatters)):
+                    given = (x for scatter in scatters for x in scatter.inputs[1:])
+                    owners |= dict.fromkeys(given, owner)
+                    everywhere.update(scatters)
+                    self.by_rows.add(node)
+        for node in reversed(self.nodes) if of_variable else ():
+            if not self.is_free(node):
+                continue
+            wanted: list[Layout | None] = []
+            if isinstance(node.primitive, Write):
+                wanted = [of_variable.get(node.primitive.variable)]
+            elif isinstance(owner := owners.get(node), Single):
+                # A scalar, such as the rate or a global norm, is shared with other owners.
+                wanted = [
+                    owner if min(x.type.size, node.type.size) > 1 else None for x in node.inputs
+                ]
+            elif owner and (way := Way.giving(node, owner)):
+                wanted = list(way.operands)
+            for operand, layout in zip(node.inputs, wanted, strict=False):
+                follows = operand in self.late and operand not in everywhere
+                if follows and isinstance(layout, Single | Split):
+                    owners.setdefault(operand, layout)
+        return owners
+
+    def _only_puts(self, scatter: Node) -> bool:
+        """Whether it puts in place rows that can each come from one device."""
+        given = scatter.inputs[1:]
+        once = (self.is_free(x) or isinstance(self.layout(x), Single | Split) for x in given)
+        return scatter.primitive == Scatter() and self.is_free(scatter) and all(once)
+
+    def _is_gradient(self, node: Node, shared: set[str]) -> bool:
+        if not isinstance(self.of[node].result, Partial):
+            return False
+        origins = [node.origin]
+        while self.of[node].cut is None:
+            node = node.inputs[0]
+            origins.append(node.origin)
+        return any(x.forward for x in origins) and shared.isdisjoint(x.name for x in origins)
+
+    def _unsplit(self, node: Node) -> Way:
+        return Way.unsplit(node, Single(self.first) if node.primitive.host_only else WHOLE)
+
+    def _beside(self, node: Node) -> Way | None:
+        """On the one device that has its large operands."""
+        layouts = {self.layout(x) for x in node.inputs if x.type.size > 1}
+        if len(layouts) == 1 and isinstance(layout := layouts.pop(), Single):
+            return Way.unsplit(node, layout)
+        return None
+
+    def _following(self, node: Node) -> Way | None:
+        if self._stays_partial(node):
+            partial = self.of[node.inputs[0]].result
+            assert isinstance(partial, Partial)
+            return Way((partial,) * len(node.inputs), partial)
+        return min(self._in_pieces(node), key=lambda x: self._bytes_moved(node, x), default=None)
+
+    def _stays_partial(self, node: Node) -> bool:
+        """Whether it can work on each term, so that one all-reduce serves for several."""
+        if not node.inputs or not (node.primitive.moves_only or node.primitive is elementwise.add):
+            return False
+        first = self.layout(node.inputs[0])
+        return (
+            isinstance(first, Partial)
+            and first.combine is elementwise.add
+            and node.type.size <= sum(x.type.size for x in node.inputs)
+            and all(self.layout(x) == first and self.consumers[x] == [node] for x in node.inputs)
+        )
+
+    def _in_pieces(self, node: Node) -> Iterator[Way]:
+        """The ways to run the node in pieces that leave some operand split as it is."""
+        splits = [
+            (position, layout)
+            for position, operand in enumerate(node.inputs)
+            if isinstance(layout := self.layout(operand), Split)
+        ]
+        for rule in node.primitive.shardings(node.type, *node.operand_types) if splits else ():
+            for position, split in splits:
+                if rule.operands[position] == split.axis and (way := _sized(node, rule, split)):
+                    yield way
+
+    def _bytes_moved(self, node: Node, way: Way) -> int:
+        return sum(
+            operand.type.nbytes
+            for operand, needed in zip(node.inputs, way.operands, strict=True)
+            if isinstance(layout := self.layout(operand), Split)
+            and layout != needed
+            and not isinstance(operand.primitive, Feed)
+        )
+
+
+def _standing_in_for_the_model(computation: Computation) -> set[str]:
+    """The ops whose nodes also serve an op that owes nothing to a gradient, such as a metric."""
+    derived: set[str] = set()
+    shared: set[str] = set()
+    for name, op in computation.ops.items():
+        if op.origin.forward or not derived.isdisjoint(op.inputs):
+            derived.add(name)
+            continue
+        stand_in = computation.aliases.get(name)
+        while stand_in is not None and stand_in not in shared:
+            shared.add(stand_in)
+            stand_in = computation.aliases.get(stand_in)
+    return shared
+
+
+def _under(node: Node, owner: Owner) -> Way | None:
+    return Way.unsplit(node, owner) if isinstance(owner, Single) else Way.giving(node, owner)
+
+
+def _sized(node: Node, rule: Sharding, cut: Split) -> Way | None:
+    """The rule with each of its axes cut as `cut` is, unless one cannot be cut there."""
+    operands: list[Split | Whole] = []
+    for operand, axis in zip(node.inputs, rule.operands, strict=True):
+        layout = WHOLE if axis is None else cut.carried_to(axis, operand.type.shape[axis])
+        if layout is None:
+            return None
+        operands.append(layout)
+    if not isinstance(rule.result, int):
+        return Way(tuple(operands), Partial(rule.result, tuple(cut.places.values())), cut)
+    result = cut.carried_to(rule.result, node.type.shape[rule.result])
+    return Way(tuple(operands), result, cut) if result else None

@@ -1,0 +1,242 @@
+"""Data parallelism as a graph rewrite that keeps every value exactly what one device would get.
+
+    `ways` gives each node a layout --> `needs` says where it is read --> its pieces are emitted
+
+Where an operand's layout is not the one that its reader needs, a collective converts it. Where no
+rule fits, the operands are gathered and the node runs whole, which is always right. Micro-batches
+are only further pieces of the same split, so they are exact for the same reason. A device adds up
+its own terms as it makes them, and sends just their sum.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from dataflow import dtypes
+from dataflow.ir.builder import Builder
+from dataflow.ir.nodes import Computation, Node
+from dataflow.primitives import elementwise
+from dataflow.primitives.boundary import Feed, Fetch, Write
+from placement.sharding.buckets import Buckets, Route
+from placement.sharding.collectives import Collectives, Spread
+from placement.sharding.layouts import Layout, Partial, Single, Split
+from placement.sharding.needs import Needs
+from placement.sharding.ordering import ordered
+from placement.sharding.ownership import with_state_apart
+from placement.sharding.propagation import Owner, Way, Ways
+from placement.topology import Topology
+
+
+@dataclass(frozen=True)
+class Replicas:
+    topology: Topology
+    # How each feed that holds the batch is split, by the feed's number.
+    feeds: Mapping[int, Split]
+    # The one device of each op that cannot run everywhere, by the op's name.
+    confined: Mapping[str, int] = field(default_factory=dict)
+    # Where variables lie, by name. Any other is whole on every device.
+    stored: Mapping[str, Owner] = field(default_factory=dict)
+    # Who computes a variable's new value for all its copies, if not those who store it.
+    updated: Mapping[str, Owner] = field(default_factory=dict)
+    # Whether float32 gradients travel as bfloat16.
+    compressed: bool = False
+
+
+def shard(computation: Computation, replicas: Replicas) -> Computation:
+    """The same computation with every node on a device and in a micro-batch, in running order."""
+    return Sharder(computation, replicas).sharded()
+
+
+class Sharder:
+    """`ways` may be given by a caller that has needed them for the same feeds and constraints."""
+
+    def __init__(
+        self, computation: Computation, replicas: Replicas, ways: Ways | None = None
+    ) -> None:
+        self._computation, self._replicas = computation, replicas
+        self._ways = ways or Ways(computation, replicas.feeds, replicas.confined)
+        self._ways.follow_variables(replicas.stored, replicas.updated)
+        self._needs = Needs(self._ways, replicas.updated, len(replicas.topology.devices))
+        self._emit = Builder()
+        self._collectives = Collectives(self._emit, replicas.topology)
+        self._collective: set[Node] = set()
+        self._wholes: dict[Node, Spread] = {}
+        self._pieces: dict[tuple[Node, Split], dict[int, Node]] = {}
+        self._terms: dict[Node, list[Node]] = {}
+
+    @property
+    def schemes(self) -> list[str]:
+        """How its all-reduces are done, in words."""
+        return list(self._collectives.used)
+
+    def sharded(self) -> Computation:
+        ways, topology = self._ways, self._replicas.topology
+        depth: dict[Node, int] = {}
+        for node in ways.nodes:
+            depth[node] = max((depth[x] + self._is_reduced(x) for x in node.inputs), default=0)
+        # In this order, all that share a bucket are made before any of them is read.
+        nodes = sorted(ways.nodes, key=depth.__getitem__)
+        routes = {x: route for x in nodes if (route := self._route(x, depth[x]))}
+        buckets = Buckets(self._emit, self._collectives, topology, routes)
+        for node in nodes:
+            self._emit.origin = node.origin
+            self._add(node)
+            if node in routes:
+                terms = self._accumulated(node, routes[node])
+                with self._communicating():
+                    totals = buckets.add(node, terms)
+                for member, total in totals.items():
+                    if isinstance(target := routes[member].target, Split):
+                        self._pieces[member, target] = total
+                    else:
+                        self._wholes[member] = total
+                    self._convert(member)
+            else:
+                self._convert(node)
+        state = self._replicas.stored.keys() & self._replicas.updated.keys()
+        nodes = with_state_apart(self._emit.nodes, state) if state else self._emit.nodes
+        emitted = self._computation.with_nodes(nodes)
+        return replace(emitted, nodes=tuple(ordered(emitted, topology, self._collective)))
+
+    def _is_reduced(self, node: Node) -> bool:
+        """Whether it is a partial result that something needs combined."""
+        needed = self._needs.whole[node] or self._needs.splits[node]
+        return isinstance(self._ways.of[node].result, Partial) and bool(needed)
+
+    def _route(self, node: Node, depth: int) -> Route | None:
+        partial, layout = self._ways.of[node].result, self._ways.layout(node)
+        if not isinstance(partial, Partial) or not self._is_reduced(node):
+            return None
+        sources = tuple(dict.fromkeys(place.device for place in partial.places))
+        devices = (layout.device,) if isinstance(layout, Single) else self._needs.whole[node]
+        target = layout if isinstance(layout, Split) else tuple(sorted(devices))
+        compressed = (
+            self._replicas.compressed
+            and len(sources) > 1
+            and node in self._ways.gradients
+            and node.type.dtype is dtypes.float32
+            and partial.combine is elementwise.add
+        )
+        return Route(depth, node.type.dtype, partial.combine, sources, target, compressed)
+
+    def _add(self, node: Node) -> None:
+        """Emit it in its own layout."""
+        primitive, way, emit = node.primitive, self._ways.of[node], self._emit
+        layout = way.result
+        if isinstance(primitive, Fetch):
+            self._fetch(node, primitive)
+        elif isinstance(primitive, Write):
+            self._write(node, primitive, layout)
+        elif isinstance(layout, Split):
+            self._pieces[node, layout] = self._in_pieces(node, way)
+        elif isinstance(layout, Partial) and way.cut:
+            self._terms[node] = list(self._in_pieces(node, way).values())
+        elif isinstance(layout, Partial):
+            operands = zip(layout.places, *(self._terms[x] for x in node.inputs), strict=True)
+            self._terms[node] = [emit.on(*place)(primitive, *terms) for place, *terms in operands]
+        else:
+            devices = [layout.device] if isinstance(layout, Single) else self._needs.whole[node]
+            self._wholes[node] = {
+                d: emit.on(d)(primitive, *(self._wholes[x][d] for x in node.inputs))
+                for d in sorted(devices)
+            }
+
+    def _in_pieces(self, node: Node, way: Way) -> dict[int, Node]:
+        result, pieces = way.result, {}
+        cut = way.cut or result
+        assert isinstance(cut, Split)
+        operands = [
+            (self._pieces[x, layout], True)
+            if isinstance(layout, Split)
+            else (self._wholes[x], False)
+            for x, layout in zip(node.inputs, way.operands, strict=True)
+        ]
+        for piece, place in cut.places.items():
+            primitive = (
+                result.primitive(node, piece) if isinstance(result, Split) else node.primitive
+            )
+            given = (each[piece if is_split else place.device] for each, is_split in operands)
+            pieces[piece] = self._emit.on(*place)(primitive, *given)
+        return pieces
+
+    def _accumulated(self, node: Node, route: Route) -> Spread:
+        totals: Spread = {}
+        for term in self._terms.pop(node):
+            device = term.device or 0
+            if device in totals:
+                term = self._collectives.beside(term)(route.combine, totals[device], term)
+            totals[device] = term
+        return totals
+
+    def _convert(self, node: Node) -> None:
+        """Emit it in each other layout that is needed."""
+        if node.primitive.effect:
+            return
+        layout, devices = self._ways.layout(node), sorted(self._needs.whole[node])
+        self._emit.origin = node.origin
+        # The driver has the whole feed, so it can give any part of it straight to a device.
+        is_fed = isinstance(node.primitive, Feed) and not isinstance(layout, Single)
+        if isinstance(layout, Split) and is_fed:
+            self._wholes[node] = {d: self._emit.on(d)(node.primitive) for d in devices}
+        elif isinstance(layout, Split) and devices:
+            pieces = list(self._pieces[node, layout].values())
+            with self._communicating():
+                self._wholes[node] = self._collectives.all_gather(pieces, layout.axis, devices)
+        elif isinstance(layout, Single):
+            with self._communicating():
+                self._wholes[node] |= self._collectives.spread(
+                    self._wholes[node][layout.device], devices
+                )
+        for split, way in self._needs.splits[node].items():
+            if split == layout:
+                continue
+            if way or is_fed:
+                self._pieces[node, split] = self._in_pieces(node, way or Way((), split))
+            else:
+                self._pieces[node, split] = self._sliced(node, layout, split)
+
+    def _sliced(self, node: Node, layout: Layout, split: Split) -> dict[int, Node]:
+        pieces = {}
+        for piece, place in split.places.items():
+            whole = self._wholes[node][
+                layout.device if isinstance(layout, Single) else place.device
+            ]
+            microbatch = place.microbatch if whole.device == place.device else None
+            pieces[piece] = split.slicing(whole, piece).lower(
+                self._emit.on(whole.device, microbatch), whole
+            )
+        return pieces
+
+    def _fetch(self, node: Node, fetch: Fetch) -> None:
+        (value,) = node.inputs
+        if isinstance(layout := self._ways.layout(value), Split):
+            for piece, part in self._pieces[value, layout].items():
+                region = layout.region(piece)
+                self._emit.on(*layout.places[piece])(replace(fetch, region=region), part)
+        else:
+            (device,) = self._needs.whole[node]
+            whole = self._wholes[value][device]
+            self._emit.on(whole.device)(fetch, whole)
+
+    def _write(self, node: Node, write: Write, layout: Layout) -> None:
+        (value,) = node.inputs
+        if isinstance(layout, Split):
+            for piece, part in self._pieces[value, layout].items():
+                self._emit.on(layout.devices[piece])(
+                    replace(write, region=layout.stored(piece)), part
+                )
+            return
+        devices, values = sorted(self._needs.whole[node]), self._wholes[value]
+        if node in self._needs.deciders:
+            with self._communicating():
+                values = self._collectives.spread(values[self._needs.deciders[node]], devices)
+        for device in devices:
+            self._emit.on(device)(write, values[device])
+
+    @contextmanager
+    def _communicating(self) -> Iterator[None]:
+        start = len(self._emit.nodes)
+        yield
+        self._collective.update(self._emit.nodes[start:])

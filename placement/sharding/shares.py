@@ -1,0 +1,107 @@
+"""Shares a batch between unlike devices, so that they finish together and each part fits.
+
+A first guess comes from the arithmetic and each device's rates. The programs that it leads to are
+then costed and weighed, and rows are moved until they agree. Nothing here reads a clock, so the
+same topology always gives the same shares.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+
+from dataflow.ir.nodes import Computation
+from placement.cost.work import Work, launch_work, op_factor
+from placement.schedule.partition import partition
+from placement.schedule.program import Commit, Launch, Program
+from placement.sharding.layouts import Split
+from placement.sharding.propagation import Ways
+from placement.topology import Topology
+
+_MOST_TRIES = 6
+# Predictions are no better than this, so closer finishing times are not worth another try.
+_CLOSE_ENOUGH = 0.03
+# A row too many delays the step by more on a slow device than on a fast one, and speeds are
+# uncertain, so the slowest are meant to finish early by up to this share of the time.
+_HEAD_START = 0.1
+
+
+def balanced(
+    ways: Ways, topology: Topology, rows: int, sharded: Callable[[Sequence[int]], Computation]
+) -> list[int]:
+    """Each device's rows. `sharded` gives the computation for such a choice."""
+    devices, turns = topology.devices, topology.turns()
+    work = Work(launches=0)
+    for node in ways.nodes:
+        if ways.of[node].cut:
+            work.add(node.primitive, node.type, *node.operand_types)
+            work.nbytes += node.type.nbytes
+    work.nbytes += 1
+    speeds = [rows / (work.seconds(x.rates) * turn) for x, turn in zip(devices, turns, strict=True)]
+    allowed = [1 - _HEAD_START * (1 - speed / max(speeds)) for speed in speeds]
+    speeds = [speed * share for speed, share in zip(speeds, allowed, strict=True)]
+    limits = [rows] * len(devices)
+    shares = _within(limits, rows, speeds)
+    everything = sum(node.type.nbytes for node in ways.nodes) * (len(devices) + 1)
+    is_roomy = all(device.memory > everything for device in devices)
+    if len(devices) == 1 or (is_roomy and len(set(speeds)) == 1):
+        return shares
+
+    tried: dict[tuple[int, ...], tuple[float, float]] = {}
+    weighed: dict[int, tuple[int, int]] = {}
+    while tuple(shares) not in tried and len(tried) < _MOST_TRIES:
+        seconds, over = {}, 0
+        for program in partition(sharded(shares), topology, lean=not is_roomy).programs:
+            if not shares[d := program.device]:
+                continue
+            seconds[d] = _working_seconds(program, topology) * turns[d] / allowed[d]
+            if (excess := program.nbytes - devices[d].memory) > 0:
+                limits[d] = _rows_that_fit(program, shares[d], excess, weighed.get(d))
+                over += excess
+            weighed[d] = shares[d], program.nbytes
+        tried[tuple(shares)] = over, max(seconds.values(), default=0)
+        if (
+            not over
+            and min(seconds.values(), default=0) >= (1 - _CLOSE_ENOUGH) * tried[tuple(shares)][1]
+        ):
+            break
+        if sum(limits) < rows:
+            break
+        speeds = [shares[d] / seconds[d] if seconds.get(d) else x for d, x in enumerate(speeds)]
+        shares = _within(limits, rows, speeds)
+    return list(min(tried, key=tried.__getitem__))
+
+
+def _within(limits: Sequence[int], rows: int, speeds: Sequence[float]) -> list[int]:
+    """Rows in proportion to speed, but for the devices that reach their limits."""
+    shares, free = list(limits), list(range(len(limits)))
+    while True:
+        split = Split.by_weights(0, rows, [speeds[d] for d in free])
+        full = [d for piece, d in enumerate(free) if split.length(piece) > limits[d]]
+        if not full:
+            for piece, device in enumerate(free):
+                shares[device] = split.length(piece)
+            return shares
+        rows -= sum(limits[d] for d in full)
+        free = [d for d in free if d not in full]
+
+
+def _working_seconds(program: Program, topology: Topology) -> float:
+    rates = topology.devices[program.device].rates
+    steps = takewhile(lambda step: not isinstance(step, Commit), program.steps)
+    launches = (step for step in steps if isinstance(step, Launch))
+    return sum(launch_work(x).seconds(rates) * op_factor(x.ops, topology) for x in launches)
+
+
+def _rows_that_fit(program: Program, rows: int, excess: int, before: tuple[int, int] | None) -> int:
+    """By the bytes of a row: as two tries show them, or else as if all but state were rows."""
+    state = sum(buffer.nbytes for buffer in program.buffers if buffer.variable is not None)
+    per_row = (program.nbytes - state) / rows
+    if (
+        before
+        and before[0] != rows
+        and (slope := (program.nbytes - before[1]) / (rows - before[0])) > 0
+    ):
+        per_row = min(per_row, slope)
+    return max(rows - math.ceil(excess / per_row), 0) if per_row else 0

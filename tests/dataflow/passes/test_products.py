@@ -1,0 +1,106 @@
+"""What products learn from their neighbours."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import dataflow as df
+from dataflow.core.shapes import TensorType
+from dataflow.passes.products import arrange_products
+from dataflow.passes.simplify import simplify
+from dataflow.primitives.matmul import MatMul
+from dataflow.primitives.movement import Transpose
+from tests.dataflow.oracle import Oracle
+
+
+def arranged(fetches, feeds):
+    """The primitives that are left, once the results are known to be the same."""
+    nodes = []
+
+    def rewrite(computation):
+        computation = arrange_products(simplify(computation))
+        nodes.extend(computation.nodes)
+        return computation
+
+    np.testing.assert_equal(
+        Oracle(rewrite=rewrite).run(fetches, feeds), Oracle().run(fetches, feeds)
+    )
+    assert all(
+        x.primitive.infer(*x.operand_types) == x.type
+        for x in nodes
+        if isinstance(x.primitive, MatMul)
+    )
+    return [node.primitive for node in nodes]
+
+
+def fed(*shapes):
+    rng = np.random.default_rng(0)
+    return {df.placeholder(df.float64, shape): rng.integers(-3, 4, shape) for shape in shapes}
+
+
+def transposes(primitives):
+    return sum(isinstance(primitive, Transpose) for primitive in primitives)
+
+
+def test_attention_and_its_gradients_copy_no_transpose(graph, monkeypatch):
+    q, k, v, weights = feeds = fed(*[(2, 5, 3, 4)] * 4)
+    scores = df.transpose(q, [0, 2, 1, 3]) @ df.transpose(k, [0, 2, 3, 1])
+    mixed = df.transpose(scores @ df.transpose(v, [0, 2, 1, 3]), [0, 2, 1, 3])
+    fetches = [mixed, *df.gradients(mixed * weights, [q, k, v])]
+    assert transposes(arranged(fetches, feeds)) == 0
+    monkeypatch.setenv("DATAFLOW_DISABLE", "product_views")
+    assert transposes(arranged(fetches, feeds)) == 8
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(4))))
+def test_any_transpose_keeps_the_result(graph, order):
+    back = np.argsort(order)
+    a, b = feeds = fed(np.array([2, 3, 4, 5])[back], np.array([2, 3, 5, 6])[back])
+    arranged(df.transpose(df.transpose(a, order) @ df.transpose(b, order), order), feeds)
+
+
+def test_interleaved_products_are_cut_where_their_axes_lie():
+    product = MatMul(False, True, (-3, -3, -4))
+    a, b = (np.random.default_rng(0).integers(9, size=(2, rows, 4, 6)) for rows in (8, 10))
+    types = [TensorType(df.int64, x.shape) for x in (a, b)]
+    for sharding in product.shardings(product.infer(*types), *types):
+        cut = zip((a, b), sharding.operands, strict=True)
+        halves = list(
+            map(product.evaluate, *([x, x] if n is None else np.split(x, 2, n) for x, n in cut))
+        )
+        joins = isinstance(sharding.result, int)
+        whole = np.concatenate(halves, sharding.result) if joins else sum(halves)
+        np.testing.assert_array_equal(whole, product.evaluate(a, b))
+
+
+@pytest.mark.parametrize(("size", "padding"), [(6, "VALID"), (7, "VALID"), (7, "SAME")])
+def test_a_convolutions_gradients_read_the_pools(graph, monkeypatch, size, padding):
+    x, filters, bias = feeds = fed((2, size, 5, 3), (3, 2, 3, 8), (8,))
+    y = df.nn.max_pool(df.nn.relu(df.nn.conv2d(x, filters, 1, "SAME") + bias), 2, 2, padding)
+    gradients = df.gradients(y * y, [x, filters, bias])
+    kinds = {primitive.kind for primitive in arranged(gradients[:2], feeds)}
+    assert {"pooledinputgrad", "pooledfiltergrad"} <= kinds and "unpool" not in kinds
+    monkeypatch.setenv("DATAFLOW_DISABLE", "pooled_convolutions")
+    assert "unpool" in {primitive.kind for primitive in arranged(gradients, feeds)}
+
+
+def test_only_a_relu_and_its_gradient_count_as_sparse(graph, monkeypatch):
+    x, first, second = feeds = fed((4, 5), (5, 6), (6, 7))
+    y = df.nn.relu(x @ first) @ second
+
+    def hints():
+        primitives = arranged([y, *df.gradients(y * y, [x, first, second])], feeds)
+        return {
+            (p.transpose_a, p.transpose_b, p.sparse) for p in primitives if isinstance(p, MatMul)
+        }
+
+    dense = {(False, False, None), (False, True, None)}
+    assert hints() == dense | {
+        (False, False, 0),
+        (False, True, 0),
+        (True, False, 0),
+        (True, False, 1),
+    }
+    monkeypatch.setenv("DATAFLOW_DISABLE", "skip_zeros")
+    assert hints() == dense | {(True, False, None)}

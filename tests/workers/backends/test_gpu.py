@@ -1,0 +1,135 @@
+"""Copies that overlap kernels, on a CPU's driver. An event holds a queue back, as work would."""
+
+import threading
+
+import numpy as np
+import pyopencl as cl
+import pytest
+
+from dataflow.errors import ResourceExhaustedError
+from dataflow.primitives import elementwise as each
+from tests.workers.codegen.harness import case, cpu_device, given, node
+from workers.backends import gpu, staging
+from workers.backends.base import Call
+from workers.backends.gpu import CardBackend, backend_for
+
+VALUES = np.arange(5000, dtype=np.float32)
+
+
+@pytest.fixture
+def device():
+    backend = backend_for(cpu_device(), "gpu", own_memory=True)
+    x, y = (backend.allocate(VALUES.nbytes) for _ in range(2))
+    kernel = case(node(each.negative, given(VALUES))).kernel
+    return backend, x, y, *backend.prepare([Call(kernel, (x,), (y,))])
+
+
+def contents(backend, memory):
+    into = np.empty_like(VALUES)
+    backend.read(memory, into)
+    return into
+
+
+def held(backend, queue):
+    gate = cl.UserEvent(backend.context)
+    cl.enqueue_barrier(queue, wait_for=[gate])
+    return lambda: gate.set_status(cl.command_execution_status.COMPLETE)
+
+
+def test_copies_pass_kernels_that_do_not_concern_them(device):
+    backend, x, y, negate = device
+    other, into = backend.allocate(VALUES.nbytes), np.empty_like(VALUES)
+    backend.write(x, VALUES)
+    release = held(backend, backend.queue)
+    negate()
+    backend.write(other, VALUES + 1)
+    backend.start_read(other, into)()
+    release()
+    np.testing.assert_array_equal(into, VALUES + 1)
+    np.testing.assert_array_equal(contents(backend, y), -VALUES)
+
+
+@pytest.mark.parametrize("slow", ["queue", "_uploads", "_downloads"])
+def test_work_on_one_block_keeps_its_order_whichever_queue_is_slow(device, slow):
+    backend, x, y, negate = device
+    release, results = held(backend, getattr(backend, slow)), np.zeros((3, VALUES.size), np.float32)
+    reads = []
+    for number, into in enumerate(results):
+        array = VALUES + number
+        backend.write(x, array)
+        array[:] = np.nan
+        negate()
+        reads.append(backend.start_read(y, into))
+    # Time for the other queues to run ahead, if anything lets them.
+    spare = cl.CommandQueue(backend.context)
+    for _ in range(20):
+        cl.enqueue_marker(spare).wait()
+    release()
+    for complete in reads:
+        complete()
+    np.testing.assert_array_equal(results, -(VALUES + np.arange(3)[:, None]))
+
+
+@pytest.fixture
+def early_finish(monkeypatch):
+    """A driver whose clFinish does not wait, and a way to make a backend's kernels slow."""
+    monkeypatch.setattr(cl.CommandQueue, "finish", cl.CommandQueue.flush)
+    return lambda backend: threading.Timer(0.2, held(backend, backend.queue)).start()
+
+
+def test_a_card_is_up_to_date_after_a_step_though_clfinish_returns_early(device, early_finish):
+    backend, x, y, negate = device
+    backend.write(x, VALUES)
+    backend.write(y, VALUES)
+    early_finish(backend)
+    negate()
+    backend.finish()
+    np.testing.assert_array_equal(contents(backend, y), -VALUES)
+
+
+def test_the_hosts_memory_is_up_to_date_though_clfinish_returns_early(early_finish):
+    backend, raw = backend_for(cpu_device()), np.zeros(VALUES.nbytes + 128, np.uint8)
+    host = raw[-raw.ctypes.data % 128 :][: VALUES.nbytes]
+    host.view(np.float32)[:] = VALUES
+    memory, kernel = backend.wrap(host), case(node(each.negative, given(VALUES))).kernel
+    (negate,) = backend.prepare([Call(kernel, (memory,), (memory,))])
+    early_finish(backend)
+    negate()
+    backend.finish()
+    np.testing.assert_array_equal(host.view(np.float32).copy(), -VALUES)
+
+
+def test_a_large_tensor_passes_through_a_few_pinned_blocks(device, monkeypatch):
+    monkeypatch.setattr(gpu, "LARGEST_BLOCK", 4096)
+    monkeypatch.setattr(staging, "_MOST_BYTES", 8192)
+    backend, x, y, negate = device
+    backend.write(x, VALUES)
+    negate()
+    np.testing.assert_array_equal(contents(backend, y), -VALUES)
+    assert backend.staging.nbytes == 8192
+
+
+def test_only_a_card_overlaps_and_it_can_be_switched_off(device, monkeypatch):
+    assert isinstance(device[0], CardBackend)
+    assert not isinstance(backend_for(cpu_device()), CardBackend)
+    monkeypatch.setenv("DATAFLOW_DISABLE", "overlapped_copies")
+    plain = backend_for(cpu_device(), own_memory=True)
+    assert not isinstance(plain, CardBackend) and not plain.uses_host_memory
+
+
+def test_a_copy_that_fails_spoils_no_later_work(device):
+    class Failed:
+        def wait(self):
+            code = cl.status_code.OUT_OF_RESOURCES
+            raise cl.RuntimeError(cl._cl._ErrorRecord("clWaitForEvents", code, ""))
+
+    backend, x, y, negate = device
+    for _ in range(2):
+        backend._uploaded[x.int_ptr] = event = Failed()
+        backend.staging.hold(staging.Transfer(backend.staging.take(1), event))
+    with pytest.raises(ResourceExhaustedError):
+        backend.finish()
+    negate()
+    backend.write(x, VALUES)
+    negate()
+    np.testing.assert_array_equal(contents(backend, y), -VALUES)

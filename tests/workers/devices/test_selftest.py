@@ -1,0 +1,143 @@
+"""The self-test, on real drivers into which faults have been planted."""
+
+import json
+import os
+from dataclasses import asdict, replace
+
+import jinja2
+import pytest
+
+import dataflow as df
+from workers.backends import gpu
+from workers.backends.gpu import CardBackend
+from workers.codegen.source import Target
+from workers.devices import isolation, selftest, survey, verdicts
+from workers.devices.hardware import PASSED, WRONG
+
+
+@pytest.fixture
+def device():
+    return survey.survey().of_kind("CPU")[0]
+
+
+@pytest.fixture
+def plant(device, monkeypatch, tmp_path):
+    """Runs some code in each process of the self-test, which then makes only the named checks."""
+    monkeypatch.setattr(survey.libraries, "candidates", lambda: [device.library])
+    monkeypatch.setattr(verdicts, "_remembered", {})
+    monkeypatch.setenv("DATAFLOW_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    survey.listed(device.library, afresh=False)
+
+    def planted(code, *names):
+        (tmp_path / "sitecustomize.py").write_text(
+            f"import sys; sys.path.insert(0, {os.getcwd()!r})\n"
+            "import ctypes, os, pyopencl as cl\n"
+            "from workers.devices import selftest\n"
+            "checks, program = selftest._checks, cl.Program\n"
+            f"selftest._checks = lambda *x: (c for c in checks(*x) if c[0] in {names})\n{code}"
+        )
+
+    return planted
+
+
+def test_a_miscompile_keeps_the_driver_out(plant, device):
+    miscompile = "cl.Program = lambda c, source: program(c, source.replace('sqrt(', 'rsqrt('))"
+    plant(miscompile, "elementwise", "scatters")
+    found = survey.survey()
+    assert not found.hardware and "failed the self-test 'elementwise'" in found.passed_over[0][1]
+    assert found.verdicts[device]["elementwise"].startswith(f"{WRONG}result 1 has")
+    assert found.verdicts[device]["scatters"] == PASSED
+    with pytest.raises(df.errors.UnavailableError, match="where NumPy has"):
+        df.Session(devices=[df.LogicalDevice("CPU", driver=device.driver)])
+
+
+def test_a_driver_that_mishandles_its_stored_programs_is_caught(plant, device):
+    plant(
+        "from workers.backends.compiler import Compiler\n"
+        "Compiler._restored = lambda *_: os.kill(os.getpid(), 9)",
+        "reductions",
+        "stored programs",
+    )
+    verdict = verdicts.verdict_on(device, afresh=True)
+    assert verdict["reductions"] == PASSED and "status -9" in verdict["stored programs"]
+
+
+@pytest.mark.parametrize(
+    ("code", "fault"),
+    [
+        ("cl.Program = lambda *_: os.kill(os.getpid(), 9)", "it ended the process with status -9"),
+        ("cl.Program = lambda c, source: program(c, source + '?')", "could not compile"),
+    ],
+)
+def test_a_crash_or_a_failed_build_names_its_check(plant, device, code, fault):
+    plant(code, "products")
+    verdict = verdicts.verdict_on(device, afresh=True)
+    assert list(verdict) == ["products"] and fault in verdict["products"]
+
+
+def test_a_driver_that_hangs_with_pythons_lock_is_given_up(device, monkeypatch, tmp_path):
+    hang = "import ctypes\ndef run():\n    yield 'begun'\n    ctypes.PyDLL(None).sleep(1000)\n"
+    (tmp_path / "hang.py").write_text(hang)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setattr(isolation, "ITEM_SECONDS", 2.0)
+    outcome = isolation.iterate(device.library, "hang:run")
+    assert outcome == isolation.Outcome(["begun"], "it gave no answer in 2 seconds")
+
+
+def outcomes(device):
+    return dict(selftest.run(json.dumps(asdict(device))))
+
+
+def test_a_read_that_overtakes_its_kernel_is_caught(device, monkeypatch):
+    """The kernels are held back until the next upload."""
+    launch, write, held = CardBackend._launch, CardBackend.write, []
+
+    def write_after_them(*arguments):
+        while held:
+            launch(*held.pop(0))
+        write(*arguments)
+
+    monkeypatch.setattr(CardBackend, "_launch", lambda *call: held.append(call))
+    monkeypatch.setattr(CardBackend, "write", write_after_them)
+    checks = selftest._checks
+    monkeypatch.setattr(selftest, "_checks", lambda *x: list(checks(*x))[:2])
+    found = outcomes(replace(device, kind="GPU", simulated=0))
+    assert found["overlapped transfers"].startswith(f"{WRONG}a download")
+    assert found["updates in place"].startswith(f"{WRONG}a variable")
+
+
+def test_a_large_gpu_is_tested_on_the_tiles_that_large_layers_get(device, monkeypatch):
+    names, render, checks = [], jinja2.Template.render, selftest._checks
+    monkeypatch.setattr(
+        jinja2.Template,
+        "render",
+        lambda x, *a, **k: names.append(dict(*a, **k)) or render(x, *a, **k),
+    )
+    h100 = Target("gpu", 1, 132, 1024, 48 << 10, True, "pocl")
+    monkeypatch.setattr(gpu, "target_of", lambda *_: h100)
+    monkeypatch.setattr(selftest, "_checks", lambda *x: (c for c in checks(*x) if "tiles" in c[0]))
+    assert outcomes(replace(device, kind="GPU", simulated=0)) == {"full tiles": PASSED}
+    tiled = [x for x in names if "a_loads" in x]
+    assert {(x["block"].height, x["block"].width, x["a_loads"].run) for x in tiled} == {
+        (128, 128, 4)
+    }
+    assert {x["block"].depth for x in tiled} == {8, 16}
+
+
+@pytest.mark.parametrize(
+    ("kind", "own"),
+    [
+        ("CPU", "cpu_product cpu_matvec cpu_sparse_product cpu_winograd_convolution rows_cpu"),
+        ("GPU", "gpu_product gpu_convolution gpu_filter_gradient rows_gpu transpose_gpu"),
+    ],
+)
+def test_it_reaches_each_family_of_kernels(device, monkeypatch, kind, own):
+    reached, render = set(), jinja2.Template.render
+    monkeypatch.setattr(
+        jinja2.Template, "render", lambda x, *a, **k: reached.add(x.name) or render(x, *a, **k)
+    )
+    found = outcomes(replace(device, kind=kind, simulated=0 if kind == "GPU" else None))
+    assert set(found.values()) == {PASSED}
+    families = {*own.split(), "concat", "depthwise_convolution", "scan", "scatter", "search"}
+    assert {f"{name}.cl" for name in families} <= reached, reached

@@ -1,0 +1,138 @@
+"""The life of a Ray for this process alone, which leaves nothing behind."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import re
+import secrets
+import subprocess
+import sys
+import tempfile
+import threading
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from workers.cluster import ray_settings
+from workers.cluster.supervisor import Supervisor, in_thread, wait
+from workers.driver.worker_group import warn
+
+# A socket's path may have 103 bytes on macOS. Our folder takes 16 of them, and Ray up to 66.
+_FIT_FOR_SOCKETS = re.compile(r"/[\w./-]{1,20}", re.ASCII)
+
+_latest: PrivateRay | None = None
+
+
+class TooSlow(RuntimeError):
+    """Ray's agent has a fixed 15 seconds to start, too few on a cold disk or a busy host."""
+
+
+class PrivateRay:
+    def __init__(self) -> None:
+        self._folder = None if "RAY_TMPDIR" in os.environ else _new_folder()
+        self.supervisor = Supervisor(self._on_failure)
+        self._node: Any = None
+        self._agents: list[psutil.Process] = []
+        # Linux ends Ray's processes with the thread that started them, and the caller's may be
+        # brief. Away from the main thread, Ray also leaves the user's SIGTERM handler alone.
+        init = partial(ray_settings.init, self._folder, self.supervisor.processes)
+        self.starting: Future[None] = in_thread(init, lasting=True)
+
+    @property
+    def is_joined(self) -> bool:
+        """False once anyone has called `ray.shutdown`."""
+        return self._node is not None and self._node is _joined_node()
+
+    def await_start(self) -> None:
+        logs = f"Ray's logs are under {self._folder or os.environ['RAY_TMPDIR']}."
+        if not wait(self.starting, partial(self.supervisor.failure, "gcs_server")):
+            # That thread is stuck for good, and has the lock that this would wait for.
+            atexit.unregister(sys.modules["ray"].shutdown)
+            raise RuntimeError(f"{self.supervisor.failure()}. {logs}")
+        if error := self.starting.exception():
+            self.supervisor.fail("it could not start")
+            if isinstance(error, ChildProcessError) or "timed out during startup" in str(error):
+                busy = "its node did not come up, as on a very busy machine or under a low `ulimit`"
+                raise TooSlow(f"{busy}. {logs}") from error
+            raise RuntimeError(f"{error} ({logs})") from error
+        self._node = _joined_node()
+        self._post_sentinel()
+        self.supervisor.watch(self._node.gcs_address)
+
+    def end_with_script(self, pid: int) -> None:
+        with suppress(OSError):
+            self._sentinel_input.write(b"%d\n" % pid)
+
+    def _post_sentinel(self) -> None:
+        script = str(Path(__file__).with_name("sentinel.py"))
+        sentinel = subprocess.Popen(
+            [sys.executable, "-P", script, self._folder or ""],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self._sentinel_input: Any = sentinel.stdin
+        # This keeps its input open to the very end of the process, after Ray's own exit handlers.
+        threading.Thread(target=sentinel.wait, name="dataflow sentinel", daemon=True).start()
+        with suppress(psutil.Error):
+            raylet = psutil.Process(self.supervisor.processes["raylet"].pid)
+            self._agents = raylet.children(recursive=True)
+        for agent in self._agents:
+            self.end_with_script(agent.pid)
+
+    def _on_failure(self, why: str) -> None:
+        for agent in self._agents:
+            with suppress(psutil.Error):
+                agent.kill()
+        if self.is_joined:
+            warn(
+                f"The private Ray has failed: {why}. Workers that are still running keep their "
+                "variables, and another Ray starts when one is needed."
+            )
+
+
+def start() -> str:
+    """Start it and join it, and give its address."""
+    global _latest
+    if _latest is None or _latest.starting.done():
+        _ensure_token()
+        _latest = PrivateRay()
+    _latest.await_start()
+    return str(sys.modules["ray"].get_runtime_context().gcs_address)
+
+
+def joined() -> PrivateRay | None:
+    """The private Ray that this process is in, though it may have failed."""
+    return _latest if _latest and _latest.is_joined else None
+
+
+def failure() -> str:
+    """What has become of the private Ray that this process is in, if it has failed."""
+    return private.supervisor.failure() if (private := joined()) else ""
+
+
+def _joined_node() -> Any:
+    return sys.modules["ray._private.worker"].global_worker.node
+
+
+def _ensure_token() -> None:
+    """Ray keeps a process's first token for good, so one that the user has is not displaced."""
+    has_own = os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")
+    if not has_own and not os.path.isfile(os.path.expanduser("~/.ray/auth_token")):
+        os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+
+
+def _new_folder() -> str:
+    usual = tempfile.gettempdir()
+    for place in (usual, "/tmp", "/var/tmp", "/dev/shm"):
+        if _FIT_FOR_SOCKETS.fullmatch(place):
+            with suppress(OSError):
+                return tempfile.mkdtemp(prefix="df-", dir=place)
+    return tempfile.mkdtemp(prefix="df-")

@@ -1,0 +1,186 @@
+"""The CPU schedule: work-items that each own a block of the result, and never meet.
+
+Sizes that follow the batch choose only arguments, and a few coarse cases such as "fewer rows than a
+tile", so a new batch size seldom needs new source. The constants were measured on Zen 3, beside
+OpenBLAS, on the shapes of benchmarks/kernels.py.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from dataflow.support import switches
+from workers.codegen.contraction.geometry import Convolution, FilterGradient, Patches, Product
+from workers.codegen.contraction.writer import Launch, Writer
+from workers.codegen.cpu.tiles import (
+    Tile,
+    busy_units,
+    choose_grid,
+    choose_tile,
+    even_part,
+    lanes_of,
+    round_up,
+    usual_tile,
+)
+from workers.codegen.launch import ceil_div
+from workers.codegen.source import ALONE, Stage
+
+# Packed panels take half of a small second-level cache. The more sums wait for the next pass, the
+# less often a panel is packed again. The two keep a work-item's stack under 1 MiB at any size.
+_PANEL_BYTES = 256 << 10
+_KEPT_BYTES = 512 << 10
+_WIDEST_BLOCK = 256
+# What is fetched early must share the second-level cache with what is in use.
+_AHEAD_BYTES = 128 << 10
+# The terms that one pass adds. A transposed `a` is packed too, and so needs room of its own.
+_DEPTH = 512
+_TRANSPOSED_DEPTH = 256
+# A filter gradient's passes are short, to keep a panel and its pixels in the first-level cache.
+_GRADIENT_DEPTH = 128
+_GRADIENT_BYTES = 256 << 10
+_GRADIENT_COLUMNS = 128
+# A convolution's work-item visits each region of its pixels in turn, so they should stay cached.
+_SHARE_BYTES = 256 << 10
+# A convolution with more terms than this adds each row of taps apart.
+_LONG_SUM = 4096
+# Two rows of this many sums fit the first-level cache.
+_MATVEC_BLOCK = 1024
+
+
+def product(writer: Writer, product: Product) -> list[Stage]:
+    rows, inner, itemsize = product.rows, product.inner, writer.dtype.size
+    if 1 in (rows, product.columns) and max(product.heads) == 1:
+        return _matvec(writer, product)
+    tile = choose_tile(writer, rows)
+    depth = _TRANSPOSED_DEPTH if product.transpose_a else even_part(inner, _DEPTH, 4)
+    panels = _panels(writer, tile, _PANEL_BYTES // (depth * itemsize))
+    width = panels * tile.columns
+    kept_rows = _KEPT_BYTES // (width * itemsize) // tile.rows * tile.rows
+    if not product.transpose_a and inner <= depth:
+        kept_rows = tile.rows
+    largest = (kept_rows if inner > depth else rows, width)
+    grid = choose_grid(writer, tile, (product.count, rows, inner), largest)
+    room = depth
+    if writer.target.sizes_vary:
+        # One function serves any sizes. Only the pieces and the passes decide the order of a sum.
+        tile, room = usual_tile(writer), _TRANSPOSED_DEPTH if product.transpose_a else _DEPTH
+        panels = max(min(_PANEL_BYTES // (room * itemsize), _WIDEST_BLOCK) // tile.columns, 1)
+        width = panels * tile.columns
+        kept_rows = _KEPT_BYTES // (width * itemsize) // tile.rows * tile.rows
+        extent = (product.count * grid.pieces, rows, ceil_div(inner, grid.pieces))
+        blocks = choose_grid(writer, tile, extent, (kept_rows, width), may_split=False)
+        grid = replace(blocks, pieces=grid.pieces)
+    launch = Launch(
+        "cpu_product",
+        (grid.across, grid.down, product.count * grid.pieces),
+        ALONE,
+        grid.sizes | ({"inner": inner} if product.transpose_a else {"rows": rows}),
+        {
+            "product": product,
+            "tile": tile,
+            "ahead": _ahead(writer, product, room * width * itemsize),
+            "pass": depth,
+            "depth": room,
+            "panels": panels,
+            "kept_rows": kept_rows,
+        },
+        grid.pieces,
+    )
+    return writer.stages(launch)
+
+
+def _ahead(writer: Writer, product: Product, panel_bytes: int) -> str:
+    """Which operands a work-item fetches early: the next matrix's, the next pass's, or none."""
+    operands = (product.rows + product.columns) * product.inner * writer.dtype.size
+    if writer.target.sizes_vary or not switches.enabled("fetch_ahead"):
+        return ""
+    if product.count > 1 and operands <= _AHEAD_BYTES // 2:
+        return "matrix"
+    return "pass" if not product.transpose_b and panel_bytes <= _AHEAD_BYTES else ""
+
+
+def _matvec(writer: Writer, product: Product) -> list[Stage]:
+    inner, length, lanes = product.inner, product.rows * product.columns, lanes_of(writer)
+    along_inner = not product.transpose_a if product.columns == 1 else product.transpose_b
+    along_inner |= length == 1
+    # Each multiplication here waits for memory, and so is worth several.
+    units = ceil_div(busy_units(writer, 8 * product.count * length * inner), product.count)
+    pieces = writer.pieces(inner, units if inner > 4 * length else 1)
+    largest = ceil_div(length, ceil_div(units, pieces))
+    block = even_part(length, largest if along_inner else min(largest, _MATVEC_BLOCK), lanes)
+    launch = Launch(
+        "cpu_matvec",
+        (ceil_div(length, block), product.count, pieces),
+        ALONE,
+        {"block": block, "pieces": pieces}
+        | ({"length": length} if along_inner else {"inner": inner}),
+        {
+            "along_inner": along_inner,
+            "inner": inner,
+            "length": length,
+            "lanes": lanes,
+            "vectors": ceil_div(
+                _MATVEC_BLOCK if writer.target.sizes_vary else min(length, _MATVEC_BLOCK), lanes
+            ),
+            "depth": _TRANSPOSED_DEPTH,
+        },
+        pieces,
+    )
+    return writer.stages(launch)
+
+
+def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
+    patches, itemsize, tile = convolution.patches, writer.dtype.size, choose_tile(writer)
+    panels = _panels(writer, tile, _PANEL_BYTES // (patches.depth * itemsize))
+    extent = (patches.groups, patches.pixels, patches.depth)
+    largest = (patches.pixels, panels * tile.columns)
+    grid = choose_grid(writer, tile, extent, largest, may_split=False)
+    touched = patches.pixels * (patches.channels + grid.block_columns) * itemsize
+    shares = round_up(min(ceil_div(touched, _SHARE_BYTES), ceil_div(patches.pixels, 64)), grid.down)
+    packing = Launch(
+        "cpu_pack_filters",
+        (ceil_div(writer.group_columns, tile.columns), patches.taps, patches.groups),
+        ALONE,
+        {},
+        {"tile": tile, "patches": patches, "reverse": convolution.reverse, "in_scratch": True},
+    )
+    launch = Launch(
+        "cpu_convolution",
+        (shares, grid.across, patches.groups),
+        ALONE,
+        {"images": patches.images, "shares": shares, "block_columns": grid.block_columns},
+        {"tile": tile, "panels": panels, "long_sum": patches.depth > _LONG_SUM} | _names(patches),
+    )
+    return [writer.stage(packing), *writer.stages(launch)]
+
+
+def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
+    patches, rows = gradient.patches, gradient.patches.depth
+    tile = choose_tile(writer, rows)
+    panels = _panels(writer, tile, _GRADIENT_COLUMNS)
+    width = panels * tile.columns
+    # Each kept row also has an entry in two tables, so narrow ones are not much cheaper.
+    room = _GRADIENT_BYTES // (max(width, 64) * writer.dtype.size)
+    kept_rows = even_part(rows, room // tile.rows * tile.rows, tile.rows)
+    grid = choose_grid(writer, tile, (patches.groups, rows, patches.pixels), (kept_rows, width))
+    launch = Launch(
+        "cpu_filter_gradient",
+        (grid.across, grid.down, patches.groups * grid.pieces),
+        ALONE,
+        grid.sizes | {"images": patches.images},
+        {"tile": tile, "depth": _GRADIENT_DEPTH, "panels": panels, "kept_rows": kept_rows}
+        | _names(patches),
+        grid.pieces,
+    )
+    return writer.stages(launch)
+
+
+def _panels(writer: Writer, tile: Tile, most_columns: int) -> int:
+    """How many panels a block has, at most."""
+    fitting = max(min(most_columns, _WIDEST_BLOCK) // tile.columns, 1)
+    return even_part(ceil_div(writer.group_columns, tile.columns), fitting)
+
+
+def _names(patches: Patches) -> dict[str, Any]:
+    return {"patches": patches, "bands_y": patches.y.bands(), "bands_x": patches.x.bands()}

@@ -1,0 +1,46 @@
+"""Chooses the generator for a kernel, by the one primitive in it that needs loops of its own."""
+
+from __future__ import annotations
+
+import math
+
+from dataflow.primitives.indexing import Scatter, ScatterAdd
+from dataflow.primitives.reduction import ArgReduce, Reduce
+from dataflow.primitives.scan import Scan
+from dataflow.primitives.sorting import ArgSort, Search
+from dataflow.support import limits
+from placement.fusion.kernel import CONTRACTIONS, Kernel
+from workers.codegen import concat, contraction, mapping, reduction, scan, scatter, sort
+from workers.codegen.jobs import Jobs
+from workers.codegen.source import ALONE, Stage, Target
+
+_STANDALONE = {
+    Scatter: scatter.generate,
+    ScatterAdd: scatter.generate,
+    ArgSort: sort.generate_sort,
+    Search: sort.generate_search,
+    Scan: scan.generate,
+}
+
+
+def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
+    stages = _stages(kernel, target)
+    for stage in stages:
+        if stage.local_size != ALONE:
+            subject = f"The GPU kernel that makes {kernel.type_of(kernel.outputs[0])}"
+            limits.GPU_WORK_ITEMS.check(math.prod(stage.global_size), subject)
+    return stages
+
+
+def _stages(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
+    for kind, write in _STANDALONE.items():
+        if kernel.find(kind):
+            return write(Jobs(kernel, target))
+    if kernel.find(*CONTRACTIONS):
+        return contraction.generate(kernel, target)
+    # On a CPU, a search for the largest is an ordinary loop within each element.
+    if kernel.find(Reduce) or (target.schedule == "gpu" and kernel.find(ArgReduce)):
+        return reduction.generate(kernel, target)
+    if concat.is_plain_concat(kernel):
+        return concat.generate(kernel, target)
+    return mapping.generate(kernel, target)

@@ -1,0 +1,153 @@
+"""The GPU schedule: one tiled product, told where its operands lie and how to load them.
+
+A convolution is an implicit product: its patches are gathered as each tile is loaded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from dataflow.errors import UnimplementedError
+from workers.codegen.contraction.geometry import Convolution, FilterGradient, Patches, Product
+from workers.codegen.contraction.writer import Launch, Writer
+from workers.codegen.gpu.tiles import (
+    PIECE_STEP,
+    Block,
+    Extent,
+    choose_block,
+    choose_pieces,
+    fitting_blocks,
+)
+from workers.codegen.launch import ceil_div
+from workers.codegen.source import Stage
+
+# A work-item that adds more terms than this keeps a second set of sums, for accuracy.
+_LONG_SUM = 4096
+# What a function that serves any sizes is suited to.
+_USUAL = Extent(count=64, rows=192, inner=128, columns=192)
+
+
+@dataclass(frozen=True)
+class Loads:
+    """How an operand is read: along which side it is adjacent in memory, and how much at once."""
+
+    along_inner: bool
+    run: int
+
+
+@dataclass(frozen=True)
+class _Operand:
+    along_inner: bool
+    # Its values are adjacent and aligned in runs of this many, or of a multiple.
+    adjacent: int
+
+    def loads(self, block: Block, edge: int, sizes_vary: bool) -> Loads:
+        share, runs = edge * block.depth // block.items, (1,) if sizes_vary else (1, 2, 4)
+        run = max(n for n in runs if self.adjacent % n == 0 and share % n == 0)
+        return Loads(self.along_inner, run)
+
+
+def product(writer: Writer, product: Product) -> list[Stage]:
+    rows, inner, flip_a = product.rows, product.inner, product.transpose_a
+    return _stages(
+        writer,
+        "gpu_product",
+        "product_" + "".join("nt"[flip] for flip in (flip_a, product.transpose_b)),
+        Extent(product.count, rows, inner, product.columns),
+        "inner" if flip_a else "rows",
+        _Operand(not flip_a, rows if flip_a else inner),
+        _Operand(product.transpose_b, inner if product.transpose_b else writer.columns),
+        {"inner": inner} if flip_a else {"rows": rows},
+        product=product,
+        bounded=(),
+        pooled=None,
+    )
+
+
+def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
+    patches, reverse, columns = convolution.patches, convolution.reverse, writer.group_columns
+    down, across = patches.y.phases(), patches.x.phases()
+    rows = patches.images * down[0].pixels * across[0].pixels
+    inner = max(x.taps for x in down) * max(x.taps for x in across) * patches.channels
+    return _stages(
+        writer,
+        "gpu_convolution",
+        "input_gradient" if reverse else "convolution",
+        Extent(patches.groups * len(down) * len(across), rows, max(inner, 1), columns),
+        "rows",
+        _Operand(True, patches.channels),
+        _Operand(reverse, patches.channels if reverse else columns),
+        {"images": patches.images},
+        reverse=reverse,
+        **_patch_names(patches, convolution.windows, "a"),
+    )
+
+
+def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
+    patches = gradient.patches
+    return _stages(
+        writer,
+        "gpu_filter_gradient",
+        "filter_gradient",
+        Extent(patches.groups, patches.depth, patches.pixels, writer.group_columns),
+        "inner",
+        _Operand(False, patches.channels),
+        _Operand(False, writer.group_columns),
+        {"images": patches.images},
+        **_patch_names(patches, gradient.windows, "b"),
+    )
+
+
+def _stages(
+    writer: Writer,
+    template: str,
+    kind: str,
+    extent: Extent,
+    batch: str,
+    a: _Operand,
+    b: _Operand,
+    sizes: Mapping[str, int],
+    **names: Any,
+) -> list[Stage]:
+    """`batch` names the size of the extent that follows the batch."""
+    target, itemsize = writer.target, writer.dtype.size
+    if not fitting_blocks(target, itemsize):
+        raise UnimplementedError(
+            f"A product needs more local memory than the device's {target.local_memory} "
+            "bytes. Set DATAFLOW_SCHEDULE=cpu."
+        )
+    # Batches of about the same size should share a function.
+    rough = replace(extent, **{batch: 1 << (getattr(extent, batch) - 1).bit_length()})
+    pieces = choose_pieces(target, itemsize, rough, partial(writer.pieces, extent.inner))
+    block = choose_block(
+        target, itemsize, kind, *((_USUAL, 1) if target.sizes_vary else (rough, pieces))
+    )
+    names |= {
+        "block": block,
+        "piece_step": PIECE_STEP,
+        "long_sum": extent.inner > _LONG_SUM * pieces and writer.dtype.is_floating,
+        "a_loads": a.loads(block, block.height, target.sizes_vary),
+        "b_loads": b.loads(block, block.width, target.sizes_vary),
+    }
+    groups = extent.count * block.groups(extent.rows, extent.columns) * pieces
+    sizes = {**sizes, "blocks_y": ceil_div(extent.rows, block.height), "pieces": pieces}
+    launch = Launch(template, (groups * block.items,), (block.items,), sizes, names, pieces)
+    return writer.stages(launch)
+
+
+def _patch_names(
+    patches: Patches, windows: tuple[int, int] | None, gradient: str
+) -> dict[str, Any]:
+    """`gradient` is the operand that a pool's windows, if there are any, stand for."""
+    pooled = gradient if windows else None
+    return {
+        "patches": patches,
+        "bands_y": patches.y.phases(),
+        "bands_x": patches.x.phases(),
+        "windows": windows,
+        "pooled": pooled,
+        "bounded": ("a", pooled),
+    }

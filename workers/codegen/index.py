@@ -1,0 +1,176 @@
+"""Integer arithmetic on loop counters, kept as sums so that strides can be read off.
+
+Division rounds down. It is left to the device only where the counters' ranges cannot settle it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from workers.codegen.source import size as sized
+
+
+@dataclass(frozen=True, eq=False)
+class Counter:
+    """An integer from 0 to `size - 1`."""
+
+    size: int
+
+    @property
+    def index(self) -> Index:
+        return Index(((self, 1),)) if self.size > 1 else Index()
+
+
+@dataclass(frozen=True)
+class Division:
+    dividend: Index  # never negative, so C's operators are right
+    operator: str  # "/" or "%"
+    divisor: int
+
+    @property
+    def size(self) -> int:
+        return self.divisor if self.operator == "%" else self.dividend.high // self.divisor + 1
+
+
+Term = tuple[Counter | Division, int]
+
+
+@dataclass(frozen=True)
+class Index:
+    terms: tuple[Term, ...] = ()
+    constant: int = 0
+
+    def __add__(self, other: Index | int) -> Index:
+        if isinstance(other, int):
+            return Index(self.terms, self.constant + other)
+        return _sum((*self.terms, *other.terms), self.constant + other.constant)
+
+    def __sub__(self, other: Index | int) -> Index:
+        return self + other * -1
+
+    def __mul__(self, factor: int) -> Index:
+        return _sum(((atom, step * factor) for atom, step in self.terms), self.constant * factor)
+
+    def __divmod__(self, divisor: int) -> tuple[Index, Index]:
+        whole, rest = self._split(divisor)
+        shift = rest.low // divisor
+        whole, rest = whole + shift, rest - shift * divisor
+        if rest.high < divisor:
+            return whole, rest
+        # In (32*i + j) / 64 with j below 32, only i needs dividing.
+        for factor in sorted({math.gcd(step, divisor) for _, step in rest.terms} - {1})[::-1]:
+            coarse, fine = rest._split(factor)
+            if fine.low >= 0 and fine.high < factor:
+                quotient, remainder = divmod(coarse, divisor // factor)
+                return whole + quotient, remainder * factor + fine
+        quotient, remainder = (Index(((Division(rest, sign, divisor), 1),)) for sign in "/%")
+        return whole + quotient, remainder
+
+    def _split(self, divisor: int) -> tuple[Index, Index]:
+        """(a, b) such that this is a*divisor + b."""
+        whole = tuple((atom, step // divisor) for atom, step in self.terms if step % divisor == 0)
+        rest = tuple(term for term in self.terms if term[1] % divisor)
+        return Index(whole, self.constant // divisor), Index(rest, self.constant % divisor)
+
+    @property
+    def low(self) -> int:
+        return self.constant + sum(min(step, 0) * (atom.size - 1) for atom, step in self.terms)
+
+    @property
+    def high(self) -> int:
+        return self.constant + sum(max(step, 0) * (atom.size - 1) for atom, step in self.terms)
+
+    @cached_property
+    def counters(self) -> tuple[Counter, ...]:
+        atoms = (atom for each in self.sums() for atom, _ in each.terms)
+        return tuple(dict.fromkeys(atom for atom in atoms if isinstance(atom, Counter)))
+
+    def sums(self) -> Iterator[Index]:
+        """Itself and every dividend within it."""
+        yield self
+        for atom, _ in self.terms:
+            if isinstance(atom, Division):
+                yield from atom.dividend.sums()
+
+    def step(self, counter: Counter) -> int:
+        return next((step for atom, step in self.terms if atom is counter), 0)
+
+    def stride(self, counter: Counter) -> int | None:
+        """How far it moves when the counter does by one, or None if that varies."""
+        divided = any(each.step(counter) for each in list(self.sums())[1:])
+        return None if divided else self.step(counter)
+
+    def c(self, names: Mapping[Counter, str]) -> str:
+        """The C expression. A counter whose name is empty counts as zero."""
+        parts = []
+        for atom, step in self.terms:
+            if isinstance(atom, Division):
+                dividend = atom.dividend.c(names)
+                is_whole = atom.dividend.constant == 0 and [n for _, n in atom.dividend.terms] == [
+                    1
+                ]
+                dividend = dividend if is_whole or dividend.isidentifier() else f"({dividend})"
+                text = f"({dividend} {atom.operator} {sized(atom.divisor, 'divisor')})"
+            elif not (text := names[atom]):
+                continue
+            stride = sized(abs(step), text if isinstance(atom, Counter) else "stride")
+            parts.append((step, text if abs(step) == 1 else f"{text} * {stride}"))
+        if self.constant:
+            parts.append((self.constant, sized(abs(self.constant), "offset")))
+        text = "".join(f" {'-' if step < 0 else '+'} {part}" for step, part in parts)
+        return text.removeprefix(" + ").strip() or "0"
+
+
+def _sum(terms: Iterable[Term], constant: int) -> Index:
+    steps: dict[Counter | Division, int] = {}
+    for atom, step in terms:
+        steps[atom] = steps.get(atom, 0) + step
+    for atom, step in steps.items():
+        if step and isinstance(atom, Division) and atom.operator == "%":
+            quotient = Division(atom.dividend, "/", atom.divisor)
+            if steps.get(quotient) == step * atom.divisor:
+                others = (term for term in steps.items() if term[0] not in (atom, quotient))
+                return Index(tuple(others), constant) + atom.dividend * step
+    kept = (term for term in steps.items() if term[1])
+    return Index(tuple(sorted(kept, key=lambda term: -abs(term[1]))), constant)
+
+
+def ravel(coordinates: Sequence[Index], shape: Sequence[int]) -> Index:
+    """The row-major offset of an element. An axis of size one is broadcast."""
+    offset = Index()
+    for coordinate, size in zip(coordinates, shape, strict=True):
+        if size > 1:
+            offset = offset * size + coordinate
+    return offset
+
+
+def unravel(offset: Index, shape: Sequence[int]) -> list[Index]:
+    """The coordinates of an element. The outermost size plays no part."""
+    coordinates = [Index()] * len(shape)
+    long_axes = [axis for axis, size in enumerate(shape) if size > 1]
+    for axis in reversed(long_axes[1:]):
+        offset, coordinates[axis] = divmod(offset, shape[axis])
+    if long_axes:
+        coordinates[long_axes[0]] = offset
+    return coordinates
+
+
+@dataclass(frozen=True)
+class Bound:
+    """The condition `index < limit`, or with `below` false, `index >= limit`."""
+
+    index: Index
+    below: bool
+    limit: int
+
+    def c(self, names: Mapping[Counter, str]) -> str:
+        return f"{self.index.c(names)} {'<' if self.below else '>='} {sized(self.limit, 'limit')}"
+
+
+def within(index: Index, start: int, stop: int) -> tuple[Bound, ...]:
+    """What must be tested to know that start <= index < stop."""
+    lower = (Bound(index, False, start),) if index.low < start else ()
+    return lower + ((Bound(index, True, stop),) if index.high >= stop else ())

@@ -1,0 +1,87 @@
+"""Runs a device's self-test in a process of its own, and remembers how it went.
+
+A pass holds for one device, one version of its driver and one version of our kernels. So does a
+wrong result, since a driver that has a race would pass on some later try. Any other failure may be
+a passing one, such as a GPU whose memory is full, so the next process tests again.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import platform
+import tempfile
+from contextlib import suppress
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+from typing import TypeAlias
+
+import msgspec
+
+from dataflow.primitives import elementwise
+from workers.backends.cache import cache_folder, write_whole
+from workers.devices import isolation, listing
+from workers.devices.hardware import PASSED, WRONG, Hardware
+
+# Each check's outcome, by its name.
+Verdict: TypeAlias = dict[str, str]
+
+_remembered: dict[str, Verdict] = {}
+
+
+def verdict_on(device: Hardware, *, afresh: bool) -> Verdict:
+    key = _fingerprint(device)
+    if afresh or key not in _remembered:
+        file = cache_folder() / "self-tests" / f"{key}.json"
+        if not afresh:
+            with suppress(OSError, msgspec.DecodeError):
+                if stored := msgspec.json.decode(file.read_bytes(), type=Verdict):
+                    return _remembered.setdefault(key, stored)
+        verdict = _remembered[key] = _test(device)
+        with suppress(OSError):
+            if not failure(verdict) or any(x.startswith(WRONG) for x in verdict.values()):
+                write_whole(file, msgspec.json.encode(verdict))
+            else:
+                file.unlink()
+    return _remembered[key]
+
+
+def failure(verdict: Verdict) -> str:
+    """The first check that failed and how, or an empty text."""
+    failed = (f"{name!r} ({outcome})" for name, outcome in verdict.items() if outcome != PASSED)
+    return next(failed, "")
+
+
+def _test(device: Hardware) -> Verdict:
+    # With no cache, everything is built anew, and nothing that a faulty driver built is kept.
+    with tempfile.TemporaryDirectory(prefix="dataflow-", ignore_cleanup_errors=True) as folder:
+        outcome = isolation.iterate(
+            device.library,
+            "workers.devices.selftest:run",
+            json.dumps(asdict(device)),
+            settings={"DATAFLOW_CACHE_DIR": folder},
+        )
+    # A check that began and has no outcome is the one that ended the process.
+    verdict = {name: result or outcome.fault for name, result in outcome.items}
+    return verdict | {"start": outcome.fault} if outcome.fault and not failure(verdict) else verdict
+
+
+def _fingerprint(device: Hardware) -> str:
+    facts = device.kind, device.driver, device.version, device.model, device.identity
+    versions = device.library, listing.changed_at(device.library), _our_version()
+    # Like hosts that share a home folder have their GPUs at like addresses. Part of a GPU's driver
+    # comes with the system, and on macOS all of it does, under a version that never changes.
+    host = (platform.node(), platform.release()) if device.kind == "GPU" else ()
+    return hashlib.sha256(repr((facts, versions, host)).encode()).hexdigest()[:32]
+
+
+@cache
+def _our_version() -> str:
+    """A digest of the code under test, which in a clone changes while its version does not."""
+    here, digest = Path(__file__).parent, hashlib.sha256()
+    files = [x for name in ("codegen", "backends") for x in (here.parent / name).rglob("*.*")]
+    for file in [*sorted(files), here / "selftest.py", Path(elementwise.__file__)]:
+        if file.suffix in (".py", ".cl"):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,81 @@
+"""Which devices a Session has now. On a cluster it holds their reservations."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from dataflow.errors import UnavailableError
+from workers.devices import selection
+from workers.devices.selection import DevicesArgument, Seat
+from workers.driver import watch
+
+if TYPE_CHECKING:
+    from workers.cluster.reservation import Holding
+
+# A job that has just ended takes a moment to let go, and two that start together must not both
+# give up.
+_RETRY_SECONDS = 3.0
+
+
+class Roster:
+    def __init__(self, request: DevicesArgument, *, on_cluster: bool) -> None:
+        self.request, self._on_cluster = request, on_cluster
+        self.closed = False
+        self._tasks: dict[str, int] = {}
+        self._holdings: list[Holding] = []
+        self.seats = self.choose(request)
+
+    def choose(self, request: DevicesArgument) -> list[Seat]:
+        """Reserve seats for a request, beside those held already. `keep` lets go of the others."""
+        if not self._on_cluster:
+            return selection.resolve(request)
+        from workers.cluster import fleet, reservation
+
+        deadline = None
+        while True:
+            hosts = fleet.discover(self._tasks, oclgrind=selection.wants_oclgrind(request))
+            deadline = deadline or time.monotonic() + _RETRY_SECONDS
+            seats = None
+            try:
+                seats = selection.resolve(request, hosts)
+                self._holdings += reservation.reserve(seats)
+                return seats
+            except UnavailableError as error:
+                may_pass = isinstance(error, reservation.Contested) or any(x.taken for x in hosts)
+                if not may_pass or time.monotonic() > deadline:
+                    stock = map(selection.stock, hosts if seats else ())
+                    raise UnavailableError(" ".join([str(error), *stock])) from None
+            time.sleep(random.SystemRandom().uniform(0.1, 0.4))
+
+    def keep(self, seats: list[Seat]) -> None:
+        self.seats = seats
+        if self._on_cluster:
+            from workers.cluster import reservation
+
+            before, self._holdings = self._holdings, reservation.reserve(seats)
+            reservation.release(before)
+
+    def drop_lost_hosts(self, dead: Mapping[str, str]) -> list[str]:
+        """Give up the seats on hosts that are gone, and name them. `dead` is by device name."""
+        if not self._on_cluster:
+            return []
+        from workers.cluster import fleet
+
+        silent = {x.node for x in self.seats if dead.get(str(x.device.name)) == watch.SILENT}
+        there = fleet.answering({seat.node for seat in self.seats}, silent)
+        gone = [x for x in self.seats if x.node not in there]
+        if gone:
+            # With no survivor, the request may still be met by the other hosts.
+            self.keep([x for x in self.seats if x.node in there] or self.choose(self.request))
+        return [f"{seat.device.name} on {seat.device.host}" for seat in gone]
+
+    def close(self) -> None:
+        self.closed = True
+        holdings, self._holdings = self._holdings, []
+        if holdings:
+            from workers.cluster import reservation
+
+            reservation.release(holdings)

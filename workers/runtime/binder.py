@@ -1,0 +1,270 @@
+"""Turns one device's program into a flat list of calls with every argument bound.
+
+All the deciding happens once, here: where the queue must drain, which tensors need a copy, and who
+may still stop the run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import dropwhile
+from typing import TypeAlias
+
+import numpy as np
+
+from dataflow.errors import DataflowError
+from dataflow.ir.evaluator import evaluate_primitive
+from dataflow.support import switches
+from placement.schedule.program import (
+    Commit,
+    HostCall,
+    Launch,
+    ReceiveFirst,
+    Recv,
+    Send,
+    Value,
+)
+from placement.topology import DRIVER
+from workers.backends.base import Backend, Call, Memory
+from workers.runtime.assignment import Assignment
+from workers.runtime.kept import Keeping
+from workers.runtime.mailbox import Mailbox
+from workers.support.headroom import require_headroom
+
+Action: TypeAlias = Callable[[], object]
+
+# A run looks for a cancellation whenever its kernels have touched this many bytes: some
+# milliseconds of work, against the microseconds that it costs to drain the queue and look.
+_HOST_BYTES_PER_CHECK = 64 << 20
+_CARD_BYTES_PER_CHECK = 4 << 30
+# A worker that may be dropped expects to be, and is wanted for the next run: it looks more often.
+_LAGGARDS_CHECKS = 16
+# Updates that need less than this fit in the headroom that allocation leaves.
+_LEAST_UPDATE_BYTES = 8 << 20
+
+
+class Binder:
+    """Walks a program in order, knowing at each step what the steps before it have left."""
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        backend: Backend,
+        mailbox: Mailbox,
+        slots: Mapping[int, np.ndarray],
+        buffers: Mapping[int, Memory],
+        wrapped: set[int],
+    ) -> None:
+        self._assignment, self._backend, self._mailbox = assignment, backend, mailbox
+        self._slots, self._buffers = slots, buffers
+        self._edges = {edge.index: edge for edge in assignment.edges}
+        self._slot_of = {number: assignment.program.buffers[number].edge for number in wrapped}
+        self._leaders = frozenset(
+            self._edges[step.edge].source
+            for step in assignment.program.steps
+            if isinstance(step, Recv) and step.decision
+        )
+        self._overlaps = not backend.uses_host_memory and switches.enabled("overlapped_copies")
+        # The rest of each send whose download has begun. Kernels are queued before it, and nothing
+        # else is, so a device never waits for another while it owes one.
+        self._owed: list[Action] = []
+        self._pledged = False
+        self._unchecked_bytes = 0
+        self.queued = False
+        fetches = [edge for edge in assignment.edges if DRIVER in edge.destinations]
+        self.all_fetches = {edge.index: slots[edge.index] for edge in fetches}
+        device = assignment.program.device
+        self.own_fetches = {x.index: slots[x.index] for x in fetches if x.source == device}
+
+    def bind(self, kept: Keeping) -> tuple[list[list[Action]], list[list[Action]]]:
+        """Each step's actions: in a run that derives what is kept, and in a later one."""
+        steps = self._assignment.program.steps
+        calls = {at: self._call(step) for at, step in enumerate(steps) if isinstance(step, Launch)}
+        packed = [replace(calls[at], is_packed=True) for at in kept.packed]
+        prepared = self._backend.prepare([*calls.values(), *packed]) if calls else []
+        launches = dict(zip(calls, prepared, strict=False))
+        bound = []
+        for at, step in enumerate(steps):
+            goes_ahead = isinstance(step, Launch) or (isinstance(step, Send) and step.value)
+            owed = [] if goes_ahead else list(self._pay())
+            match step:
+                case Launch():
+                    actions = self._launch(step, launches[at])
+                case HostCall():
+                    actions = self._host_call(step)
+                case Send():
+                    actions = self._send(step)
+                case Recv():
+                    actions = self._receive(step)
+                case ReceiveFirst():
+                    actions = self._receive_first(step)
+                case Commit():
+                    actions = self._pledge(self._assignment.peers)
+            bound.append([*owed, *actions])
+        if self._owed:
+            bound[-1] += self._pay()
+        later = list(bound)
+        for at in kept.skipped:
+            later[at] = [x for x in bound[at] if x is not launches[at]]
+        for at, launch in zip(kept.packed, prepared[len(calls) :], strict=True):
+            later[at] = [launch if x is launches[at] else x for x in bound[at]]
+        return bound, later
+
+    def _call(self, step: Launch) -> Call:
+        return Call(
+            step.kernel,
+            tuple(self._buffers[value.buffer] for value in step.inputs),
+            tuple(self._buffers[value.buffer] for value in step.outputs),
+            None if step.scratch is None else self._buffers[step.scratch.buffer],
+        )
+
+    def _launch(self, step: Launch, launch: Action) -> Iterator[Action]:
+        allowed = _HOST_BYTES_PER_CHECK if self._backend.uses_host_memory else _CARD_BYTES_PER_CHECK
+        if self._unchecked_bytes * (_LAGGARDS_CHECKS if self._assignment.may_lag else 1) >= allowed:
+            self._unchecked_bytes = 0
+            yield from self._drain()
+            yield self._mailbox.check
+        if not self._pledged:
+            self._unchecked_bytes += sum(x.type.nbytes for x in step.inputs + step.outputs)
+        self.queued = True
+        yield launch
+
+    def _host_call(self, step: HostCall) -> Iterator[Action]:
+        operands = []
+        for value in step.inputs:
+            dtype, shape = value.type.dtype.dtype, value.type.shape
+            edge = self._slot_of.get(value.buffer)
+            if edge is None:
+                operands.append(np.empty(shape, dtype))
+                yield from self._read(value, operands[-1])
+            else:
+                operands.append(np.ndarray(shape, dtype, self._slots[edge].data))
+                if self._edges[edge].source == self._assignment.program.device:
+                    yield from self._drain()
+        outputs = [self._buffers[value.buffer] for value in step.outputs]
+        self.queued |= bool(outputs)
+        if self._assignment.may_lag:
+            # The user's code must not see operands that a later run was overwriting.
+            yield self._mailbox.check
+        yield partial(_call_on_host, step, operands, self._backend, outputs)
+
+    def _send(self, step: Send) -> Iterator[Action]:
+        slot = self._slots[step.edge]
+        cargo = {step.edge: slot}
+        if step.value is None:
+            deciding = step.edge in self._assignment.decisions
+            # A run that has committed is never made again, so its fetches must outlive any worker.
+            # They go with the votes and the decision, and whoever commits has them all.
+            cargo = self.all_fetches if deciding else self.own_fetches
+            yield from self._pledge(self._assignment.peers if deciding else self._leaders)
+        elif self._is_in_slot(step.value, step.edge):
+            yield from self._drain()
+        elif self._overlaps:
+            download = _Download(self._backend, self._buffers[step.value.buffer], slot)
+            self._owed.append(download.complete)
+            yield download.start
+        else:
+            yield from self._read(step.value, slot)
+        # Fetches travel with the report that ends the run.
+        workers = tuple(x for x in self._edges[step.edge].destinations if x != DRIVER)
+        send = partial(self._mailbox.send, step.edge, workers, cargo)
+        if workers and self._owed:
+            self._owed.append(send)
+        elif workers:
+            yield send
+
+    def _is_in_slot(self, value: Value, edge: int) -> bool:
+        return self._slot_of.get(value.buffer) == self._edges[edge].slot
+
+    def _pay(self) -> Iterator[Action]:
+        owed, self._owed = self._owed, []
+        return iter(owed)
+
+    def _receive(self, step: Recv) -> Iterator[Action]:
+        quorum, source = self._assignment.quorum, self._edges[step.edge].source
+        if quorum and source in quorum.workers:
+            yield partial(self._mailbox.unless_absent, source, list(self._arrival(step)))
+        else:
+            yield from self._arrival(step)
+
+    def _arrival(self, step: Recv) -> Iterator[Action]:
+        mailbox, quorum, slot = self._mailbox, self._assignment.quorum, self._slots[step.edge]
+        copies = step.value is not None and not self._is_in_slot(step.value, step.edge)
+        # Feeds came with the order to start.
+        if self._edges[step.edge].source != DRIVER:
+            yield partial(mailbox.wait, step.edge, None if copies else slot)
+        elif not copies:
+            yield partial(mailbox.unload, step.edge, slot)
+        if quorum and step.edge == quorum.roll:
+            yield partial(mailbox.read_roll, step.edge, slot, quorum.workers)
+        if step.value is None and self.all_fetches:
+            yield partial(mailbox.unload_all, self.all_fetches)
+        if copies and step.value:
+            self.queued = True
+            write, memory, edge = self._backend.write, self._buffers[step.value.buffer], step.edge
+            yield lambda: write(memory, mailbox.take(edge, slot))
+
+    def _receive_first(self, step: ReceiveFirst) -> Iterator[Action]:
+        senders = {edge: self._edges[edge].source for edge in step.edges}
+        first = partial(self._mailbox.wait_for_first, senders, step.count)
+        write, memory = self._backend.write, self._buffers[step.value.buffer]
+        self.queued = True
+        yield lambda: write(memory, first())
+
+    def _pledge(self, heeded: frozenset[int]) -> Iterator[Action]:
+        """A vote, a decision or a commit. The first is this device's last chance to give up."""
+        if not self._assignment.writes:
+            return
+        if not self._pledged:
+            self._pledged, self._unchecked_bytes = True, 0
+            yield from self._drain()
+            if (nbytes := self._bytes_to_update()) >= _LEAST_UPDATE_BYTES:
+                # A lack of memory after the commit would cost every replica at once.
+                yield partial(require_headroom, nbytes)
+            # Only the device that decides needs the latest news.
+            yield self._mailbox.raise_if_stopped if self._leaders else self._mailbox.check
+        yield partial(self._mailbox.heed_only, heeded)
+
+    def _bytes_to_update(self) -> int:
+        updates = dropwhile(lambda x: not isinstance(x, Commit), self._assignment.program.steps)
+        kernels = [step.kernel for step in updates if isinstance(step, Launch)]
+        return max(map(self._backend.working_bytes, kernels), default=0)
+
+    def _read(self, value: Value, into: np.ndarray) -> Iterator[Action]:
+        self.queued = False
+        yield partial(self._backend.read, self._buffers[value.buffer], into)
+
+    def _drain(self) -> Iterator[Action]:
+        yield from self._pay()
+        if self.queued:
+            self.queued = False
+            yield self._backend.finish
+
+
+class _Download:
+    def __init__(self, backend: Backend, memory: Memory, into: np.ndarray) -> None:
+        self._start = partial(backend.start_read, memory, into)
+
+    def start(self) -> None:
+        self._complete = self._start()
+
+    def complete(self) -> None:
+        self._complete()
+
+
+def _call_on_host(
+    step: HostCall, operands: list[np.ndarray], backend: Backend, outputs: list[Memory]
+) -> None:
+    try:
+        if not outputs:
+            step.primitive.evaluate(*operands)
+            return
+        result = evaluate_primitive(step.primitive, step.outputs[0].type, operands)
+    except DataflowError as error:
+        raise type(error)(f"{step.described}: {error}") from None
+    except Exception as error:
+        error.add_note(f"In {step.described}")
+        raise
+    backend.write(outputs[0], np.require(result, requirements="C"))

@@ -1,0 +1,133 @@
+"""One device's program, with its memory allocated and its steps bound.
+
+A run is then `for action in actions: action()`, which allocates nothing and decides nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import chain
+from time import monotonic
+
+import numpy as np
+
+from dataflow.errors import ResourceExhaustedError
+from dataflow.support import switches
+from placement.schedule.program import (
+    Program,
+    Role,
+)
+from workers.backends.base import Backend, Memory
+from workers.runtime.assignment import Assignment
+from workers.runtime.binder import Binder
+from workers.runtime.kept import Keeping, keeping, written_buffers
+from workers.runtime.mailbox import Mailbox
+from workers.runtime.memory import Block, DeviceMemory, key_of
+
+
+class Executor:
+    def __init__(
+        self,
+        assignment: Assignment,
+        backend: Backend,
+        memory: DeviceMemory,
+        mailbox: Mailbox,
+        slots: Mapping[int, np.ndarray],
+    ) -> None:
+        self._backend, self._memory = backend, memory
+        self._blocks: list[Block] = []
+        self._wrapped: dict[int, Memory] = {}
+        self._variables: dict[int, Block] = {}
+        try:
+            kept, buffers = self._allocate_keeping(assignment.program, slots)
+            assignment = replace(assignment, program=kept.program)
+            binder = Binder(assignment, backend, mailbox, slots, buffers, set(self._wrapped))
+            self._steps, self._later_steps = binder.bind(kept)
+        except BaseException:
+            self.release()
+            raise
+        written = written_buffers(kept.program)
+        self._written = [block for n, block in self._variables.items() if n in written]
+        self._sources = [block for n, block in self._variables.items() if n not in written]
+        # The sum of the sources' versions when what is kept was derived from them.
+        self._derived_at: int | None = None
+        last = [backend.finish] if binder.queued else []
+        self._actions = self._later_actions = [*chain(*self._steps), *last]
+        if kept.skipped or kept.packed:
+            self._later_actions = [*chain(*self._later_steps), *last]
+        else:
+            self._sources = []
+        self.fetches, self.all_fetches = binder.own_fetches, binder.all_fetches
+
+    def run(self) -> None:
+        version = self._begin()
+        for action in self._later_actions if version == self._derived_at else self._actions:
+            action()
+        if self._derived_at is None:
+            self._backend.keep_code()
+        self._derived_at = version
+
+    def run_timed(self) -> np.ndarray:
+        """Each step's start and end, by `time.monotonic`, which a host's processes share."""
+        times, version = np.empty((len(self._steps), 2)), self._begin()
+        steps = self._later_steps if version == self._derived_at else self._steps
+        for number, step in enumerate(steps):
+            start = monotonic()
+            for action in step:
+                action()
+            self._backend.finish()
+            times[number] = start, monotonic()
+        if self._derived_at is None:
+            self._backend.keep_code()
+        self._derived_at = version
+        return times
+
+    def release(self) -> None:
+        self._steps, self._actions, self._later_steps, self._later_actions = [], [], [], []
+        while self._wrapped:
+            self._backend.release(self._wrapped.popitem()[1])
+        self._memory.release(self._blocks)
+        self._blocks = []
+
+    def _begin(self) -> int:
+        for block in self._written:
+            block.version += 1
+        return sum([block.version for block in self._sources])
+
+    def _allocate_keeping(
+        self, program: Program, slots: Mapping[int, np.ndarray]
+    ) -> tuple[Keeping, dict[int, Memory]]:
+        if switches.enabled("kept_weights"):
+            kept = keeping(program, self._backend.packs)
+            if kept.nbytes and self._memory.can_keep(kept.nbytes):
+                try:
+                    return kept, self._allocate(kept.program, slots)
+                except ResourceExhaustedError:
+                    self.release()
+        return Keeping(program), self._allocate(program, slots)
+
+    def _allocate(self, program: Program, slots: Mapping[int, np.ndarray]) -> dict[int, Memory]:
+        in_place = self._backend.uses_host_memory and switches.enabled("zero_copy")
+        buffers: dict[int, Memory] = {}
+        temporaries: dict[int, int] = {}
+        for number, buffer in enumerate(program.buffers):
+            if buffer.variable is not None:
+                key = key_of(buffer.variable, buffer.region)
+                self._blocks.append(self._memory.variable(key, buffer.nbytes))
+                buffers[number], self._variables[number] = self._blocks[-1].memory, self._blocks[-1]
+            elif buffer.role is Role.KEPT:
+                self._blocks.append(self._memory.kept(buffer.nbytes))
+                buffers[number] = self._blocks[-1].memory
+            elif buffer.constant is not None:
+                self._blocks.append(self._memory.allocate(buffer.nbytes))
+                buffers[number] = self._blocks[-1].memory
+                if buffer.nbytes:
+                    self._backend.write(buffers[number], buffer.constant.value)
+            elif buffer.role is Role.EDGE and buffer.edge is not None and in_place:
+                buffers[number] = self._wrapped[number] = self._backend.wrap(slots[buffer.edge])
+            else:
+                temporaries[number] = buffer.nbytes
+        blocks = self._memory.temporaries(list(temporaries.values()))
+        self._blocks += blocks
+        return buffers | {n: block.memory for n, block in zip(temporaries, blocks, strict=True)}

@@ -1,0 +1,245 @@
+"""One Session's share of one worker: its variables, its programs, and the thread that runs them.
+
+The driver calls the public methods, and changes nothing here while a run is in progress.
+"""
+
+from __future__ import annotations
+
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import cloudpickle
+import numpy as np
+
+from dataflow.core.shapes import TensorType
+from dataflow.errors import DataflowError, ResourceExhaustedError
+from placement.fusion.kernel import Kernel
+from placement.topology import DRIVER
+from workers.backends.base import Backend, DiskFullError
+from workers.runtime.assignment import Assignment
+from workers.runtime.executor import Executor
+from workers.runtime.functions import Functions
+from workers.runtime.mailbox import Mailbox, Stopped
+from workers.runtime.memory import Block, DeviceMemory, Key
+from workers.support.headroom import TO_SEND, require_headroom
+from workers.transport.base import DONE, FAILED, NO_CARGO, START, STOPPED, Cargo, WorkerTransport
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Status:
+    """What a worker says of its part in a run."""
+
+    running: bool
+    awaited: int | None  # the edge that it waits for
+    severed: tuple[int, ...]  # the parties to which its connection has broken
+
+
+class Tenant:
+    def __init__(
+        self,
+        name: str,
+        backend: Backend,
+        memory_limit: int,
+        transport: WorkerTransport,
+        device_lock: threading.Lock,
+        before_compiling: Callable[[], None],
+    ) -> None:
+        self.transport = transport
+        # Users' Python runs between the segments of a run, without the device's lock.
+        self.call_function = Functions().call
+        self._name, self._backend, self._lock = name, backend, device_lock
+        self._before_compiling = before_compiling
+        self._memory = DeviceMemory(backend, memory_limit)
+        self._mailbox = Mailbox(transport, device_lock)
+        self._variables: dict[Key, Block] = {}
+        self._assignments: dict[int, Assignment] = {}
+        # The programs that hold memory now, the least recently run first.
+        self._executors: dict[int, Executor] = {}
+        self._error: BaseException | None = None
+        self._times = np.empty((0, 2))
+        self._fetched: Cargo = NO_CARGO
+        self._thread = threading.Thread(target=self._serve, name=f"dataflow {name}", daemon=True)
+
+    def require_device(self) -> None:
+        self._backend.require_device()
+
+    def connect(self, stage: str, *arguments: Any) -> Any:
+        """One round of a transport that needs several to connect."""
+        return getattr(self.transport, stage)(*arguments)
+
+    def start(self) -> None:
+        self.transport.start()
+        self._thread.start()
+
+    def load(self, plan: int, assignment: Assignment) -> None:
+        with self._lock:
+            self._assignments[plan] = assignment
+            self._evict([plan])
+            self._executors[plan] = self._build(plan)
+
+    def unload(self, plans: Iterable[int]) -> None:
+        with self._lock:
+            for plan in plans:
+                self._evict([plan])
+                self._assignments.pop(plan, None)
+            self.transport.slots(())
+
+    def write_variables(self, values: Mapping[Key, np.ndarray]) -> None:
+        with self._lock:
+            for name, value in values.items():
+                what = f"variable {name!r}" if isinstance(name, str) else f"a part of {name[0]!r}"
+                self._making_room(what, self._write, name, value)
+
+    def reserve_variables(self, types: Mapping[str, TensorType]) -> None:
+        """Hold memory for values that one run leaves to another, whatever is evicted between."""
+        with self._lock:
+            for name in types.keys() - self._variables.keys():
+                reserve = self._memory.variable, name, types[name].nbytes
+                self._variables[name] = self._making_room("an asynchronous step", *reserve)
+
+    def read_variables(self, types: Mapping[Key, TensorType]) -> dict[Key, np.ndarray]:
+        with self._lock:
+            values = self._making_room("a copy of its variables", _empty, types)
+            for name, value in values.items():
+                self._backend.read(self._variables[name].memory, value)
+        return values
+
+    def discard_variables(self, names: Iterable[Key]) -> None:
+        with self._lock:
+            self._memory.release(self._variables.pop(x) for x in names if x in self._variables)
+
+    def error(self) -> BaseException | None:
+        """Why the last run FAILED here."""
+        return self._error
+
+    def times(self) -> np.ndarray:
+        return self._times
+
+    def peak_bytes(self) -> int:
+        return self._memory.peak
+
+    def sources(self, kernels: Iterable[Kernel]) -> list[str]:
+        with self._lock:
+            self._before_compiling()
+            return [self._backend.source(kernel) for kernel in kernels]
+
+    def status(self) -> Status:
+        """Answers even while the device is busy."""
+        has_left = self._thread.ident is not None and not self._thread.is_alive()
+        severed = (DRIVER,) if has_left else self.transport.severed()
+        return Status(self._mailbox.running, self._mailbox.awaited, severed)
+
+    def halt(self, run: int) -> Cargo | None:
+        """Run nothing more, but keep the variables. Gives the run's fetches, if it completed."""
+        self._stop()
+        if not self._mailbox.completed(run):
+            return None
+        return {edge: slot.copy() for edge, slot in self._fetched.items()}
+
+    def close(self, timeout: float) -> bool:
+        """Whether all was freed in time. If not, it will be when the running kernel ends."""
+        freeing = threading.Thread(target=self._free, daemon=True)
+        freeing.start()
+        freeing.join(timeout)
+        return not freeing.is_alive()
+
+    def _stop(self) -> None:
+        if self._thread.ident is not None:
+            self.transport.interrupt()
+            self._thread.join()
+
+    def _free(self) -> None:
+        self._stop()
+        with self._lock:
+            self._evict(list(self._executors))
+            self._memory.release(self._variables.values())
+            self._variables.clear()
+            self._fetched = NO_CARGO
+            self.transport.close()
+
+    def _serve(self) -> None:
+        while order := self._mailbox.begin():
+            self._run(*order)
+
+    def _run(self, kind: int, plan: int) -> None:
+        report, fetches = DONE, NO_CARGO
+        with self._lock:
+            try:
+                self._mailbox.raise_if_stopped()
+                self._backend.require_device()
+                executor = self._executors.pop(plan, None) or self._build(plan)
+                self._executors[plan] = executor
+                if kind == START:
+                    executor.run()
+                else:
+                    self._times = executor.run_timed()
+                fetches, self._fetched = executor.fetches, executor.all_fetches
+            except Stopped:
+                report = STOPPED
+            except BaseException as error:
+                report, self._error = FAILED, portable(error, self._name)
+            if report != DONE:
+                # Queued kernels must not write into the next run's slots.
+                with suppress(Exception):
+                    self._backend.finish()
+        assignment = self._assignments.get(plan)
+        # The others go on without a worker that they have dropped.
+        is_dropped = report == STOPPED and assignment is not None and assignment.may_lag
+        self._mailbox.end(
+            report, fetches, assignment.peers if assignment and not is_dropped else ()
+        )
+
+    def _build(self, plan: int) -> Executor:
+        assignment = self._assignments[plan]
+        self._before_compiling()
+        slots = self.transport.slots(assignment.edges)
+        what = f"a run that needs {assignment.program.nbytes:,} bytes"
+        parts = assignment, self._backend, self._memory, self._mailbox, slots
+        return self._making_room(what, Executor, *parts)
+
+    def _write(self, name: Key, value: np.ndarray) -> None:
+        if name not in self._variables:
+            self._variables[name] = self._memory.variable(name, value.nbytes)
+        self._variables[name].version += 1
+        self._backend.write(self._variables[name].memory, value)
+
+    def _making_room(self, what: str, attempt: Callable[..., T], *arguments: object) -> T:
+        while True:
+            try:
+                return attempt(*arguments)
+            except DiskFullError:
+                raise
+            except (ResourceExhaustedError, MemoryError) as error:
+                if not self._executors:
+                    raise ResourceExhaustedError(
+                        f"{self._name} has no room for {what}. {error}"
+                    ) from None
+            self._evict([next(iter(self._executors))])
+
+    def _evict(self, plans: Iterable[int]) -> None:
+        for plan in plans:
+            if plan in self._executors:
+                self._executors.pop(plan).release()
+
+
+def _empty(types: Mapping[Key, TensorType]) -> dict[Key, np.ndarray]:
+    require_headroom(sum(type.nbytes for type in types.values()), TO_SEND)
+    return {name: np.empty(type.shape, type.dtype.dtype) for name, type in types.items()}
+
+
+def portable(error: BaseException, where: str) -> BaseException:
+    """The error itself if it can travel to the driver, with a note of where an odd one arose."""
+    note = f"On {where}:\n{''.join(traceback.format_tb(error.__traceback__))}".rstrip()
+    try:
+        copy = cloudpickle.loads(cloudpickle.dumps(error))
+    except Exception:
+        copy = DataflowError(f"{type(error).__name__}: {error}")
+    if not isinstance(error, DataflowError):
+        copy.add_note(note)
+    return copy
