@@ -44,8 +44,8 @@ from workers.backends.gpu import backend_for
 
 ROUNDS = 3
 BURST_SECONDS = 0.03
-# A card is given this many launches at a time, so that waiting for it counts for little.
-CARD_LAUNCHES = 10
+# A GPU is given this many launches at a time, so that waiting for it counts for little.
+GPU_LAUNCHES = 10
 # As a share of the largest element of the result.
 TOLERANCE = 2e-5
 
@@ -235,7 +235,7 @@ def clblast_product(library, queue, primitive, types, inputs, output):
 
 
 def least_seconds(backend, launch, wait=None):
-    times, count = [], 1 if backend.uses_host_memory else CARD_LAUNCHES
+    times, count = [], 1 if backend.uses_host_memory else GPU_LAUNCHES
     while not times or sum(times) < BURST_SECONDS:
         start = time.perf_counter()
         for _ in range(count):
@@ -293,9 +293,9 @@ def first_device():
         # As a worker starts it.
         with pocl_threads.pinned() if "Portable" in platform.name else nullcontext():
             devices += platform.get_devices()
-    cards = [device for device in devices if device.type & cl.device_type.GPU]
-    if cards and "PYOPENCL_CTX" not in os.environ:
-        return cards[0]
+    gpus = [device for device in devices if device.type & cl.device_type.GPU]
+    if gpus and "PYOPENCL_CTX" not in os.environ:
+        return gpus[0]
     return cl.choose_devices(interactive=False)[0]
 
 
@@ -306,7 +306,7 @@ def main():
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"all, {', '.join(GROUPS)}")
     parser.add_argument("--pytorch", metavar="PYTHON", help="a Python that has PyTorch")
     parser.add_argument(
-        "--clblast", action=argparse.BooleanOptionalAction, help="by default, on a card only"
+        "--clblast", action=argparse.BooleanOptionalAction, help="by default, on a GPU only"
     )
     options = parser.parse_args()
     names = (

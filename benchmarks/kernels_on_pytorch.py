@@ -12,7 +12,7 @@ from functools import partial
 import torch
 
 BURST_SECONDS = 0.03
-CARD_LAUNCHES = 10
+GPU_LAUNCHES = 10
 
 
 def launcher(request, operands):
@@ -59,7 +59,7 @@ def _convolution(request, operands):
 
 def least_seconds(launch, device="cpu"):
     """Its first launch, in which a library may choose its method, is over before this."""
-    times, count = [], 1 if device == "cpu" else CARD_LAUNCHES
+    times, count = [], 1 if device == "cpu" else GPU_LAUNCHES
     while sum(times) < BURST_SECONDS:
         start = time.perf_counter()
         for _ in range(count):

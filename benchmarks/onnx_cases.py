@@ -131,8 +131,8 @@ def on_the_host(session: Any, first: int, outputs: Sequence[df.Tensor]) -> list[
     """
     ops = session.graph.get_operations()[first:]
     hosted = [op.name for op in ops if is_hosted(op._primitive)]
-    courses = session._dispatcher.courses._courses.values()
-    segments = (x for course in courses for x in course.segments())
+    segment_cache = session._dispatcher.segment_cache._segment_cache.values()
+    segments = (x for flattened in segment_cache for x in flattened.segments())
     in_driver = {name for segment in segments for name in segment.in_driver}
     computed = (y.op for y in outputs if not isinstance(y.op._primitive, OnLists))
     return hosted + [op.name for op in computed if op.name in in_driver]

@@ -2,7 +2,7 @@
 
     python benchmarks/scaling.py [--no-real]
 
-No such cluster is run. Each device is taken to be a 4 TFLOP/s card, four to a host, with a batch of
+No such cluster is run. Each device is taken to be a 4 TFLOP/s GPU, four to a host, with a batch of
 its own of a fixed size. Up to 64 devices the step is planned in full and simulated. Beyond that,
 one device's simulated kernels are joined to the closed-form cost of each collective; that estimate
 is printed beside the simulator's where both exist. Last, the simulator is checked against real
@@ -27,7 +27,7 @@ from workers.planning.links import linked
 
 WIDTHS = (784, 1024, 1024, 1024, 10)
 ROWS, PER_HOST, MOST_PLANNED = 4096, 4, 64
-CARD = Rates(4e12, 2e12, 1e12, 200e9, launch_seconds=10e-6, drain_seconds=20e-6)
+GPU = Rates(4e12, 2e12, 1e12, 200e9, launch_seconds=10e-6, drain_seconds=20e-6)
 
 
 def model(rows):
@@ -45,7 +45,7 @@ def model(rows):
 def cluster(count, gigabits):
     names = (DeviceName(number // PER_HOST, "GPU", number % PER_HOST) for number in range(count))
     devices = tuple(
-        Device(name, host=f"host{name.task}", uses_host_memory=False, rates=CARD) for name in names
+        Device(name, host=f"host{name.task}", uses_host_memory=False, rates=GPU) for name in names
     )
     network = Link(latency=50e-6, bytes_per_second=gigabits * 1e9 / 8, handling_seconds=25e-6)
     return linked(Topology(devices), dict.fromkeys(range(1, -(-count // PER_HOST)), network))

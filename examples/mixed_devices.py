@@ -13,10 +13,10 @@ BATCH, CLASSES, STEPS = 256, 4, 41
 
 
 def unlike_devices():
-    cards = [device for device in df.list_devices() if device.kind == "GPU"]
-    if len(cards) > 1:
-        return len(cards)
-    best = df.LogicalDevice("GPU") if cards else df.LogicalDevice("CPU", cores=1)
+    gpus = [device for device in df.list_devices() if device.kind == "GPU"]
+    if len(gpus) > 1:
+        return len(gpus)
+    best = df.LogicalDevice("GPU") if gpus else df.LogicalDevice("CPU", cores=1)
     return [best, df.LogicalDevice("CPU", cores=1, driver="numpy")]
 
 

@@ -39,8 +39,8 @@ def main():
     matrices = (random.standard_normal((2, size, size)) / size**0.5).astype(np.float32)
 
     # Two GPUs if there are two, two halves of a single one, or else two shares of the CPU.
-    one_card = sum(device.kind == "GPU" for device in df.list_devices()) == 1
-    with df.Session(devices=[df.LogicalDevice("GPU", index=0)] * 2 if one_card else 2) as session:
+    one_gpu = sum(device.kind == "GPU" for device in df.list_devices()) == 1
+    with df.Session(devices=[df.LogicalDevice("GPU", index=0)] * 2 if one_gpu else 2) as session:
         ends = []
         for device, matrix in zip(session.devices, matrices, strict=True):
             with df.device(device.name):

@@ -50,7 +50,7 @@ class Device:
     float64: bool = True
     # Its kernels can work directly in the host's shared memory, so an edge needs no copy.
     uses_host_memory: bool = True
-    # The host's cores, or the card, that it computes on. Devices that share one slow each other.
+    # The host's cores, or the GPU, that it computes on. Devices that share one slow each other.
     processors: frozenset[str] = frozenset()
     rates: Rates = Rates()
     # Why GPUs of its host cannot be used, for an op that asks for one.

@@ -22,14 +22,14 @@ from placement.strategies.base import Strategy
 from workers.config import ConfigProto, check_arguments
 from workers.devices.selection import DeviceInfo, DevicesArgument
 from workers.driver import recovery
-from workers.driver.device_set import Seating
+from workers.driver.device_set import DeviceSet
 from workers.driver.dispatch import Dispatcher
 from workers.driver.hosting import Hosting, OnThreads
 from workers.driver.initialiser import Initialiser
 from workers.driver.recorder import Recorder
-from workers.driver.reservations import Roster
+from workers.driver.reservations import Reservations
 from workers.driver.runner import Runner
-from workers.driver.session_lock import Turns
+from workers.driver.session_lock import SessionLock
 from workers.planning.plans import Plans
 from workers.support.interrupts import uninterrupted
 
@@ -77,10 +77,10 @@ class Session:
             allow_soft_placement=allow_soft_placement or config.allow_soft_placement,
             deterministic=deterministic,
         )
-        self._turns, self._streams = Turns(), Streams()
+        self._lock, self._streams = SessionLock(), Streams()
         self._initialiser = Initialiser(self._graph)
         self._scopes: list[ExitStack] = []
-        self._seating = seating = Seating(
+        self._device_set = device_set = DeviceSet(
             config._devices(address) if devices is None else devices,
             self._hosting(address, transport),
             options,
@@ -88,15 +88,15 @@ class Session:
             timeout=None if timeout is None else float(timeout),
             log_placement=log_device_placement or config.log_device_placement,
         )
-        self._runner, self._sampler = seating.runner, seating.sampler
+        self._runner, self._sampler = device_set.runner, device_set.sampler
         # It must not hold the graph, which may hold this Session.
-        parts = self._turns, self._runner, seating.roster
+        parts = self._lock, self._runner, device_set.reservations
         self._open = weakref.finalize(self, _close_in_background, *parts)
         # The workers end with the process, and at exit Ray may have gone first.
         self._open.atexit = False
         self._recorder = Recorder(folder, self._sampler, self._runner) if folder else None
         self._dispatcher = Dispatcher(
-            self._graph, strategy, seating, self._initialiser, self._recorder
+            self._graph, strategy, device_set, self._initialiser, self._recorder
         )
         self._is_asynchronous = not getattr(strategy, "_synchronous", True)
         self._peer = Peer(self._graph, self)
@@ -111,7 +111,7 @@ class Session:
     @property
     def devices(self) -> list[DeviceInfo]:
         """The devices that it has now."""
-        return list(self._seating.devices)
+        return list(self._device_set.devices)
 
     def list_devices(self) -> list[DeviceInfo]:
         """`devices`, under TensorFlow's name."""
@@ -126,10 +126,10 @@ class Session:
         try:
             request = Request(self._graph, fetches, feed_dict)
             if not self._peer.is_following:
-                return self._turns.take(self._run, request)
+                return self._lock.take(self._run, request)
             written = self._peer.before(request)
             try:
-                return self._turns.take(self._run, request)
+                return self._lock.take(self._run, request)
             finally:
                 self._peer.wrote(written)
         except MemoryError as error:
@@ -137,7 +137,7 @@ class Session:
 
     def plan(self, fetches: Any, feed_dict: Mapping[Any, Any] | None = None) -> Plan:
         """The Plan that `run` would use. Nothing runs."""
-        return self._turns.take(self._plan, Request(self._graph, fetches, feed_dict))
+        return self._lock.take(self._plan, Request(self._graph, fetches, feed_dict))
 
     def update_devices(self, devices: DevicesArgument = None) -> None:
         """Choose the devices again, from the hosts that the cluster has now.
@@ -145,18 +145,18 @@ class Session:
         `devices` is as for a new Session, but None repeats this Session's last request. Variables
         keep their values. If the request cannot be met, nothing changes.
         """
-        self._surviving(lambda: self._seating.move(devices))
+        self._surviving(lambda: self._device_set.move(devices))
 
     def close(self) -> None:
         """Free the devices' memory. A run in another thread ends with an error."""
-        if self._turns.is_forked or not self._open.alive:
+        if self._lock.is_forked or not self._open.alive:
             return
         try:
             if self._before_closing:
                 self._before_closing()
             if self._runner.has_steps_in_progress:
                 # Their errors have nowhere else to go.
-                self._turns.if_free(self._runner.drain)
+                self._lock.if_free(self._runner.drain)
         finally:
             with uninterrupted(), ExitStack() as closing:
                 if self._open.detach():
@@ -164,7 +164,7 @@ class Session:
                     if self._recorder:
                         closing.callback(self._recorder.close)
                     closing.callback(self._streams.close)
-                    _close(self._turns, self._runner, self._seating.roster)
+                    _close(self._lock, self._runner, self._device_set.reservations)
 
     def as_default(self) -> AbstractContextManager[Any]:
         """A context in which `Tensor.eval` and `Operation.run` use this Session."""
@@ -183,7 +183,7 @@ class Session:
 
     @property
     def _plans(self) -> Plans:
-        return self._seating.plans
+        return self._device_set.plans
 
     def _run(self, request: Request) -> Any:
         if self._graph._has_streams:
@@ -226,7 +226,7 @@ class Session:
 
     def _surviving(self, action: Callable[[], T], overwrites: bool = False) -> T:
         """Do something with the workers, in turn with other threads, whoever dies meanwhile."""
-        return self._turns.take(recovery.attempt, self._seating, action, None, overwrites)
+        return self._lock.take(recovery.attempt, self._device_set, action, None, overwrites)
 
 
 class InteractiveSession(Session):
@@ -249,20 +249,20 @@ class LocalSession(Session):
     _hosting = OnThreads
 
 
-def _close(turns: Turns, runner: Runner, roster: Roster) -> None:
+def _close(lock: SessionLock, runner: Runner, reservations: Reservations) -> None:
     def free() -> None:
         runner.close()
         # The last turn may have been choosing devices.
-        roster.close()
+        reservations.close()
 
-    turns.is_over = roster.closed = True
+    lock.is_over = reservations.closed = True
     # This ends a run in another thread.
-    runner.crew.close()
-    roster.close()
-    turns.finish(free)
+    runner.worker_group.close()
+    reservations.close()
+    lock.finish(free)
 
 
-def _close_in_background(turns: Turns, runner: Runner, roster: Roster) -> None:
+def _close_in_background(lock: SessionLock, runner: Runner, reservations: Reservations) -> None:
     """The garbage collector may have interrupted code that holds Ray's locks, or ours."""
-    if not turns.is_forked:
-        threading.Thread(target=_close, args=(turns, runner, roster), daemon=True).start()
+    if not lock.is_forked:
+        threading.Thread(target=_close, args=(lock, runner, reservations), daemon=True).start()

@@ -40,8 +40,8 @@ def self_test() -> dict[str, Any]:
 
 @cache
 def _hardware(index: int) -> Hardware:
-    (seat,) = resolve([df.LogicalDevice("GPU", index=index)])
-    return seat.hardware
+    (binding,) = resolve([df.LogicalDevice("GPU", index=index)])
+    return binding.hardware
 
 
 @cache

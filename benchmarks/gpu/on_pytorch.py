@@ -17,30 +17,30 @@ from benchmarks.training.on_pytorch import build
 
 def describe(ours: dict[str, Any]) -> dict[str, Any]:
     """Its `device` is the one that we measure, or None if PyTorch does not drive that."""
-    return {"version": torch.__version__, "device": "cpu" if ours["simulated"] else _card(ours)}
+    return {"version": torch.__version__, "device": "cpu" if ours["simulated"] else _gpu(ours)}
 
 
-def _card(ours: dict[str, Any]) -> str | None:
+def _gpu(ours: dict[str, Any]) -> str | None:
     if not torch.accelerator.is_available():
         return None
     kind = torch.accelerator.current_accelerator().type
     if kind == "mps":
         return kind if ours["driver"] == "apple" else None
     properties = torch.get_device_module(kind).get_device_properties
-    cards = {f"{kind}:{n}": properties(n) for n in range(torch.accelerator.device_count())}
-    same = [name for name, x in cards.items() if ours["identity"].startswith(_address(x))]
-    alike = [name for name, x in cards.items() if x.name == ours["model"]]
+    gpus = {f"{kind}:{n}": properties(n) for n in range(torch.accelerator.device_count())}
+    same = [name for name, x in gpus.items() if ours["identity"].startswith(_address(x))]
+    alike = [name for name, x in gpus.items() if x.name == ours["model"]]
     return next(iter(same + alike), None)
 
 
-def _address(card: Any) -> str:
-    if not hasattr(card, "pci_bus_id"):
+def _address(gpu: Any) -> str:
+    if not hasattr(gpu, "pci_bus_id"):
         return "unknown"
-    return f"pci:{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}"
+    return f"pci:{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}"
 
 
 def _measurement(measure: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
-    """Sets PyTorch up for a mode. Afterwards it frees the card's memory, which we may need."""
+    """Sets PyTorch up for a mode. Afterwards it frees the GPU's memory, which we may need."""
 
     def measured(device: str, mode: str, *arguments: object) -> dict[str, Any]:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = mode != "float32"

@@ -34,8 +34,8 @@ def planned(subject: str) -> dict[Kernel, str]:
     if subject == "problems":
         return {problem.kernel: problem.label for problem in _SUITE.problems}
     graph, fetches, feeds = model(_SUITE.workloads[subject])
-    card = Device(DeviceName(0, "GPU", 0), driver="opencl", uses_host_memory=False)
-    plan = make_plan(Request(graph, fetches, feeds[0]).lower(), Topology((card,)), Options())
+    gpu = Device(DeviceName(0, "GPU", 0), driver="opencl", uses_host_memory=False)
+    plan = make_plan(Request(graph, fetches, feeds[0]).lower(), Topology((gpu,)), Options())
     (program,) = plan._schedule.programs
     launches = (step for step in program.steps if isinstance(step, Launch))
     return {x.kernel: f"{subject}: {x.kernel.type_of(x.kernel.outputs[0])}" for x in launches}

@@ -86,7 +86,7 @@ class Network(nn.Module):
 def build(
     workload: Workload, device: str = "cpu", autocast: bool = False, compiled: bool = False
 ) -> Step:
-    """Batches start in the host's memory, pinned if they go to a card, as a DataLoader's do."""
+    """Batches start in the host's memory, pinned if they go to a GPU, as a DataLoader's do."""
     network, rank, replicas = Network(workload, device), 0, 1
     if dist.is_initialized():
         rank, replicas = dist.get_rank(), dist.get_world_size()

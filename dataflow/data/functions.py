@@ -24,7 +24,7 @@ from dataflow.data.pipe import SAMPLE, Element, Pass, Pipe
 from dataflow.errors import BadTypeError, BadValueError, UnimplementedError
 from dataflow.lowering.interpreter import Interpreter
 from dataflow.lowering.segment import Crossing
-from dataflow.lowering.segment_cache import Courses
+from dataflow.lowering.segment_cache import SegmentCache
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.sizes import as_int
 from dataflow.support import nest
@@ -33,7 +33,7 @@ from dataflow.support import nest
 class _Evaluator(threading.local):
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._courses = Courses(graph, Crossing())
+        self._segment_cache = SegmentCache(graph, Crossing())
 
     def __call__(
         self, tensors: Sequence[Tensor], fed: Mapping[Tensor, np.ndarray], count: Callable[[], int]
@@ -48,7 +48,7 @@ class _Evaluator(threading.local):
                 )
             return np.array(count(), np.int64)
 
-        return self._courses.start(tensors, (), fed).complete(Interpreter(read))
+        return self._segment_cache.start(tensors, (), fed).complete(Interpreter(read))
 
 
 def arrays_of(leaves: Sequence[np.ndarray | Tensor], current: Pass) -> list[np.ndarray]:

@@ -10,7 +10,7 @@ from dataflow.core.graph import Graph
 from dataflow.core.tensor import Tensor
 from dataflow.lowering.interpreter import Interpreter
 from dataflow.lowering.segment import Crossing
-from dataflow.lowering.segment_cache import Courses
+from dataflow.lowering.segment_cache import SegmentCache
 
 
 def initial_value(
@@ -34,6 +34,8 @@ def initial_value(
             return np.array(initial_value(graph, other, read=read, offset=offset) + times)
         return read(other)
 
-    run = Courses(graph, Crossing()).start([graph._variables[name].initial_value], [], fed or {})
+    run = SegmentCache(graph, Crossing()).start(
+        [graph._variables[name].initial_value], [], fed or {}
+    )
     value = run.complete(Interpreter(value_of))[0]
     return np.array(value + offset) if name in graph._unseeded else value

@@ -16,7 +16,7 @@ from dataflow.dtypes import to_array
 from dataflow.errors import BadTypeError, BadValueError, UnimplementedError
 from dataflow.ir.nodes import Computation
 from dataflow.lowering.segment import Crossing
-from dataflow.lowering.segment_cache import Courses, Run
+from dataflow.lowering.segment_cache import Run, SegmentCache
 from dataflow.primitives.state import Assign, NoOp
 from dataflow.summary.ops import Summary
 from dataflow.support import limits, nest
@@ -58,12 +58,12 @@ class Request:
             tuple((tensor, array.shape) for tensor, array in self.fed.items()),
         )
 
-    def start(self, courses: Courses) -> Run:
-        return courses.start(list(self._tensors), list(self._targets), self.fed)
+    def start(self, segment_cache: SegmentCache) -> Run:
+        return segment_cache.start(list(self._tensors), list(self._targets), self.fed)
 
     def lower(self) -> Computation:
         """The run as one computation on its feeds, if that is all there is to it."""
-        segment = self.start(Courses(self._graph, Crossing())).segment
+        segment = self.start(SegmentCache(self._graph, Crossing())).segment
         if segment.end is not None or segment.after or len(segment.feeds) > len(self.feeds):
             raise UnimplementedError(f"The run of {self.label()} needs the driver's help.")
         return segment.computation

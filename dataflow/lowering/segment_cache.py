@@ -26,7 +26,7 @@ from dataflow.lowering.lower import lower
 from dataflow.lowering.partial_evaluation import Question, take
 from dataflow.lowering.segment import Crossing, Segment
 
-_KEPT_COURSES = 64
+_KEPT_SEGMENT_CACHE = 64
 _KEPT_SEGMENTS = 256
 # A node takes some kilobytes, over all its forms, so a large model keeps fewer sizes of its input.
 _KEPT_NODES = 250_000
@@ -59,14 +59,14 @@ def are_too_many(kept: Sequence[Computation], most: int) -> bool:
     return is_heavy or len(kept) > most
 
 
-class Courses:
+class SegmentCache:
     """The lowered forms of one graph's runs."""
 
     def __init__(self, graph: Graph, crossing: Crossing) -> None:
         self.graph, self.crossing = graph, crossing
         # The least recently used come first. Ctrl-C may come between any two changes, so a segment
         # has a path before it is in a tree, and until it has left.
-        self._courses: OrderedDict[Hashable, Course] = OrderedDict()
+        self._segment_cache: OrderedDict[Hashable, FlattenedRun] = OrderedDict()
         self._paths: OrderedDict[Segment, _Path] = OrderedDict()
 
     def start(
@@ -76,30 +76,32 @@ class Courses:
         fed: Mapping[Tensor, np.ndarray],
     ) -> Run:
         key = tuple(fetches), tuple(targets), tuple(fed)
-        if (course := self._courses.get(key)) is None:
-            course = self._courses[key] = Course(Code(flatten(*key)), key[2])
-        self._courses.move_to_end(key)
-        while len(self._courses) > _KEPT_COURSES:
-            self._courses.popitem(last=False)
+        if (flattened := self._segment_cache.get(key)) is None:
+            flattened = self._segment_cache[key] = FlattenedRun(Code(flatten(*key)), key[2])
+        self._segment_cache.move_to_end(key)
+        while len(self._segment_cache) > _KEPT_SEGMENT_CACHE:
+            self._segment_cache.popitem(last=False)
         batch = _batch(fed) if self.crossing.splits else ()
         arrays = {x.op: with_batch(array, 0 if x in batch else None) for x, array in fed.items()}
-        return Run(self, course, dict(arrays.items()))
+        return Run(self, flattened, dict(arrays.items()))
 
     def segment(
-        self, course: Course, position: int, registers: Mapping[Register, Any]
+        self, flattened: FlattenedRun, position: int, registers: Mapping[Register, Any]
     ) -> tuple[Segment, list[Any]]:
         """The segment that a run takes from here, and its slots up to its feeds."""
         slots: list[Any] = [registers]
-        found = course.trees.get(position)
+        found = flattened.trees.get(position)
         while type(found) is _Fork:
             question = found.question
             take(question.steps, slots)
             found = found.answers.get(question.observe(slots[question.slot]))
         if not isinstance(found, Segment):
-            fed = course.fed if position == _BEGINNING else None
+            fed = flattened.fed if position == _BEGINNING else None
             start = max(position, 0)
-            driver, segment = lower(self.graph, course.code, start, registers, self.crossing, fed)
-            self._remember(course.trees, position, driver.questions, segment)
+            driver, segment = lower(
+                self.graph, flattened.code, start, registers, self.crossing, fed
+            )
+            self._remember(flattened.trees, position, driver.questions, segment)
             return segment, driver.slots
         take(found.before, slots)
         self._paths.move_to_end(found)
@@ -129,7 +131,7 @@ class Courses:
 
 
 @dataclass(eq=False)
-class Course:
+class FlattenedRun:
     """All the runs with the same fetches and the same tensors fed."""
 
     code: Code
@@ -151,12 +153,12 @@ class Run:
 
     def __init__(
         self,
-        courses: Courses,
-        course: Course,
+        segment_cache: SegmentCache,
+        flattened: FlattenedRun,
         registers: dict[Register, Any],
         position: int = _BEGINNING,
     ) -> None:
-        self._courses, self.course, self.registers = courses, course, registers
+        self._segment_cache, self.flattened, self.registers = segment_cache, flattened, registers
         self.go_to(position)
 
     @property
@@ -174,11 +176,11 @@ class Run:
         assert position is not None
         slots = self._after(executor.execute(segment, self.feeds))
         if position != segment.start:
-            live = self.course.code.live(position)
+            live = self.flattened.code.live(position)
             self.registers = {x: value for x, value in self.registers.items() if x in live}
         self.registers.update(segment.described)
         self.registers.update({x: slots[slot] for x, slot in segment.from_slots.items()})
-        if isinstance(step := self.course.code.instructions[position], Invoke):
+        if isinstance(step := self.flattened.code.instructions[position], Invoke):
             self._invoke(step, executor)
             position += 1
         return position
@@ -186,11 +188,13 @@ class Run:
     def go_to(self, position: int) -> None:
         # Infinities and wrapped integers are results like any other, as they are in a kernel.
         with np.errstate(all="ignore"):
-            self.segment, self._slots = self._courses.segment(self.course, position, self.registers)
+            self.segment, self._slots = self._segment_cache.segment(
+                self.flattened, position, self.registers
+            )
 
     def fork(self, position: int, changes: Mapping[Register, Any]) -> Run:
         """The run as it would go on from a position, were some registers different."""
-        return Run(self._courses, self.course, {**self.registers, **changes}, position)
+        return Run(self._segment_cache, self.flattened, {**self.registers, **changes}, position)
 
     def results(self, fetches: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The run's results, given the last segment's fetches."""

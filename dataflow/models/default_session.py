@@ -26,43 +26,43 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False)
-class Wishes:
+class SessionOptions:
     """What was asked of the Session. None leaves a thing as it is."""
 
     devices: Any = None
     strategy: Any = None
     logdir: str | os.PathLike[str] | None = None
 
-    def over(self, earlier: Wishes) -> Wishes:
+    def over(self, earlier: SessionOptions) -> SessionOptions:
         """Devices and a strategy are chosen together, so naming either replaces both."""
         seated = earlier if self.devices is None and self.strategy is None else self
         return replace(seated, logdir=earlier.logdir if self.logdir is None else self.logdir)
 
     def __eq__(self, other: object) -> bool:
         # Strategies are values, though two that are alike are separate objects.
-        return isinstance(other, Wishes) and repr(self) == repr(other)
+        return isinstance(other, SessionOptions) and repr(self) == repr(other)
 
 
-class Home:
+class DefaultSession:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self._wishes = Wishes()
-        self._granted: Wishes | None = None
+        self._options = SessionOptions()
+        self._granted: SessionOptions | None = None
         self._session: Session | None = None
         # The values between one Session and the next. If that cannot open, they stay here.
         self._carried: dict[str, np.ndarray] = {}
         self._positions: dict[str, list[int]] = {}
         self._entropy: int | None = None
         self._lock = threading.RLock()
-        self._peer = Peer(graph, self, is_home=True)
+        self._peer = Peer(graph, self, is_default_session=True)
 
-    def session(self, asked: Wishes) -> Session:
+    def session(self, asked: SessionOptions) -> Session:
         self.take_over()
         with self._lock:
             if self._session is None or asked is not self._granted:
-                wishes = asked.over(self._wishes)
-                if self._session is None or wishes != self._wishes:
-                    self._open(wishes)
+                options = asked.over(self._options)
+                if self._session is None or options != self._options:
+                    self._open(options)
                 self._granted = asked
             assert self._session is not None
             return self._session
@@ -86,19 +86,19 @@ class Home:
                 self._positions = iterators.positions(session)
                 session._before_closing = self._session = None
 
-    def _open(self, wishes: Wishes) -> None:
+    def _open(self, options: SessionOptions) -> None:
         from workers import session
 
         # The old one goes first, since on a cluster the new one may need its devices.
         self.vacate()
-        opened = session.Session(graph=self.graph, **vars(wishes))
+        opened = session.Session(graph=self.graph, **vars(options))
         opened._peer.leave(opened)
         opened._peer = self._peer
         self._entropy = opened._streams.entropy = self._entropy or opened._streams.entropy
         opened._assign_own(self._carried)
         iterators.move_to(opened, self._positions)
         opened._before_closing = self._keep_values
-        self._session, self._wishes, self._carried = opened, wishes, {}
+        self._session, self._options, self._carried = opened, options, {}
 
     def _read_variables(self, names: Collection[str]) -> dict[str, np.ndarray]:
         self.take_over()
@@ -115,7 +115,7 @@ class Home:
     def _read_own(self, names: Collection[str]) -> dict[str, np.ndarray]:
         if self._session is None and self._carried.keys() >= set(names):
             return {name: self._carried[name] for name in names}
-        return self.session(Wishes())._read_own(names)
+        return self.session(SessionOptions())._read_own(names)
 
     def _assign_own(self, values: Mapping[str, np.ndarray]) -> None:
         if self._session is None:
@@ -124,35 +124,35 @@ class Home:
             self._session._assign_own(values)
 
 
-def home_of(graph: Graph) -> Home:
+def default_session_of(graph: Graph) -> DefaultSession:
     shared = graph._attached(Shared)
     with graph._lock:
-        if not isinstance(shared.keeper, Home):
-            shared.keeper = Home(graph)
+        if not isinstance(shared.keeper, DefaultSession):
+            shared.keeper = DefaultSession(graph)
         return shared.keeper
 
 
-class Venue:
+class SessionProvider:
     """Finds the Session for one function or Model.
 
     Inside a Session's `with` block that is the one, unless this has used the shared one before.
     """
 
-    def __init__(self, wishes: Wishes) -> None:
-        self.wishes = wishes
-        self.is_at_home = False
+    def __init__(self, options: SessionOptions) -> None:
+        self.options = options
+        self.is_at_default_session = False
         self._borrowed: Session | None = None
 
     def session(self, graph: Graph) -> Session:
-        if not self.is_at_home and (borrowed := self._users_own(graph)) is not None:
-            if self.wishes != Wishes():
+        if not self.is_at_default_session and (borrowed := self._users_own(graph)) is not None:
+            if self.options != SessionOptions():
                 raise BadValueError(
                     "It runs in the Session that you opened, so give devices, strategy and logdir "
                     "to that Session."
                 )
             return borrowed
-        self.is_at_home = True
-        return home_of(graph).session(self.wishes)
+        self.is_at_default_session = True
+        return default_session_of(graph).session(self.options)
 
     def _users_own(self, graph: Graph) -> Session | None:
         if graph._sessions.items:

@@ -19,7 +19,7 @@ from dataflow.core.tensor import Tensor
 from dataflow.core.variables import Variable
 from dataflow.dtypes import to_array
 from dataflow.errors import BadTypeError, BadValueError
-from dataflow.models.default_session import Venue, Wishes
+from dataflow.models.default_session import SessionOptions, SessionProvider
 from dataflow.models.tracing import Traces, is_array, making_variables_once
 from dataflow.support import nest
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from workers.session import Session
 
 
-class _InGraph(WeakKeyDictionary["Function", tuple[Traces, Venue, Repeatable]]):
+class _InGraph(WeakKeyDictionary["Function", tuple[Traces, SessionProvider, Repeatable]]):
     """What each function has built in a graph. Kept there, it ends when the graph does."""
 
 
@@ -36,12 +36,15 @@ class Function:
     """What `df.function` gives."""
 
     def __init__(
-        self, python_function: Callable[..., Any], specs: Sequence[Any] | None, wishes: Wishes
+        self,
+        python_function: Callable[..., Any],
+        specs: Sequence[Any] | None,
+        options: SessionOptions,
     ) -> None:
         if not callable(python_function):
             raise BadTypeError(f"df.function takes a function, not {python_function!r:.80}.")
         functools.update_wrapper(self, python_function, updated=())
-        self.python_function, self._wishes = python_function, wishes
+        self.python_function, self._options = python_function, options
         if specs is not None and not all(
             isinstance(x, TensorSpec) and x.shape for x in nest.flatten(specs)
         ):
@@ -76,10 +79,14 @@ class Function:
         trace, arrays = self._find(get_default_graph(), args, kwargs)
         return self.session.plan(trace.fetches, dict(zip(trace.inputs, arrays, strict=True)))
 
-    def _state(self, graph: Graph) -> tuple[Traces, Venue, Repeatable]:
+    def _state(self, graph: Graph) -> tuple[Traces, SessionProvider, Repeatable]:
         states = graph._attached(_InGraph)
         if self not in states:
-            states[self] = Traces(graph, self._name), Venue(self._wishes), Repeatable(graph)
+            states[self] = (
+                Traces(graph, self._name),
+                SessionProvider(self._options),
+                Repeatable(graph),
+            )
         return states[self]
 
     def _find(self, graph: Graph, args: Any, kwargs: Any) -> Any:
@@ -139,6 +146,6 @@ def function(
     `strategy` and `logdir` are that Session's; without them it stays as it is. Inside
     `with df.Session():` a function runs in that Session instead.
     """
-    wishes = Wishes(devices, strategy, logdir)
-    decorate = functools.partial(Function, specs=input_signature, wishes=wishes)
+    options = SessionOptions(devices, strategy, logdir)
+    decorate = functools.partial(Function, specs=input_signature, options=options)
     return decorate if func is None else decorate(func)

@@ -15,7 +15,7 @@ from dataflow.errors import BadTypeError, BadValueError, UnimplementedError
 from dataflow.layers.base import Layer, positive
 from dataflow.layers.core import Input, Lambda
 from dataflow.layers.wiring import Wiring, fitted
-from dataflow.models.default_session import Wishes, home_of
+from dataflow.models.default_session import SessionOptions, default_session_of
 from dataflow.models.fitting import batches, class_weights, loop, passes
 from dataflow.models.fitting.batches import Batch
 from dataflow.models.fitting.export import signature
@@ -59,7 +59,7 @@ class Model(Layer):
         self.stop_training = False
         self.history: History | None = None
         self.optimizer: Optimizer | None = None
-        self._model_state = ModelState(self, Wishes(devices, strategy, logdir))
+        self._model_state = ModelState(self, SessionOptions(devices, strategy, logdir))
         if outputs is not None:
             self._model_state.wiring = wiring = Wiring(inputs, outputs)
             self.inputs, self.outputs = nest.flatten(inputs), nest.flatten(outputs)
@@ -120,7 +120,7 @@ class Model(Layer):
     @property
     def session(self) -> Session:
         """The Session that holds its weights, opened on first use. They outlast its closing."""
-        return self._model_state.venue.session(self._model_state.graph)
+        return self._model_state.session_provider.session(self._model_state.graph)
 
     def compile(
         self,
@@ -198,7 +198,7 @@ class Model(Layer):
             raise BadValueError("`checkpoint_steps` needs a `checkpoint_dir`.")
         graph = state.graph
         seed = graph.seed if seed is None else seed
-        course = loop.Course(
+        settings = loop.FitSettings(
             source_of(data, batch_size, steps_per_epoch, shuffle),
             epochs and positive("epochs", epochs),
             _count("steps_per_epoch", steps_per_epoch),
@@ -210,12 +210,12 @@ class Model(Layer):
             _count("checkpoint_steps", checkpoint_steps),
             seed,
         )
-        state.move(Wishes(devices, strategy, logdir))
+        state.move(SessionOptions(devices, strategy, logdir))
         seed = (graph._entropy if seed is None else seed) % 2**63
         first = initial_epoch and positive("initial_epoch", initial_epoch)
         start = Position(int(seed), first, steps=compiled.steps_done, passes=state.passes)
         self.history = history = History()
-        fit = loop.Fit(self, course, start, [*listeners, history], display)
+        fit = loop.Fit(self, settings, start, [*listeners, history], display)
         try:
             fit.run()
         finally:
@@ -239,7 +239,7 @@ class Model(Layer):
         """The loss over all the rows; with metrics, a list of it and them, or a dict by name."""
         data = source_of(Batch(x, y, sample_weight), batch_size, steps)
         display, steps = Display(verbose), _count("steps", steps)
-        self._model_state.move(Wishes(devices, strategy, logdir))
+        self._model_state.move(SessionOptions(devices, strategy, logdir))
         with display.bar("Evaluating", steps or data.length) as show:
             results = passes.evaluate(self, data, steps, show)
         display.finish("Evaluated", results)
@@ -261,7 +261,7 @@ class Model(Layer):
         """The outputs for every row, in order, as arrays that are nested as the outputs are."""
         data = source_of(Batch(x), batch_size, steps)
         display, steps = Display(verbose), _count("steps", steps)
-        self._model_state.move(Wishes(devices, strategy, logdir))
+        self._model_state.move(SessionOptions(devices, strategy, logdir))
         with display.bar("Predicting", steps or data.length) as show:
             return passes.predict(self, data, steps, show)
 
@@ -293,12 +293,12 @@ class Model(Layer):
 
     def close(self) -> None:
         """Free the devices of the Session that it shares. The weights stay, for any later use."""
-        if self._model_state.venue.is_at_home:
-            home_of(self._model_state.graph).vacate()
+        if self._model_state.session_provider.is_at_default_session:
+            default_session_of(self._model_state.graph).vacate()
 
     def _keeper(self, graph: Graph, session: Any) -> HoldsVariables:
-        if session is None and self._model_state.venue.is_at_home:
-            return home_of(graph)
+        if session is None and self._model_state.session_provider.is_at_default_session:
+            return default_session_of(graph)
         return super()._keeper(graph, session)
 
     def _build_for(self, bound: Any) -> None:

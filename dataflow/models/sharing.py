@@ -25,7 +25,7 @@ _REMEMBERED_REQUESTS = 128
 
 
 class Holder(Protocol):
-    """A Session, or the Home. These calls copy nothing from any other."""
+    """A Session, or the DefaultSession. These calls copy nothing from any other."""
 
     def _held_variables(self) -> list[str]: ...
 
@@ -37,31 +37,33 @@ class Holder(Protocol):
 class _Peers:
     def __init__(self) -> None:
         self.open: weakref.WeakSet[Peer] = weakref.WeakSet()
-        self.home: Peer | None = None
-        # Who has the newest value of a variable. For any other it is the Home.
+        self.default_session: Peer | None = None
+        # Who has the newest value of a variable. For any other it is the DefaultSession.
         self.newest: dict[str, Peer] = {}
-        # Writes are followed only while there is both a Home and a user's Session.
+        # Writes are followed only while there is both a DefaultSession and a user's Session.
         self.is_mixed = False
 
     def recount(self) -> None:
-        self.is_mixed = self.home is not None and len(self.open) > 1
+        self.is_mixed = self.default_session is not None and len(self.open) > 1
 
 
 class Peer:
     """What one holder has yet to copy from the graph's others."""
 
-    def __init__(self, graph: Graph, holder: Holder, *, is_home: bool = False) -> None:
+    def __init__(self, graph: Graph, holder: Holder, *, is_default_session: bool = False) -> None:
         self._graph, self._holder = graph, weakref.ref(holder)
         self._peers = peers = graph._attached(_Peers)
         self._stale: dict[str, Peer] = {}
-        if peers.home and (home := peers.home._holder()):
-            self._stale = dict.fromkeys(self._shareable(home._held_variables()), peers.home)
+        if peers.default_session and (default_session := peers.default_session._holder()):
+            self._stale = dict.fromkeys(
+                self._shareable(default_session._held_variables()), peers.default_session
+            )
         self._stale |= peers.newest
-        # What a user's Session has written, and the Home does not know of.
+        # What a user's Session has written, and the DefaultSession does not know of.
         self._changed: set[str] = set()
         self._uses: LRUCache[Hashable, tuple[set[str], set[str]]] = LRUCache(_REMEMBERED_REQUESTS)
         peers.open.add(self)
-        peers.home = self if is_home else peers.home
+        peers.default_session = self if is_default_session else peers.default_session
         peers.recount()
 
     @property
@@ -69,7 +71,7 @@ class Peer:
         return self._peers.is_mixed or bool(self._stale)
 
     def leave(self, holder: Holder) -> None:
-        """The Home's outlasts the Sessions that it is lent to."""
+        """The DefaultSession's outlasts the Sessions that it is lent to."""
         if self._holder() is holder:
             self._peers.open.discard(self)
             self._peers.recount()
@@ -81,7 +83,7 @@ class Peer:
         read, written = self._uses[request.key]
         if request.initializes:
             self.catch_up(read)
-            if self is not self._peers.home:
+            if self is not self._peers.default_session:
                 # Scripts initialise by habit, which must never cost a Model its weights.
                 self._forget(written)
                 return set()
@@ -111,7 +113,7 @@ class Peer:
             self._forget(theirs)
 
     def wrote(self, names: Iterable[str]) -> None:
-        if self is self._peers.home:
+        if self is self._peers.default_session:
             self.publish(names)
         else:
             written = self._shareable(names)
@@ -129,8 +131,8 @@ class Peer:
 
     def hand_over(self) -> None:
         """A Model or function is used inside this Session's block, and must see its writes."""
-        if self._changed and (home := self._peers.home):
-            home._stale |= dict.fromkeys(self._changed, self)
+        if self._changed and (default_session := self._peers.default_session):
+            default_session._stale |= dict.fromkeys(self._changed, self)
             self._changed = set()
 
     def _forget(self, names: Iterable[str]) -> None:

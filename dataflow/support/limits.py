@@ -43,7 +43,7 @@ DEVICES = Limit(2048, "devices")
 NESTING = Limit(64, "levels of lists, tuples and dicts")
 CONTROL_FLOW = Limit(64, "levels of branches and loops")
 
-# Kernels are otherwise 64-bit, but count these in 32 bits, and so do cards' drivers.
+# Kernels are otherwise 64-bit, but count these in 32 bits, and so do GPUs' drivers.
 IMAGE_SIDE = Limit((1 << 30) - 1, "pixels along a side")
 FILTER_WEIGHTS = Limit((1 << 30) - 1, "weights for each output")
 SORTED = Limit((1 << 31) - 1, "elements in a sorted row")

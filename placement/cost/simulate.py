@@ -1,7 +1,7 @@
 """Predicts one steady run of a Schedule, step by step.
 
 A step starts once its device has finished the one before, its message has arrived, and the
-processors that it needs are free: devices that share a core or a card take turns on it, and
+processors that it needs are free: devices that share a core or a GPU take turns on it, and
 messages take turns on a shared link. Times are seconds from the call of `run`.
 """
 

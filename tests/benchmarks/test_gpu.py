@@ -85,17 +85,17 @@ def test_pytorch_computes_the_same_problems_and_steps_in_each_mode(
         assert errors[subject, "pytorch bfloat16"] > 1e-4
 
 
-def test_pytorch_is_given_the_card_that_we_measure(monkeypatch):
+def test_pytorch_is_given_the_gpu_that_we_measure(monkeypatch):
     import torch
 
     from benchmarks.gpu import on_pytorch
 
     place = {"pci_domain_id": 0, "pci_device_id": 0, "name": "H100"}
-    cards = [SimpleNamespace(pci_bus_id=bus, **place) for bus in (0x1A, 0x3B)]
+    gpus = [SimpleNamespace(pci_bus_id=bus, **place) for bus in (0x1A, 0x3B)]
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
-    monkeypatch.setattr(torch.accelerator, "device_count", cards.__len__)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
+    monkeypatch.setattr(torch.accelerator, "device_count", gpus.__len__)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", gpus.__getitem__)
 
     def chosen(model, identity):
         ours = {"simulated": False, "model": model, "identity": identity}
@@ -132,7 +132,7 @@ def test_each_fault_costs_one_result_and_fails_the_run(faulty):
     run.all(stages.SHARES)
     report, table = run.report, "\n".join(run.report.lines())
     assert report.finished and not report.passed and SIMULATED not in table
-    assert "Card (made-up), copies: 3 of 8 values differ" in table
+    assert "Gpu (made-up), copies: 3 of 8 values differ" in table
     assert statuses(report, "tuning") == ["wrong", "passed", "passed"]
     assert report.results[4].figures == {"rates": [["product_nn", "c", 7.0]]}
     assert statuses(report, "kernels") == ["crashed", "failed", "wrong", "wrong", *["passed"] * 4]

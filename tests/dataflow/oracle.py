@@ -5,14 +5,14 @@ from dataflow.lowering.initial_values import initial_value
 from dataflow.lowering.interpreter import Interpreter
 from dataflow.lowering.request import Request
 from dataflow.lowering.segment import Crossing
-from dataflow.lowering.segment_cache import Courses
+from dataflow.lowering.segment_cache import SegmentCache
 
 
 class Oracle:
     def __init__(self, graph=None, rewrite=None):
         self.graph = graph or df.get_default_graph()
         self.rewrite = rewrite or (lambda computation: computation)
-        self.courses = Courses(self.graph, Crossing(splits=rewrite is not None))
+        self.segment_cache = SegmentCache(self.graph, Crossing(splits=rewrite is not None))
         self.state = {}
 
     def read(self, name):
@@ -22,7 +22,7 @@ class Oracle:
 
     def nodes(self, fetches, feed_dict=None):
         """The nodes of every segment that a run goes through."""
-        run = Request(self.graph, fetches, feed_dict).start(self.courses)
+        run = Request(self.graph, fetches, feed_dict).start(self.segment_cache)
         interpreter, found = Interpreter(self.read), list(run.segment.computation.nodes)
         while run.segment.end is not None:
             run.go_to(run.advance(interpreter))
@@ -32,6 +32,6 @@ class Oracle:
     def run(self, fetches, feed_dict=None):
         request = Request(self.graph, fetches, feed_dict)
         interpreter = Interpreter(self.read, lambda segment: self.rewrite(segment.computation))
-        results = request.start(self.courses).complete(interpreter)
+        results = request.start(self.segment_cache).complete(interpreter)
         self.state.update(interpreter.writes)
         return request.pack(results)

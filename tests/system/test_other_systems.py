@@ -9,7 +9,7 @@ import pytest
 
 import dataflow as df
 from tests.workers.cluster.scripts import at_startup, run
-from workers.cluster.host_daemon import Steward
+from workers.cluster.host_daemon import HostDaemon
 
 # These modules have other code for those systems, so they load first.
 HIDING = """
@@ -88,7 +88,7 @@ def test_two_jobs_never_hold_one_core(has_sockets, monkeypatch, tmp_path):
     if not has_sockets:
         monkeypatch.delattr(socket, "AF_UNIX")
     node = str(os.getpid())
-    first, second = Steward(node), Steward(node)
+    first, second = HostDaemon(node), HostDaemon(node)
     assert first.claim(["core:1"]) and not second.claim(["core:0", "core:1"])
     assert second.claimed([0, 1], []) == ({"core:1"}, set())
     first.release(["core:1"])

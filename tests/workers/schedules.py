@@ -42,8 +42,8 @@ class Hook(Primitive):
 @contextmanager
 def running(backends, *, limit=1 << 40, timeout=None, type=FOUR):
     """A Runner on threads, whose variables start as zeros."""
-    crew, transport = launch.on_backends(backends, limit)
-    runner = Runner(crew, transport, lambda *_: np.zeros(type.shape, np.float32), timeout)
+    worker_group, transport = launch.on_backends(backends, limit)
+    runner = Runner(worker_group, transport, lambda *_: np.zeros(type.shape, np.float32), timeout)
     try:
         yield runner
     finally:
@@ -125,5 +125,7 @@ def copies(runner, name="v"):
     """The first element of the variable on each device that holds it."""
     runner.settle()
     home = runner.variables.homes()[name]
-    held = runner.crew.call("read_variables", dict.fromkeys(home.devices, ({name: home.type},)))
+    held = runner.worker_group.call(
+        "read_variables", dict.fromkeys(home.devices, ({name: home.type},))
+    )
     return [float(values[name][0]) for values in held.values()]

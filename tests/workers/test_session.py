@@ -196,7 +196,7 @@ def test_a_forked_child_is_refused_even_if_a_run_was_in_progress(session):
     entered, forked = threading.Event(), threading.Event()
     total = df.Variable(1.0) + 1
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(session._turns.take, lambda: (entered.set(), forked.wait(30)))
+        pool.submit(session._lock.take, lambda: (entered.set(), forked.wait(30)))
         entered.wait(30)
         if (child := os.fork()) == 0:
             refusals = 0

@@ -35,13 +35,13 @@ def backend_for(
     target = target_of(device, schedule)
     if target.schedule == "gpu" and switches.enabled("tuning"):
         target = replace(target, rates=tuning.load(device))
-    is_card = own_memory or not device.type & cl.device_type.CPU
-    if is_card and switches.enabled("overlapped_copies"):
-        return CardBackend(device, target)
+    is_gpu = own_memory or not device.type & cl.device_type.CPU
+    if is_gpu and switches.enabled("overlapped_copies"):
+        return GpuBackend(device, target)
     return OpenCLBackend(device, own_memory=own_memory, target=target)
 
 
-class CardBackend(OpenCLBackend):
+class GpuBackend(OpenCLBackend):
     _health: Health
 
     def __init__(self, device: cl.Device, target: Target) -> None:
@@ -130,7 +130,7 @@ class CardBackend(OpenCLBackend):
                     self.queue, function, global_size, local_size, wait_for=earlier
                 )
                 earlier = []
-            # Another queue may wait only for what has been flushed, and the card should start now.
+            # Another queue may wait only for what has been flushed, and the GPU should start now.
             self.queue.flush()
         except cl.Error as error:
             raise self._error("run a kernel", error) from None

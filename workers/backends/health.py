@@ -1,4 +1,4 @@
-"""Tells a card that has hung, or been reset, from one that is only full or slow.
+"""Tells a GPU that has hung, or been reset, from one that is only full or slow.
 
 Drivers report a reset as OUT_OF_RESOURCES, among other codes, and some never report a hang. So:
 
@@ -30,7 +30,7 @@ _COUNTER = Definition(_NAME, f"kernel void {_NAME}{_BODY}", (), (0,))
 # Unlike whatever a reset would leave in memory.
 _FIRST_COUNT = 0x5EED_1234
 
-# These need no trial, since a full card never gives them.
+# These need no trial, since a full GPU never gives them.
 _RESETS = (
     cl.status_code.DEVICE_NOT_AVAILABLE,
     cl.status_code.INVALID_CONTEXT,
@@ -52,11 +52,11 @@ _never_freed: dict[int, object] = {}
 
 
 class Health:
-    """As a context, it marks a wait for the card."""
+    """As a context, it marks a wait for the GPU."""
 
     def __init__(self, compiler: Compiler, queue: cl.CommandQueue, may_stall: bool) -> None:
-        """All that a trial needs is made and used now, since a full card may have no room later."""
-        # What happened, once the card has been given up.
+        """All that a trial needs is made and used now, since a full GPU may have no room later."""
+        # What happened, once the GPU has been given up.
         self.fault: str | None = None
         # The kernels that may not have ended.
         self.queued: list[Kernel] = []
@@ -77,7 +77,7 @@ class Health:
         self._wait = None
 
     def examine(self, error: cl.Error) -> None:
-        """Decide whether an error has cost the card."""
+        """Decide whether an error has cost the GPU."""
         if self.fault:
             return
         if error.code in _RESETS:
@@ -120,7 +120,7 @@ class Health:
         finally:
             if base.owns_process:
                 faulthandler.cancel_dump_traceback_later()
-        return None if is_right else "found the card's memory wiped"
+        return None if is_right else "found the GPU's memory wiped"
 
     def _counts_on(self) -> bool:
         self._trials += 1

@@ -56,7 +56,7 @@ def target_of(device: cl.Device, schedule: str | None = None) -> Target:
     schedule = schedule or os.environ.get("DATAFLOW_SCHEDULE") or ("cpu" if is_cpu else "gpu")
     if schedule not in ("cpu", "gpu"):
         raise BadValueError(f"The schedule is 'cpu' or 'gpu', not {schedule!r}.")
-    # Intel and PoCL have drivers for cards too, which share only the name.
+    # Intel and PoCL have drivers for GPUs too, which share only the name.
     platform = device.platform.name.lower() if is_cpu else ""
     return Target(
         schedule="cpu" if schedule == "cpu" else "gpu",
@@ -84,7 +84,7 @@ class OpenCLBackend:
         own_memory: bool = False,
         target: Target | None = None,
     ) -> None:
-        """`own_memory` makes a CPU behave as a card does; `target` overrides what it reports."""
+        """`own_memory` makes a CPU behave as a GPU does; `target` overrides what it reports."""
         self.device = device
         self.target = target or target_of(device, schedule)
         self.uses_host_memory = bool(device.type & cl.device_type.CPU) and not own_memory
@@ -115,7 +115,7 @@ class OpenCLBackend:
         with self._translated(f"allocate {nbytes:,} bytes"):
             memory = cl.Buffer(self.context, flags, max(nbytes, 1))
             if not self.uses_host_memory:
-                # A card finds room only at first use, which may come after a run has committed.
+                # A GPU finds room only at first use, which may come after a run has committed.
                 cl.enqueue_copy(self._idle_queue, memory, np.zeros(1, np.uint8))
             return memory
 

@@ -1,4 +1,4 @@
-"""Pinned host memory, which a card copies to and from by itself while the host goes on."""
+"""Pinned host memory, which a GPU copies to and from by itself while the host goes on."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-# Larger tensors go in parts, so that the host copies one while the card copies another.
+# Larger tensors go in parts, so that the host copies one while the GPU copies another.
 LARGEST_BLOCK = 4 << 20
 _SMALLEST_BLOCK = 4 << 10
 # Pinned memory cannot be paged out, so it is kept small.
@@ -18,7 +18,7 @@ _MOST_BYTES = 64 << 20
 
 @dataclass(eq=False)
 class Transfer:
-    """A copy that a card has been asked for. `into` takes the block's bytes once it is done."""
+    """A copy that a GPU has been asked for. `into` takes the block's bytes once it is done."""
 
     block: np.ndarray
     event: cl.Event

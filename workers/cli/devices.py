@@ -53,7 +53,7 @@ def _records(host: Host, with_checks: bool) -> Iterator[dict[str, Any]]:
     """With checks, a device that a Session would not be offered is listed too, with no name."""
     from workers.devices.selection import DeviceInfo, offered
 
-    named = {seat.hardware: DeviceInfo._of(seat) for seat in offered(host)}
+    named = {binding.hardware: DeviceInfo._of(binding) for binding in offered(host)}
     verdicts = host.survey.verdicts
     for x in {**named, **verdicts} if with_checks else named:
         facts = x.kind, x.driver, x.model, host.name, x.memory, x.float64

@@ -45,12 +45,12 @@ def run(arguments: argparse.Namespace) -> None:
 def _gpus() -> list[cl.Device]:
     from workers.devices import libraries, survey
 
-    cards = survey.survey(afresh=True).of_kind("GPU")
+    gpus = survey.survey(afresh=True).of_kind("GPU")
     # OpenCL's loader reads its settings as it starts.
     libraries.expose()
     from workers.devices import probe
 
-    return [device for x in cards if (device := probe.find(x.identity, x.version))]
+    return [device for x in gpus if (device := probe.find(x.identity, x.version))]
 
 
 def _tune(device: cl.Device, seconds: float) -> None:

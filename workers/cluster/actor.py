@@ -54,7 +54,7 @@ class ActorWorker(Worker):
 
     def relay(self, session: int, message: Message, wants_report: bool) -> Message | None:
         """A message of the object-store transport. One for a closed Session is dropped."""
-        transport: Any = getattr(self._tenants.get(session), "transport", None)
+        transport: Any = getattr(self._worker_sessions.get(session), "transport", None)
         return transport and transport.relay(message, wants_report)
 
     def _start_afresh(self) -> None:

@@ -1,4 +1,4 @@
-"""The hosts of the cluster that this process has joined, and its steward on each.
+"""The hosts of the cluster that this process has joined, and its host daemon on each.
 
 Import this only after `cluster.join`.
 """
@@ -18,7 +18,7 @@ import ray
 from ray._private import state
 
 from workers.cluster import remote
-from workers.cluster.host_daemon import Steward
+from workers.cluster.host_daemon import HostDaemon
 from workers.devices import isolation
 from workers.devices.hosts import Host, core_unit
 from workers.devices.survey import Survey
@@ -32,16 +32,16 @@ _LAG_SECONDS = 1.5
 _SILENT = "it does not answer"
 
 _lock = threading.Lock()
-_stewards: dict[str, remote.Remote] = {}
+_host_daemons: dict[str, remote.Remote] = {}
 # The hosts that have been given up, and a call to each that ends if it is heard from again.
 _silent: dict[str, Future[Any]] = {}
 
 
-def steward(node: str) -> remote.Remote:
+def host_daemon(node: str) -> remote.Remote:
     with _lock:
-        if node not in _stewards or not _stewards[node].reachable():
-            _stewards[node] = remote.Remote.start(node, Steward, node)
-        return _stewards[node]
+        if node not in _host_daemons or not _host_daemons[node].reachable():
+            _host_daemons[node] = remote.Remote.start(node, HostDaemon, node)
+        return _host_daemons[node]
 
 
 def nodes() -> dict[str, dict[str, Any]]:
@@ -83,15 +83,15 @@ def discover(tasks: dict[str, int], **how: bool) -> list[Host]:
 def answering(wanted: Collection[str], silent: Collection[str]) -> set[str]:
     """Which of these hosts are there. Those known to be `silent` are not waited for again."""
     for node in silent:
-        _silent[node] = steward(node).call("fault")
+        _silent[node] = host_daemon(node).call("fault")
     living = nodes()
     asked = [node for node in wanted if node in living and node not in silent]
     return set(ask(dict.fromkeys(asked, ("fault",)), patience()))
 
 
 def ask(questions: Mapping[str, tuple[Any, ...]], seconds: float) -> dict[str, Any]:
-    """Call a Steward's method on several hosts. One that gives no answer in time is left out."""
-    calls = {node: steward(node).call(*question) for node, question in questions.items()}
+    """Call a HostDaemon's method on several hosts. One that gives no answer in time is left out."""
+    calls = {node: host_daemon(node).call(*question) for node, question in questions.items()}
     futures.wait(calls.values(), seconds)
     answers = {}
     for node, call in calls.items():
@@ -99,8 +99,8 @@ def ask(questions: Mapping[str, tuple[Any, ...]], seconds: float) -> dict[str, A
             _silent[node] = call
         elif call.exception():
             with _lock:
-                if node in _stewards:
-                    _stewards.pop(node).kill()
+                if node in _host_daemons:
+                    _host_daemons.pop(node).kill()
         else:
             answers[node] = call.result()
     return answers
@@ -126,9 +126,9 @@ def _greet(wanted: Collection[str]) -> dict[str, str]:
     """Why each host that answers cannot be used, or an empty text."""
     for node in [node for node, call in _silent.items() if call.done()]:
         del _silent[node]
-    known = [node for node in wanted if node in _stewards and node not in _silent]
+    known = [node for node in wanted if node in _host_daemons and node not in _silent]
     faults = ask(dict.fromkeys(known, ("fault",)), patience())
-    # A steward that has died gets one successor.
+    # A host daemon that has died gets one successor.
     rest = [node for node in wanted if node not in faults and node not in _silent]
     return faults | ask(dict.fromkeys(rest, ("fault",)), max(_START_SECONDS, patience()))
 

@@ -1,7 +1,7 @@
 """A job's actor on one host of a cluster. It holds no device, so it always answers.
 
-Ray counts a host's CPUs and GPUs but cannot say which, so the steward also claims each core and
-card by name. The system refuses a second claim, whatever job or user asks, and frees one when its
+Ray counts a host's CPUs and GPUs but cannot say which, so the host daemon also claims each core and
+GPU by name. The system refuses a second claim, whatever job or user asks, and frees one when its
 holder dies.
 """
 
@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterable
 
 from dataflow.support import system
 from workers.devices import cores
-from workers.devices.hosts import card_unit, core_unit
+from workers.devices.hosts import core_unit, gpu_unit
 from workers.devices.survey import Hardware, Survey, survey
 from workers.driver.watch import is_stopped
 
 
-class Steward:
+class HostDaemon:
     def __init__(self, node: str) -> None:
         self._node = node
         # How to release each claim.
@@ -27,11 +27,11 @@ class Steward:
         return socket.gethostname(), survey(**how), cores.usable()
 
     def claimed(
-        self, own_cores: Iterable[int], cards: Iterable[Hardware]
+        self, own_cores: Iterable[int], gpus: Iterable[Hardware]
     ) -> tuple[frozenset[str], frozenset[str]]:
         """Which of these other jobs hold, and which this one does. Asking claims nothing."""
         ours = frozenset(self._claims)
-        units = {*map(core_unit, own_cores), *map(card_unit, cards)} - ours
+        units = {*map(core_unit, own_cores), *map(gpu_unit, gpus)} - ours
         return frozenset(unit for unit in units if system.is_claimed(self._name(unit))), ours
 
     def claim(self, units: Iterable[str]) -> bool:

@@ -31,8 +31,8 @@ def for_ray() -> dict[str, str]:
     """
     if "ROCR_VISIBLE_DEVICES" not in os.environ or "HIP_VISIBLE_DEVICES" in os.environ:
         return {}
-    cards = [card for card in os.environ["ROCR_VISIBLE_DEVICES"].split(",") if card]
-    return {"HIP_VISIBLE_DEVICES": ",".join(map(str, range(len(cards))))}
+    gpus = [gpu for gpu in os.environ["ROCR_VISIBLE_DEVICES"].split(",") if gpu]
+    return {"HIP_VISIBLE_DEVICES": ",".join(map(str, range(len(gpus))))}
 
 
 def adopt(masks: Masks | None) -> None:

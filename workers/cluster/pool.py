@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 from workers.cluster import fleet, remote
 from workers.cluster.actor import ActorWorker
-from workers.devices.selection import Seat
+from workers.devices.selection import DeviceBinding
 from workers.devices.survey import Hardware
 from workers.driver.watch import is_stopped
 
@@ -28,28 +28,28 @@ _lock = threading.Lock()
 _handles: dict[_Key, ActorHandle] = {}
 
 
-def hire(seats: Sequence[Seat]) -> list[ActorHandle]:
+def acquire(bindings: Sequence[DeviceBinding]) -> list[ActorHandle]:
     alike: Counter[tuple[str, Hardware, tuple[int, ...]]] = Counter()
-    hired, origin = [], remote.origin()
+    acquired, origin = [], remote.origin()
     with _lock:
-        for seat in seats:
-            hardware = seat.hardware
+        for binding in bindings:
+            hardware = binding.hardware
             if hardware.identity == "cpu":
                 hardware = replace(hardware, kind="CPU", simulated=None)
-            sort = seat.node or remote.here(), hardware, seat.cores
+            sort = binding.node or remote.here(), hardware, binding.cores
             key = origin, *sort, alike[sort]
             alike[sort] += 1
             handle = _handles.pop(key) if key in _handles else ActorHandle(key)
             _handles[key] = handle
             handle.users += 1
-            hired.append(handle)
+            acquired.append(handle)
         idle: Counter[str] = Counter()
         for handle in reversed(list(_handles.values())):
             if not handle.users:
                 idle[handle.node] += 1
                 if idle[handle.node] > _IDLE_ACTORS or handle.origin != origin:
                     handle.retire()
-    return hired
+    return acquired
 
 
 class ActorHandle:
@@ -57,7 +57,7 @@ class ActorHandle:
         self._key = key
         self.users = 0
         self.origin, self.node, hardware, cores, _ = key
-        self._steward = None if self.node == remote.here() else fleet.steward(self.node)
+        self._host_daemon = None if self.node == remote.here() else fleet.host_daemon(self.node)
         self._remote = remote.Remote.start(self.node, ActorWorker, hardware, cores)
         self.actor = self._remote.actor
 
@@ -65,8 +65,8 @@ class ActorHandle:
         return self._remote.call("call", session, method, *arguments)
 
     def is_stopped(self, pid: int | None) -> Future[bool]:
-        if self._steward is not None:
-            return self._steward.call("is_stopped", pid)
+        if self._host_daemon is not None:
+            return self._host_daemon.call("is_stopped", pid)
         answer: Future[bool] = Future()
         answer.set_result(pid is not None and is_stopped(pid))
         return answer

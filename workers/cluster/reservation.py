@@ -1,7 +1,7 @@
-"""Keeps other jobs off the cores and cards that this process's Sessions use on a cluster.
+"""Keeps other jobs off the cores and GPUs that this process's Sessions use on a cluster.
 
 A placement group tells Ray how many are taken, so that it schedules no other work on them, and
-the host's steward claims them by name. Ray ends both when the driver dies. The Sessions of one
+the host's host daemon claims them by name. Ray ends both when the driver dies. The Sessions of one
 process share their workers, and so their reservations.
 
 A Ray that the program started itself gets no placement group. The only other work there is the
@@ -26,8 +26,8 @@ from ray.util.placement_group import placement_group, placement_group_table, rem
 
 from dataflow.errors import UnavailableError
 from workers.cluster import fleet, remote
-from workers.devices.hosts import card_unit, core_unit
-from workers.devices.selection import Seat
+from workers.devices.hosts import core_unit, gpu_unit
+from workers.devices.selection import DeviceBinding
 from workers.support.patience import patience
 
 _GRANT_SECONDS = 4.0
@@ -37,7 +37,7 @@ _RELEASE_SECONDS = 2.0
 @dataclass(eq=False)
 class Holding:
     node: str
-    steward: remote.Remote
+    host_daemon: remote.Remote
     units: frozenset[str]
     group: Any = None
     users: int = 1
@@ -51,21 +51,21 @@ _lock = threading.RLock()
 _holdings: list[Holding] = []
 
 
-def reserve(seats: Sequence[Seat]) -> list[Holding]:
+def reserve(bindings: Sequence[DeviceBinding]) -> list[Holding]:
     wanted: dict[str, set[str]] = {}
-    for seat in seats:
-        is_card = seat.hardware.kind == "GPU"
-        units = [card_unit(seat.hardware)] if is_card else map(core_unit, seat.cores)
-        wanted.setdefault(seat.node, set()).update(units)
-    names = {seat.node: seat.device.host for seat in seats}
+    for binding in bindings:
+        is_gpu = binding.hardware.kind == "GPU"
+        units = [gpu_unit(binding.hardware)] if is_gpu else map(core_unit, binding.cores)
+        wanted.setdefault(binding.node, set()).update(units)
+    names = {binding.node: binding.device.host for binding in bindings}
     with _lock:
         held, new = [], []
         for node, needed in wanted.items():
-            steward = fleet.steward(node)
-            shared = [x for x in _holdings if x.steward is steward and x.units & needed]
+            host_daemon = fleet.host_daemon(node)
+            shared = [x for x in _holdings if x.host_daemon is host_daemon and x.units & needed]
             held += shared
             if rest := needed.difference(*(holding.units for holding in shared)):
-                new.append(Holding(node, steward, frozenset(rest)))
+                new.append(Holding(node, host_daemon, frozenset(rest)))
         for holding in held:
             holding.users += 1
         _holdings.extend(new)
@@ -85,8 +85,8 @@ def release(holdings: Sequence[Holding]) -> None:
         calls = []
         for holding in ended:
             _holdings.remove(holding)
-            calls.append(holding.steward.call("release", holding.units))
-            if holding.group is not None and holding.steward.reachable():
+            calls.append(holding.host_daemon.call("release", holding.units))
+            if holding.group is not None and holding.host_daemon.reachable():
                 with suppress(ray.exceptions.RayError):
                     remove_placement_group(holding.group)
         futures.wait(calls, _RELEASE_SECONDS)
@@ -131,7 +131,7 @@ def _is_granted(group: Any, deadline: float) -> bool:
 
 
 def _bundle(holding: Holding, resources: dict[str, float]) -> dict[str, float]:
-    """Ray does not know every vendor's cards. Those that it does not count are only claimed."""
+    """Ray does not know every vendor's GPUs. Those that it does not count are only claimed."""
     cores = sum(unit.startswith("core:") for unit in holding.units)
     counts = {"CPU": cores, "GPU": min(len(holding.units) - cores, resources.get("GPU", 0))}
     return {kind: count for kind, count in counts.items() if count}

@@ -16,7 +16,7 @@ class Host:
     # Ray's id for it, and the address that Ray knows it by. Both are empty outside a cluster.
     node: str = ""
     address: str = ""
-    # The cores and cards that other jobs have reserved, as `core_unit` and `card_unit` name them.
+    # The cores and GPUs that other jobs have reserved, as `core_unit` and `gpu_unit` name them.
     taken: frozenset[str] = frozenset()
     # Why none of its devices can be used, if that is so.
     fault: str = ""
@@ -34,5 +34,5 @@ def core_unit(core: int) -> str:
     return f"core:{core}"
 
 
-def card_unit(card: Hardware) -> str:
-    return f"card:{card.identity}" + ("" if card.simulated is None else f"/{card.simulated}")
+def gpu_unit(gpu: Hardware) -> str:
+    return f"card:{gpu.identity}" + ("" if gpu.simulated is None else f"/{gpu.simulated}")

@@ -21,7 +21,7 @@ from workers.cluster import connection
 from workers.devices import cores as host_cores
 from workers.devices import memory as host_memory
 from workers.devices.hardware import Hardware
-from workers.devices.hosts import Host, card_unit, core_unit
+from workers.devices.hosts import Host, core_unit, gpu_unit
 from workers.devices.survey import INSTALL_ADVICE, survey
 
 
@@ -29,7 +29,7 @@ from workers.devices.survey import INSTALL_ADVICE, survey
 class LogicalDevice:
     """A request for one device.
 
-    `index` chooses a card, as `list_devices` numbers them, and several requests may name one card.
+    `index` chooses a GPU, as `list_devices` numbers them, and several requests may name one GPU.
     `cores` is how many cores a CPU device gets. `memory_limit` is in bytes.
     """
 
@@ -73,19 +73,19 @@ class DeviceInfo:
     integrated: bool = False
 
     @classmethod
-    def _of(cls, seat: Seat, pid: int | None = None) -> DeviceInfo:
-        device = seat.device
+    def _of(cls, binding: DeviceBinding, pid: int | None = None) -> DeviceInfo:
+        device = binding.device
         facts = device.driver, device.model, device.host, device.memory, device.float64
-        return cls(str(device.name), device.kind, *facts, pid, seat.hardware.integrated)
+        return cls(str(device.name), device.kind, *facts, pid, binding.hardware.integrated)
 
 
 @dataclass(frozen=True)
-class Seat:
+class DeviceBinding:
     """A Session's device: what the placer sees, and what its worker needs to open it."""
 
     device: Device
     hardware: Hardware
-    cores: tuple[int, ...]  # none for a card
+    cores: tuple[int, ...]  # none for a GPU
     # Its host, as `Host` names it.
     node: str = ""
     address: str = ""
@@ -114,10 +114,10 @@ def describe(host: Host) -> list[DeviceInfo]:
     return list(map(DeviceInfo._of, offered(host)))
 
 
-def offered(host: Host) -> list[Seat]:
+def offered(host: Host) -> list[DeviceBinding]:
     """Each of a host's devices, whole."""
     return [
-        Seat(_device(DeviceName(host.task, kind, index), x, host), x, ())
+        DeviceBinding(_device(DeviceName(host.task, kind, index), x, host), x, ())
         for kind in ("GPU", "CPU")
         if not host.fault and (kind == "GPU" or host.cores)
         for index, x in enumerate(host.survey.of_kind(kind))
@@ -129,8 +129,8 @@ def wants_oclgrind(devices: DevicesArgument) -> bool:
     return any(getattr(entry, "driver", None) == "oclgrind" for entry in entries)
 
 
-def resolve(devices: DevicesArgument, hosts: Sequence[Host] | None = None) -> list[Seat]:
-    """Seats on these hosts, or else on this one."""
+def resolve(devices: DevicesArgument, hosts: Sequence[Host] | None = None) -> list[DeviceBinding]:
+    """Device bindings on these hosts, or else on this one."""
     hosts = hosts or [_this_host(oclgrind=wants_oclgrind(devices))]
     requests, indices = _requests(devices, hosts)
     chosen = choose(requests, indices, hosts)
@@ -139,21 +139,21 @@ def resolve(devices: DevicesArgument, hosts: Sequence[Host] | None = None) -> li
     _say_who_is_left_out(hosts)
     if not isinstance(devices, list | tuple) or any(x.kind == "GPU" for x in requests):
         say_which_gpus_are_unusable(hosts, [hardware for _, hardware in chosen])
-    seats: dict[int, Seat] = {}
+    bindings: dict[int, DeviceBinding] = {}
     for host in hosts:
         own = [position for position, (where, _) in enumerate(chosen) if where is host]
         parts = [requests[x] for x in own], [indices[x] for x in own], [chosen[x][1] for x in own]
-        seats.update(zip(own, _seats(host, *parts), strict=True))
-    return [seats[position] for position in range(len(requests))]
+        bindings.update(zip(own, _bindings(host, *parts), strict=True))
+    return [bindings[position] for position in range(len(requests))]
 
 
 def _this_host(**how: bool) -> Host:
     return Host(socket.gethostname(), survey(**how), tuple(host_cores.usable()))
 
 
-def _seats(
+def _bindings(
     host: Host, requests: list[LogicalDevice], indices: list[int | None], chosen: list[Hardware]
-) -> list[Seat]:
+) -> list[DeviceBinding]:
     if any(x.driver == "numpy" and not y.driver for x, y in zip(chosen, requests, strict=True)):
         _say_no_driver(host.name, host.survey.passed_over)
     wanted = [x.cores for x, y in zip(requests, chosen, strict=True) if y.identity == "cpu"]
@@ -163,13 +163,13 @@ def _seats(
     # The simulator has devices that name one processor take turns, whatever their hosts.
     prefix = f"task:{host.task}/" if host.task else ""
 
-    seats = []
+    bindings = []
     for name, hardware, memory in zip(names, chosen, memories, strict=True):
         cores = next(shares) if hardware.identity == "cpu" else ()
         processors = frozenset(prefix + x for x in [*map(core_unit, cores)] or [hardware.identity])
         device = replace(_device(name, hardware, host), memory=memory, processors=processors)
-        seats.append(Seat(device, hardware, cores, host.node, host.address))
-    return seats
+        bindings.append(DeviceBinding(device, hardware, cores, host.node, host.address))
+    return bindings
 
 
 def _device(name: DeviceName, hardware: Hardware, host: Host) -> Device:
@@ -197,7 +197,7 @@ def _requests(
 ) -> tuple[list[LogicalDevice], list[int | None]]:
     """The requests, and the index that each one's name must have, if the user gave a name."""
     if devices is None or (isinstance(devices, Integral) and not isinstance(devices, bool)):
-        free = [card_unit(gpu) not in host.taken for host, gpu in default_gpus(hosts)]
+        free = [gpu_unit(gpu) not in host.taken for host, gpu in default_gpus(hosts)]
         number = max(sum(free), 1) if devices is None else int(devices)
         limits.DEVICES.check(number, f"A count of {number:,}")
         devices = [LogicalDevice("GPU" if free else "CPU")] * number
@@ -228,7 +228,7 @@ def _names(task: int, requests: list[LogicalDevice], indices: list[int | None]) 
     given = Counter(name for name in names if name.index is not None)
     for name in (name for name, times in given.items() if times > 1):
         raise BadValueError(
-            f"{name} is listed twice. For two devices on one card, list "
+            f"{name} is listed twice. For two devices on one GPU, list "
             "LogicalDevice('GPU', index=...) twice."
         )
     numbers = {kind: count() for kind in KINDS}
@@ -242,18 +242,18 @@ def _names(task: int, requests: list[LogicalDevice], indices: list[int | None]) 
 def choose(
     requests: list[LogicalDevice], indices: list[int | None], hosts: Sequence[Host]
 ) -> list[tuple[Host, Hardware]]:
-    """Cards fill one host before the next, since its links are the fastest. CPU devices spread."""
+    """GPUs fill one host before the next, since its links are the fastest. CPU devices spread."""
     chosen: dict[int, tuple[Host, Hardware]] = {}
     load: Counter[int] = Counter()
     used: dict[int, set[Hardware]] = {host.task: set() for host in hosts}
-    cards = sum(request.kind == "GPU" for request in requests)
+    gpus = sum(request.kind == "GPU" for request in requests)
     # The more a request names, the sooner it is met, so that the others take what is left.
     order = sorted(enumerate(requests), key=lambda x: (x[1].index is None, x[1].host is None))
     for position, request in order:
         offers, refusals = [], []
         for host in hosts:
             if host.answers_to(request.host):
-                offer = _offer(request, host, used[host.task], cards)
+                offer = _offer(request, host, used[host.task], gpus)
                 if isinstance(offer, str):
                     refusals.append(offer)
                 else:
@@ -271,7 +271,7 @@ def choose(
     return [chosen[position] for position in range(len(requests))]
 
 
-def _offer(request: LogicalDevice, host: Host, used: set[Hardware], cards: int) -> Hardware | str:
+def _offer(request: LogicalDevice, host: Host, used: set[Hardware], gpus: int) -> Hardware | str:
     """What a host has for a request, or why it has nothing."""
     options = [] if host.fault else host.survey.of_kind(request.kind, request.driver)
     what = request.kind + (f" with the driver {request.driver!r}" if request.driver else "")
@@ -283,14 +283,14 @@ def _offer(request: LogicalDevice, host: Host, used: set[Hardware], cards: int) 
         return options[0]
     if request.driver == "oclgrind":
         return options[0]
-    free = [x for x in options if card_unit(x) not in host.taken]
+    free = [x for x in options if gpu_unit(x) not in host.taken]
     if request.index is None:
         unused = (x for x in free if x not in used)
-        return next(unused, f"Too few GPUs are free for the {cards} asked for.")
+        return next(unused, f"Too few GPUs are free for the {gpus} asked for.")
     if request.index >= len(options):
         return f"There is no {what} of index {request.index}."
-    card = options[request.index]
-    return card if card in free else f"The {what} of index {request.index} is reserved."
+    gpu = options[request.index]
+    return gpu if gpu in free else f"The {what} of index {request.index} is reserved."
 
 
 def stock(host: Host) -> str:

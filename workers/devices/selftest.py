@@ -28,7 +28,7 @@ from placement.fusion.kernel import Instruction, Kernel
 from placement.pipeline import Options, make_plan
 from placement.topology import Device, Topology
 from workers.backends.base import Backend, Call
-from workers.backends.gpu import CardBackend
+from workers.backends.gpu import GpuBackend
 from workers.backends.opencl import OpenCLBackend
 from workers.backends.opening import open_backend
 from workers.backends.staging import LARGEST_BLOCK
@@ -177,7 +177,7 @@ def _run_graph(
 def _run_on_one_unit(backend: Backend, device: Device) -> None:
     """Tiles shrink to occupy every compute unit, so a small problem gets large ones only on one."""
     assert isinstance(backend, OpenCLBackend)
-    one_unit = CardBackend(backend.device, replace(backend.target, compute_units=1))
+    one_unit = GpuBackend(backend.device, replace(backend.target, compute_units=1))
     _run_graph(_full_tiles, one_unit, device)
 
 

@@ -9,9 +9,9 @@ from dataclasses import replace
 from placement.pipeline import Options
 from placement.strategies.mirrored import MirroredStrategy
 from placement.topology import Topology
-from workers.devices.selection import DeviceInfo, DevicesArgument, Seat
+from workers.devices.selection import DeviceBinding, DeviceInfo, DevicesArgument
 from workers.driver.hosting import Hosting
-from workers.driver.reservations import Roster
+from workers.driver.reservations import Reservations
 from workers.driver.runner import Runner
 from workers.driver.sampling import Sampler
 from workers.driver.variables import Initial
@@ -21,7 +21,7 @@ from workers.planning.plans import Plans
 from workers.support.interrupts import uninterrupted
 
 
-class Seating:
+class DeviceSet:
     plans: Plans
 
     def __init__(
@@ -35,84 +35,88 @@ class Seating:
         log_placement: bool,
     ) -> None:
         self._hosting, self._options, self._log_placement = hosting, options, log_placement
-        self.roster = Roster(request, on_cluster=hosting.join())
-        seats = self.roster.seats
-        self._first_names = [seat.device.name for seat in seats]
+        self.reservations = Reservations(request, on_cluster=hosting.join())
+        bindings = self.reservations.bindings
+        self._first_names = [binding.device.name for binding in bindings]
         with ExitStack() as undo:
-            undo.callback(self.roster.close)
-            self._options_for(seats)
-            topology = self._topology(seats)
-            self.runner = Runner(*hosting.launch(seats), initial, timeout)
+            undo.callback(self.reservations.close)
+            self._options_for(bindings)
+            topology = self._topology(bindings)
+            self.runner = Runner(*hosting.launch(bindings), initial, timeout)
             undo.callback(self.runner.close)
             self.runner.variables.keeps_spares = isinstance(options.strategy, MirroredStrategy)
             self.sampler = Sampler(self.runner)
-            self._plan_for(seats, topology)
-            self._describe(seats)
+            self._plan_for(bindings, topology)
+            self._describe(bindings)
             undo.pop_all()
 
     def move(self, request: DevicesArgument) -> None:
-        """Between steps, go to the seats that a request gets. If it fails, nothing changes."""
-        runner, roster = self.runner, self.roster
+        """Between steps, go to the devices that a request gets. If it fails, nothing changes."""
+        runner, reservations = self.runner, self.reservations
         runner.settle()
         runner.drain()
-        request = roster.request if request is None else request
+        request = reservations.request if request is None else request
         try:
-            seats = roster.choose(request)
-            if seats != roster.seats:
-                self._options_for(seats)
+            bindings = reservations.choose(request)
+            if bindings != reservations.bindings:
+                self._options_for(bindings)
                 runner.variables.evacuate(lambda _, devices: devices)
-                runner.crew.close()
-                self._reseat(seats)
-            roster.request = request
+                runner.worker_group.close()
+                self._rebind(bindings)
+            reservations.request = request
         finally:
-            roster.keep(roster.seats)
+            reservations.keep(reservations.bindings)
 
     def regroup(self) -> str:
-        """Replace a Crew that has a fault, once every variable has left it. Says what was done."""
-        crew = self.runner.crew
-        crew.close()
-        gone = self.roster.drop_lost_hosts({crew.names[x]: how for x, how in crew.dead.items()})
-        self._reseat(self.roster.seats)
+        """Replace a faulty WorkerGroup, once every variable has left it. Says what was done."""
+        worker_group = self.runner.worker_group
+        worker_group.close()
+        gone = self.reservations.drop_lost_hosts(
+            {worker_group.names[x]: how for x, how in worker_group.dead.items()}
+        )
+        self._rebind(self.reservations.bindings)
         if gone:
             return f"The Session goes on without {', '.join(gone)}."
-        return "A new worker has taken over." if crew.dead else "The workers have reconnected."
+        return (
+            "A new worker has taken over." if worker_group.dead else "The workers have reconnected."
+        )
 
-    def _reseat(self, seats: Sequence[Seat]) -> None:
-        if seats != self._planned_seats:
-            self._plan_for(seats, self._topology(seats))
-        launched = self._hosting.launch(seats)
+    def _rebind(self, bindings: Sequence[DeviceBinding]) -> None:
+        if bindings != self._planned_bindings:
+            self._plan_for(bindings, self._topology(bindings))
+        launched = self._hosting.launch(bindings)
         with uninterrupted():
-            self.runner.reseat(*launched)
-            self._describe(seats)
-            self.roster.seats = list(seats)
-        if self.roster.closed:
-            # Another thread closed the Session meanwhile, and saw only the last Crew.
-            self.runner.crew.close()
+            self.runner.rebind(*launched)
+            self._describe(bindings)
+            self.reservations.bindings = list(bindings)
+        if self.reservations.closed:
+            # Another thread closed the Session meanwhile, and saw only the last WorkerGroup.
+            self.runner.worker_group.close()
 
-    def _describe(self, seats: Sequence[Seat]) -> None:
-        self.devices = tuple(map(DeviceInfo._of, seats, self.runner.crew.pids))
+    def _describe(self, bindings: Sequence[DeviceBinding]) -> None:
+        self.devices = tuple(map(DeviceInfo._of, bindings, self.runner.worker_group.pids))
 
-    def _options_for(self, seats: Sequence[Seat]) -> Options:
+    def _options_for(self, bindings: Sequence[DeviceBinding]) -> Options:
         """Raises if the strategy cannot work on these devices."""
-        options, names = self._options, [seat.device.name for seat in seats]
+        options, names = self._options, [binding.device.name for binding in bindings]
         if options.strategy and set(names) < set(self._first_names):
             kept = [self._first_names.index(name) for name in names]
             options = replace(options, strategy=options.strategy._among(kept))
         if options.strategy:
-            options.strategy._require(len(seats))
+            options.strategy._require(len(bindings))
         return options
 
-    def _topology(self, seats: Sequence[Seat]) -> Topology:
-        return nominal(seats) if self._options.deterministic else self._hosting.measure(seats)
+    def _topology(self, bindings: Sequence[DeviceBinding]) -> Topology:
+        return nominal(bindings) if self._options.deterministic else self._hosting.measure(bindings)
 
-    def _plan_for(self, seats: Sequence[Seat], topology: Topology) -> None:
+    def _plan_for(self, bindings: Sequence[DeviceBinding], topology: Topology) -> None:
         """Forget all plans, and make the next ones for these devices."""
         variables, listeners = self.runner.variables, self.sampler.listeners
-        planner = Planner(topology, self._options_for(seats), variables)
+        planner = Planner(topology, self._options_for(bindings), variables)
         if hasattr(self, "plans") and self.plans.review in listeners:
             listeners.remove(self.plans.review)
         soft = self._options.allow_soft_placement
         self.plans = Plans(planner, variables, log_placement=self._log_placement, soft=soft)
         if planner.refines:
             listeners.append(self.plans.review)
-        self._planned_seats = seats
+        self._planned_bindings = bindings

@@ -11,13 +11,13 @@ import numpy as np
 from dataflow.core.graph import Graph
 from dataflow.lowering.request import Request
 from dataflow.lowering.segment import Crossing, Segment
-from dataflow.lowering.segment_cache import Courses, Run
+from dataflow.lowering.segment_cache import Run, SegmentCache
 from dataflow.support import switches
 from placement.plan import Plan
 from placement.strategies.base import Strategy
 from placement.strategies.mirrored import MirroredStrategy
 from workers.driver import recovery
-from workers.driver.device_set import Seating
+from workers.driver.device_set import DeviceSet
 from workers.driver.initialiser import Initialiser
 from workers.driver.recorder import Recorder
 from workers.driver.segments import Segments
@@ -29,15 +29,15 @@ class Dispatcher:
         self,
         graph: Graph,
         strategy: Strategy | None,
-        seating: Seating,
+        device_set: DeviceSet,
         initialiser: Initialiser,
         recorder: Recorder | None,
     ) -> None:
-        self._seating, self._initialiser, self._recorder = seating, initialiser, recorder
+        self._device_set, self._initialiser, self._recorder = device_set, initialiser, recorder
         self._graph = graph
-        self._runner, self._sampler = seating.runner, seating.sampler
-        self.courses = Courses(graph, _crossing(strategy, len(seating.devices)))
-        self._segments = Segments(seating)
+        self._runner, self._sampler = device_set.runner, device_set.sampler
+        self.segment_cache = SegmentCache(graph, _crossing(strategy, len(device_set.devices)))
+        self._segments = Segments(device_set)
         # The run in progress, if the driver has a part in it.
         self._run: Run | None = None
         # The plan that ends the latest run, once it is reached, and the Runner's count before it.
@@ -47,12 +47,12 @@ class Dispatcher:
         self._last = None
         step, committed = partial(self._step, request), partial(self._committed, request)
         try:
-            return recovery.attempt(self._seating, step, committed, bool(request.initializes))
+            return recovery.attempt(self._device_set, step, committed, bool(request.initializes))
         finally:
             self._run = None
 
     def settle(self) -> None:
-        recovery.attempt(self._seating, self._runner.settle)
+        recovery.attempt(self._device_set, self._runner.settle)
 
     def has_updated(self) -> bool:
         """Whether the last run, which did not return, is known to have updated users' variables."""
@@ -64,7 +64,7 @@ class Dispatcher:
         return is_update and self._runner.last_finished > before
 
     def plan(self, request: Request) -> Plan:
-        plans, found = self._seating.plans, self._plan_or_run(request)
+        plans, found = self._device_set.plans, self._plan_or_run(request)
         parts: Sequence[tuple[Segment | None, Plan]]
         if isinstance(found, Plan):
             plan, parts = found, [(None, found)]
@@ -94,10 +94,10 @@ class Dispatcher:
 
     def _plan_or_run(self, request: Request) -> Plan | Run:
         """The one plan that is all of the run, or else the Run, at its first segment."""
-        plans = self._seating.plans
+        plans = self._device_set.plans
         if plan := plans.cached(request.key):
             return plan
-        run = request.start(self.courses)
+        run = request.start(self.segment_cache)
         return plans.of(run.segment, request.key) if run.segment.is_plain else run
 
     def _run_plan(

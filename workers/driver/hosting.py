@@ -12,9 +12,9 @@ from dataflow.errors import ResourceExhaustedError, UnavailableError
 from dataflow.support import switches, system
 from placement.topology import Topology
 from workers.cluster import connection, private_ray
-from workers.devices.selection import Seat
+from workers.devices.selection import DeviceBinding
 from workers.driver import launch
-from workers.driver.worker_group import Crew
+from workers.driver.worker_group import WorkerGroup
 from workers.planning.links import calibrated, nominal
 from workers.transport.base import DriverTransport
 
@@ -39,11 +39,11 @@ class Hosting:
             )
         return self._uses_ray() and connection.join_if_shared(self.address)
 
-    def launch(self, seats: Sequence[Seat]) -> tuple[Crew, DriverTransport]:
+    def launch(self, bindings: Sequence[DeviceBinding]) -> tuple[WorkerGroup, DriverTransport]:
         try:
             if self._uses_ray():
-                return self._on_ray(seats)
-            return launch.on_threads(seats)
+                return self._on_ray(bindings)
+            return launch.on_threads(bindings)
         except OSError as error:
             if error.errno not in (errno.EMFILE, errno.ENFILE):
                 raise
@@ -53,11 +53,11 @@ class Hosting:
                 f"The workers cannot be connected: {error.strerror}. Close other Sessions{advice}."
             ) from None
 
-    def measure(self, seats: Sequence[Seat]) -> Topology:
-        return calibrated(seats, self.launch, self.transport)
+    def measure(self, bindings: Sequence[DeviceBinding]) -> Topology:
+        return calibrated(bindings, self.launch, self.transport)
 
-    def _on_ray(self, seats: Sequence[Seat]) -> tuple[Crew, DriverTransport]:
-        attempt = partial(launch.on_ray, seats, self.address, shared=self.transport == "auto")
+    def _on_ray(self, bindings: Sequence[DeviceBinding]) -> tuple[WorkerGroup, DriverTransport]:
+        attempt = partial(launch.on_ray, bindings, self.address, shared=self.transport == "auto")
         try:
             return attempt()
         except UnavailableError:
@@ -73,8 +73,8 @@ class Hosting:
 class OnThreads(Hosting):
     """For tests: it starts no Ray, and measures nothing."""
 
-    def measure(self, seats: Sequence[Seat]) -> Topology:
-        return nominal(seats)
+    def measure(self, bindings: Sequence[DeviceBinding]) -> Topology:
+        return nominal(bindings)
 
     def _uses_ray(self) -> bool:
         return False

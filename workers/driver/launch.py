@@ -17,10 +17,10 @@ from workers.backends.opening import open_backend
 from workers.cluster import connection
 from workers.devices import cores as host_cores
 from workers.devices import libraries
-from workers.devices.selection import Seat
+from workers.devices.selection import DeviceBinding
 from workers.devices.survey import Hardware
 from workers.driver import watch
-from workers.driver.worker_group import Crew, warn
+from workers.driver.worker_group import WorkerGroup, warn
 from workers.runtime.worker import Settings, Worker
 from workers.support.patience import patience
 from workers.transport import one_host
@@ -32,8 +32,8 @@ _LAUNCHES = 3
 
 
 def on_ray(
-    seats: Sequence[Seat], address: str | None, shared: bool
-) -> tuple[Crew, DriverTransport]:
+    bindings: Sequence[DeviceBinding], address: str | None, shared: bool
+) -> tuple[WorkerGroup, DriverTransport]:
     # A bad setting is refused before anything starts.
     patience()
     connection.join(address)
@@ -41,23 +41,27 @@ def on_ray(
     from workers.transport.object_store import StoreDriverEnd
 
     here, launches = remote.here(), 1
-    spread = any(seat.node not in ("", here) for seat in seats)
+    spread = any(binding.node not in ("", here) for binding in bindings)
     while True:
-        handles = pool.hire(seats)
-        crew = Crew(handles, [str(seat.device.name) for seat in seats])
+        handles = pool.acquire(bindings)
+        worker_group = WorkerGroup(handles, [str(binding.device.name) for binding in bindings])
         connect: Callable[[], DriverTransport]
         if not shared:
-            connect = partial(StoreDriverEnd, crew.session, [handle.actor for handle in handles])
+            connect = partial(
+                StoreDriverEnd, worker_group.session, [handle.actor for handle in handles]
+            )
         elif spread:
-            connect = partial(_mesh, crew, seats, here)
+            connect = partial(_mesh, worker_group, bindings, here)
         else:
-            connect = partial(one_host.driver_end, crew.call, *_who_spins(seats))
+            connect = partial(one_host.driver_end, worker_group.call, *_who_spins(bindings))
         try:
-            opened = _open(crew, connect, *_terms(seats))
-            remote.known_pids.extend(pid for pid in crew.pids if pid not in remote.known_pids)
+            opened = _open(worker_group, connect, *_terms(bindings))
+            remote.known_pids.extend(
+                pid for pid in worker_group.pids if pid not in remote.known_pids
+            )
             return opened
         except UnavailableError:
-            if launches == _LAUNCHES or watch.DIED not in crew.dead.values():
+            if launches == _LAUNCHES or watch.DIED not in worker_group.dead.values():
                 raise
             launches += 1
         except OSError as error:
@@ -71,27 +75,33 @@ def on_ray(
             shared = False
 
 
-def _mesh(crew: Crew, seats: Sequence[Seat], here: str) -> DriverTransport:
+def _mesh(
+    worker_group: WorkerGroup, bindings: Sequence[DeviceBinding], here: str
+) -> DriverTransport:
     from workers.cluster import fleet
     from workers.transport.mesh import MeshDriverEnd
 
-    hosts = {DRIVER: here} | {device: seat.node for device, seat in enumerate(seats)}
-    addresses = {device: seat.address for device, seat in enumerate(seats)}
+    hosts = {DRIVER: here} | {device: binding.node for device, binding in enumerate(bindings)}
+    addresses = {device: binding.address for device, binding in enumerate(bindings)}
     addresses[DRIVER] = fleet.nodes()[here]["NodeManagerAddress"]
-    return MeshDriverEnd(hosts, addresses, crew.call, crew.watch.patience)
+    return MeshDriverEnd(hosts, addresses, worker_group.call, worker_group.watch.patience)
 
 
-def on_threads(seats: Sequence[Seat]) -> tuple[Crew, DriverTransport]:
+def on_threads(bindings: Sequence[DeviceBinding]) -> tuple[WorkerGroup, DriverTransport]:
     libraries.expose()
     alike: Counter[Hardware] = Counter()
     workers = []
-    for seat in seats:
-        workers.append(_local_worker(seat.hardware, alike[seat.hardware]))
-        alike[seat.hardware] += 1
-    return _open_locally(workers, [str(seat.device.name) for seat in seats], *_terms(seats))
+    for binding in bindings:
+        workers.append(_local_worker(binding.hardware, alike[binding.hardware]))
+        alike[binding.hardware] += 1
+    return _open_locally(
+        workers, [str(binding.device.name) for binding in bindings], *_terms(bindings)
+    )
 
 
-def on_backends(backends: Sequence[Backend], limit: int = 1 << 60) -> tuple[Crew, DriverTransport]:
+def on_backends(
+    backends: Sequence[Backend], limit: int = 1 << 60
+) -> tuple[WorkerGroup, DriverTransport]:
     """Threads again, on backends that the caller has made."""
     workers = [Worker(partial(lambda backend, _: backend, backend)) for backend in backends]
     names = [f"device {number}" for number in range(len(backends))]
@@ -126,45 +136,58 @@ def _local_worker(hardware: Hardware, which: int) -> Worker:
 
 def _open_locally(
     workers: Sequence[Worker], names: list[str], limits: list[int], settings: list[Settings]
-) -> tuple[Crew, DriverTransport]:
-    crew = Crew([LocalHandle(worker) for worker in workers], names)
+) -> tuple[WorkerGroup, DriverTransport]:
+    worker_group = WorkerGroup([LocalHandle(worker) for worker in workers], names)
     # A thread that spins would keep Python's lock from the one that it waits for.
     nobody = dict.fromkeys(range(len(names)), False)
-    return _open(crew, partial(one_host.driver_end, crew.call, nobody), limits, settings)
+    return _open(
+        worker_group, partial(one_host.driver_end, worker_group.call, nobody), limits, settings
+    )
 
 
 def _open(
-    crew: Crew, connect: Callable[[], DriverTransport], limits: list[int], settings: list[Settings]
-) -> tuple[Crew, DriverTransport]:
+    worker_group: WorkerGroup,
+    connect: Callable[[], DriverTransport],
+    limits: list[int],
+    settings: list[Settings],
+) -> tuple[WorkerGroup, DriverTransport]:
     with ExitStack() as undo:
-        undo.callback(crew.close)
+        undo.callback(worker_group.close)
         transport = connect()
         undo.callback(transport.close)
-        crew.open(transport, limits, settings)
+        worker_group.open(transport, limits, settings)
         undo.pop_all()
-    return crew, transport
+    return worker_group, transport
 
 
-def _terms(seats: Sequence[Seat]) -> tuple[list[int], list[Settings]]:
-    simulated = [seat.hardware.kind == "GPU" and seat.hardware.identity == "cpu" for seat in seats]
-    limits = [seat.device.memory for seat in seats]
+def _terms(bindings: Sequence[DeviceBinding]) -> tuple[list[int], list[Settings]]:
+    simulated = [
+        binding.hardware.kind == "GPU" and binding.hardware.identity == "cpu"
+        for binding in bindings
+    ]
+    limits = [binding.device.memory for binding in bindings]
     return limits, [Settings.current(simulated_gpu=each) for each in simulated]
 
 
-def _who_spins(seats: Sequence[Seat]) -> tuple[dict[int, bool], Spins | None]:
+def _who_spins(bindings: Sequence[DeviceBinding]) -> tuple[dict[int, bool], Spins | None]:
     """A waiter may spin only on a core that no other device computes on."""
     if not switches.enabled("spin"):
-        return dict.fromkeys(range(len(seats)), False), None
+        return dict.fromkeys(range(len(bindings)), False), None
     usable = len(host_cores.usable())
 
     @lru_cache(64)
     def spare(devices: frozenset[int]) -> int:
-        busy = [seats[device] for device in devices]
+        busy = [bindings[device] for device in devices]
         return (
-            usable - len({x for seat in busy for x in seat.cores}) - sum(not x.cores for x in busy)
+            usable
+            - len({x for binding in busy for x in binding.cores})
+            - sum(not x.cores for x in busy)
         )
 
-    users = Counter(core for seat in seats for core in seat.cores)
-    has_room = spare(frozenset(range(len(seats)))) >= 0
-    workers = [all(users[x] == 1 for x in seat.cores) if seat.cores else has_room for seat in seats]
+    users = Counter(core for binding in bindings for core in binding.cores)
+    has_room = spare(frozenset(range(len(bindings)))) >= 0
+    workers = [
+        all(users[x] == 1 for x in binding.cores) if binding.cores else has_room
+        for binding in bindings
+    ]
     return dict(enumerate(workers)), lambda devices: spare(devices) > 0

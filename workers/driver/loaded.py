@@ -58,7 +58,7 @@ class Loaded:
         return {name for turn in overlap.turns for name in turn.carried} if overlap else set()
 
     def assignments(self) -> dict[int, tuple[int, Assignment]]:
-        """Each device's arguments to `Tenant.load`."""
+        """Each device's arguments to `WorkerSession.load`."""
         return {x.program.device: (self.number, x) for x in Assignment.all_of(self.schedule)}
 
     def empty_results(self) -> list[np.ndarray]:

@@ -11,7 +11,7 @@ from dataflow.errors import ResourceExhaustedError
 from placement.schedule.schedule import Schedule
 from workers.driver.loaded import Loaded
 from workers.driver.variables import Variables
-from workers.driver.worker_group import Crew
+from workers.driver.worker_group import WorkerGroup
 from workers.support.headroom import TO_SEND, require_headroom
 from workers.transport.base import Transport
 
@@ -21,9 +21,13 @@ LOADED_SCHEDULES = 32
 
 class Loader:
     def __init__(
-        self, crew: Crew, transport: Transport, variables: Variables, drain: Callable[[], None]
+        self,
+        worker_group: WorkerGroup,
+        transport: Transport,
+        variables: Variables,
+        drain: Callable[[], None],
     ) -> None:
-        self._crew, self._transport = crew, transport
+        self._worker_group, self._transport = worker_group, transport
         self._variables, self._drain = variables, drain
         # By identity, since comparing schedules costs more than running a small one.
         self._loaded: OrderedDict[int, Loaded] = OrderedDict()
@@ -50,7 +54,7 @@ class Loader:
                 loaded.arranged_at = self._variables.version
             if not loaded.on_workers:
                 require_headroom(spare=TO_SEND)
-                self._crew.call("load", loaded.assignments())
+                self._worker_group.call("load", loaded.assignments())
                 loaded.on_workers = True
         except (ResourceExhaustedError, MemoryError):
             if not loaded.on_workers:
@@ -94,16 +98,18 @@ class Loader:
     def _load_turns(self, loaded: Loaded) -> None:
         overlap = loaded.schedule.overlap
         assert loaded.turns and overlap
-        self._crew.call("reserve_variables", {x.worker: (x.carried,) for x in overlap.turns})
+        self._worker_group.call(
+            "reserve_variables", {x.worker: (x.carried,) for x in overlap.turns}
+        )
         self._load_computes(loaded)
         for pull, _, push in loaded.turns.values():
-            self._crew.call("load", pull.assignments())
-            self._crew.call("load", push.assignments())
+            self._worker_group.call("load", pull.assignments())
+            self._worker_group.call("load", push.assignments())
 
     def _load_computes(self, loaded: Loaded) -> None:
         """The workers compile at the same time."""
         computes = [compute.assignments() for _, compute, _ in (loaded.turns or {}).values()]
-        self._crew.call("load", {x: part for each in computes for x, part in each.items()})
+        self._worker_group.call("load", {x: part for each in computes for x, part in each.items()})
 
     def _release_turns(self, plans: Collection[Loaded]) -> None:
         for loaded in plans:
@@ -111,14 +117,14 @@ class Loader:
         kept = set().union(*(x.carried for x in self._loaded.values() if x.turns_on_workers))
         for loaded in plans:
             for part in loaded.parts:
-                self._crew.call("unload", dict.fromkeys(part.fed, ([part.number],)))
+                self._worker_group.call("unload", dict.fromkeys(part.fed, ([part.number],)))
             if loaded.turns:
                 freed = dict.fromkeys(loaded.turns, (loaded.carried - kept,))
-                self._crew.call("discard_variables", freed)
+                self._worker_group.call("discard_variables", freed)
 
     def _unload(self, loaded: Loaded) -> None:
         loaded.on_workers = False
-        self._crew.call("unload", dict.fromkeys(loaded.fed, ([loaded.number],)))
+        self._worker_group.call("unload", dict.fromkeys(loaded.fed, ([loaded.number],)))
         self._release_turns([loaded])
         del self._loaded[id(loaded.schedule)]
 

@@ -71,7 +71,7 @@ class Overlapper:
             while self._is_full(plan) or plan.latest_step < oldest:
                 self._apply_one(own)
         finally:
-            if not self._runner.crew.fault:
+            if not self._runner.worker_group.fault:
                 self._own = None
         assert plan.latest is not None
         return [value.copy() for value in plan.latest]
@@ -156,7 +156,7 @@ class Overlapper:
     def _apply(self, step: _Step) -> None:
         _, ending = self._runner.unawaited.endings[step.worker]
         if ending not in (DONE, FAILED):
-            raise self._runner.crew.disband("A worker left its step, having lost touch.")
+            raise self._runner.worker_group.disband("A worker left its step, having lost touch.")
         self.steps.remove(step)
         try:
             if ending == FAILED:
@@ -167,7 +167,7 @@ class Overlapper:
             step.plan.latest = self._runner.execute(step.push, ())
             step.plan.latest_step = step.number
         except BaseException as error:
-            if not self._runner.crew.fault:
+            if not self._runner.worker_group.fault:
                 self._pushing = None
                 if step is not self._own and isinstance(error, Exception):
                     error.add_note("It arose in an asynchronous step that an earlier run started.")

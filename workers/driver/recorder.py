@@ -103,7 +103,9 @@ class Recorder:
         distinct = {d: list(dict.fromkeys(filter(None, each))) for d, each in launched.items()}
         # If a worker has just died, the next run says so.
         with suppress(DataflowError):
-            texts = self._runner.crew.call("sources", {d: (x,) for d, x in distinct.items()})
+            texts = self._runner.worker_group.call(
+                "sources", {d: (x,) for d, x in distinct.items()}
+            )
             sources = {}
             for device, kernels in launched.items():
                 known = dict(zip(distinct[device], texts[device], strict=True))

@@ -1,6 +1,6 @@
 """Carries a Session over the loss of workers, so that each step counts exactly once.
 
-    halt the survivors --> did one of them commit the run? --> read the variables --> a new Crew
+    halt the survivors --> did one of them commit the run? --> read the variables --> new workers
                            yes: take its state and its fetches
                            no:  take the old state, and run again
 
@@ -16,7 +16,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from dataflow.errors import DataflowError, ResourceExhaustedError, UnavailableError
-from workers.driver.device_set import Seating
+from workers.driver.device_set import DeviceSet
 from workers.driver.runner import Runner
 from workers.driver.watch import LOST
 from workers.driver.worker_group import listed, warn
@@ -32,7 +32,7 @@ AGAIN: Any = object()
 
 
 def attempt(
-    seating: Seating,
+    device_set: DeviceSet,
     action: Callable[[], T],
     committed: Callable[[list[np.ndarray]], T] | None = None,
     overwrites: bool = False,
@@ -42,7 +42,7 @@ def attempt(
     If it made a run that committed in spite of a death, `committed` gets that run's fetches
     instead. An action that `overwrites` variables goes ahead even when some have just been lost.
     """
-    runner = seating.runner
+    runner = device_set.runner
     earlier_runs = runner.runs
     lost: list[str] = []
     for _ in range(_ATTEMPTS):
@@ -51,22 +51,24 @@ def attempt(
         except MemoryError as error:
             raise out_of_memory(error) from error
         except UnavailableError:
-            if not runner.crew.fault or seating.roster.closed:
+            if not runner.worker_group.fault or device_set.reservations.closed:
                 raise
-        crew, fetches = runner.crew, None
-        if not crew.closed:
+        worker_group, fetches = runner.worker_group, None
+        if not worker_group.closed:
             lost, fetches = _salvage(runner)
         # A run that an earlier call abandoned may have committed too, but nobody waits for it.
         is_done = fetches is not None and runner.runs > earlier_runs and not lost
         try:
-            outcome = _regroup(seating)
+            outcome = _regroup(device_set)
         except DataflowError as error:
             # A run that has committed must not raise. The next one tries again.
             if not is_done and (lost or not isinstance(error, UnavailableError)):
                 raise
             outcome = f"The Session could not regroup: {error}"
         # Asynchronous steps are made again, unless their plans or their variables are gone.
-        dropped = runner.give_up_steps() if lost or runner.crew.names != crew.names else 0
+        dropped = (
+            runner.give_up_steps() if lost or runner.worker_group.names != worker_group.names else 0
+        )
         if lost and not overwrites:
             raise UnavailableError(runner.variables.loss(lost))
         harm = "No step was lost."
@@ -74,13 +76,14 @@ def attempt(
             harm = f"No replica held {listed(lost)}."
         elif dropped:
             harm = f"{dropped} asynchronous step{' was' if dropped == 1 else 's were'} lost."
-        warn(f"{crew.fault} {outcome} {harm}")
+        warn(f"{worker_group.fault} {outcome} {harm}")
         result = committed(fetches) if is_done and committed and fetches is not None else AGAIN
         if result is not AGAIN:
             return result
     runner.give_up_steps()
     raise UnavailableError(
-        f"{crew.fault} {outcome} This one run has now failed {_ATTEMPTS} times, and has changed no "
+        f"{worker_group.fault} {outcome} This one run has now failed {_ATTEMPTS} times, "
+        "and has changed no "
         "variable."
     )
 
@@ -89,41 +92,45 @@ def out_of_memory(error: MemoryError) -> ResourceExhaustedError:
     return ResourceExhaustedError(f"The host has too little memory. {error}".strip())
 
 
-def _regroup(seating: Seating) -> str:
-    """A card that has hung may not open again, and then the others go on without it."""
-    crew, roster = seating.runner.crew, seating.roster
-    hung = {crew.names[device] for device, how in crew.dead.items() if how.startswith(LOST)}
+def _regroup(device_set: DeviceSet) -> str:
+    """A GPU that has hung may not open again, and then the others go on without it."""
+    worker_group, reservations = device_set.runner.worker_group, device_set.reservations
+    hung = {
+        worker_group.names[device]
+        for device, how in worker_group.dead.items()
+        if how.startswith(LOST)
+    }
     try:
-        return seating.regroup()
+        return device_set.regroup()
     except DataflowError as error:
-        seats, cause = roster.seats, error
-        sound = [seat for seat in seats if str(seat.device.name) not in hung]
-        if len(sound) in (0, len(seats)):
+        bindings, cause = reservations.bindings, error
+        sound = [binding for binding in bindings if str(binding.device.name) not in hung]
+        if len(sound) in (0, len(bindings)):
             raise
     try:
-        roster.seats = sound
-        seating.regroup()
+        reservations.bindings = sound
+        device_set.regroup()
     except BaseException:
-        roster.seats = seats
+        reservations.bindings = bindings
         raise
-    roster.keep(roster.seats)
+    reservations.keep(reservations.bindings)
     return f"{cause} The Session goes on without {', '.join(sorted(hung))}."
 
 
 def _salvage(runner: Runner) -> _Salvage:
     """Bring every variable to the driver, all as of one step."""
     while True:
-        dead = len(runner.crew.dead)
+        dead = len(runner.worker_group.dead)
         try:
             return _salvage_once(runner)
         except UnavailableError:
-            if len(runner.crew.dead) == dead:
+            if len(runner.worker_group.dead) == dead:
                 raise
 
 
 def _salvage_once(runner: Runner) -> _Salvage:
-    crew, schedule = runner.crew, runner.in_doubt
-    endings = crew.call("halt", dict.fromkeys(crew.living, (runner.runs,)))
+    worker_group, schedule = runner.worker_group, runner.in_doubt
+    endings = worker_group.call("halt", dict.fromkeys(worker_group.living, (runner.runs,)))
     written = schedule.written if schedule else frozenset()
     homes = [schedule.homes[x] for x in written if schedule and x in schedule.homes]
     # A device that writes nothing may finish before the decision, so its ending proves nothing.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from dataflow.errors import UnavailableError
 from workers.devices import selection
-from workers.devices.selection import DevicesArgument, Seat
+from workers.devices.selection import DeviceBinding, DevicesArgument
 from workers.driver import watch
 
 if TYPE_CHECKING:
@@ -20,16 +20,16 @@ if TYPE_CHECKING:
 _RETRY_SECONDS = 3.0
 
 
-class Roster:
+class Reservations:
     def __init__(self, request: DevicesArgument, *, on_cluster: bool) -> None:
         self.request, self._on_cluster = request, on_cluster
         self.closed = False
         self._tasks: dict[str, int] = {}
         self._holdings: list[Holding] = []
-        self.seats = self.choose(request)
+        self.bindings = self.choose(request)
 
-    def choose(self, request: DevicesArgument) -> list[Seat]:
-        """Reserve seats for a request, beside those held already. `keep` lets go of the others."""
+    def choose(self, request: DevicesArgument) -> list[DeviceBinding]:
+        """Reserve devices for a request, beside those held already. `keep` lets go of the others."""
         if not self._on_cluster:
             return selection.resolve(request)
         from workers.cluster import fleet, reservation
@@ -38,39 +38,39 @@ class Roster:
         while True:
             hosts = fleet.discover(self._tasks, oclgrind=selection.wants_oclgrind(request))
             deadline = deadline or time.monotonic() + _RETRY_SECONDS
-            seats = None
+            bindings = None
             try:
-                seats = selection.resolve(request, hosts)
-                self._holdings += reservation.reserve(seats)
-                return seats
+                bindings = selection.resolve(request, hosts)
+                self._holdings += reservation.reserve(bindings)
+                return bindings
             except UnavailableError as error:
                 may_pass = isinstance(error, reservation.Contested) or any(x.taken for x in hosts)
                 if not may_pass or time.monotonic() > deadline:
-                    stock = map(selection.stock, hosts if seats else ())
+                    stock = map(selection.stock, hosts if bindings else ())
                     raise UnavailableError(" ".join([str(error), *stock])) from None
             time.sleep(random.SystemRandom().uniform(0.1, 0.4))
 
-    def keep(self, seats: list[Seat]) -> None:
-        self.seats = seats
+    def keep(self, bindings: list[DeviceBinding]) -> None:
+        self.bindings = bindings
         if self._on_cluster:
             from workers.cluster import reservation
 
-            before, self._holdings = self._holdings, reservation.reserve(seats)
+            before, self._holdings = self._holdings, reservation.reserve(bindings)
             reservation.release(before)
 
     def drop_lost_hosts(self, dead: Mapping[str, str]) -> list[str]:
-        """Give up the seats on hosts that are gone, and name them. `dead` is by device name."""
+        """Give up the devices on hosts that are gone, and name them. `dead` is by device name."""
         if not self._on_cluster:
             return []
         from workers.cluster import fleet
 
-        silent = {x.node for x in self.seats if dead.get(str(x.device.name)) == watch.SILENT}
-        there = fleet.answering({seat.node for seat in self.seats}, silent)
-        gone = [x for x in self.seats if x.node not in there]
+        silent = {x.node for x in self.bindings if dead.get(str(x.device.name)) == watch.SILENT}
+        there = fleet.answering({binding.node for binding in self.bindings}, silent)
+        gone = [x for x in self.bindings if x.node not in there]
         if gone:
             # With no survivor, the request may still be met by the other hosts.
-            self.keep([x for x in self.seats if x.node in there] or self.choose(self.request))
-        return [f"{seat.device.name} on {seat.device.host}" for seat in gone]
+            self.keep([x for x in self.bindings if x.node in there] or self.choose(self.request))
+        return [f"{binding.device.name} on {binding.device.host}" for binding in gone]
 
     def close(self) -> None:
         self.closed = True

@@ -21,7 +21,7 @@ from workers.driver.loader import Loader
 from workers.driver.overlap import Overlapper
 from workers.driver.unawaited import Unawaited
 from workers.driver.variables import Initial, Variables
-from workers.driver.worker_group import Crew
+from workers.driver.worker_group import WorkerGroup
 from workers.transport.base import (
     ABSENT,
     CANCEL,
@@ -37,7 +37,7 @@ from workers.transport.base import (
 
 
 class Runner:
-    crew: Crew
+    worker_group: WorkerGroup
     loader: Loader
     unawaited: Unawaited
     _transport: DriverTransport
@@ -48,28 +48,28 @@ class Runner:
 
     def __init__(
         self,
-        crew: Crew,
+        worker_group: WorkerGroup,
         transport: DriverTransport,
         initial: Initial,
         timeout: float | None = None,
     ) -> None:
         self._timeout = timeout
-        self.variables = Variables(crew, initial, self.drain)
+        self.variables = Variables(worker_group, initial, self.drain)
         self._overlapper = Overlapper(self)
         self.runs = 0
         # The latest run that every worker finished, and the latest that one did not.
         self.last_finished = self._last_undone = 0
-        self._adopt(crew, transport)
+        self._adopt(worker_group, transport)
 
     @property
     def has_steps_in_progress(self) -> bool:
         return not self._overlapper.is_settled
 
-    def reseat(self, crew: Crew, transport: DriverTransport) -> None:
+    def rebind(self, worker_group: WorkerGroup, transport: DriverTransport) -> None:
         """Go on with other workers, once every variable has left the last."""
         self._transport.close()
-        self.variables.reseat(crew)
-        self._adopt(crew, transport)
+        self.variables.rebind(worker_group)
+        self._adopt(worker_group, transport)
 
     def conclude(self, fetched: Cargo | None) -> list[np.ndarray] | None:
         """End the run in doubt: with the fetches of a worker that committed it, or else undone."""
@@ -118,17 +118,17 @@ class Runner:
             # Of the workers that may be dropped, only those that finished have times.
             self.unawaited.listen(until=lambda: len(self._finished(quorum)) >= quorum.needed)
             devices -= set(quorum.workers) - self._finished(quorum)
-        return self.crew.call("times", dict.fromkeys(sorted(devices), ()))
+        return self.worker_group.call("times", dict.fromkeys(sorted(devices), ()))
 
     def peak_bytes(self) -> list[int]:
         """The most that each device has held for this Session, transport aside."""
-        return self.crew.call_all("peak_bytes")
+        return self.worker_group.call_all("peak_bytes")
 
     def settle(self) -> None:
         """Wait until no worker is still in an abandoned run or call."""
-        if self.crew.fault:
-            raise UnavailableError(self.crew.fault)
-        self.crew.settle()
+        if self.worker_group.fault:
+            raise UnavailableError(self.worker_group.fault)
+        self.worker_group.settle()
         if self.in_doubt is not None:
             self._cancel()
             self._await_reports(None)
@@ -141,7 +141,7 @@ class Runner:
             self.unawaited.recall()
 
     def close(self) -> None:
-        self.crew.close()
+        self.worker_group.close()
         self.loader.forget()
         self.variables.forget()
         self._overlapper = Overlapper(self)
@@ -184,14 +184,14 @@ class Runner:
         self.unawaited.add(worker, self.runs)
 
     def error_of(self, device: int) -> BaseException:
-        error: BaseException = self.crew.call("error", {device: ()})[device]
+        error: BaseException = self.worker_group.call("error", {device: ()})[device]
         return error
 
-    def _adopt(self, crew: Crew, transport: DriverTransport) -> None:
-        crew.timeout = self._timeout
-        self.crew, self._transport = crew, transport
-        self.loader = Loader(crew, transport, self.variables, self.drain)
-        self.unawaited = Unawaited(crew, transport)
+    def _adopt(self, worker_group: WorkerGroup, transport: DriverTransport) -> None:
+        worker_group.timeout = self._timeout
+        self.worker_group, self._transport = worker_group, transport
+        self.loader = Loader(worker_group, transport, self.variables, self.drain)
+        self.unawaited = Unawaited(worker_group, transport)
         self._last, self.in_doubt, self._unreported = None, None, set()
 
     def _attempt(
@@ -221,18 +221,20 @@ class Runner:
         """With no `loaded`, the run was abandoned, and how it ended is of no interest."""
         unreported, stopped = self._unreported, False
         began = now = monotonic()
-        pause = began + self.crew.next_tick()
+        pause = began + self.worker_group.next_tick()
         while unreported:
             for kind, run, source, pledged, cargo in self._transport.receive(pause - now):
                 if kind == GONE:
-                    raise self.crew.died(source)
+                    raise self.worker_group.died(source)
                 if run != self.runs or source not in unreported:
                     self.unawaited.hear(source, run, kind)
                     continue
                 if kind == FAILED and pledged:
                     # Its variables may be half updated, so it is as good as dead.
                     error = self.error_of(source)
-                    raise self.crew.died(source, f"failed while updating variables ({error!r})")
+                    raise self.worker_group.died(
+                        source, f"failed while updating variables ({error!r})"
+                    )
                 if kind != DONE:
                     self._last_undone = run
                 unreported.discard(source)
@@ -247,7 +249,7 @@ class Runner:
             if unreported and (now := monotonic()) >= pause:
                 what = "The run" if loaded else "An earlier run that was cancelled"
                 edges = self.in_doubt.edges if self.in_doubt else ()
-                step = self.crew.review(what, now - began, unreported, edges)
+                step = self.worker_group.review(what, now - began, unreported, edges)
                 pause = (now := monotonic()) + step
         if stopped and loaded and (quorum := loaded.schedule.quorum):
             # A worker's error stopped the servers, whose reports may have come before its own.
@@ -256,7 +258,9 @@ class Runner:
             if failed := self._finished(quorum, FAILED):
                 raise self.error_of(min(failed))
         if stopped:
-            raise self.crew.disband("A worker left the run, having lost touch with the others.")
+            raise self.worker_group.disband(
+                "A worker left the run, having lost touch with the others."
+            )
         if self._last_undone != self.runs:
             self.last_finished = self.runs
         self.in_doubt = None

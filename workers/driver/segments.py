@@ -20,9 +20,9 @@ from dataflow.lowering.segment import Segment
 from dataflow.lowering.segment_cache import Run
 from dataflow.primitives.flow import Call
 from placement.plan import Plan
-from workers.driver.device_set import Seating
+from workers.driver.device_set import DeviceSet
 from workers.driver.launch import LocalHandle
-from workers.driver.worker_group import Crew
+from workers.driver.worker_group import WorkerGroup
 
 T = TypeVar("T")
 
@@ -35,12 +35,12 @@ RunPlan = Callable[[Plan, Segment, Sequence[np.ndarray]], Sequence[np.ndarray]]
 
 
 class Segments:
-    """A Session's `course.Executor`."""
+    """A Session's `flattened.Executor`."""
 
     _run_plan: RunPlan
 
-    def __init__(self, seating: Seating) -> None:
-        self._seating, self._runner = seating, seating.runner
+    def __init__(self, device_set: DeviceSet) -> None:
+        self._device_set, self._runner = device_set, device_set.runner
         # Each hidden variable, with the number of the run that wrote it last. The oldest is first.
         self._hidden: dict[Held, int] = {}
         self._runs = 0
@@ -69,7 +69,7 @@ class Segments:
                 self._hidden.pop(held, None)
                 self._hidden[held] = self._runs
         loader, before = self._runner.loader, monotonic()
-        plan = self._seating.plans.of(segment)
+        plan = self._device_set.plans.of(segment)
         planning, loading = monotonic() - before, loader.seconds
         fetches = self._run_plan(plan, segment, feeds)
         self._began += planning + loader.seconds - loading
@@ -83,10 +83,10 @@ class Segments:
             return call.function(*operands)
         if not names_a_host(op._origin) and self._shares_state(op, call):
             return self._call_here(op, partial(call.function, *operands))
-        crew, device = self._runner.crew, self._seating.plans.device_for(op)
-        key = crew.session, device, op.name
-        shipped = None if key in self._shipped else _shipped(op, crew, device)
-        results: list[np.ndarray] = crew.call_aside(
+        worker_group, device = self._runner.worker_group, self._device_set.plans.device_for(op)
+        key = worker_group.session, device, op.name
+        shipped = None if key in self._shipped else _shipped(op, worker_group, device)
+        results: list[np.ndarray] = worker_group.call_aside(
             device,
             "call_function",
             (op.name, shipped, operands),
@@ -104,7 +104,7 @@ class Segments:
 
     def _call_here(self, op: Operation, call: Callable[[], T]) -> T:
         """Under a timeout it gets a thread, which the run can abandon."""
-        if (timeout := self._runner.crew.timeout) is None:
+        if (timeout := self._runner.worker_group.timeout) is None:
             return call()
         outcome: Future[T] = Future()
 
@@ -121,12 +121,12 @@ class Segments:
         return outcome.result()
 
     def _check(self, state: str) -> None:
-        crew = self._runner.crew
-        if crew.fault:
-            raise UnavailableError(crew.fault)
-        if crew.timeout is not None and monotonic() - self._began > crew.timeout:
+        worker_group = self._runner.worker_group
+        if worker_group.fault:
+            raise UnavailableError(worker_group.fault)
+        if worker_group.timeout is not None and monotonic() - self._began > worker_group.timeout:
             raise DeadlineExceededError(
-                f"The run had not ended after the timeout of {crew.timeout:g} s: {state}."
+                f"The run had not ended after the timeout of {worker_group.timeout:g} s: {state}."
             )
 
     def _drop_idle(self) -> None:
@@ -142,9 +142,9 @@ class Segments:
                 del self._hidden[held]
 
 
-def _shipped(op: Operation, crew: Crew, device: int) -> Any:
+def _shipped(op: Operation, worker_group: WorkerGroup, device: int) -> Any:
     assert isinstance(op._primitive, Call)
-    if isinstance(crew.handles[device], LocalHandle):
+    if isinstance(worker_group.handles[device], LocalHandle):
         return op._primitive.function
     try:
         return cloudpickle.dumps(op._primitive.function)

@@ -19,7 +19,7 @@ class ClosedSessionError(UnavailableError, RuntimeError):
     """Users catch it as either of its bases."""
 
 
-class Turns:
+class SessionLock:
     def __init__(self) -> None:
         # Re-entrant, so that a call from inside a turn gets an error and not a deadlock.
         self._lock = threading.RLock()

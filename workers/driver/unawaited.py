@@ -10,7 +10,7 @@ from time import monotonic
 
 from placement.schedule.schedule import Quorum
 from workers.driver.watch import TICK_SECONDS
-from workers.driver.worker_group import Crew
+from workers.driver.worker_group import WorkerGroup
 from workers.transport.base import ASK, CANCEL, GONE, NO_CARGO, Transport
 
 # A worker with this many orders unanswered is sent no more, which bounds what is queued for it.
@@ -18,8 +18,8 @@ _MOST_ORDERS = 3
 
 
 class Unawaited:
-    def __init__(self, crew: Crew, transport: Transport) -> None:
-        self._crew, self._transport = crew, transport
+    def __init__(self, worker_group: WorkerGroup, transport: Transport) -> None:
+        self._worker_group, self._transport = worker_group, transport
         self._next_reminder = 0.0
         # For each such worker, the runs that it was ordered to make and has not reported.
         self.orders: dict[int, list[int]] = {}
@@ -48,17 +48,17 @@ class Unawaited:
     def listen(self, until: Callable[[], object] | None = None) -> None:
         """Between runs, take these workers' reports: those that have come, or more."""
         began = now = monotonic()
-        pause = began + self._crew.next_tick()
+        pause = began + self._worker_group.next_tick()
         while self.orders and not (until and until()):
             for kind, run, source, _, _ in self._transport.receive(pause - now if until else 0):
                 if kind == GONE:
-                    raise self._crew.died(source)
+                    raise self._worker_group.died(source)
                 self.hear(source, run, kind)
             if until is None:
                 return
             if (now := monotonic()) >= pause and not until():
                 self._remind(self.orders)
-                step = self._crew.review("An earlier step", now - began, self.orders)
+                step = self._worker_group.review("An earlier step", now - began, self.orders)
                 pause = (now := monotonic()) + step
 
     def recall(self) -> None:
@@ -78,7 +78,7 @@ class Unawaited:
         if (absent := behind()) and monotonic() >= self._next_reminder:
             # No wait is long now, so nothing else would notice that one has died or stopped.
             self._remind(absent)
-            self._crew.look()
+            self._worker_group.look()
         return absent
 
     def _remind(self, workers: Iterable[int]) -> None:

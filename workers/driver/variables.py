@@ -17,7 +17,7 @@ import numpy as np
 from dataflow.core.shapes import TensorType
 from dataflow.errors import ResourceExhaustedError, UnavailableError
 from placement.schedule.schedule import Copy, Home, Schedule
-from workers.driver.worker_group import Crew, listed
+from workers.driver.worker_group import WorkerGroup, listed
 from workers.runtime.memory import Key, key_of
 from workers.support.headroom import TO_SEND, require_headroom
 from workers.support.interrupts import uninterrupted
@@ -27,7 +27,9 @@ Initial: TypeAlias = Callable[[str, Callable[[str], np.ndarray]], np.ndarray]
 
 
 class Variables:
-    def __init__(self, crew: Crew, initial: Initial, drain: Callable[[], None]) -> None:
+    def __init__(
+        self, worker_group: WorkerGroup, initial: Initial, drain: Callable[[], None]
+    ) -> None:
         """`drain` ends the steps in progress, before any value is looked at or moved."""
         self._initial, self._drain = initial, drain
         self._places: dict[str, Home | np.ndarray] = {}
@@ -38,15 +40,15 @@ class Variables:
         self._spares: dict[str, np.ndarray] = {}
         # Changes whenever a variable moves, so that a steady run has nothing to check.
         self.version = 0
-        self.reseat(crew)
+        self.rebind(worker_group)
 
-    def reseat(self, crew: Crew) -> None:
-        """Use another Crew from now on. No variable may be on the last."""
+    def rebind(self, worker_group: WorkerGroup) -> None:
+        """Use another WorkerGroup from now on. No variable may be on the last."""
         # What each worker may hold, stale copies included.
-        self._held: list[set[Key]] = [set() for _ in crew.handles]
+        self._held: list[set[Key]] = [set() for _ in worker_group.handles]
         # The copies of each variable that its latest writer keeps up to date.
         self._upheld: dict[str, set[Copy]] = {}
-        self._crew, crew.at_stake = crew, self._only_on
+        self._worker_group, worker_group.at_stake = worker_group, self._only_on
 
     def evacuate(self, trusted: Callable[[str, Sequence[int]], Sequence[int]]) -> list[str]:
         """Bring each variable to the host from the devices that `trusted` picks among its home's.
@@ -57,7 +59,7 @@ class Variables:
         covers = {name: x.cover(trusted(name, x.devices)) for name, x in homes.items()}
         lost = [name for name, cover in covers.items() if not cover]
         values = self._assemble({name: cover for name, cover in covers.items() if cover})
-        self.lost.update(dict.fromkeys(lost, self._crew.fault or ""))
+        self.lost.update(dict.fromkeys(lost, self._worker_group.fault or ""))
         self._record(values | self._spares)
         self._spares = {}
         for name in self.homes():
@@ -151,7 +153,7 @@ class Variables:
                 self._held[device].add(key_of(name, region))
         if parcels:
             require_headroom(spare=TO_SEND)
-        self._crew.call("write_variables", {device: (x,) for device, x in parcels.items()})
+        self._worker_group.call("write_variables", {device: (x,) for device, x in parcels.items()})
         # Pieces that do not make up the variable are only a cache of the value on the host.
         self._record({name: home for name, home in targets.items() if home.cover()})
         if self.keeps_spares:
@@ -186,7 +188,7 @@ class Variables:
         }
 
     def _only_on(self, device: int) -> list[str]:
-        living = set(self._crew.living)
+        living = set(self._worker_group.living)
         others, homes = living - {device}, self._lasting_homes()
         return [name for name, x in homes.items() if x.cover(living) and not x.cover(others)]
 
@@ -235,12 +237,14 @@ class Variables:
         self, asked: Mapping[int, Mapping[Key, TensorType]]
     ) -> dict[int, dict[Key, np.ndarray]]:
         with suppress(ResourceExhaustedError):
-            return self._crew.call("read_variables", {x: (types,) for x, types in asked.items()})
+            return self._worker_group.call(
+                "read_variables", {x: (types,) for x, types in asked.items()}
+            )
         # A worker that has no room to copy them all may have room for each in turn.
         answers: dict[int, dict[Key, np.ndarray]] = {device: {} for device in asked}
         for device, types in asked.items():
             for key, type in types.items():
-                one = self._crew.call("read_variables", {device: ({key: type},)})
+                one = self._worker_group.call("read_variables", {device: ({key: type},)})
                 answers[device] |= one[device]
         return answers
 
@@ -251,7 +255,7 @@ class Variables:
                 current[device].add(key_of(name, region))
         stale = {x: keys for x, held in enumerate(self._held) if (keys := held - current[x])}
         self.version += bool(stale)
-        self._crew.call("discard_variables", {device: (x,) for device, x in stale.items()})
+        self._worker_group.call("discard_variables", {device: (x,) for device, x in stale.items()})
         for device, keys in stale.items():
             self._held[device] -= keys
 

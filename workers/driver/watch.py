@@ -129,7 +129,7 @@ class Watch:
             self._inspections[device] = self._handles[device].is_stopped(pid)
             if inspection is None:
                 return None
-            # A steward's death says nothing of the worker, whose own calls would fail.
+            # A host daemon's death says nothing of the worker, whose own calls would fail.
             doubt = STOPPED if not inspection.exception() and inspection.result() else ""
         self._doubts[device] = self._doubts[device] + 1 if doubt else 0
         return doubt if self._doubts[device] * TICK_SECONDS >= self.patience else None

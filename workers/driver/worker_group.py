@@ -1,6 +1,6 @@
 """A Session's workers as the driver sees them, wherever they run: the calls between steps.
 
-A Crew that has lost a worker or a connection runs nothing more. `recovery` takes what its
+A WorkerGroup that has lost a worker or a connection runs nothing more. `recovery` takes what its
 survivors hold to a new one.
 """
 
@@ -54,7 +54,7 @@ class Handle(Protocol):
         """The Session has finished with it. One that is not healthy is never used again."""
 
 
-class Crew:
+class WorkerGroup:
     def __init__(self, handles: Sequence[Handle], names: Sequence[str]) -> None:
         self.session = next(_session_numbers)
         self.handles, self.names = tuple(handles), tuple(names)
@@ -91,7 +91,7 @@ class Crew:
         self._transport = transport
 
     def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
-        """Call a Tenant's method on several devices at once, each with its own arguments."""
+        """Call a WorkerSession's method on several devices at once, each with its own arguments."""
         self.settle()
         with uninterrupted():
             for device, each in arguments.items():

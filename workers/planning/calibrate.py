@@ -1,7 +1,7 @@
 """A Session's topology with measured rates, which are taken on each machine and kept a while.
 
-Devices are measured by device and driver, and links by transport. The measuring is done by a crew
-of its own on the same workers, so it leaves nothing in the Session and ignores its memory limits.
+Devices are measured by device and driver, and links by transport. A second worker group, on the
+same workers, measures them, so it leaves nothing in the Session and ignores its memory limits.
 """
 
 from __future__ import annotations
@@ -24,13 +24,13 @@ from dataflow import __version__
 from dataflow.support import switches
 from placement.topology import Rates, Topology
 from workers.backends.cache import cache_folder
-from workers.devices.selection import Seat
-from workers.driver.worker_group import Crew
+from workers.devices.selection import DeviceBinding
+from workers.driver.worker_group import WorkerGroup
 from workers.planning import probes
 from workers.transport.base import DriverTransport
 
 T = TypeVar("T")
-Launcher: TypeAlias = Callable[[Sequence[Seat]], tuple[Crew, DriverTransport]]
+Launcher: TypeAlias = Callable[[Sequence[DeviceBinding]], tuple[WorkerGroup, DriverTransport]]
 
 _FORMAT = 1
 # Figures from a busy machine serve only the programs that start while it may still be busy.
@@ -38,8 +38,8 @@ _KEPT_SECONDS, _KEPT_IF_BUSY_SECONDS = 30 * 24 * 3600, 3600
 # Long enough to span several of the scheduler's time slices.
 _TRIAL_SECONDS = 0.03
 _IDLE_SHARE = 0.8
-# A middling card, and a simulator of one.
-_CARD = Rates(4e12, 2e12, 1e12, 200e9, launch_seconds=10e-6, drain_seconds=20e-6)
+# A middling GPU, and a simulator of one.
+_GPU = Rates(4e12, 2e12, 1e12, 200e9, launch_seconds=10e-6, drain_seconds=20e-6)
 _OCLGRIND = Rates().times(1e-4)
 
 # What this process has read or measured, which serves where the folder cannot be written.
@@ -54,40 +54,44 @@ class _Record(Generic[T]):
     busy: bool = False
 
 
-def nominal(seats: Sequence[Seat]) -> Topology:
+def nominal(bindings: Sequence[DeviceBinding]) -> Topology:
     """Rates that depend on no measurement, and so are the same at every run."""
-    return Topology(tuple(replace(seat.device, rates=_nominal_rates(seat)) for seat in seats))
+    return Topology(
+        tuple(replace(binding.device, rates=_nominal_rates(binding)) for binding in bindings)
+    )
 
 
-def _nominal_rates(seat: Seat) -> Rates:
-    if seat.hardware.driver == "oclgrind":
+def _nominal_rates(binding: DeviceBinding) -> Rates:
+    if binding.hardware.driver == "oclgrind":
         return _OCLGRIND
-    if not seat.cores:
-        return _CARD
+    if not binding.cores:
+        return _GPU
     one = Rates()
-    cores = one.times(len(seat.cores))
+    cores = one.times(len(binding.cores))
     return replace(cores, launch_seconds=one.launch_seconds)
 
 
 def calibrated(
-    seats: Sequence[Seat], launch: Launcher, transport: str, *, wired: bool = True
+    bindings: Sequence[DeviceBinding], launch: Launcher, transport: str, *, wired: bool = True
 ) -> Topology:
-    """`transport` names the one that `launch` connects its crew by. Unless `wired`, only the
+    """`transport` names the one that `launch` connects its workers by. Unless `wired`, only the
     devices are measured.
     """
-    topology = nominal(seats)
-    if not switches.enabled("calibration") or any(x.hardware.driver == "oclgrind" for x in seats):
+    topology = nominal(bindings)
+    if not switches.enabled("calibration") or any(
+        x.hardware.driver == "oclgrind" for x in bindings
+    ):
         return topology
     with ExitStack() as cleanup:
-        surveyor = _Surveyor(seats, launch, transport, cleanup)
+        surveyor = _Surveyor(bindings, launch, transport, cleanup)
         try:
-            rated = (replace(x.device, rates=surveyor.rates(d)) for d, x in enumerate(seats))
+            rated = (replace(x.device, rates=surveyor.rates(d)) for d, x in enumerate(bindings))
             topology = Topology(tuple(rated))
             if not wired:
                 return replace(topology, basis="calibrated")
             wiring = surveyor.wiring(topology)
         except _NotTypical:
-            return nominal(seats)
+            return nominal(bindings)
     devices = topology.devices
     return Topology(devices, wiring.link, {}, wiring.driver, wiring.contention, basis="calibrated")
 
@@ -98,23 +102,23 @@ class _NotTypical(Exception):
 
 @dataclass
 class _Surveyor:
-    seats: Sequence[Seat]
+    bindings: Sequence[DeviceBinding]
     launch: Launcher
     transport: str
     cleanup: ExitStack
 
     def rates(self, device: int) -> Rates:
-        seat = self.seats[device]
-        hardware = seat.hardware
+        binding = self.bindings[device]
+        hardware = binding.hardware
         facts = hardware.kind, hardware.driver, hardware.version, hardware.model, hardware.identity
-        subject = f"{' '.join(facts)}, {len(seat.cores)} cores"
-        return _kept(subject, Rates, lambda: probes.rates(self._bench, device, not seat.cores))
+        subject = f"{' '.join(facts)}, {len(binding.cores)} cores"
+        return _kept(subject, Rates, lambda: probes.rates(self._bench, device, not binding.cores))
 
     def wiring(self, topology: Topology) -> probes.Wiring:
-        pair = self.seats[:2]
-        processors = [x for seat in pair for x in seat.device.processors]
+        pair = self.bindings[:2]
+        processors = [x for binding in pair for x in binding.device.processors]
         crowded = len(set(processors)) < len(processors)
-        ends = " and ".join(f"{seat.device.kind} {seat.device.driver}" for seat in pair)
+        ends = " and ".join(f"{binding.device.kind} {binding.device.driver}" for binding in pair)
         subject = f"transport {self.transport}, {ends}{' on one processor' * crowded}"
         return _kept(subject, probes.Wiring, lambda: probes.wiring(self._bench, topology))
 
@@ -122,8 +126,10 @@ class _Surveyor:
     def _bench(self) -> probes.Bench:
         if os.environ.get("DATAFLOW_DISABLE") or os.environ.get("DATAFLOW_SCHEDULE"):
             raise _NotTypical
-        seats = [replace(x, device=replace(x.device, memory=x.hardware.memory)) for x in self.seats]
-        bench = probes.Bench(*self.launch(seats), nominal(seats))
+        bindings = [
+            replace(x, device=replace(x.device, memory=x.hardware.memory)) for x in self.bindings
+        ]
+        bench = probes.Bench(*self.launch(bindings), nominal(bindings))
         self.cleanup.callback(bench.close)
         return bench
 

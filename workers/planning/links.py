@@ -17,7 +17,7 @@ import dataflow as df
 from dataflow.support import switches
 from placement.cost.simulate import simulate
 from placement.topology import DRIVER, Link, Topology
-from workers.devices.selection import Seat
+from workers.devices.selection import DeviceBinding
 from workers.planning import calibrate
 from workers.planning.probes import Bench
 
@@ -30,38 +30,44 @@ _LEAST_SECONDS = 1e-6
 _measured: dict[tuple[str, str], Link] = {}
 
 
-def nominal(seats: Sequence[Seat]) -> Topology:
-    return linked(calibrate.nominal(seats), {_task(x): _NOMINAL for x in seats if _task(x)})
+def nominal(bindings: Sequence[DeviceBinding]) -> Topology:
+    return linked(calibrate.nominal(bindings), {_task(x): _NOMINAL for x in bindings if _task(x)})
 
 
-def calibrated(seats: Sequence[Seat], launch: calibrate.Launcher, transport: str) -> Topology:
-    near, far = [x for x in seats if not _task(x)], [x for x in seats if _task(x)]
+def calibrated(
+    bindings: Sequence[DeviceBinding], launch: calibrate.Launcher, transport: str
+) -> Topology:
+    near, far = [x for x in bindings if not _task(x)], [x for x in bindings if _task(x)]
     if not far:
-        return calibrate.calibrated(seats, launch, transport)
+        return calibrate.calibrated(bindings, launch, transport)
     if not switches.enabled("calibration"):
-        return nominal(seats)
+        return nominal(bindings)
     distant = calibrate.calibrated(far, launch, transport, wired=False)
     local = calibrate.calibrated(near, launch, transport) if near else replace(distant, devices=())
     devices = {device.name: device for device in local.devices + distant.devices}
-    topology = replace(local, devices=tuple(devices[seat.device.name] for seat in seats))
-    firsts = {seat.node: seat for seat in reversed(far)}
-    if unknown := [seat for node, seat in firsts.items() if (node, transport) not in _measured]:
-        own = replace(topology, devices=tuple(devices[seat.device.name] for seat in unknown))
-        for seat, link in zip(unknown, _measure(unknown, own, launch), strict=True):
-            _measured[seat.node, transport] = link
+    topology = replace(local, devices=tuple(devices[binding.device.name] for binding in bindings))
+    firsts = {binding.node: binding for binding in reversed(far)}
+    if unknown := [
+        binding for node, binding in firsts.items() if (node, transport) not in _measured
+    ]:
+        own = replace(topology, devices=tuple(devices[binding.device.name] for binding in unknown))
+        for binding, link in zip(unknown, _measure(unknown, own, launch), strict=True):
+            _measured[binding.node, transport] = link
     return linked(topology, {_task(x): _measured[x.node, transport] for x in far})
 
 
-def _task(seat: Seat) -> int:
+def _task(binding: DeviceBinding) -> int:
     """The driver's host is task 0."""
-    return seat.device.name.task or 0
+    return binding.device.name.task or 0
 
 
-def _measure(seats: Sequence[Seat], topology: Topology, launch: calibrate.Launcher) -> list[Link]:
+def _measure(
+    bindings: Sequence[DeviceBinding], topology: Topology, launch: calibrate.Launcher
+) -> list[Link]:
     # The probes are not the Session's, so its memory limits do not bind them.
-    seats = [replace(x, device=replace(x.device, memory=x.hardware.memory)) for x in seats]
-    with closing(Bench(*launch(seats), calibrate.nominal(seats))) as bench:
-        return [_link_to(device, bench, topology) for device in range(len(seats))]
+    bindings = [replace(x, device=replace(x.device, memory=x.hardware.memory)) for x in bindings]
+    with closing(Bench(*launch(bindings), calibrate.nominal(bindings))) as bench:
+        return [_link_to(device, bench, topology) for device in range(len(bindings))]
 
 
 def _link_to(device: int, bench: Bench, topology: Topology) -> Link:

@@ -40,7 +40,7 @@ def outline(run: Run, plans: Plans) -> tuple[Plan, list[tuple[Segment, Plan]]]:
     times = survey.times
     # Earlier runs may have gone where made-up values do not lead.
     covered = {name for segment in times for name in segment.lowered.ops}
-    for segment in run.course.segments() if survey.is_guess else ():
+    for segment in run.flattened.segments() if survey.is_guess else ():
         if not covered.issuperset(segment.lowered.ops):
             covered.update(segment.lowered.ops)
             times[segment] += 0
@@ -49,7 +49,7 @@ def outline(run: Run, plans: Plans) -> tuple[Plan, list[tuple[Segment, Plan]]]:
     parts = tuple(Part(plan, times[segment]) for segment, plan in found)
     others: dict[str, tuple[Origin, int | None, str]] = {}
     in_driver = {name for segment in times for name in segment.in_driver}
-    for step in run.course.code.instructions:
+    for step in run.flattened.code.instructions:
         if isinstance(step, Invoke):
             call, is_free = step.op._primitive, not names_a_host(step.op._origin)
             assert isinstance(call, Call)
@@ -77,7 +77,7 @@ class _Survey:
     def __init__(self, run: Run) -> None:
         self.times: Counter[Segment] = Counter()
         self.is_guess = False
-        self._steps = run.course.code.instructions
+        self._steps = run.flattened.code.instructions
         self._visits: Counter[int] = Counter()
         self._untried: list[tuple[Run, int, dict[Register, Any]]] = []
         self._follow(run, counted=True)

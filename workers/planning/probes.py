@@ -27,7 +27,7 @@ from placement.schedule.schedule import Schedule
 from placement.topology import DriverCosts, Link, Rates, Topology
 from workers.driver.initialiser import Initialiser
 from workers.driver.runner import Runner
-from workers.driver.worker_group import Crew
+from workers.driver.worker_group import WorkerGroup
 from workers.transport.base import DriverTransport
 
 _ROUNDS = 9
@@ -63,9 +63,11 @@ class _Probe:
 
 
 class Bench:
-    def __init__(self, crew: Crew, transport: DriverTransport, topology: Topology) -> None:
+    def __init__(
+        self, worker_group: WorkerGroup, transport: DriverTransport, topology: Topology
+    ) -> None:
         self.graph, self.topology = df.Graph(), topology
-        self._runner = Runner(crew, transport, Initialiser(self.graph).first)
+        self._runner = Runner(worker_group, transport, Initialiser(self.graph).first)
 
     def on(self, device: int) -> AbstractContextManager[None]:
         return self.graph.device(self.topology.name_of(device))
@@ -98,7 +100,7 @@ class Bench:
         return min(self._timed(probe) for _ in range(3))
 
     def close(self) -> None:
-        self._runner.crew.close()
+        self._runner.worker_group.close()
         self._runner.close()
 
     def _median(self, probe: _Probe) -> float:
@@ -164,8 +166,8 @@ def _pilot(bench: Bench, device: int, most: float) -> tuple[float, float]:
             scale = larger
 
 
-def rates(bench: Bench, device: int, is_card: bool) -> Rates:
-    scale, latency = _pilot(bench, device, _SCALES[-1] if is_card else 1)
+def rates(bench: Bench, device: int, is_gpu: bool) -> Rates:
+    scale, latency = _pilot(bench, device, _SCALES[-1] if is_gpu else 1)
     launches = min(max(int(_PROBE_SECONDS / latency), 8), 4 * _REPEATS)
     # All the work shrinks as a product's does. It grows as a GPU needs, to be kept busy.
     down, up = min(scale, 1), max(scale, 1)

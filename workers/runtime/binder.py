@@ -38,7 +38,7 @@ Action: TypeAlias = Callable[[], object]
 # A run looks for a cancellation whenever its kernels have touched this many bytes: some
 # milliseconds of work, against the microseconds that it costs to drain the queue and look.
 _HOST_BYTES_PER_CHECK = 64 << 20
-_CARD_BYTES_PER_CHECK = 4 << 30
+_GPU_BYTES_PER_CHECK = 4 << 30
 # A worker that may be dropped expects to be, and is wanted for the next run: it looks more often.
 _LAGGARDS_CHECKS = 16
 # Updates that need less than this fit in the headroom that allocation leaves.
@@ -121,7 +121,7 @@ class Binder:
         )
 
     def _launch(self, step: Launch, launch: Action) -> Iterator[Action]:
-        allowed = _HOST_BYTES_PER_CHECK if self._backend.uses_host_memory else _CARD_BYTES_PER_CHECK
+        allowed = _HOST_BYTES_PER_CHECK if self._backend.uses_host_memory else _GPU_BYTES_PER_CHECK
         if self._unchecked_bytes * (_LAGGARDS_CHECKS if self._assignment.may_lag else 1) >= allowed:
             self._unchecked_bytes = 0
             yield from self._drain()

@@ -11,7 +11,7 @@ from typing import Any
 
 from dataflow.errors import UnavailableError
 from workers.backends.base import Backend, DeviceLostError
-from workers.runtime.worker_session import Tenant
+from workers.runtime.worker_session import WorkerSession
 from workers.transport.base import Ticket
 
 FORWARDED_VARIABLES = (
@@ -39,22 +39,24 @@ class Worker:
     def __init__(self, make_backend: Callable[[Settings], Backend]) -> None:
         self._make_backend = make_backend
         self._backends: dict[Settings, Backend] = {}
-        self._tenants: dict[int, Tenant] = {}
+        self._worker_sessions: dict[int, WorkerSession] = {}
         # Held to use a backend, and never while waiting for another worker.
         self._device_lock = threading.Lock()
 
     def call(self, session: int, method: str, *arguments: Any) -> Any:
-        """`open`, `close`, or a method of the Session's Tenant."""
+        """`open`, `close`, or a method of the Session's WorkerSession."""
         if method == "open":
             return self._open(session, *arguments)
         if method == "close":
-            is_freed = session not in self._tenants or self._tenants.pop(session).close(*arguments)
+            is_freed = session not in self._worker_sessions or self._worker_sessions.pop(
+                session
+            ).close(*arguments)
             return is_freed and not self._has_lost_device()
-        if (tenant := self._tenants.get(session)) is None:
+        if (worker_session := self._worker_sessions.get(session)) is None:
             raise UnavailableError("The Session is closed.")
         if method != "call_function":
-            tenant.require_device()
-        return getattr(tenant, method)(*arguments)
+            worker_session.require_device()
+        return getattr(worker_session, method)(*arguments)
 
     def _open(self, session: int, name: str, limit: int, settings: Settings, ticket: Ticket) -> int:
         if self._has_lost_device():
@@ -63,7 +65,7 @@ class Worker:
             with self._device_lock:
                 self._adopt(settings)
                 self._backends[settings] = self._make_backend(settings)
-        self._tenants[session] = Tenant(
+        self._worker_sessions[session] = WorkerSession(
             name,
             self._backends[settings],
             limit,

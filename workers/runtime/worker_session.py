@@ -40,7 +40,7 @@ class Status:
     severed: tuple[int, ...]  # the parties to which its connection has broken
 
 
-class Tenant:
+class WorkerSession:
     def __init__(
         self,
         name: str,

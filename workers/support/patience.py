@@ -9,7 +9,7 @@ from dataflow.errors import BadValueError
 
 
 def patience() -> float:
-    """The seconds for which a process may stay stopped, or a host or a card silent."""
+    """The seconds for which a process may stay stopped, or a host or a GPU silent."""
     text = os.environ.get("DATAFLOW_PATIENCE", "").strip() or "20"
     try:
         if 0 < float(text) < math.inf:

@@ -39,7 +39,7 @@ ASK = 9  # if the run has ended, report it again
 Cargo: TypeAlias = Mapping[int, np.ndarray]
 # Kind, run, source, subject, cargo.
 Message: TypeAlias = tuple[int, int, int, int, Cargo]
-# `Crew.call`, for a transport that takes several rounds to connect.
+# `WorkerGroup.call`, for a transport that takes several rounds to connect.
 Call: TypeAlias = Callable[[str, Mapping[int, tuple[Any, ...]]], dict[int, Any]]
 
 NO_CARGO: Cargo = {}

@@ -22,7 +22,7 @@ from dataflow.support import nest
 from dataflow.train import get_global_step
 
 if TYPE_CHECKING:
-    from dataflow.models.fitting.loop import Course
+    from dataflow.models.fitting.loop import FitSettings
     from dataflow.models.model import Model
 
 _MODEL, _LOSS, _STEP = "the model's layers", "the loss", "the optimiser's settings or frozen layers"
@@ -50,9 +50,11 @@ class Job(Struct):
         return [x for x in found if x != _STEP] or found
 
 
-def described(model: Model, course: Course, trace: Trace) -> tuple[dict[str, str], dict[str, str]]:
+def described(
+    model: Model, settings: FitSettings, trace: Trace
+) -> tuple[dict[str, str], dict[str, str]]:
     """The facts and the settings of a `fit` whose first step is `trace`."""
-    compiled, data, built = model._model_state.compiled, course.data, trace.result[-1]
+    compiled, data, built = model._model_state.compiled, settings.data, trace.result[-1]
     others = others_used(model, [trace])
     names = {x.op.name: name for name, x in (own_variables(model) | others).items()}
     bare = {name: path.partition("=")[0] for name, path in names.items()}
@@ -63,19 +65,19 @@ def described(model: Model, course: Course, trace: Trace) -> tuple[dict[str, str
         _MODEL: digest(outputs, fed, bare),
         _LOSS: digest([built.loss.op], known, bare),
         "the optimiser": type(compiled.optimizer).__name__,
-        "`class_weight`": str(sorted(course.class_weight.items())),
+        "`class_weight`": str(sorted(settings.class_weight.items())),
     }
-    settings = {
+    adjustable = {
         _STEP: digest([built.step], known, names),
         "the metrics": str([re.sub(r"_\d+(?=_)", "", name) for name in compiled.result_names]),
         "the batch size or number of batches": str(getattr(data, "size", data.length)),
-        "`steps_per_epoch`": str(course.steps_per_epoch),
+        "`steps_per_epoch`": str(settings.steps_per_epoch),
     }
     if isinstance(data, Arrays):
-        settings["`shuffle`"] = str(bool(data.shuffle))
-    if course.seed is not None:
-        settings["the seed"] = str(course.seed)
-    return facts, settings
+        adjustable["`shuffle`"] = str(bool(data.shuffle))
+    if settings.seed is not None:
+        adjustable["the seed"] = str(settings.seed)
+    return facts, adjustable
 
 
 def release() -> str:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Course:
+class FitSettings:
     """What one `fit` was asked to do."""
 
     data: Source
@@ -46,17 +46,17 @@ class Fit:
     def __init__(
         self,
         model: Model,
-        course: Course,
+        settings: FitSettings,
         position: Position,
         callbacks: Sequence[Callback],
         display: Display,
     ) -> None:
-        self._model, self._course, self._compiled = model, course, model._model_state.compiled
+        self._model, self._settings, self._compiled = model, settings, model._model_state.compiled
         self._callbacks, self._display = callbacks, display
-        self.position, self._length = position, course.steps_per_epoch or course.data.length
+        self.position, self._length = position, settings.steps_per_epoch or settings.data.length
         self._resumable = None
-        if course.checkpoint_dir:
-            self._resumable = Resumable(model, course, position, callbacks)
+        if settings.checkpoint_dir:
+            self._resumable = Resumable(model, settings, position, callbacks)
         self._batches: Iterator[Batch] | None = None
         self._interrupted = threading.Event()
         # Results are worked out after each step only if someone looks at them.
@@ -70,7 +70,7 @@ class Fit:
             deferring = deferring_interrupts(self._display.acknowledge_interrupt)
             with deferring if self._resumable else nullcontext(self._interrupted) as asked:
                 self._interrupted = asked
-                while self.position.epoch < self._course.epochs and not model.stop_training:
+                while self.position.epoch < self._settings.epochs and not model.stop_training:
                     logs = self._epoch()
                     self._save()
                     self._obey_interrupt()
@@ -79,7 +79,7 @@ class Fit:
             self._publish()
 
     def _begin(self) -> None:
-        model, course, resumable = self._model, self._course, self._resumable
+        model, settings, resumable = self._model, self._settings, self._resumable
         self._session = session = model.session
         if resumable:
             self._batches = resumable.begin()
@@ -87,17 +87,17 @@ class Fit:
             if resumable.saved:
                 self._display.say(self._resuming(resumable, resumable.saved.path))
         else:
-            first = model._model_state.ready(course.data.first(), course.class_weight)
+            first = model._model_state.ready(settings.data.first(), settings.class_weight)
             self._compiled.prepare("train", session, first)
         position = self.position
         self._compiled.accumulators.clear(session)
         # Schedules read the graph's one count, which another model may have moved since.
         get_or_create_global_step(session.graph).load(position.steps, session)
         self._compiled.steps_done, model.stop_training = position.steps, position.has_stopped
-        params = {"epochs": course.epochs, "steps": self._length}
+        params = {"epochs": settings.epochs, "steps": self._length}
         for callback in self._callbacks:
             callback.model, callback.params = model, params
-            callback._fit_validates = course.validation is not None
+            callback._fit_validates = settings.validation is not None
         self._tell("on_train_begin", {})
         if resumable and resumable.saved:
             resumable.saved.restore_callbacks()
@@ -107,7 +107,7 @@ class Fit:
 
     def _publish(self) -> None:
         """Whichever Session it ran in, the graph's others must not take these for untrained."""
-        if not self._model._model_state.venue.is_at_home:
+        if not self._model._model_state.session_provider.is_at_default_session:
             _, written = uses_of(self._compiled.traces_in_use(self._session)["train"][0].ops)
             self._session._peer.publish(written & {x.op.name for x in self._model.variables})
 
@@ -125,14 +125,14 @@ class Fit:
         )
 
     def _epoch(self) -> dict[str, float]:
-        position, course, model = self.position, self._course, self._model
-        title, resumable = f"Epoch {position.epoch + 1}/{course.epochs}", self._resumable
+        position, settings, model = self.position, self._settings, self._model
+        title, resumable = f"Epoch {position.epoch + 1}/{settings.epochs}", self._resumable
         self._tell("on_epoch_begin", position.epoch, {})
         if resumable and position.batch:
             resumable.restore_others()
         elif not (resumable and resumable.has_begun(position.epoch)):
-            course.data.begin_epoch()
-        self._length = course.steps_per_epoch or course.data.length or self._length
+            settings.data.begin_epoch()
+        self._length = settings.steps_per_epoch or settings.data.length or self._length
         with self._display.bar(title, self._length, position.batch) as show:
             while not model.stop_training and (batch := self._next()) is not None:
                 logs = self._step(batch)
@@ -141,11 +141,11 @@ class Fit:
             if not position.totals:
                 raise nothing_to(f"train on in epoch {position.epoch + 1}")
             logs = self._compiled.results(position.totals)
-            if course.validation and (position.epoch + 1) % course.validation_freq == 0:
+            if settings.validation and (position.epoch + 1) % settings.validation_freq == 0:
                 found = evaluate(
                     model,
-                    course.validation,
-                    course.validation_steps,
+                    settings.validation,
+                    settings.validation_steps,
                     lambda *_: self._obey_interrupt(),
                     resumable.validating if resumable else iter,
                 )
@@ -153,10 +153,10 @@ class Fit:
         self._display.finish(title, logs)
         if model.session._recorder:
             self._compiled.record(model.session, logs)
-        course.data.end_epoch()
+        settings.data.end_epoch()
         self._tell("on_epoch_end", position.epoch, logs)
         # A pass that is known to be over must not run on into the next epoch.
-        if course.steps_per_epoch is None or position.taken == course.data.length:
+        if settings.steps_per_epoch is None or position.taken == settings.data.length:
             self._length = self._length or position.batch
             self._end_pass()
         position.epoch, position.batch, position.totals = position.epoch + 1, 0, {}
@@ -164,12 +164,12 @@ class Fit:
 
     def _next(self) -> Batch | None:
         """The epoch's next batch. With `steps_per_epoch`, the data begins again when it ends."""
-        position, steps = self.position, self._course.steps_per_epoch
+        position, steps = self.position, self._settings.steps_per_epoch
         if steps is not None and position.batch >= steps:
             return None
         if self._batches is None:
             order = position.seed, position.passes
-            opener = self._resumable or self._course.data
+            opener = self._resumable or self._settings.data
             self._batches = opener.open(order, position.taken)
         try:
             batch = next(self._batches, None)
@@ -188,11 +188,11 @@ class Fit:
         self.position.passes, self.position.taken, self._batches = self.position.passes + 1, 0, None
 
     def _step(self, batch: Batch) -> dict[str, float]:
-        position, compiled, every = self.position, self._compiled, self._course.checkpoint_steps
+        position, compiled, every = self.position, self._compiled, self._settings.checkpoint_steps
         self._tell("on_train_batch_begin", position.batch, {})
         model, totals = self._model, position.totals
         if batch.rows:
-            ready = model._model_state.ready(batch, self._course.class_weight)
+            ready = model._model_state.ready(batch, self._settings.class_weight)
             totals = compiled.train(model.session, ready, position.totals)
             position.steps = compiled.steps_done = position.steps + 1
         position.batch, position.taken = position.batch + 1, position.taken + 1

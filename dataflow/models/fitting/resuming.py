@@ -22,7 +22,7 @@ from dataflow.models.fitting.sources import Arrays, Indexed, Order, Piped, Sourc
 from dataflow.train import checkpoints
 
 if TYPE_CHECKING:
-    from dataflow.models.fitting.loop import Course
+    from dataflow.models.fitting.loop import FitSettings
     from dataflow.models.model import Model
 
 # So much of a one-shot iterator is kept while it is read past, in case its epoch must start over.
@@ -33,12 +33,12 @@ class Resumable:
     """`saved` is the checkpoint that it goes on from, if there is one."""
 
     def __init__(
-        self, model: Model, course: Course, start: Position, callbacks: Sequence[Callback]
+        self, model: Model, settings: FitSettings, start: Position, callbacks: Sequence[Callback]
     ) -> None:
-        assert course.checkpoint_dir is not None
-        self._model, self._course, self._compiled = model, course, model._model_state.compiled
-        self._folder, self._first_epoch = Folder(course.checkpoint_dir, callbacks), start.epoch
-        self.saved, data = self._folder.latest, course.data
+        assert settings.checkpoint_dir is not None
+        self._model, self._settings, self._compiled = model, settings, model._model_state.compiled
+        self._folder, self._first_epoch = Folder(settings.checkpoint_dir, callbacks), start.epoch
+        self.saved, data = self._folder.latest, settings.data
         self._is_iterable = not isinstance(data, Arrays)
         self.position = position = self.saved.position if self.saved else start
         cut = [data.rows, data.size] if isinstance(data, Arrays) else [*filter(None, [data.length])]
@@ -49,22 +49,22 @@ class Resumable:
                 "with another batch size. Resume with those, or start again in another folder."
             )
         self._cut, self.has_rewound, self._begun_epoch = cut, False, -1
-        self.is_done = position.epoch >= course.epochs or position.has_stopped
-        for role, source in (("training", data), ("validation", course.validation)):
+        self.is_done = position.epoch >= settings.epochs or position.has_stopped
+        for role, source in (("training", data), ("validation", settings.validation)):
             if isinstance(source, Piped):
                 source.entropy = position.entropies.setdefault(role, source.entropy)
-        validation = Fingerprint.of(course.validation) if course.validation else None
+        validation = Fingerprint.of(settings.validation) if settings.validation else None
         self.job = Job(jobs.release(), {}, {}, Fingerprint.of(data), validation)
         # A checkpoint with no job has no start of its epoch to go back to.
         self._follows_order = not (self.saved and not self.saved.job and position.batch)
 
     def begin(self) -> Iterator[Batch] | None:
         """Trace the steps and restore the variables. It gives the rest of a pass, if any."""
-        course, saved, position = self._course, self.saved, self.position
+        settings, saved, position = self._settings, self.saved, self.position
         if self._is_iterable and not saved:
-            position.generators = Generators.now(course.data.data)
-        elif course.data.is_one_shot and position.generators:
-            position.generators.restore(course.data.data)
+            position.generators = Generators.now(settings.data.data)
+        elif settings.data.is_one_shot and position.generators:
+            position.generators.restore(settings.data.data)
         if saved:
             self._require_same_data(saved)
         self._trace()
@@ -91,7 +91,7 @@ class Resumable:
     def open(self, order: Order, skip: int) -> Iterator[Batch]:
         """A training pass, of which it notes what a later `fit` must recognise."""
         self._note_generators()
-        return self._watching(self._course.data.open(order, skip))
+        return self._watching(self._settings.data.open(order, skip))
 
     def took(self, batch: Batch) -> None:
         if self._is_iterable and self._follows_order:
@@ -99,9 +99,9 @@ class Resumable:
             recent[:] = [*recent[1 - replay.RECENT :], replay.checksums(batch)]
 
     def validating(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        source, fingerprint = self._course.validation, self.job.validation
+        source, fingerprint = self._settings.validation, self.job.validation
         if source and fingerprint and not isinstance(source, Arrays):
-            length, steps = source.length, self._course.validation_steps
+            length, steps = source.length, self._settings.validation_steps
             is_cut_short = length is None or (steps or length) < length
             return fingerprint.sketch.recording(batches, None if is_cut_short else length)
         return batches
@@ -115,7 +115,7 @@ class Resumable:
         return self._folder.save(self._contents(), self.position)
 
     def _note_generators(self) -> None:
-        data = self._course.data
+        data = self._settings.data
         if self._is_iterable and not data.has_begun and not self.position.taken:
             self.position.generators, self.position.recent = Generators.now(data.data), []
 
@@ -123,7 +123,7 @@ class Resumable:
         sketch, position = self.job.training.sketch, self.position
         self._follows_order |= not position.batch
         if self._is_iterable and (sketch.rows or not position.taken):
-            data, steps = self._course.data, self._course.steps_per_epoch
+            data, steps = self._settings.data, self._settings.steps_per_epoch
             # An epoch that ends partway through a pass may reshuffle what is left of it.
             is_mixed = data.has_hooks and steps is not None and steps < (data.length or steps + 1)
             left = None if is_mixed else data.length and data.length - position.taken
@@ -148,30 +148,30 @@ class Resumable:
         return jobs.others_used(self._model, traces["train"]) | jobs.counters(self._model, traces)
 
     def _trace(self) -> None:
-        model, course, position = self._model, self._course, self.position
+        model, settings, position = self._model, self._settings, self.position
         state, session, keys = model._model_state, model.session, position.keys
-        first = state.ready(course.data.first(), course.class_weight)
+        first = state.ready(settings.data.first(), settings.class_weight)
         self._compiled.prepare("train", session, first, position.traced, keys.get("train"))
-        if course.validation and any(keys.get("test", ())):
-            first = state.narrowed(course.validation.first())
+        if settings.validation and any(keys.get("test", ())):
+            first = state.narrowed(settings.validation.first())
             self._compiled.prepare("test", session, first, position.tested, keys["test"])
         trace = self._compiled.traces_in_use(session)["train"][0]
-        self.job.facts, self.job.settings = jobs.described(model, course, trace)
+        self.job.facts, self.job.settings = jobs.described(model, settings, trace)
 
     def _require_same_data(self, saved: Saved) -> None:
-        course, theirs = self._course, saved.job
+        settings, theirs = self._settings, saved.job
         if theirs is None:
             if len(cut := saved.position.cut) == len(self._cut) == 2 and cut[0] != self._cut[0]:
                 raise self._refusal(saved, ["the number of rows"])
             return
-        if part := theirs.training.difference(self.job.training, course.data, self.is_done):
+        if part := theirs.training.difference(self.job.training, settings.data, self.is_done):
             raise self._refusal(saved, [f"the training data's {part}"])
         is_reordered = theirs.training.order != self.job.training.order
         if is_reordered and saved.position.taken and not self.is_done:
             raise self._refusal(saved, ["the order of the rows, partway through which it was made"])
-        if self.is_done and course.validation and self.job.validation and theirs.validation:
+        if self.is_done and settings.validation and self.job.validation and theirs.validation:
             part = theirs.validation.difference(
-                self.job.validation, course.validation, is_done=True
+                self.job.validation, settings.validation, is_done=True
             )
             if part:
                 raise self._refusal(saved, [f"the validation data's {part}"])
@@ -202,7 +202,7 @@ class Resumable:
             self.job.training = Fingerprint(sketch=earlier.training.sketch)
 
     def _reopened(self) -> Iterator[Batch] | None:
-        data, position = self._course.data, self.position
+        data, position = self._settings.data, self.position
         if not self._is_iterable:
             return None
         data.skip_to(position.epoch - self._first_epoch)
@@ -239,7 +239,7 @@ class Resumable:
 
     def _read_past(self, data: Source) -> Iterator[Batch]:
         """A running generator cannot go back, but an endless one can go on to its next epoch."""
-        position, steps = self.position, self._course.steps_per_epoch
+        position, steps = self.position, self._settings.steps_per_epoch
         batches = data.open((position.seed, position.passes), 0)
         held: list[Batch] | None = [] if steps is None else None
 

@@ -11,7 +11,7 @@ from dataflow.core.graph import Graph, get_default_graph
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.layers.wiring import Wiring
-from dataflow.models.default_session import Venue, Wishes
+from dataflow.models.default_session import SessionOptions, SessionProvider
 from dataflow.models.fitting.batches import Batch
 from dataflow.models.fitting.class_weights import weighed
 from dataflow.models.tracing import Traces, making_variables_once
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 
 
 class ModelState:
-    def __init__(self, model: Model, wishes: Wishes) -> None:
-        self._model, self.venue = model, Venue(wishes)
+    def __init__(self, model: Model, options: SessionOptions) -> None:
+        self._model, self.session_provider = model, SessionProvider(options)
         self.wiring: Wiring | None = None
         self.wraps = False
         # Passes over the data in earlier fits, so that the next one shuffles afresh.
@@ -60,14 +60,17 @@ class ModelState:
             self._predicting = Traces(self.graph, f"{self._model.name}/predict")
         return self._predicting
 
-    def move(self, wishes: Wishes) -> None:
-        """Open the Session that is wished for. If it cannot open, the earlier wishes stand."""
-        venue = self.venue
-        before, venue.wishes = venue.wishes, wishes.over(venue.wishes)
+    def move(self, options: SessionOptions) -> None:
+        """Open the Session that is wished for. If it cannot open, the earlier options stand."""
+        session_provider = self.session_provider
+        before, session_provider.options = (
+            session_provider.options,
+            options.over(session_provider.options),
+        )
         try:
-            venue.session(self.graph)
+            session_provider.session(self.graph)
         except Exception:
-            venue.wishes = before
+            session_provider.options = before
             raise
 
     def saver(self) -> Saver:

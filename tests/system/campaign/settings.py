@@ -119,14 +119,14 @@ class Setting:
         )
 
 
-def _slow_and_unlike(seats):
+def _slow_and_unlike(bindings):
     devices = [
         replace(
-            seat.device,
+            binding.device,
             rates=Rates().times(1e-3 / (1 + number % 2)),
             processors=frozenset(),
             model=f"model {number // 2}",
         )
-        for number, seat in enumerate(seats)
+        for number, binding in enumerate(bindings)
     ]
     return Topology(tuple(devices), Link(1e-6, 1e9, 1e-6), driver=DriverCosts(1e-6, 1e-6))

@@ -11,7 +11,7 @@ from dataflow.primitives import elementwise as each
 from tests.workers.codegen.harness import case, cpu_device, given, node
 from workers.backends import gpu, staging
 from workers.backends.base import Call
-from workers.backends.gpu import CardBackend, backend_for
+from workers.backends.gpu import GpuBackend, backend_for
 
 VALUES = np.arange(5000, dtype=np.float32)
 
@@ -77,7 +77,7 @@ def early_finish(monkeypatch):
     return lambda backend: threading.Timer(0.2, held(backend, backend.queue)).start()
 
 
-def test_a_card_is_up_to_date_after_a_step_though_clfinish_returns_early(device, early_finish):
+def test_a_gpu_is_up_to_date_after_a_step_though_clfinish_returns_early(device, early_finish):
     backend, x, y, negate = device
     backend.write(x, VALUES)
     backend.write(y, VALUES)
@@ -109,12 +109,12 @@ def test_a_large_tensor_passes_through_a_few_pinned_blocks(device, monkeypatch):
     assert backend.staging.nbytes == 8192
 
 
-def test_only_a_card_overlaps_and_it_can_be_switched_off(device, monkeypatch):
-    assert isinstance(device[0], CardBackend)
-    assert not isinstance(backend_for(cpu_device()), CardBackend)
+def test_only_a_gpu_overlaps_and_it_can_be_switched_off(device, monkeypatch):
+    assert isinstance(device[0], GpuBackend)
+    assert not isinstance(backend_for(cpu_device()), GpuBackend)
     monkeypatch.setenv("DATAFLOW_DISABLE", "overlapped_copies")
     plain = backend_for(cpu_device(), own_memory=True)
-    assert not isinstance(plain, CardBackend) and not plain.uses_host_memory
+    assert not isinstance(plain, GpuBackend) and not plain.uses_host_memory
 
 
 def test_a_copy_that_fails_spoils_no_later_work(device):

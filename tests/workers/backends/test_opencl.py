@@ -79,12 +79,12 @@ def test_the_debug_switch_prints_the_source(monkeypatch, capsys):
 
 def test_work_groups_shrink_until_every_function_is_allowed_them(monkeypatch):
     monkeypatch.setattr(cl.Kernel, "get_work_group_info", lambda *_: 100)
-    card = OpenCLBackend(cpu_device(), target=backend("gpu").target)
-    check(card, [negation(300)])
-    assert card.target.max_work_group_size == 64
+    gpu = OpenCLBackend(cpu_device(), target=backend("gpu").target)
+    check(gpu, [negation(300)])
+    assert gpu.target.max_work_group_size == 64
 
 
-def test_a_card_that_is_full_says_so_as_it_allocates(monkeypatch):
+def test_a_gpu_that_is_full_says_so_as_it_allocates(monkeypatch):
     def first_use(*_):
         code = cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE
         raise cl.MemoryError(cl._cl._ErrorRecord("clEnqueueWriteBuffer", code, ""))
@@ -94,8 +94,8 @@ def test_a_card_that_is_full_says_so_as_it_allocates(monkeypatch):
         OpenCLBackend(cpu_device(), own_memory=True).allocate(4000)
 
 
-def test_a_card_gets_plain_opencl_c_whoever_makes_its_driver():
-    card = SimpleNamespace(
+def test_a_gpu_gets_plain_opencl_c_whoever_makes_its_driver():
+    gpu = SimpleNamespace(
         type=cl.device_type.GPU,
         platform=SimpleNamespace(name="Intel(R) OpenCL Graphics"),
         native_vector_width_float=4,
@@ -105,7 +105,7 @@ def test_a_card_gets_plain_opencl_c_whoever_makes_its_driver():
         local_mem_size=64 << 10,
         extensions="",
     )
-    source = OpenCLBackend(cpu_device(), target=target_of(card, "gpu")).source(negation(9).kernel)
+    source = OpenCLBackend(cpu_device(), target=target_of(gpu, "gpu")).source(negation(9).kernel)
     assert not any(word in source for word in ("__builtin", "clang", "cl_khr_fp64"))
 
 

@@ -17,7 +17,7 @@ from workers.codegen.gpu import tiles
 from workers.codegen.gpu.tiles import Extent, choose_block, choose_pieces
 from workers.codegen.source import Target
 
-CARD = Target("gpu", 1, 80, 1024, 48 << 10)
+GPU = Target("gpu", 1, 80, 1024, 48 << 10)
 VERSION_1 = Path(__file__).with_name("tuning_v1.json").read_text()
 LARGE, SMALL = "128x128x8/256", "32x32x16/64"
 
@@ -27,7 +27,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "cache_folder", lambda: tmp_path)
 
 
-def chosen(*sizes, target=CARD):
+def chosen(*sizes, target=GPU):
     extent = Extent(*sizes)
     pieces = choose_pieces(target, 4, extent, lambda wanted: wanted)
     return choose_block(target, 4, "product_nn", extent, pieces), pieces
@@ -39,7 +39,7 @@ def test_the_estimates_suit_the_shape():
     assert chosen(1, 100_000, 512, 10)[0].width == chosen(1, 8, 512, 100_000)[0].height == 16
     assert chosen(1, 256, 256, 256)[0].groups(256, 256) >= 32
     tall, pieces = chosen(1, 288, 200_000, 64)
-    assert tall.groups(288, 64) * pieces >= CARD.compute_units
+    assert tall.groups(288, 64) * pieces >= GPU.compute_units
 
 
 def test_every_block_loads_whole_tiles():
@@ -79,13 +79,13 @@ def test_the_command_measures_saves_and_forgets(monkeypatch, capsys):
 
 @pytest.mark.parametrize("kind", search.KINDS)
 def test_each_problem_of_the_search_is_of_its_kind_and_fills_the_device(kind):
-    primitive, *shapes = search._problem(kind, search._GROUPS_A_UNIT * CARD.compute_units)
+    primitive, *shapes = search._problem(kind, search._GROUPS_A_UNIT * GPU.compute_units)
     types = tuple(TensorType(dtypes.float32, shape) for shape in shapes)
     kernel = Kernel(types, (Instruction(primitive, (0, 1), primitive.infer(*types)),), (2,))
     for name, items in ((LARGE, 256), (SMALL, 64)):
-        (stage,) = generate(kernel, replace(CARD, rates=((kind, name, 1.0),)))
+        (stage,) = generate(kernel, replace(GPU, rates=((kind, name, 1.0),)))
         assert stage.local_size == (items,)
-        assert stage.global_size[0] >= 8 * CARD.compute_units * items
+        assert stage.global_size[0] >= 8 * GPU.compute_units * items
 
 
 def test_a_block_that_gives_a_wrong_result_has_no_rate(monkeypatch):
@@ -106,7 +106,7 @@ def stored(text):
 def test_a_file_of_version_1_opens():
     rates = stored(VERSION_1)
     assert rates[:2] == (("product_nn", LARGE, 9000.5), ("product_nn", SMALL, 90000.0))
-    assert chosen(1, 4096, 4096, 4096, target=replace(CARD, rates=rates))[0].name == SMALL
+    assert chosen(1, 4096, 4096, 4096, target=replace(GPU, rates=rates))[0].name == SMALL
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def test_switches_reach_the_workers_of_the_session_that_they_were_set_for(monkey
     def source(session):
         total = Instruction(Reduce(elementwise.add, (0,)), (0,), FOUR.with_shape([1]))
         kernel = Kernel((FOUR.with_shape([100_000]),), (total,), (1,))
-        return session._runner.crew.call("sources", {0: ([kernel],)})[0][0]
+        return session._runner.worker_group.call("sources", {0: ([kernel],)})[0][0]
 
     with df.Session(devices=2) as plain:
         monkeypatch.setenv("DATAFLOW_SCHEDULE", "gpu")

@@ -194,7 +194,7 @@ def test_a_forked_child_may_end_as_any_program_does():
 
 
 # Ray asks this library whether the host has AMD's GPUs.
-TWO_AMD_CARDS = """
+TWO_AMD_GPUS = """
     import sys
     from types import SimpleNamespace
 
@@ -223,7 +223,7 @@ def test_workers_have_exactly_the_scripts_gpu_masks(tmp_path):
         print(sys.modules["ray"].cluster_resources()["GPU"])
     """
     given = {"ROCR_VISIBLE_DEVICES": "1", "CUDA_VISIBLE_DEVICES": "3", masks.RAY_HIDES: "1"}
-    lines, _ = run(source, **given, **at_startup(tmp_path, TWO_AMD_CARDS))
+    lines, _ = run(source, **given, **at_startup(tmp_path, TWO_AMD_GPUS))
     assert lines == ["[1, -1, 3] [1, -1, 3] True", "[0, -1, -1] [0, -1, -1] True", "1.0"]
 
 

@@ -80,7 +80,7 @@ def cpu_device(wanted=None):
 def backend(schedule, **limits):
     """A shared backend. `limits` replace fields of its Target.
 
-    The GPU schedule runs on the device under test. If that is a CPU, it has a small card's limits.
+    The GPU schedule runs on the device under test. If that is a CPU, it has a small GPU's limits.
     """
     device = device_under_test() if schedule == "gpu" else cpu_device()
     target = target_of(device, schedule)

@@ -20,7 +20,7 @@ from workers.codegen import mapping
 from workers.codegen.generate import generate
 from workers.codegen.source import Target
 
-CARD = Target("gpu", 1, 80, 1024, 48 << 10)
+GPU = Target("gpu", 1, 80, 1024, 48 << 10)
 
 
 def kernel(primitive, *types):
@@ -50,7 +50,7 @@ def test_a_small_tensor_on_a_gpu_may_take_wide_steps():
 
 
 def test_a_gpus_work_items_take_several_elements_once_they_would_be_too_many(monkeypatch):
-    (stage,) = generate(kernel(each.negative, (dtypes.int8, (1 << 33,))), CARD)
+    (stage,) = generate(kernel(each.negative, (dtypes.int8, (1 << 33,))), GPU)
     assert stage.global_size == (1 << 30,)
     monkeypatch.setattr(mapping, "_MOST_GPU_ITEMS", 512)
     check(backend("gpu"), [case(node(each.negative, given(np.arange(1301, dtype=np.int16))))])
@@ -63,10 +63,10 @@ def test_a_gpus_work_items_take_several_elements_once_they_would_be_too_many(mon
         kernel(MatMul(), *[(dtypes.float32, (1 << 26, 2, 2))] * 2),
     ],
 )
-def test_a_launch_that_a_card_could_not_number_is_refused(huge):
+def test_a_launch_that_a_gpu_could_not_number_is_refused(huge):
     assert generate(huge, Target("cpu"))
     with pytest.raises(LimitError, match="work-items"):
-        generate(huge, CARD)
+        generate(huge, GPU)
 
 
 def test_a_scatter_refuses_to_sort_more_indices_than_it_can_number():

@@ -80,8 +80,8 @@ def taken(asked=None):
     """The identities of a Session's devices, and all that it says."""
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
-        seats = selection.resolve(asked)
-    identities = [x.hardware.identity.removeprefix("pci:").removesuffix(":00.0") for x in seats]
+        bindings = selection.resolve(asked)
+    identities = [x.hardware.identity.removeprefix("pci:").removesuffix(":00.0") for x in bindings]
     return identities, " ".join(str(each.message) for each in said)
 
 
@@ -244,8 +244,11 @@ def test_an_integrated_gpu_never_comes_first_and_is_no_default_beside_a_discrete
     assert df.ConfigProto(device_count={"GPU": 4})._devices(None) == 1
     hosts = [Host(name, survey.survey(), (0,), task) for task, name in enumerate("ab")]
     for asked in None, 2:
-        seats = selection.resolve(asked, hosts)
-        assert [(x.device.host, x.device.driver) for x in seats] == [("a", "intel"), ("b", "intel")]
+        bindings = selection.resolve(asked, hosts)
+        assert [(x.device.host, x.device.driver) for x in bindings] == [
+            ("a", "intel"),
+            ("b", "intel"),
+        ]
 
 
 @pytest.mark.parametrize(
@@ -263,7 +266,7 @@ def test_one_gpu_that_two_drivers_list_counts_once(machine, second, expected):
         "libRusticlOpenCL.so.1": [gpu(x, "rusticl") for x in second],
         "libamdocl64.so": [gpu("0000:03", "amd"), gpu("0000:04", "amd")],
     }
-    assert [seat.device.driver for seat in selection.resolve(None)] == expected
+    assert [binding.device.driver for binding in selection.resolve(None)] == expected
 
 
 def test_gpus_of_two_makers_are_two_though_one_has_no_address(machine):
@@ -368,7 +371,7 @@ def test_a_drivers_answers_tell_the_kind_of_device(machine, name, kind, unified,
 
 
 def memories(*asked):
-    return [seat.device.memory / GIB for seat in selection.resolve(list(asked))]
+    return [binding.device.memory / GIB for binding in selection.resolve(list(asked))]
 
 
 def test_plans_leave_room_for_the_driver_and_a_display(machine):

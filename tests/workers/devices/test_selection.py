@@ -37,12 +37,12 @@ def host_with(monkeypatch, *hardware):
     monkeypatch.setattr(selection, "survey", lambda **_: Survey(hardware, ()))
 
 
-def card(address, driver="nvidia"):
-    return Hardware("GPU", driver, "A card", 8 << 30, 2 << 30, False, address)
+def gpu(address, driver="nvidia"):
+    return Hardware("GPU", driver, "A GPU", 8 << 30, 2 << 30, False, address)
 
 
-def names(seats):
-    return [f"{seat.device.kind}:{seat.device.name.index}" for seat in seats]
+def names(bindings):
+    return [f"{binding.device.kind}:{binding.device.name.index}" for binding in bindings]
 
 
 def test_the_command_lists_a_working_driver(capsys):
@@ -103,8 +103,8 @@ def test_oclgrind_is_offered_only_by_name(monkeypatch):
     slow = Hardware("CPU", "oclgrind", "Oclgrind", 1 << 27, 1 << 27, True)
     host_with(monkeypatch, slow, Hardware("CPU", "pocl", "A CPU", 1 << 30, 1 << 30, True))
     assert [device.driver for device in df.list_devices()] == ["pocl"]
-    (seat,) = selection.resolve([df.LogicalDevice("GPU", driver="oclgrind")])
-    assert (seat.device.kind, seat.device.driver) == ("GPU", "oclgrind")
+    (binding,) = selection.resolve([df.LogicalDevice("GPU", driver="oclgrind")])
+    assert (binding.device.kind, binding.device.driver) == ("GPU", "oclgrind")
 
 
 @pytest.mark.parametrize("asked", [2, ["GPU:0", "GPU:1"], [df.LogicalDevice("GPU")] * 2])
@@ -114,16 +114,16 @@ def test_more_gpus_than_there_are_is_an_error_that_lists_them(asked, simulated_g
         df.Session(devices=asked)
 
 
-def test_cards_are_told_apart_by_address(monkeypatch):
-    host_with(monkeypatch, card("pci:2"), card("pci:1"), card("pci:1", "rusticl"))
+def test_gpus_are_told_apart_by_address(monkeypatch):
+    host_with(monkeypatch, gpu("pci:2"), gpu("pci:1"), gpu("pci:1", "rusticl"))
     chosen = [(x.hardware.identity, x.hardware.driver) for x in selection.resolve(None)]
     assert chosen == [("pci:1", "nvidia"), ("pci:2", "nvidia")]
-    seats = selection.resolve([df.LogicalDevice("GPU"), "/gpu:0"])
-    assert names(seats) == ["GPU:1", "GPU:0"]
-    assert [seat.hardware.identity for seat in seats] == ["pci:2", "pci:1"]
+    bindings = selection.resolve([df.LogicalDevice("GPU"), "/gpu:0"])
+    assert names(bindings) == ["GPU:1", "GPU:0"]
+    assert [binding.hardware.identity for binding in bindings] == ["pci:2", "pci:1"]
 
 
-def test_a_card_is_known_by_its_pci_address_or_else_its_uuid(monkeypatch):
+def test_a_gpu_is_known_by_its_pci_address_or_else_its_uuid(monkeypatch):
     real = cl.get_platforms()[0].get_devices()[0]
     assert probe.query(real, cl.device_info.VENDOR_ID, 4) == struct.pack("I", real.vendor_id)
     assert probe.query(real, 0x7FFF, 4) is None
@@ -134,13 +134,13 @@ def test_a_card_is_known_by_its_pci_address_or_else_its_uuid(monkeypatch):
     assert probe._identity(gpu) == "pci:0000:3b:00.1"
 
 
-def test_logical_gpus_may_share_a_card(monkeypatch):
-    host_with(monkeypatch, card("pci:1"))
+def test_logical_gpus_may_share_a_gpu(monkeypatch):
+    host_with(monkeypatch, gpu("pci:1"))
     limited = df.LogicalDevice("gpu", index=0, memory_limit=1e9)
-    seats = selection.resolve([df.LogicalDevice("GPU", index=0), limited])
-    assert names(seats) == ["GPU:0", "GPU:1"]
-    assert [seat.device.memory for seat in seats] == [(7 << 30) - 10**9, 10**9]
-    assert seats[0].device.processors == seats[1].device.processors
+    bindings = selection.resolve([df.LogicalDevice("GPU", index=0), limited])
+    assert names(bindings) == ["GPU:0", "GPU:1"]
+    assert [binding.device.memory for binding in bindings] == [(7 << 30) - 10**9, 10**9]
+    assert bindings[0].device.processors == bindings[1].device.processors
 
 
 @pytest.mark.parametrize(
@@ -203,7 +203,7 @@ def test_a_cpu_quota_is_read_from_either_kind_of_control_group(groups, files, al
 def test_devices_divide_only_the_cores_that_a_quota_pays_for(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
     monkeypatch.setattr(cores, "quota", lambda: 4.0)
-    first, second = (set(seat.cores) for seat in selection.resolve(["CPU:0", "CPU:1"]))
+    first, second = (set(binding.cores) for binding in selection.resolve(["CPU:0", "CPU:1"]))
     assert len(first) == len(second) == 2 and not first & second
 
 
@@ -219,19 +219,19 @@ def test_drivers_work_where_no_home_can_be_written(no_memory, monkeypatch, tmp_p
     assert [device.driver for device in df.list_devices()] == expected
 
 
-def test_cards_fill_a_host_and_cpu_devices_spread():
+def test_gpus_fill_a_host_and_cpu_devices_spread():
     cpu = Hardware("CPU", "pocl", "A CPU", 1 << 30, 1 << 30, True)
-    found = Survey((card("pci:1"), card("pci:2"), cpu), ())
+    found = Survey((gpu("pci:1"), gpu("pci:2"), cpu), ())
     taken = frozenset(["card:pci:1", "core:0"])
     hosts = [Host("a", found, (0, 1, 2), 0, taken=taken), Host("b", found, (0, 1), 1)]
 
-    def seats(asked):
+    def bindings(asked):
         return [
             (x.device.host, x.cores or x.hardware.identity) for x in selection.resolve(asked, hosts)
         ]
 
-    assert seats(None) == [("a", "pci:2"), ("b", "pci:1"), ("b", "pci:2")]
-    assert seats([df.LogicalDevice("CPU")] * 3) == [("a", (1,)), ("b", (0, 1)), ("a", (2,))]
-    assert seats(["GPU:0", "GPU:1"]) == [("b", "pci:1"), ("a", "pci:2")]
+    assert bindings(None) == [("a", "pci:2"), ("b", "pci:1"), ("b", "pci:2")]
+    assert bindings([df.LogicalDevice("CPU")] * 3) == [("a", (1,)), ("b", (0, 1)), ("a", (2,))]
+    assert bindings(["GPU:0", "GPU:1"]) == [("b", "pci:1"), ("a", "pci:2")]
     with pytest.raises(df.errors.UnavailableError, match=r"reserved.*Other jobs hold card:pci:1"):
-        seats(["/task:0/gpu:0"])
+        bindings(["/task:0/gpu:0"])

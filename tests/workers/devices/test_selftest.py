@@ -9,7 +9,7 @@ import pytest
 
 import dataflow as df
 from workers.backends import gpu
-from workers.backends.gpu import CardBackend
+from workers.backends.gpu import GpuBackend
 from workers.codegen.source import Target
 from workers.devices import isolation, selftest, survey, verdicts
 from workers.devices.hardware import PASSED, WRONG
@@ -91,15 +91,15 @@ def outcomes(device):
 
 def test_a_read_that_overtakes_its_kernel_is_caught(device, monkeypatch):
     """The kernels are held back until the next upload."""
-    launch, write, held = CardBackend._launch, CardBackend.write, []
+    launch, write, held = GpuBackend._launch, GpuBackend.write, []
 
     def write_after_them(*arguments):
         while held:
             launch(*held.pop(0))
         write(*arguments)
 
-    monkeypatch.setattr(CardBackend, "_launch", lambda *call: held.append(call))
-    monkeypatch.setattr(CardBackend, "write", write_after_them)
+    monkeypatch.setattr(GpuBackend, "_launch", lambda *call: held.append(call))
+    monkeypatch.setattr(GpuBackend, "write", write_after_them)
     checks = selftest._checks
     monkeypatch.setattr(selftest, "_checks", lambda *x: list(checks(*x))[:2])
     found = outcomes(replace(device, kind="GPU", simulated=0))

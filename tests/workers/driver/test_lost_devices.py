@@ -1,4 +1,4 @@
-"""Cards that hang, are reset or fill up: simulated GPUs whose driver is made to misbehave."""
+"""GPUs that hang, are reset or fill up: simulated GPUs whose driver is made to misbehave."""
 
 import ctypes
 import threading
@@ -100,8 +100,10 @@ def driver(monkeypatch, simulated_gpus):
 
 
 def backend_of(session, device):
-    crew = session._runner.crew
-    return crew.handles[device]._call.__self__._tenants[crew.session]._backend
+    worker_group = session._runner.worker_group
+    return (
+        worker_group.handles[device]._call.__self__._worker_sessions[worker_group.session]._backend
+    )
 
 
 @cache
@@ -124,7 +126,7 @@ def undisturbed():
         (1, endless_kernel, "its work has not ended"),
     ],
 )
-def test_a_lost_card_is_replaced_and_its_step_counts_once(
+def test_a_lost_gpu_is_replaced_and_its_step_counts_once(
     device, mishap, words, driver, local_session, monkeypatch
 ):
     (expected, final), model = undisturbed(), Training()
@@ -141,7 +143,7 @@ def test_a_lost_card_is_replaced_and_its_step_counts_once(
 
 @pytest.mark.parametrize("faults", ["launches", "waits"])
 @pytest.mark.parametrize("code", [OUT_OF_RESOURCES, cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE])
-def test_a_full_card_keeps_its_worker_and_its_variables(faults, code, driver, local_session):
+def test_a_full_gpu_keeps_its_worker_and_its_variables(faults, code, driver, local_session):
     total, x = df.Variable(1.0), df.placeholder(df.float32, [3])
     step = total.assign_add(df.reduce_sum(x)) * df.cumsum(x)
     session = local_session(devices=1)
@@ -154,7 +156,7 @@ def test_a_full_card_keeps_its_worker_and_its_variables(faults, code, driver, lo
 
 
 @pytest.mark.parametrize("code", health._SHORTAGES)
-def test_a_card_too_full_for_the_trivial_kernel_keeps_its_variables(
+def test_a_gpu_too_full_for_the_trivial_kernel_keeps_its_variables(
     code, driver, local_session, monkeypatch
 ):
     total, session = df.Variable(1.0), local_session(devices=1)
@@ -174,7 +176,7 @@ def test_a_card_too_full_for_the_trivial_kernel_keeps_its_variables(
     assert session.run(step) == 7 and backend_of(session, 0) is backend
 
 
-def test_a_card_that_is_only_slow_is_waited_for(driver, local_session, monkeypatch):
+def test_a_gpu_that_is_only_slow_is_waited_for(driver, local_session, monkeypatch):
     x = df.placeholder(df.float32, [64, 64])
     product, session = df.matmul(x, x), local_session(devices=1)
     session.run(product, {x: np.eye(64)})
@@ -186,7 +188,7 @@ def test_a_card_that_is_only_slow_is_waited_for(driver, local_session, monkeypat
     assert backend_of(session, 0) is backend
 
 
-def test_the_only_copy_on_a_reset_card_is_named_and_not_read(driver, local_session):
+def test_the_only_copy_on_a_reset_gpu_is_named_and_not_read(driver, local_session):
     total = df.Variable(1.0, name="total")
     session = local_session(devices=1)
     session.run(total.assign_add(1.0))
@@ -197,7 +199,7 @@ def test_the_only_copy_on_a_reset_card_is_named_and_not_read(driver, local_sessi
     assert session.run(total + 1) == 6
 
 
-def test_the_others_go_on_without_a_card_that_does_not_open_again(
+def test_the_others_go_on_without_a_gpu_that_does_not_open_again(
     driver, local_session, monkeypatch
 ):
     def gone(_):
@@ -207,21 +209,23 @@ def test_the_others_go_on_without_a_card_that_does_not_open_again(
     session = local_session(graph=model.graph, **MIRRORED)
     model.step(session, 0)
     reset(driver, backend_of(session, 1))
-    monkeypatch.setattr(session._runner.crew.handles[1]._call.__self__, "_make_backend", gone)
+    monkeypatch.setattr(
+        session._runner.worker_group.handles[1]._call.__self__, "_make_backend", gone
+    )
     with pytest.warns(UserWarning, match="does not list it. The Session goes on without .*GPU:1"):
         np.testing.assert_allclose(model.step(session, 1), expected[1], atol=1e-6)
     assert len(session.devices) == 1 and session.run(model.count) == 2
 
 
 @pytest.mark.filterwarnings("ignore:.* has taken")
-def test_an_actor_whose_card_was_lost_is_never_used_again(driver):
-    def reset_there(tenant):
-        reset(Driver(), tenant._backend)
+def test_an_actor_whose_gpu_was_lost_is_never_used_again(driver):
+    def reset_there(worker_session):
+        reset(Driver(), worker_session._backend)
 
-    def hang_with_pythons_lock(tenant):
+    def hang_with_pythons_lock(worker_session):
         driver = Driver()
         driver.hang = lambda: ctypes.PyDLL(None).sleep(60)
-        hang_after_the_error(driver, tenant._backend)
+        hang_after_the_error(driver, worker_session._backend)
 
     (expected, _), model = undisturbed(), Training()
     with model.open(devices=2) as session:

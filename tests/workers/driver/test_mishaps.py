@@ -12,10 +12,12 @@ NUMPY = df.LogicalDevice("CPU", driver="numpy")
 
 def inject_after_commit(session, device, action):
     """Into the plan that the device ran last."""
-    crew = session._runner.crew
-    tenant = crew.handles[device]._call.__self__._tenants[crew.session]
-    plan, executor = list(tenant._executors.items())[-1]
-    commit = tenant._assignments[plan].program.steps.index(Commit())
+    worker_group = session._runner.worker_group
+    worker_session = worker_group.handles[device]._call.__self__._worker_sessions[
+        worker_group.session
+    ]
+    plan, executor = list(worker_session._executors.items())[-1]
+    commit = worker_session._assignments[plan].program.steps.index(Commit())
     executor._later_actions.insert(sum(map(len, executor._later_steps[: commit + 1])), action)
 
 

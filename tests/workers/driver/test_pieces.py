@@ -54,13 +54,13 @@ def test_each_plan_gets_its_own_cut_and_callers_see_the_whole(runner):
 def test_a_plan_that_only_reads_leaves_the_pieces_where_they_are(runner, monkeypatch):
     training, evaluation = schedule(cut(0, 0, 2, 6)), schedule([None], doubles=False)
     runner.run(training, [])
-    sent, call = [], runner.crew.call
+    sent, call = [], runner.worker_group.call
 
     def noting(method, arguments):
         sent.extend(key for (x,) in arguments.values() for key in x) if "write" in method else None
         return call(method, arguments)
 
-    monkeypatch.setattr(runner.crew, "call", noting)
+    monkeypatch.setattr(runner.worker_group, "call", noting)
     for step in (1, 2):
         np.testing.assert_array_equal(runner.run(evaluation, [])[0], VALUES * 2**step)
         runner.run(training, [])
@@ -81,7 +81,7 @@ def test_a_plan_may_not_write_only_one_piece():
 
 def test_losing_one_piece_loses_the_variable(runner):
     runner.run(schedule(cut(0, 0, 2, 6)), [])
-    assert [runner.crew.at_stake(device) for device in range(3)] == [["t"], ["t"], []]
+    assert [runner.worker_group.at_stake(device) for device in range(3)] == [["t"], ["t"], []]
     assert runner.variables.evacuate(lambda _, devices: [0]) == ["t"]
     with pytest.raises(errors.UnavailableError, match="No replica held 't'"):
         runner.variables.read("t")

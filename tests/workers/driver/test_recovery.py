@@ -20,20 +20,23 @@ NUMPY = df.LogicalDevice("CPU", driver="numpy")
 
 
 def in_worker(session, device, function):
-    """Calls `function` with the Session's Tenant, in the worker's process."""
+    """Calls `function` with the Session's WorkerSession, in the worker's process."""
     import ray
 
-    crew = session._runner.crew
-    number, actor = crew.session, crew.handles[device].actor
-    return ray.get(actor.__ray_call__.remote(lambda x: function(x._inner._tenants[number])))
+    worker_group = session._runner.worker_group
+    number, actor = worker_group.session, worker_group.handles[device].actor
+    return ray.get(actor.__ray_call__.remote(lambda x: function(x._inner._worker_sessions[number])))
 
 
 def plant(session, device, phase, fraction, deed=None):
     """Has a worker kill itself that far through a phase of its next step."""
 
-    def insert(tenant):
-        plan, executor = list(tenant._executors.items())[-1]
-        steps, edges = tenant._assignments[plan].program.steps, tenant._assignments[plan].edges
+    def insert(worker_session):
+        plan, executor = list(worker_session._executors.items())[-1]
+        steps, edges = (
+            worker_session._assignments[plan].program.steps,
+            worker_session._assignments[plan].edges,
+        )
         messages = [(n, x) for n, x in enumerate(steps) if isinstance(x, Send | Recv)]
         first = next(n for n, x in messages if edges[x.edge].argument is None)
         vote = next(n for n, x in messages if x.value is None)
@@ -83,18 +86,18 @@ def test_seeded_kills_leave_every_loss_and_weight_as_it_was(transport, kills, ca
 
 
 def test_a_leader_that_tells_only_one_replica_to_commit_and_a_second_death(tmp_path):
-    def die_after_one_decision(tenant):
-        post, (assignment,) = tenant.transport.post, tenant._assignments.values()
+    def die_after_one_decision(worker_session):
+        post, (assignment,) = worker_session.transport.post, worker_session._assignments.values()
 
         def post_once(destination, kind, run, subject, cargo):
             post(destination, kind, run, subject, cargo)
             if kind == EDGE and subject in assignment.decisions:
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        tenant.transport.post = post_once
+        worker_session.transport.post = post_once
 
-    def die_when_read(tenant):
-        tenant.read_variables = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+    def die_when_read(worker_session):
+        worker_session.read_variables = lambda _: os.kill(os.getpid(), signal.SIGKILL)
 
     model = Training()
     expected, final = undisturbed(model, 4, devices=[NUMPY] * 3)

@@ -44,13 +44,13 @@ def trains_as_the_evaluator(session, x, fetches, lengths=(11, 2, 11, 9)):
 
 
 def calls_of(session, monkeypatch):
-    calls, real = [], session._runner.crew.call
+    calls, real = [], session._runner.worker_group.call
 
     def call(method, arguments):
         calls.extend([method] * bool(arguments))
         return real(method, arguments)
 
-    monkeypatch.setattr(session._runner.crew, "call", call)
+    monkeypatch.setattr(session._runner.worker_group, "call", call)
     return calls
 
 

@@ -10,7 +10,7 @@ from dataflow import errors
 from workers.cluster import fleet, remote
 from workers.cluster.remote import translated
 from workers.driver.watch import WorkerDied
-from workers.driver.worker_group import Crew
+from workers.driver.worker_group import WorkerGroup
 from workers.runtime.worker_session import Status
 from workers.transport.base import GONE, NO_CARGO, START
 from workers.transport.object_store import StoreDriverEnd
@@ -40,10 +40,10 @@ class Slow:
         self.healthy = healthy
 
 
-def crew_of(worker):
-    crew = Crew([worker], ["CPU:0"])
-    crew.pids = [7]
-    return crew
+def worker_group_of(worker):
+    worker_group = WorkerGroup([worker], ["CPU:0"])
+    worker_group.pids = [7]
+    return worker_group
 
 
 @pytest.fixture(autouse=True)
@@ -54,41 +54,41 @@ def hurried(monkeypatch):
     monkeypatch.setattr("workers.driver.watch._ANSWER_SECONDS", 0.01)
 
 
-def abandon(crew, method):
+def abandon(worker_group, method):
     """The stall warning, as an error, ends the wait as Ctrl-C would."""
     with warnings.catch_warnings(action="error"), pytest.raises(UserWarning) as caught:
-        crew.call(method, {0: ()})
+        worker_group.call(method, {0: ()})
     return str(caught.value)
 
 
 def test_a_long_call_gives_a_warning_that_names_the_work_and_the_worker():
-    said = abandon(crew_of(Slow()), "load")
+    said = abandon(worker_group_of(Slow()), "load")
     assert "Building a run's kernels has taken" in said and "CPU:0 (pid 7) is still at it" in said
 
 
 def test_a_worker_whose_open_could_be_overtaken_by_close_is_not_used_again():
-    crew = Crew([worker := Slow()], ["CPU:0"])
-    assert "Starting the workers" in abandon(crew, "open")
-    crew.close()
+    worker_group = WorkerGroup([worker := Slow()], ["CPU:0"])
+    assert "Starting the workers" in abandon(worker_group, "open")
+    worker_group.close()
     assert worker.healthy is False
 
 
 def test_an_abandoned_call_is_awaited_before_a_run():
-    crew = crew_of(worker := Slow())
-    abandon(crew, "load")
+    worker_group = worker_group_of(worker := Slow())
+    abandon(worker_group, "load")
     worker.slow.set_exception(WorkerDied())
     with pytest.raises(errors.UnavailableError, match=r"CPU:0 .* has died"):
-        crew.settle()
+        worker_group.settle()
 
 
 @pytest.mark.filterwarnings("ignore:.*has taken")
 def test_the_timeout_of_a_call_is_for_pings_unless_it_is_part_of_a_run():
-    crew = crew_of(Slow(pings=False))
-    crew.timeout = 0.1
+    worker_group = worker_group_of(Slow(pings=False))
+    worker_group.timeout = 0.1
     with pytest.raises(errors.DeadlineExceededError, match="The call had not ended"):
-        crew.call_aside(0, "load", (), "The call", spent=0.0)
+        worker_group.call_aside(0, "load", (), "The call", spent=0.0)
     with pytest.raises(errors.DeadlineExceededError, match="No answer came from CPU:0"):
-        crew.call("load", {0: ()})
+        worker_group.call("load", {0: ()})
 
 
 @pytest.mark.parametrize(

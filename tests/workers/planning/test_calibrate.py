@@ -17,26 +17,26 @@ from workers.planning import calibrate, probes
 
 @pytest.fixture
 def calibration(monkeypatch, tmp_path):
-    """Calibrates as a new process would, on threads. It counts the crews that it needed."""
+    """Calibrates as a new process would, on threads. It counts the worker groups that it needed."""
     monkeypatch.setenv("DATAFLOW_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("DATAFLOW_DISABLE", raising=False)
     monkeypatch.setattr("workers.planning.probes._ROUNDS", 1)
-    seats = resolve([df.LogicalDevice("CPU", driver="numpy", cores=1, memory_limit=100)] * 2)
+    bindings = resolve([df.LogicalDevice("CPU", driver="numpy", cores=1, memory_limit=100)] * 2)
 
     def run():
         monkeypatch.setattr(calibrate, "_known", {})
-        crews = []
+        worker_groups = []
         topology = calibrate.calibrated(
-            seats, lambda x: crews.append(x) or launch.on_threads(x), ""
+            bindings, lambda x: worker_groups.append(x) or launch.on_threads(x), ""
         )
-        return topology, len(crews)
+        return topology, len(worker_groups)
 
     return run
 
 
 def test_figures_are_measured_once_and_kept(calibration):
-    topology, crews = calibration()
-    assert (topology.basis, crews) == ("calibrated", 1)
+    topology, worker_groups = calibration()
+    assert (topology.basis, worker_groups) == ("calibrated", 1)
     figures = astuple(topology.devices[0].rates) + astuple(topology.driver)
     assert all(0 < x < math.inf for x in figures + astuple(topology.default_link)[:3])
     assert [device.memory for device in topology.devices] == [100, 100]
@@ -55,10 +55,10 @@ def test_a_damaged_or_foreign_file_is_measured_again(calibration, tmp_path, dama
 
 
 @pytest.mark.parametrize(
-    ("busy", "hours", "crews"), [(True, 2, 1), (False, 2, 0), (False, 1000, 1)]
+    ("busy", "hours", "worker_groups"), [(True, 2, 1), (False, 2, 0), (False, 1000, 1)]
 )
 def test_figures_expire_and_sooner_if_the_machine_was_busy(
-    calibration, monkeypatch, tmp_path, busy, hours, crews
+    calibration, monkeypatch, tmp_path, busy, hours, worker_groups
 ):
     # A thread that never gets a core, or one that always has one.
     monkeypatch.setattr(time, "thread_time", (lambda: 0.0) if busy else time.perf_counter)
@@ -66,7 +66,7 @@ def test_figures_expire_and_sooner_if_the_machine_was_busy(
     calibration()
     for path in (tmp_path / "calibration").iterdir():
         os.utime(path, (time.time() - 3600 * hours,) * 2)
-    assert calibration()[1] == crews
+    assert calibration()[1] == worker_groups
 
 
 def test_a_cache_that_cannot_be_written_is_no_error(calibration, tmp_path):
@@ -76,8 +76,8 @@ def test_a_cache_that_cannot_be_written_is_no_error(calibration, tmp_path):
 
 def test_nothing_is_measured_with_an_optimisation_switched_off(calibration, monkeypatch):
     monkeypatch.setenv("DATAFLOW_DISABLE", "fusion")
-    topology, crews = calibration()
-    assert (topology.basis, crews) == ("nominal", 0)
+    topology, worker_groups = calibration()
+    assert (topology.basis, worker_groups) == ("nominal", 0)
 
 
 def test_a_session_is_calibrated_unless_it_is_deterministic():
@@ -123,8 +123,8 @@ def test_the_work_is_scaled_to_the_device(monkeypatch, tmp_path, flops, launch_s
     monkeypatch.setattr(probes, "perf_counter", now)
     monkeypatch.setattr("workers.runtime.executor.monotonic", lambda: clock[0])
     backends = [Slowed(clock, flops, launch_seconds) for _ in range(2)]
-    seats = resolve([df.LogicalDevice("CPU", driver="numpy", cores=1)] * 2)
-    topology = calibrate.calibrated(seats, lambda _: launch.on_backends(backends), "")
+    bindings = resolve([df.LogicalDevice("CPU", driver="numpy", cores=1)] * 2)
+    topology = calibrate.calibrated(bindings, lambda _: launch.on_backends(backends), "")
     # At the usual sizes, the first of these devices would take over three hours.
     assert clock[0] < 20
     assert topology.devices[0].rates.flops == pytest.approx(flops, rel=0.3)

@@ -190,8 +190,8 @@ def test_the_note_about_mirroring_comes_once(local_session, apart):
 def pretend(monkeypatch, rates):
     """Deterministic Sessions believe that their devices have these rates, and fast links."""
 
-    def topology(seats):
-        devices = tuple(replace(x.device, rates=rates, processors=frozenset()) for x in seats)
+    def topology(bindings):
+        devices = tuple(replace(x.device, rates=rates, processors=frozenset()) for x in bindings)
         return Topology(devices, Link(1e-6, 1e9, 1e-6), driver=DriverCosts(1e-6, 1e-6))
 
     monkeypatch.setattr("workers.driver.device_set.nominal", topology)

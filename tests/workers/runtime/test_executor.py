@@ -10,7 +10,7 @@ from tests.workers.schedules import add, agreed_update, copies, running
 from workers.backends.numpy import NumpyBackend
 
 
-class Card(NumpyBackend):
+class Gpu(NumpyBackend):
     uses_host_memory = False
 
     def __init__(self):
@@ -31,14 +31,14 @@ class Card(NumpyBackend):
 )
 def test_kernels_are_queued_while_a_send_downloads(disabled, order, monkeypatch):
     monkeypatch.setenv("DATAFLOW_DISABLE", disabled)
-    schedule, cards = agreed_update(), [Card(), Card()]
+    schedule, gpus = agreed_update(), [Gpu(), Gpu()]
     leader, follower = schedule.programs
     fed = next(step.value for step in leader.steps if isinstance(step, Recv))
     after = 1 + next(n for n, step in enumerate(leader.steps) if isinstance(step, Send))
     steps = (*leader.steps[:after], add(fed, fed, fed), *leader.steps[after:])
     schedule = replace(schedule, programs=(replace(leader, steps=steps), follower))
-    with running(cards) as runner:
+    with running(gpus) as runner:
         runner.run(schedule, [np.ones(4, np.float32)])
-        assert cards[0].calls == order.split()
+        assert gpus[0].calls == order.split()
         assert runner.run(schedule, [np.ones(4, np.float32)])[0][0] == 2
         assert copies(runner) == [4, 4]

@@ -24,6 +24,6 @@ def test_a_function_of_a_module_that_the_worker_lacks_is_named(monkeypatch):
 
 def test_a_function_that_exits_ends_its_call_and_not_the_worker():
     worker = ActorWorker(types.SimpleNamespace(library=None), ())
-    worker._tenants[0] = types.SimpleNamespace(call_function=Functions().call)
+    worker._worker_sessions[0] = types.SimpleNamespace(call_function=Functions().call)
     error = worker.call(0, "call_function", "leave", sys.exit, [3]).error
     assert (type(error), error.code) == (SystemExit, 3) and str(os.getpid()) in error.__notes__[0]

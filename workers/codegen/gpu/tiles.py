@@ -3,7 +3,7 @@
 A block has a rate: how fast it multiplies on a full device. `dataflow tune` measures those, and
 until it has, they are estimated by counting instructions. For each product a small model then
 weighs the rate against the padding, the idle compute units and the cost of a split sum. So a few
-measurements serve every shape. No GPU has checked the constants, which describe a typical card.
+measurements serve every shape. No GPU has checked the constants, which describe a typical GPU.
 """
 
 from __future__ import annotations

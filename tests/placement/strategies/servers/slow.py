@@ -5,32 +5,34 @@ from contextlib import contextmanager
 from threading import Event
 
 
-def with_tenant(session, device, function):
-    """Calls `function` with the Session's Tenant, in the worker's process."""
-    crew = session._runner.crew
-    number, handle = crew.session, crew.handles[device]
+def with_worker_session(session, device, function):
+    """Calls `function` with the Session's WorkerSession, in the worker's process."""
+    worker_group = session._runner.worker_group
+    number, handle = worker_group.session, worker_group.handles[device]
     if not hasattr(handle, "actor"):
-        return function(handle._call.__self__._tenants[number])
+        return function(handle._call.__self__._worker_sessions[number])
     import ray
 
-    return ray.get(handle.actor.__ray_call__.remote(lambda x: function(x._inner._tenants[number])))
+    return ray.get(
+        handle.actor.__ray_call__.remote(lambda x: function(x._inner._worker_sessions[number]))
+    )
 
 
 def before_computing(session, device, action):
     """Has the worker do `action` first, in each run that the Session may go on without."""
 
-    def install(tenant):
-        run = type(tenant)._run
+    def install(worker_session):
+        run = type(worker_session)._run
 
         def acting(kind, plan):
-            assignment = tenant._assignments.get(plan)
+            assignment = worker_session._assignments.get(plan)
             if assignment and (assignment.may_lag or not assignment.edges):
                 action()
-            run(tenant, kind, plan)
+            run(worker_session, kind, plan)
 
-        tenant._run = acting
+        worker_session._run = acting
 
-    with_tenant(session, device, install)
+    with_worker_session(session, device, install)
 
 
 def slow_down(session, device, seconds):
