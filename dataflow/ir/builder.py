@@ -33,7 +33,10 @@ class Builder:
             if not operand.type.size:
                 element = np.array(primitive.over_nothing(result), result.dtype.dtype)
                 return Broadcast(result.shape).lower(self, self.constant(element))
-        node = Node(primitive, inputs, result, self.origin, self.device, self.microbatch)
+        return self.add(Node(primitive, inputs, result, self.origin, self.device, self.microbatch))
+
+    def add(self, node: Node) -> Node:
+        """Emit a node as it is, provenance included."""
         self.nodes.append(node)
         return node
 

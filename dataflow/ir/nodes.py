@@ -38,6 +38,10 @@ class Node:
     def operand_types(self) -> tuple[TensorType, ...]:
         return tuple(map(type_of, self.inputs))
 
+    def reading(self, inputs: tuple[Node, ...]) -> Node:
+        """A node like it, with other operands of the same types."""
+        return Node(self.primitive, inputs, self.type, self.origin, self.device, self.microbatch)
+
 
 type_of = attrgetter("type")
 

@@ -11,15 +11,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from dataflow.ir.builder import Builder
 from dataflow.ir.nodes import Computation, Node
+from dataflow.ir.patterns import Rule, op
+from dataflow.ir.rewriter import Rewriter, rewrite
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.convolution import Conv, ConvInputGrad
 from dataflow.primitives.elementwise import Elementwise
 from dataflow.primitives.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from dataflow.primitives.pooling import Pooling
 from dataflow.primitives.reduction import ArgReduce, Reduce
-from dataflow.support import switches
 
 Order: TypeAlias = tuple[int, ...]
 
@@ -30,22 +30,9 @@ _DEEPEST_SPREAD = 4
 
 def sink_transposes(computation: Computation) -> Computation:
     images = _images(computation)
-    starts = {node for node in computation.nodes if _puts_channels_first(node, images)}
-    if not starts or not switches.enabled("layouts"):
+    if not (starts := {x for x in computation.nodes if _puts_channels_first(x, images)}):
         return computation
-    sinking = _Sinking()
-    for node in computation.nodes:
-        sinking.add(node, node in starts)
-    return with_stand_ins(computation, sinking.emit.nodes, sinking.made | sinking.last)
-
-
-def with_stand_ins(old: Computation, nodes: Sequence[Node], new: dict[Node, Node]) -> Computation:
-    """The run made of `nodes`. An op that lost its own is stood for by the op of its `new` one."""
-    result = old.with_nodes(nodes)
-    kept = {node.origin.name for node in result.nodes}
-    pairs = ((before.origin.name, after.origin.name) for before, after in new.items())
-    lost = {name: other for name, other in pairs if name not in kept and other != name}
-    return replace(result, aliases={**old.aliases, **lost})
+    return rewrite(computation, Rule(op(Primitive), _Sinking(starts).sink, switch="layouts"))
 
 
 def _images(computation: Computation) -> set[Node]:
@@ -94,34 +81,36 @@ def _is_spread(node: Node, depth: int) -> bool:
 
 
 class _Sinking:
-    def __init__(self) -> None:
-        self.emit = Builder()
-        # Each old node's value: as the graph has it, and with the channels last.
-        self.made: dict[Node, Node] = {}
-        self.last: dict[Node, Node] = {}
+    """Each value that it reaches becomes a transpose of its own channels-last form.
+
+    A reader that works on that form leaves the transpose unread, and so it is dropped.
+    """
+
+    def __init__(self, starts: set[Node]) -> None:
+        self._starts = starts
+        # The channels-last form behind each of those transposes, and that of any other operand.
+        self._last: dict[Node, Node] = {}
         self._turned: dict[Node, Node] = {}
 
-    def add(self, node: Node, starts: bool) -> None:
-        primitive, inputs = node.primitive, node.inputs
-        if primitive == Transpose(_last(node.type.rank)) and self._cancels(node):
-            self.made[node] = self._channels_last(inputs[0], node.type.rank)
-            return
-        if starts:
-            self.last[node] = self._as_written(inputs[0])
-            return
-        if any(x in self.last for x in inputs) and (turned := self._on_stored(node)):
-            operands = [self._channels_last(x, node.type.rank) for x in inputs]
-            self.emit.origin = node.origin
-            self.last[node] = self.emit(turned, *operands)
-            return
-        written = tuple(map(self._as_written, inputs))
-        self.made[node] = replace(node, inputs=written)
-        self.emit.nodes.append(self.made[node])
+    def sink(self, emit: Rewriter, node: Node) -> Node | None:
+        inputs, rank = node.inputs, node.type.rank
+        if node.primitive == Transpose(_last(rank)) and self._cancels(node):
+            return self._channels_last(emit, inputs[0], rank)
+        if emit.original in self._starts:
+            stored = inputs[0]
+        elif any(x in self._last for x in inputs) and (turned := self._on_stored(node)):
+            operands = [self._channels_last(emit, x, rank) for x in inputs]
+            stored = emit.like(node)(turned, *operands)
+        else:
+            return None
+        written = _transposed(emit, stored, _first(rank))
+        self._last[written] = stored
+        return written
 
     def _cancels(self, transpose: Node) -> bool:
         (x,) = transpose.inputs
-        if x in self.last:
-            return _may_go(transpose, self.last[x])
+        if x in self._last:
+            return True
         is_spread = isinstance(x.primitive, Broadcast) or _is_spread(x, _DEEPEST_SPREAD)
         return is_spread and _may_go(transpose, x)
 
@@ -130,7 +119,7 @@ class _Sinking:
         primitive, rank = node.primitive, node.type.rank
         match primitive:
             case Elementwise():
-                leads = (x in self.last and x.type.shape == node.type.shape for x in node.inputs)
+                leads = (x in self._last and x.type.shape == node.type.shape for x in node.inputs)
                 return primitive if any(leads) else None
             case Reduce(axes=axes):
                 return replace(primitive, axes=tuple(sorted(_first(rank)[x] for x in axes)))
@@ -144,37 +133,28 @@ class _Sinking:
                 return Broadcast(_stored(shape))
         return None
 
-    def _as_written(self, node: Node) -> Node:
-        if node not in self.made:
-            self.emit.origin = node.origin
-            self.made[node] = self._transposed(self.last[node], _first(node.type.rank))
-        return self.made[node]
-
-    def _channels_last(self, node: Node, rank: int) -> Node:
+    def _channels_last(self, emit: Rewriter, node: Node, rank: int) -> Node:
         """Its value as an operand of that rank, which it broadcasts to."""
-        if node.type.rank == rank and (found := self.last.get(node) or self._turned.get(node)):
+        if node.type.rank == rank and (found := self._last.get(node) or self._turned.get(node)):
             return found
         if node.type.size == 1 and node.type.rank < rank:
-            return self._as_written(node)
+            return node
         shape = (1,) * (rank - node.type.rank) + node.type.shape
         if isinstance(node.primitive, Broadcast):
-            small = self._channels_last(node.inputs[0], rank)
-            self.emit.origin = node.origin
-            return Broadcast(_stored(shape)).lower(self.emit, small)
+            small = self._channels_last(emit, node.inputs[0], rank)
+            return Broadcast(_stored(shape)).lower(emit.like(node), small)
         if node.type.rank == rank and _is_spread(node, _DEEPEST_SPREAD):
-            operands = [self._channels_last(x, rank) for x in node.inputs]
-            self.emit.origin = node.origin
-            turned = self.emit(node.primitive, *operands)
+            operands = [self._channels_last(emit, x, rank) for x in node.inputs]
+            turned = emit.like(node)(node.primitive, *operands)
         else:
-            written = self._as_written(node)
-            self.emit.origin = node.origin
-            turned = self._transposed(Reshape(shape).lower(self.emit, written), _last(rank))
+            turned = _transposed(emit, Reshape(shape).lower(emit.like(node), node), _last(rank))
         if node.type.rank == rank:
             self._turned[node] = turned
         return turned
 
-    def _transposed(self, x: Node, order: Order) -> Node:
-        long = [axis for axis in order if x.type.shape[axis] != 1]
-        if long == sorted(long):
-            return Reshape(tuple(x.type.shape[axis] for axis in order)).lower(self.emit, x)
-        return self.emit(Transpose(order), x)
+
+def _transposed(emit: Rewriter, x: Node, order: Order) -> Node:
+    long = [axis for axis in order if x.type.shape[axis] != 1]
+    if long == sorted(long):
+        return Reshape(tuple(x.type.shape[axis] for axis in order)).lower(emit, x)
+    return emit(Transpose(order), x)

@@ -6,33 +6,24 @@ not then be copied back from that: a second scatter, read only by its Write, cos
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from dataflow.ir.nodes import Computation, Node
+from dataflow.ir.nodes import Node
+from dataflow.ir.patterns import op, rule
+from dataflow.ir.rewriter import Rewriter
 from dataflow.primitives.boundary import Read, Write
 from dataflow.primitives.indexing import Scatter
 from dataflow.primitives.movement import Reshape
-from dataflow.support import switches
 
 
-def separate_scatters(computation: Computation) -> Computation:
-    chains = {
-        node: chain
-        for node in computation.nodes
-        if isinstance(node.primitive, Write) and (chain := _scatter_behind(node, node.primitive))
-    }
-    if not chains or not switches.enabled("in_place"):
-        return computation
-    readers, nodes = computation.consumers(), []
-    for node in computation.nodes:
-        chain = chains.get(node, [])
-        if any(len(readers[link]) > 1 for link in chain):
-            nodes.append(replace(chain[-1]))
-            for link in [*reversed(chain[:-1]), node]:
-                nodes.append(replace(link, inputs=(nodes[-1],)))
-        else:
-            nodes.append(node)
-    return computation.with_nodes(nodes)
+@rule(op(Write), switch="in_place")
+def separate_scatter(emit: Rewriter, node: Node) -> Node | None:
+    assert isinstance(node.primitive, Write)
+    chain = _scatter_behind(emit.original, node.primitive)
+    if all(len(emit.readers(link)) == 1 for link in chain):
+        return None
+    inputs = emit.new[chain[-1]].inputs
+    for link in [*reversed(chain), node]:
+        inputs = (emit.like(link)(link.primitive, *inputs),)
+    return inputs[0]
 
 
 def _scatter_behind(node: Node, write: Write) -> list[Node]:

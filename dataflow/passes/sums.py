@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from dataflow.core import shapes
 from dataflow.ir.nodes import Computation, Node
+from dataflow.ir.patterns import op, rule
+from dataflow.ir.rewriter import Rewriter
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.base import Emit
 from dataflow.primitives.elementwise import Elementwise
@@ -21,7 +23,23 @@ _DEEPEST_FACTOR = 5
 _Factor = Callable[[Node], Node]
 
 
-def sums_of_pads(computation: Computation) -> dict[Node, list[Node]]:
+@rule(op(each.add), switch="join_pads")
+def join_pads(emit: Rewriter, node: Node) -> Node | None:
+    terms = emit.analysis(_sums_of_pads).pop(emit.original, None)
+    return _added_up(emit, terms, emit.new) if terms else None
+
+
+@rule(op(Reduce, "x", where=lambda node: node.type.dtype.is_floating), switch="factoring")
+def factor_sum(emit: Rewriter, node: Node, x: Node) -> Node | None:
+    """Only in gradients: a user may have scaled the terms so that their sum cannot overflow."""
+    assert isinstance(node.primitive, Reduce)
+    if node.origin.forward is None or node.primitive.combine is not each.add:
+        return None
+    stored = emit.analysis(_always_stored)
+    return _factored(emit, node.primitive, x, lambda y: not stored.isdisjoint(emit.originals(y)))
+
+
+def _sums_of_pads(computation: Computation) -> dict[Node, list[Node]]:
     """The terms of each whole tree of additions that has several pads among them."""
     if not any(isinstance(node.primitive, Pad) for node in computation.nodes):
         return {}
@@ -49,7 +67,7 @@ def sums_of_pads(computation: Computation) -> dict[Node, list[Node]]:
     return found
 
 
-def added_up(emit: Emit, terms: Sequence[Node], new: Mapping[Node, Node]) -> Node:
+def _added_up(emit: Emit, terms: Sequence[Node], new: Mapping[Node, Node]) -> Node:
     """Their sum, with pads that do not overlap as one concatenation. `new` has their operands.
 
     The gradient of n slices of a tensor then costs one pass over it, not n.
@@ -102,7 +120,7 @@ def _padded_run(node: Node) -> tuple[int, range]:
     return axis, pad.ranges(node.type.shape)[axis]
 
 
-def always_stored(computation: Computation) -> set[Node]:
+def _always_stored(computation: Computation) -> set[Node]:
     """Values that something reads from memory, however the rest is fused."""
     stored: set[Node] = set()
     for node in reversed(computation.nodes):
@@ -112,11 +130,13 @@ def always_stored(computation: Computation) -> set[Node]:
     return stored
 
 
-def factored(emit: Emit, reduce: Reduce, x: Node, closed: Container[Node]) -> Node | None:
+def _factored(
+    emit: Emit, reduce: Reduce, x: Node, is_closed: Callable[[Node], bool]
+) -> Node | None:
     """A sum with the factors that are the same in all its terms applied after it, if it has any.
 
     A normalisation's gradient has five sums, some needing others. This leaves three that need none.
-    It looks inside no node that is `closed`.
+    It looks inside no node that `is_closed`.
     """
 
     def is_common(node: Node) -> bool:
@@ -125,7 +145,7 @@ def factored(emit: Emit, reduce: Reduce, x: Node, closed: Container[Node]) -> No
 
     def split(node: Node, depth: int) -> tuple[Node, list[_Factor]]:
         primitive = node.primitive
-        if not depth or node in closed or node.origin.is_constrained:
+        if not depth or is_closed(node) or node.origin.is_constrained:
             return node, []
         if primitive is each.negative:
             core, factors = split(node.inputs[0], depth - 1)

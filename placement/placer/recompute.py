@@ -19,6 +19,9 @@ from typing import NamedTuple
 
 from dataflow.core.origin import Origin
 from dataflow.ir.nodes import Computation, Node
+from dataflow.ir.patterns import op, rule
+from dataflow.ir.rewriter import Rewriter, rewrite
+from dataflow.primitives.base import Primitive
 from dataflow.primitives.movement import Reshape
 from dataflow.support import switches
 from placement.fusion.fuse import fuse
@@ -155,29 +158,33 @@ class _ForwardPass:
 
 def _rewritten(computation: Computation, redone: frozenset[Node]) -> Recomputed:
     """Gradient ops read second copies of those nodes, each made just before it is first wanted."""
-    first: dict[Node, Node] = {}
-    second: dict[Node, Node] = {}
-    nodes: list[Node] = []
+    # Under each original node, its first copy and its second.
+    copies: dict[Node, tuple[Node, Node]] = {}
     again = cache(lambda origin: replace(origin, recomputed=True))
 
     def is_redone(operand: Node, reader: Node) -> bool:
         return operand in redone and operand.device == reader.device
 
-    def copied(node: Node, origin: Origin, *, late: bool) -> Node:
-        inputs = (second[x] if late and is_redone(x, node) else first[x] for x in node.inputs)
-        nodes.append(replace(node, inputs=tuple(inputs), origin=origin))
-        return nodes[-1]
+    def late(emit: Rewriter, node: Node, origin: Origin) -> Node:
+        inputs = (copies[x][1] if is_redone(x, node) else emit.new[x] for x in node.inputs)
+        return emit.add(replace(node, inputs=tuple(inputs), origin=origin))
 
-    for node in computation.nodes:
-        pending = [x for x in node.inputs if _is_backward(node) and is_redone(x, node)]
+    @rule(op(Primitive, where=_is_backward))
+    def read_second_copies(emit: Rewriter, _: Node) -> Node | None:
+        node = emit.original
+        if not (pending := [x for x in node.inputs if is_redone(x, node)]):
+            return None
         while pending:
             wanted = pending[-1]
-            missing = [x for x in wanted.inputs if is_redone(x, wanted) and x not in second]
+            missing = [x for x in wanted.inputs if is_redone(x, wanted) and x not in copies]
             pending += missing
-            if not missing and pending.pop() not in second:
-                second[wanted] = copied(wanted, again(wanted.origin), late=True)
-        first[node] = copied(node, node.origin, late=_is_backward(node))
-    result = computation.with_nodes(nodes)
+            if not missing and pending.pop() not in copies:
+                copies[wanted] = emit.new[wanted], late(emit, wanted, again(wanted.origin))
+        return late(emit, node, node.origin)
+
+    result = rewrite(computation, read_second_copies)
     live = set(result.nodes)
-    twice = (x for x in second if first[x] in live and x.primitive.flops(x.type, *x.operand_types))
+    twice = (
+        x for x, _ in copies.values() if x in live and x.primitive.flops(x.type, *x.operand_types)
+    )
     return Recomputed(result, frozenset(node.origin.name for node in twice))

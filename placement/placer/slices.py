@@ -6,14 +6,12 @@ little memory those copies can outweigh all else, so a run that does not fit is 
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from dataflow.ir.builder import Builder
 from dataflow.ir.nodes import Computation, Node
+from dataflow.ir.patterns import op, rule
+from dataflow.ir.rewriter import Rewriter, rewrite
 from dataflow.primitives.convolution import Conv
 from dataflow.primitives.elementwise import Elementwise
 from dataflow.primitives.movement import Concat, Slice, spans_along
-from dataflow.support import switches
 
 _SLICE_BYTES = 1 << 20
 # A CPU packs filters into panels this wide.
@@ -24,40 +22,33 @@ _DEEPEST = 4
 
 def in_slices(computation: Computation) -> Computation | None:
     """None if it has no such convolution."""
-    if not switches.enabled("filter_slices") or not any(map(_width, computation.nodes)):
+    sliced = rewrite(computation, _slice_filters)
+    return None if sliced is computation else sliced
+
+
+@rule(op(Conv, "images", "filters"), switch="filter_slices")
+def _slice_filters(emit: Rewriter, node: Node, images: Node, filters: Node) -> Node | None:
+    if not (width := _width(node)):
         return None
-    emit, new = Builder(), dict[Node, Node]()
-    for node in computation.nodes:
-        inputs = tuple(new[x] for x in node.inputs)
-        if width := _width(node):
-            (images, filters), parts = inputs, []
-            for start in range(0, node.type.shape[3], width):
-                part = _columns(emit, filters, start, start + width, _DEEPEST)
-                emit.origin = node.origin
-                parts.append(emit(node.primitive, images, part))
-            new[node] = emit(Concat(3), *parts)
-        else:
-            new[node] = replace(node, inputs=inputs)
-            emit.nodes.append(new[node])
-    return computation.with_nodes(emit.nodes)
+    parts = []
+    for start in range(0, node.type.shape[3], width):
+        part = _columns(emit, filters, start, start + width, _DEEPEST)
+        parts.append(emit.like(node)(node.primitive, images, part))
+    return emit(Concat(3), *parts)
 
 
 def _width(node: Node) -> int:
     """The output channels in each slice, or 0 for a node that stays whole."""
-    if not isinstance(node.primitive, Conv):
-        return 0
     images, filters = node.operand_types
     columns = filters.shape[3]
     width = max(_SLICE_BYTES * columns // filters.nbytes // _COLUMNS, 1) * _COLUMNS
     return width if width < columns and images.shape[3] == filters.shape[2] else 0
 
 
-def _columns(emit: Builder, x: Node, start: int, stop: int, depth: int) -> Node:
+def _columns(emit: Rewriter, x: Node, start: int, stop: int, depth: int) -> Node:
     if x.type.shape[-1:] in ((), (1,)):
         return x
     if isinstance(x.primitive, Elementwise) and x.type.rank > 1 and depth:
         operands = [_columns(emit, operand, start, stop, depth - 1) for operand in x.inputs]
-        emit.origin = x.origin
-        return emit(x.primitive, *operands)
-    emit.origin = x.origin
-    return emit(Slice(spans_along(x.type.rank, x.type.rank - 1, start, stop)), x)
+        return emit.like(x)(x.primitive, *operands)
+    return emit.like(x)(Slice(spans_along(x.type.rank, x.type.rank - 1, start, stop)), x)

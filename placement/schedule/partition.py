@@ -13,6 +13,9 @@ from dataclasses import replace
 
 from dataflow.core.shapes import TensorType
 from dataflow.ir.nodes import Computation, Node
+from dataflow.ir.patterns import op, rule
+from dataflow.ir.rewriter import Rewriter, rewrite
+from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Feed, Fetch, FirstOf, Read, Write
 from dataflow.primitives.movement import Reshape
 from dataflow.primitives.sources import Constant, Iota
@@ -42,24 +45,23 @@ def partition(computation: Computation, topology: Topology, *, lean: bool = Fals
 
 def _with_local_sources(computation: Computation) -> Computation:
     """Give each device its own feeds and constants, unless they were asked to be somewhere."""
-    new: dict[Node, Node] = {}
+    if len({node.device for node in computation.nodes}) < 2:
+        return computation
     local: dict[tuple[Node, int | None], Node] = {}
-    nodes: list[Node] = []
 
-    def operand_of(reader: Node, x: Node) -> Node:
-        is_free = isinstance(x.primitive, Feed | Constant | Iota) and not x.origin.is_constrained
-        if x.device == reader.device or not is_free:
-            return new[x]
-        if (x, reader.device) not in local:
-            local[x, reader.device] = replace(x, device=reader.device)
-            nodes.append(local[x, reader.device])
-        return local[x, reader.device]
+    def nearby(emit: Rewriter, x: Node, device: int | None) -> Node:
+        if x.device == device or not isinstance(x.primitive, Feed | Constant | Iota):
+            return x
+        if not x.origin.is_constrained and (x, device) not in local:
+            local[x, device] = emit.add(replace(x, device=device))
+        return local.get((x, device), x)
 
-    for node in computation.nodes:
-        inputs = tuple(operand_of(node, x) for x in node.inputs)
-        new[node] = node if inputs == node.inputs else replace(node, inputs=inputs)
-        nodes.append(new[node])
-    return computation.with_nodes(nodes)
+    @rule(op(Primitive))
+    def read_nearby(emit: Rewriter, node: Node) -> Node | None:
+        inputs = tuple(nearby(emit, x, node.device) for x in node.inputs)
+        return None if inputs == node.inputs else emit.add(node.reading(inputs))
+
+    return rewrite(computation, read_nearby)
 
 
 def _device(item: Work) -> int:

@@ -6,10 +6,9 @@ So the bytes sent are those of the rows, not of the table.
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from dataflow.ir.builder import Builder
 from dataflow.ir.nodes import Computation, Node
+from dataflow.ir.patterns import op, rule
+from dataflow.ir.rewriter import Rewriter, rewrite
 from dataflow.primitives import elementwise
 from dataflow.primitives.boundary import Read, Write
 from dataflow.primitives.indexing import Gather, Scatter
@@ -33,24 +32,20 @@ def scatters_of(write: Node) -> list[Node]:
 
 def as_assignments(computation: Computation) -> Computation:
     """The same run, in which those scatters do no arithmetic and share no rows or indices."""
+    return rewrite(computation, _assignment) if _sparse_updates(computation) else computation
+
+
+def _sparse_updates(computation: Computation) -> set[Node]:
     writes = (node for node in computation.nodes if isinstance(node.primitive, Write))
-    scatters = {node for write in writes for node in scatters_of(write)}
-    if not scatters:
-        return computation
-    emit, new = Builder(), dict[Node, Node]()
-    for node in computation.nodes:
-        inputs = tuple(new[operand] for operand in node.inputs)
-        if node in scatters:
-            assert isinstance(node.primitive, Scatter)
-            emit.origin = node.origin
-            new[node] = _assignment(emit, node.primitive, *inputs)
-        else:
-            new[node] = replace(node, inputs=inputs)
-            emit.nodes.append(new[node])
-    return computation.with_nodes(emit.nodes)
+    return {node for write in writes for node in scatters_of(write)}
 
 
-def _assignment(emit: Builder, scatter: Scatter, table: Node, rows: Node, indices: Node) -> Node:
+@rule(op(Scatter, "table", "rows", "indices"))
+def _assignment(emit: Rewriter, node: Node, table: Node, rows: Node, indices: Node) -> Node | None:
+    scatter = node.primitive
+    assert isinstance(scatter, Scatter)
+    if emit.original not in emit.analysis(_sparse_updates):
+        return None
     if scatter.combine:
         indices = Reshape((indices.type.size,)).lower(emit, indices)
         rows = Reshape((indices.type.size, *table.type.shape[1:])).lower(emit, rows)

@@ -18,6 +18,8 @@ from dataflow import dtypes
 from dataflow.core.shapes import TensorType
 from dataflow.ir.evaluator import evaluate_primitive
 from dataflow.ir.nodes import Computation, Node
+from dataflow.ir.patterns import op, rule
+from dataflow.ir.rewriter import Rewriter, rewrite
 from dataflow.lowering.partial_evaluation import Driver
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Feed, Read
@@ -84,15 +86,17 @@ def with_float64_on_hosts(placed: Computation, topology: Topology) -> Computatio
     constants = _constants([*left, *(operand for node in left for operand in node.inputs)])
     calls = _calls([x for x in left if x not in constants], placed)
     folded = constants.keys() & left
-    new: dict[Node, Node] = {}
-    for node in placed.nodes:
-        primitive, inputs = node.primitive, node.inputs
-        if node in folded:
-            primitive, inputs = constants[node], ()
-        elif node in calls:
-            primitive, inputs = _host_kernel(calls[node], constants)
-        new[node] = replace(node, primitive=primitive, inputs=tuple(map(new.__getitem__, inputs)))
-    return placed.with_nodes(new.values())
+
+    @rule(op(Primitive))
+    def to_host(emit: Rewriter, _: Node) -> Node | None:
+        if emit.original in folded:
+            return emit(constants[emit.original])
+        if emit.original not in calls:
+            return None
+        kernel, inputs = _host_kernel(calls[emit.original], constants)
+        return emit(kernel, *map(emit.new.__getitem__, inputs))
+
+    return rewrite(placed, to_host) if left else placed
 
 
 def _constants(nodes: Sequence[Node]) -> dict[Node, Constant]:

@@ -7,7 +7,6 @@ import pytest
 
 import dataflow as df
 from dataflow.core.shapes import TensorType
-from dataflow.passes.products import arrange_products
 from dataflow.passes.simplify import simplify
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Transpose
@@ -19,7 +18,7 @@ def arranged(fetches, feeds):
     nodes = []
 
     def rewrite(computation):
-        computation = arrange_products(simplify(computation))
+        computation = simplify(computation)
         nodes.extend(computation.nodes)
         return computation
 

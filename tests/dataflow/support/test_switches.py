@@ -11,17 +11,17 @@ from dataflow.support import switches
 ROOT = Path(__file__).parents[3]
 
 
-def asked_for(function):
+def asked_for(function, also=""):
     sources = (
         x for top in ("dataflow", "placement", "workers") for x in (ROOT / top).rglob("*.py")
     )
-    call = re.compile(rf'switches\.{function}(?:\(|, \()\s*((?:"\w+"(?:, )?)+)')
+    call = re.compile(rf'(?:switches\.{function}(?:\(|, \(){also})\s*((?:"\w+"(?:, )?)+)')
     found = (words for path in sources for words in call.findall(path.read_text()))
     return {word for words in found for word in re.findall(r"\w+", words)}
 
 
 def test_the_lists_hold_exactly_what_the_code_asks_for():
-    assert asked_for("enabled") == set(switches.OPTIMISATIONS)
+    assert asked_for("enabled", also=r"|\bswitch=") == set(switches.OPTIMISATIONS)
     assert asked_for("debugging") | {"all"} == set(switches.TOPICS)
 
 
