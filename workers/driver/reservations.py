@@ -29,7 +29,7 @@ class Reservations:
         self.bindings = self.choose(request)
 
     def choose(self, request: DevicesArgument) -> list[DeviceBinding]:
-        """Reserve devices for a request, beside those held already. `keep` lets go of the others."""
+        """Reserve devices for a request, beside those held. `keep` lets go of the others."""
         if not self._on_cluster:
             return selection.resolve(request)
         from workers.cluster import fleet, reservation
