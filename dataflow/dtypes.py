@@ -162,7 +162,9 @@ def as_dtype(type_value: Any) -> DType:
         ) from None
 
 
-def to_array(value: Any, dtype: DType | None = None, *, overflows: bool = False) -> np.ndarray:
+def to_array(
+    value: Any, dtype: DType | None = None, *, overflows: builtins.bool = False
+) -> np.ndarray:
     """Convert a user's value to a row-major array, refusing to change what a number means.
 
     Without `dtype`, arrays keep their type, and Python's numbers become float32 or, where they
@@ -197,7 +199,7 @@ def to_array(value: Any, dtype: DType | None = None, *, overflows: bool = False)
     return converted
 
 
-def _rounded(array: np.ndarray, dtype: np.dtype, overflows: bool) -> np.ndarray:
+def _rounded(array: np.ndarray, dtype: np.dtype, overflows: builtins.bool) -> np.ndarray:
     try:
         with np.errstate(over=None if overflows else "raise"):
             return np.asarray(array, dtype, order="C")

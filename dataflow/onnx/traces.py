@@ -99,7 +99,7 @@ def _is_fixed_table(tensor: onnx.TensorProto) -> bool:
 
 def _is_causal(table: np.ndarray) -> bool:
     seen, hidden = table[0, 0], table[0, -1]
-    mask = np.where(np.tri(*table.shape, dtype=bool), seen, hidden)
+    mask = np.where(np.tri(*table.shape, dtype=np.bool_), seen, hidden)
     return bool(seen != hidden) and np.array_equal(table, mask)
 
 

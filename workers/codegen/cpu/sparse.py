@@ -101,7 +101,7 @@ def list_eight(writer: Writer, space: str) -> str:
     kept = ([lane for lane in range(8) if pattern >> lane & 1] for pattern in range(256))
     return render(
         "cpu_list_eight.cl",
-        __package__,
+        "workers.codegen.contraction",
         space=space,
         scalar=c_type(writer.dtype),
         table=[int.from_bytes(lanes, "little") for lanes in kept],
