@@ -11,7 +11,7 @@ import os
 import threading
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -19,10 +19,8 @@ from dataflow.core.graph import Graph
 from dataflow.data import iterators
 from dataflow.errors import BadValueError
 from dataflow.layers.weights import Shared
+from dataflow.models.session import Session, open_session
 from dataflow.models.sharing import Peer
-
-if TYPE_CHECKING:
-    from workers.session import Session
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,11 +85,9 @@ class DefaultSession:
                 session._before_closing = self._session = None
 
     def _open(self, options: SessionOptions) -> None:
-        from workers import session
-
         # The old one goes first, since on a cluster the new one may need its devices.
         self.vacate()
-        opened = session.Session(graph=self.graph, **vars(options))
+        opened = open_session(self.graph, **vars(options))
         opened._peer.leave(opened)
         opened._peer = self._peer
         self._entropy = opened._streams.entropy = self._entropy or opened._streams.entropy

@@ -8,7 +8,7 @@ import os
 import re
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from dataflow.core import shapes
@@ -20,12 +20,9 @@ from dataflow.core.variables import Variable
 from dataflow.dtypes import to_array
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.models.default_session import SessionOptions, SessionProvider
+from dataflow.models.session import Session
 from dataflow.models.tracing import Traces, is_array, making_variables_once
 from dataflow.support import nest
-
-if TYPE_CHECKING:
-    from placement.plan import Plan
-    from workers.session import Session
 
 
 class _InGraph(WeakKeyDictionary["Function", tuple[Traces, SessionProvider, Repeatable]]):
@@ -74,7 +71,7 @@ class Function:
         graph = get_default_graph()
         return self._state(graph)[1].session(graph)
 
-    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+    def plan(self, *args: Any, **kwargs: Any) -> Any:
         """The Plan that a call with these arguments would use. Nothing runs."""
         trace, arrays = self._find(get_default_graph(), args, kwargs)
         return self.session.plan(trace.fetches, dict(zip(trace.inputs, arrays, strict=True)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dataflow import saved_model
 from dataflow.callbacks import Callback, History
@@ -24,13 +24,11 @@ from dataflow.models.fitting.resume import Position
 from dataflow.models.fitting.sources import source_of
 from dataflow.models.fitting.state import ModelState
 from dataflow.models.fitting.steps import Compiled
+from dataflow.models.session import Session
 from dataflow.ops.creation import placeholder
 from dataflow.support import nest
 from dataflow.train import Optimizer, checkpoints
 from dataflow.train.saver import HoldsVariables
-
-if TYPE_CHECKING:
-    from workers.session import Session
 
 PathLike = str | os.PathLike[str]
 

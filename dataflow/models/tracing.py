@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -21,14 +21,12 @@ from dataflow.core.tensor import Operation, Tensor
 from dataflow.core.variables import Variable
 from dataflow.errors import BadValueError
 from dataflow.lowering.flatten import needed
+from dataflow.models.session import Session
 from dataflow.ops.control import group, identity
 from dataflow.ops.creation import placeholder
 from dataflow.summary.ops import Summary
 from dataflow.support import nest
 from dataflow.support.conversion import as_numpy, is_sparse
-
-if TYPE_CHECKING:
-    from workers.session import Session
 
 T = TypeVar("T")
 Shapes = Sequence[Sequence[int | None]]

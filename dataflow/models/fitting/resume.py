@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -20,14 +20,12 @@ from dataflow.data.generators import Generators
 from dataflow.errors import DataLossError, InvalidArgumentError, NotFoundError
 from dataflow.models.fitting.job import Job
 from dataflow.models.fitting.replay import Checksums
+from dataflow.models.session import Session
 from dataflow.support import stored
 from dataflow.support.stored import Count, Int
 from dataflow.support.writing import replacing, saving
 from dataflow.train import Saver, checkpoints
 from dataflow.train.retention import Run
-
-if TYPE_CHECKING:
-    from workers.session import Session
 
 VERSION = 1
 _PREFIX = "fit"

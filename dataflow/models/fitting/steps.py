@@ -21,6 +21,7 @@ from dataflow.models.fitting import draws
 from dataflow.models.fitting.batches import Batch
 from dataflow.models.fitting.outputs import Matcher, Output
 from dataflow.models.fitting.totals import Accumulators, Sums, add_to
+from dataflow.models.session import Session
 from dataflow.models.tracing import Shapes, Trace, Traces
 from dataflow.ops.creation import placeholder
 from dataflow.ops.math import cast
@@ -29,7 +30,6 @@ from dataflow.support import nest
 
 if TYPE_CHECKING:
     from dataflow.models.model import Model
-    from workers.session import Session
 
 # With the settings that Keras gives these names.
 _OPTIMIZERS = {

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from dataflow.core.tensor import Tensor
 from dataflow.core.variables import Variable
+from dataflow.models.session import Session
 from dataflow.ops.arrays import stack
 from dataflow.ops.creation import zeros
-
-if TYPE_CHECKING:
-    from workers.session import Session
 
 # For each result, the sums that it follows from.
 Sums = dict[str, Any]

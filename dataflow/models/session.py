@@ -1,0 +1,34 @@
+"""What Models and functions need of a Session, which a layer above this package provides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from dataflow.api import upper_layers
+from dataflow.core.graph import Graph
+from dataflow.lowering.streams import Streams
+from dataflow.models.sharing import Holder, Peer
+from dataflow.train.saver import HoldsVariables
+
+
+class Session(HoldsVariables, Holder, Protocol):
+    _streams: Streams
+    _peer: Peer
+    _before_closing: Callable[[], None] | None
+    # Steps return before their updates are applied, as under a parameter server.
+    _is_asynchronous: bool
+
+    @property
+    def _recorder(self) -> object | None:
+        """What writes its run log, if it has a `logdir`."""
+
+    def run(self, fetches: Any, feed_dict: Mapping[Any, Any] | None = None) -> Any: ...
+
+    def plan(self, fetches: Any, feed_dict: Mapping[Any, Any] | None = None) -> Any: ...
+
+    def close(self) -> None: ...
+
+
+def open_session(graph: Graph, **options: Any) -> Session:
+    return upper_layers.load("workers.session:Session")(graph=graph, **options)
