@@ -1,11 +1,11 @@
 """Joins each device's nodes into kernels.
 
-    nodes -> regions, each with one stored result -> clusters of regions that share one loop
+    nodes -> producer fusion: one stored result each -> multi-output fusion: several share one loop
 
-Regions join where one reads another's result at the very position that it writes, which gives
-kernels with several outputs, and epilogues. Then they join where they work on the same rows, and
-last where they reduce the same tensor. Each cluster has a time, later than that of all it reads; a
-join is made only if such a time exists, which rules out cycles without a search.
+Fusions merge where one reads another's result at the very position that it writes, which gives
+kernels with several outputs, and epilogues. Then they merge where they work on the same rows, and
+last where they reduce the same tensor. Each has a time, later than that of all it reads; two are
+merged only if such a time exists, which rules out cycles without a search.
 """
 
 from __future__ import annotations
@@ -20,13 +20,19 @@ from dataflow.primitives.pooling import Pool, PoolWinner
 from dataflow.primitives.reduction import Reduce
 from dataflow.primitives.standalone import Standalone
 from dataflow.support import switches
-from placement.fusion.clusters import Cluster, by_element, by_row, fit_together, side_by_side
 from placement.fusion.kernel import Group
+from placement.fusion.multi_output import (
+    MultiOutput,
+    by_element,
+    by_row,
+    fit_together,
+    side_by_side,
+)
 from placement.fusion.pooling import join_pools
-from placement.fusion.regions import (
+from placement.fusion.producers import (
     Access,
-    Region,
-    find_regions,
+    Fusion,
+    fuse_producers,
     is_given,
     runs_on_host,
     storage_of,
@@ -62,15 +68,15 @@ def fuse(computation: Computation, topology: Topology) -> list[Group]:
 
 def _groups(nodes: tuple[Node, ...], grows: Callable[[Node], bool]) -> list[Group]:
     storage = storage_of(nodes)
-    regions = find_regions(nodes, storage, grows)
-    clusters = _Clusters(nodes, storage, regions)
-    growing = [region for region in regions if grows(region.root)]
-    _join_elements(growing, clusters)
+    fusions = fuse_producers(nodes, storage, grows)
+    merger = _Merger(nodes, storage, fusions)
+    growing = [fusion for fusion in fusions if grows(fusion.root)]
+    _join_elements(growing, merger)
     if switches.enabled("row_fusion"):
-        _join_rows(growing, clusters)
+        _join_rows(growing, merger)
     if switches.enabled("sibling_fusion"):
-        _join_siblings(growing, clusters)
-    return clusters.groups()
+        _join_siblings(growing, merger)
+    return merger.groups()
 
 
 def _is_large(node: Node) -> bool:
@@ -78,7 +84,7 @@ def _is_large(node: Node) -> bool:
 
 
 def _compiles_too_long(groups: list[Group]) -> bool:
-    """Layers repeat their kernels, but a long irregular chain makes a new one at every turn."""
+    """Layers repeat their kernels, but a long irregular chain makes a new one every few ops."""
     if sum(len(group.nodes) for group in groups) <= _MOST_UNLIKE_SMALL_OPS:
         return False
     unlike = {
@@ -89,75 +95,75 @@ def _compiles_too_long(groups: list[Group]) -> bool:
     return sum(map(len, unlike)) > _MOST_UNLIKE_SMALL_OPS
 
 
-def _join_elements(regions: list[Region], clusters: _Clusters) -> None:
+def _join_elements(fusions: list[Fusion], merger: _Merger) -> None:
     latest: dict[object, Node] = {}
-    for region in regions:
-        keys = _shared_work(region)
+    for fusion in fusions:
+        keys = _shared_work(fusion)
         twins = dict.fromkeys(latest[key] for key in keys if key in latest)
-        for other in (*region.reads, *twins):
-            clusters.join(other, region.root, by_element)
-        latest |= dict.fromkeys(keys, region.root)
+        for other in (*fusion.reads, *twins):
+            merger.join(other, fusion.root, by_element)
+        latest |= dict.fromkeys(keys, fusion.root)
 
 
-def _shared_work(region: Region) -> list[object]:
-    """What it may have in common with a region that it does not read."""
+def _shared_work(fusion: Fusion) -> list[object]:
+    """What it may have in common with a fusion that it does not read."""
     pools: list[object] = [
         (node.device, node.inputs, node.primitive.window, node.primitive.taps)
-        for node in region.nodes
+        for node in fusion.nodes
         if isinstance(node.primitive, (Pool, PoolWinner))
     ]
-    redone = [x for x in region.nodes if isinstance(x.primitive, Elementwise)]
-    return pools if region.anchored else [*pools, *redone]
+    rematerialised = [x for x in fusion.nodes if isinstance(x.primitive, Elementwise)]
+    return pools if fusion.anchored else [*pools, *rematerialised]
 
 
-def _join_rows(regions: list[Region], clusters: _Clusters) -> None:
-    for region in regions:
+def _join_rows(fusions: list[Fusion], merger: _Merger) -> None:
+    for fusion in fusions:
         # One join may bring the reduction that an earlier one lacked, or the time for it.
-        for other in (*region.reads, *region.reads):
-            clusters.join(other, region.root, by_row)
+        for other in (*fusion.reads, *fusion.reads):
+            merger.join(other, fusion.root, by_row)
 
 
-def _join_siblings(regions: list[Region], clusters: _Clusters) -> None:
+def _join_siblings(fusions: list[Fusion], merger: _Merger) -> None:
     sweeping: defaultdict[Node, list[Node]] = defaultdict(list)
-    for region in regions:
-        root = region.root
+    for fusion in fusions:
+        root = fusion.root
         if isinstance(root.primitive, Reduce):
-            for value in (x for x in region.reads if x.type.size == root.inputs[0].type.size):
+            for value in (x for x in fusion.reads if x.type.size == root.inputs[0].type.size):
                 for other in sweeping[value][-_MOST_SIBLINGS:]:
-                    clusters.join(other, root, side_by_side)
+                    merger.join(other, root, side_by_side)
                 sweeping[value].append(root)
 
 
-class _Clusters:
+class _Merger:
     def __init__(
-        self, nodes: tuple[Node, ...], storage: dict[Node, Node], regions: list[Region]
+        self, nodes: tuple[Node, ...], storage: dict[Node, Node], fusions: list[Fusion]
     ) -> None:
         self._order = {node: number for number, node in enumerate(nodes)}
         self._storage = storage
-        self._of = {r.root: Cluster([r], self._order[r.root], r.reads) for r in regions}
-        # For each stored value, the roots of the regions and the host's nodes that read it.
+        self._of = {r.root: MultiOutput([r], self._order[r.root], r.reads) for r in fusions}
+        # For each stored value, the roots of the fusions and the host's nodes that read it.
         self._readers: defaultdict[Node, list[Node]] = defaultdict(list)
-        for region in regions:
-            for value in region.reads:
-                self._readers[value].append(region.root)
+        for fusion in fusions:
+            for value in fusion.reads:
+                self._readers[value].append(fusion.root)
         for node in filter(runs_on_host, nodes):
             for operand in node.inputs:
                 self._readers[storage[operand]].append(node)
 
     def join(
-        self, earlier: Node, later: Node, rule: Callable[[Cluster, Cluster, Access], bool]
+        self, earlier: Node, later: Node, rule: Callable[[MultiOutput, MultiOutput, Access], bool]
     ) -> None:
-        """Put two roots in one cluster, if the rule allows it."""
+        """Put two roots in one kernel, if the rule allows it."""
         first, second = self._of.get(earlier), self._of[later]
         if first is None or first is second:
             return
         access = min(first.access_to(second), second.access_to(first))
         if not rule(first, second, access) or not fit_together(first, second):
             return
-        if self._would_hold_up(*sorted((first, second), key=lambda cluster: cluster.time)):
+        if self._would_hold_up(*sorted((first, second), key=lambda merged: merged.time)):
             return
-        regions = first.regions + second.regions
-        roots = {region.root for region in regions}
+        fusions = first.fusions + second.fusions
+        roots = {fusion.root for fusion in fusions}
         reads = {
             value: min(how, first.reads.get(value, how))
             for value, how in (first.reads | second.reads).items()
@@ -170,12 +176,12 @@ class _Clusters:
             time = (ready + min(deadline, ready + 1)) / 2
             if not ready < time < deadline:
                 return
-        self._of.update(dict.fromkeys(roots, Cluster(regions, time, reads)))
+        self._of.update(dict.fromkeys(roots, MultiOutput(fusions, time, reads)))
 
-    def _would_hold_up(self, earlier: Cluster, later: Cluster) -> bool:
+    def _would_hold_up(self, earlier: MultiOutput, later: MultiOutput) -> bool:
         """Whether a value that another device waits for would wait for one in turn."""
-        device = earlier.regions[0].root.device
-        readers = (reader for region in earlier.regions for reader in self._readers[region.root])
+        device = earlier.fusions[0].root.device
+        readers = (reader for fusion in earlier.fusions for reader in self._readers[fusion.root])
         awaits = any(x.device != device and x not in earlier.reads for x in later.reads)
         return awaits and any(reader.device != device for reader in readers)
 
@@ -193,18 +199,18 @@ class _Clusters:
         return min(map(self._time, outside), default=math.inf)
 
     def groups(self) -> list[Group]:
-        clusters = sorted(dict.fromkeys(self._of.values()), key=lambda cluster: cluster.time)
-        return [self._group(cluster) for cluster in clusters]
+        in_order = sorted(dict.fromkeys(self._of.values()), key=lambda merged: merged.time)
+        return list(map(self._group, in_order))
 
-    def _group(self, cluster: Cluster) -> Group:
-        members = {node for region in cluster.regions for node in region.nodes}
+    def _group(self, merged: MultiOutput) -> Group:
+        members = {node for fusion in merged.fusions for node in fusion.nodes}
         nodes = sorted(members, key=self._order.__getitem__)
         inputs = dict.fromkeys(x for node in nodes for x in node.inputs if x not in members)
-        roots = {region.root for region in cluster.regions}
+        roots = {fusion.root for fusion in merged.fusions}
         outputs = [x for x in nodes if x in roots and not roots.issuperset(self._readers[x])]
         sharing = Counter(self._storage[x] for x in inputs)
-        anchor = next(iter(cluster.anchors), None)
-        aligned = (x for x in inputs if cluster.reads.get(x) is Access.ALIGNED)
+        anchor = next(iter(merged.anchors), None)
+        aligned = (x for x in inputs if merged.reads.get(x) is Access.ALIGNED)
         overwritable = (x for x in aligned if anchor is None and sharing[x] == 1)
         if anchor and isinstance(anchor.primitive, Standalone):
             held = [self._storage[x] for x in anchor.inputs]

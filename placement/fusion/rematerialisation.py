@@ -25,8 +25,8 @@ class _Recipe:
     work: int = 0
 
 
-def cheap_values(nodes: tuple[Node, ...]) -> set[Node]:
-    cheap: set[Node] = set()
+def rematerialisable(nodes: tuple[Node, ...]) -> set[Node]:
+    found: set[Node] = set()
     recipes: dict[Node, _Recipe] = {}
     for node in nodes if switches.enabled("redo") else ():
         primitive = node.primitive
@@ -41,8 +41,8 @@ def cheap_values(nodes: tuple[Node, ...]) -> set[Node]:
             narrows = any(x.type.nbytes > node.type.nbytes for x in sources)
             if len(sources) <= 1 and work <= _MOST_WORK and not narrows:
                 recipes[node] = _Recipe(sources, work)
-                cheap.add(node)
+                found.add(node)
         elif isinstance(primitive, Movement):
             # Every reader of a view repeats its indexing, which may be slow.
             recipes[node] = _Recipe(work=_MOST_WORK)
-    return cheap
+    return found

@@ -28,7 +28,7 @@ _STORED = (Feed, Constant, Read, Write, Reshape)
 
 
 @dataclass(eq=False)
-class Cluster:
+class Subgraph:
     """The nodes of one task."""
 
     colocation: Colocation  # or one with the same devices
@@ -48,7 +48,7 @@ class Cluster:
 class Grouping:
     computation: Computation
     colocations: Mapping[str, Colocation]
-    clusters: tuple[Cluster, ...]  # each after those that it reads
+    subgraphs: tuple[Subgraph, ...]  # each after those that it reads
     task_of: Mapping[Node, int]  # for every node, followers included
 
     def placed(self, devices: Sequence[int], order: Sequence[int] | None) -> Computation:
@@ -56,8 +56,8 @@ class Grouping:
         computation = self.computation
         if order is not None:
             listed: dict[Node, None] = {}
-            for cluster in map(self.clusters.__getitem__, order):
-                listed.update(dict.fromkeys((*cluster.inputs, *cluster.nodes)))
+            for subgraph in map(self.subgraphs.__getitem__, order):
+                listed.update(dict.fromkeys((*subgraph.inputs, *subgraph.nodes)))
             computation = replace(computation, nodes=tuple(listed | dict.fromkeys(self.task_of)))
         return computation.on_devices(lambda node: devices[self.task_of[node]])
 
@@ -70,45 +70,45 @@ def is_local(node: Node) -> bool:
 def group(computation: Computation, colocations: Mapping[str, Colocation]) -> Grouping:
     joining, consumers = switches.enabled("grouping"), computation.consumers()
     depth = _depths(computation)
-    cluster_of: dict[Node, Cluster] = {}
-    clusters: list[Cluster] = []
+    subgraph_of: dict[Node, Subgraph] = {}
+    subgraphs: list[Subgraph] = []
     for node in reversed(computation.nodes):
         if isinstance(node.primitive, Fetch):
             continue
         colocation = colocations[node.origin.name]
-        readers = [cluster_of[x] for x in consumers[node] if x in cluster_of]
+        readers = [subgraph_of[x] for x in consumers[node] if x in subgraph_of]
         if readers and is_local(node) and len(colocation.members) == 1:
-            cluster_of[node] = readers[0]
+            subgraph_of[node] = readers[0]
             continue
         joins = joining and len(set(readers)) == 1 and _joins(node, colocation, readers[0])
         if not joins or _would_wait(node, readers[0], depth):
-            clusters.append(Cluster(colocation))
-            readers = clusters[-1:]
-        cluster = cluster_of[node] = readers[0]
-        cluster.nodes.append(node)
-        cluster.anchored |= node.primitive.host_only or isinstance(node.primitive, _ANCHORS)
-    clusters.reverse()
-    for cluster in clusters:
-        cluster.nodes.reverse()
-        _measure(cluster)
+            subgraphs.append(Subgraph(colocation))
+            readers = subgraphs[-1:]
+        subgraph = subgraph_of[node] = readers[0]
+        subgraph.nodes.append(node)
+        subgraph.anchored |= node.primitive.host_only or isinstance(node.primitive, _ANCHORS)
+    subgraphs.reverse()
+    for subgraph in subgraphs:
+        subgraph.nodes.reverse()
+        _measure(subgraph)
     for node in computation.nodes:
         if isinstance(node.primitive, Fetch):
-            cluster_of[node] = cluster_of[node.inputs[0]]
-            cluster_of[node].driver_bytes += node.type.nbytes
-    number = {cluster: task for task, cluster in enumerate(clusters)}
-    task_of = {node: number[cluster_of[node]] for node in computation.nodes}
-    return Grouping(computation, colocations, tuple(clusters), task_of)
+            subgraph_of[node] = subgraph_of[node.inputs[0]]
+            subgraph_of[node].driver_bytes += node.type.nbytes
+    number = {subgraph: task for task, subgraph in enumerate(subgraphs)}
+    task_of = {node: number[subgraph_of[node]] for node in computation.nodes}
+    return Grouping(computation, colocations, tuple(subgraphs), task_of)
 
 
-def _joins(node: Node, ours: Colocation, cluster: Cluster) -> bool:
-    if cluster.anchored or node.primitive.host_only or len(cluster.nodes) >= _MOST_NODES:
+def _joins(node: Node, ours: Colocation, subgraph: Subgraph) -> bool:
+    if subgraph.anchored or node.primitive.host_only or len(subgraph.nodes) >= _MOST_NODES:
         return False
-    theirs = cluster.colocation
+    theirs = subgraph.colocation
     # A variable is a task of its own, so that it may stay at home while its readers go elsewhere.
     if ours is theirs or isinstance(node.primitive, Read):
         return ours is theirs
     alone = len(ours.members) == len(theirs.members) == 1
-    stores = isinstance(cluster.nodes[0].primitive, Write)
+    stores = isinstance(subgraph.nodes[0].primitive, Write)
     same = (ours.allowed, ours.preferred) == (theirs.allowed, theirs.preferred)
     return alone and same and not stores
 
@@ -122,7 +122,7 @@ def _depths(computation: Computation) -> dict[Node, int]:
     return depth
 
 
-def _would_wait(node: Node, epilogue: Cluster, depth: Mapping[Node, int]) -> bool:
+def _would_wait(node: Node, epilogue: Subgraph, depth: Mapping[Node, int]) -> bool:
     """Whether the epilogue reads something that could be computed alongside this heavy node."""
     if not isinstance(node.primitive, _ANCHORS):
         return False
@@ -132,20 +132,20 @@ def _would_wait(node: Node, epilogue: Cluster, depth: Mapping[Node, int]) -> boo
     return any(depth[x] - begins > (depth[node] - begins) / 10 for x in others)
 
 
-def _measure(cluster: Cluster) -> None:
-    inside, work = set(cluster.nodes), cluster.work
+def _measure(subgraph: Subgraph) -> None:
+    inside, work = set(subgraph.nodes), subgraph.work
     read: dict[Node, int] = {}
-    for node in cluster.nodes:
+    for node in subgraph.nodes:
         work.add(node.primitive, node.type, *node.operand_types)
         for operand in node.inputs:
             if operand not in inside or isinstance(operand.primitive, Read):
                 nbytes = bytes_read(node.primitive, node.type, operand.type)
                 read[operand] = max(read.get(operand, 0), nbytes)
-    cluster.inputs = [node for node in read if node not in inside]
-    fed = (x for x in (*cluster.inputs, *cluster.nodes) if isinstance(x.primitive, Feed))
-    cluster.driver_bytes = sum(node.type.nbytes for node in fed)
-    if all(isinstance(node.primitive, _STORED) for node in cluster.nodes):
+    subgraph.inputs = [node for node in read if node not in inside]
+    fed = (x for x in (*subgraph.inputs, *subgraph.nodes) if isinstance(x.primitive, Feed))
+    subgraph.driver_bytes = sum(node.type.nbytes for node in fed)
+    if all(isinstance(node.primitive, _STORED) for node in subgraph.nodes):
         work.launches = 0
     else:
-        written = 0 if isinstance(cluster.result.primitive, Write) else cluster.result.type.nbytes
+        written = 0 if isinstance(subgraph.result.primitive, Write) else subgraph.result.type.nbytes
         work.nbytes = sum(read.values()) + WRITE_WEIGHT * written

@@ -115,7 +115,7 @@ def _guess(
     for each in problem.groups:
         if not each.devices:
             return []
-        device = device_of(tasks.grouping.clusters[each.tasks[0]].result)
+        device = device_of(tasks.grouping.subgraphs[each.tasks[0]].result)
         chosen.append(device if device in each.devices else each.devices[0])
     return [chosen[index] for index in problem.group_of]
 

@@ -26,7 +26,7 @@ from dataflow.primitives.movement import Reshape
 from dataflow.support import switches
 from placement.fusion.fuse import fuse
 from placement.fusion.kernel import CONTRACTIONS, Group
-from placement.fusion.regions import is_given, runs_on_host, storage_of
+from placement.fusion.producers import is_given, runs_on_host, storage_of
 from placement.topology import Topology
 
 # Each try cuts the forward pass into about this many segments. The last one is never redone.

@@ -14,7 +14,7 @@ from dataflow.primitives.movement import Reshape
 from dataflow.primitives.sources import Constant
 from dataflow.support.union_find import DisjointSets
 from placement.cost.work import arithmetic_seconds, host_seconds, op_factor, staging_seconds
-from placement.placer.grouping import Cluster, Grouping, is_local
+from placement.placer.grouping import Grouping, Subgraph, is_local
 from placement.placer.residence import Residence
 from placement.placer.search.problem import NEVER, Flow, Machine, Problem, Route, Task, total
 from placement.targets.float64 import is_left_to_host
@@ -43,11 +43,11 @@ class Terms:
 class TaskGraph:
     def __init__(self, grouping: Grouping, topology: Topology, residence: Residence) -> None:
         self.grouping, self.topology, self._residence = grouping, topology, residence
-        self._seconds = [self._seconds_of(cluster) for cluster in grouping.clusters]
+        self._seconds = [self._seconds_of(subgraph) for subgraph in grouping.subgraphs]
         self._variables = self._variables_by_task()
         self._largest = [
-            max(node.type.nbytes for node in (cluster.result, *cluster.inputs))
-            for cluster in grouping.clusters
+            max(node.type.nbytes for node in (subgraph.result, *subgraph.inputs))
+            for subgraph in grouping.subgraphs
         ]
 
     def problem(self, terms: Terms) -> Problem:
@@ -55,8 +55,8 @@ class TaskGraph:
         room = terms.room or (math.inf,) * len(devices)
         ignoring = _HINT_WEIGHT * (sum(map(max, self._seconds)) + 1e-3)
         tasks, groups = [], self._glued_groups if terms.glue_variables else self._groups
-        for task, cluster in enumerate(self.grouping.clusters):
-            colocation, variables = cluster.colocation, self._variables[task]
+        for task, subgraph in enumerate(self.grouping.subgraphs):
+            colocation, variables = subgraph.colocation, self._variables[task]
             able = colocation.preferred if terms.keep_hints else colocation.allowed
             if terms.room:
                 able = tuple(d for d in able if self.holds_tensors(task, devices[d]))
@@ -79,28 +79,28 @@ class TaskGraph:
         """The time on one device, less the launches: there, many tasks may share one kernel."""
         launches = [device.rates.launch_seconds for device in self.topology.devices]
         return sum(
-            max(min(x - cluster.work.launches * y for x, y in zip(row, launches, strict=True)), 0)
-            for cluster, row in zip(self.grouping.clusters, self._seconds, strict=True)
+            max(min(x - subgraph.work.launches * y for x, y in zip(row, launches, strict=True)), 0)
+            for subgraph, row in zip(self.grouping.subgraphs, self._seconds, strict=True)
         )
 
     def holds_tensors(self, task: int, device: Device) -> bool:
         return self._largest[task] <= min(device.memory, device.largest_allocation)
 
-    def _seconds_of(self, cluster: Cluster) -> tuple[float, ...]:
+    def _seconds_of(self, subgraph: Subgraph) -> tuple[float, ...]:
         devices = self.topology.devices
-        if cluster.result.primitive.host_only:
-            return tuple(host_seconds(device, cluster.work.nbytes) for device in devices)
-        factor = op_factor((node.origin.name for node in cluster.nodes), self.topology)
+        if subgraph.result.primitive.host_only:
+            return tuple(host_seconds(device, subgraph.work.nbytes) for device in devices)
+        factor = op_factor((node.origin.name for node in subgraph.nodes), self.topology)
         return tuple(
-            cluster.work.seconds(device.rates) * factor
-            + staging_seconds(device, cluster.driver_bytes)
-            + _float64_seconds(cluster, device)
+            subgraph.work.seconds(device.rates) * factor
+            + staging_seconds(device, subgraph.driver_bytes)
+            + _float64_seconds(subgraph, device)
             for device in devices
         )
 
     def _variables_by_task(self) -> list[dict[str, int]]:
         """Each variable's bytes, under the first task that touches it."""
-        variables: list[dict[str, int]] = [{} for _ in self.grouping.clusters]
+        variables: list[dict[str, int]] = [{} for _ in self.grouping.subgraphs]
         seen = set()
         for node, task in self.grouping.task_of.items():
             if isinstance(node.primitive, Read | Write) and node.primitive.variable not in seen:
@@ -111,42 +111,42 @@ class TaskGraph:
     @cached_property
     def _value_bytes(self) -> list[int]:
         """What each task holds at the moment when one device would be fullest."""
-        clusters, task_of = self.grouping.clusters, self.grouping.task_of
-        held = [0] * len(clusters)
+        subgraphs, task_of = self.grouping.subgraphs, self.grouping.task_of
+        held = [0] * len(subgraphs)
         for node, task in task_of.items():
             held[task] += node.type.nbytes * isinstance(node.primitive, Feed | Constant)
         # Variables are updated last of all, so what an update reads lives to the end.
-        stores = [isinstance(cluster.result.primitive, Write) for cluster in clusters]
-        last_use = list(range(len(clusters)))
-        for task in reversed(range(len(clusters))):
-            lasts = len(clusters) if stores[task] else task
-            if not clusters[task].work.launches:
+        stores = [isinstance(subgraph.result.primitive, Write) for subgraph in subgraphs]
+        last_use = list(range(len(subgraphs)))
+        for task in reversed(range(len(subgraphs))):
+            lasts = len(subgraphs) if stores[task] else task
+            if not subgraphs[task].work.launches:
                 lasts = max(lasts, last_use[task])
-            for node in clusters[task].inputs:
+            for node in subgraphs[task].inputs:
                 if not is_local(node):
                     last_use[task_of[node]] = max(last_use[task_of[node]], lasts)
-        sizes = [_own_bytes(cluster) for cluster in clusters]
-        change = [0] * (len(clusters) + 2)
+        sizes = [_own_bytes(subgraph) for subgraph in subgraphs]
+        change = [0] * (len(subgraphs) + 2)
         for task, nbytes in enumerate(sizes):
             change[task] += nbytes
             change[last_use[task] + 1] -= nbytes
         live = list(accumulate(change))
         peak = live.index(max(live))
-        return [held[t] + sizes[t] * (t <= peak <= last_use[t]) for t in range(len(clusters))]
+        return [held[t] + sizes[t] * (t <= peak <= last_use[t]) for t in range(len(subgraphs))]
 
     @cached_property
     def _groups(self) -> list[int]:
-        together = DisjointSets(len(self.grouping.clusters))
+        together = DisjointSets(len(self.grouping.subgraphs))
         first: dict[object, int] = {}
-        for task, cluster in enumerate(self.grouping.clusters):
-            for node in cluster.nodes:
+        for task, subgraph in enumerate(self.grouping.subgraphs):
+            for node in subgraph.nodes:
                 colocation = self.grouping.colocations[node.origin.name]
                 together.join(first.setdefault(colocation, task), task)
-        return [together.find(task) for task in range(len(self.grouping.clusters))]
+        return [together.find(task) for task in range(len(self.grouping.subgraphs))]
 
     @cached_property
     def _glued_groups(self) -> list[int]:
-        groups, clusters = self._groups, self.grouping.clusters
+        groups, subgraphs = self._groups, self.grouping.subgraphs
         largest: dict[int, int] = {}
         for task, variables in enumerate(self._variables):
             for nbytes in variables.values():
@@ -154,18 +154,18 @@ class TaskGraph:
         together = DisjointSets(len(groups))
         for flow in self._flows:
             for ends in ((flow.producer, consumer) for consumer in flow.consumers):
-                one, other = (clusters[task].colocation.preferred for task in ends)
+                one, other = (subgraphs[task].colocation.preferred for task in ends)
                 if one == other and any(largest.get(groups[task]) == flow.size for task in ends):
                     together.join(groups[ends[0]], groups[ends[1]])
         return [together.find(group) for group in groups]
 
     @cached_property
     def _flows(self) -> tuple[Flow, ...]:
-        clusters, task_of = self.grouping.clusters, self.grouping.task_of
+        subgraphs, task_of = self.grouping.subgraphs, self.grouping.task_of
         readers: dict[Node, list[int]] = {}
-        for task, cluster in enumerate(clusters):
-            for node in cluster.inputs:
-                if clusters[task_of[node]].result is node:
+        for task, subgraph in enumerate(subgraphs):
+            for node in subgraph.inputs:
+                if subgraphs[task_of[node]].result is node:
                     readers.setdefault(node, []).append(task)
         return tuple(
             Flow(task_of[node], tuple(tasks), 0 if is_local(node) else node.type.nbytes)
@@ -196,20 +196,20 @@ class TaskGraph:
         return self.topology.driver.device_seconds + agreeing
 
 
-def _float64_seconds(cluster: Cluster, device: Device) -> float:
+def _float64_seconds(subgraph: Subgraph, device: Device) -> float:
     """What a task costs besides, where the device leaves some of it to the host."""
-    if device.float64 or not (left := [x for x in cluster.nodes if is_left_to_host(x, device)]):
+    if device.float64 or not (left := [x for x in subgraph.nodes if is_left_to_host(x, device)]):
         return 0.0
     nbytes = max(sum(x.type.nbytes for x in (node, *node.inputs)) for node in left)
     return host_seconds(device, nbytes) + sum(arithmetic_seconds(x, Rates()) for x in left)
 
 
-def _own_bytes(cluster: Cluster) -> int:
+def _own_bytes(subgraph: Subgraph) -> int:
     """The size of the buffer that a task's result needs for itself."""
-    shared = isinstance(cluster.result.primitive, Write) or all(
-        isinstance(node.primitive, Feed | Constant | Read | Reshape) for node in cluster.nodes
+    shared = isinstance(subgraph.result.primitive, Write) or all(
+        isinstance(node.primitive, Feed | Constant | Read | Reshape) for node in subgraph.nodes
     )
-    return 0 if shared else cluster.result.type.nbytes
+    return 0 if shared else subgraph.result.type.nbytes
 
 
 def _route(topology: Topology, source: int, destination: int) -> Route:

@@ -1,4 +1,4 @@
-"""The ways to carry out an all-reduce, and which the links make cheapest.
+"""The algorithms for an all-reduce, and which the links make cheapest.
 
 A scheme is some levels and then a last exchange:
 

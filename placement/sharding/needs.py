@@ -10,22 +10,22 @@ from dataflow.primitives.boundary import Feed, Fetch, Write
 from dataflow.primitives.movement import Broadcast
 from dataflow.primitives.sources import Iota
 from placement.sharding.layouts import WHOLE, Layout, Partial, Single, Split, Whole
-from placement.sharding.propagation import Owner, Way, Ways
+from placement.sharding.propagation import NodeSharding, Owner, Propagation
 
 
 class Needs:
     """On which devices each node is needed whole, and in which splits."""
 
-    def __init__(self, ways: Ways, updated: Mapping[str, Owner], count: int) -> None:
+    def __init__(self, shardings: Propagation, updated: Mapping[str, Owner], count: int) -> None:
         self.whole: defaultdict[Node, set[int]] = defaultdict(set)
-        # With the way to make the pieces afresh, for a node that is neither stored nor sliced.
-        self.splits: defaultdict[Node, dict[Split, Way | None]] = defaultdict(dict)
+        # With the sharding that makes the pieces, for a node that is neither stored nor sliced.
+        self.splits: defaultdict[Node, dict[Split, NodeSharding | None]] = defaultdict(dict)
         # For a Write, the one device whose value all copies take, though others could compute it.
         self.deciders: dict[Node, int] = {}
-        self._ways, self._updated = ways, updated
-        generated = _generated(ways)
-        for node in reversed(ways.nodes):
-            layout = ways.layout(node)
+        self._shardings, self._updated = shardings, updated
+        generated = _generated(shardings)
+        for node in reversed(shardings.nodes):
+            layout = shardings.layout(node)
             if isinstance(node.primitive, Fetch):
                 self._fetch(node)
                 continue
@@ -35,54 +35,56 @@ class Needs:
                 self._write(node, node.primitive, layout)
                 continue
             for split in [x for x in self.splits[node] if x != layout]:
-                if node in generated and (way := Way.giving(node, split)):
-                    self.splits[node][split] = way
-                    self._operands(node, way)
+                if node in generated and (sharding := NodeSharding.giving(node, split)):
+                    self.splits[node][split] = sharding
+                    self._operands(node, sharding)
                 elif not isinstance(layout, Single) and not isinstance(node.primitive, Feed):
                     self.whole[node] |= split.holders
-            self._operands(node, ways.of[node])
+            self._operands(node, shardings.of[node])
 
     def _fetch(self, node: Node) -> None:
         (value,) = node.inputs
-        layout = self._ways.layout(value)
+        layout = self._shardings.layout(value)
         if isinstance(layout, Split):
             self.splits[value].setdefault(layout)
         else:
-            device = layout.device if isinstance(layout, Single) else self._ways.first
+            device = layout.device if isinstance(layout, Single) else self._shardings.first
             self.whole[node].add(device)
             self.whole[value].add(device)
 
     def _write(self, node: Node, write: Write, layout: Layout) -> None:
         (value,) = node.inputs
-        owner = None if node in self._ways.by_rows else self._updated.get(write.variable)
+        owner = None if node in self._shardings.by_rows else self._updated.get(write.variable)
         if isinstance(layout, Split):
             self.splits[value].setdefault(layout)
         elif isinstance(layout, Single):
             self.whole[node].add(layout.device)
             self.whole[value].add(layout.device)
-        elif owner and isinstance(self._ways.layout(value), Whole | Partial):
+        elif owner and isinstance(self._shardings.layout(value), Whole | Partial):
             self.deciders[node] = owner.device if isinstance(owner, Single) else owner.devices[0]
             self.whole[value].add(self.deciders[node])
         else:
             self.whole[value] |= self.whole[node]
 
-    def _operands(self, node: Node, way: Way) -> None:
-        devices = way.cut.holders if way.cut else self.whole[node]
-        if isinstance(way.result, Single):
-            devices = {way.result.device}
-        for operand, layout in zip(node.inputs, way.operands, strict=True):
+    def _operands(self, node: Node, sharding: NodeSharding) -> None:
+        devices = sharding.cut.holders if sharding.cut else self.whole[node]
+        if isinstance(sharding.result, Single):
+            devices = {sharding.result.device}
+        for operand, layout in zip(node.inputs, sharding.operands, strict=True):
             if isinstance(layout, Split):
                 self.splits[operand].setdefault(layout)
             elif layout == WHOLE:
                 self.whole[operand] |= devices
 
 
-def _generated(ways: Ways) -> set[Node]:
+def _generated(shardings: Propagation) -> set[Node]:
     """The whole nodes that come from no stored data, such as random bits."""
     generated: set[Node] = set()
-    for node in ways.nodes:
+    for node in shardings.nodes:
         large = [operand for operand in node.inputs if operand.type.size > 1]
         is_source = isinstance(node.primitive, Iota | Broadcast)
-        if ways.layout(node) == WHOLE and (is_source or (large and generated.issuperset(large))):
+        if shardings.layout(node) == WHOLE and (
+            is_source or (large and generated.issuperset(large))
+        ):
             generated.add(node)
     return generated

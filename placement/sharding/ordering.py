@@ -116,8 +116,8 @@ def _overlapped(nodes: Sequence[Node], relays: Collection[Node], topology: Topol
                 sent = max(arrival[source], media[link.medium] if link.medium else 0)
                 sent += node.type.nbytes / link.bytes_per_second
                 media[link.medium] = sent
-                way = sent - arrival[source] + link.latency + 2 * link.handling_seconds
-                arrival[device] = arrival[source] + _CAUTION * way
+                delay = sent - arrival[source] + link.latency + 2 * link.handling_seconds
+                arrival[device] = arrival[source] + _CAUTION * delay
             release(reader, arrival[device])
         for follower in followers[node]:
             release(follower, arrival[source])

@@ -17,7 +17,7 @@ from dataflow.primitives.boundary import Read, Write
 from dataflow.primitives.elementwise import Elementwise
 from dataflow.support.union_find import DisjointSets
 from placement.sharding.layouts import Single, Split
-from placement.sharding.propagation import Owner, Ways
+from placement.sharding.propagation import Owner, Propagation
 
 # A smaller piece costs more in messages and launches than it saves.
 _LEAST_PIECE_BYTES = 16 << 10
@@ -44,8 +44,8 @@ class Update:
         return self.type.nbytes * len(self.written)
 
 
-def updates(ways: Ways) -> list[Update]:
-    nodes = ways.nodes
+def updates(shardings: Propagation) -> list[Update]:
+    nodes = shardings.nodes
     number = {node: index for index, node in enumerate(nodes)}
     reads = {x.primitive.variable: x for x in nodes if isinstance(x.primitive, Read)}
     sets = DisjointSets(len(nodes))
@@ -57,13 +57,13 @@ def updates(ways: Ways) -> list[Update]:
         )
         if rounds or not inexact.isdisjoint(node.inputs):
             inexact.add(node)
-        if not ways.is_free(node):
+        if not shardings.is_free(node):
             continue
         if isinstance(node.primitive, Write) and node.primitive.variable in reads:
             sets.join(number[node], number[reads[node.primitive.variable]])
         for operand in node.inputs:
             if operand.type.shape == node.type.shape and (
-                operand in stateful or ways.is_free(operand)
+                operand in stateful or shardings.is_free(operand)
             ):
                 sets.join(number[node], number[operand])
                 if operand in stateful:
@@ -71,9 +71,9 @@ def updates(ways: Ways) -> list[Update]:
     found = []
     for members in ([nodes[index] for index in each] for each in sets.sets()):
         writes = {x.primitive.variable: x for x in members if isinstance(x.primitive, Write)}
-        if not (writes := {name: x for name, x in writes.items() if ways.is_free(x)}):
+        if not (writes := {name: x for name, x in writes.items() if shardings.is_free(x)}):
             continue
-        state = [name for name in writes if name in reads and reads[name] in ways.late]
+        state = [name for name in writes if name in reads and reads[name] in shardings.late]
         has_weights = any(name in reads and name not in state for name in writes)
         is_dense = all(
             isinstance(x.primitive, Elementwise | Read | Write) for x in members if x in stateful

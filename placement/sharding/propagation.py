@@ -1,4 +1,4 @@
-"""Chooses how each node is spread over the devices.
+"""Sharding propagation: chooses how each node is spread over the devices.
 
     feeds, split by rows --> each primitive's rule carries the split forward --> partial sums
     updates with an owner <-- the owner's layout is carried back from each Write <----'
@@ -25,7 +25,7 @@ Owner = Single | Split
 
 
 @dataclass(frozen=True)
-class Way:
+class NodeSharding:
     """The layouts in which a node takes its operands and gives its result."""
 
     operands: tuple[Split | Whole | Partial, ...]
@@ -34,19 +34,19 @@ class Way:
     cut: Split | None = None
 
     @classmethod
-    def unsplit(cls, node: Node, result: Layout) -> Way:
+    def unsplit(cls, node: Node, result: Layout) -> NodeSharding:
         return cls((WHOLE,) * len(node.inputs), result)
 
     @classmethod
-    def giving(cls, node: Node, split: Split) -> Way | None:
-        """The way to compute just these pieces of the node, if it has one."""
+    def giving(cls, node: Node, split: Split) -> NodeSharding | None:
+        """The sharding that computes just these pieces of the node, if it has one."""
         for rule in node.primitive.shardings(node.type, *node.operand_types):
-            if rule.result == split.axis and (way := _sized(node, rule, split)):
-                return way
+            if rule.result == split.axis and (sharding := _sized(node, rule, split)):
+                return sharding
         return None
 
 
-class Ways:
+class Propagation:
     """`feeds` splits the batch, by the feed's number. `confined` gives ops their one device."""
 
     def __init__(
@@ -54,7 +54,7 @@ class Ways:
     ) -> None:
         self.nodes = computation.nodes
         self.consumers = computation.consumers()
-        self.of: dict[Node, Way] = {}
+        self.of: dict[Node, NodeSharding] = {}
         # Partials that are combined straight into their owner's layout.
         self.landings: dict[Node, Owner] = {}
         # Writes for which the owner computes only some rows, which each replica puts in place.
@@ -64,9 +64,9 @@ class Ways:
         for node in self.nodes:
             primitive = node.primitive
             if (device := confined.get(node.origin.name)) is not None:
-                self.of[node] = Way.unsplit(node, Single(device))
+                self.of[node] = NodeSharding.unsplit(node, Single(device))
             elif isinstance(primitive, Feed) and primitive.index in feeds:
-                self.of[node] = Way((), feeds[primitive.index])
+                self.of[node] = NodeSharding((), feeds[primitive.index])
             else:
                 self.of[node] = self._following(node) or self._unsplit(node)
         self.late: set[Node] = set()
@@ -89,15 +89,15 @@ class Ways:
         """`stored` says where variables lie, and `updated` who computes their new values."""
         owners = self._owners(stored, updated)
         for node in self.nodes:
-            primitive, way, owner = node.primitive, self.of[node], owners.get(node)
+            primitive, sharding, owner = node.primitive, self.of[node], owners.get(node)
             if isinstance(primitive, Read | Write):
-                if way.result == WHOLE and primitive.variable in stored:
-                    self.of[node] = Way.unsplit(node, stored[primitive.variable])
-            elif isinstance(way.result, Partial) and owner:
+                if sharding.result == WHOLE and primitive.variable in stored:
+                    self.of[node] = NodeSharding.unsplit(node, stored[primitive.variable])
+            elif isinstance(sharding.result, Partial) and owner:
                 self.landings[node] = owner
             elif self.is_free(node) and node.inputs and not primitive.effect:
                 owned = _under(node, owner) if owner else None
-                self.of[node] = owned or self._following(node) or self._beside(node) or way
+                self.of[node] = owned or self._following(node) or self._beside(node) or sharding
 
     def _owners(
         self, stored: Mapping[str, Owner], updated: Mapping[str, Owner]
@@ -124,8 +124,8 @@ class Ways:
                 wanted = [
                     owner if min(x.type.size, node.type.size) > 1 else None for x in node.inputs
                 ]
-            elif owner and (way := Way.giving(node, owner)):
-                wanted = list(way.operands)
+            elif owner and (sharding := NodeSharding.giving(node, owner)):
+                wanted = list(sharding.operands)
             for operand, layout in zip(node.inputs, wanted, strict=False):
                 follows = operand in self.late and operand not in everywhere
                 if follows and isinstance(layout, Single | Split):
@@ -147,21 +147,21 @@ class Ways:
             origins.append(node.origin)
         return any(x.forward for x in origins) and shared.isdisjoint(x.name for x in origins)
 
-    def _unsplit(self, node: Node) -> Way:
-        return Way.unsplit(node, Single(self.first) if node.primitive.host_only else WHOLE)
+    def _unsplit(self, node: Node) -> NodeSharding:
+        return NodeSharding.unsplit(node, Single(self.first) if node.primitive.host_only else WHOLE)
 
-    def _beside(self, node: Node) -> Way | None:
+    def _beside(self, node: Node) -> NodeSharding | None:
         """On the one device that has its large operands."""
         layouts = {self.layout(x) for x in node.inputs if x.type.size > 1}
         if len(layouts) == 1 and isinstance(layout := layouts.pop(), Single):
-            return Way.unsplit(node, layout)
+            return NodeSharding.unsplit(node, layout)
         return None
 
-    def _following(self, node: Node) -> Way | None:
+    def _following(self, node: Node) -> NodeSharding | None:
         if self._stays_partial(node):
             partial = self.of[node.inputs[0]].result
             assert isinstance(partial, Partial)
-            return Way((partial,) * len(node.inputs), partial)
+            return NodeSharding((partial,) * len(node.inputs), partial)
         return min(self._in_pieces(node), key=lambda x: self._bytes_moved(node, x), default=None)
 
     def _stays_partial(self, node: Node) -> bool:
@@ -176,8 +176,8 @@ class Ways:
             and all(self.layout(x) == first and self.consumers[x] == [node] for x in node.inputs)
         )
 
-    def _in_pieces(self, node: Node) -> Iterator[Way]:
-        """The ways to run the node in pieces that leave some operand split as it is."""
+    def _in_pieces(self, node: Node) -> Iterator[NodeSharding]:
+        """The node's shardings that leave some operand split as it is."""
         splits = [
             (position, layout)
             for position, operand in enumerate(node.inputs)
@@ -185,13 +185,15 @@ class Ways:
         ]
         for rule in node.primitive.shardings(node.type, *node.operand_types) if splits else ():
             for position, split in splits:
-                if rule.operands[position] == split.axis and (way := _sized(node, rule, split)):
-                    yield way
+                if rule.operands[position] == split.axis and (
+                    sharding := _sized(node, rule, split)
+                ):
+                    yield sharding
 
-    def _bytes_moved(self, node: Node, way: Way) -> int:
+    def _bytes_moved(self, node: Node, sharding: NodeSharding) -> int:
         return sum(
             operand.type.nbytes
-            for operand, needed in zip(node.inputs, way.operands, strict=True)
+            for operand, needed in zip(node.inputs, sharding.operands, strict=True)
             if isinstance(layout := self.layout(operand), Split)
             and layout != needed
             and not isinstance(operand.primitive, Feed)
@@ -213,11 +215,15 @@ def _standing_in_for_the_model(computation: Computation) -> set[str]:
     return shared
 
 
-def _under(node: Node, owner: Owner) -> Way | None:
-    return Way.unsplit(node, owner) if isinstance(owner, Single) else Way.giving(node, owner)
+def _under(node: Node, owner: Owner) -> NodeSharding | None:
+    return (
+        NodeSharding.unsplit(node, owner)
+        if isinstance(owner, Single)
+        else NodeSharding.giving(node, owner)
+    )
 
 
-def _sized(node: Node, rule: Sharding, cut: Split) -> Way | None:
+def _sized(node: Node, rule: Sharding, cut: Split) -> NodeSharding | None:
     """The rule with each of its axes cut as `cut` is, unless one cannot be cut there."""
     operands: list[Split | Whole] = []
     for operand, axis in zip(node.inputs, rule.operands, strict=True):
@@ -226,6 +232,6 @@ def _sized(node: Node, rule: Sharding, cut: Split) -> Way | None:
             return None
         operands.append(layout)
     if not isinstance(rule.result, int):
-        return Way(tuple(operands), Partial(rule.result, tuple(cut.places.values())), cut)
+        return NodeSharding(tuple(operands), Partial(rule.result, tuple(cut.places.values())), cut)
     result = cut.carried_to(rule.result, node.type.shape[rule.result])
-    return Way(tuple(operands), result, cut) if result else None
+    return NodeSharding(tuple(operands), result, cut) if result else None

@@ -1,6 +1,6 @@
 """Data parallelism as a graph rewrite that keeps every value exactly what one device would get.
 
-    `ways` gives each node a layout --> `needs` says where it is read --> its pieces are emitted
+    `propagation` gives each node a layout -> `needs` says where it is read -> pieces are emitted
 
 Where an operand's layout is not the one that its reader needs, a collective converts it. Where no
 rule fits, the operands are gathered and the node runs whole, which is always right. Micro-batches
@@ -25,7 +25,7 @@ from placement.sharding.layouts import Layout, Partial, Single, Split
 from placement.sharding.needs import Needs
 from placement.sharding.ordering import ordered
 from placement.sharding.ownership import with_state_apart
-from placement.sharding.propagation import Owner, Way, Ways
+from placement.sharding.propagation import NodeSharding, Owner, Propagation
 from placement.topology import Topology
 
 
@@ -50,15 +50,15 @@ def shard(computation: Computation, replicas: Replicas) -> Computation:
 
 
 class Sharder:
-    """`ways` may be given by a caller that has needed them for the same feeds and constraints."""
+    """A caller may pass `shardings` that it has propagated from the same feeds and constraints."""
 
     def __init__(
-        self, computation: Computation, replicas: Replicas, ways: Ways | None = None
+        self, computation: Computation, replicas: Replicas, shardings: Propagation | None = None
     ) -> None:
         self._computation, self._replicas = computation, replicas
-        self._ways = ways or Ways(computation, replicas.feeds, replicas.confined)
-        self._ways.follow_variables(replicas.stored, replicas.updated)
-        self._needs = Needs(self._ways, replicas.updated, len(replicas.topology.devices))
+        self._shardings = shardings or Propagation(computation, replicas.feeds, replicas.confined)
+        self._shardings.follow_variables(replicas.stored, replicas.updated)
+        self._needs = Needs(self._shardings, replicas.updated, len(replicas.topology.devices))
         self._emit = Builder()
         self._collectives = Collectives(self._emit, replicas.topology)
         self._collective: set[Node] = set()
@@ -72,12 +72,12 @@ class Sharder:
         return list(self._collectives.used)
 
     def sharded(self) -> Computation:
-        ways, topology = self._ways, self._replicas.topology
+        shardings, topology = self._shardings, self._replicas.topology
         depth: dict[Node, int] = {}
-        for node in ways.nodes:
+        for node in shardings.nodes:
             depth[node] = max((depth[x] + self._is_reduced(x) for x in node.inputs), default=0)
         # In this order, all that share a bucket are made before any of them is read.
-        nodes = sorted(ways.nodes, key=depth.__getitem__)
+        nodes = sorted(shardings.nodes, key=depth.__getitem__)
         routes = {x: route for x in nodes if (route := self._route(x, depth[x]))}
         buckets = Buckets(self._emit, self._collectives, topology, routes)
         for node in nodes:
@@ -103,10 +103,10 @@ class Sharder:
     def _is_reduced(self, node: Node) -> bool:
         """Whether it is a partial result that something needs combined."""
         needed = self._needs.whole[node] or self._needs.splits[node]
-        return isinstance(self._ways.of[node].result, Partial) and bool(needed)
+        return isinstance(self._shardings.of[node].result, Partial) and bool(needed)
 
     def _route(self, node: Node, depth: int) -> Route | None:
-        partial, layout = self._ways.of[node].result, self._ways.layout(node)
+        partial, layout = self._shardings.of[node].result, self._shardings.layout(node)
         if not isinstance(partial, Partial) or not self._is_reduced(node):
             return None
         sources = tuple(dict.fromkeys(place.device for place in partial.places))
@@ -115,7 +115,7 @@ class Sharder:
         compressed = (
             self._replicas.compressed
             and len(sources) > 1
-            and node in self._ways.gradients
+            and node in self._shardings.gradients
             and node.type.dtype is dtypes.float32
             and partial.combine is elementwise.add
         )
@@ -123,16 +123,16 @@ class Sharder:
 
     def _add(self, node: Node) -> None:
         """Emit it in its own layout."""
-        primitive, way, emit = node.primitive, self._ways.of[node], self._emit
-        layout = way.result
+        primitive, sharding, emit = node.primitive, self._shardings.of[node], self._emit
+        layout = sharding.result
         if isinstance(primitive, Fetch):
             self._fetch(node, primitive)
         elif isinstance(primitive, Write):
             self._write(node, primitive, layout)
         elif isinstance(layout, Split):
-            self._pieces[node, layout] = self._in_pieces(node, way)
-        elif isinstance(layout, Partial) and way.cut:
-            self._terms[node] = list(self._in_pieces(node, way).values())
+            self._pieces[node, layout] = self._in_pieces(node, sharding)
+        elif isinstance(layout, Partial) and sharding.cut:
+            self._terms[node] = list(self._in_pieces(node, sharding).values())
         elif isinstance(layout, Partial):
             operands = zip(layout.places, *(self._terms[x] for x in node.inputs), strict=True)
             self._terms[node] = [emit.on(*place)(primitive, *terms) for place, *terms in operands]
@@ -143,15 +143,15 @@ class Sharder:
                 for d in sorted(devices)
             }
 
-    def _in_pieces(self, node: Node, way: Way) -> dict[int, Node]:
-        result, pieces = way.result, {}
-        cut = way.cut or result
+    def _in_pieces(self, node: Node, sharding: NodeSharding) -> dict[int, Node]:
+        result, pieces = sharding.result, {}
+        cut = sharding.cut or result
         assert isinstance(cut, Split)
         operands = [
             (self._pieces[x, layout], True)
             if isinstance(layout, Split)
             else (self._wholes[x], False)
-            for x, layout in zip(node.inputs, way.operands, strict=True)
+            for x, layout in zip(node.inputs, sharding.operands, strict=True)
         ]
         for piece, place in cut.places.items():
             primitive = (
@@ -174,7 +174,7 @@ class Sharder:
         """Emit it in each other layout that is needed."""
         if node.primitive.effect:
             return
-        layout, devices = self._ways.layout(node), sorted(self._needs.whole[node])
+        layout, devices = self._shardings.layout(node), sorted(self._needs.whole[node])
         self._emit.origin = node.origin
         # The driver has the whole feed, so it can give any part of it straight to a device.
         is_fed = isinstance(node.primitive, Feed) and not isinstance(layout, Single)
@@ -189,11 +189,13 @@ class Sharder:
                 self._wholes[node] |= self._collectives.spread(
                     self._wholes[node][layout.device], devices
                 )
-        for split, way in self._needs.splits[node].items():
+        for split, sharding in self._needs.splits[node].items():
             if split == layout:
                 continue
-            if way or is_fed:
-                self._pieces[node, split] = self._in_pieces(node, way or Way((), split))
+            if sharding or is_fed:
+                self._pieces[node, split] = self._in_pieces(
+                    node, sharding or NodeSharding((), split)
+                )
             else:
                 self._pieces[node, split] = self._sliced(node, layout, split)
 
@@ -211,7 +213,7 @@ class Sharder:
 
     def _fetch(self, node: Node, fetch: Fetch) -> None:
         (value,) = node.inputs
-        if isinstance(layout := self._ways.layout(value), Split):
+        if isinstance(layout := self._shardings.layout(value), Split):
             for piece, part in self._pieces[value, layout].items():
                 region = layout.region(piece)
                 self._emit.on(*layout.places[piece])(replace(fetch, region=region), part)

@@ -16,7 +16,7 @@ from placement.cost.work import Work, launch_work, op_factor
 from placement.schedule.partition import partition
 from placement.schedule.program import Commit, Launch, Program
 from placement.sharding.layouts import Split
-from placement.sharding.propagation import Ways
+from placement.sharding.propagation import Propagation
 from placement.topology import Topology
 
 _MOST_TRIES = 6
@@ -28,13 +28,16 @@ _HEAD_START = 0.1
 
 
 def balanced(
-    ways: Ways, topology: Topology, rows: int, sharded: Callable[[Sequence[int]], Computation]
+    shardings: Propagation,
+    topology: Topology,
+    rows: int,
+    sharded: Callable[[Sequence[int]], Computation],
 ) -> list[int]:
     """Each device's rows. `sharded` gives the computation for such a choice."""
     devices, turns = topology.devices, topology.turns()
     work = Work(launches=0)
-    for node in ways.nodes:
-        if ways.of[node].cut:
+    for node in shardings.nodes:
+        if shardings.of[node].cut:
             work.add(node.primitive, node.type, *node.operand_types)
             work.nbytes += node.type.nbytes
     work.nbytes += 1
@@ -43,7 +46,7 @@ def balanced(
     speeds = [speed * share for speed, share in zip(speeds, allowed, strict=True)]
     limits = [rows] * len(devices)
     shares = _within(limits, rows, speeds)
-    everything = sum(node.type.nbytes for node in ways.nodes) * (len(devices) + 1)
+    everything = sum(node.type.nbytes for node in shardings.nodes) * (len(devices) + 1)
     is_roomy = all(device.memory > everything for device in devices)
     if len(devices) == 1 or (is_roomy and len(set(speeds)) == 1):
         return shares

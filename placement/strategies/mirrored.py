@@ -14,7 +14,7 @@ from dataflow.ir.nodes import Computation
 from placement.placer.constraints import Colocation
 from placement.sharding import ownership
 from placement.sharding.layouts import Split
-from placement.sharding.propagation import Owner, Ways
+from placement.sharding.propagation import Owner, Propagation
 from placement.sharding.row_updates import as_assignments
 from placement.sharding.shard import Replicas, Sharder
 from placement.sharding.shares import balanced
@@ -99,22 +99,24 @@ class MirroredStrategy(Rewrite):
 
         def sharder(weights: Sequence[float]) -> Sharder:
             feeds = splits(weights)
-            ways = Ways(computation, feeds, confined)
-            stored, updated = self._owners(ways, topology)
+            shardings = Propagation(computation, feeds, confined)
+            stored, updated = self._owners(shardings, topology)
             replicas = Replicas(topology, feeds, confined, stored, updated, bool(self._compression))
-            return Sharder(computation, replicas, ways)
+            return Sharder(computation, replicas, shardings)
 
         weights: Sequence[float] = [1] * count if isinstance(self._shares, str) else self._shares
         rows = next(iter(lengths.values()), 0)
         if self._adapts and rows:
-            ways = Ways(computation, splits(weights), confined)
-            weights = balanced(ways, topology, rows, lambda shares: sharder(shares).sharded())
+            shardings = Propagation(computation, splits(weights), confined)
+            weights = balanced(shardings, topology, rows, lambda shares: sharder(shares).sharded())
         chosen = sharder(weights)
         sharded = chosen.sharded()
         shares = tuple(map(Split.by_weights(0, rows, weights).length, range(count))) if rows else ()
         return Distributed(sharded, shares, notes=self._notes(topology, shares, chosen.schemes))
 
-    def _owners(self, ways: Ways, topology: Topology) -> tuple[dict[str, Owner], dict[str, Owner]]:
+    def _owners(
+        self, shardings: Propagation, topology: Topology
+    ) -> tuple[dict[str, Owner], dict[str, Owner]]:
         """Where state is kept, and who computes new values for the others."""
         devices = topology.devices
         stored: dict[str, Owner] = {}
@@ -122,7 +124,7 @@ class MirroredStrategy(Rewrite):
         alike = _are_alike(topology)
         if len(devices) == 1 or (alike and not self._shard_optimizer):
             return stored, updated
-        updates = ownership.updates(ways)
+        updates = ownership.updates(shardings)
         if self._shard_optimizer:
             kept = [update for update in updates if update.state and update.is_dense]
             updates = [update for update in updates if update not in kept]

@@ -27,7 +27,7 @@ from dataflow.primitives.movement import Reshape
 from dataflow.primitives.sources import Constant
 from dataflow.primitives.standalone import needs_opencl
 from placement.fusion.kernel import Group, Kernel
-from placement.fusion.regions import is_given, runs_on_host
+from placement.fusion.producers import is_given, runs_on_host
 from placement.topology import Device, Topology
 
 

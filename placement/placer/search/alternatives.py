@@ -1,7 +1,7 @@
 """What an answer would lose if one group of tasks ran on another device.
 
-The figure is an estimate from the longest ways into and out of the moved tasks, which takes time in
-proportion to the edges and not to their square.
+The figure is an estimate from the longest paths into and out of the moved tasks, which takes time
+in proportion to the edges and not to their square.
 """
 
 from __future__ import annotations

@@ -2,7 +2,7 @@
 
     tasks before: end times known | the block: moves are tried here | tasks after: tails known
 
-No move in the block changes the times before it or the tails after it. So the longest way through
+No move in the block changes the times before it or the tails after it. So the longest path through
 it is found by timing the block alone, and a move costs the same in a graph of any size.
 """
 
@@ -101,7 +101,7 @@ class Annealer:
         ]
 
     def _length(self) -> float:
-        """The longest way through the block."""
+        """The longest path through the block."""
         devices, ends, lanes, costs = self._devices, self._ends, self._lanes, self._costs
         inputs, arrivals = self._problem.inputs, self._problem.arrivals
         free = self._free.copy()
@@ -119,9 +119,9 @@ class Annealer:
         longest = max(map(float.__add__, free, self._following))
         for task, size, routes, tail in self._exits:
             latency, pace = routes[devices[task]]
-            way = ends[task] + latency + size * pace + tail
-            if way > longest:
-                longest = way
+            path = ends[task] + latency + size * pace + tail
+            if path > longest:
+                longest = path
         return longest
 
     def _anneal_block(self, moves: int, allowance: Allowance) -> None:
@@ -165,9 +165,9 @@ class Annealer:
         kind, at = random(), int(random() * len(block))
         if kind < 0.15:
             self._block = self._shifted(at)
-            return self._cluster(block[at], 1) if kind < 0.07 else {}
+            return self._neighbourhood(block[at], 1) if kind < 0.07 else {}
         reach = int(len(block) ** random() ** 1.5 + 0.5)
-        return self._cluster(block[at], reach) if kind < 0.7 else self._run(at, reach)
+        return self._neighbourhood(block[at], reach) if kind < 0.7 else self._run(at, reach)
 
     def _shifted(self, at: int) -> list[int]:
         """The block with one task somewhere else between its inputs and its readers."""
@@ -184,7 +184,7 @@ class Annealer:
         shifted.insert(to, shifted.pop(at))
         return shifted
 
-    def _cluster(self, seed: int, reach: int) -> Move:
+    def _neighbourhood(self, seed: int, reach: int) -> Move:
         """Send connected tasks of one device elsewhere, most often to join a neighbour."""
         devices, group_of, random = self._devices, self._problem.group_of, self._random.random
         source = devices[seed]

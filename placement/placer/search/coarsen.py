@@ -1,4 +1,4 @@
-"""A smaller problem, whose tasks are clusters of tasks that an answer already keeps together."""
+"""A smaller problem, each of whose tasks merges tasks that an answer already keeps together."""
 
 from __future__ import annotations
 
@@ -24,55 +24,55 @@ class Coarse:
         for tasks, device in zip(self.members, solution.devices, strict=True):
             for task in tasks:
                 devices[task] = device
-        order = [task for cluster in solution.order for task in self.members[cluster]]
+        order = [task for coarse in solution.order for task in self.members[coarse]]
         return evaluate(self.fine, devices, order)
 
 
 def coarsen(problem: Problem, solution: Solution, target: int, random: Random) -> Coarse:
     """Join tasks to their only reader, along the largest flows first, down to `target` tasks.
 
-    A cluster then has one way out, through its last task, so no cycle can form.
+    A merged task then has one output, its last member's, so no cycle can form.
     """
     count, devices = len(problem.tasks), solution.devices
     work = [task.cost[device] for task, device in zip(problem.tasks, devices, strict=True)]
     memory = [task.memory for task in problem.tasks]
-    # Clusters stay small enough to be worth moving by themselves.
+    # Merged tasks stay small enough to be worth moving by themselves.
     most_work = 3 * sum(work) / target
     most_memory = max(3 * sum(memory) / target, max(memory))
-    clusters = DisjointSets(count)
+    merged = DisjointSets(count)
     candidates = [task for task, outputs in enumerate(problem.outputs) if outputs]
     candidates.sort(key=lambda task: -problem.outputs[task][0][1] * random.uniform(0.7, 1.3))
     for task in candidates:
         if count <= target:
             break
-        readers = {clusters.find(reader) for reader, _ in problem.outputs[task]}
-        ours, theirs = clusters.find(task), min(readers)
+        readers = {merged.find(reader) for reader, _ in problem.outputs[task]}
+        ours, theirs = merged.find(task), min(readers)
         if len(readers) > 1 or devices[ours] != devices[theirs]:
             continue
         joint_work, joint_memory = work[ours] + work[theirs], memory[ours] + memory[theirs]
         if (joint_work <= most_work or not work[ours]) and joint_memory <= most_memory:
-            root = clusters.join(theirs, ours)
+            root = merged.join(theirs, ours)
             work[root], memory[root] = joint_work, joint_memory
             count -= 1
-    members = sorted(clusters.sets(), key=lambda tasks: tasks[-1])
+    members = sorted(merged.sets(), key=lambda tasks: tasks[-1])
     return Coarse(problem, _contract(problem, members), members)
 
 
 def _contract(problem: Problem, members: list[list[int]]) -> Problem:
-    cluster_of = {task: index for index, tasks in enumerate(members) for task in tasks}
+    coarse_of = {task: index for index, tasks in enumerate(members) for task in tasks}
     together = DisjointSets(len(members))
     for group in problem.groups:
         for task in group.tasks[1:]:
-            together.join(cluster_of[group.tasks[0]], cluster_of[task])
+            together.join(coarse_of[group.tasks[0]], coarse_of[task])
     tasks = []
-    for index, cluster in enumerate(members):
-        parts = [problem.tasks[task] for task in cluster]
+    for index, coarse in enumerate(members):
+        parts = [problem.tasks[task] for task in coarse]
         biases = [part.bias for part in parts if part.bias]
         cost, memory = total([part.cost for part in parts]), sum(part.memory for part in parts)
         tasks.append(Task(cost, memory, together.find(index), total(biases) if biases else None))
     flows = []
     for flow in problem.flows:
-        producer = cluster_of[flow.producer]
-        if consumers := {cluster_of[task] for task in flow.consumers} - {producer}:
+        producer = coarse_of[flow.producer]
+        if consumers := {coarse_of[task] for task in flow.consumers} - {producer}:
             flows.append(Flow(producer, tuple(sorted(consumers)), flow.size))
     return Problem(problem.machines, tuple(tasks), tuple(flows), problem.routes)

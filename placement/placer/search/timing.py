@@ -43,7 +43,7 @@ def tolls(problem: Problem, flows: Iterable[Flow], devices: Sequence[int]) -> fl
 
 
 def tails(problem: Problem, devices: Sequence[int], order: Sequence[int] | None) -> list[float]:
-    """The longest way from each task's start to the end. With no order, no lane is ever busy."""
+    """The longest path from each task's start to the end. With no order, no lane is ever busy."""
     tasks, outputs, arrivals = problem.tasks, problem.outputs, problem.arrivals
     lanes = [machine.lane for machine in problem.machines]
     following = [0.0] * len(lanes)
@@ -53,9 +53,9 @@ def tails(problem: Problem, devices: Sequence[int], order: Sequence[int] | None)
         longest = 0.0 if order is None else following[lanes[device]]
         for consumer, size in outputs[task]:
             latency, pace = arrivals[devices[consumer]][device]
-            way = result[consumer] + latency + size * pace
-            if way > longest:
-                longest = way
+            path = result[consumer] + latency + size * pace
+            if path > longest:
+                longest = path
         result[task] = following[lanes[device]] = longest + tasks[task].cost[device]
     return result
 
@@ -84,8 +84,8 @@ def heft(problem: Problem) -> Solution | None:
     rank = [0.0] * len(problem.tasks)
     for task in reversed(range(len(rank))):
         costs = [cost for cost in problem.tasks[task].cost if cost < NEVER]
-        ways = (rank[consumer] + latency + size * pace for consumer, size in problem.outputs[task])
-        rank[task] = sum(costs) / len(costs) + max(ways, default=0.0)
+        paths = (rank[consumer] + latency + size * pace for consumer, size in problem.outputs[task])
+        rank[task] = sum(costs) / len(costs) + max(paths, default=0.0)
     return _list_schedule(problem, rank, {})
 
 

@@ -17,7 +17,7 @@ from dataflow.primitives.indexing import ScatterAdd
 from dataflow.primitives.movement import Concat
 from dataflow.primitives.reduction import identity_of
 from placement.sharding.layouts import Partial, Single, Split
-from placement.sharding.propagation import Owner, Way, Ways
+from placement.sharding.propagation import NodeSharding, Owner, Propagation
 from placement.strategies.servers.roles import Roles, ancestors, is_source
 from placement.strategies.servers.roll import Roll
 from placement.strategies.servers.side import Side, Store, Task, finish
@@ -62,28 +62,28 @@ class Step:
 def shared(setting: Setting, feeds: Mapping[int, Split], roll: Roll | None = None) -> Step:
     """A step whose batch the workers share. With a `roll`, it may raise NeedsEveryRow."""
     nodes, roles = setting.computation.nodes, setting.roles
-    ways = Ways(setting.computation, feeds, setting.confined)
-    _host_ops_to(CHIEF, ways, setting)
-    cut = {node for node in nodes if isinstance(ways.of[node].result, Split | Partial)}
+    shardings = Propagation(setting.computation, feeds, setting.confined)
+    _host_ops_to(CHIEF, shardings, setting)
+    cut = {node for node in nodes if isinstance(shardings.of[node].result, Split | Partial)}
     cut -= roles.updates() | (roles.data - roles.gradients if roll else set())
     # What a host computes, or one chosen device, is never computed again for the servers.
-    once = {x for x in ancestors(nodes, cut) if isinstance(ways.of[x].result, Single)}
-    workers = _Workers(ways, setting, detached=roll is not None)
+    once = {x for x in ancestors(nodes, cut) if isinstance(shardings.of[x].result, Single)}
+    workers = _Workers(shardings, setting, detached=roll is not None)
     taken = {node for node in cut | once if not is_source(node)}
     return _step(setting, workers, taken, CHIEF, roll)
 
 
 def alone(setting: Setting, worker: int) -> Step:
     """A step whose whole batch one worker takes. It hears from the servers only at the start."""
-    ways, stale = Ways(setting.computation, {}, setting.confined), setting.roles.stale()
-    _host_ops_to(worker, ways, setting)
-    return _step(setting, _Workers(ways, setting, detached=True), stale, worker, None)
+    shardings, stale = Propagation(setting.computation, {}, setting.confined), setting.roles.stale()
+    _host_ops_to(worker, shardings, setting)
+    return _step(setting, _Workers(shardings, setting, detached=True), stale, worker, None)
 
 
-def _host_ops_to(device: int, ways: Ways, setting: Setting) -> None:
-    for node, way in ways.of.items():
-        if isinstance(way.result, Single) and node.origin.name not in setting.confined:
-            ways.of[node] = Way.unsplit(node, Single(device))
+def _host_ops_to(device: int, shardings: Propagation, setting: Setting) -> None:
+    for node, sharding in shardings.of.items():
+        if isinstance(sharding.result, Single) and node.origin.name not in setting.confined:
+            shardings.of[node] = NodeSharding.unsplit(node, Single(device))
 
 
 def _step(
@@ -92,7 +92,7 @@ def _step(
     nodes = setting.computation.nodes
     own = [x for x in nodes if x.primitive.effect and workers.does(x, taken, roll is not None)]
     servers = _Servers(setting, workers, taken, set(own), reader, roll)
-    effects = [node for node in servers.ways.nodes if node.primitive.effect]
+    effects = [node for node in servers.shardings.nodes if node.primitive.effect]
     try:
         for node in effects:
             if isinstance(node.primitive, Write):
@@ -137,8 +137,8 @@ class _Fetching(Side):
 class _Workers(_Fetching):
     """When they are `detached`, no one may wait for a worker until it has finished."""
 
-    def __init__(self, ways: Ways, setting: Setting, *, detached: bool) -> None:
-        super().__init__(ways, Store(setting.stored))
+    def __init__(self, shardings: Propagation, setting: Setting, *, detached: bool) -> None:
+        super().__init__(shardings, Store(setting.stored))
         self._setting, self._detached = setting, detached
 
     def does(self, effect: Node, taken: set[Node], may_be_dropped: bool) -> bool:
@@ -219,9 +219,9 @@ class _Servers(_Fetching):
             else:
                 continue
             nodes.append(new[node])
-        ways = Ways(setting.computation.with_nodes(nodes), {}, setting.confined)
-        ways.follow_variables(setting.stored, {})
-        super().__init__(ways, workers.store)
+        shardings = Propagation(setting.computation.with_nodes(nodes), {}, setting.confined)
+        shardings.follow_variables(setting.stored, {})
+        super().__init__(shardings, workers.store)
 
     def write(self, node: Node, write: Write) -> Task[None]:
         (value,), owner = node.inputs, self.store.stored[write.variable]
@@ -272,9 +272,9 @@ class _Servers(_Fetching):
 
     def _is_sparse_gradient(self, node: Node) -> bool:
         """Whether it is rows that are only added up, so that the missing ones may be zeros."""
-        ways = self._workers.ways
+        shardings = self._workers.shardings
         return node in self._gradients and all(
             reader.primitive.moves_only or isinstance(reader.primitive, ScatterAdd)
-            for reader in ways.consumers[node]
-            if reader in self._gradients and ways.of[reader].cut is None
+            for reader in shardings.consumers[node]
+            if reader in self._gradients and shardings.of[reader].cut is None
         )

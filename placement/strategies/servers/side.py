@@ -22,7 +22,7 @@ from dataflow.primitives.boundary import Feed, Read
 from dataflow.primitives.indexing import Gather, ScatterAdd
 from dataflow.primitives.movement import Concat, Reshape
 from placement.sharding.layouts import WHOLE, Layout, Partial, Single, Split, Whole
-from placement.sharding.propagation import Owner, Way, Ways
+from placement.sharding.propagation import NodeSharding, Owner, Propagation
 from placement.strategies.servers.roles import is_source
 
 T = TypeVar("T")
@@ -82,8 +82,8 @@ class Store:
 
 
 class Side:
-    def __init__(self, ways: Ways, store: Store) -> None:
-        self.ways, self.store = ways, store
+    def __init__(self, shardings: Propagation, store: Store) -> None:
+        self.shardings, self.store = shardings, store
         self.emit = Builder()
         self.made: dict[Hashable, Any] = {}
 
@@ -103,9 +103,11 @@ class Side:
     @_once
     def terms(self, node: Node) -> Task[list[Node]]:
         """Those of a Partial."""
-        way = self.ways.of[node]
-        if way.cut:
-            return (yield each_of([self._cut(node, way, index) for index in way.cut.places]))
+        sharding = self.shardings.of[node]
+        if sharding.cut:
+            return (
+                yield each_of([self._cut(node, sharding, index) for index in sharding.cut.places])
+            )
         operands = yield each_of([self.terms(operand) for operand in node.inputs])
         groups = zip(*operands, strict=True)
         return [self.at(node, group[0].device)(node.primitive, *group) for group in groups]
@@ -123,7 +125,7 @@ class Side:
     def _layout(self, node: Node) -> Layout:
         if isinstance(node.primitive, Read):
             return self.store.stored[node.primitive.variable]
-        return self.ways.of[node].result
+        return self.shardings.of[node].result
 
     def _whole(self, node: Node, device: int) -> Task[Node]:
         layout = self._layout(node)
@@ -153,9 +155,9 @@ class Side:
         if isinstance(primitive, Read) and layout == split:
             return self.store.read(node, primitive)[list(split.places).index(index)]
         if layout == split:
-            return (yield self._cut(node, self.ways.of[node], index))
-        if layout == WHOLE and (way := Way.giving(node, split)):
-            return (yield self._cut(node, way, index))
+            return (yield self._cut(node, self.shardings.of[node], index))
+        if layout == WHOLE and (sharding := NodeSharding.giving(node, split)):
+            return (yield self._cut(node, sharding, index))
         if layout == WHOLE and isinstance(primitive, ScatterAdd) and _by_rows(primitive, split):
             updates, indices = yield each_of([self.whole(x, device) for x in node.inputs])
             emit = self.at(node, device)
@@ -164,23 +166,23 @@ class Side:
             )
         return self.sliced(node, (yield self.whole(node, device)), split, index)
 
-    def _cut(self, node: Node, way: Way, index: int) -> Task[Node]:
+    def _cut(self, node: Node, sharding: NodeSharding, index: int) -> Task[Node]:
         """One piece or one term, computed from its operands'."""
-        cut, primitive = way.cut or way.result, node.primitive
+        cut, primitive = sharding.cut or sharding.result, node.primitive
         assert isinstance(cut, Split)
         device = cut.devices[index]
-        match way.operands:
+        match sharding.operands:
             case Whole(), Split() as split:
                 if rows := (yield self._looked_up(node, device, (split, index))):
                     return rows
         operands = yield each_of(
             [
                 self.piece(x, layout, index) if isinstance(layout, Split) else self.whole(x, device)
-                for x, layout in zip(node.inputs, way.operands, strict=True)
+                for x, layout in zip(node.inputs, sharding.operands, strict=True)
             ]
         )
-        if isinstance(way.result, Split):
-            primitive = way.result.primitive(node, index)
+        if isinstance(sharding.result, Split):
+            primitive = sharding.result.primitive(node, index)
         return self.at(node, device)(primitive, *operands)
 
     def _indices(

@@ -20,7 +20,7 @@ from dataflow.primitives.sources import Constant, Iota
 from dataflow.primitives.window import Window
 from placement.fusion.fuse import fuse
 from placement.fusion.kernel import scratch_bytes
-from placement.fusion.regions import storage_of
+from placement.fusion.producers import storage_of
 from placement.topology import Topology
 from tests.workers.codegen.harness import DEVICE
 from workers.backends.base import Call

@@ -1,8 +1,8 @@
-"""The first half of fusion: which values need never be stored.
+"""Producer fusion: which values need never be stored.
 
-Walking backwards, each node either joins the regions that read it or becomes the root of a region
+Walking backwards, each node either joins the fusions that read it or becomes the root of a fusion
 of its own. A view joins every reader; arithmetic joins a sole reader that would not repeat it, or
-every reader if it is cheap.
+every reader if it can be rematerialised.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from dataflow.primitives.movement import Broadcast, Concat, Movement, Reshape, S
 from dataflow.primitives.pooling import Pooling, Unpool
 from dataflow.primitives.reduction import ArgReduce, Reduce
 from dataflow.primitives.sources import Constant, Iota
-from placement.fusion.rematerialisation import cheap_values
+from placement.fusion.rematerialisation import rematerialisable
 
 # The operands that one kernel may read, counting each reading. With its outputs, this keeps a
 # kernel within the 128 parameters that every OpenCL device allows.
@@ -34,12 +34,12 @@ _MOST_PIECES = 4
 _MOST_REPEATS = 4
 # Reshapes between changes of position, on the way to a value. Each can triple its offset's text.
 _MOST_REGROUPINGS = 4
-# Readers that may each compute a cheap value for themselves.
+# Readers that may each rematerialise a value.
 _MOST_COPIES = 12
 
 
 class Access(enum.IntEnum):
-    """How a region reads a stored value, from the least orderly way to the most."""
+    """How a fusion reads a stored value, from the least orderly way to the most."""
 
     SCATTERED = 0
     # Each element in turn, for a run of the positions that it writes or reduces.
@@ -48,7 +48,7 @@ class Access(enum.IntEnum):
 
 
 class Use(NamedTuple):
-    """How a region reads a value."""
+    """How a fusion reads a value."""
 
     # The operands through which the position changed. With none, it is the position being written.
     path: tuple[tuple[Node, int], ...] = ()
@@ -63,7 +63,7 @@ _FROM_MEMORY = Use(from_memory=True, in_order=False)
 
 
 @dataclass(eq=False)
-class Region:
+class Fusion:
     root: Node
     # Its root needs loops of its own, where any other is computed element by element.
     anchored: bool
@@ -92,45 +92,45 @@ def storage_of(nodes: tuple[Node, ...]) -> dict[Node, Node]:
     return storage
 
 
-def find_regions(
+def fuse_producers(
     nodes: tuple[Node, ...], storage: dict[Node, Node], grows: Callable[[Node], bool]
-) -> list[Region]:
-    """The regions, in the order of their roots. `grows` says which roots others may join."""
-    regions: list[Region] = []
-    uses: defaultdict[Node, dict[Region, set[Use]]] = defaultdict(dict)
+) -> list[Fusion]:
+    """The fusions, in the order of their roots. `grows` says which roots others may join."""
+    fusions: list[Fusion] = []
+    uses: defaultdict[Node, dict[Fusion, set[Use]]] = defaultdict(dict)
     exported: set[Node] = set()  # read by the host, or from another device
     early: set[Node] = set()  # read by more than variables' updates
-    cheap = cheap_values(nodes)
+    recomputable = rematerialisable(nodes)
 
-    def include(region: Region, node: Node, how: set[Use]) -> None:
-        region.nodes.append(node)
-        region.operands += len(how) * len(node.inputs)
+    def include(fusion: Fusion, node: Node, how: set[Use]) -> None:
+        fusion.nodes.append(node)
+        fusion.operands += len(how) * len(node.inputs)
         for number, operand in enumerate(node.inputs):
-            found = uses[operand].setdefault(region, set())
+            found = uses[operand].setdefault(fusion, set())
             for use in how:
-                found.add(_operand_use(region, node, number, use))
+                found.add(_operand_use(fusion, node, number, use))
             if operand.device != node.device:
                 exported.add(operand)
 
     for node in reversed(nodes):
         readers = uses.pop(node, {})
         is_reshape = isinstance(node.primitive, Reshape)
-        if any(not region.updates or region.root.device != node.device for region in readers):
+        if any(not fusion.updates or fusion.root.device != node.device for fusion in readers):
             early.add(node)
         if runs_on_host(node):
             exported.update(node.inputs)
             if not isinstance(node.primitive, Write) or node.inputs[0].device != node.device:
                 early.update(node.inputs)
 
-        fusing = any(grows(region.root) for region in readers) if readers else grows(node)
-        joins = fusing and _joins(node, readers, node in exported, node in cheap)
-        for region, how in readers.items():
-            if joins and region.root.device == node.device:
-                region.repeats += not _is_free(node) and any(use.repeated for use in how)
-                include(region, node, how)
+        fusing = any(grows(fusion.root) for fusion in readers) if readers else grows(node)
+        joins = fusing and _joins(node, readers, node in exported, node in recomputable)
+        for fusion, how in readers.items():
+            if joins and fusion.root.device == node.device:
+                fusion.repeats += not _is_free(node) and any(use.repeated for use in how)
+                include(fusion, node, how)
             else:
                 access = Access.SCATTERED if is_reshape else _access(how)
-                region.reads[storage[node]] = min(region.reads.get(storage[node], access), access)
+                fusion.reads[storage[node]] = min(fusion.reads.get(storage[node], access), access)
 
         if is_reshape:
             if node in exported or not joins:
@@ -139,9 +139,9 @@ def find_regions(
                     early.update(node.inputs)
         elif not (joins or is_given(node) or runs_on_host(node)):
             anchored = not _is_elementwise(node) or isinstance(node.primitive, Concat)
-            regions.append(Region(node, anchored, updates=not anchored and node not in early))
-            include(regions[-1], node, set(ALIGNED))
-    return regions[::-1]
+            fusions.append(Fusion(node, anchored, updates=not anchored and node not in early))
+            include(fusions[-1], node, set(ALIGNED))
+    return fusions[::-1]
 
 
 def _access(how: set[Use]) -> Access:
@@ -162,13 +162,15 @@ def _is_elementwise(node: Node) -> bool:
     return _is_free(node) or isinstance(node.primitive, (Elementwise, Gather, Pooling))
 
 
-def _joins(node: Node, readers: dict[Region, set[Use]], exported: bool, redone: bool) -> bool:
-    """Whether it joins the regions on its device that read it. It joins all of them or none."""
+def _joins(
+    node: Node, readers: dict[Fusion, set[Use]], exported: bool, rematerialised: bool
+) -> bool:
+    """Whether it joins the fusions on its device that read it. It joins all of them or none."""
     if runs_on_host(node) or not _is_elementwise(node):
         return False
     uses: set[Use] = set()
-    for region, how in readers.items():
-        if region.operands + len(how) * len(node.inputs) > MOST_OPERANDS:
+    for fusion, how in readers.items():
+        if fusion.operands + len(how) * len(node.inputs) > MOST_OPERANDS:
             return False
         uses |= how
     if isinstance(node.primitive, Reshape):
@@ -186,28 +188,28 @@ def _joins(node: Node, readers: dict[Region, set[Use]], exported: bool, redone: 
     if len(readers) > 1:
         # An update that read the source instead might find it already overwritten.
         return (
-            redone
+            rematerialised
             and len(readers) <= _MOST_COPIES
             and not any(r.updates or len(how) > 1 for r, how in readers.items())
-            and all(map(_may_redo, uses))
+            and all(map(_may_rematerialise, uses))
         )
-    ((region, how),) = readers.items()
+    ((fusion, how),) = readers.items()
     if len(how) == 1 and not any(use.repeated for use in how):
         return True
-    cheap = isinstance(node.primitive, Elementwise) and (
+    light = isinstance(node.primitive, Elementwise) and (
         node.primitive.flops(node.type, *node.operand_types) <= node.type.size
     )
-    small = node.type.size < region.root.type.size
-    return cheap and small and len(how) == 1 and region.repeats < _MOST_REPEATS
+    small = node.type.size < fusion.root.type.size
+    return light and small and len(how) == 1 and fusion.repeats < _MOST_REPEATS
 
 
-def _may_redo(use: Use) -> bool:
+def _may_rematerialise(use: Use) -> bool:
     """A pool and its winners would each redo it, in loops of their own."""
     return not use.repeated and not any(isinstance(x.primitive, Pooling) for x, _ in use.path)
 
 
-def _operand_use(region: Region, node: Node, number: int, use: Use) -> Use:
-    """How a region reads an operand of a node that it reads in this way."""
+def _operand_use(fusion: Fusion, node: Node, number: int, use: Use) -> Use:
+    """How a fusion reads an operand of a node that it reads in this way."""
     primitive, operand = node.primitive, node.inputs[number]
     grows = node.type.size > operand.type.size
     in_order = isinstance(primitive, Reduce)
@@ -220,7 +222,7 @@ def _operand_use(region: Region, node: Node, number: int, use: Use) -> Use:
             repeated, in_order = True, _stretches(operand.type.shape, node.type.shape)
         case Transpose() | Slice() | Reduce() | ArgReduce():
             repeated = False
-        case _ if node is region.root and region.anchored:
+        case _ if node is fusion.root and fusion.anchored:
             return _FROM_MEMORY
         case Movement():
             repeated = 2 * node.type.size > 3 * operand.type.size

@@ -1,4 +1,4 @@
-"""Sets of regions that one kernel can compute, and the three ways in which two sets may join."""
+"""Multi-output fusion: sets of fusions that share a kernel, and the three rules that merge them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataflow.primitives.indexing import Gather
 from dataflow.primitives.pooling import Pooling
 from dataflow.primitives.reduction import ArgReduce, Reduce
 from placement.fusion.kernel import CONTRACTIONS
-from placement.fusion.regions import MOST_OPERANDS, Access, Region, is_given
+from placement.fusion.producers import MOST_OPERANDS, Access, Fusion, is_given
 
 _MOST_OUTPUTS = 16
 # Each takes registers on a CPU, and local memory on a GPU.
@@ -20,55 +20,55 @@ _LONG_ROW, _MANY_ROWS = 1 << 14, 64
 
 
 @dataclass(eq=False)
-class Cluster:
-    regions: list[Region]
+class MultiOutput:
+    fusions: list[Fusion]
     time: float
-    reads: dict[Node, Access]  # as in a Region, less its own roots
+    reads: dict[Node, Access]  # as in a Fusion, less its own roots
     anchors: list[Node] = field(init=False)
     sizes: set[int] = field(init=False)  # those of its roots
 
     def __post_init__(self) -> None:
-        self.anchors = [region.root for region in self.regions if region.anchored]
-        self.sizes = {region.root.type.size for region in self.regions}
+        self.anchors = [fusion.root for fusion in self.fusions if fusion.anchored]
+        self.sizes = {fusion.root.type.size for fusion in self.fusions}
 
-    def access_to(self, other: Cluster) -> Access:
+    def access_to(self, other: MultiOutput) -> Access:
         """The least orderly way in which it reads a root of the other."""
-        return min([self.reads.get(region.root, Access.ALIGNED) for region in other.regions])
+        return min([self.reads.get(fusion.root, Access.ALIGNED) for fusion in other.fusions])
 
     @property
     def awaited(self) -> set[Node]:
         """What it needs from other devices. Waiting for that must not hold up other work."""
-        device = self.regions[0].root.device
+        device = self.fusions[0].root.device
         return {value for value in self.reads if value.device != device and not is_given(value)}
 
     def holds(self, *kinds: type) -> bool:
-        return any(isinstance(x.primitive, kinds) for region in self.regions for x in region.nodes)
+        return any(isinstance(x.primitive, kinds) for fusion in self.fusions for x in fusion.nodes)
 
 
-def fit_together(first: Cluster, second: Cluster) -> bool:
+def fit_together(first: MultiOutput, second: MultiOutput) -> bool:
     """What every kind of join needs."""
-    regions = first.regions + second.regions
+    fusions = first.fusions + second.fusions
     settings = {
-        (r.root.device, r.root.microbatch, r.root.origin.recomputed, r.updates) for r in regions
+        (r.root.device, r.root.microbatch, r.root.origin.recomputed, r.updates) for r in fusions
     }
-    if len(settings) > 1 or len(regions) > _MOST_OUTPUTS:
+    if len(settings) > 1 or len(fusions) > _MOST_OUTPUTS:
         return False
     if len(first.anchors + second.anchors) > _MOST_REDUCTIONS:
         return False
-    if sum(region.operands for region in regions) <= MOST_OPERANDS:
+    if sum(fusion.operands for fusion in fusions) <= MOST_OPERANDS:
         return True
-    # Regions may share nodes. The first sum bounds the parameters, and the second the text.
-    nodes = {node for region in regions for node in region.nodes}
+    # Fusions may share nodes. The first sum bounds the parameters, and the second the text.
+    nodes = {node for fusion in fusions for node in fusion.nodes}
     return (
         sum(len(node.inputs) for node in nodes) <= MOST_OPERANDS
-        and sum(region.operands for region in regions) <= 3 * MOST_OPERANDS
+        and sum(fusion.operands for fusion in fusions) <= 3 * MOST_OPERANDS
     )
 
 
-# Each rule is also told the least orderly way in which either cluster reads a root of the other.
+# Each rule is also told the least orderly way in which either set reads a root of the other.
 
 
-def by_element(first: Cluster, second: Cluster, access: Access) -> bool:
+def by_element(first: MultiOutput, second: MultiOutput, access: Access) -> bool:
     """Further outputs of one loop, or the epilogue of a reduction or a contraction."""
     if access < Access.ALIGNED or not _same_size(first, second):
         return False
@@ -80,7 +80,7 @@ def by_element(first: Cluster, second: Cluster, access: Access) -> bool:
     )
 
 
-def by_row(first: Cluster, second: Cluster, access: Access) -> bool:
+def by_row(first: MultiOutput, second: MultiOutput, access: Access) -> bool:
     """Reductions of the same rows, with work on those rows' elements and on their results."""
     if access < Access.IN_ORDER:
         return False
@@ -96,7 +96,7 @@ def by_row(first: Cluster, second: Cluster, access: Access) -> bool:
     )
 
 
-def side_by_side(first: Cluster, second: Cluster, access: Access) -> bool:
+def side_by_side(first: MultiOutput, second: MultiOutput, access: Access) -> bool:
     """Reductions over the same axes, neither of which needs the other."""
     anchors = first.anchors + second.anchors
     return (
@@ -108,7 +108,7 @@ def side_by_side(first: Cluster, second: Cluster, access: Access) -> bool:
     )
 
 
-def _same_size(first: Cluster, second: Cluster) -> bool:
+def _same_size(first: MultiOutput, second: MultiOutput) -> bool:
     return len(first.sizes | second.sizes) == 1
 
 
