@@ -115,7 +115,8 @@ if TYPE_CHECKING:
 
     # Sessions and devices
     from workers.config import ConfigProto, GPUOptions
-    from workers.devices.selection import LogicalDevice, list_devices
+    from workers.devices.selection import LogicalDevice
+    from workers.cluster.discovery import list_devices
     from workers.session import InteractiveSession, Session
     from dataflow.core.default_graph import colocate_with, device, get_default_session
 

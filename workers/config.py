@@ -9,6 +9,7 @@ from numbers import Real
 from dataflow.core.graph import Graph
 from dataflow.errors import BadTypeError, BadValueError
 from placement.strategies.base import Strategy
+from workers.cluster.discovery import find_hosts
 from workers.devices import selection
 from workers.devices.selection import DevicesArgument, LogicalDevice
 
@@ -48,7 +49,7 @@ class ConfigProto:
             not isinstance(n, int) or n < least.get(kind, math.inf) for kind, n in counts.items()
         ):
             raise BadValueError(f"device_count has a count for 'GPU' or 'CPU', not {counts!r}.")
-        hosts = [] if counts.get("GPU") == 0 else selection.find_hosts(address)
+        hosts = [] if counts.get("GPU") == 0 else find_hosts(address)
         if gpus := len(selection.default_gpus(hosts)):
             return min(gpus, counts.get("GPU", gpus))
         selection.say_which_gpus_are_unusable(hosts, [])

@@ -20,10 +20,10 @@ from benchmarks.training.trainers import Step
 from benchmarks.training.workloads import Workload
 from workers.backends import search, tuning
 from workers.backends.opencl import OpenCLBackend
-from workers.backends.opening import open_backend
 from workers.devices import libraries
 from workers.devices.hardware import Hardware
 from workers.devices.selection import resolve
+from workers.runtime.opening import open_backend
 from workers.runtime.worker import Settings
 
 # Mesa's drivers that run on a CPU, and may call themselves GPUs.

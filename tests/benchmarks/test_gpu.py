@@ -16,9 +16,9 @@ from benchmarks.gpu.child import ROOT, Child, Fault
 from benchmarks.gpu.report import SIMULATED, Status
 from benchmarks.gpu.suites import SUITES
 from tests.benchmarks import drivers
-from workers.backends.cache import cache_folder
 from workers.devices import libraries
 from workers.devices.survey import survey
+from workers.support.disk_cache import cache_folder
 
 # All that docs/gpus.md says is needed.
 PACKAGES = (

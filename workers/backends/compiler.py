@@ -13,8 +13,8 @@ import pyopencl as cl
 
 from dataflow.support import switches
 from workers.backends import pocl_cache, pocl_threads
-from workers.backends.cache import DiskCache, Entry, cache_folder
 from workers.codegen.source import Definition, Target, program_source
+from workers.support.disk_cache import DiskCache, Entry, cache_folder
 
 _REMEMBERED_FUNCTIONS = 4096
 _REMEMBERED_SOURCES = 256

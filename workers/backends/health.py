@@ -22,7 +22,7 @@ from placement.fusion.kernel import Kernel
 from workers.backends import base
 from workers.backends.compiler import Compiler
 from workers.codegen.source import Definition
-from workers.support.patience import patience
+from workers.support.liveness import patience
 
 _BODY = "(global uint *count) { count[0] += 1; }\n"
 _NAME = f"health_{hashlib.sha256(_BODY.encode()).hexdigest()[:16]}"

@@ -17,7 +17,7 @@ import msgspec
 
 from dataflow.errors import DataflowError, NotFoundError
 from dataflow.support import stored
-from workers.backends.cache import cache_folder, write_whole
+from workers.support.disk_cache import cache_folder, write_whole
 
 if TYPE_CHECKING:
     import pyopencl as cl

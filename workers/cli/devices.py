@@ -29,7 +29,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from workers.devices.selection import describe, find_hosts
+    from workers.cluster.discovery import find_hosts
+    from workers.devices.selection import describe
     from workers.devices.verdicts import failure
 
     hosts = find_hosts(arguments.address, afresh=True, retest=arguments.check)

@@ -11,12 +11,12 @@ from threadpoolctl import threadpool_limits
 
 from dataflow.support import system
 from workers.backends import base
-from workers.backends.opening import open_backend
 from workers.devices import libraries
 from workers.devices.survey import Hardware
-from workers.driver.watch import WorkerDied
+from workers.runtime.opening import open_backend
 from workers.runtime.worker import FORWARDED_VARIABLES, Settings, Worker
 from workers.runtime.worker_session import portable
+from workers.support.liveness import WorkerDied
 from workers.transport.base import Message
 
 

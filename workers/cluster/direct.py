@@ -30,7 +30,7 @@ import numpy as np
 import psutil
 
 from dataflow.errors import ResourceExhaustedError
-from workers.driver.watch import TICK_SECONDS, WorkerDied
+from workers.support.liveness import TICK_SECONDS, WorkerDied, is_alive
 
 _SECRET_BYTES = 32
 _COUNT = np.dtype(np.int64)
@@ -240,12 +240,6 @@ class Caller:
             stream.close()
             raise
         return connection
-
-
-def is_alive(process: psutil.Process) -> bool:
-    with suppress(psutil.NoSuchProcess):
-        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
-    return False
 
 
 def _in_thread(function: Callable[..., None], *arguments: object) -> None:

@@ -22,7 +22,7 @@ from workers.cluster.host_daemon import HostDaemon
 from workers.devices import isolation
 from workers.devices.hosts import Host, core_unit
 from workers.devices.survey import Survey
-from workers.support.patience import patience
+from workers.support.liveness import patience
 
 # Starting a process on a busy host, and then listing and testing its devices.
 _START_SECONDS = 30.0

@@ -14,7 +14,7 @@ from dataflow.support import system
 from workers.devices import cores
 from workers.devices.hosts import core_unit, gpu_unit
 from workers.devices.survey import Hardware, Survey, survey
-from workers.driver.watch import is_stopped
+from workers.support.liveness import is_stopped
 
 
 class HostDaemon:

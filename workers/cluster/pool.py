@@ -16,7 +16,7 @@ from workers.cluster import fleet, remote
 from workers.cluster.actor import ActorWorker
 from workers.devices.selection import DeviceBinding
 from workers.devices.survey import Hardware
-from workers.driver.watch import is_stopped
+from workers.support.liveness import is_stopped
 
 # For each host. Each is a process of some 150 MB, and takes a second or two to start again.
 _IDLE_ACTORS = 8

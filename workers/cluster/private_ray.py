@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import warnings
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -18,9 +19,9 @@ from typing import Any
 
 import psutil
 
+from dataflow.core.origin import users_line
 from workers.cluster import ray_settings
 from workers.cluster.supervisor import Supervisor, in_thread, wait
-from workers.driver.worker_group import warn
 
 # A socket's path may have 103 bytes on macOS. Our folder takes 16 of them, and Ray up to 66.
 _FIT_FOR_SOCKETS = re.compile(r"/[\w./-]{1,20}", re.ASCII)
@@ -92,10 +93,11 @@ class PrivateRay:
             with suppress(psutil.Error):
                 agent.kill()
         if self.is_joined:
-            warn(
+            text = (
                 f"The private Ray has failed: {why}. Workers that are still running keep their "
                 "variables, and another Ray starts when one is needed."
             )
+            warnings.warn_explicit(text, UserWarning, *users_line())
 
 
 def start() -> str:

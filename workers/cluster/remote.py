@@ -28,7 +28,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from dataflow.errors import ResourceExhaustedError, UnavailableError
 from workers.cluster import direct, masks, private_ray, supervisor
 from workers.cluster.actor import Raised
-from workers.driver.watch import WorkerDied
+from workers.support.liveness import WorkerDied
 
 T = TypeVar("T")
 

@@ -28,7 +28,7 @@ from dataflow.errors import UnavailableError
 from workers.cluster import fleet, remote
 from workers.devices.hosts import core_unit, gpu_unit
 from workers.devices.selection import DeviceBinding
-from workers.support.patience import patience
+from workers.support.liveness import patience
 
 _GRANT_SECONDS = 4.0
 _RELEASE_SECONDS = 2.0

@@ -13,8 +13,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from dataflow.errors import UnavailableError
-from workers.driver.watch import TICK_SECONDS, is_stopped
-from workers.support.patience import patience
+from workers.support.liveness import TICK_SECONDS, is_stopped, patience
 
 T = TypeVar("T")
 

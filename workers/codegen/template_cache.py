@@ -13,7 +13,7 @@ import jinja2
 from jinja2.bccache import Bucket
 
 from dataflow.support import switches
-from workers.backends.cache import DiskCache, Entry, cache_folder
+from workers.support.disk_cache import DiskCache, Entry, cache_folder
 
 # Raise it when the Environment's options change, since they are compiled in.
 _FORMAT = 1

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from dataflow.support import system
 from workers.backends import pocl_cache
-from workers.backends.cache import cache_folder
+from workers.support.disk_cache import cache_folder
 
 
 def give_pocl_a_cache(environment: MutableMapping[str, str]) -> None:

@@ -16,9 +16,9 @@ from dataclasses import dataclass, replace
 import msgspec
 import psutil
 
-from workers.backends.cache import cache_folder, write_whole
 from workers.devices import isolation
 from workers.devices.hardware import MASKS, Hardware
+from workers.support.disk_cache import cache_folder, write_whole
 
 NOTHING_LISTED = "it does not load, or lists no device"
 

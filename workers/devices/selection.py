@@ -17,7 +17,6 @@ from dataflow.core.origin import users_line
 from dataflow.errors import BadTypeError, BadValueError, UnavailableError
 from dataflow.support import limits
 from placement.topology import Device
-from workers.cluster import connection
 from workers.devices import cores as host_cores
 from workers.devices import memory as host_memory
 from workers.devices.hardware import Hardware
@@ -94,22 +93,6 @@ class DeviceBinding:
 DevicesArgument: TypeAlias = int | Sequence[str | LogicalDevice] | None
 
 
-def list_devices(address: str | None = None) -> list[DeviceInfo]:
-    """For each host: the GPUs, then the CPU once for each driver that works, the default first."""
-    hosts = find_hosts(address)
-    _say_who_is_left_out(hosts)
-    return [device for host in hosts for device in describe(host)]
-
-
-def find_hosts(address: str | None, **how: bool) -> list[Host]:
-    """`how` holds the arguments of each host's `survey`."""
-    if not connection.join_if_shared(address):
-        return [_this_host(**how)]
-    from workers.cluster import fleet
-
-    return fleet.discover({}, **how)
-
-
 def describe(host: Host) -> list[DeviceInfo]:
     return list(map(DeviceInfo._of, offered(host)))
 
@@ -131,12 +114,12 @@ def wants_oclgrind(devices: DevicesArgument) -> bool:
 
 def resolve(devices: DevicesArgument, hosts: Sequence[Host] | None = None) -> list[DeviceBinding]:
     """Device bindings on these hosts, or else on this one."""
-    hosts = hosts or [_this_host(oclgrind=wants_oclgrind(devices))]
+    hosts = hosts or [this_host(oclgrind=wants_oclgrind(devices))]
     requests, indices = _requests(devices, hosts)
     chosen = choose(requests, indices, hosts)
     if not isinstance(devices, list | tuple):
         chosen.sort(key=lambda pair: pair[0].task)
-    _say_who_is_left_out(hosts)
+    say_who_is_left_out(hosts)
     if not isinstance(devices, list | tuple) or any(x.kind == "GPU" for x in requests):
         say_which_gpus_are_unusable(hosts, [hardware for _, hardware in chosen])
     bindings: dict[int, DeviceBinding] = {}
@@ -147,7 +130,7 @@ def resolve(devices: DevicesArgument, hosts: Sequence[Host] | None = None) -> li
     return [bindings[position] for position in range(len(requests))]
 
 
-def _this_host(**how: bool) -> Host:
+def this_host(**how: bool) -> Host:
     return Host(socket.gethostname(), survey(**how), tuple(host_cores.usable()))
 
 
@@ -308,7 +291,7 @@ def _why(passed_over: tuple[tuple[str, str], ...]) -> str:
     return "".join(f" {name} was passed over: {why}." for name, why in passed_over)
 
 
-def _say_who_is_left_out(hosts: Sequence[Host]) -> None:
+def say_who_is_left_out(hosts: Sequence[Host]) -> None:
     for host in hosts:
         if host.fault:
             warnings.warn(stock(host), stacklevel=3)

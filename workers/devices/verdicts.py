@@ -20,9 +20,9 @@ from typing import TypeAlias
 import msgspec
 
 from dataflow.primitives import elementwise
-from workers.backends.cache import cache_folder, write_whole
 from workers.devices import isolation, listing
 from workers.devices.hardware import PASSED, WRONG, Hardware
+from workers.support.disk_cache import cache_folder, write_whole
 
 # Each check's outcome, by its name.
 Verdict: TypeAlias = dict[str, str]
@@ -58,7 +58,7 @@ def _test(device: Hardware) -> Verdict:
     with tempfile.TemporaryDirectory(prefix="dataflow-", ignore_cleanup_errors=True) as folder:
         outcome = isolation.iterate(
             device.library,
-            "workers.devices.selftest:run",
+            "workers.selftest:run",
             json.dumps(asdict(device)),
             settings={"DATAFLOW_CACHE_DIR": folder},
         )
@@ -79,9 +79,9 @@ def _fingerprint(device: Hardware) -> str:
 @cache
 def _our_version() -> str:
     """A digest of the code under test, which in a clone changes while its version does not."""
-    here, digest = Path(__file__).parent, hashlib.sha256()
-    files = [x for name in ("codegen", "backends") for x in (here.parent / name).rglob("*.*")]
-    for file in [*sorted(files), here / "selftest.py", Path(elementwise.__file__)]:
+    package, digest = Path(__file__).parents[1], hashlib.sha256()
+    files = [x for name in ("codegen", "backends") for x in (package / name).rglob("*.*")]
+    for file in [*sorted(files), package / "selftest.py", Path(elementwise.__file__)]:
         if file.suffix in (".py", ".cl"):
             digest.update(file.read_bytes())
     return digest.hexdigest()

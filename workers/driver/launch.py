@@ -13,7 +13,6 @@ from dataflow.errors import UnavailableError
 from dataflow.support import switches
 from placement.topology import DRIVER
 from workers.backends.base import Backend
-from workers.backends.opening import open_backend
 from workers.cluster import connection
 from workers.devices import cores as host_cores
 from workers.devices import libraries
@@ -21,8 +20,9 @@ from workers.devices.selection import DeviceBinding
 from workers.devices.survey import Hardware
 from workers.driver import watch
 from workers.driver.worker_group import WorkerGroup, warn
+from workers.runtime.opening import open_backend
 from workers.runtime.worker import Settings, Worker
-from workers.support.patience import patience
+from workers.support.liveness import patience
 from workers.transport import one_host
 from workers.transport.base import DriverTransport
 from workers.transport.shared import Spins
@@ -38,7 +38,7 @@ def on_ray(
     patience()
     connection.join(address)
     from workers.cluster import pool, remote
-    from workers.transport.object_store import StoreDriverEnd
+    from workers.cluster.object_store import StoreDriverEnd
 
     here, launches = remote.here(), 1
     spread = any(binding.node not in ("", here) for binding in bindings)

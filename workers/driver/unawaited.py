@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable
 from time import monotonic
 
 from placement.schedule.schedule import Quorum
-from workers.driver.watch import TICK_SECONDS
 from workers.driver.worker_group import WorkerGroup
+from workers.support.liveness import TICK_SECONDS
 from workers.transport.base import ASK, CANCEL, GONE, NO_CARGO, Transport
 
 # A worker with this many orders unanswered is sent no more, which bounds what is queued for it.

@@ -13,18 +13,14 @@ from concurrent.futures import Future
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-import psutil
-
 from placement.schedule.program import Edge
 from workers.backends.base import DeviceLostError
-from workers.support.patience import patience
+from workers.support.liveness import TICK_SECONDS, WorkerDied, patience
 
 if TYPE_CHECKING:
     from workers.driver.worker_group import Handle
     from workers.runtime.worker_session import Status
 
-# A wait that is shorter than this costs no call.
-TICK_SECONDS = 0.5
 _ANSWER_SECONDS = 1.0
 
 DIED = "has died"
@@ -33,23 +29,11 @@ STOPPED = "is stopped by a signal"
 SILENT = "is on a host that does not answer"
 
 
-class WorkerDied(Exception):
-    """What a Handle's future raises when the process that it called has ended."""
-
-
 def fate(error: BaseException | None) -> str | None:
     """What has become of a worker whose call raised this, if it is of no more use."""
     if isinstance(error, DeviceLostError):
         return f"{LOST} ({error})"
     return DIED if isinstance(error, WorkerDied) else None
-
-
-def is_stopped(pid: int) -> bool:
-    """A process that a debugger holds does not count."""
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
-    except psutil.Error:
-        return False
 
 
 class Watch:

@@ -19,9 +19,10 @@ from dataflow.core.origin import users_line
 from dataflow.errors import DeadlineExceededError, UnavailableError
 from placement.schedule.program import Edge
 from placement.topology import DRIVER
-from workers.driver.watch import DIED, STOPPED, TICK_SECONDS, Watch, fate
+from workers.driver.watch import DIED, STOPPED, Watch, fate
 from workers.runtime.worker import Settings
 from workers.support.interrupts import uninterrupted
+from workers.support.liveness import TICK_SECONDS
 from workers.transport.base import DriverTransport
 
 _CLOSE_SECONDS = 2.0

@@ -23,10 +23,10 @@ import msgspec
 from dataflow import __version__
 from dataflow.support import switches
 from placement.topology import Rates, Topology
-from workers.backends.cache import cache_folder
 from workers.devices.selection import DeviceBinding
 from workers.driver.worker_group import WorkerGroup
 from workers.planning import probes
+from workers.support.disk_cache import cache_folder
 from workers.transport.base import DriverTransport
 
 T = TypeVar("T")

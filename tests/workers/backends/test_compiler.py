@@ -8,9 +8,9 @@ import pyopencl as cl
 import pytest
 
 from tests.workers.codegen.harness import backend, cpu_device
-from workers.backends.cache import DiskCache, Entry
 from workers.backends.compiler import Compiler
 from workers.codegen.source import Definition
+from workers.support.disk_cache import DiskCache, Entry
 
 
 @pytest.fixture(autouse=True)
@@ -98,7 +98,7 @@ def test_what_another_process_has_claimed_is_left_to_it(folder):
 
 
 def test_a_stopped_holder_is_waited_for_once(folder, monkeypatch):
-    monkeypatch.setattr("workers.backends.cache._LOCK_SECONDS", 0.01)
+    monkeypatch.setattr("workers.support.disk_cache._LOCK_SECONDS", 0.01)
     disk = DiskCache(folder, 1 << 20)
     with disk.claimed("abc", 3), disk.claimed("abc", 3) as second:
         assert second == {"a", "b", "c"}

@@ -8,14 +8,14 @@ import sys
 import time
 
 from workers.backends import pocl_cache
-from workers.backends.cache import cache_folder
 from workers.devices import folders, survey
+from workers.support.disk_cache import cache_folder
 
 OPEN = """
 import json, os, pickle, sys
 from types import SimpleNamespace
 from workers.backends import pocl_threads
-from workers.backends.opening import open_backend
+from workers.runtime.opening import open_backend
 from workers.devices import libraries
 
 hardware = pickle.load(sys.stdin.buffer)

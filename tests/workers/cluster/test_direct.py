@@ -15,7 +15,7 @@ import pytest
 
 from dataflow.errors import ResourceExhaustedError
 from workers.cluster import direct
-from workers.driver.watch import WorkerDied
+from workers.support.liveness import WorkerDied
 
 SERVER = """
 import pickle, sys

@@ -8,12 +8,12 @@ import ray.exceptions
 
 from dataflow import errors
 from workers.cluster import fleet, remote
+from workers.cluster.object_store import StoreDriverEnd
 from workers.cluster.remote import translated
-from workers.driver.watch import WorkerDied
 from workers.driver.worker_group import WorkerGroup
 from workers.runtime.worker_session import Status
+from workers.support.liveness import WorkerDied
 from workers.transport.base import GONE, NO_CARGO, START
-from workers.transport.object_store import StoreDriverEnd
 
 
 def answered(value):
@@ -105,7 +105,7 @@ def test_rays_errors_are_translated(error, meaning):
 
 
 def test_nothing_calls_a_ray_that_the_user_has_shut_down(monkeypatch):
-    monkeypatch.setattr("workers.transport.object_store.job", iter(["first", None, None]).__next__)
+    monkeypatch.setattr("workers.cluster.object_store.job", iter(["first", None, None]).__next__)
     monkeypatch.setattr(ray, "is_initialized", lambda: False)
     for name in ("nodes", "wait", "get_runtime_context"):
         monkeypatch.setattr(ray, name, lambda *_, **__: pytest.fail("It would start Ray."))

@@ -4,7 +4,7 @@ Each check is a small graph that is planned, generated, built and run as a user'
 they reach every kernel generator. Most sizes are ragged, since drivers go wrong at tiles' edges.
 Where a sum feeds a comparison its terms are small whole numbers, which add exactly in any order.
 
-`verdicts` calls `run` in a process of its own.
+`devices/verdicts.py` calls `run` in a process of its own.
 """
 
 from __future__ import annotations
@@ -30,12 +30,12 @@ from placement.topology import Device, Topology
 from workers.backends.base import Backend, Call
 from workers.backends.gpu import GpuBackend
 from workers.backends.opencl import OpenCLBackend
-from workers.backends.opening import open_backend
 from workers.backends.staging import LARGEST_BLOCK
 from workers.devices.hardware import PASSED, WRONG, Hardware
 from workers.driver.initialiser import Initialiser
 from workers.driver.launch import on_backends
 from workers.driver.runner import Runner
+from workers.runtime.opening import open_backend
 from workers.runtime.worker import Settings
 
 # OpenCL allows its functions an error of up to 16 units in the last place, or 2e-6.

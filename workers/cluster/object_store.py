@@ -23,8 +23,8 @@ from dataflow.support import system
 from placement.topology import DRIVER
 from workers.cluster import private_ray
 from workers.cluster.remote import job, translated
-from workers.driver.watch import WorkerDied
 from workers.support.interrupts import uninterrupted
+from workers.support.liveness import WorkerDied
 from workers.transport.base import GONE, NO_CARGO, Cargo, Message, Slots
 
 

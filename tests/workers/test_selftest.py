@@ -8,10 +8,11 @@ import jinja2
 import pytest
 
 import dataflow as df
+from workers import selftest
 from workers.backends import gpu
 from workers.backends.gpu import GpuBackend
 from workers.codegen.source import Target
-from workers.devices import isolation, selftest, survey, verdicts
+from workers.devices import isolation, survey, verdicts
 from workers.devices.hardware import PASSED, WRONG
 
 
@@ -33,7 +34,7 @@ def plant(device, monkeypatch, tmp_path):
         (tmp_path / "sitecustomize.py").write_text(
             f"import sys; sys.path.insert(0, {os.getcwd()!r})\n"
             "import ctypes, os, pyopencl as cl\n"
-            "from workers.devices import selftest\n"
+            "from workers import selftest\n"
             "checks, program = selftest._checks, cl.Program\n"
             f"selftest._checks = lambda *x: (c for c in checks(*x) if c[0] in {names})\n{code}"
         )
