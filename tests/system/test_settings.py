@@ -38,8 +38,8 @@ assert model.predict(test).shape == (64, 2) and model.evaluate(test)[1] > 0.9
 @pytest.mark.parametrize(
     ("code", "said"),
     [
-        ("import dataflow as df; df.Model; import workers; workers.mine", "no attribute 'mine'"),
-        ("import workers, dataflow as df; df.Model", "ImportError"),
+        ("import dataflow as df; df.Session; import workers; workers.mine", "no attribute 'mine'"),
+        ("import workers, dataflow as df; df.Session", "ImportError"),
     ],
 )
 def test_importing_both_a_users_workers_and_ours_names_the_file(code, said, tmp_path):
