@@ -1,4 +1,4 @@
-"""Finds the predicates that can be settled before anything else in a run.
+"""Finds the predicates that can be computed before anything else in a run.
 
 A branch on a step counter, a flag in a variable or a coin toss would otherwise cut the model in two
 where it was built, and every activation so far would have to cross the cut.
@@ -20,33 +20,33 @@ _MOST_OPS = 200
 _MOST_ELEMENTS = 1024
 
 
-def early_deciders(
+def early_predicates(
     ops: Sequence[Operation], fed: Collection[Operation]
 ) -> tuple[list[Operation], set[Operation]]:
-    """The ops that steer, and take a device but little work; and all the ops behind those."""
+    """The predicates and trip counts that are cheap to compute on a device, and their ancestors."""
     if not switches.enabled("early_predicates"):
         return [], set()
-    steering = [x for x in ops if x._body is None and isinstance(x._primitive, Switch | Loop)]
+    control_flow = [x for x in ops if x._body is None and isinstance(x._primitive, Switch | Loop)]
     # Whatever acts on a variable's running value must keep its order.
-    in_turn: dict[str, set[Operation]] = defaultdict(set)
-    for op in ops if steering else ():
+    ordered: dict[str, set[Operation]] = defaultdict(set)
+    for op in ops if control_flow else ():
         if isinstance(op._primitive, Assign | ReadLatest):
-            in_turn[op._primitive.variable].add(op)
-    deciders, first = [], set()
-    for decider in dict.fromkeys(op.inputs[0].op for op in steering if op not in fed):
-        behind = _little_work(decider, fed)
+            ordered[op._primitive.variable].add(op)
+    predicates, first = [], set()
+    for predicate in dict.fromkeys(op.inputs[0].op for op in control_flow if op not in fed):
+        behind = _cheap_ancestors(predicate, fed)
         primitives = [op._primitive for op in behind if op not in fed]
         running = (x.variable for x in primitives if isinstance(x, Assign | ReadLatest))
         if any(isinstance(x, Read) for x in primitives) and all(
-            in_turn[x] <= behind for x in running
+            ordered[x] <= behind for x in running
         ):
-            deciders.append(decider)
+            predicates.append(predicate)
             first |= behind
-    return deciders, first
+    return predicates, first
 
 
-def _little_work(root: Operation, fed: Collection[Operation]) -> set[Operation]:
-    """The ops behind it, if they are few and small, and otherwise none."""
+def _cheap_ancestors(root: Operation, fed: Collection[Operation]) -> set[Operation]:
+    """Its ancestors, if they are few and small, and otherwise none."""
     found, pending = {root}, [root]
     while pending:
         op = pending.pop()

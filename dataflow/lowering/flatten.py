@@ -1,10 +1,10 @@
 """Prunes a graph to one run, and lays it out as a flat list of instructions over registers.
 
 Each op's value has a register, and so has each variable's running value. Which write a read sees
-is settled here, so that what follows knows only values. Branches and loops become jumps:
+is resolved here, so that what follows knows only values. Branches and loops become jumps:
 
-    Choose   branch 0 ... Jump   branch 1 ... Jump   end
-    Enter   top: the test's ops   Test   the other ops   Keep ...   Move   Jump top   end
+    Branch   branch 0 ... Jump   branch 1 ... Jump   end
+    EnterLoop   top: the test's ops   LoopTest   the other ops   Save ...   Move   Jump top   end
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import Any
 from dataflow.core.tensor import Operation, Tensor
 from dataflow.errors import BadValueError
 from dataflow.lowering import instructions as do
-from dataflow.lowering.early_predicates import early_deciders
+from dataflow.lowering.early_predicates import early_predicates
 from dataflow.lowering.instructions import Instruction, Register
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.flow import (
@@ -89,20 +89,20 @@ class _Flattener:
         self._running: dict[str, None] = {}
         # For each variable, the index of the last op that asks which write it sees.
         self._last_read: dict[str, int] = {}
-        self._deciders, self._first = early_deciders(ops, self._fed)
+        self._predicates, self._first = early_predicates(ops, self._fed)
         for op in ops:
             self._ops_of[op._body].append(op)
             if op not in self._fed:
                 self._note(op, op._primitive)
 
     def code(self, fetches: Sequence[Tensor]) -> list[Instruction]:
-        self._code += [do.Open(name, _latest(name)) for name in self._running]
+        self._code += [do.LoadVariable(name, _latest(name)) for name in self._running]
         self._block(op for op in self._ops_of[None] if op in self._first)
-        if self._deciders:
-            self._code.append(do.Settle(tuple(self._deciders)))
+        if self._predicates:
+            self._code.append(do.Sync(tuple(self._predicates)))
         self._block(op for op in self._ops_of[None] if op not in self._first)
         writes = {name: _latest(name) for name in self._written[None]}
-        return [*self._code, do.Finish(tuple(tensor.op for tensor in fetches), writes)]
+        return [*self._code, do.Return(tuple(tensor.op for tensor in fetches), writes)]
 
     def _note(self, op: Operation, primitive: Primitive) -> None:
         if isinstance(primitive, Output):
@@ -137,7 +137,7 @@ class _Flattener:
             case Loop():
                 self._loop(op, primitive)
             case Call():
-                code.append(do.Invoke(op, operands, self._results(op)))
+                code.append(do.CallHost(op, operands, self._results(op)))
             case Compound():
                 results = self._results(op)
                 sources = (primitive.behind(op, number)[0].op for number in results.values())
@@ -168,14 +168,14 @@ class _Flattener:
 
     def _switch(self, op: Operation, switch: Switch) -> None:
         code, results, saved = self._code, self._results(op), self._saved(op)
-        choose, leave = do.Choose(op, op.inputs[0].op), do.Jump()
-        code += [*(do.Blank(output, is_list=False) for output in saved), choose]
+        branch, leave = do.Branch(op, op.inputs[0].op), do.Jump()
+        code += [*(do.Clear(output, is_list=False) for output in saved), branch]
         for body in switch.branches:
-            choose.branches.append(len(code))
+            branch.branches.append(len(code))
             self._block(self._ops_of[body])
             for output, kind in saved.items():
                 if kind.tensor.op._body is body:
-                    code.append(do.Keep(output, kind.tensor.op, kind.shape_only))
+                    code.append(do.Save(output, kind.tensor.op, kind.shape_only))
             sources = tuple(body.results[number].op for number in results.values())
             code += [do.Move(tuple(results), sources), leave]
         leave.target = len(code)
@@ -186,10 +186,12 @@ class _Flattener:
         ops, counter = self._ops_of[body], body.parameters[0].op
         carried = {x: x._primitive.number for x in ops if isinstance(x._primitive, Parameter)}
         firsts = tuple(op.inputs[1 + number].op for number in carried.values())
-        code += [do.Move(tuple(carried), firsts), *(do.Blank(x, is_list=True) for x in saved)]
-        test = do.Test(op, counter, op.inputs[0].op, None if loop.test is None else loop.test.op)
+        code += [do.Move(tuple(carried), firsts), *(do.Clear(x, is_list=True) for x in saved)]
+        test = do.LoopTest(
+            op, counter, op.inputs[0].op, None if loop.test is None else loop.test.op
+        )
         test.carried = (*carried, *map(_latest, self._written[op]))
-        code.append(do.Enter(test, loop.is_regular))
+        code.append(do.EnterLoop(test, loop.is_regular))
         top, for_test = len(code), self._leading_to(loop.test, ops)
         if for_test:
             self._take_snapshots(op)
@@ -197,7 +199,7 @@ class _Flattener:
         code.append(test)
         self._take_snapshots(op)
         self._block(x for x in ops if x not in for_test)
-        code += [do.Keep(x, kind.tensor.op, kind.shape_only, counter) for x, kind in saved.items()]
+        code += [do.Save(x, kind.tensor.op, kind.shape_only, counter) for x, kind in saved.items()]
         nexts = tuple(body.results[number].op for number in carried.values())
         code += [do.Move(tuple(carried), nexts), do.Jump(top)]
         test.inside, test.end = code[top:], len(code)

@@ -18,7 +18,7 @@ from dataflow.ir.builder import Builder
 from dataflow.ir.nodes import Node, UserOp
 from dataflow.lowering.instructions import Register
 from dataflow.lowering.live_values import Ghost, Held, Items, batch_axis, signature
-from dataflow.lowering.partial_evaluation import Driver
+from dataflow.lowering.partial_evaluation import PartialEvaluator
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Feed, Read
 from dataflow.primitives.lists import ListType, OnLists
@@ -43,7 +43,7 @@ class Frame(Builder):
 
     def __init__(self, graph: Graph, registers: Mapping[Register, Any]) -> None:
         super().__init__()
-        self.graph, self.driver = graph, Driver(registers)
+        self.graph, self.evaluator = graph, PartialEvaluator(registers)
         self.registers: dict[Register, Node] = {}
         self.ops: dict[str, UserOp] = {}
         self.aliases: dict[str, str] = {}
@@ -69,7 +69,7 @@ class Frame(Builder):
     def __getitem__(self, register: Register) -> Node:
         if register not in self.registers:
             origin = register._origin if isinstance(register, Operation) else Origin(register)
-            self.registers[register] = self.admit(self.driver.load(register), _passed(origin))
+            self.registers[register] = self.admit(self.evaluator.load(register), _passed(origin))
         return self.registers[register]
 
     def in_driver(self, primitive: Primitive, *inputs: Node) -> Node:
@@ -77,17 +77,17 @@ class Frame(Builder):
         return Node(primitive, inputs, LIST, self.origin)
 
     def derived(self, node: Node) -> Node:
-        """The value of a node that the driver works out before the segment runs."""
-        if (value := self.driver.constant(node)) is not None:
+        """The value of a node that the driver evaluates before the segment runs."""
+        if (value := self.evaluator.constant(node)) is not None:
             return self.constant(value)
-        return self.admit(self.driver.slot(node), _passed(self.origin))
+        return self.admit(self.evaluator.slot(node), _passed(self.origin))
 
     def admit(self, slot: int, origin: Origin) -> Node:
         """A node for a value that the driver has."""
         if slot not in self._admitted:
-            self.driver.ask(slot, signature)
+            self.evaluator.guard(slot, signature)
             outer, self.origin = self.origin, origin
-            self._admitted[slot] = self._entering(slot, self.driver.slots[slot])
+            self._admitted[slot] = self._entering(slot, self.evaluator.slots[slot])
             self.origin = outer
         return self._admitted[slot]
 
@@ -132,15 +132,15 @@ class Frame(Builder):
             self.ops.setdefault(self.origin.name, UserOp(self.origin, value.type, ()))
             return self.ghost(value.type)
         node = self.in_driver(_Nothing()) if isinstance(value, Items) else self._fed(slot, value)
-        self.driver.slot_of[node] = slot
+        self.evaluator.slot_of[node] = slot
         return node
 
     def _fed(self, slot: int, array: np.ndarray) -> Node:
         """A strategy splits a feed along its first axis, so that is where the batch travels."""
         axis, number = batch_axis(array), len(self.feeds)
         if axis:
-            slot = self.driver.step(partial(np.moveaxis, source=axis, destination=0), slot)
-        type = TensorType(dtypes.as_dtype(array.dtype), self.driver.slots[slot].shape)
+            slot = self.evaluator.step(partial(np.moveaxis, source=axis, destination=0), slot)
+        type = TensorType(dtypes.as_dtype(array.dtype), self.evaluator.slots[slot].shape)
         self.feeds.append((slot, type))
         node = self._own(self.origin, Feed(number, type))
         if axis is not None:

@@ -58,7 +58,7 @@ class Compute(Instruction):
 
 
 @dataclass(eq=False)
-class Open(Instruction):
+class LoadVariable(Instruction):
     """Start a variable's running value."""
 
     variable: str
@@ -83,7 +83,7 @@ class Move(Instruction):
 
 
 @dataclass(eq=False)
-class Blank(Instruction):
+class Clear(Instruction):
     """Make the target an empty list, or else absent."""
 
     target: Operation
@@ -94,7 +94,7 @@ class Blank(Instruction):
 
 
 @dataclass(eq=False)
-class Keep(Instruction):
+class Save(Instruction):
     """Save a value in the target or, given a `position`, in the list that the target holds."""
 
     target: Operation
@@ -111,7 +111,7 @@ class Keep(Instruction):
 
 
 @dataclass(eq=False)
-class Invoke(Instruction):
+class CallHost(Instruction):
     """A host call. A segment always ends here."""
 
     op: Operation
@@ -126,8 +126,8 @@ class Invoke(Instruction):
 
 
 @dataclass(eq=False)
-class Settle(Instruction):
-    """Bring values that will steer the run to the driver."""
+class Sync(Instruction):
+    """Bring predicates and trip counts to the driver."""
 
     registers: tuple[Register, ...]
 
@@ -144,7 +144,7 @@ class Jump(Instruction):
 
 
 @dataclass(eq=False)
-class Choose(Instruction):
+class Branch(Instruction):
     op: Operation
     selector: Register
     branches: list[int] = field(default_factory=list)
@@ -157,7 +157,7 @@ class Choose(Instruction):
 
 
 @dataclass(eq=False)
-class Test(Instruction):
+class LoopTest(Instruction):
     """Go on into an iteration, or leave the loop for `end`."""
 
     op: Operation
@@ -184,19 +184,20 @@ class Test(Instruction):
     @cached_property
     def is_straight(self) -> bool:
         """Whether every iteration runs the same instructions, with no call among them."""
-        forks = (x for x in self.inside if isinstance(x, Choose | Invoke | Test))
+        forks = (x for x in self.inside if isinstance(x, Branch | CallHost | LoopTest))
         return self.condition is None and list(forks) == [self]
 
     @cached_property
     def may_unroll(self) -> bool:
         return not any(
-            isinstance(x, Invoke) or (isinstance(x, Test) and x.condition) for x in self.inside
+            isinstance(x, CallHost) or (isinstance(x, LoopTest) and x.condition)
+            for x in self.inside
         )
 
 
 @dataclass(eq=False)
-class Enter(Instruction):
-    test: Test
+class EnterLoop(Instruction):
+    test: LoopTest
     is_regular: bool
 
     def reads(self) -> Uses:
@@ -204,7 +205,7 @@ class Enter(Instruction):
 
 
 @dataclass(eq=False)
-class Finish(Instruction):
+class Return(Instruction):
     fetches: tuple[Register, ...]
     variables: Mapping[str, Register]
 

@@ -14,7 +14,7 @@ from dataflow.primitives.flow import Call
 
 
 class Interpreter:
-    """An `Executor` for one run. `read` gives a variable's value as the run begins."""
+    """A `SegmentRunner` for one run. `read` gives a variable's value as the run begins."""
 
     def __init__(
         self,

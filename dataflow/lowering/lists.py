@@ -33,7 +33,7 @@ _MOST_ROWS = 64
 
 class Lists:
     def __init__(self, frame: Frame) -> None:
-        self._frame, self._driver = frame, frame.driver
+        self._frame, self._evaluator = frame, frame.evaluator
         # The elements of the lists that are known in full.
         self._elements: dict[Node, dict[int, Node]] = {}
 
@@ -62,8 +62,8 @@ class Lists:
             case Bounded():
                 type = primitive.infer(*(operand.type for operand in operands))
                 check = Node(primitive, operands, type, frame.origin)
-                if self._driver.constant(check) is None:
-                    self._driver.slot(check)
+                if self._evaluator.constant(check) is None:
+                    self._evaluator.slot(check)
                 return operands[0]
         return frame.derived(frame.in_driver(primitive, *operands))
 
@@ -75,7 +75,7 @@ class Lists:
         return node
 
     def _position(self, items: Node, position: Node) -> int | None:
-        value = self._driver.constant(position) if items in self._elements else None
+        value = self._evaluator.constant(position) if items in self._elements else None
         return None if value is None else int(value)
 
     def _first(self, items: Node, count: int) -> dict[int, Node]:

@@ -1,6 +1,6 @@
-"""Lowers a run, or as much of it as can be told now, to a pure computation with fixed shapes.
+"""Lowers a run, or its next segment, to a pure computation with fixed shapes.
 
-Instructions are replayed on nodes. A branch whose predicate the driver can work out is simply
+Instructions are replayed on nodes. A branch whose predicate the driver can evaluate is simply
 followed, and a short loop is unrolled. The segment ends where a predicate or a size is still to be
 computed, and at the test of any other loop, so that its iterations can share a plan.
 """
@@ -22,8 +22,8 @@ from dataflow.lowering import instructions as do
 from dataflow.lowering.frame import ABSENT, Frame
 from dataflow.lowering.instructions import Code, Register
 from dataflow.lowering.lists import Lists
-from dataflow.lowering.partial_evaluation import Driver, UnknownError
-from dataflow.lowering.segment import Crossing, Ending, Segment
+from dataflow.lowering.partial_evaluation import GraphBreakError, PartialEvaluator
+from dataflow.lowering.segment import Crossing, Segment, SegmentBuilder
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Read
@@ -54,18 +54,18 @@ def lower(
     registers: Mapping[Register, Any],
     crossing: Crossing,
     fed: Sequence[Tensor] | None = None,
-) -> tuple[Driver, Segment]:
-    """The segment that begins at `start`, and what the driver worked out for it.
+) -> tuple[PartialEvaluator, Segment]:
+    """The segment that begins at `start`, and what the driver evaluated for it.
 
     The first of a run is given `fed`, and numbers its feeds in that order.
     """
     lowering = _Lowering(Frame(graph, registers), code, crossing)
     segment = lowering.segment(start, fed)
-    return lowering.frame.driver, segment
+    return lowering.frame.evaluator, segment
 
 
 @dataclass(frozen=True)
-class _Branch:
+class _BranchIndex:
     count: int
 
     def __call__(self, selector: np.ndarray) -> int:
@@ -91,11 +91,11 @@ class _Stride:
 
 class _Lowering:
     def __init__(self, frame: Frame, code: Code, crossing: Crossing) -> None:
-        self.frame, self._driver, self._lists = frame, frame.driver, Lists(frame)
-        self._code, self._ending = code, Ending(frame, crossing)
-        self._is_fresh = True
+        self.frame, self._evaluator, self._lists = frame, frame.evaluator, Lists(frame)
+        self._code, self._builder = code, SegmentBuilder(frame, crossing)
+        self._at_start = True
         # For each loop in progress, the iterations still to lower, and whether it ends after them.
-        self._left: dict[do.Test, tuple[int, bool]] = {}
+        self._left: dict[do.LoopTest, tuple[int, bool]] = {}
         self._unrolled = self._stride = 0
         self._predicates: set[int] = set()
         self._wanted: Sequence[Register] = ()
@@ -103,13 +103,13 @@ class _Lowering:
     def segment(self, start: int, fed: Sequence[Tensor] | None) -> Segment:
         for tensor in fed or ():
             self._feed(tensor)
-        asked, position = len(self._driver.questions), start
+        guards, position = len(self._evaluator.guards), start
         try:
-            while not isinstance(step := self._code.instructions[position], do.Finish):
+            while not isinstance(step := self._code.instructions[position], do.Return):
                 target = self._follow(step)
                 position = position + 1 if target is None else target
-                self._is_fresh = False
-        except UnknownError:
+                self._at_start = False
+        except GraphBreakError:
             segment = self._cut(position, step)
         else:
             segment = self._finish(step, first=fed is not None)
@@ -118,22 +118,22 @@ class _Lowering:
             batch = frozenset(self.frame.batched.values() or segment.lowered.batched_feeds)
             segment.lowered = replace(segment.lowered, is_segment=True, batched_feeds=batch)
             segment.place = self._place(self._code.instructions[start], step)
-        elif asked == len(self._driver.questions) and not (segment.before or segment.after):
+        elif guards == len(self._evaluator.guards) and not (segment.before or segment.after):
             segment.is_plain = not any(x.dtype.host_only for x in segment.lowered.feed_types)
         return segment
 
     def _place(self, first: do.Instruction, last: do.Instruction) -> str:
-        if isinstance(last, do.Settle):
+        if isinstance(last, do.Sync):
             return "its predicates"
-        if not isinstance(last, do.Compute | do.Choose | do.Invoke | do.Test):
+        if not isinstance(last, do.Compute | do.Branch | do.CallHost | do.LoopTest):
             return "to the end"
-        if first is last and isinstance(last, do.Test) and not self._is_fresh:
+        if first is last and isinstance(last, do.LoopTest) and not self._at_start:
             return f"{self._stride} of the iterations of {last.op.name}"
         return f"up to {last.op.name}"
 
     def _feed(self, tensor: Tensor) -> None:
         frame, op, shape = self.frame, tensor.op, tensor._type.shape
-        node = frame.registers[op] = frame.admit(self._driver.load(op), op._origin)
+        node = frame.registers[op] = frame.admit(self._evaluator.load(op), op._origin)
         # It takes part in the run only if something needs it.
         del frame.ops[op.name]
         # Where no first size varies, a strategy has its own way to find the batch.
@@ -141,23 +141,23 @@ class _Lowering:
         if node.type.rank and (shape is None or shape[0] is None):
             frame.batched_feeds.add(len(frame.feeds) - 1)
 
-    def _finish(self, step: do.Finish, first: bool) -> Segment:
+    def _finish(self, step: do.Return, first: bool) -> Segment:
         results = [self.frame[register] for register in step.fetches]
         writes = {name: self.frame[register] for name, register in step.variables.items()}
-        return self._ending.finish(results, writes, first)
+        return self._builder.finish(results, writes, first)
 
     def _cut(self, position: int, step: do.Instruction) -> Segment:
         live = self._code.live(position)
-        if isinstance(step, do.Test):
+        if isinstance(step, do.LoopTest):
             # After an iteration, the invariants are where they should be.
             invariants = () if step in self._left else step.invariants
-            segment = self._ending.cut(live, step.reads(), step.carried, invariants)
+            segment = self._builder.cut(live, step.reads(), step.carried, invariants)
         elif not isinstance(step, do.Compute):
-            segment = self._ending.cut(live, step.reads())
-        elif self._is_fresh and all(self._driver.knows(self.frame[x]) for x in self._wanted):
+            segment = self._builder.cut(live, step.reads())
+        elif self._at_start and all(self._evaluator.knows(self.frame[x]) for x in self._wanted):
             raise UnimplementedError(f"{step.op._origin} is too large for the driver to work out.")
         else:
-            segment = self._ending.cut(live, self._wanted)
+            segment = self._builder.cut(live, self._wanted)
         segment.end = position
         return segment
 
@@ -169,25 +169,25 @@ class _Lowering:
                 self._compute(step)
             case do.Move(targets=targets, sources=sources):
                 self._move(targets, sources)
-            case do.Open(variable=name, target=target):
+            case do.LoadVariable(variable=name, target=target):
                 frame.registers[target] = frame.source(frame.graph._variables[name].op)
-            case do.Blank(target=target, is_list=is_list):
+            case do.Clear(target=target, is_list=is_list):
                 frame.origin = target._origin
                 frame.registers[target] = self._lists.empty() if is_list else ABSENT
-            case do.Keep():
-                self._keep(step)
+            case do.Save():
+                self._save(step)
             case do.Jump(target=target):
                 return target
-            case do.Choose():
-                return self._choose(step)
-            case do.Enter():
+            case do.Branch():
+                return self._branch(step)
+            case do.EnterLoop():
                 self._enter(step.test, step.is_regular)
-            case do.Test():
-                return None if self._goes_on(step) else step.end
-            case do.Settle() if all(self._driver.knows(frame[x]) for x in step.registers):
+            case do.LoopTest():
+                return None if self._continues(step) else step.end
+            case do.Sync() if all(self._evaluator.knows(frame[x]) for x in step.registers):
                 pass
-            case do.Invoke() | do.Settle():
-                raise UnknownError
+            case do.CallHost() | do.Sync():
+                raise GraphBreakError
         return None
 
     def _compute(self, step: do.Compute) -> None:
@@ -199,7 +199,7 @@ class _Lowering:
             return
         frame.origin = op._origin
         try:
-            self._settle(op, self._value(step, operands), inputs)
+            self._bind(op, self._value(step, operands), inputs)
         except (BadValueError, BadTypeError) as error:
             if str(error).startswith(str(op._origin)):
                 raise
@@ -241,9 +241,9 @@ class _Lowering:
         node = self.frame[tensor.op]
         if node.type.shape != ():
             raise BadValueError(f"A size is one integer, but '{tensor.name}' is {node.type}.")
-        return self._driver.observed(node, int)
+        return self._evaluator.observed(node, int)
 
-    def _settle(self, op: Operation, node: Node, inputs: Sequence[Tensor]) -> None:
+    def _bind(self, op: Operation, node: Node, inputs: Sequence[Tensor]) -> None:
         """Give an op its value. One that only passes it on has a node just to take it elsewhere."""
         frame, origin = self.frame, op._origin
         if isinstance(node.type, ListType):
@@ -278,13 +278,13 @@ class _Lowering:
                 continue
             frame.origin = target._origin
             try:
-                self._settle(target, node, source.outputs if isinstance(source, Operation) else ())
+                self._bind(target, node, source.outputs if isinstance(source, Operation) else ())
             except BadValueError as error:
                 advice = " Allow for that in `shape_invariants`."
                 is_carried = isinstance(target._primitive, Parameter)
                 raise BadValueError(f"{target._origin}: {error}{advice * is_carried}") from None
 
-    def _keep(self, step: do.Keep) -> None:
+    def _save(self, step: do.Save) -> None:
         frame = self.frame
         node, frame.origin = frame[step.source], step.target._origin
         if step.shape_only and not isinstance(node.type, ListType):
@@ -293,14 +293,14 @@ class _Lowering:
             node = self._lists.lower(Put(), frame[step.target], frame[step.position], node)
         frame.registers[step.target] = node
 
-    def _choose(self, step: do.Choose) -> int:
+    def _branch(self, step: do.Branch) -> int:
         selector = self._scalar(step.op, step.selector)
-        if self._driver.constant(selector) is None:
-            self._predicates.add(self._driver.slot(selector))
+        if self._evaluator.constant(selector) is None:
+            self._predicates.add(self._evaluator.slot(selector))
             if len(self._predicates) > _MOST_PREDICATES:
-                raise UnknownError
+                raise GraphBreakError
         self._record(step.op, None, step.op.inputs[:1])
-        return step.branches[self._driver.observed(selector, _Branch(len(step.branches)))]
+        return step.branches[self._evaluator.observed(selector, _BranchIndex(len(step.branches)))]
 
     def _scalar(self, op: Operation, register: Register) -> Node:
         node = self.frame[register]
@@ -308,38 +308,38 @@ class _Lowering:
             raise BadValueError(f"{op._origin} is decided by one value, not by {node.type}.")
         return node
 
-    def _enter(self, test: do.Test, is_regular: bool) -> None:
+    def _enter(self, test: do.LoopTest, is_regular: bool) -> None:
         self._left.pop(test, None)
         self._record(test.op, None, ())
         limit = self._scalar(test.op, test.limit)
-        if test.may_unroll and self._driver.knows(limit) and switches.enabled("unroll"):
+        if test.may_unroll and self._evaluator.knows(limit) and switches.enabled("unroll"):
             room = (_UNROLLED_INSTRUCTIONS - self._unrolled) // len(test.inside)
             most = min(room, _MOST_UNROLLED if is_regular else _MOST_UNROLLED_IF_IT_VARIES)
-            if (count := self._driver.observed(limit, _IfAtMost(most))) is not None:
+            if (count := self._evaluator.observed(limit, _IfAtMost(most))) is not None:
                 self._left[test] = count, True
                 self._unrolled += count * len(test.inside)
 
-    def _goes_on(self, test: do.Test) -> bool:
-        if self._is_fresh:
+    def _continues(self, test: do.LoopTest) -> bool:
+        if self._at_start:
             count = self._stride = self._iterations(test)
             self._left[test] = count, not count
         left, is_last = self._left.get(test, (0, False))
         if left:
             self._left[test] = left - 1, is_last
         elif not is_last:
-            raise UnknownError
+            raise GraphBreakError
         return bool(left)
 
-    def _iterations(self, test: do.Test) -> int:
+    def _iterations(self, test: do.LoopTest) -> int:
         """How many to lower, from a test at which the last segment ended."""
-        frame, driver = self.frame, self._driver
-        if test.condition and not driver.observed(self._scalar(test.op, test.condition), bool):
+        frame, evaluator = self.frame, self._evaluator
+        if test.condition and not evaluator.observed(self._scalar(test.op, test.condition), bool):
             return 0
         stride = 1
         if test.is_straight and switches.enabled("unroll"):
             stride = max(min(_STRIDE, _STRIDE_INSTRUCTIONS // len(test.inside)), 1)
-        slots = driver.slot(frame[test.limit]), driver.slot(frame[test.counter])
-        return driver.ask(driver.step(_difference, *slots), _Stride(stride))
+        slots = evaluator.slot(frame[test.limit]), evaluator.slot(frame[test.counter])
+        return evaluator.guard(evaluator.step(_difference, *slots), _Stride(stride))
 
 
 def _difference(limit: np.ndarray, count: np.ndarray) -> int:

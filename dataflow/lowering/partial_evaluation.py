@@ -1,8 +1,8 @@
-"""What the driver works out for itself, with NumPy, before and after a segment runs on the devices.
+"""Partial evaluation: the values that the driver computes with NumPy, around a segment.
 
-Lowering learns about a run's values only by asking questions: a register's type, a size, which way
-a predicate goes. A segment holds for every run that gives the same answers, so they are its key.
-The work is recorded as steps, each of which appends one value to a list of slots.
+Lowering specialises on a run's values only through guards: on a register's type, a size, the way
+that a predicate goes. A segment holds for every run whose guards give the same answers, so they are
+its cache key. The work is recorded as steps, each of which appends one value to a list of slots.
 """
 
 from __future__ import annotations
@@ -33,18 +33,18 @@ _DEEPEST = 100
 _NEVER = 1 << 30
 
 
-class UnknownError(Exception):
+class GraphBreakError(Exception):
     """The value is on the devices, or is for them to compute. The segment must end first."""
 
 
 @dataclass(frozen=True)
-class Question:
-    steps: tuple[Step, ...]  # those to take first
+class Guard:
+    steps: tuple[Step, ...]  # those to run first
     slot: int
     observe: Callable[[Any], Hashable]
 
 
-def take(steps: Sequence[Step], slots: list[Any]) -> None:
+def run_steps(steps: Sequence[Step], slots: list[Any]) -> None:
     for function, arguments in steps:
         if len(arguments) == 1:
             slots.append(function(slots[arguments[0]]))
@@ -59,14 +59,14 @@ def stays_in_driver(node: Node) -> bool:
     return any(x.type.dtype.host_only for x in (node, *node.inputs))
 
 
-class Driver:
+class PartialEvaluator:
     def __init__(self, registers: Mapping[Register, Any]) -> None:
         self.slots: list[Any] = [registers]
-        self.questions: list[tuple[Question, Hashable]] = []
-        # The steps since the last question.
+        self.guards: list[tuple[Guard, Hashable]] = []
+        # The steps since the last guard.
         self.steps: list[Step] = []
         self.slot_of: dict[Node, int] = {}
-        # The ops that it has worked out.
+        # The ops that it has evaluated.
         self.ops: set[str] = set()
         self._answers: dict[Hashable, Hashable] = {}
         self._taken: dict[Hashable, int] = {}
@@ -77,26 +77,26 @@ class Driver:
         return self.step(itemgetter(register), 0)
 
     def step(self, function: Callable[..., Any], *arguments: int, key: Hashable = None) -> int:
-        """Take a step, unless one with this key has been taken on these arguments."""
+        """Run a step, unless one with this key has run on these arguments."""
         if (key, arguments) in self._taken:
             return self._taken[key, arguments]
         self.steps.append((function, arguments))
-        take(self.steps[-1:], self.slots)
+        run_steps(self.steps[-1:], self.slots)
         if key is not None:
             self._taken[key, arguments] = len(self.slots) - 1
         return len(self.slots) - 1
 
-    def ask(self, slot: int, observe: Callable[[Any], Hashable]) -> Any:
+    def guard(self, slot: int, observe: Callable[[Any], Hashable]) -> Any:
         if (slot, observe) not in self._answers:
             answer = self._answers[slot, observe] = observe(self.slots[slot])
-            self.questions.append((Question(tuple(self.steps), slot, observe), answer))
+            self.guards.append((Guard(tuple(self.steps), slot, observe), answer))
             self.steps = []
         return self._answers[slot, observe]
 
     def observed(self, node: Node, observe: Callable[[Any], Hashable]) -> Any:
-        """Something about a node's value, which the segment then depends on."""
+        """A property of a node's value, on which the segment is then guarded."""
         value = self.constant(node)
-        return self.ask(self.slot(node), observe) if value is None else observe(value)
+        return self.guard(self.slot(node), observe) if value is None else observe(value)
 
     def knows(self, node: Node) -> bool:
         """Whether its value can be had cheaply before the segment runs."""
@@ -109,19 +109,19 @@ class Driver:
         if not self.knows(node) or self._depth[node]:
             return None
         for each in unvisited(node, self._constants.__contains__):
-            self._constants[each] = evaluator(each)(*(self._constants[x] for x in each.inputs))
+            self._constants[each] = host_function(each)(*(self._constants[x] for x in each.inputs))
         return self._constants[node]
 
     def slot(self, node: Node) -> int:
         if not self.knows(node):
-            raise UnknownError
+            raise GraphBreakError
         for each in unvisited(node, self.slot_of.__contains__, self._varying_operands):
             if (value := self.constant(each)) is not None:
                 self.slot_of[each] = self.step(partial(same, value), key=Constant(value))
                 continue
             operands = [self.slot_of[x] for x in each.inputs]
             key = None if each.primitive.effect else each.primitive
-            self.slot_of[each] = self.step(evaluator(each), *operands, key=key)
+            self.slot_of[each] = self.step(host_function(each), *operands, key=key)
             self.ops.add(each.origin.name)
         return self.slot_of[node]
 
@@ -158,7 +158,7 @@ def unvisited(
     is_visited: Callable[[Node], bool],
     operands: Callable[[Node], Sequence[Node]] = lambda node: node.inputs,
 ) -> Any:
-    """The nodes behind `root`, operands first. The caller must visit each before the next."""
+    """The ancestors of `root`, in post-order. The caller must visit each before the next."""
     pending = [root]
     while pending:
         node = pending[-1]
@@ -170,7 +170,7 @@ def unvisited(
             yield pending.pop()
 
 
-def evaluator(node: Node) -> Callable[..., Any]:
+def host_function(node: Node) -> Callable[..., Any]:
     primitive, origin = node.primitive, node.origin
     dtype = None if primitive.in_driver else node.type.dtype.dtype
 

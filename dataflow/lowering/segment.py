@@ -3,7 +3,7 @@
 Each value that is still needed crosses to the next segment in the cheapest way:
 
     only its shape matters, or it is a constant or a variable   as a description
-    a counter, a list, a string                                 worked out by the driver
+    a counter, a list, a string                                 evaluated by the driver
     large, and not split among replicas                         in a hidden variable
     otherwise                                                   fetched, and fed again
 
@@ -22,7 +22,13 @@ from dataflow.ir.nodes import Computation, Node, UserOp
 from dataflow.lowering.frame import Frame
 from dataflow.lowering.instructions import Register, Uses
 from dataflow.lowering.live_values import Ghost, Held, with_batch
-from dataflow.lowering.partial_evaluation import Step, evaluator, same, stays_in_driver, unvisited
+from dataflow.lowering.partial_evaluation import (
+    Step,
+    host_function,
+    same,
+    stays_in_driver,
+    unvisited,
+)
 from dataflow.passes.simplify import simplify
 from dataflow.primitives.boundary import Fetch, Read, Write
 from dataflow.primitives.lists import ListType
@@ -43,12 +49,12 @@ class Crossing:
 @dataclass(eq=False)
 class Segment:
     lowered: Computation
-    # Steps to take once its questions are answered, and the slots of its feeds.
+    # Steps to run once its guards have passed, and the slots of its feeds.
     before: Sequence[Step]
     feeds: Sequence[int]
     # Its fetches take the next slots, and then these steps.
     after: Sequence[Step]
-    # The ops that the driver works out.
+    # The ops that the driver evaluates.
     in_driver: frozenset[str]
     start: int = 0
     # Where the next one starts, and with what. For the last, the slots of the run's results.
@@ -74,9 +80,9 @@ class Segment:
         return tuple(x for x in self.described.values() if isinstance(x, Held))
 
 
-class Ending:
+class SegmentBuilder:
     def __init__(self, frame: Frame, crossing: Crossing) -> None:
-        self._frame, self._driver, self._crossing = frame, frame.driver, crossing
+        self._frame, self._evaluator, self._crossing = frame, frame.evaluator, crossing
         self._fetched: list[Node] = []
 
     def finish(self, results: Sequence[Node], writes: Mapping[str, Node], first: bool) -> Segment:
@@ -87,11 +93,11 @@ class Ending:
                 frame.origin = op._origin
                 frame(Write(name), node)
                 frame.ops.setdefault(name, UserOp(op._origin, node.type, ()))
-        here = [stays_in_driver(x) or (not first and x in self._driver.slot_of) for x in results]
+        here = [stays_in_driver(x) or (not first and x in self._evaluator.slot_of) for x in results]
         if first and not any(here):
             self._fetched = list(results)
             segment, _ = self._segment([])
-            first_fetch = len(self._driver.slots)
+            first_fetch = len(self._evaluator.slots)
             segment.results = range(first_fetch, first_fetch + len(results))
             return segment
         fetched = [node for node, is_here in zip(results, here, strict=True) if not is_here]
@@ -140,7 +146,7 @@ class Ending:
     def _expect_batch(self, op: Operation, node: Node) -> None:
         """A first state is often zeros, which are split only once they have met the batch."""
         declared, rows = op.outputs[0]._type.shape, {x.type.shape[0] for x in self._frame.batched}
-        if isinstance(node.type, ListType) or not declared or node in self._driver.slot_of:
+        if isinstance(node.type, ListType) or not declared or node in self._evaluator.slot_of:
             return
         axes = [axis for axis, size in enumerate(declared) if size is None]
         for axis in axes or [0] * (op._origin.forward is None):
@@ -150,7 +156,7 @@ class Ending:
     def _is_held(self, node: Node, in_loop: bool) -> bool:
         if not self._crossing.holds or stays_in_driver(node) or node in self._batch_axes:
             return False
-        is_here = node in self._driver.slot_of or isinstance(node.primitive, Constant)
+        is_here = node in self._evaluator.slot_of or isinstance(node.primitive, Constant)
         return node.type.nbytes > LARGEST_FETCHED and (in_loop or not is_here)
 
     def _hold(self, register: Register, node: Node) -> Held:
@@ -176,24 +182,24 @@ class Ending:
 
     def _segment(self, nodes: Sequence[Node]) -> tuple[Segment, list[int]]:
         """The segment after which the driver has these values, and their slots."""
-        frame, driver = self._frame, self._driver
-        fetched, seen, worked_out = self._fetched, set(self._fetched), []
+        frame, evaluator = self._frame, self._evaluator
+        fetched, seen, on_host = self._fetched, set(self._fetched), []
         for root in nodes:
             for node in unvisited(root, seen.__contains__, self._driver_operands):
                 seen.add(node)
-                if node in driver.slot_of:
+                if node in evaluator.slot_of:
                     continue
                 if isinstance(frame.described.get(node), Ghost) or stays_in_driver(node):
-                    worked_out.append(node)
-                elif self._is_bookkeeping(node):
-                    driver.slot(node)
+                    on_host.append(node)
+                elif self._is_host_scalar(node):
+                    evaluator.slot(node)
                 else:
                     fetched.append(node)
         for number, node in enumerate(fetched):
             frame.origin = node.origin
             frame(Fetch(number), node)
-        first = len(driver.slots)
-        slot_of = driver.slot_of | {node: first + at for at, node in enumerate(fetched)}
+        first = len(evaluator.slots)
+        slot_of = evaluator.slot_of | {node: first + at for at, node in enumerate(fetched)}
         after: list[Step] = []
 
         def add(node: Node, function: Any, *arguments: int) -> None:
@@ -203,26 +209,26 @@ class Ending:
         for node in fetched if nodes else ():
             if node in self._batch_axes:
                 add(node, partial(with_batch, axis=self._batch_axes[node]), slot_of[node])
-        for node in worked_out:
+        for node in on_host:
             if isinstance(ghost := frame.described.get(node), Ghost):
                 add(node, partial(same, ghost))
             else:
-                add(node, evaluator(node), *(slot_of[x] for x in node.inputs))
-        names = frozenset({*driver.ops, *(node.origin.name for node in worked_out)})
+                add(node, host_function(node), *(slot_of[x] for x in node.inputs))
+        names = frozenset({*evaluator.ops, *(node.origin.name for node in on_host)})
         feeds = [slot for slot, _ in frame.feeds]
-        segment = Segment(self._computation(), driver.steps, feeds, after, names)
+        segment = Segment(self._computation(), evaluator.steps, feeds, after, names)
         return segment, [slot_of[node] for node in nodes]
 
     def _driver_operands(self, node: Node) -> Sequence[Node]:
-        is_done = node in self._driver.slot_of or node in self._frame.described
+        is_done = node in self._evaluator.slot_of or node in self._frame.described
         return node.inputs if stays_in_driver(node) and not is_done else ()
 
-    def _is_bookkeeping(self, node: Node) -> bool:
-        """Whether the driver had better work it out itself. Floats are left to the devices."""
+    def _is_host_scalar(self, node: Node) -> bool:
+        """Whether the driver should evaluate it. Floats are left to the devices."""
         if isinstance(node.primitive, Constant):
             return True
         is_exact = not node.type.dtype.is_floating and not node.origin.is_constrained
-        return is_exact and node.type.size == 1 and self._driver.knows(node)
+        return is_exact and node.type.size == 1 and self._evaluator.knows(node)
 
     def _computation(self) -> Computation:
         frame = self._frame

@@ -1,8 +1,8 @@
 """Takes a run through its segments, and remembers them for later runs.
 
-    registers --> answer questions, down a tree --> a segment --> the devices --> registers
+    registers --> check guards, down a tree --> a segment --> the devices --> registers
 
-Most runs are one segment. What a device or a worker must do is left to an `Executor`.
+Most runs are one segment. What a device or a worker must do is left to a `SegmentRunner`.
 """
 
 from __future__ import annotations
@@ -20,10 +20,10 @@ from dataflow.core.tensor import Operation, Tensor
 from dataflow.errors import BadValueError
 from dataflow.ir.nodes import Computation
 from dataflow.lowering.flatten import flatten
-from dataflow.lowering.instructions import Code, Invoke, Register
+from dataflow.lowering.instructions import CallHost, Code, Register
 from dataflow.lowering.live_values import batch_axis, with_batch
 from dataflow.lowering.lower import lower
-from dataflow.lowering.partial_evaluation import Question, take
+from dataflow.lowering.partial_evaluation import Guard, run_steps
 from dataflow.lowering.segment import Crossing, Segment
 
 _KEPT_SEGMENT_CACHE = 64
@@ -35,7 +35,7 @@ _ALWAYS_KEPT = 8
 _BEGINNING = -1
 
 
-class Executor(Protocol):
+class SegmentRunner(Protocol):
     def execute(self, segment: Segment, feeds: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         """Run a segment's computation, which may have no nodes, and give its fetches."""
 
@@ -45,7 +45,7 @@ class Executor(Protocol):
 
 @dataclass(eq=False)
 class _Fork:
-    question: Question
+    guard: Guard
     answers: dict[Hashable, _Fork | Segment] = field(default_factory=dict)
 
 
@@ -92,18 +92,18 @@ class SegmentCache:
         slots: list[Any] = [registers]
         found = flattened.trees.get(position)
         while type(found) is _Fork:
-            question = found.question
-            take(question.steps, slots)
-            found = found.answers.get(question.observe(slots[question.slot]))
+            guard = found.guard
+            run_steps(guard.steps, slots)
+            found = found.answers.get(guard.observe(slots[guard.slot]))
         if not isinstance(found, Segment):
             fed = flattened.fed if position == _BEGINNING else None
             start = max(position, 0)
-            driver, segment = lower(
+            evaluator, segment = lower(
                 self.graph, flattened.code, start, registers, self.crossing, fed
             )
-            self._remember(flattened.trees, position, driver.questions, segment)
-            return segment, driver.slots
-        take(found.before, slots)
+            self._remember(flattened.trees, position, evaluator.guards, segment)
+            return segment, evaluator.slots
+        run_steps(found.before, slots)
         self._paths.move_to_end(found)
         return found, slots
 
@@ -111,12 +111,12 @@ class SegmentCache:
         self,
         table: dict[Any, Any],
         key: Hashable,
-        questions: Sequence[tuple[Question, Hashable]],
+        guards: Sequence[tuple[Guard, Hashable]],
         segment: Segment,
     ) -> None:
         path = self._paths[segment] = [(table, key)]
-        for question, answer in questions:
-            table, key = table.setdefault(key, _Fork(question)).answers, answer
+        for guard, answer in guards:
+            table, key = table.setdefault(key, _Fork(guard)).answers, answer
             path.append((table, key))
         table[key] = segment
         while are_too_many([x.lowered for x in self._paths], _KEPT_SEGMENTS):
@@ -165,23 +165,23 @@ class Run:
     def feeds(self) -> list[np.ndarray]:
         return [self._slots[slot] for slot in self.segment.feeds]
 
-    def complete(self, executor: Executor) -> list[np.ndarray]:
+    def complete(self, runner: SegmentRunner) -> list[np.ndarray]:
         while self.segment.end is not None:
-            self.go_to(self.advance(executor))
-        return self.results(executor.execute(self.segment, self.feeds))
+            self.go_to(self.advance(runner))
+        return self.results(runner.execute(self.segment, self.feeds))
 
-    def advance(self, executor: Executor) -> int:
+    def advance(self, runner: SegmentRunner) -> int:
         """Execute a segment that is not the last. Gives the position after it."""
         segment, position = self.segment, self.segment.end
         assert position is not None
-        slots = self._after(executor.execute(segment, self.feeds))
+        slots = self._after(runner.execute(segment, self.feeds))
         if position != segment.start:
             live = self.flattened.code.live(position)
             self.registers = {x: value for x, value in self.registers.items() if x in live}
         self.registers.update(segment.described)
         self.registers.update({x: slots[slot] for x, slot in segment.from_slots.items()})
-        if isinstance(step := self.flattened.code.instructions[position], Invoke):
-            self._invoke(step, executor)
+        if isinstance(step := self.flattened.code.instructions[position], CallHost):
+            self._invoke(step, runner)
             position += 1
         return position
 
@@ -206,13 +206,13 @@ class Run:
     def _after(self, fetches: Sequence[np.ndarray]) -> list[Any]:
         slots = [*self._slots, *fetches]
         with np.errstate(all="ignore"):
-            take(self.segment.after, slots)
+            run_steps(self.segment.after, slots)
         return slots
 
-    def _invoke(self, step: Invoke, executor: Executor) -> None:
+    def _invoke(self, step: CallHost, runner: SegmentRunner) -> None:
         operands = [self.registers[register] for register in step.operands]
         rows = {len(x) for x in operands if batch_axis(x) == 0}
-        results = executor.call(step.op, [np.asarray(x) for x in operands])
+        results = runner.call(step.op, [np.asarray(x) for x in operands])
         for op, number in step.results.items():
             result = results[number]
             try:

@@ -20,7 +20,7 @@ from dataflow.ir.evaluator import evaluate_primitive
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.patterns import op, rule
 from dataflow.ir.rewriter import Rewriter, rewrite
-from dataflow.lowering.partial_evaluation import Driver
+from dataflow.lowering.partial_evaluation import PartialEvaluator
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Feed, Read
 from dataflow.primitives.movement import Reshape
@@ -100,9 +100,9 @@ def with_float64_on_hosts(placed: Computation, topology: Topology) -> Computatio
 
 
 def _constants(nodes: Sequence[Node]) -> dict[Node, Constant]:
-    driver = Driver({})
+    evaluator = PartialEvaluator({})
     with np.errstate(all="ignore"):
-        values = {node: driver.constant(node) for node in nodes}
+        values = {node: evaluator.constant(node) for node in nodes}
     return {
         node: Constant(np.asarray(value, order="C"))
         for node, value in values.items()

@@ -35,7 +35,7 @@ RunPlan = Callable[[Plan, Segment, Sequence[np.ndarray]], Sequence[np.ndarray]]
 
 
 class Segments:
-    """A Session's `flattened.Executor`."""
+    """A Session's `SegmentRunner`."""
 
     _run_plan: RunPlan
 

@@ -19,7 +19,7 @@ from dataflow.core.tensor import Operation
 from dataflow.dtypes import string
 from dataflow.errors import BadValueError, DataflowError
 from dataflow.flow.closures import immutable_closure, names_a_host
-from dataflow.lowering.instructions import Choose, Compute, Invoke, Register, Settle, Test
+from dataflow.lowering.instructions import Branch, CallHost, Compute, LoopTest, Register, Sync
 from dataflow.lowering.segment import Segment
 from dataflow.lowering.segment_cache import Run
 from dataflow.primitives.flow import Call
@@ -50,7 +50,7 @@ def outline(run: Run, plans: Plans) -> tuple[Plan, list[tuple[Segment, Plan]]]:
     others: dict[str, tuple[Origin, int | None, str]] = {}
     in_driver = {name for segment in times for name in segment.in_driver}
     for step in run.flattened.code.instructions:
-        if isinstance(step, Invoke):
+        if isinstance(step, CallHost):
             call, is_free = step.op._primitive, not names_a_host(step.op._origin)
             assert isinstance(call, Call)
             stays = call.in_driver or (is_free and immutable_closure(call.wrapped) is None)
@@ -72,7 +72,7 @@ def outline(run: Run, plans: Plans) -> tuple[Plan, list[tuple[Segment, Plan]]]:
 
 
 class _Survey:
-    """An `Executor` that runs nothing."""
+    """A `SegmentRunner` that runs nothing."""
 
     def __init__(self, run: Run) -> None:
         self.times: Counter[Segment] = Counter()
@@ -91,7 +91,7 @@ class _Survey:
 
     def call(self, op: Operation, operands: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         assert isinstance(op._primitive, Call)
-        step = next(x for x in self._steps if isinstance(x, Invoke) and x.op is op)
+        step = next(x for x in self._steps if isinstance(x, CallHost) and x.op is op)
         declared = {number: output.outputs[0]._type for output, number in step.results.items()}
         if not all(type.is_fixed for type in declared.values()):
             raise BadValueError("Its shapes are known only once it has run.")
@@ -114,17 +114,17 @@ class _Survey:
         step = self._steps[position]
         self._visits[position] += 1
         visits = self._visits[position]
-        if isinstance(step, Test) and step.condition and run.segment.end == position:
+        if isinstance(step, LoopTest) and step.condition and run.segment.end == position:
             self.is_guess = True
             return {step.condition: np.array(not run.registers[step.counter] and visits < 100)}
-        if isinstance(step, Test) and visits > _MOST_ROUND_TRIPS:
+        if isinstance(step, LoopTest) and visits > _MOST_ROUND_TRIPS:
             return {step.limit: np.array(0, np.int64)}
-        if isinstance(step, Choose) and visits == 1 and run.segment.end == position:
+        if isinstance(step, Branch) and visits == 1 and run.segment.end == position:
             self.is_guess, selector = True, run.registers[step.selector]
             for number in range(len(step.branches)):
                 choice = {step.selector: np.full_like(selector, number)}
                 self._untried.append((run.fork(position, {}), position, choice))
-        if isinstance(step, Settle) and run.segment.end == position:
+        if isinstance(step, Sync) and run.segment.end == position:
             self.is_guess = True
             flags = [x for x in step.registers if run.registers[x].dtype == bool]
             choice = {x: np.zeros_like(run.registers[x]) for x in flags}
