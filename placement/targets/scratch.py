@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from placement.fusion.kernel import Instruction, Kernel
     from placement.topology import Device
 
-# A shorter sum is done sooner than a second launch could add up its pieces.
+# A shorter sum is done sooner than a second launch could add up its splits.
 _SHORTEST_SPLIT_SUM = 1024
-_SHORTEST_PIECE = 256
-_MOST_PIECES = 256
+_SHORTEST_SPLIT = 256
+_MOST_SPLITS = 256
 # This many sums at once, 16 to a work-item, keep a large GPU busy.
 _ENOUGH_SUMS = 1 << 20
 # The elements of a sparse operand that are searched for non-zeros at a time.
@@ -34,15 +34,15 @@ def contraction_scratch_bytes(kernel: Kernel, device: Device) -> int:
     return max((_scratch_bytes(kernel, step) for step in kernel.body), default=0)
 
 
-def most_pieces(result: TensorType, inner: int, *operands: TensorType) -> int:
-    """Into how many pieces a sum of `inner` terms may be cut, each with its own copy of `result`.
+def most_splits(result: TensorType, inner: int, *operands: TensorType) -> int:
+    """Into how many splits a sum of `inner` terms may be cut, each with its own copy of `result`.
 
     The copies never take more than a quarter of the operands' memory.
     """
     if inner < _SHORTEST_SPLIT_SUM:
         return 1
     room = min(_ENOUGH_SUMS, sum(operand.size for operand in operands) // 4)
-    return max(1, min(inner // _SHORTEST_PIECE, room // result.size, _MOST_PIECES))
+    return max(1, min(inner // _SHORTEST_SPLIT, room // result.size, _MOST_SPLITS))
 
 
 def most_packed_columns(columns: int) -> int:
@@ -69,8 +69,8 @@ def _scratch_bytes(kernel: Kernel, step: Instruction) -> int:
     if isinstance(primitive, MatMul) and primitive.sparse is not None:
         # Each has its value and a byte for its place, and each list has a byte for its length.
         copied = min(operands[primitive.sparse].size, MOST_LISTED) * (result.dtype.size + 2)
-    pieces = most_pieces(result, inner, *operands)
-    return max(copied, pieces * result.nbytes if pieces > 1 else 0)
+    splits = most_splits(result, inner, *operands)
+    return max(copied, splits * result.nbytes if splits > 1 else 0)
 
 
 def _packed_bytes(

@@ -120,10 +120,8 @@ def test_a_large_gpu_is_tested_on_the_tiles_that_large_layers_get(device, monkey
     monkeypatch.setattr(selftest, "_checks", lambda *x: (c for c in checks(*x) if "tiles" in c[0]))
     assert outcomes(replace(device, kind="GPU", simulated=0)) == {"full tiles": PASSED}
     tiled = [x for x in names if "a_loads" in x]
-    assert {(x["block"].height, x["block"].width, x["a_loads"].run) for x in tiled} == {
-        (128, 128, 4)
-    }
-    assert {x["block"].depth for x in tiled} == {8, 16}
+    assert {(x["tile"].height, x["tile"].width, x["a_loads"].run) for x in tiled} == {(128, 128, 4)}
+    assert {x["tile"].depth for x in tiled} == {8, 16}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
-"""Measures each block of the GPU schedule on a device, for each kind of product.
+"""Measures each tile of the GPU schedule on a device, for each kind of product.
 
-The search is bounded: a dozen blocks, one problem for each, and a limit on the time. A block whose
+The search is bounded: a dozen tiles, one problem for each, and a limit on the time. A tile whose
 kernel fails, or gives a wrong result, gets no rate, and so is never used.
 """
 
@@ -26,7 +26,7 @@ from placement.fusion.kernel import Instruction, Kernel
 from workers.backends.base import Call
 from workers.backends.opencl import OpenCLBackend, target_of
 from workers.backends.tuning import Rates
-from workers.codegen.gpu.tiles import Block, fitting_blocks
+from workers.codegen.gpu.tiles import Tile, fitting_tiles
 
 # The commonest come first, in case the time runs out.
 KINDS = (
@@ -38,9 +38,9 @@ KINDS = (
     "filter_gradient",
     "product_tt",
 )
-# Of the largest blocks, each compute unit gets this many, so that the last ones count for little.
+# Of the largest tiles, each compute unit gets this many, so that the last ones count for little.
 _GROUPS_A_UNIT = 8
-# Too short to be split, so the block alone is measured.
+# Too short to be split, so the tile alone is measured.
 _INNER = 512
 _RUNS = 3
 # A run that takes this long is not repeated, since chance adds little to it.
@@ -53,17 +53,17 @@ def search(device: cl.Device, kinds: tuple[str, ...], seconds: float) -> Iterato
     deadline = time.monotonic() + seconds
     for kind in kinds:
         measure, rates = measurer(device, kind), []
-        for block in candidates(device):
+        for tile in candidates(device):
             with suppress(DataflowError):
-                if (rate := measure(block.name)) > 0:
-                    rates.append((kind, block.name, rate))
+                if (rate := measure(tile.name)) > 0:
+                    rates.append((kind, tile.name, rate))
         yield tuple(rates)
         if time.monotonic() > deadline:
             return
 
 
-def candidates(device: cl.Device) -> list[Block]:
-    return fitting_blocks(target_of(device, "gpu"), dtypes.float32.size)
+def candidates(device: cl.Device) -> list[Tile]:
+    return fitting_tiles(target_of(device, "gpu"), dtypes.float32.size)
 
 
 def _problem(kind: str, tiles: int) -> tuple[Primitive, Shape, Shape]:
@@ -83,9 +83,9 @@ def _problem(kind: str, tiles: int) -> tuple[Primitive, Shape, Shape]:
 
 
 def measurer(device: cl.Device, kind: str, tiles: int | None = None) -> Callable[[str], float]:
-    """A function from a block's name to its GFLOP/s: zero if it is too large, NaN if it is wrong.
+    """A function from a tile's name to its GFLOP/s: zero if it is too large, NaN if it is wrong.
 
-    The problem's result has `tiles` of the largest blocks, or by default enough to fill the device.
+    The problem's result holds the largest tile `tiles` times, or by default fills the device.
     """
     untuned = target_of(device, "gpu")
     primitive, *shapes = _problem(kind, tiles or _GROUPS_A_UNIT * untuned.compute_units)
@@ -96,25 +96,25 @@ def measurer(device: cl.Device, kind: str, tiles: int | None = None) -> Callable
     result, expected = primitive.infer(*types), primitive.evaluate(*arrays)
     kernel = Kernel(types, (Instruction(primitive, (0, 1), result),), (2,))
 
-    def measure(block: str) -> float:
-        target = replace(untuned, rates=((kind, block, 1.0),))
+    def measure(tile: str) -> float:
+        target = replace(untuned, rates=((kind, tile, 1.0),))
         backend, actual = (
             OpenCLBackend(device, target=target),
             np.full(result.shape, np.nan, np.float32),
         )
-        a, b, out = blocks = [backend.allocate(x.nbytes) for x in (*arrays, actual)]
+        a, b, out = buffers = [backend.allocate(x.nbytes) for x in (*arrays, actual)]
         try:
-            for memory, array in zip(blocks, (*arrays, actual), strict=True):
+            for memory, array in zip(buffers, (*arrays, actual), strict=True):
                 backend.write(memory, array)
             (launch,) = backend.prepare([Call(kernel, (a, b), (out,))])
             seconds = _least_seconds(backend, launch)
             backend.read(out, actual)
         finally:
-            for memory in blocks:
+            for memory in buffers:
                 backend.release(memory)
         if not np.array_equal(actual, expected):
             return math.nan
-        # A backend that has had to shrink its work-groups has run another block.
+        # A backend that has had to shrink its work-groups has run another tile.
         return primitive.flops(result, *types) / seconds / 1e9 if backend.target == target else 0
 
     return measure

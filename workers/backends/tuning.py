@@ -3,7 +3,7 @@
     {"version": 1, "device": "...", "rates": {"product_nn": {"128x128x8/256": 12345.6, ...}, ...}}
 
 Rates change no result, so a file that cannot be used brings a warning and leaves the estimates in
-force. Kinds and blocks that this release lacks are passed over.
+force. Kinds and tiles that this release lacks are passed over.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _VERSION = 1
 
-# A kind of product, a block's name, and GFLOP/s.
+# A kind of product, a tile's name, and GFLOP/s.
 Rates = tuple[tuple[str, str, float], ...]
 
 

@@ -24,7 +24,6 @@ from placement.fusion.kernel import Instruction, Kernel
 from workers.codegen.arithmetic import computed_as
 from workers.codegen.expression import (
     Apply,
-    Carried,
     Count,
     Expression,
     Fold,
@@ -33,6 +32,7 @@ from workers.codegen.expression import (
     Literal,
     Load,
     Lookup,
+    LoopVariable,
 )
 from workers.codegen.index import Bound, Counter, Index, ravel, unravel, within
 from workers.codegen.source import Argument
@@ -178,7 +178,7 @@ class Elements:
             return self._filled(step.operands[0], source, outer, bounds, fill)
 
         def fold(variable: Given, initial: float, update: Expression) -> Fold:
-            carried = Carried(variable, Literal(variable.dtype, initial), update)
+            carried = LoopVariable(variable, Literal(variable.dtype, initial), update)
             return Fold(variable.dtype, taps, (carried,))
 
         if isinstance(pooling, Pool):
@@ -224,7 +224,7 @@ class Elements:
             return share
         total = Given(share.dtype, "total", (*where, *(loop.index for loop in loops)))
         return Fold(
-            share.dtype, tuple(loops), (Carried(total, zero, _apply(each.add, total, share)),)
+            share.dtype, tuple(loops), (LoopVariable(total, zero, _apply(each.add, total, share)),)
         )
 
 
@@ -245,8 +245,8 @@ def _first_best(
         wins = _apply(each.logical_and, wins, _apply(each.equal, best, best))
     worst = Literal(best.dtype, identity_of(each.maximum if largest else each.minimum, best.dtype))
     carried = (
-        Carried(winner, Literal(dtype, 0), _select(wins, Count(dtype, number), winner)),
-        Carried(best, worst, _select(wins, candidate, best)),
+        LoopVariable(winner, Literal(dtype, 0), _select(wins, Count(dtype, number), winner)),
+        LoopVariable(best, worst, _select(wins, candidate, best)),
     )
     return Fold(dtype, loops, carried)
 

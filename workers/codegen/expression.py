@@ -106,7 +106,7 @@ class Apply(Expression):
 
 
 @dataclass(frozen=True, eq=False)
-class Carried:
+class LoopVariable:
     """A variable of a `Fold`. `update` may read any of the fold's variables."""
 
     variable: Given
@@ -119,7 +119,7 @@ class Fold(Expression):
     """The last value of the first carried variable, after nested loops."""
 
     loops: tuple[Counter, ...]
-    carried: tuple[Carried, ...]
+    carried: tuple[LoopVariable, ...]
 
     @property
     def parts(self) -> tuple[Expression, ...]:

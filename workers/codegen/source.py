@@ -21,6 +21,7 @@ import re
 from collections.abc import Container
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any, Literal
 
 import jinja2
@@ -53,7 +54,7 @@ class Target:
     # The function will serve many sizes, so its text should depend on them as little as it can.
     # It must add in the same order either way: replicas may differ in which they were given.
     sizes_vary: bool = False
-    # What `dataflow tune` measured: a kind of product, a GPU block's name, and its speed.
+    # What `dataflow tune` measured: a kind of product, a GPU tile's name, and its speed.
     rates: tuple[tuple[str, str, float], ...] = ()
 
     @property
@@ -224,15 +225,15 @@ def index_type(kernel: Kernel, target: Target) -> type[np.int32 | np.int64]:
     return np.int32 if max(reaches) < 1 << 30 else np.int64
 
 
-def render(template: str, package: str = "workers.codegen", **names: Any) -> str:
-    """Fill in a template from a package's `templates` folder. Lines that start with % are Jinja."""
-    return _environment(package).get_template(template).render({"sized": size} | names)
+def render(template: str, **names: Any) -> str:
+    """Fill in a template from any of the `templates` folders. Lines that start with % are Jinja."""
+    return _environment().get_template(template).render({"sized": size} | names)
 
 
 @cache
-def _environment(package: str) -> jinja2.Environment:
+def _environment() -> jinja2.Environment:
     return jinja2.Environment(
-        loader=jinja2.PackageLoader(package),
+        loader=jinja2.FileSystemLoader(sorted(Path(__file__).parent.glob("**/templates"))),
         undefined=jinja2.StrictUndefined,
         line_statement_prefix="%",
         trim_blocks=True,

@@ -14,7 +14,7 @@ from workers.backends.gpu import backend_for
 from workers.cli import main, tune
 from workers.codegen.contraction import generate
 from workers.codegen.gpu import tiles
-from workers.codegen.gpu.tiles import Extent, choose_block, choose_pieces
+from workers.codegen.gpu.tiles import Extent, choose_splits, choose_tile
 from workers.codegen.source import Target
 
 GPU = Target("gpu", 1, 80, 1024, 48 << 10)
@@ -29,28 +29,26 @@ def folder(tmp_path, monkeypatch):
 
 def chosen(*sizes, target=GPU):
     extent = Extent(*sizes)
-    pieces = choose_pieces(target, 4, extent, lambda wanted: wanted)
-    return choose_block(target, 4, "product_nn", extent, pieces), pieces
+    splits = choose_splits(target, 4, extent, lambda wanted: wanted)
+    return choose_tile(target, 4, "product_nn", extent, splits), splits
 
 
 def test_the_estimates_suit_the_shape():
-    large, pieces = chosen(1, 4096, 4096, 4096)
-    assert (large.height, large.width, large.sums, pieces) == (128, 128, 64, 1)
+    large, splits = chosen(1, 4096, 4096, 4096)
+    assert (large.height, large.width, large.sums, splits) == (128, 128, 64, 1)
     assert chosen(1, 100_000, 512, 10)[0].width == chosen(1, 8, 512, 100_000)[0].height == 16
     assert chosen(1, 256, 256, 256)[0].groups(256, 256) >= 32
-    tall, pieces = chosen(1, 288, 200_000, 64)
-    assert tall.groups(288, 64) * pieces >= GPU.compute_units
+    tall, splits = chosen(1, 288, 200_000, 64)
+    assert tall.groups(288, 64) * splits >= GPU.compute_units
 
 
-def test_every_block_loads_whole_tiles():
-    for block in tiles.BLOCKS:
-        assert (
-            block.height * block.depth % block.items == block.width * block.depth % block.items == 0
-        )
-        assert tiles.PIECE_STEP % block.depth == block.depth % 8 == 0
+def test_every_tile_is_loaded_in_equal_shares():
+    for tile in tiles.TILES:
+        assert tile.height * tile.depth % tile.items == tile.width * tile.depth % tile.items == 0
+        assert tiles.SPLIT_STEP % tile.depth == tile.depth % 8 == 0
 
 
-def test_measured_rates_choose_the_block_and_change_no_bit():
+def test_measured_rates_choose_the_tile_and_change_no_bit():
     a, b = (
         given(np.random.default_rng(0).random(shape, np.float32))
         for shape in ((9, 9001), (9001, 12))
@@ -67,11 +65,11 @@ def test_measured_rates_choose_the_block_and_change_no_bit():
 def test_the_command_measures_saves_and_forgets(monkeypatch, capsys):
     monkeypatch.setattr(tune, "_gpus", lambda: [cpu_device()])
     monkeypatch.setattr(search, "_GROUPS_A_UNIT", 1)
-    monkeypatch.setattr(tiles, "BLOCKS", tiles.BLOCKS[-2:])
+    monkeypatch.setattr(tiles, "TILES", tiles.TILES[-2:])
     assert main(["tune", "--seconds", "0"]) == 0
     assert "product_nn" in capsys.readouterr().out
     rates = backend_for(cpu_device(), "gpu").target.rates
-    assert [rate[:2] for rate in rates] == [("product_nn", x.name) for x in tiles.BLOCKS]
+    assert [rate[:2] for rate in rates] == [("product_nn", x.name) for x in tiles.TILES]
     monkeypatch.setenv("DATAFLOW_DISABLE", "tuning")
     assert backend_for(cpu_device(), "gpu").target.rates == ()
     assert main(["tune", "--forget"]) == 0 and tuning.load(cpu_device()) == ()
@@ -88,12 +86,12 @@ def test_each_problem_of_the_search_is_of_its_kind_and_fills_the_device(kind):
         assert stage.global_size[0] >= 8 * GPU.compute_units * items
 
 
-def test_a_block_that_gives_a_wrong_result_has_no_rate(monkeypatch):
+def test_a_tile_that_gives_a_wrong_result_has_no_rate(monkeypatch):
     def skipping(kernel, target):
         return tuple(replace(stage, body="return;") for stage in generate(kernel, target))
 
     monkeypatch.setattr("workers.backends.opencl.generate", skipping)
-    monkeypatch.setattr(tiles, "BLOCKS", tiles.BLOCKS[-1:])
+    monkeypatch.setattr(tiles, "TILES", tiles.TILES[-1:])
     assert list(search.search(cpu_device(), ("product_tn",), 0)) == [()]
 
 

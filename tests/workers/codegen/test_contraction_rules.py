@@ -82,7 +82,7 @@ def test_a_new_batch_size_needs_no_new_source(schedule):
 def test_a_large_kernel_has_work_for_every_core(units):
     for each in training_step(512):
         items = max(np.prod(s.global_size) for s in generate(each, Target("cpu", 8, units))
-                    if not s.label.endswith(("_filters", "add_pieces")))  # fmt: skip
+                    if not s.label.endswith(("_filters", "add_splits")))  # fmt: skip
         assert items >= 0.9 * units * -(-items // units)
 
 
@@ -90,7 +90,7 @@ def test_a_large_kernel_has_work_for_every_core(units):
 def test_a_tall_sum_is_split_within_its_scratch_unless_switched_off(schedule, monkeypatch):
     tall, target = training_step(64)[-1], Target(schedule, compute_units=80)
     _, adding = generate(tall, target)
-    needed = arguments(adding)["pieces"] * tall.body[0].type.nbytes
+    needed = arguments(adding)["splits"] * tall.body[0].type.nbytes
     assert tall.body[0].type.nbytes < needed <= contraction_scratch_bytes(tall, DEVICE)
     monkeypatch.setenv("DATAFLOW_DISABLE", "split_sums")
     assert len(generate(tall, target)) == 1

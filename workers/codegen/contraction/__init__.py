@@ -4,7 +4,7 @@ geometry      says which product a primitive is, and where its operands lie
 ../cpu        chooses tiles and work-items for a CPU, and names a template
 ../gpu        does the same for a GPU
 depthwise     does it for either, where each group has one channel
-writer        fills the template in, and adds up a sum that was cut into pieces
+writer        fills the template in, and adds up the partial sums of split-K
 """
 
 from __future__ import annotations
@@ -16,8 +16,7 @@ from placement.fusion.kernel import Kernel
 from workers.codegen.contraction import depthwise
 from workers.codegen.contraction.geometry import Convolution, FilterGradient, Product
 from workers.codegen.contraction.writer import Writer
-from workers.codegen.cpu import dense, pooled, strips, winograd
-from workers.codegen.cpu import sparse as cpu_sparse
+from workers.codegen.cpu import dense, pooled, sparse, strips, winograd
 from workers.codegen.gpu import tiled
 from workers.codegen.source import Stage, Target
 
@@ -27,8 +26,8 @@ def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
     geometry = writer.geometry
     schedule = dense if target.schedule == "cpu" else tiled
     if isinstance(geometry, Product):
-        sparse = cpu_sparse.product(writer, geometry) if schedule is dense else None
-        return tuple(sparse or schedule.product(writer, geometry))
+        stages = sparse.product(writer, geometry) if schedule is dense else None
+        return tuple(stages or schedule.product(writer, geometry))
     patches = geometry.patches
     limits.IMAGE_SIDE.check(max(patches.y.span, patches.x.span), "A convolution's padded image")
     limits.FILTER_WEIGHTS.check(patches.depth, "A convolution's filter")

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 from workers.codegen.contraction.geometry import Convolution, FilterGradient, Patches
-from workers.codegen.contraction.writer import Launch, Writer
+from workers.codegen.contraction.writer import StageSpec, Writer
 from workers.codegen.cpu.tiles import busy_units, even_part, round_up
 from workers.codegen.launch import ceil_div
 from workers.codegen.source import ALONE, Stage
@@ -17,7 +17,7 @@ from workers.codegen.source import ALONE, Stage
 _TAPS, _VECTORS = 3, 4
 # Each multiplication waits for two loads, and so is worth several of a product's.
 _COST = 4
-_PIECE_BYTES = 256 << 10
+_SPLIT_BYTES = 256 << 10
 _GROUP_SIZE = 128
 _ITEMS_A_GPU_UNIT = 1024
 
@@ -31,8 +31,8 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
     else:
         items = patches.pixels * blocks
     names["reverse"] = convolution.reverse
-    launch = Launch("depthwise_convolution", *_grid(writer, items), sizes, names)
-    return writer.stages(launch)
+    spec = StageSpec("depthwise_convolution", *_grid(writer, items), sizes, names)
+    return writer.stages(spec)
 
 
 def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
@@ -41,17 +41,17 @@ def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
     taps = names["taps"] = even_part(patches.x.taps, _TAPS)
     items = blocks * patches.y.taps * ceil_div(patches.x.taps, taps)
     if names["on_cpu"]:
-        # Several work-items read each piece in turn, so it should stay in the cache.
+        # Several work-items read each split in turn, so it should stay in the cache.
         units = busy_units(writer, _COST * writer.result.size * patches.pixels)
         touched = 2 * patches.pixels * writer.columns * writer.dtype.size
-        wanted = round_up(ceil_div(touched, _PIECE_BYTES), units)
+        wanted = round_up(ceil_div(touched, _SPLIT_BYTES), units)
     else:
         wanted = ceil_div(_ITEMS_A_GPU_UNIT * writer.target.compute_units, items)
-    pieces = writer.pieces(patches.pixels, wanted)
-    sizes = {"pixels": patches.pixels, "pieces": pieces}
-    grid = _grid(writer, items * pieces)
-    launch = Launch("depthwise_filter_gradient", *grid, sizes, names, pieces)
-    return writer.stages(launch)
+    splits = writer.splits(patches.pixels, wanted)
+    sizes = {"pixels": patches.pixels, "splits": splits}
+    grid = _grid(writer, items * splits)
+    spec = StageSpec("depthwise_filter_gradient", *grid, sizes, names, splits)
+    return writer.stages(spec)
 
 
 def _layout(writer: Writer, patches: Patches) -> tuple[int, dict[str, Any]]:

@@ -17,7 +17,7 @@ from dataflow.primitives.movement import Reshape
 from dataflow.primitives.pooling import Pool, PoolWinner
 from dataflow.support import switches
 from placement.fusion.kernel import Kernel
-from placement.targets.scratch import most_pieces
+from placement.targets.scratch import most_splits
 from workers.codegen.contraction.geometry import Product, geometry_of
 from workers.codegen.contraction.pooling import PoolingEpilogue
 from workers.codegen.epilogue import Epilogue
@@ -26,14 +26,14 @@ from workers.codegen.source import Argument, Stage, Target, c_type, index_type, 
 
 # No work-item adds more terms than this, if the sum can be split. It adds them a few hundred at a
 # time, so a float32 sum of millions of terms rounds no worse than three short ones.
-_LONGEST_PIECE = 1 << 16
+_LONGEST_SPLIT = 1 << 16
 
 
 @dataclass(frozen=True)
-class Launch:
+class StageSpec:
     """A template, its work-items, the sizes that it takes by value and the names that it uses.
 
-    Where the sum is cut into `pieces`, the template declares which `piece` it has. It ends each
+    Under split-K, the template declares which `split` of the `splits` it has. It ends each
     sum with `store(sum, width)`, in a block that declares `row` and `column`.
     """
 
@@ -42,7 +42,7 @@ class Launch:
     local_size: tuple[int, ...]
     sizes: Mapping[str, int]
     names: Mapping[str, Any]
-    pieces: int = 1
+    splits: int = 1
 
 
 class Writer:
@@ -79,43 +79,42 @@ class Writer:
         """Whether the source must allow for columns that are left over from runs of this many."""
         return width > 1 and (self.target.sizes_vary or self.group_columns % width > 0)
 
-    def pieces(self, inner: int, wanted: int) -> int:
-        """Into how many pieces to cut the sum, if `wanted` would keep the device busy."""
+    def splits(self, inner: int, wanted: int) -> int:
+        """The split-K factor, if `wanted` would keep the device busy."""
         if not switches.enabled("split_sums"):
             return 1
-        allowed = most_pieces(self.result, inner, *self.epilogue.operand_types)
-        return min(allowed, wanted * ceil_div(inner, wanted * _LONGEST_PIECE))
+        allowed = most_splits(self.result, inner, *self.epilogue.operand_types)
+        return min(allowed, wanted * ceil_div(inner, wanted * _LONGEST_SPLIT))
 
-    def stages(self, launch: Launch) -> list[Stage]:
-        """The stage that makes the sums and, if it leaves them in pieces, one that adds those."""
-        if launch.pieces == 1:
-            stage = self.stage(launch, store=self._finish, result_buffers=self._result_buffers)
+    def stages(self, spec: StageSpec) -> list[Stage]:
+        """The stage that makes the sums and, under split-K, one that adds the partial sums."""
+        if spec.splits == 1:
+            stage = self.stage(spec, store=self._finish, result_buffers=self._result_buffers)
             arguments = stage.arguments + self.epilogue.arguments
             helpers, in_place = self.epilogue.helpers, self._accumulates
             return [replace(stage, arguments=arguments, helpers=helpers, in_place=in_place)]
         size = self.result.size
-        keeping = replace(launch, sizes={**launch.sizes, "size": size})
+        keeping = replace(spec, sizes={**spec.sizes, "size": size})
         widest = self.target.lanes(self.dtype) if self.target.schedule == "cpu" else 4
         lanes = max(n for n in (1, 2, 4, 8, 16) if n <= widest and self.columns % n == 0)
         lanes = 1 if self.target.sizes_vary else lanes
         group = min(64, self.target.max_work_group_size)
-        adding = Launch(
-            "add_pieces",
+        adding = StageSpec(
+            "add_splits",
             (ceil_div(size // lanes, group) * group,),
             (group,),
-            {"size": size, "pieces": launch.pieces},
+            {"size": size, "splits": spec.splits},
             {"lanes": lanes},
         )
         return [self.stage(keeping, store=self._keep, result_buffers=()), *self.stages(adding)]
 
-    def stage(self, launch: Launch, **names: Any) -> Stage:
+    def stage(self, spec: StageSpec, **names: Any) -> Stage:
         """One stage, with no epilogue of its own."""
         scalar = c_type(self._summed)
         cast = "" if self._summed is self.dtype else f"(global const {scalar} *)"
         a, b, *winners = (f"{cast}in{number}" for number in self.epilogue.operands)
         body = render(
-            f"{launch.template}.cl",
-            __package__,
+            f"{spec.template}.cl",
             a=a,
             b=b,
             winners=winners[0] if winners else None,
@@ -128,16 +127,16 @@ class Writer:
             group_columns=self.group_columns,
             is_clang=self.target.is_clang,
             sizes_vary=self.target.sizes_vary,
-            is_split=launch.pieces > 1,
+            is_split=spec.splits > 1,
             is_ragged=self.is_ragged,
             multiply_add=self._multiply_add,
             written_out=_written_out,
-            **launch.names,
+            **spec.names,
             **names,
         )
-        arguments = tuple(Argument(name, self._index(n)) for name, n in launch.sizes.items())
-        sizes, packs = (launch.global_size, launch.local_size), launch.template.endswith("_filters")
-        return Stage(launch.template, body, *sizes, arguments, packs=packs)
+        arguments = tuple(Argument(name, self._index(n)) for name, n in spec.sizes.items())
+        sizes, packs = (spec.global_size, spec.local_size), spec.template.endswith("_filters")
+        return Stage(spec.template, body, *sizes, arguments, packs=packs)
 
     def _multiply_add(self, x: str, y: str, total: str) -> str:
         """For vectors only: C would promote narrow scalars to a signed type."""
@@ -150,7 +149,7 @@ class Writer:
         return self.epilogue.store(total, "row", "column", width)
 
     def _keep(self, total: str, width: int) -> str:
-        place = "(global scalar *)scratch + piece * size + row * columns + column"
+        place = "(global scalar *)scratch + split * size + row * columns + column"
         return f"vstore{width}({total}, 0, {place});" if width > 1 else f"*({place}) = {total};"
 
 

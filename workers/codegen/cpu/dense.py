@@ -12,7 +12,7 @@ from typing import Any
 
 from dataflow.support import switches
 from workers.codegen.contraction.geometry import Convolution, FilterGradient, Patches, Product
-from workers.codegen.contraction.writer import Launch, Writer
+from workers.codegen.contraction.writer import StageSpec, Writer
 from workers.codegen.cpu.tiles import (
     Tile,
     busy_units,
@@ -63,17 +63,17 @@ def product(writer: Writer, product: Product) -> list[Stage]:
     grid = choose_grid(writer, tile, (product.count, rows, inner), largest)
     room = depth
     if writer.target.sizes_vary:
-        # One function serves any sizes. Only the pieces and the passes decide the order of a sum.
+        # One function serves any sizes. Only the splits and the passes decide the order of a sum.
         tile, room = usual_tile(writer), _TRANSPOSED_DEPTH if product.transpose_a else _DEPTH
         panels = max(min(_PANEL_BYTES // (room * itemsize), _WIDEST_BLOCK) // tile.columns, 1)
         width = panels * tile.columns
         kept_rows = _KEPT_BYTES // (width * itemsize) // tile.rows * tile.rows
-        extent = (product.count * grid.pieces, rows, ceil_div(inner, grid.pieces))
+        extent = (product.count * grid.splits, rows, ceil_div(inner, grid.splits))
         blocks = choose_grid(writer, tile, extent, (kept_rows, width), may_split=False)
-        grid = replace(blocks, pieces=grid.pieces)
-    launch = Launch(
+        grid = replace(blocks, splits=grid.splits)
+    spec = StageSpec(
         "cpu_product",
-        (grid.across, grid.down, product.count * grid.pieces),
+        (grid.across, grid.down, product.count * grid.splits),
         ALONE,
         grid.sizes | ({"inner": inner} if product.transpose_a else {"rows": rows}),
         {
@@ -85,9 +85,9 @@ def product(writer: Writer, product: Product) -> list[Stage]:
             "panels": panels,
             "kept_rows": kept_rows,
         },
-        grid.pieces,
+        grid.splits,
     )
-    return writer.stages(launch)
+    return writer.stages(spec)
 
 
 def _ahead(writer: Writer, product: Product, panel_bytes: int) -> str:
@@ -106,14 +106,14 @@ def _matvec(writer: Writer, product: Product) -> list[Stage]:
     along_inner |= length == 1
     # Each multiplication here waits for memory, and so is worth several.
     units = ceil_div(busy_units(writer, 8 * product.count * length * inner), product.count)
-    pieces = writer.pieces(inner, units if inner > 4 * length else 1)
-    largest = ceil_div(length, ceil_div(units, pieces))
+    splits = writer.splits(inner, units if inner > 4 * length else 1)
+    largest = ceil_div(length, ceil_div(units, splits))
     block = even_part(length, largest if along_inner else min(largest, _MATVEC_BLOCK), lanes)
-    launch = Launch(
+    spec = StageSpec(
         "cpu_matvec",
-        (ceil_div(length, block), product.count, pieces),
+        (ceil_div(length, block), product.count, splits),
         ALONE,
-        {"block": block, "pieces": pieces}
+        {"block": block, "splits": splits}
         | ({"length": length} if along_inner else {"inner": inner}),
         {
             "along_inner": along_inner,
@@ -125,9 +125,9 @@ def _matvec(writer: Writer, product: Product) -> list[Stage]:
             ),
             "depth": _TRANSPOSED_DEPTH,
         },
-        pieces,
+        splits,
     )
-    return writer.stages(launch)
+    return writer.stages(spec)
 
 
 def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
@@ -138,21 +138,21 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
     grid = choose_grid(writer, tile, extent, largest, may_split=False)
     touched = patches.pixels * (patches.channels + grid.block_columns) * itemsize
     shares = round_up(min(ceil_div(touched, _SHARE_BYTES), ceil_div(patches.pixels, 64)), grid.down)
-    packing = Launch(
+    packing = StageSpec(
         "cpu_pack_filters",
         (ceil_div(writer.group_columns, tile.columns), patches.taps, patches.groups),
         ALONE,
         {},
         {"tile": tile, "patches": patches, "reverse": convolution.reverse, "in_scratch": True},
     )
-    launch = Launch(
+    spec = StageSpec(
         "cpu_convolution",
         (shares, grid.across, patches.groups),
         ALONE,
         {"images": patches.images, "shares": shares, "block_columns": grid.block_columns},
         {"tile": tile, "panels": panels, "long_sum": patches.depth > _LONG_SUM} | _names(patches),
     )
-    return [writer.stage(packing), *writer.stages(launch)]
+    return [writer.stage(packing), *writer.stages(spec)]
 
 
 def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
@@ -164,16 +164,16 @@ def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
     room = _GRADIENT_BYTES // (max(width, 64) * writer.dtype.size)
     kept_rows = even_part(rows, room // tile.rows * tile.rows, tile.rows)
     grid = choose_grid(writer, tile, (patches.groups, rows, patches.pixels), (kept_rows, width))
-    launch = Launch(
+    spec = StageSpec(
         "cpu_filter_gradient",
-        (grid.across, grid.down, patches.groups * grid.pieces),
+        (grid.across, grid.down, patches.groups * grid.splits),
         ALONE,
         grid.sizes | {"images": patches.images},
         {"tile": tile, "depth": _GRADIENT_DEPTH, "panels": panels, "kept_rows": kept_rows}
         | _names(patches),
-        grid.pieces,
+        grid.splits,
     )
-    return writer.stages(launch)
+    return writer.stages(spec)
 
 
 def _panels(writer: Writer, tile: Tile, most_columns: int) -> int:

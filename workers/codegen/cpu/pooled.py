@@ -1,6 +1,6 @@
 """A convolution's gradients that visit only the pixels which a max-pool kept.
 
-As in `cpu_sparse`, each non-zero gradient scales a run of vectors. Here the run is one row of taps,
+As in `sparse`, each non-zero gradient scales a run of vectors. Here the run is one row of taps,
 with all their channels, which is contiguous both in the filters and in an image.
 """
 
@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from placement.targets.scratch import MOST_RUN_VECTORS
 from workers.codegen.contraction.geometry import Convolution, FilterGradient
-from workers.codegen.contraction.writer import Launch, Writer
+from workers.codegen.contraction.writer import StageSpec, Writer
 from workers.codegen.cpu import strips
 from workers.codegen.cpu.sparse import PANEL_BYTES, list_eight
 from workers.codegen.cpu.tiles import (
@@ -45,9 +45,9 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
     fitting = (_ROWS_BYTES // (line * itemsize) - patches.y.taps + 1) // 2
     band = even_part(windows[0] + 1, max(fitting, 1))
     names = {"tile": tile, "panels": panels, "patches": patches}
-    packing = Launch("cpu_pooled_filters", (panels, patches.y.taps, 1), ALONE, {}, names)
+    packing = StageSpec("cpu_pooled_filters", (panels, patches.y.taps, 1), ALONE, {}, names)
     shares = min(busy_units(writer, writer.result.size * patches.depth // 4), patches.images)
-    launch = Launch(
+    spec = StageSpec(
         "cpu_pooled_input_gradient",
         (shares, 1, 1),
         ALONE,
@@ -62,7 +62,7 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
             "store_lanes": fitting_lanes(writer),
         },
     )
-    (stage,) = writer.stages(launch)
+    (stage,) = writer.stages(spec)
     stage = replace(stage, helpers=(list_eight(writer, "private"), *stage.helpers))
     return [writer.stage(packing), stage]
 
@@ -82,12 +82,12 @@ def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
     block = even_part(writer.columns, max(min(fitting, _WIDEST_BLOCK) // 8, 1) * 8, 8)
     blocks = ceil_div(writer.columns, block)
     units = busy_units(writer, writer.result.size * patches.pixels // 4)
-    pieces = writer.pieces(patches.pixels, ceil_div(units, blocks))
-    launch = Launch(
+    splits = writer.splits(patches.pixels, ceil_div(units, blocks))
+    spec = StageSpec(
         "cpu_pooled_filter_gradient",
-        (blocks, pieces, 1),
+        (blocks, splits, 1),
         ALONE,
-        {"images": patches.images, "pieces": pieces},
+        {"images": patches.images, "splits": splits},
         {
             "tile": tile,
             "panels": panels,
@@ -97,9 +97,9 @@ def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
             "block": block,
             "chunk": even_part(band * windows[1], most + most // 4),
         },
-        pieces,
+        splits,
     )
-    return writer.stages(launch)
+    return writer.stages(spec)
 
 
 def _run(lanes: int, length: int) -> tuple[Tile, int]:

@@ -13,7 +13,7 @@ from dataclasses import replace
 from dataflow.support import switches
 from placement.targets.scratch import MOST_LISTED
 from workers.codegen.contraction.geometry import Product
-from workers.codegen.contraction.writer import Launch, Writer
+from workers.codegen.contraction.writer import StageSpec, Writer
 from workers.codegen.cpu.tiles import Tile, busy_units, even_part, lanes_of
 from workers.codegen.launch import ceil_div
 from workers.codegen.source import ALONE, Stage, c_type, render
@@ -63,7 +63,7 @@ def product(writer: Writer, product: Product) -> list[Stage] | None:
         largest = min(_BLOCK_LINES, max(ceil_div(count, ceil_div(units, panels)), _FEWEST_LINES))
         block = even_part(count, largest, lanes)
         sizes = {"lines": count, "inner": inner, "pass": step, "block_lines": block}
-        listing = Launch(
+        listing = StageSpec(
             "cpu_list_nonzeros",
             (ceil_div(inner, step), ceil_div(count, block), 1),
             ALONE,
@@ -72,7 +72,7 @@ def product(writer: Writer, product: Product) -> list[Stage] | None:
             {"operand": operand, "across": across, "tile": Tile(1, 1, 8)},
         )
         sizes = sizes | {"first_line": first, "length": length}
-        launch = Launch(
+        spec = StageSpec(
             "cpu_sparse_product",
             (panels, ceil_div(count, block), 1),
             ALONE,
@@ -81,7 +81,7 @@ def product(writer: Writer, product: Product) -> list[Stage] | None:
         )
         stages += [
             replace(writer.stage(listing), helpers=(list_eight(writer, "global"),)),
-            *writer.stages(launch),
+            *writer.stages(spec),
         ]
     return stages
 
@@ -101,7 +101,6 @@ def list_eight(writer: Writer, space: str) -> str:
     kept = ([lane for lane in range(8) if pattern >> lane & 1] for pattern in range(256))
     return render(
         "cpu_list_eight.cl",
-        "workers.codegen.contraction",
         space=space,
         scalar=c_type(writer.dtype),
         table=[int.from_bytes(lanes, "little") for lanes in kept],

@@ -11,7 +11,7 @@ from functools import partial
 
 from dataflow.support import switches
 from workers.codegen.contraction.geometry import Axis, Band, Convolution, FilterGradient, Patches
-from workers.codegen.contraction.writer import Launch, Writer
+from workers.codegen.contraction.writer import StageSpec, Writer
 from workers.codegen.cpu.tiles import (
     Tile,
     busy_units,
@@ -114,20 +114,22 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
             Tile(rows, writer.columns, fitting_lanes(writer, patches.channels)),
         )
         names = {"tile": tile, "patches": patches, "reverse": convolution.reverse}
-        packing = writer.stage(Launch("cpu_narrow_filters", (patches.taps, 1, 1), ALONE, {}, names))
+        packing = writer.stage(
+            StageSpec("cpu_narrow_filters", (patches.taps, 1, 1), ALONE, {}, names)
+        )
     else:
         template, tile = "cpu_strip_convolution", _tile(writer, None if windows else widths)
         packing = shifted_filters(writer, convolution, tile, transformed=False)
     bands = patches.images * ceil_div(strip.lines, strip.band)
     shares = min(busy_units(writer, writer.result.size * patches.depth), bands)
-    launch = Launch(
+    spec = StageSpec(
         template,
         (shares, 1, 1),
         ALONE,
         {"images": patches.images, "shares": shares},
         {"tile": tile, "patches": patches, "strip": strip},
     )
-    return [packing, *writer.stages(launch)]
+    return [packing, *writer.stages(spec)]
 
 
 def _tile(writer: Writer, widths: list[int] | None) -> Tile:
@@ -145,14 +147,14 @@ def _padded(widths: list[int], tile: Tile) -> int:
 
 
 def shifted_filters(writer: Writer, convolution: Convolution, tile: Tile, **names: int) -> Stage:
-    launch = Launch(
+    spec = StageSpec(
         "cpu_shifted_filters",
         (ceil_div(writer.columns, tile.columns) * tile.vectors, 1, 1),
         ALONE,
         {},
         {"tile": tile, "patches": convolution.patches, "reverse": convolution.reverse, **names},
     )
-    return writer.stage(launch)
+    return writer.stage(spec)
 
 
 def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
@@ -164,14 +166,14 @@ def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
     panels = even_part(all_panels, max(_SUMS_BYTES // (patches.depth * tile.columns * itemsize), 1))
     blocks = ceil_div(all_panels, panels)
     units = busy_units(writer, writer.result.size * patches.pixels)
-    pieces = writer.pieces(patches.pixels, ceil_div(units, blocks))
+    splits = writer.splits(patches.pixels, ceil_div(units, blocks))
     names = {"tile": tile, "patches": patches, "strip": strip, "panels": panels}
-    launch = Launch(
+    spec = StageSpec(
         "cpu_strip_filter_gradient",
-        (blocks, pieces, 1),
+        (blocks, splits, 1),
         ALONE,
-        {"images": patches.images, "pieces": pieces},
+        {"images": patches.images, "splits": splits},
         names | {"windows": gradient.windows},
-        pieces,
+        splits,
     )
-    return writer.stages(launch)
+    return writer.stages(spec)

@@ -77,20 +77,20 @@ def cheapest(
 
 @dataclass(frozen=True)
 class Grid:
-    """`down` by `across` blocks of the result, each summed in `pieces`."""
+    """`down` by `across` blocks of the result, each summed in `splits`."""
 
     down: int
     across: int
     block_rows: int
     block_columns: int
-    pieces: int
+    splits: int
 
     @property
     def sizes(self) -> dict[str, int]:
         return {
             "block_rows": self.block_rows,
             "block_columns": self.block_columns,
-            "pieces": self.pieces,
+            "splits": self.splits,
         }
 
 
@@ -118,19 +118,19 @@ def choose_grid(
     def blocks() -> int:
         return count * ceil_div(rows, height) * ceil_div(columns, width)
 
-    pieces = 1
+    splits = 1
     if may_split:
         # Cutting the longest side repeats the least packing.
         wanted = ceil_div(units, blocks()) if inner > 4 * max(height, width) else 1
-        pieces = writer.pieces(inner, wanted)
-    while blocks() * pieces < (1 - _MOST_IDLE) * round_up(blocks() * pieces, units):
+        splits = writer.splits(inner, wanted)
+    while blocks() * splits < (1 - _MOST_IDLE) * round_up(blocks() * splits, units):
         if width > tile.columns and (2 * width >= height or height == tile.rows):
             width = even_part(columns, width - tile.columns, tile.columns)
         elif height > tile.rows:
             height = even_part(rows, height - tile.rows, tile.rows)
         else:
             break
-    return Grid(ceil_div(rows, height), ceil_div(columns, width), height, width, pieces)
+    return Grid(ceil_div(rows, height), ceil_div(columns, width), height, width, splits)
 
 
 def even_part(size: int, largest: int, step: int = 1) -> int:

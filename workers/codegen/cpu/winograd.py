@@ -25,7 +25,7 @@ from typing import Any
 from dataflow.support import switches
 from placement.targets.scratch import suits_winograd
 from workers.codegen.contraction.geometry import Convolution, FilterGradient, Patches
-from workers.codegen.contraction.writer import Launch, Writer
+from workers.codegen.contraction.writer import StageSpec, Writer
 from workers.codegen.cpu.strips import shifted_filters
 from workers.codegen.cpu.tiles import (
     busy_units,
@@ -73,7 +73,7 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
     shares = min(units, ceil_div(patches.pixels, 4 * tile.rows))
     names = {"tile": tile, "batch": batch, "most_cancellation": _MOST_CANCELLATION}
     names["reverse"] = convolution.reverse
-    launch = Launch(
+    spec = StageSpec(
         "cpu_winograd_convolution",
         (shares, 1, 1),
         ALONE,
@@ -81,7 +81,7 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
         _names(writer, patches, patches.channels) | names,
     )
     packing = shifted_filters(writer, convolution, tile, transformed=True, most_spread=_MOST_SPREAD)
-    return [packing, *writer.stages(launch)]
+    return [packing, *writer.stages(spec)]
 
 
 def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
@@ -91,19 +91,19 @@ def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
     panels = even_part(all_panels, round_up(side, tile.columns) // tile.columns)
     blocks = ceil_div(all_panels, panels), ceil_div(patches.channels, channels)
     units = busy_units(writer, 4 * patches.pixels * patches.channels * writer.columns)
-    pieces = writer.pieces(patches.pixels, ceil_div(units, blocks[0] * blocks[1]))
+    splits = writer.splits(patches.pixels, ceil_div(units, blocks[0] * blocks[1]))
     names = {"tile": tile, "batch": _GRADIENT_BATCH, "panels": panels, "block_channels": channels}
-    launch = Launch(
+    spec = StageSpec(
         "cpu_winograd_filter_gradient",
-        (*blocks, pieces),
+        (*blocks, splits),
         ALONE,
-        {"images": patches.images, "pieces": pieces},
+        {"images": patches.images, "splits": splits},
         _names(writer, patches, channels)
         | names
         | {"most_cancellation": _MOST_GRADIENT_CANCELLATION},
-        pieces,
+        splits,
     )
-    return writer.stages(launch)
+    return writer.stages(spec)
 
 
 def _names(writer: Writer, patches: Patches, channels: int) -> dict[str, Any]:

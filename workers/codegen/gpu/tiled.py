@@ -12,14 +12,14 @@ from typing import Any
 
 from dataflow.errors import UnimplementedError
 from workers.codegen.contraction.geometry import Convolution, FilterGradient, Patches, Product
-from workers.codegen.contraction.writer import Launch, Writer
+from workers.codegen.contraction.writer import StageSpec, Writer
 from workers.codegen.gpu.tiles import (
-    PIECE_STEP,
-    Block,
+    SPLIT_STEP,
     Extent,
-    choose_block,
-    choose_pieces,
-    fitting_blocks,
+    Tile,
+    choose_splits,
+    choose_tile,
+    fitting_tiles,
 )
 from workers.codegen.launch import ceil_div
 from workers.codegen.source import Stage
@@ -44,8 +44,8 @@ class _Operand:
     # Its values are adjacent and aligned in runs of this many, or of a multiple.
     adjacent: int
 
-    def loads(self, block: Block, edge: int, sizes_vary: bool) -> Loads:
-        share, runs = edge * block.depth // block.items, (1,) if sizes_vary else (1, 2, 4)
+    def loads(self, tile: Tile, edge: int, sizes_vary: bool) -> Loads:
+        share, runs = edge * tile.depth // tile.items, (1,) if sizes_vary else (1, 2, 4)
         run = max(n for n in runs if self.adjacent % n == 0 and share % n == 0)
         return Loads(self.along_inner, run)
 
@@ -114,28 +114,28 @@ def _stages(
 ) -> list[Stage]:
     """`batch` names the size of the extent that follows the batch."""
     target, itemsize = writer.target, writer.dtype.size
-    if not fitting_blocks(target, itemsize):
+    if not fitting_tiles(target, itemsize):
         raise UnimplementedError(
             f"A product needs more local memory than the device's {target.local_memory} "
             "bytes. Set DATAFLOW_SCHEDULE=cpu."
         )
     # Batches of about the same size should share a function.
     rough = replace(extent, **{batch: 1 << (getattr(extent, batch) - 1).bit_length()})
-    pieces = choose_pieces(target, itemsize, rough, partial(writer.pieces, extent.inner))
-    block = choose_block(
-        target, itemsize, kind, *((_USUAL, 1) if target.sizes_vary else (rough, pieces))
+    splits = choose_splits(target, itemsize, rough, partial(writer.splits, extent.inner))
+    tile = choose_tile(
+        target, itemsize, kind, *((_USUAL, 1) if target.sizes_vary else (rough, splits))
     )
     names |= {
-        "block": block,
-        "piece_step": PIECE_STEP,
-        "long_sum": extent.inner > _LONG_SUM * pieces and writer.dtype.is_floating,
-        "a_loads": a.loads(block, block.height, target.sizes_vary),
-        "b_loads": b.loads(block, block.width, target.sizes_vary),
+        "tile": tile,
+        "split_step": SPLIT_STEP,
+        "long_sum": extent.inner > _LONG_SUM * splits and writer.dtype.is_floating,
+        "a_loads": a.loads(tile, tile.height, target.sizes_vary),
+        "b_loads": b.loads(tile, tile.width, target.sizes_vary),
     }
-    groups = extent.count * block.groups(extent.rows, extent.columns) * pieces
-    sizes = {**sizes, "blocks_y": ceil_div(extent.rows, block.height), "pieces": pieces}
-    launch = Launch(template, (groups * block.items,), (block.items,), sizes, names, pieces)
-    return writer.stages(launch)
+    groups = extent.count * tile.groups(extent.rows, extent.columns) * splits
+    sizes = {**sizes, "tiles_y": ceil_div(extent.rows, tile.height), "splits": splits}
+    spec = StageSpec(template, (groups * tile.items,), (tile.items,), sizes, names, splits)
+    return writer.stages(spec)
 
 
 def _patch_names(

@@ -1,8 +1,8 @@
-"""Which block of the result a GPU's work-group owns, and into how many pieces a sum is cut.
+"""Which tile of the result a GPU's work-group owns, and the split-K factor.
 
-A block has a rate: how fast it multiplies on a full device. `dataflow tune` measures those, and
+A tile has a rate: how fast it multiplies on a full device. `dataflow tune` measures those, and
 until it has, they are estimated by counting instructions. For each product a small model then
-weighs the rate against the padding, the idle compute units and the cost of a split sum. So a few
+weighs the rate against the padding, the idle compute units and the cost of split-K. So a few
 measurements serve every shape. No GPU has checked the constants, which describe a typical GPU.
 """
 
@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from workers.codegen.launch import ceil_div
 from workers.codegen.source import Target
 
-# Pieces start at multiples of this, which every block's depth divides.
-PIECE_STEP = 16
+# Splits start at multiples of this, which every tile's depth divides.
+SPLIT_STEP = 16
 # A second launch, and storing and loading one partial sum, in multiply-adds of one compute unit.
 _LAUNCH_COST = 1 << 20
 _PARTIAL_SUM_COST = 32
@@ -25,8 +25,8 @@ _ENOUGH_ITEMS = 512
 
 
 @dataclass(frozen=True)
-class Block:
-    """A work-group's items, the 4 x 4 squares of sums that each one keeps, and its tiles' depth."""
+class Tile:
+    """A work-group's items, the 4 x 4 squares of sums that each keeps, and the depth along K."""
 
     items_y: int
     items_x: int
@@ -75,22 +75,22 @@ class Block:
         )
 
 
-BLOCKS = (
-    Block(16, 16, 2, 2, 16),
-    Block(16, 16, 2, 2, 8),
-    Block(16, 8, 2, 2, 8),
-    Block(8, 16, 2, 2, 8),
-    Block(16, 16, 2, 1, 16),
-    Block(8, 8, 2, 2, 8),
-    Block(16, 16, 1, 1, 16),
-    Block(16, 8, 2, 1, 8),
-    Block(32, 4, 1, 1, 8),
-    Block(8, 16, 1, 2, 8),
-    Block(4, 32, 1, 1, 8),
-    Block(8, 8, 1, 1, 16),
+TILES = (
+    Tile(16, 16, 2, 2, 16),
+    Tile(16, 16, 2, 2, 8),
+    Tile(16, 8, 2, 2, 8),
+    Tile(8, 16, 2, 2, 8),
+    Tile(16, 16, 2, 1, 16),
+    Tile(8, 8, 2, 2, 8),
+    Tile(16, 16, 1, 1, 16),
+    Tile(16, 8, 2, 1, 8),
+    Tile(32, 4, 1, 1, 8),
+    Tile(8, 16, 1, 2, 8),
+    Tile(4, 32, 1, 1, 8),
+    Tile(8, 8, 1, 1, 16),
 )
 # For devices that allow none of those.
-_SMALL_BLOCKS = (Block(4, 4, 1, 1, 8), Block(2, 2, 1, 1, 8), Block(1, 1, 1, 1, 8))
+_SMALL_TILES = (Tile(4, 4, 1, 1, 8), Tile(2, 2, 1, 1, 8), Tile(1, 1, 1, 1, 8))
 
 
 @dataclass(frozen=True)
@@ -103,43 +103,43 @@ class Extent:
     columns: int
 
 
-def fitting_blocks(target: Target, itemsize: int) -> list[Block]:
-    usual = [block for block in BLOCKS if block.fits(target, itemsize)]
-    return usual or [block for block in _SMALL_BLOCKS if block.fits(target, itemsize)][:1]
+def fitting_tiles(target: Target, itemsize: int) -> list[Tile]:
+    usual = [tile for tile in TILES if tile.fits(target, itemsize)]
+    return usual or [tile for tile in _SMALL_TILES if tile.fits(target, itemsize)][:1]
 
 
-def choose_pieces(
+def choose_splits(
     target: Target, itemsize: int, extent: Extent, allowed: Callable[[int], int]
 ) -> int:
     """`allowed` turns a number that is wanted into one that may be used.
 
     This alone decides the order of a sum. It ignores measured rates, so tuning changes no result.
     """
-    blocks = fitting_blocks(target, itemsize)
+    tiles = fitting_tiles(target, itemsize)
     return min(
         sorted({allowed(1 << power) for power in range(9)}),
-        key=lambda n: min(_work(target, x, extent, n) / x.estimated_rate for x in blocks),
+        key=lambda n: min(_work(target, x, extent, n) / x.estimated_rate for x in tiles),
     )
 
 
-def choose_block(target: Target, itemsize: int, kind: str, extent: Extent, pieces: int) -> Block:
-    """A block that tuning could not run has no rate, and is not chosen."""
-    blocks = fitting_blocks(target, itemsize)
+def choose_tile(target: Target, itemsize: int, kind: str, extent: Extent, splits: int) -> Tile:
+    """A tile that tuning could not run has no rate, and is not chosen."""
+    tiles = fitting_tiles(target, itemsize)
     measured = {name: rate for of, name, rate in target.rates if of == kind and itemsize == 4}
-    rates = {block: measured[block.name] for block in blocks if block.name in measured}
-    rates = rates or {block: block.estimated_rate for block in blocks}
-    return min(rates, key=lambda block: _work(target, block, extent, pieces) / rates[block])
+    rates = {tile: measured[tile.name] for tile in tiles if tile.name in measured}
+    rates = rates or {tile: tile.estimated_rate for tile in tiles}
+    return min(rates, key=lambda tile: _work(target, tile, extent, splits) / rates[tile])
 
 
-def _work(target: Target, block: Block, extent: Extent, pieces: int) -> float:
+def _work(target: Target, tile: Tile, extent: Extent, splits: int) -> float:
     """The multiply-adds of the busiest compute unit, with all else that it waits for."""
-    area, units = block.height * block.width, target.compute_units
-    groups = ceil_div(extent.count * block.groups(extent.rows, extent.columns) * pieces, units)
+    area, units = tile.height * tile.width, target.compute_units
+    groups = ceil_div(extent.count * tile.groups(extent.rows, extent.columns) * splits, units)
     # Too few groups take nearly as long as enough would.
-    enough = min(_ENOUGH_SUMS / area, _ENOUGH_ITEMS / block.items)
-    steps = ceil_div(ceil_div(extent.inner, pieces), block.depth) + 1
-    work = max(groups, (groups + enough) / 2) * area * steps * block.depth
-    if pieces == 1:
+    enough = min(_ENOUGH_SUMS / area, _ENOUGH_ITEMS / tile.items)
+    steps = ceil_div(ceil_div(extent.inner, splits), tile.depth) + 1
+    work = max(groups, (groups + enough) / 2) * area * steps * tile.depth
+    if splits == 1:
         return work
-    partial_sums = pieces * extent.count * extent.rows * extent.columns
+    partial_sums = splits * extent.count * extent.rows * extent.columns
     return work + _LAUNCH_COST + _PARTIAL_SUM_COST * partial_sums / units

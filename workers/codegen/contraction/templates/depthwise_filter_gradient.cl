@@ -5,13 +5,13 @@ for (int t = 0; t < TAPS; t++) {
     {{ depthwise.each_vector(statement) }}
 }
 {%- endmacro %}
-// A work-item owns some channels of a few taps in one row of the filters, and a piece of the pixels.
+// A work-item owns some channels of a few taps in one row of the filters, and a split of the pixels.
 {{ depthwise.declarations() }}
 enum { TAPS = {{ taps }}, RUNS = ({{ patches.x.taps }} + TAPS - 1) / TAPS, DEPTH = 256 };
-const {{ index }} item = {{ "id0" if on_cpu else "get_global_id(0)" }}, block = item % BLOCKS, piece = item / BLOCKS / RUNS / taps_y;
+const {{ index }} item = {{ "id0" if on_cpu else "get_global_id(0)" }}, block = item % BLOCKS, split = item / BLOCKS / RUNS / taps_y;
 const int first_tap = item / BLOCKS % RUNS * TAPS, i = item / BLOCKS / RUNS % taps_y;
-if (piece >= pieces) return;
-const {{ index }} span = (pixels + pieces - 1) / pieces, first = piece * span, end = min(first + span, pixels);
+if (split >= splits) return;
+const {{ index }} span = (pixels + splits - 1) / splits, first = split * span, end = min(first + span, pixels);
 {{ depthwise.seek("first") }}
 x--;
 

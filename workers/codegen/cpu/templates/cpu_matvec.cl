@@ -16,8 +16,8 @@ enum { LANES = {{ lanes }}, DEPTH = {{ depth }}, LINES = 4 };
 const long {{ "inner" if along_inner else "length" }} = {{ sized(inner if along_inner else length, "side") }}, columns = {{ 1 if columns == 1 else sized(columns, "columns") }};
 
 const long first = id0 * block, count = min(block, length - first);
-const long matrix = id1, piece = id2;
-const long first_k = inner * piece / pieces, end_k = inner * (piece + 1) / pieces;
+const long matrix = id1, split = id2;
+const long first_k = inner * split / splits, end_k = inner * (split + 1) / splits;
 global const scalar *values = {{ a if columns == 1 else b }} + matrix * length * inner;
 global const scalar *weights = {{ b if columns == 1 else a }} + matrix * inner;
 

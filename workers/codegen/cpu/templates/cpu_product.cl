@@ -11,8 +11,8 @@ const long pass = {{ sized(pass, "pass") }};
 const long first_column = id0 * block_columns;
 const long first_row = id1 * block_rows, end_row = min(first_row + block_rows, rows);
 % if is_split
-const long matrix = id2 / pieces, piece = id2 % pieces;
-const long first_k = inner * piece / pieces, end_k = inner * (piece + 1) / pieces;
+const long matrix = id2 / splits, split = id2 % splits;
+const long first_k = inner * split / splits, end_k = inner * (split + 1) / splits;
 % else
 const long matrix = id2, first_k = 0, end_k = inner;
 % endif

@@ -1,13 +1,13 @@
 % import "cpu_images.cl" as shared with context
 % import "cpu_lists.cl" as lists with context
-// A work-item owns a block of columns, and a piece of the bands of windows. Each column lists the
+// A work-item owns a block of columns, and a split of the bands of windows. Each column lists the
 // pixels that won, and adds up their patches, which lie in a strip whose pixels are whole vectors.
 {{ shared.declarations() }}
 enum { WINDOWS_Y = {{ windows[0] }}, WINDOWS_X = {{ windows[1] }}, BAND = {{ band }}, BANDS = (WINDOWS_Y + BAND - 1) / BAND };
 enum { PIXEL = ({{ patches.channels }} + LANES - 1) / LANES, WIDTH = 2 * WINDOWS_X + {{ patches.x.taps - 1 }}, LINE = WIDTH * PIXEL };
 enum { ROWS = 2 * BAND + {{ patches.y.taps - 1 }}, RUN_PANELS = {{ panels }}, PARTS = {{ patches.y.taps }} * RUN_PANELS, BLOCK = {{ block }}, CHUNK = {{ chunk }} };
 global const scalar *a = {{ a }}, *b = {{ b }};
-const long first_column = id0 * BLOCK, piece = id1;
+const long first_column = id0 * BLOCK, split = id1;
 const int width = min((long)BLOCK, columns - first_column);
 
 // The last panel of a row of taps may run over, into values that are never stored.
@@ -15,7 +15,7 @@ vec strip[ROWS * LINE + RUN_PANELS * VECTORS] ALIGNED;
 for (int j = ROWS * LINE; j < sizeof strip / sizeof(vec); j++) strip[j] = 0;
 {{ shared.zeroed_sums("PARTS", ["BLOCK", "VECTORS"]) }}
 
-for (long band = images * BANDS * piece / pieces; band < images * BANDS * (piece + 1) / pieces; band++) {
+for (long band = images * BANDS * split / splits; band < images * BANDS * (split + 1) / splits; band++) {
     const long image = band / BANDS, top = band % BANDS * BAND;
     mask flags = 0;
     for (int r = 0; r < ROWS; r++) {

@@ -1,7 +1,7 @@
 % import "cpu_tile.cl" as cpu with context
 % import "cpu_images.cl" as shared with context
 % import "cpu_winograd.cl" as winograd with context
-{# Replaces the nine `taps` of channel c by their plain sums over the piece. #}
+{# Replaces the nine `taps` of channel c by their plain sums over the split. #}
 % macro sum_plainly()
 vec recent[9] = {0};
 SHORT_LOOP
@@ -27,19 +27,19 @@ for (long number = begin; number < end; number++) {
     {{ shared.advance() | indent }}
 }
 {%- endmacro %}
-// A work-item owns a block of channels by a block of columns, and a piece of the 2 x 2 squares.
+// A work-item owns a block of channels by a block of columns, and a split of the 2 x 2 squares.
 {{ shared.declarations() }}
 {{ winograd.declarations(block_channels) }}
 enum { CHANNELS = {{ block_channels }}, BLOCK = {{ panels }} };
 global const scalar *a = {{ a }}, *b = {{ b }};
 // The last block of channels moves back, and leaves those that it shares to the one before.
-const long first_panel = id0 * BLOCK, first_channel = min(id1 * CHANNELS, channels - CHANNELS), piece = id2;
+const long first_panel = id0 * BLOCK, first_channel = min(id1 * CHANNELS, channels - CHANNELS), split = id2;
 const int panels = min((long)BLOCK, PANELS - first_panel);
 
 vec gradients[16][(BLOCK * BATCH * VECTORS + 3) / 4 * 4 + 2] ALIGNED;
 {{ shared.zeroed_sums(16, ["BLOCK", "(CHANNELS + TILE_ROWS)", "VECTORS"]) }}
 
-const long squares = images * SQUARES_Y * SQUARES_X, begin = squares * piece / pieces, end = squares * (piece + 1) / pieces;
+const long squares = images * SQUARES_Y * SQUARES_X, begin = squares * split / splits, end = squares * (split + 1) / splits;
 {{ shared.seek("begin") }}
 for (long first = begin; first < end; first += BATCH) {
     const int count = min((long)BATCH, end - first);

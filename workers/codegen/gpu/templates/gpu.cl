@@ -58,31 +58,31 @@ for (int r = 0; r < 4 * QUADS_Y; r++) {
     for (int v = 0; v < QUADS_X; v++) {{ statement }};
 }
 {%- endmacro %}
-// A work-group owns a block of the result and walks along the sum, DEPTH terms at a time, through
+// A work-group owns a tile of the result and walks along the sum, DEPTH terms at a time, through
 // two pairs of tiles in local memory. Each work-item keeps 4 x 4 squares of sums in registers. It
 // fetches the next pair while it multiplies the present one, so each round needs one barrier.
 typedef {{ scalar }} scalar;
 typedef {{ scalar }}4 vec4;
 global const scalar *a = {{ a }}, *b = {{ b }};
-enum { ITEMS_X = {{ block.items_x }}, ITEMS_Y = {{ block.items_y }}, QUADS_X = {{ block.quads_x }}, QUADS_Y = {{ block.quads_y }}, DEPTH = {{ block.depth }} };
+enum { ITEMS_X = {{ tile.items_x }}, ITEMS_Y = {{ tile.items_y }}, QUADS_X = {{ tile.quads_x }}, QUADS_Y = {{ tile.quads_y }}, DEPTH = {{ tile.depth }} };
 enum { ITEMS = ITEMS_X * ITEMS_Y, WIDTH = 4 * QUADS_X * ITEMS_X, HEIGHT = 4 * QUADS_Y * ITEMS_Y };
 enum { A_LOADS = HEIGHT * DEPTH / ITEMS / {{ a_loads.run }}, B_LOADS = WIDTH * DEPTH / ITEMS / {{ b_loads.run }} };
 // The spare quad spreads a column of a tile over the banks of local memory.
 local vec4 a_tile[2][DEPTH][HEIGHT / 4 + 1], b_tile[2][DEPTH][WIDTH / 4 + 1];
 
 // Groups are counted along one dimension only, since GPUs allow few along the others. They go down
-// bands of eight blocks, so that those which run together share their operands in the cache.
-const {{ index }} blocks_x = ({{ sized(group_columns, "columns") }} + WIDTH - 1) / WIDTH, blocks = blocks_x * blocks_y;
-const {{ index }} number = get_group_id(0), piece = number / blocks % pieces, layer = number / blocks / pieces;
-const {{ index }} band = number % blocks / (8 * blocks_x) * 8, within = number % blocks % (8 * blocks_x);
-const {{ index }} band_blocks = min(blocks_y - band, ({{ index }})8);
-const {{ index }} left = within / band_blocks * WIDTH, top = (band + within % band_blocks) * HEIGHT;
+// bands of eight tiles, so that those which run together share their operands in the cache.
+const {{ index }} tiles_x = ({{ sized(group_columns, "columns") }} + WIDTH - 1) / WIDTH, tiles = tiles_x * tiles_y;
+const {{ index }} number = get_group_id(0), split = number / tiles % splits, layer = number / tiles / splits;
+const {{ index }} band = number % tiles / (8 * tiles_x) * 8, within = number % tiles % (8 * tiles_x);
+const {{ index }} band_tiles = min(tiles_y - band, ({{ index }})8);
+const {{ index }} left = within / band_tiles * WIDTH, top = (band + within % band_tiles) * HEIGHT;
 {% block prologue %}{% endblock %}
 
-const {{ index }} span = ((inner + {{ piece_step - 1 }}) / {{ piece_step }} + pieces - 1) / pieces * {{ piece_step }};
-const {{ index }} first_k = piece * span, end_k = min(first_k + span, inner);
+const {{ index }} span = ((inner + {{ split_step - 1 }}) / {{ split_step }} + splits - 1) / splits * {{ split_step }};
+const {{ index }} first_k = split * span, end_k = min(first_k + span, inner);
 // Thirty-two neighbours cover 4 x 8 quads, so each load from a tile is one pass over its banks.
-enum { ACROSS = {{ [block.items_x, 8] | min }} };
+enum { ACROSS = {{ [tile.items_x, 8] | min }} };
 const uint item = (uint)get_local_id(0) % ITEMS;
 const int item_x = item / (ACROSS * ITEMS_Y) * ACROSS + item % ACROSS, item_y = item / ACROSS % ITEMS_Y;
 
@@ -105,7 +105,7 @@ for ({{ index }} k0 = first_k; k0 < end_k + DEPTH; k0 += DEPTH, side ^= 1) {
     if (k0 > first_k) {
         local const vec4 *from_a = a_tile[side ^ 1][0] + item_y, *from_b = b_tile[side ^ 1][0] + item_x;
         {# A CPU that stands in for a GPU builds a loop much sooner than its unrolled text. #}
-        #pragma unroll {{ 2 if is_clang else block.depth }}
+        #pragma unroll {{ 2 if is_clang else tile.depth }}
         for (int step = 0; step < DEPTH; step++) {
             vec4 a_quads[QUADS_Y], b_quads[QUADS_X];
             #pragma unroll

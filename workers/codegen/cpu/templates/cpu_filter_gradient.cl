@@ -1,13 +1,13 @@
 % import "cpu_tile.cl" as cpu with context
 % import "patches.cl" as image with context
-// A work-item owns a block of the result, and a piece of the pixels of every region. It packs the
+// A work-item owns a block of the result, and a split of the pixels of every region. It packs the
 // gradients of DEPTH pixels into panels, and adds their share to the rows that the region uses.
 {{ cpu.declarations() }}
 global const scalar *a = {{ a }}, *b = {{ b }};
 enum { DEPTH = {{ depth }}, PANELS = {{ panels }}, KEPT_ROWS = {{ kept_rows }} };
 {{ image.declarations() }}
 
-const long group = id2 / pieces, piece = id2 % pieces;
+const long group = id2 / splits, split = id2 % splits;
 const long first_column = group * group_columns + id0 * block_columns, first_row = id1 * block_rows;
 const int width = min(block_columns, group_columns - id0 * block_columns);
 a += group * channels;
@@ -37,7 +37,7 @@ for (int region = 0; region < REGIONS; region++) {
     // Earlier pixels have brought all but the last tap's values into the cache.
     const int newest = min(channels, (long)used);
     const long pixels = images * down.pixels * across.pixels;
-    const long first = pixels * piece / pieces, end = pixels * (piece + 1) / pieces;
+    const long first = pixels * split / splits, end = pixels * (split + 1) / splits;
     {{ image.seek("first") }}
     for (long k0 = first; k0 < end; k0 += DEPTH) {
         const int depth = min((long)DEPTH, end - k0);

@@ -1,13 +1,13 @@
 % import "cpu_tile.cl" as cpu with context
 % import "cpu_images.cl" as shared with context
 % set axis_y, axis_x = patches.y, patches.x
-// A work-item owns a block of columns, and a piece of the bands of rows. It packs a band's gradients
+// A work-item owns a block of columns, and a split of the bands of rows. It packs a band's gradients
 // into a panel, and multiplies that by the strip of the image that the band reads.
 {{ shared.declarations() }}
 global const scalar *a = {{ a }}, *b = {{ b }};
 enum { BAND = {{ strip.band }}, BANDS = ({{ strip.lines }} + BAND - 1) / BAND, LINE = {{ strip.width * patches.channels }} };
 enum { WIDTH = {{ strip.phases_x[0].pixels }}, ROWS = {{ patches.depth }}, BLOCK = {{ panels }} };
-const long first_panel = id0 * BLOCK, piece = id1;
+const long first_panel = id0 * BLOCK, split = id1;
 const int panels = min((long)BLOCK, PANELS - first_panel);
 
 scalar strip[{{ strip.rows }} * LINE] ALIGNED;
@@ -21,7 +21,7 @@ for (int r = 0; r < ROWS + TILE_ROWS; r++) {
     offsets[r] = tap / taps_x * {{ axis_y.dilation }} * LINE + tap % taps_x * {{ axis_x.dilation }} * channels + row % channels;
 }
 
-for (long band = images * BANDS * piece / pieces; band < images * BANDS * (piece + 1) / pieces; band++) {
+for (long band = images * BANDS * split / splits; band < images * BANDS * (split + 1) / splits; band++) {
     const long image = band / BANDS, first_line = band % BANDS * BAND;
     const int lines = min((long)BAND, {{ strip.lines }} - first_line);
     {{ shared.fill_strip("first_line * %d + %d" % (axis_y.stride, strip.top), strip.rows, strip.left, strip.width) }}
