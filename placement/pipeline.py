@@ -76,7 +76,7 @@ def _planned(
         distributed = rewrite._beside(residence)._distribute(computation, topology, colocations)
         placed = fitted(distributed.computation, topology)
     else:
-        like = options.like._decisions if options.like else None
+        like = options.like._placed if options.like else None
         placer = Placer(topology, residence, options.deterministic, like, options.keeps)
         placed = placer.place(computation, colocations)
         distributed = Distributed(placed.computation)

@@ -9,10 +9,11 @@ from functools import cached_property
 from dataflow.core.tensor import Operation, Tensor
 from dataflow.errors import BadTypeError, UnknownNameError
 from placement.cost.simulate import Simulation, simulate, steady_seconds
-from placement.dashboard import exports
-from placement.dashboard.described import parse
+from placement.explain import exports
 from placement.explain.describe import describe
+from placement.explain.described import parse
 from placement.explain.reasons import Decisions, Reasons, duration
+from placement.placer.place import Placed
 from placement.schedule.schedule import Schedule
 from placement.topology import DRIVER, Topology
 
@@ -89,7 +90,7 @@ class Plan:
 
     def _repr_html_(self) -> str:
         # Templates are slow to import, and workers load this module too.
-        from placement.dashboard.notebook import as_html
+        from placement.explain.notebook import as_html
 
         return as_html(parse(self.to_json()))
 
@@ -107,6 +108,10 @@ class Plan:
     @cached_property
     def _reasons(self) -> Reasons:
         return Reasons(self._decisions, self.predicted_seconds)
+
+    @property
+    def _placed(self) -> Placed:
+        return Placed(self._decisions.placed, self._schedule, self._decisions.choice)
 
     def _op_name(self, item: object) -> str:
         if isinstance(item, Tensor | Operation):

@@ -11,10 +11,11 @@ from dataclasses import replace
 from statistics import geometric_mean
 
 from placement.cost.simulate import simulate
-from placement.cost.work import launch_work, op_factor
+from placement.cost.steps import launch_work
 from placement.schedule.program import Launch
 from placement.schedule.schedule import Schedule
 from placement.topology import Device, Topology
+from placement.work import op_factor
 
 # A shorter kernel's time is mostly the noise of timing it.
 _SHORTEST_KERNEL = 50e-6

@@ -12,15 +12,12 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import permutations
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from placement.cost.work import step_seconds
+from placement.cost.steps import step_seconds
 from placement.schedule.program import Edge, Launch, ReceiveFirst, Recv, Send
+from placement.schedule.schedule import Schedule
 from placement.topology import DRIVER, Topology
-
-if TYPE_CHECKING:
-    from placement.schedule.schedule import Schedule
-
 
 # In place of an edge, for a device that waits for whichever signals come first.
 _ANY_SIGNAL = -1

@@ -2,7 +2,7 @@
 
     Session, FileWriter -> writer -> a run's folder -> reader -> answers -> server, report
                                                                     ^
-                                                   analysis, findings, exports
+                                            analysis, and `explain`'s findings and exports
 
 Only the server needs the `dashboard` extra's web framework, and only the page its libraries.
 """

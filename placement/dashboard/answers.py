@@ -9,9 +9,10 @@ from typing import Any
 import msgspec
 
 from dataflow.errors import NotFoundError
-from placement.dashboard import analysis, exports
-from placement.dashboard.findings import findings
+from placement.dashboard import analysis
 from placement.dashboard.reader import Logs, Run
+from placement.explain import exports, trace
+from placement.explain.findings import findings
 
 # The questions that are about one plan.
 ABOUT_A_PLAN = ("plan", "analysis", "kernels", "trace", "dot", "graphml")
@@ -35,17 +36,18 @@ def answer(logs: Logs, question: str, run_name: str = "", plan_id: str = "") -> 
         return text
     if question in ("dot", "graphml"):
         return exports.dot(plan) if question == "dot" else exports.graphml(plan)
-    predicted, measured = analysis.predicted(plan), analysis.measured(plan, log.timings)
+    predicted, measured = trace.predicted(plan), analysis.measured(plan, log.timings)
     if question == "trace":
         traces = {"Predicted": predicted} | ({"Measured": measured} if measured else {})
         return exports.chrome_trace(plan, traces)
+    diverged = analysis.divergences(run.curves)
     return as_json(
         {
             "predicted": predicted,
             "measured": measured,
             "titles": plan.titles,
-            "cuts": [(a.name, b.name, moved) for a, b, moved in analysis.edges(plan) if moved],
-            "findings": findings(plan, measured or predicted, log.usage.seconds, run.curves),
+            "cuts": [(a.name, b.name, moved) for a, b, moved in trace.edges(plan) if moved],
+            "findings": findings(plan, measured or predicted, log.usage.seconds, diverged),
         }
     )
 

@@ -24,14 +24,6 @@ _LIBRARIES = {
 MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 
 
-def render(template: str, **values: Any) -> str:
-    loader = jinja2.FileSystemLoader(_FOLDER / "templates")
-    environment = jinja2.Environment(
-        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    return environment.get_template(template).render(values)
-
-
 def assets() -> dict[str, Path]:
     """Every file that the page loads, by the name that it has in the import map."""
     ours = sorted(x for x in (_FOLDER / "static").iterdir() if x.suffix in MEDIA_TYPES)
@@ -65,4 +57,6 @@ def page(
         "base-uri 'none'; form-action 'none'"
     )
     settings = {"logdir": logdir, "answers": answers}
-    return render("page.html", urls=urls, imports=imports, policy=policy, settings=settings)
+    text = (_FOLDER / "page.html").read_text("utf-8")
+    template = jinja2.Template(text, autoescape=True, undefined=jinja2.StrictUndefined)
+    return template.render(urls=urls, imports=imports, policy=policy, settings=settings)

@@ -18,8 +18,8 @@ import msgspec
 from dataflow.errors import DataflowError, DataLossError, NotFoundError
 from dataflow.support import stored
 from placement.dashboard import records
-from placement.dashboard.described import Described, parse
 from placement.dashboard.records import Dropped, End, Header, Point, Points, Record, Timing, Usage
+from placement.explain.described import Described, parse
 
 _DECODER = msgspec.json.Decoder(Record)
 _KINDS = {kind.__struct_config__.tag for kind in get_args(Record)}

@@ -8,20 +8,18 @@ whole, so a reader needs no lock and a crash costs at most the last line.
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from dataflow.support.stored import Count, Int
+from placement.explain.described import Seconds
 
 FORMAT = "dataflow-log"
 VERSION = 1
 FOLDER = "dataflow-log"
 # Timed steps that are kept for each plan: the newest.
 KEPT_SAMPLES = 9
-
-# Thirty thousand years either way, so that no sum of times is infinite.
-Seconds = Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]
 
 
 class Point(NamedTuple):

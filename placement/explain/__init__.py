@@ -1,1 +1,1 @@
-"""Why each op went where it did, and a plan as plain data."""
+"""A plan for people and tools: its reasons, its JSON, findings, exports, a notebook's view."""

@@ -11,21 +11,10 @@ from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives.boundary import Fetch, Read, Write
 from placement.placer.constraints import Colocation, matching
 from placement.placer.grouping import is_local
+from placement.placer.place import Choice
 from placement.placer.search.alternatives import Alternatives
-from placement.placer.search.problem import Problem, Solution
-from placement.placer.tasks import TaskGraph
 from placement.targets.float64 import is_left_to_host
 from placement.topology import Topology
-
-
-@dataclass(frozen=True)
-class Choice:
-    """What the search was asked, and its answer."""
-
-    tasks: TaskGraph
-    problem: Problem
-    solution: Solution
-    crowded: bool = False  # the run would not have fitted on one device
 
 
 @dataclass(frozen=True)

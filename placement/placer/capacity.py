@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from dataflow.core.shapes import TensorType
 from dataflow.errors import ResourceExhaustedError
@@ -18,10 +18,8 @@ from placement.schedule.program import (
     values_read,
     values_written,
 )
+from placement.schedule.schedule import Schedule
 from placement.topology import Topology
-
-if TYPE_CHECKING:
-    from placement.schedule.schedule import Schedule
 
 _TENSORS_NAMED = 5
 

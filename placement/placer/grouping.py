@@ -16,9 +16,9 @@ from dataflow.primitives.movement import Reshape
 from dataflow.primitives.reduction import ArgReduce, Reduce
 from dataflow.primitives.sources import Constant, Iota
 from dataflow.support import switches
-from placement.cost.work import WRITE_WEIGHT, Work, bytes_read
 from placement.fusion.kernel import CONTRACTIONS
 from placement.placer.constraints import Colocation
+from placement.work import WRITE_WEIGHT, Work, bytes_read
 
 # About the most that one kernel holds.
 _MOST_NODES = 48

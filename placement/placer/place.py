@@ -16,7 +16,6 @@ from itertools import product
 
 from dataflow.ir.nodes import Computation, Node
 from placement.cost.simulate import simulate
-from placement.explain.reasons import Choice, Decisions
 from placement.placer.capacity import excess, refusal
 from placement.placer.constraints import Colocation
 from placement.placer.grouping import group
@@ -42,6 +41,16 @@ _MOVES_PER_SECOND_OF_WORK = 100_000
 _MOVES_PER_TASK = 30
 _MOST_MOVES = 20_000
 _MOST_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What the search was asked, and its answer."""
+
+    tasks: TaskGraph
+    problem: Problem
+    solution: Solution
+    crowded: bool = False  # the run would not have fitted on one device
 
 
 @dataclass(frozen=True)
@@ -125,8 +134,8 @@ class Placer:
     topology: Topology
     residence: Residence
     deterministic: bool = False
-    # An earlier plan for the same fetches. It makes the search short.
-    like: Decisions | None = None
+    # An earlier placement for the same fetches. It makes the search short.
+    like: Placed | None = None
     # Whether its devices are kept, node for node and with no search, if they fit.
     keeps: bool = False
 
@@ -194,7 +203,7 @@ class Placer:
         moves = min(work * _MOVES_PER_SECOND_OF_WORK, _MOVES_PER_TASK * len(problem.tasks))
         guesses: list[Sequence[int]] = []
         if self.like:
-            device_of = {node.origin.name: node.device for node in self.like.placed.nodes}
+            device_of = {node.origin.name: node.device for node in self.like.computation.nodes}
             if guess := _guess(tasks, problem, lambda node: device_of.get(node.origin.name)):
                 guesses.append(guess)
         if guesses or terms.glue_variables or not terms.count_values:

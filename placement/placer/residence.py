@@ -9,13 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from dataflow.ir.nodes import Computation
 from dataflow.primitives.boundary import Read, Write
-
-if TYPE_CHECKING:
-    from placement.schedule.schedule import Home, Schedule
+from placement.schedule.schedule import Home, Schedule
 
 # Two Ray calls, and the object store's speed.
 _MOVE_SECONDS = 3e-3

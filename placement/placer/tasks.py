@@ -13,12 +13,12 @@ from dataflow.primitives.boundary import Feed, Read, Write
 from dataflow.primitives.movement import Reshape
 from dataflow.primitives.sources import Constant
 from dataflow.support.union_find import DisjointSets
-from placement.cost.work import arithmetic_seconds, host_seconds, op_factor, staging_seconds
 from placement.placer.grouping import Grouping, Subgraph, is_local
 from placement.placer.residence import Residence
 from placement.placer.search.problem import NEVER, Flow, Machine, Problem, Route, Task, total
 from placement.targets.float64 import is_left_to_host
 from placement.topology import Device, Rates, Topology
+from placement.work import arithmetic_seconds, host_seconds, op_factor, staging_seconds
 
 # What ignoring a hint costs, as a multiple of all the work: more than any speed could repay.
 _HINT_WEIGHT = 100

@@ -21,9 +21,9 @@ from dataflow.primitives import elementwise
 from dataflow.primitives.boundary import Fetch
 from dataflow.primitives.movement import Reshape
 from dataflow.support import switches
-from placement.cost.work import arithmetic_seconds, outweighs_factors
 from placement.fusion.kernel import Group
 from placement.topology import Rates, Topology
+from placement.work import arithmetic_seconds, outweighs_factors
 
 
 class Relay(NamedTuple):

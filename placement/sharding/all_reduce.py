@@ -20,9 +20,9 @@ from itertools import pairwise, product
 from typing import NamedTuple
 
 from dataflow.support import switches
-from placement.cost.work import WRITE_WEIGHT
 from placement.sharding.layouts import Split
 from placement.topology import Topology
+from placement.work import WRITE_WEIGHT
 
 # Messages grow as the square of a group's size, and so does the time to plan them.
 _WIDTHS = (16, 8, 4, 2)

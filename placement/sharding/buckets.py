@@ -11,11 +11,11 @@ from dataflow.ir.nodes import Node
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.movement import Concat, Reshape, Slice
 from dataflow.support import switches
-from placement.cost.work import WRITE_WEIGHT
 from placement.sharding import bfloat16
 from placement.sharding.collectives import Collectives, Spread, combining
 from placement.sharding.layouts import Split
 from placement.topology import Topology
+from placement.work import WRITE_WEIGHT
 
 # A bucket is sent once its bytes take this many times as long as its messages' fixed costs. A
 # larger one would save little more, and would start later in the backward pass.

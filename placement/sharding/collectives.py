@@ -17,10 +17,10 @@ from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.movement import Concat, Reshape, Slice, spans_along
 from dataflow.support import switches
-from placement.cost.work import outweighs_factors
 from placement.sharding.all_reduce import Level, Scheme, Schemes, by_host
 from placement.sharding.layouts import Split
 from placement.topology import Topology
+from placement.work import outweighs_factors
 
 # Emits the one value that two or more terms make.
 Combine = Callable[[Builder, Sequence[Node]], Node]

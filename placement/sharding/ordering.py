@@ -14,8 +14,8 @@ from collections.abc import Collection, Hashable, Sequence
 
 from dataflow.ir.nodes import Computation, Node
 from dataflow.support import switches
-from placement.cost.work import arithmetic_seconds
 from placement.topology import Topology
+from placement.work import arithmetic_seconds
 
 # A device that waits for a late message holds up its backward pass, so arrivals are overestimated.
 _CAUTION = 1.25

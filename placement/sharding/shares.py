@@ -12,12 +12,13 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 from dataflow.ir.nodes import Computation
-from placement.cost.work import Work, launch_work, op_factor
+from placement.cost.steps import launch_work
 from placement.schedule.partition import partition
 from placement.schedule.program import Commit, Launch, Program
 from placement.sharding.layouts import Split
 from placement.sharding.propagation import Propagation
 from placement.topology import Topology
+from placement.work import Work, op_factor
 
 _MOST_TRIES = 6
 # Predictions are no better than this, so closer finishing times are not worth another try.

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from dataflow.errors import ResourceExhaustedError
 from dataflow.ir.nodes import Computation
 from dataflow.primitives.boundary import Write
-from placement.cost.work import Work
 from placement.explain.reasons import Rival
 from placement.placer.constraints import Colocation
 from placement.placer.residence import Residence
@@ -19,6 +18,7 @@ from placement.strategies.base import Distributed, Rewrite, Strategy
 from placement.strategies.mirrored import MirroredStrategy
 from placement.strategies.pipelined import PipelineStrategy
 from placement.topology import Device, Topology
+from placement.work import Work
 
 # A simpler plan is kept against one that is ahead by less than the prediction can tell.
 _CLEAR_GAIN = 0.02

@@ -17,12 +17,12 @@ import numpy as np
 from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives.boundary import Feed, Read, Write
 from dataflow.primitives.reduction import Reduce
-from placement.cost.work import Work
 from placement.fusion.kernel import CONTRACTIONS
 from placement.placer.constraints import Colocation
 from placement.placer.grouping import is_local
 from placement.placer.residence import Residence
 from placement.topology import Topology
+from placement.work import Work
 
 # The search is quadratic in the cuts that it considers.
 _MOST_CUTS = 384

@@ -14,9 +14,9 @@ from dataflow.core.origin import users_line
 from dataflow.errors import ResourceExhaustedError
 from dataflow.ir.nodes import Computation
 from dataflow.support import switches
+from placement.advice import advice
 from placement.cost.refine import corrected, paced
 from placement.cost.simulate import simulate
-from placement.explain.advice import advice
 from placement.pipeline import Options, make_plan
 from placement.placer.residence import Claims, Residence
 from placement.plan import Plan

@@ -20,7 +20,7 @@ import numpy as np
 import dataflow as df
 from dataflow.lowering.request import Request
 from placement.cost.simulate import simulate
-from placement.cost.work import launch_work
+from placement.cost.steps import launch_work
 from placement.pipeline import Options, make_plan
 from placement.schedule.program import Launch, Step
 from placement.schedule.schedule import Schedule

@@ -6,10 +6,11 @@ import msgspec
 import pytest
 
 from placement.dashboard import analysis
-from placement.dashboard.described import Described, Op
-from placement.dashboard.exports import chrome_trace
-from placement.dashboard.findings import findings
 from placement.dashboard.records import Point, Timing
+from placement.explain.described import Described, Op
+from placement.explain.exports import chrome_trace
+from placement.explain.findings import findings
+from placement.explain.trace import edges
 
 TIMING = Timing(0, 1, 10.0, {0: [(0, 4), (4, 5)], 1: [(0, 1), (1, 6), (6, 9)]})
 
@@ -57,9 +58,7 @@ def test_a_receive_is_idle_until_its_message_is_sent(plan):
     assert [tuple(vars(x).values()) for x in trace.shares] == [(4, 1, 5), (4, 1, 5), (0, 0, 10)]
     assert trace.critical_path == [(0, 0), (0, 1), (1, 1), (1, 2)]
     assert trace.transfers == [(4, 6)]
-    assert [(a.name, b.name, moved) for a, b, moved in analysis.edges(plan)] == [
-        ("g", "update", 64)
-    ]
+    assert [(a.name, b.name, moved) for a, b, moved in edges(plan)] == [("g", "update", 64)]
 
 
 def test_the_median_step_is_shown_and_one_of_another_plan_is_not(plan):
@@ -71,7 +70,7 @@ def test_the_median_step_is_shown_and_one_of_another_plan_is_not(plan):
 def test_findings_name_the_device_the_share_and_the_variable(plan):
     plan.devices[0].peak_bytes = 95
     curves = {"loss": [Point(6, 0, 1, 1, 1), Point(7, 0, None, None, None)]}
-    found = findings(plan, analysis.measured(plan, [TIMING]), 20.0, curves)
+    found = findings(plan, analysis.measured(plan, [TIMING]), 20.0, analysis.divergences(curves))
     assert [x.text for x in found if x.level == "warning"] == [
         "loss was NaN or infinite by step 7.",
         "A is nearly full: the plan takes 95 B of its 100 B.",
@@ -82,14 +81,14 @@ def test_findings_name_the_device_the_share_and_the_variable(plan):
     assert "4.0 s on A, 40% of the step" in notes and "no work for C" in notes
     plan.devices[2].rows = 8
     assert not any(
-        "no work" in x.text for x in findings(plan, analysis.measured(plan, [TIMING]), None, {})
+        "no work" in x.text for x in findings(plan, analysis.measured(plan, [TIMING]), None)
     )
 
 
 def test_a_slow_replica_is_blamed_and_not_the_tensor_that_is_awaited(plan):
     plan.strategy, plan.devices[0].rows, plan.devices[1].rows = "MirroredStrategy", 8, 8
     timing = Timing(0, 1, 10.0, {0: [(0, 8), (8, 8.1)], 1: [(0, 1), (1, 8.2), (8.2, 9.2)]})
-    found = findings(plan, analysis.measured(plan, [timing]), None, {})
+    found = findings(plan, analysis.measured(plan, [timing]), None)
     assert [x.text for x in found if x.level == "warning"] == [
         "A sets the pace: it computes for 80% of the step on 8 rows, and B for 20% on 8. "
         'With shares="auto" it would get fewer rows.'
@@ -102,14 +101,14 @@ def test_a_tied_variable_that_fills_the_link_comes_first(plan):
     plan.ops = msgspec.convert(msgspec.to_builtins(ops), list[Op])
     plan.transfers[0].bytes = 2_000_000
     timing = Timing(0, 1, 10.0, {0: [(0, 3), (3, 3.1)], 1: [(0, 1), (1, 9), (9, 10)]})
-    first, second, *_ = findings(plan, analysis.measured(plan, [timing]), None, {})
+    first, second, *_ = findings(plan, analysis.measured(plan, [timing]), None)
     assert first.text.endswith("Of the 2 MB that it moves, 2 MB are the gradient of table.")
     assert second.text == "B waits 21% of the step for the gradient of table from A."
 
 
 def test_a_device_that_starts_late_is_named(plan):
     timing = Timing(0, 1, 10.0, {0: [(0, 4), (4, 5)], 1: [(3, 5), (5, 6), (6, 9)]})
-    found = findings(plan, analysis.measured(plan, [timing]), None, {})
+    found = findings(plan, analysis.measured(plan, [timing]), None)
     assert [x.text for x in found if x.level == "warning"] == [
         "B starts late, 30% of the step after the first device."
     ]

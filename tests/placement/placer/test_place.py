@@ -9,8 +9,8 @@ import pytest
 import dataflow as df
 from dataflow.core.device_names import DeviceName
 from dataflow.lowering.request import Request
+from placement.advice import mirroring_note
 from placement.cost.refine import corrected
-from placement.explain.advice import mirroring_note
 from placement.pipeline import Options, make_plan
 from placement.schedule.schedule import Home
 from placement.topology import Device, DriverCosts, Link, Rates, Topology

@@ -12,9 +12,10 @@ from msgspec import Meta, Struct
 
 from dataflow.support import limits, stored
 from dataflow.support.stored import Count
-from placement.dashboard.records import Seconds
 from placement.explain.describe import FORMAT, VERSION
 
+# Thirty thousand years either way, so that no sum of times is infinite.
+Seconds = Annotated[float, Meta(ge=-1e12, le=1e12)]
 # Only for naming a fused kernel after the op that a person would blame for its time.
 _HEAVY_KINDS = re.compile("conv(?!ert)|matmul|pool")
 

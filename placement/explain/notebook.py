@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from placement.dashboard.analysis import predicted
-from placement.dashboard.described import Described
-from placement.dashboard.exports import COLOURS
-from placement.dashboard.findings import findings, size
-from placement.dashboard.page import render
+from pathlib import Path
+
+import jinja2
+
+from placement.explain.described import Described
+from placement.explain.exports import COLOURS
+from placement.explain.findings import findings, size
 from placement.explain.reasons import duration
+from placement.explain.trace import predicted
 
 # A notebook keeps all of its output in its file.
 _OPS = 300
@@ -26,13 +29,13 @@ def as_html(plan: Described) -> str:
                 bars[program.device].append((start, max(end - start, _NARROWEST_BAR), label))
                 drawn = end
     working = [op for op in plan.ops if op.reason.kind not in ("merged", "no_work")]
-    return render(
-        "plan.html",
+    text = Path(__file__).with_suffix(".html").read_text("utf-8")
+    return jinja2.Template(text, autoescape=True, undefined=jinja2.StrictUndefined).render(
         plan=plan,
         bars=bars,
         ops=working[:_OPS],
         left_out=len(working[_OPS:]),
-        findings=findings(plan, predicted(plan), None, {}),
+        findings=findings(plan, predicted(plan), None),
         colours=COLOURS,
         duration=duration,
         size=size,

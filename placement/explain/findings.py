@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from placement.dashboard.analysis import Trace
-from placement.dashboard.described import Described, Op, Transfer
-from placement.dashboard.records import Point
+from placement.explain.described import Described, Op, Transfer
 from placement.explain.reasons import duration
+from placement.explain.trace import Trace
 
 # Shares of a step. Below these, the noise of one timed step could be the whole story.
 _NOTABLE = 0.05
@@ -33,10 +32,17 @@ class Finding:
 
 
 def findings(
-    plan: Described, trace: Trace, seconds: float | None, curves: Mapping[str, Sequence[Point]]
+    plan: Described, trace: Trace, seconds: float | None, diverged: Sequence[tuple[int, str]] = ()
 ) -> list[Finding]:
-    """Warnings first. `trace` is a measured step if there is one, and `seconds` a typical run."""
-    found = [*_not_finite(curves), *_hints(plan), *_memory(plan)]
+    """Warnings first. `trace` is a measured step if there is one, and `seconds` a typical run.
+
+    `diverged` gives the step at which a curve stopped being finite, and its tag.
+    """
+    found = [
+        Finding("warning", f"{tag} was NaN or infinite by step {step:,}.", "curves")
+        for step, tag in diverged[:_LISTED]
+    ]
+    found += [*_hints(plan), *_memory(plan)]
     found += [Finding("note", text, "ops") for text in plan.notes]
     if trace.seconds > 0:
         slowest = _straggler(plan, trace)
@@ -63,14 +69,6 @@ def size(count: float) -> str:
 
 def _level(share: float) -> str:
     return "warning" if share >= _SERIOUS else "note"
-
-
-def _not_finite(curves: Mapping[str, Sequence[Point]]) -> Iterator[Finding]:
-    firsts = {
-        tag: next((x for x in curve if x.mean is None), None) for tag, curve in curves.items()
-    }
-    for step, tag in sorted((x.step, tag) for tag, x in firsts.items() if x)[:_LISTED]:
-        yield Finding("warning", f"{tag} was NaN or infinite by step {step:,}.", "curves")
 
 
 def _hints(plan: Described) -> Iterator[Finding]:

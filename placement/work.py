@@ -1,8 +1,8 @@
-"""How long work takes on a device. The placer and the simulator both ask here."""
+"""The roofline model: how long arithmetic and memory traffic take on a device."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -12,9 +12,7 @@ from dataflow.primitives.base import Primitive
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Slice
-from dataflow.primitives.standalone import Standalone
 from placement.fusion.kernel import CONTRACTIONS
-from placement.schedule.program import Edge, HostCall, Launch, Program, Recv, Send, Step
 from placement.topology import Device, Rates, Topology
 
 # A few small NumPy calls.
@@ -73,29 +71,6 @@ def bytes_read(primitive: Primitive, result: TensorType, operand: TensorType) ->
     return operand.nbytes
 
 
-def launch_work(launch: Launch) -> Work:
-    kernel = launch.kernel
-    work, read = Work(), [0] * len(kernel.inputs)
-    for step in kernel.body:
-        work.add(step.primitive, step.type, *map(kernel.type_of, step.operands))
-        for value in step.operands:
-            if value < len(read):
-                nbytes = bytes_read(step.primitive, step.type, kernel.inputs[value])
-                read[value] = max(read[value], nbytes)
-    inputs = {value.buffer for value in launch.inputs}
-    fresh = sum(value.type.nbytes for value in launch.outputs if value.buffer not in inputs)
-    last = kernel.body[-1]
-    if (
-        isinstance(last.primitive, Standalone)
-        and last.primitive.overwrites is not None
-        and not fresh
-    ):
-        table = kernel.behind_reshapes(last.operands[last.primitive.overwrites])
-        read[table] = last.primitive.bytes_in_place(last.type, *map(kernel.type_of, last.operands))
-    work.nbytes = sum(read) + WRITE_WEIGHT * fresh
-    return work
-
-
 def op_factor(ops: Iterable[str], topology: Topology) -> float:
     """How much slower than the rates say a kernel of these ops has proved to be."""
     factors = topology.op_factors
@@ -112,35 +87,3 @@ def staging_seconds(device: Device, nbytes: float) -> float:
 def host_seconds(device: Device, nbytes: float) -> float:
     fixed = _HOST_CALL_SECONDS + device.rates.drain_seconds
     return fixed + staging_seconds(device, nbytes) + nbytes / Rates.bytes_per_second
-
-
-def step_seconds(
-    step: Step, program: Program, edges: Mapping[int, Edge], topology: Topology
-) -> float:
-    """How long a step occupies its device, any waiting aside."""
-    index, device = program.device, topology.devices[program.device]
-    match step:
-        case Launch():
-            return launch_work(step).seconds(device.rates) * op_factor(step.ops, topology)
-        case HostCall():
-            return host_seconds(device, sum(x.type.nbytes for x in step.inputs + step.outputs))
-        case Send():
-            links = (topology.link(index, to) for to in edges[step.edge].destinations)
-            handling = sum(link.handling_seconds for link in links)
-            return (
-                device.rates.drain_seconds + _copy_seconds(step, program, edges, device) + handling
-            )
-        case Recv():
-            link = topology.link(edges[step.edge].source, index)
-            return _copy_seconds(step, program, edges, device) + link.handling_seconds
-    return 0.0
-
-
-def _copy_seconds(
-    step: Send | Recv, program: Program, edges: Mapping[int, Edge], device: Device
-) -> float:
-    """Between the transport's memory and a buffer, unless the buffer is that memory."""
-    if step.value is None or program.buffers[step.value.buffer].edge == edges[step.edge].slot:
-        return 0.0
-    nbytes = step.value.type.nbytes
-    return staging_seconds(device, nbytes) or 2 * nbytes / device.rates.bytes_per_second

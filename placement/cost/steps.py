@@ -1,0 +1,65 @@
+"""How long each step of a program occupies its device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from dataflow.primitives.standalone import Standalone
+from placement.schedule.program import Edge, HostCall, Launch, Program, Recv, Send, Step
+from placement.topology import Device, Topology
+from placement.work import WRITE_WEIGHT, Work, bytes_read, host_seconds, op_factor, staging_seconds
+
+
+def launch_work(launch: Launch) -> Work:
+    kernel = launch.kernel
+    work, read = Work(), [0] * len(kernel.inputs)
+    for step in kernel.body:
+        work.add(step.primitive, step.type, *map(kernel.type_of, step.operands))
+        for value in step.operands:
+            if value < len(read):
+                nbytes = bytes_read(step.primitive, step.type, kernel.inputs[value])
+                read[value] = max(read[value], nbytes)
+    inputs = {value.buffer for value in launch.inputs}
+    fresh = sum(value.type.nbytes for value in launch.outputs if value.buffer not in inputs)
+    last = kernel.body[-1]
+    if (
+        isinstance(last.primitive, Standalone)
+        and last.primitive.overwrites is not None
+        and not fresh
+    ):
+        table = kernel.behind_reshapes(last.operands[last.primitive.overwrites])
+        read[table] = last.primitive.bytes_in_place(last.type, *map(kernel.type_of, last.operands))
+    work.nbytes = sum(read) + WRITE_WEIGHT * fresh
+    return work
+
+
+def step_seconds(
+    step: Step, program: Program, edges: Mapping[int, Edge], topology: Topology
+) -> float:
+    """How long a step occupies its device, any waiting aside."""
+    index, device = program.device, topology.devices[program.device]
+    match step:
+        case Launch():
+            return launch_work(step).seconds(device.rates) * op_factor(step.ops, topology)
+        case HostCall():
+            return host_seconds(device, sum(x.type.nbytes for x in step.inputs + step.outputs))
+        case Send():
+            links = (topology.link(index, to) for to in edges[step.edge].destinations)
+            handling = sum(link.handling_seconds for link in links)
+            return (
+                device.rates.drain_seconds + _copy_seconds(step, program, edges, device) + handling
+            )
+        case Recv():
+            link = topology.link(edges[step.edge].source, index)
+            return _copy_seconds(step, program, edges, device) + link.handling_seconds
+    return 0.0
+
+
+def _copy_seconds(
+    step: Send | Recv, program: Program, edges: Mapping[int, Edge], device: Device
+) -> float:
+    """Between the transport's memory and a buffer, unless the buffer is that memory."""
+    if step.value is None or program.buffers[step.value.buffer].edge == edges[step.edge].slot:
+        return 0.0
+    nbytes = step.value.type.nbytes
+    return staging_seconds(device, nbytes) or 2 * nbytes / device.rates.bytes_per_second
