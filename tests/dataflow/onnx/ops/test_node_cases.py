@@ -1,8 +1,11 @@
-"""Seeded samples of ONNX's own cases. `python -m benchmarks.onnx_cases` runs them all."""
+"""ONNX's own cases. Each must load, but exactly those in refused.txt, and seeded samples must pass.
+
+`python -m benchmarks.onnx_cases` runs them all.
+"""
 
 import random
-from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,20 +15,26 @@ from benchmarks import onnx_cases
 from dataflow.onnx import registry
 
 ON_OPENCL, ON_NUMPY = 10, 200
+REFUSED = set(Path(__file__).with_name("refused.txt").read_text().split())
 
 
-def verdicts(cases, driver):
-    results = list(onnx_cases.outcomes(cases, driver))
-    assert [x for x in results if x.verdict not in ("passed", "refused")] == []
-    return Counter(x.verdict for x in results)
+def is_refused(case):
+    with df.Graph().as_default():
+        try:
+            df.onnx.load(case.model)
+        except df.errors.UnimplementedError:
+            return True
+    return False
 
 
-def test_samples():
+def test_conformance():
     """One test, since generating the cases takes seconds in each process."""
     cases = sorted(onnx_cases.node_cases(), key=lambda case: case.name)
+    assert {case.name for case in cases if is_refused(case)} == REFUSED
     sample = random.Random(0).sample
-    assert verdicts(sample(cases, ON_NUMPY), "numpy")["passed"] >= 0.8 * ON_NUMPY
-    assert verdicts(sample(cases, ON_OPENCL), None)["passed"] >= 0.6 * ON_OPENCL
+    for count, driver in [(ON_NUMPY, "numpy"), (ON_OPENCL, None)]:
+        results = onnx_cases.outcomes(sample(cases, count), driver)
+        assert [x for x in results if x.verdict != "passed" and x.case not in REFUSED] == []
 
     # The runner can tell a wrong value, a wrong type, and an operator that NumPy computes.
     case = next(case for case in cases if case.name == "test_exp")
