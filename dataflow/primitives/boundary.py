@@ -15,7 +15,7 @@ from dataflow.primitives.elementwise import logical_and
 
 
 @dataclass(frozen=True)
-class Region:
+class Slab:
     """The part of a fed or fetched array that one device handles."""
 
     axis: int
@@ -28,7 +28,7 @@ class Region:
 
 
 @dataclass(frozen=True)
-class Piece(Region):
+class Piece(Slab):
     """The part of a variable that one device holds. The whole is `length` long on `axis`."""
 
     length: int
@@ -46,7 +46,7 @@ class Feed(Primitive):
 
     index: int
     type: TensorType
-    region: Region | None = None
+    region: Slab | None = None
 
     def infer(self, *operands: TensorType) -> TensorType:
         return self.type
@@ -57,7 +57,7 @@ class Fetch(Primitive):
     """Gives its operand to the caller, as fetch number `index` or as a region of it."""
 
     index: int
-    region: Region | None = None
+    region: Slab | None = None
 
     effect = True
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from dataflow.core.shapes import TensorType
 from dataflow.primitives.base import Primitive
-from dataflow.primitives.boundary import Piece, Region
+from dataflow.primitives.boundary import Piece, Slab
 from dataflow.primitives.sources import Constant
 from placement.fusion.kernel import Kernel
 
@@ -60,7 +60,7 @@ class Edge:
     op: str = ""  # the user's op whose value it carries
     # For a feed or a fetch: which one, and which region of it, if not the whole.
     argument: int | None = None
-    region: Region | None = None
+    region: Slab | None = None
     # An earlier edge the other way, whose value was overwritten with this one's where it lay.
     reuses: int | None = None
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from dataflow.ir.nodes import Node
 from dataflow.primitives.base import Primitive
-from dataflow.primitives.boundary import Feed, Piece, Read, Region
+from dataflow.primitives.boundary import Feed, Piece, Read, Slab
 from dataflow.primitives.movement import Slice, spans_along
 
 
@@ -73,9 +73,9 @@ class Split:
     def length(self, piece: int) -> int:
         return self.bounds[piece + 1] - self.bounds[piece]
 
-    def region(self, piece: int) -> Region:
+    def region(self, piece: int) -> Slab:
         """Of a feed or a fetch."""
-        return Region(self.axis, *self.bounds[piece : piece + 2])
+        return Slab(self.axis, *self.bounds[piece : piece + 2])
 
     def stored(self, piece: int) -> Piece:
         """Of a variable."""

@@ -9,7 +9,7 @@ from dataflow import dtypes, errors
 from dataflow.core.shapes import TensorType
 from dataflow.ir.builder import Builder
 from dataflow.ir.nodes import Computation
-from dataflow.primitives.boundary import Fetch, Piece, Read, Region, Write
+from dataflow.primitives.boundary import Fetch, Piece, Read, Slab, Write
 from dataflow.primitives.elementwise import add
 from placement.schedule.partition import partition
 from placement.schedule.schedule import Copy, Home
@@ -31,7 +31,7 @@ def schedule(pieces, doubles=True):
     emit = Builder()
     for device, piece in enumerate(pieces):
         value = emit.on(device)(Read("t", piece.of(TABLE) if piece else TABLE, piece))
-        emit(Fetch(0, piece and Region(piece.axis, piece.start, piece.stop)), value)
+        emit(Fetch(0, piece and Slab(piece.axis, piece.start, piece.stop)), value)
         if doubles:
             emit(Write("t", piece), emit(add, value, value))
     return partition(Computation(tuple(emit.nodes), (), (TABLE,)), cpus(3))
