@@ -215,7 +215,9 @@ if TYPE_CHECKING:
     from dataflow.ops.indexing.splitting import depth_to_space, space_to_depth, split, unstack
 
     # Gathering, scattering and sorting
-    from dataflow.flow.selection import boolean_mask, dynamic_partition, unique, unique_with_counts
+    from dataflow.ops.indexing.selection import (
+        boolean_mask, dynamic_partition, unique, unique_with_counts,
+    )
     from dataflow.ops.indexing.gathers import (
         batch_gather, gather, gather_nd, repeat, reverse_sequence, roll,
     )
@@ -242,11 +244,11 @@ if TYPE_CHECKING:
     from dataflow.flow.tensor_array import TensorArray
 
     # Gradients and clipping
-    from dataflow.core.autodiff import gradients
+    from dataflow.autodiff.gradients import gradients
     from dataflow.flow.custom import custom_gradient
     from dataflow.ops.clipping import clip_by_global_norm, clip_by_norm, global_norm
     from dataflow.ops.control import stop_gradient
-    from dataflow.ops.curvature import hessians
+    from dataflow.autodiff.gradients import hessians
     from dataflow.ops.math import clip_by_value
 
     # Your own code as an op

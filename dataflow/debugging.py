@@ -18,7 +18,7 @@ from dataflow.core.shapes import Size
 from dataflow.core.sparse import IndexedSlices
 from dataflow.core.tensor import Operation, Tensor
 from dataflow.errors import BadTypeError, BadValueError
-from dataflow.flow.effects import Printer, Template, act
+from dataflow.flow.effects import Printer, act
 from dataflow.ir.evaluator import evaluate_primitive
 from dataflow.ops import math
 from dataflow.ops.arrays import rank as rank_of
@@ -31,6 +31,7 @@ from dataflow.ops.sizes import as_int, partly_known
 from dataflow.primitives.assertions import CheckEach, CheckTrue, finite
 from dataflow.primitives.elementwise import Elementwise
 from dataflow.primitives.movement import sizes_of
+from dataflow.support.formatting import Template
 
 __all__ = [
     "Assert",

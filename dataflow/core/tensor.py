@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -176,3 +176,17 @@ class Tensor(Explaining):
 
     def __repr__(self) -> str:
         return f"<df.{type(self).__name__} '{self.name}' {self._type}>"
+
+
+def needed(roots: Iterable[Operation], fed: Iterable[Tensor] = ()) -> list[Operation]:
+    """The ops that running `roots` takes, in building order. A fed tensor's op needs no other."""
+    given = {tensor.op for tensor in fed}
+    found = set(roots)
+    pending = list(found)
+    while pending:
+        op = pending.pop()
+        if op not in given:
+            fresh = {*(tensor.op for tensor in op._primitive.needs(op)), *op.control_inputs} - found
+            found |= fresh
+            pending += fresh
+    return sorted(found, key=lambda op: op._index)

@@ -9,10 +9,9 @@ import numpy as np
 
 from dataflow.core import shapes
 from dataflow.core.graph import GraphKeys, get_default_graph
-from dataflow.core.tensor import Operation, Tensor, _op
+from dataflow.core.tensor import Operation, Tensor, _op, needed
 from dataflow.dtypes import to_array
 from dataflow.errors import BadTypeError, BadValueError
-from dataflow.lowering.flatten import needed
 from dataflow.ops.composite import composite, graph_of
 from dataflow.ops.control import group, identity
 from dataflow.ops.creation import convert_to_tensor

@@ -9,7 +9,7 @@ from dataflow import nn
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.layers.base import Layer
-from dataflow.losses.objectives import Logits
+from dataflow.nn.logits import Logits
 from dataflow.ops.math import exp, minimum, where_v2
 from dataflow.ops.precision import as_type, widened
 

@@ -13,7 +13,7 @@ from dataflow.errors import BadValueError
 from dataflow.layers import activations
 from dataflow.layers.base import Layer, by_phase, positive
 from dataflow.layers.masks import mask_of, with_mask
-from dataflow.losses.objectives import Logits
+from dataflow.nn.logits import Logits
 from dataflow.ops.arrays import expand_dims, reshape, tile, transpose
 from dataflow.ops.creation import convert_to_tensor, placeholder
 from dataflow.ops.linalg import matmul

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from dataflow import dtypes, nn
 from dataflow.core.module import snake_case
 from dataflow.core.tensor import Tensor
@@ -15,52 +13,17 @@ from dataflow.layers.masks import mask_of
 from dataflow.losses.custom import paired
 from dataflow.losses.padding import over_unmasked
 from dataflow.losses.scoring import CheckProbabilities, aligned, smoothed, weights_for
+from dataflow.nn.logits import Logits
 from dataflow.ops.arrays import size, squeeze
 from dataflow.ops.control import checked
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.math import cast, clip_by_value, log, log1p, maximum, square, where_v2
 from dataflow.ops.reductions import reduce_mean, reduce_sum
-from dataflow.primitives import elementwise
-from dataflow.primitives.movement import Reshape, Slice, Transpose, sizes_of
-from dataflow.primitives.shaping import ExpandDims, Identity, Squeeze
+from dataflow.primitives.movement import sizes_of
 
 # Keras keeps probabilities this far from 0 and 1 before it takes their logarithms.
 _EPSILON = 1e-7
 _MEAN = "sum_over_batch_size"
-
-
-class Logits(dict[tuple[str, Tensor], Tensor]):
-    """What each "softmax" or "sigmoid" of a graph's layers was given, by what it gave.
-
-    A cross-entropy starts from there, and so keeps its gradient where a probability rounds to 0.
-    """
-
-    @classmethod
-    def through(cls, rearrange: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """`rearrange(x)`, whose logits are known if those of `x` are."""
-        known, result = x.graph._attached(cls), rearrange(x)
-        for kind in ("softmax", "sigmoid"):
-            if (kind, x) in known:
-                known[kind, result] = rearrange(known[kind, x])
-        return result
-
-    @classmethod
-    def behind(cls, kind: str, x: Tensor) -> Tensor | None:
-        """The logits of `x`, if a softmax or sigmoid gave it, even one that is no layer's."""
-        if (known := x.graph._attached(cls).get((kind, x))) is not None:
-            return known
-        primitive, inputs = x.op._primitive, x.op.inputs
-        if kind == "sigmoid" and primitive is elementwise.sigmoid:
-            return inputs[0]
-        if kind == x.op._origin.kind == "softmax":
-            # A logarithm undoes it, but for a shift that a cross-entropy ignores.
-            return log(maximum(x, np.finfo(x.dtype.dtype).tiny))
-        # A softmax must keep its last axis, whereas a sigmoid's elements may go anywhere.
-        moves = (Reshape, Transpose, Slice, Squeeze, ExpandDims) if kind == "sigmoid" else ()
-        if isinstance(primitive, (Identity, *moves)) and len(inputs) == 1:
-            inner = cls.behind(kind, inputs[0])
-            return None if inner is None else x.graph._add(primitive, [inner])
-        return None
 
 
 class Loss:

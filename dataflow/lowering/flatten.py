@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from dataflow.core.tensor import Operation, Tensor
+from dataflow.core.tensor import Operation, Tensor, needed
 from dataflow.errors import BadValueError
 from dataflow.lowering import instructions as do
 from dataflow.lowering.early_predicates import early_predicates
@@ -35,20 +35,6 @@ from dataflow.primitives.state import Assign, ReadAfter, ReadLatest
 
 # For each variable, the last write that an op follows. That may be a branch or a loop.
 Writes = Mapping[str, Operation]
-
-
-def needed(roots: Iterable[Operation], fed: Iterable[Tensor] = ()) -> list[Operation]:
-    """The ops that running `roots` takes, in building order. A fed tensor's op needs no other."""
-    given = {tensor.op for tensor in fed}
-    found = set(roots)
-    pending = list(found)
-    while pending:
-        op = pending.pop()
-        if op not in given:
-            fresh = {*(tensor.op for tensor in op._primitive.needs(op)), *op.control_inputs} - found
-            found |= fresh
-            pending += fresh
-    return sorted(found, key=lambda op: op._index)
 
 
 def flatten(

@@ -11,13 +11,14 @@ import numpy as np
 
 from dataflow import dtypes
 from dataflow.core.graph import Graph
+from dataflow.core.host_values import Items, batch_axis, signature
 from dataflow.core.origin import Origin
 from dataflow.core.shapes import TensorType
 from dataflow.core.tensor import Operation
 from dataflow.ir.builder import Builder
 from dataflow.ir.nodes import Node, UserOp
 from dataflow.lowering.instructions import Register
-from dataflow.lowering.live_values import Ghost, Held, Items, batch_axis, signature
+from dataflow.lowering.live_values import Ghost, Held
 from dataflow.lowering.partial_evaluation import PartialEvaluator
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Feed, Read

@@ -17,11 +17,12 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
+from dataflow.core.host_values import with_batch
 from dataflow.core.tensor import Operation
 from dataflow.ir.nodes import Computation, Node, UserOp
 from dataflow.lowering.frame import Frame
 from dataflow.lowering.instructions import Register, Uses
-from dataflow.lowering.live_values import Ghost, Held, with_batch
+from dataflow.lowering.live_values import Ghost, Held
 from dataflow.lowering.partial_evaluation import (
     Step,
     host_function,

@@ -16,12 +16,12 @@ import numpy as np
 
 from dataflow.core import shapes
 from dataflow.core.graph import Graph
+from dataflow.core.host_values import batch_axis, with_batch
 from dataflow.core.tensor import Operation, Tensor
 from dataflow.errors import BadValueError
 from dataflow.ir.nodes import Computation
 from dataflow.lowering.flatten import flatten
 from dataflow.lowering.instructions import CallHost, Code, Register
-from dataflow.lowering.live_values import batch_axis, with_batch
 from dataflow.lowering.lower import lower
 from dataflow.lowering.partial_evaluation import Guard, run_steps
 from dataflow.lowering.segment import Crossing, Segment

@@ -15,14 +15,13 @@ import numpy as np
 
 from dataflow.core.graph import Graph
 from dataflow.core.shapes import TensorType
-from dataflow.core.tensor import Operation, Tensor
+from dataflow.core.tensor import Operation, Tensor, needed
 from dataflow.errors import (
     DeadlineExceededError,
     ResourceExhaustedError,
     UnavailableError,
     UnimplementedError,
 )
-from dataflow.lowering.flatten import needed
 from dataflow.primitives.state import NoOp, Placeholder
 
 if TYPE_CHECKING:

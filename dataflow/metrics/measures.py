@@ -13,12 +13,11 @@ import numpy as np
 
 from dataflow import dtypes
 from dataflow.core.module import snake_case
-from dataflow.core.tensor import Tensor
+from dataflow.core.tensor import Tensor, needed
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.layers.masks import mask_of
 from dataflow.losses import objectives
 from dataflow.losses.scoring import aligned, confusion, evenly_spaced, totals
-from dataflow.lowering.flatten import needed
 from dataflow.ops.arrays import one_hot
 from dataflow.ops.creation import zeros
 from dataflow.ops.math import cast, equal, sigmoid, square, where_v2

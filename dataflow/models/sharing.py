@@ -14,9 +14,8 @@ import numpy as np
 from cachetools import LRUCache
 
 from dataflow.core.graph import Graph
-from dataflow.core.tensor import Operation
+from dataflow.core.tensor import Operation, needed
 from dataflow.errors import BadValueError
-from dataflow.lowering.flatten import needed
 from dataflow.lowering.request import Request
 from dataflow.primitives.boundary import Read
 from dataflow.primitives.state import Assign, ReadLatest

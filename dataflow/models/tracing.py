@@ -17,10 +17,9 @@ import numpy as np
 
 from dataflow.core.graph import Graph
 from dataflow.core.sparse import IndexedSlices
-from dataflow.core.tensor import Operation, Tensor
+from dataflow.core.tensor import Operation, Tensor, needed
 from dataflow.core.variables import Variable
 from dataflow.errors import BadValueError
-from dataflow.lowering.flatten import needed
 from dataflow.models.session import Session
 from dataflow.ops.control import group, identity
 from dataflow.ops.creation import placeholder

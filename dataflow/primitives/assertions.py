@@ -13,12 +13,12 @@ from dataflow.core import shapes
 from dataflow.core.shapes import TensorType
 from dataflow.core.tensor import Tensor
 from dataflow.errors import InvalidArgumentError
-from dataflow.flow.effects import Template, filled, shown
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.base import Emit, Primitive, Sharding, broadcast_shardings, require_kinds
 from dataflow.primitives.boundary import Check
 from dataflow.primitives.reduction import Reduce
 from dataflow.primitives.shaping import Identity
+from dataflow.support.formatting import Template, filled, shown
 
 if TYPE_CHECKING:
     from dataflow.ir.nodes import Node

@@ -87,13 +87,6 @@ class Switch(Compound):
     def behind(self, op: Operation, number: int) -> list[Tensor]:
         return [body.results[number] for body in self.branches]
 
-    def backward(
-        self, op: Operation, wanted: list[int], grads: dict[Tensor, Any]
-    ) -> dict[int, Any]:
-        from dataflow.flow.gradients import through_switch
-
-        return through_switch(op, wanted, grads)
-
 
 @dataclass(frozen=True)
 class Loop(Compound):
@@ -114,13 +107,6 @@ class Loop(Compound):
 
     def behind(self, op: Operation, number: int) -> list[Tensor]:
         return [self.body.parameters[number]]
-
-    def backward(
-        self, op: Operation, wanted: list[int], grads: dict[Tensor, Any]
-    ) -> dict[int, Any]:
-        from dataflow.flow.gradients import through_loop
-
-        return through_loop(op, wanted, grads)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,20 +7,22 @@ element counts as zeros. No device sees one: lowering resolves it, or leaves it 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dataflow import dtypes
 from dataflow.core import shapes
-from dataflow.core.graph import Graph
+from dataflow.core.host_values import Items, batch_axis, with_batch
 from dataflow.core.shapes import Shape, Size, TensorType, describe
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError, InvalidArgumentError
-from dataflow.lowering.live_values import Items, batch_axis, with_batch
 from dataflow.primitives.base import Primitive, require_kinds
 from dataflow.primitives.movement import SizeOf
 from dataflow.primitives.shaping import BroadcastLike
+
+if TYPE_CHECKING:
+    from dataflow.core.graph import Graph
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,11 +15,12 @@ from typing import Any
 from dataflow.core.shapes import TensorType
 from dataflow.core.tensor import Tensor
 from dataflow.errors import UnimplementedError
-from dataflow.flow import branches, effects, selection
+from dataflow.flow import branches, effects
 from dataflow.image import codecs, resizing
 from dataflow.linalg import hosted as lapack
 from dataflow.losses import scoring
 from dataflow.ops import bits, pairs
+from dataflow.ops.indexing import selection
 from dataflow.primitives import (
     assertions,
     axes,

@@ -11,11 +11,10 @@ import msgspec
 import numpy as np
 
 from dataflow.core.graph import GraphKeys
-from dataflow.core.tensor import Operation, Tensor
+from dataflow.core.tensor import Operation, Tensor, needed
 from dataflow.errors import BadValueError, UnimplementedError
 from dataflow.flow.custom import Custom
 from dataflow.flow.effects import Act
-from dataflow.lowering.flatten import needed
 from dataflow.lowering.streams import Drawn
 from dataflow.primitives.boundary import Read
 from dataflow.primitives.custom import CustomOp

@@ -6,12 +6,13 @@ import io
 import sys
 import wave
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from tensorboardX.proto.summary_pb2 import Summary
 
-from dataflow.summary.ops import Part
+if TYPE_CHECKING:
+    from dataflow.summary.ops import Part
 
 # TensorFlow's buckets: each a tenth wider than the last, from 1e-12 to 1e20, on both sides of zero.
 _POSITIVE = np.append(1e-12 * 1.1 ** np.arange(774), sys.float_info.max)

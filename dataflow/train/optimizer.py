@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from dataflow.core.autodiff import Gradient, gradients
+from dataflow.autodiff.backpropagation import Gradient
+from dataflow.autodiff.gradients import gradients
 from dataflow.core.graph import GraphKeys
 from dataflow.core.sparse import IndexedSlices
 from dataflow.core.tensor import Operation, Tensor

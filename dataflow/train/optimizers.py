@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from dataflow import dtypes
-from dataflow.core.autodiff import Gradient
+from dataflow.autodiff.backpropagation import Gradient
 from dataflow.core.graph import Graph
 from dataflow.core.sparse import IndexedSlices
 from dataflow.core.tensor import Tensor

@@ -10,8 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from dataflow.core.graph import GraphKeys
-from dataflow.core.tensor import Operation, Tensor
-from dataflow.lowering.flatten import needed
+from dataflow.core.tensor import Operation, Tensor, needed
 
 
 class _Waiting(dict[Operation, Sequence[Tensor]]):

@@ -10,12 +10,11 @@ from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 from dataflow import dtypes, summary, train
-from dataflow.core.tensor import Operation, Tensor
+from dataflow.core.tensor import Operation, Tensor, needed
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.layers.masks import mask_of, mask_through_activation
 from dataflow.losses import objectives
 from dataflow.losses.custom import paired
-from dataflow.lowering.flatten import needed
 from dataflow.metrics import measures
 from dataflow.models.fitting import draws
 from dataflow.models.fitting.batches import Batch

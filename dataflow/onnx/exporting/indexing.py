@@ -10,9 +10,9 @@ import numpy as np
 
 from dataflow.core import shapes
 from dataflow.core.shapes import Size
-from dataflow.flow.selection import Distinct, NonZero
 from dataflow.onnx.exporting.table import rule, working
 from dataflow.onnx.exporting.writer import Value, Writer
+from dataflow.ops.indexing.selection import Distinct, NonZero
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.indexing import Gather, Scatter, ScatterAdd
 from dataflow.primitives.sorting import ArgSort, Search

@@ -12,10 +12,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from dataflow.core.tensor import Operation, Tensor
+from dataflow.core.tensor import Operation, Tensor, needed
 from dataflow.errors import BadValueError
 from dataflow.ir.evaluator import evaluate_primitive
-from dataflow.lowering.flatten import needed
 from dataflow.onnx.exporting import arithmetic, images, lists, movement  # noqa: F401
 from dataflow.onnx.exporting.indexing import gathered
 from dataflow.onnx.exporting.table import RULES

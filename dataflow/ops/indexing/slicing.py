@@ -22,6 +22,7 @@ from dataflow.ops.control import checked
 from dataflow.ops.creation import convert_to_tensor, of_rank
 from dataflow.ops.indexing.positions import as_position, counted
 from dataflow.ops.indexing.scatters import write_rows
+from dataflow.ops.indexing.selection import boolean_mask
 from dataflow.ops.sizes import as_size, as_sizes
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.boundary import CheckDivisor
@@ -79,8 +80,6 @@ def subscript(x: Tensor, key: Any, name: str | None = None) -> Tensor:
     Part of a variable has a method `assign(value)`, which writes there.
     """
     if _is_mask(key):
-        from dataflow.flow.selection import boolean_mask  # It is built on subscripts.
-
         return boolean_mask(x, key)
     parsed, result = _Key.parse(key, x._type.rank), x
     spans, lookups, picked = [], {}, []

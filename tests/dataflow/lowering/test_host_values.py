@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dataflow as df
-from dataflow.lowering.live_values import Items
+from dataflow.core.host_values import Items
 
 
 def test_strings_are_fed_moved_compared_and_fetched(run):

@@ -4,69 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 from dataflow import dtypes
 from dataflow.core.sparse import IndexedSlices
 from dataflow.core.tensor import Operation, Tensor
-from dataflow.errors import BadTypeError, BadValueError
 from dataflow.ops import arrays
-from dataflow.ops.creation import convert_to_tensor, zeros_like
+from dataflow.ops.creation import convert_to_tensor
 from dataflow.primitives import elementwise
 from dataflow.primitives.flow import Body, Compound, Output
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.lists import AddLists, ListType
 from dataflow.primitives.movement import Reshape, SizeOf, sizes_of
 from dataflow.primitives.reduction import SumLike
-from dataflow.primitives.shaping import BroadcastLike, Identity, SameShape
+from dataflow.primitives.shaping import Identity, SameShape
 from dataflow.primitives.state import ReadAfter
 
 Gradient = Tensor | IndexedSlices
-
-
-def gradients(
-    ys: Any,
-    xs: Any,
-    grad_ys: Any = None,
-    name: str = "gradients",
-    colocate_gradients_with_ops: bool = False,
-    *,
-    stop_gradients: Any = None,
-    unconnected_gradients: str = "none",
-    gate_gradients: Any = None,
-    aggregation_method: Any = None,
-) -> list[Gradient | None]:
-    """The gradient of the sum of `ys` for each of `xs`, or None where `ys` do not depend on it.
-
-    `grad_ys` weighs the elements of `ys`. The gradient of a table that is only looked up in is an
-    IndexedSlices. With `colocate_gradients_with_ops`, each op's gradient runs where the op does.
-    With `unconnected_gradients="zero"`, zeros take the place of None. The last two arguments are
-    hints to TensorFlow, which change no value and are ignored.
-    """
-    if unconnected_gradients not in ("none", "zero"):
-        raise BadValueError(
-            f"`unconnected_gradients` is 'none' or 'zero', not {unconnected_gradients!r}."
-        )
-    outputs, sources = _tensors(ys, "ys"), _tensors(xs, "xs")
-    weights = [None] * len(outputs) if grad_ys is None else _listed(grad_ys)
-    if not outputs or len(weights) != len(outputs):
-        raise BadValueError(f"There are {len(outputs)} `ys` and {len(weights)} `grad_ys`.")
-    graph = outputs[0].graph
-    for tensor in outputs + sources:
-        graph._operation(tensor)
-    stopped = set(_tensors(stop_gradients, "stop_gradients") if stop_gradients is not None else [])
-    seeds = [(y, partial(_seed, y, weight)) for y, weight in zip(outputs, weights, strict=True)]
-    with graph.as_default(), graph.name_scope(name) as prefix:
-        totals = backpropagate(seeds, set(sources), prefix, colocate_gradients_with_ops, stopped)
-        if unconnected_gradients == "zero":
-            totals |= {x: zeros_like(x) for x in sources if x not in totals}
-    return [totals.get(x) for x in sources]
+# Given an op with several results, its wanted operands and its results' gradients, theirs.
+CompoundRule = Callable[[Operation, list[int], dict[Tensor, Any]], dict[int, Any]]
 
 
 def backpropagate(
     seeds: Sequence[tuple[Tensor, Callable[[], Gradient]]],
     sources: set[Tensor],
+    through_compound: CompoundRule,
     prefix: str,
     colocate: bool,
     stopped: Collection[Tensor] = (),
@@ -94,7 +57,7 @@ def backpropagate(
         wanted = [index for index, operand in enumerate(operands) if operand in on_path]
         with _beside(op, prefix, colocate):
             if isinstance(primitive, Compound):
-                found = list(primitive.backward(op, wanted, of_results.pop(tensor)).items())
+                found = list(through_compound(op, wanted, of_results.pop(tensor)).items())
             else:
                 total = totals[tensor] = _sum(parts.pop(tensor))
                 if wanted and isinstance(primitive, Output):
@@ -123,18 +86,6 @@ def _operands(tensor: Tensor, within: Body | None) -> Sequence[Tensor]:
     return tensor.op.inputs if within is None or tensor.op._body is within else ()
 
 
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _tensors(value: Any, argument: str) -> list[Tensor]:
-    items = [x._dense() if isinstance(x, IndexedSlices) else x for x in _listed(value)]
-    for item in items:
-        if not isinstance(item, Tensor):
-            raise BadTypeError(f"`{argument}` takes tensors, not {item!r:.80}.")
-    return items
-
-
 def _path(outputs: Sequence[Tensor], sources: set[Tensor], within: Body | None) -> list[Tensor]:
     """The float tensors that lie between a source and an output, in building order."""
     path: dict[Tensor, None] = {}
@@ -151,12 +102,6 @@ def _beside(op: Operation, prefix: str, colocate: bool) -> Iterator[None]:
     changes = {"colocated_with": (op,), "request": None} if colocate else {}
     with op.graph._within(prefix=f"{prefix}{op.name}_grad/", forward=op.name, **changes):
         yield
-
-
-def _seed(y: Tensor, weight: Any) -> Tensor:
-    if weight is None:
-        return BroadcastLike()(y._like(1), y)
-    return BroadcastLike()(convert_to_tensor(weight, y.dtype), y)
 
 
 def _sum(parts: list[Gradient]) -> Gradient:

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from dataflow import dtypes
-from dataflow.core.autodiff import Gradient, backpropagate, is_differentiable, upstream
+from dataflow.autodiff.backpropagation import Gradient, backpropagate, is_differentiable, upstream
 from dataflow.core.shapes import TensorType
 from dataflow.core.sparse import IndexedSlices
 from dataflow.core.tensor import Operation, Tensor
@@ -32,6 +32,17 @@ _DEEPEST_RECOMPUTED = 16
 _NOT_RECOMPUTED = Parameter, Output, Compound, Assign, ReadLatest
 
 Seeds = list[tuple[Tensor, Callable[[], Gradient]]]
+
+
+def through_compound(op: Operation, wanted: list[int], grads: dict[Tensor, Any]) -> dict[int, Any]:
+    """Differentiating a body recurses, so its rule is here rather than on the primitive."""
+    primitive = op._primitive
+    assert isinstance(primitive, Compound)
+    if isinstance(primitive, Switch):
+        return _through_switch(op, wanted, grads)
+    if isinstance(primitive, Loop):
+        return _through_loop(op, wanted, grads)
+    return primitive.backward(op, wanted, grads)
 
 
 class _Recall:
@@ -100,7 +111,9 @@ def _mirroring(forward: Body, body: Body, iteration: Tensor | None = None) -> It
 def _through(forward: Body, seeds: Seeds, sources: Collection[Tensor]) -> dict[Tensor, Gradient]:
     scope = forward.owner.graph._scope
     colocate = forward.owner in scope.colocated_with
-    return backpropagate(seeds, set(sources), scope.prefix, colocate, within=forward)
+    return backpropagate(
+        seeds, set(sources), through_compound, scope.prefix, colocate, within=forward
+    )
 
 
 def _by_kind(grads: Mapping[Tensor, Any]) -> tuple[dict[int, Tensor], list[tuple[Tensor, Tensor]]]:
@@ -122,7 +135,7 @@ def _wanted_captures(op: Operation, body: Body, wanted: list[int]) -> dict[Tenso
     return {tensor: index for index, tensor in numbered if index in chosen}
 
 
-def through_switch(op: Operation, wanted: list[int], grads: dict[Tensor, Any]) -> dict[int, Any]:
+def _through_switch(op: Operation, wanted: list[int], grads: dict[Tensor, Any]) -> dict[int, Any]:
     assert isinstance(op._primitive, Switch)
     graph, branches = op.graph, op._primitive.branches
     results, saved = _by_kind(grads)
@@ -175,7 +188,7 @@ def _pieces(grad: Gradient | None, x: Tensor, sparse: bool) -> list[Tensor]:
     return [Broadcast((0, *sizes_of(x)[1:]))(x._like(0)), zeros([0], dtypes.int64)]
 
 
-def through_loop(op: Operation, wanted: list[int], grads: dict[Tensor, Any]) -> dict[int, Any]:
+def _through_loop(op: Operation, wanted: list[int], grads: dict[Tensor, Any]) -> dict[int, Any]:
     """A loop that goes back through the iterations, and adds up the captured tensors' gradients."""
     assert isinstance(op._primitive, Loop)
     graph, forward = op.graph, op._primitive.body
