@@ -17,6 +17,7 @@ from dataflow.layers.base import Layer, positive
 from dataflow.layers.core import checked_rate, dropped_out
 from dataflow.layers.records import State
 from dataflow.layers.stepping import run_steps, swap_batch_and_time
+from dataflow.nn.gates import lstm_step, projected_gru_step
 from dataflow.ops.arrays import concat
 from dataflow.ops.creation import convert_to_tensor, ones, ones_like, zeros
 from dataflow.ops.linalg import matmul
@@ -95,9 +96,6 @@ class _Cell(Layer):
     def _step(self, x: Tensor, states: States, mask: Tensor | None) -> tuple[Tensor, States]:
         raise NotImplementedError
 
-    def _split(self, x: Tensor, count: int) -> list[Tensor]:
-        return [x[:, i * self.units : (i + 1) * self.units] for i in range(count)]
-
 
 def _masked(h: Tensor, mask: Tensor | None) -> Tensor:
     return h if mask is None else h * mask
@@ -136,17 +134,12 @@ class GRUCell(_Cell):
         return [2] if self.reset_after else []
 
     def _step(self, x: Tensor, states: States, mask: Tensor | None) -> tuple[Tensor, States]:
-        (h,), gates = states, 2 * self.units
-        seen, kernel = _masked(h, mask), self.recurrent_kernel
-        inner = matmul(seen, kernel if self.reset_after else kernel[:, :gates])
-        if self.reset_after and self.bias is not None:
-            inner += self.bias[1]
-        keep, reset = self._split(self.recurrent_activation(x[:, :gates] + inner[:, :gates]), 2)
-        if self.reset_after:
-            recalled = reset * inner[:, gates:]
-        else:
-            recalled = matmul(reset * seen, kernel[:, gates:])
-        h = keep * h + (1 - keep) * self.activation(x[:, gates:] + recalled)
+        def recurrent(h: Tensor, columns: slice) -> Tensor:
+            product = matmul(_masked(h, mask), self.recurrent_kernel[:, columns])
+            return product + self.bias[1] if self.reset_after and self.bias is not None else product
+
+        (h,), gate = states, self.recurrent_activation
+        h = projected_gru_step(x, h, recurrent, gate, self.activation, self.reset_after)
         return h, [h]
 
 
@@ -181,11 +174,9 @@ class LSTMCell(_Cell):
             self._recipes["bias"] = first_bias, regularizer
 
     def _step(self, x: Tensor, states: States, mask: Tensor | None) -> tuple[Tensor, States]:
-        (h, memory), gate = states, self.recurrent_activation
+        h, memory = states
         z = x + matmul(_masked(h, mask), self.recurrent_kernel)
-        admit, keep, candidate, show = self._split(z, 4)
-        memory = gate(keep) * memory + gate(admit) * self.activation(candidate)
-        h = gate(show) * self.activation(memory)
+        h, memory = lstm_step(z, "ifco", memory, self.recurrent_activation, self.activation)
         return h, [h, memory]
 
 

@@ -36,11 +36,13 @@ def run_steps(
     first_output: Any = (),
     *,
     unroll: bool = False,
+    reverse: bool = False,
 ) -> tuple[Any, Any]:
     """Every step's output, and the last state. Time is the first axis.
 
     Where `live`, which is [time, batch], is false, a row keeps its state. Its output is then zeros
-    or, given a `first_output` to begin from, the one before.
+    or, given a `first_output` to begin from, the one before. With `reverse` the steps run from the
+    last, and each output stays at its own step's position.
     """
     repeats = live is not None and bool(nest.flatten(first_output))
 
@@ -57,12 +59,13 @@ def run_steps(
         (state, first_output if repeats else ()),
     )
     if not unroll:
-        carried, outputs = iterate(advance, carried, items)
+        carried, outputs = iterate(advance, carried, items, reverse=reverse)
         return outputs, carried[0]
     length, rows = nest.flatten(inputs)[0].shape[0], []
     if not length:
         raise BadValueError("To be unrolled, a sequence needs a known length of at least 1.")
-    for time in range(length):
+    order = slice(None, None, -1 if reverse else 1)
+    for time in range(length)[order]:
         carried, output = advance(carried, nest.map_leaves(operator.itemgetter(time), items))
         rows.append(nest.flatten(output))
-    return nest.pack_as(output, map(stack, zip(*rows, strict=True))), carried[0]
+    return nest.pack_as(output, map(stack, zip(*rows[order], strict=True))), carried[0]

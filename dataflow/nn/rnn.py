@@ -11,9 +11,9 @@ from dataflow.core.tensor import Tensor
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.layers.stepping import kept_where, run_steps, swap_batch_and_time
 from dataflow.nn.rnn_cell import checked_cell
-from dataflow.ops.arrays import counting
 from dataflow.ops.control import ensure_shape
 from dataflow.ops.creation import convert_to_tensor, zeros_like
+from dataflow.ops.indexing.positions import counted
 from dataflow.ops.math import cast
 from dataflow.primitives.movement import sizes_of
 from dataflow.support import nest
@@ -100,10 +100,6 @@ def _looped(
     scope: Any,
     backwards: bool = False,
 ) -> tuple[Any, Any]:
-    def in_order(nested: Any) -> Any:
-        """Reversed whole, a row begins with its padding, through which its state stays still."""
-        return nest.map_leaves(lambda x: x[::-1], nested) if backwards else nested
-
     with variable_scope(scope, values=nest.flatten(inputs)):
         sequences = _tensors(inputs)
         if any(x._type.rank < 3 for x in nest.flatten(sequences)):
@@ -112,9 +108,8 @@ def _looped(
         first = nest.flatten(sequences)[0]
         steps, batch = sizes_of(first)[:2]
         state = _first_state(cell, initial_state, batch, dtype or first.dtype)
-        live = None if lengths is None else in_order(counting(steps)[:, None] < _lengths(lengths))
-        outputs, state = run_steps(cell, in_order(sequences), state, live)
-        outputs = in_order(outputs)
+        live = None if lengths is None else counted(steps)[:, None] < _lengths(lengths)
+        outputs, state = run_steps(cell, sequences, state, live, reverse=backwards)
         return outputs if time_major else swap_batch_and_time(outputs), state
 
 

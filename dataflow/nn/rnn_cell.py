@@ -7,6 +7,7 @@ weights come from `get_variable` when it is first called, and take its inputs' t
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from dataflow import nn
@@ -18,10 +19,11 @@ from dataflow.errors import BadTypeError, BadValueError
 from dataflow.layers import activations
 from dataflow.layers.base import Layer, positive
 from dataflow.layers.scoped import share_weights
+from dataflow.nn.gates import clipped, gru_step, lstm_step
 from dataflow.ops.arrays import concat
 from dataflow.ops.creation import convert_to_tensor, zeros
 from dataflow.ops.linalg import matmul
-from dataflow.ops.math import clip_by_value, sigmoid, tanh
+from dataflow.ops.math import sigmoid, tanh
 from dataflow.ops.sizes import as_sizes
 from dataflow.support import nest
 
@@ -97,7 +99,7 @@ class BasicRNNCell(RNNCell):
         self._bias = self.add_weight([units], "zeros", name="bias")
 
     def call(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        output = self._activation(matmul(concat([inputs, state], 1), self._kernel) + self._bias)
+        output = self._activation(_affine(inputs, state, self._kernel, self._bias))
         return output, output
 
 
@@ -128,10 +130,11 @@ class GRUCell(RNNCell):
         self._bias = self.add_weight([units], bias or "zeros", name="candidate/bias")
 
     def call(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        gates = sigmoid(matmul(concat([inputs, state], 1), self._gate_kernel) + self._gate_bias)
-        reset, keep = gates[:, : self.output_size], gates[:, self.output_size :]
-        candidate = matmul(concat([inputs, reset * state], 1), self._kernel) + self._bias
-        output = keep * state + (1 - keep) * self._activation(candidate)
+        def candidate(reset: Tensor) -> Tensor:
+            return self._activation(_affine(inputs, reset * state, self._kernel, self._bias))
+
+        gates = sigmoid(_affine(inputs, state, self._gate_kernel, self._gate_bias))
+        output = gru_step(gates, "ru", state, candidate)
         return output, output
 
 
@@ -164,7 +167,8 @@ class LSTMCell(RNNCell):
         sizes = LSTMStateTuple(self._units, self.output_size)
         self.state_size = sizes if state_is_tuple else sum(sizes)
         self._has_peepholes, self._projects = use_peepholes, num_proj is not None
-        self._cell_clip, self._proj_clip, self._forget_bias = cell_clip, proj_clip, forget_bias
+        self._step = partial(lstm_step, forget_bias=forget_bias, memory_clip=cell_clip)
+        self._proj_clip = proj_clip
         self._activation, self._initializer = _activation(activation), initializer
 
     def build(self, inputs_shape: Any) -> None:
@@ -179,18 +183,12 @@ class LSTMCell(RNNCell):
             self._projection = self.add_weight(shape, draw, name="projection/kernel")
 
     def call(self, inputs: Tensor, state: Any) -> tuple[Tensor, Any]:
-        def gate(name: str, x: Tensor, memory: Tensor) -> Tensor:
-            return sigmoid(x + self._peepholes[name] * memory if self._peepholes else x)
-
         units, is_tuple = self._units, isinstance(self.state_size, tuple)
         c, h = state if is_tuple else (state[:, :units], state[:, units:])
-        z = matmul(concat([inputs, h], 1), self._kernel) + self._bias
-        admit, candidate, keep, show = (z[:, i * units : (i + 1) * units] for i in range(4))
-        kept = gate("f", keep + self._forget_bias, c) * c
-        c = _clipped(kept + gate("i", admit, c) * self._activation(candidate), self._cell_clip)
-        h = gate("o", show, c) * self._activation(c)
+        z = _affine(inputs, h, self._kernel, self._bias)
+        h, c = self._step(z, "icfo", c, sigmoid, self._activation, peepholes=self._peepholes)
         if self._projects:
-            h = _clipped(matmul(h, self._projection), self._proj_clip)
+            h = clipped(matmul(h, self._projection), self._proj_clip)
         return h, LSTMStateTuple(c, h) if is_tuple else concat([c, h], 1)
 
 
@@ -313,8 +311,8 @@ def _activation(activation: Any) -> Any:
     return tanh if activation is None else activations.resolved(activation)
 
 
-def _clipped(x: Tensor, limit: float | None) -> Tensor:
-    return x if limit is None else clip_by_value(x, -limit, limit)
+def _affine(inputs: Tensor, state: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
+    return matmul(concat([inputs, state], 1), kernel) + bias
 
 
 publish(__name__)
