@@ -1,18 +1,14 @@
 """The bits of integers."""
 
-from typing import TYPE_CHECKING
-
 from dataflow.api.namespaces import publish
-
-if TYPE_CHECKING:
-    from dataflow.ops.bits import (
-        bitwise_and,
-        bitwise_or,
-        bitwise_xor,
-        invert,
-        left_shift,
-        right_shift,
-    )
+from dataflow.ops.bits import (
+    bitwise_and,
+    bitwise_or,
+    bitwise_xor,
+    invert,
+    left_shift,
+    right_shift,
+)
 
 __all__ = ["bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift"]
 

@@ -230,4 +230,9 @@ def _python_default(array: np.ndarray) -> DType:
     return as_dtype(array.dtype)
 
 
-publish(__name__)
+publish(
+    __name__,
+    cast="dataflow.ops.math",
+    complex="dataflow.ops.pairs",
+    saturate_cast="dataflow.ops.bits",
+)

@@ -1,15 +1,11 @@
 """Random numbers."""
 
-from typing import TYPE_CHECKING
-
 from dataflow.api.namespaces import publish
-
-if TYPE_CHECKING:
-    from dataflow.nn.sampled import log_uniform_candidate_sampler
-    from dataflow.ops.random import categorical, multinomial, set_random_seed, truncated_normal
-    from dataflow.ops.random import random_normal as normal
-    from dataflow.ops.random import random_shuffle as shuffle
-    from dataflow.ops.random import random_uniform as uniform
+from dataflow.nn.sampled import log_uniform_candidate_sampler
+from dataflow.ops.random import categorical, multinomial, set_random_seed, truncated_normal
+from dataflow.ops.random import random_normal as normal
+from dataflow.ops.random import random_shuffle as shuffle
+from dataflow.ops.random import random_uniform as uniform
 
 __all__ = [
     "categorical",

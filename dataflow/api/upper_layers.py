@@ -11,6 +11,7 @@ from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
+PACKAGES = ("placement", "workers")
 _ROOT = Path(__file__).resolve().parents[2]
 
 
@@ -24,7 +25,7 @@ def load(target: str) -> Any:
 
 def claim_names() -> None:
     """From now on, importing either package gives ours."""
-    for package in ("placement", "workers"):
+    for package in PACKAGES:
         found = find_spec(package)
         if found and found.origin and Path(found.origin).resolve().parent == _ROOT / package:
             continue

@@ -3,11 +3,11 @@
 from typing import TYPE_CHECKING
 
 from dataflow.api.namespaces import publish
+from dataflow.summary.ops import audio, histogram, image, merge, merge_all, scalar, text
 
 if TYPE_CHECKING:
-    from dataflow.summary.ops import audio, histogram, image, merge, merge_all, scalar, text
     from placement.dashboard.file_writer import FileWriter
 
 __all__ = ["FileWriter", "audio", "histogram", "image", "merge", "merge_all", "scalar", "text"]
 
-publish(__name__)
+publish(__name__, FileWriter="placement.dashboard.file_writer")

@@ -1,14 +1,15 @@
 """docs/reference.md records the public interface, and no later version may take from it."""
 
+import ast
 import inspect
 import subprocess
 import sys
+from pathlib import Path
 from pkgutil import resolve_name
 
 import pytest
 
 import dataflow as df
-from dataflow.api.namespaces import promised
 from docs import promises, reference
 
 
@@ -90,10 +91,17 @@ def test_each_namespace_shows_its_all_and_explains_a_missing_name():
             module.qqq  # noqa: B018
 
 
-def test_editors_are_shown_no_name_that_is_not_public():
-    for path, module in reference.namespaces():
-        if module.__file__.endswith("__init__.py"):
-            assert promised(module).keys() <= set(module.__all__), path
+def test_editors_are_shown_the_public_names_and_no_others():
+    stubs = {x: Path(x.__file__).with_suffix(".pyi") for _, x in reference.namespaces()}
+    assert stubs[df].exists()
+    for module, stub in stubs.items():
+        if stub.exists():
+            body = ast.parse(stub.read_text("utf-8")).body
+            shown = [x.asname for s in body if isinstance(s, ast.ImportFrom) for x in s.names]
+            for assignment in (s for s in body if isinstance(s, ast.Assign)):
+                shown.append(name := assignment.targets[0].id)
+                assert getattr(module, name) is resolve_name(ast.unparse(assignment.value))
+            assert sorted(shown) == module.__all__, stub
 
 
 def test_everything_public_has_a_docstring():
