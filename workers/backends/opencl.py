@@ -23,7 +23,7 @@ from dataflow.errors import (
 )
 from dataflow.support import switches
 from placement.fusion.kernel import Kernel
-from workers.backends import invokers
+from workers.backends import pyopencl_internals
 from workers.backends.base import Call, DeviceLostError
 from workers.backends.compiler import Compiler
 from workers.backends.custom import bind_custom, custom_in
@@ -46,7 +46,7 @@ _ERRORS: dict[int, type[DataflowError]] = {
 }
 # Backends on one device in one process share a context, and so what has been built.
 _shared_compiler = lru_cache(16)(Compiler)
-invokers.share()
+pyopencl_internals.share_invokers()
 # CL_QUEUE_THREAD_LOCAL_EXEC_ENABLE_INTEL, which pyopencl has no name for.
 _IN_CALLER = 1 << 31
 

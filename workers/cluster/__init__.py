@@ -1,1 +1,1 @@
-"""Ray: joining it, starting workers as its actors, and reserving their devices. See `cluster`."""
+"""Ray: joining it (`connection`), starting workers as its actors, and reserving their devices."""

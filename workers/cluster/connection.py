@@ -16,7 +16,7 @@ import psutil
 
 from dataflow.errors import BadValueError, UnavailableError, UnimplementedError
 from dataflow.support import system
-from workers.cluster import forks, masks, private_ray, ray_settings
+from workers.cluster import forks, masks, private_ray, ray_internals, ray_settings
 from workers.cluster.supervisor import in_thread
 
 _CONNECT_SECONDS = 10
@@ -99,10 +99,9 @@ def _require_same(address: str | None) -> None:
 
 def _is_one_place(first: str, second: str) -> bool:
     """A host has several names."""
-    from ray._private.services import canonicalize_bootstrap_address
 
     def place(address: str) -> tuple[str, str]:
-        host, _, port = str(canonicalize_bootstrap_address(address)).rpartition(":")
+        host, _, port = ray_internals.canonical_address(address).rpartition(":")
         return socket.gethostbyname(host), port
 
     with suppress(OSError, ValueError):

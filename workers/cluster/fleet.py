@@ -1,6 +1,6 @@
 """The hosts of the cluster that this process has joined, and its host daemon on each.
 
-Import this only after `cluster.join`.
+Import this only after `connection.join`.
 """
 
 from __future__ import annotations
@@ -15,9 +15,8 @@ from dataclasses import replace
 from typing import Any
 
 import ray
-from ray._private import state
 
-from workers.cluster import remote
+from workers.cluster import ray_internals, remote
 from workers.cluster.host_daemon import HostDaemon
 from workers.devices import isolation
 from workers.devices.hosts import Host, core_unit
@@ -111,12 +110,12 @@ def _taken(hosts: Sequence[Host]) -> dict[str, frozenset[str]]:
     questions = {x.node: ("claimed", x.cores, x.survey.of_kind("GPU")) for x in hosts}
     deadline = time.monotonic() + _LAG_SECONDS
     while True:
-        claims, available = ask(questions, patience()), state.available_resources_per_node()
+        claims, free = ask(questions, patience()), ray_internals.free_cpus()
         busy = {}
         for host in hosts:
             claimed = frozenset().union(*claims.get(host.node, ()))
             unclaimed = [unit for unit in map(core_unit, host.cores) if unit not in claimed]
-            busy[host.node] = unclaimed[int(available.get(host.node, {}).get("CPU", 0)) :]
+            busy[host.node] = unclaimed[free.get(host.node, 0) :]
         if not any(busy.values()) or time.monotonic() > deadline:
             return {node: theirs.union(busy[node]) for node, (theirs, _) in claims.items()}
         time.sleep(0.05)

@@ -11,10 +11,11 @@ import ctypes
 import sys
 
 from dataflow.support import system
+from workers.cluster import ray_internals
 
 
 def abandon_ray() -> None:
-    if "ray._private.worker" not in sys.modules or not sys.modules["ray"].is_initialized():
+    if ray_internals.joined_node() is None or not sys.modules["ray"].is_initialized():
         return
     atexit.unregister(sys.modules["ray"].shutdown)
     # Python empties every module as it ends. These references are never given up.

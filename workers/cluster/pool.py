@@ -1,6 +1,6 @@
 """The process's Ray actors, one for each device, which its Sessions share and reuse.
 
-Import this only after `cluster.join`.
+Import this only after `connection.join`.
 """
 
 from __future__ import annotations

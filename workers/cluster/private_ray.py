@@ -20,7 +20,7 @@ from typing import Any
 import psutil
 
 from dataflow.core.origin import users_line
-from workers.cluster import ray_settings
+from workers.cluster import ray_internals, ray_settings
 from workers.cluster.supervisor import Supervisor, in_thread, wait
 
 # A socket's path may have 103 bytes on macOS. Our folder takes 16 of them, and Ray up to 66.
@@ -47,7 +47,7 @@ class PrivateRay:
     @property
     def is_joined(self) -> bool:
         """False once anyone has called `ray.shutdown`."""
-        return self._node is not None and self._node is _joined_node()
+        return self._node is not None and self._node is ray_internals.joined_node()
 
     def await_start(self) -> None:
         logs = f"Ray's logs are under {self._folder or os.environ['RAY_TMPDIR']}."
@@ -61,9 +61,10 @@ class PrivateRay:
                 busy = "its node did not come up, as on a very busy machine or under a low `ulimit`"
                 raise TooSlow(f"{busy}. {logs}") from error
             raise RuntimeError(f"{error} ({logs})") from error
-        self._node = _joined_node()
+        self._node = ray_internals.joined_node()
+        self.address = str(sys.modules["ray"].get_runtime_context().gcs_address)
         self._post_sentinel()
-        self.supervisor.watch(self._node.gcs_address)
+        self.supervisor.watch(self.address)
 
     def end_with_script(self, pid: int) -> None:
         with suppress(OSError):
@@ -107,7 +108,7 @@ def start() -> str:
         _ensure_token()
         _latest = PrivateRay()
     _latest.await_start()
-    return str(sys.modules["ray"].get_runtime_context().gcs_address)
+    return _latest.address
 
 
 def joined() -> PrivateRay | None:
@@ -118,10 +119,6 @@ def joined() -> PrivateRay | None:
 def failure() -> str:
     """What has become of the private Ray that this process is in, if it has failed."""
     return private.supervisor.failure() if (private := joined()) else ""
-
-
-def _joined_node() -> Any:
-    return sys.modules["ray._private.worker"].global_worker.node
 
 
 def _ensure_token() -> None:

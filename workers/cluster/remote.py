@@ -2,7 +2,7 @@
 
 On a cluster the calls are Ray's. In a private Ray they are `direct`, and outlive it.
 
-Import this only after `cluster.join`.
+Import this only after `connection.join`.
 """
 
 from __future__ import annotations
@@ -22,11 +22,10 @@ from typing import Any, TypeVar
 import cloudpickle
 import psutil
 import ray
-from ray._private import worker as ray_worker
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from dataflow.errors import ResourceExhaustedError, UnavailableError
-from workers.cluster import direct, masks, private_ray, supervisor
+from workers.cluster import direct, masks, private_ray, ray_internals, supervisor
 from workers.cluster.actor import Raised
 from workers.support.liveness import WorkerDied
 
@@ -174,7 +173,7 @@ def translated(error: BaseException) -> BaseException:
 
 @cache
 def _actor_class() -> Any:
-    _hush_deaths()
+    ray_internals.filter_raylet_messages(_is_reported_by_us)
 
     # Being local, the class travels by value, and imports nothing until its path is in order.
     # A `workers.py` of the user's may come first on that path.
@@ -218,14 +217,7 @@ def _actor_class() -> Any:
     return ray.remote(num_cpus=0)(Dataflow)
 
 
-def _hush_deaths() -> None:
+def _is_reported_by_us(message: str) -> bool:
     """Ray prints paragraphs of guesses when a process dies, and has no switch for just that."""
-    show = ray_worker.print_to_stdstream
-
-    def show_unless_ours(data: dict[str, Any], ignore_prefix: bool) -> None:
-        said = data.get("pid") == "raylet" and " ".join(data["lines"])
-        match = said and re.match(r"A worker died .*?Worker PID: (\d+)", said, re.DOTALL)
-        if not (match and int(match[1]) in known_pids) and not (said and private_ray.failure()):
-            show(data, ignore_prefix)
-
-    ray_worker.print_to_stdstream = show_unless_ours
+    match = re.match(r"A worker died .*?Worker PID: (\d+)", message, re.DOTALL)
+    return bool((match and int(match[1]) in known_pids) or private_ray.failure())

@@ -1,13 +1,13 @@
 """Keeps other jobs off the cores and GPUs that this process's Sessions use on a cluster.
 
 A placement group tells Ray how many are taken, so that it schedules no other work on them, and
-the host's host daemon claims them by name. Ray ends both when the driver dies. The Sessions of one
+the host daemon claims them by name. Ray ends both when the driver dies. The Sessions of one
 process share their workers, and so their reservations.
 
 A Ray that the program started itself gets no placement group. The only other work there is the
 program's own, which would wait for ever.
 
-Import this only after `cluster.join`.
+Import this only after `connection.join`.
 """
 
 from __future__ import annotations
@@ -21,11 +21,10 @@ from time import monotonic
 from typing import Any
 
 import ray
-from ray._private import worker as ray_worker
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 
 from dataflow.errors import UnavailableError
-from workers.cluster import fleet, remote
+from workers.cluster import fleet, ray_internals, remote
 from workers.devices.hosts import core_unit, gpu_unit
 from workers.devices.selection import DeviceBinding
 from workers.support.liveness import patience
@@ -103,8 +102,7 @@ def _acquire(holdings: Sequence[Holding], names: dict[str, str]) -> None:
     granted = fleet.ask({x.node: ("claim", sorted(x.units)) for x in holdings}, patience())
     if refused := [names[x.node] for x in holdings if not granted.get(x.node)]:
         raise Contested(f"Another job has just reserved devices on {', '.join(refused)}.")
-    joined: Any = ray_worker.global_worker.node
-    if joined.is_head():
+    if ray_internals.started_here():
         return
     records = fleet.nodes()
     bundles = {x: _bundle(x, records.get(x.node, {}).get("Resources", {})) for x in holdings}

@@ -31,4 +31,4 @@ if __name__ == "__main__":
     # The modules beside this one must not hide a user's.
     if not sys.flags.safe_path:
         del sys.path[0]
-    runpy.run_module("ray._private.workers.default_worker", run_name="__main__", alter_sys=True)
+    runpy.run_module(os.environ["DF_WORKER_MODULE"], run_name="__main__", alter_sys=True)

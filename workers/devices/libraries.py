@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import sys
 from collections.abc import Iterable, Iterator, MutableMapping
@@ -10,6 +9,7 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
+from workers.backends import pyopencl_internals
 from workers.devices.folders import give_pocl_a_cache, loadable
 
 # Stands for whatever OpenCL loads by itself, on systems that have no choice of drivers.
@@ -71,8 +71,8 @@ def _vendors() -> Path:
 def _installed() -> Iterator[str]:
     yield from _listed_in(_vendors())
     yield from _unregistered()
-    if (pyopencl := importlib.util.find_spec("pyopencl")) and pyopencl.origin:
-        yield from _listed_in(Path(pyopencl.origin).parent / ".libs")
+    if bundled := pyopencl_internals.bundled_icd_folder():
+        yield from _listed_in(bundled)
 
 
 def _unregistered() -> Iterator[str]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import re
 import struct
-import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,6 +13,7 @@ from typing import Any
 
 import pyopencl as cl
 
+from workers.backends import pyopencl_internals
 from workers.devices.hardware import DRIVERS, Hardware
 
 _UUID = 0x106A  # CL_DEVICE_UUID_KHR
@@ -62,9 +62,7 @@ def _identity(device: cl.Device) -> str:
 def query(device: cl.Device, parameter: int, size: int) -> bytes | None:
     """clGetDeviceInfo, for the parameters that pyopencl does not know."""
     answer = ctypes.create_string_buffer(size)
-    # Windows does not look for a function among a library's dependencies.
-    library = "OpenCL.dll" if sys.platform == "win32" else cl._cl.__file__
-    function = ctypes.CDLL(library).clGetDeviceInfo
+    function = pyopencl_internals.icd_loader().clGetDeviceInfo
     handle = ctypes.c_void_p(device.int_ptr)
     return None if function(handle, parameter, ctypes.c_size_t(size), answer, None) else answer.raw
 

@@ -49,6 +49,13 @@ os.execvp(sys.argv[1], sys.argv[1:])
 """
 
 
+def no_network():
+    """What precedes a command so that, where the system allows, a failure of it reaches nobody."""
+    isolated = ["unshare", "-rn", sys.executable, "-c", WITH_LOOPBACK]
+    is_allowed = subprocess.run([*isolated, "true"], capture_output=True).returncode == 0
+    return isolated if is_allowed else []
+
+
 def alive(process):
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
@@ -106,10 +113,7 @@ def test_a_default_session_is_quiet_and_stays_on_loopback(tmp_path):
     (folder / "workers.py").write_text("raise SystemExit('the working folder hid the package')")
     command = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=bind,connect,sendto,sendmmsg"]
     command += ["-s", "0", "-o", str(trace), sys.executable, str(script)]
-    # Where it can, the test runs with no network, so that a failure of it reaches nobody.
-    isolated = ["unshare", "-rn", sys.executable, "-c", WITH_LOOPBACK]
-    if subprocess.run([*isolated, "true"], capture_output=True).returncode == 0:
-        command = isolated + command
+    command = no_network() + command
     environment = ENVIRONMENT | {"TMPDIR": str(folder), "RAY_worker_niceness": "3"}
     # On a busy machine, a slow start must not be remarked on.
     environment["DATAFLOW_PATIENCE"] = "600"
