@@ -10,6 +10,7 @@ from dataflow.core.origin import Origin
 from dataflow.core.shapes import TensorType
 from dataflow.ir.nodes import Node, type_of
 from dataflow.primitives.base import Primitive
+from dataflow.primitives.flow import Result, TupleType
 from dataflow.primitives.movement import Broadcast
 from dataflow.primitives.sources import Constant
 from dataflow.support import limits
@@ -52,6 +53,11 @@ class Builder:
 
     def constant(self, value: np.ndarray) -> Node:
         return self(Constant(value))
+
+    def result(self, node: Node, number: int) -> Node:
+        """One result of a node that has several."""
+        assert isinstance(node.type, TupleType)
+        return self(Result(number, node.type.elements[number]), node)
 
     def on(self, device: int | None, microbatch: int | None = None) -> Builder:
         """Itself, now emitting on `device`."""

@@ -12,6 +12,7 @@ from dataflow.errors import DataflowError
 from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Feed, Fetch, Read, Write
+from dataflow.primitives.flow import TupleType
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,14 @@ def evaluate_primitive(
 ) -> np.ndarray:
     # Infinities, NaNs and wrapped integers are results like any other, as they are in a kernel.
     with np.errstate(all="ignore"):
-        return np.asarray(primitive.evaluate(*operands), result.dtype.dtype)
+        value = primitive.evaluate(*operands)
+        return value if isinstance(result, TupleType) else np.asarray(value, result.dtype.dtype)
 
 
 def evaluate(
-    computation: Computation, feeds: Sequence[np.ndarray], read: Callable[[str], np.ndarray]
+    computation: Computation,
+    feeds: Sequence[np.ndarray],
+    read: Callable[[str], np.ndarray] = {}.__getitem__,
 ) -> Outcome:
     """Run a computation, placed or not. `read` gives a variable's value by name."""
     outcome = Outcome([np.empty(t.shape, t.dtype.dtype) for t in computation.fetch_types], {})

@@ -7,6 +7,7 @@ Invariants:
 - There are no control edges and no hidden state. A `Read` gives a variable as it was when the run
   began, and a `Write` gives its value for the next run. A device has at most one of each.
 - No node but a `Constant` is empty, and none reads an empty one, so no backend meets a zero size.
+- A node with several results has a `TupleType`, and only `Result` nodes read it.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
+from textwrap import indent
 from typing import TYPE_CHECKING, NamedTuple
 
 from dataflow.core.origin import Origin
@@ -95,9 +97,12 @@ class Computation:
 
     def __str__(self) -> str:
         number = {node: index for index, node in enumerate(self.nodes)}
-        return "\n".join(
-            f"%{number[node]}: {node.type} = {node.primitive}"
-            f"({', '.join(f'%{number[operand]}' for operand in node.inputs)})"
-            f"{'' if node.device is None else f' on {node.device}'}  # {node.origin.name}"
-            for node in self.nodes
-        )
+        lines = []
+        for node in self.nodes:
+            operands = ", ".join(f"%{number[operand]}" for operand in node.inputs)
+            device = "" if node.device is None else f" on {node.device}"
+            call = f"{node.primitive}({operands}){device}"
+            lines.append(f"%{number[node]}: {node.type} = {call}  # {node.origin.name}")
+            if node.primitive.decomposition:
+                lines.append(indent(str(node.primitive.decomposition), "    "))
+        return "\n".join(lines)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 # A class of primitives, or one primitive such as `elementwise.add`.
 Kind: TypeAlias = type[Primitive] | Primitive
-Replace: TypeAlias = Callable[..., Node | None]
+Replace: TypeAlias = Callable[..., Node | tuple[Node, ...] | None]
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,8 @@ class Pattern:
 @dataclass(frozen=True, eq=False)
 class Rule:
     pattern: Pattern
-    # Takes the Rewriter, the node and the captures. It gives a node of equal value, or None.
+    # Takes the Rewriter, the node and the captures. It gives None, or a node of equal value: for a
+    # node with several results, it may give one for each.
     replace: Replace
     switch: str = ""  # its name in DATAFLOW_DISABLE
 

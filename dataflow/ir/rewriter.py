@@ -21,6 +21,7 @@ from dataflow.ir.builder import Builder
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.patterns import Rule
 from dataflow.primitives.base import Primitive
+from dataflow.primitives.flow import Result, Tuple
 from dataflow.support import switches
 
 T = TypeVar("T")
@@ -98,6 +99,8 @@ class Rewriter(Builder):
 
     def _replacement(self, node: Node) -> Node | None:
         kind = type(node.primitive)
+        if isinstance(node.primitive, Result) and isinstance(node.inputs[0].primitive, Tuple):
+            return node.inputs[0].inputs[node.primitive.number]
         if (rules := self._rules_for.get(kind)) is None:
             rules = self._rules_for[kind] = [x for x in self._rules if x.pattern.may_match(kind)]
         if rules:
@@ -107,6 +110,8 @@ class Rewriter(Builder):
             if rule.pattern.matches(node, self, found):
                 result = rule.replace(self, node, **found)
                 self.like(node)
+                if isinstance(result, tuple):
+                    result = self(Tuple(), *result)
                 if result and (not node.origin.is_constrained or self._asks_the_same(result)):
                     assert result.type == node.type, f"{rule.replace.__name__} changed a type"
                     return result

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from dataflow import dtypes, initializers
 from dataflow.core.tensor import Tensor
 from dataflow.layers.base import Layer, positive
 from dataflow.layers.core import Affine, checked_rate, dropped_out
-from dataflow.nn.attention import attention_weights
+from dataflow.nn.attention import HEADS_FIRST, Attention
 from dataflow.ops.arrays import expand_dims, reshape, transpose
 from dataflow.ops.linalg import matmul
 from dataflow.ops.math import cast
 from dataflow.primitives.movement import sizes_of
-
-_SWAP_HEADS = [0, 2, 1, 3]
 
 
 class _Projection(Affine):
@@ -112,9 +111,9 @@ class MultiHeadAttention(Layer):
         The other masks are [batch, steps]. With `use_causal_mask`, no step sees a later one. `key`
         is `value` unless given.
         """
-        queries = transpose(self.query_dense(query) * self.key_dim**-0.5, _SWAP_HEADS)
-        keys = transpose(self.key_dense(value if key is None else key), _SWAP_HEADS)
-        values = transpose(self.value_dense(value), _SWAP_HEADS)
+        queries = transpose(self.query_dense(query) * self.key_dim**-0.5, HEADS_FIRST)
+        keys = transpose(self.key_dense(value if key is None else key), HEADS_FIRST)
+        values = transpose(self.value_dense(value), HEADS_FIRST)
         mask = None if attention_mask is None else cast(attention_mask, dtypes.bool)
         if mask is not None and mask._type.rank == 3:
             mask = expand_dims(mask, 1)
@@ -122,7 +121,9 @@ class MultiHeadAttention(Layer):
             if steps is not None:
                 allowed = expand_dims(expand_dims(cast(steps, dtypes.bool), 1), gained)
                 mask = allowed if mask is None else mask & allowed
-        scores = attention_weights(matmul(queries, keys, transpose_b=True), mask, use_causal_mask)
-        kept = dropped_out(scores, self.dropout, training, seed=self.seed)
-        output = self.output_dense(transpose(matmul(kept, values), _SWAP_HEADS))
-        return (output, scores) if return_attention_scores else output
+        drop = partial(dropped_out, rate=self.dropout, training=training, seed=self.seed)
+        drops = training is not False and (isinstance(self.dropout, Tensor) or self.dropout)
+        attention = Attention(use_causal_mask, dropout=drop if drops else None)
+        attended = attention.apply(query=queries, key=keys, value=values, mask=mask)
+        output = self.output_dense(transpose(attended.output, HEADS_FIRST))
+        return (output, attended.weights) if return_attention_scores else output

@@ -23,6 +23,7 @@ from dataflow.lowering.frame import ABSENT, Frame
 from dataflow.lowering.instructions import Code, Register
 from dataflow.lowering.lists import Lists
 from dataflow.lowering.partial_evaluation import GraphBreakError, PartialEvaluator
+from dataflow.lowering.recompose import Recomposer
 from dataflow.lowering.segment import Crossing, Segment, SegmentBuilder
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
@@ -93,6 +94,7 @@ class _Lowering:
     def __init__(self, frame: Frame, code: Code, crossing: Crossing) -> None:
         self.frame, self._evaluator, self._lists = frame, frame.evaluator, Lists(frame)
         self._code, self._builder = code, SegmentBuilder(frame, crossing)
+        self._recomposer = Recomposer(frame)
         self._at_start = True
         # For each loop in progress, the iterations still to lower, and whether it ends after them.
         self._left: dict[do.LoopTest, tuple[int, bool]] = {}
@@ -113,7 +115,7 @@ class _Lowering:
             segment = self._cut(position, step)
         else:
             segment = self._finish(step, first=fed is not None)
-        segment.start = start
+        segment.start, segment.lowered = start, self._recomposer.recomposed(segment.lowered)
         if fed is None or segment.end is not None:
             batch = frozenset(self.frame.batched.values() or segment.lowered.batched_feeds)
             segment.lowered = replace(segment.lowered, is_segment=True, batched_feeds=batch)
@@ -166,7 +168,9 @@ class _Lowering:
         frame = self.frame
         match step:
             case do.Compute():
+                first = len(frame.nodes)
                 self._compute(step)
+                self._recomposer.note(step.op, first)
             case do.Move(targets=targets, sources=sources):
                 self._move(targets, sources)
             case do.LoadVariable(variable=name, target=target):

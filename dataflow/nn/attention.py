@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 from dataflow import dtypes
 from dataflow.core.tensor import Tensor
+from dataflow.dtypes import DType
 from dataflow.errors import BadValueError
+from dataflow.ir.high_level import HighLevelOp
 from dataflow.nn.regularization import dropout
 from dataflow.ops.arrays import counting, transpose
 from dataflow.ops.composite import composite
@@ -18,10 +23,11 @@ from dataflow.ops.reductions import reduce_max, reduce_sum
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.elementwise import select
 from dataflow.primitives.matmul import MatMul
-from dataflow.primitives.movement import Broadcast, Reshape, sizes_of
+from dataflow.primitives.movement import Reshape, sizes_of
 from dataflow.primitives.shaping import BroadcastLike, ExpandDims, provided_equal
 
-_HEADS_FIRST = [0, 2, 1, 3]
+# It swaps the length and the heads, either way.
+HEADS_FIRST = [0, 2, 1, 3]
 
 
 @composite("attention", flash_attention=None)
@@ -49,43 +55,81 @@ def dot_product_attention(
     q, k, v = convert_together(query, key, value)
     if any(x._type.rank != 4 for x in (q, k, v)):
         raise BadValueError("The query, key and value are each [batch, length, heads, depth].")
-    _, _, heads, depth = sizes_of(q)
-    logits = MatMul(False, True)(widened(transpose(q, _HEADS_FIRST)), _for_each_head(k, heads))
+    dtype, depth = q.dtype, sizes_of(q)[3]
+    q, k, v = (widened(transpose(x, HEADS_FIRST)) for x in (q, k, v))
     if scale is None:
         is_known = isinstance(depth, int)
-        scale = max(depth, 1) ** -0.5 if is_known else as_type(depth, logits.dtype) ** -0.5
-    logits *= as_type(scale, logits.dtype)
-    if attn_logits_soft_cap:
-        logits = each.tanh(logits / attn_logits_soft_cap) * attn_logits_soft_cap
-    if bias is not None:
-        logits += BroadcastLike()(as_type(bias, logits.dtype), logits)
-    weights = attention_weights(logits, mask, is_causal)
-    if isinstance(dropout_rate, Tensor) or dropout_rate:
-        weights = dropout(weights, rate=dropout_rate, seed=seed)
-    return transpose(as_type(MatMul()(weights, _for_each_head(v, heads)), q.dtype), _HEADS_FIRST)
+        scale = max(depth, 1) ** -0.5 if is_known else as_type(depth, q.dtype) ** -0.5
+    drops = isinstance(dropout_rate, Tensor) or dropout_rate
+    drop = partial(dropout, rate=dropout_rate, seed=seed) if drops else None
+    attended = Attention(is_causal, attn_logits_soft_cap, dropout=drop).apply(
+        query=q,
+        key=k,
+        value=v,
+        scale=as_type(scale, q.dtype),
+        bias=None if bias is None else as_type(bias, q.dtype),
+        mask=None if mask is None else as_type(convert_to_tensor(mask), dtypes.bool),
+    )
+    return transpose(as_type(attended.output, dtype), HEADS_FIRST)
 
 
-def attention_weights(logits: Tensor, mask: Any = None, is_causal: bool = False) -> Tensor:
-    """The softmax of [..., targets, sources] over the sources that each target may see."""
-    if mask is not None:
-        allowed = as_type(convert_to_tensor(mask), dtypes.bool)
-        logits = select(BroadcastLike()(allowed, logits), logits, -math.inf)
-    if is_causal:
-        targets, sources = map(counting, sizes_of(logits)[-2:])
-        logits = select(sources <= ExpandDims(1)(targets), logits, -math.inf)
+class Attended(NamedTuple):
+    output: Tensor
+    # The rest are [batch, heads, targets, sources]: the softmax, and the logits on their way to it.
+    weights: Tensor
+    scaled: Tensor
+    capped: Tensor
+    masked: Tensor
+
+
+@dataclass(frozen=True)
+class Attention(HighLevelOp):
+    """The query, key, value and output are [batch, heads, length, depth]."""
+
+    is_causal: bool = False
+    soft_cap: float | None = None
+    softmax_dtype: DType | None = None
+    # What the weights go through before they meet the values.
+    dropout: Callable[[Tensor], Tensor] | None = None
+
+    def build(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: Tensor | None = None,
+        bias: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> Attended:
+        product, cap = _by_groups(MatMul(False, True), query, key), self.soft_cap
+        scaled = product if scale is None else product * scale
+        logits = capped = each.tanh(scaled / cap) * cap if cap else scaled
+        if bias is not None:
+            logits += BroadcastLike()(bias, logits)
+        if mask is not None:
+            logits = select(BroadcastLike()(mask, logits), logits, -math.inf)
+        if self.is_causal:
+            targets, sources = map(counting, sizes_of(logits)[-2:])
+            logits = select(sources <= ExpandDims(1)(targets), logits, -math.inf)
+        weights = as_type(_softmax(as_type(logits, self.softmax_dtype or query.dtype)), query.dtype)
+        kept = self.dropout(weights) if self.dropout else weights
+        return Attended(_by_groups(MatMul(), kept, value), weights, scaled, capped, logits)
+
+
+def _softmax(logits: Tensor) -> Tensor:
     # The floors give a row that is all -inf weights of zero. Any other row sums to 1 or more.
     largest = each.maximum(reduce_max(logits, -1, keepdims=True), logits._like(logits.dtype.min))
     weights = each.exp(logits - stop_gradient(largest))
     return weights / each.maximum(reduce_sum(weights, -1, keepdims=True), logits._like(0.5))
 
 
-def _for_each_head(x: Tensor, heads: Any) -> Tensor:
-    """Keys or values as [batch, heads, sources, depth]."""
-    x = widened(transpose(x, _HEADS_FIRST))
-    batch, groups, *rest = sizes_of(x)
+def _by_groups(product: MatMul, x: Tensor, shared: Tensor) -> Tensor:
+    """A product for each head. Heads that share keys or values make one taller product of them."""
+    (batch, heads, length, depth), groups = sizes_of(x), sizes_of(shared)[1]
     if isinstance(heads, int) and heads == groups:
-        return x
+        return product(x, shared)
     complaint = "The query has {} heads, which is no multiple of the keys' or values'."
     x = provided_equal(x, heads, heads // groups * groups, complaint)
-    repeated = Broadcast((batch, groups, heads // groups, *rest))(ExpandDims(2)(x))
-    return Reshape((batch, heads, *rest))(repeated)
+    tall = product(Reshape((batch, groups, heads // groups * length, depth))(x), shared)
+    batch, _, _, width = sizes_of(tall)
+    return Reshape((batch, heads, length, width))(tall)

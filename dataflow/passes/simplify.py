@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataflow.ir.nodes import Computation
 from dataflow.ir.rewriter import rewrite
 from dataflow.passes import algebra, products, sums, unpooling
+from dataflow.passes.decompose import decompose
 from dataflow.passes.layouts import sink_transposes
 from dataflow.passes.scales import fold_scales
 from dataflow.passes.scatters import separate_scatter
@@ -19,7 +20,7 @@ from dataflow.support.gc_pause import collector_paused
 
 @collector_paused()
 def simplify(computation: Computation) -> Computation:
-    computation = widen(computation)
+    computation = widen(decompose(computation))
     if not switches.enabled("simplify"):
         return computation
     computation = fold_scales(sink_transposes(computation))

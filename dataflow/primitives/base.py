@@ -13,7 +13,7 @@ from dataflow.core.tensor import Operation, Tensor
 from dataflow.errors import BadTypeError
 
 if TYPE_CHECKING:
-    from dataflow.ir.nodes import Node
+    from dataflow.ir.nodes import Computation, Node
 
 _KIND_NAMES = {"b": "bool", "i": "signed integers", "u": "unsigned integers", "f": "floats"}
 _KIND_NAMES |= {"c": "complex numbers", "O": "strings"}
@@ -41,7 +41,7 @@ class Sharding:
 
 
 class Primitive:
-    """An operation with one result. Subclasses are frozen dataclasses of its attributes.
+    """An operation. Subclasses are frozen dataclasses of its attributes.
 
     `infer` and `gradient` see the graph as it is built, so sizes may be unknown there. The other
     rules see only lowered nodes. Passes ask for the traits below, and never for a name.
@@ -61,6 +61,8 @@ class Primitive:
     has_sizes: ClassVar[bool] = False
     # The operands of which only the shape matters, so that a loop need not keep their values.
     shape_operands: ClassVar[tuple[int, ...]] = ()
+    # For a high-level op, the same function of its operands in other primitives.
+    decomposition: Computation | None = None
 
     @property
     def kind(self) -> str:

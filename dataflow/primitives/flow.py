@@ -1,15 +1,15 @@
-"""Branches, loops and other ops with several results, as the user's graph holds them.
+"""Ops with several results: branches, loops and host calls in the user's graph, tuples in the IR.
 
-    operands --> the op, whose one tensor is a mere handle --> an Output for each result
+    operands --> the op, whose one value stands for all its results --> a Result for each
 
 The ops of a body belong to the same graph, and use tensors from outside it directly. Those tensors
-are also listed among the owner's operands, so that gradients and writes find their way. None of
-this survives lowering.
+are also listed among the owner's operands, so that gradients and writes find their way. No body
+survives lowering.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,31 @@ from dataflow.core.shapes import TensorType
 from dataflow.core.tensor import Operation, Tensor
 from dataflow.primitives.base import Primitive
 from dataflow.support import limits
+
+
+@dataclass(frozen=True, eq=False)
+class TupleType(TensorType):
+    """The type of a node with several results. Only a `Result` reads one."""
+
+    elements: tuple[TensorType, ...]
+
+    def __str__(self) -> str:
+        return f"({', '.join(map(str, self.elements))})"
+
+
+def tuple_of(elements: Iterable[TensorType]) -> TupleType:
+    return TupleType(dtypes.bool, (), tuple(elements))
+
+
+@dataclass(frozen=True)
+class Tuple(Primitive):
+    """Its operands, as its results."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return tuple_of(operands)
+
+    def evaluate(self, *operands: Any) -> Any:
+        return operands
 
 
 @dataclass(eq=False)
@@ -149,8 +174,13 @@ class Output(Primitive):
 
 @dataclass(frozen=True)
 class Result(Output):
+    """One result of an op or a node that has several: XLA's get-tuple-element."""
+
     number: int
     type: TensorType
+
+    def evaluate(self, *operands: Any) -> Any:
+        return operands[0][self.number]
 
     def needs(self, op: Operation) -> list[Tensor]:
         owner = op.inputs[0].op

@@ -10,13 +10,12 @@ import dataflow as df
 from dataflow.core.shapes import Size
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
-from dataflow.nn.attention import attention_weights
+from dataflow.nn.attention import Attention
 from dataflow.onnx.ops.normalization import StashType
 from dataflow.onnx.registry import converts
 from dataflow.ops.indexing.positions import counted, merged, swapped
 from dataflow.ops.precision import as_type, widened
-from dataflow.primitives.elementwise import logical_and, select
-from dataflow.primitives.matmul import MatMul
+from dataflow.primitives.elementwise import logical_and
 from dataflow.primitives.movement import Reshape, sizes_of
 
 
@@ -28,16 +27,6 @@ def _in_heads(x: Tensor, heads: int | None) -> Tensor:
         raise BadValueError("It takes four axes, or three and the numbers of heads.")
     batch, length, width = sizes_of(x)
     return swapped(Reshape((batch, length, heads, width // heads))(x), 1, 2)
-
-
-def _by_groups(x: Tensor, shared: Tensor, transposed: bool) -> Tensor:
-    """A product for each head. Heads that share keys or values make one taller product of them."""
-    (batch, heads, length, depth), groups = sizes_of(x), sizes_of(shared)[1]
-    product = MatMul(False, transposed)
-    if isinstance(heads, int) and heads == groups:
-        return product(x, shared)
-    tall = product(Reshape((batch, groups, heads // groups * length, depth))(x), shared)
-    return Reshape((batch, heads, length, sizes_of(tall)[3]))(tall)
 
 
 def _lengthened(mask: Tensor, sources: Size) -> Tensor:
@@ -80,8 +69,6 @@ def attention(
     elif past_key is not None or past_value is not None:
         raise BadValueError("It takes both past keys and past values, or neither.")
     factor = df.rsqrt(df.cast(depth, q.dtype)) if scale is None else scale
-    raw = _by_groups(q, as_type(k, q.dtype), transposed=True) * factor
-    logits = capped = df.tanh(raw / softcap) * softcap if softcap > 0 else raw
 
     sources, allowed = counted(sizes_of(k)[2]), []
     if lengths is not None:
@@ -93,16 +80,22 @@ def attention(
         allowed.append(ahead <= (0 if is_causal else right_window_size))
     if left_window_size >= 0:
         allowed.append(ahead >= -left_window_size)
+    bias = None
     if mask is not None and mask.dtype.is_bool:
         allowed.append(_lengthened(mask, sizes_of(k)[2]))
     elif mask is not None:
-        logits += _lengthened(as_type(mask, logits.dtype), sizes_of(k)[2])
-    if allowed:
-        logits = select(reduce(logical_and, allowed), logits, -math.inf)
+        bias = _lengthened(as_type(mask, q.dtype), sizes_of(k)[2])
 
-    precise = as_type(logits, df.float64) if softmax_precision == 11 else logits
-    weights = as_type(attention_weights(precise), q.dtype)
-    result = as_type(_by_groups(weights, as_type(v, q.dtype), transposed=False), query.dtype)
+    precision = df.float64 if softmax_precision == 11 else None
+    attended = Attention(False, softcap if softcap > 0 else None, precision).apply(
+        query=q,
+        key=as_type(k, q.dtype),
+        value=as_type(v, q.dtype),
+        scale=as_type(factor, q.dtype),
+        bias=bias,
+        mask=reduce(logical_and, allowed) if allowed else None,
+    )
+    result = as_type(attended.output, query.dtype)
     result = merged(swapped(result, 1, 2), 2, 4) if query._type.rank == 3 else result
-    shown = (raw, capped, logits, weights)[qk_matmul_output_mode]
-    return [result, k, v, as_type(shown, query.dtype)]
+    shown = attended.scaled, attended.capped, attended.masked, attended.weights
+    return [result, k, v, as_type(shown[qk_matmul_output_mode], query.dtype)]
