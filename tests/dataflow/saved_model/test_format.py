@@ -12,6 +12,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import dataflow as df
+from dataflow.ir.high_level import HighLevelOp
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
 from dataflow.saved_model import records
@@ -23,7 +24,7 @@ VERSION_1 = Path(__file__).parent / "version_1"
 
 NEVER_SAVED = {
     # Made by lowering, or later.
-    *("CustomKernel", "Feed", "Fetch", "FirstOf", "Write", "_Nothing"),
+    *("CustomKernel", "Feed", "Fetch", "FirstOf", "Tuple", "Write", "_Nothing"),
     *("PooledFilterGrad", "PooledInputGrad"),
     # Written by code of their own.
     *("Act", "Constant", "Custom", "Function", "Read"),
@@ -50,6 +51,8 @@ def test_every_primitive_has_a_row():
         import_module(module.name)
     ours = {x for x in descendants(Primitive) if x.__module__.startswith("dataflow.")}
     concrete = {x for x in ours if "__dataclass_fields__" in vars(x) or not x.__subclasses__()}
+    # The user's graph holds only their decompositions.
+    concrete = {x for x in concrete if not issubclass(x, HighLevelOp)}
     bases = {"Pooling", "_Spanned"}
     assert {x.__name__ for x in concrete - NAMES.keys()} - NEVER_SAVED - bases == set()
     assert set(elementwise.DECLARED.values()) - NAMES.keys() == set()
