@@ -6,6 +6,7 @@ of Ray, and no array passes through its object store.
     caller's secret --> callee's secret --> (request --> reply) ...
 
 Any local user can connect, so neither side unpickles anything until it has seen the other's secret.
+Only a few connections may wait to show theirs, so strangers cannot use up threads or descriptors.
 A connection carries one call at a time, and has a thread at each end.
 """
 
@@ -19,9 +20,9 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +34,9 @@ from dataflow.errors import ResourceExhaustedError
 from workers.support.liveness import TICK_SECONDS, WorkerDied, is_alive
 
 _SECRET_BYTES = 32
+# One more closes the oldest. A time limit would also close that of a script that is suspended.
+_MOST_UNAUTHENTICATED = 8
+_HANDSHAKES = 10
 _COUNT = np.dtype(np.int64)
 
 
@@ -112,6 +116,8 @@ def serve(function: Callable[..., Any]) -> Endpoint:
     listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
     port = listener.getsockname()[1]
     endpoint = Endpoint(os.getpid(), port, *(secrets.token_bytes(_SECRET_BYTES) for _ in range(2)))
+    unauthenticated: list[socket.socket] = []
+    lock = threading.Lock()
 
     def reply(connection: _Connection) -> list[memoryview]:
         try:
@@ -119,11 +125,24 @@ def serve(function: Callable[..., Any]) -> Endpoint:
         except Exception as error:
             return _pickled((None, error))
 
+    @contextmanager
+    def handshake(stream: socket.socket) -> Iterator[None]:
+        with lock, suppress(OSError):
+            unauthenticated.append(stream)
+            if len(unauthenticated) > _MOST_UNAUTHENTICATED:
+                unauthenticated.pop(0).shutdown(socket.SHUT_RDWR)
+        try:
+            yield
+        finally:
+            with lock, suppress(ValueError):
+                unauthenticated.remove(stream)
+
     def answer(stream: socket.socket) -> None:
         with stream, suppress(OSError):
             stream.settimeout(None)
             connection = _Connection(stream)
-            connection.require(endpoint.callers_secret)
+            with handshake(stream):
+                connection.require(endpoint.callers_secret)
             connection.write(endpoint.callees_secret)
             while stream.recv(1, socket.MSG_PEEK):
                 connection.send(reply(connection))
@@ -227,6 +246,13 @@ class Caller:
             connection.close()
 
     def _connect(self) -> _Connection:
+        """Other connections may crowd one out before its secret has been read."""
+        for _ in range(_HANDSHAKES - 1):
+            with suppress(ConnectionError):
+                return self._shake_hands()
+        return self._shake_hands()
+
+    def _shake_hands(self) -> _Connection:
         endpoint, process = self._located.result()
         if not is_alive(process):
             raise ConnectionError("its process is gone")

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ import psutil
 import pytest
 
 from dataflow.errors import ResourceExhaustedError
+from tests.workers.cluster.test_actors import wait_until
 from workers.cluster import direct
 from workers.support.liveness import WorkerDied
 
@@ -78,3 +80,18 @@ def test_each_side_must_know_the_others_secret(secret, endpoint, tmp_path):
     assert isinstance(caller.call(os.mkdir, tmp_path / "made").exception(60), WorkerDied)
     with socket.create_connection(("127.0.0.1", endpoint.port)):
         assert caller_of(endpoint).call(os.listdir, tmp_path).result(60) == []
+
+
+def test_connections_that_show_no_secret_hold_few_of_its_threads_and_descriptors(endpoint):
+    process = psutil.Process(endpoint.pid)
+    threads, descriptors = process.num_threads(), process.num_fds()
+    with ExitStack() as silent:
+        for _ in range(100):
+            silent.enter_context(socket.create_connection(("127.0.0.1", endpoint.port)))
+        caller = caller_of(endpoint)
+        # Each call waits for the others, so each has a connection of its own.
+        caller.call(lambda: setattr(os, "barrier", threading.Barrier(32))).result(60)
+        calls = [caller.call(lambda: os.barrier.wait(60)) for _ in range(32)]
+        assert sorted(call.result(60) for call in calls) == list(range(32))
+        wait_until(lambda: process.num_threads() <= threads + 40)
+        wait_until(lambda: process.num_fds() <= descriptors + 40)
