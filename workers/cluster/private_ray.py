@@ -39,6 +39,8 @@ class PrivateRay:
         self.supervisor = Supervisor(self._on_failure)
         self._node: Any = None
         self._agents: list[psutil.Process] = []
+        # It starts first, since the script may be ended while Ray is starting.
+        self._sentinel = _start_sentinel(self._folder)
         # Linux ends Ray's processes with the thread that started them, and the caller's may be
         # brief. Away from the main thread, Ray also leaves the user's SIGTERM handler alone.
         init = partial(ray_settings.init, self._folder, self.supervisor.processes)
@@ -63,33 +65,22 @@ class PrivateRay:
             raise RuntimeError(f"{error} ({logs})") from error
         self._node = ray_internals.joined_node()
         self.address = str(sys.modules["ray"].get_runtime_context().gcs_address)
-        self._post_sentinel()
-        self.supervisor.watch(self.address)
-
-    def end_with_script(self, pid: int) -> None:
-        with suppress(OSError):
-            self._sentinel_input.write(b"%d\n" % pid)
-
-    def _post_sentinel(self) -> None:
-        script = str(Path(__file__).with_name("sentinel.py"))
-        sentinel = subprocess.Popen(
-            [sys.executable, "-P", script, self._folder or ""],
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        self._sentinel_input: Any = sentinel.stdin
-        # This keeps its input open to the very end of the process, after Ray's own exit handlers.
-        threading.Thread(target=sentinel.wait, name="dataflow sentinel", daemon=True).start()
         with suppress(psutil.Error):
             raylet = psutil.Process(self.supervisor.processes["raylet"].pid)
             self._agents = raylet.children(recursive=True)
         for agent in self._agents:
             self.end_with_script(agent.pid)
+        self.supervisor.watch(self.address)
+
+    def end_with_script(self, pid: int) -> None:
+        assert self._sentinel.stdin
+        with suppress(OSError):
+            self._sentinel.stdin.write(b"%d\n" % pid)
 
     def _on_failure(self, why: str) -> None:
+        if self._node is None and threading.main_thread().is_alive():
+            # The error of a failed start names the logs, so they stay unless the script has ended.
+            self._sentinel.kill()
         for agent in self._agents:
             with suppress(psutil.Error):
                 agent.kill()
@@ -119,6 +110,20 @@ def joined() -> PrivateRay | None:
 def failure() -> str:
     """What has become of the private Ray that this process is in, if it has failed."""
     return private.supervisor.failure() if (private := joined()) else ""
+
+
+def _start_sentinel(folder: str | None) -> subprocess.Popen[bytes]:
+    sentinel = subprocess.Popen(
+        [sys.executable, "-P", str(Path(__file__).with_name("sentinel.py")), folder or ""],
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    # This keeps its input open to the very end of the process, after Ray's own exit handlers.
+    threading.Thread(target=sentinel.wait, name="dataflow sentinel", daemon=True).start()
+    return sentinel
 
 
 def _ensure_token() -> None:

@@ -13,8 +13,9 @@ from contextlib import suppress
 import psutil
 
 if __name__ == "__main__":
-    # Windows sends Ctrl-C to every process of the console.
+    # Windows sends Ctrl-C to every process of a console, and Slurm SIGTERM to all of a job's.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     watched = []
     for pid in sys.stdin:
         with suppress(psutil.Error):

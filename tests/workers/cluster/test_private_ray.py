@@ -1,6 +1,7 @@
 """A script outlives its private Ray, which starts under any limits and any GPU masks."""
 
 import ast
+import os
 import signal
 from contextlib import suppress
 
@@ -158,6 +159,53 @@ def test_a_death_as_ray_starts_gives_another_start_or_an_error(name, outcome):
     (pids, line), _ = run(source)
     assert outcome in line
     await_ends(pids)
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("os.kill(os.getpid(), signal.SIGKILL)", -9),
+        pytest.param("os.kill(os.getpid(), signal.SIGINT)", 130, marks=long),
+        pytest.param("[x.terminate() for x in [*family, psutil.Process()]]", -15, marks=long),
+    ],
+)
+def test_a_script_that_is_ended_as_ray_starts_leaves_nothing_behind(ending, status):
+    source = f"""
+        from workers.cluster import private_ray
+
+        def end():
+            while not own("raylet"):
+                time.sleep(0.05)
+            family = psutil.Process().children(recursive=True)
+            print(private_ray._latest._folder, [x.pid for x in family], sep="\\n", flush=True)
+            {ending}
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Thread(target=end).start()
+        try:
+            opened()
+        except KeyboardInterrupt:
+            sys.exit(130)
+    """
+    (folder, pids), _ = run(source, status=status)
+    await_ends(pids)
+    assert not os.path.exists(folder)
+
+
+def test_the_logs_of_a_failed_start_stay():
+    source = """
+        from workers.cluster import ray_settings
+
+        ray_settings.init = lambda *_: 1 / 0
+        try:
+            opened()
+        except df.errors.UnavailableError as error:
+            print(str(error).partition("logs are under ")[2].removesuffix(".)"))
+        print([x.pid for x in psutil.Process().children(recursive=True)])
+    """
+    (folder, pids), _ = run(source)
+    await_ends(pids)
+    os.rmdir(folder)
 
 
 @pytest.mark.parametrize(
