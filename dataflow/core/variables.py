@@ -33,7 +33,9 @@ def _scatter(kind: str) -> Any:
         use_locking: bool = False,
         name: str | None = None,
     ) -> Tensor:
-        return _op("scatters", kind)(self, sparse_delta.indices, sparse_delta.values, name=name)
+        return _op("indexing.scatters", kind)(
+            self, sparse_delta.indices, sparse_delta.values, name=name
+        )
 
     method.__name__ = kind
     method.__doc__ = f"`df.{kind}` of the rows of an IndexedSlices."
@@ -110,15 +112,15 @@ class Variable(Tensor):
 
     def scatter_nd_update(self, indices: Any, updates: Any, name: str | None = None) -> Tensor:
         """An op that replaces the elements or slices at `indices`."""
-        return _op("scatters", "scatter_nd_update")(self, indices, updates, name=name)
+        return _op("indexing.scatters", "scatter_nd_update")(self, indices, updates, name=name)
 
     def scatter_nd_add(self, indices: Any, updates: Any, name: str | None = None) -> Tensor:
         """An op that adds to the elements or slices at `indices`."""
-        return _op("scatters", "scatter_nd_add")(self, indices, updates, name=name)
+        return _op("indexing.scatters", "scatter_nd_add")(self, indices, updates, name=name)
 
     def scatter_nd_sub(self, indices: Any, updates: Any, name: str | None = None) -> Tensor:
         """An op that subtracts from the elements or slices at `indices`."""
-        return _op("scatters", "scatter_nd_sub")(self, indices, updates, name=name)
+        return _op("indexing.scatters", "scatter_nd_sub")(self, indices, updates, name=name)
 
     def read_value(self) -> Tensor:
         """Its value here: after the writes among the enclosing control dependencies."""
