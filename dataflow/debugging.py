@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from dataflow.api.namespaces import publish
-from dataflow.core.shapes import Size
+from dataflow.core.shapes import Size, plain_sizes
 from dataflow.core.sparse import IndexedSlices
 from dataflow.core.tensor import Operation, Tensor
 from dataflow.errors import BadTypeError, BadValueError
@@ -228,7 +228,7 @@ def assert_shapes(
     """
     pairs = list(shapes.items() if isinstance(shapes, Mapping) else shapes)
     return _assert_shapes(
-        [x for x, _ in pairs], [s for _, s in pairs], data, summarize, message, name
+        [x for x, _ in pairs], [plain_sizes(s) for _, s in pairs], data, summarize, message, name
     )
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 _EAGER = "Nothing runs eagerly: build a graph and run it in a Session, or wrap it in df.function."
 _INPUT = "Read input with df.data.Dataset."
-NO_SPARSE = "There are no sparse or ragged tensors: pad and mask, or use indices and segment ops."
+_SPARSE = "There are no sparse or ragged tensors: pad and mask, or use indices and segment ops."
 _GRAPH_FILES = "TensorFlow's graph files are not read or written: use df.saved_model, or ONNX."
 _PROFILES = "Session.plan tells where ops run, and Session(logdir=...) records their times."
 
@@ -30,7 +30,7 @@ _ADVICE = {
         "Nothing needs initialising: a variable takes its initial value when first used."
     ),
     ("distributions",): "Draw with df.random, and write out the density.",
-    ("sparse", "ragged"): NO_SPARSE,
+    ("sparse", "ragged"): _SPARSE,
     ("queue", "reader", "inputproducer", "coordinator", "shufflebatch", "parse"): _INPUT,
     ("tfrecord",): _INPUT,
     ("graphdef", "metagraph"): _GRAPH_FILES,

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 import operator
-import sys
 import threading
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -24,8 +23,6 @@ from dataflow.errors import BadValueError
 Shape: TypeAlias = Any
 # An int once lowered. Before that it may be a scalar Tensor that the feeds' shapes decide.
 Size: TypeAlias = Any
-
-_OUR_PACKAGES = ("dataflow.", "placement.", "workers.")
 
 
 class _Interned(type):
@@ -153,6 +150,11 @@ def as_shape(value: Any) -> Shape:
     return shape
 
 
+def plain_sizes(sizes: Any) -> Any:
+    """A TensorShape as ints and None. Any other argument is left as it is."""
+    return sizes.as_list() if isinstance(sizes, TensorShape) else sizes
+
+
 def dimension_value(dimension: Any) -> int | None:
     """A size from a TensorShape, as a plain int or None."""
     return None if dimension is None or dimension is _UNKNOWN else operator.index(dimension)
@@ -262,13 +264,6 @@ class TensorShape:
     def __radd__(self, other: Any) -> TensorShape:
         return TensorShape(other).concatenate(self)
 
-    def _for_caller(self) -> list[Any]:
-        """The sizes. The library's own code gets ints and None, whatever a script has asked for."""
-        sizes = self.as_list()
-        if sys._getframe(2).f_globals.get("__name__", "").startswith(_OUR_PACKAGES):
-            return sizes
-        return [None if n is None and not self._wraps_unknown else Dimension(n) for n in sizes]
-
     def __len__(self) -> int:
         return len(self.as_list())
 
@@ -276,11 +271,15 @@ class TensorShape:
         return self._sizes is not None
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._for_caller())
+        return map(self._shown, self.as_list())
 
     def __getitem__(self, key: int | slice) -> Any:
-        sizes = self._for_caller()
-        return TensorShape(sizes[key]) if isinstance(key, slice) else sizes[key]
+        sizes = self.as_list()
+        return TensorShape(sizes[key]) if isinstance(key, slice) else self._shown(sizes[key])
+
+    def _shown(self, size: int | None) -> Any:
+        """A size as scripts get it. The library reads `Tensor._type.shape`, for ints and None."""
+        return None if size is None and not self._wraps_unknown else Dimension(size)
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, TensorShape):

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dataflow.api import missing
 from dataflow.core.tensor import Tensor, _op
 from dataflow.dtypes import DType, int64
 from dataflow.errors import BadValueError
@@ -91,8 +90,3 @@ class IndexedSlices:
 
     def __repr__(self) -> str:
         return f"<df.IndexedSlices values={self.values!r} indices={self.indices!r}>"
-
-
-def __getattr__(name: str) -> NoReturn:
-    """A ported script means `tf.sparse` by this module's name."""
-    raise AttributeError(f"df.sparse has no {name!r}. {missing.NO_SPARSE}")

@@ -17,6 +17,7 @@ from dataflow.api import missing
 from dataflow.core import scopes
 from dataflow.core.graph import Graph, get_default_graph
 from dataflow.core.module import Module
+from dataflow.core.shapes import dimension_value
 from dataflow.core.tensor import Tensor
 from dataflow.core.variables import Variable
 from dataflow.errors import BadTypeError, BadValueError
@@ -335,11 +336,11 @@ class Layer(Module, missing.Explaining):
         ):
             wanted = f"{rank} axes" if rank else f"an axis {axis}"
             raise BadValueError(f"The input of '{self.name}' needs {wanted}, but it is {shape}.")
-        if shape[axis] is None:
+        if (size := dimension_value(shape[axis])) is None:
             raise BadValueError(
                 f"'{self.name}' must know its input's size on axis {axis}, but that is {shape}."
             )
-        return shape[axis]
+        return size
 
 
 def by_phase(training: Any, if_training: Callable[[], T], otherwise: Callable[[], T]) -> T:

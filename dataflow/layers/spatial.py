@@ -131,7 +131,8 @@ class _Conv(_Sliding):
         return channels // self.groups, self.filters
 
     def _convolved(self, x: Tensor) -> Tensor:
-        if sizes_of(x)[-1] != self.kernel.shape[-2] * self.groups and x.shape[-1] is not None:
+        channels = self.kernel._type.shape[-2] * self.groups
+        if sizes_of(x)[-1] != channels and x._type.shape[-1] is not None:
             raise BadValueError(f"'{self.name}' was built for other channels than {x._type} has.")
         if self.padding == "causal":
             x = pad(x, [(0, 0), (self.dilation_rate[0] * (self.kernel_size[0] - 1), 0), (0, 0)])

@@ -61,7 +61,7 @@ def run_steps(
     if not unroll:
         carried, outputs = iterate(advance, carried, items, reverse=reverse)
         return outputs, carried[0]
-    length, rows = nest.flatten(inputs)[0].shape[0], []
+    length, rows = nest.flatten(inputs)[0].shape.as_list()[0], []
     if not length:
         raise BadValueError("To be unrolled, a sequence needs a known length of at least 1.")
     order = slice(None, None, -1 if reverse else 1)

@@ -93,7 +93,7 @@ def errors(y_true: Tensor, y_pred: Tensor) -> Tensor:
 def class_numbers(y_true: Tensor, y_pred: Tensor) -> Tensor:
     """Labels with one axis fewer than the scores. They may come as floats, or as a column."""
     if y_true.shape and y_pred.shape and y_true._type.rank == y_pred._type.rank:
-        if y_true.shape[-1] not in (1, None):
+        if y_true._type.shape[-1] not in (1, None):
             raise BadValueError(
                 f"The labels are {y_true._type}, but a sparse loss or metric takes class numbers. "
                 "For one-hot labels use the categorical one."

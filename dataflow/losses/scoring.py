@@ -58,7 +58,7 @@ def aligned(labels: Any, predictions: Any) -> tuple[Tensor, Tensor]:
     a, b = convert_to_tensor(labels), convert_to_tensor(predictions)
     if a.shape and b.shape and abs(a._type.rank - b._type.rank) == 1:
         longer = max(a, b, key=lambda x: x._type.rank)
-        if longer.shape[-1] in (1, None):
+        if longer._type.shape[-1] in (1, None):
             a, b = (x if x is longer else expand_dims(x, -1) for x in (a, b))
     try:
         return SameShape()(a, b), b

@@ -9,7 +9,7 @@ import numpy as np
 
 from dataflow import dtypes
 from dataflow.core import shapes
-from dataflow.core.shapes import Dimension, Size, TensorShape
+from dataflow.core.shapes import Dimension, Size
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.ir.evaluator import evaluate_primitive
@@ -40,7 +40,8 @@ def as_sizes(value: Any) -> tuple[Size, ...]:
                 f"A shape needs a known length, but '{value.name}' is {value._type}."
             )
         return tuple(as_size(size) for size in value)
-    listed = isinstance(value, list | tuple | range | TensorShape) or getattr(value, "ndim", 0) > 0
+    value = shapes.plain_sizes(value)
+    listed = isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
     return tuple(map(as_size, value if listed else [value]))
 
 

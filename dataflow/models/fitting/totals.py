@@ -59,5 +59,7 @@ class Accumulators:
     def clear(self, session: Session) -> None:
         self._steps = 0
         if self.variables:
-            blank = {x.op.name: np.zeros(x.shape, np.float32) for x in self.variables.values()}
+            blank = {
+                x.op.name: np.zeros(x._type.shape, np.float32) for x in self.variables.values()
+            }
             session._assign_variables(blank)

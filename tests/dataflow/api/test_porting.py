@@ -79,6 +79,29 @@ def test_sizes_have_values_and_unknown_ones_do_on_request(run):
     assert x.shape[0] is None
 
 
+def test_the_library_reads_unknown_sizes_alike_when_scripts_get_them_as_objects(run):
+    x, y = (df.placeholder(df.float32, [None, None]) for _ in range(2))
+    labels, scores = np.eye(3, dtype=np.float32)[[0, 2]], np.float32([[1, 2, 3], [3, 2, 1]]) / 6
+
+    def values():
+        smoothed = df.losses.CategoricalCrossentropy(label_smoothing=0.1)(x, y)
+        image = df.placeholder_with_default(df.ones([1, 3, 3, 2]), [None] * 4)
+        conv = df.layers.Conv2D(1, 2, kernel_initializer="ones")
+        conv.build(df.TensorShape([None, None, None, 2]))
+        with df.control_dependencies([df.debugging.assert_shapes([(x, y.shape)])]):
+            total = smoothed + df.losses.MeanSquaredError()(x, y) + df.reduce_sum(conv(image))
+        with pytest.raises(ValueError, match="must know its input's size"):
+            df.layers.Dense(1).build(x.shape)
+        return run(total, {x: labels, y: scores})
+
+    expected = values()
+    df.disable_v2_behavior()
+    try:
+        assert values() == expected
+    finally:
+        df.enable_v2_tensorshape()
+
+
 def test_shapes_merge_and_join():
     shape = df.TensorShape([None, 2])
     assert shape.merge_with([5, None]) + [3] == [5, 2, 3]  # noqa: RUF005
