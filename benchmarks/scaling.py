@@ -23,7 +23,7 @@ from placement.pipeline import Options, make_plan
 from placement.schedule.program import Commit, Launch
 from placement.sharding.all_reduce import Schemes
 from placement.topology import Device, DriverCosts, Link, Rates, Topology
-from workers.planning.links import linked
+from workers.planning.topology import linked
 
 WIDTHS = (784, 1024, 1024, 1024, 10)
 ROWS, PER_HOST, MOST_PLANNED = 4096, 4, 64

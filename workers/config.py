@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from numbers import Real
 
 from dataflow.core.graph import Graph
 from dataflow.errors import BadTypeError, BadValueError
 from placement.strategies.base import Strategy
+from placement.topology import Topology
+from workers.calibration.links import calibrated
 from workers.cluster.discovery import find_hosts
 from workers.devices import selection
-from workers.devices.selection import DevicesArgument, LogicalDevice
+from workers.devices.selection import DeviceBinding, DevicesArgument, LogicalDevice
+from workers.driver.hosting import Hosting
+from workers.planning.topology import nominal
 
 
 @dataclass(kw_only=True, slots=True)
@@ -54,6 +60,14 @@ class ConfigProto:
             return min(gpus, counts.get("GPU", gpus))
         selection.say_which_gpus_are_unusable(hosts, [])
         return [LogicalDevice("CPU")] * counts.get("CPU", 1)
+
+
+def topology_of(
+    hosting: Hosting, deterministic: bool
+) -> Callable[[Sequence[DeviceBinding]], Topology]:
+    if deterministic or not hosting.is_measured:
+        return nominal
+    return partial(calibrated, launch=hosting.launch, transport=hosting.transport)
 
 
 def check_arguments(

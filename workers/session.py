@@ -19,7 +19,7 @@ from placement.dashboard.writer import checked_folder
 from placement.pipeline import Options
 from placement.plan import Plan
 from placement.strategies.base import Strategy
-from workers.config import ConfigProto, check_arguments
+from workers.config import ConfigProto, check_arguments, topology_of
 from workers.devices.selection import DeviceInfo, DevicesArgument
 from workers.driver import recovery
 from workers.driver.device_set import DeviceSet
@@ -82,7 +82,8 @@ class Session:
         self._scopes: list[ExitStack] = []
         self._device_set = device_set = DeviceSet(
             config._devices(address) if devices is None else devices,
-            self._hosting(address, transport),
+            hosting := self._hosting(address, transport),
+            topology_of(hosting, deterministic),
             options,
             self._initialiser.first,
             timeout=None if timeout is None else float(timeout),

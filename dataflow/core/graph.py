@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from dataflow.core.device_names import DeviceName, DeviceRequest
-from dataflow.core.origin import Origin, users_line
+from dataflow.core.origin import Origin, Phase, users_line
 from dataflow.core.tensor import Operation, Tensor
 from dataflow.errors import BadTypeError, BadValueError, FinalizedError, UnknownNameError
 from dataflow.primitives.base import Primitive
@@ -323,6 +323,7 @@ class Graph:
             *users_line(),
             scope.request,
             tuple(op._origin for op in scope.colocated_with),
+            Phase.FORWARD if scope.forward is None else Phase.BACKWARD,
             scope.forward,
         )
         with self._lock:

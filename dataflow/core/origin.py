@@ -6,6 +6,7 @@ import contextlib
 import os
 import sys
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
 from types import FrameType
 
@@ -16,9 +17,18 @@ _OUR_FOLDERS = tuple(os.path.join(_ROOT, package, "") for package in ("dataflow"
 _NOT_THE_USERS = (*_OUR_FOLDERS, contextlib.__file__)
 
 
+class Phase(Enum):
+    """The part of a training step that an op belongs to. Autodiff or an importer sets it."""
+
+    FORWARD = auto()
+    BACKWARD = auto()
+    # The optimiser. Unmarked, it is still known by what it reads and is colocated with.
+    UPDATE = auto()
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Origin:
-    """One op of the user's graph. Several lowered nodes may share it."""
+    """One op of the user's program. Several lowered nodes may share it."""
 
     name: str
     kind: str = ""
@@ -27,10 +37,15 @@ class Origin:
     request: DeviceRequest | None = None
     # These ops need not run in a given plan; their requests and links count all the same.
     colocated_with: tuple[Origin, ...] = field(default=(), repr=False)
-    # For a gradient op, the name of the op that it differentiates.
-    forward: str | None = None
+    phase: Phase = Phase.FORWARD
+    # The name of the op that a backward op differentiates, if that is known.
+    gradient_of: str | None = None
     # Set on the second copy of a value that the backward pass computes again.
     recomputed: bool = False
+
+    @property
+    def is_backward(self) -> bool:
+        return self.phase is Phase.BACKWARD
 
     @property
     def is_constrained(self) -> bool:

@@ -150,7 +150,7 @@ class SegmentBuilder:
         if isinstance(node.type, ListType) or not declared or node in self._evaluator.slot_of:
             return
         axes = [axis for axis, size in enumerate(declared) if size is None]
-        for axis in axes or [0] * (op._origin.forward is None):
+        for axis in axes or [0] * (not op._origin.is_backward):
             if node.type.shape[axis] in rows:
                 self._batch_axes.setdefault(node, axis)
 

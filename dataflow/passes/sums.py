@@ -33,7 +33,7 @@ def join_pads(emit: Rewriter, node: Node) -> Node | None:
 def factor_sum(emit: Rewriter, node: Node, x: Node) -> Node | None:
     """Only in gradients: a user may have scaled the terms so that their sum cannot overflow."""
     assert isinstance(node.primitive, Reduce)
-    if node.origin.forward is None or node.primitive.combine is not each.add:
+    if not node.origin.is_backward or node.primitive.combine is not each.add:
         return None
     stored = emit.analysis(_always_stored)
     return _factored(emit, node.primitive, x, lambda y: not stored.isdisjoint(emit.originals(y)))

@@ -131,7 +131,7 @@ class Writer:
             tuple(self.number[x] for x in after),
             {key: msgspec.Raw(_JSON.encode(value)) for key, value in attributes.items()},
             None if op._body is None else self.body(op._body),
-            op._origin.forward,
+            op._origin.gradient_of,
             op._was_folded,
         )
 

@@ -73,7 +73,7 @@ def _ops(plan: Plan) -> Iterator[dict[str, Any]]:
             "type": _type(op.type if op else None),
             "inputs": list(op.inputs if op else ()),
             "source": {"file": origin.file, "line": origin.line},
-            "forward": origin.forward,
+            "forward": origin.gradient_of,
             "request": request
             and {"device": str(request.name), "soft": request.soft or decisions.soft},
             "colocated_with": [other.name for other in origin.colocated_with],

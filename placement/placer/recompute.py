@@ -60,7 +60,7 @@ def recomputations(
 
 
 def _is_backward(node: Node) -> bool:
-    return node.origin.forward is not None
+    return node.origin.is_backward
 
 
 def _is_cheap(node: Node) -> bool:

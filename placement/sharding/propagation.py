@@ -145,7 +145,7 @@ class Propagation:
         while self.of[node].cut is None:
             node = node.inputs[0]
             origins.append(node.origin)
-        return any(x.forward for x in origins) and shared.isdisjoint(x.name for x in origins)
+        return any(x.is_backward for x in origins) and shared.isdisjoint(x.name for x in origins)
 
     def _unsplit(self, node: Node) -> NodeSharding:
         return NodeSharding.unsplit(node, Single(self.first) if node.primitive.host_only else WHOLE)
@@ -205,7 +205,7 @@ def _standing_in_for_the_model(computation: Computation) -> set[str]:
     derived: set[str] = set()
     shared: set[str] = set()
     for name, op in computation.ops.items():
-        if op.origin.forward or not derived.isdisjoint(op.inputs):
+        if op.origin.is_backward or not derived.isdisjoint(op.inputs):
             derived.add(name)
             continue
         stand_in = computation.aliases.get(name)

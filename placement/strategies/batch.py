@@ -37,6 +37,6 @@ def is_training(computation: Computation) -> bool:
     """Whether it is a whole run that writes weights from gradients that it computes."""
     nodes = computation.nodes
     trained = (x for x in nodes if isinstance(x.primitive, Write) and x.type.dtype.is_floating)
-    gradients = (x for x in nodes if x.origin.forward is not None)
+    gradients = (x for x in nodes if x.origin.is_backward)
     heavy = (x for x in nodes if isinstance(x.primitive, CONTRACTIONS))
     return not computation.is_segment and any(trained) and any(gradients) and any(heavy)

@@ -15,6 +15,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
+from dataflow.core.origin import Phase
 from dataflow.ir.nodes import Computation, Node
 from placement.explain.reasons import duration
 from placement.fusion.kernel import CONTRACTIONS
@@ -83,7 +84,7 @@ def _turns(computation: Computation, stages: int) -> dict[Node, float]:
     turns: dict[Node, float] = {}
     for node in computation.nodes:
         stage, microbatch = min(node.device or 0, stages - 1), node.microbatch
-        if node.origin.forward is not None or not backward.isdisjoint(node.inputs):
+        if node.origin.phase is not Phase.FORWARD or not backward.isdisjoint(node.inputs):
             backward.add(node)
         if microbatch is None:
             turns[node] = math.inf

@@ -14,6 +14,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from dataflow.core.origin import Phase
 from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives.boundary import Feed, Read, Write
 from dataflow.primitives.reduction import Reduce
@@ -67,7 +68,7 @@ def _spine(computation: Computation) -> list[Node]:
         starts = (
             (fed, isinstance(node.primitive, Feed) and node.type.rank),
             (stateful, isinstance(node.primitive, Read)),
-            (late, node.origin.forward is not None or node.primitive.effect),
+            (late, node.origin.phase is not Phase.FORWARD or node.primitive.effect),
         )
         for reached, starts_here in starts:
             if starts_here or not reached.isdisjoint(node.inputs):
@@ -99,7 +100,7 @@ def _positions(computation: Computation, colocations: Mapping[str, Colocation]) 
     for node in computation.nodes:
         if group(node) in place:
             continue
-        followed = colocations.get(node.origin.forward or "")
+        followed = colocations.get(node.origin.gradient_of or "")
         operands = [x for x in node.inputs if group(x) in place and not is_local(x)]
         if followed in place:
             place[group(node)] = place[followed]
@@ -130,7 +131,7 @@ class _Loads:
             if isinstance(node.primitive, (*CONTRACTIONS, Reduce)):
                 works[here].launches += 1
                 works[here].nbytes += nbytes + sum(x.nbytes for x in node.operand_types)
-            if isinstance(node.primitive, CONTRACTIONS) and node.origin.forward is None:
+            if isinstance(node.primitive, CONTRACTIONS) and node.origin.phase is Phase.FORWARD:
                 activations[here + 1] += nbytes
                 self.starts_kernel[here] = True
             if not is_local(node):

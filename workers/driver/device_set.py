@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -15,7 +15,6 @@ from workers.driver.reservations import Reservations
 from workers.driver.runner import Runner
 from workers.driver.sampling import Sampler
 from workers.driver.variables import Initial
-from workers.planning.links import nominal
 from workers.planning.planner import Planner
 from workers.planning.plans import Plans
 from workers.support.interrupts import uninterrupted
@@ -28,6 +27,7 @@ class DeviceSet:
         self,
         request: DevicesArgument,
         hosting: Hosting,
+        topology_of: Callable[[Sequence[DeviceBinding]], Topology],
         options: Options,
         initial: Initial,
         *,
@@ -35,13 +35,14 @@ class DeviceSet:
         log_placement: bool,
     ) -> None:
         self._hosting, self._options, self._log_placement = hosting, options, log_placement
+        self._topology_of = topology_of
         self.reservations = Reservations(request, on_cluster=hosting.join())
         bindings = self.reservations.bindings
         self._first_names = [binding.device.name for binding in bindings]
         with ExitStack() as undo:
             undo.callback(self.reservations.close)
             self._options_for(bindings)
-            topology = self._topology(bindings)
+            topology = self._topology_of(bindings)
             self.runner = Runner(*hosting.launch(bindings), initial, timeout)
             undo.callback(self.runner.close)
             self.runner.variables.keeps_spares = isinstance(options.strategy, MirroredStrategy)
@@ -83,7 +84,7 @@ class DeviceSet:
 
     def _rebind(self, bindings: Sequence[DeviceBinding]) -> None:
         if bindings != self._planned_bindings:
-            self._plan_for(bindings, self._topology(bindings))
+            self._plan_for(bindings, self._topology_of(bindings))
         launched = self._hosting.launch(bindings)
         with uninterrupted():
             self.runner.rebind(*launched)
@@ -105,9 +106,6 @@ class DeviceSet:
         if options.strategy:
             options.strategy._require(len(bindings))
         return options
-
-    def _topology(self, bindings: Sequence[DeviceBinding]) -> Topology:
-        return nominal(bindings) if self._options.deterministic else self._hosting.measure(bindings)
 
     def _plan_for(self, bindings: Sequence[DeviceBinding], topology: Topology) -> None:
         """Forget all plans, and make the next ones for these devices."""

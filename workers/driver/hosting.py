@@ -7,15 +7,14 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 from dataflow.errors import ResourceExhaustedError, UnavailableError
 from dataflow.support import switches, system
-from placement.topology import Topology
 from workers.cluster import connection, private_ray
 from workers.devices.selection import DeviceBinding
 from workers.driver import launch
 from workers.driver.worker_group import WorkerGroup
-from workers.planning.links import calibrated, nominal
 from workers.transport.base import DriverTransport
 
 # The process that first opened a Session. A fork inherits Ray's and OpenCL's state from it, but
@@ -27,6 +26,7 @@ _first_pid: int | None = None
 class Hosting:
     address: str | None
     transport: str
+    is_measured: ClassVar[bool] = True
 
     def join(self) -> bool:
         """Called before anything else. Gives whether other jobs may use the same hosts."""
@@ -53,9 +53,6 @@ class Hosting:
                 f"The workers cannot be connected: {error.strerror}. Close other Sessions{advice}."
             ) from None
 
-    def measure(self, bindings: Sequence[DeviceBinding]) -> Topology:
-        return calibrated(bindings, self.launch, self.transport)
-
     def _on_ray(self, bindings: Sequence[DeviceBinding]) -> tuple[WorkerGroup, DriverTransport]:
         attempt = partial(launch.on_ray, bindings, self.address, shared=self.transport == "auto")
         try:
@@ -73,8 +70,7 @@ class Hosting:
 class OnThreads(Hosting):
     """For tests: it starts no Ray, and measures nothing."""
 
-    def measure(self, bindings: Sequence[DeviceBinding]) -> Topology:
-        return nominal(bindings)
+    is_measured = False
 
     def _uses_ray(self) -> bool:
         return False

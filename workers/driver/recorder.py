@@ -23,7 +23,8 @@ from placement.dashboard.writer import LogWriter
 from placement.plan import Plan
 from placement.schedule.program import Launch
 from workers.driver.runner import Runner
-from workers.driver.sampling import Sample, Sampler
+from workers.driver.sampling import Sampler
+from workers.planning.planner import Sample
 
 # Seconds between a plan's timed steps, once it has as many as the log keeps.
 _LATER_INTERVAL = 2.0

@@ -8,7 +8,7 @@ short while after a plan's steps begin or change pace, they are timed more often
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import monotonic
 from typing import TypeAlias
@@ -19,6 +19,7 @@ import numpy as np
 from dataflow.errors import DataflowError
 from placement.plan import Plan
 from workers.driver.runner import Runner
+from workers.planning.planner import Sample
 
 _LEAST_INTERVAL = 0.25
 _INTERVAL_PER_SECOND_SPENT = 100
@@ -27,19 +28,6 @@ _HURRIED_INTERVAL_PER_SECOND_SPENT = 5
 _HURRIED_SAMPLES = 8
 _CHANGE_OF_PACE = 1.4
 _SMOOTHING = 0.1
-
-
-@dataclass(frozen=True)
-class Sample:
-    """One timed run. Times are by `time.monotonic`, which a host's processes share."""
-
-    plan: Plan
-    run: int  # how many runs the Session had made before, of any plan
-    start: float
-    end: float
-    # For each device, a row of (start, end) for each step of its program. A receive's includes
-    # the wait for its message.
-    steps: Mapping[int, np.ndarray]
 
 
 # Called in the thread of `Session.run`, which holds the Session's lock.

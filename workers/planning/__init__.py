@@ -1,1 +1,1 @@
-"""A Session's plans: making and caching them, and measuring the devices that they are for."""
+"""Makes and caches the plans for a set of devices. Nothing here calls a worker."""

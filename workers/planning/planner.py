@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Hashable
-from dataclasses import replace
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
 from time import monotonic
+from typing import Protocol
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
@@ -20,9 +21,8 @@ from placement.cost.simulate import simulate
 from placement.pipeline import Options, make_plan
 from placement.placer.residence import Claims, Residence
 from placement.plan import Plan
+from placement.schedule.schedule import Home, Schedule
 from placement.topology import Topology
-from workers.driver.sampling import Sample
-from workers.driver.variables import Variables
 
 # Other programs only ever slow a kernel down, so its least time over a few steps is its own.
 _SAMPLES_PER_REVIEW = 4
@@ -34,8 +34,31 @@ _WORTH_RESHARING = 0.95
 _RESHARING_PAUSE_PER_SECOND_SPENT = 10
 
 
+@dataclass(frozen=True)
+class Sample:
+    """One timed run. Times are by `time.monotonic`, which a host's processes share."""
+
+    plan: Plan
+    run: int  # how many runs the Session had made before, of any plan
+    start: float
+    end: float
+    # For each device, a row of (start, end) for each step of its program. A receive's includes
+    # the wait for its message.
+    steps: Mapping[int, np.ndarray]
+
+
+class Homes(Protocol):
+    """Which devices hold each variable. `version` changes whenever one moves."""
+
+    version: int
+
+    def homes(self) -> dict[str, Home]: ...
+
+    def would_move(self, schedule: Schedule) -> bool: ...
+
+
 class Planner:
-    def __init__(self, topology: Topology, options: Options, variables: Variables) -> None:
+    def __init__(self, topology: Topology, options: Options, variables: Homes) -> None:
         self.topology = topology
         self._options, self._variables = options, variables
         self._claims = Claims()

@@ -16,9 +16,7 @@ from dataflow.lowering.segment_cache import are_too_many
 from dataflow.support import switches
 from placement.placer.constraints import resolve
 from placement.plan import Plan
-from workers.driver.sampling import Sample
-from workers.driver.variables import Variables
-from workers.planning.planner import Planner
+from workers.planning.planner import Homes, Planner, Sample
 
 # More than the workers keep loaded, since a plan holds no device memory.
 CACHED_PLANS = 128
@@ -34,7 +32,7 @@ class _Entry:
 
 class Plans:
     def __init__(
-        self, planner: Planner, variables: Variables, *, log_placement: bool, soft: bool
+        self, planner: Planner, variables: Homes, *, log_placement: bool, soft: bool
     ) -> None:
         self._planner, self._variables = planner, variables
         self._log_placement, self._soft = log_placement, soft

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
+from dataflow.core.origin import Phase
 from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives.boundary import Feed, Read, Write
 from dataflow.primitives.elementwise import Philox
@@ -14,7 +15,7 @@ class Roles:
     def __init__(self, computation: Computation) -> None:
         nodes = self._nodes = computation.nodes
         # The indices of a sparse gradient are made with it, but are not one.
-        self.gradients = {x for x in nodes if x.origin.forward and x.type.dtype.is_floating}
+        self.gradients = {x for x in nodes if x.origin.is_backward and x.type.dtype.is_floating}
         self._written = ancestors(nodes, (x for x in nodes if isinstance(x.primitive, Write)))
         self._backward = ancestors(nodes, self.gradients)
         self._after_gradients = descendants(nodes, self.gradients.__contains__)
@@ -27,7 +28,10 @@ class Roles:
         return {
             node
             for node in (self._written - self._backward if self.trains else ())
-            if node in self._after_gradients or node.origin.colocated_with or _is_lookup(node)
+            if node.origin.phase is Phase.UPDATE
+            or node in self._after_gradients
+            or node.origin.colocated_with
+            or _is_lookup(node)
         }
 
     def stale(self) -> set[Node]:

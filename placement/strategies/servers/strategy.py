@@ -217,7 +217,7 @@ def _in_rounds(nodes: Sequence[Node]) -> list[Node]:
         rounds[node] = max((rounds[x] + (x.device != node.device) for x in node.inputs), default=0)
     latest: dict[Node, int] = {}
     for node in reversed(nodes):
-        if node.origin.forward and isinstance(node.primitive, Elementwise):
+        if node.origin.is_backward and isinstance(node.primitive, Elementwise):
             rounds[node] = latest.get(node, rounds[node])
         for x in node.inputs:
             wanted = rounds[node] if x.device == node.device else rounds[x]

@@ -25,7 +25,7 @@ from placement.topology import Device, Link, Topology
 from tests.dataflow.oracle import Oracle
 from tests.placement.made_up import between_devices, mirrored, schedule_of
 from tests.placement.models import Deep
-from workers.planning.links import linked
+from workers.planning.topology import linked
 
 ETHERNET = Link(100e-6, 1.2e9, 25e-6)
 

@@ -23,7 +23,7 @@ from tests.placement.strategies.models import (
     numpy_devices,
     tied_embedding,
 )
-from workers.driver.sampling import Sample
+from workers.planning.planner import Sample
 
 Mirrored = df.distribute.MirroredStrategy
 

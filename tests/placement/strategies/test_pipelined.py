@@ -55,7 +55,7 @@ def test_each_stage_alternates_forward_and_backward():
 
     def turns(device):
         own = (x for x in products if x.device == device)
-        labels = (f"{'B' if x.origin.forward else 'F'}{x.microbatch}" for x in own)
+        labels = (f"{'B' if x.origin.is_backward else 'F'}{x.microbatch}" for x in own)
         return " ".join(label for label, _ in groupby(labels))
 
     assert turns(0) == "F0 F1 F2 B0 F3 B1 F4 B2 B3 B4"

@@ -9,7 +9,7 @@ import numpy as np
 
 import dataflow as df
 from placement.topology import DriverCosts, Link, Rates, Topology
-from workers.planning.links import nominal
+from workers.planning.topology import nominal
 from workers.session import LocalSession
 
 # For each sort of case, its drivers. None is the default one. "ray" uses `df.Session`.
@@ -99,7 +99,7 @@ class Setting:
             changes["DATAFLOW_SIMULATED_GPUS"] = str(len(self.drivers))
         topology = _slow_and_unlike if self.seem_slow else nominal
         with mock.patch.dict(os.environ, changes), ExitStack() as patches:
-            patches.enter_context(mock.patch("workers.driver.device_set.nominal", topology))
+            patches.enter_context(mock.patch("workers.config.nominal", topology))
             for threshold in _THRESHOLDS if self.seem_large else ():
                 patches.enter_context(mock.patch(threshold, 32))
             yield

@@ -11,7 +11,7 @@ from placement.dashboard.answers import answer
 from placement.dashboard.reader import Logs
 from tests.placement.dashboard.runs import record
 from workers.driver.recorder import _timing
-from workers.driver.sampling import Sample
+from workers.planning.planner import Sample
 from workers.session import LocalSession
 
 UNCLOSED = """

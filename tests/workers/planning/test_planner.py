@@ -194,7 +194,7 @@ def pretend(monkeypatch, rates):
         devices = tuple(replace(x.device, rates=rates, processors=frozenset()) for x in bindings)
         return Topology(devices, Link(1e-6, 1e9, 1e-6), driver=DriverCosts(1e-6, 1e-6))
 
-    monkeypatch.setattr("workers.driver.device_set.nominal", topology)
+    monkeypatch.setattr("workers.config.nominal", topology)
 
 
 SLOW_BUT_FOR_LAUNCHES = replace(Rates().times(1e-4), launch_seconds=1e-6)

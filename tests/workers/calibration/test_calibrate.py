@@ -10,9 +10,9 @@ import pytest
 import dataflow as df
 from placement.fusion.kernel import CONTRACTIONS
 from workers.backends.numpy import NumpyBackend
+from workers.calibration import calibrate, probes
 from workers.devices.selection import resolve
 from workers.driver import launch
-from workers.planning import calibrate, probes
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def calibration(monkeypatch, tmp_path):
     """Calibrates as a new process would, on threads. It counts the worker groups that it needed."""
     monkeypatch.setenv("DATAFLOW_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("DATAFLOW_DISABLE", raising=False)
-    monkeypatch.setattr("workers.planning.probes._ROUNDS", 1)
+    monkeypatch.setattr("workers.calibration.probes._ROUNDS", 1)
     bindings = resolve([df.LogicalDevice("CPU", driver="numpy", cores=1, memory_limit=100)] * 2)
 
     def run():

@@ -23,9 +23,10 @@ import msgspec
 from dataflow import __version__
 from dataflow.support import switches
 from placement.topology import Rates, Topology
+from workers.calibration import probes
 from workers.devices.selection import DeviceBinding
 from workers.driver.worker_group import WorkerGroup
-from workers.planning import probes
+from workers.planning.topology import rated
 from workers.support.disk_cache import cache_folder
 from workers.transport.base import DriverTransport
 
@@ -38,9 +39,6 @@ _KEPT_SECONDS, _KEPT_IF_BUSY_SECONDS = 30 * 24 * 3600, 3600
 # Long enough to span several of the scheduler's time slices.
 _TRIAL_SECONDS = 0.03
 _IDLE_SHARE = 0.8
-# A middling GPU, and a simulator of one.
-_GPU = Rates(4e12, 2e12, 1e12, 200e9, launch_seconds=10e-6, drain_seconds=20e-6)
-_OCLGRIND = Rates().times(1e-4)
 
 # What this process has read or measured, which serves where the folder cannot be written.
 _known: dict[Path, object] = {}
@@ -54,30 +52,13 @@ class _Record(Generic[T]):
     busy: bool = False
 
 
-def nominal(bindings: Sequence[DeviceBinding]) -> Topology:
-    """Rates that depend on no measurement, and so are the same at every run."""
-    return Topology(
-        tuple(replace(binding.device, rates=_nominal_rates(binding)) for binding in bindings)
-    )
-
-
-def _nominal_rates(binding: DeviceBinding) -> Rates:
-    if binding.hardware.driver == "oclgrind":
-        return _OCLGRIND
-    if not binding.cores:
-        return _GPU
-    one = Rates()
-    cores = one.times(len(binding.cores))
-    return replace(cores, launch_seconds=one.launch_seconds)
-
-
 def calibrated(
     bindings: Sequence[DeviceBinding], launch: Launcher, transport: str, *, wired: bool = True
 ) -> Topology:
     """`transport` names the one that `launch` connects its workers by. Unless `wired`, only the
     devices are measured.
     """
-    topology = nominal(bindings)
+    topology = rated(bindings)
     if not switches.enabled("calibration") or any(
         x.hardware.driver == "oclgrind" for x in bindings
     ):
@@ -85,15 +66,16 @@ def calibrated(
     with ExitStack() as cleanup:
         surveyor = _Surveyor(bindings, launch, transport, cleanup)
         try:
-            rated = (replace(x.device, rates=surveyor.rates(d)) for d, x in enumerate(bindings))
-            topology = Topology(tuple(rated))
+            devices = (replace(x.device, rates=surveyor.rates(d)) for d, x in enumerate(bindings))
+            topology = Topology(tuple(devices))
             if not wired:
                 return replace(topology, basis="calibrated")
             wiring = surveyor.wiring(topology)
         except _NotTypical:
-            return nominal(bindings)
-    devices = topology.devices
-    return Topology(devices, wiring.link, {}, wiring.driver, wiring.contention, basis="calibrated")
+            return rated(bindings)
+    return Topology(
+        topology.devices, wiring.link, {}, wiring.driver, wiring.contention, basis="calibrated"
+    )
 
 
 class _NotTypical(Exception):
@@ -129,7 +111,7 @@ class _Surveyor:
         bindings = [
             replace(x, device=replace(x.device, memory=x.hardware.memory)) for x in self.bindings
         ]
-        bench = probes.Bench(*self.launch(bindings), nominal(bindings))
+        bench = probes.Bench(*self.launch(bindings), rated(bindings))
         self.cleanup.callback(bench.close)
         return bench
 

@@ -6,8 +6,7 @@ process. Between two other hosts the worse of their two links is assumed, as beh
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -16,13 +15,12 @@ import numpy as np
 import dataflow as df
 from dataflow.support import switches
 from placement.cost.simulate import simulate
-from placement.topology import DRIVER, Link, Topology
+from placement.topology import Link, Topology
+from workers.calibration import calibrate
+from workers.calibration.probes import Bench
 from workers.devices.selection import DeviceBinding
-from workers.planning import calibrate
-from workers.planning.probes import Bench
+from workers.planning.topology import linked, nominal, rated, task_of
 
-# 10 Gbit/s Ethernet.
-_NOMINAL = Link(latency=100e-6, bytes_per_second=1.2e9, handling_seconds=25e-6)
 _ELEMENTS = 1 << 19
 _LEAST_SECONDS = 1e-6
 
@@ -30,14 +28,10 @@ _LEAST_SECONDS = 1e-6
 _measured: dict[tuple[str, str], Link] = {}
 
 
-def nominal(bindings: Sequence[DeviceBinding]) -> Topology:
-    return linked(calibrate.nominal(bindings), {_task(x): _NOMINAL for x in bindings if _task(x)})
-
-
 def calibrated(
     bindings: Sequence[DeviceBinding], launch: calibrate.Launcher, transport: str
 ) -> Topology:
-    near, far = [x for x in bindings if not _task(x)], [x for x in bindings if _task(x)]
+    near, far = [x for x in bindings if not task_of(x)], [x for x in bindings if task_of(x)]
     if not far:
         return calibrate.calibrated(bindings, launch, transport)
     if not switches.enabled("calibration"):
@@ -53,12 +47,7 @@ def calibrated(
         own = replace(topology, devices=tuple(devices[binding.device.name] for binding in unknown))
         for binding, link in zip(unknown, _measure(unknown, own, launch), strict=True):
             _measured[binding.node, transport] = link
-    return linked(topology, {_task(x): _measured[x.node, transport] for x in far})
-
-
-def _task(binding: DeviceBinding) -> int:
-    """The driver's host is task 0."""
-    return binding.device.name.task or 0
+    return linked(topology, {task_of(x): _measured[x.node, transport] for x in far})
 
 
 def _measure(
@@ -66,7 +55,7 @@ def _measure(
 ) -> list[Link]:
     # The probes are not the Session's, so its memory limits do not bind them.
     bindings = [replace(x, device=replace(x.device, memory=x.hardware.memory)) for x in bindings]
-    with closing(Bench(*launch(bindings), calibrate.nominal(bindings))) as bench:
+    with closing(Bench(*launch(bindings), rated(bindings))) as bench:
         return [_link_to(device, bench, topology) for device in range(len(bindings))]
 
 
@@ -82,28 +71,3 @@ def _link_to(device: int, bench: Bench, topology: Topology) -> Link:
     rate = 2 * 4 * _ELEMENTS / max(large - small, _LEAST_SECONDS)
     # How a hop divides between its sender, the way and its receiver is not measured.
     return Link(crossing / 2, min(rate, topology.default_link.bytes_per_second), crossing / 4)
-
-
-def linked(topology: Topology, to_driver: Mapping[int, Link]) -> Topology:
-    """The topology with links between its hosts, from each one's link to the driver's, by task."""
-    tasks = {DRIVER: 0} | {n: device.name.task or 0 for n, device in enumerate(topology.devices)}
-    ways = {0: Link(0.0, math.inf, 0.0), **to_driver}
-    between = {
-        (one, other): Link(
-            max(ways[one].latency, ways[other].latency),
-            min(ways[one].bytes_per_second, ways[other].bytes_per_second),
-            max(ways[one].handling_seconds, ways[other].handling_seconds),
-            # All that leaves a host shares its network card.
-            medium=f"from task {one}",
-        )
-        for one in ways
-        for other in ways
-        if one != other
-    }
-    links = {
-        (source, destination): between[one, other]
-        for source, one in tasks.items()
-        for destination, other in tasks.items()
-        if one != other
-    }
-    return replace(topology, links=links)

@@ -1,0 +1,1 @@
+"""Measures devices and links, by timing small computations on them."""
