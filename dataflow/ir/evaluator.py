@@ -14,6 +14,8 @@ from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Feed, Fetch, Read, Write
 from dataflow.primitives.flow import TupleType
 
+_NO_VARIABLES: dict[str, np.ndarray] = {}
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -33,7 +35,7 @@ def evaluate_primitive(
 def evaluate(
     computation: Computation,
     feeds: Sequence[np.ndarray],
-    read: Callable[[str], np.ndarray] = {}.__getitem__,
+    read: Callable[[str], np.ndarray] = _NO_VARIABLES.__getitem__,
 ) -> Outcome:
     """Run a computation, placed or not. `read` gives a variable's value by name."""
     outcome = Outcome([np.empty(t.shape, t.dtype.dtype) for t in computation.fetch_types], {})

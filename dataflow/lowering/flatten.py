@@ -178,7 +178,7 @@ class _Flattener:
         )
         test.carried = (*carried, *map(_latest, self._written[op]))
         code.append(do.EnterLoop(test, loop.is_regular))
-        top, for_test = len(code), self._leading_to(loop.test, ops)
+        top, for_test = len(code), loop.leading_to_test(ops)
         if for_test:
             self._take_snapshots(op)
             self._block(x for x in ops if x in for_test)
@@ -192,13 +192,6 @@ class _Flattener:
         results = self._results(op)
         code.append(do.Move(tuple(results), tuple(body.parameters[x].op for x in results.values())))
         self._take_snapshots(op)
-
-    def _leading_to(self, test: Tensor | None, ops: list[Operation]) -> set[Operation]:
-        found = set() if test is None else {test.op}
-        for op in reversed(ops):
-            if op in found:
-                found.update(_before(op))
-        return found
 
     def _seen(self, op: Operation, read: ReadAfter) -> Register:
         name, body = read.variable, op._body

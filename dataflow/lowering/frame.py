@@ -52,9 +52,9 @@ class Frame(Builder):
         self.feeds: list[tuple[int, TensorType]] = []
         self.batched: dict[Node, int] = {}
         self.batched_feeds: set[int] = set()
-        # The nodes that can pass to the next segment as a mere description.
+        # The nodes that the next segment can rematerialise from a description.
         self.described: dict[Node, Operation | Ghost] = {}
-        self._admitted: dict[int, Node] = {}
+        self._lifted: dict[int, Node] = {}
         self._reads: dict[str, Node] = {}
         self._hidden: dict[str, Origin] = {}
         self._has_host_values = False
@@ -64,40 +64,40 @@ class Frame(Builder):
         if node.type.dtype.host_only:
             self._has_host_values = True
         elif self._has_host_values and any(x.type.dtype.host_only for x in node.inputs):
-            return self.derived(self.nodes.pop())
+            return self.evaluated(self.nodes.pop())
         return node
 
     def __getitem__(self, register: Register) -> Node:
         if register not in self.registers:
             origin = register._origin if isinstance(register, Operation) else Origin(register)
-            self.registers[register] = self.admit(self.evaluator.load(register), _passed(origin))
+            self.registers[register] = self.lift(self.evaluator.load(register), _passed(origin))
         return self.registers[register]
 
     def in_driver(self, primitive: Primitive, *inputs: Node) -> Node:
         """A node that is no part of the Computation."""
         return Node(primitive, inputs, LIST, self.origin)
 
-    def derived(self, node: Node) -> Node:
+    def evaluated(self, node: Node) -> Node:
         """The value of a node that the driver evaluates before the segment runs."""
         if (value := self.evaluator.constant(node)) is not None:
             return self.constant(value)
-        return self.admit(self.evaluator.slot(node), _passed(self.origin))
+        return self.lift(self.evaluator.slot(node), _passed(self.origin))
 
-    def admit(self, slot: int, origin: Origin) -> Node:
-        """A node for a value that the driver has."""
-        if slot not in self._admitted:
+    def lift(self, slot: int, origin: Origin) -> Node:
+        """A node for a value that the driver has: a feed, unless it can be rematerialised."""
+        if slot not in self._lifted:
             self.evaluator.guard(slot, signature)
             outer, self.origin = self.origin, origin
-            self._admitted[slot] = self._entering(slot, self.evaluator.slots[slot])
+            self._lifted[slot] = self._node_for(slot, self.evaluator.slots[slot])
             self.origin = outer
-        return self._admitted[slot]
+        return self._lifted[slot]
 
     def source(self, op: Operation) -> Node:
         """A constant, or a variable as the run found it."""
         primitive = op._primitive
         if isinstance(primitive, Read) and primitive.variable in self._reads:
             return self._reads[primitive.variable]
-        node = self._own(op._origin, primitive)
+        node = self._source_node(op._origin, primitive)
         self.described[node] = op
         if isinstance(primitive, Read):
             self._reads[primitive.variable] = node
@@ -119,7 +119,7 @@ class Frame(Builder):
             self.ops[held.name] = UserOp(self._hidden[held.name], held.type, ())
         return self._hidden[held.name]
 
-    def _entering(self, slot: int, value: Any) -> Node:
+    def _node_for(self, slot: int, value: Any) -> Node:
         if value is None:
             return ABSENT
         if isinstance(value, Operation):
@@ -127,7 +127,7 @@ class Frame(Builder):
         if isinstance(value, Held):
             if value.name not in self._reads:
                 read = Read(value.name, value.type)
-                self._reads[value.name] = self._own(self.hidden(value), read)
+                self._reads[value.name] = self._source_node(self.hidden(value), read)
             return self._reads[value.name]
         if isinstance(value, Ghost):
             self.ops.setdefault(self.origin.name, UserOp(self.origin, value.type, ()))
@@ -143,7 +143,7 @@ class Frame(Builder):
             slot = self.evaluator.step(partial(np.moveaxis, source=axis, destination=0), slot)
         type = TensorType(dtypes.as_dtype(array.dtype), self.evaluator.slots[slot].shape)
         self.feeds.append((slot, type))
-        node = self._own(self.origin, Feed(number, type))
+        node = self._source_node(self.origin, Feed(number, type))
         if axis is not None:
             self.batched[node] = number
             self.batched_feeds.add(number)
@@ -151,7 +151,7 @@ class Frame(Builder):
             return self(Transpose((*range(1, axis + 1), 0, *range(axis + 1, type.rank))), node)
         return node
 
-    def _own(self, origin: Origin, primitive: Primitive) -> Node:
+    def _source_node(self, origin: Origin, primitive: Primitive) -> Node:
         outer, self.origin = self.origin, origin
         node = self(primitive)
         self.origin = outer

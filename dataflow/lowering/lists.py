@@ -65,7 +65,7 @@ class Lists:
                 if self._evaluator.constant(check) is None:
                     self._evaluator.slot(check)
                 return operands[0]
-        return frame.derived(frame.in_driver(primitive, *operands))
+        return frame.evaluated(frame.in_driver(primitive, *operands))
 
     def empty(self) -> Node:
         return self._known(self._frame.in_driver(NewList(LIST)), {})
@@ -94,7 +94,7 @@ class Lists:
     def _take(self, take: Take, items: Node, position: Node, like: Node | None = None) -> Node:
         frame = self._frame
         if (at := self._position(items, position)) is None:
-            element = frame.derived(frame.in_driver(take, items, position))
+            element = frame.evaluated(frame.in_driver(take, items, position))
         else:
             element = self._elements[items].get(at, ABSENT)
         if element is not ABSENT or take.optional:
@@ -132,7 +132,7 @@ class Lists:
         if like:
             stack = replace(stack, element=like.type.with_shape(like.type.shape[1:]))
         if items not in self._elements:
-            return frame.derived(frame.in_driver(stack, items))
+            return frame.evaluated(frame.in_driver(stack, items))
         present = self._first(items, stack.count)
         row = stack.element.with_shape(stack.row_shape([x.type.shape for x in present.values()]))
         if not present:

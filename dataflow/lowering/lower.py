@@ -135,7 +135,7 @@ class _Lowering:
 
     def _feed(self, tensor: Tensor) -> None:
         frame, op, shape = self.frame, tensor.op, tensor._type.shape
-        node = frame.registers[op] = frame.admit(self._evaluator.load(op), op._origin)
+        node = frame.registers[op] = frame.lift(self._evaluator.load(op), op._origin)
         # It takes part in the run only if something needs it.
         del frame.ops[op.name]
         # Where no first size varies, a strategy has its own way to find the batch.
@@ -156,7 +156,7 @@ class _Lowering:
             segment = self._builder.cut(live, step.reads(), step.carried, invariants)
         elif not isinstance(step, do.Compute):
             segment = self._builder.cut(live, step.reads())
-        elif self._at_start and all(self._evaluator.knows(self.frame[x]) for x in self._wanted):
+        elif self._at_start and all(self._evaluator.is_known(self.frame[x]) for x in self._wanted):
             raise UnimplementedError(f"{step.op._origin} is too large for the driver to work out.")
         else:
             segment = self._builder.cut(live, self._wanted)
@@ -188,7 +188,7 @@ class _Lowering:
                 self._enter(step.test, step.is_regular)
             case do.LoopTest():
                 return None if self._continues(step) else step.end
-            case do.Sync() if all(self._evaluator.knows(frame[x]) for x in step.registers):
+            case do.Sync() if all(self._evaluator.is_known(frame[x]) for x in step.registers):
                 pass
             case do.CallHost() | do.Sync():
                 raise GraphBreakError
@@ -238,7 +238,7 @@ class _Lowering:
         frame = self.frame
         result = frame.infer(primitive, operands)
         if primitive.in_driver:
-            return frame.derived(Node(primitive, tuple(operands), result, frame.origin))
+            return frame.evaluated(Node(primitive, tuple(operands), result, frame.origin))
         return primitive.lower(frame, *operands)
 
     def _size(self, tensor: Tensor) -> int:
@@ -316,7 +316,7 @@ class _Lowering:
         self._left.pop(test, None)
         self._record(test.op, None, ())
         limit = self._scalar(test.op, test.limit)
-        if test.may_unroll and self._evaluator.knows(limit) and switches.enabled("unroll"):
+        if test.may_unroll and self._evaluator.is_known(limit) and switches.enabled("unroll"):
             room = (_UNROLLED_INSTRUCTIONS - self._unrolled) // len(test.inside)
             most = min(room, _MOST_UNROLLED if is_regular else _MOST_UNROLLED_IF_IT_VARIES)
             if (count := self._evaluator.observed(limit, _IfAtMost(most))) is not None:

@@ -98,7 +98,7 @@ class PartialEvaluator:
         value = self.constant(node)
         return self.guard(self.slot(node), observe) if value is None else observe(value)
 
-    def knows(self, node: Node) -> bool:
+    def is_known(self, node: Node) -> bool:
         """Whether its value can be had cheaply before the segment runs."""
         for each in unvisited(node, self._depth.__contains__, self._operands):
             self._depth[each] = self._depth_of(each)
@@ -106,14 +106,14 @@ class PartialEvaluator:
 
     def constant(self, node: Node) -> np.ndarray | None:
         """Its value, if that is cheap to get and the same in every run."""
-        if not self.knows(node) or self._depth[node]:
+        if not self.is_known(node) or self._depth[node]:
             return None
         for each in unvisited(node, self._constants.__contains__):
             self._constants[each] = host_function(each)(*(self._constants[x] for x in each.inputs))
         return self._constants[node]
 
     def slot(self, node: Node) -> int:
-        if not self.knows(node):
+        if not self.is_known(node):
             raise GraphBreakError
         for each in unvisited(node, self.slot_of.__contains__, self._varying_operands):
             if (value := self.constant(each)) is not None:

@@ -91,7 +91,8 @@ def _emit_call(
         copies[node] = inner.add(node.reading(tuple(map(copies.__getitem__, node.inputs))))
     for at, node in enumerate(results):
         inner(Fetch(at), copies[node])
-    types = (tuple(x.type for x in nodes) for nodes in (call.operands, results))
-    primitive = replace(call.site.primitive, decomposition=Computation(tuple(inner.nodes), *types))
+    taken, given = (tuple(x.type for x in nodes) for nodes in (call.operands, results))
+    decomposition = Computation(tuple(inner.nodes), taken, given)
+    primitive = replace(call.site.primitive, decomposition=decomposition)
     whole = emit(primitive, *map(new.__getitem__, call.operands))
     return {x: emit.result(whole, results.index(x)) for x in escaping}

@@ -1,6 +1,6 @@
-"""A segment: the part of a run between two values that the driver must see, and how it ends.
+"""A segment: the part of a run between two values that the driver must see, and its outputs.
 
-Each value that is still needed crosses to the next segment in the cheapest way:
+Each live value passes to the next segment in the cheapest way:
 
     only its shape matters, or it is a constant or a variable   as a description
     a counter, a list, a string                                 evaluated by the driver
@@ -41,7 +41,7 @@ LARGEST_FETCHED = 1 << 16
 
 @dataclass(frozen=True)
 class Crossing:
-    """How a Session wants values to cross."""
+    """How a Session wants live values to pass between segments."""
 
     holds: bool = True  # it can keep hidden variables
     splits: bool = False  # its strategy splits the batch
@@ -145,7 +145,7 @@ class SegmentBuilder:
         return segment
 
     def _expect_batch(self, op: Operation, node: Node) -> None:
-        """A first state is often zeros, which are split only once they have met the batch."""
+        """A first state is often zeros, which are sharded only once combined with the batch."""
         declared, rows = op.outputs[0]._type.shape, {x.type.shape[0] for x in self._frame.batched}
         if isinstance(node.type, ListType) or not declared or node in self._evaluator.slot_of:
             return
@@ -229,7 +229,7 @@ class SegmentBuilder:
         if isinstance(node.primitive, Constant):
             return True
         is_exact = not node.type.dtype.is_floating and not node.origin.is_constrained
-        return is_exact and node.type.size == 1 and self._evaluator.knows(node)
+        return is_exact and node.type.size == 1 and self._evaluator.is_known(node)
 
     def _computation(self) -> Computation:
         frame = self._frame

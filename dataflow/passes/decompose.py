@@ -21,7 +21,7 @@ def inline(emit: Rewriter, node: Node) -> tuple[Node, ...]:
     """Each node keeps its own origin, so that errors and plans name the op that it came from."""
     assert node.primitive.decomposition is not None
     new: dict[Node, Node] = {}
-    results = []
+    results: list[Node] = []
     for inner in node.primitive.decomposition.nodes:
         inputs = tuple(map(new.__getitem__, inner.inputs))
         if isinstance(inner.primitive, Feed):

@@ -51,7 +51,7 @@ class Primitive:
     effect: ClassVar[bool] = False
     # It runs in the worker's Python process, through `evaluate`, and may raise.
     host_only: ClassVar[bool] = False
-    # The driver works it out, through `evaluate`, and only then is its result's shape known.
+    # The driver computes it, through `evaluate`, and only then is its result's shape known.
     in_driver: ClassVar[bool] = False
     # It only selects and rearranges elements, so it commutes with adding up partial results.
     moves_only: ClassVar[bool] = False

@@ -9,7 +9,7 @@ survives lowering.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -132,6 +132,14 @@ class Loop(Compound):
 
     def behind(self, op: Operation, number: int) -> list[Tensor]:
         return [self.body.parameters[number]]
+
+    def leading_to_test(self, ops: Sequence[Operation]) -> set[Operation]:
+        """The ops that its test depends on, given those of its body."""
+        found = set() if self.test is None else {self.test.op}
+        for op in reversed(ops):
+            if op in found:
+                found.update((x.op for x in Primitive.needs(op._primitive, op)), op.control_inputs)
+        return found
 
 
 @dataclass(frozen=True, eq=False)

@@ -36,8 +36,8 @@ _OF_VARIABLE = {
     "counts_runs": FLAG,
     "collections": Kind(tuple[one_of(*COLLECTIONS).stored, ...]),  # type: ignore[misc]
 }
-# What a shape rule, or a look-up here, raises for a record that makes no sense.
-_NONSENSE = (
+# What a shape rule, or a look-up here, raises for a malformed record.
+_MALFORMED = (
     *(InvalidArgumentError, ValueError, TypeError, LookupError, ArithmeticError),
     *(AttributeError, AssertionError, RecursionError, msgspec.DecodeError),
 )
@@ -49,7 +49,7 @@ def _require(holds: object, complaint: str) -> None:
 
 
 def _is_plain(x: Tensor) -> bool:
-    """It is neither a list nor the mere handle of a branch or loop."""
+    """It is neither a list nor the tuple of a branch's or a loop's results."""
     return not isinstance(x._type, ListType) and not isinstance(x.op._primitive, Switch | Loop)
 
 
@@ -108,7 +108,7 @@ class Reader:
             self.inputs, self.outputs = self._named(model.inputs), self._named(model.outputs)
         except limits.LimitError as error:
             raise limits.LimitError(f"{file}, in {place}: {error}") from None
-        except _NONSENSE as error:
+        except _MALFORMED as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise DataLossError(f"{file} is damaged, in {place}: {cause!s:.400}") from None
 

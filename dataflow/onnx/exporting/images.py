@@ -24,7 +24,7 @@ _CHANNELS_FIRST, _CHANNELS_LAST, _FILTERS = (0, 3, 1, 2), (0, 2, 3, 1), (3, 2, 0
 _NONE = (0, 0)
 
 
-def _reaches(window: Window, taps: Sequence[Size]) -> list[Size]:
+def _extents(window: Window, taps: Sequence[Size]) -> list[Size]:
     return [(count - 1) * gap + 1 for count, gap in zip(taps, window.dilations, strict=True)]
 
 
@@ -32,14 +32,14 @@ def _pads(w: Writer, window: Window, image: Sequence[Size], taps: Sequence[Size]
     if window.padding != "SAME":
         return list(window.pads(image, taps))
     pairs = []
-    for size, reach, stride in zip(image, _reaches(window, taps), window.strides, strict=True):
+    for size, reach, stride in zip(image, _extents(window, taps), window.strides, strict=True):
         total = w.larger(reach - 1 - ((size - 1) % stride if stride > 1 else 0), 0)
         before = total / 2 if isinstance(total, Value) else total // 2
         pairs.append((before, total - before))
     return pairs
 
 
-def _slid(
+def _windowed(
     kind: str,
     x: Value,
     pads: Sequence[tuple[Size, Size]],
@@ -70,7 +70,7 @@ def _convolution(w: Writer, conv: Conv, images: Value, filters: Value) -> Value:
     pads = _pads(w, conv.window, images.sizes[1:3], filters.sizes[:2])
     x, kernel = working(images).transposed(*_CHANNELS_FIRST), working(filters.transposed(*_FILTERS))
     groups = _groups(images.sizes[3], filters.sizes[2])
-    outputs = _slid("Conv", x, pads, kernel, group=groups, **_steps(conv.window))
+    outputs = _windowed("Conv", x, pads, kernel, group=groups, **_steps(conv.window))
     return outputs.transposed(*_CHANNELS_LAST)
 
 
@@ -94,7 +94,7 @@ def _filter_gradient(w: Writer, conv: ConvFilterGrad, images: Value, grad: Value
     taken = channels if conv.channels is None else conv.channels
     groups = 1 if conv.channels is None else _groups(channels, taken)
     x = working(images).reshaped([batch, height, width, groups, taken]).transposed(4, 3, 0, 1, 2)
-    sums = _slid(
+    sums = _windowed(
         "Conv",
         x.reshaped([taken, groups * batch, height, width]),
         _pads(w, window, (height, width), conv.taps),
@@ -112,9 +112,9 @@ def _pool(w: Writer, pool: Pool, images: Value) -> Value:
     pads = _pads(w, pool.window, images.sizes[1:3], pool.taps)
     shared = {"kernel_shape": pool.taps, **_steps(pool.window)}
     if pool.combine is each.add:
-        means = _slid("AveragePool", x, pads, count_include_pad=1, **shared)
+        means = _windowed("AveragePool", x, pads, count_include_pad=1, **shared)
         return (means * (pool.taps[0] * pool.taps[1])).transposed(*_CHANNELS_LAST)
-    return _slid("MaxPool", x, pads, fill=-np.inf, **shared).transposed(*_CHANNELS_LAST)
+    return _windowed("MaxPool", x, pads, fill=-np.inf, **shared).transposed(*_CHANNELS_LAST)
 
 
 @rule(Taps)

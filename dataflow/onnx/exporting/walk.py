@@ -60,23 +60,23 @@ class Walk:
         for op in ops:
             self._w.stem, primitive = op.name, op._primitive
             if isinstance(primitive, flow.Switch):
-                self._settle_results(op, self._branches(op, primitive.branches))
+                self._bind_results(op, self._branches(op, primitive.branches))
             elif isinstance(primitive, flow.Loop):
-                self._settle_results(op, self._loop(op, primitive))
+                self._bind_results(op, self._loop(op, primitive))
             elif isinstance(primitive, flow.Compound) and not primitive.effect:
                 behind = (primitive.behind(op, number)[0] for number in self._results[op])
-                self._settle_results(op, [self.values[x] for x in behind])
+                self._bind_results(op, [self.values[x] for x in behind])
             elif isinstance(primitive, flow.Call):
                 reason, results = "It calls Python.", self._results[op].values()
-                self._settle_results(op, [self._refused(op, x, reason) for x in results])
+                self._bind_results(op, [self._refused(op, x, reason) for x in results])
             elif not isinstance(primitive, flow.Result | flow.Parameter):
                 try:
                     value = self._value(op, primitive)
                 except (UnexportableError, BadValueError) as error:
                     value = self._refused(op, op.outputs[0], str(error))
-                self._settle(op.outputs[0], value)
+                self._bind(op.outputs[0], value)
 
-    def _settle(self, tensor: Tensor, value: Value) -> None:
+    def _bind(self, tensor: Tensor, value: Value) -> None:
         shape = tensor._type.shape
         if isinstance(tensor._type, ListType):
             # Only a list that is a whole tensor has one, and so is known to lack no element.
@@ -85,9 +85,9 @@ class Walk:
             shape = value.array.shape
         self.values[tensor] = replace(value.cast(_dtype(tensor)), shape=shape)
 
-    def _settle_results(self, op: Operation, values: Sequence[Value]) -> None:
+    def _bind_results(self, op: Operation, values: Sequence[Value]) -> None:
         for tensor, value in zip(self._results[op].values(), values, strict=True):
-            self._settle(tensor, value)
+            self._bind(tensor, value)
 
     def _refused(self, op: Operation, tensor: Tensor, reason: str) -> Value:
         operands = [self.values[x] for x in op.inputs if x in self.values]
@@ -167,11 +167,11 @@ class Walk:
         w, body = self._w, loop.body
         ops = self._ops_of[body]
         numbers = [x._primitive.number for x in ops if isinstance(x._primitive, flow.Parameter)]
-        for_test = _leading_to(loop.test, ops)
+        for_test = list(filter(loop.leading_to_test(ops).__contains__, ops))
 
         def begin(values: Sequence[Value], block: Sequence[Operation]) -> None:
             for number, value in zip(numbers, values, strict=True):
-                self._settle(body.parameters[number], value)
+                self._bind(body.parameters[number], value)
             self._block(block)
             w.stem = op.name
 
@@ -201,11 +201,3 @@ def _has_size_ops(op: Operation) -> bool:
 
 def _is_checked(indices: Tensor) -> bool:
     return any(isinstance(op._primitive, CheckRange) for op in indices.op.control_inputs)
-
-
-def _leading_to(test: Tensor | None, ops: Sequence[Operation]) -> list[Operation]:
-    found = set() if test is None else {test.op}
-    for op in reversed(ops):
-        if op in found:
-            found.update(x.op for x in Primitive.needs(op._primitive, op))
-    return [op for op in ops if op in found]
