@@ -58,7 +58,7 @@ class ConfigProto:
         hosts = [] if counts.get("GPU") == 0 else find_hosts(address)
         if gpus := len(selection.default_gpus(hosts)):
             return min(gpus, counts.get("GPU", gpus))
-        selection.say_which_gpus_are_unusable(hosts, [])
+        selection.warn_of_unusable_gpus(hosts, [])
         return [LogicalDevice("CPU")] * counts.get("CPU", 1)
 
 

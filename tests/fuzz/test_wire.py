@@ -38,10 +38,10 @@ def test_frames(pair):  # noqa: F811
                 arrived = received(receiver)
                 assert arrived
                 messages += arrived
-        for kind, run, source, subject, cargo in messages[:-1]:
+        for kind, run, source, subject, payload in messages[:-1]:
             assert kind in (EDGE, STOPPED) and source == 0
-            entries = [ENTRY.pack(edge, len(x)) for edge, x in cargo.items()]
+            entries = [ENTRY.pack(edge, len(x)) for edge, x in payload.items()]
             assert header == b"".join([HEADER.pack(kind, run, source, subject), *entries])
-            assert payloads == list(map(bytes, cargo.values()))
+            assert payloads == list(map(bytes, payload.values()))
 
     check()

@@ -10,9 +10,6 @@ from __future__ import annotations
 
 import faulthandler
 import hashlib
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from time import monotonic
 
 import numpy as np
@@ -23,6 +20,7 @@ from workers.backends import base
 from workers.backends.compiler import Compiler
 from workers.codegen.source import Definition
 from workers.support.liveness import patience
+from workers.support.threads import in_thread
 
 _BODY = "(global uint *count) { count[0] += 1; }\n"
 _NAME = f"health_{hashlib.sha256(_BODY.encode()).hexdigest()[:16]}"
@@ -44,8 +42,8 @@ _SHORTAGES = (cl.status_code.OUT_OF_HOST_MEMORY, cl.status_code.MEM_OBJECT_ALLOC
 # which is a tenth of what an integrated GPU of ten years ago reaches.
 _STALL_PATIENCES = 10
 _SLOWEST_FLOPS = 1e9
-# The most that one look adds to a wait's length, so that time spent suspended does not count.
-_LOOK_SECONDS = 2.0
+# The most that one check adds to a wait's length, so that time spent suspended does not count.
+_CHECK_SECONDS = 2.0
 
 # Any call into a driver that has lost its device may hang, even one that frees something.
 _never_freed: dict[int, object] = {}
@@ -68,7 +66,7 @@ class Health:
         self._function = cl.Kernel(compiler.programs([_COUNTER])[_NAME], _NAME)
         self._function.set_arg(0, self._memory)
         self._wait: _Wait | None = None
-        self._counts_on()
+        self._increments()
 
     def __enter__(self) -> None:
         self._wait = _Wait()
@@ -85,12 +83,12 @@ class Health:
         elif failure := self._trial():
             self.fault = f"its driver says that {error}, and then a trivial kernel {failure}"
 
-    def look(self) -> None:
+    def check_wait(self) -> None:
         """Decide whether the wait in progress, which is another thread's, will ever end."""
         if (wait := self._wait) is None or not self._may_stall or self.fault:
             return
         now = monotonic()
-        wait.seconds += min(now - wait.seen_at, _LOOK_SECONDS)
+        wait.seconds += min(now - wait.seen_at, _CHECK_SECONDS)
         wait.seen_at = now
         spare = wait.seconds - _STALL_PATIENCES * patience()
         if spare > 0 and spare > self._backlog_seconds():
@@ -110,7 +108,7 @@ class Health:
             # pyopencl holds Python's lock in some calls, and then only this timer can act.
             faulthandler.dump_traceback_later(2 * seconds, exit=True, file=2)
         try:
-            is_right = _in_background(self._counts_on).result(seconds)
+            is_right = in_thread(self._increments).result(seconds)
         except TimeoutError:
             return f"did not end in {seconds:.0f} s"
         except cl.Error as error:
@@ -122,7 +120,7 @@ class Health:
                 faulthandler.cancel_dump_traceback_later()
         return None if is_right else "found the GPU's memory wiped"
 
-    def _counts_on(self) -> bool:
+    def _increments(self) -> bool:
         self._trials += 1
         cl.enqueue_nd_range_kernel(self._queue, self._function, (1,), (1,)).wait()
         mapped, _ = cl.enqueue_map_buffer(
@@ -149,17 +147,3 @@ def _flops(kernel: Kernel) -> float:
         step.primitive.flops(step.type, *map(kernel.type_of, step.operands)) + step.type.size
         for step in kernel.body
     )
-
-
-def _in_background(function: Callable[[], bool]) -> Future[bool]:
-    """An executor's thread would keep the process from ending, if the function never does."""
-    answer: Future[bool] = Future()
-
-    def run() -> None:
-        try:
-            answer.set_result(function())
-        except Exception as error:
-            answer.set_exception(error)
-
-    threading.Thread(target=run, name="dataflow trial", daemon=True).start()
-    return answer

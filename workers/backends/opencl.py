@@ -215,15 +215,13 @@ class OpenCLBackend:
 
     def require_device(self) -> None:
         if self._health:
-            self._health.look()
+            self._health.check_wait()
             self._refuse_if_lost()
 
     def source(self, kernel: Kernel) -> str:
         if custom := custom_in(kernel):
             return custom.source
-        return program_source(
-            [definition for _, definition in self._variants.of(kernel)], self.target
-        )
+        return program_source([x for _, x in self._variants.of(kernel)], self.target)
 
     def _generate(self, kernel: Kernel, target: Target) -> tuple[Stage, ...]:
         types = (*kernel.inputs, *(step.type for step in kernel.body))

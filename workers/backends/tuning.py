@@ -35,11 +35,8 @@ class _File(stored.Versioned, frozen=True):
 
 def path_of(device: cl.Device) -> Path:
     identity = (device.platform.name, device.name, device.driver_version)
-    return (
-        cache_folder()
-        / "tuning"
-        / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.json"
-    )
+    digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+    return cache_folder() / "tuning" / f"{digest}.json"
 
 
 def load(device: cl.Device) -> Rates:

@@ -17,7 +17,7 @@ import psutil
 from dataflow.errors import BadValueError, UnavailableError, UnimplementedError
 from dataflow.support import system
 from workers.cluster import forks, masks, private_ray, ray_internals, ray_settings
-from workers.cluster.supervisor import in_thread
+from workers.support.threads import in_thread
 
 _CONNECT_SECONDS = 10
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from workers.cluster import connection
 from workers.devices.hosts import Host
-from workers.devices.selection import DeviceInfo, describe, say_who_is_left_out, this_host
+from workers.devices.selection import DeviceInfo, describe, this_host, warn_of_faulty_hosts
 
 
 def list_devices(address: str | None = None) -> list[DeviceInfo]:
     """For each host: the GPUs, then the CPU once for each driver that works, the default first."""
     hosts = find_hosts(address)
-    say_who_is_left_out(hosts)
+    warn_of_faulty_hosts(hosts)
     return [device for host in hosts for device in describe(host)]
 
 

@@ -56,7 +56,7 @@ def discover(tasks: dict[str, int], **how: bool) -> list[Host]:
     records = nodes()
     for node in records:
         tasks.setdefault(node, len(tasks))
-    faults = dict.fromkeys(records, _SILENT) | _greet(records)
+    faults = dict.fromkeys(records, _SILENT) | _faults(records)
     sound = [node for node in records if not faults[node]]
     inventories = ask(dict.fromkeys(sound, ("inventory", how)), _SURVEY_SECONDS)
     hosts = []
@@ -121,7 +121,7 @@ def _taken(hosts: Sequence[Host]) -> dict[str, frozenset[str]]:
         time.sleep(0.05)
 
 
-def _greet(wanted: Collection[str]) -> dict[str, str]:
+def _faults(wanted: Collection[str]) -> dict[str, str]:
     """Why each host that answers cannot be used, or an empty text."""
     for node in [node for node, call in _silent.items() if call.done()]:
         del _silent[node]

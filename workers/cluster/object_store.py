@@ -1,7 +1,7 @@
 """Anywhere: each message is a Ray call, and its tensors go through Ray's object store.
 
 Workers call each other. Nobody can call the driver, so it keeps one call open on each worker that
-owes it a report, and the report is that call's result.
+has yet to report, and the report is that call's result.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from workers.cluster import private_ray
 from workers.cluster.remote import job, translated
 from workers.support.interrupts import uninterrupted
 from workers.support.liveness import WorkerDied
-from workers.transport.base import GONE, NO_CARGO, Cargo, Message, Slots
+from workers.transport.base import GONE, NO_PAYLOAD, Message, Payload, Slots
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,9 @@ class StoreWorkerEnd:
     def start(self) -> None:
         """The actors can reach each other already."""
 
-    def post(self, destination: int, kind: int, run: int, subject: int, cargo: Cargo) -> None:
+    def post(self, destination: int, kind: int, run: int, subject: int, payload: Payload) -> None:
         ticket = self._ticket
-        message = kind, run, ticket.device, subject, cargo
+        message = kind, run, ticket.device, subject, payload
         if destination == DRIVER:
             self._publish(message, run)
         else:
@@ -85,7 +85,7 @@ class StoreWorkerEnd:
             return self._report
 
     def interrupt(self) -> None:
-        self._inbox.put((GONE, 0, DRIVER, 0, NO_CARGO))
+        self._inbox.put((GONE, 0, DRIVER, 0, NO_PAYLOAD))
         self.close()
 
     def close(self) -> None:
@@ -115,10 +115,10 @@ class StoreDriverEnd:
     def attend(self, devices: frozenset[int]) -> None:
         """It never spins."""
 
-    def post(self, destination: int, kind: int, run: int, subject: int, cargo: Cargo) -> None:
+    def post(self, destination: int, kind: int, run: int, subject: int, payload: Payload) -> None:
         if self.severed() or self._job != job():
             return
-        message = kind, run, DRIVER, subject, cargo
+        message = kind, run, DRIVER, subject, payload
         wants_report = destination not in self._open_calls or run > self._awaited_runs[destination]
         with uninterrupted(), self._unless_severed():
             call = _relay(self._actors[destination], self._session, message, wants_report)
@@ -131,7 +131,7 @@ class StoreDriverEnd:
             return []
         if self._job != job():
             # The user has shut Ray down, and a call now might start another, with Ray's defaults.
-            return [(GONE, 0, device, 0, NO_CARGO) for device in range(len(self._actors))]
+            return [(GONE, 0, device, 0, NO_PAYLOAD) for device in range(len(self._actors))]
         devices = {call: device for device, call in self._open_calls.items()}
         reports = []
         with self._unless_severed():
@@ -155,7 +155,7 @@ class StoreDriverEnd:
             if not isinstance(meaning := translated(error), WorkerDied):
                 raise meaning from None
             report = None
-        return report or (GONE, 0, device, 0, NO_CARGO)
+        return report or (GONE, 0, device, 0, NO_PAYLOAD)
 
     def severed(self) -> tuple[int, ...]:
         """All of them, once a private Ray has failed. Their workers may well be alive."""

@@ -21,7 +21,8 @@ import psutil
 
 from dataflow.core.origin import users_line
 from workers.cluster import ray_internals, ray_settings
-from workers.cluster.supervisor import Supervisor, in_thread, wait
+from workers.cluster.supervisor import Supervisor, wait
+from workers.support.threads import in_thread
 
 # A socket's path may have 103 bytes on macOS. Our folder takes 16 of them, and Ray up to 66.
 _FIT_FOR_SOCKETS = re.compile(r"/[\w./-]{1,20}", re.ASCII)

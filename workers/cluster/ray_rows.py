@@ -2,9 +2,9 @@
 
     driver    sees only how long each block is, and feeds a ticket, (block, row), for each row
     strategy  splits the tickets as it would any batch
-    worker    asks the cloakroom for the blocks that its own tickets name, and reads those
+    worker    asks the registry for the blocks that its own tickets name, and reads those
 
-A reference to a block may only travel in a Ray call, which is why there is a cloakroom.
+A reference to a block may only travel in a Ray call, which is why the registry is an actor.
 """
 
 from __future__ import annotations
@@ -36,11 +36,11 @@ _NAMESPACE = "dataflow"
 _BLOCKS_KEPT = 4
 
 
-class _Cloakroom:
+class _BlockRegistry:
     def __init__(self) -> None:
         self._blocks: dict[int, list[Any]] = {}
 
-    def exchange(self, number: int, reference: list[Any], unwanted: list[int]) -> None:
+    def update(self, number: int, reference: list[Any], unwanted: list[int]) -> None:
         self._blocks[number] = reference
         for other in unwanted:
             del self._blocks[other]
@@ -50,11 +50,11 @@ class _Cloakroom:
 
 
 @lru_cache(_BLOCKS_KEPT)
-def _block(cloakroom: str, number: int) -> dict[str, np.ndarray]:
+def _block(registry: str, number: int) -> dict[str, np.ndarray]:
     from ray.data.block import BlockAccessor
 
     def fetch() -> Any:
-        held: Any = ray.get(ray.get_actor(cloakroom, _NAMESPACE).fetch.remote(number))
+        held: Any = ray.get(ray.get_actor(registry, _NAMESPACE).fetch.remote(number))
         return ray.get(held[0])
 
     try:
@@ -67,7 +67,7 @@ def _block(cloakroom: str, number: int) -> dict[str, np.ndarray]:
 class ReadRows(Primitive):
     """(tickets) -> those rows of one column."""
 
-    cloakroom: str
+    registry: str
     column: str
     row: TensorType
 
@@ -80,7 +80,7 @@ class ReadRows(Primitive):
         blocks, rows = operands[0].T
         result = np.empty((len(rows), *self.row.shape), self.row.dtype.dtype)
         for number in dict.fromkeys(blocks.tolist()):
-            own = _block(self.cloakroom, number)[self.column][rows[blocks == number]]
+            own = _block(self.registry, number)[self.column][rows[blocks == number]]
             own = _stacked(own, self.column)
             if own.shape[1:] != self.row.shape:
                 raise InvalidArgumentError(
@@ -108,14 +108,14 @@ def _stacked(rows: np.ndarray, column: str) -> np.ndarray:
     return stacked
 
 
-class _Held:
-    """While it lives, the cloakroom keeps one block."""
+class _Lease:
+    """While it lives, the registry keeps one block."""
 
 
 class _Tickets(list[np.ndarray]):
     """An element that keeps its blocks."""
 
-    held: list[_Held]
+    leases: list[_Lease]
 
 
 class _Rows:
@@ -125,7 +125,7 @@ class _Rows:
         self._dataset, self._batch_size, self._only_full = dataset, batch_size, only_full
         self._name = f"rows-{uuid.uuid4().hex}"
         options = {"name": self._name, "namespace": _NAMESPACE, "num_cpus": 0}
-        self._cloakroom: Any = ray.remote(_Cloakroom).options(**options).remote()
+        self._registry: Any = ray.remote(_BlockRegistry).options(**options).remote()
         self._numbers = itertools.count()
         self._unwanted: deque[int] = deque()
         _warn_if_starved()
@@ -149,21 +149,21 @@ class _Rows:
 
     def elements(self, _: Pass, start: int) -> Iterator[Element]:
         parts: list[np.ndarray] = []
-        held: list[_Held] = []
+        leases: list[_Lease] = []
         wanted, skipped = self._batch_size, start * self._batch_size
         for reference, length in self._blocks():
             row, skipped = min(skipped, length), max(skipped - length, 0)
-            number, holder = self._handed_in(reference) if row < length else (0, _Held())
+            number, lease = self._register(reference) if row < length else (0, _Lease())
             while row < length:
                 rows = np.arange(row, min(row + wanted, length))
                 parts.append(np.stack([np.full_like(rows, number), rows], axis=1))
-                held.append(holder)
+                leases.append(lease)
                 row, wanted = row + len(rows), wanted - len(rows)
                 if not wanted:
-                    yield _element(parts, held)
-                    parts, held, wanted = [], [], self._batch_size
+                    yield _element(parts, leases)
+                    parts, leases, wanted = [], [], self._batch_size
         if parts and not self._only_full:
-            yield _element(parts, held)
+            yield _element(parts, leases)
 
     def _blocks(self) -> Iterator[tuple[Any, int]]:
         _warn_if_starved()
@@ -174,14 +174,14 @@ class _Rows:
             for reference, facts in zip(bundle.block_refs, bundle.metadata, strict=True):
                 yield reference, facts.num_rows
 
-    def _handed_in(self, reference: Any) -> tuple[int, _Held]:
-        number, holder = next(self._numbers), _Held()
+    def _register(self, reference: Any) -> tuple[int, _Lease]:
+        number, lease = next(self._numbers), _Lease()
         unwanted = [self._unwanted.popleft() for _ in range(len(self._unwanted))]
-        exchange = self._cloakroom.exchange.remote
-        unless_ray_fails(lambda: ray.get(exchange(number, [reference], unwanted)))
+        update = self._registry.update.remote
+        unless_ray_fails(lambda: ray.get(update(number, [reference], unwanted)))
         # The garbage collector may run inside Ray, so it only leaves a note.
-        weakref.finalize(holder, self._unwanted.append, number)
-        return number, holder
+        weakref.finalize(lease, self._unwanted.append, number)
+        return number, lease
 
 
 def _warn_if_starved() -> None:
@@ -193,9 +193,9 @@ def _warn_if_starved() -> None:
         )
 
 
-def _element(parts: list[np.ndarray], held: list[_Held]) -> Element:
+def _element(parts: list[np.ndarray], leases: list[_Lease]) -> Element:
     element = _Tickets([np.concatenate(parts)])
-    element.held = held
+    element.leases = leases
     return element
 
 

@@ -28,6 +28,7 @@ from dataflow.errors import ResourceExhaustedError, UnavailableError
 from workers.cluster import direct, masks, private_ray, ray_internals, supervisor
 from workers.cluster.actor import Raised
 from workers.support.liveness import WorkerDied
+from workers.support.threads import in_thread
 
 T = TypeVar("T")
 
@@ -70,7 +71,7 @@ def unless_ray_fails(function: Callable[[], T]) -> T:
     failure = private.supervisor.failure if private else _raylet_failure
     if why := failure():
         raise supervisor.failed(why)
-    return supervisor.result(supervisor.in_thread(function), failure)
+    return supervisor.result(in_thread(function), failure)
 
 
 def _raylet_failure() -> str:
@@ -111,7 +112,7 @@ class Remote:
             private.end_with_script(endpoint.pid)
             return endpoint
 
-        return cls(by_ray.actor, in_job, direct.Caller(supervisor.in_thread(locate)))
+        return cls(by_ray.actor, in_job, direct.Caller(in_thread(locate)))
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
         answer: Future[Any] = Future()

@@ -34,7 +34,7 @@ _RELEASE_SECONDS = 2.0
 
 
 @dataclass(eq=False)
-class Holding:
+class Reservation:
     node: str
     host_daemon: remote.Remote
     units: frozenset[str]
@@ -47,10 +47,10 @@ class Contested(UnavailableError):
 
 
 _lock = threading.RLock()
-_holdings: list[Holding] = []
+_reservations: list[Reservation] = []
 
 
-def reserve(bindings: Sequence[DeviceBinding]) -> list[Holding]:
+def reserve(bindings: Sequence[DeviceBinding]) -> list[Reservation]:
     wanted: dict[str, set[str]] = {}
     for binding in bindings:
         is_gpu = binding.hardware.kind == "GPU"
@@ -61,13 +61,13 @@ def reserve(bindings: Sequence[DeviceBinding]) -> list[Holding]:
         held, new = [], []
         for node, needed in wanted.items():
             host_daemon = fleet.host_daemon(node)
-            shared = [x for x in _holdings if x.host_daemon is host_daemon and x.units & needed]
+            shared = [x for x in _reservations if x.host_daemon is host_daemon and x.units & needed]
             held += shared
-            if rest := needed.difference(*(holding.units for holding in shared)):
-                new.append(Holding(node, host_daemon, frozenset(rest)))
-        for holding in held:
-            holding.users += 1
-        _holdings.extend(new)
+            if rest := needed.difference(*(reservation.units for reservation in shared)):
+                new.append(Reservation(node, host_daemon, frozenset(rest)))
+        for reservation in held:
+            reservation.users += 1
+        _reservations.extend(new)
         try:
             _acquire(new, names)
         except BaseException:
@@ -76,46 +76,46 @@ def reserve(bindings: Sequence[DeviceBinding]) -> list[Holding]:
     return held + new
 
 
-def release(holdings: Sequence[Holding]) -> None:
+def release(reservations: Sequence[Reservation]) -> None:
     with _lock:
-        for holding in holdings:
-            holding.users -= 1
-        ended = [holding for holding in holdings if not holding.users]
+        for reservation in reservations:
+            reservation.users -= 1
+        ended = [reservation for reservation in reservations if not reservation.users]
         calls = []
-        for holding in ended:
-            _holdings.remove(holding)
-            calls.append(holding.host_daemon.call("release", holding.units))
-            if holding.group is not None and holding.host_daemon.reachable():
+        for reservation in ended:
+            _reservations.remove(reservation)
+            calls.append(reservation.host_daemon.call("release", reservation.units))
+            if reservation.group is not None and reservation.host_daemon.reachable():
                 with suppress(ray.exceptions.RayError):
-                    remove_placement_group(holding.group)
+                    remove_placement_group(reservation.group)
         futures.wait(calls, _RELEASE_SECONDS)
 
 
 def holds_every_core() -> bool:
     """Whether this process's Sessions leave Ray no CPU for anything else."""
     with _lock:
-        held = sum(_bundle(x, {}).get("CPU", 0) for x in _holdings if x.group is not None)
+        held = sum(_bundle(x, {}).get("CPU", 0) for x in _reservations if x.group is not None)
     return held > 0 and held >= ray.cluster_resources().get("CPU", 0)
 
 
-def _acquire(holdings: Sequence[Holding], names: dict[str, str]) -> None:
-    granted = fleet.ask({x.node: ("claim", sorted(x.units)) for x in holdings}, patience())
-    if refused := [names[x.node] for x in holdings if not granted.get(x.node)]:
+def _acquire(reservations: Sequence[Reservation], names: dict[str, str]) -> None:
+    granted = fleet.ask({x.node: ("claim", sorted(x.units)) for x in reservations}, patience())
+    if refused := [names[x.node] for x in reservations if not granted.get(x.node)]:
         raise Contested(f"Another job has just reserved devices on {', '.join(refused)}.")
     if ray_internals.started_here():
         return
     records = fleet.nodes()
-    bundles = {x: _bundle(x, records.get(x.node, {}).get("Resources", {})) for x in holdings}
-    for holding, bundle in bundles.items():
+    bundles = {x: _bundle(x, records.get(x.node, {}).get("Resources", {})) for x in reservations}
+    for reservation, bundle in bundles.items():
         if bundle:
-            where = [{"ray.io/node-id": holding.node}]
-            holding.group = placement_group([bundle], bundle_label_selector=where)
+            where = [{"ray.io/node-id": reservation.node}]
+            reservation.group = placement_group([bundle], bundle_label_selector=where)
     deadline = monotonic() + _GRANT_SECONDS
-    for holding, bundle in bundles.items():
-        if bundle and not _is_granted(holding.group, deadline):
+    for reservation, bundle in bundles.items():
+        if bundle and not _is_granted(reservation.group, deadline):
             asked = " and ".join(f"{count:g} {kind}" for kind, count in bundle.items())
             raise UnavailableError(
-                f"Ray cannot reserve {asked} on {names[holding.node]}, since other work holds "
+                f"Ray cannot reserve {asked} on {names[reservation.node]}, since other work holds "
                 "them. `ray status` shows it, and LogicalDevice('CPU', cores=...) asks for fewer."
             )
 
@@ -128,8 +128,8 @@ def _is_granted(group: Any, deadline: float) -> bool:
     return state not in ("NO_RESOURCES", "INFEASIBLE") and bool(group.wait(patience()))
 
 
-def _bundle(holding: Holding, resources: dict[str, float]) -> dict[str, float]:
+def _bundle(reservation: Reservation, resources: dict[str, float]) -> dict[str, float]:
     """Ray does not know every vendor's GPUs. Those that it does not count are only claimed."""
-    cores = sum(unit.startswith("core:") for unit in holding.units)
-    counts = {"CPU": cores, "GPU": min(len(holding.units) - cores, resources.get("GPU", 0))}
+    cores = sum(unit.startswith("core:") for unit in reservation.units)
+    counts = {"CPU": cores, "GPU": min(len(reservation.units) - cores, resources.get("GPU", 0))}
     return {kind: count for kind, count in counts.items() if count}

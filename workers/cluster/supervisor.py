@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from dataflow.errors import UnavailableError
 from workers.support.liveness import TICK_SECONDS, is_stopped, patience
+from workers.support.threads import in_thread
 
 T = TypeVar("T")
 
@@ -72,23 +73,6 @@ def _refuses(address: str) -> bool:
     except OSError as error:
         return isinstance(error, ConnectionRefusedError)
     return False
-
-
-def in_thread(function: Callable[[], T], *, lasting: bool = False) -> Future[T]:
-    """A `lasting` thread stays after a success, until the process ends."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-        else:
-            if lasting:
-                threading.Event().wait()
-
-    threading.Thread(target=run, name="dataflow Ray", daemon=True).start()
-    return future
 
 
 def wait(call: Future[Any], failure: Callable[[], str]) -> bool:

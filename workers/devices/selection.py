@@ -119,9 +119,9 @@ def resolve(devices: DevicesArgument, hosts: Sequence[Host] | None = None) -> li
     chosen = choose(requests, indices, hosts)
     if not isinstance(devices, list | tuple):
         chosen.sort(key=lambda pair: pair[0].task)
-    say_who_is_left_out(hosts)
+    warn_of_faulty_hosts(hosts)
     if not isinstance(devices, list | tuple) or any(x.kind == "GPU" for x in requests):
-        say_which_gpus_are_unusable(hosts, [hardware for _, hardware in chosen])
+        warn_of_unusable_gpus(hosts, [hardware for _, hardware in chosen])
     bindings: dict[int, DeviceBinding] = {}
     for host in hosts:
         own = [position for position, (where, _) in enumerate(chosen) if where is host]
@@ -138,7 +138,7 @@ def _bindings(
     host: Host, requests: list[LogicalDevice], indices: list[int | None], chosen: list[Hardware]
 ) -> list[DeviceBinding]:
     if any(x.driver == "numpy" and not y.driver for x, y in zip(chosen, requests, strict=True)):
-        _say_no_driver(host.name, host.survey.passed_over)
+        _warn_of_no_driver(host.name, host.survey.passed_over)
     wanted = [x.cores for x, y in zip(requests, chosen, strict=True) if y.identity == "cpu"]
     shares = iter(host_cores.divide(host.free_cores or host.cores, wanted))
     memories = host_memory.divide(host.survey.memory, chosen, [x.memory_limit for x in requests])
@@ -243,7 +243,7 @@ def choose(
                     offers.append((host, offer))
         if not offers:
             why = " ".join(dict.fromkeys(refusals)) or f"There is no host {request.host!r}."
-            raise UnavailableError(" ".join([why, *map(stock, hosts)]))
+            raise UnavailableError(" ".join([why, *map(inventory, hosts)]))
         if request.kind == "CPU" and indices[position] is None:
             offers.sort(key=lambda offer: load[offer[0].task])
         elif indices[position] is None:
@@ -276,7 +276,7 @@ def _offer(request: LogicalDevice, host: Host, used: set[Hardware], gpus: int) -
     return gpu if gpu in free else f"The {what} of index {request.index} is reserved."
 
 
-def stock(host: Host) -> str:
+def inventory(host: Host) -> str:
     if host.fault:
         return f"The host {host.name} cannot be used: {host.fault}."
     there = [f"{x.name} ({x.driver}, {x.model})" for x in describe(host)]
@@ -291,13 +291,13 @@ def _why(passed_over: tuple[tuple[str, str], ...]) -> str:
     return "".join(f" {name} was passed over: {why}." for name, why in passed_over)
 
 
-def say_who_is_left_out(hosts: Sequence[Host]) -> None:
+def warn_of_faulty_hosts(hosts: Sequence[Host]) -> None:
     for host in hosts:
         if host.fault:
-            warnings.warn(stock(host), stacklevel=3)
+            warnings.warn(inventory(host), stacklevel=3)
 
 
-def say_which_gpus_are_unusable(hosts: Sequence[Host], chosen: Sequence[Hardware]) -> None:
+def warn_of_unusable_gpus(hosts: Sequence[Host], chosen: Sequence[Hardware]) -> None:
     """For a Session that would have taken them, and has got `chosen`."""
     has_discrete = any(x.kind == "GPU" and not x.integrated for x in chosen)
     on_cpu = all(x.kind == "CPU" for x in chosen)
@@ -305,16 +305,16 @@ def say_which_gpus_are_unusable(hosts: Sequence[Host], chosen: Sequence[Hardware
         for gpu in host.survey.unusable:
             if on_cpu or gpu.is_discrete or not has_discrete:
                 instead = "uses the CPU instead" if on_cpu else "goes without it"
-                _say_once(f"On {host.name}: {gpu.explanation} The Session {instead}.")
+                _warn_once(f"On {host.name}: {gpu.explanation} The Session {instead}.")
 
 
 @cache
-def _say_once(text: str) -> None:
+def _warn_once(text: str) -> None:
     warnings.warn_explicit(text, UserWarning, *users_line())
 
 
-def _say_no_driver(host: str, passed_over: tuple[tuple[str, str], ...]) -> None:
-    _say_once(
+def _warn_of_no_driver(host: str, passed_over: tuple[tuple[str, str], ...]) -> None:
+    _warn_once(
         f"No OpenCL driver for the CPU works on {host}, so its devices use NumPy, which is slower. "
         f"{INSTALL_ADVICE}{_why(passed_over)}"
     )

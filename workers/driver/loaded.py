@@ -11,7 +11,7 @@ from placement.schedule.program import Edge
 from placement.schedule.schedule import Schedule
 from placement.topology import DRIVER
 from workers.runtime.assignment import Assignment
-from workers.transport.base import Cargo, Transport
+from workers.transport.base import Payload, Transport
 
 
 @dataclass(eq=False)
@@ -22,7 +22,7 @@ class Loaded:
     # Which argument, which part of it, and its slot as a tensor.
     feeds: list[tuple[int, Any, np.ndarray]]
     fetches: list[tuple[int, Any, np.ndarray]]
-    fed: dict[int, Cargo]  # for each device that has a program
+    fed: dict[int, Payload]  # for each device that has a program
     on_workers: bool = False
     turns_on_workers: bool = False
     arranged_at: int = -1

@@ -13,7 +13,7 @@ from workers.devices.selection import DeviceBinding, DevicesArgument
 from workers.driver import watch
 
 if TYPE_CHECKING:
-    from workers.cluster.reservation import Holding
+    from workers.cluster.reservation import Reservation
 
 # A job that has just ended takes a moment to let go, and two that start together must not both
 # give up.
@@ -25,7 +25,7 @@ class Reservations:
         self.request, self._on_cluster = request, on_cluster
         self.closed = False
         self._tasks: dict[str, int] = {}
-        self._holdings: list[Holding] = []
+        self._holdings: list[Reservation] = []
         self.bindings = self.choose(request)
 
     def choose(self, request: DevicesArgument) -> list[DeviceBinding]:
@@ -46,7 +46,7 @@ class Reservations:
             except UnavailableError as error:
                 may_pass = isinstance(error, reservation.Contested) or any(x.taken for x in hosts)
                 if not may_pass or time.monotonic() > deadline:
-                    stock = map(selection.stock, hosts if bindings else ())
+                    stock = map(selection.inventory, hosts if bindings else ())
                     raise UnavailableError(" ".join([str(error), *stock])) from None
             time.sleep(random.SystemRandom().uniform(0.1, 0.4))
 

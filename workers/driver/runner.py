@@ -28,11 +28,11 @@ from workers.transport.base import (
     DONE,
     FAILED,
     GONE,
-    NO_CARGO,
+    NO_PAYLOAD,
     START,
     START_TIMED,
-    Cargo,
     DriverTransport,
+    Payload,
 )
 
 
@@ -71,7 +71,7 @@ class Runner:
         self.variables.rebind(worker_group)
         self._adopt(worker_group, transport)
 
-    def conclude(self, fetched: Cargo | None) -> list[np.ndarray] | None:
+    def conclude(self, fetched: Payload | None) -> list[np.ndarray] | None:
         """End the run in doubt: with the fetches of a worker that committed it, or else undone."""
         self.in_doubt, results = None, None
         self.unawaited.orders.clear()
@@ -166,9 +166,9 @@ class Runner:
             self._unreported, self.in_doubt = set(loaded.fed), loaded.schedule
             if quorum:
                 self._invite(quorum, absent)
-            for device, cargo in loaded.fed.items():
+            for device, payload in loaded.fed.items():
                 if device not in absent:
-                    post(device, kind, self.runs, loaded.number, cargo)
+                    post(device, kind, self.runs, loaded.number, payload)
             self._await_reports(loaded)
         except BaseException:
             with suppress(Exception):
@@ -180,7 +180,7 @@ class Runner:
         """Begin a run on one worker, with no edges, and leave it."""
         (worker,) = loaded.fed
         self.runs += 1
-        self._transport.post(worker, START, self.runs, loaded.number, NO_CARGO)
+        self._transport.post(worker, START, self.runs, loaded.number, NO_PAYLOAD)
         self.unawaited.add(worker, self.runs)
 
     def error_of(self, device: int) -> BaseException:
@@ -212,7 +212,7 @@ class Runner:
                 self.unawaited.add(worker, self.runs)
                 continue
             for device in self._unreported:
-                self._transport.post(device, ABSENT, self.runs, worker, NO_CARGO)
+                self._transport.post(device, ABSENT, self.runs, worker, NO_PAYLOAD)
 
     def _finished(self, quorum: Quorum, report: int = DONE) -> set[int]:
         return {x for x in quorum.workers if self.unawaited.endings.get(x) == (self.runs, report)}
@@ -223,13 +223,13 @@ class Runner:
         began = now = monotonic()
         pause = began + self.worker_group.next_tick()
         while unreported:
-            for kind, run, source, pledged, cargo in self._transport.receive(pause - now):
+            for kind, run, source, prepared, payload in self._transport.receive(pause - now):
                 if kind == GONE:
                     raise self.worker_group.died(source)
                 if run != self.runs or source not in unreported:
                     self.unawaited.hear(source, run, kind)
                     continue
-                if kind == FAILED and pledged:
+                if kind == FAILED and prepared:
                     # Its variables may be half updated, so it is as good as dead.
                     error = self.error_of(source)
                     raise self.worker_group.died(
@@ -244,8 +244,8 @@ class Runner:
                     self._cancel()
                     raise self.error_of(source)
                 stopped |= kind != DONE
-                for edge in cargo:
-                    loaded.slots[edge][:] = cargo[edge]
+                for edge in payload:
+                    loaded.slots[edge][:] = payload[edge]
             if unreported and (now := monotonic()) >= pause:
                 what = "The run" if loaded else "An earlier run that was cancelled"
                 edges = self.in_doubt.edges if self.in_doubt else ()
@@ -269,6 +269,6 @@ class Runner:
         # A worker that never got the order to start needs the plan, to tell its peers.
         plan = self._last.number if self._last else 0
         for device in self._unreported:
-            self._transport.post(device, CANCEL, self.runs, plan, NO_CARGO)
+            self._transport.post(device, CANCEL, self.runs, plan, NO_PAYLOAD)
         in_it = [worker for worker, runs in self.unawaited.orders.items() if runs[-1] == self.runs]
         self.unawaited.tell(CANCEL, in_it)

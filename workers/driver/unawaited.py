@@ -11,7 +11,7 @@ from time import monotonic
 from placement.schedule.schedule import Quorum
 from workers.driver.worker_group import WorkerGroup
 from workers.support.liveness import TICK_SECONDS
-from workers.transport.base import ASK, CANCEL, GONE, NO_CARGO, Transport
+from workers.transport.base import ASK, CANCEL, GONE, NO_PAYLOAD, Transport
 
 # A worker with this many orders unanswered is sent no more, which bounds what is queued for it.
 _MOST_ORDERS = 3
@@ -43,7 +43,7 @@ class Unawaited:
     def tell(self, kind: int, workers: Iterable[int]) -> None:
         """Send each a message about its last run."""
         for worker in workers:
-            self._transport.post(worker, kind, self.orders[worker][-1], 0, NO_CARGO)
+            self._transport.post(worker, kind, self.orders[worker][-1], 0, NO_PAYLOAD)
 
     def listen(self, until: Callable[[], object] | None = None) -> None:
         """Between runs, take these workers' reports: those that have come, or more."""

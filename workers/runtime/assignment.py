@@ -4,11 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from placement.schedule.program import (
-    Edge,
-    Program,
-    Recv,
-)
+from placement.schedule.program import Edge, Program, Recv
 from placement.schedule.schedule import Quorum, Schedule
 
 

@@ -17,15 +17,7 @@ import numpy as np
 from dataflow.errors import DataflowError
 from dataflow.ir.evaluator import evaluate_primitive
 from dataflow.support import switches
-from placement.schedule.program import (
-    Commit,
-    HostCall,
-    Launch,
-    ReceiveFirst,
-    Recv,
-    Send,
-    Value,
-)
+from placement.schedule.program import Commit, HostCall, Launch, ReceiveFirst, Recv, Send, Value
 from placement.topology import DRIVER
 from workers.backends.base import Backend, Call, Memory
 from workers.runtime.assignment import Assignment
@@ -40,7 +32,7 @@ Action: TypeAlias = Callable[[], object]
 _HOST_BYTES_PER_CHECK = 64 << 20
 _GPU_BYTES_PER_CHECK = 4 << 30
 # A worker that may be dropped expects to be, and is wanted for the next run: it looks more often.
-_LAGGARDS_CHECKS = 16
+_BACKUP_CHECKS = 16
 # Updates that need less than this fit in the headroom that allocation leaves.
 _LEAST_UPDATE_BYTES = 8 << 20
 
@@ -67,10 +59,10 @@ class Binder:
             if isinstance(step, Recv) and step.decision
         )
         self._overlaps = not backend.uses_host_memory and switches.enabled("overlapped_copies")
-        # The rest of each send whose download has begun. Kernels are queued before it, and nothing
-        # else is, so a device never waits for another while it owes one.
-        self._owed: list[Action] = []
-        self._pledged = False
+        # The rest of each send whose download has begun. Only kernels and other sends may overtake
+        # it: flush pending sends before blocking, or two devices could deadlock.
+        self._pending_sends: list[Action] = []
+        self._is_prepared = False
         self._unchecked_bytes = 0
         self.queued = False
         fetches = [edge for edge in assignment.edges if DRIVER in edge.destinations]
@@ -87,8 +79,8 @@ class Binder:
         launches = dict(zip(calls, prepared, strict=False))
         bound = []
         for at, step in enumerate(steps):
-            goes_ahead = isinstance(step, Launch) or (isinstance(step, Send) and step.value)
-            owed = [] if goes_ahead else list(self._pay())
+            overtakes = isinstance(step, Launch) or (isinstance(step, Send) and step.value)
+            pending = [] if overtakes else self._flush_sends()
             match step:
                 case Launch():
                     actions = self._launch(step, launches[at])
@@ -101,10 +93,10 @@ class Binder:
                 case ReceiveFirst():
                     actions = self._receive_first(step)
                 case Commit():
-                    actions = self._pledge(self._assignment.peers)
-            bound.append([*owed, *actions])
-        if self._owed:
-            bound[-1] += self._pay()
+                    actions = self._prepare_commit(self._assignment.peers)
+            bound.append([*pending, *actions])
+        if self._pending_sends:
+            bound[-1] += self._flush_sends()
         later = list(bound)
         for at in kept.skipped:
             later[at] = [x for x in bound[at] if x is not launches[at]]
@@ -122,11 +114,11 @@ class Binder:
 
     def _launch(self, step: Launch, launch: Action) -> Iterator[Action]:
         allowed = _HOST_BYTES_PER_CHECK if self._backend.uses_host_memory else _GPU_BYTES_PER_CHECK
-        if self._unchecked_bytes * (_LAGGARDS_CHECKS if self._assignment.may_lag else 1) >= allowed:
+        if self._unchecked_bytes * (_BACKUP_CHECKS if self._assignment.may_lag else 1) >= allowed:
             self._unchecked_bytes = 0
             yield from self._drain()
             yield self._mailbox.check
-        if not self._pledged:
+        if not self._is_prepared:
             self._unchecked_bytes += sum(x.type.nbytes for x in step.inputs + step.outputs)
         self.queued = True
         yield launch
@@ -152,35 +144,35 @@ class Binder:
 
     def _send(self, step: Send) -> Iterator[Action]:
         slot = self._slots[step.edge]
-        cargo = {step.edge: slot}
+        payload = {step.edge: slot}
         if step.value is None:
             deciding = step.edge in self._assignment.decisions
             # A run that has committed is never made again, so its fetches must outlive any worker.
             # They go with the votes and the decision, and whoever commits has them all.
-            cargo = self.all_fetches if deciding else self.own_fetches
-            yield from self._pledge(self._assignment.peers if deciding else self._leaders)
+            payload = self.all_fetches if deciding else self.own_fetches
+            yield from self._prepare_commit(self._assignment.peers if deciding else self._leaders)
         elif self._is_in_slot(step.value, step.edge):
             yield from self._drain()
         elif self._overlaps:
             download = _Download(self._backend, self._buffers[step.value.buffer], slot)
-            self._owed.append(download.complete)
+            self._pending_sends.append(download.complete)
             yield download.start
         else:
             yield from self._read(step.value, slot)
         # Fetches travel with the report that ends the run.
         workers = tuple(x for x in self._edges[step.edge].destinations if x != DRIVER)
-        send = partial(self._mailbox.send, step.edge, workers, cargo)
-        if workers and self._owed:
-            self._owed.append(send)
+        send = partial(self._mailbox.send, step.edge, workers, payload)
+        if workers and self._pending_sends:
+            self._pending_sends.append(send)
         elif workers:
             yield send
 
     def _is_in_slot(self, value: Value, edge: int) -> bool:
         return self._slot_of.get(value.buffer) == self._edges[edge].slot
 
-    def _pay(self) -> Iterator[Action]:
-        owed, self._owed = self._owed, []
-        return iter(owed)
+    def _flush_sends(self) -> list[Action]:
+        pending, self._pending_sends = self._pending_sends, []
+        return pending
 
     def _receive(self, step: Recv) -> Iterator[Action]:
         quorum, source = self._assignment.quorum, self._edges[step.edge].source
@@ -213,19 +205,19 @@ class Binder:
         self.queued = True
         yield lambda: write(memory, first())
 
-    def _pledge(self, heeded: frozenset[int]) -> Iterator[Action]:
-        """A vote, a decision or a commit. The first is this device's last chance to give up."""
+    def _prepare_commit(self, may_abort: frozenset[int]) -> Iterator[Action]:
+        """A vote, a decision or a commit. After the first, this device cannot abort by itself."""
         if not self._assignment.writes:
             return
-        if not self._pledged:
-            self._pledged, self._unchecked_bytes = True, 0
+        if not self._is_prepared:
+            self._is_prepared, self._unchecked_bytes = True, 0
             yield from self._drain()
             if (nbytes := self._bytes_to_update()) >= _LEAST_UPDATE_BYTES:
                 # A lack of memory after the commit would cost every replica at once.
                 yield partial(require_headroom, nbytes)
             # Only the device that decides needs the latest news.
             yield self._mailbox.raise_if_stopped if self._leaders else self._mailbox.check
-        yield partial(self._mailbox.heed_only, heeded)
+        yield partial(self._mailbox.accept_aborts_from, may_abort)
 
     def _bytes_to_update(self) -> int:
         updates = dropwhile(lambda x: not isinstance(x, Commit), self._assignment.program.steps)
@@ -237,7 +229,7 @@ class Binder:
         yield partial(self._backend.read, self._buffers[value.buffer], into)
 
     def _drain(self) -> Iterator[Action]:
-        yield from self._pay()
+        yield from self._flush_sends()
         if self.queued:
             self.queued = False
             yield self._backend.finish

@@ -14,10 +14,7 @@ import numpy as np
 
 from dataflow.errors import ResourceExhaustedError
 from dataflow.support import switches
-from placement.schedule.program import (
-    Program,
-    Role,
-)
+from placement.schedule.program import Program, Role
 from workers.backends.base import Backend, Memory
 from workers.runtime.assignment import Assignment
 from workers.runtime.binder import Binder

@@ -15,12 +15,12 @@ from workers.transport.base import (
     DONE,
     EDGE,
     GONE,
-    NO_CARGO,
+    NO_PAYLOAD,
     START,
     START_TIMED,
     STOPPED,
-    Cargo,
     Message,
+    Payload,
     Transport,
 )
 
@@ -38,15 +38,15 @@ class Mailbox:
         self._run = 0
         self._ended = 0
         self._report = DONE
-        self._had_pledged = False
+        self._was_prepared = False
         self._order: Message | None = None
         # The latest run heard of, which is the one that the next four describe.
         self._latest = 0
         self._arrived: dict[int, None] = {}
         self._absent: set[int] = set()
-        self._cargo: dict[int, np.ndarray] = {}
+        self._payload: dict[int, np.ndarray] = {}
         self._stopped: set[int] = set()
-        self._heeded: frozenset[int] | None = None
+        self._may_abort: frozenset[int] | None = None
         self._closed = False
         # The edge that this worker is blocked on, for other threads to read.
         self.awaited: int | None = None
@@ -61,38 +61,38 @@ class Mailbox:
     def begin(self) -> tuple[int, int] | None:
         """Sleep until there is a run, and give its kind and plan; None once the Session closes."""
         while self._order is None and not self._closed:
-            self._sort(self._transport.receive(None))
+            self._handle(self._transport.receive(None))
         if self._order is None or self._closed:
             return None
         kind, self._run, _, plan, _ = self._order
         return kind, plan
 
-    def end(self, report: int, cargo: Cargo, peers: Iterable[int]) -> None:
+    def end(self, report: int, payload: Payload, peers: Iterable[int]) -> None:
         self._ended, self._report = self._run, report
-        self._had_pledged = self._heeded is not None
-        self._heeded = None
+        self._was_prepared = self._may_abort is not None
+        self._may_abort = None
         if self._order is not None and self._order[1] == self._run:
             self._order = None
         if self._latest == self._run:
-            self._cargo.clear()
+            self._payload.clear()
         if self._closed and report != DONE:
             # It may have left after its vote. With no report, the driver keeps the run in doubt.
             return
-        self._transport.post(DRIVER, report, self._run, int(self._had_pledged), cargo)
+        self._transport.post(DRIVER, report, self._run, int(self._was_prepared), payload)
         if report != DONE:
             for peer in peers:
-                self._transport.post(peer, STOPPED, self._run, 0, NO_CARGO)
+                self._transport.post(peer, STOPPED, self._run, 0, NO_PAYLOAD)
 
-    def send(self, edge: int, destinations: tuple[int, ...], cargo: Cargo) -> None:
+    def send(self, edge: int, destinations: tuple[int, ...], payload: Payload) -> None:
         for destination in destinations:
             if destination not in self._absent:
-                self._transport.post(destination, EDGE, self._run, edge, cargo)
+                self._transport.post(destination, EDGE, self._run, edge, payload)
 
     def wait(self, edge: int, slot: np.ndarray | None) -> None:
         """With no slot, a tensor that came with the message is left for `take`."""
         while edge not in self._arrived:
             self._sleep(edge)
-        if self._cargo and slot is not None:
+        if self._payload and slot is not None:
             self.unload(edge, slot)
 
     def wait_for_first(self, senders: Mapping[int, int], count: int) -> np.ndarray:
@@ -101,13 +101,13 @@ class Mailbox:
             self._sleep(next(edge for edge in senders if edge not in self._arrived))
         dropped = {senders[edge] for edge in senders.keys() - first[:count]}
         for worker in dropped - self._absent:
-            self._transport.post(worker, STOPPED, self._run, 0, NO_CARGO)
+            self._transport.post(worker, STOPPED, self._run, 0, NO_PAYLOAD)
         self._absent = dropped
         return np.array([worker not in dropped for worker in senders.values()])
 
     def read_roll(self, edge: int, slot: np.ndarray, workers: Sequence[int]) -> None:
         """Learn from another device's `wait_for_first` which workers were dropped."""
-        roll = self._cargo.get(edge, slot)
+        roll = self._payload.get(edge, slot)
         self._absent = {worker for worker, came in zip(workers, roll, strict=True) if not came}
 
     def unless_absent(self, worker: int, actions: Sequence[Callable[[], object]]) -> None:
@@ -116,29 +116,29 @@ class Mailbox:
 
     def take(self, edge: int, slot: np.ndarray) -> np.ndarray:
         """The bytes of an edge that has arrived, wherever they are."""
-        return self._cargo.pop(edge, slot)
+        return self._payload.pop(edge, slot)
 
     def unload(self, edge: int, slot: np.ndarray) -> None:
         """Put in its slot a tensor that came with a message, if it did."""
-        if edge in self._cargo:
-            slot[:] = self._cargo.pop(edge)
+        if edge in self._payload:
+            slot[:] = self._payload.pop(edge)
 
-    def unload_all(self, slots: Cargo) -> None:
-        if self._cargo:
+    def unload_all(self, slots: Payload) -> None:
+        if self._payload:
             for edge, slot in slots.items():
                 self.unload(edge, slot)
 
-    def heed_only(self, parties: frozenset[int]) -> None:
+    def accept_aborts_from(self, parties: frozenset[int]) -> None:
         """From now on, only these parties can stop the run."""
-        self._heeded = parties
+        self._may_abort = parties
 
     def check(self) -> None:
         """Give up now, if the run has been stopped."""
-        self._sort(self._transport.receive(0))
+        self._handle(self._transport.receive(0))
         self.raise_if_stopped()
 
     def raise_if_stopped(self) -> None:
-        stopped = self._stopped if self._heeded is None else self._stopped & self._heeded
+        stopped = self._stopped if self._may_abort is None else self._stopped & self._may_abort
         if stopped or self._closed or self._latest != self._run:
             raise Stopped
 
@@ -148,32 +148,32 @@ class Mailbox:
         self._device_lock.release()
         self.awaited = edge
         try:
-            self._sort(self._transport.receive(None))
+            self._handle(self._transport.receive(None))
         finally:
             self.awaited = None
             self._device_lock.acquire()
         if self._latest != self._run:
             raise Stopped
 
-    def _sort(self, messages: Iterable[Message]) -> None:
+    def _handle(self, messages: Iterable[Message]) -> None:
         for message in messages:
-            kind, run, source, subject, cargo = message
+            kind, run, source, subject, payload = message
             if run <= self._ended:
                 if kind == GONE:
                     self._closed = True
                 elif kind in (CANCEL, ASK) and run == self._ended:
-                    pledged = int(self._had_pledged)
-                    self._transport.post(DRIVER, self._report, run, pledged, NO_CARGO)
+                    prepared = int(self._was_prepared)
+                    self._transport.post(DRIVER, self._report, run, prepared, NO_PAYLOAD)
                 continue
             if run > self._latest:
                 self._latest = run
-                self._arrived, self._cargo, self._stopped, self._absent = {}, {}, set(), set()
+                self._arrived, self._payload, self._stopped, self._absent = {}, {}, set(), set()
             if kind in _ORDERS and (self._order is None or run >= self._order[1]):
                 self._order = message
             if run < self._latest:
                 continue
-            if cargo:
-                self._cargo.update(cargo)
+            if payload:
+                self._payload.update(payload)
             if kind == EDGE:
                 self._arrived[subject] = None
             elif kind in (STOPPED, CANCEL):

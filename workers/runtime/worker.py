@@ -48,10 +48,8 @@ class Worker:
         if method == "open":
             return self._open(session, *arguments)
         if method == "close":
-            is_freed = session not in self._worker_sessions or self._worker_sessions.pop(
-                session
-            ).close(*arguments)
-            return is_freed and not self._has_lost_device()
+            closing = self._worker_sessions.pop(session, None)
+            return (closing is None or closing.close(*arguments)) and not self._has_lost_device()
         if (worker_session := self._worker_sessions.get(session)) is None:
             raise UnavailableError("The Session is closed.")
         if method != "call_function":

@@ -26,7 +26,15 @@ from workers.runtime.functions import Functions
 from workers.runtime.mailbox import Mailbox, Stopped
 from workers.runtime.memory import Block, DeviceMemory, Key
 from workers.support.headroom import TO_SEND, require_headroom
-from workers.transport.base import DONE, FAILED, NO_CARGO, START, STOPPED, Cargo, WorkerTransport
+from workers.transport.base import (
+    DONE,
+    FAILED,
+    NO_PAYLOAD,
+    START,
+    STOPPED,
+    Payload,
+    WorkerTransport,
+)
 
 T = TypeVar("T")
 
@@ -63,7 +71,7 @@ class WorkerSession:
         self._executors: dict[int, Executor] = {}
         self._error: BaseException | None = None
         self._times = np.empty((0, 2))
-        self._fetched: Cargo = NO_CARGO
+        self._fetched: Payload = NO_PAYLOAD
         self._thread = threading.Thread(target=self._serve, name=f"dataflow {name}", daemon=True)
 
     def require_device(self) -> None:
@@ -135,7 +143,7 @@ class WorkerSession:
         severed = (DRIVER,) if has_left else self.transport.severed()
         return Status(self._mailbox.running, self._mailbox.awaited, severed)
 
-    def halt(self, run: int) -> Cargo | None:
+    def halt(self, run: int) -> Payload | None:
         """Run nothing more, but keep the variables. Gives the run's fetches, if it completed."""
         self._stop()
         if not self._mailbox.completed(run):
@@ -160,7 +168,7 @@ class WorkerSession:
             self._evict(list(self._executors))
             self._memory.release(self._variables.values())
             self._variables.clear()
-            self._fetched = NO_CARGO
+            self._fetched = NO_PAYLOAD
             self.transport.close()
 
     def _serve(self) -> None:
@@ -168,7 +176,7 @@ class WorkerSession:
             self._run(*order)
 
     def _run(self, kind: int, plan: int) -> None:
-        report, fetches = DONE, NO_CARGO
+        report, fetches = DONE, NO_PAYLOAD
         with self._lock:
             try:
                 self._mailbox.raise_if_stopped()
@@ -191,9 +199,8 @@ class WorkerSession:
         assignment = self._assignments.get(plan)
         # The others go on without a worker that they have dropped.
         is_dropped = report == STOPPED and assignment is not None and assignment.may_lag
-        self._mailbox.end(
-            report, fetches, assignment.peers if assignment and not is_dropped else ()
-        )
+        peers = assignment.peers if assignment and not is_dropped else ()
+        self._mailbox.end(report, fetches, peers)
 
     def _build(self, plan: int) -> Executor:
         assignment = self._assignments[plan]

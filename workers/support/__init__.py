@@ -1,1 +1,1 @@
-"""What the driver and the workers both need of their process: time, memory and signals."""
+"""What every layer needs of the system: processes, threads, memory, signals and a disk cache."""

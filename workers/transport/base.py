@@ -26,23 +26,23 @@ from placement.schedule.program import Edge
 # Plain integers and tuples, since every step packs and compares them.
 START = 0  # run the plan `subject`
 START_TIMED = 1  # the same, recording when each step starts and ends
-CANCEL = 2  # give up unless pledged to commit, and report even if that was done before
+CANCEL = 2  # give up unless prepared to commit, and report even if that was done before
 EDGE = 3  # the slot of edge `subject` is filled
 DONE = 4
-FAILED = 5  # the source holds an error for the driver; `subject` is 1 if it had pledged to commit
+FAILED = 5  # the source holds an error for the driver; `subject` is 1 if it was prepared to commit
 STOPPED = 6  # the source has left the run, and will send nothing more in it
 GONE = 7  # made by a transport: the source has died, or the Session is closing
 ABSENT = 8  # the worker `subject` is too far behind to take part in this run: send it nothing
 ASK = 9  # if the run has ended, report it again
 
 # Slots' bytes, by edge. Empty when they are in the receiver's slots already.
-Cargo: TypeAlias = Mapping[int, np.ndarray]
-# Kind, run, source, subject, cargo.
-Message: TypeAlias = tuple[int, int, int, int, Cargo]
+Payload: TypeAlias = Mapping[int, np.ndarray]
+# Kind, run, source, subject, payload.
+Message: TypeAlias = tuple[int, int, int, int, Payload]
 # `WorkerGroup.call`, for a transport that takes several rounds to connect.
 Call: TypeAlias = Callable[[str, Mapping[int, tuple[Any, ...]]], dict[int, Any]]
 
-NO_CARGO: Cargo = {}
+NO_PAYLOAD: Payload = {}
 ALIGNMENT = 128
 
 
@@ -52,8 +52,8 @@ class Transport(Protocol):
     def slots(self, edges: Sequence[Edge]) -> dict[int, np.ndarray]:
         """Aligned bytes for each of a plan's edges. They hold nothing between runs."""
 
-    def post(self, destination: int, kind: int, run: int, subject: int, cargo: Cargo) -> None:
-        """Send without waiting. `cargo` is made of this end's slots."""
+    def post(self, destination: int, kind: int, run: int, subject: int, payload: Payload) -> None:
+        """Send without waiting. `payload` is made of this end's slots."""
 
     def receive(self, timeout: float | None) -> Iterable[Message]:
         """What has arrived. It may be nothing, even before the timeout."""

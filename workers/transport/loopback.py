@@ -17,7 +17,7 @@ import numpy as np
 from dataflow.support import system
 from placement.schedule.program import Edge
 from placement.topology import DRIVER
-from workers.transport.base import GONE, NO_CARGO, Call, Message, Slots
+from workers.transport.base import GONE, NO_PAYLOAD, Call, Message, Slots
 from workers.transport.wire import Wire
 
 
@@ -42,7 +42,7 @@ class _End:
 
     def receive(self, timeout: float | None) -> Iterable[Message]:
         gone = self._wire.wait(timeout, self._watched, self._wakeup)
-        return [*self._wire.drain(), *((GONE, 0, party, 0, NO_CARGO) for party in gone)]
+        return [*self._wire.drain(), *((GONE, 0, party, 0, NO_PAYLOAD) for party in gone)]
 
     def severed(self) -> tuple[int, ...]:
         return ()
@@ -65,20 +65,20 @@ class LoopbackWorkerEnd(_End):
     def __init__(self, ticket: LoopbackTicket) -> None:
         super().__init__(ticket.device, ticket.secret, watched=[DRIVER])
         # Being connected to itself, it hears nobody else.
-        self._wakeup = self._bell = socket.socket(type=socket.SOCK_DGRAM)
-        self._bell.bind(("127.0.0.1", 0))
-        self._bell.connect(self._bell.getsockname())
+        self._wakeup = self._self_pipe = socket.socket(type=socket.SOCK_DGRAM)
+        self._self_pipe.bind(("127.0.0.1", 0))
+        self._self_pipe.connect(self._self_pipe.getsockname())
 
     def start(self) -> None:
         self._wire.await_connections()
 
     def interrupt(self) -> None:
         with suppress(OSError):
-            self._bell.send(b".")
+            self._self_pipe.send(b".")
 
     def close(self) -> None:
         super().close()
-        self._bell.close()
+        self._self_pipe.close()
 
 
 class LoopbackDriverEnd(_End):

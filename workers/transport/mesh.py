@@ -17,34 +17,34 @@ import numpy as np
 
 from placement.schedule.program import Edge
 from placement.topology import DRIVER
-from workers.transport.base import Call, Cargo, Message
+from workers.transport.base import Call, Message, Payload
 from workers.transport.shared import SharedDriverEnd, SharedTicket, SharedWorkerEnd
 from workers.transport.wire import Wire, allowed_ports
 
 
 class _End:
-    _near: SharedDriverEnd | SharedWorkerEnd
+    _local: SharedDriverEnd | SharedWorkerEnd
     _wire: Wire
-    _far: frozenset[int] = frozenset()
+    _remote: frozenset[int] = frozenset()
 
     def _reach(self, endpoints: Mapping[int, str], patience: float) -> None:
-        self._far = frozenset(endpoints)
+        self._remote = frozenset(endpoints)
         self._wire.connect(endpoints, patience)
-        self._near.wake_for(self._wire.fileno())
+        self._local.wake_for(self._wire.fileno())
 
     def slots(self, edges: Sequence[Edge]) -> dict[int, np.ndarray]:
         self._wire.expect(edges)
-        return self._near.slots(edges)
+        return self._local.slots(edges)
 
-    def post(self, destination: int, kind: int, run: int, subject: int, cargo: Cargo) -> None:
-        way = self._wire if destination in self._far else self._near
-        way.post(destination, kind, run, subject, cargo)
+    def post(self, destination: int, kind: int, run: int, subject: int, payload: Payload) -> None:
+        transport = self._wire if destination in self._remote else self._local
+        transport.post(destination, kind, run, subject, payload)
 
     def receive(self, timeout: float | None) -> Iterable[Message]:
         # ZeroMQ's descriptor signals changes only, so the socket is emptied before each sleep.
         if messages := self._wire.drain():
-            return [*messages, *self._near.receive(0)]
-        return [*self._near.receive(timeout), *self._wire.drain()]
+            return [*messages, *self._local.receive(0)]
+        return [*self._local.receive(timeout), *self._wire.drain()]
 
     def severed(self) -> tuple[int, ...]:
         return self._wire.severed()
@@ -57,45 +57,45 @@ class MeshTicket:
     secret: bytes = field(repr=False)
     ports: range | None
     # The devices of its host, if this one is to hand out the host's memory.
-    guests: Sequence[int]
+    members: Sequence[int]
 
     def connect(self) -> MeshWorkerEnd:
         return MeshWorkerEnd(self)
 
 
 class MeshWorkerEnd(_End):
-    _near: SharedWorkerEnd
+    _local: SharedWorkerEnd
 
     def __init__(self, ticket: MeshTicket) -> None:
         self._wire = Wire(ticket.device, ticket.address, ticket.secret, ticket.ports)
-        self._guests = ticket.guests
-        self._hub = _hub(self._guests) if self._guests else None
+        self._members = ticket.members
+        self._hub = _hub(self._members) if self._members else None
         self._joined = False
 
     def introduce(self) -> tuple[str, dict[int, SharedTicket]]:
-        return self._wire.endpoint, {x: self._hub.ticket(x) for x in self._guests if self._hub}
+        return self._wire.endpoint, {x: self._hub.ticket(x) for x in self._members if self._hub}
 
     def join(self, ticket: SharedTicket, endpoints: Mapping[int, str], patience: float) -> None:
-        self._near, self._joined = ticket.connect(), True
+        self._local, self._joined = ticket.connect(), True
         self._reach(endpoints, patience)
 
     def start(self) -> None:
         if self._hub:
             self._hub.admit()
-        self._near.start()
+        self._local.start()
         self._wire.await_connections()
 
     def interrupt(self) -> None:
-        self._near.interrupt()
+        self._local.interrupt()
 
     def close(self) -> None:
-        for end in (self._wire, self._hub, self._joined and self._near):
+        for end in (self._wire, self._hub, self._joined and self._local):
             if end:
                 end.close()
 
 
 class MeshDriverEnd(_End):
-    _near: SharedDriverEnd
+    _local: SharedDriverEnd
 
     def __init__(
         self,
@@ -109,30 +109,30 @@ class MeshDriverEnd(_End):
         self._call, self._patience = call, patience
         self._secret, self._ports = secrets.token_hex(32).encode(), allowed_ports()
         self._wire = Wire(DRIVER, addresses[DRIVER], self._secret, self._ports)
-        self._near = _hub(self._beside(DRIVER))
+        self._local = _hub(self._on_host_of(DRIVER))
 
     def ticket(self, device: int) -> MeshTicket:
-        beside = self._beside(device)
-        is_hub = self._hosts[device] != self._hosts[DRIVER] and device == min(beside)
-        guests = beside if is_hub else []
-        return MeshTicket(device, self._addresses[device], self._secret, self._ports, guests)
+        local = self._on_host_of(device)
+        is_hub = self._hosts[device] != self._hosts[DRIVER] and device == min(local)
+        members = local if is_hub else []
+        return MeshTicket(device, self._addresses[device], self._secret, self._ports, members)
 
     def admit(self) -> None:
         devices = [party for party in self._hosts if party != DRIVER]
         endpoints = {DRIVER: self._wire.endpoint}
-        tickets = {device: self._near.ticket(device) for device in self._beside(DRIVER)}
+        tickets = {device: self._local.ticket(device) for device in self._on_host_of(DRIVER)}
         answers = self._call("connect", dict.fromkeys(devices, ("introduce",)))
         for device, (endpoint, given) in answers.items():
             endpoints[device] = endpoint
             tickets.update(given)
 
-        def far_from(party: int) -> dict[int, str]:
+        def remote_to(party: int) -> dict[int, str]:
             return {x: at for x, at in endpoints.items() if self._hosts[x] != self._hosts[party]}
 
-        joins = {x: ("join", tickets[x], far_from(x), self._patience) for x in devices}
+        joins = {x: ("join", tickets[x], remote_to(x), self._patience) for x in devices}
         self._call("connect", joins)
-        self._near.admit()
-        self._reach(far_from(DRIVER), self._patience)
+        self._local.admit()
+        self._reach(remote_to(DRIVER), self._patience)
         self._wire.await_connections()
 
     def attend(self, devices: frozenset[int]) -> None:
@@ -140,9 +140,9 @@ class MeshDriverEnd(_End):
 
     def close(self) -> None:
         self._wire.close()
-        self._near.close()
+        self._local.close()
 
-    def _beside(self, party: int) -> list[int]:
+    def _on_host_of(self, party: int) -> list[int]:
         here = self._hosts[party]
         return [x for x, host in self._hosts.items() if host == here and x != DRIVER]
 

@@ -30,9 +30,9 @@ import numpy as np
 from dataflow.support import system
 from placement.schedule.program import Edge
 from placement.topology import DRIVER
-from workers.transport.base import GONE, NO_CARGO, Cargo, Message, Slots
+from workers.transport.base import GONE, NO_PAYLOAD, Message, Payload, Slots
 
-# The last field unpacks as an empty cargo. A write this short is never split or interleaved.
+# The last field unpacks as an empty payload. A write this short is never split or interleaved.
 _MESSAGE = struct.Struct("qqqq0s")
 _READ_BYTES = 128 * _MESSAGE.size
 
@@ -53,7 +53,7 @@ class _End:
         self._descriptors: list[int] = []
         self._lifelines: dict[int, tuple[int, socket.socket]] = {}
         self._unsent: dict[int, deque[bytes]] = {}
-        self._bells: set[int] = set()
+        self._wakeups: set[int] = set()
         self._poll, self._yield = system.poller()
         self._segment = -1
         self._pipes: dict[int, int] = {}
@@ -66,7 +66,7 @@ class _End:
         self._segment, self._inbox = segment, inbox
         self._pipes = dict(zip([*devices, DRIVER], pipes, strict=True))
         self._poll.register(inbox, system.READABLE)
-        self._only_mail = [(inbox, system.READABLE)]
+        self._only_inbox = [(inbox, system.READABLE)]
 
     def _watch(self, party: int, lifeline: socket.socket) -> None:
         self._lifelines[lifeline.fileno()] = party, lifeline
@@ -74,7 +74,7 @@ class _End:
 
     def wake_for(self, descriptor: int) -> None:
         """Make `receive` return whenever this can be read."""
-        self._bells.add(descriptor)
+        self._wakeups.add(descriptor)
         self._poll.register(descriptor, system.READABLE)
 
     def slots(self, edges: Sequence[Edge]) -> dict[int, np.ndarray]:
@@ -86,7 +86,7 @@ class _End:
             os.ftruncate(self._segment, size)
         return mmap.mmap(self._segment, size)
 
-    def post(self, destination: int, kind: int, run: int, subject: int, cargo: Cargo) -> None:
+    def post(self, destination: int, kind: int, run: int, subject: int, payload: Payload) -> None:
         pipe = self._pipes[destination]
         message = _MESSAGE.pack(kind, run, self._party, subject, b"")
         try:
@@ -101,15 +101,15 @@ class _End:
         ready = self._spins and timeout != 0 and self._spin()
         # poll takes milliseconds, as a C int.
         ready = ready or self._poll.poll(None if timeout is None else min(timeout, 1e6) * 1e3)
-        if ready == self._only_mail:
+        if ready == self._only_inbox:
             return _MESSAGE.iter_unpack(os.read(self._inbox, _READ_BYTES))
         messages: list[Any] = []
         for descriptor, _ in ready:
             if descriptor == self._inbox:
                 messages += _MESSAGE.iter_unpack(os.read(descriptor, _READ_BYTES))
             elif descriptor in self._lifelines:
-                messages.append((GONE, 0, self._lifelines[descriptor][0], 0, NO_CARGO))
-            elif descriptor not in self._bells:
+                messages.append((GONE, 0, self._lifelines[descriptor][0], 0, NO_PAYLOAD))
+            elif descriptor not in self._wakeups:
                 self._flush(descriptor)
         return messages
 

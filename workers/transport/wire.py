@@ -39,8 +39,8 @@ from workers.transport.base import (
     START,
     START_TIMED,
     STOPPED,
-    Cargo,
     Message,
+    Payload,
 )
 
 HEADER = struct.Struct("<qqqq")
@@ -57,7 +57,7 @@ _BETWEEN_WORKERS = frozenset([EDGE, STOPPED])
 _MORE, _NOW = int(zmq.SNDMORE), int(zmq.NOBLOCK)
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 
-# The secret of each open Wire in this process, by the name that its socket gives the doorkeeper.
+# The secret of each open Wire in this process, by the name that its socket gives the ZAP handler.
 _secrets: dict[bytes, bytes] = {}
 _context_lock = threading.Lock()
 
@@ -136,15 +136,15 @@ class Wire:
                 self._monitors_lock.release()
         return tuple(self._severed)
 
-    def post(self, destination: int, kind: int, run: int, subject: int, cargo: Cargo) -> None:
+    def post(self, destination: int, kind: int, run: int, subject: int, payload: Payload) -> None:
         if self._torn is not None:
             # Ctrl-C cut a message short. This ends it, as one that will be dropped.
             self._torn.send(b"", _NOW)
         frame: bytes | memoryview = HEADER.pack(kind, run, self._party, subject) + b"".join(
-            [ENTRY.pack(edge, slot.nbytes) for edge, slot in cargo.items()]
+            [ENTRY.pack(edge, slot.nbytes) for edge, slot in payload.items()]
         )
         outbox = self._torn = self._outboxes[destination]
-        for slot in cargo.values():
+        for slot in payload.values():
             for start in range(0, slot.nbytes, LARGEST_FRAME):
                 outbox.send(frame, _MORE | _NOW, copy=False)
                 frame = slot[start : start + LARGEST_FRAME].data
@@ -195,19 +195,19 @@ class Wire:
             _FROM_DRIVER if source == DRIVER else allowed
         ):
             return None
-        cargo, position = {}, 0
+        payload, position = {}, 0
         for edge, nbytes in ENTRY.iter_unpack(header[HEADER.size :]):
-            if (edge, nbytes) not in self._sizes or edge in cargo:
+            if (edge, nbytes) not in self._sizes or edge in payload:
                 return None
             due = [min(LARGEST_FRAME, nbytes - x) for x in range(0, nbytes, LARGEST_FRAME)]
             own, position = frames[position : position + len(due)], position + len(due)
             if list(map(len, own)) != due:
                 return None
             if pieces := [np.frombuffer(frame.buffer, np.uint8) for frame in own]:
-                cargo[edge] = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-        if kind == EDGE and subject not in cargo and (subject, 0) not in self._sizes:
+                payload[edge] = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+        if kind == EDGE and subject not in payload and (subject, 0) not in self._sizes:
             return None
-        return (kind, run, source, subject, cargo) if position == len(frames) else None
+        return (kind, run, source, subject, payload) if position == len(frames) else None
 
     def _socket(self, kind: int) -> zmq.Socket:
         with _context_lock, _as_os_error():
@@ -237,20 +237,20 @@ def _as_os_error() -> Iterator[None]:
 
 @cache
 def _context() -> zmq.Context:
-    """A context of our own, so that the doorkeeper never judges a user's sockets."""
+    """A context of our own, so that our ZAP handler never authenticates a user's sockets."""
     context: zmq.Context = zmq.Context()
     context.set(zmq.MAX_SOCKETS, min(int(context.get(zmq.SOCKET_LIMIT)), 1 << 14))
-    door = context.socket(zmq.REP)
-    door.bind("inproc://zeromq.zap.01")
-    threading.Thread(target=_keep_door, args=(door,), name="dataflow door", daemon=True).start()
+    zap = context.socket(zmq.REP)
+    zap.bind("inproc://zeromq.zap.01")
+    threading.Thread(target=_authenticate, args=(zap,), name="dataflow ZAP", daemon=True).start()
     return context
 
 
-def _keep_door(door: zmq.Socket) -> None:
+def _authenticate(zap: zmq.Socket) -> None:
     """Answers ZeroMQ's authentication requests (ZAP, RFC 27)."""
     with suppress(zmq.ContextTerminated):
         while True:
-            version, request, domain, *_, password = door.recv_multipart()
+            version, request, domain, *_, password = zap.recv_multipart()
             secret = _secrets.get(domain)
             admitted = secret is not None and hmac.compare_digest(password, secret)
-            door.send_multipart([version, request, b"200" if admitted else b"400", b"", b"", b""])
+            zap.send_multipart([version, request, b"200" if admitted else b"400", b"", b"", b""])

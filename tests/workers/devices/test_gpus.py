@@ -45,7 +45,7 @@ class Machine:
     def new_process(self):
         listing._remembered.clear()
         verdicts._remembered.clear()
-        selection._say_once.cache_clear()
+        selection._warn_once.cache_clear()
 
     def ask(self, library):
         found = self.libraries.get(library, [CPU])

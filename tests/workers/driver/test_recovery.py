@@ -89,8 +89,8 @@ def test_a_leader_that_tells_only_one_replica_to_commit_and_a_second_death(tmp_p
     def die_after_one_decision(worker_session):
         post, (assignment,) = worker_session.transport.post, worker_session._assignments.values()
 
-        def post_once(destination, kind, run, subject, cargo):
-            post(destination, kind, run, subject, cargo)
+        def post_once(destination, kind, run, subject, payload):
+            post(destination, kind, run, subject, payload)
             if kind == EDGE and subject in assignment.decisions:
                 os.kill(os.getpid(), signal.SIGKILL)
 

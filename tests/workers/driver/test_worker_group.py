@@ -13,7 +13,7 @@ from workers.cluster.remote import translated
 from workers.driver.worker_group import WorkerGroup
 from workers.runtime.worker_session import Status
 from workers.support.liveness import WorkerDied
-from workers.transport.base import GONE, NO_CARGO, START
+from workers.transport.base import GONE, NO_PAYLOAD, START
 
 
 def answered(value):
@@ -113,5 +113,5 @@ def test_nothing_calls_a_ray_that_the_user_has_shut_down(monkeypatch):
         with pytest.raises(errors.UnavailableError, match="shut down"):
             use()
     transport = StoreDriverEnd(0, [None])
-    transport.post(0, START, 1, 0, NO_CARGO)
+    transport.post(0, START, 1, 0, NO_PAYLOAD)
     assert [message[0] for message in transport.receive(1)] == [GONE]

@@ -8,7 +8,7 @@ from placement.schedule.program import Edge
 from placement.topology import DRIVER
 from tests.workers.schedules import FOUR
 from workers.driver import launch
-from workers.transport.base import GONE, NO_CARGO, START
+from workers.transport.base import GONE, NO_PAYLOAD, START
 from workers.transport.shared import SharedDriverEnd
 
 
@@ -22,7 +22,7 @@ def test_only_a_ticket_holder_is_given_the_memory(shown):
         driver.admit()
         assert socket.recv_fds(stranger, 1, 8)[:2] == (b"", [])
     worker.start()
-    driver.post(0, START, 1, 7, NO_CARGO)
+    driver.post(0, START, 1, 7, NO_PAYLOAD)
     assert [message[:4] for message in worker.receive(5)] == [(START, 1, DRIVER, 7)]
     worker.close()
     assert [message[0] for message in driver.receive(5)] == [GONE]

@@ -40,7 +40,7 @@ def pair():
 def received(receiver, seconds=20):
     while not (messages := receiver.drain()) and select.select([receiver], [], [], seconds)[0]:
         pass
-    return [(*header, {x: y.tolist() for x, y in cargo.items()}) for *header, cargo in messages]
+    return [(*header, {x: y.tolist() for x, y in payload.items()}) for *header, payload in messages]
 
 
 def assert_only_the_next_message_arrives(sender, receiver):
