@@ -18,10 +18,14 @@ from dataflow.api import missing, upper_layers
 
 
 def publish(name: str, **elsewhere: str) -> None:
-    """Call it with `__name__`, in a module that has an `__all__`.
+    """Call it with `__name__`. A module with no `__all__` offers all that it has imported.
 
     `elsewhere` gives the module of each name from a higher layer. It loads on first use.
     """
+    namespace = vars(sys.modules[name])
+    namespace.setdefault(
+        "__all__", [x for x in sorted(namespace) if x[0] != "_" and x != "publish"]
+    )
     _install(name, elsewhere, lambda attribute: missing.refuse(name, attribute))
 
 

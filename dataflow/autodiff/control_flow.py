@@ -1,7 +1,7 @@
 """Gradients through branches and loops, which are branches and loops themselves.
 
 A gradient's body is built by the usual rules. Where one of those uses a tensor of the forward body,
-that tensor is recalled: computed again if it is the same in every iteration, and otherwise saved.
+that is a residual: rematerialised if it is the same in every iteration, and otherwise saved.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from dataflow.autodiff.backpropagation import Gradient, backpropagate, is_differ
 from dataflow.core.shapes import TensorType
 from dataflow.core.sparse import IndexedSlices
 from dataflow.core.tensor import Operation, Tensor
-from dataflow.flow.bodies import LoopBuilder, inside, open_body, output, own, passed_out, plumbing
+from dataflow.flow.bodies import LoopBuilder, inside, open_body, output, own, passed_out, unplaced
 from dataflow.ops.creation import convert_to_tensor, zeros
 from dataflow.primitives import elementwise, lists
 from dataflow.primitives.base import Primitive
@@ -45,24 +45,22 @@ def through_compound(op: Operation, wanted: list[int], grads: dict[Tensor, Any])
     return primitive.backward(op, wanted, grads)
 
 
-class _Recall:
+class _Residuals:
     """Gives a forward body's tensors to the gradient body that is being built."""
 
     def __init__(self, forward: Body, iteration: Tensor | None) -> None:
         self._forward, self._iteration = forward, iteration
         self._graph = forward.owner.graph
-        self._recalled: dict[tuple[Tensor, bool], Tensor] = {}
+        self._known: dict[tuple[Tensor, bool], Tensor] = {}
         self._depths = self._recomputable()
         self.scope = self._graph._scope
 
     def __call__(self, tensor: Tensor, shape_only: bool) -> Tensor:
-        shape_only &= (tensor, False) not in self._recalled and not isinstance(
-            tensor._type, ListType
-        )
-        if (tensor, shape_only) not in self._recalled:
-            with self._graph._scopes.holding(self.scope), plumbing(self._graph):
-                self._recalled[tensor, shape_only] = self._fresh(tensor, shape_only)
-        return self._recalled[tensor, shape_only]
+        shape_only &= (tensor, False) not in self._known and not isinstance(tensor._type, ListType)
+        if (tensor, shape_only) not in self._known:
+            with self._graph._scopes.holding(self.scope), unplaced(self._graph):
+                self._known[tensor, shape_only] = self._fresh(tensor, shape_only)
+        return self._known[tensor, shape_only]
 
     def _fresh(self, tensor: Tensor, shape_only: bool) -> Tensor:
         graph, forward, op, type = self._graph, self._forward, tensor.op, tensor._type
@@ -102,9 +100,9 @@ class _Recall:
 @contextmanager
 def _mirroring(forward: Body, body: Body, iteration: Tensor | None = None) -> Iterator[None]:
     graph = forward.owner.graph
-    recall = _Recall(forward, iteration)
-    with inside(graph, body, recalls={**graph._scope.recalls, forward: recall}):
-        recall.scope = graph._scope
+    residuals = _Residuals(forward, iteration)
+    with inside(graph, body, residuals={**graph._scope.residuals, forward: residuals}):
+        residuals.scope = graph._scope
         yield
 
 
@@ -200,7 +198,7 @@ def _through_loop(op: Operation, wanted: list[int], grads: dict[Tensor, Any]) ->
     def last(number: int) -> Tensor:
         return output(op, Result(number, forward.parameters[number]._type))
 
-    with plumbing(graph):
+    with unplaced(graph):
         count = graph._visible(last(0))
         carried = {
             number: loop.carry(
@@ -252,7 +250,7 @@ def _accumulate(loop: LoopBuilder, x: Tensor, part: Gradient) -> None:
             for total, piece in zip(totals, _pieces(part, x, sparse=True), strict=True):
                 loop.body.results.append(lists.Put()(total, loop.counter, piece))
         return
-    with plumbing(graph):
+    with unplaced(graph):
         total = loop.carry(lists.zeros_like(x), x._type)
         add: Primitive = lists.AddLists() if isinstance(x._type, ListType) else elementwise.add
         with inside(graph, loop.body):

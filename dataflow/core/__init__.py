@@ -1,1 +1,1 @@
-"""The graph that users build: tensors, shapes, variables and their gradients."""
+"""The graph that users build: tensors, shapes and variables."""

@@ -72,7 +72,7 @@ class Scope:
     # The branch or loop body being built.
     body: Body | None = None
     # For each body being differentiated, what gives its tensors, or just their shapes.
-    recalls: Mapping[Body, Callable[[Tensor, bool], Tensor]] = field(default_factory=dict)
+    residuals: Mapping[Body, Callable[[Tensor, bool], Tensor]] = field(default_factory=dict)
     program: ProgramOrder | None = None
     # What random ops go by in place of their names.
     stream: str | None = None
@@ -217,7 +217,7 @@ class Graph:
 
     def _outside(self) -> AbstractContextManager[None]:
         """Build outside every branch, loop body and control dependency. Names and devices stay."""
-        return self._within(body=None, recalls={}, control_inputs=(), forward=None, program=None)
+        return self._within(body=None, residuals={}, control_inputs=(), forward=None, program=None)
 
     @contextmanager
     def _in_program_order(self) -> Iterator[list[Operation]]:
@@ -286,13 +286,13 @@ class Graph:
         return op.outputs[0]
 
     def _visible(self, tensor: Tensor, shape_only: bool = False) -> Tensor:
-        """The tensor itself or, in the gradient of the body that holds it, its recalled value."""
-        home, scope = self._operation(tensor)._body, self._scope
-        if home is None or home.encloses(scope.body):
+        """The tensor itself or, in the gradient of the body that holds it, its residual."""
+        body, scope = self._operation(tensor)._body, self._scope
+        if body is None or body.encloses(scope.body):
             return tensor
-        if home not in scope.recalls:
+        if body not in scope.residuals:
             raise _hidden(tensor.op)
-        return scope.recalls[home](tensor, shape_only)
+        return scope.residuals[body](tensor, shape_only)
 
     def _add_operation(self, primitive: Primitive, operands: Sequence[Tensor] = ()) -> Operation:
         if self._is_final:

@@ -14,7 +14,7 @@ from dataflow.core import shapes
 from dataflow.core.shapes import TensorShape, TensorType
 from dataflow.data import blocks, splits
 from dataflow.data.functions import Count, Function
-from dataflow.data.pipe import Element, Pass, Pipe, from_the_top
+from dataflow.data.pipe import Element, Pass, Pipe, seekable
 from dataflow.data.sources import row_type
 from dataflow.errors import BadValueError, InvalidArgumentError
 from dataflow.support import nest
@@ -167,7 +167,7 @@ def bucketed(
             yield batch(bucket, waiting[bucket])
 
     types = batch_types(pipe, join, None)
-    return pipe.then(from_the_top(elements), types=types, count=None, guessed=False)
+    return pipe.then(seekable(elements), types=types, count=None, guessed=False)
 
 
 def unbatched(pipe: Pipe) -> Pipe:
@@ -181,4 +181,4 @@ def unbatched(pipe: Pipe) -> Pipe:
             yield from ([array[row, ...] for array in batch] for row in range(len(batch[0])))
 
     types = nest.map_leaves(row_type, pipe.types)
-    return pipe.then(from_the_top(elements), types=types, count=None, guessed=False)
+    return pipe.then(seekable(elements), types=types, count=None, guessed=False)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from dataflow.data.pipe import Element, Pass, Recipe
+from dataflow.data.pipe import Element, Pass, Producer
 
 
 class Reader:
@@ -37,16 +37,16 @@ def sliced(blocks: Iterable[Element], start: int, most: int | None = None) -> It
     yield from reader.take(math.inf if most is None else most)
 
 
-def from_the_top(blocks: Callable[[Pass], Iterator[Element]]) -> Recipe:
-    """A recipe that can reach a block only by way of those before it."""
+def seekable(blocks: Callable[[Pass], Iterator[Element]]) -> Producer:
+    """A producer that can reach a block only by way of those before it."""
     return lambda current, start: sliced(blocks(current), start)
 
 
-def by_row(recipe: Recipe) -> Recipe:
-    """The recipe of the elements, from that of their blocks."""
+def by_row(producer: Producer) -> Producer:
+    """The producer of the elements, from that of their blocks."""
 
     def elements(current: Pass, start: int) -> Iterator[Element]:
-        for block in recipe(current, start):
+        for block in producer(current, start):
             for row in range(len(block[0])):
                 yield [array[row, ...] for array in block]
 

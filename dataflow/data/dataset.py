@@ -25,7 +25,7 @@ from dataflow.data import (
     batching,
     idx,
     image_folders,
-    nesting,
+    interleaving,
     selection,
     shuffling,
     sources,
@@ -63,7 +63,7 @@ class Dataset(Typed):
 
     def __init__(self, pipe: Pipe) -> None:
         self._pipe = pipe
-        self._types = pipe.remote.types if pipe.remote else pipe.promised
+        self._types = pipe.remote.types if pipe.remote else pipe.static_types
         graph = get_default_graph()
         self._entropy, self._passes = entropy_of(graph), count()
         self._loops = graph._attached(count)
@@ -251,8 +251,8 @@ class Dataset(Typed):
 
         cycle = amount("cycle_length", AUTOTUNE if cycle_length is None else cycle_length, _CYCLE)
         block = amount("block_length", block_length, 1)
-        inner = nesting.Inner(build, self._local("interleave"))
-        return Dataset(nesting.interleaved(self._pipe, inner, cycle, block))
+        inner = interleaving.InnerPipe(build, self._local("interleave"))
+        return Dataset(interleaving.interleaved(self._pipe, inner, cycle, block))
 
     def window(
         self, size: int, shift: int | None = None, stride: int = 1, drop_remainder: bool = False
@@ -263,7 +263,7 @@ class Dataset(Typed):
         """
         steps = {"size": size, "shift": size if shift is None else shift, "stride": stride}
         numbers = (positive(name, x) for name, x in steps.items())
-        stacked = nesting.windows(self._local("window"), *numbers, only_full=drop_remainder)
+        stacked = interleaving.windows(self._local("window"), *numbers, only_full=drop_remainder)
         return Windows(Dataset(stacked))
 
     def filter(self, predicate: Callable[..., Any]) -> Dataset:
@@ -369,7 +369,7 @@ class Dataset(Typed):
 
     def make_one_shot_iterator(self) -> Iterator:
         """An iterator whose `get_next` gives the elements as tensors."""
-        return Iterator(self._pipe.promised, self._pipe)
+        return Iterator(self._pipe.static_types, self._pipe)
 
     make_initializable_iterator = make_one_shot_iterator
 

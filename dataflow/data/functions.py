@@ -97,7 +97,7 @@ class Function:
             self.types = self._sampled()
             return
         try:
-            trace = tracing.traced(self._on_tensors, pipe.promised, "map")
+            trace = tracing.traced(self._on_tensors, pipe.static_types, "map")
         except Exception as untraceable:
             try:
                 self.types = self._sampled()
@@ -156,7 +156,7 @@ class Function:
     def _traced_anew(self) -> tuple[Graph, list[Tensor], Any]:
         with tracing.scratch_graph(self._graph).as_default() as graph:
             inputs, result, _ = tracing.on_placeholders(
-                self._on_tensors, self._pipe.promised, "map"
+                self._on_tensors, self._pipe.static_types, "map"
             )
         return graph, inputs, result
 

@@ -54,7 +54,7 @@ class Generators(Struct):
         )
 
 
-class Beginnings:
+class GeneratorLog:
     """What an iterator's latest passes over users' iterables drew from, as each began."""
 
     def __init__(self, stored: Mapping[str, Generators]) -> None:

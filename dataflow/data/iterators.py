@@ -17,7 +17,7 @@ from dataflow.core.graph import Graph, get_default_graph
 from dataflow.core.shapes import TensorShape, TensorType
 from dataflow.core.tensor import Operation, Tensor
 from dataflow.data.functions import arrays_of
-from dataflow.data.generators import Beginnings
+from dataflow.data.generators import GeneratorLog
 from dataflow.data.pipe import Element, Pass, Pipe
 from dataflow.dtypes import as_dtype
 from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError, OutOfRangeError
@@ -29,7 +29,7 @@ from dataflow.support import nest
 if TYPE_CHECKING:
     from dataflow.data.dataset import Dataset
 
-# Runs may still be reading rows that lie elsewhere, which are kept as long as their element is.
+# Runs may still be reading remote rows, which are kept as long as their element is.
 _KEPT_AFTER_USE = 32
 
 
@@ -192,7 +192,7 @@ class _Cursor:
     def __init__(self, iterator: Iterator, entropy: int) -> None:
         self._iterator, self._dataset = iterator, iterator._first
         self._entropy, self._taken = entropy, 0
-        self._pass, self._beginnings = 0, Beginnings({})
+        self._pass, self._generator_log = 0, GeneratorLog({})
         self._fed: Mapping[Tensor, np.ndarray] = {}
         self._rest: PythonIterator[Element] | None = None
         self._ahead: list[Element] = []
@@ -206,13 +206,13 @@ class _Cursor:
         while len(self._ahead) < count:
             rest, self._rest = self._rest, None
             if rest is None:
-                self._beginnings = Beginnings(self._beginnings.states)
+                self._generator_log = GeneratorLog(self._generator_log.states)
                 current = Pass(
                     self._entropy,
                     (self._pass,),
                     self._fed,
                     (self._iterator._number,),
-                    beginnings=self._beginnings,
+                    generator_log=self._generator_log,
                 )
                 pipe = self._iterator._pipes[self._dataset]
                 rest = pipe.elements(current, self._taken + len(self._ahead))
@@ -240,13 +240,13 @@ class _Cursor:
 
     @property
     def position(self) -> list[Any] | None:
-        numbers, states = [self._entropy, self._pass, self._taken], self._beginnings.states
+        numbers, states = [self._entropy, self._pass, self._taken], self._generator_log.states
         return None if self._dataset is None else [self._dataset, *numbers, states]
 
     def move_to(self, position: Sequence[Any]) -> None:
         self.close()
         self._dataset, self._entropy, self._pass, self._taken, states = position
-        self._beginnings = Beginnings(states)
+        self._generator_log = GeneratorLog(states)
 
 
 class _Session(Protocol):
@@ -262,7 +262,7 @@ def _cursors(session: _Session) -> dict[str, Any]:
 
 
 def positions(session: _Session) -> dict[str, list[Any]]:
-    """For each iterator: which dataset, its entropy, pass, elements taken and `Beginnings`."""
+    """For each iterator: which dataset, its entropy, pass, elements taken and `GeneratorLog`."""
     return {name: x.position for name, x in _cursors(session).items() if x.position}
 
 

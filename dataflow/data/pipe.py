@@ -1,4 +1,4 @@
-"""What a dataset is made of: a recipe for its elements, which can start at any one of them.
+"""What a dataset is made of: a producer for its elements, which can start at any one of them.
 
 An element is a flat list of arrays. All that is random follows from the `Pass`, so a position is
 three numbers: the entropy, the number of the pass, and the count of elements taken.
@@ -18,13 +18,13 @@ import numpy as np
 
 from dataflow.core.shapes import TensorType
 from dataflow.core.tensor import Tensor
-from dataflow.data.generators import Beginnings
+from dataflow.data.generators import GeneratorLog
 from dataflow.data.splits import Order, Part, regrouped
 from dataflow.support import nest
 
 Element: TypeAlias = Sequence[np.ndarray]
 # Gives the elements of a pass, from the one with that number on.
-Recipe: TypeAlias = Callable[["Pass", int], Iterator[Element]]
+Producer: TypeAlias = Callable[["Pass", int], Iterator[Element]]
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Pass:
     parts: Mapping[Order, Part] = field(default_factory=dict)
     # The pass whose order the shuffles in an `interleave` take, if its elements are split.
     pinned: Pass | None = None
-    beginnings: Beginnings | None = None  # of the iterator that reads it, if any
+    generator_log: GeneratorLog | None = None  # of the iterator that reads it, if any
     is_sample: bool = False  # whether it only finds the types of the first few elements
 
     def within(self, number: int) -> Pass:
@@ -74,14 +74,14 @@ class Remote(Protocol):
 @dataclass(frozen=True)
 class Pipe:
     types: Any  # a TensorType for each component, nested as the user sees them
-    elements: Recipe
+    elements: Producer
     count: float | None = None  # None if it is unknown, and infinite if there is no end
     # The types were read off a few elements. If those are batches, a later one may be shorter.
     guessed: bool = False
     remote: Remote | None = None
     depth: int = 0  # the steps behind it, which tell their random streams apart
     # The same elements in blocks, where that is quicker. Its `start` counts elements too.
-    blocks: Recipe | None = None
+    blocks: Producer | None = None
     parts: tuple[Part, ...] = ()  # of the shuffles that it comes from
 
     @property
@@ -89,7 +89,7 @@ class Pipe:
         return nest.flatten(self.types)
 
     @property
-    def promised(self) -> Any:
+    def static_types(self) -> Any:
         """The types that every element is taken to have."""
 
         def loosened(type: TensorType) -> TensorType:
@@ -101,7 +101,7 @@ class Pipe:
     def length(self) -> int | None:
         return None if self.count is None or math.isinf(self.count) else int(self.count)
 
-    def then(self, elements: Recipe, **changes: Any) -> Pipe:
+    def then(self, elements: Producer, **changes: Any) -> Pipe:
         changes = {"blocks": None, "parts": regrouped(self.parts), **changes}
         return replace(self, elements=elements, depth=self.depth + 1, **changes)
 
@@ -127,10 +127,10 @@ def _packer(places: Any) -> Callable[[Sequence[Any]], Any]:
     return lambda leaves: nest.map_leaves(leaves.__getitem__, places)
 
 
-def from_the_top(elements: Callable[[Pass], Iterator[Element]]) -> Recipe:
-    """A recipe that can reach an element only by way of those before it."""
+def seekable(elements: Callable[[Pass], Iterator[Element]]) -> Producer:
+    """A producer that can reach an element only by way of those before it."""
 
-    def recipe(current: Pass, start: int) -> Iterator[Element]:
+    def producer(current: Pass, start: int) -> Iterator[Element]:
         yield from islice(elements(current), start, None)
 
-    return recipe
+    return producer

@@ -12,7 +12,7 @@ from typing import Any
 from dataflow.core.shapes import TensorType
 from dataflow.data import blocks, splits, values
 from dataflow.data.functions import Count, Function
-from dataflow.data.pipe import Element, Pass, Pipe, Recipe, from_the_top
+from dataflow.data.pipe import Element, Pass, Pipe, Producer, seekable
 from dataflow.errors import BadTypeError
 from dataflow.support import nest
 
@@ -20,16 +20,18 @@ from dataflow.support import nest
 def repeated(pipe: Pipe, times: Count) -> Pipe:
     """-1 times is for ever."""
 
-    def again(recipe: Recipe, current: Pass, start: int) -> Iterator[Element]:
+    def again(producer: Producer, current: Pass, start: int) -> Iterator[Element]:
         # Whole rounds are passed over unread, if their length is known.
         first, inner = divmod(start, pipe.length) if pipe.length else (0, 0)
-        yield from islice(rounds(recipe, current, first, inner), 0 if pipe.length else start, None)
+        yield from islice(
+            rounds(producer, current, first, inner), 0 if pipe.length else start, None
+        )
 
-    def rounds(recipe: Recipe, current: Pass, first: int, start: int) -> Iterator[Element]:
+    def rounds(producer: Producer, current: Pass, first: int, start: int) -> Iterator[Element]:
         last = times.of(current)
         for number in count(first) if last < 0 else range(first, last):
             element = None
-            for element in recipe(current.within(number), start):
+            for element in producer(current.within(number), start):
                 yield element
             if element is None:
                 return
@@ -94,14 +96,14 @@ def _sliced(
         first, most = bounds(current, start)
         yield from islice(pipe.elements(current.reading(parts), first), 0, most, step)
 
-    def in_blocks(recipe: Recipe, current: Pass, start: int) -> Iterator[Element]:
+    def in_blocks(producer: Producer, current: Pass, start: int) -> Iterator[Element]:
         first, most = bounds(current, start)
         yield from blocks.strided(
-            blocks.sliced(recipe(current.reading(parts), first), 0, most), step
+            blocks.sliced(producer(current.reading(parts), first), 0, most), step
         )
 
-    recipe = pipe.blocks and partial(in_blocks, pipe.blocks)
-    return pipe.then(elements, count=left, blocks=recipe, parts=parts)
+    producer = pipe.blocks and partial(in_blocks, pipe.blocks)
+    return pipe.then(elements, count=left, blocks=producer, parts=parts)
 
 
 def filtered(pipe: Pipe, keeps: Function) -> Pipe:
@@ -119,32 +121,32 @@ def filtered(pipe: Pipe, keeps: Function) -> Pipe:
         numbered = enumerate(pipe.elements(current.reading(cut), 0))
         return (element for number, element in numbered if keeps(element, current, number)[0])
 
-    return pipe.then(from_the_top(elements), count=None, parts=splits.regrouped(parts))
+    return pipe.then(seekable(elements), count=None, parts=splits.regrouped(parts))
 
 
 def cached(pipe: Pipe) -> Pipe:
     """The first pass that reaches the end is kept."""
     kept: list[list[Element]] = []
-    recipe = pipe.blocks or pipe.elements
+    producer = pipe.blocks or pipe.elements
     # A DataLoader has no order that a later pass could repeat, so it is read whole at once.
     is_eager = any(isinstance(part.order, splits.LoaderOrder) for part in pipe.parts)
 
     def whole(current: Pass) -> Iterator[Element]:
         if is_eager and not (kept or current.fed or current.is_sample):
-            kept.append(list(recipe(replace(current, path=(), reader=()), 0)))
+            kept.append(list(producer(replace(current, path=(), reader=()), 0)))
         if kept:
             yield from kept[0]
             return
         seen = []
         # Whichever pass fills it, it holds what the first would, so that a resumed run agrees.
-        for element in recipe(replace(current, path=(), reader=()), 0):
+        for element in producer(replace(current, path=(), reader=()), 0):
             seen.append(element)
             yield element
         kept[:] = [] if current.fed else [seen]
 
     if not pipe.blocks:
-        return pipe.then(from_the_top(whole), parts=())
-    in_blocks = blocks.from_the_top(whole)
+        return pipe.then(seekable(whole), parts=())
+    in_blocks = blocks.seekable(whole)
     return pipe.then(blocks.by_row(in_blocks), blocks=in_blocks, parts=())
 
 
@@ -166,9 +168,7 @@ def joined(first: Pipe, second: Pipe) -> Pipe:
     total = None if first.count is None or second.count is None else first.count + second.count
     guessed = first.guessed or second.guessed
     parts = splits.regrouped([*first.parts, *second.parts])
-    return first.then(
-        from_the_top(elements), types=types, count=total, guessed=guessed, parts=parts
-    )
+    return first.then(seekable(elements), types=types, count=total, guessed=guessed, parts=parts)
 
 
 def zipped(nesting: Any, pipes: Sequence[Pipe]) -> Pipe:

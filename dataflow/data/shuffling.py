@@ -12,7 +12,7 @@ import numpy as np
 
 from dataflow.data import blocks, splits
 from dataflow.data.functions import Count
-from dataflow.data.pipe import Element, Pass, Pipe, from_the_top
+from dataflow.data.pipe import Element, Pass, Pipe, seekable
 
 _DRAWS_AT_ONCE = 1024
 _ROWS_AT_ONCE = 1 << 14
@@ -41,9 +41,9 @@ def shuffled(pipe: Pipe, size: Count, seed: int | None, *, anew: bool) -> Pipe:
 
     parts = (*splits.regrouped(pipe.parts), *([splits.Part(order)] if anew else []))
     if not pipe.blocks:
-        return pipe.then(from_the_top(whole), parts=parts)
-    recipe = blocks.from_the_top(whole)
-    return pipe.then(blocks.by_row(recipe), blocks=recipe, parts=parts)
+        return pipe.then(seekable(whole), parts=parts)
+    producer = blocks.seekable(whole)
+    return pipe.then(blocks.by_row(producer), blocks=producer, parts=parts)
 
 
 def _next(rest: Iterator[Element], most: float) -> Iterator[Element]:

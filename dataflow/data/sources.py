@@ -78,8 +78,10 @@ def generated(
 
     def elements(current: Pass, start: int) -> Iterator[Element]:
         opened = begun.pop if begun else begin
-        if current.beginnings:
-            opened = partial(current.beginnings.begin, current.path + current.reader, opened, data)
+        if current.generator_log:
+            opened = partial(
+                current.generator_log.begin, current.path + current.reader, opened, data
+            )
         for value in islice(opened(), start, None):
             # A generator may fill one array again and again.
             yield [x.copy() for x in values.element(value, types, source, check_shapes=not guessed)]

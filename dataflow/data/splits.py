@@ -84,8 +84,10 @@ class Order:
         # It has no entropy of the process's, so that a resumed run holds out the same rows.
         self._pinned = _Draw((graph.seed or 0) % 2**63, (0,), (next(graph._attached(_Numbers)),))
         self._is_seeded = seeding is not None
-        self._twins = graph._attached(_Seeded).setdefault(seeding, []) if self._is_seeded else []
-        self._twins.append(self)
+        self._equally_seeded = (
+            graph._attached(_Seeded).setdefault(seeding, []) if self._is_seeded else []
+        )
+        self._equally_seeded.append(self)
         # Each part, with up to two of the orders in which it was read before any split.
         self._draws: dict[tuple[Cut, ...], set[_Draw]] = {}
         self._is_split = self._is_split_alone = False
@@ -95,10 +97,10 @@ class Order:
         if self._is_split:
             return
         is_alone = any(_are_apart(cuts, other) for other in self._draws)
-        orders = [self] if is_alone else [x for x in self._twins if not x._is_split_alone]
-        rivals = [(x, other) for x in orders for other in x._draws if _are_apart(cuts, other)]
-        drawn = {x._pinned for x, _ in rivals if x._is_split}
-        drawn.update(*(x._draws[other] for x, other in rivals if not _is_glance(other, cuts)))
+        orders = [self] if is_alone else [x for x in self._equally_seeded if not x._is_split_alone]
+        disjoint = [(x, other) for x in orders for other in x._draws if _are_apart(cuts, other)]
+        drawn = {x._pinned for x, _ in disjoint if x._is_split}
+        drawn.update(*(x._draws[other] for x, other in disjoint if not _is_peek(other, cuts)))
         if len(drawn) > 1:
             del self._draws[cuts]
             raise BadValueError(
@@ -107,7 +109,7 @@ class Order:
                 "shuffle with a seed and reshuffle_each_iteration=False."
             )
         pinned = drawn.pop() if drawn else self._pinned
-        for order in [self, *(x for x, _ in rivals)] if rivals else ():
+        for order in [self, *(x for x, _ in disjoint)] if disjoint else ():
             order._pinned, order._is_split, order._is_split_alone = pinned, True, is_alone
 
     def pinned(self, current: Pass) -> Pass | None:
@@ -130,7 +132,7 @@ class LoaderOrder(Order):
 
     def add(self, cuts: tuple[Cut, ...]) -> None:
         for other in self._draws:
-            if _are_apart(cuts, other) and not (_is_glance(other, cuts) or _is_glance(cuts, other)):
+            if _are_apart(cuts, other) and not (_is_peek(other, cuts) or _is_peek(cuts, other)):
                 raise BadValueError(
                     f"This `{cuts[-1].step}` would overlap another part of the same DataLoader, "
                     "which has a new order in each pass. Split its dataset first, as with "
@@ -147,7 +149,7 @@ def _are_apart(one: tuple[Cut, ...], other: tuple[Cut, ...]) -> bool:
     return False
 
 
-def _is_glance(read: tuple[Cut, ...], new: tuple[Cut, ...]) -> bool:
+def _is_peek(read: tuple[Cut, ...], new: tuple[Cut, ...]) -> bool:
     """Whether a part was a look at the first few elements, as `take(3)` is beside `skip(800)`."""
     taken, skipped = read[-1].argument, new[-1].argument
     if read[-1].step != "take" or taken == skipped:

@@ -9,7 +9,7 @@ from typing import TextIO
 
 from dataflow import dtypes
 from dataflow.core.shapes import TensorType
-from dataflow.data.pipe import Element, Pass, Pipe, from_the_top
+from dataflow.data.pipe import Element, Pass, Pipe, seekable
 from dataflow.errors import BadValueError, InvalidArgumentError
 from dataflow.support import limits, stored
 
@@ -52,4 +52,4 @@ def lines(paths: Sequence[Path], encoding: str) -> Pipe:
                 for line in lines_of(file):
                     yield [dtypes.to_array(line.rstrip("\r\n"))]
 
-    return Pipe(TensorType(dtypes.string, ()), from_the_top(elements))
+    return Pipe(TensorType(dtypes.string, ()), seekable(elements))

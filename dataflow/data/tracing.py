@@ -39,7 +39,7 @@ class Trace(NamedTuple):
 
 def traced(function: Callable[[Any], Any], types: Any, scope: str) -> Trace:
     """What a function makes of placeholders of these types, in the default graph."""
-    watch, graph = _Watch(), get_default_graph()
+    watch, graph = _RandomnessProbe(), get_default_graph()
     # Random ops take their keys from their names, so both traces have one prefix.
     with graph.name_scope(scope) as named:
         prefix = named
@@ -78,7 +78,7 @@ def _outline(ops: Sequence[Operation]) -> list[object]:
     return [x._primitive if isinstance(x._primitive, Constant) else type(x._primitive) for x in ops]
 
 
-class _Watch:
+class _RandomnessProbe:
     def __init__(self) -> None:
         self._has_called = False
         # The methods of NumPy's generators raise no events, so they are compared afterwards.
@@ -100,13 +100,13 @@ class _Watch:
             self._remember(random.getstate)
             yield
             return
-        sys.setprofile(self._hear)
+        sys.setprofile(self._on_event)
         try:
             yield
         finally:
             sys.setprofile(before)
 
-    def _hear(self, frame: FrameType, event: str, callee: Any) -> None:
+    def _on_event(self, frame: FrameType, event: str, callee: Any) -> None:
         if _is_ours(frame):
             return
         if event == "c_call":

@@ -1,1 +1,1 @@
-"""Ops whose course, or whose shape, depends on data."""
+"""Control flow, and ops that call back into Python."""

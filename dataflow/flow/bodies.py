@@ -38,14 +38,14 @@ def for_user(graph: Graph, body: Body) -> AbstractContextManager[None]:
     return inside(graph, body, forward=None, function=None)
 
 
-def plumbing(graph: Graph) -> AbstractContextManager[None]:
+def unplaced(graph: Graph) -> AbstractContextManager[None]:
     """Ops that only pass values along ask for no device, which would cost a copy."""
     return graph._within(request=None, colocated_with=())
 
 
 def passed_out(tensor: Tensor) -> Tensor:
     """A result of the body being built."""
-    with plumbing(tensor.graph):
+    with unplaced(tensor.graph):
         return Identity()(tensor)
 
 
@@ -78,7 +78,7 @@ def own(graph: Graph, primitive: Compound, operands: Sequence[Tensor]) -> Operat
 def output(owner: Operation, primitive: Output) -> Tensor:
     """One more of an op's results. It is built beside the op, whatever is being built now."""
     graph = owner.graph
-    with graph._within(body=owner._body, control_inputs=(), program=None), plumbing(graph):
+    with graph._within(body=owner._body, control_inputs=(), program=None), unplaced(graph):
         return primitive(owner.outputs[0])
 
 
@@ -88,7 +88,7 @@ class LoopBuilder:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.body = graph, open_body(graph)
         self._firsts: list[Tensor] = []
-        with graph.as_default(), plumbing(graph):
+        with graph.as_default(), unplaced(graph):
             self.counter = self.carry(constant(0, dtypes.int64))
             with inside(graph, self.body):
                 self.body.results.append(self.counter + 1)
@@ -96,7 +96,7 @@ class LoopBuilder:
     def carry(self, first: Tensor, type: TensorType | None = None) -> Tensor:
         """A value that starts as `first`, as the body sees it."""
         parameter = Parameter(len(self._firsts), type or first._type)
-        with inside(self.graph, self.body), plumbing(self.graph):
+        with inside(self.graph, self.body), unplaced(self.graph):
             self.body.parameters.append(self.graph._add(parameter))
         self._firsts.append(first)
         return self.body.parameters[-1]
@@ -106,7 +106,7 @@ class LoopBuilder:
     ) -> list[Tensor]:
         """The last value of each that was carried."""
         if isinstance(limit, int):
-            with self.graph.as_default(), plumbing(self.graph):
+            with self.graph.as_default(), unplaced(self.graph):
                 limit, is_regular = constant(limit, dtypes.int64), True
         owner = own(self.graph, Loop(self.body, test, is_regular), [limit, *self._firsts])
         numbered = list(enumerate(self.body.parameters))[1:]

@@ -12,7 +12,7 @@ from dataflow.core.origin import Origin, users_line
 from dataflow.core.shapes import Size
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadTypeError, BadValueError
-from dataflow.flow.bodies import LoopBuilder, for_user, plumbing
+from dataflow.flow.bodies import LoopBuilder, for_user, unplaced
 from dataflow.flow.loops import Carried
 from dataflow.ops.composite import graph_of
 from dataflow.ops.creation import convert_to_tensor, zeros
@@ -119,7 +119,7 @@ def iterate(
     loop = LoopBuilder(graph)
     carried = Carried(loop, origin, state, None)
     with for_user(graph, loop.body):
-        with plumbing(graph):
+        with unplaced(graph):
             position = count - 1 - loop.counter if reverse else loop.counter
             taken = [lists.Take(lists.element_of(x._type))(x, position) for x in rows]
         given = step(carried.values, nest.pack_as(elems, taken))

@@ -33,8 +33,8 @@ class SessionOptions:
 
     def over(self, earlier: SessionOptions) -> SessionOptions:
         """Devices and a strategy are chosen together, so naming either replaces both."""
-        seated = earlier if self.devices is None and self.strategy is None else self
-        return replace(seated, logdir=earlier.logdir if self.logdir is None else self.logdir)
+        devices_from = earlier if self.devices is None and self.strategy is None else self
+        return replace(devices_from, logdir=earlier.logdir if self.logdir is None else self.logdir)
 
     def __eq__(self, other: object) -> bool:
         # Strategies are values, though two that are alike are separate objects.
@@ -45,32 +45,32 @@ class DefaultSession:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._options = SessionOptions()
-        self._granted: SessionOptions | None = None
+        self._last_asked: SessionOptions | None = None
         self._session: Session | None = None
         # The values between one Session and the next. If that cannot open, they stay here.
-        self._carried: dict[str, np.ndarray] = {}
+        self._saved_values: dict[str, np.ndarray] = {}
         self._positions: dict[str, list[int]] = {}
         self._entropy: int | None = None
         self._lock = threading.RLock()
         self._peer = Peer(graph, self, is_default_session=True)
 
     def session(self, asked: SessionOptions) -> Session:
-        self.take_over()
+        self.sync_with_enclosing()
         with self._lock:
-            if self._session is None or asked is not self._granted:
+            if self._session is None or asked is not self._last_asked:
                 options = asked.over(self._options)
                 if self._session is None or options != self._options:
                     self._open(options)
-                self._granted = asked
+                self._last_asked = asked
             assert self._session is not None
             return self._session
 
-    def take_over(self) -> None:
+    def sync_with_enclosing(self) -> None:
         """Inside a Session's block, what that Session has written counts here too."""
         if enclosing := self.graph._sessions.items:
             enclosing[-1]._peer.hand_over()
 
-    def vacate(self) -> None:
+    def free_devices(self) -> None:
         """Free the devices, and keep the values."""
         with self._lock:
             if (session := self._session) is not None:
@@ -80,24 +80,24 @@ class DefaultSession:
     def _keep_values(self) -> None:
         with self._lock:
             if (session := self._session) is not None:
-                self._carried = session._read_own(session._held_variables())
+                self._saved_values = session._read_own(session._held_variables())
                 self._positions = iterators.positions(session)
                 session._before_closing = self._session = None
 
     def _open(self, options: SessionOptions) -> None:
         # The old one goes first, since on a cluster the new one may need its devices.
-        self.vacate()
+        self.free_devices()
         opened = open_session(self.graph, **vars(options))
         opened._peer.leave(opened)
         opened._peer = self._peer
         self._entropy = opened._streams.entropy = self._entropy or opened._streams.entropy
-        opened._assign_own(self._carried)
+        opened._assign_own(self._saved_values)
         iterators.move_to(opened, self._positions)
         opened._before_closing = self._keep_values
-        self._session, self._options, self._carried = opened, options, {}
+        self._session, self._options, self._saved_values = opened, options, {}
 
     def _read_variables(self, names: Collection[str]) -> dict[str, np.ndarray]:
-        self.take_over()
+        self.sync_with_enclosing()
         self._peer.catch_up(names)
         return self._read_own(names)
 
@@ -106,16 +106,18 @@ class DefaultSession:
         self._peer.wrote(values)
 
     def _held_variables(self) -> list[str]:
-        return list(self._carried) if self._session is None else self._session._held_variables()
+        return (
+            list(self._saved_values) if self._session is None else self._session._held_variables()
+        )
 
     def _read_own(self, names: Collection[str]) -> dict[str, np.ndarray]:
-        if self._session is None and self._carried.keys() >= set(names):
-            return {name: self._carried[name] for name in names}
+        if self._session is None and self._saved_values.keys() >= set(names):
+            return {name: self._saved_values[name] for name in names}
         return self.session(SessionOptions())._read_own(names)
 
     def _assign_own(self, values: Mapping[str, np.ndarray]) -> None:
         if self._session is None:
-            self._carried |= values
+            self._saved_values |= values
         else:
             self._session._assign_own(values)
 

@@ -16,11 +16,11 @@ from dataflow.layers.base import Layer, positive
 from dataflow.layers.core import Input, Lambda
 from dataflow.layers.wiring import Wiring, fitted
 from dataflow.models.default_session import SessionOptions, default_session_of
-from dataflow.models.fitting import batches, class_weights, loop, passes
+from dataflow.models.fitting import batches, class_weights, evaluation, loop
 from dataflow.models.fitting.batches import Batch
+from dataflow.models.fitting.checkpoint import Position
 from dataflow.models.fitting.export import signature
 from dataflow.models.fitting.progress import Display, summarise
-from dataflow.models.fitting.resume import Position
 from dataflow.models.fitting.sources import source_of
 from dataflow.models.fitting.state import ModelState
 from dataflow.models.fitting.steps import Compiled
@@ -239,7 +239,7 @@ class Model(Layer):
         display, steps = Display(verbose), _count("steps", steps)
         self._model_state.move(SessionOptions(devices, strategy, logdir))
         with display.bar("Evaluating", steps or data.length) as show:
-            results = passes.evaluate(self, data, steps, show)
+            results = evaluation.evaluate(self, data, steps, show)
         display.finish("Evaluated", results)
         if return_dict:
             return results
@@ -261,7 +261,7 @@ class Model(Layer):
         display, steps = Display(verbose), _count("steps", steps)
         self._model_state.move(SessionOptions(devices, strategy, logdir))
         with display.bar("Predicting", steps or data.length) as show:
-            return passes.predict(self, data, steps, show)
+            return evaluation.predict(self, data, steps, show)
 
     def save_weights(self, filepath: PathLike, *, session: Session | None = None) -> None:
         """Write the weights as a safetensors file, each named by its path of attributes."""
@@ -292,7 +292,7 @@ class Model(Layer):
     def close(self) -> None:
         """Free the devices of the Session that it shares. The weights stay, for any later use."""
         if self._model_state.session_provider.is_at_default_session:
-            default_session_of(self._model_state.graph).vacate()
+            default_session_of(self._model_state.graph).free_devices()
 
     def _keeper(self, graph: Graph, session: Any) -> HoldsVariables:
         if session is None and self._model_state.session_provider.is_at_default_session:

@@ -16,7 +16,7 @@ class Session(HoldsVariables, Holder, Protocol):
     _streams: Streams
     _peer: Peer
     _before_closing: Callable[[], None] | None
-    # Steps return before their updates are applied, as under a parameter server.
+    # A run may fetch an earlier step's values, as under asynchronous parameter servers.
     _is_asynchronous: bool
 
     @property

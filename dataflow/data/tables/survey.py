@@ -86,10 +86,10 @@ def pipe(
         for _ in read(asked):
             pass
 
-    recipe = blocks.from_the_top(lambda _: read(wanted))
+    producer = blocks.seekable(lambda _: read(wanted))
     types = nest.pack_as(shape, (TensorType(column.dtype, ()) for column in wanted))
     count = sum(file.stop if keeps_empty else file.filled for file in files)
-    return Pipe(types, blocks.by_row(recipe), count, blocks=recipe)
+    return Pipe(types, blocks.by_row(producer), count, blocks=producer)
 
 
 def _check(delimiter: Any, decimal: Any, **lists: Any) -> None:

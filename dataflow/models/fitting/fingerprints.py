@@ -20,7 +20,7 @@ from msgspec import Struct, field
 
 from dataflow.models.fitting.batches import Batch, rows_of
 from dataflow.models.fitting.moments import Moments
-from dataflow.models.fitting.sources import Arrays, Source
+from dataflow.models.fitting.sources import ArraySource, Source
 from dataflow.support import nest
 from dataflow.support.conversion import is_sparse
 from dataflow.support.stored import Count
@@ -151,7 +151,7 @@ class Fingerprint(Struct):
 
     @classmethod
     def of(cls, source: Source) -> Fingerprint:
-        if not isinstance(source, Arrays):
+        if not isinstance(source, ArraySource):
             return cls()
         columns = max(_FEWEST_COLUMNS, _ARRAY_VALUES // max(1, source.rows))
         width = sum(math.prod(x.shape[1:]) for x in nest.flatten(source.data) if x is not None)

@@ -14,7 +14,7 @@ from dataflow.core.tensor import Tensor
 from dataflow.core.variables import Variable
 from dataflow.models.fitting.digests import digest
 from dataflow.models.fitting.fingerprints import Fingerprint
-from dataflow.models.fitting.sources import Arrays
+from dataflow.models.fitting.sources import ArraySource
 from dataflow.models.sharing import uses_of
 from dataflow.models.tracing import Trace
 from dataflow.primitives.sources import Constant
@@ -73,7 +73,7 @@ def described(
         "the batch size or number of batches": str(getattr(data, "size", data.length)),
         "`steps_per_epoch`": str(settings.steps_per_epoch),
     }
-    if isinstance(data, Arrays):
+    if isinstance(data, ArraySource):
         adjustable["`shuffle`"] = str(bool(data.shuffle))
     if settings.seed is not None:
         adjustable["the seed"] = str(settings.seed)

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 from dataflow.callbacks import Callback
 from dataflow.models.fitting.batches import Batch, nothing_to
-from dataflow.models.fitting.passes import evaluate
+from dataflow.models.fitting.checkpoint import Position, deferring_interrupts
+from dataflow.models.fitting.evaluation import evaluate
 from dataflow.models.fitting.progress import Display
-from dataflow.models.fitting.resume import Position, deferring_interrupts
 from dataflow.models.fitting.resuming import Resumable
 from dataflow.models.fitting.sources import Source
 from dataflow.models.sharing import uses_of
@@ -73,8 +73,8 @@ class Fit:
                 while self.position.epoch < self._settings.epochs and not model.stop_training:
                     logs = self._epoch()
                     self._save()
-                    self._obey_interrupt()
-            self._tell("on_train_end", logs)
+                    self._check_interrupt()
+            self._notify("on_train_end", logs)
         finally:
             self._publish()
 
@@ -98,7 +98,7 @@ class Fit:
         for callback in self._callbacks:
             callback.model, callback.params = model, params
             callback._fit_validates = settings.validation is not None
-        self._tell("on_train_begin", {})
+        self._notify("on_train_begin", {})
         if resumable and resumable.saved:
             resumable.saved.restore_callbacks()
             resumable.restore_others()
@@ -127,7 +127,7 @@ class Fit:
     def _epoch(self) -> dict[str, float]:
         position, settings, model = self.position, self._settings, self._model
         title, resumable = f"Epoch {position.epoch + 1}/{settings.epochs}", self._resumable
-        self._tell("on_epoch_begin", position.epoch, {})
+        self._notify("on_epoch_begin", position.epoch, {})
         if resumable and position.batch:
             resumable.restore_others()
         elif not (resumable and resumable.has_begun(position.epoch)):
@@ -146,7 +146,7 @@ class Fit:
                     model,
                     settings.validation,
                     settings.validation_steps,
-                    lambda *_: self._obey_interrupt(),
+                    lambda *_: self._check_interrupt(),
                     resumable.validating if resumable else iter,
                 )
                 logs |= {f"val_{name}": value for name, value in found.items()}
@@ -154,7 +154,7 @@ class Fit:
         if model.session._recorder:
             self._compiled.record(model.session, logs)
         settings.data.end_epoch()
-        self._tell("on_epoch_end", position.epoch, logs)
+        self._notify("on_epoch_end", position.epoch, logs)
         # A pass that is known to be over must not run on into the next epoch.
         if settings.steps_per_epoch is None or position.taken == settings.data.length:
             self._length = self._length or position.batch
@@ -175,7 +175,7 @@ class Fit:
             batch = next(self._batches, None)
         except Exception:
             # A terminal's Ctrl-C also reaches a loader's own processes, and may have ended them.
-            self._obey_interrupt()
+            self._check_interrupt()
             raise
         if batch is not None or steps is None:
             return batch
@@ -189,7 +189,7 @@ class Fit:
 
     def _step(self, batch: Batch) -> dict[str, float]:
         position, compiled, every = self.position, self._compiled, self._settings.checkpoint_steps
-        self._tell("on_train_batch_begin", position.batch, {})
+        self._notify("on_train_batch_begin", position.batch, {})
         model, totals = self._model, position.totals
         if batch.rows:
             ready = model._model_state.ready(batch, self._settings.class_weight)
@@ -199,13 +199,13 @@ class Fit:
         if self._resumable:
             self._resumable.took(batch)
         logs = compiled.results(totals) if self._is_watched else {}
-        self._tell("on_train_batch_end", position.batch - 1, logs)
+        self._notify("on_train_batch_end", position.batch - 1, logs)
         if every and position.steps % every == 0:
             self._save()
-        self._obey_interrupt()
+        self._check_interrupt()
         return logs
 
-    def _tell(self, event: str, *arguments: object) -> None:
+    def _notify(self, event: str, *arguments: object) -> None:
         for callback in self._callbacks:
             getattr(callback, event)(*arguments)
 
@@ -215,7 +215,7 @@ class Fit:
         self._compiled.accumulators.collect(self._model.session, self.position.totals)
         return self._resumable.save()
 
-    def _obey_interrupt(self) -> None:
+    def _check_interrupt(self) -> None:
         if self._interrupted.is_set():
             saved = f"Saved {self._save()}. The same call to fit will resume from there."
             raise KeyboardInterrupt(saved) from None

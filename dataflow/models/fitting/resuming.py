@@ -15,10 +15,16 @@ from dataflow.errors import BadValueError, DataflowError, NotFoundError
 from dataflow.models.fitting import job as jobs
 from dataflow.models.fitting import replay
 from dataflow.models.fitting.batches import Batch
+from dataflow.models.fitting.checkpoint import CheckpointFolder, FitCheckpoint, Position
 from dataflow.models.fitting.fingerprints import Fingerprint
 from dataflow.models.fitting.job import Job
-from dataflow.models.fitting.resume import Folder, Position, Saved
-from dataflow.models.fitting.sources import Arrays, Indexed, Order, Piped, Source
+from dataflow.models.fitting.sources import (
+    ArraySource,
+    DatasetSource,
+    IndexedSource,
+    PassSeed,
+    Source,
+)
 from dataflow.train import checkpoints
 
 if TYPE_CHECKING:
@@ -37,13 +43,20 @@ class Resumable:
     ) -> None:
         assert settings.checkpoint_dir is not None
         self._model, self._settings, self._compiled = model, settings, model._model_state.compiled
-        self._folder, self._first_epoch = Folder(settings.checkpoint_dir, callbacks), start.epoch
+        self._folder, self._first_epoch = (
+            CheckpointFolder(settings.checkpoint_dir, callbacks),
+            start.epoch,
+        )
         self.saved, data = self._folder.latest, settings.data
-        self._is_iterable = not isinstance(data, Arrays)
+        self._is_iterable = not isinstance(data, ArraySource)
         self.position = position = self.saved.position if self.saved else start
-        cut = [data.rows, data.size] if isinstance(data, Arrays) else [*filter(None, [data.length])]
+        cut = (
+            [data.rows, data.size]
+            if isinstance(data, ArraySource)
+            else [*filter(None, [data.length])]
+        )
         # An epoch's hook may change the number of batches.
-        if position.taken and position.cut != cut and not isinstance(data, Indexed):
+        if position.taken and position.cut != cut and not isinstance(data, IndexedSource):
             raise BadValueError(
                 f"The checkpoint in {self._folder.path} was made partway through other data, or "
                 "with another batch size. Resume with those, or start again in another folder."
@@ -51,7 +64,7 @@ class Resumable:
         self._cut, self.has_rewound, self._begun_epoch = cut, False, -1
         self.is_done = position.epoch >= settings.epochs or position.has_stopped
         for role, source in (("training", data), ("validation", settings.validation)):
-            if isinstance(source, Piped):
+            if isinstance(source, DatasetSource):
                 source.entropy = position.entropies.setdefault(role, source.entropy)
         validation = Fingerprint.of(settings.validation) if settings.validation else None
         self.job = Job(jobs.release(), {}, {}, Fingerprint.of(data), validation)
@@ -88,7 +101,7 @@ class Resumable:
         """Whether the data was told of this epoch while its position was being found."""
         return epoch == self._begun_epoch
 
-    def open(self, order: Order, skip: int) -> Iterator[Batch]:
+    def open(self, order: PassSeed, skip: int) -> Iterator[Batch]:
         """A training pass, of which it notes what a later `fit` must recognise."""
         self._note_generators()
         return self._watching(self._settings.data.open(order, skip))
@@ -100,7 +113,7 @@ class Resumable:
 
     def validating(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         source, fingerprint = self._settings.validation, self.job.validation
-        if source and fingerprint and not isinstance(source, Arrays):
+        if source and fingerprint and not isinstance(source, ArraySource):
             length, steps = source.length, self._settings.validation_steps
             is_cut_short = length is None or (steps or length) < length
             return fingerprint.sketch.recording(batches, None if is_cut_short else length)
@@ -158,7 +171,7 @@ class Resumable:
         trace = self._compiled.traces_in_use(session)["train"][0]
         self.job.facts, self.job.settings = jobs.described(model, settings, trace)
 
-    def _require_same_data(self, saved: Saved) -> None:
+    def _require_same_data(self, saved: FitCheckpoint) -> None:
         settings, theirs = self._settings, saved.job
         if theirs is None:
             if len(cut := saved.position.cut) == len(self._cut) == 2 and cut[0] != self._cut[0]:
@@ -176,7 +189,7 @@ class Resumable:
             if part:
                 raise self._refusal(saved, [f"the validation data's {part}"])
 
-    def _require_same_job(self, saved: Saved) -> None:
+    def _require_same_job(self, saved: FitCheckpoint) -> None:
         totals = saved.position.totals
         if totals and not self._compiled.continues(totals):
             raise BadValueError(
@@ -188,7 +201,10 @@ class Resumable:
             raise self._refusal(saved, found, NotFoundError if lacks_some else BadValueError)
 
     def _refusal(
-        self, saved: Saved, differences: list[str], kind: type[DataflowError] = BadValueError
+        self,
+        saved: FitCheckpoint,
+        differences: list[str],
+        kind: type[DataflowError] = BadValueError,
     ) -> DataflowError:
         return kind(
             f"{saved.path} is a checkpoint of another fit, which differs in "
@@ -210,9 +226,9 @@ class Resumable:
             data.begin_epoch()
             self._begun_epoch = position.epoch
         assert self.saved
-        if isinstance(data, Indexed) and position.taken and not self.saved.job:
+        if isinstance(data, IndexedSource) and position.taken and not self.saved.job:
             # The first release read it in order.
-            return Indexed(data.data, shuffle=False).open((0, 0), position.taken)
+            return IndexedSource(data.data, shuffle=False).open((0, 0), position.taken)
         if data.is_one_shot:
             return self._read_past(data)
         if (rest := self._replayed(data)) is not None or not position.taken:

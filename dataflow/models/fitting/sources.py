@@ -21,7 +21,7 @@ from dataflow.support.conversion import is_sparse
 DEFAULT_SIZE = 32
 
 # A seed, and the number of the pass.
-Order = tuple[int, int]
+PassSeed = tuple[int, int]
 
 # By its id, how many epochs each of the users' sources has been told have ended.
 _ENDED: dict[int, int] = {}
@@ -38,11 +38,11 @@ class Source:
     def __init__(self, data: Any) -> None:
         self.data, self.has_hooks = data, _has_hooks(data)
 
-    def open(self, order: Order, skip: int) -> Iterator[Batch]:
+    def open(self, order: PassSeed, skip: int) -> Iterator[Batch]:
         """A pass but for its first `skip` batches."""
         raise NotImplementedError
 
-    def preview(self, order: Order, skip: int = 0) -> Iterator[Batch]:
+    def preview(self, order: PassSeed, skip: int = 0) -> Iterator[Batch]:
         """The same, but what it gives is not used up."""
         return self.open(order, skip)
 
@@ -75,7 +75,7 @@ class Source:
             self.end_epoch()
 
 
-class Arrays(Source):
+class ArraySource(Source):
     def __init__(self, whole: Batch, size: int | None, shuffle: bool) -> None:
         super().__init__(whole)
         self.shuffle, self.rows = shuffle, whole.rows
@@ -86,7 +86,7 @@ class Arrays(Source):
     def first(self) -> Batch:
         return dense(rows_of(self.data, slice(self.size)))
 
-    def open(self, order: Order, skip: int) -> Iterator[Batch]:
+    def open(self, order: PassSeed, skip: int) -> Iterator[Batch]:
         shuffled = np.random.default_rng(order).permutation(self.rows) if self.shuffle else None
         for start in range(skip * self.size, self.rows, self.size):
             span = slice(start, start + self.size)
@@ -94,7 +94,7 @@ class Arrays(Source):
             yield dense(batch) if self._is_sparse else batch
 
 
-class Iterated(Source):
+class IterableSource(Source):
     """Any iterable of batches. It decides their order, and resuming reads past those done."""
 
     def __init__(self, data: Any) -> None:
@@ -114,10 +114,10 @@ class Iterated(Source):
         self._begun = itertools.chain(head, items)
         return unpacked(head[0])
 
-    def open(self, order: Order, skip: int) -> Iterator[Batch]:
+    def open(self, order: PassSeed, skip: int) -> Iterator[Batch]:
         return map(unpacked, itertools.islice(self._items(), skip, None))
 
-    def preview(self, order: Order, skip: int = 0) -> Iterator[Batch]:
+    def preview(self, order: PassSeed, skip: int = 0) -> Iterator[Batch]:
         self.restart()
         if not self.is_one_shot:
             return self.open(order, skip)
@@ -144,7 +144,7 @@ class Iterated(Source):
             ) from None
 
 
-class Indexed(Source):
+class IndexedSource(Source):
     """Batches by number, as Keras's PyDataset gives them. An epoch may change how many."""
 
     def __init__(self, data: Any, shuffle: bool) -> None:
@@ -155,7 +155,7 @@ class Indexed(Source):
     def length(self) -> int | None:  # type: ignore[override]
         return _length(self.data) if isinstance(self.data, Sized) else self.data.num_batches
 
-    def open(self, order: Order, skip: int) -> Iterator[Batch]:
+    def open(self, order: PassSeed, skip: int) -> Iterator[Batch]:
         numbers: Iterable[int] = itertools.count()
         if (length := self.length) is not None:
             rng = np.random.default_rng(order)
@@ -163,7 +163,7 @@ class Indexed(Source):
         return (unpacked(self.data[number]) for number in itertools.islice(numbers, skip, None))
 
 
-class Piped(Source):
+class DatasetSource(Source):
     """A Dataset. Its own entropy decides its order, as it does when it is iterated directly."""
 
     def __init__(self, dataset: Dataset) -> None:
@@ -171,14 +171,14 @@ class Piped(Source):
         self.entropy = dataset._entropy
         self.length = count if (count := dataset.cardinality()) >= 0 else None
 
-    def open(self, order: Order, skip: int) -> Iterator[Batch]:
+    def open(self, order: PassSeed, skip: int) -> Iterator[Batch]:
         return map(unpacked, self.data._resumed(self.entropy, order[1], skip))
 
 
 def source_of(data: Batch, size: int | None, steps: int | None, shuffle: bool = False) -> Source:
     """`steps` is how many batches are wanted at a time, if not all."""
     if holds_arrays(data):
-        return Arrays(as_arrays(data), size, shuffle)
+        return ArraySource(as_arrays(data), size, shuffle)
     if data.y is not None or data.sample_weight is not None or size is not None:
         raise BadValueError(
             "An iterable gives whole batches of (x, y) or (x, y, sample_weight), so it takes no "
@@ -186,12 +186,12 @@ def source_of(data: Batch, size: int | None, steps: int | None, shuffle: bool = 
         )
     source: Source
     if isinstance(data.x, Dataset):
-        source, is_endless = Piped(data.x), data.x.cardinality() == -1
+        source, is_endless = DatasetSource(data.x), data.x.cardinality() == -1
     elif _is_indexed(data.x):
-        source = Indexed(data.x, shuffle and _has_hooks(data.x))
+        source = IndexedSource(data.x, shuffle and _has_hooks(data.x))
         is_endless = source.length is None
     else:
-        source, is_endless = Iterated(data.x), False
+        source, is_endless = IterableSource(data.x), False
     if is_endless and steps is None:
         raise BadValueError("The data repeats for ever, so say how many steps to take.")
     return source

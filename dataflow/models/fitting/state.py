@@ -61,7 +61,7 @@ class ModelState:
         return self._predicting
 
     def move(self, options: SessionOptions) -> None:
-        """Open the Session that is wished for. If it cannot open, the earlier options stand."""
+        """Open the Session that `options` ask for. If it cannot open, the earlier options stand."""
         session_provider = self.session_provider
         before, session_provider.options = (
             session_provider.options,

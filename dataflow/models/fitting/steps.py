@@ -16,7 +16,7 @@ from dataflow.layers.masks import mask_of, mask_through_activation
 from dataflow.losses import objectives
 from dataflow.losses.custom import paired
 from dataflow.metrics import measures
-from dataflow.models.fitting import draws
+from dataflow.models.fitting import random_keys
 from dataflow.models.fitting.batches import Batch
 from dataflow.models.fitting.outputs import Matcher, Output
 from dataflow.models.fitting.totals import Accumulators, Sums, add_to
@@ -47,7 +47,7 @@ _HIDDEN = "@"
 
 
 @dataclass(frozen=True)
-class Built:
+class StepParts:
     """The parts of a training step, which come last in its trace's result."""
 
     y_pred: Any
@@ -124,7 +124,7 @@ class Compiled:
         """Trace a step, so that all of its variables exist; and as a checkpoint's `fit` did."""
         known = self._traces_of(kind, session).like(batch)
         wanted = list(zip(earlier, keys or (), strict=False))
-        found = [([list(x) for x in trace.shapes], draws.keys_of(trace)) for trace in known]
+        found = [([list(x) for x in trace.shapes], random_keys.keys_of(trace)) for trace in known]
         if found[: len(wanted)] != wanted[: len(found)]:
             del self._traces[_variant(kind, session)]
         traces, build = self._traces_of(kind, session), self._builder(kind, session)
@@ -141,7 +141,7 @@ class Compiled:
 
     def keys(self, session: Session) -> dict[str, list[list[int]]]:
         traces = self.traces_in_use(session)
-        return {kind: list(map(draws.keys_of, listed)) for kind, listed in traces.items()}
+        return {kind: list(map(random_keys.keys_of, listed)) for kind, listed in traces.items()}
 
     def continues(self, totals: Sums) -> bool:
         """Whether the traced training step gives sums that can be added to these."""
@@ -189,9 +189,13 @@ class Compiled:
         """Later traces follow from the first training step's, and so owe nothing more to names."""
         wanted, training = self._keys.get(kind, ()), self._in_use.get("train")
         if number < len(wanted):
-            draws.set_keys(trace, wanted[number] or ())
-        elif training and (kind, number) != ("train", 0) and (first := draws.keys_of(training[0])):
-            draws.set_keys(trace, draws.derived_keys(trace, first, kind, number))
+            random_keys.set_keys(trace, wanted[number] or ())
+        elif (
+            training
+            and (kind, number) != ("train", 0)
+            and (first := random_keys.keys_of(training[0]))
+        ):
+            random_keys.set_keys(trace, random_keys.derived_keys(trace, first, kind, number))
 
     def _builder(self, kind: str, session: Session) -> Any:
         return functools.partial(self._step, *_variant(kind, session))
@@ -221,7 +225,7 @@ class Compiled:
         fetched = self.accumulators.adding(sums) if accumulates else sums
         with loss.graph.name_scope(None):
             logged = summary.scalar("loss", loss, []) if is_logged else None
-        return fetched, logged, Built(y_pred, loss, step)
+        return fetched, logged, StepParts(y_pred, loss, step)
 
     def _loss_sums(
         self, batch: Batch, y_pred: Any, loss: Tensor, is_ours: bool

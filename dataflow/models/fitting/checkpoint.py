@@ -79,7 +79,7 @@ class _Record:
     job: Job | None = None
 
 
-class Saved:
+class FitCheckpoint:
     """One checkpoint. All is checked at once, so that nothing is restored from a damaged file."""
 
     def __init__(self, path: str, callbacks: Mapping[str, Callback]) -> None:
@@ -134,7 +134,7 @@ class Saved:
         self.position, self.job = record.position, record.job
 
 
-class Folder:
+class CheckpointFolder:
     """A `checkpoint_dir`.
 
     Partway through an epoch of an iterable it also holds the state as that epoch began, unlisted.
@@ -147,15 +147,15 @@ class Folder:
         self._callbacks = dict(zip(names, callbacks, strict=True))
         self._start = checkpoints.file_of(path / "epoch-start")
         latest = checkpoints.latest(path, _PREFIX)
-        self.latest = Saved(latest, self._callbacks) if latest else None
+        self.latest = FitCheckpoint(latest, self._callbacks) if latest else None
         # The newest checkpoint, if it was made between epochs.
         self._between: Path | None = None
         if self.latest:
             self._run.note(self.latest.file)
             self._between = None if self.latest.position.batch else self.latest.file
 
-    def epoch_start(self) -> Saved | None:
-        return Saved(str(self._start), self._callbacks) if self._start.is_file() else None
+    def epoch_start(self) -> FitCheckpoint | None:
+        return FitCheckpoint(str(self._start), self._callbacks) if self._start.is_file() else None
 
     def contents(
         self, session: Session, variables: Mapping[str, Variable], position: Position, job: Job

@@ -18,27 +18,27 @@ if TYPE_CHECKING:
     from dataflow.models.model import Model
 
 # Is told the number of batches done, and the results so far.
-Tell = Callable[[int, dict[str, float]], None]
+Report = Callable[[int, dict[str, float]], None]
 # Passes the batches on.
 Watch = Callable[[Iterator[Batch]], Iterator[Batch]]
 
 
 def evaluate(
-    model: Model, data: Source, steps: int | None, tell: Tell, watch: Watch = iter
+    model: Model, data: Source, steps: int | None, report: Report, watch: Watch = iter
 ) -> dict[str, float]:
     state, totals = model._model_state, Sums()
     data.begin_epoch()
     for number, batch in enumerate(itertools.islice(watch(data.open((0, 0), 0)), steps)):
         if batch.rows:
             add_to(totals, state.compiled.run("test", model.session, state.narrowed(batch)))
-        tell(number + 1, state.compiled.results(totals))
+        report(number + 1, state.compiled.results(totals))
     if not totals:
         raise nothing_to("evaluate")
     data.end_epoch()
     return state.compiled.results(totals)
 
 
-def predict(model: Model, data: Source, steps: int | None, tell: Tell) -> Any:
+def predict(model: Model, data: Source, steps: int | None, report: Report) -> Any:
     state, results = model._model_state, []
     data.begin_epoch()
     # With no rows, one empty batch still tells the outputs' shapes.
@@ -46,7 +46,7 @@ def predict(model: Model, data: Source, steps: int | None, tell: Tell) -> Any:
     for batch in itertools.islice(batches, steps):
         trace, arrays = state.predicting.find(state.inference, state.narrowed(batch).x)
         results.append(trace.run(model.session, arrays))
-        tell(len(results), {})
+        report(len(results), {})
     data.end_epoch()
     if not results:
         raise nothing_to("predict from")

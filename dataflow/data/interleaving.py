@@ -11,11 +11,11 @@ from typing import Any
 from dataflow.core.graph import Graph
 from dataflow.data import selection, splits, tracing, values
 from dataflow.data.batching import Stacking, batch_types
-from dataflow.data.pipe import SAMPLE, Element, Pass, Pipe, from_the_top
+from dataflow.data.pipe import SAMPLE, Element, Pass, Pipe, seekable
 from dataflow.errors import BadValueError
 
 
-class Inner:
+class InnerPipe:
     """The pipe that a function makes of each element.
 
     It is traced once if it can be, and each element is then fed to it. Otherwise, as when it opens
@@ -26,7 +26,7 @@ class Inner:
         self._build, self._outer = build, outer
         self._traced: Pipe | None = None
         try:
-            trace = tracing.traced(build, outer.promised, "flat_map")
+            trace = tracing.traced(build, outer.static_types, "flat_map")
         except Exception as untraceable:
             try:
                 self.sample = self._sampled()
@@ -60,7 +60,7 @@ class Inner:
         return replace(pipes[0], guessed=True)
 
 
-def interleaved(pipe: Pipe, inner: Inner, cycle: int, block: int) -> Pipe:
+def interleaved(pipe: Pipe, inner: InnerPipe, cycle: int, block: int) -> Pipe:
     """Takes `block` elements at a time from each of `cycle` open pipes in turn."""
 
     sample = inner.sample
@@ -89,7 +89,11 @@ def interleaved(pipe: Pipe, inner: Inner, cycle: int, block: int) -> Pipe:
     parts = splits.regrouped([*pipe.parts, *([splits.Part(order)] if sample.parts else [])])
     depth = max(pipe.depth, sample.depth) + 1
     return Pipe(
-        sample.types, from_the_top(elements), guessed=sample.guessed, depth=depth, parts=parts
+        sample.types,
+        seekable(elements),
+        guessed=sample.guessed,
+        depth=depth,
+        parts=parts,
     )
 
 
@@ -109,4 +113,4 @@ def windows(pipe: Pipe, size: int, shift: int, stride: int, *, only_full: bool) 
 
     types = batch_types(pipe, join, size if only_full else None)
     parts = splits.regrouped(cut or pipe.parts)
-    return pipe.then(from_the_top(elements), types=types, count=None, guessed=False, parts=parts)
+    return pipe.then(seekable(elements), types=types, count=None, guessed=False, parts=parts)
