@@ -30,6 +30,7 @@ from dataflow.onnx.types import UnsupportedError
 from dataflow.primitives.boundary import Check
 from dataflow.primitives.flow import Call
 from dataflow.primitives.lists import OnLists
+from dataflow.signal.fourier import Fourier
 from workers.session import LocalSession
 
 PAGE = Path(__file__).parent.parent / "docs" / "onnx-operators.md"
@@ -132,7 +133,10 @@ def on_the_host(session: Any, first: int, outputs: Sequence[df.Tensor]) -> list[
     ops = session.graph.get_operations()[first:]
     hosted = [op.name for op in ops if is_hosted(op._primitive)]
     segment_cache = session._dispatcher.segment_cache._segment_cache.values()
-    segments = (x for flattened in segment_cache for x in flattened.segments())
+    segments = [x for flattened in segment_cache for x in flattened.segments()]
+    # A short Fourier transform lowers to a matrix product, so only one that is left is NumPy's.
+    lowered = (node.primitive for segment in segments for node in segment.computation.nodes)
+    hosted += ["Fourier" for primitive in lowered if isinstance(primitive, Fourier)]
     in_driver = {name for segment in segments for name in segment.in_driver}
     computed = (y.op for y in outputs if not isinstance(y.op._primitive, OnLists))
     return hosted + [op.name for op in computed if op.name in in_driver]
@@ -140,7 +144,7 @@ def on_the_host(session: Any, first: int, outputs: Sequence[df.Tensor]) -> list[
 
 def is_hosted(primitive: Any) -> bool:
     is_numpy = isinstance(primitive, Call) or primitive.host_only or primitive.in_driver
-    return is_numpy and not isinstance(primitive, Check | OnLists)
+    return is_numpy and not isinstance(primitive, Check | OnLists | Fourier)
 
 
 def table(results: Sequence[Outcome], driver: str) -> str:

@@ -34,26 +34,26 @@ def convert_image_dtype(
     if x.dtype is target or (x.dtype.is_floating and target.is_floating):
         return as_type(x, target)
     if target.is_floating:
-        return as_type(as_type(x, _float_for(target)) * (1 / int(x.dtype.max)), target)
+        return as_type(as_type(x, float_for(target)) * (1 / int(x.dtype.max)), target)
     if x.dtype.is_floating:
-        return math.cast(as_type(x, _float_for(x.dtype)) * (int(target.max) + 0.5), target)
+        return math.cast(as_type(x, float_for(x.dtype)) * (int(target.max) + 0.5), target)
     old, new = int(x.dtype.max) + 1, int(target.max) + 1
     cast = saturate_cast if saturate else math.cast
     return cast(x // (old // new), target) if old > new else cast(x, target) * (new // old)
 
 
-def _float_for(dtype: dtypes.DType) -> dtypes.DType:
+def float_for(dtype: dtypes.DType) -> dtypes.DType:
     return dtypes.float64 if dtype is dtypes.float64 else dtypes.float32
 
 
 def as_floats(x: Tensor) -> Tensor:
     """The same numbers, unscaled, in a type to compute with."""
-    return as_type(x, _float_for(x.dtype))
+    return as_type(x, float_for(x.dtype))
 
 
 def _through_floats(images: Any, change: Callable[[Tensor], Tensor]) -> Tensor:
     x = convert_to_tensor(images)
-    return convert_image_dtype(change(convert_image_dtype(x, _float_for(x.dtype))), x.dtype)
+    return convert_image_dtype(change(convert_image_dtype(x, float_for(x.dtype))), x.dtype)
 
 
 def _with_channels(x: Tensor, count: int) -> Tensor:

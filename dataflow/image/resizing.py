@@ -13,8 +13,8 @@ from dataflow.core import shapes
 from dataflow.core.shapes import Size, TensorType
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
-from dataflow.image.colours import as_floats
 from dataflow.image.geometry import as_images
+from dataflow.image.interpolation import cubic, resampled
 from dataflow.ops.composite import composite
 from dataflow.ops.precision import as_type
 from dataflow.ops.sizes import as_sizes
@@ -22,8 +22,7 @@ from dataflow.primitives import elementwise as each
 from dataflow.primitives.base import Emit, Primitive
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.movement import sizes_of
-from dataflow.primitives.reduction import Reduce
-from dataflow.primitives.shaping import ExpandDims, Squeeze
+from dataflow.primitives.shaping import Squeeze
 
 if TYPE_CHECKING:
     from dataflow.ir.nodes import Node
@@ -95,10 +94,8 @@ class Taps(Primitive):
         return positions, np.maximum(covered, 0) / scale if scale else np.ones_like(covered)
 
     def _cubic(self, first: np.ndarray, fraction: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The cubic convolution of Keys (1981)."""
         offsets, a = np.arange(-1, 3), -0.5 if self.alignment == "edges" else -0.75
-        positions, d = first + offsets, np.abs(fraction - offsets)
-        weights = np.where(d <= 1, ((a + 2) * d - a - 3) * d * d + 1, a * (d - 1) * (d - 2) ** 2)
+        positions, weights = first + offsets, cubic(fraction - offsets, a, np.where)
         if self.alignment == "edges":
             weights *= (positions >= 0) & (positions < self.old)
             weights /= weights.sum(1, keepdims=True)
@@ -113,13 +110,10 @@ def _resized(images: Any, size: Any, method: Method, corners: bool, edges: bool)
     for axis, new in enumerate(targets, x._type.rank - 3):
         old = sizes_of(x)[axis]
         positions, weights = (Taps(method, alignment, old, new, kind) for kind in (False, True))
-        x = Gather(axis).densely(x, x.graph._add(positions))
-        if method != "nearest":
-            x, factors = as_floats(x), x.graph._add(weights)
-            for _ in range(x._type.rank - axis - 2):
-                factors = ExpandDims(-1)(factors)
-            x = Reduce(each.add, (axis + 1,))(x * as_type(factors, x.dtype))
-        x = Squeeze((axis + 1,))(x)
+        if method == "nearest":
+            x = Gather(axis).densely(x, Squeeze((1,))(x.graph._add(positions)))
+        else:
+            x = resampled(x, axis, x.graph._add(positions), x.graph._add(weights))
     return x
 
 

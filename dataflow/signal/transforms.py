@@ -12,12 +12,12 @@ from dataflow.linalg.matrices import matrix_transpose
 from dataflow.ops.arrays import stack
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor
+from dataflow.ops.indexing.positions import counted
 from dataflow.ops.pairs import Complex, Pair, parts
 from dataflow.ops.precision import as_type
 from dataflow.ops.sizes import as_sizes, smaller
 from dataflow.primitives.elementwise import select
 from dataflow.primitives.movement import Pad, Slice, sizes_of, spans_along
-from dataflow.primitives.sources import Iota
 from dataflow.signal.fourier import Fourier
 
 
@@ -55,27 +55,32 @@ def _swapped(pair: Pair) -> Pair:
     return matrix_transpose(pair[0]), matrix_transpose(pair[1])
 
 
+def complex_dft(x: Tensor, inverse: bool) -> Tensor:
+    """Along the last axis of [..., 2, length]: the real parts, and then the imaginary ones."""
+    length = sizes_of(x)[-1]
+    result = Fourier("backward" if inverse else "forward", length)(x)
+    return result / as_type(length, result.dtype) if inverse else result
+
+
+def real_dft(x: Tensor, length: Size) -> Tensor:
+    """From [..., any length], which is cut or padded, to [..., 2, length // 2 + 1]."""
+    return Fourier("from_real", length)(resized(x, length))
+
+
+def inverse_real_dft(x: Tensor, length: Size) -> Tensor:
+    count = length // 2 + 1
+    # Each frequency stands for its mirror image too, unless that is itself.
+    bins = counted(count)
+    times = select((bins > 0) & (bins * 2 < length), x._like(2), 1)
+    return Fourier("to_real", length)(resized(x, count) * (times / as_type(length, x.dtype)))
+
+
 def _complex(pair: Pair, inverse: bool) -> Pair:
-    length = sizes_of(pair[0])[-1]
-    result = Fourier("backward" if inverse else "forward", length)(stack(pair, -2))
-    return _apart(result / as_type(length, result.dtype) if inverse else result)
+    return _apart(complex_dft(stack(pair, -2), inverse))
 
 
 def _down_columns(pair: Pair, inverse: bool) -> Pair:
     return _swapped(_complex(_swapped(pair), inverse))
-
-
-def _from_real(x: Tensor, length: Size) -> Pair:
-    return _apart(Fourier("from_real", length)(resized(x, length)))
-
-
-def _to_real(pair: Pair, length: Size) -> Tensor:
-    count = length // 2 + 1
-    x = resized(stack(pair, -2), count)
-    # Each frequency stands for its mirror image too, unless that is itself.
-    bins = x.graph._add(Iota(dtypes.int64, (count,), (1,)))
-    times = select((bins > 0) & (bins * 2 < length), x._like(2), 1)
-    return Fourier("to_real", length)(x * (times / as_type(length, x.dtype)))
 
 
 @composite("FFT")
@@ -106,14 +111,14 @@ def ifft2d(input: Any, name: str | None = None) -> Tensor:
 def rfft(input_tensor: Any, fft_length: Any = None, name: str | None = None) -> Tensor:
     """The first `n // 2 + 1` frequencies of real numbers, cut or padded to `fft_length`, `[n]`."""
     x = _operand(input_tensor, 1, False)
-    return Complex()(*_from_real(x, *_lengths(fft_length, sizes_of(x)[-1:])))
+    return Complex()(*_apart(real_dft(x, *_lengths(fft_length, sizes_of(x)[-1:]))))
 
 
 @composite("irfft")
 def irfft(input_tensor: Any, fft_length: Any = None, name: str | None = None) -> Tensor:
     """The inverse of `rfft`. Without `fft_length`, the length is taken to be even."""
-    pair = parts(_operand(input_tensor, 1, True))
-    return _to_real(pair, *_lengths(fft_length, (2 * (sizes_of(pair[0])[-1] - 1),)))
+    x = stack(parts(_operand(input_tensor, 1, True)), -2)
+    return inverse_real_dft(x, *_lengths(fft_length, (2 * (sizes_of(x)[-1] - 1),)))
 
 
 @composite("rfft2d")
@@ -121,7 +126,7 @@ def rfft2d(input_tensor: Any, fft_length: Any = None, name: str | None = None) -
     """`rfft` over the last axis, and `fft` over the one before."""
     x = _operand(input_tensor, 2, False)
     rows, columns = _lengths(fft_length, sizes_of(x)[-2:])
-    return Complex()(*_down_columns(_from_real(resized(x, rows, -2), columns), False))
+    return Complex()(*_down_columns(_apart(real_dft(resized(x, rows, -2), columns)), False))
 
 
 @composite("irfft2d")
@@ -131,4 +136,4 @@ def irfft2d(input_tensor: Any, fft_length: Any = None, name: str | None = None) 
     height, bins = sizes_of(real)[-2:]
     rows, columns = _lengths(fft_length, (height, 2 * (bins - 1)))
     pair = resized(real, rows, -2), resized(imaginary, rows, -2)
-    return _to_real(_down_columns(pair, True), columns)
+    return inverse_real_dft(stack(_down_columns(pair, True), -2), columns)

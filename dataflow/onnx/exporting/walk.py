@@ -15,7 +15,7 @@ import numpy as np
 from dataflow.core.tensor import Operation, Tensor, needed
 from dataflow.errors import BadValueError
 from dataflow.ir.evaluator import evaluate_primitive
-from dataflow.onnx.exporting import arithmetic, images, lists, movement  # noqa: F401
+from dataflow.onnx.exporting import arithmetic, images, lists, movement, signal  # noqa: F401
 from dataflow.onnx.exporting.indexing import gathered
 from dataflow.onnx.exporting.table import RULES
 from dataflow.onnx.exporting.writer import UnexportableError, Value, Writer

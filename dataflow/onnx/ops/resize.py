@@ -15,6 +15,7 @@ import dataflow as df
 from dataflow.core.shapes import Size, known, replaced
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
+from dataflow.image.interpolation import cubic, resampled
 from dataflow.onnx.known import entries, entry, length_of, value_of, with_length
 from dataflow.onnx.registry import converts
 from dataflow.ops.indexing.positions import as_position, counted, wide
@@ -39,13 +40,6 @@ def _real(x: Any) -> Tensor:
 
 def triangle(distance: Tensor) -> Tensor:
     return each.relu(1 - abs(distance))
-
-
-def cubic(distance: Tensor, a: float = -0.75) -> Tensor:
-    """The kernel of cubic convolution (Keys, 1981)."""
-    d = abs(distance)
-    near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
-    return select(d <= 1, near, select(d < 2, far, 0))
 
 
 @dataclass(frozen=True)
@@ -83,9 +77,11 @@ class _Axis:
     def beside(self, x: Tensor, vector: Tensor) -> Tensor:
         return Reshape((*sizes_of(vector), *[1] * (x._type.rank - 1 - self.number)))(vector)
 
+    def clamped(self, positions: Tensor) -> Tensor:
+        return df.clip_by_value(wide(positions), 0, as_position(self.old - 1))
+
     def taken(self, x: Tensor, positions: Tensor) -> Tensor:
-        inside = df.clip_by_value(wide(positions), 0, as_position(self.old - 1))
-        return Gather(self.number).densely(x, inside)
+        return Gather(self.number).densely(x, self.clamped(positions))
 
 
 def _interpolated(
@@ -105,11 +101,7 @@ def _interpolated(
         weights = select((taps >= 0) & (taps < _real(axis.old)), weights, 0)
     if antialias or exclude_outside:
         weights = df.div_no_nan(weights, df.reduce_sum(weights, 1, keepdims=True))
-    weights = as_type(weights, x.dtype)
-    if antialias:
-        return df.reduce_sum(axis.taken(x, taps) * axis.beside(x, weights), axis.number + 1)
-    terms = (axis.taken(x, taps[:, k]) * axis.beside(x, weights[:, k]) for k in range(2 * radius))
-    return reduce(each.add, terms)
+    return resampled(x, axis.number, axis.clamped(taps), weights, None if antialias else 2 * radius)
 
 
 def _planned(

@@ -9,9 +9,9 @@ from typing import Literal
 import dataflow as df
 from dataflow.core.shapes import Size
 from dataflow.core.tensor import Tensor
+from dataflow.image.interpolation import cubic
 from dataflow.onnx.known import entries, entry
 from dataflow.onnx.ops.convolution import taps_of
-from dataflow.onnx.ops.resize import cubic
 from dataflow.onnx.ops.windows import Ints, Windows
 from dataflow.onnx.registry import converts
 from dataflow.ops.control import checked

@@ -1,8 +1,6 @@
-"""Fourier transforms, as matrix products in float64, and the mel filter bank."""
+"""Fourier transforms, in float64, and the mel filter bank."""
 
 from __future__ import annotations
-
-import math
 
 import dataflow as df
 from dataflow.core.shapes import Size
@@ -10,64 +8,30 @@ from dataflow.core.tensor import Tensor
 from dataflow.dtypes import DType
 from dataflow.onnx.known import entry
 from dataflow.onnx.registry import converts
-from dataflow.ops.indexing.positions import as_position, counted, swapped
+from dataflow.ops.indexing.positions import counted, swapped
 from dataflow.ops.precision import as_type
-from dataflow.ops.sizes import larger
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.axes import AxesLast
 from dataflow.primitives.elementwise import select
 from dataflow.primitives.indexing import Gather
-from dataflow.primitives.movement import Reshape, sizes_of
+from dataflow.primitives.movement import sizes_of
 from dataflow.primitives.shaping import provided_equal
-
-# A real and an imaginary part.
-Complex = tuple[Tensor, Tensor]
-# A longer transform is made of two shorter ones, where its length is known and has factors.
-_LONGEST_DIRECT, _LARGEST_FACTOR = 256, 4096
+from dataflow.signal.transforms import complex_dft, inverse_real_dft, real_dft, resized
 
 
 def _real(x: Size) -> Tensor:
     return as_type(x, df.float64)
 
 
-def _turns(rows: Size, columns: Size, period: Size, sign: int) -> Complex:
-    steps = each.floor_modulo(counted(rows)[:, None] * counted(columns), as_position(period))
-    angles = _real(steps) * (sign * 2 * math.pi) / _real(period)
-    return each.cos(angles), each.sin(angles)
-
-
-def _transformed(z: Complex, sign: int) -> Complex:
-    """Along the last axis, unscaled."""
-    *leading, n = sizes_of(z[0])
-    a = 1
-    if isinstance(n, int) and n > _LONGEST_DIRECT:
-        a = next(
-            factor
-            for factor in range(min(math.isqrt(n), _LARGEST_FACTOR), 0, -1)
-            if n % factor == 0
-        )
-    if a == 1:
-        (re, im), (cos, sin) = (part[None] for part in z), _turns(n, n, n, sign)
-        return (re @ cos - im @ sin)[0], (re @ sin + im @ cos)[0]
-    # Cooley and Tukey's split of the elements into `a` rows.
-    re, im = (swapped(Reshape((*leading, a, n // a))(part), -1, -2) for part in z)
-    (re, im), (cos, sin) = _transformed((re, im), sign), _turns(n // a, a, n, sign)
-    turned = swapped(re * cos - im * sin, -1, -2), swapped(re * sin + im * cos, -1, -2)
-    re, im = (Reshape((*leading, n))(swapped(x, -1, -2)) for x in _transformed(turned, sign))
-    return re, im
-
-
-def _parts(x: Tensor, axis: int) -> Complex:
-    """Of a tensor that has a real part, and perhaps an imaginary one, along a late axis."""
-    pads = [(0, 0)] * x._type.rank
-    pads[axis] = (0, 2 - sizes_of(x)[axis])
-    re, im = df.unstack(df.pad(_real(x), pads), 2, axis)
-    return re, im
-
-
-def _fitted(x: Tensor, length: Size) -> Tensor:
-    missing = larger(length - sizes_of(x)[-1], 0)
-    return df.pad(x, [*[(0, 0)] * (x._type.rank - 1), (0, missing)])[..., :length]
+def _transformed(x: Tensor, length: Size, inverse: int, onesided: int) -> Tensor:
+    """Of [..., parts, any length]: a real part, and perhaps an imaginary one."""
+    if x._type.shape[-2] == 1 and onesided and not inverse:
+        return real_dft(df.squeeze(x, -2), length)
+    x = df.pad(x, [*[(0, 0)] * (x._type.rank - 2), (0, 2 - sizes_of(x)[-2]), (0, 0)])
+    if onesided and inverse:
+        return df.expand_dims(inverse_real_dft(x, length), -2)
+    result = complex_dft(resized(x, length), bool(inverse))
+    return result[..., : length // 2 + 1] if onesided else result
 
 
 @converts("DFT")
@@ -81,22 +45,10 @@ def dft(
     axis: int = -2,
 ) -> Tensor:
     axes = (axis if along is None else entry(along),)
-    signals = AxesLast(axes)(x)
-    re, im = _parts(signals, -2)
-    given, is_real = sizes_of(re)[-1], inverse and onesided
-    n = entry(length) if length is not None else 2 * (given - 1) if is_real else given
-    re, im = _fitted(re, n), _fitted(im, n)
-    if is_real:
-        # Each frequency below the middle stands for its mirror image too.
-        twice = 2 * counted(n)
-        share = _real(df.sign(n - twice) + 1) - _real(df.equal(twice, 0))
-        re, im = re * share, im * share
-    parts = _transformed((re, im), 1 if inverse else -1)
-    result = df.stack(parts[:1] if is_real else parts, -2)
-    if inverse:
-        result /= _real(n)
-    elif onesided:
-        result = result[..., : n // 2 + 1]
+    signals = _real(AxesLast(axes)(x))
+    given = sizes_of(signals)[-1]
+    n = entry(length) if length is not None else 2 * (given - 1) if inverse and onesided else given
+    result = _transformed(signals, n, inverse, onesided)
     return as_type(AxesLast(axes, back=True)(result), x.dtype)
 
 
@@ -117,8 +69,8 @@ def stft(
     if window is not None:
         complaint = "The window has {} elements, but a frame has {}."
         frames *= _real(provided_equal(window, sizes_of(window)[0], n, complaint))[:, None]
-    spectra = df.stack(_transformed(_parts(frames, -1), -1), -1)
-    return as_type(spectra[:, :, : n // 2 + 1] if onesided else spectra, x.dtype)
+    spectra = _transformed(swapped(frames, -1, -2), n, inverse=0, onesided=onesided)
+    return as_type(swapped(spectra, -1, -2), x.dtype)
 
 
 @converts("MelWeightMatrix", settings=[3, 4])

@@ -16,7 +16,7 @@ from tests.dataflow.rows.row import ITSELF, assert_same, blaming, program, repor
 
 # What a refusal may say, of a row's values and of its gradients. Any other fails the row.
 ABSENT = (
-    "fourier|solve|cholesky|svd|singularvalues|(log)?determinant|pseudoinverse|qr|eigh|lgamma"
+    "solve|cholesky|svd|singularvalues|(log)?determinant|pseudoinverse|qr|eigh|lgamma"
     "|bitcast|halfbits"
 )
 OF_VALUES = rf"(ONNX has no ({ABSENT})|It calls Python|It resizes .* unknown)\."
