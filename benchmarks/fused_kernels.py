@@ -14,8 +14,9 @@ from dataflow.core.device_names import DeviceName
 from dataflow.core.shapes import TensorType
 from dataflow.lowering.request import Request
 from placement.fusion.fuse import fuse
-from placement.fusion.kernel import Kernel, scratch_bytes
-from placement.topology import Device, Topology
+from placement.fusion.kernel import Kernel
+from placement.targets.scratch import scratch_bytes
+from placement.topology import Device
 from workers.backends.base import Call
 from workers.backends.numpy import NumpyBackend
 from workers.backends.opencl import OpenCLBackend
@@ -57,7 +58,7 @@ def kernels_of(shape, build):
         x = df.placeholder(df.float32, shape)
         request = Request(graph, build(x), {x: np.zeros(shape)})
     placed = request.lower().on_devices(lambda node: 0)
-    return [group.kernel() for group in fuse(placed, Topology((DEVICE,)))]
+    return [group.kernel() for group in fuse(placed)]
 
 
 def seconds(backend, kernel):
@@ -68,7 +69,7 @@ def seconds(backend, kernel):
         return memory
 
     outputs = tuple(filled(kernel.type_of(value)) for value in kernel.outputs)
-    scratch = backend.allocate(scratch_bytes(kernel, DEVICE))
+    scratch = backend.allocate(scratch_bytes(kernel))
     (launch,) = backend.prepare([Call(kernel, tuple(map(filled, kernel.inputs)), outputs, scratch)])
     times = []
     for _ in range(10):

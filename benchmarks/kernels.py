@@ -29,15 +29,16 @@ import numpy as np
 import pyopencl as cl
 
 from dataflow import dtypes
-from dataflow.core.device_names import DeviceName
 from dataflow.core.shapes import TensorType
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.reduction import Reduce
 from dataflow.primitives.window import Window
-from placement.fusion.kernel import Instruction, Kernel, scratch_bytes
-from placement.topology import Device
+from placement.fusion.kernel import Instruction, Kernel
+from placement.targets import winograd
+from placement.targets.scratch import scratch_bytes
+from placement.targets.sparsity import SparseMatMul
 from workers.backends import pocl_threads
 from workers.backends.base import Call
 from workers.backends.gpu import backend_for
@@ -73,7 +74,8 @@ class Problem:
     @property
     def kernel(self):
         count = len(self.shapes)
-        step = Instruction(self.primitive, tuple(range(count)), self.result)
+        primitive = winograd.chosen(self.primitive, self.result, *self.types)
+        step = Instruction(primitive, tuple(range(count)), self.result)
         return Kernel(self.types, (step,), (count,))
 
 
@@ -82,7 +84,8 @@ def product(rows, inner, columns, flips="NN", batch=(), sparse=None, density=1):
     a, b = (rows, inner)[:: -1 if flip_a else 1], (inner, columns)[:: -1 if flip_b else 1]
     label = "×".join(map(str, (*batch, rows, inner, columns))) + f" {flips}"
     label += "" if sparse is None else f", {1 - density:.0%} zeros"
-    return Problem(label, MatMul(flip_a, flip_b, sparse=sparse), (batch + a, batch + b), density)
+    matmul = MatMul if sparse is None else partial(SparseMatMul, sparse=sparse)
+    return Problem(label, matmul(flip_a, flip_b), (batch + a, batch + b), density)
 
 
 def dense(batch, *widths):
@@ -158,7 +161,7 @@ def prepared(backend, problem):
     inputs = tuple(backend.allocate(type.nbytes) for type in problem.types)
     for memory, array in zip(inputs, operands(problem), strict=True):
         backend.write(memory, array)
-    scratch = backend.allocate(scratch_bytes(problem.kernel, Device(DeviceName(0, "CPU", 0))))
+    scratch = backend.allocate(scratch_bytes(problem.kernel))
     call = Call(problem.kernel, inputs, (backend.allocate(problem.result.nbytes),), scratch)
     return call, backend.prepare([call])[0]
 

@@ -1,4 +1,26 @@
-"""From a lowered run to its Plan."""
+"""Every stage from a graph to its Plan, in order.
+
+Before devices are known (`Segment.computation`):
+    dataflow.lowering.flatten.flatten       prune, and tie each read to its write
+    dataflow.passes.simplify.simplify       on the lowered nodes: decompose, and remove work
+`make_plan`:
+    placement.targets.specialise.legalise   float16 sums in float32; pooled gradients
+    placement.placer.constraints.resolve    the devices that each op may use
+    placement.placer.place.Placer.place     a device for each node, unless a strategy shards
+`build_schedule`, for each candidate placement, until its buffers fit:
+    placement.targets.specialise.specialise           algorithms and float64, by device
+    placement.schedule.partition.with_local_sources   feeds and constants on each device
+    placement.schedule.relays.relayed                 two devices sum in one buffer
+    placement.targets.specialise.fuse_for_targets     kernels
+    placement.schedule.partition.partition            a program for each device, and edges
+    placement.targets.scratch.scratch_bytes           each kernel's working memory
+    placement.schedule.buffers.fold                   buffer assignment, by liveness
+Last:
+    placement.schedule.verify.verify        each receive has its send, and nothing deadlocks
+
+What does not fit is tried with a lean schedule, then with activations recomputed, and then with its
+largest ops in slices.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +43,7 @@ from placement.schedule.schedule import Home
 from placement.schedule.verify import verify
 from placement.strategies.auto import AutoStrategy, candidates, fastest
 from placement.strategies.base import Distributed, Rewrite, Strategy
+from placement.targets.specialise import legalise
 from placement.topology import Topology
 
 
@@ -40,6 +63,7 @@ class Options:
 
 @collector_paused()
 def make_plan(computation: Computation, topology: Topology, options: Options) -> Plan:
+    computation = legalise(computation)
     try:
         return _best(computation, topology, options)
     except ResourceExhaustedError:

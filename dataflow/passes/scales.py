@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from itertools import pairwise
 
+from dataflow import dtypes
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.patterns import op, rule
 from dataflow.ir.rewriter import Rewriter, rewrite
@@ -29,7 +30,9 @@ def fold_scales(computation: Computation) -> Computation:
 
 
 def _transposes_filters(node: Node) -> bool:
-    return isinstance(node.primitive, Conv) and isinstance(node.inputs[1].primitive, Transpose)
+    """Float16 filters are left alone, since scaled ones could overflow or vanish."""
+    is_wide = isinstance(node.primitive, Conv) and node.type.dtype is not dtypes.float16
+    return is_wide and isinstance(node.inputs[1].primitive, Transpose)
 
 
 def _chains(computation: Computation) -> dict[Node, list[Node]]:

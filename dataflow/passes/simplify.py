@@ -13,14 +13,13 @@ from dataflow.passes.decompose import decompose
 from dataflow.passes.layouts import sink_transposes
 from dataflow.passes.scales import fold_scales
 from dataflow.passes.scatters import separate_scatter
-from dataflow.passes.widen import widen
 from dataflow.support import switches
 from dataflow.support.gc_pause import collector_paused
 
 
 @collector_paused()
 def simplify(computation: Computation) -> Computation:
-    computation = widen(decompose(computation))
+    computation = decompose(computation)
     if not switches.enabled("simplify"):
         return computation
     computation = fold_scales(sink_transposes(computation))

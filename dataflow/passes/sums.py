@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from dataflow import dtypes
 from dataflow.core import shapes
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.patterns import op, rule
@@ -18,6 +19,8 @@ from dataflow.primitives.movement import WHOLE, Broadcast, Concat, Movement, Pad
 from dataflow.primitives.reduction import Reduce
 
 _DEEPEST_FACTOR = 5
+# A float16 sum could overflow without its factor.
+_WIDE = (dtypes.float32, dtypes.float64)
 
 # Finishes a sum that a factor was left out of.
 _Factor = Callable[[Node], Node]
@@ -29,7 +32,7 @@ def join_pads(emit: Rewriter, node: Node) -> Node | None:
     return _added_up(emit, terms, emit.new) if terms else None
 
 
-@rule(op(Reduce, "x", where=lambda node: node.type.dtype.is_floating), switch="factoring")
+@rule(op(Reduce, "x", where=lambda node: node.type.dtype in _WIDE), switch="factoring")
 def factor_sum(emit: Rewriter, node: Node, x: Node) -> Node | None:
     """Only in gradients: a user may have scaled the terms so that their sum cannot overflow."""
     assert isinstance(node.primitive, Reduce)

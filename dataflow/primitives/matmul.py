@@ -24,15 +24,13 @@ if TYPE_CHECKING:
 class MatMul(Primitive):
     """Multiplies over the last two axes. Leading axes broadcast; once lowered they are equal.
 
-    Only `passes/products.py` sets the last two attributes, once gradients have been taken.
+    Only `passes/products.py` sets `row_axes`, once gradients have been taken.
     """
 
     transpose_a: bool = False
     transpose_b: bool = False
     # For a, b and the result, where the second last axis is stored. The others keep their order.
     row_axes: tuple[int, int, int] = (-2, -2, -2)
-    # An operand that is likely to be half zeros or more. It affects only the speed.
-    sparse: int | None = None
 
     broadcasts = True
 

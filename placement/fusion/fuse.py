@@ -28,7 +28,6 @@ from placement.fusion.multi_output import (
     fit_together,
     side_by_side,
 )
-from placement.fusion.pooling import join_pools
 from placement.fusion.producers import (
     Access,
     Fusion,
@@ -37,7 +36,6 @@ from placement.fusion.producers import (
     runs_on_host,
     storage_of,
 )
-from placement.topology import Topology
 
 # A value with more readers than this is not delayed, which keeps the pass linear.
 _MOST_READERS = 64
@@ -49,7 +47,7 @@ _SMALL = 1 << 14
 _MOST_UNLIKE_SMALL_OPS = 2000
 
 
-def fuse(computation: Computation, topology: Topology) -> list[Group]:
+def fuse(computation: Computation) -> list[Group]:
     """Group the nodes of a placed computation.
 
     - Every value that a group, an effect, a host op or another device reads is in memory: it is a
@@ -63,7 +61,7 @@ def fuse(computation: Computation, topology: Topology) -> list[Group]:
     groups = _groups(computation.nodes, lambda root: fusing)
     if fusing and switches.enabled("fusion_budget") and _compiles_too_long(groups):
         groups = _groups(computation.nodes, _is_large)
-    return join_pools(groups, computation, topology)
+    return groups
 
 
 def _groups(nodes: tuple[Node, ...], grows: Callable[[Node], bool]) -> list[Group]:

@@ -12,10 +12,6 @@ from dataflow.primitives.base import Primitive
 from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Reshape
-from dataflow.primitives.reduction import ArgReduce, Reduce
-from dataflow.primitives.standalone import Standalone
-from placement.targets.scratch import contraction_scratch_bytes
-from placement.topology import Device
 
 CONTRACTIONS = (MatMul, Conv, ConvInputGrad, ConvFilterGrad)
 
@@ -88,26 +84,3 @@ class Group:
             tuple(body),
             tuple(number[node] for node in self.outputs),
         )
-
-
-def scratch_bytes(kernel: Kernel, device: Device) -> int:
-    """The most device memory that the kernel uses beside its inputs and outputs."""
-    if own := kernel.find(Standalone):
-        step = own[1]
-        assert isinstance(step.primitive, Standalone)
-        return step.primitive.scratch_bytes(step.type, *map(kernel.type_of, step.operands))
-    if (parts := most_parts(kernel)) > 1:
-        sizes = [step.type.nbytes for _, step in kernel.find_all(Reduce, ArgReduce)]
-        # Beside each part's position goes the value found there.
-        return parts * sum(sizes) * (2 if kernel.find(ArgReduce) else 1)
-    return contraction_scratch_bytes(kernel, device)
-
-
-def most_parts(kernel: Kernel) -> int:
-    """Into how many pieces a reduction may be split, so that few results still fill a device."""
-    found = kernel.find(Reduce, ArgReduce)
-    if found is None:
-        return 1
-    results = found[1].type.size
-    length = kernel.type_of(found[1].operands[0]).size // results
-    return max(min(256, length // 512, (1 << 18) // results), 1)

@@ -26,7 +26,7 @@ from placement.placer.search.solve import Budget, solve
 from placement.placer.search.starts import single_devices
 from placement.placer.search.timing import reorder
 from placement.placer.tasks import TaskGraph, Terms
-from placement.schedule.partition import partition
+from placement.schedule.build import build_schedule
 from placement.schedule.program import Program
 from placement.schedule.schedule import Schedule
 from placement.topology import Topology
@@ -76,10 +76,10 @@ def _recomputing(placed: Placed, over: float, topology: Topology) -> Placed:
     if any(_state_bytes(x) > room[x.device] for x in placed.schedule.programs):
         raise refusal(placed.computation, placed.schedule, topology)
     for computation, ops in recomputations(placed.computation, topology, full):
-        lean = partition(computation, topology, lean=True)
+        lean = build_schedule(computation, topology, lean=True)
         misses.append((Placed(computation, lean), excess(lean, topology, room)))
         if not misses[-1][1]:
-            fast = partition(computation, topology)
+            fast = build_schedule(computation, topology)
             schedule = lean if excess(fast, topology, room) else fast
             return Placed(computation, schedule, placed.choice, ops)
     closest, _ = min(misses, key=lambda miss: miss[1])
@@ -96,7 +96,7 @@ def _leanest(
     """The first way to schedule it that fits, or else the closest, with its excess."""
     misses = []
     for lean, computation in product((False, True), variants):
-        schedule = partition(computation, topology, lean=lean)
+        schedule = build_schedule(computation, topology, lean=lean)
         misses.append((Placed(computation, schedule), excess(schedule, topology, room)))
         if not misses[-1][1]:
             break

@@ -24,9 +24,9 @@ from dataflow.ir.rewriter import Rewriter, rewrite
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.movement import Reshape
 from dataflow.support import switches
-from placement.fusion.fuse import fuse
 from placement.fusion.kernel import CONTRACTIONS, Group
 from placement.fusion.producers import is_given, runs_on_host, storage_of
+from placement.targets.specialise import fuse_for_targets
 from placement.topology import Topology
 
 # Each try cuts the forward pass into about this many segments. The last one is never redone.
@@ -48,7 +48,7 @@ def recomputations(
     """Ways to keep fewer activations on these devices, from the least extra work to the most."""
     if not switches.enabled("recompute"):
         return
-    groups = fuse(computation, topology)
+    groups = fuse_for_targets(computation, topology)
     storage = storage_of(computation.nodes)
     passes = [_ForwardPass(computation, groups, storage, device) for device in devices]
     tried: set[frozenset[Node]] = {frozenset()}

@@ -15,7 +15,7 @@ from dataflow.ir.nodes import Node
 from dataflow.primitives.boundary import Piece, Read, Write
 from dataflow.primitives.sources import Constant
 from dataflow.support import switches
-from placement.fusion.kernel import Group, Kernel, scratch_bytes
+from placement.fusion.kernel import Group, Kernel
 from placement.schedule.buffers import fold
 from placement.schedule.program import (
     Buffer,
@@ -32,6 +32,7 @@ from placement.schedule.program import (
 )
 from placement.schedule.updates import Updates
 from placement.targets.float64 import HostKernel
+from placement.targets.scratch import scratch_bytes
 from placement.topology import Device
 
 
@@ -57,7 +58,6 @@ class Draft:
         # The whole type of each variable here, and the region that this device holds.
         self.variables: dict[str, tuple[TensorType, Piece | None]] = {}
         self._index = index
-        self._device = device
         self._holder = holder
         self._zero_copy = zero_copy and device.uses_host_memory and switches.enabled("zero_copy")
         self._steps: list[Step] = []
@@ -107,7 +107,7 @@ class Draft:
         pairs = list(zip(group.inputs, inputs, strict=True))
         needed = {value.buffer for node, value in pairs if node not in group.overwritable}
         self._overwritable[len(self._steps)] = [v for v in inputs if v.buffer not in needed]
-        nbytes = scratch_bytes(kernel, self._device)
+        nbytes = scratch_bytes(kernel)
         scratch = self._temporary(TensorType(dtypes.uint8, (nbytes,))) if nbytes else None
         ops = tuple(dict.fromkeys(node.origin.name for node in group.nodes))
         outputs = outputs or tuple(map(self._new, group.outputs))

@@ -19,31 +19,29 @@ from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Feed, Fetch, FirstOf, Read, Write
 from dataflow.primitives.movement import Reshape
 from dataflow.primitives.sources import Constant, Iota
-from placement.fusion.fuse import fuse
 from placement.fusion.kernel import Group
 from placement.schedule.memory import Draft
 from placement.schedule.program import Edge
-from placement.schedule.relays import Relay, relayed, with_epilogues
+from placement.schedule.relays import Relay
 from placement.schedule.schedule import Copy, Home, Quorum, Schedule
 from placement.schedule.updates import Updates
-from placement.targets.float64 import with_float64_on_hosts
 from placement.topology import DRIVER, Topology
 
 # A kernel, or a node that the host runs.
 Work = Group | Node
 
 
-def partition(computation: Computation, topology: Topology, *, lean: bool = False) -> Schedule:
-    """A `lean` schedule gives up speed for memory.
+def partition(
+    placed: Computation,
+    groups: list[Group],
+    relays: Sequence[Relay],
+    topology: Topology,
+    lean: bool,
+) -> Schedule:
+    return _Partitioner(placed, groups, relays, topology, lean).schedule()
 
-    Values that travel get no buffers of their own, and large gradients wait for the commit.
-    """
-    computation = _with_local_sources(with_float64_on_hosts(computation, topology))
-    computation, relays = (computation, []) if lean else relayed(computation, topology)
-    return _Partitioner(computation, topology, relays, lean).schedule()
 
-
-def _with_local_sources(computation: Computation) -> Computation:
+def with_local_sources(computation: Computation) -> Computation:
     """Give each device its own feeds and constants, unless they were asked to be somewhere."""
     if len({node.device for node in computation.nodes}) < 2:
         return computation
@@ -71,12 +69,17 @@ def _device(item: Work) -> int:
 
 class _Partitioner:
     def __init__(
-        self, computation: Computation, topology: Topology, relays: Sequence[Relay], lean: bool
+        self,
+        computation: Computation,
+        groups: list[Group],
+        relays: Sequence[Relay],
+        topology: Topology,
+        lean: bool,
     ) -> None:
         self._computation = computation
         self._topology = topology
         self._lean = lean
-        self._groups = with_epilogues(fuse(computation, topology), relays)
+        self._groups = groups
         maker = {node: group for group in self._groups for node in group.outputs}
         self._written_over = {
             total: first for first, _, total in relays if first in maker[total].overwritable

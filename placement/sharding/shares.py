@@ -13,7 +13,7 @@ from itertools import takewhile
 
 from dataflow.ir.nodes import Computation
 from placement.cost.steps import launch_work
-from placement.schedule.partition import partition
+from placement.schedule.build import build_schedule
 from placement.schedule.program import Commit, Launch, Program
 from placement.sharding.layouts import Split
 from placement.sharding.propagation import Propagation
@@ -56,7 +56,7 @@ def balanced(
     weighed: dict[int, tuple[int, int]] = {}
     while tuple(shares) not in tried and len(tried) < _MOST_TRIES:
         seconds, over = {}, 0
-        for program in partition(sharded(shares), topology, lean=not is_roomy).programs:
+        for program in build_schedule(sharded(shares), topology, lean=not is_roomy).programs:
             if not shares[d := program.device]:
                 continue
             seconds[d] = _working_seconds(program, topology) * turns[d] / allowed[d]

@@ -1,1 +1,1 @@
-"""What depends on the device that a node was placed on."""
+"""What depends on the kind of device that runs a node. Start at `specialise`."""

@@ -1,41 +1,54 @@
-"""The device memory that matrix products and convolutions use beside their operands.
+"""The device memory that a kernel uses beside its operands and results.
 
-The planner reserves it before any schedule is chosen, so the limits are set here, and the kernel
+The planner reserves it before a driver is known, so the limits are set here, and the kernel
 generators keep within them.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from dataflow.core.shapes import TensorType
-from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
-from dataflow.primitives.matmul import MatMul
-from dataflow.primitives.pooled import PooledInputGrad
+from dataflow.primitives.convolution import Conv, ConvInputGrad
+from dataflow.primitives.reduction import ArgReduce, Reduce
+from dataflow.primitives.standalone import Standalone
+from placement.fusion.kernel import CONTRACTIONS, Instruction, Kernel
+from placement.targets import winograd
+from placement.targets.pooled import PooledInputGrad
+from placement.targets.sparsity import SparseMatMul
 
-if TYPE_CHECKING:
-    from placement.fusion.kernel import Instruction, Kernel
-    from placement.topology import Device
-
-# A shorter sum is done sooner than a second launch could add up its splits.
+# A shorter sum is done sooner than a second launch could add up its partial sums.
 _SHORTEST_SPLIT_SUM = 1024
 _SHORTEST_SPLIT = 256
 _MOST_SPLITS = 256
 # This many sums at once, 16 to a work-item, keep a large GPU busy.
 _ENOUGH_SUMS = 1 << 20
-# The elements of a sparse operand that are searched for non-zeros at a time.
-MOST_LISTED = 1 << 20
-# The most sums that a list of non-zeros adds to at once: sixteen registers, less two.
-MOST_RUN_VECTORS = 14
 
 
-def contraction_scratch_bytes(kernel: Kernel, device: Device) -> int:
-    """An upper bound under either schedule. It is 0 for a kernel that holds no contraction."""
-    return max((_scratch_bytes(kernel, step) for step in kernel.body), default=0)
+def scratch_bytes(kernel: Kernel) -> int:
+    """The most device memory that the kernel uses beside its inputs and outputs."""
+    if own := kernel.find(Standalone):
+        step = own[1]
+        assert isinstance(step.primitive, Standalone)
+        return step.primitive.scratch_bytes(step.type, *map(kernel.type_of, step.operands))
+    if (parts := most_parts(kernel)) > 1:
+        sizes = [step.type.nbytes for _, step in kernel.find_all(Reduce, ArgReduce)]
+        # Beside each part's position goes the value found there.
+        return parts * sum(sizes) * (2 if kernel.find(ArgReduce) else 1)
+    found = kernel.find(*CONTRACTIONS)
+    return _contraction_bytes(kernel, found[1]) if found else 0
+
+
+def most_parts(kernel: Kernel) -> int:
+    """Into how many parts a reduction may be split, so that few results still fill a device."""
+    found = kernel.find(Reduce, ArgReduce)
+    if found is None:
+        return 1
+    results = found[1].type.size
+    length = kernel.type_of(found[1].operands[0]).size // results
+    return max(min(256, length // 512, (1 << 18) // results), 1)
 
 
 def most_splits(result: TensorType, inner: int, *operands: TensorType) -> int:
-    """Into how many splits a sum of `inner` terms may be cut, each with its own copy of `result`.
+    """The largest split-K factor for `inner` terms. Each split has its own copy of `result`.
 
     The copies never take more than a quarter of the operands' memory.
     """
@@ -51,24 +64,16 @@ def most_packed_columns(columns: int) -> int:
     return -(-columns // panel) * panel
 
 
-def suits_winograd(channels: int, columns: int, itemsize: int) -> bool:
-    """Whether the products outweigh the transforms, and a few patches fit a work-item's stack."""
-    return min(channels, columns) >= 12 and channels * itemsize <= 4096
-
-
-def _scratch_bytes(kernel: Kernel, step: Instruction) -> int:
+def _contraction_bytes(kernel: Kernel, step: Instruction) -> int:
+    """An upper bound under either schedule."""
     primitive, result = step.primitive, step.type
-    if not isinstance(primitive, MatMul | Conv | ConvInputGrad | ConvFilterGrad):
-        return 0
     operands = [kernel.type_of(value) for value in step.operands]
     if isinstance(primitive, Conv | ConvInputGrad):
         inner = operands[1].size // result.shape[3]
         copied = _packed_bytes(primitive, result, *operands[:2])
     else:
-        inner, copied = primitive.flops(result, *operands) // (2 * result.size), 0
-    if isinstance(primitive, MatMul) and primitive.sparse is not None:
-        # Each has its value and a byte for its place, and each list has a byte for its length.
-        copied = min(operands[primitive.sparse].size, MOST_LISTED) * (result.dtype.size + 2)
+        inner = primitive.flops(result, *operands) // (2 * result.size)
+        copied = primitive.list_bytes(*operands) if isinstance(primitive, SparseMatMul) else 0
     splits = most_splits(result, inner, *operands)
     return max(copied, splits * result.nbytes if splits > 1 else 0)
 
@@ -77,37 +82,14 @@ def _packed_bytes(
     primitive: Conv | ConvInputGrad, result: TensorType, source: TensorType, filters: TensorType
 ) -> int:
     """The size of a CPU's copy of the filters."""
+    if isinstance(primitive, PooledInputGrad):
+        return primitive.packed_bytes(filters)
     channels = (source if isinstance(primitive, Conv) else result).shape[3]
-    groups, itemsize = channels // filters.shape[2], result.dtype.size
-    columns = result.shape[3] // groups
+    groups = channels // filters.shape[2]
     if 1 < groups == channels:
         return 0
-    if isinstance(primitive, PooledInputGrad):
-        height, width, _, outputs = filters.shape
-        # A row of taps is padded to whole vectors, and then to equal panels of them.
-        run = width * columns + 16
-        return height * outputs * (run + run // (MOST_RUN_VECTORS // 2) + 32) * itemsize
-    packed = filters.nbytes // columns * most_packed_columns(columns)
-    if _may_transform(primitive, result, source, filters):
-        return packed // 9 * 16 + most_packed_columns(columns) * itemsize
-    return packed
-
-
-def rereads_filters(kernel: Kernel) -> bool:
-    """Whether it needs its filters after packing them: Winograd's method may take the plain sum."""
-    return any(
-        _may_transform(step.primitive, step.type, *map(kernel.type_of, step.operands[:2]))
-        for step in kernel.body
-        if isinstance(step.primitive, Conv | ConvInputGrad)
-    )
-
-
-def _may_transform(
-    primitive: Conv | ConvInputGrad, result: TensorType, source: TensorType, filters: TensorType
-) -> bool:
-    channels = (source if isinstance(primitive, Conv) else result).shape[3]
-    return (
-        filters.shape[:3] == (3, 3, channels)
-        and primitive.window.strides == primitive.window.dilations == (1, 1)
-        and suits_winograd(source.shape[3], result.shape[3], result.dtype.size)
-    )
+    columns = result.shape[3] // groups
+    rows = filters.size // columns
+    if isinstance(primitive, winograd.Winograd):
+        rows = winograd.packed_rows(rows)
+    return rows * most_packed_columns(columns) * result.dtype.size

@@ -4,8 +4,9 @@ import dataflow as df
 from dataflow.core.device_names import DeviceName
 from dataflow.lowering.request import Request
 from placement.placer.constraints import resolve
-from placement.schedule.partition import partition
+from placement.schedule.build import build_schedule
 from placement.schedule.verify import verify
+from placement.targets.specialise import legalise
 from placement.topology import DRIVER, Device, Topology
 from tests.dataflow.oracle import Oracle
 
@@ -15,7 +16,7 @@ def cpus(count):
 
 
 def mirrored(computation, topology, shares="even"):
-    strategy = df.distribute.MirroredStrategy(shares=shares)
+    strategy, computation = df.distribute.MirroredStrategy(shares=shares), legalise(computation)
     return strategy._distribute(computation, topology, resolve(computation, topology)).computation
 
 
@@ -26,14 +27,14 @@ def split_oracle(shares):
 
 def schedule_of(fetches, feeds=None, devices=2, *, replicated=False):
     """Unless replicated, each op goes to the first device that it may."""
-    computation = Request(df.get_default_graph(), fetches, feeds).lower()
+    computation = legalise(Request(df.get_default_graph(), fetches, feeds).lower())
     topology = cpus(devices) if isinstance(devices, int) else devices
     if replicated:
         placed = mirrored(computation, topology)
     else:
         colocations = resolve(computation, topology)
         placed = computation.on_devices(lambda node: colocations[node.origin.name].allowed[0])
-    schedule = partition(placed, topology)
+    schedule = build_schedule(placed, topology)
     verify(schedule)
     return schedule
 

@@ -10,7 +10,7 @@ import pytest
 
 from dataflow.ir.evaluator import evaluate_primitive
 from dataflow.passes import simplify
-from placement.schedule.partition import partition
+from placement.schedule.build import build_schedule
 from tests.system.campaign.cases import check
 from tests.system.campaign.settings import Setting
 
@@ -25,7 +25,8 @@ def test_on_numpy_devices(seed):
 @pytest.mark.parametrize("seed", range(500, 500 + 10 * SCALE))
 def test_with_lean_schedules(seed, monkeypatch):
     monkeypatch.setattr(
-        "placement.placer.place.partition", lambda *given, lean=True: partition(*given, lean=True)
+        "placement.placer.place.build_schedule",
+        lambda *given, lean=True: build_schedule(*given, lean=True),
     )
     check("numpy", seed)
 

@@ -15,7 +15,8 @@ from typing import Any
 
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.reduction import ArgReduce, Reduce
-from placement.fusion.kernel import Kernel, most_parts
+from placement.fusion.kernel import Kernel
+from placement.targets.scratch import most_parts
 from workers.codegen import launch, loops, rowwise
 from workers.codegen.accumulator import BLOCK, Accumulator
 from workers.codegen.elements import Elements

@@ -25,7 +25,7 @@ from placement.schedule.program import (
     values_read,
     values_written,
 )
-from placement.targets.scratch import rereads_filters
+from placement.targets.winograd import Winograd, WinogradConv, WinogradConvInputGrad
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,8 @@ def keeping(program: Program, packs: Callable[[Kernel], bool]) -> Keeping:
         for number, value in enumerate(values_read(step)):
             if number == filters and value.buffer in steady and packs(step.kernel):  # type: ignore[union-attr]
                 packed.add(at)
-                if isinstance(step, Launch) and not rereads_filters(step.kernel):
+                # Winograd's method reads the filters again where it takes the plain sum.
+                if isinstance(step, Launch) and not step.kernel.find(Winograd):
                     packed_alone.add(at)
             if value.buffer in maker:
                 is_packed = number == filters and at in packed_alone
@@ -122,7 +123,8 @@ def _is_copy(step: Launch, program: Program, steady: set[int]) -> bool:
 
 def _filters_of(kernel: Kernel) -> int | None:
     """The input that is a convolution's filters, and nothing else to the kernel."""
-    step = next((x for x in kernel.body if type(x.primitive) in (Conv, ConvInputGrad)), None)
+    kinds = Conv, ConvInputGrad, WinogradConv, WinogradConvInputGrad
+    step = next((x for x in kernel.body if type(x.primitive) in kinds), None)
     if step is None:
         return None
     value, count = step.operands[1], len(kernel.inputs)

@@ -1,4 +1,4 @@
-"""What products learn from their neighbours."""
+"""Products read and write through transposes."""
 
 import itertools
 
@@ -71,35 +71,3 @@ def test_interleaved_products_are_cut_where_their_axes_lie():
         joins = isinstance(sharding.result, int)
         whole = np.concatenate(halves, sharding.result) if joins else sum(halves)
         np.testing.assert_array_equal(whole, product.evaluate(a, b))
-
-
-@pytest.mark.parametrize(("size", "padding"), [(6, "VALID"), (7, "VALID"), (7, "SAME")])
-def test_a_convolutions_gradients_read_the_pools(graph, monkeypatch, size, padding):
-    x, filters, bias = feeds = fed((2, size, 5, 3), (3, 2, 3, 8), (8,))
-    y = df.nn.max_pool(df.nn.relu(df.nn.conv2d(x, filters, 1, "SAME") + bias), 2, 2, padding)
-    gradients = df.gradients(y * y, [x, filters, bias])
-    kinds = {primitive.kind for primitive in arranged(gradients[:2], feeds)}
-    assert {"pooledinputgrad", "pooledfiltergrad"} <= kinds and "unpool" not in kinds
-    monkeypatch.setenv("DATAFLOW_DISABLE", "pooled_convolutions")
-    assert "unpool" in {primitive.kind for primitive in arranged(gradients, feeds)}
-
-
-def test_only_a_relu_and_its_gradient_count_as_sparse(graph, monkeypatch):
-    x, first, second = feeds = fed((4, 5), (5, 6), (6, 7))
-    y = df.nn.relu(x @ first) @ second
-
-    def hints():
-        primitives = arranged([y, *df.gradients(y * y, [x, first, second])], feeds)
-        return {
-            (p.transpose_a, p.transpose_b, p.sparse) for p in primitives if isinstance(p, MatMul)
-        }
-
-    dense = {(False, False, None), (False, True, None)}
-    assert hints() == dense | {
-        (False, False, 0),
-        (False, True, 0),
-        (True, False, 0),
-        (True, False, 1),
-    }
-    monkeypatch.setenv("DATAFLOW_DISABLE", "skip_zeros")
-    assert hints() == dense | {(True, False, None)}

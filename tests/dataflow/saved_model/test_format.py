@@ -25,7 +25,6 @@ VERSION_1 = Path(__file__).parent / "version_1"
 NEVER_SAVED = {
     # Made by lowering, or later.
     *("CustomKernel", "Feed", "Fetch", "FirstOf", "Tuple", "Write", "_Nothing"),
-    *("PooledFilterGrad", "PooledInputGrad"),
     # Written by code of their own.
     *("Act", "Constant", "Custom", "Function", "Read"),
     # Refused.
@@ -35,7 +34,7 @@ NEVER_SAVED = {
 UNSAVED_FIELDS = {
     "has_axes": {"shape", "differentiable"},
     "has_position": {"shape", "differentiable"},
-    "matmul": {"row_axes", "sparse"},
+    "matmul": {"row_axes"},
     "same_shape": {"shape", "differentiable"},
     "same_sizes": {"shape", "differentiable"},
     "scatter": {"start"},

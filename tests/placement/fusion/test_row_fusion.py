@@ -9,8 +9,6 @@ from dataflow.lowering.request import Request
 from dataflow.primitives.movement import Concat, Pad
 from dataflow.primitives.reduction import Reduce
 from placement.fusion.fuse import fuse
-from placement.topology import Topology
-from tests.workers.codegen.harness import DEVICE
 
 SHAPE = (6, 5, 24)
 
@@ -26,7 +24,7 @@ def lowered(build, shapes):
 
 def groups(build, *shapes):
     computation, _ = lowered(build, shapes)
-    return fuse(computation.on_devices(lambda node: 0), Topology((DEVICE,)))
+    return fuse(computation.on_devices(lambda node: 0))
 
 
 def large_stores(found):

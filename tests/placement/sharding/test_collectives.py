@@ -15,7 +15,7 @@ from dataflow.lowering.request import Request
 from dataflow.primitives import elementwise
 from dataflow.primitives.boundary import Feed, Fetch
 from placement.cost.simulate import simulate
-from placement.schedule.partition import partition
+from placement.schedule.build import build_schedule
 from placement.schedule.verify import verify
 from placement.sharding import bfloat16
 from placement.sharding.all_reduce import Scheme, Schemes
@@ -65,7 +65,7 @@ def test_every_scheme_gives_every_device_the_same_sum(hosts, size, monkeypatch):
         first, *others = evaluate(computation, list(terms), None).fetches
         np.testing.assert_allclose(first, terms.sum(0), atol=1e-5, err_msg=repr(scheme))
         np.testing.assert_array_equal(others, [first] * len(others))
-        verify(partition(computation, topology))
+        verify(build_schedule(computation, topology))
 
 
 def test_the_cost_of_each_promising_scheme_is_near_the_simulators(monkeypatch):
@@ -78,7 +78,7 @@ def test_the_cost_of_each_promising_scheme_is_near_the_simulators(monkeypatch):
     costs = {x: cost.seconds(4 * size) for x, cost in Schemes(topology).costs(range(8)).items()}
     simulated = {
         x: simulate(
-            partition(all_reduce_by(x, topology, size, monkeypatch), topology), topology
+            build_schedule(all_reduce_by(x, topology, size, monkeypatch), topology), topology
         ).seconds
         for x in costs
         if x == Scheme() or costs[x] < 2 * min(costs.values())
@@ -156,7 +156,7 @@ def test_gradients_cross_the_network_during_the_backward_pass(monkeypatch):
     computation = Request(df.get_default_graph(), deep.step, deep.feeds(512)).lower()
 
     def predicted():
-        return simulate(partition(mirrored(computation, topology), topology), topology).seconds
+        return simulate(build_schedule(mirrored(computation, topology), topology), topology).seconds
 
     overlapped = predicted()
     monkeypatch.setenv("DATAFLOW_DISABLE", "overlap")

@@ -15,8 +15,8 @@ from unittest import mock
 import numpy as np
 
 import dataflow as df
-from dataflow.passes.widen import widen
 from dataflow.primitives.base import Primitive
+from placement.targets.float16 import widen
 from tests.dataflow.oracle import Oracle
 from tests.system.campaign.models import RandomModel
 from tests.system.campaign.settings import Setting

@@ -6,9 +6,10 @@ from dataflow import dtypes
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
 from dataflow.primitives.matmul import MatMul
-from dataflow.primitives.pooled import PooledFilterGrad, PooledInputGrad
 from dataflow.primitives.pooling import Pool, PoolWinner
 from dataflow.primitives.window import Window
+from placement.targets.pooled import PooledFilterGrad, PooledInputGrad
+from placement.targets.sparsity import SparseMatMul
 from tests.workers.codegen.harness import case, given, node, scalar
 
 FLIPS = ((False, False), (False, True), (True, False), (True, True))
@@ -24,7 +25,7 @@ def small(rng, shape, dtype=np.float32):
 def product(rng, rows, inner, columns, flips=(False, False), batch=(), dtype=np.float32, **more):
     a = small(rng, (*batch, *((inner, rows) if flips[0] else (rows, inner))), dtype)
     b = small(rng, (*batch, *((columns, inner) if flips[1] else (inner, columns))), dtype)
-    return node(MatMul(*flips, **more), a, b)
+    return node((SparseMatMul if more else MatMul)(*flips, **more), a, b)
 
 
 def heads(rng, rows, inner, columns, flips, row_axes):

@@ -19,10 +19,8 @@ from dataflow.primitives.reduction import ArgReduce, Reduce
 from dataflow.primitives.sources import Constant, Iota
 from dataflow.primitives.window import Window
 from placement.fusion.fuse import fuse
-from placement.fusion.kernel import scratch_bytes
 from placement.fusion.producers import storage_of
-from placement.topology import Topology
-from tests.workers.codegen.harness import DEVICE
+from placement.targets.scratch import scratch_bytes
 from workers.backends.base import Call
 
 
@@ -57,7 +55,7 @@ class Builder:
         return Computation((), fetch_types=tuple(self.fetched)).with_nodes(self.nodes)
 
     def groups(self):
-        return fuse(self.computation(), Topology((DEVICE,) * 3))
+        return fuse(self.computation())
 
 
 def random_graph(seed, steps=14, devices=1):
@@ -166,9 +164,7 @@ def check_fused(backend, builders):
                 spare = [x for x in spare if x is not donor]
                 memory[node] = memory[donor] if donor else backend.allocate(node.type.nbytes)
             kernel, outputs = group.kernel(), tuple(memory[node] for node in group.outputs)
-            calls.append(
-                Call(kernel, inputs, outputs, backend.allocate(scratch_bytes(kernel, DEVICE)))
-            )
+            calls.append(Call(kernel, inputs, outputs, backend.allocate(scratch_bytes(kernel))))
         expected = evaluate(computation, builder.feeds, None).fetches
         results += zip([memory[storage[node.inputs[0]]] for node in fetches], expected, strict=True)
     for launch in backend.prepare(calls):

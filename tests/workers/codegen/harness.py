@@ -28,7 +28,9 @@ from dataflow.core.shapes import TensorType
 from dataflow.ir.nodes import Node
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.sources import Constant
-from placement.fusion.kernel import Group, Kernel, scratch_bytes
+from placement.fusion.kernel import Group, Kernel
+from placement.targets import winograd
+from placement.targets.scratch import scratch_bytes
 from placement.topology import Device
 from workers.backends.base import Call
 from workers.backends.numpy import NumpyBackend
@@ -115,7 +117,9 @@ def given(array):
 
 
 def node(primitive, *inputs):
-    type = primitive.infer(*(x.type for x in inputs))
+    types = [x.type for x in inputs]
+    type = primitive.infer(*types)
+    primitive = winograd.chosen(primitive, type, *types)
     return Node(primitive, inputs, type, Origin(primitive.kind), 0)
 
 
@@ -176,13 +180,13 @@ def run(backend, cases, fenced=True):
     calls, results = [], []
     for each in cases:
         outputs = tuple(blank(type.nbytes) for type in _output_types(each.kernel))
-        scratch = scratch_bytes(each.kernel, DEVICE)
+        scratch = scratch_bytes(each.kernel)
         inputs = tuple(map(holding, each.arrays))
         calls.append(Call(each.kernel, inputs, outputs, blank(scratch) if scratch else None))
     for each, call, launch in zip(cases, calls, backend.prepare(calls), strict=True):
         launch()
         if call.scratch is not None:
-            contents(call.scratch, scratch_bytes(each.kernel, DEVICE), each)
+            contents(call.scratch, scratch_bytes(each.kernel), each)
         results.append(
             [
                 contents(memory, type.nbytes, each).view(type.dtype.dtype).reshape(type.shape)

@@ -8,6 +8,7 @@ from dataflow.primitives.convolution import ConvFilterGrad
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Reshape
 from dataflow.primitives.window import Window
+from placement.targets import winograd
 from tests.workers.codegen.contractions import (
     FLIPS,
     alternating,
@@ -35,7 +36,7 @@ from tests.workers.codegen.harness import (
 from workers.backends.opencl import OpenCLBackend
 from workers.codegen import variants
 from workers.codegen.contraction import writer
-from workers.codegen.cpu import sparse, winograd
+from workers.codegen.cpu import sparse
 
 SAME = Window((1, 1), "SAME")
 ODD = Window((2, 3), ((1, 4), (3, 0)), (1, 2))

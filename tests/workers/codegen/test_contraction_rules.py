@@ -13,8 +13,10 @@ from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.window import Window
 from dataflow.support.limits import LimitError
 from placement.fusion.kernel import Instruction, Kernel
-from placement.targets.scratch import contraction_scratch_bytes
-from tests.workers.codegen.harness import DEVICE, SCHEDULES
+from placement.targets import winograd
+from placement.targets.scratch import scratch_bytes
+from placement.targets.sparsity import SparseMatMul
+from tests.workers.codegen.harness import SCHEDULES
 from workers.codegen.contraction import generate
 from workers.codegen.contraction.geometry import Axis
 from workers.codegen.source import Target, define, with_sizes_as_arguments
@@ -24,7 +26,9 @@ SAME = Window((1, 1), "SAME")
 
 def kernel(primitive, *shapes):
     inputs = tuple(TensorType(dtypes.float32, shape) for shape in shapes)
-    return Kernel(inputs, (Instruction(primitive, (0, 1), primitive.infer(*inputs)),), (2,))
+    result = primitive.infer(*inputs)
+    step = Instruction(winograd.chosen(primitive, result, *inputs), (0, 1), result)
+    return Kernel(inputs, (step,), (2,))
 
 
 def training_step(batch):
@@ -91,24 +95,16 @@ def test_a_tall_sum_is_split_within_its_scratch_unless_switched_off(schedule, mo
     tall, target = training_step(64)[-1], Target(schedule, compute_units=80)
     _, adding = generate(tall, target)
     needed = arguments(adding)["splits"] * tall.body[0].type.nbytes
-    assert tall.body[0].type.nbytes < needed <= contraction_scratch_bytes(tall, DEVICE)
+    assert tall.body[0].type.nbytes < needed <= scratch_bytes(tall)
     monkeypatch.setenv("DATAFLOW_DISABLE", "split_sums")
     assert len(generate(tall, target)) == 1
 
 
-@pytest.mark.parametrize(
-    ("switch", "label", "faster"),
-    [
-        ("skip_zeros", "cpu_sparse_product", kernel(MatMul(sparse=0), (250, 1000), (1000, 999))),
-        ("winograd", "cpu_winograd_convolution", training_step(8)[3]),
-        ("winograd", "cpu_winograd_filter_gradient", training_step(8)[5]),
-        ("strips", "cpu_strip_convolution", kernel(Conv(SAME), (2, 31, 31, 3), (3, 3, 3, 19))),
-    ],
-)
-def test_each_faster_method_is_used_unless_switched_off(switch, label, faster, monkeypatch):
-    assert label in [stage.label for stage in generate(faster, Target("cpu"))]
-    monkeypatch.setenv("DATAFLOW_DISABLE", switch)
-    assert label not in [stage.label for stage in generate(faster, Target("cpu"))]
+def test_strips_are_used_unless_switched_off(monkeypatch):
+    narrow = kernel(Conv(SAME), (2, 31, 31, 3), (3, 3, 3, 19))
+    assert generate(narrow, Target("cpu"))[-1].label == "cpu_strip_convolution"
+    monkeypatch.setenv("DATAFLOW_DISABLE", "strips")
+    assert generate(narrow, Target("cpu"))[-1].label == "cpu_convolution"
 
 
 def test_small_batched_products_fetch_the_next_matrix_unless_switched_off(monkeypatch):
@@ -124,8 +120,8 @@ def test_a_pointwise_convolution_is_a_plain_product():
 
 
 def test_the_lists_of_a_large_sparse_operand_are_made_a_part_at_a_time():
-    large = kernel(MatMul(sparse=0), (100_000, 1024), (1024, 512))
-    assert contraction_scratch_bytes(large, DEVICE) <= 6 << 20
+    large = kernel(SparseMatMul(), (100_000, 1024), (1024, 512))
+    assert scratch_bytes(large) <= 6 << 20
     parts = [arguments(x) for x in generate(large, Target("cpu")) if x.label == "cpu_list_nonzeros"]
     assert sum(part["lines"] for part in parts) == 100_000
     assert max(part["lines"] * part["inner"] for part in parts) <= 1 << 20
@@ -144,10 +140,10 @@ def test_attention_over_any_length_takes_few_functions(schedule):
 
 def test_scratch_is_small_beside_the_operands():
     *products, forward, backward, tall = training_step(64)
-    assert [contraction_scratch_bytes(each, DEVICE) for each in products] == [0, 0, 0]
+    assert [scratch_bytes(each) for each in products] == [0, 0, 0]
     for each in (forward, backward):
-        assert contraction_scratch_bytes(each, DEVICE) <= 2 * each.inputs[1].nbytes
-    assert contraction_scratch_bytes(tall, DEVICE) <= sum(x.nbytes for x in tall.inputs) / 4
+        assert scratch_bytes(each) <= 2 * each.inputs[1].nbytes
+    assert scratch_bytes(tall) <= sum(x.nbytes for x in tall.inputs) / 4
 
 
 def test_a_gpu_indexes_with_64_bits_only_where_it_must():

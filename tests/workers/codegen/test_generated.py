@@ -14,12 +14,10 @@ from dataflow.primitives.movement import Concat
 from dataflow.primitives.reduction import Reduce
 from placement.fusion.fuse import fuse
 from placement.fusion.kernel import CONTRACTIONS
-from placement.topology import Topology
 from tests.workers.codegen import cases
 from tests.workers.codegen.cases import random
 from tests.workers.codegen.graphs import check_fused, random_graph
 from tests.workers.codegen.harness import (
-    DEVICE,
     SCHEDULES,
     backend,
     case,
@@ -109,7 +107,7 @@ def test_a_new_batch_size_needs_no_new_function(schedule):
     def functions(batch):
         feeds = {x: np.zeros((batch, 6, 6, 1)), labels: np.zeros(batch, int)}
         computation = Request(x.graph, fetches, feeds).lower().on_devices(lambda node: 0)
-        kernels = [group.kernel() for group in fuse(computation, Topology((DEVICE,)))]
+        kernels = [group.kernel() for group in fuse(computation)]
         ours = [kernel for kernel in kernels if not kernel.find(*CONTRACTIONS)]
         return {define(k, stage).name for k in ours for stage in generate(k, Target(schedule))}
 

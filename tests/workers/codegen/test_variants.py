@@ -8,9 +8,8 @@ from dataflow.primitives import elementwise as each
 from dataflow.primitives.movement import WHOLE, Slice
 from placement.fusion.fuse import fuse
 from placement.fusion.kernel import CONTRACTIONS
-from placement.topology import Topology
 from tests.workers.codegen import cases
-from tests.workers.codegen.harness import DEVICE, SCHEDULES, backend, case, given, node, run
+from tests.workers.codegen.harness import SCHEDULES, backend, case, given, node, run
 from workers.backends.opencl import OpenCLBackend
 from workers.codegen import variants
 from workers.codegen.generate import generate
@@ -31,7 +30,7 @@ def test_new_lengths_soon_need_no_new_function(schedule):
     def new_functions(fetch, batch, length):
         feeds = dict.fromkeys((tokens, labels), np.zeros((batch, length), np.int32))
         placed = Request(df.get_default_graph(), fetch, feeds).lower().on_devices(lambda node: 0)
-        kernels = [group.kernel() for group in fuse(placed, Topology((DEVICE,)))]
+        kernels = [group.kernel() for group in fuse(placed)]
         if schedule == "gpu":  # A product's tile follows its sizes, in a few classes.
             kernels = [kernel for kernel in kernels if not kernel.find(*CONTRACTIONS)]
         fresh = names(chooser.for_plan(kernels)) - built

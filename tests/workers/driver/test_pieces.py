@@ -11,7 +11,7 @@ from dataflow.ir.builder import Builder
 from dataflow.ir.nodes import Computation
 from dataflow.primitives.boundary import Fetch, Piece, Read, Slab, Write
 from dataflow.primitives.elementwise import add
-from placement.schedule.partition import partition
+from placement.schedule.build import build_schedule
 from placement.schedule.schedule import Copy, Home
 from placement.schedule.verify import BadScheduleError, verify
 from tests.placement.made_up import cpus
@@ -34,7 +34,7 @@ def schedule(pieces, doubles=True):
         emit(Fetch(0, piece and Slab(piece.axis, piece.start, piece.stop)), value)
         if doubles:
             emit(Write("t", piece), emit(add, value, value))
-    return partition(Computation(tuple(emit.nodes), (), (TABLE,)), cpus(3))
+    return build_schedule(Computation(tuple(emit.nodes), (), (TABLE,)), cpus(3))
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from types import ModuleType
 
 from dataflow.support import limits
 from placement.fusion.kernel import Kernel
+from placement.targets.winograd import Winograd
 from workers.codegen.contraction import depthwise
 from workers.codegen.contraction.geometry import Convolution, FilterGradient, Product
 from workers.codegen.contraction.writer import Writer
@@ -46,6 +47,6 @@ def _method(writer: Writer, geometry: Convolution | FilterGradient) -> ModuleTyp
         return tiled
     if geometry.windows:
         return pooled
-    if winograd.suits(writer, geometry.patches):
+    if isinstance(writer.epilogue.contraction.primitive, Winograd):
         return winograd
     return strips if writer.pooling or strips.suits(writer, geometry) else dense

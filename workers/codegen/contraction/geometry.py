@@ -21,6 +21,7 @@ from dataflow.core.shapes import TensorType
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
 from dataflow.primitives.matmul import MatMul
+from placement.targets.sparsity import SparseMatMul
 
 
 @dataclass(frozen=True)
@@ -210,7 +211,8 @@ def geometry_of(
         stored = zip((a, b, result), axes, strict=True)
         heads = tuple(math.prod(x.shape[axis + 1 : -1]) for x, axis in stored)
         count = result.size // rows // columns
-        return Product(count, rows, inner, columns, *flips, heads, primitive.sparse)
+        sparse = primitive.sparse if isinstance(primitive, SparseMatMul) else None
+        return Product(count, rows, inner, columns, *flips, heads, sparse)
     if isinstance(primitive, Conv):
         return Convolution(_patches(primitive, a, b), result.shape[3], reverse=False)
     windows = winners[0].shape[1:3] if winners else None

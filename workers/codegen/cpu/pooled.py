@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from placement.targets.scratch import MOST_RUN_VECTORS
+from placement.targets.pooled import MOST_RUN_VECTORS
 from workers.codegen.contraction.geometry import Convolution, FilterGradient
 from workers.codegen.contraction.writer import StageSpec, Writer
 from workers.codegen.cpu import strips

@@ -10,8 +10,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from dataflow.support import switches
-from placement.targets.scratch import MOST_LISTED
+from placement.targets.sparsity import MOST_LISTED
 from workers.codegen.contraction.geometry import Product
 from workers.codegen.contraction.writer import StageSpec, Writer
 from workers.codegen.cpu.tiles import Tile, busy_units, even_part, lanes_of
@@ -31,7 +30,7 @@ _FEWEST_MULTIPLIES = 1 << 23
 
 def product(writer: Writer, product: Product) -> list[Stage] | None:
     """None if a dense product suits it better."""
-    if product.sparse is None or product.count > 1 or not switches.enabled("skip_zeros"):
+    if product.sparse is None or product.count > 1:
         return None
     operand, inner, lanes = product.sparse, product.inner, lanes_of(writer)
     lines, length = (product.rows, product.columns)[:: -1 if operand else 1]

@@ -22,8 +22,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from dataflow.support import switches
-from placement.targets.scratch import suits_winograd
 from workers.codegen.contraction.geometry import Convolution, FilterGradient, Patches
 from workers.codegen.contraction.writer import StageSpec, Writer
 from workers.codegen.cpu.strips import shifted_filters
@@ -37,8 +35,6 @@ from workers.codegen.cpu.tiles import (
 from workers.codegen.launch import ceil_div
 from workers.codegen.source import ALONE, Stage
 
-# With fewer squares, transforming the filters costs more than the method saves.
-_FEWEST_SQUARES = 48
 # The larger a batch of patches, the less often the filters are read. It should fit the L2 cache.
 _PATCH_BYTES = 384 << 10
 _BATCH = 24
@@ -51,18 +47,6 @@ _MOST_SPREAD = 512
 _MOST_CANCELLATION = 128
 # The sizes of the sixteen sums, added, over the least tap's. Normal data gives about 200.
 _MOST_GRADIENT_CANCELLATION = 4096
-
-
-def suits(writer: Writer, patches: Patches) -> bool:
-    axes = (patches.y, patches.x)
-    return (
-        switches.enabled("winograd")
-        and patches.groups == 1
-        and all((x.taps, x.stride, x.dilation, x.spacing) == (3, 1, 1, 1) for x in axes)
-        and suits_winograd(patches.channels, writer.columns, writer.dtype.size)
-        and min(x.pixels for x in axes) >= 4
-        and patches.pixels >= 4 * _FEWEST_SQUARES
-    )
 
 
 def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:

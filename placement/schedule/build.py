@@ -1,0 +1,24 @@
+"""The stages from a placed computation to its Schedule.
+
+The placer and the strategies run them on each candidate, since only real buffers say what fits.
+"""
+
+from __future__ import annotations
+
+from dataflow.ir.nodes import Computation
+from placement.schedule.partition import partition, with_local_sources
+from placement.schedule.relays import relayed, with_epilogues
+from placement.schedule.schedule import Schedule
+from placement.targets.specialise import fuse_for_targets, specialise
+from placement.topology import Topology
+
+
+def build_schedule(placed: Computation, topology: Topology, *, lean: bool = False) -> Schedule:
+    """A `lean` schedule gives up speed for memory.
+
+    Values that travel get no buffers of their own, and large gradients wait for the commit.
+    """
+    placed = with_local_sources(specialise(placed, topology))
+    placed, relays = (placed, []) if lean else relayed(placed, topology)
+    groups = with_epilogues(fuse_for_targets(placed, topology), relays)
+    return partition(placed, groups, relays, topology, lean)

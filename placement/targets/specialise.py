@@ -1,0 +1,51 @@
+"""The stage that fits a computation to its targets: it legalises types and picks algorithms.
+
+What changes the work, the bytes or the rounding comes before placement, in `legalise`, so that
+sharding, the cost model and recomputation see what will run. That holds only rules which every
+target shares. What depends on a node's own device comes after, in `specialise`. `scratch` then
+tells the memory planner what each kernel needs.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from dataflow.ir.nodes import Computation, Node
+from dataflow.ir.patterns import Rule
+from dataflow.ir.rewriter import rewrite
+from dataflow.support import switches
+from placement.fusion.fuse import fuse
+from placement.fusion.kernel import Group
+from placement.targets import float16, float64, pooled, sparsity, winograd
+from placement.topology import Topology
+
+# The rules of each kind of device.
+_ALGORITHMS = {"CPU": (sparsity.skip_zeros, winograd.transform)}
+
+
+def legalise(computation: Computation) -> Computation:
+    """For a computation that is not placed yet. Doing it again changes nothing."""
+    wide = float16.widen(computation)
+    return rewrite(wide, pooled.read_winners) if switches.enabled("simplify") else wide
+
+
+def specialise(placed: Computation, topology: Topology) -> Computation:
+    rules = (
+        _only_on(kind, rule, topology)
+        for kind in dict.fromkeys(device.kind for device in topology.devices)
+        for rule in _ALGORITHMS.get(kind, ())
+    )
+    return float64.with_float64_on_hosts(rewrite(placed, *rules), topology)
+
+
+def fuse_for_targets(placed: Computation, topology: Topology) -> list[Group]:
+    """The groups that `fuse` makes for any device, joined where a target has a kernel for two."""
+    return pooled.join_pools(fuse(placed), placed, topology)
+
+
+def _only_on(kind: str, rule: Rule, topology: Topology) -> Rule:
+    def where(node: Node) -> object:
+        is_there = topology.devices[node.device or 0].kind == kind
+        return is_there and (rule.pattern.where is None or rule.pattern.where(node))
+
+    return replace(rule, pattern=replace(rule.pattern, where=where))
