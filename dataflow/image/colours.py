@@ -13,7 +13,7 @@ from dataflow.ops.arrays import concat
 from dataflow.ops.bits import saturate_cast
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor
-from dataflow.ops.precision import as_type
+from dataflow.ops.precision import as_floats, as_type, float_for
 from dataflow.ops.random import in_step_by_seed, random_uniform
 from dataflow.ops.reductions import reduce_mean, reduce_sum
 from dataflow.primitives.movement import SizeOf, sizes_of
@@ -40,15 +40,6 @@ def convert_image_dtype(
     old, new = int(x.dtype.max) + 1, int(target.max) + 1
     cast = saturate_cast if saturate else math.cast
     return cast(x // (old // new), target) if old > new else cast(x, target) * (new // old)
-
-
-def float_for(dtype: dtypes.DType) -> dtypes.DType:
-    return dtypes.float64 if dtype is dtypes.float64 else dtypes.float32
-
-
-def as_floats(x: Tensor) -> Tensor:
-    """The same numbers, unscaled, in a type to compute with."""
-    return as_type(x, float_for(x.dtype))
 
 
 def _through_floats(images: Any, change: Callable[[Tensor], Tensor]) -> Tensor:

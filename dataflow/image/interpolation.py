@@ -10,8 +10,7 @@ from functools import reduce
 from typing import Any
 
 from dataflow.core.tensor import Tensor
-from dataflow.image.colours import as_floats, float_for
-from dataflow.ops.precision import as_type
+from dataflow.ops.precision import as_floats, as_type, float_for
 from dataflow.ops.reductions import reduce_sum
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.indexing import Gather

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from dataflow import dtypes, nn
@@ -102,25 +102,30 @@ class BatchNormalization(_Normalization):
         ]
         output = identity(nn.batch_normalization(x, mean, variance, beta, gamma, self.epsilon))
         if isinstance(training, Tensor) or training:
-            update_when_trained(output, self._updates(x, moments, training))
+            if x.graph._scope.body is not None:
+                raise UnimplementedError(
+                    f"'{self.name}' cannot keep running statistics inside a loop's body or a "
+                    "branch. To choose a mode in each run, pass the flag as its `training`."
+                )
+            track_moments(output, x, zip(running, moments, strict=True), self.momentum, training)
         return output
 
-    def _updates(self, x: Tensor, moments: Sequence[Tensor], training: Any) -> list[Tensor]:
-        graph, writes = x.graph, []
-        if graph._scope.body is not None:
-            raise UnimplementedError(
-                f"'{self.name}' cannot keep running statistics inside a loop's body or a branch. "
-                "To choose a mode in each run, pass the flag as its `training`."
-            )
-        # A traced function runs every write that it builds, and these are the optimiser's to run.
-        with graph._within(program=None):
-            # An empty batch has no moments.
-            counts = cast(training, dtypes.bool) & (size(x, out_type=dtypes.int64) > 0)
-            for kept, moment in zip((self.moving_mean, self.moving_variance), moments, strict=True):
-                with beside(kept):
-                    gap = (kept._running_value() - moment) * as_type(1 - self.momentum, kept.dtype)
-                    writes.append(kept.assign_sub(where_v2(counts, gap, 0)))
-        return writes
+
+def track_moments(
+    output: Tensor, x: Tensor, pairs: Iterable[tuple[Any, Tensor]], momentum: Any, training: Any
+) -> None:
+    """Move each variable towards its moment of the batch `x`, when a step trains on `output`."""
+    writes = []
+    # A traced function runs every write that it builds, and these are the optimiser's to run.
+    with x.graph._within(program=None):
+        # An empty batch has no moments.
+        counts = cast(training, dtypes.bool) & (size(x, out_type=dtypes.int64) > 0)
+        for kept, moment in pairs:
+            with beside(kept):
+                gap = kept._running_value() - as_type(moment, kept.dtype)
+                step = where_v2(counts, gap * as_type(1 - momentum, kept.dtype), 0)
+                writes.append(kept.assign_sub(step))
+    update_when_trained(output, writes)
 
 
 def _moments(x: Tensor, axes: Sequence[int], mask: Any) -> tuple[Tensor, Tensor]:

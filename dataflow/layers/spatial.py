@@ -14,7 +14,15 @@ from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.layers.base import Layer, positive
 from dataflow.layers.core import Affine
-from dataflow.ops.arrays import expand_dims, pad, reshape, tile, transpose
+from dataflow.ops.arrays import (
+    channels_first,
+    channels_last,
+    expand_dims,
+    pad,
+    reshape,
+    tile,
+)
+from dataflow.ops.creation import of_rank
 from dataflow.ops.reductions import reduce_max, reduce_mean
 from dataflow.primitives.movement import sizes_of
 
@@ -49,10 +57,10 @@ class _Axes:
 
     def channels_last(self, x: Tensor) -> Tensor:
         x = self.checked(x)
-        return transpose(x, [0, *self.spatial, 1]) if self.channels == 1 else x
+        return channels_last(of_rank(x, self.rank + 2)) if self.channels == 1 else x
 
     def restored(self, x: Tensor) -> Tensor:
-        return transpose(x, [0, -1, *range(1, self.rank + 1)]) if self.channels == 1 else x
+        return channels_first(x) if self.channels == 1 else x
 
 
 def _padding(padding: Any, *more: str) -> str:

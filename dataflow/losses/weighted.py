@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from dataflow import dtypes
 from dataflow.core.default_graph import get_collection
 from dataflow.core.graph import GraphKeys
 from dataflow.core.tensor import Tensor
@@ -18,7 +17,7 @@ from dataflow.nn.cross_entropy import (
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.math import add_n, divide_no_nan, log, minimum, squared_difference
-from dataflow.ops.precision import as_type, widened
+from dataflow.ops.precision import as_floats, as_type, widened
 from dataflow.ops.reductions import count_nonzero, reduce_sum
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.elementwise import Cast
@@ -85,10 +84,7 @@ def _weights(weights: Any, losses: Tensor) -> Tensor:
 
 def _paired(labels: Any, predictions: Any) -> tuple[Tensor, Tensor]:
     """Both as floats of one type and shape, so that a column never broadcasts against a row."""
-    predicted = convert_to_tensor(predictions)
-    if not predicted.dtype.is_floating:
-        predicted = as_type(predicted, dtypes.float32)
-    predicted = widened(predicted)
+    predicted = as_floats(convert_to_tensor(predictions))
     return SameShape()(as_type(labels, predicted.dtype), predicted), predicted
 
 

@@ -18,6 +18,7 @@ from dataflow.errors import BadValueError
 from dataflow.losses.scoring import aligned, confusion, evenly_spaced, outcomes, totals, weights_for
 from dataflow.ops.creation import zeros
 from dataflow.ops.math import cast, equal, maximum, minimum, sqrt, square, where_v2
+from dataflow.ops.precision import float_for
 from dataflow.ops.reductions import reduce_sum
 
 Keys = Iterable[str] | None
@@ -93,7 +94,7 @@ def _comparing(
 
 def _errors(size: Callable[[Tensor], Tensor]) -> Callable[..., dict[str, Tensor]]:
     def batch(labels: Tensor, predictions: Tensor, weights: Any) -> dict[str, Tensor]:
-        dtype = predictions.dtype if predictions.dtype is dtypes.float64 else dtypes.float32
+        dtype = float_for(predictions.dtype)
         return _sums(size(cast(predictions, dtype) - cast(labels, dtype)), weights)
 
     return batch

@@ -68,15 +68,19 @@ def crelu(features: Any, name: str | None = None, axis: int = -1) -> Tensor:
 @composite("Elu")
 def elu(features: Any, name: str | None = None) -> Tensor:
     """`x`, or `exp(x) - 1` below zero."""
-    x = convert_to_tensor(features)
-    return select(x >= 0, x, expm1(select(x >= 0, 0, x)))
+    return exponential_linear(convert_to_tensor(features), 1)
+
+
+def exponential_linear(x: Tensor, alpha: float) -> Tensor:
+    # The side that is not taken must not overflow, or its gradient would be NaN.
+    below = expm1(select(x >= 0, 0, x))
+    return select(x >= 0, x, below if alpha == 1 else alpha * below)
 
 
 @composite("Selu")
 def selu(features: Any, name: str | None = None) -> Tensor:
     """`elu`, scaled so that a layer keeps a mean of 0 and a variance of 1."""
-    x = convert_to_tensor(features)
-    return _SELU_SCALE * select(x >= 0, x, _SELU_ALPHA * expm1(select(x >= 0, 0, x)))
+    return _SELU_SCALE * exponential_linear(convert_to_tensor(features), _SELU_ALPHA)
 
 
 @composite("LeakyRelu")

@@ -14,10 +14,11 @@ from dataflow.dtypes import DType
 from dataflow.errors import BadValueError
 from dataflow.ir.high_level import HighLevelOp
 from dataflow.nn.regularization import dropout
-from dataflow.ops.arrays import counting, transpose
+from dataflow.ops.arrays import transpose
 from dataflow.ops.composite import composite
 from dataflow.ops.control import stop_gradient
 from dataflow.ops.creation import convert_to_tensor, convert_together
+from dataflow.ops.indexing.positions import counted
 from dataflow.ops.precision import as_type, widened
 from dataflow.ops.reductions import reduce_max, reduce_sum
 from dataflow.primitives import elementwise as each
@@ -109,7 +110,7 @@ class Attention(HighLevelOp):
         if mask is not None:
             logits = select(BroadcastLike()(mask, logits), logits, -math.inf)
         if self.is_causal:
-            targets, sources = map(counting, sizes_of(logits)[-2:])
+            targets, sources = map(counted, sizes_of(logits)[-2:])
             logits = select(sources <= ExpandDims(1)(targets), logits, -math.inf)
         weights = as_type(_softmax(as_type(logits, self.softmax_dtype or query.dtype)), query.dtype)
         kept = self.dropout(weights) if self.dropout else weights

@@ -141,6 +141,13 @@ def fused_batch_norm(
     return result, new_mean, new_variance
 
 
+def standardised(x: Tensor, axes: Any, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` with mean 0 and variance 1 along `axes`, its mean, and the inverse of its deviation."""
+    mean, variance = _moments(x, axes)
+    inverse = rsqrt(variance + epsilon)
+    return (x - mean) * inverse, mean, inverse
+
+
 @composite("layer_normalization")
 def layer_normalization(
     x: Any,
@@ -157,8 +164,7 @@ def layer_normalization(
     """
     given, axes = convert_to_tensor(x), as_axes(axis) or ()
     values = widened(given)
-    mean, variance = _moments(values, axes)
-    result = _scaled((values - mean) * rsqrt(variance + epsilon), gamma, axes)
+    result = _scaled(standardised(values, axes, epsilon)[0], gamma, axes)
     return as_type(result if beta is None else result + _along(beta, values, axes), given.dtype)
 
 
@@ -199,10 +205,14 @@ def local_response_normalization(
     name: str | None = None,
 ) -> Tensor:
     """Divide by `(bias + alpha * s) ** beta`, where `s` sums the squares of nearby channels."""
-    given, radius = convert_to_tensor(input), as_int(depth_radius)
+    return local_response(convert_to_tensor(input), 2 * as_int(depth_radius) + 1, bias, alpha, beta)
+
+
+def local_response(given: Tensor, size: int, bias: float, alpha: float, beta: float) -> Tensor:
+    """`local_response_normalization` by a window of `size` channels, which may be even."""
     x = widened(given)
     rank, channels = x._type.rank, sizes_of(x)[-1]
-    squares = pad(square(x), [*[(0, 0)] * (rank - 1), (radius, radius)])
-    spans = (spans_along(rank, rank - 1, i, i + channels) for i in range(2 * radius + 1))
+    squares = pad(square(x), [*[(0, 0)] * (rank - 1), ((size - 1) // 2, size // 2)])
+    spans = (spans_along(rank, rank - 1, i, i + channels) for i in range(size))
     near = reduce(each.add, (Slice(span)(squares) for span in spans))
     return as_type(x * (bias + alpha * near) ** -beta, given.dtype)

@@ -13,10 +13,11 @@ from dataflow.nn.cross_entropy import (
     softmax_cross_entropy_with_logits,
 )
 from dataflow.nn.embeddings import embedding_lookup
-from dataflow.ops.arrays import concat, counting
+from dataflow.ops.arrays import concat
 from dataflow.ops.composite import composite
 from dataflow.ops.control import stop_gradient
 from dataflow.ops.creation import convert_to_tensor, ones_like, zeros_like
+from dataflow.ops.indexing.positions import counted
 from dataflow.ops.linalg import matmul
 from dataflow.ops.math import equal, expm1, log, log1p
 from dataflow.ops.precision import as_type, working_type
@@ -65,7 +66,7 @@ def log_uniform_candidate_sampler(
         return Candidates(drawn, chance(labels) * count, chance(drawn) * count)
     # Each class arrives after an exponential time at its own rate, and the first are drawn. Given
     # when the next one arrives, a class's chance of being among them has a closed form.
-    times = exponential((classes,), dtypes.float32, seed) / chance(counting(classes))
+    times = exponential((classes,), dtypes.float32, seed) / chance(counted(classes))
     earliest, order = top_k(-times, min(count + 1, classes))
     drawn, cutoff = (
         as_type(order[:count], dtypes.int64),

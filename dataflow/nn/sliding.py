@@ -15,11 +15,12 @@ from dataflow.core import shapes
 from dataflow.core.shapes import Size
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
-from dataflow.ops.arrays import pad, transpose
+from dataflow.ops.arrays import channels_first, channels_last, pad
+from dataflow.ops.creation import of_rank
 from dataflow.ops.sizes import as_axes, larger
 from dataflow.primitives.elementwise import add
 from dataflow.primitives.movement import WHOLE, Pad, Reshape, Slice, Span, sizes_of, spans_along
-from dataflow.primitives.shaping import ExpandDims, Identity, Squeeze
+from dataflow.primitives.shaping import ExpandDims, Squeeze
 from dataflow.primitives.window import Window
 
 _AXES = {1: "W", 2: "HW", 3: "DHW"}
@@ -78,19 +79,16 @@ class Layout:
         )
 
     def ranked(self, x: Tensor) -> Tensor:
-        if x._type.shape is None:
-            return Identity((None,) * (self.rank + 2))(x)
+        x = of_rank(x, self.rank + 2)
         if x._type.rank != self.rank + 2:
             raise BadValueError(f"It takes operands with {self.rank + 2} axes, not {x._type}.")
         return x
 
     def around(self, x: Tensor, apply: Callable[[Tensor], Tensor]) -> Tensor:
         """Apply a function that wants the channels last, and at least two spatial axes."""
-        x, spatial = self.ranked(x), range(1, self.rank + 1)
-        if self.channels_first:
-            x = transpose(x, [0, *(axis + 1 for axis in spatial), 1])
+        x = channels_last(self.ranked(x)) if self.channels_first else self.ranked(x)
         x = Squeeze((1,))(apply(ExpandDims(1)(x))) if self.rank == 1 else apply(x)
-        return transpose(x, [0, -1, *spatial]) if self.channels_first else x
+        return channels_first(x) if self.channels_first else x
 
 
 @dataclass(frozen=True)
@@ -133,8 +131,7 @@ class Sliding:
         stride, dilation = self.strides[0], self.dilations[0]
         reach = (taps - 1) * dilation + 1
         if self.padding == "SAME":
-            total = larger(reach - (depth - 1) % stride - 1, 0)
-            before, after = total // 2, total - total // 2
+            before, after = same_padding(depth, reach, stride)
         else:
             before, after = (0, 0) if self.padding == "VALID" else self.padding[0]
         starts = depth + before + after - reach + 1
@@ -142,6 +139,16 @@ class Sliding:
             raise BadValueError(f"The window spans {reach} planes, but there are only {depth}.")
         ends = [(first, first + larger(starts, 0), stride) for first in range(0, reach, dilation)]
         return (before, after), [shapes.replaced([WHOLE] * 5, 1, span) for span in ends]
+
+
+def same_padding(size: Size, reach: int, stride: int, more_after: bool = True) -> tuple[Size, Size]:
+    """The padding before and after with which `ceil(size / stride)` windows fit."""
+    return halves(larger(reach - 1 - (0 if stride == 1 else (size - 1) % stride), 0), more_after)
+
+
+def halves(total: Size, more_after: bool) -> tuple[Size, Size]:
+    less = total // 2
+    return (less, total - less) if more_after else (total - less, less)
 
 
 def in_plane(spatial: tuple[Any, ...], neutral: Any) -> tuple[Any, Any]:

@@ -9,13 +9,13 @@ from typing import Any
 
 from dataflow import dtypes
 from dataflow.core import shapes
-from dataflow.core.graph import get_default_graph
 from dataflow.core.shapes import Size
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor, convert_together, of_rank, ones_like
 from dataflow.ops.indexing.gathers import gather as gather
+from dataflow.ops.indexing.positions import counted
 from dataflow.ops.pairs import conj
 from dataflow.ops.precision import as_type, widened
 from dataflow.ops.sizes import as_axes, as_int, as_size, as_sizes
@@ -34,7 +34,6 @@ from dataflow.primitives.movement import (
     spans_along,
 )
 from dataflow.primitives.shaping import ExpandDims, ShapeOf, Squeeze
-from dataflow.primitives.sources import Iota
 
 
 @composite("Shape")
@@ -87,6 +86,14 @@ def transpose(a: Any, perm: Any = None, name: str | None = None, conjugate: bool
     count = x._type.rank
     order = as_axes(perm) or builtins.range(count - 1, -1, -1)
     return Transpose(tuple(shapes.normal_axis(axis, count) for axis in order))(x)
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return transpose(x, [0, *builtins.range(2, x._type.rank), 1])
+
+
+def channels_first(x: Tensor) -> Tensor:
+    return transpose(x, [0, -1, *builtins.range(1, x._type.rank - 1)])
 
 
 @composite("BroadcastTo")
@@ -189,11 +196,6 @@ def reverse(tensor: Any, axis: Any, name: str | None = None) -> Tensor:
     return Slice(tuple((None, None, step) for step in steps))(x)
 
 
-def counting(length: Size) -> Tensor:
-    """0, 1, 2 ... as int64."""
-    return get_default_graph()._add(Iota(dtypes.int64, (length,), (1,)))
-
-
 @composite("one_hot")
 def one_hot(
     indices: Any,
@@ -210,7 +212,7 @@ def one_hot(
         dtype = convert_together(*given)[0].dtype if given else dtypes.float32
     on = convert_to_tensor(1 if on_value is None else on_value, dtype)
     off = convert_to_tensor(0 if off_value is None else off_value, dtype)
-    labels, classes = convert_to_tensor(indices), counting(as_size(depth))
+    labels, classes = convert_to_tensor(indices), counted(as_size(depth))
     require_kinds("iu", labels._type)
     along = -1 if axis is None else as_int(axis)
     if along != -1:
@@ -245,4 +247,4 @@ def range(
         wide = Cast(dtypes.int64)
         steps = -each.floor_divide(wide(start) - wide(limit), wide(delta))
     length = as_size(each.maximum(steps, steps._like(0)))
-    return as_type(start + Cast(delta.dtype)(counting(length)) * delta, dtype)
+    return as_type(start + Cast(delta.dtype)(counted(length)) * delta, dtype)

@@ -12,9 +12,9 @@ from dataflow.core.shapes import TensorType
 from dataflow.core.tensor import Tensor
 from dataflow.dtypes import DType
 from dataflow.errors import BadTypeError
-from dataflow.ops.arrays import counting
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor
+from dataflow.ops.indexing.positions import counted
 from dataflow.ops.math import binary, cast, maximum, minimum, unary
 from dataflow.ops.precision import as_type
 from dataflow.ops.reductions import reduce_sum
@@ -89,7 +89,7 @@ def bitcast(input: Any, type: Any, name: str | None = None) -> Tensor:
     if old is not new:
         narrow, wide = sorted((old, new), key=lambda dtype: dtype.size)
         pieces = wide.size // narrow.size
-        offsets = as_type(counting(pieces), wide) * (8 * narrow.size)
+        offsets = as_type(counted(pieces), wide) * (8 * narrow.size)
         if old is wide:
             bits = as_type(each.shift_right(ExpandDims(-1)(bits), offsets), narrow)
         else:

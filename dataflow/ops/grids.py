@@ -8,9 +8,9 @@ from dataflow import dtypes
 from dataflow.core import shapes
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
-from dataflow.ops.arrays import counting
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor, convert_together
+from dataflow.ops.indexing.positions import counted
 from dataflow.ops.precision import as_type, working_type
 from dataflow.ops.reductions import reduce_max
 from dataflow.ops.sizes import as_int, as_size, larger
@@ -32,7 +32,7 @@ def linspace(start: Any, stop: Any, num: Any, name: str | None = None, axis: int
     first, last, span = (
         ExpandDims(along)(Broadcast(sizes_of(span))(x)) for x in (first, last, span)
     )
-    position = Reshape((count, *[1] * (-along - 1)))(counting(count))
+    position = Reshape((count, *[1] * (-along - 1)))(counted(count))
     gaps = as_type(larger(count - 1, 1), dtypes.int64)
     inner = first + as_type(position, span.dtype) * (span / as_type(gaps, span.dtype))
     return as_type(select(each.equal(position, gaps), last, inner), dtype)
@@ -61,4 +61,4 @@ def sequence_mask(
     """A new last axis that is true before each length. It is `maxlen` long, or the longest."""
     ends = as_type(convert_to_tensor(lengths), dtypes.int64)
     width = as_size(larger(reduce_max(ends), 0) if maxlen is None else maxlen)
-    return as_type(counting(width) < ExpandDims(-1)(ends), dtypes.as_dtype(dtype))
+    return as_type(counted(width) < ExpandDims(-1)(ends), dtypes.as_dtype(dtype))

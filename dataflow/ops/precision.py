@@ -22,6 +22,15 @@ def quotient_type(dtype: DType) -> DType:
     return dtypes.float32 if dtype.size <= 2 else dtypes.float64
 
 
+def float_for(dtype: DType) -> DType:
+    """The float to compute in, for integers too."""
+    return dtypes.float64 if dtype is dtypes.float64 else dtypes.float32
+
+
+def as_floats(x: Tensor) -> Tensor:
+    return as_type(x, float_for(x.dtype))
+
+
 def widened(x: Tensor) -> Tensor:
     return as_type(x, working_type(x.dtype))
 

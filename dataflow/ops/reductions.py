@@ -69,18 +69,19 @@ def _variance(x: Tensor, axes: Axes) -> Tensor:
     return _mean(deviation * deviation, axes)
 
 
-def _root(squares: Tensor) -> Tensor:
-    """A square root whose gradient at zero is zero, as that of `abs` is."""
-    is_zero = each.equal(squares, squares._like(0))
-    return select(is_zero, 0, each.sqrt(select(is_zero, 1, squares)))
+def root(x: Tensor, degree: int = 2) -> Tensor:
+    """A root whose gradient at zero is zero, as that of `abs` is."""
+    is_zero = each.equal(x, x._like(0))
+    safe = select(is_zero, 1, x)
+    return select(is_zero, 0, each.sqrt(safe) if degree == 2 else safe ** (1 / degree))
 
 
 def _deviation(x: Tensor, axes: Axes) -> Tensor:
-    return _root(_variance(x, axes))
+    return root(_variance(x, axes))
 
 
 def _length(x: Tensor, axes: Axes) -> Tensor:
-    return _root(Reduce(each.add, axes)(x * x))
+    return root(Reduce(each.add, axes)(x * x))
 
 
 reduce_sum = _reduction("reduce_sum", "Sum", _by(each.add), "The sum")

@@ -8,6 +8,7 @@ from typing import Literal
 import dataflow as df
 from dataflow.core.shapes import normal_axis
 from dataflow.core.tensor import Tensor
+from dataflow.nn.activations import exponential_linear
 from dataflow.onnx.node import Node
 from dataflow.onnx.ops.shapes import flatten
 from dataflow.onnx.registry import converts
@@ -44,7 +45,7 @@ def leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
 
 @converts("PRelu")
 def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
-    return select(x > 0, x, x * slope)
+    return df.nn.leaky_relu(x, slope)
 
 
 @converts("ThresholdedRelu")
@@ -66,13 +67,12 @@ def softsign(x: Tensor) -> Tensor:
 
 @converts("Elu")
 def elu(x: Tensor, *, alpha: float) -> Tensor:
-    # The side that is not taken must not overflow, or its gradient would be NaN.
-    return select(x < 0, alpha * each.expm1(select(x < 0, x, 0)), x)
+    return exponential_linear(x, alpha)
 
 
 @converts("Selu")
 def selu(x: Tensor, *, alpha: float, gamma: float) -> Tensor:
-    return gamma * elu(x, alpha=alpha)
+    return gamma * exponential_linear(x, alpha)
 
 
 @converts("HardSigmoid")
@@ -82,7 +82,7 @@ def hard_sigmoid(x: Tensor, *, alpha: float, beta: float) -> Tensor:
 
 @converts("Gelu")
 def gelu(x: Tensor, *, approximate: Literal["none", "tanh"]) -> Tensor:
-    return as_type(df.nn.gelu(widened(x), approximate == "tanh"), x.dtype)
+    return df.nn.gelu(x, approximate == "tanh")
 
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:

@@ -9,18 +9,11 @@ from dataflow.core.shapes import merge
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.nn.convolutions import convolved, transposed
+from dataflow.nn.sliding import halves
 from dataflow.onnx.known import entries
-from dataflow.onnx.ops.windows import (
-    AutoPad,
-    Ints,
-    Windows,
-    channels_first,
-    channels_last,
-    halves,
-    per_axis,
-    spatial_sizes,
-)
+from dataflow.onnx.ops.windows import AutoPad, Ints, Windows, per_axis, spatial_sizes
 from dataflow.onnx.registry import converts
+from dataflow.ops.arrays import channels_first, channels_last
 from dataflow.ops.indexing.positions import counted
 from dataflow.ops.precision import as_type
 from dataflow.ops.sizes import larger

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from functools import reduce
+from collections.abc import Sequence
 from typing import Literal
 
 import dataflow as df
@@ -11,17 +10,17 @@ from dataflow.core.shapes import normal_axis
 from dataflow.core.tensor import Tensor
 from dataflow.core.variables import Variable
 from dataflow.layers.base import by_phase
+from dataflow.layers.normalization import track_moments
+from dataflow.nn.normalization import local_response, standardised
 from dataflow.onnx.known import unrolled
 from dataflow.onnx.node import Node
-from dataflow.onnx.ops.windows import channels_first, channels_last
 from dataflow.onnx.registry import converts
 from dataflow.onnx.types import UnsupportedError
+from dataflow.ops.arrays import channels_first, channels_last
 from dataflow.ops.precision import as_type, widened
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.elementwise import select
-from dataflow.primitives.movement import Reshape, ReshapeLike, SizeOf, Slice, sizes_of, spans_along
-from dataflow.train.optimizer import beside
-from dataflow.train.statistics import update_when_trained
+from dataflow.primitives.movement import Reshape, ReshapeLike, sizes_of
 
 # The codes of the types that statistics may be asked for in: float, float16, double and bfloat16.
 StashType = Literal[1, 10, 11, 16]
@@ -65,37 +64,14 @@ def batch_normalization(
     )
     results = [result if x._type.rank > 1 else df.squeeze(result, 1)]
     if asked is not False:
+        if x.graph._scope.body is not None:
+            raise UnsupportedError("running statistics to train inside a loop or a branch")
+        pairs = [p for p in zip((mean, variance), used, strict=True) if isinstance(p[0], Variable)]
         results[0] = df.identity(results[0])
-        pairs = zip((mean, variance), used, strict=True)
-        update_when_trained(results[0], _updates(x, pairs, momentum, asked))
+        track_moments(results[0], x, pairs, momentum, asked)
     for old, new, like in zip(kept, used, (mean, variance), strict=True) if has_own_mode else ():
         results.append(as_type(old * momentum + new * (1 - momentum), like.dtype))
     return results
-
-
-def _updates(
-    x: Tensor, pairs: Iterable[tuple[Tensor, Tensor]], momentum: float, training: bool | Tensor
-) -> list[Tensor]:
-    """The writes that move running statistics towards a batch's."""
-    if x.graph._scope.body is not None:
-        raise UnsupportedError("running statistics to train inside a loop or a branch")
-    writes = []
-    # They are the optimiser's to run, even in a traced function. An empty batch has no moments.
-    with x.graph._within(program=None):
-        counts = df.cast(training, df.bool) & (SizeOf()(x) > 0)
-        for kept, moment in pairs:
-            if isinstance(kept, Variable):
-                with beside(kept):
-                    gap = (kept._running_value() - as_type(moment, kept.dtype)) * (1 - momentum)
-                    writes.append(kept.assign_sub(select(counts, gap, 0)))
-    return writes
-
-
-def _standardised(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    """It, its mean, and the inverse of its deviation."""
-    mean, variance = df.nn.moments(x, axes, keep_dims=True)
-    inverse = df.rsqrt(variance + epsilon)
-    return (x - mean) * inverse, mean, inverse
 
 
 def _from(axis: int, x: Tensor) -> Sequence[int]:
@@ -112,7 +88,7 @@ def layer_normalization(
     epsilon: float,
     stash_type: Literal[1],
 ) -> list[Tensor]:
-    unit, mean, inverse = _standardised(widened(x), _from(axis, x), epsilon)
+    unit, mean, inverse = standardised(widened(x), _from(axis, x), epsilon)
     result = as_type(unit, x.dtype) * scale
     result = result if bias is None else result + bias
     return [result, as_type(mean, df.float32), as_type(inverse, df.float32)]
@@ -128,7 +104,7 @@ def rms_normalization(
 
 @converts("InstanceNormalization")
 def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
-    unit, _, _ = _standardised(widened(x), range(2, x._type.rank), epsilon)
+    unit, _, _ = standardised(widened(x), range(2, x._type.rank), epsilon)
     return as_type(unit * _per_channel(scale, unit) + _per_channel(bias, unit), x.dtype)
 
 
@@ -145,7 +121,7 @@ def group_normalization(
 ) -> Tensor:
     batch, channels, *sizes = sizes_of(x)
     groups = Reshape((batch, num_groups, channels // num_groups, *sizes))(_stashed(x, stash_type))
-    unit, _, _ = _standardised(groups, range(2, groups._type.rank), epsilon)
+    unit, _, _ = standardised(groups, range(2, groups._type.rank), epsilon)
     # Until opset 21, there is a scale and a bias for each group, and not for each channel.
     unit = Reshape(sizes_of(x))(unit) if node.opset >= 21 else unit
     result = unit * _per_channel(scale, unit) + _per_channel(bias, unit)
@@ -167,12 +143,6 @@ def lp_normalization(x: Tensor, *, axis: int, p: Literal[1, 2]) -> Tensor:
 
 
 @converts("LRN")
-def local_response(x: Tensor, *, size: int, alpha: float, beta: float, bias: float) -> Tensor:
-    images = channels_last(widened(x))
-    rank, channels = images._type.rank, sizes_of(images)[-1]
-    squares = df.pad(images * images, [*[(0, 0)] * (rank - 1), ((size - 1) // 2, size // 2)])
-    spans = (
-        spans_along(rank, rank - 1, start, start + channels) for start in range(unrolled(size))
-    )
-    near = reduce(each.add, (Slice(span)(squares) for span in spans))
-    return channels_first(as_type(images * (bias + alpha / size * near) ** -beta, x.dtype))
+def lrn(x: Tensor, *, size: int, alpha: float, beta: float, bias: float) -> Tensor:
+    images = local_response(channels_last(x), unrolled(size), bias, alpha / size, beta)
+    return channels_first(images)

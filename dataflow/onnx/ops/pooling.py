@@ -13,17 +13,12 @@ from dataflow.nn.pooling import combined
 from dataflow.onnx.known import entries
 from dataflow.onnx.node import Node
 from dataflow.onnx.ops.gathers import positions_in
-from dataflow.onnx.ops.windows import (
-    AutoPad,
-    Ints,
-    Windows,
-    channels_first,
-    channels_last,
-    spatial_sizes,
-)
+from dataflow.onnx.ops.windows import AutoPad, Ints, Windows, spatial_sizes
 from dataflow.onnx.registry import converts
 from dataflow.onnx.types import UnsupportedError
+from dataflow.ops.arrays import channels_first, channels_last
 from dataflow.ops.precision import as_type, widened
+from dataflow.ops.reductions import root
 from dataflow.ops.sizes import larger
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.axes import are_known
@@ -130,13 +125,7 @@ def lp_pool(
     sizes = spatial_sizes(images)
     windows = Windows.over(sizes, kernel_shape, strides, dilations, pads, auto_pad)
     total = _pooled(abs(images) ** p, windows.rounded_up(sizes) if ceil_mode else windows, each.add)
-    return channels_first(as_type(_root(total, p), x.dtype))
-
-
-def _root(total: Tensor, p: int) -> Tensor:
-    """With a gradient of zero at zero."""
-    is_zero = df.equal(total, 0)
-    return select(is_zero, 0, select(is_zero, 1, total) ** (1 / p))
+    return channels_first(as_type(root(total, p), x.dtype))
 
 
 @converts("GlobalAveragePool")
@@ -152,7 +141,7 @@ def global_max_pool(x: Tensor) -> Tensor:
 @converts("GlobalLpPool")
 def global_lp_pool(x: Tensor, *, p: int) -> Tensor:
     total = df.reduce_sum(abs(widened(x)) ** p, range(2, x._type.rank), keepdims=True)
-    return as_type(_root(total, p), x.dtype)
+    return as_type(root(total, p), x.dtype)
 
 
 @converts("MaxUnpool")

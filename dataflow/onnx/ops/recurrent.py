@@ -11,9 +11,10 @@ import dataflow as df
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.layers.stepping import run_steps
+from dataflow.nn.activations import exponential_linear
 from dataflow.nn.gates import Activation, by_gate, clipped, lstm_step, projected_gru_step
 from dataflow.onnx.node import Node
-from dataflow.onnx.ops.activations import elu, hard_sigmoid, thresholded_relu
+from dataflow.onnx.ops.activations import hard_sigmoid, thresholded_relu
 from dataflow.onnx.registry import converts
 from dataflow.onnx.types import UnsupportedError
 from dataflow.ops.control import checked
@@ -32,7 +33,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "softplus": (df.nn.softplus, ()),
     "leakyrelu": (df.nn.leaky_relu, (0.01,)),
     "thresholdedrelu": (lambda x, a: thresholded_relu(x, alpha=a), (1.0,)),
-    "elu": (lambda x, a: elu(x, alpha=a), (1.0,)),
+    "elu": (exponential_linear, (1.0,)),
     "affine": (lambda x, a, b: a * x + b, (1.0, 0.0)),
     "scaledtanh": (lambda x, a, b: a * df.tanh(b * x), (1.0, 1.0)),
     "hardsigmoid": (lambda x, a, b: hard_sigmoid(x, alpha=a, beta=b), (0.2, 0.5)),

@@ -18,7 +18,7 @@ from dataflow.onnx.known import entries, entry
 from dataflow.onnx.node import Node
 from dataflow.onnx.ops.axes import choose, listed, same
 from dataflow.onnx.registry import converts
-from dataflow.ops.arrays import counting
+from dataflow.ops.indexing.positions import counted
 from dataflow.ops.precision import as_type, widened
 from dataflow.ops.sizes import smaller
 from dataflow.primitives.axes import AxesLast, are_known, normal_axes
@@ -86,7 +86,7 @@ def _diagonals(x: Tensor) -> Tensor:
     """How far right of the main diagonal each element of a matrix lies."""
     if x._type.rank < 2:
         raise BadValueError("It takes matrices.")
-    rows, columns = map(counting, sizes_of(x)[-2:])
+    rows, columns = map(counted, sizes_of(x)[-2:])
     return columns - ExpandDims(1)(rows)
 
 

@@ -13,26 +13,17 @@ import dataflow as df
 from dataflow.core.shapes import Size
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
-from dataflow.nn.sliding import Layout, Sliding
+from dataflow.nn.sliding import Layout, Sliding, same_padding
 from dataflow.onnx.known import unrolled
 from dataflow.onnx.ops.axes import choose
 from dataflow.onnx.types import UnsupportedError
 from dataflow.ops.sizes import larger
 from dataflow.primitives.axes import are_known
-from dataflow.primitives.movement import WHOLE, Span, Transpose, sizes_of
+from dataflow.primitives.movement import WHOLE, Span, sizes_of
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Ints = Sequence[int] | None
 Pads = tuple[tuple[Size, Size], ...]
-
-
-def channels_last(x: Tensor) -> Tensor:
-    return Transpose((0, *range(2, x._type.rank), 1))(x)
-
-
-def channels_first(x: Tensor) -> Tensor:
-    last = x._type.rank - 1
-    return Transpose((0, last, *range(1, last)))(x)
 
 
 def per_axis(values: Ints, count: int, default: int, what: str) -> tuple[int, ...]:
@@ -76,11 +67,9 @@ class Windows:
             raise BadValueError("Windows, strides and dilations are positive; pads, not negative.")
         if not auto_pad.startswith("SAME"):
             return windows
-        totals = (
-            larger(reach - 1 - (0 if stride == 1 else (size - 1) % stride), 0)
-            for size, stride, reach in zip(sizes, windows.strides, windows.reaches, strict=True)
-        )
-        return replace(windows, pads=tuple(halves(n, auto_pad == "SAME_UPPER") for n in totals))
+        axes = zip(sizes, windows.reaches, windows.strides, strict=True)
+        same = tuple(same_padding(*axis, auto_pad == "SAME_UPPER") for axis in axes)
+        return replace(windows, pads=same)
 
     @property
     def reaches(self) -> tuple[int, ...]:
@@ -132,11 +121,6 @@ class Windows:
                 for k, (gap, stride, count) in zip(tap, axes, strict=True)
             )
             yield (WHOLE, *parts, WHOLE)
-
-
-def halves(total: Size, more_after: bool) -> tuple[Size, Size]:
-    less = total // 2
-    return (less, total - less) if more_after else (total - less, less)
 
 
 def spatial_sizes(images: Tensor) -> tuple[Size, ...]:

@@ -9,7 +9,7 @@ from dataflow.core import shapes
 from dataflow.core.shapes import Size
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
-from dataflow.ops.arrays import transpose
+from dataflow.ops.arrays import channels_first, channels_last, transpose
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.sizes import as_int, as_sizes
@@ -75,18 +75,18 @@ def unstack(
     return [Squeeze((along,))(Slice(spans_along(rank, along, i, i + 1))(x)) for i in range(count)]
 
 
-def _channels_last(input: Any, block_size: Any, data_format: str) -> tuple[Tensor, int]:
+def _as_images(input: Any, block_size: Any, data_format: str) -> tuple[Tensor, int]:
     x, block = Identity((None,) * 4)(convert_to_tensor(input)), as_int(block_size)
     if data_format not in ("NHWC", "NCHW"):
         raise BadValueError(f"`data_format` is 'NHWC' or 'NCHW', not {data_format!r}.")
     if block < 1:
         raise BadValueError(f"`block_size` must be positive, but it is {block}.")
-    return (x if data_format == "NHWC" else transpose(x, [0, 2, 3, 1])), block
+    return (x if data_format == "NHWC" else channels_last(x)), block
 
 
 def _regrouped(x: Tensor, parts: tuple[Size, ...], sizes: tuple[Size, ...], form: str) -> Tensor:
     y = Reshape(sizes)(transpose(Reshape(parts)(x), [0, 1, 3, 2, 4, 5]))
-    return y if form == "NHWC" else transpose(y, [0, 3, 1, 2])
+    return y if form == "NHWC" else channels_first(y)
 
 
 def _in_multiples(x: Tensor, size: Size, unit: int, noun: str) -> Tensor:
@@ -100,7 +100,7 @@ def depth_to_space(
     input: Any, block_size: int, name: str | None = None, data_format: str = "NHWC"
 ) -> Tensor:
     """Spread each pixel's channels over a square block of pixels."""
-    x, block = _channels_last(input, block_size, data_format)
+    x, block = _as_images(input, block_size, data_format)
     batch, height, width, channels = sizes_of(x)
     x, depth = _in_multiples(x, channels, block**2, "depth"), channels // block**2
     parts = (batch, height, width, block, block, depth)
@@ -112,7 +112,7 @@ def space_to_depth(
     input: Any, block_size: int, name: str | None = None, data_format: str = "NHWC"
 ) -> Tensor:
     """Gather each square block of pixels into the channels of one."""
-    x, block = _channels_last(input, block_size, data_format)
+    x, block = _as_images(input, block_size, data_format)
     batch, height, width, channels = sizes_of(x)
     x = _in_multiples(_in_multiples(x, height, block, "height"), width, block, "width")
     rows, columns = height // block, width // block
