@@ -1,22 +1,28 @@
-"""A Session's options, as ported scripts pass them."""
+"""Users' options for devices and strategies, and the Client that they open."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+import os
+import sys
 from dataclasses import dataclass, field
 from functools import partial
 from numbers import Real
 
-from dataflow.core.graph import Graph
 from dataflow.errors import BadTypeError, BadValueError
+from dataflow.support import switches
+from placement.dashboard.writer import checked_folder
+from placement.pipeline import Options
+from placement.plan import Plan
 from placement.strategies.base import Strategy
-from placement.topology import Topology
 from workers.calibration.links import calibrated
 from workers.cluster.discovery import find_hosts
 from workers.devices import selection
-from workers.devices.selection import DeviceBinding, DevicesArgument, LogicalDevice
+from workers.devices.selection import DevicesArgument, LogicalDevice
+from workers.driver.client import Client
+from workers.driver.device_set import ElasticDeviceSet
 from workers.driver.hosting import Hosting
+from workers.driver.variables import Initial, unwritten
 from workers.planning.topology import nominal
 
 
@@ -62,25 +68,54 @@ class ConfigProto:
         return [LogicalDevice("CPU")] * counts.get("CPU", 1)
 
 
-def topology_of(
-    hosting: Hosting, deterministic: bool
-) -> Callable[[Sequence[DeviceBinding]], Topology]:
-    if deterministic or not hosting.is_measured:
-        return nominal
-    return partial(calibrated, launch=hosting.launch, transport=hosting.transport)
+@dataclass(kw_only=True)
+class ClientOptions:
+    """Each means what it does to `Session`. They are checked before anything starts."""
 
+    devices: DevicesArgument = None
+    strategy: Strategy | None = None
+    address: str | None = None
+    logdir: str | os.PathLike[str] | None = None
+    allow_soft_placement: bool = False
+    log_device_placement: bool = False
+    config: ConfigProto | None = None
+    transport: str = "auto"
+    timeout: float | None = None
+    deterministic: bool = False
 
-def check_arguments(
-    strategy: object, graph: object, config: object, transport: object, timeout: object
-) -> None:
-    if strategy is not None and not isinstance(strategy, Strategy):
-        raise BadTypeError(
-            f"strategy is one from df.distribute, like MirroredStrategy(), not {strategy!r}."
+    def __post_init__(self) -> None:
+        strategy, config, timeout = self.strategy, self.config, self.timeout
+        if strategy is not None and not isinstance(strategy, Strategy):
+            raise BadTypeError(
+                f"strategy is one from df.distribute, like MirroredStrategy(), not {strategy!r}."
+            )
+        if config is not None and not isinstance(config, ConfigProto):
+            raise BadTypeError(f"config is a df.ConfigProto, not {config!r}.")
+        if self.transport not in ("auto", "ray"):
+            raise BadValueError(f"transport is 'auto' or 'ray', not {self.transport!r}.")
+        if not (timeout is None or (isinstance(timeout, Real) and 0 < float(timeout) < math.inf)):
+            raise BadValueError(
+                f"timeout is a positive number of seconds, or None, not {timeout!r}."
+            )
+        self._folder = None if self.logdir is None else checked_folder(self.logdir)
+
+    def open(self, hosting: type[Hosting] = Hosting, initial: Initial = unwritten) -> Client:
+        """`initial` gives the value of a variable that is needed before it has been written."""
+        config, host = self.config or ConfigProto(), hosting(self.address, self.transport)
+        soft = self.allow_soft_placement or config.allow_soft_placement
+        measured = partial(calibrated, launch=host.launch, transport=self.transport)
+        device_set = ElasticDeviceSet(
+            config._devices(self.address) if self.devices is None else self.devices,
+            host,
+            measured if host.is_measured and not self.deterministic else nominal,
+            Options(self.strategy, allow_soft_placement=soft, deterministic=self.deterministic),
+            initial,
+            timeout=None if self.timeout is None else float(self.timeout),
+            on_plan=partial(_log, self.log_device_placement or config.log_device_placement),
         )
-    for name, value, kind in (("graph", graph, Graph), ("config", config, ConfigProto)):
-        if value is not None and not isinstance(value, kind):
-            raise BadTypeError(f"{name} is a df.{kind.__name__}, not {value!r}.")
-    if transport not in ("auto", "ray"):
-        raise BadValueError(f"transport is 'auto' or 'ray', not {transport!r}.")
-    if timeout is not None and not (isinstance(timeout, Real) and 0 < float(timeout) < math.inf):
-        raise BadValueError(f"timeout is a positive number of seconds, or None, not {timeout!r}.")
+        return Client(device_set, self._folder)
+
+
+def _log(is_asked_for: bool, plan: Plan) -> None:
+    if is_asked_for or switches.debugging("plan"):
+        print(plan._placement_log(), file=sys.stderr)

@@ -25,13 +25,14 @@ from dataflow.ir import evaluator
 from dataflow.lowering.request import Request
 from dataflow.primitives import elementwise
 from placement.fusion.kernel import Instruction, Kernel
-from placement.pipeline import Options, make_plan
 from placement.topology import Device, Topology
 from workers.backends.base import Backend, Call
 from workers.backends.gpu import GpuBackend
 from workers.backends.opencl import OpenCLBackend
 from workers.backends.staging import LARGEST_BLOCK
 from workers.devices.hardware import PASSED, WRONG, Hardware
+from workers.driver.client import Client
+from workers.driver.device_set import DeviceSet
 from workers.driver.initialiser import Initialiser
 from workers.driver.launch import on_backends
 from workers.driver.runner import Runner
@@ -156,19 +157,19 @@ def _run_graph(
     graph, given = df.Graph(), _Inputs()
     with graph.as_default():
         request = Request(graph, build(given), given.feeds)
-    computation = request.lower()
-    schedule = make_plan(computation, Topology((device,)), Options(deterministic=True))._schedule
     initial, state = Initialiser(graph).first, dict[str, np.ndarray]()
 
     def read(name: str) -> np.ndarray:
         return state[name] if name in state else initial(name, read)
 
-    with closing(Runner(*on_backends([backend]), initial)) as runner:
+    runner = Runner(*on_backends([backend]), initial)
+    with closing(Client(DeviceSet(runner, Topology((device,))))) as client:
+        step = client.compile(request.lower(simplified=False))
         for _ in range(steps):
-            expected = evaluator.evaluate(computation, request.feeds, read)
+            expected = evaluator.evaluate(step.computation, request.feeds, read)
             state |= expected.writes
-            fetched = runner.run(schedule, request.feeds)
-            for name, value in runner.variables.read_all(expected.writes).items():
+            fetched = step(*request.feeds)
+            for name, value in client.read(expected.writes).items():
                 _compare(value, state[name], "a variable")
             for number, pair in enumerate(zip(fetched, expected.fetches, strict=True), 1):
                 _compare(*pair, f"result {number}")

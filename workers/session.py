@@ -3,37 +3,27 @@
 from __future__ import annotations
 
 import os
-import threading
-import weakref
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any, Self, TypeVar
+from functools import partial
+from typing import Any, Self, cast
 
 import numpy as np
 
 from dataflow.core.graph import Graph, get_default_graph
+from dataflow.errors import BadTypeError
 from dataflow.lowering.request import Request
 from dataflow.lowering.streams import Streams
 from dataflow.models.sharing import Peer
-from placement.dashboard.writer import checked_folder
-from placement.pipeline import Options
 from placement.plan import Plan
 from placement.strategies.base import Strategy
-from workers.config import ConfigProto, check_arguments, topology_of
+from workers.config import ClientOptions, ConfigProto
 from workers.devices.selection import DeviceInfo, DevicesArgument
 from workers.driver import recovery
-from workers.driver.device_set import DeviceSet
+from workers.driver.device_set import ElasticDeviceSet
 from workers.driver.dispatch import Dispatcher
 from workers.driver.hosting import Hosting, OnThreads
 from workers.driver.initialiser import Initialiser
-from workers.driver.recorder import Recorder
-from workers.driver.reservations import Reservations
-from workers.driver.runner import Runner
-from workers.driver.session_lock import SessionLock
-from workers.planning.plans import Plans
-from workers.support.interrupts import uninterrupted
-
-T = TypeVar("T")
 
 
 class Session:
@@ -67,38 +57,28 @@ class Session:
         timeout: float | None = None,
         deterministic: bool = False,
     ) -> None:
-        check_arguments(strategy, graph, config, transport, timeout)
-        folder = None if logdir is None else checked_folder(logdir)
-        config = config or ConfigProto()
-        self._graph = graph or get_default_graph()
-        self._graph._has_had_session = True
-        options = Options(
+        if graph is not None and not isinstance(graph, Graph):
+            raise BadTypeError(f"graph is a df.Graph, not {graph!r}.")
+        options = ClientOptions(
+            devices=devices,
             strategy=strategy,
-            allow_soft_placement=allow_soft_placement or config.allow_soft_placement,
+            address=address,
+            logdir=logdir,
+            allow_soft_placement=allow_soft_placement,
+            log_device_placement=log_device_placement,
+            config=config,
+            transport=transport,
+            timeout=timeout,
             deterministic=deterministic,
         )
-        self._lock, self._streams = SessionLock(), Streams()
-        self._initialiser = Initialiser(self._graph)
+        self._graph = graph or get_default_graph()
+        self._graph._has_had_session = True
+        self._streams, self._initialiser = Streams(), Initialiser(self._graph)
         self._scopes: list[ExitStack] = []
-        self._device_set = device_set = DeviceSet(
-            config._devices(address) if devices is None else devices,
-            hosting := self._hosting(address, transport),
-            topology_of(hosting, deterministic),
-            options,
-            self._initialiser.first,
-            timeout=None if timeout is None else float(timeout),
-            log_placement=log_device_placement or config.log_device_placement,
-        )
-        self._runner, self._sampler = device_set.runner, device_set.sampler
-        # It must not hold the graph, which may hold this Session.
-        parts = self._lock, self._runner, device_set.reservations
-        self._open = weakref.finalize(self, _close_in_background, *parts)
-        # The workers end with the process, and at exit Ray may have gone first.
-        self._open.atexit = False
-        self._recorder = Recorder(folder, self._sampler, self._runner) if folder else None
-        self._dispatcher = Dispatcher(
-            self._graph, strategy, device_set, self._initialiser, self._recorder
-        )
+        self._client = client = options.open(self._hosting, self._initialiser.first)
+        self._lock, self._runner, self._recorder = client.lock, client.runner, client.recorder
+        self._device_set = cast(ElasticDeviceSet, client.device_set)
+        self._dispatcher = Dispatcher(self._graph, strategy, client, self._initialiser)
         self._is_asynchronous = not getattr(strategy, "_synchronous", True)
         self._peer = Peer(self._graph, self)
         # The Session that Models and functions share hands its values back as it closes.
@@ -146,26 +126,11 @@ class Session:
         `devices` is as for a new Session, but None repeats this Session's last request. Variables
         keep their values. If the request cannot be met, nothing changes.
         """
-        self._surviving(lambda: self._device_set.move(devices))
+        self._client.between_steps(partial(self._device_set.move, devices))
 
     def close(self) -> None:
         """Free the devices' memory. A run in another thread ends with an error."""
-        if self._lock.is_forked or not self._open.alive:
-            return
-        try:
-            if self._before_closing:
-                self._before_closing()
-            if self._runner.has_steps_in_progress:
-                # Their errors have nowhere else to go.
-                self._lock.if_free(self._runner.drain)
-        finally:
-            with uninterrupted(), ExitStack() as closing:
-                if self._open.detach():
-                    self._peer.leave(self)
-                    if self._recorder:
-                        closing.callback(self._recorder.close)
-                    closing.callback(self._streams.close)
-                    _close(self._lock, self._runner, self._device_set.reservations)
+        self._client.close(self._before_closing, self._leave)
 
     def as_default(self) -> AbstractContextManager[Any]:
         """A context in which `Tensor.eval` and `Operation.run` use this Session."""
@@ -181,10 +146,6 @@ class Session:
     def __exit__(self, *_: object) -> None:
         with self._scopes.pop():
             self.close()
-
-    @property
-    def _plans(self) -> Plans:
-        return self._device_set.plans
 
     def _run(self, request: Request) -> Any:
         if self._graph._has_streams:
@@ -212,22 +173,15 @@ class Session:
             self._peer.wrote(values)
 
     def _read_own(self, names: Collection[str]) -> dict[str, np.ndarray]:
-        def read() -> dict[str, np.ndarray]:
-            self._runner.settle()
-            return self._runner.variables.read_all(names)
-
-        return self._surviving(read)
+        return self._client.read(names)
 
     def _assign_own(self, values: Mapping[str, np.ndarray]) -> None:
-        def assign() -> None:
-            self._runner.settle()
-            self._initialiser.assign(values, self._runner.variables)
+        assign = partial(self._initialiser.assign, values, self._runner.variables)
+        self._client.between_steps(assign, overwrites=True)
 
-        self._surviving(assign, overwrites=True)
-
-    def _surviving(self, action: Callable[[], T], overwrites: bool = False) -> T:
-        """Do something with the workers, in turn with other threads, whoever dies meanwhile."""
-        return self._lock.take(recovery.attempt, self._device_set, action, None, overwrites)
+    def _leave(self, closing: ExitStack) -> None:
+        self._peer.leave(self)
+        closing.callback(self._streams.close)
 
 
 class InteractiveSession(Session):
@@ -248,22 +202,3 @@ class LocalSession(Session):
     """A Session whose workers are threads of this process, so that tests need no Ray."""
 
     _hosting = OnThreads
-
-
-def _close(lock: SessionLock, runner: Runner, reservations: Reservations) -> None:
-    def free() -> None:
-        runner.close()
-        # The last turn may have been choosing devices.
-        reservations.close()
-
-    lock.is_over = reservations.closed = True
-    # This ends a run in another thread.
-    runner.worker_group.close()
-    reservations.close()
-    lock.finish(free)
-
-
-def _close_in_background(lock: SessionLock, runner: Runner, reservations: Reservations) -> None:
-    """The garbage collector may have interrupted code that holds Ray's locks, or ours."""
-    if not lock.is_forked:
-        threading.Thread(target=_close, args=(lock, runner, reservations), daemon=True).start()

@@ -61,12 +61,12 @@ class Request:
     def start(self, segment_cache: SegmentCache) -> Run:
         return segment_cache.start(list(self._tensors), list(self._targets), self.fed)
 
-    def lower(self) -> Computation:
+    def lower(self, *, simplified: bool = True) -> Computation:
         """The run as one computation on its feeds, if that is all there is to it."""
         segment = self.start(SegmentCache(self._graph, Crossing())).segment
         if segment.end is not None or segment.after or len(segment.feeds) > len(self.feeds):
             raise UnimplementedError(f"The run of {self.label()} needs the driver's help.")
-        return segment.computation
+        return segment.computation if simplified else segment.lowered
 
     def pack(self, arrays: Sequence[np.ndarray]) -> Any:
         """The fetched values, nested as the fetches were. A scalar is a NumPy scalar."""

@@ -135,7 +135,7 @@ def holds_every_core():
 
 
 def links():
-    topology = session._plans._planner.topology
+    topology = session._device_set.plans._planner.topology
     count = range(len(topology.devices))
     return [[asdict(topology.link(one, other)) for other in count] for one in count]
 

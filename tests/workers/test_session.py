@@ -236,7 +236,7 @@ def test_a_loops_timeout_counts_neither_planning_nor_building(local_session, mon
     for owner in (Segments, Loader):
         clock = f"{owner.__module__}.monotonic"
         monkeypatch.setattr(clock, lambda: time.monotonic() + sum(delays))
-    for owner, name in [(session._plans, "of"), (session._runner.variables, "arrange")]:
+    for owner, name in [(session._device_set.plans, "of"), (session._runner.variables, "arrange")]:
         monkeypatch.setattr(owner, name, slowly(getattr(owner, name)))
     assert session.run(loop) == 3 and delays
 

@@ -21,10 +21,11 @@ import dataflow as df
 from dataflow.lowering.request import Request
 from placement.cost.simulate import simulate
 from placement.cost.steps import launch_work
-from placement.pipeline import Options, make_plan
 from placement.schedule.program import Launch, Step
 from placement.schedule.schedule import Schedule
 from placement.topology import DriverCosts, Link, Rates, Topology
+from workers.driver.client import Client, Executable
+from workers.driver.device_set import DeviceSet
 from workers.driver.initialiser import Initialiser
 from workers.driver.runner import Runner
 from workers.driver.worker_group import WorkerGroup
@@ -59,6 +60,7 @@ class Wiring:
 class _Probe:
     fetches: Any
     feeds: Mapping[df.Tensor, np.ndarray]
+    executable: Executable
     schedule: Schedule
 
 
@@ -67,15 +69,16 @@ class Bench:
         self, worker_group: WorkerGroup, transport: DriverTransport, topology: Topology
     ) -> None:
         self.graph, self.topology = df.Graph(), topology
-        self._runner = Runner(worker_group, transport, Initialiser(self.graph).first)
+        runner = Runner(worker_group, transport, Initialiser(self.graph).first)
+        self._client = Client(DeviceSet(runner, topology))
 
     def on(self, device: int) -> AbstractContextManager[None]:
         return self.graph.device(self.topology.name_of(device))
 
     def probe(self, fetches: Any, feeds: Mapping[df.Tensor, np.ndarray] | None = None) -> _Probe:
-        computation = Request(self.graph, fetches, feeds).lower()
-        schedule = make_plan(computation, self.topology, Options(deterministic=True))._schedule
-        return _Probe(fetches, feeds or {}, schedule)
+        computation = Request(self.graph, fetches, feeds).lower(simplified=False)
+        executable = self._client.compile(computation)
+        return _Probe(fetches, feeds or {}, executable, executable.plan()._schedule)
 
     def seconds(self, *probes: _Probe) -> list[float]:
         """Each one's whole run: the best median of several turns, so that noise falls on all."""
@@ -91,8 +94,8 @@ class Bench:
         for _ in _rounds(2 * _ROUNDS):
             # A core that has slept through a Ray call starts slowly.
             self._run(probe)
-            self._runner.run(probe.schedule, list(probe.feeds.values()), timed=True)
-            samples.append(np.diff(self._runner.times()[program.device])[:, 0])
+            times = probe.executable.profile(*probe.feeds.values())
+            samples.append(np.diff(times[program.device])[:, 0])
         return list(zip(program.steps, np.quantile(samples, 0.2, axis=0).tolist(), strict=True))
 
     def glance(self, probe: _Probe) -> float:
@@ -100,8 +103,7 @@ class Bench:
         return min(self._timed(probe) for _ in range(3))
 
     def close(self) -> None:
-        self._runner.worker_group.close()
-        self._runner.close()
+        self._client.close()
 
     def _median(self, probe: _Probe) -> float:
         self._run(probe)
@@ -116,8 +118,9 @@ class Bench:
         return perf_counter() - start
 
     def _run(self, probe: _Probe) -> None:
+        """With the work that a Session does on its arguments, which is a part of the cost."""
         request = Request(self.graph, probe.fetches, probe.feeds)
-        request.pack(self._runner.run(probe.schedule, request.feeds))
+        request.pack(probe.executable(*request.feeds))
 
 
 def _rounds(most: int) -> Iterator[int]:

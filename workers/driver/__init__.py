@@ -1,1 +1,1 @@
-"""A Session's side of a run, in the user's process. Start at `dispatch`."""
+"""The side of a run that is in the user's process. Start at `client`."""

@@ -1,4 +1,4 @@
-"""A Session's devices, and all that is made again when they change: its workers and its plans."""
+"""A Client's devices, and all that is made again when they change: its workers and its plans."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from placement.pipeline import Options
+from placement.plan import Plan
 from placement.strategies.mirrored import MirroredStrategy
 from placement.topology import Topology
 from workers.devices.selection import DeviceBinding, DeviceInfo, DevicesArgument
@@ -19,9 +20,41 @@ from workers.planning.planner import Planner
 from workers.planning.plans import Plans
 from workers.support.interrupts import uninterrupted
 
+_REPEATABLE = Options(deterministic=True)
+
 
 class DeviceSet:
+    """Workers that are already running. The death of one is an error."""
+
     plans: Plans
+    reservations: Reservations | None = None
+
+    def __init__(
+        self,
+        runner: Runner,
+        topology: Topology,
+        options: Options = _REPEATABLE,
+        on_plan: Callable[[Plan], None] = lambda _: None,
+    ) -> None:
+        self.runner, self.sampler, self._on_plan = runner, Sampler(runner), on_plan
+        runner.variables.keeps_spares = isinstance(options.strategy, MirroredStrategy)
+        self._plan_for(topology, options)
+
+    def _plan_for(self, topology: Topology, options: Options) -> None:
+        """Forget all plans, and make the next ones for these devices."""
+        listeners = self.sampler.listeners
+        planner = Planner(topology, options, self.runner.variables)
+        if hasattr(self, "plans") and self.plans.review in listeners:
+            listeners.remove(self.plans.review)
+        self.plans = Plans(planner, self._on_plan)
+        if planner.refines:
+            listeners.append(self.plans.review)
+
+
+class ElasticDeviceSet(DeviceSet):
+    """The devices that a request gets. Workers that die are replaced, or else left out."""
+
+    reservations: Reservations
 
     def __init__(
         self,
@@ -32,29 +65,24 @@ class DeviceSet:
         initial: Initial,
         *,
         timeout: float | None,
-        log_placement: bool,
+        on_plan: Callable[[Plan], None],
     ) -> None:
-        self._hosting, self._options, self._log_placement = hosting, options, log_placement
-        self._topology_of = topology_of
+        self._hosting, self._topology_of, self._options = hosting, topology_of, options
         self.reservations = Reservations(request, on_cluster=hosting.join())
-        bindings = self.reservations.bindings
+        self._planned_bindings = bindings = self.reservations.bindings
         self._first_names = [binding.device.name for binding in bindings]
         with ExitStack() as undo:
             undo.callback(self.reservations.close)
-            self._options_for(bindings)
-            topology = self._topology_of(bindings)
-            self.runner = Runner(*hosting.launch(bindings), initial, timeout)
-            undo.callback(self.runner.close)
-            self.runner.variables.keeps_spares = isinstance(options.strategy, MirroredStrategy)
-            self.sampler = Sampler(self.runner)
-            self._plan_for(bindings, topology)
+            options, topology = self._options_for(bindings), topology_of(bindings)
+            runner = Runner(*hosting.launch(bindings), initial, timeout)
+            undo.callback(runner.close)
+            super().__init__(runner, topology, options, on_plan)
             self._describe(bindings)
             undo.pop_all()
 
     def move(self, request: DevicesArgument) -> None:
         """Between steps, go to the devices that a request gets. If it fails, nothing changes."""
         runner, reservations = self.runner, self.reservations
-        runner.settle()
         runner.drain()
         request = reservations.request if request is None else request
         try:
@@ -82,9 +110,10 @@ class DeviceSet:
             "A new worker has taken over." if worker_group.dead else "The workers have reconnected."
         )
 
-    def _rebind(self, bindings: Sequence[DeviceBinding]) -> None:
+    def _rebind(self, bindings: list[DeviceBinding]) -> None:
         if bindings != self._planned_bindings:
-            self._plan_for(bindings, self._topology_of(bindings))
+            self._plan_for(self._topology_of(bindings), self._options_for(bindings))
+            self._planned_bindings = bindings
         launched = self._hosting.launch(bindings)
         with uninterrupted():
             self.runner.rebind(*launched)
@@ -106,15 +135,3 @@ class DeviceSet:
         if options.strategy:
             options.strategy._require(len(bindings))
         return options
-
-    def _plan_for(self, bindings: Sequence[DeviceBinding], topology: Topology) -> None:
-        """Forget all plans, and make the next ones for these devices."""
-        variables, listeners = self.runner.variables, self.sampler.listeners
-        planner = Planner(topology, self._options_for(bindings), variables)
-        if hasattr(self, "plans") and self.plans.review in listeners:
-            listeners.remove(self.plans.review)
-        soft = self._options.allow_soft_placement
-        self.plans = Plans(planner, variables, log_placement=self._log_placement, soft=soft)
-        if planner.refines:
-            listeners.append(self.plans.review)
-        self._planned_bindings = bindings

@@ -1,4 +1,4 @@
-"""Takes a checked Request to its fetches: find its plan or its segments, and have them run."""
+"""Runs a Graph's Requests on a Client: each is lowered to one computation, or to segments."""
 
 from __future__ import annotations
 
@@ -17,27 +17,21 @@ from placement.plan import Plan
 from placement.strategies.base import Strategy
 from placement.strategies.mirrored import MirroredStrategy
 from workers.driver import recovery
-from workers.driver.device_set import DeviceSet
+from workers.driver.client import Client
 from workers.driver.initialiser import Initialiser
-from workers.driver.recorder import Recorder
 from workers.driver.segments import Segments
 from workers.planning.outline import outline
 
 
 class Dispatcher:
     def __init__(
-        self,
-        graph: Graph,
-        strategy: Strategy | None,
-        device_set: DeviceSet,
-        initialiser: Initialiser,
-        recorder: Recorder | None,
+        self, graph: Graph, strategy: Strategy | None, client: Client, initialiser: Initialiser
     ) -> None:
-        self._device_set, self._initialiser, self._recorder = device_set, initialiser, recorder
-        self._graph = graph
-        self._runner, self._sampler = device_set.runner, device_set.sampler
-        self.segment_cache = SegmentCache(graph, _crossing(strategy, len(device_set.devices)))
-        self._segments = Segments(device_set)
+        self._graph, self._client, self._initialiser = graph, client, initialiser
+        self._device_set, self._runner = client.device_set, client.runner
+        devices = len(self._runner.worker_group.handles)
+        self.segment_cache = SegmentCache(graph, _crossing(strategy, devices))
+        self._segments = Segments(self._device_set)
         # The run in progress, if the driver has a part in it.
         self._run: Run | None = None
         # The plan that ends the latest run, once it is reached, and the Runner's count before it.
@@ -69,13 +63,13 @@ class Dispatcher:
         if isinstance(found, Plan):
             plan, parts = found, [(None, found)]
         elif found.segment.end is None:
-            plan = plans.of(found.segment)
+            plan = plans.of(found.segment, found.segment.computation)
             parts = [(found.segment, plan)]
         else:
             plan, parts = outline(found, plans)
-        if self._recorder:
+        if recorder := self._client.recorder:
             for segment, part in parts:
-                self._recorder.add_plan(part, request, segment)
+                recorder.add_plan(part, partial(_label, request, segment))
         return plan
 
     def _step(self, request: Request) -> Any:
@@ -98,7 +92,7 @@ class Dispatcher:
         if plan := plans.cached(request.key):
             return plan
         run = request.start(self.segment_cache)
-        return plans.of(run.segment, request.key) if run.segment.is_plain else run
+        return plans.of(request.key, run.segment.computation) if run.segment.is_plain else run
 
     def _run_plan(
         self, request: Request, plan: Plan, segment: Segment | None, feeds: Sequence[np.ndarray]
@@ -106,14 +100,18 @@ class Dispatcher:
         self._initialiser.before_writing(plan._schedule.written, self._runner.variables)
         if segment is None or segment.end is None:
             self._last = plan, self._runner.runs
-        if self._recorder:
-            return self._recorder.run(request, plan, segment, feeds)
-        return self._sampler.run(plan, feeds)
+        label = request.label if segment is None else partial(_label, request, segment)
+        return self._client.execute(plan, feeds, label)
 
     def _finish(self, request: Request, arrays: Sequence[np.ndarray], updates: bool) -> Any:
-        if self._recorder:
-            return self._recorder.finish(request, arrays, updates)
-        return request.pack(arrays)
+        result = request.pack(arrays)
+        if recorder := self._client.recorder:
+            if request.summaries:
+                # Messages that are joined read as one that has all their values.
+                joined = b"".join(request.summaries.values())
+                recorder.add_summary(joined, request.global_step(arrays), updates)
+            recorder.count_run(updates)
+        return result
 
     def _committed(self, request: Request, fetches: list[np.ndarray]) -> Any:
         """The workers finished a plan, though one of them died."""
@@ -123,6 +121,12 @@ class Dispatcher:
             # What its earlier segments left on the devices has gone.
             return recovery.AGAIN
         return self._finish(request, self._run.results(fetches), updates=True)
+
+
+def _label(request: Request, segment: Segment | None) -> str:
+    if segment is None or not segment.lowered.is_segment:
+        return request.label()
+    return f"{request.label()}, {segment.place}".encode(errors="replace").decode()
 
 
 def _crossing(strategy: Strategy | None, devices: int) -> Crossing:

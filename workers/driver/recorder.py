@@ -1,4 +1,4 @@
-"""Records a Session's plans, timings and summaries in its `logdir`.
+"""Records plans, timings and summaries in a `logdir`.
 
 It acts after a run has committed, so nothing that goes wrong here may fail that run.
 """
@@ -6,18 +6,15 @@ It acts after a run has committed, so nothing that goes wrong here may fail that
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
-from typing import Any
 
 import numpy as np
 
 from dataflow.errors import DataflowError
-from dataflow.lowering.request import Request
-from dataflow.lowering.segment import Segment
 from placement.dashboard.records import KEPT_SAMPLES, Timing
 from placement.dashboard.writer import LogWriter
 from placement.plan import Plan
@@ -46,18 +43,17 @@ class Recorder:
         # This also ends the log of a Session that is never closed.
         self.close = weakref.finalize(self, self._log.close)
 
-    def add_plan(self, plan: Plan, request: Request, segment: Segment | None = None) -> _Entry:
+    def add_plan(self, plan: Plan, label: Callable[[], str]) -> _Entry:
         entry = self._entries.get(plan)
         if entry is None or entry.number not in self._log:
-            number = self._log.add_plan(plan.to_json(), request.label() + _place_of(segment))
+            number = self._log.add_plan(plan.to_json(), label())
             entry = self._entries[plan] = _Entry(number)
         return entry
 
     def run(
-        self, request: Request, plan: Plan, segment: Segment | None, feeds: Sequence[np.ndarray]
+        self, plan: Plan, feeds: Sequence[np.ndarray], label: Callable[[], str]
     ) -> list[np.ndarray]:
-        """Run a request's plan, or that of one of its segments."""
-        entry, start = self.add_plan(plan, request, segment), monotonic()
+        entry, start = self.add_plan(plan, label), monotonic()
         samples: list[Sample] = []
         # Steps are timed only while someone listens.
         listening = entry.samples < KEPT_SAMPLES or start >= entry.sampled + _LATER_INTERVAL
@@ -80,21 +76,16 @@ class Recorder:
         self._log.add_run(entry.number, seconds)
         return arrays
 
-    def finish(self, request: Request, arrays: Sequence[np.ndarray], updates: bool = True) -> Any:
-        """Count a run that has given these fetches, and record its summaries."""
-        result = request.pack(arrays)
-        if request.summaries:
-            self._add_summaries(request, arrays, updates)
+    def count_run(self, updates: bool) -> None:
+        """Once for each call that returns, however many plans it ran."""
         self._runs += 1
         self._updates += updates
-        return result
 
-    def _add_summaries(self, request: Request, arrays: Sequence[np.ndarray], updates: bool) -> None:
-        step = request.global_step(arrays)
+    def add_summary(self, summary: bytes, step: int | None, updates: bool) -> None:
+        """One from the run that is about to be counted."""
         if step is None:
             step = self._updates if self._updates or updates else self._runs
-        # Messages that are joined read as one that has all their values.
-        self._log.add_summary(b"".join(request.summaries.values()), step, thin=True)
+        self._log.add_summary(summary, step, thin=True)
 
     def _add_kernels(self, number: int, plan: Plan) -> None:
         launched = {
@@ -112,12 +103,6 @@ class Recorder:
                 known = dict(zip(distinct[device], texts[device], strict=True))
                 sources[device] = [known[kernel] if kernel else None for kernel in kernels]
             self._log.add_kernels(number, sources)
-
-
-def _place_of(segment: Segment | None) -> str:
-    if segment is None or not segment.lowered.is_segment:
-        return ""
-    return f", {segment.place}".encode(errors="replace").decode()
 
 
 def _timing(number: int, sample: Sample) -> Timing:

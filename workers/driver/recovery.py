@@ -16,7 +16,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from dataflow.errors import DataflowError, ResourceExhaustedError, UnavailableError
-from workers.driver.device_set import DeviceSet
+from workers.driver.device_set import DeviceSet, ElasticDeviceSet
 from workers.driver.runner import Runner
 from workers.driver.watch import LOST
 from workers.driver.worker_group import listed, warn
@@ -51,6 +51,8 @@ def attempt(
         except MemoryError as error:
             raise out_of_memory(error) from error
         except UnavailableError:
+            if not isinstance(device_set, ElasticDeviceSet):
+                raise
             if not runner.worker_group.fault or device_set.reservations.closed:
                 raise
         worker_group, fetches = runner.worker_group, None
@@ -83,8 +85,7 @@ def attempt(
     runner.give_up_steps()
     raise UnavailableError(
         f"{worker_group.fault} {outcome} This one run has now failed {_ATTEMPTS} times, "
-        "and has changed no "
-        "variable."
+        "and has changed no variable."
     )
 
 
@@ -92,7 +93,7 @@ def out_of_memory(error: MemoryError) -> ResourceExhaustedError:
     return ResourceExhaustedError(f"The host has too little memory. {error}".strip())
 
 
-def _regroup(device_set: DeviceSet) -> str:
+def _regroup(device_set: ElasticDeviceSet) -> str:
     """A GPU that has hung may not open again, and then the others go on without it."""
     worker_group, reservations = device_set.runner.worker_group, device_set.reservations
     hung = {

@@ -69,7 +69,7 @@ class Segments:
                 self._hidden.pop(held, None)
                 self._hidden[held] = self._runs
         loader, before = self._runner.loader, monotonic()
-        plan = self._device_set.plans.of(segment)
+        plan = self._device_set.plans.of(segment, segment.computation)
         planning, loading = monotonic() - before, loader.seconds
         fetches = self._run_plan(plan, segment, feeds)
         self._began += planning + loader.seconds - loading

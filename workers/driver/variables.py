@@ -15,7 +15,7 @@ from typing import TypeAlias
 import numpy as np
 
 from dataflow.core.shapes import TensorType
-from dataflow.errors import ResourceExhaustedError, UnavailableError
+from dataflow.errors import BadValueError, ResourceExhaustedError, UnavailableError
 from placement.schedule.schedule import Copy, Home, Schedule
 from workers.driver.worker_group import WorkerGroup, listed
 from workers.runtime.memory import Key, key_of
@@ -24,6 +24,11 @@ from workers.support.interrupts import uninterrupted
 
 # Gives a variable's first value, from its name and a way to read the other variables.
 Initial: TypeAlias = Callable[[str, Callable[[str], np.ndarray]], np.ndarray]
+
+
+def unwritten(name: str, _: object) -> np.ndarray:
+    """The `Initial` of a Client whose variables have no first values of their own."""
+    raise BadValueError(f"The variable {name!r} has no value. Write one first.")
 
 
 class Variables:
@@ -181,7 +186,7 @@ class Variables:
             name: value
             for name, value in {**self._spares, **moved}.items()
             if name not in written
-            and not _is_hidden(name)
+            and not is_hidden(name)
             and name in homes
             and len(self._held) > 1
             and _has_one_copy(homes[name])
@@ -195,7 +200,7 @@ class Variables:
     def _lasting_homes(self) -> dict[str, Home]:
         """The variables that only the devices hold, and that outlast a run."""
         homes = self.homes().items()
-        return {x: home for x, home in homes if not _is_hidden(x) and x not in self._spares}
+        return {x: home for x, home in homes if not is_hidden(x) and x not in self._spares}
 
     def _record(self, places: Mapping[str, Home | np.ndarray]) -> None:
         if places:
@@ -260,7 +265,7 @@ class Variables:
             self._held[device] -= keys
 
 
-def _is_hidden(name: str) -> bool:
+def is_hidden(name: str) -> bool:
     """A name with a colon is no user's: it carries a value between the segments of one run."""
     return ":" in name
 

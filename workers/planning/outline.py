@@ -1,6 +1,6 @@
 """Finds the plans that a run of several segments would use, without running any.
 
-The run is taken through its course with made-up values. Where those would decide the way, each
+The run is traced with dummy values. Where those would decide the way, each
 branch is tried, and a loop makes one iteration.
 """
 
@@ -36,16 +36,16 @@ _UNPLANNED = "It is planned when a run reaches it, since the way there depends o
 
 def outline(run: Run, plans: Plans) -> tuple[Plan, list[tuple[Segment, Plan]]]:
     """The plan of the whole, and that of each segment."""
-    survey = _Survey(run)
-    times = survey.times
-    # Earlier runs may have gone where made-up values do not lead.
+    dry_run = _DryRun(run)
+    times = dry_run.times
+    # Earlier runs may have gone where dummy values do not lead.
     covered = {name for segment in times for name in segment.lowered.ops}
-    for segment in run.flattened.segments() if survey.is_guess else ():
+    for segment in run.flattened.segments() if dry_run.is_guess else ():
         if not covered.issuperset(segment.lowered.ops):
             covered.update(segment.lowered.ops)
             times[segment] += 0
     working = [segment for segment in times if segment.lowered.nodes] or list(times)[-1:]
-    found = [(segment, plans.of(segment)) for segment in working]
+    found = [(segment, plans.of(segment, segment.computation)) for segment in working]
     parts = tuple(Part(plan, times[segment]) for segment, plan in found)
     others: dict[str, tuple[Origin, int | None, str]] = {}
     in_driver = {name for segment in times for name in segment.in_driver}
@@ -59,7 +59,7 @@ def outline(run: Run, plans: Plans) -> tuple[Plan, list[tuple[Segment, Plan]]]:
                 others[op.name] = op._origin, device, _IN_DRIVER if device is None else _CALLED
         elif isinstance(step, Compute) and step.op.name in in_driver:
             others[step.op.name] = step.op._origin, None, _IN_DRIVER
-        elif isinstance(step, Compute) and step.op.name not in covered and survey.is_guess:
+        elif isinstance(step, Compute) and step.op.name not in covered and dry_run.is_guess:
             others[step.op.name] = step.op._origin, None, _UNPLANNED
     for segment in times.keys() - working:
         for name, user_op in segment.lowered.ops.items():
@@ -71,7 +71,7 @@ def outline(run: Run, plans: Plans) -> tuple[Plan, list[tuple[Segment, Plan]]]:
     return whole, found
 
 
-class _Survey:
+class _DryRun:
     """A `SegmentRunner` that runs nothing."""
 
     def __init__(self, run: Run) -> None:
@@ -87,7 +87,7 @@ class _Survey:
                 self._follow(earlier.fork(position, changes), counted=False)
 
     def execute(self, segment: Segment, feeds: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        return [_made_up(type) for type in segment.lowered.fetch_types]
+        return [_dummy(type) for type in segment.lowered.fetch_types]
 
     def call(self, op: Operation, operands: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         assert isinstance(op._primitive, Call)
@@ -96,7 +96,7 @@ class _Survey:
         if not all(type.is_fixed for type in declared.values()):
             raise BadValueError("Its shapes are known only once it has run.")
         unused = [type.with_shape(()) for type in op._primitive.results]
-        return [_made_up(declared.get(number, type)) for number, type in enumerate(unused)]
+        return [_dummy(declared.get(number, type)) for number, type in enumerate(unused)]
 
     def _follow(self, run: Run, counted: bool) -> None:
         try:
@@ -132,5 +132,5 @@ class _Survey:
         return {}
 
 
-def _made_up(type: TensorType) -> np.ndarray:
+def _dummy(type: TensorType) -> np.ndarray:
     return np.full(type.shape, b"" if type.dtype is string else 1, type.dtype.dtype)

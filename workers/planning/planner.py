@@ -1,4 +1,4 @@
-"""Makes a Session's plans, knowing what its earlier plans decided and its steps have shown."""
+"""Makes plans, knowing what earlier plans decided and what timed steps have shown."""
 
 from __future__ import annotations
 
@@ -59,8 +59,7 @@ class Homes(Protocol):
 
 class Planner:
     def __init__(self, topology: Topology, options: Options, variables: Homes) -> None:
-        self.topology = topology
-        self._options, self._variables = options, variables
+        self.topology, self.options, self.variables = topology, options, variables
         self._claims = Claims()
         # Changes whenever a plan may have moved variables for good, so that others should follow.
         self.version = 0
@@ -77,7 +76,7 @@ class Planner:
     @property
     def refines(self) -> bool:
         """Whether measured times could change a plan."""
-        options = self._options
+        options = self.options
         fixed = options.deterministic or len(self.topology.devices) == 1
         adapts = options.strategy is None or options.strategy._adapts
         return adapts and not fixed and switches.enabled("refinement")
@@ -113,7 +112,7 @@ class Planner:
         if len(timings) < _SAMPLES_PER_REVIEW:
             return None
         del self._timings[plan]
-        if self._options.strategy:
+        if self.options.strategy:
             better, pause = self._repaced(plan, timings), _RESHARING_PAUSE_PER_SECOND_SPENT
         else:
             better, pause = self._replaced(plan, timings), _PAUSE_PER_SECOND_SPENT
@@ -155,12 +154,12 @@ class Planner:
         """Whether all that it was decided on still holds, so that a near size may follow it."""
         return (
             plan._topology is self.topology
-            and not self._variables.would_move(plan._schedule)
+            and not self.variables.would_move(plan._schedule)
             and switches.enabled("kept_placement")
         )
 
     def _current(self, claims: Claims, key: Hashable) -> Options:
-        return replace(self._options, homes=self._variables.homes(), settled=claims.kept_from(key))
+        return replace(self.options, homes=self.variables.homes(), settled=claims.kept_from(key))
 
 
 def _size_class(computation: Computation) -> Hashable:

@@ -40,4 +40,8 @@ def test_a_large_model_keeps_fewer_plans(local_session, monkeypatch):
     session = local_session(devices=[df.LogicalDevice("CPU", driver="numpy")])
     for rows in [*range(1, 15), 1]:
         assert session.run(y, {x: np.ones(rows)}).sum() == rows
-    assert len(session._plans._entries) == len(session._dispatcher.segment_cache._paths) == 10
+    assert (
+        len(session._device_set.plans._entries)
+        == len(session._dispatcher.segment_cache._paths)
+        == 10
+    )

@@ -290,7 +290,7 @@ def test_auto_shares_follow_a_slow_down_but_not_a_blip(deterministic, local_sess
             plan = session.plan(model.step, feeds)
             spans = replace(plan, _topology=nominal)._simulation.steps
             times = {0: np.array(spans[0]), 1: np.array(spans[1]) * slowdown}
-            for listener in session._sampler.listeners:
+            for listener in session._device_set.sampler.listeners:
                 listener(Sample(plan, 0, 0.0, 1.0, times))
         return list(session.plan(model.step, feeds).shares.values())
 

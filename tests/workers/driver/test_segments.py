@@ -100,7 +100,7 @@ def test_steady_loops_call_no_worker_and_lengths_share_their_plans(local_session
     session = local_session(devices=[NUMPY])
     for length in (9, 9, 20, 35, 47, 9):
         session.run(fetches, {x: np.ones((3, length, 4))})
-    plans = [entry.computation for entry in session._plans._entries.values()]
+    plans = [entry.computation for entry in session._device_set.plans._entries.values()]
     # Eight iterations at a time, and one.
     assert sum(inner["state"].op.name in plan.ops for plan in plans) == 2
     calls = calls_of(session, monkeypatch)
@@ -113,7 +113,7 @@ def test_a_fed_predicate_makes_one_plan_for_each_way_that_it_goes(local_session)
     y = df.cond(df.equal(step % 3, 0), lambda: v.assign_add(1), lambda: v * 10)
     session = local_session(devices=[NUMPY])
     assert [session.run(y, {step: i}) for i in range(7)] == [2, 20, 20, 3, 30, 30, 4]
-    assert len(session._plans._entries) == 2
+    assert len(session._device_set.plans._entries) == 2
     assert session._runner.runs == 7
 
 

@@ -169,7 +169,7 @@ def test_a_listener_hears_of_the_second_run_and_then_seldom(local_session, monke
     monkeypatch.setattr(sampling, "_LEAST_INTERVAL", 1e6)
     _, end = chain(8)
     session, heard = local_session(devices=cpus(1)), []
-    session._sampler.listeners.append(heard.append)
+    session._device_set.sampler.listeners.append(heard.append)
     for _ in range(5):
         session.run(end)
     (sample,) = heard
@@ -239,7 +239,9 @@ def test_random_graphs_spread_by_cost_agree_with_numpy(local_session, monkeypatc
         for actual, expected in zip(ours, theirs, strict=True):
             if expected is not None:
                 np.testing.assert_allclose(actual, expected, rtol=1e-7, atol=1e-9)
-    plans = [json.loads(entry.plan.to_json()) for entry in session._plans._entries.values()]
+    plans = [
+        json.loads(entry.plan.to_json()) for entry in session._device_set.plans._entries.values()
+    ]
     assert any(len(plan["programs"]) > 1 for plan in plans)
     for op in (op for plan in plans for op in plan["ops"]):
         if op["request"]:

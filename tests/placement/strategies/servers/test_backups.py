@@ -132,7 +132,7 @@ def test_a_run_is_recorded_without_its_straggler(open_backups, tmp_path):
     model, session = dense(8), open_backups(logdir=tmp_path)
     model.train(session, range(1))
     samples = []
-    session._sampler.listeners.append(samples.append)
+    session._device_set.sampler.listeners.append(samples.append)
     with held(session, 3):
         model.train(session, range(2))
     assert list(samples[0].steps) == [0, 1, 2, 4]
