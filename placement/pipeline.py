@@ -14,7 +14,7 @@ Before devices are known (`Segment.computation`):
     placement.targets.specialise.fuse_for_targets     kernels
     placement.schedule.partition.partition            a program for each device, and edges
     placement.targets.scratch.scratch_bytes           each kernel's working memory
-    placement.schedule.buffers.fold                   buffer assignment, by liveness
+    placement.schedule.buffers.assign_buffers         buffers, shared by liveness
 Last:
     placement.schedule.verify.verify        each receive has its send, and nothing deadlocks
 

@@ -1,4 +1,4 @@
-"""Folds a program's slots into few buffers: temporaries whose lives do not overlap share one.
+"""Buffer assignment: temporaries whose live ranges do not overlap share a buffer.
 
 The largest are given buffers first, and each later one takes the first that is free for all its
 life. A buffer so never grows, and no small, long-lived value keeps a large one from its use.
@@ -22,7 +22,7 @@ from placement.schedule.program import (
 
 
 @dataclass(eq=False)
-class _Life:
+class _LiveRange:
     """One slot, or several of which each is written over the last, element for element."""
 
     buffer: Buffer
@@ -30,7 +30,7 @@ class _Life:
     last: int
 
 
-def fold(
+def assign_buffers(
     slots: Sequence[Buffer], steps: Sequence[Step], overwritable: Mapping[int, list[Value]]
 ) -> tuple[list[Buffer], dict[int, int]]:
     """The buffers, and the buffer of each slot.
@@ -38,29 +38,29 @@ def fold(
     `overwritable` gives, by a launch's place among the steps, the inputs that it may write over.
     """
     reuses = switches.enabled("buffer_reuse")
-    life_of = _lives(slots, steps, overwritable if reuses else {})
+    range_of = _live_ranges(slots, steps, overwritable if reuses else {})
     buffers: list[Buffer] = []
-    number: dict[_Life, int] = {}
-    lives = dict.fromkeys(life_of.values())
-    calendar = _Calendar(len(steps))
+    number: dict[_LiveRange, int] = {}
+    lives = dict.fromkeys(range_of.values())
+    occupancy = _Occupancy(len(steps))
     for life in sorted(lives, key=lambda x: -x.buffer.nbytes) if reuses else ():
         if life.buffer.role is Role.TEMPORARY:
-            number[life] = calendar.book(life.first, life.last)
+            number[life] = occupancy.allocate(life.first, life.last)
             if number[life] == len(buffers):
                 buffers.append(life.buffer)
     for life in lives:
         if life not in number:
             number[life] = len(buffers)
             buffers.append(life.buffer)
-    return buffers, {slot: number[life] for slot, life in life_of.items()}
+    return buffers, {slot: number[life] for slot, life in range_of.items()}
 
 
-def _lives(
+def _live_ranges(
     slots: Sequence[Buffer], steps: Sequence[Step], overwritable: Mapping[int, list[Value]]
-) -> dict[int, _Life]:
+) -> dict[int, _LiveRange]:
     used = [[x.buffer for x in (*values_read(step), *values_written(step))] for step in steps]
     last_use = {slot: position for position, each in enumerate(used) for slot in each}
-    life_of: dict[int, _Life] = {}
+    range_of: dict[int, _LiveRange] = {}
     for position, step in enumerate(steps):
         spare = {
             value.buffer: value.type
@@ -72,15 +72,15 @@ def _lives(
             donor = next((slot for slot, x in spare.items() if (x.dtype, x.size) == kind), None)
             if donor is not None and slots[output.buffer].role is Role.TEMPORARY:
                 del spare[donor]
-                life_of[output.buffer] = life_of[donor]
-                life_of[donor].last = last_use[output.buffer]
+                range_of[output.buffer] = range_of[donor]
+                range_of[donor].last = last_use[output.buffer]
         for slot in used[position]:
-            if slot not in life_of:
-                life_of[slot] = _Life(slots[slot], position, last_use[slot])
-    return life_of
+            if slot not in range_of:
+                range_of[slot] = _LiveRange(slots[slot], position, last_use[slot])
+    return range_of
 
 
-class _Calendar:
+class _Occupancy:
     """Which buffers are taken at which steps: a segment tree whose entries have a bit for each."""
 
     def __init__(self, steps: int) -> None:
@@ -88,7 +88,7 @@ class _Calendar:
         self._throughout = [0] * (2 * self._leaves)  # taken for all of the entry's steps
         self._sometimes = [0] * (2 * self._leaves)  # taken for any of them
 
-    def book(self, first: int, last: int) -> int:
+    def allocate(self, first: int, last: int) -> int:
         """Take the first buffer that is free from one step to the other, both included."""
         inner = list(self._covering(first, last))
         ends = first + self._leaves, last + self._leaves

@@ -1,7 +1,7 @@
 """Turns one device's steps into a Program, giving each value a buffer by liveness.
 
-While a program is drafted every value has a slot of its own, and a `Value` holds the slot's number.
-Then temporaries whose lives do not overlap are folded into the same buffer.
+While a program is built each value has a slot of its own, and a `Value` holds the slot's number.
+Then temporaries whose live ranges do not overlap are assigned the same buffer.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from dataflow.primitives.boundary import Piece, Read, Write
 from dataflow.primitives.sources import Constant
 from dataflow.support import switches
 from placement.fusion.kernel import Group, Kernel
-from placement.schedule.buffers import fold
+from placement.schedule.buffers import assign_buffers
 from placement.schedule.program import (
     Buffer,
     Commit,
@@ -36,14 +36,14 @@ from placement.targets.scratch import scratch_bytes
 from placement.topology import Device
 
 
-class Draft:
+class ProgramBuilder:
     """One device's program, as it is written."""
 
     def __init__(
         self,
         index: int,
         device: Device,
-        holder: Mapping[Node, Node],
+        storage: Mapping[Node, Node],
         written_over: Mapping[Node, Node],
         *,
         zero_copy: bool,
@@ -58,7 +58,7 @@ class Draft:
         # The whole type of each variable here, and the region that this device holds.
         self.variables: dict[str, tuple[TensorType, Piece | None]] = {}
         self._index = index
-        self._holder = holder
+        self._storage = storage
         self._zero_copy = zero_copy and device.uses_host_memory and switches.enabled("zero_copy")
         self._steps: list[Step] = []
         self._slots: list[Buffer] = []
@@ -142,12 +142,12 @@ class Draft:
                 self._copy(write, source, self._variable(write))
 
     def program(self) -> Program:
-        buffers, buffer_of = fold(self._slots, self._steps, self._overwritable)
+        buffers, buffer_of = assign_buffers(self._slots, self._steps, self._overwritable)
         steps = (_with_buffers(step, buffer_of.__getitem__) for step in self._steps)
         return Program(self._index, tuple(buffers), tuple(steps))
 
     def _value(self, node: Node) -> Value:
-        return Value(self._slot_of[self._holder[node]], node.type)
+        return Value(self._slot_of[self._storage[node]], node.type)
 
     def _temporary(self, type: TensorType) -> Value:
         self._slots.append(Buffer(Role.TEMPORARY, type.nbytes))

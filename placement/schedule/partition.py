@@ -20,7 +20,7 @@ from dataflow.primitives.boundary import Feed, Fetch, FirstOf, Read, Write
 from dataflow.primitives.movement import Reshape
 from dataflow.primitives.sources import Constant, Iota
 from placement.fusion.kernel import Group
-from placement.schedule.memory import Draft
+from placement.schedule.memory import ProgramBuilder
 from placement.schedule.program import Edge
 from placement.schedule.relays import Relay
 from placement.schedule.schedule import Copy, Home, Quorum, Schedule
@@ -85,16 +85,18 @@ class _Partitioner:
             total: first for first, _, total in relays if first in maker[total].overwritable
         }
         # The node whose buffer holds each node's value: itself, unless it is a mere reshape.
-        self._holder: dict[Node, Node] = {}
+        self._storage: dict[Node, Node] = {}
         for node in computation.nodes:
             is_view = isinstance(node.primitive, Reshape) and node not in maker
-            self._holder[node] = self._holder[node.inputs[0]] if is_view else node
+            self._storage[node] = self._storage[node.inputs[0]] if is_view else node
         self._edges: list[Edge] = []
         self._feed_edges: dict[Feed, int] = {}
         self._peer_edges: dict[Node, int] = {}
-        self._drafts: dict[int, Draft] = {}
-        self._roll = next((x for x in computation.nodes if isinstance(x.primitive, FirstOf)), None)
-        first = self._roll and self._roll.primitive
+        self._builders: dict[int, ProgramBuilder] = {}
+        self._quorum = next(
+            (x for x in computation.nodes if isinstance(x.primitive, FirstOf)), None
+        )
+        first = self._quorum and self._quorum.primitive
         self._first = first if isinstance(first, FirstOf) else FirstOf((), 0)
 
     def schedule(self) -> Schedule:
@@ -102,53 +104,55 @@ class _Partitioner:
         hosted = [node for node in nodes if node.primitive.host_only]
         fetches = [node for node in nodes if isinstance(node.primitive, Fetch)]
         writes = [node for node in nodes if isinstance(node.primitive, Write)]
-        updates = Updates(self._groups, [*hosted, *fetches], writes, self._holder, lean=self._lean)
-        self._add_peer_edges([*self._groups, *(x for x in hosted if x is not self._roll), *writes])
+        updates = Updates(self._groups, [*hosted, *fetches], writes, self._storage, lean=self._lean)
+        self._add_peer_edges(
+            [*self._groups, *(x for x in hosted if x is not self._quorum), *writes]
+        )
 
         for node in self._peer_edges:
             if not node.inputs and isinstance(node.primitive, Feed | Read | Constant):
-                self._bring(node, _device(node))
+                self._materialise(node, _device(node))
                 self._send_on(node)
         for work in self._ordered([*updates.before_commit, *hosted]):
             if isinstance(work, Group):
-                self._bring_inputs(work).launch(work)
-            elif work is self._roll:
-                self._call_roll(work)
+                self._materialise_inputs(work).launch(work)
+            elif work is self._quorum:
+                self._await_quorum(work)
             else:
-                self._bring_inputs(work).call_host(work)
+                self._materialise_inputs(work).call_host(work)
             for node in work.outputs if isinstance(work, Group) else [work]:
                 self._send_on(node)
         for node in fetches:
             self._fetch(node)
         for node, device in updates.needed_at_commit():
-            self._bring(node, device)
+            self._materialise(node, device)
         for write in updates.staged:
-            self._draft(_device(write)).stage(write)
-        self._agree(sorted({_device(write) for write in writes}))
-        for draft in self._drafts.values():
-            draft.commit(updates)
+            self._builder(_device(write)).stage(write)
+        self._vote_on_commit(sorted({_device(write) for write in writes}))
+        for builder in self._builders.values():
+            builder.commit(updates)
 
-        programs = tuple(self._drafts[device].program() for device in sorted(self._drafts))
+        programs = tuple(self._builders[device].program() for device in sorted(self._builders))
         written = frozenset(n.primitive.variable for n in writes if isinstance(n.primitive, Write))
         fetch_types = self._computation.fetch_types
         quorum = None
-        if self._roll:
+        if self._quorum:
             quorum = Quorum(
-                self._first.workers, self._first.count, self._peer_edges.get(self._roll)
+                self._first.workers, self._first.count, self._peer_edges.get(self._quorum)
             )
         return Schedule(programs, tuple(self._edges), fetch_types, self._homes(), written, quorum)
 
-    def _draft(self, device: int) -> Draft:
-        if device not in self._drafts:
-            self._drafts[device] = Draft(
+    def _builder(self, device: int) -> ProgramBuilder:
+        if device not in self._builders:
+            self._builders[device] = ProgramBuilder(
                 device,
                 self._topology.devices[device],
-                self._holder,
+                self._storage,
                 self._written_over,
                 zero_copy=not self._lean,
                 may_lag=device in self._first.workers,
             )
-        return self._drafts[device]
+        return self._builders[device]
 
     def _add_edge(self, source: int, destinations: Sequence[int], **details: object) -> int:
         edge = Edge(len(self._edges), source, tuple(sorted(destinations)), None)
@@ -159,7 +163,7 @@ class _Partitioner:
         """One edge for each value that other devices read, however many ops there read it."""
         destinations: dict[Node, set[int]] = defaultdict(set)
         for reader in readers:
-            for node in map(self._holder.__getitem__, reader.inputs):
+            for node in map(self._storage.__getitem__, reader.inputs):
                 if node.device != reader.device:
                     destinations[node].add(_device(reader))
         for node, devices in destinations.items():
@@ -179,7 +183,7 @@ class _Partitioner:
         unlocks: list[list[int]] = [[] for _ in work]
         waits = []
         for index, item in enumerate(work):
-            needed = {maker[held] for x in item.inputs if (held := self._holder[x]) in maker}
+            needed = {maker[held] for x in item.inputs if (held := self._storage[x]) in maker}
             waits.append(len(needed))
             for earlier in needed:
                 unlocks[earlier].append(index)
@@ -195,30 +199,30 @@ class _Partitioner:
         assert len(order) == len(work), "fusion made a cycle"
         return order
 
-    def _bring_inputs(self, work: Work) -> Draft:
+    def _materialise_inputs(self, work: Work) -> ProgramBuilder:
         for operand in work.inputs:
-            self._bring(self._holder[operand], _device(work))
-        return self._draft(_device(work))
+            self._materialise(self._storage[operand], _device(work))
+        return self._builder(_device(work))
 
-    def _bring(self, node: Node, device: int) -> None:
+    def _materialise(self, node: Node, device: int) -> None:
         """See that the device has the node's value from here on."""
-        draft = self._draft(device)
-        if draft.has(node):
+        builder = self._builder(device)
+        if builder.has(node):
             return
         if node.device != device:
-            if self._roll and node.device in self._first.workers:
-                self._bring(self._roll, device)
-            draft.receive(self._peer_edges[node], node)
+            if self._quorum and node.device in self._first.workers:
+                self._materialise(self._quorum, device)
+            builder.receive(self._peer_edges[node], node)
         elif isinstance(node.primitive, Feed):
-            draft.receive(self._feed_edge(node, node.primitive), node)
+            builder.receive(self._feed_edge(node, node.primitive), node)
         else:
-            draft.keep(node)
+            builder.keep(node)
 
-    def _call_roll(self, node: Node) -> None:
+    def _await_quorum(self, node: Node) -> None:
         signals = tuple(self._add_edge(worker, [_device(node)]) for worker in self._first.workers)
         for worker, signal in zip(self._first.workers, signals, strict=True):
-            self._draft(worker).send(signal, None)
-        self._draft(_device(node)).receive_first(signals, self._first.count, node)
+            self._builder(worker).send(signal, None)
+        self._builder(_device(node)).receive_first(signals, self._first.count, node)
 
     def _feed_edge(self, node: Node, feed: Feed) -> int:
         """Devices that are fed the same array share one edge."""
@@ -238,12 +242,12 @@ class _Partitioner:
 
     def _send_on(self, node: Node) -> None:
         if node in self._peer_edges:
-            self._draft(_device(node)).send(self._peer_edges[node], node)
+            self._builder(_device(node)).send(self._peer_edges[node], node)
 
     def _fetch(self, node: Node) -> None:
-        fetch, held = node.primitive, self._holder[node.inputs[0]]
+        fetch, held = node.primitive, self._storage[node.inputs[0]]
         assert isinstance(fetch, Fetch)
-        self._bring(held, _device(held))
+        self._materialise(held, _device(held))
         edge = self._add_edge(
             _device(held),
             [DRIVER],
@@ -252,30 +256,30 @@ class _Partitioner:
             argument=fetch.index,
             region=fetch.region,
         )
-        self._draft(_device(held)).send(edge, node.inputs[0])
+        self._builder(_device(held)).send(edge, node.inputs[0])
 
-    def _agree(self, writers: Sequence[int]) -> None:
+    def _vote_on_commit(self, writers: Sequence[int]) -> None:
         """Have every device tell the first writer that it is ready, and that one decide."""
         if not writers:
             return
         for device in writers:
-            self._draft(device)  # One that only writes at the commit has none yet.
+            self._builder(device)  # One that only writes at the commit has none yet.
         leader, *followers = writers
-        for device in sorted(self._drafts.keys() - {leader, *self._first.workers}):
+        for device in sorted(self._builders.keys() - {leader, *self._first.workers}):
             vote = self._add_edge(device, [leader])
-            self._drafts[device].send(vote, None)
-            self._drafts[leader].receive(vote, None)
+            self._builders[device].send(vote, None)
+            self._builders[leader].receive(vote, None)
         if followers:
             decision = self._add_edge(leader, followers)
-            self._drafts[leader].send(decision, None)
+            self._builders[leader].send(decision, None)
             for device in followers:
-                self._drafts[device].receive(decision, None, decision=True)
+                self._builders[device].receive(decision, None, decision=True)
 
     def _homes(self) -> dict[str, Home]:
         types: dict[str, TensorType] = {}
         copies: dict[str, list[Copy]] = defaultdict(list)
-        for device, draft in sorted(self._drafts.items()):
-            for name, (type, region) in draft.variables.items():
+        for device, builder in sorted(self._builders.items()):
+            for name, (type, region) in builder.variables.items():
                 types[name] = type
                 copies[name].append(Copy(device, region))
         return {name: Home.of(type, copies[name]) for name, type in types.items()}

@@ -22,10 +22,10 @@ from dataflow.support import switches
 from placement.fusion.kernel import Group
 
 # One device's copy of a variable.
-Copy = tuple[str, int | None]
+_Replica = tuple[str, int | None]
 
 
-def copy_of(node: Node) -> Copy | None:
+def _replica_of(node: Node) -> _Replica | None:
     primitive = node.primitive
     return (primitive.variable, node.device) if isinstance(primitive, Read | Write) else None
 
@@ -36,29 +36,29 @@ class Updates:
         groups: Sequence[Group],
         other_readers: Sequence[Node],
         writes: Sequence[Node],
-        holder: Mapping[Node, Node],
+        storage: Mapping[Node, Node],
         *,
         lean: bool = False,
     ) -> None:
-        self._holder = holder
-        self._written = set(map(copy_of, writes))
-        self._write_of = {holder[write.inputs[0]]: write for write in writes}
+        self._storage = storage
+        self._written = set(map(_replica_of, writes))
+        self._write_of = {storage[write.inputs[0]]: write for write in writes}
         everyone: list[Group | Node] = [*groups, *other_readers, *writes]
-        self._readers = Counter(holder[x] for reader in everyone for x in reader.inputs)
+        self._readers = Counter(storage[x] for reader in everyone for x in reader.inputs)
 
         candidates = [g for g in groups if switches.enabled("in_place") and self._only_updates(g)]
         candidates = [group for group in candidates if not (lean and self._shrinks(group))]
         maker = {node: group for group in groups for node in group.outputs}
         chains = {group: self._scatters_before(group, maker) for group in candidates}
-        late_readers: dict[Copy | None, set[Group]] = defaultdict(set)
+        late_readers: dict[_Replica | None, set[Group]] = defaultdict(set)
         for group in candidates:
             for operand in (x for link in (*chains[group], group) for x in link.inputs):
-                late_readers[copy_of(holder[operand])].add(group)
+                late_readers[_replica_of(storage[operand])].add(group)
         # Each kernel that runs after the commit, with the Write of each of its outputs.
         self.in_place: dict[Group, list[Node]] = {}
         for group in candidates:
             targets = [self._write_of[node] for node in group.outputs]
-            if all(late_readers[copy_of(write)] <= {group} for write in targets):
+            if all(late_readers[_replica_of(write)] <= {group} for write in targets):
                 self.in_place[group] = targets
         # For each of those, the kernels that run just before it.
         self.deferred = {
@@ -73,71 +73,73 @@ class Updates:
         done = {write for targets in self.in_place.values() for write in targets}
         self._late_work: list[Group | Node] = [group for group in groups if group in late]
         self._late_work += [write for write in writes if write not in done]
-        changed = [w for w in writes if copy_of(holder[w.inputs[0]]) != copy_of(w)]
+        changed = [w for w in writes if _replica_of(storage[w.inputs[0]]) != _replica_of(w)]
         # Writes that copy their value in, after the kernels above.
         self.copied = [write for write in changed if write not in done]
         # Of those, the ones whose value is another variable that is being written. It is set aside.
-        overwritten = set(map(copy_of, changed))
+        overwritten = set(map(_replica_of, changed))
         self.staged = [w for w in self.copied if self._local_source(w) in overwritten]
 
     def needed_at_commit(self) -> Iterator[tuple[Node, int]]:
         """Each value that a device must have before it commits."""
         made_late = {x for each in self.deferred.values() for group in each for x in group.outputs}
         for work in self._late_work:
-            for node in map(self._holder.__getitem__, work.inputs):
+            for node in map(self._storage.__getitem__, work.inputs):
                 if node not in made_late:
                     yield node, work.device or 0
 
     def _scatters_before(self, update: Group, maker: Mapping[Node, Group]) -> list[Group]:
         """The scatters that lead from a variable to this last one into it, the first one first."""
-        target = copy_of(self._write_of[update.outputs[0]])
+        target = _replica_of(self._write_of[update.outputs[0]])
         links = [update]
-        while (table := self._overwritten(links[-1])) and copy_of(table) != target:
+        while (table := self._overwritten(links[-1])) and _replica_of(table) != target:
             if table not in maker or self._readers[table] > 1 or table.device != update.device:
                 return []
             links.append(maker[table])
         # Only the first may read the variable, since the others would find it changed.
-        reads = sum(copy_of(self._holder[x]) == target for link in links for x in link.inputs)
+        reads = sum(_replica_of(self._storage[x]) == target for link in links for x in link.inputs)
         return links[:0:-1] if table and reads == 1 else []
 
     def _overwritten(self, group: Group) -> Node | None:
         """The table of a kernel that changes only a part of it."""
         if not any(isinstance(node.primitive, Standalone) for node in group.nodes):
             return None
-        return next((self._holder[node] for node in group.overwritable), None)
+        return next((self._storage[node] for node in group.overwritable), None)
 
     def _feeders(self, update: Group, maker: Mapping[Node, Group]) -> list[Group]:
         """The kernels that save memory by waiting for this update, and can."""
-        read = Counter(self._holder[operand] for operand in update.inputs)
+        read = Counter(self._storage[operand] for operand in update.inputs)
         return [
             group
             for group in dict.fromkeys(maker[node] for node in read if node in maker)
             if group.device == update.device
             and all(self._readers[node] == read[node] for node in group.outputs)
-            and self._written.isdisjoint(copy_of(self._holder[x]) for x in group.inputs)
+            and self._written.isdisjoint(_replica_of(self._storage[x]) for x in group.inputs)
             and sum(x.type.nbytes for x in group.outputs) > sum(x.type.nbytes for x in group.inputs)
         ]
 
     def _shrinks(self, update: Group) -> bool:
         """Whether it sums computed values that are larger than its results."""
         shapes = {node.type.shape for node in update.outputs}
-        summed = (x for x in update.inputs if self._holder[x].inputs and x.type.shape not in shapes)
+        summed = (
+            x for x in update.inputs if self._storage[x].inputs and x.type.shape not in shapes
+        )
         return sum(x.type.nbytes for x in summed) > sum(x.type.nbytes for x in update.outputs)
 
-    def _local_source(self, write: Node) -> Copy | None:
-        held = self._holder[write.inputs[0]]
-        return copy_of(held) if held.device == write.device else None
+    def _local_source(self, write: Node) -> _Replica | None:
+        held = self._storage[write.inputs[0]]
+        return _replica_of(held) if held.device == write.device else None
 
     def _only_updates(self, group: Group) -> bool:
         """Whether each output goes only to one local variable, which it may overwrite."""
         writes = [self._write_of.get(node) for node in group.outputs]
-        targets = {copy_of(w) for w in writes if w is not None and w.device == group.device}
+        targets = {_replica_of(w) for w in writes if w is not None and w.device == group.device}
         return (
             len(targets) == len(group.outputs)
             and all(self._readers[node] == 1 for node in group.outputs)
             and all(
                 operand in group.overwritable
                 for operand in group.inputs
-                if copy_of(self._holder[operand]) in targets
+                if _replica_of(self._storage[operand]) in targets
             )
         )

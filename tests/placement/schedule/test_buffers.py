@@ -8,7 +8,7 @@ import pytest
 import dataflow as df
 from dataflow.core.shapes import TensorType
 from placement.fusion.kernel import Kernel
-from placement.schedule.buffers import fold
+from placement.schedule.buffers import assign_buffers
 from placement.schedule.program import Buffer, Launch, Role, Value
 
 
@@ -24,7 +24,7 @@ def folded(lives, length):
         )
         for step in range(length)
     ]
-    return fold([Buffer(Role.TEMPORARY, life[0]) for life in lives], steps, {})
+    return assign_buffers([Buffer(Role.TEMPORARY, life[0]) for life in lives], steps, {})
 
 
 def random_lives(seed, sizes):

@@ -11,7 +11,7 @@ from workers.codegen.contraction.geometry import Convolution, FilterGradient, Pa
 from workers.codegen.contraction.writer import StageSpec, Writer
 from workers.codegen.cpu.tiles import busy_units, even_part, round_up
 from workers.codegen.launch import ceil_div
-from workers.codegen.source import ALONE, Stage
+from workers.codegen.source import Stage
 
 # Three taps by four vectors of sums fit sixteen registers.
 _TAPS, _VECTORS = 3, 4
@@ -31,8 +31,7 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
     else:
         items = patches.pixels * blocks
     names["reverse"] = convolution.reverse
-    spec = StageSpec("depthwise_convolution", *_grid(writer, items), sizes, names)
-    return writer.stages(spec)
+    return _stages(writer, "depthwise_convolution", items, sizes, names)
 
 
 def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
@@ -49,9 +48,7 @@ def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
         wanted = ceil_div(_ITEMS_A_GPU_UNIT * writer.target.compute_units, items)
     splits = writer.splits(patches.pixels, wanted)
     sizes = {"pixels": patches.pixels, "splits": splits}
-    grid = _grid(writer, items * splits)
-    spec = StageSpec("depthwise_filter_gradient", *grid, sizes, names, splits)
-    return writer.stages(spec)
+    return _stages(writer, "depthwise_filter_gradient", items * splits, sizes, names)
 
 
 def _layout(writer: Writer, patches: Patches) -> tuple[int, dict[str, Any]]:
@@ -68,8 +65,10 @@ def _layout(writer: Writer, patches: Patches) -> tuple[int, dict[str, Any]]:
     return ceil_div(columns, lanes * vectors), names
 
 
-def _grid(writer: Writer, items: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _stages(
+    writer: Writer, template: str, items: int, sizes: dict[str, int], names: dict[str, Any]
+) -> list[Stage]:
     if writer.target.schedule == "cpu":
-        return (items, 1, 1), ALONE
+        return writer.stages(StageSpec(template, (items, 1, 1), sizes, names))
     group = min(_GROUP_SIZE, writer.target.max_work_group_size)
-    return (ceil_div(items, group) * group,), (group,)
+    return writer.stages(StageSpec(template, (round_up(items, group),), sizes, names, (group,)))

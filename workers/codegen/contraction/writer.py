@@ -22,7 +22,7 @@ from workers.codegen.contraction.geometry import Product, geometry_of
 from workers.codegen.contraction.pooling import PoolingEpilogue
 from workers.codegen.epilogue import Epilogue
 from workers.codegen.launch import ceil_div
-from workers.codegen.source import Argument, Stage, Target, c_type, index_type, render
+from workers.codegen.source import ALONE, Argument, Stage, Target, c_type, index_type, render
 
 # No work-item adds more terms than this, if the sum can be split. It adds them a few hundred at a
 # time, so a float32 sum of millions of terms rounds no worse than three short ones.
@@ -33,16 +33,19 @@ _LONGEST_SPLIT = 1 << 16
 class StageSpec:
     """A template, its work-items, the sizes that it takes by value and the names that it uses.
 
-    Under split-K, the template declares which `split` of the `splits` it has. It ends each
-    sum with `store(sum, width)`, in a block that declares `row` and `column`.
+    Under split-K one size is `splits`, and the template declares which `split` it has. It ends
+    each sum with `store(sum, width)`, in a block that declares `row` and `column`.
     """
 
     template: str
     global_size: tuple[int, ...]
-    local_size: tuple[int, ...]
     sizes: Mapping[str, int]
     names: Mapping[str, Any]
-    splits: int = 1
+    local_size: tuple[int, ...] = ALONE
+
+    @property
+    def splits(self) -> int:
+        return self.sizes.get("splits", 1)
 
 
 class Writer:
@@ -89,10 +92,7 @@ class Writer:
     def stages(self, spec: StageSpec) -> list[Stage]:
         """The stage that makes the sums and, under split-K, one that adds the partial sums."""
         if spec.splits == 1:
-            stage = self.stage(spec, store=self._finish, result_buffers=self._result_buffers)
-            arguments = stage.arguments + self.epilogue.arguments
-            helpers, in_place = self.epilogue.helpers, self._accumulates
-            return [replace(stage, arguments=arguments, helpers=helpers, in_place=in_place)]
+            return [self._with_epilogue(spec)]
         size = self.result.size
         keeping = replace(spec, sizes={**spec.sizes, "size": size})
         widest = self.target.lanes(self.dtype) if self.target.schedule == "cpu" else 4
@@ -102,11 +102,19 @@ class Writer:
         adding = StageSpec(
             "add_splits",
             (ceil_div(size // lanes, group) * group,),
-            (group,),
             {"size": size, "splits": spec.splits},
             {"lanes": lanes},
+            (group,),
         )
-        return [self.stage(keeping, store=self._keep, result_buffers=()), *self.stages(adding)]
+        return [
+            self.stage(keeping, store=self._keep, result_buffers=()),
+            self._with_epilogue(adding),
+        ]
+
+    def _with_epilogue(self, spec: StageSpec) -> Stage:
+        stage = self.stage(spec, store=self._finish, result_buffers=self._result_buffers)
+        arguments, helpers = stage.arguments + self.epilogue.arguments, self.epilogue.helpers
+        return replace(stage, arguments=arguments, helpers=helpers, in_place=self._accumulates)
 
     def stage(self, spec: StageSpec, **names: Any) -> Stage:
         """One stage, with no epilogue of its own."""

@@ -24,7 +24,7 @@ from workers.codegen.cpu.tiles import (
     usual_tile,
 )
 from workers.codegen.launch import ceil_div
-from workers.codegen.source import ALONE, Stage
+from workers.codegen.source import Stage
 
 # Packed panels take half of a small second-level cache. The more sums wait for the next pass, the
 # less often a panel is packed again. The two keep a work-item's stack under 1 MiB at any size.
@@ -74,7 +74,6 @@ def product(writer: Writer, product: Product) -> list[Stage]:
     spec = StageSpec(
         "cpu_product",
         (grid.across, grid.down, product.count * grid.splits),
-        ALONE,
         grid.sizes | ({"inner": inner} if product.transpose_a else {"rows": rows}),
         {
             "product": product,
@@ -85,7 +84,6 @@ def product(writer: Writer, product: Product) -> list[Stage]:
             "panels": panels,
             "kept_rows": kept_rows,
         },
-        grid.splits,
     )
     return writer.stages(spec)
 
@@ -112,7 +110,6 @@ def _matvec(writer: Writer, product: Product) -> list[Stage]:
     spec = StageSpec(
         "cpu_matvec",
         (ceil_div(length, block), product.count, splits),
-        ALONE,
         {"block": block, "splits": splits}
         | ({"length": length} if along_inner else {"inner": inner}),
         {
@@ -125,7 +122,6 @@ def _matvec(writer: Writer, product: Product) -> list[Stage]:
             ),
             "depth": _TRANSPOSED_DEPTH,
         },
-        splits,
     )
     return writer.stages(spec)
 
@@ -141,14 +137,12 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
     packing = StageSpec(
         "cpu_pack_filters",
         (ceil_div(writer.group_columns, tile.columns), patches.taps, patches.groups),
-        ALONE,
         {},
         {"tile": tile, "patches": patches, "reverse": convolution.reverse, "in_scratch": True},
     )
     spec = StageSpec(
         "cpu_convolution",
         (shares, grid.across, patches.groups),
-        ALONE,
         {"images": patches.images, "shares": shares, "block_columns": grid.block_columns},
         {"tile": tile, "panels": panels, "long_sum": patches.depth > _LONG_SUM} | _names(patches),
     )
@@ -167,11 +161,9 @@ def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
     spec = StageSpec(
         "cpu_filter_gradient",
         (grid.across, grid.down, patches.groups * grid.splits),
-        ALONE,
         grid.sizes | {"images": patches.images},
         {"tile": tile, "depth": _GRADIENT_DEPTH, "panels": panels, "kept_rows": kept_rows}
         | _names(patches),
-        grid.splits,
     )
     return writer.stages(spec)
 

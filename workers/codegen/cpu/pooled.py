@@ -13,15 +13,9 @@ from workers.codegen.contraction.geometry import Convolution, FilterGradient
 from workers.codegen.contraction.writer import StageSpec, Writer
 from workers.codegen.cpu import strips
 from workers.codegen.cpu.sparse import PANEL_BYTES, list_eight
-from workers.codegen.cpu.tiles import (
-    Tile,
-    busy_units,
-    even_part,
-    fitting_lanes,
-    round_up,
-)
+from workers.codegen.cpu.tiles import Tile, busy_units, even_part, fitting_lanes, round_up
 from workers.codegen.launch import ceil_div
-from workers.codegen.source import ALONE, Stage
+from workers.codegen.source import Stage
 
 # Enough windows to use each row of a panel many times, and few enough for their lists to be small.
 _CHUNK = 64
@@ -45,12 +39,11 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
     fitting = (_ROWS_BYTES // (line * itemsize) - patches.y.taps + 1) // 2
     band = even_part(windows[0] + 1, max(fitting, 1))
     names = {"tile": tile, "panels": panels, "patches": patches}
-    packing = StageSpec("cpu_pooled_filters", (panels, patches.y.taps, 1), ALONE, {}, names)
+    packing = StageSpec("cpu_pooled_filters", (panels, patches.y.taps, 1), {}, names)
     shares = min(busy_units(writer, writer.result.size * patches.depth // 4), patches.images)
     spec = StageSpec(
         "cpu_pooled_input_gradient",
         (shares, 1, 1),
-        ALONE,
         {"images": patches.images, "shares": shares},
         {
             **names,
@@ -86,7 +79,6 @@ def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
     spec = StageSpec(
         "cpu_pooled_filter_gradient",
         (blocks, splits, 1),
-        ALONE,
         {"images": patches.images, "splits": splits},
         {
             "tile": tile,
@@ -97,7 +89,6 @@ def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
             "block": block,
             "chunk": even_part(band * windows[1], most + most // 4),
         },
-        splits,
     )
     return writer.stages(spec)
 

@@ -15,7 +15,7 @@ from workers.codegen.contraction.geometry import Product
 from workers.codegen.contraction.writer import StageSpec, Writer
 from workers.codegen.cpu.tiles import Tile, busy_units, even_part, lanes_of
 from workers.codegen.launch import ceil_div
-from workers.codegen.source import ALONE, Stage, c_type, render
+from workers.codegen.source import Stage, c_type, render
 
 # Three quarters of the smallest first-level cache. Lists and sums pass through the rest.
 PANEL_BYTES = 24 << 10
@@ -65,19 +65,12 @@ def product(writer: Writer, product: Product) -> list[Stage] | None:
         listing = StageSpec(
             "cpu_list_nonzeros",
             (ceil_div(inner, step), ceil_div(count, block), 1),
-            ALONE,
             sizes
             | {"start": first if across else first * inner, "pitch": lines if across else inner},
             {"operand": operand, "across": across, "tile": Tile(1, 1, 8)},
         )
         sizes = sizes | {"first_line": first, "length": length}
-        spec = StageSpec(
-            "cpu_sparse_product",
-            (panels, ceil_div(count, block), 1),
-            ALONE,
-            sizes,
-            names,
-        )
+        spec = StageSpec("cpu_sparse_product", (panels, ceil_div(count, block), 1), sizes, names)
         stages += [
             replace(writer.stage(listing), helpers=(list_eight(writer, "global"),)),
             *writer.stages(spec),

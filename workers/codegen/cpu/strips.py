@@ -22,7 +22,7 @@ from workers.codegen.cpu.tiles import (
     round_up,
 )
 from workers.codegen.launch import ceil_div
-from workers.codegen.source import ALONE, Stage
+from workers.codegen.source import Stage
 
 # A strip, and a panel of gradients, should each take half of the first-level cache at most.
 _STRIP_BYTES = 16 << 10
@@ -109,14 +109,10 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
     if writer.columns < _NARROWEST:
         # Three columns of four pixels use every register.
         rows = 4 if writer.columns == 3 else min(*widths, 10 // writer.columns)
-        template, tile = (
-            "cpu_narrow_convolution",
-            Tile(rows, writer.columns, fitting_lanes(writer, patches.channels)),
-        )
+        template = "cpu_narrow_convolution"
+        tile = Tile(rows, writer.columns, fitting_lanes(writer, patches.channels))
         names = {"tile": tile, "patches": patches, "reverse": convolution.reverse}
-        packing = writer.stage(
-            StageSpec("cpu_narrow_filters", (patches.taps, 1, 1), ALONE, {}, names)
-        )
+        packing = writer.stage(StageSpec("cpu_narrow_filters", (patches.taps, 1, 1), {}, names))
     else:
         template, tile = "cpu_strip_convolution", _tile(writer, None if windows else widths)
         packing = shifted_filters(writer, convolution, tile, transformed=False)
@@ -125,7 +121,6 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
     spec = StageSpec(
         template,
         (shares, 1, 1),
-        ALONE,
         {"images": patches.images, "shares": shares},
         {"tile": tile, "patches": patches, "strip": strip},
     )
@@ -150,7 +145,6 @@ def shifted_filters(writer: Writer, convolution: Convolution, tile: Tile, **name
     spec = StageSpec(
         "cpu_shifted_filters",
         (ceil_div(writer.columns, tile.columns) * tile.vectors, 1, 1),
-        ALONE,
         {},
         {"tile": tile, "patches": convolution.patches, "reverse": convolution.reverse, **names},
     )
@@ -171,9 +165,7 @@ def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
     spec = StageSpec(
         "cpu_strip_filter_gradient",
         (blocks, splits, 1),
-        ALONE,
         {"images": patches.images, "splits": splits},
         names | {"windows": gradient.windows},
-        splits,
     )
     return writer.stages(spec)

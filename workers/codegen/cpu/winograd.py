@@ -25,15 +25,9 @@ from typing import Any
 from workers.codegen.contraction.geometry import Convolution, FilterGradient, Patches
 from workers.codegen.contraction.writer import StageSpec, Writer
 from workers.codegen.cpu.strips import shifted_filters
-from workers.codegen.cpu.tiles import (
-    busy_units,
-    choose_tile,
-    even_part,
-    fitting_lanes,
-    round_up,
-)
+from workers.codegen.cpu.tiles import busy_units, choose_tile, even_part, fitting_lanes, round_up
 from workers.codegen.launch import ceil_div
-from workers.codegen.source import ALONE, Stage
+from workers.codegen.source import Stage
 
 # The larger a batch of patches, the less often the filters are read. It should fit the L2 cache.
 _PATCH_BYTES = 384 << 10
@@ -60,7 +54,6 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
     spec = StageSpec(
         "cpu_winograd_convolution",
         (shares, 1, 1),
-        ALONE,
         {"images": patches.images, "shares": shares},
         _names(writer, patches, patches.channels) | names,
     )
@@ -80,12 +73,10 @@ def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
     spec = StageSpec(
         "cpu_winograd_filter_gradient",
         (*blocks, splits),
-        ALONE,
         {"images": patches.images, "splits": splits},
         _names(writer, patches, channels)
         | names
         | {"most_cancellation": _MOST_GRADIENT_CANCELLATION},
-        splits,
     )
     return writer.stages(spec)
 

@@ -134,7 +134,7 @@ def _stages(
     }
     groups = extent.count * tile.groups(extent.rows, extent.columns) * splits
     sizes = {**sizes, "tiles_y": ceil_div(extent.rows, tile.height), "splits": splits}
-    spec = StageSpec(template, (groups * tile.items,), (tile.items,), sizes, names, splits)
+    spec = StageSpec(template, (groups * tile.items,), sizes, names, (tile.items,))
     return writer.stages(spec)
 
 
