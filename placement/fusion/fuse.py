@@ -58,10 +58,15 @@ def fuse(computation: Computation) -> list[Group]:
       place after the commit.
     """
     fusing = switches.enabled("fusion")
-    groups = _groups(computation.nodes, lambda root: fusing)
+    groups = fused_groups(computation.nodes, fusing)
     if fusing and switches.enabled("fusion_budget") and _compiles_too_long(groups):
         groups = _groups(computation.nodes, _is_large)
     return groups
+
+
+def fused_groups(nodes: tuple[Node, ...], fusing: bool) -> list[Group]:
+    """What fuses on any kind of device. Nodes that have no device yet count as sharing one."""
+    return _groups(nodes, lambda root: fusing)
 
 
 def _groups(nodes: tuple[Node, ...], grows: Callable[[Node], bool]) -> list[Group]:
@@ -116,9 +121,10 @@ def _shared_work(fusion: Fusion) -> list[object]:
 
 def _join_rows(fusions: list[Fusion], merger: _Merger) -> None:
     for fusion in fusions:
-        # One join may bring the reduction that an earlier one lacked, or the time for it.
-        for other in (*fusion.reads, *fusion.reads):
-            merger.join(other, fusion.root, by_row)
+        # One merge may bring the reduction that an earlier one lacked, or the time for it.
+        for _ in range(2):
+            if not sum(merger.join(other, fusion.root, by_row) for other in fusion.reads):
+                break
 
 
 def _join_siblings(fusions: list[Fusion], merger: _Merger) -> None:
@@ -149,17 +155,16 @@ class _Merger:
                 self._readers[storage[operand]].append(node)
 
     def join(
-        self, earlier: Node, later: Node, rule: Callable[[MultiOutput, MultiOutput, Access], bool]
-    ) -> None:
+        self, earlier: Node, later: Node, rule: Callable[[MultiOutput, MultiOutput], bool]
+    ) -> bool:
         """Put two roots in one kernel, if the rule allows it."""
         first, second = self._of.get(earlier), self._of[later]
         if first is None or first is second:
-            return
-        access = min(first.access_to(second), second.access_to(first))
-        if not rule(first, second, access) or not fit_together(first, second):
-            return
+            return False
+        if not rule(first, second) or not fit_together(first, second):
+            return False
         if self._would_hold_up(*sorted((first, second), key=lambda merged: merged.time)):
-            return
+            return False
         fusions = first.fusions + second.fusions
         roots = {fusion.root for fusion in fusions}
         reads = {
@@ -173,8 +178,9 @@ class _Merger:
             deadline = self._deadline(roots)
             time = (ready + min(deadline, ready + 1)) / 2
             if not ready < time < deadline:
-                return
+                return False
         self._of.update(dict.fromkeys(roots, MultiOutput(fusions, time, reads)))
+        return True
 
     def _would_hold_up(self, earlier: MultiOutput, later: MultiOutput) -> bool:
         """Whether a value that another device waits for would wait for one in turn."""

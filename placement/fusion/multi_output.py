@@ -26,14 +26,12 @@ class MultiOutput:
     reads: dict[Node, Access]  # as in a Fusion, less its own roots
     anchors: list[Node] = field(init=False)
     sizes: set[int] = field(init=False)  # those of its roots
+    frames: set[tuple[int, int] | None] = field(init=False)  # its anchors' rows and lengths
 
     def __post_init__(self) -> None:
         self.anchors = [fusion.root for fusion in self.fusions if fusion.anchored]
         self.sizes = {fusion.root.type.size for fusion in self.fusions}
-
-    def access_to(self, other: MultiOutput) -> Access:
-        """The least orderly way in which it reads a root of the other."""
-        return min([self.reads.get(fusion.root, Access.ALIGNED) for fusion in other.fusions])
+        self.frames = set(map(_rows_and_length, self.anchors))
 
     @property
     def awaited(self) -> set[Node]:
@@ -65,12 +63,9 @@ def fit_together(first: MultiOutput, second: MultiOutput) -> bool:
     )
 
 
-# Each rule is also told the least orderly way in which either set reads a root of the other.
-
-
-def by_element(first: MultiOutput, second: MultiOutput, access: Access) -> bool:
+def by_element(first: MultiOutput, second: MultiOutput) -> bool:
     """Further outputs of one loop, or the epilogue of a reduction or a contraction."""
-    if access < Access.ALIGNED or not _same_size(first, second):
+    if not _same_size(first, second) or _access(first, second) < Access.ALIGNED:
         return False
     if not first.anchors and not second.anchors:
         return True
@@ -80,32 +75,37 @@ def by_element(first: MultiOutput, second: MultiOutput, access: Access) -> bool:
     )
 
 
-def by_row(first: MultiOutput, second: MultiOutput, access: Access) -> bool:
+def by_row(first: MultiOutput, second: MultiOutput) -> bool:
     """Reductions of the same rows, with work on those rows' elements and on their results."""
-    if access < Access.IN_ORDER:
-        return False
-    frames = set(map(_rows_and_length, first.anchors + second.anchors))
+    frames = first.frames | second.frames
     if len(frames) != 1 or (frame := frames.pop()) is None:
         return False
     rows, length = frame
     return (
         first.sizes | second.sizes <= {rows, rows * length}
         and (length <= _LONG_ROW or rows >= _MANY_ROWS)
+        and _access(first, second) >= Access.IN_ORDER
         and first.awaited == second.awaited
         and not (first.holds(Pooling) or second.holds(Pooling))
     )
 
 
-def side_by_side(first: MultiOutput, second: MultiOutput, access: Access) -> bool:
+def side_by_side(first: MultiOutput, second: MultiOutput) -> bool:
     """Reductions over the same axes, neither of which needs the other."""
     anchors = first.anchors + second.anchors
     return (
-        access is Access.ALIGNED
+        _access(first, second) is Access.ALIGNED
         and all(isinstance(anchor.primitive, Reduce) for anchor in anchors)
         and len({(anchor.type, anchor.operand_types) for anchor in anchors}) == 1
         and _same_size(first, second)
         and first.awaited == second.awaited
     )
+
+
+def _access(first: MultiOutput, second: MultiOutput) -> Access:
+    """The least orderly access by either to a root of the other."""
+    pairs = (first, second), (second, first)
+    return min([a.reads.get(x.root, Access.ALIGNED) for a, b in pairs for x in b.fusions])
 
 
 def _same_size(first: MultiOutput, second: MultiOutput) -> bool:

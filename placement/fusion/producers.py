@@ -115,18 +115,22 @@ def fuse_producers(
     for node in reversed(nodes):
         readers = uses.pop(node, {})
         is_reshape = isinstance(node.primitive, Reshape)
-        if any(not fusion.updates or fusion.root.device != node.device for fusion in readers):
-            early.add(node)
-        if runs_on_host(node):
+        on_host, fusing = runs_on_host(node), not readers and grows(node)
+        for fusion in readers:
+            fusing = fusing or grows(fusion.root)
+            if not fusion.updates or fusion.root.device != node.device:
+                early.add(node)
+        if on_host:
             exported.update(node.inputs)
             if not isinstance(node.primitive, Write) or node.inputs[0].device != node.device:
                 early.update(node.inputs)
 
-        fusing = any(grows(fusion.root) for fusion in readers) if readers else grows(node)
-        joins = fusing and _joins(node, readers, node in exported, node in recomputable)
+        may_join = fusing and not on_host and _is_elementwise(node)
+        joins = may_join and _joins(node, readers, node in exported, node in recomputable)
         for fusion, how in readers.items():
             if joins and fusion.root.device == node.device:
-                fusion.repeats += not _is_free(node) and any(use.repeated for use in how)
+                if how != ALIGNED and not _is_free(node):
+                    fusion.repeats += any(use.repeated for use in how)
                 include(fusion, node, how)
             else:
                 access = Access.SCATTERED if is_reshape else _access(how)
@@ -137,7 +141,7 @@ def fuse_producers(
                 exported.update(node.inputs)
                 if node in early or node.inputs[0].device != node.device:
                     early.update(node.inputs)
-        elif not (joins or is_given(node) or runs_on_host(node)):
+        elif not (joins or on_host or is_given(node)):
             anchored = not _is_elementwise(node) or isinstance(node.primitive, Concat)
             fusions.append(Fusion(node, anchored, updates=not anchored and node not in early))
             include(fusions[-1], node, set(ALIGNED))
@@ -159,15 +163,13 @@ def _is_elementwise(node: Node) -> bool:
     """Whether any one of its elements can be computed alone, in a short time."""
     if isinstance(node.primitive, Concat):
         return len(node.inputs) <= _MOST_PIECES
-    return _is_free(node) or isinstance(node.primitive, (Elementwise, Gather, Pooling))
+    return isinstance(node.primitive, (Elementwise, Gather, Pooling)) or _is_free(node)
 
 
 def _joins(
     node: Node, readers: dict[Fusion, set[Use]], exported: bool, rematerialised: bool
 ) -> bool:
     """Whether it joins the fusions on its device that read it. It joins all of them or none."""
-    if runs_on_host(node) or not _is_elementwise(node):
-        return False
     uses: set[Use] = set()
     for fusion, how in readers.items():
         if fusion.operands + len(how) * len(node.inputs) > MOST_OPERANDS:
@@ -216,7 +218,7 @@ def _operand_use(fusion: Fusion, node: Node, number: int, use: Use) -> Use:
     match primitive:
         case Reshape() if use.path:
             return use._replace(regrouped=use.regrouped | {len(use.path)})
-        case Reshape() | Broadcast() | Elementwise():
+        case Elementwise() | Reshape() | Broadcast():
             if not grows:
                 return use
             repeated, in_order = True, _stretches(operand.type.shape, node.type.shape)

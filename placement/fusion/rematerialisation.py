@@ -7,8 +7,6 @@ hand-written GELU or normalisation then keeps two tensors for its gradient, not 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from dataflow.ir.nodes import Node
 from dataflow.primitives.elementwise import Elementwise
 from dataflow.primitives.movement import Broadcast, Movement, Reshape
@@ -19,30 +17,28 @@ from dataflow.support import switches
 _MOST_WORK = 10
 
 
-@dataclass(frozen=True)
-class _Recipe:
-    sources: frozenset[Node] = frozenset()
-    work: int = 0
-
-
 def rematerialisable(nodes: tuple[Node, ...]) -> set[Node]:
     found: set[Node] = set()
-    recipes: dict[Node, _Recipe] = {}
+    # The large source of each value that need not be stored, and the work from there.
+    recipes: dict[Node, tuple[Node | None, int]] = {}
     for node in nodes if switches.enabled("redo") else ():
-        primitive = node.primitive
-        recipes[node] = _Recipe(frozenset({node}))
-        if isinstance(primitive, Iota):
-            recipes[node] = _Recipe(work=2)
-        elif isinstance(primitive, Elementwise | Reshape | Broadcast):
-            parts = [recipes[x] for x in node.inputs if x.type.size == node.type.size]
-            sources = frozenset().union(*(part.sources for part in parts))
-            work = primitive.flops(node.type, *node.operand_types) // node.type.size
-            work += sum(part.work for part in parts)
-            narrows = any(x.type.nbytes > node.type.nbytes for x in sources)
-            if len(sources) <= 1 and work <= _MOST_WORK and not narrows:
-                recipes[node] = _Recipe(sources, work)
+        primitive, size = node.primitive, node.type.size
+        if isinstance(primitive, (Elementwise, Reshape, Broadcast)):
+            sources, work = set(), primitive.flops(node.type, *node.operand_types) // size
+            for operand in node.inputs:
+                if operand.type.size == size:
+                    source, before = recipes.get(operand) or (operand, 0)
+                    sources.add(source)
+                    work += before
+            sources.discard(None)
+            source = sources.pop() if sources else None
+            narrows = source is not None and source.type.nbytes > node.type.nbytes
+            if not sources and work <= _MOST_WORK and not narrows:
+                recipes[node] = source, work
                 found.add(node)
+        elif isinstance(primitive, Iota):
+            recipes[node] = None, 2
         elif isinstance(primitive, Movement):
             # Every reader of a view repeats its indexing, which may be slow.
-            recipes[node] = _Recipe(work=_MOST_WORK)
+            recipes[node] = None, _MOST_WORK
     return found

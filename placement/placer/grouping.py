@@ -1,30 +1,28 @@
-"""Joins nodes that would fuse and have the same constraints, so that the search sees few tasks.
+"""The search's tasks: the kernels that fusion would make if one device ran everything.
 
-A node joins the task that holds all its readers. Every task then has one way out, through its last
-node, so tasks form no cycle. Feeds and constants that any device can have for itself, and fetches,
-are in no task: they follow the nodes that they serve.
+A kernel is cut where its nodes have different constraints, and after a contraction whose epilogue
+would make it wait. A node that several kernels compute belongs to the first. Feeds and constants
+that any device can have for itself, and fetches, are in no task: they follow the nodes they serve.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import heapq
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from graphlib import TopologicalSorter
+from itertools import groupby
 
 from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives.boundary import Feed, Fetch, Read, Write
-from dataflow.primitives.movement import Reshape
-from dataflow.primitives.reduction import ArgReduce, Reduce
+from dataflow.primitives.movement import Movement
 from dataflow.primitives.sources import Constant, Iota
 from dataflow.support import switches
-from placement.fusion.kernel import CONTRACTIONS
+from placement.fusion.fuse import fused_groups
+from placement.fusion.kernel import CONTRACTIONS, Group
 from placement.placer.constraints import Colocation
 from placement.work import WRITE_WEIGHT, Work, bytes_read
-
-# About the most that one kernel holds.
-_MOST_NODES = 48
-# A kernel has at most one of these, with the rest as its epilogue.
-_ANCHORS = (*CONTRACTIONS, Reduce, ArgReduce)
-_STORED = (Feed, Constant, Read, Write, Reshape)
 
 
 @dataclass(eq=False)
@@ -32,16 +30,13 @@ class Subgraph:
     """The nodes of one task."""
 
     colocation: Colocation  # or one with the same devices
+    work: Work
     nodes: list[Node] = field(default_factory=list)  # in order
     inputs: list[Node] = field(default_factory=list)
-    work: Work = field(default_factory=Work)
+    # The values that need buffers of their own.
+    outputs: list[Node] = field(default_factory=list)
     # Bytes that come from the driver or go to it.
     driver_bytes: int = 0
-    anchored: bool = False
-
-    @property
-    def result(self) -> Node:
-        return self.nodes[-1]
 
 
 @dataclass(frozen=True)
@@ -68,84 +63,133 @@ def is_local(node: Node) -> bool:
 
 
 def group(computation: Computation, colocations: Mapping[str, Colocation]) -> Grouping:
-    joining, consumers = switches.enabled("grouping"), computation.consumers()
-    depth = _depths(computation)
-    subgraph_of: dict[Node, Subgraph] = {}
-    subgraphs: list[Subgraph] = []
-    for node in reversed(computation.nodes):
-        if isinstance(node.primitive, Fetch):
-            continue
-        colocation = colocations[node.origin.name]
-        readers = [subgraph_of[x] for x in consumers[node] if x in subgraph_of]
-        if readers and is_local(node) and len(colocation.members) == 1:
-            subgraph_of[node] = readers[0]
-            continue
-        joins = joining and len(set(readers)) == 1 and _joins(node, colocation, readers[0])
-        if not joins or _would_wait(node, readers[0], depth):
-            subgraphs.append(Subgraph(colocation))
-            readers = subgraphs[-1:]
-        subgraph = subgraph_of[node] = readers[0]
-        subgraph.nodes.append(node)
-        subgraph.anchored |= node.primitive.host_only or isinstance(node.primitive, _ANCHORS)
-    subgraphs.reverse()
+    nodes = [x for x in computation.nodes if not isinstance(x.primitive, Fetch)]
+    follows = {
+        x: node
+        for node in reversed(nodes)
+        for x in node.inputs
+        if is_local(x) and len(colocations[x.origin.name].members) == 1
+    }
+    kernels = fused_groups(computation.nodes, switches.enabled("grouping"))
+    stored = {x for kernel in kernels for x in kernel.outputs}
+    subgraph_of = _assign([x for x in nodes if x not in follows], kernels, stored, colocations)
+    subgraphs = list(dict.fromkeys(subgraph_of[x] for x in reversed(nodes) if x not in follows))
     for subgraph in subgraphs:
-        subgraph.nodes.reverse()
-        _measure(subgraph)
+        _measure(subgraph, stored)
+    number = {x: task for task, x in enumerate(_in_order(subgraphs[::-1], subgraph_of))}
     for node in computation.nodes:
         if isinstance(node.primitive, Fetch):
-            subgraph_of[node] = subgraph_of[node.inputs[0]]
-            subgraph_of[node].driver_bytes += node.type.nbytes
-    number = {subgraph: task for task, subgraph in enumerate(subgraphs)}
-    task_of = {node: number[subgraph_of[node]] for node in computation.nodes}
-    return Grouping(computation, colocations, tuple(subgraphs), task_of)
+            follows[node] = follows.get(node.inputs[0], node.inputs[0])
+            subgraph_of[follows[node]].driver_bytes += node.type.nbytes
+    task_of = {x: number[subgraph_of[follows.get(x, x)]] for x in computation.nodes}
+    return Grouping(computation, colocations, tuple(number), task_of)
 
 
-def _joins(node: Node, ours: Colocation, subgraph: Subgraph) -> bool:
-    if subgraph.anchored or node.primitive.host_only or len(subgraph.nodes) >= _MOST_NODES:
-        return False
-    theirs = subgraph.colocation
-    # A variable is a task of its own, so that it may stay at home while its readers go elsewhere.
-    if ours is theirs or isinstance(node.primitive, Read):
-        return ours is theirs
-    alone = len(ours.members) == len(theirs.members) == 1
-    stores = isinstance(subgraph.nodes[0].primitive, Write)
-    same = (ours.allowed, ours.preferred) == (theirs.allowed, theirs.preferred)
-    return alone and same and not stores
+def _assign(
+    nodes: list[Node],
+    kernels: list[Group],
+    stored: set[Node],
+    colocations: Mapping[str, Colocation],
+) -> dict[Node, Subgraph]:
+    constraints = {x: _constraints(x, colocations[x.origin.name]) for x in nodes}
+    copies = Counter(x for kernel in kernels for x in kernel.nodes if x in constraints)
+    # Views that no one kernel owns lie beside their operands, so that no reader awaits another.
+    views: set[Node] = set()
+    for node in nodes:
+        if isinstance(node.primitive, Movement) and len(node.inputs) == 1 and copies[node] != 1:
+            (x,) = node.inputs
+            joins = (x in views or x in stored) and constraints.get(x) == constraints[node]
+            if joins or not (copies[node] and copies[x]):
+                views.add(node)
+    subgraph_of: dict[Node, Subgraph] = {}
+    depth = _depths(nodes)
+    for kernel in kernels:
+        own = [x for x in kernel.nodes if x in copies and x not in subgraph_of and x not in views]
+        for part in _parts(own, constraints, depth):
+            subgraph_of |= dict.fromkeys(part, Subgraph(colocations[part[0].origin.name], Work()))
+    for node in nodes:
+        if node in views or isinstance(node.primitive, Write):
+            (x,) = node.inputs
+            if constraints.get(x) == constraints[node] and not x.primitive.host_only:
+                subgraph_of[node] = subgraph_of[x]
+        if node not in subgraph_of:
+            work = Work(launches=int(node.primitive.host_only))
+            subgraph_of[node] = Subgraph(colocations[node.origin.name], work)
+        subgraph_of[node].nodes.append(node)
+    return subgraph_of
 
 
-def _depths(computation: Computation) -> dict[Node, int]:
-    """The arithmetic on the longest way to each node's result."""
-    depth: dict[Node, int] = {}
-    for node in computation.nodes:
+def _constraints(node: Node, colocation: Colocation) -> Hashable:
+    """Nodes may share a task if these are equal."""
+    # A variable is a task of its own, so that it may stay while its readers go elsewhere.
+    is_tied = len(colocation.members) > 1 or isinstance(node.primitive, Read | Write)
+    return colocation if is_tied else (colocation.allowed, colocation.preferred)
+
+
+def _parts(
+    kernel: list[Node], constraints: Mapping[Node, Hashable], depth: Mapping[Node, int]
+) -> Iterator[list[Node]]:
+    """Consecutive runs of a kernel's nodes, which therefore form no cycle."""
+    head: set[Node] = set()
+    for node in reversed(kernel):
+        if node in head or (
+            isinstance(node.primitive, CONTRACTIONS) and _waits(node, kernel, depth)
+        ):
+            head.update((node, *node.inputs))
+    ordered = sorted(kernel, key=lambda x: x not in head) if head else kernel
+    return (list(run) for _, run in groupby(ordered, lambda x: (x in head, constraints[x])))
+
+
+def _depths(nodes: list[Node]) -> Counter[Node]:
+    """The arithmetic on the longest path to each node's result."""
+    depth = Counter[Node]()
+    for node in nodes:
         before = max(map(depth.__getitem__, node.inputs), default=0)
         depth[node] = before + node.primitive.flops(node.type, *node.operand_types)
     return depth
 
 
-def _would_wait(node: Node, epilogue: Subgraph, depth: Mapping[Node, int]) -> bool:
-    """Whether the epilogue reads something that could be computed alongside this heavy node."""
-    if not isinstance(node.primitive, _ANCHORS):
-        return False
-    inside = {node, *epilogue.nodes}
-    others = (x for reader in epilogue.nodes for x in reader.inputs if x not in inside)
-    begins = max(map(depth.__getitem__, node.inputs))
-    return any(depth[x] - begins > (depth[node] - begins) / 10 for x in others)
+def _waits(contraction: Node, kernel: list[Node], depth: Mapping[Node, int]) -> bool:
+    """Whether its epilogue reads something that could be computed alongside it."""
+    others = {x for node in kernel for x in node.inputs}.difference(kernel)
+    begins = max(map(depth.__getitem__, contraction.inputs))
+    return any(depth[x] - begins > (depth[contraction] - begins) / 10 for x in others)
 
 
-def _measure(subgraph: Subgraph) -> None:
+def _in_order(subgraphs: list[Subgraph], subgraph_of: Mapping[Node, Subgraph]) -> list[Subgraph]:
+    """Each after those that it reads, and otherwise as they are."""
+    number = {subgraph: index for index, subgraph in enumerate(subgraphs)}
+    sorter = TopologicalSorter(
+        {number[s]: [number[subgraph_of[x]] for x in s.inputs if x in subgraph_of] for s in number}
+    )
+    sorter.prepare()
+    ready: list[int] = []
+    ordered = []
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
+        ordered.append(subgraphs[index := heapq.heappop(ready)])
+        sorter.done(index)
+    return ordered
+
+
+def _measure(subgraph: Subgraph, stored: set[Node]) -> None:
     inside, work = set(subgraph.nodes), subgraph.work
     read: dict[Node, int] = {}
+    in_place: set[Node] = set()
     for node in subgraph.nodes:
         work.add(node.primitive, node.type, *node.operand_types)
+        if isinstance(node.primitive, Write):
+            in_place.update(node.inputs)
         for operand in node.inputs:
-            if operand not in inside or isinstance(operand.primitive, Read):
+            if operand not in inside:
                 nbytes = bytes_read(node.primitive, node.type, operand.type)
                 read[operand] = max(read.get(operand, 0), nbytes)
-    subgraph.inputs = [node for node in read if node not in inside]
+    subgraph.inputs = list(read)
+    made = (x for x in subgraph.nodes if x in stored or x.primitive.host_only)
+    subgraph.outputs = [x for x in made if x not in in_place]
     fed = (x for x in (*subgraph.inputs, *subgraph.nodes) if isinstance(x.primitive, Feed))
     subgraph.driver_bytes = sum(node.type.nbytes for node in fed)
-    if all(isinstance(node.primitive, _STORED) for node in subgraph.nodes):
-        work.launches = 0
-    else:
-        written = 0 if isinstance(subgraph.result.primitive, Write) else subgraph.result.type.nbytes
+    if work.launches:
+        written = sum(x.type.nbytes for x in subgraph.outputs)
         work.nbytes = sum(read.values()) + WRITE_WEIGHT * written

@@ -35,7 +35,7 @@ from placement.topology import Topology
 CLEAR_GAIN = 0.05
 _BEYOND_DOUBT = 0.4
 # Whether to count values, whether to glue variables, and how many times to try. See `Terms`.
-_ATTEMPTS = ((True, False, 1), (True, True, 6), (False, True, 6), (False, False, 4))
+_ATTEMPTS = ((True, False, 4), (True, True, 6), (False, True, 6), (False, False, 6))
 # A move takes some 100 microseconds, so the search takes as long as about ten runs.
 _MOVES_PER_SECOND_OF_WORK = 100_000
 _MOVES_PER_TASK = 30
@@ -124,7 +124,7 @@ def _guess(
     for each in problem.groups:
         if not each.devices:
             return []
-        device = device_of(tasks.grouping.subgraphs[each.tasks[0]].result)
+        device = device_of(tasks.grouping.subgraphs[each.tasks[0]].nodes[-1])
         chosen.append(device if device in each.devices else each.devices[0])
     return [chosen[index] for index in problem.group_of]
 

@@ -10,7 +10,6 @@ from itertools import accumulate
 
 from dataflow.ir.nodes import Node
 from dataflow.primitives.boundary import Feed, Read, Write
-from dataflow.primitives.movement import Reshape
 from dataflow.primitives.sources import Constant
 from dataflow.support.union_find import DisjointSets
 from placement.placer.grouping import Grouping, Subgraph, is_local
@@ -46,7 +45,10 @@ class TaskGraph:
         self._seconds = [self._seconds_of(subgraph) for subgraph in grouping.subgraphs]
         self._variables = self._variables_by_task()
         self._largest = [
-            max(node.type.nbytes for node in (subgraph.result, *subgraph.inputs))
+            max(
+                x.type.nbytes
+                for x in (*(subgraph.outputs or subgraph.nodes[-1:]), *subgraph.inputs)
+            )
             for subgraph in grouping.subgraphs
         ]
 
@@ -88,7 +90,7 @@ class TaskGraph:
 
     def _seconds_of(self, subgraph: Subgraph) -> tuple[float, ...]:
         devices = self.topology.devices
-        if subgraph.result.primitive.host_only:
+        if subgraph.nodes[0].primitive.host_only:
             return tuple(host_seconds(device, subgraph.work.nbytes) for device in devices)
         factor = op_factor((node.origin.name for node in subgraph.nodes), self.topology)
         return tuple(
@@ -115,24 +117,26 @@ class TaskGraph:
         held = [0] * len(subgraphs)
         for node, task in task_of.items():
             held[task] += node.type.nbytes * isinstance(node.primitive, Feed | Constant)
-        # Variables are updated last of all, so what an update reads lives to the end.
-        stores = [isinstance(subgraph.result.primitive, Write) for subgraph in subgraphs]
-        last_use = list(range(len(subgraphs)))
+        made = {x: task for task, subgraph in enumerate(subgraphs) for x in subgraph.outputs}
+        last_use: dict[Node, int] = {}
         for task in reversed(range(len(subgraphs))):
-            lasts = len(subgraphs) if stores[task] else task
-            if not subgraphs[task].work.launches:
-                lasts = max(lasts, last_use[task])
-            for node in subgraphs[task].inputs:
-                if not is_local(node):
-                    last_use[task_of[node]] = max(last_use[task_of[node]], lasts)
-        sizes = [_own_bytes(subgraph) for subgraph in subgraphs]
+            nodes = subgraphs[task].nodes
+            # Variables are updated last of all, so what an update reads lives to the end.
+            now = len(subgraphs) if any(isinstance(x.primitive, Write) for x in nodes) else task
+            for node in reversed(nodes):
+                # What is not stored is computed again by each reader, from its own operands.
+                until = now if node in made else max(now, last_use.get(node, 0))
+                for x in node.inputs:
+                    last_use[x] = max(last_use.get(x, 0), until)
         change = [0] * (len(subgraphs) + 2)
-        for task, nbytes in enumerate(sizes):
-            change[task] += nbytes
-            change[last_use[task] + 1] -= nbytes
+        for node, task in made.items():
+            change[task] += node.type.nbytes
+            change[last_use.get(node, task) + 1] -= node.type.nbytes
         live = list(accumulate(change))
         peak = live.index(max(live))
-        return [held[t] + sizes[t] * (t <= peak <= last_use[t]) for t in range(len(subgraphs))]
+        for node, task in made.items():
+            held[task] += node.type.nbytes * (task <= peak <= last_use.get(node, task))
+        return held
 
     @cached_property
     def _groups(self) -> list[int]:
@@ -165,7 +169,7 @@ class TaskGraph:
         readers: dict[Node, list[int]] = {}
         for task, subgraph in enumerate(subgraphs):
             for node in subgraph.inputs:
-                if subgraphs[task_of[node]].result is node:
+                if not is_local(node) or node in subgraphs[task_of[node]].nodes:
                     readers.setdefault(node, []).append(task)
         return tuple(
             Flow(task_of[node], tuple(tasks), 0 if is_local(node) else node.type.nbytes)
@@ -202,14 +206,6 @@ def _float64_seconds(subgraph: Subgraph, device: Device) -> float:
         return 0.0
     nbytes = max(sum(x.type.nbytes for x in (node, *node.inputs)) for node in left)
     return host_seconds(device, nbytes) + sum(arithmetic_seconds(x, Rates()) for x in left)
-
-
-def _own_bytes(subgraph: Subgraph) -> int:
-    """The size of the buffer that a task's result needs for itself."""
-    shared = isinstance(subgraph.result.primitive, Write) or all(
-        isinstance(node.primitive, Feed | Constant | Read | Reshape) for node in subgraph.nodes
-    )
-    return 0 if shared else subgraph.result.type.nbytes
 
 
 def _route(topology: Topology, source: int, destination: int) -> Route:
