@@ -219,18 +219,18 @@ class Conversion:
             if isinstance(value, _Initializer):
                 value.is_statistic |= number in converter.statistics
             inputs.append(self._resolved(value, number in converter.settings))
-        build = partial(self._built, node, scope, converter.build, inputs, keywords)
+        build = partial(self._built, node, scope, converter, inputs, keywords)
         return self._as_one_op(node, inputs, build)
 
     def _built(
         self,
         node: onnx.NodeProto,
         scope: Scope,
-        build: Callable[..., Any],
+        converter: Converter,
         inputs: Sequence[Any],
         keywords: Mapping[str, Any],
     ) -> Any:
-        return build(*inputs, **keywords)
+        return converter.build(*inputs, **keywords)
 
     def _by_definition(self, node: onnx.NodeProto, scope: Scope, schema: Schema) -> Sequence[Any]:
         inputs = [self._resolved(scope.values[name]) if name else None for name in node.input]

@@ -42,6 +42,11 @@ class Converter:
     settings: Collection[int]
     # The inputs that are weights, but are not learnt by gradient.
     statistics: Collection[int]
+    # Under `dynamic_batch` it takes the whole batch as its first input, since it draws numbers or
+    # takes statistics, and these outputs have that input's rows. Other converters are vmapped.
+    whole_batch: Collection[int]
+    # Its inputs' values decide the size of an output.
+    sized_by_data: bool
 
     @cached_property
     def keywords(self) -> Mapping[str, Any]:
@@ -70,11 +75,14 @@ def converts(
     until: int = NEWEST,
     settings: Collection[int] = (),
     statistics: Collection[int] = (),
+    whole_batch: Collection[int] = (),
+    sized_by_data: bool = False,
 ) -> Callable[[F], F]:
     """Declare the converter of some operators, for the opsets from `since` to `until` inclusive."""
 
     def declare(build: F) -> F:
-        converter = Converter(build, range(since, until + 1), settings, statistics)
+        opsets = range(since, until + 1)
+        converter = Converter(build, opsets, settings, statistics, whole_batch, sized_by_data)
         for op_type in op_types:
             CONVERTERS.setdefault(op_type, []).append(converter)
         return build

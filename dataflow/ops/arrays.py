@@ -13,7 +13,7 @@ from dataflow.core.shapes import Size
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.ops.composite import composite
-from dataflow.ops.creation import convert_to_tensor, convert_together, of_rank, ones_like
+from dataflow.ops.creation import convert_to_tensor, convert_together, of_rank
 from dataflow.ops.indexing.gathers import gather as gather
 from dataflow.ops.indexing.positions import counted
 from dataflow.ops.pairs import conj
@@ -33,7 +33,7 @@ from dataflow.primitives.movement import (
     sizes_of,
     spans_along,
 )
-from dataflow.primitives.shaping import ExpandDims, ShapeOf, Squeeze
+from dataflow.primitives.shaping import BroadcastLike, ExpandDims, ShapeOf, Squeeze
 
 
 @composite("Shape")
@@ -168,7 +168,7 @@ def pad(
     )
     if isinstance(constant_values, int | float) and constant_values == 0:
         return place(x)
-    inside = place(ones_like(x, dtypes.bool))
+    inside = place(BroadcastLike()(convert_to_tensor(True), x))
     return Select()(inside, place(x), convert_to_tensor(constant_values, x.dtype))
 
 

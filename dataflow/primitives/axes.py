@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from dataflow.primitives.shaping import Identity
 
 if TYPE_CHECKING:
     from dataflow.ir.nodes import Node
+    from dataflow.primitives.batching import Batch, Operand
 
 
 def are_known(sizes: Sequence[Size]) -> bool:
@@ -47,6 +48,14 @@ class AxesLast(Primitive):
 
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         return AxesLast(self.axes, not self.back)(grad)
+
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        (x,), rank = operands, operands[0]._type.rank
+        if are_known(self.axes):
+            return self._transpose(rank).batched(batch, x)
+        checked = HasAxes(axes=self.axes).batched(batch, x)
+        shifted = replace(self, axes=tuple(axis % rank + 1 for axis in self.axes))
+        return batch.on_stacked(shifted, [checked])
 
     def lower(self, emit: Emit, *operands: Node) -> Node:
         return self._transpose(operands[0].type.rank).lower(emit, *operands)

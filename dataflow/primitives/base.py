@@ -14,6 +14,7 @@ from dataflow.errors import BadTypeError
 
 if TYPE_CHECKING:
     from dataflow.ir.nodes import Computation, Node
+    from dataflow.primitives.batching import Batch, Operand
 
 _KIND_NAMES = {"b": "bool", "i": "signed integers", "u": "unsigned integers", "f": "floats"}
 _KIND_NAMES |= {"c": "complex numbers", "O": "strings"}
@@ -43,8 +44,8 @@ class Sharding:
 class Primitive:
     """An operation. Subclasses are frozen dataclasses of its attributes.
 
-    `infer` and `gradient` see the graph as it is built, so sizes may be unknown there. The other
-    rules see only lowered nodes. Passes ask for the traits below, and never for a name.
+    `infer`, `gradient` and `batched` see the graph as it is built, so sizes may be unknown there.
+    The other rules see only lowered nodes. Passes ask for the traits below, and never for a name.
     """
 
     # It matters though nothing reads its result: a fetch, a write or a check.
@@ -97,6 +98,14 @@ class Primitive:
     def piece(self, shape: Shape, axis: int, start: int) -> Primitive:
         """The primitive that gives the piece of the result that begins at `start` along `axis`."""
         return self
+
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        """The result for every group of a batch, or None where that takes a loop over them.
+
+        At least one operand is `Batched`, and the groups share the others. Unless it `broadcasts`,
+        its `shape_operands` are always shared, and have one group's shape.
+        """
+        return None
 
     def lower(self, emit: Emit, *operands: Node) -> Node:
         """Emit its nodes, now that shapes are fixed. It may be an operand itself."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from dataflow.core.shapes import Size, TensorType, replaced
 from dataflow.errors import InvalidArgumentError
 from dataflow.primitives.base import Primitive, Sharding, require_kinds
 from dataflow.primitives.elementwise import logical_and
+
+if TYPE_CHECKING:
+    from dataflow.primitives.batching import Batch, Operand
 
 
 @dataclass(frozen=True)
@@ -128,6 +132,13 @@ class Check(Primitive):
 
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         return (Sharding((axis,), logical_and) for axis in range(operands[0].rank))
+
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        """One that may be sharded by rows checks them all at once."""
+        (x, *others), passed = operands, TensorType(dtypes.bool, ())
+        if others or not any(s.operands == (0,) for s in self.shardings(passed, x.rows._type)):
+            return None
+        return self(x.rows)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +14,9 @@ from dataflow.errors import BadValueError, InvalidArgumentError
 from dataflow.primitives.base import Sharding
 from dataflow.primitives.boundary import Check
 from dataflow.primitives.shaping import Identity
+
+if TYPE_CHECKING:
+    from dataflow.primitives.batching import Batch, Operand
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,10 @@ class CheckCoordinates(Check):
         rules = super().shardings(result, *operands)
         return (rule for rule in rules if rule.operands != (operands[0].rank - 1,))
 
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        (x,) = operands
+        return self(x.rows if x._type.rank > 1 else x.stacked())
+
 
 class _CheckVector(Check):
     """A check that must see the whole of its operand."""
@@ -109,3 +117,6 @@ class HasPosition(Identity):
         if length is not None and not -length <= self.index < length:
             raise BadValueError(f"Index {self.index} is out of range for an axis of size {length}.")
         return operands[0]
+
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        return batch.along_axis(self, operands)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from dataflow.primitives.base import Primitive, Sharding, require_kinds
 from dataflow.primitives.elementwise import add
 from dataflow.primitives.movement import checked_shape, sizes_of
 from dataflow.primitives.window import Window, require_images
+
+if TYPE_CHECKING:
+    from dataflow.primitives.batching import Batch, Operand
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,9 @@ class Conv(Primitive):
 
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         yield Sharding((0, None), 0)
+
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        return batch.on_rows(self, operands, [0])
 
 
 @dataclass(frozen=True)
@@ -113,6 +119,9 @@ class ConvInputGrad(Primitive):
 
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         yield Sharding((0, None), 0)
+
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        return batch.on_rows(self, operands, [0])
 
 
 @dataclass(frozen=True)

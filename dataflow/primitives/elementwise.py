@@ -29,6 +29,7 @@ from dataflow.primitives.base import (
 
 if TYPE_CHECKING:
     from dataflow.ir.nodes import Node
+    from dataflow.primitives.batching import Batch, Operand
 
 DECLARED: dict[str, Function] = {}
 
@@ -41,6 +42,9 @@ class Elementwise(Primitive):
 
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         return broadcast_shardings(result, *operands)
+
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        return batch.broadcasting(self, operands)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

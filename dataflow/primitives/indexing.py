@@ -25,6 +25,7 @@ from dataflow.primitives.standalone import Standalone
 
 if TYPE_CHECKING:
     from dataflow.ir.nodes import Node
+    from dataflow.primitives.batching import Batch, Operand
 
 # With more updates than this to a table, sums are compensated and a kernel may sort the indices.
 # A running float32 sum of this many equal terms is off by at most 3e-5 of itself.
@@ -80,6 +81,15 @@ class Gather(Primitive):
             yield Sharding((None, axis), self.axis + axis - self.batch)
         for in_table, in_indices, in_rows in _other_axes(self.axis, self.batch, table, indices):
             yield Sharding((in_table, in_indices), in_rows)
+
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        table, indices = operands
+        if not self.axis and isinstance(indices, Tensor):
+            return batch.from_stacked(Gather(1)(table.stacked(), indices))
+        if not self.axis and isinstance(table, Tensor):
+            by_rows = batch.on_rows(self, operands, [1])
+            return by_rows or batch.from_stacked(self(table, indices.stacked()))
+        return _batched_by_blocks(self, batch, operands)
 
 
 @dataclass(frozen=True)
@@ -139,6 +149,9 @@ class ScatterAdd(Standalone):
                 yield Sharding((self.axis + axis - self.batch, axis), each.add)
         for in_table, in_indices, in_rows in _other_axes(self.axis, self.batch, result, indices):
             yield Sharding((in_rows, in_indices), in_table)
+
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        return _batched_by_blocks(self, batch, operands)
 
 
 @dataclass(frozen=True)
@@ -213,6 +226,18 @@ class Scatter(Standalone):
         if self.combine is each.divide:
             return -_rows_or_zeros(gather, grad * result, indices) / updates
         return _rows_or_zeros(gather, grad if self.combine is each.add else -grad, indices)
+
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        """The groups' tables make one, in which each group's indices are offset."""
+        if self.axis or self.start:
+            return None
+        table, updates, indices = map(batch.stack, operands)
+        (groups, length, *_), rows = sizes_of(table), Cast(dtypes.int64)(indices)
+        ones = (1,) * (rows._type.rank - 1)
+        starts = table.graph._add(Iota(dtypes.int64, (groups, *ones), (length, *ones)))
+        rows = select((rows >= 0) & (rows < length), rows + starts, -1)
+        tables = batch.from_stacked(table)
+        return tables.with_rows(self(tables.rows, updates, rows))
 
     def _is_last(self, table: Tensor, indices: Tensor) -> Tensor:
         """Whether each index is in range, and no later one equals it."""
@@ -289,6 +314,14 @@ def _scratch_bytes(
         return 0
     errors = table.nbytes if keeps_errors(combine, table, updates) else 0
     return max(errors, sorting_bytes(indices) + updates.nbytes // UPDATES_A_BUNDLE)
+
+
+def _batched_by_blocks(primitive: Gather | ScatterAdd, batch: Batch, operands: Any) -> Operand:
+    """The groups join the rows of an axis before the indexed one, or are one more shared axis."""
+    which = [0, 1] if primitive.batch else [0]
+    by_rows = batch.on_rows(primitive, operands, which) if primitive.axis else None
+    shifted = replace(primitive, axis=primitive.axis + 1, batch=primitive.batch + 1)
+    return by_rows or batch.on_stacked(shifted, operands)
 
 
 def _require_axes(axis: int, batch: int, rank: int, indices: TensorType) -> None:

@@ -6,7 +6,7 @@ element counts as zeros. No device sees one: lowering resolves it, or leaves it 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,11 +18,12 @@ from dataflow.core.shapes import Shape, Size, TensorType, describe
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError, InvalidArgumentError
 from dataflow.primitives.base import Primitive, require_kinds
-from dataflow.primitives.movement import SizeOf
+from dataflow.primitives.movement import SizeOf, Transpose
 from dataflow.primitives.shaping import BroadcastLike
 
 if TYPE_CHECKING:
     from dataflow.core.graph import Graph
+    from dataflow.primitives.batching import Batch, Operand
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +95,12 @@ class Put(OnLists):
             return self(grad, operands[1])
         return take_or_zeros(grad, operands[1], operands[2])
 
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        items, position, *element = operands
+        if isinstance(items, Tensor) or not isinstance(position, Tensor):
+            return None
+        return items.with_rows(self(items.rows, position, *map(batch.stack, element)))
+
 
 @dataclass(frozen=True)
 class Take(OnLists):
@@ -115,6 +122,13 @@ class Take(OnLists):
 
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         return Put()(zeros_like(operands[0]), operands[1], grad) if index == 0 else None
+
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        items, position, *like = operands
+        if like or not isinstance(position, Tensor) or isinstance(self.type, ListType):
+            return None
+        stacked = replace(self, type=element_of(items.rows._type))
+        return batch.from_stacked(stacked(items.rows, position))
 
 
 def take_or_zeros(items: Tensor, position: Tensor, like: Tensor) -> Tensor:
@@ -154,6 +168,10 @@ class Unstack(OnLists):
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         (x,) = operands
         return Stack(SizeOf((0,))(x), element_of(result._type))(grad, x)
+
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        (x,) = operands
+        return replace(x, rows=self(_first_two_swapped(x.stacked())), first=None)
 
 
 @dataclass(frozen=True)
@@ -198,6 +216,13 @@ class Stack(OnLists):
 
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         return Unstack()(grad) if index == 0 else None
+
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        items, *like = operands
+        element = element_of(items.rows._type)
+        likes = (_first_two_swapped(batch.stack(x)) for x in like)
+        stacked = Stack(self.count, element)(items.rows, *likes)
+        return batch.from_stacked(_first_two_swapped(stacked))
 
 
 @dataclass(frozen=True)
@@ -278,6 +303,10 @@ class Bounded(OnLists):
             bound = size[0] if size else "size"
             raise InvalidArgumentError(f"Index {position} is outside the range [0, {bound}).")
         return operands[0]
+
+
+def _first_two_swapped(x: Tensor) -> Tensor:
+    return Transpose((1, 0, *range(2, x._type.rank)))(x)
 
 
 def _present(items: Items, count: int) -> dict[int, Any]:

@@ -14,10 +14,11 @@ from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.primitives.base import Emit, Primitive, Sharding, require_kinds
 from dataflow.primitives.elementwise import add
-from dataflow.primitives.movement import Broadcast
+from dataflow.primitives.movement import Broadcast, Reshape, Transpose, sizes_of
 
 if TYPE_CHECKING:
     from dataflow.ir.nodes import Node
+    from dataflow.primitives.batching import Batch, Operand
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,28 @@ class MatMul(Primitive):
         yield Sharding((a[a_rows], None), out[rows])
         yield Sharding((None, b[b_columns]), out[columns])
         yield Sharding((a[a_inner], b[b_inner]), add)
+
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        is_plain = not self.transpose_a and operands[1]._type.rank == 2
+        if is_plain and (by_rows := batch.on_rows(self, operands, [0])):
+            return by_rows
+        for at, (x, other) in enumerate([operands, operands[::-1]]):
+            # Broadcasting would copy a shared operand for each group.
+            is_alone = isinstance(other, Tensor) and other._type.rank >= x._type.rank
+            if is_alone and (other._type.rank == 2 or other._type.shape[0] != 1):
+                return batch.from_stacked(self._folded(at, x.stacked(other._type.rank), other))
+        return batch.broadcasting(self, operands, core=2)
+
+    def _folded(self, at: int, stacked: Tensor, other: Tensor) -> Tensor:
+        """One product, with the groups of operand `at` merged into its axis that is not summed."""
+        rank, kept = stacked._type.rank, at - 2
+        free = -3 - kept if (self.transpose_a, self.transpose_b)[at] else kept
+        (groups, *sizes), length = sizes_of(stacked), sizes_of(stacked)[free]
+        sizes[free] = groups * length
+        x = Reshape(tuple(sizes))(Transpose(moved(range(rank), -rank, free - 1))(stacked))
+        product = self(other, x) if at else self(x, other)
+        split = shapes.replaced(sizes_of(product), rank - 1 + kept, groups, length)
+        return Transpose(moved(range(rank), kept - 1, -rank))(Reshape(split)(product))
 
     def lower(self, emit: Emit, *operands: Node) -> Node:
         if self.row_axes != MatMul.row_axes:

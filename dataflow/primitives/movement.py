@@ -26,6 +26,7 @@ from dataflow.primitives.base import (
 
 if TYPE_CHECKING:
     from dataflow.ir.nodes import Node
+    from dataflow.primitives.batching import Batch, Operand
 
 # The start, stop and step of a Python slice; start and stop may be None.
 Span = tuple[Size, Size, int]
@@ -90,6 +91,9 @@ class Reshape(Movement):
     def piece(self, shape: Shape, axis: int, start: int) -> Primitive:
         return Reshape(shape)
 
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        return operands[0].reshaped(sizes_of(self(operands[0].zeros())))
+
     def lower(self, emit: Emit, *operands: Node) -> Node:
         (x,) = operands
         shape = self.infer(x.type).shape
@@ -125,6 +129,13 @@ class Broadcast(Movement):
     def piece(self, shape: Shape, axis: int, start: int) -> Primitive:
         return Broadcast(shape)
 
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        (x,) = operands
+        if x._type.rank == len(self.shape) > 0 and x.has_first(self.shape[0]):
+            return x.with_rows(Broadcast((sizes_of(x.rows)[0], *self.shape[1:]))(x.rows))
+        stacked = x.stacked(len(self.shape))
+        return batch.from_stacked(Broadcast((sizes_of(stacked)[0], *self.shape))(stacked))
+
     def lower(self, emit: Emit, *operands: Node) -> Node:
         (x,) = operands
         return x if self.shape == x.type.shape else emit(self, x)
@@ -151,6 +162,11 @@ class Transpose(Movement):
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         return (Sharding((source,), axis) for axis, source in enumerate(self.permutation))
 
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        if self.permutation[:1] == (0,):
+            return batch.on_rows(self, operands)
+        return batch.on_stacked(Transpose((0, *(a + 1 for a in self.permutation))), operands)
+
 
 @dataclass(frozen=True)
 class _Spanned(Movement):
@@ -170,6 +186,14 @@ class _Spanned(Movement):
 
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         return axis_by_axis(result, 1, but=[a for a, s in enumerate(self.spans) if s != WHOLE])
+
+    def _spans_rows(self, large: Sequence[Size]) -> bool:
+        """Whether it is known to select all of the large tensor's first axis."""
+        if not large:
+            return False
+        start, stop, step = self.spans[0]
+        ends = (None, large[0])
+        return step == 1 and start in (None, 0) and stop in ends
 
     def _plain_spans(self, large: Shape) -> tuple[Span, ...]:
         """The same spans, with every one that selects a whole axis spelt as such."""
@@ -204,6 +228,11 @@ class Slice(_Spanned):
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         return Pad(self.spans, sizes_of(operands[0]))(grad)
 
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        if self._spans_rows(operands[0]._type.shape):
+            return batch.on_rows(replace(self, spans=(WHOLE, *self.spans[1:])), operands)
+        return batch.on_stacked(replace(self, spans=(WHOLE, *self.spans)), operands)
+
     def lower(self, emit: Emit, *operands: Node) -> Node:
         (x,) = operands
         spans = self._plain_spans(x.type.shape)
@@ -232,6 +261,13 @@ class Pad(_Spanned):
 
     def piece(self, shape: Shape, axis: int, start: int) -> Primitive:
         return replace(self, shape=shape)
+
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        (x,) = operands
+        is_by_rows = self._spans_rows(self.shape)
+        y, kept = (x.rows, slice(1, None)) if is_by_rows else (x.stacked(), slice(None))
+        padded = Pad((WHOLE, *self.spans[kept]), (sizes_of(y)[0], *self.shape[kept]))(y)
+        return x.with_rows(padded) if is_by_rows else batch.from_stacked(padded)
 
     def lower(self, emit: Emit, *operands: Node) -> Node:
         spans = self._plain_spans(self.shape)
@@ -269,6 +305,9 @@ class Concat(Movement):
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         return axis_by_axis(result, len(operands), but=[self.axis])
 
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        return batch.along_axis(self, operands)
+
     def lower(self, emit: Emit, *operands: Node) -> Node:
         filled = [x for x in operands if x.type.shape[self.axis]] or [operands[0]]
         return filled[0] if len(filled) == 1 else emit(self, *filled)
@@ -285,6 +324,9 @@ class ReshapeLike(Primitive):
 
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         return self(grad, operands[0]) if index == 0 else None
+
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        return operands[0].reshaped(sizes_of(operands[1]))
 
     def lower(self, emit: Emit, *operands: Node) -> Node:
         return Reshape(operands[1].type.shape).lower(emit, operands[0])

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,6 +23,9 @@ from dataflow.primitives.elementwise import Function, add
 from dataflow.primitives.movement import checked_shape, sizes_of
 from dataflow.primitives.reduction import identity_of
 from dataflow.primitives.window import Pair, Window, require_images
+
+if TYPE_CHECKING:
+    from dataflow.primitives.batching import Batch, Operand
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,9 @@ class Pooling(Primitive):
 
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         return axis_by_axis(result, len(operands), but=(1, 2))
+
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        return batch.on_rows(self, operands)
 
     def _views(self, images: np.ndarray, fill: Any) -> list[np.ndarray]:
         padded = self.window.padded(images, self.taps, fill)

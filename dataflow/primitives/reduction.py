@@ -21,6 +21,7 @@ from dataflow.primitives.shaping import BroadcastLike
 
 if TYPE_CHECKING:
     from dataflow.ir.nodes import Node
+    from dataflow.primitives.batching import Batch, Operand
 
 
 def identity_of(combine: Function, dtype: dtypes.DType) -> Any:
@@ -69,6 +70,11 @@ class Reduce(Primitive):
             return grad * self._product_of_others(x, result)
         winners = Cast(x.dtype)(each.equal(x, result))
         return winners * (grad / Reduce(each.add, self.axes)(winners))
+
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        axes = self._normal_axes(operands[0]._type)
+        by_rows = batch.on_rows(self, operands) if 0 not in axes else None
+        return by_rows or batch.on_stacked(replace(self, axes=tuple(a + 1 for a in axes)), operands)
 
     def _product_of_others(self, x: Tensor, product: Tensor) -> Tensor:
         """Without dividing by zero, and in a form whose own gradient is right at zeros too."""
@@ -133,6 +139,9 @@ class ArgReduce(Primitive):
 
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         return axis_by_axis(result, 1, but=[self.axis])
+
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        return batch.along_axis(self, operands)
 
     def lower(self, emit: Emit, *operands: Node) -> Node:
         return emit(replace(self, axis=self.axis % operands[0].type.rank), *operands)

@@ -19,6 +19,7 @@ from dataflow.primitives.standalone import Standalone
 
 if TYPE_CHECKING:
     from dataflow.ir.nodes import Node
+    from dataflow.primitives.batching import Batch, Operand
 
 # A kernel may cut the axis into chunks of at least this length, and scan their totals in turn.
 SHORTEST_CHUNK = 32
@@ -85,6 +86,9 @@ class Scan(Standalone):
             return [_weight(x, total) * back(self._shifted(kept, later=True), grad)]
         reaching = back(self._shifted(x, later=True), grad)
         return [reaching if i else reaching * self._shifted(total, later=False) for i in wanted]
+
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        return batch.along_axis(self, operands)
 
     def _shifted(self, x: Tensor, *, later: bool) -> Tensor:
         """At each position, the element scanned just after it, or just before it, or else zero."""

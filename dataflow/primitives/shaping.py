@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,10 +13,11 @@ from dataflow.core.shapes import Shape, Size, TensorType
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.primitives.base import Emit, Primitive
-from dataflow.primitives.movement import Broadcast, Reshape, ReshapeLike
+from dataflow.primitives.movement import Broadcast, Reshape, ReshapeLike, sizes_of
 
 if TYPE_CHECKING:
     from dataflow.ir.nodes import Node
+    from dataflow.primitives.batching import Batch, Operand
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,10 @@ class Identity(Primitive):
 
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         return grad if self.differentiable else None
+
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        (x,), shape = operands, (None, *self.shape[1:]) if self.shape else None
+        return x.with_rows(replace(self, shape=shape)(x.rows))
 
     def lower(self, emit: Emit, *operands: Node) -> Node:
         return operands[0]
@@ -47,6 +52,9 @@ class SameShape(Identity):
 
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         return grad if index == 0 else None
+
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        return batch.on_stacked(self, operands)
 
 
 @dataclass(frozen=True)
@@ -91,6 +99,9 @@ class ShapeOf(Primitive):
 class _Reshaping(Primitive):
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         return ReshapeLike()(grad, operands[0])
+
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        return operands[0].reshaped(sizes_of(self(operands[0].zeros())))
 
     def lower(self, emit: Emit, *operands: Node) -> Node:
         return Reshape(self.infer(operands[0].type).shape).lower(emit, *operands)
@@ -159,6 +170,13 @@ class BroadcastLike(Primitive):
 
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         return grad if index == 0 else None
+
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        x, like = operands
+        if isinstance(x, Tensor):
+            return batch.broadcasting(self, operands)
+        sizes = sizes_of(like) if isinstance(like, Tensor) else like.sizes
+        return Broadcast(sizes).batched(batch, x)
 
     def lower(self, emit: Emit, *operands: Node) -> Node:
         return Broadcast(operands[1].type.shape).lower(emit, operands[0])

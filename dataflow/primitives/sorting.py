@@ -20,6 +20,7 @@ from dataflow.primitives.standalone import Standalone
 
 if TYPE_CHECKING:
     from dataflow.ir.nodes import Node
+    from dataflow.primitives.batching import Batch, Operand
 
 # Moving one element through one level of a sort, or one step of a search, in additions.
 _STEP_COST = 8
@@ -76,6 +77,9 @@ class ArgSort(Standalone):
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         return axis_by_axis(result, 1, but=[result.rank - 1])
 
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        return batch.along_last(self, operands)
+
     def lower(self, emit: Emit, *operands: Node) -> Node:
         whole = self.keep == operands[0].type.shape[-1]
         return emit(replace(self, keep=None) if whole else self, *operands)
@@ -110,3 +114,6 @@ class Search(Standalone):
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         yield from axis_by_axis(result, 2, but=[result.rank - 1])
         yield Sharding((None, result.rank - 1), result.rank - 1)
+
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        return batch.along_last(self, operands)

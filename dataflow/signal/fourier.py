@@ -23,6 +23,7 @@ from dataflow.support import switches
 
 if TYPE_CHECKING:
     from dataflow.ir.nodes import Node
+    from dataflow.primitives.batching import Batch, Operand
 
 Direction = Literal["forward", "backward", "from_real", "to_real"]
 
@@ -50,6 +51,9 @@ class Fourier(Primitive):
 
     host_only = True
     has_sizes = True
+
+    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+        return batch.along_last(self, operands, len(self._ends()[0]))
 
     def _ends(self) -> tuple[Shape, Shape]:
         """The last axes of its operand and of its result."""

@@ -35,7 +35,7 @@ def _per_channel(vector: Tensor, like: Tensor) -> Tensor:
     return spread(as_type(vector, like.dtype))
 
 
-@converts("BatchNormalization", statistics=[3, 4])
+@converts("BatchNormalization", statistics=[3, 4], whole_batch=[0])
 def batch_normalization(
     x: Tensor,
     scale: Tensor,

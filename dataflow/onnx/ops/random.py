@@ -24,7 +24,7 @@ def _seed(seed: float | None) -> int | None:
     return None if seed is None else int(np.float32(seed).view(np.uint32))
 
 
-@converts("Dropout", settings=[1, 2])
+@converts("Dropout", settings=[1, 2], whole_batch=[0, 1])
 def dropout(
     x: Tensor,
     share: Tensor | None = None,
@@ -66,21 +66,21 @@ def normal(
     return df.random_normal(shape, mean, scale, dtype, _seed(seed))
 
 
-@converts("RandomUniformLike", settings=[0])
+@converts("RandomUniformLike", settings=[0], whole_batch=[0])
 def uniform_like(
     x: Tensor, *, low: float, high: float, dtype: DType | None = None, seed: float | None = None
 ) -> Tensor:
     return uniform(shape=sizes_of(x), dtype=dtype or x.dtype, low=low, high=high, seed=seed)
 
 
-@converts("RandomNormalLike", settings=[0])
+@converts("RandomNormalLike", settings=[0], whole_batch=[0])
 def normal_like(
     x: Tensor, *, mean: float, scale: float, dtype: DType | None = None, seed: float | None = None
 ) -> Tensor:
     return normal(shape=sizes_of(x), dtype=dtype or x.dtype, mean=mean, scale=scale, seed=seed)
 
 
-@converts("Multinomial")
+@converts("Multinomial", whole_batch=[0])
 def multinomial(
     logits: Tensor, *, sample_size: int, dtype: DType, seed: float | None = None
 ) -> Tensor:

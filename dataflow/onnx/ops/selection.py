@@ -39,7 +39,7 @@ def _coordinates(offsets: Tensor, sizes: tuple[Size, ...]) -> list[Tensor]:
     ]
 
 
-@converts("NonZero")
+@converts("NonZero", sized_by_data=True)
 def non_zero(x: Tensor) -> Tensor:
     offsets = _true_positions(_flat(as_type(x, df.bool)))
     if not x._type.rank:
@@ -54,7 +54,7 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor
     return Gather(axis).densely(x, positions)
 
 
-@converts("Unique")
+@converts("Unique", sized_by_data=True)
 def unique(x: Tensor, *, sorted: int, axis: int | None = None) -> list[Tensor]:
     x, axis = (_flat(x), 0) if axis is None else (x, normal_axis(axis, x._type.rank))
     others = [at for at in range(x._type.rank) if at != axis]
@@ -80,7 +80,7 @@ def unique(x: Tensor, *, sorted: int, axis: int | None = None) -> list[Tensor]:
     return [Gather(axis).densely(x, firsts), firsts, numbers, counts]
 
 
-@converts("NonMaxSuppression", settings=[2, 3, 4])
+@converts("NonMaxSuppression", settings=[2, 3, 4], sized_by_data=True)
 def suppress(
     boxes: Tensor,
     scores: Tensor,

@@ -16,6 +16,9 @@ STORED = {
     "r": (1, 12, 3),
     "state": (1, 1, 3),
     "row": (4,),
+    "tall": (6, 3),
+    "square": (4, 4),
+    "heads": (6, 4, 2),
     "by_head": np.array([6, 2, 2]),
     "by_example": np.array([1, 2, 6, 2]),
     "flat": np.array([1, -1]),
@@ -26,6 +29,7 @@ STORED = {
     "zero": np.array(0),
     "zeros": np.array([0]),
     "ones": np.array([1]),
+    "margins": np.array([0, 1, 0, 0, 1, 2]),
     "pads": np.array([1, 0, 0, 0, 1, 0]),
 }
 BAKED = {
@@ -45,9 +49,18 @@ BAKED = {
     "more rows": """e = Expand(x, wider) t = Tile(x, twice) p = Pad(x, pads)
         a = Flatten <axis = 0> (e) b = Reshape(t, flat) c = Reshape(p, flat)
         y = Concat <axis = 1> (a, b, c)""",
+    "weights first": 'y = Einsum <equation = "oi,bti->bto"> (square, x)',
+    "transposed": """s = Squeeze(x) a = Gemm <transA = 1> (s, tall) b = Gemm <transB = 1> (a, a)
+        c = Gemm <transB = 1> (square, s) d = MatMul(b, c) y = Reshape(d, flat)""",
+    "heads": 'y = Einsum <equation = "bti,tio->bto"> (x, heads)',
     "products": """s = Squeeze(x, zeros) t = Transpose(s) m = MatMul(s, t)
         y = Einsum <equation = "ij,bjk,k->bi"> (m, x, row)""",
 }
+BY_ROWS = [
+    "half = Constant <value_float = 0.5> () y = Pad(x, margins, half)",
+    "m = MatMul(x, square) y = Softmax(m)",
+    "i = ArgMax <axis = 2> (x) y = GatherElements <axis = 2> (x, i)",
+]
 
 
 def model_for(text, size=1):
@@ -101,6 +114,21 @@ def test_a_plain_network_takes_any_batch_and_trains_on_all_of_it(size, run):
     means = run(model.tensor("n"), feeds | {training: True}).mean((2, 3))
     np.testing.assert_allclose(means.mean(0), run(model.tensor("shift")), 1e-4)
     assert means.std(0).min() > 1e-3
+
+
+@pytest.mark.parametrize("text", BY_ROWS)
+def test_a_short_last_group_runs_where_rows_are_treated_alike(text, run):
+    proto = model_for(text, size=2)
+    model = df.onnx.load(proto, dynamic_batch=True)
+    first, last = (on_onnxruntime(proto, {"x": x})[0] for x in (X[:2], X[1:]))
+    actual = run(model.outputs["y"], {model.inputs["x"]: X})
+    np.testing.assert_allclose(actual, np.concatenate([first, last[1:]]), 1e-5, 1e-6, strict=True)
+
+
+def test_each_example_draws_its_own_numbers(run):
+    model = df.onnx.load(model_for("y = Dropout(x)"), dynamic_batch=True, training=True)
+    dropped = run(model.outputs["y"], {model.inputs["x"]: np.ones((3, 6, 4))}) == 0
+    assert len(np.unique(dropped, axis=0)) > 1
 
 
 def test_what_cannot_be_freed_is_refused(run):

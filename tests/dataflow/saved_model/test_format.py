@@ -23,6 +23,8 @@ from tests.dataflow.saved_model.models import VARIED_FEEDS, Evaluator
 VERSION_1 = Path(__file__).parent / "version_1"
 
 NEVER_SAVED = {
+    # No result depends on it.
+    "Tracer",
     # Made by lowering, or later.
     *("CustomKernel", "Feed", "Fetch", "FirstOf", "Tuple", "Write", "_Nothing"),
     # Written by code of their own.
