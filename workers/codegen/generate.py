@@ -10,7 +10,7 @@ from dataflow.primitives.scan import Scan
 from dataflow.primitives.sorting import ArgSort, Search
 from dataflow.support import limits
 from placement.fusion.kernel import CONTRACTIONS, Kernel
-from workers.codegen import concat, contraction, mapping, reduction, scan, scatter, sort
+from workers.codegen import concat, mapping, products, reduction, scan, scatter, sort
 from workers.codegen.jobs import Jobs
 from workers.codegen.source import ALONE, Stage, Target
 
@@ -37,7 +37,7 @@ def _stages(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
         if kernel.find(kind):
             return write(Jobs(kernel, target))
     if kernel.find(*CONTRACTIONS):
-        return contraction.generate(kernel, target)
+        return products.generate(kernel, target)
     # On a CPU, a search for the largest is an ordinary loop within each element.
     if kernel.find(Reduce) or (target.schedule == "gpu" and kernel.find(ArgReduce)):
         return reduction.generate(kernel, target)

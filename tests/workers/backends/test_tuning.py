@@ -12,9 +12,9 @@ from tests.workers.codegen.harness import backend, case, cpu_device, given, node
 from workers.backends import search, tuning
 from workers.backends.gpu import backend_for
 from workers.cli import main, tune
-from workers.codegen.contraction import generate
 from workers.codegen.gpu import tiles
 from workers.codegen.gpu.tiles import Extent, choose_splits, choose_tile
+from workers.codegen.products import generate
 from workers.codegen.source import Target
 
 GPU = Target("gpu", 1, 80, 1024, 48 << 10)

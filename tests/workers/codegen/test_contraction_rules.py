@@ -17,8 +17,8 @@ from placement.targets import winograd
 from placement.targets.scratch import scratch_bytes
 from placement.targets.sparsity import SparseMatMul
 from tests.workers.codegen.harness import SCHEDULES
-from workers.codegen.contraction import generate
 from workers.codegen.contraction.geometry import Axis
+from workers.codegen.products import generate
 from workers.codegen.source import Target, define, with_sizes_as_arguments
 
 SAME = Window((1, 1), "SAME")
