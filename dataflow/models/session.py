@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
@@ -13,6 +14,8 @@ from dataflow.train.saver import HoldsVariables
 
 
 class Session(HoldsVariables, Holder, Protocol):
+    # It is alive until the Session closes.
+    _open: weakref.finalize
     _streams: Streams
     _peer: Peer
     _before_closing: Callable[[], None] | None

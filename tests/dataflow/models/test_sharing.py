@@ -1,9 +1,12 @@
 """A Session that the user opens never takes a trained Model for an untrained one."""
 
+from typing import Protocol
+
 import numpy as np
 import pytest
 
 import dataflow as df
+from dataflow.models.session import Session
 
 ONE = np.ones((1, 1), np.float32)
 
@@ -87,3 +90,11 @@ def test_closing_a_model_s_own_session_keeps_its_weights(model):
         assert output(model, session) == 0.5
     model.fit(ONE, ONE)
     assert model.predict(ONE) == 0.75
+
+
+def test_a_session_has_all_that_models_ask_of_one(local_session):
+    session = local_session(devices=[df.LogicalDevice("CPU", driver="numpy")])
+    ours = [base for base in Session.__mro__ if base.__module__.startswith("dataflow.")]
+    wanted = {x for base in ours for x in (*vars(base), *base.__annotations__)}
+    wanted -= {*dir(Protocol), *(x for x in wanted if x.startswith("__"))}
+    assert {"run", "_peer", "_read_own"} <= wanted <= set(dir(session))
