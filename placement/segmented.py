@@ -23,7 +23,7 @@ class Part:
 class SegmentedPlan(Plan):
     """As a Plan, it is that of the segment with most work, but it answers for the whole run.
 
-    Where data decides the course, its totals are for one branch and one iteration.
+    Where control flow depends on data, its totals are for one branch and one iteration.
     """
 
     _parts: tuple[Part, ...] = ()

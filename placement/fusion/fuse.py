@@ -74,11 +74,11 @@ def _groups(nodes: tuple[Node, ...], grows: Callable[[Node], bool]) -> list[Grou
     fusions = fuse_producers(nodes, storage, grows)
     merger = _Merger(nodes, storage, fusions)
     growing = [fusion for fusion in fusions if grows(fusion.root)]
-    _join_elements(growing, merger)
+    _merge_elements(growing, merger)
     if switches.enabled("row_fusion"):
-        _join_rows(growing, merger)
+        _merge_rows(growing, merger)
     if switches.enabled("sibling_fusion"):
-        _join_siblings(growing, merger)
+        _merge_siblings(growing, merger)
     return merger.groups()
 
 
@@ -98,13 +98,13 @@ def _compiles_too_long(groups: list[Group]) -> bool:
     return sum(map(len, unlike)) > _MOST_UNLIKE_SMALL_OPS
 
 
-def _join_elements(fusions: list[Fusion], merger: _Merger) -> None:
+def _merge_elements(fusions: list[Fusion], merger: _Merger) -> None:
     latest: dict[object, Node] = {}
     for fusion in fusions:
         keys = _shared_work(fusion)
         twins = dict.fromkeys(latest[key] for key in keys if key in latest)
         for other in (*fusion.reads, *twins):
-            merger.join(other, fusion.root, by_element)
+            merger.merge(other, fusion.root, by_element)
         latest |= dict.fromkeys(keys, fusion.root)
 
 
@@ -119,22 +119,22 @@ def _shared_work(fusion: Fusion) -> list[object]:
     return pools if fusion.anchored else [*pools, *rematerialised]
 
 
-def _join_rows(fusions: list[Fusion], merger: _Merger) -> None:
+def _merge_rows(fusions: list[Fusion], merger: _Merger) -> None:
     for fusion in fusions:
         # One merge may bring the reduction that an earlier one lacked, or the time for it.
         for _ in range(2):
-            if not sum(merger.join(other, fusion.root, by_row) for other in fusion.reads):
+            if not sum(merger.merge(other, fusion.root, by_row) for other in fusion.reads):
                 break
 
 
-def _join_siblings(fusions: list[Fusion], merger: _Merger) -> None:
+def _merge_siblings(fusions: list[Fusion], merger: _Merger) -> None:
     sweeping: defaultdict[Node, list[Node]] = defaultdict(list)
     for fusion in fusions:
         root = fusion.root
         if isinstance(root.primitive, Reduce):
             for value in (x for x in fusion.reads if x.type.size == root.inputs[0].type.size):
                 for other in sweeping[value][-_MOST_SIBLINGS:]:
-                    merger.join(other, root, side_by_side)
+                    merger.merge(other, root, side_by_side)
                 sweeping[value].append(root)
 
 
@@ -154,7 +154,7 @@ class _Merger:
             for operand in node.inputs:
                 self._readers[storage[operand]].append(node)
 
-    def join(
+    def merge(
         self, earlier: Node, later: Node, rule: Callable[[MultiOutput, MultiOutput], bool]
     ) -> bool:
         """Put two roots in one kernel, if the rule allows it."""
@@ -163,7 +163,7 @@ class _Merger:
             return False
         if not rule(first, second) or not fit_together(first, second):
             return False
-        if self._would_hold_up(*sorted((first, second), key=lambda merged: merged.time)):
+        if self._delays_send(*sorted((first, second), key=lambda merged: merged.time)):
             return False
         fusions = first.fusions + second.fusions
         roots = {fusion.root for fusion in fusions}
@@ -182,7 +182,7 @@ class _Merger:
         self._of.update(dict.fromkeys(roots, MultiOutput(fusions, time, reads)))
         return True
 
-    def _would_hold_up(self, earlier: MultiOutput, later: MultiOutput) -> bool:
+    def _delays_send(self, earlier: MultiOutput, later: MultiOutput) -> bool:
         """Whether a value that another device waits for would wait for one in turn."""
         device = earlier.fusions[0].root.device
         readers = (reader for fusion in earlier.fusions for reader in self._readers[fusion.root])

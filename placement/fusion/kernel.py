@@ -63,7 +63,7 @@ class Kernel:
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """The nodes that become one kernel. A node that is cheap to redo may be in several groups."""
+    """The nodes that become one kernel. A rematerialised node may be in several groups."""
 
     device: int
     inputs: tuple[Node, ...]

@@ -44,7 +44,7 @@ class MultiOutput:
 
 
 def fit_together(first: MultiOutput, second: MultiOutput) -> bool:
-    """What every kind of join needs."""
+    """What every kind of merge needs."""
     fusions = first.fusions + second.fusions
     settings = {
         (r.root.device, r.root.microbatch, r.root.origin.recomputed, r.updates) for r in fusions

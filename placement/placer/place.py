@@ -1,9 +1,9 @@
-"""Gives each node a device: the search proposes, and the real buffers and the simulator dispose.
+"""Gives each node a device by search, and checks the answer by real buffers and the simulator.
 
     tasks -> search -> partition -> fits? -- no: leave less room where it overflowed, and again
                                       '-- yes: keep it, if it clearly beats the best single device
 
-What gives way first when nothing fits: speed (a lean schedule), then hints, then room for the
+What is relaxed first when nothing fits: speed (a lean schedule), then hints, then room for the
 variables of other plans, which the workers put aside while this one runs. Last, activations are
 computed twice.
 """

@@ -1,8 +1,8 @@
 """Where variables live between runs, and what it costs a plan to want them elsewhere.
 
-A variable is moved by way of the driver, which takes as long as many steps. The plan with most at
-stake pays that once, so for it the cost is spread over many runs. Any other plan would have its
-move undone at the next turn, so it is charged in full, and mostly reads the variable where it is.
+A variable is moved by way of the driver, which takes as long as many steps. The plan with most
+work pays that once, so for it the cost is spread over many runs. Any other plan would have its
+move undone by the next run, so it is charged in full, and mostly reads the variable where it is.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ class Residence:
 
 @dataclass(frozen=True)
 class Claims:
-    """Which plan decides each variable's home. A claim only ever passes to a far weightier plan."""
+    """Which plan decides each variable's home. A claim only ever passes to a far costlier plan."""
 
     holders: Mapping[str, tuple[float, Hashable]] = field(default_factory=dict)
 
@@ -72,9 +72,9 @@ class Claims:
         work = sum(x.primitive.flops(x.type, *x.operand_types) + x.type.size for x in nodes)
         holders = dict(self.holders)
         for name in read | written:
-            stake = work * (_TRAINING_WEIGHT if name in read and name in written else 1)
-            if name not in holders or stake > _TAKEOVER_RATIO * holders[name][0]:
-                holders[name] = stake, plan
+            weight = work * (_TRAINING_WEIGHT if name in read and name in written else 1)
+            if name not in holders or weight > _TAKEOVER_RATIO * holders[name][0]:
+                holders[name] = weight, plan
         return Claims(holders)
 
     def kept_from(self, plan: Hashable) -> frozenset[str]:

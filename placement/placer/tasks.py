@@ -29,7 +29,7 @@ _SMALLEST_GLUED = 256
 class Terms:
     """How strictly a problem is put. The placer relaxes them until something fits."""
 
-    # For each device. With None, memory is no object.
+    # For each device. With None, memory is unlimited.
     room: tuple[float, ...] | None
     keep_hints: bool = True
     # Whether tasks weigh what they keep alive as well as their variables. That is an estimate.

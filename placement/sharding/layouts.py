@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from dataflow.ir.nodes import Node
 from dataflow.primitives.base import Primitive
-from dataflow.primitives.boundary import Feed, Piece, Read, Slab
+from dataflow.primitives.boundary import Feed, Fetch, Piece, Read, Slab, Write
 from dataflow.primitives.movement import Slice, spans_along
 
 
@@ -73,25 +73,24 @@ class Split:
     def length(self, piece: int) -> int:
         return self.bounds[piece + 1] - self.bounds[piece]
 
-    def region(self, piece: int) -> Slab:
-        """Of a feed or a fetch."""
-        return Slab(self.axis, *self.bounds[piece : piece + 2])
-
-    def stored(self, piece: int) -> Piece:
-        """Of a variable."""
-        return Piece(self.axis, self.bounds[piece], self.bounds[piece + 1], self.bounds[-1])
-
     def slicing(self, whole: Node, piece: int) -> Slice:
         return Slice(spans_along(whole.type.rank, self.axis, *self.bounds[piece : piece + 2]))
 
     def primitive(self, node: Node, piece: int) -> Primitive:
         """What makes just that piece of the node, from its operands' pieces."""
-        primitive, type = node.primitive, self.stored(piece).of(node.type)
-        if isinstance(primitive, Feed):
-            return replace(primitive, type=type, region=self.region(piece))
-        if isinstance(primitive, Read):
-            return replace(primitive, type=type, region=self.stored(piece))
-        return primitive.piece(type.shape, self.axis, self.bounds[piece])
+        start, stop = self.bounds[piece : piece + 2]
+        stored = Piece(self.axis, start, stop, self.bounds[-1])
+        match primitive := node.primitive:
+            case Fetch():
+                return replace(primitive, region=Slab(self.axis, start, stop))
+            case Write():
+                return replace(primitive, region=stored)
+            case Feed():
+                region = Slab(self.axis, start, stop)
+                return replace(primitive, type=stored.of(node.type), region=region)
+            case Read():
+                return replace(primitive, type=stored.of(node.type), region=stored)
+        return primitive.piece(stored.of(node.type).shape, self.axis, start)
 
     @cached_property
     def places(self) -> dict[int, Place]:

@@ -1,7 +1,7 @@
 """The order in which devices work through a sharded computation.
 
 A device does all that it can before it waits for another: its work falls into rounds. Within a
-round it finishes one micro-batch before it starts the next, so that activations die young. Only a
+round it finishes one micro-batch before it starts the next, to free activations early. Only a
 value that needs every micro-batch, such as a batch statistic, makes another round.
 """
 

@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from dataflow.core.shapes import TensorType
-from dataflow.ir.nodes import Node
+from dataflow.ir.nodes import Computation, Node
+from dataflow.ir.patterns import op, rule
+from dataflow.ir.rewriter import Rewriter, rewrite
 from dataflow.primitives.boundary import Read, Write
 from dataflow.primitives.elementwise import Elementwise
 from dataflow.support.union_find import DisjointSets
@@ -114,12 +116,13 @@ def owners(updates: Sequence[Update], weights: Sequence[float]) -> list[Owner]:
     return [chosen[index] for index in range(len(updates))]
 
 
-def with_state_apart(nodes: Sequence[Node], state: Collection[str]) -> list[Node]:
-    """The nodes, with the state's new values computed a second time, for their Writes alone.
+def with_state_apart(computation: Computation, state: Collection[str]) -> Computation:
+    """Rematerialises the state's new values, for their Writes alone.
 
     New weights are sent before the commit. Were the moments behind them stored then, the state
     would need a second copy. This way they stay in registers, and are redone in place afterwards.
     """
+    nodes = computation.nodes
     stateful = {x for x in nodes if isinstance(x.primitive, Read) and x.primitive.variable in state}
     for node in nodes:
         if isinstance(node.primitive, Elementwise) and not stateful.isdisjoint(node.inputs):
@@ -130,16 +133,16 @@ def with_state_apart(nodes: Sequence[Node], state: Collection[str]) -> list[Node
         if node in redone:
             redone.update(filter(_follows_from_one_value, node.inputs))
     twins: dict[Node, Node] = {}
-    listed = []
-    for node in nodes:
-        inputs = tuple(twins.get(x, x) for x in node.inputs)
-        if isinstance(node.primitive, Write) and node.primitive.variable in state:
-            node = replace(node, inputs=inputs)
-        elif node in redone and node.inputs:
-            twins[node] = replace(node, inputs=inputs)
-            listed.append(twins[node])
-        listed.append(node)
-    return listed
+
+    @rule(op((Elementwise, Write)))
+    def duplicate(emit: Rewriter, node: Node) -> Node | None:
+        twin = node.reading(tuple(twins.get(x, x) for x in node.inputs))
+        if node in redone:
+            twins[node] = emit.add(twin)
+        writes_state = isinstance(node.primitive, Write) and node.primitive.variable in state
+        return emit.add(twin) if writes_state else None
+
+    return rewrite(computation, duplicate)
 
 
 def _follows_from_one_value(node: Node) -> bool:

@@ -15,10 +15,10 @@ from dataclasses import dataclass
 
 from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives import elementwise
-from dataflow.primitives.base import Sharding
+from dataflow.primitives.base import Primitive, Sharding
 from dataflow.primitives.boundary import Feed, Read, Write
 from dataflow.primitives.indexing import Scatter
-from placement.sharding.layouts import WHOLE, Layout, Partial, Single, Split, Whole
+from placement.sharding.layouts import WHOLE, Layout, Partial, Place, Single, Split, Whole
 from placement.sharding.row_updates import scatters_of
 
 Owner = Single | Split
@@ -32,6 +32,17 @@ class NodeSharding:
     result: Layout
     # One of the splits, if it runs in pieces. They all have their pieces in the same places.
     cut: Split | None = None
+
+    @property
+    def places(self) -> dict[int, Place]:
+        """Where each piece or term is computed, if it runs in pieces."""
+        cut = self.cut or self.result
+        assert isinstance(cut, Split)
+        return cut.places
+
+    def primitive(self, node: Node, piece: int) -> Primitive:
+        result = self.result
+        return result.primitive(node, piece) if isinstance(result, Split) else node.primitive
 
     @classmethod
     def unsplit(cls, node: Node, result: Layout) -> NodeSharding:

@@ -95,9 +95,9 @@ class Sharder:
                     self._convert(member)
             else:
                 self._convert(node)
-        state = self._replicas.stored.keys() & self._replicas.updated.keys()
-        nodes = with_state_apart(self._emit.nodes, state) if state else self._emit.nodes
-        emitted = self._computation.with_nodes(nodes)
+        emitted = self._computation.with_nodes(self._emit.nodes)
+        if state := self._replicas.stored.keys() & self._replicas.updated.keys():
+            emitted = with_state_apart(emitted, state)
         return replace(emitted, nodes=tuple(ordered(emitted, topology, self._collective)))
 
     def _is_reduced(self, node: Node) -> bool:
@@ -144,21 +144,16 @@ class Sharder:
             }
 
     def _in_pieces(self, node: Node, sharding: NodeSharding) -> dict[int, Node]:
-        result, pieces = sharding.result, {}
-        cut = sharding.cut or result
-        assert isinstance(cut, Split)
+        pieces = {}
         operands = [
             (self._pieces[x, layout], True)
             if isinstance(layout, Split)
             else (self._wholes[x], False)
             for x, layout in zip(node.inputs, sharding.operands, strict=True)
         ]
-        for piece, place in cut.places.items():
-            primitive = (
-                result.primitive(node, piece) if isinstance(result, Split) else node.primitive
-            )
+        for piece, place in sharding.places.items():
             given = (each[piece if is_split else place.device] for each, is_split in operands)
-            pieces[piece] = self._emit.on(*place)(primitive, *given)
+            pieces[piece] = self._emit.on(*place)(sharding.primitive(node, piece), *given)
         return pieces
 
     def _accumulated(self, node: Node, route: Route) -> Spread:
@@ -215,8 +210,7 @@ class Sharder:
         (value,) = node.inputs
         if isinstance(layout := self._shardings.layout(value), Split):
             for piece, part in self._pieces[value, layout].items():
-                region = layout.region(piece)
-                self._emit.on(*layout.places[piece])(replace(fetch, region=region), part)
+                self._emit.on(*layout.places[piece])(layout.primitive(node, piece), part)
         else:
             (device,) = self._needs.whole[node]
             whole = self._wholes[value][device]
@@ -226,9 +220,7 @@ class Sharder:
         (value,) = node.inputs
         if isinstance(layout, Split):
             for piece, part in self._pieces[value, layout].items():
-                self._emit.on(layout.devices[piece])(
-                    replace(write, region=layout.stored(piece)), part
-                )
+                self._emit.on(layout.devices[piece])(layout.primitive(node, piece), part)
             return
         devices, values = sorted(self._needs.whole[node]), self._wholes[value]
         if node in self._needs.deciders:

@@ -3,6 +3,6 @@
     servers   variables, or just the rows looked up --.            .--> sum, optimiser, commit
     workers                                           '--> gradients'
 
-`roles` decides which side computes each node, and `rewrite` emits the two sides. `roll` lets the
-servers go on with the first workers' results, and `turns` lets the workers' steps overlap.
+`roles` decides which side computes each node, and `rewrite` emits the two sides. `arrivals` lets
+the servers go on with the first workers' results, and `turns` lets the workers' steps overlap.
 """

@@ -10,6 +10,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from dataflow.ir.nodes import Computation, Node
+from dataflow.ir.patterns import op, rule
+from dataflow.ir.rewriter import Rewriter, rewrite
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Fetch, Read, Write
@@ -18,9 +20,9 @@ from dataflow.primitives.movement import Concat
 from dataflow.primitives.reduction import identity_of
 from placement.sharding.layouts import Partial, Single, Split
 from placement.sharding.propagation import NodeSharding, Owner, Propagation
+from placement.strategies.servers.arrivals import Arrivals
 from placement.strategies.servers.roles import Roles, ancestors, is_source
-from placement.strategies.servers.roll import Roll
-from placement.strategies.servers.side import Side, Store, Task, finish
+from placement.strategies.servers.side import Call, Side, Store, finish
 
 # The server that does what any one may.
 CHIEF = 0
@@ -59,18 +61,18 @@ class Step:
         return [*self.reads, *self.computing, *self.applying]
 
 
-def shared(setting: Setting, feeds: Mapping[int, Split], roll: Roll | None = None) -> Step:
-    """A step whose batch the workers share. With a `roll`, it may raise NeedsEveryRow."""
+def shared(setting: Setting, feeds: Mapping[int, Split], arrivals: Arrivals | None = None) -> Step:
+    """A step whose batch the workers share. With `arrivals`, it may raise NeedsEveryRow."""
     nodes, roles = setting.computation.nodes, setting.roles
     shardings = Propagation(setting.computation, feeds, setting.confined)
     _host_ops_to(CHIEF, shardings, setting)
     cut = {node for node in nodes if isinstance(shardings.of[node].result, Split | Partial)}
-    cut -= roles.updates() | (roles.data - roles.gradients if roll else set())
+    cut -= roles.updates() | (roles.data - roles.gradients if arrivals else set())
     # What a host computes, or one chosen device, is never computed again for the servers.
     once = {x for x in ancestors(nodes, cut) if isinstance(shardings.of[x].result, Single)}
-    workers = _Workers(shardings, setting, detached=roll is not None)
+    workers = _Workers(shardings, setting, detached=arrivals is not None)
     taken = {node for node in cut | once if not is_source(node)}
-    return _step(setting, workers, taken, CHIEF, roll)
+    return _step(setting, workers, taken, CHIEF, arrivals)
 
 
 def alone(setting: Setting, worker: int) -> Step:
@@ -87,11 +89,11 @@ def _host_ops_to(device: int, shardings: Propagation, setting: Setting) -> None:
 
 
 def _step(
-    setting: Setting, workers: _Workers, taken: set[Node], reader: int, roll: Roll | None
+    setting: Setting, workers: _Workers, taken: set[Node], reader: int, arrivals: Arrivals | None
 ) -> Step:
     nodes = setting.computation.nodes
-    own = [x for x in nodes if x.primitive.effect and workers.does(x, taken, roll is not None)]
-    servers = _Servers(setting, workers, taken, set(own), reader, roll)
+    own = [x for x in nodes if x.primitive.effect and workers.does(x, taken, arrivals is not None)]
+    servers = _Servers(setting, workers, taken, set(own), reader, arrivals)
     effects = [node for node in servers.shardings.nodes if node.primitive.effect]
     try:
         for node in effects:
@@ -102,7 +104,7 @@ def _step(
         raise
     for node in effects:
         if isinstance(node.primitive, Fetch):
-            finish(servers.fetch(node, node.primitive, CHIEF))
+            finish(servers.fetch(node, CHIEF))
         elif not isinstance(node.primitive, Write):
             finish(servers.whole(node, CHIEF))
     for node in own:
@@ -123,15 +125,14 @@ def _as_built(emitted: Sequence[Node], built: Sequence[Node]) -> list[Node]:
 
 
 class _Fetching(Side):
-    def fetch(self, node: Node, fetch: Fetch, device: int) -> Task[None]:
+    def fetch(self, node: Node, device: int) -> Call[None]:
         (value,) = node.inputs
         if isinstance(layout := self._layout(value), Split):
             for index, part in zip(layout.places, (yield self.pieces(value, layout)), strict=True):
-                region = layout.region(index)
-                self.at(node, part.device)(replace(fetch, region=region), part)
+                self.at(node, part.device)(layout.primitive(node, index), part)
         else:
             whole = yield self.whole(value, device)
-            self.at(node, whole.device)(fetch, whole)
+            self.at(node, whole.device)(node.primitive, whole)
 
 
 class _Workers(_Fetching):
@@ -148,10 +149,10 @@ class _Workers(_Fetching):
             return value in taken and not is_sum and not may_be_dropped
         return effect in taken and not isinstance(effect.primitive, Write)
 
-    def effect(self, node: Node, device: int) -> Task[None]:
+    def effect(self, node: Node, device: int) -> Call[None]:
         layout = self._layout(node)
         if isinstance(node.primitive, Fetch):
-            yield self.fetch(node, node.primitive, device)
+            yield self.fetch(node, device)
         elif isinstance(layout, Partial):
             yield self.terms(node)
         elif isinstance(layout, Split):
@@ -162,7 +163,7 @@ class _Workers(_Fetching):
         else:
             yield self.whole(node, device)
 
-    def _whole(self, node: Node, device: int) -> Task[Node]:
+    def _whole(self, node: Node, device: int) -> Call[Node]:
         layout, is_server = self._layout(node), device in self._setting.servers
         if not node.inputs or not isinstance(layout, Split | Partial):
             return (yield super()._whole(node, device))
@@ -177,7 +178,7 @@ class _Workers(_Fetching):
 
     def _indices(
         self, node: Node, part: tuple[Split, int] | None, reader: int, holder: int
-    ) -> Task[Node | None]:
+    ) -> Call[Node | None]:
         if node in self._setting.roles.data:
             return (yield super()._indices(node, part, reader, holder))
         if self._detached:
@@ -203,72 +204,71 @@ class _Servers(_Fetching):
         taken: set[Node],
         left_out: set[Node],
         reader: int,
-        roll: Roll | None,
+        arrivals: Arrivals | None,
     ) -> None:
-        self._workers, self._reader, self._roll = workers, reader, roll
+        self._workers, self._reader, self._arrivals = workers, reader, arrivals
         self._gradients = setting.roles.gradients
-        new: dict[Node, Node] = {}
-        nodes = []
-        for node in setting.computation.nodes:
-            if node in taken and not isinstance(node.primitive, Fetch):
-                # A source has no layout, so a copy of it takes that of the variable it is for.
-                nodes.append(replace(node, primitive=_Taken(node), inputs=()))
-                new[node] = replace(node, primitive=elementwise.copy, inputs=(nodes[-1],))
-            elif node not in left_out:
-                new[node] = replace(node, inputs=tuple(new[x] for x in node.inputs))
-            else:
-                continue
-            nodes.append(new[node])
-        shardings = Propagation(setting.computation.with_nodes(nodes), {}, setting.confined)
+
+        @rule(op(Primitive))
+        def take(emit: Rewriter, node: Node) -> Node | None:
+            if emit.original not in taken or isinstance(node.primitive, Fetch):
+                return None
+            # A source has no layout, so a copy of it takes that of the variable it is for.
+            source = emit.add(replace(node, primitive=_Taken(emit.original), inputs=()))
+            return emit.add(replace(node, primitive=elementwise.copy, inputs=(source,)))
+
+        whole = setting.computation
+        kept = (x for x in whole.nodes if x not in left_out or not isinstance(x.primitive, Fetch))
+        shardings = Propagation(rewrite(whole.with_nodes(kept), take), {}, setting.confined)
         shardings.follow_variables(setting.stored, {})
         super().__init__(shardings, workers.store)
 
-    def write(self, node: Node, write: Write) -> Task[None]:
+    def write(self, node: Node, write: Write) -> Call[None]:
         (value,), owner = node.inputs, self.store.stored[write.variable]
         if isinstance(owner, Single):
             whole = yield self.whole(value, owner.device)
             self.at(node, owner.device)(write, whole)
             return
         for index, part in zip(owner.places, (yield self.pieces(value, owner)), strict=True):
-            self.at(node, owner.devices[index])(replace(write, region=owner.stored(index)), part)
+            self.at(node, owner.devices[index])(owner.primitive(node, index), part)
 
-    def _whole(self, node: Node, device: int) -> Task[Node]:
+    def _whole(self, node: Node, device: int) -> Call[Node]:
         if isinstance(node.primitive, _Taken):
             return (yield self._received(node.primitive.node, device, None))
         return (yield super()._whole(node, device))
 
-    def _piece(self, node: Node, split: Split, index: int) -> Task[Node]:
+    def _piece(self, node: Node, split: Split, index: int) -> Call[Node]:
         taken = node.primitive
         if isinstance(taken, _Taken) and not isinstance(self._workers._layout(taken.node), Split):
             return (yield self._received(taken.node, split.devices[index], (split, index)))
         return (yield super()._piece(node, split, index))
 
-    def _received(self, node: Node, device: int, part: tuple[Split, int] | None) -> Task[Node]:
-        workers, roll = self._workers, self._roll
+    def _received(self, node: Node, device: int, part: tuple[Split, int] | None) -> Call[Node]:
+        workers, arrivals = self._workers, self._arrivals
         layout = workers._layout(node)
         if isinstance(layout, Split):
             pieces = yield workers.pieces(node, layout)
             emit = self.at(node, device)
-            if roll is None:
+            if arrivals is None:
                 return Concat(layout.axis).lower(emit, *pieces)
             if not self._is_sparse_gradient(node):
                 raise NeedsEveryRow(node)
-            pieces = [roll.or_else(emit, piece, 0) for piece in pieces]
-            return roll.rescaled(emit, Concat(layout.axis).lower(emit, *pieces))
+            pieces = [arrivals.or_else(emit, piece, 0) for piece in pieces]
+            return arrivals.rescaled(emit, Concat(layout.axis).lower(emit, *pieces))
         if not isinstance(layout, Partial):
             whole = yield workers.whole(node, self._reader)
             return self.sliced(node, whole, *part) if part else whole
         terms = yield workers.terms(node)
         terms = [self.sliced(node, term, *part) for term in terms] if part else terms
-        if roll is None:
+        if arrivals is None:
             return self.combined(node, terms, layout.combine, device)
         if layout.combine is elementwise.multiply:
             raise NeedsEveryRow(node)
         assert isinstance(layout.combine, elementwise.Function)
         emit, nothing = self.at(node, device), identity_of(layout.combine, node.type.dtype)
-        terms = [roll.or_else(emit, term, nothing) for term in terms]
+        terms = [arrivals.or_else(emit, term, nothing) for term in terms]
         total = self.combined(node, terms, layout.combine, device)
-        return roll.rescaled(emit, total) if layout.combine is elementwise.add else total
+        return arrivals.rescaled(emit, total) if layout.combine is elementwise.add else total
 
     def _is_sparse_gradient(self, node: Node) -> bool:
         """Whether it is rows that are only added up, so that the missing ones may be zeros."""

@@ -1,7 +1,7 @@
 """Emits one side of a step on demand: a node whole on some device, or one piece of it.
 
 Only what is asked for is emitted, so a table that is only looked up is never put together. A graph
-may be any depth, so the methods are generators that `finish` runs, in place of recursion.
+may be any depth, so the methods are generators on a trampoline, `finish`, and do not recurse.
 """
 
 from __future__ import annotations
@@ -26,13 +26,13 @@ from placement.sharding.propagation import NodeSharding, Owner, Propagation
 from placement.strategies.servers.roles import is_source
 
 T = TypeVar("T")
-# It yields each task that it needs, and is sent that task's result.
-Task: TypeAlias = Generator["Task[Any]", Any, T]
-Method = TypeVar("Method", bound=Callable[..., Task[Any]])
+# It yields each call that it makes, and is sent that call's result.
+Call: TypeAlias = Generator["Call[Any]", Any, T]
+Method = TypeVar("Method", bound=Callable[..., Call[Any]])
 
 
-def finish(task: Task[T]) -> T:
-    stack: list[Task[Any]] = [task]
+def finish(call: Call[T]) -> T:
+    stack: list[Call[Any]] = [call]
     result: Any = None
     while stack:
         try:
@@ -44,16 +44,16 @@ def finish(task: Task[T]) -> T:
     return result
 
 
-def each_of(tasks: list[Task[T]]) -> Task[list[T]]:
+def each_of(calls: list[Call[T]]) -> Call[list[T]]:
     results = []
-    for task in tasks:
-        results.append((yield task))
+    for call in calls:
+        results.append((yield call))
     return results
 
 
 def _once(method: Method) -> Method:
     @wraps(method)
-    def remembering(side: Side, *arguments: Hashable) -> Task[Any]:
+    def remembering(side: Side, *arguments: Hashable) -> Call[Any]:
         key = method, arguments
         if key not in side.made:
             side.made[key] = yield method(side, *arguments)
@@ -92,27 +92,25 @@ class Side:
         return self.emit.on(device)
 
     @_once
-    def whole(self, node: Node, device: int) -> Task[Node]:
+    def whole(self, node: Node, device: int) -> Call[Node]:
         """All of it, for that device to read. It may lie on another."""
         return (yield self._whole(node, device))
 
     @_once
-    def piece(self, node: Node, split: Split, index: int) -> Task[Node]:
+    def piece(self, node: Node, split: Split, index: int) -> Call[Node]:
         return (yield self._piece(node, split, index))
 
     @_once
-    def terms(self, node: Node) -> Task[list[Node]]:
+    def terms(self, node: Node) -> Call[list[Node]]:
         """Those of a Partial."""
         sharding = self.shardings.of[node]
         if sharding.cut:
-            return (
-                yield each_of([self._cut(node, sharding, index) for index in sharding.cut.places])
-            )
+            return (yield each_of([self._cut(node, sharding, index) for index in sharding.places]))
         operands = yield each_of([self.terms(operand) for operand in node.inputs])
         groups = zip(*operands, strict=True)
         return [self.at(node, group[0].device)(node.primitive, *group) for group in groups]
 
-    def pieces(self, node: Node, split: Split) -> Task[list[Node]]:
+    def pieces(self, node: Node, split: Split) -> Call[list[Node]]:
         return each_of([self.piece(node, split, index) for index in split.places])
 
     def sliced(self, node: Node, whole: Node, split: Split, index: int) -> Node:
@@ -127,7 +125,7 @@ class Side:
             return self.store.stored[node.primitive.variable]
         return self.shardings.of[node].result
 
-    def _whole(self, node: Node, device: int) -> Task[Node]:
+    def _whole(self, node: Node, device: int) -> Call[Node]:
         layout = self._layout(node)
         if isinstance(node.primitive, Read):
             parts = self.store.read(node, node.primitive)
@@ -141,13 +139,13 @@ class Side:
             return self.combined(node, (yield self.terms(node)), layout.combine, device)
         return (yield self._computed(node, device))
 
-    def _computed(self, node: Node, device: int) -> Task[Node]:
+    def _computed(self, node: Node, device: int) -> Call[Node]:
         if rows := (yield self._looked_up(node, device, None)):
             return rows
         operands = yield each_of([self.whole(operand, device) for operand in node.inputs])
         return self.at(node, device)(node.primitive, *operands)
 
-    def _piece(self, node: Node, split: Split, index: int) -> Task[Node]:
+    def _piece(self, node: Node, split: Split, index: int) -> Call[Node]:
         primitive, layout, device = node.primitive, self._layout(node), split.devices[index]
         start, stop = split.bounds[index : index + 2]
         if isinstance(primitive, Feed):
@@ -166,11 +164,9 @@ class Side:
             )
         return self.sliced(node, (yield self.whole(node, device)), split, index)
 
-    def _cut(self, node: Node, sharding: NodeSharding, index: int) -> Task[Node]:
+    def _cut(self, node: Node, sharding: NodeSharding, index: int) -> Call[Node]:
         """One piece or one term, computed from its operands'."""
-        cut, primitive = sharding.cut or sharding.result, node.primitive
-        assert isinstance(cut, Split)
-        device = cut.devices[index]
+        device = sharding.places[index].device
         match sharding.operands:
             case Whole(), Split() as split:
                 if rows := (yield self._looked_up(node, device, (split, index))):
@@ -181,20 +177,18 @@ class Side:
                 for x, layout in zip(node.inputs, sharding.operands, strict=True)
             ]
         )
-        if isinstance(sharding.result, Split):
-            primitive = sharding.result.primitive(node, index)
-        return self.at(node, device)(primitive, *operands)
+        return self.at(node, device)(sharding.primitive(node, index), *operands)
 
     def _indices(
         self, node: Node, part: tuple[Split, int] | None, reader: int, holder: int
-    ) -> Task[Node | None]:
+    ) -> Call[Node | None]:
         """The indices that `reader` looks up, for a holder of the table. None if it cannot know."""
         whole = yield self.whole(node, holder)
         return self.sliced(node, whole, *part) if part else whole
 
     def _looked_up(
         self, node: Node, device: int, part: tuple[Split, int] | None
-    ) -> Task[Node | None]:
+    ) -> Call[Node | None]:
         """A lookup done where its table lies, if that moves fewer bytes than the table has.
 
         Sizes are fixed, so each holder answers for every index, and the reader picks among them.

@@ -17,9 +17,9 @@ from placement.sharding.layouts import Single, Split
 from placement.strategies.base import Distributed, Rewrite, true_or_false, whole_number
 from placement.strategies.batch import batch_feeds, confined_ops
 from placement.strategies.servers.allotment import allot
+from placement.strategies.servers.arrivals import Arrivals
 from placement.strategies.servers.rewrite import NeedsEveryRow, Setting, alone, shared
 from placement.strategies.servers.roles import Roles
-from placement.strategies.servers.roll import Roll
 from placement.strategies.servers.turns import turn, waiting_server
 from placement.topology import Topology
 
@@ -122,9 +122,9 @@ class _Planning:
             return self.exact("it has no batch for several workers to share")
         nodes = self._setting.computation.nodes
         origin = next(node.origin for node in nodes if isinstance(node.primitive, Write))
-        roll = Roll(dict(sorted(rows.items())), needed, origin)
+        arrivals = Arrivals(dict(sorted(rows.items())), needed, origin)
         try:
-            step = shared(self._setting, self._feeds, roll)
+            step = shared(self._setting, self._feeds, arrivals)
         except NeedsEveryRow as need:
             if not need.is_written:
                 return self.exact(f"a fetch needs every row of {need.node.origin}")
@@ -137,8 +137,8 @@ class _Planning:
             f"The step commits with the first {needed} of {len(rows)} workers, and scales each "
             "sum over their rows up to the whole batch."
         )
-        live = self._setting.computation.with_nodes(step.nodes).nodes
-        return self._distributed(roll.called(live), self._rows(), [note])
+        live = self._setting.computation.with_nodes(step.nodes)
+        return self._distributed(arrivals.awaited(live).nodes, self._rows(), [note])
 
     def asynchronous(self, max_staleness: int) -> Distributed:
         self._refuse_pins_to_workers("asynchronous steps")

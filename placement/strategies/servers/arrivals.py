@@ -1,8 +1,8 @@
-"""Lets the servers go on with the results of the first workers, as if they were everyone's."""
+"""Backup workers: the servers go on with the first workers' results, scaled to the whole batch."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import reduce
 
@@ -11,14 +11,16 @@ import numpy as np
 from dataflow import dtypes
 from dataflow.core.origin import Origin
 from dataflow.ir.builder import Builder
-from dataflow.ir.nodes import Node
+from dataflow.ir.nodes import Computation, Node
+from dataflow.ir.patterns import op, rule
+from dataflow.ir.rewriter import rewrite
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.boundary import FirstOf
 from dataflow.primitives.movement import Reshape, Slice
 from placement.strategies.servers.roles import descendants
 
 
-class Roll:
+class Arrivals:
     def __init__(self, rows: Mapping[int, int], needed: int, origin: Origin) -> None:
         """`rows` has each worker's rows of the batch."""
         self._rows = rows
@@ -55,17 +57,17 @@ class Roll:
             result = emit(each.floor_divide, rounded, came)
         return each.Cast(total.type.dtype).lower(emit, result)
 
-    def called(self, nodes: Sequence[Node]) -> list[Node]:
-        """The same nodes, with the roll called once the workers have computed all their part."""
+    def awaited(self, computation: Computation) -> Computation:
+        """The same step, waiting for the first workers to have computed all their part."""
+        nodes = computation.nodes
         later = descendants([self._node, *nodes], lambda node: node is self._node)
         given = (
             x for node in nodes if node in later for x in node.inputs if x.device in self._rows
         )
-        new = {self._node: replace(self._node, inputs=tuple(dict.fromkeys(given)))}
-        for node in nodes:
-            if node in later:
-                new[node] = replace(node, inputs=tuple(new.get(x, x) for x in node.inputs))
-        return [*(node for node in nodes if node not in later), *new.values()]
+        waiting = self._node.reading(tuple(dict.fromkeys(given)))
+        ordered = sorted((self._node, *nodes), key=later.__contains__)
+        wait = rule(op(FirstOf))(lambda emit, _: emit.add(waiting))
+        return rewrite(replace(computation, nodes=tuple(ordered)), wait)
 
     def _has_come(self, emit: Builder, worker: int) -> Node:
         if (emit.device, worker) not in self._came:
