@@ -144,7 +144,7 @@ from .ops.math import (
     div as div, realdiv as realdiv, truncatediv as truncatediv, truncatemod as truncatemod,
     where as where, where_v2 as where_v2,
 )
-from .ops.pairs import complex as complex
+from .ops.complex_numbers import complex as complex
 
 # Reductions, scans and segments
 from .math import (

@@ -22,11 +22,11 @@ from dataflow.flow.effects import Printer, act
 from dataflow.ir.evaluator import evaluate_primitive
 from dataflow.ops import math
 from dataflow.ops.arrays import rank as rank_of
+from dataflow.ops.complex_numbers import real_type
 from dataflow.ops.composite import composite, graph_of
 from dataflow.ops.control import ensure_shape, group, identity
 from dataflow.ops.creation import convert_to_tensor, convert_together
 from dataflow.ops.math import is_finite, is_inf, is_nan
-from dataflow.ops.pairs import real_type
 from dataflow.ops.sizes import as_int, partly_known
 from dataflow.primitives.assertions import CheckEach, CheckTrue, finite
 from dataflow.primitives.elementwise import Elementwise

@@ -15,8 +15,8 @@ from dataflow.support.conversion import as_numpy
 
 if TYPE_CHECKING:
     from dataflow.ops.bits import saturate_cast
+    from dataflow.ops.complex_numbers import complex
     from dataflow.ops.math import cast
-    from dataflow.ops.pairs import complex
 
 __all__ = [
     "DType",
@@ -233,6 +233,6 @@ def _python_default(array: np.ndarray) -> DType:
 publish(
     __name__,
     cast="dataflow.ops.math",
-    complex="dataflow.ops.pairs",
+    complex="dataflow.ops.complex_numbers",
     saturate_cast="dataflow.ops.bits",
 )

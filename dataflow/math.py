@@ -92,7 +92,7 @@ from dataflow.ops.math import (
     xlog1py as xlog1py,
     xlogy as xlogy,
 )
-from dataflow.ops.pairs import angle as angle, conj as conj, imag as imag, real as real
+from dataflow.ops.complex_numbers import angle as angle, conj as conj, imag as imag, real as real
 from dataflow.ops.reductions import (
     argmax as argmax,
     argmin as argmin,

@@ -30,9 +30,9 @@ def as_images(value: Any) -> Tensor:
     return x if x.ndim else ensure_shape(x, [None] * 3)
 
 
-def _at_most(x: Tensor, small: Size, large: Size, complaint: str) -> Tensor:
-    """`complaint` is formatted with the two sizes."""
-    return provided_equal(x, larger(small, large), large, complaint)
+def _at_most(x: Tensor, small: Size, large: Size, message: str) -> Tensor:
+    """`message` is formatted with the two sizes."""
+    return provided_equal(x, larger(small, large), large, message)
 
 
 def _cropped(x: Tensor, top: Size, left: Size, height: Size, width: Size) -> Tensor:

@@ -219,7 +219,9 @@ class Layer(Module, missing.Explaining):
         """
         variables = self.variables
         return (
-            values.read(variables, self._keeper(variables[0].graph, session)) if variables else []
+            values.read(variables, self._variable_store(variables[0].graph, session))
+            if variables
+            else []
         )
 
     def set_weights(self, weights: Sequence[Any], *, session: Any = None) -> None:
@@ -231,7 +233,7 @@ class Layer(Module, missing.Explaining):
                 f"'{self.name}' has {len(variables)} weights, not {len(weights)}.{advice}"
             )
         if variables:
-            values.write(variables, weights, self._keeper(variables[0].graph, session))
+            values.write(variables, weights, self._variable_store(variables[0].graph, session))
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} '{self.name}'>"
@@ -241,8 +243,8 @@ class Layer(Module, missing.Explaining):
             raise AttributeError(f"The layer '{self.name}' has no {wanted} until it is called.")
         return self._layer_state.first_call
 
-    def _keeper(self, graph: Graph, session: Any) -> HoldsVariables:
-        return values.keeper_of(graph, session)
+    def _variable_store(self, graph: Graph, session: Any) -> HoldsVariables:
+        return values.variable_store(graph, session)
 
     def _members(self) -> Iterator[tuple[str, Variable | Module]]:
         yield from self._layer_state.weights.items()

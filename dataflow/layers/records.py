@@ -1,4 +1,4 @@
-"""What is noted of layers and their calls, where a subclass's attributes cannot meet it."""
+"""A layer's private state and call history, kept apart from a subclass's own attributes."""
 
 from __future__ import annotations
 

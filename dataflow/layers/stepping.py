@@ -1,4 +1,4 @@
-"""Carries a recurrent cell's state along a sequence."""
+"""Scans a recurrent cell over a sequence, with masking, in a loop or unrolled."""
 
 from __future__ import annotations
 

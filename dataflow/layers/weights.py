@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from dataflow.train.saver import HoldsVariables
 
 
-class Shared:
+class DefaultStore:
     """Whatever keeps a graph's values for its functions and Models, once one of them has run."""
 
-    keeper: HoldsVariables | None = None
+    store: HoldsVariables | None = None
 
 
 class _InitialValues:
@@ -42,7 +42,7 @@ class _InitialValues:
                 graph._variables[name].initial_value = constant(value, name="initial_value")
 
 
-def keeper_of(graph: Graph, session: Any = None) -> HoldsVariables:
+def variable_store(graph: Graph, session: Any = None) -> HoldsVariables:
     """`session`, or the enclosing Session, or the one that functions and Models share."""
     if session is not None:
         if session.graph is not graph:
@@ -50,7 +50,7 @@ def keeper_of(graph: Graph, session: Any = None) -> HoldsVariables:
         return session
     if graph._sessions.items:
         return graph._sessions.items[-1]
-    if (shared := graph._attached(Shared).keeper) is not None:
+    if (shared := graph._attached(DefaultStore).store) is not None:
         return shared
     if graph._has_had_session:
         raise BadValueError(
@@ -60,12 +60,12 @@ def keeper_of(graph: Graph, session: Any = None) -> HoldsVariables:
     return _InitialValues(graph)
 
 
-def read(variables: Sequence[Variable], keeper: HoldsVariables) -> list[np.ndarray]:
-    values = keeper._read_variables([variable.op.name for variable in variables])
+def read(variables: Sequence[Variable], store: HoldsVariables) -> list[np.ndarray]:
+    values = store._read_variables([variable.op.name for variable in variables])
     return [np.array(values[variable.op.name]) for variable in variables]
 
 
-def write(variables: Sequence[Variable], values: Sequence[Any], keeper: HoldsVariables) -> None:
+def write(variables: Sequence[Variable], values: Sequence[Any], store: HoldsVariables) -> None:
     """Set them all, or none."""
     pairs = zip(variables, values, strict=True)
-    keeper._assign_variables({x.op.name: x._fitted(value) for x, value in pairs})
+    store._assign_variables({x.op.name: x._fitted(value) for x, value in pairs})

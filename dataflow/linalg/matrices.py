@@ -122,8 +122,8 @@ def set_diag(input: Any, diagonal: Any, name: str | None = None, k: int = 0) -> 
     x, values = convert_together(input, diagonal)
     x, k = as_matrices(x), as_int(k)
     values = Identity((*x._type.shape[:-2], None))(values)
-    complaint = "The diagonal has {} elements, but {} were given."
-    values = provided_equal(values, _diagonal_length(x, k), sizes_of(values)[-1], complaint)
+    message = "The diagonal has {} elements, but {} were given."
+    values = provided_equal(values, _diagonal_length(x, k), sizes_of(values)[-1], message)
     rows, columns = sizes_of(x)[-2:]
     return _placed(values, rows, columns, k, x)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from dataflow.core.tensor import Tensor
-from dataflow.linalg import hosted
-from dataflow.linalg.hosted import QR, SVD, Eigh, Solve
+from dataflow.linalg import lapack
+from dataflow.linalg.lapack import QR, SVD, Eigh, Solve
 from dataflow.linalg.matrices import as_matrices, diag_part, eye, matrix_transpose
 from dataflow.ops.arrays import concat
 from dataflow.ops.composite import composite
@@ -52,34 +52,34 @@ def lstsq(
     """
     a, b = _system(matrix, rhs)
     if not fast or (not isinstance(l2_regularizer, Tensor) and l2_regularizer == 0):
-        return hosted.PseudoInverse()(a) @ b
+        return lapack.PseudoInverse()(a) @ b
     *batch, rows, columns = sizes_of(a)
     penalty = eye(columns, None, batch, a.dtype) * sqrt(as_type(l2_regularizer, a.dtype))
-    return hosted.PseudoInverse()(concat([a, penalty], -2))[..., :rows] @ b
+    return lapack.PseudoInverse()(concat([a, penalty], -2))[..., :rows] @ b
 
 
 @composite("MatrixInverse")
 def inv(input: Any, adjoint: bool = False, name: str | None = None) -> Tensor:
     """The inverse of each matrix, or of its transpose."""
-    return hosted.inverse(matrix_transpose(input) if adjoint else as_matrices(input))
+    return lapack.inverse(matrix_transpose(input) if adjoint else as_matrices(input))
 
 
 @composite("pinv", validate_args=None)
 def pinv(a: Any, rcond: float | None = None, *, name: str | None = None) -> Tensor:
     """The pseudo-inverse. Singular values up to `rcond` times the largest count as zero."""
-    return hosted.PseudoInverse(None if rcond is None else float(rcond))(as_matrices(a))
+    return lapack.PseudoInverse(None if rcond is None else float(rcond))(as_matrices(a))
 
 
 @composite("MatrixDeterminant")
 def det(input: Any, name: str | None = None) -> Tensor:
     """The determinant of each matrix."""
-    return hosted.Determinant()(as_matrices(input))
+    return lapack.Determinant()(as_matrices(input))
 
 
 @composite("LogMatrixDeterminant")
 def slogdet(input: Any, name: str | None = None) -> tuple[Tensor, Tensor]:
     """The sign of each determinant, and the logarithm of its size."""
-    both = hosted.LogDeterminant()(as_matrices(input))
+    both = lapack.LogDeterminant()(as_matrices(input))
     return both[..., 0], both[..., 1]
 
 
@@ -92,7 +92,7 @@ def logdet(matrix: Any, name: str | None = None) -> Tensor:
 @composite("Cholesky")
 def cholesky(input: Any, name: str | None = None) -> Tensor:
     """The lower triangular `l` for which `l @ l.T` is the symmetric, positive definite input."""
-    return hosted.Cholesky()(as_matrices(input))
+    return lapack.Cholesky()(as_matrices(input))
 
 
 @composite("Qr")
@@ -111,7 +111,7 @@ def svd(
     Without `compute_uv` it gives `s` alone.
     """
     x = as_matrices(tensor)
-    return SVD.factors(SVD(bool(full_matrices))(x), x) if compute_uv else hosted.SingularValues()(x)
+    return SVD.factors(SVD(bool(full_matrices))(x), x) if compute_uv else lapack.SingularValues()(x)
 
 
 @composite("SelfAdjointEigV2")

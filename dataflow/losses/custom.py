@@ -1,4 +1,4 @@
-"""Calls a user's loss or metric so that a prediction meets its own label."""
+"""Calls a user's loss or metric, and refuses to broadcast one row's label against other rows."""
 
 from __future__ import annotations
 

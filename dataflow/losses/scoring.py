@@ -1,4 +1,4 @@
-"""What losses and metrics share: labels beside predictions, weights, and sums over a batch."""
+"""What losses and metrics share: label alignment, sample weights and confusion counts."""
 
 from __future__ import annotations
 

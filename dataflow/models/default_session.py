@@ -18,7 +18,7 @@ import numpy as np
 from dataflow.core.graph import Graph
 from dataflow.data import iterators
 from dataflow.errors import BadValueError
-from dataflow.layers.weights import Shared
+from dataflow.layers.weights import DefaultStore
 from dataflow.models.session import Session, open_session
 from dataflow.models.sharing import Peer
 
@@ -123,11 +123,11 @@ class DefaultSession:
 
 
 def default_session_of(graph: Graph) -> DefaultSession:
-    shared = graph._attached(Shared)
+    shared = graph._attached(DefaultStore)
     with graph._lock:
-        if not isinstance(shared.keeper, DefaultSession):
-            shared.keeper = DefaultSession(graph)
-        return shared.keeper
+        if not isinstance(shared.store, DefaultSession):
+            shared.store = DefaultSession(graph)
+        return shared.store
 
 
 class SessionProvider:

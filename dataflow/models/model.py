@@ -14,7 +14,7 @@ from dataflow.core.tensor import Tensor
 from dataflow.errors import BadTypeError, BadValueError, UnimplementedError
 from dataflow.layers.base import Layer, positive
 from dataflow.layers.core import Input, Lambda
-from dataflow.layers.wiring import Wiring, fitted
+from dataflow.layers.functional import FunctionalGraph, fitted
 from dataflow.models.default_session import SessionOptions, default_session_of
 from dataflow.models.fitting import batches, class_weights, evaluation, loop
 from dataflow.models.fitting.batches import Batch
@@ -59,9 +59,9 @@ class Model(Layer):
         self.optimizer: Optimizer | None = None
         self._model_state = ModelState(self, SessionOptions(devices, strategy, logdir))
         if outputs is not None:
-            self._model_state.wiring = wiring = Wiring(inputs, outputs)
+            self._model_state.functional = functional = FunctionalGraph(inputs, outputs)
             self.inputs, self.outputs = nest.flatten(inputs), nest.flatten(outputs)
-            self.layers, self._loose_variables = wiring.layers, wiring.variables
+            self.layers, self._loose_variables = functional.layers, functional.variables
             self._settle_in(self.inputs[0].graph)
             self.built = True
         elif inputs is not None:
@@ -71,8 +71,8 @@ class Model(Layer):
 
     def call(self, inputs: Any) -> Any:
         """Build the model's ops. A subclass defines it, and may take `training` too."""
-        if self._model_state.wiring:
-            return self._model_state.wiring(inputs)
+        if self._model_state.functional:
+            return self._model_state.functional(inputs)
         return self.layers[0](inputs) if self._model_state.wraps else super().call(inputs)
 
     def build(self, input_shape: Any) -> None:
@@ -266,13 +266,13 @@ class Model(Layer):
     def save_weights(self, filepath: PathLike, *, session: Session | None = None) -> None:
         """Write the weights as a safetensors file, each named by its path of attributes."""
         state = self._model_state
-        contents = state.saver()._contents(self._keeper(state.graph, session), None)
+        contents = state.saver()._contents(self._variable_store(state.graph, session), None)
         checkpoints.write_alone(Path(filepath), contents)
 
     def load_weights(self, filepath: PathLike, *, session: Session | None = None) -> None:
         """Set the weights, all or none, from a saved file or a checkpoint of `fit`'s."""
         state = self._model_state
-        state.saver().restore(self._keeper(state.graph, session), filepath)
+        state.saver().restore(self._variable_store(state.graph, session), filepath)
 
     def export(
         self, filepath: PathLike, *, input_signature: Any = None, frozen: bool = False
@@ -294,10 +294,10 @@ class Model(Layer):
         if self._model_state.session_provider.is_at_default_session:
             default_session_of(self._model_state.graph).free_devices()
 
-    def _keeper(self, graph: Graph, session: Any) -> HoldsVariables:
+    def _variable_store(self, graph: Graph, session: Any) -> HoldsVariables:
         if session is None and self._model_state.session_provider.is_at_default_session:
             return default_session_of(graph)
-        return super()._keeper(graph, session)
+        return super()._variable_store(graph, session)
 
     def _build_for(self, bound: Any) -> None:
         if type(self).build is Model.build:

@@ -129,8 +129,8 @@ def _by_groups(product: MatMul, x: Tensor, shared: Tensor) -> Tensor:
     (batch, heads, length, depth), groups = sizes_of(x), sizes_of(shared)[1]
     if isinstance(heads, int) and heads == groups:
         return product(x, shared)
-    complaint = "The query has {} heads, which is no multiple of the keys' or values'."
-    x = provided_equal(x, heads, heads // groups * groups, complaint)
+    message = "The query has {} heads, which is no multiple of the keys' or values'."
+    x = provided_equal(x, heads, heads // groups * groups, message)
     tall = product(Reshape((batch, groups, heads // groups * length, depth))(x), shared)
     batch, _, _, width = sizes_of(tall)
     return Reshape((batch, heads, length, width))(tall)

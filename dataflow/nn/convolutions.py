@@ -60,8 +60,8 @@ def transposed(input: Any, filters: Any, output_shape: Any, sliding: Sliding) ->
     result = layout.around(x, over_volumes if layout.rank == 3 else lambda x: spread(x, weights))
     if isinstance(batch, int) and batch == -1:
         return result
-    complaint = "`output_shape` has a batch of {}, but the input has {}."
-    return provided_equal(result, batch, sizes_of(result)[0], complaint)
+    message = "`output_shape` has a batch of {}, but the input has {}."
+    return provided_equal(result, batch, sizes_of(result)[0], message)
 
 
 @composite("conv1d", input="value", use_cudnn_on_gpu=None)
@@ -151,9 +151,9 @@ def depthwise_conv2d(
     images, weights = map(sliding.layout.ranked, convert_together(input, filter))
     height, width, channels, multiplier = sizes_of(weights)
     _, _, found = sliding.layout.parted(sizes_of(images))
-    complaint = "The images have {} channels, but the filters take {}."
+    message = "The images have {} channels, but the filters take {}."
     grouped = Reshape((height, width, 1, channels * multiplier))(weights)
-    return convolved(images, provided_equal(grouped, found, channels, complaint), sliding)
+    return convolved(images, provided_equal(grouped, found, channels, message), sliding)
 
 
 @composite("separable_conv2d", dilations="rate")

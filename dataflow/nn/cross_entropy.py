@@ -88,5 +88,5 @@ def _as_many(logits: Tensor, labels: Tensor) -> Tensor:
     """The logits, after a check that names the commonest mistake in a feed."""
     if not (logits._type.shape and labels._type.shape):
         return logits
-    complaint = "There are {} rows of logits, but {} of labels."
-    return provided_equal(logits, sizes_of(logits)[0], sizes_of(labels)[0], complaint)
+    message = "There are {} rows of logits, but {} of labels."
+    return provided_equal(logits, sizes_of(logits)[0], sizes_of(labels)[0], message)

@@ -93,8 +93,8 @@ def bitcast(input: Any, type: Any, name: str | None = None) -> Tensor:
         if old is wide:
             bits = as_type(each.shift_right(ExpandDims(-1)(bits), offsets), narrow)
         else:
-            complaint = f"The last axis has size {{}}, but a {target} takes {{}}."
-            bits = provided_equal(bits, (1, *sizes_of(bits))[-1], pieces, complaint)
+            message = f"The last axis has size {{}}, but a {target} takes {{}}."
+            bits = provided_equal(bits, (1, *sizes_of(bits))[-1], pieces, message)
             bits = reduce_sum(each.shift_left(as_type(bits, wide), offsets), -1)
     return _same_bits(bits, target)
 

@@ -1,4 +1,4 @@
-"""Ops that order and pass on others."""
+"""Identity, stop_gradient, shape assertions and control dependencies."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Tensors that follow from positions."""
+"""linspace, meshgrid and sequence_mask."""
 
 from __future__ import annotations
 

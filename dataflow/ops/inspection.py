@@ -1,4 +1,4 @@
-"""What can be told of a tensor while building."""
+"""Static values: what is known of a tensor while the graph is built."""
 
 from __future__ import annotations
 

@@ -13,11 +13,11 @@ from dataflow.core.sparse import IndexedSlices
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.ir.evaluator import evaluate_primitive
+from dataflow.ops.complex_numbers import ARITHMETIC
 from dataflow.ops.composite import composite
 from dataflow.ops.control import checked
 from dataflow.ops.creation import convert_to_tensor, convert_together, zeros_like
 from dataflow.ops.indexing.selection import true_indices
-from dataflow.ops.pairs import ARITHMETIC
 from dataflow.ops.precision import as_type, quotient_type, widened
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.boundary import CheckDivisor

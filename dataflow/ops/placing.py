@@ -1,4 +1,4 @@
-"""Ops that put values at listed positions of a new tensor."""
+"""Scatters that build a new tensor: sparse_to_dense and dynamic_stitch."""
 
 from __future__ import annotations
 

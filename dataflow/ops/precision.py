@@ -1,4 +1,4 @@
-"""float16 is a way to store. What sums or counts works in float32, and rounds once."""
+"""Compute types. float16 is for storage: sums and counts accumulate in float32, and round once."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Running totals."""
+"""Prefix scans: cumulative sums and products."""
 
 from __future__ import annotations
 

@@ -17,9 +17,9 @@ from dataflow.core.tensor import Tensor
 from dataflow.errors import UnimplementedError
 from dataflow.flow import branches, effects
 from dataflow.image import codecs, resizing
-from dataflow.linalg import hosted as lapack
+from dataflow.linalg import lapack
 from dataflow.losses import scoring
-from dataflow.ops import bits, pairs
+from dataflow.ops import bits, complex_numbers
 from dataflow.ops.indexing import selection
 from dataflow.primitives import (
     assertions,
@@ -157,8 +157,8 @@ ROWS: dict[str, Row] = _FUNCTIONS | {
     "half_bits": _row(bits.HalfBits, 1, dtype=DTYPE),
     "philox": _row(elementwise.Philox, 3),
     "iota": _row(sources.Iota, 0, dtype=DTYPE, shape=SIZES, steps=SIZES, start=SIZE),
-    "complex": _row(pairs.Complex, 2),
-    "complex_part": _row(pairs.Part, 1, imaginary=FLAG),
+    "complex": _row(complex_numbers.Complex, 2),
+    "complex_part": _row(complex_numbers.Part, 1, imaginary=FLAG),
     # Shapes
     "identity": _row(shaping.Identity, 1, shape=SHAPE, differentiable=FLAG),
     "same_shape": _row(shaping.SameShape, 2),

@@ -10,10 +10,10 @@ from dataflow.core.tensor import Tensor
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.linalg.matrices import matrix_transpose
 from dataflow.ops.arrays import stack
+from dataflow.ops.complex_numbers import Complex, Pair, parts
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.indexing.positions import counted
-from dataflow.ops.pairs import Complex, Pair, parts
 from dataflow.ops.precision import as_type
 from dataflow.ops.sizes import as_sizes, smaller
 from dataflow.primitives.elementwise import select

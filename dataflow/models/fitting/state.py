@@ -10,7 +10,7 @@ from dataflow import dtypes
 from dataflow.core.graph import Graph, get_default_graph
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
-from dataflow.layers.wiring import Wiring
+from dataflow.layers.functional import FunctionalGraph
 from dataflow.models.default_session import SessionOptions, SessionProvider
 from dataflow.models.fitting.batches import Batch
 from dataflow.models.fitting.class_weights import weighed
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 class ModelState:
     def __init__(self, model: Model, options: SessionOptions) -> None:
         self._model, self.session_provider = model, SessionProvider(options)
-        self.wiring: Wiring | None = None
+        self.functional: FunctionalGraph | None = None
         self.wraps = False
         # Passes over the data in earlier fits, so that the next one shuffles afresh.
         self.passes = 0

@@ -72,9 +72,9 @@ class Compiled:
         for metric in nest.flatten([metrics, weighted]):
             if metric is not None:
                 measures.resolved(metric)
-        wiring = model._model_state.wiring
+        functional = model._model_state.functional
         self._matcher = Matcher(
-            wiring.output_names if wiring else (),
+            functional.output_names if functional else (),
             loss=self._loss,
             loss_weights=loss_weights,
             metrics=metrics,

@@ -37,15 +37,15 @@ def split(
     is_listed = isinstance(num_or_size_splits, list | tuple)
     if is_listed or len(getattr(num_or_size_splits, "shape", ())):
         lengths = _lengths(list(as_sizes(num_or_size_splits)), whole)
-        complaint = "The axis has size {}, but the pieces add up to {}."
+        message = "The axis has size {}, but the pieces add up to {}."
     else:
         count = as_int(num_or_size_splits)
         if count < 1:
             raise BadValueError(f"It cannot make {count} pieces.")
         lengths = [whole // count] * count
-        complaint = f"An axis of size {{}} does not split evenly into {count}."
+        message = f"An axis of size {{}} does not split evenly into {count}."
     ends = list(accumulate(lengths, initial=0))
-    x = provided_equal(x, whole, ends[-1], complaint)
+    x = provided_equal(x, whole, ends[-1], message)
     pieces = (Slice(spans_along(x._type.rank, along, *span), False)(x) for span in pairwise(ends))
     known = (shapes.replaced(x._type.shape, along, size) for size in shapes.known(lengths))
     return [Identity(shape)(piece) for shape, piece in zip(known, pieces, strict=True)]

@@ -1,4 +1,4 @@
-"""Builds again, for other inputs, the ops and layer calls that led from inputs to outputs."""
+"""Keras's functional API: replays the graph from a Model's inputs to its outputs on new inputs."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from dataflow.primitives.state import Placeholder
 from dataflow.support import nest
 
 
-class Wiring:
+class FunctionalGraph:
     """A layer's call is made again, so it sees the `training` flag. Any other op is copied."""
 
     def __init__(self, inputs: Any, outputs: Any) -> None:
