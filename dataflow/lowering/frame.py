@@ -18,7 +18,7 @@ from dataflow.core.tensor import Operation
 from dataflow.ir.builder import Builder
 from dataflow.ir.nodes import Node, UserOp
 from dataflow.lowering.instructions import Register
-from dataflow.lowering.live_values import Ghost, Held
+from dataflow.lowering.live_values import AbstractValue, Resident
 from dataflow.lowering.partial_evaluation import PartialEvaluator
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Feed, Read
@@ -53,7 +53,7 @@ class Frame(Builder):
         self.batched: dict[Node, int] = {}
         self.batched_feeds: set[int] = set()
         # The nodes that the next segment can rematerialise from a description.
-        self.described: dict[Node, Operation | Ghost] = {}
+        self.described: dict[Node, Operation | AbstractValue] = {}
         self._lifted: dict[int, Node] = {}
         self._reads: dict[str, Node] = {}
         self._hidden: dict[str, Origin] = {}
@@ -107,12 +107,12 @@ class Frame(Builder):
         nothing = b"" if type.dtype is dtypes.string else 0
         return Broadcast(type.shape).lower(self, self.constant(np.array(nothing, type.dtype.dtype)))
 
-    def ghost(self, type: TensorType) -> Node:
+    def abstract(self, type: TensorType) -> Node:
         node = self.zeros(type)
-        self.described[node] = Ghost(type)
+        self.described[node] = AbstractValue(type)
         return node
 
-    def hidden(self, held: Held) -> Origin:
+    def hidden(self, held: Resident) -> Origin:
         """The origin of a hidden variable's Read and Write."""
         if held.name not in self._hidden:
             self._hidden[held.name] = Origin(held.name, "kept value")
@@ -124,14 +124,14 @@ class Frame(Builder):
             return ABSENT
         if isinstance(value, Operation):
             return self.source(value)
-        if isinstance(value, Held):
+        if isinstance(value, Resident):
             if value.name not in self._reads:
                 read = Read(value.name, value.type)
                 self._reads[value.name] = self._source_node(self.hidden(value), read)
             return self._reads[value.name]
-        if isinstance(value, Ghost):
+        if isinstance(value, AbstractValue):
             self.ops.setdefault(self.origin.name, UserOp(self.origin, value.type, ()))
-            return self.ghost(value.type)
+            return self.abstract(value.type)
         node = self.in_driver(_Nothing()) if isinstance(value, Items) else self._fed(slot, value)
         self.evaluator.slot_of[node] = slot
         return node

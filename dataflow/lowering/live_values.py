@@ -14,14 +14,14 @@ from dataflow.core.shapes import TensorType
 
 
 @dataclass(frozen=True, slots=True)
-class Held:
+class Resident:
     """A value that stays on the devices, in a hidden variable. Its name has a colon in it."""
 
     name: str
     type: TensorType
 
     @classmethod
-    def of(cls, register: str, type: TensorType) -> Held:
+    def of(cls, register: str, type: TensorType) -> Resident:
         return cls(f"{register}:{type}", type)
 
     @staticmethod
@@ -32,7 +32,7 @@ class Held:
 
 
 @dataclass(frozen=True, slots=True)
-class Ghost:
+class AbstractValue:
     """A value of which only the type is still needed."""
 
     type: TensorType

@@ -292,7 +292,7 @@ class _Lowering:
         frame = self.frame
         node, frame.origin = frame[step.source], step.target._origin
         if step.shape_only and not isinstance(node.type, ListType):
-            node = frame.ghost(node.type)
+            node = frame.abstract(node.type)
         if step.position:
             node = self._lists.lower(Put(), frame[step.target], frame[step.position], node)
         frame.registers[step.target] = node

@@ -22,7 +22,7 @@ from dataflow.core.tensor import Operation
 from dataflow.ir.nodes import Computation, Node, UserOp
 from dataflow.lowering.frame import Frame
 from dataflow.lowering.instructions import Register, Uses
-from dataflow.lowering.live_values import Ghost, Held
+from dataflow.lowering.live_values import AbstractValue, Resident
 from dataflow.lowering.partial_evaluation import (
     Step,
     host_function,
@@ -77,8 +77,8 @@ class Segment:
         return any(isinstance(node.primitive, Write) for node in self.lowered.nodes)
 
     @cached_property
-    def held(self) -> tuple[Held, ...]:
-        return tuple(x for x in self.described.values() if isinstance(x, Held))
+    def held(self) -> tuple[Resident, ...]:
+        return tuple(x for x in self.described.values() if isinstance(x, Resident))
 
 
 class SegmentBuilder:
@@ -133,7 +133,7 @@ class SegmentBuilder:
             if register in wanted or isinstance(node.type, ListType):
                 passed[register] = node
             elif not live[register]:
-                described[register] = Ghost(node.type)
+                described[register] = AbstractValue(node.type)
             elif node in frame.described and register not in carried:
                 described[register] = frame.described[node]
             elif self._is_held(node, register in in_loop):
@@ -160,9 +160,11 @@ class SegmentBuilder:
         is_here = node in self._evaluator.slot_of or isinstance(node.primitive, Constant)
         return node.type.nbytes > LARGEST_FETCHED and (in_loop or not is_here)
 
-    def _hold(self, register: Register, node: Node) -> Held:
+    def _hold(self, register: Register, node: Node) -> Resident:
         """Each register has hidden variables of its own, so no other's write can change it."""
-        held = Held.of(register.name if isinstance(register, Operation) else register, node.type)
+        held = Resident.of(
+            register.name if isinstance(register, Operation) else register, node.type
+        )
         if node.primitive != Read(held.name, held.type):
             self._frame.origin = self._frame.hidden(held)
             self._frame(Write(held.name), node)
@@ -190,7 +192,7 @@ class SegmentBuilder:
                 seen.add(node)
                 if node in evaluator.slot_of:
                     continue
-                if isinstance(frame.described.get(node), Ghost) or stays_in_driver(node):
+                if isinstance(frame.described.get(node), AbstractValue) or stays_in_driver(node):
                     on_host.append(node)
                 elif self._is_host_scalar(node):
                     evaluator.slot(node)
@@ -211,8 +213,8 @@ class SegmentBuilder:
             if node in self._batch_axes:
                 add(node, partial(with_batch, axis=self._batch_axes[node]), slot_of[node])
         for node in on_host:
-            if isinstance(ghost := frame.described.get(node), Ghost):
-                add(node, partial(same, ghost))
+            if isinstance(abstract := frame.described.get(node), AbstractValue):
+                add(node, partial(same, abstract))
             else:
                 add(node, host_function(node), *(slot_of[x] for x in node.inputs))
         names = frozenset({*evaluator.ops, *(node.origin.name for node in on_host)})

@@ -108,18 +108,18 @@ def _notes(
     computation: Computation, planned: Mapping[Node, float], turns: Mapping[Node, float]
 ) -> tuple[str, ...]:
     """Names the first op that makes real work leave its turn."""
-    hurried: set[Node] = set()
+    moved_up: set[Node] = set()
     for node in computation.nodes:
         is_early = turns[node] < planned[node]
         if node.microbatch is None:
-            if is_early and not hurried.isdisjoint(node.inputs):
+            if is_early and not moved_up.isdisjoint(node.inputs):
                 return (
                     f"{node.origin} needs every row of the batch, so each micro-batch waits there "
                     "for the others. The result is exact, but the stages overlap less, and keep "
                     "more activations.",
                 )
         elif is_early and (
-            isinstance(node.primitive, CONTRACTIONS) or not hurried.isdisjoint(node.inputs)
+            isinstance(node.primitive, CONTRACTIONS) or not moved_up.isdisjoint(node.inputs)
         ):
-            hurried.add(node)
+            moved_up.add(node)
     return ()

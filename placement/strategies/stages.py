@@ -1,9 +1,9 @@
 """Cuts a model into consecutive stages, one for each device, so that the slowest is least slow.
 
-The spine is the forward ops that both the data and the variables reach. Every other op takes the
-position of one of those: a gradient that of its forward op, a variable that of its first reader,
-an update that of its variable. A stage is a run of positions. A run that shares variables with a
-weightier one pays for moving them, so it mostly keeps that one's stages, and may skip some.
+The main path is the forward ops that both the data and the variables reach. Every other op takes
+the position of one of those: a gradient that of its forward op, a variable that of its first
+reader, an update that of its variable. A stage is a range of positions. A run that shares variables
+with a larger one pays for moving them, so it mostly keeps that one's stages, and may skip some.
 """
 
 from __future__ import annotations
@@ -62,7 +62,7 @@ def balanced(
     )
 
 
-def _spine(computation: Computation) -> list[Node]:
+def _main_path(computation: Computation) -> list[Node]:
     fed, stateful, late = set[Node](), set[Node](), set[Node]()
     for node in computation.nodes:
         starts = (
@@ -79,7 +79,7 @@ def _spine(computation: Computation) -> list[Node]:
 
 
 def _positions(computation: Computation, colocations: Mapping[str, Colocation]) -> dict[str, int]:
-    """Each op's place along the spine. Colocated ops share one."""
+    """Each op's place along the main path. Colocated ops share one."""
     place: dict[Colocation | None, int] = {}
 
     def group(node: Node) -> Colocation:
@@ -92,8 +92,8 @@ def _positions(computation: Computation, colocations: Mapping[str, Colocation]) 
                     wanted = place[group(node)]
                     place[group(operand)] = min(place.get(group(operand), wanted), wanted)
 
-    spine = _spine(computation)
-    for node in spine:
+    path = _main_path(computation)
+    for node in path:
         place.setdefault(group(node), len(place))
     settled = set(place)
     pull_operands()
@@ -113,7 +113,7 @@ def _positions(computation: Computation, colocations: Mapping[str, Colocation]) 
 
 
 class _Loads:
-    """Running totals along the spine: entry `i` covers the positions before `i`."""
+    """Running totals along the main path: entry `i` covers the positions before `i`."""
 
     def __init__(
         self, computation: Computation, topology: Topology, position: Mapping[str, int]
@@ -147,7 +147,7 @@ class _Loads:
         self.crossing = np.cumsum(crossing)
 
     def cuts(self) -> np.ndarray:
-        """The ends of the spine, and the narrowest place in each short stretch between them."""
+        """The path's ends, and the narrowest place in each short stretch between them."""
         inner = np.arange(1, len(self.crossing) - 1)
         if len(inner) > _MOST_CUTS:
             width = self.crossing * np.where(self.starts_kernel, 1, 2)

@@ -1,7 +1,6 @@
 """A Session's topology with measured rates, which are taken on each machine and kept a while.
 
-Devices are measured by device and driver, and links by transport. A second worker group, on the
-same workers, measures them, so it leaves nothing in the Session and ignores its memory limits.
+Devices are measured by device and driver, and links by transport.
 """
 
 from __future__ import annotations
@@ -9,14 +8,13 @@ from __future__ import annotations
 import hashlib
 import os
 import socket
-import tempfile
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, is_dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -24,14 +22,12 @@ from dataflow import __version__
 from dataflow.support import switches
 from placement.topology import Rates, Topology
 from workers.calibration import probes
+from workers.calibration.probes import Launcher
 from workers.devices.selection import DeviceBinding
-from workers.driver.worker_group import WorkerGroup
 from workers.planning.topology import rated
-from workers.support.disk_cache import cache_folder
-from workers.transport.base import DriverTransport
+from workers.support.disk_cache import cache_folder, write_whole
 
 T = TypeVar("T")
-Launcher: TypeAlias = Callable[[Sequence[DeviceBinding]], tuple[WorkerGroup, DriverTransport]]
 
 _FORMAT = 1
 # Figures from a busy machine serve only the programs that start while it may still be busy.
@@ -53,10 +49,10 @@ class _Record(Generic[T]):
 
 
 def calibrated(
-    bindings: Sequence[DeviceBinding], launch: Launcher, transport: str, *, wired: bool = True
+    bindings: Sequence[DeviceBinding], launch: Launcher, transport: str, *, with_links: bool = True
 ) -> Topology:
-    """`transport` names the one that `launch` connects its workers by. Unless `wired`, only the
-    devices are measured.
+    """`transport` names the one that `launch` connects its workers by. Unless `with_links`, only
+    the devices are measured.
     """
     topology = rated(bindings)
     if not switches.enabled("calibration") or any(
@@ -64,17 +60,17 @@ def calibrated(
     ):
         return topology
     with ExitStack() as cleanup:
-        surveyor = _Surveyor(bindings, launch, transport, cleanup)
+        calibrator = _Calibrator(bindings, launch, transport, cleanup)
         try:
-            devices = (replace(x.device, rates=surveyor.rates(d)) for d, x in enumerate(bindings))
+            devices = (replace(x.device, rates=calibrator.rates(d)) for d, x in enumerate(bindings))
             topology = Topology(tuple(devices))
-            if not wired:
+            if not with_links:
                 return replace(topology, basis="calibrated")
-            wiring = surveyor.wiring(topology)
+            costs = calibrator.transfer_costs(topology)
         except _NotTypical:
             return rated(bindings)
     return Topology(
-        topology.devices, wiring.link, {}, wiring.driver, wiring.contention, basis="calibrated"
+        topology.devices, costs.link, {}, costs.driver, costs.contention, basis="calibrated"
     )
 
 
@@ -83,7 +79,7 @@ class _NotTypical(Exception):
 
 
 @dataclass
-class _Surveyor:
+class _Calibrator:
     bindings: Sequence[DeviceBinding]
     launch: Launcher
     transport: str
@@ -94,29 +90,26 @@ class _Surveyor:
         hardware = binding.hardware
         facts = hardware.kind, hardware.driver, hardware.version, hardware.model, hardware.identity
         subject = f"{' '.join(facts)}, {len(binding.cores)} cores"
-        return _kept(subject, Rates, lambda: probes.rates(self._bench, device, not binding.cores))
+        return _cached(subject, Rates, lambda: probes.rates(self._bench, device, not binding.cores))
 
-    def wiring(self, topology: Topology) -> probes.Wiring:
+    def transfer_costs(self, topology: Topology) -> probes.TransferCosts:
         pair = self.bindings[:2]
         processors = [x for binding in pair for x in binding.device.processors]
         crowded = len(set(processors)) < len(processors)
         ends = " and ".join(f"{binding.device.kind} {binding.device.driver}" for binding in pair)
         subject = f"transport {self.transport}, {ends}{' on one processor' * crowded}"
-        return _kept(subject, probes.Wiring, lambda: probes.wiring(self._bench, topology))
+        return _cached(
+            subject, probes.TransferCosts, lambda: probes.transfer_costs(self._bench, topology)
+        )
 
     @cached_property
     def _bench(self) -> probes.Bench:
         if os.environ.get("DATAFLOW_DISABLE") or os.environ.get("DATAFLOW_SCHEDULE"):
             raise _NotTypical
-        bindings = [
-            replace(x, device=replace(x.device, memory=x.hardware.memory)) for x in self.bindings
-        ]
-        bench = probes.Bench(*self.launch(bindings), rated(bindings))
-        self.cleanup.callback(bench.close)
-        return bench
+        return self.cleanup.enter_context(closing(probes.Bench(self.bindings, self.launch)))
 
 
-def _kept(subject: str, kind: type[T], measure: Callable[[], T]) -> T:
+def _cached(subject: str, kind: type[T], measure: Callable[[], T]) -> T:
     subject = f"{_installation()}: {subject}"
     name = hashlib.sha256(subject.encode()).hexdigest()[:24]
     path = cache_folder() / "calibration" / f"{name}.json"
@@ -124,7 +117,10 @@ def _kept(subject: str, kind: type[T], measure: Callable[[], T]) -> T:
         figures = _read(path, kind)
         if figures is None:
             figures = measure()
-            _write(path, _Record(_FORMAT, subject, figures, _is_busy()))
+            with suppress(OSError):
+                write_whole(
+                    path, msgspec.json.encode(_Record(_FORMAT, subject, figures, _is_busy()))
+                )
         _known[path] = figures
     return _known[path]  # type: ignore[return-value]
 
@@ -158,11 +154,3 @@ def _positive(figures: Any) -> bool:
     if is_dataclass(figures):
         return all(map(_positive, vars(figures).values()))
     return not isinstance(figures, float) or figures > 0
-
-
-def _write(path: Path, record: _Record[T]) -> None:
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(msgspec.json.encode(record))
-        os.replace(file.name, path)

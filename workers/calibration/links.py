@@ -17,9 +17,9 @@ from dataflow.support import switches
 from placement.cost.simulate import simulate
 from placement.topology import Link, Topology
 from workers.calibration import calibrate
-from workers.calibration.probes import Bench
+from workers.calibration.probes import Bench, Launcher
 from workers.devices.selection import DeviceBinding
-from workers.planning.topology import linked, nominal, rated, task_of
+from workers.planning.topology import linked, nominal, task_of
 
 _ELEMENTS = 1 << 19
 _LEAST_SECONDS = 1e-6
@@ -28,15 +28,13 @@ _LEAST_SECONDS = 1e-6
 _measured: dict[tuple[str, str], Link] = {}
 
 
-def calibrated(
-    bindings: Sequence[DeviceBinding], launch: calibrate.Launcher, transport: str
-) -> Topology:
+def calibrated(bindings: Sequence[DeviceBinding], launch: Launcher, transport: str) -> Topology:
     near, far = [x for x in bindings if not task_of(x)], [x for x in bindings if task_of(x)]
     if not far:
         return calibrate.calibrated(bindings, launch, transport)
     if not switches.enabled("calibration"):
         return nominal(bindings)
-    distant = calibrate.calibrated(far, launch, transport, wired=False)
+    distant = calibrate.calibrated(far, launch, transport, with_links=False)
     local = calibrate.calibrated(near, launch, transport) if near else replace(distant, devices=())
     devices = {device.name: device for device in local.devices + distant.devices}
     topology = replace(local, devices=tuple(devices[binding.device.name] for binding in bindings))
@@ -50,12 +48,8 @@ def calibrated(
     return linked(topology, {task_of(x): _measured[x.node, transport] for x in far})
 
 
-def _measure(
-    bindings: Sequence[DeviceBinding], topology: Topology, launch: calibrate.Launcher
-) -> list[Link]:
-    # The probes are not the Session's, so its memory limits do not bind them.
-    bindings = [replace(x, device=replace(x.device, memory=x.hardware.memory)) for x in bindings]
-    with closing(Bench(*launch(bindings), rated(bindings))) as bench:
+def _measure(bindings: Sequence[DeviceBinding], topology: Topology, launch: Launcher) -> list[Link]:
+    with closing(Bench(bindings, launch)) as bench:
         return [_link_to(device, bench, topology) for device in range(len(bindings))]
 
 

@@ -7,13 +7,13 @@ has shown to be quick, and is repeated only while time remains.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from statistics import median
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -24,12 +24,16 @@ from placement.cost.steps import launch_work
 from placement.schedule.program import Launch, Step
 from placement.schedule.schedule import Schedule
 from placement.topology import DriverCosts, Link, Rates, Topology
+from workers.devices.selection import DeviceBinding
 from workers.driver.client import Client, Executable
 from workers.driver.device_set import DeviceSet
 from workers.driver.initialiser import Initialiser
 from workers.driver.runner import Runner
 from workers.driver.worker_group import WorkerGroup
+from workers.planning.topology import rated
 from workers.transport.base import DriverTransport
+
+Launcher: TypeAlias = Callable[[Sequence[DeviceBinding]], tuple[WorkerGroup, DriverTransport]]
 
 _ROUNDS = 9
 _ROUND_SECONDS = 0.006
@@ -50,7 +54,7 @@ _FASTEST_COPY = 100e9
 
 
 @dataclass(frozen=True)
-class Wiring:
+class TransferCosts:
     driver: DriverCosts
     link: Link
     contention: float
@@ -65,12 +69,13 @@ class _Probe:
 
 
 class Bench:
-    def __init__(
-        self, worker_group: WorkerGroup, transport: DriverTransport, topology: Topology
-    ) -> None:
-        self.graph, self.topology = df.Graph(), topology
-        runner = Runner(worker_group, transport, Initialiser(self.graph).first)
-        self._client = Client(DeviceSet(runner, topology))
+    """A second Client on a Session's workers: it leaves nothing there, and has no memory limit."""
+
+    def __init__(self, bindings: Sequence[DeviceBinding], launch: Launcher) -> None:
+        whole = [replace(x, device=replace(x.device, memory=x.hardware.memory)) for x in bindings]
+        self.graph, self.topology = df.Graph(), rated(whole)
+        runner = Runner(*launch(whole), Initialiser(self.graph).first)
+        self._client = Client(DeviceSet(runner, self.topology))
 
     def on(self, device: int) -> AbstractContextManager[None]:
         return self.graph.device(self.topology.name_of(device))
@@ -98,7 +103,7 @@ class Bench:
             samples.append(np.diff(times[program.device])[:, 0])
         return list(zip(program.steps, np.quantile(samples, 0.2, axis=0).tolist(), strict=True))
 
-    def glance(self, probe: _Probe) -> float:
+    def rough_seconds(self, probe: _Probe) -> float:
         """Roughly its whole run. The first, which may compile it, is seldom the quickest."""
         return min(self._timed(probe) for _ in range(3))
 
@@ -159,10 +164,10 @@ def _pilot(bench: Bench, device: int, most: float) -> tuple[float, float]:
     Latency hides a small product's own time, so a fast device may take a few tries to get there.
     """
     with bench.graph.as_default(), bench.on(device):
-        latency = bench.glance(bench.probe(df.matmul(_stored(4, 4), _stored(4, 4))))
+        latency = bench.rough_seconds(bench.probe(df.matmul(_stored(4, 4), _stored(4, 4))))
         scale = _SCALES[0]
         while True:
-            seconds = bench.glance(bench.probe(_kept(_product(scale))))
+            seconds = bench.rough_seconds(bench.probe(_kept(_product(scale))))
             larger = _largest_scale(max(seconds - latency, seconds / 4), scale, most)
             if larger <= scale or larger == most:
                 return max(larger, scale), latency
@@ -214,13 +219,13 @@ def rates(bench: Bench, device: int, is_gpu: bool) -> Rates:
     return replace(found, staging_bytes_per_second=2 * 4 * staged / there_and_back)
 
 
-def wiring(bench: Bench, topology: Topology) -> Wiring:
+def transfer_costs(bench: Bench, topology: Topology) -> TransferCosts:
     """What the driver costs, and how the first two devices reach and hinder each other."""
     pair = [device.rates for device in topology.devices[:2]]
     scale = _largest_scale(2 * _PRODUCT_FLOPS / min(x.flops for x in pair), 1, 1)
     hops = int(_PROBE_SECONDS / max(x.launch_seconds + x.drain_seconds for x in pair))
     hops, elements = min(max(hops // 2 * 2, 2), _REPEATS), int(_LARGE * scale**3)
-    probes = _wiring_probes(bench, len(pair) - 1, scale, hops, elements)
+    probes = _transfer_probes(bench, len(pair) - 1, scale, hops, elements)
     measured = dict(zip(probes, bench.seconds(*probes.values()), strict=True))
     driver = DriverCosts(0.0, _LEAST_SECONDS, 0.0, _UNLIMITED)
     link = Link(0.0, _UNLIMITED, 0.0)
@@ -237,7 +242,7 @@ def wiring(bench: Bench, topology: Topology) -> Wiring:
     driver = replace(driver, run_seconds=left("empty"))
     driver = replace(driver, bytes_per_second=_rate(2 * 4 * elements, left("large array")))
     if "two devices" not in probes:
-        return Wiring(driver, Link(), 1.0)
+        return TransferCosts(driver, Link(), 1.0)
     # How a hop divides between its sender, the way and its receiver is not measured.
     crossing = left("small hops") / hops
     link = Link(crossing / 2, _UNLIMITED, crossing / 4)
@@ -246,14 +251,14 @@ def wiring(bench: Bench, topology: Topology) -> Wiring:
     # Unlike devices would differ anyway, and the simulator has those of one core take turns.
     twins = one.rates == other.rates and one.processors.isdisjoint(other.processors)
     contention = measured["both busy"] / measured["one busy"] if twins else 1.0
-    return Wiring(driver, link, min(max(contention, 1.0), 2.0))
+    return TransferCosts(driver, link, min(max(contention, 1.0), 2.0))
 
 
 def _rate(nbytes: int, seconds: float) -> float:
     return min(nbytes / seconds, _FASTEST_COPY)
 
 
-def _wiring_probes(
+def _transfer_probes(
     bench: Bench, other: int, scale: float, hops: int, elements: int
 ) -> dict[str, _Probe]:
     """They share kernels with each other and with `rates`, since compiling takes longest."""

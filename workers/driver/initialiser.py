@@ -12,7 +12,7 @@ import numpy as np
 
 from dataflow.core.graph import Graph
 from dataflow.lowering.initial_values import initial_value
-from dataflow.lowering.live_values import Held
+from dataflow.lowering.live_values import Resident
 from dataflow.lowering.request import Request
 from workers.driver.variables import Variables
 
@@ -34,7 +34,7 @@ class Initialiser:
 
     def first(self, name: str, read: Callable[[str], np.ndarray]) -> np.ndarray:
         if ":" in name:
-            return Held.blank(name)
+            return Resident.blank(name)
         # Weights that nobody initialises are the graph's, so a Model and a Session agree on them.
         offset = self._offset if name in self._graph._unseeded else 0
         value = initial_value(self._graph, name, offset=offset, read=read)

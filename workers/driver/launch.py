@@ -18,7 +18,7 @@ from workers.devices import cores as host_cores
 from workers.devices import libraries
 from workers.devices.selection import DeviceBinding
 from workers.devices.survey import Hardware
-from workers.driver import watch
+from workers.driver import watchdog
 from workers.driver.worker_group import WorkerGroup, warn
 from workers.runtime.opening import open_backend
 from workers.runtime.worker import Settings, Worker
@@ -55,13 +55,13 @@ def on_ray(
         else:
             connect = partial(one_host.driver_end, worker_group.call, *_who_spins(bindings))
         try:
-            opened = _open(worker_group, connect, *_terms(bindings))
+            opened = _open(worker_group, connect, *_limits_and_settings(bindings))
             remote.known_pids.extend(
                 pid for pid in worker_group.pids if pid not in remote.known_pids
             )
             return opened
         except UnavailableError:
-            if launches == _LAUNCHES or watch.DIED not in worker_group.dead.values():
+            if launches == _LAUNCHES or watchdog.DIED not in worker_group.dead.values():
                 raise
             launches += 1
         except OSError as error:
@@ -84,7 +84,7 @@ def _mesh(
     hosts = {DRIVER: here} | {device: binding.node for device, binding in enumerate(bindings)}
     addresses = {device: binding.address for device, binding in enumerate(bindings)}
     addresses[DRIVER] = fleet.nodes()[here]["NodeManagerAddress"]
-    return MeshDriverEnd(hosts, addresses, worker_group.call, worker_group.watch.patience)
+    return MeshDriverEnd(hosts, addresses, worker_group.call, worker_group.watchdog.patience)
 
 
 def on_threads(bindings: Sequence[DeviceBinding]) -> tuple[WorkerGroup, DriverTransport]:
@@ -95,7 +95,7 @@ def on_threads(bindings: Sequence[DeviceBinding]) -> tuple[WorkerGroup, DriverTr
         workers.append(_local_worker(binding.hardware, alike[binding.hardware]))
         alike[binding.hardware] += 1
     return _open_locally(
-        workers, [str(binding.device.name) for binding in bindings], *_terms(bindings)
+        workers, [str(binding.device.name) for binding in bindings], *_limits_and_settings(bindings)
     )
 
 
@@ -160,7 +160,7 @@ def _open(
     return worker_group, transport
 
 
-def _terms(bindings: Sequence[DeviceBinding]) -> tuple[list[int], list[Settings]]:
+def _limits_and_settings(bindings: Sequence[DeviceBinding]) -> tuple[list[int], list[Settings]]:
     simulated = [
         binding.hardware.kind == "GPU" and binding.hardware.identity == "cpu"
         for binding in bindings

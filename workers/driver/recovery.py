@@ -18,7 +18,7 @@ import numpy as np
 from dataflow.errors import DataflowError, ResourceExhaustedError, UnavailableError
 from workers.driver.device_set import DeviceSet, ElasticDeviceSet
 from workers.driver.runner import Runner
-from workers.driver.watch import LOST
+from workers.driver.watchdog import LOST
 from workers.driver.worker_group import listed, warn
 
 T = TypeVar("T")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from dataflow.errors import UnavailableError
 from workers.devices import selection
 from workers.devices.selection import DeviceBinding, DevicesArgument
-from workers.driver import watch
+from workers.driver import watchdog
 
 if TYPE_CHECKING:
     from workers.cluster.reservation import Reservation
@@ -64,7 +64,7 @@ class Reservations:
             return []
         from workers.cluster import fleet
 
-        silent = {x.node for x in self.bindings if dead.get(str(x.device.name)) == watch.SILENT}
+        silent = {x.node for x in self.bindings if dead.get(str(x.device.name)) == watchdog.SILENT}
         there = fleet.answering({binding.node for binding in self.bindings}, silent)
         gone = [x for x in self.bindings if x.node not in there]
         if gone:

@@ -16,10 +16,10 @@ import numpy as np
 
 from dataflow.errors import ResourceExhaustedError, UnavailableError
 from placement.schedule.schedule import Quorum, Schedule
+from workers.driver.async_steps import AsyncSteps
 from workers.driver.loaded import Loaded
 from workers.driver.loader import Loader
-from workers.driver.overlap import Overlapper
-from workers.driver.unawaited import Unawaited
+from workers.driver.pending_runs import PendingRuns
 from workers.driver.variables import Initial, Variables
 from workers.driver.worker_group import WorkerGroup
 from workers.transport.base import (
@@ -39,7 +39,7 @@ from workers.transport.base import (
 class Runner:
     worker_group: WorkerGroup
     loader: Loader
-    unawaited: Unawaited
+    pending: PendingRuns
     _transport: DriverTransport
     _last: Loaded | None
     # The run that has begun, and the workers that have not said how it ended.
@@ -55,7 +55,7 @@ class Runner:
     ) -> None:
         self._timeout = timeout
         self.variables = Variables(worker_group, initial, self.drain)
-        self._overlapper = Overlapper(self)
+        self._async_steps = AsyncSteps(self)
         self.runs = 0
         # The latest run that every worker finished, and the latest that one did not.
         self.last_finished = self._last_undone = 0
@@ -63,7 +63,7 @@ class Runner:
 
     @property
     def has_steps_in_progress(self) -> bool:
-        return not self._overlapper.is_settled
+        return not self._async_steps.is_settled
 
     def rebind(self, worker_group: WorkerGroup, transport: DriverTransport) -> None:
         """Go on with other workers, once every variable has left the last."""
@@ -74,29 +74,29 @@ class Runner:
     def conclude(self, fetched: Payload | None) -> list[np.ndarray] | None:
         """End the run in doubt: with the fetches of a worker that committed it, or else undone."""
         self.in_doubt, results = None, None
-        self.unawaited.orders.clear()
+        self.pending.orders.clear()
         if fetched is not None and self._last is not None:
             self.last_finished = self.runs
             for edge in fetched:
                 self._last.slots[edge][:] = fetched[edge]
             results = self._last.fill(self._last.empty_results())
-        own = self._overlapper.halt(results)
+        own = self._async_steps.halt(results)
         # A part of an asynchronous step is not among the loaded schedules.
         return results if self._last and self.loader.find(self._last.schedule) else own
 
     def give_up_steps(self) -> int:
         """Forget the asynchronous steps that a death cut short, and count them."""
-        count, self._overlapper.undone = len(self._overlapper.undone), []
+        count, self._async_steps.undone = len(self._async_steps.undone), []
         return count
 
     def run(
         self, schedule: Schedule, feeds: Sequence[np.ndarray], *, timed: bool = False
     ) -> list[np.ndarray]:
         self.settle()
-        if schedule.overlap and not timed and self._overlapper.can_run(schedule):
-            return self._overlapper.run(self.loader.prepare_turns(schedule), feeds)
+        if schedule.overlap and not timed and self._async_steps.can_run(schedule):
+            return self._async_steps.run(self.loader.prepare_turns(schedule), feeds)
         is_same_quorum = schedule.quorum and self._last and self._last.schedule is schedule
-        if (self.unawaited.orders and not is_same_quorum) or not self._overlapper.is_settled:
+        if (self.pending.orders and not is_same_quorum) or not self._async_steps.is_settled:
             self.drain()
         try:
             return self._attempt(schedule, feeds, timed)
@@ -116,7 +116,7 @@ class Runner:
         devices = set(self._last.fed if self._last else ())
         if self._last and (quorum := self._last.schedule.quorum):
             # Of the workers that may be dropped, only those that finished have times.
-            self.unawaited.listen(until=lambda: len(self._finished(quorum)) >= quorum.needed)
+            self.pending.poll(until=lambda: len(self._finished(quorum)) >= quorum.needed)
             devices -= set(quorum.workers) - self._finished(quorum)
         return self.worker_group.call("times", dict.fromkeys(sorted(devices), ()))
 
@@ -135,16 +135,16 @@ class Runner:
 
     def drain(self) -> None:
         """Apply every asynchronous step in progress, and wait until all the workers are idle."""
-        if self.unawaited.orders or not self._overlapper.is_settled:
+        if self.pending.orders or not self._async_steps.is_settled:
             self.settle()
-            self._overlapper.drain()
-            self.unawaited.recall()
+            self._async_steps.drain()
+            self.pending.cancel_all()
 
     def close(self) -> None:
         self.worker_group.close()
         self.loader.forget()
         self.variables.forget()
-        self._overlapper = Overlapper(self)
+        self._async_steps = AsyncSteps(self)
         self._last = None
         self._transport.close()
 
@@ -153,19 +153,19 @@ class Runner:
     ) -> list[np.ndarray]:
         """One run of a Schedule that is ready."""
         quorum, post = loaded.schedule.quorum, self._transport.post
-        absent = self.unawaited.too_far_behind(quorum) if quorum else ()
+        absent = self.pending.too_far_behind(quorum) if quorum else ()
         # Once the run has committed, it is too late to find no memory for these.
         results = loaded.empty_results()
         for argument, part, slot in loaded.feeds:
             slot[...] = feeds[argument][part]
         if loaded is not self._last:
-            self._transport.attend(frozenset([*loaded.fed, *self.unawaited.orders]))
+            self._transport.attend(frozenset([*loaded.fed, *self.pending.orders]))
         self.runs += 1
         self._last = loaded
         try:
             self._unreported, self.in_doubt = set(loaded.fed), loaded.schedule
             if quorum:
-                self._invite(quorum, absent)
+                self._start_quorum(quorum, absent)
             for device, payload in loaded.fed.items():
                 if device not in absent:
                     post(device, kind, self.runs, loaded.number, payload)
@@ -181,7 +181,7 @@ class Runner:
         (worker,) = loaded.fed
         self.runs += 1
         self._transport.post(worker, START, self.runs, loaded.number, NO_PAYLOAD)
-        self.unawaited.add(worker, self.runs)
+        self.pending.add(worker, self.runs)
 
     def error_of(self, device: int) -> BaseException:
         error: BaseException = self.worker_group.call("error", {device: ()})[device]
@@ -191,7 +191,7 @@ class Runner:
         worker_group.timeout = self._timeout
         self.worker_group, self._transport = worker_group, transport
         self.loader = Loader(worker_group, transport, self.variables, self.drain)
-        self.unawaited = Unawaited(worker_group, transport)
+        self.pending = PendingRuns(worker_group, transport)
         self._last, self.in_doubt, self._unreported = None, None, set()
 
     def _attempt(
@@ -202,20 +202,20 @@ class Runner:
         results = self.execute(loaded, feeds, START_TIMED if timed else START)
         if schedule.overlap:
             loaded.latest = [value.copy() for value in results]
-            loaded.latest_step = self._overlapper.started
+            loaded.latest_step = self._async_steps.started
         return results
 
-    def _invite(self, quorum: Quorum, absent: Sequence[int]) -> None:
+    def _start_quorum(self, quorum: Quorum, absent: Sequence[int]) -> None:
         self._unreported.difference_update(quorum.workers)
         for worker in quorum.workers:
             if worker not in absent:
-                self.unawaited.add(worker, self.runs)
+                self.pending.add(worker, self.runs)
                 continue
             for device in self._unreported:
                 self._transport.post(device, ABSENT, self.runs, worker, NO_PAYLOAD)
 
     def _finished(self, quorum: Quorum, report: int = DONE) -> set[int]:
-        return {x for x in quorum.workers if self.unawaited.endings.get(x) == (self.runs, report)}
+        return {x for x in quorum.workers if self.pending.endings.get(x) == (self.runs, report)}
 
     def _await_reports(self, loaded: Loaded | None) -> None:
         """With no `loaded`, the run was abandoned, and how it ended is of no interest."""
@@ -227,7 +227,7 @@ class Runner:
                 if kind == GONE:
                     raise self.worker_group.died(source)
                 if run != self.runs or source not in unreported:
-                    self.unawaited.hear(source, run, kind)
+                    self.pending.record_report(source, run, kind)
                     continue
                 if kind == FAILED and prepared:
                     # Its variables may be half updated, so it is as good as dead.
@@ -254,11 +254,11 @@ class Runner:
         if stopped and loaded and (quorum := loaded.schedule.quorum):
             # A worker's error stopped the servers, whose reports may have come before its own.
             self._cancel()
-            self.unawaited.listen(until=lambda: self._finished(quorum, FAILED))
+            self.pending.poll(until=lambda: self._finished(quorum, FAILED))
             if failed := self._finished(quorum, FAILED):
                 raise self.error_of(min(failed))
         if stopped:
-            raise self.worker_group.disband(
+            raise self.worker_group.fail(
                 "A worker left the run, having lost touch with the others."
             )
         if self._last_undone != self.runs:
@@ -270,5 +270,5 @@ class Runner:
         plan = self._last.number if self._last else 0
         for device in self._unreported:
             self._transport.post(device, CANCEL, self.runs, plan, NO_PAYLOAD)
-        in_it = [worker for worker, runs in self.unawaited.orders.items() if runs[-1] == self.runs]
-        self.unawaited.tell(CANCEL, in_it)
+        in_it = [worker for worker, runs in self.pending.orders.items() if runs[-1] == self.runs]
+        self.pending.post(CANCEL, in_it)

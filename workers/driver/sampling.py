@@ -24,8 +24,8 @@ from workers.planning.planner import Sample
 _LEAST_INTERVAL = 0.25
 _INTERVAL_PER_SECOND_SPENT = 100
 # A worker that has lost its core is slow to answer too, just when its times are wanted.
-_HURRIED_INTERVAL_PER_SECOND_SPENT = 5
-_HURRIED_SAMPLES = 8
+_BURST_INTERVAL_PER_SECOND_SPENT = 5
+_BURST_SAMPLES = 8
 _CHANGE_OF_PACE = 1.4
 _SMOOTHING = 0.1
 
@@ -35,13 +35,13 @@ Listener: TypeAlias = Callable[[Sample], None]
 
 
 @dataclass
-class _Watch:
+class _Cadence:
     """When one plan is next to be timed."""
 
     # When the last timed step ended, and how long its times took to collect.
     last: float = -math.inf
     spent: float = 0.0
-    hurried: int = _HURRIED_SAMPLES
+    burst: int = _BURST_SAMPLES
     # A step's seconds, smoothed: lately, and when the pace last changed.
     recent: float = 0.0
     usual: float = 0.0
@@ -49,15 +49,15 @@ class _Watch:
     def stepped(self, seconds: float) -> None:
         self.recent += _SMOOTHING * (seconds - self.recent) if self.recent else seconds
         if not self.usual / _CHANGE_OF_PACE < self.recent < self.usual * _CHANGE_OF_PACE:
-            self.usual, self.hurried = self.recent, _HURRIED_SAMPLES
+            self.usual, self.burst = self.recent, _BURST_SAMPLES
 
     def sampled(self, end: float, spent: float) -> None:
-        self.last, self.spent, self.hurried = end, spent, max(self.hurried - 1, 0)
+        self.last, self.spent, self.burst = end, spent, max(self.burst - 1, 0)
 
     def is_due(self, now: float) -> bool:
         ratio = _INTERVAL_PER_SECOND_SPENT
-        if self.hurried:
-            ratio = min(ratio, _HURRIED_INTERVAL_PER_SECOND_SPENT)
+        if self.burst:
+            ratio = min(ratio, _BURST_INTERVAL_PER_SECOND_SPENT)
         return now - self.last >= max(self.spent * ratio, _LEAST_INTERVAL)
 
 
@@ -66,28 +66,28 @@ class Sampler:
         self.listeners: list[Listener] = []
         self._runner = runner
         self._runs = 0
-        self._watches: WeakKeyDictionary[Plan, _Watch] = WeakKeyDictionary()
+        self._cadences: WeakKeyDictionary[Plan, _Cadence] = WeakKeyDictionary()
 
     def run(self, plan: Plan, feeds: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Run a plan. Its first run compiles, so its second is the first to be timed."""
         run, self._runs = self._runs, self._runs + 1
         if not self.listeners:
             return self._runner.run(plan._schedule, feeds)
-        watch, start = self._watches.get(plan), monotonic()
-        timed = watch is not None and watch.is_due(start)
+        cadence, start = self._cadences.get(plan), monotonic()
+        timed = cadence is not None and cadence.is_due(start)
         results = self._runner.run(plan._schedule, feeds, timed=timed)
         end = monotonic()
-        if watch is None:
-            self._watches[plan] = _Watch()
+        if cadence is None:
+            self._cadences[plan] = _Cadence()
         elif not timed:
-            watch.stepped(end - start)
+            cadence.stepped(end - start)
         else:
             try:
                 sample = Sample(plan, run, start, end, self._runner.times())
             except DataflowError:
                 # The run has committed, so it must not raise. The next one meets the same trouble.
                 return results
-            watch.sampled(end, monotonic() - end)
+            cadence.sampled(end, monotonic() - end)
             for listener in self.listeners:
                 listener(sample)
         return results

@@ -1,11 +1,10 @@
-"""Carries out the segments of a Session's runs on its workers."""
+"""Runs the segments and the host calls of a graph that has control flow."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import wait
 from functools import partial
-from threading import Thread
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -15,7 +14,7 @@ import numpy as np
 from dataflow.core.tensor import Operation
 from dataflow.errors import BadTypeError, DeadlineExceededError, UnavailableError
 from dataflow.flow.closures import immutable_closure, names_a_host
-from dataflow.lowering.live_values import Held
+from dataflow.lowering.live_values import Resident
 from dataflow.lowering.segment import Segment
 from dataflow.lowering.segment_cache import Run
 from dataflow.primitives.flow import Call
@@ -23,6 +22,7 @@ from placement.plan import Plan
 from workers.driver.device_set import DeviceSet
 from workers.driver.launch import LocalHandle
 from workers.driver.worker_group import WorkerGroup
+from workers.support.threads import in_thread
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ class Segments:
     def __init__(self, device_set: DeviceSet) -> None:
         self._device_set, self._runner = device_set, device_set.runner
         # Each hidden variable, with the number of the run that wrote it last. The oldest is first.
-        self._hidden: dict[Held, int] = {}
+        self._hidden: dict[Resident, int] = {}
         self._runs = 0
         self._shipped: set[tuple[int, int, str]] = set()
         # What each function that names no host referred to at its first call.
@@ -85,8 +85,8 @@ class Segments:
             return self._call_here(op, partial(call.function, *operands))
         worker_group, device = self._runner.worker_group, self._device_set.plans.device_for(op)
         key = worker_group.session, device, op.name
-        shipped = None if key in self._shipped else _shipped(op, worker_group, device)
-        results: list[np.ndarray] = worker_group.call_aside(
+        shipped = None if key in self._shipped else _serialised(op, worker_group, device)
+        results: list[np.ndarray] = worker_group.call_in_run(
             device,
             "call_function",
             (op.name, shipped, operands),
@@ -106,17 +106,9 @@ class Segments:
         """Under a timeout it gets a thread, which the run can abandon."""
         if (timeout := self._runner.worker_group.timeout) is None:
             return call()
-        outcome: Future[T] = Future()
-
-        def work() -> None:
-            try:
-                outcome.set_result(call())
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        (thread := Thread(target=work, daemon=True)).start()
+        outcome = in_thread(call)
         while not outcome.done():
-            thread.join(self._began + timeout - monotonic())
+            wait([outcome], self._began + timeout - monotonic())
             self._check(f"{op._origin} was still running")
         return outcome.result()
 
@@ -132,7 +124,7 @@ class Segments:
     def _drop_idle(self) -> None:
         idle = [held for held, run in self._hidden.items() if run != self._runs]
         excess = sum(held.type.nbytes for held in idle) - _IDLE_BYTES
-        dropped: list[Held] = []
+        dropped: list[Resident] = []
         while excess > 0:
             dropped.append(idle[len(dropped)])
             excess -= dropped[-1].type.nbytes
@@ -142,7 +134,7 @@ class Segments:
                 del self._hidden[held]
 
 
-def _shipped(op: Operation, worker_group: WorkerGroup, device: int) -> Any:
+def _serialised(op: Operation, worker_group: WorkerGroup, device: int) -> Any:
     assert isinstance(op._primitive, Call)
     if isinstance(worker_group.handles[device], LocalHandle):
         return op._primitive.function

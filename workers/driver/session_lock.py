@@ -1,4 +1,4 @@
-"""Lets one caller at a time into a Session, whatever threads, signals and forks do."""
+"""The lock that serialises calls on a Client. It is safe against signals and forks."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from dataflow.errors import DataflowError, UnavailableError
 
 T = TypeVar("T")
 
-# The workers' leaving ends a run in another thread within this, unless one of them is stuck.
+# Closing the workers ends a run in another thread within this, unless one of them is stuck.
 _LEAVING_SECONDS = 2.0
 
 
@@ -21,7 +21,7 @@ class ClosedSessionError(UnavailableError, RuntimeError):
 
 class SessionLock:
     def __init__(self) -> None:
-        # Re-entrant, so that a call from inside a turn gets an error and not a deadlock.
+        # Re-entrant, so that a nested call gets an error and not a deadlock.
         self._lock = threading.RLock()
         self._is_taken = False
         self._pid = os.getpid()
@@ -57,12 +57,12 @@ class SessionLock:
                     self._last.pop()()
 
     def if_free(self, action: Callable[[], object]) -> None:
-        """Take a turn, unless someone has one."""
+        """Call it under the lock, unless the lock is held."""
         if not self._is_taken:
             self.take(action)
 
     def finish(self, action: Callable[[], object]) -> None:
-        """Do one last thing when nobody has a turn: now, or else as that turn ends."""
+        """Call it once the lock is free: now, or else when its holder releases it."""
         self._last.append(action)
         if self._lock.acquire(timeout=_LEAVING_SECONDS):
             try:

@@ -52,8 +52,8 @@ class Variables:
         # What each worker may hold, stale copies included.
         self._held: list[set[Key]] = [set() for _ in worker_group.handles]
         # The copies of each variable that its latest writer keeps up to date.
-        self._upheld: dict[str, set[Copy]] = {}
-        self._worker_group, worker_group.at_stake = worker_group, self._only_on
+        self._maintained: dict[str, set[Copy]] = {}
+        self._worker_group, worker_group.only_copies_on = worker_group, self._only_on
 
     def evacuate(self, trusted: Callable[[str, Sequence[int]], Sequence[int]]) -> list[str]:
         """Bring each variable to the host from the devices that `trusted` picks among its home's.
@@ -108,7 +108,7 @@ class Variables:
         self._drain()
         for name in names:
             self._places.pop(name, None)
-            self._upheld.pop(name, None)
+            self._maintained.pop(name, None)
             self.lost.pop(name, None)
         self.version += 1
         self._discard_stale()
@@ -120,7 +120,7 @@ class Variables:
             wanted = set(schedule.homes[name].copies)
             if not wanted <= set(homes[name].copies):
                 return True
-            if name in schedule.written and not self._upheld.get(name, wanted) <= wanted:
+            if name in schedule.written and not self._maintained.get(name, wanted) <= wanted:
                 return True
         return False
 
@@ -137,7 +137,7 @@ class Variables:
             present = set(homes[name].copies) if name in homes else set()
             wanted = set(home.copies) | (set() if name in schedule.written else present)
             if name in schedule.written:
-                self._upheld[name] = set(wanted)
+                self._maintained[name] = set(wanted)
             if wanted == present:
                 continue
             targets[name] = Home.of(home.type, wanted)
@@ -150,15 +150,15 @@ class Variables:
         values = self._gather(missing)
         self._record(values | staying)
         self._discard_stale()
-        parcels: dict[int, dict[Key, np.ndarray]] = {}
+        uploads: dict[int, dict[Key, np.ndarray]] = {}
         for name, copies in missing.items():
             for device, region in copies:
                 part = np.ascontiguousarray(values[name][region.index]) if region else values[name]
-                parcels.setdefault(device, {})[key_of(name, region)] = part
+                uploads.setdefault(device, {})[key_of(name, region)] = part
                 self._held[device].add(key_of(name, region))
-        if parcels:
+        if uploads:
             require_headroom(spare=TO_SEND)
-        self._worker_group.call("write_variables", {device: (x,) for device, x in parcels.items()})
+        self._worker_group.call("write_variables", {device: (x,) for device, x in uploads.items()})
         # Pieces that do not make up the variable are only a cache of the value on the host.
         self._record({name: home for name, home in targets.items() if home.cover()})
         if self.keeps_spares:

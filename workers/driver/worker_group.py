@@ -1,4 +1,4 @@
-"""A Session's workers as the driver sees them, wherever they run: the calls between steps.
+"""A Client's workers as the driver sees them, wherever they run: the calls between steps.
 
 A WorkerGroup that has lost a worker or a connection runs nothing more. `recovery` takes what its
 survivors hold to a new one.
@@ -19,7 +19,7 @@ from dataflow.core.origin import users_line
 from dataflow.errors import DeadlineExceededError, UnavailableError
 from placement.schedule.program import Edge
 from placement.topology import DRIVER
-from workers.driver.watch import DIED, STOPPED, Watch, fate
+from workers.driver.watchdog import DIED, STOPPED, Watchdog, fate
 from workers.runtime.worker import Settings
 from workers.support.interrupts import uninterrupted
 from workers.support.liveness import TICK_SECONDS
@@ -33,7 +33,7 @@ _STALL_PATIENCES = 2
 # However soon a host is given up, starting a process or a cold build may well take this long.
 _USUAL_CALL_SECONDS = 40.0
 # How a warning speaks of the calls that may be slow.
-_ERRANDS = {
+_CALL_DESCRIPTIONS = {
     "open": "Starting the workers",
     "load": "Building a run's kernels",
     "read_variables": "Reading variables",
@@ -68,8 +68,8 @@ class WorkerGroup:
         # How long a run may take, and a worker may leave a ping unanswered during a call.
         self.timeout: float | None = None
         # The variables that would be lost with a device.
-        self.at_stake: Callable[[int], list[str]] = lambda _: []
-        self.watch = Watch(self.session, self.handles, self.names)
+        self.only_copies_on: Callable[[int], list[str]] = lambda _: []
+        self.watchdog = Watchdog(self.session, self.handles, self.names)
         # The latest calls, until they have all been answered.
         self._calls: dict[int, Future[Any]] = {}
         self._transport: DriverTransport | None = None
@@ -97,7 +97,7 @@ class WorkerGroup:
         with uninterrupted():
             for device, each in arguments.items():
                 self._calls[device] = self._start(device, method, each)
-        self._await(self._calls, _ERRANDS.get(method, "A call to the workers"))
+        self._await(self._calls, _CALL_DESCRIPTIONS.get(method, "A call to the workers"))
         calls, self._calls = self._calls, {}
         with uninterrupted():
             return {device: call.result() for device, call in calls.items()}
@@ -105,7 +105,7 @@ class WorkerGroup:
     def call_all(self, method: str) -> list[Any]:
         return list(self.call(method, dict.fromkeys(range(len(self.handles)), ())).values())
 
-    def call_aside(
+    def call_in_run(
         self, device: int, method: str, arguments: tuple[Any, ...], what: str, spent: float
     ) -> Any:
         """A call that is part of a run which has `spent` some of its timeout.
@@ -129,20 +129,20 @@ class WorkerGroup:
         self.fault = " ".join(f"{self._who(x)} {why}." for x, why in sorted(self.dead.items()))
         return UnavailableError(self.fault)
 
-    def disband(self, why: str) -> UnavailableError:
+    def fail(self, why: str) -> UnavailableError:
         self.fault = self.fault or why
         return UnavailableError(self.fault)
 
-    def look(self) -> None:
+    def check_health(self) -> None:
         """Called at each tick of a long wait. It raises if waiting has become useless."""
         if self.closed:
             raise UnavailableError(self.fault)
         with uninterrupted():
             if self._transport:
-                self.watch.severed.update((DRIVER, x) for x in self._transport.severed())
-            faults = self.watch.tick(self.living, self.pids)
+                self.watchdog.severed.update((DRIVER, x) for x in self._transport.severed())
+            faults = self.watchdog.tick(self.living, self.pids)
         for device, how in faults.items():
-            if how == STOPPED and (names := self.at_stake(device)):
+            if how == STOPPED and (names := self.only_copies_on(device)):
                 raise UnavailableError(
                     f"{self._who(device)} {how}, and holds the only copy of {listed(names)}. "
                     f"`kill -CONT {self.pids[device]}` on its host lets the Session go on. The "
@@ -151,16 +151,20 @@ class WorkerGroup:
             self.died(device, how)
         if faults:
             raise UnavailableError(self.fault)
-        if self.watch.severed and not self.fault:
-            ends = (self.names[x] if x != DRIVER else "the driver" for x in min(self.watch.severed))
-            raise self.disband("The connection from {} to {} has broken.".format(*ends))
+        if self.watchdog.severed and not self.fault:
+            ends = (
+                self.names[x] if x != DRIVER else "the driver" for x in min(self.watchdog.severed)
+            )
+            raise self.fail("The connection from {} to {} has broken.".format(*ends))
 
     def review(
         self, what: str, waited: float, devices: Collection[int], edges: Sequence[Edge] = ()
     ) -> float:
         """A tick of a wait for devices in a run. Raises if it should end, or gives the next."""
-        self.look()
-        self._judge(what, waited, self.timeout, partial(self._describe, devices, edges, "is idle"))
+        self.check_health()
+        self._check_deadline(
+            what, waited, self.timeout, partial(self._describe, devices, edges, "is idle")
+        )
         return self.next_tick(waited)
 
     def next_tick(self, waited: float = 0.0) -> float:
@@ -172,7 +176,7 @@ class WorkerGroup:
             if self.closed:
                 return
             self.closed = True
-            self.disband("The workers have left.")
+            self.fail("The workers have left.")
             # Ray would let `close` overtake an `open`, whose memory nothing would then free.
             earlier = dict(self._calls)
             busy = futures.wait(earlier.values(), _CLOSE_SECONDS / 2).not_done
@@ -189,7 +193,7 @@ class WorkerGroup:
 
     def _describe(self, devices: Collection[int], edges: Sequence[Edge], otherwise: str) -> str:
         with uninterrupted():
-            return self.watch.describe(devices, self.pids, edges, otherwise)
+            return self.watchdog.describe(devices, self.pids, edges, otherwise)
 
     def _start(self, device: int, method: str, arguments: tuple[Any, ...]) -> Future[Any]:
         if self.closed or device in self.dead:
@@ -208,12 +212,12 @@ class WorkerGroup:
             waited = monotonic() - began
             describe = partial(self._describe, waiting, (), "is still at it")
             if waited >= TICK_SECONDS:
-                self.look()
+                self.check_health()
                 self._require_pings(waiting, waited)
             if spent is not None:
-                self._judge(what, waited, self.timeout and self.timeout - spent, describe)
+                self._check_deadline(what, waited, self.timeout and self.timeout - spent, describe)
             elif waited >= _USUAL_CALL_SECONDS:
-                self._judge(what, waited, None, describe)
+                self._check_deadline(what, waited, None, describe)
 
     def _unanswered(self, calls: Mapping[int, Future[Any]]) -> list[int]:
         """The devices that have not answered after a moment more."""
@@ -229,7 +233,7 @@ class WorkerGroup:
         if self.timeout is None or waited < (allowed := max(self.timeout, 1.0)):
             return
         with uninterrupted():
-            silent = [device for device in devices if self.watch.silence(device) >= allowed]
+            silent = [device for device in devices if self.watchdog.silence(device) >= allowed]
         if silent:
             names = ", ".join(self.names[device] for device in silent)
             raise DeadlineExceededError(
@@ -237,7 +241,7 @@ class WorkerGroup:
                 + self._describe(silent, (), "has answered since")
             )
 
-    def _judge(
+    def _check_deadline(
         self, what: str, waited: float, allowed: float | None, describe: Callable[[], str]
     ) -> None:
         if allowed is not None and waited >= allowed:
@@ -246,7 +250,7 @@ class WorkerGroup:
             )
         # Only a wait far longer than any reported before is news: steps may simply be long.
         longest = self._longest_reported.get(what, 0.0)
-        if waited >= max(_STALL_PATIENCES * self.watch.patience, 4 * longest):
+        if waited >= max(_STALL_PATIENCES * self.watchdog.patience, 4 * longest):
             self._longest_reported[what] = waited
             warn(f"{what} has taken {waited:.0f} s so far. {describe()}")
 

@@ -81,7 +81,7 @@ def test_a_plan_may_not_write_only_one_piece():
 
 def test_losing_one_piece_loses_the_variable(runner):
     runner.run(schedule(cut(0, 0, 2, 6)), [])
-    assert [runner.worker_group.at_stake(device) for device in range(3)] == [["t"], ["t"], []]
+    assert [runner.worker_group.only_copies_on(device) for device in range(3)] == [["t"], ["t"], []]
     assert runner.variables.evacuate(lambda _, devices: [0]) == ["t"]
     with pytest.raises(errors.UnavailableError, match="No replica held 't'"):
         runner.variables.read("t")

@@ -51,7 +51,7 @@ def hurried(monkeypatch):
     monkeypatch.setenv("DATAFLOW_PATIENCE", "0.01")
     monkeypatch.setattr("workers.driver.worker_group._USUAL_CALL_SECONDS", 0.01)
     monkeypatch.setattr("workers.driver.worker_group._CLOSE_SECONDS", 0.01)
-    monkeypatch.setattr("workers.driver.watch._ANSWER_SECONDS", 0.01)
+    monkeypatch.setattr("workers.driver.watchdog._ANSWER_SECONDS", 0.01)
 
 
 def abandon(worker_group, method):
@@ -86,7 +86,7 @@ def test_the_timeout_of_a_call_is_for_pings_unless_it_is_part_of_a_run():
     worker_group = worker_group_of(Slow(pings=False))
     worker_group.timeout = 0.1
     with pytest.raises(errors.DeadlineExceededError, match="The call had not ended"):
-        worker_group.call_aside(0, "load", (), "The call", spent=0.0)
+        worker_group.call_in_run(0, "load", (), "The call", spent=0.0)
     with pytest.raises(errors.DeadlineExceededError, match="No answer came from CPU:0"):
         worker_group.call("load", {0: ()})
 

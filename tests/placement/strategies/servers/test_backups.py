@@ -49,7 +49,7 @@ def test_a_step_is_one_on_the_rows_that_came_and_the_straggler_rejoins(build, op
                 feeds = model.feeds(number)
                 loss, _ = oracle.run(fetches, {x: value[rows] for x, value in feeds.items()})
                 assert session.run(fetches, feeds)[0] == pytest.approx(loss, rel=1e-4)
-            assert len(session._runner.unawaited.orders[straggler]) <= 3
+            assert len(session._runner.pending.orders[straggler]) <= 3
         assert_same_state(model.state(session), model.state(oracle))
 
 

@@ -37,7 +37,7 @@ class _Step:
     allowance: int  # how many more pushes may come before its own
 
 
-class Overlapper:
+class AsyncSteps:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self.steps: list[_Step] = []  # in progress, oldest first
@@ -47,14 +47,14 @@ class Overlapper:
         # The step of the call in progress. If a worker dies, that call makes it again.
         self._own: _Step | None = None
         self._pushing: _Step | None = None
-        self._put_off: list[Exception] = []
+        self._deferred_errors: list[Exception] = []
         self.started = 0
         # The workers that have had a step, the longest ago first.
         self._used: dict[int, None] = {}
 
     @property
     def is_settled(self) -> bool:
-        return not (self.steps or self.undone or self._put_off)
+        return not (self.steps or self.undone or self._deferred_errors)
 
     def can_run(self, schedule: Schedule) -> bool:
         """At first, and after a restore, there are no earlier fetches to give."""
@@ -99,7 +99,7 @@ class Overlapper:
 
     def _start(self, plan: Loaded, feeds: list[np.ndarray]) -> _Step:
         assert plan.turns and plan.schedule.overlap
-        self._runner.unawaited.listen()
+        self._runner.pending.poll()
         while self._next() or self._is_full(plan):
             self._apply(self._await_next())
         idle = plan.turns.keys() - {step.worker for step in self.steps}
@@ -122,12 +122,12 @@ class Overlapper:
         except Exception as error:
             if step is own or isinstance(error, DeadlineExceededError | UnavailableError):
                 raise
-            self._put_off.append(error)
+            self._deferred_errors.append(error)
 
     def _catch_up(self) -> None:
-        """Raise an error that was put off, and start again what a death cut short."""
-        if self._put_off:
-            raise self._put_off.pop(0)
+        """Raise a deferred error, and start again what a death cut short."""
+        if self._deferred_errors:
+            raise self._deferred_errors.pop(0)
         # Loading a plan drains, which leads back here.
         while self.undone and not self._is_redoing:
             self._is_redoing = True
@@ -141,22 +141,22 @@ class Overlapper:
     def _next(self) -> _Step | None:
         """The oldest step that has been computed, if it may be applied now."""
         for ahead, step in enumerate(self.steps):
-            if step.worker not in self._runner.unawaited.orders:
+            if step.worker not in self._runner.pending.orders:
                 return step
             if step.allowance <= ahead:
                 break
         return None
 
     def _await_next(self) -> _Step:
-        self._runner.unawaited.listen(until=lambda: self._next() is not None)
+        self._runner.pending.poll(until=lambda: self._next() is not None)
         step = self._next()
         assert step
         return step
 
     def _apply(self, step: _Step) -> None:
-        _, ending = self._runner.unawaited.endings[step.worker]
+        _, ending = self._runner.pending.endings[step.worker]
         if ending not in (DONE, FAILED):
-            raise self._runner.worker_group.disband("A worker left its step, having lost touch.")
+            raise self._runner.worker_group.fail("A worker left its step, having lost touch.")
         self.steps.remove(step)
         try:
             if ending == FAILED:

@@ -1,7 +1,7 @@
 """Tells a slow worker from one that is dead, stopped or cut off, and says who waits for whom.
 
 Silence from a worker proves nothing, since a compiler or a kernel may hold Python's lock for
-minutes. So the question goes to its host, which looks at the process from outside.
+minutes. So its host daemon is asked, which inspects the process from outside.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def fate(error: BaseException | None) -> str | None:
     return DIED if isinstance(error, WorkerDied) else None
 
 
-class Watch:
+class Watchdog:
     def __init__(self, session: int, handles: Sequence[Handle], names: Sequence[str]) -> None:
         self._session, self._handles, self._names = session, handles, names
         self.patience = patience()
@@ -45,7 +45,7 @@ class Watch:
         self._asked_at: dict[int, float] = {}
         self._inspections: dict[int, Future[bool]] = {}
         # Counted in ticks, so that a job that was suspended whole blames nobody as it resumes.
-        self._doubts: Counter[int] = Counter()
+        self._bad_ticks: Counter[int] = Counter()
         self._next_tick = 0.0
 
     def tick(self, devices: Collection[int], pids: Sequence[int]) -> dict[int, str]:
@@ -56,11 +56,11 @@ class Watch:
             # What a host said during an earlier wait may no longer be so.
             self._inspections = {x: y for x, y in self._inspections.items() if not y.done()}
         self._next_tick = now + 0.9 * TICK_SECONDS
-        faults = {x: self._died(x) or self._unfit(x, pids[x] if pids else None) for x in devices}
+        faults = {x: self._died(x) or self._stalled(x, pids[x] if pids else None) for x in devices}
         return {device: fault for device, fault in faults.items() if fault}
 
     def silence(self, device: int) -> float:
-        """For how long the device has left a tick's question unanswered."""
+        """For how long the device has left a ping unanswered."""
         call = self._statuses.get(device)
         return 0.0 if call is None or call.done() else monotonic() - self._asked_at[device]
 
@@ -106,7 +106,7 @@ class Watch:
         self._statuses[device] = self._handles[device].call(self._session, "status")
         return None
 
-    def _unfit(self, device: int, pid: int | None) -> str | None:
+    def _stalled(self, device: int, pid: int | None) -> str | None:
         inspection = self._inspections.get(device)
         doubt = SILENT
         if inspection is None or inspection.done():
@@ -115,5 +115,5 @@ class Watch:
                 return None
             # A host daemon's death says nothing of the worker, whose own calls would fail.
             doubt = STOPPED if not inspection.exception() and inspection.result() else ""
-        self._doubts[device] = self._doubts[device] + 1 if doubt else 0
-        return doubt if self._doubts[device] * TICK_SECONDS >= self.patience else None
+        self._bad_ticks[device] = self._bad_ticks[device] + 1 if doubt else 0
+        return doubt if self._bad_ticks[device] * TICK_SECONDS >= self.patience else None
