@@ -147,6 +147,10 @@ class Session:
         with self._scopes.pop():
             self.close()
 
+    @property
+    def _is_open(self) -> bool:
+        return self._client.is_open
+
     def _run(self, request: Request) -> Any:
         if self._graph._has_streams:
             return self._streams.run(request, self._dispatcher)

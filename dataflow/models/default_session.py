@@ -155,7 +155,7 @@ class SessionProvider:
     def _users_own(self, graph: Graph) -> Session | None:
         if graph._sessions.items:
             self._borrowed = graph._sessions.items[-1]
-        elif self._borrowed is not None and not self._borrowed._open.alive:
+        elif self._borrowed is not None and not self._borrowed._is_open:
             if any(not variable._counts_runs for variable in graph._variables.values()):
                 raise BadValueError(
                     "The variables' values were in a Session that is now closed. Stay inside its "

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
@@ -14,13 +13,14 @@ from dataflow.train.saver import HoldsVariables
 
 
 class Session(HoldsVariables, Holder, Protocol):
-    # It is alive until the Session closes.
-    _open: weakref.finalize
     _streams: Streams
     _peer: Peer
     _before_closing: Callable[[], None] | None
     # A run may fetch an earlier step's values, as under asynchronous parameter servers.
     _is_asynchronous: bool
+
+    @property
+    def _is_open(self) -> bool: ...
 
     @property
     def _recorder(self) -> object | None:

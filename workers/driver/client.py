@@ -52,6 +52,10 @@ class Client:
         self.recorder = Recorder(logdir, device_set.sampler, self.runner) if logdir else None
         self._types: dict[str, TensorType] = {}
 
+    @property
+    def is_open(self) -> bool:
+        return self._open.alive
+
     def compile(self, computation: Computation, label: str = "computation") -> Executable:
         """`label` names it in the run log. It is planned and built when first needed."""
         for node in computation.nodes:
@@ -96,7 +100,7 @@ class Client:
         Its owner may still use it in `before`. `leave` is called once, whatever fails, and what
         it pushes on the stack is called when the devices are free.
         """
-        if self.lock.is_forked or not self._open.alive:
+        if self.lock.is_forked or not self.is_open:
             return
         try:
             if before:
