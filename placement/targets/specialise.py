@@ -13,6 +13,7 @@ from dataclasses import replace
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.patterns import Rule
 from dataflow.ir.rewriter import rewrite
+from dataflow.primitives.pooling import Unpool
 from dataflow.support import switches
 from placement.fusion.fuse import fuse
 from placement.fusion.kernel import Group
@@ -26,7 +27,8 @@ _ALGORITHMS = {"CPU": (sparsity.skip_zeros, winograd.transform)}
 def legalise(computation: Computation) -> Computation:
     """For a computation that is not placed yet. Doing it again changes nothing."""
     wide = float16.widen(computation)
-    return rewrite(wide, pooled.read_winners) if switches.enabled("simplify") else wide
+    unpools = switches.enabled("simplify") and any(type(x.primitive) is Unpool for x in wide.nodes)
+    return rewrite(wide, pooled.read_winners) if unpools else wide
 
 
 def specialise(placed: Computation, topology: Topology) -> Computation:
