@@ -107,6 +107,13 @@ def merge(a: Shape, b: Shape) -> Shape:
     return tuple(y if x is None else x for x, y in zip(a, b, strict=True))
 
 
+def either_shape(a: Shape, b: Shape) -> Shape:
+    """All that can be said of a shape that is one of two."""
+    if a is None or b is None or len(a) != len(b):
+        return None
+    return tuple(x if x == y else None for x, y in zip(a, b, strict=True))
+
+
 def broadcast(*shapes: Shape) -> Shape:
     if None in shapes:
         return None

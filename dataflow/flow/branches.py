@@ -12,7 +12,7 @@ import numpy as np
 from dataflow import dtypes
 from dataflow.core.graph import Graph
 from dataflow.core.origin import Origin, users_line
-from dataflow.core.shapes import Shape, TensorType
+from dataflow.core.shapes import TensorType, either_shape
 from dataflow.core.sparse import IndexedSlices
 from dataflow.core.tensor import Operation, Tensor
 from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError
@@ -195,7 +195,7 @@ class _Choice:
             found = " and ".join(dict.fromkeys(str(row[0].dtype if row else None) for row in rows))
             raise BadTypeError(f"{self.origin}: The branches give different types: {found}.")
         return [
-            column[0]._type.with_shape(reduce(_common, (x._type.shape for x in column)))
+            column[0]._type.with_shape(reduce(either_shape, (x._type.shape for x in column)))
             for column in zip(*rows, strict=True)
         ]
 
@@ -220,14 +220,7 @@ def _rebuilt(leaves: Sequence[Any], tensors: list[Tensor]) -> Any:
         return tensors[0] if tensors else None
     array = leaves[0]._with(tensors)
     known = [x._element.shape for x in leaves if x._element.shape is not None]
-    array._element = array._element.with_shape(reduce(_common, known) if known else None)
+    array._element = array._element.with_shape(reduce(either_shape, known) if known else None)
     if len({x._fixed_size for x in leaves}) > 1:
         array._fixed_size = None
     return array
-
-
-def _common(a: Shape, b: Shape) -> Shape:
-    """All that can be said of a shape that is either of two."""
-    if a is None or b is None or len(a) != len(b):
-        return None
-    return tuple(x if x == y else None for x, y in zip(a, b, strict=True))

@@ -17,9 +17,10 @@ from dataflow.core.tensor import Operation, Tensor
 from dataflow.flow.bodies import LoopBuilder, for_user, passed_out
 from dataflow.flow.branches import cond
 from dataflow.primitives import lists
-from dataflow.primitives.base import Primitive
+from dataflow.primitives.base import DeclaredType, Primitive
 from dataflow.primitives.batching import Batch, Batched, Operand
 from dataflow.primitives.flow import Body, Compound, Loop, Result, Switch
+from dataflow.primitives.state import Assign
 
 
 class NoBatchingRuleError(Exception):
@@ -27,13 +28,10 @@ class NoBatchingRuleError(Exception):
 
 
 @dataclass(frozen=True)
-class Tracer(Primitive):
+class Tracer(DeclaredType):
     """One group's value, of which only the type is known."""
 
     type: TensorType
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        return self.type
 
 
 def vmap(function: Callable[..., list[Any]], batch: Batch, arguments: Sequence[Any]) -> list[Any]:
@@ -43,10 +41,13 @@ def vmap(function: Callable[..., list[Any]], batch: Batch, arguments: Sequence[A
     tracers = {x: graph._add(Tracer(x._type)) for x in batched}
     first, body = len(graph._operations), graph._scope.body
     results = function(*(tracers[x] if isinstance(x, Batched) else x for x in arguments))
-    if not all(isinstance(y, Tensor | None) for y in results):
+    traced = graph._operations[first:]
+    # A write, such as a random op's count of its runs, must be made for each group.
+    has_writes = any(isinstance(op._primitive, Assign) for op in traced)
+    if has_writes or not all(isinstance(y, Tensor | None) for y in results):
         raise NoBatchingRuleError
     batcher = _Batcher(batch, {tracer: x for x, tracer in tracers.items()})
-    for op in graph._operations[first:]:
+    for op in traced:
         if op._body is body and batcher.affects(op):
             batcher.rebuild(op)
     return [batcher.values.get(y, y) for y in results]
@@ -83,7 +84,7 @@ class _Batcher:
                 operands[at] = x.zeros()
         if not any(isinstance(x, Batched) for x in operands):
             return op.graph._add(primitive, operands)
-        if (result := primitive.batched(self.batch, *operands)) is None:
+        if (result := primitive.vmap(self.batch, *operands)) is None:
             raise NoBatchingRuleError
         return result
 

@@ -1,4 +1,4 @@
-"""Frees a model that was exported for one batch size.
+"""Gives a dynamic batch size to a model that was exported with a static one.
 
 An exporter bakes that size into shapes, masks, indices and initial states, where nothing tells it
 from any other number. So none is rewritten: each node is vmapped over groups of examples, and sees
@@ -34,7 +34,7 @@ def fixed_batch(inputs: list[onnx.ValueInfoProto]) -> int | None:
     return next((shape[0] for x in inputs if (shape := types.shape_of(x.type))), None)
 
 
-class FreeBatch(Conversion):
+class DynamicBatch(Conversion):
     """The inputs that the model declares with the first size `batch` may have any."""
 
     def __init__(self, model: onnx.ModelProto, batch: int, **options: Any) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from dataflow.errors import (
     UnimplementedError,
 )
 from dataflow.onnx import inlining
-from dataflow.onnx.protos import DamageError, copy_of, opset_of, put_in_order, within
+from dataflow.onnx.protos import DamageError, opset_of, put_in_order, within
 from dataflow.support import file_kinds, limits
 from dataflow.support.stored import reading
 
@@ -34,7 +35,7 @@ def read(source: Any) -> onnx.ModelProto:
     """A valid model of our own, with all its data inside, and its local functions inlined."""
     if isinstance(source, onnx.ModelProto):
         try:
-            return _completed(copy_of(source), None)
+            return _completed(deepcopy(source), None)
         except DamageError as error:
             raise InvalidArgumentError(f"The model is not valid ONNX: {error}") from None
     if not isinstance(source, str | os.PathLike):
@@ -106,7 +107,7 @@ def _check(model: onnx.ModelProto) -> None:
             f"The model has IR version {model.ir_version}, but the onnx package here reads up to "
             f"{onnx.IR_VERSION}. Upgrade it."
         )
-    opset, model = opset_of(model), copy_of(model)
+    opset, model = opset_of(model), deepcopy(model)
     tensors = list(within(model, TensorProto))
     if any(size < 0 for tensor in tensors for size in tensor.dims):
         raise DamageError("A tensor has a negative size.")

@@ -60,10 +60,8 @@ def inlined(model: onnx.ModelProto, levels: list[list[Key]]) -> onnx.ModelProto:
     for level in levels:
         defaults = {(x.domain, x.name, x.overload): x.attribute_proto for x in model.functions}
         for node in within(model.graph, onnx.NodeProto):
-            given, key = (
-                {x.name for x in node.attribute},
-                (node.domain, node.op_type, node.overload),
-            )
+            given = {x.name for x in node.attribute}
+            key = node.domain, node.op_type, node.overload
             node.attribute.extend(x for x in defaults.get(key, ()) if x.name not in given)
         try:
             model = onnx.inliner.inline_selected_functions(model, level)

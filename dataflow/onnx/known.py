@@ -1,4 +1,4 @@
-"""What can be told of a model's values while it is converted.
+"""Partial constant folding of a model's values while it is converted.
 
 Exporters compute shapes with ordinary operators. Following that arithmetic element by element keeps
 every size static that can be: of `[batch, 12, 64]`, only the first waits for the feeds.
@@ -31,14 +31,14 @@ _FOLLOWED = Elementwise | Movement | Gather | Reduce | Squeeze | ExpandDims | Io
 
 
 @dataclass(frozen=True)
-class _Facts:
+class _PartialValue:
     values: np.ndarray  # ones where they are not known
     is_known: np.ndarray
     # It depends on nothing but constants and shapes, so each plan has one value for it.
     is_planned: bool
 
 
-class _Memo(dict[Tensor, _Facts | None]):
+class _Memo(dict[Tensor, _PartialValue | None]):
     """Of each tensor that has been asked about. None stands for one that is too large."""
 
 
@@ -47,13 +47,13 @@ def value_of(x: Tensor) -> np.ndarray | None:
     if isinstance(x.op._primitive, Constant):
         x.op._was_folded = True
         return x.op._primitive.value
-    facts = _facts(x)
-    return facts.values if facts and facts.is_known.all() else None
+    folded = _partial_value(x)
+    return folded.values if folded and folded.is_known.all() else None
 
 
 def is_planned(x: Tensor) -> bool:
-    facts = _facts(x)
-    return facts is not None and facts.is_planned
+    folded = _partial_value(x)
+    return folded is not None and folded.is_planned
 
 
 def unrolled(count: int) -> int:
@@ -81,13 +81,13 @@ def entries(x: Tensor, length: int | None = None) -> tuple[Size, ...]:
     `length` is how many the operator takes, where that follows from its other inputs.
     """
     x = with_length(x, length)
-    count, facts = length_of(x), _facts(x)
-    if facts and facts.is_known.all():
-        return tuple(map(int, facts.values.flat))
+    count, folded = length_of(x), _partial_value(x)
+    if folded and folded.is_known.all():
+        return tuple(map(int, folded.values.flat))
     flat = Reshape((count,))(as_type(x, dtypes.int64))
     return tuple(
-        int(facts.values.flat[at])
-        if facts and facts.is_known.flat[at]
+        int(folded.values.flat[at])
+        if folded and folded.is_known.flat[at]
         else Reshape(())(Slice(((at, at + 1, 1),))(flat))
         for at in range(count)
     )
@@ -98,7 +98,7 @@ def entry(x: Tensor) -> Size:
     return entries(Reshape(())(x))[0]
 
 
-def _facts(root: Tensor) -> _Facts | None:
+def _partial_value(root: Tensor) -> _PartialValue | None:
     memo, pending = root.graph._attached(_Memo), [root]
     while pending:
         x = pending[-1]
@@ -107,8 +107,8 @@ def _facts(root: Tensor) -> _Facts | None:
         elif missing := [operand for operand in _operands(x) if operand not in memo]:
             pending += missing
         else:
-            facts = memo[x] = _derived(x, [memo[operand] for operand in _operands(x)])
-            x.op._was_folded |= bool(facts and facts.is_known.any())
+            folded = memo[x] = _derived(x, [memo[operand] for operand in _operands(x)])
+            x.op._was_folded |= bool(folded and folded.is_known.any())
     return memo[root]
 
 
@@ -127,20 +127,20 @@ def _operands(x: Tensor) -> tuple[Tensor, ...]:
     return x.op.inputs if _is_short(x) and _is_followed(x) else ()
 
 
-def _derived(x: Tensor, operands: list[_Facts | None]) -> _Facts | None:
+def _derived(x: Tensor, operands: list[_PartialValue | None]) -> _PartialValue | None:
     primitive, shape = x.op._primitive, x._type.shape
     if not _is_short(x):
         return None
     if isinstance(primitive, Constant):
-        return _Facts(primitive.value, np.ones(shape, bool), True)
+        return _PartialValue(primitive.value, np.ones(shape, bool), True)
     if isinstance(primitive, ShapeOf | SizeOf):
         of = x.op.inputs[0]._type
         sizes = np.array(primitive.value(of) if isinstance(primitive, SizeOf) else of.shape, object)
         is_known = np.asarray(np.not_equal(sizes, np.array(None)))
-        return _Facts(np.where(is_known, sizes, 1).astype(np.int64), is_known, True)
+        return _PartialValue(np.where(is_known, sizes, 1).astype(np.int64), is_known, True)
     parts = [part for part in operands if part]
     if not _is_followed(x) or len(parts) < len(operands):
-        return _Facts(np.ones(shape, x.dtype), np.zeros(shape, bool), False)
+        return _PartialValue(np.ones(shape, x.dtype), np.zeros(shape, bool), False)
     if isinstance(primitive, Squeeze | ExpandDims | Identity):
         primitive = Reshape(shape)
     masks = [part.is_known for part in parts]
@@ -155,4 +155,4 @@ def _derived(x: Tensor, operands: list[_Facts | None]) -> _Facts | None:
     values = np.ones(shape, x.dtype)
     if np.any(mask):
         values = evaluate_primitive(primitive, x._type, [part.values for part in parts])
-    return _Facts(values, np.asarray(mask), all(part.is_planned for part in parts))
+    return _PartialValue(values, np.asarray(mask), all(part.is_planned for part in parts))

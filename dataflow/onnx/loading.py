@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,11 @@ from dataflow.core.tensor import Tensor
 from dataflow.core.variables import Variable
 from dataflow.errors import BadTypeError, BadValueError, UnknownNameError
 from dataflow.onnx import files, sharing, types
-from dataflow.onnx.batch import FreeBatch, fixed_batch
+from dataflow.onnx.batch import DynamicBatch, fixed_batch
 from dataflow.onnx.context import Conversion, op_name
 from dataflow.onnx.protos import stored_names, within
-from dataflow.onnx.pytorch import Provenance
-from dataflow.onnx.traces import evident_buffers, retie
+from dataflow.onnx.pytorch_heuristics import evident_buffers, retie
+from dataflow.onnx.pytorch_metadata import Provenance
 from dataflow.ops.composite import graph_of
 from dataflow.ops.control import ensure_shape
 from dataflow.ops.creation import constant, convert_to_tensor, placeholder
@@ -94,8 +95,8 @@ def load(
         given = _inputs(declared, inputs or {}, batch)
         if isinstance(training, Tensor):
             training = ensure_shape(cast(training, dtypes.bool), ())
-        options: dict[str, Any] = {"weight": weights, "training": training}
-        conversion = FreeBatch(model, batch, **options) if batch else Conversion(model, **options)
+        kind = partial(DynamicBatch, batch=batch) if batch else Conversion
+        conversion = kind(model, weight=weights, training=training)
         try:
             return Model(conversion, given, weights.variables)
         except BaseException:

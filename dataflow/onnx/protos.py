@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Iterator
+from copy import deepcopy
 from typing import TypeVar
 
 import onnx
@@ -41,12 +42,6 @@ def within(message: Message, kind: type[M]) -> Iterator[M]:
             if isinstance(part, kind):
                 yield part
             yield from within(part, kind)
-
-
-def copy_of(message: M) -> M:
-    copy = type(message)()
-    copy.CopyFrom(message)
-    return copy
 
 
 def opset_of(holder: onnx.ModelProto | onnx.FunctionProto) -> int:
@@ -94,6 +89,6 @@ def put_in_order(graph: onnx.GraphProto) -> None:
             if not needs[reader]:
                 heapq.heappush(ready, reader)
     if len(order) == len(needs):
-        nodes = [copy_of(graph.node[at]) for at in order]
+        nodes = [deepcopy(graph.node[at]) for at in order]
         del graph.node[:]
         graph.node.extend(nodes)

@@ -39,19 +39,22 @@ class Converter:
     build: Callable[..., Any]
     opsets: range
     # The inputs that steer the operator, such as scales and limits. They are never weights.
-    settings: Collection[int]
+    settings: Collection[int] = ()
     # The inputs that are weights, but are not learnt by gradient.
-    statistics: Collection[int]
+    statistics: Collection[int] = ()
     # Under `dynamic_batch` it takes the whole batch as its first input, since it draws numbers or
     # takes statistics, and these outputs have that input's rows. Other converters are vmapped.
-    whole_batch: Collection[int]
+    whole_batch: Collection[int] = ()
     # Its inputs' values decide the size of an output.
-    sized_by_data: bool
+    sized_by_data: bool = False
+    # Another converter, to which it passes its attributes on.
+    attributes_of: Callable[..., Any] | None = None
 
     @cached_property
     def keywords(self) -> Mapping[str, Any]:
         """Each keyword parameter's annotation."""
-        parameters = inspect.signature(self.build, eval_str=True).parameters.values()
+        signature = inspect.signature(self.attributes_of or self.build, eval_str=True)
+        parameters = signature.parameters.values()
         return {x.name: x.annotation for x in parameters if x.kind is x.KEYWORD_ONLY}
 
     def argument(self, op_type: str, attribute: onnx.AttributeProto) -> Any:
@@ -70,19 +73,12 @@ CONVERTERS: dict[str, list[Converter]] = {}
 
 
 def converts(
-    *op_types: str,
-    since: int = OLDEST,
-    until: int = NEWEST,
-    settings: Collection[int] = (),
-    statistics: Collection[int] = (),
-    whole_batch: Collection[int] = (),
-    sized_by_data: bool = False,
+    *op_types: str, since: int = OLDEST, until: int = NEWEST, **traits: Any
 ) -> Callable[[F], F]:
     """Declare the converter of some operators, for the opsets from `since` to `until` inclusive."""
 
     def declare(build: F) -> F:
-        opsets = range(since, until + 1)
-        converter = Converter(build, opsets, settings, statistics, whole_batch, sized_by_data)
+        converter = Converter(build, range(since, until + 1), **traits)
         for op_type in op_types:
             CONVERTERS.setdefault(op_type, []).append(converter)
         return build

@@ -14,8 +14,14 @@ from dataflow.core.shapes import TensorType
 from dataflow.core.tensor import Tensor
 from dataflow.errors import InvalidArgumentError
 from dataflow.primitives import elementwise as each
-from dataflow.primitives.base import Emit, Primitive, Sharding, broadcast_shardings, require_kinds
-from dataflow.primitives.boundary import Check
+from dataflow.primitives.base import (
+    Emit,
+    SameType,
+    Sharding,
+    broadcast_shardings,
+    require_kinds,
+)
+from dataflow.primitives.boundary import Check, UnshardedCheck
 from dataflow.primitives.reduction import Reduce
 from dataflow.primitives.shaping import Identity
 from dataflow.support.formatting import Template, filled, shown
@@ -27,7 +33,7 @@ _PASSED = TensorType(dtypes.bool, ())
 
 
 @dataclass(frozen=True)
-class CheckTrue(Check):
+class CheckTrue(UnshardedCheck):
     """(condition, *values to show)."""
 
     template: Template
@@ -41,9 +47,6 @@ class CheckTrue(Check):
         if not np.all(operands[0]):
             raise InvalidArgumentError(filled(self.template, operands[1:], self.edge))
         return True
-
-    def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
-        return iter(())
 
     def lower(self, emit: Emit, *operands: Node) -> Node:
         # A node that reads an empty one is dropped, so an empty value becomes text.
@@ -84,7 +87,7 @@ class CheckEach(Check):
 
 
 @dataclass(frozen=True)
-class CheckFinite(Check):
+class CheckFinite(UnshardedCheck):
     """(count of NaNs, count of infinities)."""
 
     message: str
@@ -97,18 +100,12 @@ class CheckFinite(Check):
             )
         return True
 
-    def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
-        return iter(())
-
 
 @dataclass(frozen=True)
-class FiniteGradient(Primitive):
+class FiniteGradient(SameType):
     """Its operand, whose gradient is checked."""
 
     message: str
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        return operands[0]
 
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         with grad.graph._within(function="check_numerics"):

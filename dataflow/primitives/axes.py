@@ -49,11 +49,11 @@ class AxesLast(Primitive):
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         return AxesLast(self.axes, not self.back)(grad)
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         (x,), rank = operands, operands[0]._type.rank
         if are_known(self.axes):
-            return self._transpose(rank).batched(batch, x)
-        checked = HasAxes(axes=self.axes).batched(batch, x)
+            return self._transpose(rank).vmap(batch, x)
+        checked = x.with_rows(HasAxes(axes=self.axes)(x.rows))
         shifted = replace(self, axes=tuple(axis % rank + 1 for axis in self.axes))
         return batch.on_stacked(shifted, [checked])
 

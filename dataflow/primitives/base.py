@@ -44,7 +44,7 @@ class Sharding:
 class Primitive:
     """An operation. Subclasses are frozen dataclasses of its attributes.
 
-    `infer`, `gradient` and `batched` see the graph as it is built, so sizes may be unknown there.
+    `infer`, `gradient` and `vmap` see the graph as it is built, so sizes may be unknown there.
     The other rules see only lowered nodes. Passes ask for the traits below, and never for a name.
     """
 
@@ -99,7 +99,7 @@ class Primitive:
         """The primitive that gives the piece of the result that begins at `start` along `axis`."""
         return self
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         """The result for every group of a batch, or None where that takes a loop over them.
 
         At least one operand is `Batched`, and the groups share the others. Unless it `broadcasts`,
@@ -128,6 +128,22 @@ class Primitive:
     def __call__(self, *operands: Tensor) -> Tensor:
         """Add it to its operands' graph."""
         return operands[0].graph._add(self, operands)
+
+
+class DeclaredType(Primitive):
+    """One whose result's type is an attribute."""
+
+    type: TensorType
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return self.type
+
+
+class SameType(Primitive):
+    """One whose result has its first operand's type."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return operands[0]
 
 
 def _map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from dataflow import dtypes
 from dataflow.core.shapes import Size, TensorType, replaced
 from dataflow.errors import InvalidArgumentError
-from dataflow.primitives.base import Primitive, Sharding, require_kinds
+from dataflow.primitives.base import DeclaredType, Primitive, SameType, Sharding, require_kinds
 from dataflow.primitives.elementwise import logical_and
 
 if TYPE_CHECKING:
@@ -45,19 +45,16 @@ class Piece(Slab):
 
 
 @dataclass(frozen=True)
-class Feed(Primitive):
+class Feed(DeclaredType):
     """The run's feed number `index`, or a region of it. `type` is that of the region."""
 
     index: int
     type: TensorType
     region: Slab | None = None
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        return self.type
-
 
 @dataclass(frozen=True)
-class Fetch(Primitive):
+class Fetch(SameType):
     """Gives its operand to the caller, as fetch number `index` or as a region of it."""
 
     index: int
@@ -65,24 +62,18 @@ class Fetch(Primitive):
 
     effect = True
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        return operands[0]
-
 
 @dataclass(frozen=True)
-class Read(Primitive):
+class Read(DeclaredType):
     """A variable as it was when the run began, or a region of it. `type` is that of the region."""
 
     variable: str
     type: TensorType
     region: Piece | None = None
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        return self.type
-
 
 @dataclass(frozen=True)
-class Write(Primitive):
+class Write(SameType):
     """Makes its operand the value of the variable, or of a region of it, if the run commits.
 
     A run that writes a variable writes all of it, and every copy that it reads.
@@ -92,9 +83,6 @@ class Write(Primitive):
     region: Piece | None = None
 
     effect = True
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        return operands[0]
 
 
 @dataclass(frozen=True)
@@ -133,12 +121,19 @@ class Check(Primitive):
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         return (Sharding((axis,), logical_and) for axis in range(operands[0].rank))
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         """One that may be sharded by rows checks them all at once."""
         (x, *others), passed = operands, TensorType(dtypes.bool, ())
         if others or not any(s.operands == (0,) for s in self.shardings(passed, x.rows._type)):
             return None
         return self(x.rows)
+
+
+class UnshardedCheck(Check):
+    """One that must see the whole of its operands."""
+
+    def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
+        return iter(())
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from dataflow.core import shapes
 from dataflow.core.shapes import Size, TensorType
 from dataflow.errors import BadValueError, InvalidArgumentError
 from dataflow.primitives.base import Sharding
-from dataflow.primitives.boundary import Check
+from dataflow.primitives.boundary import Check, UnshardedCheck
 from dataflow.primitives.shaping import Identity
 
 if TYPE_CHECKING:
@@ -67,20 +67,13 @@ class CheckCoordinates(Check):
         rules = super().shardings(result, *operands)
         return (rule for rule in rules if rule.operands != (operands[0].rank - 1,))
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         (x,) = operands
         return self(x.rows if x._type.rank > 1 else x.stacked())
 
 
-class _CheckVector(Check):
-    """A check that must see the whole of its operand."""
-
-    def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
-        return iter(())
-
-
 @dataclass(frozen=True)
-class CheckPermutation(_CheckVector):
+class CheckPermutation(UnshardedCheck):
     def evaluate(self, *operands: np.ndarray) -> bool:
         (order,) = operands
         CheckWithin("Index", 0, len(order)).evaluate(order)
@@ -91,7 +84,7 @@ class CheckPermutation(_CheckVector):
 
 
 @dataclass(frozen=True)
-class CheckSegments(_CheckVector):
+class CheckSegments(UnshardedCheck):
     """A vector starts at zero or above, and never falls."""
 
     def evaluate(self, *operands: np.ndarray) -> bool:
@@ -118,5 +111,5 @@ class HasPosition(Identity):
             raise BadValueError(f"Index {self.index} is out of range for an axis of size {length}.")
         return operands[0]
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         return batch.along_axis(self, operands)

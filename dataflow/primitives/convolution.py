@@ -62,7 +62,7 @@ class Conv(Primitive):
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         yield Sharding((0, None), 0)
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         return batch.on_rows(self, operands, [0])
 
 
@@ -120,7 +120,7 @@ class ConvInputGrad(Primitive):
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         yield Sharding((0, None), 0)
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         return batch.on_rows(self, operands, [0])
 
 

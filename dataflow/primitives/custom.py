@@ -18,7 +18,7 @@ from dataflow.core.shapes import Shape, TensorType
 from dataflow.core.tensor import Tensor
 from dataflow.dtypes import DType
 from dataflow.errors import BadTypeError, BadValueError, UnimplementedError
-from dataflow.primitives.base import Emit, Primitive, Sharding
+from dataflow.primitives.base import DeclaredType, Emit, Primitive, Sharding
 from dataflow.primitives.standalone import Standalone
 
 if TYPE_CHECKING:
@@ -164,7 +164,7 @@ class CustomOp(Primitive):
 
 
 @dataclass(frozen=True)
-class CustomKernel(Standalone):
+class CustomKernel(Standalone, DeclaredType):
     """One launch of a function that takes its operands, its result and then `arguments`."""
 
     source: str = field(repr=False)
@@ -187,9 +187,6 @@ class CustomKernel(Standalone):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"op": None}
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        return self.type
 
     def evaluate(self, *operands: np.ndarray) -> Any:
         raise UnimplementedError(f"{self.label} can run only on an OpenCL device.")

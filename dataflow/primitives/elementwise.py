@@ -43,7 +43,7 @@ class Elementwise(Primitive):
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         return broadcast_shardings(result, *operands)
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         return batch.broadcasting(self, operands)
 
 

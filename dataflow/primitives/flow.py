@@ -16,7 +16,7 @@ from typing import Any
 from dataflow import dtypes
 from dataflow.core.shapes import TensorType
 from dataflow.core.tensor import Operation, Tensor
-from dataflow.primitives.base import Primitive
+from dataflow.primitives.base import DeclaredType, Primitive
 from dataflow.support import limits
 
 
@@ -155,14 +155,11 @@ class Call(Compound):
 
 
 @dataclass(frozen=True)
-class Parameter(Primitive):
+class Parameter(DeclaredType):
     """A value that a loop carries, as an iteration begins."""
 
     number: int
     type: TensorType
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        return self.type
 
     def needs(self, op: Operation) -> list[Tensor]:
         body = op._body
@@ -171,13 +168,8 @@ class Parameter(Primitive):
         return [body.owner.inputs[1 + self.number], body.results[self.number]]
 
 
-class Output(Primitive):
+class Output(DeclaredType):
     """(handle) -> something that a Compound gives."""
-
-    type: TensorType
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        return self.type
 
 
 @dataclass(frozen=True)

@@ -82,7 +82,7 @@ class Gather(Primitive):
         for in_table, in_indices, in_rows in _other_axes(self.axis, self.batch, table, indices):
             yield Sharding((in_table, in_indices), in_rows)
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         table, indices = operands
         if not self.axis and isinstance(indices, Tensor):
             return batch.from_stacked(Gather(1)(table.stacked(), indices))
@@ -150,7 +150,7 @@ class ScatterAdd(Standalone):
         for in_table, in_indices, in_rows in _other_axes(self.axis, self.batch, result, indices):
             yield Sharding((in_rows, in_indices), in_table)
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         return _batched_by_blocks(self, batch, operands)
 
 
@@ -227,7 +227,7 @@ class Scatter(Standalone):
             return -_rows_or_zeros(gather, grad * result, indices) / updates
         return _rows_or_zeros(gather, grad if self.combine is each.add else -grad, indices)
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         """The groups' tables make one, in which each group's indices are offset."""
         if self.axis or self.start:
             return None

@@ -17,7 +17,7 @@ from dataflow.core.host_values import Items, batch_axis, with_batch
 from dataflow.core.shapes import Shape, Size, TensorType, describe
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError, InvalidArgumentError
-from dataflow.primitives.base import Primitive, require_kinds
+from dataflow.primitives.base import DeclaredType, Primitive, SameType, require_kinds
 from dataflow.primitives.movement import SizeOf, Transpose
 from dataflow.primitives.shaping import BroadcastLike
 
@@ -69,22 +69,16 @@ class OnLists(Primitive):
 
 
 @dataclass(frozen=True)
-class NewList(OnLists):
+class NewList(OnLists, DeclaredType):
     type: TensorType
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        return self.type
 
     def evaluate(self, *operands: Any) -> Items:
         return Items()
 
 
 @dataclass(frozen=True)
-class Put(OnLists):
+class Put(OnLists, SameType):
     """(list, position, element) -> the list with that element there; or, given none, without."""
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        return operands[0]
 
     def evaluate(self, *operands: Any) -> Items:
         items, position, *element = operands
@@ -95,7 +89,7 @@ class Put(OnLists):
             return self(grad, operands[1])
         return take_or_zeros(grad, operands[1], operands[2])
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         items, position, *element = operands
         if isinstance(items, Tensor) or not isinstance(position, Tensor):
             return None
@@ -103,7 +97,7 @@ class Put(OnLists):
 
 
 @dataclass(frozen=True)
-class Take(OnLists):
+class Take(OnLists, DeclaredType):
     """(list, position[, like]) -> an element.
 
     A missing one is zeros, shaped as `like` is or as `type` says. If `optional`, it is absent.
@@ -114,16 +108,13 @@ class Take(OnLists):
 
     shape_operands = (2,)
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        return self.type
-
     def evaluate(self, *operands: Any) -> Any:
         return operands[0].table().get(int(operands[1]))
 
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         return Put()(zeros_like(operands[0]), operands[1], grad) if index == 0 else None
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         items, position, *like = operands
         if like or not isinstance(position, Tensor) or isinstance(self.type, ListType):
             return None
@@ -138,10 +129,7 @@ def take_or_zeros(items: Tensor, position: Tensor, like: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class AddLists(OnLists):
-    def infer(self, *operands: TensorType) -> TensorType:
-        return operands[0]
-
+class AddLists(OnLists, SameType):
     def evaluate(self, *operands: Any) -> Items:
         return operands[0] + operands[1]
 
@@ -169,7 +157,7 @@ class Unstack(OnLists):
         (x,) = operands
         return Stack(SizeOf((0,))(x), element_of(result._type))(grad, x)
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         (x,) = operands
         return replace(x, rows=self(_first_two_swapped(x.stacked())), first=None)
 
@@ -217,7 +205,7 @@ class Stack(OnLists):
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         return Unstack()(grad) if index == 0 else None
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         items, *like = operands
         element = element_of(items.rows._type)
         likes = (_first_two_swapped(batch.stack(x)) for x in like)

@@ -76,7 +76,7 @@ class MatMul(Primitive):
         yield Sharding((None, b[b_columns]), out[columns])
         yield Sharding((a[a_inner], b[b_inner]), add)
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         is_plain = not self.transpose_a and operands[1]._type.rank == 2
         if is_plain and (by_rows := batch.on_rows(self, operands, [0])):
             return by_rows

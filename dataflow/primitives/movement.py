@@ -52,8 +52,23 @@ class Movement(Primitive):
     moves_only = True
 
 
+class Reshaping(Primitive):
+    """Its first operand's elements, in the shape that `infer` gives. It lowers to `Reshape`."""
+
+    def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
+        return ReshapeLike()(grad, operands[0]) if index == 0 else None
+
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
+        x, *others = operands
+        return x.reshaped(sizes_of(self(x.zeros(), *others)))
+
+    def lower(self, emit: Emit, *operands: Node) -> Node:
+        x, shape = operands[0], self.infer(*(operand.type for operand in operands)).shape
+        return x if shape == x.type.shape else emit(Reshape(shape), x)
+
+
 @dataclass(frozen=True)
-class Reshape(Movement):
+class Reshape(Movement, Reshaping):
     """The same elements in row-major order. Until it is lowered, one size may be -1."""
 
     shape: tuple[Size, ...]
@@ -77,9 +92,6 @@ class Reshape(Movement):
     def evaluate(self, *operands: np.ndarray) -> Any:
         return operands[0].reshape(self.shape)
 
-    def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
-        return ReshapeLike()(grad, operands[0])
-
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         # Two axes cut the elements alike when equally many positions lie before each.
         before = operands[0].shape
@@ -90,14 +102,6 @@ class Reshape(Movement):
 
     def piece(self, shape: Shape, axis: int, start: int) -> Primitive:
         return Reshape(shape)
-
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
-        return operands[0].reshaped(sizes_of(self(operands[0].zeros())))
-
-    def lower(self, emit: Emit, *operands: Node) -> Node:
-        (x,) = operands
-        shape = self.infer(x.type).shape
-        return x if shape == x.type.shape else emit(Reshape(shape), x)
 
 
 @dataclass(frozen=True)
@@ -129,7 +133,7 @@ class Broadcast(Movement):
     def piece(self, shape: Shape, axis: int, start: int) -> Primitive:
         return Broadcast(shape)
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         (x,) = operands
         if x._type.rank == len(self.shape) > 0 and x.has_first(self.shape[0]):
             return x.with_rows(Broadcast((sizes_of(x.rows)[0], *self.shape[1:]))(x.rows))
@@ -162,7 +166,7 @@ class Transpose(Movement):
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         return (Sharding((source,), axis) for axis, source in enumerate(self.permutation))
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         if self.permutation[:1] == (0,):
             return batch.on_rows(self, operands)
         return batch.on_stacked(Transpose((0, *(a + 1 for a in self.permutation))), operands)
@@ -228,7 +232,7 @@ class Slice(_Spanned):
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         return Pad(self.spans, sizes_of(operands[0]))(grad)
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         if self._spans_rows(operands[0]._type.shape):
             return batch.on_rows(replace(self, spans=(WHOLE, *self.spans[1:])), operands)
         return batch.on_stacked(replace(self, spans=(WHOLE, *self.spans)), operands)
@@ -262,7 +266,7 @@ class Pad(_Spanned):
     def piece(self, shape: Shape, axis: int, start: int) -> Primitive:
         return replace(self, shape=shape)
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         (x,) = operands
         is_by_rows = self._spans_rows(self.shape)
         y, kept = (x.rows, slice(1, None)) if is_by_rows else (x.stacked(), slice(None))
@@ -305,7 +309,7 @@ class Concat(Movement):
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         return axis_by_axis(result, len(operands), but=[self.axis])
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         return batch.along_axis(self, operands)
 
     def lower(self, emit: Emit, *operands: Node) -> Node:
@@ -314,22 +318,13 @@ class Concat(Movement):
 
 
 @dataclass(frozen=True)
-class ReshapeLike(Primitive):
-    """Its first operand in the shape of its second. It lowers to `Reshape`."""
+class ReshapeLike(Reshaping):
+    """Its first operand in the shape of its second."""
 
     shape_operands = (1,)
 
     def infer(self, *operands: TensorType) -> TensorType:
         return operands[0].with_shape(operands[1].shape)
-
-    def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
-        return self(grad, operands[0]) if index == 0 else None
-
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
-        return operands[0].reshaped(sizes_of(operands[1]))
-
-    def lower(self, emit: Emit, *operands: Node) -> Node:
-        return Reshape(operands[1].type.shape).lower(emit, operands[0])
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ class Pooling(Primitive):
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         return axis_by_axis(result, len(operands), but=(1, 2))
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         return batch.on_rows(self, operands)
 
     def _views(self, images: np.ndarray, fill: Any) -> list[np.ndarray]:

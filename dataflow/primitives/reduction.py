@@ -71,7 +71,7 @@ class Reduce(Primitive):
         winners = Cast(x.dtype)(each.equal(x, result))
         return winners * (grad / Reduce(each.add, self.axes)(winners))
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         axes = self._normal_axes(operands[0]._type)
         by_rows = batch.on_rows(self, operands) if 0 not in axes else None
         return by_rows or batch.on_stacked(replace(self, axes=tuple(a + 1 for a in axes)), operands)
@@ -140,7 +140,7 @@ class ArgReduce(Primitive):
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         return axis_by_axis(result, 1, but=[self.axis])
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         return batch.along_axis(self, operands)
 
     def lower(self, emit: Emit, *operands: Node) -> Node:

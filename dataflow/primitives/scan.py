@@ -87,7 +87,7 @@ class Scan(Standalone):
         reaching = back(self._shifted(x, later=True), grad)
         return [reaching if i else reaching * self._shifted(total, later=False) for i in wanted]
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         return batch.along_axis(self, operands)
 
     def _shifted(self, x: Tensor, *, later: bool) -> Tensor:

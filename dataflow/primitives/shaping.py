@@ -13,7 +13,7 @@ from dataflow.core.shapes import Shape, Size, TensorType
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.primitives.base import Emit, Primitive
-from dataflow.primitives.movement import Broadcast, Reshape, ReshapeLike, sizes_of
+from dataflow.primitives.movement import Broadcast, Reshaping, sizes_of
 
 if TYPE_CHECKING:
     from dataflow.ir.nodes import Node
@@ -33,7 +33,7 @@ class Identity(Primitive):
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         return grad if self.differentiable else None
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         (x,), shape = operands, (None, *self.shape[1:]) if self.shape else None
         return x.with_rows(replace(self, shape=shape)(x.rows))
 
@@ -53,7 +53,7 @@ class SameShape(Identity):
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         return grad if index == 0 else None
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         return batch.on_stacked(self, operands)
 
 
@@ -96,19 +96,8 @@ class ShapeOf(Primitive):
         return emit.constant(np.array(operands[0].type.shape, np.int64))
 
 
-class _Reshaping(Primitive):
-    def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
-        return ReshapeLike()(grad, operands[0])
-
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
-        return operands[0].reshaped(sizes_of(self(operands[0].zeros())))
-
-    def lower(self, emit: Emit, *operands: Node) -> Node:
-        return Reshape(self.infer(operands[0].type).shape).lower(emit, *operands)
-
-
 @dataclass(frozen=True)
-class Squeeze(_Reshaping):
+class Squeeze(Reshaping):
     """Drops axes of size one: those given, or all."""
 
     axes: tuple[int, ...] | None
@@ -127,7 +116,7 @@ class Squeeze(_Reshaping):
 
 
 @dataclass(frozen=True)
-class ExpandDims(_Reshaping):
+class ExpandDims(Reshaping):
     axis: int
 
     def infer(self, *operands: TensorType) -> TensorType:
@@ -139,7 +128,7 @@ class ExpandDims(_Reshaping):
 
 
 @dataclass(frozen=True)
-class AlignRows(Primitive):
+class AlignRows(Reshaping):
     """Its first operand; if that is a vector, shaped to broadcast along the others' rows."""
 
     shape_operands = (1, 2)
@@ -152,10 +141,6 @@ class AlignRows(Primitive):
         if first.shape is None or shape is None:
             return first.with_shape(None)
         return first.with_shape(first.shape + (1,) * (len(shape) - 1))
-
-    def lower(self, emit: Emit, *operands: Node) -> Node:
-        shape = self.infer(*(operand.type for operand in operands)).shape
-        return Reshape(shape).lower(emit, operands[0])
 
 
 @dataclass(frozen=True)
@@ -171,12 +156,12 @@ class BroadcastLike(Primitive):
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         return grad if index == 0 else None
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         x, like = operands
         if isinstance(x, Tensor):
             return batch.broadcasting(self, operands)
         sizes = sizes_of(like) if isinstance(like, Tensor) else like.sizes
-        return Broadcast(sizes).batched(batch, x)
+        return Broadcast(sizes).vmap(batch, x)
 
     def lower(self, emit: Emit, *operands: Node) -> Node:
         return Broadcast(operands[1].type.shape).lower(emit, operands[0])

@@ -77,7 +77,7 @@ class ArgSort(Standalone):
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         return axis_by_axis(result, 1, but=[result.rank - 1])
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         return batch.along_last(self, operands)
 
     def lower(self, emit: Emit, *operands: Node) -> Node:
@@ -115,5 +115,5 @@ class Search(Standalone):
         yield from axis_by_axis(result, 2, but=[result.rank - 1])
         yield Sharding((None, result.rank - 1), result.rank - 1)
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         return batch.along_last(self, operands)

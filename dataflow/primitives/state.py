@@ -8,15 +8,12 @@ from typing import Any
 from dataflow.core import shapes
 from dataflow.core.shapes import TensorType
 from dataflow.core.tensor import Operation, Tensor
-from dataflow.primitives.base import Primitive, require_kinds
+from dataflow.primitives.base import DeclaredType, Primitive, SameType, require_kinds
 
 
 @dataclass(frozen=True)
-class Placeholder(Primitive):
+class Placeholder(DeclaredType):
     type: TensorType
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        return self.type
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,7 @@ class Assign(Primitive):
 
 
 @dataclass(frozen=True)
-class ReadAfter(Primitive):
+class ReadAfter(SameType):
     """(variable) -> its value after the last write that any of `before` follows."""
 
     variable: str
@@ -48,9 +45,6 @@ class ReadAfter(Primitive):
     @property
     def kind(self) -> str:
         return "read"
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        return operands[0]
 
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         return grad
@@ -62,7 +56,7 @@ class ReadAfter(Primitive):
 
 
 @dataclass(frozen=True)
-class ReadLatest(Primitive):
+class ReadLatest(DeclaredType):
     """A variable's value after all the run's writes that were built before it.
 
     An optimiser reads its state so, and two of its updates in one run then apply in turn.
@@ -74,6 +68,3 @@ class ReadLatest(Primitive):
     @property
     def kind(self) -> str:
         return "read"
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        return self.type

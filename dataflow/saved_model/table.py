@@ -12,7 +12,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from dataflow.core.shapes import TensorType
 from dataflow.core.tensor import Tensor
 from dataflow.errors import UnimplementedError
 from dataflow.flow import branches, effects
@@ -42,7 +41,7 @@ from dataflow.primitives import (
     sources,
     state,
 )
-from dataflow.primitives.base import Emit, Primitive
+from dataflow.primitives.base import Emit, SameType
 from dataflow.saved_model.attributes import (
     AXES,
     AXIS,
@@ -76,13 +75,10 @@ from dataflow.signal import fourier
 
 
 @dataclass(frozen=True)
-class LostGradient(Primitive):
+class LostGradient(SameType):
     """A result of a `custom_gradient` function, once the Python of its gradient is gone."""
 
     function: str
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        return operands[0]
 
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
         raise UnimplementedError(

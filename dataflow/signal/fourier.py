@@ -52,7 +52,7 @@ class Fourier(Primitive):
     host_only = True
     has_sizes = True
 
-    def batched(self, batch: Batch, *operands: Any) -> Operand | None:
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         return batch.along_last(self, operands, len(self._ends()[0]))
 
     def _ends(self) -> tuple[Shape, Shape]:

@@ -9,14 +9,14 @@ from typing import Any
 import onnx
 
 import dataflow as df
-from dataflow.core.shapes import Shape, Size, normal_axis
+from dataflow.core.shapes import Shape, Size, either_shape, normal_axis
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.flow.bodies import LoopBuilder, for_user, passed_out
 from dataflow.flow.functional import iterate
 from dataflow.onnx.known import entry, value_of
 from dataflow.onnx.node import Node
-from dataflow.onnx.ops.sequences import Series, either_shape
+from dataflow.onnx.ops.sequences import Series
 from dataflow.onnx.ops.windows import Ints, per_axis
 from dataflow.onnx.registry import converts
 from dataflow.onnx.types import UnsupportedError
@@ -172,6 +172,5 @@ def scan_each_of_a_batch(
     if lengths is not None:
         raise UnsupportedError("the input sequence_lens")
     how: dict[str, Any] = {"num_scan_inputs": num_scan_inputs, "scan_input_directions": directions}
-    return iterate(lambda _, row: ((), scan(*row, body=body, node=node, **how)), (), list(inputs))[
-        1
-    ]
+    _, ys = iterate(lambda _, row: ((), scan(*row, body=body, node=node, **how)), (), list(inputs))
+    return ys

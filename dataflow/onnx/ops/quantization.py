@@ -10,7 +10,6 @@ from dataflow.core.tensor import Tensor
 from dataflow.dtypes import DType
 from dataflow.onnx.ops.convolution import conv
 from dataflow.onnx.ops.products import matmul
-from dataflow.onnx.ops.windows import AutoPad, Ints
 from dataflow.onnx.registry import converts
 from dataflow.ops.indexing.positions import counted
 from dataflow.ops.precision import as_type, widened
@@ -102,35 +101,21 @@ def quantized_matmul(
     return _rounded(as_type(sums, factor.dtype) * factor, _spread(zero, sums, -2))
 
 
-@converts("ConvInteger")
+@converts("ConvInteger", attributes_of=conv)
 def integer_conv(
     x: Tensor,
     filters: Tensor,
     x_zero: Tensor | None = None,
     filter_zero: Tensor | None = None,
-    *,
-    auto_pad: AutoPad,
-    group: int,
-    kernel_shape: Ints = None,
-    strides: Ints = None,
-    dilations: Ints = None,
-    pads: Ints = None,
+    **attributes: Any,
 ) -> Tensor:
     # Convolutions take floats, and float32 would round these sums.
-    sums = conv(
-        as_type(_centred(x, x_zero, 1), df.float64),
-        as_type(_centred(filters, filter_zero, 0), df.float64),
-        auto_pad=auto_pad,
-        group=group,
-        kernel_shape=kernel_shape,
-        strides=strides,
-        dilations=dilations,
-        pads=pads,
-    )
+    centred = _centred(x, x_zero, 1), _centred(filters, filter_zero, 0)
+    sums = conv(*(as_type(y, df.float64) for y in centred), **attributes)
     return as_type(each.rint(sums), df.int32)
 
 
-@converts("QLinearConv", settings=[1, 4, 6])
+@converts("QLinearConv", settings=[1, 4, 6], attributes_of=conv)
 def quantized_conv(
     x: Tensor,
     x_scale: Tensor,
@@ -141,17 +126,9 @@ def quantized_conv(
     scale: Tensor,
     zero: Tensor,
     bias: Tensor | None = None,
-    *,
-    auto_pad: AutoPad,
-    group: int,
-    kernel_shape: Ints = None,
-    strides: Ints = None,
-    dilations: Ints = None,
-    pads: Ints = None,
+    **attributes: Any,
 ) -> Tensor:
-    how: dict[str, Any] = {"auto_pad": auto_pad, "group": group, "kernel_shape": kernel_shape}
-    how |= {"strides": strides, "dilations": dilations, "pads": pads}
-    sums = integer_conv(x, filters, x_zero, filter_zero, **how)
+    sums = integer_conv(x, filters, x_zero, filter_zero, **attributes)
     sums = sums if bias is None else sums + _spread(bias, sums, 1)
     factor = x_scale * _spread(filter_scale, sums, 1) / scale
     return _rounded(as_type(sums, factor.dtype) * factor, zero)

@@ -11,7 +11,7 @@ from functools import reduce
 from typing import Any
 
 import dataflow as df
-from dataflow.core.shapes import Shape, Size, TensorType, normal_axis
+from dataflow.core.shapes import Shape, Size, TensorType, either_shape, normal_axis
 from dataflow.core.tensor import Tensor
 from dataflow.dtypes import DType
 from dataflow.errors import BadValueError
@@ -24,13 +24,6 @@ from dataflow.onnx.types import UnsupportedError
 from dataflow.ops.indexing.positions import as_position, swapped
 from dataflow.primitives import lists
 from dataflow.primitives.movement import sizes_of
-
-
-def either_shape(a: Shape, b: Shape) -> Shape:
-    """All that can be said of a shape that is one of two."""
-    if a is None or b is None or len(a) != len(b):
-        return None
-    return tuple(x if x == y else None for x, y in zip(a, b, strict=True))
 
 
 @dataclass(frozen=True)

@@ -95,10 +95,8 @@ def _base_and_offset(position: Size) -> tuple[Tensor | None, int]:
             return position, offset
         values = [value_of(x) for x in operands]
         if primitive in (add, subtract) and (number := values[1]) is not None:
-            position, offset = (
-                operands[0],
-                offset + int(number.item()) * (1 if primitive is add else -1),
-            )
+            sign = 1 if primitive is add else -1
+            position, offset = operands[0], offset + sign * int(number.item())
         elif primitive is add and (number := values[0]) is not None:
             position, offset = operands[1], offset + int(number.item())
         elif len(operands) == 1 and isinstance(primitive, _KEEPING_THE_VALUE):
