@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import heapq
-from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from copy import deepcopy
+from graphlib import CycleError, TopologicalSorter
 from typing import TypeVar
 
 import onnx
@@ -77,18 +78,13 @@ def put_in_order(graph: onnx.GraphProto) -> None:
     ]
     if all(max(needed, default=-1) < at for at, needed in enumerate(needs)):
         return
-    readers = defaultdict(list)
-    for at, needed in enumerate(needs):
-        for maker in needed:
-            readers[maker].append(at)
-    ready, order = [at for at, needed in enumerate(needs) if not needed], []
-    while ready:
-        order.append(at := heapq.heappop(ready))
-        for reader in readers[at]:
-            needs[reader].remove(at)
-            if not needs[reader]:
-                heapq.heappush(ready, reader)
-    if len(order) == len(needs):
-        nodes = [deepcopy(graph.node[at]) for at in order]
+    sorter, ready, nodes = TopologicalSorter(dict(enumerate(needs))), list[int](), []
+    with suppress(CycleError):
+        sorter.prepare()
+        while sorter.is_active():
+            for at in sorter.get_ready():
+                heapq.heappush(ready, at)
+            sorter.done(first := heapq.heappop(ready))
+            nodes.append(deepcopy(graph.node[first]))
         del graph.node[:]
         graph.node.extend(nodes)

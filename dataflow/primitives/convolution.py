@@ -27,8 +27,16 @@ if TYPE_CHECKING:
     from dataflow.primitives.batching import Batch, Operand
 
 
+class _PerImage(Primitive):
+    def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
+        yield Sharding((0, None), 0)
+
+    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
+        return batch.on_rows(self, operands, [0])
+
+
 @dataclass(frozen=True)
-class Conv(Primitive):
+class Conv(_PerImage):
     """(images, filters) -> outputs."""
 
     window: Window
@@ -59,15 +67,9 @@ class Conv(Primitive):
     def flops(self, result: TensorType, *operands: TensorType) -> int:
         return 2 * result.size * math.prod(operands[1].shape[:3])
 
-    def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
-        yield Sharding((0, None), 0)
-
-    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
-        return batch.on_rows(self, operands, [0])
-
 
 @dataclass(frozen=True)
-class ConvInputGrad(Primitive):
+class ConvInputGrad(_PerImage):
     """(outputs' gradient, filters) -> the gradient of images of height and width `image`.
 
     It is also the transposed convolution. The images have `channels`, or else the filters' `in`.
@@ -116,12 +118,6 @@ class ConvInputGrad(Primitive):
 
     def flops(self, result: TensorType, *operands: TensorType) -> int:
         return 2 * operands[0].size * math.prod(operands[1].shape[:3])
-
-    def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
-        yield Sharding((0, None), 0)
-
-    def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
-        return batch.on_rows(self, operands, [0])
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ class Identity(Primitive):
         return operands[0].with_shape(shapes.merge(operands[0].shape, self.shape))
 
     def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
-        return grad if self.differentiable else None
+        return grad if self.differentiable and index == 0 else None
 
     def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         (x,), shape = operands, (None, *self.shape[1:]) if self.shape else None
@@ -49,9 +49,6 @@ class SameShape(Identity):
 
     def infer(self, *operands: TensorType) -> TensorType:
         return operands[0].with_shape(shapes.merge(operands[0].shape, operands[1].shape))
-
-    def gradient(self, index: int, grad: Tensor, result: Tensor, *operands: Tensor) -> Any:
-        return grad if index == 0 else None
 
     def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         return batch.on_stacked(self, operands)

@@ -40,6 +40,14 @@ def same(a: Size, b: Size) -> Any:
     return a == b if are_known((a, b)) else df.equal(as_position(a), as_position(b))
 
 
+def moveaxis(x: Tensor, source: int, target: int) -> Tensor:
+    if source == target:
+        return x
+    order = list(range(rank := x._type.rank))
+    order.insert(normal_axis(target, rank), order.pop(normal_axis(source, rank)))
+    return df.transpose(x, order)
+
+
 def along(x: Tensor, axis: Size, apply: Callable[[Tensor, int], Tensor]) -> Tensor:
     """Apply a function that keeps the rank, and needs to know its axis."""
     if not isinstance(axis, Tensor):

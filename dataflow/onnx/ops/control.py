@@ -9,13 +9,14 @@ from typing import Any
 import onnx
 
 import dataflow as df
-from dataflow.core.shapes import Shape, Size, either_shape, normal_axis
+from dataflow.core.shapes import Shape, Size, either_shape
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.flow.bodies import LoopBuilder, for_user, passed_out
 from dataflow.flow.functional import iterate
 from dataflow.onnx.known import entry, value_of
 from dataflow.onnx.node import Node
+from dataflow.onnx.ops.axes import moveaxis
 from dataflow.onnx.ops.sequences import Series
 from dataflow.onnx.ops.windows import Ints, per_axis
 from dataflow.onnx.registry import converts
@@ -121,14 +122,6 @@ def _carried(builder: LoopBuilder, first: Value, outline: Outline) -> Value:
     return _rebuilt(first, outline, iter(parts))
 
 
-def _moved(x: Tensor, source: int, target: int) -> Tensor:
-    if source == target:
-        return x
-    order = list(range(x._type.rank))
-    order.insert(normal_axis(target, len(order)), order.pop(normal_axis(source, len(order))))
-    return df.transpose(x, order)
-
-
 @converts("Scan", since=9)
 def scan(
     *inputs: Tensor,
@@ -150,12 +143,12 @@ def scan(
 
     count = len(inputs) - num_scan_inputs
     elements = [
-        _moved(df.reverse(x, [axis]) if backwards else x, axis, 0)
+        moveaxis(df.reverse(x, [axis]) if backwards else x, axis, 0)
         for x, axis, backwards in options(inputs[count:], scan_input_axes, scan_input_directions)
     ]
     lasts, stacks = iterate(step, list(inputs[:count]), elements)
     return lasts + [
-        _moved(df.reverse(x, [0]) if backwards else x, 0, axis)
+        moveaxis(df.reverse(x, [0]) if backwards else x, 0, axis)
         for x, axis, backwards in options(stacks, scan_output_axes, scan_output_directions)
     ]
 

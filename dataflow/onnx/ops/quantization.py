@@ -31,10 +31,9 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
 
 
 def _centred(x: Tensor, zero: Tensor | None, axis: int, block_size: int = 0) -> Tensor:
-    values = as_type(x, df.int32)
-    return (
-        values if zero is None else values - as_type(_spread(zero, x, axis, block_size), df.int32)
-    )
+    if zero is None:
+        return as_type(x, df.int32)
+    return as_type(x, df.int32) - as_type(_spread(zero, x, axis, block_size), df.int32)
 
 
 def _rounded(x: Tensor, zero: Tensor) -> Tensor:

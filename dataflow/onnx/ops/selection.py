@@ -8,6 +8,7 @@ import dataflow as df
 from dataflow.core.shapes import Size, normal_axis
 from dataflow.core.tensor import Tensor
 from dataflow.onnx.known import entry, unrolled
+from dataflow.onnx.ops.axes import moveaxis
 from dataflow.onnx.registry import converts
 from dataflow.onnx.types import UnsupportedError
 from dataflow.ops.control import checked
@@ -57,8 +58,7 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor
 @converts("Unique", sized_by_data=True)
 def unique(x: Tensor, *, sorted: int, axis: int | None = None) -> list[Tensor]:
     x, axis = (_flat(x), 0) if axis is None else (x, normal_axis(axis, x._type.rank))
-    others = [at for at in range(x._type.rank) if at != axis]
-    rows = merged(df.transpose(x, [axis, *others]), 1, x._type.rank)
+    rows = merged(moveaxis(x, axis, 0), 1, x._type.rank)
     rows = as_type(rows, df.uint8) if x.dtype.is_bool else rows
     count, width = sizes_of(rows)
     if isinstance(width, Tensor):

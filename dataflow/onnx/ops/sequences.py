@@ -17,7 +17,7 @@ from dataflow.dtypes import DType
 from dataflow.errors import BadValueError
 from dataflow.flow.bodies import LoopBuilder, for_user
 from dataflow.onnx.known import entries, entry, unrolled
-from dataflow.onnx.ops.axes import choose
+from dataflow.onnx.ops.axes import choose, moveaxis
 from dataflow.onnx.ops.shapes import pieces
 from dataflow.onnx.registry import converts
 from dataflow.onnx.types import UnsupportedError
@@ -127,7 +127,7 @@ def split(x: Tensor, lengths: Tensor | None = None, *, axis: int, keepdims: int)
         starts = range(0, unrolled(-(-total // each)) * each, each)
         parts = pieces(x, axis, [min(each, total - start) for start in starts])
         return Series.of(x.dtype, [df.squeeze(part, axis) if drops else part for part in parts])
-    rows = df.transpose(x, [axis, *(at for at in range(x._type.rank) if at != axis)])
+    rows = moveaxis(x, axis, 0)
     rows = rows if drops else df.expand_dims(rows, axis + 1)
     items = lists.Unstack()(rows)
     return Series(x.dtype, items, total, frozenset([items._type.shape]))
@@ -140,8 +140,7 @@ def concatenate(series: Series, *, axis: int, new_axis: int) -> Tensor:
     element = series.element
     axis = normal_axis(axis, element.rank + new_axis)
     if new_axis:
-        rows = lists.Stack(series.length, element)(series.items)
-        return df.transpose(rows, [*range(1, axis + 1), 0, *range(axis + 1, element.rank + 1)])
+        return moveaxis(lists.Stack(series.length, element)(series.items), 0, axis)
     if not axis:
         return lists.Join(series.length, element)(series.items)
     loop = LoopBuilder(series.items.graph)
