@@ -14,7 +14,7 @@ from dataflow.core.graph import Graph
 from dataflow.lowering.initial_values import initial_value
 from dataflow.lowering.live_values import Resident
 from dataflow.lowering.request import Request
-from workers.driver.variables import Variables
+from workers.driver.variables import Variables, is_hidden
 
 
 class _Sessions(count):
@@ -33,7 +33,7 @@ class Initialiser:
         self._dependants_seen = 0
 
     def first(self, name: str, read: Callable[[str], np.ndarray]) -> np.ndarray:
-        if ":" in name:
+        if is_hidden(name):
             return Resident.blank(name)
         # Weights that nobody initialises are the graph's, so a Model and a Session agree on them.
         offset = self._offset if name in self._graph._unseeded else 0
@@ -46,6 +46,8 @@ class Initialiser:
         fresh = self._graph._dependants[self._dependants_seen :]
         self._dependants_seen += len(fresh)
         self._waiting += fresh
+        if not self._waiting:
+            return
         if due := {name: None for name, sources in self._waiting if sources & written}:
             variables.read_all([name for name in due if name not in variables.lost])
             self._waiting = [entry for entry in self._waiting if entry[0] not in due]
