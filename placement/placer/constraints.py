@@ -68,7 +68,7 @@ _CAPABILITIES: dict[str, tuple[Callable[[Computation], set[Node]], Callable[[Dev
     "float64": (needing_float64, lambda device: device.float64),
     "an OpenCL driver": (_needing_opencl, lambda device: device.driver != "numpy"),
 }
-_WAYS_OUT = {"needs float64": " Make it float32, or give the Session a CPU device too."}
+_REMEDIES = {"needs float64": " Make it float32, or give the Session a CPU device too."}
 
 
 def _needs(computation: Computation, topology: Topology) -> dict[str, list[Need]]:
@@ -155,7 +155,7 @@ def _settle(
         for devices, demand in demands:
             if not devices:
                 names = ", ".join(str(device.name) for device in topology.devices)
-                advice = _WAYS_OUT.get(demand) or _why_no_gpu(origin, topology)
+                advice = _REMEDIES.get(demand) or _why_no_gpu(origin, topology)
                 raise InvalidArgumentError(
                     f"{origin} {demand}, but the devices are {names}.{advice}"
                 )

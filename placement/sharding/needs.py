@@ -83,8 +83,7 @@ def _generated(shardings: Propagation) -> set[Node]:
     for node in shardings.nodes:
         large = [operand for operand in node.inputs if operand.type.size > 1]
         is_source = isinstance(node.primitive, Iota | Broadcast)
-        if shardings.layout(node) == WHOLE and (
-            is_source or (large and generated.issuperset(large))
-        ):
+        is_derived = large and generated.issuperset(large)
+        if shardings.layout(node) == WHOLE and (is_source or is_derived):
             generated.add(node)
     return generated

@@ -125,10 +125,8 @@ class Sharder:
         """Emit it in its own layout."""
         primitive, sharding, emit = node.primitive, self._shardings.of[node], self._emit
         layout = sharding.result
-        if isinstance(primitive, Fetch):
-            self._fetch(node, primitive)
-        elif isinstance(primitive, Write):
-            self._write(node, primitive, layout)
+        if isinstance(primitive, Fetch | Write):
+            self._deliver(node)
         elif isinstance(layout, Split):
             self._pieces[node, layout] = self._in_pieces(node, sharding)
         elif isinstance(layout, Partial) and sharding.cut:
@@ -206,28 +204,20 @@ class Sharder:
             )
         return pieces
 
-    def _fetch(self, node: Node, fetch: Fetch) -> None:
-        (value,) = node.inputs
-        if isinstance(layout := self._shardings.layout(value), Split):
+    def _deliver(self, node: Node) -> None:
+        """Emit a Write where its variable lies, or a Fetch where its value does."""
+        (value,), is_fetch = node.inputs, isinstance(node.primitive, Fetch)
+        if isinstance(layout := self._shardings.layout(value if is_fetch else node), Split):
             for piece, part in self._pieces[value, layout].items():
                 self._emit.on(*layout.places[piece])(layout.primitive(node, piece), part)
-        else:
-            (device,) = self._needs.whole[node]
-            whole = self._wholes[value][device]
-            self._emit.on(whole.device)(fetch, whole)
-
-    def _write(self, node: Node, write: Write, layout: Layout) -> None:
-        (value,) = node.inputs
-        if isinstance(layout, Split):
-            for piece, part in self._pieces[value, layout].items():
-                self._emit.on(layout.devices[piece])(layout.primitive(node, piece), part)
             return
         devices, values = sorted(self._needs.whole[node]), self._wholes[value]
         if node in self._needs.deciders:
             with self._communicating():
                 values = self._collectives.spread(values[self._needs.deciders[node]], devices)
         for device in devices:
-            self._emit.on(device)(write, values[device])
+            at = values[device].device if is_fetch else device
+            self._emit.on(at)(node.primitive, values[device])
 
     @contextmanager
     def _communicating(self) -> Iterator[None]:

@@ -45,14 +45,14 @@ class Alternatives:
         for task in tasks:
             devices[task] = device
         extra += tolls(problem, self._flows[index], devices)
-        longest = max(self._way_through(task) for task in tasks)
+        longest = max(self._path_through(task) for task in tasks)
         for task in tasks:
             devices[task] = source
         if device not in self._used:
             extra += problem.machines[device].overhead
         return max(max(longest - self._solution.makespan, 0.0) + extra, 0.0)
 
-    def _way_through(self, task: int) -> float:
+    def _path_through(self, task: int) -> float:
         problem, devices, order = self._problem, self._devices, self._solution.order
         device = devices[task]
         lane, place = self._lanes[problem.machines[device].lane], self._place[task]

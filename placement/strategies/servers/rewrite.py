@@ -98,13 +98,13 @@ def _step(
     try:
         for node in effects:
             if isinstance(node.primitive, Write):
-                finish(servers.write(node, node.primitive))
+                finish(servers.deliver(node, CHIEF))
     except NeedsEveryRow as need:
         need.is_written = True
         raise
     for node in effects:
         if isinstance(node.primitive, Fetch):
-            finish(servers.fetch(node, CHIEF))
+            finish(servers.deliver(node, CHIEF))
         elif not isinstance(node.primitive, Write):
             finish(servers.whole(node, CHIEF))
     for node in own:
@@ -124,18 +124,7 @@ def _as_built(emitted: Sequence[Node], built: Sequence[Node]) -> list[Node]:
     return sorted(emitted, key=turn.__getitem__)
 
 
-class _Fetching(Side):
-    def fetch(self, node: Node, device: int) -> Call[None]:
-        (value,) = node.inputs
-        if isinstance(layout := self._layout(value), Split):
-            for index, part in zip(layout.places, (yield self.pieces(value, layout)), strict=True):
-                self.at(node, part.device)(layout.primitive(node, index), part)
-        else:
-            whole = yield self.whole(value, device)
-            self.at(node, whole.device)(node.primitive, whole)
-
-
-class _Workers(_Fetching):
+class _Workers(Side):
     """When they are `detached`, no one may wait for a worker until it has finished."""
 
     def __init__(self, shardings: Propagation, setting: Setting, *, detached: bool) -> None:
@@ -152,7 +141,7 @@ class _Workers(_Fetching):
     def effect(self, node: Node, device: int) -> Call[None]:
         layout = self._layout(node)
         if isinstance(node.primitive, Fetch):
-            yield self.fetch(node, device)
+            yield self.deliver(node, device)
         elif isinstance(layout, Partial):
             yield self.terms(node)
         elif isinstance(layout, Split):
@@ -196,7 +185,7 @@ class _Taken(Primitive):
     node: Node
 
 
-class _Servers(_Fetching):
+class _Servers(Side):
     def __init__(
         self,
         setting: Setting,
@@ -222,15 +211,6 @@ class _Servers(_Fetching):
         shardings = Propagation(rewrite(whole.with_nodes(kept), take), {}, setting.confined)
         shardings.follow_variables(setting.stored, {})
         super().__init__(shardings, workers.store)
-
-    def write(self, node: Node, write: Write) -> Call[None]:
-        (value,), owner = node.inputs, self.store.stored[write.variable]
-        if isinstance(owner, Single):
-            whole = yield self.whole(value, owner.device)
-            self.at(node, owner.device)(write, whole)
-            return
-        for index, part in zip(owner.places, (yield self.pieces(value, owner)), strict=True):
-            self.at(node, owner.devices[index])(owner.primitive(node, index), part)
 
     def _whole(self, node: Node, device: int) -> Call[Node]:
         if isinstance(node.primitive, _Taken):

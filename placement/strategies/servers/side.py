@@ -18,7 +18,7 @@ from dataflow.ir.builder import Builder
 from dataflow.ir.nodes import Node
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
-from dataflow.primitives.boundary import Feed, Read
+from dataflow.primitives.boundary import Feed, Read, Write
 from dataflow.primitives.indexing import Gather, ScatterAdd
 from dataflow.primitives.movement import Concat, Reshape
 from placement.sharding.layouts import WHOLE, Layout, Partial, Single, Split, Whole
@@ -112,6 +112,19 @@ class Side:
 
     def pieces(self, node: Node, split: Split) -> Call[list[Node]]:
         return each_of([self.piece(node, split, index) for index in split.places])
+
+    def deliver(self, node: Node, device: int) -> Call[None]:
+        """Emit a Write where its variable lies, or a Fetch where its value does."""
+        (value,), primitive = node.inputs, node.primitive
+        owner = self.store.stored[primitive.variable] if isinstance(primitive, Write) else None
+        if isinstance(split := owner or self._layout(value), Split):
+            for index, part in zip(split.places, (yield self.pieces(value, split)), strict=True):
+                at = split.devices[index] if owner else part.device
+                self.at(node, at)(split.primitive(node, index), part)
+        else:
+            device = owner.device if isinstance(owner, Single) else device
+            whole = yield self.whole(value, device)
+            self.at(node, device if owner else whole.device)(primitive, whole)
 
     def sliced(self, node: Node, whole: Node, split: Split, index: int) -> Node:
         """Cut where the whole lies, so that only the piece travels."""
