@@ -1,18 +1,18 @@
 """The search's tasks: the kernels that fusion would make if one device ran everything.
 
-A kernel is cut where its nodes have different constraints, and after a contraction whose epilogue
-would make it wait. A node that several kernels compute belongs to the first. Feeds and constants
-that any device can have for itself, and fetches, are in no task: they follow the nodes they serve.
+A kernel is cut where its nodes have different constraints, after a contraction whose epilogue would
+make it wait, and between compute-bound branches. A node that several kernels compute belongs to the
+first. Feeds and constants that any device can have for itself, and fetches, are in no task: they
+follow the nodes that they serve.
 """
 
 from __future__ import annotations
 
 import heapq
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from graphlib import TopologicalSorter
-from itertools import groupby
 
 from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives.boundary import Feed, Fetch, Read, Write
@@ -23,6 +23,9 @@ from placement.fusion.fuse import fused_groups
 from placement.fusion.kernel import CONTRACTIONS, Group
 from placement.placer.constraints import Colocation
 from placement.work import WRITE_WEIGHT, Work, bytes_read
+
+# Additions for each element read or written. A core does about this many in a load and a store.
+_COMPUTE_BOUND = 10
 
 
 @dataclass(eq=False)
@@ -105,8 +108,12 @@ def _assign(
     depth = _depths(nodes)
     for kernel in kernels:
         own = [x for x in kernel.nodes if x in copies and x not in subgraph_of and x not in views]
-        for part in _parts(own, constraints, depth):
-            subgraph_of |= dict.fromkeys(part, Subgraph(colocations[part[0].origin.name], Work()))
+        rank, part = _ranks(kernel.nodes, _cuts(kernel, depth)), None
+        for node in sorted(own, key=rank.__getitem__):
+            if part != (rank[node], constraints[node]):
+                part = rank[node], constraints[node]
+                subgraph = Subgraph(colocations[node.origin.name], Work())
+            subgraph_of[node] = subgraph
     for node in nodes:
         if node in views or isinstance(node.primitive, Write):
             (x,) = node.inputs
@@ -126,18 +133,29 @@ def _constraints(node: Node, colocation: Colocation) -> Hashable:
     return colocation if is_tied else (colocation.allowed, colocation.preferred)
 
 
-def _parts(
-    kernel: list[Node], constraints: Mapping[Node, Hashable], depth: Mapping[Node, int]
-) -> Iterator[list[Node]]:
-    """Consecutive runs of a kernel's nodes, which therefore form no cycle."""
-    head: set[Node] = set()
-    for node in reversed(kernel):
-        if node in head or (
-            isinstance(node.primitive, CONTRACTIONS) and _waits(node, kernel, depth)
-        ):
-            head.update((node, *node.inputs))
-    ordered = sorted(kernel, key=lambda x: x not in head) if head else kernel
-    return (list(run) for _, run in groupby(ordered, lambda x: (x in head, constraints[x])))
+def _ranks(nodes: Sequence[Node], cuts: set[Node]) -> dict[Node, int]:
+    """Each node goes with the first cut that needs it, so a kernel's parts form no cycle."""
+    rank: dict[Node, int] = {}
+    for index, node in reversed(list(enumerate(nodes))):
+        own = rank[node] = index if node in cuts else rank.get(node, len(nodes))
+        for x in node.inputs if cuts else ():
+            rank[x] = min(rank.get(x, own), own)
+    return rank
+
+
+def _cuts(kernel: Group, depth: Mapping[Node, int]) -> set[Node]:
+    """The nodes after which another device could usefully take over."""
+    for node in kernel.nodes:
+        if isinstance(node.primitive, CONTRACTIONS):
+            begins = max(map(depth.__getitem__, node.inputs))
+            waits = any(depth[x] - begins > (depth[node] - begins) / 10 for x in kernel.inputs)
+            return {node} if waits else set()
+    if len(kernel.outputs) > 1:
+        flops = sum(x.primitive.flops(x.type, *x.operand_types) for x in kernel.nodes)
+        if flops > _COMPUTE_BOUND * sum(x.type.size for x in kernel.inputs + kernel.outputs):
+            readers = Counter(x for node in kernel.nodes for x in set(node.inputs))
+            return {x for x in kernel.nodes if readers[x] != 1}
+    return set()
 
 
 def _depths(nodes: list[Node]) -> Counter[Node]:
@@ -147,13 +165,6 @@ def _depths(nodes: list[Node]) -> Counter[Node]:
         before = max(map(depth.__getitem__, node.inputs), default=0)
         depth[node] = before + node.primitive.flops(node.type, *node.operand_types)
     return depth
-
-
-def _waits(contraction: Node, kernel: list[Node], depth: Mapping[Node, int]) -> bool:
-    """Whether its epilogue reads something that could be computed alongside it."""
-    others = {x for node in kernel for x in node.inputs}.difference(kernel)
-    begins = max(map(depth.__getitem__, contraction.inputs))
-    return any(depth[x] - begins > (depth[contraction] - begins) / 10 for x in others)
 
 
 def _in_order(subgraphs: list[Subgraph], subgraph_of: Mapping[Node, Subgraph]) -> list[Subgraph]:

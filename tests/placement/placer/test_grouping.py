@@ -14,7 +14,8 @@ from tests.workers.codegen.graphs import random_graph
 
 def test_the_tasks_of_a_training_step_are_its_kernels():
     x, w = df.placeholder(df.float32, [64, 32]), df.Variable(np.ones((32, 32), np.float32))
-    loss = df.reduce_sum(df.square(df.nn.softmax(df.tanh(x @ w))))
+    hidden = df.nn.relu(x @ w)
+    loss = df.reduce_sum(df.square(hidden - df.reduce_mean(hidden, 1, keepdims=True)))
     fetches = [loss, df.train.MomentumOptimizer(0.1, 0.9).minimize(loss)]
     computation = Request(df.get_default_graph(), fetches, {x: np.ones((64, 32))}).lower()
     grouping = group(computation, resolve(computation, cpus(2)))
@@ -25,8 +26,11 @@ def test_the_tasks_of_a_training_step_are_its_kernels():
     assert len(set().union(*tasks)) == len(kernels)
 
 
-@pytest.mark.parametrize("choices", [1, 3])
-def test_tasks_keep_constraints_apart_and_follow_what_they_read(choices):
+@pytest.mark.parametrize(("choices", "compute_bound"), [(1, 10), (1, 0), (3, 0)])
+def test_tasks_keep_constraints_apart_and_follow_what_they_read(
+    monkeypatch, choices, compute_bound
+):
+    monkeypatch.setattr("placement.placer.grouping._COMPUTE_BOUND", compute_bound)
     for seed in range(150):
         computation, rng = random_graph(seed, 40).computation(), np.random.default_rng(seed)
         colocations = {}
