@@ -192,7 +192,10 @@ from .ops.indexing.selection import (
     boolean_mask as boolean_mask, dynamic_partition as dynamic_partition, unique as unique,
     unique_with_counts as unique_with_counts,
 )
-from .ops.placing import dynamic_stitch as dynamic_stitch, sparse_to_dense as sparse_to_dense
+from .ops.indexing.scatters import (
+    dynamic_stitch as dynamic_stitch,
+    sparse_to_dense as sparse_to_dense,
+)
 from .ops.sorting import argsort as argsort, searchsorted as searchsorted, sort as sort
 
 # Linear algebra and Fourier transforms

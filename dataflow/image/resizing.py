@@ -15,7 +15,7 @@ from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.image.geometry import as_images
 from dataflow.image.interpolation import cubic, resampled
-from dataflow.ops.composite import composite
+from dataflow.ops.composite import composite, declared
 from dataflow.ops.precision import as_type
 from dataflow.ops.sizes import as_sizes
 from dataflow.primitives import elementwise as each
@@ -169,9 +169,7 @@ def _by(method: Method, public: str, default_name: str) -> Any:
     ) -> Tensor:
         return resize(images, size, method, align_corners, half_pixel_centers=half_pixel_centers)
 
-    op.__name__ = op.__qualname__ = public
-    op.__doc__ = f'`resize` by the method "{method}".'
-    return composite(default_name)(op)
+    return declared(op, public, f'`resize` by the method "{method}".', default_name)
 
 
 resize_bilinear = _by("bilinear", "resize_bilinear", "ResizeBilinear")

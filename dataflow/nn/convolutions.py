@@ -6,13 +6,14 @@ is "SAME", "VALID", or a [before, after] pair for every axis.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.nn.sliding import Sliding, each_plane, in_plane
-from dataflow.ops.composite import composite
+from dataflow.ops.composite import composite, declared
 from dataflow.ops.creation import convert_together
 from dataflow.ops.indexing.splitting import unstack
 from dataflow.ops.sizes import as_sizes
@@ -188,38 +189,28 @@ def conv1d_transpose(
     return transposed(input, filters, output_shape, sliding)
 
 
-@composite("conv2d_transpose", input="value", filters="filter")
-def conv2d_transpose(
-    value: Any,
-    filter: Any,
-    output_shape: Any,
-    strides: Any,
-    padding: Any = "SAME",
-    data_format: str = "NHWC",
-    name: str | None = None,
-    *,
-    dilations: Any = None,
-) -> Tensor:
-    """The gradient of `conv2d` for images of `output_shape`, by [*taps, out, in] filters."""
-    sliding = Sliding.parse(2, strides, padding, dilations, data_format)
-    return transposed(value, filter, output_shape, sliding)
+def _transposing(rank: int, usual_format: str, operands: str) -> Callable[..., Tensor]:
+    def op(
+        value: Any,
+        filter: Any,
+        output_shape: Any,
+        strides: Any,
+        padding: Any = "SAME",
+        data_format: str = usual_format,
+        name: str | None = None,
+        *,
+        dilations: Any = None,
+    ) -> Tensor:
+        sliding = Sliding.parse(rank, strides, padding, dilations, data_format)
+        return transposed(value, filter, output_shape, sliding)
+
+    conv, public = f"conv{rank}d", f"conv{rank}d_transpose"
+    doc = f"The gradient of `{conv}` for {operands} of `output_shape`, by [*taps, out, in] filters."
+    return declared(op, public, doc, public, input="value", filters="filter")
 
 
-@composite("conv3d_transpose", input="value", filters="filter")
-def conv3d_transpose(
-    value: Any,
-    filter: Any,
-    output_shape: Any,
-    strides: Any,
-    padding: Any = "SAME",
-    data_format: str = "NDHWC",
-    name: str | None = None,
-    *,
-    dilations: Any = None,
-) -> Tensor:
-    """The gradient of `conv3d` for volumes of `output_shape`, by [*taps, out, in] filters."""
-    sliding = Sliding.parse(3, strides, padding, dilations, data_format)
-    return transposed(value, filter, output_shape, sliding)
+conv2d_transpose = _transposing(2, "NHWC", "images")
+conv3d_transpose = _transposing(3, "NDHWC", "volumes")
 
 
 @composite("atrous_conv2d_transpose")

@@ -9,7 +9,7 @@ from typing import Any
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.nn.sliding import Sliding, each_plane, in_plane
-from dataflow.ops.composite import composite
+from dataflow.ops.composite import composite, declared
 from dataflow.ops.creation import convert_to_tensor, ones
 from dataflow.ops.precision import as_type, widened
 from dataflow.ops.sizes import as_axes
@@ -61,11 +61,10 @@ def _pooling(public: str, kind: str, rank: int | None) -> Any:
         axes = rank or (2 if x._type.shape is None else x._type.rank - 2)
         return _pooled(kind, x, ksize, Sliding.parse(axes, strides, padding, 1, data_format))
 
-    op.__name__ = op.__qualname__ = public
     operands = {None: "signals, images or volumes", 1: "signals", 2: "images", 3: "volumes"}[rank]
     result = {"MAX": "maximum", "AVG": "mean"}[kind]
-    op.__doc__ = f"The {result} of each window over {operands}. Padding does not count."
-    return composite(f"{kind.title()}Pool", input="value")(op)
+    doc = f"The {result} of each window over {operands}. Padding does not count."
+    return declared(op, public, doc, f"{kind.title()}Pool", input="value")
 
 
 max_pool, avg_pool = _pooling("max_pool", "MAX", None), _pooling("avg_pool", "AVG", None)

@@ -72,6 +72,15 @@ def composite(default_name: str, **spellings: str | None) -> Callable[[F], F]:
     return decorate
 
 
+def declared(
+    build: F, name: str, doc: str, default_name: str | None = None, **spellings: str | None
+) -> F:
+    """`composite`, for a function that a factory made. `default_name` is `name` in CamelCase."""
+    build.__name__ = build.__qualname__ = name
+    build.__doc__ = doc
+    return composite(default_name or name.title().replace("_", ""), **spellings)(build)
+
+
 def _respell(arguments: dict[str, Any], spelling: str, parameter: str | None) -> None:
     value = arguments.pop(spelling)
     if parameter is None or value is None:

@@ -14,7 +14,7 @@ from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.ir.evaluator import evaluate_primitive
 from dataflow.ops.complex_numbers import ARITHMETIC
-from dataflow.ops.composite import composite
+from dataflow.ops.composite import composite, declared
 from dataflow.ops.control import checked
 from dataflow.ops.creation import convert_to_tensor, convert_together, zeros_like
 from dataflow.ops.indexing.selection import true_indices
@@ -35,9 +35,7 @@ def unary(public: str, default_name: str, build: Callable[[Tensor], Tensor], doc
     def op(x: Any, name: str | None = None) -> Tensor:
         return _applied(public, build, convert_to_tensor(x))
 
-    op.__name__ = op.__qualname__ = public
-    op.__doc__ = doc or f"`{public}` of each element."
-    return composite(default_name)(op)
+    return declared(op, public, doc or f"`{public}` of each element.", default_name)
 
 
 def binary(
@@ -46,9 +44,8 @@ def binary(
     def op(x: Any, y: Any, name: str | None = None) -> Tensor:
         return _applied(public, build, *convert_together(x, y))
 
-    op.__name__ = op.__qualname__ = public
-    op.__doc__ = doc or f"`{public}` of each pair of elements, broadcasting."
-    return composite(default_name)(op)
+    doc = doc or f"`{public}` of each pair of elements, broadcasting."
+    return declared(op, public, doc, default_name)
 
 
 def _true_divide(x: Tensor, y: Tensor) -> Tensor:

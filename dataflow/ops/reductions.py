@@ -8,7 +8,7 @@ from typing import Any
 from dataflow import dtypes
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadTypeError
-from dataflow.ops.composite import composite
+from dataflow.ops.composite import composite, declared
 from dataflow.ops.control import stop_gradient
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.precision import as_type, widened
@@ -33,9 +33,8 @@ def _reduction(
         kept = as_type(build(widened(x), axes), x.dtype)
         return kept if keepdims else dropped(kept, axes)
 
-    op.__name__ = op.__qualname__ = public
-    op.__doc__ = f"{what} along `axis`, or over all elements."
-    return composite(default_name, reduction_indices="axis", keep_dims="keepdims")(op)
+    doc = f"{what} along `axis`, or over all elements."
+    return declared(op, public, doc, default_name, reduction_indices="axis", keep_dims="keepdims")
 
 
 def dropped(kept: Tensor, axes: Axes) -> Tensor:

@@ -17,35 +17,21 @@ from dataflow.primitives import elementwise as each
 from dataflow.primitives.elementwise import select
 from dataflow.primitives.movement import ReshapeLike, sizes_of
 
-
-@converts("Relu")
-def relu(x: Tensor) -> Tensor:
-    return each.relu(x)
-
-
-@converts("Sigmoid")
-def sigmoid(x: Tensor) -> Tensor:
-    return each.sigmoid(x)
-
-
-@converts("Softplus")
-def softplus(x: Tensor) -> Tensor:
-    return df.nn.softplus(x)
+converts("Relu")(lambda x: each.relu(x))
+converts("Sigmoid")(lambda x: each.sigmoid(x))
+converts("Softplus")(lambda x: df.nn.softplus(x))
+converts("Softsign")(lambda x: df.nn.softsign(x))
+converts("PRelu")(lambda x, slope: df.nn.leaky_relu(x, slope))
 
 
 @converts("Mish")
 def mish(x: Tensor) -> Tensor:
-    return x * each.tanh(softplus(x))
+    return x * each.tanh(df.nn.softplus(x))
 
 
 @converts("LeakyRelu")
 def leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
     return df.nn.leaky_relu(x, alpha)
-
-
-@converts("PRelu")
-def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
-    return df.nn.leaky_relu(x, slope)
 
 
 @converts("ThresholdedRelu")
@@ -58,11 +44,6 @@ def shrink(x: Tensor, *, bias: float, lambd: float) -> Tensor:
     values = x if x.dtype.is_floating else as_type(x, df.float64)
     moved = select(values < -lambd, values + bias, select(values > lambd, values - bias, 0))
     return as_type(moved, x.dtype)
-
-
-@converts("Softsign")
-def softsign(x: Tensor) -> Tensor:
-    return df.nn.softsign(x)
 
 
 @converts("Elu")

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from dataflow import dtypes
 from dataflow.core.shapes import known
 from dataflow.core.tensor import Tensor
 from dataflow.core.variables import Variable, assign
-from dataflow.dtypes import int32
-from dataflow.errors import BadTypeError
-from dataflow.ops.composite import composite
+from dataflow.errors import BadTypeError, BadValueError
+from dataflow.ops.arrays import broadcast_to, concat, reshape
+from dataflow.ops.composite import composite, declared
 from dataflow.ops.control import checked
-from dataflow.ops.creation import convert_to_tensor, convert_together
+from dataflow.ops.creation import convert_to_tensor, convert_together, fill, zeros
 from dataflow.ops.indexing.positions import as_indices, coordinates_in, merged
-from dataflow.ops.sizes import as_sizes
+from dataflow.ops.precision import as_type
+from dataflow.ops.reductions import reduce_max
+from dataflow.ops.sizes import as_sizes, larger
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.boundary import CheckRange
 from dataflow.primitives.bounds import CheckPermutation
@@ -49,14 +52,6 @@ def _updates_for(ref: Any, updates: Any) -> Tensor:
     return convert_to_tensor(updates, ref.dtype)
 
 
-def _declared(
-    op: Callable[..., Tensor], name: str, summary: str, details: str
-) -> Callable[..., Tensor]:
-    op.__name__ = op.__qualname__ = name
-    op.__doc__ = f"{summary}\n\n{details}"
-    return composite(name.title().replace("_", ""))(op)
-
-
 _IN_PLACE = """An index may repeat, and its updates then apply in order. One out of range is an
 error, and changes nothing. It gives the variable's new value; where nothing reads that, as when the
 result's `op` is run, it costs only the rows that it writes."""
@@ -78,7 +73,7 @@ def _on_rows(name: str, combine: Function | None, summary: str) -> Callable[...,
         rows = checked(rows, CheckRange("Index", ref._type.shape[0]))
         return write_rows(ref, Scatter(combine), 1, values, rows)
 
-    return _declared(op, name, summary, f"`updates` may be one number.\n{_IN_PLACE}")
+    return declared(op, name, f"{summary}\n\n`updates` may be one number.\n{_IN_PLACE}")
 
 
 def _at_coordinates(name: str, combine: Function | None, summary: str) -> Callable[..., Tensor]:
@@ -93,7 +88,7 @@ def _at_coordinates(name: str, combine: Function | None, summary: str) -> Callab
         offsets, depth = coordinates_in(as_indices(indices), ref._type.shape)
         return write_rows(ref, Scatter(combine), depth, values, offsets)
 
-    return _declared(op, name, summary, f"`indices` is as for `gather_nd`.\n{_IN_PLACE}")
+    return declared(op, name, f"{summary}\n\n`indices` is as for `gather_nd`.\n{_IN_PLACE}")
 
 
 def _on_a_copy(name: str, combine: Function | None, summary: str) -> Callable[..., Tensor]:
@@ -103,10 +98,8 @@ def _on_a_copy(name: str, combine: Function | None, summary: str) -> Callable[..
         offsets, depth = coordinates_in(as_indices(indices), sizes)
         return Reshape(sizes)(Scatter(combine)(merged(table, 0, depth), values, offsets))
 
-    details = (
-        "`indices` is as for `gather_nd`. The updates of an index that repeats apply in order."
-    )
-    return _declared(op, name, summary, details)
+    repeats = "The updates of an index that repeats apply in order."
+    return declared(op, name, f"{summary}\n\n`indices` is as for `gather_nd`. {repeats}")
 
 
 # fmt: off
@@ -146,7 +139,7 @@ def scatter_nd(indices: Any, updates: Any, shape: Any, name: str | None = None) 
     values = Identity((*offsets._type.shape, *known(sizes[depth:])))(values)
     add = ScatterAdd(0, math.prod(sizes[:depth]))
     if values.dtype.is_bool:
-        return Reshape(sizes)(add(Cast(int32)(values), offsets) > 0)
+        return Reshape(sizes)(add(Cast(dtypes.int32)(values), offsets) > 0)
     return Reshape(sizes)(add(values, offsets))
 
 
@@ -155,3 +148,40 @@ def invert_permutation(x: Any, name: str | None = None) -> Tensor:
     """The `y` with `y[x[i]] == i`, for a vector that holds each of 0, 1, 2 ... once."""
     order = checked(Identity((None,))(as_indices(x)), CheckPermutation())
     return Cast(order.dtype)(ArgSort()(order))
+
+
+@composite("SparseToDense")
+def sparse_to_dense(
+    sparse_indices: Any,
+    output_shape: Any,
+    sparse_values: Any,
+    default_value: Any = 0,
+    validate_indices: bool = True,
+    name: str | None = None,
+) -> Tensor:
+    """`default_value` in `output_shape`, but for `sparse_values` at `sparse_indices`.
+
+    Those are rows of coordinates, in any order, or plain positions in a vector.
+    """
+    values, default = convert_together(sparse_values, default_value)
+    indices = convert_to_tensor(sparse_indices)
+    indices = indices if indices._type.rank > 1 else reshape(indices, [-1, 1])
+    spread = broadcast_to(values, sizes_of(indices)[:1])
+    return tensor_scatter_nd_update(fill(output_shape, default), indices, spread)
+
+
+@composite("DynamicStitch")
+def dynamic_stitch(indices: Sequence[Any], data: Sequence[Any], name: str | None = None) -> Tensor:
+    """The rows of each of `data`, at its `indices`: the reverse of `dynamic_partition`.
+
+    The last row for a position wins, and one that gets none is zeros.
+    """
+    if len(indices) != len(data) or not len(data):
+        raise BadValueError(f"There are {len(indices)} lists of indices for {len(data)} of data.")
+    places, parts = [as_type(convert_to_tensor(x), dtypes.int64) for x in indices], []
+    for at, part in zip(places, convert_together(*data), strict=True):
+        rows = sizes_of(reshape(at, [-1]))[0]
+        parts.append(reshape(part, [rows, *sizes_of(part)[at._type.rank :]]))
+    flat, values = concat([reshape(at, [-1]) for at in places], 0), concat(parts, 0)
+    empty = zeros([larger(reduce_max(flat), -1) + 1, *sizes_of(values)[1:]], values.dtype)
+    return tensor_scatter_nd_update(empty, flat[:, None], values)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from dataflow import dtypes
 from dataflow.core.shapes import Size
 from dataflow.core.tensor import Tensor
-from dataflow.ops.composite import composite
+from dataflow.ops.composite import composite, declared
 from dataflow.ops.control import checked
 from dataflow.ops.creation import convert_to_tensor, ones_like
 from dataflow.ops.indexing.positions import as_indices, as_position, wide
@@ -26,17 +27,6 @@ from dataflow.primitives.shaping import Identity, SameShape, Squeeze
 class _Segments:
     def __init__(self, data: Any, ids: Tensor, count: Size) -> None:
         self.data, self._ids, self._count = convert_to_tensor(data), ids, count
-
-    @classmethod
-    def unsorted(cls, data: Any, segment_ids: Any, num_segments: Any) -> _Segments:
-        count = as_size(num_segments)
-        ids = checked(as_indices(segment_ids), CheckWithin("Segment id", None, count))
-        return cls(data, ids, count)
-
-    @classmethod
-    def sorted(cls, data: Any, segment_ids: Any) -> _Segments:
-        ids = checked(Identity((None,))(as_indices(segment_ids)), CheckSegments())
-        return cls(data, ids, _length_for(ids))
 
     def sum(self) -> Tensor:
         return ScatterAdd(0, self._count)(self.data, self._ids)
@@ -58,6 +48,21 @@ class _Segments:
         total = ScatterAdd(0, self._count)(as_type(self.data, working_type(dtype)), self._ids)
         return total, Cast(total.dtype)(each.maximum(self._rows(), as_position(1)))
 
+    def mean(self) -> Tensor:
+        total, count = self.sum_and_count()
+        return as_type(total / count, quotient_type(self.data.dtype))
+
+    def truncated_mean(self) -> Tensor:
+        if self.data.dtype.is_floating:
+            return self.mean()
+        total, count = self.sum_and_count()
+        mean = each.floor_divide(select(total < 0, total + (count - 1), total), count)
+        return as_type(mean, self.data.dtype)
+
+    def sqrt_n(self) -> Tensor:
+        total, count = self.sum_and_count()
+        return as_type(total / each.sqrt(count), self.data.dtype)
+
     def _rows(self) -> Tensor:
         counts = ScatterAdd(0, self._count)(ones_like(self._ids, dtypes.int64), self._ids)
         trailing = self.data._type.rank - self._ids._type.rank
@@ -69,101 +74,56 @@ def _length_for(ids: Tensor) -> Tensor:
     return each.maximum(Reshape(())(Reduce(each.maximum, None)(wide(ids))) + 1, as_position(0))
 
 
-@composite("UnsortedSegmentSum")
-def unsorted_segment_sum(
-    data: Any, segment_ids: Any, num_segments: Any, name: str | None = None
-) -> Tensor:
+def _unsorted(kind: str, reduce: Callable[[_Segments], Tensor], doc: str) -> Callable[..., Tensor]:
+    def op(data: Any, segment_ids: Any, num_segments: Any, name: str | None = None) -> Tensor:
+        count = as_size(num_segments)
+        ids = checked(as_indices(segment_ids), CheckWithin("Segment id", None, count))
+        return reduce(_Segments(data, ids, count))
+
+    return declared(op, f"unsorted_segment_{kind}", doc)
+
+
+def _sorted(kind: str, reduce: Callable[[_Segments], Tensor], doc: str) -> Callable[..., Tensor]:
+    def op(data: Any, segment_ids: Any, name: str | None = None) -> Tensor:
+        ids = checked(Identity((None,))(as_indices(segment_ids)), CheckSegments())
+        return reduce(_Segments(data, ids, _length_for(ids)))
+
+    return declared(op, f"segment_{kind}", doc)
+
+
+# fmt: off
+unsorted_segment_sum = _unsorted("sum", _Segments.sum,
     """Row `i` of the result is the sum of the slices of `data` whose id is `i`.
 
     `segment_ids` has the shape of the first axes of `data`. A slice with a negative id is left out,
     and an id of `num_segments` or more is an error.
-    """
-    return _Segments.unsorted(data, segment_ids, num_segments).sum()
+    """)
+unsorted_segment_mean = _unsorted("mean", _Segments.mean,
+    "As `unsorted_segment_sum`, for the mean. An empty segment gives zero.")
+unsorted_segment_sqrt_n = _unsorted("sqrt_n", _Segments.sqrt_n,
+    "As `unsorted_segment_sum`, divided by the square root of each segment's count of slices.")
+unsorted_segment_prod = _unsorted("prod", lambda x: x.combined(each.multiply, 1),
+    "As `unsorted_segment_sum`, for the product. An empty segment gives one.")
+unsorted_segment_max = _unsorted("max", lambda x: x.combined(each.maximum, x.data.dtype.min),
+    "As `unsorted_segment_sum`, for the maximum. An empty segment gives `dtype.min`.")
+unsorted_segment_min = _unsorted("min", lambda x: x.combined(each.minimum, x.data.dtype.max),
+    "As `unsorted_segment_sum`, for the minimum. An empty segment gives `dtype.max`.")
 
-
-@composite("UnsortedSegmentMean")
-def unsorted_segment_mean(
-    data: Any, segment_ids: Any, num_segments: Any, name: str | None = None
-) -> Tensor:
-    """As `unsorted_segment_sum`, for the mean. An empty segment gives zero."""
-    segments = _Segments.unsorted(data, segment_ids, num_segments)
-    total, count = segments.sum_and_count()
-    return as_type(total / count, quotient_type(segments.data.dtype))
-
-
-@composite("UnsortedSegmentSqrtN")
-def unsorted_segment_sqrt_n(
-    data: Any, segment_ids: Any, num_segments: Any, name: str | None = None
-) -> Tensor:
-    """As `unsorted_segment_sum`, divided by the square root of each segment's count of slices."""
-    segments = _Segments.unsorted(data, segment_ids, num_segments)
-    total, count = segments.sum_and_count()
-    return as_type(total / each.sqrt(count), segments.data.dtype)
-
-
-@composite("UnsortedSegmentProd")
-def unsorted_segment_prod(
-    data: Any, segment_ids: Any, num_segments: Any, name: str | None = None
-) -> Tensor:
-    """As `unsorted_segment_sum`, for the product. An empty segment gives one."""
-    return _Segments.unsorted(data, segment_ids, num_segments).combined(each.multiply, 1)
-
-
-@composite("UnsortedSegmentMax")
-def unsorted_segment_max(
-    data: Any, segment_ids: Any, num_segments: Any, name: str | None = None
-) -> Tensor:
-    """As `unsorted_segment_sum`, for the maximum. An empty segment gives `dtype.min`."""
-    segments = _Segments.unsorted(data, segment_ids, num_segments)
-    return segments.combined(each.maximum, segments.data.dtype.min)
-
-
-@composite("UnsortedSegmentMin")
-def unsorted_segment_min(
-    data: Any, segment_ids: Any, num_segments: Any, name: str | None = None
-) -> Tensor:
-    """As `unsorted_segment_sum`, for the minimum. An empty segment gives `dtype.max`."""
-    segments = _Segments.unsorted(data, segment_ids, num_segments)
-    return segments.combined(each.minimum, segments.data.dtype.max)
-
-
-@composite("SegmentSum")
-def segment_sum(data: Any, segment_ids: Any, name: str | None = None) -> Tensor:
+segment_sum = _sorted("sum", _Segments.sum,
     """Row `i` of the result is the sum of the rows of `data` whose id is `i`.
 
     The ids must be sorted, and the last decides the result's length. `unsorted_segment_sum`, which
     is told that length, spares working it out in each run.
-    """
-    return _Segments.sorted(data, segment_ids).sum()
-
-
-@composite("SegmentMean")
-def segment_mean(data: Any, segment_ids: Any, name: str | None = None) -> Tensor:
-    """As `segment_sum`, for the mean. That of integers is rounded towards zero."""
-    segments = _Segments.sorted(data, segment_ids)
-    total, count = segments.sum_and_count()
-    if total.dtype.is_floating:
-        return as_type(total / count, segments.data.dtype)
-    mean = each.floor_divide(select(total < 0, total + (count - 1), total), count)
-    return as_type(mean, segments.data.dtype)
-
-
-@composite("SegmentProd")
-def segment_prod(data: Any, segment_ids: Any, name: str | None = None) -> Tensor:
-    """As `segment_sum`, for the product. An empty segment gives one."""
-    return _Segments.sorted(data, segment_ids).combined(each.multiply, 1)
-
-
-@composite("SegmentMax")
-def segment_max(data: Any, segment_ids: Any, name: str | None = None) -> Tensor:
-    """As `segment_sum`, for the maximum. An empty segment gives zero."""
-    return _Segments.sorted(data, segment_ids).extreme(each.maximum)
-
-
-@composite("SegmentMin")
-def segment_min(data: Any, segment_ids: Any, name: str | None = None) -> Tensor:
-    """As `segment_sum`, for the minimum. An empty segment gives zero."""
-    return _Segments.sorted(data, segment_ids).extreme(each.minimum)
+    """)
+segment_mean = _sorted("mean", _Segments.truncated_mean,
+    "As `segment_sum`, for the mean. That of integers is rounded towards zero.")
+segment_prod = _sorted("prod", lambda x: x.combined(each.multiply, 1),
+    "As `segment_sum`, for the product. An empty segment gives one.")
+segment_max = _sorted("max", lambda x: x.extreme(each.maximum),
+    "As `segment_sum`, for the maximum. An empty segment gives zero.")
+segment_min = _sorted("min", lambda x: x.extreme(each.minimum),
+    "As `segment_sum`, for the minimum. An empty segment gives zero.")
+# fmt: on
 
 
 @composite("bincount")
