@@ -6,7 +6,6 @@ loaded from where they are. But a process cannot import both.
 
 import sys
 from importlib import import_module
-from importlib.machinery import ModuleSpec
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
@@ -29,8 +28,9 @@ def claim_names() -> None:
         found = find_spec(package)
         if found and found.origin and Path(found.origin).resolve().parent == _ROOT / package:
             continue
+        place = (found and found.origin) or "A module of yours"
         clash = (
-            f"{_place(found)} has the name of the package '{package}', which is part of "
+            f"{place} has the name of the package '{package}', which is part of "
             "dataflow-cl, and a program cannot import both. Give yours another name."
         )
         if package in sys.modules:
@@ -48,7 +48,3 @@ def _load_in_place(package: str, clash: str) -> None:
     spec.loader.exec_module(module)
     vars(module)["__getattr__"] = explain
     sys.modules.setdefault(package, module)
-
-
-def _place(spec: ModuleSpec | None) -> str:
-    return (spec and spec.origin) or "A module of yours"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, replace
 
 from dataflow.errors import BadValueError
 
@@ -48,11 +48,8 @@ class DeviceName:
 
     def within(self, outer: DeviceName) -> DeviceName:
         """This name, with the parts that it leaves open taken from an enclosing scope's."""
-        task, kind, index = (
-            theirs if ours is None else ours
-            for ours, theirs in zip(astuple(self), astuple(outer), strict=True)
-        )
-        return DeviceName(task, kind, index)
+        given = {part: x for part, x in vars(self).items() if x is not None}
+        return replace(outer, **given)
 
     def __str__(self) -> str:
         host = "" if self.task is None else f"/job:worker/task:{self.task}"

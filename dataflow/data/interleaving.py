@@ -88,13 +88,7 @@ def interleaved(pipe: Pipe, inner: InnerPipe, cycle: int, block: int) -> Pipe:
 
     parts = splits.regrouped([*pipe.parts, *([splits.Part(order)] if sample.parts else [])])
     depth = max(pipe.depth, sample.depth) + 1
-    return Pipe(
-        sample.types,
-        seekable(elements),
-        guessed=sample.guessed,
-        depth=depth,
-        parts=parts,
-    )
+    return Pipe(sample.types, seekable(elements), guessed=sample.guessed, depth=depth, parts=parts)
 
 
 def windows(pipe: Pipe, size: int, shift: int, stride: int, *, only_full: bool) -> Pipe:

@@ -67,33 +67,17 @@ def common_types(samples: Sequence[Any], source: str) -> Any:
 
 
 def covering(one: TensorType, other: TensorType) -> TensorType:
-    if one.shape is None or other.shape is None or one.rank != other.rank:
-        return one.with_shape(None)
-    return one.with_shape(
-        a if a == b else None for a, b in zip(one.shape, other.shape, strict=True)
-    )
+    return one.with_shape(shapes.either_shape(one.shape, other.shape))
 
 
 def element(value: Any, types: Any, source: str, *, check_shapes: bool) -> Element:
     """A user's value as an element of these types."""
     try:
-        arrays = [to_array(x, type.dtype) for x, type in _paired(value, types)]
+        pairs = nest.paired(types, value, lambda part: BadValueError(f"It is {part!r:.80}."))
+        arrays = [to_array(x, type.dtype) for type, x in pairs]
         for array, type in zip(arrays, nest.flatten(types), strict=True) if check_shapes else ():
             shapes.merge(type.shape, array.shape)
     except (BadValueError, BadTypeError) as error:
         described = nest.map_leaves(str, types)
         raise error.__class__(f"An element of {source} is not {described}. {error}") from None
     return arrays
-
-
-def _paired(value: Any, types: Any) -> list[tuple[Any, TensorType]]:
-    """The types say which lists are nesting and which are arrays."""
-    if isinstance(types, TensorType):
-        return [(value, types)]
-    if isinstance(types, Mapping):
-        if not isinstance(value, Mapping) or value.keys() != types.keys():
-            raise BadValueError(f"It is {value!r:.80}.")
-        return [pair for key in sorted(types, key=str) for pair in _paired(value[key], types[key])]
-    if not isinstance(value, list | tuple) or len(value) != len(types):
-        raise BadValueError(f"It is {value!r:.80}.")
-    return [pair for each in zip(value, types, strict=True) for pair in _paired(*each)]

@@ -8,13 +8,24 @@ from typing import Any
 
 from dataflow import dtypes
 from dataflow.core.graph import Graph, ProgramOrder
+from dataflow.core.origin import Origin, users_line
 from dataflow.core.shapes import Size, TensorType
 from dataflow.core.tensor import Operation, Tensor
+from dataflow.ops.composite import graph_of
 from dataflow.ops.creation import constant
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.flow import Body, Compound, Loop, Output, Parameter, Result
 from dataflow.primitives.shaping import Identity
 from dataflow.primitives.state import Assign
+from dataflow.support import nest
+
+
+@contextmanager
+def op_scope(kind: str, name: str, operands: Any) -> Iterator[Origin]:
+    """Build a branching op or a loop in its operands' graph, under a name scope of its own."""
+    graph = graph_of(nest.flatten(operands))
+    with graph.as_default(), graph.name_scope(name) as prefix:
+        yield Origin(prefix[:-1], kind, *users_line())
 
 
 def open_body(graph: Graph) -> Body:

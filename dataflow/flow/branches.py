@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from dataflow import dtypes
-from dataflow.core.graph import Graph
-from dataflow.core.origin import Origin, users_line
+from dataflow.core.graph import Graph, get_default_graph
+from dataflow.core.origin import Origin
 from dataflow.core.shapes import TensorType, either_shape
 from dataflow.core.sparse import IndexedSlices
 from dataflow.core.tensor import Operation, Tensor
 from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError
-from dataflow.flow.bodies import for_user, open_body, output, own, passed_out
+from dataflow.flow.bodies import for_user, op_scope, open_body, output, own, passed_out
 from dataflow.flow.tensor_array import TensorArray
-from dataflow.ops.composite import graph_of
 from dataflow.ops.creation import constant, convert_to_tensor
 from dataflow.primitives.boundary import Check
 from dataflow.primitives.elementwise import Cast, add, select
@@ -43,10 +42,9 @@ def cond(
     Each function is called once, now, to build its ops. Those run only if their branch is taken;
     ops built outside the functions run either way.
     """
-    graph = graph_of([pred])
-    with graph.as_default(), graph.name_scope(name or "cond") as prefix:
-        choice = _Choice(graph, Origin(prefix[:-1], "cond", *users_line()), strict)
-        selector = choice.predicate(pred)
+    with op_scope("cond", name or "cond", pred) as origin:
+        choice = _Choice(origin, strict)
+        selector = as_predicate(pred, origin)
         if_true = choice.branch(fn1 if true_fn is None else true_fn, "true")
         if_false = choice.branch(fn2 if false_fn is None else false_fn, "false")
         return choice.between(selector, [if_false, if_true])
@@ -59,20 +57,15 @@ def switch_case(
     name: str = "switch_case",
 ) -> Any:
     """What function number `branch_index` gives; failing that, `default` or else the last."""
-    graph = graph_of([branch_index])
-    with graph.as_default(), graph.name_scope(name) as prefix:
-        choice = _Choice(graph, Origin(prefix[:-1], "switch_case", *users_line()), strict=True)
-        listed: list[Any] = list(
-            branch_fns.items() if isinstance(branch_fns, Mapping) else branch_fns
-        )
-        pairs: list[tuple[int, Any]] = [
-            x if isinstance(x, tuple) else (at, x) for at, x in enumerate(listed)
-        ]
+    with op_scope("switch_case", name, branch_index) as origin:
+        choice = _Choice(origin, strict=True)
+        listed: Any = branch_fns.items() if isinstance(branch_fns, Mapping) else branch_fns
+        pairs = [x if isinstance(x, tuple) else (at, x) for at, x in enumerate(listed)]
         if not pairs or sorted(number for number, _ in pairs) != list(range(len(pairs))):
-            raise BadValueError(f"{choice.origin}: The branches are numbered from 0, with no gap.")
+            raise BadValueError(f"{origin}: The branches are numbered from 0, with no gap.")
         selector = convert_to_tensor(branch_index)
         if not selector.dtype.is_integer:
-            raise BadTypeError(f"{choice.origin}: `branch_index` is an integer, not {selector}.")
+            raise BadTypeError(f"{origin}: `branch_index` is an integer, not {selector}.")
         built = [choice.branch(dict(pairs)[at], f"branch{at}") for at in range(len(pairs))]
         if default is not None:
             built.append(choice.branch(default, "default"))
@@ -93,10 +86,9 @@ def case(
     pairs = list(pred_fn_pairs.items() if isinstance(pred_fn_pairs, Mapping) else pred_fn_pairs)
     if not pairs or not all(isinstance(x, tuple | list) and len(x) == 2 for x in pairs):
         raise BadTypeError("`case` takes pairs of a predicate and a function, at least one.")
-    graph = graph_of([pred for pred, _ in pairs])
-    with graph.as_default(), graph.name_scope(name) as prefix:
-        choice = _Choice(graph, Origin(prefix[:-1], "case", *users_line()), strict)
-        predicates = [choice.predicate(pred) for pred, _ in pairs]
+    with op_scope("case", name, [pred for pred, _ in pairs]) as origin:
+        choice, graph = _Choice(origin, strict), get_default_graph()
+        predicates = [as_predicate(pred, origin) for pred, _ in pairs]
         selector = constant(len(pairs))
         for number in reversed(range(len(pairs))):
             selector = select(predicates[number], number, selector)
@@ -149,12 +141,9 @@ def nested_alike(a: Any, b: Any) -> bool:
 
 @dataclass
 class _Choice:
-    graph: Graph
     origin: Origin
     strict: bool
-
-    def predicate(self, value: Any) -> Tensor:
-        return as_predicate(value, self.origin)
+    graph: Graph = field(default_factory=get_default_graph)
 
     def branch(self, function: Any, name: str) -> tuple[Body, Any]:
         if not callable(function):

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from dataflow import dtypes
@@ -12,9 +11,8 @@ from dataflow.core.origin import Origin, users_line
 from dataflow.core.shapes import Size
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadTypeError, BadValueError
-from dataflow.flow.bodies import LoopBuilder, for_user, unplaced
+from dataflow.flow.bodies import LoopBuilder, for_user, op_scope, unplaced
 from dataflow.flow.loops import Carried
-from dataflow.ops.composite import graph_of
 from dataflow.ops.creation import convert_to_tensor, zeros
 from dataflow.primitives import lists
 from dataflow.primitives.movement import Concat, SizeOf
@@ -37,7 +35,7 @@ def map_fn(
 
     The results' types are found by calling `fn`. If `dtype` gives them, they are checked.
     """
-    with _scope("map_fn", name or "map", elems) as origin:
+    with op_scope("map_fn", name or "map", elems) as origin:
         _, rows = iterate(lambda _, x: ((), fn(x)), (), elems, origin=origin)
         declared = fn_output_signature if dtype is None else dtype
         if declared is not None:
@@ -64,7 +62,7 @@ def scan(
 
     Both may be nested. With no `initializer`, the first row is the first state.
     """
-    with _scope("scan", name or "scan", elems) as origin:
+    with op_scope("scan", name or "scan", elems) as origin:
         first, rest = _first_and_rest(elems, initializer, reverse)
         _, states = iterate(fn, first, rest, reverse=reverse, origin=origin, stacks_state=True)
         if initializer is None:
@@ -141,13 +139,6 @@ def iterate(
     return last, nest.pack_as(ys, stacked)
 
 
-@contextmanager
-def _scope(kind: str, name: str, elems: Any) -> Iterator[Origin]:
-    graph = graph_of(nest.flatten(elems))
-    with graph.as_default(), graph.name_scope(name) as prefix:
-        yield Origin(prefix[:-1], kind, *users_line())
-
-
 def _converted(elems: Any) -> Any:
     """A list of plain numbers is one tensor, not a nesting of scalars."""
     if isinstance(elems, list) and not any(hasattr(x, "shape") for x in nest.flatten(elems)):
@@ -176,7 +167,7 @@ def _first_and_rest(elems: Any, initializer: Any, reverse: bool) -> tuple[Any, A
 
 def _fold(kind: str, fn: Any, elems: Any, initializer: Any, back_prop: bool, name: Any) -> Any:
     reverse = kind == "foldr"
-    with _scope(kind, name or kind, elems) as origin:
+    with op_scope(kind, name or kind, elems) as origin:
         first, rest = _first_and_rest(elems, initializer, reverse)
         last, _ = iterate(lambda *x: (fn(*x), ()), first, rest, reverse=reverse, origin=origin)
         return _ended(last, back_prop)

@@ -7,15 +7,15 @@ from typing import Any
 
 from dataflow import dtypes
 from dataflow.core import shapes
-from dataflow.core.origin import Origin, users_line
+from dataflow.core.graph import get_default_graph
+from dataflow.core.origin import Origin
 from dataflow.core.shapes import Size
 from dataflow.core.sparse import IndexedSlices
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadTypeError, BadValueError
-from dataflow.flow.bodies import LoopBuilder, for_user, passed_out
+from dataflow.flow.bodies import LoopBuilder, for_user, op_scope, passed_out
 from dataflow.flow.branches import as_predicate, nested_alike
 from dataflow.flow.tensor_array import TensorArray
-from dataflow.ops.composite import graph_of
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.sizes import as_size
 from dataflow.primitives import elementwise
@@ -50,9 +50,8 @@ def while_loop(
     shape, but for the sizes that are None in it or in `shape_invariants`. An iteration sees the
     assignments of the one before.
     """
-    graph = graph_of(_tensors(nest.flatten(loop_vars)))
-    with graph.as_default(), graph.name_scope(name or "while") as prefix:
-        origin = Origin(prefix[:-1], "while_loop", *users_line())
+    with op_scope("while_loop", name or "while", _tensors(nest.flatten(loop_vars))) as origin:
+        graph = get_default_graph()
         if not callable(cond) or not callable(body):
             raise BadTypeError(f"{origin}: `cond` and `body` are functions.")
         if not isinstance(loop_vars, list | tuple):
@@ -85,13 +84,14 @@ class Carried:
             x if isinstance(x, TensorArray) else convert_to_tensor(x) for x in nest.flatten(nested)
         ]
         self.firsts: dict[Tensor, Tensor] = {}
-        allowed = None if invariants is None else list(_aligned(nested, invariants, origin))
+        misfit = BadValueError(f"{origin}: `shape_invariants` must be nested as `loop_vars` are.")
+        allowed = None if invariants is None else nest.paired(nested, invariants, lambda _: misfit)
         self._leaves: list[Any] = []
         for number, leaf in enumerate(leaves):
             if isinstance(leaf, TensorArray):
                 self._leaves.append(leaf._with([loop.carry(part) for part in leaf._parts]))
                 continue
-            shape = leaf._type.shape if allowed is None else shapes.as_shape(allowed[number])
+            shape = leaf._type.shape if allowed is None else shapes.as_shape(allowed[number][1])
             self._fit(number, shape, leaf)
             self._leaves.append(loop.carry(leaf, leaf._type.with_shape(shape)))
             self.firsts[self._leaves[-1]] = leaf
@@ -143,19 +143,6 @@ class Carried:
 
 def _tensors(leaves: Sequence[Any]) -> list[Any]:
     return [x._items if isinstance(x, TensorArray) else x for x in leaves]
-
-
-def _aligned(nested: Any, invariants: Any, origin: Origin) -> Iterator[Any]:
-    """The shape for each leaf. A shape may itself be a list."""
-    if not isinstance(nested, list | tuple | dict):
-        yield invariants
-        return
-    keys = sorted(nested, key=str) if isinstance(nested, dict) else range(len(nested))
-    kind = dict if isinstance(nested, dict) else list | tuple
-    if not isinstance(invariants, kind) or len(invariants) != len(nested):
-        raise BadValueError(f"{origin}: `shape_invariants` must be nested as `loop_vars` are.")
-    for key in keys:
-        yield from _aligned(nested[key], invariants[key], origin)
 
 
 def _as_tensor(size: Size, like: Tensor) -> Tensor:

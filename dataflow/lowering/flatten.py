@@ -50,10 +50,6 @@ def flatten(
     return _Flattener(needed(roots, fed), fed).code(fetches)
 
 
-def _before(op: Operation) -> list[Operation]:
-    return [*(tensor.op for tensor in Primitive.needs(op._primitive, op)), *op.control_inputs]
-
-
 def _latest(variable: str) -> str:
     return f"{variable}:latest"
 
@@ -205,8 +201,8 @@ class _Flattener:
         return body.captures[op.inputs[0]].op
 
     def _track_writes(self, op: Operation) -> None:
-        writes = self._merged(_before(op))
         primitive = op._primitive
+        writes = self._merged([*(x.op for x in Primitive.needs(primitive, op)), *op.control_inputs])
         names = [primitive.variable] if isinstance(primitive, Assign) else self._written.get(op)
         if names:
             # Dropping those that no later op asks about keeps a chain of many writes linear.

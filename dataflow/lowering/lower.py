@@ -26,7 +26,6 @@ from dataflow.lowering.partial_evaluation import GraphBreakError, PartialEvaluat
 from dataflow.lowering.recompose import Recomposer
 from dataflow.lowering.segment import Crossing, Segment, SegmentBuilder
 from dataflow.primitives import elementwise
-from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Read
 from dataflow.primitives.flow import Parameter
 from dataflow.primitives.lists import ListType, OnLists, Put
@@ -232,10 +231,6 @@ class _Lowering:
             case Assign(combine=combine):
                 primitive.infer(operands[0].type)
                 return frame(combine, *reversed(operands)) if combine else operands[0]
-        return self._lowered(primitive, operands)
-
-    def _lowered(self, primitive: Primitive, operands: list[Node]) -> Node:
-        frame = self.frame
         result = frame.infer(primitive, operands)
         if primitive.in_driver:
             return frame.evaluated(Node(primitive, tuple(operands), result, frame.origin))
@@ -274,9 +269,8 @@ class _Lowering:
 
     def _move(self, targets: Sequence[Register], sources: Sequence[Register]) -> None:
         frame = self.frame
-        for target, source, node in [
-            (t, s, frame[s]) for t, s in zip(targets, sources, strict=True)
-        ]:
+        nodes = [frame[source] for source in sources]
+        for target, source, node in zip(targets, sources, nodes, strict=True):
             if not isinstance(target, Operation):
                 frame.registers[target] = node
                 continue

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from dataflow import saved_model
 from dataflow.callbacks import Callback, History
 from dataflow.core.graph import Graph
 from dataflow.core.tensor import Tensor
+from dataflow.data.arguments import PathLike
 from dataflow.errors import BadTypeError, BadValueError, UnimplementedError
 from dataflow.layers.base import Layer, positive
 from dataflow.layers.core import Input, Lambda
@@ -29,8 +29,6 @@ from dataflow.ops.creation import placeholder
 from dataflow.support import nest
 from dataflow.train import Optimizer, checkpoints
 from dataflow.train.saver import HoldsVariables
-
-PathLike = str | os.PathLike[str]
 
 
 class Model(Layer):

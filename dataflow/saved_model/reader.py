@@ -159,9 +159,8 @@ class Reader:
             if stand_in is not None:
                 op = Identity(declared.shape)(stand_in).op
             elif record.op == "constant":
-                op = graph._add(
-                    Constant(records.value_from(self._tensors, record.name, declared))
-                ).op
+                value = records.value_from(self._tensors, record.name, declared)
+                op = graph._add(Constant(value)).op
             else:
                 op = self._added(record)
         graph._rename(op, name, record.label)
@@ -214,9 +213,8 @@ class Reader:
             return own(graph, primitive, operands)
         if isinstance(primitive, NoOp):
             return graph._add_operation(primitive)
-        op = graph._add(
-            primitive if isinstance(primitive, Primitive) else Act(primitive), operands
-        ).op
+        primitive = primitive if isinstance(primitive, Primitive) else Act(primitive)
+        op = graph._add(primitive, operands).op
         op._follows_write |= isinstance(primitive, Assign)
         return op
 

@@ -184,13 +184,9 @@ class Writer:
             raise UnimplementedError(f"{op._origin} cannot be saved.")
         row = ROWS[name]
         stored = {row.fields.get(key, key): key for key in row.attributes}
-        for each in () if is_function else fields(primitive):
-            if (
-                each.init
-                and each.name not in stored
-                and getattr(primitive, each.name) != each.default
-            ):
-                raise UnimplementedError(f"The `{each.name}` of {op._origin} cannot be saved.")
+        for x in () if is_function else fields(primitive):
+            if x.init and x.name not in stored and getattr(primitive, x.name) != x.default:
+                raise UnimplementedError(f"The `{x.name}` of {op._origin} cannot be saved.")
         return name, {
             key: row.attributes[key].dump(self, getattr(primitive, attribute))
             for attribute, key in stored.items()
@@ -208,7 +204,7 @@ def _has_default(x: Tensor) -> bool:
 
 
 def _with_formulas(op: Operation, kernel: CustomOp) -> CustomOp:
-    shapes, formulas = [x._type.shape for x in op.inputs], {}
+    shapes, formulas = [x._type.shape for x in op.inputs], dict[str, Any]()
     for argument in ("shape", "arguments", "global_size", "local_size", "cost"):
         rule = getattr(kernel, argument)
         try:
@@ -220,5 +216,4 @@ def _with_formulas(op: Operation, kernel: CustomOp) -> CustomOp:
                     "vary, use only + - * / // %, math.ceil, math.floor and products."
                 ) from None
             formulas[argument] = None
-    changes: Any = formulas
-    return replace(kernel, derivative=None, **changes)
+    return replace(kernel, derivative=None, **formulas)

@@ -43,6 +43,19 @@ def pack_as(nested: Any, leaves: Iterable[Any]) -> Any:
     return map_leaves(lambda _: next(remaining), nested)
 
 
+def paired(nested: Any, value: Any, misfit: Callable[[Any], Exception]) -> list[tuple[Any, Any]]:
+    """Each leaf of `nested`, with the part of `value` in its place, which may be a list itself."""
+    if _is_mapping(nested.__class__):
+        if not isinstance(value, Mapping) or value.keys() != nested.keys():
+            raise misfit(value)
+        return [pair for key in _keys(nested) for pair in paired(nested[key], value[key], misfit)]
+    if not isinstance(nested, _SEQUENCES):
+        return [(nested, value)]
+    if not isinstance(value, _SEQUENCES) or len(value) != len(nested):
+        raise misfit(value)
+    return [pair for a, b in zip(nested, value, strict=True) for pair in paired(a, b, misfit)]
+
+
 def outline(nested: Any, depth: int = 0) -> Hashable:
     """Equal for two values that are nested alike."""
     if _is_mapping(nested.__class__):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import threading
 import warnings
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ import pyopencl as cl
 from dataflow.support import switches
 from workers.backends import pocl_cache, pocl_threads
 from workers.codegen.source import Definition, Target, program_source
-from workers.support.disk_cache import DiskCache, Entry, cache_folder
+from workers.support.disk_cache import DiskCache, Entry, cache_folder, fingerprint
 
 _REMEMBERED_FUNCTIONS = 4096
 _REMEMBERED_SOURCES = 256
@@ -51,7 +50,7 @@ class Compiler:
             self._options,
             program_source([], target),
         )
-        self._identity = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+        self._identity = fingerprint(identity)
 
     def programs(self, definitions: Sequence[Definition]) -> dict[str, cl.Program]:
         """For each function's name, a program that holds it."""

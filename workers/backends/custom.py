@@ -122,10 +122,8 @@ def _local_size(
         raise InvalidArgumentError(
             f"{custom.label} requires the local size {required}, not {size}."
         )
-    most, sides = (
-        function.get_work_group_info(info.WORK_GROUP_SIZE, device),
-        device.max_work_item_sizes,
-    )
+    most = function.get_work_group_info(info.WORK_GROUP_SIZE, device)
+    sides = device.max_work_item_sizes
     if size and (math.prod(size) > most or any(a > b for a, b in zip(size, sides, strict=False))):
         raise InvalidArgumentError(
             f"{custom.label} has the local size {size}, but {device.name} allows it {most} "

@@ -98,10 +98,8 @@ def measurer(device: cl.Device, kind: str, tiles: int | None = None) -> Callable
 
     def measure(tile: str) -> float:
         target = replace(untuned, rates=((kind, tile, 1.0),))
-        backend, actual = (
-            OpenCLBackend(device, target=target),
-            np.full(result.shape, np.nan, np.float32),
-        )
+        backend = OpenCLBackend(device, target=target)
+        actual = np.full(result.shape, np.nan, np.float32)
         a, b, out = buffers = [backend.allocate(x.nbytes) for x in (*arrays, actual)]
         try:
             for memory, array in zip(buffers, (*arrays, actual), strict=True):

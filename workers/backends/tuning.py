@@ -8,7 +8,6 @@ force. Kinds and tiles that this release lacks are passed over.
 
 from __future__ import annotations
 
-import hashlib
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -17,7 +16,7 @@ import msgspec
 
 from dataflow.errors import DataflowError, NotFoundError
 from dataflow.support import stored
-from workers.support.disk_cache import cache_folder, write_whole
+from workers.support.disk_cache import cache_folder, fingerprint, write_whole
 
 if TYPE_CHECKING:
     import pyopencl as cl
@@ -35,8 +34,7 @@ class _File(stored.Versioned, frozen=True):
 
 def path_of(device: cl.Device) -> Path:
     identity = (device.platform.name, device.name, device.driver_version)
-    digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-    return cache_folder() / "tuning" / f"{digest}.json"
+    return cache_folder() / "tuning" / f"{fingerprint(identity)}.json"
 
 
 def load(device: cl.Device) -> Rates:

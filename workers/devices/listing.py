@@ -6,19 +6,17 @@ control groups, so two jobs under Slurm can have equal environments and differen
 
 from __future__ import annotations
 
-import hashlib
 import os
 import socket
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-import msgspec
 import psutil
 
 from workers.devices import isolation
 from workers.devices.hardware import MASKS, Hardware
-from workers.support.disk_cache import cache_folder, write_whole
+from workers.support.disk_cache import cache_folder, cached_record, fingerprint
 
 NOTHING_LISTED = "it does not load, or lists no device"
 
@@ -45,19 +43,13 @@ def listed(library: str, *, afresh: bool) -> Listing:
     key = _fingerprint(library)
     if afresh or key not in _remembered:
         file = cache_folder() / "drivers" / f"{key}.json"
-        if not afresh:
-            with suppress(OSError, msgspec.DecodeError):
-                return _remembered.setdefault(
-                    key, msgspec.json.decode(file.read_bytes(), type=Listing)
-                )
-        found = _remembered[key] = _ask(library)
-        with suppress(OSError):
-            # The user may mend a fault in a way that we cannot see.
-            if found.fault or any(device.kind != "CPU" for device in found.devices):
-                file.unlink()
-            else:
-                write_whole(file, msgspec.json.encode(found))
+        _remembered[key] = cached_record(file, Listing, lambda: _ask(library), _is_lasting, afresh)
     return _remembered[key]
+
+
+def _is_lasting(found: Listing) -> bool:
+    """The user may mend a fault in a way that we cannot see."""
+    return not found.fault and all(device.kind == "CPU" for device in found.devices)
 
 
 def _ask(library: str) -> Listing:
@@ -78,4 +70,4 @@ def _fingerprint(library: str) -> str:
     """Changes with whatever could change the list, as far as that can be seen."""
     facts = [library, changed_at(library), sys.prefix, socket.gethostname(), psutil.boot_time()]
     facts += [os.environ.get(name) for name in _SETTINGS]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    return fingerprint(facts, 32)

@@ -11,18 +11,15 @@ import hashlib
 import json
 import platform
 import tempfile
-from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import TypeAlias
 
-import msgspec
-
 from dataflow.primitives import elementwise
 from workers.devices import isolation, listing
 from workers.devices.hardware import PASSED, WRONG, Hardware
-from workers.support.disk_cache import cache_folder, write_whole
+from workers.support.disk_cache import cache_folder, cached_record, fingerprint
 
 # Each check's outcome, by its name.
 Verdict: TypeAlias = dict[str, str]
@@ -34,17 +31,12 @@ def verdict_on(device: Hardware, *, afresh: bool) -> Verdict:
     key = _fingerprint(device)
     if afresh or key not in _remembered:
         file = cache_folder() / "self-tests" / f"{key}.json"
-        if not afresh:
-            with suppress(OSError, msgspec.DecodeError):
-                if stored := msgspec.json.decode(file.read_bytes(), type=Verdict):
-                    return _remembered.setdefault(key, stored)
-        verdict = _remembered[key] = _test(device)
-        with suppress(OSError):
-            if not failure(verdict) or any(x.startswith(WRONG) for x in verdict.values()):
-                write_whole(file, msgspec.json.encode(verdict))
-            else:
-                file.unlink()
+        _remembered[key] = cached_record(file, Verdict, lambda: _test(device), _is_lasting, afresh)
     return _remembered[key]
+
+
+def _is_lasting(verdict: Verdict) -> bool:
+    return not failure(verdict) or any(x.startswith(WRONG) for x in verdict.values())
 
 
 def failure(verdict: Verdict) -> str:
@@ -73,7 +65,7 @@ def _fingerprint(device: Hardware) -> str:
     # Like hosts that share a home folder have their GPUs at like addresses. Part of a GPU's driver
     # comes with the system, and on macOS all of it does, under a version that never changes.
     host = (platform.node(), platform.release()) if device.kind == "GPU" else ()
-    return hashlib.sha256(repr((facts, versions, host)).encode()).hexdigest()[:32]
+    return fingerprint((facts, versions, host), 32)
 
 
 @cache

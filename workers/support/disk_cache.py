@@ -13,15 +13,18 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
 import filelock
+import msgspec
 import platformdirs
 
+T = TypeVar("T")
 _FORMAT = 1
 # A process that holds the lock for longer than any build takes has been stopped.
 _LOCK_SECONDS = 120
@@ -30,6 +33,26 @@ _LOCK_SECONDS = 120
 def cache_folder() -> Path:
     chosen = os.environ.get("DATAFLOW_CACHE_DIR")
     return Path(chosen) if chosen else platformdirs.user_cache_path("dataflow-cl")
+
+
+def fingerprint(facts: object, digits: int = 16) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:digits]
+
+
+def cached_record(
+    file: Path, kind: type[T], find: Callable[[], T], is_lasting: Callable[[T], bool], afresh: bool
+) -> T:
+    """The record in a JSON file, or else what `find` gives, which is stored if it `is_lasting`."""
+    with suppress(OSError, msgspec.DecodeError):
+        if not afresh and (stored := msgspec.json.decode(file.read_bytes(), type=kind)):
+            return stored
+    found = find()
+    with suppress(OSError):
+        if is_lasting(found):
+            write_whole(file, msgspec.json.encode(found))
+        else:
+            file.unlink()
+    return found
 
 
 @dataclass(frozen=True)

@@ -35,9 +35,7 @@ def is_stopped(pid: int) -> bool:
 def patience() -> float:
     """The seconds for which a process may stay stopped, or a host or a GPU silent."""
     text = os.environ.get("DATAFLOW_PATIENCE", "").strip() or "20"
-    try:
+    with suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)
-    except ValueError:
-        pass
     raise BadValueError(f"DATAFLOW_PATIENCE is a positive number of seconds, not {text!r}.")

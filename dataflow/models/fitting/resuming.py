@@ -43,18 +43,13 @@ class Resumable:
     ) -> None:
         assert settings.checkpoint_dir is not None
         self._model, self._settings, self._compiled = model, settings, model._model_state.compiled
-        self._folder, self._first_epoch = (
-            CheckpointFolder(settings.checkpoint_dir, callbacks),
-            start.epoch,
-        )
+        self._folder = CheckpointFolder(settings.checkpoint_dir, callbacks)
+        self._first_epoch = start.epoch
         self.saved, data = self._folder.latest, settings.data
         self._is_iterable = not isinstance(data, ArraySource)
         self.position = position = self.saved.position if self.saved else start
-        cut = (
-            [data.rows, data.size]
-            if isinstance(data, ArraySource)
-            else [*filter(None, [data.length])]
-        )
+        sizes = [data.rows, data.size] if isinstance(data, ArraySource) else None
+        cut = sizes or [*filter(None, [data.length])]
         # An epoch's hook may change the number of batches.
         if position.taken and position.cut != cut and not isinstance(data, IndexedSource):
             raise BadValueError(

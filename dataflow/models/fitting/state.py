@@ -62,15 +62,12 @@ class ModelState:
 
     def move(self, options: SessionOptions) -> None:
         """Open the Session that `options` ask for. If it cannot open, the earlier options stand."""
-        session_provider = self.session_provider
-        before, session_provider.options = (
-            session_provider.options,
-            options.over(session_provider.options),
-        )
+        provider, before = self.session_provider, self.session_provider.options
+        provider.options = options.over(before)
         try:
-            session_provider.session(self.graph)
+            provider.session(self.graph)
         except Exception:
-            session_provider.options = before
+            provider.options = before
             raise
 
     def saver(self) -> Saver:

@@ -83,7 +83,7 @@ class Walk:
             shape = value.shape if isinstance(tensor.op._primitive, Unstack) else None
         elif value.array is not None:
             shape = value.array.shape
-        self.values[tensor] = replace(value.cast(_dtype(tensor)), shape=shape)
+        self.values[tensor] = replace(value.cast(tensor.dtype.dtype), shape=shape)
 
     def _bind_results(self, op: Operation, values: Sequence[Value]) -> None:
         for tensor, value in zip(self._results[op].values(), values, strict=True):
@@ -91,7 +91,7 @@ class Walk:
 
     def _refused(self, op: Operation, tensor: Tensor, reason: str) -> Value:
         operands = [self.values[x] for x in op.inputs if x in self.values]
-        return self._w.impossible(f"{op._origin}: {reason}", _dtype(tensor), operands)
+        return self._w.impossible(f"{op._origin}: {reason}", tensor.dtype.dtype, operands)
 
     def _value(self, op: Operation, primitive: Primitive) -> Value:
         w, type = self._w, op.outputs[0]._type
@@ -158,7 +158,7 @@ class Walk:
         others = w.close_with([], self._branches(op, bodies, first + 1))
         if not self._results[op]:
             return []
-        dtypes = [_dtype(x) for x in self._results[op].values()]
+        dtypes = [x.dtype.dtype for x in self._results[op].values()]
         test = selector.cast(np.int64).equals(first)
         return w.node("If", [test], dtypes, then_branch=chosen, else_branch=others)
 
@@ -189,10 +189,6 @@ class Walk:
         graph = w.close_with([*own, *carried], [test(nexts), *nexts])
         lasts = w.node("Loop", [limit, starts, *firsts], [x.dtype for x in firsts], body=graph)
         return [lasts[numbers.index(number)] for number in self._results[op]]
-
-
-def _dtype(tensor: Tensor) -> np.dtype:
-    return tensor.dtype.dtype
 
 
 def _has_size_ops(op: Operation) -> bool:
