@@ -14,7 +14,7 @@ from dataflow.core.graph import Graph, get_default_graph
 from dataflow.errors import BadTypeError
 from dataflow.lowering.request import Request
 from dataflow.lowering.streams import Streams
-from dataflow.models.sharing import Peer
+from dataflow.models.sharing import VariableSync
 from placement.plan import Plan
 from placement.strategies.base import Strategy
 from workers.config import ClientOptions, ConfigProto
@@ -80,7 +80,7 @@ class Session:
         self._device_set = cast(ElasticDeviceSet, client.device_set)
         self._dispatcher = Dispatcher(self._graph, strategy, client, self._initialiser)
         self._is_asynchronous = not getattr(strategy, "_synchronous", True)
-        self._peer = Peer(self._graph, self)
+        self._sync = VariableSync(self._graph, self)
         # The Session that Models and functions share hands its values back as it closes.
         self._before_closing: Callable[[], None] | None = None
 
@@ -106,13 +106,13 @@ class Session:
         """
         try:
             request = Request(self._graph, fetches, feed_dict)
-            if not self._peer.is_following:
+            if not self._sync.is_following:
                 return self._lock.take(self._run, request)
-            written = self._peer.before(request)
+            written = self._sync.before(request)
             try:
                 return self._lock.take(self._run, request)
             finally:
-                self._peer.wrote(written)
+                self._sync.wrote(written)
         except MemoryError as error:
             raise recovery.out_of_memory(error) from error
 
@@ -167,14 +167,14 @@ class Session:
 
     def _read_variables(self, names: Collection[str]) -> dict[str, np.ndarray]:
         """The arrays may be the Session's own, so a caller must not change them."""
-        self._peer.catch_up(names)
+        self._sync.catch_up(names)
         return self._read_own(names)
 
     def _assign_variables(self, values: Mapping[str, np.ndarray]) -> None:
         """The arrays become the Session's own."""
         self._assign_own(values)
-        if self._peer.is_following:
-            self._peer.wrote(values)
+        if self._sync.is_following:
+            self._sync.wrote(values)
 
     def _read_own(self, names: Collection[str]) -> dict[str, np.ndarray]:
         return self._client.read(names)
@@ -184,7 +184,7 @@ class Session:
         self._client.between_steps(assign, overwrites=True)
 
     def _leave(self, closing: ExitStack) -> None:
-        self._peer.leave(self)
+        self._sync.leave(self)
         closing.callback(self._streams.close)
 
 

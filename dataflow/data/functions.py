@@ -23,7 +23,7 @@ from dataflow.data import tracing, values
 from dataflow.data.pipe import SAMPLE, Element, Pass, Pipe
 from dataflow.errors import BadTypeError, BadValueError, UnimplementedError
 from dataflow.lowering.interpreter import Interpreter
-from dataflow.lowering.segment import Crossing
+from dataflow.lowering.segment import BoundaryPolicy
 from dataflow.lowering.segment_cache import SegmentCache
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.sizes import as_int
@@ -33,7 +33,7 @@ from dataflow.support import nest
 class _Evaluator(threading.local):
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._segment_cache = SegmentCache(graph, Crossing())
+        self._segment_cache = SegmentCache(graph, BoundaryPolicy())
 
     def __call__(
         self, tensors: Sequence[Tensor], fed: Mapping[Tensor, np.ndarray], count: Callable[[], int]

@@ -9,7 +9,7 @@ import numpy as np
 from dataflow.core.graph import Graph
 from dataflow.core.tensor import Tensor
 from dataflow.lowering.interpreter import Interpreter
-from dataflow.lowering.segment import Crossing
+from dataflow.lowering.segment import BoundaryPolicy
 from dataflow.lowering.segment_cache import SegmentCache
 
 
@@ -34,7 +34,7 @@ def initial_value(
             return np.array(initial_value(graph, other, read=read, offset=offset) + times)
         return read(other)
 
-    run = SegmentCache(graph, Crossing()).start(
+    run = SegmentCache(graph, BoundaryPolicy()).start(
         [graph._variables[name].initial_value], [], fed or {}
     )
     value = run.complete(Interpreter(value_of))[0]

@@ -24,7 +24,7 @@ from dataflow.lowering.instructions import Code, Register
 from dataflow.lowering.lists import Lists
 from dataflow.lowering.partial_evaluation import GraphBreakError, PartialEvaluator
 from dataflow.lowering.recompose import Recomposer
-from dataflow.lowering.segment import Crossing, Segment, SegmentBuilder
+from dataflow.lowering.segment import BoundaryPolicy, Segment, SegmentBuilder
 from dataflow.primitives import elementwise
 from dataflow.primitives.boundary import Read
 from dataflow.primitives.flow import Parameter
@@ -52,14 +52,14 @@ def lower(
     code: Code,
     start: int,
     registers: Mapping[Register, Any],
-    crossing: Crossing,
+    policy: BoundaryPolicy,
     fed: Sequence[Tensor] | None = None,
 ) -> tuple[PartialEvaluator, Segment]:
     """The segment that begins at `start`, and what the driver evaluated for it.
 
     The first of a run is given `fed`, and numbers its feeds in that order.
     """
-    lowering = _Lowering(Frame(graph, registers), code, crossing)
+    lowering = _Lowering(Frame(graph, registers), code, policy)
     segment = lowering.segment(start, fed)
     return lowering.frame.evaluator, segment
 
@@ -90,9 +90,9 @@ class _Stride:
 
 
 class _Lowering:
-    def __init__(self, frame: Frame, code: Code, crossing: Crossing) -> None:
+    def __init__(self, frame: Frame, code: Code, policy: BoundaryPolicy) -> None:
         self.frame, self._evaluator, self._lists = frame, frame.evaluator, Lists(frame)
-        self._code, self._builder = code, SegmentBuilder(frame, crossing)
+        self._code, self._builder = code, SegmentBuilder(frame, policy)
         self._recomposer = Recomposer(frame)
         self._at_start = True
         # For each loop in progress, the iterations still to lower, and whether it ends after them.

@@ -15,7 +15,7 @@ from dataflow.core.tensor import Operation, Tensor
 from dataflow.dtypes import to_array
 from dataflow.errors import BadTypeError, BadValueError, UnimplementedError
 from dataflow.ir.nodes import Computation
-from dataflow.lowering.segment import Crossing
+from dataflow.lowering.segment import BoundaryPolicy
 from dataflow.lowering.segment_cache import Run, SegmentCache
 from dataflow.primitives.state import Assign, NoOp
 from dataflow.summary.ops import Summary
@@ -63,7 +63,7 @@ class Request:
 
     def lower(self, *, simplified: bool = True) -> Computation:
         """The run as one computation on its feeds, if that is all there is to it."""
-        segment = self.start(SegmentCache(self._graph, Crossing())).segment
+        segment = self.start(SegmentCache(self._graph, BoundaryPolicy())).segment
         if segment.end is not None or segment.after or len(segment.feeds) > len(self.feeds):
             raise UnimplementedError(f"The run of {self.label()} needs the driver's help.")
         return segment.computation if simplified else segment.lowered

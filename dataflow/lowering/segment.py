@@ -40,7 +40,7 @@ LARGEST_FETCHED = 1 << 16
 
 
 @dataclass(frozen=True)
-class Crossing:
+class BoundaryPolicy:
     """How a Session wants live values to pass between segments."""
 
     holds: bool = True  # it can keep hidden variables
@@ -82,8 +82,8 @@ class Segment:
 
 
 class SegmentBuilder:
-    def __init__(self, frame: Frame, crossing: Crossing) -> None:
-        self._frame, self._evaluator, self._crossing = frame, frame.evaluator, crossing
+    def __init__(self, frame: Frame, policy: BoundaryPolicy) -> None:
+        self._frame, self._evaluator, self._policy = frame, frame.evaluator, policy
         self._fetched: list[Node] = []
 
     def finish(self, results: Sequence[Node], writes: Mapping[str, Node], first: bool) -> Segment:
@@ -155,7 +155,7 @@ class SegmentBuilder:
                 self._batch_axes.setdefault(node, axis)
 
     def _is_held(self, node: Node, in_loop: bool) -> bool:
-        if not self._crossing.holds or stays_in_driver(node) or node in self._batch_axes:
+        if not self._policy.holds or stays_in_driver(node) or node in self._batch_axes:
             return False
         is_here = node in self._evaluator.slot_of or isinstance(node.primitive, Constant)
         return node.type.nbytes > LARGEST_FETCHED and (in_loop or not is_here)
@@ -173,7 +173,7 @@ class SegmentBuilder:
     @cached_property
     def _batch_axes(self) -> dict[Node, int]:
         """Where the batch is in each node that a strategy would split."""
-        axes = dict.fromkeys(self._frame.batched if self._crossing.splits else (), 0)
+        axes = dict.fromkeys(self._frame.batched if self._policy.splits else (), 0)
         for node in self._frame.nodes if axes else ():
             split = [(at, axes[x]) for at, x in enumerate(node.inputs) if x in axes]
             for rule in node.primitive.shardings(node.type, *node.operand_types) if split else ():

@@ -24,7 +24,7 @@ from dataflow.lowering.flatten import flatten
 from dataflow.lowering.instructions import CallHost, Code, Register
 from dataflow.lowering.lower import lower
 from dataflow.lowering.partial_evaluation import Guard, run_steps
-from dataflow.lowering.segment import Crossing, Segment
+from dataflow.lowering.segment import BoundaryPolicy, Segment
 
 _KEPT_SEGMENT_CACHE = 64
 _KEPT_SEGMENTS = 256
@@ -62,8 +62,8 @@ def are_too_many(kept: Sequence[Computation], most: int) -> bool:
 class SegmentCache:
     """The lowered forms of one graph's runs."""
 
-    def __init__(self, graph: Graph, crossing: Crossing) -> None:
-        self.graph, self.crossing = graph, crossing
+    def __init__(self, graph: Graph, policy: BoundaryPolicy) -> None:
+        self.graph, self.policy = graph, policy
         # The least recently used come first. Ctrl-C may come between any two changes, so a segment
         # has a path before it is in a tree, and until it has left.
         self._segment_cache: OrderedDict[Hashable, FlattenedRun] = OrderedDict()
@@ -81,7 +81,7 @@ class SegmentCache:
         self._segment_cache.move_to_end(key)
         while len(self._segment_cache) > _KEPT_SEGMENT_CACHE:
             self._segment_cache.popitem(last=False)
-        batch = _batch(fed) if self.crossing.splits else ()
+        batch = _batch(fed) if self.policy.splits else ()
         arrays = {x.op: with_batch(array, 0 if x in batch else None) for x, array in fed.items()}
         return Run(self, flattened, dict(arrays.items()))
 
@@ -99,7 +99,7 @@ class SegmentCache:
             fed = flattened.fed if position == _BEGINNING else None
             start = max(position, 0)
             evaluator, segment = lower(
-                self.graph, flattened.code, start, registers, self.crossing, fed
+                self.graph, flattened.code, start, registers, self.policy, fed
             )
             self._remember(flattened.trees, position, evaluator.guards, segment)
             return segment, evaluator.slots

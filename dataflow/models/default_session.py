@@ -20,7 +20,7 @@ from dataflow.data import iterators
 from dataflow.errors import BadValueError
 from dataflow.layers.weights import DefaultStore
 from dataflow.models.session import Session, open_session
-from dataflow.models.sharing import Peer
+from dataflow.models.sharing import VariableSync
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +52,7 @@ class DefaultSession:
         self._positions: dict[str, list[int]] = {}
         self._entropy: int | None = None
         self._lock = threading.RLock()
-        self._peer = Peer(graph, self, is_default_session=True)
+        self._sync = VariableSync(graph, self, is_default_session=True)
 
     def session(self, asked: SessionOptions) -> Session:
         self.sync_with_enclosing()
@@ -68,7 +68,7 @@ class DefaultSession:
     def sync_with_enclosing(self) -> None:
         """Inside a Session's block, what that Session has written counts here too."""
         if enclosing := self.graph._sessions.items:
-            enclosing[-1]._peer.hand_over()
+            enclosing[-1]._sync.hand_over()
 
     def free_devices(self) -> None:
         """Free the devices, and keep the values."""
@@ -88,8 +88,8 @@ class DefaultSession:
         # The old one goes first, since on a cluster the new one may need its devices.
         self.free_devices()
         opened = open_session(self.graph, **vars(options))
-        opened._peer.leave(opened)
-        opened._peer = self._peer
+        opened._sync.leave(opened)
+        opened._sync = self._sync
         self._entropy = opened._streams.entropy = self._entropy or opened._streams.entropy
         opened._assign_own(self._saved_values)
         iterators.move_to(opened, self._positions)
@@ -98,12 +98,12 @@ class DefaultSession:
 
     def _read_variables(self, names: Collection[str]) -> dict[str, np.ndarray]:
         self.sync_with_enclosing()
-        self._peer.catch_up(names)
+        self._sync.catch_up(names)
         return self._read_own(names)
 
     def _assign_variables(self, values: Mapping[str, np.ndarray]) -> None:
         self._assign_own(values)
-        self._peer.wrote(values)
+        self._sync.wrote(values)
 
     def _held_variables(self) -> list[str]:
         return (

@@ -8,13 +8,13 @@ from typing import Any, Protocol
 from dataflow.api import upper_layers
 from dataflow.core.graph import Graph
 from dataflow.lowering.streams import Streams
-from dataflow.models.sharing import Holder, Peer
+from dataflow.models.sharing import VariableOwner, VariableSync
 from dataflow.train.saver import HoldsVariables
 
 
-class Session(HoldsVariables, Holder, Protocol):
+class Session(HoldsVariables, VariableOwner, Protocol):
     _streams: Streams
-    _peer: Peer
+    _sync: VariableSync
     _before_closing: Callable[[], None] | None
     # A run may fetch an earlier step's values, as under asynchronous parameter servers.
     _is_asynchronous: bool

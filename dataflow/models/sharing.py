@@ -23,7 +23,7 @@ from dataflow.primitives.state import Assign, ReadLatest
 _REMEMBERED_REQUESTS = 128
 
 
-class Holder(Protocol):
+class VariableOwner(Protocol):
     """A Session, or the DefaultSession. These calls copy nothing from any other."""
 
     def _held_variables(self) -> list[str]: ...
@@ -33,12 +33,12 @@ class Holder(Protocol):
     def _assign_own(self, values: Mapping[str, np.ndarray]) -> None: ...
 
 
-class _Peers:
+class _SyncGroup:
     def __init__(self) -> None:
-        self.open: weakref.WeakSet[Peer] = weakref.WeakSet()
-        self.default_session: Peer | None = None
+        self.open: weakref.WeakSet[VariableSync] = weakref.WeakSet()
+        self.default_session: VariableSync | None = None
         # Who has the newest value of a variable. For any other it is the DefaultSession.
-        self.newest: dict[str, Peer] = {}
+        self.newest: dict[str, VariableSync] = {}
         # Writes are followed only while there is both a DefaultSession and a user's Session.
         self.is_mixed = False
 
@@ -46,34 +46,36 @@ class _Peers:
         self.is_mixed = self.default_session is not None and len(self.open) > 1
 
 
-class Peer:
-    """What one holder has yet to copy from the graph's others."""
+class VariableSync:
+    """What one owner has yet to copy from the graph's others."""
 
-    def __init__(self, graph: Graph, holder: Holder, *, is_default_session: bool = False) -> None:
-        self._graph, self._holder = graph, weakref.ref(holder)
-        self._peers = peers = graph._attached(_Peers)
-        self._stale: dict[str, Peer] = {}
-        if peers.default_session and (default_session := peers.default_session._holder()):
+    def __init__(
+        self, graph: Graph, owner: VariableOwner, *, is_default_session: bool = False
+    ) -> None:
+        self._graph, self._owner = graph, weakref.ref(owner)
+        self._group = group = graph._attached(_SyncGroup)
+        self._stale: dict[str, VariableSync] = {}
+        if group.default_session and (default_session := group.default_session._owner()):
             self._stale = dict.fromkeys(
-                self._shareable(default_session._held_variables()), peers.default_session
+                self._shareable(default_session._held_variables()), group.default_session
             )
-        self._stale |= peers.newest
+        self._stale |= group.newest
         # What a user's Session has written, and the DefaultSession does not know of.
         self._changed: set[str] = set()
         self._uses: LRUCache[Hashable, tuple[set[str], set[str]]] = LRUCache(_REMEMBERED_REQUESTS)
-        peers.open.add(self)
-        peers.default_session = self if is_default_session else peers.default_session
-        peers.recount()
+        group.open.add(self)
+        group.default_session = self if is_default_session else group.default_session
+        group.recount()
 
     @property
     def is_following(self) -> bool:
-        return self._peers.is_mixed or bool(self._stale)
+        return self._group.is_mixed or bool(self._stale)
 
-    def leave(self, holder: Holder) -> None:
+    def leave(self, owner: VariableOwner) -> None:
         """The DefaultSession's outlasts the Sessions that it is lent to."""
-        if self._holder() is holder:
-            self._peers.open.discard(self)
-            self._peers.recount()
+        if self._owner() is owner:
+            self._group.open.discard(self)
+            self._group.recount()
 
     def before(self, request: Request) -> set[str]:
         """Copy what a run needs. It gives the variables that the run writes."""
@@ -82,7 +84,7 @@ class Peer:
         read, written = self._uses[request.key]
         if request.initializes:
             self.catch_up(read)
-            if self is not self._peers.default_session:
+            if self is not self._group.default_session:
                 # Scripts initialise by habit, which must never cost a Model its weights.
                 self._forget(written)
                 return set()
@@ -100,10 +102,10 @@ class Peer:
         due = {name: self._stale[name] for name in wanted & self._stale.keys()}
         for source in set(due.values()):
             theirs = sorted(name for name in due if due[name] is source)
-            holder, own = source._holder(), self._holder()
-            if holder and own and source in self._peers.open:
-                own._assign_own({k: np.array(x) for k, x in holder._read_own(theirs).items()})
-            elif lost := [name for name in theirs if self._peers.newest.get(name) is source]:
+            owner, own = source._owner(), self._owner()
+            if owner and own and source in self._group.open:
+                own._assign_own({k: np.array(x) for k, x in owner._read_own(theirs).items()})
+            elif lost := [name for name in theirs if self._group.newest.get(name) is source]:
                 raise BadValueError(
                     f"`fit` trained '{lost[0]}' in a Session that is now closed, and its value "
                     "went with it. Stay inside that `with` block, or open no Session for `fit`. To "
@@ -112,7 +114,7 @@ class Peer:
             self._forget(theirs)
 
     def wrote(self, names: Iterable[str]) -> None:
-        if self is self._peers.default_session:
+        if self is self._group.default_session:
             self.publish(names)
         else:
             written = self._shareable(names)
@@ -122,15 +124,15 @@ class Peer:
     def publish(self, names: Iterable[str]) -> None:
         """Its values of these are the newest."""
         news = dict.fromkeys(self._shareable(names), self)
-        self._peers.newest |= news
-        for peer in list(self._peers.open):
-            peer._forget(news)
-            if peer is not self:
-                peer._stale |= news
+        self._group.newest |= news
+        for other in list(self._group.open):
+            other._forget(news)
+            if other is not self:
+                other._stale |= news
 
     def hand_over(self) -> None:
         """A Model or function is used inside this Session's block, and must see its writes."""
-        if self._changed and (default_session := self._peers.default_session):
+        if self._changed and (default_session := self._group.default_session):
             default_session._stale |= dict.fromkeys(self._changed, self)
             self._changed = set()
 

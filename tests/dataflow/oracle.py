@@ -4,7 +4,7 @@ import dataflow as df
 from dataflow.lowering.initial_values import initial_value
 from dataflow.lowering.interpreter import Interpreter
 from dataflow.lowering.request import Request
-from dataflow.lowering.segment import Crossing
+from dataflow.lowering.segment import BoundaryPolicy
 from dataflow.lowering.segment_cache import SegmentCache
 
 
@@ -12,7 +12,7 @@ class Oracle:
     def __init__(self, graph=None, rewrite=None):
         self.graph = graph or df.get_default_graph()
         self.rewrite = rewrite or (lambda computation: computation)
-        self.segment_cache = SegmentCache(self.graph, Crossing(splits=rewrite is not None))
+        self.segment_cache = SegmentCache(self.graph, BoundaryPolicy(splits=rewrite is not None))
         self.state = {}
 
     def read(self, name):

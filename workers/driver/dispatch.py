@@ -10,7 +10,7 @@ import numpy as np
 
 from dataflow.core.graph import Graph
 from dataflow.lowering.request import Request
-from dataflow.lowering.segment import Crossing, Segment
+from dataflow.lowering.segment import BoundaryPolicy, Segment
 from dataflow.lowering.segment_cache import Run, SegmentCache
 from dataflow.support import switches
 from placement.plan import Plan
@@ -30,7 +30,7 @@ class Dispatcher:
         self._graph, self._client, self._initialiser = graph, client, initialiser
         self._device_set, self._runner = client.device_set, client.runner
         devices = len(self._runner.worker_group.handles)
-        self.segment_cache = SegmentCache(graph, _crossing(strategy, devices))
+        self.segment_cache = SegmentCache(graph, _policy(strategy, devices))
         self._segments = Segments(self._device_set)
         # The run in progress, if the driver has a part in it.
         self._run: Run | None = None
@@ -129,7 +129,7 @@ def _label(request: Request, segment: Segment | None) -> str:
     return f"{request.label()}, {segment.place}".encode(errors="replace").decode()
 
 
-def _crossing(strategy: Strategy | None, devices: int) -> Crossing:
+def _policy(strategy: Strategy | None, devices: int) -> BoundaryPolicy:
     # Other strategies would take a hidden variable for a part of the model.
     holds = strategy is None or isinstance(strategy, MirroredStrategy)
-    return Crossing(holds and switches.enabled("held_values"), bool(strategy) and devices > 1)
+    return BoundaryPolicy(holds and switches.enabled("held_values"), bool(strategy) and devices > 1)

@@ -109,7 +109,7 @@ class Fit:
         """Whichever Session it ran in, the graph's others must not take these for untrained."""
         if not self._model._model_state.session_provider.is_at_default_session:
             _, written = uses_of(self._compiled.traces_in_use(self._session)["train"][0].ops)
-            self._session._peer.publish(written & {x.op.name for x in self._model.variables})
+            self._session._sync.publish(written & {x.op.name for x in self._model.variables})
 
     def _resuming(self, resumable: Resumable, path: str) -> str:
         position = self.position

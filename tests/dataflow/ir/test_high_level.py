@@ -12,7 +12,7 @@ from dataflow.ir.high_level import HighLevelOp
 from dataflow.ir.patterns import op, rule
 from dataflow.ir.rewriter import rewrite
 from dataflow.lowering.request import Request
-from dataflow.lowering.segment import Crossing
+from dataflow.lowering.segment import BoundaryPolicy
 from dataflow.lowering.segment_cache import SegmentCache
 from dataflow.nn.attention import Attention
 from dataflow.passes.decompose import decompose, inline
@@ -40,7 +40,7 @@ def x(graph):
 
 def lowered(fetches, feeds):
     graph = df.get_default_graph()
-    run = Request(graph, fetches, feeds).start(SegmentCache(graph, Crossing()))
+    run = Request(graph, fetches, feeds).start(SegmentCache(graph, BoundaryPolicy()))
     return run.segment.lowered, run.feeds
 
 
