@@ -20,6 +20,7 @@ from dataflow.primitives.movement import Reshape, SizeOf, sizes_of
 from dataflow.primitives.reduction import SumLike
 from dataflow.primitives.shaping import Identity, SameShape
 from dataflow.primitives.state import ReadAfter
+from dataflow.support.traversal import reachable
 
 Gradient = Tensor | IndexedSlices
 # Given an op with several results, its wanted operands and its results' gradients, theirs.
@@ -74,12 +75,7 @@ def is_differentiable(tensor: Tensor) -> bool:
 
 
 def upstream(outputs: Sequence[Tensor], within: Body | None) -> set[Tensor]:
-    found, pending = set(outputs), list(outputs)
-    while pending:
-        fresh = set(_operands(pending.pop(), within)) - found
-        found |= fresh
-        pending += fresh
-    return found
+    return reachable(outputs, lambda tensor: _operands(tensor, within))
 
 
 def _operands(tensor: Tensor, within: Body | None) -> Sequence[Tensor]:

@@ -13,6 +13,7 @@ from dataflow.core.origin import Origin
 from dataflow.core.shapes import TensorShape, TensorType
 from dataflow.dtypes import DType
 from dataflow.errors import BadTypeError
+from dataflow.support.traversal import reachable
 
 if TYPE_CHECKING:
     from dataflow.core.graph import Graph
@@ -181,12 +182,8 @@ class Tensor(Explaining):
 def needed(roots: Iterable[Operation], fed: Iterable[Tensor] = ()) -> list[Operation]:
     """The ops that running `roots` takes, in building order. A fed tensor's op needs no other."""
     given = {tensor.op for tensor in fed}
-    found = set(roots)
-    pending = list(found)
-    while pending:
-        op = pending.pop()
-        if op not in given:
-            fresh = {*(tensor.op for tensor in op._primitive.needs(op)), *op.control_inputs} - found
-            found |= fresh
-            pending += fresh
-    return sorted(found, key=lambda op: op._index)
+
+    def before(op: Operation) -> Sequence[Operation]:
+        return () if op in given else [*(x.op for x in op._primitive.needs(op)), *op.control_inputs]
+
+    return sorted(reachable(roots, before), key=lambda op: op._index)

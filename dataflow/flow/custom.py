@@ -18,6 +18,7 @@ from dataflow.primitives.flow import Compound, Result
 from dataflow.primitives.lists import zeros_like
 from dataflow.primitives.shaping import Identity, SameShape
 from dataflow.support import nest
+from dataflow.support.traversal import reachable
 
 
 def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -94,12 +95,7 @@ class Custom(Compound):
 
 def _variables_behind(results: Sequence[Tensor], first: int) -> list[Tensor]:
     """The trainable variables that the ops built since `first` read."""
-    found, pending = set(results), list(results)
-    while pending:
-        if (op := pending.pop().op)._index >= first:
-            fresh = set(op.inputs) - found
-            found |= fresh
-            pending += fresh
+    found = reachable(results, lambda x: x.op.inputs if x.op._index >= first else ())
     trainable = (x for x in found if getattr(x, "trainable", False))
     return sorted(trainable, key=lambda x: x.op._index)
 

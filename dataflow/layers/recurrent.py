@@ -235,10 +235,8 @@ class RNN(Layer):
         if type(cell).call is _Cell.call:
             # Each row keeps one mask for the whole sequence.
             x = dropped_out(x, cell.dropout, training, [None, 1, None], cell.seed)
-            x, kept = (
-                cell._projected(swap_batch_and_time(x)),
-                cell._recurrent_mask(states[0], training),
-            )
+            x = cell._projected(swap_batch_and_time(x))
+            kept = cell._recurrent_mask(states[0], training)
             step = functools.partial(cell._step, mask=kept)
         else:
             x, step = swap_batch_and_time(x), cell

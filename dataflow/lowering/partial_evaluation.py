@@ -23,6 +23,7 @@ from dataflow.primitives.boundary import Read
 from dataflow.primitives.lists import ListType
 from dataflow.primitives.sources import Constant
 from dataflow.primitives.standalone import needs_opencl
+from dataflow.support.traversal import unvisited
 
 # A function, and the slots of its arguments. Slot 0 holds the registers.
 Step: TypeAlias = tuple[Callable[..., Any], tuple[int, ...]]
@@ -108,7 +109,7 @@ class PartialEvaluator:
         """Its value, if that is cheap to get and the same in every run."""
         if not self.is_known(node) or self._depth[node]:
             return None
-        for each in unvisited(node, self._constants.__contains__):
+        for each in unvisited(node, self._constants.__contains__, lambda x: x.inputs):
             self._constants[each] = host_function(each)(*(self._constants[x] for x in each.inputs))
         return self._constants[node]
 
@@ -151,23 +152,6 @@ def _is_cheap(node: Node) -> bool:
         return False
     is_defined = type(primitive).evaluate is not Primitive.evaluate
     return is_defined and all(x.type.size <= _MOST_ELEMENTS for x in (node, *node.inputs))
-
-
-def unvisited(
-    root: Node,
-    is_visited: Callable[[Node], bool],
-    operands: Callable[[Node], Sequence[Node]] = lambda node: node.inputs,
-) -> Any:
-    """The ancestors of `root`, in post-order. The caller must visit each before the next."""
-    pending = [root]
-    while pending:
-        node = pending[-1]
-        if is_visited(node):
-            pending.pop()
-        elif missing := [x for x in operands(node) if not is_visited(x)]:
-            pending += missing
-        else:
-            yield pending.pop()
 
 
 def host_function(node: Node) -> Callable[..., Any]:

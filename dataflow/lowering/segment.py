@@ -23,17 +23,12 @@ from dataflow.ir.nodes import Computation, Node, UserOp
 from dataflow.lowering.frame import Frame
 from dataflow.lowering.instructions import Register, Uses
 from dataflow.lowering.live_values import AbstractValue, Resident
-from dataflow.lowering.partial_evaluation import (
-    Step,
-    host_function,
-    same,
-    stays_in_driver,
-    unvisited,
-)
+from dataflow.lowering.partial_evaluation import Step, host_function, same, stays_in_driver
 from dataflow.passes.simplify import simplify
 from dataflow.primitives.boundary import Fetch, Read, Write
 from dataflow.primitives.lists import ListType
 from dataflow.primitives.sources import Constant
+from dataflow.support.traversal import unvisited
 
 # Up to here, a copy to the driver and back costs less than the vote that writing a variable takes.
 LARGEST_FETCHED = 1 << 16

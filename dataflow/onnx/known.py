@@ -24,6 +24,7 @@ from dataflow.primitives.reduction import Reduce
 from dataflow.primitives.shaping import ExpandDims, Identity, ShapeOf, Squeeze
 from dataflow.primitives.sources import Constant, Iota
 from dataflow.support import limits
+from dataflow.support.traversal import unvisited
 
 # Shapes, pads and the like are short. Longer arithmetic is left to the simplifier.
 _LONGEST = 256
@@ -99,16 +100,10 @@ def entry(x: Tensor) -> Size:
 
 
 def _partial_value(root: Tensor) -> _PartialValue | None:
-    memo, pending = root.graph._attached(_Memo), [root]
-    while pending:
-        x = pending[-1]
-        if x in memo:
-            pending.pop()
-        elif missing := [operand for operand in _operands(x) if operand not in memo]:
-            pending += missing
-        else:
-            folded = memo[x] = _derived(x, [memo[operand] for operand in _operands(x)])
-            x.op._was_folded |= bool(folded and folded.is_known.any())
+    memo = root.graph._attached(_Memo)
+    for x in unvisited(root, memo.__contains__, _operands):
+        folded = memo[x] = _derived(x, [memo[operand] for operand in _operands(x)])
+        x.op._was_folded |= bool(folded and folded.is_known.any())
     return memo[root]
 
 

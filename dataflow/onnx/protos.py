@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Iterator
-from contextlib import suppress
 from copy import deepcopy
-from graphlib import CycleError, TopologicalSorter
 from typing import TypeVar
 
 import onnx
 from google.protobuf.message import Message
+
+from dataflow.support.traversal import topological_order
 
 M = TypeVar("M", bound=Message)
 
@@ -78,13 +77,7 @@ def put_in_order(graph: onnx.GraphProto) -> None:
     ]
     if all(max(needed, default=-1) < at for at, needed in enumerate(needs)):
         return
-    sorter, ready, nodes = TopologicalSorter(dict(enumerate(needs))), list[int](), []
-    with suppress(CycleError):
-        sorter.prepare()
-        while sorter.is_active():
-            for at in sorter.get_ready():
-                heapq.heappush(ready, at)
-            sorter.done(first := heapq.heappop(ready))
-            nodes.append(deepcopy(graph.node[first]))
+    if len(order := topological_order(needs)) == len(needs):
+        nodes = [deepcopy(graph.node[at]) for at in order]
         del graph.node[:]
         graph.node.extend(nodes)

@@ -8,17 +8,16 @@ follow the nodes that they serve.
 
 from __future__ import annotations
 
-import heapq
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from graphlib import TopologicalSorter
 
 from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives.boundary import Feed, Fetch, Read, Write
 from dataflow.primitives.movement import Movement
 from dataflow.primitives.sources import Constant, Iota
 from dataflow.support import switches
+from dataflow.support.traversal import topological_order
 from placement.fusion.fuse import fused_groups
 from placement.fusion.kernel import CONTRACTIONS, Group
 from placement.placer.constraints import Colocation
@@ -170,18 +169,10 @@ def _depths(nodes: list[Node]) -> Counter[Node]:
 def _in_order(subgraphs: list[Subgraph], subgraph_of: Mapping[Node, Subgraph]) -> list[Subgraph]:
     """Each after those that it reads, and otherwise as they are."""
     number = {subgraph: index for index, subgraph in enumerate(subgraphs)}
-    sorter = TopologicalSorter(
-        {number[s]: [number[subgraph_of[x]] for x in s.inputs if x in subgraph_of] for s in number}
-    )
-    sorter.prepare()
-    ready: list[int] = []
-    ordered = []
-    while sorter.is_active():
-        for index in sorter.get_ready():
-            heapq.heappush(ready, index)
-        ordered.append(subgraphs[index := heapq.heappop(ready)])
-        sorter.done(index)
-    return ordered
+    needs = [{number[subgraph_of[x]] for x in s.inputs if x in subgraph_of} for s in subgraphs]
+    order = topological_order(needs)
+    assert len(order) == len(subgraphs), "grouping made a cycle"
+    return [subgraphs[index] for index in order]
 
 
 def _measure(subgraph: Subgraph, stored: set[Node]) -> None:

@@ -6,7 +6,6 @@ and each receive just before its first use. Sends never wait, so no programs can
 
 from __future__ import annotations
 
-import heapq
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,6 +18,7 @@ from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Feed, Fetch, FirstOf, Read, Write
 from dataflow.primitives.movement import Reshape
 from dataflow.primitives.sources import Constant, Iota
+from dataflow.support.traversal import topological_order
 from placement.fusion.kernel import Group
 from placement.schedule.memory import ProgramBuilder
 from placement.schedule.program import Edge
@@ -179,25 +179,12 @@ class _Partitioner:
         position = {node: index for index, node in enumerate(self._computation.nodes)}
         results = [item.outputs if isinstance(item, Group) else (item,) for item in work]
         maker = {node: index for index, nodes in enumerate(results) for node in nodes}
-        rank = [(max(map(position.__getitem__, nodes)), i) for i, nodes in enumerate(results)]
-        unlocks: list[list[int]] = [[] for _ in work]
-        waits = []
-        for index, item in enumerate(work):
-            needed = {maker[held] for x in item.inputs if (held := self._storage[x]) in maker}
-            waits.append(len(needed))
-            for earlier in needed:
-                unlocks[earlier].append(index)
-        ready = sorted(rank[index] for index, count in enumerate(waits) if not count)
-        order = []
-        while ready:
-            _, index = heapq.heappop(ready)
-            order.append(work[index])
-            for later in unlocks[index]:
-                waits[later] -= 1
-                if not waits[later]:
-                    heapq.heappush(ready, rank[later])
+        needs = [
+            {maker[y] for x in item.inputs if (y := self._storage[x]) in maker} for item in work
+        ]
+        order = topological_order(needs, lambda at: max(map(position.__getitem__, results[at])))
         assert len(order) == len(work), "fusion made a cycle"
-        return order
+        return [work[index] for index in order]
 
     def _materialise_inputs(self, work: Work) -> ProgramBuilder:
         for operand in work.inputs:

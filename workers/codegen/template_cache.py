@@ -5,7 +5,6 @@ Jinja's own file cache holds pickles, and does not notice damage.
 
 from __future__ import annotations
 
-import hashlib
 import importlib.util
 import marshal
 
@@ -13,7 +12,7 @@ import jinja2
 from jinja2.bccache import Bucket
 
 from dataflow.support import switches
-from workers.support.disk_cache import DiskCache, Entry, cache_folder
+from workers.support.disk_cache import DiskCache, Entry, cache_folder, fingerprint
 
 # Raise it when the Environment's options change, since they are compiled in.
 _FORMAT = 1
@@ -36,4 +35,4 @@ def _disk() -> DiskCache:
 
 def _name(bucket: Bucket) -> str:
     identity = _FORMAT, importlib.util.MAGIC_NUMBER, jinja2.__version__, bucket.key, bucket.checksum
-    return f"template_{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}"
+    return f"template_{fingerprint(identity, 32)}"
