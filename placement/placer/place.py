@@ -35,7 +35,7 @@ from placement.topology import Topology
 CLEAR_GAIN = 0.05
 _BEYOND_DOUBT = 0.4
 # Whether to count values, whether to glue variables, and how many times to try. See `Terms`.
-_ATTEMPTS = ((True, False, 4), (True, True, 6), (False, True, 6), (False, False, 6))
+_ATTEMPTS = ((True, False, 6), (True, True, 6), (False, True, 6), (False, False, 4))
 # A move takes some 100 microseconds, so the search takes as long as about ten runs.
 _MOVES_PER_SECOND_OF_WORK = 100_000
 _MOVES_PER_TASK = 30
