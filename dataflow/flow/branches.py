@@ -60,7 +60,7 @@ def switch_case(
     with op_scope("switch_case", name, branch_index) as origin:
         choice = _Choice(origin, strict=True)
         listed: Any = branch_fns.items() if isinstance(branch_fns, Mapping) else branch_fns
-        pairs = [x if isinstance(x, tuple) else (at, x) for at, x in enumerate(listed)]
+        pairs: Any = [x if isinstance(x, tuple) else (at, x) for at, x in enumerate(listed)]
         if not pairs or sorted(number for number, _ in pairs) != list(range(len(pairs))):
             raise BadValueError(f"{origin}: The branches are numbered from 0, with no gap.")
         selector = convert_to_tensor(branch_index)
