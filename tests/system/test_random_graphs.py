@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from dataflow.ir.evaluator import evaluate_primitive
-from dataflow.passes import simplify
+from dataflow.passes import algebra
 from placement.schedule.build import build_schedule
 from tests.system.campaign.cases import check
 from tests.system.campaign.settings import Setting
@@ -48,7 +48,7 @@ def test_a_small_fault_in_a_pass_fails_with_the_way_to_rerun_it(monkeypatch):
         value = evaluate_primitive(primitive, result, operands)
         return np.asarray(value * 1.000001) if result.dtype.is_floating else value
 
-    monkeypatch.setattr(simplify, "evaluate_primitive", slightly_off)
+    monkeypatch.setattr(algebra, "evaluate_primitive", slightly_off)
     with pytest.raises(AssertionError, match="is off by") as failure:
         check("numpy", 1002)
     assert failure.value.__notes__[0].endswith("python -m tests.system.campaign numpy --seed 1002")

@@ -106,7 +106,8 @@ def attribute(op, /, **changes):
     return lambda graph: first(graph, op)["attributes"].update(changes)
 
 
-NESTED = "[" * 100_000 + "]" * 100_000
+# Python 3.14 recurses for as long as the C stack lasts.
+NESTED = "[" * 2_000_000 + "]" * 2_000_000
 DAMAGE = {
     "a later operand": setting("relu", inputs=[10**6]),
     "too many operands": setting("relu", inputs=[0, 0]),
@@ -135,7 +136,7 @@ DAMAGE = {
 EXCESS = {
     "a vast shape": setting("relu", type={"dtype": "float32", "shape": [2**62, 4, 4, 2]}),
     "deep bodies": lambda graph: graph["bodies"].extend({"parent": i} for i in range(2, 10_000)),
-    "deep JSON": lambda graph: json.dumps(graph).replace('"add"}', NESTED + "}", 1)[:-1],
+    "deep JSON": lambda graph: json.dumps(graph).replace('"add"}', NESTED + "}", 1),
 }
 
 
