@@ -132,8 +132,8 @@ def on_the_host(session: Any, first: int, outputs: Sequence[df.Tensor]) -> list[
     """
     ops = session.graph.get_operations()[first:]
     hosted = [op.name for op in ops if is_hosted(op._primitive)]
-    segment_cache = session._dispatcher.segment_cache._segment_cache.values()
-    segments = [x for flattened in segment_cache for x in flattened.segments()]
+    runs = session._dispatcher.segment_cache._flattened.values()
+    segments = [x for flattened in runs for x in flattened.segments()]
     # A short Fourier transform lowers to a matrix product, so only one that is left is NumPy's.
     lowered = (node.primitive for segment in segments for node in segment.computation.nodes)
     hosted += ["Fourier" for primitive in lowered if isinstance(primitive, Fourier)]

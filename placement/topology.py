@@ -102,7 +102,7 @@ class Topology:
         usual = _TO_DRIVER if DRIVER in (source, destination) else self.default_link
         return self.links.get((source, destination), usual)
 
-    def turns(self) -> list[float]:
+    def time_sharing(self) -> list[float]:
         """How much longer each device takes, when all are busy, for sharing its processors."""
         users = Counter(processor for device in self.devices for processor in device.processors)
         own = (sum(1 / users[x] for x in device.processors) for device in self.devices)

@@ -26,7 +26,7 @@ from dataflow.lowering.lower import lower
 from dataflow.lowering.partial_evaluation import Guard, run_steps
 from dataflow.lowering.segment import BoundaryPolicy, Segment
 
-_KEPT_SEGMENT_CACHE = 64
+_KEPT_RUNS = 64
 _KEPT_SEGMENTS = 256
 # A node takes some kilobytes, over all its forms, so a large model keeps fewer sizes of its input.
 _KEPT_NODES = 250_000
@@ -66,7 +66,7 @@ class SegmentCache:
         self.graph, self.policy = graph, policy
         # The least recently used come first. Ctrl-C may come between any two changes, so a segment
         # has a path before it is in a tree, and until it has left.
-        self._segment_cache: OrderedDict[Hashable, FlattenedRun] = OrderedDict()
+        self._flattened: OrderedDict[Hashable, FlattenedRun] = OrderedDict()
         self._paths: OrderedDict[Segment, _Path] = OrderedDict()
 
     def start(
@@ -76,11 +76,11 @@ class SegmentCache:
         fed: Mapping[Tensor, np.ndarray],
     ) -> Run:
         key = tuple(fetches), tuple(targets), tuple(fed)
-        if (flattened := self._segment_cache.get(key)) is None:
-            flattened = self._segment_cache[key] = FlattenedRun(Code(flatten(*key)), key[2])
-        self._segment_cache.move_to_end(key)
-        while len(self._segment_cache) > _KEPT_SEGMENT_CACHE:
-            self._segment_cache.popitem(last=False)
+        if (flattened := self._flattened.get(key)) is None:
+            flattened = self._flattened[key] = FlattenedRun(Code(flatten(*key)), key[2])
+        self._flattened.move_to_end(key)
+        while len(self._flattened) > _KEPT_RUNS:
+            self._flattened.popitem(last=False)
         batch = _batch(fed) if self.policy.splits else ()
         arrays = {x.op: with_batch(array, 0 if x in batch else None) for x, array in fed.items()}
         return Run(self, flattened, dict(arrays.items()))

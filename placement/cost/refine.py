@@ -67,13 +67,13 @@ def paced(
     Unlike `corrected`, it counts the time that other programs took, since a batch is to be shared
     by what each device really gets done.
     """
-    spans, turns = simulate(schedule, topology).steps, topology.turns()
+    spans, sharing = simulate(schedule, topology).steps, topology.time_sharing()
     slowdowns = {}
     for program in schedule.programs:
         device = program.device
         kernels = [n for n, step in enumerate(program.steps) if isinstance(step, Launch)]
         draining = len(kernels) * topology.devices[device].rates.drain_seconds
-        expected = sum(spans[device][n].seconds for n in kernels) * turns[device] + draining
+        expected = sum(spans[device][n].seconds for n in kernels) * sharing[device] + draining
         totals = sorted(sum(sample[device][n] for n in kernels) for sample in samples)
         # A change counts only as far as most of the samples show it.
         actual = min(max(expected, totals[(len(totals) - 1) // 2]), totals[len(totals) // 2])

@@ -59,9 +59,9 @@ def steady_seconds(schedule: Schedule, topology: Topology) -> float:
     if schedule.overlap is None:
         return simulate(schedule, topology).seconds
     rates = []
-    for turn in schedule.overlap.turns:
-        waited = simulate(turn.pull, topology).seconds + simulate(turn.push, topology).seconds
-        rates.append((1 / (waited + simulate(turn.compute, topology).seconds), waited))
+    for step in schedule.overlap.steps:
+        waited = simulate(step.pull, topology).seconds + simulate(step.push, topology).seconds
+        rates.append((1 / (waited + simulate(step.compute, topology).seconds), waited))
     at_once = sorted(rates, reverse=True)[: schedule.overlap.max_staleness + 1]
     # The servers and the driver take pulls and pushes one at a time.
     load = sum(rate * waited for rate, waited in at_once)

@@ -20,8 +20,8 @@ from dataflow.primitives.movement import Reshape
 from dataflow.primitives.sources import Constant, Iota
 from dataflow.support.traversal import topological_order
 from placement.fusion.kernel import Group
-from placement.schedule.memory import ProgramBuilder
 from placement.schedule.program import Edge
+from placement.schedule.program_builder import ProgramBuilder
 from placement.schedule.relays import Relay
 from placement.schedule.schedule import Copy, Home, Quorum, Schedule
 from placement.schedule.updates import Updates

@@ -71,12 +71,12 @@ class Quorum:
 
     workers: tuple[int, ...]
     needed: int
-    roll: int | None  # the edge that tells other devices who was first
+    arrivals: int | None  # the edge that tells other devices who was first
 
 
 @dataclass(frozen=True)
-class Turn:
-    """One worker's way through an asynchronous step: three runs, with others' runs in between."""
+class AsyncStep:
+    """One worker's asynchronous step: three runs, with others' runs in between."""
 
     worker: int
     pull: Schedule  # gives it the feeds, and what it needs of the variables
@@ -88,7 +88,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class Overlap:
-    turns: tuple[Turn, ...]
+    steps: tuple[AsyncStep, ...]
     # The most pushes that may come between a step's pull and its own push.
     max_staleness: int
 
@@ -111,9 +111,9 @@ class Schedule:
 
     def peak_bytes(self, device: int) -> int:
         """The most that a device needs at once, in any part of an asynchronous step too."""
-        turns = self.overlap.turns if self.overlap else ()
-        carried = {name: x for t in turns if t.worker == device for name, x in t.carried.items()}
-        parts = (self, *(part for t in turns for part in (t.pull, t.compute, t.push)))
+        steps = self.overlap.steps if self.overlap else ()
+        carried = {name: x for s in steps if s.worker == device for name, x in s.carried.items()}
+        parts = (self, *(part for s in steps for part in (s.pull, s.compute, s.push)))
         needs = (
             sum(buffer.nbytes for buffer in program.buffers if buffer.variable not in carried)
             for part in parts

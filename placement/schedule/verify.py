@@ -36,24 +36,28 @@ def verify(schedule: Schedule) -> None:
         if schedule.quorum:
             _verify_quorum(program, schedule, schedule.quorum)
         _verify_buffers(program)
-    for turn in schedule.overlap.turns if schedule.overlap else ():
-        if turn.compute.edges or turn.compute.homes:
-            raise BadScheduleError(f"Device {turn.worker} would not compute its step alone.")
-        for part in (turn.pull, turn.compute, turn.push):
+    for step in schedule.overlap.steps if schedule.overlap else ():
+        if step.compute.edges or step.compute.homes:
+            raise BadScheduleError(f"Device {step.worker} would not compute its step alone.")
+        for part in (step.pull, step.compute, step.push):
             verify(part)
 
 
 def _verify_quorum(program: Program, schedule: Schedule, quorum: Quorum) -> None:
     """Nothing waits for any one of the workers, and nothing is lost with one."""
-    is_worker, knows_roll = program.device in quorum.workers, False
+    is_worker, knows_arrivals = program.device in quorum.workers, False
     if is_worker and any(buffer.role is Role.VARIABLE for buffer in program.buffers):
         raise BadScheduleError(f"Device {program.device} may be dropped, but holds a variable.")
     for step in program.steps:
-        if isinstance(step, ReceiveFirst) or (isinstance(step, Recv) and step.edge == quorum.roll):
-            knows_roll = True
+        if isinstance(step, ReceiveFirst) or (
+            isinstance(step, Recv) and step.edge == quorum.arrivals
+        ):
+            knows_arrivals = True
         elif isinstance(step, Send | Recv):
             edge = schedule.edges[step.edge]
-            is_awaited = DRIVER in edge.destinations or (isinstance(step, Recv) and not knows_roll)
+            is_awaited = DRIVER in edge.destinations or (
+                isinstance(step, Recv) and not knows_arrivals
+            )
             if edge.source in quorum.workers and is_awaited:
                 raise BadScheduleError(
                     f"Device {edge.source} may be dropped, but its edge {edge.index} is waited for."

@@ -35,14 +35,14 @@ def balanced(
     sharded: Callable[[Sequence[int]], Computation],
 ) -> list[int]:
     """Each device's rows. `sharded` gives the computation for such a choice."""
-    devices, turns = topology.devices, topology.turns()
+    devices, sharing = topology.devices, topology.time_sharing()
     work = Work(launches=0)
     for node in shardings.nodes:
         if shardings.of[node].cut:
             work.add(node.primitive, node.type, *node.operand_types)
             work.nbytes += node.type.nbytes
     work.nbytes += 1
-    speeds = [rows / (work.seconds(x.rates) * turn) for x, turn in zip(devices, turns, strict=True)]
+    speeds = [rows / (work.seconds(x.rates) * n) for x, n in zip(devices, sharing, strict=True)]
     allowed = [1 - _HEAD_START * (1 - speed / max(speeds)) for speed in speeds]
     speeds = [speed * share for speed, share in zip(speeds, allowed, strict=True)]
     limits = [rows] * len(devices)
@@ -59,7 +59,7 @@ def balanced(
         for program in build_schedule(sharded(shares), topology, lean=not is_roomy).programs:
             if not shares[d := program.device]:
                 continue
-            seconds[d] = _working_seconds(program, topology) * turns[d] / allowed[d]
+            seconds[d] = _working_seconds(program, topology) * sharing[d] / allowed[d]
             if (excess := program.nbytes - devices[d].memory) > 0:
                 limits[d] = _rows_that_fit(program, shares[d], excess, weighed.get(d))
                 over += excess

@@ -4,7 +4,7 @@
     stage 1      F0 F1    B0 F2 B1 F3 B2    B3
     stage 2         F0 B0 F1 B1 F2 B2 F3 B3
 
-Once its first gradient can be on the way, a stage takes one forward and one backward turn
+Once its first gradient can be on the way, a stage takes one forward and one backward pass
 alternately. It so holds the activations of no more micro-batches than there are stages from it on.
 """
 
@@ -61,56 +61,56 @@ class PipelineStrategy(Rewrite):
         }
         pieces = shard(computation, Replicas(Topology(topology.devices[:1]), feeds))
         placed = pieces.on_devices(lambda node: stages.device_of[node.origin.name])
-        planned = _turns(placed, count)
-        turn = _as_needed(placed, planned)
+        planned = _ticks(placed, count)
+        tick = _as_needed(placed, planned)
         texts = [
             f"It is in stage {stage + 1} of {count}, which has {duration(seconds)} of the run's "
             f"{duration(sum(stages.seconds))} of work."
             for stage, seconds in enumerate(stages.seconds)
         ]
         return Distributed(
-            replace(placed, nodes=tuple(sorted(placed.nodes, key=turn.__getitem__))),
+            replace(placed, nodes=tuple(sorted(placed.nodes, key=tick.__getitem__))),
             reasons={op: texts[stage] for op, stage in stages.device_of.items() if stage < count},
-            notes=_notes(placed, planned, turn) if feeds else (_NO_BATCH,),
+            notes=_notes(placed, planned, tick) if feeds else (_NO_BATCH,),
         )
 
 
 _NO_BATCH = "No batch is fed that could be split, so the stages work one after another."
 
 
-def _turns(computation: Computation, stages: int) -> dict[Node, float]:
-    """When each node would run, if every turn took one unit of time. Shared work has no turn."""
+def _ticks(computation: Computation, stages: int) -> dict[Node, float]:
+    """The tick of each node, if every pass of a stage took one. Shared work has none."""
     backward: set[Node] = set()
-    turns: dict[Node, float] = {}
+    ticks: dict[Node, float] = {}
     for node in computation.nodes:
         stage, microbatch = min(node.device or 0, stages - 1), node.microbatch
         if node.origin.phase is not Phase.FORWARD or not backward.isdisjoint(node.inputs):
             backward.add(node)
         if microbatch is None:
-            turns[node] = math.inf
+            ticks[node] = math.inf
         elif node in backward:
-            turns[node] = 2 * stages - 1 - stage + 2 * microbatch
+            ticks[node] = 2 * stages - 1 - stage + 2 * microbatch
         else:
-            turns[node] = stage + microbatch * (1 if microbatch < stages - stage else 2)
-    return turns
+            ticks[node] = stage + microbatch * (1 if microbatch < stages - stage else 2)
+    return ticks
 
 
 def _as_needed(computation: Computation, planned: Mapping[Node, float]) -> dict[Node, float]:
-    """The same, with each node brought forward to the turn of its first reader."""
-    turns = dict(planned)
+    """The same, with each node brought forward to the tick of its first reader."""
+    ticks = dict(planned)
     for node in reversed(computation.nodes):
         for operand in node.inputs:
-            turns[operand] = min(turns[operand], turns[node])
-    return turns
+            ticks[operand] = min(ticks[operand], ticks[node])
+    return ticks
 
 
 def _notes(
-    computation: Computation, planned: Mapping[Node, float], turns: Mapping[Node, float]
+    computation: Computation, planned: Mapping[Node, float], ticks: Mapping[Node, float]
 ) -> tuple[str, ...]:
-    """Names the first op that makes real work leave its turn."""
+    """Names the first op that makes real work leave its tick."""
     moved_up: set[Node] = set()
     for node in computation.nodes:
-        is_early = turns[node] < planned[node]
+        is_early = ticks[node] < planned[node]
         if node.microbatch is None:
             if is_early and not moved_up.isdisjoint(node.inputs):
                 return (

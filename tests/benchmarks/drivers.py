@@ -13,11 +13,11 @@ from benchmarks.gpu.suites import SUITES
 
 def self_test():
     checks = {"products": "passed", "copies": "3 of 8 values differ"}
-    return {"devices": [{"model": "Gpu", "driver": "made-up", "checks": checks}]}
+    return {"devices": [{"model": "GPU", "driver": "made-up", "checks": checks}]}
 
 
 def describe(index):
-    return {"model": "Gpu", "driver": "made-up", "simulated": False, "blocks": ["a", "b", "c"]}
+    return {"model": "GPU", "driver": "made-up", "simulated": False, "blocks": ["a", "b", "c"]}
 
 
 def block_rate(index, suite, kind, block):

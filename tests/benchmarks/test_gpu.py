@@ -132,7 +132,7 @@ def test_each_fault_costs_one_result_and_fails_the_run(faulty):
     run.all(stages.SHARES)
     report, table = run.report, "\n".join(run.report.lines())
     assert report.finished and not report.passed and SIMULATED not in table
-    assert "Gpu (made-up), copies: 3 of 8 values differ" in table
+    assert "GPU (made-up), copies: 3 of 8 values differ" in table
     assert statuses(report, "tuning") == ["wrong", "passed", "passed"]
     assert report.results[4].figures == {"rates": [["product_nn", "c", 7.0]]}
     assert statuses(report, "kernels") == ["crashed", "failed", "wrong", "wrong", *["passed"] * 4]

@@ -113,7 +113,7 @@ def wants_oclgrind(devices: DevicesArgument) -> bool:
 
 
 def resolve(devices: DevicesArgument, hosts: Sequence[Host] | None = None) -> list[DeviceBinding]:
-    """Device bindings on these hosts, or else on this one."""
+    """Binds each device that is asked for to hardware: on these hosts, or else on this one."""
     hosts = hosts or [this_host(oclgrind=wants_oclgrind(devices))]
     requests, indices = _requests(devices, hosts)
     chosen = choose(requests, indices, hosts)

@@ -94,17 +94,18 @@ class AsyncSteps:
         return committed if own and pushing is own else None
 
     def _is_full(self, plan: Loaded) -> bool:
-        assert plan.turns and plan.schedule.overlap
-        return len(self.steps) >= min(len(plan.turns), plan.schedule.overlap.max_staleness + 1)
+        assert plan.async_parts and plan.schedule.overlap
+        most = min(len(plan.async_parts), plan.schedule.overlap.max_staleness + 1)
+        return len(self.steps) >= most
 
     def _start(self, plan: Loaded, feeds: list[np.ndarray]) -> _Step:
-        assert plan.turns and plan.schedule.overlap
+        assert plan.async_parts and plan.schedule.overlap
         self._runner.pending.poll()
         while self._next() or self._is_full(plan):
             self._apply(self._await_next())
-        idle = plan.turns.keys() - {step.worker for step in self.steps}
+        idle = plan.async_parts.keys() - {step.worker for step in self.steps}
         worker = min(idle - self._used.keys() or [next(x for x in self._used if x in idle)])
-        pull, compute, push = plan.turns[worker]
+        pull, compute, push = plan.async_parts[worker]
         self._runner.execute(pull, feeds)
         self._runner.start(compute)
         self.started += 1
@@ -133,7 +134,7 @@ class AsyncSteps:
             self._is_redoing = True
             try:
                 schedule, feeds = self.undone[0]
-                self._start(self._runner.loader.prepare_turns(schedule), feeds)
+                self._start(self._runner.loader.prepare_async(schedule), feeds)
                 del self.undone[0]
             finally:
                 self._is_redoing = False

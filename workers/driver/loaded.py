@@ -24,10 +24,10 @@ class Loaded:
     fetches: list[tuple[int, Any, np.ndarray]]
     fed: dict[int, Payload]  # for each device that has a program
     on_workers: bool = False
-    turns_on_workers: bool = False
+    is_async_loaded: bool = False
     arranged_at: int = -1
     # For an asynchronous step: each worker's pull, compute and push, and the latest fetches.
-    turns: dict[int, tuple[Loaded, ...]] | None = None
+    async_parts: dict[int, tuple[Loaded, ...]] | None = None
     latest: list[np.ndarray] | None = None
     latest_step: int = 0
 
@@ -50,12 +50,12 @@ class Loaded:
 
     @property
     def parts(self) -> list[Loaded]:
-        return [part for parts in (self.turns or {}).values() for part in parts]
+        return [part for parts in (self.async_parts or {}).values() for part in parts]
 
     @property
     def carried(self) -> set[str]:
         overlap = self.schedule.overlap
-        return {name for turn in overlap.turns for name in turn.carried} if overlap else set()
+        return {name for step in overlap.steps for name in step.carried} if overlap else set()
 
     def assignments(self) -> dict[int, tuple[int, Assignment]]:
         """Each device's arguments to `WorkerSession.load`."""

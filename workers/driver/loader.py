@@ -64,68 +64,68 @@ class Loader:
         self.seconds += monotonic() - began
         return loaded
 
-    def prepare_turns(self, schedule: Schedule) -> Loaded:
+    def prepare_async(self, schedule: Schedule) -> Loaded:
         """Load an asynchronous step's parts, too."""
         loaded, overlap = self.prepare(schedule), schedule.overlap
         assert overlap
-        if loaded.turns is None:
-            loaded.turns = {
-                turn.worker: tuple(
+        if loaded.async_parts is None:
+            loaded.async_parts = {
+                step.worker: tuple(
                     Loaded.of(part, next(self._numbers), self._transport)
-                    for part in (turn.pull, turn.compute, turn.push)
+                    for part in (step.pull, step.compute, step.push)
                 )
-                for turn in overlap.turns
+                for step in overlap.steps
             }
-        if not loaded.turns_on_workers:
+        if not loaded.is_async_loaded:
             self._drain()
-            others = [x for x in self._loaded.values() if x.turns_on_workers]
+            others = [x for x in self._loaded.values() if x.is_async_loaded]
             try:
-                self._load_turns(loaded)
+                self._load_async(loaded)
                 if others:
                     # Its reserved memory may have left too little for the largest of the others.
                     self._load_computes(max(others, key=_worker_bytes))
             except ResourceExhaustedError:
-                self.release_turns()
-                self._load_turns(loaded)
-            loaded.turns_on_workers = True
+                self.release_async()
+                self._load_async(loaded)
+            loaded.is_async_loaded = True
         return loaded
 
-    def release_turns(self) -> bool:
+    def release_async(self) -> bool:
         """Free what asynchronous steps hold, if there are any. None may be in progress."""
-        self._release_turns(self._loaded.values())
-        return any(loaded.turns for loaded in self._loaded.values())
+        self._release_async(self._loaded.values())
+        return any(loaded.async_parts for loaded in self._loaded.values())
 
-    def _load_turns(self, loaded: Loaded) -> None:
+    def _load_async(self, loaded: Loaded) -> None:
         overlap = loaded.schedule.overlap
-        assert loaded.turns and overlap
+        assert loaded.async_parts and overlap
         self._worker_group.call(
-            "reserve_variables", {x.worker: (x.carried,) for x in overlap.turns}
+            "reserve_variables", {x.worker: (x.carried,) for x in overlap.steps}
         )
         self._load_computes(loaded)
-        for pull, _, push in loaded.turns.values():
+        for pull, _, push in loaded.async_parts.values():
             self._worker_group.call("load", pull.assignments())
             self._worker_group.call("load", push.assignments())
 
     def _load_computes(self, loaded: Loaded) -> None:
         """The workers compile at the same time."""
-        computes = [compute.assignments() for _, compute, _ in (loaded.turns or {}).values()]
+        computes = [compute.assignments() for _, compute, _ in (loaded.async_parts or {}).values()]
         self._worker_group.call("load", {x: part for each in computes for x, part in each.items()})
 
-    def _release_turns(self, plans: Collection[Loaded]) -> None:
+    def _release_async(self, plans: Collection[Loaded]) -> None:
         for loaded in plans:
-            loaded.turns_on_workers = False
-        kept = set().union(*(x.carried for x in self._loaded.values() if x.turns_on_workers))
+            loaded.is_async_loaded = False
+        kept = set().union(*(x.carried for x in self._loaded.values() if x.is_async_loaded))
         for loaded in plans:
             for part in loaded.parts:
                 self._worker_group.call("unload", dict.fromkeys(part.fed, ([part.number],)))
-            if loaded.turns:
-                freed = dict.fromkeys(loaded.turns, (loaded.carried - kept,))
+            if loaded.async_parts:
+                freed = dict.fromkeys(loaded.async_parts, (loaded.carried - kept,))
                 self._worker_group.call("discard_variables", freed)
 
     def _unload(self, loaded: Loaded) -> None:
         loaded.on_workers = False
         self._worker_group.call("unload", dict.fromkeys(loaded.fed, ([loaded.number],)))
-        self._release_turns([loaded])
+        self._release_async([loaded])
         del self._loaded[id(loaded.schedule)]
 
     def _lay_out(self, schedule: Schedule) -> Loaded:
@@ -139,5 +139,5 @@ class Loader:
 def _worker_bytes(loaded: Loaded) -> int:
     """What an asynchronous step needs on its worker, beyond the memory reserved for it."""
     assert loaded.schedule.overlap
-    (program,) = loaded.schedule.overlap.turns[0].compute.programs
+    (program,) = loaded.schedule.overlap.steps[0].compute.programs
     return sum(buffer.nbytes for buffer in program.buffers if buffer.variable is None)

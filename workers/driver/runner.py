@@ -94,7 +94,7 @@ class Runner:
     ) -> list[np.ndarray]:
         self.settle()
         if schedule.overlap and not timed and self._async_steps.can_run(schedule):
-            return self._async_steps.run(self.loader.prepare_turns(schedule), feeds)
+            return self._async_steps.run(self.loader.prepare_async(schedule), feeds)
         is_same_quorum = schedule.quorum and self._last and self._last.schedule is schedule
         if (self.pending.orders and not is_same_quorum) or not self._async_steps.is_settled:
             self.drain()
@@ -103,7 +103,7 @@ class Runner:
         except ResourceExhaustedError:
             self.settle()
             self.drain()
-            released = self.loader.release_turns()
+            released = self.loader.release_async()
             if not (self.variables.make_room(schedule) or released):
                 raise
         return self._attempt(schedule, feeds, timed)

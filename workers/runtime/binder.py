@@ -189,8 +189,8 @@ class Binder:
             yield partial(mailbox.wait, step.edge, None if copies else slot)
         elif not copies:
             yield partial(mailbox.unload, step.edge, slot)
-        if quorum and step.edge == quorum.roll:
-            yield partial(mailbox.read_roll, step.edge, slot, quorum.workers)
+        if quorum and step.edge == quorum.arrivals:
+            yield partial(mailbox.read_arrivals, step.edge, slot, quorum.workers)
         if step.value is None and self.all_fetches:
             yield partial(mailbox.unload_all, self.all_fetches)
         if copies and step.value:

@@ -105,10 +105,10 @@ class Mailbox:
         self._absent = dropped
         return np.array([worker not in dropped for worker in senders.values()])
 
-    def read_roll(self, edge: int, slot: np.ndarray, workers: Sequence[int]) -> None:
+    def read_arrivals(self, edge: int, slot: np.ndarray, workers: Sequence[int]) -> None:
         """Learn from another device's `wait_for_first` which workers were dropped."""
-        roll = self._payload.get(edge, slot)
-        self._absent = {worker for worker, came in zip(workers, roll, strict=True) if not came}
+        arrivals = self._payload.get(edge, slot)
+        self._absent = {worker for worker, came in zip(workers, arrivals, strict=True) if not came}
 
     def unless_absent(self, worker: int, actions: Sequence[Callable[[], object]]) -> None:
         for action in () if worker in self._absent else actions:

@@ -4,5 +4,5 @@
     workers                                           '--> gradients'
 
 `roles` decides which side computes each node, and `rewrite` emits the two sides. `arrivals` lets
-the servers go on with the first workers' results, and `turns` lets the workers' steps overlap.
+the servers go on with the first workers' results, and `asynchronous` overlaps the workers' steps.
 """

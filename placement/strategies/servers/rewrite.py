@@ -118,10 +118,10 @@ def _as_built(emitted: Sequence[Node], built: Sequence[Node]) -> list[Node]:
     They were emitted on demand, which leaves most weights' gradients until the end.
     """
     place = {node.origin.name: index for index, node in reversed(list(enumerate(built)))}
-    turn: dict[Node, int] = {}
+    rank: dict[Node, int] = {}
     for node in emitted:
-        turn[node] = max([place.get(node.origin.name, 0), *(turn.get(x, 0) for x in node.inputs)])
-    return sorted(emitted, key=turn.__getitem__)
+        rank[node] = max([place.get(node.origin.name, 0), *(rank.get(x, 0) for x in node.inputs)])
+    return sorted(emitted, key=rank.__getitem__)
 
 
 class _Workers(Side):

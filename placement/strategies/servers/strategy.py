@@ -18,9 +18,9 @@ from placement.strategies.base import Distributed, Rewrite, true_or_false, whole
 from placement.strategies.batch import batch_feeds, confined_ops
 from placement.strategies.servers.allotment import allot
 from placement.strategies.servers.arrivals import Arrivals
+from placement.strategies.servers.asynchronous import split_step, waiting_server
 from placement.strategies.servers.rewrite import NeedsEveryRow, Setting, alone, shared
 from placement.strategies.servers.roles import Roles
-from placement.strategies.servers.turns import turn, waiting_server
 from placement.topology import Topology
 
 
@@ -153,8 +153,10 @@ class _Planning:
                 "worker's result in the middle of an asynchronous step. Let it run anywhere."
             )
         counters = setting.roles.counters()
-        turns = tuple(turn(setting.computation, x, w, counters, topology) for w, x in steps.items())
-        if not turns[0].compute.programs:
+        split = tuple(
+            split_step(setting.computation, x, w, counters, topology) for w, x in steps.items()
+        )
+        if not split[0].compute.programs:
             return self.exact("it leaves a worker nothing to compute")
         batch = sum(self._rows())
         rows = tuple(batch * (x in steps) for x in range(len(topology.devices))) if batch else ()
@@ -162,7 +164,7 @@ class _Planning:
             f"Each step runs whole on whichever worker is free, at most {max_staleness} updates "
             f"behind the variables. The plan shows one on {topology.short_name(first)}."
         )
-        return self._distributed(step.nodes, rows, [note], Overlap(turns, max_staleness))
+        return self._distributed(step.nodes, rows, [note], Overlap(split, max_staleness))
 
     def _refuse_pins_to_workers(self, what: str) -> None:
         for node in self._setting.computation.nodes:

@@ -216,6 +216,6 @@ def test_the_plan_counts_what_every_worker_holds(open_asynchronous, monkeypatch)
     model.train(session, range(6))
     model.state(session)
     schedule = session.plan([model.loss, model.step], model.feeds())._schedule
-    carried = sum(type.nbytes for type in schedule.overlap.turns[1].carried.values())
+    carried = sum(type.nbytes for type in schedule.overlap.steps[1].carried.values())
     for device, taken in enumerate(session._runner.peak_bytes()):
         assert max(carried, 0.7 * taken) < schedule.peak_bytes(device) <= taken

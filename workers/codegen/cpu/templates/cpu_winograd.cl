@@ -1,4 +1,4 @@
-{# What the two Winograd kernels share. cpu_winograd.py gives the method. #}
+{# What the two Winograd kernels share. cpu/winograd.py gives the method. #}
 
 % macro declarations(channels)
 typedef {{ scalar }}{{ source_lanes }} run;

@@ -1,4 +1,4 @@
-"""Cuts one worker's step into the three runs of a Turn.
+"""Cuts one worker's step into the three runs of an AsyncStep.
 
 Each value that one of them leaves to a later one is kept on the worker, as a variable that has no
 Home. The push reads the servers' variables afresh, so no update is ever lost.
@@ -14,7 +14,7 @@ from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives.boundary import Feed, Read, Write
 from dataflow.primitives.sources import Constant
 from placement.placer.place import fitted
-from placement.schedule.schedule import Schedule, Turn
+from placement.schedule.schedule import AsyncStep, Schedule
 from placement.strategies.servers.rewrite import Step
 from placement.topology import Topology
 
@@ -25,9 +25,9 @@ def waiting_server(step: Step, worker: int) -> Node | None:
     return next((node for node in served if any(x.device == worker for x in node.inputs)), None)
 
 
-def turn(
+def split_step(
     computation: Computation, step: Step, worker: int, counters: Collection[str], topology: Topology
-) -> Turn:
+) -> AsyncStep:
     """`counters` advance with the pull, so that steps that overlap draw different numbers."""
     cutter = _Cutter(computation, step, worker, topology)
     computing = set(step.computing)
@@ -48,7 +48,7 @@ def turn(
 
     compute, given = cutter.cut(second, [x for x in left if not is_given(x)], is_given)
     pull, _ = cutter.cut(first, dict.fromkeys([*given, *filter(is_given, left)]), lambda _: False)
-    return Turn(
+    return AsyncStep(
         worker,
         replace(pull, fetch_types=()),
         replace(compute, fetch_types=()),
