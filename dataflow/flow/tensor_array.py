@@ -14,9 +14,9 @@ from dataflow.core.tensor import Tensor
 from dataflow.dtypes import DType
 from dataflow.errors import BadValueError
 from dataflow.flow.bodies import LoopBuilder, inside
-from dataflow.ops.arrays import gather
 from dataflow.ops.composite import graph_of
 from dataflow.ops.creation import constant, convert_to_tensor
+from dataflow.ops.indexing.gathers import gather
 from dataflow.ops.sizes import as_size
 from dataflow.primitives import lists
 from dataflow.primitives.elementwise import Cast, maximum

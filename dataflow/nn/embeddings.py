@@ -7,11 +7,12 @@ from typing import Any
 from dataflow import dtypes
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
-from dataflow.ops.arrays import concat, gather
+from dataflow.ops.arrays import concat
 from dataflow.ops.clipping import clip_by_norm
 from dataflow.ops.composite import composite
 from dataflow.ops.control import checked
 from dataflow.ops.creation import convert_to_tensor, convert_together
+from dataflow.ops.indexing.gathers import gather
 from dataflow.ops.math import minimum
 from dataflow.ops.precision import as_type
 from dataflow.primitives.boundary import CheckRange

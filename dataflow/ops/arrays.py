@@ -15,7 +15,6 @@ from dataflow.errors import BadTypeError, BadValueError
 from dataflow.ops.complex_numbers import conj
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor, convert_together, of_rank
-from dataflow.ops.indexing.gathers import gather as gather
 from dataflow.ops.indexing.positions import counted
 from dataflow.ops.precision import as_type, widened
 from dataflow.ops.sizes import as_axes, as_int, as_size, as_sizes

@@ -1,4 +1,4 @@
-"""Where a Session's workers run: in Ray actors, or in threads of this process."""
+"""Where a Client's workers run: in Ray actors, or in threads of this process."""
 
 from __future__ import annotations
 

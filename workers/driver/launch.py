@@ -1,4 +1,4 @@
-"""Getting workers for a Session's devices, and connecting them: Ray actors, or threads here."""
+"""Getting workers for a Client's devices, and connecting them: Ray actors, or threads here."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Carries a Session over the loss of workers, so that each step counts exactly once.
+"""Carries a Client over the loss of workers, so that each step counts exactly once.
 
     halt the survivors --> did one of them commit the run? --> read the variables --> new workers
                            yes: take its state and its fetches

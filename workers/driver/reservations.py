@@ -1,4 +1,4 @@
-"""Which devices a Session has now. On a cluster it holds their reservations."""
+"""Which devices a Client has now. On a cluster it holds their reservations."""
 
 from __future__ import annotations
 
