@@ -59,7 +59,7 @@ def replacing(path: Path, *, stem: str | None = None, durable: bool = True) -> I
         return
     target, workspace = Path(os.path.realpath(path)), _hidden(path, stem, "partial")
     target.parent.mkdir(parents=True, exist_ok=True)
-    with turn(path, stem):
+    with writer_lock(path, stem):
         old = _replaceable(target)
         try:
             shutil.rmtree(workspace, ignore_errors=True)
@@ -125,7 +125,7 @@ def _hidden(path: Path, stem: str | None, suffix: str) -> Path:
 
 
 @contextmanager
-def turn(file: Path, stem: str | None = None) -> Iterator[None]:
+def writer_lock(file: Path, stem: str | None = None) -> Iterator[None]:
     """Keeps the file's other writers waiting."""
     # The holder removes the lock's file, so a lock counts only if its file still has that name.
     path, deadline = _hidden(file, stem, "lock"), time.monotonic() + _LONGEST_WAIT_SECONDS

@@ -35,7 +35,7 @@ from dataflow.errors import (
 )
 from dataflow.support import file_kinds, limits, nest, stored
 from dataflow.support.stored import Count, Versioned
-from dataflow.support.writing import replacing, saving, turn
+from dataflow.support.writing import replacing, saving, writer_lock
 from dataflow.train.retention import Entry, Run
 
 SUFFIX = ".safetensors"
@@ -100,7 +100,7 @@ def write(path: Path, prefix: str, contents: Contents, keep: int | None, run: Ru
 
 def _delete(folder: Path, expired: Sequence[Entry]) -> None:
     """Only once they are unlisted, and unless another save has taken their names meanwhile."""
-    with turn(folder / INDEX):
+    with writer_lock(folder / INDEX):
         for name in {x.name for x in expired} - {x.name for x in _entries(folder)}:
             file_of(folder / name).unlink(missing_ok=True)
 

@@ -14,7 +14,7 @@ long count = 0;
 for (int first = 0; first < height; first += RUN) {
     const int run = min((int)RUN, height - first);
     % if across
-    // Lines run down the operand, so a strip of them is turned first.
+    // Lines run down the operand, so a strip of them is transposed first.
     vec strip[RUN][DEEPEST / LANES + 2];
     const int whole = run == RUN ? depth / LANES * LANES : 0;
     for (int k = 0; k < whole; k += LANES) {
@@ -23,7 +23,7 @@ for (int first = 0; first < height; first += RUN) {
         for (int i = 0; i < LANES; i++) PREFETCH(rows + i * pitch + 2 * RUN);
         #pragma unroll 1
         for (int r = 0; r < RUN; r += 4) {
-            {{ cpu.turn("rows + %d * pitch + r", "strip[r + %d][k / LANES]") }}
+            {{ cpu.transpose("rows + %d * pitch + r", "strip[r + %d][k / LANES]") }}
         }
     }
     for (int k = whole; k < depth; k++) {

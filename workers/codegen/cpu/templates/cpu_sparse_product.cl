@@ -20,7 +20,7 @@ for (long k0 = 0; k0 < inner; k0 += pass) {
         global const scalar *line = dense + starts[v] * inner + k0;
         int k = 0;
         for (; k + 4 <= depth; k += 4) {
-            {{ cpu.turn("line + %d * inner + k", "panel[(k + %d) * VECTORS + v]") }}
+            {{ cpu.transpose("line + %d * inner + k", "panel[(k + %d) * VECTORS + v]") }}
             {% for name in "wxyz" %}{{ lists.watch(name) }}; {% endfor %}
 
         }
@@ -107,13 +107,13 @@ for (int r = 0; r < height; r++) {
     % endif
 }
 % else
-// The lines are the result's columns, so the sums are turned, a cache line of each at a time.
+// The lines are the result's columns, so the sums are transposed, a cache line of each at a time.
 for (int j0 = 0; j0 < VECTORS * LANES; j0 += 16) {
-    vec turned[16][BLOCK / LANES + 2];
+    vec transposed[16][BLOCK / LANES + 2];
     for (int r = 0; r < height; r += LANES) {
         #pragma unroll 1
         for (int j = 0; j < 16; j += 4) {
-            {{ cpu.turn("(scalar *)sums[r + %d] + j0 + j", "turned[j + %d][r / LANES]") }}
+            {{ cpu.transpose("(scalar *)sums[r + %d] + j0 + j", "transposed[j + %d][r / LANES]") }}
         }
     }
     for (int i = 0; i < 16; i++) {
@@ -122,13 +122,13 @@ for (int j0 = 0; j0 < VECTORS * LANES; j0 += 16) {
         const long row = left + j;
         for (int v = 0; v < height / LANES; v++) {
             const long column = first_line + top + v * LANES;
-            {{ store("turned[i][v]", tile.lanes) }}
+            {{ store("transposed[i][v]", tile.lanes) }}
         }
         % if is_ragged(tile.lanes)
         SHORT_LOOP
         for (int r = height / LANES * LANES; r < height; r++) {
             const long column = first_line + top + r;
-            {{ store("((scalar *)turned[i])[r]", 1) }}
+            {{ store("((scalar *)transposed[i])[r]", 1) }}
         }
         % endif
     }

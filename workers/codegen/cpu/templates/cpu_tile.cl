@@ -141,7 +141,7 @@ for (int j = 0; j < (width + PANEL - 1) / PANEL * VECTORS; j++) {
         // Four rounds ask for one cache line of each of the next columns.
         #pragma unroll
         for (int i = 0; i < LANES; i += 4) PREFETCH(lines[0] + (LANES + i + k / 4 % 4) * {{ pitch }} + k);
-        {{ turn("lines[%d] + k", "panels[p][(k + %d) * VECTORS + v]") }}
+        {{ transpose("lines[%d] + k", "panels[p][(k + %d) * VECTORS + v]") }}
     }
     % endif
     for (; k < depth; k++) {
@@ -150,9 +150,9 @@ for (int j = 0; j < (width + PANEL - 1) / PANEL * VECTORS; j++) {
 }
 % endmacro
 
-{# Turns LANES runs of four values into four vectors. Both arguments take a number for their %d. #}
-% macro turn(run, vector)
-// Each group of four lanes holds a 4 x 4 square, which two rounds of shuffles turn.
+{# Transposes LANES runs of four values into four vectors. Both arguments take a number for their %d. #}
+% macro transpose(run, vector)
+// Each group of four lanes holds a 4 x 4 square, which two rounds of shuffles transpose.
 % for name in "wxyz"
 % set first = loop.index0
 const vec {{ name }} = (vec)({% for i in range(first, tile.lanes, 4) %}vload4(0, {{ run % i }}){{ ", " if not loop.last }}{% endfor %});
