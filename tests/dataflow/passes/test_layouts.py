@@ -86,6 +86,15 @@ def test_normalisation_folds_into_the_filters(off, ops, monkeypatch):
     np.testing.assert_allclose(Oracle().run(y, {x: IMAGES}), (a + b - m) * s + t, 1e-4, 1e-5)
 
 
+def test_a_scale_stays_out_of_float16_filters_that_it_would_overflow():
+    x = df.placeholder(df.float16, [1, 2, 3, 3])
+    filters = df.transpose(df.Variable(np.full((4, 2, 3, 3), 512, "f2")), [2, 3, 1, 0])
+    plain = df.nn.conv2d(x, filters, 1, "VALID", data_format="NCHW")
+    y = plain * df.Variable(np.full((4, 1, 1), 256, "f2"))
+    actual = Oracle().run(y, {x: np.full((1, 2, 3, 3), 2**-10)})
+    np.testing.assert_array_equal(actual, np.full((1, 4, 1, 1), 9 * 256, "f2"), strict=True)
+
+
 def test_large_filters_are_copied_in_slices_when_memory_is_short(local_session, monkeypatch):
     y = convolved(df.constant(RNG.normal(size=(1, 256, 2, 2)), df.float32), 600) * weight(600, 1, 1)
     device = df.LogicalDevice("CPU", driver="numpy", memory_limit=8 << 20)
