@@ -21,7 +21,7 @@ from dataflow.errors import BadValueError
 from dataflow.primitives.base import Primitive, Sharding, require_kinds
 from dataflow.primitives.elementwise import add
 from dataflow.primitives.movement import checked_shape, sizes_of
-from dataflow.primitives.window import Window, require_images
+from dataflow.primitives.window import Window, accumulator, require_images
 
 if TYPE_CHECKING:
     from dataflow.primitives.batching import Batch, Operand
@@ -104,7 +104,7 @@ class ConvInputGrad(_PerImage):
         taps = filters.shape[:2]
         channels = self.channels or filters.shape[2]
         groups = channels // filters.shape[2]
-        images = np.zeros((len(grad), *self.image, channels), grad.dtype)
+        images = np.zeros((len(grad), *self.image, channels), accumulator(grad.dtype))
         padded = self.window.padded(images, taps)
         for tap, view in self.window.views(padded, taps):
             view += _joined(_split(grad, groups) @ _split(filters[tap], groups).mT, view.shape)
@@ -191,7 +191,8 @@ def _require_groups(channels: int | None, filters: Shape) -> None:
 
 def _split(array: np.ndarray, groups: int) -> np.ndarray:
     """A matrix for each group, whose columns are its share of the last axis."""
-    return array.reshape(-1, groups, array.shape[-1] // groups).swapaxes(0, 1)
+    wide = array.astype(accumulator(array.dtype), copy=False)
+    return wide.reshape(-1, groups, array.shape[-1] // groups).swapaxes(0, 1)
 
 
 def _joined(matrices: Any, shape: Shape) -> np.ndarray:

@@ -22,7 +22,7 @@ from dataflow.primitives.base import Primitive, Sharding, axis_by_axis, require_
 from dataflow.primitives.elementwise import Function, add
 from dataflow.primitives.movement import checked_shape, sizes_of
 from dataflow.primitives.reduction import identity_of
-from dataflow.primitives.window import Pair, Window, require_images
+from dataflow.primitives.window import Pair, Window, accumulator, require_images
 
 if TYPE_CHECKING:
     from dataflow.primitives.batching import Batch, Operand
@@ -128,7 +128,7 @@ class Unpool(Pooling):
 
     def evaluate(self, *operands: np.ndarray) -> Any:
         pooled, *winners = operands
-        images = np.zeros((len(pooled), *self.image, pooled.shape[3]), pooled.dtype)
+        images = np.zeros((len(pooled), *self.image, pooled.shape[3]), accumulator(pooled.dtype))
         padded = self.window.padded(images, self.taps)
         for number, (_, view) in enumerate(self.window.views(padded, self.taps)):
             view += np.where(winners[0] == number, pooled, 0) if winners else pooled

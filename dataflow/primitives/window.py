@@ -76,3 +76,8 @@ def require_images(*operands: TensorType) -> None:
     for operand in operands:
         if operand.rank != 4:
             raise BadValueError(f"It takes operands with four axes, not {operand}.")
+
+
+def accumulator(dtype: np.dtype) -> np.dtype:
+    """The type in which NumPy adds up taps: float16 is added in float32, as it is in a kernel."""
+    return np.dtype(np.float32) if dtype == np.float16 else dtype

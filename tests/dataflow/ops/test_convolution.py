@@ -68,3 +68,19 @@ def test_shapes_that_do_not_fit_are_refused(primitive, first, filters, cause):
 def test_a_gradients_operands_must_agree(primitive, shapes):
     with pytest.raises(df.errors.InvalidArgumentError):
         primitive.infer(*(TensorType(df.float32, shape) for shape in shapes))
+
+
+@pytest.mark.parametrize("kind", ["forward", "transposed", "max-pool's gradient"])
+def test_float16_taps_are_added_in_float32_where_no_device_is_involved(kind):
+    """A running float16 sum of ones stops at 2048."""
+    taps = 2100
+    row, filters = df.ones([1, 1, taps, 1], df.float16), df.ones([1, taps, 1, 1], df.float16)
+    peaked = df.pad(row[:, :, :1], [[0, 0], [0, 0], [taps - 1, taps - 1], [0, 0]])
+    if kind == "forward":
+        sums = df.nn.conv2d(row, filters, 1, "VALID")
+    elif kind == "transposed":
+        sums = df.nn.conv2d_transpose(row, filters, peaked.shape, 1, "VALID")
+    else:
+        (sums,) = df.gradients(df.nn.max_pool(peaked, [1, taps], 1, "VALID"), peaked)
+    initial = Oracle().run(df.Variable(df.reduce_max(sums)))
+    assert initial == taps and initial.dtype == np.float16
