@@ -5,11 +5,15 @@ from __future__ import annotations
 import queue
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
 
 from dataflow.data.functions import Function
 from dataflow.data.pipe import Element, Pass, Pipe
+
+T = TypeVar("T")
 
 
 def mapped(pipe: Pipe, function: Function, threads: int) -> Pipe:
@@ -45,31 +49,33 @@ def mapped(pipe: Pipe, function: Function, threads: int) -> Pipe:
     )
 
 
-def prefetched(pipe: Pipe, ahead: int) -> Pipe:
-    def elements(current: Pass, start: int) -> Iterator[Element]:
-        # After the elements comes None, or an error.
-        ready: queue.SimpleQueue[Element | BaseException | None] = queue.SimpleQueue()
-        room, unwanted = threading.Semaphore(ahead), threading.Event()
+def prefetched(pipe: Pipe, count: int) -> Pipe:
+    return pipe.then(lambda *at: read_ahead(partial(pipe.elements, *at), count), parts=pipe.parts)
 
-        def load() -> None:
-            try:
-                rest = pipe.elements(current, start)
-                while room.acquire() and not unwanted.is_set():
-                    ready.put(element := next(rest, None))
-                    if element is None:
-                        return
-            except BaseException as error:
-                ready.put(error)
 
-        threading.Thread(target=load, name="dataflow-prefetch", daemon=True).start()
+def read_ahead(items: Callable[[], Iterator[T]], count: int) -> Iterator[T]:
+    """The items, none of which is None, from a thread that is up to `count` of them ahead."""
+    # After the items comes None, or an error.
+    ready: queue.SimpleQueue[T | BaseException | None] = queue.SimpleQueue()
+    room, unwanted = threading.Semaphore(count), threading.Event()
+
+    def load() -> None:
         try:
-            while (item := ready.get()) is not None:
-                if isinstance(item, BaseException):
-                    raise item
-                room.release()
-                yield item
-        finally:
-            unwanted.set()
-            room.release()
+            rest = items()
+            while room.acquire() and not unwanted.is_set():
+                ready.put(item := next(rest, None))
+                if item is None:
+                    return
+        except BaseException as error:
+            ready.put(error)
 
-    return pipe.then(elements, parts=pipe.parts)
+    threading.Thread(target=load, name="dataflow-prefetch", daemon=True).start()
+    try:
+        while (item := ready.get()) is not None:
+            if isinstance(item, BaseException):
+                raise item
+            room.release()
+            yield item
+    finally:
+        unwanted.set()
+        room.release()

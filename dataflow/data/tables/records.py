@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+import os
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,6 +21,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from dataflow.data import text_files
+from dataflow.data.background import read_ahead
 from dataflow.errors import InvalidArgumentError
 from dataflow.support import limits
 
@@ -88,6 +90,11 @@ class Table:
     footer: int = 0  # the last filled rows, which may have any width
 
     def blocks(self) -> Iterator[Block]:
+        """Arrow parses without Python's lock, so the next is parsed while this one is converted."""
+        is_long = os.path.isfile(self.path) and self.path.stat().st_size > 2 * _LEAST
+        return read_ahead(self._parsed, 1) if is_long else self._parsed()
+
+    def _parsed(self) -> Iterator[Block]:
         size, count = min(max(_LEAST, _PER_COLUMN * len(self.names)), _MOST), 0
         with self._opened() as file:
             while text := text_files.whole_lines(file, size):
