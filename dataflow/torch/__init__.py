@@ -1,0 +1,1 @@
+"""PyTorch steps and models, run on any devices."""
