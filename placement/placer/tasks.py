@@ -14,7 +14,7 @@ from dataflow.primitives.sources import Constant
 from dataflow.support.union_find import DisjointSets
 from placement.placer.grouping import Grouping, Subgraph, is_local
 from placement.placer.residence import Residence
-from placement.placer.search.problem import NEVER, Flow, Machine, Problem, Route, Task, total
+from placement.placer.search.problem import NEVER, Flow, LinkCost, Machine, Problem, Task, total
 from placement.targets.float64 import is_left_to_host
 from placement.topology import Device, Rates, Topology
 from placement.work import arithmetic_seconds, host_seconds, op_factor, staging_seconds
@@ -177,7 +177,7 @@ class TaskGraph:
         )
 
     @cached_property
-    def _routes(self) -> tuple[tuple[Route, ...], ...]:
+    def _routes(self) -> tuple[tuple[LinkCost, ...], ...]:
         indices = range(len(self.topology.devices))
         return tuple(tuple(_route(self.topology, s, d) for d in indices) for s in indices)
 
@@ -208,7 +208,7 @@ def _float64_seconds(subgraph: Subgraph, device: Device) -> float:
     return host_seconds(device, nbytes) + sum(arithmetic_seconds(x, Rates()) for x in left)
 
 
-def _route(topology: Topology, source: int, destination: int) -> Route:
+def _route(topology: Topology, source: int, destination: int) -> LinkCost:
     link = topology.link(source, destination)
     ends: Sequence[Device] = topology.devices[source], topology.devices[destination]
     staged = [device.rates for device in ends if not device.uses_host_memory]
@@ -216,4 +216,4 @@ def _route(topology: Topology, source: int, destination: int) -> Route:
     drains = ends[0].rates.drain_seconds + sum(rates.drain_seconds for rates in staged)
     # A message occupies two devices, so among many it holds up only that share of the work.
     share = 2 / max(len(topology.devices), 2)
-    return Route(link.latency, pace, share * (2 * link.handling_seconds + drains))
+    return LinkCost(link.latency, pace, share * (2 * link.handling_seconds + drains))

@@ -83,7 +83,7 @@ def test_a_driver_that_hangs_with_pythons_lock_is_given_up(device, monkeypatch, 
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setattr(isolation, "ITEM_SECONDS", 2.0)
     outcome = isolation.iterate(device.library, "hang:run")
-    assert outcome == isolation.Outcome(["begun"], "it gave no answer in 2 seconds")
+    assert outcome == isolation.Transcript(["begun"], "it gave no answer in 2 seconds")
 
 
 def outcomes(device):

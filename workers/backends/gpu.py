@@ -24,7 +24,7 @@ from workers.backends import tuning
 from workers.backends.base import Call
 from workers.backends.health import Health
 from workers.backends.opencl import Bound, OpenCLBackend, target_of
-from workers.backends.staging import LARGEST_BLOCK, Staging, Transfer
+from workers.backends.staging import LARGEST_BLOCK, PendingCopy, Staging
 from workers.codegen.source import Target
 
 
@@ -77,7 +77,7 @@ class GpuBackend(OpenCLBackend):
                     wait_for=earlier,
                     is_blocking=False,
                 )
-                self.staging.hold(Transfer(block, event))
+                self.staging.hold(PendingCopy(block, event))
                 self._uploads.flush()
 
     def read(self, memory: cl.Buffer, into: np.ndarray) -> None:
@@ -97,7 +97,7 @@ class GpuBackend(OpenCLBackend):
                     wait_for=earlier,
                     is_blocking=False,
                 )
-                transfers.append(self.staging.hold(Transfer(block, event, part)))
+                transfers.append(self.staging.hold(PendingCopy(block, event, part)))
                 self._downloads.flush()
         return partial(self._settle, transfers)
 
@@ -114,7 +114,7 @@ class GpuBackend(OpenCLBackend):
                 super().finish()
         self._health.queued.clear()
 
-    def _settle(self, transfers: list[Transfer]) -> None:
+    def _settle(self, transfers: list[PendingCopy]) -> None:
         with self._translated("copy its results"), self._health:
             for transfer in transfers:
                 self.staging.settle(transfer)

@@ -17,7 +17,7 @@ _MOST_BYTES = 64 << 20
 
 
 @dataclass(eq=False)
-class Transfer:
+class PendingCopy:
     """A copy that a GPU has been asked for. `into` takes the block's bytes once it is done."""
 
     block: np.ndarray
@@ -32,7 +32,7 @@ class Staging:
         self.nbytes = 0
         self._context, self._queue = context, idle_queue
         self._free: defaultdict[int, list[np.ndarray]] = defaultdict(list)
-        self._busy: deque[Transfer] = deque()
+        self._busy: deque[PendingCopy] = deque()
 
     def take(self, nbytes: int) -> np.ndarray:
         """A block of at least this size. When there is no room, it waits for the oldest copies."""
@@ -56,11 +56,11 @@ class Staging:
         self.nbytes += size
         return np.asarray(mapped[0])
 
-    def hold(self, transfer: Transfer) -> Transfer:
+    def hold(self, transfer: PendingCopy) -> PendingCopy:
         self._busy.append(transfer)
         return transfer
 
-    def settle(self, transfer: Transfer) -> None:
+    def settle(self, transfer: PendingCopy) -> None:
         """Wait for a copy, and free its block."""
         if transfer.is_settled:
             return

@@ -37,7 +37,7 @@ TOTAL_SECONDS = 240.0
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Transcript:
     items: list[Any]
     # How the process ended, if the function had not.
     fault: str = ""
@@ -45,7 +45,7 @@ class Outcome:
 
 def iterate(
     library: str, target: str, *arguments: str, settings: Mapping[str, str] | None = None
-) -> Outcome:
+) -> Transcript:
     """All that the generator "module:name" yields. Of our own variables it sees only `settings`."""
     environment = dict(os.environ)
     for name in "DATAFLOW_DISABLE", "DATAFLOW_DEBUG", "DATAFLOW_SCHEDULE":
@@ -70,8 +70,8 @@ def iterate(
         printed, said = (x.read().decode(errors="replace").splitlines() for x in (output, errors))
     items = [json.loads(line.removeprefix(_MARK)) for line in printed if line.startswith(_MARK)]
     if items[-1:] == [None]:
-        return Outcome(items[:-1])
+        return Transcript(items[:-1])
     if status is None or any(line.startswith("Timeout (") for line in said):
-        return Outcome(items, f"it gave no answer in {ITEM_SECONDS:g} seconds")
+        return Transcript(items, f"it gave no answer in {ITEM_SECONDS:g} seconds")
     last = "".join(f": {line[:300]}" for line in list(filter(str.strip, said))[-1:])
-    return Outcome(items, f"it ended the process with status {status}{last}")
+    return Transcript(items, f"it ended the process with status {status}{last}")

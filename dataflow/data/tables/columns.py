@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from dataflow import dtypes
 from dataflow.data.tables import notation
-from dataflow.data.tables.records import Block, Table
+from dataflow.data.tables.records import Rows, Table
 from dataflow.data.tables.rounding import EXACT, Rounding
 from dataflow.dtypes import DType
 from dataflow.errors import BadTypeError, InvalidArgumentError
@@ -40,7 +40,7 @@ class Field:
     row: int
 
     @staticmethod
-    def at(texts: Any, block: Block, row: int) -> Field:
+    def at(texts: Any, block: Rows, row: int) -> Field:
         return Field(texts[row].as_py(), block.table, int(block.numbers[row]))
 
     def __str__(self) -> str:
@@ -75,7 +75,7 @@ class Column:
             x for x, kinds in _DECIMALS.items() if kinds & self.seen.keys() and not self.is_text
         }
 
-    def note(self, texts: Any, block: Block) -> np.ndarray | None:
+    def note(self, texts: Any, block: Rows) -> np.ndarray | None:
         """Gives the block's numbers, if the column has no text."""
         if self.asked is dtypes.string:
             return None
@@ -112,7 +112,7 @@ class Column:
         floats = dtypes.float64 if self._rounding.is_harmful else dtypes.float32
         self.dtype = asked or (dtypes.int64 if is_int else floats)
 
-    def read(self, texts: Any, block: Block) -> np.ndarray:
+    def read(self, texts: Any, block: Rows) -> np.ndarray:
         if self.dtype is dtypes.string:
             return texts.cast(pa.binary()).to_numpy(zero_copy_only=False)
         if (values := self._converted(texts)) is None:
@@ -139,7 +139,7 @@ class Column:
                 return self._numbers(texts, pa.float64())
         return None
 
-    def _classify(self, texts: Any, block: Block) -> None:
+    def _classify(self, texts: Any, block: Rows) -> None:
         plain = _in_ascii(texts)
         while not self.is_text:
             known = pc.match_substring_regex(plain, notation.pattern(self.seen))
@@ -182,7 +182,7 @@ class Column:
             return None if _past_float64(texts, np.isinf(values)) else np.require(values, None, "W")
         return None
 
-    def _measure(self, values: np.ndarray, texts: Any, block: Block) -> None:
+    def _measure(self, values: np.ndarray, texts: Any, block: Rows) -> None:
         """Learn what float32, float64 and int64 would do to the numbers."""
         self._rounding.note(values)
         size = np.abs(values)
@@ -192,7 +192,7 @@ class Column:
         elif rows := _past_float64(texts, (size == 0) | (size == np.inf)):
             self.seen.setdefault("unfit", Field.at(texts, block, rows[0]))
 
-    def _note_long(self, texts: Any, block: Block, rows: np.ndarray) -> None:
+    def _note_long(self, texts: Any, block: Rows, rows: np.ndarray) -> None:
         self.seen.setdefault("long", Field.at(texts, block, rows[0]))
         try:
             self._numbers(texts, pa.int64())

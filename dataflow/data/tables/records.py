@@ -50,7 +50,7 @@ def split(
 
 
 @dataclass(frozen=True)
-class Block:
+class Rows:
     """Some rows of a table, as a string array for each column."""
 
     table: Table
@@ -60,15 +60,15 @@ class Block:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def __getitem__(self, rows: slice | np.ndarray) -> Block:
+    def __getitem__(self, rows: slice | np.ndarray) -> Rows:
         chosen = [x[rows] if isinstance(rows, slice) else x.filter(rows) for x in self.columns]
         return replace(self, columns=chosen, numbers=self.numbers[rows])
 
-    def __add__(self, other: Block) -> Block:
+    def __add__(self, other: Rows) -> Rows:
         columns = [pa.concat_arrays(x) for x in zip(self.columns, other.columns, strict=True)]
         return replace(self, columns=columns, numbers=np.append(self.numbers, other.numbers))
 
-    def filled(self) -> Block:
+    def filled(self) -> Rows:
         """Without the rows whose fields are all empty."""
         is_empty = np.ones(len(self), bool)
         for column in self.columns:
@@ -89,12 +89,12 @@ class Table:
     skipped: int  # the lines above the first row
     footer: int = 0  # the last filled rows, which may have any width
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[Rows]:
         """Arrow parses without Python's lock, so the next is parsed while this one is converted."""
         is_long = os.path.isfile(self.path) and self.path.stat().st_size > 2 * _LEAST
         return read_ahead(self._parsed, 1) if is_long else self._parsed()
 
-    def _parsed(self) -> Iterator[Block]:
+    def _parsed(self) -> Iterator[Rows]:
         size, count = min(max(_LEAST, _PER_COLUMN * len(self.names)), _MOST), 0
         with self._opened() as file:
             while text := text_files.whole_lines(file, size):
@@ -102,7 +102,7 @@ class Table:
                 if not text.isascii() or any(x in text for x in {" ", "\t"} - {self.delimiter}):
                     columns = [pc.utf8_trim_whitespace(column) for column in columns]
                 if rows := len(columns[0]):
-                    yield Block(self, columns, np.arange(count, count + rows))
+                    yield Rows(self, columns, np.arange(count, count + rows))
                     count += rows
 
     def where(self, number: int) -> str:

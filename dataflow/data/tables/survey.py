@@ -16,7 +16,7 @@ from dataflow.data.functions import Count
 from dataflow.data.pipe import Element, Pipe
 from dataflow.data.tables import layout, totals
 from dataflow.data.tables.columns import Column, Field
-from dataflow.data.tables.records import Block, Table
+from dataflow.data.tables.records import Rows, Table
 from dataflow.errors import BadValueError, InvalidArgumentError
 from dataflow.ops.sizes import as_int
 from dataflow.support import nest, stored
@@ -115,7 +115,7 @@ def _size(path: Path) -> int:
 def _surveyed(table: Table, columns: Mapping[str, Column], footer: int | None) -> _File:
     file, sums = _File(table, _size(table.path)), [totals.Sum() for _ in table.names]
 
-    def note(block: Block) -> None:
+    def note(block: Rows) -> None:
         if len(block):
             file.filled, file.after_filled = file.filled + len(block), int(block.numbers[-1]) + 1
             for name, texts, sum in zip(table.names, block.columns, sums, strict=True):
@@ -124,7 +124,7 @@ def _surveyed(table: Table, columns: Mapping[str, Column], footer: int | None) -
 
     seeks_subtotal = footer is None
 
-    def note_body(block: Block) -> None:
+    def note_body(block: Rows) -> None:
         """Only the first subtotal adds up all the rows above it, so no other is looked for."""
         nonlocal seeks_subtotal
         if seeks_subtotal and (row := totals.first_subtotal(block, sums)) is not None:
@@ -134,7 +134,7 @@ def _surveyed(table: Table, columns: Mapping[str, Column], footer: int | None) -
         note(block)
 
     # The last block is held back, since it may end with a footer.
-    last: Block | None = None
+    last: Rows | None = None
     for block in table.blocks():
         file.stop, block = int(block.numbers[-1]) + 1, block.filled()
         if last is not None and len(block) < (footer or totals.TAIL):
@@ -176,7 +176,7 @@ def _settle_empty_rows(
     return True
 
 
-def _examples(file: _File, keeps_empty: bool) -> Iterator[Block]:
+def _examples(file: _File, keeps_empty: bool) -> Iterator[Rows]:
     if _size(file.table.path) != file.size:
         raise InvalidArgumentError(
             f"{file.table.path} has changed since its rows were counted. Call from_csv again."

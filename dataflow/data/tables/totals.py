@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from dataflow.data.tables import notation
-from dataflow.data.tables.records import Block
+from dataflow.data.tables.records import Rows
 from dataflow.errors import InvalidArgumentError
 
 # The last rows that are looked at.
@@ -48,7 +48,7 @@ class Sum:
         return any(math.isclose(x, y, rel_tol=_SHOWN) for x in _readings(field) for y in both)
 
 
-def first_worded(last: Block) -> int:
+def first_worded(last: Rows) -> int:
     """Where the rows that are called totals begin in a file's last block. Notes may follow them."""
     first = len(last)
     for row in reversed(range(max(len(last) - TAIL, 0), len(last))):
@@ -62,7 +62,7 @@ def first_worded(last: Block) -> int:
     return first
 
 
-def are_totals(rows: Block, sums: Sequence[Sum]) -> bool:
+def are_totals(rows: Rows, sums: Sequence[Sum]) -> bool:
     """Whether the rows that `first_worded` found are totals of those before, with these `sums`."""
     fields = _fields(rows, 0)
     numbers = _numbers(fields, sums)
@@ -78,7 +78,7 @@ def are_totals(rows: Block, sums: Sequence[Sum]) -> bool:
     return False
 
 
-def require_example(last: Block, sums: Sequence[Sum]) -> None:
+def require_example(last: Rows, sums: Sequence[Sum]) -> None:
     """Refuse a last row that is a note, or adds up the others. The `sums` include it."""
     fields = _fields(last, len(last) - 1)
     if len(fields) > 1 and not any(fields[1:]) and _FOOTNOTE.match(fields[0]):
@@ -96,14 +96,14 @@ def require_example(last: Block, sums: Sequence[Sum]) -> None:
         raise _doubt(last, len(last) - 1)
 
 
-def first_subtotal(block: Block, sums: Sequence[Sum]) -> int | None:
+def first_subtotal(block: Rows, sums: Sequence[Sum]) -> int | None:
     """The first row that is called a total. Columns that have given numbers are passed over."""
     texts = (x for x, sum in zip(block.columns, sums, strict=True) if not sum.count)
     rows = (pc.index(pc.match_substring_regex(x, _SUBTOTAL), True).as_py() for x in texts)
     return min((row for row in rows if row >= 0), default=None)
 
 
-def require_no_subtotal(rows: Block, sums: Sequence[Sum]) -> None:
+def require_no_subtotal(rows: Rows, sums: Sequence[Sum]) -> None:
     """Refuse the first of these rows if it adds up those before, which have these `sums`."""
     numbers = _numbers(_fields(rows, 0), sums)
     if any(sum.nonzero > 1 for _, sum in numbers) and all(sum.is_given_by(x) for x, sum in numbers):
@@ -132,12 +132,12 @@ def _readings(field: str) -> list[float]:
     return found
 
 
-def _fields(block: Block, row: int) -> list[str]:
+def _fields(block: Rows, row: int) -> list[str]:
     return [column[row].as_py() for column in block.columns]
 
 
 def _doubt(
-    block: Block, row: int, advice: str | None = None, kind: str = "a row of totals"
+    block: Rows, row: int, advice: str | None = None, kind: str = "a row of totals"
 ) -> InvalidArgumentError:
     shown = block.table.delimiter.join(_fields(block, row))
     advice = advice or (

@@ -18,9 +18,9 @@ from placement.placer.search.problem import (
     NEVER,
     Flow,
     InfeasibleError,
+    LinkCost,
     Machine,
     Problem,
-    Route,
     Task,
 )
 from placement.placer.search.solve import Budget, solve
@@ -150,7 +150,7 @@ def parse(data: bytes | bytearray) -> NamedProblem:
         for lane, device in enumerate(file.devices)
     )
     flows = tuple(Flow(index[edge.source], (index[edge.to],), edge.cost) for edge in file.edges)
-    routes = ((Route(),) * len(machines),) * len(machines)
+    routes = ((LinkCost(),) * len(machines),) * len(machines)
     devices = tuple(device.name for device in file.devices)
     return NamedProblem(Problem(machines, tasks, flows, routes), devices, tuple(index))
 

@@ -31,7 +31,7 @@ class Flow:
 
 
 @dataclass(frozen=True, slots=True)
-class Route:
+class LinkCost:
     """A flow arrives `latency + size * pace` late, and adds `toll` to the score."""
 
     latency: float = 0.0
@@ -55,7 +55,7 @@ class Problem:
     machines: tuple[Machine, ...]
     tasks: tuple[Task, ...]
     flows: tuple[Flow, ...]
-    routes: tuple[tuple[Route, ...], ...]  # by source, then destination
+    routes: tuple[tuple[LinkCost, ...], ...]  # by source, then destination
 
     @cached_property
     def inputs(self) -> list[list[tuple[int, float]]]:

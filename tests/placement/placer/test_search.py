@@ -7,7 +7,7 @@ import pytest
 
 from dataflow.errors import InvalidArgumentError
 from placement.placer.search.files import parse
-from placement.placer.search.problem import Flow, Machine, Problem, Route, Task
+from placement.placer.search.problem import Flow, LinkCost, Machine, Problem, Task
 from placement.placer.search.solve import Budget, solve
 from placement.placer.search.timing import evaluate, heft
 from tests.placement.problems import answer, check, optimum, random_problem
@@ -100,7 +100,7 @@ def fan(route, machines):
 
 
 def test_a_value_pays_its_toll_once_for_each_device():
-    solution = solve(fan(Route(toll=12.0), (Machine(0), Machine(1))), Budget(2000))
+    solution = solve(fan(LinkCost(toll=12.0), (Machine(0), Machine(1))), Budget(2000))
     assert (solution.makespan, solution.score) == (22, 34)
 
 
@@ -108,12 +108,12 @@ def test_a_value_pays_its_toll_once_for_each_device():
     "machines", [(Machine(0), Machine(0)), (Machine(0, overhead=25), Machine(1, overhead=25))]
 )
 def test_a_second_device_that_shares_a_core_or_costs_too_much_is_left_idle(machines):
-    assert len(set(solve(fan(Route(), machines), Budget(2000)).devices)) == 1
+    assert len(set(solve(fan(LinkCost(), machines), Budget(2000)).devices)) == 1
 
 
 def test_a_preference_gives_way_only_to_a_larger_gain():
     for bias, used in ((3.0, 2), (30.0, 1)):
-        problem = fan(Route(), (Machine(0), Machine(1)))
+        problem = fan(LinkCost(), (Machine(0), Machine(1)))
         tasks = tuple(replace(task, bias=(bias, 0.0)) for task in problem.tasks)
         solution = solve(replace(problem, tasks=tasks), Budget(2000))
         assert len(set(solution.devices)) == used

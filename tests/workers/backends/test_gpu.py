@@ -126,7 +126,7 @@ def test_a_copy_that_fails_spoils_no_later_work(device):
     backend, x, y, negate = device
     for _ in range(2):
         backend._uploaded[x.int_ptr] = event = Failed()
-        backend.staging.hold(staging.Transfer(backend.staging.take(1), event))
+        backend.staging.hold(staging.PendingCopy(backend.staging.take(1), event))
     with pytest.raises(ResourceExhaustedError):
         backend.finish()
     negate()
