@@ -1,0 +1,103 @@
+"""Says on a terminal what a long wait is for.
+
+    with stage("tracing"):
+        ...
+
+Stages that follow each other closely are one wait. Once it has lasted two seconds, one line on
+standard error names the innermost stage, and the line is erased as the stage ends.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from time import monotonic
+from typing import Literal, TextIO, TypeAlias
+
+Stage: TypeAlias = Literal["starting", "tracing", "planning", "compiling", "loading weights"]
+
+QUIET_SECONDS = 2.0
+_REDRAW_SECONDS = 0.2
+_ERASE = "\r\x1b[K"
+
+# The time that this process has spent in each stage, less that in the stages inside it.
+seconds: defaultdict[Stage, float] = defaultdict(float)
+
+
+class _Wait(threading.local):
+    """Each thread has its own."""
+
+    def __init__(self) -> None:
+        self.stages: list[Stage] = []
+        self.began = self.changed = 0.0
+        # The time since `began` that was spent in stages, less that spent between them.
+        self.lead = 0.0
+        self.announced: set[Stage] = set()
+
+    def count_time(self) -> None:
+        now = monotonic()
+        elapsed, self.changed = now - self.changed, now
+        if self.stages:
+            seconds[self.stages[-1]] += elapsed
+            self.lead = min(self.lead + elapsed, QUIET_SECONDS)
+        elif elapsed < self.lead:
+            self.lead -= elapsed
+        else:
+            self.began, self.lead, self.announced = now, 0.0, set()
+
+
+_wait = _Wait()
+
+
+@contextmanager
+def stage(name: Stage) -> Iterator[None]:
+    """It also decorates a function. It costs too much for a steady step."""
+    wait, ended, painter = _wait, threading.Event(), None
+    wait.count_time()
+    depth = len(wait.stages)
+    try:
+        wait.stages.append(name)
+        if not depth and _is_terminal(sys.stderr):
+            state = sys.stderr, wait.stages, wait.began, wait.announced, ended
+            painter = threading.Thread(target=_paint, args=state, name="dataflow", daemon=True)
+            with suppress(RuntimeError):
+                painter.start()
+        yield
+    finally:
+        ended.set()
+        wait.count_time()
+        del wait.stages[depth:]
+        if painter and painter.is_alive():
+            painter.join()
+
+
+def _is_terminal(stream: TextIO | None) -> bool:
+    with suppress(AttributeError, ValueError):
+        return bool(getattr(stream, "rich_proxied_file", stream).isatty())  # type: ignore[union-attr]
+    return False
+
+
+def _paint(
+    stream: TextIO, stages: list[Stage], began: float, announced: set[Stage], ended: threading.Event
+) -> None:
+    # While a bar of rich's is shown, it takes whole lines and prints them above itself.
+    redraws = os.environ.get("TERM") != "dumb" and not hasattr(stream, "rich_proxied_file")
+    is_drawn = False
+    with suppress(OSError, ValueError):
+        while not ended.wait(max(began + QUIET_SECONDS - monotonic(), _REDRAW_SECONDS)):
+            for name in stages[-1:]:
+                if redraws:
+                    is_drawn = True
+                    # The cursor goes back, so that whatever is printed next replaces the line.
+                    stream.write(f"{_ERASE}dataflow: {name} ({monotonic() - began:.0f} s)\r")
+                elif name not in announced:
+                    announced.add(name)
+                    stream.write(f"dataflow: {name}\n")
+                stream.flush()
+        if is_drawn:
+            stream.write(_ERASE)
+            stream.flush()
