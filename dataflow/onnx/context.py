@@ -84,8 +84,15 @@ class Conversion:
     """Adds a checked model, whose local functions are inlined, to the default graph."""
 
     def __init__(
-        self, model: onnx.ModelProto, *, weight: Weight, training: bool | Tensor = False
+        self,
+        model: onnx.ModelProto,
+        *,
+        weight: Weight,
+        replaced: Mapping[str, Tensor | np.ndarray] | None = None,
+        training: bool | Tensor = False,
     ) -> None:
+        """`replaced` has what stands for some initializers."""
+        self._replaced = replaced or {}
         self._model, self._weight, self._training = model, weight, training
         self._graph = get_default_graph()
         self._outermost = self._graph._scope
@@ -164,8 +171,10 @@ class Conversion:
             raise _IncompleteError
         if not isinstance(value, _Initializer):
             return value
+        if isinstance(given := self._replaced.get(value.name), Tensor):
+            return given
         if is_setting not in value.tensors:
-            array = types.array_of(value.proto)
+            array = types.array_of(value.proto) if given is None else given
             with self._graph.as_default(), self._graph._scopes.holding(self._outermost):
                 value.tensors[is_setting] = (
                     constant(array, name=op_name(value.name))

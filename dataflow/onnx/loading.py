@@ -25,6 +25,7 @@ from dataflow.onnx.context import Conversion, op_name
 from dataflow.onnx.protos import stored_names, within
 from dataflow.onnx.pytorch_heuristics import evident_buffers, retie
 from dataflow.onnx.pytorch_metadata import Provenance
+from dataflow.onnx.weights import Loaded, checked, counterparts, readers_of
 from dataflow.ops.composite import graph_of
 from dataflow.ops.control import ensure_shape
 from dataflow.ops.creation import constant, convert_to_tensor, placeholder
@@ -36,13 +37,13 @@ Choice = bool | Collection[str] | Callable[[str], bool]
 class Model:
     """A loaded model. `inputs` and `outputs` map ONNX names to tensors, in the model's order.
 
-    `variables` has its weights and running statistics, trainable or not, in their ONNX shapes.
+    `weights` maps ONNX names to its weights and running statistics, trainable or not, in their ONNX
+    shapes. `variables` lists those that are variables.
     """
 
-    def __init__(
-        self, conversion: Conversion, given: Mapping[str, Tensor], variables: list[Variable]
-    ) -> None:
-        self._conversion, self.variables = conversion, variables
+    def __init__(self, conversion: Conversion, given: Mapping[str, Tensor], made: _Weights) -> None:
+        self._conversion, self._readers = conversion, made.readers
+        self.weights, self.variables = made.tensors, made.variables
         self.inputs, self.outputs = conversion.run(given)
 
     @property
@@ -65,6 +66,7 @@ def load(
     trainable: Choice = True,
     *,
     inputs: Mapping[str, Any] | None = None,
+    weights: Mapping[str, Any] | Model | None = None,
     dynamic_batch: bool = False,
     training: bool | Tensor = False,
     name: str | None = None,
@@ -73,42 +75,61 @@ def load(
 
     `trainable` chooses the weights that an optimiser updates: all, none, a list of ONNX names, or a
     function of the name. `inputs` maps input names to tensors that take the placeholders' place.
-    `dynamic_batch` frees a fixed batch size. `training`, a bool or a scalar tensor, puts batch
-    normalisation and dropout into training mode. `name` is a scope for all the ops.
+    `weights` maps weights' names to tensors to share or arrays to start from; or it is a loaded
+    model, whose weights are shared. `dynamic_batch` frees a fixed batch size. `training`, a bool or
+    a scalar tensor, puts batch normalisation and dropout into training mode. `name` is a scope for
+    all the ops.
     """
     if not isinstance(inputs, Mapping | None):
         raise BadTypeError(f"`inputs` is a dict from ONNX names to tensors, not {inputs!r:.80}.")
+    if not isinstance(weights, Mapping | Model | None):
+        raise BadTypeError(
+            f"`weights` is a dict by ONNX name or a loaded model, not {weights!r:.80}."
+        )
     if not isinstance(training, bool | Tensor):
         raise BadTypeError(f"`training` is a bool or a scalar tensor, not {training!r:.80}.")
     model = files.read(path_or_proto)
     sharing.separate(model)
     provenance = Provenance(model.graph)
     provenance.separate()
-    graph = graph_of([*(inputs or {}).values(), training])
+    shared = weights.weights if isinstance(weights, Model) else weights or {}
+    graph = graph_of([*(inputs or {}).values(), *shared.values(), training])
     stored = stored_names(model.graph)
     declared = [x for x in model.graph.input if x.name not in stored]
     batch = fixed_batch(declared) if dynamic_batch else None
     with graph.as_default(), graph.name_scope(name) if name else nullcontext():
-        weights = _Weights(model, trainable, provenance.buffers() | evident_buffers(model))
-        for copy in retie(model, weights.chosen, weights.listed):
+        if isinstance(weights, Model):
+            shared = counterparts(model, Loaded(weights.weights, weights._readers))
+        replaced = checked(model, shared)
+        made = _Weights(model, trainable, provenance.buffers() | evident_buffers(model), replaced)
+        for copy in retie(model, {*made.chosen, *replaced}, {*made.listed, *replaced}):
             graph._tied_weights[f"{graph.get_name_scope()}/{op_name(copy)}".lstrip("/")] = copy
         given = _inputs(declared, inputs or {}, batch)
         if isinstance(training, Tensor):
             training = ensure_shape(cast(training, dtypes.bool), ())
         kind = partial(DynamicBatch, batch=batch) if batch else Conversion
-        conversion = kind(model, weight=weights, training=training)
+        conversion = kind(model, weight=made, replaced=replaced, training=training)
         try:
-            return Model(conversion, given, weights.variables)
+            return Model(conversion, given, made)
         except BaseException:
-            weights.disown()
+            made.disown()
             raise
 
 
 class _Weights:
     """Frozen weights are variables too, so that all of a Session's plans share one copy."""
 
-    def __init__(self, model: onnx.ModelProto, trainable: Choice, buffers: set[str]) -> None:
-        self.variables: list[Variable] = []
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        trainable: Choice,
+        buffers: set[str],
+        replaced: Mapping[str, Tensor | np.ndarray],
+    ) -> None:
+        self.readers = readers_of(model)
+        self.tensors = {name: x for name, x in replaced.items() if isinstance(x, Tensor)}
+        self._shared = {id(x): x for x in self.tensors.values() if isinstance(x, Variable)}
+        self.variables = list(self._shared.values())
         graphs = within(model, onnx.GraphProto)
         names = [name for graph in graphs for name in stored_names(graph)]
         self.listed: set[str] = set()
@@ -141,11 +162,12 @@ class _Weights:
             return constant(value, name=op_name(name))
         is_trained = name in self.chosen and not is_statistic
         self.variables.append(Variable(value, is_trained, name=op_name(name)))
+        self.tensors[name] = self.variables[-1]
         return self.variables[-1]
 
     def disown(self) -> None:
         """Keep the weights of a model that was refused out of checkpoints and optimisers."""
-        ours = set(map(id, self.variables))
+        ours = set(map(id, self.variables)) - self._shared.keys()
         for listed in get_default_graph()._collections.values():
             listed[:] = [x for x in listed if id(x) not in ours]
 

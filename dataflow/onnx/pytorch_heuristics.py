@@ -20,6 +20,11 @@ _BUFFER = re.compile(r"(.*\.)?(running_mean|running_var|inv_freq|(cos|sin)_cache
 _FLOATS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
 
 
+def is_numbered(name: str) -> bool:
+    """Whether the exporter made the name up, so that it may mean another weight in another file."""
+    return _FOLDED.fullmatch(name) is not None
+
+
 def retie(model: onnx.ModelProto, trained: Collection[str], listed: Collection[str]) -> set[str]:
     """Compute each unlisted, folded copy of a trained weight from that weight, and name them."""
     if model.producer_name != "pytorch":
@@ -30,13 +35,13 @@ def retie(model: onnx.ModelProto, trained: Collection[str], listed: Collection[s
     # The weights that stay, by their shape and a sample of their values.
     kept: dict[tuple[object, ...], list[onnx.TensorProto]] = {}
     ties = []
-    for x in sorted(matrices, key=lambda x: bool(_FOLDED.fullmatch(x.name))) if trained else ():
+    for x in sorted(matrices, key=lambda x: is_numbered(x.name)) if trained else ():
         value = array_of(x)
-        is_copy = _FOLDED.fullmatch(x.name) and x.name not in listed
+        is_copy = is_numbered(x.name) and x.name not in listed
         if is_copy and (tie := _tie(x.name, value, kept, scopes)):
             ties.append(tie)
         elif x.name in trained:
-            kept.setdefault(_sample(value), []).append(x)
+            kept.setdefault(sample(value), []).append(x)
     tied = {node.output[0] for node in ties}
     for values in (graph.initializer, graph.input):
         for at in reversed([at for at, x in enumerate(values) if x.name in tied]):
@@ -52,8 +57,9 @@ def _floats(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
     return [x for x in present if x.data_type in _FLOATS]
 
 
-def _sample(value: np.ndarray) -> tuple[object, ...]:
-    return value.shape, value.dtype, value[:4, :4].tobytes()
+def sample(value: np.ndarray) -> tuple[object, ...]:
+    """A key that equal arrays share."""
+    return value.shape, value.dtype, value[(slice(4),) * value.ndim].tobytes()
 
 
 def _tie(
@@ -63,12 +69,12 @@ def _tie(
     scopes: dict[str, str],
 ) -> onnx.NodeProto | None:
     """Layers that are cloned or not yet trained are equal too, so equality alone is no tie."""
-    for x in kept.get(_sample(value), ()):
+    for x in kept.get(sample(value), ()):
         is_same_layer = _is_later_call(scopes.get(name, ""), scopes.get(x.name, ""))
         if is_same_layer and np.array_equal(array_of(x), value):
             return onnx.helper.make_node("Identity", [x.name], [name])
     # Zeros, ones and identities are what unrelated weights start from.
-    for x in kept.get(_sample(value.T), ()) if len(np.unique(value[:64, :64])) > 2 else ():
+    for x in kept.get(sample(value.T), ()) if len(np.unique(value[:64, :64])) > 2 else ():
         if np.array_equal(array_of(x), value.T):
             return onnx.helper.make_node("Transpose", [x.name], [name])
     return None
