@@ -76,6 +76,9 @@ class Scope:
     program: ProgramOrder | None = None
     # What random ops go by in place of their names.
     stream: str | None = None
+    # An importer gives the file and line of the program that it reads, and that line's phase.
+    line: tuple[str, int] | None = None
+    phase: Phase = Phase.FORWARD
 
 
 class _Stack(threading.local):
@@ -320,10 +323,10 @@ class Graph:
         origin = Origin(
             self._unique_name(primitive.kind),
             scope.function if primitive.effect and scope.function else primitive.kind,
-            *users_line(),
+            *(scope.line or users_line()),
             scope.request,
             tuple(op._origin for op in scope.colocated_with),
-            Phase.FORWARD if scope.forward is None else Phase.BACKWARD,
+            scope.phase if scope.forward is None else Phase.BACKWARD,
             scope.forward,
         )
         with self._lock:

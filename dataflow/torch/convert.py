@@ -1,0 +1,313 @@
+"""From a functional graph of ATen operators to ops of the default graph.
+
+Each node has `meta["val"]`, which is its result as fake tensors or a symbolic number. It may have
+`meta["source"]`, which names its ops. A random one may have `meta["draw"]`, an int below 2**55:
+nodes with the same draw take the same random bits, and by default each has its own.
+"""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx.node import Node, map_arg
+
+import dataflow.torch.ops  # noqa: F401 (it declares the converters)
+from dataflow import dtypes
+from dataflow.core import shapes
+from dataflow.core.graph import get_default_graph
+from dataflow.core.origin import Origin, users_line
+from dataflow.core.tensor import Tensor
+from dataflow.errors import BadTypeError, BadValueError, UnimplementedError
+from dataflow.ops.complex_numbers import Complex, parts, real_type
+from dataflow.ops.creation import constant, placeholder
+from dataflow.primitives.shaping import Identity
+from dataflow.support.gc_pause import collector_paused
+from dataflow.torch import internals
+from dataflow.torch.registry import (
+    CONVERTERS,
+    DECOMPOSITIONS,
+    ON_COMPLEX,
+    Call,
+    Converter,
+    Shared,
+    find,
+)
+from dataflow.torch.source import Source
+from dataflow.torch.symbols import SYMBOLIC, fixed
+from dataflow.torch.types import dtype_of
+
+# They change no value, or the result's type says what they do.
+_UNREAD = {"device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory"}
+_UNREAD |= {"requires_grad"}
+_NUMBERS = {
+    torch.SymInt: dtypes.int64,
+    torch.SymFloat: dtypes.float64,
+    torch.SymBool: dtypes.bool,
+}
+_MOST_LINES = 3
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """The table to trace with: ours and PyTorch's, less the operators that are converted whole."""
+    return dict(_decompositions())
+
+
+@cache
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    table = dict(internals.decomposition_table)
+    for name, function in DECOMPOSITIONS.items():
+        table |= dict.fromkeys(_overloads(name), function)
+    return {
+        overload: function
+        for overload, function in table.items()
+        if hasattr(overload, "_schema")
+        and not (overload._schema.is_mutable or find(CONVERTERS, overload))
+    }
+
+
+def _overloads(name: str) -> list[Any]:
+    """Those that this version of PyTorch has."""
+    namespace, _, rest = name.partition("::")
+    base, _, overload = rest.partition(".")
+    packet = getattr(getattr(torch.ops, namespace), base, None)
+    names = packet.overloads() if packet else []
+    return [getattr(packet, each) for each in names if overload in ("", each)]
+
+
+@collector_paused()
+def convert(
+    graph: torch.fx.Graph, inputs: Sequence[Any], seed: Tensor | None = None
+) -> list[Tensor | Any]:
+    """The graph's outputs, in a flat list, for one input to each of its placeholders.
+
+    An output that is a fixed number, or None, stays one. `seed` is an int64 scalar, which a graph
+    that draws random numbers needs.
+    """
+    return _Conversion(graph, seed).outputs(inputs)
+
+
+@cache
+def _defaults(target: Any) -> tuple[Any, ...]:
+    arguments = target._schema.arguments if hasattr(target, "_schema") else ()
+    return tuple(x.default_value for x in arguments if not x.kwarg_only)
+
+
+@cache
+def _converter(target: Any, on_complex: bool = False) -> Converter | None:
+    return find(ON_COMPLEX if on_complex else CONVERTERS, target)
+
+
+def _is_check(node: Node) -> bool:
+    """Whether it matters though nothing reads it. One that has no result can only be that."""
+    if node.op != "call_function":
+        return False
+    if converter := _converter(node.target):
+        return converter.is_check
+    schema = getattr(node.target, "_schema", None)
+    return schema is not None and (schema.is_mutable or not schema.returns)
+
+
+def _needed(graph: torch.fx.Graph) -> list[Node]:
+    wanted: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node in wanted or node.op == "output" or _is_check(node):
+            wanted.add(node)
+            wanted.update(node.all_input_nodes)
+    return [node for node in graph.nodes if node in wanted and node.op != "placeholder"]
+
+
+def _is_complex(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_is_complex, value))
+    return isinstance(value, Tensor | torch.Tensor) and value.dtype.is_complex
+
+
+class _Conversion:
+    def __init__(self, graph: torch.fx.Graph, seed: Tensor | None) -> None:
+        self._traced, self._graph, self._shared = graph, get_default_graph(), Shared(seed)
+        self._values = self._shared.values
+        self._names: dict[str | None, str] = {}
+        # For each thing that is lacking, the lines that need it.
+        self._lacking: dict[str, dict[str, None]] = {}
+        self._line = users_line()
+
+    def outputs(self, inputs: Sequence[Any]) -> list[Any]:
+        for node, given in zip(self._traced.find_nodes(op="placeholder"), inputs, strict=True):
+            self._values[node] = given
+            self._note(node.meta.get("val"), given)
+        *body, output = _needed(self._traced)
+        for node in body:
+            self._values[node] = self._value(node)
+        if self._lacking:
+            raise UnimplementedError(self._report())
+        results = internals.tree_leaves(map_arg(output.args[0], self._values.__getitem__))
+        if not self._shared.checks:
+            return results
+        with self._graph.control_dependencies(self._shared.checks):
+            return [Identity()(x) if isinstance(x, Tensor) else x for x in results]
+
+    def _value(self, node: Node) -> Any:
+        if node.target is operator.getitem:
+            whole, number = map_arg(node.args, self._values.__getitem__)
+            return whole[number]
+        source = node.meta.get("source") or Source()
+        kind = _kind(node)
+        path = source.module_path.replace(".", "/").replace(":", "_").strip("/")
+        name = self._names[node.name] = self._graph._unique_name(f"{path}/{kind}" if path else kind)
+        line = (source.file, source.line) if source.file else self._line
+        first = len(self._graph._operations)
+        with self._graph._within(
+            prefix=name + "/",
+            function=kind,
+            line=line,
+            phase=source.phase,
+            forward=self._names.get(source.gradient_of),
+        ):
+            try:
+                result = self._built(node)
+            except UnimplementedError as error:
+                what = f"{node.target if node.op == 'call_function' else kind}: {error}"
+                self._lacking.setdefault(what, {})[f"{os.path.basename(line[0])}:{line[1]}"] = None
+                return self._stand_in(node.meta.get("val"))
+            except (BadValueError, BadTypeError) as error:
+                raise type(error)(f"{Origin(name, kind, *line)}: {error}") from None
+        principal = result[0] if isinstance(result, list) and result else result
+        if isinstance(principal, Tensor) and principal.op._index >= first:
+            self._graph._rename(principal.op, name, kind)
+        return result
+
+    def _built(self, node: Node) -> Any:
+        if node.op == "get_attr":
+            return _constant(operator.attrgetter(str(node.target))(self._traced.owning_module))
+        example = node.meta.get("val")
+        if (
+            isinstance(example, SYMBOLIC)
+            and (known := self._shared.symbols.find(example)) is not None
+        ):
+            return known
+        arguments = map_arg(node.args, self._values.__getitem__)
+        arguments = (*arguments, *_defaults(node.target)[len(arguments) :])
+        keywords = {
+            key: map_arg(value, self._values.__getitem__)
+            for key, value in node.kwargs.items()
+            if key not in _UNREAD
+        }
+        if keywords.pop("generator", None) is not None:
+            raise UnimplementedError("It takes no `generator`. Call torch.manual_seed instead.")
+        call = Call(node, example, self._shared)
+        for operand in node.all_input_nodes:
+            _require_supported(operand.meta.get("val"))
+        _require_supported(example)
+        converter = _converter(node.target)
+        if _is_complex(example) or _is_complex(arguments):
+            result = _on_complex(call, arguments, keywords)
+        elif converter:
+            result = converter.build(call, *arguments, **keywords)
+        else:
+            raise UnimplementedError("It has no converter.")
+        return self._fitted(call, result, example)
+
+    def _fitted(self, call: Call, value: Any, example: Any) -> Any:
+        """A converter's result in PyTorch's type, with all that PyTorch knows of its shape."""
+        if isinstance(example, list | tuple):
+            return [self._fitted(call, *pair) for pair in zip(value, example, strict=True)]
+        if isinstance(example, torch.Tensor) and value is not None:
+            value = call.operand(value, dtype_of(example.dtype))
+            shape = tuple(map(fixed, example.shape))
+            if shape != value._type.shape:
+                value._type = value._type.with_shape(shapes.merge(value._type.shape, shape))
+        elif isinstance(example, SYMBOLIC) and isinstance(value, Tensor):
+            value = call.operand(value, _NUMBERS[type(example)])
+        self._note(example, value)
+        return value
+
+    def _note(self, example: Any, value: Any) -> None:
+        if not isinstance(value, Tensor):
+            return
+        if isinstance(example, SYMBOLIC):
+            self._shared.symbols.note_number(example, value)
+        elif isinstance(example, torch.Tensor):
+            for axis, size in enumerate(example.shape):
+                if isinstance(size, torch.SymInt):
+                    self._shared.symbols.note_size(size, value, axis)
+
+    def _stand_in(self, example: Any) -> Any:
+        """A result to go on with, so as to find whatever else is lacking."""
+        if isinstance(example, list | tuple):
+            return list(map(self._stand_in, example))
+        if isinstance(example, SYMBOLIC):
+            value = placeholder(_NUMBERS[type(example)], ())
+        elif isinstance(example, torch.Tensor):
+            try:
+                dtype = dtype_of(example.dtype)
+            except UnimplementedError:
+                dtype = dtypes.float32
+            value = placeholder(dtype, tuple(map(fixed, example.shape)))
+        else:
+            return example
+        self._note(example, value)
+        return value
+
+    def _report(self) -> str:
+        rows = []
+        for what, lines in self._lacking.items():
+            shown = ", ".join(list(lines)[:_MOST_LINES]) + (" ..." * (len(lines) > _MOST_LINES))
+            rows.append(f"  {what} ({shown})")
+        advice = "Write those lines with other operators, or move them out of the function."
+        return "\n".join(["The function needs what no device can run:", *rows, advice])
+
+
+def _kind(node: Node) -> str:
+    if node.op == "get_attr":
+        return "constant"
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
+def _require_supported(example: Any) -> None:
+    if isinstance(example, list | tuple):
+        for each in example:
+            _require_supported(each)
+    elif isinstance(example, torch.Tensor):
+        dtype_of(example.dtype)
+        if example.layout is not torch.strided:
+            raise UnimplementedError(f"No device holds a {example.layout} tensor. Make it dense.")
+
+
+def _constant(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    _require_supported(value)
+    return constant(np.asarray(value.numpy(force=True)))
+
+
+def _on_complex(call: Call, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    if converter := _converter(call.node.target, True):
+        return converter.build(call, *arguments, **keywords)
+    converter = _converter(call.node.target)
+    if not (converter and converter.is_linear):
+        raise UnimplementedError(
+            "It takes no complex numbers. Use their parts." if converter else "It has no converter."
+        )
+
+    def part(value: Any, which: int) -> Any:
+        if isinstance(value, list | tuple):
+            return [part(each, which) for each in value]
+        is_summand = isinstance(value, Tensor) and value.dtype.dtype.kind in "fc"
+        return parts(value)[which] if is_summand else value
+
+    of_parts = replace(call, is_part=True)
+    real, imaginary = (converter.build(of_parts, *part(arguments, x), **keywords) for x in (0, 1))
+
+    def joined(*pair: Tensor) -> Tensor:
+        return Complex()(*(call.operand(x, real_type(call.dtype)) for x in pair))
+
+    return (
+        joined(real, imaginary) if isinstance(real, Tensor) else list(map(joined, real, imaginary))
+    )

@@ -1,0 +1,189 @@
+"""Views that overlap or skip, and the operators that write through a view into a copy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from operator import getitem
+from typing import Any
+
+import torch
+
+from dataflow import dtypes
+from dataflow.core import shapes
+from dataflow.core.graph import get_default_graph
+from dataflow.core.shapes import Size
+from dataflow.core.tensor import Tensor
+from dataflow.errors import UnimplementedError
+from dataflow.linalg.matrices import diag_part, set_diag
+from dataflow.ops.control import checked
+from dataflow.primitives.boundary import CheckRange
+from dataflow.primitives.elementwise import select
+from dataflow.primitives.indexing import Gather, Scatter, ScatterAdd
+from dataflow.primitives.movement import WHOLE, Concat, Pad, sizes_of
+from dataflow.primitives.shaping import BroadcastLike, ExpandDims
+from dataflow.primitives.sources import Iota
+from dataflow.torch.ops.creation import filled
+from dataflow.torch.ops.elementwise import is_number
+from dataflow.torch.ops.shapes import (
+    and_copies,
+    at_least_vector,
+    axis_of,
+    expanded,
+    flattened,
+    moved,
+    part,
+    permuted,
+    reshaped,
+    span_of,
+)
+from dataflow.torch.registry import Call, converts
+from dataflow.torch.symbols import fixed, surely_equal
+
+
+def lattice(sizes: Sequence[Size], steps: Sequence[Size], start: Size = 0) -> Tensor:
+    """The position of each element of a view."""
+    return get_default_graph()._add(Iota(dtypes.int64, tuple(sizes), tuple(steps), start))
+
+
+def inverse_of(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def _memory_order(example: torch.Tensor) -> list[int] | None:
+    """Its axes from the outermost in memory, if its elements leave no gap and do not overlap."""
+    left = [axis for axis, size in enumerate(example.shape) if fixed(size) != 1]
+    order, stride = [axis for axis in range(example.dim()) if axis not in left], 1
+    while left and fixed(example.numel()) != 0:
+        axis = next((x for x in left if surely_equal(example.stride(x), stride)), None)
+        if axis is None:
+            return None
+        left.remove(axis)
+        order.insert(0, axis)
+        stride = stride * example.shape[axis]
+    return left + order
+
+
+def _viewed(node: torch.fx.Node) -> torch.fx.Node | None:
+    """The node whose memory this one's result shares, as the same elements."""
+    view: Any = node.args[0] if node.target is getitem else node
+    if not getattr(view.target, "is_view", False):
+        return None
+    before, after = view.args[0].meta["val"], node.meta["val"]
+    is_plain = (before.dtype, before.is_conj(), before.is_neg()) == (
+        after.dtype,
+        after.is_conj(),
+        after.is_neg(),
+    )
+    return view.args[0] if is_plain else None
+
+
+class _Memory:
+    """The memory under a call's first argument, as a vector. A view may reach beyond itself."""
+
+    def __init__(self, call: Call) -> None:
+        node: Any = call.node.args[0]
+        found = None
+        while node is not None:
+            if (order := _memory_order(node.meta["val"])) is not None:
+                found = node, order
+            node = _viewed(node)
+        if found is None:
+            raise UnimplementedError("Its operand has gaps in memory. Call .contiguous() first.")
+        self._call, (node, order) = call, found
+        self._first = call.shared.symbols(node.meta["val"].storage_offset())
+        self.elements = flattened(permuted(call.shared.values[node], order))
+
+    def positions(self, sizes: Sequence[Size], steps: Sequence[Size], offset: Size) -> Tensor:
+        if offset is None:
+            offset = self._call.shared.symbols(self._call.example(0).storage_offset())
+        start, (length,) = offset - self._first, sizes_of(self.elements)
+        positions = lattice(sizes, steps, start)
+        if not all(isinstance(x, int) for x in (*sizes, *steps, start, length)):
+            return checked(positions, CheckRange("The view's position", length))
+        last = start + sum((size - 1) * step for size, step in zip(sizes, steps, strict=True))
+        if all(sizes) and not 0 <= start <= last < length:
+            raise UnimplementedError("The view reaches outside the tensor that was passed in.")
+        return positions
+
+
+@converts(*and_copies("as_strided"), "prims::as_strided")
+def as_strided(call: Call, x: Tensor, sizes: Any, steps: Any, offset: Size) -> Tensor:
+    memory = _Memory(call)
+    return Gather(0)(memory.elements, memory.positions(sizes, steps, offset))
+
+
+@converts("as_strided_scatter", "prims::as_strided_scatter")
+def as_strided_scatter(
+    call: Call, x: Tensor, source: Tensor, sizes: Any, steps: Any, offset: Size
+) -> Tensor:
+    memory, values = _Memory(call), call.operand(source, call.dtype)
+    written = Scatter()(memory.elements, values, memory.positions(sizes, steps, offset))
+    own_steps = [call.shared.symbols(step) for step in call.example(0).stride()]
+    return Gather(0)(written, memory.positions(call.shape(), own_steps, None))
+
+
+@converts(*and_copies("unfold"), is_linear=True)
+def unfold(call: Call, x: Tensor, dim: int, size: Size, step: Size) -> Tensor:
+    if not x._type.rank:
+        return part(at_least_vector(x), 0, 0, size)
+    axis = axis_of(x, dim)
+    return moved(Gather(axis)(x, lattice((call.shape()[axis], size), (step, 1))), axis + 1, -1)
+
+
+@converts("unfold_backward", is_linear=True)
+def unfold_backward(
+    call: Call, grad: Tensor, sizes: Any, dim: int, size: Size, step: Size
+) -> Tensor:
+    if not sizes:
+        return reshaped(grad, ()) if size else filled(call, 0)
+    axis = dim % len(sizes)
+    positions = lattice((sizes_of(grad)[axis], size), (step, 1))
+    return ScatterAdd(axis, sizes[axis])(moved(call.operand(grad), -1, axis + 1), positions)
+
+
+def _with_last(x: Tensor, *dims: int) -> list[int]:
+    axes = [axis_of(x, dim) for dim in dims]
+    return [axis for axis in range(x._type.rank) if axis not in axes] + axes
+
+
+@converts(*and_copies("diagonal"), is_linear=True)
+def diagonal(call: Call, x: Tensor, offset: int, first: int, second: int) -> Tensor:
+    return diag_part(permuted(x, _with_last(x, first, second)), k=offset)
+
+
+@converts("diagonal_scatter", is_linear=True)
+def diagonal_scatter(
+    call: Call, x: Tensor, source: Tensor, offset: int, first: int, second: int
+) -> Tensor:
+    order, values = _with_last(x, first, second), call.operand(source, call.dtype)
+    return permuted(set_diag(permuted(x, order), values, k=offset), inverse_of(order))
+
+
+@converts("slice_scatter", is_linear=True)
+def slice_scatter(
+    call: Call, x: Tensor, source: Tensor, dim: int, start: Size, end: Size, step: int
+) -> Tensor:
+    axis, values = axis_of(x, dim), call.operand(source, call.dtype)
+    if surely_equal(call.example(1).shape[axis], call.result.shape[axis]):
+        return values
+    if not is_number(step, 1):
+        spans = shapes.replaced([WHOLE] * x._type.rank, axis, span_of(start, end, step))
+        place = Pad(spans, call.shape())
+        inside = place(BroadcastLike()(call.operand(True, dtypes.bool), values))
+        return select(inside, place(values), x)
+    before = part(x, axis, 0, 0 if start is None else start)
+    return _between(x, axis, before, values)
+
+
+def _between(x: Tensor, axis: int, before: Tensor, values: Tensor) -> Tensor:
+    after = part(x, axis, sizes_of(before)[axis] + sizes_of(values)[axis], None)
+    return Concat(axis)(before, values, after)
+
+
+@converts("select_scatter", is_linear=True)
+def select_scatter(call: Call, x: Tensor, source: Tensor, dim: int, index: Size) -> Tensor:
+    axis, sizes = axis_of(x, dim), call.shape()
+    row = expanded(call.operand(source, call.dtype), shapes.replaced(sizes, axis))
+    if isinstance(index, int):
+        return _between(x, axis, part(x, axis, 0, index), ExpandDims(axis)(row))
+    return Scatter(axis=axis)(x, row, index % sizes[axis])

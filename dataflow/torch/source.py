@@ -1,0 +1,20 @@
+"""Where in the user's program a node of a traced graph came from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dataflow.core.origin import Phase
+
+
+@dataclass(frozen=True)
+class Source:
+    """A node's `meta["source"]`."""
+
+    # Such as "encoder.layer.0". Dots and slashes both nest the names of its ops.
+    module_path: str = ""
+    file: str = ""
+    line: int = 0
+    phase: Phase = Phase.FORWARD
+    # For a backward node, the name of the node that it differentiates, if that is known.
+    gradient_of: str | None = None
