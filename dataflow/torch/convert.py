@@ -224,7 +224,8 @@ class _Conversion:
             if shape != value._type.shape:
                 value._type = value._type.with_shape(shapes.merge(value._type.shape, shape))
         elif isinstance(example, SYMBOLIC) and isinstance(value, Tensor):
-            value = call.operand(value, _NUMBERS[type(example)])
+            is_kept = isinstance(example, torch.SymFloat) and value.dtype is dtypes.float32
+            value = value if is_kept else call.operand(value, _NUMBERS[type(example)])
         self._note(example, value)
         return value
 

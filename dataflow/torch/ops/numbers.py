@@ -1,6 +1,7 @@
 """Python's arithmetic on symbolic numbers, and the checks that a trace leaves in its graph.
 
-A number is an int64, float64 or bool scalar, as Python would hold it.
+A number is an int64, float64 or bool scalar, as Python would hold it. One that was fed as float32
+stays that, so that a learning rate costs a device no float64.
 """
 
 from __future__ import annotations
@@ -36,6 +37,9 @@ def _on_numbers(target: Any, function: Callable[..., Tensor], dtype: DType | Non
         if not any(isinstance(x, Tensor) for x in numbers):
             return target(*numbers)
         common = dtype or (dtypes.float64 if any(map(_is_float, numbers)) else dtypes.int64)
+        held = {x.dtype for x in numbers if isinstance(x, Tensor) and _is_float(x)}
+        if common.is_floating and held == {dtypes.float32}:
+            common = dtypes.float32
         return function(*(call.operand(x, common) for x in numbers))
 
 

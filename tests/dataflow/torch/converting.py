@@ -38,8 +38,18 @@ class Converted:
 def converted(function, *arguments, symbolic=False):
     """`function` takes tensors, and changes none. With `symbolic`, sizes above 1 may vary."""
     mode = "symbolic" if symbolic else "fake"
-    trace = make_fx(lambda *x: function(*x), decompositions(), mode, _allow_non_fake_inputs=True)
-    traced = trace(*arguments).graph
+
+    def trace(f):
+        return make_fx(lambda *x: f(*x), decompositions(), mode, _allow_non_fake_inputs=True)(
+            *arguments
+        )
+
+    module = trace(function)
+    if any(
+        hasattr(x.target, "_schema") and x.target._schema.is_mutable for x in module.graph.nodes
+    ):
+        module = trace(torch.func.functionalize(module))
+    traced = module.graph
     examples = [node.meta["val"] for node in traced.find_nodes(op="placeholder")]
     inputs = [df.placeholder(dtype_of(x.dtype), list(map(fixed, x.shape))) for x in examples]
     seed = df.placeholder(df.int64, [])
