@@ -40,7 +40,7 @@ def backpropagate(
 
     `within` a body, it goes no further than the tensors that the body takes from outside.
     """
-    path = _path([y for y, _ in seeds], sources, within)
+    path = _path([y for y, _ in seeds], sources, stopped, within)
     on_path = set(path)
     parts: dict[Tensor, list[Gradient]] = {}
     # For each op with several results, their gradients.
@@ -82,10 +82,16 @@ def _operands(tensor: Tensor, within: Body | None) -> Sequence[Tensor]:
     return tensor.op.inputs if within is None or tensor.op._body is within else ()
 
 
-def _path(outputs: Sequence[Tensor], sources: set[Tensor], within: Body | None) -> list[Tensor]:
+def _path(
+    outputs: Sequence[Tensor],
+    sources: set[Tensor],
+    stopped: Collection[Tensor],
+    within: Body | None,
+) -> list[Tensor]:
     """The float tensors that lie between a source and an output, in building order."""
     path: dict[Tensor, None] = {}
-    for tensor in sorted(upstream(outputs, within), key=lambda tensor: tensor.op._index):
+    behind = reachable(outputs, lambda x: () if x in stopped else _operands(x, within))
+    for tensor in sorted(behind, key=lambda tensor: tensor.op._index):
         reached = tensor in sources or any(x in path for x in _operands(tensor, within))
         if reached and is_differentiable(tensor):
             path[tensor] = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -14,7 +15,15 @@ from dataflow.core.shapes import Size, TensorType
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.image.geometry import as_images
-from dataflow.image.interpolation import cubic, resampled
+from dataflow.image.interpolation import (
+    Alignment,
+    cubic,
+    resampled,
+    source_positions,
+    spacing,
+    triangle,
+    weighted_taps,
+)
 from dataflow.ops.composite import composite, declared
 from dataflow.ops.precision import as_type
 from dataflow.ops.sizes import as_sizes
@@ -28,9 +37,6 @@ if TYPE_CHECKING:
     from dataflow.ir.nodes import Node
 
 Method = Literal["bilinear", "nearest", "bicubic", "area"]
-# What lines up in the old image and the new: the first pixels' centres, those of the first and the
-# last, or the outer edges.
-Alignment = Literal["first", "corners", "edges"]
 
 _METHODS: tuple[Method, ...] = ("bilinear", "nearest", "bicubic", "area")
 _TAPS = {"bilinear": 2, "nearest": 1, "bicubic": 4}
@@ -74,32 +80,24 @@ class Taps(Primitive):
 
     def _taps(self) -> tuple[np.ndarray, np.ndarray]:
         """In float32, as TensorFlow works them out."""
-        ends = int(self.alignment == "corners" and self.new > 1)
-        scale = np.float32(self.old - ends) / np.float32(self.new - ends)
-        half = np.float32(0.5 if self.alignment == "edges" else 0)
-        steps = np.arange(self.new, dtype=np.float32)[:, None]
-        places = (steps + half) * scale
+        step = spacing(np.float32(self.old), np.float32(self.new), self.alignment)
+        at, by_edges = np.arange(self.new, dtype=np.float32), self.alignment == "edges"
         if self.method == "nearest":
+            centres = source_positions(at + (0.5 if by_edges else 0), step, "first")[:, None]
             nudge = 0.5 if self.alignment == "corners" else 0
-            return np.floor(places.astype(np.float64) + nudge), np.ones_like(places)
-        places -= half
-        first = np.floor(places)
+            return np.floor(centres.astype(np.float64) + nudge), np.ones_like(centres)
+        places = source_positions(at, step, self.alignment)
         if self.method == "bilinear":
-            return first + np.arange(2), np.hstack([1 - (places - first), places - first])
+            return weighted_taps(places, 1, triangle)
         if self.method == "bicubic":
-            return self._cubic(first, np.rint((places - first) * _CUBIC_STEPS) / _CUBIC_STEPS)
-        stops = (steps + 1) * scale
+            places = np.rint(places.astype(np.float64) * _CUBIC_STEPS) / _CUBIC_STEPS
+            kernel = partial(cubic, a=-0.5 if by_edges else -0.75)
+            return weighted_taps(places, 2, kernel, within=self.old if by_edges else None)
+        starts, stops = places[:, None], source_positions(at + 1, step, "first")[:, None]
+        first = np.floor(starts)
         positions = first + np.arange(max(int((np.ceil(stops) - first).max()), 1))
-        covered = np.minimum(positions + 1, stops) - np.maximum(positions, places)
-        return positions, np.maximum(covered, 0) / scale if scale else np.ones_like(covered)
-
-    def _cubic(self, first: np.ndarray, fraction: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        offsets, a = np.arange(-1, 3), -0.5 if self.alignment == "edges" else -0.75
-        positions, weights = first + offsets, cubic(fraction - offsets, a, np.where)
-        if self.alignment == "edges":
-            weights *= (positions >= 0) & (positions < self.old)
-            weights /= weights.sum(1, keepdims=True)
-        return positions, weights
+        covered = np.minimum(positions + 1, stops) - np.maximum(positions, starts)
+        return positions, np.maximum(covered, 0) / step if step else np.ones_like(covered)
 
 
 def _resized(images: Any, size: Any, method: Method, corners: bool, edges: bool) -> Tensor:

@@ -90,8 +90,8 @@ class Attention(HighLevelOp):
     is_causal: bool = False
     soft_cap: float | None = None
     softmax_dtype: DType | None = None
-    # What the weights go through before they meet the values.
-    dropout: Callable[[Tensor], Tensor] | None = None
+    # What the weights go through before they meet the values. It is also given any `seed` operand.
+    dropout: Callable[..., Tensor] | None = None
 
     def build(
         self,
@@ -101,6 +101,7 @@ class Attention(HighLevelOp):
         scale: Tensor | None = None,
         bias: Tensor | None = None,
         mask: Tensor | None = None,
+        seed: Tensor | None = None,
     ) -> Attended:
         product, cap = _by_groups(MatMul(False, True), query, key), self.soft_cap
         scaled = product if scale is None else product * scale
@@ -112,16 +113,18 @@ class Attention(HighLevelOp):
         if self.is_causal:
             targets, sources = map(counted, sizes_of(logits)[-2:])
             logits = select(sources <= ExpandDims(1)(targets), logits, -math.inf)
-        weights = as_type(_softmax(as_type(logits, self.softmax_dtype or query.dtype)), query.dtype)
-        kept = self.dropout(weights) if self.dropout else weights
+        wide = as_type(logits, self.softmax_dtype or query.dtype)
+        weights = as_type(safe_softmax(wide), query.dtype)
+        seeds = () if seed is None else (seed,)
+        kept = self.dropout(weights, *seeds) if self.dropout else weights
         return Attended(_by_groups(MatMul(), kept, value), weights, scaled, capped, logits)
 
 
-def _softmax(logits: Tensor) -> Tensor:
-    # The floors give a row that is all -inf weights of zero. Any other row sums to 1 or more.
-    largest = each.maximum(reduce_max(logits, -1, keepdims=True), logits._like(logits.dtype.min))
+def safe_softmax(logits: Tensor, axis: int = -1) -> Tensor:
+    """The floors give a row that is all -inf weights of zero. Any other row sums to 1 or more."""
+    largest = each.maximum(reduce_max(logits, axis, keepdims=True), logits._like(logits.dtype.min))
     weights = each.exp(logits - stop_gradient(largest))
-    return weights / each.maximum(reduce_sum(weights, -1, keepdims=True), logits._like(0.5))
+    return weights / each.maximum(reduce_sum(weights, axis, keepdims=True), logits._like(0.5))
 
 
 def _by_groups(product: MatMul, x: Tensor, shared: Tensor) -> Tensor:

@@ -2,29 +2,22 @@
 
 from __future__ import annotations
 
-import math
+from dataclasses import replace
 
 import dataflow as df
 from dataflow.core.shapes import merge
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
-from dataflow.nn.convolutions import convolved, transposed
 from dataflow.nn.sliding import halves
+from dataflow.nn.windows import convolve, convolve_transposed, from_columns, spatial_sizes
 from dataflow.onnx.known import entries
-from dataflow.onnx.ops.windows import AutoPad, Ints, Windows, per_axis, spatial_sizes
+from dataflow.onnx.ops.windows import AutoPad, Ints, Windows, per_axis
 from dataflow.onnx.registry import converts
 from dataflow.ops.arrays import channels_first, channels_last
-from dataflow.ops.indexing.positions import counted
 from dataflow.ops.precision import as_type
 from dataflow.ops.sizes import larger
-from dataflow.primitives.axes import are_known
-from dataflow.primitives.indexing import ScatterAdd
-from dataflow.primitives.movement import WHOLE, Reshape, Slice, Transpose, sizes_of
+from dataflow.primitives.movement import sizes_of
 from dataflow.primitives.shaping import provided_equal
-
-
-def _taps_first(filters: Tensor) -> Tensor:
-    return Transpose((*range(2, filters._type.rank), 1, 0))(filters)
 
 
 def taps_of(filters: Tensor, kernel_shape: Ints) -> tuple[int, ...]:
@@ -49,7 +42,7 @@ def conv(
     complaint = "The images have {} channels, but the filters' groups take {}."
     images = provided_equal(images, sizes_of(x)[1], sizes_of(filters)[1] * group, complaint)
     windows = Windows.over(spatial_sizes(images), taps, strides, dilations, pads, auto_pad)
-    result = windows.slide(images, lambda x, how: convolved(x, _taps_first(filters), how))
+    result = convolve(images, filters, windows)
     return channels_first(result if bias is None else result + bias)
 
 
@@ -71,8 +64,7 @@ def conv_transpose(
     images = channels_last(x)
     sizes, taps = spatial_sizes(images), taps_of(filters, kernel_shape)
     windows, rank = Windows.over(sizes, taps, strides, dilations, pads), len(sizes)
-    axes = zip(sizes, windows.strides, windows.reaches, strict=True)
-    covered = [(size - 1) * stride + reach for size, stride, reach in axes]
+    covered = windows.covered(sizes)
     extras = per_axis(output_padding, rank, 0, "output_padding")
     cuts = windows.pads
     if output_shape or auto_pad.startswith("SAME"):
@@ -81,19 +73,8 @@ def conv_transpose(
         totals = [n + extra - size for n, extra, size in zip(covered, extras, wanted, strict=True)]
         befores = [halves(larger(total, 0), auto_pad == "SAME_UPPER")[0] for total in totals]
         cuts = tuple((before, n - before) for before, n in zip(befores, totals, strict=True))
-    # A negative cut lengthens the result, by places that no tap reaches.
     cuts = tuple((a, b - extra) for (a, b), extra in zip(cuts, extras, strict=True))
-    is_direct = all(are_known(pair) and min(pair) >= 0 for pair in cuts)
-    padding = cuts if is_direct else ((0, 0),) * rank
-    made = [size - sum(pair) for size, pair in zip(covered, padding, strict=True)]
-    channels = sizes_of(filters)[1] * group
-    result = transposed(
-        images, _taps_first(filters), [-1, *made, channels], windows.sliding(padding)
-    )
-    if not is_direct:
-        spans = [(a, size - larger(b, 0), 1) for (a, b), size in zip(cuts, covered, strict=True)]
-        added = [(0, larger(-b, 0)) for _, b in cuts]
-        result = df.pad(Slice((WHOLE, *spans, WHOLE))(result), [(0, 0), *added, (0, 0)])
+    result = convolve_transposed(images, filters, replace(windows, pads=cuts), group)
     return channels_first(result if bias is None else result + bias)
 
 
@@ -109,19 +90,11 @@ def columns_to_image(
 ) -> Tensor:
     taps = entries(block_shape)
     sizes = entries(image_shape, len(taps))
-    rank, (batch, rows, _) = len(sizes), sizes_of(df.ensure_shape(x, [None] * 3))
+    rank, columns = len(sizes), df.ensure_shape(x, [None] * 3)
     if len(taps) != rank:
         raise BadValueError(f"The image has {rank} axes, but a block has {len(taps)}.")
     steps, gaps = per_axis(strides, rank, 1, "strides"), per_axis(dilations, rank, 1, "dilations")
     amounts = per_axis(pads, 2 * rank, 0, "pads")
     windows = Windows(taps, steps, gaps, tuple(zip(amounts[:rank], amounts[rank:], strict=True)))
-    counts = windows.counts(sizes)
-    result = Reshape((batch, rows // math.prod(taps), *taps, *counts))(x)
-    result = as_type(result, df.int32) if x.dtype.is_bool else result
-    # One axis at a time, each pair of a tap and a window is added to the place that it covers.
-    for axis in range(rank):
-        order = [at for at in range(result._type.rank) if at not in (2, 2 + rank - axis)]
-        pairs = Transpose((*order, 2, 2 + rank - axis))(result)
-        places = counted(taps[axis])[:, None] * gaps[axis] + counted(counts[axis]) * steps[axis]
-        result = ScatterAdd(len(order), sizes[axis])(pairs, places - amounts[axis])
-    return as_type(result, x.dtype)
+    columns = as_type(columns, df.int32) if x.dtype.is_bool else columns
+    return as_type(from_columns(columns, windows, sizes), x.dtype)

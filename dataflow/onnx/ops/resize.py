@@ -15,10 +15,19 @@ import dataflow as df
 from dataflow.core.shapes import Size, known, replaced
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
-from dataflow.image.interpolation import cubic, resampled
+from dataflow.image.interpolation import (
+    Kernel,
+    clamped,
+    cubic,
+    resampled,
+    source_positions,
+    spacing,
+    triangle,
+    weighted_taps,
+)
 from dataflow.onnx.known import entries, entry, length_of, value_of, with_length
 from dataflow.onnx.registry import converts
-from dataflow.ops.indexing.positions import as_position, counted, wide
+from dataflow.ops.indexing.positions import counted
 from dataflow.ops.precision import as_type, widened
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.axes import normal_axes
@@ -38,10 +47,6 @@ def _real(x: Any) -> Tensor:
     return as_type(x, df.float64)
 
 
-def triangle(distance: Tensor) -> Tensor:
-    return each.relu(1 - abs(distance))
-
-
 @dataclass(frozen=True)
 class _Axis:
     number: int
@@ -55,7 +60,7 @@ class _Axis:
     def sources(self, transformation: str) -> Tensor:
         """Where in the input each element of the result lies."""
         at, old, new = _real(counted(self.new)), _real(self.old), _real(self.new)
-        centred = (at + 0.5) / self.scale - 0.5
+        centred = source_positions(at, 1 / self.scale, "edges")
         match transformation:
             case "half_pixel":
                 return centred
@@ -64,12 +69,13 @@ class _Axis:
             case "pytorch_half_pixel":
                 return select(new > 1, centred, 0)
             case "tf_half_pixel_for_nn":
-                return (at + 0.5) / self.scale
+                return centred + 0.5
             case "asymmetric":
-                return at / self.scale
-            case "align_corners":
-                return at * (old - 1) / df.maximum(new - 1, 1)
-        spread = at * (self.end - self.start) * (old - 1) / df.maximum(new - 1, 1)
+                return source_positions(at, 1 / self.scale, "first")
+        cornered = source_positions(at, spacing(old, new, "corners"), "corners")
+        if transformation == "align_corners":
+            return cornered
+        spread = cornered * (self.end - self.start)
         return select(
             new > 1, self.start * (old - 1) + spread, (self.start + self.end) * (old - 1) / 2
         )
@@ -77,31 +83,25 @@ class _Axis:
     def beside(self, x: Tensor, vector: Tensor) -> Tensor:
         return Reshape((*sizes_of(vector), *[1] * (x._type.rank - 1 - self.number)))(vector)
 
-    def clamped(self, positions: Tensor) -> Tensor:
-        return df.clip_by_value(wide(positions), 0, as_position(self.old - 1))
-
     def taken(self, x: Tensor, positions: Tensor) -> Tensor:
-        return Gather(self.number).densely(x, self.clamped(positions))
+        return Gather(self.number).densely(x, clamped(positions, self.old))
 
 
 def _interpolated(
     x: Tensor,
     axis: _Axis,
     sources: Tensor,
-    kernel: Callable[[Tensor], Tensor],
+    kernel: Kernel,
     radius: int,
     antialias: int,
     exclude_outside: int,
 ) -> Tensor:
-    squeeze = df.minimum(axis.scale, 1) if antialias else _real(1)
-    reach = entry(each.ceil(radius / squeeze))
-    taps = each.floor(sources)[:, None] + _real(counted(2 * reach) + (1 - reach))
-    weights = kernel((taps - sources[:, None]) * squeeze)
-    if exclude_outside:
-        weights = select((taps >= 0) & (taps < _real(axis.old)), weights, 0)
-    if antialias or exclude_outside:
-        weights = df.div_no_nan(weights, df.reduce_sum(weights, 1, keepdims=True))
-    return resampled(x, axis.number, axis.clamped(taps), weights, None if antialias else 2 * radius)
+    squeeze = df.minimum(axis.scale, 1) if antialias else None
+    reach = radius if squeeze is None else entry(each.ceil(radius / squeeze))
+    within = _real(axis.old) if exclude_outside else None
+    taps, weights = weighted_taps(sources, reach, kernel, squeeze=squeeze, within=within)
+    unroll = None if antialias else 2 * radius
+    return resampled(x, axis.number, clamped(taps, axis.old), weights, unroll)
 
 
 def _planned(
