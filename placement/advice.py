@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from dataflow.errors import DataflowError
+from dataflow.ir.nodes import Computation
 from dataflow.primitives.boundary import Feed
 from placement.explain.reasons import duration
 from placement.pipeline import Options, make_plan
 from placement.plan import Plan
 from placement.strategies.mirrored import MirroredStrategy
+from placement.topology import Topology
+
+MakePlan = Callable[[Computation, Topology, Options], Plan]
 
 _WORTH_SAYING = 0.75
 # Planning a second time takes longer than many steps that are quicker than this.
@@ -18,13 +23,13 @@ _SHORTEST_STEP = 3e-3
 _MOST_NODES = 10_000
 
 
-def advice(plan: Plan, options: Options) -> str | None:
+def advice(plan: Plan, options: Options, make_plan: MakePlan = make_plan) -> str | None:
     if plan._decisions.recomputed:
         return f"{plan._decisions.notes[-1]} A smaller batch or more memory would avoid that work."
-    return mirroring_note(plan, options)
+    return mirroring_note(plan, options, make_plan)
 
 
-def mirroring_note(plan: Plan, options: Options) -> str | None:
+def mirroring_note(plan: Plan, options: Options, make_plan: MakePlan = make_plan) -> str | None:
     decisions, topology = plan._decisions, plan._topology
     computation, count = decisions.computation, len(topology.devices)
     if options.strategy or count == 1 or not plan._schedule.written:

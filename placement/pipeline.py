@@ -24,6 +24,7 @@ largest ops in slices.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -63,7 +64,17 @@ class Options:
 
 @collector_paused()
 def make_plan(computation: Computation, topology: Topology, options: Options) -> Plan:
-    computation = legalise(computation)
+    plan = _fitting(legalise(computation), topology, options)
+    warn_about(plan)
+    return plan
+
+
+def warn_about(plan: Plan) -> None:
+    if plan._decisions.warning:
+        warnings.warn(plan._decisions.warning, stacklevel=1)
+
+
+def _fitting(computation: Computation, topology: Topology, options: Options) -> Plan:
     try:
         return _best(computation, topology, options)
     except ResourceExhaustedError:
@@ -123,5 +134,6 @@ def _planned(
         placed.recomputed,
         distributed.reasons,
         distributed.notes,
+        warning=distributed.warning,
     )
     return Plan(topology, schedule, decisions, distributed.rows)

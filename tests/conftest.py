@@ -21,6 +21,7 @@ import threadpoolctl
 
 import dataflow as df
 from workers.devices import libraries
+from workers.support import result_cache
 
 # Tests that use OpenCL in this process need to see a driver that pip installed.
 libraries.expose()
@@ -35,6 +36,21 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def graph():
     with df.Graph().as_default() as graph:
         yield graph
+
+
+@pytest.fixture(autouse=True)
+def _no_stored_results(request, monkeypatch):
+    """A test may patch the code, so this process neither finds nor leaves plans and source."""
+    if "stored_results" not in request.fixturenames:
+        monkeypatch.setattr(result_cache, "_code_digest", bytes)
+
+
+@pytest.fixture
+def stored_results(tmp_path, monkeypatch):
+    """An empty cache folder, in which plans and generated source are kept."""
+    monkeypatch.setattr(result_cache, "cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr(result_cache, "_code_digest", lambda: b"this release")
+    return tmp_path / "cache"
 
 
 @pytest.fixture

@@ -40,6 +40,7 @@ OPTIMISATIONS = (
     "overlapped_copies",
     "own_math",
     "pinned_threads",
+    "plan_cache",
     "pooled_convolutions",
     "product_pieces",
     "product_views",

@@ -67,6 +67,7 @@ class Decisions:
     reasons: Mapping[str, str] = field(default_factory=dict)
     remarks: tuple[str, ...] = ()
     rivals: tuple[Rival, ...] = ()
+    warning: str | None = None
 
     @property
     def notes(self) -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -74,8 +73,7 @@ def fastest(
         if saves_memory and not is_memory_short:
             continue
         try:
-            with warnings.catch_warnings(action="ignore"):
-                plan = planned(rewrite)
+            plan = planned(rewrite)
         except ResourceExhaustedError as error:
             refusals.append(error)
             rivals.append(Rival(name, refused="does not fit in memory"))
@@ -91,7 +89,7 @@ def fastest(
         raise ResourceExhaustedError(f"No plan fits: {tried}. For the last:\n{refusals[-1]}")
     _, index, plan = best
     rivals[index] = replace(rivals[index], chosen=True)
-    return replace(plan, _decisions=replace(plan._decisions, rivals=tuple(rivals)))
+    return replace(plan, _decisions=replace(plan._decisions, rivals=tuple(rivals), warning=None))
 
 
 class _OneDevice(Rewrite):

@@ -26,6 +26,8 @@ class Distributed:
     # Sentences about the plan as a whole, for `explain` and the dashboard.
     notes: tuple[str, ...] = ()
     overlap: Overlap | None = None
+    # For a user who asked for this strategy by name.
+    warning: str | None = None
 
 
 class Strategy:

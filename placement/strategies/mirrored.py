@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import math
 import numbers
-import warnings
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import cast
 
@@ -83,11 +82,11 @@ class MirroredStrategy(Rewrite):
         lengths = {
             x: computation.feed_types[x].shape[0] for x in batch_feeds(computation, confined)
         }
+        warning = None
         if not lengths and is_training(computation) and (count > 1 or self._microbatches > 1):
-            warnings.warn(
+            warning = (
                 "MirroredStrategy found no batch to split, so every device does all the work. "
-                "Feed it through placeholders that are not pinned, with None as their first size.",
-                stacklevel=1,
+                "Feed it through placeholders that are not pinned, with None as their first size."
             )
 
         def splits(weights: Sequence[float]) -> dict[int, Split]:
@@ -112,7 +111,8 @@ class MirroredStrategy(Rewrite):
         chosen = sharder(weights)
         sharded = chosen.sharded()
         shares = tuple(map(Split.by_weights(0, rows, weights).length, range(count))) if rows else ()
-        return Distributed(sharded, shares, notes=self._notes(topology, shares, chosen.schemes))
+        notes = self._notes(topology, shares, chosen.schemes)
+        return Distributed(sharded, shares, notes=notes, warning=warning)
 
     def _owners(
         self, shardings: Propagation, topology: Topology

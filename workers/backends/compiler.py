@@ -97,19 +97,22 @@ class Compiler:
             disk = DiskCache(folder / "sources", _MOST_SOURCE_BYTES)
         else:
             disk = DiskCache(folder / "binaries", _MOST_BINARY_BYTES)
-        found = self._load(missing, disk)
-        while missing := [each for each in missing if each.name not in found]:
-            with disk.claimed([self._key(x.name) for x in missing], _FUNCTIONS_A_PROGRAM) as mine:
-                batch = [each for each in missing if self._key(each.name) in mine]
-                found |= self._load(batch, disk)
-                if batch := [each for each in batch if each.name not in found]:
-                    found |= self._compile(batch, disk)
+        wanted = {self._key(each.name): each for each in missing}
+
+        def build(keys: list[str]) -> dict[str, cl.Program]:
+            programs = self._compile([wanted[key] for key in keys], disk)
+            return {self._key(name): program for name, program in programs.items()}
+
+        batches = disk.obtain(list(wanted), _FUNCTIONS_A_PROGRAM, self._load, build)
+        found = next(batches)
+        for batch in batches:
             if self._keeps_source:
                 with pocl_threads.unpinned():
-                    for each in (each for each in missing if each.name in found):
-                        self._finish(each, found[each.name], disk)
+                    for key in (key for key in wanted if key in batch):
+                        self._finish(wanted[key], batch[key], disk)
             self._record()
-        return found
+            found = found | batch
+        return {key.partition("_")[2]: program for key, program in found.items()}
 
     def _finish(self, definition: Definition, program: cl.Program, disk: DiskCache) -> None:
         """Has PoCL make a function's machine code, unless another process is doing so.
@@ -128,15 +131,11 @@ class Compiler:
     def _key(self, name: str) -> str:
         return f"{self._identity}_{name}"
 
-    def _load(self, definitions: list[Definition], disk: DiskCache) -> dict[str, cl.Program]:
-        found: dict[str, cl.Program] = {}
-        for each in definitions:
-            if each.name not in found and (entry := disk.find(self._key(each.name))):
-                names = (key.partition("_")[2] for key in entry.names)
-                # A driver may refuse a binary that it made before some change to the machine.
-                with suppress(cl.Error):
-                    found |= dict.fromkeys(names, self._restored(entry.program))
-        return found
+    def _load(self, entry: Entry) -> dict[str, cl.Program]:
+        # A driver may refuse a binary that it made before some change to the machine.
+        with suppress(cl.Error):
+            return dict.fromkeys(entry.names, self._restored(entry.program))
+        return {}
 
     def _restored(self, stored: bytes) -> cl.Program:
         if self._keeps_source:

@@ -15,6 +15,7 @@ from dataflow.core.origin import users_line
 from dataflow.errors import ResourceExhaustedError
 from dataflow.ir.nodes import Computation
 from dataflow.support import switches
+from dataflow.support.progress import stage
 from placement.advice import advice
 from placement.cost.refine import corrected, paced
 from placement.cost.simulate import simulate
@@ -23,6 +24,7 @@ from placement.placer.residence import Claims, Residence
 from placement.plan import Plan
 from placement.schedule.schedule import Home, Schedule
 from placement.topology import Topology
+from workers.planning.stored_plans import StoredPlans
 
 # Other programs only ever slow a kernel down, so its least time over a few steps is its own.
 _SAMPLES_PER_REVIEW = 4
@@ -60,7 +62,7 @@ class Homes(Protocol):
 class Planner:
     def __init__(self, topology: Topology, options: Options, variables: Homes) -> None:
         self.topology, self.options, self.variables = topology, options, variables
-        self._claims = Claims()
+        self._claims, self._stored = Claims(), StoredPlans()
         # Changes whenever a plan may have moved variables for good, so that others should follow.
         self.version = 0
         self._latest: WeakValueDictionary[Hashable, Plan] = WeakValueDictionary()
@@ -81,6 +83,7 @@ class Planner:
         adapts = options.strategy is None or options.strategy._adapts
         return adapts and not fixed and switches.enabled("refinement")
 
+    @stage("planning")
     def plan(self, key: Hashable, computation: Computation) -> Plan:
         """`key` tells this run from all others, the same ops at other sizes included."""
         ops = tuple(computation.ops)
@@ -92,12 +95,12 @@ class Planner:
         like = near if keeps else like
         claims = self._claims.entered(key, computation)
         options = replace(self._current(claims, key), like=like, keeps=keeps)
-        plan = self._latest[ops] = make_plan(computation, self.topology, options)
+        plan = self._latest[ops] = self._stored.plan(computation, self.topology, options)
         if not keeps:
             self._searched[size_class] = plan
         self.version += claims.passed_on(self._claims)
         self._claims, self._keys[plan] = claims, key
-        if not (self._noted or like) and (note := advice(plan, options)):
+        if not (self._noted or like) and (note := advice(plan, options, self._stored.plan)):
             self._noted = True
             warnings.warn_explicit(note, UserWarning, *users_line())
         return plan

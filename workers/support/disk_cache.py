@@ -5,6 +5,7 @@
     locks/<name>        there while a process builds it
 
 A file appears whole or not at all. One that is damaged, or cannot be read or written, is a miss.
+What is found is run, so the folder is closed to other users, and one that is another's is not used.
 """
 
 from __future__ import annotations
@@ -13,9 +14,10 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
@@ -23,6 +25,8 @@ from typing import TypeVar
 import filelock
 import msgspec
 import platformdirs
+
+from dataflow.support import system
 
 T = TypeVar("T")
 _FORMAT = 1
@@ -69,8 +73,21 @@ class Entry:
 class DiskCache:
     folder: Path
     most_bytes: int
+    most_entries: int = 4096
+
+    @cached_property
+    def _is_private(self) -> bool:
+        with suppress(OSError):
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            status = self.folder.stat()
+            if system.user() in (None, status.st_uid) and status.st_mode & 0o077:
+                self.folder.chmod(0o700)
+            return system.is_private(self.folder.resolve())
+        return False
 
     def find(self, name: str) -> Entry | None:
+        if not self._is_private:
+            return None
         with suppress(OSError, ValueError):
             key = (self.folder / "functions" / name).read_text()
             path = self.folder / "programs" / bytes.fromhex(key).hex()
@@ -81,6 +98,8 @@ class DiskCache:
         return None
 
     def store(self, entry: Entry) -> None:
+        if not self._is_private or len(entry.program) > self.most_bytes // 2:
+            return
         key = entry.key
         header = json.dumps({"format": _FORMAT, "digest": key, "names": entry.names})
         with suppress(OSError):
@@ -88,6 +107,34 @@ class DiskCache:
             for name in entry.names:
                 write_whole(self.folder / "functions" / name, key.encode())
             self._prune()
+
+    def obtain(
+        self,
+        names: Sequence[str],
+        most: int,
+        restore: Callable[[Entry], Mapping[str, T]],
+        make: Callable[[list[str]], Mapping[str, T]],
+    ) -> Iterator[dict[str, T]]:
+        """What each name stands for: first all that is stored, and then the rest, in batches.
+
+        Processes that lack the same names each `make` some, `most` at a time, and find the others
+        on disk. `make` stores what it makes, and `restore` gives nothing for an unusable entry.
+        """
+
+        def stored(wanted: Sequence[str]) -> dict[str, T]:
+            found: dict[str, T] = {}
+            for name in wanted:
+                if name not in found and (entry := self.find(name)):
+                    found |= restore(entry)
+            return found
+
+        yield (found := stored(names))
+        while names := [name for name in names if name not in found]:
+            with self.claimed(names, most) as mine:
+                found = stored(batch := [name for name in names if name in mine])
+                if batch := [name for name in batch if name not in found]:
+                    found |= make(batch)
+            yield found
 
     @contextmanager
     def claimed(self, names: Sequence[str], most: int = 1, wait: bool = True) -> Iterator[set[str]]:
@@ -106,6 +153,8 @@ class DiskCache:
 
     def _claim(self, name: str, seconds: float, stack: ExitStack) -> bool:
         """Claims only save work, so where none can be made, each process does all of it."""
+        if not self._is_private:
+            return True
         path = self.folder / "locks" / name
         try:
             stack.enter_context(filelock.FileLock(path).acquire(seconds, poll_interval=0.01))
@@ -119,11 +168,12 @@ class DiskCache:
     def _prune(self) -> None:
         """Once it is full, drop the programs that were used longest ago, to make room for many."""
         files = [(entry.stat(), entry) for entry in _listed(self.folder / "programs")]
-        if sum(status.st_size for status, _ in files) <= self.most_bytes:
+        nbytes = sum(status.st_size for status, _ in files)
+        if nbytes <= self.most_bytes and len(files) <= self.most_entries:
             return
         room, kept = self.most_bytes * 3 // 4, set()
         for status, program in sorted(files, key=lambda file: -file[0].st_mtime_ns):
-            if (room := room - status.st_size) >= 0:
+            if (room := room - status.st_size) >= 0 and len(kept) < self.most_entries * 3 // 4:
                 kept.add(program.name.encode())
             else:
                 _remove(program)

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 import dataflow as df
+from dataflow.lowering.request import Request
+from placement.pipeline import Options, make_plan
 from placement.schedule.program import Launch
 from placement.sharding.layouts import Split
-from tests.placement.made_up import between_devices, schedule_of
+from tests.placement.made_up import between_devices, cpus, schedule_of
 
 
 @pytest.mark.parametrize(
@@ -55,14 +57,18 @@ def test_a_pinned_variable_stays_on_its_device():
     assert {name: home.devices for name, home in homes.items()} == {"w": (1,), "w/Momentum": (1,)}
 
 
-def test_training_with_no_batch_warns():
-    with warnings.catch_warnings(action="error"):
-        schedule_of(df.random_normal([3]), replicated=True)
-        w = df.Variable(np.eye(3))
-        schedule_of(w.assign(w @ w), replicated=True)
+def test_training_with_no_batch_warns(graph):
+    def plan(fetches, strategy=df.distribute.MirroredStrategy):
+        make_plan(Request(graph, fetches, None).lower(), cpus(2), Options(strategy()))
+
+    w = df.Variable(np.eye(3))
     step = df.train.GradientDescentOptimizer(0.1).minimize(df.reduce_sum(w @ w))
+    with warnings.catch_warnings(action="error"):
+        plan(df.random_normal([3]))
+        plan(w.assign(w @ w))
+        plan(step, df.distribute.AutoStrategy)
     with pytest.warns(UserWarning, match="no batch to split"):
-        schedule_of(step, replicated=True)
+        plan(step)
 
 
 @pytest.mark.parametrize("shares", ["fast", [], [0, 0], [1, -1], [1, float("nan")], [1, "2"], 2])
