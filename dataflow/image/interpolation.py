@@ -18,6 +18,7 @@ from dataflow.ops.indexing.positions import as_position, counted, wide
 from dataflow.ops.math import clip_by_value
 from dataflow.ops.precision import as_floats, as_type, float_for
 from dataflow.ops.reductions import reduce_sum
+from dataflow.ops.sizes import larger
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.movement import Reshape, sizes_of
@@ -103,3 +104,14 @@ def resampled(
     if unroll is None:
         return reduce_sum(weighted(positions, weights), axis + 1)
     return reduce(each.add, (weighted(positions[:, k], weights[:, k]) for k in range(unroll)))
+
+
+def folded_in(positions: Tensor, size: Size, mode: str) -> Tensor:
+    """Positions beyond an axis's ends, brought inside it. `mode` is "edge", "wrap" or "reflect"."""
+    if mode == "edge":
+        return clamped(positions, size)
+    if mode == "wrap":
+        return each.floor_modulo(positions, as_position(size))
+    period = larger(2 * size - 2, 1)
+    phase = each.floor_modulo(positions, as_position(period))
+    return each.minimum(phase, period - phase)

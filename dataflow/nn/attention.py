@@ -56,11 +56,9 @@ def dot_product_attention(
     q, k, v = convert_together(query, key, value)
     if any(x._type.rank != 4 for x in (q, k, v)):
         raise BadValueError("The query, key and value are each [batch, length, heads, depth].")
-    dtype, depth = q.dtype, sizes_of(q)[3]
+    dtype = q.dtype
     q, k, v = (widened(transpose(x, HEADS_FIRST)) for x in (q, k, v))
-    if scale is None:
-        is_known = isinstance(depth, int)
-        scale = max(depth, 1) ** -0.5 if is_known else as_type(depth, q.dtype) ** -0.5
+    scale = default_scale(q) if scale is None else scale
     drops = isinstance(dropout_rate, Tensor) or dropout_rate
     drop = partial(dropout, rate=dropout_rate, seed=seed) if drops else None
     attended = Attention(is_causal, attn_logits_soft_cap, dropout=drop).apply(
@@ -72,6 +70,11 @@ def dot_product_attention(
         mask=None if mask is None else as_type(convert_to_tensor(mask), dtypes.bool),
     )
     return transpose(as_type(attended.output, dtype), HEADS_FIRST)
+
+
+def default_scale(query: Tensor) -> Tensor | float:
+    depth = sizes_of(query)[-1]
+    return max(depth, 1) ** -0.5 if isinstance(depth, int) else as_type(depth, query.dtype) ** -0.5
 
 
 class Attended(NamedTuple):

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import dataclass
 from typing import Any
 
+from dataflow import dtypes
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.random import random_uniform
-from dataflow.primitives.elementwise import Cast, select
+from dataflow.primitives.elementwise import Cast, Philox, select
 from dataflow.primitives.movement import ReshapeLike, SizeOf, sizes_of
 from dataflow.primitives.shaping import BroadcastLike, Identity
+from dataflow.primitives.sources import Iota
 
 
 @composite("dropout")
@@ -49,3 +53,17 @@ def _noise_sizes(values: Tensor, noise_shape: Any) -> Any:
         own[axis - len(noise_shape)] if size is None else size
         for axis, size in enumerate(noise_shape)
     ]
+
+
+@dataclass(frozen=True)
+class SeededDropout:
+    """Dropout as a pure function of an int64 seed, so that a kernel can draw its mask again."""
+
+    rate: float
+
+    def __call__(self, x: Tensor, seed: Tensor) -> Tensor:
+        sizes = sizes_of(x)
+        steps = tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
+        words = Philox()(x.graph._add(Iota(dtypes.int64, sizes, steps)), seed._like(0), seed)
+        is_kept = words >= min(round(self.rate * 2**32), 2**32 - 1)
+        return select(is_kept, x * (1 / (1 - self.rate) if self.rate < 1 else 0), 0)

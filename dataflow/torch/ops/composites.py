@@ -1,0 +1,91 @@
+"""Catches the operators that PyTorch would break up, or give a CPU's form, before a trace saw them.
+
+The replacements go in PyTorch's Python dispatcher. That is off outside a trace, and it also holds
+inside `backward` and inside PyTorch's own functions, where a `TorchFunctionMode` does not.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any, NoReturn
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from dataflow.errors import UnimplementedError
+from dataflow.torch import internals
+from dataflow.torch.ops.nn import attention, ctc, embeddings, interpolation, recurrent
+
+# It takes an operator's arguments, and may give NotImplemented to leave the call to PyTorch.
+Kernel = Callable[..., Any]
+
+_PACKED = (
+    "A packed sequence has sizes that depend on its data. Give the layer the padded batch, and "
+    "mask its outputs: those at each sequence's last step are its last state."
+)
+# The operators' kernels belong to the process, so one thread at a time may replace them.
+_REPLACING = threading.RLock()
+
+
+@contextmanager
+def keep_whole() -> Iterator[None]:
+    """Trace within it. It changes no value that the traced function computes."""
+    with _REPLACING, ExitStack() as undo:
+        for operator, kernel in _replacements().items():
+            undo.enter_context(internals.python_kernel(operator, kernel))
+        # The fast paths of nn.MultiheadAttention and nn.Transformer are one CPU kernel each.
+        undo.callback(
+            torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
+        )
+        torch.backends.mha.set_fastpath_enabled(False)
+        # The attention that is left to PyTorch then takes the plain formula.
+        undo.enter_context(sdpa_kernel(SDPBackend.MATH))
+        undo.enter_context(internals.masks_unexamined())
+        undo.enter_context(internals.enable_python_dispatcher())
+        yield
+
+
+@cache
+def _replacements() -> dict[Any, Kernel]:
+    aten = torch.ops.aten
+    table: dict[Any, Kernel] = {
+        aten.scaled_dot_product_attention.default: attention.scaled_dot_product_attention,
+        aten.instance_norm.default: _instance_norm,
+        **dict.fromkeys((aten.conv3d.default, aten.conv3d.padding), _fix_depth),
+        aten.conv_transpose3d.input: _fix_depth,
+        aten.ctc_loss.Tensor: ctc.ctc_loss,
+        aten.ctc_loss.IntList: ctc.ctc_loss,
+        aten._pack_padded_sequence.default: partial(_refuse, _PACKED),
+        aten.embedding_sparse_backward.default: partial(_refuse, embeddings.SPARSE_GRADIENT),
+    }
+    for cell in recurrent.CELLS:
+        table[getattr(aten, cell).input] = partial(recurrent.layers, cell)
+        table[getattr(aten, cell).data] = partial(_refuse, _PACKED)
+    for name in (*interpolation.NEAREST, *interpolation.SMOOTH):
+        # Older versions lack Lanczos's kernel.
+        if packet := getattr(aten, name, None):
+            table[packet.default] = partial(interpolation.to_sizes, name)
+            table[packet.vec] = partial(interpolation.by_sizes_or_scales, name)
+    return table
+
+
+def _refuse(why: str, *arguments: Any) -> NoReturn:
+    raise UnimplementedError(why)
+
+
+def _instance_norm(x: torch.Tensor, weight: Any, bias: Any, *others: Any) -> Any:
+    """PyTorch's form folds the batch into the channels, which would undo the images' layout."""
+    mean, variance, uses_batch, _, epsilon, _ = others
+    if mean is not None or variance is not None or not uses_batch:
+        return NotImplemented
+    return torch.group_norm(x, int(x.shape[1]), weight, bias, epsilon)
+
+
+def _fix_depth(x: torch.Tensor, filters: torch.Tensor, *others: Any) -> Any:
+    """We convolve volumes by a tap of the depth at a time, so that size is fixed for a trace."""
+    if filters.dim() == 5:
+        int(filters.shape[2])
+    return NotImplemented

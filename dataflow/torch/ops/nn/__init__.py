@@ -1,0 +1,1 @@
+"""The converters of the operators that neural networks are made of."""
