@@ -1,0 +1,1 @@
+"""Sizes that are known only in each run, so that one plan serves many. Start at `size.py`."""
