@@ -13,9 +13,9 @@ from placement.fusion.kernel import Kernel
 from placement.pipeline import Options, make_plan
 from placement.schedule.program import Launch
 from placement.topology import Device, Topology
+from workers.codegen.functions import Functions
 from workers.codegen.generate import generate
 from workers.codegen.source import Target, program_source
-from workers.codegen.variants import Variants
 
 _SUITE = SUITES["full"]
 SUBJECTS = ("problems", *_SUITE.workloads)
@@ -45,7 +45,7 @@ def functions(plans: Sequence[dict[Kernel, str]], target: Target) -> Iterator[Fu
     """Each function once."""
     seen = set()
     for uses in plans:
-        written = Variants(target, generate).for_plan(list(uses))
+        written = Functions(target, generate).for_plan(list(uses))
         for use, stages in zip(uses.values(), written, strict=True):
             for stage, definition in stages:
                 if definition.name not in seen:

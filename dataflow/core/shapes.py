@@ -1,7 +1,8 @@
 """Shapes and tensor types.
 
 While a graph is built a size may be `None`, and so may a whole shape, when even the rank is
-unknown. Lowering fixes them all: in a `Computation`, and so in a Plan, every size is an int.
+unknown. Lowering fixes them all: in a `Computation` every size is an int, or else a `Symbolic` that
+each run gives a value.
 """
 
 from __future__ import annotations
@@ -12,16 +13,17 @@ import threading
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import Any, ClassVar, TypeAlias
 from weakref import WeakValueDictionary
 
 from dataflow.dtypes import DType
 from dataflow.errors import BadValueError
+from dataflow.support.symbolic.size import Symbolic, varies
 
-# A tuple of ints once lowered. Before that it may hold None, or be None.
+# A tuple of known sizes once lowered. Before that it may hold None, or be None.
 Shape: TypeAlias = Any
-# An int once lowered. Before that it may be a scalar Tensor that the feeds' shapes decide.
+# An int or a Symbolic once lowered. Before that it may be a scalar Tensor.
 Size: TypeAlias = Any
 
 
@@ -48,7 +50,9 @@ class TensorType(metaclass=_Interned):
     def __post_init__(self) -> None:
         # A NumPy integer equals an int, and would otherwise reach all who ask for this type.
         if self.shape is not None:
-            sizes = tuple(size if size is None else int(size) for size in self.shape)
+            sizes = tuple(
+                size if size is None or varies(size) else int(size) for size in self.shape
+            )
             object.__setattr__(self, "shape", sizes)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -88,9 +92,13 @@ def describe(shape: Shape) -> str:
     return f"[{','.join('?' if size is None else str(size) for size in shape)}]"
 
 
+def is_known(size: Size) -> bool:
+    return isinstance(size, int | Symbolic)
+
+
 def known(sizes: Iterable[Size]) -> Shape:
     """What can be said of `sizes` before the feeds are known."""
-    return tuple(size if isinstance(size, int) else None for size in sizes)
+    return tuple(size if is_known(size) else None for size in sizes)
 
 
 def replaced(shape: Sequence[Size], axis: int, *sizes: Size) -> Shape:
@@ -122,7 +130,8 @@ def broadcast(*shapes: Shape) -> Shape:
     result = []
     for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
         stretched = set(sizes) - {1, None}
-        if len(stretched) > 1:
+        # Unlike the set, a comparison notes symbolic sizes that may have to be one.
+        if any(a != b for a, b in pairwise(stretched)):
             listed = " and ".join(map(describe, shapes))
             raise BadValueError(f"The shapes {listed} do not broadcast together.")
         result.append(stretched.pop() if stretched else None if None in sizes else 1)

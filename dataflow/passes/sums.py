@@ -15,7 +15,7 @@ from dataflow.ir.rewriter import Rewriter
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.base import Emit
 from dataflow.primitives.elementwise import Elementwise
-from dataflow.primitives.movement import WHOLE, Broadcast, Concat, Movement, Pad, Reshape
+from dataflow.primitives.movement import WHOLE, Broadcast, Concat, Movement, Pad, Positions, Reshape
 from dataflow.primitives.reduction import Reduce
 
 _DEEPEST_FACTOR = 5
@@ -116,7 +116,7 @@ def _is_run(node: Node) -> bool:
     return [span[2] for span in pad.spans if span != WHOLE] == [1]
 
 
-def _padded_run(node: Node) -> tuple[int, range]:
+def _padded_run(node: Node) -> tuple[int, Positions]:
     pad = node.primitive
     assert isinstance(pad, Pad)
     axis = next(axis for axis, span in enumerate(pad.spans) if span != WHOLE)

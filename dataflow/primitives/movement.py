@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from dataflow.primitives.base import (
     broadcast_shardings,
     require_kinds,
 )
+from dataflow.support.symbolic.size import varies
 
 if TYPE_CHECKING:
     from dataflow.ir.nodes import Node
@@ -31,6 +32,38 @@ if TYPE_CHECKING:
 # The start, stop and step of a Python slice; start and stop may be None.
 Span = tuple[Size, Size, int]
 WHOLE: Span = (None, None, 1)
+
+
+class Positions(NamedTuple):
+    """What a span selects of an axis. It is a `range` whose ends may be symbolic."""
+
+    start: Size
+    length: Size
+    step: int
+
+    @classmethod
+    def of(cls, span: Span, size: Size) -> Positions:
+        if not any(map(varies, (*span, size))):
+            selected = range(size)[slice(*span)]
+            return cls(selected.start, len(selected), selected.step)
+        step = int(span[2])
+        low, high = (0, size) if step > 0 else (-1, size - 1)
+
+        def clamped(end: Size, default: Size) -> Size:
+            if end is None:
+                return default
+            return max(end + size, low) if end < 0 else min(end, high)
+
+        start, stop = map(clamped, span, (low, high) if step > 0 else (high, low))
+        distance = stop - start if step > 0 else start - stop
+        return cls(start, -(-distance // abs(step)) if distance > 0 else 0, step)
+
+    @property
+    def stop(self) -> Size:
+        return self.start + self.length * self.step
+
+    def is_all_of(self, size: Size) -> bool:
+        return bool(self.length == size and (self.step == 1 or size < 2))
 
 
 def checked_shape(sizes: Sequence[Size]) -> Shape:
@@ -184,9 +217,9 @@ class _Spanned(Movement):
     def index(self) -> tuple[slice, ...]:
         return tuple(slice(*span) for span in self.spans)
 
-    def ranges(self, large: Shape) -> tuple[range, ...]:
+    def ranges(self, large: Shape) -> tuple[Positions, ...]:
         """The positions selected along each axis of the large tensor."""
-        return tuple(range(size)[part] for size, part in zip(large, self.index, strict=True))
+        return tuple(Positions.of(*pair) for pair in zip(self.spans, large, strict=True))
 
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         return axis_by_axis(result, 1, but=[a for a, s in enumerate(self.spans) if s != WHOLE])
@@ -202,7 +235,7 @@ class _Spanned(Movement):
     def _plain_spans(self, large: Shape) -> tuple[Span, ...]:
         """The same spans, with every one that selects a whole axis spelt as such."""
         return tuple(
-            WHOLE if selected == range(size) else span
+            WHOLE if selected.is_all_of(size) else span
             for span, selected, size in zip(self.spans, self.ranges(large), large, strict=True)
         )
 
@@ -216,13 +249,13 @@ class Slice(_Spanned):
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
         for size, span in () if self.clamps else zip(x.shape, self.spans, strict=True):
-            ends = [end for end in (0, *span[:2], size) if isinstance(end, int)]
-            if ends != sorted(ends):
+            ends = [end for end in (0, *span[:2], size) if shapes.is_known(end)]
+            if any(before > after for before, after in pairwise(ends)):
                 raise BadValueError(f"{span[0]}:{span[1]} is not inside an axis of size {size}.")
         return x.with_shape(
             None
             if size is None or any(isinstance(end, Tensor) for end in span)
-            else len(range(size)[slice(*span)])
+            else Positions.of(span, size).length
             for size, span in zip(x.shape, self.spans, strict=True)
         )
 

@@ -10,6 +10,7 @@ from dataflow.core.shapes import TensorType
 from dataflow.primitives.convolution import Conv, ConvInputGrad
 from dataflow.primitives.reduction import ArgReduce, Reduce
 from dataflow.primitives.standalone import Standalone
+from dataflow.support.symbolic.arithmetic import deferred, larger, smaller, surely_less
 from placement.fusion.kernel import CONTRACTIONS, Instruction, Kernel
 from placement.targets import winograd
 from placement.targets.pooled import PooledInputGrad
@@ -27,12 +28,12 @@ def scratch_bytes(kernel: Kernel) -> int:
     """The most device memory that the kernel uses beside its inputs and outputs."""
     if own := kernel.find(Standalone):
         step = own[1]
-        assert isinstance(step.primitive, Standalone)
-        return step.primitive.scratch_bytes(step.type, *map(kernel.type_of, step.operands))
-    if (parts := most_parts(kernel)) > 1:
-        sizes = [step.type.nbytes for _, step in kernel.find_all(Reduce, ArgReduce)]
+        operands = map(kernel.type_of, step.operands)
+        return deferred(_standalone_bytes, step.primitive, step.type, *operands)
+    if sizes := [step.type.nbytes for _, step in kernel.find_all(Reduce, ArgReduce)]:
         # Beside each part's position goes the value found there.
-        return parts * sum(sizes) * (2 if kernel.find(ArgReduce) else 1)
+        each = sum(sizes) * (2 if kernel.find(ArgReduce) else 1)
+        return _copies(most_parts(kernel)) * each
     found = kernel.find(*CONTRACTIONS)
     return _contraction_bytes(kernel, found[1]) if found else 0
 
@@ -44,7 +45,8 @@ def most_parts(kernel: Kernel) -> int:
         return 1
     results = found[1].type.size
     length = kernel.type_of(found[1].operands[0]).size // results
-    return max(min(256, length // 512, (1 << 18) // results), 1)
+    parts = smaller(256, length // 512, (1 << 18) // results)
+    return 1 if surely_less(length, 1024) else larger(parts, 1)
 
 
 def most_splits(result: TensorType, inner: int, *operands: TensorType) -> int:
@@ -52,10 +54,25 @@ def most_splits(result: TensorType, inner: int, *operands: TensorType) -> int:
 
     The copies never take more than a quarter of the operands' memory.
     """
+    if surely_less(inner, _SHORTEST_SPLIT_SUM):
+        return 1
+    return deferred(_most_splits, result.size, inner, sum(x.size for x in operands), least=1)
+
+
+def _most_splits(results: int, inner: int, operands: int) -> int:
     if inner < _SHORTEST_SPLIT_SUM:
         return 1
-    room = min(_ENOUGH_SUMS, sum(operand.size for operand in operands) // 4)
-    return max(1, min(inner // _SHORTEST_SPLIT, room // result.size, _MOST_SPLITS))
+    room = min(_ENOUGH_SUMS, operands // 4)
+    return max(1, min(inner // _SHORTEST_SPLIT, room // results, _MOST_SPLITS))
+
+
+def _copies(parts: int) -> int:
+    """How many partial results wait in scratch. One part alone needs none."""
+    return parts * smaller(parts - 1, 1)
+
+
+def _standalone_bytes(primitive: Standalone, result: TensorType, *operands: TensorType) -> int:
+    return primitive.scratch_bytes(result, *operands)
 
 
 def most_packed_columns(columns: int) -> int:
@@ -75,7 +92,7 @@ def _contraction_bytes(kernel: Kernel, step: Instruction) -> int:
         inner = primitive.flops(result, *operands) // (2 * result.size)
         copied = primitive.list_bytes(*operands) if isinstance(primitive, SparseMatMul) else 0
     splits = most_splits(result, inner, *operands)
-    return max(copied, splits * result.nbytes if splits > 1 else 0)
+    return larger(copied, _copies(splits) * result.nbytes)
 
 
 def _packed_bytes(

@@ -14,6 +14,7 @@ from dataflow.ir.rewriter import Rewriter
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Concat, Reshape, Slice, Transpose
+from dataflow.support.symbolic.arithmetic import smaller
 
 _LONGEST_SEARCH = 4
 # The elements of a sparse operand that are searched for non-zeros at a time.
@@ -30,7 +31,7 @@ class SparseMatMul(MatMul):
     def list_bytes(self, *operands: TensorType) -> int:
         """A non-zero has its value and a byte for its place, and a list a byte for its length."""
         listed = operands[self.sparse]
-        return min(listed.size, MOST_LISTED) * (listed.dtype.size + 2)
+        return smaller(listed.size, MOST_LISTED) * (listed.dtype.size + 2)
 
 
 @rule(

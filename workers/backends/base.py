@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -38,6 +38,15 @@ class Call:
     is_packed: bool = False
 
 
+class Resizable(NamedTuple):
+    """Calls with symbolic sizes. None may be queued before the first `resize`."""
+
+    launches: list[Callable[[], object]]
+    # Gives the symbols these values, and may compile. It tells whether some kernel has changed its
+    # method, so that what it had left in its scratch is of no use.
+    resize: Callable[[Sequence[int]], bool]
+
+
 class Backend(Protocol):
     """One device, whose work seems to run in order.
 
@@ -69,7 +78,10 @@ class Backend(Protocol):
     def prepare(self, calls: Sequence[Call]) -> list[Callable[[], object]]:
         """Compile and bind once. Each function returned queues its call, and need not wait."""
 
-    def packs(self, kernel: Kernel) -> bool:
+    def prepare_resizable(self, calls: Sequence[Call]) -> Resizable:
+        """The same for kernels with symbolic sizes. The caller sees that the blocks suffice."""
+
+    def packs(self, kernel: Kernel, sizes: Sequence[int] = ()) -> bool:
         """Whether a convolution reads its filters only to copy them into its scratch."""
 
     def working_bytes(self, kernel: Kernel) -> int:
@@ -84,5 +96,5 @@ class Backend(Protocol):
     def require_device(self) -> None:
         """Raise DeviceLostError if it is lost. Other threads call this to have a wait judged."""
 
-    def source(self, kernel: Kernel) -> str:
+    def source(self, kernel: Kernel, sizes: Sequence[int] = ()) -> str:
         """What the device runs for this kernel, for people to read."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,8 +12,9 @@ from dataflow.core.shapes import TensorType
 from dataflow.errors import ResourceExhaustedError
 from dataflow.ir.evaluator import evaluate_primitive
 from dataflow.primitives.standalone import Standalone
+from dataflow.support.symbolic.size import bound
 from placement.fusion.kernel import Kernel
-from workers.backends.base import Call
+from workers.backends.base import Call, Resizable
 from workers.support.headroom import require_headroom
 
 
@@ -45,7 +47,20 @@ class NumpyBackend:
     def prepare(self, calls: Sequence[Call]) -> list[Callable[[], object]]:
         return [partial(_run, call) for call in calls]
 
-    def packs(self, kernel: Kernel) -> bool:
+    def prepare_resizable(self, calls: Sequence[Call]) -> Resizable:
+        numbers = {kernel: n for n, kernel in enumerate(dict.fromkeys(x.kernel for x in calls))}
+        kernels: list[Kernel] = []
+
+        def launch(call: Call, number: int) -> None:
+            _run(replace(call, kernel=kernels[number]))
+
+        def resize(sizes: Sequence[int]) -> bool:
+            kernels[:] = bound(list(numbers), sizes)
+            return False
+
+        return Resizable([partial(launch, call, numbers[call.kernel]) for call in calls], resize)
+
+    def packs(self, kernel: Kernel, sizes: Sequence[int] = ()) -> bool:
         return False
 
     def working_bytes(self, kernel: Kernel) -> int:
@@ -64,7 +79,7 @@ class NumpyBackend:
     def require_device(self) -> None:
         """The host is never lost."""
 
-    def source(self, kernel: Kernel) -> str:
+    def source(self, kernel: Kernel, sizes: Sequence[int] = ()) -> str:
         return "\n".join(
             f"v{number} = {step.primitive}({', '.join(f'v{x}' for x in step.operands)})"
             for number, step in enumerate(kernel.body, len(kernel.inputs))

@@ -24,13 +24,14 @@ from dataflow.errors import (
 from dataflow.support import switches
 from placement.fusion.kernel import Kernel
 from workers.backends import pyopencl_internals
-from workers.backends.base import Call, DeviceLostError
+from workers.backends.base import Call, DeviceLostError, Resizable
 from workers.backends.compiler import Compiler
 from workers.backends.custom import bind_custom, custom_in
 from workers.backends.health import Health, abandon
+from workers.backends.resizing import Bound, ResizableLaunches, is_due
+from workers.codegen.functions import Functions, Stages
 from workers.codegen.generate import generate
-from workers.codegen.source import Definition, Stage, Target, program_source
-from workers.codegen.variants import Stages, Variants
+from workers.codegen.source import Definition, Stage, SymbolicScalar, Target, program_source
 from workers.support.headroom import require_headroom
 
 _DRIVERS = {"portable computing language": "pocl", "intel": "intel", "oclgrind": "oclgrind"}
@@ -103,7 +104,7 @@ class OpenCLBackend:
                 # A simulator may take any time.
                 may_stall = self.target.driver != "oclgrind"
                 self._health = Health(self.compiler, self.queue, may_stall)
-        self._variants = Variants(self.target, self._generate)
+        self._functions = Functions(self.target, self._generate)
         # The queue is in order, so all its kernels have ended once this one has.
         self._last_launch: cl.Event | None = None
 
@@ -162,23 +163,36 @@ class OpenCLBackend:
                 for call in calls
             ]
 
+    def prepare_resizable(self, calls: Sequence[Call]) -> Resizable:
+        require_headroom()
+        launches = ResizableLaunches(calls, lambda *x: self._functions.variant(*x), self._bind_all)
+        queued = zip(launches.queued, calls, strict=True)
+        return Resizable([partial(self._launch, *pair) for pair in queued], launches.resize)
+
     def _prepare_generated(self, calls: Sequence[Call]) -> list[Callable[[], object]]:
-        stages = self._variants.for_plan([call.kernel for call in calls])
+        bound = self._bind_all(calls, self._functions.for_plan([call.kernel for call in calls]))
+        if bound is None:
+            return self._prepare_generated(calls)
+        return [partial(self._launch, *pair) for pair in zip(bound, calls, strict=True)]
+
+    def _bind_all(
+        self, calls: Sequence[Call], stages: Sequence[Stages]
+    ) -> list[list[Bound]] | None:
+        """None if the device refuses their work-groups. Later stages have smaller ones."""
         definitions = [definition for pairs in stages for _, definition in pairs]
         if switches.debugging("source"):
             print(program_source(definitions, self.target), file=sys.stderr)
         with self._translated("compile its kernels"):
             programs = self.compiler.programs(definitions)
             bound = [
-                [_bind(call, *pair, programs) for pair in _due(call, pairs)]
+                [_bind(call, *pair, programs) for pair in pairs if is_due(call, pair[0])]
                 for call, pairs in zip(calls, stages, strict=True)
             ]
             refused = [size for each in bound for x in each if (size := self._refused_group(x))]
         if refused:
             self.target = replace(self.target, max_work_group_size=max(refused) // 2)
-            self._variants = Variants(self.target, self._generate)
-            return self._prepare_generated(calls)
-        return [partial(self._launch, *pair) for pair in zip(bound, calls, strict=True)]
+            self._functions = Functions(self.target, self._generate)
+        return None if refused else bound
 
     def _refused_group(self, bound: Bound) -> int:
         """The size of its work-groups if they are too large, or else 0.
@@ -191,8 +205,8 @@ class OpenCLBackend:
         most = function.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.device)
         return size if size > most else 0
 
-    def packs(self, kernel: Kernel) -> bool:
-        return any(stage.packs for stage, _ in self._variants.of(kernel))
+    def packs(self, kernel: Kernel, sizes: Sequence[int] = ()) -> bool:
+        return any(stage.packs for stage, _ in self._functions.of(kernel, sizes))
 
     def working_bytes(self, kernel: Kernel) -> int:
         return 0
@@ -218,10 +232,10 @@ class OpenCLBackend:
             self._health.check_wait()
             self._refuse_if_lost()
 
-    def source(self, kernel: Kernel) -> str:
+    def source(self, kernel: Kernel, sizes: Sequence[int] = ()) -> str:
         if custom := custom_in(kernel):
             return custom.source
-        return program_source([x for _, x in self._variants.of(kernel)], self.target)
+        return program_source([x for _, x in self._functions.of(kernel, sizes)], self.target)
 
     def _generate(self, kernel: Kernel, target: Target) -> tuple[Stage, ...]:
         types = (*kernel.inputs, *(step.type for step in kernel.body))
@@ -261,13 +275,6 @@ class OpenCLBackend:
         return kind(f"The OpenCL device {self.device.name} could not {action}: {error}")
 
 
-Bound = tuple[cl.Kernel, tuple[int, ...], tuple[int, ...]]
-
-
-def _due(call: Call, stages: Stages) -> Stages:
-    return [pair for pair in stages if not (call.is_packed and pair[0].packs)]
-
-
 def _bind(
     call: Call, stage: Stage, definition: Definition, programs: dict[str, cl.Program]
 ) -> Bound:
@@ -276,6 +283,10 @@ def _bind(
     buffers = [memories[position] for position in definition.buffers]
     if any(buffer is None for buffer in buffers):
         raise ValueError(f"{definition.name} needs scratch memory, and was given none.")
-    for number, value in enumerate((*buffers, *(each.value for each in stage.arguments))):
-        function.set_arg(number, value)
+    for number, buffer in enumerate(buffers):
+        function.set_arg(number, buffer)
+    set_scalar = pyopencl_internals.scalar_setter(function)
+    for number, argument in enumerate(stage.arguments, len(buffers)):
+        if not isinstance(argument.value, SymbolicScalar):
+            set_scalar(number, argument.value)
     return function, stage.global_size, stage.local_size or (1,) * len(stage.global_size)

@@ -11,6 +11,7 @@ import importlib.util
 import linecache
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,12 @@ def share_invokers() -> None:
 def _key(*arguments: Any, **named: Any) -> tuple[Any, ...]:
     """All but the list of devices, which only decides whether to warn."""
     return tuple(x for x in (*arguments, *named.values()) if not isinstance(x, list))
+
+
+def scalar_setter(function: Any) -> Callable[[int, Any], None]:
+    """Sets a Kernel's by-value argument from a buffer, a hundred times sooner than `set_arg`."""
+    setter: Callable[[int, Any], None] = function._set_arg_buf
+    return setter
 
 
 def icd_loader() -> ctypes.CDLL:

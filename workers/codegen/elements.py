@@ -35,7 +35,7 @@ from workers.codegen.expression import (
     LoopVariable,
 )
 from workers.codegen.index import Bound, Counter, Index, ravel, unravel, within
-from workers.codegen.source import Argument
+from workers.codegen.source import Argument, count
 
 Bounds = tuple[Bound, ...]
 
@@ -120,20 +120,21 @@ class Elements:
 
     def _iota(self, iota: Iota, where: list[Index]) -> Expression:
         steps = zip(where, iota.steps, strict=True)
-        count = sum((coordinate * int(step) for coordinate, step in steps), Index())
+        counted = sum((coordinate * step for coordinate, step in steps), Index())
         # Each replica's piece starts elsewhere, and should not need a kernel of its own.
-        start = self._argument("start", np.array(iota.start, np.int64))
-        total = _apply(each.add, Count(dtypes.int64, count), start)
+        start = Given(dtypes.int64, f"start{len(self.arguments)}")
+        self.arguments.append(count(start.name, iota.start, np.int64))
+        total = _apply(each.add, Count(dtypes.int64, counted), start)
         return Apply(iota.dtype, each.Cast(iota.dtype), (total,))
 
     def _pad(self, pad: Pad, step: Instruction, where: list[Index], outer: Bounds) -> Expression:
         source = []
         bounds: Bounds = ()
         for coordinate, span, size in zip(where, pad.ranges(pad.shape), pad.shape, strict=True):
-            if span != range(size):
+            if not span.is_all_of(size):
                 distance = (coordinate - span.start) * (1 if span.step > 0 else -1)
                 coordinate, gap = divmod(distance, abs(span.step))
-                bounds += within(coordinate, 0, len(span)) + within(gap, 0, 1)
+                bounds += within(coordinate, 0, span.length) + within(gap, 0, 1)
             source.append(coordinate)
         return self._filled(step.operands[0], source, outer, bounds, 0)
 

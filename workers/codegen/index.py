@@ -1,15 +1,17 @@
 """Integer arithmetic on loop counters, kept as sums so that strides can be read off.
 
 Division rounds down. It is left to the device only where the counters' ranges cannot settle it.
+Sizes and steps may be symbolic. What cannot be shown for every size is then left to the device.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from dataflow.support.symbolic.arithmetic import common_factor, divides, surely_less
+from dataflow.support.symbolic.size import estimate, varies
 from workers.codegen.source import size as sized
 
 
@@ -44,7 +46,7 @@ class Index:
     constant: int = 0
 
     def __add__(self, other: Index | int) -> Index:
-        if isinstance(other, int):
+        if not isinstance(other, Index):
             return Index(self.terms, self.constant + other)
         return _sum((*self.terms, *other.terms), self.constant + other.constant)
 
@@ -58,12 +60,13 @@ class Index:
         whole, rest = self._split(divisor)
         shift = rest.low // divisor
         whole, rest = whole + shift, rest - shift * divisor
-        if rest.high < divisor:
+        if surely_less(rest.high, divisor):
             return whole, rest
         # In (32*i + j) / 64 with j below 32, only i needs dividing.
-        for factor in sorted({math.gcd(step, divisor) for _, step in rest.terms} - {1})[::-1]:
+        factors = dict.fromkeys(common_factor(abs(step), divisor) for _, step in rest.terms)
+        for factor in sorted((x for x in factors if x != 1), key=estimate, reverse=True):
             coarse, fine = rest._split(factor)
-            if fine.low >= 0 and fine.high < factor:
+            if surely_less(-1, fine.low) and surely_less(fine.high, factor):
                 quotient, remainder = divmod(coarse, divisor // factor)
                 return whole + quotient, remainder * factor + fine
         quotient, remainder = (Index(((Division(rest, sign, divisor), 1),)) for sign in "/%")
@@ -71,8 +74,10 @@ class Index:
 
     def _split(self, divisor: int) -> tuple[Index, Index]:
         """(a, b) such that this is a*divisor + b."""
-        whole = tuple((atom, step // divisor) for atom, step in self.terms if step % divisor == 0)
-        rest = tuple(term for term in self.terms if term[1] % divisor)
+        whole = tuple(
+            (atom, step // divisor) for atom, step in self.terms if divides(divisor, step)
+        )
+        rest = tuple(term for term in self.terms if not divides(divisor, term[1]))
         return Index(whole, self.constant // divisor), Index(rest, self.constant % divisor)
 
     @property
@@ -109,19 +114,25 @@ class Index:
         for atom, step in self.terms:
             if isinstance(atom, Division):
                 dividend = atom.dividend.c(names)
-                is_whole = atom.dividend.constant == 0 and [n for _, n in atom.dividend.terms] == [
-                    1
-                ]
+                is_whole = _is_just(atom.dividend.constant, 0) and [
+                    _is_just(n, 1) for _, n in atom.dividend.terms
+                ] == [True]
                 dividend = dividend if is_whole or dividend.isidentifier() else f"({dividend})"
                 text = f"({dividend} {atom.operator} {sized(atom.divisor, 'divisor')})"
             elif not (text := names[atom]):
                 continue
             stride = sized(abs(step), text if isinstance(atom, Counter) else "stride")
-            parts.append((step, text if abs(step) == 1 else f"{text} * {stride}"))
-        if self.constant:
+            parts.append((step, text if _is_just(abs(step), 1) else f"{text} * {stride}"))
+        if varies(self.constant):
+            parts.append((1, sized(self.constant, "offset")))
+        elif self.constant:
             parts.append((self.constant, sized(abs(self.constant), "offset")))
         text = "".join(f" {'-' if step < 0 else '+'} {part}" for step, part in parts)
         return text.removeprefix(" + ").strip() or "0"
+
+
+def _is_just(size: int, value: int) -> bool:
+    return not varies(size) and size == value
 
 
 def _sum(terms: Iterable[Term], constant: int) -> Index:
@@ -135,7 +146,7 @@ def _sum(terms: Iterable[Term], constant: int) -> Index:
                 others = (term for term in steps.items() if term[0] not in (atom, quotient))
                 return Index(tuple(others), constant) + atom.dividend * step
     kept = (term for term in steps.items() if term[1])
-    return Index(tuple(sorted(kept, key=lambda term: -abs(term[1]))), constant)
+    return Index(tuple(sorted(kept, key=lambda term: -abs(estimate(term[1])))), constant)
 
 
 def ravel(coordinates: Sequence[Index], shape: Sequence[int]) -> Index:
@@ -172,5 +183,5 @@ class Bound:
 
 def within(index: Index, start: int, stop: int) -> tuple[Bound, ...]:
     """What must be tested to know that start <= index < stop."""
-    lower = (Bound(index, False, start),) if index.low < start else ()
-    return lower + ((Bound(index, True, stop),) if index.high >= stop else ())
+    lower = () if surely_less(start - 1, index.low) else (Bound(index, False, start),)
+    return lower + (() if surely_less(index.high, stop) else (Bound(index, True, stop),))

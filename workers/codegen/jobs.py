@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from dataflow.support.symbolic.arithmetic import smaller
 from placement.fusion.kernel import Instruction, Kernel
 from workers.codegen import launch
 from workers.codegen.launch import ceil_div
@@ -33,7 +34,7 @@ class Jobs:
 
     def cores_for(self, elements: int) -> int:
         """How many of a CPU's cores are worth waking for this much work."""
-        return min(launch.cpu_items(self.target, elements), self.target.compute_units)
+        return smaller(launch.cpu_items(self.target, elements), self.target.compute_units)
 
     def stage(
         self, label: str, names: dict[str, Any], jobs: int, elements: int, **sizes: int

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataflow.dtypes import as_dtype
+from dataflow.support.symbolic.arithmetic import larger, smaller
 from placement.fusion.kernel import Kernel
 from workers.codegen.scope import Scope
 from workers.codegen.source import Argument, Target, c_type, count, index_type
@@ -22,7 +23,20 @@ def ceil_div(size: int, part: int) -> int:
 def cpu_items(target: Target, elements: int) -> int:
     """How many work-items should share this much work."""
     most = 1 if target.compute_units == 1 else _ITEMS_A_CORE * target.compute_units
-    return max(min(most, elements // _ELEMENTS_WORTH_A_CORE), 1)
+    return 1 if most == 1 else larger(smaller(most, elements // _ELEMENTS_WORTH_A_CORE), 1)
+
+
+def power_of_two(size: int, most: int) -> int:
+    """The largest that is above neither. A symbolic size is guarded only by that."""
+    power = 1 << (most.bit_length() - 1)
+    while power > 1 and power > size:
+        power //= 2
+    return power
+
+
+def sharers(threads: int, length: int) -> int:
+    """How many of a work-group's items share a length. Each takes about four elements."""
+    return min(threads, 1 << max(length // 4, 1).bit_length() - 1)
 
 
 def group_size(target: Target) -> int:

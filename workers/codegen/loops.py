@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from dataflow.core.shapes import Shape
+from dataflow.support.symbolic.arithmetic import divides
 from placement.fusion.kernel import Kernel
 from workers.codegen.expression import Expression, Given, Lookup, walk
 from workers.codegen.index import Counter, Index, ravel, unravel
@@ -40,12 +41,13 @@ def counters_for(shape: Shape, kernel: Kernel) -> list[list[Counter]]:
     for step in reversed(kernel.body):
         if step.type.size == size:
             for stride in itertools.accumulate(reversed(step.type.shape), operator.mul):
-                if all(stride % other == 0 or other % stride == 0 for other in strides):
+                if all(divides(other, stride) or divides(stride, other) for other in strides):
                     strides.add(stride)
+    falling = sorted(strides, key=lambda stride: sum(divides(stride, x) for x in strides))
     counters = []
     for axis in range(len(shape)):
         low, high = math.prod(shape[axis + 1 :]), math.prod(shape[axis:])
-        cuts = sorted((stride for stride in strides if low <= stride <= high), reverse=True)
+        cuts = [x for x in falling if divides(low, x) and divides(x, high)]
         counters.append([Counter(outer // inner) for outer, inner in itertools.pairwise(cuts)])
     return counters
 

@@ -6,6 +6,8 @@ import math
 from dataclasses import replace
 
 from dataflow.support import switches
+from dataflow.support.symbolic.arithmetic import larger
+from dataflow.support.symbolic.size import varies
 from placement.fusion.kernel import Kernel
 from workers.codegen import launch, loops
 from workers.codegen.arithmetic import register_type
@@ -53,19 +55,23 @@ def _with_transposed_axis_inside(
     *outer, inner = axes
     parts = walk(store.value for store in stores)
     is_plain = not any(isinstance(part, Fold) for part in parts)
-    if is_plain and inner.size >= _SHORTEST_TILED_SIDE and switches.enabled("tiled_transposes"):
+    if is_plain and _is_long(inner.size) and switches.enabled("tiled_transposes"):
         loads = [
             part
             for part in parts
             if isinstance(part, Load)
-            and abs(part.offset.stride(inner.counter) or 0) >= _SHORTEST_TILED_SIDE
+            and _is_long(part.offset.stride(inner.counter) or 0)
             and not any(isinstance(counter, Lookup) for counter in part.counters)
         ]
         for axis in outer:
             across = [load for load in loads if load.offset.stride(axis.counter) == 1]
-            if across and axis.size >= _SHORTEST_TILED_SIDE:
+            if across and _is_long(axis.size):
                 return [*(other for other in outer if other is not axis), axis, inner], across
     return axes, []
+
+
+def _is_long(size: int) -> bool:
+    return varies(size) or abs(size) >= _SHORTEST_TILED_SIDE
 
 
 def _on_cpu(
@@ -75,7 +81,7 @@ def _on_cpu(
     *outer, inner = axes
     values = [store.value for store in stores]
     # A lone axis may be the batch, so its length decides nothing.
-    is_fixed = (bool(outer) and not target.sizes_vary) or inner.size == 1
+    is_fixed = (bool(outer) and not (target.sizes_vary or varies(inner.size))) or inner.size == 1
     most = min(target.vector_width, inner.size) if is_fixed else target.vector_width
     width = loops.vector_width(most, inner.counter, values)
 
@@ -86,7 +92,7 @@ def _on_cpu(
     has_tail = width > 1 and (not is_fixed or inner.size % width > 0)
     rows = math.prod(axis.size for axis in outer)
     items = launch.cpu_items(
-        target, max(type.size for type in (*kernel.inputs, kernel.body[-1].type))
+        target, larger(*(type.size for type in (*kernel.inputs, kernel.body[-1].type)))
     )
     # Short rows stay whole, and their length is then a constant.
     whole_rows = is_fixed and inner.size <= 4096 and not tiled

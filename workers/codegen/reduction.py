@@ -15,6 +15,8 @@ from typing import Any
 
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.reduction import ArgReduce, Reduce
+from dataflow.support.symbolic.arithmetic import deferred, smaller
+from dataflow.support.symbolic.size import varies
 from placement.fusion.kernel import Kernel
 from placement.targets.scratch import most_parts
 from workers.codegen import launch, loops, rowwise
@@ -91,7 +93,7 @@ def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
     )
     passes = [whole]
     kept_by_parts: dict[str, Expression] = {}
-    if (parts := min(_parts_wanted(whole), most_parts(kernel))) > 1:
+    if (parts := smaller(_parts_wanted(whole), most_parts(kernel))) > 1:
         part = Counter(parts)
         values = list(results.values())
         if isinstance(step.primitive, ArgReduce):
@@ -137,7 +139,7 @@ def _parts_wanted(whole: _Pass) -> int:
         # Several work-groups a compute unit hide the latency of memory.
         threads = 8 * target.compute_units * launch.group_size(target)
         groups = ceil_div(whole.results, _results_a_group(whole))
-        return min(
+        return smaller(
             threads // (groups * launch.group_size(target)),
             whole.length * _results_a_group(whole) // (8 * launch.group_size(target)),
         )
@@ -166,9 +168,9 @@ def _reduced_loops(one: _Pass, axes: list[Axis], scope: Scope) -> list[tuple[str
     found = []
     for number, axis in enumerate(axes):
         axis.name(scope, f"r{number}")
-        varies = number == 0 and (one.parts > 1 or one.outermost in axis.counters)
+        is_shared = number == 0 and (one.parts > 1 or one.outermost in axis.counters)
         found.append(
-            (f"r{number}", *(("begin", "end") if varies else ("0", size(axis.size, "end"))))
+            (f"r{number}", *(("begin", "end") if is_shared else ("0", size(axis.size, "end"))))
         )
     return found
 
@@ -197,7 +199,7 @@ def _along_rows(one: _Pass) -> Stage:
     where = loops.coordinates(kept, "item", "i", scope)
     where += "\n" + scope.hoist(one.elements, one.reduced)
     nest = _reduced_loops(one, reduced, scope)
-    is_fixed = nest[-1][1] == "0"
+    is_fixed = nest[-1][1] == "0" and not varies(inner.size)
     most = min(one.target.vector_width, inner.size) if is_fixed else one.target.vector_width
     width = loops.vector_width(most, inner.counter, one.elements)
     has_tail = width > 1 and (not is_fixed or one.target.sizes_vary or inner.size % width > 0)
@@ -223,14 +225,17 @@ def _down_columns(one: _Pass) -> Stage:
     *outer, inner = one.axes(one.kept)
     reduced = one.axes(one.reduced)
     roots = [*one.elements, *(store.value for store in one.stores)]
-    width = loops.vector_width(min(one.target.vector_width, inner.size), inner.counter, roots)
-    most = _TILE if len(one.elements) < 3 and not one.target.sizes_vary else _TILE // 2
+    lanes, any_size = one.target.vector_width, one.target.sizes_vary or varies(inner.size)
+    if varies(inner.size):
+        lanes = lanes if inner.size >= lanes else 1
+    width = loops.vector_width(launch.power_of_two(inner.size, lanes), inner.counter, roots)
+    most = _TILE if len(one.elements) < 3 and not any_size else _TILE // 2
     # Where one work-item would take every tile, it does better to read each row straight through.
-    streams = one.target.compute_units == 1 and not one.target.sizes_vary
-    unrolled = inner.size <= most * width or not streams
+    streams = one.target.compute_units == 1 and not any_size
+    unrolled = not streams or inner.size <= most * width
     most = most if unrolled else _STREAMED_TILE
     tiles = ceil_div(inner.size, most * width)
-    vectors = most if one.target.sizes_vary else ceil_div(inner.size, tiles * width)
+    vectors = most if any_size else ceil_div(inner.size, tiles * width)
     invariants = scope.hoist(one.elements, one.kept + one.reduced)
     where = loops.coordinates(outer, "row", "i", scope) if outer else ""
     inner.name(scope, "column")
@@ -247,7 +252,7 @@ def _down_columns(one: _Pass) -> Stage:
         tiles=size(tiles, "tiles"),
         vectors=vectors,
         unrolled=unrolled,
-        ragged=one.target.sizes_vary or tiles * vectors * width != inner.size,
+        ragged=any_size or tiles * vectors * width != inner.size,
         vector=_values(one, scope.inner(inner.counter, width)),
         finish=scope.inner(inner.counter, width).store(one.stores),
     )
@@ -256,12 +261,16 @@ def _down_columns(one: _Pass) -> Stage:
 
 def _results_a_group(one: _Pass) -> int:
     """A power of two. The rest of a work-group shares the length of each of them."""
-    threads = launch.group_size(one.target)
-    sharing = min(threads, 1 << max(one.length // 4, 1).bit_length() - 1)
-    if one.innermost not in one.kept:
-        return threads // sharing
+    sizes = launch.group_size(one.target), one.length, one.results
+    return deferred(_side_by_side, *sizes, one.innermost in one.kept, least=1)
+
+
+def _side_by_side(threads: int, length: int, results: int, are_adjacent: bool) -> int:
+    fewest = threads // launch.sharers(threads, length)
     # 32 neighbours read one run of memory together.
-    return max(threads // sharing, min(32, threads, 1 << (one.results - 1).bit_length()))
+    return (
+        max(fewest, min(32, threads, 1 << (results - 1).bit_length())) if are_adjacent else fewest
+    )
 
 
 def _on_gpu(one: _Pass) -> Stage:

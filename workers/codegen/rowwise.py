@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from dataflow.core.shapes import TensorType
 from dataflow.primitives.elementwise import Elementwise
 from dataflow.primitives.reduction import Reduce
+from dataflow.support.symbolic.arithmetic import deferred, divides, surely_less
+from dataflow.support.symbolic.size import varies
 from placement.fusion.kernel import Kernel
 from workers.codegen import arithmetic, launch, loops
 from workers.codegen.accumulator import BLOCK, Accumulator
@@ -103,20 +105,30 @@ class _Rows:
         self._axes = loops.merged(self._inner, stores, *summed)
 
     def on_cpu(self) -> Stage:
-        scope, target, (*outer, inner) = self._scope, self._target, self._axes
+        target, (*outer, inner) = self._target, self._axes
+        # A lone row may be the batch.
+        is_fixed, lanes = self._count > 1 or bool(outer), target.vector_width
+        if is_fixed and varies(inner.size):
+            # A vector may be no longer than the row, and no length should need a new function.
+            wide, narrow = (self._body_on_cpu(width, is_fixed) for width in (lanes, 1))
+            columns = size(inner.size, "columns")
+            body = f"if ({columns} >= {lanes}) {{\n{wide}\n}} else {{\n{narrow}\n}}"
+        else:
+            body = self._body_on_cpu(launch.power_of_two(inner.size, lanes), is_fixed)
+        items_each = ceil_div(self._count, launch.cpu_items(target, self._count * self._length))
+        return self._stage(body, (ceil_div(self._count, items_each),), ALONE, items_each=items_each)
+
+    def _body_on_cpu(self, lanes: int, is_fixed: bool) -> str:
+        scope, target, (*outer, inner) = self._scope.inner(), self._target, self._axes
         where = loops.coordinates(self._row_axes, "item", "i", scope)
         for number, axis in enumerate(outer):
             axis.name(scope, f"r{number}")
         inner.name(scope, "column")
-        # A lone row may be the batch.
-        is_fixed = self._count > 1 or bool(outer)
         kept = self._worth_keeping(inner)
         place = loops.offset_of(self._inner).c(scope.names)
         passes, held = [], set[Expression]()
         for one in self._passes:
-            width = loops.vector_width(
-                min(target.vector_width, inner.size), inner.counter, one.roots
-            )
+            width = loops.vector_width(lanes, inner.counter, one.roots)
             invariants = scope.hoist(one.roots, self._inner)
             body = scope.inner(inner.counter, width)
             for value in (value for value in kept if value in held):
@@ -126,7 +138,7 @@ class _Rows:
             work = [body.assign(accumulator.value, value) for accumulator, value in one.sums]
             saves = (Store(kept[x], loops.offset_of(self._inner), x) for x in fresh)
             work.append(body.store([*one.stores, *saves]))
-            is_even = is_fixed and not target.sizes_vary and inner.size % width == 0
+            is_even = is_fixed and not target.sizes_vary and divides(width, inner.size)
             text = render(
                 "row_pass_cpu.cl",
                 sums=[accumulator for accumulator, _ in one.sums],
@@ -134,11 +146,11 @@ class _Rows:
                 columns=size(inner.size, "columns") if is_fixed else "length",
                 width=width,
                 ragged=width > 1 and not is_even,
-                block=BLOCK if self._length > BLOCK * width else None,
+                block=None if surely_less(self._length - 1, BLOCK * width) else BLOCK,
                 work="\n".join(work),
             )
             passes.append(f"{invariants}\n{text}")
-        body_text = render(
+        return render(
             "rows_cpu.cl",
             arrays=[(arithmetic.register_type(value.dtype), name) for value, name in kept.items()],
             capacity=_LONGEST_KEPT,
@@ -146,9 +158,6 @@ class _Rows:
             passes=passes,
             finish=scope.store(self._last_stores),
         )
-        items_each = ceil_div(self._count, launch.cpu_items(target, self._count * self._length))
-        launched = (ceil_div(self._count, items_each),)
-        return self._stage(body_text, launched, ALONE, items_each=items_each)
 
     def _worth_keeping(self, inner: Axis) -> dict[Expression, str]:
         """The costly values that several passes need, each with the name of its array."""
@@ -164,8 +173,7 @@ class _Rows:
 
     def on_gpu(self) -> Stage:
         scope, threads = self._scope, launch.group_size(self._target)
-        # Each work-item takes about four elements of its row.
-        sharers = min(threads, 1 << max(self._length // 4, 1).bit_length() - 1)
+        sharers = deferred(launch.sharers, threads, self._length, least=1)
         where = loops.coordinates(self._row_axes, "item", "i", scope)
         passes = [self._pass_on_gpu(one, scope, threads) for one in self._passes]
         body = render(

@@ -15,6 +15,7 @@ from functools import partial
 
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.scan import SHORTEST_CHUNK, Scan
+from dataflow.support.symbolic.arithmetic import larger
 from workers.codegen import arithmetic
 from workers.codegen.jobs import Jobs
 from workers.codegen.launch import ceil_div
@@ -40,7 +41,7 @@ def generate(jobs: Jobs) -> tuple[Stage, ...]:
             levels.append((length, SHORTEST_CHUNK))
             length = ceil_div(length, SHORTEST_CHUNK)
     elif (shares := jobs.cores_for(work) // across) >= _FEWEST_SHARES and length > SHORTEST_CHUNK:
-        levels.append((length, max(ceil_div(length, shares), SHORTEST_CHUNK)))
+        levels.append((length, larger(ceil_div(length, shares), SHORTEST_CHUNK)))
         length = ceil_div(*levels[0])
     levels.append((length, length))
 

@@ -21,6 +21,7 @@ from dataflow.primitives.indexing import (
     ScatterAdd,
     keeps_errors,
 )
+from dataflow.support.symbolic.arithmetic import larger, smaller
 from workers.codegen import arithmetic, launch, sort
 from workers.codegen.jobs import Jobs
 from workers.codegen.launch import ceil_div
@@ -64,7 +65,7 @@ class _Scatter:
 
     def first_stage(self) -> Stage:
         size, copies = self._table.size, len(self._jobs.inputs) == 3
-        count = size if self._jobs.on_cpu else min(size, self._busy)
+        count = size if self._jobs.on_cpu else smaller(size, self._busy)
         stage = self._jobs.stage("scatter_start", {"copies": copies}, count, size, size=size)
         return replace(stage, in_place=True)
 
@@ -73,7 +74,7 @@ class _Scatter:
             wanted = self._jobs.cores_for(self._given.size)
         else:
             wanted = self._busy // self._columns
-        rows_each = ceil_div(self._rows, min(max(wanted // self._tables, 1), self._updates))
+        rows_each = ceil_div(self._rows, smaller(larger(wanted // self._tables, 1), self._updates))
         parts = ceil_div(self._rows, rows_each)
         return (self._stage("scatter", {}, parts, parts=parts, rows_each=rows_each),)
 

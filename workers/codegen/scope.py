@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from dataflow.dtypes import DType
+from dataflow.support.symbolic.size import varies
 from workers.codegen import arithmetic
 from workers.codegen.arithmetic import literal, register_type, splat
 from workers.codegen.expression import (
@@ -157,8 +158,11 @@ class Scope:
         vector = register_type(dtype, width)
         strides = [index.stride(self.lane) for index in expression.indices]
         if isinstance(expression, Count) and strides[0] is not None:
-            steps = ", ".join(str(lane * strides[0]) for lane in range(width))
-            return f"({vector})({self._scalar(expression, self.names)}) + ({vector})({steps})"
+            step = 1 if varies(strides[0]) else strides[0]
+            steps = f"({vector})({', '.join(str(lane * step) for lane in range(width))})"
+            if varies(strides[0]):
+                steps += f" * ({vector})(({register_type(dtype)}){size(strides[0], 'stride')})"
+            return f"({vector})({self._scalar(expression, self.names)}) + {steps}"
         if isinstance(expression, Load) and strides[0] == 1 and set(strides[1:]) <= {0}:
             text = arithmetic.load(expression.buffer, expression.offset.c(self.names), dtype, width)
             condition = " && ".join(bound.c(self.names) for bound in expression.bounds)

@@ -18,6 +18,8 @@ from dataflow.core.shapes import TensorType
 from dataflow.dtypes import DType
 from dataflow.primitives.sorting import ArgSort, Search
 from dataflow.support import limits
+from dataflow.support.symbolic.arithmetic import deferred, smaller
+from dataflow.support.symbolic.size import decided
 from workers.codegen.jobs import Jobs
 from workers.codegen.launch import ceil_div
 from workers.codegen.source import Argument, Stage, c_type, render
@@ -60,7 +62,7 @@ def sorting(
     rows, key = total // length, key_type(x.dtype)
     shares = ceil_div(jobs.cores_for(8 * total), rows)
     run = ceil_div(length, shares) if jobs.on_cpu else _GPU_RUN
-    merges = (ceil_div(length, run) - 1).bit_length()
+    merges = decided(deferred(int.bit_length, ceil_div(length, run) - 1))
     names: dict[str, Any] = _names(x.dtype) | {"gives_result": gives_result}
 
     def sizes(left: int) -> dict[str, int]:
@@ -97,7 +99,7 @@ def sorting(
         )
     ]
     for left in reversed(range(merges)):
-        pairs, merged = ceil_div(length, 2 * run), min(2 * run, keep)
+        pairs, merged = ceil_div(length, 2 * run), smaller(2 * run, keep)
         stretch = ceil_div(merged, ceil_div(shares, pairs)) if jobs.on_cpu else _GPU_STRETCH
         each = ceil_div(merged, stretch)
         counts = {"pairs": pairs, "jobs_a_pair": each, "stretch": stretch, **sizes(left)}

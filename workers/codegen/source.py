@@ -10,15 +10,15 @@ The stages run in order. A generator writes only each one's body; the signature 
 `inN` and `outN` follow `Kernel.inputs` and `Kernel.outputs`; bool is uchar, and float16 ushort.
 `scratch` holds the kernel's `scratch_bytes`. A buffer that the stage never names is left out.
 Stages with the same text share one compiled function, so whatever varies with the batch size
-belongs in `arguments`. Any other size is written with `size`, which lets it become an argument too
-if it turns out to vary. FP_CONTRACT is off: write `fma` where it is wanted.
+belongs in `arguments`. Any other size is written with `size`, which makes it an argument too if it
+is symbolic. FP_CONTRACT is off: write `fma` where it is wanted.
 """
 
 from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from pathlib import Path
@@ -27,8 +27,11 @@ from typing import Any, Literal
 import jinja2
 import numpy as np
 
+from dataflow.core.shapes import Size
 from dataflow.dtypes import DType, as_dtype
 from dataflow.primitives.pooling import Pooling
+from dataflow.support.symbolic.example import Example, SpecialisationError, current_example
+from dataflow.support.symbolic.size import Symbolic, varies
 from placement.fusion.kernel import Kernel
 from workers.codegen.template_cache import TemplateCache
 
@@ -37,6 +40,7 @@ ALONE: tuple[int, ...] = ()
 
 _INTEGER_NAMES = {1: "char", 2: "short", 4: "int", 8: "long"}
 _SIZE = re.compile(r"SIZE<(-?\d+)\|([^<>]*)>")
+_ANY_SIZE = re.compile(r"SIZE<(#?)(-?\d+)\|([^<>]*)>")
 # Every OpenCL device takes 1,024 bytes of parameters.
 _MOST_PARAMETERS = 128
 _VECTOR_BUILTIN = re.compile(r"\b((vload|vstore|convert_[a-z]+)(2|4|8|16))\b")
@@ -67,12 +71,29 @@ class Target:
         return max(self.vector_width * 4 // max(dtype.size, 4), 1)
 
 
+class Generation(Example):
+    """The context in which a kernel with symbolic sizes is written."""
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        super().__init__(sizes)
+        # The number by which the text refers to each symbolic size.
+        self.numbers: dict[Symbolic, int] = {}
+
+
+@dataclass(frozen=True)
+class SymbolicScalar:
+    """Stands for the NumPy scalar that a size will be."""
+
+    size: Symbolic
+    dtype: np.dtype[Any]
+
+
 @dataclass(frozen=True)
 class Argument:
     """A by-value parameter. Its C type is that of the NumPy scalar, such as `np.int32(rows)`."""
 
     name: str
-    value: np.generic
+    value: np.generic | SymbolicScalar
 
 
 @dataclass(frozen=True)
@@ -106,40 +127,65 @@ class Definition:
     idle_arguments: tuple[np.generic | None, ...] | None = None
 
 
-def size(value: int, meaning: str) -> str:
-    """C for a size: a literal, or where sizes vary, an argument of the kernel's index type.
+def size(value: Size, meaning: str) -> str:
+    """C for a size: a literal, or else an argument of the kernel's index type.
 
     So it may not size an array. Those with one value and one `meaning` share an argument.
     """
-    return f"SIZE<{value}|{meaning}>"
+    if not varies(value):
+        return f"SIZE<{value}|{meaning}>"
+    numbers = _symbolic_numbers()
+    return f"SIZE<#{numbers.setdefault(value, len(numbers))}|>"
 
 
-def count(name: str, value: int, integer: type[np.int32 | np.int64]) -> Argument:
+def literal_unless_symbolic(value: Size) -> str:
+    return size(value, "") if varies(value) else str(value)
+
+
+def count(name: str, value: Size, integer: type[np.int32 | np.int64]) -> Argument:
     """An argument of the index type. A range's step, or a shard's first row, may need more."""
-    return Argument(name, integer(value) if abs(value) < 1 << 31 else np.int64(value))
+    if integer is np.int32 and not -(1 << 31) < value < 1 << 31:
+        integer = np.int64
+    return Argument(
+        name, SymbolicScalar(value, np.dtype(integer)) if varies(value) else integer(value)
+    )
 
 
 def with_literal_sizes(text: str) -> str:
     return _SIZE.sub(r"\1", text)
 
 
-def with_sizes_as_arguments(
+def with_arguments(
     kernel: Kernel, stage: Stage, target: Target, meanings: Container[str] | None = None
 ) -> Stage:
-    """For all its sizes or those with these meanings, if it has room for so many parameters."""
-    found = _SIZE.finditer(stage.functions + stage.body)
-    marks = {x[0]: int(x[1]) for x in found if meanings is None or x[2] in meanings}
+    """For its symbolic sizes and, if it has room, for all the others or those of these meanings."""
+    marks = {
+        mark[0]: list(_symbolic_numbers())[int(mark[2])] if mark[1] else int(mark[2])
+        for mark in _ANY_SIZE.finditer(stage.functions + stage.body)
+        if mark[1] or meanings is None or mark[3] in meanings
+    }
     buffers = len(stage.inputs or kernel.inputs) + len(kernel.outputs) + 1
-    if buffers + len(stage.arguments) + len(marks) > _MOST_PARAMETERS:
+    room = _MOST_PARAMETERS - buffers - len(stage.arguments)
+    if len(marks) > room:
+        marks = {mark: value for mark, value in marks.items() if varies(value)}
+    if marks and len(marks) > room:
+        raise SpecialisationError(next(iter(marks.values())))
+    if not marks:
         return stage
     integer = index_type(kernel, target)
     lifted = {mark: count(f"size{n}", marks[mark], integer) for n, mark in enumerate(marks)}
     body, functions = (
-        _SIZE.sub(lambda x: lifted[x[0]].name if x[0] in lifted else x[0], text)
+        _ANY_SIZE.sub(lambda x: lifted[x[0]].name if x[0] in lifted else x[0], text)
         for text in (stage.body, stage.functions)
     )
     arguments = (*stage.arguments, *lifted.values())
     return replace(stage, body=body, functions=functions, arguments=arguments)
+
+
+def _symbolic_numbers() -> dict[Symbolic, int]:
+    generation = current_example()
+    assert isinstance(generation, Generation)
+    return generation.numbers
 
 
 def define(kernel: Kernel, stage: Stage) -> Definition:
@@ -222,12 +268,13 @@ def index_type(kernel: Kernel, target: Target) -> type[np.int32 | np.int64]:
             reaches += [4 * stride for stride in window.strides]
             if not isinstance(window.padding, str):
                 reaches += [4 * sum(pads) for pads in window.padding]
-    return np.int32 if max(reaches) < 1 << 30 else np.int64
+    return np.int32 if all(reach < 1 << 30 for reach in reaches) else np.int64
 
 
 def render(template: str, **names: Any) -> str:
     """Fill in a template from any of the `templates` folders. Lines that start with % are Jinja."""
-    return _environment().get_template(template).render({"sized": size} | names)
+    writers = {"sized": size, "literal": literal_unless_symbolic}
+    return _environment().get_template(template).render(writers | names)
 
 
 @cache

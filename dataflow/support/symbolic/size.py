@@ -286,6 +286,13 @@ def estimate(size: Any) -> Any:
     return _value(size.terms, _example(size.terms)) if type(size) is Symbolic else size
 
 
+def decided(size: Any) -> int:
+    """Its value in the example, guarded. It suits one that takes few values, such as a count."""
+    if type(size) is Symbolic:
+        _example(size.terms).conditions[Condition(size - estimate(size), "==")] = None
+    return int(estimate(size))
+
+
 def _example(terms: Terms) -> Example:
     if (example := current_example()) is None:
         raise SpecialisationError(from_terms(terms))

@@ -102,8 +102,21 @@ def test_zero_one_and_remainders_are_guarded(test):
 
 @pytest.mark.parametrize(
     "leak",
-    [int, float, str, range, np.array, np.zeros, np.int64, "{:,}".format, lambda x: x / 2]
-    + [lambda x: np.array([1, x]), lambda x: x * 0.5, lambda x: [0] * x, lambda x: "abc"[:x]],
+    [
+        int,
+        float,
+        str,
+        range,
+        np.array,
+        np.zeros,
+        np.int64,
+        "{:,}".format,
+        lambda x: x / 2,
+        lambda x: np.array([1, x]),
+        lambda x: x * 0.5,
+        lambda x: [0] * x,
+        lambda x: "abc"[:x],
+    ],
 )
 def test_the_example_never_leaks(leak):
     with Example((5,)), pytest.raises(SpecialisationError):

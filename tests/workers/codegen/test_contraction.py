@@ -34,7 +34,6 @@ from tests.workers.codegen.harness import (
     run,
 )
 from workers.backends.opencl import OpenCLBackend
-from workers.codegen import variants
 from workers.codegen.contraction import writer
 from workers.codegen.cpu import sparse
 
@@ -92,8 +91,11 @@ def test_a_function_for_any_sizes_gives_the_same_bits(schedule, rng, monkeypatch
     shapes = [(50, 700, 27), (3, 2500, 10), (1, 300, 77)]
     cases = [case(node(MatMul(), real(m, k), real(k, n))) for m, k, n in shapes]
     target, results = backend(schedule, compute_units=3).target, []
-    for plans in (3, 0):
-        monkeypatch.setattr(variants, "_PLANS_WITH_FIXED_SIZES", plans)
+    written = Functions._written
+    for vary in (False, True):
+        monkeypatch.setattr(
+            Functions, "_written", lambda self, x, _, vary=vary: written(self, x, vary)
+        )
         results.append(run(OpenCLBackend(backend(schedule).device, target=target), cases))
     np.testing.assert_equal(*results)
 

@@ -19,7 +19,7 @@ from placement.targets.sparsity import SparseMatMul
 from tests.workers.codegen.harness import SCHEDULES
 from workers.codegen.contraction.geometry import Axis
 from workers.codegen.products import generate
-from workers.codegen.source import Target, define, with_sizes_as_arguments
+from workers.codegen.source import Target, define, with_arguments
 
 SAME = Window((1, 1), "SAME")
 
@@ -133,7 +133,7 @@ def test_attention_over_any_length_takes_few_functions(schedule):
     for length in range(2, 400, 7):
         scores = kernel(MatMul(False, True), (8, length, 32), (8, length, 32))
         for each in (scores, kernel(MatMul(), (8, length, length), (8, length, 32))):
-            stages = (with_sizes_as_arguments(each, x, target) for x in generate(each, target))
+            stages = (with_arguments(each, x, target) for x in generate(each, target))
             names |= {define(each, stage).name for stage in stages}
     assert len(names) == 2
 

@@ -13,6 +13,7 @@ fall between strides, and needs no test in its inner loop.
 from __future__ import annotations
 
 import math
+import operator
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -231,6 +232,9 @@ def _patches(
     filters: TensorType,
 ) -> Patches:
     window = primitive.window
+    # Bands and taps are written into the source, so only the number of images may be symbolic.
+    for size in (*images.shape[1:], *filters.shape):
+        operator.index(size)
     pads = window.pads(images.shape[1:3], filters.shape[:2])
     y, x = (
         Axis(

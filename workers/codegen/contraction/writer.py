@@ -16,13 +16,15 @@ from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Reshape
 from dataflow.primitives.pooling import Pool, PoolWinner
 from dataflow.support import switches
+from dataflow.support.symbolic.arithmetic import deferred, divides
+from dataflow.support.symbolic.size import varies
 from placement.fusion.kernel import Kernel
 from placement.targets.scratch import most_splits
 from workers.codegen.contraction.geometry import Product, geometry_of
 from workers.codegen.contraction.pooling import PoolingEpilogue
 from workers.codegen.epilogue import Epilogue
 from workers.codegen.launch import ceil_div
-from workers.codegen.source import ALONE, Argument, Stage, Target, c_type, index_type, render
+from workers.codegen.source import ALONE, Stage, Target, c_type, count, index_type, render
 
 # No work-item adds more terms than this, if the sum can be split. It adds them a few hundred at a
 # time, so a float32 sum of millions of terms rounds no worse than three short ones.
@@ -60,6 +62,7 @@ class Writer:
         # Each group of a convolution's channels is a product of its own, with this many columns.
         groups = 1 if isinstance(self.geometry, Product) else self.geometry.patches.groups
         self.group_columns = self.columns // groups
+        self.any_columns = target.sizes_vary or varies(self.columns)
         self.dtype = self.result.dtype
         # What the epilogue writes and reads element by element.
         self._result_buffers = [f"out{number}" for number in range(len(kernel.outputs))] + [
@@ -80,23 +83,24 @@ class Writer:
 
     def is_ragged(self, width: int) -> bool:
         """Whether the source must allow for columns that are left over from runs of this many."""
-        return width > 1 and (self.target.sizes_vary or self.group_columns % width > 0)
+        return width > 1 and (self.any_columns or self.group_columns % width > 0)
 
-    def splits(self, inner: int, wanted: int) -> int:
-        """The split-K factor, if `wanted` would keep the device busy."""
+    def most_splits(self, inner: int) -> int:
         if not switches.enabled("split_sums"):
             return 1
-        allowed = most_splits(self.result, inner, *self.epilogue.operand_types)
-        return min(allowed, wanted * ceil_div(inner, wanted * _LONGEST_SPLIT))
+        return most_splits(self.result, inner, *self.epilogue.operand_types)
+
+    def splits(self, inner: int, wanted: int) -> int:
+        return deferred(split_count, self.most_splits(inner), inner, wanted, least=1)
 
     def stages(self, spec: StageSpec) -> list[Stage]:
         """The stage that makes the sums and, under split-K, one that adds the partial sums."""
-        if spec.splits == 1:
+        if spec.splits < 2:
             return [self._with_epilogue(spec)]
         size = self.result.size
         keeping = replace(spec, sizes={**spec.sizes, "size": size})
         widest = self.target.lanes(self.dtype) if self.target.schedule == "cpu" else 4
-        lanes = max(n for n in (1, 2, 4, 8, 16) if n <= widest and self.columns % n == 0)
+        lanes = max(n for n in (1, 2, 4, 8, 16) if n <= widest and divides(n, self.columns))
         lanes = 1 if self.target.sizes_vary else lanes
         group = min(64, self.target.max_work_group_size)
         adding = StageSpec(
@@ -134,7 +138,7 @@ class Writer:
             columns=self.columns,
             group_columns=self.group_columns,
             is_clang=self.target.is_clang,
-            sizes_vary=self.target.sizes_vary,
+            sizes_vary=self.any_columns,
             is_split=spec.splits > 1,
             is_ragged=self.is_ragged,
             multiply_add=self._multiply_add,
@@ -142,7 +146,7 @@ class Writer:
             **spec.names,
             **names,
         )
-        arguments = tuple(Argument(name, self._index(n)) for name, n in spec.sizes.items())
+        arguments = tuple(count(name, n, self._index) for name, n in spec.sizes.items())
         sizes, packs = (spec.global_size, spec.local_size), spec.template.endswith("_filters")
         return Stage(spec.template, body, *sizes, arguments, packs=packs)
 
@@ -159,6 +163,11 @@ class Writer:
     def _keep(self, total: str, width: int) -> str:
         place = "(global scalar *)scratch + split * size + row * columns + column"
         return f"vstore{width}({total}, 0, {place});" if width > 1 else f"*({place}) = {total};"
+
+
+def split_count(allowed: int, inner: int, wanted: int) -> int:
+    """The split-K factor, if `wanted` would keep the device busy."""
+    return min(allowed, wanted * ceil_div(inner, wanted * _LONGEST_SPLIT))
 
 
 @lru_cache(1024)

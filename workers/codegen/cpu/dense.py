@@ -11,8 +11,10 @@ from dataclasses import replace
 from typing import Any
 
 from dataflow.support import switches
+from dataflow.support.symbolic.arithmetic import deferred, deferred_tuple, smaller, surely_less
+from dataflow.support.symbolic.size import estimate, varies
 from workers.codegen.contraction.geometry import Convolution, FilterGradient, Patches, Product
-from workers.codegen.contraction.writer import StageSpec, Writer
+from workers.codegen.contraction.writer import StageSpec, Writer, split_count
 from workers.codegen.cpu.tiles import (
     Tile,
     busy_units,
@@ -50,18 +52,18 @@ _MATVEC_BLOCK = 1024
 
 def product(writer: Writer, product: Product) -> list[Stage]:
     rows, inner, itemsize = product.rows, product.inner, writer.dtype.size
-    if 1 in (rows, product.columns) and max(product.heads) == 1:
+    if 1 in (rows, product.columns) and all(count == 1 for count in product.heads):
         return _matvec(writer, product)
-    tile = choose_tile(writer, rows)
+    tile = usual_tile(writer) if varies(product.columns) else choose_tile(writer, rows)
     depth = _TRANSPOSED_DEPTH if product.transpose_a else even_part(inner, _DEPTH, 4)
-    panels = _panels(writer, tile, _PANEL_BYTES // (depth * itemsize))
+    room = _DEPTH if varies(depth) else depth
+    panels = _panels(writer, tile, _PANEL_BYTES // (room * itemsize))
     width = panels * tile.columns
     kept_rows = _KEPT_BYTES // (width * itemsize) // tile.rows * tile.rows
-    if not product.transpose_a and inner <= depth:
+    if not product.transpose_a and surely_less(inner - 1, depth):
         kept_rows = tile.rows
-    largest = (kept_rows if inner > depth else rows, width)
+    largest = (deferred(_most_rows, rows, kept_rows, inner - depth, least=1), width)
     grid = choose_grid(writer, tile, (product.count, rows, inner), largest)
-    room = depth
     if writer.target.sizes_vary:
         # One function serves any sizes. Only the splits and the passes decide the order of a sum.
         tile, room = usual_tile(writer), _TRANSPOSED_DEPTH if product.transpose_a else _DEPTH
@@ -88,12 +90,17 @@ def product(writer: Writer, product: Product) -> list[Stage]:
     return writer.stages(spec)
 
 
+def _most_rows(rows: int, kept_rows: int, terms_left: int) -> int:
+    """Sums that one pass leaves unfinished need a place until the next."""
+    return kept_rows if terms_left > 0 else rows
+
+
 def _ahead(writer: Writer, product: Product, panel_bytes: int) -> str:
     """Which operands a work-item fetches early: the next matrix's, the next pass's, or none."""
     operands = (product.rows + product.columns) * product.inner * writer.dtype.size
     if writer.target.sizes_vary or not switches.enabled("fetch_ahead"):
         return ""
-    if product.count > 1 and operands <= _AHEAD_BYTES // 2:
+    if estimate(product.count) > 1 and estimate(operands) <= _AHEAD_BYTES // 2:
         return "matrix"
     return "pass" if not product.transpose_b and panel_bytes <= _AHEAD_BYTES else ""
 
@@ -104,9 +111,9 @@ def _matvec(writer: Writer, product: Product) -> list[Stage]:
     along_inner |= length == 1
     # Each multiplication here waits for memory, and so is worth several.
     units = ceil_div(busy_units(writer, 8 * product.count * length * inner), product.count)
-    splits = writer.splits(inner, units if inner > 4 * length else 1)
-    largest = ceil_div(length, ceil_div(units, splits))
-    block = even_part(length, largest if along_inner else min(largest, _MATVEC_BLOCK), lanes)
+    sizes = inner, length, lanes, along_inner, units, writer.most_splits(inner)
+    splits, block = deferred_tuple(_matvec_blocks, 2, *sizes, least=1)
+    any_length = writer.target.sizes_vary or varies(length)
     spec = StageSpec(
         "cpu_matvec",
         (ceil_div(length, block), product.count, splits),
@@ -117,13 +124,21 @@ def _matvec(writer: Writer, product: Product) -> list[Stage]:
             "inner": inner,
             "length": length,
             "lanes": lanes,
-            "vectors": ceil_div(
-                _MATVEC_BLOCK if writer.target.sizes_vary else min(length, _MATVEC_BLOCK), lanes
-            ),
+            "any_length": any_length,
+            "vectors": ceil_div(_MATVEC_BLOCK if any_length else min(length, _MATVEC_BLOCK), lanes),
             "depth": _TRANSPOSED_DEPTH,
         },
     )
     return writer.stages(spec)
+
+
+def _matvec_blocks(
+    inner: int, length: int, lanes: int, along_inner: bool, units: int, allowed_splits: int
+) -> tuple[int, int]:
+    """The split-K factor, and the results that a work-item owns."""
+    splits = split_count(allowed_splits, inner, units if inner > 4 * length else 1)
+    largest = ceil_div(length, ceil_div(units, splits))
+    return splits, even_part(length, largest if along_inner else min(largest, _MATVEC_BLOCK), lanes)
 
 
 def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
@@ -133,7 +148,9 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
     largest = (patches.pixels, panels * tile.columns)
     grid = choose_grid(writer, tile, extent, largest, may_split=False)
     touched = patches.pixels * (patches.channels + grid.block_columns) * itemsize
-    shares = round_up(min(ceil_div(touched, _SHARE_BYTES), ceil_div(patches.pixels, 64)), grid.down)
+    shares = round_up(
+        smaller(ceil_div(touched, _SHARE_BYTES), ceil_div(patches.pixels, 64)), grid.down
+    )
     packing = StageSpec(
         "cpu_pack_filters",
         (ceil_div(writer.group_columns, tile.columns), patches.taps, patches.groups),
@@ -171,7 +188,8 @@ def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
 def _panels(writer: Writer, tile: Tile, most_columns: int) -> int:
     """How many panels a block has, at most."""
     fitting = max(min(most_columns, _WIDEST_BLOCK) // tile.columns, 1)
-    return even_part(ceil_div(writer.group_columns, tile.columns), fitting)
+    needed = ceil_div(writer.group_columns, tile.columns)
+    return fitting if varies(needed) else even_part(needed, fitting)
 
 
 def _names(patches: Patches) -> dict[str, Any]:

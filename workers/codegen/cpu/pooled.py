@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from dataflow.support.symbolic.arithmetic import smaller
 from placement.targets.pooled import MOST_RUN_VECTORS
 from workers.codegen.contraction.geometry import Convolution, FilterGradient
 from workers.codegen.contraction.writer import StageSpec, Writer
@@ -40,7 +41,7 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
     band = even_part(windows[0] + 1, max(fitting, 1))
     names = {"tile": tile, "panels": panels, "patches": patches}
     packing = StageSpec("cpu_pooled_filters", (panels, patches.y.taps, 1), {}, names)
-    shares = min(busy_units(writer, writer.result.size * patches.depth // 4), patches.images)
+    shares = smaller(busy_units(writer, writer.result.size * patches.depth // 4), patches.images)
     spec = StageSpec(
         "cpu_pooled_input_gradient",
         (shares, 1, 1),

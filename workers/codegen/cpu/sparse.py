@@ -10,6 +10,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from dataflow.support.symbolic.arithmetic import larger, smaller
+from dataflow.support.symbolic.size import decided, varies
 from placement.targets.sparsity import MOST_LISTED
 from workers.codegen.contraction.geometry import Product
 from workers.codegen.contraction.writer import StageSpec, Writer
@@ -34,9 +36,9 @@ def product(writer: Writer, product: Product) -> list[Stage] | None:
         return None
     operand, inner, lanes = product.sparse, product.inner, lanes_of(writer)
     lines, length = (product.rows, product.columns)[:: -1 if operand else 1]
-    slab = even_part(lines, max(MOST_LISTED // inner // lanes * lanes, 1), lanes)
+    slab = even_part(lines, larger(MOST_LISTED // inner // lanes * lanes, 1), lanes)
     if (
-        min(lines, slab) < _FEWEST_LINES
+        smaller(lines, slab) < _FEWEST_LINES
         or inner < _SHORTEST_SUM
         or length < _FEWEST_VECTORS * lanes
         or lines * inner * length < _FEWEST_MULTIPLIES
@@ -44,7 +46,7 @@ def product(writer: Writer, product: Product) -> list[Stage] | None:
     ):
         return None
     # The rows of `a` may be the batch, which should not choose the source.
-    is_batch = operand == 1 and not product.transpose_a
+    is_batch = varies(length) or (operand == 1 and not product.transpose_a)
     tile = Tile(1, _AMPLE_VECTORS if is_batch else vectors_for(length, lanes), lanes)
     depth = min(PANEL_BYTES // (tile.columns * writer.dtype.size), 248) // 8 * 8
     across = not product.transpose_b if operand else product.transpose_a
@@ -57,9 +59,12 @@ def product(writer: Writer, product: Product) -> list[Stage] | None:
     }
     panels, step = ceil_div(length, tile.columns), even_part(inner, depth, 8)
     units, stages = busy_units(writer, lines * inner * length), []
-    for first in range(0, lines, slab):
-        count = min(slab, lines - first)
-        largest = min(_BLOCK_LINES, max(ceil_div(count, ceil_div(units, panels)), _FEWEST_LINES))
+    for number in range(decided(ceil_div(lines, slab))):
+        first = number * slab
+        count = smaller(slab, lines - first)
+        largest = smaller(
+            _BLOCK_LINES, larger(ceil_div(count, ceil_div(units, panels)), _FEWEST_LINES)
+        )
         block = even_part(count, largest, lanes)
         sizes = {"lines": count, "inner": inner, "pass": step, "block_lines": block}
         listing = StageSpec(

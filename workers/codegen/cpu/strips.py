@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from dataflow.support import switches
+from dataflow.support.symbolic.arithmetic import smaller
 from workers.codegen.contraction.geometry import Axis, Band, Convolution, FilterGradient, Patches
 from workers.codegen.contraction.writer import StageSpec, Writer
 from workers.codegen.cpu.tiles import (
@@ -117,7 +118,7 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
         template, tile = "cpu_strip_convolution", _tile(writer, None if windows else widths)
         packing = shifted_filters(writer, convolution, tile, transformed=False)
     bands = patches.images * ceil_div(strip.lines, strip.band)
-    shares = min(busy_units(writer, writer.result.size * patches.depth), bands)
+    shares = smaller(busy_units(writer, writer.result.size * patches.depth), bands)
     spec = StageSpec(
         template,
         (shares, 1, 1),

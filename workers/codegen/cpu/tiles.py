@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from dataflow.support.symbolic.arithmetic import deferred_tuple, larger, smaller
+from dataflow.support.symbolic.size import varies
 from placement.targets.scratch import most_packed_columns
-from workers.codegen.contraction.writer import Writer
+from workers.codegen.contraction.writer import Writer, split_count
 from workers.codegen.launch import ceil_div
 
 # Less work than this costs more to hand to another core than to do.
@@ -59,7 +61,7 @@ def choose_tile(writer: Writer, rows: int | None = None, lanes: int | None = Non
     # AVX2 has 16 registers and AVX-512 has 32. So has NEON, but SSE is as wide and has 16.
     shapes = [(6, 4), (8, 3), (8, 2)] if writer.target.vector_width >= 16 else [(6, 2), (4, 3)]
     shapes.append((8, 1))
-    if rows is not None and rows < 4:
+    if rows is not None and not varies(rows) and rows < 4:
         shapes = [(rows, vectors) for vectors in (4, 3, 2, 1)]
     return cheapest(writer, [Tile(*shape, lanes or lanes_of(writer)) for shape in shapes])
 
@@ -96,7 +98,8 @@ class Grid:
 
 def busy_units(writer: Writer, multiplies: int) -> int:
     """How many cores this much work is worth."""
-    return max(1, min(writer.target.compute_units, multiplies // _LEAST_MULTIPLIES))
+    units = writer.target.compute_units
+    return 1 if units == 1 else larger(1, smaller(units, multiplies // _LEAST_MULTIPLIES))
 
 
 def choose_grid(
@@ -112,25 +115,37 @@ def choose_grid(
     """
     (count, rows, inner), columns = extent, writer.group_columns
     units = busy_units(writer, count * rows * inner * columns)
+    allowed = writer.most_splits(inner) if may_split else 1
+    sizes = tile, extent, columns, largest, units, allowed
+    return Grid(*deferred_tuple(_grid, len(Grid.__match_args__), *sizes, least=1))
+
+
+def _grid(
+    tile: Tile,
+    extent: tuple[int, int, int],
+    columns: int,
+    largest: tuple[int, int],
+    units: int,
+    allowed_splits: int,
+) -> tuple[int, ...]:
+    count, rows, inner = extent
     height = even_part(rows, round_up(largest[0], tile.rows), tile.rows)
     width = even_part(columns, largest[1], tile.columns)
 
     def blocks() -> int:
         return count * ceil_div(rows, height) * ceil_div(columns, width)
 
-    splits = 1
-    if may_split:
-        # Cutting the longest side repeats the least packing.
-        wanted = ceil_div(units, blocks()) if inner > 4 * max(height, width) else 1
-        splits = writer.splits(inner, wanted)
-    while blocks() * splits < (1 - _MOST_IDLE) * round_up(blocks() * splits, units):
+    # Cutting the longest side repeats the least packing.
+    wanted = ceil_div(units, blocks()) if units > 1 and inner > 4 * max(height, width) else 1
+    splits = split_count(allowed_splits, inner, wanted)
+    while units > 1 and blocks() * splits < (1 - _MOST_IDLE) * round_up(blocks() * splits, units):
         if width > tile.columns and (2 * width >= height or height == tile.rows):
             width = even_part(columns, width - tile.columns, tile.columns)
         elif height > tile.rows:
             height = even_part(rows, height - tile.rows, tile.rows)
         else:
             break
-    return Grid(ceil_div(rows, height), ceil_div(columns, width), height, width, splits)
+    return ceil_div(rows, height), ceil_div(columns, width), height, width, splits
 
 
 def even_part(size: int, largest: int, step: int = 1) -> int:

@@ -22,6 +22,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from dataflow.support.symbolic.arithmetic import smaller
 from workers.codegen.contraction.geometry import Convolution, FilterGradient, Patches
 from workers.codegen.contraction.writer import StageSpec, Writer
 from workers.codegen.cpu.strips import shifted_filters
@@ -48,7 +49,7 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
     fitting = _PATCH_BYTES // (16 * patches.channels * writer.dtype.size)
     batch = max(min(fitting, _BATCH) // tile.rows, 1) * tile.rows
     units = busy_units(writer, 4 * writer.result.size * patches.channels)
-    shares = min(units, ceil_div(patches.pixels, 4 * tile.rows))
+    shares = smaller(units, ceil_div(patches.pixels, 4 * tile.rows))
     names = {"tile": tile, "batch": batch, "most_cancellation": _MOST_CANCELLATION}
     names["reverse"] = convolution.reverse
     spec = StageSpec(

@@ -11,8 +11,10 @@ from functools import partial
 from typing import Any
 
 from dataflow.errors import UnimplementedError
+from dataflow.support.symbolic.arithmetic import deferred, divides
+from dataflow.support.symbolic.size import estimate, varies
 from workers.codegen.contraction.geometry import Convolution, FilterGradient, Patches, Product
-from workers.codegen.contraction.writer import StageSpec, Writer
+from workers.codegen.contraction.writer import StageSpec, Writer, split_count
 from workers.codegen.gpu.tiles import (
     SPLIT_STEP,
     Extent,
@@ -22,7 +24,7 @@ from workers.codegen.gpu.tiles import (
     fitting_tiles,
 )
 from workers.codegen.launch import ceil_div
-from workers.codegen.source import Stage
+from workers.codegen.source import Stage, Target
 
 # A work-item that adds more terms than this keeps a second set of sums, for accuracy.
 _LONG_SUM = 4096
@@ -46,7 +48,7 @@ class _Operand:
 
     def loads(self, tile: Tile, edge: int, sizes_vary: bool) -> Loads:
         share, runs = edge * tile.depth // tile.items, (1,) if sizes_vary else (1, 2, 4)
-        run = max(n for n in runs if self.adjacent % n == 0 and share % n == 0)
+        run = max(n for n in runs if divides(n, self.adjacent) and share % n == 0)
         return Loads(self.along_inner, run)
 
 
@@ -119,12 +121,15 @@ def _stages(
             f"A product needs more local memory than the device's {target.local_memory} "
             "bytes. Set DATAFLOW_SCHEDULE=cpu."
         )
-    # Batches of about the same size should share a function.
-    rough = replace(extent, **{batch: 1 << (getattr(extent, batch) - 1).bit_length()})
-    splits = choose_splits(target, itemsize, rough, partial(writer.splits, extent.inner))
-    tile = choose_tile(
-        target, itemsize, kind, *((_USUAL, 1) if target.sizes_vary else (rough, splits))
-    )
+    sums = replace(target, rates=()), itemsize, batch, writer.most_splits(extent.inner)
+    splits = deferred(_splits, *sums, *_sides(extent), least=1)
+    if target.sizes_vary:
+        tile = choose_tile(target, itemsize, kind, _USUAL, 1)
+    else:
+        # The tile affects only speed, and a symbolic size may grow far past its example.
+        pairs = zip(_sides(extent), _sides(_USUAL), strict=True)
+        typical = Extent(*(max(estimate(x), usual) if varies(x) else x for x, usual in pairs))
+        tile = choose_tile(target, itemsize, kind, _rough(typical, batch), estimate(splits))
     names |= {
         "tile": tile,
         "split_step": SPLIT_STEP,
@@ -136,6 +141,23 @@ def _stages(
     sizes = {**sizes, "tiles_y": ceil_div(extent.rows, tile.height), "splits": splits}
     spec = StageSpec(template, (groups * tile.items,), sizes, names, (tile.items,))
     return writer.stages(spec)
+
+
+def _sides(extent: Extent) -> tuple[int, ...]:
+    return extent.count, extent.rows, extent.inner, extent.columns
+
+
+def _rough(extent: Extent, batch: str) -> Extent:
+    """Batches of about the same size should share a function."""
+    return replace(extent, **{batch: 1 << (getattr(extent, batch) - 1).bit_length()})
+
+
+def _splits(target: Target, itemsize: int, batch: str, allowed: int, *sides: int) -> int:
+    if allowed == 1:
+        return 1
+    extent = Extent(*sides)
+    counts = partial(split_count, allowed, extent.inner)
+    return choose_splits(target, itemsize, _rough(extent, batch), counts)
 
 
 def _patch_names(

@@ -15,7 +15,7 @@ const {{ index }} columns = {{ sized(columns, "columns") }}, group_columns = col
 {% if heads == 1 -%}
 {{ matrix }} * {{ height }}
 {%- else -%}
-({{ matrix }} / {{ heads }} * {{ height }} * {{ heads }} + {{ matrix }} % {{ heads }})
+({{ matrix }} / {{ literal(heads) }} * {{ height }} * {{ literal(heads) }} + {{ matrix }} % {{ literal(heads) }})
 {%- endif %}
 {%- endmacro %}
 
@@ -29,7 +29,7 @@ const {{ index }} {{ name }}_height = {{ height }}, {{ name }}_width = {{ width 
 global const scalar *next_{{ name }} = {{ name }} + {{ first_row("(%s + 1)" % matrix, height, heads) }} * {{ width }};
 % endif
 {{ name }} += {{ first_row(matrix, height, heads) }} * {{ width }};
-const {{ index }} {{ name }}_pitch = {{ width }} * {{ heads }};
+const {{ index }} {{ name }}_pitch = {{ width }} * {{ literal(heads) }};
 % endfor
-const {{ index }} top_row = {{ first_row(matrix, "rows", product.heads[2]) }}, row_step = {{ product.heads[2] }};
+const {{ index }} top_row = {{ first_row(matrix, "rows", product.heads[2]) }}, row_step = {{ literal(product.heads[2]) }};
 {%- endmacro %}

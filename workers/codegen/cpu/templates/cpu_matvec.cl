@@ -69,12 +69,12 @@ for (long k0 = first_k; k0 < end_k; k0 += DEPTH) {
                 sums[v] = {{ multiply_add("vload%d(v, line + i * length)" % lanes, "(vec)weights[k + i]", "sums[v]") }};
             }
         }
-        % if left or sizes_vary
+        % if any_length or left
         if (whole < vectors) {
             #pragma unroll
             for (int i = 0; i < {{ lines }}; i++) {
                 global const scalar *last = line + i * length + whole * LANES;
-                % if sizes_vary
+                % if any_length
                 const vec rest = (vec)({% for lane in range(lanes) %}last[min({{ lane }}L, count % LANES - 1)]{{ ", " if not loop.last }}{% endfor %});
                 % else
                 const vec rest = {{ cpu.padded("last", 0, left, lanes) }};
@@ -87,7 +87,7 @@ for (long k0 = first_k; k0 < end_k; k0 += DEPTH) {
     % endfor
     for (int v = 0; v < vectors; v++) totals[v] += sums[v], sums[v] = 0;
 }
-% set has_vectors = columns > 1 if sizes_vary else columns >= lanes
+% set has_vectors = columns > 1 if any_length else columns >= lanes
 % if has_vectors
 for (int v = 0; v < whole; v++) {
     {{ store_one("first + v * LANES", "totals[v]", lanes) }}
