@@ -36,6 +36,7 @@ from tests.workers.codegen.harness import (
 from workers.backends.opencl import OpenCLBackend
 from workers.codegen.contraction import writer
 from workers.codegen.cpu import sparse
+from workers.codegen.functions import Functions
 
 SAME = Window((1, 1), "SAME")
 ODD = Window((2, 3), ((1, 4), (3, 0)), (1, 2))
