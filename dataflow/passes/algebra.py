@@ -44,6 +44,13 @@ def merge_broadcasts(emit: Rewriter, node: Node, x: Node) -> Node:
     return emit(node.primitive, x)
 
 
+@rule(op(Transpose, op(Transpose, "x", name="first")))
+def merge_transposes(emit: Rewriter, node: Node, first: Node, x: Node) -> Node:
+    assert isinstance(node.primitive, Transpose) and isinstance(first.primitive, Transpose)
+    order = tuple(first.primitive.permutation[axis] for axis in node.primitive.permutation)
+    return x if order == tuple(sorted(order)) else emit(Transpose(order), x)
+
+
 @rule(op(MatMul, "a", "b"))
 def fold_transposes(emit: Rewriter, node: Node, a: Node, b: Node) -> Node | None:
     product, rank = node.primitive, a.type.rank
@@ -82,6 +89,7 @@ RULES = (
     merge_reshapes,
     reshape_fill,
     merge_broadcasts,
+    merge_transposes,
     fold_transposes,
     broadcast_last,
     Rule(op(elementwise.multiply, scalar(1), "x"), _operand_alone),

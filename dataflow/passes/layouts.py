@@ -1,8 +1,9 @@
 """Keeps images channels-last between convolutions and pools, though the graph has them first.
 
-The transpose after such an op is put off. Elementwise ops, reductions, slices, pads and
-concatenations work on the images as they are stored, until the transpose before the next
-convolution cancels it, or some other reader needs it. Gradients are such ops too.
+The transpose after such an op is put off. Elementwise ops, reductions, slices, pads, concatenations
+and reshapes of the pixels work on the images as they are stored, until the transpose before the
+next convolution cancels it, or some other reader needs it. Gradients are such ops too. A transpose
+after any other op, such as a dense layer between convolutions, is put off if it too will cancel.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from dataflow.ir.rewriter import Rewriter, rewrite
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.convolution import Conv, ConvInputGrad
 from dataflow.primitives.elementwise import Elementwise
+from dataflow.primitives.indexing import Gather, ScatterAdd
 from dataflow.primitives.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from dataflow.primitives.pooling import Pooling
 from dataflow.primitives.reduction import ArgReduce, Reduce
@@ -24,13 +26,16 @@ from dataflow.primitives.reduction import ArgReduce, Reduce
 Order: TypeAlias = tuple[int, ...]
 
 _ON_IMAGES = (Conv, ConvInputGrad, Pooling)
-_KEEPING_IMAGES = (Elementwise, Reshape, Slice, Pad, Concat)
+_KEEPING_IMAGES = (Elementwise, Reshape, Slice, Pad, Concat, Gather, ScatterAdd)
 _DEEPEST_SPREAD = 4
 
 
 def sink_transposes(computation: Computation) -> Computation:
-    images = _images(computation)
-    if not (starts := {x for x in computation.nodes if _puts_channels_first(x, images)}):
+    if not (images := _images(computation)):
+        return computation
+    awaited = _bound_for_channels_last(computation)
+    firsts = filter(_puts_channels_first, computation.nodes)
+    if not (starts := {x for x in firsts if x in awaited or x.inputs[0] in images}):
         return computation
     return rewrite(computation, Rule(op(Primitive), _Sinking(starts).sink, switch="layouts"))
 
@@ -47,6 +52,18 @@ def _images(computation: Computation) -> set[Node]:
     return found
 
 
+def _bound_for_channels_last(computation: Computation) -> set[Node]:
+    """The values that reach a transpose to channels-last through ops that keep images."""
+    found: set[Node] = set()
+    for node in reversed(computation.nodes):
+        if isinstance(node.primitive, Transpose):
+            if node.primitive.permutation == _last(node.type.rank):
+                found.update(node.inputs)
+        elif node in found and isinstance(node.primitive, _KEEPING_IMAGES):
+            found.update(node.inputs)
+    return found
+
+
 def _first(rank: int) -> Order:
     """The transpose that puts the channels first. Axis i is stored as axis `_first(rank)[i]`."""
     return (0, rank - 1, *range(1, rank - 1))
@@ -60,11 +77,16 @@ def _stored(per_axis: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(per_axis[axis] for axis in _last(len(per_axis)))
 
 
-def _puts_channels_first(node: Node, images: set[Node]) -> bool:
+def _puts_channels_first(node: Node) -> bool:
     primitive, rank = node.primitive, node.type.rank
-    if not isinstance(primitive, Transpose) or rank < 3 or node.inputs[0] not in images:
+    if not isinstance(primitive, Transpose) or rank < 3:
         return False
     return primitive.permutation == _first(rank) and _may_go(node, node.inputs[0])
+
+
+def _reshapes_pixels(node: Node) -> bool:
+    is_reshape = isinstance(node.primitive, Reshape) and node.type.rank > 2
+    return is_reshape and node.type.shape[:2] == node.inputs[0].type.shape[:2]
 
 
 def _may_go(node: Node, stand_in: Node) -> bool:
@@ -98,6 +120,8 @@ class _Sinking:
             return self._channels_last(emit, inputs[0], rank)
         if emit.original in self._starts:
             stored = inputs[0]
+        elif _reshapes_pixels(node) and inputs[0] in self._last:
+            stored = Reshape(_stored(node.type.shape)).lower(emit, self._last[inputs[0]])
         elif any(x in self._last for x in inputs) and (turned := self._on_stored(node)):
             operands = [self._channels_last(emit, x, rank) for x in inputs]
             stored = emit.like(node)(turned, *operands)

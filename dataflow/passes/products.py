@@ -9,7 +9,25 @@ from dataflow.ir.nodes import Node
 from dataflow.ir.patterns import op, rule
 from dataflow.ir.rewriter import Rewriter
 from dataflow.primitives.matmul import MatMul, moved
-from dataflow.primitives.movement import Transpose
+from dataflow.primitives.movement import Reshape, Transpose
+
+
+def _is_plain(node: Node) -> bool:
+    return isinstance(node.primitive, MatMul) and node.primitive.row_axes == MatMul.row_axes
+
+
+@rule(
+    op(MatMul, where=lambda node: node.type.rank == 3 and _is_plain(node)), switch="product_views"
+)
+def unmerge_batch(emit: Rewriter, node: Node) -> Node | None:
+    """PyTorch merges a product's leading axes into one, which would hide the transposes behind."""
+    for operand in node.inputs:
+        if isinstance(operand.primitive, Reshape) and emit.may_absorb(operand):
+            apart = operand.inputs[0].type.shape
+            if len(apart) > 3 and apart[-2:] == operand.type.shape[1:]:
+                a, b = (Reshape(apart[:-2] + x.type.shape[1:]).lower(emit, x) for x in node.inputs)
+                return emit(Reshape(node.type.shape), emit(node.primitive, a, b))
+    return None
 
 
 @rule(op(MatMul, where=lambda node: node.type.rank > 2), switch="product_views")

@@ -23,6 +23,12 @@ def simplify(computation: Computation) -> Computation:
     if not switches.enabled("simplify"):
         return computation
     computation = fold_scales(sink_transposes(computation))
-    rules = sums.join_pads, *algebra.RULES, *unpooling.RULES, sums.factor_sum
+    rules = (
+        sums.join_pads,
+        *algebra.RULES,
+        products.unmerge_batch,
+        *unpooling.RULES,
+        sums.factor_sum,
+    )
     computation = rewrite(computation, *rules, exhaustive=True)
     return rewrite(computation, *products.RULES, separate_scatter)

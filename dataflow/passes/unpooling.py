@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from dataflow.ir.nodes import Node
-from dataflow.ir.patterns import op, rule, scalar
+from dataflow.ir.patterns import Rule, op, rule, scalar
 from dataflow.ir.rewriter import Rewriter
 from dataflow.primitives import elementwise
 from dataflow.primitives.elementwise import Select
 from dataflow.primitives.pooling import Pool, PoolWinner, Unpool
 from dataflow.primitives.reduction import Reduce
 
-_MASK = op(elementwise.less, scalar(name="floor"), "images")
+_UNPOOLED = op(Unpool, "pooled", "winners", name="grad")
+_FLOOR, _ZERO = scalar(name="floor"), scalar(0, name="zero")
 
 
-@rule(op(Select, _MASK, op(Unpool, "pooled", "winners", name="grad"), scalar(0, name="zero")))
-def mask_before_unpooling(
+def _mask_before_unpooling(
     emit: Rewriter,
     node: Node,
     floor: Node,
@@ -25,17 +25,18 @@ def mask_before_unpooling(
     zero: Node,
 ) -> Node | None:
     """ReLU's gradient under a max-pool's. A winner is positive just when its maximum is."""
-    unpool = grad.primitive
+    unpool, (mask, *branches) = grad.primitive, node.inputs
     assert isinstance(unpool, Unpool)
     is_of_images = winners.primitive == PoolWinner(unpool.window, unpool.taps)
     if not is_of_images or winners.inputs != (images,) or floor.type.rank or zero.type.rank:
         return None
     maxima = emit(Pool(unpool.window, unpool.taps, elementwise.maximum), images)
-    masked = emit(Select(), emit(elementwise.less, floor, maxima), pooled, zero)
+    small_mask = emit(mask.primitive, *(maxima if x is images else x for x in mask.inputs))
+    masked = emit(Select(), small_mask, *(pooled if x is grad else x for x in branches))
     return emit(unpool, masked, winners)
 
 
-@rule(op(Reduce, op(Unpool, "pooled", "winners", name="grad")))
+@rule(op(Reduce, _UNPOOLED))
 def sum_before_unpooling(
     emit: Rewriter, node: Node, grad: Node, pooled: Node, winners: Node
 ) -> Node | None:
@@ -47,4 +48,10 @@ def sum_before_unpooling(
     return reduce.lower(emit, pooled) if sums_pixels and not has_padding else None
 
 
-RULES = mask_before_unpooling, sum_before_unpooling
+# The second is PyTorch's form, which differs where the images are NaN.
+_RELU_GRADIENTS = (
+    op(Select, op(elementwise.less, _FLOOR, "images"), _UNPOOLED, _ZERO),
+    op(Select, op(elementwise.less_equal, "images", _FLOOR), _ZERO, _UNPOOLED),
+)
+
+RULES = *(Rule(x, _mask_before_unpooling) for x in _RELU_GRADIENTS), sum_before_unpooling

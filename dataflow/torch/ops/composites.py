@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dataflow.errors import UnimplementedError
 from dataflow.torch import internals
-from dataflow.torch.ops.nn import attention, ctc, embeddings, interpolation, recurrent
+from dataflow.torch.ops.nn import attention, ctc, interpolation, recurrent
 
 # It takes an operator's arguments, and may give NotImplemented to leave the call to PyTorch.
 Kernel = Callable[..., Any]
@@ -26,6 +26,7 @@ _PACKED = (
     "A packed sequence has sizes that depend on its data. Give the layer the padded batch, and "
     "mask its outputs: those at each sequence's last step are its last state."
 )
+_SPARSE = "A table's gradient is sparse. Give the embedding `sparse=False`."
 # The operators' kernels belong to the process, so one thread at a time may replace them.
 _REPLACING = threading.RLock()
 
@@ -59,7 +60,8 @@ def _replacements() -> dict[Any, Kernel]:
         aten.ctc_loss.Tensor: ctc.ctc_loss,
         aten.ctc_loss.IntList: ctc.ctc_loss,
         aten._pack_padded_sequence.default: partial(_refuse, _PACKED),
-        aten.embedding_sparse_backward.default: partial(_refuse, embeddings.SPARSE_GRADIENT),
+        aten.embedding_sparse_backward.default: partial(_refuse, _SPARSE),
+        **dict.fromkeys((aten.embedding_bag.default, aten.embedding_bag.padding_idx), _dense_bag),
     }
     for cell in recurrent.CELLS:
         table[getattr(aten, cell).input] = partial(recurrent.layers, cell)
@@ -74,6 +76,13 @@ def _replacements() -> dict[Any, Kernel]:
 
 def _refuse(why: str, *arguments: Any) -> NoReturn:
     raise UnimplementedError(why)
+
+
+def _dense_bag(table: torch.Tensor, *others: Any) -> Any:
+    is_sparse = len(others) > 4 and others[4]
+    if is_sparse and table.requires_grad and torch.is_grad_enabled():
+        _refuse(_SPARSE)
+    return NotImplemented
 
 
 def _instance_norm(x: torch.Tensor, weight: Any, bias: Any, *others: Any) -> Any:

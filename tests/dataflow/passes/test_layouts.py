@@ -102,3 +102,18 @@ def test_large_filters_are_copied_in_slices_when_memory_is_short(local_session, 
     monkeypatch.setenv("DATAFLOW_DISABLE", "filter_slices")
     with pytest.raises(df.errors.ResourceExhaustedError):
         local_session(devices=[device]).run(y)
+
+
+def test_dense_layers_between_convolutions_need_no_transpose(monkeypatch):
+    """As in ConvNeXt, and in a transformer that convolves its tokens."""
+    x = df.placeholder(df.float32, [None, 3, 6, 5])
+    tokens = df.transpose(df.reshape(convolved(x, 4), [-1, 4, 30]), [0, 2, 1]) @ weight(4, 4)
+    stem = df.reshape(df.transpose(tokens, [0, 2, 1]), [-1, 4, 6, 5])
+    mixed = df.transpose(convolved(stem, 4), [0, 2, 3, 1]) @ weight(4, 4)
+    y = df.reduce_mean(convolved(stem + df.transpose(mixed, [0, 3, 1, 2]), 2) ** 2)
+    fetches = [y, *df.gradients(y, df.trainable_variables())]
+    assert image_transposes(Oracle().nodes(fetches, {x: IMAGES})) == 1
+    actual = Oracle().run(fetches, {x: IMAGES})
+    monkeypatch.setenv("DATAFLOW_DISABLE", "simplify")
+    for ours, plain in zip(actual, Oracle().run(fetches, {x: IMAGES}), strict=True):
+        np.testing.assert_allclose(ours, plain, 1e-4, 1e-5 * np.abs(plain).max())

@@ -71,3 +71,14 @@ def test_interleaved_products_are_cut_where_their_axes_lie():
         joins = isinstance(sharding.result, int)
         whole = np.concatenate(halves, sharding.result) if joins else sum(halves)
         np.testing.assert_array_equal(whole, product.evaluate(a, b))
+
+
+def test_merged_batch_axes_hide_no_transpose(monkeypatch):
+    q, k, weights = feeds = fed((2, 5, 3, 4), (2, 6, 3, 4), (2, 3, 5, 6))
+    left = df.reshape(df.transpose(q, [0, 2, 1, 3]), [6, 5, 4])
+    right = df.reshape(df.transpose(k, [0, 2, 3, 1]), [6, 4, 6])
+    scores = df.reshape(left @ right, [2, 3, 5, 6])
+    fetches = [scores, *df.gradients(scores * weights, [q, k])]
+    assert transposes(arranged(fetches, feeds)) == 0
+    monkeypatch.setenv("DATAFLOW_DISABLE", "product_views")
+    assert transposes(arranged(fetches, feeds)) == 4

@@ -7,7 +7,6 @@ from typing import Any
 from dataflow import dtypes
 from dataflow.core.shapes import Size
 from dataflow.core.tensor import Tensor
-from dataflow.errors import UnimplementedError
 from dataflow.ops.control import checked
 from dataflow.ops.creation import fill, ones_like, zeros
 from dataflow.ops.indexing.gathers import gather
@@ -23,8 +22,6 @@ from dataflow.primitives.movement import sizes_of
 from dataflow.primitives.shaping import ExpandDims
 from dataflow.primitives.sorting import Search
 from dataflow.torch.registry import Call, converts
-
-SPARSE_GRADIENT = "A table's gradient is sparse. Give the embedding `sparse=False`."
 
 # PyTorch's numbers for a bag's `mode`.
 _SUM, _MEAN, _MAX = range(3)
@@ -123,8 +120,6 @@ def embedding_bag_backward(
     weights: Tensor | None,
     padding: Size,
 ) -> Tensor:
-    if is_sparse:
-        raise UnimplementedError(SPARSE_GRADIENT)
     g, count = widened(grad), sizes_of(grad)[0]
     if mode == _MAX:
         return swapped(ScatterAdd(1, length, 1)(swapped(g, 0, 1), swapped(winners, 0, 1)), 0, 1)

@@ -13,6 +13,7 @@ from dataflow.ops.indexing.positions import counted
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.movement import sizes_of
 from dataflow.torch.ops.nn.gradients import applied, pulled_back
+from dataflow.torch.ops.nn.spatial import on_images
 from dataflow.torch.registry import Call, converts
 
 
@@ -39,11 +40,18 @@ def affine_grid(call: Call, theta: Tensor, shape: Sequence[Size], align_corners:
 
 def _padded(x: Tensor, amounts: Sequence[Size], mode: str) -> Tensor:
     """The amounts come in pairs from the last axis. One that is negative cuts."""
-    pairs = zip(amounts[::2], amounts[1::2], strict=True)
-    for axis, (before, after) in zip(reversed(range(x._type.rank)), pairs, strict=False):
-        size = sizes_of(x)[axis]
-        x = Gather(axis)(x, folded_in(counted(before + size + after, -before), size, mode))
-    return x
+    rank = len(amounts) // 2
+
+    def padded(images: Tensor) -> Tensor:
+        for axis, before, after in zip(
+            range(rank, 0, -1), amounts[::2], amounts[1::2], strict=True
+        ):
+            size = sizes_of(images)[axis]
+            positions = folded_in(counted(before + size + after, -before), size, mode)
+            images = Gather(axis)(images, positions)
+        return images
+
+    return on_images(x, rank, padded)
 
 
 _PADS = [f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in "123"]
