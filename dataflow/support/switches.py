@@ -16,6 +16,7 @@ from dataflow.errors import BadValueError
 OPTIMISATIONS = (
     "buckets",
     "buffer_reuse",
+    "bulk_guards",
     "calibration",
     "coarsening",
     "direct_launches",
@@ -66,6 +67,7 @@ OPTIMISATIONS = (
     "tiled_transposes",
     "tuning",
     "unroll",
+    "varying_inputs",
     "winograd",
     "zero_copy",
 )

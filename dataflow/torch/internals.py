@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._C import DisableTorchFunction as DisableTorchFunction
 from torch._C import DispatchKey
 from torch._decomp import decomposition_table as decomposition_table
 from torch._decomp.decompositions import (
@@ -13,6 +14,7 @@ from torch._decomp.decompositions import (
 )
 from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
 from torch._prims_common import suggest_memory_format as suggest_memory_format
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 
 
