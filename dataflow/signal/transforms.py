@@ -67,12 +67,13 @@ def real_dft(x: Tensor, length: Size) -> Tensor:
     return Fourier("from_real", length)(resized(x, length))
 
 
-def inverse_real_dft(x: Tensor, length: Size) -> Tensor:
+def inverse_real_dft(x: Tensor, length: Size, *, divides: bool = True) -> Tensor:
     count = length // 2 + 1
     # Each frequency stands for its mirror image too, unless that is itself.
     bins = counted(count)
     times = select((bins > 0) & (bins * 2 < length), x._like(2), 1)
-    return Fourier("to_real", length)(resized(x, count) * (times / as_type(length, x.dtype)))
+    weights = times / as_type(length, x.dtype) if divides else times
+    return Fourier("to_real", length)(resized(x, count) * weights)
 
 
 def _complex(pair: Pair, inverse: bool) -> Pair:

@@ -33,6 +33,7 @@ from dataflow.torch import internals
 from dataflow.torch.registry import (
     CONVERTERS,
     DECOMPOSITIONS,
+    NO_GENERATOR,
     ON_COMPLEX,
     Call,
     Converter,
@@ -61,15 +62,14 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
 @cache
 def _decompositions() -> dict[Any, Callable[..., Any]]:
-    table = dict(internals.decomposition_table)
+    table = {
+        overload: function
+        for overload, function in internals.decomposition_table.items()
+        if not (find(CONVERTERS, overload) or internals.is_composite(overload))
+    }
     for name, function in DECOMPOSITIONS.items():
         table |= dict.fromkeys(_overloads(name), function)
-    return {
-        overload: function
-        for overload, function in table.items()
-        if hasattr(overload, "_schema")
-        and not (overload._schema.is_mutable or find(CONVERTERS, overload))
-    }
+    return {x: table[x] for x in table if hasattr(x, "_schema") and not x._schema.is_mutable}
 
 
 def _overloads(name: str) -> list[Any]:
@@ -200,7 +200,7 @@ class _Conversion:
             if key not in _UNREAD
         }
         if keywords.pop("generator", None) is not None:
-            raise UnimplementedError("It takes no `generator`. Call torch.manual_seed instead.")
+            raise UnimplementedError(NO_GENERATOR)
         call = Call(node, example, self._shared)
         for operand in node.all_input_nodes:
             _require_supported(operand.meta.get("val"))

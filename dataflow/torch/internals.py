@@ -58,3 +58,12 @@ def masks_unexamined() -> Iterator[None]:
         yield
     finally:
         module._detect_is_causal_mask = examine
+
+
+def is_composite(operator: torch._ops.OperatorBase) -> bool:
+    """Whether PyTorch itself always writes it in other operators, before autograd sees it."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return isinstance(operator, torch._ops.OpOverload) and (
+        torch._C._dispatch_has_kernel(operator.name())
+        and torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+    )

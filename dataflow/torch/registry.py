@@ -38,6 +38,8 @@ from dataflow.torch.types import dtype_of, number_as
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+NO_GENERATOR = "It takes no `generator`. Call torch.manual_seed instead."
+
 
 @dataclass
 class Shared:

@@ -257,3 +257,17 @@ def where(call: Call, condition: Tensor, x: Any, y: Any) -> Tensor:
 @converts("masked_fill")
 def masked_fill(call: Call, x: Tensor, mask: Tensor, value: Any) -> Tensor:
     return where(call, mask, value, x)
+
+
+converts("hardtanh")(clamp)
+of_operands(lambda grad, y: grad * (1 - y * y), "tanh_backward")
+of_operands(lambda grad, y: grad * y * (1 - y), "sigmoid_backward")
+of_operands(lambda x, slope: select(x > 0, x, x * slope), "leaky_relu")
+of_operands(
+    lambda grad, x, low, high: select((x <= low) | (x >= high), 0, grad), "hardtanh_backward"
+)
+
+
+@converts("leaky_relu_backward")
+def leaky_relu_backward(call: Call, grad: Tensor, x: Tensor, slope: Any, is_result: bool) -> Tensor:
+    return select(x > 0, call.operand(grad), scaled(call, grad, slope))

@@ -16,7 +16,7 @@ from dataflow import dtypes
 from dataflow.core.graph import get_default_graph
 from dataflow.core.shapes import Size
 from dataflow.core.tensor import Tensor
-from dataflow.errors import BadValueError
+from dataflow.errors import BadValueError, UnimplementedError
 from dataflow.ops.creation import ones_like
 from dataflow.ops.indexing.positions import counted
 from dataflow.ops.precision import float_for, widened
@@ -28,10 +28,11 @@ from dataflow.primitives.reduction import ArgReduce, Reduce
 from dataflow.primitives.scan import Scan
 from dataflow.primitives.sorting import ArgSort, Search
 from dataflow.primitives.sources import Iota
-from dataflow.torch.ops.elementwise import is_number, scaled
+from dataflow.primitives.special import Special
+from dataflow.torch.ops.elementwise import is_number, of_operands, scaled
 from dataflow.torch.ops.numbers import require
 from dataflow.torch.ops.shapes import part
-from dataflow.torch.registry import Call, converts
+from dataflow.torch.registry import NO_GENERATOR, Call, converts
 
 # How many words one operator may take for each element.
 _WORDS = 256
@@ -212,3 +213,29 @@ def dropout(call: Call, x: Tensor, p: Any, train: bool | None) -> list[Tensor]:
 @converts("native_dropout_backward")
 def dropout_backward(call: Call, x: Tensor, kept: Tensor, scale: Any) -> Tensor:
     return each.multiply(call.operand(x), select(kept, call.operand(scale), 0))
+
+
+def _by_quantile(call: Call, generator: Any) -> Tensor:
+    """Uniform numbers that are neither 0 nor 1, for a quantile function that the host computes."""
+    if generator is not None:
+        raise UnimplementedError(NO_GENERATOR)
+    return (call.operand(Draws(call, call.shape()).words(), dtypes.float64) + 0.5) * 2.0**-32
+
+
+@converts("poisson")
+def poisson(call: Call, rate: Tensor, generator: Any) -> Tensor:
+    return Special("poisson_quantile")(_by_quantile(call, generator), call.operand(rate))
+
+
+@converts("binomial")
+def binomial(call: Call, count: Tensor, p: Tensor, generator: Any) -> Tensor:
+    return Special("binomial_quantile")(_by_quantile(call, generator), *call.operands(count, p))
+
+
+@converts("_standard_gamma")
+def gamma(call: Call, shape: Tensor, generator: Any) -> Tensor:
+    drawn = call.operand(Special("gammaincinv")(shape, _by_quantile(call, generator)))
+    return each.maximum(drawn, call.operand(np.finfo(call.dtype.dtype).tiny))
+
+
+of_operands(Special("gamma_slope"), "_standard_gamma_grad")

@@ -29,6 +29,9 @@ NEVER_SAVED = {
     *("CustomKernel", "Feed", "Fetch", "FirstOf", "Tuple", "Write", "_Nothing"),
     # Written by code of their own.
     *("Act", "Constant", "Custom", "Function", "Read"),
+    # Made only for PyTorch's steps, whose graphs are not saved.
+    *("Eig", "MatrixExponential", "PartialCholesky", "PivotedLU", "ReflectorProduct"),
+    *("Reflectors", "RowOrder", "Special", "Substitution"),
     # Refused.
     *("Call", "Command", "Drawn"),
 }

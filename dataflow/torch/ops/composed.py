@@ -1,0 +1,125 @@
+"""Our own decompositions, for the operators that PyTorch has none for. They are traced."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dataflow.torch.registry import decomposes
+
+
+@decomposes("_cdist_forward")
+def cdist(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Tensor:
+    return _lengths(a.unsqueeze(-2) - b.unsqueeze(-3), p)
+
+
+def _lengths(gaps: Tensor, p: float) -> Tensor:
+    return torch.linalg.vector_norm(gaps, p, -1) if gaps.shape[-1] else gaps.sum(-1)
+
+
+def _pulls(grad: Tensor, gaps: Tensor, p: float, distances: Tensor) -> Tensor:
+    """The gradient of each distance for the gap that it is the norm of."""
+    distances = distances.unsqueeze(-1)
+    if p == math.inf:
+        size = (gaps.abs() == distances).to(gaps.dtype)
+    else:
+        size = torch.where(gaps == 0, 0, (gaps.abs() / distances) ** (p - 1)) * (p != 0)
+    return grad.unsqueeze(-1) * gaps.sign() * size
+
+
+@decomposes("_cdist_backward")
+def cdist_backward(grad: Tensor, a: Tensor, b: Tensor, p: float, distances: Tensor) -> Tensor:
+    return _pulls(grad, a.unsqueeze(-2) - b.unsqueeze(-3), p, distances).sum(-2)
+
+
+def _pairs(x: Tensor) -> Sequence[Tensor]:
+    return torch.triu_indices(x.shape[0], x.shape[0], 1).unbind()
+
+
+@decomposes("_pdist_forward")
+def pdist(x: Tensor, p: float = 2) -> Tensor:
+    first, second = _pairs(x)
+    return _lengths(x[first] - x[second], p)
+
+
+@decomposes("_pdist_backward")
+def pdist_backward(grad: Tensor, x: Tensor, p: float, distances: Tensor) -> Tensor:
+    first, second = _pairs(x)
+    pulls = _pulls(grad, x[first] - x[second], p, distances)
+    return torch.zeros_like(x).index_add(0, first, pulls).index_add(0, second, pulls, alpha=-1)
+
+
+@decomposes("_trilinear")
+def trilinear(*arguments: Any) -> Tensor:
+    """Three tensors, the axes that each lacks, and those that are summed."""
+    tensors, lacking, summed = arguments[:3], arguments[3:6], arguments[6]
+    labels = [chr(ord("a") + axis) for axis in range(tensors[0].dim() + len(lacking[0]))]
+
+    def without(axes: Sequence[int]) -> str:
+        gone = {axis % len(labels) for axis in axes}
+        return "".join(label for axis, label in enumerate(labels) if axis not in gone)
+
+    return torch.einsum(f"{','.join(map(without, lacking))}->{without(summed)}", *tensors)
+
+
+@decomposes("linalg_pinv.atol_rtol_tensor")
+def pinv(
+    x: Tensor, *, atol: Tensor | None = None, rtol: Tensor | None = None, hermitian: bool = False
+) -> Tensor:
+    if not x.numel():
+        return x.mH.clone()
+    u, values, vh = torch.linalg.svd(x.tril() + x.tril(-1).mH if hermitian else x, False)
+    atol = values.new_zeros(()) if atol is None else atol
+    if rtol is None:
+        rtol = (atol <= 0) * (torch.finfo(values.dtype).eps * torch.sym_max(*x.shape[-2:]))
+    cutoff = torch.maximum(atol.unsqueeze(-1), rtol.unsqueeze(-1) * values[..., :1])
+    return (vh.mH * torch.where(values > cutoff, 1 / values, 0).unsqueeze(-2)) @ u.mH
+
+
+@decomposes("resize")
+def resize(x: Tensor, sizes: Sequence[int], *, memory_format: Any = None) -> Any:
+    if memory_format not in (None, torch.contiguous_format) or not x.is_contiguous():
+        return NotImplemented
+    spare = math.prod(sizes) - x.numel()
+    return torch.nn.functional.pad(x.flatten(), (0, spare)).view(sizes)
+
+
+@decomposes("_sample_dirichlet")
+def dirichlet(concentration: Tensor, generator: Any = None) -> Tensor:
+    draws = torch.ops.aten._standard_gamma(concentration, generator)
+    limits = torch.finfo(draws.dtype)
+    return (draws / draws.sum(-1, keepdim=True)).clamp(limits.tiny, 1 - limits.eps / 2)
+
+
+@decomposes("rrelu_with_noise_functional")
+def rrelu(
+    x: Tensor,
+    noise: Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: Any = None,
+) -> tuple[Tensor, Tensor]:
+    if not training:
+        return torch.nn.functional.leaky_relu(x, (lower + upper) / 2), noise
+    slopes = torch.where(x <= 0, torch.ops.aten.uniform(x, lower, upper, generator=generator), 1)
+    return x * slopes, slopes
+
+
+# PyTorch infers the wrong shape for these along a negative axis.
+@decomposes("unique_dim")
+def unique_dim(x: Tensor, dim: int, *options: Any) -> Any:
+    return torch.ops.aten.unique_dim(x, dim + x.dim(), *options) if dim < 0 else NotImplemented
+
+
+@decomposes("unique_consecutive")
+def unique_consecutive(
+    x: Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None
+) -> Any:
+    if dim is None or dim >= 0:
+        return NotImplemented
+    return torch.ops.aten.unique_consecutive(x, inverse, counts, dim + x.dim())
