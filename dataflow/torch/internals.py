@@ -62,8 +62,11 @@ def masks_unexamined() -> Iterator[None]:
 
 def is_composite(operator: torch._ops.OperatorBase) -> bool:
     """Whether PyTorch itself always writes it in other operators, before autograd sees it."""
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
-    return isinstance(operator, torch._ops.OpOverload) and (
-        torch._C._dispatch_has_kernel(operator.name())
-        and torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+    if not isinstance(operator, torch._ops.OpOverload):
+        return False
+    name, has_kernel = operator.name(), torch._C._dispatch_has_kernel_for_dispatch_key
+    return (
+        torch._C._dispatch_has_kernel(name)
+        and has_kernel(name, torch._C.DispatchKey.CompositeImplicitAutograd)
+        and not has_kernel(name, torch._C.DispatchKey.CPU)
     )

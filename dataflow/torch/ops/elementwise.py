@@ -108,10 +108,16 @@ def _fmod(x: Tensor, y: Tensor) -> Tensor:
     return copysign(each.floor_modulo(abs(x), abs(y)), x)
 
 
+def _remainder(x: Tensor, y: Tensor) -> Tensor:
+    """It has the sign of `y`, unless it is zero. Nothing is divided if `x` is empty."""
+    rest = (each.floor_modulo if 0 in x._type.shape else ops.floormod)(x, y)
+    return select(equals(rest, 0), x * 0, rest) if x.dtype.is_floating else rest
+
+
 def _floor_divide(x: Tensor, y: Tensor) -> Tensor:
     """As in Python, where 1 // 0.1 is 9 though 1 / 0.1 rounds to 10."""
     if not x.dtype.is_floating:
-        return ops.floordiv(x, y)
+        return (each.floor_divide if 0 in x._type.shape else ops.floordiv)(x, y)
     rest = _fmod(x, y)
     is_below = ~equals(rest, 0) & each.not_equal(y < 0, rest < 0)
     whole = each.rint((x - rest) / y) - select(is_below, x._like(1), 0)
@@ -143,7 +149,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "mul": each.multiply,
     "neg": _negative,
     "reciprocal": _reciprocal,
-    "remainder": ops.floormod,
+    "remainder": _remainder,
     "rsqrt": lambda x: _reciprocal(each.sqrt(x)),
     "sign": _sign,
     "trunc": _on_floats(truncated),

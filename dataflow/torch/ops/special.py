@@ -53,11 +53,15 @@ def _erfcx(x: Tensor) -> Tensor:
     return select(x < 4, each.exp(x * x) * each.erfc(x), 1 / math.sqrt(math.pi) / tail)
 
 
+def _digamma(x: Tensor) -> Tensor:
+    return select(equals(x, 0), -1 / x, each.digamma(x))
+
+
 def _spherical_j0(x: Tensor) -> Tensor:
     return select(equals(x, 0), 1, select(equals(abs(x), math.inf), 0, each.sin(x) / x))
 
 
-of_operands(each.digamma, "digamma", "prims::digamma")
+of_operands(_digamma, "digamma", "prims::digamma")
 of_operands(_erfinv, "erfinv", "prims::erf_inv")
 of_operands(_ndtri, "special_ndtri", "prims::ndtri")
 of_operands(_erfcx, "special_erfcx", "prims::erfcx")
@@ -92,7 +96,7 @@ for _name, _operators in _ON_HOST.items():
 @converts("polygamma")
 def polygamma(call: Call, order: int, x: Tensor) -> Tensor:
     if not order:
-        return each.digamma(call.operand(x))
+        return _digamma(call.operand(x))
     return Special("polygamma")(call.operand(order, dtypes.int64), call.operand(x))
 
 
@@ -109,7 +113,7 @@ def _polynomial(name: str, evaluate: Any, is_shifted: bool = False) -> None:
     def convert(call: Call, x: Any, n: Any) -> Tensor:
         point, degree = call.operand(x), call.operand(n, dtypes.int64)
         value = evaluate(each.relu(degree), point * 2 - 1 if is_shifted else point)
-        return select(degree < 0, 0, value)
+        return select(degree > 0, value, call.operand(equals(degree, 0)))
 
 
 for _kind in "tuvw":
