@@ -63,11 +63,14 @@ class Backend(Protocol):
 
     def release(self, memory: Memory) -> None: ...
 
-    def write(self, memory: Memory, array: np.ndarray) -> None:
-        """Copy a row-major array to the start of a block. The array is free on return."""
+    def write(self, memory: Memory, array: np.ndarray, offset: int = 0) -> None:
+        """Copy a row-major array into a block, `offset` bytes in. The array is free on return."""
 
-    def read(self, memory: Memory, into: np.ndarray) -> None:
-        """Wait for the queue, then fill a row-major array from the start of a block."""
+    def read(self, memory: Memory, into: np.ndarray, offset: int = 0) -> None:
+        """Wait for the queue, then fill a row-major array from a block, `offset` bytes in."""
+
+    def copy(self, source: Memory, destination: Memory, offset: int, nbytes: int) -> None:
+        """Copy the first bytes of one block into another, `offset` bytes in, and wait."""
 
     def start_read(self, memory: Memory, into: np.ndarray) -> Callable[[], object]:
         """Begin to fill an array with what the work queued so far leaves in a block.

@@ -63,7 +63,7 @@ class GpuBackend(OpenCLBackend):
             events.pop(memory.int_ptr, None)
         super().release(memory)
 
-    def write(self, memory: cl.Buffer, array: np.ndarray) -> None:
+    def write(self, memory: cl.Buffer, array: np.ndarray, offset: int = 0) -> None:
         earlier = _events(memory, self._used, self._downloaded)
         with self._translated(f"take {array.nbytes:,} bytes"), self._health:
             for start, part in _parts(array):
@@ -73,18 +73,20 @@ class GpuBackend(OpenCLBackend):
                     self._uploads,
                     memory,
                     block[: part.size],
-                    dst_offset=start,
+                    dst_offset=offset + start,
                     wait_for=earlier,
                     is_blocking=False,
                 )
                 self.staging.hold(PendingCopy(block, event))
                 self._uploads.flush()
 
-    def read(self, memory: cl.Buffer, into: np.ndarray) -> None:
-        self.start_read(memory, into)
+    def read(self, memory: cl.Buffer, into: np.ndarray, offset: int = 0) -> None:
+        self.start_read(memory, into, offset)
         self.finish()
 
-    def start_read(self, memory: cl.Buffer, into: np.ndarray) -> Callable[[], object]:
+    def start_read(
+        self, memory: cl.Buffer, into: np.ndarray, offset: int = 0
+    ) -> Callable[[], object]:
         earlier, transfers = _events(memory, self._used, self._uploaded), []
         with self._translated(f"give back {into.nbytes:,} bytes"), self._health:
             for start, part in _parts(into):
@@ -93,7 +95,7 @@ class GpuBackend(OpenCLBackend):
                     self._downloads,
                     block[: part.size],
                     memory,
-                    src_offset=start,
+                    src_offset=offset + start,
                     wait_for=earlier,
                     is_blocking=False,
                 )

@@ -34,11 +34,14 @@ class NumpyBackend:
     def release(self, memory: np.ndarray) -> None:
         """An array frees itself."""
 
-    def write(self, memory: np.ndarray, array: np.ndarray) -> None:
-        memory[: array.nbytes] = array.reshape(-1).view(np.uint8)
+    def write(self, memory: np.ndarray, array: np.ndarray, offset: int = 0) -> None:
+        memory[offset : offset + array.nbytes] = array.reshape(-1).view(np.uint8)
 
-    def read(self, memory: np.ndarray, into: np.ndarray) -> None:
-        into.reshape(-1).view(np.uint8)[:] = memory[: into.nbytes]
+    def read(self, memory: np.ndarray, into: np.ndarray, offset: int = 0) -> None:
+        into.reshape(-1).view(np.uint8)[:] = memory[offset : offset + into.nbytes]
+
+    def copy(self, source: np.ndarray, destination: np.ndarray, offset: int, nbytes: int) -> None:
+        self.write(destination, source[:nbytes], offset)
 
     def start_read(self, memory: np.ndarray, into: np.ndarray) -> Callable[[], object]:
         self.read(memory, into)

@@ -134,19 +134,28 @@ class OpenCLBackend:
         with self._translated("free memory"):
             memory.release()
 
-    def write(self, memory: cl.Buffer, array: np.ndarray) -> None:
+    def write(self, memory: cl.Buffer, array: np.ndarray, offset: int = 0) -> None:
         try:
             if array.nbytes:
-                cl.enqueue_copy(self.queue, memory, array)
+                cl.enqueue_copy(self.queue, memory, array, dst_offset=offset)
         except cl.Error as error:
             raise self._error(f"take {array.nbytes:,} bytes", error) from None
 
-    def read(self, memory: cl.Buffer, into: np.ndarray) -> None:
+    def read(self, memory: cl.Buffer, into: np.ndarray, offset: int = 0) -> None:
         try:
             if into.nbytes:
-                cl.enqueue_copy(self.queue, into, memory)
+                cl.enqueue_copy(self.queue, into, memory, src_offset=offset)
         except cl.Error as error:
             raise self._error(f"give back {into.nbytes:,} bytes", error) from None
+
+    def copy(self, source: cl.Buffer, destination: cl.Buffer, offset: int, nbytes: int) -> None:
+        # Other queues may have work on either block.
+        self.finish()
+        with self._translated(f"copy {nbytes:,} bytes"):
+            self._last_launch = cl.enqueue_copy(
+                self.queue, destination, source, dst_offset=offset, byte_count=nbytes
+            )
+        self.finish()
 
     def start_read(self, memory: cl.Buffer, into: np.ndarray) -> Callable[[], object]:
         self.read(memory, into)
