@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import warnings
 from concurrent.futures import Future
 from contextlib import suppress
@@ -22,6 +23,7 @@ import psutil
 from dataflow.core.origin import users_line
 from workers.cluster import ray_internals, ray_settings
 from workers.cluster.supervisor import Supervisor, wait
+from workers.support.liveness import TICK_SECONDS
 from workers.support.threads import in_thread
 
 # A socket's path may have 103 bytes on macOS. Our folder takes 16 of them, and Ray up to 66.
@@ -31,7 +33,7 @@ _latest: PrivateRay | None = None
 
 
 class TooSlow(RuntimeError):
-    """Ray's agent has a fixed 15 seconds to start, too few on a cold disk or a busy host."""
+    """A raylet gives its agents a fixed 15 seconds, too few on a cold disk or a busy host."""
 
 
 class PrivateRay:
@@ -72,6 +74,24 @@ class PrivateRay:
         for agent in self._agents:
             self.end_with_script(agent.pid)
         self.supervisor.watch(self.address)
+        self._relay_logs()
+
+    def _relay_logs(self) -> None:
+        """Show what workers print, such as a `py_func`'s output or a driver's last words."""
+        relay, lock, pid = ray_internals.log_relay(), threading.Lock(), os.getpid()
+
+        def once() -> None:
+            if os.getpid() == pid:
+                with lock, suppress(OSError):
+                    relay()
+
+        def keep_on() -> None:
+            while self.is_joined:
+                time.sleep(TICK_SECONDS)
+                once()
+
+        in_thread(keep_on)
+        atexit.register(once)
 
     def end_with_script(self, pid: int) -> None:
         assert self._sentinel.stdin

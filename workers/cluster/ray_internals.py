@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import inspect
 import os
-import re
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 _RAYLET_SECONDS = 30
-_AGENT_OPTION = re.compile(r"--\w+_agent_command=")
+_POLL_SECONDS = 0.02
 # The module that `worker_main.py` goes on to run.
 WORKER_MODULE = "ray._private.workers.default_worker"
 
@@ -25,7 +26,7 @@ WORKER_MODULE = "ray._private.workers.default_worker"
 def init(folder: str | None, processes: dict[str, subprocess.Popen[bytes]], **options: Any) -> None:
     """`ray.init` with the patches of a private Ray. `processes` gains each one as it starts."""
     import ray
-    from ray._private import auto_init_hook, ray_constants, services, worker
+    from ray._private import auto_init_hook, node, ray_constants, services, worker
 
     # Ray reads these as it is imported, which the user may have done already.
     _patch(ray_constants, ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False)
@@ -37,17 +38,21 @@ def init(folder: str | None, processes: dict[str, subprocess.Popen[bytes]], **op
     if sys.excepthook is worker.custom_excepthook:
         sys.excepthook = worker.normal_excepthook
     originals = _patch(services, **_replacements(services, processes))
+    # Each is a Python process. There is nothing to scale, and `log_relay` does the other's work.
+    monitors = _patch(node.Node, start_monitor=lambda _: None, start_log_monitor=lambda _: None)
     try:
         # Ray opens its folder to every user, so it lies inside a closed one.
         ray.init(**options, _temp_dir=folder and os.path.join(folder, "ray"))
     finally:
         _patch(services, **originals)
+        _patch(node.Node, **monitors)
 
 
-def _patch(module: Any, **values: Any) -> dict[str, Any]:
+def _patch(owner: Any, **values: Any) -> dict[str, Any]:
     """Gives the old values. A name that Ray has dropped is an error, before Ray can start."""
-    originals = {name: getattr(module, name) for name in values}
-    vars(module).update(values)
+    originals = {name: getattr(owner, name) for name in values}
+    for name, value in values.items():
+        setattr(owner, name, value)
     return originals
 
 
@@ -59,18 +64,19 @@ def _replacements(services: Any, processes: dict[str, subprocess.Popen[bytes]]) 
         call.arguments["worker_path"] = _script("worker_main.py")
         raylet = start_raylet(*call.args, **call.kwargs)
         # Ray's own wait for it would not notice its death.
-        where = call.arguments["gcs_address"], call.arguments["plasma_store_name"]
-        for _ in range(_RAYLET_SECONDS):
+        deadline = time.monotonic() + _RAYLET_SECONDS
+        while time.monotonic() < deadline:
             if (status := raylet.process.poll()) is not None:
                 raise ChildProcessError(f"its raylet ended with status {status} as it started")
-            with suppress(TimeoutError):
-                services.wait_for_node(*where, timeout=1)
+            with suppress(RuntimeError):
+                services.get_node(call.arguments["gcs_address"], call.arguments["node_id"])
                 break
+            time.sleep(_POLL_SECONDS)
         return raylet
 
     def start_and_record(command: list[str], name: str, **more: Any) -> Any:
-        wrapper = subprocess.list2cmdline([sys.executable, "-I", "-S", _script("agent_main.py")])
-        command = [_AGENT_OPTION.sub(lambda match: f"{match[0]}{wrapper} ", x) for x in command]
+        if name == "raylet":
+            command = _without_agents(command)
         started = start_process(command, name, **more)
         processes[name] = started.process
         return started
@@ -81,6 +87,26 @@ def _replacements(services: Any, processes: dict[str, subprocess.Popen[bytes]]) 
         "start_raylet": start_with_our_workers,
         "start_ray_process": start_and_record,
     }
+
+
+def _without_agents(command: list[str]) -> list[str]:
+    """The raylet's command, with `agent_main.py` in place of each agent."""
+    from ray import _raylet
+
+    options = dict(word.split("=", 1) for word in command if "=" in word)
+    folder, node = options["--session_dir"], options["--node_id"]
+    # The raylet waits for its agents' ports. This is how the dashboard's says that it has none.
+    for name in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
+        _raylet.persist_port(folder, node, getattr(_raylet, f"{name}_PORT_NAME"), -1)
+    port_file = Path(folder, _raylet.get_port_filename(node, _raylet.RUNTIME_ENV_AGENT_PORT_NAME))
+    stand_in = [sys.executable, "-I", "-S", _script("agent_main.py")]
+    on_demand = subprocess.list2cmdline([*stand_in, str(port_file)])
+    real = options["--runtime_env_agent_command"]
+    return [
+        *(word for word in command if not word.partition("=")[0].endswith("_agent_command")),
+        f"--dashboard_agent_command={subprocess.list2cmdline(stand_in)}",
+        f"--runtime_env_agent_command={on_demand} {real} --runtime-env-agent-port",
+    ]
 
 
 def _script(name: str) -> str:
@@ -98,6 +124,34 @@ def filter_raylet_messages(is_hidden: Callable[[str], bool]) -> None:
             show(data, ignore_prefix)
 
     _patch(worker, print_to_stdstream=show_unless_hidden)
+
+
+def log_relay() -> Callable[[], None]:
+    """A call that prints what the joined node's workers have printed since the last."""
+    from ray._private import log_monitor, worker
+
+    node = joined_node()
+
+    def show(data: dict[str, Any]) -> None:
+        own = {"pid": str(data["pid"]), "localhost": node.node_ip_address}
+        worker.global_worker_stdstream_dispatcher.emit(data | own)
+
+    monitor = log_monitor.LogMonitor(
+        node.node_ip_address,
+        node.get_logs_dir_path(),
+        SimpleNamespace(publish_logs=show),  # type: ignore[arg-type]
+        is_proc_alive_fn=lambda _: True,
+    )
+
+    def relay() -> None:
+        monitor.update_log_filenames()
+        monitor.open_closed_files()
+        while monitor.check_log_files_and_publish_updates():
+            pass
+        # They would count against the script's limit on open files.
+        monitor._close_all_files()
+
+    return relay
 
 
 def joined_node() -> Any:

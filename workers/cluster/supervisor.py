@@ -18,7 +18,7 @@ from workers.support.threads import in_thread
 
 T = TypeVar("T")
 
-# A Session does without Ray's monitors and agents.
+# A Session does without Ray's other processes.
 _VITAL = ("raylet", "gcs_server")
 
 
