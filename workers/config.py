@@ -11,6 +11,7 @@ from numbers import Real
 
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.support import switches
+from dataflow.support.progress import stage
 from placement.dashboard.writer import checked_folder
 from placement.pipeline import Options
 from placement.plan import Plan
@@ -99,6 +100,7 @@ class ClientOptions:
             )
         self._folder = None if self.logdir is None else checked_folder(self.logdir)
 
+    @stage("starting")
     def open(self, hosting: type[Hosting] = Hosting, initial: Initial = unwritten) -> Client:
         """`initial` gives the value of a variable that is needed before it has been written."""
         config, host = self.config or ConfigProto(), hosting(self.address, self.transport)

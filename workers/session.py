@@ -91,7 +91,9 @@ class Session:
 
     @property
     def devices(self) -> list[DeviceInfo]:
-        """The devices that it has now."""
+        """The devices that it has now. It waits for workers that are still starting."""
+        if self._is_open and not (self._runner.is_connected or self._lock.is_forked):
+            self._lock.take(self._runner.connect)
         return list(self._device_set.devices)
 
     def list_devices(self) -> list[DeviceInfo]:

@@ -14,6 +14,7 @@ from dataflow.errors import BadValueError
 
 # `tests/dataflow/support/test_switches.py` holds these to the code and to the manual.
 OPTIMISATIONS = (
+    "background_start",
     "buckets",
     "buffer_reuse",
     "bulk_guards",

@@ -12,7 +12,7 @@ from workers import selftest
 from workers.backends import gpu
 from workers.backends.gpu import GpuBackend
 from workers.codegen.source import Target
-from workers.devices import isolation, survey, verdicts
+from workers.devices import isolation, selection, survey, verdicts
 from workers.devices.hardware import PASSED, WRONG
 
 
@@ -51,6 +51,32 @@ def test_a_miscompile_keeps_the_driver_out(plant, device):
     assert found.verdicts[device]["scatters"] == PASSED
     with pytest.raises(df.errors.UnavailableError, match="where NumPy has"):
         df.Session(devices=[df.LogicalDevice("CPU", driver=device.driver)])
+
+
+def test_a_session_opens_during_the_self_test_and_does_not_use_a_driver_that_fails(plant, device):
+    plant("cl.Program = lambda *_: os.kill(os.getpid(), 9)", "products")
+    selection._warn_once.cache_clear()
+    with df.Session(deterministic=True) as session:
+        assert not session._device_set.reservations.is_proven
+        with pytest.warns(UserWarning, match="use NumPy.*failed the self-test 'products'"):
+            assert session.run(df.Variable(1.0) + 1) == 2
+        assert session.devices[0].driver == "numpy"
+
+
+def test_only_the_cpu_driver_that_is_used_is_tested(monkeypatch, tmp_path):
+    tested = []
+    monkeypatch.setattr(verdicts, "_remembered", {})
+    monkeypatch.setattr(verdicts, "_file", lambda key: tmp_path / key)
+    monkeypatch.setattr(verdicts, "_test", lambda x: tested.append(x) or {"all": PASSED})
+    (first, second) = selection.resolve(2)
+    assert [x for x in tested if x.kind == "CPU"] == [first.hardware] == [second.hardware]
+
+
+def test_ctrl_c_during_the_self_test_is_not_held_against_the_driver(plant, device):
+    plant("import signal; signal.signal(signal.SIGINT, signal.SIG_DFL); signal.raise_signal(2)")
+    with pytest.raises(KeyboardInterrupt):
+        verdicts.verdict_on(device, afresh=False)
+    assert not verdicts.is_known(device)
 
 
 def test_a_driver_that_mishandles_its_stored_programs_is_caught(plant, device):

@@ -22,7 +22,7 @@ from workers.support.liveness import is_stopped
 _IDLE_ACTORS = 8
 
 # `remote.origin`, the host, what the actor drives, its cores, and which of several alike.
-_Key: TypeAlias = tuple[Hashable, str, Hardware, tuple[int, ...], int]
+_Key: TypeAlias = tuple[tuple[Hashable, ...], str, Hardware, tuple[int, ...], int]
 
 _lock = threading.Lock()
 _handles: dict[_Key, ActorHandle] = {}
@@ -56,13 +56,21 @@ class ActorHandle:
     def __init__(self, key: _Key) -> None:
         self._key = key
         self.users = 0
+        self._first_call: Future[Any] | None = None
         self.origin, self.node, hardware, cores, _ = key
         self._host_daemon = None if self.node == remote.here() else fleet.host_daemon(self.node)
         self._remote = remote.Remote.start(self.node, ActorWorker, hardware, cores)
         self.actor = self._remote.actor
 
+    @property
+    def has_answered(self) -> bool:
+        """Whether its start is over, for better or worse."""
+        return self._first_call is not None and self._first_call.done()
+
     def call(self, session: int, method: str, *arguments: Any) -> Future[Any]:
-        return self._remote.call("call", session, method, *arguments)
+        call = self._remote.call("call", session, method, *arguments)
+        self._first_call = self._first_call or call
+        return call
 
     def is_stopped(self, pid: int | None) -> Future[bool]:
         if self._host_daemon is not None:

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -26,7 +26,7 @@ WORKER_MODULE = "ray._private.workers.default_worker"
 def init(folder: str | None, processes: dict[str, subprocess.Popen[bytes]], **options: Any) -> None:
     """`ray.init` with the patches of a private Ray. `processes` gains each one as it starts."""
     import ray
-    from ray._private import auto_init_hook, node, ray_constants, services, worker
+    from ray._private import auto_init_hook, node, ray_constants, services, utils, worker
 
     # Ray reads these as it is imported, which the user may have done already.
     _patch(ray_constants, ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False)
@@ -37,15 +37,18 @@ def init(folder: str | None, processes: dict[str, subprocess.Popen[bytes]], **op
     # This hook reports an uncaught exception to the gcs_server, and would wait for a dead one.
     if sys.excepthook is worker.custom_excepthook:
         sys.excepthook = worker.normal_excepthook
-    originals = _patch(services, **_replacements(services, processes))
-    # Each is a Python process. There is nothing to scale, and `log_relay` does the other's work.
-    monitors = _patch(node.Node, start_monitor=lambda _: None, start_log_monitor=lambda _: None)
-    try:
+    while_starting = {
+        services: _replacements(services, processes),
+        # Each is a Python process. There is nothing to scale, and `log_relay` does the other's job.
+        node.Node: {"start_monitor": lambda _: None, "start_log_monitor": lambda _: None},
+        # It imports a web server, to choose the options of an agent that does not run.
+        utils: {"get_dashboard_dependency_error": ImportError},
+    }
+    with ExitStack() as undo:
+        for owner, values in while_starting.items():
+            undo.callback(_patch, owner, **_patch(owner, **values))
         # Ray opens its folder to every user, so it lies inside a closed one.
         ray.init(**options, _temp_dir=folder and os.path.join(folder, "ray"))
-    finally:
-        _patch(services, **originals)
-        _patch(node.Node, **monitors)
 
 
 def _patch(owner: Any, **values: Any) -> dict[str, Any]:
@@ -57,6 +60,8 @@ def _patch(owner: Any, **values: Any) -> dict[str, Any]:
 
 
 def _replacements(services: Any, processes: dict[str, subprocess.Popen[bytes]]) -> dict[str, Any]:
+    from ray._private import state
+
     start_raylet, start_process = services.start_raylet, services.start_ray_process
 
     def start_with_our_workers(*arguments: Any, **more: Any) -> Any:
@@ -64,13 +69,14 @@ def _replacements(services: Any, processes: dict[str, subprocess.Popen[bytes]]) 
         call.arguments["worker_path"] = _script("worker_main.py")
         raylet = start_raylet(*call.args, **call.kwargs)
         # Ray's own wait for it would not notice its death.
+        known = state.GlobalState()
+        known._initialize_global_state(
+            services._get_gcs_client_options(call.arguments["gcs_address"])
+        )
         deadline = time.monotonic() + _RAYLET_SECONDS
-        while time.monotonic() < deadline:
+        while not known.node_table() and time.monotonic() < deadline:
             if (status := raylet.process.poll()) is not None:
                 raise ChildProcessError(f"its raylet ended with status {status} as it started")
-            with suppress(RuntimeError):
-                services.get_node(call.arguments["gcs_address"], call.arguments["node_id"])
-                break
             time.sleep(_POLL_SECONDS)
         return raylet
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -68,6 +69,9 @@ def iterate(
         output.seek(0)
         errors.seek(0)
         printed, said = (x.read().decode(errors="replace").splitlines() for x in (output, errors))
+    if status == -signal.SIGINT:
+        # A terminal sends Ctrl-C to this process too, which says nothing of the driver.
+        raise KeyboardInterrupt
     items = [json.loads(line.removeprefix(_MARK)) for line in printed if line.startswith(_MARK)]
     if items[-1:] == [None]:
         return Transcript(items[:-1])

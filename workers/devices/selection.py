@@ -6,6 +6,7 @@ import socket
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cache
 from itertools import count
@@ -21,7 +22,8 @@ from workers.devices import cores as host_cores
 from workers.devices import memory as host_memory
 from workers.devices.hardware import Hardware
 from workers.devices.hosts import Host, core_unit, gpu_unit
-from workers.devices.survey import INSTALL_ADVICE, survey
+from workers.devices.survey import INSTALL_ADVICE, needs_self_test, survey
+from workers.devices.verdicts import failure, is_known, verdict_on
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,43 @@ def wants_oclgrind(devices: DevicesArgument) -> bool:
 
 def resolve(devices: DevicesArgument, hosts: Sequence[Host] | None = None) -> list[DeviceBinding]:
     """Binds each device that is asked for to hardware: on these hosts, or else on this one."""
-    hosts = hosts or [this_host(oclgrind=wants_oclgrind(devices))]
+    if hosts:
+        return _resolve(devices, hosts)
+    # Of the CPU's drivers, only one that is to be used need spend seconds on its self-test.
+    if (bindings := _presumed(devices)) and pass_self_tests(bindings):
+        return bindings
+    return _resolve(devices, [this_host(oclgrind=wants_oclgrind(devices))])
+
+
+def awaiting_self_test(devices: DevicesArgument) -> list[DeviceBinding]:
+    """What a request gets if a CPU's driver passes a test that is still to run, or else nothing.
+
+    It is also nothing if a failure would refuse the request, and not just change the driver.
+    """
+    entries = devices if isinstance(devices, list | tuple) else ()
+    bindings = [] if any(getattr(x, "driver", None) for x in entries) else _presumed(devices)
+    is_cpu = all(binding.hardware.kind == "CPU" for binding in bindings)
+    return bindings if is_cpu and not all(map(is_known, _on_cpu(bindings))) else []
+
+
+def pass_self_tests(bindings: Sequence[DeviceBinding]) -> bool:
+    return not any(failure(verdict_on(x, afresh=False)) for x in _on_cpu(bindings))
+
+
+def _on_cpu(bindings: Sequence[DeviceBinding]) -> set[Hardware]:
+    """The drivers of the CPU that these use, and that must be tested. A simulated GPU uses one."""
+    used = (x.hardware for x in bindings if x.hardware.identity == "cpu")
+    return {replace(x, kind="CPU", simulated=None) for x in used if needs_self_test(x)}
+
+
+def _presumed(devices: DevicesArgument) -> list[DeviceBinding]:
+    """Nothing if the request cannot be met, since the error must list only what really works."""
+    with suppress(UnavailableError):
+        return _resolve(devices, [this_host(oclgrind=wants_oclgrind(devices), test_cpus=False)])
+    return []
+
+
+def _resolve(devices: DevicesArgument, hosts: Sequence[Host]) -> list[DeviceBinding]:
     requests, indices = _requests(devices, hosts)
     chosen = choose(requests, indices, hosts)
     if not isinstance(devices, list | tuple):

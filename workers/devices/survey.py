@@ -67,17 +67,26 @@ def numpy_hardware() -> Hardware:
     return Hardware("CPU", "numpy", "NumPy", total, total, True)
 
 
-def survey(*, oclgrind: bool = False, afresh: bool = False, retest: bool = False) -> Survey:
-    """`afresh` asks each driver for its list again, and `retest` also repeats the self-tests."""
+def needs_self_test(device: Hardware) -> bool:
+    """NumPy is the oracle, and a simulator would take hours."""
+    return device.driver not in ("numpy", "oclgrind") and switches.enabled("self_test")
+
+
+def survey(
+    *, oclgrind: bool = False, afresh: bool = False, retest: bool = False, test_cpus: bool = True
+) -> Survey:
+    """`afresh` asks each driver for its list again, and `retest` also repeats the self-tests.
+
+    Without `test_cpus`, every driver of the CPU is presumed to work.
+    """
     names = list(dict.fromkeys(libraries.candidates() + (libraries.oclgrind() if oclgrind else [])))
     # Each test has a time limit, which many at once on a job's few cores would pass.
     with ThreadPoolExecutor(len(cores.usable())) as pool:
         found = pool.map(partial(listed, afresh=afresh or retest), names)
         listings = dict(zip(names, found, strict=True))
         devices, passed_over = _candidates(listings)
-        is_tested = retest or switches.enabled("self_test")
-        # A simulator would take hours.
-        tested = [x for x in devices if is_tested and x.driver != "oclgrind"]
+        tested = [x for x in devices if needs_self_test(x) or (retest and x.driver != "oclgrind")]
+        tested = [x for x in tested if test_cpus or x.identity != "cpu"]
         if retest and _simulated_gpus():
             tested += Survey(tuple(devices), ()).of_kind("GPU")[:1]
         outcomes = pool.map(partial(verdict_on, afresh=retest), tested)

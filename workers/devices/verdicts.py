@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import platform
 import tempfile
 from dataclasses import asdict
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TypeAlias
 
@@ -30,9 +31,18 @@ _remembered: dict[str, Verdict] = {}
 def verdict_on(device: Hardware, *, afresh: bool) -> Verdict:
     key = _fingerprint(device)
     if afresh or key not in _remembered:
-        file = cache_folder() / "self-tests" / f"{key}.json"
-        _remembered[key] = cached_record(file, Verdict, lambda: _test(device), _is_lasting, afresh)
+        test = partial(_test, device)
+        _remembered[key] = cached_record(_file(key), Verdict, test, _is_lasting, afresh)
     return _remembered[key]
+
+
+def is_known(device: Hardware) -> bool:
+    """Whether `verdict_on` is likely to answer at once."""
+    return (key := _fingerprint(device)) in _remembered or os.path.exists(_file(key))
+
+
+def _file(key: str) -> Path:
+    return cache_folder() / "self-tests" / f"{key}.json"
 
 
 def _is_lasting(verdict: Verdict) -> bool:

@@ -195,8 +195,9 @@ def _close(lock: SessionLock, runner: Runner, reservations: Reservations | None)
     lock.is_over = True
     if reservations:
         reservations.closed = True
-    # This ends a run in another thread.
-    runner.worker_group.close()
+    if runner.is_connected:
+        # This ends a run in another thread.
+        runner.worker_group.close()
     release()
     lock.finish(free)
 

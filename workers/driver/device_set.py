@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 
+from dataflow.support.progress import stage
 from placement.pipeline import Options
 from placement.plan import Plan
 from placement.strategies.mirrored import MirroredStrategy
 from placement.topology import Topology
 from workers.devices.selection import DeviceBinding, DeviceInfo, DevicesArgument
+from workers.driver.deferred_runner import DeferredRunner
 from workers.driver.hosting import Hosting
+from workers.driver.launch import Started
 from workers.driver.reservations import Reservations
 from workers.driver.runner import Runner
 from workers.driver.sampling import Sampler
@@ -36,15 +40,21 @@ class DeviceSet:
         options: Options = _REPEATABLE,
         on_plan: Callable[[Plan], None] = lambda _: None,
     ) -> None:
+        self._adopt(runner, options, on_plan)
+        self._plan_for(topology, options)
+
+    def __len__(self) -> int:
+        return len(self.runner.worker_group.handles)
+
+    def _adopt(self, runner: Runner, options: Options, on_plan: Callable[[Plan], None]) -> None:
         self.runner, self.sampler, self._on_plan = runner, Sampler(runner), on_plan
         runner.variables.keeps_spares = isinstance(options.strategy, MirroredStrategy)
-        self._plan_for(topology, options)
 
     def _plan_for(self, topology: Topology, options: Options) -> None:
         """Forget all plans, and make the next ones for these devices."""
         listeners = self.sampler.listeners
         planner = Planner(topology, options, self.runner.variables)
-        if hasattr(self, "plans") and self.plans.review in listeners:
+        if "plans" in vars(self) and self.plans.review in listeners:
             listeners.remove(self.plans.review)
         self.plans = Plans(planner, self._on_plan)
         if planner.refines:
@@ -52,7 +62,11 @@ class DeviceSet:
 
 
 class ElasticDeviceSet(DeviceSet):
-    """The devices that a request gets. Workers that die are replaced, or else left out."""
+    """The devices that a request gets. Workers that die are replaced, or else left out.
+
+    New workers on this host are not waited for. The first plan needs only the devices' measured
+    rates, and the first run connects to the workers.
+    """
 
     reservations: Reservations
 
@@ -68,21 +82,36 @@ class ElasticDeviceSet(DeviceSet):
         on_plan: Callable[[Plan], None],
     ) -> None:
         self._hosting, self._topology_of, self._options = hosting, topology_of, options
-        self.reservations = Reservations(request, on_cluster=hosting.join())
-        self._planned_bindings = bindings = self.reservations.bindings
+        on_cluster = hosting.join()
+        defers = hosting.can_defer and not on_cluster
+        self.reservations = Reservations(request, on_cluster=on_cluster, defers=defers)
+        self._planned_bindings: list[DeviceBinding] | None = None
+        bindings = self.reservations.bindings
         self._first_names = [binding.device.name for binding in bindings]
+        self._describe(bindings, [None] * len(bindings))
         with ExitStack() as undo:
             undo.callback(self.reservations.close)
-            options, topology = self._options_for(bindings), topology_of(bindings)
-            runner = Runner(*hosting.launch(bindings), initial, timeout)
+            self._options_for(bindings)
+            self._started = started = hosting.start(bindings) if defers else Started()
+            runner = DeferredRunner(self._connect, started.release, initial, timeout)
             undo.callback(runner.close)
-            super().__init__(runner, topology, options, on_plan)
-            self._describe(bindings)
+            self._adopt(runner, options, on_plan)
+            if started.is_up and self.reservations.is_proven:
+                runner.connect()
             undo.pop_all()
+
+    def __len__(self) -> int:
+        return len(self.devices)
+
+    @cached_property
+    def plans(self) -> Plans:  # type: ignore[override]
+        self._plan_on(self._proven_bindings())
+        return self.plans
 
     def move(self, request: DevicesArgument) -> None:
         """Between steps, go to the devices that a request gets. If it fails, nothing changes."""
         runner, reservations = self.runner, self.reservations
+        runner.connect()
         runner.drain()
         request = reservations.request if request is None else request
         try:
@@ -110,21 +139,34 @@ class ElasticDeviceSet(DeviceSet):
             "A new worker has taken over." if worker_group.dead else "The workers have reconnected."
         )
 
-    def _rebind(self, bindings: list[DeviceBinding]) -> None:
+    def _proven_bindings(self) -> list[DeviceBinding]:
+        if self.reservations.prove():
+            self._started.release()
+        return self.reservations.bindings
+
+    def _connect(self) -> None:
+        self._rebind(self._proven_bindings())
+
+    def _plan_on(self, bindings: list[DeviceBinding]) -> None:
         if bindings != self._planned_bindings:
-            self._plan_for(self._topology_of(bindings), self._options_for(bindings))
+            with stage("starting"):
+                self._plan_for(self._topology_of(bindings), self._options_for(bindings))
             self._planned_bindings = bindings
-        launched = self._hosting.launch(bindings)
+
+    @stage("starting")
+    def _rebind(self, bindings: list[DeviceBinding]) -> None:
+        self._plan_on(bindings)
+        launched = self._hosting.launch(bindings, self._started)
         with uninterrupted():
             self.runner.rebind(*launched)
-            self._describe(bindings)
+            self._describe(bindings, self.runner.worker_group.pids)
             self.reservations.bindings = list(bindings)
         if self.reservations.closed:
             # Another thread closed the Session meanwhile, and saw only the last WorkerGroup.
             self.runner.worker_group.close()
 
-    def _describe(self, bindings: Sequence[DeviceBinding]) -> None:
-        self.devices = tuple(map(DeviceInfo._of, bindings, self.runner.worker_group.pids))
+    def _describe(self, bindings: Sequence[DeviceBinding], pids: Sequence[int | None]) -> None:
+        self.devices = tuple(map(DeviceInfo._of, bindings, pids))
 
     def _options_for(self, bindings: Sequence[DeviceBinding]) -> Options:
         """Raises if the strategy cannot work on these devices."""

@@ -29,7 +29,7 @@ class Dispatcher:
     ) -> None:
         self._graph, self._client, self._initialiser = graph, client, initialiser
         self._device_set, self._runner = client.device_set, client.runner
-        devices = len(self._runner.worker_group.handles)
+        devices = len(self._device_set)
         self.segment_cache = SegmentCache(graph, _policy(strategy, devices))
         self._segments = Segments(self._device_set)
         # The run in progress, if the driver has a part in it.
@@ -83,6 +83,8 @@ class Dispatcher:
             arrays = self._run_plan(request, found, None, request.feeds)
             return self._finish(request, arrays, bool(found._schedule.written))
         self._run = found
+        # The timeout's clock is about to start.
+        self._runner.connect()
         arrays = self._segments.complete(found, partial(self._run_plan, request))
         return self._finish(request, arrays, found.segment.writes)
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -39,29 +40,30 @@ class Hosting:
             )
         return self._uses_ray() and connection.join_if_shared(self.address)
 
-    def launch(self, bindings: Sequence[DeviceBinding]) -> tuple[WorkerGroup, DriverTransport]:
-        try:
-            if self._uses_ray():
-                return self._on_ray(bindings)
-            return launch.on_threads(bindings)
-        except OSError as error:
-            if error.errno not in (errno.EMFILE, errno.ENFILE):
-                raise
-            limit = system.limit("NOFILE")
-            advice = f", or raise `ulimit -n`, which is {limit}" if limit else ""
-            raise ResourceExhaustedError(
-                f"The workers cannot be connected: {error.strerror}. Close other Sessions{advice}."
-            ) from None
+    @property
+    def can_defer(self) -> bool:
+        """Whether there are processes to start, which a Session need not wait for."""
+        return self._uses_ray() and switches.enabled("background_start")
 
-    def _on_ray(self, bindings: Sequence[DeviceBinding]) -> tuple[WorkerGroup, DriverTransport]:
-        attempt = partial(launch.on_ray, bindings, self.address, shared=self.transport == "auto")
-        try:
+    def start(self, bindings: Sequence[DeviceBinding]) -> launch.Started:
+        """Ask for actors, and wait only for Ray itself."""
+        with _enough_files():
+            return launch.start_actors(bindings, self.address)
+
+    def launch(
+        self, bindings: Sequence[DeviceBinding], started: launch.Started | None = None
+    ) -> tuple[WorkerGroup, DriverTransport]:
+        with _enough_files():
+            if not self._uses_ray():
+                return launch.on_threads(bindings)
+            attempt = partial(launch.on_ray, bindings, self.address, self.transport == "auto")
+            try:
+                return attempt(started)
+            except UnavailableError:
+                if not private_ray.failure():
+                    raise
+            # It failed as the workers were starting, and joining again replaces it.
             return attempt()
-        except UnavailableError:
-            if not private_ray.failure():
-                raise
-        # It failed as the workers were starting, and joining again replaces it.
-        return attempt()
 
     def _uses_ray(self) -> bool:
         return switches.enabled("ray") or self.address is not None or self.transport == "ray"
@@ -74,3 +76,17 @@ class OnThreads(Hosting):
 
     def _uses_ray(self) -> bool:
         return False
+
+
+@contextmanager
+def _enough_files() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EMFILE, errno.ENFILE):
+            raise
+        limit = system.limit("NOFILE")
+        advice = f", or raise `ulimit -n`, which is {limit}" if limit else ""
+        raise ResourceExhaustedError(
+            f"The workers cannot be connected: {error.strerror}. Close other Sessions{advice}."
+        ) from None

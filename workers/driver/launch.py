@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dataflow.errors import UnavailableError
 from dataflow.support import switches
@@ -22,28 +23,75 @@ from workers.driver import watchdog
 from workers.driver.worker_group import WorkerGroup, warn
 from workers.runtime.opening import open_backend
 from workers.runtime.worker import Settings, Worker
+from workers.support.interrupts import uninterrupted
 from workers.support.liveness import patience
 from workers.transport import one_host
 from workers.transport.base import DriverTransport
 from workers.transport.shared import Spins
 
+if TYPE_CHECKING:
+    from workers.cluster.pool import ActorHandle
+
 # An actor may have died while no Session was using it, or die as it starts.
 _LAUNCHES = 3
 
 
-def on_ray(
-    bindings: Sequence[DeviceBinding], address: str | None, shared: bool
-) -> tuple[WorkerGroup, DriverTransport]:
+@dataclass
+class Started:
+    """Actors that have been asked for, until a WorkerGroup takes them over."""
+
+    bindings: Sequence[DeviceBinding] = ()
+    handles: list[ActorHandle] = field(default_factory=list)
+    # What the environment said at that time.
+    settings: list[Settings] = field(default_factory=list)
+
+    @property
+    def is_up(self) -> bool:
+        return all(handle.has_answered for handle in self.handles)
+
+    def take(self) -> list[ActorHandle]:
+        handles, self.handles = self.handles, []
+        return handles
+
+    def release(self) -> None:
+        for handle in self.take():
+            handle.release(healthy=True)
+
+
+def start_actors(bindings: Sequence[DeviceBinding], address: str | None) -> Started:
     # A bad setting is refused before anything starts.
     patience()
+    connection.join(address)
+    from workers.cluster import pool
+
+    started = Started(bindings, pool.acquire(bindings), _settings(bindings))
+    with uninterrupted():
+        for handle, settings in zip(started.handles, started.settings, strict=True):
+            # If this fails, so does `open`, whose error is reported.
+            if not handle.has_answered:
+                handle.call(0, "load_driver", settings)
+    return started
+
+
+def on_ray(
+    bindings: Sequence[DeviceBinding],
+    address: str | None,
+    shared: bool,
+    started: Started | None = None,
+) -> tuple[WorkerGroup, DriverTransport]:
+    if started is None or started.bindings != bindings:
+        started = start_actors(bindings, address)
     connection.join(address)
     from workers.cluster import pool, remote
     from workers.cluster.object_store import StoreDriverEnd
 
     here, launches = remote.here(), 1
     spread = any(binding.node not in ("", here) for binding in bindings)
+    if any(handle.origin[0] != remote.job() for handle in started.handles):
+        # They belong to a Ray that has since failed.
+        started.release()
     while True:
-        handles = pool.acquire(bindings)
+        handles = started.take() or pool.acquire(bindings)
         worker_group = WorkerGroup(handles, [str(binding.device.name) for binding in bindings])
         connect: Callable[[], DriverTransport]
         if not shared:
@@ -55,7 +103,7 @@ def on_ray(
         else:
             connect = partial(one_host.driver_end, worker_group.call, *_who_spins(bindings))
         try:
-            opened = _open(worker_group, connect, *_limits_and_settings(bindings))
+            opened = _open(worker_group, connect, _limits(bindings), started.settings)
             remote.known_pids.extend(
                 pid for pid in worker_group.pids if pid not in remote.known_pids
             )
@@ -94,9 +142,8 @@ def on_threads(bindings: Sequence[DeviceBinding]) -> tuple[WorkerGroup, DriverTr
     for binding in bindings:
         workers.append(_local_worker(binding.hardware, alike[binding.hardware]))
         alike[binding.hardware] += 1
-    return _open_locally(
-        workers, [str(binding.device.name) for binding in bindings], *_limits_and_settings(bindings)
-    )
+    names = [str(binding.device.name) for binding in bindings]
+    return _open_locally(workers, names, _limits(bindings), _settings(bindings))
 
 
 def on_backends(
@@ -160,13 +207,16 @@ def _open(
     return worker_group, transport
 
 
-def _limits_and_settings(bindings: Sequence[DeviceBinding]) -> tuple[list[int], list[Settings]]:
+def _limits(bindings: Sequence[DeviceBinding]) -> list[int]:
+    return [binding.device.memory for binding in bindings]
+
+
+def _settings(bindings: Sequence[DeviceBinding]) -> list[Settings]:
     simulated = [
         binding.hardware.kind == "GPU" and binding.hardware.identity == "cpu"
         for binding in bindings
     ]
-    limits = [binding.device.memory for binding in bindings]
-    return limits, [Settings.current(simulated_gpu=each) for each in simulated]
+    return [Settings.current(simulated_gpu=each) for each in simulated]
 
 
 def _who_spins(bindings: Sequence[DeviceBinding]) -> tuple[dict[int, bool], Spins | None]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from time import monotonic
 
 from dataflow.errors import ResourceExhaustedError
+from dataflow.support.progress import stage
 from placement.schedule.schedule import Schedule
 from workers.driver.loaded import Loaded
 from workers.driver.variables import Variables
@@ -54,7 +55,8 @@ class Loader:
                 loaded.arranged_at = self._variables.version
             if not loaded.on_workers:
                 require_headroom(spare=TO_SEND)
-                self._worker_group.call("load", loaded.assignments())
+                with stage("compiling"):
+                    self._worker_group.call("load", loaded.assignments())
                 loaded.on_workers = True
         except (ResourceExhaustedError, MemoryError):
             if not loaded.on_workers:

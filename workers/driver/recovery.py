@@ -51,7 +51,7 @@ def attempt(
         except MemoryError as error:
             raise out_of_memory(error) from error
         except UnavailableError:
-            if not isinstance(device_set, ElasticDeviceSet):
+            if not isinstance(device_set, ElasticDeviceSet) or not runner.is_connected:
                 raise
             if not runner.worker_group.fault or device_set.reservations.closed:
                 raise

@@ -5,12 +5,17 @@ from __future__ import annotations
 import random
 import time
 from collections.abc import Mapping
+from concurrent import futures
+from concurrent.futures import Future
+from functools import partial
 from typing import TYPE_CHECKING
 
 from dataflow.errors import UnavailableError
+from dataflow.support.progress import stage
 from workers.devices import selection
 from workers.devices.selection import DeviceBinding, DevicesArgument
 from workers.driver import watchdog
+from workers.support.threads import in_thread
 
 if TYPE_CHECKING:
     from workers.cluster.reservation import Reservation
@@ -21,12 +26,34 @@ _RETRY_SECONDS = 3.0
 
 
 class Reservations:
-    def __init__(self, request: DevicesArgument, *, on_cluster: bool) -> None:
+    def __init__(self, request: DevicesArgument, *, on_cluster: bool, defers: bool) -> None:
+        """If it `defers`, a CPU's first self-test runs in the background, until `prove`."""
         self.request, self._on_cluster = request, on_cluster
         self.closed = False
         self._tasks: dict[str, int] = {}
         self._holdings: list[Reservation] = []
-        self.bindings = self.choose(request)
+        self._self_test: Future[bool] | None = None
+        if defers and (presumed := selection.awaiting_self_test(request)):
+            self.bindings = presumed
+            self._self_test = in_thread(partial(selection.pass_self_tests, presumed), daemon=False)
+        else:
+            self.bindings = self.choose(request)
+
+    @property
+    def is_proven(self) -> bool:
+        return self._self_test is None
+
+    def prove(self) -> bool:
+        """Wait for the self-test, and choose again if it fails. Gives whether it did."""
+        if self._self_test is None:
+            return False
+        with stage("starting"):
+            futures.wait([self._self_test])
+            # The verdict is remembered, unless Ctrl-C ended the test.
+            if has_failed := not selection.pass_self_tests(self.bindings):
+                self.bindings = self.choose(self.request)
+        self._self_test = None
+        return has_failed
 
     def choose(self, request: DevicesArgument) -> list[DeviceBinding]:
         """Reserve devices for a request, beside those held. `keep` lets go of the others."""

@@ -41,6 +41,7 @@ class Runner:
     loader: Loader
     pending: PendingRuns
     _transport: DriverTransport
+    is_connected = False
     _last: Loaded | None
     # The run that has begun, and the workers that have not said how it ended.
     in_doubt: Schedule | None
@@ -49,7 +50,7 @@ class Runner:
     def __init__(
         self,
         worker_group: WorkerGroup,
-        transport: DriverTransport,
+        transport: DriverTransport | None,
         initial: Initial,
         timeout: float | None = None,
     ) -> None:
@@ -59,7 +60,12 @@ class Runner:
         self.runs = 0
         # The latest run that every worker finished, and the latest that one did not.
         self.last_finished = self._last_undone = 0
-        self._adopt(worker_group, transport)
+        self._last, self.in_doubt = None, None
+        if transport:
+            self._adopt(worker_group, transport)
+
+    def connect(self) -> None:
+        """Wait for workers that are still starting."""
 
     @property
     def has_steps_in_progress(self) -> bool:
@@ -67,7 +73,8 @@ class Runner:
 
     def rebind(self, worker_group: WorkerGroup, transport: DriverTransport) -> None:
         """Go on with other workers, once every variable has left the last."""
-        self._transport.close()
+        if self.is_connected:
+            self._transport.close()
         self.variables.rebind(worker_group)
         self._adopt(worker_group, transport)
 
@@ -126,6 +133,8 @@ class Runner:
 
     def settle(self) -> None:
         """Wait until no worker is still in an abandoned run or call."""
+        if not self.is_connected:
+            return
         if self.worker_group.fault:
             raise UnavailableError(self.worker_group.fault)
         self.worker_group.settle()
@@ -135,18 +144,19 @@ class Runner:
 
     def drain(self) -> None:
         """Apply every asynchronous step in progress, and wait until all the workers are idle."""
-        if self.pending.orders or not self._async_steps.is_settled:
+        if self.is_connected and (self.pending.orders or not self._async_steps.is_settled):
             self.settle()
             self._async_steps.drain()
             self.pending.cancel_all()
 
     def close(self) -> None:
-        self.worker_group.close()
-        self.loader.forget()
+        if self.is_connected:
+            self.worker_group.close()
+            self.loader.forget()
+            self._transport.close()
         self.variables.forget()
         self._async_steps = AsyncSteps(self)
         self._last = None
-        self._transport.close()
 
     def execute(
         self, loaded: Loaded, feeds: Sequence[np.ndarray], kind: int = START
@@ -193,6 +203,7 @@ class Runner:
         self.loader = Loader(worker_group, transport, self.variables, self.drain)
         self.pending = PendingRuns(worker_group, transport)
         self._last, self.in_doubt, self._unreported = None, None, set()
+        self.is_connected = True
 
     def _attempt(
         self, schedule: Schedule, feeds: Sequence[np.ndarray], timed: bool

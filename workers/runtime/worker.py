@@ -44,7 +44,9 @@ class Worker:
         self._device_lock = threading.Lock()
 
     def call(self, session: int, method: str, *arguments: Any) -> Any:
-        """`open`, `close`, or a method of the Session's WorkerSession."""
+        """`load_driver`, `open`, `close`, or a method of the Session's WorkerSession."""
+        if method == "load_driver":
+            return self._load_driver(*arguments)
         if method == "open":
             return self._open(session, *arguments)
         if method == "close":
@@ -59,10 +61,7 @@ class Worker:
     def _open(self, session: int, name: str, limit: int, settings: Settings, ticket: Ticket) -> int:
         if self._has_lost_device():
             self._start_afresh()
-        if settings not in self._backends:
-            with self._device_lock:
-                self._adopt(settings)
-                self._backends[settings] = self._make_backend(settings)
+        self._load_driver(settings)
         self._worker_sessions[session] = WorkerSession(
             name,
             self._backends[settings],
@@ -72,6 +71,14 @@ class Worker:
             partial(self._adopt, settings),
         )
         return os.getpid()
+
+    def _load_driver(self, settings: Settings) -> None:
+        """Another Session's run may hold the lock, so it is taken only if there is work to do."""
+        if settings not in self._backends:
+            with self._device_lock:
+                if settings not in self._backends:
+                    self._adopt(settings)
+                    self._backends[settings] = self._make_backend(settings)
 
     def _has_lost_device(self) -> bool:
         try:

@@ -10,8 +10,13 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def in_thread(function: Callable[[], T], *, lasting: bool = False) -> Future[T]:
-    """A `lasting` thread stays after a success, until the process ends."""
+def in_thread(
+    function: Callable[[], T], *, lasting: bool = False, daemon: bool = True
+) -> Future[T]:
+    """A `lasting` thread stays after a success, until the process ends.
+
+    The process waits as it exits for one that is no `daemon`.
+    """
     future: Future[T] = Future()
 
     def run() -> None:
@@ -23,5 +28,5 @@ def in_thread(function: Callable[[], T], *, lasting: bool = False) -> Future[T]:
             if lasting:
                 threading.Event().wait()
 
-    threading.Thread(target=run, name="dataflow", daemon=True).start()
+    threading.Thread(target=run, name="dataflow", daemon=daemon).start()
     return future

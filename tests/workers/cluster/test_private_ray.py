@@ -32,10 +32,10 @@ FAILURE = """
     session = opened(transport=transport)
     steps = session.run(step, feed)[0]
 
-    spare = own("ray::DashboardAgent", "ray::RuntimeEnvAgent", "monitor.py", "log_monitor.py")
-    assert len(spare) == 4
-    for process in spare:
-        process.kill()
+    import ray
+    ray.get(ray.remote(runtime_env={"env_vars": {"A": "b"}})(lambda: 0).remote())
+    (agent,) = own("ray::RuntimeEnvAgent")
+    agent.kill()
     family = psutil.Process().children(recursive=True)
     (victim,) = own(name)
     if transport == "ray":
@@ -145,8 +145,8 @@ def test_a_script_whose_ray_has_failed_ends_as_it_would_have(name, ending, statu
 def test_a_death_as_ray_starts_gives_another_start_or_an_error(name, outcome):
     source = f"""
         def kill():
-            while not own("agent.py"):
-                time.sleep(0.05)
+            while not own("raylet"):
+                time.sleep(0.002)
             print([x.pid for x in psutil.Process().children(recursive=True)])
             own({name!r})[0].kill()
 
@@ -175,7 +175,7 @@ def test_a_script_that_is_ended_as_ray_starts_leaves_nothing_behind(ending, stat
 
         def end():
             while not own("raylet"):
-                time.sleep(0.05)
+                time.sleep(0.002)
             family = psutil.Process().children(recursive=True)
             print(private_ray._latest._folder, [x.pid for x in family], sep="\\n", flush=True)
             {ending}

@@ -34,6 +34,8 @@ OBSERVED = """
         "excepthook": sys.excepthook is sys.__excepthook__,
         "processes": [raylet] == own("raylet") and "gcs_server" in private.supervisor.processes,
         "agents": sum("agent_main.py" in "".join(x.cmdline()[:4]) for x in raylet.children()) == 2,
+        "no other process": len(psutil.Process().children(recursive=True)) == 6,
+        "no web server": "aiohttp" not in sys.modules,
         "workers": bool(session.run(named) == os.getpid()),
         "undone": services.start_raylet is original,
         "head": ray_internals.started_here(),
@@ -45,6 +47,9 @@ OBSERVED = """
     ray._private.utils.push_error_to_driver(worker.global_worker, "test", "hush")
     for _ in range(600):
         time.sleep(0 if seen["filter"] else 0.1)
+
+    task = ray.remote(runtime_env={"env_vars": {"A": "b"}})(lambda: os.environ["A"])
+    seen["an agent on demand"] = ray.get(task.remote()) == "b"
 
     session.close()
     ray.shutdown()

@@ -196,7 +196,7 @@ def test_jobs_with_equal_environments_each_get_their_own_gpu(machine, monkeypatc
         machine.new_process()
         machine.libraries = {"libnvidia-opencl.so.1": [gpu(address)]}
         assert taken() == ([address], "")
-    assert sorted(machine.tested) == ["cpu", "pci:0000:01:00.0", "pci:0000:02:00.0"]
+    assert sorted(machine.tested) == ["pci:0000:01:00.0", "pci:0000:02:00.0"]
 
 
 def test_a_new_driver_or_new_kernels_are_tested_again(machine, monkeypatch):
