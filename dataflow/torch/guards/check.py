@@ -9,20 +9,24 @@ import collections
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain, repeat
-from operator import is_
+from operator import call, itemgetter
 from typing import Any
 
 from dataflow.support import switches
+from dataflow.torch.guards.frames import addresses
 from dataflow.torch.guards.kinds import same
 from dataflow.torch.guards.places import (
     MISSING,
     ArrayContents,
     Contents,
+    Item,
     Length,
     Place,
     evaluate,
     places_in,
 )
+
+_IS_DISJOINT = type({}.keys()).isdisjoint
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -58,7 +62,7 @@ class Check:
         if self._suspect is not None and not self._suspect.holds():
             return False
         self._suspect = None
-        if self._unchanged():
+        if self._snapshot.is_current():
             if all(map(Guard.holds, self.singles)):
                 return True
         elif not self.failures():
@@ -72,44 +76,71 @@ class Check:
         return [guard for guard in self._guards if not guard.holds()]
 
     def _arrange(self) -> None:
-        """Lays out the places of all but the single guards, which must hold at this moment."""
+        """Takes a snapshot for all but the single guards. They must hold at this moment."""
         singles = set(self.singles)
         self._bulk = [guard for guard in self._guards if guard not in singles]
-        places = {place.identity: place for guard in self._bulk for place in guard.places}
-        by_reader = collections.defaultdict(list)
+        self._snapshot = _Snapshot(place for guard in self._bulk for place in guard.places)
+
+    def _moved(self) -> list[Guard]:
+        return [guard for guard in self._bulk if any(map(self._snapshot.has_moved, guard.places))]
+
+
+class _Snapshot:
+    """Which object each place holds, laid out to be read again with no Python for each."""
+
+    def __init__(self, places: Iterable[Place]) -> None:
+        unique = {place.identity: place for place in places}
+        # Holding the values keeps their addresses from being used again.
+        self._before = {identity: place.get() for identity, place in unique.items()}
         self._sized, self._iterated = [], []
-        for place in places.values():
+        by_dict, by_reader = collections.defaultdict(list), collections.defaultdict(list)
+        for place in unique.values():
             if isinstance(place, Length | Contents):
                 self._sized.append(place.holder)
                 if isinstance(place, Contents) and len(place.holder):
                     self._iterated.append(place.holder)
+            elif isinstance(place, Item) and type(place.holder) is dict:
+                by_dict[id(place.holder), place.get() is MISSING].append(place)
             else:
                 by_reader[type(place).read].append(place)
+        self._dicts, self._getters, self._key_views, self._absent = [], [], [], []
+        for (_, is_absent), group in by_dict.items():
+            keys = tuple(place.key for place in group)
+            if len(group) == 1:
+                by_reader[Item.read] += group
+            elif is_absent:
+                self._key_views.append(group[0].holder.keys())
+                self._absent.append(keys)
+            else:
+                self._dicts.append(group[0].holder)
+                self._getters.append(itemgetter(*keys))
         self._columns = [
             (read, [place.holder for place in group], [place.key for place in group])
             for read, group in by_reader.items()
         ]
         self._lengths = list(map(len, self._sized))
-        self._values = list(self._current())
-        self._before = {identity: place.get() for identity, place in places.items()}
+        self._values = self._read()
+        self._addresses = addresses(self._values)
 
-    def _current(self) -> Iterable[Any]:
+    def is_current(self) -> bool:
+        try:
+            return (
+                list(map(len, self._sized)) == self._lengths
+                and all(map(_IS_DISJOINT, self._key_views, self._absent))
+                and addresses(self._read()) == self._addresses
+            )
+        except KeyError:
+            return False
+
+    def has_moved(self, place: Place) -> bool:
+        """Whether it holds another object than it did."""
+        now, before = place.get(), self._before[place.identity]
+        if isinstance(place, Contents):
+            return addresses(now) != addresses(before)
+        return now != before if isinstance(place, Length) else now is not before
+
+    def _read(self) -> tuple[Any, ...]:
         missing = repeat(MISSING)
         columns = [map(read, holders, keys, missing) for read, holders, keys in self._columns]
-        return chain(*columns, *self._iterated)
-
-    def _unchanged(self) -> bool:
-        if list(map(len, self._sized)) != self._lengths:
-            return False
-        return all(map(is_, self._current(), self._values))
-
-    def _moved(self) -> list[Guard]:
-        """The guards with a place that holds another object than it did."""
-
-        def moved(place: Place) -> bool:
-            now, before = place.get(), self._before[place.identity]
-            if isinstance(place, Contents):
-                return len(now) != len(before) or not all(map(is_, now, before))
-            return now != before if isinstance(place, Length) else now is not before
-
-        return [guard for guard in self._bulk if any(map(moved, guard.places))]
+        entries = map(call, self._getters, self._dicts)
+        return tuple(chain.from_iterable(chain(columns, entries, self._iterated)))

@@ -137,6 +137,7 @@ class _Monitored(Events):
 
     # The ids that Python reserves for no other kind of tool.
     _TOOLS = (4, 3)
+    _ALL_TOOLS = 6
 
     def start(self) -> None:
         self._api = api = sys.monitoring  # type: ignore[attr-defined]
@@ -156,7 +157,13 @@ class _Monitored(Events):
             kinds.PY_RETURN: self._end,
             kinds.PY_YIELD: self._end,
             kinds.PY_UNWIND: self._end,
+            kinds.LINE: lambda code, line: None,
         }
+        self._local_events = kinds.INSTRUCTION | kinds.PY_RETURN | kinds.PY_YIELD
+        # When the last tool that wants a line's event turns it off, as coverage does, CPython
+        # drops the event of that line's first instruction.
+        if any(map(api.get_tool, range(self._ALL_TOOLS))):
+            self._local_events |= kinds.LINE
         api.use_tool_id(self._tool, "dataflow")
         for kind, callback in self._callbacks.items():
             api.register_callback(self._tool, kind, callback)
@@ -177,9 +184,7 @@ class _Monitored(Events):
         wanted = self.listening and (self._admits(frame) or frame is self.muted)
         if wanted and id(code) not in self._instrumented:
             self._instrumented[id(code)] = code
-            kinds = self._api.events
-            events = kinds.INSTRUCTION | kinds.PY_RETURN | kinds.PY_YIELD
-            self._api.set_local_events(self._tool, code, events)
+            self._api.set_local_events(self._tool, code, self._local_events)
         return None
 
     def _instruction(self, code: CodeType, offset: int) -> Any:

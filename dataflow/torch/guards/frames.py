@@ -22,6 +22,11 @@ _ADDRESS = ~3
 _MOST_HEADER_WORDS = 16
 
 
+def addresses(values: tuple[Any, ...]) -> bytes:
+    """Equal for two tuples of the very same objects, whatever their `__eq__` would say."""
+    return ctypes.string_at(id(values) + tuple.__basicsize__, len(values) * _WORD)
+
+
 def _data(frame: FrameType) -> int:
     """The index of the frame's data in `_MEMORY`. Its address follows `f_back` in the object."""
     return _MEMORY[(id(frame) + object.__basicsize__) // _WORD] // _WORD - 1

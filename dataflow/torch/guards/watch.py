@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from dataflow.support.gc_pause import collector_paused
 from dataflow.torch.guards.check import Check, Guard
 from dataflow.torch.guards.deferred import Deferred
 from dataflow.torch.guards.effects import Effects, undo
@@ -143,7 +144,8 @@ class Watch:
 
     def _run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self._observer.calls.call(self._function, args, kwargs)
-        with self._deferred.installed(), _Unwatched(self._events):
+        # A finaliser that the collector ran would be taken for part of the step.
+        with collector_paused(), self._deferred.installed(), _Unwatched(self._events):
             self._events.start()
             try:
                 result = self._function(*args, **kwargs)
