@@ -65,7 +65,8 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
     table = {
         overload: function
         for overload, function in internals.decomposition_table.items()
-        if not (find(CONVERTERS, overload) or internals.is_composite(overload))
+        if not any(find(kept, overload) for kept in (CONVERTERS, ON_COMPLEX))
+        and not internals.is_composite(overload)
     }
     for name, function in DECOMPOSITIONS.items():
         table |= dict.fromkeys(_overloads(name), function)

@@ -70,6 +70,11 @@ class Symbols:
             return self._built(expression)
         return self._values.get(expression)
 
+    def is_data(self, number: Any) -> bool:
+        """Whether it may change while every size stays the same, as a cache's position does."""
+        symbols = number.node.expr.free_symbols if isinstance(number, SYMBOLIC) else ()
+        return any(symbol not in self._holders for symbol in symbols)
+
     def __call__(self, number: Any) -> Any:
         if (value := self.find(number)) is None:
             raise UnimplementedError(f"The size {number} does not follow from the inputs' sizes.")

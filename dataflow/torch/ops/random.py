@@ -18,7 +18,6 @@ from dataflow.core.shapes import Size
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError, UnimplementedError
 from dataflow.ops.creation import ones_like
-from dataflow.ops.indexing.positions import counted
 from dataflow.ops.precision import float_for, widened
 from dataflow.ops.random import _Stream
 from dataflow.primitives import elementwise as each
@@ -31,6 +30,7 @@ from dataflow.primitives.sources import Iota
 from dataflow.primitives.special import Special
 from dataflow.torch.ops.elementwise import is_number, of_operands, scaled
 from dataflow.torch.ops.numbers import require
+from dataflow.torch.ops.scatters import along
 from dataflow.torch.ops.shapes import part
 from dataflow.torch.registry import NO_GENERATOR, Call, converts
 
@@ -187,12 +187,12 @@ def multinomial(call: Call, weights: Tensor, count: Size, replacement: bool) -> 
     is_valid = Reduce(each.logical_and, (-1,))(wide >= 0) & (total > 0) & (total < math.inf)
     require(call, is_valid, "Each row of weights must be finite, not negative, and not all zero.")
     if replacement and not is_number(count, 1):
-        positions = Search(inclusive=True)(
+        drawn = Search(inclusive=True)(
             totals, Draws(call, call.shape()).uniform(wide.dtype) * total
         )
-        # A draw that rounds up to the total belongs to the last class that has any weight.
-        last = Reduce(each.maximum, (-1,))(select(wide > 0, counted(sizes_of(wide)[-1]), 0))
-        return each.minimum(call.operand(positions), last)
+        # Rounding may land a draw on a class with no weight. It goes to the last one with any.
+        ranks = Scan("sum", -1)(call.operand(wide > 0, dtypes.int32))
+        return Search()(ranks, each.maximum(along(ranks, -1, drawn), ranks._like(1)))
     # Each class waits an exponential time at its own rate, and the first to arrive are drawn.
     earliness = wide / Draws(call, sizes_of(wide)).exponential(wide.dtype)
     if is_number(count, 1):

@@ -12,14 +12,16 @@ from dataflow.core.tensor import Tensor
 from dataflow.ops.creation import ones_like, zeros_like
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.elementwise import Function, select
-from dataflow.primitives.indexing import Gather
+from dataflow.primitives.indexing import Gather, ScatterAdd
 from dataflow.primitives.movement import WHOLE, Slice, sizes_of
 from dataflow.primitives.reduction import identity_of
+from dataflow.signal.transforms import resized
 from dataflow.torch.ops.creation import filled
 from dataflow.torch.ops.indexing import (
     by_slices,
     combined,
     in_range,
+    is_zeros,
     length_of,
     sizes_at,
     summing,
@@ -84,22 +86,34 @@ def _scattered(
     """`index` is checked, and `source` has its shape or is a scalar."""
     axis, table, positions = axis_of(x, dim), at_least_vector(x), at_least_vector(index)
     sizes, count = sizes_at(call, 0) or (1,), positions._type.shape[axis]
-    wide, last = call.operand(positions, dtypes.int64), len(sizes) - 1
-    is_whole = not _spare_axes(call, 0, axis)
-    if is_whole and count is not None and count <= _MOST_COMPARED and not (combine and count > 1):
+    wide, last, spare = (
+        call.operand(positions, dtypes.int64),
+        len(sizes) - 1,
+        _spare_axes(call, 0, axis),
+    )
+
+    def padded(y: Tensor) -> Tensor:
+        """With zeros where the table is longer than the index. Most often it is not."""
+        for other in spare if y._type.rank else ():
+            y = resized(y, sizes[other], other)
+        return y
+
+    if count is not None and count <= (1 if combine else _MOST_COMPARED):
         places = lattice((sizes[axis], *[1] * (last - axis)), (1,) * (last - axis + 1))
+        wide, source = padded(wide + 1) - 1 if spare else wide, padded(source)
         for turn in range(count):
             update = part(source, axis, turn, turn + 1) if source._type.rank else source
             is_hit = each.equal(places, part(wide, axis, turn, turn + 1))
             table = select(is_hit, combine(table, update) if combine else update, table)
         return table if x._type.rank else reshaped(table, ())
-    if is_whole and combine is None and not source._type.rank:
+    if combine is None and not source._type.rank:
         hits = zeros_like(x, dtypes.int32)
         return select(_scattered(call, each.add, hits, dim, index, hits._like(1)) > 0, source, x)
     updates = source if source._type.rank else expanded(source, sizes_of(positions))
-    if is_whole and combine is each.add:
-        rows = (moved(operand, axis, -1) for operand in (table, updates, positions))
-        return moved(combined(combine, *rows, last, last), -1, axis)
+    if combine is each.add and x._type.rank:
+        rows = (moved(operand, axis, -1) for operand in (updates, positions))
+        totals = padded(moved(ScatterAdd(last, sizes[axis], last)(*rows), -1, axis))
+        return totals if is_zeros(table) else each.add(table, totals)
     steps = [math.prod(sizes[later + 1 :]) for later in range(len(sizes))]
     offsets = lattice(sizes_of(positions), shapes.replaced(steps, axis, 0)) + wide * steps[axis]
     return reshaped(combined(combine, flattened(table), updates, offsets, 0), call.shape())

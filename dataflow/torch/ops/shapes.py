@@ -13,7 +13,6 @@ from dataflow.core.shapes import Size
 from dataflow.core.tensor import Tensor
 from dataflow.ops import arrays
 from dataflow.ops.indexing import gathers
-from dataflow.ops.indexing.slicing import subscript
 from dataflow.ops.sizes import larger
 from dataflow.primitives.elementwise import select
 from dataflow.primitives.movement import (
@@ -28,13 +27,10 @@ from dataflow.primitives.movement import (
     sizes_of,
     spans_along,
 )
-from dataflow.primitives.shaping import BroadcastLike, ExpandDims, Squeeze
+from dataflow.primitives.shaping import BroadcastLike, ExpandDims
 from dataflow.torch.ops.elementwise import is_number
 from dataflow.torch.registry import Call, converts
 from dataflow.torch.symbols import surely_equal
-
-# PyTorch spells "to the end" as a number this large.
-_END = 2**62
 
 
 def axis_of(x: Tensor, dim: int) -> int:
@@ -143,29 +139,6 @@ def transpose(call: Call, x: Tensor, first: int = 0, second: int = -1) -> Tensor
     return permuted(x, order)
 
 
-def span_of(start: Size, end: Size, step: Size) -> Span:
-    is_open = isinstance(end, int) and end >= _END
-    return None if is_number(start, 0) else start, None if is_open else end, step
-
-
-@converts(*and_copies("slice.Tensor"), is_linear=True)
-def slice_(call: Call, x: Tensor, dim: int, start: Size, end: Size, step: Size) -> Tensor:
-    axis, span = axis_of(x, dim), span_of(start, end, step)
-    if surely_equal(call.example(0).shape[axis], call.result.shape[axis]):
-        return x
-    if isinstance(step, Tensor):
-        return subscript(x, (*[slice(None)] * axis, slice(*span)))
-    return Slice(shapes.replaced([WHOLE] * x._type.rank, axis, span))(x)
-
-
-@converts(*and_copies("select.int"), is_linear=True)
-def select_(call: Call, x: Tensor, dim: int, index: Size) -> Tensor:
-    axis = axis_of(x, dim)
-    if isinstance(index, Tensor):
-        return subscript(x, (*[slice(None)] * axis, index))
-    return Squeeze((axis,))(part(x, axis, index, index + 1 or None))
-
-
 @converts(
     *and_copies("split.Tensor", "split_with_sizes"),
     *("unsafe_split.Tensor", "unsafe_split_with_sizes"),
@@ -174,11 +147,6 @@ def select_(call: Call, x: Tensor, dim: int, index: Size) -> Tensor:
 def split(call: Call, x: Tensor, sizes: Any, dim: int) -> list[Tensor]:
     lengths = (call.shared.symbols(piece.shape[dim]) for piece in call.result)
     return [part(x, dim, *ends) for ends in pairwise(accumulate(lengths, initial=0))]
-
-
-@converts(*and_copies("unbind.int"), is_linear=True)
-def unbind(call: Call, x: Tensor, dim: int) -> list[Tensor]:
-    return [select_(call, x, dim, index) for index in range(len(call.result))]
 
 
 @converts("cat", "prims::cat", is_linear=True)
@@ -242,20 +210,3 @@ def constant_pad(call: Call, x: Tensor, amounts: Sequence[Size], value: Any) -> 
 def _inside(size: Size, before: Size, after: Size) -> Span:
     """What is left of an axis without so much at each end. A negative amount takes nothing."""
     return larger(before, 0), larger(size - larger(after, 0), 0), 1
-
-
-@converts("slice_backward", is_linear=True)
-def slice_backward(
-    call: Call, grad: Tensor, sizes: Any, dim: int, start: Size, end: Size, step: int
-) -> Tensor:
-    if surely_equal(call.example(0).shape[dim], call.result.shape[dim]):
-        return grad
-    spans = shapes.replaced([WHOLE] * len(sizes), axis_of(grad, dim), span_of(start, end, step))
-    return Pad(spans, call.shape())(grad)
-
-
-@converts("select_backward", is_linear=True)
-def select_backward(call: Call, grad: Tensor, sizes: Any, dim: int, index: Size) -> Tensor:
-    axis, shape = dim % len(sizes), call.shape()
-    position = index % shape[axis]
-    return Pad(spans_along(len(sizes), axis, position, position + 1), shape)(ExpandDims(axis)(grad))

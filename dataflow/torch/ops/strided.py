@@ -1,4 +1,4 @@
-"""Views that overlap or skip, and the operators that write through a view into a copy."""
+"""Views that overlap or run across axes, and the operators that write through them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from dataflow import dtypes
-from dataflow.core import shapes
 from dataflow.core.graph import get_default_graph
 from dataflow.core.shapes import Size
 from dataflow.core.tensor import Tensor
@@ -17,24 +16,19 @@ from dataflow.errors import UnimplementedError
 from dataflow.linalg.matrices import diag_part, set_diag
 from dataflow.ops.control import checked
 from dataflow.primitives.boundary import CheckRange
-from dataflow.primitives.elementwise import select
 from dataflow.primitives.indexing import Gather, Scatter, ScatterAdd
-from dataflow.primitives.movement import WHOLE, Concat, Pad, sizes_of
-from dataflow.primitives.shaping import BroadcastLike, ExpandDims
+from dataflow.primitives.movement import sizes_of
 from dataflow.primitives.sources import Iota
 from dataflow.torch.ops.creation import filled
-from dataflow.torch.ops.elementwise import is_number
 from dataflow.torch.ops.shapes import (
     and_copies,
     at_least_vector,
     axis_of,
-    expanded,
     flattened,
     moved,
     part,
     permuted,
     reshaped,
-    span_of,
 )
 from dataflow.torch.registry import Call, converts
 from dataflow.torch.symbols import fixed, surely_equal
@@ -157,33 +151,3 @@ def diagonal_scatter(
 ) -> Tensor:
     order, values = _with_last(x, first, second), call.operand(source, call.dtype)
     return permuted(set_diag(permuted(x, order), values, k=offset), inverse_of(order))
-
-
-@converts("slice_scatter", is_linear=True)
-def slice_scatter(
-    call: Call, x: Tensor, source: Tensor, dim: int, start: Size, end: Size, step: int
-) -> Tensor:
-    axis, values = axis_of(x, dim), call.operand(source, call.dtype)
-    if surely_equal(call.example(1).shape[axis], call.result.shape[axis]):
-        return values
-    if not is_number(step, 1):
-        spans = shapes.replaced([WHOLE] * x._type.rank, axis, span_of(start, end, step))
-        place = Pad(spans, call.shape())
-        inside = place(BroadcastLike()(call.operand(True, dtypes.bool), values))
-        return select(inside, place(values), x)
-    before = part(x, axis, 0, 0 if start is None else start)
-    return _between(x, axis, before, values)
-
-
-def _between(x: Tensor, axis: int, before: Tensor, values: Tensor) -> Tensor:
-    after = part(x, axis, sizes_of(before)[axis] + sizes_of(values)[axis], None)
-    return Concat(axis)(before, values, after)
-
-
-@converts("select_scatter", is_linear=True)
-def select_scatter(call: Call, x: Tensor, source: Tensor, dim: int, index: Size) -> Tensor:
-    axis, sizes = axis_of(x, dim), call.shape()
-    row = expanded(call.operand(source, call.dtype), shapes.replaced(sizes, axis))
-    if isinstance(index, int):
-        return _between(x, axis, part(x, axis, 0, index), ExpandDims(axis)(row))
-    return Scatter(axis=axis)(x, row, index % sizes[axis])
