@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -54,34 +55,16 @@ def in_step_by_seed(seed: int | None) -> AbstractContextManager[None]:
     return graph._within() if seed is None else graph._within(stream="")
 
 
-class _Stream:
-    """The random bits of the op being built."""
+class RandomBits(ABC):
+    """Random bits for each element of a shape, and the numbers that are made from them."""
 
-    def __init__(self, sizes: tuple[Size, ...], seed: int | None) -> None:
-        graph = get_default_graph()
-        own_seed = None if seed is None else as_int(seed)
-        name = graph._scope.prefix if graph._scope.stream is None else graph._scope.stream
-        self._identity = f"{graph.seed} {own_seed} {name}"
-        self._draws = 0
+    def __init__(self, sizes: tuple[Size, ...]) -> None:
         steps = tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
-        self._positions = graph._add(Iota(dtypes.int64, sizes, steps))
-        # With no seed the count starts anywhere, so a checkpoint of it holds the whole stream.
-        is_unseeded = graph.seed is None and seed is None
-        first = graph._entropy if is_unseeded else 0
-        runs = Variable(first, trainable=False, collections=[], name="runs", dtype=dtypes.int64)
-        runs._counts_runs = True
-        if is_unseeded:
-            graph._unseeded.add(runs.op.name)
-        so_far = identity(runs)
-        with graph.control_dependencies([runs.assign_add(1)]):
-            self._runs = identity(so_far)
+        self._positions = get_default_graph()._add(Iota(dtypes.int64, sizes, steps))
 
+    @abstractmethod
     def words(self) -> Tensor:
         """32 fresh bits for each element."""
-        digest = hashlib.sha256(f"{self._identity} {self._draws}".encode()).digest()
-        self._draws += 1
-        key = constant(int.from_bytes(digest[:8], "little", signed=True), dtypes.int64)
-        return Philox()(self._positions, self._runs, key)
 
     def long_words(self) -> Tensor:
         wide = Cast(dtypes.uint64)
@@ -106,6 +89,34 @@ class _Stream:
         radius = each.sqrt(-2 * each.log(1 - self.uniform(dtype)))
         angle = 2 * math.pi * self.uniform(dtype)
         return radius * each.cos(angle), radius * each.sin(angle)
+
+
+class _Stream(RandomBits):
+    """The random bits of the op being built."""
+
+    def __init__(self, sizes: tuple[Size, ...], seed: int | None) -> None:
+        graph = get_default_graph()
+        own_seed = None if seed is None else as_int(seed)
+        name = graph._scope.prefix if graph._scope.stream is None else graph._scope.stream
+        self._identity = f"{graph.seed} {own_seed} {name}"
+        self._draws = 0
+        super().__init__(sizes)
+        # With no seed the count starts anywhere, so a checkpoint of it holds the whole stream.
+        is_unseeded = graph.seed is None and seed is None
+        first = graph._entropy if is_unseeded else 0
+        runs = Variable(first, trainable=False, collections=[], name="runs", dtype=dtypes.int64)
+        runs._counts_runs = True
+        if is_unseeded:
+            graph._unseeded.add(runs.op.name)
+        so_far = identity(runs)
+        with graph.control_dependencies([runs.assign_add(1)]):
+            self._runs = identity(so_far)
+
+    def words(self) -> Tensor:
+        digest = hashlib.sha256(f"{self._identity} {self._draws}".encode()).digest()
+        self._draws += 1
+        key = constant(int.from_bytes(digest[:8], "little", signed=True), dtypes.int64)
+        return Philox()(self._positions, self._runs, key)
 
 
 @composite("random_uniform")

@@ -13,20 +13,18 @@ from typing import Any
 import numpy as np
 
 from dataflow import dtypes
-from dataflow.core.graph import get_default_graph
 from dataflow.core.shapes import Size
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError, UnimplementedError
 from dataflow.ops.creation import ones_like
 from dataflow.ops.precision import float_for, widened
-from dataflow.ops.random import _Stream
+from dataflow.ops.random import RandomBits
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.elementwise import Philox, select
 from dataflow.primitives.movement import sizes_of
 from dataflow.primitives.reduction import ArgReduce, Reduce
 from dataflow.primitives.scan import Scan
 from dataflow.primitives.sorting import ArgSort, Search
-from dataflow.primitives.sources import Iota
 from dataflow.primitives.special import Special
 from dataflow.torch.ops.elementwise import is_number, of_operands, scaled
 from dataflow.torch.ops.numbers import require
@@ -38,7 +36,7 @@ from dataflow.torch.registry import NO_GENERATOR, Call, converts
 _WORDS = 256
 
 
-class Draws(_Stream):
+class Draws(RandomBits):
     """The random bits of one operator, for each element of a shape."""
 
     def __init__(self, call: Call, sizes: Sequence[Size]) -> None:
@@ -48,8 +46,7 @@ class Draws(_Stream):
         self._call, self._seed = call, shared.seed
         self._next = call.node.meta.get("draw", shared.draws) * _WORDS
         shared.draws += 1
-        steps = tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
-        self._positions = get_default_graph()._add(Iota(dtypes.int64, tuple(sizes), steps))
+        super().__init__(tuple(sizes))
 
     def words(self) -> Tensor:
         self._next += 1
