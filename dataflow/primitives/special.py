@@ -28,6 +28,17 @@ def _gamma_slope(shape: np.ndarray, x: np.ndarray) -> np.ndarray:
     return np.where(x < shape, -lower, upper) / (2 * step * _scipy("gamma", "stats").pdf(x, shape))
 
 
+def _beta_slope(x: np.ndarray, first: np.ndarray, total: np.ndarray) -> np.ndarray:
+    """The same for a beta draw and its first shape, over `1 - x`. The two shapes add to `total`."""
+    step, second = 1e-4 * np.minimum(first, np.sqrt(first)), total - first
+    lower, upper = (
+        _scipy(tail)(first + step, second, x) - _scipy(tail)(first - step, second, x)
+        for tail in ("betainc", "betaincc")
+    )
+    density = _scipy("beta", "stats").pdf(x, first, second)
+    return np.where(x < first / total, -lower, upper) / (2 * step * density * (1 - x))
+
+
 def _quantile(distribution: str) -> Callable[..., np.ndarray]:
     return lambda *operands: np.maximum(_scipy(distribution, "stats").ppf(*operands), 0)
 
@@ -35,6 +46,7 @@ def _quantile(distribution: str) -> Callable[..., np.ndarray]:
 # Any other name is one of `scipy.special`.
 _OTHERS: dict[str, Callable[..., np.ndarray]] = {
     "airy_ai": lambda x: _scipy("airy")(x)[0],
+    "beta_slope": _beta_slope,
     "binomial_quantile": _quantile("binom"),
     "gamma_slope": _gamma_slope,
     "gcd": np.gcd,

@@ -293,19 +293,23 @@ def _on_complex(call: Call, arguments: Sequence[Any], keywords: dict[str, Any]) 
     if converter := _converter(call.node.target, True):
         return converter.build(call, *arguments, **keywords)
     converter = _converter(call.node.target)
-    if not (converter and converter.is_linear):
+    if not (converter and converter.is_linear) or complex in map(type, keywords.values()):
         raise UnimplementedError(
             "It takes no complex numbers. Use their parts." if converter else "It has no converter."
         )
 
-    def part(value: Any, which: int) -> Any:
+    def part(value: Any, which: int, kinds: str) -> Any:
         if isinstance(value, list | tuple):
-            return [part(each, which) for each in value]
-        is_summand = isinstance(value, Tensor) and value.dtype.dtype.kind in "fc"
+            return [part(each, which, kinds) for each in value]
+        is_summand = isinstance(value, Tensor) and value.dtype.dtype.kind in kinds
         return parts(value)[which] if is_summand else value
 
-    of_parts = replace(call, is_part=True)
-    real, imaginary = (converter.build(of_parts, *part(arguments, x), **keywords) for x in (0, 1))
+    # After the first argument, integers and bools are positions and masks.
+    of_parts, (first, *rest) = replace(call, is_part=True), arguments
+    real, imaginary = (
+        converter.build(of_parts, part(first, x, "biufc"), *part(rest, x, "fc"), **keywords)
+        for x in (0, 1)
+    )
 
     def joined(*pair: Tensor) -> Tensor:
         return Complex()(*(call.operand(x, real_type(call.dtype)) for x in pair))

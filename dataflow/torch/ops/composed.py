@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -123,3 +123,77 @@ def unique_consecutive(
     if dim is None or dim >= 0:
         return NotImplemented
     return torch.ops.aten.unique_consecutive(x, inverse, counts, dim + x.dim())
+
+
+@decomposes("hardshrink_backward", "softshrink_backward")
+def shrink_backward(grad: Tensor, x: Tensor, limit: float) -> Tensor:
+    return grad.masked_fill(x.abs() <= limit, 0)
+
+
+@decomposes("_weight_norm_interface_backward")
+def weight_norm_backward(
+    grad: Tensor, direction: Tensor, length: Tensor, norms: Tensor, dim: int
+) -> tuple[Tensor, Tensor]:
+    norms, unit = norms.view(length.shape), direction / norms.view(length.shape)
+    for_length = (grad * unit).sum_to_size(length.shape)
+    return (grad - unit * for_length) * (length / norms), for_length
+
+
+@decomposes("_grouped_mm")
+def grouped_mm(
+    a: Tensor, b: Tensor, ends: Tensor | None = None, bias: Any = None, out_dtype: Any = None
+) -> Any:
+    """The groups' sizes are data, so each group's product takes all rows, and masks the rest."""
+    if bias is not None or out_dtype not in (None, a.dtype):
+        return NotImplemented
+    if ends is None:
+        return a @ b
+    places = torch.arange(b.shape[-1] if a.dim() == 3 else a.shape[b.dim() == 2])
+    starts = torch.nn.functional.pad(ends, (1, -1))
+    is_own = (places >= starts[:, None]) & (places < ends[:, None])
+    if b.dim() == 3:
+        return torch.where(is_own[:, :, None], a @ b, 0).sum(0)
+    if a.dim() == 3:
+        return torch.where(is_own[:, None], a @ b, 0).sum(0)
+    return torch.where(is_own[:, None], a, 0) @ torch.where(is_own[:, :, None], b, 0)
+
+
+@decomposes("_reshape_copy")
+def reshape_copy(x: Tensor, sizes: Sequence[int]) -> Tensor:
+    return x.reshape(sizes).clone()
+
+
+@decomposes("linalg__powsum")
+def sum_of_powers(
+    x: Tensor, order: float = 2, dims: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Tensor:
+    return (x.to(dtype).abs() ** order).sum(dims, keepdim)
+
+
+def _window(name: str, shape: Callable[..., Tensor]) -> None:
+    """`shape` takes positions from -1 to 1."""
+
+    @decomposes(f"{name}_window")
+    def window(length: int, periodic: bool = True, *settings: float, **options: Any) -> Tensor:
+        dtype = options.get("dtype") or torch.get_default_dtype()
+        if length <= 1:
+            return torch.ones(length, dtype=dtype)
+        return shape(torch.linspace(-1, 1, length + periodic, dtype=dtype)[:length], *settings)
+
+
+_window("bartlett", lambda x: 1 - x.abs())
+_window("blackman", lambda x: 0.42 + 0.5 * (math.pi * x).cos() + 0.08 * (2 * math.pi * x).cos())
+_window("hamming", lambda x, alpha=0.54, beta=0.46: alpha + beta * (math.pi * x).cos())
+_window("kaiser", lambda x, beta=12.0: (beta * (1 - x * x).sqrt()).i0() / x.new_full((), beta).i0())
+
+
+@decomposes("fft_fftfreq")
+def frequencies(count: int, spacing: float = 1.0, **options: Any) -> Tensor:
+    steps = (torch.arange(count) + count // 2) % count - count // 2
+    return steps.to(options.get("dtype") or torch.get_default_dtype()) / (count * spacing)
+
+
+@decomposes("fft_rfftfreq")
+def real_frequencies(count: int, spacing: float = 1.0, **options: Any) -> Tensor:
+    steps = torch.arange(count // 2 + 1, dtype=options.get("dtype") or torch.get_default_dtype())
+    return steps / (count * spacing)

@@ -78,6 +78,7 @@ def view_as_type(call: Call, x: Tensor, dtype: Any) -> Tensor:
 @converts("arange")
 def arange(call: Call, *numbers: Any) -> Tensor:
     start, step = numbers[0] if len(numbers) > 1 else 0, numbers[2] if len(numbers) > 2 else 1
+    start, step = (int(x) if isinstance(x, float) and x.is_integer() else x for x in (start, step))
     (length,) = call.shape()
     if all(isinstance(x, int) or getattr(x, "dtype", None) is dtypes.int64 for x in (start, step)):
         return counted(length, start, step)

@@ -235,4 +235,5 @@ def gamma(call: Call, shape: Tensor, generator: Any) -> Tensor:
     return each.maximum(drawn, call.operand(np.finfo(call.dtype.dtype).tiny))
 
 
+of_operands(Special("beta_slope"), "_dirichlet_grad")
 of_operands(Special("gamma_slope"), "_standard_gamma_grad")

@@ -76,3 +76,9 @@ def test_the_gradient_of_a_gamma_draw():
     shapes, draws = torch.tensor([0.3, 1, 5, 50]), torch.tensor([0.01, 2, 4, 60])
     (ours,) = converted(aten._standard_gamma_grad, shapes, draws)(shapes, draws)
     torch.testing.assert_close(ours, aten._standard_gamma_grad(shapes, draws), rtol=2e-3, atol=0)
+
+
+def test_the_gradient_of_a_dirichlet_draw():
+    given = torch.tensor([[0.1, 0.6, 0.4], [0.5, 2, 30], [1.5, 5, 70]]).unbind()
+    (ours,) = converted(aten._dirichlet_grad, *given)(*given)
+    torch.testing.assert_close(ours, aten._dirichlet_grad(*given), rtol=5e-3, atol=0)

@@ -178,6 +178,13 @@ def test_complex_rotation_and_fourier_transforms():
     check(function, torch.randn(3, 6), torch.randn(3), gradients=True)
 
 
+def test_integers_among_complex_numbers_have_no_imaginary_part():
+    def function(z, i):
+        return torch.cat([z, i]), i.cumsum(0, dtype=z.dtype), z[i], z * i
+
+    check(function, torch.randn(3, dtype=torch.complex64), torch.tensor([1, 2, 0]))
+
+
 def test_empty_tensors_and_scalars():
     def function(empty, scalar):
         totals = empty.sum(0), empty.mean(0), empty.prod(), empty.T @ empty, empty.long() // 0
