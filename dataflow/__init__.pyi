@@ -19,6 +19,7 @@ from . import (
     initializers as initializers, io as io, layers as layers, linalg as linalg, logging as logging,
     losses as losses, math as math, metrics as metrics, nn as nn, onnx as onnx, random as random,
     regularizers as regularizers, saved_model as saved_model, signal as signal, summary as summary,
+    torch as torch,
     test as test, train as train,
 )
 distribute = placement.distribute

@@ -1,1 +1,5 @@
 """PyTorch steps and models, run on any devices."""
+
+from dataflow.api.namespaces import publish_stub
+
+publish_stub(__name__)

@@ -1,5 +1,7 @@
 """PyTorch's private names, in one place, so that a new version is checked in one place."""
 
+import logging
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,9 +15,16 @@ from torch._decomp.decompositions import (
     upsample_compute_output_size as upsample_compute_output_size,
 )
 from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
 from torch._prims_common import suggest_memory_format as suggest_memory_format
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
+from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._sympy.printers import PythonPrinter as PythonPrinter
 
 
 def symbolic_function(name: str) -> object:
@@ -70,3 +79,177 @@ def is_composite(operator: torch._ops.OperatorBase) -> bool:
         and has_kernel(name, torch._C.DispatchKey.CompositeImplicitAutograd)
         and not has_kernel(name, torch._C.DispatchKey.CPU)
     )
+
+
+# Tensors and their memory.
+
+no_torch_function = torch._C._disabled_torch_function_impl
+plain_tensors = torch._C.DisableTorchFunctionSubclass
+set_negation = torch._C._set_neg
+references_to = torch.Tensor._use_count
+
+
+def storage_address(storage: torch.UntypedStorage) -> int:
+    return storage._cdata
+
+
+def tensors_on(storage: Any) -> int:
+    """The storage's Python object is one of its users."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def base_of(view: torch.Tensor) -> torch.Tensor | None:
+    return view._base
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """False for a sparse tensor, and for a subclass that stands for other tensors."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return not is_wrapper and torch._C._has_storage(tensor)
+
+
+def before_negated_copies(action: Callable[[Any, Any], None]) -> object:
+    """Call it with the operands of each `copy_` that has a lazily negated one, while this lives."""
+    copy, library = torch.ops.aten.copy_.default, torch.library.Library("aten", "IMPL")
+
+    def kernel(keys: Any, target: Any, source: Any, *others: Any) -> Any:
+        action(target, source)
+        return copy.redispatch(keys.remove(DispatchKey.Negative), target, source, *others)
+
+    # It takes the place of a kernel that only falls through.
+    with warnings.catch_warnings(action="ignore"):
+        library.impl(copy, kernel, "Negative", with_keyset=True, allow_override=True)
+    return library
+
+
+def has_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def wrapper_tensor(kind: Any, shape: Any, strides: Any, offset: Any, dtype: torch.dtype) -> Any:
+    return torch.Tensor._make_wrapper_subclass(
+        kind, shape, strides, offset, dtype=dtype, device=torch.device("cpu")
+    )
+
+
+def set_geometry(wrapper: torch.Tensor, shape: Any, strides: Any, offset: Any) -> None:
+    """Change what a wrapper tensor says of itself. Python dispatch does not see it."""
+    with no_dispatch(), torch._C._PreserveDispatchKeyGuard():
+        torch._C._set_meta_in_tls_dispatch_include(True)
+        torch.ops.aten.set_.source_Storage_storage_offset(
+            wrapper, wrapper.untyped_storage(), offset, shape, strides
+        )
+
+
+# Tracing.
+
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+no_modes = _disable_current_modes
+DataDependent = GuardOnDataDependentSymNode
+tensor_of_numbers = torch._refs.tensor
+
+
+def overloads(packet: Any) -> list[Any]:
+    return [getattr(packet, name) for name in packet.overloads()]
+
+
+def overload_name(operator: Any) -> str:
+    return operator._overloadname
+
+
+def running_backward_step() -> int | None:
+    """Autograd's number for the part of a backward pass that is running, if one is."""
+    if torch._C._current_graph_task_id() < 0:
+        return None
+    node = torch._C._current_autograd_node()
+    return -1 if node is None else node._sequence_nr()
+
+
+def latest_backward_step() -> int:
+    return torch.autograd._get_sequence_nr() - 1
+
+
+def backward_step_of(tensor: torch.Tensor) -> int | None:
+    return None if tensor.grad_fn is None else tensor.grad_fn._sequence_nr()
+
+
+@contextmanager
+def compiling(flag: bool) -> Iterator[None]:
+    """What `torch.compiler.is_compiling` says. Libraries then skip their checks of values."""
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, flag
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
+def state_initialiser(optimizer: torch.optim.Optimizer) -> Any:
+    """What makes one of PyTorch's optimisers' state, given a group and some lists to fill."""
+    return getattr(optimizer, "_init_group", None)
+
+
+def shape_environment() -> ShapeEnv:
+    return ShapeEnv(duck_shape=False, should_record_events=False)
+
+
+def fake_mode(environment: ShapeEnv) -> FakeTensorMode:
+    mode = FakeTensorMode(shape_env=environment, allow_fallback_kernels=True)
+    # The tracer has a cache of its own, with cheaper keys.
+    mode.cache_enabled = False
+    return mode
+
+
+def new_symbol(environment: ShapeEnv, hint: Any, is_size: bool) -> Any:
+    source = ConstantSource(f"input{len(environment.var_to_range)}")
+    make = environment.create_symbol if is_size else environment.create_unspecified_symbol
+    symbol = make(hint, source, DimDynamic.DYNAMIC)
+    wrap = environment.create_symintnode if type(hint) is int else environment.create_symfloatnode
+    return wrap(symbol, hint=hint)
+
+
+def unknown_number(environment: ShapeEnv, dtype: torch.dtype) -> Any:
+    with environment.ignore_fresh_unbacked_symbols():
+        if dtype.is_floating_point:
+            return environment.create_unbacked_symfloat()
+        if dtype is torch.bool:
+            return environment.create_unbacked_symbool()
+        return environment.create_unbacked_symint()
+
+
+def symbolic_node(expression: Any, environment: ShapeEnv, kind: type) -> SymNode:
+    return SymNode(expression, environment, kind, None)
+
+
+def made_symbols(mode: Any) -> bool:
+    """Whether the last operator's result has a size that only the data can tell."""
+    fresh = mode.shape_env.pending_fresh_unbacked_symbols
+    if not fresh:
+        return False
+    fresh.clear()
+    # A fake tensor remembers such a size, and many tensors share one fake.
+    mode.epoch += 1
+    return True
+
+
+def deferred_checks(environment: ShapeEnv) -> list[Any]:
+    return [x.expr for each in environment.deferred_runtime_asserts.values() for x in each]
+
+
+@contextmanager
+def quiet_shape_rules() -> Iterator[None]:
+    """They log each error that they raise."""
+    names = (
+        "_subclasses.fake_tensor",
+        "fx.experimental.symbolic_shapes",
+        "fx.experimental.sym_node",
+    )
+    loggers = [logging.getLogger(f"torch.{x}") for x in (*names, "fx.experimental.recording")]
+    loggers = [x for x in loggers if not x.disabled]
+    try:
+        for logger in loggers:
+            logger.disabled = True
+        yield
+    finally:
+        for logger in loggers:
+            logger.disabled = False

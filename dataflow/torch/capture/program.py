@@ -1,0 +1,86 @@
+"""A trace's graph as ops of a Session's graph, on given Variables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Node
+
+from dataflow import dtypes
+from dataflow.core.origin import Phase
+from dataflow.core.tensor import Tensor
+from dataflow.core.variables import Variable
+from dataflow.ops.control import group
+from dataflow.ops.creation import constant, placeholder
+from dataflow.torch.capture.trace import Trace
+from dataflow.torch.convert import convert
+from dataflow.torch.state.store import Store
+from dataflow.torch.symbols import fixed
+from dataflow.torch.types import dtype_of
+
+
+@dataclass(frozen=True)
+class Program:
+    # The arguments' tensors, the numbers, and then any seed.
+    feeds: list[Tensor]
+    # By their indexes among the graph's outputs. The op that writes the Variables is under None.
+    fetches: dict[int | None, Any]
+
+
+def program_for(
+    trace: Trace, store: Store, name: str, state: Sequence[Variable], made: Sequence[Variable]
+) -> Program:
+    """Traces that compute the same share one, and so share its plans."""
+    position = {node: at for at, node in enumerate(trace.graph.find_nodes(op="placeholder"))}
+    pairs = list(zip(trace.state, state, strict=True))
+    reads = {x.placeholder: variable for x, variable in pairs if x.placeholder is not None}
+    writes = [(x.output, variable) for x, variable in pairs if x.output is not None]
+    writes += [(x.output, variable) for x, variable in zip(trace.made, made, strict=True)]
+    fetched = {x.output for x in trace.tensors if x.output is not None}
+    fetched |= {index for kind, index in trace.numbers if kind == "run"}
+    fetched |= {*trace.written_arguments.values(), *trace.argument_gradients.values()}
+    key = (
+        trace.digest,
+        frozenset((position[node], variable.op.name) for node, variable in reads.items()),
+        frozenset((output, variable.op.name) for output, variable in writes),
+        tuple(position[node] for node in (*trace.feeds, *trace.fed_numbers)),
+        frozenset(fetched),
+    )
+    if key not in store.programs:
+        with store.graph.as_default():
+            store.programs[key] = _built(trace, store, name, reads, writes, sorted(fetched))
+    return store.programs[key]
+
+
+def _built(
+    trace: Trace,
+    store: Store,
+    name: str,
+    reads: dict[Node, Variable],
+    writes: list[tuple[int, Variable]],
+    fetched: list[int],
+) -> Program:
+    fed: dict[Node, Tensor] = {}
+    for node in trace.feeds:
+        example = node.meta["val"]
+        shape = list(map(fixed, example.shape))
+        fed[node] = placeholder(dtype_of(example.dtype), shape, name="argument")
+    fed |= {node: placeholder(x, (), name="number") for node, x in trace.fed_numbers.items()}
+    seed = [placeholder(dtypes.int64, (), name="seed")] if trace.draws else []
+    inputs = fed | reads | {node: constant(x) for node, x in trace.constants.items()}
+    placeholders = trace.graph.find_nodes(op="placeholder")
+    outputs = convert(trace.graph, [inputs[node] for node in placeholders], *seed)
+    updates = []
+    for output, variable in writes:
+        with store.graph._within(prefix=f"{variable.op.name}/", phase=Phase.UPDATE):
+            updates.append(variable.assign(outputs[output]))
+    fetches: dict[int | None, Any] = {x: _tensor(outputs[x]) for x in fetched}
+    with store.graph.name_scope(name):
+        fetches[None] = group(updates, name="effects")
+    return Program([*fed.values(), *seed], fetches)
+
+
+def _tensor(output: Any) -> Tensor:
+    return output if isinstance(output, Tensor) else constant(output, type(output))

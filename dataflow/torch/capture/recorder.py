@@ -1,0 +1,407 @@
+"""Records the operators that a function runs, as a graph with no writes in it.
+
+It stands below autograd, so the backward pass, hooks and custom Functions are PyTorch's own, and
+act on the user's real parameters. No operator runs. A write gives its tensor a new node, and each
+view of that tensor is taken again when it is next read.
+
+A model repeats its layers, and PyTorch's rules for symbolic shapes are slow. So each result's
+shape, and each decomposition, is worked out once for its kind of operands.
+"""
+
+from __future__ import annotations
+
+import operator as python
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, NoReturn
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from dataflow.errors import UnimplementedError
+from dataflow.torch import internals
+from dataflow.torch.capture import mutations, views
+from dataflow.torch.capture.numbers import Numbers
+from dataflow.torch.capture.scalars import Scalars
+from dataflow.torch.capture.sources import Sources
+from dataflow.torch.capture.traced import Memory, Meta, Traced, Value, View, key_of, simplified
+from dataflow.torch.convert import decompositions
+from dataflow.torch.guards.code import users_line
+from dataflow.torch.source import Source
+from dataflow.torch.symbols import SYMBOLIC
+
+aten = torch.ops.aten
+_UNCHANGED = {aten.detach.default, aten.alias.default, aten.clone.default}
+_DRAWS = 2**55
+
+
+def refusal(problem: str, line: tuple[str, int]) -> UnimplementedError:
+    return UnimplementedError(f"{line[0]}:{line[1]}: {problem}")
+
+
+def mapped(change: Callable[[Any], Any], nested: Any) -> Any:
+    """An operator's arguments or results, with each item changed."""
+    if isinstance(nested, list | tuple):
+        items = [mapped(change, x) if isinstance(x, list | tuple) else change(x) for x in nested]
+        return items if isinstance(nested, list) else tuple(items)
+    if isinstance(nested, dict):
+        return {key: mapped(change, item) for key, item in nested.items()}
+    return change(nested)
+
+
+@dataclass(frozen=True)
+class _Expansion:
+    """A decomposition's nodes, to copy for other operands of the same kind."""
+
+    operands: list[Node]
+    nodes: list[Node]
+    results: Any
+
+
+class Recorder(internals.TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.graph = Graph()
+        self.numbers, self.sources = Numbers(self.graph), Sources()
+        self.scalars = Scalars(self)
+        # Gives the value of a tensor that the trace did not make.
+        self.lift: Callable[[torch.Tensor], Value]
+        self.lift_constant: Callable[[torch.Tensor], Value]
+        # Code may catch the error, but the trace is wrong all the same.
+        self.refused: UnimplementedError | None = None
+        # Runs operators in place of recording them, for as long as it is set.
+        self.bypass: Callable[..., Any] | None = None
+        self._fake_mode = internals.fake_mode(self.numbers.environment)
+        self._decompositions = decompositions()
+        self._metas: dict[Hashable, Meta] = {}
+        self._results: dict[Hashable, Any] = {}
+        self._expansions: dict[Hashable, _Expansion] = {}
+        self._emitted: list[Node] = []
+        # Counts the nodes that may not be copied: each draws, or has a size, of its own.
+        self._unique = 0
+        self._source: Source | None = None
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self.bypass:
+            return self.bypass(operator, *args, **kwargs)
+        if operator.namespace == "profiler":
+            return operator(*args, **kwargs)
+        if self._source is not None:
+            return self._dispatch(operator, args, kwargs)
+        self._source, first = self.sources.current(), len(self._emitted)
+        try:
+            return self._dispatch(operator, args, kwargs)
+        finally:
+            self._source = None
+            if len(self._emitted) > first:
+                self.sources.note_forward(self._emitted[-1])
+
+    def refuse(self, problem: str) -> NoReturn:
+        self.refused = self.refused or refusal(problem, users_line())
+        raise self.refused
+
+    def value_of(self, item: Any) -> Any:
+        if isinstance(item, Traced):
+            if item.recorder is not self:
+                self.refuse("It uses a tensor that an earlier trace left behind. Return that.")
+            return item.value
+        if isinstance(item, torch.Tensor):
+            return self.lift(item)
+        return simplified(item) if isinstance(item, SYMBOLIC) else item
+
+    def tensor_of(self, item: Any) -> Any:
+        return Traced(item, self) if isinstance(item, Value) else item
+
+    def placeholder(self, dtype: torch.dtype, shape: Sequence[Any], strides: Any = None) -> Value:
+        key = dtype, tuple(map(key_of, shape)), strides
+        if key not in self._results:
+            with internals.no_modes(), self._fake_mode:
+                make = (
+                    torch.empty if strides is None else partial(torch.empty_strided, stride=strides)
+                )
+                self._results[key] = self._meta(make(shape, dtype=dtype, device="cpu"))
+        node = self.graph.placeholder("input")
+        node.meta["val"] = self._results[key].fake
+        return Value(self._results[key], Memory(), node)
+
+    def apply(self, operator: Any, *args: Any, **kwargs: Any) -> Any:
+        """The results of an operator that writes nothing. Values stand for its tensors."""
+        if rewrite := views.REWRITES.get(operator):
+            return rewrite(self, *args, **kwargs)
+        if _is_composite(operator):
+            results = self._through(operator.decompose, args, kwargs)
+            return mapped(self.value_of, results)
+        if _is_view(operator):
+            return self.view(operator, args[0], args[1:], kwargs)
+        return self._computed(operator, args, kwargs)
+
+    def view(self, operator: Any, parent: Value, rest: Any, kwargs: dict[str, Any]) -> Value:
+        args = (parent, *rest)
+        meta = self._inferred(operator, args, kwargs, _key((operator, args, kwargs)))
+        view = View(parent, operator, tuple(rest), kwargs)
+        value = Value(meta, parent.memory, view=view)
+        self.read(value)
+        return value
+
+    def read(self, value: Value) -> Node:
+        view = value.view
+        if view and (value.node is None or value.as_of != value.memory.writes):
+            result = self._computed(view.operator, (view.parent, *view.arguments), view.keywords)
+            value.node, value.as_of = result.node, value.memory.writes
+        assert value.node is not None
+        return value.node
+
+    def write(self, target: Value, new: Value) -> None:
+        changes = [(target, self.read(new))]
+        while view := target.view:
+            target, new = view.parent, views.written_through(self, view, new)
+            changes.append((target, self.read(new)))
+        target.node = changes[-1][1]
+        target.memory.writes += 1
+
+    def resize(self, target: Value, new: Value) -> None:
+        """`out=` gives an empty tensor the shape of the result."""
+        if target.view or self.read(target).op == "placeholder":
+            self.refuse("It resizes a tensor that it did not make. Assign the result instead.")
+        target.meta, target.node = new.meta, self.read(new)
+
+    def emit(self, target: Any, args: Any, kwargs: Any, example: Any) -> Node:
+        node = self.graph.create_node("call_function", target, args, kwargs, name="op")
+        node.meta = {"val": example, "source": self._source or self.sources.current()}
+        self._emitted.append(node)
+        return node
+
+    def _dispatch(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        device = kwargs.get("device")
+        if device is not None and device.type != "cpu":
+            self.refuse(f"It makes a tensor on {device}. Leave tensors on the CPU.")
+        if kwargs.get("generator") is not None:
+            if kwargs["generator"].initial_seed() != torch.initial_seed():
+                self.refuse("It draws from a generator of its own. Leave out `generator`.")
+            kwargs = kwargs | {"generator": None}
+        if operator in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
+            is_traced = isinstance(args[0], Traced)
+            return args[0] if is_traced else Traced(self.lift_constant(args[0]), self)
+        if _is_composite(operator):
+            with self:
+                return operator.decompose(*args, **kwargs)
+        values, keywords = mapped(self.value_of, args), mapped(self.value_of, kwargs)
+        if operator is aten._local_scalar_dense.default:
+            return self.scalars.item(values[0])
+        if operator is aten.equal.default:
+            with self:
+                same = args[0].shape == args[1].shape
+                return same and bool((args[0] == args[1]).all())
+        if torch.Tag.inplace_view in operator.tags:
+            return self._reshape_in_place(operator, args[0], values, keywords)
+        if not operator._schema.is_mutable:
+            return mapped(self.tensor_of, self.apply(operator, *values, **keywords))
+        others = iter(mutations.mutate(self, operator, values, keywords))
+        results = []
+        for source in _returned_arguments(operator):
+            if source is None:
+                results.append(self.tensor_of(next(others)))
+            else:
+                results.append(args[source] if isinstance(source, int) else kwargs[source])
+                if isinstance(source, str) and isinstance(results[-1], Traced):
+                    _follow(results[-1])
+        return results[0] if len(results) == 1 else tuple(results) or None
+
+    def _reshape_in_place(self, operator: Any, tensor: Any, args: Any, kwargs: Any) -> Any:
+        name = operator._schema.name.removeprefix("aten::").removesuffix("_")
+        if name == "detach":
+            return tensor
+        if name in ("resize", "resize_as"):
+            shape = args[1].meta.shape if name == "resize_as" else tuple(args[1])
+            if shape == args[0].meta.shape:
+                return tensor
+            name = "empty" if 0 in args[0].meta.shape else "view"
+            args, kwargs = (args[0], list(shape)), {}
+        if name == "set" or not isinstance(tensor, Traced) or not hasattr(aten, name):
+            self.refuse(f"{operator} changes the shape or memory of a tensor. Use a view of it.")
+        if name == "empty":
+            tensor.value = self.apply(aten.empty.memory_format, args[1], dtype=tensor.dtype)
+        else:
+            pure = getattr(getattr(aten, name), internals.overload_name(operator), None)
+            tensor.value = self.apply(pure or getattr(aten, name).int, *args, **kwargs)
+        _follow(tensor)
+        return tensor
+
+    def _computed(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if operator.overloadpacket is aten.arange:
+            args = mapped(lambda x: float(x) if isinstance(x, torch.SymFloat) else x, args)
+        key = _key((operator, args, kwargs))
+        if operator in _UNCHANGED:
+            return Value(self._inferred(operator, args, kwargs, key), Memory(), self.read(args[0]))
+        results = NotImplemented
+        if operator in self._decompositions:
+            results = self._expanded(operator, args, kwargs, key)
+        if results is NotImplemented:
+            metas = self._inferred(operator, args, kwargs, key)
+            example = mapped(lambda x: x.fake if isinstance(x, Meta) else x, metas)
+            operands = mapped(self._operand, args), mapped(self._operand, kwargs)
+            node = self.emit(operator, *operands, example)
+            if torch.Tag.nondeterministic_seeded in operator.tags:
+                node.meta["draw"] = self._draw()
+            results = self._parts(node, metas, key not in self._results)
+        if isinstance(results, Value):
+            self.scalars.note(results, operator, args, kwargs)
+        return results
+
+    def _operand(self, item: Any) -> Any:
+        if isinstance(item, Value):
+            return self.read(item)
+        return self.numbers.node(item) if isinstance(item, SYMBOLIC) else item
+
+    def _parts(self, node: Node, metas: Any, has_new_symbols: bool) -> Any:
+        if isinstance(metas, list | tuple):
+            pick = partial(self.emit, python.getitem)
+            return type(metas)(
+                self._parts(pick((node, at), {}, node.meta["val"][at]), x, has_new_symbols)
+                for at, x in enumerate(metas)
+            )
+        if isinstance(metas, SYMBOLIC):
+            self.numbers.note_computed(metas, lambda: node)
+        if not isinstance(metas, Meta):
+            return metas
+        for axis, size in enumerate(metas.shape if has_new_symbols else ()):
+            if isinstance(size, SYMBOLIC):
+                measure = partial(self.graph.call_function, aten.sym_size.int, (node, axis))
+                self.numbers.note_computed(size, measure)
+        return Value(metas, Memory(), node)
+
+    def _inferred(self, operator: Any, args: Any, kwargs: Any, key: Hashable) -> Any:
+        if key in self._results:
+            return self._results[key]
+
+        def example(item: Any) -> Any:
+            if isinstance(item, Value):
+                return item.meta.fake
+            return 1.0 if isinstance(item, torch.SymFloat) else item
+
+        with internals.no_modes(), self._fake_mode:
+            fakes = operator(*mapped(example, args), **mapped(example, kwargs))
+            metas = mapped(lambda x: self._meta(x) if isinstance(x, torch.Tensor) else x, fakes)
+        if internals.made_symbols(self._fake_mode):
+            self._unique += 1
+        else:
+            self._results[key] = metas
+        return metas
+
+    def _meta(self, fake: torch.Tensor) -> Meta:
+        if fake.layout is not torch.strided:
+            self.refuse(f"No device holds a {fake.layout} tensor. Leave out `sparse=True`.")
+        shape, strides = tuple(map(simplified, fake.shape)), tuple(map(simplified, fake.stride()))
+        offset = simplified(fake.storage_offset())
+        key = fake.dtype, fake.is_conj(), *map(key_of, (*shape, *strides, offset))
+        if key not in self._metas:
+            self._metas[key] = Meta(fake, fake.dtype, shape, strides, offset)
+        return self._metas[key]
+
+    def _expanded(self, operator: Any, args: Any, kwargs: dict[str, Any], key: Hashable) -> Any:
+        operands: list[Node] = []
+
+        def own(item: Any) -> Any:
+            if not isinstance(item, Value):
+                return item
+            operands.append(self.read(item))
+            return Value(item.meta, Memory(), operands[-1])
+
+        copies = mapped(own, args), mapped(own, kwargs)
+        pattern = key, tuple(map(operands.index, operands))
+        if known := self._expansions.get(pattern):
+            nodes = dict(zip(known.operands, operands, strict=True))
+            for node in known.nodes:
+                given = map_arg((node.args, node.kwargs), lambda x: nodes.get(x, x))
+                nodes[node] = self.emit(node.target, *given, node.meta["val"])
+            return mapped(partial(_with_node, nodes), known.results)
+        first, unique = len(self._emitted), self._unique
+        results = self._through(self._decompositions[operator], *copies)
+        if results is NotImplemented:
+            return results
+        results = mapped(own_result := partial(_own, self), mapped(self.value_of, results))
+        if len(operator._schema.returns) > 1:
+            results = tuple(results)
+        if unique == self._unique:
+            # A later `view` may rely on the strides that the operator itself gives.
+            results = _laid_out(results, self._inferred(operator, args, kwargs, key))
+            kept = mapped(own_result, results)
+            self._expansions[pattern] = _Expansion(operands, self._emitted[first:], kept)
+        return results
+
+    def _through(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Call a function that is written on tensors."""
+        with internals.below_autograd(), internals.no_modes(), self:
+            return function(*mapped(self.tensor_of, args), **mapped(self.tensor_of, kwargs))
+
+    def _draw(self) -> int:
+        """It comes from PyTorch's generator, which a checkpoint rewinds to draw the same again."""
+        self._unique += 1
+        if torch.initial_seed() != self.scalars.trace_seed:
+            self.refuse("It draws after seeding. Call torch.manual_seed outside the function.")
+        with internals.no_modes():
+            return int(torch.randint(_DRAWS, (), device="cpu"))
+
+
+def _own(recorder: Recorder, item: Any) -> Any:
+    return Value(item.meta, Memory(), recorder.read(item)) if isinstance(item, Value) else item
+
+
+def _with_node(nodes: dict[Node, Node], item: Any) -> Any:
+    if not isinstance(item, Value):
+        return item
+    assert item.node is not None
+    return Value(item.meta, Memory(), nodes.get(item.node, item.node))
+
+
+def _laid_out(results: Any, metas: Any) -> Any:
+    if isinstance(results, list | tuple):
+        return type(results)(map(_laid_out, results, metas))
+    if isinstance(results, Value) and isinstance(metas, Meta):
+        ours = results.meta
+        if (ours.dtype, len(ours.shape)) == (metas.dtype, len(metas.shape)):
+            results.meta = metas
+    return results
+
+
+def _follow(tensor: Traced) -> None:
+    meta = tensor.value.meta
+    internals.set_geometry(tensor, meta.shape, meta.strides, meta.offset)
+
+
+def _key(item: Any) -> Hashable:
+    if isinstance(item, Value):
+        return item.meta
+    if isinstance(item, list | tuple):
+        return tuple(map(_key, item))
+    if isinstance(item, dict):
+        return tuple((name, _key(x)) for name, x in item.items())
+    # 1, 1.0 and True are equal, as are 0.0 and -0.0.
+    return type(item), item.hex() if isinstance(item, float) else key_of(item)
+
+
+# Autograd has already taken these apart, unless it is off, as under `inference_mode`.
+_is_composite = cache(internals.is_composite)
+
+
+@cache
+def _is_view(operator: Any) -> bool:
+    returns = operator._schema.returns
+    return len(returns) == 1 and returns[0].alias_info is not None
+
+
+@cache
+def _returned_arguments(operator: Any) -> list[int | str | None]:
+    """For each result, the position or keyword of the operand that it is."""
+    places = {
+        frozenset(x.alias_info.before_set): x.name if x.kwarg_only else at
+        for at, x in enumerate(operator._schema.arguments)
+        if x.alias_info
+    }
+    returns = operator._schema.returns
+    return [x.alias_info and places[frozenset(x.alias_info.before_set)] for x in returns]

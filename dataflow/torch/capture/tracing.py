@@ -1,0 +1,165 @@
+"""Calls a function on stand-ins for its arguments, and leaves the user's objects as they were."""
+
+from __future__ import annotations
+
+import math
+import traceback
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from dataflow.support.gc_pause import collector_paused
+from dataflow.torch import internals
+from dataflow.torch.capture import nesting, optimisers, shadowing
+from dataflow.torch.capture.arguments import Arguments
+from dataflow.torch.capture.arrays import TracedArray
+from dataflow.torch.capture.finishing import Finisher, StandIns
+from dataflow.torch.capture.real import RealTensors
+from dataflow.torch.capture.recorder import Recorder, refusal
+from dataflow.torch.capture.trace import Trace
+from dataflow.torch.capture.traced import Traced
+from dataflow.torch.guards import PythonState, Retrace
+from dataflow.torch.guards.code import Role, is_installed, role
+from dataflow.torch.ops.composites import keep_whole
+from dataflow.torch.state import watched
+from dataflow.torch.symbols import SYMBOLIC
+
+_DATA_DEPENDENT = (
+    "Python needs a tensor's value here, and the step has not run yet. Use torch.where in place of "
+    "a branch, or return the tensor and decide outside the function."
+)
+
+
+@dataclass
+class Freedom:
+    """What a trace leaves open, so that it serves other calls."""
+
+    is_symbolic: bool = True
+    # The indexes of the numbers among the arguments that have been seen to change.
+    numbers: set[int] = field(default_factory=set)
+    # And those of the images whose other sizes have.
+    images: set[int] = field(default_factory=set)
+    shadows: list[tuple[dict[str, Any], str]] = field(default_factory=list)
+
+
+def traced(python: PythonState, call: Arguments, freedom: Freedom) -> Trace:
+    """It raises Retrace if it has learnt something that makes another attempt worthwhile."""
+    recorder = Recorder()
+    real = RealTensors(recorder)
+    stepping = optimisers.Optimisers(recorder, real)
+    try:
+        with collector_paused(), watched.suspended(), ExitStack() as undo:
+            undo.callback(real.undo)
+            with _own_generator(recorder, call), internals.quiet_shape_rules():
+                stand_ins = _stand_ins(recorder, real, call, freedom)
+                with ExitStack() as modes:
+                    for mode in (
+                        internals.compiling(True),
+                        internals.enable_python_dispatcher(),
+                        keep_whole(),
+                        shadowing.shadowed(freedom.shadows),
+                        stepping.intercepted(),
+                        real.intercepted(),
+                        recorder,
+                    ):
+                        modes.enter_context(mode)
+                    args, kwargs = stand_ins.arguments
+                    with python.watch(
+                        stand_ins.extra, is_traced=_is_traced, arguments=(args, kwargs)
+                    ) as watch:
+                        stepping.watch = watch
+                        result = watch.call(*args, **kwargs)
+                    if recorder.refused:
+                        raise recorder.refused
+                finisher = Finisher(recorder, real, call, stand_ins, list(stepping.seen))
+                trace = finisher.trace(result, watch.outputs)
+        trace.record, trace.created_state = watch.record(), stepping.created
+        finisher.guard_geometries(trace.record.tensors)
+        return trace
+    except BaseException as error:
+        optimisers.forget(stepping.created)
+        if isinstance(error, internals.DataDependent):
+            raise _explained(error, freedom) from None
+        if recorder.refused and isinstance(error, Exception) and error is not recorder.refused:
+            raise recorder.refused from None
+        raise
+    finally:
+        recorder.sources.finish()
+
+
+def _is_traced(value: Any) -> bool:
+    return type(value) in (Traced, TracedArray, *SYMBOLIC)
+
+
+@contextmanager
+def _own_generator(recorder: Recorder, call: Arguments) -> Iterator[None]:
+    """A trace numbers its random operators alike whenever it is taken, and uses up no draws."""
+    generator = torch.default_generator
+    state, has_drawn = generator.get_state(), "seed" in vars(call)
+    recorder.scalars.seed = call.seed
+    if not has_drawn:
+        del call.seed
+    try:
+        generator.manual_seed(recorder.scalars.trace_seed)
+        yield
+        if generator.initial_seed() != recorder.scalars.trace_seed:
+            recorder.refuse("It seeds the generator. Call torch.manual_seed outside the function.")
+    finally:
+        generator.set_state(state)
+
+
+def _stand_ins(
+    recorder: Recorder, real: RealTensors, call: Arguments, freedom: Freedom
+) -> StandIns:
+    numbers = [
+        recorder.numbers.input(x if type(x) is int else float(x), at)
+        if freedom.is_symbolic
+        and (at in freedom.numbers or at >= call.own_numbers)
+        and math.isfinite(x)
+        else x
+        for at, x in enumerate(call.numbers)
+    ]
+    tensors: list[Any] = []
+    for at, tensor in enumerate(call.tensors):
+        if call.is_state[at]:
+            real.movable.add(id(tensor))
+            real.lift(tensor)
+            tensors.append(tensor)
+            continue
+        free = _free_axes(tensor, at in freedom.images) if freedom.is_symbolic else ()
+        shape = [recorder.numbers.size(x) if i in free else x for i, x in enumerate(tensor.shape)]
+        value = recorder.placeholder(tensor.dtype, shape)
+        for axis, size in enumerate(shape):
+            if isinstance(size, torch.SymInt):
+                recorder.numbers.sizes[size.node.expr] = recorder.read(value), axis
+        tensors.append(Traced(value, recorder).requires_grad_(tensor.requires_grad))
+    arrays = [TracedArray(x) for x in tensors]
+    leaves = {"tensor": tensors, "array": arrays, "int": numbers, "float": numbers}
+    containers: list[Any] = []
+    arguments = nesting.built(call.outline, leaves, containers)
+    extra = [nesting.built(x, leaves, containers) for x in call.extra]
+    return StandIns.of(arguments, extra, tensors, arrays, numbers, containers)
+
+
+def _free_axes(tensor: torch.Tensor, has_varied: bool) -> Collection[int]:
+    """An image's sides seldom change, and would make each size after a convolution a formula."""
+    return (0,) if tensor.dim() > 3 and not has_varied else range(tensor.dim())
+
+
+def _explained(error: BaseException, freedom: Freedom) -> Exception:
+    frames = [x for x in traceback.walk_tb(error.__traceback__) if role(x[0]) is Role.WATCHED]
+    if not frames:
+        return refusal(_DATA_DEPENDENT, ("", 0))
+    innermost = frames[-1][0]
+    if names := shadowing.shadowable(innermost.f_code.co_names, innermost.f_globals):
+        known = {name for space, name in freedom.shadows if space is innermost.f_globals}
+        if names - known:
+            freedom.shadows += [(innermost.f_globals, name) for name in names - known]
+            return Retrace()
+    lines = [(frame.f_code.co_filename, line) for frame, line in frames]
+    own = next((x for x in reversed(lines) if not is_installed(x[0])), lines[-1])
+    inside = "" if own == lines[-1] else " That is in {}:{}.".format(*lines[-1])
+    return refusal(_DATA_DEPENDENT + inside, own)

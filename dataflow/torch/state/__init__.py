@@ -1,0 +1,1 @@
+"""Tensors whose values stay on the devices between calls, and are always current in Python."""

@@ -1,0 +1,271 @@
+"""The memory of a state tensor, which is a storage on the host and a Variable on the devices.
+
+A cell is in one of two states:
+
+    watched   Every tensor on the storage is known, and reports its next use.
+              The host's bytes may be stale, and a call has nothing to check.
+    open      Its tensors are ordinary, and the host's bytes are current. The next call compares
+              their digest, so it sees a write by any route.
+
+Any use from Python opens it, and the next call watches it again. A cell stays open while it has an
+alias that cannot be watched, such as a NumPy array, and is then copied back after each call.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+
+from dataflow.torch import internals
+from dataflow.torch.state import aliases, watched
+from dataflow.torch.state.watched import address_of
+from dataflow.torch.types import dtype_of
+
+if TYPE_CHECKING:
+    from dataflow.core.variables import Variable
+    from dataflow.torch.state.store import Store
+
+# Calls, traces and copies take turns.
+LOCK = threading.RLock()
+_CELLS: dict[int, Cell] = watched.LISTENERS  # type: ignore[assignment]
+
+
+class Geometry(NamedTuple):
+    """Where a tensor's elements lie in its storage."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Geometry:
+        return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether its elements fill one stretch of memory, in some order."""
+        expected = 1
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size != 1 and stride != expected:
+                return False
+            expected *= size
+        return True
+
+
+class Cell:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        storage, geometry = tensor.untyped_storage(), Geometry.of(tensor)
+        self._address, self.nbytes = internals.storage_address(storage), storage.nbytes()
+        self._storage = weakref.ref(storage, self._die)
+        self._tensors: dict[int, weakref.ref[torch.Tensor]] = {}
+        count = self.nbytes // tensor.itemsize
+        is_whole = geometry.is_dense and tensor.numel() == count
+        # The Variable has this shape, and each tensor on the storage is a view of it.
+        self.layout = geometry if is_whole else Geometry(tensor.dtype, (count,), (1,))
+        self.store: Store | None = None
+        self.variable: Variable | None = None
+        self.is_watched = self.is_stale = self.is_uploaded = False
+        # Its value is zeros that nobody has written out.
+        self.is_blank = False
+        # Of the bytes that the Variable holds, while the cell is open.
+        self._digest: bytes | None = None
+        # It changes whenever a call must look at the cell again.
+        self.stamp = 0
+        # Memory that PyTorch did not allocate may belong to an array, until a search says not.
+        self.may_be_borrowed = not storage.resizable()
+        self.calls_left_open = 0
+
+    @property
+    def storage(self) -> torch.UntypedStorage | None:
+        return self._storage()
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        """Those that are known to be on its storage."""
+        alive = (x for known in list(self._tensors.values()) if (x := known()) is not None)
+        return [x for x in alive if address_of(x) == self._address]
+
+    def add(self, tensor: torch.Tensor) -> None:
+        def forget(_: object, key: int = id(tensor)) -> None:
+            self._tensors.pop(key, None)
+            self.stamp += 1
+
+        if id(tensor) not in self._tensors:
+            self._tensors[id(tensor)] = weakref.ref(tensor, forget)
+            if self.is_watched:
+                watched.watch(tensor)
+            if (base := internals.base_of(tensor)) is not None:
+                self.add(base)
+
+    def array(self) -> np.ndarray:
+        """The host's bytes in the Variable's shape. It does not keep them alive."""
+        dtype, shape, strides, _ = self.layout
+        steps = [stride * dtype.itemsize for stride in strides]
+        return np.ndarray(shape, dtype_of(dtype).dtype, self._bytes(), strides=steps)
+
+    def has_unknown_aliases(self) -> bool:
+        return internals.tensors_on(self.storage) > len(self.tensors)
+
+    def is_shared(self) -> bool:
+        """Whether anything but one tensor may be on its memory."""
+        return self.may_be_borrowed or internals.tensors_on(self.storage) > 1
+
+    def watch(self) -> bool:
+        """False if something could use its memory unseen."""
+        storage = self.storage
+        assert storage is not None
+        if self.may_be_borrowed or self.has_unknown_aliases() or storage.is_shared():
+            return False
+        for tensor in self.tensors:
+            watched.watch(tensor)
+        self.is_watched = True
+        return True
+
+    def differs(self) -> bool:
+        """Whether the host has a value that the Variable lacks."""
+        if self.is_watched or self.is_stale:
+            return False
+        return self._digest is None or self._digest != xxhash.xxh3_128_digest(self._bytes())
+
+    def note_bytes(self) -> None:
+        """The host and the Variable agree."""
+        self._digest = xxhash.xxh3_128_digest(self._bytes())
+
+    def move(self, store: Store | None, variable: Variable | None) -> None:
+        self.store, self.variable, self._digest = store, variable, None
+        self.is_uploaded = False
+        self.stamp += 1
+
+    def used(self, tensor: torch.Tensor, overwriting: bool) -> None:
+        with LOCK, internals.plain_tensors():
+            self.open(overwriting and Geometry.of(tensor) == self.layout)
+            if tensor.dtype is self.layout.dtype or isinstance(tensor, watched.Watched):
+                watched.release(tensor)
+
+    def open(self, overwriting: bool = False) -> None:
+        """Call it under `plain_tensors`."""
+        if overwriting:
+            self.is_stale = self.is_blank = False
+        fetch([self])
+        if not self.is_watched:
+            return
+        self._digest = None
+        if self.is_uploaded and not overwriting:
+            self.note_bytes()
+        if self.has_unknown_aliases():
+            # One that was made unseen, as by `other.data = tensor`, has the watched one's flag.
+            search([self])
+        self.is_watched = False
+        self.stamp += 1
+        for tensor in self.tensors:
+            watched.release(tensor)
+
+    def _bytes(self) -> Any:
+        storage = self.storage
+        assert storage is not None
+        return (ctypes.c_char * self.nbytes).from_address(storage.data_ptr())
+
+    def _die(self, _: object) -> None:
+        """The garbage collector may call this anywhere, so it takes no lock."""
+        if _CELLS.get(self._address) is self:
+            del _CELLS[self._address]
+        self.stamp += 1
+        self.is_stale = self.is_watched = False
+        if (store := self.store) is not None:
+            store.orphans.append(self)
+            self.store = None
+
+
+def find(tensor: torch.Tensor) -> Cell | None:
+    return _CELLS.get(address_of(tensor))
+
+
+def cell_of(tensor: torch.Tensor) -> Cell:
+    """Call it under `plain_tensors`."""
+    cell = find(tensor)
+    if cell is None or cell.nbytes != tensor.untyped_storage().nbytes():
+        if cell is not None:
+            cell._die(None)
+        cell = _CELLS[address_of(tensor)] = Cell(tensor)
+    cell.add(tensor)
+    return cell
+
+
+def blank(geometry: Geometry) -> torch.Tensor:
+    """A tensor of zeros, which takes up no memory on the host until Python uses it."""
+    with internals.plain_tensors(), torch.inference_mode(False):
+        dtype, shape, strides, _ = geometry
+        tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+        cell = cell_of(tensor)
+        cell.is_blank = cell.is_stale = cell.watch()
+        return tensor
+
+
+def fetch(cells: Iterable[Cell]) -> None:
+    """Make the host's bytes current."""
+    batches: dict[Store | None, list[Cell]] = {}
+    for cell in cells:
+        if cell.is_stale:
+            batches.setdefault(None if cell.is_blank else cell.store, []).append(cell)
+    for store, batch in batches.items():
+        storages = [cell.storage for cell in batch]
+        if store is None:
+            for cell in batch:
+                cell.array().fill(0)
+        else:
+            store.download(batch)
+        for cell in batch:
+            cell.is_stale = cell.is_blank = False
+        del storages
+
+
+def fetch_open(written: list[Cell]) -> None:
+    """Nothing would see Python use these. If they are lost, the host's older values count."""
+    try:
+        fetch(written)
+    finally:
+        for cell in written:
+            cell._digest = None
+            if not cell.is_stale:
+                cell.note_bytes()
+            cell.is_stale = False
+
+
+def search(suspects: Sequence[Cell]) -> None:
+    """Tell each open cell of the tensors on its storage, and of whether an array is there too."""
+    if unknown := {x._address: x for x in suspects if x.has_unknown_aliases()}:
+        for tensor in aliases.tensors_on(unknown):
+            unknown[address_of(tensor)].add(tensor)
+    # Making an array of a storage, or a storage of an array, fixes its size.
+    if fixed := [x for x in suspects if x.storage is not None and not x.storage.resizable()]:
+        overlaps = aliases.arrays()
+        for cell in fixed:
+            cell.may_be_borrowed = overlaps(cell.array())
+
+
+def unsupported(tensor: torch.Tensor) -> str | None:
+    """Why no device can be given this tensor, as the end of a sentence."""
+    if not tensor.is_cpu:
+        return f"is on {tensor.device}. Leave tensors on the CPU: `devices` says where to run."
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        return "is sparse, nested or quantised. Make it dense."
+    if not internals.has_memory(tensor):
+        return f"is a {type(tensor).__name__}, which has no memory of its own. Use a plain tensor."
+    return None
+
+
+def array_of(tensor: torch.Tensor) -> np.ndarray:
+    """Unlike `numpy()`, it leaves the tensor resizable."""
+    return np.from_dlpack(tensor.detach().resolve_conj().resolve_neg())
+
+
+def has_history(leaf: torch.Tensor) -> bool:
+    return leaf.grad is not None or internals.has_hooks(leaf)

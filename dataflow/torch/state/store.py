@@ -1,0 +1,189 @@
+"""A Session, and the Variables in it that stand for PyTorch's tensors."""
+
+from __future__ import annotations
+
+import atexit
+import dataclasses
+import os
+import weakref
+from collections import deque
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any
+
+from dataflow.api import upper_layers
+from dataflow.core.graph import Graph
+from dataflow.core.variables import Variable
+from dataflow.errors import BadTypeError, DataflowError
+from dataflow.models.session import open_session
+from dataflow.ops.creation import zeros
+from dataflow.torch import internals
+from dataflow.torch.state import cells
+from dataflow.torch.state.cells import LOCK, Cell
+from dataflow.torch.types import dtype_of
+
+# A store lives as long as a function or a tensor needs it.
+_STORES: weakref.WeakValueDictionary[str, Store] = weakref.WeakValueDictionary()
+
+
+def store_for(options: Mapping[str, Any]) -> Store:
+    """The one that all functions with these options share."""
+    # Strategies and devices are values, though two that are alike are separate objects.
+    key = repr(sorted(options.items()))
+    with LOCK:
+        if (store := _STORES.get(key)) is None or not store.is_open:
+            store = _STORES[key] = Store(options)
+        return store
+
+
+def check(options: Mapping[str, Any]) -> None:
+    """Raise at once the error that opening a Session would."""
+    known = upper_layers.load("workers.config:ClientOptions")
+    names = [x.name for x in dataclasses.fields(known)]
+    if unknown := sorted(options.keys() - set(names)):
+        raise BadTypeError(f"There is no option {unknown[0]!r}. There are {', '.join(names)}.")
+    known(**options)
+
+
+def any_is_open() -> bool:
+    return any(store.is_open for store in _STORES.values())
+
+
+class Store:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        devices, self.graph = options.get("devices"), Graph()
+        is_one = devices == 1 or (isinstance(devices, list | tuple) and len(devices) == 1)
+        if options.get("strategy") is None and not is_one:
+            auto = upper_layers.load("placement.strategies.auto:AutoStrategy")
+            options = {**options, "strategy": auto()}
+        self.session: Any = open_session(self.graph, **options)
+        self.session._before_closing = self._hand_back
+        # Converted graphs, by their structure and their Variables.
+        self.programs: dict[Hashable, Any] = {}
+        # Cells whose storages have gone.
+        self.orphans: deque[Cell] = deque()
+        self._cells: dict[Variable, Cell] = {}
+        # Variables that hold nothing, by name and type. Using one again saves planning again.
+        self._spare: dict[Hashable, list[Variable]] = {}
+        self._kinds: dict[Variable, Hashable] = {}
+        # Those that no run has written.
+        self._zeros: set[Variable] = set()
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self.session._is_open)
+
+    def assign(self, cell: Cell, name: str, preferred: Variable | None = None) -> Variable:
+        """The cell's Variable here. One that has none takes `preferred` from its holder."""
+        if cell.store is self:
+            assert cell.variable is not None
+            return cell.variable
+        if cell.store is not None:
+            cell.store.evict([cell])
+        kind = name, cell.layout.dtype, cell.layout.shape
+        if preferred is not None and preferred.graph is self.graph:
+            if holder := self._cells.get(preferred):
+                self.evict([holder])
+            kind = self._kinds[preferred]
+            self._spare[kind].remove(preferred)
+            variable = preferred
+        elif self._spare.get(kind):
+            variable = self._spare[kind].pop(0)
+        else:
+            with self.graph.as_default():
+                first = zeros(cell.layout.shape, dtype_of(cell.layout.dtype))
+                variable = Variable(first, name=name.replace(".", "/").replace(":", "_"))
+            self._kinds[variable] = kind
+            self._zeros.add(variable)
+        if not cell.is_blank:
+            cell.open()
+        cell.move(self, variable)
+        self._cells[variable] = cell
+        return variable
+
+    def send(self, read: Sequence[Cell], overwritten: Iterable[Cell] = ()) -> None:
+        """Give the Variables of these cells what Python has written, and watch them again."""
+        cells.fetch([x for x in read if x.is_blank and x.variable not in self._zeros])
+        for cell in read:
+            if cell.is_watched and not cell.is_stale and not cell.is_uploaded:
+                cell.open()
+        changed = [cell for cell in read if cell.differs()]
+        if changed:
+            self.session._assign_variables({_name(cell): cell.array().copy() for cell in changed})
+        left_open = [cell for cell in read if not (cell.is_watched or cell.watch())]
+        for cell in left_open:
+            cell.calls_left_open += 1
+        if any(cell.calls_left_open.bit_count() == 1 for cell in left_open):
+            cells.search(left_open)
+            left_open = [cell for cell in left_open if not cell.watch()]
+        for cell in set(left_open).intersection(changed):
+            cell.note_bytes()
+        for cell in (*read, *overwritten):
+            cell.is_blank, cell.is_uploaded = False, True
+            self._zeros.discard(cell.variable)
+
+    def download(self, stale: Sequence[Cell]) -> None:
+        values = self.session._read_variables(list(map(_name, stale)))
+        for cell in stale:
+            cell.array()[...] = values[_name(cell)]
+
+    def evict(self, leaving: Sequence[Cell]) -> None:
+        """Bring their values to the host, and take their Variables away."""
+        with LOCK, internals.plain_tensors():
+            cells.fetch([cell for cell in leaving if not cell.is_blank])
+            for cell in leaving:
+                self._vacate(cell)
+                if cell.storage is not None and not cell.is_blank:
+                    cell.open()
+
+    def free_orphans(self) -> None:
+        names = []
+        while self.orphans:
+            cell = self.orphans.popleft()
+            if (variable := cell.variable) is not None:
+                self._vacate(cell)
+                self._zeros.add(variable)
+                names.append(variable.op.name)
+        if names:
+            drop = partial(self.session._runner.variables.drop, names)
+            self.session._client.between_steps(drop)
+
+    def _vacate(self, cell: Cell) -> None:
+        variable = cell.variable
+        assert variable is not None
+        cell.move(None, None)
+        del self._cells[variable]
+        self._spare.setdefault(self._kinds[variable], []).append(variable)
+
+    def _hand_back(self) -> None:
+        """The Session is about to close. What a dead worker took keeps raising its error."""
+        with LOCK:
+            held = [cell for cell in self._cells.values() if cell.store is self]
+            try:
+                self.evict(held)
+            except DataflowError:
+                for cell in held:
+                    with suppress(DataflowError):
+                        self.evict([cell])
+
+
+@cache
+def keep_values_at_exit() -> None:
+    """A script's own exit handler may save its model, after Ray's has ended the workers.
+
+    Call it after a run, so that it is registered later than Ray's, and so is called earlier.
+    """
+    owner = os.getpid()
+
+    def hand_back() -> None:
+        for store in list(_STORES.values()):
+            if store.is_open and os.getpid() == owner:
+                store._hand_back()
+
+    atexit.register(hand_back)
+
+
+def _name(cell: Cell) -> str:
+    assert cell.variable is not None
+    return cell.variable.op.name
