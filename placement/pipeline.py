@@ -9,6 +9,7 @@ Before devices are known (`Segment.computation`):
     placement.placer.place.Placer.place     a device for each node, unless a strategy shards
 `build_schedule`, for each candidate placement, until its buffers fit:
     placement.targets.specialise.specialise           algorithms and float64, by device
+    placement.schedule.blocks.with_local_control      loops and branches on each device
     placement.schedule.partition.with_local_sources   feeds and constants on each device
     placement.schedule.relays.relayed                 two devices sum in one buffer
     placement.targets.specialise.fuse_for_targets     kernels

@@ -53,6 +53,7 @@ class Plan:
             for edge in self._schedule.edges
             for destination in edge.destinations
             if edge.type is not None and DRIVER not in (edge.source, destination)
+            for _ in range(edge.repeats)
         ]
 
     @property

@@ -7,6 +7,7 @@ Invariants:
 - There are no control edges and no hidden state. A `Read` gives a variable as it was when the run
   began, and a `Write` gives its value for the next run. A device has at most one of each.
 - No node but a `Constant` is empty, and none reads an empty one, so no backend meets a zero size.
+- Loops and branches are bounded by the nodes of `dataflow/primitives/control.py`, and nest nothing.
 - A node with several results has a `TupleType`, and only `Result` nodes read it.
 """
 
@@ -76,6 +77,12 @@ class Computation:
         for node in reversed(listed):
             if node in live:
                 live.update(node.inputs)
+        closing = {node.inputs[0]: node for node in listed if node.primitive.closes_cycle}
+        pending = [node for carried, node in closing.items() if carried in live]
+        while pending:
+            if (node := pending.pop()) not in live:
+                live.add(node)
+                pending += (*node.inputs, closing.get(node, node))
         return replace(self, nodes=tuple(filter(live.__contains__, listed)))
 
     def on_devices(self, device_of: Callable[[Node], int]) -> Computation:

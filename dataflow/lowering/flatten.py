@@ -16,7 +16,6 @@ from typing import Any
 from dataflow.core.tensor import Operation, Tensor, needed
 from dataflow.errors import BadValueError
 from dataflow.lowering import instructions as do
-from dataflow.lowering.early_predicates import early_predicates
 from dataflow.lowering.instructions import Instruction, Register
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.flow import (
@@ -68,10 +67,10 @@ class _Flattener:
         self._outputs: dict[Operation, list[Operation]] = defaultdict(list)
         # The variables that each op with bodies assigns; for None, the whole run's.
         self._written: dict[Operation | None, dict[str, None]] = defaultdict(dict)
+        self._sources: dict[Operation, Operation] = {}
         self._running: dict[str, None] = {}
         # For each variable, the index of the last op that asks which write it sees.
         self._last_read: dict[str, int] = {}
-        self._predicates, self._first = early_predicates(ops, self._fed)
         for op in ops:
             self._ops_of[op._body].append(op)
             if op not in self._fed:
@@ -79,10 +78,7 @@ class _Flattener:
 
     def code(self, fetches: Sequence[Tensor]) -> list[Instruction]:
         self._code += [do.LoadVariable(name, _latest(name)) for name in self._running]
-        self._block(op for op in self._ops_of[None] if op in self._first)
-        if self._predicates:
-            self._code.append(do.Sync(tuple(self._predicates)))
-        self._block(op for op in self._ops_of[None] if op not in self._first)
+        self._block(self._ops_of[None])
         writes = {name: _latest(name) for name in self._written[None]}
         return [*self._code, do.Return(tuple(tensor.op for tensor in fetches), writes)]
 
@@ -160,7 +156,7 @@ class _Flattener:
                     code.append(do.Save(output, kind.tensor.op, kind.shape_only))
             sources = tuple(body.results[number].op for number in results.values())
             code += [do.Move(tuple(results), sources), leave]
-        leave.target = len(code)
+        leave.target = branch.end = len(code)
         self._take_snapshots(op)
 
     def _loop(self, op: Operation, loop: Loop) -> None:
@@ -172,12 +168,14 @@ class _Flattener:
         test = do.LoopTest(
             op, counter, op.inputs[0].op, None if loop.test is None else loop.test.op
         )
+        carried = {x: n for x, n in carried.items() if self._source(body.results[n].op) is not x}
         test.carried = (*carried, *map(_latest, self._written[op]))
         code.append(do.EnterLoop(test, loop.is_regular))
         top, for_test = len(code), loop.leading_to_test(ops)
         if for_test:
             self._take_snapshots(op)
             self._block(x for x in ops if x in for_test)
+        test.top, test.position = top, len(code)
         code.append(test)
         self._take_snapshots(op)
         self._block(x for x in ops if x not in for_test)
@@ -188,6 +186,21 @@ class _Flattener:
         results = self._results(op)
         code.append(do.Move(tuple(results), tuple(body.parameters[x].op for x in results.values())))
         self._take_snapshots(op)
+
+    def _source(self, op: Operation) -> Operation:
+        """The op whose value this one merely passes on, as a loop does a TensorArray's size."""
+        while type(op._primitive) is Identity:
+            op = op.inputs[0].op
+        if isinstance(result := op._primitive, Result) and op not in self._sources:
+            owner, self._sources[op] = op.inputs[0].op, op
+            bodies = owner._primitive.bodies if isinstance(owner._primitive, Switch | Loop) else ()
+            given = {self._source(body.results[result.number].op) for body in bodies}
+            if isinstance(loop := owner._primitive, Loop):
+                if given == {loop.body.parameters[result.number].op}:
+                    self._sources[op] = self._source(owner.inputs[1 + result.number].op)
+            elif len(given) == 1:
+                self._sources[op] = given.pop()
+        return self._sources.get(op, op)
 
     def _seen(self, op: Operation, read: ReadAfter) -> Register:
         name, body = read.variable, op._body

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,9 +19,10 @@ from dataflow.ir.builder import Builder
 from dataflow.ir.nodes import Node, UserOp
 from dataflow.lowering.instructions import Register
 from dataflow.lowering.live_values import AbstractValue, Resident
-from dataflow.lowering.partial_evaluation import PartialEvaluator
+from dataflow.lowering.partial_evaluation import GraphBreakError, PartialEvaluator
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Feed, Read
+from dataflow.primitives.control import Region, confined
 from dataflow.primitives.lists import ListType, OnLists
 from dataflow.primitives.movement import Broadcast, Transpose
 
@@ -54,13 +55,17 @@ class Frame(Builder):
         self.batched_feeds: set[int] = set()
         # The nodes that the next segment can rematerialise from a description.
         self.described: dict[Node, Operation | AbstractValue] = {}
+        # The loops and arms that new nodes are in. For what a branch gives: its number, and what
+        # each arm gave.
+        self.region: Region = ()
+        self.merges: dict[Node, tuple[int, Sequence[Node]]] = {}
         self._lifted: dict[int, Node] = {}
         self._reads: dict[str, Node] = {}
         self._hidden: dict[str, Origin] = {}
         self._has_host_values = False
 
     def __call__(self, primitive: Primitive, *inputs: Node) -> Node:
-        node = super().__call__(primitive, *inputs)
+        node = super().__call__(confined(self.region, primitive), *inputs)
         if node.type.dtype.host_only:
             self._has_host_values = True
         elif self._has_host_values and any(x.type.dtype.host_only for x in node.inputs):
@@ -71,7 +76,14 @@ class Frame(Builder):
         if register not in self.registers:
             origin = register._origin if isinstance(register, Operation) else Origin(register)
             self.registers[register] = self.lift(self.evaluator.load(register), _passed(origin))
-        return self.registers[register]
+        node = self.registers[register]
+        while self.region and node in self.merges:
+            number, given = self.merges[node]
+            arm = next((x.arm for x in self.region if x.number == number), None)
+            if arm is None:
+                break
+            node = given[arm]
+        return node
 
     def in_driver(self, primitive: Primitive, *inputs: Node) -> Node:
         """A node that is no part of the Computation."""
@@ -81,7 +93,19 @@ class Frame(Builder):
         """The value of a node that the driver evaluates before the segment runs."""
         if (value := self.evaluator.constant(node)) is not None:
             return self.constant(value)
-        return self.lift(self.evaluator.slot(node), _passed(self.origin))
+        if self.region:
+            # It may raise, and only the workers will know whether it runs.
+            raise GraphBreakError
+        return self.passed(self.evaluator.slot(node), self.origin)
+
+    def size(self, node: Node) -> int:
+        """The value of an integer that the driver has."""
+        size: int = self.evaluator.observed(node, int)
+        return size
+
+    def passed(self, slot: int, origin: Origin) -> Node:
+        """A value that the driver has made for an op."""
+        return self.lift(slot, _passed(origin))
 
     def lift(self, slot: int, origin: Origin) -> Node:
         """A node for a value that the driver has: a feed, unless it can be rematerialised."""

@@ -126,16 +126,6 @@ class CallHost(Instruction):
 
 
 @dataclass(eq=False)
-class Sync(Instruction):
-    """Bring predicates and trip counts to the driver."""
-
-    registers: tuple[Register, ...]
-
-    def reads(self) -> Uses:
-        return dict.fromkeys(self.registers, True)
-
-
-@dataclass(eq=False)
 class Jump(Instruction):
     target: int = -1
 
@@ -148,6 +138,7 @@ class Branch(Instruction):
     op: Operation
     selector: Register
     branches: list[int] = field(default_factory=list)
+    end: int = -1
 
     def reads(self) -> Uses:
         return {self.selector: True}
@@ -166,6 +157,9 @@ class LoopTest(Instruction):
     condition: Register | None
     carried: tuple[Register, ...] = ()
     inside: Sequence[Instruction] = ()
+    # The positions of the loop's first instruction, of this one, and of the first after the loop.
+    top: int = -1
+    position: int = -1
     end: int = -1
 
     def reads(self) -> Uses:
@@ -219,6 +213,10 @@ class Code:
     def __init__(self, instructions: Sequence[Instruction]) -> None:
         self.instructions = instructions
         self._live: dict[int, Uses] = {}
+
+    @property
+    def has_forks(self) -> bool:
+        return any(isinstance(step, Branch | LoopTest) for step in self.instructions)
 
     def live(self, position: int) -> Uses:
         """The registers that may be read from this instruction on, before they are written."""

@@ -1,8 +1,9 @@
 """Lowers a run, or its next segment, to a pure computation with fixed shapes.
 
 Instructions are replayed on nodes. A branch whose predicate the driver can evaluate is simply
-followed, and a short loop is unrolled. The segment ends where a predicate or a size is still to be
-computed, and at the test of any other loop, so that its iterations can share a plan.
+followed, and a short loop of a fixed count is unrolled. Any other is left to the workers
+(`blocks.py`). The segment ends at a Python function, where a size is still to be computed, and at
+the predicate or the test of a branch or a loop that has one of those inside.
 """
 
 from __future__ import annotations
@@ -19,6 +20,8 @@ from dataflow.core.tensor import Operation, Tensor
 from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError, UnimplementedError
 from dataflow.ir.nodes import Node, UserOp
 from dataflow.lowering import instructions as do
+from dataflow.lowering.blocks import Blocks
+from dataflow.lowering.capacities import Capacities
 from dataflow.lowering.frame import ABSENT, Frame
 from dataflow.lowering.instructions import Code, Register
 from dataflow.lowering.lists import Lists
@@ -27,6 +30,7 @@ from dataflow.lowering.recompose import Recomposer
 from dataflow.lowering.segment import BoundaryPolicy, Segment, SegmentBuilder
 from dataflow.primitives import elementwise
 from dataflow.primitives.boundary import Read
+from dataflow.primitives.control import arm_of
 from dataflow.primitives.flow import Parameter
 from dataflow.primitives.lists import ListType, OnLists, Put
 from dataflow.primitives.sources import Constant
@@ -34,14 +38,11 @@ from dataflow.primitives.state import Assign, Placeholder
 from dataflow.support import switches
 from dataflow.support.gc_pause import collector_paused
 
-# Unrolling saves a round trip for each iteration, and costs planning and compiling. A count that
-# varies would pay that again for each of its values.
+# Unrolling lets iterations fuse and needs no stacks, and costs planning and compiling. A count that
+# varies would pay that again for each of its values, so it is unrolled only to save round trips.
 _MOST_UNROLLED = 32
 _MOST_UNROLLED_IF_IT_VARIES = 4
 _UNROLLED_INSTRUCTIONS = 4000
-# Iterations in one round trip, where the count is known ahead.
-_STRIDE = 8
-_STRIDE_INSTRUCTIONS = 2000
 # Each predicate that a segment follows may double the number of its plans.
 _MOST_PREDICATES = 4
 
@@ -69,8 +70,7 @@ class _BranchIndex:
     count: int
 
     def __call__(self, selector: np.ndarray) -> int:
-        number = int(selector.item())
-        return number if 0 <= number < self.count else self.count - 1
+        return arm_of(selector, self.count)
 
 
 @dataclass(frozen=True)
@@ -81,23 +81,18 @@ class _IfAtMost:
         return max(int(count), 0) if count <= self.most else None
 
 
-@dataclass(frozen=True)
-class _Stride:
-    most: int
-
-    def __call__(self, left: int) -> int:
-        return self.most if left >= self.most else int(left > 0)
-
-
 class _Lowering:
     def __init__(self, frame: Frame, code: Code, policy: BoundaryPolicy) -> None:
-        self.frame, self._evaluator, self._lists = frame, frame.evaluator, Lists(frame)
+        self.frame, self._evaluator, self._on_workers = frame, frame.evaluator, policy.on_workers
+        capacities = Capacities(frame, policy.spare_bytes, policy.stack_rows)
+        self._lists = Lists(frame, capacities, on_workers=policy.on_workers)
+        self._blocks = Blocks(frame, self._lists, code, self._lower_range)
         self._code, self._builder = code, SegmentBuilder(frame, policy)
         self._recomposer = Recomposer(frame)
         self._at_start = True
         # For each loop in progress, the iterations still to lower, and whether it ends after them.
         self._left: dict[do.LoopTest, tuple[int, bool]] = {}
-        self._unrolled = self._stride = 0
+        self._unrolled = 0
         self._predicates: set[int] = set()
         self._wanted: Sequence[Register] = ()
 
@@ -120,16 +115,21 @@ class _Lowering:
             segment.lowered = replace(segment.lowered, is_segment=True, batched_feeds=batch)
             segment.place = self._place(self._code.instructions[start], step)
         elif guards == len(self._evaluator.guards) and not (segment.before or segment.after):
-            segment.is_plain = not any(x.dtype.host_only for x in segment.lowered.feed_types)
+            has_strings = any(x.dtype.host_only for x in segment.lowered.feed_types)
+            segment.is_plain = not (has_strings or self._lists.capacities.has_guessed)
         return segment
 
+    def _lower_range(self, position: int, end: int) -> None:
+        self._at_start = False
+        while position != end:
+            target = self._follow(self._code.instructions[position])
+            position = position + 1 if target is None else target
+
     def _place(self, first: do.Instruction, last: do.Instruction) -> str:
-        if isinstance(last, do.Sync):
-            return "its predicates"
         if not isinstance(last, do.Compute | do.Branch | do.CallHost | do.LoopTest):
             return "to the end"
         if first is last and isinstance(last, do.LoopTest) and not self._at_start:
-            return f"{self._stride} of the iterations of {last.op.name}"
+            return f"an iteration of {last.op.name}"
         return f"up to {last.op.name}"
 
     def _feed(self, tensor: Tensor) -> None:
@@ -184,12 +184,10 @@ class _Lowering:
             case do.Branch():
                 return self._branch(step)
             case do.EnterLoop():
-                self._enter(step.test, step.is_regular)
+                return self._enter(step.test, step.is_regular)
             case do.LoopTest():
                 return None if self._continues(step) else step.end
-            case do.Sync() if all(self._evaluator.is_known(frame[x]) for x in step.registers):
-                pass
-            case do.CallHost() | do.Sync():
+            case do.CallHost():
                 raise GraphBreakError
         return None
 
@@ -240,7 +238,7 @@ class _Lowering:
         node = self.frame[tensor.op]
         if node.type.shape != ():
             raise BadValueError(f"A size is one integer, but '{tensor.name}' is {node.type}.")
-        return self._evaluator.observed(node, int)
+        return self.frame.size(node)
 
     def _bind(self, op: Operation, node: Node, inputs: Sequence[Tensor]) -> None:
         """Give an op its value. One that only passes it on has a node just to take it elsewhere."""
@@ -287,18 +285,25 @@ class _Lowering:
         node, frame.origin = frame[step.source], step.target._origin
         if step.shape_only and not isinstance(node.type, ListType):
             node = frame.abstract(node.type)
+        if step.position in self._blocks.saved:
+            self._blocks.saved[step.position][step.target] = node
+            return
         if step.position:
             node = self._lists.lower(Put(), frame[step.target], frame[step.position], node)
         frame.registers[step.target] = node
 
     def _branch(self, step: do.Branch) -> int:
-        selector = self._scalar(step.op, step.selector)
-        if self._evaluator.constant(selector) is None:
-            self._predicates.add(self._evaluator.slot(selector))
-            if len(self._predicates) > _MOST_PREDICATES:
-                raise GraphBreakError
+        evaluator, selector = self._evaluator, self._scalar(step.op, step.selector)
         self._record(step.op, None, step.op.inputs[:1])
-        return step.branches[self._evaluator.observed(selector, _BranchIndex(len(step.branches)))]
+        if evaluator.constant(selector) is None:
+            if is_followed := evaluator.is_known(selector):
+                self._predicates.add(evaluator.slot(selector))
+                is_followed = len(self._predicates) <= _MOST_PREDICATES
+            if not is_followed:
+                if self._on_workers and self._blocks.branch(step, selector):
+                    return step.end
+                raise GraphBreakError
+        return step.branches[evaluator.observed(selector, _BranchIndex(len(step.branches)))]
 
     def _scalar(self, op: Operation, register: Register) -> Node:
         node = self.frame[register]
@@ -306,21 +311,29 @@ class _Lowering:
             raise BadValueError(f"{op._origin} is decided by one value, not by {node.type}.")
         return node
 
-    def _enter(self, test: do.LoopTest, is_regular: bool) -> None:
+    def _enter(self, test: do.LoopTest, is_regular: bool) -> int | None:
         self._left.pop(test, None)
         self._record(test.op, None, ())
         limit = self._scalar(test.op, test.limit)
+        if is_regular and test.is_straight and self._unrolls(test, limit, _MOST_UNROLLED):
+            return None
+        if self._on_workers and self._blocks.loop(test, limit):
+            return test.end
+        self._unrolls(test, limit, _MOST_UNROLLED if is_regular else _MOST_UNROLLED_IF_IT_VARIES)
+        return None
+
+    def _unrolls(self, test: do.LoopTest, limit: Node, most: int) -> bool:
         if test.may_unroll and self._evaluator.is_known(limit) and switches.enabled("unroll"):
             room = (_UNROLLED_INSTRUCTIONS - self._unrolled) // len(test.inside)
-            most = min(room, _MOST_UNROLLED if is_regular else _MOST_UNROLLED_IF_IT_VARIES)
-            if (count := self._evaluator.observed(limit, _IfAtMost(most))) is not None:
+            if (count := self._evaluator.observed(limit, _IfAtMost(min(room, most)))) is not None:
                 self._left[test] = count, True
                 self._unrolled += count * len(test.inside)
+        return test in self._left
 
     def _continues(self, test: do.LoopTest) -> bool:
         if self._at_start:
-            count = self._stride = self._iterations(test)
-            self._left[test] = count, not count
+            goes_on = self._goes_on(test)
+            self._left[test] = int(goes_on), not goes_on
         left, is_last = self._left.get(test, (0, False))
         if left:
             self._left[test] = left - 1, is_last
@@ -328,17 +341,10 @@ class _Lowering:
             raise GraphBreakError
         return bool(left)
 
-    def _iterations(self, test: do.LoopTest) -> int:
-        """How many to lower, from a test at which the last segment ended."""
+    def _goes_on(self, test: do.LoopTest) -> bool:
+        """From a test at which the last segment ended."""
         frame, evaluator = self.frame, self._evaluator
         if test.condition and not evaluator.observed(self._scalar(test.op, test.condition), bool):
-            return 0
-        stride = 1
-        if test.is_straight and switches.enabled("unroll"):
-            stride = max(min(_STRIDE, _STRIDE_INSTRUCTIONS // len(test.inside)), 1)
-        slots = evaluator.slot(frame[test.limit]), evaluator.slot(frame[test.counter])
-        return evaluator.guard(evaluator.step(_difference, *slots), _Stride(stride))
-
-
-def _difference(limit: np.ndarray, count: np.ndarray) -> int:
-    return limit.item() - count.item()
+            return False
+        slots = evaluator.slot(frame[test.counter]), evaluator.slot(frame[test.limit])
+        return bool(evaluator.guard(evaluator.step(np.less, *slots), bool))

@@ -63,7 +63,7 @@ class Request:
 
     def lower(self, *, simplified: bool = True) -> Computation:
         """The run as one computation on its feeds, if that is all there is to it."""
-        segment = self.start(SegmentCache(self._graph, BoundaryPolicy())).segment
+        segment = self.start(SegmentCache(self._graph, BoundaryPolicy(on_workers=True))).segment
         if segment.end is not None or segment.after or len(segment.feeds) > len(self.feeds):
             raise UnimplementedError(f"The run of {self.label()} needs the driver's help.")
         return segment.computation if simplified else segment.lowered

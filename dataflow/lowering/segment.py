@@ -12,7 +12,7 @@ Users' variables are written by the last segment alone, so a run has one commit 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -26,6 +26,7 @@ from dataflow.lowering.live_values import AbstractValue, Resident
 from dataflow.lowering.partial_evaluation import Step, host_function, same, stays_in_driver
 from dataflow.passes.simplify import simplify
 from dataflow.primitives.boundary import Fetch, Read, Write
+from dataflow.primitives.control import Carried, Last
 from dataflow.primitives.lists import ListType
 from dataflow.primitives.sources import Constant
 from dataflow.support.traversal import unvisited
@@ -36,10 +37,15 @@ LARGEST_FETCHED = 1 << 16
 
 @dataclass(frozen=True)
 class BoundaryPolicy:
-    """How a Session wants live values to pass between segments."""
+    """Where a Session wants a run cut, and how live values are to pass between the segments."""
 
     holds: bool = True  # it can keep hidden variables
     splits: bool = False  # its strategy splits the batch
+    on_workers: bool = False  # they run the loops and branches that they can
+    # The memory that a stack may take for rows that perhaps no run fills.
+    spare_bytes: int = 4 << 20
+    # By its op's name, the rows of each stack that has overflowed.
+    stack_rows: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -62,6 +68,8 @@ class Segment:
     is_plain: bool = False
     # Where it lies in the run, in words.
     place: str = ""
+    # The shapes of the feeds with which its loops did not fit on the devices.
+    too_large: set[Hashable] = field(default_factory=set)
 
     @cached_property
     def computation(self) -> Computation:
@@ -171,6 +179,8 @@ class SegmentBuilder:
         axes = dict.fromkeys(self._frame.batched if self._policy.splits else (), 0)
         for node in self._frame.nodes if axes else ():
             split = [(at, axes[x]) for at, x in enumerate(node.inputs) if x in axes]
+            if split and isinstance(node.primitive, Carried | Last):
+                axes[node] = split[-1][1]
             for rule in node.primitive.shardings(node.type, *node.operand_types) if split else ():
                 if any(rule.operands[at] == axis for at, axis in split):
                     if isinstance(rule.result, int):

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,13 +19,16 @@ from dataflow.core import shapes
 from dataflow.core.graph import Graph
 from dataflow.core.host_values import batch_axis, with_batch
 from dataflow.core.tensor import Operation, Tensor
-from dataflow.errors import BadValueError
+from dataflow.errors import BadValueError, ResourceExhaustedError
 from dataflow.ir.nodes import Computation
+from dataflow.ir.regions import has_blocks
+from dataflow.lowering.capacities import rounded_up
 from dataflow.lowering.flatten import flatten
 from dataflow.lowering.instructions import CallHost, Code, Register
 from dataflow.lowering.lower import lower
 from dataflow.lowering.partial_evaluation import Guard, run_steps
 from dataflow.lowering.segment import BoundaryPolicy, Segment
+from dataflow.primitives.control import StackOverflowError
 
 _KEPT_RUNS = 64
 _KEPT_SEGMENTS = 256
@@ -33,6 +37,8 @@ _KEPT_NODES = 250_000
 _ALWAYS_KEPT = 8
 # The position of a run that has not begun. It may come back to instruction 0, but never to this.
 _BEGINNING = -1
+# A stack that overflows gets this many times what it was seen to need, rounded up.
+_GROWTH = 2
 
 
 class SegmentRunner(Protocol):
@@ -77,7 +83,9 @@ class SegmentCache:
     ) -> Run:
         key = tuple(fetches), tuple(targets), tuple(fed)
         if (flattened := self._flattened.get(key)) is None:
-            flattened = self._flattened[key] = FlattenedRun(Code(flatten(*key)), key[2])
+            flattened = self._flattened[key] = FlattenedRun(
+                Code(flatten(*key)), key[2], self.policy
+            )
         self._flattened.move_to_end(key)
         while len(self._flattened) > _KEPT_RUNS:
             self._flattened.popitem(last=False)
@@ -99,7 +107,7 @@ class SegmentCache:
             fed = flattened.fed if position == _BEGINNING else None
             start = max(position, 0)
             evaluator, segment = lower(
-                self.graph, flattened.code, start, registers, self.policy, fed
+                self.graph, flattened.code, start, registers, flattened.policy, fed
             )
             self._remember(flattened.trees, position, evaluator.guards, segment)
             return segment, evaluator.slots
@@ -136,7 +144,19 @@ class FlattenedRun:
 
     code: Code
     fed: tuple[Tensor, ...]
+    policy: BoundaryPolicy
     trees: dict[int, _Fork | Segment] = field(default_factory=dict)
+
+    @cached_property
+    def in_driver(self) -> FlattenedRun:
+        """The same runs with all control flow cut, and what loops save in the driver's memory."""
+        return FlattenedRun(self.code, self.fed, replace(self.policy, on_workers=False))
+
+    def grow(self, stack: str, rows: int) -> None:
+        """A stack needed this many rows, which was more than had been guessed."""
+        known = self.policy.stack_rows
+        more = {stack: _GROWTH * rounded_up(max(rows, known.get(stack, 0)))}
+        self.trees, self.policy = {}, replace(self.policy, stack_rows={**known, **more})
 
     def segments(self) -> list[Segment]:
         found, pending = [], list(self.trees.values())
@@ -166,9 +186,28 @@ class Run:
         return [self._slots[slot] for slot in self.segment.feeds]
 
     def complete(self, runner: SegmentRunner) -> list[np.ndarray]:
-        while self.segment.end is not None:
-            self.go_to(self.advance(runner))
-        return self.results(runner.execute(self.segment, self.feeds))
+        while True:
+            try:
+                if self.segment.end is None:
+                    return self.results(runner.execute(self.segment, self.feeds))
+                position = self.advance(runner)
+            except StackOverflowError as overflow:
+                # A segment that fails has changed nothing.
+                self.flattened.grow(*overflow.args)
+                position = self.position
+            except ResourceExhaustedError:
+                if not self.gives_up_blocks():
+                    raise
+                continue
+            self.go_to(position)
+
+    def gives_up_blocks(self) -> bool:
+        """The segment does not fit. Whether it had loops or branches, and is now cut at them."""
+        if not has_blocks(self.segment.lowered.nodes):
+            return False
+        self.segment.too_large.add(self._shapes())
+        self.go_to(self.position)
+        return True
 
     def advance(self, runner: SegmentRunner) -> int:
         """Execute a segment that is not the last. Gives the position after it."""
@@ -191,6 +230,10 @@ class Run:
             self.segment, self._slots = self._segment_cache.segment(
                 self.flattened, position, self.registers
             )
+        self.position = position
+        if self.segment.too_large and self._shapes() in self.segment.too_large:
+            self.flattened = self.flattened.in_driver
+            self.go_to(position)
 
     def fork(self, position: int, changes: Mapping[Register, Any]) -> Run:
         """The run as it would go on from a position, were some registers different."""
@@ -202,6 +245,9 @@ class Run:
         # What the driver had already may be a feed, a constant, or another result.
         fresh = range(first_fetch, first_fetch + len(fetches))
         return [slots[x] if x in fresh else np.array(slots[x]) for x in self.segment.results]
+
+    def _shapes(self) -> Hashable:
+        return tuple(x.shape for x in self.feeds)
 
     def _after(self, fetches: Sequence[np.ndarray]) -> list[Any]:
         slots = [*self._slots, *fetches]

@@ -62,6 +62,8 @@ class Primitive:
     has_sizes: ClassVar[bool] = False
     # The operands of which only the shape matters, so that a loop need not keep their values.
     shape_operands: ClassVar[tuple[int, ...]] = ()
+    # It gives its first operand a value for the next iteration, so it is needed whenever that is.
+    closes_cycle: ClassVar[bool] = False
     # For a high-level op, the same function of its operands in other primitives.
     decomposition: Computation | None = None
 

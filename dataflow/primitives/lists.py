@@ -1,7 +1,8 @@
 """Lists of tensors, for TensorArray and for what a loop keeps for its gradient.
 
 A list has no length: it maps positions to elements. Its gradient is a list too, in which a missing
-element counts as zeros. No device sees one: lowering resolves it, or leaves it to the driver.
+element counts as zeros. Lowering resolves it, makes it a stack on the devices, or leaves it to the
+driver.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from dataflow.core.shapes import Shape, Size, TensorType, describe
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError, InvalidArgumentError
 from dataflow.primitives.base import DeclaredType, Primitive, SameType, require_kinds
+from dataflow.primitives.boundary import UnshardedCheck
 from dataflow.primitives.movement import SizeOf, Transpose
 from dataflow.primitives.shaping import BroadcastLike
 
@@ -291,6 +293,46 @@ class Bounded(OnLists):
             bound = size[0] if size else "size"
             raise InvalidArgumentError(f"Index {position} is outside the range [0, {bound}).")
         return operands[0]
+
+
+@dataclass(frozen=True)
+class CheckBounded(UnshardedCheck):
+    """`Bounded`, for a position that only the devices have."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return super().infer(operands[0])
+
+    def evaluate(self, *operands: Any) -> bool:
+        Bounded().evaluate(*operands)
+        return True
+
+
+@dataclass(frozen=True)
+class FromRows(OnLists):
+    """(values, present) -> the list of the rows that are present. Each further axis nests it."""
+
+    def evaluate(self, *operands: Any) -> Items:
+        values, present = operands
+        inner = axis - 1 if (axis := batch_axis(values)) else None
+        filled = np.flatnonzero(present.any(tuple(range(1, present.ndim)))).tolist()
+        rows = {at: with_batch(values[at, ...], inner) for at in filled}
+        if present.ndim > 1:
+            return Items({at: self.evaluate(row, present[at]) for at, row in rows.items()})
+        return Items(rows)
+
+
+def as_rows(items: Items) -> tuple[np.ndarray, ...] | None:
+    """The reverse of `FromRows`: nothing for an empty list, and None for unlike elements."""
+    given = {at: x for at, x in items.table().items() if x is not None}
+    if not given:
+        return ()
+    if not all(isinstance(x, np.ndarray) for x in given.values()):
+        return None
+    if len({x.shape for x in given.values()}) > 1:
+        return None
+    first, count = next(iter(given.values())), max(given) + 1
+    element = TensorType(dtypes.as_dtype(first.dtype), first.shape)
+    return Stack(count, element).evaluate(items), np.isin(np.arange(count), list(given))
 
 
 def _first_two_swapped(x: Tensor) -> Tensor:

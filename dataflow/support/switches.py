@@ -19,9 +19,9 @@ OPTIMISATIONS = (
     "buffer_reuse",
     "bulk_guards",
     "calibration",
+    "coalescing",
     "coarsening",
     "direct_launches",
-    "early_predicates",
     "factoring",
     "fetch_ahead",
     "filter_slices",
@@ -38,6 +38,7 @@ OPTIMISATIONS = (
     "kept_weights",
     "kernel_cache",
     "layouts",
+    "loop_sums",
     "overlap",
     "overlapped_copies",
     "own_math",
@@ -70,6 +71,7 @@ OPTIMISATIONS = (
     "unroll",
     "varying_inputs",
     "winograd",
+    "worker_control",
     "zero_copy",
 )
 TOPICS = ("all", "plan", "source")

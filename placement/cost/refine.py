@@ -12,7 +12,7 @@ from statistics import geometric_mean
 
 from placement.cost.simulate import simulate
 from placement.cost.steps import launch_work
-from placement.schedule.program import Launch
+from placement.schedule.program import Launch, repeats_of_steps
 from placement.schedule.schedule import Schedule
 from placement.topology import Device, Topology
 from placement.work import op_factor
@@ -33,8 +33,12 @@ def corrected(
     error = whole = 0.0
     for program in schedule.programs:
         rates, kernels = topology.devices[program.device].rates, []
-        for step, timed in zip(program.steps, seconds[program.device], strict=True):
-            if isinstance(step, Launch):
+        repeats = repeats_of_steps(program.steps)
+        for step, total, (count, is_exact) in zip(
+            program.steps, seconds[program.device], repeats, strict=True
+        ):
+            if isinstance(step, Launch) and is_exact and count:
+                timed = total / count
                 expected = launch_work(step).seconds(rates) * op_factor(step.ops, topology)
                 actual = max(timed - rates.drain_seconds, rates.launch_seconds)
                 whole += actual
@@ -71,8 +75,13 @@ def paced(
     slowdowns = {}
     for program in schedule.programs:
         device = program.device
-        kernels = [n for n, step in enumerate(program.steps) if isinstance(step, Launch)]
-        draining = len(kernels) * topology.devices[device].rates.drain_seconds
+        repeats = repeats_of_steps(program.steps)
+        kernels = [
+            n for n, x in enumerate(program.steps) if isinstance(x, Launch) and repeats[n][1]
+        ]
+        draining = (
+            sum(repeats[n][0] for n in kernels) * topology.devices[device].rates.drain_seconds
+        )
         expected = sum(spans[device][n].seconds for n in kernels) * sharing[device] + draining
         totals = sorted(sum(sample[device][n] for n in kernels) for sample in samples)
         # A change counts only as far as most of the samples show it.

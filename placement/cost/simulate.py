@@ -2,7 +2,8 @@
 
 A step starts once its device has finished the one before, its message has arrived, and the
 processors that it needs are free: devices that share a core or a GPU take turns on it, and
-messages take turns on a shared link. Times are seconds from the call of `run`.
+messages take turns on a shared link. Times are seconds from the call of `run`. A step or a message
+in a loop is played once, and takes as long as all its iterations do.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from itertools import permutations
 from typing import NamedTuple
 
 from placement.cost.steps import step_seconds
-from placement.schedule.program import Edge, Launch, ReceiveFirst, Recv, Send
+from placement.schedule.program import Edge, Launch, ReceiveFirst, Recv, Send, repeats_of_steps
 from placement.schedule.schedule import Schedule
 from placement.topology import DRIVER, Topology
 
@@ -72,6 +73,7 @@ class _Simulator:
     def __init__(self, schedule: Schedule, topology: Topology) -> None:
         self._topology = topology
         self._programs = {program.device: program for program in schedule.programs}
+        self._repeats = {x.device: repeats_of_steps(x.steps) for x in schedule.programs}
         self._edges = {edge.index: edge for edge in schedule.edges}
         self._steps: dict[int, list[Span]] = {device: [] for device in self._programs}
         self._messages: dict[tuple[int, int], Span] = {}
@@ -139,6 +141,7 @@ class _Simulator:
             if free > now:
                 now, cause = free, user
         seconds = 0.0 if is_skipped else step_seconds(step, program, self._edges, self._topology)
+        seconds *= self._repeats[device][here.step][0]
         end = now + seconds * (self._slowdown(device, now) if isinstance(step, Launch) else 1)
         spans.append(Span(now, end))
         self._causes[here] = cause
@@ -180,11 +183,11 @@ class _Simulator:
     def _post(self, edge: Edge, now: float) -> None:
         for destination in edge.destinations:
             link = self._topology.link(edge.source, destination)
-            sent = now + edge.nbytes / link.bytes_per_second
+            sent = now + edge.repeats * edge.nbytes / link.bytes_per_second
             if link.medium is not None:
                 sent += max(self._media[link.medium] - now, 0.0)
                 self._media[link.medium] = sent
-            self._messages[edge.index, destination] = Span(now, sent + link.latency)
+            self._messages[edge.index, destination] = Span(now, sent + edge.repeats * link.latency)
             for awaited in (edge.index, _ANY_SIGNAL) if edge.type is None else (edge.index,):
                 if (awaited, destination) in self._waiting:
                     heapq.heappush(self._ready, self._waiting.pop((awaited, destination)))

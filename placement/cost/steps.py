@@ -5,7 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from dataflow.primitives.standalone import Standalone
-from placement.schedule.program import Edge, HostCall, Launch, Program, Recv, Send, Step
+from placement.schedule.program import (
+    Edge,
+    HostCall,
+    Launch,
+    Program,
+    Recv,
+    Repeat,
+    Select,
+    Send,
+    Step,
+    values_read,
+)
 from placement.topology import Device, Topology
 from placement.work import WRITE_WEIGHT, Work, bytes_read, host_seconds, op_factor, staging_seconds
 
@@ -43,6 +54,8 @@ def step_seconds(
             return launch_work(step).seconds(device.rates) * op_factor(step.ops, topology)
         case HostCall():
             return host_seconds(device, sum(x.type.nbytes for x in step.inputs + step.outputs))
+        case Repeat() | Select():
+            return host_seconds(device, values_read(step)[0].type.nbytes)
         case Send():
             links = (topology.link(index, to) for to in edges[step.edge].destinations)
             handling = sum(link.handling_seconds for link in links)

@@ -7,7 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 from dataflow.core.shapes import TensorType
 from placement.placer.capacity import live_bytes
-from placement.schedule.program import HostCall, Launch, Program, ReceiveFirst, Recv, Role, Send
+from placement.schedule.program import (
+    ControlStep,
+    HostCall,
+    Launch,
+    Program,
+    ReceiveFirst,
+    Recv,
+    Repeat,
+    Role,
+    Select,
+    Send,
+)
 from placement.topology import DRIVER
 
 if TYPE_CHECKING:
@@ -95,6 +106,8 @@ def _steps(plan: Plan, program: Program) -> Iterator[dict[str, Any]]:
             ops = [edges[edge].op] if edges[edge].op else []
         elif isinstance(step, ReceiveFirst):
             kind = "receive"
+        elif isinstance(step, ControlStep):
+            kind, ops = "control", list(step.ops) if isinstance(step, Repeat | Select) else []
         yield {"kind": kind, "ops": ops, "edge": edge, **span._asdict(), "live_bytes": held}
 
 
@@ -114,7 +127,7 @@ def _transfers(plan: Plan) -> Iterator[dict[str, Any]]:
                 "destination": None if destination == DRIVER else destination,
                 "op": edge.op or None,
                 "type": _type(edge.type),
-                "bytes": edge.nbytes,
+                "bytes": edge.repeats * edge.nbytes,
                 **plan._simulation.messages[edge.index, destination]._asdict(),
             }
 

@@ -15,6 +15,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from dataflow.ir.nodes import Computation, Node
+from dataflow.ir.regions import stretches_of
 from dataflow.primitives.elementwise import Elementwise
 from dataflow.primitives.pooling import Pool, PoolWinner
 from dataflow.primitives.reduction import Reduce
@@ -143,7 +144,7 @@ class _Merger:
         self, nodes: tuple[Node, ...], storage: dict[Node, Node], fusions: list[Fusion]
     ) -> None:
         self._order = {node: number for number, node in enumerate(nodes)}
-        self._storage = storage
+        self._storage, self._stretches = storage, stretches_of(nodes)
         self._of = {r.root: MultiOutput([r], self._order[r.root], r.reads) for r in fusions}
         # For each stored value, the roots of the fusions and the host's nodes that read it.
         self._readers: defaultdict[Node, list[Node]] = defaultdict(list)
@@ -160,6 +161,8 @@ class _Merger:
         """Put two roots in one kernel, if the rule allows it."""
         first, second = self._of.get(earlier), self._of[later]
         if first is None or first is second:
+            return False
+        if self._stretches.get(earlier) != self._stretches.get(later):
             return False
         if not rule(first, second) or not fit_together(first, second):
             return False

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from dataflow.core.shapes import Shape
 from dataflow.ir.nodes import Node
+from dataflow.ir.regions import regions_of
 from dataflow.primitives.boundary import Feed, Read, Write
 from dataflow.primitives.elementwise import Elementwise
 from dataflow.primitives.indexing import Gather
@@ -100,7 +101,7 @@ def fuse_producers(
     uses: defaultdict[Node, dict[Fusion, set[Use]]] = defaultdict(dict)
     exported: set[Node] = set()  # read by the host, or from another device
     early: set[Node] = set()  # read by more than variables' updates
-    recomputable = rematerialisable(nodes)
+    recomputable, regions = rematerialisable(nodes), regions_of(nodes)
 
     def include(fusion: Fusion, node: Node, how: set[Use]) -> None:
         fusion.nodes.append(node)
@@ -126,6 +127,9 @@ def fuse_producers(
                 early.update(node.inputs)
 
         may_join = fusing and not on_host and _is_elementwise(node)
+        if may_join and regions and not _is_free(node):
+            # Arithmetic that was hoisted out of a loop stays out.
+            may_join = all(regions.get(x.root) == regions.get(node) for x in readers)
         joins = may_join and _joins(node, readers, node in exported, node in recomputable)
         for fusion, how in readers.items():
             if joins and fusion.root.device == node.device:

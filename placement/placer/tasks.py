@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import accumulate
 
 from dataflow.ir.nodes import Node
+from dataflow.ir.regions import repeats_of
 from dataflow.primitives.boundary import Feed, Read, Write
 from dataflow.primitives.sources import Constant
 from dataflow.support.union_find import DisjointSets
@@ -23,6 +24,8 @@ from placement.work import arithmetic_seconds, host_seconds, op_factor, staging_
 _HINT_WEIGHT = 100
 # Smaller variables, such as step counts, are read all over a model and cost nothing to copy.
 _SMALLEST_GLUED = 256
+# Shared memory has no finite rate. A core copies about this much in the time of two messages.
+_MOST_WAITING = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,11 @@ class Terms:
 class TaskGraph:
     def __init__(self, grouping: Grouping, topology: Topology, residence: Residence) -> None:
         self.grouping, self.topology, self._residence = grouping, topology, residence
-        self._seconds = [self._seconds_of(subgraph) for subgraph in grouping.subgraphs]
+        self._repeats = repeats_of(grouping.computation.nodes)
+        self._seconds = [
+            tuple(self._repeats.get(x.nodes[-1], 1) * seconds for seconds in self._seconds_of(x))
+            for x in grouping.subgraphs
+        ]
         self._variables = self._variables_by_task()
         self._largest = [
             max(
@@ -172,9 +179,15 @@ class TaskGraph:
                 if not is_local(node) or node in subgraphs[task_of[node]].nodes:
                     readers.setdefault(node, []).append(task)
         return tuple(
-            Flow(task_of[node], tuple(tasks), 0 if is_local(node) else node.type.nbytes)
+            Flow(task_of[node], tuple(tasks), 0 if is_local(node) else self._bytes_sent(node))
             for node, tasks in readers.items()
         )
+
+    def _bytes_sent(self, node: Node) -> int:
+        """A flow pays a link's latency once, so that of further iterations counts as bytes."""
+        repeats, link = self._repeats.get(node, 1), self.topology.default_link
+        waiting = 2 * (link.latency + link.handling_seconds) * link.bytes_per_second
+        return repeats * node.type.nbytes + int(min(waiting, _MOST_WAITING)) * max(repeats - 1, 0)
 
     @cached_property
     def _routes(self) -> tuple[tuple[LinkCost, ...], ...]:

@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from dataflow.support import switches
 from placement.schedule.program import (
     Buffer,
+    End,
     Launch,
+    Repeat,
     Role,
     Step,
     Value,
@@ -60,6 +62,7 @@ def _live_ranges(
 ) -> dict[int, _LiveRange]:
     used = [[x.buffer for x in (*values_read(step), *values_written(step))] for step in steps]
     last_use = {slot: position for position, each in enumerate(used) for slot in each}
+    _last_through_loops(steps, used, last_use)
     range_of: dict[int, _LiveRange] = {}
     for position, step in enumerate(steps):
         spare = {
@@ -70,7 +73,8 @@ def _live_ranges(
         for output in step.outputs if isinstance(step, Launch) else ():
             kind = output.type.dtype, output.type.size
             donor = next((slot for slot, x in spare.items() if (x.dtype, x.size) == kind), None)
-            if donor is not None and slots[output.buffer].role is Role.TEMPORARY:
+            is_new = slots[output.buffer].role is Role.TEMPORARY and output.buffer not in range_of
+            if donor is not None and is_new:
                 del spare[donor]
                 range_of[output.buffer] = range_of[donor]
                 range_of[donor].last = last_use[output.buffer]
@@ -78,6 +82,21 @@ def _live_ranges(
             if slot not in range_of:
                 range_of[slot] = _LiveRange(slots[slot], position, last_use[slot])
     return range_of
+
+
+def _last_through_loops(
+    steps: Sequence[Step], used: Sequence[list[int]], last_use: dict[int, int]
+) -> None:
+    """A slot that a loop uses, and that was filled before it, is needed in its next iteration."""
+    starts = {step.number: at for at, step in enumerate(steps) if isinstance(step, Repeat)}
+    first_use = {x: at for at in reversed(range(len(used) if starts else 0)) for x in used[at]}
+    for end, step in enumerate(steps if starts else ()):
+        if isinstance(step, End) and step.block.arm is None:
+            start = starts[step.block.number]
+            for slot in {
+                x for each in used[start + 1 : end] for x in each if first_use[x] <= start
+            }:
+                last_use[slot] = max(last_use[slot], end)
 
 
 class _Occupancy:

@@ -6,6 +6,7 @@ The placer and the strategies run them on each candidate, since only real buffer
 from __future__ import annotations
 
 from dataflow.ir.nodes import Computation
+from placement.schedule.blocks import with_local_control
 from placement.schedule.partition import partition, with_local_sources
 from placement.schedule.relays import relayed, with_epilogues
 from placement.schedule.schedule import Schedule
@@ -18,7 +19,7 @@ def build_schedule(placed: Computation, topology: Topology, *, lean: bool = Fals
 
     Values that travel get no buffers of their own, and large gradients wait for the commit.
     """
-    placed = with_local_sources(specialise(placed, topology))
+    placed = with_local_sources(with_local_control(specialise(placed, topology)))
     placed, relays = (placed, []) if lean else relayed(placed, topology)
     groups = with_epilogues(fuse_for_targets(placed, topology), relays)
     return partition(placed, groups, relays, topology, lean)

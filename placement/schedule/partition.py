@@ -1,7 +1,8 @@
 """Cuts a placed computation into one program for each device, joined by edges.
 
 All programs follow one global order of the work, with each send straight after the value is made
-and each receive just before its first use. Sends never wait, so no programs can deadlock.
+and each receive just before its first use. Sends never wait, so no programs can deadlock. A
+loop's work is together in that order, and what it reads from outside is received before it.
 """
 
 from __future__ import annotations
@@ -13,14 +14,17 @@ from dataclasses import replace
 from dataflow.core.shapes import TensorType
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.patterns import op, rule
+from dataflow.ir.regions import Nest, has_blocks, loops_in, nested_order, regions_of, repeats_of
 from dataflow.ir.rewriter import Rewriter, rewrite
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Feed, Fetch, FirstOf, Read, Write
+from dataflow.primitives.control import Carried, Last, Limit, OfLoop
 from dataflow.primitives.movement import Reshape
 from dataflow.primitives.sources import Constant, Iota
 from dataflow.support.traversal import topological_order
 from placement.fusion.kernel import Group
-from placement.schedule.program import Edge
+from placement.schedule.blocks import scatter_ranks
+from placement.schedule.program import Edge, Recv, Send
 from placement.schedule.program_builder import ProgramBuilder
 from placement.schedule.relays import Relay
 from placement.schedule.schedule import Copy, Home, Quorum, Schedule
@@ -89,6 +93,8 @@ class _Partitioner:
         for node in computation.nodes:
             is_view = isinstance(node.primitive, Reshape) and node not in maker
             self._storage[node] = self._storage[node.inputs[0]] if is_view else node
+        self._regions = regions_of(computation.nodes)
+        self._repeats = repeats_of(computation.nodes)
         self._edges: list[Edge] = []
         self._feed_edges: dict[Feed, int] = {}
         self._peer_edges: dict[Node, int] = {}
@@ -113,15 +119,8 @@ class _Partitioner:
             if not node.inputs and isinstance(node.primitive, Feed | Read | Constant):
                 self._materialise(node, _device(node))
                 self._send_on(node)
-        for work in self._ordered([*updates.before_commit, *hosted]):
-            if isinstance(work, Group):
-                self._materialise_inputs(work).launch(work)
-            elif work is self._quorum:
-                self._await_quorum(work)
-            else:
-                self._materialise_inputs(work).call_host(work)
-            for node in work.outputs if isinstance(work, Group) else [work]:
-                self._send_on(node)
+        work: list[Work] = [*updates.before_commit, *hosted]
+        self._add(self._ordered(work), work)
         for node in fetches:
             self._fetch(node)
         for node, device in updates.needed_at_commit():
@@ -142,6 +141,61 @@ class _Partitioner:
             )
         return Schedule(programs, tuple(self._edges), fetch_types, self._homes(), written, quorum)
 
+    def _add(self, items: Sequence[int | Nest], work: Sequence[Work]) -> None:
+        for item in items:
+            if isinstance(item, Nest):
+                self._add_loop(item, work)
+            elif isinstance(each := work[item], Group):
+                self._materialise_inputs(each).launch(each)
+                for node in each.outputs:
+                    self._send_on(node)
+            elif not isinstance(each.primitive, OfLoop):
+                if each is self._quorum:
+                    self._await_quorum(each)
+                else:
+                    self._materialise_inputs(each).call_host(each)
+                self._send_on(each)
+
+    def _add_loop(self, nest: Nest, work: Sequence[Work]) -> None:
+        own = [x for at in nest.items if isinstance(at, int) and isinstance(x := work[at], Node)]
+        limits, carried, lasts = (
+            [x for x in own if isinstance(x.primitive, kind)] for kind in (Limit, Carried, Last)
+        )
+        loop = limits[0].primitive
+        assert isinstance(loop, Limit)
+        for item in map(work.__getitem__, nest.all()):
+            for held in map(self._storage.__getitem__, item.inputs):
+                if loop.number not in loops_in(self._regions.get(held, ())):
+                    self._materialise(held, _device(item))
+        for limit in limits:
+            here = [node for node in carried if node.device == limit.device]
+            self._builder(_device(limit)).begin_loop(limit, here)
+        self._signal_free_slots(loop, self._repeats.get(limits[0], 1) * loop.trips)
+        for node in carried:
+            self._send_on(node)
+        self._add(nest.items, work)
+        for node in lasts:
+            self._materialise_inputs(node)
+        for limit in limits:
+            here = [node for node in lasts if node.device == limit.device]
+            self._builder(_device(limit)).end_loop(limit, here)
+        for node in lasts:
+            self._send_on(node)
+
+    def _signal_free_slots(self, loop: Limit, repeats: int) -> None:
+        """No device sends in an iteration until its receivers have finished the one before."""
+        senders: dict[int, set[int]] = defaultdict(set)
+        for node, edge in self._peer_edges.items():
+            if loops_in(self._regions.get(node, ()))[-1:] == (loop.number,):
+                for receiver in self._edges[edge].destinations:
+                    senders[receiver].add(_device(node))
+        signals = [self._add_edge(x, list(senders[x]), repeats=repeats) for x in sorted(senders)]
+        for signal in signals:
+            self._builder(self._edges[signal].source).signal(Send(signal, None))
+        for signal in signals:
+            for sender in self._edges[signal].destinations:
+                self._builder(sender).signal(Recv(signal, None))
+
     def _builder(self, device: int) -> ProgramBuilder:
         if device not in self._builders:
             self._builders[device] = ProgramBuilder(
@@ -149,6 +203,7 @@ class _Partitioner:
                 self._topology.devices[device],
                 self._storage,
                 self._written_over,
+                self._regions,
                 zero_copy=not self._lean,
                 may_lag=device in self._first.workers,
             )
@@ -168,13 +223,17 @@ class _Partitioner:
                     destinations[node].add(_device(reader))
         for node, devices in destinations.items():
             self._peer_edges[node] = self._add_edge(
-                _device(node), list(devices), type=node.type, op=node.origin.name
+                _device(node),
+                list(devices),
+                type=node.type,
+                op=node.origin.name,
+                repeats=self._repeats.get(node, 1),
             )
         for node, old in self._written_over.items():
             edge = self._edges[self._peer_edges[node]]
             self._edges[edge.index] = replace(edge, reuses=self._peer_edges[old])
 
-    def _ordered(self, work: Sequence[Work]) -> list[Work]:
+    def _ordered(self, work: Sequence[Work]) -> Sequence[int | Nest]:
         """A topological order that otherwise keeps the order of the nodes."""
         position = {node: index for index, node in enumerate(self._computation.nodes)}
         results = [item.outputs if isinstance(item, Group) else (item,) for item in work]
@@ -182,9 +241,14 @@ class _Partitioner:
         needs = [
             {maker[y] for x in item.inputs if (y := self._storage[x]) in maker} for item in work
         ]
-        order = topological_order(needs, lambda at: max(map(position.__getitem__, results[at])))
+        ranks: list[float] = [max(map(position.__getitem__, nodes)) for nodes in results]
+        for at, rank in scatter_ranks(work, self._storage, self._regions).items():
+            ranks[at] = rank
+        if has_blocks(self._computation.nodes):
+            return nested_order([x[0] for x in results], self._regions, needs, ranks.__getitem__)
+        order = topological_order(needs, ranks.__getitem__)
         assert len(order) == len(work), "fusion made a cycle"
-        return [work[index] for index in order]
+        return order
 
     def _materialise_inputs(self, work: Work) -> ProgramBuilder:
         for operand in work.inputs:

@@ -6,16 +6,22 @@ Everything that can fail comes before `Commit` and writes no variable. Where sev
 part in a run that writes variables, they agree first, through edges that carry no tensor: each
 tells one leader that it is ready, and the leader answers with its decision. Workers that a run can
 do without (see `Quorum`) have no vote: `ReceiveFirst` hears from enough of them.
+
+The steps between a `Repeat` or a `When` and its `End` are a block, which the worker runs as often
+as it must. An edge in a loop has one slot like any other, so each iteration begins with a signal
+from its receivers that the slot is free.
 """
 
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dataflow.core.shapes import TensorType
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Piece, Slab
+from dataflow.primitives.control import Block, Region
 from dataflow.primitives.sources import Constant
 from placement.fusion.kernel import Kernel
 
@@ -48,7 +54,7 @@ class Value:
 
 @dataclass(frozen=True)
 class Edge:
-    """One message a run, sent once and received once by each destination.
+    """One message a run, or an iteration, sent once and received once by each destination.
 
     The source, or a destination, may be DRIVER: the edge is then a feed or a fetch.
     """
@@ -63,6 +69,7 @@ class Edge:
     region: Slab | None = None
     # An earlier edge the other way, whose value was overwritten with this one's where it lay.
     reuses: int | None = None
+    repeats: int = 1  # how often it is expected to be sent
 
     @property
     def slot(self) -> int:
@@ -129,7 +136,45 @@ class Commit:
     """From here on the run cannot fail or be cancelled."""
 
 
-Step = Launch | HostCall | Send | Recv | ReceiveFirst | Commit
+@dataclass(frozen=True)
+class Repeat:
+    """Begins a loop of `limit` iterations. It ends sooner if a `Select` of its number takes arm 0.
+
+    Costs assume `trips`, which is a guess unless `is_exact`.
+    """
+
+    number: int
+    limit: Value
+    trips: int
+    is_exact: bool
+    ops: tuple[str, ...]
+    blank: tuple[Value, ...] = ()  # the stacks that it fills, which need no first value
+
+
+@dataclass(frozen=True)
+class Select:
+    """Reads which of `count` arms the choice of this number takes."""
+
+    number: int
+    selector: Value
+    count: int
+    ops: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class When:
+    """Begins steps that are skipped unless this arm was selected. An arm may have many blocks."""
+
+    block: Block
+
+
+@dataclass(frozen=True)
+class End:
+    block: Block
+
+
+ControlStep = Repeat | Select | When | End
+Step = Launch | HostCall | Send | Recv | ReceiveFirst | Commit | ControlStep
 
 
 @dataclass(frozen=True)
@@ -147,6 +192,8 @@ class Program:
 def values_read(step: Step) -> tuple[Value, ...]:
     if isinstance(step, Launch | HostCall):
         return step.inputs
+    if isinstance(step, Repeat | Select):
+        return (step.limit if isinstance(step, Repeat) else step.selector,)
     return (step.value,) if isinstance(step, Send) and step.value else ()
 
 
@@ -155,4 +202,34 @@ def values_written(step: Step) -> tuple[Value, ...]:
         return (*step.outputs, step.scratch)
     if isinstance(step, Launch | HostCall):
         return step.outputs
+    if isinstance(step, Repeat):
+        return step.blank
     return (step.value,) if isinstance(step, Recv | ReceiveFirst) and step.value else ()
+
+
+def regions_of_steps(steps: Sequence[Step]) -> list[Region]:
+    """The blocks around each step. An `End` is inside its block."""
+    regions: list[Region] = []
+    region: Region = ()
+    for step in steps:
+        regions.append(region)
+        if isinstance(step, Repeat | When):
+            region += (step.block if isinstance(step, When) else Block(step.number),)
+        elif isinstance(step, End):
+            region = region[:-1]
+    return regions
+
+
+def repeats_of_steps(steps: Sequence[Step]) -> list[tuple[int, bool]]:
+    """How often each step is expected to run if every arm is taken, and whether that is certain."""
+    repeats, around = [], [(1, True)]
+    for step in steps:
+        repeats.append(around[-1])
+        count, is_exact = around[-1]
+        if isinstance(step, Repeat):
+            around.append((count * step.trips, is_exact and step.is_exact))
+        elif isinstance(step, When):
+            around.append((count, False))
+        elif isinstance(step, End):
+            around.pop()
+    return repeats

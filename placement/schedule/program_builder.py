@@ -6,29 +6,37 @@ Then temporaries whose live ranges do not overlap are assigned the same buffer.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from dataflow import dtypes
 from dataflow.core.shapes import TensorType
 from dataflow.ir.nodes import Node
 from dataflow.primitives.boundary import Piece, Read, Write
+from dataflow.primitives.control import Choose, Last, Limit, Merge, Region
 from dataflow.primitives.sources import Constant
 from dataflow.support import switches
 from placement.fusion.kernel import Group, Kernel
 from placement.schedule.buffers import assign_buffers
+from placement.schedule.coalescing import coalesced
 from placement.schedule.program import (
     Buffer,
     Commit,
+    End,
     HostCall,
     Launch,
     Program,
     ReceiveFirst,
     Recv,
+    Repeat,
     Role,
+    Select,
     Send,
     Step,
     Value,
+    When,
+    values_read,
+    values_written,
 )
 from placement.schedule.updates import Updates
 from placement.targets.float64 import HostKernel
@@ -45,6 +53,7 @@ class ProgramBuilder:
         device: Device,
         storage: Mapping[Node, Node],
         written_over: Mapping[Node, Node],
+        regions: Mapping[Node, Region],
         *,
         zero_copy: bool,
         may_lag: bool,
@@ -68,6 +77,12 @@ class ProgramBuilder:
         self._staged: dict[Node, Value] = {}
         # For a launch, by its place among the steps, the slots that its outputs may overwrite.
         self._overwritable: dict[int, list[Value]] = {}
+        self._regions = regions
+        # The blocks that are open, the places of the copies into and out of blocks, and the slots
+        # that those fill.
+        self._open: Region = ()
+        self._moves: set[int] = set()
+        self._moved_to: set[int] = set()
 
     def has(self, node: Node) -> bool:
         return node in self._slot_of
@@ -82,6 +97,7 @@ class ProgramBuilder:
             self._slot_of[node] = self._variable(node).buffer
 
     def receive(self, edge: int, node: Node | None, *, decision: bool = False) -> None:
+        self._enter_at(node)
         if node is None:
             self._steps.append(Recv(edge, None, decision))
         elif edge in self._received:
@@ -97,12 +113,14 @@ class ProgramBuilder:
         self._steps.append(ReceiveFirst(edges, count, self._new(node)))
 
     def send(self, edge: int, node: Node | None) -> None:
+        self._enter_at(node)
         value = None if node is None else self._value(node)
         if value:
             self._offer_to(edge, value)
         self._steps.append(Send(edge, value))
 
     def launch(self, group: Group, outputs: tuple[Value, ...] = ()) -> None:
+        self._enter_at(group.outputs[0])
         kernel, inputs = group.kernel(), tuple(map(self._value, group.inputs))
         pairs = list(zip(group.inputs, inputs, strict=True))
         needed = {value.buffer for node, value in pairs if node not in group.overwritable}
@@ -114,17 +132,59 @@ class ProgramBuilder:
         self._steps.append(Launch(kernel, inputs, outputs, ops, scratch))
 
     def call_host(self, node: Node) -> None:
-        inputs = tuple(map(self._value, node.inputs))
-        outputs = () if node.primitive.effect else (self._new(node),)
         primitive, origin = node.primitive, node.origin
+        inputs = tuple(map(self._value, node.inputs))
+        if isinstance(primitive, Merge):
+            merged = self._new(node)
+            for arm, value in enumerate(inputs):
+                self._enter(primitive.reads_in(arm))
+                self._move(node, value, merged)
+            return
+        self._enter_at(node)
+        if isinstance(primitive, Choose):
+            self._steps.append(Select(primitive.number, inputs[0], primitive.count, (origin.name,)))
+            return
+        outputs = () if node.primitive.effect else (self._new(node),)
         ops = primitive.ops if isinstance(primitive, HostKernel) else (origin.name,)
         self._steps.append(HostCall(primitive, inputs, outputs, ops, str(origin)))
+
+    def begin_loop(self, limit: Node, carried: Sequence[Node]) -> None:
+        loop = limit.primitive
+        assert isinstance(loop, Limit)
+        self._enter(loop.region)
+        values = {node: self._new(node) for node in carried}
+        self._moved_to.update(value.buffer for value in values.values())
+        for node, value in values.items():
+            if node.inputs:
+                self._move(node, self._value(node.inputs[0]), value)
+        blank = tuple(value for node, value in values.items() if not node.inputs)
+        count, ops = self._value(limit.inputs[0]), (limit.origin.name,)
+        self._steps.append(Repeat(loop.number, count, loop.trips, loop.is_exact, ops, blank))
+        self._open = loop.inside
+
+    def signal(self, step: Send | Recv) -> None:
+        """As an iteration begins."""
+        self._steps.append(step)
+
+    def end_loop(self, limit: Node, lasts: Sequence[Node]) -> None:
+        """Every next value is set aside before any is stored, since one may be another's last."""
+        assert isinstance(limit.primitive, Limit)
+        asides = [self._temporary(node.type) for node in lasts]
+        for node, aside in zip(lasts, asides, strict=True):
+            assert isinstance(node.primitive, Last)
+            self._enter(node.primitive.reads_in(1))
+            self._move(node, self._value(node.inputs[1]), aside)
+        for node, aside in zip(lasts, asides, strict=True):
+            self._move(node, aside, carried := self._value(node.inputs[0]))
+            self._slot_of[node] = carried.buffer
+        self._enter(limit.primitive.region)
 
     def stage(self, write: Node) -> None:
         self._staged[write] = self._temporary(write.type)
         self._copy(write, self._value(write.inputs[0]), self._staged[write])
 
     def commit(self, updates: Updates) -> None:
+        self._enter(())
         self._steps.append(Commit())
         for group, writes in updates.in_place.items():
             if group.device == self._index:
@@ -142,9 +202,42 @@ class ProgramBuilder:
                 self._copy(write, source, self._variable(write))
 
     def program(self) -> Program:
-        buffers, buffer_of = assign_buffers(self._slots, self._steps, self._overwritable)
-        steps = (_with_buffers(step, buffer_of.__getitem__) for step in self._steps)
-        return Program(self._index, tuple(buffers), tuple(steps))
+        self._enter(())
+        steps, overwritable = self._steps, self._overwritable
+        if self._moves:
+            slot_of = coalesced(self._slots, steps, overwritable, self._moves)
+            steps = [_with_buffers(step, slot_of.__getitem__) for step in steps]
+            overwritable = {
+                at: [Value(slot_of[x.buffer], x.type) for x in values]
+                for at, values in overwritable.items()
+            }
+        buffers, buffer_of = assign_buffers(self._slots, steps, overwritable)
+        steps = [_with_buffers(step, buffer_of.__getitem__) for step in steps]
+        idle = {at for at in self._moves if _copies_onto_itself(steps[at])}
+        needed = (step for at, step in enumerate(steps) if at not in idle)
+        return Program(self._index, tuple(buffers), tuple(needed))
+
+    def _enter_at(self, node: Node | None) -> None:
+        if self._regions:
+            self._enter(self._regions.get(node, ()) if node else ())
+
+    def _enter(self, region: Region) -> None:
+        """End and begin blocks, so that the next step lies in this region."""
+        while self._open != region[: len(self._open)]:
+            self._steps.append(End(self._open[-1]))
+            self._open = self._open[:-1]
+        for block in region[len(self._open) :]:
+            assert block.arm is not None, "a loop's steps were not kept together"
+            self._steps.append(When(block))
+        self._open = region
+
+    def _move(self, node: Node, source: Value, target: Value) -> None:
+        """A copy that `coalesced` may make needless."""
+        self._moves.add(len(self._steps))
+        self._moved_to.add(target.buffer)
+        self._overwritable[len(self._steps)] = [source]
+        kernel = Kernel.copying(node.type)
+        self._steps.append(Launch(kernel, (source,), (target,), (node.origin.name,)))
 
     def _value(self, node: Node) -> Value:
         return Value(self._slot_of[self._storage[node]], node.type)
@@ -176,12 +269,17 @@ class ProgramBuilder:
 
     def _offer_to(self, edge: int, value: Value) -> None:
         slot = self._slots[value.buffer]
-        if self._zero_copy and slot.role is Role.TEMPORARY:
+        if self._zero_copy and slot.role is Role.TEMPORARY and value.buffer not in self._moved_to:
             self._slots[value.buffer] = replace(slot, role=Role.EDGE, edge=edge)
 
     def _copy(self, write: Node, source: Value, target: Value) -> None:
+        self._enter_at(write)
         kernel = Kernel.copying(write.type)
         self._steps.append(Launch(kernel, (source,), (target,), (write.origin.name,)))
+
+
+def _copies_onto_itself(move: Step) -> bool:
+    return values_read(move)[0].buffer == values_written(move)[0].buffer
 
 
 def _with_buffers(step: Step, buffer_of: Callable[[int], int]) -> Step:
@@ -196,4 +294,8 @@ def _with_buffers(step: Step, buffer_of: Callable[[int], int]) -> Step:
         return replace(step, scratch=moved(step.scratch))
     if isinstance(step, Send | Recv | ReceiveFirst) and step.value:
         return replace(step, value=moved(step.value))
+    if isinstance(step, Repeat):
+        return replace(step, limit=moved(step.limit), blank=tuple(map(moved, step.blank)))
+    if isinstance(step, Select):
+        return replace(step, selector=moved(step.selector))
     return step

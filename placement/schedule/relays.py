@@ -17,6 +17,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from dataflow.ir.nodes import Computation, Node
+from dataflow.ir.regions import regions_of
 from dataflow.primitives import elementwise
 from dataflow.primitives.boundary import Fetch
 from dataflow.primitives.movement import Reshape
@@ -81,6 +82,7 @@ def _exchanges(computation: Computation, topology: Topology) -> dict[Node, tuple
     products = set(filter(outweighs_factors, computation.nodes))
     if len({node.device for node in products}) < 2:
         return {}
+    products -= regions_of(computation.nodes).keys()
     consumers, found = computation.consumers(), {}
     for node in computation.nodes:
         if node.primitive is not elementwise.add or not products.issuperset(node.inputs):

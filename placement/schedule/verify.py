@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from placement.schedule.program import (
     Commit,
+    End,
     Launch,
     Program,
     ReceiveFirst,
@@ -14,6 +15,7 @@ from placement.schedule.program import (
     Role,
     Send,
     Step,
+    When,
     values_read,
     values_written,
 )
@@ -133,7 +135,7 @@ def _verify_buffers(program: Program) -> None:
     filled = {number for number, buffer in enumerate(program.buffers) if buffer.role in lasting}
     committed = False
     for position, step in enumerate(program.steps):  # noqa: B007
-        if committed and not isinstance(step, Launch):
+        if committed and not isinstance(step, Launch | When | End):
             fail("comes after the commit")
         committed = committed or isinstance(step, Commit)
         read, written = values_read(step), values_written(step)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -33,6 +33,7 @@ class Route:
     # The devices that need all of the result, or the pieces that it is wanted in.
     target: tuple[int, ...] | Split
     compressed: bool
+    stretch: Hashable = None  # where it lies among the loops and branches
 
 
 class Buckets:

@@ -29,7 +29,7 @@ class Needs:
             if isinstance(node.primitive, Fetch):
                 self._fetch(node)
                 continue
-            if node.primitive.effect and layout == WHOLE:
+            if (node.primitive.effect or node.primitive.closes_cycle) and layout == WHOLE:
                 self.whole[node].update(range(count))
             if isinstance(node.primitive, Write):
                 self._write(node, node.primitive, layout)

@@ -57,7 +57,7 @@ def updates(shardings: Propagation) -> list[Update]:
         rounds = any(x.type.dtype.is_floating for x in node.inputs) and not (
             node.primitive.moves_only or node.primitive.effect
         )
-        if rounds or not inexact.isdisjoint(node.inputs):
+        if rounds or node.primitive.closes_cycle or not inexact.isdisjoint(node.inputs):
             inexact.add(node)
         if not shardings.is_free(node):
             continue

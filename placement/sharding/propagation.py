@@ -17,8 +17,10 @@ from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive, Sharding
 from dataflow.primitives.boundary import Feed, Read, Write
+from dataflow.primitives.control import Merge
 from dataflow.primitives.indexing import Scatter
 from placement.sharding.layouts import WHOLE, Layout, Partial, Place, Single, Split, Whole
+from placement.sharding.loops import CarriedLayouts
 from placement.sharding.row_updates import scatters_of
 
 Owner = Single | Split
@@ -72,16 +74,15 @@ class Propagation:
         self.by_rows: set[Node] = set()
         # The device for what any one may do.
         self.first = next((split.devices[0] for split in feeds.values()), 0)
-        for node in self.nodes:
-            primitive = node.primitive
-            if (device := confined.get(node.origin.name)) is not None:
-                self.of[node] = NodeSharding.unsplit(node, Single(device))
-            elif isinstance(primitive, Feed) and primitive.index in feeds:
-                self.of[node] = NodeSharding((), feeds[primitive.index])
-            else:
-                self.of[node] = self._following(node) or self._unsplit(node)
+        carried = CarriedLayouts(self.consumers, self.of)
+        self._follow_batch(feeds, confined, carried)
+        while carried.need_another_pass():
+            self._follow_batch(feeds, confined, carried)
         self.late: set[Node] = set()
         for node in reversed(self.nodes):
+            # What a loop carries keeps its layout, so nothing in the loop can follow a variable.
+            if node.primitive.closes_cycle and not isinstance(self.of[node].result, Partial):
+                continue
             if all(x in self.late and self.of[x].cut is None for x in self.consumers[node]):
                 self.late.add(node)
         # The sums over the batch that the backward pass makes for the optimiser alone.
@@ -109,6 +110,20 @@ class Propagation:
             elif self.is_free(node) and node.inputs and not primitive.effect:
                 owned = _under(node, owner) if owner else None
                 self.of[node] = owned or self._following(node) or self._beside(node) or sharding
+
+    def _follow_batch(
+        self, feeds: Mapping[int, Split], confined: Mapping[str, int], carried: CarriedLayouts
+    ) -> None:
+        for node in self.nodes:
+            primitive = node.primitive
+            if (device := confined.get(node.origin.name)) is not None:
+                self.of[node] = NodeSharding.unsplit(node, Single(device))
+            elif isinstance(primitive, Feed) and primitive.index in feeds:
+                self.of[node] = NodeSharding((), feeds[primitive.index])
+            elif choice := carried.choice(node):
+                self.of[node] = NodeSharding(*choice)
+            else:
+                self.of[node] = self._following(node) or self._unsplit(node)
 
     def _owners(
         self, stored: Mapping[str, Owner], updated: Mapping[str, Owner]
@@ -159,7 +174,8 @@ class Propagation:
         return any(x.is_backward for x in origins) and shared.isdisjoint(x.name for x in origins)
 
     def _unsplit(self, node: Node) -> NodeSharding:
-        return NodeSharding.unsplit(node, Single(self.first) if node.primitive.host_only else WHOLE)
+        is_once = node.primitive.host_only and not isinstance(node.primitive, Merge)
+        return NodeSharding.unsplit(node, Single(self.first) if is_once else WHOLE)
 
     def _beside(self, node: Node) -> NodeSharding | None:
         """On the one device that has its large operands."""

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field, replace
 from dataflow import dtypes
 from dataflow.ir.builder import Builder
 from dataflow.ir.nodes import Computation, Node
+from dataflow.ir.regions import stretches_of
 from dataflow.primitives import elementwise
 from dataflow.primitives.boundary import Feed, Fetch, Write
 from placement.sharding.buckets import Buckets, Route
@@ -59,7 +60,7 @@ class Sharder:
         self._shardings = shardings or Propagation(computation, replicas.feeds, replicas.confined)
         self._shardings.follow_variables(replicas.stored, replicas.updated)
         self._needs = Needs(self._shardings, replicas.updated, len(replicas.topology.devices))
-        self._emit = Builder()
+        self._emit, self._stretches = Builder(), stretches_of(computation.nodes)
         self._collectives = Collectives(self._emit, replicas.topology)
         self._collective: set[Node] = set()
         self._wholes: dict[Node, Spread] = {}
@@ -119,7 +120,8 @@ class Sharder:
             and node.type.dtype is dtypes.float32
             and partial.combine is elementwise.add
         )
-        return Route(depth, node.type.dtype, partial.combine, sources, target, compressed)
+        stretch = self._stretches.get(node)
+        return Route(depth, node.type.dtype, partial.combine, sources, target, compressed, stretch)
 
     def _add(self, node: Node) -> None:
         """Emit it in its own layout."""

@@ -14,7 +14,7 @@ from itertools import takewhile
 from dataflow.ir.nodes import Computation
 from placement.cost.steps import launch_work
 from placement.schedule.build import build_schedule
-from placement.schedule.program import Commit, Launch, Program
+from placement.schedule.program import Commit, Launch, Program, repeats_of_steps
 from placement.sharding.layouts import Split
 from placement.sharding.propagation import Propagation
 from placement.topology import Topology
@@ -94,8 +94,11 @@ def _within(limits: Sequence[int], rows: int, speeds: Sequence[float]) -> list[i
 def _working_seconds(program: Program, topology: Topology) -> float:
     rates = topology.devices[program.device].rates
     steps = takewhile(lambda step: not isinstance(step, Commit), program.steps)
-    launches = (step for step in steps if isinstance(step, Launch))
-    return sum(launch_work(x).seconds(rates) * op_factor(x.ops, topology) for x in launches)
+    return sum(
+        count * launch_work(step).seconds(rates) * op_factor(step.ops, topology)
+        for step, (count, _) in zip(steps, repeats_of_steps(program.steps), strict=False)
+        if isinstance(step, Launch)
+    )
 
 
 def _rows_that_fit(program: Program, rows: int, excess: int, before: tuple[int, int] | None) -> int:

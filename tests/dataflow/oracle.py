@@ -9,10 +9,12 @@ from dataflow.lowering.segment_cache import SegmentCache
 
 
 class Oracle:
-    def __init__(self, graph=None, rewrite=None):
+    def __init__(self, graph=None, rewrite=None, **policy):
         self.graph = graph or df.get_default_graph()
         self.rewrite = rewrite or (lambda computation: computation)
-        self.segment_cache = SegmentCache(self.graph, BoundaryPolicy(splits=rewrite is not None))
+        self.segment_cache = SegmentCache(
+            self.graph, BoundaryPolicy(splits=rewrite is not None, **policy)
+        )
         self.state = {}
 
     def read(self, name):

@@ -1,5 +1,7 @@
 """Plans for devices that do not exist."""
 
+from functools import partial
+
 import dataflow as df
 from dataflow.core.device_names import DeviceName
 from dataflow.lowering.request import Request
@@ -22,7 +24,8 @@ def mirrored(computation, topology, shares="even"):
 
 def split_oracle(shares):
     """The NumPy evaluator, on the graph as MirroredStrategy rewrites it."""
-    return Oracle(rewrite=lambda computation: mirrored(computation, cpus(len(shares)), shares))
+    rewrite = partial(mirrored, topology=cpus(len(shares)), shares=shares)
+    return Oracle(rewrite=rewrite, on_workers=True, spare_bytes=0)
 
 
 def schedule_of(fetches, feeds=None, devices=2, *, replicated=False):

@@ -46,6 +46,10 @@ class DeviceSet:
     def __len__(self) -> int:
         return len(self.runner.worker_group.handles)
 
+    @property
+    def memories(self) -> list[int]:
+        return [device.memory for device in self.plans.topology.devices]
+
     def _adopt(self, runner: Runner, options: Options, on_plan: Callable[[Plan], None]) -> None:
         self.runner, self.sampler, self._on_plan = runner, Sampler(runner), on_plan
         runner.variables.keeps_spares = isinstance(options.strategy, MirroredStrategy)
@@ -102,6 +106,10 @@ class ElasticDeviceSet(DeviceSet):
 
     def __len__(self) -> int:
         return len(self.devices)
+
+    @property
+    def memories(self) -> list[int]:
+        return [binding.device.memory for binding in self.reservations.bindings]
 
     @cached_property
     def plans(self) -> Plans:  # type: ignore[override]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dataflow.core.graph import Graph
+from dataflow.errors import ResourceExhaustedError
 from dataflow.lowering.request import Request
 from dataflow.lowering.segment import BoundaryPolicy, Segment
 from dataflow.lowering.segment_cache import Run, SegmentCache
@@ -16,11 +17,15 @@ from dataflow.support import switches
 from placement.plan import Plan
 from placement.strategies.base import Strategy
 from placement.strategies.mirrored import MirroredStrategy
+from placement.strategies.servers.strategy import ParameterServerStrategy
 from workers.driver import recovery
 from workers.driver.client import Client
 from workers.driver.initialiser import Initialiser
 from workers.driver.segments import Segments
 from workers.planning.outline import outline
+
+# A stack may take this part of a device for rows that perhaps no run fills.
+_SPARE_PART = 256
 
 
 class Dispatcher:
@@ -29,8 +34,7 @@ class Dispatcher:
     ) -> None:
         self._graph, self._client, self._initialiser = graph, client, initialiser
         self._device_set, self._runner = client.device_set, client.runner
-        devices = len(self._device_set)
-        self.segment_cache = SegmentCache(graph, _policy(strategy, devices))
+        self.segment_cache = SegmentCache(graph, _policy(strategy, self._device_set.memories))
         self._segments = Segments(self._device_set)
         # The run in progress, if the driver has a part in it.
         self._run: Run | None = None
@@ -58,15 +62,12 @@ class Dispatcher:
         return is_update and self._runner.last_finished > before
 
     def plan(self, request: Request) -> Plan:
-        plans, found = self._device_set.plans, self._plan_or_run(request)
+        found = self._plan_or_run(request)
         parts: Sequence[tuple[Segment | None, Plan]]
         if isinstance(found, Plan):
             plan, parts = found, [(None, found)]
-        elif found.segment.end is None:
-            plan = plans.of(found.segment, found.segment.computation)
-            parts = [(found.segment, plan)]
         else:
-            plan, parts = outline(found, plans)
+            plan, parts = outline(found, self._device_set.plans)
         if recorder := self._client.recorder:
             for segment, part in parts:
                 recorder.add_plan(part, partial(_label, request, segment))
@@ -94,7 +95,12 @@ class Dispatcher:
         if plan := plans.cached(request.key):
             return plan
         run = request.start(self.segment_cache)
-        return plans.of(request.key, run.segment.computation) if run.segment.is_plain else run
+        try:
+            return plans.of(request.key, run.segment.computation) if run.segment.is_plain else run
+        except ResourceExhaustedError:
+            if not run.gives_up_blocks():
+                raise
+        return run
 
     def _run_plan(
         self, request: Request, plan: Plan, segment: Segment | None, feeds: Sequence[np.ndarray]
@@ -131,7 +137,13 @@ def _label(request: Request, segment: Segment | None) -> str:
     return f"{request.label()}, {segment.place}".encode(errors="replace").decode()
 
 
-def _policy(strategy: Strategy | None, devices: int) -> BoundaryPolicy:
+def _policy(strategy: Strategy | None, memories: Sequence[int]) -> BoundaryPolicy:
     # Other strategies would take a hidden variable for a part of the model.
     holds = strategy is None or isinstance(strategy, MirroredStrategy)
-    return BoundaryPolicy(holds and switches.enabled("held_values"), bool(strategy) and devices > 1)
+    return BoundaryPolicy(
+        holds and switches.enabled("held_values"),
+        splits=bool(strategy) and len(memories) > 1,
+        on_workers=switches.enabled("worker_control")
+        and not isinstance(strategy, ParameterServerStrategy),
+        spare_bytes=min(BoundaryPolicy.spare_bytes, min(memories) // _SPARE_PART),
+    )

@@ -17,9 +17,9 @@ from dataflow.core.origin import Origin
 from dataflow.core.shapes import TensorType
 from dataflow.core.tensor import Operation
 from dataflow.dtypes import string
-from dataflow.errors import BadValueError, DataflowError
+from dataflow.errors import BadValueError, DataflowError, ResourceExhaustedError
 from dataflow.flow.closures import immutable_closure, names_a_host
-from dataflow.lowering.instructions import Branch, CallHost, Compute, LoopTest, Register, Sync
+from dataflow.lowering.instructions import Branch, CallHost, Compute, LoopTest, Register
 from dataflow.lowering.segment import Segment
 from dataflow.lowering.segment_cache import Run
 from dataflow.primitives.flow import Call
@@ -36,6 +36,19 @@ _UNPLANNED = "It is planned when a run reaches it, since the way there depends o
 
 def outline(run: Run, plans: Plans) -> tuple[Plan, list[tuple[Segment, Plan]]]:
     """The plan of the whole, and that of each segment."""
+    try:
+        return _outline(run.fork(run.position, {}), plans)
+    except ResourceExhaustedError:
+        if not run.flattened.policy.on_workers or not run.flattened.code.has_forks:
+            raise
+    run.flattened = run.flattened.in_driver
+    return _outline(run.fork(run.position, {}), plans)
+
+
+def _outline(run: Run, plans: Plans) -> tuple[Plan, list[tuple[Segment, Plan]]]:
+    if run.segment.end is None:
+        plan = plans.of(run.segment, run.segment.computation)
+        return plan, [(run.segment, plan)]
     dry_run = _DryRun(run)
     times = dry_run.times
     # Earlier runs may have gone where dummy values do not lead.
@@ -124,11 +137,6 @@ class _DryRun:
             for number in range(len(step.branches)):
                 choice = {step.selector: np.full_like(selector, number)}
                 self._untried.append((run.fork(position, {}), position, choice))
-        if isinstance(step, Sync) and run.segment.end == position:
-            self.is_guess = True
-            flags = [x for x in step.registers if run.registers[x].dtype == bool]
-            choice = {x: np.zeros_like(run.registers[x]) for x in flags}
-            self._untried.append((run.fork(position, {}), position, choice))
         return {}
 
 

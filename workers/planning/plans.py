@@ -13,6 +13,7 @@ from dataflow.ir.nodes import Computation, Node
 from dataflow.lowering.segment_cache import are_too_many
 from placement.placer.constraints import resolve
 from placement.plan import Plan
+from placement.topology import Topology
 from workers.planning.planner import Planner, Sample
 
 # More than the workers keep loaded, since a plan holds no device memory.
@@ -32,6 +33,10 @@ class Plans:
         self._planner, self._variables, self._on_plan = planner, planner.variables, on_plan
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._callers: dict[Operation, int] = {}
+
+    @property
+    def topology(self) -> Topology:
+        return self._planner.topology
 
     def cached(self, key: Hashable) -> Plan | None:
         entry = self._entries.get(key)

@@ -6,26 +6,38 @@ may still stop the run.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import dropwhile
-from typing import TypeAlias
 
 import numpy as np
 
 from dataflow.errors import DataflowError
 from dataflow.ir.evaluator import evaluate_primitive
 from dataflow.support import switches
-from placement.schedule.program import Commit, HostCall, Launch, ReceiveFirst, Recv, Send, Value
+from placement.cost.steps import launch_work
+from placement.schedule.program import (
+    Commit,
+    ControlStep,
+    End,
+    HostCall,
+    Launch,
+    ReceiveFirst,
+    Recv,
+    Repeat,
+    Select,
+    Send,
+    Value,
+    When,
+)
 from placement.topology import DRIVER
 from workers.backends.base import Backend, Call, Memory
 from workers.runtime.assignment import Assignment
+from workers.runtime.blocks import Action, Decider
 from workers.runtime.kept import Keeping
 from workers.runtime.mailbox import Mailbox
 from workers.support.headroom import require_headroom
-
-Action: TypeAlias = Callable[[], object]
 
 # A run looks for a cancellation whenever its kernels have touched this many bytes: some
 # milliseconds of work, against the microseconds that it costs to drain the queue and look.
@@ -65,6 +77,10 @@ class Binder:
         self._is_prepared = False
         self._unchecked_bytes = 0
         self.queued = False
+        self._allowed = _HOST_BYTES_PER_CHECK if backend.uses_host_memory else _GPU_BYTES_PER_CHECK
+        self.decider = Decider(backend.finish, mailbox.pause)
+        # The loops around the step that is being bound.
+        self._loops: list[int] = []
         fetches = [edge for edge in assignment.edges if DRIVER in edge.destinations]
         self.all_fetches = {edge.index: slots[edge.index] for edge in fetches}
         device = assignment.program.device
@@ -94,6 +110,8 @@ class Binder:
                     actions = self._receive_first(step)
                 case Commit():
                     actions = self._prepare_commit(self._assignment.peers)
+                case _:
+                    actions = self._control(step)
             bound.append([*pending, *actions])
         if self._pending_sends:
             bound[-1] += self._flush_sends()
@@ -113,28 +131,50 @@ class Binder:
         )
 
     def _launch(self, step: Launch, launch: Action) -> Iterator[Action]:
-        allowed = _HOST_BYTES_PER_CHECK if self._backend.uses_host_memory else _GPU_BYTES_PER_CHECK
-        if self._unchecked_bytes * (_BACKUP_CHECKS if self._assignment.may_lag else 1) >= allowed:
+        if (
+            self._unchecked_bytes * (_BACKUP_CHECKS if self._assignment.may_lag else 1)
+            >= self._allowed
+        ):
             self._unchecked_bytes = 0
             yield from self._drain()
             yield self._mailbox.check
-        if not self._is_prepared:
+        if self._loops:
+            # Of a stack it touches only a row.
+            touched = int(launch_work(step).nbytes)
+            self._unchecked_bytes += touched
+            self.decider.costs[self._loops[-1]] += touched / self._allowed
+        elif not self._is_prepared:
             self._unchecked_bytes += sum(x.type.nbytes for x in step.inputs + step.outputs)
         self.queued = True
         yield launch
 
+    def _control(self, step: ControlStep) -> Iterator[Action]:
+        match step:
+            case Repeat():
+                self.decider.add_loop(step, (yield from self._on_host(step.limit)))
+                self._loops.append(step.number)
+            case Select():
+                yield partial(self.decider.select, step, (yield from self._on_host(step.selector)))
+            case End() if step.block.arm is None:
+                self._loops.pop()
+        # What an iteration leaves queued meets the next, and a block may have been skipped.
+        self.queued |= not isinstance(step, Select | When)
+
+    def _on_host(self, value: Value) -> Generator[Action, None, np.ndarray]:
+        """An array that holds the value once these actions have run."""
+        dtype, shape = value.type.dtype.dtype, value.type.shape
+        if (edge := self._slot_of.get(value.buffer)) is None:
+            array = np.empty(shape, dtype)
+            yield from self._read(value, array)
+            return array
+        if self._edges[edge].source == self._assignment.program.device:
+            yield from self._drain()
+        return np.ndarray(shape, dtype, self._slots[edge].data)
+
     def _host_call(self, step: HostCall) -> Iterator[Action]:
         operands = []
         for value in step.inputs:
-            dtype, shape = value.type.dtype.dtype, value.type.shape
-            edge = self._slot_of.get(value.buffer)
-            if edge is None:
-                operands.append(np.empty(shape, dtype))
-                yield from self._read(value, operands[-1])
-            else:
-                operands.append(np.ndarray(shape, dtype, self._slots[edge].data))
-                if self._edges[edge].source == self._assignment.program.device:
-                    yield from self._drain()
+            operands.append((yield from self._on_host(value)))
         outputs = [self._buffers[value.buffer] for value in step.outputs]
         self.queued |= bool(outputs)
         if self._assignment.may_lag:
@@ -145,7 +185,11 @@ class Binder:
     def _send(self, step: Send) -> Iterator[Action]:
         slot = self._slots[step.edge]
         payload = {step.edge: slot}
-        if step.value is None:
+        if step.value is None and self._loops:
+            # No kernel may still be reading the slots that it says are free.
+            payload = {}
+            yield from self._drain()
+        elif step.value is None:
             deciding = step.edge in self._assignment.decisions
             # A run that has committed is never made again, so its fetches must outlive any worker.
             # They go with the votes and the decision, and whoever commits has them all.
@@ -191,7 +235,7 @@ class Binder:
             yield partial(mailbox.unload, step.edge, slot)
         if quorum and step.edge == quorum.arrivals:
             yield partial(mailbox.read_arrivals, step.edge, slot, quorum.workers)
-        if step.value is None and self.all_fetches:
+        if step.value is None and self.all_fetches and not self._loops:
             yield partial(mailbox.unload_all, self.all_fetches)
         if copies and step.value:
             self.queued = True

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import chain
+from functools import partial
 from time import monotonic
 
 import numpy as np
@@ -50,9 +50,10 @@ class Executor:
         # The sum of the sources' versions when what is kept was derived from them.
         self._derived_at: int | None = None
         last = [backend.finish] if binder.queued else []
-        self._actions = self._later_actions = [*chain(*self._steps), *last]
+        self._nested = partial(binder.decider.nested, kept.program.steps)
+        self._actions = self._later_actions = [*self._nested(self._steps), *last]
         if kept.skipped or kept.packed:
-            self._later_actions = [*chain(*self._later_steps), *last]
+            self._later_actions = [*self._nested(self._later_steps), *last]
         else:
             self._sources = []
         self.fetches, self.all_fetches = binder.own_fetches, binder.all_fetches
@@ -66,15 +67,27 @@ class Executor:
         self._derived_at = version
 
     def run_timed(self) -> np.ndarray:
-        """Each step's start and end, by `time.monotonic`, which a host's processes share."""
-        times, version = np.empty((len(self._steps), 2)), self._begin()
+        """Each step's start and end, by `time.monotonic`, which a host's processes share.
+
+        The steps of a loop follow each other, and each lasts as long as all its iterations did.
+        """
+        version = self._begin()
         steps = self._later_steps if version == self._derived_at else self._steps
-        for number, step in enumerate(steps):
-            start = monotonic()
-            for action in step:
+        seconds = [0.0] * len(steps)
+        latest = began = monotonic()
+
+        def timed(number: int) -> None:
+            nonlocal latest
+            for action in steps[number]:
                 action()
             self._backend.finish()
-            times[number] = start, monotonic()
+            before, latest = latest, monotonic()
+            seconds[number] += latest - before
+
+        for action in self._nested([[partial(timed, at)] for at in range(len(steps))]):
+            action()
+        ends = np.cumsum([began, *seconds])
+        times = np.stack([ends[:-1], ends[1:]], 1)
         if self._derived_at is None:
             self._backend.keep_code()
         self._derived_at = version

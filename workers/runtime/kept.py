@@ -22,6 +22,7 @@ from placement.schedule.program import (
     Program,
     Role,
     Value,
+    regions_of_steps,
     values_read,
     values_written,
 )
@@ -54,8 +55,15 @@ def keeping(program: Program, packs: Callable[[Kernel], bool]) -> Keeping:
     maker: dict[int, int] = {}
     # For a copy's position and a buffer that it writes: each reader's position, and which input.
     readers: dict[tuple[int, int], list[tuple[int, int]]] = defaultdict(list)
-    for at, step in enumerate(steps):
-        filters = _filters_of(step.kernel) if isinstance(step, Launch) and step.scratch else None
+    for at, (step, region) in enumerate(zip(steps, regions_of_steps(steps), strict=True)):
+        # A step in a block may not run, and what it writes there may be read by an earlier one.
+        is_sure = isinstance(step, Launch) and not region
+        copies -= {maker.get(x.buffer) for x in values_written(step)} if region else set()
+        filters = (
+            _filters_of(step.kernel)
+            if isinstance(step, Launch) and is_sure and step.scratch
+            else None
+        )
         for number, value in enumerate(values_read(step)):
             if number == filters and value.buffer in steady and packs(step.kernel):  # type: ignore[union-attr]
                 packed.add(at)
@@ -65,7 +73,7 @@ def keeping(program: Program, packs: Callable[[Kernel], bool]) -> Keeping:
             if value.buffer in maker:
                 is_packed = number == filters and at in packed_alone
                 readers[maker[value.buffer], value.buffer].append((at, -1 if is_packed else number))
-        is_copy = isinstance(step, Launch) and _is_copy(step, program, steady)
+        is_copy = isinstance(step, Launch) and is_sure and _is_copy(step, program, steady)
         for value in values_written(step):
             steady.discard(value.buffer)
             maker.pop(value.buffer, None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from time import sleep
 
 import numpy as np
 
@@ -42,7 +43,7 @@ class Mailbox:
         self._order: Message | None = None
         # The latest run heard of, which is the one that the next four describe.
         self._latest = 0
-        self._arrived: dict[int, None] = {}
+        self._arrived: dict[int, int] = {}  # how many of each edge's messages are still to be taken
         self._absent: set[int] = set()
         self._payload: dict[int, np.ndarray] = {}
         self._stopped: set[int] = set()
@@ -90,8 +91,9 @@ class Mailbox:
 
     def wait(self, edge: int, slot: np.ndarray | None) -> None:
         """With no slot, a tensor that came with the message is left for `take`."""
-        while edge not in self._arrived:
+        while not self._arrived.get(edge):
             self._sleep(edge)
+        self._arrived[edge] -= 1
         if self._payload and slot is not None:
             self.unload(edge, slot)
 
@@ -137,6 +139,15 @@ class Mailbox:
         self._handle(self._transport.receive(0))
         self.raise_if_stopped()
 
+    def pause(self) -> None:
+        """The same, after giving way to any other Session that waits for the device."""
+        self._device_lock.release()
+        try:
+            sleep(0)
+        finally:
+            self._device_lock.acquire()
+        self.check()
+
     def raise_if_stopped(self) -> None:
         stopped = self._stopped if self._may_abort is None else self._stopped & self._may_abort
         if stopped or self._closed or self._latest != self._run:
@@ -175,7 +186,7 @@ class Mailbox:
             if payload:
                 self._payload.update(payload)
             if kind == EDGE:
-                self._arrived[subject] = None
+                self._arrived[subject] = self._arrived.get(subject, 0) + 1
             elif kind in (STOPPED, CANCEL):
                 self._stopped.add(source)
             elif kind == ABSENT:

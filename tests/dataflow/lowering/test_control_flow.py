@@ -11,12 +11,15 @@ from tests.placement.made_up import split_oracle
 RNG = np.random.default_rng(0)
 
 
-@pytest.fixture(params=["unrolled", "looped", "split"])
-def run(request, monkeypatch, graph):
-    """Short loops unrolled; none, with all floats kept on the device; and the batch split."""
-    if request.param == "looped":
+@pytest.fixture(params=["unrolled", "segments", "split", "workers"])
+def run(request, monkeypatch, graph, local_session):
+    """In the driver, with short loops unrolled and with none; and as split blocks."""
+    if request.param != "unrolled":
         monkeypatch.setenv("DATAFLOW_DISABLE", "unroll")
         monkeypatch.setattr(segment, "LARGEST_FETCHED", 0)
+    if request.param == "workers":
+        devices = [df.LogicalDevice("CPU", driver="numpy")] * 2
+        return local_session(devices=devices, strategy=df.distribute.MirroredStrategy()).run
     return (split_oracle([1, 2]) if request.param == "split" else Oracle(graph)).run
 
 

@@ -10,12 +10,17 @@ import pytest
 
 import dataflow as df
 from dataflow.lowering import segment
-from dataflow.primitives.boundary import Fetch
 from tests.dataflow.oracle import Oracle
 from workers.session import InteractiveSession, LocalSession
 
 NUMPY = df.LogicalDevice("CPU", driver="numpy")
 RNG = np.random.default_rng(0)
+
+
+@pytest.fixture
+def in_segments(monkeypatch):
+    """Every loop is cut, as one that calls Python or changes a shape is."""
+    monkeypatch.setenv("DATAFLOW_DISABLE", "worker_control")
 
 
 def recurrent(pinned=False):
@@ -54,6 +59,7 @@ def calls_of(session, monkeypatch):
     return calls
 
 
+@pytest.mark.usefixtures("in_segments")
 def test_a_body_spans_devices_and_large_values_stay_on_them(local_session, monkeypatch):
     monkeypatch.setattr(segment, "LARGEST_FETCHED", 16)
     x, fetches, inner = recurrent(pinned=True)
@@ -76,12 +82,14 @@ def test_a_body_spans_devices_and_large_values_stay_on_them(local_session, monke
     ],
     ids=["mirrored", "servers", "pipeline"],
 )
+@pytest.mark.usefixtures("in_segments")
 def test_every_strategy_trains_through_a_loop(local_session, strategy):
     x, fetches, _ = recurrent()
     session = local_session(devices=[NUMPY] * 2, strategy=strategy())
     trains_as_the_evaluator(session, x, fetches, (6, 6, 6))
 
 
+@pytest.mark.usefixtures("in_segments")
 def test_the_batch_stays_split_in_every_iteration(local_session):
     x, fetches, _ = recurrent()
     session = local_session(devices=[NUMPY] * 2, strategy=df.distribute.MirroredStrategy())
@@ -94,6 +102,7 @@ def test_the_batch_stays_split_in_every_iteration(local_session):
     assert len(json.loads(plan.to_json())["segments"]) == 5
 
 
+@pytest.mark.usefixtures("in_segments")
 def test_steady_loops_call_no_worker_and_lengths_share_their_plans(local_session, monkeypatch):
     monkeypatch.setattr(segment, "LARGEST_FETCHED", 16)
     x, fetches, inner = recurrent()
@@ -101,8 +110,7 @@ def test_steady_loops_call_no_worker_and_lengths_share_their_plans(local_session
     for length in (9, 9, 20, 35, 47, 9):
         session.run(fetches, {x: np.ones((3, length, 4))})
     plans = [entry.computation for entry in session._device_set.plans._entries.values()]
-    # Eight iterations at a time, and one.
-    assert sum(inner["state"].op.name in plan.ops for plan in plans) == 2
+    assert sum(inner["state"].op.name in plan.ops for plan in plans) == 1
     calls = calls_of(session, monkeypatch)
     session.run(fetches, {x: np.ones((3, 9, 4))})
     assert calls == []
@@ -117,18 +125,17 @@ def test_a_fed_predicate_makes_one_plan_for_each_way_that_it_goes(local_session)
     assert session._runner.runs == 7
 
 
-def test_a_branch_on_the_step_count_leaves_the_model_in_one_segment():
+def test_a_branch_on_the_step_count_leaves_the_model_in_one_segment(local_session):
     x, w = df.placeholder(df.float32, [None, 2]), df.Variable([[1.0], [2.0]])
     loss, step = df.reduce_sum(df.exp(x @ w)), df.train.get_or_create_global_step()
     rate = df.cond(step < 1, lambda: 0.0, lambda: 0.5)
     train = df.train.GradientDescentOptimizer(rate).minimize(loss, step)
-    oracle, feeds = Oracle(), {x: [[2.0, -1.0]]}
-    assert [oracle.run([w, train], feeds)[0].tolist() for _ in range(3)][1:] == [
+    session, feeds = local_session(devices=[NUMPY]), {x: [[2.0, -1.0]]}
+    assert [session.run([w, train], feeds)[0].tolist() for _ in range(3)][1:] == [
         [[1], [2]],
         [[0], [2.5]],
     ]
-    fetched = [n for n in oracle.nodes(train, feeds) if isinstance(n.primitive, Fetch)]
-    assert [node.type.dtype for node in fetched] == [df.bool]
+    assert session._runner.runs == 3
 
 
 def test_a_plan_tells_of_both_branches_and_runs_neither(local_session):
@@ -150,12 +157,13 @@ def test_a_plan_tells_of_both_branches_and_runs_neither(local_session):
     assert session.plan(y).device_of(y)
 
 
+@pytest.mark.usefixtures("in_segments")
 def test_each_segment_is_recorded(local_session, tmp_path):
     x, fetches, _ = recurrent()
     with local_session(devices=[NUMPY], logdir=tmp_path) as session:
         trains_as_the_evaluator(session, x, fetches, (9, 9))
     text = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
-    assert b"8 of the iterations of scan" in text
+    assert b"an iteration of scan" in text
 
 
 @pytest.mark.parametrize("on_devices", [False, True])
