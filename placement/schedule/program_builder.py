@@ -218,7 +218,7 @@ class ProgramBuilder:
         return Program(self._index, tuple(buffers), tuple(needed))
 
     def _enter_at(self, node: Node | None) -> None:
-        if self._regions:
+        if self._regions or self._open:
             self._enter(self._regions.get(node, ()) if node else ())
 
     def _enter(self, region: Region) -> None:

@@ -21,7 +21,7 @@ from tests.dataflow.oracle import Oracle
 from tests.system.campaign.models import RandomModel
 from tests.system.campaign.settings import Setting
 
-_UNOPTIMISED = {"DATAFLOW_DISABLE": "simplify,unroll,early_predicates,held_values"}
+_UNOPTIMISED = {"DATAFLOW_DISABLE": "simplify,unroll,held_values"}
 _ROUNDINGS_ALLOWED = 100
 _STEP = 1e-8
 _NUDGED_RUNS = 6

@@ -22,9 +22,10 @@ SORTS = {
     "mixed": ("intel", "pocl", "numpy"),
 }
 _SWITCHES = (
-    "buckets", "buffer_reuse", "early_predicates", "fusion", "generic_sizes", "grouping",
+    "buckets", "buffer_reuse", "coalescing", "fusion", "generic_sizes", "grouping",
     "held_values", "in_place", "overlap", "reduce_ring", "reduce_scatter", "reduce_tree",
     "row_fusion", "simplify", "unroll", "zero_copy", "kept_placement", "relays", "product_pieces",
+    "loop_sums", "worker_control",
 )  # fmt: skip
 _THRESHOLDS = (
     "dataflow.lowering.segment.LARGEST_FETCHED",
