@@ -8,14 +8,15 @@ import dataflow as df
 from dataflow.core.shapes import Size
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
+from dataflow.image.interpolation import folded_in
 from dataflow.onnx.expected import expect, expected_type
 from dataflow.onnx.known import is_planned, value_of
-from dataflow.onnx.ops.axes import choose, for_each_axis, listed, same
+from dataflow.onnx.ops.axes import for_each_axis, listed, same
 from dataflow.onnx.registry import converts
-from dataflow.ops.indexing.positions import as_position, counted, wide
+from dataflow.ops.indexing.positions import counted, wide
 from dataflow.ops.sizes import larger
 from dataflow.primitives.axes import are_known
-from dataflow.primitives.elementwise import Cast, add, floor_modulo, subtract
+from dataflow.primitives.elementwise import Cast, add, subtract
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.movement import Movement, Reshape, Slice, sizes_of
 from dataflow.primitives.shaping import ExpandDims, Identity, Squeeze
@@ -129,7 +130,7 @@ def pad(
         if not are_known((before, after)) or before or after:
             size = sizes_of(x)[axis]
             positions = counted(before + size + after, -before)
-            x = Gather(axis).densely(x, _folded_in(positions, size, mode))
+            x = Gather(axis).densely(x, folded_in(positions, size, mode))
     return x
 
 
@@ -139,13 +140,3 @@ def _cropped(x: Tensor, befores: list[Size], afters: list[Size]) -> Tensor:
         return x
     ends = zip(befores, afters, sizes_of(x), strict=True)
     return Slice(tuple((larger(-a, 0), n - larger(-b, 0), 1) for a, b, n in ends), clamps=False)(x)
-
-
-def _folded_in(positions: Tensor, size: Size, mode: str) -> Tensor:
-    if mode == "edge":
-        return df.clip_by_value(positions, 0, size - 1)
-    if mode == "wrap":
-        return floor_modulo(positions, as_position(size))
-    period = choose(same(size, 1), 1, 2 * size - 2)
-    phase = floor_modulo(positions, as_position(period))
-    return df.minimum(phase, period - phase)

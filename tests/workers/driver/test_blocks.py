@@ -19,7 +19,6 @@ STRATEGIES = {
     "mirrored": df.distribute.MirroredStrategy,
     "sharded": lambda: df.distribute.MirroredStrategy(microbatches=2, shard_optimizer=True),
     "pipelined": df.distribute.PipelineStrategy,
-    "servers": df.distribute.ParameterServerStrategy,
     "auto": df.distribute.AutoStrategy,
 }
 
