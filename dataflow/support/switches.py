@@ -67,6 +67,7 @@ OPTIMISATIONS = (
     "split_sums",
     "strips",
     "tiled_transposes",
+    "trace_memos",
     "tuning",
     "unroll",
     "varying_inputs",

@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import functools
-import threading
-from collections.abc import Callable, Hashable
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import torch
 
-from dataflow.errors import BadTypeError, DataflowError, UnimplementedError
-from dataflow.support.progress import stage
-from dataflow.torch import internals
-from dataflow.torch.capture import nesting
+from dataflow.errors import BadTypeError, BadValueError, UnimplementedError
 from dataflow.torch.capture.arguments import Arguments
+from dataflow.torch.capture.cache import Steps
 from dataflow.torch.capture.step import Step
-from dataflow.torch.capture.tracing import Freedom, traced
-from dataflow.torch.guards import PythonState, Retrace
+from dataflow.torch.capture.tracing import is_tracing
+from dataflow.torch.state import saving
 from dataflow.torch.state import store as stores
 from dataflow.torch.state.cells import LOCK
-from dataflow.torch.state.store import Store, store_for
-
-# The traces that a function keeps. The one that was taken first goes first.
-_KEPT_TRACES = 256
-_tracing = threading.local()
+from dataflow.torch.state.discovery import Found, discover
+from dataflow.train.retention import Run
 
 
 def function(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
@@ -34,7 +32,7 @@ def function(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
     others that it reads or writes stay on the devices, and are current whenever Python looks.
 
     It computes what it would without the decorator, or raises UnimplementedError with the line.
-    The result also has `save`, `restore`, `plan` and `session`.
+    The result also has `save(path)`, `restore(path)`, `plan(*args)` and `session`.
     """
     stores.check(options)
     if fn is None:
@@ -48,17 +46,15 @@ class Function:
     def __init__(self, fn: Callable[..., Any], options: dict[str, Any]) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._options = fn, {k: x for k, x in options.items() if x is not None}
-        self._name = "".join(filter(str.isidentifier, [getattr(fn, "__name__", "")])) or "step"
-        self._python = PythonState(fn)
-        self._store: Store | None = None
-        self._steps: dict[Hashable, list[Step]] = {}
-        self._freedom: dict[Hashable, Freedom] = {}
-        # The classes of arguments that are other objects in each call.
-        self._batches: set[type] = set()
-        self._last: _Seen | None = None
+        name = getattr(fn, "__name__", type(fn).__name__)
+        self._name = name if name.isidentifier() else "function"
+        self._steps = Steps(fn, self._name, self._options)
+        self._saves = Run()
+        # A checkpoint of state that only the next call's arguments lead to.
+        self._to_restore: Path | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if getattr(_tracing, "is_on", False):
+        if is_tracing():
             return self._fn(*args, **kwargs)
         with LOCK:
             step, call = self._ready(args, kwargs)
@@ -76,122 +72,90 @@ class Function:
     def session(self) -> Any:
         """The Session that it runs in. If that is closed, the next call opens another."""
         with LOCK:
-            return self._opened().session
+            return self._steps.store.session
+
+    def save(self, path: str | os.PathLike[str]) -> str:
+        """Write a checkpoint of all its state, PyTorch's random state too, and return the path."""
+        return self._save(path, self._steps.objects)
+
+    def restore(self, path: str | os.PathLike[str]) -> None:
+        """Set its state from a checkpoint, all or none. It need not have been called yet."""
+        self._restore(path, self._steps.objects)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else Method(self, instance)
 
     def __getattr__(self, name: str) -> Any:
+        """A wrapped module keeps its own methods and attributes."""
         if name.startswith("_") or not isinstance(self._fn, torch.nn.Module):
             raise AttributeError(f"A df.torch.function has no attribute {name!r}.")
         return getattr(self._fn, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_") and isinstance(vars(self).get("_fn"), torch.nn.Module):
+            setattr(self._fn, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __reduce__(self) -> Any:
+        """A copy of a model that holds one has one of its own, with no traces yet."""
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return Function, (self._fn, self._options)
+
     def __repr__(self) -> str:
         return f"<df.torch.function {self._name}>"
 
-    def _opened(self) -> Store:
-        if self._store is None or not self._store.is_open:
-            self._store = store_for(self._options)
-        return self._store
-
     def _ready(self, args: Any, kwargs: dict[str, Any]) -> tuple[Step, Arguments]:
-        as_state: set[int] = set()
-        is_counted = False
-        while True:
-            call = Arguments(args, kwargs, self._python.inputs(), as_state, self._batches)
-            steps, reasons = self._steps.get(call.key, []), []
-            for at, step in enumerate(steps):
-                if reason := step.mismatch(call):
-                    reasons.append(reason)
-                    continue
-                if at:
-                    steps.insert(0, steps.pop(at))
-                break
+        if self._to_restore:
+            path, self._to_restore = self._to_restore, None
+            found = self._found(Arguments(args, kwargs, ()).named_objects())
+            saving.restore(found, path, self._saves, random_state=False)
+        return self._steps.ready(args, kwargs)
+
+    def _found(self, objects: dict[str, Any]) -> Found:
+        return discover({"": self._fn} | objects)
+
+    def _save(self, path: Any, objects: dict[str, Any]) -> str:
+        if os.fspath(path).endswith(os.sep) or Path(path).name in ("", ".."):
+            raise BadValueError(f"'{path}' is a folder. Add a name, as in '{Path(path, 'step')}'.")
+        with LOCK:
+            if self._to_restore:
+                raise BadValueError("Its state is among its arguments, so call it before saving.")
+            found = self._found(objects)
+            traces = [x.trace for each in self._steps.by_key.values() for x in each]
+            used = {id(x) for trace in traces for x in trace.state_tensors()}
+            latest = [each[0].trace for each in self._steps.by_key.values()][-1:]
+            written = {id(x) for trace in latest for x in trace.state_tensors(written=True)}
+            if written - found.ids():
+                raise UnimplementedError(
+                    f"{self._name} writes a tensor that has no name in the script, so another "
+                    "process could not restore it. Keep it in a variable, an attribute or a dict."
+                )
+            names = (*found.tensors, *found.optimisers)
+            needs_arguments = any(x.startswith(tuple(objects)) for x in names)
+            used |= set(map(id, self._steps.python.inputs()))
+            saving.save(found, used, needs_arguments, Path(path), self._saves)
+        return os.fspath(path)
+
+    def _restore(self, path: Any, objects: dict[str, Any]) -> None:
+        if path is None:
+            raise BadValueError("There is no checkpoint to restore: the path is None.")
+        with LOCK:
+            self._to_restore = None
+            if objects or not saving.needs_arguments(Path(path)):
+                saving.restore(self._found(objects), Path(path), self._saves)
             else:
-                if not is_counted:
-                    is_counted = True
-                    self._learn(call, steps, reasons)
-                    continue
-                if (new := self._new_step(call)) is None:
-                    continue
-                step = new
-            if conflicts := step.conflicts(call) - as_state:
-                as_state |= conflicts
-                continue
-            self._bind(step)
-            return step, call
-
-    def _bind(self, step: Step) -> None:
-        if not self._options:
-            self._store = step.binding.home() or self._store
-        with internals.plain_tensors():
-            step.binding.bind(self._opened())
-
-    def _learn(self, call: Arguments, steps: list[Step], reasons: list[str]) -> None:
-        """No trace serves the call. What has changed since the last may well change again."""
-        last, seen = self._last, _Seen(call)
-        self._last = seen
-        if last is None:
-            return
-        changed = (x for x, leaf in seen.leaves.items() if last.leaves.get(x) != leaf)
-        reason = reasons[0] if reasons else next(changed, "the types of its arguments")
-        self._python.missed([x.trace.record for x in steps], or_because=reason)
-        for name, leaf in seen.leaves.items():
-            before = last.leaves.get(name)
-            is_other = type(leaf) is type(before) is nesting.Identity and leaf != before
-            if is_other and nesting.is_batch(leaf.value):
-                self._batches.add(type(leaf.value))
-        if steps:
-            freedom, trace = self._freedom[call.key], steps[0].trace
-            fixed = trace.fixed_numbers.items()
-            freedom.numbers |= {at for at, x in fixed if call.numbers[at] != x}
-            for at, (wanted, shape) in enumerate(zip(trace.shapes, call.shapes, strict=True)):
-                if wanted and wanted[1:] != shape[1:]:
-                    freedom.images.add(at)
-
-    def _new_step(self, call: Arguments) -> Step | None:
-        """None if it should be tried again."""
-        # The workers start while it is traced. With no options, its state may be elsewhere.
-        if self._options or not stores.any_is_open():
-            self._opened()
-        freedom = self._freedom.setdefault(call.key, Freedom())
-        step = None
-        try:
-            with stage("tracing"):
-                _tracing.is_on = True
-                try:
-                    step = Step(traced(self._python, call, freedom), self._name)
-                finally:
-                    _tracing.is_on = False
-                if reason := step.mismatch(call, is_new=True):
-                    raise UnimplementedError(f"While it was traced, {self._name} changed {reason}.")
-                if not step.conflicts(call):
-                    self._bind(step)
-        except Retrace:
-            return None
-        except Exception as error:
-            if step:
-                step.abandon()
-            is_ours = isinstance(error, DataflowError) and not isinstance(error, UnimplementedError)
-            if not freedom.is_symbolic or (is_ours and not step):
-                freedom.is_symbolic = True
-                raise
-            # Some code, and some operators, need their sizes and numbers as plain ints.
-            freedom.is_symbolic = False
-            return None
-        self._steps.setdefault(call.key, []).insert(0, step)
-        if sum(map(len, self._steps.values())) > _KEPT_TRACES:
-            key = next(iter(self._steps))
-            self._steps[key].pop()
-            if not self._steps[key]:
-                del self._steps[key], self._freedom[key]
-        return step
+                saving.restore_random_state(Path(path))
+                self._to_restore = Path(path).absolute()
 
 
 class Method:
     """A Function in a class's body, as one instance has it."""
 
     def __init__(self, function: Function, instance: Any) -> None:
+        functools.update_wrapper(self, MethodType(function._fn, instance), updated=())
         self._function, self._instance = function, instance
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -204,7 +168,12 @@ class Method:
     def session(self) -> Any:
         return self._function.session
 
+    def save(self, path: str | os.PathLike[str]) -> str:
+        return self._function._save(path, self._objects())
 
-class _Seen:
-    def __init__(self, call: Arguments) -> None:
-        self.leaves = dict(call.names())
+    def restore(self, path: str | os.PathLike[str]) -> None:
+        self._function._restore(path, self._objects())
+
+    def _objects(self) -> dict[str, Any]:
+        own = Arguments((self._instance,), {}, ()).named_objects()
+        return self._function._steps.objects | own

@@ -18,7 +18,7 @@ from torch._dispatch.python import enable_python_dispatcher as enable_python_dis
 from torch._dynamo.source import ConstantSource
 from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.sym_node import SymNode as SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -27,7 +27,7 @@ from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._sympy.printers import PythonPrinter as PythonPrinter
 
 
-def symbolic_function(name: str) -> object:
+def symbolic_function(name: str) -> Any:
     """The form of one of `math`'s functions that a trace of symbolic floats holds."""
     return getattr(torch, f"_sym_{name}")
 
@@ -219,6 +219,29 @@ def unknown_number(environment: ShapeEnv, dtype: torch.dtype) -> Any:
 
 def symbolic_node(expression: Any, environment: ShapeEnv, kind: type) -> SymNode:
     return SymNode(expression, environment, kind, None)
+
+
+# The methods of a SymNode whose results follow from its expression and the trace's `knowledge`.
+PURE_METHODS = (
+    *("add", "sub", "mul", "mod", "int_floordiv", "float_truediv", "float_pow", "neg"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "sym_max", "sym_and", "sym_or", "sym_not", "sym_float"),
+    *("guard_bool", "guard_or_false", "guard_or_true", "statically_known_true", "expect_true"),
+    *("wrap_int", "wrap_float", "maybe_as_int"),
+)
+
+
+def node_key(item: Any) -> Any:
+    return (item._expr, item.pytype) if type(item) is SymNode else repr(item)
+
+
+def knowledge(environment: ShapeEnv) -> tuple[int, ...]:
+    """It changes whenever the trace learns more of its symbols."""
+    return (
+        len(environment.guards),
+        len(environment.replacements),
+        environment.num_deferred_runtime_asserts,
+        environment._suppress_guards_tls(),
+    )
 
 
 def made_symbols(mode: Any) -> bool:

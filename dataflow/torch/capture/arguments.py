@@ -35,7 +35,7 @@ class Arguments:
         self.numbers: list[float] = []
         # Each after those inside it.
         self.containers: list[Any] = []
-        self.objects: list[Any] = []
+        # The caller's own tensors and arrays.
         self.sources: list[Any] = []
         self._positions: dict[int, Leaf] = {}
         self._batches = batches
@@ -60,6 +60,10 @@ class Arguments:
         for key, item in zip(keywords.keys, keywords.items, strict=True):
             yield from _named(f"argument {key!r}", item)
 
+    def named_objects(self) -> dict[str, Any]:
+        """Those that go through as themselves, such as a model."""
+        return {k: x.value for k, x in self.names() if isinstance(x, nesting.Identity)}
+
     def _visit(self, item: Any, depth: int) -> Any:
         kind = type(item)
         if kind is int or kind is float or kind is np.float64:
@@ -79,10 +83,7 @@ class Arguments:
             return outline
         if kind is set:
             return nesting.plain(frozenset(item))
-        outline = nesting.plain(item)
-        if isinstance(outline, nesting.Identity):
-            self.objects.append(item)
-        return outline
+        return nesting.plain(item)
 
 
 def _named(name: str, outline: Any) -> Iterator[tuple[str, Any]]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from operator import attrgetter
+from typing import Any
 
 import torch
 
-from dataflow.core.variables import Variable
 from dataflow.torch.capture.arguments import Arguments
 from dataflow.torch.capture.program import Program, program_for
 from dataflow.torch.capture.trace import Place, State, Trace
@@ -25,11 +25,10 @@ class Binding:
 
     def __init__(self, trace: Trace, name: str) -> None:
         self._trace, self._name = trace, name
-        count = len(trace.state)
         self.cells: list[Cell] = []
         self.written: set[Cell] = set()
         self._stamps: list[int] = []
-        self._variables: list[Variable | None] = [None] * count
+        self._variables: list[Any] = [None] * len(trace.state)
         # The places that may hold other tensors in each call, and the ids of those that they held.
         self._movable = [
             (at, x) for at, each in enumerate(trace.state) for x in each.places if not x.tensor
@@ -37,8 +36,16 @@ class Binding:
         self._held: list[int] = []
         # The indexes of the cells that need attention before the next run.
         self._pending: set[int] = set()
-        self._turns = [[Reusable(x.name, x.geometry) for _ in range(2)] for x in trace.made]
-        self.made: list[Reusable] = []
+        # The cells that were given their Variables here, by index.
+        self._adopted: dict[int, Cell] = {}
+        self.made = [made.reusable(x.name, x.geometry, x.owner and x.owner()) for x in trace.made]
+        # What is no gradient is the next call's input, so two tensors take turns.
+        self._turns = {
+            at: (self.made[at], Reusable(x.name, x.geometry))
+            for at, x in enumerate(trace.made)
+            if x.owner is None
+        }
+        self._outputs: list[Any] = [None] * len(trace.made)
         self.store: Store | None = None
         self.program: Program | None = None
         self._programs: dict[tuple[int, ...], Program] = {}
@@ -80,23 +87,19 @@ class Binding:
 
     def bind(self, store: Store) -> None:
         """Make the Variables current, and convert the graph for them if that is yet to do."""
-        state, is_moving = self._trace.state, store is not self.store
-        if is_moving:
-            self._pending, self._programs = set(range(len(state))), {}
-        pending, before = sorted(self._pending), self._variables.copy() if self._pending else None
-        if pending:
-            self._assign(store, pending)
-        renewed = self._claim(store, is_moving)
+        if store is not self.store:
+            self._pending, self._programs, self.program = set(range(len(self.cells))), {}, None
+        if self._pending:
+            self._assign(store, sorted(self._pending))
+        if self._trace.made:
+            self._claim(store)
         if store.orphans:
             store.free_orphans()
-        if renewed is not None or before not in (None, self._variables) or self.program is None:
-            self.program = None
-            outputs = [x.cell.variable for x in self.made if x.cell and x.cell.variable is not None]
-            key = tuple(map(id, (*self._variables, *outputs)))
+        if self.program is None:
+            key = tuple(map(id, (*self._variables, *self._outputs)))
             if key not in self._programs:
-                variables = [x for x in self._variables if x is not None]
                 self._programs[key] = program_for(
-                    self._trace, store, self._name, variables, outputs
+                    self._trace, store, self._name, self._variables, self._outputs
                 )
             self.program = self._programs[key]
         self.store = store
@@ -119,46 +122,37 @@ class Binding:
         for other in {x.store for x in moving} - {store, None}:
             assert other is not None
             other.evict([x for x in moving if x.store is other])
-        taken = {id(x.variable) for x in self.cells if x.store is store}
         for at, cell in zip(pending, moving, strict=True):
-            last = self._variables[at]
-            preferred = None if id(last) in taken else last
-            self._variables[at] = store.assign(cell, state[at].name, preferred)
-            taken.add(id(cell.variable))
+            last, earlier = self._variables[at], self._adopted.get(at)
+            if cell.store is not store:
+                self._adopted[at] = cell
+                # A tensor that takes another's place takes its Variable, and so needs no new plan.
+                store.assign(cell, state[at].name, last, None if earlier in self.cells else earlier)
+            if cell.variable is not last:
+                self._variables[at], self.program = cell.variable, None
         store.send(moving)
         for at in pending:
             self._stamps[at] = self.cells[at].stamp
 
-    def _claim(self, store: Store, is_moving: bool) -> list[Cell] | None:
-        """Find a tensor for each that the function makes. None if they are the last call's."""
-        if not self._trace.made:
-            return None
-        chosen, renewed = [], []
+    def _claim(self, store: Store) -> None:
+        """Find a tensor for each that the function makes."""
+        renewed = []
         for at, each in enumerate(self._trace.made):
             owner = each.owner() if each.owner else None
-            if owner is None:
-                # One of the two is this call's input.
+            if at in self._turns:
                 first, second = self._turns[at]
-                reusable = second if first.cell in self.cells else first
-            else:
-                reusable = (
-                    self.made[at]
-                    if self.made
-                    else made.gradient_of(owner, each.name, each.geometry)
-                )
+                self.made[at] = second if first.cell in self.cells else first
+            reusable = self.made[at]
             cell = reusable.cell
-            if not reusable.is_free(owner) or cell.store is not store or cell in self.written:  # type: ignore[union-attr]
-                renewed.append(reusable.renew(store, self.written))
-            chosen.append(reusable)
+            if (
+                not (cell and cell.store is store and reusable.is_free(owner))
+                or cell in self.written
+            ):
+                renewed.append(cell := reusable.renew(store, self.written))
+            if cell.variable is not self._outputs[at]:
+                self._outputs[at], self.program = cell.variable, None
         if renewed:
             store.send((), renewed)
-        variables = [id(x.cell.variable) for x in chosen]  # type: ignore[union-attr]
-        is_same, self.made, self._outputs = (
-            variables == getattr(self, "_outputs", None),
-            chosen,
-            variables,
-        )
-        return None if is_same and not is_moving else renewed
 
 
 def _tensor(place: Place, call: Arguments) -> torch.Tensor | None:

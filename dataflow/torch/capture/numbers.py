@@ -175,7 +175,7 @@ class Numbers:
             parts = [test, first, sympy.Piecewise(*others)]
             return graph.call_function(torch.sym_ite, tuple(map(self.of_expression, parts)))
         if name.startswith("OpaqueUnaryFn_"):
-            function = getattr(math, name.removeprefix("OpaqueUnaryFn_"))
+            function = internals.symbolic_function(name.removeprefix("OpaqueUnaryFn_"))
         elif (function := _FUNCTIONS.get(name)) is None:
             raise UnimplementedError(f"No device can work out the number {expression}.")
         if name in _ASSOCIATIVE and len(expression.args) > 2:

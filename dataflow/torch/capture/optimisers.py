@@ -44,8 +44,8 @@ class Setting:
 
 
 class Optimisers:
-    def __init__(self, recorder: Recorder, real: RealTensors) -> None:
-        self._recorder, self._real = recorder, real
+    def __init__(self, recorder: Recorder, real: RealTensors, is_symbolic: bool) -> None:
+        self._recorder, self._real, self._is_symbolic = recorder, real, is_symbolic
         self.watch: Any = None
         self.seen: dict[Optimizer, None] = {}
         # The state that the trace has made, to take away if the call fails.
@@ -82,7 +82,7 @@ class Optimisers:
             with self.watch.paused():
                 self._create_state(optimizer)
         for group in optimizer.param_groups:
-            for key in _SCHEDULED:
+            for key in _SCHEDULED if self._is_symbolic else ():
                 self._swap(stack, group, key, self._symbolic)
             for key in _IMPLEMENTATIONS if is_pytorchs else ():
                 if group.get(key):

@@ -37,8 +37,12 @@ _UNCHANGED = {aten.detach.default, aten.alias.default, aten.clone.default}
 _DRAWS = 2**55
 
 
-def refusal(problem: str, line: tuple[str, int]) -> UnimplementedError:
-    return UnimplementedError(f"{line[0]}:{line[1]}: {problem}")
+class Refusal(UnimplementedError):
+    """One that no other way of tracing would avoid."""
+
+
+def refusal(problem: str, line: tuple[str, int]) -> Refusal:
+    return Refusal(f"{line[0]}:{line[1]}: {problem}")
 
 
 def mapped(change: Callable[[Any], Any], nested: Any) -> Any:

@@ -19,6 +19,7 @@ from dataflow.torch.capture.trace import Reference, Trace
 from dataflow.torch.state import cells
 from dataflow.torch.state.cells import Geometry
 
+PYTHON_VALUE = "a Python value"
 _REMEMBERED_SHAPES = 4096
 
 
@@ -45,7 +46,7 @@ class Step:
                 return next(names, "a number")
         with internals.plain_tensors():
             if not (is_new or trace.record.holds()):
-                return "a Python value"
+                return PYTHON_VALUE
             for owner, had_one in trace.has_gradient:
                 if (tensor := owner()) is None or (tensor.grad is not None) != had_one:
                     return "which tensors have a `.grad`"

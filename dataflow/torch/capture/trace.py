@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -111,6 +111,13 @@ class Trace:
 
     kept: list[torch.Tensor] = field(default_factory=list)
     created_state: list[tuple[Any, torch.Tensor]] = field(default_factory=list)
+
+    def state_tensors(self, written: bool = False) -> Iterator[torch.Tensor]:
+        """Those that it finds as themselves."""
+        states = (x for x in self.state if x.output is not None or not written)
+        known = [place.tensor for x in states for place in x.places if place.tensor]
+        known += [reference for reference, _ in self.elements]
+        return (tensor for reference in known if (tensor := reference()) is not None)
 
 
 def reference(tensor: torch.Tensor) -> Reference:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import threading
 import traceback
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any
 
 import torch
@@ -15,8 +17,10 @@ from dataflow.support.gc_pause import collector_paused
 from dataflow.torch import internals
 from dataflow.torch.capture import nesting, optimisers, shadowing
 from dataflow.torch.capture.arguments import Arguments
+from dataflow.torch.capture.arithmetic import symbolic_arithmetic
 from dataflow.torch.capture.arrays import TracedArray
 from dataflow.torch.capture.finishing import Finisher, StandIns
+from dataflow.torch.capture.patches import patched
 from dataflow.torch.capture.real import RealTensors
 from dataflow.torch.capture.recorder import Recorder, refusal
 from dataflow.torch.capture.trace import Trace
@@ -27,17 +31,27 @@ from dataflow.torch.ops.composites import keep_whole
 from dataflow.torch.state import watched
 from dataflow.torch.symbols import SYMBOLIC
 
+_thread = threading.local()
+_GRAD_SCALER = "A GradScaler decides in Python whether to step. Remove it: float32 needs none."
 _DATA_DEPENDENT = (
     "Python needs a tensor's value here, and the step has not run yet. Use torch.where in place of "
     "a branch, or return the tensor and decide outside the function."
 )
 
 
+class Symbolic(IntEnum):
+    """Which numbers a trace takes as symbols. If it fails, it is taken again with fewer."""
+
+    NOTHING = 0
+    OPTIMISER_SETTINGS = 1
+    ALL = 2
+
+
 @dataclass
 class Freedom:
     """What a trace leaves open, so that it serves other calls."""
 
-    is_symbolic: bool = True
+    symbolic: Symbolic = Symbolic.ALL
     # The indexes of the numbers among the arguments that have been seen to change.
     numbers: set[int] = field(default_factory=set)
     # And those of the images whose other sizes have.
@@ -49,10 +63,14 @@ def traced(python: PythonState, call: Arguments, freedom: Freedom) -> Trace:
     """It raises Retrace if it has learnt something that makes another attempt worthwhile."""
     recorder = Recorder()
     real = RealTensors(recorder)
-    stepping = optimisers.Optimisers(recorder, real)
+    stepping = optimisers.Optimisers(recorder, real, freedom.symbolic > Symbolic.NOTHING)
     try:
         with collector_paused(), watched.suspended(), ExitStack() as undo:
             undo.callback(real.undo)
+            undo.enter_context(patched(_thread, "is_tracing", True))
+            # Autocast keeps its casts of the weights until its block ends.
+            torch.clear_autocast_cache()
+            undo.callback(torch.clear_autocast_cache)
             with _own_generator(recorder, call), internals.quiet_shape_rules():
                 stand_ins = _stand_ins(recorder, real, call, freedom)
                 with ExitStack() as modes:
@@ -60,6 +78,7 @@ def traced(python: PythonState, call: Arguments, freedom: Freedom) -> Trace:
                         internals.compiling(True),
                         internals.enable_python_dispatcher(),
                         keep_whole(),
+                        symbolic_arithmetic(recorder.numbers.environment),
                         shadowing.shadowed(freedom.shadows),
                         stepping.intercepted(),
                         real.intercepted(),
@@ -90,6 +109,10 @@ def traced(python: PythonState, call: Arguments, freedom: Freedom) -> Trace:
         recorder.sources.finish()
 
 
+def is_tracing() -> bool:
+    return getattr(_thread, "is_tracing", False)
+
+
 def _is_traced(value: Any) -> bool:
     return type(value) in (Traced, TracedArray, *SYMBOLIC)
 
@@ -116,7 +139,7 @@ def _stand_ins(
 ) -> StandIns:
     numbers = [
         recorder.numbers.input(x if type(x) is int else float(x), at)
-        if freedom.is_symbolic
+        if freedom.symbolic is Symbolic.ALL
         and (at in freedom.numbers or at >= call.own_numbers)
         and math.isfinite(x)
         else x
@@ -129,7 +152,7 @@ def _stand_ins(
             real.lift(tensor)
             tensors.append(tensor)
             continue
-        free = _free_axes(tensor, at in freedom.images) if freedom.is_symbolic else ()
+        free = _free_axes(tensor, at in freedom.images) if freedom.symbolic is Symbolic.ALL else ()
         shape = [recorder.numbers.size(x) if i in free else x for i, x in enumerate(tensor.shape)]
         value = recorder.placeholder(tensor.dtype, shape)
         for axis, size in enumerate(shape):
@@ -162,4 +185,5 @@ def _explained(error: BaseException, freedom: Freedom) -> Exception:
     lines = [(frame.f_code.co_filename, line) for frame, line in frames]
     own = next((x for x in reversed(lines) if not is_installed(x[0])), lines[-1])
     inside = "" if own == lines[-1] else " That is in {}:{}.".format(*lines[-1])
-    return refusal(_DATA_DEPENDENT + inside, own)
+    is_scaler = any(x.f_globals["__name__"] == torch.amp.GradScaler.__module__ for x, _ in frames)
+    return refusal(_GRAD_SCALER if is_scaler else _DATA_DEPENDENT + inside, own)

@@ -221,7 +221,7 @@ def fetch(cells: Iterable[Cell]) -> None:
             for cell in batch:
                 cell.array().fill(0)
         else:
-            store.download(batch)
+            store.read({cell: cell.array() for cell in batch})
         for cell in batch:
             cell.is_stale = cell.is_blank = False
         del storages

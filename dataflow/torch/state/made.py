@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Collection
 from functools import cache
+from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -40,7 +41,7 @@ class Reusable:
         variable = None if old is None or old in written else old.variable
         self.tensor = cells.blank(self.geometry)
         self.cell = cells.cell_of(self.tensor)
-        store.assign(self.cell, self.name, variable)
+        store.assign(self.cell, self.name, variable, old)
         self._stamp = self.cell.stamp
         return self.cell
 
@@ -62,7 +63,9 @@ def _own_references() -> tuple[tuple[int, int], ...]:
 _GRADIENTS = WeakIdKeyDictionary()
 
 
-def gradient_of(owner: torch.Tensor, name: str, geometry: Geometry) -> Reusable:
+def reusable(name: str, geometry: Geometry, owner: Any) -> Reusable:
+    if owner is None:
+        return Reusable(name, geometry)
     known = _GRADIENTS.get(owner)
     if known is None or known.geometry[:2] != geometry[:2]:
         known = _GRADIENTS[owner] = Reusable(name, geometry)

@@ -12,6 +12,8 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
+
 from dataflow.api import upper_layers
 from dataflow.core.graph import Graph
 from dataflow.core.variables import Variable
@@ -74,17 +76,20 @@ class Store:
     def is_open(self) -> bool:
         return bool(self.session._is_open)
 
-    def assign(self, cell: Cell, name: str, preferred: Variable | None = None) -> Variable:
-        """The cell's Variable here. One that has none takes `preferred` from its holder."""
+    def assign(
+        self, cell: Cell, name: str, preferred: Variable | None = None, heir_of: Cell | None = None
+    ) -> Variable:
+        """The cell's Variable here. It takes `preferred` if that is free, or is `heir_of`'s."""
         if cell.store is self:
             assert cell.variable is not None
             return cell.variable
         if cell.store is not None:
             cell.store.evict([cell])
         kind = name, cell.layout.dtype, cell.layout.shape
-        if preferred is not None and preferred.graph is self.graph:
-            if holder := self._cells.get(preferred):
-                self.evict([holder])
+        holder = None if preferred is None else self._cells.get(preferred)
+        if holder and (holder is heir_of or holder.storage is None):
+            self.evict([holder])
+        if preferred is not None and preferred in self._kinds and preferred not in self._cells:
             kind = self._kinds[preferred]
             self._spare[kind].remove(preferred)
             variable = preferred
@@ -110,7 +115,7 @@ class Store:
                 cell.open()
         changed = [cell for cell in read if cell.differs()]
         if changed:
-            self.session._assign_variables({_name(cell): cell.array().copy() for cell in changed})
+            self.write({cell: cell.array() for cell in changed})
         left_open = [cell for cell in read if not (cell.is_watched or cell.watch())]
         for cell in left_open:
             cell.calls_left_open += 1
@@ -123,10 +128,13 @@ class Store:
             cell.is_blank, cell.is_uploaded = False, True
             self._zeros.discard(cell.variable)
 
-    def download(self, stale: Sequence[Cell]) -> None:
-        values = self.session._read_variables(list(map(_name, stale)))
-        for cell in stale:
-            cell.array()[...] = values[_name(cell)]
+    def write(self, values: Mapping[Cell, np.ndarray]) -> None:
+        self.session._assign_variables({_name(cell): x.copy() for cell, x in values.items()})
+
+    def read(self, arrays: Mapping[Cell, np.ndarray]) -> None:
+        values = self.session._read_variables(list(map(_name, arrays)))
+        for cell, array in arrays.items():
+            array[...] = values[_name(cell)]
 
     def evict(self, leaving: Sequence[Cell]) -> None:
         """Bring their values to the host, and take their Variables away."""

@@ -1,0 +1,82 @@
+"""Arithmetic on symbolic numbers while a trace runs: more of it, and faster."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from dataflow.support import switches
+from dataflow.torch import internals
+from dataflow.torch.capture.patches import patched
+from dataflow.torch.symbols import fixed
+
+_SYMBOLIC_FORMS = "acos asin atan cos cosh log2 sin sinh sqrt tan tanh"
+_log2 = internals.symbolic_function("log2")
+
+
+def _log(x: Any, base: Any = math.e) -> Any:
+    return _log2(torch.sym_float(x)) / math.log2(base)
+
+
+_MATH: dict[str, Callable[..., Any]] = {
+    **{
+        name: lambda x, name=name: internals.symbolic_function(name)(torch.sym_float(x))
+        for name in _SYMBOLIC_FORMS.split()
+    },
+    "exp": lambda x: math.e ** torch.sym_float(x),
+    "pow": lambda x, y: torch.sym_float(x) ** torch.sym_float(y),
+    "fabs": lambda x: abs(torch.sym_float(x)),
+    "log": _log,
+    "log10": partial(_log, base=10),
+}
+
+
+def _either(plain: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:
+    def function(*numbers: Any) -> Any:
+        varies = any(
+            type(x) in (torch.SymInt, torch.SymFloat) and fixed(x) is None for x in numbers
+        )
+        return symbolic(*numbers) if varies else plain(*numbers)
+
+    return function
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    """PyTorch's own refuses a negative base, even to square it."""
+    if not isinstance(exponent, int | float | torch.SymInt | torch.SymFloat):
+        return NotImplemented
+    return base.__float_pow__(exponent)
+
+
+@contextmanager
+def symbolic_arithmetic(environment: Any) -> Iterator[None]:
+    """`math`'s own functions ask for a float, which would fix a step count in the trace."""
+    with ExitStack() as stack:
+        for name, symbolic in _MATH.items():
+            stack.enter_context(patched(math, name, _either(getattr(math, name), symbolic)))
+        stack.enter_context(patched(torch.SymFloat, "__pow__", _power))
+        if switches.enabled("trace_memos"):
+            for name in internals.PURE_METHODS:
+                method = _remembered(getattr(internals.SymNode, name), environment)
+                stack.enter_context(patched(internals.SymNode, name, method))
+        yield
+
+
+def _remembered(method: Callable[..., Any], environment: Any) -> Callable[..., Any]:
+    """Each layer, and each parameter's update, repeats the last one's arithmetic on symbols."""
+    results: dict[Any, Any] = {}
+
+    def remembered(node: Any, *others: Any) -> Any:
+        if node.shape_env is not environment:
+            return method(node, *others)
+        key = internals.knowledge(environment), *map(internals.node_key, (node, *others))
+        if key not in results:
+            results[key] = method(node, *others)
+        return results[key]
+
+    return remembered

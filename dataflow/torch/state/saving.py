@@ -1,0 +1,253 @@
+"""A function's state as one of our checkpoints. It passes through the script a tensor at a time."""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+
+from dataflow.errors import InvalidArgumentError, NotFoundError, UnimplementedError
+from dataflow.support import stored
+from dataflow.support.writing import saving
+from dataflow.torch import internals
+from dataflow.torch.state import cells
+from dataflow.torch.state.cells import Geometry
+from dataflow.torch.state.discovery import Found, parameters_of
+from dataflow.torch.types import dtype_of
+from dataflow.train import checkpoints
+from dataflow.train.retention import Run
+
+_RANDOM = ":random_state"
+_GRAD = ":grad"
+_ALIGNMENT = 64
+_Setting = bool | int | float | str | list[bool | int | float | None] | None
+
+
+class _Optimiser(msgspec.Struct):
+    """Its settings, and by each parameter's index its plain state and the keys of its tensors."""
+
+    groups: list[dict[str, _Setting]]
+    state: dict[int, dict[str, _Setting]]
+    tensors: dict[int, list[str]]
+
+
+class _Metadata(msgspec.Struct):
+    optimisers: dict[str, _Optimiser]
+    # Whether some of the state was reached through the arguments.
+    needs_arguments: bool
+
+
+def save(found: Found, used: Collection[int], needs_arguments: bool, path: Path, run: Run) -> None:
+    """`used` has the ids of the tensors that are known to be state."""
+    tensors = {k: x for k, x in found.tensors.items() if k not in found.in_lists or id(x) in used}
+    with internals.plain_tensors():
+        tensors |= {
+            k + _GRAD: x.grad for k, x in tensors.items() if x.is_leaf and x.grad is not None
+        }
+    optimisers = {k: _described(k, x, tensors) for k, x in found.optimisers.items()}
+    tensors[_RANDOM] = torch.get_rng_state()
+    metadata = msgspec.to_builtins(_Metadata(optimisers, needs_arguments), str_keys=True)
+    with saving(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with saving(path), tempfile.TemporaryFile(dir=path.parent) as spool:
+        arrays = _spooled(tensors, spool)
+        checkpoints.write(
+            path, path.name, checkpoints.Contents(arrays, metadata=metadata), None, run
+        )
+
+
+def _described(name: str, optimiser: Any, tensors: dict[str, torch.Tensor]) -> _Optimiser:
+    described = _Optimiser([], {}, {})
+    for at, group in enumerate(optimiser.param_groups):
+        described.groups.append({k: _plain(x) for k, x in group.items() if _is_setting(x)})
+        tensors |= {f"{name}.groups.{at}.{k}": x for k, x in group.items() if torch.is_tensor(x)}
+    for at, parameter in enumerate(parameters_of(optimiser)):
+        for key, value in optimiser.state.get(parameter, {}).items():
+            described.state.setdefault(at, {})
+            if torch.is_tensor(value):
+                described.tensors.setdefault(at, []).append(key)
+                tensors[f"{name}.state.{at}.{key}"] = value
+            elif _is_setting(value):
+                described.state[at][key] = _plain(value)
+            else:
+                raise UnimplementedError(
+                    f"The state {key!r} of {name} is a {type(value).__name__}, which a checkpoint "
+                    "cannot hold. Use torch.save on the state_dicts."
+                )
+    return described
+
+
+def _is_setting(value: Any) -> bool:
+    items = value if isinstance(value, tuple) else [value]
+    is_number = (x is None or isinstance(x, int | float | np.number) for x in items)
+    return isinstance(value, str) or all(is_number)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(map(_plain, value))
+    return value.item() if isinstance(value, np.number) else value
+
+
+def _spooled(tensors: Mapping[str, torch.Tensor], spool: Any) -> dict[str, np.ndarray]:
+    """What only the devices have goes to a file, which the arrays map. No cell is opened for it."""
+    arrays, spooled = {}, {}
+    with internals.plain_tensors():
+        for name, tensor in tensors.items():
+            dtype, cell = dtype_of(tensor.dtype).dtype, cells.find(tensor)
+            if not (cell and cell.is_watched and Geometry.of(tensor) == cell.layout):
+                if cell:
+                    cell.open()
+                arrays[name] = cells.array_of(tensor)
+            elif not cell.is_stale:
+                arrays[name] = cell.array()
+            elif cell.is_blank or not cell.nbytes:
+                arrays[name] = np.zeros(cell.layout.shape, dtype)
+            else:
+                assert cell.store is not None
+                value = np.empty(cell.layout.shape, dtype)
+                cell.store.read({cell: value})
+                spool.write(bytes(-spool.tell() % _ALIGNMENT))
+                spooled[name] = value.shape, dtype, spool.tell()
+                spool.write(value.data)
+    spool.flush()
+    whole = np.memmap(spool, mode="r") if spooled else None
+    arrays |= {k: np.ndarray(shape, dtype, whole, at) for k, (shape, dtype, at) in spooled.items()}
+    return arrays
+
+
+def needs_arguments(path: Path) -> bool:
+    with checkpoints.opened(path) as checkpoint:
+        return _metadata(checkpoint).needs_arguments
+
+
+def restore(found: Found, path: Path, run: Run, random_state: bool = True) -> None:
+    """Set all of the state, or none."""
+    with checkpoints.opened(path) as checkpoint:
+        restorer = _Restorer(found, checkpoint)
+        restorer.check(_metadata(checkpoint), random_state)
+        with torch.inference_mode(False), torch.no_grad():
+            for change in restorer.changes:
+                change()
+        run.note(checkpoint.file)
+
+
+def restore_random_state(path: Path) -> None:
+    with checkpoints.opened(path) as checkpoint:
+        torch.set_rng_state(torch.from_numpy(checkpoint.tensor(_RANDOM)))
+
+
+def _metadata(checkpoint: checkpoints.Checkpoint) -> _Metadata:
+    if _RANDOM not in checkpoint.names:
+        raise NotFoundError(f"{checkpoint.file} was not saved by a df.torch.function.")
+    with stored.decoding(checkpoint.file):
+        return msgspec.convert(checkpoint.metadata, _Metadata, str_keys=True)
+
+
+class _Restorer:
+    """Lists the changes first, reading each tensor once to see that it is whole and fits."""
+
+    def __init__(self, found: Found, checkpoint: checkpoints.Checkpoint) -> None:
+        self._found, self._checkpoint = found, checkpoint
+        self.changes: list[Callable[[], Any]] = []
+        self._left = set(checkpoint.names)
+        self._missing: list[str] = []
+        self._unlike: list[str] = []
+
+    def check(self, metadata: _Metadata, random_state: bool) -> None:
+        found = self._found
+        for name, tensor in found.tensors.items():
+            if name in self._left:
+                may_change = name not in found.in_modules
+                self._put(name, tensor, found.setters.get(name) if may_change else None)
+                if name + _GRAD in self._left:
+                    self._put(name + _GRAD, tensor.grad, functools.partial(setattr, tensor, "grad"))
+                elif tensor.is_leaf:
+                    self._later(setattr, tensor, "grad", None)
+            elif name in found.in_modules:
+                self._missing.append(f"'{name}' is not in the checkpoint")
+        for name in sorted(self._left & found.setters.keys()):
+            self._put(name, None, found.setters[name])
+        for name in sorted(found.optimisers.keys() | metadata.optimisers.keys()):
+            self._optimiser(name, found.optimisers.get(name), metadata.optimisers.get(name))
+        self._put(_RANDOM, None, torch.set_rng_state if random_state else lambda _: None)
+        self._missing += [f"'{x}' is not in the function's state" for x in sorted(self._left)]
+        if problems := self._missing + self._unlike:
+            heading = f"{self._checkpoint.file} does not fit the function, so nothing was restored:"
+            error = NotFoundError if self._missing else InvalidArgumentError
+            raise error("\n  ".join([heading, *problems[:20]]))
+
+    def _optimiser(self, name: str, optimiser: Any, saved: _Optimiser | None) -> None:
+        if optimiser is None or saved is None:
+            where = "checkpoint" if saved is None else "function's state"
+            self._missing.append(f"the optimiser '{name}' is not in the {where}")
+            return
+        parameters, groups = parameters_of(optimiser), optimiser.param_groups
+        if len(saved.groups) != len(groups) or max(saved.state, default=0) >= len(parameters):
+            self._unlike.append(f"the optimiser '{name}' has other parameters in the checkpoint")
+            return
+        for at, (group, settings) in enumerate(zip(groups, saved.groups, strict=True)):
+            self._later(group.update, _settings(settings))
+            for key, value in group.items():
+                if f"{name}.groups.{at}.{key}" in self._left:
+                    self._put(
+                        f"{name}.groups.{at}.{key}",
+                        value,
+                        functools.partial(group.__setitem__, key),
+                    )
+        for at, parameter in enumerate(parameters):
+            if at not in saved.state:
+                self._later(optimiser.state.pop, parameter, None)
+                continue
+            state, keys = optimiser.state.get(parameter, {}), saved.tensors.get(at, [])
+            self._later(optimiser.state.__setitem__, parameter, state)
+            self._later(state.update, _settings(saved.state[at]))
+            for key in state.keys() - {*keys, *saved.state[at]}:
+                self._later(state.pop, key)
+            for key in keys:
+                put = functools.partial(state.__setitem__, key)
+                self._put(f"{name}.state.{at}.{key}", state.get(key), put)
+
+    def _later(self, change: Callable[..., Any], *arguments: Any) -> None:
+        self.changes.append(functools.partial(change, *arguments))
+
+    def _put(self, name: str, target: Any, replace: Callable[[Any], Any] | None) -> None:
+        def value() -> torch.Tensor:
+            return torch.from_numpy(self._checkpoint.tensor(name))
+
+        if name not in self._left:
+            self._missing.append(f"'{name}' is not in the checkpoint")
+            return
+        self._left.remove(name)
+        saved = value()
+        if torch.is_tensor(target) and (saved.dtype, saved.shape) == (target.dtype, target.shape):
+            self.changes.append(lambda: _overwrite(target, value()))
+        elif replace:
+            self.changes.append(lambda: replace(value().clone()))
+        else:
+            kinds = (f"{x.dtype}{list(x.shape)}" for x in (target, saved))
+            self._unlike.append("'{}' is {}, and {} in the checkpoint".format(name, *kinds))
+
+
+def _settings(saved: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: tuple(x) if isinstance(x, list) else x for key, x in saved.items()}
+
+
+def _overwrite(target: torch.Tensor, value: torch.Tensor) -> None:
+    with internals.plain_tensors():
+        cell = cells.find(target)
+        if cell and cell.store and cell.is_stale and Geometry.of(target) == cell.layout:
+            cell.store.write({cell: value.numpy()})
+            return
+    # An expanded buffer has several elements at one address, so each is written once.
+    if all(target.stride()):
+        target.copy_(value)
+    else:
+        once = tuple(slice(None) if stride else slice(1) for stride in target.stride())
+        target[once].copy_(value[once])
