@@ -1,11 +1,9 @@
 """Ranks sentences by how close they are in meaning to the first, with MiniLM from Hugging Face."""
 
 import argparse
-import math
 
-import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 import dataflow as df
 
@@ -22,23 +20,15 @@ class Encoder:
     """Adds the model to the default graph. `embeddings` has a unit vector for each sentence."""
 
     def __init__(self):
-        vocabulary = hf_hub_download(REPOSITORY, "tokenizer.json")
-        self.tokenizer = Tokenizer.from_file(vocabulary).compile()
+        self.tokenizer = AutoTokenizer.from_pretrained(REPOSITORY)
         self.model = df.onnx.load(hf_hub_download(REPOSITORY, "onnx/model.onnx"), trainable=False)
         mask = df.cast(self.model.inputs["attention_mask"], df.float32)[:, :, None]
         total = df.reduce_sum(self.model.outputs["last_hidden_state"] * mask, axis=1)
         self.embeddings = df.nn.l2_normalize(total, axis=1)
 
     def feeds(self, sentences):
-        rows = [self.tokenizer.encode(sentence, padding=None).ids for sentence in sentences]
-        # Few distinct lengths mean few plans.
-        length = 16 * math.ceil(max(map(len, rows)) / 16)
-        ids, inputs = np.array([row + [0] * (length - len(row)) for row in rows]), self.model.inputs
-        return {
-            inputs["input_ids"]: ids,
-            inputs["attention_mask"]: (ids > 0).astype(np.int64),
-            inputs["token_type_ids"]: np.zeros_like(ids),
-        }
+        tokens = self.tokenizer(sentences, padding=True, truncation=True, return_tensors="np")
+        return {tensor: tokens[name] for name, tensor in self.model.inputs.items()}
 
 
 def main():
