@@ -160,7 +160,7 @@ def _run_graph(
     initial, state = Initialiser(graph).first, dict[str, np.ndarray]()
 
     def read(name: str) -> np.ndarray:
-        return state[name] if name in state else initial(name, read)
+        return state[name] if name in state else np.asarray(initial(name, read))
 
     runner = Runner(*on_backends([backend]), initial)
     with closing(Client(DeviceSet(runner, Topology((device,))))) as client:

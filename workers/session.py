@@ -11,7 +11,7 @@ from typing import Any, Self, cast
 import numpy as np
 
 from dataflow.core.graph import Graph, get_default_graph
-from dataflow.errors import BadTypeError
+from dataflow.errors import BadTypeError, BadValueError
 from dataflow.lowering.request import Request
 from dataflow.lowering.streams import Streams
 from dataflow.models.sharing import VariableSync
@@ -177,6 +177,31 @@ class Session:
         self._assign_own(values)
         if self._sync.is_following:
             self._sync.wrote(values)
+
+    def _copy_from_variables(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Fill the caller's own arrays, of any strides, with no other copy."""
+        self._require_types(arrays)
+        self._sync.catch_up(arrays)
+        self._client.between_steps(partial(self._runner.variables.read_into, arrays))
+
+    def _copy_to_variables(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Set variables from the caller's own arrays, of any strides, with no other copy.
+
+        One that is on the devices is written there now. But the Session may go on referring to an
+        array, so a caller that changes it must write that variable again before its next use.
+        """
+        self._require_types(arrays)
+        overwrite = partial(self._initialiser.overwrite, arrays, self._runner.variables)
+        self._client.between_steps(overwrite, overwrites=True)
+        if self._sync.is_following:
+            self._sync.wrote(arrays)
+
+    def _require_types(self, arrays: Mapping[str, np.ndarray]) -> None:
+        for name, array in arrays.items():
+            type = self._graph._variables[name]._type
+            if array.shape != type.shape or array.dtype != type.dtype.dtype:
+                given = f"{array.dtype}{list(array.shape)}"
+                raise BadValueError(f"The variable {name!r} is {type}, and its array {given}.")
 
     def _read_own(self, names: Collection[str]) -> dict[str, np.ndarray]:
         return self._client.read(names)

@@ -24,6 +24,7 @@ OPTIMISATIONS = (
     "direct_launches",
     "factoring",
     "fetch_ahead",
+    "fills",
     "filter_slices",
     "fold_scales",
     "fourier_products",

@@ -1,5 +1,7 @@
 """Runs graphs on the NumPy evaluator, with a Session's `run` and none of its machinery."""
 
+import numpy as np
+
 import dataflow as df
 from dataflow.lowering.initial_values import initial_value
 from dataflow.lowering.interpreter import Interpreter
@@ -19,7 +21,7 @@ class Oracle:
 
     def read(self, name):
         if name not in self.state:
-            self.state[name] = initial_value(self.graph, name, read=self.read)
+            self.state[name] = np.array(initial_value(self.graph, name, read=self.read))
         return self.state[name]
 
     def nodes(self, fetches, feed_dict=None):

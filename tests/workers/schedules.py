@@ -25,7 +25,7 @@ from placement.schedule.program import (
 )
 from placement.schedule.schedule import Home, Schedule
 from placement.topology import DRIVER
-from workers.driver import launch
+from workers.driver import launch, transfers
 from workers.driver.runner import Runner
 
 FOUR = TensorType(dtypes.float32, (4,))
@@ -125,7 +125,6 @@ def copies(runner, name="v"):
     """The first element of the variable on each device that holds it."""
     runner.settle()
     home = runner.variables.homes()[name]
-    held = runner.worker_group.call(
-        "read_variables", dict.fromkeys(home.devices, ({name: home.type},))
-    )
-    return [float(values[name][0]) for values in held.values()]
+    held = {device: np.empty(home.type.shape, home.type.dtype.dtype) for device in home.devices}
+    transfers.read(runner.worker_group, [transfers.Download(x, name, held[x]) for x in held])
+    return [float(value[0]) for value in held.values()]

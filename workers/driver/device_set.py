@@ -7,6 +7,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 
+import psutil
+
 from dataflow.support.progress import stage
 from placement.pipeline import Options
 from placement.plan import Plan
@@ -100,6 +102,8 @@ class ElasticDeviceSet(DeviceSet):
             runner = DeferredRunner(self._connect, started.release, initial, timeout)
             undo.callback(runner.close)
             self._adopt(runner, options, on_plan)
+            memories = (x.hardware.memory for x in bindings)
+            runner.variables.capacity = psutil.virtual_memory().total + sum(memories)
             if started.is_up and self.reservations.is_proven:
                 runner.connect()
             undo.pop_all()

@@ -1,4 +1,4 @@
-"""Computes variables' initial values on the host, when a plan first needs one or the user asks."""
+"""Gives variables their initial values, when a plan first needs one or the user asks."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from itertools import count
 
-import numpy as np
-
 from dataflow.core.graph import Graph
+from dataflow.lowering.fills.conversion import Value
 from dataflow.lowering.initial_values import initial_value
 from dataflow.lowering.live_values import Resident
 from dataflow.lowering.request import Request
@@ -32,7 +31,7 @@ class Initialiser:
         self._waiting: list[tuple[str, frozenset[str]]] = []
         self._dependants_seen = 0
 
-    def first(self, name: str, read: Callable[[str], np.ndarray]) -> np.ndarray:
+    def first(self, name: str, read: Callable[[str], Value]) -> Value:
         if is_hidden(name):
             return Resident.blank(name)
         # Weights that nobody initialises are the graph's, so a Model and a Session agree on them.
@@ -49,15 +48,15 @@ class Initialiser:
         if not self._waiting:
             return
         if due := {name: None for name, sources in self._waiting if sources & written}:
-            variables.read_all([name for name in due if name not in variables.lost])
+            variables.define([name for name in due if name not in variables.lost])
             self._waiting = [entry for entry in self._waiting if entry[0] not in due]
 
     def run(self, request: Request, variables: Variables) -> None:
         """Initialise all the variables that the request names, or none."""
-        values: dict[str, np.ndarray] = {}
+        values: dict[str, Value] = {}
 
-        def read(name: str) -> np.ndarray:
-            return values[name] if name in values else variables.read(name)
+        def read(name: str) -> Value:
+            return values[name] if name in values else variables.value(name)
 
         for name in request.initializes:
             times, offset = self._times[name], self._offset
@@ -67,11 +66,16 @@ class Initialiser:
         self.assign(values, variables)
         self._times.update(values.keys())
 
-    def assign(self, values: Mapping[str, np.ndarray], variables: Variables) -> None:
+    def assign(self, values: Mapping[str, Value], variables: Variables) -> None:
+        variables.assign({**self._lost_counters(variables), **values})
+
+    def overwrite(self, values: Mapping[str, Value], variables: Variables) -> None:
+        variables.overwrite({**self._lost_counters(variables), **values})
+
+    def _lost_counters(self, variables: Variables) -> dict[str, Value]:
         """Users cannot name the counters of random ops, so those that were lost start again."""
-        counters = {
-            name: initial_value(self._graph, name, offset=self._offset, read=variables.read)
+        return {
+            name: initial_value(self._graph, name, offset=self._offset, read=variables.value)
             for name in variables.lost
             if self._graph._variables[name]._counts_runs
         }
-        variables.assign({**counters, **values})

@@ -55,7 +55,7 @@ class Runner:
         timeout: float | None = None,
     ) -> None:
         self._timeout = timeout
-        self.variables = Variables(worker_group, initial, self.drain)
+        self.variables = Variables(worker_group, initial, self.drain, self.connect)
         self._async_steps = AsyncSteps(self)
         self.runs = 0
         # The latest run that every worker finished, and the latest that one did not.

@@ -1,29 +1,39 @@
 """Where each variable's value is: on some devices, on the host, or not yet computed.
 
-A value waits on the host until a plan wants it, so initialising decides no placement. Every change
-here leaves the value somewhere, however it is interrupted.
+A value waits on the host, as an array or as a Fill, until a plan wants it, so initialising decides
+no placement. Every change here leaves the value somewhere, however it is interrupted.
 
 Devices may hold regions of a variable, and plans may cut it differently. Callers see it whole.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from typing import TypeAlias
 
 import numpy as np
 
-from dataflow.core.shapes import TensorType
 from dataflow.errors import BadValueError, ResourceExhaustedError, UnavailableError
+from dataflow.lowering.fills.conversion import Value
+from dataflow.lowering.fills.fill import Fill
+from dataflow.lowering.fills.terms import piece_of, range_of
+from dataflow.primitives.boundary import Piece
+from dataflow.support.progress import stage
 from placement.schedule.schedule import Copy, Home, Schedule
+from workers.driver import transfers
+from workers.driver.transfers import Download, Upload
 from workers.driver.worker_group import WorkerGroup, listed
+from workers.runtime.filling import WORTH_A_KERNEL
 from workers.runtime.memory import Key, key_of
-from workers.support.headroom import TO_SEND, require_headroom
 from workers.support.interrupts import uninterrupted
 
 # Gives a variable's first value, from its name and a way to read the other variables.
-Initial: TypeAlias = Callable[[str, Callable[[str], np.ndarray]], np.ndarray]
+Initial: TypeAlias = Callable[[str, Callable[[str], Value]], Value]
+
+# A Fill that is read before any plan has placed it is computed in a variable of this name and size.
+_SCRATCH, _SCRATCH_BYTES = ":fill", 32 << 20
 
 
 def unwritten(name: str, _: object) -> np.ndarray:
@@ -33,16 +43,26 @@ def unwritten(name: str, _: object) -> np.ndarray:
 
 class Variables:
     def __init__(
-        self, worker_group: WorkerGroup, initial: Initial, drain: Callable[[], None]
+        self,
+        worker_group: WorkerGroup,
+        initial: Initial,
+        drain: Callable[[], None],
+        connect: Callable[[], None],
     ) -> None:
-        """`drain` ends the steps in progress, before any value is looked at or moved."""
-        self._initial, self._drain = initial, drain
-        self._places: dict[str, Home | np.ndarray] = {}
+        """`drain` ends the steps in progress, before any value is looked at or moved.
+
+        `connect` waits for workers that are still starting, and leads to `rebind`.
+        """
+        self._initial, self._drain, self._connect = initial, drain, connect
+        self._places: dict[str, Home | Value] = {}
+        # The bytes that the host and all the devices have between them.
+        self.capacity = math.inf
         # The variables that went with a worker, and how. Only `assign` brings one back.
         self.lost: dict[str, str] = {}
         # Whether the host keeps what it gave a lone device to read, so that a death cannot lose it.
         self.keeps_spares = False
-        self._spares: dict[str, np.ndarray] = {}
+        # Those values, and every Fill that no plan has written over, since it takes no room.
+        self._spares: dict[str, Value] = {}
         # Changes whenever a variable moves, so that a steady run has nothing to check.
         self.version = 0
         self.rebind(worker_group)
@@ -65,7 +85,7 @@ class Variables:
         lost = [name for name, cover in covers.items() if not cover]
         values = self._assemble({name: cover for name, cover in covers.items() if cover})
         self.lost.update(dict.fromkeys(lost, self._worker_group.fault or ""))
-        self._record(values | self._spares)
+        self._record({**values, **self._spares})
         self._spares = {}
         for name in self.homes():
             del self._places[name]
@@ -89,25 +109,79 @@ class Variables:
         self._spares.clear()
 
     def read(self, name: str) -> np.ndarray:
-        return self._gather([name])[name]
+        return self.read_all([name])[name]
 
     def read_all(self, names: Collection[str]) -> dict[str, np.ndarray]:
-        return self._gather(names)
+        self.define(names)
+        held = {x: value for x in names if isinstance(value := self._on_host(x), np.ndarray)}
+        arrays = {name: _empty(self._places[name]) for name in names if name not in held}
+        self.read_into(arrays)
+        return arrays | {name: np.require(x, requirements="C") for name, x in held.items()}
 
-    def assign(self, values: Mapping[str, np.ndarray]) -> None:
+    def read_into(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Each has its variable's type and shape, and any strides."""
+        self.define(arrays)
+        covers = {}
+        for name, array in arrays.items():
+            if isinstance(value := self._on_host(name), np.ndarray):
+                array[...] = value
+            elif isinstance(place := self._places[name], Home):
+                covers[name] = place.cover()
+            elif isinstance(place, Fill):
+                self._compute(place, array)
+        self._download(covers, arrays)
+
+    def value(self, name: str) -> Value:
+        """Like `read`, but it leaves a Fill as it is."""
+        return self._values([name])[name]
+
+    def define(self, names: Collection[str]) -> None:
+        """Give their initial values to those that have none."""
+        self._drain()
+        if lost := [name for name in names if name in self.lost]:
+            raise UnavailableError(self.loss(lost))
+        for name in names:
+            if name not in self._places:
+                self._places[name] = self._initial(name, self.value)
+
+    def assign(self, values: Mapping[str, Value]) -> None:
+        for name, value in values.items():
+            if value.nbytes > self.capacity:
+                raise ResourceExhaustedError(
+                    f"The variable {name!r} takes {value.nbytes:,} bytes, and the host and the "
+                    f"devices have {self.capacity:,} between them."
+                )
+        self._replace(values)
+        self._discard_stale()
+
+    def overwrite(self, values: Mapping[str, Value]) -> None:
+        """Like `assign`, but a variable that is on the devices stays there, and is written now."""
+        homes = {x: place for x in values if isinstance(place := self._places.get(x), Home)}
+        spares = {x: values[x] for x in homes.keys() & self._spares.keys()}
+        version = self.version
+        # Until every copy is whole again, these are the values.
+        self._replace(values)
+        self._upload(values, {name: home.copies for name, home in homes.items()})
+        with uninterrupted():
+            self._places.update(homes)
+            self._spares |= {x: y for x, y in spares.items() if self._is_spared(y, homes[x])}
+            if len(homes) == len(values):
+                self.version = version
+
+    def _replace(self, values: Mapping[str, Value]) -> None:
         self._drain()
         with uninterrupted():
             self._record(values)
             for name in values:
                 self.lost.pop(name, None)
                 self._spares.pop(name, None)
-        self._discard_stale()
 
     def drop(self, names: Collection[str]) -> None:
         """Forget these variables, and free their memory once no loaded program uses it."""
         self._drain()
         for name in names:
             self._places.pop(name, None)
+            self._spares.pop(name, None)
             self._maintained.pop(name, None)
             self.lost.pop(name, None)
         self.version += 1
@@ -146,27 +220,19 @@ class Variables:
                 wanted -= present
             if wanted:
                 missing[name] = wanted
-        # By way of the host: the old home is freed before the new one fills.
-        values = self._gather(missing)
-        self._record(values | staying)
-        self._discard_stale()
-        uploads: dict[int, dict[Key, np.ndarray]] = {}
-        for name, copies in missing.items():
-            for device, region in copies:
-                part = np.ascontiguousarray(values[name][region.index]) if region else values[name]
-                uploads.setdefault(device, {})[key_of(name, region)] = part
-                self._held[device].add(key_of(name, region))
-        if uploads:
-            require_headroom(spare=TO_SEND)
-        self._worker_group.call("write_variables", {device: (x,) for device, x in uploads.items()})
+        with stage("loading weights") if missing else nullcontext():
+            # By way of the host: the old home is freed before the new one fills.
+            values = self._values(missing)
+            self._record({**values, **staying})
+            self._discard_stale()
+            self._upload(values, missing)
         # Pieces that do not make up the variable are only a cache of the value on the host.
         self._record({name: home for name, home in targets.items() if home.cover()})
-        if self.keeps_spares:
-            self._keep_spares(values, schedule.written)
+        self._keep_spares(values, schedule.written)
 
     def make_room(self, schedule: Schedule) -> bool:
         """Take off the devices every copy that a schedule does not use. False if there is none."""
-        changes: dict[str, Home | np.ndarray] = {}
+        changes: dict[str, Home | Value] = {}
         leaving = []
         for name, home in self.homes().items():
             used = set(schedule.homes[name].copies) if name in schedule.homes else set()
@@ -175,22 +241,24 @@ class Variables:
                 leaving.append(name)
             elif kept != home:
                 changes[name] = kept
-        changes.update(self._gather(leaving))
+        changes.update(self._values(leaving))
         self._record(changes)
         self._discard_stale()
         return bool(changes)
 
-    def _keep_spares(self, moved: Mapping[str, np.ndarray], written: Collection[str]) -> None:
-        homes = self.homes()
+    def _keep_spares(self, moved: Mapping[str, Value], written: Collection[str]) -> None:
         self._spares = {
             name: value
             for name, value in {**self._spares, **moved}.items()
             if name not in written
             and not is_hidden(name)
-            and name in homes
-            and len(self._held) > 1
-            and _has_one_copy(homes[name])
+            and isinstance(home := self._places.get(name), Home)
+            and self._is_spared(value, home)
         }
+
+    def _is_spared(self, value: Value, home: Home) -> bool:
+        is_exposed = self.keeps_spares and len(self._held) > 1 and _has_one_copy(home)
+        return is_exposed or isinstance(value, Fill)
 
     def _only_on(self, device: int) -> list[str]:
         living = set(self._worker_group.living)
@@ -202,56 +270,61 @@ class Variables:
         homes = self.homes().items()
         return {x: home for x, home in homes if not is_hidden(x) and x not in self._spares}
 
-    def _record(self, places: Mapping[str, Home | np.ndarray]) -> None:
+    def _record(self, places: Mapping[str, Home | Value]) -> None:
         if places:
             self.version += 1
             self._places.update(places)
 
-    def _gather(self, names: Collection[str]) -> dict[str, np.ndarray]:
-        self._drain()
-        if lost := [name for name in names if name in self.lost]:
-            raise UnavailableError(self.loss(lost))
-        for name in names:
-            if name not in self._places:
-                self._places[name] = self._initial(name, self.read)
-        places = {name: self._spares.get(name, self._places[name]) for name in names}
-        values = {name: x for name, x in places.items() if not isinstance(x, Home)}
-        values |= self._assemble({n: x.cover() for n, x in places.items() if isinstance(x, Home)})
-        return {name: np.require(value, requirements="C") for name, value in values.items()}
+    def _on_host(self, name: str) -> Value | None:
+        place = self._spares.get(name, self._places[name])
+        return None if isinstance(place, Home) else place
+
+    def _values(self, names: Collection[str]) -> dict[str, Value]:
+        self.define(names)
+        held = {x: value for x in names if (value := self._on_host(x)) is not None}
+        return {**held, **self.read_all([name for name in names if name not in held])}
 
     def _assemble(self, covers: Mapping[str, Sequence[Copy]]) -> dict[str, np.ndarray]:
-        homes = self.homes()
-        asked: dict[int, dict[Key, TensorType]] = {}
-        for name, cover in covers.items():
-            for copy in cover:
-                types = asked.setdefault(copy.device, {})
-                types[key_of(name, copy.region)] = homes[name].type_of(copy)
-        answers = self._read_from_devices(asked)
-        values: dict[str, np.ndarray] = {}
-        for name, cover in covers.items():
-            type = homes[name].type
-            for device, region in cover:
-                part = answers[device].pop(key_of(name, region))
-                if name not in values:
-                    values[name] = np.empty(type.shape, type.dtype.dtype) if region else part
-                if region:
-                    values[name][region.index] = part
-        return values
+        arrays = {name: _empty(self._places[name]) for name in covers}
+        self._download(covers, arrays)
+        return arrays
 
-    def _read_from_devices(
-        self, asked: Mapping[int, Mapping[Key, TensorType]]
-    ) -> dict[int, dict[Key, np.ndarray]]:
-        with suppress(ResourceExhaustedError):
-            return self._worker_group.call(
-                "read_variables", {x: (types,) for x, types in asked.items()}
-            )
-        # A worker that has no room to copy them all may have room for each in turn.
-        answers: dict[int, dict[Key, np.ndarray]] = {device: {} for device in asked}
-        for device, types in asked.items():
-            for key, type in types.items():
-                one = self._worker_group.call("read_variables", {device: ({key: type},)})
-                answers[device] |= one[device]
-        return answers
+    def _download(
+        self, covers: Mapping[str, Sequence[Copy]], arrays: Mapping[str, np.ndarray]
+    ) -> None:
+        downloads = (
+            Download(device, key_of(name, region), arrays[name][region.index if region else ...])
+            for name, cover in covers.items()
+            for device, region in cover
+        )
+        transfers.read(self._worker_group, downloads)
+
+    def _upload(self, values: Mapping[str, Value], copies: Mapping[str, Iterable[Copy]]) -> None:
+        uploads = []
+        for name, wanted in copies.items():
+            holders: dict[Piece | None, list[int]] = {}
+            for device, region in wanted:
+                holders.setdefault(region, []).append(device)
+                self._held[device].add(key_of(name, region))
+            for region, devices in holders.items():
+                part = _part(values[name], region)
+                uploads.append(Upload(tuple(sorted(devices)), key_of(name, region), part))
+        transfers.write(self._worker_group, uploads)
+
+    def _compute(self, fill: Fill, into: np.ndarray) -> None:
+        """The first device computes a Fill's elements, if they are worth it and it has room."""
+        if fill.is_portable and fill.flops >= WORTH_A_KERNEL and into.flags.c_contiguous:
+            self._connect()
+            flat, count = into.reshape(-1), _SCRATCH_BYTES // into.itemsize
+            with suppress(ResourceExhaustedError):
+                for start in range(0, flat.size, count):
+                    part = range_of(fill, start, min(start + count, flat.size))
+                    self._discard_stale()
+                    self._upload({_SCRATCH: part}, {_SCRATCH: [Copy(0)]})
+                    self._download({_SCRATCH: [Copy(0)]}, {_SCRATCH: flat[start:][:count]})
+                self._discard_stale()
+                return
+        into[...] = fill
 
     def _discard_stale(self) -> None:
         current: list[set[Key]] = [set() for _ in self._held]
@@ -259,7 +332,9 @@ class Variables:
             for device, region in home.copies:
                 current[device].add(key_of(name, region))
         stale = {x: keys for x, held in enumerate(self._held) if (keys := held - current[x])}
-        self.version += bool(stale)
+        if not stale:
+            return
+        self.version += 1
         self._worker_group.call("discard_variables", {device: (x,) for device, x in stale.items()})
         for device, keys in stale.items():
             self._held[device] -= keys
@@ -268,6 +343,18 @@ class Variables:
 def is_hidden(name: str) -> bool:
     """A name with a colon is no user's: it carries a value between the segments of one run."""
     return ":" in name
+
+
+def _empty(like: Home | Value) -> np.ndarray:
+    if isinstance(like, np.ndarray):
+        return np.empty_like(like, order="C")
+    return np.empty(like.type.shape, like.type.dtype.dtype)
+
+
+def _part(value: Value, region: Piece | None) -> Value:
+    if region is None:
+        return value
+    return piece_of(value, region) if isinstance(value, Fill) else value[region.index]
 
 
 def _has_one_copy(home: Home) -> bool:

@@ -37,6 +37,7 @@ _CALL_DESCRIPTIONS = {
     "open": "Starting the workers",
     "load": "Building a run's kernels",
     "read_variables": "Reading variables",
+    "fill_variables": "Making variables' initial values",
     "write_variables": "Writing variables",
     "halt": "Halting the surviving workers",
 }
@@ -72,7 +73,7 @@ class WorkerGroup:
         self.watchdog = Watchdog(self.session, self.handles, self.names)
         # The latest calls, until they have all been answered.
         self._calls: dict[int, Future[Any]] = {}
-        self._transport: DriverTransport | None = None
+        self.transport: DriverTransport | None = None
         self._longest_reported: dict[str, float] = {}
 
     @property
@@ -89,7 +90,7 @@ class WorkerGroup:
         self.pids = list(self.call("open", arguments).values())
         transport.admit()
         self.call_all("start")
-        self._transport = transport
+        self.transport = transport
 
     def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
         """Call a WorkerSession's method on several devices at once, each with its own arguments."""
@@ -138,8 +139,8 @@ class WorkerGroup:
         if self.closed:
             raise UnavailableError(self.fault)
         with uninterrupted():
-            if self._transport:
-                self.watchdog.severed.update((DRIVER, x) for x in self._transport.severed())
+            if self.transport:
+                self.watchdog.severed.update((DRIVER, x) for x in self.transport.severed())
             faults = self.watchdog.tick(self.living, self.pids)
         for device, how in faults.items():
             if how == STOPPED and (names := self.only_copies_on(device)):

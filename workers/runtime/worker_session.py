@@ -7,21 +7,23 @@ from __future__ import annotations
 
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
 import numpy as np
 
 from dataflow.core.shapes import TensorType
 from dataflow.errors import DataflowError, ResourceExhaustedError
+from dataflow.lowering.fills.fill import Fill
 from placement.fusion.kernel import Kernel
 from placement.topology import DRIVER
-from workers.backends.base import Backend, DiskFullError
+from workers.backends.base import Backend, DiskFullError, Memory
 from workers.runtime.assignment import Assignment
 from workers.runtime.executor import Executor
+from workers.runtime.filling import fill_all
 from workers.runtime.functions import Functions
 from workers.runtime.mailbox import Mailbox, Stopped
 from workers.runtime.memory import Block, DeviceMemory, Key
@@ -33,6 +35,7 @@ from workers.transport.base import (
     START,
     STOPPED,
     Payload,
+    WindowedTransport,
     WorkerTransport,
 )
 
@@ -46,6 +49,16 @@ class Status:
     running: bool
     awaited: int | None  # the edge that it waits for
     severed: tuple[int, ...]  # the parties to which its connection has broken
+
+
+class Extent(NamedTuple):
+    """A range of a variable's bytes, and where it lies among those that are being copied."""
+
+    key: Key
+    whole: int  # the variable's size
+    offset: int
+    start: int
+    stop: int
 
 
 class WorkerSession:
@@ -98,11 +111,18 @@ class WorkerSession:
                 self._assignments.pop(plan, None)
             self.transport.slots(())
 
-    def write_variables(self, values: Mapping[Key, np.ndarray]) -> None:
+    def write_variables(self, extents: Iterable[Extent], data: np.ndarray | None) -> None:
+        """With no `data`, the bytes are in the transport's window."""
         with self._lock:
-            for name, value in values.items():
-                what = f"variable {name!r}" if isinstance(name, str) else f"a part of {name[0]!r}"
-                self._making_room(what, self._write, name, value)
+            data = self._window() if data is None else data
+            for key, whole, offset, start, stop in extents:
+                self._backend.write(self._to_write(key, whole), data[start:stop], offset)
+
+    def fill_variables(self, fills: Mapping[Key, Fill]) -> None:
+        with self._lock:
+            jobs = [(self._to_write(key, fill.nbytes), fill) for key, fill in fills.items()]
+            self._before_compiling()
+            self._making_room("its variables' initial values", fill_all, self._backend, jobs)
 
     def reserve_variables(self, types: Mapping[str, TensorType]) -> None:
         """Hold memory for values that one run leaves to another, whatever is evicted between."""
@@ -111,12 +131,16 @@ class WorkerSession:
                 reserve = self._memory.variable, name, types[name].nbytes
                 self._variables[name] = self._making_room("an asynchronous step", *reserve)
 
-    def read_variables(self, types: Mapping[Key, TensorType]) -> dict[Key, np.ndarray]:
+    def read_variables(self, extents: Sequence[Extent], to_window: bool) -> np.ndarray | None:
         with self._lock:
-            values = self._making_room("a copy of its variables", _empty, types)
-            for name, value in values.items():
-                self._backend.read(self._variables[name].memory, value)
-        return values
+            data = (
+                self._window()
+                if to_window
+                else self._making_room("a copy of its variables", _to_send, extents[-1].stop)
+            )
+            for key, _, offset, start, stop in extents:
+                self._backend.read(self._variables[key].memory, data[start:stop], offset)
+        return None if to_window else data
 
     def discard_variables(self, names: Iterable[Key]) -> None:
         with self._lock:
@@ -210,11 +234,16 @@ class WorkerSession:
         parts = assignment, self._backend, self._memory, self._mailbox, slots
         return self._making_room(what, Executor, *parts)
 
-    def _write(self, name: Key, value: np.ndarray) -> None:
-        if name not in self._variables:
-            self._variables[name] = self._memory.variable(name, value.nbytes)
-        self._variables[name].version += 1
-        self._backend.write(self._variables[name].memory, value)
+    def _window(self) -> np.ndarray:
+        assert isinstance(self.transport, WindowedTransport)
+        return self._making_room("a copy of its variables", self.transport.window)
+
+    def _to_write(self, key: Key, nbytes: int) -> Memory:
+        if key not in self._variables:
+            what = f"variable {key!r}" if isinstance(key, str) else f"a part of {key[0]!r}"
+            self._variables[key] = self._making_room(what, self._memory.variable, key, nbytes)
+        self._variables[key].version += 1
+        return self._variables[key].memory
 
     def _making_room(self, what: str, attempt: Callable[..., T], *arguments: object) -> T:
         while True:
@@ -235,9 +264,9 @@ class WorkerSession:
                 self._executors.pop(plan).release()
 
 
-def _empty(types: Mapping[Key, TensorType]) -> dict[Key, np.ndarray]:
-    require_headroom(sum(type.nbytes for type in types.values()), TO_SEND)
-    return {name: np.empty(type.shape, type.dtype.dtype) for name, type in types.items()}
+def _to_send(nbytes: int) -> np.ndarray:
+    require_headroom(nbytes, TO_SEND)
+    return np.zeros(nbytes, np.uint8)
 
 
 def portable(error: BaseException, where: str) -> BaseException:

@@ -14,6 +14,7 @@ last that it was ordered to run.
 from __future__ import annotations
 
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from mmap import PAGESIZE, mmap
 from typing import Any, Protocol, TypeAlias
@@ -34,6 +35,10 @@ STOPPED = 6  # the source has left the run, and will send nothing more in it
 GONE = 7  # made by a transport: the source has died, or the Session is closing
 ABSENT = 8  # the worker `subject` is too far behind to take part in this run: send it nothing
 ASK = 9  # if the run has ended, report it again
+# Between runs, for a worker on another host. The transport itself replies.
+PUT = 10  # put the payload in the window
+GET = 11  # send the first `subject` bytes of the window
+REPLY = 12
 
 # Slots' bytes, by edge. Empty when they are in the receiver's slots already.
 Payload: TypeAlias = Mapping[int, np.ndarray]
@@ -44,6 +49,10 @@ Call: TypeAlias = Callable[[str, Mapping[int, tuple[Any, ...]]], dict[int, Any]]
 
 NO_PAYLOAD: Payload = {}
 ALIGNMENT = 128
+# Variables are copied this much at a time, which stays in a shared cache from one copy to the next.
+WINDOW_BYTES = 8 << 20
+# What a payload calls the window.
+WINDOW_EDGE = -1
 
 
 class Transport(Protocol):
@@ -88,6 +97,25 @@ class DriverTransport(Transport, Protocol):
         """The next runs keep only these devices busy, which may leave a core to spin on."""
 
 
+class WindowedTransport(ABC):
+    """An end through which variables pass between runs, as bytes in a window."""
+
+    # The parties that do not share this end's window, and are sent PUT and GET.
+    remote: frozenset[int] = frozenset()
+
+    @abstractmethod
+    def window(self) -> np.ndarray:
+        """WINDOW_BYTES bytes. A run may overwrite them."""
+
+    @abstractmethod
+    def post(
+        self, destination: int, kind: int, run: int, subject: int, payload: Payload
+    ) -> None: ...
+
+    @abstractmethod
+    def receive(self, timeout: float | None) -> Iterable[Message]: ...
+
+
 class Slots:
     """The memory of one end's slots. Runs take turns, so all the plans overlay it."""
 
@@ -103,23 +131,26 @@ class Slots:
             used, self.memory = weakref.ref(self.memory), None
             self.memory = used()
         owners = [edge for edge in edges if edge.reuses is None]
-        needed = sum(_padded(edge.nbytes) for edge in owners)
-        if self.memory is None or needed > len(self.memory):
+        memory = self.first(sum(padded(edge.nbytes) for edge in owners))
+        slots, offset = {}, 0
+        for edge in owners:
+            slots[edge.index] = memory[offset : offset + edge.nbytes]
+            offset += padded(edge.nbytes)
+        return {edge.index: slots[edge.slot] for edge in edges}
+
+    def first(self, nbytes: int) -> np.ndarray:
+        if self.memory is None or nbytes > len(self.memory):
             # A mapping holds a descriptor for as long as a plan uses it, so there must be few.
-            size = max(1 << (needed - 1).bit_length(), 256 * PAGESIZE)
+            size = max(1 << (nbytes - 1).bit_length(), 256 * PAGESIZE)
             try:
                 self.memory = self._map(size)
             except OSError as error:
                 raise ResourceExhaustedError(
-                    f"The host cannot map {needed:,} bytes for a run's feeds, fetches and "
-                    f"transfers: {error}"
+                    f"The host cannot map {nbytes:,} bytes for feeds, fetches and transfers: "
+                    f"{error}"
                 ) from None
-        memory, slots, offset = np.frombuffer(self.memory, np.uint8), {}, 0
-        for edge in owners:
-            slots[edge.index] = memory[offset : offset + edge.nbytes]
-            offset += _padded(edge.nbytes)
-        return {edge.index: slots[edge.slot] for edge in edges}
+        return np.frombuffer(self.memory, np.uint8)[:nbytes]
 
 
-def _padded(nbytes: int) -> int:
+def padded(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT

@@ -12,23 +12,34 @@ from __future__ import annotations
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
 from placement.schedule.program import Edge
 from placement.topology import DRIVER
-from workers.transport.base import Call, Message, Payload
+from workers.transport.base import (
+    GET,
+    NO_PAYLOAD,
+    PUT,
+    REPLY,
+    WINDOW_BYTES,
+    WINDOW_EDGE,
+    Call,
+    Message,
+    Payload,
+    WindowedTransport,
+)
 from workers.transport.shared import SharedDriverEnd, SharedTicket, SharedWorkerEnd
 from workers.transport.wire import Wire, allowed_ports
 
 
-class _End:
+class _End(WindowedTransport):
     _local: SharedDriverEnd | SharedWorkerEnd
     _wire: Wire
-    _remote: frozenset[int] = frozenset()
 
     def _reach(self, endpoints: Mapping[int, str], patience: float) -> None:
-        self._remote = frozenset(endpoints)
+        self.remote = frozenset(endpoints)
         self._wire.connect(endpoints, patience)
         self._local.wake_for(self._wire.fileno())
 
@@ -36,8 +47,11 @@ class _End:
         self._wire.expect(edges)
         return self._local.slots(edges)
 
+    def window(self) -> np.ndarray:
+        return self._local.window()
+
     def post(self, destination: int, kind: int, run: int, subject: int, payload: Payload) -> None:
-        transport = self._wire if destination in self._remote else self._local
+        transport = self._wire if destination in self.remote else self._local
         transport.post(destination, kind, run, subject, payload)
 
     def receive(self, timeout: float | None) -> Iterable[Message]:
@@ -71,6 +85,25 @@ class MeshWorkerEnd(_End):
         self._members = ticket.members
         self._hub = _hub(self._members) if self._members else None
         self._joined = False
+
+    def window(self) -> np.ndarray:
+        """Away from the driver it is not in the slots: a PUT may come after Ctrl-C, in a run."""
+        return self._own_window if DRIVER in self.remote else super().window()
+
+    @cached_property
+    def _own_window(self) -> np.ndarray:
+        return np.empty(WINDOW_BYTES, np.uint8)
+
+    def receive(self, timeout: float | None) -> Iterable[Message]:
+        """The mailbox passes over a PUT or a GET, whose number is below that of any run."""
+        messages = super().receive(timeout)
+        for kind, number, _, nbytes, payload in messages:
+            if kind == PUT:
+                self._own_window[:nbytes] = payload[WINDOW_EDGE]
+                self.post(DRIVER, REPLY, number, 0, NO_PAYLOAD)
+            elif kind == GET:
+                self.post(DRIVER, REPLY, number, nbytes, {WINDOW_EDGE: self._own_window[:nbytes]})
+        return messages
 
     def introduce(self) -> tuple[str, dict[int, SharedTicket]]:
         return self._wire.endpoint, {x: self._hub.ticket(x) for x in self._members if self._hub}

@@ -30,7 +30,15 @@ import numpy as np
 from dataflow.support import system
 from placement.schedule.program import Edge
 from placement.topology import DRIVER
-from workers.transport.base import GONE, NO_PAYLOAD, Message, Payload, Slots
+from workers.transport.base import (
+    GONE,
+    NO_PAYLOAD,
+    WINDOW_BYTES,
+    Message,
+    Payload,
+    Slots,
+    WindowedTransport,
+)
 
 # The last field unpacks as an empty payload. A write this short is never split or interleaved.
 _MESSAGE = struct.Struct("qqqq0s")
@@ -46,7 +54,7 @@ _REST_SECONDS = 0.1
 Spins: TypeAlias = Callable[[frozenset[int]], bool]
 
 
-class _End:
+class _End(WindowedTransport):
     def __init__(self, party: int, spin: bool) -> None:
         self._party, self._spins = party, spin
         self._spin_from = 0.0
@@ -79,6 +87,9 @@ class _End:
 
     def slots(self, edges: Sequence[Edge]) -> dict[int, np.ndarray]:
         return self._slots(edges)
+
+    def window(self) -> np.ndarray:
+        return self._slots.first(WINDOW_BYTES)
 
     def _map(self, size: int) -> mmap.mmap:
         # All who grow it at one time are loading one plan, and so agree on the size.

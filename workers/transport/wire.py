@@ -36,9 +36,14 @@ from workers.transport.base import (
     DONE,
     EDGE,
     FAILED,
+    GET,
+    PUT,
+    REPLY,
     START,
     START_TIMED,
     STOPPED,
+    WINDOW_BYTES,
+    WINDOW_EDGE,
     Message,
     Payload,
 )
@@ -50,8 +55,8 @@ LARGEST_FRAME = 64 << 20
 _CONNECT_SECONDS = 5.0
 _KEEPALIVE_SECONDS = 60
 
-_FROM_DRIVER = frozenset([START, START_TIMED, CANCEL, ABSENT, ASK])
-_TO_DRIVER = frozenset([DONE, FAILED, STOPPED])
+_FROM_DRIVER = frozenset([START, START_TIMED, CANCEL, ABSENT, ASK, PUT, GET])
+_TO_DRIVER = frozenset([DONE, FAILED, STOPPED, REPLY])
 _BETWEEN_WORKERS = frozenset([EDGE, STOPPED])
 # As plain integers: arithmetic on pyzmq's enumerations costs a microsecond.
 _MORE, _NOW = int(zmq.SNDMORE), int(zmq.NOBLOCK)
@@ -195,9 +200,13 @@ class Wire:
             _FROM_DRIVER if source == DRIVER else allowed
         ):
             return None
-        payload, position = {}, 0
+        payload, position, sizes = {}, 0, self._sizes
+        if kind >= PUT:
+            sizes = {(WINDOW_EDGE, subject)}
+            if run >= 0 or not 0 <= subject <= WINDOW_BYTES or (kind == PUT and not frames):
+                return None
         for edge, nbytes in ENTRY.iter_unpack(header[HEADER.size :]):
-            if (edge, nbytes) not in self._sizes or edge in payload:
+            if (edge, nbytes) not in sizes or edge in payload:
                 return None
             due = [min(LARGEST_FRAME, nbytes - x) for x in range(0, nbytes, LARGEST_FRAME)]
             own, position = frames[position : position + len(due)], position + len(due)

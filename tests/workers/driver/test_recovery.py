@@ -97,7 +97,7 @@ def test_a_leader_that_tells_only_one_replica_to_commit_and_a_second_death(tmp_p
         worker_session.transport.post = post_once
 
     def die_when_read(worker_session):
-        worker_session.read_variables = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+        worker_session.read_variables = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
     model = Training()
     expected, final = undisturbed(model, 4, devices=[NUMPY] * 3)

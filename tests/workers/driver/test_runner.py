@@ -41,9 +41,9 @@ class Counting(NumpyBackend):
     def release(self, memory):
         self.blocks.pop(id(memory), None)
 
-    def write(self, memory, array):
+    def write(self, memory, array, offset=0):
         self.copies += 1
-        super().write(memory, array)
+        super().write(memory, array, offset)
 
     def prepare(self, calls):
         self.compilations += 1

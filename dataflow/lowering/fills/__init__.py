@@ -1,0 +1,1 @@
+"""Initial values as functions of position, which a device computes in its own memory."""

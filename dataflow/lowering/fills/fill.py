@@ -1,0 +1,79 @@
+"""An array that is described and not stored: each element is a function of its position.
+
+Zeros and random initial values are such arrays. The steps say nothing of shapes, seeds or scales,
+which are scalars beside them, so one kernel serves all the variables that one initialiser makes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dataflow.core.shapes import TensorType
+from dataflow.dtypes import DType
+from dataflow.primitives.base import Primitive
+
+# NumPy works on this many elements at a time, whose intermediate values fit a core's cache.
+_BLOCK = 1 << 14
+
+
+class Step(NamedTuple):
+    primitive: Primitive
+    operands: tuple[int, ...]
+    dtype: DType
+
+
+@dataclass(frozen=True, eq=False)
+class Fill:
+    """Values are numbered: the row-major position (int64), the scalars, then each step's result.
+
+    The last is the element.
+    """
+
+    type: TensorType
+    scalars: tuple[np.ndarray, ...]
+    steps: tuple[Step, ...]
+    # Whether OpenCL defines every step to the bit, so that NumPy and all devices agree.
+    is_portable: bool
+
+    @property
+    def nbytes(self) -> int:
+        return self.type.nbytes
+
+    @property
+    def flops(self) -> int:
+        each = TensorType(self.type.dtype, ())
+        return self.type.size * sum(step.primitive.flops(each) for step in self.steps)
+
+    def elements(self, start: int, stop: int) -> np.ndarray:
+        """Those at a range of positions."""
+        result = np.empty(stop - start, self.type.dtype.dtype)
+        with np.errstate(all="ignore"):
+            for first in range(start, stop, _BLOCK):
+                positions = np.arange(first, min(first + _BLOCK, stop), dtype=np.int64)
+                result[first - start :][:_BLOCK] = self._at(positions)
+        return result
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.elements(0, self.type.size).reshape(self.type.shape), dtype)
+
+    def _at(self, positions: np.ndarray) -> np.ndarray:
+        values: list[Any] = [positions, *self.scalars]
+        for (primitive, operands, dtype), dead in zip(self.steps, self._last_uses, strict=True):
+            values.append(
+                np.asarray(primitive.evaluate(*(values[x] for x in operands)), dtype.dtype)
+            )
+            for number in dead:
+                values[number] = None
+        return values[-1]
+
+    @cached_property
+    def _last_uses(self) -> list[list[int]]:
+        readers = {x: at for at, step in enumerate(self.steps) for x in step.operands}
+        dead: list[list[int]] = [[] for _ in self.steps]
+        for value, at in readers.items():
+            dead[at].append(value)
+        return dead
