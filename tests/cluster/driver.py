@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 import time
 import traceback
@@ -84,6 +85,32 @@ def check_against_one_device():
         np.testing.assert_allclose(steps, expected, rtol=1e-3, atol=1e-3)
         np.testing.assert_allclose(model.state(session), model.state(one), rtol=1e-3, atol=1e-3)
     assert session.run(model.count) == len(steps)
+
+
+def copy_large_variables():
+    """One has replicas, and one is only on the last device."""
+    given = np.arange(5_000_000, dtype=np.float32)
+    with model.graph.as_default():
+        variables = [df.Variable(given)]
+        with df.device(session.devices[-1].name):
+            variables.append(df.Variable(given))
+        step = [x.assign(x * 2).op for x in variables]
+    shared, far = (x.op.name for x in variables)
+    session.run(step)
+    session._copy_to_variables({shared: given[::-1]})
+    session.run(step)
+    found = session._read_variables([shared, far])
+    np.testing.assert_equal(found, {shared: given[::-1] * 2, far: given * 4})
+
+
+def object_store_bytes():
+    """How much of /dev/shm is in use on this host and on the last device's."""
+
+    def used():
+        return np.int64(shutil.disk_usage("/dev/shm").used)
+
+    with model.graph.as_default(), df.device(session.devices[-1].name):
+        return int(session.run(df.py_func(used, [], df.int64)) + used())
 
 
 def train_with_servers(devices):

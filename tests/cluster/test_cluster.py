@@ -77,6 +77,13 @@ def test_training_across_hosts_matches_one_device(cluster, driver, transport):
     assert gradients < crossed < 40 * gradients
 
 
+def test_variables_reach_another_host_without_the_object_store(driver):
+    driver("open_session", [cpu("head"), cpu("second")], deterministic=True)
+    before = driver("object_store_bytes")
+    driver("copy_large_variables")
+    assert driver("object_store_bytes") - before < 1 << 20
+
+
 def test_parameter_servers_across_hosts(driver):
     devices = [cpu(host, driver="numpy") for host in ("head", "second", "second", "second")]
     staleness = driver("train_with_servers", devices)

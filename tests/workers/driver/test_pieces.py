@@ -57,7 +57,8 @@ def test_a_plan_that_only_reads_leaves_the_pieces_where_they_are(runner, monkeyp
     sent, call = [], runner.worker_group.call
 
     def noting(method, arguments):
-        sent.extend(key for (x,) in arguments.values() for key in x) if "write" in method else None
+        if "write" in method:
+            sent.extend(x.key for extents, _ in arguments.values() for x in extents)
         return call(method, arguments)
 
     monkeypatch.setattr(runner.worker_group, "call", noting)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import dataflow as df
+from tests.placement.strategies.test_mirrored import Deep
 from tests.workers.driver.test_interrupts import Counters, every_moment
 from tests.workers.driver.test_mishaps import failing, inject_after_commit
 from workers.driver import transfers
@@ -105,15 +106,11 @@ def test_a_write_in_place_reaches_what_is_derived_from_a_weight_and_its_spare(lo
 
 
 def test_a_write_in_place_reaches_each_piece(local_session):
-    w, x = (
-        df.Variable(df.random_normal([530, 500]), name="w"),
-        df.placeholder(df.float32, [None, 530]),
-    )
-    step = df.train.AdamOptimizer(0.0).minimize(df.reduce_sum(df.matmul(x, w)))
-    session = local_session(devices=[NUMPY] * 3, strategy=MIRRORED(shard_optimizer=True))
-    session.run(step, {x: np.ones((6, 530))})
+    model = Deep(width=128, layers=2)
+    session = local_session(devices=[NUMPY] * 2, strategy=MIRRORED(shard_optimizer=True))
+    session.run(df.train.AdamOptimizer().minimize(model.loss), model.feeds())
     pieced = [name for name, home in session._runner.variables.homes().items() if home.regions]
-    given = np.arange(530 * 500, dtype=np.float32).reshape(530, 500)
+    given = np.arange(128 * 128, dtype=np.float32).reshape(128, 128)
     session._copy_to_variables(dict.fromkeys(pieced, given))
     assert pieced and session._runner.variables.homes().keys() >= set(pieced)
     np.testing.assert_equal(session._read_variables(pieced), dict.fromkeys(pieced, given))

@@ -1,0 +1,1 @@
+"""What `benchmarks/first_step.py` runs, each time in a new process."""
