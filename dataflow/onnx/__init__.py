@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 from dataflow.api import missing
 
 if TYPE_CHECKING:
+    from dataflow.onnx.cache import Cache
     from dataflow.onnx.exporting.model import export
     from dataflow.onnx.loading import Model, load
 
-__all__ = ["Model", "export", "load"]
+__all__ = ["Cache", "Model", "export", "load"]
 
-_MODULES = {"Model": "loading", "export": "exporting.model", "load": "loading"}
+_MODULES = {"Cache": "cache", "Model": "loading", "export": "exporting.model", "load": "loading"}
 
 
 def __dir__() -> list[str]:

@@ -21,6 +21,7 @@ from dataflow.core.variables import Variable
 from dataflow.errors import BadTypeError, BadValueError, UnknownNameError
 from dataflow.onnx import files, sharing, types
 from dataflow.onnx.batch import DynamicBatch, fixed_batch
+from dataflow.onnx.cache import Cache, Caching
 from dataflow.onnx.context import Conversion, op_name
 from dataflow.onnx.protos import stored_names, within
 from dataflow.onnx.pytorch_heuristics import evident_buffers, retie
@@ -67,6 +68,7 @@ def load(
     *,
     inputs: Mapping[str, Any] | None = None,
     weights: Mapping[str, Any] | Model | None = None,
+    cache: Cache | None = None,
     dynamic_batch: bool = False,
     training: bool | Tensor = False,
     name: str | None = None,
@@ -76,9 +78,9 @@ def load(
     `trainable` chooses the weights that an optimiser updates: all, none, a list of ONNX names, or a
     function of the name. `inputs` maps input names to tensors that take the placeholders' place.
     `weights` maps weights' names to tensors to share or arrays to start from; or it is a loaded
-    model, whose weights are shared. `dynamic_batch` frees a fixed batch size. `training`, a bool or
-    a scalar tensor, puts batch normalisation and dropout into training mode. `name` is a scope for
-    all the ops.
+    model, whose weights are shared. `cache` takes the place of a decoder's past and present.
+    `dynamic_batch` frees a fixed batch size. `training`, a bool or a scalar tensor, puts batch
+    normalisation and dropout into training mode. `name` is a scope for all the ops.
     """
     if not isinstance(inputs, Mapping | None):
         raise BadTypeError(f"`inputs` is a dict from ONNX names to tensors, not {inputs!r:.80}.")
@@ -86,6 +88,8 @@ def load(
         raise BadTypeError(
             f"`weights` is a dict by ONNX name or a loaded model, not {weights!r:.80}."
         )
+    if not isinstance(cache, Cache | None):
+        raise BadTypeError(f"`cache` is a df.onnx.Cache, not {cache!r:.80}.")
     if not isinstance(training, bool | Tensor):
         raise BadTypeError(f"`training` is a bool or a scalar tensor, not {training!r:.80}.")
     model = files.read(path_or_proto)
@@ -97,6 +101,8 @@ def load(
     stored = stored_names(model.graph)
     declared = [x for x in model.graph.input if x.name not in stored]
     batch = fixed_batch(declared) if dynamic_batch else None
+    if batch and cache:
+        raise BadValueError("A cache holds a fixed number of sequences, so drop `dynamic_batch`.")
     with graph.as_default(), graph.name_scope(name) if name else nullcontext():
         if isinstance(weights, Model):
             shared = counterparts(model, Loaded(weights.weights, weights._readers))
@@ -107,7 +113,8 @@ def load(
         given = _inputs(declared, inputs or {}, batch)
         if isinstance(training, Tensor):
             training = ensure_shape(cast(training, dtypes.bool), ())
-        kind = partial(DynamicBatch, batch=batch) if batch else Conversion
+        kind: Callable[..., Conversion] = partial(Caching, cache=cache) if cache else Conversion
+        kind = partial(DynamicBatch, batch=batch) if batch else kind
         conversion = kind(model, weight=made, replaced=replaced, training=training)
         try:
             return Model(conversion, given, made)

@@ -1,7 +1,8 @@
-"""Keeps a scatter to a variable in place, though the run also reads its result.
+"""Keeps a scatter to a variable in place, though the run reads both the old table and the new.
 
-No variable changes before the commit, so such readers need a copy of the table. The variable need
-not then be copied back from that: a second scatter, read only by its Write, costs just the rows.
+The new one is then a copy. The variable need not be copied back from that: a second scatter, read
+only by its Write, costs just the rows. If the old table is not read afterwards, scheduling has the
+one scatter change the variable itself (`placement/schedule/updates.py`).
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from dataflow.ir.rewriter import Rewriter
 from dataflow.primitives.boundary import Read, Write
 from dataflow.primitives.indexing import Scatter
 from dataflow.primitives.movement import Reshape
+from dataflow.support.traversal import reachable
 
 
 @rule(op(Write), switch="in_place")
@@ -20,7 +22,11 @@ def separate_scatter(emit: Rewriter, node: Node) -> Node | None:
     chain = _scatter_behind(emit.original, node.primitive)
     if all(len(emit.readers(link)) == 1 for link in chain):
         return None
-    inputs = emit.new[chain[-1]].inputs
+    scatter = chain[-1]
+    others = {y for x in _through_reshapes(scatter.inputs[0]) for y in emit.readers(x)} - {scatter}
+    if not others or others <= reachable([scatter], lambda x: x.inputs):
+        return None
+    inputs = emit.new[scatter].inputs
     for link in [*reversed(chain), node]:
         inputs = (emit.like(link)(link.primitive, *inputs),)
     return inputs[0]

@@ -18,6 +18,7 @@ from placement.schedule.program import (
     Role,
     Select,
     Send,
+    Undo,
 )
 from placement.topology import DRIVER
 
@@ -106,7 +107,7 @@ def _steps(plan: Plan, program: Program) -> Iterator[dict[str, Any]]:
             ops = [edges[edge].op] if edges[edge].op else []
         elif isinstance(step, ReceiveFirst):
             kind = "receive"
-        elif isinstance(step, ControlStep):
+        elif isinstance(step, ControlStep | Undo):
             kind, ops = "control", list(step.ops) if isinstance(step, Repeat | Select) else []
         yield {"kind": kind, "ops": ops, "edge": edge, **span._asdict(), "live_bytes": held}
 

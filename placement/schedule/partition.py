@@ -111,6 +111,7 @@ class _Partitioner:
         fetches = [node for node in nodes if isinstance(node.primitive, Fetch)]
         writes = [node for node in nodes if isinstance(node.primitive, Write)]
         updates = Updates(self._groups, [*hosted, *fetches], writes, self._storage, lean=self._lean)
+        self._early = updates.early
         self._add_peer_edges(
             [*self._groups, *(x for x in hosted if x is not self._quorum), *writes]
         )
@@ -146,7 +147,11 @@ class _Partitioner:
             if isinstance(item, Nest):
                 self._add_loop(item, work)
             elif isinstance(each := work[item], Group):
-                self._materialise_inputs(each).launch(each)
+                builder = self._materialise_inputs(each)
+                if each in self._early:
+                    builder.launch_early(each, self._early[each])
+                else:
+                    builder.launch(each)
                 for node in each.outputs:
                     self._send_on(node)
             elif not isinstance(each.primitive, OfLoop):

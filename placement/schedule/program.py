@@ -2,10 +2,10 @@
 
     receives, launches, host calls, sends ... | Commit | launches that compute and store new values
 
-Everything that can fail comes before `Commit` and writes no variable. Where several devices take
-part in a run that writes variables, they agree first, through edges that carry no tensor: each
-tells one leader that it is ready, and the leader answers with its decision. Workers that a run can
-do without (see `Quorum`) have no vote: `ReceiveFirst` hears from enough of them.
+Everything that can fail comes before `Commit`, and changes no variable without an `Undo`. Where
+several devices take part in a run that writes variables, they agree first, through edges that carry
+no tensor: each tells one leader that it is ready, and the leader answers with its decision. Workers
+that a run can do without (see `Quorum`) have no vote: `ReceiveFirst` hears from enough of them.
 
 The steps between a `Repeat` or a `When` and its `End` are a block, which the worker runs as often
 as it must. An edge in a loop has one slot like any other, so each iteration begins with a signal
@@ -132,6 +132,16 @@ class ReceiveFirst:
 
 
 @dataclass(frozen=True)
+class Undo:
+    """Is skipped, unless the run fails. Then it reverses the last launch that wrote its variable.
+
+    It stands just before `Commit`, which is as long as its operands must last.
+    """
+
+    launch: Launch
+
+
+@dataclass(frozen=True)
 class Commit:
     """From here on the run cannot fail or be cancelled."""
 
@@ -174,7 +184,7 @@ class End:
 
 
 ControlStep = Repeat | Select | When | End
-Step = Launch | HostCall | Send | Recv | ReceiveFirst | Commit | ControlStep
+Step = Launch | HostCall | Send | Recv | ReceiveFirst | Undo | Commit | ControlStep
 
 
 @dataclass(frozen=True)
@@ -192,6 +202,8 @@ class Program:
 def values_read(step: Step) -> tuple[Value, ...]:
     if isinstance(step, Launch | HostCall):
         return step.inputs
+    if isinstance(step, Undo):
+        return step.launch.inputs
     if isinstance(step, Repeat | Select):
         return (step.limit if isinstance(step, Repeat) else step.selector,)
     return (step.value,) if isinstance(step, Send) and step.value else ()

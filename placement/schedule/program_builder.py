@@ -8,15 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import cast
 
 from dataflow import dtypes
 from dataflow.core.shapes import TensorType
 from dataflow.ir.nodes import Node
+from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Piece, Read, Write
 from dataflow.primitives.control import Choose, Last, Limit, Merge, Region
+from dataflow.primitives.indexing import Gather, Scatter
 from dataflow.primitives.sources import Constant
 from dataflow.support import switches
-from placement.fusion.kernel import Group, Kernel
+from placement.fusion.kernel import Group, Instruction, Kernel
 from placement.schedule.buffers import assign_buffers
 from placement.schedule.coalescing import coalesced
 from placement.schedule.program import (
@@ -33,6 +36,7 @@ from placement.schedule.program import (
     Select,
     Send,
     Step,
+    Undo,
     Value,
     When,
     values_read,
@@ -77,6 +81,7 @@ class ProgramBuilder:
         self._staged: dict[Node, Value] = {}
         # For a launch, by its place among the steps, the slots that its outputs may overwrite.
         self._overwritable: dict[int, list[Value]] = {}
+        self._undos: list[Undo] = []
         self._regions = regions
         # The blocks that are open, the places of the copies into and out of blocks, and the slots
         # that those fill.
@@ -125,11 +130,24 @@ class ProgramBuilder:
         pairs = list(zip(group.inputs, inputs, strict=True))
         needed = {value.buffer for node, value in pairs if node not in group.overwritable}
         self._overwritable[len(self._steps)] = [v for v in inputs if v.buffer not in needed]
-        nbytes = scratch_bytes(kernel)
-        scratch = self._temporary(TensorType(dtypes.uint8, (nbytes,))) if nbytes else None
+        scratch = self._scratch(kernel)
         ops = tuple(dict.fromkeys(node.origin.name for node in group.nodes))
         outputs = outputs or tuple(map(self._new, group.outputs))
         self._steps.append(Launch(kernel, inputs, outputs, ops, scratch))
+
+    def launch_early(self, group: Group, write: Node) -> None:
+        """A scatter into a variable before the commit, with the means to take it back."""
+        node = next(x for x in group.nodes if isinstance(x.primitive, Scatter))
+        assert isinstance(node.primitive, Scatter)
+        given = {self._storage[x]: self._value(x).buffer for x in group.inputs}
+        table, rows, indices = (Value(given[self._storage[x]], x.type) for x in node.inputs)
+        old, axis, ops = self._temporary(rows.type), node.primitive.axis, (node.origin.name,)
+        self._enter(())
+        self._steps.append(_alone(Gather(axis), (table, indices), old, ops))
+        undo = _alone(Scatter(axis=axis), (table, old, indices), table, ops)
+        self._undos.append(Undo(replace(undo, scratch=self._scratch(undo.kernel))))
+        self._slot_of[group.outputs[0]] = self._variable(write).buffer
+        self.launch(group, (self._value(group.outputs[0]),))
 
     def call_host(self, node: Node) -> None:
         primitive, origin = node.primitive, node.origin
@@ -185,7 +203,7 @@ class ProgramBuilder:
 
     def commit(self, updates: Updates) -> None:
         self._enter(())
-        self._steps.append(Commit())
+        self._steps += [*self._undos, Commit()]
         for group, writes in updates.in_place.items():
             if group.device == self._index:
                 for feeder in updates.deferred[group]:
@@ -246,6 +264,10 @@ class ProgramBuilder:
         self._slots.append(Buffer(Role.TEMPORARY, type.nbytes))
         return Value(len(self._slots) - 1, type)
 
+    def _scratch(self, kernel: Kernel) -> Value | None:
+        nbytes = scratch_bytes(kernel)
+        return self._temporary(TensorType(dtypes.uint8, (nbytes,))) if nbytes else None
+
     def _new(self, node: Node) -> Value:
         old = self._written_over.get(node)
         value = self._value(old) if old else self._temporary(node.type)
@@ -278,6 +300,15 @@ class ProgramBuilder:
         self._steps.append(Launch(kernel, (source,), (target,), (write.origin.name,)))
 
 
+def _alone(
+    primitive: Primitive, inputs: tuple[Value, ...], output: Value, ops: tuple[str, ...]
+) -> Launch:
+    body = Instruction(primitive, tuple(range(len(inputs))), output.type)
+    return Launch(
+        Kernel(tuple(x.type for x in inputs), (body,), (len(inputs),)), inputs, (output,), ops
+    )
+
+
 def _copies_onto_itself(move: Step) -> bool:
     return values_read(move)[0].buffer == values_written(move)[0].buffer
 
@@ -294,6 +325,8 @@ def _with_buffers(step: Step, buffer_of: Callable[[int], int]) -> Step:
         return replace(step, scratch=moved(step.scratch))
     if isinstance(step, Send | Recv | ReceiveFirst) and step.value:
         return replace(step, value=moved(step.value))
+    if isinstance(step, Undo):
+        return Undo(cast(Launch, _with_buffers(step.launch, buffer_of)))
     if isinstance(step, Repeat):
         return replace(step, limit=moved(step.limit), blank=tuple(map(moved, step.blank)))
     if isinstance(step, Select):

@@ -8,6 +8,9 @@ for the commit too. A model's weight gradients then exist one at a time, not all
 kernel that reads more than it makes does not wait, since it would keep its activations to the end.
 
 Several scatters into one table all wait for the commit, and each writes into the variable.
+
+A scatter whose result the run reads, as attention reads a cache, cannot wait. It writes into the
+variable at once, and the rows that it replaces are kept, to be put back if the run does not commit.
 """
 
 from __future__ import annotations
@@ -17,8 +20,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from dataflow.ir.nodes import Node
 from dataflow.primitives.boundary import Read, Write
+from dataflow.primitives.control import ConfinedWrite
+from dataflow.primitives.indexing import Scatter
 from dataflow.primitives.standalone import Standalone
 from dataflow.support import switches
+from dataflow.support.traversal import reachable
 from placement.fusion.kernel import Group
 
 # One device's copy of a variable.
@@ -70,7 +76,14 @@ class Updates:
         late = {*self.in_place, *(group for each in self.deferred.values() for group in each)}
         self.before_commit = [group for group in groups if group not in late]
 
-        done = {write for targets in self.in_place.values() for write in targets}
+        # The scatters that change their variables before the commit, each with its Write.
+        self.early = {
+            group: write
+            for write in (writes if switches.enabled("in_place") else ())
+            if (group := maker.get(storage[write.inputs[0]])) and group not in late
+            if self._may_go_early(group, write, everyone, maker)
+        }
+        done = {*self.early.values(), *(x for targets in self.in_place.values() for x in targets)}
         self._late_work: list[Group | Node] = [group for group in groups if group in late]
         self._late_work += [write for write in writes if write not in done]
         changed = [w for w in writes if _replica_of(storage[w.inputs[0]]) != _replica_of(w)]
@@ -87,6 +100,34 @@ class Updates:
             for node in map(self._storage.__getitem__, work.inputs):
                 if node not in made_late:
                     yield node, work.device or 0
+
+    def _may_go_early(
+        self,
+        group: Group,
+        write: Node,
+        everyone: Sequence[Group | Node],
+        maker: Mapping[Node, Group],
+    ) -> bool:
+        """Whether it scatters into the variable, after all else that reads the old value."""
+        table = self._overwritten(group)
+        scatters = [x.primitive for x in group.nodes if isinstance(x.primitive, Scatter)]
+        if (
+            not (table and scatters)
+            or scatters[0].start
+            or isinstance(write.primitive, ConfinedWrite)
+        ):
+            return False
+        if _replica_of(table) != _replica_of(write) or group.device != write.device:
+            return False
+        if self._readers[table] == 1:
+            return True
+
+        def held(work: Group | Node) -> Iterator[Node]:
+            return map(self._storage.__getitem__, work.inputs)
+
+        first: list[Group | Node] = [group]
+        behind = reachable(first, lambda work: (maker.get(x, x) for x in held(work)))
+        return all(work in behind for work in everyone if table in held(work))
 
     def _scatters_before(self, update: Group, maker: Mapping[Node, Group]) -> list[Group]:
         """The scatters that lead from a variable to this last one into it, the first one first."""

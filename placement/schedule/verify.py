@@ -15,6 +15,7 @@ from placement.schedule.program import (
     Role,
     Send,
     Step,
+    Undo,
     When,
     values_read,
     values_written,
@@ -134,6 +135,7 @@ def _verify_buffers(program: Program) -> None:
     lasting = (Role.VARIABLE, Role.CONSTANT)
     filled = {number for number, buffer in enumerate(program.buffers) if buffer.role in lasting}
     committed = False
+    undone = {x.launch.outputs[0].buffer for x in program.steps if isinstance(x, Undo)}
     for position, step in enumerate(program.steps):  # noqa: B007
         if committed and not isinstance(step, Launch | When | End):
             fail("comes after the commit")
@@ -143,7 +145,9 @@ def _verify_buffers(program: Program) -> None:
             fail("overruns a buffer")
         if any(value.buffer not in filled for value in read):
             fail("reads a buffer that nothing has filled")
-        roles = {program.buffers[value.buffer].role for value in written}
+        roles = {
+            program.buffers[value.buffer].role for value in written if value.buffer not in undone
+        }
         if Role.CONSTANT in roles or (Role.VARIABLE in roles and not committed):
             fail("writes a constant, or a variable before the commit")
         filled.update(value.buffer for value in written)

@@ -28,6 +28,7 @@ from placement.schedule.program import (
     Repeat,
     Select,
     Send,
+    Undo,
     Value,
     When,
 )
@@ -79,6 +80,9 @@ class Binder:
         self.queued = False
         self._allowed = _HOST_BYTES_PER_CHECK if backend.uses_host_memory else _GPU_BYTES_PER_CHECK
         self.decider = Decider(backend.finish, mailbox.pause)
+        # What reverses a change to each buffer, and the changes that the run has made so far.
+        self._undo_of: dict[int, Action] = {}
+        self.undo_log: list[Action] = []
         # The loops around the step that is being bound.
         self._loops: list[int] = []
         fetches = [edge for edge in assignment.edges if DRIVER in edge.destinations]
@@ -90,9 +94,12 @@ class Binder:
         """Each step's actions: in a run that derives what is kept, and in a later one."""
         steps = self._assignment.program.steps
         calls = {at: self._call(step) for at, step in enumerate(steps) if isinstance(step, Launch)}
+        undos = {at: step.launch for at, step in enumerate(steps) if isinstance(step, Undo)}
+        calls |= {at: self._call(launch) for at, launch in undos.items()}
         packed = [replace(calls[at], is_packed=True) for at in kept.packed]
         prepared = self._backend.prepare([*calls.values(), *packed]) if calls else []
         launches = dict(zip(calls, prepared, strict=False))
+        self._undo_of = {x.outputs[0].buffer: launches[at] for at, x in undos.items()}
         bound = []
         for at, step in enumerate(steps):
             overtakes = isinstance(step, Launch) or (isinstance(step, Send) and step.value)
@@ -110,9 +117,13 @@ class Binder:
                     actions = self._receive_first(step)
                 case Commit():
                     actions = self._prepare_commit(self._assignment.peers)
+                case Undo():
+                    actions = iter(())
                 case _:
                     actions = self._control(step)
             bound.append([*pending, *actions])
+            if undos and isinstance(step, Commit):
+                bound[-1].append(self.undo_log.clear)
         if self._pending_sends:
             bound[-1] += self._flush_sends()
         later = list(bound)
@@ -145,6 +156,8 @@ class Binder:
             self.decider.costs[self._loops[-1]] += touched / self._allowed
         elif not self._is_prepared:
             self._unchecked_bytes += sum(x.type.nbytes for x in step.inputs + step.outputs)
+        if undo := self._undo_of.get(step.outputs[0].buffer):
+            yield partial(self.undo_log.append, undo)
         self.queued = True
         yield launch
 

@@ -57,6 +57,7 @@ class Executor:
         else:
             self._sources = []
         self.fetches, self.all_fetches = binder.own_fetches, binder.all_fetches
+        self._undo_log = binder.undo_log
 
     def run(self) -> None:
         version = self._begin()
@@ -92,6 +93,11 @@ class Executor:
             self._backend.keep_code()
         self._derived_at = version
         return times
+
+    def roll_back(self) -> None:
+        """After a run that did not commit, restore the variables that it had changed."""
+        while self._undo_log:
+            self._undo_log.pop()()
 
     def release(self) -> None:
         self._steps, self._actions, self._later_steps, self._later_actions = [], [], [], []

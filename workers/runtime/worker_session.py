@@ -219,6 +219,8 @@ class WorkerSession:
             if report != DONE:
                 # Queued kernels must not write into the next run's slots.
                 with suppress(Exception):
+                    if plan in self._executors:
+                        self._executors[plan].roll_back()
                     self._backend.finish()
         assignment = self._assignments.get(plan)
         # The others go on without a worker that they have dropped.

@@ -198,7 +198,28 @@ def test_a_scatter_that_is_also_read_is_not_copied_back(local_session):
     session = local_session(devices=[df.LogicalDevice("CPU", driver="numpy")])
     assert [session.run(total, {i: position}) for position in (4, 7, 4)] == [3, 6, 6]
     made = launches_making(session.plan(total, {i: 0}), 240)
+    assert [(bool(x.kernel.find(Scatter)), is_in_place(x)) for x in made] == [(1, 1)]
+    # The old table is read too, so the new one is a copy.
+    gain = total - df.reduce_sum(cache)
+    assert [session.run(gain, {i: position}) for position in (4, 9, 9)] == [0, 3, 0]
+    made = launches_making(session.plan(gain, {i: 0}), 240)
     assert [(bool(x.kernel.find(Scatter)), is_in_place(x)) for x in made] == [(1, 0), (1, 1)]
+
+
+@pytest.mark.parametrize("strategy", [None, df.distribute.MirroredStrategy])
+def test_a_scatter_that_was_read_is_taken_back_if_the_run_fails(local_session, strategy):
+    table, rows = df.Variable(np.arange(6.0)), df.placeholder(df.int32, [None])
+    new = df.scatter_add(table, rows, df.gather(table, rows))
+    y = df.gather([1, 2, 3], df.cast(df.reduce_max(new), df.int32) // 8)
+    endless = df.while_loop(lambda x: x >= 0, lambda x: x + new[0], [new[1]])
+    devices = [df.LogicalDevice("CPU", driver="numpy")] * 2
+    session = local_session(devices=devices, strategy=strategy and strategy(), timeout=0.5)
+    assert session.run(y, {rows: [5, 2]}) == 2
+    with pytest.raises(df.errors.InvalidArgumentError, match="Index 3 is outside"):
+        session.run(y, {rows: [5, 1, 5]})
+    with pytest.raises(df.errors.DeadlineExceededError):
+        session.run(endless, {rows: [3, 4]})
+    assert session.run(table).tolist() == [0, 1, 4, 3, 4, 10]
 
 
 def launches_making(plan, size):
