@@ -57,6 +57,7 @@ OPTIMISATIONS = (
     "reduce_tree",
     "refinement",
     "relays",
+    "resident_caches",
     "row_fusion",
     "search",
     "self_test",

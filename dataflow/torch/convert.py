@@ -2,7 +2,8 @@
 
 Each node has `meta["val"]`, which is its result as fake tensors or a symbolic number. It may have
 `meta["source"]`, which names its ops. A random one may have `meta["draw"]`, an int below 2**55:
-nodes with the same draw take the same random bits, and by default each has its own.
+nodes with the same draw take the same random bits, and by default each has its own. Its
+`generator` may be an integer, or a node that gives one, to take the place of the graph's seed.
 """
 
 from __future__ import annotations
@@ -200,9 +201,9 @@ class _Conversion:
             for key, value in node.kwargs.items()
             if key not in _UNREAD
         }
-        if keywords.pop("generator", None) is not None:
+        if isinstance(seed := keywords.pop("generator", None), torch.Generator):
             raise UnimplementedError(NO_GENERATOR)
-        call = Call(node, example, self._shared)
+        call = Call(node, example, self._shared, seed=seed)
         for operand in node.all_input_nodes:
             _require_supported(operand.meta.get("val"))
         _require_supported(example)

@@ -22,7 +22,7 @@ from torch.fx.experimental.sym_node import SymNode as SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._sympy.printers import PythonPrinter as PythonPrinter
 
@@ -276,3 +276,65 @@ def quiet_shape_rules() -> Iterator[None]:
     finally:
         for logger in loggers:
             logger.disabled = False
+
+
+# torch.compile.
+
+is_copy_on_write = torch._C._is_cow_tensor
+data_address = torch._C._data_address
+dispatch_modes = _get_current_dispatch_mode_stack
+ITEM = torch.ops.aten._local_scalar_dense.default
+
+
+def make_copy_on_write(tensor: torch.Tensor) -> bool:
+    """False if PyTorch did not allocate its memory."""
+    try:
+        torch._lazy_clone(tensor.detach())
+    except RuntimeError:
+        return False
+    return True
+
+
+def is_static_input(value: Any) -> bool:
+    """Whether Dynamo has marked it as a module's buffer, or the user as staying at one address."""
+    return hasattr(value, "_dynamo_static_input_type")
+
+
+def is_dynamo_construct(target: Any) -> bool:
+    return (
+        isinstance(target, torch._ops.HigherOrderOperator) or target is torch._C._set_grad_enabled
+    )
+
+
+def gives_views(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload) and target.is_view
+
+
+def is_unwritten(example: torch.Tensor) -> bool:
+    return not example.is_inference() and example._version == 0
+
+
+def hint_of(size: Any) -> int | None:
+    """The value that a size had when it was traced, if the data does not decide it."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def restart_dynamo() -> None:
+    raise torch._dynamo.exc.RestartAnalysis(restart_reason="tensors have changed their class")
+
+
+def split_by_autograd(forward: Any, backward: Any) -> Any:
+    """A backend that hands each pass to its compiler, which gives a function of the inputs.
+
+    Its partition takes a weight's views again in the backward pass. The default one would save
+    them, and so copy each weight out and back.
+    """
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.aot_autograd import make_boxed_compiler
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    return aot_autograd(
+        fw_compiler=make_boxed_compiler(forward),
+        bw_compiler=make_boxed_compiler(backward),
+        partition_fn=min_cut_rematerialization_partition,
+    )

@@ -70,6 +70,8 @@ class Call:
     is_part: bool = False
     # It is for this tensor of each list that a `_foreach_` operator takes.
     member: int | None = None
+    # A random operator's own seed, if it does not take the graph's.
+    seed: Any = None
 
     @property
     def dtype(self) -> DType:

@@ -15,6 +15,7 @@ from dataflow.torch.capture.trace import Place, State, Trace
 from dataflow.torch.state import cells, made
 from dataflow.torch.state.cells import Cell, Geometry
 from dataflow.torch.state.made import Reusable
+from dataflow.torch.state.seals import Seals
 from dataflow.torch.state.store import Store
 
 _STAMP = attrgetter("stamp")
@@ -46,6 +47,7 @@ class Binding:
             if x.owner is None
         }
         self._outputs: list[Any] = [None] * len(trace.made)
+        self._seals = Seals()
         self.store: Store | None = None
         self.program: Program | None = None
         self._programs: dict[tuple[int, ...], Program] = {}
@@ -53,6 +55,7 @@ class Binding:
     def locate(self, call: Arguments) -> bool:
         """Find the state's cells. False if they are not laid out as they were in the trace."""
         state = self._trace.state
+        self._seals.check()
         held = [id(_tensor(place, call)) for _, place in self._movable]
         stamps = list(map(_STAMP, self.cells))
         if stamps == self._stamps and held == self._held and len(stamps) == len(state):
@@ -109,6 +112,7 @@ class Binding:
         touched = [self.cells[at] for at in self._pending]
         written = [x for x in touched if x in self.written]
         for cell in written:
+            cell.unseal()
             cell.is_stale = True
         try:
             return action()
@@ -131,6 +135,7 @@ class Binding:
             if cell.variable is not last:
                 self._variables[at], self.program = cell.variable, None
         store.send(moving)
+        self._seals = Seals(self.cells)
         for at in pending:
             self._stamps[at] = self.cells[at].stamp
 

@@ -23,6 +23,7 @@ from torch.fx.node import map_arg
 from dataflow.errors import UnimplementedError
 from dataflow.torch import internals
 from dataflow.torch.capture import mutations, views
+from dataflow.torch.capture.generators import Generators, Seeded
 from dataflow.torch.capture.numbers import Numbers
 from dataflow.torch.capture.scalars import Scalars
 from dataflow.torch.capture.sources import Sources
@@ -69,7 +70,9 @@ class Recorder(internals.TorchDispatchMode):
         super().__init__()
         self.graph = Graph()
         self.numbers, self.sources = Numbers(self.graph), Sources()
-        self.scalars = Scalars(self)
+        self.scalars, self.generators = Scalars(self), Generators()
+        # The function's own generator, while an operator draws from it.
+        self._seeded: Seeded | None = None
         # Gives the value of a tensor that the trace did not make.
         self.lift: Callable[[torch.Tensor], Value]
         self.lift_constant: Callable[[torch.Tensor], Value]
@@ -185,6 +188,8 @@ class Recorder(internals.TorchDispatchMode):
         if device is not None and device.type != "cpu":
             self.refuse(f"It makes a tensor on {device}. Leave tensors on the CPU.")
         if kwargs.get("generator") is not None:
+            if seeded := self.generators.find(kwargs["generator"]):
+                return self._with_seed(seeded, operator, args, kwargs | {"generator": None})
             if kwargs["generator"].initial_seed() != torch.initial_seed():
                 self.refuse("It draws from a generator of its own. Leave out `generator`.")
             kwargs = kwargs | {"generator": None}
@@ -215,6 +220,17 @@ class Recorder(internals.TorchDispatchMode):
                 if isinstance(source, str) and isinstance(results[-1], Traced):
                     _follow(results[-1])
         return results[0] if len(results) == 1 else tuple(results) or None
+
+    def _with_seed(self, seeded: Seeded, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        seed, first, self._seeded = self._operand(seeded.seed), len(self._emitted), seeded
+        try:
+            results = self._dispatch(operator, args, kwargs)
+        finally:
+            self._seeded = None
+        for node in self._emitted[first:]:
+            if "draw" in node.meta:
+                node.update_kwarg("generator", seed)
+        return results
 
     def _reshape_in_place(self, operator: Any, tensor: Any, args: Any, kwargs: Any) -> Any:
         name = operator._schema.name.removeprefix("aten::").removesuffix("_")
@@ -253,7 +269,7 @@ class Recorder(internals.TorchDispatchMode):
             if torch.Tag.nondeterministic_seeded in operator.tags:
                 node.meta["draw"] = self._draw()
             results = self._parts(node, metas, key not in self._results)
-        if isinstance(results, Value):
+        if isinstance(results, Value) and not self._seeded:
             self.scalars.note(results, operator, args, kwargs)
         return results
 
@@ -346,6 +362,9 @@ class Recorder(internals.TorchDispatchMode):
     def _draw(self) -> int:
         """It comes from PyTorch's generator, which a checkpoint rewinds to draw the same again."""
         self._unique += 1
+        if self._seeded:
+            self._seeded.draws += 1
+            return self._seeded.draws
         if torch.initial_seed() != self.scalars.trace_seed:
             self.refuse("It draws after seeding. Call torch.manual_seed outside the function.")
         with internals.no_modes():

@@ -19,6 +19,8 @@ class Sources:
         # The path of each module, parameter and buffer that has been met, by its id.
         self.paths: dict[int, str] = {}
         self.is_updating = False
+        # Set while the code that runs is not the user's own, but knows where it came from.
+        self.given: Source | None = None
         self._roots: list[torch.nn.Module] = []
         self._calls: dict[FrameType, str] = {}
         # The node that each step of the backward pass differentiates, by autograd's numbers.
@@ -27,6 +29,8 @@ class Sources:
         self.differentiated_up_to = -1
 
     def current(self) -> Source:
+        if self.given is not None:
+            return self.given
         path, (file, line) = self._module_path(), users_line()
         if (step := internals.running_backward_step()) is not None:
             self.differentiated_up_to = internals.latest_backward_step()

@@ -82,6 +82,7 @@ def traced(python: PythonState, call: Arguments, freedom: Freedom) -> Trace:
                         shadowing.shadowed(freedom.shadows),
                         stepping.intercepted(),
                         real.intercepted(),
+                        recorder.generators.intercepted(),
                         recorder,
                     ):
                         modes.enter_context(mode)

@@ -41,9 +41,10 @@ class Draws(RandomBits):
 
     def __init__(self, call: Call, sizes: Sequence[Size]) -> None:
         shared = call.shared
-        if shared.seed is None:
+        seed = shared.seed if call.seed is None else call.operand(call.seed, dtypes.int64)
+        if seed is None:
             raise BadValueError("It draws random numbers, but the graph was given no seed.")
-        self._call, self._seed = call, shared.seed
+        self._call, self._seed = call, seed
         self._next = call.node.meta.get("draw", shared.draws) * _WORDS
         shared.draws += 1
         super().__init__(tuple(sizes))

@@ -9,6 +9,7 @@ A cell is in one of two states:
 
 Any use from Python opens it, and the next call watches it again. A cell stays open while it has an
 alias that cannot be watched, such as a NumPy array, and is then copied back after each call.
+A weight of `torch.compile`'s is sealed (`seals.py`), which counts as watched, but is never stale.
 """
 
 from __future__ import annotations
@@ -82,6 +83,9 @@ class Cell:
         # Memory that PyTorch did not allocate may belong to an array, until a search says not.
         self.may_be_borrowed = not storage.resizable()
         self.calls_left_open = 0
+        # While any of these lives, its tensors keep their classes.
+        self.keepers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.is_sealed = False
 
     @property
     def storage(self) -> torch.UntypedStorage | None:
@@ -100,7 +104,7 @@ class Cell:
 
         if id(tensor) not in self._tensors:
             self._tensors[id(tensor)] = weakref.ref(tensor, forget)
-            if self.is_watched:
+            if self.is_watched and not self.is_sealed:
                 watched.watch(tensor)
             if (base := internals.base_of(tensor)) is not None:
                 self.add(base)
@@ -124,10 +128,24 @@ class Cell:
         assert storage is not None
         if self.may_be_borrowed or self.has_unknown_aliases() or storage.is_shared():
             return False
+        if self.keepers:
+            self.note_bytes()
+            self.is_watched = self.is_sealed = any(map(internals.make_copy_on_write, self.tensors))
+            return self.is_sealed
         for tensor in self.tensors:
             watched.watch(tensor)
         self.is_watched = True
         return True
+
+    def check_seal(self) -> None:
+        if self.is_sealed and not any(map(internals.is_copy_on_write, self.tensors)):
+            self.unseal()
+
+    def unseal(self) -> None:
+        """Its digest is still that of the Variable's value."""
+        if self.is_sealed:
+            self.is_watched = self.is_sealed = False
+            self.stamp += 1
 
     def differs(self) -> bool:
         """Whether the host has a value that the Variable lacks."""
@@ -152,6 +170,7 @@ class Cell:
 
     def open(self, overwriting: bool = False) -> None:
         """Call it under `plain_tensors`."""
+        self.unseal()
         if overwriting:
             self.is_stale = self.is_blank = False
         fetch([self])
@@ -178,7 +197,7 @@ class Cell:
         if _CELLS.get(self._address) is self:
             del _CELLS[self._address]
         self.stamp += 1
-        self.is_stale = self.is_watched = False
+        self.is_stale = self.is_watched = self.is_sealed = False
         if (store := self.store) is not None:
             store.orphans.append(self)
             self.store = None

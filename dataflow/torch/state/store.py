@@ -111,6 +111,7 @@ class Store:
         """Give the Variables of these cells what Python has written, and watch them again."""
         cells.fetch([x for x in read if x.is_blank and x.variable not in self._zeros])
         for cell in read:
+            cell.check_seal()
             if cell.is_watched and not cell.is_stale and not cell.is_uploaded:
                 cell.open()
         changed = [cell for cell in read if cell.differs()]

@@ -100,6 +100,8 @@ class Watched:
         cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            _release_for_dynamo()
         if function not in _READ_NO_VALUES and (tensors := list(_among([args, kwargs]))):
             overwriting = len(tensors) == 1 and _overwrites(function, tensors[0], *args)
             for tensor in tensors:
@@ -123,6 +125,15 @@ class Watched:
     def __repr__(self: Any) -> str:
         use(self)
         return repr(self)
+
+
+@torch.compiler.assume_constant_result
+def _release_for_dynamo() -> None:
+    """Dynamo calls this rather than trace it, and then starts again on ordinary tensors."""
+    with internals.no_modes():
+        for tensor in [x for known in list(_WATCHED.values()) if (x := known()) is not None]:
+            use(tensor)
+    internals.restart_dynamo()
 
 
 def _overwrites(function: Any, tensor: Any, *args: Any) -> bool:
