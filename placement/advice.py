@@ -24,13 +24,13 @@ _MOST_NODES = 10_000
 
 
 def advice(plan: Plan, options: Options, make_plan: MakePlan = make_plan) -> str | None:
-    if plan._decisions.recomputed:
-        return f"{plan._decisions.notes[-1]} A smaller batch or more memory would avoid that work."
+    if plan._decided.recomputed:
+        return f"{plan._decided.notes[-1]} A smaller batch or more memory would avoid that work."
     return mirroring_note(plan, options, make_plan)
 
 
 def mirroring_note(plan: Plan, options: Options, make_plan: MakePlan = make_plan) -> str | None:
-    decisions, topology = plan._decisions, plan._topology
+    decisions, topology = plan._decided, plan._topology
     computation, count = decisions.computation, len(topology.devices)
     if options.strategy or count == 1 or not plan._schedule.written:
         return None

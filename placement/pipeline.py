@@ -29,11 +29,12 @@ import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property
 from typing import cast
 
 from dataflow.errors import ResourceExhaustedError
 from dataflow.ir.nodes import Computation
+from dataflow.ir.repetition import Extension, IrregularError, extended
 from dataflow.support.gc_pause import collector_paused
 from placement.explain.reasons import Decisions
 from placement.placer.constraints import Colocation, resolve
@@ -65,39 +66,70 @@ class Options:
 
 @collector_paused()
 def make_plan(computation: Computation, topology: Topology, options: Options) -> Plan:
-    plan = _fitting(legalise(computation), topology, options)
+    plan = _fitting(_Run(computation, topology, options))
     warn_about(plan)
     return plan
 
 
 def warn_about(plan: Plan) -> None:
-    if plan._decisions.warning:
-        warnings.warn(plan._decisions.warning, stacklevel=1)
+    if plan._decided.warning:
+        warnings.warn(plan._decided.warning, stacklevel=1)
 
 
-def _fitting(computation: Computation, topology: Topology, options: Options) -> Plan:
+@dataclass(frozen=True)
+class _Run:
+    """A computation, and what every way to plan it needs."""
+
+    given: Computation
+    topology: Topology
+    options: Options
+
+    @cached_property
+    def computation(self) -> Computation:
+        return legalise(self.given)
+
+    @cached_property
+    def whole(self) -> _Run:
+        """The same, with every one of its equal layers."""
+        return replace(self, given=extended(self.given)[0]) if self.given.repetition else self
+
+    @cached_property
+    def _colocations(self) -> Mapping[str, Colocation]:
+        return resolve(self.computation, self.topology, soft=self.options.allow_soft_placement)
+
+    def planned(self, rewrite: Rewrite | None) -> Plan:
+        """From two equal layers, if they can stand for all."""
+        arguments = self.computation, self.topology, self.options, self._colocations, rewrite
+        if not self.given.repetition:
+            return _planned(*arguments)
+        if rewrite is None or rewrite._treats_layers_alike(self.topology):
+            with suppress(IrregularError):
+                return _planned(*arguments)
+        return self.whole.planned(rewrite)
+
+
+def _fitting(run: _Run) -> Plan:
     try:
-        return _best(computation, topology, options)
+        return _best(run)
     except ResourceExhaustedError:
-        if (smaller := in_slices(computation)) is None:
+        if (smaller := in_slices(run.whole.computation)) is None:
             raise
-    return _best(smaller, topology, options)
+    return _best(replace(run, given=smaller))
 
 
-def _best(computation: Computation, topology: Topology, options: Options) -> Plan:
-    colocations = resolve(computation, topology, soft=options.allow_soft_placement)
-    planned = partial(_planned, computation, topology, options, colocations)
+def _best(run: _Run) -> Plan:
+    options = run.options
     if isinstance(options.strategy, AutoStrategy):
         residence = Residence(options.homes, options.settled)
-        ways = list(candidates(computation, topology))
+        ways = list(candidates(run.computation, run.topology))
         if options.keeps and options.like:
-            chosen = {rival.name for rival in options.like._decisions.rivals if rival.chosen}
+            chosen = {rival.name for rival in options.like._decided.rivals if rival.chosen}
             with suppress(ResourceExhaustedError):
-                plan = fastest([way for way in ways if way.name in chosen], planned, residence)
-                if not plan._decisions.recomputed:
+                plan = fastest([way for way in ways if way.name in chosen], run.planned, residence)
+                if not plan._decided.recomputed:
                     return plan
-        return fastest(ways, planned, residence)
-    return planned(cast(Rewrite | None, options.strategy))
+        return fastest(ways, run.planned, residence)
+    return run.planned(cast(Rewrite | None, options.strategy))
 
 
 def _planned(
@@ -116,6 +148,10 @@ def _planned(
         placer = Placer(topology, residence, options.deterministic, like, options.keeps)
         placed = placer.place(computation, colocations)
         distributed = Distributed(placed.computation)
+    if repetition := computation.repetition:
+        # Whoever asks why an op is where it is will have these extended.
+        Extension(computation.nodes, repetition)
+        Extension(placed.computation.nodes, repetition)
     schedule = replace(placed.schedule, overlap=distributed.overlap)
     verify(schedule)
     stayed = frozenset(

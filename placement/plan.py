@@ -34,7 +34,8 @@ class Plan:
 
     _topology: Topology
     _schedule: Schedule
-    _decisions: Decisions
+    # They may cover only two of the equal layers. `_decisions` has them all.
+    _decided: Decisions
     _rows: tuple[int, ...] = ()
 
     @property
@@ -103,6 +104,10 @@ class Plan:
         )
 
     @cached_property
+    def _decisions(self) -> Decisions:
+        return self._decided.for_all_layers()
+
+    @cached_property
     def _simulation(self) -> Simulation:
         return simulate(self._schedule, self._topology)
 
@@ -112,7 +117,7 @@ class Plan:
 
     @property
     def _placed(self) -> Placed:
-        return Placed(self._decisions.placed, self._schedule, self._decisions.choice)
+        return Placed(self._decided.placed, self._schedule, self._decided.choice)
 
     def _op_name(self, item: object) -> str:
         if isinstance(item, Tensor | Operation):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from importlib import import_module
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from dataflow.api.missing import Explaining
@@ -13,7 +14,6 @@ from dataflow.core.origin import Origin
 from dataflow.core.shapes import TensorShape, TensorType
 from dataflow.dtypes import DType
 from dataflow.errors import BadTypeError
-from dataflow.support.traversal import reachable
 
 if TYPE_CHECKING:
     from dataflow.core.graph import Graph
@@ -181,9 +181,17 @@ class Tensor(Explaining):
 
 def needed(roots: Iterable[Operation], fed: Iterable[Tensor] = ()) -> list[Operation]:
     """The ops that running `roots` takes, in building order. A fed tensor's op needs no other."""
-    given = {tensor.op for tensor in fed}
-
-    def before(op: Operation) -> Sequence[Operation]:
-        return () if op in given else [*(x.op for x in op._primitive.needs(op)), *op.control_inputs]
-
-    return sorted(reachable(roots, before), key=lambda op: op._index)
+    given, found = {tensor.op for tensor in fed}, set(roots)
+    pending = list(found)
+    for op in pending:
+        if op in given:
+            continue
+        for tensor in op._primitive.needs(op):
+            if tensor.op not in found:
+                found.add(tensor.op)
+                pending.append(tensor.op)
+        for other in op.control_inputs:
+            if other not in found:
+                found.add(other)
+                pending.append(other)
+    return sorted(pending, key=attrgetter("_index"))

@@ -23,6 +23,7 @@ from dataflow.core.origin import Origin
 from dataflow.core.shapes import TensorType
 
 if TYPE_CHECKING:
+    from dataflow.ir.repetition import Repetition
     from dataflow.primitives.base import Primitive
 
 
@@ -69,6 +70,8 @@ class Computation:
     aliases: Mapping[str, str] = field(default_factory=dict)
     # It is one of several that make up a run, so it must be carried out exactly, and at once.
     is_segment: bool = False
+    # Equal layers, of which it has only two. It stands for the computation that has them all.
+    repetition: Repetition | None = None
 
     def with_nodes(self, nodes: Iterable[Node]) -> Computation:
         """The same run made of other nodes, less those that lead to no effect."""

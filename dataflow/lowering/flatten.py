@@ -37,8 +37,12 @@ Writes = Mapping[str, Operation]
 
 
 def flatten(
-    fetches: Sequence[Tensor], targets: Sequence[Operation], fed: Sequence[Tensor]
+    fetches: Sequence[Tensor],
+    targets: Sequence[Operation],
+    fed: Sequence[Tensor],
+    ops: list[Operation] | None = None,
 ) -> list[Instruction]:
+    """`ops` are those `needed`, if the caller has them."""
     roots = [*(tensor.op for tensor in fetches), *targets]
     for op in (*roots, *(tensor.op for tensor in fed)):
         if op._body is not None:
@@ -46,7 +50,7 @@ def flatten(
                 f"{op._origin} is inside a branch or a loop, so it cannot be fetched or fed. "
                 "Return it from there."
             )
-    return _Flattener(needed(roots, fed), fed).code(fetches)
+    return _Flattener(ops or needed(roots, fed), fed).code(fetches)
 
 
 def _latest(variable: str) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeAlias
 
-from dataflow.core.tensor import Operation, Tensor
+from dataflow.core.tensor import Operation
 from dataflow.primitives.base import Primitive
 
 # An op's value, or one of a variable's.
@@ -38,9 +38,7 @@ class Compute(Instruction):
     is_fed: bool = False
 
     def sizes(self) -> list[Register]:
-        tensors: list[Tensor] = []
-        self.primitive.map_sizes(tensors.append)
-        return [tensor.op for tensor in tensors]
+        return [tensor.op for tensor in self.primitive.size_tensors()]
 
     def values(self) -> Sequence[Register]:
         """The operands whose values it reads."""

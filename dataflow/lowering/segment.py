@@ -46,6 +46,7 @@ class BoundaryPolicy:
     spare_bytes: int = 4 << 20
     # By its op's name, the rows of each stack that has overflowed.
     stack_rows: Mapping[str, int] = field(default_factory=dict)
+    shortens: bool = False  # it plans computations that have a `repetition`
 
 
 @dataclass(eq=False)

@@ -8,9 +8,9 @@ Most runs are one segment. What a device or a worker must do is left to a `Segme
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,15 +18,16 @@ import numpy as np
 from dataflow.core import shapes
 from dataflow.core.graph import Graph
 from dataflow.core.host_values import batch_axis, with_batch
-from dataflow.core.tensor import Operation, Tensor
+from dataflow.core.tensor import Operation, Tensor, needed
 from dataflow.errors import BadValueError, ResourceExhaustedError
 from dataflow.ir.nodes import Computation
 from dataflow.ir.regions import has_blocks
 from dataflow.lowering.capacities import rounded_up
 from dataflow.lowering.flatten import flatten
-from dataflow.lowering.instructions import CallHost, Code, Register
+from dataflow.lowering.instructions import CallHost, Code, Instruction, Register
 from dataflow.lowering.lower import lower
 from dataflow.lowering.partial_evaluation import Guard, run_steps
+from dataflow.lowering.repetition.shortening import Lowered, ShortRun, shortened
 from dataflow.lowering.segment import BoundaryPolicy, Segment
 from dataflow.primitives.control import StackOverflowError
 
@@ -83,9 +84,7 @@ class SegmentCache:
     ) -> Run:
         key = tuple(fetches), tuple(targets), tuple(fed)
         if (flattened := self._flattened.get(key)) is None:
-            flattened = self._flattened[key] = FlattenedRun(
-                Code(flatten(*key)), key[2], self.policy
-            )
+            flattened = self._flattened[key] = FlattenedRun.of(*key, self.policy)
         self._flattened.move_to_end(key)
         while len(self._flattened) > _KEPT_RUNS:
             self._flattened.popitem(last=False)
@@ -105,10 +104,8 @@ class SegmentCache:
             found = found.answers.get(guard.observe(slots[guard.slot]))
         if not isinstance(found, Segment):
             fed = flattened.fed if position == _BEGINNING else None
-            start = max(position, 0)
-            evaluator, segment = lower(
-                self.graph, flattened.code, start, registers, flattened.policy, fed
-            )
+            rest = max(position, 0), registers, flattened.policy, fed
+            evaluator, segment = flattened.lowered(self.graph, lambda *code: lower(*code, *rest))
             self._remember(flattened.trees, position, evaluator.guards, segment)
             return segment, evaluator.slots
         run_steps(found.before, slots)
@@ -142,21 +139,45 @@ class SegmentCache:
 class FlattenedRun:
     """All the runs with the same fetches and the same tensors fed."""
 
-    code: Code
+    flatten: Callable[[], list[Instruction]]
     fed: tuple[Tensor, ...]
     policy: BoundaryPolicy
+    # The same run with only two of its equal layers, for as long as that can stand for it.
+    short: ShortRun | None = None
     trees: dict[int, _Fork | Segment] = field(default_factory=dict)
 
     @cached_property
     def in_driver(self) -> FlattenedRun:
         """The same runs with all control flow cut, and what loops save in the driver's memory."""
-        return FlattenedRun(self.code, self.fed, replace(self.policy, on_workers=False))
+        return FlattenedRun(self.flatten, self.fed, replace(self.policy, on_workers=False))
 
     def grow(self, stack: str, rows: int) -> None:
         """A stack needed this many rows, which was more than had been guessed."""
         known = self.policy.stack_rows
         more = {stack: _GROWTH * rounded_up(max(rows, known.get(stack, 0)))}
         self.trees, self.policy = {}, replace(self.policy, stack_rows={**known, **more})
+
+    @classmethod
+    def of(
+        cls,
+        fetches: Sequence[Tensor],
+        targets: Sequence[Operation],
+        fed: tuple[Tensor, ...],
+        policy: BoundaryPolicy,
+    ) -> FlattenedRun:
+        ops = needed([*(x.op for x in fetches), *targets], fed)
+        short = shortened(ops, fetches, targets, fed) if policy.shortens else None
+        return cls(partial(flatten, fetches, targets, fed, ops), fed, policy, short)
+
+    @cached_property
+    def code(self) -> Code:
+        return Code(self.flatten())
+
+    def lowered(self, graph: Graph, lower: Callable[[Graph, Code], Lowered]) -> Lowered:
+        if self.short and (found := self.short.lowered(lower)):
+            return found
+        self.short = None
+        return lower(graph, self.code)
 
     def segments(self) -> list[Segment]:
         found, pending = [], list(self.trees.values())

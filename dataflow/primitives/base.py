@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
@@ -119,13 +119,18 @@ class Primitive:
 
     def map_sizes(self, change: Callable[[Tensor], Any]) -> Self:
         """The same primitive, with each Tensor among its attributes replaced."""
-        return _map_tensors(self, change) if self.has_sizes else self
+        return _map_tensors(self, change) if self.size_tensors() else self
 
     def needs(self, op: Operation) -> list[Tensor]:
         """The tensors without which `op`, an op of this primitive, cannot run."""
-        tensors = list(op.inputs)
-        self.map_sizes(tensors.append)
-        return tensors
+        return [*op.inputs, *self.size_tensors()] if self.has_sizes else list(op.inputs)
+
+    def size_tensors(self) -> list[Tensor]:
+        """The Tensors among its attributes."""
+        found: list[Tensor] = []
+        if self.has_sizes:
+            _collect_tensors(vars(self).values(), found)
+        return found
 
     def __call__(self, *operands: Tensor) -> Tensor:
         """Add it to its operands' graph."""
@@ -146,6 +151,18 @@ class SameType(Primitive):
 
     def infer(self, *operands: TensorType) -> TensorType:
         return operands[0]
+
+
+def _collect_tensors(values: Iterable[Any], found: list[Tensor]) -> None:
+    for value in values:
+        if type(value) is int:
+            continue
+        if isinstance(value, tuple):
+            _collect_tensors(value, found)
+        elif isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, Primitive):
+            found += value.size_tensors()
 
 
 def _map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:

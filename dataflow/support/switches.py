@@ -57,6 +57,7 @@ OPTIMISATIONS = (
     "reduce_tree",
     "refinement",
     "relays",
+    "repeated_layers",
     "resident_caches",
     "row_fusion",
     "search",

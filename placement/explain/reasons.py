@@ -8,8 +8,9 @@ from functools import cached_property
 
 from dataflow.core.origin import Origin
 from dataflow.ir.nodes import Computation, Node
+from dataflow.ir.repetition import extended
 from dataflow.primitives.boundary import Fetch, Read, Write
-from placement.placer.constraints import Colocation, matching
+from placement.placer.constraints import Colocation, matching, resolve
 from placement.placer.grouping import is_local
 from placement.placer.place import Choice
 from placement.placer.search.alternatives import Alternatives
@@ -68,6 +69,19 @@ class Decisions:
     remarks: tuple[str, ...] = ()
     rivals: tuple[Rival, ...] = ()
     warning: str | None = None
+
+    def for_all_layers(self) -> Decisions:
+        """The same decisions, as they apply to each of the equal layers."""
+        if not (repetition := self.computation.repetition):
+            return self
+        (computation, like_of), (placed, _) = extended(self.computation), extended(self.placed)
+        colocations = resolve(computation, self.topology, soft=self.soft)
+        reasons = dict(self.reasons)
+        for origins in (x for x in repetition.origins if x[0].name in self.reasons):
+            reasons.update((x.name, self.reasons[origins[0].name]) for x in origins)
+        choice = self.choice and self.choice.repeated(computation, colocations, like_of)
+        changes = {"colocations": colocations, "choice": choice, "reasons": reasons}
+        return replace(self, computation=computation, placed=placed, **changes)  # type: ignore[arg-type]
 
     @property
     def notes(self) -> list[str]:

@@ -16,6 +16,7 @@ from collections.abc import Callable
 
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.regions import stretches_of
+from dataflow.ir.repetition import FIRST, LAST, Repetition
 from dataflow.primitives.elementwise import Elementwise
 from dataflow.primitives.pooling import Pool, PoolWinner
 from dataflow.primitives.reduction import Reduce
@@ -37,6 +38,7 @@ from placement.fusion.producers import (
     runs_on_host,
     storage_of,
 )
+from placement.fusion.repetition import carried_values
 
 # A value with more readers than this is not delayed, which keeps the pass linear.
 _MOST_READERS = 64
@@ -59,21 +61,24 @@ def fuse(computation: Computation) -> list[Group]:
       place after the commit.
     """
     fusing = switches.enabled("fusion")
-    groups = fused_groups(computation.nodes, fusing)
+    groups = fused_groups(computation, fusing)
     if fusing and switches.enabled("fusion_budget") and _compiles_too_long(groups):
-        groups = _groups(computation.nodes, _is_large)
+        groups = _groups(computation, _is_large)
     return groups
 
 
-def fused_groups(nodes: tuple[Node, ...], fusing: bool) -> list[Group]:
+def fused_groups(computation: Computation, fusing: bool) -> list[Group]:
     """What fuses on any kind of device. Nodes that have no device yet count as sharing one."""
-    return _groups(nodes, lambda root: fusing)
+    return _groups(computation, lambda root: fusing)
 
 
-def _groups(nodes: tuple[Node, ...], grows: Callable[[Node], bool]) -> list[Group]:
+def _groups(computation: Computation, grows: Callable[[Node], bool]) -> list[Group]:
+    nodes, carried = computation.nodes, carried_values(computation)
     storage = storage_of(nodes)
-    fusions = fuse_producers(nodes, storage, grows)
+    fusions = fuse_producers(nodes, storage, grows, carried)
     merger = _Merger(nodes, storage, fusions)
+    if computation.repetition:
+        merger.keep_apart(computation.repetition, carried)
     growing = [fusion for fusion in fusions if grows(fusion.root)]
     _merge_elements(growing, merger)
     if switches.enabled("row_fusion"):
@@ -102,7 +107,7 @@ def _compiles_too_long(groups: list[Group]) -> bool:
 def _merge_elements(fusions: list[Fusion], merger: _Merger) -> None:
     latest: dict[object, Node] = {}
     for fusion in fusions:
-        keys = _shared_work(fusion)
+        keys = [(merger.layer_of(fusion.root), work) for work in _shared_work(fusion)]
         twins = dict.fromkeys(latest[key] for key in keys if key in latest)
         for other in (*fusion.reads, *twins):
             merger.merge(other, fusion.root, by_element)
@@ -129,14 +134,15 @@ def _merge_rows(fusions: list[Fusion], merger: _Merger) -> None:
 
 
 def _merge_siblings(fusions: list[Fusion], merger: _Merger) -> None:
-    sweeping: defaultdict[Node, list[Node]] = defaultdict(list)
+    sweeping: defaultdict[object, list[Node]] = defaultdict(list)
     for fusion in fusions:
         root = fusion.root
         if isinstance(root.primitive, Reduce):
             for value in (x for x in fusion.reads if x.type.size == root.inputs[0].type.size):
-                for other in sweeping[value][-_MOST_SIBLINGS:]:
+                siblings = sweeping[merger.layer_of(root), value]
+                for other in siblings[-_MOST_SIBLINGS:]:
                     merger.merge(other, root, side_by_side)
-                sweeping[value].append(root)
+                siblings.append(root)
 
 
 class _Merger:
@@ -145,6 +151,9 @@ class _Merger:
     ) -> None:
         self._order = {node: number for number, node in enumerate(nodes)}
         self._storage, self._stretches = storage, stretches_of(nodes)
+        self.layer_of: Callable[[Node], int | None] = lambda node: None
+        # The values whose readers never join their kernels.
+        self._final: set[Node] = set()
         self._of = {r.root: MultiOutput([r], self._order[r.root], r.reads) for r in fusions}
         # For each stored value, the roots of the fusions and the host's nodes that read it.
         self._readers: defaultdict[Node, list[Node]] = defaultdict(list)
@@ -155,12 +164,22 @@ class _Merger:
             for operand in node.inputs:
                 self._readers[storage[operand]].append(node)
 
+    def keep_apart(self, repetition: Repetition, carried: set[Node]) -> None:
+        """Let no kernel gather the work of several layers, which could not then be repeated."""
+        self.layer_of = repetition.end_of
+        self._final = {self._storage[node] for node in carried}
+        for value, readers in self._readers.items():
+            if repetition.end_of(value) is None and {FIRST, LAST} <= set(
+                map(repetition.end_of, readers)
+            ):
+                self._final.add(value)
+
     def merge(
         self, earlier: Node, later: Node, rule: Callable[[MultiOutput, MultiOutput], bool]
     ) -> bool:
         """Put two roots in one kernel, if the rule allows it."""
         first, second = self._of.get(earlier), self._of[later]
-        if first is None or first is second:
+        if first is None or first is second or earlier in self._final:
             return False
         if self._stretches.get(earlier) != self._stretches.get(later):
             return False

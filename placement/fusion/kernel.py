@@ -73,6 +73,11 @@ class Group:
     # element type may take their buffer.
     overwritable: frozenset[Node] = frozenset()
 
+    @property
+    def ops(self) -> tuple[str, ...]:
+        """The names of the user's ops that it computes."""
+        return tuple(dict.fromkeys(node.origin.name for node in self.nodes))
+
     def kernel(self) -> Kernel:
         number = {node: index for index, node in enumerate(self.inputs + self.nodes)}
         body = (

@@ -94,12 +94,15 @@ def storage_of(nodes: tuple[Node, ...]) -> dict[Node, Node]:
 
 
 def fuse_producers(
-    nodes: tuple[Node, ...], storage: dict[Node, Node], grows: Callable[[Node], bool]
+    nodes: tuple[Node, ...],
+    storage: dict[Node, Node],
+    grows: Callable[[Node], bool],
+    stored: set[Node],
 ) -> list[Fusion]:
     """The fusions, in the order of their roots. `grows` says which roots others may join."""
     fusions: list[Fusion] = []
     uses: defaultdict[Node, dict[Fusion, set[Use]]] = defaultdict(dict)
-    exported: set[Node] = set()  # read by the host, or from another device
+    exported = set(stored)  # and whatever is read by the host, or from another device
     early: set[Node] = set()  # read by more than variables' updates
     recomputable, regions = rematerialisable(nodes), regions_of(nodes)
 
@@ -126,7 +129,7 @@ def fuse_producers(
             if not isinstance(node.primitive, Write) or node.inputs[0].device != node.device:
                 early.update(node.inputs)
 
-        may_join = fusing and not on_host and _is_elementwise(node)
+        may_join = fusing and not on_host and is_elementwise(node)
         if may_join and regions and not _is_free(node):
             # Arithmetic that was hoisted out of a loop stays out.
             may_join = all(regions.get(x.root) == regions.get(node) for x in readers)
@@ -146,7 +149,7 @@ def fuse_producers(
                 if node in early or node.inputs[0].device != node.device:
                     early.update(node.inputs)
         elif not (joins or on_host or is_given(node)):
-            anchored = not _is_elementwise(node) or isinstance(node.primitive, Concat)
+            anchored = not is_elementwise(node) or isinstance(node.primitive, Concat)
             fusions.append(Fusion(node, anchored, updates=not anchored and node not in early))
             include(fusions[-1], node, set(ALIGNED))
     return fusions[::-1]
@@ -163,7 +166,7 @@ def _is_free(node: Node) -> bool:
     return isinstance(node.primitive, (Movement, Iota, Constant))
 
 
-def _is_elementwise(node: Node) -> bool:
+def is_elementwise(node: Node) -> bool:
     """Whether any one of its elements can be computed alone, in a short time."""
     if isinstance(node.primitive, Concat):
         return len(node.inputs) <= _MOST_PIECES

@@ -72,7 +72,7 @@ def group(computation: Computation, colocations: Mapping[str, Colocation]) -> Gr
         for x in node.inputs
         if is_local(x) and len(colocations[x.origin.name].members) == 1
     }
-    kernels = fused_groups(computation.nodes, switches.enabled("grouping"))
+    kernels = fused_groups(computation, switches.enabled("grouping"))
     stored = {x for kernel in kernels for x in kernel.outputs}
     subgraph_of = _assign([x for x in nodes if x not in follows], kernels, stored, colocations)
     subgraphs = list(dict.fromkeys(subgraph_of[x] for x in reversed(nodes) if x not in follows))

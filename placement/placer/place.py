@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from dataflow.ir.nodes import Computation, Node
+from dataflow.ir.repetition import IrregularError
 from placement.cost.simulate import simulate
 from placement.placer.capacity import excess, refusal
 from placement.placer.constraints import Colocation
@@ -41,6 +42,7 @@ _MOVES_PER_SECOND_OF_WORK = 100_000
 _MOVES_PER_TASK = 30
 _MOST_MOVES = 20_000
 _MOST_SECONDS = 1.0
+_LAYERS_TIED = 4
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,19 @@ class Choice:
     problem: Problem
     solution: Solution
     crowded: bool = False  # the run would not have fitted on one device
+
+    def repeated(
+        self,
+        whole: Computation,
+        colocations: Mapping[str, Colocation],
+        like_of: Mapping[Node, Node],
+    ) -> Choice:
+        """The same answer, for a computation that has all of the equal layers."""
+        task_of, devices = self.tasks.grouping.task_of, self.solution.devices
+        tasks = TaskGraph(group(whole, colocations), self.tasks.topology, self.tasks.residence)
+        problem = tasks.problem(Terms(tuple(self.problem.capacity)))
+        guess = _guess(tasks, problem, lambda node: devices[task_of[like_of[node]]])
+        return Choice(tasks, problem, reorder(problem, guess), self.crowded)
 
 
 @dataclass(frozen=True)
@@ -70,6 +85,8 @@ def fitted(placed: Computation, topology: Topology) -> Placed:
 
 def _recomputing(placed: Placed, over: float, topology: Topology) -> Placed:
     """Fit a run that is `over` by computing activations twice. Raises ResourceExhaustedError."""
+    if placed.computation.repetition:
+        raise IrregularError
     room = [device.memory for device in topology.devices]
     full = [x.device for x in placed.schedule.programs if x.nbytes > room[x.device]]
     misses = [(placed, over)]
@@ -144,6 +161,8 @@ class Placer:
         topology = self.topology
         if len(topology.devices) == 1 or not computation.nodes:
             return fitted(computation.on_devices(lambda _: 0), topology)
+        if computation.repetition and not self.residence.is_alike_for(computation.repetition):
+            raise IrregularError
         tasks = TaskGraph(group(computation, colocations), topology, self.residence)
         limits = tuple(float(device.memory) for device in topology.devices)
         others = self.residence.bytes_of_others(variables_of(computation), len(limits))
@@ -156,7 +175,12 @@ class Placer:
             for placed, over in self._attempts(tasks, Terms(room, keep_hints)):
                 if not over:
                     return self._or_single(placed, room)
+                if computation.repetition:
+                    # Where memory is short, equal layers must go to different devices.
+                    raise IrregularError
                 misses.append((placed, excess(placed.schedule, topology, limits)))
+        if computation.repetition:
+            raise IrregularError
         # The estimates may be wrong, so only real buffers can refuse a run.
         problem = tasks.problem(Terms(None))
         misses.append(self._build(Choice(tasks, problem, solve(problem, Budget(0))), limits))
@@ -209,7 +233,10 @@ class Placer:
         if guesses or terms.glue_variables or not terms.count_values:
             moves /= 10
         seconds = None if self.deterministic else _MOST_SECONDS
-        budget = Budget(int(min(moves, _MOST_MOVES)), seconds, CLEAR_GAIN / 2)
+        # A move among equal layers changes each of them, and only the whole graph can time that.
+        is_tied = tasks.grouping.computation.repetition is not None
+        moves /= _LAYERS_TIED if is_tied else 1
+        budget = Budget(int(min(moves, _MOST_MOVES)), seconds, CLEAR_GAIN / 2, is_tied)
         solution = solve(problem, budget, guesses=guesses)
         single = None if _far_ahead(tasks, solution) else _on_fewer_devices(problem, solution)
         return single if single and solution.score > (1 - CLEAR_GAIN) * single.score else solution

@@ -11,6 +11,7 @@ from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 
 from dataflow.ir.nodes import Computation
+from dataflow.ir.repetition import Repetition
 from dataflow.primitives.boundary import Read, Write
 from placement.schedule.schedule import Home, Schedule
 
@@ -46,6 +47,11 @@ class Residence:
             seconds += len({copy.device for copy in moved}) * self._seconds(name)
         return seconds
 
+    def is_alike_for(self, repetition: Repetition) -> bool:
+        """Whether each layer's variables live where the first layer's do."""
+        homes = (map(self.homes.get, names) for names in repetition.variables.values())
+        return not self.homes or all(len({x and x.devices for x in each}) == 1 for each in homes)
+
     def _seconds(self, variable: str) -> float:
         seconds = _MOVE_SECONDS + self.homes[variable].type.nbytes / _MOVE_BYTES_PER_SECOND
         return seconds if variable in self.settled else seconds / _RUNS_TO_REPAY
@@ -67,9 +73,13 @@ class Claims:
     def entered(self, plan: Hashable, computation: Computation) -> Claims:
         """The claims once a plan has taken those that it outweighs."""
         nodes = computation.nodes
-        read = {node.primitive.variable for node in nodes if isinstance(node.primitive, Read)}
-        written = {node.primitive.variable for node in nodes if isinstance(node.primitive, Write)}
-        work = sum(x.primitive.flops(x.type, *x.operand_types) + x.type.size for x in nodes)
+        read, written = variables_of(computation, Read), variables_of(computation, Write)
+        repetition = computation.repetition
+        work = sum(
+            (x.primitive.flops(x.type, *x.operand_types) + x.type.size)
+            * (repetition.layers - 1 if repetition and repetition.end_of(x) else 1)
+            for x in nodes
+        )
         holders = dict(self.holders)
         for name in read | written:
             weight = work * (_TRAINING_WEIGHT if name in read and name in written else 1)
@@ -84,6 +94,8 @@ class Claims:
         return any(self.holders[name] is not claim for name, claim in before.holders.items())
 
 
-def variables_of(computation: Computation) -> set[str]:
+def variables_of(computation: Computation, *kinds: type[Read | Write]) -> set[str]:
+    """Those that it reads or writes, or only one of those, in all its layers."""
     primitives = (node.primitive for node in computation.nodes)
-    return {each.variable for each in primitives if isinstance(each, Read | Write)}
+    names = {each.variable for each in primitives if isinstance(each, kinds or (Read, Write))}
+    return computation.repetition.with_all_layers(names) if computation.repetition else names

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
 from dataflow.ir.nodes import Node
 from dataflow.ir.regions import repeats_of
+from dataflow.ir.repetition import Extension
 from dataflow.primitives.boundary import Feed, Read, Write
 from dataflow.primitives.sources import Constant
 from dataflow.support.union_find import DisjointSets
@@ -44,7 +45,7 @@ class Terms:
 
 class TaskGraph:
     def __init__(self, grouping: Grouping, topology: Topology, residence: Residence) -> None:
-        self.grouping, self.topology, self._residence = grouping, topology, residence
+        self.grouping, self.topology, self.residence = grouping, topology, residence
         self._repeats = repeats_of(grouping.computation.nodes)
         self._seconds = [
             tuple(self._repeats.get(x.nodes[-1], 1) * seconds for seconds in self._seconds_of(x))
@@ -71,9 +72,9 @@ class TaskGraph:
                 able = tuple(d for d in able if self.holds_tensors(task, devices[d]))
             cost = tuple(s if d in able else NEVER for d, s in enumerate(self._seconds[task]))
             biases = [
-                tuple(self._residence.move_seconds(name, d) for d in range(len(devices)))
+                tuple(self.residence.move_seconds(name, d) for d in range(len(devices)))
                 for name in variables
-                if name in self._residence.homes
+                if name in self.residence.homes
             ]
             if not terms.keep_hints and colocation.hinted:
                 kept = colocation.preferred
@@ -153,7 +154,22 @@ class TaskGraph:
             for node in subgraph.nodes:
                 colocation = self.grouping.colocations[node.origin.name]
                 together.join(first.setdefault(colocation, task), task)
+        for one, other in self._counterparts():
+            together.join(one, other)
         return [together.find(task) for task in range(len(self.grouping.subgraphs))]
+
+    def _counterparts(self) -> Iterator[tuple[int, int]]:
+        """Tasks that do the same in neighbouring equal layers, and so must go together."""
+        computation, subgraphs = self.grouping.computation, self.grouping.subgraphs
+        if not computation.repetition:
+            return
+        for pair in Extension(computation.nodes, computation.repetition).counterparts():
+            one, other = map(self.grouping.task_of.__getitem__, pair)
+            asks_the_same = (
+                subgraphs[one].colocation.preferred == subgraphs[other].colocation.preferred
+            )
+            if asks_the_same and not any(map(is_local, pair)):
+                yield one, other
 
     @cached_property
     def _glued_groups(self) -> list[int]:

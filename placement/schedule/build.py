@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataflow.ir.nodes import Computation
 from placement.schedule.blocks import with_local_control
+from placement.schedule.extension import with_all_layers
 from placement.schedule.partition import partition, with_local_sources
 from placement.schedule.relays import relayed, with_epilogues
 from placement.schedule.schedule import Schedule
@@ -22,4 +23,6 @@ def build_schedule(placed: Computation, topology: Topology, *, lean: bool = Fals
     placed = with_local_sources(with_local_control(specialise(placed, topology)))
     placed, relays = (placed, []) if lean else relayed(placed, topology)
     groups = with_epilogues(fuse_for_targets(placed, topology), relays)
+    if placed.repetition:
+        placed, groups, relays = with_all_layers(placed, groups, relays)
     return partition(placed, groups, relays, topology, lean)

@@ -131,9 +131,8 @@ class ProgramBuilder:
         needed = {value.buffer for node, value in pairs if node not in group.overwritable}
         self._overwritable[len(self._steps)] = [v for v in inputs if v.buffer not in needed]
         scratch = self._scratch(kernel)
-        ops = tuple(dict.fromkeys(node.origin.name for node in group.nodes))
         outputs = outputs or tuple(map(self._new, group.outputs))
-        self._steps.append(Launch(kernel, inputs, outputs, ops, scratch))
+        self._steps.append(Launch(kernel, inputs, outputs, group.ops, scratch))
 
     def launch_early(self, group: Group, write: Node) -> None:
         """A scatter into a variable before the commit, with the means to take it back."""

@@ -13,11 +13,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import cycle, pairwise
 from typing import NamedTuple
 
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.regions import regions_of
+from dataflow.ir.repetition import Repetition
 from dataflow.primitives import elementwise
 from dataflow.primitives.boundary import Fetch
 from dataflow.primitives.movement import Reshape
@@ -48,7 +49,7 @@ def relayed(computation: Computation, topology: Topology) -> tuple[Computation, 
         pairs = [
             exchanges[x] for x in stretch if x in exchanges and exchanges[x][0].second in within
         ]
-        chosen = _worthwhile(pairs, stretch, topology)
+        chosen = _worthwhile(_in_turn(pairs, computation.repetition), stretch, topology)
         order += _reordered(stretch, chosen)
         relays += chosen
     stands_for = {
@@ -126,12 +127,16 @@ def _stretches(nodes: Sequence[Node]) -> Iterator[Sequence[Node]]:
     return (nodes[start:stop] for start, stop in pairwise([0, *waits, len(nodes)]))
 
 
-def _worthwhile(
-    pairs: Sequence[tuple[Relay, Relay]], stretch: Sequence[Node], topology: Topology
-) -> list[Relay]:
-    """Relays in turn each way, less the last few if those would be waited for."""
-    for count in range(len(pairs), 0, -1):
-        relays = [pair[number % 2] for number, pair in enumerate(pairs[:count])]
+def _in_turn(pairs: Sequence[tuple[Relay, Relay]], repetition: Repetition | None) -> list[Relay]:
+    """Relays in turn each way. Each of the equal layers begins again, so that they repeat."""
+    turns: dict[int | None, Iterator[int]] = defaultdict(lambda: cycle((0, 1)))
+    return [pair[next(turns[repetition and repetition.end_of(pair[0].first)])] for pair in pairs]
+
+
+def _worthwhile(offered: list[Relay], stretch: Sequence[Node], topology: Topology) -> list[Relay]:
+    """All but the last few, if those would be waited for."""
+    for count in range(len(offered), 0, -1):
+        relays = offered[:count]
         saved = sum(
             x.total.type.nbytes / _rates(x.total, topology).bytes_per_second for x in relays
         )

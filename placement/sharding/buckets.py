@@ -34,6 +34,8 @@ class Route:
     target: tuple[int, ...] | Split
     compressed: bool
     stretch: Hashable = None  # where it lies among the loops and branches
+    # Which of two equal layers it is in. Each has buckets of its own, so that they repeat.
+    layer: int | None = None
 
 
 class Buckets:

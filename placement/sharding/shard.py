@@ -120,8 +120,9 @@ class Sharder:
             and node.type.dtype is dtypes.float32
             and partial.combine is elementwise.add
         )
-        stretch = self._stretches.get(node)
-        return Route(depth, node.type.dtype, partial.combine, sources, target, compressed, stretch)
+        layer = self._computation.repetition and self._computation.repetition.end_of(node)
+        where = self._stretches.get(node), layer
+        return Route(depth, node.type.dtype, partial.combine, sources, target, compressed, *where)
 
     def _add(self, node: Node) -> None:
         """Emit it in its own layout."""

@@ -78,7 +78,7 @@ def fastest(
             refusals.append(error)
             rivals.append(Rival(name, refused="does not fit in memory"))
             continue
-        is_memory_short &= bool(plan._decisions.recomputed)
+        is_memory_short &= bool(plan._decided.recomputed)
         moving = residence.charge(plan._schedule)
         seconds = plan.predicted_seconds + moving
         if best is None or seconds < (1 - _CLEAR_GAIN) * best[0]:
@@ -89,11 +89,14 @@ def fastest(
         raise ResourceExhaustedError(f"No plan fits: {tried}. For the last:\n{refusals[-1]}")
     _, index, plan = best
     rivals[index] = replace(rivals[index], chosen=True)
-    return replace(plan, _decisions=replace(plan._decisions, rivals=tuple(rivals), warning=None))
+    return replace(plan, _decided=replace(plan._decided, rivals=tuple(rivals), warning=None))
 
 
 class _OneDevice(Rewrite):
     """Everything on the fastest device that holds the variables, but for what may not run there."""
+
+    def _treats_layers_alike(self, topology: Topology) -> bool:
+        return True
 
     def _distribute(
         self, computation: Computation, topology: Topology, colocations: Mapping[str, Colocation]

@@ -51,6 +51,10 @@ class Rewrite(Strategy, ABC):
         """The same strategy, knowing where the Session's variables live now."""
         return self
 
+    def _treats_layers_alike(self, topology: Topology) -> bool:
+        """Whether it does to each of the equal layers what it does to any other."""
+        return False
+
     @abstractmethod
     def _distribute(
         self, computation: Computation, topology: Topology, colocations: Mapping[str, Colocation]

@@ -71,6 +71,10 @@ class MirroredStrategy(Rewrite):
                 f"`shares` has {len(self._shares)} weights, but there are {count} devices."
             )
 
+    def _treats_layers_alike(self, topology: Topology) -> bool:
+        """Owners would take turns."""
+        return _are_alike(topology) and not self._shard_optimizer
+
     def _distribute(
         self, computation: Computation, topology: Topology, colocations: Mapping[str, Colocation]
     ) -> Distributed:

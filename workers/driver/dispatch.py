@@ -146,4 +146,5 @@ def _policy(strategy: Strategy | None, memories: Sequence[int]) -> BoundaryPolic
         on_workers=switches.enabled("worker_control")
         and not isinstance(strategy, ParameterServerStrategy),
         spare_bytes=min(BoundaryPolicy.spare_bytes, min(memories) // _SPARE_PART),
+        shortens=True,
     )

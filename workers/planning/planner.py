@@ -88,7 +88,7 @@ class Planner:
         """`key` tells this run from all others, the same ops at other sizes included."""
         ops = tuple(computation.ops)
         size_class, like = _size_class(computation), self._latest.get(ops)
-        if like and _fed_bytes(computation) > 2 * _fed_bytes(like._decisions.computation):
+        if like and _fed_bytes(computation) > 2 * _fed_bytes(like._decided.computation):
             like = None
         near = self._searched.get(size_class)
         keeps = near is not None and self._is_current(near)

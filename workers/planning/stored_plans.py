@@ -9,6 +9,8 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import fields, replace
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -26,6 +28,7 @@ from workers.support.result_cache import NotStorableError, plain
 _MOST_BYTES, _MOST_PLANS = 256 << 20, 512
 # A smaller computation is planned in a millisecond or two, which is what a file would take.
 _FEWEST_NODES = 64
+_TAKEN_APART = ("nodes", "ops", "aliases", "repetition")
 
 
 class StoredPlans:
@@ -63,13 +66,13 @@ class StoredPlans:
             return "", []
         try:
             facts, parts = _described(computation)
-            facts = facts, like, plain(topology), plain(replace(options, like=None))
+            facts += like, plain(topology), plain(replace(options, like=None))
         except NotStorableError:
             return "", []
         return result_cache.name_of(facts), [topology, *parts]
 
 
-def _described(computation: Computation) -> tuple[object, list[object]]:
+def _described(computation: Computation) -> tuple[list[object], list[object]]:
     """A computation as plain data, and its parts, in an order that is the same for equal ones."""
     nodes, ops = computation.nodes, computation.ops
     place = {node: number for number, node in enumerate(nodes)}.__getitem__
@@ -99,8 +102,17 @@ def _described(computation: Computation) -> tuple[object, list[object]]:
         asked = x.request and numbered(values, x.request), beside
         role = x.phase.name, x.gradient_of, x.recomputed
         of_origins.append((x.name, x.kind, x.file, x.line, asked, role))
-    names = (x.name for x in fields(computation) if x.name not in ("nodes", "ops", "aliases"))
+    names = (x.name for x in fields(computation) if x.name not in _TAKEN_APART)
     others = plain([list(values), *(getattr(computation, name) for name in names)])
-    facts = of_nodes, of_ops, of_origins, list(computation.aliases.items()), others
-    primitives = (node.primitive for node in nodes)
-    return facts, [computation, ops, computation.aliases, *nodes, *primitives, *listed]
+    facts = [of_nodes, of_ops, of_origins, list(computation.aliases.items()), others]
+    parts = [computation, ops, computation.aliases, *nodes, *(x.primitive for x in nodes), *listed]
+    if repetition := computation.repetition:
+        layers = [*chain(*repetition.origins)]
+        facts += [[*map(attrgetter(x), layers)] for x in ("name", "kind", "file", "line")]
+        facts += [
+            repetition.layers,
+            plain([[*repetition.feeds.values()], [*repetition.constants.values()]]),
+        ]
+        facts += [list(repetition.variables.values()), list(repetition.constants)]
+        parts += [repetition, *layers, *repetition.constants.values()]
+    return facts, parts

@@ -32,6 +32,7 @@ class Allowance:
 
     moves: int
     deadline: float | None
+    whole: bool = False  # the block is always the whole graph
 
     def spent(self) -> bool:
         return self.moves <= 0 or self.late()
@@ -67,6 +68,7 @@ class Annealer:
         """Anneal each block in turn, with `effort` moves for each task, and keep its best state."""
         order, devices, random = self._order, self._devices, self._random.random
         size = min(int(_SMALLEST_BLOCK / (1 - random()) ** 0.8), _LARGEST_BLOCK)
+        size = len(order) if allowance.whole else size
         first = size if size >= len(order) else 1 + int(random() * size)
         edges = [0, *range(first, len(order), size), len(order)]
         tail = tails(self._problem, devices, order)

@@ -35,6 +35,8 @@ class Budget:
     seconds: float | None = None
     # It also ends once no answer could be better by more than this fraction.
     tolerance: float = 0.0
+    # Each move is timed on the whole graph, for groups that span it.
+    whole: bool = False
 
 
 def solve(
@@ -54,7 +56,7 @@ def solve(
     best = _best_start(problem, guesses, goal)
     if len(problem.machines) == 1 or not switches.enabled("search"):
         return best
-    allowance, random = Allowance(budget.moves, deadline), Random(seed)
+    allowance, random = Allowance(budget.moves, deadline, budget.whole), Random(seed)
     effort = 1
     while best.score > goal and not allowance.spent():
         effort = min(2 * effort, _MOST_EFFORT)
