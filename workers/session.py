@@ -196,6 +196,10 @@ class Session:
         if self._sync.is_following:
             self._sync.wrote(arrays)
 
+    def _drop_variables(self, names: Collection[str]) -> None:
+        """Free their memory. The next use of one takes its initial value."""
+        self._client.drop(names)
+
     def _require_types(self, arrays: Mapping[str, np.ndarray]) -> None:
         for name, array in arrays.items():
             type = self._graph._variables[name]._type

@@ -73,6 +73,16 @@ class Client:
             self._declare(name, TensorType(as_dtype(value.dtype), value.shape))
         self.between_steps(partial(self.runner.variables.assign, values), overwrites=True)
 
+    def drop(self, names: Collection[str]) -> None:
+        """Forget these variables, and free their memory. The next use takes the initial value."""
+
+        def drop() -> None:
+            self.runner.variables.drop(names)
+            if self.runner.is_connected:
+                self.runner.loader.unload_users_of(names)
+
+        self.between_steps(drop, overwrites=True)
+
     def between_steps(self, action: Callable[[], T], overwrites: bool = False) -> T:
         """Call `action` under the lock, once no run is in doubt, and again if a worker dies."""
 

@@ -42,6 +42,12 @@ class Loader:
     def forget(self) -> None:
         self._loaded.clear()
 
+    def unload_users_of(self, variables: Collection[str]) -> None:
+        """A loaded program keeps its variables' memory. No step may be in progress."""
+        for loaded in list(self._loaded.values()):
+            if not loaded.schedule.homes.keys().isdisjoint(variables):
+                self._unload(loaded)
+
     def prepare(self, schedule: Schedule) -> Loaded:
         """Make a Schedule ready to run. In a steady run there is nothing to do."""
         loaded = self._loaded.get(id(schedule)) or self._lay_out(schedule)

@@ -9,7 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -130,12 +130,10 @@ class Store:
             self._zeros.discard(cell.variable)
 
     def write(self, values: Mapping[Cell, np.ndarray]) -> None:
-        self.session._assign_variables({_name(cell): x.copy() for cell, x in values.items()})
+        self.session._copy_to_variables({_name(cell): x for cell, x in values.items()})
 
     def read(self, arrays: Mapping[Cell, np.ndarray]) -> None:
-        values = self.session._read_variables(list(map(_name, arrays)))
-        for cell, array in arrays.items():
-            array[...] = values[_name(cell)]
+        self.session._copy_from_variables({_name(cell): x for cell, x in arrays.items()})
 
     def evict(self, leaving: Sequence[Cell]) -> None:
         """Bring their values to the host, and take their Variables away."""
@@ -155,8 +153,7 @@ class Store:
                 self._zeros.add(variable)
                 names.append(variable.op.name)
         if names:
-            drop = partial(self.session._runner.variables.drop, names)
-            self.session._client.between_steps(drop)
+            self.session._drop_variables(names)
 
     def _vacate(self, cell: Cell) -> None:
         variable = cell.variable

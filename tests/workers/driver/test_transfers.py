@@ -116,6 +116,17 @@ def test_a_write_in_place_reaches_each_piece(local_session):
     np.testing.assert_equal(session._read_variables(pieced), dict.fromkeys(pieced, given))
 
 
+def test_a_dropped_variable_is_freed_and_starts_again(local_session):
+    v, session = df.Variable(df.zeros([1 << 18]), name="v"), local_session(devices=[NUMPY])
+    step = df.reduce_max(v.assign_add(df.ones_like(v)))
+    assert [session.run(step), session.run(step)] == [1, 2]
+    group = session._runner.worker_group
+    memory = group.handles[0]._call.__self__._worker_sessions[group.session]._memory
+    assert memory.held >= v._type.nbytes
+    session._drop_variables(["v"])
+    assert memory.held == 0 and session.run(step) == 1
+
+
 def test_an_array_of_another_type_is_refused(local_session):
     df.Variable([1.0, 2.0], name="v")
     session = local_session(devices=[NUMPY])
