@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataflow.ir.nodes import Computation
 from dataflow.ir.rewriter import rewrite
 from dataflow.passes import algebra, products, sums, unpooling
+from dataflow.passes.batch_major import keep_batch_outermost
 from dataflow.passes.decompose import decompose
 from dataflow.passes.layouts import sink_transposes
 from dataflow.passes.scales import fold_scales
@@ -22,7 +23,7 @@ def simplify(computation: Computation) -> Computation:
     computation = decompose(computation)
     if not switches.enabled("simplify"):
         return computation
-    computation = fold_scales(sink_transposes(computation))
+    computation = keep_batch_outermost(fold_scales(sink_transposes(computation)))
     rules = (
         sums.join_pads,
         *algebra.RULES,

@@ -15,6 +15,7 @@ from dataflow.errors import BadValueError
 # `tests/dataflow/support/test_switches.py` holds these to the code and to the manual.
 OPTIMISATIONS = (
     "background_start",
+    "batch_major",
     "buckets",
     "buffer_reuse",
     "bulk_guards",

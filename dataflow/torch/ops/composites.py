@@ -57,6 +57,7 @@ def _replacements() -> dict[Any, Kernel]:
         aten.instance_norm.default: _instance_norm,
         **dict.fromkeys((aten.conv3d.default, aten.conv3d.padding), _fix_depth),
         aten.conv_transpose3d.input: _fix_depth,
+        aten._is_all_true.default: _asserted,
         aten.ctc_loss.Tensor: ctc.ctc_loss,
         aten.ctc_loss.IntList: ctc.ctc_loss,
         aten._pack_padded_sequence.default: partial(_refuse, _PACKED),
@@ -98,3 +99,13 @@ def _fix_depth(x: torch.Tensor, filters: torch.Tensor, *others: Any) -> Any:
     if filters.dim() == 5:
         int(filters.shape[2])
     return NotImplemented
+
+
+def _asserted(is_valid: torch.Tensor) -> torch.Tensor:
+    """PyTorch asks this only so as to raise if not, as a distribution does of its parameters.
+
+    The run does the raising.
+    """
+    message = "A value fails one of PyTorch's checks, such as a distribution's of its arguments."
+    torch.ops.aten._assert_async.msg(is_valid.all(), message)
+    return torch.ones((), dtype=torch.bool)

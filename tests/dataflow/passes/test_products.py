@@ -82,3 +82,27 @@ def test_merged_batch_axes_hide_no_transpose(monkeypatch):
     assert transposes(arranged(fetches, feeds)) == 0
     monkeypatch.setenv("DATAFLOW_DISABLE", "product_views")
     assert transposes(arranged(fetches, feeds)) == 4
+
+
+def test_rows_that_merge_time_with_the_batch_are_split_among_devices(local_session, monkeypatch):
+    x, offsets, weights = feeds = fed((6, 5, 4), (6, 5, 3), (4, 3))
+    weights = df.Variable(np.float64(feeds.pop(weights)))
+    rows, shifts = (df.reshape(df.transpose(y, [1, 0, 2]), [30, -1]) for y in (x, offsets))
+    result = df.transpose(df.reshape(df.nn.relu(rows @ weights + shifts), [5, 6, 3]), [1, 0, 2])
+    fetches = [result, *df.gradients(result * offsets, [x, weights])]
+
+    def run():
+        devices = [df.LogicalDevice("CPU", driver="numpy")] * 2
+        session = local_session(devices=devices, strategy=df.distribute.MirroredStrategy())
+        nodes = session.plan(fetches, feeds)._decisions.placed.nodes
+        sizes = {
+            n for y in nodes if isinstance(y.primitive, MatMul) for n in y.inputs[0].type.shape
+        }
+        return session.run(fetches, feeds), max(sizes), transposes(y.primitive for y in nodes)
+
+    values, most_rows, copies = run()
+    assert (most_rows, copies) == (15, 0)
+    monkeypatch.setenv("DATAFLOW_DISABLE", "batch_major")
+    plain, most_rows, _ = run()
+    assert most_rows == 30
+    np.testing.assert_equal(values, plain)

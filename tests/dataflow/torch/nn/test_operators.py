@@ -1,6 +1,7 @@
 """Each operator's values and gradients against PyTorch's, by the NumPy evaluator."""
 
 from functools import partial
+from importlib import import_module
 
 import pytest
 import torch
@@ -275,3 +276,10 @@ def test_a_volume_s_filters_may_be_arguments_of_symbolic_size():
     check_layer(
         F.conv3d, *drawn((5, 4, 6, 7, 8), (9, 4, 2, 3, 3)), also=[drawn(VOLUMES, (3, 4, 2, 3, 3))]
     )
+
+
+@pytest.mark.parametrize("ends", [[3, 3, 4, 9], [9, 9, 9, 9], [0, 0, 0, 9], [1, 2, 3, 7]])
+def test_each_expert_meets_its_own_rows(ends):
+    import_module("transformers.integrations.moe")
+    product = torch.ops.transformers.grouped_mm_fallback
+    check_layer(product, *drawn((9, 3), (4, 3, 2), torch.tensor(ends, dtype=torch.int32)))
