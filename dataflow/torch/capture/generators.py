@@ -1,4 +1,4 @@
-"""Generators that a function makes and seeds for itself, as Keras does for each random layer.
+"""Generators that a function seeds for itself, as Keras does for each random layer.
 
 The seed may be a number that only the run can tell. It becomes an operand of each draw, so equal
 seeds give equal numbers, as they do in PyTorch.
@@ -9,34 +9,43 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from dataflow.torch.capture.patches import patched
+from dataflow.torch.capture.patches import on_this_thread, patched
 
 _REAL = torch.Generator
-# A real generator's own seed says which entry it stands for, since operators get only that one.
-_FIRST_MARK = 0x6E4E_4A70_0000
-
-
-@dataclass
-class Seeded:
-    seed: Any
-    draws: int = 0
+# The real generator is seeded with a mark, which says whose seed it has and how often it has drawn.
+# So saving and restoring its state, as a checkpoint does, saves and restores those.
+_FIRST_MARK = 0x6E4E_4A70 << 32
+_DRAWS = 2**16
 
 
 class Generators:
     def __init__(self) -> None:
-        self._seeded: dict[int, Seeded] = {}
+        self._seeds: list[Any] = []
 
-    def find(self, generator: torch.Generator) -> Seeded | None:
-        return self._seeded.get(generator.initial_seed())
+    def seed_of(self, generator: torch.Generator) -> Any:
+        """None unless the function has seeded it."""
+        index = (generator.initial_seed() - _FIRST_MARK) // _DRAWS
+        return self._seeds[index] if 0 <= index < len(self._seeds) else None
+
+    @staticmethod
+    def draw(generator: torch.Generator) -> int:
+        """How many draws it had made since it was seeded."""
+        mark = generator.initial_seed()
+        _REAL.manual_seed(generator, mark + 1)
+        return mark % _DRAWS
+
+    def _mark(self, seed: Any) -> int:
+        number = seed.item() if isinstance(seed, torch.Tensor) else seed
+        self._seeds.append(number if isinstance(number, torch.SymInt) else int(number) % 2**63)
+        return _FIRST_MARK + (len(self._seeds) - 1) * _DRAWS
 
     @contextmanager
     def intercepted(self) -> Iterator[None]:
-        seeded, tracing = self._seeded, {threading.get_ident()}
+        mark, tracing = self._mark, {threading.get_ident()}
 
         class Kind(type(_REAL)):  # type: ignore[misc]
             def __instancecheck__(cls, instance: Any) -> bool:
@@ -44,16 +53,17 @@ class Generators:
 
         class Generator(_REAL, metaclass=Kind):  # type: ignore[misc,valid-type]
             def manual_seed(self, seed: Any) -> Any:
-                if threading.get_ident() not in tracing:
-                    return super().manual_seed(seed)
-                mark = _FIRST_MARK + len(seeded)
-                number = seed.item() if isinstance(seed, torch.Tensor) else seed
-                seeded[mark] = Seeded(number % 2**63 if type(number) is int else number)
-                return super().manual_seed(mark)
+                return super().manual_seed(mark(seed) if threading.get_ident() in tracing else seed)
+
+        def manual_seed(original: Any, seed: Any) -> Any:
+            return torch.default_generator.manual_seed(mark(seed)) if tracing else original(seed)
 
         try:
-            with patched(torch, "Generator", Generator):
+            with (
+                patched(torch, "Generator", Generator),
+                patched(torch, "manual_seed", on_this_thread(torch.manual_seed, manual_seed)),
+            ):
                 yield
         finally:
-            # A module that was imported meanwhile may keep the class.
+            # A module that was imported meanwhile may keep these.
             tracing.clear()

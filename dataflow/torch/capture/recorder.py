@@ -23,7 +23,7 @@ from torch.fx.node import map_arg
 from dataflow.errors import UnimplementedError
 from dataflow.torch import internals
 from dataflow.torch.capture import mutations, views
-from dataflow.torch.capture.generators import Generators, Seeded
+from dataflow.torch.capture.generators import Generators
 from dataflow.torch.capture.numbers import Numbers
 from dataflow.torch.capture.scalars import Scalars
 from dataflow.torch.capture.sources import Sources
@@ -72,7 +72,7 @@ class Recorder(internals.TorchDispatchMode):
         self.numbers, self.sources = Numbers(self.graph), Sources()
         self.scalars, self.generators = Scalars(self), Generators()
         # The function's own generator, while an operator draws from it.
-        self._seeded: Seeded | None = None
+        self._seeded: torch.Generator | None = None
         # Gives the value of a tensor that the trace did not make.
         self.lift: Callable[[torch.Tensor], Value]
         self.lift_constant: Callable[[torch.Tensor], Value]
@@ -187,9 +187,11 @@ class Recorder(internals.TorchDispatchMode):
         device = kwargs.get("device")
         if device is not None and device.type != "cpu":
             self.refuse(f"It makes a tensor on {device}. Leave tensors on the CPU.")
+        if torch.Tag.nondeterministic_seeded in operator.tags and self._seeded is None:
+            generator = kwargs.get("generator") or torch.default_generator
+            if self.generators.seed_of(generator) is not None:
+                return self._with_seed(generator, operator, args, kwargs)
         if kwargs.get("generator") is not None:
-            if seeded := self.generators.find(kwargs["generator"]):
-                return self._with_seed(seeded, operator, args, kwargs | {"generator": None})
             if kwargs["generator"].initial_seed() != torch.initial_seed():
                 self.refuse("It draws from a generator of its own. Leave out `generator`.")
             kwargs = kwargs | {"generator": None}
@@ -221,8 +223,10 @@ class Recorder(internals.TorchDispatchMode):
                     _follow(results[-1])
         return results[0] if len(results) == 1 else tuple(results) or None
 
-    def _with_seed(self, seeded: Seeded, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        seed, first, self._seeded = self._operand(seeded.seed), len(self._emitted), seeded
+    def _with_seed(self, generator: Any, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        seed = self._operand(self.generators.seed_of(generator))
+        kwargs = {name: None if x is generator else x for name, x in kwargs.items()}
+        first, self._seeded = len(self._emitted), generator
         try:
             results = self._dispatch(operator, args, kwargs)
         finally:
@@ -363,8 +367,7 @@ class Recorder(internals.TorchDispatchMode):
         """It comes from PyTorch's generator, which a checkpoint rewinds to draw the same again."""
         self._unique += 1
         if self._seeded:
-            self._seeded.draws += 1
-            return self._seeded.draws
+            return self.generators.draw(self._seeded)
         if torch.initial_seed() != self.scalars.trace_seed:
             self.refuse("It draws after seeding. Call torch.manual_seed outside the function.")
         with internals.no_modes():

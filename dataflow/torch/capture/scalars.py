@@ -43,6 +43,8 @@ _ARITHMETIC: dict[Any, Callable[..., Any]] = {
     aten.div: lambda a, b, rounding_mode=None: _UNKNOWN if rounding_mode else a / b,
     aten.floor_divide: operator.floordiv,
     aten.remainder: operator.mod,
+    aten.minimum: torch.sym_min,
+    aten.maximum: torch.sym_max,
     aten.logical_not: lambda a: a == 0,
     **{getattr(aten, x): getattr(operator, x) for x in "mul neg eq ne lt le gt ge".split()},  # noqa: SIM905
     **dict.fromkeys((aten._to_copy, aten.scalar_tensor, aten.view, aten.expand), _same),

@@ -161,15 +161,29 @@ class Access:
             self.ledger.write(place)
         return place
 
-    def item_target(self, container: Any, key: Any) -> Place | None:
+    def item_target(self, container: Any, key: Any, value: Any) -> Place | None:
+        """The place that `container[key] = value` writes. If it is not one, all may change."""
+        kind = kind_of(container)
+        if kind in (Kind.ARRAY, Kind.TENSOR):
+            self.ledger.consume([value])
+        if kind is Kind.COLLECTION and type(key) is slice:
+            self.iterate(value)
+            self._drop(container, key)
+            return None
         place = self.item(container, key)
-        if place is None and kind_of(container) is Kind.COLLECTION:
+        if place is None and kind is Kind.COLLECTION:
             self.ledger.read_whole(container)
         return place
 
+    def _drop(self, items: Any, key: Any) -> None:
+        if type(key) is slice and key.start is key.stop is key.step is None:
+            self.ledger.clear(items)
+        else:
+            self.ledger.read_whole(items)
+
     def delete_item(self, container: Any, key: Any) -> None:
         if kind_of(container) is Kind.COLLECTION:
-            self.ledger.read_whole(container)
+            self._drop(container, key)
         elif place := self.item(container, key):
             self.ledger.ask(is_present, place)
             self.ledger.write(place)

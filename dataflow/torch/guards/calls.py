@@ -60,6 +60,7 @@ _HARMLESS = frozenset(
     }
 )
 _BLIND_METHODS = ("__get__", "__init__", "__new__", "__instancecheck__", "__subclasscheck__")
+_CHANGEABLE = (Kind.DICT, Kind.COLLECTION)
 _CLOCKS = ("now", "utcnow", "today")
 _THREADS = ("start_new_thread", "start_joinable_thread")
 
@@ -175,6 +176,12 @@ class Calls:
         elif name in ("__reduce_ex__", "__reduce__", "__getstate__"):
             self._ledger.read_whole(owner)
             self._ledger.read_whole(namespace(owner))
+        elif name == "__getitem__" and args and kind in _CHANGEABLE:
+            self._read(self._access.load_item(owner, first))
+        elif name == "__setitem__" and len(args) == 2 and kind in _CHANGEABLE:
+            self._write(self._access.item_target(owner, *args))
+        elif name == "__delitem__" and args and kind in _CHANGEABLE:
+            self._access.delete_item(owner, first)
         elif kind is Kind.DICT or type(owner) is types.MappingProxyType:
             self._dict_method(name, owner, args, kwargs)
         elif kind is Kind.COLLECTION:
@@ -198,23 +205,17 @@ class Calls:
         if name in ("update", "__init__"):
             for value in args:
                 access.iterate(value)
-        if type(mapping) is types.MappingProxyType and name not in ("get", "__getitem__"):
+        if type(mapping) is types.MappingProxyType and name != "get":
             ledger.consume([mapping])
         elif args and name in ("get", "pop", "setdefault"):
             if place := access.item(mapping, args[0]):
                 ledger.read(place)
                 if name != "get":
                     ledger.write(place)
-        elif args and name == "__getitem__":
-            self._read(access.load_item(mapping, args[0]))
         elif not ledger.is_old(mapping):
             return
         elif args and name == "__contains__":
             access.contains(mapping, args[0])
-        elif args and name == "__delitem__":
-            access.delete_item(mapping, args[0])
-        elif args and name == "__setitem__":
-            self._write(access.item(mapping, args[0]))
         elif name == "update" and all(kind_of(value) is Kind.DICT for value in args):
             for source in (*args, kwargs):
                 for key, _ in members(source):
@@ -239,8 +240,7 @@ class Calls:
 
     def _whole_method(self, name: str, container: Any) -> None:
         if name == "clear":
-            tracked = self._ledger.track(container)
-            tracked.cleared = not tracked.read
+            self._ledger.clear(container)
         elif name == "__len__":
             self._access.measure(container)
         else:

@@ -221,6 +221,11 @@ class Ledger:
             self.journal.append((place, self.tracked[id(container)].before))
         return self.tracked[id(container)]
 
+    def clear(self, container: Any) -> None:
+        if id(container) in self._old:
+            tracked = self.track(container)
+            tracked.cleared = not tracked.read
+
     def read_whole(self, value: Any) -> None:
         """The step read all of an old container or array, though not what its items hold."""
         if id(value) not in self._old:

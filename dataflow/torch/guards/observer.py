@@ -134,9 +134,12 @@ class Observer:
     def load_item(self, frame: FrameType, site: Site, container: Any, key: Any) -> None:
         self._load(frame, site, self._access.load_item(container, key))
 
-    def store_item(self, frame: FrameType, site: Site, container: Any, key: Any) -> None:
-        native = not overrides(container, "__setitem__")
-        self._store(frame, self._access.item_target(container, key) if native else None)
+    def store_item(self, frame: FrameType, site: Site, value: Any, holder: Any, key: Any) -> None:
+        native = not overrides(holder, "__setitem__")
+        self._store(frame, self._access.item_target(holder, key, value) if native else None)
+
+    def store_slice(self, frame: FrameType, site: Site, value: Any, holder: Any, *ends: Any) -> None:
+        self.store_item(frame, site, value, holder, slice(*ends))
 
     def delete_item(self, frame: FrameType, site: Site, container: Any, key: Any) -> None:
         if not overrides(container, "__delitem__"):

@@ -50,6 +50,8 @@ STEPS = [
     ("s.items.extend(x for x in (1, 2))", 8),
     ("s.items.insert(0, len(s.items))", 8),
     ("s.items.clear()\ns.items.append(1)\ns.count = sum(s.items)", 1),
+    ("s.items[:] = [s.items is None]\ns.items.append(1)\ns.count = sum(s.items[:])", 1),
+    ("del s.items[:]\ns.items.append(1)\ns.items[1:] = s.cell", 1),
     ("s.items.append(1)\ns.count = len(s.items)\ns.items.pop()", 1),
     ("heapq.heappush(s.items, -len(s.items))", 8),
     ("s.recent.append(1)\ns.seen.add(1)", 1),
