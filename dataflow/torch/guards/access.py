@@ -1,6 +1,7 @@
 """Python's rules for attributes and items, as reads and writes of places."""
 
 import collections
+import itertools
 import threading
 import weakref
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 
+from dataflow.torch.guards.code import innermost_line, is_installed
 from dataflow.torch.guards.kinds import (
     Kind,
     class_attribute,
@@ -65,10 +67,10 @@ class Access:
         """The place that `object.__setattr__` would write."""
         if type(owner) in weakref.ProxyTypes:
             owner = referent(owner)
-        if kind_of(owner) is Kind.CLASS:
-            return ClassItem(owner, self._variables(owner), name)
         if not self.ledger.is_old(owner):
             return None
+        if kind_of(owner) is Kind.CLASS:
+            return ClassItem(owner, self._variables(owner), name)
         return self._own(owner, name)
 
     def _own(self, owner: Any, name: str) -> Place | None:
@@ -100,7 +102,7 @@ class Access:
 
     def _first(self, classes: Sequence[type], name: str) -> Place | None:
         for cls in classes:
-            guarded = is_mutable_class(cls) and not is_machinery(cls)
+            guarded = is_mutable_class(cls) and not is_machinery(cls) and self.ledger.is_old(cls)
             place = ClassItem(cls, self._variables(cls), name) if guarded else None
             if name in vars(cls):
                 return place
@@ -216,7 +218,9 @@ class Access:
     def iterate(self, value: Any) -> None:
         kind = kind_of(value)
         if kind is Kind.OPAQUE and self.ledger.is_old(value):
-            self.refuse_opaque(value)
+            # A library counts so that what it makes has unique ids.
+            if type(value) is not itertools.count or not is_installed(innermost_line()[0]):
+                self.refuse_opaque(value)
         elif kind is Kind.HOLDER:
             self.ledger.consume([value])
         elif kind is not Kind.ATOM:

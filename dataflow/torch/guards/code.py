@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 import sysconfig
+from collections.abc import Iterator
 from enum import Enum, auto
 from types import FrameType
 
@@ -68,13 +69,16 @@ def is_installed(file: str) -> bool:
 
 def users_line() -> tuple[str, int]:
     """The innermost line of the user's own files, or else of a library that holds their model."""
-    library = "", 0
-    frame: FrameType | None = sys._getframe(1)
+    return next((line for line in _lines() if not is_installed(line[0])), None) or innermost_line()
+
+
+def innermost_line() -> tuple[str, int]:
+    return next(_lines(), ("", 0))
+
+
+def _lines() -> Iterator[tuple[str, int]]:
+    frame: FrameType | None = sys._getframe()
     while frame is not None:
         if role(frame) is Role.WATCHED:
-            line = frame.f_code.co_filename, frame.f_lineno
-            if not is_installed(line[0]):
-                return line
-            library = library if library[0] else line
+            yield frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back
-    return library

@@ -9,7 +9,7 @@ import gc
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from types import FunctionType, SimpleNamespace
+from types import CellType, FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -83,6 +83,8 @@ class Ledger:
         self.appended_through: dict[int, Place] = {}
         # Places that a deferred call will change, with that call's name.
         self.outdated: dict[Hashable, str] = {}
+        # Cells that the step made. No old cell can come to have the id of one of them.
+        self.new_cells: set[int] = set()
         self._old: dict[int, tuple[Any, str]] = {}
         self._dotted: set[int] = set()
         self._released: set[Hashable] = set()
@@ -94,7 +96,12 @@ class Ledger:
         return type(value) in SYMBOLS or (is_tensor and self._is_traced_tensor(value))
 
     def is_old(self, value: Any) -> bool:
-        return id(value) in self._old or kind_of(value) in (Kind.CLASS, Kind.MODULE)
+        if type(value) is CellType:
+            return id(value) not in self.new_cells
+        if id(value) in self._old or kind_of(value) is Kind.MODULE:
+            return True
+        # Only a class that some function defines can be the step's own.
+        return kind_of(value) is Kind.CLASS and "<locals>" not in value.__qualname__
 
     def name(self, value: Any) -> str:
         return self._old[id(value)][1]
@@ -105,6 +112,8 @@ class Ledger:
         if kind is Kind.ATOM or id(value) in self._old or self.is_traced(value):
             return
         self._old[id(value)] = value, name
+        for cls in (value if kind is Kind.CLASS else type(value)).__mro__:
+            self._old.setdefault(id(cls), (cls, cls.__name__))
         if kind is not Kind.CLASS and (own := namespace(value)) is not None:
             self.adopt_namespace(own, name)
         if kind is Kind.TUPLE:

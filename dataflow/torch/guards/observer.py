@@ -24,7 +24,7 @@ from dataflow.torch.guards.kinds import (
     same,
 )
 from dataflow.torch.guards.ledger import Ledger
-from dataflow.torch.guards.places import MISSING, OPERATORS, Attribute, Item, Place, Term
+from dataflow.torch.guards.places import MISSING, OPERATORS, Cell, Item, Place, Term
 from dataflow.torch.guards.refusals import Retrace
 from dataflow.torch.guards.symbols import Symbols, nested
 from dataflow.torch.internals import DisableTorchFunction
@@ -42,8 +42,6 @@ class Observer:
         self._access = Access(ledger)
         self.calls = Calls(self._access, symbols)
         self._reader = FrameReader()
-        # Cells that the step made. No old cell can come to have the id of one of them.
-        self._new_cells: set[int] = set()
         # By frame and slot, the term and the value of each number whose use is not yet known.
         self._terms: dict[tuple[int, int], tuple[Any, Any]] = {}
         self._filling: tuple[Any, Any] | None = None
@@ -61,7 +59,9 @@ class Observer:
         if code.co_cellvars:
             for slot, name in enumerate(local_names(code)):
                 if name in code.co_cellvars:
-                    self._new_cells.update(map(id, self._reader.slots(frame, slot, slot + 1)))
+                    self._ledger.new_cells.update(
+                        map(id, self._reader.slots(frame, slot, slot + 1))
+                    )
         return True
 
     def unmute(self, result: Any) -> None:
@@ -108,9 +108,8 @@ class Observer:
     def _cell(self, frame: FrameType, site: Site, cell: Any) -> Place | None:
         # An inlined comprehension makes its cells after the frame has started.
         if site.detail not in frame.f_code.co_freevars:
-            self._new_cells.add(id(cell))
-        known = id(cell) in self._new_cells
-        return None if known else Attribute(cell, "cell_contents", site.detail)
+            self._ledger.new_cells.add(id(cell))
+        return Cell(cell, None, site.detail) if self._ledger.is_old(cell) else None
 
     def load_attribute(self, frame: FrameType, site: Site, owner: Any) -> None:
         self._load(frame, site, self._access.attribute(owner, site.detail))
@@ -138,7 +137,9 @@ class Observer:
         native = not overrides(holder, "__setitem__")
         self._store(frame, self._access.item_target(holder, key, value) if native else None)
 
-    def store_slice(self, frame: FrameType, site: Site, value: Any, holder: Any, *ends: Any) -> None:
+    def store_slice(
+        self, frame: FrameType, site: Site, value: Any, holder: Any, *ends: Any
+    ) -> None:
         self.store_item(frame, site, value, holder, slice(*ends))
 
     def delete_item(self, frame: FrameType, site: Site, container: Any, key: Any) -> None:

@@ -71,7 +71,7 @@ class ClassItem(Item):
 
 
 class Attribute(Place):
-    """A native object's attribute: a closure's cell, a thread's local, a tensor's flag."""
+    """A native object's attribute: a thread's local, a function's code, a tensor's flag."""
 
     __slots__ = ()
     read = getattr
@@ -81,6 +81,25 @@ class Attribute(Place):
             setattr(self.holder, self.key, value)
         elif hasattr(self.holder, self.key):
             delattr(self.holder, self.key)
+
+
+class Cell(Place):
+    """A closure's variable."""
+
+    __slots__ = ()
+
+    @staticmethod
+    def read(holder: Any, key: Any, default: Any) -> Any:
+        try:
+            return holder.cell_contents
+        except ValueError:
+            return default
+
+    def set(self, value: Any) -> None:
+        if value is MISSING:
+            del self.holder.cell_contents
+        else:
+            self.holder.cell_contents = value
 
 
 class Slot(Place):

@@ -1,7 +1,7 @@
 """Why a step cannot be traced as it stands."""
 
 from dataflow.errors import UnimplementedError
-from dataflow.torch.guards.code import users_line
+from dataflow.torch.guards.code import innermost_line, users_line
 
 
 class Retrace(Exception):
@@ -10,7 +10,9 @@ class Retrace(Exception):
 
 def refusal(what: str, way_out: str, line: tuple[str, int] | None = None) -> UnimplementedError:
     file, number = line or users_line()
-    return UnimplementedError(f"{file}:{number}: the function {what}. {way_out}")
+    inner = line or innermost_line()
+    inside = "" if inner == (file, number) else " That is in {}:{}.".format(*inner)
+    return UnimplementedError(f"{file}:{number}: the function {what}. {way_out}{inside}")
 
 
 def once_only(what: str, way_out: str) -> UnimplementedError:

@@ -13,7 +13,7 @@ from dataflow.support import switches
 from dataflow.torch.guards.check import Guard
 from dataflow.torch.guards.code import users_line
 from dataflow.torch.guards.kinds import SYMBOLS, Kind, kind_of
-from dataflow.torch.guards.places import Attribute, ClassItem, Element, Item, Place, Slot
+from dataflow.torch.guards.places import Attribute, Cell, Element, Item, Place, Slot
 from dataflow.torch.guards.refusals import Retrace
 from dataflow.torch.guards.symbols import nested
 from dataflow.torch.guards.watch import Record, Watch
@@ -72,7 +72,7 @@ class PythonState:
         if isinstance(guard.term, Place) or type(guard.expected) in (int, float):
             for place in guard.places:
                 if (
-                    isinstance(place, Item | Attribute | Slot | Element | ClassItem)
+                    isinstance(place, Item | Attribute | Cell | Slot | Element)
                     and self._changes[place.identity] >= _CHANGES_TO_BECOME_INPUT
                     and place.identity not in self._unusable
                     and _can_be_input(place.get())
