@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from dataflow.errors import DataflowError
 from dataflow.ir.nodes import Computation
+from dataflow.ir.repetition import size_of_whole
 from dataflow.primitives.boundary import Feed
 from placement.explain.reasons import duration
 from placement.pipeline import Options, make_plan
@@ -34,7 +35,7 @@ def mirroring_note(plan: Plan, options: Options, make_plan: MakePlan = make_plan
     computation, count = decisions.computation, len(topology.devices)
     if options.strategy or count == 1 or not plan._schedule.written:
         return None
-    if len(computation.nodes) > _MOST_NODES:
+    if size_of_whole(computation) > _MOST_NODES:
         return None
     fed = (x for x in computation.nodes if isinstance(x.primitive, Feed) and x.type.rank)
     splits = any(len(decisions.colocations[x.origin.name].allowed) == count for x in fed)

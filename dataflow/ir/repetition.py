@@ -19,6 +19,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, chain
+from operator import attrgetter
 from statistics import fmean, median
 from typing import Any
 
@@ -72,6 +73,11 @@ class Repetition:
         return len(self.origins[0])
 
     @cached_property
+    def names(self) -> list[list[str]]:
+        """Those of `origins`."""
+        return [[*map(attrgetter("name"), role)] for role in self.origins]
+
+    @cached_property
     def places(self) -> dict[Origin, tuple[int, int]]:
         """For each op of the two layers: its role, and FIRST or LAST."""
         roles = enumerate(self.origins)
@@ -87,19 +93,19 @@ class Repetition:
         names = chain(*(self.variables.get(name, (name,)) for name in variables))
         return set(names) - self.constants.keys()
 
-    def in_each_layer(self, first: Origin, last: Origin) -> Sequence[Origin]:
-        """An op that the two layers each use, for every layer. It may be a neighbour's."""
+    def in_each_layer(self, first: Origin, last: Origin) -> Sequence[str]:
+        """Each layer's name for an op that the two both use. It may be a neighbour's op."""
         if first is last:
-            return (first,) * self.layers
+            return (first.name,) * self.layers
         role, end = self.places.get(last, (0, None))
         if end == FIRST:
-            return first, *self.origins[role][:-1]
+            return first.name, *self.names[role][:-1]
         role, end = self.places.get(first, (0, None))
         if end == LAST:
-            return *self.origins[role][1:], last
+            return *self.names[role][1:], last.name
         if end is None or self.origins[role][-1] is not last:
             raise IrregularError
-        return self.origins[role]
+        return self.names[role]
 
     def primitives(self, first: Primitive, layers: slice = slice(None)) -> Sequence[Primitive]:
         """What these layers have in place of a primitive of the first."""
@@ -251,6 +257,14 @@ def extended(short: Computation) -> tuple[Computation, dict[Node, Node]]:
     return replace(short, nodes=tuple(nodes), ops=ops, aliases=aliases, repetition=None), like_of
 
 
+def size_of_whole(short: Computation) -> int:
+    """How many nodes it has with all its layers."""
+    if not (repetition := short.repetition):
+        return len(short.nodes)
+    in_one = sum(repetition.end_of(node) == FIRST for node in short.nodes)
+    return len(short.nodes) + in_one * (repetition.layers - 2)
+
+
 def _aliases(short: Computation, repetition: Repetition) -> dict[str, str]:
     """An op with no node is part of the first layer's heir, unless each layer has its own."""
     aliases, named = dict(short.aliases), {x.name: x for x in repetition.places}
@@ -261,7 +275,7 @@ def _aliases(short: Computation, repetition: Repetition) -> dict[str, str]:
             if first in named or last in named:
                 with suppress(IrregularError):
                     ends = (named.get(name) or Origin(name) for name in (first, last))
-                    heirs = [x.name for x in repetition.in_each_layer(*ends)]
+                    heirs = [*repetition.in_each_layer(*ends)]
             aliases.update(zip((x.name for x in origins), heirs, strict=False))
     return aliases
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from itertools import permutations
 from typing import NamedTuple
 
-from placement.cost.steps import step_seconds
+from placement.cost.steps import Works, step_seconds
 from placement.schedule.program import Edge, Launch, ReceiveFirst, Recv, Send, repeats_of_steps
 from placement.schedule.schedule import Schedule
 from placement.topology import DRIVER, Topology
@@ -71,7 +71,7 @@ def steady_seconds(schedule: Schedule, topology: Topology) -> float:
 
 class _Simulator:
     def __init__(self, schedule: Schedule, topology: Topology) -> None:
-        self._topology = topology
+        self._topology, self._works = topology, Works()
         self._programs = {program.device: program for program in schedule.programs}
         self._repeats = {x.device: repeats_of_steps(x.steps) for x in schedule.programs}
         self._edges = {edge.index: edge for edge in schedule.edges}
@@ -140,7 +140,11 @@ class _Simulator:
             free, user = self._processors[processor]
             if free > now:
                 now, cause = free, user
-        seconds = 0.0 if is_skipped else step_seconds(step, program, self._edges, self._topology)
+        seconds = (
+            0.0
+            if is_skipped
+            else step_seconds(step, program, self._edges, self._topology, self._works)
+        )
         seconds *= self._repeats[device][here.step][0]
         end = now + seconds * (self._slowdown(device, now) if isinstance(step, Launch) else 1)
         spans.append(Span(now, end))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from dataflow.primitives.standalone import Standalone
+from placement.fusion.kernel import Kernel
 from placement.schedule.program import (
     Edge,
     HostCall,
@@ -22,7 +23,28 @@ from placement.work import WRITE_WEIGHT, Work, bytes_read, host_seconds, op_fact
 
 
 def launch_work(launch: Launch) -> Work:
-    kernel = launch.kernel
+    return _work(launch.kernel, _fresh_bytes(launch))
+
+
+class Works:
+    """`launch_work`, worked out once for each of a Schedule's Kernel objects."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, int], Work] = {}
+
+    def __call__(self, launch: Launch) -> Work:
+        key = id(launch.kernel), _fresh_bytes(launch)
+        if key not in self._known:
+            self._known[key] = _work(launch.kernel, key[1])
+        return self._known[key]
+
+
+def _fresh_bytes(launch: Launch) -> int:
+    inputs = {value.buffer for value in launch.inputs}
+    return sum([value.type.nbytes for value in launch.outputs if value.buffer not in inputs])
+
+
+def _work(kernel: Kernel, fresh: int) -> Work:
     work, read = Work(), [0] * len(kernel.inputs)
     for step in kernel.body:
         work.add(step.primitive, step.type, *map(kernel.type_of, step.operands))
@@ -30,8 +52,6 @@ def launch_work(launch: Launch) -> Work:
             if value < len(read):
                 nbytes = bytes_read(step.primitive, step.type, kernel.inputs[value])
                 read[value] = max(read[value], nbytes)
-    inputs = {value.buffer for value in launch.inputs}
-    fresh = sum(value.type.nbytes for value in launch.outputs if value.buffer not in inputs)
     last = kernel.body[-1]
     if (
         isinstance(last.primitive, Standalone)
@@ -45,13 +65,13 @@ def launch_work(launch: Launch) -> Work:
 
 
 def step_seconds(
-    step: Step, program: Program, edges: Mapping[int, Edge], topology: Topology
+    step: Step, program: Program, edges: Mapping[int, Edge], topology: Topology, works: Works
 ) -> float:
     """How long a step occupies its device, any waiting aside."""
     index, device = program.device, topology.devices[program.device]
     match step:
         case Launch():
-            return launch_work(step).seconds(device.rates) * op_factor(step.ops, topology)
+            return works(step).seconds(device.rates) * op_factor(step.ops, topology)
         case HostCall():
             return host_seconds(device, sum(x.type.nbytes for x in step.inputs + step.outputs))
         case Repeat() | Select():

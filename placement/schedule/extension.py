@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from dataflow.ir.nodes import Computation, Node
-from dataflow.ir.repetition import Extension, InLayer, IrregularError, Repetition
+from dataflow.ir.repetition import FIRST, LAST, Extension, InLayer, IrregularError, Repetition
 from dataflow.primitives.base import Primitive
 from dataflow.support.traversal import reachable, topological_order
 from placement.fusion.kernel import Group, Kernel
@@ -61,7 +61,7 @@ def with_all_layers(
     assert repetition
     if any(isinstance(node.primitive, HostKernel) for node in placed.nodes):
         raise IrregularError
-    nodes, group_of = _contracted(placed, groups, relays)
+    nodes, group_of = _contracted(placed, _shared_first(groups, repetition), relays)
     extension = Extension(nodes, repetition)
     new, order = extension.built()
     outputs: dict[Node, list[Node]] = defaultdict(list)
@@ -88,6 +88,23 @@ def with_all_layers(
     return whole, [made[node] for node in order if node in made], sums
 
 
+def _shared_first(groups: Sequence[Group], repetition: Repetition) -> list[Group]:
+    """What every layer's kernel computes again comes first in each, wherever it was first built."""
+    in_layer: dict[int | None, set[Node]] = defaultdict(set)
+    for group in groups:
+        in_layer[repetition.end_of(group.outputs[0])].update(group.nodes)
+    shared = {x for x in in_layer[FIRST] & in_layer[LAST] if repetition.end_of(x) is None}
+
+    def reordered(group: Group) -> Group:
+        nodes = tuple(sorted(group.nodes, key=lambda node: node not in shared))
+        if nodes == group.nodes or repetition.end_of(group.outputs[0]) is None:
+            return group
+        inputs = dict.fromkeys(x for node in nodes for x in node.inputs if x not in nodes)
+        return replace(group, inputs=tuple(inputs), nodes=nodes)
+
+    return list(map(reordered, groups))
+
+
 def _number(node: Node) -> int:
     assert isinstance(node.primitive, _Output)
     return node.primitive.number
@@ -103,7 +120,7 @@ def _launches(
         if first in group_of:
             origins = ([x.origin for x in group_of[node].nodes] for node in (first, last))
             pairs = dict.fromkeys(zip(*origins, strict=True))
-            names = ([x.name for x in repetition.in_each_layer(*pair)] for pair in pairs)
+            names = (repetition.in_each_layer(*pair) for pair in pairs)
             yield first, list(zip(*names, strict=True))
 
 

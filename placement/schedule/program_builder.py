@@ -77,6 +77,10 @@ class ProgramBuilder:
         self._slots: list[Buffer] = []
         self._slot_of: dict[Node, int] = {}
         self._lasting: dict[str | Constant, int] = {}
+        self._kernels: dict[Kernel, tuple[Kernel, int]] = {}
+        # Hashing a kernel is slow. Those that have been met are kept, so that no id is reused.
+        self._by_identity: dict[int, tuple[Kernel, int]] = {}
+        self._met: list[Kernel] = []
         self._received: dict[int, int] = {}
         self._staged: dict[Node, Value] = {}
         # For a launch, by its place among the steps, the slots that its outputs may overwrite.
@@ -126,25 +130,32 @@ class ProgramBuilder:
 
     def launch(self, group: Group, outputs: tuple[Value, ...] = ()) -> None:
         self._enter_at(group.outputs[0])
-        kernel, inputs = group.kernel(), tuple(map(self._value, group.inputs))
-        pairs = list(zip(group.inputs, inputs, strict=True))
-        needed = {value.buffer for node, value in pairs if node not in group.overwritable}
-        self._overwritable[len(self._steps)] = [v for v in inputs if v.buffer not in needed]
-        scratch = self._scratch(kernel)
+        (kernel, nbytes), inputs = (
+            self._shared(group.kernel()),
+            tuple(map(self._value, group.inputs)),
+        )
+        if group.overwritable:
+            pairs = zip(group.inputs, inputs, strict=True)
+            needed = {value.buffer for node, value in pairs if node not in group.overwritable}
+            self._overwritable[len(self._steps)] = [v for v in inputs if v.buffer not in needed]
+        scratch = self._scratch(nbytes)
         outputs = outputs or tuple(map(self._new, group.outputs))
         self._steps.append(Launch(kernel, inputs, outputs, group.ops, scratch))
 
     def launch_early(self, group: Group, write: Node) -> None:
         """A scatter into a variable before the commit, with the means to take it back."""
-        node = next(x for x in group.nodes if isinstance(x.primitive, Scatter))
-        assert isinstance(node.primitive, Scatter)
-        given = {self._storage[x]: self._value(x).buffer for x in group.inputs}
-        table, rows, indices = (Value(given[self._storage[x]], x.type) for x in node.inputs)
-        old, axis, ops = self._temporary(rows.type), node.primitive.axis, (node.origin.name,)
+        kernel = group.kernel()
+        ((_, scatter),) = kernel.find_all(Scatter)
+        assert isinstance(scatter.primitive, Scatter)
+        table, rows, indices = (
+            Value(self._value(group.inputs[kernel.behind_reshapes(x)]).buffer, kernel.type_of(x))
+            for x in scatter.operands
+        )
+        old, axis, ops = self._temporary(rows.type), scatter.primitive.axis, group.ops[-1:]
         self._enter(())
         self._steps.append(_alone(Gather(axis), (table, indices), old, ops))
         undo = _alone(Scatter(axis=axis), (table, old, indices), table, ops)
-        self._undos.append(Undo(replace(undo, scratch=self._scratch(undo.kernel))))
+        self._undos.append(Undo(replace(undo, scratch=self._scratch(scratch_bytes(undo.kernel)))))
         self._slot_of[group.outputs[0]] = self._variable(write).buffer
         self.launch(group, (self._value(group.outputs[0]),))
 
@@ -212,7 +223,7 @@ class ProgramBuilder:
                     else:
                         self.launch(feeder)
                 pairs = zip(writes, group.outputs, strict=True)
-                self.launch(group, tuple(replace(self._variable(w), type=x.type) for w, x in pairs))
+                self.launch(group, tuple(Value(self._variable(w).buffer, x.type) for w, x in pairs))
         for write in updates.copied:
             if write.device == self._index:
                 source = self._staged.get(write) or self._value(write.inputs[0])
@@ -263,8 +274,16 @@ class ProgramBuilder:
         self._slots.append(Buffer(Role.TEMPORARY, type.nbytes))
         return Value(len(self._slots) - 1, type)
 
-    def _scratch(self, kernel: Kernel) -> Value | None:
-        nbytes = scratch_bytes(kernel)
+    def _shared(self, kernel: Kernel) -> tuple[Kernel, int]:
+        """One object for all equal kernels, which is stored and sent once, and its scratch."""
+        if (found := self._by_identity.get(id(kernel))) is None:
+            if (found := self._kernels.get(kernel)) is None:
+                found = self._kernels[kernel] = kernel, scratch_bytes(kernel)
+            self._by_identity[id(kernel)] = found
+            self._met.append(kernel)
+        return found
+
+    def _scratch(self, nbytes: int) -> Value | None:
         return self._temporary(TensorType(dtypes.uint8, (nbytes,))) if nbytes else None
 
     def _new(self, node: Node) -> Value:
@@ -285,8 +304,9 @@ class ProgramBuilder:
         held = region.whole(node.type) if region else node.type, region
         first = self.variables.setdefault(name, held)
         assert first == held, f"device {self._index} has two regions of {name!r}"
-        buffer = Buffer(Role.VARIABLE, node.type.nbytes, variable=name, region=region)
-        return Value(self._lasting_slot(name, buffer), node.type)
+        if name not in self._lasting:
+            self._lasting_slot(name, Buffer(Role.VARIABLE, node.type.nbytes, name, region=region))
+        return Value(self._lasting[name], node.type)
 
     def _offer_to(self, edge: int, value: Value) -> None:
         slot = self._slots[value.buffer]
@@ -317,11 +337,10 @@ def _with_buffers(step: Step, buffer_of: Callable[[int], int]) -> Step:
         return Value(buffer_of(value.buffer), value.type)
 
     if isinstance(step, Launch | HostCall):
-        step = replace(
-            step, inputs=tuple(map(moved, step.inputs)), outputs=tuple(map(moved, step.outputs))
-        )
-    if isinstance(step, Launch) and step.scratch:
-        return replace(step, scratch=moved(step.scratch))
+        inputs, outputs = tuple(map(moved, step.inputs)), tuple(map(moved, step.outputs))
+        if isinstance(step, HostCall):
+            return replace(step, inputs=inputs, outputs=outputs)
+        return Launch(step.kernel, inputs, outputs, step.ops, step.scratch and moved(step.scratch))
     if isinstance(step, Send | Recv | ReceiveFirst) and step.value:
         return replace(step, value=moved(step.value))
     if isinstance(step, Undo):

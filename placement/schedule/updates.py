@@ -52,7 +52,9 @@ class Updates:
         everyone: list[Group | Node] = [*groups, *other_readers, *writes]
         self._readers = Counter(storage[x] for reader in everyone for x in reader.inputs)
 
-        candidates = [g for g in groups if switches.enabled("in_place") and self._only_updates(g)]
+        candidates = list(
+            filter(self._only_updates, groups if switches.enabled("in_place") else ())
+        )
         candidates = [group for group in candidates if not (lean and self._shrinks(group))]
         maker = {node: group for group in groups for node in group.outputs}
         chains = {group: self._scatters_before(group, maker) for group in candidates}
@@ -173,6 +175,8 @@ class Updates:
 
     def _only_updates(self, group: Group) -> bool:
         """Whether each output goes only to one local variable, which it may overwrite."""
+        if group.outputs[0] not in self._write_of:
+            return False
         writes = [self._write_of.get(node) for node in group.outputs]
         targets = {_replica_of(w) for w in writes if w is not None and w.device == group.device}
         return (

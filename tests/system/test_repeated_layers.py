@@ -108,6 +108,11 @@ class Model:
         rows = self.once("rows", lambda: df.cast(self.first[:, 0] > 0, df.int32))
         return x + df.gather(self.weights(2, self.width), rows)
 
+    def cache(self, x, layer):
+        """Its scatter is read in the same run, and so is made before the commit."""
+        table = df.Variable(self.array(4, self.width), trainable=False)
+        return x + df.reduce_mean(df.scatter_update(table, [1], df.stop_gradient(x[:1])), 0)
+
     def sliced(self, x, layer):
         return df.concat([x[:, 3:], x[:, :3] * self.weights(3)], 1)
 
@@ -199,7 +204,7 @@ REGULAR = [
     (["convolution", "batch_norm", "skip"], "adam"),
     (["dense", "lookup"], "clipped"),
     (["residual", "layer_norm"], "stacked_norms"),
-    (["frozen", "own_feed", "layer_norm", "own_fetch"], "inference"),
+    (["frozen", "cache", "own_feed", "layer_norm", "own_fetch"], "inference"),
     (["tied", "sliced"], "averaged"),
     (["dense", "scale", "compared"], "adam"),
 ]

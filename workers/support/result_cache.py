@@ -7,6 +7,7 @@ read only from a private folder, only if its digest is right, and only into our 
 
 from __future__ import annotations
 
+import copyreg
 import enum
 import hashlib
 import io
@@ -15,11 +16,11 @@ import os
 import pickle
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import fields, is_dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import psutil
@@ -36,7 +37,7 @@ _PACKAGES = ("dataflow", "placement", "workers")
 _ROOT = Path(__file__).parents[2]
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 # Besides our classes, these are all that a stored result may name.
-_FUNCTIONS = {"as_dtype", "dtype", "scalar", "_frombuffer", "_reconstruct", "ndarray", "range"}
+_FUNCTIONS = {"as_dtype", "dtype", "scalar", "_reconstruct", "ndarray", "range"}
 # What passes make by themselves, such as a zero or a mask of bits, is no larger.
 _LARGEST_OWN_CONSTANT = 16
 # The system gives a process's start up to a second early.
@@ -85,49 +86,46 @@ def plain(value: Any) -> Any:
     return [kind.__module__, kind.__qualname__, plain(parts)]
 
 
-def dumps(result: object, given: Sequence[object] = ()) -> bytes:
-    """The `given` objects are left out: whoever loads the result has equal ones."""
+def given(*key: object) -> NoReturn:
+    """Stands, in a reducer's result, for an object that whoever loads the result already has."""
+    raise NotStorableError
+
+
+def dumps(result: object, reducers: Mapping[type, Callable[[Any], Any]] | None = None) -> bytes:
     file = io.BytesIO()
+    pickler = pickle.Pickler(file, 5)
+    pickler.dispatch_table = {**copyreg.dispatch_table, np.ndarray: _array, **(reducers or {})}
     try:
-        _Writer(file, given).dump(result)
+        pickler.dump(result)
     except (pickle.PicklingError, RecursionError) as error:
         raise NotStorableError(str(error)) from None
     return file.getvalue()
 
 
-def loads(data: bytes, given: Sequence[object] = ()) -> Any:
-    """The result, or None if the data is not what `dumps` wrote."""
+def loads(data: bytes, find: Callable[..., object] = given) -> Any:
+    """The result, or None if the data is not what `dumps` wrote. `find` takes `given`'s place."""
     try:
-        return _Reader(io.BytesIO(data), given).load()
+        return _Reader(io.BytesIO(data), find).load()
     except MemoryError:
         raise
     except Exception:  # Unpickling may raise anything.
         return None
 
 
-class _Writer(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, given: Sequence[object]) -> None:
-        super().__init__(file, 5)
-        self._numbers = {id(each): number for number, each in enumerate(given)}
-
-    def persistent_id(self, value: object) -> int | None:
-        return self._numbers.get(id(value))
-
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is Node:
-            state = value.primitive, value.inputs, value.type, value.origin
-            return Node, (*state, value.device, value.microbatch)
-        if isinstance(value, np.ndarray) and value.size > _LARGEST_OWN_CONSTANT:
-            raise NotStorableError("an array")
-        return NotImplemented
+def _array(array: np.ndarray) -> Any:
+    if array.size > _LARGEST_OWN_CONSTANT:
+        raise NotStorableError("an array")
+    return array.__reduce__()
 
 
 class _Reader(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, given: Sequence[object]) -> None:
+    def __init__(self, file: io.BytesIO, find: Callable[..., object]) -> None:
         super().__init__(file)
-        self.persistent_load: Callable[[int], object] = given.__getitem__
+        self._find = find
 
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, given.__name__):
+            return self._find
         is_ours = _is_ours(module)
         if "." not in name and (is_ours or module.partition(".")[0] in ("numpy", "builtins")):
             found = super().find_class(module, name)

@@ -12,10 +12,10 @@ at either end do not match, they leave the repetition.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
-from itertools import chain, compress, repeat
+from itertools import compress, filterfalse, repeat
 from operator import attrgetter
 from typing import Any, TypeAlias
 
@@ -34,7 +34,10 @@ _SMALL_CONSTANT = 1024
 
 _op_of, _primitive_of = attrgetter("op"), attrgetter("_primitive")
 _operands_of, _controls_of = attrgetter("inputs"), attrgetter("control_inputs")
-_colocated_of = attrgetter("_origin.colocated_with")
+_colocated_of, _gradient_of = (
+    attrgetter("_origin.colocated_with"),
+    attrgetter("_origin.gradient_of"),
+)
 _outline_of = attrgetter("_primitive.__class__", "_origin.request", "_origin.phase")
 
 
@@ -62,16 +65,31 @@ class Matching:
             self._ordered[_primitive_of(op).variable] += (op,)
         for seed in seeds:
             self._link(seed)
+        self._link_gradients(len(seeds))
         self._visit_all()
-        self._follow_readers()
-        self._leave_margins()
+        self._link_readers()
+        self._leave_margin()
+
+    def _retrying(self, step: Callable[..., None], number: int, *more: Any) -> None:
+        while True:
+            with suppress(_Narrowed):
+                return step(number, *more)
+
+    def _link_gradients(self, seeds: int) -> None:
+        """A gradient that names its op is in that op's layer, and need not be a neighbour's."""
+        gradients: dict[str, tuple[Operation, ...]] = defaultdict(tuple)
+        for op in filter(_gradient_of, self._ops):
+            gradients[op._origin.gradient_of] += (op,)  # type: ignore[index]
+
+        def link(number: int) -> None:
+            self._match([gradients[op._origin.name] for op in self.roles[number]])
+
+        for number in range(seeds if gradients else 0):
+            self._retrying(link, number)
 
     def _visit_all(self) -> None:
         while self._visited < len(self.roles):
-            try:
-                self._visit(self._visited)
-            except _Narrowed:
-                continue
+            self._retrying(self._visit, self._visited)
             self._visited += 1
 
     def _visit(self, number: int) -> None:
@@ -176,48 +194,38 @@ class Matching:
             self._require([x is y for x, y in zip(ops, expected, strict=True)])
         return shift
 
-    def _follow_readers(self) -> None:
+    def _link_readers(self) -> None:
         """Find the roles that lead to no other, such as a step of a sum over all the layers."""
-        members = set(chain(*self.roles))
-        readers: dict[Operation, list[Operation]] = defaultdict(list)
-        for op in (x for x in self._ops if x not in members and x not in self._fed):
+        members = self._fed.union(*self.roles)
+        readers: dict[Operation, tuple[Operation, ...]] = defaultdict(tuple)
+        for op in filterfalse(members.__contains__, self._ops):
             for tensor in op.inputs:
-                readers[tensor.op].append(op)
+                readers[tensor.op] += (op,)
+
+        def link(number: int) -> None:
+            self._match([readers.get(op, ()) for op in self.roles[number]])
+
         number = 0
         while number < len(self.roles):
-            try:
-                self._link_readers(self.roles[number], readers)
-            except _Narrowed:
-                continue
-            self._visit_all()
+            if self.roles[number][self._middle] in readers:
+                self._retrying(link, number)
+                self._visit_all()
             number += 1
 
-    def _link_readers(self, role: Role, readers: dict[Operation, list[Operation]]) -> None:
-        if role[self._middle] not in readers:
-            return
-        listed = [readers.get(op, ()) for op in role]
-        self._require_equal([*map(len, listed)])
-        for ops in zip(*listed, strict=True):
-            # One op may read every layer's value, as a stack of the gradients' norms does.
-            if ops[self._middle] is not ops[self._middle + 1]:
-                self._link(ops)
+    def _leave_margin(self) -> None:
+        """Give up the last layer if it has ops of the very beginning of the backward pass.
 
-    def _leave_margins(self) -> None:
-        """Give up a layer at an end where some op is the very first of its kind.
-
-        A pass merges equal nodes into the first, which must so be outside the repetition.
+        A pass merges equal nodes into the first, which must so be outside the layers.
         """
-        ops, holds = self._graph._operations, [True] * len(self.roles[0])
-        for end, inwards in ((0, 1), (-1, -1)):
-            for role in self.roles:
-                last, second, third = (role[end + n * inwards]._index for n in range(3))
-                beyond = ops[2 * last - second : 2 * last - second + 1]
-                is_first = 0 < second - last == third - second and role[end].inputs
-                if is_first and [*map(_outline_of, beyond)] != [_outline_of(role[end])]:
-                    holds[end] = False
-        if not all(holds):
-            with suppress(_Narrowed):
-                self._require(holds)
+        ops = self._graph._operations
+        for role in self.roles:
+            third, second, first = (op._index for op in role[-3:])
+            if 0 < second - first == third - second and role[-1].inputs:
+                before = ops[max(2 * first - second, 0)]
+                if _outline_of(before) != _outline_of(role[-1]):
+                    with suppress(_Narrowed):
+                        self._require([op is not role[-1] for op in role])
+                    return
 
     def _require_equal(self, values: Sequence[Any]) -> None:
         if values.count(usual := values[self._middle]) < len(values):

@@ -108,7 +108,7 @@ def test_an_error_names_the_line_that_the_op_is_on_today(local_session, made):
             session = local_session(devices=[NUMPY])
             with pytest.raises(df.errors.InvalidArgumentError, match=f"train.py:{blank_lines + 1}"):
                 session.run([model.step, names["picked"]], model.feeds() | {rows: [8]})
-    assert len(made) == 2
+    assert len(made) == 1
 
 
 def test_no_constant_of_the_users_is_stored(local_session, made, stored_results):
