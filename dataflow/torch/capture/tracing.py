@@ -88,7 +88,7 @@ def traced(python: PythonState, call: Arguments, freedom: Freedom) -> Trace:
                         modes.enter_context(mode)
                     args, kwargs = stand_ins.arguments
                     with python.watch(
-                        stand_ins.extra, is_traced=_is_traced, arguments=(args, kwargs)
+                        stand_ins.extra, _is_traced, call.named_objects().values()
                     ) as watch:
                         stepping.watch = watch
                         result = watch.call(*args, **kwargs)

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import inspect
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
@@ -84,20 +83,15 @@ class PythonState:
         self,
         stand_ins: Sequence[Any],
         is_traced: Callable[[Any], bool],
-        arguments: tuple[Sequence[Any], dict[str, Any]] = ((), {}),
-        managed: Iterable[tuple[dict[Any, Any], Any]] = (),
+        objects: Iterable[Any] = (),
     ) -> Iterator[Watch]:
         """For one trace, in which `stand_ins` take the place of `inputs()`.
 
-        Of `arguments`, the containers are taken to be made for this call, and what else they hold
-        to be the caller's own.
+        `objects` are those among the arguments that are the caller's own, and not made for it.
         """
         inputs = self._inputs
         pairs = [pair for pair in zip(inputs, stand_ins, strict=True) if pair[1] is not None]
-        watch = Watch(self._function, pairs, is_traced, lambda: self._inputs is inputs)
-        watch.pass_through(self._named(*arguments))
-        for mapping, key in managed:
-            watch.manage(mapping, key)
+        watch = Watch(self._function, pairs, objects, is_traced, lambda: self._inputs is inputs)
         symbolic = [place for place, value in pairs if _has_symbol(value)]
         try:
             yield watch
@@ -112,13 +106,6 @@ class PythonState:
         if self._suspects is not None:
             self._unusable |= {place.identity for place in self._suspects if place not in inputs}
             self._suspects = None
-
-    def _named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-        try:
-            given = inspect.signature(self._function).bind(*args, **kwargs).arguments
-        except (TypeError, ValueError):
-            given = {"an argument": (args, kwargs)}
-        return ((name, leaf) for name, value in given.items() for leaf in nested(value))
 
 
 def _can_be_input(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -84,11 +85,12 @@ class Watch:
         self,
         function: Callable[..., Any],
         stand_ins: Sequence[tuple[Place, Any]],
+        objects: Iterable[Any],
         is_traced: Callable[[Any], bool],
         is_current: Callable[[], bool],
     ) -> None:
         self._function, self._stand_ins, self._is_current = function, stand_ins, is_current
-        self._ledger = Ledger(is_traced)
+        self._objects, self._ledger = list(objects), Ledger(is_traced)
         self._symbols = Symbols([value for _, value in stand_ins])
         self._observer = Observer(self._ledger, self._symbols)
         self._events = events_for(self._observer)
@@ -118,11 +120,6 @@ class Watch:
         """What runs under this is neither guarded nor undone."""
         return self._events.paused()
 
-    def pass_through(self, arguments: Iterable[tuple[str, Any]]) -> None:
-        """Names the arguments that are the caller's own objects, and not rebuilt for each call."""
-        for name, value in arguments:
-            self._ledger.adopt(value, name)
-
     def call(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the function, and then puts Python's objects back as they were."""
         with contextlib.ExitStack() as stack:
@@ -143,6 +140,9 @@ class Watch:
             return result
 
     def _run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        names = _parameter_names(self._function, args, kwargs)
+        for value in self._objects:
+            self._ledger.adopt(value, names.get(id(value), f"an argument ({type(value).__name__})"))
         self._observer.calls.call(self._function, args, kwargs)
         # A finaliser that the collector ran would be taken for part of the step.
         with collector_paused(), self._deferred.installed(), _Unwatched(self._events):
@@ -195,3 +195,12 @@ class Watch:
         # What a debugger hid cannot be guarded, so such a trace serves one call.
         is_current = self._is_current if self._events.complete else lambda: False
         return Record(check, self._effects, is_current, self._ledger.tensors())
+
+
+def _parameter_names(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int, str]:
+    """By the id of each argument."""
+    try:
+        given = inspect.signature(function).bind(*args, **kwargs).arguments
+    except (TypeError, ValueError):
+        return {}
+    return {id(value): name for name, value in given.items()}

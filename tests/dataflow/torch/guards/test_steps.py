@@ -1,6 +1,7 @@
 """Python values and effects in real steps, with the decorator and without it."""
 
 import copy
+import dataclasses
 import functools
 import logging
 import math
@@ -267,6 +268,24 @@ def class_and_hook_made_inside(decorate):
             return descend(optimizer, Halved.apply(model(x)).square().mean())
 
     return [step(x) for x in batches], len(model[1]._forward_hooks)
+
+
+@script(3)
+def arguments_that_the_step_changes(decorate):
+    @dataclasses.dataclass
+    class Progress:
+        steps: int
+        owner: nn.Module
+
+    @decorate
+    def step(progress, x):
+        progress.steps += 1
+        progress.owner.steps += progress.owner.stride
+        return x + progress.steps
+
+    progress = Progress(0, nn.Identity())
+    progress.owner.steps, progress.owner.stride = 0, 2
+    return [step(progress, x) for x in torch.ones(5, 2)], progress.steps, progress.owner.steps
 
 
 @script(4)

@@ -20,7 +20,7 @@ class Traced:
             inputs = [None] * len(self.python.inputs())
             with (
                 FakeTensorMode(allow_non_fake_inputs=True),
-                self.python.watch(inputs, lambda x: isinstance(x, FakeTensor), (args, {})) as watch,
+                self.python.watch(inputs, lambda x: isinstance(x, FakeTensor), args) as watch,
             ):
                 result = watch.call(*args)
             assert not any(isinstance(x, torch.Tensor) for x in watch.outputs)
