@@ -110,6 +110,11 @@ class Reduce(Primitive):
 
 
 @dataclass(frozen=True)
+class Dot(Reduce):
+    """The sums of a product that was written out. Each element of its row serves many of them."""
+
+
+@dataclass(frozen=True)
 class ArgReduce(Primitive):
     """The int64 position of the first largest (or smallest) element. NaN beats any number."""
 

@@ -75,6 +75,7 @@ OPTIMISATIONS = (
     "tuning",
     "unroll",
     "varying_inputs",
+    "vector_products",
     "winograd",
     "worker_control",
     "zero_copy",

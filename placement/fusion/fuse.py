@@ -17,7 +17,10 @@ from collections.abc import Callable
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.regions import stretches_of
 from dataflow.ir.repetition import FIRST, LAST, Repetition
-from dataflow.primitives.elementwise import Elementwise
+from dataflow.primitives.control import Carried
+from dataflow.primitives.elementwise import Elementwise, add
+from dataflow.primitives.matmul import MatMul
+from dataflow.primitives.movement import Reshape
 from dataflow.primitives.pooling import Pool, PoolWinner
 from dataflow.primitives.reduction import Reduce
 from dataflow.primitives.standalone import Standalone
@@ -86,6 +89,12 @@ def _groups(computation: Computation, grows: Callable[[Node], bool]) -> list[Gro
     if switches.enabled("sibling_fusion"):
         _merge_siblings(growing, merger)
     return merger.groups()
+
+
+def _adds_product(nodes: list[Node]) -> bool:
+    """Such a kernel can add to a loop's running sum in place, as to a weight's gradient."""
+    *first, last = (x for x in nodes if not isinstance(x.primitive, Reshape))
+    return last.primitive is add and len(first) == 1 and isinstance(first[0].primitive, MatMul)
 
 
 def _is_large(node: Node) -> bool:
@@ -238,6 +247,10 @@ class _Merger:
         anchor = next(iter(merged.anchors), None)
         aligned = (x for x in inputs if merged.reads.get(x) is Access.ALIGNED)
         overwritable = (x for x in aligned if anchor is None and sharing[x] == 1)
+        if _adds_product(nodes):
+            overwritable = (
+                x for x in aligned if isinstance(x.primitive, Carried) and sharing[x] == 1
+            )
         if anchor and isinstance(anchor.primitive, Standalone):
             held = [self._storage[x] for x in anchor.inputs]
             table = (

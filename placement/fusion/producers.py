@@ -22,7 +22,7 @@ from dataflow.primitives.elementwise import Elementwise
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.movement import Broadcast, Concat, Movement, Reshape, Slice, Transpose
 from dataflow.primitives.pooling import Pooling, Unpool
-from dataflow.primitives.reduction import ArgReduce, Reduce
+from dataflow.primitives.reduction import ArgReduce, Dot, Reduce
 from dataflow.primitives.sources import Constant, Iota
 from placement.fusion.rematerialisation import rematerialisable
 
@@ -205,6 +205,8 @@ def _joins(
     ((fusion, how),) = readers.items()
     if len(how) == 1 and not any(use.repeated for use in how):
         return True
+    if isinstance(fusion.root.primitive, Dot):
+        return False
     light = isinstance(node.primitive, Elementwise) and (
         node.primitive.flops(node.type, *node.operand_types) <= node.type.size
     )

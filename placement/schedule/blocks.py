@@ -7,6 +7,7 @@ way, even where their drivers round differently.
 from __future__ import annotations
 
 import math
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -69,21 +70,27 @@ def _write_in_arm(emit: Rewriter, node: Node) -> Node | None:
     return emit(ConfinedWrite(write.variable, write.region, within), emit.new[value])
 
 
-def scatter_ranks(
+def ranks_in_loops(
     work: Sequence[Group | Node], storage: Mapping[Node, Node], regions: Mapping[Node, Region]
 ) -> dict[int, float]:
-    """When each scatter in a loop should run, by its place in `work`.
+    """When some kernels should run so as to work in place, by their places in `work`.
 
-    It waits for the other readers of its table, so that it can be done in place. With none, it runs
-    as soon as it can, which frees the value that it stores.
+    A scatter waits for the other readers of its table. With none, it runs as soon as it can, which
+    frees the value that it stores. What only the next iteration reads comes last of all.
     """
-    reading = (x for x in work if regions and not isinstance(getattr(x, "primitive", None), Last))
+    reading = (
+        x for x in work if regions and (isinstance(x, Group) or not x.primitive.closes_cycle)
+    )
     readers = Counter(storage[x] for item in reading for x in item.inputs)
-    return {
-        at: math.inf if any(readers[storage[x]] > 1 for x in item.overwritable) else -1
-        for at, item in enumerate(work if regions else ())
-        if isinstance(item, Group)
-        and item.overwritable
-        and loops_in(regions.get(item.outputs[0], ()))
-        and any(isinstance(node.primitive, Standalone) for node in item.nodes)
-    }
+    ranks: dict[int, float] = {}
+    for at, item in enumerate(work if regions else ()):
+        if not (isinstance(item, Group) and item.overwritable):
+            continue
+        if not loops_in(regions.get(item.outputs[0], ())):
+            continue
+        if any(isinstance(node.primitive, Standalone) for node in item.nodes):
+            is_shared = any(readers[storage[x]] > 1 for x in item.overwritable)
+            ranks[at] = sys.maxsize if is_shared else -1
+        elif not any(readers[x] for x in item.outputs):
+            ranks[at] = math.inf
+    return ranks

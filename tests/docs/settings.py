@@ -68,8 +68,10 @@ def control_flow_page():
         "rows": df.constant(_normal(5, 2, 3)),
         "first_state": df.zeros([2, 4]),
         "training": df.placeholder_with_default(True, []),
+        "entry": df.ones([64]),
     }
     assert _run(after["logits"]).shape == (2, 4)
+    np.testing.assert_array_equal(_run(after["filled"]), np.ones((1, 64)))
 
 
 def custom_kernels_page():
@@ -101,17 +103,23 @@ def images_and_signals_page():
 
 def onnx_page():
     model = model_of(
-        """net (float[N, 3, 8, 8] images) => (float[N, 5] logits) {
+        """net (float[N, 3, 8, 8] images) => (float[N, 1000] logits) {
             c = Conv(images, "layer4.weight")
             p = GlobalAveragePool(c)
             "/flatten/Flatten_output_0" = Flatten(p)
-            logits = MatMul("/flatten/Flatten_output_0", "fc.weight")
+            logits = Gemm("/flatten/Flatten_output_0", "fc.weight", "fc.bias")
         }""",
-        **{"layer4.weight": (4, 3, 3, 3), "fc.weight": (4, 5)},
+        **{"layer4.weight": (4, 3, 3, 3), "fc.weight": (4, 1000), "fc.bias": (1000,)},
     )
     onnx.save(model, "resnet18.onnx")
-    yield {"images": _normal(4, 3, 8, 8), "labels": np.arange(4)}
-    (exported,) = set(Path().glob("*.onnx")) - {Path("resnet18.onnx")}
+    decoder = """m (int64[B, N] input_ids, int64[B, T] attention_mask, int64[B, N] position_ids,
+            float[B, P, 1] past) => (float[B, N, 1] logits, float[B, T, 1] present) {
+        logits = Gather(table, input_ids)
+        present = Concat <axis = 1> (past, logits) }"""
+    onnx.save(model_of(decoder, table=(5000, 1)), "smollm2.onnx")
+    after = yield {"images": _normal(4, 3, 8, 8), "labels": np.arange(4)}
+    assert len(after["tokens"]) == 25
+    (exported,) = set(Path().glob("*.onnx")) - {Path("resnet18.onnx"), Path("smollm2.onnx")}
     assert onnxruntime.InferenceSession(exported).get_outputs()[0].name == "logits"
 
 

@@ -27,6 +27,8 @@ _BOUND_VARIANTS = 8
 
 
 def is_due(call: Call, stage: Stage) -> bool:
+    if stage.copies and stage.inputs and call.inputs[stage.inputs[0]] is call.outputs[0]:
+        return False
     return not (call.is_packed and stage.packs)
 
 

@@ -67,7 +67,7 @@ class _Scatter:
         size, copies = self._table.size, len(self._jobs.inputs) == 3
         count = size if self._jobs.on_cpu else smaller(size, self._busy)
         stage = self._jobs.stage("scatter_start", {"copies": copies}, count, size, size=size)
-        return replace(stage, in_place=True)
+        return replace(stage, in_place=True, copies=copies)
 
     def direct(self) -> tuple[Stage, ...]:
         if self._jobs.on_cpu:

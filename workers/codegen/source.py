@@ -112,6 +112,7 @@ class Stage:
     in_place: bool = False  # an output may be an input's buffer, so nothing is `restrict`
     inputs: tuple[int, ...] | None = None  # the inputs that in0, in1... stand for, if not in order
     packs: bool = False  # it only copies the filters into scratch, where later stages leave them
+    copies: bool = False  # it only copies in0 to out0, so it is left out where they are one buffer
 
 
 @dataclass(frozen=True)

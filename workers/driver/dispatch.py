@@ -17,7 +17,6 @@ from dataflow.support import switches
 from placement.plan import Plan
 from placement.strategies.base import Strategy
 from placement.strategies.mirrored import MirroredStrategy
-from placement.strategies.servers.strategy import ParameterServerStrategy
 from workers.driver import recovery
 from workers.driver.client import Client
 from workers.driver.initialiser import Initialiser
@@ -143,8 +142,7 @@ def _policy(strategy: Strategy | None, memories: Sequence[int]) -> BoundaryPolic
     return BoundaryPolicy(
         holds and switches.enabled("held_values"),
         splits=bool(strategy) and len(memories) > 1,
-        on_workers=switches.enabled("worker_control")
-        and not isinstance(strategy, ParameterServerStrategy),
+        on_workers=switches.enabled("worker_control"),
         spare_bytes=min(BoundaryPolicy.spare_bytes, min(memories) // _SPARE_PART),
         shortens=True,
     )

@@ -6,11 +6,12 @@ source. It follows the variables' layouts, so each gradient is sent only to wher
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.patterns import op, rule
+from dataflow.ir.regions import loops_in, regions_of
 from dataflow.ir.rewriter import Rewriter, rewrite
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
@@ -71,7 +72,10 @@ def shared(setting: Setting, feeds: Mapping[int, Split], arrivals: Arrivals | No
     # What a host computes, or one chosen device, is never computed again for the servers.
     once = {x for x in ancestors(nodes, cut) if isinstance(shardings.of[x].result, Single)}
     workers = _Workers(shardings, setting, detached=arrivals is not None)
-    taken = {node for node in cut | once if not is_source(node)}
+    # Only one side can hold what a loop carries.
+    looped = {node for node, region in regions_of(nodes).items() if loops_in(region)}
+    looped |= {node for node in nodes if node.primitive.closes_cycle}
+    taken = {node for node in cut | once | looped if not is_source(node)}
     return _step(setting, workers, taken, CHIEF, arrivals)
 
 
@@ -109,6 +113,7 @@ def _step(
             finish(servers.whole(node, CHIEF))
     for node in own:
         finish(workers.effect(node, reader))
+    workers.close_cycles()
     return Step(workers.store.emit.nodes, _as_built(workers.emit.nodes, nodes), servers.emit.nodes)
 
 
@@ -151,6 +156,21 @@ class _Workers(Side):
             yield self._computed(node, CHIEF)
         else:
             yield self.whole(node, device)
+
+    def close_cycles(self) -> None:
+        """Give each value that a loop carries its next one, which no reader asks for."""
+        lasts = {x.inputs[0]: x for x in self.shardings.nodes if x.primitive.closes_cycle}
+        closed: set[Hashable] = set()
+        while lasts and (fresh := [x for x in self.made if x not in closed and x[1][0] in lasts]):
+            closed.update(fresh)
+            for _, (carried, *place) in fresh:
+                last, layout = lasts[carried], self._layout(carried)
+                if isinstance(layout, Partial):
+                    finish(self.terms(last))
+                elif isinstance(layout, Split):
+                    finish(self.pieces(last, layout))
+                elif len(place) == 1:
+                    finish(self.whole(last, *place))
 
     def _whole(self, node: Node, device: int) -> Call[Node]:
         layout, is_server = self._layout(node), device in self._setting.servers

@@ -85,7 +85,7 @@ class Side:
     def __init__(self, shardings: Propagation, store: Store) -> None:
         self.shardings, self.store = shardings, store
         self.emit = Builder()
-        self.made: dict[Hashable, Any] = {}
+        self.made: dict[tuple[object, tuple[Any, ...]], Any] = {}
 
     def at(self, node: Node, device: int | None) -> Builder:
         self.emit.origin = node.origin

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from dataflow.errors import BadValueError, UnimplementedError
 from dataflow.ir.nodes import Computation, Node
+from dataflow.ir.regions import has_blocks
 from dataflow.primitives.boundary import Read, Write
 from dataflow.primitives.elementwise import Elementwise
 from placement.placer.constraints import Colocation
@@ -91,7 +92,7 @@ class ParameterServerStrategy(Rewrite):
         setting = Setting(computation, Roles(computation), range(self._servers), stored, confined)
         planning = _Planning(setting, topology, range(self._servers, count) or range(1))
         if count > 1 and setting.roles.trains and (self._backups or not self._synchronous):
-            if computation.is_segment:
+            if computation.is_segment or has_blocks(computation.nodes):
                 return planning.exact("it has control flow, or a size that depends on data")
             if self._backups:
                 return planning.with_backups(self._backups)

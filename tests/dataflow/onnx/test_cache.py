@@ -5,6 +5,9 @@ import onnxruntime
 import pytest
 
 import dataflow as df
+from dataflow.primitives.matmul import MatMul
+from dataflow.primitives.movement import Slice
+from dataflow.primitives.reduction import Reduce
 from placement.schedule.program import Launch
 from placement.topology import DRIVER
 from tests.dataflow.onnx.small import model_of
@@ -91,6 +94,20 @@ def test_a_step_neither_copies_nor_moves_the_cache(local_session):
         for edge in schedule.edges
         if DRIVER in edge.destinations
     )
+
+
+@pytest.mark.parametrize("switch", ["", "vector_products"])
+def test_attention_reads_the_cache_where_it_lies(local_session, monkeypatch, switch):
+    monkeypatch.setenv("DATAFLOW_DISABLE", switch)
+    model, session = (
+        df.onnx.load(decoder(), cache=df.onnx.Cache(100)),
+        local_session(devices=[NUMPY]),
+    )
+    agree(session, model, decoder(), ids(40, 1))
+    (program,) = session._runner._last.schedule.programs
+    kernels = [step.kernel for step in program.steps if isinstance(step, Launch)]
+    assert sum(bool(x.find(MatMul)) for x in kernels) == 2 * bool(switch)
+    assert sum(bool(x.find(Slice) and x.find(Reduce)) for x in kernels) == 2 * (not switch)
 
 
 def test_two_files_share_one_and_a_failed_run_leaves_it_as_it_was(local_session):

@@ -27,6 +27,8 @@ NEVER_SAVED = {
     "Tracer",
     # Made by lowering, or later.
     *("CustomKernel", "Feed", "Fetch", "FirstOf", "Tuple", "Write", "_Nothing"),
+    *("Carried", "Choose", "Control", "Last", "Limit", "Merge", "OfLoop", "Dot", "FromRows"),
+    *("CheckBounded", "CheckRoom", "Confined", "ConfinedCheck", "ConfinedWrite", "InLayer"),
     # Written by code of their own.
     *("Act", "Constant", "Custom", "Function", "Read"),
     # Made only for PyTorch's steps, whose graphs are not saved.

@@ -109,8 +109,9 @@ def test_a_gpu_gets_plain_opencl_c_whoever_makes_its_driver():
     assert not any(word in source for word in ("__builtin", "clang", "cl_khr_fp64"))
 
 
-def test_a_product_may_be_added_to_a_tensor_in_place():
-    cpu, x = backend("cpu"), np.arange(35 * 35, dtype=np.float32).reshape(35, 35) % 5
+@pytest.mark.parametrize("schedule", ["cpu", "gpu"])
+def test_a_product_may_be_added_to_a_tensor_in_place(schedule):
+    cpu, x = backend(schedule), np.arange(35 * 35, dtype=np.float32).reshape(35, 35) % 5
     factor = given(x)
     kernel = case(node(each.add, node(MatMul(), factor, factor), given(x))).kernel
     a, total, found = cpu.allocate(x.nbytes), cpu.allocate(x.nbytes), np.empty_like(x)

@@ -19,6 +19,7 @@ STRATEGIES = {
     "mirrored": df.distribute.MirroredStrategy,
     "sharded": lambda: df.distribute.MirroredStrategy(microbatches=2, shard_optimizer=True),
     "pipelined": df.distribute.PipelineStrategy,
+    "servers": df.distribute.ParameterServerStrategy,
     "auto": df.distribute.AutoStrategy,
 }
 
@@ -133,7 +134,7 @@ def with_tensor_array(x, count):
 
 
 @pytest.mark.parametrize("build", [counted, ended_by_data, branching, nested, with_tensor_array])
-@pytest.mark.parametrize("strategy", ["placed", "mirrored"])
+@pytest.mark.parametrize("strategy", ["placed", "mirrored", "servers"])
 def test_a_loop_and_its_gradient_are_one_run_of_one_plan(watched, build, strategy):
     x, count = df.placeholder(df.float32, [None, 4]), df.placeholder(df.int32, [])
     fetches, session = trained(build(x, count)), watched(2, strategy=STRATEGIES[strategy]())
@@ -159,8 +160,8 @@ def test_recurrent_layers_train_in_one_run_under_every_strategy(watched, strateg
 def test_stacks_are_filled_in_place(watched, device):
     (x, fetches), session = lstm(), watched(device=device)
     assert [session.run(fetches, {x: real(2, 100, 3)}) for _ in range(2)] == [1, 1]
-    # The largest is the weights' gradient. A stack has at least 200 elements.
-    assert session.largest_copy_in_loops() <= 7 * 16
+    # The largest is the gates. The weights' gradient has 112 elements, and a stack at least 200.
+    assert session.largest_copy_in_loops() <= 2 * 16
 
 
 def test_without_coalescing_each_iteration_copies_its_stacks(watched, monkeypatch):

@@ -47,7 +47,7 @@ _SHARE_BYTES = 256 << 10
 # A convolution with more terms than this adds each row of taps apart.
 _LONG_SUM = 4096
 # Two rows of this many sums fit the first-level cache.
-_MATVEC_BLOCK = 1024
+_MATVEC_BLOCK = 2048
 
 
 def product(writer: Writer, product: Product) -> list[Stage]:

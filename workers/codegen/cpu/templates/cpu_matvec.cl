@@ -22,12 +22,14 @@ global const scalar *values = {{ a if columns == 1 else b }} + matrix * length *
 global const scalar *weights = {{ b if columns == 1 else a }} + matrix * inner;
 
 % if along_inner
-for (long top = first; top < first + count; top += LINES) {
+// The lines are read as LINES streams that lie far apart, each of which memory fetches ahead.
+const long apart = (count + LINES - 1) / LINES;
+for (long top = first; top < first + apart; top++) {
     // Lines past the last repeat it, and are never stored.
     global const scalar *lines[LINES];
     vec totals[LINES];
     #pragma unroll
-    for (int i = 0; i < LINES; i++) lines[i] = values + min(top + i, length - 1) * inner, totals[i] = 0;
+    for (int i = 0; i < LINES; i++) lines[i] = values + min(top + i * apart, length - 1) * inner, totals[i] = 0;
 
     const long whole = end_k - (end_k - first_k) % LANES;
     for (long k0 = first_k; k0 < whole; k0 += DEPTH * LANES) {
@@ -41,13 +43,13 @@ for (long top = first; top < first + count; top += LINES) {
         #pragma unroll
         for (int i = 0; i < LINES; i++) totals[i] += sums[i];
     }
-    for (int i = 0; i < min((long)LINES, first + count - top); i++) {
+    for (int i = 0; i < LINES && top + i * apart < first + count; i++) {
         vec total = totals[i];
         for (long k = whole; k < end_k; k++) {
-            total.s0 = {{ multiply_add("(vec)values[(top + i) * inner + k]", "(vec)weights[k]", "total") }}.s0;
+            total.s0 = {{ multiply_add("(vec)values[(top + i * apart) * inner + k]", "(vec)weights[k]", "total") }}.s0;
         }
         const scalar sum = {% for lane in range(lanes) %}total.s{{ "%x" % lane }}{{ " + " if not loop.last }}{% endfor %};
-        {{ store_one("top + i", "sum", 1) }}
+        {{ store_one("top + i * apart", "sum", 1) }}
     }
 }
 % else
@@ -57,36 +59,36 @@ const int whole = count / LANES, vectors = (count + LANES - 1) / LANES;
 vec sums[VECTORS], totals[VECTORS];
 for (int v = 0; v < vectors; v++) sums[v] = totals[v] = 0;
 
-for (long k0 = first_k; k0 < end_k; k0 += DEPTH) {
-    const long end = min(k0 + DEPTH, end_k);
-    long k = k0;
-    % for lines in ("LINES", 1)
-    for (; k + {{ lines }} <= end; k += {{ lines }}) {
+// The rows are read as LINES streams that lie far apart, each of which memory fetches ahead.
+const long apart = (end_k - first_k) / LINES;
+% for lines, first_row, rows in (("LINES", "first_k", "apart"), (1, "first_k + LINES * apart", "(end_k - first_k) % LINES"))
+for (long k0 = {{ first_row }}, last_k = k0 + {{ rows }}; k0 < last_k; k0 += DEPTH / LINES) {
+    for (long k = k0; k < min(k0 + DEPTH / LINES, last_k); k++) {
         global const scalar *line = values + k * length + first;
         for (int v = 0; v < whole; v++) {
             #pragma unroll
             for (int i = 0; i < {{ lines }}; i++) {
-                sums[v] = {{ multiply_add("vload%d(v, line + i * length)" % lanes, "(vec)weights[k + i]", "sums[v]") }};
+                sums[v] = {{ multiply_add("vload%d(v, line + i * apart * length)" % lanes, "(vec)weights[k + i * apart]", "sums[v]") }};
             }
         }
         % if any_length or left
         if (whole < vectors) {
             #pragma unroll
             for (int i = 0; i < {{ lines }}; i++) {
-                global const scalar *last = line + i * length + whole * LANES;
+                global const scalar *last = line + i * apart * length + whole * LANES;
                 % if any_length
                 const vec rest = (vec)({% for lane in range(lanes) %}last[min({{ lane }}L, count % LANES - 1)]{{ ", " if not loop.last }}{% endfor %});
                 % else
                 const vec rest = {{ cpu.padded("last", 0, left, lanes) }};
                 % endif
-                sums[whole] = {{ multiply_add("rest", "(vec)weights[k + i]", "sums[whole]") }};
+                sums[whole] = {{ multiply_add("rest", "(vec)weights[k + i * apart]", "sums[whole]") }};
             }
         }
         % endif
     }
-    % endfor
     for (int v = 0; v < vectors; v++) totals[v] += sums[v], sums[v] = 0;
 }
+% endfor
 % set has_vectors = columns > 1 if any_length else columns >= lanes
 % if has_vectors
 for (int v = 0; v < whole; v++) {

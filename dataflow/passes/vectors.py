@@ -1,0 +1,63 @@
+"""Rewrites for a single row, which is all that a decoder works on for each new token."""
+
+from __future__ import annotations
+
+from dataflow.ir.nodes import Node
+from dataflow.ir.patterns import op, rule
+from dataflow.ir.rewriter import Rewriter
+from dataflow.primitives import elementwise
+from dataflow.primitives.elementwise import Elementwise
+from dataflow.primitives.matmul import MatMul
+from dataflow.primitives.movement import Broadcast, Reshape, Slice, Transpose
+from dataflow.primitives.reduction import Dot
+
+
+@rule(op(Transpose, "x"), switch="vector_products")
+def _transpose_of_ones(emit: Rewriter, node: Node, x: Node) -> Node | None:
+    """Moving axes of length one moves no element, so it needs no kernel."""
+    assert isinstance(node.primitive, Transpose)
+    moved = [axis for axis in node.primitive.permutation if x.type.shape[axis] != 1]
+    return Reshape(node.type.shape).lower(emit, x) if moved == sorted(moved) else None
+
+
+def _is_row_of_batch(node: Node) -> bool:
+    product = node.primitive
+    assert isinstance(product, MatMul)
+    is_plain = product.row_axes == MatMul.row_axes and node.type.dtype.size >= 4
+    return is_plain and node.type.rank > 2 and node.type.shape[-2] == 1
+
+
+@rule(op(MatMul, "a", "b", where=_is_row_of_batch), switch="vector_products")
+def _read_view_in_place(emit: Rewriter, node: Node, a: Node, b: Node) -> Node | None:
+    """A product's operands are stored, but a sum of multiples reads through any view.
+
+    One row uses each element once, so the copy would cost more than the product does. This is how
+    attention reads the filled part of a cache, and keys that several heads share.
+    """
+    product = node.primitive
+    assert isinstance(product, MatMul)
+    if not _is_part_or_repeat(emit, b):
+        return None
+    if isinstance(b.primitive, Reshape) and b.inputs[0].type.shape[-2:] == b.type.shape[-2:]:
+        (b,) = b.inputs
+    *batch, rows, columns = b.type.shape
+    row = Reshape((*batch, 1, columns) if product.transpose_b else (*batch, rows, 1)).lower(emit, a)
+    summed = Dot(elementwise.add, (b.type.rank - (1 if product.transpose_b else 2),))
+    total = summed.lower(emit, emit(elementwise.multiply, row, b))
+    return Reshape(node.type.shape).lower(emit, total)
+
+
+def _is_part_or_repeat(emit: Rewriter, node: Node) -> bool:
+    while emit.may_absorb(node):
+        large = [x for x in node.inputs if x.type.size > 1]
+        if len(large) != 1:
+            break
+        if isinstance(node.primitive, Slice | Broadcast):
+            return True
+        if not isinstance(node.primitive, Reshape | Transpose | Elementwise):
+            break
+        (node,) = large
+    return False
+
+
+RULES = _transpose_of_ones, _read_view_in_place
