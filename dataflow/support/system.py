@@ -110,6 +110,14 @@ def trim_heap() -> None:
         trim(0)
 
 
+def discard_pages(address: int, nbytes: int) -> None:
+    """Give the system the whole pages in this memory, whose contents do not matter."""
+    start, end = address + -address % mmap.PAGESIZE, (address + nbytes) & -mmap.PAGESIZE
+    if sys.platform == "linux" and start < end:
+        span = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
+        ctypes.CDLL(None).madvise(*span, mmap.MADV_DONTNEED)
+
+
 def widen_stacks(nbytes: int) -> None:
     """Give the threads that libraries start from now on this much, whatever `ulimit -s` says."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "pthread_getattr_default_np"):

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from dataflow.errors import BadTypeError, BadValueError, UnimplementedError
+from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError, UnimplementedError
 from dataflow.torch.capture.arguments import Arguments
 from dataflow.torch.capture.cache import Steps
 from dataflow.torch.capture.step import Step
@@ -58,7 +58,11 @@ class Function:
             return self._fn(*args, **kwargs)
         with LOCK:
             step, call = self._ready(args, kwargs)
-            result = step.run(call)
+            try:
+                result = step.run(call)
+            except InvalidArgumentError as failure:
+                self._steps.raise_own(step, call, failure)
+                raise
             stores.keep_values_at_exit()
             return result
 
@@ -126,7 +130,7 @@ class Function:
             found = self._found(objects)
             traces = [x.trace for each in self._steps.by_key.values() for x in each]
             used = {id(x) for trace in traces for x in trace.state_tensors()}
-            latest = [each[0].trace for each in self._steps.by_key.values()][-1:]
+            latest = [each[0].trace for each in self._steps.by_key.values() if each][-1:]
             written = {id(x) for trace in latest for x in trace.state_tensors(written=True)}
             if written - found.ids():
                 raise UnimplementedError(

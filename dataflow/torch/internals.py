@@ -244,6 +244,11 @@ def knowledge(environment: ShapeEnv) -> tuple[int, ...]:
     )
 
 
+def hints(environment: ShapeEnv) -> dict[Any, Any]:
+    """The value that each symbol for a size or an input has in the call that is being traced."""
+    return dict(environment.backed_var_to_val)
+
+
 def made_symbols(mode: Any) -> bool:
     """Whether the last operator's result has a size that only the data can tell."""
     fresh = mode.shape_env.pending_fresh_unbacked_symbols

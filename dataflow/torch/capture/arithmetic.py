@@ -8,11 +8,14 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from dataflow.support import switches
 from dataflow.torch import internals
 from dataflow.torch.capture.patches import patched
+from dataflow.torch.capture.recorder import Recorder
+from dataflow.torch.capture.traced import Traced
 from dataflow.torch.symbols import fixed
 
 _SYMBOLIC_FORMS = "acos asin atan cos cosh log2 sin sinh sqrt tan tanh"
@@ -37,13 +40,21 @@ _MATH: dict[str, Callable[..., Any]] = {
 
 
 def _either(plain: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:
-    def function(*numbers: Any) -> Any:
+    def function(*given: Any) -> Any:
+        numbers = [x.item() if type(x) is Traced else x for x in given]
         varies = any(
             type(x) in (torch.SymInt, torch.SymFloat) and fixed(x) is None for x in numbers
         )
         return symbolic(*numbers) if varies else plain(*numbers)
 
     return function
+
+
+def _test(recorder: Recorder, name: str, number: Any) -> Any:
+    """SymPy takes each symbol to be finite, so the test is made on the tensor that it came from."""
+    if (holder := recorder.scalars.holder(number)) is not None:
+        return getattr(torch, name)(recorder.tensor_at(holder)).item()
+    return getattr(np, name)(float(number)).item()
 
 
 def _power(base: Any, exponent: Any) -> Any:
@@ -54,15 +65,16 @@ def _power(base: Any, exponent: Any) -> Any:
 
 
 @contextmanager
-def symbolic_arithmetic(environment: Any) -> Iterator[None]:
+def symbolic_arithmetic(recorder: Recorder) -> Iterator[None]:
     """`math`'s own functions ask for a float, which would fix a step count in the trace."""
     with ExitStack() as stack:
-        for name, symbolic in _MATH.items():
+        tests = {x: partial(_test, recorder, x) for x in ("isfinite", "isinf", "isnan")}
+        for name, symbolic in (_MATH | tests).items():
             stack.enter_context(patched(math, name, _either(getattr(math, name), symbolic)))
         stack.enter_context(patched(torch.SymFloat, "__pow__", _power))
         if switches.enabled("trace_memos"):
             for name in internals.PURE_METHODS:
-                method = _remembered(getattr(internals.SymNode, name), environment)
+                method = _remembered(getattr(internals.SymNode, name), recorder.numbers.environment)
                 stack.enter_context(patched(internals.SymNode, name, method))
         yield
 

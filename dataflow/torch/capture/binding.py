@@ -11,7 +11,7 @@ import torch
 
 from dataflow.torch.capture.arguments import Arguments
 from dataflow.torch.capture.program import Program, program_for
-from dataflow.torch.capture.trace import Place, State, Trace
+from dataflow.torch.capture.trace import UNNAMED, Place, State, Trace
 from dataflow.torch.state import cells, made
 from dataflow.torch.state.cells import Cell, Geometry
 from dataflow.torch.state.made import Reusable
@@ -81,6 +81,11 @@ class Binding:
         self._stamps = list(map(_STAMP, found))
         return True
 
+    def by_name(self) -> dict[str, Cell]:
+        """The cells of the parameters and the optimisers' state, as the last call found them."""
+        pairs = zip(self._trace.state, self.cells, strict=False)
+        return {x.name: cell for x, cell in pairs if x.name != UNNAMED and x.places[0].tensor}
+
     def home(self) -> Store | None:
         """The store that has most of the state."""
         if not self._pending and self.store is not None and self.store.is_open:
@@ -92,6 +97,7 @@ class Binding:
         """Make the Variables current, and convert the graph for them if that is yet to do."""
         if store is not self.store:
             self._pending, self._programs, self.program = set(range(len(self.cells))), {}, None
+            store.free_orphans()
         if self._pending:
             self._assign(store, sorted(self._pending))
         if self._trace.made:
@@ -115,7 +121,10 @@ class Binding:
             cell.unseal()
             cell.is_stale = True
         try:
-            return action()
+            results = action()
+            for cell in written:
+                cell.discard_bytes()
+            return results
         finally:
             self._pending = {at for at in self._pending if not self.cells[at].is_watched}
             if written:
@@ -126,6 +135,7 @@ class Binding:
         for other in {x.store for x in moving} - {store, None}:
             assert other is not None
             other.evict([x for x in moving if x.store is other])
+            other.free_orphans()
         for at, cell in zip(pending, moving, strict=True):
             last, earlier = self._variables[at], self._adopted.get(at)
             if cell.store is not store:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import gc
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from dataflow.errors import DataflowError, UnimplementedError
+from dataflow.errors import DataflowError, InvalidArgumentError, UnimplementedError
+from dataflow.support.gc_pause import collector_paused
 from dataflow.support.progress import stage
 from dataflow.torch import internals
-from dataflow.torch.capture import nesting
+from dataflow.torch.capture import nesting, optimisers
 from dataflow.torch.capture.arguments import Arguments
 from dataflow.torch.capture.recorder import Refusal
 from dataflow.torch.capture.step import PYTHON_VALUE, Step
-from dataflow.torch.capture.tracing import Freedom, Symbolic, traced
+from dataflow.torch.capture.tracing import CannotFeed, Freedom, Symbolic, traced
 from dataflow.torch.guards import PythonState, Retrace
 from dataflow.torch.state import store as stores
+from dataflow.torch.state.cells import Cell
 from dataflow.torch.state.store import Store
 
 # A trace keeps alive the objects that it read, so few are kept for Python values that have changed.
@@ -36,6 +40,8 @@ class Steps:
         # The classes of arguments that are other objects in each call.
         self._batches: set[type] = set()
         self._leaves: dict[str, Any] = {}
+        self._superseded: weakref.WeakSet[Cell] = weakref.WeakSet()
+        self._alternates = False
 
     @property
     def store(self) -> Store:
@@ -54,11 +60,25 @@ class Steps:
                 # What it learns may change how the call is taken apart.
                 has_missed = True
                 self._learn(call, reasons)
-            elif step := step or self._traced(call):
+            elif step := step or self._traced(call, as_state):
                 if not (conflicts := step.conflicts(call) - as_state):
                     self._bind(step)
                     return step, call
                 as_state |= conflicts
+
+    def raise_own(self, step: Step, call: Arguments, failure: InvalidArgumentError) -> None:
+        """If a check failed in place of the function's `raise`, raise what that would have."""
+        if not (failed := [x for x in step.trace.checks if x in str(failure)]):
+            return
+        try:
+            trace = traced(self.python, call, self._freedom.get(call.outline, Freedom()), failed)
+        except (DataflowError, Retrace):
+            return
+        optimisers.forget(trace.created_state)
+        raise UnimplementedError(
+            f"{failed[0]} The function catches that error itself, but the step cannot go on from "
+            "there. Let the error leave the function, or use torch.where."
+        )
 
     def _find(self, call: Arguments) -> tuple[Step | None, list[str]]:
         steps, reasons = self.by_key.get(call.key, []), []
@@ -98,7 +118,27 @@ class Steps:
         outdated = [x for x, why in zip(steps, reasons, strict=True) if why is PYTHON_VALUE]
         steps[:] = [x for x in steps[:_FOR_ONE_KIND] if x not in outdated[_FOR_OTHER_VALUES:]]
 
-    def _traced(self, call: Arguments) -> Step | None:
+    def _drop_superseded(self, new: Step) -> None:
+        """Forget the traces of tensors that others have replaced, which they alone may keep alive.
+
+        So a model or an optimiser that is made or loaded again takes over the Variables and plans.
+        If forgotten tensors come back, the script goes to and fro, and all its traces are kept.
+        """
+        self._alternates |= not self._superseded.isdisjoint(new.binding.cells)
+        if self._alternates:
+            return
+        current, has_dropped = new.binding.by_name(), False
+        for steps in self.by_key.values():
+            for at in reversed(range(len(steps))):
+                pairs = steps[at].binding.by_name().items()
+                if gone := {x for name, x in pairs if name in current} - set(new.binding.cells):
+                    self._superseded |= gone
+                    has_dropped = True
+                    del steps[at]
+        if has_dropped:
+            gc.collect()
+
+    def _traced(self, call: Arguments, as_state: set[int]) -> Step | None:
         """None if it should be tried again."""
         # The workers start while it is traced. With no options, its state may be elsewhere.
         if self._options or not stores.any_is_open():
@@ -106,11 +146,18 @@ class Steps:
         freedom, step = self._freedom.setdefault(call.outline, Freedom()), None
         try:
             with stage("tracing"):
-                step = Step(traced(self.python, call, freedom), self._name)
+                with collector_paused():
+                    step = Step(traced(self.python, call, freedom), self._name)
+                    # What the tracer leaves behind would count as references to the state.
+                    gc.collect(0)
                 if reason := step.mismatch(call, is_new=True):
                     raise UnimplementedError(f"While it was traced, {self._name} changed {reason}.")
                 if not step.conflicts(call):
+                    self._drop_superseded(step)
                     self._bind(step)
+        except CannotFeed as error:
+            as_state |= error.indexes
+            return None
         except Retrace:
             return None
         except BaseException as error:

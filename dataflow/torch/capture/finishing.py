@@ -20,7 +20,7 @@ from dataflow.torch.capture.nesting import Leaf
 from dataflow.torch.capture.numbers import compiled
 from dataflow.torch.capture.real import Element, Lifted, RealTensors
 from dataflow.torch.capture.recorder import Recorder
-from dataflow.torch.capture.trace import Fetched, Made, Place, State, Trace, reference
+from dataflow.torch.capture.trace import UNNAMED, Fetched, Made, Place, State, Trace, reference
 from dataflow.torch.capture.traced import Traced, Value, key_of
 from dataflow.torch.state import cells
 from dataflow.torch.state.cells import Geometry
@@ -48,6 +48,14 @@ class StandIns:
         values = [(x.value, x.value.node) if isinstance(x, Traced) else None for x in tensors]
         contents = list(map(nesting.contents, rest[-1]))
         return cls(arguments, extra, tensors, *rest, values, contents)  # type: ignore[call-arg]
+
+    @property
+    def feeds(self) -> dict[Node, int]:
+        return {first[1]: at for at, first in enumerate(self.values) if first}
+
+    def strided(self) -> list[int]:
+        """The indexes of those whose layout in memory has mattered."""
+        return [at for at, x in enumerate(self.values) if x and x[0].memory.is_strided_read]
 
 
 class Finisher:
@@ -98,7 +106,7 @@ class Finisher:
                     self._trace.geometries.append((reference(tensor), Geometry.of(tensor)))
 
     def _name(self, tensor: torch.Tensor) -> str:
-        return self._names.get(id(tensor), "state")
+        return self._names.get(id(tensor), UNNAMED)
 
     def _output(self, item: Any) -> int:
         recorder = self._recorder
@@ -150,7 +158,7 @@ class Finisher:
         is_trained = item.requires_grad and item.is_leaf
         if geometry and geometry[:2] in returning and item.numel() > 1 and not is_trained:
             # It takes the place of an input, as in `self.average = 0.9 * self.average + x`.
-            self._trace.made.append(Made("state", geometry, output, index=len(self._trace.tensors)))
+            self._trace.made.append(Made(UNNAMED, geometry, output, index=len(self._trace.tensors)))
             return self._listed(item, Fetched(None))
         return self._listed(item, Fetched(output, requires_grad=is_trained))
 
@@ -165,6 +173,7 @@ class Finisher:
 
     def _arguments(self) -> None:
         trace, given = self._trace, self._given
+        trace.feeds, trace.strided_arguments = given.feeds, given.strided()
         for at, (container, before) in enumerate(
             zip(given.containers, given.contents, strict=True)
         ):
@@ -175,14 +184,11 @@ class Finisher:
             if first is None:
                 continue
             assert isinstance(tensor, Traced)
-            value, placeholder = first
-            trace.feeds[placeholder] = at
+            value, _ = first
             if tensor.value.meta is not value.meta:
                 self._recorder.refuse("It changes the shape of an argument in place. Use a view.")
             if value.memory.writes or tensor.value is not value:
                 trace.written_arguments[at] = self._output(tensor.value)
-            if value.memory.is_strided_read:
-                trace.strided_arguments.append(at)
             if tensor.is_leaf and tensor.requires_grad:
                 if not self._call.tensors[at].requires_grad:
                     trace.now_require_grad.append(at)
@@ -239,7 +245,7 @@ class Finisher:
         for node, number in recorder.scalars.hosted.items():
             example = node.meta["val"]
             operand = recorder.numbers.node(number)
-            if operand is not (first := next(iter(graph.nodes))):
+            if isinstance(operand, Node) and operand is not (first := next(iter(graph.nodes))):
                 first.prepend(operand)
             with graph.inserting_after(node):
                 shape, options = list(example.shape), {"dtype": example.dtype}
@@ -253,12 +259,8 @@ class Finisher:
         """`torch._check` of a value that only the run can tell raises its error there."""
         recorder = self._recorder
         for condition in internals.deferred_checks(recorder.numbers.environment):
-            if recorder.numbers.needs_elements(condition):
-                operands = (
-                    recorder.numbers.of_expression(condition, bool),
-                    "A check of a value failed.",
-                )
-                recorder.emit(aten._assert_scalar.default, operands, {}, None)
+            if recorder.scalars.has_elements(condition):
+                recorder.scalars.require(condition, "A check of a value failed.")
 
     def _inputs(self, updates: list[tuple[Lifted, int | None]]) -> None:
         trace, graph, numbers = self._trace, self._trace.graph, self._recorder.numbers
@@ -311,11 +313,11 @@ class Finisher:
         trace.fixed_numbers = {at: x for at, x in given if not isinstance(x, SYMBOLIC)}
         trace.inputs = [
             list(map(reference, x.tensors)) if isinstance(x, Element) else x
-            for x in numbers.known.values()
+            for x in (*numbers.known.values(), *numbers.decided.values())
         ]
         sizes, conditions = list(numbers.sizes), numbers.conditions()
         of_sizes = [x for x in conditions if x.free_symbols <= numbers.sizes.keys()]
-        symbols = [*sizes, *numbers.known]
+        symbols = [*sizes, *numbers.known, *numbers.decided]
         trace.sizes_fit = compiled(sizes, of_sizes, " and ")
         trace.inputs_fit = compiled(symbols, [x for x in conditions if x not in of_sizes], " and ")
         trace.computed = compiled(symbols, [*fed.values(), *self._on_host])

@@ -97,7 +97,10 @@ class Numbers:
         self.fed: dict[Node, Any] = {}
         # For each number that only the run can tell, what makes its node.
         self._computed: dict[Any, Callable[[], Node]] = {}
-        self._elements: set[Any] = set()
+        self.has_elements = False
+        # What gives each of those that Python has decided by, and what it found.
+        self.decided: dict[Any, Any] = {}
+        self._facts: list[Any] = []
 
     def size(self, hint: int) -> Any:
         """0 and 1 stay as they are, since broadcasting and strides treat them apart."""
@@ -114,7 +117,7 @@ class Numbers:
 
     def note_element(self, number: Any, node: Node) -> None:
         """The number is a tensor's element, which this node gives."""
-        self._elements |= number.node.expr.free_symbols
+        self.has_elements = True
         if isinstance(number, torch.SymBool):
             # PyTorch writes a bool as an integer that equals 1.
             (symbol,) = number.node.expr.free_symbols
@@ -123,12 +126,9 @@ class Numbers:
         else:
             self.note_computed(number, lambda: node)
 
-    @property
-    def has_elements(self) -> bool:
-        return bool(self._elements)
-
-    def needs_elements(self, expression: Any) -> bool:
-        return not self._elements.isdisjoint(expression.free_symbols)
+    def note_decision(self, fact: Any, sources: dict[Any, Any]) -> None:
+        self.decided |= sources
+        self._facts.append(fact)
 
     def is_known(self, number: Any) -> bool:
         return number.node.expr.free_symbols <= self.known.keys() | self.sizes.keys()
@@ -157,7 +157,8 @@ class Numbers:
                 found.append(sympy.Ge(symbol, bounds.lower, evaluate=False))
             if symbol.is_integer and bounds.upper.is_Integer:
                 found.append(sympy.Le(symbol, bounds.upper, evaluate=False))
-        return list(dict.fromkeys([*found, *(guard.expr for guard in environment.guards)]))
+        found += [guard.expr for guard in environment.guards]
+        return list(dict.fromkeys([*found, *self._facts]))
 
     def _built(self, expression: Any, kind: type) -> Node:
         graph = self._graph

@@ -124,6 +124,9 @@ class Recorder(internals.TorchDispatchMode):
     def tensor_of(self, item: Any) -> Any:
         return Traced(item, self) if isinstance(item, Value) else item
 
+    def tensor_at(self, node: Node) -> Traced:
+        return Traced(Value(self._meta(node.meta["val"]), Memory(), node), self)
+
     def placeholder(self, dtype: torch.dtype, shape: Sequence[Any], strides: Any = None) -> Value:
         key = dtype, tuple(map(key_of, shape)), strides
         if key not in self._results:

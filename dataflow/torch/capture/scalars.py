@@ -80,7 +80,9 @@ class Scalars:
         self._formulas: dict[Node, tuple[Callable[..., Any], Any, torch.dtype]] = {}
         self._numbers: dict[Node, Any] = {}
         self._drawn: dict[int, Any] = {}
+        # The symbol of each element that only the run can tell, and the other way round.
         self._fetched: dict[Node, Any] = {}
+        self._holders: dict[Any, Node] = {}
         # The nodes whose values come from the host, each with its number.
         self.hosted: dict[Node, Any] = {}
 
@@ -118,11 +120,30 @@ class Scalars:
         if value.meta.dtype.is_complex:
             recorder.refuse("A complex element cannot be read. Return the tensor.")
         if node not in self._fetched:
-            number = internals.unknown_number(recorder.numbers.environment, value.meta.dtype)
-            source = recorder.emit(aten._local_scalar_dense.default, (node,), {}, number)
-            recorder.numbers.note_element(number, source)
-            self._fetched[node] = number
+            self._fetched[node] = self._unknown(node)
         return self._fetched[node]
+
+    def holder(self, number: Any) -> Node | None:
+        """The tensor whose element this is, if only the run can tell it."""
+        return self._holders.get(number.node.expr)
+
+    def has_elements(self, expression: Any) -> bool:
+        return not self._holders.keys().isdisjoint(expression.free_symbols)
+
+    def require(self, condition: Any, message: str) -> None:
+        """Fail the run unless it holds. It is put in new symbols, of which nothing is assumed."""
+        symbols = sorted(condition.free_symbols & self._holders.keys(), key=str)
+        fresh = {x: _symbol(self._unknown(self._holders[x])) for x in symbols}
+        holds = self._recorder.numbers.of_expression(condition.xreplace(fresh), bool)
+        self._recorder.emit(aten._assert_scalar.default, (holds, message), {}, None)
+
+    def _unknown(self, holder: Node) -> Any:
+        recorder = self._recorder
+        number = internals.unknown_number(recorder.numbers.environment, holder.meta["val"].dtype)
+        node = recorder.emit(aten._local_scalar_dense.default, (holder,), {}, number)
+        recorder.numbers.note_element(number, node)
+        self._holders[_symbol(number)] = holder
+        return number
 
     def number(self, node: Node) -> Any:
         """Its element, if the host knows it before the run."""
@@ -158,6 +179,11 @@ class Scalars:
             source = Drawn(draw)
             self._drawn[draw] = self._recorder.numbers.input(source.of(self.seed), source)
         return self._drawn[draw]
+
+
+def _symbol(number: Any) -> Any:
+    (symbol,) = number.node.expr.free_symbols
+    return symbol
 
 
 def _as(number: Any, dtype: torch.dtype | None) -> Any:

@@ -1,15 +1,17 @@
 """Python's own functions that insist on a number's value, in forms that can do without it.
 
 `float(loss)` must give a real float, and `max` compares. So when one of them meets a number that
-only the run can tell, the trace is taken again with these among the globals of that module.
+only the run can tell, the trace is taken again with these among the globals of that module. Where
+one has fixed a size or a count, the next trace has them.
 """
 
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import reduce
+from types import FrameType
 from typing import Any
 
 import torch
@@ -32,8 +34,9 @@ def _conversion(kind: type, symbolic: type, convert: Callable[[Any], Any]) -> ty
             return hash(kind)
 
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            value = args[0].item() if args and isinstance(args[0], torch.Tensor) else args[:1]
-            value = value[0] if isinstance(value, tuple) and value else value
+            value = args[0] if args else None
+            if isinstance(value, torch.Tensor):
+                value = value.item()
             if isinstance(value, torch.SymBool):
                 value = torch.sym_ite(value, 1, 0)
             return convert(value) if isinstance(value, SYMBOLIC) else kind(*args, **kwargs)
@@ -61,12 +64,19 @@ _SHADOWS = {
 }
 
 
-def shadowable(names: Iterable[str], namespace: dict[str, Any]) -> set[str]:
-    return {name for name in names if name in _SHADOWS and name not in namespace}
+Place = tuple[dict[str, Any], str]
+
+
+def places_in(frame: FrameType, known: Sequence[Place]) -> list[Place]:
+    """The functions that this frame may have called, and that could be shadowed too."""
+    space = frame.f_globals
+    taken = {name for other, name in known if other is space}
+    names = (x for x in frame.f_code.co_names if x in _SHADOWS)
+    return [(space, name) for name in names if name not in space and name not in taken]
 
 
 @contextmanager
-def shadowed(places: Iterable[tuple[dict[str, Any], str]]) -> Iterator[None]:
+def shadowed(places: Iterable[Place]) -> Iterator[None]:
     with ExitStack() as stack:
         for namespace, name in places:
             if name not in namespace:

@@ -13,6 +13,7 @@ from dataflow.torch import internals
 from dataflow.torch.capture import nesting, optimisers
 from dataflow.torch.capture.arguments import Arguments
 from dataflow.torch.capture.binding import Binding
+from dataflow.torch.capture.decisions import OfBatch
 from dataflow.torch.capture.optimisers import Setting
 from dataflow.torch.capture.scalars import Drawn
 from dataflow.torch.capture.trace import Reference, Trace
@@ -60,14 +61,14 @@ class Step:
             self._values = [*sizes, *[self._input(x, call) for x in trace.inputs]]
             if trace.inputs_fit(*self._values):
                 return None
-        except (LookupError, TypeError, ArithmeticError):
+        except (LookupError, TypeError, ArithmeticError, RuntimeError):
             pass
         return "a number that Python branches on"
 
     def conflicts(self, call: Arguments) -> set[int]:
         """The arguments that cannot be fed, since a write would have to reach other tensors."""
         trace, binding = self.trace, self.binding
-        found = {x for x in trace.strided_arguments if not call.tensors[x].is_contiguous()}
+        found = {x for x in trace.strided_arguments if not cells.is_whole(call.tensors[x])}
         for at in trace.feeds.values():
             cell = cells.find(call.tensors[at])
             if cell is not None and (
@@ -128,6 +129,8 @@ class Step:
     def _input(self, source: Any, call: Arguments) -> Any:
         if isinstance(source, Setting):
             return float(source.value())
+        if isinstance(source, OfBatch):
+            return source.of(call.tensors)
         if isinstance(source, Drawn):
             return source.of(call.seed)
         return call.numbers[source] if isinstance(source, int) else self._elements.read(source)

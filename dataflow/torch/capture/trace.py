@@ -14,6 +14,8 @@ from torch.fx import Graph, Node
 from dataflow.torch.capture.nesting import Container
 from dataflow.torch.state.cells import Geometry
 
+# The name of a tensor that belongs to no module or optimiser.
+UNNAMED = "state"
 Reference = Callable[[], "torch.Tensor | None"]
 
 
@@ -109,6 +111,8 @@ class Trace:
     # Arguments whose layout in memory the trace depends on.
     strided_arguments: list[int] = field(default_factory=list)
 
+    # The messages of its checks that stand for a `raise` of the function's.
+    checks: list[str] = field(default_factory=list)
     kept: list[torch.Tensor] = field(default_factory=list)
     created_state: list[tuple[Any, torch.Tensor]] = field(default_factory=list)
 

@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-from dataflow.support.gc_pause import collector_paused
 from dataflow.torch import internals
 from dataflow.torch.capture import nesting, optimisers, shadowing
 from dataflow.torch.capture.arguments import Arguments
 from dataflow.torch.capture.arithmetic import symbolic_arithmetic
 from dataflow.torch.capture.arrays import TracedArray
+from dataflow.torch.capture.decisions import Decisions
 from dataflow.torch.capture.finishing import Finisher, StandIns
 from dataflow.torch.capture.patches import patched
 from dataflow.torch.capture.real import RealTensors
@@ -28,7 +28,7 @@ from dataflow.torch.capture.traced import Traced
 from dataflow.torch.guards import PythonState, Retrace
 from dataflow.torch.guards.code import Role, is_installed, role
 from dataflow.torch.ops.composites import keep_whole
-from dataflow.torch.state import watched
+from dataflow.torch.state import cells, watched
 from dataflow.torch.symbols import SYMBOLIC
 
 _thread = threading.local()
@@ -37,6 +37,13 @@ _DATA_DEPENDENT = (
     "Python needs a tensor's value here, and the step has not run yet. Use torch.where in place of "
     "a branch, or return the tensor and decide outside the function."
 )
+
+
+class CannotFeed(Exception):
+    """The trace reads the memory around the arguments of these indexes, so they are state."""
+
+    def __init__(self, indexes: set[int]) -> None:
+        self.indexes = indexes
 
 
 class Symbolic(IntEnum):
@@ -56,16 +63,22 @@ class Freedom:
     numbers: set[int] = field(default_factory=set)
     # And those of the images whose other sizes have.
     images: set[int] = field(default_factory=set)
-    shadows: list[tuple[dict[str, Any], str]] = field(default_factory=list)
+    # The built-in functions that it must shadow, and those that it may.
+    shadows: list[shadowing.Place] = field(default_factory=list)
+    optional_shadows: list[shadowing.Place] = field(default_factory=list)
 
 
-def traced(python: PythonState, call: Arguments, freedom: Freedom) -> Trace:
+def traced(
+    python: PythonState, call: Arguments, freedom: Freedom, raising: Collection[str] = ()
+) -> Trace:
     """It raises Retrace if it has learnt something that makes another attempt worthwhile."""
     recorder = Recorder()
     real = RealTensors(recorder)
     stepping = optimisers.Optimisers(recorder, real, freedom.symbolic > Symbolic.NOTHING)
+    decisions = Decisions(recorder, call.tensors, real.constants, raising)
+    optional, stand_ins = freedom.optional_shadows, None
     try:
-        with collector_paused(), watched.suspended(), ExitStack() as undo:
+        with watched.suspended(), ExitStack() as undo:
             undo.callback(real.undo)
             undo.enter_context(patched(_thread, "is_tracing", True))
             # Autocast keeps its casts of the weights until its block ends.
@@ -73,13 +86,16 @@ def traced(python: PythonState, call: Arguments, freedom: Freedom) -> Trace:
             undo.callback(torch.clear_autocast_cache)
             with _own_generator(recorder, call), internals.quiet_shape_rules():
                 stand_ins = _stand_ins(recorder, real, call, freedom)
+                decisions.feeds = stand_ins.feeds
                 with ExitStack() as modes:
                     for mode in (
                         internals.compiling(True),
                         internals.enable_python_dispatcher(),
                         keep_whole(),
-                        symbolic_arithmetic(recorder.numbers.environment),
+                        symbolic_arithmetic(recorder),
                         shadowing.shadowed(freedom.shadows),
+                        shadowing.shadowed(optional if freedom.symbolic is Symbolic.ALL else ()),
+                        decisions.intercepted(),
                         stepping.intercepted(),
                         real.intercepted(),
                         recorder.generators.intercepted(),
@@ -90,17 +106,24 @@ def traced(python: PythonState, call: Arguments, freedom: Freedom) -> Trace:
                     with python.watch(
                         stand_ins.extra, _is_traced, call.named_objects().values()
                     ) as watch:
-                        stepping.watch = watch
+                        stepping.watch, decisions.paused = watch, watch.paused
                         result = watch.call(*args, **kwargs)
-                    if recorder.refused:
-                        raise recorder.refused
+                    if failure := recorder.refused or decisions.failure:
+                        raise failure
                 finisher = Finisher(recorder, real, call, stand_ins, list(stepping.seen))
                 trace = finisher.trace(result, watch.outputs)
         trace.record, trace.created_state = watch.record(), stepping.created
+        trace.checks = decisions.checks
         finisher.guard_geometries(trace.record.tensors)
+        # A gradient that something else holds cannot be given out again.
+        trace.record.tensors.clear()
+        optional += decisions.places
         return trace
     except BaseException as error:
         optimisers.forget(stepping.created)
+        strided = stand_ins.strided() if stand_ins and isinstance(error, Exception) else ()
+        if parts := {x for x in strided if not cells.is_whole(call.tensors[x])}:
+            raise CannotFeed(parts) from None
         if isinstance(error, internals.DataDependent):
             raise _explained(error, freedom) from None
         if recorder.refused and isinstance(error, Exception) and error is not recorder.refused:
@@ -177,12 +200,9 @@ def _explained(error: BaseException, freedom: Freedom) -> Exception:
     frames = [x for x in traceback.walk_tb(error.__traceback__) if role(x[0]) is Role.WATCHED]
     if not frames:
         return refusal(_DATA_DEPENDENT, ("", 0))
-    innermost = frames[-1][0]
-    if names := shadowing.shadowable(innermost.f_code.co_names, innermost.f_globals):
-        known = {name for space, name in freedom.shadows if space is innermost.f_globals}
-        if names - known:
-            freedom.shadows += [(innermost.f_globals, name) for name in names - known]
-            return Retrace()
+    if places := shadowing.places_in(frames[-1][0], freedom.shadows):
+        freedom.shadows += places
+        return Retrace()
     lines = [(frame.f_code.co_filename, line) for frame, line in frames]
     own = next((x for x in reversed(lines) if not is_installed(x[0])), lines[-1])
     inside = "" if own == lines[-1] else " That is in {}:{}.".format(*lines[-1])

@@ -24,6 +24,7 @@ import numpy as np
 import torch
 import xxhash
 
+from dataflow.support import system
 from dataflow.torch import internals
 from dataflow.torch.state import aliases, watched
 from dataflow.torch.state.watched import address_of
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 # Calls, traces and copies take turns.
 LOCK = threading.RLock()
+_LARGE = 2**18
 _CELLS: dict[int, Cell] = watched.LISTENERS  # type: ignore[assignment]
 
 
@@ -83,6 +85,7 @@ class Cell:
         # Memory that PyTorch did not allocate may belong to an array, until a search says not.
         self.may_be_borrowed = not storage.resizable()
         self.calls_left_open = 0
+        self._was_fetched = False
         # While any of these lives, its tensors keep their classes.
         self.keepers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.is_sealed = False
@@ -90,6 +93,10 @@ class Cell:
     @property
     def storage(self) -> torch.UntypedStorage | None:
         return self._storage()
+
+    @property
+    def is_resizable(self) -> bool:
+        return (storage := self.storage) is not None and storage.resizable()
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -151,11 +158,16 @@ class Cell:
         """Whether the host has a value that the Variable lacks."""
         if self.is_watched or self.is_stale:
             return False
-        return self._digest is None or self._digest != xxhash.xxh3_128_digest(self._bytes())
+        return self._digest is None or self._digest != self._digested()
 
     def note_bytes(self) -> None:
         """The host and the Variable agree."""
-        self._digest = xxhash.xxh3_128_digest(self._bytes())
+        self._digest = self._digested()
+
+    def discard_bytes(self) -> None:
+        """Give stale pages back to the system, unless Python is in the habit of fetching them."""
+        if self.is_watched and self.is_stale and not self._was_fetched and self.nbytes > _LARGE:
+            system.discard_pages(ctypes.addressof(self._bytes()), self.nbytes)
 
     def move(self, store: Store | None, variable: Variable | None) -> None:
         self.store, self.variable, self._digest = store, variable, None
@@ -186,6 +198,11 @@ class Cell:
         self.stamp += 1
         for tensor in self.tensors:
             watched.release(tensor)
+
+    def _digested(self) -> bytes:
+        """It covers their address, since the Session may refer to the bytes that it was given."""
+        memory = self._bytes()
+        return xxhash.xxh3_128_digest(memory, ctypes.addressof(memory))
 
     def _bytes(self) -> Any:
         storage = self.storage
@@ -243,6 +260,7 @@ def fetch(cells: Iterable[Cell]) -> None:
             store.read({cell: cell.array() for cell in batch})
         for cell in batch:
             cell.is_stale = cell.is_blank = False
+            cell._was_fetched = True
         del storages
 
 
@@ -260,13 +278,18 @@ def fetch_open(written: list[Cell]) -> None:
 
 def search(suspects: Sequence[Cell]) -> None:
     """Tell each open cell of the tensors on its storage, and of whether an array is there too."""
+    # Making an array of a storage, or a storage of an array, fixes its size.
+    lent = {x for x in suspects if x.may_be_borrowed or not x.is_resizable}
     if unknown := {x._address: x for x in suspects if x.has_unknown_aliases()}:
         for tensor in aliases.tensors_on(unknown):
-            unknown[address_of(tensor)].add(tensor)
-    # Making an array of a storage, or a storage of an array, fixes its size.
-    if fixed := [x for x in suspects if x.storage is not None and not x.storage.resizable()]:
+            cell = unknown[address_of(tensor)]
+            # DLPack holds the tensor itself.
+            if id(tensor) not in cell._tensors and internals.references_to(tensor) > 1:
+                lent.add(cell)
+            cell.add(tensor)
+    if lent:
         overlaps = aliases.arrays()
-        for cell in fixed:
+        for cell in lent:
             cell.may_be_borrowed = overlaps(cell.array())
 
 
@@ -284,6 +307,11 @@ def unsupported(tensor: torch.Tensor) -> str | None:
 def array_of(tensor: torch.Tensor) -> np.ndarray:
     """Unlike `numpy()`, it leaves the tensor resizable."""
     return np.from_dlpack(tensor.detach().resolve_conj().resolve_neg())
+
+
+def is_whole(tensor: torch.Tensor) -> bool:
+    """Whether it is all of its storage, in order."""
+    return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
 def has_history(leaf: torch.Tensor) -> bool:

@@ -7,7 +7,7 @@ import dataclasses
 import os
 import weakref
 from collections import deque
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -71,6 +71,8 @@ class Store:
         self._kinds: dict[Variable, Hashable] = {}
         # Those that no run has written.
         self._zeros: set[Variable] = set()
+        # Those that were last written from the host, whose bytes the Session may still refer to.
+        self._given: set[Any] = set()
 
     @property
     def is_open(self) -> bool:
@@ -107,7 +109,7 @@ class Store:
         self._cells[variable] = cell
         return variable
 
-    def send(self, read: Sequence[Cell], overwritten: Iterable[Cell] = ()) -> None:
+    def send(self, read: Sequence[Cell], overwritten: Sequence[Cell] = ()) -> None:
         """Give the Variables of these cells what Python has written, and watch them again."""
         cells.fetch([x for x in read if x.is_blank and x.variable not in self._zeros])
         for cell in read:
@@ -125,11 +127,13 @@ class Store:
             left_open = [cell for cell in left_open if not cell.watch()]
         for cell in set(left_open).intersection(changed):
             cell.note_bytes()
+        self._drop(list(self._given.intersection(cell.variable for cell in overwritten)))
         for cell in (*read, *overwritten):
             cell.is_blank, cell.is_uploaded = False, True
             self._zeros.discard(cell.variable)
 
     def write(self, values: Mapping[Cell, np.ndarray]) -> None:
+        self._given.update(cell.variable for cell in values)
         self.session._copy_to_variables({_name(cell): x for cell, x in values.items()})
 
     def read(self, arrays: Mapping[Cell, np.ndarray]) -> None:
@@ -145,15 +149,17 @@ class Store:
                     cell.open()
 
     def free_orphans(self) -> None:
-        names = []
+        """Free the devices' memory of each Variable that holds nothing."""
         while self.orphans:
-            cell = self.orphans.popleft()
-            if (variable := cell.variable) is not None:
+            if (cell := self.orphans.popleft()).variable is not None:
                 self._vacate(cell)
-                self._zeros.add(variable)
-                names.append(variable.op.name)
-        if names:
-            self.session._drop_variables(names)
+        self._drop([x for spare in self._spare.values() for x in spare if x not in self._zeros])
+
+    def _drop(self, variables: Sequence[Variable]) -> None:
+        if variables and self.is_open:
+            self.session._drop_variables([x.op.name for x in variables])
+            self._zeros.update(variables)
+            self._given.difference_update(variables)
 
     def _vacate(self, cell: Cell) -> None:
         variable = cell.variable

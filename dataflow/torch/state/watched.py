@@ -7,6 +7,7 @@ for a lazy negation, which makes every operator copy it first, and that copy rep
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -89,6 +90,7 @@ _READ_NO_VALUES = {
     *(torch.Tensor.requires_grad.__set__, torch.Tensor.grad.__set__, torch.Tensor.__hash__),
     *(torch.is_floating_point, torch.is_complex, torch.numel),
 }
+_MAKES_PARAMETER = torch.nn.Parameter.__new__.__code__
 
 
 class Watched:
@@ -106,6 +108,9 @@ class Watched:
             overwriting = len(tensors) == 1 and _overwrites(function, tensors[0], *args)
             for tensor in tensors:
                 use(tensor, overwriting)
+            if sys._getframe(1).f_code is _MAKES_PARAMETER and type(args[0]) is torch.nn.Parameter:
+                # It has taken this for a subclass, whose `detach` must keep the class.
+                return torch.nn.Parameter(args[0])
             return function(*args, **kwargs)
         with internals.plain_tensors():
             return function(*args, **kwargs)
