@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,6 +19,9 @@ from workers.runtime.worker import FORWARDED_VARIABLES, Settings, Worker
 from workers.runtime.worker_session import portable
 from workers.support.liveness import WorkerDied
 from workers.transport.base import Message
+
+# A compiler leaves some 150 MB free on the heap. A quicker call than this has not run one.
+_COMPILING, _BUILD_SECONDS = ("load", "fill_variables"), 0.2
 
 
 @dataclass(frozen=True)
@@ -42,13 +46,16 @@ class ActorWorker(Worker):
                 os.environ["POCL_DEVICES"] = hardware.inline_device
 
     def call(self, session: int, method: str, *arguments: Any) -> Any:
+        began = time.process_time()
         try:
             return super().call(session, method, *arguments)
         except BaseException as error:
             # A user's function may call sys.exit, which must not end other Sessions' worker.
             return Raised(portable(error, f"the worker of pid {os.getpid()}"))
         finally:
-            if method == "close":
+            if method == "close" or (
+                method in _COMPILING and time.process_time() - began > _BUILD_SECONDS
+            ):
                 # Calls come on several threads, and glibc keeps what each has freed.
                 system.trim_heap()
 
