@@ -68,9 +68,12 @@ def stage(name: Stage) -> Iterator[None]:
                 painter.start()
         yield
     finally:
-        ended.set()
-        wait.count_time()
-        del wait.stages[depth:]
+        try:
+            ended.set()
+            wait.count_time()
+        finally:
+            # Ctrl-C must not leave it there, for every later stage to seem inside.
+            del wait.stages[depth:]
         if painter and painter.is_alive():
             painter.join()
 
@@ -88,7 +91,9 @@ def _paint(
     redraws = os.environ.get("TERM") != "dumb" and not hasattr(stream, "rich_proxied_file")
     is_drawn = False
     with suppress(OSError, ValueError):
-        while not ended.wait(max(began + QUIET_SECONDS - monotonic(), _REDRAW_SECONDS)):
+        while not ended.wait(_REDRAW_SECONDS):
+            if monotonic() - began < QUIET_SECONDS:
+                continue
             for name in stages[-1:]:
                 if redraws:
                     is_drawn = True
