@@ -9,6 +9,7 @@ from dataflow.errors import DataflowError
 from dataflow.ir.nodes import Computation
 from dataflow.ir.repetition import size_of_whole
 from dataflow.primitives.boundary import Feed
+from dataflow.support.symbolic.example import estimating
 from placement.explain.reasons import duration
 from placement.pipeline import Options, make_plan
 from placement.plan import Plan
@@ -24,6 +25,7 @@ _SHORTEST_STEP = 3e-3
 _MOST_NODES = 10_000
 
 
+@estimating()
 def advice(plan: Plan, options: Options, make_plan: MakePlan = make_plan) -> str | None:
     if plan._decided.recomputed:
         return f"{plan._decided.notes[-1]} A smaller batch or more memory would avoid that work."

@@ -36,6 +36,7 @@ from dataflow.errors import ResourceExhaustedError
 from dataflow.ir.nodes import Computation
 from dataflow.ir.repetition import Extension, IrregularError, extended
 from dataflow.support.gc_pause import collector_paused
+from dataflow.support.symbolic.example import estimating
 from placement.explain.reasons import Decisions
 from placement.placer.constraints import Colocation, resolve
 from placement.placer.place import Placer, fitted
@@ -60,11 +61,10 @@ class Options:
     settled: frozenset[str] = frozenset()
     # An earlier plan for the same fetches, for the search to start from.
     like: Plan | None = None
-    # Whether that plan is so near in size that its decisions are kept, if they still fit.
-    keeps: bool = False
 
 
 @collector_paused()
+@estimating(False)
 def make_plan(computation: Computation, topology: Topology, options: Options) -> Plan:
     plan = _fitting(_Run(computation, topology, options))
     warn_about(plan)
@@ -97,6 +97,7 @@ class _Run:
     def _colocations(self) -> Mapping[str, Colocation]:
         return resolve(self.computation, self.topology, soft=self.options.allow_soft_placement)
 
+    @estimating(False)
     def planned(self, rewrite: Rewrite | None) -> Plan:
         """From two equal layers, if they can stand for all."""
         arguments = self.computation, self.topology, self.options, self._colocations, rewrite
@@ -122,13 +123,8 @@ def _best(run: _Run) -> Plan:
     if isinstance(options.strategy, AutoStrategy):
         residence = Residence(options.homes, options.settled)
         ways = list(candidates(run.computation, run.topology))
-        if options.keeps and options.like:
-            chosen = {rival.name for rival in options.like._decided.rivals if rival.chosen}
-            with suppress(ResourceExhaustedError):
-                plan = fastest([way for way in ways if way.name in chosen], run.planned, residence)
-                if not plan._decided.recomputed:
-                    return plan
-        return fastest(ways, run.planned, residence)
+        with estimating():
+            return fastest(ways, run.planned, residence)
     return run.planned(cast(Rewrite | None, options.strategy))
 
 
@@ -145,7 +141,7 @@ def _planned(
         placed = fitted(distributed.computation, topology)
     else:
         like = options.like._placed if options.like else None
-        placer = Placer(topology, residence, options.deterministic, like, options.keeps)
+        placer = Placer(topology, residence, options.deterministic, like)
         placed = placer.place(computation, colocations)
         distributed = Distributed(placed.computation)
     if repetition := computation.repetition:

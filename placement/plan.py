@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from dataflow.core.tensor import Operation, Tensor
 from dataflow.errors import BadTypeError, UnknownNameError
+from dataflow.support.gc_pause import collector_paused
+from dataflow.support.symbolic.example import Example, estimating
+from dataflow.support.symbolic.size import binder
 from placement.cost.simulate import Simulation, simulate, steady_seconds
 from placement.explain import exports
 from placement.explain.describe import describe
@@ -16,6 +20,8 @@ from placement.explain.reasons import Decisions, Reasons, duration
 from placement.placer.place import Placed
 from placement.schedule.schedule import Schedule
 from placement.topology import DRIVER, Topology
+
+_SHARED = "Runs of other sizes share this plan. Its ways were compared at the first of those."
 
 
 @dataclass(frozen=True)
@@ -118,6 +124,20 @@ class Plan:
     @property
     def _placed(self) -> Placed:
         return Placed(self._decided.placed, self._schedule, self._decided.choice)
+
+    @collector_paused()
+    def _at(self, sizes: Sequence[int]) -> Plan:
+        """A plan with symbolic sizes, as it runs at these."""
+        with Example(sizes), estimating():
+            bind, shared = binder(sizes), self._decisions
+        computation, placed = bind(shared.computation), bind(shared.placed)
+        like_of = dict(zip(computation.nodes, shared.computation.nodes, strict=True))
+        choice = shared.choice and shared.choice.repeated(computation, shared.colocations, like_of)
+        remarks = (*map(str, bind(shared.remarks)), _SHARED)
+        decisions = replace(
+            shared, computation=computation, placed=placed, choice=choice, remarks=remarks
+        )
+        return Plan(self._topology, bind(self._schedule), decisions, bind(self._rows))
 
     def _op_name(self, item: object) -> str:
         if isinstance(item, Tensor | Operation):

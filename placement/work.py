@@ -12,6 +12,7 @@ from dataflow.primitives.base import Primitive
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Slice
+from dataflow.support.symbolic.size import estimate
 from placement.fusion.kernel import CONTRACTIONS
 from placement.topology import Device, Rates, Topology
 
@@ -32,7 +33,7 @@ class Work:
     nbytes: float = 0
 
     def add(self, primitive: Primitive, result: TensorType, *operands: TensorType) -> None:
-        flops = primitive.flops(result, *operands)
+        flops = estimate(primitive.flops(result, *operands))
         if isinstance(primitive, MatMul):
             self.product_flops += flops
         elif isinstance(primitive, CONTRACTIONS):
@@ -61,7 +62,7 @@ def arithmetic_seconds(node: Node, rates: Rates) -> float:
 def outweighs_factors(node: Node) -> bool:
     """Whether it is a product that is larger than its operands, as a wide layer's gradient is."""
     is_product = isinstance(node.primitive, MatMul)
-    return is_product and node.type.nbytes > sum(x.nbytes for x in node.operand_types)
+    return is_product and estimate(node.type.nbytes - sum(x.nbytes for x in node.operand_types)) > 0
 
 
 def bytes_read(primitive: Primitive, result: TensorType, operand: TensorType) -> int:

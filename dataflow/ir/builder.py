@@ -6,14 +6,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dataflow import dtypes
 from dataflow.core.origin import Origin
-from dataflow.core.shapes import TensorType
+from dataflow.core.shapes import Size, TensorType
 from dataflow.ir.nodes import Node, type_of
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.flow import Result, TupleType
 from dataflow.primitives.movement import Broadcast
-from dataflow.primitives.sources import Constant
+from dataflow.primitives.sources import Constant, Empty, Iota
 from dataflow.support import limits
+from dataflow.support.symbolic.size import varies
 
 
 class Builder:
@@ -29,6 +31,8 @@ class Builder:
     def __call__(self, primitive: Primitive, *inputs: Node) -> Node:
         result = self.infer(primitive, inputs)
         if not result.size and not isinstance(primitive, Constant):
+            if any(map(varies, result.shape)):
+                return self(Empty(np.empty(0, result.dtype.dtype), result.shape))
             return self.constant(np.empty(result.shape, result.dtype.dtype))
         for operand in inputs:
             if not operand.type.size:
@@ -53,6 +57,11 @@ class Builder:
 
     def constant(self, value: np.ndarray) -> Node:
         return self(Constant(value))
+
+    def scalar_of(self, size: Size) -> Node:
+        if varies(size):
+            return self(Iota(dtypes.int64, (), (), size))
+        return self.constant(np.array(size, np.int64))
 
     def result(self, node: Node, number: int) -> Node:
         """One result of a node that has several."""

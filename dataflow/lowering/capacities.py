@@ -20,6 +20,7 @@ from dataflow.lowering.frame import Frame
 from dataflow.primitives import elementwise
 from dataflow.primitives.control import CheckRoom
 from dataflow.primitives.movement import Reshape
+from dataflow.support.symbolic.size import estimate
 
 _FEWEST_ROWS = 16
 _MOST_ROWS = 1 << 14
@@ -105,6 +106,6 @@ class Capacities:
         if len(loops_in(self._frame.region)) > 1:
             nbytes //= _INNER_PART
         rows = _MOST_ROWS
-        while rows > _FEWEST_ROWS and rows * element.nbytes > nbytes:
+        while rows > _FEWEST_ROWS and rows * estimate(element.nbytes) > nbytes:
             rows //= 2
         return rows

@@ -13,18 +13,23 @@ from dataflow import dtypes
 from dataflow.core.graph import Graph
 from dataflow.core.host_values import Items, batch_axis, signature
 from dataflow.core.origin import Origin
-from dataflow.core.shapes import TensorType
+from dataflow.core.shapes import Shape, Size, TensorType, replaced
 from dataflow.core.tensor import Operation
 from dataflow.ir.builder import Builder
 from dataflow.ir.nodes import Node, UserOp
 from dataflow.lowering.instructions import Register
 from dataflow.lowering.live_values import AbstractValue, Resident
 from dataflow.lowering.partial_evaluation import GraphBreakError, PartialEvaluator
+from dataflow.lowering.sizes.signatures import Reading, shape_of
+from dataflow.lowering.sizes.symbols import Symbols
+from dataflow.lowering.sizes.values import SizeValues
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Feed, Read
 from dataflow.primitives.control import Region, confined
 from dataflow.primitives.lists import ListType, OnLists
 from dataflow.primitives.movement import Broadcast, Transpose
+from dataflow.primitives.sources import Iota
+from dataflow.support.symbolic.size import varies
 
 # Lowering has no use for the type of a list's elements.
 LIST = ListType(dtypes.bool, None)
@@ -43,9 +48,10 @@ ABSENT = Node(_Nothing(), (), LIST, Origin(""))
 class Frame(Builder):
     """An `Emit` whose nodes may also be of the kinds that stay in the driver."""
 
-    def __init__(self, graph: Graph, registers: Mapping[Register, Any]) -> None:
+    def __init__(self, graph: Graph, registers: Mapping[Register, Any], symbols: Symbols) -> None:
         super().__init__()
         self.graph, self.evaluator = graph, PartialEvaluator(registers)
+        self.symbols, self._values = symbols, SizeValues(self.evaluator, symbols)
         self.registers: dict[Register, Node] = {}
         self.ops: dict[str, UserOp] = {}
         self.aliases: dict[str, str] = {}
@@ -70,7 +76,7 @@ class Frame(Builder):
             self._has_host_values = True
         elif self._has_host_values and any(x.type.dtype.host_only for x in node.inputs):
             return self.evaluated(self.nodes.pop())
-        return node
+        return self._folded(node) if self.symbols.read else node
 
     def __getitem__(self, register: Register) -> Node:
         if register not in self.registers:
@@ -98,10 +104,9 @@ class Frame(Builder):
             raise GraphBreakError
         return self.passed(self.evaluator.slot(node), self.origin)
 
-    def size(self, node: Node) -> int:
-        """The value of an integer that the driver has."""
-        size: int = self.evaluator.observed(node, int)
-        return size
+    def size(self, node: Node, name: str = "") -> Size:
+        """The value of an integer that the driver has. `name` is the same in every lowering."""
+        return self._values.size(node, name or f"{node.origin.name}:size")
 
     def passed(self, slot: int, origin: Origin) -> Node:
         """A value that the driver has made for an op."""
@@ -110,9 +115,12 @@ class Frame(Builder):
     def lift(self, slot: int, origin: Origin) -> Node:
         """A node for a value that the driver has: a feed, unless it can be rematerialised."""
         if slot not in self._lifted:
-            self.evaluator.guard(slot, signature)
+            value = self.evaluator.slots[slot]
+            shape = self.symbols.choose(origin.name, shape_of(value))
+            is_symbolic = any(map(varies, shape))
+            self.evaluator.guard(slot, Reading.of(shape) if is_symbolic else signature)
             outer, self.origin = self.origin, origin
-            self._lifted[slot] = self._node_for(slot, self.evaluator.slots[slot])
+            self._lifted[slot] = self._node_for(slot, value, shape)
             self.origin = outer
         return self._lifted[slot]
 
@@ -143,7 +151,19 @@ class Frame(Builder):
             self.ops[held.name] = UserOp(self._hidden[held.name], held.type, ())
         return self._hidden[held.name]
 
-    def _node_for(self, slot: int, value: Any) -> Node:
+    def _folded(self, node: Node) -> Node:
+        """Arithmetic on symbolic sizes is done at once, as that on constants will be."""
+        if (elements := self._values.unguarded(node)) is None:
+            return node
+        dtype, shape = node.type.dtype, node.type.shape
+        if not any(map(varies, elements)):
+            return self.constant(np.array(elements, dtype.dtype).reshape(shape))
+        if len(elements) == 1 and node.inputs:
+            return self(Iota(dtype, shape, (0,) * len(shape), *elements))
+        self._values.note(node, elements)
+        return node
+
+    def _node_for(self, slot: int, value: Any, shape: Shape) -> Node:
         if value is None:
             return ABSENT
         if isinstance(value, Operation):
@@ -154,18 +174,24 @@ class Frame(Builder):
                 self._reads[value.name] = self._source_node(self.hidden(value), read)
             return self._reads[value.name]
         if isinstance(value, AbstractValue):
-            self.ops.setdefault(self.origin.name, UserOp(self.origin, value.type, ()))
-            return self.abstract(value.type)
-        node = self.in_driver(_Nothing()) if isinstance(value, Items) else self._fed(slot, value)
+            type = value.type.with_shape(shape)
+            self.ops.setdefault(self.origin.name, UserOp(self.origin, type, ()))
+            return self.abstract(type)
+        node = (
+            self.in_driver(_Nothing())
+            if isinstance(value, Items)
+            else self._fed(slot, value, shape)
+        )
         self.evaluator.slot_of[node] = slot
         return node
 
-    def _fed(self, slot: int, array: np.ndarray) -> Node:
+    def _fed(self, slot: int, array: np.ndarray, shape: Shape) -> Node:
         """A strategy splits a feed along its first axis, so that is where the batch travels."""
         axis, number = batch_axis(array), len(self.feeds)
         if axis:
             slot = self.evaluator.step(partial(np.moveaxis, source=axis, destination=0), slot)
-        type = TensorType(dtypes.as_dtype(array.dtype), self.evaluator.slots[slot].shape)
+            shape = (shape[axis], *replaced(shape, axis))
+        type = TensorType(dtypes.as_dtype(array.dtype), shape)
         self.feeds.append((slot, type))
         node = self._source_node(self.origin, Feed(number, type))
         if axis is not None:

@@ -1,4 +1,4 @@
-"""Lowers a run, or its next segment, to a pure computation with fixed shapes.
+"""Lowers a run, or its next segment, to a pure computation with known shapes.
 
 Instructions are replayed on nodes. A branch whose predicate the driver can evaluate is simply
 followed, and a short loop of a fixed count is unrolled. Any other is left to the workers
@@ -28,6 +28,7 @@ from dataflow.lowering.lists import Lists
 from dataflow.lowering.partial_evaluation import GraphBreakError, PartialEvaluator
 from dataflow.lowering.recompose import Recomposer
 from dataflow.lowering.segment import BoundaryPolicy, Segment, SegmentBuilder
+from dataflow.lowering.sizes.symbols import Symbols
 from dataflow.primitives import elementwise
 from dataflow.primitives.boundary import Read
 from dataflow.primitives.control import arm_of
@@ -37,6 +38,7 @@ from dataflow.primitives.sources import Constant
 from dataflow.primitives.state import Assign, Placeholder
 from dataflow.support import switches
 from dataflow.support.gc_pause import collector_paused
+from dataflow.support.symbolic.example import current_example
 
 # Unrolling lets iterations fuse and needs no stacks, and costs planning and compiling. A count that
 # varies would pay that again for each of its values, so it is unrolled only to save round trips.
@@ -54,13 +56,15 @@ def lower(
     start: int,
     registers: Mapping[Register, Any],
     policy: BoundaryPolicy,
-    fed: Sequence[Tensor] | None = None,
+    fed: Sequence[Tensor] | None,
+    symbols: Symbols,
 ) -> tuple[PartialEvaluator, Segment]:
     """The segment that begins at `start`, and what the driver evaluated for it.
 
     The first of a run is given `fed`, and numbers its feeds in that order.
     """
-    lowering = _Lowering(Frame(graph, registers), code, policy)
+    symbols.begin()
+    lowering = _Lowering(Frame(graph, registers, symbols), code, policy)
     segment = lowering.segment(start, fed)
     return lowering.frame.evaluator, segment
 
@@ -199,6 +203,9 @@ class _Lowering:
             self._record(op, None, inputs)
             return
         frame.origin = op._origin
+        if example := current_example():
+            # Only one within this op can explain its error.
+            example.coincidence = None
         try:
             self._bind(op, self._value(step, operands), inputs)
         except (BadValueError, BadTypeError) as error:
@@ -234,11 +241,11 @@ class _Lowering:
             return frame.evaluated(Node(primitive, tuple(operands), result, frame.origin))
         return primitive.lower(frame, *operands)
 
-    def _size(self, tensor: Tensor) -> int:
+    def _size(self, tensor: Tensor) -> shapes.Size:
         node = self.frame[tensor.op]
         if node.type.shape != ():
             raise BadValueError(f"A size is one integer, but '{tensor.name}' is {node.type}.")
-        return self.frame.size(node)
+        return self.frame.size(node, tensor.name)
 
     def _bind(self, op: Operation, node: Node, inputs: Sequence[Tensor]) -> None:
         """Give an op its value. One that only passes it on has a node just to take it elsewhere."""
@@ -315,7 +322,13 @@ class _Lowering:
         self._left.pop(test, None)
         self._record(test.op, None, ())
         limit = self._scalar(test.op, test.limit)
-        if is_regular and test.is_straight and self._unrolls(test, limit, _MOST_UNROLLED):
+        is_fixed = not self.frame.symbols.read or self._evaluator.constant(limit) is not None
+        if (
+            is_fixed
+            and is_regular
+            and test.is_straight
+            and self._unrolls(test, limit, _MOST_UNROLLED)
+        ):
             return None
         if self._on_workers and self._blocks.loop(test, limit):
             return test.end

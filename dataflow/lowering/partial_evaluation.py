@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -23,7 +23,11 @@ from dataflow.primitives.boundary import Read
 from dataflow.primitives.lists import ListType
 from dataflow.primitives.sources import Constant
 from dataflow.primitives.standalone import needs_opencl
+from dataflow.support.symbolic.example import current_example
+from dataflow.support.symbolic.size import bound, estimate, symbols_in
 from dataflow.support.traversal import unvisited
+
+T = TypeVar("T")
 
 # A function, and the slots of its arguments. Slot 0 holds the registers.
 Step: TypeAlias = tuple[Callable[..., Any], tuple[int, ...]]
@@ -87,8 +91,8 @@ class PartialEvaluator:
             self._taken[key, arguments] = len(self.slots) - 1
         return len(self.slots) - 1
 
-    def guard(self, slot: int, observe: Callable[[Any], Hashable]) -> Any:
-        if (slot, observe) not in self._answers:
+    def guard(self, slot: int, observe: Callable[[Any], Hashable], again: bool = False) -> Any:
+        if again or (slot, observe) not in self._answers:
             answer = self._answers[slot, observe] = observe(self.slots[slot])
             self.guards.append((Guard(tuple(self.steps), slot, observe), answer))
             self.steps = []
@@ -121,6 +125,9 @@ class PartialEvaluator:
                 self.slot_of[each] = self.step(partial(same, value), key=Constant(value))
                 continue
             operands = [self.slot_of[x] for x in each.inputs]
+            # It was found cheap at the example's sizes. This guards on that.
+            if not stays_in_driver(each) and any(x > _MOST_ELEMENTS for x in _sizes(each)):
+                raise GraphBreakError
             key = None if each.primitive.effect else each.primitive
             self.slot_of[each] = self.step(host_function(each), *operands, key=key)
             self.ops.add(each.origin.name)
@@ -139,7 +146,7 @@ class PartialEvaluator:
         if not _is_cheap(node):
             return _NEVER
         deepest = max((self._depth[x] for x in node.inputs), default=0)
-        if isinstance(node.type, ListType) or node.primitive.effect:
+        if isinstance(node.type, ListType) or node.primitive.effect or _is_symbolic(node):
             return max(deepest, 1)
         return deepest + (deepest > 0 and not stays_in_driver(node))
 
@@ -151,16 +158,35 @@ def _is_cheap(node: Node) -> bool:
     if primitive.host_only or isinstance(primitive, Read) or needs_opencl(primitive):
         return False
     is_defined = type(primitive).evaluate is not Primitive.evaluate
-    return is_defined and all(x.type.size <= _MOST_ELEMENTS for x in (node, *node.inputs))
+    return is_defined and all(estimate(size) <= _MOST_ELEMENTS for size in _sizes(node))
+
+
+def _sizes(node: Node) -> list[int]:
+    """A constant may be of any size, but its readers may not."""
+    return (
+        [] if isinstance(node.primitive, Constant) else [x.type.size for x in (node, *node.inputs)]
+    )
+
+
+def _is_symbolic(node: Node) -> bool:
+    example = current_example()
+    return bool(example and example.sizes and symbols_in(node.primitive))
+
+
+def at_example(value: T) -> T:
+    """With the sizes of the run in progress in place of any symbols."""
+    example = current_example()
+    return bound(value, example.sizes) if example and example.sizes else value
 
 
 def host_function(node: Node) -> Callable[..., Any]:
     primitive, origin = node.primitive, node.origin
+    is_symbolic = _is_symbolic(node)
     dtype = None if primitive.in_driver else node.type.dtype.dtype
 
     def evaluate(*operands: Any) -> Any:
         try:
-            value = primitive.evaluate(*operands)
+            value = (at_example(primitive) if is_symbolic else primitive).evaluate(*operands)
         except DataflowError as error:
             raise type(error)(f"{origin}: {error}") from None
         return value if dtype is None else np.asarray(value, dtype)

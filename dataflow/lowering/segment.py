@@ -23,12 +23,13 @@ from dataflow.ir.nodes import Computation, Node, UserOp
 from dataflow.lowering.frame import Frame
 from dataflow.lowering.instructions import Register, Uses
 from dataflow.lowering.live_values import AbstractValue, Resident
-from dataflow.lowering.partial_evaluation import Step, host_function, same, stays_in_driver
+from dataflow.lowering.partial_evaluation import Step, at_example, host_function, stays_in_driver
 from dataflow.passes.simplify import simplify
 from dataflow.primitives.boundary import Fetch, Read, Write
 from dataflow.primitives.control import Carried, Last
 from dataflow.primitives.lists import ListType
 from dataflow.primitives.sources import Constant
+from dataflow.support.symbolic.size import estimate
 from dataflow.support.traversal import unvisited
 
 # Up to here, a copy to the driver and back costs less than the vote that writing a variable takes.
@@ -71,6 +72,8 @@ class Segment:
     place: str = ""
     # The shapes of the feeds with which its loops did not fit on the devices.
     too_large: set[Hashable] = field(default_factory=set)
+    # If it has symbolic sizes, their values in the latest run to reach it.
+    sizes: tuple[int, ...] = ()
 
     @cached_property
     def computation(self) -> Computation:
@@ -162,7 +165,7 @@ class SegmentBuilder:
         if not self._policy.holds or stays_in_driver(node) or node in self._batch_axes:
             return False
         is_here = node in self._evaluator.slot_of or isinstance(node.primitive, Constant)
-        return node.type.nbytes > LARGEST_FETCHED and (in_loop or not is_here)
+        return estimate(node.type.nbytes) > LARGEST_FETCHED and (in_loop or not is_here)
 
     def _hold(self, register: Register, node: Node) -> Resident:
         """Each register has hidden variables of its own, so no other's write can change it."""
@@ -220,7 +223,7 @@ class SegmentBuilder:
                 add(node, partial(with_batch, axis=self._batch_axes[node]), slot_of[node])
         for node in on_host:
             if isinstance(abstract := frame.described.get(node), AbstractValue):
-                add(node, partial(same, abstract))
+                add(node, partial(at_example, abstract))
             else:
                 add(node, host_function(node), *(slot_of[x] for x in node.inputs))
         names = frozenset({*evaluator.ops, *(node.origin.name for node in on_host)})

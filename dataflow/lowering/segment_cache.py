@@ -2,12 +2,13 @@
 
     registers --> check guards, down a tree --> a segment --> the devices --> registers
 
+A run that the tree does not know may share a segment with runs of other sizes (`sizes/`).
 Most runs are one segment. What a device or a worker must do is left to a `SegmentRunner`.
 """
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -29,7 +30,12 @@ from dataflow.lowering.lower import lower
 from dataflow.lowering.partial_evaluation import Guard, run_steps
 from dataflow.lowering.repetition.shortening import Lowered, ShortRun, shortened
 from dataflow.lowering.segment import BoundaryPolicy, Segment
+from dataflow.lowering.sizes.sharing import Prepare, SharedSegments
+from dataflow.lowering.sizes.symbols import Place, Symbols
 from dataflow.primitives.control import StackOverflowError
+from dataflow.support import switches
+from dataflow.support.symbolic.example import Example
+from dataflow.support.symbolic.size import bound
 
 _KEPT_RUNS = 64
 _KEPT_SEGMENTS = 256
@@ -69,8 +75,11 @@ def are_too_many(kept: Sequence[Computation], most: int) -> bool:
 class SegmentCache:
     """The lowered forms of one graph's runs."""
 
-    def __init__(self, graph: Graph, policy: BoundaryPolicy) -> None:
-        self.graph, self.policy = graph, policy
+    def __init__(
+        self, graph: Graph, policy: BoundaryPolicy, prepare: Prepare | None = None
+    ) -> None:
+        """With `prepare`, runs of different sizes may share a segment."""
+        self.graph, self.policy, self._prepare = graph, policy, prepare
         # The least recently used come first. Ctrl-C may come between any two changes, so a segment
         # has a path before it is in a tree, and until it has left.
         self._flattened: OrderedDict[Hashable, FlattenedRun] = OrderedDict()
@@ -103,14 +112,38 @@ class SegmentCache:
             run_steps(guard.steps, slots)
             found = found.answers.get(guard.observe(slots[guard.slot]))
         if not isinstance(found, Segment):
-            fed = flattened.fed if position == _BEGINNING else None
-            rest = max(position, 0), registers, flattened.policy, fed
-            evaluator, segment = flattened.lowered(self.graph, lambda *code: lower(*code, *rest))
-            self._remember(flattened.trees, position, evaluator.guards, segment)
-            return segment, evaluator.slots
+            return self._shared_or_new(flattened, position, registers)
         run_steps(found.before, slots)
         self._paths.move_to_end(found)
         return found, slots
+
+    def _shared_or_new(
+        self, flattened: FlattenedRun, position: int, registers: Mapping[Register, Any]
+    ) -> tuple[Segment, list[Any]]:
+        shared, prepare = flattened.shared[position], self._prepare
+        found = shared.find(registers, prepare) if prepare else None
+        if found and not found.is_steady:
+            self._paths.move_to_end(found.segment)
+            return found.segment, found.slots
+        fed = flattened.fed if position == _BEGINNING else None
+        rest = max(position, 0), registers, flattened.policy, fed
+
+        def lowered(symbols: Symbols) -> Lowered:
+            return flattened.lowered(self.graph, lambda *code: lower(*code, *rest, symbols))
+
+        if prepare and not found and switches.enabled("symbolic_sizes"):
+            undeclared = _undeclared(fed or (), registers)
+            evaluator, segment, signature = shared.lowered(lowered, undeclared, prepare)
+        else:
+            (evaluator, segment), signature = lowered(Symbols()), None
+        if signature:
+            self._paths[segment] = [(shared.signatures, segment)]
+            shared.signatures[segment] = signature
+        else:
+            self._remember(flattened.trees, position, evaluator.guards, segment)
+        while are_too_many([x.lowered for x in self._paths], _KEPT_SEGMENTS):
+            self._forget(next(iter(self._paths)))
+        return segment, evaluator.slots
 
     def _remember(
         self,
@@ -124,14 +157,16 @@ class SegmentCache:
             table, key = table.setdefault(key, _Fork(guard)).answers, answer
             path.append((table, key))
         table[key] = segment
-        while are_too_many([x.lowered for x in self._paths], _KEPT_SEGMENTS):
-            self._forget(next(iter(self._paths)))
 
     def _forget(self, segment: Segment) -> None:
         for table, key in reversed(self._paths[segment]):
             entry = table.get(key)
-            if entry is segment or (isinstance(entry, _Fork) and not entry.answers):
-                del table[key]
+            if (
+                key is segment
+                or entry is segment
+                or (isinstance(entry, _Fork) and not entry.answers)
+            ):
+                table.pop(key, None)
         del self._paths[segment]
 
 
@@ -144,7 +179,9 @@ class FlattenedRun:
     policy: BoundaryPolicy
     # The same run with only two of its equal layers, for as long as that can stand for it.
     short: ShortRun | None = None
+    # By position: the segments whose sizes are ints, and those with symbolic ones.
     trees: dict[int, _Fork | Segment] = field(default_factory=dict)
+    shared: dict[int, SharedSegments] = field(default_factory=partial(defaultdict, SharedSegments))
 
     @cached_property
     def in_driver(self) -> FlattenedRun:
@@ -155,6 +192,7 @@ class FlattenedRun:
         """A stack needed this many rows, which was more than had been guessed."""
         known = self.policy.stack_rows
         more = {stack: _GROWTH * rounded_up(max(rows, known.get(stack, 0)))}
+        self.shared.clear()
         self.trees, self.policy = {}, replace(self.policy, stack_rows={**known, **more})
 
     @classmethod
@@ -176,8 +214,8 @@ class FlattenedRun:
     def lowered(self, graph: Graph, lower: Callable[[Graph, Code], Lowered]) -> Lowered:
         if self.short and (found := self.short.lowered(lower)):
             return found
-        self.short = None
-        return lower(graph, self.code)
+        found, self.short = lower(graph, self.code), None
+        return found
 
     def segments(self) -> list[Segment]:
         found, pending = [], list(self.trees.values())
@@ -238,7 +276,7 @@ class Run:
         if position != segment.start:
             live = self.flattened.code.live(position)
             self.registers = {x: value for x, value in self.registers.items() if x in live}
-        self.registers.update(segment.described)
+        self.registers.update(self._described())
         self.registers.update({x: slots[slot] for x, slot in segment.from_slots.items()})
         if isinstance(step := self.flattened.code.instructions[position], CallHost):
             self._invoke(step, runner)
@@ -251,7 +289,7 @@ class Run:
             self.segment, self._slots = self._segment_cache.segment(
                 self.flattened, position, self.registers
             )
-        self.position = position
+        self.position, self.sizes = position, self.segment.sizes
         if self.segment.too_large and self._shapes() in self.segment.too_large:
             self.flattened = self.flattened.in_driver
             self.go_to(position)
@@ -272,9 +310,15 @@ class Run:
 
     def _after(self, fetches: Sequence[np.ndarray]) -> list[Any]:
         slots = [*self._slots, *fetches]
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), Example(self.sizes):
             run_steps(self.segment.after, slots)
         return slots
+
+    def _described(self) -> Mapping[Register, Any]:
+        described = self.segment.described
+        if not self.sizes:
+            return described
+        return dict(zip(described, bound(list(described.values()), self.sizes), strict=True))
 
     def _invoke(self, step: CallHost, runner: SegmentRunner) -> None:
         operands = [self.registers[register] for register in step.operands]
@@ -290,6 +334,16 @@ class Run:
                 ) from None
             holds_batch = result.ndim and len(result) in rows
             self.registers[op] = with_batch(result, 0 if holds_batch else None)
+
+
+def _undeclared(fed: Sequence[Tensor], registers: Mapping[Register, Any]) -> dict[Place, int]:
+    """The sizes of the feeds that were None while building."""
+    return {
+        Place(tensor.op._origin.name, 0, axis): size
+        for tensor in fed
+        for axis, size in enumerate(registers[tensor.op].shape)
+        if tensor._type.shape is None or tensor._type.shape[axis] is None
+    }
 
 
 def _batch(fed: Mapping[Tensor, np.ndarray]) -> list[Tensor]:

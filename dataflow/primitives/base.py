@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import numpy as np
 
-from dataflow.core.shapes import Shape, TensorType
+from dataflow.core.shapes import Shape, Size, TensorType
 from dataflow.core.tensor import Operation, Tensor
 from dataflow.errors import BadTypeError
 
@@ -26,6 +26,9 @@ class Emit(Protocol):
     def __call__(self, primitive: Primitive, *inputs: Node) -> Node: ...
 
     def constant(self, value: np.ndarray) -> Node: ...
+
+    def scalar_of(self, size: Size) -> Node:
+        """An int64 scalar with that value."""
 
 
 @dataclass(frozen=True)

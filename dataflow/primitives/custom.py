@@ -83,7 +83,10 @@ class CustomOp(Primitive):
         result = TensorType(self.dtype or operands[0].dtype, None)
         if any(x.shape is None for x in operands):
             return result
-        given = [tuple(_UNKNOWN if size is None else size for size in x.shape) for x in operands]
+        # The user's rules are never given a symbolic size.
+        given = [
+            tuple(_UNKNOWN if size is None else int(size) for size in x.shape) for x in operands
+        ]
         try:
             sizes = _listed(self._ask("shape", self.shape, given))
             return result.with_shape(shapes.as_shape(None if s is _UNKNOWN else s for s in sizes))

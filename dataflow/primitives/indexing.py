@@ -22,6 +22,7 @@ from dataflow.primitives.shaping import BroadcastLike, ExpandDims, Squeeze
 from dataflow.primitives.sorting import sorting_bytes
 from dataflow.primitives.sources import Iota
 from dataflow.primitives.standalone import Standalone
+from dataflow.support.symbolic.size import estimate
 
 if TYPE_CHECKING:
     from dataflow.ir.nodes import Node
@@ -144,7 +145,7 @@ class ScatterAdd(Standalone):
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         updates, indices = operands
         # Gathering a few updates moves fewer bytes than adding up a large table from every piece.
-        if updates.nbytes >= result.nbytes:
+        if estimate(updates.nbytes) >= estimate(result.nbytes):
             for axis in range(self.batch, indices.rank):
                 yield Sharding((self.axis + axis - self.batch, axis), each.add)
         for in_table, in_indices, in_rows in _other_axes(self.axis, self.batch, result, indices):

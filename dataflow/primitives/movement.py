@@ -362,7 +362,7 @@ class ReshapeLike(Reshaping):
 
 @dataclass(frozen=True)
 class SizeOf(Primitive):
-    """The product of some sizes of its operand, or of them all. It lowers to a constant."""
+    """The product of some sizes of its operand, or of them all. No node is left of it."""
 
     axes: tuple[int, ...] | None = None
     # The type that its result is cast to, and must not wrap in.
@@ -383,4 +383,4 @@ class SizeOf(Primitive):
         return None if None in sizes else math.prod(sizes)
 
     def lower(self, emit: Emit, *operands: Node) -> Node:
-        return emit.constant(np.array(self.value(operands[0].type), np.int64))
+        return emit.scalar_of(self.value(operands[0].type))

@@ -13,7 +13,8 @@ from dataflow.core.shapes import Shape, Size, TensorType
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.primitives.base import Emit, Primitive
-from dataflow.primitives.movement import Broadcast, Reshaping, sizes_of
+from dataflow.primitives.movement import Broadcast, Concat, Reshape, Reshaping, sizes_of
+from dataflow.support.symbolic.size import varies
 
 if TYPE_CHECKING:
     from dataflow.ir.nodes import Node
@@ -86,11 +87,15 @@ class ShapeOf(Primitive):
 
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
-        shapes.require_held(max(filter(None, x.shape or ()), default=0), self.fits)
+        for size in filter(None, x.shape or ()):
+            shapes.require_held(size, self.fits)
         return TensorType(dtypes.int64, (None if x.shape is None else x.rank,))
 
     def lower(self, emit: Emit, *operands: Node) -> Node:
-        return emit.constant(np.array(operands[0].type.shape, np.int64))
+        shape = operands[0].type.shape
+        if not any(map(varies, shape)):
+            return emit.constant(np.array(shape, np.int64))
+        return Concat(0).lower(emit, *(emit(Reshape((1,)), emit.scalar_of(size)) for size in shape))
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,20 @@ class Constant(Primitive):
         return f"Constant({self.value.item() if self.value.size == 1 else '...'})"
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Empty(Constant):
+    """A constant with no elements, in a shape that has symbolic sizes."""
+
+    shape: tuple[Size, ...]
+
+    @cached_property
+    def type(self) -> TensorType:
+        return TensorType(as_dtype(self.value.dtype), self.shape)
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return self.value.reshape(self.shape)
+
+
 @dataclass(frozen=True)
 class Iota(Primitive):
     """Integers that count along axes: element (i, j, ...) is start + i*steps[0] + j*steps[1] ..."""

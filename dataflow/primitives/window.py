@@ -39,7 +39,7 @@ class Window:
         if self.padding == "VALID":
             return 0, 0
         stride = self.strides[axis]
-        total = max(self._reach(axis, taps) - (size % stride or stride), 0)
+        total = max(self._reach(axis, taps) - ((size - 1) % stride + 1), 0)
         return total // 2, total - total // 2
 
     def _outputs(self, axis: int, size: int | None, taps: int | None) -> int | None:

@@ -67,7 +67,7 @@ class Fourier(Primitive):
         (x,), (taken, given) = operands, self._ends()
         if x.dtype not in (dtypes.float32, dtypes.float64):
             raise BadTypeError(f"It takes float32 or float64, not {x.dtype}. Convert with df.cast.")
-        if isinstance(self.length, int) and self.length < 1:
+        if shapes.is_known(self.length) and self.length < 1:
             raise BadValueError(f"A transform has a length of at least 1, not {self.length}.")
         shapes.merge(x.shape[-len(taken) :], taken)
         return x.with_shape((*x.shape[: -len(taken)], *given))

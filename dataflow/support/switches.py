@@ -36,7 +36,6 @@ OPTIMISATIONS = (
     "held_values",
     "in_place",
     "join_pads",
-    "kept_placement",
     "kept_weights",
     "kernel_cache",
     "layouts",
@@ -70,6 +69,7 @@ OPTIMISATIONS = (
     "spin",
     "split_sums",
     "strips",
+    "symbolic_sizes",
     "tiled_transposes",
     "trace_memos",
     "tuning",
@@ -80,7 +80,7 @@ OPTIMISATIONS = (
     "worker_control",
     "zero_copy",
 )
-TOPICS = ("all", "plan", "source")
+TOPICS = ("all", "plan", "sizes", "source")
 
 
 def enabled(optimisation: str) -> bool:

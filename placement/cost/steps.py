@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from dataflow.primitives.standalone import Standalone
+from dataflow.support.symbolic.example import estimating
 from placement.fusion.kernel import Kernel
 from placement.schedule.program import (
     Edge,
@@ -22,6 +23,7 @@ from placement.topology import Device, Topology
 from placement.work import WRITE_WEIGHT, Work, bytes_read, host_seconds, op_factor, staging_seconds
 
 
+@estimating()
 def launch_work(launch: Launch) -> Work:
     return _work(launch.kernel, _fresh_bytes(launch))
 

@@ -66,7 +66,7 @@ class Decisions:
     recomputed: frozenset[str] = frozenset()
     # The strategy's own words: for some ops, and for the plan as a whole.
     reasons: Mapping[str, str] = field(default_factory=dict)
-    remarks: tuple[str, ...] = ()
+    remarks: tuple[object, ...] = ()  # whose `str` is a sentence
     rivals: tuple[Rival, ...] = ()
     warning: str | None = None
 
@@ -92,7 +92,7 @@ class Decisions:
             for rival in self.rivals
             if rival.chosen
         ]
-        notes += self.remarks
+        notes += map(str, self.remarks)
         if count := len(self.recomputed):
             notes.append(
                 "The step would not fit in memory with every activation kept, so the backward pass "

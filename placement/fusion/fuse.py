@@ -25,6 +25,7 @@ from dataflow.primitives.pooling import Pool, PoolWinner
 from dataflow.primitives.reduction import Reduce
 from dataflow.primitives.standalone import Standalone
 from dataflow.support import switches
+from dataflow.support.symbolic.size import estimate
 from placement.fusion.kernel import Group
 from placement.fusion.multi_output import (
     MultiOutput,
@@ -98,7 +99,7 @@ def _adds_product(nodes: list[Node]) -> bool:
 
 
 def _is_large(node: Node) -> bool:
-    return any(x.type.size > _SMALL for x in (node, *node.inputs))
+    return any(estimate(x.type.size) > _SMALL for x in (node, *node.inputs))
 
 
 def _compiles_too_long(groups: list[Group]) -> bool:

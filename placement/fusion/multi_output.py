@@ -9,6 +9,7 @@ from dataflow.ir.nodes import Node
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.pooling import Pooling
 from dataflow.primitives.reduction import ArgReduce, Reduce
+from dataflow.support.symbolic.size import estimate
 from placement.fusion.kernel import CONTRACTIONS
 from placement.fusion.producers import MOST_OPERANDS, Access, Fusion, is_given
 
@@ -83,7 +84,7 @@ def by_row(first: MultiOutput, second: MultiOutput) -> bool:
     rows, length = frame
     return (
         first.sizes | second.sizes <= {rows, rows * length}
-        and (length <= _LONG_ROW or rows >= _MANY_ROWS)
+        and (estimate(length) <= _LONG_ROW or estimate(rows) >= _MANY_ROWS)
         and _access(first, second) >= Access.IN_ORDER
         and first.awaited == second.awaited
         and not (first.holds(Pooling) or second.holds(Pooling))

@@ -24,6 +24,7 @@ from dataflow.primitives.movement import Broadcast, Concat, Movement, Reshape, S
 from dataflow.primitives.pooling import Pooling, Unpool
 from dataflow.primitives.reduction import ArgReduce, Dot, Reduce
 from dataflow.primitives.sources import Constant, Iota
+from dataflow.support.symbolic.size import estimate
 from placement.fusion.rematerialisation import rematerialisable
 
 # The operands that one kernel may read, counting each reading. With its outputs, this keeps a
@@ -210,7 +211,7 @@ def _joins(
     light = isinstance(node.primitive, Elementwise) and (
         node.primitive.flops(node.type, *node.operand_types) <= node.type.size
     )
-    small = node.type.size < fusion.root.type.size
+    small = estimate(node.type.size) < estimate(fusion.root.type.size)
     return light and small and len(how) == 1 and fusion.repeats < _MOST_REPEATS
 
 
@@ -222,13 +223,12 @@ def _may_rematerialise(use: Use) -> bool:
 def _operand_use(fusion: Fusion, node: Node, number: int, use: Use) -> Use:
     """How a fusion reads an operand of a node that it reads in this way."""
     primitive, operand = node.primitive, node.inputs[number]
-    grows = node.type.size > operand.type.size
     in_order = isinstance(primitive, Reduce)
     match primitive:
         case Reshape() if use.path:
             return use._replace(regrouped=use.regrouped | {len(use.path)})
         case Elementwise() | Reshape() | Broadcast():
-            if not grows:
+            if node.type.size == operand.type.size:
                 return use
             repeated, in_order = True, _stretches(operand.type.shape, node.type.shape)
         case Transpose() | Slice() | Reduce() | ArgReduce():
@@ -236,7 +236,7 @@ def _operand_use(fusion: Fusion, node: Node, number: int, use: Use) -> Use:
         case _ if node is fusion.root and fusion.anchored:
             return _FROM_MEMORY
         case Movement():
-            repeated = 2 * node.type.size > 3 * operand.type.size
+            repeated = 2 * estimate(node.type.size) > 3 * estimate(operand.type.size)
         case Pooling() if not isinstance(primitive, Unpool):
             repeated = math.prod(primitive.taps) > math.prod(primitive.window.strides)
         case _:

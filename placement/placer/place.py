@@ -16,6 +16,7 @@ from itertools import product
 
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.repetition import IrregularError
+from dataflow.support.symbolic.example import estimating
 from placement.cost.simulate import simulate
 from placement.placer.capacity import excess, refusal
 from placement.placer.constraints import Colocation
@@ -60,11 +61,14 @@ class Choice:
         colocations: Mapping[str, Colocation],
         like_of: Mapping[Node, Node],
     ) -> Choice:
-        """The same answer, for a computation that has all of the equal layers."""
+        """The same answer, for a computation that has all of the equal layers, or other sizes."""
         task_of, devices = self.tasks.grouping.task_of, self.solution.devices
         tasks = TaskGraph(group(whole, colocations), self.tasks.topology, self.tasks.residence)
-        problem = tasks.problem(Terms(tuple(self.problem.capacity)))
-        guess = _guess(tasks, problem, lambda node: devices[task_of[like_of[node]]])
+        # Real buffers may fit where the estimates say that a task does not.
+        for room in (tuple(self.problem.capacity), None):
+            problem = tasks.problem(Terms(room))
+            if guess := _guess(tasks, problem, lambda node: devices[task_of[like_of[node]]]):
+                break
         return Choice(tasks, problem, reorder(problem, guess), self.crowded)
 
 
@@ -76,6 +80,7 @@ class Placed:
     recomputed: frozenset[str] = frozenset()  # the ops whose values are computed twice
 
 
+@estimating()
 def fitted(placed: Computation, topology: Topology) -> Placed:
     """Schedule a computation whose devices are settled. Raises ResourceExhaustedError."""
     room = [device.memory for device in topology.devices]
@@ -153,9 +158,8 @@ class Placer:
     deterministic: bool = False
     # An earlier placement for the same fetches. It makes the search short.
     like: Placed | None = None
-    # Whether its devices are kept, node for node and with no search, if they fit.
-    keeps: bool = False
 
+    @estimating()
     def place(self, computation: Computation, colocations: Mapping[str, Colocation]) -> Placed:
         """Raises ResourceExhaustedError."""
         topology = self.topology
@@ -167,8 +171,6 @@ class Placer:
         limits = tuple(float(device.memory) for device in topology.devices)
         others = self.residence.bytes_of_others(variables_of(computation), len(limits))
         spare = tuple(max(limit - held, 0) for limit, held in zip(limits, others, strict=True))
-        if self.keeps and (placed := self._as_before(tasks, spare)):
-            return placed
         hinted = any(each.preferred != each.allowed for each in colocations.values())
         misses = []
         for room, keep_hints in dict.fromkeys(product((spare, limits), (True, not hinted))):
@@ -186,19 +188,6 @@ class Placer:
         misses.append(self._build(Choice(tasks, problem, solve(problem, Budget(0))), limits))
         closest, over = min(misses, key=lambda miss: miss[1])
         return _recomputing(closest, over, topology) if over else closest
-
-    def _as_before(self, tasks: TaskGraph, room: tuple[float, ...]) -> Placed | None:
-        before = self.like.choice if self.like else None
-        if before is None or len(before.tasks.grouping.task_of) != len(tasks.grouping.task_of):
-            return None
-        devices = (before.solution.devices[x] for x in before.tasks.grouping.task_of.values())
-        device_of = dict(zip(tasks.grouping.task_of, devices, strict=True))
-        problem = tasks.problem(Terms(room))
-        if not (guess := _guess(tasks, problem, device_of.get)):
-            return None
-        choice = Choice(tasks, problem, reorder(problem, guess), before.crowded)
-        placed, over = self._build(choice, room)
-        return None if over else placed
 
     def _attempts(self, tasks: TaskGraph, terms: Terms) -> Iterator[tuple[Placed, float]]:
         assert terms.room is not None

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from dataflow.ir.nodes import Computation
 from dataflow.ir.repetition import Repetition
 from dataflow.primitives.boundary import Read, Write
+from dataflow.support.symbolic.size import estimate
 from placement.schedule.schedule import Home, Schedule
 
 # Two Ray calls, and the object store's speed.
@@ -76,7 +77,7 @@ class Claims:
         read, written = variables_of(computation, Read), variables_of(computation, Write)
         repetition = computation.repetition
         work = sum(
-            (x.primitive.flops(x.type, *x.operand_types) + x.type.size)
+            estimate(x.primitive.flops(x.type, *x.operand_types) + x.type.size)
             * (repetition.layers - 1 if repetition and repetition.end_of(x) else 1)
             for x in nodes
         )

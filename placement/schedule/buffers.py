@@ -2,14 +2,18 @@
 
 The largest are given buffers first, and each later one takes the first that is free for all its
 life. A buffer so never grows, and no small, long-lived value keeps a large one from its use.
+Symbolic sizes are ranked by the example, and a buffer is as large as its largest value in each run.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dataflow.support import switches
+from dataflow.support.symbolic.arithmetic import larger
+from dataflow.support.symbolic.size import estimate, varies
 from placement.schedule.program import (
     Buffer,
     End,
@@ -44,12 +48,17 @@ def assign_buffers(
     buffers: list[Buffer] = []
     number: dict[_LiveRange, int] = {}
     lives = dict.fromkeys(range_of.values())
+    outgrowing = defaultdict[int, dict[int, None]](dict)
     occupancy = _Occupancy(len(steps))
-    for life in sorted(lives, key=lambda x: -x.buffer.nbytes) if reuses else ():
+    for life in sorted(lives, key=lambda x: -estimate(x.buffer.nbytes)) if reuses else ():
         if life.buffer.role is Role.TEMPORARY:
             number[life] = occupancy.allocate(life.first, life.last)
             if number[life] == len(buffers):
                 buffers.append(life.buffer)
+            elif varies(held := buffers[number[life]].nbytes) or varies(life.buffer.nbytes):
+                outgrowing[number[life]] |= dict.fromkeys((held, life.buffer.nbytes))
+    for at, sizes in outgrowing.items():
+        buffers[at] = replace(buffers[at], nbytes=larger(*sizes))
     for life in lives:
         if life not in number:
             number[life] = len(buffers)

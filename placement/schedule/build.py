@@ -6,6 +6,7 @@ The placer and the strategies run them on each candidate, since only real buffer
 from __future__ import annotations
 
 from dataflow.ir.nodes import Computation
+from dataflow.support.symbolic.example import estimating
 from placement.schedule.blocks import with_local_control
 from placement.schedule.extension import with_all_layers
 from placement.schedule.partition import partition, with_local_sources
@@ -15,6 +16,7 @@ from placement.targets.specialise import fuse_for_targets, specialise
 from placement.topology import Topology
 
 
+@estimating(False)
 def build_schedule(placed: Computation, topology: Topology, *, lean: bool = False) -> Schedule:
     """A `lean` schedule gives up speed for memory.
 

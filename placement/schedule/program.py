@@ -70,6 +70,8 @@ class Edge:
     # An earlier edge the other way, whose value was overwritten with this one's where it lay.
     reuses: int | None = None
     repeats: int = 1  # how often it is expected to be sent
+    # Its type is only the room that a transport keeps, since its size differs from run to run.
+    may_be_shorter: bool = False
 
     @property
     def slot(self) -> int:

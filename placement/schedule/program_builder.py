@@ -19,6 +19,7 @@ from dataflow.primitives.control import Choose, Last, Limit, Merge, Region
 from dataflow.primitives.indexing import Gather, Scatter
 from dataflow.primitives.sources import Constant
 from dataflow.support import switches
+from dataflow.support.symbolic.size import varies
 from placement.fusion.kernel import Group, Instruction, Kernel
 from placement.schedule.buffers import assign_buffers
 from placement.schedule.coalescing import coalesced
@@ -284,7 +285,8 @@ class ProgramBuilder:
         return found
 
     def _scratch(self, nbytes: int) -> Value | None:
-        return self._temporary(TensorType(dtypes.uint8, (nbytes,))) if nbytes else None
+        is_needed = varies(nbytes) or nbytes
+        return self._temporary(TensorType(dtypes.uint8, (nbytes,))) if is_needed else None
 
     def _new(self, node: Node) -> Value:
         old = self._written_over.get(node)

@@ -23,6 +23,7 @@ from dataflow.primitives import elementwise
 from dataflow.primitives.boundary import Fetch
 from dataflow.primitives.movement import Reshape
 from dataflow.support import switches
+from dataflow.support.symbolic.size import estimate
 from placement.fusion.kernel import Group
 from placement.topology import Rates, Topology
 from placement.work import arithmetic_seconds, outweighs_factors
@@ -138,7 +139,8 @@ def _worthwhile(offered: list[Relay], stretch: Sequence[Node], topology: Topolog
     for count in range(len(offered), 0, -1):
         relays = offered[:count]
         saved = sum(
-            x.total.type.nbytes / _rates(x.total, topology).bytes_per_second for x in relays
+            estimate(x.total.type.nbytes) / _rates(x.total, topology).bytes_per_second
+            for x in relays
         )
         if _idle_seconds(stretch, relays, topology) < saved:
             return relays

@@ -24,6 +24,7 @@ from dataflow.primitives.control import ConfinedWrite
 from dataflow.primitives.indexing import Scatter
 from dataflow.primitives.standalone import Standalone
 from dataflow.support import switches
+from dataflow.support.symbolic.example import estimating
 from dataflow.support.traversal import reachable
 from placement.fusion.kernel import Group
 
@@ -149,6 +150,7 @@ class Updates:
             return None
         return next((self._storage[node] for node in group.overwritable), None)
 
+    @estimating()
     def _feeders(self, update: Group, maker: Mapping[Node, Group]) -> list[Group]:
         """The kernels that save memory by waiting for this update, and can."""
         read = Counter(self._storage[operand] for operand in update.inputs)
@@ -161,6 +163,7 @@ class Updates:
             and sum(x.type.nbytes for x in group.outputs) > sum(x.type.nbytes for x in group.inputs)
         ]
 
+    @estimating()
     def _shrinks(self, update: Group) -> bool:
         """Whether it sums computed values that are larger than its results."""
         shapes = {node.type.shape for node in update.outputs}

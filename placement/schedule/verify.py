@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from dataflow.support.symbolic.example import estimating
 from placement.schedule.program import (
     Commit,
     End,
@@ -28,6 +29,7 @@ class BadScheduleError(RuntimeError):
     pass
 
 
+@estimating()
 def verify(schedule: Schedule) -> None:
     """Every receive has its send, no programs can deadlock, and only a commit changes variables."""
     _verify_edges(schedule)

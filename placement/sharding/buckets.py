@@ -11,6 +11,7 @@ from dataflow.ir.nodes import Node
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.movement import Concat, Reshape, Slice
 from dataflow.support import switches
+from dataflow.support.symbolic.size import estimate
 from placement.sharding import bfloat16
 from placement.sharding.collectives import Collectives, Spread, combining
 from placement.sharding.layouts import Split
@@ -96,7 +97,7 @@ class Buckets:
         bucket: list[Node] = []
         held = 0
         for node in nodes:
-            nbytes = node.type.nbytes
+            nbytes = estimate(node.type.nbytes)
             _, cost = self._collectives.schemes.best(route.sources, held + nbytes)
             full = _FULL * (cost.waiting + cost.handling) / cost.per_byte
             if nbytes > full or (1 + WRITE_WEIGHT) * nbytes / rate > cost.handling:

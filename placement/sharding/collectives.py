@@ -17,6 +17,7 @@ from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.movement import Concat, Reshape, Slice, spans_along
 from dataflow.support import switches
+from dataflow.support.symbolic.size import estimate
 from placement.sharding.all_reduce import Level, Scheme, Schemes, by_host
 from placement.sharding.layouts import Split
 from placement.topology import Topology
@@ -48,7 +49,7 @@ class Collectives:
         source = value.device or 0
         given: Spread = {}
         for group in self._hosts(devices, apart_from=source):
-            if self.schemes.relays(source, group, value.type.nbytes):
+            if self.schemes.relays(source, group, estimate(value.type.nbytes)):
                 given |= dict.fromkeys(group, self._local(value, group[source % len(group)]))
         return {device: given.get(device, value) for device in devices}
 
@@ -61,7 +62,7 @@ class Collectives:
         """The terms combined on one device. Other hosts add up their own first, where it pays."""
         left = dict(terms)
         for group in self._hosts(terms, apart_from=device):
-            if self.schemes.relays(device, group, terms[group[0]].type.nbytes):
+            if self.schemes.relays(device, group, estimate(terms[group[0]].type.nbytes)):
                 speaker = group[device % len(group)]
                 left[speaker] = self._combined([left.pop(d) for d in group], combine, speaker)
         return self._combined(list(left.values()), combine, device)
@@ -84,7 +85,7 @@ class Collectives:
             return self.spread(self.reduce(terms, combine, min(devices)), devices)
         members = [d for group in by_host(sorted(terms), self._topology).values() for d in group]
         type = terms[members[0]].type
-        scheme, _ = self.schemes.best(members, type.nbytes)
+        scheme, _ = self.schemes.best(members, estimate(type.nbytes))
         self.used[str(scheme)] = None
         if scheme == Scheme():
             totals = self._by_levels((), False, {d: terms[d] for d in members}, combine)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from dataflow.ir.nodes import Node
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Feed, Fetch, Piece, Read, Slab, Write
 from dataflow.primitives.movement import Slice, spans_along
+from dataflow.support.symbolic.arithmetic import deferred_tuple, divides, larger
 
 
 class Place(NamedTuple):
@@ -50,19 +52,16 @@ class Split:
         cls, axis: int, length: int, weights: Sequence[float], devices: Iterable[int] | None = None
     ) -> Split:
         """The nearest split to these proportions. A tie goes to the earlier piece."""
-        total = sum(map(Fraction, weights))
-        exact = [length * Fraction(weight) / total for weight in weights]
-        sizes = [int(share) for share in exact]
-        shortest = sorted(range(len(sizes)), key=lambda piece: sizes[piece] - exact[piece])
-        for piece in shortest[: length - sum(sizes)]:
-            sizes[piece] += 1
-        holders = range(len(sizes)) if devices is None else devices
-        return cls(axis, (0, *accumulate(sizes)), tuple(holders))
+        # A piece with no weight is empty at any length, which its bounds should show.
+        used = tuple(filter(None, weights))
+        inner = deferred_tuple(_inner_bounds, len(used) - 1, length, used) if used[1:] else ()
+        bounds = [(0, *inner, length)[count] for count in accumulate(map(bool, weights), initial=0)]
+        return cls(axis, tuple(bounds), tuple(range(len(weights)) if devices is None else devices))
 
     def in_microbatches(self, count: int) -> Split:
         """The same rows on each device, in `count` even pieces."""
         # Pieces beyond a device's rows would be empty.
-        count = max(min(count, max(map(self.length, range(len(self.devices))))), 1)
+        count = max(min(count, larger(*map(self.length, range(len(self.devices))))), 1)
         bounds = [0]
         for piece, start in enumerate(self.bounds[:-1]):
             inner = Split.by_weights(0, self.length(piece), [1] * count).bounds
@@ -111,9 +110,26 @@ class Split:
         total = self.bounds[-1]
         if (axis, length) == (self.axis, total):
             return self
-        if any(bound * length % total for bound in self.bounds):
+        if not all(divides(total, bound * length) for bound in self.bounds):
             return None
         return replace(self, axis=axis, bounds=tuple(x * length // total for x in self.bounds))
+
+
+def _inner_bounds(length: int, weights: tuple[float, ...]) -> list[int]:
+    """By the method of largest remainders."""
+    whole = _as_ints(weights)
+    total = sum(whole)
+    sizes, remainders = zip(*(divmod(length * x, total) for x in whole), strict=True)
+    shortest = sorted(range(len(sizes)), key=lambda piece: -remainders[piece])
+    longer = set(shortest[: length - sum(sizes)])
+    return list(accumulate(size + (piece in longer) for piece, size in enumerate(sizes[:-1])))
+
+
+@lru_cache(256)
+def _as_ints(weights: tuple[float, ...]) -> list[int]:
+    exact = list(map(Fraction, weights))
+    scale = math.lcm(*(x.denominator for x in exact))
+    return [int(x * scale) for x in exact]
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from collections.abc import Collection, Hashable, Sequence
 
 from dataflow.ir.nodes import Computation, Node
 from dataflow.support import switches
+from dataflow.support.symbolic.example import estimating
 from placement.topology import Topology
 from placement.work import arithmetic_seconds
 
@@ -21,6 +22,7 @@ from placement.work import arithmetic_seconds
 _CAUTION = 1.25
 
 
+@estimating()
 def ordered(
     computation: Computation, topology: Topology, collective: Collection[Node]
 ) -> list[Node]:

@@ -19,6 +19,7 @@ from dataflow.primitives.base import Primitive, Sharding
 from dataflow.primitives.boundary import Feed, Read, Write
 from dataflow.primitives.control import Merge
 from dataflow.primitives.indexing import Scatter
+from dataflow.support.symbolic.size import estimate
 from placement.sharding.layouts import WHOLE, Layout, Partial, Place, Single, Split, Whole
 from placement.sharding.loops import CarriedLayouts
 from placement.sharding.row_updates import scatters_of
@@ -199,7 +200,7 @@ class Propagation:
         return (
             isinstance(first, Partial)
             and first.combine is elementwise.add
-            and node.type.size <= sum(x.type.size for x in node.inputs)
+            and estimate(node.type.size - sum(x.type.size for x in node.inputs)) <= 0
             and all(self.layout(x) == first and self.consumers[x] == [node] for x in node.inputs)
         )
 
@@ -219,7 +220,7 @@ class Propagation:
 
     def _bytes_moved(self, node: Node, sharding: NodeSharding) -> int:
         return sum(
-            operand.type.nbytes
+            estimate(operand.type.nbytes)
             for operand, needed in zip(node.inputs, sharding.operands, strict=True)
             if isinstance(layout := self.layout(operand), Split)
             and layout != needed

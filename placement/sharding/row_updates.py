@@ -14,6 +14,7 @@ from dataflow.primitives.boundary import Read, Write
 from dataflow.primitives.indexing import Gather, Scatter
 from dataflow.primitives.movement import Reshape
 from dataflow.primitives.sorting import ArgSort, Search
+from dataflow.support.symbolic.size import estimate
 
 
 def scatters_of(write: Node) -> list[Node]:
@@ -26,7 +27,7 @@ def scatters_of(write: Node) -> list[Node]:
     is_own = (
         isinstance(node.primitive, Read) and node.primitive.variable == write.primitive.variable
     )
-    is_sparse = sum(x.inputs[1].type.size for x in scatters) < write.type.size
+    is_sparse = sum(estimate(x.inputs[1].type.size) for x in scatters) < write.type.size
     return scatters if is_own and is_sparse else []
 
 

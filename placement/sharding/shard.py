@@ -20,6 +20,7 @@ from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.regions import stretches_of
 from dataflow.primitives import elementwise
 from dataflow.primitives.boundary import Feed, Fetch, Write
+from dataflow.support.symbolic.example import estimating
 from placement.sharding.buckets import Buckets, Route
 from placement.sharding.collectives import Collectives, Spread
 from placement.sharding.layouts import Layout, Partial, Single, Split
@@ -53,6 +54,7 @@ def shard(computation: Computation, replicas: Replicas) -> Computation:
 class Sharder:
     """A caller may pass `shardings` that it has propagated from the same feeds and constraints."""
 
+    @estimating(False)
     def __init__(
         self, computation: Computation, replicas: Replicas, shardings: Propagation | None = None
     ) -> None:
@@ -72,6 +74,7 @@ class Sharder:
         """How its all-reduces are done, in words."""
         return list(self._collectives.used)
 
+    @estimating(False)
     def sharded(self) -> Computation:
         shardings, topology = self._shardings, self._replicas.topology
         depth: dict[Node, int] = {}

@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 from dataflow.ir.nodes import Computation
+from dataflow.support.symbolic.example import estimating
+from dataflow.support.symbolic.size import estimate
 from placement.cost.steps import launch_work
 from placement.schedule.build import build_schedule
 from placement.schedule.program import Commit, Launch, Program, repeats_of_steps
@@ -28,6 +30,7 @@ _CLOSE_ENOUGH = 0.03
 _HEAD_START = 0.1
 
 
+@estimating()
 def balanced(
     shardings: Propagation,
     topology: Topology,
@@ -35,7 +38,7 @@ def balanced(
     sharded: Callable[[Sequence[int]], Computation],
 ) -> list[int]:
     """Each device's rows. `sharded` gives the computation for such a choice."""
-    devices, sharing = topology.devices, topology.time_sharing()
+    devices, sharing, rows = topology.devices, topology.time_sharing(), estimate(rows)
     work = Work(launches=0)
     for node in shardings.nodes:
         if shardings.of[node].cut:
@@ -60,10 +63,10 @@ def balanced(
             if not shares[d := program.device]:
                 continue
             seconds[d] = _working_seconds(program, topology) * sharing[d] / allowed[d]
-            if (excess := program.nbytes - devices[d].memory) > 0:
+            if (excess := estimate(program.nbytes) - devices[d].memory) > 0:
                 limits[d] = _rows_that_fit(program, shares[d], excess, weighed.get(d))
                 over += excess
-            weighed[d] = shares[d], program.nbytes
+            weighed[d] = shares[d], estimate(program.nbytes)
         tried[tuple(shares)] = over, max(seconds.values(), default=0)
         if (
             not over

@@ -23,8 +23,8 @@ class Distributed:
     rows: tuple[int, ...] = ()  # each device's rows of the batch, if one was split
     # Why an op is where it is, by its name, where the strategy has more to say than the usual.
     reasons: Mapping[str, str] = field(default_factory=dict)
-    # Sentences about the plan as a whole, for `explain` and the dashboard.
-    notes: tuple[str, ...] = ()
+    # Their `str` is a sentence about the plan as a whole, for `explain` and the dashboard.
+    notes: tuple[object, ...] = ()
     overlap: Overlap | None = None
     # For a user who asked for this strategy by name.
     warning: str | None = None

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from dataflow.ir.nodes import Computation
 from dataflow.primitives.boundary import Feed, Write
+from dataflow.support.symbolic.size import estimate
 from placement.fusion.kernel import CONTRACTIONS
 from placement.placer.constraints import Colocation
 
@@ -26,7 +27,7 @@ def batch_feeds(computation: Computation, confined: Mapping[str, int]) -> list[i
         for node in computation.nodes
         if isinstance(node.primitive, Feed) and node.type.rank and node.origin.name not in confined
     ]
-    free.sort(key=lambda feed: -feed.type.nbytes)
+    free.sort(key=lambda feed: -estimate(feed.type.nbytes))
     varying = [feed.index for feed in free if feed.index in computation.batched_feeds]
     if varying or computation.is_segment:
         return varying

@@ -6,10 +6,11 @@ import copy
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence, Set
-from typing import cast
+from typing import NamedTuple, cast
 
 from dataflow.errors import BadValueError
 from dataflow.ir.nodes import Computation
+from dataflow.support.symbolic.size import estimate
 from placement.placer.constraints import Colocation
 from placement.sharding import ownership
 from placement.sharding.layouts import Split
@@ -146,16 +147,24 @@ class MirroredStrategy(Rewrite):
 
     def _notes(
         self, topology: Topology, shares: Sequence[int], schemes: Sequence[str]
-    ) -> tuple[str, ...]:
-        notes = []
-        if self._adapts and len(set(shares)) > 1:
-            notes.append(
-                f"The devices take {', '.join(map(str, shares))} rows, by their {topology.basis} "
-                f"speeds and their memory."
-            )
+    ) -> tuple[object, ...]:
+        notes: list[object] = []
+        if self._adapts and len(set(map(estimate, shares))) > 1:
+            notes.append(_SharesNote(tuple(shares), topology.basis))
         if schemes:
             notes.append(f"Sums over the batch are reduced by {', or by '.join(schemes)}.")
         return tuple(notes)
+
+
+class _SharesNote(NamedTuple):
+    """It is put into words only once its rows are ints."""
+
+    rows: tuple[int, ...]
+    basis: str
+
+    def __str__(self) -> str:
+        rows = ", ".join(map(str, self.rows))
+        return f"The devices take {rows} rows, by their {self.basis} speeds and their memory."
 
 
 def _are_alike(topology: Topology) -> bool:

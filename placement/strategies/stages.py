@@ -18,6 +18,7 @@ from dataflow.core.origin import Phase
 from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives.boundary import Feed, Read, Write
 from dataflow.primitives.reduction import Reduce
+from dataflow.support.symbolic.example import estimating
 from placement.fusion.kernel import CONTRACTIONS
 from placement.placer.constraints import Colocation
 from placement.placer.grouping import is_local
@@ -38,6 +39,7 @@ class Stages:
     seconds: tuple[float, ...]
 
 
+@estimating()
 def balanced(
     computation: Computation,
     topology: Topology,

@@ -10,7 +10,7 @@ from dataflow.core.shapes import TensorType
 from dataflow.primitives.convolution import Conv, ConvInputGrad
 from dataflow.primitives.reduction import ArgReduce, Reduce
 from dataflow.primitives.standalone import Standalone
-from dataflow.support.symbolic.arithmetic import deferred, larger, smaller, surely_less
+from dataflow.support.symbolic.arithmetic import deferred, larger, surely_less
 from placement.fusion.kernel import CONTRACTIONS, Instruction, Kernel
 from placement.targets import winograd
 from placement.targets.pooled import PooledInputGrad
@@ -33,7 +33,7 @@ def scratch_bytes(kernel: Kernel) -> int:
     if sizes := [step.type.nbytes for _, step in kernel.find_all(Reduce, ArgReduce)]:
         # Beside each part's position goes the value found there.
         each = sum(sizes) * (2 if kernel.find(ArgReduce) else 1)
-        return _copies(most_parts(kernel)) * each
+        return deferred(_partial_bytes, most_parts(kernel), each)
     found = kernel.find(*CONTRACTIONS)
     return _contraction_bytes(kernel, found[1]) if found else 0
 
@@ -45,8 +45,11 @@ def most_parts(kernel: Kernel) -> int:
         return 1
     results = found[1].type.size
     length = kernel.type_of(found[1].operands[0]).size // results
-    parts = smaller(256, length // 512, (1 << 18) // results)
-    return 1 if surely_less(length, 1024) else larger(parts, 1)
+    return 1 if surely_less(length, 1024) else deferred(_most_parts, results, length, least=1)
+
+
+def _most_parts(results: int, length: int) -> int:
+    return max(min(256, length // 512, (1 << 18) // results), 1)
 
 
 def most_splits(result: TensorType, inner: int, *operands: TensorType) -> int:
@@ -66,9 +69,8 @@ def _most_splits(results: int, inner: int, operands: int) -> int:
     return max(1, min(inner // _SHORTEST_SPLIT, room // results, _MOST_SPLITS))
 
 
-def _copies(parts: int) -> int:
-    """How many partial results wait in scratch. One part alone needs none."""
-    return parts * smaller(parts - 1, 1)
+def _partial_bytes(parts: int, each: int) -> int:
+    return parts * each if parts > 1 else 0
 
 
 def _standalone_bytes(primitive: Standalone, result: TensorType, *operands: TensorType) -> int:
@@ -92,7 +94,7 @@ def _contraction_bytes(kernel: Kernel, step: Instruction) -> int:
         inner = primitive.flops(result, *operands) // (2 * result.size)
         copied = primitive.list_bytes(*operands) if isinstance(primitive, SparseMatMul) else 0
     splits = most_splits(result, inner, *operands)
-    return larger(copied, _copies(splits) * result.nbytes)
+    return larger(copied, deferred(_partial_bytes, splits, result.nbytes))
 
 
 def _packed_bytes(

@@ -62,6 +62,12 @@ def _has_many_zeros(node: Node, steps: int = _LONGEST_SEARCH) -> bool:
         mask, chosen, other = inputs
         if is_scalar(other, 0) and mask.primitive is each.less and is_scalar(mask.inputs[0], 0):
             return True
+        if (
+            is_scalar(chosen, 0)
+            and mask.primitive is each.less_equal
+            and is_scalar(mask.inputs[1], 0)
+        ):
+            return True
         keeping_zeros = (chosen,) if is_scalar(other, 0) else ()
     elif primitive is each.multiply:
         keeping_zeros = inputs

@@ -14,6 +14,7 @@ from dataflow.ir.patterns import op, rule
 from dataflow.ir.rewriter import Rewriter
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
+from dataflow.support.symbolic.size import estimate
 
 # With fewer channels the transforms outweigh the products.
 _FEWEST_CHANNELS = 12
@@ -72,8 +73,8 @@ def chosen(primitive: Primitive, result: TensorType, *operands: TensorType) -> P
         and primitive.window.strides == primitive.window.dilations == (1, 1)
         and min(filters.shape[2:]) >= _FEWEST_CHANNELS
         and source.shape[3] * source.dtype.size <= _MOST_PIXEL_BYTES
-        and min(tiled.shape[1:3]) >= 4
-        and math.prod(tiled.shape[:3]) >= 4 * _FEWEST_SQUARES
+        and all(size >= 4 for size in tiled.shape[1:3])
+        and estimate(math.prod(tiled.shape[:3])) >= 4 * _FEWEST_SQUARES
     )
     fields = (getattr(primitive, name) for name in primitive.__match_args__)
     return _MARKED[type(primitive)](*fields) if suits else primitive

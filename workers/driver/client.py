@@ -93,12 +93,16 @@ class Client:
         return self.lock.take(recovery.attempt, self.device_set, settled, None, overwrites)
 
     def execute(
-        self, plan: Plan, feeds: Sequence[np.ndarray], label: Callable[[], str]
+        self,
+        plan: Plan,
+        feeds: Sequence[np.ndarray],
+        label: Callable[[], str],
+        sizes: tuple[int, ...] = (),
     ) -> list[np.ndarray]:
         """Run a plan once. The caller holds the lock, and is inside `recovery.attempt`."""
         if self.recorder:
-            return self.recorder.run(plan, feeds, label)
-        return self.device_set.sampler.run(plan, feeds)
+            return self.recorder.run(plan, feeds, label, sizes)
+        return self.device_set.sampler.run(plan, feeds, sizes)
 
     def close(
         self,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,6 +25,7 @@ from workers.planning.outline import outline
 
 # A stack may take this part of a device for rows that perhaps no run fills.
 _SPARE_PART = 256
+_KEPT_BINDINGS = 64
 
 
 class Dispatcher:
@@ -33,7 +34,10 @@ class Dispatcher:
     ) -> None:
         self._graph, self._client, self._initialiser = graph, client, initialiser
         self._device_set, self._runner = client.device_set, client.runner
-        self.segment_cache = SegmentCache(graph, _policy(strategy, self._device_set.memories))
+        policy = _policy(strategy, self._device_set.memories)
+        self.segment_cache = SegmentCache(graph, policy, self._prepare)
+        # For the latest requests that are one segment with symbolic sizes, it and their values.
+        self._bindings: dict[Hashable, tuple[Segment, tuple[int, ...]]] = {}
         self._segments = Segments(self._device_set)
         # The run in progress, if the driver has a part in it.
         self._run: Run | None = None
@@ -63,8 +67,9 @@ class Dispatcher:
     def plan(self, request: Request) -> Plan:
         found = self._plan_or_run(request)
         parts: Sequence[tuple[Segment | None, Plan]]
-        if isinstance(found, Plan):
-            plan, parts = found, [(None, found)]
+        if not isinstance(found, Run):
+            plan = self._device_set.plans.described(*found)
+            parts = [(None, plan)]
         else:
             plan, parts = outline(found, self._device_set.plans)
         if recorder := self._client.recorder:
@@ -79,36 +84,58 @@ class Dispatcher:
             self._initialiser.run(request, self._runner.variables)
             return request.pack(())
         found = self._plan_or_run(request)
-        if isinstance(found, Plan):
-            arrays = self._run_plan(request, found, None, request.feeds)
-            return self._finish(request, arrays, bool(found._schedule.written))
+        if not isinstance(found, Run):
+            plan, sizes = found
+            arrays = self._run_plan(request, plan, None, request.feeds, sizes)
+            return self._finish(request, arrays, bool(plan._schedule.written))
         self._run = found
         # The timeout's clock is about to start.
         self._runner.connect()
         arrays = self._segments.complete(found, partial(self._run_plan, request))
         return self._finish(request, arrays, found.segment.writes)
 
-    def _plan_or_run(self, request: Request) -> Plan | Run:
-        """The one plan that is all of the run, or else the Run, at its first segment."""
-        plans = self._device_set.plans
-        if plan := plans.cached(request.key):
-            return plan
+    def _plan_or_run(self, request: Request) -> tuple[Plan, tuple[int, ...]] | Run:
+        """The one plan that is all of the run, with its sizes, or else the Run."""
+        plans, key = self._device_set.plans, request.key
+        if plan := plans.cached(key):
+            return plan, ()
+        if binding := self._bindings.get(key):
+            if plan := plans.again(*binding):
+                return plan, binding[1]
+            del self._bindings[key]
         run = request.start(self.segment_cache)
+        segment, sizes = run.segment, run.sizes
+        if not segment.is_plain:
+            return run
+        if sizes:
+            if len(self._bindings) >= _KEPT_BINDINGS:
+                self._bindings.clear()
+            self._bindings[key] = segment, sizes
         try:
-            return plans.of(request.key, run.segment.computation) if run.segment.is_plain else run
+            return plans.of(segment if sizes else key, segment.computation, sizes), sizes
         except ResourceExhaustedError:
             if not run.gives_up_blocks():
                 raise
         return run
 
+    def _prepare(self, segment: Segment, sizes: Sequence[int]) -> bool:
+        if not segment.lowered.nodes and segment.lowered.is_segment:
+            return False
+        return self._device_set.plans.is_steady(segment, segment.computation, sizes)
+
     def _run_plan(
-        self, request: Request, plan: Plan, segment: Segment | None, feeds: Sequence[np.ndarray]
+        self,
+        request: Request,
+        plan: Plan,
+        segment: Segment | None,
+        feeds: Sequence[np.ndarray],
+        sizes: tuple[int, ...],
     ) -> list[np.ndarray]:
         self._initialiser.before_writing(plan._schedule.written, self._runner.variables)
         if segment is None or segment.end is None:
             self._last = plan, self._runner.runs
         label = request.label if segment is None else partial(_label, request, segment)
-        return self._client.execute(plan, feeds, label)
+        return self._client.execute(plan, feeds, label, sizes)
 
     def _finish(self, request: Request, arrays: Sequence[np.ndarray], updates: bool) -> Any:
         result = request.pack(arrays)

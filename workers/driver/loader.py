@@ -48,17 +48,20 @@ class Loader:
             if not loaded.schedule.homes.keys().isdisjoint(variables):
                 self._unload(loaded)
 
-    def prepare(self, schedule: Schedule) -> Loaded:
+    def prepare(self, schedule: Schedule, sizes: tuple[int, ...] = ()) -> Loaded:
         """Make a Schedule ready to run. In a steady run there is nothing to do."""
-        loaded = self._loaded.get(id(schedule)) or self._lay_out(schedule)
+        loaded = self._loaded.get(id(schedule)) or self._lay_out(schedule, sizes)
         self._loaded.move_to_end(id(schedule))
-        if loaded.arranged_at == self._variables.version and loaded.on_workers:
+        is_ready = loaded.on_workers and loaded.sizes == sizes
+        if is_ready and loaded.arranged_at == self._variables.version:
             return loaded
         began = monotonic()
         try:
             if loaded.arranged_at != self._variables.version:
                 self._variables.arrange(schedule)
                 loaded.arranged_at = self._variables.version
+            if loaded.sizes != sizes:
+                self._resize(loaded, sizes)
             if not loaded.on_workers:
                 require_headroom(spare=TO_SEND)
                 with stage("compiling"):
@@ -103,6 +106,22 @@ class Loader:
         self._release_async(self._loaded.values())
         return any(loaded.async_parts for loaded in self._loaded.values())
 
+    def _resize(self, loaded: Loaded, sizes: tuple[int, ...]) -> None:
+        """The workers get the sizes with the run, unless the slots move.
+
+        They may then have to compile, which must not count towards a timeout.
+        """
+        if loaded.schedule.quorum:
+            # A worker that lags would find the sizes of one run, and the feeds of another.
+            self._drain()
+        was_loaded = loaded.on_workers
+        loaded.resize(sizes, self._transport)
+        if was_loaded and (not loaded.on_workers or self._worker_group.timeout is not None):
+            assert loaded.sizer
+            arguments, loaded.on_workers = (loaded.number, sizes, loaded.sizer.capacities), False
+            self._worker_group.call("resize", dict.fromkeys(loaded.fed, arguments))
+            loaded.on_workers = True
+
     def _load_async(self, loaded: Loaded) -> None:
         overlap = loaded.schedule.overlap
         assert loaded.async_parts and overlap
@@ -136,10 +155,13 @@ class Loader:
         self._release_async([loaded])
         del self._loaded[id(loaded.schedule)]
 
-    def _lay_out(self, schedule: Schedule) -> Loaded:
+    def _lay_out(self, schedule: Schedule, sizes: tuple[int, ...]) -> Loaded:
         if len(self._loaded) >= LOADED_SCHEDULES:
             self._unload(next(iter(self._loaded.values())))
-        loaded = Loaded.of(schedule, next(self._numbers), self._transport)
+        if sizes:
+            loaded = Loaded.resizable(schedule, next(self._numbers), len(sizes))
+        else:
+            loaded = Loaded.of(schedule, next(self._numbers), self._transport)
         self._loaded[id(schedule)] = loaded
         return loaded
 

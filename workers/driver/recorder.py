@@ -25,11 +25,14 @@ from workers.planning.planner import Sample
 
 # Seconds between a plan's timed steps, once it has as many as the log keeps.
 _LATER_INTERVAL = 2.0
+# Describing a plan takes as long as making it.
+_LOGGED_SIZES = 4
 
 
 @dataclass
 class _Entry:
     number: int  # in the log
+    sizes: tuple[int, ...]
     has_run: bool = False
     samples: int = 0
     sampled: float = 0.0
@@ -38,29 +41,43 @@ class _Entry:
 class Recorder:
     def __init__(self, folder: Path, sampler: Sampler, runner: Runner) -> None:
         self._log, self._sampler, self._runner = LogWriter(folder), sampler, runner
-        self._entries: weakref.WeakKeyDictionary[Plan, _Entry] = weakref.WeakKeyDictionary()
+        self._entries: weakref.WeakKeyDictionary[Plan, dict[tuple[int, ...], _Entry]] = (
+            weakref.WeakKeyDictionary()
+        )
         self._runs = self._updates = 0
         # This also ends the log of a Session that is never closed.
         self.close = weakref.finalize(self, self._log.close)
 
-    def add_plan(self, plan: Plan, label: Callable[[], str]) -> _Entry:
-        entry = self._entries.get(plan)
+    def add_plan(self, plan: Plan, label: Callable[[], str], sizes: tuple[int, ...] = ()) -> _Entry:
+        """A plan with symbolic sizes is logged at each of its first few, and then at no more."""
+        entries = self._entries.setdefault(plan, {})
+        if sizes not in entries and len(entries) >= _LOGGED_SIZES:
+            sizes = next(reversed(entries))
+        entry = entries.get(sizes)
         if entry is None or entry.number not in self._log:
-            number = self._log.add_plan(plan.to_json(), label())
-            entry = self._entries[plan] = _Entry(number)
+            described = (plan._at(sizes) if sizes else plan).to_json()
+            entry = entries[sizes] = _Entry(self._log.add_plan(described, label()), sizes)
         return entry
 
     def run(
-        self, plan: Plan, feeds: Sequence[np.ndarray], label: Callable[[], str]
+        self,
+        plan: Plan,
+        feeds: Sequence[np.ndarray],
+        label: Callable[[], str],
+        sizes: tuple[int, ...] = (),
     ) -> list[np.ndarray]:
-        entry, start = self.add_plan(plan, label), monotonic()
+        entry, start = self.add_plan(plan, label, sizes), monotonic()
+        if entry.sizes != sizes:
+            arrays = self._sampler.run(plan, feeds, sizes)
+            self._log.add_run(entry.number, None)
+            return arrays
         samples: list[Sample] = []
         # Steps are timed only while someone listens.
         listening = entry.samples < KEPT_SAMPLES or start >= entry.sampled + _LATER_INTERVAL
         if listening:
             self._sampler.listeners.append(samples.append)
         try:
-            arrays = self._sampler.run(plan, feeds)
+            arrays = self._sampler.run(plan, feeds, sizes)
         finally:
             if listening:
                 self._sampler.listeners.remove(samples.append)
@@ -72,7 +89,7 @@ class Recorder:
             seconds = sample.end - sample.start if self._log.is_unmeasured(entry.number) else None
         if not entry.has_run:
             entry.has_run, seconds = True, None
-            self._add_kernels(entry.number, plan)
+            self._add_kernels(entry.number, plan, sizes)
         self._log.add_run(entry.number, seconds)
         return arrays
 
@@ -87,7 +104,7 @@ class Recorder:
             step = self._updates if self._updates or updates else self._runs
         self._log.add_summary(summary, step, thin=True)
 
-    def _add_kernels(self, number: int, plan: Plan) -> None:
+    def _add_kernels(self, number: int, plan: Plan, sizes: Sequence[int]) -> None:
         launched = {
             program.device: [x.kernel if isinstance(x, Launch) else None for x in program.steps]
             for program in plan._schedule.programs
@@ -96,7 +113,7 @@ class Recorder:
         # If a worker has just died, the next run says so.
         with suppress(DataflowError):
             texts = self._runner.worker_group.call(
-                "sources", {d: (x,) for d, x in distinct.items()}
+                "sources", {d: (x, sizes) for d, x in distinct.items()}
             )
             sources = {}
             for device, kernels in launched.items():

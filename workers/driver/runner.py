@@ -97,8 +97,14 @@ class Runner:
         return count
 
     def run(
-        self, schedule: Schedule, feeds: Sequence[np.ndarray], *, timed: bool = False
+        self,
+        schedule: Schedule,
+        feeds: Sequence[np.ndarray],
+        sizes: tuple[int, ...] = (),
+        *,
+        timed: bool = False,
     ) -> list[np.ndarray]:
+        """`sizes` are the values of the Schedule's symbols, if it has any."""
         self.settle()
         if schedule.overlap and not timed and self._async_steps.can_run(schedule):
             return self._async_steps.run(self.loader.prepare_async(schedule), feeds)
@@ -106,14 +112,14 @@ class Runner:
         if (self.pending.orders and not is_same_quorum) or not self._async_steps.is_settled:
             self.drain()
         try:
-            return self._attempt(schedule, feeds, timed)
+            return self._attempt(schedule, feeds, sizes, timed)
         except ResourceExhaustedError:
             self.settle()
             self.drain()
             released = self.loader.release_async()
             if not (self.variables.make_room(schedule) or released):
                 raise
-        return self._attempt(schedule, feeds, timed)
+        return self._attempt(schedule, feeds, sizes, timed)
 
     def times(self) -> dict[int, np.ndarray]:
         """After a timed run: for each device, a row of (start, end) for each step of its program.
@@ -168,6 +174,8 @@ class Runner:
         results = loaded.empty_results()
         for argument, part, slot in loaded.feeds:
             slot[...] = feeds[argument][part]
+        if loaded.sizer:
+            loaded.sizer.write_sizes()
         if loaded is not self._last:
             self._transport.attend(frozenset([*loaded.fed, *self.pending.orders]))
         self.runs += 1
@@ -206,9 +214,9 @@ class Runner:
         self.is_connected = True
 
     def _attempt(
-        self, schedule: Schedule, feeds: Sequence[np.ndarray], timed: bool
+        self, schedule: Schedule, feeds: Sequence[np.ndarray], sizes: tuple[int, ...], timed: bool
     ) -> list[np.ndarray]:
-        loaded = self.loader.prepare(schedule)
+        loaded = self.loader.prepare(schedule, sizes)
         loaded.latest = None
         results = self.execute(loaded, feeds, START_TIMED if timed else START)
         if schedule.overlap:

@@ -45,8 +45,13 @@ class _Cadence:
     # A step's seconds, smoothed: lately, and when the pace last changed.
     recent: float = 0.0
     usual: float = 0.0
+    sizes: Sequence[int] | None = None
 
-    def stepped(self, seconds: float) -> None:
+    def stepped(self, seconds: float, sizes: Sequence[int] = ()) -> None:
+        """A step at other sizes says nothing of the devices' pace."""
+        if self.sizes is not None and sizes != self.sizes:
+            self.recent = self.usual = seconds
+        self.sizes = sizes
         self.recent += _SMOOTHING * (seconds - self.recent) if self.recent else seconds
         if not self.usual / _CHANGE_OF_PACE < self.recent < self.usual * _CHANGE_OF_PACE:
             self.usual, self.burst = self.recent, _BURST_SAMPLES
@@ -68,22 +73,24 @@ class Sampler:
         self._runs = 0
         self._cadences: WeakKeyDictionary[Plan, _Cadence] = WeakKeyDictionary()
 
-    def run(self, plan: Plan, feeds: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def run(
+        self, plan: Plan, feeds: Sequence[np.ndarray], sizes: tuple[int, ...] = ()
+    ) -> list[np.ndarray]:
         """Run a plan. Its first run compiles, so its second is the first to be timed."""
         run, self._runs = self._runs, self._runs + 1
         if not self.listeners:
-            return self._runner.run(plan._schedule, feeds)
+            return self._runner.run(plan._schedule, feeds, sizes)
         cadence, start = self._cadences.get(plan), monotonic()
         timed = cadence is not None and cadence.is_due(start)
-        results = self._runner.run(plan._schedule, feeds, timed=timed)
+        results = self._runner.run(plan._schedule, feeds, sizes, timed=timed)
         end = monotonic()
         if cadence is None:
             self._cadences[plan] = _Cadence()
         elif not timed:
-            cadence.stepped(end - start)
+            cadence.stepped(end - start, sizes)
         else:
             try:
-                sample = Sample(plan, run, start, end, self._runner.times())
+                sample = Sample(plan, run, start, end, self._runner.times(), sizes)
             except DataflowError:
                 # The run has committed, so it must not raise. The next one meets the same trouble.
                 return results

@@ -18,6 +18,7 @@ from dataflow.lowering.live_values import Resident
 from dataflow.lowering.segment import Segment
 from dataflow.lowering.segment_cache import Run
 from dataflow.primitives.flow import Call
+from dataflow.support.symbolic.size import bound
 from placement.plan import Plan
 from workers.driver.device_set import DeviceSet
 from workers.driver.launch import LocalHandle
@@ -31,7 +32,7 @@ T = TypeVar("T")
 _IDLE_BYTES = 64 << 20
 
 # Runs a segment's plan on its feeds.
-RunPlan = Callable[[Plan, Segment, Sequence[np.ndarray]], Sequence[np.ndarray]]
+RunPlan = Callable[[Plan, Segment, Sequence[np.ndarray], tuple[int, ...]], Sequence[np.ndarray]]
 
 
 class Segments:
@@ -48,12 +49,13 @@ class Segments:
         # What each function that names no host referred to at its first call.
         self._closures: dict[Operation, tuple[object, ...] | None] = {}
         # When the run began, put later by all that the timeout does not count.
-        self._began = 0.0
+        self._began = self._planning = 0.0
 
     def complete(self, run: Run, run_plan: RunPlan) -> list[np.ndarray]:
         self._drop_idle()
         self._runs += 1
         self._run_plan, self._began = run_plan, monotonic()
+        self._planning = self._device_set.plans.seconds
         try:
             return run.complete(self)
         finally:
@@ -63,16 +65,17 @@ class Segments:
     def execute(self, segment: Segment, feeds: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         self._check("a loop was still going")
         if not segment.lowered.nodes:
-            return [np.empty(x.shape, x.dtype.dtype) for x in segment.lowered.fetch_types]
+            types = bound(segment.lowered.fetch_types, segment.sizes)
+            return [np.empty(x.shape, x.dtype.dtype) for x in types]
         for held in segment.held:
             if self._hidden.get(held) != self._runs:
                 self._hidden.pop(held, None)
                 self._hidden[held] = self._runs
-        loader, before = self._runner.loader, monotonic()
-        plan = self._device_set.plans.of(segment, segment.computation)
-        planning, loading = monotonic() - before, loader.seconds
-        fetches = self._run_plan(plan, segment, feeds)
-        self._began += planning + loader.seconds - loading
+        plans, loader = self._device_set.plans, self._runner.loader
+        loading = loader.seconds
+        plan = plans.of(segment, segment.computation, segment.sizes)
+        fetches = self._run_plan(plan, segment, feeds, segment.sizes)
+        self._began += loader.seconds - loading
         return fetches
 
     def call(self, op: Operation, operands: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
@@ -113,7 +116,8 @@ class Segments:
         return outcome.result()
 
     def _check(self, state: str) -> None:
-        worker_group = self._runner.worker_group
+        worker_group, planning = self._runner.worker_group, self._device_set.plans.seconds
+        self._began, self._planning = self._began + planning - self._planning, planning
         if worker_group.fault:
             raise UnavailableError(worker_group.fault)
         if worker_group.timeout is not None and monotonic() - self._began > worker_group.timeout:

@@ -23,6 +23,7 @@ from dataflow.lowering.instructions import Branch, CallHost, Compute, LoopTest, 
 from dataflow.lowering.segment import Segment
 from dataflow.lowering.segment_cache import Run
 from dataflow.primitives.flow import Call
+from dataflow.support.symbolic.size import bound
 from placement.plan import Plan
 from placement.segmented import Part, SegmentedPlan
 from workers.planning.plans import Plans
@@ -47,7 +48,7 @@ def outline(run: Run, plans: Plans) -> tuple[Plan, list[tuple[Segment, Plan]]]:
 
 def _outline(run: Run, plans: Plans) -> tuple[Plan, list[tuple[Segment, Plan]]]:
     if run.segment.end is None:
-        plan = plans.of(run.segment, run.segment.computation)
+        plan = plans.described(plans.of(run.segment, run.segment.computation, run.sizes), run.sizes)
         return plan, [(run.segment, plan)]
     dry_run = _DryRun(run)
     times = dry_run.times
@@ -58,7 +59,7 @@ def _outline(run: Run, plans: Plans) -> tuple[Plan, list[tuple[Segment, Plan]]]:
             covered.update(segment.lowered.ops)
             times[segment] += 0
     working = [segment for segment in times if segment.lowered.nodes] or list(times)[-1:]
-    found = [(segment, plans.of(segment, segment.computation)) for segment in working]
+    found = [(x, plans.described(plans.of(x, x.computation, x.sizes), x.sizes)) for x in working]
     parts = tuple(Part(plan, times[segment]) for segment, plan in found)
     others: dict[str, tuple[Origin, int | None, str]] = {}
     in_driver = {name for segment in times for name in segment.in_driver}
@@ -100,7 +101,7 @@ class _DryRun:
                 self._follow(earlier.fork(position, changes), counted=False)
 
     def execute(self, segment: Segment, feeds: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        return [_dummy(type) for type in segment.lowered.fetch_types]
+        return [_dummy(type) for type in bound(segment.lowered.fetch_types, segment.sizes)]
 
     def call(self, op: Operation, operands: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         assert isinstance(op._primitive, Call)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Protocol
@@ -16,6 +16,7 @@ from dataflow.errors import ResourceExhaustedError
 from dataflow.ir.nodes import Computation
 from dataflow.support import switches
 from dataflow.support.progress import stage
+from dataflow.support.symbolic.size import estimate
 from placement.advice import advice
 from placement.cost.refine import corrected, paced
 from placement.cost.simulate import simulate
@@ -27,7 +28,7 @@ from placement.topology import Topology
 from workers.planning.stored_plans import StoredPlans
 
 # Other programs only ever slow a kernel down, so its least time over a few steps is its own.
-_SAMPLES_PER_REVIEW = 4
+SAMPLES_PER_REVIEW = 4
 # A new plan has to be compiled, and may move variables.
 _WORTH_REPLANNING = 0.85
 _PAUSE_PER_SECOND_SPENT = 50
@@ -47,6 +48,7 @@ class Sample:
     # For each device, a row of (start, end) for each step of its program. A receive's includes
     # the wait for its message.
     steps: Mapping[int, np.ndarray]
+    sizes: Sequence[int] = ()  # of a plan whose sizes are symbolic
 
 
 class Homes(Protocol):
@@ -66,8 +68,7 @@ class Planner:
         # Changes whenever a plan may have moved variables for good, so that others should follow.
         self.version = 0
         self._latest: WeakValueDictionary[Hashable, Plan] = WeakValueDictionary()
-        # The plan that was searched for in earnest, for each `_size_class`.
-        self._searched: WeakValueDictionary[Hashable, Plan] = WeakValueDictionary()
+        self._fed_bytes: WeakKeyDictionary[Plan, int] = WeakKeyDictionary()
         self._keys: WeakKeyDictionary[Plan, Hashable] = WeakKeyDictionary()
         self._timings: WeakKeyDictionary[Plan, list[dict[int, np.ndarray]]] = WeakKeyDictionary()
         # The topology under which each plan was last found good enough, if not its own.
@@ -87,17 +88,16 @@ class Planner:
     def plan(self, key: Hashable, computation: Computation) -> Plan:
         """`key` tells this run from all others, the same ops at other sizes included."""
         ops = tuple(computation.ops)
-        size_class, like = _size_class(computation), self._latest.get(ops)
-        if like and _fed_bytes(computation) > 2 * _fed_bytes(like._decided.computation):
+        like, fed_bytes = (
+            self._latest.get(ops),
+            estimate(sum(x.nbytes for x in computation.feed_types)),
+        )
+        if like and fed_bytes > 2 * self._fed_bytes[like]:
             like = None
-        near = self._searched.get(size_class)
-        keeps = near is not None and self._is_current(near)
-        like = near if keeps else like
         claims = self._claims.entered(key, computation)
-        options = replace(self._current(claims, key), like=like, keeps=keeps)
-        plan = self._latest[ops] = self._stored.plan(computation, self.topology, options)
-        if not keeps:
-            self._searched[size_class] = plan
+        options = replace(self._current(claims, key), like=like)
+        plan = self._stored.plan(computation, self.topology, options)
+        self._fed_bytes[plan], self._latest[ops] = fed_bytes, plan
         self.version += claims.passed_on(self._claims)
         self._claims, self._keys[plan] = claims, key
         if not (self._noted or like) and (note := advice(plan, options, self._stored.plan)):
@@ -112,7 +112,7 @@ class Planner:
             return None
         timings = self._timings.setdefault(plan, [])
         timings.append({device: rows[:, 1] - rows[:, 0] for device, rows in sample.steps.items()})
-        if len(timings) < _SAMPLES_PER_REVIEW:
+        if len(timings) < SAMPLES_PER_REVIEW:
             return None
         del self._timings[plan]
         if self.options.strategy:
@@ -153,25 +153,5 @@ class Planner:
         self.version += 1
         return rival
 
-    def _is_current(self, plan: Plan) -> bool:
-        """Whether all that it was decided on still holds, so that a near size may follow it."""
-        return (
-            plan._topology is self.topology
-            and not self.variables.would_move(plan._schedule)
-            and switches.enabled("kept_placement")
-        )
-
     def _current(self, claims: Claims, key: Hashable) -> Options:
         return replace(self.options, homes=self.variables.homes(), settled=claims.kept_from(key))
-
-
-def _size_class(computation: Computation) -> Hashable:
-    """Equal only for runs of the same ops whose work and memory are within a factor of two."""
-    nodes = computation.nodes
-    flops = sum(node.primitive.flops(node.type, *node.operand_types) for node in nodes)
-    nbytes = sum(node.type.nbytes for node in nodes)
-    return tuple(computation.ops), len(nodes), int(flops).bit_length(), nbytes.bit_length()
-
-
-def _fed_bytes(computation: Computation) -> int:
-    return sum(type.nbytes for type in computation.feed_types)

@@ -23,6 +23,7 @@ from dataflow.ir.repetition import Repetition
 from dataflow.primitives.sources import Constant
 from dataflow.support import switches
 from dataflow.support.gc_pause import collector_paused
+from dataflow.support.symbolic.example import current_example
 from placement.pipeline import Options, make_plan, warn_about
 from placement.plan import Plan
 from placement.schedule.program import HostCall
@@ -46,7 +47,7 @@ class StoredPlans:
         """What `make_plan` gives, from the disk if it is there."""
         # Measured times never recur.
         is_worthwhile = len(computation.nodes) >= _FEWEST_NODES and topology.basis != "measured"
-        if not (is_worthwhile and switches.enabled("plan_cache")):
+        if current_example() or not (is_worthwhile and switches.enabled("plan_cache")):
             return make_plan(computation, topology, options)
         disk = result_cache.results_in("plans", _MOST_BYTES, _MOST_PLANS)
         like = self._names.get(options.like) if options.like else ""

@@ -18,6 +18,9 @@ class Assignment:
     decisions: frozenset[int]  # the edges by which a leader commits the others
     writes: bool  # whether the run, on any device, writes a variable
     quorum: Quorum | None = None
+    # If it has symbolic sizes: their latest values, and the room in each slot that varies.
+    sizes: tuple[int, ...] = ()
+    capacities: tuple[int, ...] = ()
 
     @property
     def may_lag(self) -> bool:

@@ -6,16 +6,17 @@ may still stop the run.
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import dropwhile
+from itertools import compress, dropwhile
 
 import numpy as np
 
 from dataflow.errors import DataflowError
 from dataflow.ir.evaluator import evaluate_primitive
 from dataflow.support import switches
+from dataflow.support.symbolic.size import bound, estimate, symbols_in, varies
 from placement.cost.steps import launch_work
 from placement.schedule.program import (
     Commit,
@@ -38,6 +39,7 @@ from workers.runtime.assignment import Assignment
 from workers.runtime.blocks import Action, Decider
 from workers.runtime.kept import Keeping
 from workers.runtime.mailbox import Mailbox
+from workers.runtime.sizing import Sizing
 from workers.support.headroom import require_headroom
 
 # A run looks for a cancellation whenever its kernels have touched this many bytes: some
@@ -61,9 +63,12 @@ class Binder:
         slots: Mapping[int, np.ndarray],
         buffers: Mapping[int, Memory],
         wrapped: set[int],
+        sizing: Sizing | None = None,
     ) -> None:
         self._assignment, self._backend, self._mailbox = assignment, backend, mailbox
-        self._slots, self._buffers = slots, buffers
+        self._slots, self._buffers, self._sizing = slots, buffers, sizing
+        # Gives the launches whose sizes are symbolic the values of those.
+        self.resize: Callable[[Sequence[int]], bool] = lambda _: False
         self._edges = {edge.index: edge for edge in assignment.edges}
         self._slot_of = {number: assignment.program.buffers[number].edge for number in wrapped}
         self._leaders = frozenset(
@@ -86,9 +91,9 @@ class Binder:
         # The loops around the step that is being bound.
         self._loops: list[int] = []
         fetches = [edge for edge in assignment.edges if DRIVER in edge.destinations]
-        self.all_fetches = {edge.index: slots[edge.index] for edge in fetches}
+        self.all_fetches = self._payload(edge.index for edge in fetches)
         device = assignment.program.device
-        self.own_fetches = {x.index: slots[x.index] for x in fetches if x.source == device}
+        self.own_fetches = self._payload(x.index for x in fetches if x.source == device)
 
     def bind(self, kept: Keeping) -> tuple[list[list[Action]], list[list[Action]]]:
         """Each step's actions: in a run that derives what is kept, and in a later one."""
@@ -97,7 +102,7 @@ class Binder:
         undos = {at: step.launch for at, step in enumerate(steps) if isinstance(step, Undo)}
         calls |= {at: self._call(launch) for at, launch in undos.items()}
         packed = [replace(calls[at], is_packed=True) for at in kept.packed]
-        prepared = self._backend.prepare([*calls.values(), *packed]) if calls else []
+        prepared = self._prepared([*calls.values(), *packed])
         launches = dict(zip(calls, prepared, strict=False))
         self._undo_of = {x.outputs[0].buffer: launches[at] for at, x in undos.items()}
         bound = []
@@ -108,7 +113,7 @@ class Binder:
                 case Launch():
                     actions = self._launch(step, launches[at])
                 case HostCall():
-                    actions = self._host_call(step)
+                    actions = self._sized_host_call(step)
                 case Send():
                     actions = self._send(step)
                 case Recv():
@@ -133,6 +138,23 @@ class Binder:
             later[at] = [launch if x is launches[at] else x for x in bound[at]]
         return bound, later
 
+    def _prepared(self, calls: Sequence[Call]) -> list[Action]:
+        kernels = {call.kernel for call in calls} if self._sizing else ()
+        symbolic = set(filter(symbols_in, kernels))
+        vary = [bool(symbolic) and call.kernel in symbolic for call in calls]
+        fixed = [call for call, is_symbolic in zip(calls, vary, strict=True) if not is_symbolic]
+        launches = [iter(self._backend.prepare(fixed) if fixed else ())]
+        if symbolic:
+            resizable, self.resize = self._backend.prepare_resizable(list(compress(calls, vary)))
+            launches.append(iter(resizable))
+        return [next(launches[is_symbolic]) for is_symbolic in vary]
+
+    def _payload(self, edges: Iterable[int]) -> dict[int, np.ndarray]:
+        payload = {edge: self._slots[edge] for edge in edges}
+        if self._sizing and any(varies(self._edges[edge].nbytes) for edge in payload):
+            self._sizing.follow(payload)
+        return payload
+
     def _call(self, step: Launch) -> Call:
         return Call(
             step.kernel,
@@ -151,11 +173,13 @@ class Binder:
             yield self._mailbox.check
         if self._loops:
             # Of a stack it touches only a row.
-            touched = int(launch_work(step).nbytes)
+            touched = int(estimate(launch_work(step).nbytes))
             self._unchecked_bytes += touched
             self.decider.costs[self._loops[-1]] += touched / self._allowed
         elif not self._is_prepared:
-            self._unchecked_bytes += sum(x.type.nbytes for x in step.inputs + step.outputs)
+            self._unchecked_bytes += estimate(
+                sum(x.type.nbytes for x in step.inputs + step.outputs)
+            )
         if undo := self._undo_of.get(step.outputs[0].buffer):
             yield partial(self.undo_log.append, undo)
         self.queued = True
@@ -184,6 +208,19 @@ class Binder:
             yield from self._drain()
         return np.ndarray(shape, dtype, self._slots[edge].data)
 
+    def _sized_host_call(self, step: HostCall) -> Iterator[Action]:
+        sizing, was_queued = self._sizing, self.queued
+        if not (sizing and symbols_in(step)):
+            return self._host_call(step)
+
+        def bind() -> list[Action]:
+            self.queued = was_queued
+            return list(self._host_call(bound(step, sizing.sizes)))
+
+        # The steps after it must know what it leaves queued.
+        bind()
+        return iter([sizing.late(bind)])
+
     def _host_call(self, step: HostCall) -> Iterator[Action]:
         operands = []
         for value in step.inputs:
@@ -196,8 +233,8 @@ class Binder:
         yield partial(_call_on_host, step, operands, self._backend, outputs)
 
     def _send(self, step: Send) -> Iterator[Action]:
-        slot = self._slots[step.edge]
-        payload = {step.edge: slot}
+        slots, edge = self._slots, step.edge
+        payload = self._payload([edge])
         if step.value is None and self._loops:
             # No kernel may still be reading the slots that it says are free.
             payload = {}
@@ -211,11 +248,12 @@ class Binder:
         elif self._is_in_slot(step.value, step.edge):
             yield from self._drain()
         elif self._overlaps:
-            download = _Download(self._backend, self._buffers[step.value.buffer], slot)
+            download = _Download(self._backend, self._buffers[step.value.buffer], slots, edge)
             self._pending_sends.append(download.complete)
             yield download.start
         else:
-            yield from self._read(step.value, slot)
+            self.queued, read, memory = False, self._backend.read, self._buffers[step.value.buffer]
+            yield lambda: read(memory, slots[edge])
         # Fetches travel with the report that ends the run.
         workers = tuple(x for x in self._edges[step.edge].destinations if x != DRIVER)
         send = partial(self._mailbox.send, step.edge, workers, payload)
@@ -239,7 +277,8 @@ class Binder:
             yield from self._arrival(step)
 
     def _arrival(self, step: Recv) -> Iterator[Action]:
-        mailbox, quorum, slot = self._mailbox, self._assignment.quorum, self._slots[step.edge]
+        mailbox, quorum, slots = self._mailbox, self._assignment.quorum, self._slots
+        slot = (self._sizing.whole_slots if self._sizing else slots)[step.edge]
         copies = step.value is not None and not self._is_in_slot(step.value, step.edge)
         # Feeds came with the order to start.
         if self._edges[step.edge].source != DRIVER:
@@ -253,7 +292,7 @@ class Binder:
         if copies and step.value:
             self.queued = True
             write, memory, edge = self._backend.write, self._buffers[step.value.buffer], step.edge
-            yield lambda: write(memory, mailbox.take(edge, slot))
+            yield lambda: write(memory, mailbox.take(edge, slots[edge]))
 
     def _receive_first(self, step: ReceiveFirst) -> Iterator[Action]:
         senders = {edge: self._edges[edge].source for edge in step.edges}
@@ -279,7 +318,7 @@ class Binder:
     def _bytes_to_update(self) -> int:
         updates = dropwhile(lambda x: not isinstance(x, Commit), self._assignment.program.steps)
         kernels = [step.kernel for step in updates if isinstance(step, Launch)]
-        return max(map(self._backend.working_bytes, kernels), default=0)
+        return max((estimate(self._backend.working_bytes(x)) for x in kernels), default=0)
 
     def _read(self, value: Value, into: np.ndarray) -> Iterator[Action]:
         self.queued = False
@@ -293,8 +332,10 @@ class Binder:
 
 
 class _Download:
-    def __init__(self, backend: Backend, memory: Memory, into: np.ndarray) -> None:
-        self._start = partial(backend.start_read, memory, into)
+    def __init__(
+        self, backend: Backend, memory: Memory, slots: Mapping[int, np.ndarray], edge: int
+    ) -> None:
+        self._start = lambda: backend.start_read(memory, slots[edge])
 
     def start(self) -> None:
         self._complete = self._start()

@@ -6,14 +6,18 @@ A run is then `for action in actions: action()`, which allocates nothing and dec
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from time import monotonic
 
 import numpy as np
 
+from dataflow.core.shapes import Size
 from dataflow.errors import ResourceExhaustedError
 from dataflow.support import switches
+from dataflow.support.symbolic.example import Example
+from dataflow.support.symbolic.size import estimate
 from placement.schedule.program import Program, Role
 from workers.backends.base import Backend, Memory
 from workers.runtime.assignment import Assignment
@@ -21,6 +25,7 @@ from workers.runtime.binder import Binder
 from workers.runtime.kept import Keeping, keeping, written_buffers
 from workers.runtime.mailbox import Mailbox
 from workers.runtime.memory import Block, DeviceMemory, key_of
+from workers.runtime.sizing import Sizing
 
 
 class Executor:
@@ -36,11 +41,17 @@ class Executor:
         self._blocks: list[Block] = []
         self._wrapped: dict[int, Memory] = {}
         self._variables: dict[int, Block] = {}
+        self.slots, self._sizes = slots, assignment.sizes
+        self._sizing = sizing = Sizing(assignment, slots) if assignment.sizes else None
         try:
-            kept, buffers = self._allocate_keeping(assignment.program, slots)
-            assignment = replace(assignment, program=kept.program)
-            binder = Binder(assignment, backend, mailbox, slots, buffers, set(self._wrapped))
-            self._steps, self._later_steps = binder.bind(kept)
+            with Example(self._sizes) if sizing else nullcontext():
+                kept, buffers = self._allocate_keeping(assignment.program, slots)
+                assignment = replace(assignment, program=kept.program)
+                used, wrapped = sizing.slots if sizing else slots, set(self._wrapped)
+                binder = Binder(assignment, backend, mailbox, used, buffers, wrapped, sizing)
+                self._steps, self._later_steps = binder.bind(kept)
+            self._resize_launches, self._packs = binder.resize, bool(kept.packed)
+            self._resize_launches(self._sizes)
         except BaseException:
             self.release()
             raise
@@ -58,6 +69,17 @@ class Executor:
             self._sources = []
         self.fetches, self.all_fetches = binder.own_fetches, binder.all_fetches
         self._undo_log = binder.undo_log
+
+    def resize(self, sizes: tuple[int, ...]) -> bool:
+        """Whether it can run at these values of its symbolic sizes. If not, it must be released."""
+        if sizes != self._sizes:
+            assert self._sizing
+            self._sizes = ()
+            if not self._sizing.fits(sizes) or (self._resize_launches(sizes) and self._packs):
+                return False
+            self._sizing.resize(sizes)
+            self._sizes = sizes
+        return True
 
     def run(self) -> None:
         version = self._begin()
@@ -115,8 +137,8 @@ class Executor:
         self, program: Program, slots: Mapping[int, np.ndarray]
     ) -> tuple[Keeping, dict[int, Memory]]:
         if switches.enabled("kept_weights"):
-            kept = keeping(program, self._backend.packs)
-            if kept.nbytes and self._memory.can_keep(kept.nbytes):
+            kept = keeping(program, lambda kernel: self._backend.packs(kernel, self._sizes))
+            if (nbytes := estimate(kept.nbytes)) and self._memory.can_keep(nbytes):
                 try:
                     return kept, self._allocate(kept.program, slots)
                 except ResourceExhaustedError:
@@ -124,16 +146,33 @@ class Executor:
         return Keeping(program), self._allocate(program, slots)
 
     def _allocate(self, program: Program, slots: Mapping[int, np.ndarray]) -> dict[int, Memory]:
+        """Buffers that vary get room to grow, from half of the memory that would be left."""
+        if not self._sizing:
+            return self._allocate_within(program, slots, {})
+        needed = estimate(sum(x.nbytes for x in program.buffers if x.variable is None))
+        if (spare := (self._memory.free - needed) // 2) > 0:
+            try:
+                return self._allocate_within(
+                    program, slots, self._sizing.capacities(program, spare)
+                )
+            except ResourceExhaustedError:
+                self.release()
+        return self._allocate_within(program, slots, self._sizing.capacities(program, 0))
+
+    def _allocate_within(
+        self, program: Program, slots: Mapping[int, np.ndarray], capacities: Mapping[Size, int]
+    ) -> dict[int, Memory]:
         in_place = self._backend.uses_host_memory and switches.enabled("zero_copy")
         buffers: dict[int, Memory] = {}
         temporaries: dict[int, int] = {}
         for number, buffer in enumerate(program.buffers):
+            nbytes = capacities.get(buffer.nbytes, buffer.nbytes)
             if buffer.variable is not None:
                 key = key_of(buffer.variable, buffer.region)
                 self._blocks.append(self._memory.variable(key, buffer.nbytes))
                 buffers[number], self._variables[number] = self._blocks[-1].memory, self._blocks[-1]
             elif buffer.role is Role.KEPT:
-                self._blocks.append(self._memory.kept(buffer.nbytes))
+                self._blocks.append(self._memory.kept(nbytes))
                 buffers[number] = self._blocks[-1].memory
             elif buffer.constant is not None:
                 self._blocks.append(self._memory.allocate(buffer.nbytes))
@@ -143,7 +182,7 @@ class Executor:
             elif buffer.role is Role.EDGE and buffer.edge is not None and in_place:
                 buffers[number] = self._wrapped[number] = self._backend.wrap(slots[buffer.edge])
             else:
-                temporaries[number] = buffer.nbytes
+                temporaries[number] = nbytes
         blocks = self._memory.temporaries(list(temporaries.values()))
         self._blocks += blocks
         return buffers | {n: block.memory for n, block in zip(temporaries, blocks, strict=True)}

@@ -123,7 +123,8 @@ class Mailbox:
     def unload(self, edge: int, slot: np.ndarray) -> None:
         """Put in its slot a tensor that came with a message, if it did."""
         if edge in self._payload:
-            slot[:] = self._payload.pop(edge)
+            arrived = self._payload.pop(edge)
+            slot[: len(arrived)] = arrived
 
     def unload_all(self, slots: Payload) -> None:
         if self._payload:

@@ -58,6 +58,10 @@ class DeviceMemory:
         self.peak = max(self.peak, self.held)
         return block
 
+    @property
+    def free(self) -> int:
+        return self._limit - self.held
+
     def can_keep(self, nbytes: int) -> bool:
         """Whether there is room for values that only save time."""
         kept = nbytes + sum(block.nbytes for block in self._kept)

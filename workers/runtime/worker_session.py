@@ -5,11 +5,12 @@ The driver calls the public methods, and changes nothing here while a run is in 
 
 from __future__ import annotations
 
+import struct
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
@@ -18,7 +19,9 @@ import numpy as np
 from dataflow.core.shapes import TensorType
 from dataflow.errors import DataflowError, ResourceExhaustedError
 from dataflow.lowering.fills.fill import Fill
+from dataflow.support.symbolic.size import bound
 from placement.fusion.kernel import Kernel
+from placement.schedule.program import Edge
 from placement.topology import DRIVER
 from workers.backends.base import Backend, DiskFullError, Memory
 from workers.runtime.assignment import Assignment
@@ -27,6 +30,7 @@ from workers.runtime.filling import fill_all
 from workers.runtime.functions import Functions
 from workers.runtime.mailbox import Mailbox, Stopped
 from workers.runtime.memory import Block, DeviceMemory, Key
+from workers.runtime.slot_layout import SlotLayout, edge_of_sizes
 from workers.support.headroom import TO_SEND, require_headroom
 from workers.transport.base import (
     DONE,
@@ -104,6 +108,14 @@ class WorkerSession:
             self._evict([plan])
             self._executors[plan] = self._build(plan)
 
+    def resize(self, plan: int, sizes: tuple[int, ...], capacities: tuple[int, ...]) -> None:
+        """Give a program other slots, or have it build now what a run at these sizes would."""
+        with self._lock:
+            if capacities != self._assignments[plan].capacities:
+                self._evict([plan])
+                self._assignments[plan] = replace(self._assignments[plan], capacities=capacities)
+            self._ready(plan, sizes)
+
     def unload(self, plans: Iterable[int]) -> None:
         with self._lock:
             for plan in plans:
@@ -156,10 +168,10 @@ class WorkerSession:
     def peak_bytes(self) -> int:
         return self._memory.peak
 
-    def sources(self, kernels: Iterable[Kernel]) -> list[str]:
+    def sources(self, kernels: Iterable[Kernel], sizes: Sequence[int] = ()) -> list[str]:
         with self._lock:
             self._before_compiling()
-            return [self._backend.source(kernel) for kernel in kernels]
+            return [self._backend.source(kernel, sizes) for kernel in kernels]
 
     def status(self) -> Status:
         """Answers even while the device is busy."""
@@ -205,8 +217,7 @@ class WorkerSession:
             try:
                 self._mailbox.raise_if_stopped()
                 self._backend.require_device()
-                executor = self._executors.pop(plan, None) or self._build(plan)
-                self._executors[plan] = executor
+                executor = self._ready(plan, self._assignments[plan].sizes and self._sizes(plan))
                 if kind == START:
                     executor.run()
                 else:
@@ -228,11 +239,32 @@ class WorkerSession:
         peers = assignment.peers if assignment and not is_dropped else ()
         self._mailbox.end(report, fetches, peers)
 
+    def _sizes(self, plan: int) -> tuple[int, ...]:
+        """Those that came with the order to start."""
+        assignment, executor = self._assignments[plan], self._executors.get(plan)
+        edge, count = len(assignment.edges), len(assignment.sizes)
+        slots = (
+            executor.slots
+            if executor
+            else self.transport.slots([edge_of_sizes(assignment.edges, count)])
+        )
+        return struct.unpack(f"<{count}q", self._mailbox.take(edge, slots[edge]).data)
+
+    def _ready(self, plan: int, sizes: tuple[int, ...]) -> Executor:
+        if sizes and not (plan in self._executors and self._executors[plan].resize(sizes)):
+            self._evict([plan])
+            self._assignments[plan] = replace(self._assignments[plan], sizes=sizes)
+        executor = self._executors[plan] = self._executors.pop(plan, None) or self._build(plan)
+        return executor
+
     def _build(self, plan: int) -> Executor:
         assignment = self._assignments[plan]
         self._before_compiling()
-        slots = self.transport.slots(assignment.edges)
-        what = f"a run that needs {assignment.program.nbytes:,} bytes"
+        edges: Sequence[Edge] = assignment.edges
+        if assignment.sizes:
+            edges = SlotLayout(edges, len(assignment.sizes)).edges(assignment.capacities)
+        slots = self.transport.slots(edges)
+        what = f"a run that needs {bound(assignment.program.nbytes, assignment.sizes):,} bytes"
         parts = assignment, self._backend, self._memory, self._mailbox, slots
         return self._making_room(what, Executor, *parts)
 

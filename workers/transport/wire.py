@@ -72,6 +72,7 @@ class Wire:
 
     def __init__(self, party: int, address: str, secret: bytes, ports: range | None) -> None:
         self._party, self._secret = party, secret
+        self._most_bytes: dict[int, int] = {}
         self._outboxes: dict[int, zmq.Socket] = {}
         self._monitors: dict[int, zmq.Socket] = {}
         self._severed: set[int] = set()
@@ -105,6 +106,8 @@ class Wire:
 
     def expect(self, edges: Sequence[Edge]) -> None:
         self._sizes.update((edge.index, edge.nbytes) for edge in edges)
+        for edge in (edge for edge in edges if edge.may_be_shorter):
+            self._most_bytes[edge.index] = max(self._most_bytes.get(edge.index, 0), edge.nbytes)
 
     def connect(self, endpoints: Mapping[int, str], patience: float) -> None:
         for party, endpoint in endpoints.items():
@@ -206,7 +209,8 @@ class Wire:
             if run >= 0 or not 0 <= subject <= WINDOW_BYTES or (kind == PUT and not frames):
                 return None
         for edge, nbytes in ENTRY.iter_unpack(header[HEADER.size :]):
-            if (edge, nbytes) not in sizes or edge in payload:
+            is_shorter = kind < PUT and 0 < nbytes <= self._most_bytes.get(edge, 0)
+            if not (is_shorter or (edge, nbytes) in sizes) or edge in payload:
                 return None
             due = [min(LARGEST_FRAME, nbytes - x) for x in range(0, nbytes, LARGEST_FRAME)]
             own, position = frames[position : position + len(due)], position + len(due)

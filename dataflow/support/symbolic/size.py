@@ -305,7 +305,10 @@ def _value(terms: Terms, example: Example) -> Any:
         for atom in monomial:
             if atom not in known:
                 known[atom] = _atom_value(atom, example)
-            term = term * known[atom]
+            term = known[atom] if type(term) is int and term == 1 else term * known[atom]
+        if len(terms) == 1:
+            # A lone call may give several ints.
+            return term
         total = total + term
     return total
 

@@ -17,6 +17,7 @@ from dataflow.ir.rewriter import rewrite
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.boundary import FirstOf
 from dataflow.primitives.movement import Reshape, Slice
+from dataflow.support.symbolic.size import varies
 from placement.strategies.servers.roles import descendants
 
 
@@ -41,6 +42,8 @@ class Arrivals:
         wide = (dtypes.float32 if narrow else dtypes.float64) if is_floating else dtypes.int64
 
         def number(value: int) -> Node:
+            if varies(value):
+                return each.Cast(wide).lower(emit, emit.scalar_of(value))
             return emit.constant(np.array(value, wide.dtype))
 
         counted = (

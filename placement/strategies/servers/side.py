@@ -21,6 +21,7 @@ from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Feed, Read, Write
 from dataflow.primitives.indexing import Gather, ScatterAdd
 from dataflow.primitives.movement import Concat, Reshape
+from dataflow.support.symbolic.size import estimate
 from placement.sharding.layouts import WHOLE, Layout, Partial, Single, Split, Whole
 from placement.sharding.propagation import NodeSharding, Owner, Propagation
 from placement.strategies.servers.roles import is_source
@@ -214,14 +215,14 @@ class Side:
             (table,) = table.inputs
         layout, share = self._layout(table), 1.0
         if part:
-            share = part[0].length(part[1]) / part[0].bounds[-1]
+            share = estimate(part[0].length(part[1])) / estimate(part[0].bounds[-1])
         if isinstance(layout, Split) and layout.axis == 0 and self._is_stored(table):
             starts = {layout.bounds[index]: place.device for index, place in layout.places.items()}
         elif isinstance(layout, Single) and layout.device != device:
             starts = {0: layout.device}
         else:
             return None
-        if node.type.nbytes * share * len(starts) >= table.type.nbytes:
+        if estimate(node.type.nbytes) * share * len(starts) >= table.type.nbytes:
             return None
         asked = yield each_of([self._indices(indices, part, device, x) for x in starts.values()])
         if None in asked:

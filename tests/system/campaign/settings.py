@@ -24,7 +24,7 @@ SORTS = {
 _SWITCHES = (
     "buckets", "buffer_reuse", "coalescing", "fusion", "generic_sizes", "grouping",
     "held_values", "in_place", "overlap", "reduce_ring", "reduce_scatter", "reduce_tree",
-    "row_fusion", "simplify", "unroll", "zero_copy", "kept_placement", "relays", "product_pieces",
+    "row_fusion", "simplify", "unroll", "zero_copy", "symbolic_sizes", "relays", "product_pieces",
     "loop_sums", "worker_control",
 )  # fmt: skip
 _THRESHOLDS = (

@@ -1,0 +1,1 @@
+"""Lowers a segment once for many sizes. Start at `sharing.py`."""
