@@ -31,6 +31,7 @@ from dataflow.primitives.lists import (
     Unstack,
 )
 from dataflow.primitives.movement import Concat, Reshape, Slice, spans_along
+from dataflow.support.symbolic.size import varies
 
 # No unrolled loop takes more.
 _MOST_ROWS = 64
@@ -164,7 +165,7 @@ class Lists:
         frame = self._frame
         shape = Unstack().infer(x.type).shape
         node = frame.in_driver(Unstack(), x)
-        if x.type.shape[0] > _MOST_ROWS:
+        if varies(x.type.shape[0]) or x.type.shape[0] > _MOST_ROWS:
             return node
         spans = (spans_along(x.type.rank, 0, at, at + 1) for at in range(x.type.shape[0]))
         rows = (Reshape(shape).lower(frame, Slice(span).lower(frame, x)) for span in spans)

@@ -63,7 +63,9 @@ class Positions(NamedTuple):
         return self.start + self.length * self.step
 
     def is_all_of(self, size: Size) -> bool:
-        return bool(self.length == size and (self.step == 1 or size < 2))
+        """At every value of any symbols."""
+        left = size - self.length
+        return not varies(left) and not left and (self.step == 1 or size < 2)
 
 
 def checked_shape(sizes: Sequence[Size]) -> Shape:

@@ -23,6 +23,7 @@ from dataflow.primitives.elementwise import Function, add
 from dataflow.primitives.movement import checked_shape, sizes_of
 from dataflow.primitives.reduction import identity_of
 from dataflow.primitives.window import Pair, Window, accumulator, require_images
+from dataflow.support.symbolic.arithmetic import smaller
 
 if TYPE_CHECKING:
     from dataflow.primitives.batching import Batch, Operand
@@ -41,7 +42,7 @@ class Pooling(Primitive):
         return images.with_shape((batch, *self.window.output((height, width), self.taps), channels))
 
     def flops(self, result: TensorType, *operands: TensorType) -> int:
-        return math.prod(self.taps) * min(result.size, operands[0].size)
+        return math.prod(self.taps) * smaller(result.size, operands[0].size)
 
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         return axis_by_axis(result, len(operands), but=(1, 2))

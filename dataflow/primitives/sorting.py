@@ -17,6 +17,7 @@ from dataflow.core.shapes import Size, TensorType
 from dataflow.errors import BadValueError
 from dataflow.primitives.base import Emit, Sharding, axis_by_axis, require_kinds
 from dataflow.primitives.standalone import Standalone
+from dataflow.support.symbolic.arithmetic import deferred
 
 if TYPE_CHECKING:
     from dataflow.ir.nodes import Node
@@ -69,7 +70,7 @@ class ArgSort(Standalone):
         return order[..., : self.keep]
 
     def flops(self, result: TensorType, *operands: TensorType) -> int:
-        return _STEP_COST * operands[0].size * (result.shape[-1] + 1).bit_length()
+        return _STEP_COST * operands[0].size * deferred(int.bit_length, result.shape[-1] + 1)
 
     def scratch_bytes(self, result: TensorType, *operands: TensorType) -> int:
         return sorting_bytes(operands[0])
@@ -109,7 +110,7 @@ class Search(Standalone):
         return np.reshape(found, operands[1].shape)
 
     def flops(self, result: TensorType, *operands: TensorType) -> int:
-        return _STEP_COST * result.size * operands[0].shape[-1].bit_length()
+        return _STEP_COST * result.size * deferred(int.bit_length, operands[0].shape[-1])
 
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         yield from axis_by_axis(result, 2, but=[result.rank - 1])
