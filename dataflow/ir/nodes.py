@@ -1,4 +1,4 @@
-"""The lowered form of one run: a pure graph of primitives with fixed shapes.
+"""The lowered form of one run: a pure graph of primitives with known shapes.
 
     Feed, Read, Constant, Iota  ->  pure nodes  ->  Fetch, Write, checks
 

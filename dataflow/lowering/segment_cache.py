@@ -21,7 +21,6 @@ from dataflow.core.graph import Graph
 from dataflow.core.host_values import batch_axis, with_batch
 from dataflow.core.tensor import Operation, Tensor, needed
 from dataflow.errors import BadValueError, ResourceExhaustedError
-from dataflow.ir.nodes import Computation
 from dataflow.ir.regions import has_blocks
 from dataflow.lowering.capacities import rounded_up
 from dataflow.lowering.flatten import flatten
@@ -39,9 +38,6 @@ from dataflow.support.symbolic.size import bound
 
 _KEPT_RUNS = 64
 _KEPT_SEGMENTS = 256
-# A node takes some kilobytes, over all its forms, so a large model keeps fewer sizes of its input.
-_KEPT_NODES = 250_000
-_ALWAYS_KEPT = 8
 # The position of a run that has not begun. It may come back to instruction 0, but never to this.
 _BEGINNING = -1
 # A stack that overflows gets this many times what it was seen to need, rounded up.
@@ -64,12 +60,6 @@ class _Fork:
 
 # The way down to a segment: each table, and the key taken in it.
 _Path = list[tuple[dict[Any, Any], Hashable]]
-
-
-def are_too_many(kept: Sequence[Computation], most: int) -> bool:
-    """Whether a cache of these, or of their plans, should let one go."""
-    is_heavy = len(kept) > _ALWAYS_KEPT and sum(len(x.nodes) for x in kept) > _KEPT_NODES
-    return is_heavy or len(kept) > most
 
 
 class SegmentCache:
@@ -141,7 +131,7 @@ class SegmentCache:
             shared.signatures[segment] = signature
         else:
             self._remember(flattened.trees, position, evaluator.guards, segment)
-        while are_too_many([x.lowered for x in self._paths], _KEPT_SEGMENTS):
+        while len(self._paths) > _KEPT_SEGMENTS:
             self._forget(next(iter(self._paths)))
         return segment, evaluator.slots
 

@@ -143,7 +143,9 @@ class Stacks:
         if rows.sample is not None:
             self._capacities.note(parts[0], at_most=rows.sample)
         elif needed is None or needed > rows.room.rows:
-            end = frame.constant(np.array(rows.room.rows, position.type.dtype.dtype))
+            end = elementwise.Cast(position.type.dtype).lower(
+                frame, frame.scalar_of(rows.room.rows)
+            )
             inside = frame(elementwise.less, position, end)
             parts = [frame(elementwise.Select(), inside, x, frame.zeros(x.type)) for x in parts]
         return self.as_list(Rows(*parts)) if parts[1].type.rank else parts[0]

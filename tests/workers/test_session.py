@@ -66,7 +66,8 @@ def test_plans_are_cached_by_shape_and_by_the_values_that_decide_one(session):
     assert plans[0] is plans[3] and len(set(plans)) == 3
 
 
-def test_the_plan_cache_is_bounded(session):
+def test_the_plan_cache_is_bounded(session, monkeypatch):
+    monkeypatch.setenv("DATAFLOW_DISABLE", "symbolic_sizes")
     x = df.placeholder(df.float32, [None])
     y = -x
     first = session.plan(y, {x: np.ones(1)})
@@ -160,7 +161,8 @@ def test_closing_from_inside_a_run_ends_it_and_leaves_no_file_open(monkeypatch):
     assert open_files() <= before
 
 
-def test_loaded_plans_hold_no_files_of_their_own(session):
+def test_loaded_plans_hold_no_files_of_their_own(session, monkeypatch):
+    monkeypatch.setenv("DATAFLOW_DISABLE", "symbolic_sizes")
     x = df.placeholder(df.float32, [None])
     session.run(x, {x: np.ones(1)})
     y, before = -x, open_files()

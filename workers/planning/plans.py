@@ -15,7 +15,6 @@ from dataflow.core.shapes import TensorType
 from dataflow.core.tensor import Operation
 from dataflow.errors import BadValueError, UnimplementedError
 from dataflow.ir.nodes import Computation, Node
-from dataflow.lowering.segment_cache import are_too_many
 from dataflow.support.symbolic.example import Example, SpecialisationError, estimating
 from placement.placer.constraints import resolve
 from placement.plan import Plan
@@ -143,7 +142,7 @@ class Plans:
 
     def _add(self, key: Hashable, computation: Computation, sizes: Sequence[int]) -> _Entry:
         entry = self._entries[key] = self._make(key, computation, sizes)
-        while are_too_many([x.computation for x in self._entries.values()], CACHED_PLANS):
+        while len(self._entries) > CACHED_PLANS:
             self._entries.popitem(last=False)
         return entry
 

@@ -30,18 +30,3 @@ def test_each_cut_looks_at_only_a_stretch_of_the_run(monkeypatch):
     monkeypatch.setattr(instructions.Compute, "reads", lambda step: looks.append(1) or reads(step))
     assert Oracle().run(y, {x: 3}) == 3
     assert len(looks) < 8 * len(y.graph.get_operations())
-
-
-def test_a_large_model_keeps_fewer_plans(local_session, monkeypatch):
-    monkeypatch.setattr("dataflow.lowering.segment_cache._KEPT_NODES", 100)
-    x = y = df.placeholder(df.float32, [None])
-    for _ in range(8):
-        y = -y
-    session = local_session(devices=[df.LogicalDevice("CPU", driver="numpy")])
-    for rows in [*range(1, 15), 1]:
-        assert session.run(y, {x: np.ones(rows)}).sum() == rows
-    assert (
-        len(session._device_set.plans._entries)
-        == len(session._dispatcher.segment_cache._paths)
-        == 10
-    )

@@ -5,7 +5,7 @@ def test_steps_are_timed_seldom_but_soon_after_a_change_of_pace(monkeypatch):
     class Runner:
         now, step_seconds = 0.0, 0.05
 
-        def run(self, schedule, feeds, timed=False):
+        def run(self, schedule, feeds, sizes, timed=False):
             self.now += self.step_seconds
 
         def times(self):

@@ -219,6 +219,7 @@ def test_a_near_size_keeps_its_placement_with_no_search(local_session, monkeypat
     monkeypatch.setattr(
         place, "solve", lambda *given, **named: searches.append(1) or solve(*given, **named)
     )
+    session.plan(model.step, model.feeds(38))
     first = session.plan(model.step, model.feeds(40))
     searches.clear()
     near = session.plan(model.step, model.feeds(42))
