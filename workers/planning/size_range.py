@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import starmap
 
 from dataflow.core.shapes import Size
 from dataflow.support.symbolic.example import Condition, Example, estimating
@@ -10,11 +11,12 @@ from dataflow.support.symbolic.formulas import compiled
 from dataflow.support.symbolic.size import estimate, varies
 from placement.plan import Plan
 from placement.schedule.program import Launch
+from placement.topology import Rates
 
 # Choices that weigh costs or save memory are kept until the work has changed by this factor.
 _REACH = 4
-# Work is counted in bytes. These take about as long as a launch, and as a byte.
-_BYTES_A_LAUNCH, _FLOPS_A_BYTE = 1 << 16, 16
+# Work is counted in these, so that it is a polynomial with integer coefficients.
+_TICKS_A_SECOND = 1e15
 # Fixed sizes gain a few percent at most, and planning and compiling take some milliseconds for each
 # launch. So a size must have run for this long, and this much longer for each launch.
 STEADY_SECONDS, STEADY_SECONDS_A_LAUNCH = 5.0, 0.1
@@ -26,12 +28,15 @@ class SizeRange:
     ) -> None:
         """The plan was made for `sizes`, and its planning took these guards."""
         programs = plan._schedule.programs
-        launches = [x for program in programs for x in program.steps if isinstance(x, Launch)]
+        devices = plan._topology.devices
+        launches = [
+            (x, devices[p.device].rates) for p in programs for x in p.steps if isinstance(x, Launch)
+        ]
         with Example(sizes), estimating():
-            work = sum(map(_work, launches), _BYTES_A_LAUNCH)
+            work = sum(starmap(_work, launches), 1)
             example, seconds, room = estimate(work), plan.predicted_seconds, list[Size]()
             for program in programs:
-                device = plan._topology.devices[program.device]
+                device = devices[program.device]
                 room += (int(device.largest_allocation) - x.nbytes for x in program.buffers)
                 room.append(int(device.memory) - program.nbytes)
                 if is_searched or 2 * program.nbytes > device.memory:
@@ -39,7 +44,7 @@ class SizeRange:
             room += [example * _REACH - work] * is_searched
         bounds = (Condition(size, ">=") for size in room if varies(size))
         self._work_at = compiled([work], [*conditions, *bounds])
-        # A run's part in earning a plan, for each byte of its work.
+        # A run's part in earning a plan, for each tick of its work.
         steady = STEADY_SECONDS + STEADY_SECONDS_A_LAUNCH * len(launches)
         self._worth = seconds / example / steady
         self._latest = sizes, example
@@ -65,8 +70,11 @@ class SizeRange:
         return self._lead >= 1 and self._lead > 2 * worth and sizes == self._leader
 
 
-def _work(launch: Launch) -> Size:
+def _work(launch: Launch, rates: Rates) -> Size:
+    """Roughly how long it takes."""
     kernel = launch.kernel
     flops = (x.primitive.flops(x.type, *map(kernel.type_of, x.operands)) for x in kernel.body)
     nbytes = sum(value.type.nbytes for value in (*launch.inputs, *launch.outputs))
-    return _BYTES_A_LAUNCH + nbytes + sum(flops) // _FLOPS_A_BYTE
+    seconds = rates.launch_seconds, 1 / rates.bytes_per_second, 1 / rates.flops
+    each_launch, each_byte, each_flop = (round(x * _TICKS_A_SECOND) for x in seconds)
+    return each_launch + each_byte * nbytes + each_flop * sum(flops)
