@@ -26,6 +26,7 @@ from dataflow.ops.creation import placeholder
 from dataflow.summary.ops import Summary
 from dataflow.support import nest
 from dataflow.support.conversion import as_numpy, is_sparse
+from dataflow.support.progress import stage
 
 T = TypeVar("T")
 Shapes = Sequence[Sequence[int | None]]
@@ -123,6 +124,7 @@ class Traces:
             if list(map(len, shapes)) == ranks:
                 self._add(build, arguments, shapes)
 
+    @stage("tracing")
     def _add(self, build: Callable[[Any], Any], arguments: Any, shapes: Shapes) -> Trace:
         graph, (key, arrays) = self._graph, _split(arguments)
         with (

@@ -13,6 +13,7 @@ from dataflow.lowering.fills.conversion import Value
 from dataflow.lowering.initial_values import initial_value
 from dataflow.lowering.live_values import Resident
 from dataflow.lowering.request import Request
+from dataflow.support.progress import stage
 from workers.driver.variables import Variables, is_hidden
 
 
@@ -51,6 +52,7 @@ class Initialiser:
             variables.define([name for name in due if name not in variables.lost])
             self._waiting = [entry for entry in self._waiting if entry[0] not in due]
 
+    @stage("loading weights")
     def run(self, request: Request, variables: Variables) -> None:
         """Initialise all the variables that the request names, or none."""
         values: dict[str, Value] = {}
