@@ -24,6 +24,8 @@ from dataflow.core.variables import local_variables_initializer as local_variabl
 from dataflow.core.variables import variables_initializer as variables
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.ops import creation, random
+from dataflow.primitives.elementwise import equal, select
+from dataflow.primitives.sources import Iota
 
 __all__ = [
     "Initializer",
@@ -258,7 +260,11 @@ class identity(Initializer):
     def _value(self, shape: tuple[int, ...], dtype: dtypes.DType) -> Tensor:
         if len(shape) != 2:
             raise BadValueError(f"An identity is a matrix, not {describe(shape)}.")
-        return creation.constant(self.gain * np.eye(shape[0], shape[1]), dtype)
+        rows, columns = (
+            get_default_graph()._add(Iota(dtypes.int64, shape, steps)) for steps in ((1, 0), (0, 1))
+        )
+        gain, zero = (creation.constant(np.float64(x), dtype) for x in (self.gain, 0))
+        return select(equal(rows, columns), gain, zero)
 
 
 _BY_NAME: dict[str, Callable[[], Initializer]] = {

@@ -51,16 +51,17 @@ class Fill:
     def elements(self, start: int, stop: int) -> np.ndarray:
         """Those at a range of positions."""
         result = np.empty(stop - start, self.type.dtype.dtype)
-        with np.errstate(all="ignore"):
-            for first in range(start, stop, _BLOCK):
-                positions = np.arange(first, min(first + _BLOCK, stop), dtype=np.int64)
-                result[first - start :][:_BLOCK] = self._at(positions)
+        for first in range(start, stop, _BLOCK):
+            positions = np.arange(first, min(first + _BLOCK, stop), dtype=np.int64)
+            result[first - start :][:_BLOCK] = self.at(positions)
         return result
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.elements(0, self.type.size).reshape(self.type.shape), dtype)
 
-    def _at(self, positions: np.ndarray) -> np.ndarray:
+    @np.errstate(all="ignore")
+    def at(self, positions: np.ndarray) -> np.ndarray:
+        """The elements there, or one that stands for them all."""
         values: list[Any] = [positions, *self.scalars]
         for (primitive, operands, dtype), dead in zip(self.steps, self._last_uses, strict=True):
             values.append(

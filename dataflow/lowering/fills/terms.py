@@ -146,7 +146,13 @@ def as_fill(element: Term, type: TensorType) -> Fill:
             step = Step(term.primitive, tuple(numbers[x] for x in term.operands), term.dtype)
             numbers[term] = steps.setdefault(step, 1 + len(scalars) + len(steps))
     is_portable = len(scalars) <= _MOST_SCALARS and all(map(_is_portable, terms))
-    return Fill(type, tuple(scalars), tuple(steps), is_portable)
+    return Fill(type, tuple(scalars), _interned(tuple(steps)), is_portable)
+
+
+@lru_cache(32)
+def _interned(steps: tuple[Step, ...]) -> tuple[Step, ...]:
+    """The Fills of one initialiser share their steps, which are then sent to a worker once."""
+    return steps
 
 
 def _is_portable(term: Term) -> bool:

@@ -9,7 +9,7 @@ import pytest
 
 import dataflow as df
 from dataflow.core.shapes import TensorType
-from dataflow.lowering.fills import portable_math, terms
+from dataflow.lowering.fills import portable_math, rejection, terms
 from dataflow.lowering.fills.fill import Fill
 from dataflow.lowering.initial_values import initial_value
 from dataflow.primitives.boundary import Piece
@@ -35,7 +35,7 @@ def by_kernel(monkeypatch):
     monkeypatch.setattr(filling, "_kernel", lambda *x: built.append(kernel(*x)) or built[-1])
     for module in filling, variables:
         monkeypatch.setattr(module, "WORTH_A_KERNEL", 1)
-    for name in "_HOST_PART", "_GPU_PART":
+    for name in "_HOST_PART", "_GPU_PART", "_MENDED_PART":
         monkeypatch.setattr(filling, name, 4096)
     return built
 
@@ -81,6 +81,23 @@ def test_a_model_needs_one_kernel_for_each_initialiser(by_kernel, local_session,
     session = local_session(devices=[INTEL])
     session._runner.variables.arrange(session.plan(weights + state)._schedule)
     assert len(by_kernel) == 1 and sent == []
+
+
+def test_a_cpu_draws_again_only_where_it_must():
+    drawn = df.truncated_normal([50_000], 1.0, 0.5, seed=1)
+    fill = described(df.Variable(drawn))
+    first = rejection.first_draws(fill)
+    whole, found = np.asarray(fill), np.asarray(first)
+    kept = ~np.isnan(found)
+    assert 0.99 < kept.mean() < 1 and (found[kept] == whole[kept]).all()
+    assert first.flops < 0.4 * fill.flops and rejection.seldom_rejects(first)
+    for hides_nan in df.cast(drawn, df.int32), df.cast(drawn > 1, df.float32), df.sign(drawn):
+        assert rejection.first_draws(described(df.Variable(hides_nan))) is None
+
+
+def test_a_large_identity_is_not_stored():
+    fill = described(df.Variable(df.initializers.identity(0.5)([70, 90])))
+    assert isinstance(fill, Fill) and (np.asarray(fill) == np.eye(70, 90) / 2).all()
 
 
 def test_small_variables_need_no_kernel(local_session, monkeypatch):
@@ -193,5 +210,5 @@ def test_portable_functions_err_by_two_units_at_most(primitive, dtype):
     x = x[x >= least]
     fill = terms.as_fill(function(terms.Term(dtype, scalar=x)), TensorType(dtype, x.shape))
     exact = primitive.evaluate(x.astype(np.longdouble))
-    errors = np.abs(fill._at(None) - exact) / np.spacing(np.abs(exact).astype(dtype.dtype))
+    errors = np.abs(fill.at(None) - exact) / np.spacing(np.abs(exact).astype(dtype.dtype))
     assert fill.is_portable and errors.max() <= 2
