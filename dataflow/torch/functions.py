@@ -53,6 +53,7 @@ class Function:
         # A checkpoint of state that only the next call's arguments lead to.
         self._to_restore: Path | None = None
 
+    @torch.compiler.disable
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_tracing():
             return self._fn(*args, **kwargs)

@@ -184,6 +184,19 @@ def compiling(flag: bool) -> Iterator[None]:
         torch.compiler._is_compiling_flag = before
 
 
+@contextmanager
+def plain_convolutions() -> Iterator[None]:
+    """PyTorch picks among its CPU libraries by the batch size, which would then hold a trace."""
+    before = torch._C._get_mkldnn_enabled(), torch._C._get_nnpack_enabled()
+    try:
+        torch._C._set_mkldnn_enabled(False)
+        torch._C._set_nnpack_enabled(False)
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(before[0])
+        torch._C._set_nnpack_enabled(before[1])
+
+
 def state_initialiser(optimizer: torch.optim.Optimizer) -> Any:
     """What makes one of PyTorch's optimisers' state, given a group and some lists to fill."""
     return getattr(optimizer, "_init_group", None)

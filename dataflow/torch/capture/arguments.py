@@ -43,7 +43,13 @@ class Arguments:
         self.own_numbers, self.own_tensors = len(self.numbers), len(self.tensors)
         self.extra = [self._visit(x, 0) for x in extra]
         self.is_state = [at in as_state or _is_state(x) for at, x in enumerate(self.tensors)]
-        kinds = [(x.dtype, x.dim(), x.requires_grad, x.is_leaf) for x in self.tensors]
+        kinds: list[Any] = [(x.dtype, x.dim(), x.requires_grad, x.is_leaf) for x in self.tensors]
+        if any(self.is_state):
+            # A parameter has a gradient, hooks and an optimiser's state of its own.
+            trained = (
+                x for x in self.tensors if isinstance(x, torch.nn.Parameter) or x.requires_grad
+            )
+            kinds += [nesting.Identity(x) for x in trained if _is_state(x) or as_state]
         self.key: Hashable = (self.outline, *self.extra, *self.is_state, *kinds)
         self.shapes = tuple([x.shape for x in self.tensors])
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
 from collections.abc import Callable
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from dataflow.torch.state.made import Reusable
 from dataflow.torch.state.seals import Seals
 from dataflow.torch.state.store import Store
 
-_STAMP = attrgetter("stamp")
+GRAD, _CELL, _STAMP = map(attrgetter, ("grad", "cell", "stamp"))
 
 
 class Binding:
@@ -47,6 +48,10 @@ class Binding:
             if x.owner is None
         }
         self._outputs: list[Any] = [None] * len(trace.made)
+        self._owners: list[Any] = [x.owner for x in trace.made if x.owner]
+        self._gradients = [y for x, y in zip(trace.made, self.made, strict=True) if x.owner]
+        # What was last seen of the made tensors when all could be given out.
+        self._free: Any = None
         self._seals = Seals()
         self.store: Store | None = None
         self.program: Program | None = None
@@ -151,6 +156,9 @@ class Binding:
 
     def _claim(self, store: Store) -> None:
         """Find a tensor for each that the function makes."""
+        is_settled = store is self.store and not self._pending and self._free is not None
+        if is_settled and self._free == self._signature():
+            return
         renewed = []
         for at, each in enumerate(self._trace.made):
             owner = each.owner() if each.owner else None
@@ -168,6 +176,23 @@ class Binding:
                 self._outputs[at], self.program = cell.variable, None
         if renewed:
             store.send((), renewed)
+        self._free = None if self._turns else self._signature()
+
+    def _signature(self) -> Any:
+        """All that `_claim` looks at, read with no Python for each tensor."""
+        found = list(map(_CELL, self.made))
+        return found, list(map(_STAMP, found)), self._owned(), made.references(self.made)
+
+    def _owned(self) -> list[bool]:
+        owners = map(operator.call, self._owners)
+        return list(map(is_, map(GRAD, owners), map(made.TENSOR, self._gradients)))
+
+    def set_gradients(self) -> None:
+        if not all(self._owned()):
+            for owner, reusable in zip(
+                map(operator.call, self._owners), self._gradients, strict=True
+            ):
+                owner.grad = reusable.tensor
 
 
 def _tensor(place: Place, call: Arguments) -> torch.Tensor | None:

@@ -13,7 +13,7 @@ from dataflow.support.progress import stage
 from dataflow.torch import internals
 from dataflow.torch.capture import nesting, optimisers
 from dataflow.torch.capture.arguments import Arguments
-from dataflow.torch.capture.recorder import Refusal
+from dataflow.torch.capture.refusals import Refusal
 from dataflow.torch.capture.step import PYTHON_VALUE, Step
 from dataflow.torch.capture.tracing import CannotFeed, Freedom, Symbolic, traced
 from dataflow.torch.guards import PythonState, Retrace

@@ -25,7 +25,7 @@ from dataflow.torch.capture import shadowing
 from dataflow.torch.capture.patches import on_this_thread, patched
 from dataflow.torch.capture.recorder import Recorder
 from dataflow.torch.guards.code import Role, role
-from dataflow.torch.symbols import SYMBOLIC
+from dataflow.torch.symbols import SYMBOLIC, fixed
 
 aten = torch.ops.aten
 _BY_STRIDES = (aten.as_strided.default, aten.as_strided_scatter.default)
@@ -34,7 +34,7 @@ _ON_ANY_STRIDES: dict[Any, Any] = {
     x.default: aten.reshape.default for x in (aten.view, aten._unsafe_view)
 }
 _ALWAYS_JUMP = ("JUMP_FORWARD", "JUMP_BACKWARD")
-_CONVERSIONS = ("__bool__", "__float__", "__index__", "__int__")
+_CONVERSIONS = ("__bool__", "__float__", "__index__", "__int__", "__len__")
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,16 +62,15 @@ class Decisions:
         tensors: Sequence[torch.Tensor],
         constants: Mapping[Node, torch.Tensor],
         raising: Collection[str],
+        keeps_symbols: bool,
     ) -> None:
         """`raising` has the messages of the checks that are known to fail."""
         self._recorder, self._tensors, self._constants = recorder, tensors, constants
-        self._raising = raising
+        self._raising, self._keeps_symbols = raising, keeps_symbols
         self.feeds: dict[Node, int] = {}
         self.paused: Callable[[], Any]
         # The first that could not be made. The code may have caught its error.
         self.failure: Exception | None = None
-        # Where `float` or `int` has fixed a number that the next call may change.
-        self.places: list[shadowing.Place] = []
         self.checks: list[str] = []
 
     @contextmanager
@@ -84,30 +83,40 @@ class Decisions:
             yield
 
     def _convert(self, original: Callable[[Any], Any], value: Any) -> Any:
-        caller, name = sys._getframe(2), original.__name__
-        is_tensor = isinstance(value, torch.Tensor)
-        if role(caller) not in (Role.WATCHED, Role.AS_CALLER) or (is_tensor and value.numel() != 1):
+        caller, name, number = sys._getframe(2), original.__name__, value
+        if role(caller) not in (Role.WATCHED, Role.AS_CALLER):
             return original(value)
-        guards = self._recorder.numbers.environment.guards
-        count, number = len(guards), value.item() if is_tensor else value
+        if isinstance(value, torch.Tensor):
+            is_length = name == "__len__"
+            if not (value.dim() if is_length else value.numel() == 1):
+                return original(value)
+            number = value.shape[0] if is_length else value.item()
         if name == "__bool__" and not isinstance(number, bool | torch.SymBool):
             # PyTorch's own would fix the number, where only whether it is zero matters.
             number = number != 0
+        if fixed(number) is None:
+            self._try_shadows(caller, name, number)
         try:
-            result = bool(number) if name == "__bool__" else original(value)
+            if name == "__len__":
+                return int(number)
+            return bool(number) if name == "__bool__" else original(value)
         except internals.DataDependent as error:
-            result = self._decided(caller, name, number)
-            if result is None:
-                self.failure = self.failure or error
-                raise
-        if len(guards) > count and name != "__bool__":
-            places = shadowing.places_in(caller, self.places)
-            self.places += [x for x in places if x[1] in ("float", "int")]
-        return result
+            if (result := self._decided(caller, name, number)) is not None:
+                return result
+            self.failure = self.failure or error
+            raise
+
+    def _try_shadows(self, caller: FrameType, name: str, number: Any) -> None:
+        is_needed = not self._recorder.numbers.is_known(number)
+        if is_needed or (self._keeps_symbols and name != "__bool__"):
+            with self.paused():
+                places = shadowing.callers_places(caller) if role(caller) is Role.WATCHED else []
+            if places:
+                raise shadowing.Shadow(places, is_needed)
 
     def _decided(self, caller: FrameType, name: str, number: Any) -> Any:
         """None if it cannot be."""
-        if name == "__float__" or (name == "__int__" and shadowing.places_in(caller, ())):
+        if name == "__float__":
             return None
         with self.paused():
             if (value := self._from_batch(number.node.expr)) is not None:
@@ -120,9 +129,8 @@ class Decisions:
             self.checks.append(message)
             if message in self._raising:
                 return raises_if
-            self._recorder.scalars.require(
-                ~number.node.expr if raises_if else number.node.expr, message
-            )
+            test = number.node.expr
+            self._recorder.scalars.require(~test if raises_if else test, message)
             return not raises_if
 
     def _from_batch(self, expression: Any) -> Any:

@@ -174,6 +174,9 @@ class Finisher:
     def _arguments(self) -> None:
         trace, given = self._trace, self._given
         trace.feeds, trace.strided_arguments = given.feeds, given.strided()
+        fed = {node: self._call.tensors[at] for node, at in trace.feeds.items()}
+        if (largest := max(fed.values(), key=torch.numel, default=None)) is not None:
+            trace.batched = {node for node, x in fed.items() if x.shape[:1] == largest.shape[:1]}
         for at, (container, before) in enumerate(
             zip(given.containers, given.contents, strict=True)
         ):
@@ -205,6 +208,8 @@ class Finisher:
             if not owner.is_leaf:
                 continue
             after, matters = owner.grad, real.gradient(owner).matters
+            # A call reads their gradients without asking whether they are alive.
+            trace.kept += [owner] * (matters is not None)
             if matters:
                 trace.has_gradient.append((reference(owner), before is not None))
             if matters is None or (matters and after is before):
@@ -365,7 +370,7 @@ def _digest(trace: Trace) -> bytes:
         elif not isinstance(example, SYMBOLIC) or node in trace.fed_numbers:
             example = trace.fed_numbers.get(node)
         operands = map_arg((node.args, node.kwargs), order.__getitem__)
-        role = node in trace.feeds, node.meta.get("draw"), example
+        role = node in trace.feeds, node in trace.batched, node.meta.get("draw"), example
         digest.update(f"{node.target}{operands}{role}".encode())
         if node in trace.constants:
             digest.update(trace.constants[node].tobytes())

@@ -66,7 +66,7 @@ class Optimisers:
                 while self._steps:
                     self._steps.pop().close()
 
-    def _begin(self, _: Any, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def _begin(self, _: Any, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         if isinstance(optimizer, torch.optim.LBFGS):
             self._recorder.refuse(
                 "LBFGS decides in Python how often to run its closure. Decorate the closure, and "
@@ -76,10 +76,24 @@ class Optimisers:
         self._steps.append(stack := ExitStack())
         stack.enter_context(patched(self._recorder.sources, "is_updating", True))
         is_pytorchs = type(optimizer).step.__module__.startswith("torch.optim.")
-        if is_pytorchs and len(args) == 1 and not kwargs.get("closure"):
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not (is_pytorchs and closure):
+            self._prepare(optimizer, stack, is_pytorchs)
+            return None
+
+        def closure_first() -> Any:
+            with patched(self._recorder.sources, "is_updating", False):
+                loss = closure()
+            self._prepare(optimizer, stack, is_pytorchs)
+            return loss
+
+        return (optimizer,), {"closure": closure_first}
+
+    def _prepare(self, optimizer: Optimizer, stack: ExitStack, is_pytorchs: bool) -> None:
+        if is_pytorchs:
             # To a compiler they give step counts as tensors, which would put those on the devices.
             stack.enter_context(internals.compiling(False))
-            with self.watch.paused():
+            with self.watch.paused(), torch.no_grad():
                 self._create_state(optimizer)
         for group in optimizer.param_groups:
             for key in _SCHEDULED if self._is_symbolic else ():

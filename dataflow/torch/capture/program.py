@@ -14,6 +14,7 @@ from dataflow.core.tensor import Tensor
 from dataflow.core.variables import Variable
 from dataflow.ops.control import group
 from dataflow.ops.creation import constant, placeholder
+from dataflow.primitives.shaping import Identity
 from dataflow.torch.capture.trace import Trace
 from dataflow.torch.convert import convert
 from dataflow.torch.state.store import Store
@@ -63,13 +64,18 @@ def _built(
     fetched: list[int],
 ) -> Program:
     fed: dict[Node, Tensor] = {}
+    checked: dict[Node, Tensor] = {}
     for node in trace.feeds:
         example = node.meta["val"]
         shape = list(map(fixed, example.shape))
-        fed[node] = placeholder(dtype_of(example.dtype), shape, name="argument")
+        is_split = node in trace.batched and shape and (shape[0] or 0) > 1
+        given = [None, *shape[1:]] if is_split else shape
+        fed[node] = placeholder(dtype_of(example.dtype), given, name="argument")
+        if is_split:
+            checked[node] = Identity(tuple(shape))(fed[node])
     fed |= {node: placeholder(x, (), name="number") for node, x in trace.fed_numbers.items()}
     seed = [placeholder(dtypes.int64, (), name="seed")] if trace.draws else []
-    inputs = fed | reads | {node: constant(x) for node, x in trace.constants.items()}
+    inputs = fed | checked | reads | {node: constant(x) for node, x in trace.constants.items()}
     placeholders = trace.graph.find_nodes(op="placeholder")
     outputs = convert(trace.graph, [inputs[node] for node in placeholders], *seed)
     updates = []

@@ -25,25 +25,17 @@ from dataflow.torch import internals
 from dataflow.torch.capture import mutations, views
 from dataflow.torch.capture.generators import Generators
 from dataflow.torch.capture.numbers import Numbers
+from dataflow.torch.capture.refusals import refusal
 from dataflow.torch.capture.scalars import Scalars
 from dataflow.torch.capture.sources import Sources
 from dataflow.torch.capture.traced import Memory, Meta, Traced, Value, View, key_of, simplified
 from dataflow.torch.convert import decompositions
-from dataflow.torch.guards.code import users_line
 from dataflow.torch.source import Source
 from dataflow.torch.symbols import SYMBOLIC
 
 aten = torch.ops.aten
 _UNCHANGED = {aten.detach.default, aten.alias.default, aten.clone.default}
 _DRAWS = 2**55
-
-
-class Refusal(UnimplementedError):
-    """One that no other way of tracing would avoid."""
-
-
-def refusal(problem: str, line: tuple[str, int]) -> Refusal:
-    return Refusal(f"{line[0]}:{line[1]}: {problem}")
 
 
 def mapped(change: Callable[[Any], Any], nested: Any) -> Any:
@@ -109,7 +101,7 @@ class Recorder(internals.TorchDispatchMode):
                 self.sources.note_forward(self._emitted[-1])
 
     def refuse(self, problem: str) -> NoReturn:
-        self.refused = self.refused or refusal(problem, users_line())
+        self.refused = self.refused or refusal(problem)
         raise self.refused
 
     def value_of(self, item: Any) -> Any:

@@ -45,6 +45,9 @@ _ARITHMETIC: dict[Any, Callable[..., Any]] = {
     aten.remainder: operator.mod,
     aten.minimum: torch.sym_min,
     aten.maximum: torch.sym_max,
+    aten.abs: lambda a: torch.sym_max(a, -a),
+    aten.logical_and: lambda a, b: (a != 0) & (b != 0),
+    aten.logical_or: lambda a, b: (a != 0) | (b != 0),
     aten.logical_not: lambda a: a == 0,
     **{getattr(aten, x): getattr(operator, x) for x in "mul neg eq ne lt le gt ge".split()},  # noqa: SIM905
     **dict.fromkeys((aten._to_copy, aten.scalar_tensor, aten.view, aten.expand), _same),

@@ -1,14 +1,14 @@
 """Python's own functions that insist on a number's value, in forms that can do without it.
 
-`float(loss)` must give a real float, and `max` compares. So when one of them meets a number that
-only the run can tell, the trace is taken again with these among the globals of that module. Where
-one has fixed a size or a count, the next trace has them.
+`float(loss)` must give a real float, `len(batch)` a real int, and `max` compares. So when the step
+calls one on a symbol, the trace starts again with these among the globals of that module.
 """
 
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import dis
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import reduce
 from types import FrameType
@@ -56,9 +56,14 @@ def _extreme(original: Callable[..., Any], pick: Callable[[Any, Any], Any]) -> C
     return extreme
 
 
+def _length(item: Any) -> Any:
+    return item.shape[0] if isinstance(item, torch.Tensor) and item.dim() else len(item)
+
+
 _SHADOWS = {
     "float": _conversion(float, torch.SymFloat, torch.sym_float),
     "int": _conversion(int, torch.SymInt, torch.sym_int),
+    "len": _length,
     "max": _extreme(builtins.max, torch.sym_max),
     "min": _extreme(builtins.min, torch.sym_min),
 }
@@ -67,12 +72,24 @@ _SHADOWS = {
 Place = tuple[dict[str, Any], str]
 
 
-def places_in(frame: FrameType, known: Sequence[Place]) -> list[Place]:
-    """The functions that this frame may have called, and that could be shadowed too."""
-    space = frame.f_globals
-    taken = {name for other, name in known if other is space}
-    names = (x for x in frame.f_code.co_names if x in _SHADOWS)
-    return [(space, name) for name in names if name not in space and name not in taken]
+class Shadow(BaseException):
+    """Asks for the trace to start again. No handler of the step's own takes it for an error."""
+
+    def __init__(self, places: list[Place], is_needed: bool) -> None:
+        self.places, self.is_needed = places, is_needed
+
+
+def callers_places(frame: FrameType) -> list[Place]:
+    """The function that it is calling, if it can be shadowed. `max` and `min` go together."""
+    instructions = list(dis.get_instructions(frame.f_code))
+    call = next((x for x in reversed(instructions) if x.offset <= frame.f_lasti), None)
+    if call is None or "CALL" not in call.opname or not call.positions or call.positions[2] is None:
+        return []
+    # A call's expression starts where the function's name does.
+    loads = (x for x in instructions if x.opname == "LOAD_GLOBAL" and x.positions)
+    name = next((x.argval for x in loads if x.positions[::2] == call.positions[::2]), None)  # type: ignore[index]
+    names = ["max", "min"] if name in ("max", "min") else [name] * (name in _SHADOWS)
+    return [(frame.f_globals, x) for x in names if x not in frame.f_globals]
 
 
 @contextmanager

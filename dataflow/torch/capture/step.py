@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from functools import partial
 from typing import Any, NoReturn
 
@@ -12,7 +13,7 @@ from dataflow.errors import UnimplementedError
 from dataflow.torch import internals
 from dataflow.torch.capture import nesting, optimisers
 from dataflow.torch.capture.arguments import Arguments
-from dataflow.torch.capture.binding import Binding
+from dataflow.torch.capture.binding import GRAD, Binding
 from dataflow.torch.capture.decisions import OfBatch
 from dataflow.torch.capture.optimisers import Setting
 from dataflow.torch.capture.scalars import Drawn
@@ -31,6 +32,9 @@ class Step:
         self._sizes: dict[Any, list[int] | None] = {}
         self._elements = _Elements(trace)
         self._values: list[Any] = []
+        self._stored = [(at, x.index) for at, x in enumerate(trace.made) if x.index is not None]
+        self._cleared = _Gradients([(x, None, not had_one) for x, had_one in trace.has_gradient])
+        self._assigned = _Gradients([(x, y, True) for x, y in trace.assigned_gradients])
 
     def mismatch(self, call: Arguments, is_new: bool = False) -> str | None:
         """What keeps it from serving a call with its key. If nothing does, it is ready for it."""
@@ -48,9 +52,8 @@ class Step:
         with internals.plain_tensors():
             if not (is_new or trace.record.holds()):
                 return PYTHON_VALUE
-            for owner, had_one in trace.has_gradient:
-                if (tensor := owner()) is None or (tensor.grad is not None) != had_one:
-                    return "which tensors have a `.grad`"
+            if not self._cleared.hold():
+                return "which tensors have a `.grad`"
             for known, geometry in trace.geometries:
                 if (tensor := known()) is None or Geometry.of(tensor) != geometry:
                     return "the shape of a tensor"
@@ -163,20 +166,16 @@ class Step:
                 tensors.append(array)
             else:
                 tensors.append(torch.from_numpy(array).requires_grad_(each.requires_grad))
-        for made, reusable in zip(self.trace.made, self.binding.made, strict=True):
-            if made.index is not None:
-                tensors[made.index] = reusable.tensor
+        for at, index in self._stored:
+            tensors[index] = self.binding.made[at].tensor
         return tensors
 
     def _set_gradients(self) -> None:
         with internals.plain_tensors():
-            for known, gradient in self.trace.assigned_gradients:
-                if (owner := known()) is not None and owner.grad is not gradient:
-                    owner.grad = gradient
-            for made, reusable in zip(self.trace.made, self.binding.made, strict=True):
-                owner = made.owner() if made.owner else None
-                if owner is not None and owner.grad is not reusable.tensor:
-                    owner.grad = reusable.tensor
+            self.binding.set_gradients()
+            if not self._assigned.hold():
+                for owner, gradient in self.trace.assigned_gradients:
+                    owner().grad = gradient  # type: ignore[union-attr]
 
     def _write_arguments(self, call: Arguments, outputs: dict[int, Any]) -> None:
         trace = self.trace
@@ -190,6 +189,17 @@ class Step:
             )
             roots = [call.tensors[at] for at in trace.argument_gradients]
             torch.autograd.backward(roots, list(gradients), retain_graph=True)
+
+
+class _Gradients:
+    """For some tensors, whether each one's `.grad` is a given object."""
+
+    def __init__(self, rows: list[tuple[Reference, Any, bool]]) -> None:
+        self._owners, self._objects, self._answers = ([x[at] for x in rows] for at in range(3))
+
+    def hold(self) -> bool:
+        gradients = map(GRAD, map(operator.call, self._owners))
+        return list(map(operator.is_, gradients, self._objects)) == self._answers
 
 
 class _Elements:
@@ -207,7 +217,7 @@ class _Elements:
     def locate(self) -> None:
         if not self._known:
             return
-        addresses = list(map(torch.Tensor.data_ptr, [x() for x in self._known]))  # type: ignore[arg-type]
+        addresses = list(map(torch.Tensor.data_ptr, map(operator.call, self._known)))  # type: ignore[arg-type]
         if addresses != self._addresses:
             self._arrays = {id(group): list(map(_view, group)) for group in self._groups}
             self._targets = [(_view(known), index) for known, index in self._written]

@@ -77,6 +77,8 @@ class Trace:
 
     # Placeholders. A state's is with that state.
     feeds: dict[Node, int] = field(default_factory=dict)
+    # Those that are as long as the largest, which a strategy may split though their size is fixed.
+    batched: set[Node] = field(default_factory=set)
     constants: dict[Node, np.ndarray] = field(default_factory=dict)
     fed_numbers: dict[Node, np.dtype] = field(default_factory=dict)
     state: list[State] = field(default_factory=list)

@@ -22,11 +22,12 @@ from dataflow.torch.capture.decisions import Decisions
 from dataflow.torch.capture.finishing import Finisher, StandIns
 from dataflow.torch.capture.patches import patched
 from dataflow.torch.capture.real import RealTensors
-from dataflow.torch.capture.recorder import Recorder, refusal
+from dataflow.torch.capture.recorder import Recorder
+from dataflow.torch.capture.refusals import refusal
 from dataflow.torch.capture.trace import Trace
 from dataflow.torch.capture.traced import Traced
 from dataflow.torch.guards import PythonState, Retrace
-from dataflow.torch.guards.code import Role, is_installed, role
+from dataflow.torch.guards.code import Role, role
 from dataflow.torch.ops.composites import keep_whole
 from dataflow.torch.state import cells, watched
 from dataflow.torch.symbols import SYMBOLIC
@@ -75,8 +76,9 @@ def traced(
     recorder = Recorder()
     real = RealTensors(recorder)
     stepping = optimisers.Optimisers(recorder, real, freedom.symbolic > Symbolic.NOTHING)
-    decisions = Decisions(recorder, call.tensors, real.constants, raising)
-    optional, stand_ins = freedom.optional_shadows, None
+    is_symbolic, stand_ins = freedom.symbolic is Symbolic.ALL, None
+    decisions = Decisions(recorder, call.tensors, real.constants, raising, is_symbolic)
+    shadows = freedom.shadows + freedom.optional_shadows * is_symbolic
     try:
         with watched.suspended(), ExitStack() as undo:
             undo.callback(real.undo)
@@ -93,8 +95,8 @@ def traced(
                         internals.enable_python_dispatcher(),
                         keep_whole(),
                         symbolic_arithmetic(recorder),
-                        shadowing.shadowed(freedom.shadows),
-                        shadowing.shadowed(optional if freedom.symbolic is Symbolic.ALL else ()),
+                        shadowing.shadowed(shadows),
+                        internals.plain_convolutions(),
                         decisions.intercepted(),
                         stepping.intercepted(),
                         real.intercepted(),
@@ -117,15 +119,17 @@ def traced(
         finisher.guard_geometries(trace.record.tensors)
         # A gradient that something else holds cannot be given out again.
         trace.record.tensors.clear()
-        optional += decisions.places
         return trace
     except BaseException as error:
         optimisers.forget(stepping.created)
+        if isinstance(error, shadowing.Shadow):
+            (freedom.shadows if error.is_needed else freedom.optional_shadows).extend(error.places)
+            raise Retrace from None
         strided = stand_ins.strided() if stand_ins and isinstance(error, Exception) else ()
         if parts := {x for x in strided if not cells.is_whole(call.tensors[x])}:
             raise CannotFeed(parts) from None
         if isinstance(error, internals.DataDependent):
-            raise _explained(error, freedom) from None
+            raise _explained(error) from None
         if recorder.refused and isinstance(error, Exception) and error is not recorder.refused:
             raise recorder.refused from None
         raise
@@ -196,15 +200,7 @@ def _free_axes(tensor: torch.Tensor, has_varied: bool) -> Collection[int]:
     return (0,) if tensor.dim() > 3 and not has_varied else range(tensor.dim())
 
 
-def _explained(error: BaseException, freedom: Freedom) -> Exception:
+def _explained(error: BaseException) -> Exception:
     frames = [x for x in traceback.walk_tb(error.__traceback__) if role(x[0]) is Role.WATCHED]
-    if not frames:
-        return refusal(_DATA_DEPENDENT, ("", 0))
-    if places := shadowing.places_in(frames[-1][0], freedom.shadows):
-        freedom.shadows += places
-        return Retrace()
-    lines = [(frame.f_code.co_filename, line) for frame, line in frames]
-    own = next((x for x in reversed(lines) if not is_installed(x[0])), lines[-1])
-    inside = "" if own == lines[-1] else " That is in {}:{}.".format(*lines[-1])
     is_scaler = any(x.f_globals["__name__"] == torch.amp.GradScaler.__module__ for x, _ in frames)
-    return refusal(_GRAD_SCALER if is_scaler else _DATA_DEPENDENT + inside, own)
+    return refusal(_GRAD_SCALER if is_scaler else _DATA_DEPENDENT, frames[::-1])

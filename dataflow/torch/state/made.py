@@ -7,8 +7,9 @@ tensor again, unless something else still refers to it. That one then keeps its 
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from dataflow.torch import internals
 from dataflow.torch.state import cells
 from dataflow.torch.state.cells import Cell, Geometry
 from dataflow.torch.state.store import Store
+
+TENSOR = attrgetter("tensor")
 
 
 class Reusable:
@@ -31,9 +34,8 @@ class Reusable:
         """Whether nothing has used it, and nothing refers to it but its owner's `.grad`."""
         if self.cell is None or self.cell.stamp != self._stamp:
             return False
-        return (
-            self._references() == _own_references()[owner is not None and owner.grad is self.tensor]
-        )
+        is_owned = owner is not None and owner.grad is self.tensor
+        return references([self]) == _own_references()[is_owned]
 
     def renew(self, store: Store, written: Collection[Cell]) -> Cell:
         """The new tensor takes over the Variable, unless the run writes the old one too."""
@@ -45,18 +47,21 @@ class Reusable:
         self._stamp = self.cell.stamp
         return self.cell
 
-    def _references(self) -> tuple[int, int]:
-        return sys.getrefcount(self.tensor), internals.references_to(self.tensor)
+
+def references(reusables: Sequence[Reusable]) -> tuple[list[int], list[int]]:
+    """How many there are to each one's tensor, from Python and from C++."""
+    from_python = list(map(sys.getrefcount, map(TENSOR, reusables)))
+    return from_python, list(map(internals.references_to, map(TENSOR, reusables)))
 
 
 @cache
-def _own_references() -> tuple[tuple[int, int], ...]:
+def _own_references() -> tuple[Any, Any]:
     """Without an owner, and with one. How PyTorch counts the second depends on its version."""
     probe, owner = Reusable("", Geometry(torch.float32, (), ())), torch.zeros((), device="cpu")
     probe.tensor = torch.zeros((), device="cpu")
-    alone = probe._references()
+    alone = references([probe])
     owner.grad = probe.tensor
-    return alone, probe._references()
+    return alone, references([probe])
 
 
 # Every function that sets a tensor's gradient uses one Variable for it.

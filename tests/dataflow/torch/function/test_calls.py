@@ -177,6 +177,22 @@ def test_a_gradient_reaches_an_argument_and_what_it_came_from():
     agrees(script)
 
 
+def test_parameters_are_arguments():
+    def script(decorator):
+        first, second = nn.Parameter(torch.randn(3)), nn.Parameter(torch.randn(3))
+
+        @decorator
+        def step(weight, x):
+            (weight * x).square().sum().backward()
+            weight.data -= 0.1 * weight.grad
+
+        for weight in (first, second, second, first):
+            step(weight, torch.randn(3))
+        yield first, second, first.grad, second.grad
+
+    agrees(script)
+
+
 def test_a_number_that_changes_becomes_an_input():
     def script(decorator):
         step = decorator(lambda x, scale, count: x[:count] * scale if scale > 0 else -x)
@@ -213,13 +229,31 @@ def test_code_that_needs_plain_sizes_gets_them():
     agrees(script)
 
 
-def test_a_size_that_float_has_fixed_is_freed_by_the_next_trace():
+def test_pythons_own_functions_fix_no_size():
     def script(decorator):
-        step = decorator(lambda x: x / float(x.shape[0]))
-        yield [step(torch.ones(rows)) for rows in range(2, 9)]
+        step = decorator(lambda x: x.view(len(x), -1) / float(x.shape[0]) + int(x.size(0)))
+        yield [step(torch.ones(rows, 2)) for rows in range(2, 5)]
+
+    (step,) = agrees(script)
+    assert traces(step) == 1
+
+
+def test_one_trace_of_a_convolution_serves_every_batch_size():
+    def script(decorator):
+        step = decorator(nn.Conv2d(2, 3, 3).requires_grad_(False))
+        yield [
+            step(torch.randn(rows, 2, side, side)) for rows, side in ((40, 20), (8, 20), (2, 20))
+        ]
+        assert not hasattr(step, "session") or traces(step) == 1
+        yield [step(torch.randn(3, 2, side, side + 1)) for side in (5, 6, 9)]
 
     (step,) = agrees(script)
     assert traces(step) == 2
+
+
+def test_it_is_called_under_torch_compile():
+    step = decorate(lambda x: x * 2)
+    assert torch.compile(lambda x: step(x) + 1, backend="eager")(torch.ones(2)).tolist() == [3, 3]
 
 
 def test_a_shape_may_follow_from_the_data():

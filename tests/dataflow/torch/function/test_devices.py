@@ -85,6 +85,17 @@ def test_the_batch_is_split_and_the_optimisers_state_is_shared_out():
     )
 
 
+def test_a_batch_whose_size_the_code_fixes_is_split_all_the_same():
+    weight = torch.randn(4, 3)
+    step = decorate(
+        lambda x, y: (x.view(6, 4) @ weight).sum() + y.sum(),
+        devices=[NUMPY] * 2,
+        strategy=STRATEGIES["mirrored"],
+    )
+    plan = step.plan(torch.ones(6, 4), torch.ones(6))
+    assert sum(x.nbytes for x in plan._schedule.edges if x.type and x.type.rank) == 6 * 5 * 4
+
+
 def test_a_steady_step_moves_only_its_batch_and_results(copies):
     _, _, step = training(decorate)
     step(*batch())

@@ -164,7 +164,7 @@ def test_a_step_takes_a_closure():
         yield model.state_dict(), optimizer.state_dict()
 
     (step,) = agrees(script)
-    assert traces(step) <= 2
+    assert traces(step) == 1
 
 
 def test_lbfgs_takes_a_decorated_closure():
