@@ -61,7 +61,7 @@ class _Initializer:
     """It becomes a tensor when first used, since its use tells whether it is a weight."""
 
     name: str
-    proto: onnx.TensorProto | onnx.SparseTensorProto
+    stored: onnx.TensorProto | onnx.SparseTensorProto | np.ndarray
     is_statistic: bool = False
     tensors: dict[bool, Tensor] = field(default_factory=dict)  # by whether it is a setting
 
@@ -89,14 +89,16 @@ class Conversion:
         *,
         weight: Weight,
         replaced: Mapping[str, Tensor | np.ndarray] | None = None,
+        array_of: types.Arrays | None = None,
         training: bool | Tensor = False,
     ) -> None:
         """`replaced` has what stands for some initializers."""
-        self._replaced = replaced or {}
+        self._replaced, self._array_of = replaced or {}, array_of or types.Arrays()
         self._model, self._weight, self._training = model, weight, training
         self._graph = get_default_graph()
         self._outermost = self._graph._scope
         self._scope = Scope(ChainMap(), opset_of(model))
+        self._first_outputs = {x.name: x.output[0] for x in model.graph.node if x.output}
         # Each thing that is not supported, with the names of the places that have it.
         self._refusals: dict[str, dict[str, None]] = {}
 
@@ -124,10 +126,24 @@ class Conversion:
         ordered = {x.name: inputs[x.name] for x in graph.input if x.name in inputs}
         return ordered, {x.name: self.tensor(x.name) for x in graph.output}
 
+    def release(self) -> None:
+        """Let go of the proto, any part of which keeps a second copy of every weight in memory."""
+        for value in self._scope.values.values():
+            if isinstance(value, _Initializer):
+                is_shared = isinstance(self._replaced.get(value.name), Tensor)
+                value.stored = np.empty(0) if is_shared else self._array(value)
+        self._scope = replace(self._scope, declared={})
+        del self._model, self._array_of
+
+    def _array(self, value: _Initializer) -> np.ndarray:
+        given = self._replaced.get(value.name, value.stored)
+        assert not isinstance(given, Tensor)
+        return given if isinstance(given, np.ndarray) else self._array_of(given)
+
     def tensor(self, name: str) -> Tensor:
         """A value of the model's main graph."""
         if name not in self._scope.values:
-            made = [x.output[0] for x in self._model.graph.node if x.name == name and x.output]
+            made = [self._first_outputs[name]] if name in self._first_outputs else []
             near = made or difflib.get_close_matches(str(name), self.names())
             advice = f"Did you mean {' or '.join(map(repr, near))}? " if near else ""
             raise UnknownNameError(
@@ -174,7 +190,7 @@ class Conversion:
         if isinstance(given := self._replaced.get(value.name), Tensor):
             return given
         if is_setting not in value.tensors:
-            array = types.array_of(value.proto) if given is None else given
+            array = self._array(value)
             with self._graph.as_default(), self._graph._scopes.holding(self._outermost):
                 value.tensors[is_setting] = (
                     constant(array, name=op_name(value.name))

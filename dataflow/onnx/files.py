@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import TensorProto, helper, numpy_helper
 
 from dataflow.errors import (
@@ -107,13 +107,13 @@ def _check(model: onnx.ModelProto) -> None:
             f"The model has IR version {model.ir_version}, but the onnx package here reads up to "
             f"{onnx.IR_VERSION}. Upgrade it."
         )
-    opset, model = opset_of(model), deepcopy(model)
-    tensors = list(within(model, TensorProto))
-    if any(size < 0 for tensor in tensors for size in tensor.dims):
+    if any(size < 0 for tensor in within(model, TensorProto) for size in tensor.dims):
         raise DamageError("A tensor has a negative size.")
-    external = [x for x in tensors if x.data_location == TensorProto.EXTERNAL]
-    for tensor in (*external, *model.graph.initializer):
-        tensor.CopyFrom(TensorProto(name=tensor.name, data_type=tensor.data_type, dims=[0]))
+    opset, model = opset_of(model), _without_weights(model)
+    for tensor in [
+        x for x in within(model, TensorProto) if x.data_location == TensorProto.EXTERNAL
+    ]:
+        tensor.CopyFrom(_emptied(tensor))
     for holder in (model, *model.functions) if opset else ():
         holder.opset_import.add(domain="unknown", version=1)
     for node in within(model, onnx.NodeProto) if opset else ():
@@ -123,6 +123,31 @@ def _check(model: onnx.ModelProto) -> None:
         onnx.checker.check_model(model)
     except _CHECKERS_ERRORS as error:
         raise DamageError(str(error).strip()) from None
+
+
+def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy, made without copying the data of the main graph's initializers."""
+
+    def copy(source: Message, target: Message, but: str) -> None:
+        for field, value in source.ListFields():
+            if field.name == but:
+                continue
+            if isinstance(value, str | bytes | int):
+                # Text that is not UTF-8 cannot be set, and does not concern the checker.
+                setattr(target, field.name, "?" if isinstance(value, bytes) else value)
+            else:
+                getattr(target, field.name).MergeFrom(value)
+
+    light = onnx.ModelProto()
+    copy(model, light, "graph")
+    copy(model.graph, light.graph, "initializer")
+    if model.graph.initializer:
+        light.graph.initializer.extend(map(_emptied, model.graph.initializer))
+    return light
+
+
+def _emptied(tensor: TensorProto) -> TensorProto:
+    return TensorProto(name=tensor.name, data_type=tensor.data_type, dims=[0])
 
 
 def _is_defined(operator: str, opset: int) -> bool:

@@ -31,6 +31,8 @@ from dataflow.ops.composite import graph_of
 from dataflow.ops.control import ensure_shape
 from dataflow.ops.creation import constant, convert_to_tensor, placeholder
 from dataflow.ops.math import cast
+from dataflow.primitives.sources import Constant
+from dataflow.support.progress import stage
 
 Choice = bool | Collection[str] | Callable[[str], bool]
 
@@ -46,6 +48,7 @@ class Model:
         self._conversion, self._readers = conversion, made.readers
         self.weights, self.variables = made.tensors, made.variables
         self.inputs, self.outputs = conversion.run(given)
+        conversion.release()
 
     @property
     def tensor_names(self) -> list[str]:
@@ -62,6 +65,7 @@ class Model:
         return self._conversion.tensor(name)
 
 
+@stage("tracing")
 def load(
     path_or_proto: str | os.PathLike[str] | onnx.ModelProto,
     trainable: Choice = True,
@@ -94,7 +98,7 @@ def load(
         raise BadTypeError(f"`training` is a bool or a scalar tensor, not {training!r:.80}.")
     model = files.read(path_or_proto)
     sharing.separate(model)
-    provenance = Provenance(model.graph)
+    array_of, provenance = types.Arrays(), Provenance(model.graph)
     provenance.separate()
     shared = weights.weights if isinstance(weights, Model) else weights or {}
     graph = graph_of([*(inputs or {}).values(), *shared.values(), training])
@@ -107,15 +111,19 @@ def load(
         if isinstance(weights, Model):
             shared = counterparts(model, Loaded(weights.weights, weights._readers))
         replaced = checked(model, shared)
-        made = _Weights(model, trainable, provenance.buffers() | evident_buffers(model), replaced)
-        for copy in retie(model, {*made.chosen, *replaced}, {*made.listed, *replaced}):
+        made = _Weights(
+            model, trainable, provenance.buffers() | evident_buffers(model, array_of), replaced
+        )
+        for copy in retie(model, {*made.chosen, *replaced}, {*made.listed, *replaced}, array_of):
             graph._tied_weights[f"{graph.get_name_scope()}/{op_name(copy)}".lstrip("/")] = copy
         given = _inputs(declared, inputs or {}, batch)
         if isinstance(training, Tensor):
             training = ensure_shape(cast(training, dtypes.bool), ())
         kind: Callable[..., Conversion] = partial(Caching, cache=cache) if cache else Conversion
         kind = partial(DynamicBatch, batch=batch) if batch else kind
-        conversion = kind(model, weight=made, replaced=replaced, training=training)
+        conversion = kind(
+            model, weight=made, replaced=replaced, array_of=array_of, training=training
+        )
         try:
             return Model(conversion, given, made)
         except BaseException:
@@ -148,7 +156,7 @@ class _Weights:
                 warnings.warn(
                     f"`trainable` chose none of the model's weights, which have names such as "
                     f"{', '.join(map(repr, names[-3:]))}. To freeze them all, pass False.",
-                    stacklevel=3,
+                    stacklevel=4,
                 )
         elif isinstance(trainable, Collection) and not isinstance(trainable, str):
             chosen = list(trainable)
@@ -168,7 +176,10 @@ class _Weights:
         if value.dtype.kind != "f" or not (value.ndim or name in self.listed) or not value.size:
             return constant(value, name=op_name(name))
         is_trained = name in self.chosen and not is_statistic
-        self.variables.append(Variable(value, is_trained, name=op_name(name)))
+        # The array is ours alone, so the graph needs no copy of its own.
+        value.flags.writeable = False
+        first = partial(get_default_graph()._add, Constant(np.require(value, requirements="CA")))
+        self.variables.append(Variable(first, is_trained, name=op_name(name)))
         self.tensors[name] = self.variables[-1]
         return self.variables[-1]
 

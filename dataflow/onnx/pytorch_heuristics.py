@@ -12,7 +12,7 @@ from collections.abc import Collection
 import numpy as np
 import onnx
 
-from dataflow.onnx.types import array_of
+from dataflow.onnx.types import Arrays
 
 # The older exporter's and the newer's names for the values that they fold.
 _FOLDED = re.compile(r"onnx::\w+|val_\d+")
@@ -25,7 +25,9 @@ def is_numbered(name: str) -> bool:
     return _FOLDED.fullmatch(name) is not None
 
 
-def retie(model: onnx.ModelProto, trained: Collection[str], listed: Collection[str]) -> set[str]:
+def retie(
+    model: onnx.ModelProto, trained: Collection[str], listed: Collection[str], array_of: Arrays
+) -> set[str]:
     """Compute each unlisted, folded copy of a trained weight from that weight, and name them."""
     if model.producer_name != "pytorch":
         return set()
@@ -38,7 +40,7 @@ def retie(model: onnx.ModelProto, trained: Collection[str], listed: Collection[s
     for x in sorted(matrices, key=lambda x: is_numbered(x.name)) if trained else ():
         value = array_of(x)
         is_copy = is_numbered(x.name) and x.name not in listed
-        if is_copy and (tie := _tie(x.name, value, kept, scopes)):
+        if is_copy and (tie := _tie(x.name, value, kept, scopes, array_of)):
             ties.append(tie)
         elif x.name in trained:
             kept.setdefault(sample(value), []).append(x)
@@ -67,6 +69,7 @@ def _tie(
     value: np.ndarray,
     kept: dict[tuple[object, ...], list[onnx.TensorProto]],
     scopes: dict[str, str],
+    array_of: Arrays,
 ) -> onnx.NodeProto | None:
     """Layers that are cloned or not yet trained are equal too, so equality alone is no tie."""
     for x in kept.get(sample(value), ()):
@@ -86,15 +89,15 @@ def _is_later_call(scope: str, first: str) -> bool:
     return bool(first) and scope != first and re.fullmatch(pattern, scope) is not None
 
 
-def evident_buffers(model: onnx.ModelProto) -> set[str]:
+def evident_buffers(model: onnx.ModelProto, array_of: Arrays) -> set[str]:
     """Statistics, causal masks and sinusoidal tables, in a file that does not mark its buffers."""
     if model.producer_name != "pytorch" or model.graph.metadata_props:
         return set()
     floats = _floats(model.graph)
-    return {x.name for x in floats if _BUFFER.fullmatch(x.name) or _is_fixed_table(x)}
+    return {x.name for x in floats if _BUFFER.fullmatch(x.name) or _is_fixed_table(x, array_of)}
 
 
-def _is_fixed_table(tensor: onnx.TensorProto) -> bool:
+def _is_fixed_table(tensor: onnx.TensorProto, array_of: Arrays) -> bool:
     sizes = [size for size in tensor.dims if size != 1]
     # A layer's own weight is a parameter, whatever it starts from.
     if len(sizes) != 2 or min(sizes) < 3 or tensor.name.rpartition(".")[2] == "weight":

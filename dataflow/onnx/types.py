@@ -68,6 +68,18 @@ def array_of(tensor: TensorProto | onnx.SparseTensorProto) -> np.ndarray:
     return dense
 
 
+class Arrays:
+    """`array_of`, done once for each tensor. It keeps the whole model alive."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[object, np.ndarray]] = {}
+
+    def __call__(self, tensor: TensorProto | onnx.SparseTensorProto) -> np.ndarray:
+        if id(tensor) not in self._known:
+            self._known[id(tensor)] = tensor, array_of(tensor)
+        return self._known[id(tensor)][1]
+
+
 def value_of_attribute(attribute: AttributeProto) -> Any:
     """Text as str, a tensor as an array, and a list as a tuple."""
 
