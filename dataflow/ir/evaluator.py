@@ -9,11 +9,11 @@ import numpy as np
 
 from dataflow.core.shapes import TensorType
 from dataflow.errors import DataflowError
+from dataflow.ir.control import Choose, Last, Limit, Merge, OfLoop, Region, arm_of
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.regions import Nest, has_blocks, nested_order, regions_of
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Feed, Fetch, Read, Write
-from dataflow.primitives.control import Choose, Last, Limit, Merge, OfLoop, Region, arm_of
 from dataflow.primitives.flow import TupleType
 
 _NO_VARIABLES: dict[str, np.ndarray] = {}

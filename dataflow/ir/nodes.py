@@ -7,7 +7,7 @@ Invariants:
 - There are no control edges and no hidden state. A `Read` gives a variable as it was when the run
   began, and a `Write` gives its value for the next run. A device has at most one of each.
 - No node but a `Constant` is empty, and none reads an empty one, so no backend meets a zero size.
-- Loops and branches are bounded by the nodes of `dataflow/primitives/control.py`, and nest nothing.
+- Loops and branches are bounded by the nodes of `dataflow/ir/control.py`, and nest nothing.
 - A node with several results has a `TupleType`, and only `Result` nodes read it.
 """
 

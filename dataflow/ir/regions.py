@@ -14,9 +14,7 @@ from itertools import takewhile
 from math import prod
 from typing import Any
 
-from dataflow.ir.nodes import Node
-from dataflow.primitives.boundary import Feed, Read
-from dataflow.primitives.control import (
+from dataflow.ir.control import (
     Choose,
     Confined,
     ConfinedWrite,
@@ -26,6 +24,8 @@ from dataflow.primitives.control import (
     OfLoop,
     Region,
 )
+from dataflow.ir.nodes import Node
+from dataflow.primitives.boundary import Feed, Read
 from dataflow.primitives.sources import Constant
 from dataflow.support.traversal import topological_order
 

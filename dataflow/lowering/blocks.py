@@ -16,18 +16,10 @@ import numpy as np
 
 from dataflow import dtypes
 from dataflow.core.origin import Origin
-from dataflow.core.shapes import TensorType
+from dataflow.core.shapes import Size, TensorType
 from dataflow.core.tensor import Operation
 from dataflow.errors import DataflowError
-from dataflow.ir.nodes import Node, UserOp
-from dataflow.lowering import instructions as do
-from dataflow.lowering.frame import ABSENT, Frame
-from dataflow.lowering.instructions import Code, Register
-from dataflow.lowering.lists import Lists
-from dataflow.lowering.partial_evaluation import GraphBreakError
-from dataflow.lowering.stacks import Rows
-from dataflow.primitives import elementwise
-from dataflow.primitives.control import (
+from dataflow.ir.control import (
     Block,
     Carried,
     CheckRoom,
@@ -39,10 +31,20 @@ from dataflow.primitives.control import (
     Merge,
     Region,
 )
+from dataflow.ir.nodes import Node, UserOp
+from dataflow.lowering import instructions as do
+from dataflow.lowering.frame import ABSENT, Frame
+from dataflow.lowering.instructions import Code, Register
+from dataflow.lowering.lists import Lists
+from dataflow.lowering.partial_evaluation import GraphBreakError
+from dataflow.lowering.stacks import Rows
+from dataflow.primitives import elementwise
 from dataflow.primitives.indexing import Scatter
 from dataflow.primitives.lists import ListType, Put
 from dataflow.primitives.movement import Broadcast, Reshape
 from dataflow.primitives.sources import Iota
+from dataflow.support.symbolic.arithmetic import larger
+from dataflow.support.symbolic.example import CoincidenceError, current_example
 
 # Lowers the instructions from one position up to another.
 LowerRange = Callable[[int, int], None]
@@ -84,6 +86,9 @@ class Blocks:
         try:
             lower(written)
         except (GraphBreakError, DataflowError):
+            if (example := current_example()) and example.coincidence is not None:
+                # Two sizes had to agree, and do in this run.
+                raise CoincidenceError(example.coincidence) from None
             frame.region = region
             for register in written:
                 frame.registers.pop(register, None)
@@ -165,7 +170,7 @@ class _Loop:
         frame.region = self._inside
         lower(test.top, test.position)
         if test.condition is not None:
-            if (condition := frame[test.condition]).type.size != 1 or condition is ABSENT:
+            if (condition := frame[test.condition]) is ABSENT or condition.type.size != 1:
                 raise GraphBreakError
             frame.origin = test.op._origin
             frame(Choose(self._inside, self._number, 2), condition)
@@ -189,12 +194,12 @@ class _Loop:
             # The test that ends the loop assigns its variables too.
             lower(test.top, test.position)
 
-    def _trips(self) -> tuple[int, bool]:
+    def _trips(self) -> tuple[Size, bool]:
         evaluator = self._frame.evaluator
         if self._is_tested or not evaluator.is_known(self._limit):
             return 1, False
-        if (value := evaluator.constant(self._limit)) is not None:
-            return max(int(value), 0), True
+        if (size := self._frame.exact_size(self._limit)) is not None:
+            return larger(size, 0), True
         return max(int(evaluator.slots[evaluator.slot(self._limit)]), 1), False
 
     def _begun(self, first: Node, origin: Origin) -> Node:

@@ -13,12 +13,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from dataflow.core.origin import Origin
-from dataflow.core.shapes import TensorType
+from dataflow.core.shapes import Size, TensorType
+from dataflow.ir.control import CheckRoom
 from dataflow.ir.nodes import Node
 from dataflow.ir.regions import loops_in
 from dataflow.lowering.frame import Frame
 from dataflow.primitives import elementwise
-from dataflow.primitives.control import CheckRoom
 from dataflow.primitives.movement import Reshape
 from dataflow.support.symbolic.size import estimate
 
@@ -70,25 +70,27 @@ class Capacities:
         self.has_guessed = True
         self._frame(check, count)
 
-    def rows_for(self, position: Node, element: TensorType, is_tape: bool = False) -> int | None:
+    def rows_for(self, position: Node, element: TensorType, is_tape: bool = False) -> Size:
         """Enough for any value that `position` takes, if it has a bound."""
         most = self.most(position, element, is_tape)
         return None if most is None else most + 1
 
-    def most(self, node: Node, element: TensorType, is_tape: bool = False) -> int | None:
-        evaluator, less = self._frame.evaluator, 0
-        while (value := evaluator.constant(node)) is None:
+    def most(self, node: Node, element: TensorType, is_tape: bool = False) -> Size:
+        """A bound on an integer. It prefers an array's size to the position that is used now."""
+        frame, less = self._frame, 0
+        while True:
             if node in self._bounds:
                 node, step = self._bounds[node]
-            elif (step := self._lessened_by(node)) is not None:
-                node = node.inputs[0]
-            elif evaluator.is_known(node):
-                rounding = _RoundedUp(self._spare_rows(element, is_tape))
-                return int(evaluator.observed(node, rounding)) - less
+            elif (by := self._lessened_by(node)) is not None:
+                node, step = node.inputs[0], by
             else:
-                return None
+                break
             less += step
-        return int(value.item()) - less
+        if (size := frame.exact_size(node)) is None:
+            if not frame.evaluator.is_known(node):
+                return None
+            size = frame.evaluator.observed(node, _RoundedUp(self._spare_rows(element, is_tape)))
+        return size - less
 
     def _lessened_by(self, node: Node) -> int | None:
         """At least how much smaller than its first operand it is, if it is never larger."""

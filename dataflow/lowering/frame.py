@@ -16,6 +16,7 @@ from dataflow.core.origin import Origin
 from dataflow.core.shapes import Shape, Size, TensorType, replaced
 from dataflow.core.tensor import Operation
 from dataflow.ir.builder import Builder
+from dataflow.ir.control import Region, confined
 from dataflow.ir.nodes import Node, UserOp
 from dataflow.lowering.instructions import Register
 from dataflow.lowering.live_values import AbstractValue, Resident
@@ -25,7 +26,6 @@ from dataflow.lowering.sizes.symbols import Symbols
 from dataflow.lowering.sizes.values import SizeValues
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Feed, Read
-from dataflow.primitives.control import Region, confined
 from dataflow.primitives.lists import ListType, OnLists
 from dataflow.primitives.movement import Broadcast, Transpose
 from dataflow.primitives.sources import Iota
@@ -103,6 +103,10 @@ class Frame(Builder):
             # It may raise, and only the workers will know whether it runs.
             raise GraphBreakError
         return self.passed(self.evaluator.slot(node), self.origin)
+
+    def exact_size(self, node: Node) -> Size | None:
+        """The value of an integer that follows from constants and shapes, which takes no guard."""
+        return self._values.exact(node)
 
     def size(self, node: Node, name: str = "") -> Size:
         """The value of an integer that the driver has. `name` is the same in every lowering."""

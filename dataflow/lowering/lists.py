@@ -84,12 +84,13 @@ class Lists:
         frame, operands = self._frame, (position, size) if size else (position,)
         type = Bounded().infer(*(operand.type for operand in operands))
         check = Node(Bounded(), operands, type, frame.origin)
-        if self._evaluator.constant(check) is not None:
+        if self._evaluator.constant(check) is None:
+            if frame.region or (self._on_workers and not self._evaluator.is_known(check)):
+                frame(CheckBounded(), *operands)
+            else:
+                self._evaluator.slot(check)
+        if not self._on_workers:
             return position
-        if not (frame.region or (self._on_workers and not self._evaluator.is_known(check))):
-            self._evaluator.slot(check)
-            return position
-        frame(CheckBounded(), *operands)
         # The bound holds only where the check has run, so it is that of a node of its own.
         checked = frame(elementwise.copy, position)
         self.capacities.note_position(checked, below=size)
@@ -103,7 +104,10 @@ class Lists:
         return node
 
     def _is_drivers(self, items: Node) -> bool:
-        return items in self._derived or items in self._evaluator.slot_of
+        is_passed = (
+            not (items.inputs or items in self._elements) and items in self._evaluator.slot_of
+        )
+        return is_passed or items in self._derived
 
     def _needs_stack(self, *operands: Node) -> bool:
         """Whether to read a list on the devices. The driver would have to end the segment first."""

@@ -18,6 +18,7 @@ from dataflow.core import shapes
 from dataflow.core.graph import Graph
 from dataflow.core.tensor import Operation, Tensor
 from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError, UnimplementedError
+from dataflow.ir.control import arm_of
 from dataflow.ir.nodes import Node, UserOp
 from dataflow.lowering import instructions as do
 from dataflow.lowering.blocks import Blocks
@@ -31,7 +32,6 @@ from dataflow.lowering.segment import BoundaryPolicy, Segment, SegmentBuilder
 from dataflow.lowering.sizes.symbols import Symbols
 from dataflow.primitives import elementwise
 from dataflow.primitives.boundary import Read
-from dataflow.primitives.control import arm_of
 from dataflow.primitives.flow import Parameter
 from dataflow.primitives.lists import ListType, OnLists, Put
 from dataflow.primitives.sources import Constant
@@ -313,7 +313,9 @@ class _Lowering:
         return step.branches[evaluator.observed(selector, _BranchIndex(len(step.branches)))]
 
     def _scalar(self, op: Operation, register: Register) -> Node:
-        node = self.frame[register]
+        if (node := self.frame[register]) is ABSENT:
+            # This is the gradient of an arm that is never taken.
+            return self.frame.constant(np.zeros((), np.int64))
         if node.type.size != 1:
             raise BadValueError(f"{op._origin} is decided by one value, not by {node.type}.")
         return node

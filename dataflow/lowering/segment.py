@@ -19,6 +19,7 @@ from typing import Any
 
 from dataflow.core.host_values import with_batch
 from dataflow.core.tensor import Operation
+from dataflow.ir.control import Carried, Last
 from dataflow.ir.nodes import Computation, Node, UserOp
 from dataflow.lowering.frame import Frame
 from dataflow.lowering.instructions import Register, Uses
@@ -26,7 +27,6 @@ from dataflow.lowering.live_values import AbstractValue, Resident
 from dataflow.lowering.partial_evaluation import Step, at_example, host_function, stays_in_driver
 from dataflow.passes.simplify import simplify
 from dataflow.primitives.boundary import Fetch, Read, Write
-from dataflow.primitives.control import Carried, Last
 from dataflow.primitives.lists import ListType
 from dataflow.primitives.sources import Constant
 from dataflow.support.symbolic.size import estimate

@@ -21,6 +21,7 @@ from dataflow.core.graph import Graph
 from dataflow.core.host_values import batch_axis, with_batch
 from dataflow.core.tensor import Operation, Tensor, needed
 from dataflow.errors import BadValueError, ResourceExhaustedError
+from dataflow.ir.control import StackOverflowError
 from dataflow.ir.regions import has_blocks
 from dataflow.lowering.capacities import rounded_up
 from dataflow.lowering.flatten import flatten
@@ -31,7 +32,6 @@ from dataflow.lowering.repetition.shortening import Lowered, ShortRun, shortened
 from dataflow.lowering.segment import BoundaryPolicy, Segment
 from dataflow.lowering.sizes.sharing import Prepare, SharedSegments
 from dataflow.lowering.sizes.symbols import Place, Symbols
-from dataflow.primitives.control import StackOverflowError
 from dataflow.support import switches
 from dataflow.support.symbolic.example import Example
 from dataflow.support.symbolic.size import bound

@@ -19,12 +19,12 @@ import numpy as np
 from dataflow import dtypes
 from dataflow.core.origin import Origin
 from dataflow.core.shapes import TensorType
+from dataflow.ir.control import CheckRoom, Region
 from dataflow.ir.nodes import Node
 from dataflow.lowering.capacities import Capacities
 from dataflow.lowering.frame import ABSENT, Frame
 from dataflow.lowering.partial_evaluation import GraphBreakError
 from dataflow.primitives import elementwise
-from dataflow.primitives.control import CheckRoom, Region
 from dataflow.primitives.indexing import Gather, Scatter
 from dataflow.primitives.lists import AddLists, FromRows, ListType, Put, Unstack, as_rows
 from dataflow.primitives.movement import Broadcast, Concat, Pad, Reshape, spans_along

@@ -4,7 +4,7 @@
 
 The ops of a body belong to the same graph, and use tensors from outside it directly. Those tensors
 are also listed among the owner's operands, so that gradients and writes find their way. No body
-survives lowering, which leaves the nodes of `control.py`.
+survives lowering, which leaves the nodes of `dataflow/ir/control.py`.
 """
 
 from __future__ import annotations

@@ -14,10 +14,10 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
+from dataflow.ir.control import Carried
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.regions import stretches_of
 from dataflow.ir.repetition import FIRST, LAST, Repetition
-from dataflow.primitives.control import Carried
 from dataflow.primitives.elementwise import Elementwise, add
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Reshape

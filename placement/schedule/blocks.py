@@ -12,12 +12,12 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from dataflow.ir.control import Choose, ConfinedWrite, Control, Last, Limit, Merge, Region
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.patterns import op, rule
 from dataflow.ir.regions import has_blocks, loops_in, regions_of
 from dataflow.ir.rewriter import Rewriter, rewrite
 from dataflow.primitives.boundary import Read, Write
-from dataflow.primitives.control import Choose, ConfinedWrite, Control, Last, Limit, Merge, Region
 from dataflow.primitives.standalone import Standalone
 from placement.fusion.kernel import Group
 

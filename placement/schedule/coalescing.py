@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from dataflow.primitives.control import Block
+from dataflow.ir.control import Block
 from dataflow.support import switches
 from dataflow.support.union_find import DisjointSets
 from placement.schedule.program import (

@@ -12,13 +12,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dataflow.core.shapes import TensorType
+from dataflow.ir.control import Carried, Last, Limit, OfLoop
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.patterns import op, rule
 from dataflow.ir.regions import Nest, has_blocks, loops_in, nested_order, regions_of, repeats_of
 from dataflow.ir.rewriter import Rewriter, rewrite
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Feed, Fetch, FirstOf, Read, Write
-from dataflow.primitives.control import Carried, Last, Limit, OfLoop
 from dataflow.primitives.movement import Reshape
 from dataflow.primitives.sources import Constant, Iota
 from dataflow.support.traversal import topological_order

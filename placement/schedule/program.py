@@ -19,9 +19,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dataflow.core.shapes import TensorType
+from dataflow.ir.control import Block, Region
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Piece, Slab
-from dataflow.primitives.control import Block, Region
 from dataflow.primitives.sources import Constant
 from placement.fusion.kernel import Kernel
 

@@ -12,10 +12,10 @@ from typing import cast
 
 from dataflow import dtypes
 from dataflow.core.shapes import TensorType
+from dataflow.ir.control import Choose, Last, Limit, Merge, Region
 from dataflow.ir.nodes import Node
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Piece, Read, Write
-from dataflow.primitives.control import Choose, Last, Limit, Merge, Region
 from dataflow.primitives.indexing import Gather, Scatter
 from dataflow.primitives.sources import Constant
 from dataflow.support import switches

@@ -18,9 +18,9 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+from dataflow.ir.control import ConfinedWrite
 from dataflow.ir.nodes import Node
 from dataflow.primitives.boundary import Read, Write
-from dataflow.primitives.control import ConfinedWrite
 from dataflow.primitives.indexing import Scatter
 from dataflow.primitives.standalone import Standalone
 from dataflow.support import switches

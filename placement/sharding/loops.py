@@ -10,10 +10,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from dataflow.ir.control import Carried, Last
 from dataflow.ir.nodes import Node
 from dataflow.ir.patterns import is_scalar
 from dataflow.primitives import elementwise
-from dataflow.primitives.control import Carried, Last
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.movement import Broadcast
 from dataflow.support import switches

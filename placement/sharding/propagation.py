@@ -13,11 +13,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from dataflow.ir.control import Merge
 from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive, Sharding
 from dataflow.primitives.boundary import Feed, Read, Write
-from dataflow.primitives.control import Merge
 from dataflow.primitives.indexing import Scatter
 from dataflow.support.symbolic.size import estimate
 from placement.sharding.layouts import WHOLE, Layout, Partial, Place, Single, Split, Whole

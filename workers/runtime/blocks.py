@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from dataflow.primitives.control import arm_of
+from dataflow.ir.control import arm_of
 from placement.schedule.program import End, Repeat, Select, Step, When
 
 Action: TypeAlias = Callable[[], object]

@@ -88,6 +88,11 @@ class SizeValues:
             return None
         return elements if _are_held(node, elements) else None
 
+    def exact(self, node: Node) -> Size | None:
+        """The value of an integer scalar that follows from constants and shapes alone."""
+        elements = self._known.get(node) or self._constant(node)
+        return elements[0] if elements else None
+
     def size(self, node: Node, name: str) -> Size:
         """The value of an integer scalar that the driver can evaluate, with the guards it takes."""
         evaluator, symbols = self._evaluator, self._symbols

@@ -156,6 +156,32 @@ def test_recurrent_layers_train_in_one_run_under_every_strategy(watched, strateg
     assert [session.run(fetches, {x: real(5, 6, 3)}) for _ in range(3)] == [1, 1, 1]
 
 
+@pytest.mark.parametrize("strategy", ["placed", "mirrored", "servers"])
+def test_new_lengths_and_batches_need_no_new_plan_and_no_spare_rows(watched, strategy):
+    (x, fetches), session = lstm(), watched(2, strategy=STRATEGIES[strategy]())
+    for batch, length in [(6, 7), (8, 9)]:
+        session.run(fetches, {x: real(batch, length, 3)})
+    plans, shapes = session.plans, [(7, 8), (8, 5), (6, 12), (9, 9)]
+    assert [session.run(fetches, {x: real(*shape, 3)}) for shape in shapes] == [1] * 4
+    assert session.plans == plans
+    programs = session.session.plan(fetches, {x: real(6, 11, 3)})._schedule.programs
+    loops = [step for program in programs for step in program.steps if isinstance(step, Repeat)]
+    assert (
+        {step.trips for step in loops} == {y.type.shape[0] for x in loops for y in x.blank} == {11}
+    )
+
+
+def test_a_fed_state_and_a_fixed_one_share_their_batch_with_the_sequence(watched):
+    x, state = df.placeholder(df.float32, [None, None, 2]), df.placeholder(df.float32, [None, 2])
+    w = df.Variable(real(2, 2))
+    ys = [
+        df.scan(lambda h, row: df.tanh(h @ w + row), x, y) for y in (state, df.ones([1, 2]) + x[0])
+    ]
+    fetches, session = trained(ys[0] + ys[1]), watched()
+    for length, batch in [(3, 3), (4, 4), (6, 2), (2, 5), (1, 1), (7, 3), (8, 6)]:
+        assert session.run(fetches, {x: real(length, batch, 2), state: real(batch, 2)}) == 1
+
+
 @pytest.mark.parametrize("device", [NUMPY, "CPU"], ids=["numpy", "opencl"])
 def test_stacks_are_filled_in_place(watched, device):
     (x, fetches), session = lstm(), watched(device=device)
