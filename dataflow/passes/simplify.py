@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataflow.ir.nodes import Computation
 from dataflow.ir.rewriter import rewrite
-from dataflow.passes import algebra, products, sums, unpooling, vectors
+from dataflow.passes import algebra, convolutions, products, sums, unpooling, vectors
 from dataflow.passes.batch_major import keep_batch_outermost
 from dataflow.passes.decompose import decompose
 from dataflow.passes.layouts import sink_transposes
@@ -32,4 +32,5 @@ def simplify(computation: Computation) -> Computation:
         sums.factor_sum,
     )
     computation = rewrite(computation, *rules, exhaustive=True)
-    return rewrite(computation, *vectors.RULES, *products.RULES, separate_scatter)
+    last = *vectors.RULES, *products.RULES, *convolutions.RULES, separate_scatter
+    return rewrite(computation, *last)

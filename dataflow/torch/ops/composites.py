@@ -7,7 +7,7 @@ inside `backward` and inside PyTorch's own functions, where a `TorchFunctionMode
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any, NoReturn
@@ -18,6 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from dataflow.errors import UnimplementedError
 from dataflow.torch import internals
 from dataflow.torch.ops.nn import attention, ctc, interpolation, recurrent
+from dataflow.torch.symbols import fixed
 
 # It takes an operator's arguments, and may give NotImplemented to leave the call to PyTorch.
 Kernel = Callable[..., Any]
@@ -58,6 +59,7 @@ def _replacements() -> dict[Any, Kernel]:
         **dict.fromkeys((aten.conv3d.default, aten.conv3d.padding), _fix_depth),
         aten.conv_transpose3d.input: _fix_depth,
         aten._is_all_true.default: _asserted,
+        aten.adaptive_avg_pool2d.default: _global_mean,
         aten.ctc_loss.Tensor: ctc.ctc_loss,
         aten.ctc_loss.IntList: ctc.ctc_loss,
         aten._pack_padded_sequence.default: partial(_refuse, _PACKED),
@@ -92,6 +94,12 @@ def _instance_norm(x: torch.Tensor, weight: Any, bias: Any, *others: Any) -> Any
     if mean is not None or variance is not None or not uses_batch:
         return NotImplemented
     return torch.group_norm(x, int(x.shape[1]), weight, bias, epsilon)
+
+
+def _global_mean(x: torch.Tensor, sizes: Sequence[Any]) -> Any:
+    """PyTorch's form sets its result's strides, and the gradient of that is a gather."""
+    is_global = x.dim() in (3, 4) and len(sizes) == 2 and all(fixed(size) == 1 for size in sizes)
+    return x.mean((-2, -1), keepdim=True) if is_global else NotImplemented
 
 
 def _fix_depth(x: torch.Tensor, filters: torch.Tensor, *others: Any) -> Any:
