@@ -33,6 +33,7 @@ from dataflow.lowering.segment import BoundaryPolicy, Segment
 from dataflow.lowering.sizes.sharing import Prepare, SharedSegments
 from dataflow.lowering.sizes.symbols import Place, Symbols
 from dataflow.support import switches
+from dataflow.support.gc_pause import collector_paused
 from dataflow.support.symbolic.example import Example
 from dataflow.support.symbolic.size import bound
 
@@ -198,6 +199,7 @@ class FlattenedRun:
         return cls(partial(flatten, fetches, targets, fed, ops), fed, policy, short)
 
     @cached_property
+    @collector_paused()
     def code(self) -> Code:
         return Code(self.flatten())
 

@@ -40,6 +40,11 @@ from workers.codegen.source import Argument, count
 Bounds = tuple[Bound, ...]
 
 
+def scalar_of(array: np.ndarray) -> np.generic:
+    """A constant of one element, as a kernel takes it."""
+    return array.astype(computed_as(dtypes.as_dtype(array.dtype)).dtype).flat[0]
+
+
 class Elements:
     def __init__(self, kernel: Kernel, given: dict[int, Expression] | None = None) -> None:
         """`given` holds values that the caller computes; each is wanted at one offset only."""
@@ -76,7 +81,7 @@ class Elements:
             case Reshape() | Broadcast():
                 return broadcast(step.operands[0], types[0])
             case Constant(value=array) if array.size == 1:
-                self._given[value] = self._argument("constant", array.reshape(()))
+                self._given[value] = self._argument(value, array)
                 return self._given[value]
             case Iota() as iota:
                 return self._iota(iota, where)
@@ -112,11 +117,10 @@ class Elements:
                 return self._pool(pooling, step, where, bounds)
         raise UnimplementedError(f"There is no OpenCL kernel for {step.primitive.kind} here.")
 
-    def _argument(self, label: str, value: np.ndarray) -> Given:
-        name = f"{label}{len(self.arguments)}"
-        dtype = dtypes.as_dtype(value.dtype)
-        self.arguments.append(Argument(name, value.astype(computed_as(dtype).dtype).flat[0]))
-        return Given(dtype, name)
+    def _argument(self, value: int, array: np.ndarray) -> Given:
+        name = f"constant{len(self.arguments)}"
+        self.arguments.append(Argument(name, scalar_of(array), value))
+        return Given(dtypes.as_dtype(array.dtype), name)
 
     def _iota(self, iota: Iota, where: list[Index]) -> Expression:
         steps = zip(where, iota.steps, strict=True)

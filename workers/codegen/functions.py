@@ -6,24 +6,32 @@ a kernel can have a few variants.
 
 Some ints are arguments too, so that kernels can share a function: those of several small kernels
 that differ only in sizes, which have no speed to lose, and where a slice or a pad begins, for the
-steps of an unrolled loop and the parts of a bucket of gradients.
+steps of an unrolled loop and the parts of a bucket of gradients. In a plan with very many unlike
+products, such as a ResNet's, large kernels share too: on a CPU that costs about 2% of a step, and
+halves the time to compile.
 """
 
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import cachetools
+import numpy as np
 
-from dataflow.primitives.movement import Pad, Slice
+from dataflow.core.shapes import TensorType
+from dataflow.primitives.movement import Pad, Slice, Transpose
+from dataflow.primitives.sources import Constant
 from dataflow.support import switches
 from dataflow.support.symbolic.example import Condition, SpecialisationError
 from dataflow.support.symbolic.formulas import Formula, compiled
 from dataflow.support.symbolic.size import bound, symbol, symbols_in
 from placement.fusion.kernel import CONTRACTIONS, Kernel
+from workers.codegen.elements import scalar_of
 from workers.codegen.source import (
+    Argument,
     Definition,
     Generation,
     Stage,
@@ -32,11 +40,14 @@ from workers.codegen.source import (
     define,
     with_arguments,
 )
+from workers.codegen.stored_source import stored_source
 
 Stages = list[tuple[Stage, Definition]]
 
 # A kernel with no more elements than this takes about as long as its launch.
 _SMALL = 1 << 14
+# From here on, compiling takes over ten seconds of a core. DistilBERT has fewer.
+_MANY_PRODUCTS = 40
 _REMEMBERED = 4096
 _VARIANTS_A_KERNEL = 32
 
@@ -62,12 +73,35 @@ class Functions:
         """The stages of each kernel with fixed sizes. Call it once with all that a plan needs."""
         known = {kernel: self._stages.get(kernel) for kernel in kernels}
         found = {kernel: stages for kernel, stages in known.items() if stages}
-        families = {kernel: _family(kernel) for kernel in known if kernel not in found}
-        small = Counter(family for kernel, family in families.items() if _is_small(kernel))
-        for kernel, family in families.items():
-            shares = switches.enabled("generic_sizes") and small[family] > 1 and _is_small(kernel)
-            found[kernel] = self._stages[kernel] = self._written(kernel, shares)
+        if missing := [kernel for kernel in known if kernel not in found]:
+            found |= self._chosen(missing, is_costly=self._is_costly(known))
+            self._stages.update((kernel, found[kernel]) for kernel in missing)
         return [found[kernel] for kernel in kernels]
+
+    def _is_costly(self, kernels: Iterable[Kernel]) -> bool:
+        products = sum(kernel.find(*CONTRACTIONS) is not None for kernel in kernels)
+        return self._target.schedule == "cpu" and products >= _MANY_PRODUCTS
+
+    def _chosen(self, kernels: Sequence[Kernel], is_costly: bool) -> dict[Kernel, Stages]:
+        small = set(filter(_is_small, kernels))
+        able = (x for x in kernels if x in small or (is_costly and not x.find(Transpose)))
+        families = {x: (_family(x), x in small) for x in able if switches.enabled("generic_sizes")}
+        sizes = Counter(families.values())
+        general = self._stored([x for x, family in families.items() if sizes[family] > 1], True)
+        # A family's functions may still differ, as by a transposed operand.
+        users = Counter(_main_function(stages) for stages in general.values())
+        shared = {x: y for x, y in general.items() if x in small or users[_main_function(y)] > 1}
+        return shared | self._stored([x for x in kernels if x not in shared], False)
+
+    def _stored(self, kernels: Sequence[Kernel], sizes_vary: bool) -> dict[Kernel, Stages]:
+        """Constants are only arguments, so kernels that differ in no more are written once."""
+        blanks = {kernel: _without_constants(kernel) for kernel in kernels}
+        distinct, facts = dict.fromkeys(blanks.values()), (self._target, sizes_vary)
+        written = stored_source(distinct, facts, lambda kernel: self._written(kernel, sizes_vary))
+        return {
+            kernel: [(_with_constants(stage, kernel), text) for stage, text in written[blank]]
+            for kernel, blank in blanks.items()
+        }
 
     def of(self, kernel: Kernel, sizes: Sequence[int] = ()) -> Stages:
         """Those that it was last given, or else those for its own sizes."""
@@ -109,6 +143,33 @@ class Functions:
 def _launch(stage: Stage) -> tuple[tuple[int, ...], tuple[object, ...]]:
     values = (argument.value for argument in stage.arguments)
     return stage.global_size, tuple(x.size for x in values if isinstance(x, SymbolicScalar))
+
+
+def _without_constants(kernel: Kernel) -> Kernel:
+    body = (
+        replace(x, primitive=_zero(x.type)) if isinstance(x.primitive, Constant) else x
+        for x in kernel.body
+    )
+    return replace(kernel, body=tuple(body))
+
+
+@cache
+def _zero(type: TensorType) -> Constant:
+    return Constant(np.zeros(type.shape, type.dtype.dtype))
+
+
+def _with_constants(stage: Stage, kernel: Kernel) -> Stage:
+    def given(argument: Argument) -> Argument:
+        if argument.constant is None:
+            return argument
+        step = kernel.body[argument.constant - len(kernel.inputs)]
+        return replace(argument, value=scalar_of(step.primitive.evaluate()))
+
+    return replace(stage, arguments=tuple(map(given, stage.arguments)))
+
+
+def _main_function(stages: Stages) -> str:
+    return max((definition for _, definition in stages), key=lambda x: len(x.text)).name
 
 
 def _family(kernel: Kernel) -> Hashable:

@@ -94,6 +94,7 @@ class Argument:
 
     name: str
     value: np.generic | SymbolicScalar
+    constant: int | None = None  # the kernel's value that it gives, if that is a constant
 
 
 @dataclass(frozen=True)

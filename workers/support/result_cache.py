@@ -56,9 +56,12 @@ def results_in(name: str, most_bytes: int, most_entries: int) -> DiskCache | Non
 def name_of(facts: object) -> str:
     """The name of the result that is made from these, which are `plain` already."""
     off = [name for name in switches.OPTIMISATIONS if not switches.enabled(name)]
+    return digest_of((_code_digest(), off, facts))
+
+
+def digest_of(facts: Any) -> str:
     # Later versions of marshal's format tell equal objects from identical ones.
-    data = marshal.dumps((_code_digest(), off, facts), 2)  # type: ignore[arg-type]
-    return hashlib.sha256(data).hexdigest()[:40]
+    return hashlib.sha256(marshal.dumps(facts, 2)).hexdigest()[:40]
 
 
 def plain(value: Any) -> Any:

@@ -151,6 +151,8 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
     shares = round_up(
         smaller(ceil_div(touched, _SHARE_BYTES), ceil_div(patches.pixels, 64)), grid.down
     )
+    if writer.target.sizes_vary:
+        panels = max(panels, _WIDEST_BLOCK // tile.columns)
     packing = StageSpec(
         "cpu_pack_filters",
         (ceil_div(writer.group_columns, tile.columns), patches.taps, patches.groups),
@@ -175,6 +177,8 @@ def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
     room = _GRADIENT_BYTES // (max(width, 64) * writer.dtype.size)
     kept_rows = even_part(rows, room // tile.rows * tile.rows, tile.rows)
     grid = choose_grid(writer, tile, (patches.groups, rows, patches.pixels), (kept_rows, width))
+    if writer.target.sizes_vary:
+        kept_rows = room // tile.rows * tile.rows
     spec = StageSpec(
         "cpu_filter_gradient",
         (grid.across, grid.down, patches.groups * grid.splits),

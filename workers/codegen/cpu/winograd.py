@@ -33,6 +33,7 @@ from workers.codegen.source import Stage
 # The larger a batch of patches, the less often the filters are read. It should fit the L2 cache.
 _PATCH_BYTES = 384 << 10
 _BATCH = 24
+_CACHE_LINE = 64
 _GRADIENT_BATCH = 48
 # The bytes of channels, and of columns, in a block of the filters' gradient.
 _BLOCK_SIDE = 256
@@ -51,12 +52,16 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
     units = busy_units(writer, 4 * writer.result.size * patches.channels)
     shares = smaller(units, ceil_div(patches.pixels, 4 * tile.rows))
     names = {"tile": tile, "batch": batch, "most_cancellation": _MOST_CANCELLATION}
-    names["reverse"] = convolution.reverse
+    names |= {"reverse": convolution.reverse, "is_whole": True, "most_batch": batch}
+    layout = _names(writer, patches, patches.channels, batch)
+    if writer.target.sizes_vary:
+        largest = _PATCH_BYTES // (16 * writer.dtype.size) + _BATCH * tile.lanes + 2 * _CACHE_LINE
+        names |= {"most_batch": _BATCH, "room": max(layout["matrix"], largest)}
     spec = StageSpec(
         "cpu_winograd_convolution",
         (shares, 1, 1),
         {"images": patches.images, "shares": shares},
-        _names(writer, patches, patches.channels) | names,
+        layout | names,
     )
     packing = shifted_filters(writer, convolution, tile, transformed=True, most_spread=_MOST_SPREAD)
     return [packing, *writer.stages(spec)]
@@ -75,17 +80,24 @@ def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
         "cpu_winograd_filter_gradient",
         (*blocks, splits),
         {"images": patches.images, "splits": splits},
-        _names(writer, patches, channels)
+        _names(writer, patches, channels, _GRADIENT_BATCH)
         | names
-        | {"most_cancellation": _MOST_GRADIENT_CANCELLATION},
+        | {"most_cancellation": _MOST_GRADIENT_CANCELLATION, "is_whole": False},
     )
     return writer.stages(spec)
 
 
-def _names(writer: Writer, patches: Patches, channels: int) -> dict[str, Any]:
+def _names(writer: Writer, patches: Patches, channels: int, batch: int) -> dict[str, Any]:
     squares = ceil_div(patches.y.pixels, 2), ceil_div(patches.x.pixels, 2)
+    lanes, line = fitting_lanes(writer, channels), _CACHE_LINE // writer.dtype.size
+    pitch = round_up(channels, lanes)
+    # An odd count of cache lines keeps the sixteen matrices from competing for the same places.
+    matrix = round_up(batch * pitch, line) | line
     return {
         "patches": patches,
         "squares": writer.pooling.windows if writer.pooling else squares,
-        "source_lanes": fitting_lanes(writer, channels),
+        "source_lanes": lanes,
+        "pitch": pitch,
+        "matrix": matrix,
+        "room": matrix,
     }

@@ -2,8 +2,10 @@
 
 % macro declarations()
 % set y, x = patches.y, patches.x
-const {{ index }} source_height = {{ y.sources }}, source_width = {{ x.sources }}, channels = {{ patches.channels }}, pitch = {{ patches.pitch }};
-const {{ index }} image_height = {{ y.pixels }}, image_width = {{ x.pixels }}, columns = {{ columns }}, group_columns = {{ group_columns }};
+const {{ index }} source_height = {{ sized(y.sources, "source_height") }}, source_width = {{ sized(x.sources, "source_width") }};
+const {{ index }} image_height = {{ sized(y.pixels, "image_height") }}, image_width = {{ sized(x.pixels, "image_width") }};
+const {{ index }} channels = {{ sized(patches.channels, "channels") }}, pitch = {{ sized(patches.pitch, "channels") }};
+const {{ index }} columns = {{ sized(columns, "columns") }}, group_columns = {{ sized(group_columns, "columns") }};
 const int taps_y = {{ y.taps }}, taps_x = {{ x.taps }};
 // How far apart a band's pixels and its taps are (step), and how far their sources (stride).
 const int pixel_step_y = {{ y.spacing }}, pixel_stride_y = {{ y.stride }}, tap_step_y = {{ y.tap_step }}, tap_stride_y = {{ y.source_step }};
@@ -12,7 +14,8 @@ typedef struct { int pixel, pixels, tap, taps, source; } Band;
 % for name, bands in (("y", bands_y), ("x", bands_x))
 const Band bands_{{ name }}[] = {
     % for band in bands
-    { {{- band.pixel }}, {{ band.pixels }}, {{ band.tap }}, {{ band.taps }}, {{ band.source -}} },
+    % set which = name ~ loop.index0
+    { {{- sized(band.pixel, "pixel_" ~ which) }}, {{ sized(band.pixels, "pixels_" ~ which) }}, {{ band.tap }}, {{ band.taps }}, {{ sized(band.source, "source_" ~ which) -}} },
     % endfor
 };
 % endfor

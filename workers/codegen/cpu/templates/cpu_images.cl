@@ -1,13 +1,19 @@
 {# What the kernels share that work on whole rows of an image, or on 2 x 2 squares of its pixels. #}
 % import "cpu_tile.cl" as cpu with context
 
-% macro declarations()
+{# A kernel that takes `any_sizes` uses none of these where C needs a constant. #}
+% macro declarations(any_sizes=False)
 {{ cpu.declarations() }}
 typedef {{ mask_type }}{{ tile.lanes }} mask;
-const long source_height = {{ patches.y.sources }}, source_width = {{ patches.x.sources }}, channels = {{ patches.channels }};
-const long image_height = {{ patches.y.pixels }}, image_width = {{ patches.x.pixels }}, columns = {{ columns }};
+% for name, value in (("source_height", patches.y.sources), ("source_width", patches.x.sources), ("channels", patches.channels), ("image_height", patches.y.pixels), ("image_width", patches.x.pixels), ("columns", columns))
+const long {{ name }} = {{ sized(value, name) if any_sizes else value }};
+% endfor
 const int taps_y = {{ patches.y.taps }}, taps_x = {{ patches.x.taps }};
+% if any_sizes
+const long PANELS = (columns + PANEL - 1) / PANEL;
+% else
 enum { PANELS = ({{ columns }} + PANEL - 1) / PANEL };
+% endif
 {%- endmacro %}
 
 {# Declares `sums`, an array of vectors with these sizes, and zeroes it. #}
@@ -57,7 +63,7 @@ PREFETCH({{ buffer }} + ({{ row }}) * columns + (p * VECTORS + {{ vector }}) * L
 
 {# Finishes the four `square` sums of the pixels from (2y, 2x) on, at `column`. #}
 % macro store_square()
-% set odd_y, odd_x = patches.y.pixels % 2, patches.x.pixels % 2
+% set odd_y, odd_x = sizes_vary or patches.y.pixels % 2, sizes_vary or patches.x.pixels % 2
 % if pooling
 vec best;
 mask won = 0;

@@ -2,7 +2,7 @@
 % import "cpu_winograd.cl" as winograd with context
 % set taps = patches.taps
 // Copies one vector of one panel of the filters, as [panel][tap][channel][vector].
-{{ shared.declarations() }}
+{{ shared.declarations(any_sizes=True) }}
 global const scalar *b = {{ b }};
 const long column = {{ shared.start("id0") }};
 % if transformed

@@ -1,16 +1,17 @@
 {# What the two Winograd kernels share. cpu/winograd.py gives the method. #}
 
-% macro declarations(channels)
+% macro declarations()
 typedef {{ scalar }}{{ source_lanes }} run;
-enum { SQUARES_Y = {{ squares[0] }}, SQUARES_X = {{ squares[1] }}, BATCH = {{ batch }}, RUN = {{ source_lanes }} };
-// A spare cache line keeps the sixteen matrices from competing for the same places in the cache.
-enum { PITCH = ({{ channels }} + RUN - 1) / RUN * RUN, MATRIX = (BATCH * PITCH + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE | CACHE_LINE };
-scalar patches[16][MATRIX] ALIGNED;
+enum { RUN = {{ source_lanes }} };
+const long SQUARES_Y = {{ sized(squares[0], "squares_y") }}, SQUARES_X = {{ sized(squares[1], "squares_x") }};
+// Sixteen matrices, MATRIX apart, each with a row of PITCH channels for each square of a batch.
+const long PITCH = {{ sized(pitch, "pitch") if is_whole else pitch }}, MATRIX = {{ sized(matrix, "matrix") if is_whole else matrix }};
+scalar patches[16 * {{ room }}] ALIGNED;
 {%- endmacro %}
 
 {# A panel of the filters has sixteen matrices, and then vectors: NaN if its taps are uneven, or else 0. #}
 % macro filter_layout()
-enum { UNEVEN = 16 * {{ patches.channels }} * VECTORS, PANEL_PITCH = UNEVEN + VECTORS };
+const long UNEVEN = 16 * channels * VECTORS, PANEL_PITCH = UNEVEN + VECTORS;
 {%- endmacro %}
 
 {# Declares `name`, which is a vector's lanes joined by an operator. #}
@@ -49,7 +50,7 @@ for (long next = 0; next < {{ count }}; next += RUN) {
         #pragma unroll
         for (int j = 0; j < 4; j++) e[j] = {{ combined }};
         % for value in ("e[0] - e[2]", "e[1] + e[2]", "e[2] - e[1]", "e[1] - e[3]")
-        vstore{{ source_lanes }}({{ value }}, 0, patches[{{ 4 * i + loop.index0 }}] + t * PITCH + c);
+        vstore{{ source_lanes }}({{ value }}, 0, patches + {{ 4 * i + loop.index0 }} * MATRIX + t * PITCH + c);
         % endfor
     }
     % endfor

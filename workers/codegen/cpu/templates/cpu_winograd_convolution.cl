@@ -40,17 +40,19 @@ for (long c = 0; c < channels; c++) {
 }
 {%- endmacro %}
 // A work-item owns a share of the 2 x 2 squares of the result, and takes a BATCH of them at a time.
-{{ shared.declarations() }}
-{{ winograd.declarations(patches.channels) }}
+{{ shared.declarations(any_sizes=True) }}
+{{ winograd.declarations() }}
+enum { MOST_BATCH = {{ most_batch }} };
+const long BATCH = {{ sized(batch, "batch") }};
 {{ winograd.filter_layout() }}
 global const scalar *a = {{ a }}, *b = {{ b }};
-vec sums[BATCH][VECTORS][16 + 2] ALIGNED;
+vec sums[MOST_BATCH][VECTORS][16 + 2] ALIGNED;
 
 const long squares = images * SQUARES_Y * SQUARES_X, tiles = (squares + TILE_ROWS - 1) / TILE_ROWS;
 const long end = min(tiles * (id0 + 1) / shares * TILE_ROWS, squares);
 for (long first = tiles * id0 / shares * TILE_ROWS; first < end; first += BATCH) {
-    const int count = min((long)BATCH, end - first);
-    long corners[BATCH];
+    const int count = min(BATCH, end - first);
+    long corners[MOST_BATCH];
     {
         {{ shared.seek("first") }}
         // Squares past the last repeat it, and are never stored.
@@ -76,7 +78,7 @@ for (long first = tiles * id0 / shares * TILE_ROWS; first < end; first += BATCH)
                     {{ shared.fetch_row("row + 1") }}
                 }
                 % endif
-                const scalar *lines = patches[n] + top * PITCH;
+                const scalar *lines = patches + n * MATRIX + top * PITCH;
                 {{ cpu.zeroed() }}
                 {{ cpu.accumulate("channels", "lines[r * PITCH + k]", "filters[k * VECTORS + v]") }}
                 {{ cpu.each("sums[top + r][v][n] = tile[r][v]") }}

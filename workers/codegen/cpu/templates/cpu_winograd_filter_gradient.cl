@@ -28,9 +28,9 @@ for (long number = begin; number < end; number++) {
 }
 {%- endmacro %}
 // A work-item owns a block of channels by a block of columns, and a split of the 2 x 2 squares.
-{{ shared.declarations() }}
-{{ winograd.declarations(block_channels) }}
-enum { CHANNELS = {{ block_channels }}, BLOCK = {{ panels }} };
+{{ shared.declarations(any_sizes=True) }}
+{{ winograd.declarations() }}
+enum { BATCH = {{ batch }}, CHANNELS = {{ block_channels }}, BLOCK = {{ panels }} };
 global const scalar *a = {{ a }}, *b = {{ b }};
 // The last block of channels moves back, and leaves those that it shares to the one before.
 const long first_panel = id0 * BLOCK, first_channel = min(id1 * CHANNELS, channels - CHANNELS), split = id2;
@@ -46,8 +46,8 @@ for (long first = begin; first < end; first += BATCH) {
     for (int t = 0; t < count; t++) {
         {{ winograd.transform_patch("first_channel", "(long)CHANNELS") }}
         global const scalar *square = b + ((image * image_height + 2 * y) * image_width + 2 * x) * columns;
-        const bool has_lower = {{ "2 * y + 1 < image_height" if patches.y.pixels % 2 else "true" }};
-        const bool has_right = {{ "2 * x + 1 < image_width" if patches.x.pixels % 2 else "true" }};
+        const bool has_lower = {{ "2 * y + 1 < image_height" if sizes_vary or patches.y.pixels % 2 else "true" }};
+        const bool has_right = {{ "2 * x + 1 < image_width" if sizes_vary or patches.x.pixels % 2 else "true" }};
         #pragma unroll 1
         for (int v = 0; v < panels * VECTORS; v++) {
             global const scalar *at = square + {{ shared.start("first_panel * VECTORS + v") }};
@@ -76,7 +76,7 @@ for (long first = begin; first < end; first += BATCH) {
                 const int height = CHANNELS - next;
                 % call(high) cpu.with_tile()
                 // The last tile moves back too, but keeps its own place among the sums.
-                const scalar *lines = patches[n] + min(next, CHANNELS - {{ high }});
+                const scalar *lines = patches + n * MATRIX + min(next, CHANNELS - {{ high }});
                 {{ cpu.accumulate("count", "lines[k * PITCH + r]", "panel[k * VECTORS + v]", high) }}
                 {{ cpu.each("sums[n][p][next + r][v] += tile[r][v]", high) }}
                 % endcall
