@@ -218,6 +218,8 @@ def values_written(step: Step) -> tuple[Value, ...]:
         return step.outputs
     if isinstance(step, Repeat):
         return step.blank
+    if isinstance(step, Undo):
+        return (step.launch.scratch,) if step.launch.scratch else ()
     return (step.value,) if isinstance(step, Recv | ReceiveFirst) and step.value else ()
 
 

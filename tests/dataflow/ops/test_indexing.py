@@ -218,7 +218,7 @@ def test_a_scatter_that_was_read_is_taken_back_if_the_run_fails(local_session, s
     with pytest.raises(df.errors.InvalidArgumentError, match="Index 3 is outside"):
         session.run(y, {rows: [5, 1, 5]})
     with pytest.raises(df.errors.DeadlineExceededError):
-        session.run(endless, {rows: [3, 4]})
+        session.run(endless, {rows: [3, 4] * 600})
     assert session.run(table).tolist() == [0, 1, 4, 3, 4, 10]
 
 
