@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dataflow.errors import UnimplementedError
 from dataflow.torch.registry import decomposes
 
 
@@ -18,7 +19,8 @@ def cdist(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Tensor:
 
 
 def _lengths(gaps: Tensor, p: float) -> Tensor:
-    return torch.linalg.vector_norm(gaps, p, -1) if gaps.shape[-1] else gaps.sum(-1)
+    # PyTorch refuses the largest of an empty tensor along a negative axis, however long that is.
+    return torch.linalg.vector_norm(gaps, p, gaps.dim() - 1) if gaps.shape[-1] else gaps.sum(-1)
 
 
 def _pulls(grad: Tensor, gaps: Tensor, p: float, distances: Tensor) -> Tensor:
@@ -78,6 +80,27 @@ def pinv(
         rtol = (atol <= 0) * (torch.finfo(values.dtype).eps * torch.sym_max(*x.shape[-2:]))
     cutoff = torch.maximum(atol.unsqueeze(-1), rtol.unsqueeze(-1) * values[..., :1])
     return (vh.mH * torch.where(values > cutoff, 1 / values, 0).unsqueeze(-2)) @ u.mH
+
+
+@decomposes("linalg_lstsq")
+def least_squares(
+    a: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None
+) -> tuple[Tensor, ...]:
+    """The driver decides which of the residuals, the rank and the singular values are given."""
+    driver, is_tall = (driver or "gelsy").lower(), a.shape[-2] > a.shape[-1]
+    if is_tall and driver in ("gelsd", "gelss"):
+        raise UnimplementedError(
+            f"With the driver {driver}, the residuals' shape depends on the data. Leave it out."
+        )
+    is_vector = b.dim() == 1 or b.shape == a.shape[:-1]
+    columns, nothing = b.unsqueeze(-1) if is_vector else b, a.new_empty(0)
+    x = torch.linalg.pinv(a, rtol=0.0 if driver == "gels" else rcond) @ columns
+    solution = x.squeeze(-1) if is_vector else x
+    if driver == "gels":
+        residuals = (a @ x - columns).square().sum(-2) if is_tall else nothing
+        return solution, residuals, nothing.long(), nothing
+    rank = torch.linalg.matrix_rank(a, rtol=rcond)
+    return solution, nothing, rank, nothing if driver == "gelsy" else torch.linalg.svdvals(a)
 
 
 @decomposes("resize")
@@ -156,6 +179,11 @@ def grouped_mm(
     if a.dim() == 3:
         return torch.where(is_own[:, None], a @ b, 0).sum(0)
     return torch.where(is_own[:, None], a, 0) @ torch.where(is_own[:, :, None], b, 0)
+
+
+@decomposes("allclose")
+def allclose(a: Tensor, b: Tensor, *tolerances: Any) -> bool:
+    return bool(torch.isclose(a, b, *tolerances).all())
 
 
 @decomposes("_reshape_copy")

@@ -102,13 +102,12 @@ def histc(call: Call, given: Tensor, bins: int, least: Any, most: Any) -> Tensor
         call.operand(y, dtypes.float32 if call.working is dtypes.float32 else dtypes.float64)
         for y in (flattened(given), least, most)
     )
-    if 0 in x._type.shape:
-        return zeros([bins], call.dtype)
     # Equal limits stand for those of the data, and are widened if those are equal too.
     is_open = each.equal(low, high)
     low = select(is_open, reduced(each.minimum, x, None, False), low)
     high = select(is_open, reduced(each.maximum, x, None, False), high)
-    require(call, is_finite(low) & is_finite(high), "The range of the histogram is not finite.")
+    is_usable = (is_finite(low) & is_finite(high)) | (is_open & (low > high))
+    require(call, is_usable, "The range of the histogram is not finite.")
     margin = call.operand(each.equal(low, high), x.dtype)
     low, high = low - margin, high + margin
     places = call.operand((x - low) * bins / (high - low), dtypes.int64)

@@ -52,7 +52,9 @@ def reshaped(x: Tensor, sizes: Sequence[Size]) -> Tensor:
 
 
 def flattened(x: Tensor) -> Tensor:
-    return x if x._type.rank == 1 else Reshape((x._type.size if x._type.is_fixed else -1,))(x)
+    if x._type.rank == 1:
+        return x
+    return Reshape((x._type.size if x._type.is_fixed else 0 if 0 in x._type.shape else -1,))(x)
 
 
 def expanded(x: Tensor, sizes: Sequence[Size]) -> Tensor:

@@ -56,10 +56,12 @@ def _position(size: Size, index: Tensor) -> Tensor:
 def slice_(call: Call, x: Tensor, dim: int, start: Size, end: Size, step: Size) -> Tensor:
     if surely_equal(call.example(0).shape[dim], call.result.shape[dim]):
         return x
-    if isinstance(step, Tensor) or _is_data(call, 2, start):
-        rows = _positions(sizes_of(x)[dim], call.shape()[dim], start, step)
-        return Gather(dim % x._type.rank)(x, rows)
-    return Slice(_spans(x._type.rank, dim, start, end, step))(x)
+    spans = _spans(x._type.rank, dim, start, end, step)
+    if not (isinstance(step, Tensor) or _is_data(call, 2, start)):
+        return Slice(spans)(x)
+    if (length := call.shared.symbols.find(call.result.shape[dim])) is None:
+        return x[tuple(slice(*span) for span in spans)]
+    return Gather(dim % x._type.rank)(x, _positions(sizes_of(x)[dim], length, start, step))
 
 
 @converts("slice_backward", is_linear=True)
