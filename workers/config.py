@@ -109,7 +109,9 @@ class ClientOptions:
         device_set = ElasticDeviceSet(
             config._devices(self.address) if self.devices is None else self.devices,
             host,
-            measured if host.is_measured and not self.deterministic else nominal,
+            measured
+            if host.is_measured and not self.deterministic
+            else lambda bindings, _: nominal(bindings),
             Options(self.strategy, allow_soft_placement=soft, deterministic=self.deterministic),
             initial,
             timeout=None if self.timeout is None else float(self.timeout),

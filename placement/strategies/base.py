@@ -40,6 +40,10 @@ class Strategy:
         """The same strategy, when only these of its devices are left."""
         return self
 
+    def _needs_rates(self, topology: Topology) -> bool:
+        """Whether the devices' speeds can much change its plans."""
+        return True
+
     def _require(self, count: int) -> None:
         """Raises BadValueError if it cannot work on this many devices."""
 

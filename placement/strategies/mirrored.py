@@ -72,6 +72,9 @@ class MirroredStrategy(Rewrite):
                 f"`shares` has {len(self._shares)} weights, but there are {count} devices."
             )
 
+    def _needs_rates(self, topology: Topology) -> bool:
+        return self._adapts or not _are_alike(topology)
+
     def _treats_layers_alike(self, topology: Topology) -> bool:
         """Owners would take turns."""
         return _are_alike(topology) and not self._shard_optimizer

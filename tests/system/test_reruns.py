@@ -32,7 +32,8 @@ for owner, name in (stored_plans, "make_plan"), (Functions, "_written"), (Compil
 
 model = Deep(8, 10)
 with LocalSession(devices=2, strategy=df.distribute.MirroredStrategy()) as session:
-    losses = [float(session.run(model.step, model.feeds())[0]) for _ in range(2)]
+    # The first size has a plan of its own, and the others share one.
+    losses = [float(session.run(model.step, model.feeds(x))[0]) for x in (8, 12, 14)]
 print(json.dumps([losses, sorted(calls)]))
 """
 

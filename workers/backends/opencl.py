@@ -174,7 +174,7 @@ class OpenCLBackend:
 
     def prepare_resizable(self, calls: Sequence[Call]) -> Resizable:
         require_headroom()
-        launches = ResizableLaunches(calls, lambda *x: self._functions.variant(*x), self._bind_all)
+        launches = ResizableLaunches(calls, lambda *x: self._functions.variants(*x), self._bind_all)
         queued = zip(launches.queued, calls, strict=True)
         return Resizable([partial(self._launch, *pair) for pair in queued], launches.resize)
 

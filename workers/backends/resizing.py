@@ -96,10 +96,10 @@ class ResizableLaunches:
     def __init__(
         self,
         calls: Sequence[Call],
-        variant_of: Callable[[Kernel, Sequence[int]], Variant],
+        variants_of: Callable[[Sequence[Kernel], Sequence[int]], list[Variant]],
         bind_all: BindAll,
     ) -> None:
-        self._variant_of, self._bind_all = variant_of, bind_all
+        self._variants_of, self._bind_all = variants_of, bind_all
         self.queued: list[list[Bound]] = [[] for _ in calls]
         by_kernel: dict[Kernel, _CallsOfKernel] = {}
         for call, queued in zip(calls, self.queued, strict=True):
@@ -117,7 +117,7 @@ class ResizableLaunches:
         return bool(stale)
 
     def _change(self, stale: Sequence[_CallsOfKernel], sizes: Sequence[int]) -> bool:
-        chosen = {alike: self._variant_of(alike.kernel, sizes) for alike in stale}
+        chosen = dict(zip(stale, self._variants_of([x.kernel for x in stale], sizes), strict=True))
         if new := [alike for alike in stale if chosen[alike] not in alike.variants]:
             calls = [call for alike in new for call in alike.calls]
             bound = self._bind_all(calls, [chosen[x].stages for x in new for _ in x.calls])

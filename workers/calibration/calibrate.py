@@ -49,10 +49,14 @@ class _Record(Generic[T]):
 
 
 def calibrated(
-    bindings: Sequence[DeviceBinding], launch: Launcher, transport: str, *, with_links: bool = True
+    bindings: Sequence[DeviceBinding],
+    launch: Launcher | None,
+    transport: str,
+    *,
+    with_links: bool = True,
 ) -> Topology:
     """`transport` names the one that `launch` connects its workers by. Unless `with_links`, only
-    the devices are measured.
+    the devices are measured. With no `launch` nothing is, and figures that are missing are nominal.
     """
     topology = rated(bindings)
     if not switches.enabled("calibration") or any(
@@ -75,13 +79,13 @@ def calibrated(
 
 
 class _NotTypical(Exception):
-    """A figure is missing, and one taken with optimisations switched off should not be kept."""
+    """A figure is missing, and is not wanted yet or would be taken with optimisations off."""
 
 
 @dataclass
 class _Calibrator:
     bindings: Sequence[DeviceBinding]
-    launch: Launcher
+    launch: Launcher | None
     transport: str
     cleanup: ExitStack
 
@@ -104,7 +108,8 @@ class _Calibrator:
 
     @cached_property
     def _bench(self) -> probes.Bench:
-        if os.environ.get("DATAFLOW_DISABLE") or os.environ.get("DATAFLOW_SCHEDULE"):
+        is_unusual = os.environ.get("DATAFLOW_DISABLE") or os.environ.get("DATAFLOW_SCHEDULE")
+        if is_unusual or self.launch is None:
             raise _NotTypical
         return self.cleanup.enter_context(closing(probes.Bench(self.bindings, self.launch)))
 

@@ -28,10 +28,13 @@ _LEAST_SECONDS = 1e-6
 _measured: dict[tuple[str, str], Link] = {}
 
 
-def calibrated(bindings: Sequence[DeviceBinding], launch: Launcher, transport: str) -> Topology:
+def calibrated(
+    bindings: Sequence[DeviceBinding], is_urgent: bool = True, *, launch: Launcher, transport: str
+) -> Topology:
+    """Unless it `is_urgent`, one host's devices are not measured for it."""
     near, far = [x for x in bindings if not task_of(x)], [x for x in bindings if task_of(x)]
     if not far:
-        return calibrate.calibrated(bindings, launch, transport)
+        return calibrate.calibrated(bindings, launch if is_urgent else None, transport)
     if not switches.enabled("calibration"):
         return nominal(bindings)
     distant = calibrate.calibrated(far, launch, transport, with_links=False)

@@ -17,6 +17,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import NamedTuple, cast
 
 import cachetools
 import numpy as np
@@ -61,6 +62,16 @@ class Variant:
     launches: Formula
 
 
+class _Written(NamedTuple):
+    stages: Stages
+    # The guards that the generator took, if the kernel has symbolic sizes.
+    conditions: Sequence[Condition] = ()
+
+    @property
+    def main_function(self) -> str:
+        return max((definition for _, definition in self.stages), key=lambda x: len(x.text)).name
+
+
 class Functions:
     def __init__(
         self, target: Target, generate: Callable[[Kernel, Target], tuple[Stage, ...]]
@@ -68,69 +79,89 @@ class Functions:
         self._target, self._generate = target, generate
         self._stages = cachetools.LRUCache[Kernel, Stages](_REMEMBERED)
         self._variants = cachetools.LRUCache[Kernel, deque[Variant]](_REMEMBERED)
+        # For each family of large kernels, the functions that they have shared so far.
+        self._shared = cachetools.LRUCache[Hashable, set[str]](_REMEMBERED)
 
     def for_plan(self, kernels: Sequence[Kernel]) -> list[Stages]:
         """The stages of each kernel with fixed sizes. Call it once with all that a plan needs."""
-        known = {kernel: self._stages.get(kernel) for kernel in kernels}
-        found = {kernel: stages for kernel, stages in known.items() if stages}
-        if missing := [kernel for kernel in known if kernel not in found]:
-            found |= self._chosen(missing, is_costly=self._is_costly(known))
-            self._stages.update((kernel, found[kernel]) for kernel in missing)
+        found = {kernel: self._stages.get(kernel, []) for kernel in kernels}
+        if missing := [kernel for kernel, stages in found.items() if not stages]:
+            small = set(filter(_is_small, missing))
+            for kernel, written in self._chosen(missing, small, self._is_costly(found), ()).items():
+                found[kernel] = self._stages[kernel] = written.stages
         return [found[kernel] for kernel in kernels]
+
+    def of(self, kernel: Kernel, sizes: Sequence[int] = ()) -> Stages:
+        """Those that it was last given, or else those for its own sizes."""
+        if sizes and symbols_in(kernel):
+            return self.variants([kernel], sizes)[0].stages
+        return self._stages.get(kernel) or self._written(kernel, False)
+
+    def variants(self, kernels: Sequence[Kernel], sizes: Sequence[int]) -> list[Variant]:
+        """For each kernel with symbolic sizes, one that serves these values of them."""
+        known = {x: self._variants.setdefault(x, deque(maxlen=_VARIANTS_A_KERNEL)) for x in kernels}
+        found = {x: next((y for y in known[x] if y.launches(sizes)), None) for x in known}
+        missing = [kernel for kernel, variant in found.items() if variant is None]
+        for kernel, written in self._chosen(missing, set(), self._is_costly(known), sizes).items():
+            launches = compiled((_launch(stage) for stage, _ in written.stages), written.conditions)
+            found[kernel] = variant = Variant(written.stages, launches)
+            known[kernel].append(variant)
+        return cast(list[Variant], [found[kernel] for kernel in kernels])
 
     def _is_costly(self, kernels: Iterable[Kernel]) -> bool:
         products = sum(kernel.find(*CONTRACTIONS) is not None for kernel in kernels)
         return self._target.schedule == "cpu" and products >= _MANY_PRODUCTS
 
-    def _chosen(self, kernels: Sequence[Kernel], is_costly: bool) -> dict[Kernel, Stages]:
-        small = set(filter(_is_small, kernels))
-        able = (x for x in kernels if x in small or (is_costly and not x.find(Transpose)))
+    def _chosen(
+        self, kernels: Sequence[Kernel], small: set[Kernel], is_costly: bool, sizes: Sequence[int]
+    ) -> dict[Kernel, _Written]:
+        """A function for any sizes, for those that can share one, and for the rest their own."""
+        able = [x for x in kernels if x in small or not x.find(Transpose)]
         families = {x: (_family(x), x in small) for x in able if switches.enabled("generic_sizes")}
-        sizes = Counter(families.values())
-        general = self._stored([x for x, family in families.items() if sizes[family] > 1], True)
+        members = Counter(family for x, family in families.items() if is_costly or x in small)
+        likely = [
+            x for x, family in families.items() if members[family] > 1 or family in self._shared
+        ]
+        general = self._stored(likely, True, sizes)
         # A family's functions may still differ, as by a transposed operand.
-        users = Counter(_main_function(stages) for stages in general.values())
-        shared = {x: y for x, y in general.items() if x in small or users[_main_function(y)] > 1}
-        return shared | self._stored([x for x in kernels if x not in shared], False)
+        users = Counter(written.main_function for written in general.values() if is_costly)
+        shared = {}
+        for kernel, written in general.items():
+            name, family = written.main_function, families[kernel]
+            if kernel not in small and users[name] > 1:
+                self._shared.setdefault(family, set()).add(name)
+            if kernel in small or name in self._shared.get(family, ()):
+                shared[kernel] = written
+        return shared | self._stored([x for x in kernels if x not in shared], False, sizes)
 
-    def _stored(self, kernels: Sequence[Kernel], sizes_vary: bool) -> dict[Kernel, Stages]:
+    def _stored(
+        self, kernels: Sequence[Kernel], sizes_vary: bool, sizes: Sequence[int]
+    ) -> dict[Kernel, _Written]:
         """Constants are only arguments, so kernels that differ in no more are written once."""
+
+        def write(kernel: Kernel) -> _Written:
+            if sizes:
+                return self._with_symbols(kernel, sizes_vary, sizes)
+            return _Written(self._written(kernel, sizes_vary))
+
         blanks = {kernel: _without_constants(kernel) for kernel in kernels}
-        distinct, facts = dict.fromkeys(blanks.values()), (self._target, sizes_vary)
-        written = stored_source(distinct, facts, lambda kernel: self._written(kernel, sizes_vary))
-        return {
-            kernel: [(_with_constants(stage, kernel), text) for stage, text in written[blank]]
-            for kernel, blank in blanks.items()
-        }
+        facts = self._target, sizes_vary, sizes
+        written = stored_source(dict.fromkeys(blanks.values()), facts, write)
+        return {kernel: _with_constants(written[blank], kernel) for kernel, blank in blanks.items()}
 
-    def of(self, kernel: Kernel, sizes: Sequence[int] = ()) -> Stages:
-        """Those that it was last given, or else those for its own sizes."""
-        if sizes and symbols_in(kernel):
-            return self.variant(kernel, sizes).stages
-        return self._stages.get(kernel) or self._written(kernel, False)
-
-    def variant(self, kernel: Kernel, sizes: Sequence[int]) -> Variant:
-        variants = self._variants.setdefault(kernel, deque(maxlen=_VARIANTS_A_KERNEL))
-        for variant in variants:
-            if variant.launches(sizes):
-                return variant
-        variants.append(self._new_variant(kernel, sizes))
-        return variants[-1]
-
-    def _new_variant(self, kernel: Kernel, sizes: Sequence[int]) -> Variant:
+    def _with_symbols(self, kernel: Kernel, sizes_vary: bool, sizes: Sequence[int]) -> _Written:
         """A symbol that the generator needs as an int is fixed, for this kernel alone."""
         fixed: frozenset[int] = frozenset()
         while True:
             given = [size if n in fixed else symbol(n) for n, size in enumerate(sizes)]
             try:
                 with Generation(sizes) as generation:
-                    stages = self._written(bound(kernel, given), False)
+                    stages = self._written(bound(kernel, given), sizes_vary)
             except SpecialisationError as error:
                 fixed |= error.size.symbols
                 continue
             conditions = [Condition(symbol(n) - sizes[n], "==") for n in fixed]
-            launches = (_launch(stage) for stage, _ in stages)
-            return Variant(stages, compiled(launches, [*conditions, *generation.conditions]))
+            return _Written(stages, [*conditions, *generation.conditions])
 
     def _written(self, kernel: Kernel, sizes_vary: bool) -> Stages:
         stages = self._generate(kernel, replace(self._target, sizes_vary=sizes_vary))
@@ -158,18 +189,15 @@ def _zero(type: TensorType) -> Constant:
     return Constant(np.zeros(type.shape, type.dtype.dtype))
 
 
-def _with_constants(stage: Stage, kernel: Kernel) -> Stage:
+def _with_constants(written: _Written, kernel: Kernel) -> _Written:
     def given(argument: Argument) -> Argument:
         if argument.constant is None:
             return argument
         step = kernel.body[argument.constant - len(kernel.inputs)]
         return replace(argument, value=scalar_of(step.primitive.evaluate()))
 
-    return replace(stage, arguments=tuple(map(given, stage.arguments)))
-
-
-def _main_function(stages: Stages) -> str:
-    return max((definition for _, definition in stages), key=lambda x: len(x.text)).name
+    stages = [(replace(x, arguments=tuple(map(given, x.arguments))), y) for x, y in written.stages]
+    return written._replace(stages=stages)
 
 
 def _family(kernel: Kernel) -> Hashable:

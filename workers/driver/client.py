@@ -50,6 +50,8 @@ class Client:
         # The workers end with the process, and at exit Ray may have gone first.
         self._open.atexit = False
         self.recorder = Recorder(logdir, device_set.sampler, self.runner) if logdir else None
+        if logdir:
+            device_set.want_predictions()
         self._types: dict[str, TensorType] = {}
 
     @property
@@ -155,6 +157,7 @@ class Executable:
         """The Plan that a call would use. Nothing runs."""
 
         def logged() -> Plan:
+            self._client.device_set.want_predictions()
             plan = self._plan()
             if recorder := self._client.recorder:
                 recorder.add_plan(plan, self._label)

@@ -24,6 +24,7 @@ from workers.driver.sampling import Sampler
 from workers.driver.variables import Initial
 from workers.planning.planner import Planner
 from workers.planning.plans import Plans
+from workers.planning.topology import rated
 from workers.support.interrupts import uninterrupted
 
 _REPEATABLE = Options(deterministic=True)
@@ -51,6 +52,9 @@ class DeviceSet:
     @property
     def memories(self) -> list[int]:
         return [device.memory for device in self.plans.topology.devices]
+
+    def want_predictions(self) -> None:
+        """Someone will read the plans' times, so they should rest on measured rates."""
 
     def _adopt(self, runner: Runner, options: Options, on_plan: Callable[[Plan], None]) -> None:
         self.runner, self.sampler, self._on_plan = runner, Sampler(runner), on_plan
@@ -80,7 +84,7 @@ class ElasticDeviceSet(DeviceSet):
         self,
         request: DevicesArgument,
         hosting: Hosting,
-        topology_of: Callable[[Sequence[DeviceBinding]], Topology],
+        topology_of: Callable[[Sequence[DeviceBinding], bool], Topology],
         options: Options,
         initial: Initial,
         *,
@@ -91,6 +95,9 @@ class ElasticDeviceSet(DeviceSet):
         on_cluster = hosting.join()
         defers = hosting.can_defer and not on_cluster
         self.reservations = Reservations(request, on_cluster=on_cluster, defers=defers)
+        # Calibration takes seconds on a new machine, so it waits until rates decide or are shown.
+        self._predicts = False
+        self._hasty: Topology | None = None
         self._planned_bindings: list[DeviceBinding] | None = None
         bindings = self.reservations.bindings
         self._first_names = [binding.device.name for binding in bindings]
@@ -119,6 +126,16 @@ class ElasticDeviceSet(DeviceSet):
     def plans(self) -> Plans:  # type: ignore[override]
         self._plan_on(self._proven_bindings())
         return self.plans
+
+    def want_predictions(self) -> None:
+        self._predicts = True
+        if self._hasty and self._hasty is self.plans.topology and self._planned_bindings:
+            bindings = self._planned_bindings
+            with stage("starting"):
+                topology = self._topology_of(bindings, True)
+            if topology != self._hasty:
+                self._plan_for(topology, self._options_for(bindings))
+            self._hasty = None
 
     def move(self, request: DevicesArgument) -> None:
         """Between steps, go to the devices that a request gets. If it fails, nothing changes."""
@@ -161,8 +178,13 @@ class ElasticDeviceSet(DeviceSet):
 
     def _plan_on(self, bindings: list[DeviceBinding]) -> None:
         if bindings != self._planned_bindings:
+            options = self._options_for(bindings)
+            strategy, is_alone = options.strategy, len(bindings) == 1
+            decides = not is_alone and (not strategy or strategy._needs_rates(rated(bindings)))
             with stage("starting"):
-                self._plan_for(self._topology_of(bindings), self._options_for(bindings))
+                topology = self._topology_of(bindings, is_urgent := self._predicts or decides)
+                self._plan_for(topology, options)
+            self._hasty = None if is_urgent else topology
             self._planned_bindings = bindings
 
     @stage("starting")

@@ -65,6 +65,7 @@ class Dispatcher:
         return is_update and self._runner.last_finished > before
 
     def plan(self, request: Request) -> Plan:
+        self._device_set.want_predictions()
         found = self._plan_or_run(request)
         parts: Sequence[tuple[Segment | None, Plan]]
         if not isinstance(found, Run):

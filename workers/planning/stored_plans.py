@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import chain, count
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from dataflow.core.origin import Origin
@@ -23,7 +23,7 @@ from dataflow.ir.repetition import Repetition
 from dataflow.primitives.sources import Constant
 from dataflow.support import switches
 from dataflow.support.gc_pause import collector_paused
-from dataflow.support.symbolic.example import current_example
+from dataflow.support.symbolic.example import Condition, Example, current_example
 from placement.pipeline import Options, make_plan, warn_about
 from placement.plan import Plan
 from placement.schedule.program import HostCall
@@ -38,6 +38,11 @@ _FEWEST_NODES = 64
 _APART = ("nodes", "ops", "aliases", "repetition")
 
 
+class _Stored(NamedTuple):
+    plan: Plan
+    conditions: Sequence[Condition]  # the guards that planning took on symbolic sizes
+
+
 class StoredPlans:
     def __init__(self) -> None:
         self._names: WeakKeyDictionary[Plan, str] = WeakKeyDictionary()
@@ -47,24 +52,27 @@ class StoredPlans:
         """What `make_plan` gives, from the disk if it is there."""
         # Measured times never recur.
         is_worthwhile = len(computation.nodes) >= _FEWEST_NODES and topology.basis != "measured"
-        if current_example() or not (is_worthwhile and switches.enabled("plan_cache")):
+        if not (is_worthwhile and switches.enabled("plan_cache")):
             return make_plan(computation, topology, options)
         disk = result_cache.results_in("plans", _MOST_BYTES, _MOST_PLANS)
         like = self._names.get(options.like) if options.like else ""
         if disk is None or like is None:
             return make_plan(computation, topology, options)
+        example = current_example() or Example(())
         try:
             parts = _Parts(computation, topology)
-            facts = parts.facts, like, plain(topology), plain(replace(options, like=None))
+            settings = plain([topology, replace(options, like=None), example.sizes])
         except NotStorableError:
             return make_plan(computation, topology, options)
-        entry = disk.find(name := result_cache.name_of(facts))
-        if entry and isinstance(plan := result_cache.loads(entry.program, parts.find), Plan):
+        entry = disk.find(name := result_cache.name_of((parts.facts, like, settings)))
+        if entry and isinstance(found := result_cache.loads(entry.program, parts.find), _Stored):
+            plan = found.plan
+            example.conditions.update(dict.fromkeys(found.conditions))
             warn_about(plan)
         else:
             plan = make_plan(computation, topology, options)
             with suppress(NotStorableError):
-                disk.store(Entry((name,), parts.stored(plan)))
+                disk.store(Entry((name,), parts.stored(plan, [*example.conditions])))
         self._names[plan] = name
         return plan
 
@@ -109,7 +117,7 @@ class _Parts:
             self.facts += [layers.layers, listed, names]
             self._parts += [layers, *layers.constants.values()]
 
-    def stored(self, plan: Plan) -> bytes:
+    def stored(self, plan: Plan, conditions: Sequence[Condition]) -> bytes:
         numbers = {id(part): number for number, part in enumerate(self._parts)}
 
         def unless_given(reduce: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -119,7 +127,9 @@ class _Parts:
         reducers |= {Node: _node, Origin: self._origin, Computation: self._changed}
         reducers = {kind: unless_given(reduce) for kind, reduce in reducers.items()}
         # The copy has none of what has been worked out from the plan since.
-        data = result_cache.dumps(replace(plan), reducers | {HostCall: self._host_call})
+        data = result_cache.dumps(
+            _Stored(replace(plan), conditions), reducers | {HostCall: self._host_call}
+        )
         # A strategy's own words may name a line.
         words = " ".join((*plan._decided.remarks, *set(plan._decided.reasons.values())))
         if re.search(r":\d+\)", words):

@@ -2,7 +2,8 @@
 
 A result is named by a digest of all that it was made from: its arguments, the switches that are
 off, our source files, and the versions of Python and NumPy. It is stored as a pickle, which is
-read only from a private folder, only if its digest is right, and only into our own classes.
+read only from a private folder, only if its digest is right, and only if it names nothing but our
+own code and a few functions of numbers.
 """
 
 from __future__ import annotations
@@ -31,13 +32,18 @@ from dataflow.ir.nodes import Node
 from dataflow.primitives.elementwise import Function
 from dataflow.primitives.sources import Constant
 from dataflow.support import switches
+from dataflow.support.symbolic.size import Symbolic
 from workers.support.disk_cache import DiskCache, cache_folder
 
 _PACKAGES = ("dataflow", "placement", "workers")
 _ROOT = Path(__file__).parents[2]
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
-# Besides our classes, these are all that a stored result may name.
-_FUNCTIONS = {"as_dtype", "dtype", "scalar", "_reconstruct", "ndarray", "range"}
+# What a stored result may name besides our own code: NumPy's scalars, and the steps of a formula.
+_OTHERS = {
+    "numpy": {"dtype", "scalar", "ndarray", "_reconstruct"},
+    "builtins": {"range", "min", "max"},
+    "_operator": {"floordiv", "getitem"},
+}
 # What passes make by themselves, such as a zero or a mask of bits, is no larger.
 _LARGEST_OWN_CONSTANT = 16
 # The system gives a process's start up to a second early.
@@ -73,6 +79,8 @@ def plain(value: Any) -> Any:
         return tuple([x if type(x) in _ATOMS else plain(x) for x in value])
     if isinstance(value, Function | DType | enum.Enum):
         return kind.__name__, value.name
+    if isinstance(value, Symbolic):
+        return "Symbolic", repr(value)
     if isinstance(value, Constant):
         return "Constant", plain(value._identity)
     if isinstance(value, np.generic):
@@ -129,12 +137,10 @@ class _Reader(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == (__name__, given.__name__):
             return self._find
-        is_ours = _is_ours(module)
-        if "." not in name and (is_ours or module.partition(".")[0] in ("numpy", "builtins")):
-            found = super().find_class(module, name)
-            is_class = isinstance(found, type) and _is_ours(found.__module__)
-            if is_class or isinstance(found, Function) or name in _FUNCTIONS:
-                return found
+        if name in _OTHERS.get(module.partition(".")[0], ()):
+            return super().find_class(module, name)
+        if _is_ours(module) and _is_ours((found := super().find_class(module, name)).__module__):
+            return found
         raise pickle.UnpicklingError(f"{module}.{name} has no place in a stored result.")
 
 

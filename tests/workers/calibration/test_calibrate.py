@@ -2,7 +2,7 @@ import json
 import math
 import os
 import time
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import partial
 
 import pytest
@@ -13,6 +13,7 @@ from workers.backends.numpy import NumpyBackend
 from workers.calibration import calibrate, probes
 from workers.devices.selection import resolve
 from workers.driver import launch
+from workers.planning.topology import rated
 
 
 @pytest.fixture
@@ -86,6 +87,30 @@ def test_a_session_is_calibrated_unless_it_is_deterministic():
         with df.Session(devices=2, deterministic=deterministic) as session:
             assert json.loads(session.plan(y).to_json())["costs"] == basis
             assert session._runner.peak_bytes() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("devices", "shares", "waits"), [(1, None, 0), (2, "even", 0), (2, "auto", 1), (2, None, 1)]
+)
+def test_a_first_run_waits_for_calibration_only_if_rates_decide(
+    monkeypatch, devices, shares, waits
+):
+    measured = []
+
+    def pretend(bindings, launch, transport):
+        measured.extend([launch] if launch else [])
+        return replace(rated(bindings), basis="calibrated" if launch else "nominal")
+
+    monkeypatch.setattr(calibrate, "calibrated", pretend)
+    monkeypatch.setenv("DATAFLOW_DISABLE", "ray")
+    strategy = shares and df.distribute.MirroredStrategy(shares=shares)
+    counter = df.Variable(1.0).assign_add(1.0)
+    numpy = df.LogicalDevice("CPU", driver="numpy", cores=1)
+    with df.Session(devices=[numpy] * devices, strategy=strategy) as session:
+        assert (session.run(counter), len(measured)) == (2, waits)
+        for _ in range(2):
+            assert json.loads(session.plan(counter).to_json())["costs"] == "calibrated"
+        assert (session.run(counter), len(measured)) == (3, 1)
 
 
 class Slowed(NumpyBackend):

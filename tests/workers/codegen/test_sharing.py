@@ -5,11 +5,13 @@ import threading
 import numpy as np
 import pytest
 
+import dataflow as df
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.window import Window
 from tests.workers.codegen import contractions
 from tests.workers.codegen.harness import backend, case, check, given, node, run, scalar
 from tests.workers.codegen.test_functions import names
+from workers.backends.compiler import Compiler
 from workers.backends.opencl import OpenCLBackend
 from workers.codegen import functions, stored_source
 from workers.codegen.functions import Functions
@@ -49,6 +51,26 @@ def test_a_large_plans_products_share_functions(stride, taps, monkeypatch):
     assert count() <= alone / 2
     monkeypatch.setenv("DATAFLOW_DISABLE", "generic_sizes")
     assert count() == alone
+
+
+def test_a_second_batch_size_finds_the_shared_functions(local_session, monkeypatch):
+    x = images = df.placeholder(df.float32, [None, 16, 16, 64])
+    for width in (128, 192, 64):
+        x = df.nn.relu(df.nn.conv2d(x, df.Variable(df.ones([1, 1, x.shape[3], width])), 1, "SAME"))
+    monkeypatch.setattr(functions, "_MANY_PRODUCTS", 3)
+    built, programs = [], Compiler.programs
+
+    def noting(self, definitions):
+        built.append({x.name for x in definitions if x.name.startswith("cpu_")})
+        return programs(self, definitions)
+
+    session = local_session(devices=1)
+    session.run(df.global_variables_initializer())
+    monkeypatch.setattr(Compiler, "programs", noting)
+    for rows in (4, 3):
+        found = session.run(x, {images: np.ones((rows, 16, 16, 64))})
+        assert (found == 64 * 128 * 192).all()
+    assert len(set().union(*built)) == 1
 
 
 @pytest.mark.parametrize(("stride", "taps"), [(1, 3), (2, 3)])

@@ -71,6 +71,21 @@ def test_a_stored_plan_runs_and_explains_as_it_did(local_session, made, strategy
     assert seen[0] == seen[1]
 
 
+def test_a_stored_plan_for_symbolic_sizes_keeps_its_guards(local_session, made):
+    counts, losses = [], []
+    for _ in range(2):
+        with df.Graph().as_default():
+            model = Deep(8, 6)
+            session = local_session(devices=[NUMPY] * 3, strategy=df.distribute.MirroredStrategy())
+            losses.append([session.run(model.step, model.feeds(x))[0] for x in (8, 12, 13, 2, 1)])
+            entries = session._device_set.plans._entries.values()
+            ranges = [x.range for x in entries if x.range]
+            counts.append((len(made), [[x.holds([n]) for n in range(2, 20)] for x in ranges]))
+    assert ranges
+    assert counts[0] == counts[1]
+    assert losses[0] == losses[1]
+
+
 def test_whatever_a_plan_depends_on_gives_another(made, monkeypatch):
     slower = replace(cpus(2).devices[1], rates=cpus(2).devices[1].rates.times(0.5))
     home = Home(df.zeros([8, 8])._type, (1,))
