@@ -134,7 +134,7 @@ def _is_complex(value: Any) -> bool:
 class _Conversion:
     def __init__(self, graph: torch.fx.Graph, seed: Tensor | None) -> None:
         self._traced, self._graph, self._shared = graph, get_default_graph(), Shared(seed)
-        self._values = self._shared.values
+        self._values: dict[Node, Any] = {}
         self._names: dict[str | None, str] = {}
         # For each thing that is lacking, the lines that need it.
         self._lacking: dict[str, dict[str, None]] = {}
@@ -179,6 +179,9 @@ class _Conversion:
                 self._lacking.setdefault(what, {})[f"{os.path.basename(line[0])}:{line[1]}"] = None
                 return self._stand_in(node.meta.get("val"))
             except (BadValueError, BadTypeError) as error:
+                # A stand-in may be the cause, and what is lacking comes first in any case.
+                if self._lacking:
+                    return self._stand_in(node.meta.get("val"))
                 raise type(error)(f"{Origin(name, kind, *line)}: {error}") from None
         principal = result[0] if isinstance(result, list) and result else result
         if isinstance(principal, Tensor) and principal.op._index >= first:

@@ -19,7 +19,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from operator import getitem
 from typing import Any, TypeVar
 
 import torch
@@ -47,8 +46,6 @@ class Shared:
 
     # The key of all its random numbers: an int64 scalar.
     seed: Tensor | None
-    # What each node so far was converted to.
-    values: dict[torch.fx.Node, Any] = field(default_factory=dict)
     symbols: Symbols = field(default_factory=Symbols)
     # Each scalar in each other type. A learning rate is cast once, for all the weights.
     casts: dict[tuple[Tensor, DType], Tensor] = field(default_factory=dict)
@@ -93,14 +90,6 @@ class Call:
         """A positional argument as PyTorch saw it, with fake tensors and symbolic numbers."""
         found: Any = torch.fx.node.map_arg(self.node.args[position], lambda node: node.meta["val"])
         return found[self.member] if self.member is not None and isinstance(found, list) else found
-
-    def is_used(self, number: int) -> bool:
-        """Whether anything reads one of several results."""
-        return any(
-            x.target is not getitem or x.args[1] == number
-            for x in self.node.users
-            if x.users or x.op == "output"
-        )
 
     def operand(self, value: Any, dtype: DType | None = None) -> Tensor:
         """A tensor or a Python number in a type, by default the working one."""

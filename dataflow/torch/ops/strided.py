@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from operator import getitem
 from typing import Any
 
 import torch
@@ -15,6 +14,8 @@ from dataflow.core.tensor import Tensor
 from dataflow.errors import UnimplementedError
 from dataflow.linalg.matrices import diag_part, set_diag
 from dataflow.ops.control import checked
+from dataflow.ops.creation import zeros
+from dataflow.ops.sizes import larger
 from dataflow.primitives.boundary import CheckRange
 from dataflow.primitives.indexing import Gather, Scatter, ScatterAdd
 from dataflow.primitives.movement import sizes_of
@@ -57,63 +58,40 @@ def _memory_order(example: torch.Tensor) -> list[int] | None:
     return left + order
 
 
-def _viewed(node: torch.fx.Node) -> torch.fx.Node | None:
-    """The node whose memory this one's result shares, as the same elements."""
-    view: Any = node.args[0] if node.target is getitem else node
-    if not getattr(view.target, "is_view", False):
-        return None
-    before, after = view.args[0].meta["val"], node.meta["val"]
-    is_plain = (before.dtype, before.is_conj(), before.is_neg()) == (
-        after.dtype,
-        after.is_conj(),
-        after.is_neg(),
-    )
-    return view.args[0] if is_plain else None
-
-
-class _Memory:
-    """The memory under a call's first argument, as a vector. A view may reach beyond itself."""
-
-    def __init__(self, call: Call) -> None:
-        node: Any = call.node.args[0]
-        found = None
-        while node is not None:
-            if (order := _memory_order(node.meta["val"])) is not None:
-                found = node, order
-            node = _viewed(node)
-        if found is None:
-            raise UnimplementedError("Its operand has gaps in memory. Call .contiguous() first.")
-        self._call, (node, order) = call, found
-        self._first = call.shared.symbols(node.meta["val"].storage_offset())
-        self.elements = flattened(permuted(call.shared.values[node], order))
-
-    def positions(self, sizes: Sequence[Size], steps: Sequence[Size], offset: Size) -> Tensor:
-        if offset is None:
-            offset = self._call.shared.symbols(self._call.example(0).storage_offset())
-        start, (length,) = offset - self._first, sizes_of(self.elements)
-        positions = lattice(sizes, steps, start)
-        if not all(isinstance(x, int) for x in (*sizes, *steps, start, length)):
-            return checked(positions, CheckRange("The view's position", length))
-        last = start + sum((size - 1) * step for size, step in zip(sizes, steps, strict=True))
-        if all(sizes) and not 0 <= start <= last < length:
-            raise UnimplementedError("The view reaches outside the tensor that was passed in.")
-        return positions
-
-
 @converts(*and_copies("as_strided"), "prims::as_strided")
 def as_strided(call: Call, x: Tensor, sizes: Any, steps: Any, offset: Size) -> Tensor:
-    memory = _Memory(call)
-    return Gather(0)(memory.elements, memory.positions(sizes, steps, offset))
+    """Its operand is all the memory that it may read. Tracing gives it a view's whole base."""
+    example = call.example(0)
+    if (order := _memory_order(example)) is None:
+        raise UnimplementedError("Its operand has gaps in memory. Call .contiguous() first.")
+    start = 0 if offset is None else offset - call.shared.symbols(example.storage_offset())
+    memory, positions = flattened(permuted(x, order)), lattice(sizes, steps, start)
+    (length,) = sizes_of(memory)
+    if not all(isinstance(number, int) for number in (*sizes, *steps, start, length)):
+        positions = checked(positions, CheckRange("The view's position", length))
+    elif all(sizes) and not (start >= 0 and _end_of(sizes, steps, start) <= length):
+        raise UnimplementedError("The view reaches outside its operand.")
+    return Gather(0)(memory, positions)
+
+
+def _end_of(sizes: Sequence[Size], steps: Sequence[Size], start: Size) -> Size:
+    """The position after a view's last."""
+    return start + 1 + sum((size - 1) * step for size, step in zip(sizes, steps, strict=True))
 
 
 @converts("as_strided_scatter", "prims::as_strided_scatter")
 def as_strided_scatter(
     call: Call, x: Tensor, source: Tensor, sizes: Any, steps: Any, offset: Size
 ) -> Tensor:
-    memory, values = _Memory(call), call.operand(source, call.dtype)
-    written = Scatter()(memory.elements, values, memory.positions(sizes, steps, offset))
-    own_steps = [call.shared.symbols(step) for step in call.example(0).stride()]
-    return Gather(0)(written, memory.positions(call.shape(), own_steps, None))
+    """The result lies in memory as `x` does. What is written around it is lost."""
+    *own_steps, own_start = map(
+        call.shared.symbols, (*call.result.stride(), call.result.storage_offset())
+    )
+    own = lattice(call.shape(), own_steps, own_start)
+    length = larger(_end_of(call.shape(), own_steps, own_start), 0)
+    memory = Scatter()(zeros([length], call.dtype), x, own)
+    written = lattice(sizes, steps, own_start if offset is None else offset)
+    return Gather(0)(Scatter()(memory, call.operand(source, call.dtype), written), own)
 
 
 @converts(*and_copies("unfold"), is_linear=True)

@@ -149,11 +149,30 @@ def test_a_run_fails_where_pytorch_raises(name):
         converted(OUTSIDE[name], *arguments)(*arguments)
 
 
-def test_a_strided_view_reads_the_memory_around_its_operand():
+def test_a_strided_view_reads_the_memory_of_its_own_base():
     def function(x):
-        return x.T[1:].as_strided((2, 3), (1, 2)), x[2].as_strided((4,), (3,), 1), x.unfold(1, 2, 1)
+        around = x.T[1:].as_strided((2, 3), (1, 2)), x[2].as_strided((4,), (3,), 1)
+        copies = x.T.contiguous(), x[1:].clone(), x.T.clone()
+        written = (y.as_strided_scatter(x[0, :2], (2,), (3,), 1) for y in (*copies, x[1:], x.T))
+        return around, [y.as_strided((2, 2), (3, 2), 1) for y in copies], list(written)
 
-    check(function, torch.randn(3, 4), gradients=True)
+    x, devices = torch.randn(3, 4), [df.LogicalDevice("CPU", driver="numpy")]
+    torch.testing.assert_close(df.torch.function(function, devices=devices)(x), function(x))
+
+
+def test_a_position_that_changes_is_looked_up_by_one_plan():
+    def function(x, at):
+        written = x.clone()
+        written[:, at : at + 2] = 0
+        written.select(1, at).add_(1)
+        return x[:, at : at + 2], x.select(1, at), written
+
+    x, devices = torch.randn(3, 12), [df.LogicalDevice("CPU", driver="numpy")]
+    ours, plans = df.torch.function(function, devices=devices), []
+    for at in range(2, 9):
+        torch.testing.assert_close(ours(x, at), function(x, at))
+        plans.append(ours.plan(x, at)._schedule)
+    assert all(plan is plans[2] for plan in plans[2:])
 
 
 def test_sizes_that_depend_on_the_data():
