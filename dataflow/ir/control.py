@@ -20,6 +20,7 @@ from dataflow import dtypes
 from dataflow.core.shapes import Shape, TensorType
 from dataflow.primitives.base import DeclaredType, Primitive, SameType, Sharding, axis_by_axis
 from dataflow.primitives.boundary import UnshardedCheck, Write
+from dataflow.primitives.custom import CustomKernel
 
 
 class Block(NamedTuple):
@@ -175,6 +176,9 @@ class ConfinedWrite(Write):
 
 
 def confined(region: Region, primitive: Primitive) -> Primitive:
+    """The form of a primitive that is never moved out of this region, if that matters."""
+    if region and isinstance(primitive, CustomKernel):
+        return replace(primitive, within=region)
     if not (region and primitive.host_only) or isinstance(primitive, Control):
         return primitive
     return (ConfinedCheck if primitive.effect else Confined)(region, primitive)

@@ -26,6 +26,7 @@ from dataflow.ir.control import (
 )
 from dataflow.ir.nodes import Node
 from dataflow.primitives.boundary import Feed, Read
+from dataflow.primitives.custom import CustomKernel
 from dataflow.primitives.sources import Constant
 from dataflow.support.traversal import topological_order
 
@@ -42,7 +43,7 @@ def regions_of(nodes: Sequence[Node]) -> dict[Node, Region]:
     for node in nodes:
         if isinstance(primitive := node.primitive, Control):
             earliest[node] = primitive.home
-        elif isinstance(primitive, Confined | ConfinedWrite):
+        elif isinstance(primitive, Confined | ConfinedWrite | CustomKernel):
             earliest[node] = primitive.within
         else:
             earliest[node] = max(map(earliest.__getitem__, node.inputs), key=len, default=())

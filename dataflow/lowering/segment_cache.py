@@ -26,6 +26,7 @@ from dataflow.ir.regions import has_blocks
 from dataflow.lowering.capacities import rounded_up
 from dataflow.lowering.flatten import flatten
 from dataflow.lowering.instructions import CallHost, Code, Instruction, Register
+from dataflow.lowering.live_values import AbstractValue
 from dataflow.lowering.lower import lower
 from dataflow.lowering.partial_evaluation import Guard, run_steps
 from dataflow.lowering.repetition.shortening import Lowered, ShortRun, shortened
@@ -310,7 +311,8 @@ class Run:
         described = self.segment.described
         if not self.sizes:
             return described
-        return dict(zip(described, bound(list(described.values()), self.sizes), strict=True))
+        shaped = {x: y for x, y in described.items() if isinstance(y, AbstractValue)}
+        return {**described, **{x: bound(y, self.sizes) for x, y in shaped.items()}}
 
     def _invoke(self, step: CallHost, runner: SegmentRunner) -> None:
         operands = [self.registers[register] for register in step.operands]

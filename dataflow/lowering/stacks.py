@@ -236,11 +236,19 @@ class Stacks:
             return None
         if len({(values.type, present.type) for values, present in given.values()}) > 1:
             raise GraphBreakError
-        blank = tuple(frame.zeros(x.type) for x in given[min(given)])
-        columns = zip(*(given.get(at, blank) for at in range(max(given) + 1)), strict=True)
+        positions = sorted(given)
         values, present = (
             Concat(0).lower(frame, *(Reshape((1, *x.type.shape)).lower(frame, x) for x in column))
-            for column in columns
+            for column in zip(*map(given.__getitem__, positions), strict=True)
+        )
+        rows = Rows(values, present)
+        if positions[-1] < len(positions):
+            return rows
+        blank = self._with_room(None, replace(rows.room, rows=positions[-1] + 1))
+        places = frame.constant(np.array(positions, np.int64))
+        values, present = (
+            Scatter().lower(frame, *pair, places)
+            for pair in zip(blank.parts, rows.parts, strict=True)
         )
         return Rows(values, present)
 

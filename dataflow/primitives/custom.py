@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -181,6 +181,8 @@ class CustomKernel(Standalone, DeclaredType):
     # What a piece of it is made from. A copy that has left the driver lacks the first.
     op: CustomOp | None = field(default=None, repr=False, compare=False)
     operands: tuple[TensorType, ...] = field(default=(), repr=False, compare=False)
+    # The loops and arms that it was built in. It may not be safe to run anywhere else.
+    within: tuple[Any, ...] = field(default=(), repr=False)
 
     needs_opencl = True
 
@@ -214,7 +216,7 @@ class CustomKernel(Standalone, DeclaredType):
                 f"{self.label} is `batched`, but gives {self.type} for the whole batch and "
                 f"{piece.type} for {shape[0]} rows."
             )
-        return piece
+        return replace(piece, within=self.within)
 
 
 def _listed(value: Any) -> list[Any]:

@@ -1,6 +1,8 @@
 """Loops and branches that the workers run by themselves: round trips, plans, bytes and copies."""
 
 import json
+import os
+import signal
 import threading
 
 import numpy as np
@@ -284,6 +286,37 @@ def test_a_branch_and_its_gradient_run_only_the_arm_that_is_taken(watched):
         session.run(fetches, {x: -abs(real(4, 3))})
 
 
+def test_invariants_leave_a_loop_but_a_users_kernel_stays_in_its_arm(local_session):
+    source = "kernel void f(global const float *x, global float *y) { y[0] = x[(long)x[0]]; }"
+    lookup, x = df.custom_kernel(source, lambda x: [1]), df.placeholder(df.float32, [2])
+
+    def body(y):
+        return y + df.exp(x[1:]) + df.cond(y[0] > x[0], lambda: lookup(x), lambda: y * 0)
+
+    y = df.while_loop(lambda y: y[0] < 2.5, body, [df.zeros([1]) * x[:1]])
+    session = local_session(devices=1)
+    # The kernel would read far outside its operand.
+    assert session.run(y, {x: [1e15, 0]}) == [3]
+    (program,) = session.plan(y, {x: [0, 0]})._schedule.programs
+    depths = {
+        instruction.primitive.kind: len(region)
+        for step, region in zip(program.steps, regions_of_steps(program.steps), strict=True)
+        for instruction in (step.kernel.body if isinstance(step, Launch) else ())
+    }
+    assert (depths["exp"], depths["custom_kernel"]) == (0, 3)
+
+
+def test_lookups_and_a_sparsely_written_array_in_a_loop(watched):
+    ids, table = df.placeholder(df.int32, [None, 3]), df.Variable(real(9, 2))
+    rows = df.TensorArray(df.float32, 100_000).write(99_999, table[0]).write(2, table[1])
+
+    def cell(state, row):
+        return df.tanh(state + df.gather(table, row) + rows.read(row[0]) + rows.read(99_999))
+
+    fetches, session = trained(df.scan(cell, ids, df.zeros([3, 2]))), watched()
+    assert [session.run(fetches, {ids: RNG.integers(9, size=(n, 3))}) for n in (4, 6, 9)] == [1] * 3
+
+
 def test_a_test_that_assigns_runs_once_more_than_the_body(watched):
     v, most = df.Variable(0.0), df.placeholder(df.int32, [])
     y = df.while_loop(
@@ -308,6 +341,15 @@ def test_onnx_loops_and_branches_are_one_run(watched):
     fetches, (x, n) = trained(model.outputs["y"]), model.inputs.values()
     assert [session.run(fetches, {x: real(2), n: count}) for count in (9, 0, 30)] == [1] * 3
     assert session.plans == 1
+
+
+def test_an_onnx_lstm_is_one_run_at_any_length(watched):
+    text = """m (float[T, 2, 3] x, int32[2] lengths) => (float[T, 2, 2, 4] y) {
+        y = LSTM <hidden_size = 4, direction = "bidirectional"> (x, w, r, "", lengths) }"""
+    model, session = df.onnx.load(model_of(text, w=(2, 16, 3), r=(2, 16, 4))), watched()
+    fetches, (x, lengths) = trained(model.outputs["y"]), model.inputs.values()
+    runs = [session.run(fetches, {x: real(n, 2, 3), lengths: [n, 2]}) for n in (5, 7, 4, 9)]
+    assert (runs, session.plans) == ([1] * 4, 2)
 
 
 def test_a_plan_counts_every_iteration_and_is_timed(watched, tmp_path):
@@ -355,3 +397,54 @@ def test_an_endless_loop_leaves_room_for_another_session(local_session):
     busy.close()
     thread.join()
     assert len(errors) == 1
+
+
+def across_devices(kind):
+    """A loop that data ends, whose body and whose branch each span two devices."""
+    x, w = df.placeholder(df.float32, [None, 4]), df.Variable(real(4, 4))
+
+    def on(device, function, *arguments):
+        with df.device(f"{kind}:{device}"):
+            return function(*arguments)
+
+    def body(time, y):
+        y = on(1, df.tanh, on(0, df.matmul, y, w) + x)
+        arms = lambda: on(0, df.sin, y), lambda: on(1, df.cos, on(0, df.negative, y))
+        return time + df.minimum(df.reduce_sum(y * y), 0) + 1, df.cond(time % 3 < 1, *arms)
+
+    return x, trained(df.while_loop(lambda time, _: time < 7, body, [0.0, x])[1])
+
+
+@pytest.mark.parametrize("transport", ["auto", "ray"])
+def test_a_body_spans_processes(monkeypatch, transport):
+    x, fetches = across_devices("CPU")
+    with df.Session(devices=[NUMPY] * 2, transport=transport) as opened:
+        session = Watched(opened, monkeypatch)
+        assert [session.run(fetches, {x: real(rows, 4)}) for rows in (3, 3, 5, 4)] == [1] * 4
+        assert session.in_loops(Recv)
+
+
+def test_a_body_spans_gpus(local_session, simulated_gpus, monkeypatch):
+    simulated_gpus(2)
+    x, fetches = across_devices("GPU")
+    session = Watched(local_session(devices=["GPU:0", "GPU:1"]), monkeypatch)
+    assert [session.run(fetches, {x: real(3, 4)}) for _ in range(3)] == [1] * 3
+
+
+def test_a_death_within_a_loop_loses_no_step_and_repeats_no_scatter():
+    x, count = df.placeholder(df.float32, [None, 1]), df.placeholder(df.int32, [])
+    table, total = df.Variable(np.zeros(3, np.float32)), df.Variable(0.0)
+    new = df.scatter_add(table, [1], [1.0])
+    _, y = df.while_loop(
+        lambda i, _: i < count, lambda i, y: (i + 1, y + df.reduce_mean(y * 0) + new[1]), [0, x]
+    )
+    step, feeds = total.assign_add(df.reduce_mean(y)), {x: np.zeros((4, 1))}
+    with df.Session(devices=[NUMPY] * 2, strategy=df.distribute.MirroredStrategy()) as session:
+        assert session.run(step, {**feeds, count: 2}) == 2
+        victim = session.devices[1].pid
+        os.kill(victim, signal.SIGSTOP)
+        # The other worker has then changed its table, and waits in the first iteration.
+        threading.Timer(0.5, os.kill, (victim, signal.SIGKILL)).start()
+        with pytest.warns(UserWarning, match="No step was lost"):
+            assert session.run(step, {**feeds, count: 3}) == 8
+        assert session.run(table).tolist() == [0, 2, 0]
