@@ -35,6 +35,7 @@ OPTIMISATIONS = (
     "generic_sizes",
     "grouping",
     "held_values",
+    "huge_pages",
     "in_place",
     "join_pads",
     "kept_weights",

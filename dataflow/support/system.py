@@ -104,6 +104,14 @@ def private_memory(nbytes: int) -> mmap.mmap:
     return mmap.mmap(-1, nbytes)
 
 
+def prefer_huge_pages(address: int, nbytes: int) -> None:
+    """Memory that is about to be filled then takes one fault for each 2 MiB, and not 512."""
+    if sys.platform == "linux" and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -address % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(address + skipped), ctypes.c_size_t(nbytes - skipped)
+        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
+
+
 def trim_heap() -> None:
     """Give freed memory back to the system. glibc keeps what each thread has freed."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
@@ -21,7 +22,7 @@ from dataflow.errors import (
     UnavailableError,
     UnimplementedError,
 )
-from dataflow.support import switches
+from dataflow.support import switches, system
 from placement.fusion.kernel import Kernel
 from workers.backends import pyopencl_internals
 from workers.backends.base import Call, DeviceLostError, Resizable
@@ -50,6 +51,7 @@ _shared_compiler = lru_cache(16)(Compiler)
 pyopencl_internals.share_invokers()
 # CL_QUEUE_THREAD_LOCAL_EXEC_ENABLE_INTEL, which pyopencl has no name for.
 _IN_CALLER = 1 << 31
+_HUGE_PAGE_BYTES = 2 << 20
 
 
 def target_of(device: cl.Device, schedule: str | None = None) -> Target:
@@ -118,6 +120,12 @@ class OpenCLBackend:
             if not self.uses_host_memory:
                 # A GPU finds room only at first use, which may come after a run has committed.
                 cl.enqueue_copy(self._idle_queue, memory, np.zeros(1, np.uint8))
+            elif nbytes >= _HUGE_PAGE_BYTES and switches.enabled("huge_pages"):
+                mapped: Any = cl.enqueue_map_buffer(
+                    self.queue, memory, cl.map_flags.READ, 0, (nbytes,), np.dtype(np.uint8)
+                )
+                with mapped[0].base:
+                    system.prefer_huge_pages(mapped[0].ctypes.data, nbytes)
             return memory
 
     def wrap(self, host: np.ndarray) -> cl.Buffer:

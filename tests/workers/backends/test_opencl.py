@@ -1,3 +1,4 @@
+import ctypes
 import linecache
 from types import SimpleNamespace
 
@@ -135,3 +136,15 @@ def test_one_core_runs_kernels_in_the_caller(extensions, cores, disabled, direct
     monkeypatch.setenv("DATAFLOW_DISABLE", disabled)
     device = SimpleNamespace(extensions=extensions, max_compute_units=cores)
     assert can_run_in_caller(device) is direct
+
+
+@pytest.mark.parametrize("disabled", ["", "huge_pages"])
+def test_a_large_buffer_on_a_cpu_asks_for_huge_pages(disabled, monkeypatch):
+    asked = []
+    monkeypatch.setenv("DATAFLOW_DISABLE", disabled)
+    monkeypatch.setattr("dataflow.support.system.prefer_huge_pages", lambda *x: asked.append(x))
+    backend = OpenCLBackend(cl.get_platforms()[0].get_devices(cl.device_type.CPU)[0])
+    _, large = backend.allocate(1 << 20), backend.allocate(4 << 20)
+    backend.write(large, np.full(1, 7, np.uint8), 5)
+    assert [nbytes for _, nbytes in asked] == ([] if disabled else [4 << 20])
+    assert all(ctypes.string_at(address + 5, 1) == b"\7" for address, _ in asked)
