@@ -11,10 +11,8 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from dataflow.core.graph import Graph
-from dataflow.core.shapes import TensorType
 from dataflow.core.tensor import Tensor
-from dataflow.ir.nodes import Computation
-from dataflow.lowering.fills.conversion import MOST_NODES, Value, result_of
+from dataflow.lowering.fills.conversion import Value, is_convertible, result_of
 from dataflow.lowering.interpreter import Interpreter
 from dataflow.lowering.segment import BoundaryPolicy, Segment
 from dataflow.lowering.segment_cache import SegmentCache
@@ -58,13 +56,5 @@ def initial_value(
 
 
 def _may_be_a_fill(segment: Segment) -> bool:
-    is_whole = segment.end is None and len(segment.lowered.fetch_types) == 1 and not segment.after
-    return is_whole and _is_simple(segment.lowered) and switches.enabled("fills")
-
-
-def _is_simple(computation: Computation) -> bool:
-    types = [node.type for node in computation.nodes]
-    return len(types) <= MOST_NODES and all(
-        type(x) is TensorType and x.size and all(type(size) is int for size in x.shape)
-        for x in types
-    )
+    is_whole = segment.end is None and not segment.after
+    return is_whole and is_convertible(segment.lowered) and switches.enabled("fills")

@@ -6,6 +6,7 @@ tests beside it pass. Each function imports Ray itself, since Ray reads its sett
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import os
 import subprocess
@@ -97,8 +98,7 @@ def _replacements(services: Any, processes: dict[str, subprocess.Popen[bytes]]) 
 
 def _without_agents(command: list[str]) -> list[str]:
     """The raylet's command, with `agent_main.py` in place of each agent."""
-    from ray import _raylet
-
+    _raylet: Any = importlib.import_module("ray._raylet")
     options = dict(word.split("=", 1) for word in command if "=" in word)
     folder, node = options["--session_dir"], options["--node_id"]
     # The raylet waits for its agents' ports. This is how the dashboard's says that it has none.
@@ -145,7 +145,7 @@ def log_relay() -> Callable[[], None]:
     monitor = log_monitor.LogMonitor(
         node.node_ip_address,
         node.get_logs_dir_path(),
-        SimpleNamespace(publish_logs=show),  # type: ignore[arg-type]
+        SimpleNamespace(publish_logs=show),
         is_proc_alive_fn=lambda _: True,
     )
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 from dataflow.errors import ResourceExhaustedError, UnavailableError
 from dataflow.support import switches, system
@@ -17,6 +17,8 @@ from workers.devices.selection import DeviceBinding
 from workers.driver import launch
 from workers.driver.worker_group import WorkerGroup
 from workers.transport.base import DriverTransport
+
+T = TypeVar("T")
 
 # The process that first opened a Session. A fork inherits Ray's and OpenCL's state from it, but
 # not their threads, so a call to either would wait for ever.
@@ -48,7 +50,7 @@ class Hosting:
     def start(self, bindings: Sequence[DeviceBinding]) -> launch.Started:
         """Ask for actors, and wait only for Ray itself."""
         with _enough_files():
-            return launch.start_actors(bindings, self.address)
+            return _outliving_ray(partial(launch.start_actors, bindings, self.address))
 
     def launch(
         self, bindings: Sequence[DeviceBinding], started: launch.Started | None = None
@@ -56,14 +58,8 @@ class Hosting:
         with _enough_files():
             if not self._uses_ray():
                 return launch.on_threads(bindings)
-            attempt = partial(launch.on_ray, bindings, self.address, self.transport == "auto")
-            try:
-                return attempt(started)
-            except UnavailableError:
-                if not private_ray.failure():
-                    raise
-            # It failed as the workers were starting, and joining again replaces it.
-            return attempt()
+            shared = self.transport == "auto"
+            return _outliving_ray(partial(launch.on_ray, bindings, self.address, shared, started))
 
     def _uses_ray(self) -> bool:
         return switches.enabled("ray") or self.address is not None or self.transport == "ray"
@@ -76,6 +72,16 @@ class OnThreads(Hosting):
 
     def _uses_ray(self) -> bool:
         return False
+
+
+def _outliving_ray(attempt: Callable[[], T]) -> T:
+    try:
+        return attempt()
+    except UnavailableError:
+        if not private_ray.failure():
+            raise
+    # It failed as the workers were starting, and joining again replaces it.
+    return attempt()
 
 
 @contextmanager

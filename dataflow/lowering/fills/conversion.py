@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from contextlib import suppress
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from dataflow import dtypes
+from dataflow.core.shapes import TensorType
 from dataflow.errors import DataflowError
 from dataflow.ir.evaluator import evaluate_primitive
 from dataflow.ir.nodes import Computation, Node
@@ -35,15 +38,30 @@ from dataflow.primitives.movement import Broadcast, Concat, Reshape, Slice, Tran
 from dataflow.primitives.sources import Iota
 
 Value: TypeAlias = np.ndarray | Fill
-_Bounds: TypeAlias = tuple[np.generic, np.generic]
+_Bounds: TypeAlias = tuple[Any, Any]
 
 # Up to this many elements, computing an array costs less than describing it.
 _SMALL = 1 << 12
-# A truncated normal has about a hundred. It keeps kernels small, and the recursion shallow.
-MOST_NODES = 300
+# These keep the recursion shallow and the kernels small. A truncated normal has a quarter of each.
+_MOST_DEPTH, _MOST_TERMS = 100, 600
 _BY_POSITION = each.Elementwise, Broadcast, Concat, Iota, Reshape, Slice, Transpose
 # Their extremes are at their operands' extremes, after rounding too.
 _MONOTONIC = each.add, each.subtract, each.multiply, each.negative, each.log, each.sqrt
+
+
+class _TooLong(Exception):
+    """Each element would take too many steps, as when many random parts are joined."""
+
+
+def is_convertible(computation: Computation) -> bool:
+    """Whether it gives one array, has fixed sizes, and is not too deep."""
+    depths: dict[Node, int] = {}
+    for node in computation.nodes:
+        depths[node] = 1 + max((depths[operand] for operand in node.inputs), default=0)
+        is_fixed = type(node.type) is TensorType and all(type(x) is int for x in node.type.shape)
+        if not (is_fixed and node.type.size and depths[node] <= _MOST_DEPTH):
+            return False
+    return len(computation.fetch_types) == 1
 
 
 def result_of(
@@ -68,8 +86,10 @@ class _Conversion:
         self._sources: dict[Node, Fill] = {}
         self._terms: dict[tuple[Node, Term], Term] = {}
         self._bounds: dict[Node, _Bounds | None] = {}
-        # The nodes that are functions of position, and those that depend on random bits.
+        self._readers = Counter(operand for node in computation.nodes for operand in node.inputs)
+        # The nodes that are functions of position.
         self._fills: set[Node] = set()
+        # The nodes that depend on random bits.
         self._random: set[Node] = set()
         for node in computation.nodes:
             if isinstance(node.primitive, Feed):
@@ -88,7 +108,8 @@ class _Conversion:
             return self._values[node]
         is_repeated = isinstance(node.primitive, Broadcast) and node.inputs[0].type.size == 1
         if node in self._fills and node.type.size > (1 if is_repeated else _SMALL):
-            return as_fill(self._term(node, POSITION), node.type)
+            with suppress(_TooLong):
+                return self._fill(node)
         operands = [self.array(operand) for operand in node.inputs]
         try:
             return evaluate_primitive(node.primitive, node.type, operands)
@@ -96,8 +117,18 @@ class _Conversion:
             raise type(error)(f"{node.origin}: {error}") from None
 
     def array(self, node: Node) -> np.ndarray:
-        array = self._values[node] = np.asarray(self.value(node))
+        array = np.asarray(self.value(node))
+        if array.size <= _SMALL or self._readers[node] > 1:
+            self._values[node] = array
         return array
+
+    def _fill(self, node: Node) -> Fill:
+        """One of its scalars may take a Fill of its own to compute."""
+        outer, self._terms = self._terms, {}
+        try:
+            return as_fill(self._term(node, POSITION), node.type)
+        finally:
+            self._terms = outer
 
     def _is_fill(self, node: Node) -> bool:
         if node in self._values:
@@ -112,6 +143,8 @@ class _Conversion:
         """The node's element at a position."""
         key = node, POSITION if node.type.size == 1 else position
         if key not in self._terms:
+            if len(self._terms) > _MOST_TERMS:
+                raise _TooLong
             self._terms[key] = self._new_term(node, position)
         return self._terms[key]
 
@@ -123,7 +156,7 @@ class _Conversion:
             case Read():
                 return element_of(self._sources[node], position)
             case Iota(steps=steps, start=start):
-                count = strided(position, shape, steps, start)  # type: ignore[arg-type]
+                count = strided(position, shape, steps, start)
                 is_int64 = node.type.dtype is dtypes.int64
                 return count if is_int64 else apply(each.Cast(node.type.dtype), count)
             case Concat(axis=axis):

@@ -187,6 +187,17 @@ def test_functions_outside_their_stand_ins_domains_are_numpys():
     np.testing.assert_array_equal(thirds, np.arange(5000))
 
 
+@pytest.mark.parametrize("length", [16, 400])
+def test_a_long_initial_value_is_left_to_numpy(length, monkeypatch):
+    x = df.random_uniform([70, 70], seed=1)
+    for _ in range(length):
+        # The first reaches each element in 2 ** 16 ways.
+        x = x + df.transpose(x) if length < 100 else df.abs(-x)
+    found = described(v := df.Variable(x))
+    monkeypatch.setenv("DATAFLOW_DISABLE", "fills")
+    np.testing.assert_array_equal(found, described(v))
+
+
 def test_a_check_in_an_initial_value_is_made(local_session):
     high = df.placeholder(df.int32, [])
     v = df.Variable(df.random_uniform([5000], 3, high, df.int32))
