@@ -78,7 +78,8 @@ class PrivateRay:
 
     def _relay_logs(self) -> None:
         """Show what workers print, such as a `py_func`'s output or a driver's last words."""
-        relay, lock, pid = ray_internals.log_relay(), threading.Lock(), os.getpid()
+        relay = ray_internals.log_relay(self.supervisor.failure)
+        lock, pid = threading.Lock(), os.getpid()
 
         def once() -> None:
             if os.getpid() == pid:

@@ -132,15 +132,19 @@ def filter_raylet_messages(is_hidden: Callable[[str], bool]) -> None:
     _patch(worker, print_to_stdstream=show_unless_hidden)
 
 
-def log_relay() -> Callable[[], None]:
-    """A call that prints what the joined node's workers have printed since the last."""
+def log_relay(has_failed: Callable[[], object]) -> Callable[[], None]:
+    """A call that prints what the joined node's processes have printed since the last.
+
+    Once Ray has failed, its own processes have only complaints of that, so they are left out.
+    """
     from ray._private import log_monitor, worker
 
     node = joined_node()
 
     def show(data: dict[str, Any]) -> None:
         own = {"pid": str(data["pid"]), "localhost": node.node_ip_address}
-        worker.global_worker_stdstream_dispatcher.emit(data | own)
+        if isinstance(data["pid"], int) or not has_failed():
+            worker.global_worker_stdstream_dispatcher.emit(data | own)
 
     monitor = log_monitor.LogMonitor(
         node.node_ip_address,
