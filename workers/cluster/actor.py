@@ -53,9 +53,8 @@ class ActorWorker(Worker):
             # A user's function may call sys.exit, which must not end other Sessions' worker.
             return Raised(portable(error, f"the worker of pid {os.getpid()}"))
         finally:
-            if method == "close" or (
-                method in _COMPILING and time.process_time() - began > _BUILD_SECONDS
-            ):
+            is_slow = time.process_time() - began > _BUILD_SECONDS
+            if method == "close" or (method in _COMPILING and is_slow):
                 # Calls come on several threads, and glibc keeps what each has freed.
                 system.trim_heap()
 

@@ -83,7 +83,7 @@ class PrivateRay:
 
         def once() -> None:
             if os.getpid() == pid:
-                with lock, suppress(OSError):
+                with lock, suppress(OSError, ValueError):
                     relay()
 
         def keep_on() -> None:

@@ -156,8 +156,10 @@ def log_relay(has_failed: Callable[[], object]) -> Callable[[], None]:
     def relay() -> None:
         monitor.update_log_filenames()
         monitor.open_closed_files()
-        while monitor.check_log_files_and_publish_updates():
-            pass
+        # Each reads a thousand lines. A task that never stops printing must not delay the exit.
+        for _ in range(100):
+            if not monitor.check_log_files_and_publish_updates():
+                break
         # They would count against the script's limit on open files.
         monitor._close_all_files()
 

@@ -46,9 +46,6 @@ class DeviceSet:
         self._adopt(runner, options, on_plan)
         self._plan_for(topology, options)
 
-    def __len__(self) -> int:
-        return len(self.runner.worker_group.handles)
-
     @property
     def memories(self) -> list[int]:
         return [device.memory for device in self.plans.topology.devices]
@@ -114,9 +111,6 @@ class ElasticDeviceSet(DeviceSet):
             if started.is_up and self.reservations.is_proven:
                 runner.connect()
             undo.pop_all()
-
-    def __len__(self) -> int:
-        return len(self.devices)
 
     @property
     def memories(self) -> list[int]:
