@@ -57,16 +57,20 @@ def python_kernel(operator: Any, kernel: Callable[..., Any]) -> Iterator[None]:
         operator._dispatch_cache.clear()
 
 
-@contextmanager
-def masks_unexamined() -> Iterator[None]:
-    """Stop nn.Transformer from reading a mask to see if it is causal, which is only a hint."""
-    module = torch.nn.modules.transformer
-    examine = module._detect_is_causal_mask
-    try:
-        module._detect_is_causal_mask = lambda mask, is_causal=None, size=None: is_causal is True
-        yield
-    finally:
-        module._detect_is_causal_mask = examine
+# Functions that a trace replaces, each as its module and its name.
+CAUSAL_MASK_TEST = torch.nn.modules.transformer, "_detect_is_causal_mask"
+PAD_PACKED_SEQUENCE = torch._VF, "_pad_packed_sequence"
+
+
+def assume(*conditions: Any) -> None:
+    """Tell a trace what holds of sizes that depend on data."""
+    for condition in conditions:
+        torch._check(condition)
+
+
+def writes_to(tensor: torch.Tensor) -> int | None:
+    """None under `inference_mode`, which keeps no count."""
+    return None if tensor.is_inference() else tensor._version
 
 
 def is_composite(operator: torch._ops.OperatorBase) -> bool:

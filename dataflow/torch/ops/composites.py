@@ -17,17 +17,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dataflow.errors import UnimplementedError
 from dataflow.torch import internals
-from dataflow.torch.ops.nn import attention, ctc, interpolation, recurrent
+from dataflow.torch.guards.code import users_line
+from dataflow.torch.ops.nn import attention, ctc, interpolation, packing, recurrent, transformer
 from dataflow.torch.symbols import fixed
 
 # It takes an operator's arguments, and may give NotImplemented to leave the call to PyTorch.
 Kernel = Callable[..., Any]
 
-_PACKED = (
-    "A packed sequence has sizes that depend on its data. Give the layer the padded batch, and "
-    "mask its outputs: those at each sequence's last step are its last state."
-)
-_SPARSE = "A table's gradient is sparse. Give the embedding `sparse=False`."
 # The operators' kernels belong to the process, so one thread at a time may replace them.
 _REPLACING = threading.RLock()
 
@@ -38,6 +34,9 @@ def keep_whole() -> Iterator[None]:
     with _REPLACING, ExitStack() as undo:
         for operator, kernel in _replacements().items():
             undo.enter_context(internals.python_kernel(operator, kernel))
+        for owner, name, value in _attributes():
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
         # The fast paths of nn.MultiheadAttention and nn.Transformer are one CPU kernel each.
         undo.callback(
             torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
@@ -45,9 +44,22 @@ def keep_whole() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(False)
         # The attention that is left to PyTorch then takes the plain formula.
         undo.enter_context(sdpa_kernel(SDPBackend.MATH))
-        undo.enter_context(internals.masks_unexamined())
         undo.enter_context(internals.enable_python_dispatcher())
         yield
+
+
+def _attributes() -> list[tuple[Any, str, Any]]:
+    """What is replaced in Python, since the dispatcher would come too late."""
+    encoder = torch.nn.TransformerEncoder
+    forward = transformer.blanking_padding(
+        encoder.forward, torch.backends.mha.get_fastpath_enabled()
+    )
+    return [
+        (encoder, "forward", forward),
+        (*internals.CAUSAL_MASK_TEST, transformer.is_said_to_be_causal),
+        # Its schema would fix the length.
+        (*internals.PAD_PACKED_SEQUENCE, packing.unpack),
+    ]
 
 
 @cache
@@ -58,17 +70,16 @@ def _replacements() -> dict[Any, Kernel]:
         aten.instance_norm.default: _instance_norm,
         **dict.fromkeys((aten.conv3d.default, aten.conv3d.padding), _fix_depth),
         aten.conv_transpose3d.input: _fix_depth,
-        aten._is_all_true.default: _asserted,
         aten.adaptive_avg_pool2d.default: _global_mean,
         aten.ctc_loss.Tensor: ctc.ctc_loss,
         aten.ctc_loss.IntList: ctc.ctc_loss,
-        aten._pack_padded_sequence.default: partial(_refuse, _PACKED),
-        aten.embedding_sparse_backward.default: partial(_refuse, _SPARSE),
+        aten._pack_padded_sequence.default: packing.pack,
+        aten.embedding_sparse_backward.default: _refuse_sparse,
         **dict.fromkeys((aten.embedding_bag.default, aten.embedding_bag.padding_idx), _dense_bag),
     }
     for cell in recurrent.CELLS:
         table[getattr(aten, cell).input] = partial(recurrent.layers, cell)
-        table[getattr(aten, cell).data] = partial(_refuse, _PACKED)
+        table[getattr(aten, cell).data] = partial(packing.layers, cell)
     for name in (*interpolation.NEAREST, *interpolation.SMOOTH):
         # Older versions lack Lanczos's kernel.
         if packet := getattr(aten, name, None):
@@ -77,14 +88,16 @@ def _replacements() -> dict[Any, Kernel]:
     return table
 
 
-def _refuse(why: str, *arguments: Any) -> NoReturn:
-    raise UnimplementedError(why)
+def _refuse_sparse(*arguments: Any) -> NoReturn:
+    file, line = users_line()
+    problem = "A table's gradient is sparse. Give the embedding `sparse=False`."
+    raise UnimplementedError(f"{file}:{line}: {problem}")
 
 
 def _dense_bag(table: torch.Tensor, *others: Any) -> Any:
     is_sparse = len(others) > 4 and others[4]
     if is_sparse and table.requires_grad and torch.is_grad_enabled():
-        _refuse(_SPARSE)
+        _refuse_sparse()
     return NotImplemented
 
 
@@ -107,13 +120,3 @@ def _fix_depth(x: torch.Tensor, filters: torch.Tensor, *others: Any) -> Any:
     if filters.dim() == 5:
         int(filters.shape[2])
     return NotImplemented
-
-
-def _asserted(is_valid: torch.Tensor) -> torch.Tensor:
-    """PyTorch asks this only so as to raise if not, as a distribution does of its parameters.
-
-    The run does the raising.
-    """
-    message = "A value fails one of PyTorch's checks, such as a distribution's of its arguments."
-    torch.ops.aten._assert_async.msg(is_valid.all(), message)
-    return torch.ones((), dtype=torch.bool)

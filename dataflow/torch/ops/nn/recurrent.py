@@ -30,6 +30,7 @@ def _recurrence(
     weights: Tensor,
     bias: Tensor | None,
     projection: Tensor | None,
+    live: Tensor | None,
     cell: str,
     reverse: bool,
 ) -> list[Tensor]:
@@ -48,7 +49,7 @@ def _recurrence(
         return output, [output]
 
     firsts = [hidden] if memory is None else [hidden, memory]
-    outputs, lasts = run_steps(step, inputs, firsts, reverse=reverse)
+    outputs, lasts = run_steps(step, inputs, firsts, live, reverse=reverse)
     return [outputs, *lasts]
 
 
@@ -77,8 +78,12 @@ def layers(
     training: bool,
     bidirectional: bool,
     batch_first: bool,
+    live: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, ...]:
-    """After `cell`, it takes the arguments of `torch.lstm` or one of its kind."""
+    """After `cell`, it takes the arguments of `torch.lstm` or its like.
+
+    Where `live`, which is [time, batch], is false, a sequence keeps its state.
+    """
     firsts, directions = given if cell == "lstm" else [given], 1 + bidirectional
     each_has = len(parameters) // (count * directions)
     x, lasts = x.transpose(0, 1) if batch_first else x, []
@@ -89,7 +94,7 @@ def layers(
             number = layer * directions + direction
             own = parameters[number * each_has : (number + 1) * each_has]
             states = [first[number] for first in firsts]
-            output, *last = _one_way(cell, x, states, own, has_biases, direction == 1)
+            output, *last = _one_way(cell, x, states, own, has_biases, live, direction == 1)
             outputs.append(output)
             lasts.append(last)
         x = torch.cat(outputs, 2) if bidirectional else outputs[0]
@@ -102,6 +107,7 @@ def _one_way(
     states: Sequence[torch.Tensor],
     parameters: Sequence[torch.Tensor],
     has_biases: bool,
+    live: torch.Tensor | None,
     reverse: bool,
 ) -> Any:
     of_input, of_state, *rest = parameters
@@ -113,6 +119,5 @@ def _one_way(
     projected = torch.nn.functional.linear(x.transpose(0, 1), of_input, input_bias).transpose(0, 1)
     memory = states[1] if cell == "lstm" else None
     projection = rest[-1] if len(rest) % 2 else None
-    return _RECURRENCE(
-        [projected, states[0], memory, of_state, state_bias, projection], cell, reverse
-    )
+    operands = [projected, states[0], memory, of_state, state_bias, projection, live]
+    return _RECURRENCE(operands, cell, reverse)

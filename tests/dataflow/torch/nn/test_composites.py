@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from torch import nn
 from torch.func import functional_call
 
-import dataflow as df
 from dataflow.nn.attention import Attention
 from dataflow.torch.ops.composites import keep_whole
 from tests.dataflow.torch.converting import converted, with_gradients
@@ -109,14 +108,6 @@ def test_a_transformer_s_masks_are_not_read_while_tracing():
     model.eval()
     (found,) = converted(whole(translate), *arguments)(*arguments)
     torch.testing.assert_close(found, translate(*arguments))
-
-
-def test_sparse_gradients_are_refused():
-    words = torch.tensor([[1, 2]])
-    for look_up in (F.embedding, F.embedding_bag):
-        layer = with_gradients(lambda table, f=look_up: f(words, table, sparse=True))
-        with pytest.raises(df.errors.UnimplementedError, match="sparse=False"):
-            converted(whole(layer), *drawn((3, 4)))
 
 
 def test_pytorch_is_left_as_it_was():

@@ -1,4 +1,4 @@
-"""Each operator's values and gradients against PyTorch's, by the NumPy evaluator."""
+"""Each operator's values and gradients against PyTorch's."""
 
 from functools import partial
 from importlib import import_module
@@ -236,9 +236,11 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_values_and_gradients(case):
+def test_values_and_gradients_on_a_split_batch(case, local_session):
     function, *shapes = CASES[case]
-    check_layer(function, *drawn(*shapes))
+    devices = [df.LogicalDevice("CPU", driver="numpy")] * 2
+    session = local_session(devices=devices, strategy=df.distribute.MirroredStrategy())
+    check_layer(function, *drawn(*shapes), session=session)
 
 
 ANY_SIZE = (
@@ -283,3 +285,21 @@ def test_each_expert_meets_its_own_rows(ends):
     import_module("transformers.integrations.moe")
     product = torch.ops.transformers.grouped_mm_fallback
     check_layer(product, *drawn((9, 3), (4, 3, 2), torch.tensor(ends, dtype=torch.int32)))
+
+
+QUICK_ON_OPENCL = (
+    "max_pool2d",
+    "nearest twice",
+    "bag's maximum",
+    "attention with a fully masked row",
+)
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(x, marks=() if x in QUICK_ON_OPENCL else pytest.mark.long) for x in CASES]
+)
+def test_on_opencl(case, local_session):
+    function, *shapes = CASES[case]
+    session = local_session(devices=1)
+    assert session.devices[0].driver != "numpy"
+    check_layer(function, *drawn(*shapes), session=session)
