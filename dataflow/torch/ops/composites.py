@@ -71,6 +71,7 @@ def _replacements() -> dict[Any, Kernel]:
         **dict.fromkeys((aten.conv3d.default, aten.conv3d.padding), _fix_depth),
         aten.conv_transpose3d.input: _fix_depth,
         aten.adaptive_avg_pool2d.default: _global_mean,
+        aten.fractional_max_pool3d_backward.default: _unpooled_volumes,
         aten.ctc_loss.Tensor: ctc.ctc_loss,
         aten.ctc_loss.IntList: ctc.ctc_loss,
         aten._pack_padded_sequence.default: packing.pack,
@@ -113,6 +114,12 @@ def _global_mean(x: torch.Tensor, sizes: Sequence[Any]) -> Any:
     """PyTorch's form sets its result's strides, and the gradient of that is a gather."""
     is_global = x.dim() in (3, 4) and len(sizes) == 2 and all(fixed(size) == 1 for size in sizes)
     return x.mean((-2, -1), keepdim=True) if is_global else NotImplemented
+
+
+def _unpooled_volumes(grad: torch.Tensor, x: torch.Tensor, *others: Any) -> torch.Tensor:
+    """PyTorch has no rule for this operator's shape."""
+    flat = x.new_zeros(x.shape).flatten(-3)
+    return flat.scatter_add(-1, others[-1].flatten(-3), grad.flatten(-3)).view(x.shape)
 
 
 def _fix_depth(x: torch.Tensor, filters: torch.Tensor, *others: Any) -> Any:

@@ -185,7 +185,7 @@ def fractional_max_pool(
 
 
 @converts("adaptive_max_pool2d_backward", "adaptive_max_pool3d_backward")
-@converts("fractional_max_pool2d_backward", "fractional_max_pool3d_backward")
+@converts("fractional_max_pool2d_backward")
 def backward_by_indices(call: Call, grad: Tensor, x: Tensor, *others: Any) -> Tensor:
     leading = x._type.rank - spatial_rank(call)
     spread = ScatterAdd(leading, math.prod(sizes_of(x)[leading:]), leading)

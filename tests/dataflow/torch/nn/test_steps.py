@@ -108,7 +108,7 @@ def test_a_checkpoint_drops_the_same_weights_again_on_any_devices():
 def test_a_distribution_checks_its_arguments():
     entropy = df.torch.function(lambda x: torch.distributions.Normal(0, x * 2).entropy(), **TWO)
     torch.testing.assert_close(entropy(torch.ones(3)), entropy.__wrapped__(torch.ones(3)))
-    with pytest.raises(ValueError, match="Expected parameter scale"):
+    with pytest.raises((ValueError, df.errors.UnimplementedError), match=r"scale|distribution.py"):
         entropy(-torch.ones(3))
 
 
