@@ -37,7 +37,7 @@ from dataflow.lowering.frame import ABSENT, Frame
 from dataflow.lowering.instructions import Code, Register
 from dataflow.lowering.lists import Lists
 from dataflow.lowering.partial_evaluation import GraphBreakError
-from dataflow.lowering.stacks import Rows
+from dataflow.lowering.rows import Rows
 from dataflow.primitives import elementwise
 from dataflow.primitives.indexing import Scatter
 from dataflow.primitives.lists import ListType, Put

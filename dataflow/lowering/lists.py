@@ -182,9 +182,9 @@ class Lists:
         if items not in self._elements:
             if not self._needs_stack(items):
                 return frame.evaluated(frame.in_driver(stack, items))
-            if rows := self.stacks.of(items):
-                rows = self.stacks.with_room(items, replace(rows.room, rows=stack.count))
-                return self._leading(rows.values, stack.count)
+            if held := self.stacks.of(items):
+                held = self.stacks.with_room(items, replace(held.room, rows=stack.count))
+                return self._leading(held.values, stack.count)
         present = self._first(items, stack.count)
         row = stack.element.with_shape(stack.row_shape([x.type.shape for x in present.values()]))
         if not present:

@@ -1,28 +1,24 @@
 """Lowers a run, or its next segment, to a pure computation with known shapes.
 
-Instructions are replayed on nodes. A branch whose predicate the driver can evaluate is simply
-followed, and a short loop of a fixed count is unrolled. Any other is left to the workers
-(`blocks.py`). The segment ends at a Python function, where a size is still to be computed, and at
-the predicate or the test of a branch or a loop that has one of those inside.
+Instructions are replayed on nodes. The segment ends at a Python function, where a size is still to
+be computed, and at a branch or a loop that the workers cannot run by themselves (`forks.py`).
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from dataflow.core import shapes
 from dataflow.core.graph import Graph
 from dataflow.core.tensor import Operation, Tensor
 from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError, UnimplementedError
-from dataflow.ir.control import arm_of
 from dataflow.ir.nodes import Node, UserOp
 from dataflow.lowering import instructions as do
 from dataflow.lowering.blocks import Blocks
 from dataflow.lowering.capacities import Capacities
+from dataflow.lowering.forks import Forks
 from dataflow.lowering.frame import ABSENT, Frame
 from dataflow.lowering.instructions import Code, Register
 from dataflow.lowering.lists import Lists
@@ -36,17 +32,8 @@ from dataflow.primitives.flow import Parameter
 from dataflow.primitives.lists import ListType, OnLists, Put
 from dataflow.primitives.sources import Constant
 from dataflow.primitives.state import Assign, Placeholder
-from dataflow.support import switches
 from dataflow.support.gc_pause import collector_paused
 from dataflow.support.symbolic.example import current_example
-
-# Unrolling lets iterations fuse and needs no stacks, and costs planning and compiling. A count that
-# varies would pay that again for each of its values, so it is unrolled only to save round trips.
-_MOST_UNROLLED = 32
-_MOST_UNROLLED_IF_IT_VARIES = 4
-_UNROLLED_INSTRUCTIONS = 4000
-# Each predicate that a segment follows may double the number of its plans.
-_MOST_PREDICATES = 4
 
 
 @collector_paused()
@@ -69,35 +56,16 @@ def lower(
     return lowering.frame.evaluator, segment
 
 
-@dataclass(frozen=True)
-class _BranchIndex:
-    count: int
-
-    def __call__(self, selector: np.ndarray) -> int:
-        return arm_of(selector, self.count)
-
-
-@dataclass(frozen=True)
-class _IfAtMost:
-    most: int
-
-    def __call__(self, count: np.ndarray) -> int | None:
-        return max(int(count), 0) if count <= self.most else None
-
-
 class _Lowering:
     def __init__(self, frame: Frame, code: Code, policy: BoundaryPolicy) -> None:
-        self.frame, self._evaluator, self._on_workers = frame, frame.evaluator, policy.on_workers
+        self.frame, self._evaluator = frame, frame.evaluator
         capacities = Capacities(frame, policy.spare_bytes, policy.stack_rows)
         self._lists = Lists(frame, capacities, on_workers=policy.on_workers)
         self._blocks = Blocks(frame, self._lists, code, self._lower_range)
+        self._forks = Forks(frame, self._blocks if policy.on_workers else None)
         self._code, self._builder = code, SegmentBuilder(frame, policy)
         self._recomposer = Recomposer(frame)
         self._at_start = True
-        # For each loop in progress, the iterations still to lower, and whether it ends after them.
-        self._left: dict[do.LoopTest, tuple[int, bool]] = {}
-        self._unrolled = 0
-        self._predicates: set[int] = set()
         self._wanted: Sequence[Register] = ()
 
     def segment(self, start: int, fed: Sequence[Tensor] | None) -> Segment:
@@ -155,7 +123,7 @@ class _Lowering:
         live = self._code.live(position)
         if isinstance(step, do.LoopTest):
             # After an iteration, the invariants are where they should be.
-            invariants = () if step in self._left else step.invariants
+            invariants = () if self._forks.has_iterated(step) else step.invariants
             segment = self._builder.cut(live, step.reads(), step.carried, invariants)
         elif not isinstance(step, do.Compute):
             segment = self._builder.cut(live, step.reads())
@@ -186,11 +154,13 @@ class _Lowering:
             case do.Jump(target=target):
                 return target
             case do.Branch():
-                return self._branch(step)
+                self._record(step.op, None, step.op.inputs[:1])
+                return self._forks.branch(step)
             case do.EnterLoop():
-                return self._enter(step.test, step.is_regular)
+                self._record(step.test.op, None, ())
+                return self._forks.enter(step.test, step.is_regular)
             case do.LoopTest():
-                return None if self._continues(step) else step.end
+                return None if self._forks.continues(step, self._at_start) else step.end
             case do.CallHost():
                 raise GraphBreakError
         return None
@@ -298,68 +268,3 @@ class _Lowering:
         if step.position:
             node = self._lists.lower(Put(), frame[step.target], frame[step.position], node)
         frame.registers[step.target] = node
-
-    def _branch(self, step: do.Branch) -> int:
-        evaluator, selector = self._evaluator, self._scalar(step.op, step.selector)
-        self._record(step.op, None, step.op.inputs[:1])
-        if evaluator.constant(selector) is None:
-            if is_followed := evaluator.is_known(selector):
-                self._predicates.add(evaluator.slot(selector))
-                is_followed = len(self._predicates) <= _MOST_PREDICATES
-            if not is_followed:
-                if self._on_workers and self._blocks.branch(step, selector):
-                    return step.end
-                raise GraphBreakError
-        return step.branches[evaluator.observed(selector, _BranchIndex(len(step.branches)))]
-
-    def _scalar(self, op: Operation, register: Register) -> Node:
-        if (node := self.frame[register]) is ABSENT:
-            # This is the gradient of an arm that is never taken.
-            return self.frame.constant(np.zeros((), np.int64))
-        if node.type.size != 1:
-            raise BadValueError(f"{op._origin} is decided by one value, not by {node.type}.")
-        return node
-
-    def _enter(self, test: do.LoopTest, is_regular: bool) -> int | None:
-        self._left.pop(test, None)
-        self._record(test.op, None, ())
-        limit = self._scalar(test.op, test.limit)
-        is_fixed = not self.frame.symbols.read or self._evaluator.constant(limit) is not None
-        if (
-            is_fixed
-            and is_regular
-            and test.is_straight
-            and self._unrolls(test, limit, _MOST_UNROLLED)
-        ):
-            return None
-        if self._on_workers and self._blocks.loop(test, limit):
-            return test.end
-        self._unrolls(test, limit, _MOST_UNROLLED if is_regular else _MOST_UNROLLED_IF_IT_VARIES)
-        return None
-
-    def _unrolls(self, test: do.LoopTest, limit: Node, most: int) -> bool:
-        if test.may_unroll and self._evaluator.is_known(limit) and switches.enabled("unroll"):
-            room = (_UNROLLED_INSTRUCTIONS - self._unrolled) // len(test.inside)
-            if (count := self._evaluator.observed(limit, _IfAtMost(min(room, most)))) is not None:
-                self._left[test] = count, True
-                self._unrolled += count * len(test.inside)
-        return test in self._left
-
-    def _continues(self, test: do.LoopTest) -> bool:
-        if self._at_start:
-            goes_on = self._goes_on(test)
-            self._left[test] = int(goes_on), not goes_on
-        left, is_last = self._left.get(test, (0, False))
-        if left:
-            self._left[test] = left - 1, is_last
-        elif not is_last:
-            raise GraphBreakError
-        return bool(left)
-
-    def _goes_on(self, test: do.LoopTest) -> bool:
-        """From a test at which the last segment ended."""
-        frame, evaluator = self.frame, self._evaluator
-        if test.condition and not evaluator.observed(self._scalar(test.op, test.condition), bool):
-            return False
-        slots = evaluator.slot(frame[test.counter]), evaluator.slot(frame[test.limit])
-        return bool(evaluator.guard(evaluator.step(np.less, *slots), bool))

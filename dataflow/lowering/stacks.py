@@ -11,7 +11,7 @@ A list that no stack can hold, as when its elements' shapes differ, raises `Grap
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from operator import itemgetter
 
 import numpy as np
@@ -24,43 +24,11 @@ from dataflow.ir.nodes import Node
 from dataflow.lowering.capacities import Capacities
 from dataflow.lowering.frame import ABSENT, Frame
 from dataflow.lowering.partial_evaluation import GraphBreakError
+from dataflow.lowering.rows import Element, Room, Rows, stacked, with_room
 from dataflow.primitives import elementwise
 from dataflow.primitives.indexing import Gather, Scatter
 from dataflow.primitives.lists import AddLists, FromRows, ListType, Put, Unstack, as_rows
-from dataflow.primitives.movement import Broadcast, Concat, Pad, Reshape, spans_along
-
-# An element as a stack holds it: its value, and whether each position within it is filled.
-Element = tuple[Node, Node]
-
-
-@dataclass(frozen=True)
-class Room:
-    """The types of an `Element`, and how many of them a stack is to hold."""
-
-    types: tuple[TensorType, TensorType]
-    rows: int
-
-
-@dataclass(frozen=True)
-class Rows:
-    """A stack. The rows of missing elements are zeros, but in a tape they are anything."""
-
-    values: Node
-    present: Node
-    # While a loop carries it, it cannot grow. This is then the op that it belongs to.
-    owner: Origin | None = None
-    # Of a list that a loop filled in order: how many elements it has, and the node that each was.
-    length: Node | None = None
-    sample: Node | None = None
-
-    @property
-    def parts(self) -> Element:
-        return self.values, self.present
-
-    @property
-    def room(self) -> Room:
-        values, present = (x.type.with_shape(x.type.shape[1:]) for x in self.parts)
-        return Room((values, present), self.values.type.shape[0])
+from dataflow.primitives.movement import Broadcast
 
 
 @dataclass(frozen=True)
@@ -101,7 +69,7 @@ class Stacks:
             if rows:
                 self._rows[items := change] = rows
         rows = self._stored(items, room)
-        return self._with_room(rows, room) if room else rows
+        return with_room(self._frame, rows, room) if room else rows
 
     def with_room(self, items: Node, room: Room) -> Rows:
         rows = self.of(items, room)
@@ -124,7 +92,7 @@ class Stacks:
         """None stands for one that is absent, or an empty list."""
         if isinstance(node.type, ListType):
             rows = None if node is ABSENT else self.of(node)
-            return rows and rows.parts
+            return rows.parts if rows else None
         if node.type.dtype.host_only:
             raise GraphBreakError
         return node, self._frame.constant(np.array(True))
@@ -148,7 +116,7 @@ class Stacks:
             )
             inside = frame(elementwise.less, position, end)
             parts = [frame(elementwise.Select(), inside, x, frame.zeros(x.type)) for x in parts]
-        return self.as_list(Rows(*parts)) if parts[1].type.rank else parts[0]
+        return self.as_list(Rows(parts[0], parts[1])) if parts[1].type.rank else parts[0]
 
     def carried(self, first: Node, owner: Origin, carry: Callable[[Node], Node]) -> Node:
         """The list as a loop's body sees it. `carry` does the same for a tensor."""
@@ -171,7 +139,7 @@ class Stacks:
             return None
         before = self.of(first)
         values, present = map(last, both[1].parts, both[0].parts)
-        return Rows(values, present, before and before.owner)
+        return Rows(values, present, before.owner if before else None)
 
     def _history(self, items: Node) -> tuple[Node, list[Node]]:
         """The list that this one was made from, and the changes since, from the last."""
@@ -191,7 +159,7 @@ class Stacks:
         while not self._is_decided(items):
             items = self._undecided[items].first
         rows = self.of(items)
-        return rows and rows.room
+        return rows.room if rows else None
 
     def _stored(self, items: Node, room: Room | None) -> Rows | None:
         """That of a list with no change still to be applied."""
@@ -204,8 +172,10 @@ class Stacks:
             (x,) = items.inputs
             rows = Rows(x, Broadcast(x.type.shape[:1]).lower(frame, frame.constant(np.array(True))))
         elif items in self._elements:
-            if (rows := self._joined(self._elements[items])) is None:
+            listed = self._elements[items].items()
+            if not (given := {at: part for at, node in listed if (part := self.element(node))}):
                 return None
+            rows = stacked(frame, given)
         else:
             evaluator, origin = frame.evaluator, frame.origin
             pair = evaluator.step(as_rows, evaluator.slot(items), key=as_rows)
@@ -213,7 +183,10 @@ class Stacks:
                 if count is None:
                     raise GraphBreakError
                 return None
-            rows = Rows(*(frame.passed(evaluator.step(x, pair), origin) for x in _PARTS))
+            values, present = (
+                frame.passed(evaluator.step(itemgetter(n), pair), origin) for n in (0, 1)
+            )
+            rows = Rows(values, present)
         if rows.values.type.dtype.host_only:
             raise GraphBreakError
         self._rows[items] = rows
@@ -228,43 +201,6 @@ class Stacks:
         values, present = map(carried.carry, first.parts)
         self._frame.origin = outer
         return Rows(values, present, first.owner or carried.owner)
-
-    def _joined(self, elements: Mapping[int, Node]) -> Rows | None:
-        frame = self._frame
-        given = {at: x for at, node in elements.items() if (x := self.element(node))}
-        if not given:
-            return None
-        if len({(values.type, present.type) for values, present in given.values()}) > 1:
-            raise GraphBreakError
-        positions = sorted(given)
-        values, present = (
-            Concat(0).lower(frame, *(Reshape((1, *x.type.shape)).lower(frame, x) for x in column))
-            for column in zip(*map(given.__getitem__, positions), strict=True)
-        )
-        rows = Rows(values, present)
-        if positions[-1] < len(positions):
-            return rows
-        blank = self._with_room(None, replace(rows.room, rows=positions[-1] + 1))
-        places = frame.constant(np.array(positions, np.int64))
-        values, present = (
-            Scatter().lower(frame, *pair, places)
-            for pair in zip(blank.parts, rows.parts, strict=True)
-        )
-        return Rows(values, present)
-
-    def _with_room(self, rows: Rows | None, room: Room) -> Rows:
-        frame, types = self._frame, [x.with_shape((room.rows, *x.shape)) for x in room.types]
-        if rows is None:
-            return Rows(frame.zeros(types[0]), frame.zeros(types[1]))
-        if rows.room.types != room.types:
-            raise GraphBreakError
-        if rows.owner or rows.room.rows >= room.rows:
-            return rows
-        values, present = (
-            Pad(spans_along(type.rank, 0, 0, rows.room.rows), type.shape).lower(frame, x)
-            for x, type in zip(rows.parts, types, strict=True)
-        )
-        return replace(rows, values=values, present=present)
 
     def _room_for(self, types: tuple[TensorType, TensorType], position: Node) -> Room:
         rows = self._capacities.rows_for(position, types[0])
@@ -290,7 +226,7 @@ class Stacks:
     def _changed(self, items: Node, change: Node, room: Room | None) -> Rows | None:
         """The stack of `change`, which is made from `items`. None if that leaves it as it is."""
         if not _is_sum(change):
-            return self._put(items, *change.inputs[1:], None, room)
+            return self._put(items, change.inputs[1], change.inputs[2], None, room)
         other = change.inputs[change.inputs[0] is items]
         if (terms := self._terms(other)) is not None:
             rows = None
@@ -345,6 +281,3 @@ def _is_sum(items: Node) -> bool:
 
 def _length(pair: tuple[np.ndarray, ...] | None) -> int | None:
     return None if pair is None else len(pair)
-
-
-_PARTS = itemgetter(0), itemgetter(1)

@@ -178,7 +178,9 @@ class _Weights:
         is_trained = name in self.chosen and not is_statistic
         # The array is ours alone, so the graph needs no copy of its own.
         value.flags.writeable = False
-        first = partial(get_default_graph()._add, Constant(np.require(value, requirements="CA")))
+        first = partial(
+            get_default_graph()._add, Constant(np.require(value, requirements=["C", "A"]))
+        )
         self.variables.append(Variable(first, is_trained, name=op_name(name)))
         self.tensors[name] = self.variables[-1]
         return self.variables[-1]

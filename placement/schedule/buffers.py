@@ -8,8 +8,9 @@ Symbolic sizes are ranked by the example, and a buffer is as large as its larges
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 from dataflow.support import switches
 from dataflow.support.symbolic.arithmetic import larger
@@ -17,10 +18,16 @@ from dataflow.support.symbolic.size import estimate, varies
 from placement.schedule.program import (
     Buffer,
     End,
+    HostCall,
     Launch,
+    ReceiveFirst,
+    Recv,
     Repeat,
     Role,
+    Select,
+    Send,
     Step,
+    Undo,
     Value,
     values_read,
     values_written,
@@ -64,6 +71,28 @@ def assign_buffers(
             number[life] = len(buffers)
             buffers.append(life.buffer)
     return buffers, {slot: number[life] for slot, life in range_of.items()}
+
+
+def with_buffers(step: Step, buffer_of: Callable[[int], int]) -> Step:
+    """The step, with each of its values in another buffer."""
+
+    def moved(value: Value) -> Value:
+        return Value(buffer_of(value.buffer), value.type)
+
+    if isinstance(step, Launch | HostCall):
+        inputs, outputs = tuple(map(moved, step.inputs)), tuple(map(moved, step.outputs))
+        if isinstance(step, HostCall):
+            return replace(step, inputs=inputs, outputs=outputs)
+        return Launch(step.kernel, inputs, outputs, step.ops, step.scratch and moved(step.scratch))
+    if isinstance(step, Send | Recv | ReceiveFirst) and step.value:
+        return replace(step, value=moved(step.value))
+    if isinstance(step, Undo):
+        return Undo(cast(Launch, with_buffers(step.launch, buffer_of)))
+    if isinstance(step, Repeat):
+        return replace(step, limit=moved(step.limit), blank=tuple(map(moved, step.blank)))
+    if isinstance(step, Select):
+        return replace(step, selector=moved(step.selector))
+    return step
 
 
 def _live_ranges(

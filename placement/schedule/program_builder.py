@@ -6,9 +6,8 @@ Then temporaries whose live ranges do not overlap are assigned the same buffer.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import cast
 
 from dataflow import dtypes
 from dataflow.core.shapes import TensorType
@@ -21,7 +20,7 @@ from dataflow.primitives.sources import Constant
 from dataflow.support import switches
 from dataflow.support.symbolic.size import varies
 from placement.fusion.kernel import Group, Instruction, Kernel
-from placement.schedule.buffers import assign_buffers
+from placement.schedule.buffers import assign_buffers, with_buffers
 from placement.schedule.coalescing import coalesced
 from placement.schedule.program import (
     Buffer,
@@ -235,13 +234,13 @@ class ProgramBuilder:
         steps, overwritable = self._steps, self._overwritable
         if self._moves:
             slot_of = coalesced(self._slots, steps, overwritable, self._moves)
-            steps = [_with_buffers(step, slot_of.__getitem__) for step in steps]
+            steps = [with_buffers(step, slot_of.__getitem__) for step in steps]
             overwritable = {
                 at: [Value(slot_of[x.buffer], x.type) for x in values]
                 for at, values in overwritable.items()
             }
         buffers, buffer_of = assign_buffers(self._slots, steps, overwritable)
-        steps = [_with_buffers(step, buffer_of.__getitem__) for step in steps]
+        steps = [with_buffers(step, buffer_of.__getitem__) for step in steps]
         idle = {at for at in self._moves if _copies_onto_itself(steps[at])}
         needed = (step for at, step in enumerate(steps) if at not in idle)
         return Program(self._index, tuple(buffers), tuple(needed))
@@ -332,23 +331,3 @@ def _alone(
 
 def _copies_onto_itself(move: Step) -> bool:
     return values_read(move)[0].buffer == values_written(move)[0].buffer
-
-
-def _with_buffers(step: Step, buffer_of: Callable[[int], int]) -> Step:
-    def moved(value: Value) -> Value:
-        return Value(buffer_of(value.buffer), value.type)
-
-    if isinstance(step, Launch | HostCall):
-        inputs, outputs = tuple(map(moved, step.inputs)), tuple(map(moved, step.outputs))
-        if isinstance(step, HostCall):
-            return replace(step, inputs=inputs, outputs=outputs)
-        return Launch(step.kernel, inputs, outputs, step.ops, step.scratch and moved(step.scratch))
-    if isinstance(step, Send | Recv | ReceiveFirst) and step.value:
-        return replace(step, value=moved(step.value))
-    if isinstance(step, Undo):
-        return Undo(cast(Launch, _with_buffers(step.launch, buffer_of)))
-    if isinstance(step, Repeat):
-        return replace(step, limit=moved(step.limit), blank=tuple(map(moved, step.blank)))
-    if isinstance(step, Select):
-        return replace(step, selector=moved(step.selector))
-    return step

@@ -81,10 +81,10 @@ class Updates:
 
         # The scatters that change their variables before the commit, each with its Write.
         self.early = {
-            group: write
+            scatter: write
             for write in (writes if switches.enabled("in_place") else ())
-            if (group := maker.get(storage[write.inputs[0]])) and group not in late
-            if self._may_go_early(group, write, everyone, maker)
+            if (scatter := maker.get(storage[write.inputs[0]])) and scatter not in late
+            if self._may_go_early(scatter, write, everyone, maker)
         }
         done = {*self.early.values(), *(x for targets in self.in_place.values() for x in targets)}
         self._late_work: list[Group | Node] = [group for group in groups if group in late]

@@ -43,8 +43,10 @@ class Decider:
             blocks[-1] += actions
             if isinstance(step, Repeat | When):
                 body: list[Action] = []
-                run = self._repeat if isinstance(step, Repeat) else self._when
-                blocks[-1].append(partial(run, step, body))
+                if isinstance(step, Repeat):
+                    blocks[-1].append(partial(self._repeat, step, body))
+                else:
+                    blocks[-1].append(partial(self._when, step, body))
                 blocks.append(body)
             elif isinstance(step, End):
                 blocks.pop()

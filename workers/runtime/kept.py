@@ -52,7 +52,7 @@ def keeping(program: Program, packs: Callable[[Kernel], bool]) -> Keeping:
     lasting = (Role.VARIABLE, Role.CONSTANT)
     steady = {n for n, x in enumerate(program.buffers) if x.role in lasting} - written
     # Of the launches that keep their filters packed, some read only that copy.
-    copies, packed, packed_alone = set(), set(), set()
+    copies, packed, packed_alone = set[int](), set(), set()
     maker: dict[int, int] = {}
     # For a copy's position and a buffer that it writes: each reader's position, and which input.
     readers: dict[tuple[int, int], list[tuple[int, int]]] = defaultdict(list)
