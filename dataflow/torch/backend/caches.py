@@ -10,13 +10,14 @@ from __future__ import annotations
 import math
 import operator
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from dataflow.errors import DataflowError
 from dataflow.support import switches
 from dataflow.torch import internals
 from dataflow.torch.backend.nodes import example
@@ -31,9 +32,13 @@ _FIRST_BYTES = 64 << 20
 _KEPT_SHAPES = 4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Growing:
+    """`node` is `cat([placeholder, rows], axis)`."""
+
+    node: Node
     placeholder: Node
+    rows: Node
     axis: int
     # The index of the longer tensor among the graph's results.
     result: int
@@ -49,110 +54,112 @@ def growing_inputs(results: Sequence[Node], tensors: Mapping[int, Node]) -> dict
         if node.target not in (torch.cat, torch.concat) or not node.args:
             continue
         parts, *rest = node.args
-        if not isinstance(parts, Sequence) or parts[0] not in positions:
+        if not isinstance(parts, Sequence) or len(parts) != 2 or parts[0] not in positions:
             continue
-        old, new = example(parts[0]), example(node)
+        old, rows, whole = map(example, (*parts, node))
         axis = rest[0] if rest else node.kwargs.get("dim", node.kwargs.get("axis", 0))
         if (
-            (old.dim(), old.dtype) == (new.dim(), new.dtype)
+            len({(x.dim(), x.dtype) for x in (old, rows, whole)}) == 1
             and isinstance(axis, int)
             and isinstance(old.shape[axis], torch.SymInt)
-            and all(map(internals.is_unwritten, (old, new)))
+            and all(map(internals.is_unwritten, (old, whole)))
         ):
-            found[positions[parts[0]]] = Growing(parts[0], axis % new.dim(), index)
+            found[positions[parts[0]]] = Growing(node, *parts, axis % whole.dim(), index)
     return found
+
+
+class _Full(DataflowError):
+    """A trace has found that its call needs buffers of `rows`."""
+
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
 
 
 class Caches:
     def __init__(self, growing: Mapping[int, Growing], options: dict[str, Any]) -> None:
         self._growing = growing
-        self._buffers: dict[tuple[Any, ...], list[torch.Tensor]] = {}
-        # The key of the buffers in use, which hold the last call's results and no more.
+        self.by_node = {each.node: each for each in growing.values()}
+        # By their capacity and the shapes of their rows.
+        self._buffers: dict[tuple[Any, ...], dict[Growing, torch.Tensor]] = {}
         self._key: tuple[Any, ...] = ()
-        self._length = 0
+        # The last call's results. The buffers in use hold just those.
         self._last: list[weakref.ref[torch.Tensor]] = []
-        # The most rows that one call has added.
-        self._step = 1
+        self._shapes: list[torch.Size] = []
         self._upload = Function(self._write, options)
 
-    def load(self, inputs: Sequence[Any]) -> bool:
-        """Puts the inputs in the buffers, unless they are there. False if they cannot be."""
-        given = [inputs[at] for at in self._growing]
-        last, self._last = self._last, []
-        lengths = {
-            x.shape[each.axis] for x, each in zip(given, self._growing.values(), strict=True)
-        }
-        if len(lengths) > 1:
-            return False
+    def run(self, inputs: Sequence[Any], function: Callable[..., list[Any]]) -> list[Any] | None:
+        """The graph's outputs, from a function that gives only the new rows of those that grow.
+
+        None if the inputs have unlike lengths.
+        """
+        given = {each: inputs[at] for at, each in self._growing.items()}
+        if len(lengths := {x.shape[each.axis] for each, x in given.items()}) > 1:
+            return None
         (length,) = lengths
+        last, self._last = self._last, []
         is_there = (
-            length == self._length
-            and len(last) == len(given)
-            and all(map(operator.is_, map(operator.call, last), given))
-            and all(map(internals.is_copy_on_write, given))
+            len(last) == len(given)
+            and all(map(operator.is_, map(operator.call, last), given.values()))
+            and [x.shape for x in given.values()] == self._shapes
+            and all(map(internals.is_copy_on_write, given.values()))
         )
-        if not is_there or length + self._step > self._key[0]:
-            self._length = length
-            self._allocate(given)
-            self._upload(*(x.detach() for x in given), layout=str(self._key))
-        return True
+        # Seeing to it here saves a trace that would only find the buffers full.
+        if not is_there or length == self._key[0]:
+            self._load(given, length + 1)
+        while True:
+            try:
+                # The length is an empty tensor's, so that a trace takes it as a size that varies.
+                outputs = function(length=torch.empty(0, length), layout=str(self._key))
+                break
+            except _Full as full:
+                self._load(given, full.rows)
+        for each, x in given.items():
+            outputs[each.result] = torch.cat([x, outputs[each.result]], each.axis)
+            internals.make_copy_on_write(outputs[each.result])
+        self._last = [weakref.ref(outputs[each.result]) for each in given]
+        self._shapes = [outputs[each.result].shape for each in given]
+        return outputs
 
-    def feeds(self) -> dict[str, Any]:
-        """The length is an empty tensor's, so that a trace takes it as a size that varies."""
-        return {"length": torch.empty(0, self._length), "layout": str(self._key)}
-
-    def views(self, length: torch.Tensor, layout: str) -> dict[Node, torch.Tensor]:
+    def past(self, length: Any) -> dict[Node, torch.Tensor]:
         """While tracing, what stands for each input."""
-        pairs = zip(self._growing.values(), self._buffers[self._key], strict=True)
-        return {x.placeholder: buffer.narrow(x.axis, 0, length.shape[1]) for x, buffer in pairs}
+        buffers = self._buffers[self._key].items()
+        return {each.placeholder: buffer.narrow(each.axis, 0, length) for each, buffer in buffers}
 
-    def append(self, outputs: list[Any], length: torch.Tensor, layout: str) -> list[Any]:
-        """While tracing, stores the new rows, and gives them in place of the longer tensors."""
-        start, capacity = length.shape[1], self._key[0]
-        for each, buffer in zip(self._growing.values(), self._buffers[self._key], strict=True):
-            whole = outputs[each.result]
-            rows = outputs[each.result] = whole.narrow(
-                each.axis, start, whole.shape[each.axis] - start
-            )
-            # Rows that do not fit are lost, and `extend` then knows that the buffers are no use.
-            positions = torch.arange(start, whole.shape[each.axis]).clamp(max=capacity - 1)
-            buffer.index_copy_(each.axis, positions, rows)
-        return outputs
+    def appended(self, each: Growing, length: Any, rows: torch.Tensor) -> torch.Tensor:
+        """While tracing, writes the new rows, and gives the whole from where it lies."""
+        buffer, end = self._buffers[self._key][each], length + rows.shape[each.axis]
+        if end > self._key[0]:
+            raise _Full(int(end))
+        buffer.index_copy_(each.axis, torch.arange(length, end), rows)
+        return buffer.narrow(each.axis, 0, end).contiguous()
 
-    def extend(self, inputs: Sequence[Any], outputs: list[Any]) -> list[Any]:
-        """Makes whole tensors of the new rows among a run's outputs."""
-        joined = []
-        for at, each in self._growing.items():
-            joined.append(torch.cat([inputs[at], outputs[each.result]], each.axis))
-            outputs[each.result] = joined[-1]
-            internals.make_copy_on_write(joined[-1])
-        lengths = {
-            x.shape[each.axis] for x, each in zip(joined, self._growing.values(), strict=True)
-        }
-        self._step, self._length = max(self._step, max(lengths) - self._length), max(lengths)
-        if len(lengths) == 1 and self._length <= self._key[0]:
-            self._last = list(map(weakref.ref, joined))
-        return outputs
-
-    def _allocate(self, given: Sequence[torch.Tensor]) -> None:
-        pairs = list(zip(given, self._growing.values(), strict=True))
-        rows = tuple((*x.shape[: each.axis], *x.shape[each.axis + 1 :]) for x, each in pairs)
-        needed = self._length + self._step
+    def _load(self, given: Mapping[Growing, torch.Tensor], needed: int) -> None:
+        shapes = {each: _resized(x.shape, each.axis, 1) for each, x in given.items()}
+        rows = tuple(shapes.values())
         key = next((x for x in self._buffers if x[1] == rows), (0, rows))
-        buffers = self._buffers.pop(key, [])
+        buffers = self._buffers.pop(key, {})
         if key[0] < needed:
-            row_bytes = sum(math.prod(row) * x.itemsize for row, x in zip(rows, given, strict=True))
-            capacity = max(2 * needed, min(_FIRST_ROWS, _FIRST_BYTES // max(row_bytes, 1)))
-            key, buffers = (capacity, rows), []
-            for x, each in pairs:
-                shape = (*x.shape[: each.axis], capacity, *x.shape[each.axis + 1 :])
-                layout = torch.empty(shape, dtype=x.dtype, device="meta")
-                buffers.append(cells.blank(Geometry.of(layout)))
+            row_bytes = sum(math.prod(shapes[each]) * x.itemsize for each, x in given.items())
+            key = max(2 * needed, min(_FIRST_ROWS, _FIRST_BYTES // max(row_bytes, 1))), rows
+            for each, x in given.items():
+                shape = _resized(x.shape, each.axis, key[0])
+                buffers[each] = cells.blank(Geometry.of(x.new_empty(shape, device="meta")))
         self._key, self._buffers[key] = key, buffers
         if len(self._buffers) > _KEPT_SHAPES:
             del self._buffers[next(iter(self._buffers))]
+        # A first trace would take four axes for an image's, and fix the length.
+        flat = [x.detach().reshape(_around(x.shape, each.axis)) for each, x in given.items()]
+        self._upload(*flat, layout=str(key))
 
     def _write(self, *given: torch.Tensor, layout: str) -> None:
-        buffers = self._buffers[self._key]
-        for each, buffer, rows in zip(self._growing.values(), buffers, given, strict=True):
-            buffer.index_copy_(each.axis, torch.arange(rows.shape[each.axis]), rows)
+        for (each, buffer), rows in zip(self._buffers[self._key].items(), given, strict=True):
+            shaped = rows.reshape(_resized(buffer.shape, each.axis, rows.shape[1]))
+            buffer.index_copy_(each.axis, torch.arange(rows.shape[1]), shaped)
+
+
+def _around(shape: Sequence[int], axis: int) -> tuple[int, int, int]:
+    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+
+def _resized(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
+    return *shape[:axis], size, *shape[axis + 1 :]

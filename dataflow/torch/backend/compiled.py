@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -96,10 +97,11 @@ class _Bound:
         self._function = Function(self._named(self._trace), compiled.options)
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        if self._caches is None or not self._caches.load(inputs):
-            return self._function(*self._feeds(inputs, self._fed))
-        outputs = self._function(*self._feeds(inputs, self._beside_caches), **self._caches.feeds())
-        return self._caches.extend(inputs, outputs)
+        if self._caches is not None:
+            function = partial(self._function, *self._feeds(inputs, self._beside_caches))
+            if (outputs := self._caches.run(inputs, function)) is not None:
+                return outputs
+        return self._function(*self._feeds(inputs, self._fed))
 
     def _feeds(self, inputs: Sequence[Any], fed: Sequence[tuple[int, Node]]) -> list[Any]:
         def feed(given: Any, node: Node) -> Any:
@@ -117,18 +119,20 @@ class _Bound:
         function.__name__ = self._compiled.name
         return function
 
-    def _trace(self, *feeds: Any, **of_caches: Any) -> list[Any]:
-        compiled, caches = self._compiled, self._caches if of_caches else None
+    def _trace(self, *feeds: Any, length: Any = None, layout: str = "") -> list[Any]:
+        """With a `layout`, the inputs that grow are in the caches' buffers, and are not fed."""
+        compiled, caches = self._compiled, self._caches if layout else None
         recorder = next(x for x in internals.dispatch_modes() if isinstance(x, Recorder))
         interpreter = Interpreter(compiled.module)
         values = interpreter.env
         fed = self._beside_caches if caches else self._fed
         values |= {node: given for (_, node), given in zip(fed, feeds, strict=True)}
-        values |= caches.views(**of_caches) if caches else {}
+        values |= caches.past(length.shape[1]) if caches else {}
         values |= {node: values[tensor].shape[axis] for node, (tensor, axis) in self._sizes.items()}
         for node, weight in self._weights.items():
             values[node] = weight()
             recorder.sources.paths[id(weight())] = compiled.names.get(id(weight()), node.name)
+        new_rows = {}
         phase = Phase.BACKWARD if compiled.name == "backward" else Phase.FORWARD
         for node in compiled.module.graph.nodes:
             if node.op in ("placeholder", "output"):
@@ -136,10 +140,12 @@ class _Bound:
             recorder.sources.given = nodes.source(node, phase)
             if node.all_input_nodes and node.all_input_nodes[0] in self._floats:
                 values[node] = values[node.all_input_nodes[0]]
+            elif caches and (growing := caches.by_node.get(node)):
+                new_rows[node] = values[growing.rows].clone()
+                values[node] = caches.appended(growing, length.shape[1], new_rows[node])
             else:
                 values[node] = interpreter.run_node(node)
-        outputs = [values[node] for node in compiled.results.fetched]
-        return caches.append(outputs, **of_caches) if caches else outputs
+        return [new_rows.get(node, values[node]) for node in compiled.results.fetched]
 
 
 def _is_weight(given: Any) -> bool:
