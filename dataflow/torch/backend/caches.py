@@ -21,6 +21,7 @@ from dataflow.errors import DataflowError
 from dataflow.support import switches
 from dataflow.torch import internals
 from dataflow.torch.backend.nodes import example
+from dataflow.torch.capture.traced import key_of
 from dataflow.torch.functions import Function
 from dataflow.torch.state import cells
 from dataflow.torch.state.cells import Geometry
@@ -88,7 +89,7 @@ class Caches:
         self._upload = Function(self._write, options)
 
     def run(self, inputs: Sequence[Any], function: Callable[..., list[Any]]) -> list[Any] | None:
-        """The graph's outputs, from a function that gives only the new rows of those that grow.
+        """The graph's outputs, from a function that gives `packed` rows after the others.
 
         None if the inputs have unlike lengths.
         """
@@ -113,8 +114,8 @@ class Caches:
                 break
             except _Full as full:
                 self._load(given, full.rows)
-        for each, x in given.items():
-            outputs[each.result] = torch.cat([x, outputs[each.result]], each.axis)
+        for (each, x), rows in zip(given.items(), outputs.pop(), strict=True):
+            outputs[each.result] = torch.cat([x, rows], each.axis)
             internals.make_copy_on_write(outputs[each.result])
         self._last = [weakref.ref(outputs[each.result]) for each in given]
         self._shapes = [outputs[each.result].shape for each in given]
@@ -132,6 +133,12 @@ class Caches:
             raise _Full(int(end))
         buffer.index_copy_(each.axis, torch.arange(length, end), rows)
         return buffer.narrow(each.axis, 0, end).contiguous()
+
+    def packed(self, new_rows: Mapping[Node, torch.Tensor]) -> Any:
+        """While tracing, the rows in order: as one tensor if they can be, which is one fetch."""
+        rows = [new_rows[each.node] for each in self._growing.values()]
+        kinds = {(x.dtype, *map(key_of, x.shape)) for x in rows}
+        return torch.stack(rows) if len(kinds) == 1 else rows
 
     def _load(self, given: Mapping[Growing, torch.Tensor], needed: int) -> None:
         shapes = {each: _resized(x.shape, each.axis, 1) for each, x in given.items()}

@@ -145,7 +145,8 @@ class _Bound:
                 values[node] = caches.appended(growing, length.shape[1], new_rows[node])
             else:
                 values[node] = interpreter.run_node(node)
-        return [new_rows.get(node, values[node]) for node in compiled.results.fetched]
+        outputs = [None if node in new_rows else values[node] for node in compiled.results.fetched]
+        return [*outputs, caches.packed(new_rows)] if caches else outputs
 
 
 def _is_weight(given: Any) -> bool:
