@@ -126,6 +126,11 @@ def before_negated_copies(action: Callable[[Any, Any], None]) -> object:
     return library
 
 
+def script_attributes(module: torch.ScriptModule) -> list[tuple[str, Any]]:
+    """Those of its submodules too."""
+    return torch._C._jit_debug_module_iterators(module)["named_attributes_r"]
+
+
 def has_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 

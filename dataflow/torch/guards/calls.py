@@ -9,8 +9,11 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+import torch
+
 from dataflow.torch.guards.access import Access, is_present
-from dataflow.torch.guards.code import Role, module_role
+from dataflow.torch.guards.code import Role, module_role, users_line
 from dataflow.torch.guards.kinds import (
     Kind,
     class_attribute,
@@ -20,10 +23,13 @@ from dataflow.torch.guards.kinds import (
     native_base,
     overrides,
 )
-from dataflow.torch.guards.places import ContextValue, Place
+from dataflow.torch.guards.places import ContextValue, Place, Probe
 from dataflow.torch.guards.refusals import DO_IT_OUTSIDE, PASS_IT_IN, once_only
 from dataflow.torch.guards.symbols import Symbols
+from dataflow.torch.internals import script_attributes
 
+# While a step is traced, the name `print` has a function that defers it.
+_PRINT = print
 _MEMOISED = type(functools.cache(len))
 _BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
 _UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType)
@@ -70,6 +76,8 @@ class Calls:
         self._access, self._ledger, self._symbols = access, access.ledger, symbols
         # The `lru_cache` whose call is under way, and its arguments.
         self.memoised: tuple[Any, Sequence[Any]] | None = None
+        # The attributes of each TorchScript module, as they were when a line called it.
+        self.scripts: list[tuple[Place, Any, tuple[str, int]]] = []
         # An attribute that `Module.__setattr__` is about to store, and its value's term.
         self.assigning: tuple[Place, Any] | None = None
 
@@ -88,6 +96,8 @@ class Calls:
             self.call(function.func, [*function.args, *args], function.keywords | kwargs)
         elif cls is _MEMOISED:
             self.memoised = function, [*args, *kwargs.values()]
+        elif cls is torch.ScriptMethod:
+            self._script(function.owner, [*args, *kwargs.values()])
         elif kind_of(function) is Kind.CLASS:
             self._construct(function, args, kwargs)
         elif overrides(function, "__call__"):
@@ -106,8 +116,16 @@ class Calls:
             function = wrapped
         if module_role(module) in (Role.SKIPPED, Role.MUTED):
             self._ledger.consume([*args, *kwargs.values()])
+        elif function is torch.save or function is torch.load:
+            raise once_only(f"calls torch.{function.__name__}", DO_IT_OUTSIDE)
         elif module == "queue" and args and self._ledger.is_old(args[0]):
             raise once_only(f"uses the queue {self._ledger.name(args[0])}", DO_IT_OUTSIDE)
+
+    def _script(self, module: torch.ScriptModule, values: Sequence[Any]) -> None:
+        """TorchScript keeps a module's attributes in its own memory, and runs no Python."""
+        self._ledger.consume(values)
+        place = Probe(module, _script_attributes, "an attribute of a TorchScript module")
+        self.scripts.append((place, self._ledger.read(place), users_line()))
 
     def _construct(self, cls: type, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         initialiser = class_attribute(cls, "__init__")
@@ -270,7 +288,13 @@ class Calls:
     @staticmethod
     def _require_pure(function: Any) -> None:
         module, name = getattr(function, "__module__", None), getattr(function, "__name__", "")
-        if function is input or (module == "_thread" and name in _THREADS):
+        if function is _PRINT:
+            raise once_only("calls print by another name", "Call it as `print`.")
+        if (
+            function is input
+            or function is np.fromfile
+            or (module == "_thread" and name in _THREADS)
+        ):
             raise once_only(f"calls {name}", DO_IT_OUTSIDE)
         if module in _OUTSIDE and name not in _HARMLESS:
             shown = name if name == "open" else f"{'os' if module == 'posix' else module}.{name}"
@@ -283,8 +307,19 @@ class Calls:
         if kind_of(owner) is Kind.CLASS:
             if name in _CLOCKS and native_base(owner).__module__ == "datetime":
                 raise once_only(f"calls {owner.__name__}.{name}", PASS_IT_IN)
+        elif name in ("tofile", "dump") and kind_of(owner) is Kind.ARRAY:
+            raise once_only("writes an array to a file", DO_IT_OUTSIDE)
         elif name == "seed" and all(value is None for value in args):
             raise once_only("seeds a random generator from the system", PASS_IT_IN)
+
+
+def _script_attributes(module: torch.ScriptModule) -> tuple[Any, ...]:
+    def frozen(value: Any) -> Any:
+        if isinstance(value, list | tuple | dict):
+            return tuple(map(frozen, members(value)))
+        return value if kind_of(value) in (Kind.ATOM, Kind.TENSOR) else None
+
+    return frozen(script_attributes(module))
 
 
 def _is_function(builtin: Any) -> bool:

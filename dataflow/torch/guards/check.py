@@ -22,6 +22,7 @@ from dataflow.torch.guards.places import (
     Item,
     Length,
     Place,
+    Probe,
     evaluate,
     places_in,
 )
@@ -53,9 +54,7 @@ class Check:
         # A guard that failed last time is likely to fail again, as when two traces alternate.
         self._suspect: Guard | None = None
         bulk = switches.enabled("bulk_guards")
-        self.singles = [
-            guard for guard in self._guards if not bulk or isinstance(guard.term, ArrayContents)
-        ]
+        self.singles = [guard for guard in self._guards if not bulk or _is_made_afresh(guard)]
         self._arrange()
 
     def holds(self) -> bool:
@@ -83,6 +82,11 @@ class Check:
 
     def _moved(self) -> list[Guard]:
         return [guard for guard in self._bulk if any(map(self._snapshot.has_moved, guard.places))]
+
+
+def _is_made_afresh(guard: Guard) -> bool:
+    """Whether each read of its place gives another object, so that identity says nothing."""
+    return isinstance(guard.term, ArrayContents | Probe) and isinstance(guard.expected, tuple)
 
 
 class _Snapshot:

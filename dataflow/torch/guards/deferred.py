@@ -22,6 +22,7 @@ from dataflow.torch.guards.events import Events
 from dataflow.torch.guards.kinds import SYMBOLS, Kind, kind_of
 from dataflow.torch.guards.ledger import Ledger
 from dataflow.torch.guards.places import Item, Probe
+from dataflow.torch.guards.refusals import DO_IT_OUTSIDE, refusal
 from dataflow.torch.guards.symbols import nested
 
 # What a scheduler may set in a parameter group.
@@ -31,6 +32,7 @@ _SCHEDULED = ("lr", "momentum", "betas")
 class Deferred:
     def __init__(self, ledger: Ledger, events: Events) -> None:
         self._ledger, self._events = ledger, events
+        self._stdout = sys.stdout
         self.calls: list[Effect] = []
 
     @contextlib.contextmanager
@@ -71,8 +73,16 @@ class Deferred:
         self.calls.append(Effect(function, arguments, users_line()))
 
     def _print(self, real: Any, *values: Any, **options: Any) -> None:
-        shown = [_as_of_now(value) if _varies(value) else str(value) for value in values]
-        self._defer(_print, shown, options)
+        if sys.stdout is not self._stdout:
+            options.setdefault("file", sys.stdout)
+        if options.get("file") is None or self._ledger.is_old(options["file"]):
+            shown = [_as_of_now(value) if _varies(value) else str(value) for value in values]
+            self._defer(_print, shown, options)
+        elif _varies(values):
+            raise refusal("prints a value that is not known yet to a buffer", DO_IT_OUTSIDE)
+        else:
+            # The step may read back what it prints to a buffer of its own.
+            real(*values, **options)
 
     def _handle(self, real: Any, logger: logging.Logger, record: logging.LogRecord) -> None:
         if _varies([record.msg, record.args]):

@@ -6,6 +6,7 @@ the step wrote before reading it needs none either.
 """
 
 import gc
+import os
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from typing import Any
 
 import torch
 
-from dataflow.torch.guards.code import Role, is_installed, module_role, users_line
+from dataflow.torch.guards.code import Role, innermost_line, is_installed, module_role, users_line
 from dataflow.torch.guards.kinds import (
     CONTAINERS,
     SYMBOLS,
@@ -41,7 +42,8 @@ from dataflow.torch.internals import DisableTorchFunction
 
 # A module's attributes are kept in these, and are named without them.
 _MODULE_DICTS = ("_modules", "_parameters", "_buffers")
-_TENSOR_FLAGS = ("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
+_OPTIMISERS = os.path.dirname(torch.optim.__file__)
+_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 # A list this short may hold loss weights or a recurrent state, so each item is a place.
 _SHORT_LIST = 16
 
@@ -126,12 +128,20 @@ class Ledger:
             self._adopt_function(value, name)
         elif kind is Kind.TENSOR:
             with DisableTorchFunction():
-                for flag in _TENSOR_FLAGS:
-                    self.read_whole(self.read(Attribute(value, flag, f"{name}.{flag}")))
+                self._adopt_tensor(value, name)
 
     def adopt_namespace(self, variables: dict[str, Any], name: str) -> None:
         self._old.setdefault(id(variables), (variables, name))
         self._dotted.add(id(variables))
+
+    def _adopt_tensor(self, tensor: torch.Tensor, name: str) -> None:
+        # An optimiser's own state is most of a step's tensors, and is never differentiated.
+        is_weight = tensor.requires_grad or issubclass(type(tensor), torch.nn.Parameter)
+        if not is_weight and innermost_line()[0].startswith(_OPTIMISERS):
+            return
+        if self.read(Attribute(tensor, "requires_grad", f"{name}.requires_grad")):
+            for hooks in _TENSOR_HOOKS:
+                self.read_whole(self.read(Attribute(tensor, hooks, f"the hooks of {name}")))
 
     def _adopt_function(self, function: FunctionType, name: str) -> None:
         held = [function.__defaults__, *(function.__kwdefaults__ or {}).values()]

@@ -24,12 +24,14 @@ from dataflow.torch.guards.kinds import (
     same,
 )
 from dataflow.torch.guards.ledger import Ledger
-from dataflow.torch.guards.places import MISSING, OPERATORS, Cell, Item, Place, Term
-from dataflow.torch.guards.refusals import Retrace
+from dataflow.torch.guards.places import MISSING, OPERATORS, Cell, Item, Place, Term, leaves
+from dataflow.torch.guards.refusals import Retrace, refusal
 from dataflow.torch.guards.symbols import Symbols, nested
 from dataflow.torch.internals import DisableTorchFunction
 
 _NUMBERS = (int, float)
+# A loop that adds to a counter would build a term too deep to evaluate.
+_MOST_LEAVES = 32
 # In place of a slot, for a value on its way to a store.
 _STORED = -1
 
@@ -83,6 +85,9 @@ class Observer:
             raise
 
     def finish(self) -> None:
+        for place, before, line in self.calls.scripts:
+            if not same(place.get(), before):
+                raise refusal(f"changes {place.name}", "Use the module without TorchScript.", line)
         for term, _ in self._terms.values():
             self._ledger.rely_on_places(term)
         if self.calls.assigning:
@@ -206,6 +211,7 @@ class Observer:
             or any(type(value) not in (*_NUMBERS, *SYMBOLS) for value in values)
             or any(entry and not same(entry[1], value) for entry, value in pairs)
             or (traced and site.use is not Use.STORE)
+            or sum(1 for operand in operands for _ in leaves(operand)) > _MOST_LEAVES
         ):
             for operand in operands:
                 self._ledger.rely_on(operand)

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from dataflow.support import switches
@@ -114,7 +115,7 @@ def _can_be_input(value: Any) -> bool:
     if kind_of(value) is Kind.TENSOR:
         with DisableTorchFunction():
             return not isinstance(value, torch.nn.Parameter) and not value.requires_grad
-    return type(value) in (int, float)
+    return type(value) in (int, float, np.float64)
 
 
 def _has_symbol(value: Any) -> bool:

@@ -76,8 +76,7 @@ class Record:
     def replay(self, outputs: Sequence[Any]) -> None:
         """Does what the function did to Python's objects, given the values of `Watch.outputs`."""
         if self.effects:
-            with DisableTorchFunction():
-                self.effects.replay(outputs)
+            self.effects.replay(outputs)
 
 
 class Watch:

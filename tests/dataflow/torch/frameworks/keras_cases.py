@@ -24,7 +24,7 @@ def classifier(body, optimizer, options=None):
     keras.utils.set_random_seed(0)
     head = [layers.Flatten(), layers.Dense(3, "softmax")]
     model = keras.Sequential([keras.Input(X.shape[1:]), *body(), *head])
-    metrics = ["accuracy", keras.metrics.SparseTopKCategoricalAccuracy(2)]
+    metrics = ["accuracy", keras.metrics.SparseCategoricalCrossentropy()]
     model.compile(optimizer(), "sparse_categorical_crossentropy", metrics=metrics)
     if options:
         model.train_step = df.torch.function(model.train_step, **options)
@@ -62,7 +62,7 @@ def weighted():
 
 
 CASES = {
-    "a schedule": (convolutional, warming, dict, NUMPY, 4),
+    "a schedule": (convolutional, warming, dict, NUMPY, 2),
     "two devices": (list, lambda: optimizers.AdamW(global_clipnorm=1.0), halving, MIRRORED, 1),
     "added losses": (regularised, optimizers.RMSprop, weighted, NUMPY, 1),
     "a recurrent layer": (recurrent, optimizers.Adagrad, dict, NUMPY, 2),

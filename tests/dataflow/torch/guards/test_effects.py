@@ -1,9 +1,11 @@
 """What a function does to Python's objects happens at each call, or is refused and undone."""
 
 import collections
+import contextlib
 import datetime
 import functools
 import heapq
+import io
 import itertools
 import logging
 import queue
@@ -39,6 +41,7 @@ class State(torch.nn.Module):
 STEPS = [
     ("s.count += 1", 1),
     ("s.count = s.count * 2 + 1", 1),
+    ("for _ in range(1100): s.cell[0] += 1", 8),
     ("s.table['n'] -= 0.5", 2),
     ("s.cell[0] += 2", 1),
     ("s.count += 1\nif s.count % 4 == 0: s.items.append('update')", 2),
@@ -158,6 +161,16 @@ def test_print_and_logging_happen_at_each_call(capsys, caplog):
     assert traced.count == 2
 
 
+def test_a_step_reads_back_what_it_prints_to_its_own_buffer(capsys):
+    def step():
+        with contextlib.redirect_stdout(buffer := io.StringIO()):
+            print("one")
+        print("two", file=buffer)
+        return buffer.getvalue()
+
+    assert (Traced(step)(), capsys.readouterr().out) == ("one\ntwo\n", "")
+
+
 def test_a_scheduler_steps_after_each_call():
     optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=1.0)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
@@ -216,6 +229,9 @@ REFUSED = [
     ("next(loader)", "advances the iterator loader"),
     ("open(path, 'a')", "calls open"),
     ("path.write_text('a')", "calls open"),
+    ("torch.save({}, path)", "calls torch.save"),
+    ("np.ones(2).tofile(path)", "writes an array"),
+    ("say('a')", "print by another name"),
     ("file.write('a')", "the file file"),
     ("jobs.put(1)", "the queue jobs"),
     ("torch.set_default_dtype(torch.float64)", "leaves the default dtype changed"),
@@ -226,7 +242,13 @@ REFUSED = [
 def test_what_cannot_be_repeated_is_refused_before_it_happens(source, said, tmp_path):
     state, path = State(), tmp_path / "new"
     with open(tmp_path / "log", "w") as file:
-        scope = globals() | {"s": state, "path": path, "file": file, "jobs": queue.Queue()}
+        scope = globals() | {
+            "s": state,
+            "path": path,
+            "file": file,
+            "say": print,
+            "jobs": queue.Queue(),
+        }
         scope |= {"batches": (x for x in range(3)), "counter": itertools.count()}
         scope |= {"generator": np.random.default_rng(0), "datetime": datetime, "uuid": uuid}
         scope |= {"loader": iter(torch.utils.data.DataLoader([1, 2]))}

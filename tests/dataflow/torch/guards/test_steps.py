@@ -43,7 +43,7 @@ def annealed_weight(decorate):
     step = decorate(lambda x: descend(optimizer, config.weights["l2"] * model(x).square().mean()))
     losses = []
     for at, x in enumerate(batches):
-        config.weights["l2"], config.at = at / 10, at
+        config.weights["l2"], config.at = np.cos(at / 10), at
         losses.append(step(x))
     return losses
 
@@ -288,6 +288,17 @@ def arguments_that_the_step_changes(decorate):
     return [step(progress, x) for x in torch.ones(5, 2)], progress.steps, progress.owner.steps
 
 
+@script(3)
+def torchscript_module(decorate):
+    model, results = torch.jit.script(nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))), []
+    step, x = decorate(lambda x: model(x).detach()), torch.randn(5, 3)
+    for training in (True, False, False, True):
+        model.train(training)
+        results.append(step(x))
+    next(model.children()).weight = torch.ones(4, 3).tril()
+    return results, step(x)
+
+
 @script(4)
 def surgery(decorate):
     (model, _, batches), results = parts(), []
@@ -362,6 +373,21 @@ def test_text_made_of_a_size_is_right(capsys):
     step(torch.ones(2))
     step(torch.ones(3))
     assert capsys.readouterr().out == "  2 of torch.Size([2])\n  3 of torch.Size([3])\n"
+
+
+def test_a_torchscript_module_that_counts_its_calls_is_refused():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return x + self.calls
+
+    model = torch.jit.script(Counting())
+    with pytest.raises(df.errors.UnimplementedError, match="changes an attribute of a TorchScript"):
+        df.torch.function(lambda x: model(x), devices=NUMPY)(torch.ones(2))
 
 
 def test_a_refusal_and_a_plan_leave_everything_as_it_was():
