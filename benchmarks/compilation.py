@@ -16,7 +16,7 @@ from workers.session import LocalSession
 VOCABULARY, WIDTH, HEADS, LONGEST = 50, 32, 2, 512
 
 
-def language_model(tokens):
+def language_model(tokens, longest):
     """The logits of each next token, from one causal layer."""
     rng = np.random.default_rng(0)
 
@@ -28,7 +28,7 @@ def language_model(tokens):
         return centred * df.rsqrt(df.reduce_mean(centred * centred, -1, keepdims=True) + 1e-5)
 
     length = df.shape(tokens)[1]
-    x = df.gather(weights(VOCABULARY, WIDTH), tokens) + weights(LONGEST, WIDTH)[:length]
+    x = df.gather(weights(VOCABULARY, WIDTH), tokens) + weights(longest, WIDTH)[:length]
     split = [-1, length, HEADS, WIDTH // HEADS]
     q, k, v = (
         df.transpose(df.reshape(x @ weights(WIDTH, WIDTH), split), [0, 2, 1, 3]) for _ in range(3)
@@ -40,10 +40,10 @@ def language_model(tokens):
     return df.tanh(x @ weights(WIDTH, WIDTH)) @ weights(WIDTH, VOCABULARY)
 
 
-def model():
+def model(longest=LONGEST):
     """The tokens' and labels' placeholders, a training step, and the likeliest next token."""
     tokens, labels = (df.placeholder(df.int32, [None, None]) for _ in range(2))
-    logits = language_model(tokens)
+    logits = language_model(tokens, longest)
     losses = df.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits)
     step = df.train.AdamOptimizer().minimize(df.reduce_mean(losses))
     return tokens, labels, step, df.argmax(logits[:, -1], -1)

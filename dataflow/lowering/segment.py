@@ -29,6 +29,7 @@ from dataflow.passes.simplify import simplify
 from dataflow.primitives.boundary import Fetch, Read, Write
 from dataflow.primitives.lists import ListType
 from dataflow.primitives.sources import Constant
+from dataflow.support.progress import stage
 from dataflow.support.symbolic.size import estimate
 from dataflow.support.traversal import unvisited
 
@@ -77,7 +78,8 @@ class Segment:
 
     @cached_property
     def computation(self) -> Computation:
-        return simplify(self.lowered)
+        with stage("planning"):
+            return simplify(self.lowered)
 
     @cached_property
     def writes(self) -> bool:

@@ -32,9 +32,10 @@ from dataflow.lowering.partial_evaluation import Guard, run_steps
 from dataflow.lowering.repetition.shortening import Lowered, ShortRun, shortened
 from dataflow.lowering.segment import BoundaryPolicy, Segment
 from dataflow.lowering.sizes.sharing import Prepare, SharedSegments
-from dataflow.lowering.sizes.symbols import Place, Symbols
+from dataflow.lowering.sizes.symbols import Place, Symbols, VaryingFeeds
 from dataflow.support import switches
 from dataflow.support.gc_pause import collector_paused
+from dataflow.support.progress import stage
 from dataflow.support.symbolic.example import Example
 from dataflow.support.symbolic.size import bound
 
@@ -120,12 +121,14 @@ class SegmentCache:
         fed = flattened.fed if position == _BEGINNING else None
         rest = max(position, 0), registers, flattened.policy, fed
 
+        @stage("planning")
         def lowered(symbols: Symbols) -> Lowered:
             return flattened.lowered(self.graph, lambda *code: lower(*code, *rest, symbols))
 
         if prepare and not found and switches.enabled("symbolic_sizes"):
             undeclared = _undeclared(fed or (), registers)
-            evaluator, segment, signature = shared.lowered(lowered, undeclared, prepare)
+            will_vary = not self.graph._attached(VaryingFeeds).isdisjoint(x.op for x in fed or ())
+            evaluator, segment, signature = shared.lowered(lowered, undeclared, will_vary, prepare)
         else:
             (evaluator, segment), signature = lowered(Symbols()), None
         if signature:

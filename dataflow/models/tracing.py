@@ -20,6 +20,7 @@ from dataflow.core.sparse import IndexedSlices
 from dataflow.core.tensor import Operation, Tensor, needed
 from dataflow.core.variables import Variable
 from dataflow.errors import BadValueError
+from dataflow.lowering.sizes.symbols import VaryingFeeds
 from dataflow.models.session import Session
 from dataflow.ops.control import group, identity
 from dataflow.ops.creation import placeholder
@@ -99,7 +100,7 @@ class Traces:
             if trace.fits(arrays):
                 return trace, arrays
         if declared is not None:
-            return self._add(build, arguments, declared), arrays
+            return self._add(build, arguments, declared, is_declared=True), arrays
         shapes = [(None, *array.shape[1:]) if array.ndim else () for array in arrays]
         if known:
             pairs = zip(shapes, known[-1].shapes, strict=True)
@@ -125,7 +126,9 @@ class Traces:
                 self._add(build, arguments, shapes)
 
     @stage("tracing")
-    def _add(self, build: Callable[[Any], Any], arguments: Any, shapes: Shapes) -> Trace:
+    def _add(
+        self, build: Callable[[Any], Any], arguments: Any, shapes: Shapes, is_declared: bool = False
+    ) -> Trace:
         graph, (key, arrays) = self._graph, _split(arguments)
         with (
             graph.as_default(),
@@ -135,6 +138,10 @@ class Traces:
         ):
             pairs = zip(arrays, shapes, strict=True)
             inputs = [placeholder(array.dtype, shape, "input") for array, shape in pairs]
+            if not is_declared:
+                # Such a size has been seen to vary, so the first plan need not be made for it.
+                widened = (x.op for x in inputs if None in x._type.shape[1:])
+                graph._attached(VaryingFeeds).update(widened)
             unused = iter(inputs)
             given = nest.map_leaves(lambda x: next(unused) if is_array(x) else x, arguments)
             with graph._in_program_order() as effects:

@@ -107,14 +107,18 @@ class _Rows:
     def on_cpu(self) -> Stage:
         target, (*outer, inner) = self._target, self._axes
         # A lone row may be the batch.
-        is_fixed, lanes = self._count > 1 or bool(outer), target.vector_width
-        if is_fixed and varies(inner.size):
-            # A vector may be no longer than the row, and no length should need a new function.
-            wide, narrow = (self._body_on_cpu(width, is_fixed) for width in (lanes, 1))
-            columns = size(inner.size, "columns")
-            body = f"if ({columns} >= {lanes}) {{\n{wide}\n}} else {{\n{narrow}\n}}"
-        else:
-            body = self._body_on_cpu(launch.power_of_two(inner.size, lanes), is_fixed)
+        is_fixed, lanes = self._count > 1 or bool(outer), 1 << target.vector_width.bit_length() - 1
+        widths = [lanes >> shift for shift in range(lanes.bit_length())]
+        if not varies(inner.size):
+            widths = [launch.power_of_two(inner.size, lanes)]
+        elif is_fixed:
+            # Each takes time to compile, and short rows take little to run.
+            del widths[1:-1]
+        body = self._body_on_cpu(widths.pop(), is_fixed)
+        # A vector may be no longer than the row, and no length should need a new function.
+        for width in reversed(widths):
+            test = f"{size(inner.size, 'columns')} >= {width}"
+            body = f"if ({test}) {{\n{self._body_on_cpu(width, is_fixed)}\n}} else {{\n{body}\n}}"
         items_each = ceil_div(self._count, launch.cpu_items(target, self._count * self._length))
         return self._stage(body, (ceil_div(self._count, items_each),), ALONE, items_each=items_each)
 

@@ -21,6 +21,7 @@ Key: TypeAlias = str | tuple[str, Piece]
 
 # Each plan keeps copies of its own, so many batch sizes could otherwise fill the device.
 _KEPT_PART = 8
+_SETS_OF_TEMPORARIES = 8
 
 
 def key_of(variable: str, region: Piece | None) -> Key:
@@ -61,6 +62,11 @@ class DeviceMemory:
     @property
     def free(self) -> int:
         return self._limit - self.held
+
+    @property
+    def is_scarce(self) -> bool:
+        """Whether the temporaries might not fit beside a second set, with room to grow."""
+        return self.free < _SETS_OF_TEMPORARIES * sum(block.nbytes for block in self._temporaries)
 
     def can_keep(self, nbytes: int) -> bool:
         """Whether there is room for values that only save time."""

@@ -111,10 +111,10 @@ class WorkerSession:
     def resize(self, plan: int, sizes: tuple[int, ...], capacities: tuple[int, ...]) -> None:
         """Give a program other slots, or have it build now what a run at these sizes would."""
         with self._lock:
-            if capacities != self._assignments[plan].capacities:
-                self._evict([plan])
-                self._assignments[plan] = replace(self._assignments[plan], capacities=capacities)
-            self._ready(plan, sizes)
+            if capacities == self._assignments[plan].capacities:
+                self._ready(plan, sizes)
+            else:
+                self._rebuild(plan, sizes=sizes, capacities=capacities)
 
     def unload(self, plans: Iterable[int]) -> None:
         with self._lock:
@@ -252,10 +252,23 @@ class WorkerSession:
 
     def _ready(self, plan: int, sizes: tuple[int, ...]) -> Executor:
         if sizes and not (plan in self._executors and self._executors[plan].resize(sizes)):
-            self._evict([plan])
-            self._assignments[plan] = replace(self._assignments[plan], sizes=sizes)
+            self._rebuild(plan, sizes=sizes)
         executor = self._executors[plan] = self._executors.pop(plan, None) or self._build(plan)
         return executor
+
+    def _rebuild(self, plan: int, **changes: Any) -> None:
+        """While the old program holds its temporaries, the new one takes those that suffice.
+
+        That spares it the cost of touching fresh memory.
+        """
+        self._assignments[plan] = replace(self._assignments[plan], **changes)
+        if self._memory.is_scarce:
+            self._evict([plan])
+        try:
+            executor = self._build(plan)
+        finally:
+            self._evict([plan])
+        self._executors[plan] = executor
 
     def _build(self, plan: int) -> Executor:
         assignment = self._assignments[plan]

@@ -69,10 +69,10 @@ class SharedSegments:
         return Found(segment, slots, is_steady)
 
     def lowered(
-        self, lower: Lower, undeclared: Mapping[Place, int], prepare: Prepare
+        self, lower: Lower, undeclared: Mapping[Place, int], will_vary: bool, prepare: Prepare
     ) -> tuple[PartialEvaluator, Segment, Signature | None]:
         """A new segment. It has no signature if all its sizes are ints."""
-        symbols, attempts = Symbols(self._history, undeclared), 0
+        symbols, attempts = Symbols(self._history, undeclared, will_vary), 0
         while True:
             example, signature, attempts = Example(symbols.sizes), None, attempts + 1
             try:

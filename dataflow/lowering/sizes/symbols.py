@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dataflow.core.shapes import Size
+from dataflow.core.tensor import Operation
 from dataflow.support.symbolic import polynomials
 from dataflow.support.symbolic.size import (
     LEAST_SYMBOL,
@@ -30,6 +31,10 @@ class Place(NamedTuple):
     name: str
     time: int
     index: int
+
+
+class VaryingFeeds(set[Operation]):
+    """A graph's placeholders whose sizes are known to vary before any run has fed them."""
 
 
 class _Record(NamedTuple):
@@ -60,13 +65,16 @@ class Symbols:
     """The choices for one segment, over all the attempts to lower it. With no history, none."""
 
     def __init__(
-        self, history: History | None = None, undeclared: Mapping[Place, int] | None = None
+        self,
+        history: History | None = None,
+        undeclared: Mapping[Place, int] | None = None,
+        will_vary: bool = False,
     ) -> None:
         """`undeclared` has the sizes of a run's feeds that were None while building."""
         self._is_on, self._history = history is not None, history or History()
         self._undeclared = fed = undeclared or {}
         # Once one of those has varied the rest may well, so they are symbols unless that hinders.
-        self._speculates = any(self._is_due(*pair) for pair in fed.items())
+        self._speculates = any(self._is_due(*pair, will_vary) for pair in fed.items())
         self._speculative: set[int] = set()
         self._chosen: dict[Place, Size] = {}
         self._failed: set[Place] = set()
@@ -139,8 +147,8 @@ class Symbols:
         self._met.update(met)
         return met
 
-    def _is_due(self, place: Place, value: int) -> bool:
-        has_varied = self._history.with_value(place, value).has_varied
+    def _is_due(self, place: Place, value: int, will_vary: bool) -> bool:
+        has_varied = will_vary or self._history.with_value(place, value).has_varied
         return has_varied and self._history.may_be_symbol(place, value)
 
     def _new(self, place: Place, value: int, vary: bool) -> Size:
