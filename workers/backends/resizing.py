@@ -1,29 +1,34 @@
 """OpenCL launches whose sizes differ from run to run.
 
-The calls of one kernel, as in a model's equal layers, share a formula and a global size. A new size
-then costs each distinct kernel some arithmetic, and each call the arguments that have changed.
+One compiled formula gives the distinct numbers that all of a program's kernels need, and they are
+remembered for each size. Binding a size then sets the launches' arguments from one table.
 """
 
 from __future__ import annotations
 
+import operator
+from collections import deque
 from collections.abc import Callable, Sequence
-from struct import Struct
+from functools import partial
 from typing import Any, TypeAlias
 
-import cachetools
+import numpy as np
 
+from dataflow.core.shapes import Size
+from dataflow.support.symbolic.formulas import REMEMBERED_SIZES, compiled
+from dataflow.support.symbolic.size import varies
 from placement.fusion.kernel import Kernel
 from workers.backends.base import Call
 from workers.backends.pyopencl_internals import scalar_setter
 from workers.codegen.functions import Stages, Variant
-from workers.codegen.source import Definition, Stage, SymbolicScalar
+from workers.codegen.source import Stage, SymbolicScalar
 
 # A function with its arguments set, its global size and its local size.
 Bound: TypeAlias = tuple[Any, Sequence[int], tuple[int, ...]]
 # Builds and binds each call's stages. It gives None if the kernels must be written again.
 BindAll: TypeAlias = Callable[[Sequence[Call], Sequence[Stages]], list[list[Bound]] | None]
 
-_BOUND_VARIANTS = 8
+_MOST_TABLES = 32
 
 
 def is_due(call: Call, stage: Stage) -> bool:
@@ -32,64 +37,52 @@ def is_due(call: Call, stage: Stage) -> bool:
     return not (call.is_packed and stage.packs)
 
 
-class _BoundStage:
-    """One stage, in every call of a kernel."""
+class _Table:
+    """The numbers that the calls need while each keeps one variant of its kernel."""
 
-    def __init__(self, stage: Stage, definition: Definition) -> None:
-        self.global_size = [1] * len(stage.global_size)
-        self.setters: list[Callable[[int, Any], None]] = []
-        self._arguments = [
-            (number, Struct(argument.value.dtype.char).pack)
-            for number, argument in enumerate(stage.arguments, len(definition.buffers))
-            if isinstance(argument.value, SymbolicScalar)
-        ]
-        self._values: Sequence[int | None] = [None] * len(self._arguments)
-
-    def resize(self, global_size: Sequence[int], values: Sequence[int]) -> None:
-        self.global_size[:] = global_size
-        for (number, pack), old, new in zip(self._arguments, self._values, values, strict=True):
-            if new != old:
-                packed = pack(new)
-                for set_argument in self.setters:
-                    set_argument(number, packed)
-        self._values = values
-
-
-class _BoundVariant:
-    def __init__(self, variant: Variant, calls: Sequence[Call], bound: list[list[Bound]]) -> None:
-        self._launches = variant.launches
-        self._stages = [_BoundStage(*pair) for pair in variant.stages]
-        self.bound: list[list[Bound]] = []
-        for call, functions in zip(calls, bound, strict=True):
-            pairs = zip(self._stages, variant.stages, strict=True)
-            due = [shared for shared, (stage, _) in pairs if is_due(call, stage)]
-            self.bound.append([])
-            for shared, (function, _, local_size) in zip(due, functions, strict=True):
-                shared.setters.append(scalar_setter(function))
-                self.bound[-1].append((function, shared.global_size, local_size))
-
-    def resize(self, sizes: Sequence[int]) -> bool:
-        """Whether these sizes pass its guards."""
-        if (launches := self._launches(sizes)) is None:
-            return False
-        for stage, launch in zip(self._stages, launches, strict=True):
-            stage.resize(*launch)
-        return True
-
-
-class _CallsOfKernel:
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.calls = kernel, list[Call]()
-        # What each call launches, which changes in place with the variant.
+    def __init__(
+        self, calls: Sequence[Call], variants: Sequence[Variant], bound: Sequence[list[Bound]]
+    ) -> None:
+        self.variants, self.bound = variants, bound
+        self._places: dict[Size, int] = {}
+        # Calls of one stage share the list of its global size.
+        self._global_sizes: dict[int, list[int]] = {}
+        self._dimensions: list[tuple[list[int], int, int]] = []
+        arguments = []
         self.queued: list[list[Bound]] = []
-        self.current: _BoundVariant | None = None
-        self.variants = cachetools.LRUCache[Variant, _BoundVariant](_BOUND_VARIANTS)
+        for call, variant, functions in zip(calls, variants, bound, strict=True):
+            due = (pair for pair in variant.stages if is_due(call, pair[0]))
+            self.queued.append([])
+            for (stage, definition), (function, _, local) in zip(due, functions, strict=True):
+                self.queued[-1].append((function, self._global_size(stage), local))
+                for number, argument in enumerate(stage.arguments, len(definition.buffers)):
+                    if isinstance(value := argument.value, SymbolicScalar):
+                        arguments.append((function, number, value.dtype, self._place(value.size)))
+        conditions = (x for variant in dict.fromkeys(variants) for x in variant.conditions)
+        self.formula = compiled(self._places, conditions)
+        self._columns = {x: np.empty(len(self._places), x) for x in {x[2] for x in arguments}}
+        self._setters = [
+            partial(scalar_setter(function), number, self._columns[dtype].data[at : at + 1])
+            for function, number, dtype, at in arguments
+        ]
 
-    def use(self, variant: Variant, sizes: Sequence[int]) -> None:
-        self.current = self.variants[variant]
-        self.current.resize(sizes)
-        for queued, bound in zip(self.queued, self.current.bound, strict=True):
-            queued[:] = bound
+    def set(self, numbers: np.ndarray) -> None:
+        for column in self._columns.values():
+            column[:] = numbers
+        deque(map(operator.call, self._setters), maxlen=0)
+        listed = numbers.tolist()
+        for global_size, axis, at in self._dimensions:
+            global_size[axis] = listed[at]
+
+    def _place(self, size: Size) -> int:
+        return self._places.setdefault(size, len(self._places))
+
+    def _global_size(self, stage: Stage) -> list[int]:
+        if id(stage) not in self._global_sizes:
+            shared = self._global_sizes[id(stage)] = list(stage.global_size)
+            varying = (pair for pair in enumerate(shared) if varies(pair[1]))
+            self._dimensions += [(shared, axis, self._place(size)) for axis, size in varying]
+        return self._global_sizes[id(stage)]
 
 
 class ResizableLaunches:
@@ -99,33 +92,56 @@ class ResizableLaunches:
         variants_of: Callable[[Sequence[Kernel], Sequence[int]], list[Variant]],
         bind_all: BindAll,
     ) -> None:
-        self._variants_of, self._bind_all = variants_of, bind_all
+        self._calls, self._variants_of, self._bind_all = calls, variants_of, bind_all
+        # What each call launches. The lists change in place.
         self.queued: list[list[Bound]] = [[] for _ in calls]
-        by_kernel: dict[Kernel, _CallsOfKernel] = {}
-        for call, queued in zip(calls, self.queued, strict=True):
-            if (alike := by_kernel.get(call.kernel)) is None:
-                alike = by_kernel[call.kernel] = _CallsOfKernel(call.kernel)
-            alike.calls.append(call)
-            alike.queued.append(queued)
-        self._kernels = list(by_kernel.values())
+        numbers: dict[Kernel, int] = {}
+        self._kernel_of = [numbers.setdefault(call.kernel, len(numbers)) for call in calls]
+        self._kernels = list(numbers)
+        self._tables: list[_Table] = []
+        self._current: _Table | None = None
+        self._known: dict[Sequence[int], tuple[_Table, np.ndarray]] = {}
 
     def resize(self, sizes: Sequence[int]) -> bool:
         """Whether some kernel has changed to another variant."""
-        stale = [x for x in self._kernels if not (x.current and x.current.resize(sizes))]
-        while stale and not self._change(stale, sizes):
-            pass
-        return bool(stale)
-
-    def _change(self, stale: Sequence[_CallsOfKernel], sizes: Sequence[int]) -> bool:
-        chosen = dict(zip(stale, self._variants_of([x.kernel for x in stale], sizes), strict=True))
-        if new := [alike for alike in stale if chosen[alike] not in alike.variants]:
-            calls = [call for alike in new for call in alike.calls]
-            bound = self._bind_all(calls, [chosen[x].stages for x in new for _ in x.calls])
-            if bound is None:
-                return False
-            for alike in new:
-                own, bound = bound[: len(alike.calls)], bound[len(alike.calls) :]
-                alike.variants[chosen[alike]] = _BoundVariant(chosen[alike], alike.calls, own)
-        for alike, variant in chosen.items():
-            alike.use(variant, sizes)
+        table, numbers = self._known.get(sizes) or self._worked_out(sizes)
+        table.set(numbers)
+        if table is self._current:
+            return False
+        for queued, bound in zip(self.queued, table.queued, strict=True):
+            queued[:] = bound
+        self._current = table
         return True
+
+    def _worked_out(self, sizes: Sequence[int]) -> tuple[_Table, np.ndarray]:
+        if len(self._known) >= REMEMBERED_SIZES:
+            self._known.clear()
+        for table in reversed(self._tables):
+            if (numbers := table.formula(sizes)) is not None:
+                break
+        else:
+            table = self._new_table(sizes)
+            numbers = table.formula(sizes)
+        found = self._known[sizes] = table, np.array(numbers, np.int64)
+        return found
+
+    def _new_table(self, sizes: Sequence[int]) -> _Table:
+        """It shares the functions of the calls whose variants an earlier one has."""
+        chosen = self._variants_of(self._kernels, sizes)
+        variants = [chosen[number] for number in self._kernel_of]
+        bound = {
+            at: table.bound[at]
+            for table in self._tables
+            for at, variant in enumerate(variants)
+            if table.variants[at] is variant
+        }
+        new = [at for at in range(len(variants)) if at not in bound]
+        made = self._bind_all([self._calls[at] for at in new], [variants[at].stages for at in new])
+        if made is None:
+            return self._new_table(sizes)
+        bound.update(zip(new, made, strict=True))
+        if len(self._tables) >= _MOST_TABLES:
+            del self._tables[0]
+            self._known.clear()
+        self._tables.append(_Table(self._calls, variants, [bound[at] for at in sorted(bound)]))
+        return self._tables[-1]

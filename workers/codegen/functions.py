@@ -16,7 +16,7 @@ from __future__ import annotations
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple, cast
 
 import cachetools
@@ -36,7 +36,6 @@ from workers.codegen.source import (
     Definition,
     Generation,
     Stage,
-    SymbolicScalar,
     Target,
     define,
     with_arguments,
@@ -58,8 +57,11 @@ class Variant:
     """The stages of a kernel that has symbolic sizes, for those values that pass its guards."""
 
     stages: Stages
-    # For each stage: its global size, and the values of its arguments that are symbolic.
-    launches: Formula
+    conditions: Sequence[Condition]
+
+    @cached_property
+    def guards(self) -> Formula:
+        return compiled((), self.conditions)
 
 
 class _Written(NamedTuple):
@@ -100,11 +102,10 @@ class Functions:
     def variants(self, kernels: Sequence[Kernel], sizes: Sequence[int]) -> list[Variant]:
         """For each kernel with symbolic sizes, one that serves these values of them."""
         known = {x: self._variants.setdefault(x, deque(maxlen=_VARIANTS_A_KERNEL)) for x in kernels}
-        found = {x: next((y for y in known[x] if y.launches(sizes)), None) for x in known}
+        found = {x: next((y for y in known[x] if y.guards(sizes) is not None), None) for x in known}
         missing = [kernel for kernel, variant in found.items() if variant is None]
         for kernel, written in self._chosen(missing, set(), self._is_costly(known), sizes).items():
-            launches = compiled((_launch(stage) for stage, _ in written.stages), written.conditions)
-            found[kernel] = variant = Variant(written.stages, launches)
+            found[kernel] = variant = Variant(*written)
             known[kernel].append(variant)
         return cast(list[Variant], [found[kernel] for kernel in kernels])
 
@@ -169,11 +170,6 @@ class Functions:
         meanings = None if sizes_vary else ("offset", "limit") if has_offsets else ()
         stages = tuple(with_arguments(kernel, x, self._target, meanings) for x in stages)
         return [(stage, define(kernel, stage)) for stage in stages]
-
-
-def _launch(stage: Stage) -> tuple[tuple[int, ...], tuple[object, ...]]:
-    values = (argument.value for argument in stage.arguments)
-    return stage.global_size, tuple(x.size for x in values if isinstance(x, SymbolicScalar))
 
 
 def _without_constants(kernel: Kernel) -> Kernel:

@@ -25,7 +25,8 @@ from workers.planning.outline import outline
 
 # A stack may take this part of a device for rows that perhaps no run fills.
 _SPARE_PART = 256
-_KEPT_BINDINGS = 64
+# The feeds' shapes, over all the requests whose sizes are remembered.
+_KEPT_SHAPES = 1 << 13
 
 
 class Dispatcher:
@@ -109,7 +110,7 @@ class Dispatcher:
         if not segment.is_plain:
             return run
         if sizes:
-            if len(self._bindings) >= _KEPT_BINDINGS:
+            if len(self._bindings) * len(request.feeds) >= _KEPT_SHAPES:
                 self._bindings.clear()
             self._bindings[key] = segment, sizes
         try:

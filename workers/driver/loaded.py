@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import operator
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,13 +9,11 @@ from typing import Any
 import numpy as np
 
 from dataflow.core.shapes import Shape
-from dataflow.primitives.boundary import Slab
-from dataflow.support.symbolic.formulas import compiled
 from placement.schedule.program import Edge
 from placement.schedule.schedule import Schedule
 from placement.topology import DRIVER
+from workers.driver.sizer import Sizer
 from workers.runtime.assignment import Assignment
-from workers.runtime.slot_layout import SlotLayout, with_room_to_grow
 from workers.transport.base import Payload, Transport
 
 
@@ -73,7 +69,7 @@ class Loaded:
         if not sizer.fits(sizes):
             self.on_workers = False
             sizer.grow(sizes, transport)
-        self.slots, self.fed, self.feeds, self.fetches, self.fetch_shapes = sizer.cut(sizes)
+        self.slots, self.fed, self.feeds, self.fetches, self.fetch_shapes = sizer.views(sizes)
         self.sizes = sizes
 
     @property
@@ -102,65 +98,6 @@ class Loaded:
         for argument, part, slot in self.fetches:
             results[argument][part] = slot
         return results
-
-
-class Sizer:
-    """Cuts the slots of a Schedule with symbolic sizes to those of each run."""
-
-    def __init__(self, schedule: Schedule, symbols: int) -> None:
-        self._layout = SlotLayout(schedule.edges, symbols)
-        self._devices = [program.device for program in schedule.programs]
-        self._feeds = [edge for edge in schedule.edges if edge.source == DRIVER]
-        self._fetches = [edge for edge in schedule.edges if DRIVER in edge.destinations]
-        views = [tuple(map(_view_of, edges)) for edges in (self._feeds, self._fetches)]
-        self._shapes = compiled([*views, tuple(type.shape for type in schedule.fetch_types)])
-        self._whole: dict[int, np.ndarray] = {}
-        self.capacities = (0,) * len(self._layout.varying)
-
-    def fits(self, sizes: Sequence[int]) -> bool:
-        return bool(self._whole) and all(
-            map(operator.le, self._layout.needs(sizes), self.capacities)
-        )
-
-    def grow(self, sizes: Sequence[int], transport: Transport) -> None:
-        roomy = map(with_room_to_grow, self._layout.needs(sizes))
-        self._whole, self.capacities = {}, tuple(map(max, roomy, self.capacities))
-        self._whole = transport.slots(self._layout.edges(self.capacities))
-
-    def cut(self, sizes: Sequence[int]) -> tuple[Any, ...]:
-        """A Loaded's `slots`, `fed`, `feeds`, `fetches` and `fetch_shapes`."""
-        slots, layout = dict(self._whole), self._layout
-        for edge, nbytes in zip(layout.varying, layout.needs(sizes), strict=True):
-            slots[edge] = slots[edge][:nbytes]
-        self._slot = slots[layout.edge_of_sizes.index]
-        self._packed = struct.pack(f"<{len(sizes)}q", *sizes)
-        fed = {device: {layout.edge_of_sizes.index: self._slot} for device in self._devices}
-        for feed in self._feeds:
-            for device in feed.destinations:
-                fed[device][feed.index] = slots[feed.index]
-        *views, fetch_shapes = self._shapes(sizes)
-        feeds, fetches = (
-            [
-                (
-                    argument,
-                    Slab(*slab).index if slab else ...,
-                    np.ndarray(shape, dtype, slots[edge]),
-                )
-                for edge, argument, slab, shape, dtype in each
-            ]
-            for each in views
-        )
-        return slots, fed, feeds, fetches, fetch_shapes
-
-    def write_sizes(self) -> None:
-        """In each run, since a slot holds nothing between them."""
-        self._slot.data[:] = self._packed
-
-
-def _view_of(edge: Edge) -> tuple[Any, ...]:
-    assert edge.type is not None
-    slab = edge.region and (edge.region.axis, edge.region.start, edge.region.stop)
-    return edge.index, edge.argument, slab, edge.type.shape, edge.type.dtype.dtype
 
 
 def _argument(edge: Edge, slots: dict[int, np.ndarray]) -> tuple[int, Any, np.ndarray]:

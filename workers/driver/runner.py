@@ -175,7 +175,7 @@ class Runner:
         for argument, part, slot in loaded.feeds:
             slot[...] = feeds[argument][part]
         if loaded.sizer:
-            loaded.sizer.write_sizes()
+            loaded.sizer.write(loaded.sizes)
         if loaded is not self._last:
             self._transport.attend(frozenset([*loaded.fed, *self.pending.orders]))
         self.runs += 1

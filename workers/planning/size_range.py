@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import starmap
 
 from dataflow.core.shapes import Size
 from dataflow.support.symbolic.example import Condition, Example, estimating
-from dataflow.support.symbolic.formulas import compiled
+from dataflow.support.symbolic.formulas import REMEMBERED_SIZES, compiled
 from dataflow.support.symbolic.size import estimate, varies
 from placement.plan import Plan
 from placement.schedule.program import Launch
@@ -43,7 +44,7 @@ class SizeRange:
                     room.append(work * _REACH - example)
             room += [example * _REACH - work] * is_searched
         bounds = (Condition(size, ">=") for size in room if varies(size))
-        self._work_at = compiled([work], [*conditions, *bounds])
+        self._work_at = lru_cache(REMEMBERED_SIZES)(compiled([work], [*conditions, *bounds]))
         # A run's part in earning a plan, for each tick of its work.
         steady = STEADY_SECONDS + STEADY_SECONDS_A_LAUNCH * len(launches)
         self._worth = seconds / example / steady

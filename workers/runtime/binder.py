@@ -13,10 +13,11 @@ from itertools import compress, dropwhile
 
 import numpy as np
 
-from dataflow.errors import DataflowError
-from dataflow.ir.evaluator import evaluate_primitive
+from dataflow.core.shapes import Shape
+from dataflow.primitives.base import Primitive
 from dataflow.support import switches
-from dataflow.support.symbolic.size import bound, estimate, symbols_in, varies
+from dataflow.support.symbolic.formulas import compiled
+from dataflow.support.symbolic.size import estimate, symbols_in, varies
 from placement.cost.steps import launch_work
 from placement.schedule.program import (
     Commit,
@@ -35,6 +36,7 @@ from placement.schedule.program import (
 )
 from placement.topology import DRIVER
 from workers.backends.base import Backend, Call, Memory
+from workers.runtime.actions import Download, call_on_host
 from workers.runtime.assignment import Assignment
 from workers.runtime.blocks import Action, Decider
 from workers.runtime.kept import Keeping
@@ -197,9 +199,9 @@ class Binder:
         # What an iteration leaves queued meets the next, and a block may have been skipped.
         self.queued |= not isinstance(step, Select | When)
 
-    def _on_host(self, value: Value) -> Generator[Action, None, np.ndarray]:
+    def _on_host(self, value: Value, shape: Shape = None) -> Generator[Action, None, np.ndarray]:
         """An array that holds the value once these actions have run."""
-        dtype, shape = value.type.dtype.dtype, value.type.shape
+        dtype, shape = value.type.dtype.dtype, shape or value.type.shape
         if (edge := self._slot_of.get(value.buffer)) is None:
             array = np.empty(shape, dtype)
             yield from self._read(value, array)
@@ -210,27 +212,29 @@ class Binder:
 
     def _sized_host_call(self, step: HostCall) -> Iterator[Action]:
         sizing, was_queued = self._sizing, self.queued
-        if not (sizing and symbols_in(step)):
-            return self._host_call(step)
+        parts = step.primitive, *(value.type.shape for value in step.inputs)
+        if not (sizing and symbols_in(parts)):
+            return self._host_call(step, *parts)
+        formula = compiled(parts)
 
         def bind() -> list[Action]:
             self.queued = was_queued
-            return list(self._host_call(bound(step, sizing.sizes)))
+            return list(self._host_call(step, *formula(sizing.sizes)))
 
         # The steps after it must know what it leaves queued.
         bind()
         return iter([sizing.late(bind)])
 
-    def _host_call(self, step: HostCall) -> Iterator[Action]:
+    def _host_call(self, step: HostCall, primitive: Primitive, *shapes: Shape) -> Iterator[Action]:
         operands = []
-        for value in step.inputs:
-            operands.append((yield from self._on_host(value)))
+        for value, shape in zip(step.inputs, shapes, strict=True):
+            operands.append((yield from self._on_host(value, shape)))
         outputs = [self._buffers[value.buffer] for value in step.outputs]
         self.queued |= bool(outputs)
         if self._assignment.may_lag:
             # The user's code must not see operands that a later run was overwriting.
             yield self._mailbox.check
-        yield partial(_call_on_host, step, operands, self._backend, outputs)
+        yield partial(call_on_host, step, primitive, operands, self._backend, outputs)
 
     def _send(self, step: Send) -> Iterator[Action]:
         slots, edge = self._slots, step.edge
@@ -248,7 +252,7 @@ class Binder:
         elif self._is_in_slot(step.value, step.edge):
             yield from self._drain()
         elif self._overlaps:
-            download = _Download(self._backend, self._buffers[step.value.buffer], slots, edge)
+            download = Download(self._backend, self._buffers[step.value.buffer], slots, edge)
             self._pending_sends.append(download.complete)
             yield download.start
         else:
@@ -329,32 +333,3 @@ class Binder:
         if self.queued:
             self.queued = False
             yield self._backend.finish
-
-
-class _Download:
-    def __init__(
-        self, backend: Backend, memory: Memory, slots: Mapping[int, np.ndarray], edge: int
-    ) -> None:
-        self._start = lambda: backend.start_read(memory, slots[edge])
-
-    def start(self) -> None:
-        self._complete = self._start()
-
-    def complete(self) -> None:
-        self._complete()
-
-
-def _call_on_host(
-    step: HostCall, operands: list[np.ndarray], backend: Backend, outputs: list[Memory]
-) -> None:
-    try:
-        if not outputs:
-            step.primitive.evaluate(*operands)
-            return
-        result = evaluate_primitive(step.primitive, step.outputs[0].type, operands)
-    except DataflowError as error:
-        raise type(error)(f"{step.described}: {error}") from None
-    except Exception as error:
-        error.add_note(f"In {step.described}")
-        raise
-    backend.write(outputs[0], np.require(result, requirements="C"))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 
 from dataflow.core.shapes import Size
-from dataflow.support.symbolic.formulas import compiled
+from dataflow.support.symbolic.formulas import REMEMBERED_SIZES, compiled
 from dataflow.support.symbolic.size import varies
 from placement.schedule.program import Program
 from workers.runtime.assignment import Assignment
@@ -27,6 +27,7 @@ class Sizing:
         self._payloads: list[dict[int, np.ndarray]] = []
         self._layout = SlotLayout(assignment.edges, len(self.sizes))
         self._capacities: Sequence[int] = ()
+        self._fitting: set[Sequence[int]] = set()
         self._cut_slots()
 
     def capacities(self, program: Program, spare: int) -> dict[Size, int]:
@@ -41,7 +42,13 @@ class Sizing:
         return dict(zip(distinct, self._capacities, strict=True))
 
     def fits(self, sizes: Sequence[int]) -> bool:
-        return all(map(operator.le, self._needs(sizes), self._capacities))
+        if sizes not in self._fitting and all(
+            map(operator.le, self._needs(sizes), self._capacities)
+        ):
+            if len(self._fitting) >= REMEMBERED_SIZES:
+                self._fitting.clear()
+            self._fitting.add(sizes)
+        return sizes in self._fitting
 
     def resize(self, sizes: tuple[int, ...]) -> None:
         self.sizes = sizes

@@ -13,6 +13,8 @@ from dataflow.support.symbolic.size import bound, symbols_in, varies, written
 
 # Gives None for sizes that fail a guard.
 Formula: TypeAlias = Callable[[Sequence[int]], Any]
+# A formula takes microseconds, but so does all of a small step. Callers keep this many results.
+REMEMBERED_SIZES = 4096
 
 
 def compiled(results: Iterable[Any], conditions: Iterable[Condition] = ()) -> Formula:
