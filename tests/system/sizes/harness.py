@@ -4,6 +4,7 @@ import numpy as np
 
 import dataflow as df
 from tests.dataflow.oracle import Oracle
+from workers.driver.runner import Runner
 from workers.planning.planner import Planner
 
 
@@ -61,3 +62,15 @@ def assert_agrees_at(model, session, all_feeds):
         except Exception as error:
             error.add_note(f"{model} at {[np.shape(x) or x for x in feeds.values()]}")
             raise
+
+
+def shared_runs(monkeypatch):
+    """Lists the sizes of each run of a plan that has symbolic ones."""
+    listed, run = [], Runner.run
+
+    def listing(runner, schedule, feeds, sizes=(), **options):
+        listed.extend([sizes] * bool(sizes))
+        return run(runner, schedule, feeds, sizes, **options)
+
+    monkeypatch.setattr(Runner, "run", listing)
+    return listed
