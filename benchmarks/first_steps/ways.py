@@ -1,11 +1,13 @@
 """DistilBERT and ResNet-50, with random weights, and their training step through each way in.
 
-Each way builds its model and gives a function that takes one step of Adam. That function's first
-call does all the rest: it opens the Session, and it loads the ONNX file or traces the PyTorch step.
+Each way imports its own library, builds the PyTorch module if it has one, and gives a function that
+takes one step of Adam. That function's first call does all the rest: it opens the Session, and it
+builds the graph, loads the ONNX file or traces the PyTorch step.
 """
 
 from __future__ import annotations
 
+import importlib
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -106,6 +108,8 @@ def _trained(problem: Problem, inputs: np.ndarray, logits_of: Callable[[Any], An
 
 
 def from_onnx(problem: Problem) -> Step:
+    importlib.import_module("onnx")
+
     def logits_of(x: df.Tensor) -> df.Tensor:
         return df.onnx.load(problem.file, inputs={"inputs": x}, training=True).outputs["logits"]
 
