@@ -43,7 +43,7 @@ def _fold_pad(emit: Rewriter, node: Node, padded: Node, x: Node, other: Node) ->
     conv, pad = node.primitive, padded.primitive
     assert isinstance(conv, Conv | ConvFilterGrad) and isinstance(pad, Pad)
     window = _with_margins(conv.window, pad, padded.type.shape)
-    return window and emit(replace(conv, window=window), x, other)
+    return None if window is None else emit(replace(conv, window=window), x, other)
 
 
 @rule(op(Slice, op(ConvInputGrad, name="large")), switch="fold_padding")
