@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from textwrap import indent
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Final, NamedTuple
 
 from dataflow.core.origin import Origin
 from dataflow.core.shapes import TensorType
@@ -27,16 +27,17 @@ if TYPE_CHECKING:
     from dataflow.primitives.base import Primitive
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+# Every pass makes its nodes anew, and a frozen dataclass takes four times as long to make.
+@dataclass(eq=False, slots=True)
 class Node:
-    primitive: Primitive
-    inputs: tuple[Node, ...] = field(repr=False)
-    type: TensorType
-    origin: Origin
+    primitive: Final[Primitive]
+    inputs: Final[tuple[Node, ...]] = field(repr=False)
+    type: Final[TensorType]
+    origin: Final[Origin]
     # An index into the topology's devices, once a strategy or the placer has chosen.
-    device: int | None = None
+    device: Final[int | None] = None
     # The micro-batch whose rows it works on, where a strategy has made several.
-    microbatch: int | None = None
+    microbatch: Final[int | None] = None
 
     @property
     def operand_types(self) -> tuple[TensorType, ...]:

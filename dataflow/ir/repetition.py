@@ -257,14 +257,6 @@ def extended(short: Computation) -> tuple[Computation, dict[Node, Node]]:
     return replace(short, nodes=tuple(nodes), ops=ops, aliases=aliases, repetition=None), like_of
 
 
-def size_of_whole(short: Computation) -> int:
-    """How many nodes it has with all its layers."""
-    if not (repetition := short.repetition):
-        return len(short.nodes)
-    in_one = sum(repetition.end_of(node) == FIRST for node in short.nodes)
-    return len(short.nodes) + in_one * (repetition.layers - 2)
-
-
 def _aliases(short: Computation, repetition: Repetition) -> dict[str, str]:
     """An op with no node is part of the first layer's heir, unless each layer has its own."""
     aliases, named = dict(short.aliases), {x.name: x for x in repetition.places}

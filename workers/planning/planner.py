@@ -100,7 +100,7 @@ class Planner:
         self._fed_bytes[plan], self._latest[ops] = fed_bytes, plan
         self.version += claims.passed_on(self._claims)
         self._claims, self._keys[plan] = claims, key
-        if not (self._noted or like) and (note := advice(plan, options, self._stored.plan)):
+        if not (self._noted or like) and (note := advice(plan, options, self._stored.advice)):
             self._noted = True
             warnings.warn_explicit(note, UserWarning, *users_line())
         return plan

@@ -76,6 +76,17 @@ class StoredPlans:
         self._names[plan] = name
         return plan
 
+    def advice(self, plan: Plan, worked_out: Callable[[], str]) -> str:
+        """Advice takes a second plan to work out, so it is stored beside the first."""
+        disk = result_cache.results_in("plans", _MOST_BYTES, _MOST_PLANS)
+        if disk is None or plan not in self._names:
+            return worked_out()
+        if entry := disk.find(name := result_cache.name_of((self._names[plan], "advice"))):
+            return entry.program.decode(errors="replace").strip()
+        text = worked_out()
+        disk.store(Entry((name,), f"{text}\n".encode()))
+        return text
+
 
 class _Parts:
     """A computation as plain `facts`, and its parts, in the same order for any equal one."""

@@ -56,6 +56,7 @@ class Annealer:
         for index, flow in enumerate(problem.flows if problem.has_tolls else ()):
             for task in (flow.producer, *flow.consumers):
                 self._flows_of[problem.group_of[task]].add(index)
+        self._tolls = self._tolls_of(set().union(*self._flows_of))
         self._ends = [0.0] * len(self._order)
         # The block: its tasks in order, the groups wholly inside it, and its two borders.
         self._block: list[int] = []
@@ -141,16 +142,16 @@ class Annealer:
             move = self._propose()
             if (move or self._block is not block) and self._fits(move):
                 undo = {group: self._device_of(group) for group in move}
-                extra = self._apply(move)
                 allowed = length - heat * (1 - step / moves) ** 2 * math.log(1 - random())
-                if extra <= allowed and (changed := self._length()) + extra <= allowed:
-                    length, paid, since_best = changed, paid + extra, undo | since_best
+                if accepted := self._tried(move, allowed):
+                    length, paid, since_best = accepted[0], paid + accepted[1], undo | since_best
                     if length + paid <= lowest:
                         lowest, best_block, since_best = length + paid, self._block, {}
                     continue
                 self._assign(undo)
             self._block = block
         self._assign(since_best)
+        self._tolls |= self._tolls_of(self._flows(since_best))
         self._block = best_block
 
     def _typical_step(self) -> float:
@@ -241,15 +242,25 @@ class Annealer:
             room[target] -= group.memory
         return min(room) >= 0
 
-    def _apply(self, move: Move) -> float:
-        """Make a move. Returns the change in all of the score but the makespan."""
-        problem = self._problem
-        if not problem.has_tolls:
-            return self._assign(move)
-        flows = [problem.flows[i] for i in set().union(*(self._flows_of[g] for g in move))]
-        change = -tolls(problem, flows, self._devices)
-        change += self._assign(move)
-        return change + tolls(problem, flows, self._devices)
+    def _tried(self, move: Move, allowed: float) -> tuple[float, float] | None:
+        """Make a move. If it scores well enough: the length, and the change in the rest."""
+        flows = self._flows(move)
+        change = self._assign(move) - sum(map(self._tolls.__getitem__, flows))
+        # Most moves would fail even if their flows were free.
+        if change > allowed or (length := self._length()) + change > allowed:
+            return None
+        paid = self._tolls_of(flows)
+        if length + (change := change + sum(paid.values())) > allowed:
+            return None
+        self._tolls |= paid
+        return length, change
+
+    def _flows(self, move: Move) -> set[int]:
+        return set().union(*map(self._flows_of.__getitem__, move))
+
+    def _tolls_of(self, flows: set[int]) -> dict[int, float]:
+        problem, devices = self._problem, self._devices
+        return {i: tolls(problem, (problem.flows[i],), devices) for i in flows}
 
     def _assign(self, move: Move) -> float:
         problem, devices, population = self._problem, self._devices, self._population

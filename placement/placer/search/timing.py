@@ -36,7 +36,7 @@ def tolls(problem: Problem, flows: Iterable[Flow], devices: Sequence[int]) -> fl
     paid = 0.0
     for flow in flows:
         source = devices[flow.producer]
-        for destination in {devices[consumer] for consumer in flow.consumers}:
+        for destination in set(map(devices.__getitem__, flow.consumers)):
             if destination != source:
                 paid += problem.routes[source][destination].toll
     return paid

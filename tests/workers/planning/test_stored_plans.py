@@ -13,6 +13,7 @@ import pytest
 
 import dataflow as df
 from dataflow.lowering.request import Request
+from placement import advice
 from placement.pipeline import Options, make_plan
 from placement.schedule.schedule import Home
 from tests.placement.made_up import cpus
@@ -84,6 +85,20 @@ def test_a_stored_plan_for_symbolic_sizes_keeps_its_guards(local_session, made):
     assert ranges
     assert counts[0] == counts[1]
     assert losses[0] == losses[1]
+
+
+def test_advice_is_given_again_with_no_second_plan(made, monkeypatch):
+    def advised():
+        with df.Graph().as_default() as graph:
+            model = Deep(256, 6)
+            computation = Request(graph, model.step, model.feeds(8192)).lower()
+        stored = StoredPlans()
+        return advice.advice(stored.plan(computation, cpus(2), Options()), Options(), stored.advice)
+
+    first = advised()
+    monkeypatch.delattr(advice, "make_plan")
+    assert "MirroredStrategy" in first
+    assert (advised(), len(made)) == (first, 1)
 
 
 def test_whatever_a_plan_depends_on_gives_another(made, monkeypatch):
