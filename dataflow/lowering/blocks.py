@@ -109,7 +109,7 @@ class Blocks:
             frame(Choose(outer, self._choices[key], arms), selector)
         number, live = self._choices[key], self._code.live
         given: dict[Register, list[Node]] = {x: [] for x in written if x in live(step.end)}
-        before = {x: frame[x] for x in given if x in live(step.branches[0] - 1)}
+        before = {x: frame[x] for x in given if any(x in live(at) for at in step.branches)}
         for arm, start in enumerate(step.branches):
             frame.region = (*outer, Block(number, arm))
             frame.registers.update(before)

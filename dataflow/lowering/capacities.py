@@ -22,12 +22,13 @@ from dataflow.primitives import elementwise
 from dataflow.primitives.movement import Reshape
 from dataflow.support.symbolic.size import estimate
 
-_FEWEST_ROWS = 16
+# Most loops make this many iterations, so a stack has room for them unless its rows are huge.
+_FEW_ROWS = 16
 _MOST_ROWS = 1 << 14
 # Spare rows cost a tape only address space, but any other stack is cleared in each run.
 _CLEARED_PART = 16
 # An inner loop's whole stacks are copied in each outer iteration.
-_INNER_PART = 64
+_INNER_PART = 256
 
 
 def rounded_up(count: int) -> int:
@@ -105,9 +106,12 @@ class Capacities:
 
     def _spare_rows(self, element: TensorType, is_tape: bool) -> int:
         nbytes = self._spare_bytes // (1 if is_tape else _CLEARED_PART)
-        if len(loops_in(self._frame.region)) > 1:
-            nbytes //= _INNER_PART
         rows = _MOST_ROWS
-        while rows > _FEWEST_ROWS and rows * estimate(element.nbytes) > nbytes:
+        if len(loops_in(self._frame.region)) > 1:
+            rows, nbytes = rows // _INNER_PART, nbytes // _INNER_PART
+        each = estimate(element.nbytes)
+        while rows > 2 and rows * each > (
+            nbytes if rows > _FEW_ROWS else _FEW_ROWS * self._spare_bytes
+        ):
             rows //= 2
         return rows

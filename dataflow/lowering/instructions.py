@@ -218,6 +218,8 @@ class Code:
 
     def live(self, position: int) -> Uses:
         """The registers that may be read from this instruction on, before they are written."""
+        if position in self._at_marks:
+            return self._at_marks[position]
         if position not in self._live:
             mark = min(position - position % _MARK_EVERY + _MARK_EVERY, len(self.instructions))
             self._live[position] = self._sweep(mark, position, self._at_marks)
@@ -240,9 +242,9 @@ class Code:
         for position in range(mark - 1, until - 1, -1):
             step = self.instructions[position]
             if (targets := step.jumps(position)) is not None:
-                live = {}
-                for target in targets:
-                    _include(live, at_marks[target])
+                live = dict(at_marks[targets[0]])
+                for target in targets[1:]:
+                    _include(live, dict(at_marks[target].items() - live.items()))
             for register in step.writes():
                 live.pop(register, None)
             _include(live, step.reads())

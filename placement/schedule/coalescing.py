@@ -8,7 +8,7 @@ value that just the other arm needs.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from dataflow.ir.control import Block
 from dataflow.support import switches
@@ -27,8 +27,8 @@ from placement.schedule.program import (
     values_written,
 )
 
-# For each slot that is still to be read, the sets of arms under any of which it is.
-_Live = dict[int, set[frozenset[Block]]]
+# The sets of arms, under any of which a slot is still to be read.
+_Ways = frozenset[frozenset[Block]]
 
 
 def coalesced(
@@ -47,20 +47,17 @@ def coalesced(
     pairs = {at: list(_pairs(steps[at], slots, x)) for at, x in overwritable.items()}
     wanted = [pair for at in moved for pair in pairs[at]]
     overwrites = [pair for at, each in pairs.items() if at not in copies for pair in each]
-    related = DisjointSets(len(slots))
-    for pair in (*wanted, *overwrites):
-        related.join(*pair)
-    roots = {related.find(slot) for slot, _ in wanted}
-    tracked = {slot for slot in range(len(slots)) if related.find(slot) in roots}
-    conflicts = _conflicts(steps, tracked, pairs, copies)
+    conflicts = _conflicts(steps, len(slots), pairs, copies)
+    members = [1 << slot for slot in range(len(slots))]
     joined = {slot for pair in wanted for slot in pair}
     for pair in (*wanted, *overwrites):
         one, other = map(classes.find, pair)
         if one == other or joined.isdisjoint(pair):
             continue
-        if other not in map(classes.find, conflicts[one]):
+        if not (conflicts[one] & members[other] or conflicts[other] & members[one]):
             classes.join(one, other)
-            conflicts[classes.find(one)] = conflicts[one] | conflicts[other]
+            conflicts[one] |= conflicts[other]
+            members[one] |= members[other]
             joined.update(pair)
     return [classes.find(slot) for slot in range(len(slots))]
 
@@ -76,48 +73,82 @@ def _pairs(step: Step, slots: Sequence[Buffer], donors: list[Value]) -> Iterator
 
 def _conflicts(
     steps: Sequence[Step],
-    tracked: set[int],
+    count: int,
     pairs: Mapping[int, list[tuple[int, int]]],
     copies: Collection[int],
-) -> defaultdict[int, set[int]]:
-    """For each tracked slot, those that are live where it is written, and the reverse."""
-    conflicts: defaultdict[int, set[int]] = defaultdict(set)
-    regions = regions_of_steps(steps)
+) -> list[int]:
+    """For each slot, a bit for every slot that is needed where it is written."""
+    conflicts, regions = [0] * count, regions_of_steps(steps)
     counts = {step.number: step.count for step in steps if isinstance(step, Select)}
-    at_top: dict[int, _Live] = {}
+    at_top: dict[int, dict[int, _Ways]] = {}
     before = None
     while at_top != before:
-        before, live, after_loop = dict(at_top), _Live(), dict[int, _Live]()
+        before, live, after_loop = dict(at_top), _Live(counts), dict[int, dict[int, _Ways]]()
         for at, step in reversed(list(enumerate(steps))):
             arms = frozenset(block for block in regions[at] if block.arm is not None)
             if isinstance(step, End) and step.block.arm is None:
-                after_loop[step.block.number] = live
-                live = _either(live, at_top.get(step.block.number, {}))
+                after_loop[step.block.number] = dict(live.ways)
+                live.include(at_top.get(step.block.number, {}))
             elif isinstance(step, Repeat):
-                at_top[step.number] = live
-                live = _either(live, after_loop[step.number])
+                at_top[step.number] = dict(live.ways)
+                live.include(after_loop[step.number])
             elif isinstance(step, Select):
-                live = {x: {_before(y, step.number) for y in ways} for x, ways in live.items()}
-            read = {x.buffer for x in values_read(step)} & tracked
-            written = {x.buffer for x in values_written(step)} & tracked
-            needed = (
-                {x for x, y in live.items() if any(_agree(z, arms) for z in y)} if written else ()
-            )
-            for slot in written:
-                spared = {donor for output, donor in pairs.get(at, ()) if output == slot}
-                others = {*needed, *written, *(read - spared)} - (spared if at in copies else set())
-                for other in others - {slot}:
-                    conflicts[slot].add(other)
-                    conflicts[other].add(slot)
-                if left := {x for way in live.pop(slot, ()) for x in _outside(way, arms, counts)}:
-                    live[slot] = left
-            for slot in read:
-                live[slot] = live.get(slot, set()) | {arms}
+                live.forget_choice(step.number)
+            read, written = values_read(step), values_written(step)
+            needed = live.under(arms) | _bits(x.buffer for x in written) if written else 0
+            for slot in (value.buffer for value in written):
+                spared = _bits(donor for output, donor in pairs.get(at, ()) if output == slot)
+                conflicts[slot] |= (needed & ~spared if at in copies else needed) | (
+                    _bits(x.buffer for x in read) & ~spared
+                )
+                live.write(slot, arms)
+            for value in read:
+                live.add(value.buffer, frozenset([arms]))
     return conflicts
 
 
-def _either(one: _Live, other: _Live) -> _Live:
-    return {x: one.get(x, set()) | other.get(x, set()) for x in one.keys() | other.keys()}
+class _Live:
+    """The slots that are still to be read, as the steps are walked backwards."""
+
+    def __init__(self, counts: Mapping[int, int]) -> None:
+        self.ways: dict[int, _Ways] = {}
+        self._counts, self._all = counts, 0
+        # For each choice, at least the slots whose ways name it.
+        self._depending: defaultdict[int, set[int]] = defaultdict(set)
+
+    def under(self, arms: frozenset[Block]) -> int:
+        doubtful = (slot for block in arms for slot in self._depending[block.number])
+        dead = (x for x in doubtful if not any(_agree(y, arms) for y in self.ways.get(x, ())))
+        return self._all & ~_bits(dead)
+
+    def add(self, slot: int, ways: _Ways) -> None:
+        self._set(slot, self.ways.get(slot, frozenset()) | ways)
+
+    def include(self, other: Mapping[int, _Ways]) -> None:
+        for slot, ways in other.items() - self.ways.items():
+            self.add(slot, ways)
+
+    def write(self, slot: int, arms: frozenset[Block]) -> None:
+        ways = self.ways.get(slot, ())
+        self._set(slot, frozenset(x for way in ways for x in _outside(way, arms, self._counts)))
+
+    def forget_choice(self, number: int) -> None:
+        for slot in self._depending.pop(number, ()):
+            self._set(slot, frozenset(_before(way, number) for way in self.ways.get(slot, ())))
+
+    def _set(self, slot: int, ways: _Ways) -> None:
+        if not ways:
+            self.ways.pop(slot, None)
+            self._all &= ~(1 << slot)
+            return
+        self.ways[slot] = frozenset([frozenset()]) if frozenset() in ways else ways
+        self._all |= 1 << slot
+        for block in (block for way in self.ways[slot] for block in way):
+            self._depending[block.number].add(slot)
+
+
+def _bits(slots: Iterable[int]) -> int:
+    return sum(1 << slot for slot in set(slots))
 
 
 def _before(way: frozenset[Block], choice: int) -> frozenset[Block]:
