@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError, UnimplementedError
+from dataflow.torch.calls.cache import Steps
+from dataflow.torch.calls.step import Step
 from dataflow.torch.capture.arguments import Arguments
-from dataflow.torch.capture.cache import Steps
-from dataflow.torch.capture.step import Step
 from dataflow.torch.capture.tracing import is_tracing
 from dataflow.torch.state import saving
 from dataflow.torch.state import store as stores
@@ -34,7 +34,7 @@ def function(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
     It computes what it would without the decorator, or raises UnimplementedError with the line.
     The result also has `save(path)`, `restore(path)`, `plan(*args)` and `session`.
     """
-    stores.check(options)
+    stores.completed(options)
     if fn is None:
         return functools.partial(function, **options)
     if not callable(fn):

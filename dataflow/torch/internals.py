@@ -17,9 +17,19 @@ from torch._decomp.decompositions import (
 from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._prims_common import suggest_memory_format as suggest_memory_format
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+)
 from torch.fx.experimental.sym_node import SymNode as SymNode
-from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import (
+    TLS,
+    DimDynamic,
+    GuardOnDataDependentSymNode,
+    ShapeEnv,
+)
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
@@ -90,7 +100,7 @@ def is_composite(operator: torch._ops.OperatorBase) -> bool:
 no_torch_function = torch._C._disabled_torch_function_impl
 plain_tensors = torch._C.DisableTorchFunctionSubclass
 set_negation = torch._C._set_neg
-references_to = torch.Tensor._use_count
+references_to = torch.Tensor._use_count  # type: ignore[attr-defined]
 
 
 def storage_address(storage: torch.UntypedStorage) -> int:
@@ -155,6 +165,11 @@ def set_geometry(wrapper: torch.Tensor, shape: Any, strides: Any, offset: Any) -
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 no_modes = _disable_current_modes
+NO_SHAPE_RULE = (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    UnsupportedOperatorException,
+)
 DataDependent = GuardOnDataDependentSymNode
 tensor_of_numbers = torch._refs.tensor
 
@@ -243,27 +258,43 @@ def symbolic_node(expression: Any, environment: ShapeEnv, kind: type) -> SymNode
     return SymNode(expression, environment, kind, None)
 
 
-# The methods of a SymNode whose results follow from its expression and the trace's `knowledge`.
-PURE_METHODS = (
-    *("add", "sub", "mul", "mod", "int_floordiv", "float_truediv", "float_pow", "neg"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "sym_max", "sym_and", "sym_or", "sym_not", "sym_float"),
-    *("guard_bool", "guard_or_false", "guard_or_true", "statically_known_true", "expect_true"),
-    *("wrap_int", "wrap_float", "maybe_as_int"),
-)
+_ARITHMETIC = ("add", "sub", "mul", "neg", "eq", "ne", "lt", "le", "gt", "ge")
+_REFLECTED = ("radd", "rsub", "rmul", "truediv", "rtruediv", "pow", "rpow")
+# The methods whose results follow from their operands and from what the trace has assumed so far.
+PURE_METHODS = {
+    SymNode: (
+        *_ARITHMETIC,
+        *("mod", "int_floordiv", "sym_max", "sym_and", "sym_or", "sym_not", "maybe_as_int"),
+        *("guard_bool", "guard_or_false", "guard_or_true", "statically_known_true", "expect_true"),
+        *("wrap_int", "wrap_float"),
+    ),
+    torch.SymFloat: tuple(f"__{name}__" for name in (*_ARITHMETIC, *_REFLECTED)),
+}
 
 
-def node_key(item: Any) -> Any:
-    return (item._expr, item.pytype) if type(item) is SymNode else repr(item)
+def remembered(method: Callable[..., Any], environment: ShapeEnv) -> Callable[..., Any]:
+    """One of those, worked out once. It calls no Python, since each call is traced, and so slow."""
+    results: dict[Any, Any] = {}
+    guards, replacements = environment.guards, environment.replacements
 
+    def once(*operands: Any) -> Any:
+        key: list[Any] = [len(guards), len(replacements), environment.num_deferred_runtime_asserts]
+        for operand in operands:
+            node = operand.node if type(operand) in (torch.SymFloat, torch.SymInt) else operand
+            if type(node) is SymNode and node.shape_env is environment:
+                # Comparing two expressions runs Python. The result keeps this one alive.
+                key += id(node._expr), node.pytype
+            elif type(node) in (int, float, bool, str):
+                key.append(repr(node))
+            else:
+                return method(*operands)
+        if getattr(TLS, "suppress_guards", False):
+            return method(*operands)
+        if (known := results.get(tuple(key))) is None:
+            known = results[tuple(key)] = method(*operands), operands
+        return known[0]
 
-def knowledge(environment: ShapeEnv) -> tuple[int, ...]:
-    """It changes whenever the trace learns more of its symbols."""
-    return (
-        len(environment.guards),
-        len(environment.replacements),
-        environment.num_deferred_runtime_asserts,
-        environment._suppress_guards_tls(),
-    )
+    return once
 
 
 def hints(environment: ShapeEnv) -> dict[Any, Any]:
@@ -307,8 +338,8 @@ def quiet_shape_rules() -> Iterator[None]:
 
 # torch.compile.
 
-is_copy_on_write = torch._C._is_cow_tensor
-data_address = torch._C._data_address
+is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+data_address = torch._C._data_address  # type: ignore[attr-defined]
 dispatch_modes = _get_current_dispatch_mode_stack
 ITEM = torch.ops.aten._local_scalar_dense.default
 

@@ -1,1 +1,1 @@
-"""Traces a PyTorch function to a functional graph of ATen operators, and runs that graph."""
+"""Traces a PyTorch function to a functional graph of ATen operators."""

@@ -39,6 +39,7 @@ class Arguments:
         self.sources: list[Any] = []
         self._positions: dict[int, Leaf] = {}
         self._batches = batches
+        self._seeds: dict[torch.Generator, int] = {}
         self.outline = self._visit((args, kwargs), 0)
         self.own_numbers, self.own_tensors = len(self.numbers), len(self.tensors)
         self.extra = [self._visit(x, 0) for x in extra]
@@ -57,6 +58,12 @@ class Arguments:
     def seed(self) -> int:
         """Of all the call's random numbers. A call that draws none leaves the generator alone."""
         return int(torch.randint(2**63 - 1, (), device="cpu"))
+
+    def seed_from(self, generator: torch.Generator) -> int:
+        """The same for a generator of the user's own."""
+        if generator not in self._seeds:
+            self._seeds[generator] = int(torch.randint(2**63 - 1, (), generator=generator))
+        return self._seeds[generator]
 
     def names(self) -> Iterator[tuple[str, Any]]:
         """Each leaf of the outline, with the name that a message gives it."""
@@ -83,7 +90,7 @@ class Arguments:
                 self.sources.append(item)
                 self.tensors.append(_of_array(item) if is_array else _checked(item))
             return self._positions[id(item)]
-        if nesting.is_container(kind) or kind in self._batches:
+        if nesting.is_container(item) or kind in self._batches:
             outline = nesting.outlined(item, self._visit, depth)
             self.containers.append(item)
             return outline

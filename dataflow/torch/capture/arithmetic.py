@@ -72,23 +72,11 @@ def symbolic_arithmetic(recorder: Recorder) -> Iterator[None]:
         for name, symbolic in (_MATH | tests).items():
             stack.enter_context(patched(math, name, _either(getattr(math, name), symbolic)))
         stack.enter_context(patched(torch.SymFloat, "__pow__", _power))
-        if switches.enabled("trace_memos"):
-            for name in internals.PURE_METHODS:
-                method = _remembered(getattr(internals.SymNode, name), recorder.numbers.environment)
-                stack.enter_context(patched(internals.SymNode, name, method))
+        # Each layer, and each parameter's update, repeats the last one's arithmetic on symbols.
+        for kind, names in (
+            internals.PURE_METHODS.items() if switches.enabled("trace_memos") else ()
+        ):
+            for name in names:
+                method = internals.remembered(getattr(kind, name), recorder.numbers.environment)
+                stack.enter_context(patched(kind, name, method))
         yield
-
-
-def _remembered(method: Callable[..., Any], environment: Any) -> Callable[..., Any]:
-    """Each layer, and each parameter's update, repeats the last one's arithmetic on symbols."""
-    results: dict[Any, Any] = {}
-
-    def remembered(node: Any, *others: Any) -> Any:
-        if node.shape_env is not environment:
-            return method(node, *others)
-        key = internals.knowledge(environment), *map(internals.node_key, (node, *others))
-        if key not in results:
-            results[key] = method(node, *others)
-        return results[key]
-
-    return remembered

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from torch.fx import Node
-from torch.fx.node import map_arg
 
 from dataflow.torch import internals
 from dataflow.torch.capture import nesting
@@ -20,6 +17,7 @@ from dataflow.torch.capture.nesting import Leaf
 from dataflow.torch.capture.numbers import compiled
 from dataflow.torch.capture.real import Element, Lifted, RealTensors
 from dataflow.torch.capture.recorder import Recorder
+from dataflow.torch.capture.stand_ins import StandIns
 from dataflow.torch.capture.trace import UNNAMED, Fetched, Made, Place, State, Trace, reference
 from dataflow.torch.capture.traced import Traced, Value, key_of
 from dataflow.torch.state import cells
@@ -27,35 +25,6 @@ from dataflow.torch.state.cells import Geometry
 from dataflow.torch.symbols import SYMBOLIC, fixed
 
 aten = torch.ops.aten
-
-
-@dataclass(frozen=True)
-class StandIns:
-    """What the function is called with, in the order of the real call's lists."""
-
-    arguments: tuple[Any, dict[str, Any]]
-    extra: list[Any]
-    tensors: list[torch.Tensor]
-    arrays: list[TracedArray]
-    numbers: list[Any]
-    containers: list[Any]
-    # As they were before the call.
-    values: list[tuple[Value, Node] | None]
-    contents: list[Any]
-
-    @classmethod
-    def of(cls, arguments: Any, extra: Any, tensors: Any, *rest: Any) -> StandIns:
-        values = [(x.value, x.value.node) if isinstance(x, Traced) else None for x in tensors]
-        contents = list(map(nesting.contents, rest[-1]))
-        return cls(arguments, extra, tensors, *rest, values, contents)  # type: ignore[call-arg]
-
-    @property
-    def feeds(self) -> dict[Node, int]:
-        return {first[1]: at for at, first in enumerate(self.values) if first}
-
-    def strided(self) -> list[int]:
-        """The indexes of those whose layout in memory has mattered."""
-        return [at for at, x in enumerate(self.values) if x and x[0].memory.is_strided_read]
 
 
 class Finisher:
@@ -121,7 +90,9 @@ class Finisher:
             return Leaf("number", self._number(item)) if value is None else nesting.plain(value)
         if type(item) is TracedArray or isinstance(item, torch.Tensor):
             return self._tensor(item)
-        if nesting.is_container(type(item)):
+        if isinstance(item, Iterator):
+            self._recorder.refuse("It returns an iterator, which would run later. Return a list.")
+        if nesting.is_container(item):
             return nesting.outlined(item, self._outline, depth)
         if nesting.has_attributes(item) and _holds_traced(item, set()):
             if id(item) in self._visiting:
@@ -178,16 +149,13 @@ class Finisher:
         if (largest := max(fed.values(), key=torch.numel, default=None)) is not None:
             trace.batched = {node for node, x in fed.items() if x.shape[:1] == largest.shape[:1]}
         for at, (container, before) in enumerate(
-            zip(given.containers, given.contents, strict=True)
+            zip(given.containers, given.first_contents, strict=True)
         ):
             *names, items = nesting.contents(container)
             if names != list(before[:2]) or list(map(id, items)) != list(map(id, before[2])):
                 trace.containers.append((at, nesting.outlined(container, self._outline, 0)))
-        for at, (tensor, first) in enumerate(zip(given.tensors, given.values, strict=True)):
-            if first is None:
-                continue
-            assert isinstance(tensor, Traced)
-            value, _ = first
+        for at, value in given.values.items():
+            tensor = given.tensors[at]
             if tensor.value.meta is not value.meta:
                 self._recorder.refuse("It changes the shape of an argument in place. Use a view.")
             if value.memory.writes or tensor.value is not value:
@@ -287,14 +255,13 @@ class Finisher:
         with internals.no_modes():
             constants = self._real.constants.items()
             trace.constants = {x: cells.array_of(y) for x, y in constants if x in live}
-        trace.draws = any("draw" in node.meta for node in live)
+        trace.draws = any("draw" in x.meta and x.kwargs.get("generator") is None for x in live)
         self._numbers({node: x for node, x in numbers.fed.items() if node in live})
-        trace.digest = _digest(trace)
 
     def _place(self, tensor: torch.Tensor) -> Place:
         geometry, leaf = Geometry.of(tensor), self._leaves.get(id(tensor))
         if leaf is not None and leaf.kind == "argument":
-            return Place(geometry, argument=leaf.index)
+            return Place(geometry, argument=leaf.at)
         if id(tensor) in self._owners:
             return Place(geometry, owner=reference(self._owners[id(tensor)]))
         return Place(geometry, reference(tensor))
@@ -352,26 +319,6 @@ def _holds_traced(item: Any, seen: set[int]) -> bool:
     if id(item) in seen or isinstance(item, torch.Tensor):
         return False
     seen.add(id(item))
-    if nesting.is_container(type(item)) or nesting.has_attributes(item):
+    if nesting.is_container(item) or nesting.has_attributes(item):
         return any(_holds_traced(x, seen) for x in nesting.contents(item)[2])
     return False
-
-
-def _digest(trace: Trace) -> bytes:
-    digest = xxhash.xxh3_128()
-    order: dict[Node, str] = {}
-    for node in trace.graph.nodes:
-        order[node] = f"%{len(order)}"
-        example = node.meta.get("val")
-        if isinstance(example, torch.Tensor):
-            example = (
-                (example.dtype, *map(key_of, example.shape)) if node.op == "placeholder" else 0
-            )
-        elif not isinstance(example, SYMBOLIC) or node in trace.fed_numbers:
-            example = trace.fed_numbers.get(node)
-        operands = map_arg((node.args, node.kwargs), order.__getitem__)
-        role = node in trace.feeds, node in trace.batched, node.meta.get("draw"), example
-        digest.update(f"{node.target}{operands}{role}".encode())
-        if node in trace.constants:
-            digest.update(trace.constants[node].tobytes())
-    return digest.digest()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ _DRAWS = 2**16
 class Generators:
     def __init__(self) -> None:
         self._seeds: list[Any] = []
+        self._adopted = ExitStack()
 
     def seed_of(self, generator: torch.Generator) -> Any:
         """None unless the function has seeded it."""
@@ -37,6 +38,11 @@ class Generators:
         mark = generator.initial_seed()
         _REAL.manual_seed(generator, mark + 1)
         return mark % _DRAWS
+
+    def adopt(self, generator: torch.Generator, seed: Any) -> None:
+        """One from before the trace gives each call a seed."""
+        self._adopted.callback(generator.set_state, generator.get_state())
+        _REAL.manual_seed(generator, self._mark(seed))
 
     def _mark(self, seed: Any) -> int:
         number = seed.item() if isinstance(seed, torch.Tensor) else seed
@@ -51,7 +57,7 @@ class Generators:
             def __instancecheck__(cls, instance: Any) -> bool:
                 return isinstance(instance, _REAL)
 
-        class Generator(_REAL, metaclass=Kind):  # type: ignore[misc,valid-type]
+        class Generator(_REAL, metaclass=Kind):
             def manual_seed(self, seed: Any) -> Any:
                 return super().manual_seed(mark(seed) if threading.get_ident() in tracing else seed)
 
@@ -60,6 +66,7 @@ class Generators:
 
         try:
             with (
+                self._adopted,
                 patched(torch, "Generator", Generator),
                 patched(torch, "manual_seed", on_this_thread(torch.manual_seed, manual_seed)),
             ):

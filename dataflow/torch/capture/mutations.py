@@ -27,7 +27,7 @@ def mutate(recorder: Recorder, operator: Any, args: Any, kwargs: dict[str, Any])
         recorder.refuse(f"{operator} writes its operands, and has no form that does not.")
     arguments = operator._schema.arguments
     given = dict(zip((x.name for x in arguments), args, strict=False)) | kwargs
-    targets = [given.get(x.name) for x in arguments if _is_written(x)]
+    targets: list[Any] = [given.get(x.name) for x in arguments if _is_written(x)]
     kwargs = {x.name: kwargs[x.name] for x in arguments if x.name in kwargs and not x.is_out}
     is_out = any(x.is_out for x in arguments)
     if is_out and "dtype" not in kwargs and _takes_dtype(pure):

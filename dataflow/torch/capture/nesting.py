@@ -18,7 +18,18 @@ import torch
 from dataflow.support import nest
 
 # Equal ones are alike in every way.
-_VALUES = (type(None), bool, str, bytes, complex, range, frozenset, np.generic, np.dtype, PurePath)
+_VALUES: tuple[type, ...] = (
+    type(None),
+    bool,
+    str,
+    bytes,
+    complex,
+    range,
+    frozenset,
+    np.generic,
+    np.dtype,
+    PurePath,
+)
 _VALUES += (enum.Enum, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _NEVER_TAKEN_APART = (type, ModuleType, FunctionType, MethodType, torch.nn.Module)
 
@@ -27,7 +38,7 @@ class Leaf(NamedTuple):
     """The item at an index of one of the lists that go with an outline."""
 
     kind: str
-    index: int
+    at: int
 
 
 class Constant(NamedTuple):
@@ -60,8 +71,12 @@ class Identity:
         return isinstance(other, Identity) and other.value is self.value
 
 
+def is_container(item: Any) -> bool:
+    return _is_container(item.__class__)
+
+
 @lru_cache(maxsize=1024)
-def is_container(kind: type) -> bool:
+def _is_container(kind: Any) -> bool:
     if issubclass(kind, _NEVER_TAKEN_APART):
         return False
     known = (list, tuple, deque, slice, Mapping, SimpleNamespace)
@@ -118,7 +133,7 @@ def built(outline: Any, leaves: Mapping[str, Sequence[Any]], made: list[Any] | N
     """`made` gets each container, after those inside it."""
     kind = type(outline)
     if kind is Leaf:
-        return leaves[outline.kind][outline.index]
+        return leaves[outline.kind][outline.at]
     if kind is not Container:
         return (
             copy.copy(outline.value) if type(outline.value) in (set, np.ndarray) else outline.value

@@ -56,23 +56,25 @@ _NUMBER_CLASSES = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool
 
 
 class _Printer(internals.PythonPrinter):
-    def _print_Float(self, expression: Any) -> str:
-        return f"({float(expression)!r})"
+    """It keeps all of a float's digits, and brackets each operand."""
 
-    def _print_ToFloat(self, expression: Any) -> str:
-        return f"float({self._print(expression.args[0])})"
+    def _print_Float(self, expr: Any) -> str:
+        return f"({float(expr)!r})"
 
-    def _print_FloatTrueDiv(self, expression: Any) -> str:
-        return "(({}) / ({}))".format(*map(self._print, expression.args))
+    def _print_ToFloat(self, expr: Any) -> str:
+        return f"float({self._print(expr.args[0])})"
 
-    def _print_FloatPow(self, expression: Any) -> str:
-        return "(({}) ** ({}))".format(*map(self._print, expression.args))
+    def _print_FloatTrueDiv(self, expr: Any) -> str:
+        return "(({}) / ({}))".format(*map(self._print, expr.args))
 
-    def _print_FloorDiv(self, expression: Any) -> str:
-        return "(({}) // ({}))".format(*map(self._print, expression.args))
+    def _print_FloatPow(self, expr: Any) -> str:
+        return "(({}) ** ({}))".format(*map(self._print, expr.args))
 
-    def _print_Not(self, expression: Any) -> str:
-        return f"(not {self._print(expression.args[0])})"
+    def _print_FloorDiv(self, expr: Any) -> str:
+        return "(({}) // ({}))".format(*map(self._print, expr.args))
+
+    def _print_Not(self, expr: Any) -> str:
+        return f"(not {self._print(expr.args[0])})"
 
     _print_IntTrueDiv = _print_FloatTrueDiv
 

@@ -19,7 +19,8 @@ from torch.optim.optimizer import (
 from dataflow.torch import internals
 from dataflow.torch.capture.patches import on_this_thread, patched
 from dataflow.torch.capture.real import RealTensors
-from dataflow.torch.capture.recorder import Recorder, mapped
+from dataflow.torch.capture.recorder import Recorder
+from dataflow.torch.capture.traced import mapped
 from dataflow.torch.state import cells
 from dataflow.torch.state.cells import Geometry
 
@@ -39,7 +40,7 @@ class Setting:
     index: int | None = None
 
     def value(self) -> Any:
-        value = self.group.get(self.key)
+        value = self.group[self.key]
         return value if self.index is None else value[self.index]
 
 
@@ -151,7 +152,9 @@ class Optimisers:
                         with internals.no_modes():
                             optimizer.state[p]["momentum_buffer"] = _zeros_like(p)
             elif initialise := internals.state_initialiser(optimizer):
-                lists = [[] for _ in range(len(inspect.signature(initialise).parameters) - 1)]
+                lists: list[Any] = [
+                    [] for _ in range(len(inspect.signature(initialise).parameters) - 1)
+                ]
                 if not any(isinstance(x, torch.SymFloat) for x in group.values()):
                     with patched(self._recorder, "bypass", _for_real):
                         initialise(group | {"params": fresh}, *lists)

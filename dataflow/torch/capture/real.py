@@ -7,7 +7,7 @@ it. What Python does to a tensor without an operator is caught by replacing that
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,7 +25,8 @@ from dataflow.torch.state import cells, watched
 from dataflow.torch.state.cells import Cell, Geometry
 from dataflow.torch.symbols import SYMBOLIC
 
-_GRAD, _DATA = torch.Tensor.grad, torch.Tensor.data
+_GRAD: Any = torch.Tensor.grad
+_DATA: Any = torch.Tensor.data
 _READ_MEMORY = ("__array__", "__dlpack__", "__reduce_ex__", "apply_", "map_")
 _CLEARS_GRADIENTS = {"torch.optim.optimizer", "torch.nn.modules.module"}
 
@@ -100,7 +101,7 @@ class RealTensors:
     def intercepted(self) -> Iterator[None]:
         with ExitStack() as stack:
 
-            def replace(owner: Any, name: str, ours: Callable[..., Any]) -> None:
+            def replace(owner: Any, name: str, ours: Any) -> None:
                 stack.enter_context(
                     patched(owner, name, on_this_thread(getattr(owner, name), ours))
                 )
@@ -124,14 +125,14 @@ class RealTensors:
     def undo(self) -> None:
         """Leave each real tensor as it was."""
         self._undo.close()
-        for each in self.gradients.values():
-            if _GRAD.__get__(each.owner) is not each.before:
-                _GRAD.__set__(each.owner, each.before)
         # Adding a traced loss to a total in place has tied the total to the trace's autograd graph.
         for tensor in self._leaves:
             if not tensor.is_leaf:
                 base = internals.base_of(tensor)
                 (tensor if base is None else base).detach_()
+        for each in self.gradients.values():
+            if _GRAD.__get__(each.owner) is not each.before:
+                _GRAD.__set__(each.owner, each.before)
 
     def _lifted(self, tensor: torch.Tensor) -> Value:
         recorder = self._recorder
@@ -208,8 +209,7 @@ class RealTensors:
         old, new = recorder.value_of(tensor), recorder.value_of(data)
         if (old.meta.dtype, old.meta.shape) != (new.meta.dtype, new.meta.shape):
             recorder.refuse(
-                "It gives a tensor another shape or type through `.data`. Do that outside the "
-                "function: a lazy module, for one, needs a first call there."
+                "It gives a tensor another shape or type through `.data`. Do that outside it."
             )
         if isinstance(tensor, Traced):
             tensor.value = new

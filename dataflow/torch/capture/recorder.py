@@ -3,33 +3,29 @@
 It stands below autograd, so the backward pass, hooks and custom Functions are PyTorch's own, and
 act on the user's real parameters. No operator runs. A write gives its tensor a new node, and each
 view of that tensor is taken again when it is next read.
-
-A model repeats its layers, and PyTorch's rules for symbolic shapes are slow. So each result's
-shape, and each decomposition, is worked out once for its kind of operands.
 """
 
 from __future__ import annotations
 
 import operator as python
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NoReturn
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 
 from dataflow.errors import UnimplementedError
 from dataflow.torch import internals
 from dataflow.torch.capture import mutations, views
+from dataflow.torch.capture.expansions import Expansions
 from dataflow.torch.capture.generators import Generators
 from dataflow.torch.capture.numbers import Numbers
 from dataflow.torch.capture.refusals import refusal
 from dataflow.torch.capture.scalars import Scalars
+from dataflow.torch.capture.shapes import Shapes
 from dataflow.torch.capture.sources import Sources
-from dataflow.torch.capture.traced import Memory, Meta, Traced, Value, View, key_of, simplified
-from dataflow.torch.convert import decompositions
+from dataflow.torch.capture.traced import Memory, Meta, Traced, Value, View, mapped, simplified
 from dataflow.torch.source import Source
 from dataflow.torch.symbols import SYMBOLIC
 
@@ -38,26 +34,9 @@ _UNCHANGED = {aten.detach.default, aten.alias.default, aten.clone.default}
 _DRAWS = 2**55
 
 
-def mapped(change: Callable[[Any], Any], nested: Any) -> Any:
-    """An operator's arguments or results, with each item changed."""
-    if isinstance(nested, list | tuple):
-        items = [mapped(change, x) if isinstance(x, list | tuple) else change(x) for x in nested]
-        return items if isinstance(nested, list) else tuple(items)
-    if isinstance(nested, dict):
-        return {key: mapped(change, item) for key, item in nested.items()}
-    return change(nested)
-
-
-@dataclass(frozen=True)
-class _Expansion:
-    """A decomposition's nodes, to copy for other operands of the same kind."""
-
-    operands: list[Node]
-    nodes: list[Node]
-    results: Any
-
-
 class Recorder(internals.TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()
         self.graph = Graph()
@@ -72,14 +51,9 @@ class Recorder(internals.TorchDispatchMode):
         self.refused: UnimplementedError | None = None
         # Runs operators in place of recording them, for as long as it is set.
         self.bypass: Callable[..., Any] | None = None
-        self._fake_mode = internals.fake_mode(self.numbers.environment)
-        self._decompositions = decompositions()
-        self._metas: dict[Hashable, Meta] = {}
-        self._results: dict[Hashable, Any] = {}
-        self._expansions: dict[Hashable, _Expansion] = {}
-        self._emitted: list[Node] = []
-        # Counts the nodes that may not be copied: each draws, or has a size, of its own.
-        self._unique = 0
+        self.shapes, self._expansions = Shapes(self.numbers.environment), Expansions(self)
+        self.emitted: list[Node] = []
+        self.draws = 0
         self._source: Source | None = None
 
     def __torch_dispatch__(
@@ -88,17 +62,19 @@ class Recorder(internals.TorchDispatchMode):
         kwargs = kwargs or {}
         if self.bypass:
             return self.bypass(operator, *args, **kwargs)
+        if not hasattr(operator, "overloadpacket"):
+            self.refuse(f"`{operator}` holds graphs of its own. Write it with ordinary operators.")
         if operator.namespace == "profiler":
             return operator(*args, **kwargs)
         if self._source is not None:
             return self._dispatch(operator, args, kwargs)
-        self._source, first = self.sources.current(), len(self._emitted)
+        self._source, first = self.sources.current(), len(self.emitted)
         try:
             return self._dispatch(operator, args, kwargs)
         finally:
             self._source = None
-            if len(self._emitted) > first:
-                self.sources.note_forward(self._emitted[-1])
+            if len(self.emitted) > first:
+                self.sources.note_forward(self.emitted[-1])
 
     def refuse(self, problem: str) -> NoReturn:
         self.refused = self.refused or refusal(problem)
@@ -117,26 +93,19 @@ class Recorder(internals.TorchDispatchMode):
         return Traced(item, self) if isinstance(item, Value) else item
 
     def tensor_at(self, node: Node) -> Traced:
-        return Traced(Value(self._meta(node.meta["val"]), Memory(), node), self)
+        return Traced(Value(self.shapes.meta(node.meta["val"]), Memory(), node), self)
 
     def placeholder(self, dtype: torch.dtype, shape: Sequence[Any], strides: Any = None) -> Value:
-        key = dtype, tuple(map(key_of, shape)), strides
-        if key not in self._results:
-            with internals.no_modes(), self._fake_mode:
-                make = (
-                    torch.empty if strides is None else partial(torch.empty_strided, stride=strides)
-                )
-                self._results[key] = self._meta(make(shape, dtype=dtype, device="cpu"))
-        node = self.graph.placeholder("input")
-        node.meta["val"] = self._results[key].fake
-        return Value(self._results[key], Memory(), node)
+        meta, node = self.shapes.empty(dtype, shape, strides), self.graph.placeholder("input")
+        node.meta["val"] = meta.fake
+        return Value(meta, Memory(), node)
 
     def apply(self, operator: Any, *args: Any, **kwargs: Any) -> Any:
         """The results of an operator that writes nothing. Values stand for its tensors."""
         if rewrite := views.REWRITES.get(operator):
             return rewrite(self, *args, **kwargs)
         if _is_composite(operator):
-            results = self._through(operator.decompose, args, kwargs)
+            results = self.through(operator.decompose, args, kwargs)
             return mapped(self.value_of, results)
         if _is_view(operator):
             return self.view(operator, args[0], args[1:], kwargs)
@@ -144,7 +113,7 @@ class Recorder(internals.TorchDispatchMode):
 
     def view(self, operator: Any, parent: Value, rest: Any, kwargs: dict[str, Any]) -> Value:
         args = (parent, *rest)
-        meta = self._inferred(operator, args, kwargs, _key((operator, args, kwargs)))
+        meta = self.shapes.of(operator, args, kwargs)
         view = View(parent, operator, tuple(rest), kwargs)
         value = Value(meta, parent.memory, view=view)
         self.read(value)
@@ -159,11 +128,9 @@ class Recorder(internals.TorchDispatchMode):
         return value.node
 
     def write(self, target: Value, new: Value) -> None:
-        changes = [(target, self.read(new))]
         while view := target.view:
             target, new = view.parent, views.written_through(self, view, new)
-            changes.append((target, self.read(new)))
-        target.node = changes[-1][1]
+        target.node = self.read(new)
         target.memory.writes += 1
 
     def resize(self, target: Value, new: Value) -> None:
@@ -175,7 +142,7 @@ class Recorder(internals.TorchDispatchMode):
     def emit(self, target: Any, args: Any, kwargs: Any, example: Any) -> Node:
         node = self.graph.create_node("call_function", target, args, kwargs, name="op")
         node.meta = {"val": example, "source": self._source or self.sources.current()}
-        self._emitted.append(node)
+        self.emitted.append(node)
         return node
 
     def _dispatch(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -184,11 +151,13 @@ class Recorder(internals.TorchDispatchMode):
             self.refuse(f"It makes a tensor on {device}. Leave tensors on the CPU.")
         if torch.Tag.nondeterministic_seeded in operator.tags and self._seeded is None:
             generator = kwargs.get("generator") or torch.default_generator
+            is_default = generator.initial_seed() == torch.initial_seed()
+            if not is_default and self.generators.seed_of(generator) is None:
+                with internals.no_modes():
+                    self.generators.adopt(generator, self.numbers.input(0, generator))
             if self.generators.seed_of(generator) is not None:
                 return self._with_seed(generator, operator, args, kwargs)
         if kwargs.get("generator") is not None:
-            if kwargs["generator"].initial_seed() != torch.initial_seed():
-                self.refuse("It draws from a generator of its own. Leave out `generator`.")
             kwargs = kwargs | {"generator": None}
         if operator in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             is_traced = isinstance(args[0], Traced)
@@ -221,12 +190,12 @@ class Recorder(internals.TorchDispatchMode):
     def _with_seed(self, generator: Any, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         seed = self._operand(self.generators.seed_of(generator))
         kwargs = {name: None if x is generator else x for name, x in kwargs.items()}
-        first, self._seeded = len(self._emitted), generator
+        first, self._seeded = len(self.emitted), generator
         try:
             results = self._dispatch(operator, args, kwargs)
         finally:
             self._seeded = None
-        for node in self._emitted[first:]:
+        for node in self.emitted[first:]:
             if "draw" in node.meta:
                 node.update_kwarg("generator", seed)
         return results
@@ -254,20 +223,18 @@ class Recorder(internals.TorchDispatchMode):
     def _computed(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if operator.overloadpacket is aten.arange:
             args = mapped(lambda x: float(x) if isinstance(x, torch.SymFloat) else x, args)
-        key = _key((operator, args, kwargs))
         if operator in _UNCHANGED:
-            return Value(self._inferred(operator, args, kwargs, key), Memory(), self.read(args[0]))
-        results = NotImplemented
-        if operator in self._decompositions:
-            results = self._expanded(operator, args, kwargs, key)
+            return Value(self.shapes.of(operator, args, kwargs), Memory(), self.read(args[0]))
+        results = self._expansions.results(operator, args, kwargs)
         if results is NotImplemented:
-            metas = self._inferred(operator, args, kwargs, key)
+            unknown = self.shapes.unknown
+            metas = self.shapes.of(operator, args, kwargs)
             example = mapped(lambda x: x.fake if isinstance(x, Meta) else x, metas)
             operands = mapped(self._operand, args), mapped(self._operand, kwargs)
             node = self.emit(operator, *operands, example)
             if torch.Tag.nondeterministic_seeded in operator.tags:
                 node.meta["draw"] = self._draw()
-            results = self._parts(node, metas, key not in self._results)
+            results = self._parts(node, metas, self.shapes.unknown > unknown)
         if isinstance(results, Value) and not self._seeded:
             self.scalars.note(results, operator, args, kwargs)
         return results
@@ -294,73 +261,14 @@ class Recorder(internals.TorchDispatchMode):
                 self.numbers.note_computed(size, measure)
         return Value(metas, Memory(), node)
 
-    def _inferred(self, operator: Any, args: Any, kwargs: Any, key: Hashable) -> Any:
-        if key in self._results:
-            return self._results[key]
-
-        def example(item: Any) -> Any:
-            if isinstance(item, Value):
-                return item.meta.fake
-            return 1.0 if isinstance(item, torch.SymFloat) else item
-
-        with internals.no_modes(), self._fake_mode:
-            fakes = operator(*mapped(example, args), **mapped(example, kwargs))
-            metas = mapped(lambda x: self._meta(x) if isinstance(x, torch.Tensor) else x, fakes)
-        if internals.made_symbols(self._fake_mode):
-            self._unique += 1
-        else:
-            self._results[key] = metas
-        return metas
-
-    def _meta(self, fake: torch.Tensor) -> Meta:
-        if fake.layout is not torch.strided:
-            self.refuse(f"No device holds a {fake.layout} tensor. Leave out `sparse=True`.")
-        shape, strides = tuple(map(simplified, fake.shape)), tuple(map(simplified, fake.stride()))
-        offset = simplified(fake.storage_offset())
-        key = fake.dtype, fake.is_conj(), *map(key_of, (*shape, *strides, offset))
-        if key not in self._metas:
-            self._metas[key] = Meta(fake, fake.dtype, shape, strides, offset)
-        return self._metas[key]
-
-    def _expanded(self, operator: Any, args: Any, kwargs: dict[str, Any], key: Hashable) -> Any:
-        operands: list[Node] = []
-
-        def own(item: Any) -> Any:
-            if not isinstance(item, Value):
-                return item
-            operands.append(self.read(item))
-            return Value(item.meta, Memory(), operands[-1])
-
-        copies = mapped(own, args), mapped(own, kwargs)
-        pattern = key, tuple(map(operands.index, operands))
-        if known := self._expansions.get(pattern):
-            nodes = dict(zip(known.operands, operands, strict=True))
-            for node in known.nodes:
-                given = map_arg((node.args, node.kwargs), lambda x: nodes.get(x, x))
-                nodes[node] = self.emit(node.target, *given, node.meta["val"])
-            return mapped(partial(_with_node, nodes), known.results)
-        first, unique = len(self._emitted), self._unique
-        results = self._through(self._decompositions[operator], *copies)
-        if results is NotImplemented:
-            return results
-        results = mapped(own_result := partial(_own, self), mapped(self.value_of, results))
-        if len(operator._schema.returns) > 1:
-            results = tuple(results)
-        if unique == self._unique:
-            # A later `view` may rely on the strides that the operator itself gives.
-            results = _laid_out(results, self._inferred(operator, args, kwargs, key))
-            kept = mapped(own_result, results)
-            self._expansions[pattern] = _Expansion(operands, self._emitted[first:], kept)
-        return results
-
-    def _through(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def through(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call a function that is written on tensors."""
         with internals.below_autograd(), internals.no_modes(), self:
             return function(*mapped(self.tensor_of, args), **mapped(self.tensor_of, kwargs))
 
     def _draw(self) -> int:
         """It comes from PyTorch's generator, which a checkpoint rewinds to draw the same again."""
-        self._unique += 1
+        self.draws += 1
         if self._seeded:
             return self.generators.draw(self._seeded)
         if torch.initial_seed() != self.scalars.trace_seed:
@@ -369,41 +277,9 @@ class Recorder(internals.TorchDispatchMode):
             return int(torch.randint(_DRAWS, (), device="cpu"))
 
 
-def _own(recorder: Recorder, item: Any) -> Any:
-    return Value(item.meta, Memory(), recorder.read(item)) if isinstance(item, Value) else item
-
-
-def _with_node(nodes: dict[Node, Node], item: Any) -> Any:
-    if not isinstance(item, Value):
-        return item
-    assert item.node is not None
-    return Value(item.meta, Memory(), nodes.get(item.node, item.node))
-
-
-def _laid_out(results: Any, metas: Any) -> Any:
-    if isinstance(results, list | tuple):
-        return type(results)(map(_laid_out, results, metas))
-    if isinstance(results, Value) and isinstance(metas, Meta):
-        ours = results.meta
-        if (ours.dtype, len(ours.shape)) == (metas.dtype, len(metas.shape)):
-            results.meta = metas
-    return results
-
-
 def _follow(tensor: Traced) -> None:
     meta = tensor.value.meta
     internals.set_geometry(tensor, meta.shape, meta.strides, meta.offset)
-
-
-def _key(item: Any) -> Hashable:
-    if isinstance(item, Value):
-        return item.meta
-    if isinstance(item, list | tuple):
-        return tuple(map(_key, item))
-    if isinstance(item, dict):
-        return tuple((name, _key(x)) for name, x in item.items())
-    # 1, 1.0 and True are equal, as are 0.0 and -0.0.
-    return type(item), item.hex() if isinstance(item, float) else key_of(item)
 
 
 # Autograd has already taken these apart, unless it is off, as under `inference_mode`.

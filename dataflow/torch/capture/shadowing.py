@@ -87,8 +87,8 @@ def callers_places(frame: FrameType) -> list[Place]:
         return []
     # A call's expression starts where the function's name does.
     loads = (x for x in instructions if x.opname == "LOAD_GLOBAL" and x.positions)
-    name = next((x.argval for x in loads if x.positions[::2] == call.positions[::2]), None)  # type: ignore[index]
-    names = ["max", "min"] if name in ("max", "min") else [name] * (name in _SHADOWS)
+    name: Any = next((x.argval for x in loads if x.positions[::2] == call.positions[::2]), None)  # type: ignore[index]
+    names: list[str] = ["max", "min"] if name in ("max", "min") else [name] * (name in _SHADOWS)
     return [(frame.f_globals, x) for x in names if x not in frame.f_globals]
 
 

@@ -70,8 +70,6 @@ class Fetched:
 @dataclass
 class Trace:
     graph: Graph
-    # Equal for two graphs that compute the same.
-    digest: bytes = b""
     record: Any = None
     draws: bool = False
 

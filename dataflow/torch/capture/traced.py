@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -77,7 +77,7 @@ class Value:
 class Traced(torch.Tensor):
     value: Value
     recorder: Recorder
-    __torch_function__ = internals.no_torch_function
+    __torch_function__ = internals.no_torch_function  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls: type[Traced], value: Value, recorder: Recorder) -> Traced:
@@ -90,7 +90,7 @@ class Traced(torch.Tensor):
         pass
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
         raise UnimplementedError(
             "This tensor was made inside a df.torch.function and has no value here, outside it or "
             "on another thread. Return it from the function."
@@ -102,5 +102,20 @@ class Traced(torch.Tensor):
     def __format__(self, _: str) -> str:
         return repr(self)
 
+    def data_ptr(self) -> NoReturn:
+        self.recorder.refuse("A tensor has no address until the step has run. Use operators.")
+
     def __reduce_ex__(self, _: Any) -> NoReturn:
         self.recorder.refuse("A tensor cannot be stored until the step has run. Return it.")
+
+
+def mapped(change: Callable[[Any], Any], nested: Any) -> Any:
+    """An operator's arguments or results, with each item changed."""
+    if isinstance(nested, list | tuple):
+        items = [
+            mapped(change, x) if isinstance(x, list | tuple | dict) else change(x) for x in nested
+        ]
+        return items if isinstance(nested, list) else tuple(items)
+    if isinstance(nested, dict):
+        return {key: mapped(change, item) for key, item in nested.items()}
+    return change(nested)

@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import math
 import threading
 import traceback
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from enum import IntEnum
 from typing import Any
 
 import torch
 
 from dataflow.torch import internals
-from dataflow.torch.capture import nesting, optimisers, shadowing
+from dataflow.torch.capture import optimisers, shadowing
 from dataflow.torch.capture.arguments import Arguments
 from dataflow.torch.capture.arithmetic import symbolic_arithmetic
 from dataflow.torch.capture.arrays import TracedArray
 from dataflow.torch.capture.decisions import Decisions
-from dataflow.torch.capture.finishing import Finisher, StandIns
+from dataflow.torch.capture.finishing import Finisher
 from dataflow.torch.capture.patches import patched
 from dataflow.torch.capture.real import RealTensors
 from dataflow.torch.capture.recorder import Recorder
 from dataflow.torch.capture.refusals import refusal
+from dataflow.torch.capture.stand_ins import Freedom, StandIns, Symbolic
 from dataflow.torch.capture.trace import Trace
 from dataflow.torch.capture.traced import Traced
 from dataflow.torch.guards import PythonState, Retrace
@@ -47,28 +45,6 @@ class CannotFeed(Exception):
         self.indexes = indexes
 
 
-class Symbolic(IntEnum):
-    """Which numbers a trace takes as symbols. If it fails, it is taken again with fewer."""
-
-    NOTHING = 0
-    OPTIMISER_SETTINGS = 1
-    ALL = 2
-
-
-@dataclass
-class Freedom:
-    """What a trace leaves open, so that it serves other calls."""
-
-    symbolic: Symbolic = Symbolic.ALL
-    # The indexes of the numbers among the arguments that have been seen to change.
-    numbers: set[int] = field(default_factory=set)
-    # And those of the images whose other sizes have.
-    images: set[int] = field(default_factory=set)
-    # The built-in functions that it must shadow, and those that it may.
-    shadows: list[shadowing.Place] = field(default_factory=list)
-    optional_shadows: list[shadowing.Place] = field(default_factory=list)
-
-
 def traced(
     python: PythonState, call: Arguments, freedom: Freedom, raising: Collection[str] = ()
 ) -> Trace:
@@ -87,7 +63,7 @@ def traced(
             torch.clear_autocast_cache()
             undo.callback(torch.clear_autocast_cache)
             with _own_generator(recorder, call), internals.quiet_shape_rules():
-                stand_ins = _stand_ins(recorder, real, call, freedom)
+                stand_ins = StandIns(recorder, real, call, freedom)
                 decisions.feeds = stand_ins.feeds
                 with ExitStack() as modes:
                     for mode in (
@@ -160,44 +136,6 @@ def _own_generator(recorder: Recorder, call: Arguments) -> Iterator[None]:
             recorder.refuse("It seeds the generator. Call torch.manual_seed outside the function.")
     finally:
         generator.set_state(state)
-
-
-def _stand_ins(
-    recorder: Recorder, real: RealTensors, call: Arguments, freedom: Freedom
-) -> StandIns:
-    numbers = [
-        recorder.numbers.input(x if type(x) is int else float(x), at)
-        if freedom.symbolic is Symbolic.ALL
-        and (at in freedom.numbers or at >= call.own_numbers)
-        and math.isfinite(x)
-        else x
-        for at, x in enumerate(call.numbers)
-    ]
-    tensors: list[Any] = []
-    for at, tensor in enumerate(call.tensors):
-        if call.is_state[at]:
-            real.movable.add(id(tensor))
-            real.lift(tensor)
-            tensors.append(tensor)
-            continue
-        free = _free_axes(tensor, at in freedom.images) if freedom.symbolic is Symbolic.ALL else ()
-        shape = [recorder.numbers.size(x) if i in free else x for i, x in enumerate(tensor.shape)]
-        value = recorder.placeholder(tensor.dtype, shape)
-        for axis, size in enumerate(shape):
-            if isinstance(size, torch.SymInt):
-                recorder.numbers.sizes[size.node.expr] = recorder.read(value), axis
-        tensors.append(Traced(value, recorder).requires_grad_(tensor.requires_grad))
-    arrays = [TracedArray(x) for x in tensors]
-    leaves = {"tensor": tensors, "array": arrays, "int": numbers, "float": numbers}
-    containers: list[Any] = []
-    arguments = nesting.built(call.outline, leaves, containers)
-    extra = [nesting.built(x, leaves, containers) for x in call.extra]
-    return StandIns.of(arguments, extra, tensors, arrays, numbers, containers)
-
-
-def _free_axes(tensor: torch.Tensor, has_varied: bool) -> Collection[int]:
-    """An image's sides seldom change, and would make each size after a convolution a formula."""
-    return (0,) if tensor.dim() > 3 and not has_varied else range(tensor.dim())
 
 
 def _explained(error: BaseException) -> Exception:

@@ -311,6 +311,10 @@ class Calls:
             raise once_only("writes an array to a file", DO_IT_OUTSIDE)
         elif name == "seed" and all(value is None for value in args):
             raise once_only("seeds a random generator from the system", PASS_IT_IN)
+        elif name == "manual_seed" and type(owner) is type(torch.default_generator):
+            raise once_only(
+                "seeds a generator", "Make it inside with torch.Generator(), or seed it outside."
+            )
 
 
 def _script_attributes(module: torch.ScriptModule) -> tuple[Any, ...]:

@@ -18,12 +18,15 @@ import ctypes
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.utils.dlpack
 import xxhash
 
+from dataflow.errors import UnimplementedError
 from dataflow.support import system
 from dataflow.torch import internals
 from dataflow.torch.state import aliases, watched
@@ -50,7 +53,7 @@ class Geometry(NamedTuple):
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Geometry:
-        return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+        return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
     @property
     def is_dense(self) -> bool:
@@ -122,6 +125,9 @@ class Cell:
         steps = [stride * dtype.itemsize for stride in strides]
         return np.ndarray(shape, dtype_of(dtype).dtype, self._bytes(), strides=steps)
 
+    def is_all_of(self, tensor: torch.Tensor) -> bool:
+        return Geometry.of(tensor) == self.layout
+
     def has_unknown_aliases(self) -> bool:
         return internals.tensors_on(self.storage) > len(self.tensors)
 
@@ -176,7 +182,7 @@ class Cell:
 
     def used(self, tensor: torch.Tensor, overwriting: bool) -> None:
         with LOCK, internals.plain_tensors():
-            self.open(overwriting and Geometry.of(tensor) == self.layout)
+            self.open(overwriting and self.is_all_of(tensor))
             if tensor.dtype is self.layout.dtype or isinstance(tensor, watched.Watched):
                 watched.release(tensor)
 
@@ -295,18 +301,25 @@ def search(suspects: Sequence[Cell]) -> None:
 
 def unsupported(tensor: torch.Tensor) -> str | None:
     """Why no device can be given this tensor, as the end of a sentence."""
+    if torch.nn.parameter.is_lazy(tensor):
+        return "is not initialised. Call a lazy module once outside the function first."
     if not tensor.is_cpu:
         return f"is on {tensor.device}. Leave tensors on the CPU: `devices` says where to run."
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         return "is sparse, nested or quantised. Make it dense."
     if not internals.has_memory(tensor):
         return f"is a {type(tensor).__name__}, which has no memory of its own. Use a plain tensor."
+    try:
+        dtype_of(tensor.dtype)
+    except UnimplementedError as error:
+        return f"has a type that cannot be used. {error}"
     return None
 
 
 def array_of(tensor: torch.Tensor) -> np.ndarray:
     """Unlike `numpy()`, it leaves the tensor resizable."""
-    return np.from_dlpack(tensor.detach().resolve_conj().resolve_neg())
+    capsule = torch.utils.dlpack.to_dlpack(tensor.detach().resolve_conj().resolve_neg())
+    return np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: capsule))
 
 
 def is_whole(tensor: torch.Tensor) -> bool:

@@ -29,6 +29,7 @@ Setter = Callable[[Any], None]
 class Found:
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     optimisers: dict[str, Optimizer] = field(default_factory=dict)
+    generators: dict[str, torch.Generator] = field(default_factory=dict)
     # The names of modules' parameters and buffers, and of tensors in lists, which may be a history.
     in_modules: set[str] = field(default_factory=set)
     in_lists: set[str] = field(default_factory=set)
@@ -54,6 +55,8 @@ def discover(roots: Mapping[str, Any]) -> Found:
         if isinstance(item, torch.Tensor):
             found.tensors[name] = item
             found.in_lists.update([name] * is_listed)
+        elif isinstance(item, torch.Generator):
+            found.generators[name] = item
         elif isinstance(item, Optimizer):
             found.optimisers[name] = item
         else:
@@ -99,8 +102,8 @@ def _members(item: Any) -> Iterator[tuple[str, Any, Setter | None]]:
 def _attributes(item: Any) -> Iterator[tuple[str, Any, Setter | None]]:
     attributes = dict(getattr(item, "__dict__", {}))
     if isinstance(item, torch.nn.Module):
-        for kind in _MODULE_MEMBERS:
-            attributes |= attributes.pop(kind)
+        for members in _MODULE_MEMBERS:
+            attributes |= attributes.pop(members)
     for name, value in attributes.items():
         yield name, value, functools.partial(setattr, item, name)
     # The user's own methods may use globals.

@@ -17,7 +17,6 @@ from dataflow.support import stored
 from dataflow.support.writing import saving
 from dataflow.torch import internals
 from dataflow.torch.state import cells
-from dataflow.torch.state.cells import Geometry
 from dataflow.torch.state.discovery import Found, parameters_of
 from dataflow.torch.types import dtype_of
 from dataflow.train import checkpoints
@@ -52,6 +51,7 @@ def save(found: Found, used: Collection[int], needs_arguments: bool, path: Path,
         }
     optimisers = {k: _described(k, x, tensors) for k, x in found.optimisers.items()}
     tensors[_RANDOM] = torch.get_rng_state()
+    tensors |= {name + _RANDOM: x.get_state() for name, x in found.generators.items()}
     metadata = msgspec.to_builtins(_Metadata(optimisers, needs_arguments), str_keys=True)
     with saving(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -101,7 +101,7 @@ def _spooled(tensors: Mapping[str, torch.Tensor], spool: Any) -> dict[str, np.nd
     with internals.plain_tensors():
         for name, tensor in tensors.items():
             dtype, cell = dtype_of(tensor.dtype).dtype, cells.find(tensor)
-            if not (cell and cell.is_watched and Geometry.of(tensor) == cell.layout):
+            if not (cell and cell.is_watched and cell.is_all_of(tensor)):
                 if cell:
                     cell.open()
                 arrays[name] = cells.array_of(tensor)
@@ -177,6 +177,8 @@ class _Restorer:
         for name in sorted(found.optimisers.keys() | metadata.optimisers.keys()):
             self._optimiser(name, found.optimisers.get(name), metadata.optimisers.get(name))
         self._put(_RANDOM, None, torch.set_rng_state if random_state else lambda _: None)
+        for name, generator in found.generators.items():
+            self._put(name + _RANDOM, None, generator.set_state)
         self._missing += [f"'{x}' is not in the function's state" for x in sorted(self._left)]
         if problems := self._missing + self._unlike:
             heading = f"{self._checkpoint.file} does not fit the function, so nothing was restored:"
@@ -242,7 +244,7 @@ def _settings(saved: Mapping[str, Any]) -> dict[str, Any]:
 def _overwrite(target: torch.Tensor, value: torch.Tensor) -> None:
     with internals.plain_tensors():
         cell = cells.find(target)
-        if cell and cell.store and cell.is_stale and Geometry.of(target) == cell.layout:
+        if cell and cell.store and cell.is_stale and cell.is_all_of(target):
             cell.store.write({cell: value.numpy()})
             return
     # An expanded buffer has several elements at one address, so each is written once.

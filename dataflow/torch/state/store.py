@@ -31,21 +31,30 @@ _STORES: weakref.WeakValueDictionary[str, Store] = weakref.WeakValueDictionary()
 
 def store_for(options: Mapping[str, Any]) -> Store:
     """The one that all functions with these options share."""
+    options = completed(options)
     # Strategies and devices are values, though two that are alike are separate objects.
-    key = repr(sorted(options.items()))
+    key = repr(options)
     with LOCK:
         if (store := _STORES.get(key)) is None or not store.is_open:
             store = _STORES[key] = Store(options)
         return store
 
 
-def check(options: Mapping[str, Any]) -> None:
-    """Raise at once the error that opening a Session would."""
+def completed(options: Mapping[str, Any]) -> dict[str, Any]:
+    """All of a Session's options, in one spelling. It raises the error that opening one would."""
     known = upper_layers.load("workers.config:ClientOptions")
     names = [x.name for x in dataclasses.fields(known)]
     if unknown := sorted(options.keys() - set(names)):
         raise BadTypeError(f"There is no option {unknown[0]!r}. There are {', '.join(names)}.")
-    known(**options)
+    checked = known(**options)
+    if isinstance(checked.devices, tuple):
+        checked.devices = list(checked.devices)
+    if checked.logdir is not None:
+        checked.logdir = os.path.abspath(checked.logdir)
+    count = len(checked.devices) if isinstance(checked.devices, list) else checked.devices
+    if checked.strategy is None and count != 1:
+        checked.strategy = upper_layers.load("placement.strategies.auto:AutoStrategy")()
+    return {name: getattr(checked, name) for name in names}
 
 
 def any_is_open() -> bool:
@@ -54,11 +63,7 @@ def any_is_open() -> bool:
 
 class Store:
     def __init__(self, options: Mapping[str, Any]) -> None:
-        devices, self.graph = options.get("devices"), Graph()
-        is_one = devices == 1 or (isinstance(devices, list | tuple) and len(devices) == 1)
-        if options.get("strategy") is None and not is_one:
-            auto = upper_layers.load("placement.strategies.auto:AutoStrategy")
-            options = {**options, "strategy": auto()}
+        self.graph = Graph()
         self.session: Any = open_session(self.graph, **options)
         self.session._before_closing = self._hand_back
         # Converted graphs, by their structure and their Variables.
@@ -87,7 +92,7 @@ class Store:
             return cell.variable
         if cell.store is not None:
             cell.store.evict([cell])
-        kind = name, cell.layout.dtype, cell.layout.shape
+        kind: Hashable = name, cell.layout.dtype, cell.layout.shape
         holder = None if preferred is None else self._cells.get(preferred)
         if holder and (holder is heir_of or holder.storage is None):
             self.evict([holder])
@@ -99,7 +104,8 @@ class Store:
             variable = self._spare[kind].pop(0)
         else:
             with self.graph.as_default():
-                first = zeros(cell.layout.shape, dtype_of(cell.layout.dtype))
+                dtype, shape, *_ = cell.layout
+                first = zeros((*shape, *[2] * dtype.is_complex), dtype_of(dtype.to_real()))
                 variable = Variable(first, name=name.replace(".", "/").replace(":", "_"))
             self._kinds[variable] = kind
             self._zeros.add(variable)
@@ -134,10 +140,10 @@ class Store:
 
     def write(self, values: Mapping[Cell, np.ndarray]) -> None:
         self._given.update(cell.variable for cell in values)
-        self.session._copy_to_variables({_name(cell): x for cell, x in values.items()})
+        self.session._copy_to_variables({_name(cell): _real(x) for cell, x in values.items()})
 
     def read(self, arrays: Mapping[Cell, np.ndarray]) -> None:
-        self.session._copy_from_variables({_name(cell): x for cell, x in arrays.items()})
+        self.session._copy_from_variables({_name(cell): _real(x) for cell, x in arrays.items()})
 
     def evict(self, leaving: Sequence[Cell]) -> None:
         """Bring their values to the host, and take their Variables away."""
@@ -154,6 +160,18 @@ class Store:
             if (cell := self.orphans.popleft()).variable is not None:
                 self._vacate(cell)
         self._drop([x for spare in self._spare.values() for x in spare if x not in self._zeros])
+
+    def revive(self, overwritten: Sequence[Variable]) -> None:
+        """Of what went with a dead worker, a run needs only what it reads and the host lacks."""
+        if lost := self.session._runner.variables.lost:
+            gone = (
+                cell
+                for x, cell in self._cells.items()
+                if x.op.name in lost and cell.storage is not None
+            )
+            self.write({cell: cell.array() for cell in gone if not cell.is_stale})
+            self._drop([x for x in overwritten if x.op.name in lost])
+            self._zeros.difference_update(overwritten)
 
     def _drop(self, variables: Sequence[Variable]) -> None:
         if variables and self.is_open:
@@ -194,6 +212,11 @@ def keep_values_at_exit() -> None:
                 store._hand_back()
 
     atexit.register(hand_back)
+
+
+def _real(array: np.ndarray) -> np.ndarray:
+    """No Variable is complex, so one for a complex tensor has a last axis for the two parts."""
+    return array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
 
 
 def _name(cell: Cell) -> str:

@@ -39,18 +39,18 @@ def address_of(tensor: torch.Tensor) -> int:
         return internals.storage_address(tensor.untyped_storage())
 
 
-def watch(tensor: torch.Tensor) -> None:
+def watch(tensor: Any) -> None:
     if _suspended:
         _suspended[0].append(tensor)
     elif not isinstance(tensor, Watched):
         _catch_copies()
         key = id(tensor)
         _WATCHED[key] = weakref.ref(tensor, lambda _: _WATCHED.pop(key, None))
-        tensor.__class__ = _watched_class(type(tensor))
+        tensor.__class__ = _watched_class(tensor.__class__)
         internals.set_negation(tensor, True)
 
 
-def release(tensor: torch.Tensor) -> None:
+def release(tensor: Any) -> None:
     internals.set_negation(tensor, False)
     if isinstance(tensor, Watched):
         tensor.__class__ = tensor._ordinary
@@ -82,12 +82,12 @@ def suspended() -> Iterator[None]:
 
 _ATTRIBUTES = """device dtype grad grad_fn is_cpu is_cuda is_leaf is_meta is_nested is_quantized
     is_sparse itemsize layout nbytes ndim requires_grad retains_grad shape"""
-_METHODS = """__len__ dim element_size get_device is_complex is_contiguous is_floating_point
-    ndimension nelement numel requires_grad_ size storage_offset stride"""
+_METHODS = """__hash__ __len__ dim element_size get_device is_complex is_contiguous
+    is_floating_point ndimension nelement numel requires_grad_ size storage_offset stride"""
 _READ_NO_VALUES = {
     *(getattr(torch.Tensor, name).__get__ for name in _ATTRIBUTES.split()),
     *(getattr(torch.Tensor, name) for name in _METHODS.split()),
-    *(torch.Tensor.requires_grad.__set__, torch.Tensor.grad.__set__, torch.Tensor.__hash__),
+    *(getattr(torch.Tensor, name).__set__ for name in ("grad", "requires_grad")),
     *(torch.is_floating_point, torch.is_complex, torch.numel),
 }
 _MAKES_PARAMETER = torch.nn.Parameter.__new__.__code__
@@ -95,7 +95,7 @@ _MAKES_PARAMETER = torch.nn.Parameter.__new__.__code__
 
 class Watched:
     __slots__ = ()
-    _ordinary: type[torch.Tensor]
+    _ordinary: Any
 
     @classmethod
     def __torch_function__(
@@ -161,7 +161,7 @@ def _among(values: Any) -> Iterator[Any]:
 
 
 @cache
-def _watched_class(ordinary: type[torch.Tensor]) -> type[torch.Tensor]:
+def _watched_class(ordinary: Any) -> Any:
     # With Watched as the first base, Python would refuse to change an object's class to it.
     methods = ("__torch_function__", "__new__", "__deepcopy__", "__reduce_ex__", "__repr__")
     namespace = {name: vars(Watched)[name] for name in methods}

@@ -102,6 +102,10 @@ def test_results_are_the_callers_own():
     step(torch.ones(3))
     assert [x.tolist() for x in (*first, weight)] == [[2] * 3, [0] * 3, [2] * 3, [3] * 3]
     assert {type(x) for x in first} == {torch.Tensor}
+    x, step = torch.ones(2), decorate(lambda x: (x.clone(), torch.tensor([1.0, 1.0])))
+    for _ in range(2):
+        assert [each.add_(1).tolist() for each in step(x)] == [[2, 2]] * 2
+    x.resize_(9)
 
 
 def writes(a, b):
@@ -367,6 +371,17 @@ def test_random_numbers_follow_the_seed_on_any_devices():
     assert not any(map(torch.equal, [*runs[0], *runs[0][:3]], [*runs[3], *runs[0][3:]]))
 
 
+def test_a_generator_of_the_users_own_decides_its_numbers(tmp_path):
+    generator = torch.Generator().manual_seed(1)
+    step = decorate(lambda x: x + torch.randn(x.shape, generator=generator))
+    step.save(tmp_path / "step")
+    first, second, state = step(torch.zeros(4)), step(torch.zeros(4)), torch.get_rng_state()
+    generator.manual_seed(1)
+    assert torch.equal(step(torch.zeros(4)), first) and not torch.equal(first, second)
+    step.restore(tmp_path / "step")
+    assert torch.equal(step(torch.zeros(4)), first) and torch.equal(state, torch.get_rng_state())
+
+
 def test_python_branches_on_a_random_number():
     @decorate
     def step(x):
@@ -418,7 +433,7 @@ def test_a_backward_pass_from_outside_is_refused():
         loss_of(model, *batch()).backward()
 
 
-WEIGHT = torch.ones(3)
+WEIGHT, LAZY, GENERATOR = torch.ones(3), nn.LazyLinear(2), torch.Generator()
 
 
 def swallowed(x):
@@ -446,6 +461,9 @@ REFUSED = [
     (lambda x: np.sqrt(x.numpy()), "NumPy"),
     (lambda x: np.asarray(x), "elements"),
     (lambda x: torch.ones(2, device="meta"), "Leave tensors on the CPU"),
+    (lambda x: LAZY(x), "lazy module"),
+    (lambda x: torch.cond(x @ WEIGHT > 0, torch.sin, torch.cos, (x,)), "ordinary operators"),
+    (lambda x: GENERATOR.manual_seed(1), "seed it outside"),
     (scaled, "GradScaler"),
     (in_bfloat16, "no autocast"),
 ]

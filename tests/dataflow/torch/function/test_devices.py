@@ -1,7 +1,9 @@
 """A step under each strategy, on OpenCL and on Ray, and what is shown of it."""
 
+import copy
 import json
 import os
+import signal
 
 import pytest
 import torch
@@ -151,3 +153,27 @@ def test_a_killed_worker_changes_no_loss(on_ray):
         yield model.state_dict(), optimizer.state_dict()
 
     agrees(script, devices=[NUMPY] * 2, strategy=STRATEGIES["mirrored"])
+
+
+@pytest.mark.filterwarnings("ignore:.*(died|dead|lost)")
+def test_state_that_was_lost_raises_an_error_until_it_is_loaded_again(on_ray):
+    model, (x, y) = mlp(), batch()
+    saved = copy.deepcopy(model.state_dict())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    @decorate
+    def step():
+        optimizer.zero_grad()
+        loss_of(model, x, y).backward()
+        optimizer.step()
+
+    step()
+    expected = copy.deepcopy(model.state_dict())
+    step()
+    os.kill(step.session.devices[0].pid, signal.SIGKILL)
+    for use in (step, model.state_dict):
+        with pytest.raises(df.errors.UnavailableError):
+            use()
+    model.load_state_dict(saved)
+    step()
+    torch.testing.assert_close(model.state_dict(), expected)

@@ -1,6 +1,7 @@
 """What Python sees of the state between calls, and what it writes there."""
 
 import copy
+import ctypes
 import gc
 import io
 import pickle
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import transformers
 from torch import nn
 
 import dataflow as df
@@ -162,6 +164,55 @@ def test_a_tensor_over_an_array_follows_it():
     agrees(script)
 
 
+def test_state_may_be_empty_complex_or_resized():
+    def script(decorator):
+        empty, weight = torch.zeros(0, 3), nn.Parameter(torch.randn(3, dtype=torch.cfloat))
+        sized, optimizer = torch.ones(2), torch.optim.Adam([weight], 0.1)
+
+        @decorator
+        def step(x):
+            optimizer.zero_grad()
+            ((torch.cat([empty.add_(1), x]) * weight).abs().sum() * sized.sum()).backward()
+            optimizer.step()
+
+        for size in (2, 5):
+            sized.resize_(size).fill_(1)
+            step(torch.randn(2, 3))
+            yield weight, weight.grad, empty
+
+    agrees(script)
+
+
+def test_transformers_loads_what_was_trained(tmp_path):
+    def script(decorator):
+        config = transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=1, n_head=2)
+        transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "first")
+        model = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "first")
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        @decorator
+        def step(tokens):
+            output = model(tokens, labels=tokens)
+            output.loss.backward()
+            optimizer.step()
+            return output
+
+        yield step(torch.randint(20, (2, 5))).past_key_values.layers[0].keys
+        model.save_pretrained(tmp_path / "tuned")
+        yield transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "tuned").state_dict()
+
+    agrees(script)
+
+
+def test_large_weights_give_their_stale_pages_back():
+    weight = torch.ones(2**20)
+    step = decorate(lambda: weight.mul_(2) is None)
+    address = weight.data_ptr()
+    step()
+    assert (ctypes.c_float.from_address(address + 2**20).value == 0) == (sys.platform == "linux")
+    assert weight.min() == weight.max() == 2
+
+
 def test_weights_that_were_loaded_or_once_looked_at_stay_on_the_devices(tmp_path, copies):
     def loaded():
         safetensors.torch.save_file(mlp().state_dict(), tmp_path / "weights")
@@ -207,6 +258,8 @@ def test_functions_share_a_session_or_move_the_state(copies):
 
     step, alike, follower, other = agrees(script)
     assert step.session is alike.session is follower.session is not other.session
+    spelt_out = decorate(mlp(), devices=(NUMPY, NUMPY), strategy=df.distribute.AutoStrategy())
+    assert spelt_out.session is step.session
     assert programs(other) == 1
 
 

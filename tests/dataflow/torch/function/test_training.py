@@ -344,6 +344,49 @@ def test_weights_are_written_through_data():
     assert traces(step) == 1
 
 
+def test_weights_are_swapped_and_put_back_within_a_step():
+    def script(decorator):
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        @decorator
+        def step(x, y):
+            loss_of(model, x, y).backward()
+            kept = [p.data for p in model.parameters()]
+            for p in model.parameters():
+                p.data = p.data + 0.5 * p.grad
+            loss_of(model, x, y).backward()
+            for p, data in zip(model.parameters(), kept, strict=True):
+                p.data = data
+            optimizer.step()
+            optimizer.zero_grad()
+
+        yield step(*batch()), step(*batch()), model.state_dict()
+
+    agrees(script)
+
+
+def test_averages_and_a_total_are_kept_inside():
+    def script(decorator):
+        model, total = mlp(), torch.zeros(())
+        average, target = torch.optim.swa_utils.AveragedModel(model), copy.deepcopy(model)
+        train = step_of(model, torch.optim.SGD(model.parameters(), 0.1))
+
+        @decorator
+        def step(x, y):
+            total.add_(train(x, y) + loss_of(target, x, y))
+            average.update_parameters(model)
+            target.load_state_dict(average.module.state_dict())
+
+        for _ in range(4):
+            step(*batch())
+            yield total.detach_()
+        yield average.state_dict(), target.state_dict()
+
+    (step,) = agrees(script)
+    assert traces(step) == 2
+
+
 class Averaging(nn.Module):
     def __init__(self):
         super().__init__()

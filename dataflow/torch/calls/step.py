@@ -11,9 +11,9 @@ import torch
 
 from dataflow.errors import UnimplementedError
 from dataflow.torch import internals
+from dataflow.torch.calls.binding import GRAD, Binding
 from dataflow.torch.capture import nesting, optimisers
 from dataflow.torch.capture.arguments import Arguments
-from dataflow.torch.capture.binding import GRAD, Binding
 from dataflow.torch.capture.decisions import OfBatch
 from dataflow.torch.capture.optimisers import Setting
 from dataflow.torch.capture.scalars import Drawn
@@ -134,6 +134,8 @@ class Step:
             return float(source.value())
         if isinstance(source, OfBatch):
             return source.of(call.tensors)
+        if isinstance(source, torch.Generator):
+            return call.seed_from(source)
         if isinstance(source, Drawn):
             return source.of(call.seed)
         return call.numbers[source] if isinstance(source, int) else self._elements.read(source)
@@ -194,7 +196,8 @@ class Step:
 class _Gradients:
     """For some tensors, whether each one's `.grad` is a given object."""
 
-    def __init__(self, rows: list[tuple[Reference, Any, bool]]) -> None:
+    def __init__(self, rows: list[Any]) -> None:
+        """A row is a reference to a tensor, the object, and whether it should be that."""
         self._owners, self._objects, self._answers = ([x[at] for x in rows] for at in range(3))
 
     def hold(self) -> bool:
@@ -217,7 +220,7 @@ class _Elements:
     def locate(self) -> None:
         if not self._known:
             return
-        addresses = list(map(torch.Tensor.data_ptr, map(operator.call, self._known)))  # type: ignore[arg-type]
+        addresses = list(map(torch.Tensor.data_ptr, map(operator.call, self._known)))
         if addresses != self._addresses:
             self._arrays = {id(group): list(map(_view, group)) for group in self._groups}
             self._targets = [(_view(known), index) for known, index in self._written]

@@ -11,11 +11,12 @@ from dataflow.errors import DataflowError, InvalidArgumentError, UnimplementedEr
 from dataflow.support.gc_pause import collector_paused
 from dataflow.support.progress import stage
 from dataflow.torch import internals
+from dataflow.torch.calls.step import PYTHON_VALUE, Step
 from dataflow.torch.capture import nesting, optimisers
 from dataflow.torch.capture.arguments import Arguments
 from dataflow.torch.capture.refusals import Refusal
-from dataflow.torch.capture.step import PYTHON_VALUE, Step
-from dataflow.torch.capture.tracing import CannotFeed, Freedom, Symbolic, traced
+from dataflow.torch.capture.stand_ins import Freedom, Symbolic
+from dataflow.torch.capture.tracing import CannotFeed, traced
 from dataflow.torch.guards import PythonState, Retrace
 from dataflow.torch.state import store as stores
 from dataflow.torch.state.cells import Cell
@@ -81,7 +82,8 @@ class Steps:
         )
 
     def _find(self, call: Arguments) -> tuple[Step | None, list[str]]:
-        steps, reasons = self.by_key.get(call.key, []), []
+        steps = self.by_key.get(call.key, [])
+        reasons: list[str] = []
         for at, step in enumerate(steps):
             if (reason := step.mismatch(call)) is None:
                 if at:

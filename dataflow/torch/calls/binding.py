@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from dataflow.torch.calls.program import Program, program_for
 from dataflow.torch.capture.arguments import Arguments
-from dataflow.torch.capture.program import Program, program_for
 from dataflow.torch.capture.trace import UNNAMED, Place, State, Trace
 from dataflow.torch.state import cells, made
 from dataflow.torch.state.cells import Cell, Geometry
@@ -107,6 +107,7 @@ class Binding:
             self._assign(store, sorted(self._pending))
         if self._trace.made:
             self._claim(store)
+        store.revive(self._outputs)
         if store.orphans:
             store.free_orphans()
         if self.program is None:
