@@ -182,6 +182,9 @@ class Cell:
 
     def used(self, tensor: torch.Tensor, overwriting: bool) -> None:
         with LOCK, internals.plain_tensors():
+            if self.is_watched and not self.is_sealed:
+                # `torch.tensor(x)` copies an alias of its own, for which no search is needed.
+                self.add(tensor)
             self.open(overwriting and self.is_all_of(tensor))
             if tensor.dtype is self.layout.dtype or isinstance(tensor, watched.Watched):
                 watched.release(tensor)
