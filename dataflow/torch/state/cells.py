@@ -15,6 +15,7 @@ A weight of `torch.compile`'s is sealed (`seals.py`), which counts as watched, b
 from __future__ import annotations
 
 import ctypes
+import sys
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
@@ -40,6 +41,8 @@ if TYPE_CHECKING:
 # Calls, traces and copies take turns.
 LOCK = threading.RLock()
 _LARGE = 2**18
+# Nothing else refers to its storage.
+_UNHELD = torch.empty(0, device="cpu")
 _CELLS: dict[int, Cell] = watched.LISTENERS  # type: ignore[assignment]
 
 
@@ -137,9 +140,7 @@ class Cell:
 
     def watch(self) -> bool:
         """False if something could use its memory unseen."""
-        storage = self.storage
-        assert storage is not None
-        if self.may_be_borrowed or self.has_unknown_aliases() or storage.is_shared():
+        if self.may_be_borrowed or self.has_unknown_aliases() or self._is_storage_held():
             return False
         if self.keepers:
             self.note_bytes()
@@ -207,6 +208,12 @@ class Cell:
         self.stamp += 1
         for tensor in self.tensors:
             watched.release(tensor)
+
+    def _is_storage_held(self) -> bool:
+        """By another process, or by a script that keeps `tensor.untyped_storage()`."""
+        own, other = self.storage, _UNHELD.untyped_storage()
+        assert own is not None
+        return own.is_shared() or sys.getrefcount(own) > sys.getrefcount(other)
 
     def _digested(self) -> bytes:
         """It covers their address, since the Session may refer to the bytes that it was given."""

@@ -152,6 +152,16 @@ def test_an_alias_stays_one(name, calls_before, copies):
     agrees(script)
 
 
+def test_a_storage_that_is_kept_stays_current():
+    def script(decorator):
+        model, _, step = training(decorator)
+        storage = model[0].bias.untyped_storage()
+        step(*batch())
+        yield torch.frombuffer(bytearray(storage.tolist()), dtype=torch.float32)
+
+    agrees(script)
+
+
 def test_a_tensor_over_an_array_follows_it():
     def script(decorator):
         table, total = np.ones(4, np.float32), np.zeros(4, np.float32)
