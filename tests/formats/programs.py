@@ -132,10 +132,10 @@ def towers():
 
 
 def branching():
-    """A run of several segments."""
+    """A run of several segments, since its arms give different shapes."""
     x = df.placeholder(df.float32, [None, 2], name="x")
     w = df.Variable(1.0, name="w")
-    return df.cond(df.reduce_sum(x * w) > 0, lambda: x + w, lambda: x - w), {x: X}
+    return df.cond(df.reduce_sum(x * w) > 0, lambda: x + w, lambda: x[1:] - w), {x: X}
 
 
 def write_log(folder):

@@ -232,6 +232,7 @@ def test_a_loops_timeout_counts_neither_planning_nor_building(local_session, mon
 
         return call
 
+    monkeypatch.setenv("DATAFLOW_DISABLE", "worker_control")
     delays, limit = [], df.Variable(3)
     loop = df.while_loop(lambda i: i < limit, lambda i: i + 1, [0])
     session = local_session(devices=numpy_devices(1), timeout=60)

@@ -88,7 +88,10 @@ def test_a_restore_and_the_run_that_moves_its_values(stride, local_session):
 
 
 @pytest.mark.parametrize("stride", [29, pytest.param(1, marks=pytest.mark.long)])
-def test_a_loop(stride, local_session):
+@pytest.mark.parametrize("disabled", ["", "worker_control"])
+def test_a_loop(stride, disabled, local_session, monkeypatch):
+    monkeypatch.setenv("DATAFLOW_DISABLE", disabled)
+
     def body(i):
         with df.control_dependencies([model.a.assign_add([1.0]), model.b.assign_add([1.0])]):
             return i + 1

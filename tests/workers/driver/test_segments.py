@@ -167,7 +167,11 @@ def test_each_segment_is_recorded(local_session, tmp_path):
 
 
 @pytest.mark.parametrize("on_devices", [False, True])
-def test_an_endless_loop_ends_by_timeout_or_ctrl_c(local_session, on_devices):
+@pytest.mark.parametrize("disabled", ["", "worker_control"])
+def test_an_endless_loop_ends_by_timeout_or_ctrl_c(
+    local_session, on_devices, disabled, monkeypatch
+):
+    monkeypatch.setenv("DATAFLOW_DISABLE", disabled)
     v = df.Variable(0.0)
     step = (lambda x: x + v.assign_add(1)) if on_devices else (lambda x: x * 1)
     endless = df.while_loop(lambda x: x >= 0, step, [0.0 if on_devices else 0])
