@@ -20,7 +20,8 @@ Last:
     placement.schedule.verify.verify        each receive has its send, and nothing deadlocks
 
 What does not fit is tried with a lean schedule, then with activations recomputed, and then with its
-largest ops in slices.
+largest ops in slices. A computation that has only two of its equal layers gets the others' kernels
+just before partitioning, from `placement.schedule.extension.with_all_layers`.
 """
 
 from __future__ import annotations
