@@ -236,10 +236,11 @@ def test_a_loops_timeout_counts_neither_planning_nor_building(local_session, mon
     delays, limit = [], df.Variable(3)
     loop = df.while_loop(lambda i: i < limit, lambda i: i + 1, [0])
     session = local_session(devices=numpy_devices(1), timeout=60)
-    for owner in (Segments, Loader):
+    for owner in (Segments, Loader, type(session._device_set.plans)):
         clock = f"{owner.__module__}.monotonic"
         monkeypatch.setattr(clock, lambda: time.monotonic() + sum(delays))
-    for owner, name in [(session._device_set.plans, "of"), (session._runner.variables, "arrange")]:
+    planner = session._device_set.plans._planner
+    for owner, name in [(planner, "plan"), (session._runner.variables, "arrange")]:
         monkeypatch.setattr(owner, name, slowly(getattr(owner, name)))
     assert session.run(loop) == 3 and delays
 
