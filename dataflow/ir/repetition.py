@@ -278,7 +278,7 @@ def paired(nodes: Sequence[Node], repetition: Repetition) -> list[tuple[Node, No
     for node in nodes:
         if repetition.end_of(node) is not None:
             by_place[repetition.places[node.origin]].append(node)
-    pairs = []
+    pairs: list[tuple[Node, Node]] = []
     for role in dict.fromkeys(role for role, _ in list(by_place)):
         firsts, lasts = by_place[role, FIRST], by_place[role, LAST]
         if len(firsts) != len(lasts):

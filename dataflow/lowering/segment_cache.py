@@ -123,7 +123,9 @@ class SegmentCache:
 
         @stage("planning")
         def lowered(symbols: Symbols) -> Lowered:
-            return flattened.lowered(self.graph, lambda *code: lower(*code, *rest, symbols))
+            return flattened.lowered(
+                self.graph, lambda graph, code: lower(graph, code, *rest, symbols)
+            )
 
         if prepare and not found and switches.enabled("symbolic_sizes"):
             undeclared = _undeclared(fed or (), registers)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.repetition import FIRST, LAST, Extension, InLayer, IrregularError, Repetition
@@ -82,7 +83,7 @@ def with_all_layers(
                 group.device, inputs, group.nodes, results, overwritable, launched.kernel, ops
             )
             for result in results if relays else ():
-                if (operand := result.primitive.relayed) is not None:  # type: ignore[attr-defined]
+                if (operand := cast(_Launched | _Output, result.primitive).relayed) is not None:
                     sums.append(Relay(inputs[operand], result, result))
     whole = replace(placed, nodes=tuple(order), repetition=None)
     return whole, [made[node] for node in order if node in made], sums

@@ -131,7 +131,8 @@ def _stretches(nodes: Sequence[Node]) -> Iterator[Sequence[Node]]:
 def _in_turn(pairs: Sequence[tuple[Relay, Relay]], repetition: Repetition | None) -> list[Relay]:
     """Relays in turn each way. Each of the equal layers begins again, so that they repeat."""
     turns: dict[int | None, Iterator[int]] = defaultdict(lambda: cycle((0, 1)))
-    return [pair[next(turns[repetition and repetition.end_of(pair[0].first)])] for pair in pairs]
+    layers = (repetition.end_of(one.first) if repetition else None for one, _ in pairs)
+    return [pair[next(turns[layer])] for pair, layer in zip(pairs, layers, strict=True)]
 
 
 def _worthwhile(offered: list[Relay], stretch: Sequence[Node], topology: Topology) -> list[Relay]:

@@ -123,8 +123,8 @@ class Sharder:
             and node.type.dtype is dtypes.float32
             and partial.combine is elementwise.add
         )
-        layer = self._computation.repetition and self._computation.repetition.end_of(node)
-        where = self._stretches.get(node), layer
+        repetition = self._computation.repetition
+        where = self._stretches.get(node), repetition.end_of(node) if repetition else None
         return Route(depth, node.type.dtype, partial.combine, sources, target, compressed, *where)
 
     def _add(self, node: Node) -> None:

@@ -142,8 +142,8 @@ class _Parts:
             _Stored(replace(plan), conditions), reducers | {HostCall: self._host_call}
         )
         # A strategy's own words may name a line.
-        words = " ".join((*plan._decided.remarks, *set(plan._decided.reasons.values())))
-        if re.search(r":\d+\)", words):
+        words = (*plan._decided.remarks, *set(plan._decided.reasons.values()))
+        if any(isinstance(x, str) and re.search(r":\d+\)", x) for x in words):
             raise NotStorableError("a line")
         return data
 

@@ -171,7 +171,7 @@ class DiskCache:
         nbytes = sum(status.st_size for status, _ in files)
         if nbytes <= self.most_bytes and len(files) <= self.most_entries:
             return
-        room, kept = self.most_bytes * 3 // 4, set()
+        room, kept = self.most_bytes * 3 // 4, set[bytes]()
         for status, program in sorted(files, key=lambda file: -file[0].st_mtime_ns):
             if (room := room - status.st_size) >= 0 and len(kept) < self.most_entries * 3 // 4:
                 kept.add(program.name.encode())

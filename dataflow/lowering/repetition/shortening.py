@@ -319,6 +319,7 @@ def _mapped(value: Any, tensor: Callable[[Tensor], Any], op: Callable[[Operation
     if isinstance(value, tuple):
         return tuple([_mapped(item, tensor, op) for item in value])
     if isinstance(value, Primitive) and (value.has_sizes or isinstance(value, ReadAfter)):
-        parts = {x.name: _mapped(getattr(value, x.name), tensor, op) for x in fields(value)}
-        return replace(value, **parts)
+        held: Any = value  # Each primitive is a dataclass, though their base is not.
+        parts = {x.name: _mapped(getattr(held, x.name), tensor, op) for x in fields(held)}
+        return replace(held, **parts)
     return value

@@ -28,6 +28,7 @@ NUMPY = df.LogicalDevice("CPU", driver="numpy")
 STRATEGIES = {
     "placed": lambda: None,
     "mirrored": df.distribute.MirroredStrategy,
+    "shares": lambda: df.distribute.MirroredStrategy(shares="auto"),
     "sharded": lambda: df.distribute.MirroredStrategy(shard_optimizer=True, microbatches=2),
     "pipelined": df.distribute.PipelineStrategy,
     "servers": df.distribute.ParameterServerStrategy,
