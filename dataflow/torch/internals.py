@@ -138,7 +138,7 @@ def before_negated_copies(action: Callable[[Any, Any], None]) -> object:
 
 def script_attributes(module: torch.ScriptModule) -> list[tuple[str, Any]]:
     """Those of its submodules too."""
-    return torch._C._jit_debug_module_iterators(module)["named_attributes_r"]
+    return torch._C._jit_debug_module_iterators(module)["named_attributes_r"]  # type: ignore[attr-defined]
 
 
 def has_hooks(tensor: torch.Tensor) -> bool:

@@ -137,3 +137,18 @@ def training_page():
     batches = [(_normal(8, 4), _normal(8, 1))] * 2
     after = yield {"images": model["images"], "labels": model["labels"], "batches": batches}
     np.testing.assert_allclose(after["probabilities"].sum(1), np.ones(5), rtol=1e-5)
+
+
+def pytorch_frameworks_page():
+    import torch
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=20, num_hidden_layers=1, **sizes)
+    torch.manual_seed(0)
+    model, prompt = transformers.LlamaForCausalLM(config).eval(), torch.tensor([[3, 4, 5]])
+    model.generation_config.eos_token_id = None
+    expected = model.generate(prompt, max_new_tokens=20)
+    found = yield {"torch": torch, "transformers": transformers, "model": model, "prompt": prompt}
+    torch.compiler.reset()
+    assert torch.equal(found["tokens"], expected)

@@ -7,6 +7,7 @@ graph's weights. A graph that needs gradients is first split by AOTAutograd, int
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,8 +16,8 @@ from torch.fx import GraphModule
 from dataflow.torch import internals
 from dataflow.torch.backend.compiled import Compiled
 from dataflow.torch.backend.nodes import example, results, weight_name
+from dataflow.torch.functions import function
 from dataflow.torch.ops.composites import keep_whole
-from dataflow.torch.state import store as stores
 
 
 def compile_graph(
@@ -28,15 +29,22 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """`options` are `df.torch.function`'s. A `mode` names settings of Inductor's, so is ignored."""
     settings = dict(options or {})
-    stores.check(settings)
+    # A wrong option is an error at once.
+    function(**settings)
     inputs = zip(module.graph.find_nodes(op="placeholder"), example_inputs, strict=True)
     names = {id(given): weight_name(node) for node, given in inputs}
     if not _needs_autograd(module):
         return Compiled(module, settings, names, "forward")
 
+    def compile_pass(name: str, part: GraphModule, _: Sequence[Any]) -> Compiled:
+        # An input reaches the devices dense, and a view may need the strides that it had. With no
+        # writes in the graph, a copy is as good.
+        for node in part.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
+            node.target = torch.ops.aten.reshape.default
+        return Compiled(part, settings, names, name)
+
     split = internals.split_by_autograd(
-        lambda part, _: Compiled(part, settings, names, "forward"),
-        lambda part, _: Compiled(part, settings, names, "backward"),
+        partial(compile_pass, "forward"), partial(compile_pass, "backward")
     )
     with keep_whole():
         return split(module, example_inputs)

@@ -22,7 +22,7 @@ from dataflow.support import switches
 from dataflow.torch import internals
 from dataflow.torch.backend.nodes import example
 from dataflow.torch.capture.traced import key_of
-from dataflow.torch.functions import Function
+from dataflow.torch.functions import function
 from dataflow.torch.state import cells
 from dataflow.torch.state.cells import Geometry
 
@@ -54,7 +54,8 @@ def growing_inputs(results: Sequence[Node], tensors: Mapping[int, Node]) -> dict
     for index, node in enumerate(results):
         if node.target not in (torch.cat, torch.concat) or not node.args:
             continue
-        parts, *rest = node.args
+        given: Sequence[Any] = node.args
+        parts, *rest = given
         if not isinstance(parts, Sequence) or len(parts) != 2 or parts[0] not in positions:
             continue
         old, rows, whole = map(example, (*parts, node))
@@ -65,7 +66,9 @@ def growing_inputs(results: Sequence[Node], tensors: Mapping[int, Node]) -> dict
             and isinstance(old.shape[axis], torch.SymInt)
             and all(map(internals.is_unwritten, (old, whole)))
         ):
-            found[positions[parts[0]]] = Growing(node, *parts, axis % whole.dim(), index)
+            found[positions[parts[0]]] = Growing(
+                node, parts[0], parts[1], axis % whole.dim(), index
+            )
     return found
 
 
@@ -86,10 +89,10 @@ class Caches:
         # The last call's results. The buffers in use hold just those.
         self._last: list[weakref.ref[torch.Tensor]] = []
         self._shapes: list[torch.Size] = []
-        self._upload = Function(self._write, options)
+        self._upload = function(self._write, **options)
 
-    def run(self, inputs: Sequence[Any], function: Callable[..., list[Any]]) -> list[Any] | None:
-        """The graph's outputs, from a function that gives `packed` rows after the others.
+    def run(self, inputs: Sequence[Any], graph: Callable[..., list[Any]]) -> list[Any] | None:
+        """The graph's outputs, given a function that gives `packed` rows after the others.
 
         None if the inputs have unlike lengths.
         """
@@ -110,7 +113,7 @@ class Caches:
         while True:
             try:
                 # The length is an empty tensor's, so that a trace takes it as a size that varies.
-                outputs = function(length=torch.empty(0, length), layout=str(self._key))
+                outputs = graph(length=torch.empty(0, length), layout=str(self._key))
                 break
             except _Full as full:
                 self._load(given, full.rows)

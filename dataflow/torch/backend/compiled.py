@@ -16,7 +16,7 @@ from dataflow.torch.backend import nodes
 from dataflow.torch.backend.caches import Caches, growing_inputs
 from dataflow.torch.backend.results import Results
 from dataflow.torch.capture.recorder import Recorder
-from dataflow.torch.functions import Function
+from dataflow.torch.functions import function
 from dataflow.torch.state import cells, seals
 
 
@@ -44,7 +44,8 @@ class Compiled:
 
     def _bind(self, inputs: Sequence[Any]) -> _Bound:
         assert self._weights is not None
-        moved = [at for at, last in zip(self._weights, self._last) if id(inputs[at]) != last]  # noqa: B905
+        pairs = zip(self._weights, self._last, strict=False)
+        moved = [at for at, last in pairs if id(inputs[at]) != last]
         # With the same parameters, it is the same module, and it gives a buffer new tensors.
         if moved and not any(isinstance(inputs[at], torch.nn.Parameter) for at in moved):
             self._weights = [at for at in self._weights if at not in moved]
@@ -94,12 +95,12 @@ class _Bound:
         growing = growing_inputs(compiled.results.fetched, dict(tensors))
         self._caches = Caches(growing, compiled.options) if growing else None
         self._beside_caches = [(at, node) for at, node in self._fed if at not in growing]
-        self._function = Function(self._named(self._trace), compiled.options)
+        self._function = function(self._named(self._trace), **compiled.options)
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         if self._caches is not None:
-            function = partial(self._function, *self._feeds(inputs, self._beside_caches))
-            if (outputs := self._caches.run(inputs, function)) is not None:
+            graph = partial(self._function, *self._feeds(inputs, self._beside_caches))
+            if (outputs := self._caches.run(inputs, graph)) is not None:
                 return outputs
         return self._function(*self._feeds(inputs, self._fed))
 
@@ -113,11 +114,11 @@ class _Bound:
         return [feed(inputs[at], node) for at, node in fed]
 
     def _named(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        def function(*args: Any, **kwargs: Any) -> Any:
+        def named(*args: Any, **kwargs: Any) -> Any:
             return method(*args, **kwargs)
 
-        function.__name__ = self._compiled.name
-        return function
+        named.__name__ = self._compiled.name
+        return named
 
     def _trace(self, *feeds: Any, length: Any = None, layout: str = "") -> list[Any]:
         """With a `layout`, the inputs that grow are in the caches' buffers, and are not fed."""

@@ -46,7 +46,7 @@ class Results:
             values[node] = torch.empty_permuted(dense.shape, order, dtype=dense.dtype).copy_(dense)
         for node in self._views:
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-            values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+            values[node] = node.target(*args, **kwargs)
         return [values[x] if isinstance(x, Node) else x for x in self._wanted]
 
 

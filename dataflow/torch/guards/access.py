@@ -49,7 +49,7 @@ class Access:
         if kind is Kind.CLASS:
             return self.inherited(owner, name)
         if type(owner) is super:
-            return self.above(owner.__thisclass__, owner.__self_class__, name)
+            return self.above(owner.__thisclass__, owner.__self_class__, name)  # type: ignore[attr-defined]
         if type(owner) in weakref.ProxyTypes and referent(owner) is not owner:
             return self.attribute(referent(owner), name)
         if self.ledger.is_old(owner):

@@ -27,7 +27,7 @@ from dataflow.torch.guards.places import (
     places_in,
 )
 
-_IS_DISJOINT = type({}.keys()).isdisjoint
+_IS_DISJOINT: Any = type({}.keys()).isdisjoint
 
 
 @dataclass(frozen=True, slots=True, eq=False)

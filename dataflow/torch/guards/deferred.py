@@ -62,7 +62,7 @@ class Deferred:
         return divert
 
     def _is_the_steps(self, caller: Any) -> bool:
-        if not self._events.listening or (self._events.muted and self._events.is_memoising):
+        if not self._events.listening or (self._events.muted and self._events.is_apart):
             return False
         muted = self._events.muted
         if muted is None:

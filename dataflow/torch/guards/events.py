@@ -14,7 +14,7 @@ from dataflow.torch.guards.code import Role, role, works_for_the_step
 
 class Listener(Protocol):
     def enter(self, frame: FrameType) -> bool:
-        """A frame that is not machinery starts or resumes. Gives False if it fills a cache."""
+        """A frame that is not machinery starts or resumes. False if it is not part of the step."""
 
     def reach(self, frame: FrameType, site: Site) -> None:
         """The site is about to run. An error raised here is raised there."""
@@ -30,7 +30,8 @@ class Events:
         self._paused = False
         # The outermost running frame under which nothing is watched.
         self.muted: FrameType | None = None
-        self.is_memoising = False
+        # Whether that frame fills a cache or handles a signal, so that not even its logging counts.
+        self.is_apart = False
         # False if a debugger took over, so that some sites went unseen.
         self.complete = True
 
@@ -55,8 +56,8 @@ class Events:
     def _admits(self, frame: FrameType) -> bool:
         if self.muted is not None:
             return False
-        self.is_memoising = not self._listener.enter(frame)
-        if self.is_memoising or role(frame) is Role.MUTED:
+        self.is_apart = not self._listener.enter(frame)
+        if self.is_apart or role(frame) is Role.MUTED:
             self.muted = frame
             return False
         return works_for_the_step(frame)
@@ -74,7 +75,7 @@ class _Traced(Events):
     """Python 3.11 has one trace function, so ours passes events on to the one that it replaces."""
 
     def start(self) -> None:
-        self._theirs = sys.gettrace()
+        self._theirs: Any = sys.gettrace()
         self._ours = self._call
         sys.settrace(self._ours)
 

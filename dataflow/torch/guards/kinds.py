@@ -6,6 +6,7 @@ import functools
 import gc
 import types
 import weakref
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
 
@@ -59,7 +60,7 @@ _STATELESS = frozenset(
 )
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 # Bounded, since a cache would keep alive every class that a program makes.
-_by_class = functools.lru_cache(maxsize=4096)
+_by_class: Callable[[Callable[[Any], Any]], Callable[[Any], Any]] = functools.lru_cache(4096)
 
 
 def kind_of(value: Any) -> Kind:

@@ -1,7 +1,8 @@
 """Turns the instructions that a step runs into entries of its ledger."""
 
 import builtins
-import inspect
+import functools
+import signal
 from types import FrameType
 from typing import Any
 
@@ -46,6 +47,8 @@ class Observer:
         self._reader = FrameReader()
         # By frame and slot, the term and the value of each number whose use is not yet known.
         self._terms: dict[tuple[int, int], tuple[Any, Any]] = {}
+        handlers = map(signal.getsignal, signal.valid_signals())
+        self._signal_handlers = {id(_first_code(x)) for x in handlers if callable(x)}
         self._filling: tuple[Any, Any] | None = None
         # Caches that hold traced values, which are of no use after the trace.
         self.tainted_caches: list[Any] = []
@@ -54,7 +57,9 @@ class Observer:
 
     def enter(self, frame: FrameType) -> bool:
         code, memoised = frame.f_code, self.calls.memoised
-        if memoised and code is _outermost_code(memoised[0]):
+        if id(code) in self._signal_handlers:
+            return False
+        if memoised and code is _first_code(memoised[0].__wrapped__):
             self._filling, self.calls.memoised = memoised, None
             return False
         self._ledger.adopt_namespace(frame.f_globals, "")
@@ -254,7 +259,9 @@ class Observer:
             self._ledger.rely_on(term)
 
 
-def _outermost_code(cache: Any) -> Any:
-    """The code that runs first when a memoised function misses its cache."""
-    inner = inspect.unwrap(cache, stop=lambda function: hasattr(function, "__code__"))
-    return getattr(inner, "__code__", None)
+def _first_code(function: Any) -> Any:
+    """The code that a call of it runs first, if that is Python's."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    method = class_attribute(type(function), "__call__")
+    return getattr(function, "__code__", None) or getattr(method, "__code__", None)

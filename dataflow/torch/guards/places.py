@@ -25,7 +25,7 @@ class Place:
     """`read(holder, key, MISSING)` gives the value, and is native where many are checked."""
 
     __slots__ = ("holder", "identity", "key", "name")
-    read: ClassVar[Callable[[Any, Any, Any], Any]]
+    read: ClassVar[Any]
 
     def __init__(self, holder: Any, key: Any, name: str) -> None:
         self.holder, self.key = holder, key

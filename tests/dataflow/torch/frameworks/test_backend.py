@@ -230,6 +230,12 @@ def test_aliases_writes_and_strides_survive_a_graph_break():
     assert_close((compiled(function)(*ours), ours), (function(*theirs), theirs))
 
 
+def test_a_view_that_needs_an_inputs_strides():
+    x = torch.randn(3, 4, requires_grad=True)
+    function = compiled(lambda y: y.t().view(-1).square())
+    assert_close(torch.autograd.grad(function(x.t()).sum(), x)[0], 2 * x)
+
+
 def test_a_buffer_that_is_replaced_at_each_call_is_fed():
     class Average(nn.Module):
         def __init__(self):

@@ -10,6 +10,7 @@ import itertools
 import logging
 import queue
 import random
+import signal
 import sys
 import time
 import types
@@ -201,6 +202,18 @@ def test_what_libraries_do_once_is_done_once(caplog, monkeypatch):
         assert traced() == traced() == step()
     assert (caplog.messages, traced.count) == (["once"], 1)
     assert type(mask(2)) is torch.Tensor
+
+
+def test_a_signal_handler_is_no_part_of_the_step():
+    times = []
+    before = signal.signal(signal.SIGINT, lambda *_: times.append(time.time()))
+    try:
+        traced = Traced(lambda: signal.raise_signal(signal.SIGINT))
+        traced()
+        traced()
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert len(times) == 1
 
 
 def caught():
