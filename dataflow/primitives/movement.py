@@ -23,6 +23,7 @@ from dataflow.primitives.base import (
     broadcast_shardings,
     require_kinds,
 )
+from dataflow.support.symbolic.arithmetic import surely_equal
 from dataflow.support.symbolic.size import varies
 
 if TYPE_CHECKING:
@@ -64,8 +65,7 @@ class Positions(NamedTuple):
 
     def is_all_of(self, size: Size) -> bool:
         """At every value of any symbols."""
-        left = size - self.length
-        return not varies(left) and not left and (self.step == 1 or size < 2)
+        return surely_equal(self.length, size) and (self.step == 1 or size < 2)
 
 
 def checked_shape(sizes: Sequence[Size]) -> Shape:

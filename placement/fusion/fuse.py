@@ -25,6 +25,7 @@ from dataflow.primitives.pooling import Pool, PoolWinner
 from dataflow.primitives.reduction import Reduce
 from dataflow.primitives.standalone import Standalone
 from dataflow.support import switches
+from dataflow.support.symbolic.arithmetic import surely_equal
 from dataflow.support.symbolic.size import estimate
 from placement.fusion.kernel import Group
 from placement.fusion.multi_output import (
@@ -148,7 +149,9 @@ def _merge_siblings(fusions: list[Fusion], merger: _Merger) -> None:
     for fusion in fusions:
         root = fusion.root
         if isinstance(root.primitive, Reduce):
-            for value in (x for x in fusion.reads if x.type.size == root.inputs[0].type.size):
+            for value in (
+                x for x in fusion.reads if surely_equal(x.type.size, root.inputs[0].type.size)
+            ):
                 siblings = sweeping[merger.layer_of(root), value]
                 for other in siblings[-_MOST_SIBLINGS:]:
                     merger.merge(other, root, side_by_side)

@@ -24,6 +24,7 @@ from dataflow.primitives.movement import Broadcast, Concat, Movement, Reshape, S
 from dataflow.primitives.pooling import Pooling, Unpool
 from dataflow.primitives.reduction import ArgReduce, Dot, Reduce
 from dataflow.primitives.sources import Constant, Iota
+from dataflow.support.symbolic.arithmetic import surely_equal
 from dataflow.support.symbolic.size import estimate
 from placement.fusion.rematerialisation import rematerialisable
 
@@ -228,7 +229,7 @@ def _operand_use(fusion: Fusion, node: Node, number: int, use: Use) -> Use:
         case Reshape() if use.path:
             return use._replace(regrouped=use.regrouped | {len(use.path)})
         case Elementwise() | Reshape() | Broadcast():
-            if node.type.size == operand.type.size:
+            if surely_equal(node.type.size, operand.type.size):
                 return use
             repeated, in_order = True, _stretches(operand.type.shape, node.type.shape)
         case Transpose() | Slice() | Reduce() | ArgReduce():

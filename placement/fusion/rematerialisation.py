@@ -12,6 +12,7 @@ from dataflow.primitives.elementwise import Elementwise
 from dataflow.primitives.movement import Broadcast, Movement, Reshape
 from dataflow.primitives.sources import Iota
 from dataflow.support import switches
+from dataflow.support.symbolic.arithmetic import surely_equal
 
 # Additions for each element. A core does about this many in the time of a store and a load.
 _MOST_WORK = 10
@@ -26,7 +27,7 @@ def rematerialisable(nodes: tuple[Node, ...]) -> set[Node]:
         if isinstance(primitive, (Elementwise, Reshape, Broadcast)):
             sources, work = set(), primitive.flops(node.type, *node.operand_types) // size
             for operand in node.inputs:
-                if operand.type.size == size:
+                if surely_equal(operand.type.size, size):
                     source, before = recipes.get(operand) or (operand, 0)
                     sources.add(source)
                     work += before

@@ -20,6 +20,7 @@ from dataflow.primitives.movement import Broadcast, Concat, Pad, Reshape, Slice,
 from dataflow.primitives.pooling import Pool, Pooling, PoolTake, PoolWinner, Unpool
 from dataflow.primitives.reduction import ArgReduce, identity_of
 from dataflow.primitives.sources import Constant, Iota
+from dataflow.support.symbolic.arithmetic import surely_equal
 from placement.fusion.kernel import Instruction, Kernel
 from workers.codegen.arithmetic import computed_as
 from workers.codegen.expression import (
@@ -70,7 +71,7 @@ class Elements:
         where = unravel(offset, step.type.shape)
 
         def broadcast(operand: int, type: TensorType) -> Expression:
-            if type.size == step.type.size:
+            if surely_equal(type.size, step.type.size):
                 return self.at(operand, offset, bounds)
             return self.at(operand, ravel(where[len(where) - type.rank :], type.shape), bounds)
 

@@ -26,9 +26,9 @@ _STANDALONE = {
 def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
     stages = _stages(kernel, target)
     for stage in stages:
-        if stage.local_size != ALONE:
+        if stage.local_size != ALONE and math.prod(stage.global_size) > limits.GPU_WORK_ITEMS.most:
             subject = f"The GPU kernel that makes {kernel.type_of(kernel.outputs[0])}"
-            limits.GPU_WORK_ITEMS.check(math.prod(stage.global_size), subject)
+            raise limits.GPU_WORK_ITEMS.passed_by(subject)
     return stages
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from dataflow.support.symbolic.arithmetic import common_factor, divides, surely_less
+from dataflow.support.symbolic.arithmetic import common_factor, divides, surely_equal, surely_less
 from dataflow.support.symbolic.size import estimate, varies
 from workers.codegen.source import size as sized
 
@@ -114,25 +114,21 @@ class Index:
         for atom, step in self.terms:
             if isinstance(atom, Division):
                 dividend = atom.dividend.c(names)
-                is_whole = _is_just(atom.dividend.constant, 0) and [
-                    _is_just(n, 1) for _, n in atom.dividend.terms
+                is_whole = surely_equal(atom.dividend.constant, 0) and [
+                    surely_equal(n, 1) for _, n in atom.dividend.terms
                 ] == [True]
                 dividend = dividend if is_whole or dividend.isidentifier() else f"({dividend})"
                 text = f"({dividend} {atom.operator} {sized(atom.divisor, 'divisor')})"
             elif not (text := names[atom]):
                 continue
             stride = sized(abs(step), text if isinstance(atom, Counter) else "stride")
-            parts.append((step, text if _is_just(abs(step), 1) else f"{text} * {stride}"))
+            parts.append((step, text if surely_equal(abs(step), 1) else f"{text} * {stride}"))
         if varies(self.constant):
             parts.append((1, sized(self.constant, "offset")))
         elif self.constant:
             parts.append((self.constant, sized(abs(self.constant), "offset")))
         text = "".join(f" {'-' if step < 0 else '+'} {part}" for step, part in parts)
         return text.removeprefix(" + ").strip() or "0"
-
-
-def _is_just(size: int, value: int) -> bool:
-    return not varies(size) and size == value
 
 
 def _sum(terms: Iterable[Term], constant: int) -> Index:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from dataflow.core.shapes import Shape
-from dataflow.support.symbolic.arithmetic import divides
+from dataflow.support.symbolic.arithmetic import divides, surely_equal
 from placement.fusion.kernel import Kernel
 from workers.codegen.expression import Expression, Given, Lookup, walk
 from workers.codegen.index import Counter, Index, ravel, unravel
@@ -39,7 +39,7 @@ def counters_for(shape: Shape, kernel: Kernel) -> list[list[Counter]]:
     size = math.prod(shape)
     strides = {1, *itertools.accumulate(reversed(shape), operator.mul)}
     for step in reversed(kernel.body):
-        if step.type.size == size:
+        if surely_equal(step.type.size, size):
             for stride in itertools.accumulate(reversed(step.type.shape), operator.mul):
                 if all(divides(other, stride) or divides(stride, other) for other in strides):
                     strides.add(stride)
@@ -65,7 +65,7 @@ def merged(counters: Sequence[Counter], stores: Iterable[Store], *others: Expres
     sums = {each for index in indices for each in index.sums()}
     axes = [Axis((counters[0] if counters else Counter(1),))]
     for outer, inner in itertools.pairwise(counters):
-        if all(each.step(outer) == each.step(inner) * inner.size for each in sums):
+        if all(surely_equal(each.step(outer), each.step(inner) * inner.size) for each in sums):
             axes[-1] = Axis((*axes[-1].counters, inner))
         else:
             axes.append(Axis((inner,)))

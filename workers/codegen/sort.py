@@ -58,7 +58,8 @@ def sorting(
     Unless they are the result, the positions end in the scratch memory, after `2 * x.size` keys.
     """
     length, total = x.shape[-1], x.size
-    limits.SORTED.check(length, f"Sorting {x}")
+    if length > limits.SORTED.most:
+        raise limits.SORTED.passed_by(f"Sorting {x}")
     rows, key = total // length, key_type(x.dtype)
     shares = ceil_div(jobs.cores_for(8 * total), rows)
     run = ceil_div(length, shares) if jobs.on_cpu else _GPU_RUN

@@ -25,6 +25,11 @@ def surely_less(a: Any, b: Any) -> bool:
     return bool(a < b)
 
 
+def surely_equal(a: Any, b: Any) -> bool:
+    """Whether `a == b` at every size. Unlike that, it never takes a guard."""
+    return terms_of(a) == terms_of(b) if varies(a) or varies(b) else bool(a == b)
+
+
 def divides(divisor: Any, size: Any) -> bool:
     """Whether it goes into `size` exactly at every size."""
     if varies(divisor) or varies(size):

@@ -151,7 +151,8 @@ class Symbolic:
     __array_ufunc__ = None
 
     def __init__(self, terms: Terms) -> None:
-        self.terms, self._hash = terms, hash(terms)
+        # Python gives -1 and -2 one hash.
+        self.terms, self._hash = terms, hash((terms, 2 * terms[0][1], 2 * terms[-1][1]))
 
     __add__, __radd__ = _operator(
         lambda a, b: from_terms(polynomials.collected(a + b)), operator.add
@@ -181,9 +182,11 @@ class Symbolic:
         return -self if self < 0 else self
 
     def __eq__(self, other: Any) -> bool:
+        if other.__class__ is self.__class__ and other.terms == self.terms:
+            return True
         if (terms := terms_of(other)) is None:
             return isinstance(other, numbers.Real) and int(self) == other
-        return terms == self.terms or _is_equal(self.terms, terms, other)
+        return _is_equal(self.terms, terms, other)
 
     def __hash__(self) -> int:
         return self._hash

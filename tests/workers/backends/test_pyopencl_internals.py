@@ -3,6 +3,7 @@
 import ctypes
 import linecache
 
+import numpy as np
 import pyopencl as cl
 from pyopencl import invoker
 
@@ -33,3 +34,15 @@ def test_the_icd_loader_knows_pyopencls_handles():
         None,
     )
     assert (status, vendor.value) == (0, device.vendor_id)
+
+
+def test_a_scalar_is_set_from_any_buffer():
+    backend, found = opencl.OpenCLBackend(cpu_device()), np.zeros(1, np.int64)
+    source = "kernel void adds(global long *x, long a, int b) { x[0] = a + b; }"
+    function, memory = cl.Kernel(backend.compiler.alone(source), "adds"), backend.allocate(8)
+    function.set_arg(0, memory)
+    pyopencl_internals.scalar_setter(function)(1, np.int64(1 << 40))
+    pyopencl_internals.scalar_setter(function)(2, np.int32([5, -7]).data[1:])
+    cl.enqueue_nd_range_kernel(backend.queue, function, (1,), None)
+    backend.read(memory, found)
+    assert found == (1 << 40) - 7

@@ -118,3 +118,12 @@ def test_a_bad_range_of_ports_is_refused(text, monkeypatch):
     monkeypatch.setenv("DATAFLOW_PORTS", text)
     with pytest.raises(ValueError, match="DATAFLOW_PORTS"):
         wire.allowed_ports()
+
+
+def test_an_edge_whose_size_varies_may_be_shorter_but_no_longer(pair):
+    sender, receiver = pair
+    receiver.expect([Edge(4, 0, (1,), TensorType(dtypes.uint8, (12,)), may_be_shorter=True)])
+    for run, length in enumerate((16, 5), 1):
+        sender.post(1, EDGE, run, 4, {4: SIXTEEN[:length]})
+    ((_, run, _, _, payload),) = received(receiver)
+    assert run == 2 and payload[4] == [0, 1, 2, 3, 4]
