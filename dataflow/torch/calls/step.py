@@ -167,14 +167,16 @@ class Step:
             elif each.is_array:
                 tensors.append(array)
             else:
-                tensors.append(torch.from_numpy(array).requires_grad_(each.requires_grad))
+                tensor = torch.from_numpy(array)
+                tensors.append(tensor.requires_grad_() if each.requires_grad else tensor)
         for at, index in self._stored:
             tensors[index] = self.binding.made[at].tensor
         return tensors
 
     def _set_gradients(self) -> None:
         with internals.plain_tensors():
-            self.binding.set_gradients()
+            if self.trace.made:
+                self.binding.set_gradients()
             if not self._assigned.hold():
                 for owner, gradient in self.trace.assigned_gradients:
                     owner().grad = gradient  # type: ignore[union-attr]

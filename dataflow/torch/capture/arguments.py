@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from dataflow.torch.capture import nesting
 from dataflow.torch.capture.nesting import Container, Leaf
 from dataflow.torch.state import cells
 from dataflow.torch.state.watched import Watched
+
+_leaf = lru_cache(maxsize=1024)(Leaf)
 
 
 class Arguments:
@@ -81,16 +83,16 @@ class Arguments:
         kind = type(item)
         if kind is int or kind is float or kind is np.float64:
             self.numbers.append(item)
-            return Leaf("int" if kind is int else "float", len(self.numbers) - 1)
+            return _leaf("int" if kind is int else "float", len(self.numbers) - 1)
         if isinstance(item, torch.Tensor) or (kind is np.ndarray and item.dtype.kind in "biufc"):
             if id(item) not in self._positions:
                 is_array = kind is np.ndarray
-                leaf = Leaf("array" if is_array else "tensor", len(self.tensors))
+                leaf = _leaf("array" if is_array else "tensor", len(self.tensors))
                 self._positions[id(item)] = leaf
                 self.sources.append(item)
                 self.tensors.append(_of_array(item) if is_array else _checked(item))
             return self._positions[id(item)]
-        if nesting.is_container(item) or kind in self._batches:
+        if kind is tuple or kind is dict or nesting.is_container(item) or kind in self._batches:
             outline = nesting.outlined(item, self._visit, depth)
             self.containers.append(item)
             return outline
@@ -128,6 +130,7 @@ def _of_array(array: np.ndarray) -> torch.Tensor:
 
 
 def _checked(tensor: torch.Tensor) -> torch.Tensor:
-    if problem := cells.unsupported(tensor):
+    is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout is torch.strided
+    if (not is_plain or tensor.is_nested) and (problem := cells.unsupported(tensor)):
         raise UnimplementedError(f"An argument {problem}")
     return tensor

@@ -25,6 +25,7 @@ from dataflow.torch.state.cells import Geometry
 from dataflow.torch.symbols import SYMBOLIC, fixed
 
 aten = torch.ops.aten
+_SMALL = 4096
 
 
 class Finisher:
@@ -242,6 +243,17 @@ class Finisher:
                 graph.erase_node(node)
         live = set(graph.nodes)
         for each, output in updates:
+            first = each.tensors[0]
+            is_over_array = any(x is first for x in self._real.kept)
+            if (
+                is_over_array
+                and output is None
+                and each.cell.is_all_of(first)
+                and first.nbytes <= _SMALL
+            ):
+                # The guards cover the array's contents, and as state it would need a search.
+                self._real.constants[each.placeholder] = first.clone()
+                continue
             places = list(map(self._place, each.tensors))
             placeholder = each.placeholder if each.placeholder in live else None
             if placeholder is None and output is None:

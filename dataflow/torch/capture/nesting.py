@@ -99,10 +99,6 @@ def plain(item: Any) -> Hashable:
 def contents(item: Any) -> tuple[tuple[Any, ...], tuple[str, ...], list[Any]]:
     """A container's keys, the names of its attributes, and what those and its items hold."""
     kind = type(item)
-    if kind is tuple or kind is list:
-        return (), (), list(item)
-    if kind is dict:
-        return tuple(item), (), list(item.values())
     if kind is slice:
         return (), (), [item.start, item.stop, item.step]
     if isinstance(item, Mapping) and not isinstance(item, dict):
@@ -121,8 +117,12 @@ def contents(item: Any) -> tuple[tuple[Any, ...], tuple[str, ...], list[Any]]:
 
 
 def outlined(item: Any, visit: Callable[[Any, int], Hashable], depth: int) -> Container:
-    keys, attributes, items = contents(item)
     depth = nest.deeper(depth)
+    if (kind := type(item)) is tuple or kind is list:
+        return Container(kind, (), (), tuple([visit(x, depth) for x in item]))
+    if kind is dict:
+        return Container(dict, tuple(item), (), tuple([visit(x, depth) for x in item.values()]))
+    keys, attributes, items = contents(item)
     extra = None
     if isinstance(item, defaultdict | deque):
         extra = item.maxlen if isinstance(item, deque) else item.default_factory
@@ -149,6 +149,10 @@ def _container(outline: Container, values: list[Any]) -> Any:
     items = values[: len(values) - len(outline.attributes)]
     if kind is slice:
         return slice(*items)
+    if kind is tuple or kind is list:
+        return kind(items)
+    if kind is dict:
+        return dict(zip(outline.keys, items, strict=True))
     if issubclass(kind, tuple):
         result = kind._make(items) if hasattr(kind, "_make") else kind(items)
     elif issubclass(kind, Mapping) and not issubclass(kind, dict):

@@ -28,6 +28,7 @@ from dataflow.torch.symbols import SYMBOLIC
 _GRAD: Any = torch.Tensor.grad
 _DATA: Any = torch.Tensor.data
 _READ_MEMORY = ("__array__", "__dlpack__", "__reduce_ex__", "apply_", "map_")
+_BASIC_INDEXES = {int, torch.SymInt, slice, type(None), type(Ellipsis)}
 _CLEARS_GRADIENTS = {"torch.optim.optimizer", "torch.nn.modules.module"}
 
 
@@ -114,6 +115,7 @@ class RealTensors:
             for name, ours in {
                 "tolist": self._tolist,
                 "numpy": self._numpy,
+                **dict.fromkeys(("__getitem__", "__setitem__"), _indexed),
                 "__deepcopy__": self._deepcopy,
                 **dict.fromkeys(_READ_MEMORY, self._refuse_memory),
             }.items():
@@ -265,3 +267,16 @@ class RealTensors:
             "The backward pass reaches a tensor that was computed outside the function. Compute it "
             "inside, pass it as an argument, or detach it."
         )
+
+
+def _indexed(original: Any, tensor: torch.Tensor, index: Any, *value: Any) -> Any:
+    """PyTorch's own indexing would fix a symbolic position, where `select` does not."""
+    items = list(index) if type(index) is tuple else [index]
+    kinds = list(map(type, items))
+    if torch.SymInt not in kinds or not set(kinds) <= _BASIC_INDEXES:
+        return original(tensor, index, *value)
+    takes_axis = [x is not None and x is not Ellipsis for x in items]
+    at = kinds.index(torch.SymInt)
+    is_from_end = type(Ellipsis) in kinds[:at]
+    axis = -sum(takes_axis[at:]) if is_from_end else sum(takes_axis[:at])
+    return _indexed(original, tensor.select(axis, items.pop(at)), tuple(items), *value)

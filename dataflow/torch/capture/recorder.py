@@ -49,6 +49,8 @@ class Recorder(internals.TorchDispatchMode):
         self.lift_constant: Callable[[torch.Tensor], Value]
         # Code may catch the error, but the trace is wrong all the same.
         self.refused: UnimplementedError | None = None
+        # The trace is only taken for the error that the function raises.
+        self.is_explaining = False
         # Runs operators in place of recording them, for as long as it is set.
         self.bypass: Callable[..., Any] | None = None
         self.shapes, self._expansions = Shapes(self.numbers.environment), Expansions(self)

@@ -16,6 +16,7 @@ from dataflow.torch.capture.arrays import TracedArray
 from dataflow.torch.capture.real import RealTensors
 from dataflow.torch.capture.recorder import Recorder
 from dataflow.torch.capture.traced import Traced, Value
+from dataflow.torch.state import cells
 
 
 class Symbolic(IntEnum):
@@ -78,6 +79,8 @@ class StandIns:
             self._real.lift(tensor)
             return tensor
         recorder, numbers = self._recorder, self._recorder.numbers
+        if problem := cells.unsupported(tensor):
+            recorder.refuse(f"An argument {problem}")
         # An image's sides seldom change, and would make each size after a convolution a formula.
         free = 1 if tensor.dim() > 3 and at not in self._freedom.images else tensor.dim()
         free *= self._freedom.symbolic is Symbolic.ALL

@@ -97,7 +97,9 @@ class Traced(torch.Tensor):
         )
 
     def __repr__(self) -> str:  # type: ignore[override]
-        self.recorder.refuse("A tensor has no text until the step has run. Return the tensor.")
+        if not self.recorder.is_explaining:
+            self.recorder.refuse("A tensor has no text until the step has run. Return the tensor.")
+        return f"tensor(..., size={tuple(self.shape)})"
 
     def __format__(self, _: str) -> str:
         return repr(self)

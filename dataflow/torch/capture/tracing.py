@@ -50,6 +50,7 @@ def traced(
 ) -> Trace:
     """It raises Retrace if it has learnt something that makes another attempt worthwhile."""
     recorder = Recorder()
+    recorder.is_explaining = bool(raising)
     real = RealTensors(recorder)
     stepping = optimisers.Optimisers(recorder, real, freedom.symbolic > Symbolic.NOTHING)
     is_symbolic, stand_ins = freedom.symbolic is Symbolic.ALL, None

@@ -328,7 +328,9 @@ def unsupported(tensor: torch.Tensor) -> str | None:
 
 def array_of(tensor: torch.Tensor) -> np.ndarray:
     """Unlike `numpy()`, it leaves the tensor resizable."""
-    capsule = torch.utils.dlpack.to_dlpack(tensor.detach().resolve_conj().resolve_neg())
+    if type(tensor) is not torch.Tensor or tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+    capsule = torch.utils.dlpack.to_dlpack(tensor)
     return np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: capsule))
 
 

@@ -35,6 +35,8 @@ _suspended: list[list[torch.Tensor]] = []
 
 
 def address_of(tensor: torch.Tensor) -> int:
+    if type(tensor) is torch.Tensor:
+        return internals.storage_address(tensor.untyped_storage())
     with internals.plain_tensors():
         return internals.storage_address(tensor.untyped_storage())
 

@@ -207,6 +207,21 @@ def test_a_number_that_changes_becomes_an_input():
     assert traces(step) <= 3
 
 
+def test_a_position_that_changes_is_an_input_too():
+    def script(decorator):
+        cache = torch.zeros(2, 9, 3)
+
+        @decorator
+        def step(x, at):
+            cache[:, at] = x
+            return cache[None, ..., at - 1, :] + cache[1, at, at % 3] + x[x.shape[0] - 1]
+
+        yield [step(torch.randn(2, 3), at) for at in range(1, 8)], cache
+
+    (step,) = agrees(script)
+    assert traces(step) == 2
+
+
 def test_one_trace_serves_the_sizes_that_the_code_treats_alike():
     def script(decorator):
         table = nn.Embedding(9, 4).requires_grad_(False)
@@ -350,6 +365,12 @@ def test_a_check_of_the_loss_raises_its_own_error(check, error):
     agrees(script)
 
 
+def test_an_error_that_shows_a_tensor_is_raised_as_itself():
+    step = decorate(lambda x: torch.distributions.Normal(0, x * WEIGHT, True).entropy())
+    with pytest.raises(ValueError, match="Expected parameter scale"):
+        step(-torch.ones(3))
+
+
 def test_strides_count_from_the_start_of_an_arguments_memory():
     def script(decorator):
         step, whole = decorator(lambda x: x.as_strided((2, 2), (1, 2), 10) * 1), torch.arange(20.0)
@@ -475,6 +496,21 @@ def test_a_refusal_has_the_line_and_the_way_out(fn, advice):
         decorate(fn)(torch.ones(3))
     lines = {line for *_, line in fn.__code__.co_lines()}
     assert any(f"test_calls.py:{line}" in str(caught.value) for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("change", "advice"),
+    [
+        (torch.Tensor.bfloat16, "Use float32"),
+        (torch.Tensor.to_sparse, "dense"),
+        (lambda x: x.to("meta"), "CPU"),
+    ],
+)
+def test_an_argument_that_no_device_takes_is_refused(change, advice):
+    step = decorate(lambda x: x + 1)
+    step(torch.ones(2))
+    with pytest.raises(UnimplementedError, match=f"An argument .*{advice}"):
+        step(change(torch.ones(2)))
 
 
 def test_a_check_of_a_value_fails_the_run():

@@ -174,6 +174,11 @@ def test_a_tensor_over_an_array_follows_it():
     agrees(script)
 
 
+def test_a_small_array_that_the_step_makes_is_a_constant(copies):
+    step = decorate(lambda x: x + torch.as_tensor(np.arange(6).reshape(2, 3).T))
+    assert step(torch.zeros(3, 2)).tolist() == [[0, 3], [1, 4], [2, 5]] and not copies.write
+
+
 def test_state_may_be_empty_complex_or_resized():
     def script(decorator):
         empty, weight = torch.zeros(0, 3), nn.Parameter(torch.randn(3, dtype=torch.cfloat))
