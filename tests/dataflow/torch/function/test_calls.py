@@ -14,6 +14,7 @@ from torch import nn
 
 import dataflow as df
 from dataflow.errors import UnimplementedError
+from dataflow.torch import internals
 from tests.dataflow.torch.function.scripts import (
     NUMPY,
     agrees,
@@ -532,3 +533,17 @@ def test_bad_options_are_refused_at_once():
         df.torch.function(device=2)
     with pytest.raises(TypeError, match="takes a callable"):
         df.torch.function(2)
+
+
+def test_arithmetic_on_sizes_is_done_once_for_equal_layers(monkeypatch):
+    def products(layers):
+        model, done = nn.Sequential(*(nn.Linear(4, 4) for _ in range(layers))), []
+        with monkeypatch.context() as patch, torch.no_grad():
+            real, x = internals.SymNode.mul, torch.randn(3, 5, 4)
+            patch.setattr(internals.SymNode, "mul", lambda *pair: done.append(1) or real(*pair))
+            torch.testing.assert_close(decorate(model)(x), model(x))
+        return len(done)
+
+    assert products(6) == products(3)
+    monkeypatch.setenv("DATAFLOW_DISABLE", "trace_memos")
+    assert products(6) > products(3)
