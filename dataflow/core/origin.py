@@ -15,6 +15,8 @@ from dataflow.core.device_names import DeviceRequest
 _ROOT = Path(__file__).parents[2]
 _OUR_FOLDERS = tuple(os.path.join(_ROOT, package, "") for package in ("dataflow", "workers"))
 _NOT_THE_USERS = (*_OUR_FOLDERS, contextlib.__file__)
+# It stands between a script and a df.torch.function, to keep Dynamo out.
+_TORCH_WRAPPER = os.path.join("torch", "_dynamo", "eval_frame.py")
 
 
 class Phase(Enum):
@@ -67,6 +69,9 @@ class Origin:
 def users_line() -> tuple[str, int]:
     """The file and line of the innermost caller outside our packages."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+    while frame is not None and (
+        frame.f_code.co_filename.startswith(_NOT_THE_USERS)
+        or frame.f_code.co_filename.endswith(_TORCH_WRAPPER)
+    ):
         frame = frame.f_back
     return ("", 0) if frame is None else (frame.f_code.co_filename, frame.f_lineno)

@@ -126,6 +126,9 @@ def test_ops_have_their_modules_lines_and_phases(tmp_path):
     assert {x.phase for x in origins if x.name.startswith("update/")} == {Phase.UPDATE}
     assert "encoder/0/weight" in json.dumps(json.loads(plan.to_json()))
     step(*batch())
+    decorate(lambda x: x + 1, logdir=tmp_path)(torch.ones(2))
+    arguments = [x for x in step.session.graph.get_operations() if x.name.startswith("argument")]
+    assert {x._origin.file for x in arguments} == {__file__}
     step.session.close()
     assert os.listdir(tmp_path)
 
