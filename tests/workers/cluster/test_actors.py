@@ -183,6 +183,22 @@ def test_closing_frees_memory_files_and_threads():
     assert variables < 2 and files < 4 and threads < 4
 
 
+@both_transports
+def test_given_weights_leave_no_copy_in_a_worker_or_in_the_object_store(transport):
+    def held(worker):
+        store = sum(x.rss for x in worker.memory_maps() if x.path.startswith("/dev/shm"))
+        return np.array([worker.memory_info().rss, store])
+
+    given = np.arange(32 << 20, dtype=np.float32)
+    v = df.Variable(given, name="v")
+    with df.Session(devices=[df.LogicalDevice("CPU", driver="numpy")], transport=transport) as s:
+        before = held(worker := psutil.Process(s.devices[0].pid))
+        assert s.run(v[-1]) == given[-1]
+        assert (s._read_variables(["v"])["v"] == given).all()
+        memory, store = (held(worker) - before) / given.nbytes
+    assert memory < 1.6 and store < 0.01
+
+
 def test_workers_that_cannot_share_memory_use_the_object_store(monkeypatch):
     def elsewhere(self, device):
         return SharedTicket("\0dataflow-nobody", b"", device, (0, 1), False)
