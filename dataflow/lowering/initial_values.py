@@ -12,7 +12,8 @@ import numpy as np
 
 from dataflow.core.graph import Graph
 from dataflow.core.tensor import Tensor
-from dataflow.lowering.fills.conversion import Value, is_convertible, result_of
+from dataflow.lowering.fills.conversion import is_convertible, result_of
+from dataflow.lowering.fills.fill import Value
 from dataflow.lowering.interpreter import Interpreter
 from dataflow.lowering.segment import BoundaryPolicy, Segment
 from dataflow.lowering.segment_cache import SegmentCache

@@ -22,7 +22,7 @@ from workers.devices import cores as host_cores
 from workers.devices import memory as host_memory
 from workers.devices.hardware import Hardware
 from workers.devices.hosts import Host, core_unit, gpu_unit
-from workers.devices.survey import INSTALL_ADVICE, needs_self_test, survey
+from workers.devices.survey import INSTALL_ADVICE, cpu_drivers, survey
 from workers.devices.verdicts import failure, is_known, verdict_on
 
 
@@ -131,18 +131,14 @@ def awaiting_self_test(devices: DevicesArgument) -> list[DeviceBinding]:
     """
     entries = devices if isinstance(devices, list | tuple) else ()
     bindings = [] if any(getattr(x, "driver", None) for x in entries) else _presumed(devices)
-    is_cpu = all(binding.hardware.kind == "CPU" for binding in bindings)
-    return bindings if is_cpu and not all(map(is_known, _on_cpu(bindings))) else []
+    chosen = [binding.hardware for binding in bindings]
+    is_cpu = all(hardware.kind == "CPU" for hardware in chosen)
+    return bindings if is_cpu and not all(map(is_known, cpu_drivers(chosen))) else []
 
 
 def pass_self_tests(bindings: Sequence[DeviceBinding]) -> bool:
-    return not any(failure(verdict_on(x, afresh=False)) for x in _on_cpu(bindings))
-
-
-def _on_cpu(bindings: Sequence[DeviceBinding]) -> set[Hardware]:
-    """The drivers of the CPU that these use, and that must be tested. A simulated GPU uses one."""
-    used = (x.hardware for x in bindings if x.hardware.identity == "cpu")
-    return {replace(x, kind="CPU", simulated=None) for x in used if needs_self_test(x)}
+    drivers = cpu_drivers(binding.hardware for binding in bindings)
+    return not any(failure(verdict_on(driver, afresh=False)) for driver in drivers)
 
 
 def _presumed(devices: DevicesArgument) -> list[DeviceBinding]:

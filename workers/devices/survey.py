@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -67,9 +67,15 @@ def numpy_hardware() -> Hardware:
     return Hardware("CPU", "numpy", "NumPy", total, total, True)
 
 
-def needs_self_test(device: Hardware) -> bool:
+def _needs_self_test(device: Hardware) -> bool:
     """NumPy is the oracle, and a simulator would take hours."""
     return device.driver not in ("numpy", "oclgrind") and switches.enabled("self_test")
+
+
+def cpu_drivers(devices: Iterable[Hardware]) -> set[Hardware]:
+    """The drivers of the CPU that these use, and that must be tested. A simulated GPU uses one."""
+    used = (x for x in devices if x.identity == "cpu" and _needs_self_test(x))
+    return {replace(x, kind="CPU", simulated=None) for x in used}
 
 
 def survey(
@@ -85,7 +91,7 @@ def survey(
         found = pool.map(partial(listed, afresh=afresh or retest), names)
         listings = dict(zip(names, found, strict=True))
         devices, passed_over = _candidates(listings)
-        tested = [x for x in devices if needs_self_test(x) or (retest and x.driver != "oclgrind")]
+        tested = [x for x in devices if _needs_self_test(x) or (retest and x.driver != "oclgrind")]
         tested = [x for x in tested if test_cpus or x.identity != "cpu"]
         if retest and _simulated_gpus():
             tested += Survey(tuple(devices), ()).of_kind("GPU")[:1]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from itertools import count
 
 from dataflow.core.graph import Graph
-from dataflow.lowering.fills.conversion import Value
+from dataflow.lowering.fills.fill import Value
 from dataflow.lowering.initial_values import initial_value
 from dataflow.lowering.live_values import Resident
 from dataflow.lowering.request import Request

@@ -12,12 +12,13 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from dataflow.lowering.fills.conversion import Value
-from dataflow.lowering.fills.fill import Fill
+from dataflow.lowering.fills.fill import Fill, Value
+from dataflow.lowering.fills.terms import range_of
 from workers.driver.worker_group import WorkerGroup
 from workers.runtime.memory import Key
 from workers.runtime.worker_session import Extent
@@ -37,6 +38,9 @@ from workers.transport.base import (
 
 # Ray puts larger arguments and results, from 100 KB, in its object store.
 _FEW_BYTES = 64 << 10
+
+# The variable in which `compute` works, and its size.
+SCRATCH, _SCRATCH_BYTES = ":fill", 32 << 20
 
 # They count down, so that a late reply is never taken for the report of a run.
 _exchanges = itertools.count(-1, -1)
@@ -95,6 +99,19 @@ def read(worker_group: WorkerGroup, downloads: Iterable[Download]) -> None:
                 data = _exchange(worker_group, transport, GET, [device], data)
             for extent, part in batch:
                 part[...] = _view(data, extent, part)
+
+
+def compute(worker_group: WorkerGroup, fill: Fill, into: np.ndarray) -> None:
+    """Have the first device compute a Fill's elements, a part at a time, for a row-major array."""
+    flat, count = into.reshape(-1), _SCRATCH_BYTES // into.itemsize
+    discard = partial(worker_group.call, "discard_variables", {0: ([SCRATCH],)})
+    # One that Ctrl-C left there may be smaller.
+    discard()
+    for start in range(0, flat.size, count):
+        part = range_of(fill, start, min(start + count, flat.size))
+        write(worker_group, [Upload((0,), SCRATCH, part)])
+        read(worker_group, [Download(0, SCRATCH, flat[start:][:count])])
+    discard()
 
 
 def _batches(values: Iterable[tuple[Key, Value]]) -> Iterator[_Batch]:

@@ -16,9 +16,8 @@ from typing import TypeAlias
 import numpy as np
 
 from dataflow.errors import BadValueError, ResourceExhaustedError, UnavailableError
-from dataflow.lowering.fills.conversion import Value
-from dataflow.lowering.fills.fill import Fill
-from dataflow.lowering.fills.terms import piece_of, range_of
+from dataflow.lowering.fills.fill import Fill, Value
+from dataflow.lowering.fills.terms import part_of
 from dataflow.primitives.boundary import Piece
 from dataflow.support.progress import stage
 from placement.schedule.schedule import Copy, Home, Schedule
@@ -31,9 +30,6 @@ from workers.support.interrupts import uninterrupted
 
 # Gives a variable's first value, from its name and a way to read the other variables.
 Initial: TypeAlias = Callable[[str, Callable[[str], Value]], Value]
-
-# A Fill that is read before any plan has placed it is computed in a variable of this name and size.
-_SCRATCH, _SCRATCH_BYTES = ":fill", 32 << 20
 
 
 def unwritten(name: str, _: object) -> np.ndarray:
@@ -307,7 +303,7 @@ class Variables:
                 holders.setdefault(region, []).append(device)
                 self._held[device].add(key_of(name, region))
             for region, devices in holders.items():
-                part = _part(values[name], region)
+                part = part_of(values[name], region)
                 uploads.append(Upload(tuple(sorted(devices)), key_of(name, region), part))
         transfers.write(self._worker_group, uploads)
 
@@ -315,14 +311,11 @@ class Variables:
         """The first device computes a Fill's elements, if they are worth it and it has room."""
         if fill.is_portable and fill.flops >= WORTH_A_KERNEL and into.flags.c_contiguous:
             self._connect()
-            flat, count = into.reshape(-1), _SCRATCH_BYTES // into.itemsize
+            # Should it be left there, it is discarded as stale.
+            self._held[0].add(transfers.SCRATCH)
             with suppress(ResourceExhaustedError):
-                for start in range(0, flat.size, count):
-                    part = range_of(fill, start, min(start + count, flat.size))
-                    self._discard_stale()
-                    self._upload({_SCRATCH: part}, {_SCRATCH: [Copy(0)]})
-                    self._download({_SCRATCH: [Copy(0)]}, {_SCRATCH: flat[start:][:count]})
-                self._discard_stale()
+                transfers.compute(self._worker_group, fill, into)
+                self._held[0].remove(transfers.SCRATCH)
                 return
         into[...] = fill
 
@@ -349,12 +342,6 @@ def _empty(like: Home | Value) -> np.ndarray:
     if isinstance(like, np.ndarray):
         return np.empty_like(like, order="C")
     return np.empty(like.type.shape, like.type.dtype.dtype)
-
-
-def _part(value: Value, region: Piece | None) -> Value:
-    if region is None:
-        return value
-    return piece_of(value, region) if isinstance(value, Fill) else value[region.index]
 
 
 def _has_one_copy(home: Home) -> bool:

@@ -21,7 +21,7 @@ from dataflow.errors import DataflowError
 from dataflow.ir.evaluator import evaluate_primitive
 from dataflow.ir.nodes import Computation, Node
 from dataflow.lowering.fills import portable_math
-from dataflow.lowering.fills.fill import Fill
+from dataflow.lowering.fills.fill import Fill, Value
 from dataflow.lowering.fills.terms import (
     POSITION,
     Term,
@@ -37,7 +37,6 @@ from dataflow.primitives.boundary import Feed, Fetch, Read, Write
 from dataflow.primitives.movement import Broadcast, Concat, Reshape, Slice, Transpose
 from dataflow.primitives.sources import Iota
 
-Value: TypeAlias = np.ndarray | Fill
 _Bounds: TypeAlias = tuple[Any, Any]
 
 # Up to this many elements, computing an array costs less than describing it.

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -78,3 +78,6 @@ class Fill:
         for value, at in readers.items():
             dead[at].append(value)
         return dead
+
+
+Value: TypeAlias = np.ndarray | Fill

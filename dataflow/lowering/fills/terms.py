@@ -13,7 +13,7 @@ import numpy as np
 from dataflow import dtypes
 from dataflow.core.shapes import Shape, TensorType
 from dataflow.dtypes import DType, as_dtype
-from dataflow.lowering.fills.fill import Fill, Step
+from dataflow.lowering.fills.fill import Fill, Step, Value
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Piece
@@ -123,6 +123,12 @@ def piece_of(fill: Fill, piece: Piece) -> Fill:
     type, steps = piece.of(fill.type), row_major(fill.type.shape)
     position = strided(POSITION, type.shape, steps, piece.start * steps[piece.axis])
     return as_fill(element_of(fill, position), type)
+
+
+def part_of(value: Value, region: Piece | None) -> Value:
+    if region is None:
+        return value
+    return piece_of(value, region) if isinstance(value, Fill) else value[region.index]
 
 
 def range_of(fill: Fill, start: int, stop: int) -> Fill:

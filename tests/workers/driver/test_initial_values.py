@@ -127,7 +127,7 @@ def test_the_script_never_holds_a_random_variable_or_its_optimisers_state(local_
 
 
 def test_a_variable_is_the_same_before_a_plan_places_it(by_kernel, local_session, monkeypatch):
-    monkeypatch.setattr(variables, "_SCRATCH_BYTES", 20_000)
+    monkeypatch.setattr(transfers, "_SCRATCH_BYTES", 20_000)
     v, session = df.Variable(df.random_uniform([99, 101]), name="v"), local_session(devices=[INTEL])
     before = session._read_variables(["v"])["v"]
     assert by_kernel and session._runner.variables._held == [set()]
