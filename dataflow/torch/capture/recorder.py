@@ -177,7 +177,16 @@ class Recorder(internals.TorchDispatchMode):
         if torch.Tag.inplace_view in operator.tags:
             return self._reshape_in_place(operator, args[0], values, keywords)
         if not operator._schema.is_mutable:
-            return mapped(self.tensor_of, self.apply(operator, *values, **keywords))
+            made = self.apply(operator, *values, **keywords)
+            # A view shares its base's count of writes, which an inference tensor cannot have.
+            if (
+                torch.is_inference_mode_enabled()
+                and _is_view(operator)
+                and not args[0].is_inference()
+            ):
+                with torch.inference_mode(False):
+                    return mapped(self.tensor_of, made)
+            return mapped(self.tensor_of, made)
         others = iter(mutations.mutate(self, operator, values, keywords))
         results = []
         for source in _returned_arguments(operator):

@@ -236,6 +236,22 @@ def test_a_view_that_needs_an_inputs_strides():
     assert_close(torch.autograd.grad(function(x.t()).sum(), x)[0], 2 * x)
 
 
+def test_views_of_weights_and_a_cache_under_inference_mode(traffic):
+    table = nn.Parameter(torch.randn(8, 3))
+
+    def step(cache, rows):
+        cache = torch.cat([cache, rows + table[:1] + table.t().split(4, 1)[1].sum()], dim=1)
+        return cache, cache.sum(1)
+
+    fast = compiled(step, dynamic=True)
+    with torch.inference_mode():
+        cache = torch.randn(2, 4, 3)
+        for rows in torch.randn(4, 2, 1, 3):
+            expected, (cache, total) = step(cache, rows), fast(cache, rows)
+            assert_close((cache, total), expected)
+    assert traffic[-1][0] == rows.nbytes
+
+
 def test_a_buffer_that_is_replaced_at_each_call_is_fed():
     class Average(nn.Module):
         def __init__(self):
