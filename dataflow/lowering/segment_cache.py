@@ -2,7 +2,7 @@
 
     registers --> check guards, down a tree --> a segment --> the devices --> registers
 
-A run that the tree does not know may share a segment with runs of other sizes (`sizes/`).
+A run that the tree does not know may share a segment with other sizes (`shared_segments.py`).
 Most runs are one segment. What a device or a worker must do is left to a `SegmentRunner`.
 """
 
@@ -31,7 +31,7 @@ from dataflow.lowering.lower import lower
 from dataflow.lowering.partial_evaluation import Guard, run_steps
 from dataflow.lowering.repetition.shortening import Lowered, ShortRun, shortened
 from dataflow.lowering.segment import BoundaryPolicy, Segment
-from dataflow.lowering.sizes.sharing import Prepare, SharedSegments
+from dataflow.lowering.shared_segments import Prepare, SharedSegments
 from dataflow.lowering.sizes.symbols import Place, Symbols, VaryingFeeds
 from dataflow.support import switches
 from dataflow.support.gc_pause import collector_paused

@@ -42,8 +42,8 @@ class Resizable(NamedTuple):
     """Calls with symbolic sizes. None may be queued before the first `resize`."""
 
     launches: list[Callable[[], object]]
-    # Gives the symbols these values, and may compile. It tells whether some kernel has changed its
-    # method, so that what it had left in its scratch is of no use.
+    # Gives the symbols these values, and may compile. It tells whether a call that `is_packed` has
+    # changed its method, so that what is in its scratch is of no use.
     resize: Callable[[Sequence[int]], bool]
 
 

@@ -103,15 +103,16 @@ class ResizableLaunches:
         self._known: dict[Sequence[int], tuple[_Table, np.ndarray]] = {}
 
     def resize(self, sizes: Sequence[int]) -> bool:
-        """Whether some kernel has changed to another variant."""
+        """Whether a call that relies on packed filters has changed to another variant."""
         table, numbers = self._known.get(sizes) or self._worked_out(sizes)
         table.set(numbers)
         if table is self._current:
             return False
         for queued, bound in zip(self.queued, table.queued, strict=True):
             queued[:] = bound
-        self._current = table
-        return True
+        before, self._current = self._current, table
+        changes = zip(self._calls, (before or table).variants, table.variants, strict=True)
+        return any(call.is_packed and old is not new for call, old, new in changes)
 
     def _worked_out(self, sizes: Sequence[int]) -> tuple[_Table, np.ndarray]:
         if len(self._known) >= REMEMBERED_SIZES:

@@ -118,7 +118,7 @@ class Plans:
             return None, None
         with Example(sample.sizes) as example, estimating():
             *_, better = map(self._planner.review, entry.samples.pop(sample.sizes))
-        return better, better and self._range(better, example)
+        return better, self._range(better, example) if better else None
 
     def _shared(self, key: Hashable, computation: Computation, sizes: Sequence[int]) -> _Entry:
         found, entry = self._find(key, sizes)

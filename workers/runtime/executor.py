@@ -50,7 +50,7 @@ class Executor:
                 used, wrapped = sizing.slots if sizing else slots, set(self._wrapped)
                 binder = Binder(assignment, backend, mailbox, used, buffers, wrapped, sizing)
                 self._steps, self._later_steps = binder.bind(kept)
-            self._resize_launches, self._packs = binder.resize, bool(kept.packed)
+            self._resize_launches = binder.resize
             self._resize_launches(self._sizes)
         except BaseException:
             self.release()
@@ -75,7 +75,7 @@ class Executor:
         if sizes != self._sizes:
             assert self._sizing
             self._sizes = ()
-            if not self._sizing.fits(sizes) or (self._resize_launches(sizes) and self._packs):
+            if not self._sizing.fits(sizes) or self._resize_launches(sizes):
                 return False
             self._sizing.resize(sizes)
             self._sizes = sizes

@@ -253,7 +253,8 @@ class WorkerSession:
     def _ready(self, plan: int, sizes: tuple[int, ...]) -> Executor:
         if sizes and not (plan in self._executors and self._executors[plan].resize(sizes)):
             self._rebuild(plan, sizes=sizes)
-        executor = self._executors[plan] = self._executors.pop(plan, None) or self._build(plan)
+        executor = self._executors.pop(plan, None) or self._build(plan)
+        self._executors[plan] = executor
         return executor
 
     def _rebuild(self, plan: int, **changes: Any) -> None:

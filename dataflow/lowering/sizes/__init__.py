@@ -1,1 +1,1 @@
-"""Lowers a segment once for many sizes. Start at `sharing.py`."""
+"""The symbolic sizes of a segment: which they are, their arithmetic, and the guards on them."""

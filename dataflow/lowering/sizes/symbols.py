@@ -30,7 +30,7 @@ class Place(NamedTuple):
 
     name: str
     time: int
-    index: int
+    position: int
 
 
 class VaryingFeeds(set[Operation]):

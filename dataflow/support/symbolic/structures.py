@@ -57,7 +57,7 @@ class Replacer:
             changed.clear()
             changed.update(zip(new[: len(value)], new[len(value) :], strict=True))
             return changed
-        if names := _fields(type(value)):
+        if names := _fields(value.__class__):
             return type(value)(**dict(zip(names, new, strict=True)))
         return getattr(value, "_make", type(value))(new)
 
@@ -67,7 +67,7 @@ def _parts(value: Any) -> list[Any]:
         return list(value)
     if isinstance(value, dict):
         return [*value, *value.values()]
-    return [getattr(value, name) for name in _fields(type(value))]
+    return [getattr(value, name) for name in _fields(value.__class__)]
 
 
 @cache
