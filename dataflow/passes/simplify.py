@@ -14,6 +14,7 @@ from dataflow.passes.decompose import decompose
 from dataflow.passes.layouts import sink_transposes
 from dataflow.passes.scales import fold_scales
 from dataflow.passes.scatters import separate_scatter
+from dataflow.passes.size_constants import fold_sizes
 from dataflow.support import switches
 from dataflow.support.gc_pause import collector_paused
 
@@ -26,6 +27,7 @@ def simplify(computation: Computation) -> Computation:
     computation = keep_batch_outermost(fold_scales(sink_transposes(computation)))
     rules = (
         sums.join_pads,
+        fold_sizes,
         *algebra.RULES,
         products.unmerge_batch,
         *unpooling.RULES,

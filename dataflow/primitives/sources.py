@@ -12,7 +12,7 @@ import numpy as np
 from dataflow.core.shapes import Shape, Size, TensorType
 from dataflow.dtypes import DType, as_dtype
 from dataflow.errors import BadValueError
-from dataflow.primitives.base import Primitive, Sharding, axis_by_axis, require_kinds
+from dataflow.primitives.base import DeclaredType, Primitive, Sharding, axis_by_axis, require_kinds
 from dataflow.primitives.movement import checked_shape
 
 
@@ -88,3 +88,17 @@ class Iota(Primitive):
 
     def piece(self, shape: Shape, axis: int, start: int) -> Primitive:
         return replace(self, shape=shape, start=self.start + start * self.steps[axis])
+
+
+@dataclass(frozen=True)
+class SizeConstant(DeclaredType):
+    """One float32 that follows from symbolic sizes, such as the count in a mean, by its bits.
+
+    It is a kernel's argument as a constant is, so that the same functions serve both.
+    """
+
+    bits: Size
+    type: TensorType
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return np.full(self.type.shape, self.bits, np.uint32).view(np.float32)

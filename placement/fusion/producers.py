@@ -23,7 +23,7 @@ from dataflow.primitives.indexing import Gather
 from dataflow.primitives.movement import Broadcast, Concat, Movement, Reshape, Slice, Transpose
 from dataflow.primitives.pooling import Pooling, Unpool
 from dataflow.primitives.reduction import ArgReduce, Dot, Reduce
-from dataflow.primitives.sources import Constant, Iota
+from dataflow.primitives.sources import Constant, Iota, SizeConstant
 from dataflow.support.symbolic.arithmetic import surely_equal
 from dataflow.support.symbolic.size import estimate
 from placement.fusion.rematerialisation import rematerialisable
@@ -165,7 +165,7 @@ def _access(how: set[Use]) -> Access:
 
 def _is_free(node: Node) -> bool:
     """Whether it does no arithmetic, so that any number of kernels may redo it."""
-    return isinstance(node.primitive, (Movement, Iota, Constant))
+    return isinstance(node.primitive, (Movement, Iota, Constant, SizeConstant))
 
 
 def is_elementwise(node: Node) -> bool:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives.boundary import Feed, Fetch, Read, Write
 from dataflow.primitives.movement import Movement
-from dataflow.primitives.sources import Constant, Iota
+from dataflow.primitives.sources import Constant, Iota, SizeConstant
 from dataflow.support import switches
 from dataflow.support.traversal import topological_order
 from placement.fusion.fuse import fused_groups
@@ -61,7 +61,10 @@ class Grouping:
 
 def is_local(node: Node) -> bool:
     """Whether each device that reads the node gets its own copy, with no edge between devices."""
-    return isinstance(node.primitive, Feed | Constant | Iota) and not node.origin.is_constrained
+    return (
+        isinstance(node.primitive, Feed | Constant | Iota | SizeConstant)
+        and not node.origin.is_constrained
+    )
 
 
 def group(computation: Computation, colocations: Mapping[str, Colocation]) -> Grouping:

@@ -20,7 +20,7 @@ from dataflow.ir.rewriter import Rewriter, rewrite
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Feed, Fetch, FirstOf, Read, Write
 from dataflow.primitives.movement import Reshape
-from dataflow.primitives.sources import Constant, Iota
+from dataflow.primitives.sources import Constant, Iota, SizeConstant
 from dataflow.support.traversal import topological_order
 from placement.fusion.kernel import Group
 from placement.schedule.blocks import ranks_in_loops
@@ -52,7 +52,7 @@ def with_local_sources(computation: Computation) -> Computation:
     local: dict[tuple[Node, int | None], Node] = {}
 
     def nearby(emit: Rewriter, x: Node, device: int | None) -> Node:
-        if x.device == device or not isinstance(x.primitive, Feed | Constant | Iota):
+        if x.device == device or not isinstance(x.primitive, Feed | Constant | Iota | SizeConstant):
             return x
         if not x.origin.is_constrained and (x, device) not in local:
             local[x, device] = emit.add(replace(x, device=device))

@@ -26,7 +26,7 @@ from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
 from dataflow.primitives.elementwise import Elementwise, add, maximum
 from dataflow.primitives.movement import Broadcast, Reshape
 from dataflow.primitives.pooling import Pool, Pooling, PoolWinner, Unpool
-from dataflow.primitives.sources import Constant
+from dataflow.primitives.sources import Constant, SizeConstant
 from dataflow.primitives.window import Window
 from dataflow.support import switches
 from placement.fusion.kernel import Group
@@ -193,7 +193,9 @@ def _joined(first: Group, second: Group) -> Group | None:
             fits = len(sides) == 1 and isinstance(node.primitive, Elementwise) and same
             sides[0].add(node)
         else:
-            simple = isinstance(node.primitive, Elementwise | Broadcast | Reshape | Constant)
+            simple = isinstance(
+                node.primitive, Elementwise | Broadcast | Reshape | Constant | SizeConstant
+            )
             fits = simple or node in first.nodes
         if not fits:
             return None

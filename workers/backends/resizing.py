@@ -57,7 +57,9 @@ class _Table:
                 self.queued[-1].append((function, self._global_size(stage), local))
                 for number, argument in enumerate(stage.arguments, len(definition.buffers)):
                     if isinstance(value := argument.value, SymbolicScalar):
-                        arguments.append((function, number, value.dtype, self._place(value.size)))
+                        arguments.append(
+                            (function, number, f"u{value.dtype.itemsize}", self._place(value.size))
+                        )
         conditions = (x for variant in dict.fromkeys(variants) for x in variant.conditions)
         self.formula = compiled(self._places, conditions)
         self._columns = {x: np.empty(len(self._places), x) for x in {x[2] for x in arguments}}

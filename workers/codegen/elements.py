@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dataflow import dtypes
-from dataflow.core.shapes import Shape, TensorType
+from dataflow.core.shapes import Shape, Size, TensorType
 from dataflow.errors import UnimplementedError
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.base import Primitive
@@ -19,8 +19,9 @@ from dataflow.primitives.indexing import Gather
 from dataflow.primitives.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from dataflow.primitives.pooling import Pool, Pooling, PoolTake, PoolWinner, Unpool
 from dataflow.primitives.reduction import ArgReduce, identity_of
-from dataflow.primitives.sources import Constant, Iota
+from dataflow.primitives.sources import Constant, Iota, SizeConstant
 from dataflow.support.symbolic.arithmetic import surely_equal
+from dataflow.support.symbolic.size import varies
 from placement.fusion.kernel import Instruction, Kernel
 from workers.codegen.arithmetic import computed_as
 from workers.codegen.expression import (
@@ -36,7 +37,7 @@ from workers.codegen.expression import (
     LoopVariable,
 )
 from workers.codegen.index import Bound, Counter, Index, ravel, unravel, within
-from workers.codegen.source import Argument, count
+from workers.codegen.source import Argument, SymbolicScalar, count
 
 Bounds = tuple[Bound, ...]
 
@@ -84,6 +85,9 @@ class Elements:
             case Constant(value=array) if array.size == 1:
                 self._given[value] = self._argument(value, array)
                 return self._given[value]
+            case SizeConstant(bits=bits):
+                self._given[value] = self._size_argument(bits)
+                return self._given[value]
             case Iota() as iota:
                 return self._iota(iota, where)
             case Transpose(permutation=order):
@@ -122,6 +126,14 @@ class Elements:
         name = f"constant{len(self.arguments)}"
         self.arguments.append(Argument(name, scalar_of(array), value))
         return Given(dtypes.as_dtype(array.dtype), name)
+
+    def _size_argument(self, bits: Size) -> Given:
+        name, dtype = f"constant{len(self.arguments)}", dtypes.float32
+        scalar = (
+            SymbolicScalar(bits, dtype.dtype) if varies(bits) else np.uint32(bits).view(np.float32)
+        )
+        self.arguments.append(Argument(name, scalar))
+        return Given(dtype, name)
 
     def _iota(self, iota: Iota, where: list[Index]) -> Expression:
         steps = zip(where, iota.steps, strict=True)

@@ -82,7 +82,7 @@ class Generation(Example):
 
 @dataclass(frozen=True)
 class SymbolicScalar:
-    """Stands for the NumPy scalar that a size will be."""
+    """Stands for the NumPy scalar that a size will be or, for a float, whose bits it will be."""
 
     size: Symbolic
     dtype: np.dtype[Any]

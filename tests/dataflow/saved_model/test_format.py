@@ -29,6 +29,7 @@ NEVER_SAVED = {
     *("CustomKernel", "Feed", "Fetch", "FirstOf", "Tuple", "Write", "_Nothing"),
     *("Carried", "Choose", "Control", "Last", "Limit", "Merge", "OfLoop", "Dot", "FromRows"),
     *("CheckBounded", "CheckRoom", "Confined", "ConfinedCheck", "ConfinedWrite", "InLayer"),
+    *("Empty", "SizeConstant"),
     # Written by code of their own.
     *("Act", "Constant", "Custom", "Function", "Read"),
     # Made only for PyTorch's steps, whose graphs are not saved.

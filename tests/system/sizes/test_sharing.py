@@ -13,6 +13,7 @@ import pytest
 import dataflow as df
 from benchmarks import compilation
 from placement.dashboard.writer import LogWriter
+from placement.schedule.program import Launch
 from tests.dataflow.oracle import Oracle
 from tests.system.sizes.harness import assert_same_outcome, counting, devices, shared_runs
 from tests.system.test_ops_on_devices import quickest_driver
@@ -86,6 +87,14 @@ def test_plans_stay_flat_under_each_strategy(count, strategy, local_session, mon
     for length in range(2, 202):
         session.run(model.step, model.feeds(16 + length % 7, length))
     assert counts["plan"] <= 3
+
+
+def test_a_mean_over_a_symbolic_batch_needs_no_kernel_of_its_own(local_session):
+    x = df.placeholder(df.float32, [None, 32])
+    centred, session = x - df.reduce_mean(x, 0), local_session(devices=devices(1))
+    y = centred / df.sqrt(df.cast(df.shape(x)[0] - 1, df.float32))
+    *_, plan = (session.plan(y, {x: real(rows, 32)}) for rows in (8, 9))
+    assert sum(isinstance(step, Launch) for step in plan._schedule.programs[0].steps) == 2
 
 
 def test_the_switch_gives_each_size_a_plan(local_session, monkeypatch):
