@@ -78,6 +78,10 @@ def assume(*conditions: Any) -> None:
         torch._check(condition)
 
 
+def has_gradient_watchers(tensor: torch.Tensor) -> bool:
+    return tensor.retains_grad or bool(tensor._backward_hooks)
+
+
 def writes_to(tensor: torch.Tensor) -> int | None:
     """None under `inference_mode`, which keeps no count."""
     return None if tensor.is_inference() else tensor._version

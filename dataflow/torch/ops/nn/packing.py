@@ -77,7 +77,8 @@ def _packed(padded: torch.Tensor, live: torch.Tensor) -> torch.Tensor:
 def _padded(data: torch.Tensor, live: torch.Tensor) -> torch.Tensor:
     """A step that is not live repeats one that is, so no NaN in the padding reaches a gradient."""
     writes, padded = _PADDED.get(data, (None, None))
-    if writes is not None and writes == internals.writes_to(data):
+    is_unchanged = writes is not None and writes == internals.writes_to(data)
+    if is_unchanged and not internals.has_gradient_watchers(data):
         return torch.where(live[(..., *[None] * (data.dim() - 1))], padded, padded[:1])
     rows = (live.flatten().cumsum(0) - 1).clamp(min=0)
     return data.index_select(0, rows).unflatten(0, live.shape)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from operator import getitem
 from typing import Any
 
 from dataflow import dtypes
@@ -63,7 +64,9 @@ def max_pool(call: Call, x: Tensor, *how: Any) -> list[Tensor | None]:
 def _needs_indices(call: Call) -> bool:
     """The backward operator does not, since our gradient keeps a byte for each window."""
     parts = (part for part in call.node.users if part.args[1:] != (0,))
-    readers = (reader for part in parts for reader in part.users or [part])
+    readers = (
+        reader for part in parts for reader in (part.users if part.target is getitem else [part])
+    )
     return any("_with_indices_backward" not in str(reader.target) for reader in readers)
 
 

@@ -243,6 +243,11 @@ def test_values_and_gradients_on_a_split_batch(case, local_session):
     check_layer(function, *drawn(*shapes), session=session)
 
 
+def test_indices_that_nothing_reads_are_not_built(graph):
+    converted(whole(partial(F.max_pool1d, kernel_size=200)), *drawn((2, 3, 200)))
+    assert len(graph.get_operations()) < 50
+
+
 ANY_SIZE = (
     "conv2d depthwise",
     "transposed conv2d",

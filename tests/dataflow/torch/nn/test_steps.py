@@ -61,6 +61,15 @@ def test_a_packed_sequence_s_own_tensors_are_pytorch_s():
     check_step(nn.GRU(3, 4), forward, padded(6, [5, 2, 2]))
 
 
+def test_a_hook_on_a_packed_tensor_is_called():
+    def forward(layer, x, lengths):
+        outputs, _ = layer(pack_padded_sequence(x, lengths, True))
+        outputs.data.register_hook(lambda grad: -grad)
+        return pad_packed_sequence(outputs)[:1]
+
+    check_step(nn.RNN(3, 4), forward, padded(4, [4, 2]))
+
+
 def test_a_batch_may_come_packed():
     def forward(layer, packed):
         outputs, state = layer(packed)
