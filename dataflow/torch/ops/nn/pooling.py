@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from operator import getitem
 from typing import Any
+
+from torch.fx import Node
 
 from dataflow import dtypes
 from dataflow.core.shapes import Size
@@ -22,6 +23,7 @@ from dataflow.primitives.elementwise import select
 from dataflow.primitives.indexing import Gather, ScatterAdd
 from dataflow.primitives.movement import Broadcast, Reshape, ReshapeLike, sizes_of
 from dataflow.primitives.shaping import ExpandDims, Squeeze
+from dataflow.support.traversal import reachable
 from dataflow.torch.ops.nn.gradients import applied, pulled_back
 from dataflow.torch.ops.nn.spatial import (
     Ints,
@@ -63,11 +65,13 @@ def max_pool(call: Call, x: Tensor, *how: Any) -> list[Tensor | None]:
 
 def _needs_indices(call: Call) -> bool:
     """The backward operator does not, since our gradient keeps a byte for each window."""
-    parts = (part for part in call.node.users if part.args[1:] != (0,))
-    readers = (
-        reader for part in parts for reader in (part.users if part.target is getitem else [part])
-    )
-    return any("_with_indices_backward" not in str(reader.target) for reader in readers)
+
+    def readers(node: Node) -> list[Node]:
+        return [x for x in node.users if "_with_indices_backward" not in str(x.target)]
+
+    after = reachable([x for x in call.node.users if x.args[1:] != (0,)], readers)
+    # A node with no value is a check, which always runs.
+    return any(x.op == "output" or x.meta.get("val") is None for x in after)
 
 
 @converts("max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward")

@@ -115,9 +115,10 @@ def test_a_checkpoint_drops_the_same_weights_again_on_any_devices():
 
 
 def test_a_distribution_checks_its_arguments():
-    entropy = df.torch.function(lambda x: torch.distributions.Normal(0, x * 2).entropy(), **TWO)
+    gain = torch.full((3,), 2.0)
+    entropy = df.torch.function(lambda x: torch.distributions.Normal(0, x * gain).entropy(), **TWO)
     torch.testing.assert_close(entropy(torch.ones(3)), entropy.__wrapped__(torch.ones(3)))
-    with pytest.raises((ValueError, df.errors.UnimplementedError), match=r"scale|distribution.py"):
+    with pytest.raises(ValueError, match="Expected parameter scale"):
         entropy(-torch.ones(3))
 
 
