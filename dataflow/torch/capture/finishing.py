@@ -38,7 +38,7 @@ class Finisher:
         optimisers: Sequence[Any],
     ) -> None:
         self._recorder, self._real, self._call, self._given = recorder, real, call, stand_ins
-        self._trace = Trace(recorder.graph, kept=real.kept)
+        self._trace = Trace(recorder.graph, kept=list(real.kept))
         self._outputs: dict[Any, int] = {}
         self._on_host: dict[Any, int] = {}
         self._leaves: dict[int, Any] = {}
