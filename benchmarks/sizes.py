@@ -172,19 +172,15 @@ def rotation(arguments: argparse.Namespace, options: dict[str, Any]) -> None:
         def step(length: int) -> None:
             session.run(update, {tokens: text[:, :length], labels: text[:, 1 : length + 1]})
 
-        lengths = range(2, 1002)
-        laps = [{x: timed(step, x) for x in rng.permutation(lengths)} for _ in range(3)][1:]
-    for low, high in ((2, 32), (32, 128), (128, 512), (512, 1002)):
-        ratios, steps = [], []
-        for length in rng.choice(range(low, high), 3, replace=False):
-            with df.Graph().as_default(), df.Session(**options) as session:
-                tokens, labels, update, _ = compilation.model(longest=1024)
-                steps.append(np.median([timed(step, length) for _ in range(22)][2:]))
-            ratios.append(np.mean([lap[length] for lap in laps]) / steps[-1])
-        print(
-            f"lengths {low} to {high - 1}: alone {1e3 * np.median(steps):.2f} ms, and in rotation "
-            f"{np.median(ratios):.2f}× that"
-        )
+        lengths = range(2, 2 + arguments.lengths)
+        _, lap = ({x: timed(step, x) for x in rng.permutation(lengths)} for _ in range(2))
+    for length in (x + rng.integers(x // 4) for x in (20, 80, 200, 600) if x * 5 // 4 < len(lap)):
+        with df.Graph().as_default(), df.Session(**options) as session:
+            tokens, labels, update, _ = compilation.model(longest=1024)
+            alone = np.median([timed(step, length) for _ in range(42)][2:])
+        # One step is a noisy sample, and those of the nearest lengths take about as long.
+        among = np.median([lap[x] for x in range(length - 4, length + 5) if x in lap])
+        print(f"length {length}: {1e3 * alone:.2f} ms alone, {among / alone:.2f}× that in rotation")
 
 
 def cache(arguments: argparse.Namespace, options: dict[str, Any]) -> None:
@@ -225,6 +221,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=6)
     parser.add_argument("--sizes", type=int, default=6, help="new ones for each way")
     parser.add_argument("--longest", type=int, default=128)
+    parser.add_argument("--lengths", type=int, default=1000, help="in rotation")
     parser.add_argument("--tokens", type=int, default=100)
     arguments = parser.parse_args()
     options = {

@@ -30,7 +30,7 @@ from dataflow.primitives.boundary import Fetch, Read, Write
 from dataflow.primitives.lists import ListType
 from dataflow.primitives.sources import Constant
 from dataflow.support.progress import stage
-from dataflow.support.symbolic.size import estimate
+from dataflow.support.symbolic.size import estimate, varies
 from dataflow.support.traversal import unvisited
 
 # Up to here, a copy to the driver and back costs less than the vote that writing a variable takes.
@@ -166,8 +166,11 @@ class SegmentBuilder:
     def _is_held(self, node: Node, in_loop: bool) -> bool:
         if not self._policy.holds or stays_in_driver(node) or node in self._batch_axes:
             return False
+        # A variable has one shape, and a copy costs less than a plan for each size.
+        if varies(nbytes := node.type.nbytes) and not self._frame.symbols.is_speculative(nbytes):
+            return False
         is_here = node in self._evaluator.slot_of or isinstance(node.primitive, Constant)
-        return estimate(node.type.nbytes) > LARGEST_FETCHED and (in_loop or not is_here)
+        return estimate(nbytes) > LARGEST_FETCHED and (in_loop or not is_here)
 
     def _hold(self, register: Register, node: Node) -> Resident:
         """Each register has hidden variables of its own, so no other's write can change it."""

@@ -103,6 +103,10 @@ class Symbols:
         self.read += (place for place, _ in met if varies(self._chosen[place]))
         return tuple(self._chosen[place] for place, _ in met)
 
+    def is_speculative(self, size: Symbolic) -> bool:
+        """Whether it has a symbol for a size that has never varied."""
+        return not self._speculative.isdisjoint(size.symbols)
+
     def expected(self) -> list[Size]:
         return [self._chosen[place] for place in self.read]
 

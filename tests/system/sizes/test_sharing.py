@@ -141,6 +141,17 @@ def test_fed_integers_and_shapes_from_data_are_symbols(local_session, monkeypatc
     assert counts["plan"] <= 5
 
 
+def test_a_large_value_crosses_between_segments_at_any_size(local_session, monkeypatch):
+    x = df.placeholder(df.float32, [None, 512])
+    y = df.tanh(x)
+    scaled = y * df.py_func(lambda total: 1 / total, [df.reduce_sum(y * y)], df.float32)
+    session, counts = local_session(devices=devices(1)), counting(monkeypatch)
+    for rows in range(40, 60):
+        feeds = {x: real(rows, 512)}
+        assert_same_outcome(session.run([scaled], feeds), Oracle().run([scaled], feeds))
+    assert counts["plan"] <= 5
+
+
 def test_sizes_that_must_agree_are_solved_for(local_session, monkeypatch):
     """A U-Net needs sides that stay even through each halving."""
     x = df.placeholder(df.float32, [None, None, None, 1])
