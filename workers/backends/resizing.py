@@ -24,7 +24,7 @@ from workers.codegen.functions import Stages, Variant
 from workers.codegen.source import Stage, SymbolicScalar
 
 # A function with its arguments set, its global size and its local size.
-Bound: TypeAlias = tuple[Any, Sequence[int], tuple[int, ...]]
+Bound: TypeAlias = tuple[Any, Any, tuple[int, ...]]
 # Builds and binds each call's stages. It gives None if the kernels must be written again.
 BindAll: TypeAlias = Callable[[Sequence[Call], Sequence[Stages]], list[list[Bound]] | None]
 

@@ -32,7 +32,7 @@ _DESCRIBED_PLANS = 8
 class _Entry:
     computation: Computation
     plan: Plan
-    range: SizeRange | None  # if it has symbolic sizes
+    size_range: SizeRange | None  # if it has symbolic sizes
     checked_at: int  # the version of the variables' homes that it last suited
     remade_at: int | None = None  # the planner's version, if it has had a second look
     # Timed steps that await others of their sizes.
@@ -69,13 +69,17 @@ class Plans:
 
     def is_steady(self, key: Hashable, computation: Computation, sizes: Sequence[int]) -> bool:
         """Count a run at symbolic sizes, and tell whether they have earned a plan of their own."""
-        range = self._shared(key, computation, sizes).range
-        return bool(range and range.is_steady())
+        size_range = self._shared(key, computation, sizes).size_range
+        return bool(size_range and size_range.is_steady())
 
     def again(self, key: Hashable, sizes: Sequence[int]) -> Plan | None:
         """The plan for such a run, which is counted, unless there is something to decide."""
         found, entry = self._find(key, sizes)
-        if not (entry and entry.range) or self._outdated(entry) or entry.range.is_steady():
+        if (
+            not (entry and entry.size_range)
+            or self._outdated(entry)
+            or entry.size_range.is_steady()
+        ):
             return None
         self._entries.move_to_end(found)
         return entry.plan
@@ -98,17 +102,18 @@ class Plans:
     def review(self, sample: Sample) -> None:
         """Learn from a timed step, and change its plan for a clearly faster one."""
         entries = [entry for entry in self._entries.values() if entry.plan is sample.plan]
-        better, range = None, None
+        better, size_range = None, None
         if not sample.sizes:
             better = self._planner.review(sample)
         elif entries:
             with suppress(SpecialisationError, BadValueError):
-                better, range = self._reviewed(entries[0], sample)
+                better, size_range = self._reviewed(entries[0], sample)
         if better:
             with Example(sample.sizes), estimating():
                 self._on_plan(better)
             for entry in entries:
-                entry.plan, entry.range, entry.remade_at = better, range, self._planner.version
+                entry.plan, entry.size_range = better, size_range
+                entry.remade_at = self._planner.version
 
     def _reviewed(self, entry: _Entry, sample: Sample) -> tuple[Plan | None, SizeRange | None]:
         """Only steps of one size can be compared, so they reach the planner together."""
@@ -127,9 +132,9 @@ class Plans:
     def _find(self, key: Hashable, sizes: Sequence[int]) -> tuple[Hashable, _Entry | None]:
         """Of a computation's plans, the one that serves these sizes, or else the key for it."""
         number = 0
-        while (entry := self._entries.get((key, number))) and not (
-            entry.range and entry.range.holds(sizes)
-        ):
+        while entry := self._entries.get((key, number)):
+            if entry.size_range and entry.size_range.holds(sizes):
+                break
             number += 1
         return (key, number), entry
 
@@ -166,10 +171,10 @@ class Plans:
         self.seconds += monotonic() - began
         if sizes and plan._schedule.overlap:
             raise UnimplementedError("Asynchronous steps in progress at once have one size.")
-        range = self._range(plan, example) if example else None
+        size_range = self._range(plan, example) if example else None
         with Example(sizes), estimating():
             self._on_plan(plan)
-        return _Entry(computation, plan, range, self._variables.version)
+        return _Entry(computation, plan, size_range, self._variables.version)
 
     def _range(self, plan: Plan, example: Example) -> SizeRange:
         strategy, is_alone = self._planner.options.strategy, len(plan._topology.devices) == 1

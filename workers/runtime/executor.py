@@ -5,7 +5,7 @@ A run is then `for action in actions: action()`, which allocates nothing and dec
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -70,11 +70,13 @@ class Executor:
         self.fetches, self.all_fetches = binder.own_fetches, binder.all_fetches
         self._undo_log = binder.undo_log
 
-    def resize(self, sizes: tuple[int, ...]) -> bool:
+    def resize(self, sizes: tuple[int, ...], before_compiling: Callable[[], None]) -> bool:
         """Whether it can run at these values of its symbolic sizes. If not, it must be released."""
         if sizes != self._sizes:
             assert self._sizing
             self._sizes = ()
+            if not self._sizing.has_fitted(sizes):
+                before_compiling()
             if not self._sizing.fits(sizes) or self._resize_launches(sizes):
                 return False
             self._sizing.resize(sizes)

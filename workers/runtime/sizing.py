@@ -41,14 +41,17 @@ class Sizing:
         self._capacities = [needs[size] + int(extra[size] * share) for size in distinct]
         return dict(zip(distinct, self._capacities, strict=True))
 
+    def has_fitted(self, sizes: Sequence[int]) -> bool:
+        return sizes in self._fitting
+
     def fits(self, sizes: Sequence[int]) -> bool:
-        if sizes not in self._fitting and all(
-            map(operator.le, self._needs(sizes), self._capacities)
-        ):
+        if not self.has_fitted(sizes):
+            if not all(map(operator.le, self._needs(sizes), self._capacities)):
+                return False
             if len(self._fitting) >= REMEMBERED_SIZES:
                 self._fitting.clear()
             self._fitting.add(sizes)
-        return sizes in self._fitting
+        return True
 
     def resize(self, sizes: tuple[int, ...]) -> None:
         self.sizes = sizes

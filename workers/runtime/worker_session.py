@@ -251,8 +251,10 @@ class WorkerSession:
         return struct.unpack(f"<{count}q", self._mailbox.take(edge, slots[edge]).data)
 
     def _ready(self, plan: int, sizes: tuple[int, ...]) -> Executor:
-        if sizes and not (plan in self._executors and self._executors[plan].resize(sizes)):
-            self._rebuild(plan, sizes=sizes)
+        if sizes:
+            built = self._executors.get(plan)
+            if not (built and built.resize(sizes, self._before_compiling)):
+                self._rebuild(plan, sizes=sizes)
         executor = self._executors.pop(plan, None) or self._build(plan)
         self._executors[plan] = executor
         return executor

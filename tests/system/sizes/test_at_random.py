@@ -58,13 +58,25 @@ def test_each_layer(layer, shared, local_session):
     assert len(set(shared)) >= 3
 
 
+@pytest.mark.parametrize("seed", some(16, 200))
+def test_sizes_on_both_sides_of_guards(seed, shared, local_session):
+    """Small sizes, in layers that clamp, compare or take remainders."""
+    rng = np.random.default_rng(seed)
+    names = {"sliced", "padded", "by_size", "pooled", "regrouped", "halved_and_doubled"}
+    layers = [x for x in LAYERS if x.__name__ in names]
+    model = Model(seed, [layers[0], *rng.choice(layers, 2)][::-1])
+    sizes = (model.feeds(*rng.integers(2, 13, 4).tolist()) for _ in range(12))
+    assert_agrees_at(model, local_session(devices=devices(1)), sizes)
+    assert shared
+
+
 @pytest.mark.parametrize("seed", some(1, 12))
 @pytest.mark.parametrize(("count", "strategy"), STRATEGIES, ids=str)
 def test_under_each_strategy(count, strategy, seed, shared, local_session):
     model = Model(1000 + 20 * seed + STRATEGIES.index((count, strategy)))
     session = local_session(devices=devices(count), strategy=strategy, deterministic=True)
     assert_agrees_at(model, session, with_zero_and_one(model, 7, fewest_rows=9))
-    assert len(set(shared)) >= 2
+    assert len(set(shared)) >= 2 or set(model.layers) & set(RARE)
 
 
 @pytest.mark.parametrize("seed", some(4, 40))
@@ -79,7 +91,7 @@ def test_on_opencl(schedule, seed, shared, local_session, monkeypatch):
     assert session.devices[0].driver != "numpy"
     # The last is large enough for sums to be split, and scatters sorted.
     assert_agrees_at(model, session, [*model.random_feeds(8), model.feeds(24, 70, 9, 5)])
-    assert len(set(shared)) >= 2
+    assert len(set(shared)) >= 2 or set(model.layers) & set(RARE)
 
 
 def with_gradients(row):

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import tracemalloc
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
@@ -22,6 +23,7 @@ from workers.backends.compiler import Compiler
 from workers.codegen.functions import Functions
 from workers.driver.worker_group import WorkerGroup
 from workers.planning import size_range
+from workers.planning.planner import Sample
 from workers.runtime.executor import Executor
 
 ways = df.distribute
@@ -283,9 +285,9 @@ def test_a_timeout_does_not_count_what_a_new_size_builds(local_session, monkeypa
     model, session = Regression(), local_session(devices=devices(1), timeout=30)
     in_runs, resize = [], Executor.resize
 
-    def noting(executor, sizes):
+    def noting(executor, sizes, *rest):
         in_runs.extend([session._runner.in_doubt] * (sizes != executor._sizes))
-        return resize(executor, sizes)
+        return resize(executor, sizes, *rest)
 
     monkeypatch.setattr(Executor, "resize", noting)
     model.assert_trains(session, [(2, length) for length in range(2, 8)])
@@ -327,3 +329,28 @@ def test_on_ray_and_through_a_death(transport):
         model.assert_trains(session, [(4, 3), (6, 5), (9, 2), (40, 300), (5, 7)])
         os.kill(session.devices[1].pid, signal.SIGKILL)
         model.assert_trains(session, [(7, 11), (4, 4)])
+
+
+def test_a_shared_plan_is_revised_by_timed_steps_of_one_size(local_session, monkeypatch):
+    """The second device turns out to be a thousand times slower than it was thought."""
+    model, strategy = Regression(64), ways.MirroredStrategy(shares="auto")
+    session = local_session(devices=devices(2), strategy=strategy)
+    plans = session._device_set.plans
+    session._device_set.sampler.listeners.clear()
+    for sizes in [(60, 90), (64, 100)]:
+        session.run(model.step, model.feeds(*sizes))
+    *_, entry = plans._entries.values()
+    first, paced = entry.plan, plans.topology.devices[1]
+    rates = replace(paced.rates, flops=paced.rates.flops / 1000)
+    slowed = replace(
+        plans.topology, devices=(plans.topology.devices[0], replace(paced, rates=rates))
+    )
+    monkeypatch.setattr("workers.planning.planner.paced", lambda *_: slowed)
+    times = {x.device: np.zeros((len(x.steps), 2)) for x in first._schedule.programs}
+    for sizes in [(64, 100), (64, 101)] * 3:
+        plans.review(Sample(first, 0, 0, 1, times, sizes))
+    assert entry.plan is first
+    plans.review(Sample(first, 0, 0, 1, times, (64, 100)))
+    assert entry.plan is not first
+    assert min(session.plan(model.step, model.feeds(66, 99)).shares.values()) < 20
+    model.assert_trains(session, [(66, 99), (61, 104)])
