@@ -354,3 +354,20 @@ def test_a_shared_plan_is_revised_by_timed_steps_of_one_size(local_session, monk
     assert entry.plan is not first
     assert min(session.plan(model.step, model.feeds(66, 99)).shares.values()) < 20
     model.assert_trains(session, [(66, 99), (61, 104)])
+
+
+@pytest.mark.parametrize("strategy", [None, ways.MirroredStrategy()], ids=str)
+def test_equal_layers_are_planned_once_with_symbolic_sizes(strategy, local_session):
+    x = y = df.placeholder(df.float32, [None, None, 8])
+    for _ in range(24):
+        keys = y @ df.Variable(real(8, 8) / 8)
+        y = df.tanh(y + df.nn.softmax(df.matmul(y, keys, transpose_b=True)) @ keys)
+    fetches = [loss := df.reduce_mean(y * y), df.train.MomentumOptimizer(0.1, 0.5).minimize(loss)]
+    session, oracle = local_session(devices=devices(2), strategy=strategy), Oracle()
+    for batch, length in [(4, 5), (6, 7), (9, 3)]:
+        feeds = {x: real(batch, length, 8)}
+        assert_same_outcome(session.run(fetches, feeds), oracle.run(fetches, feeds))
+    _, shared = session._device_set.plans._entries.values()
+    assert shared.size_range and shared.computation.repetition
+    ops = json.loads(session.plan(fetches, feeds).to_json())["ops"]
+    assert sum(op["type"]["shape"] == [9, 3, 3] for op in ops if op["type"]) >= 24
