@@ -157,8 +157,8 @@ class _Conversion:
 
     def _value(self, node: Node) -> Any:
         if node.target is operator.getitem:
-            whole, number = map_arg(node.args, self._values.__getitem__)
-            return whole[number]
+            operands: Any = map_arg(node.args, self._values.__getitem__)
+            return operator.getitem(*operands)
         source = node.meta.get("source") or Source()
         kind = _kind(node)
         path = source.module_path.replace(".", "/").replace(":", "_").strip("/")

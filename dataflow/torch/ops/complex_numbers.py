@@ -6,7 +6,7 @@ An operator that only moves or adds elements needs nothing here: it is applied t
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -36,6 +36,11 @@ def _pair(call: Call, value: Any, dtype: dtypes.DType | None = None) -> Pair:
     both = parts(value) if isinstance(value, Tensor) else (value.real, value.imag)
     real, imaginary = (call.operand(x, dtype or real_type(call.dtype)) for x in both)
     return real, imaginary
+
+
+def _joined(both: Iterable[Tensor]) -> Tensor:
+    real, imaginary = both
+    return pairs.complex(real, imaginary)
 
 
 def _whole(call: Call, value: Any) -> Tensor:
@@ -120,14 +125,14 @@ def mul(call: Call, x: Any, y: Any) -> Tensor:
     for factor, z in (x, y), (y, x):
         if _is_real(factor):
             scale = call.operand(factor, real_type(call.dtype))
-            return pairs.complex(*(part * scale for part in _pair(call, z)))
+            return _joined(part * scale for part in _pair(call, z))
     return _whole(call, x) * _whole(call, y)
 
 
 @on_complex("div.Tensor", "div.Scalar")
 def div(call: Call, x: Any, y: Any) -> Tensor:
     if _is_real(y):
-        return pairs.complex(*(part / call.operand(y, part.dtype) for part in _pair(call, x)))
+        return _joined(part / call.operand(y, part.dtype) for part in _pair(call, x))
     return _whole(call, x) / _whole(call, y)
 
 
@@ -159,7 +164,7 @@ def power(call: Call, base: Any, exponent: Any) -> Tensor:
     value = ARITHMETIC["exp"](mul(call, _logarithm(_whole(call, base)), exponent))
     at_zero = _pair(call, equal(call, _whole(call, exponent), 0))
     is_zero = equal(call, _whole(call, base), 0)
-    return pairs.complex(*(select(is_zero, *x) for x in zip(at_zero, parts(value), strict=True)))
+    return _joined(select(is_zero, *x) for x in zip(at_zero, parts(value), strict=True))
 
 
 @on_complex("sqrt")
@@ -200,7 +205,7 @@ def _normalised(call: Call, x: Tensor, lengths: Sequence[Size], normalization: i
 def fft(call: Call, z: Tensor, dims: Sequence[int], normalization: int, forward: bool) -> Tensor:
     pair = _transformed(parts(z), dims, "forward" if forward else "backward")
     lengths = [sizes_of(pair[0])[dim] for dim in dims]
-    return pairs.complex(*(_normalised(call, x, lengths, normalization) for x in pair))
+    return _joined(_normalised(call, x, lengths, normalization) for x in pair)
 
 
 @on_complex("_fft_r2c")

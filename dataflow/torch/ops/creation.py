@@ -108,7 +108,8 @@ def linspace(call: Call, start: Any, end: Any, count: Any) -> Tensor:
 
 @converts("eye")
 def eye(call: Call, *sizes: Any) -> Tensor:
-    return matrices.eye(*call.shape(), dtype=call.dtype)
+    rows, columns = call.shape()
+    return matrices.eye(rows, columns, dtype=call.dtype)
 
 
 def _diagonals(x: Tensor) -> Tensor:

@@ -93,7 +93,8 @@ def lu_unpack(call: Call, factors: Tensor, swaps: Tensor, data: bool, pivots: bo
 
 @converts("linalg_lu")
 def lu(call: Call, x: Tensor, *, pivot: bool = True) -> list[Tensor]:
-    return lu_unpack(call, *lu_factor(call, x, pivot=pivot)[:2], True, True)
+    factors, swaps, _ = lu_factor(call, x, pivot=pivot)
+    return lu_unpack(call, factors, swaps, True, True)
 
 
 def _rows_in_order(x: Tensor, order: Tensor, batch: Any) -> Tensor:

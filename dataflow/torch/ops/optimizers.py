@@ -79,7 +79,9 @@ def _fused(name: str, update: Callable[..., list[Tensor]]) -> None:
         results: list[list[Tensor]] = [[] for _ in call.result]
         for member, example in enumerate(call.result[0]):
             one = replace(call, result=example)
-            old = [one.operand(x[member]) if x else None for x in (weights, grads, *state)]
+            old: list[Any] = [
+                one.operand(x[member]) if x else None for x in (weights, grads, *state)
+            ]
             weight, grad, *held = old
             grad = grad if grad_scale is None else grad / reshaped(one.operand(grad_scale), ())
             weight, *held = update(one, weight, -grad if maximize else grad, *held, **settings)

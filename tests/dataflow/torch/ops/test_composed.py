@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+import dataflow as df
 from dataflow.torch.ops.composed import grouped_mm
 from tests.dataflow.torch.converting import check
 
@@ -45,3 +46,13 @@ def test_windows_and_frequencies(length):
 def test_grouped_products(shapes):
     a, b, ends = *map(torch.randn, shapes), torch.tensor([4, 4, 8], dtype=torch.int32)
     torch.testing.assert_close(grouped_mm(a, b, ends), torch._grouped_mm(a, b, ends))
+
+
+@pytest.mark.parametrize("driver", [None, "gels"])
+def test_least_squares(driver):
+    def function(a, b):
+        return tuple(torch.linalg.lstsq(a, b, driver=driver))
+
+    a, b = torch.randn(5, 3), torch.randn(5, 2)
+    ours = df.torch.function(function, devices=[df.LogicalDevice("CPU", driver="numpy")])
+    torch.testing.assert_close(ours(a, b), function(a, b), atol=1e-4, rtol=1e-4)
