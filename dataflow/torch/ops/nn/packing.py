@@ -56,7 +56,7 @@ def layers(
     batch = (given[0] if cell == "lstm" else given).shape[1]
     live = _live(batch_sizes, batch)
     internals.assume(batch == live.shape[1])
-    arguments = (*others, False, live)
+    arguments: Any = (*others, False, live)
     outputs, *lasts = recurrent.layers(cell, _padded(data, live), given, *arguments)
     return _packed(outputs, live), *lasts
 
