@@ -103,9 +103,9 @@ class Symbols:
         self.read += (place for place, _ in met if varies(self._chosen[place]))
         return tuple(self._chosen[place] for place, _ in met)
 
-    def is_speculative(self, size: Symbolic) -> bool:
+    def is_speculative(self, size: object) -> bool:
         """Whether it has a symbol for a size that has never varied."""
-        return not self._speculative.isdisjoint(size.symbols)
+        return isinstance(size, Symbolic) and not self._speculative.isdisjoint(size.symbols)
 
     def expected(self) -> list[Size]:
         return [self._chosen[place] for place in self.read]
