@@ -40,17 +40,19 @@ def fill_all(backend: Backend, jobs: Sequence[_Job]) -> None:
     for memory, fill in jobs:
         alike[tuple(x.dtype for x in fill.scalars), fill.steps].append((memory, fill))
     for group in alike.values():
-        is_large = sum(fill.flops for _, fill in group) >= WORTH_A_KERNEL
+        # A kernel's result for a uniform Fill would be one element.
+        varying = [fill.flops for _, fill in group if not fill.is_uniform]
+        is_large = bool(varying) and sum(varying) >= WORTH_A_KERNEL
         if not is_large or isinstance(backend, NumpyBackend) or not _by_kernel(backend, group):
             for memory, fill in group:
                 _by_numpy(backend, memory, fill)
 
 
 def _by_numpy(backend: Backend, memory: Memory, fill: Fill) -> None:
-    is_constant, part = bool(fill.scalars) and not fill.steps, np.empty(0)
+    is_uniform, part = fill.is_uniform, np.empty(0)
     for start in range(0, fill.type.size, _HOST_PART):
         stop = min(start + _HOST_PART, fill.type.size)
-        part = part[: stop - start] if start and is_constant else fill.elements(start, stop)
+        part = part[: stop - start] if start and is_uniform else fill.elements(start, stop)
         backend.write(memory, part, start * part.itemsize)
 
 

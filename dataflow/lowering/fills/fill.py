@@ -44,9 +44,15 @@ class Fill:
         return self.type.nbytes
 
     @property
+    def is_uniform(self) -> bool:
+        """Whether the element does not depend on its position, as in `ones(shape) * 0.1`."""
+        is_position = not (self.scalars or self.steps)
+        return not (is_position or any(0 in step.operands for step in self.steps))
+
+    @property
     def flops(self) -> int:
-        each = TensorType(self.type.dtype, ())
-        return self.type.size * sum(step.primitive.flops(each) for step in self.steps)
+        each, count = TensorType(self.type.dtype, ()), 1 if self.is_uniform else self.type.size
+        return count * sum(step.primitive.flops(each) for step in self.steps)
 
     def elements(self, start: int, stop: int) -> np.ndarray:
         """Those at a range of positions."""

@@ -95,6 +95,16 @@ def test_a_cpu_draws_again_only_where_it_must():
         assert rejection.first_draws(described(df.Variable(hides_nan))) is None
 
 
+def test_one_computed_number_fills_a_variable_with_no_kernel(by_kernel, local_session):
+    shape = [70, 71]
+    values = df.ones(shape) * 0.25, df.zeros(shape) + df.random_uniform([], 3, 4, df.float32) // 1
+    made = [df.Variable(value) for value in values]
+    assert all(described(x).is_uniform for x in made)
+    found = local_session(devices=[POCL]).run(made)
+    assert [np.unique(x).tolist() for x in found] == [[0.25], [3]]
+    assert not by_kernel
+
+
 def test_a_large_identity_is_not_stored():
     fill = described(df.Variable(df.initializers.identity(0.5)([70, 90])))
     assert isinstance(fill, Fill) and (np.asarray(fill) == np.eye(70, 90) / 2).all()
