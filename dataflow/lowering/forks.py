@@ -26,6 +26,9 @@ from dataflow.support import switches
 _MOST_UNROLLED = 32
 _MOST_UNROLLED_IF_IT_VARIES = 4
 _UNROLLED_INSTRUCTIONS = 4000
+# Iterations in one round trip, where the driver runs a loop whose count it knows.
+_STRIDE = 8
+_STRIDE_INSTRUCTIONS = 2000
 # Each predicate that a segment follows may double the number of its plans.
 _MOST_PREDICATES = 4
 
@@ -46,6 +49,14 @@ class _IfAtMost:
         return max(int(count), 0) if count <= self.most else None
 
 
+@dataclass(frozen=True)
+class _Stride:
+    most: int
+
+    def __call__(self, left: int) -> int:
+        return self.most if left >= self.most else int(left > 0)
+
+
 class Forks:
     def __init__(self, frame: Frame, blocks: Blocks | None) -> None:
         """With no `blocks`, the workers run none."""
@@ -53,6 +64,8 @@ class Forks:
         # For each loop in progress, the iterations still to lower, and whether it ends after them.
         self._left: dict[do.LoopTest, tuple[int, bool]] = {}
         self._unrolled = 0
+        # The iterations of the loop at whose test the segment began.
+        self.stride = 0
         self._predicates: set[int] = set()
 
     def has_iterated(self, test: do.LoopTest) -> bool:
@@ -107,8 +120,8 @@ class Forks:
 
     def continues(self, test: do.LoopTest, at_start: bool) -> bool:
         if at_start:
-            goes_on = self._goes_on(test)
-            self._left[test] = int(goes_on), not goes_on
+            self.stride = self._iterations(test)
+            self._left[test] = self.stride, not self.stride
         left, is_last = self._left.get(test, (0, False))
         if left:
             self._left[test] = left - 1, is_last
@@ -116,10 +129,16 @@ class Forks:
             raise GraphBreakError
         return bool(left)
 
-    def _goes_on(self, test: do.LoopTest) -> bool:
-        """From a test at which the last segment ended."""
-        frame, evaluator = self._frame, self._evaluator
+    def _iterations(self, test: do.LoopTest) -> int:
+        """How many to lower, from a test at which the last segment ended."""
+        frame, evaluator, stride = self._frame, self._evaluator, 1
         if test.condition and not evaluator.observed(self._scalar(test.op, test.condition), bool):
-            return False
-        slots = evaluator.slot(frame[test.counter]), evaluator.slot(frame[test.limit])
-        return bool(evaluator.guard(evaluator.step(np.less, *slots), bool))
+            return 0
+        if test.is_straight and switches.enabled("unroll"):
+            stride = max(min(_STRIDE, _STRIDE_INSTRUCTIONS // len(test.inside)), 1)
+        slots = evaluator.slot(frame[test.limit]), evaluator.slot(frame[test.counter])
+        return evaluator.guard(evaluator.step(_difference, *slots), _Stride(stride))
+
+
+def _difference(limit: np.ndarray, count: np.ndarray) -> int:
+    return limit.item() - count.item()

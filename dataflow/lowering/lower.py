@@ -101,7 +101,7 @@ class _Lowering:
         if not isinstance(last, do.Compute | do.Branch | do.CallHost | do.LoopTest):
             return "to the end"
         if first is last and isinstance(last, do.LoopTest) and not self._at_start:
-            return f"an iteration of {last.op.name}"
+            return f"{self._forks.stride} of the iterations of {last.op.name}"
         return f"up to {last.op.name}"
 
     def _feed(self, tensor: Tensor) -> None:

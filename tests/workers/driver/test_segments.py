@@ -110,10 +110,25 @@ def test_steady_loops_call_no_worker_and_lengths_share_their_plans(local_session
     for length in (9, 9, 20, 35, 47, 9):
         session.run(fetches, {x: np.ones((3, length, 4))})
     plans = [entry.computation for entry in session._device_set.plans._entries.values()]
-    assert sum(inner["state"].op.name in plan.ops for plan in plans) == 1
+    # Eight iterations at a time, and one.
+    assert sum(inner["state"].op.name in plan.ops for plan in plans) == 2
     calls = calls_of(session, monkeypatch)
     session.run(fetches, {x: np.ones((3, 9, 4))})
     assert calls == []
+
+
+def test_a_counted_loop_whose_shape_changes_shares_round_trips_and_plans(local_session):
+    count, w = df.placeholder(df.int32, []), df.Variable(1.0)
+    _, x = df.while_loop(
+        lambda i, _: i < count,
+        lambda i, x: (i + 1, df.concat([x, x[-1:] + w], 0)),
+        (0, df.zeros([1])),
+        shape_invariants=(df.TensorShape([]), df.TensorShape([None])),
+    )
+    session = local_session(devices=[NUMPY])
+    assert session.run(x, {count: 83}).tolist() == list(range(84))
+    assert session._runner.runs <= 1 + 83 // 8 + 83 % 8
+    assert len(session._device_set.plans._entries) <= 5
 
 
 def test_a_fed_predicate_makes_one_plan_for_each_way_that_it_goes(local_session):
@@ -163,7 +178,7 @@ def test_each_segment_is_recorded(local_session, tmp_path):
     with local_session(devices=[NUMPY], logdir=tmp_path) as session:
         trains_as_the_evaluator(session, x, fetches, (9, 9))
     text = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
-    assert b"an iteration of scan" in text
+    assert b"8 of the iterations of scan" in text
 
 
 @pytest.mark.parametrize("on_devices", [False, True])
