@@ -245,18 +245,18 @@ class Run:
     def complete(self, runner: SegmentRunner) -> list[np.ndarray]:
         while True:
             try:
-                if self.segment.end is None:
-                    return self.results(runner.execute(self.segment, self.feeds))
-                position = self.advance(runner)
+                fetches = runner.execute(self.segment, self.feeds)
             except StackOverflowError as overflow:
                 # A segment that fails has changed nothing.
                 self.flattened.grow(*overflow.args)
-                position = self.position
+                self.go_to(self.position)
             except ResourceExhaustedError:
                 if not self.gives_up_blocks():
                     raise
-                continue
-            self.go_to(position)
+            else:
+                if self.segment.end is None:
+                    return self.results(fetches)
+                self.go_to(self.advance(fetches, runner))
 
     def gives_up_blocks(self) -> bool:
         """The segment does not fit. Whether it had loops or branches, and is now cut at them."""
@@ -266,11 +266,11 @@ class Run:
         self.go_to(self.position)
         return True
 
-    def advance(self, runner: SegmentRunner) -> int:
-        """Execute a segment that is not the last. Gives the position after it."""
+    def advance(self, fetches: Sequence[np.ndarray], runner: SegmentRunner) -> int:
+        """Take the fetches of a segment that is not the last. Gives the position after it."""
         segment, position = self.segment, self.segment.end
         assert position is not None
-        slots = self._after(runner.execute(segment, self.feeds))
+        slots = self._after(fetches)
         if position != segment.start:
             live = self.flattened.code.live(position)
             self.registers = {x: value for x, value in self.registers.items() if x in live}

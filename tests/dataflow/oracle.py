@@ -29,7 +29,7 @@ class Oracle:
         run = Request(self.graph, fetches, feed_dict).start(self.segment_cache)
         interpreter, found = Interpreter(self.read), list(run.segment.computation.nodes)
         while run.segment.end is not None:
-            run.go_to(run.advance(interpreter))
+            run.go_to(run.advance(interpreter.execute(run.segment, run.feeds), interpreter))
             found += run.segment.computation.nodes
         return found
 

@@ -118,7 +118,7 @@ class _DryRun:
                 self.times[run.segment] += counted
                 if run.segment.end is None:
                     return
-                position = run.advance(self)
+                position = run.advance(self.execute(run.segment, run.feeds), self)
                 run.registers.update(self._steered(run, position))
                 run.go_to(position)
         except DataflowError:

@@ -252,6 +252,19 @@ def test_saved_values_that_fit_on_no_device_go_through_the_driver(watched):
     assert [session.run(fetches, x) > 1 for x in feeds] == [False, True, True, False]
 
 
+def test_a_python_function_that_lacks_memory_is_not_taken_for_the_loop_before_it(local_session):
+    calls, count = [], df.placeholder(df.int32, [])
+
+    def fails(x):
+        calls.append(x)
+        raise df.errors.ResourceExhaustedError("No room.")
+
+    _, x = df.while_loop(lambda i, _: i < count, lambda i, x: (i + 1, df.sin(x)), (0, 1.0))
+    with pytest.raises(df.errors.ResourceExhaustedError, match="No room"):
+        local_session(devices=[NUMPY]).run(df.py_func(fails, [x], df.float32), {count: 50})
+    assert len(calls) == 1
+
+
 def test_an_update_in_one_arm_is_in_place_and_costs_the_other_nothing(watched):
     x, w = df.placeholder(df.float32, [None, 64]), df.Variable(real(64, 64))
     step, total = df.Variable(0), df.Variable(np.zeros((64, 64), np.float32))
