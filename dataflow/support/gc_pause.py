@@ -1,4 +1,4 @@
-"""Holds off Python's cycle collector while a pass runs.
+"""Holds off Python's cycle collector while a pass runs, or a large package is imported.
 
 A pass makes many objects and next to no cycles. The collector would walk them, and every cached
 plan, again and again: a quarter of the time that planning takes.

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from dataflow.api import missing
+from dataflow.support.gc_pause import collector_paused
 
 if TYPE_CHECKING:
     from dataflow.torch.functions import function
@@ -24,4 +25,5 @@ def __getattr__(name: str) -> Any:
         if find_spec(package) is None:
             advice = 'pip install "dataflow-cl[torch]"'
             raise ModuleNotFoundError(f"df.torch needs {package}: {advice}", name=package)
-    return pkgutil.resolve_name(f"{__name__}.functions:{name}")
+    with collector_paused():
+        return pkgutil.resolve_name(f"{__name__}.functions:{name}")

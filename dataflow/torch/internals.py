@@ -1,10 +1,12 @@
 """PyTorch's private names, in one place, so that a new version is checked in one place."""
 
 import logging
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -230,8 +232,14 @@ def state_initialiser(optimizer: torch.optim.Optimizer) -> Any:
     return getattr(optimizer, "_init_group", None)
 
 
+class _ShapeEnvironment(ShapeEnv):
+    def _get_user_frame(self) -> FrameType:
+        """Only its logs name the line, and to find the user's it would import most of Inductor."""
+        return sys._getframe(1)
+
+
 def shape_environment() -> ShapeEnv:
-    return ShapeEnv(duck_shape=False, should_record_events=False)
+    return _ShapeEnvironment(duck_shape=False, should_record_events=False)
 
 
 def fake_mode(environment: ShapeEnv) -> FakeTensorMode:

@@ -16,6 +16,7 @@ import psutil
 
 from dataflow.errors import BadValueError, UnavailableError, UnimplementedError
 from dataflow.support import system
+from dataflow.support.gc_pause import collector_paused
 from workers.cluster import forks, masks, private_ray, ray_internals, ray_settings
 from workers.support.threads import in_thread
 
@@ -63,7 +64,9 @@ def join(address: str | None) -> None:
         for is_last in (False, True):
             _joining = in_thread(_start if address == "local" else partial(_connect, address))
             try:
-                _joining.result()
+                # Importing Ray would have it walk all that the script has imported.
+                with collector_paused():
+                    _joining.result()
                 return
             except Exception as error:
                 if is_last or not isinstance(error, private_ray.TooSlow):

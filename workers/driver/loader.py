@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from time import monotonic
 
 from dataflow.errors import ResourceExhaustedError
+from dataflow.support.gc_pause import collector_paused
 from dataflow.support.progress import stage
 from placement.schedule.schedule import Schedule
 from workers.driver.loaded import Loaded
@@ -58,7 +59,8 @@ class Loader:
         began = monotonic()
         try:
             if loaded.arranged_at != self._variables.version:
-                self._variables.arrange(schedule)
+                with collector_paused():
+                    self._variables.arrange(schedule)
                 loaded.arranged_at = self._variables.version
             if loaded.sizes != sizes:
                 self._resize(loaded, sizes)

@@ -147,11 +147,10 @@ class Steps:
             self._store = self.store
         freedom, step = self._freedom.setdefault(call.outline, Freedom()), None
         try:
-            with stage("tracing"):
-                with collector_paused():
-                    step = Step(traced(self.python, call, freedom), self._name)
-                    # What the tracer leaves behind would count as references to the state.
-                    gc.collect(0)
+            with stage("tracing"), collector_paused():
+                step = Step(traced(self.python, call, freedom), self._name)
+                # What the tracer leaves behind would count as references to the state.
+                gc.collect(0)
                 if reason := step.mismatch(call, is_new=True):
                     raise UnimplementedError(f"While it was traced, {self._name} changed {reason}.")
                 if not step.conflicts(call):
