@@ -32,6 +32,7 @@ from dataflow.ops.control import ensure_shape
 from dataflow.ops.creation import constant, convert_to_tensor, placeholder
 from dataflow.ops.math import cast
 from dataflow.primitives.sources import Constant
+from dataflow.support.gc_pause import collector_paused
 from dataflow.support.progress import stage
 
 Choice = bool | Collection[str] | Callable[[str], bool]
@@ -66,6 +67,7 @@ class Model:
 
 
 @stage("tracing")
+@collector_paused()
 def load(
     path_or_proto: str | os.PathLike[str] | onnx.ModelProto,
     trainable: Choice = True,

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 from dataflow.core.shapes import TensorType
 from dataflow.primitives.convolution import Conv, ConvInputGrad
+from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.reduction import ArgReduce, Reduce
 from dataflow.primitives.standalone import Standalone
 from dataflow.support.symbolic.arithmetic import deferred, larger, surely_less
+from dataflow.support.symbolic.size import varies
 from placement.fusion.kernel import CONTRACTIONS, Instruction, Kernel
 from placement.targets import winograd
 from placement.targets.pooled import PooledInputGrad
@@ -19,7 +21,9 @@ from placement.targets.sparsity import SparseMatMul
 # A shorter sum is done sooner than a second launch could add up its partial sums.
 _SHORTEST_SPLIT_SUM = 1024
 _SHORTEST_SPLIT = 256
+_SHORTEST_ROW_SPLIT = 64
 _MOST_SPLITS = 256
+_CACHED_BYTES = 1 << 20
 # This many sums at once, 16 to a work-item, keep a large GPU busy.
 _ENOUGH_SUMS = 1 << 20
 
@@ -62,6 +66,14 @@ def most_splits(result: TensorType, inner: int, *operands: TensorType) -> int:
     return deferred(_most_splits, result.size, inner, sum(x.size for x in operands), least=1)
 
 
+def most_row_splits(result: TensorType, inner: int) -> int:
+    """The same on a CPU, for one row times a matrix too large to stay in a core's own cache."""
+    if varies(result.size) or varies(inner) or result.size != result.shape[-1]:
+        return 1
+    is_streamed = inner * result.nbytes > _CACHED_BYTES
+    return max(1, min(inner // _SHORTEST_ROW_SPLIT, _MOST_SPLITS)) if is_streamed else 1
+
+
 def _most_splits(results: int, inner: int, operands: int) -> int:
     if inner < _SHORTEST_SPLIT_SUM:
         return 1
@@ -94,6 +106,8 @@ def _contraction_bytes(kernel: Kernel, step: Instruction) -> int:
         inner = primitive.flops(result, *operands) // (2 * result.size)
         copied = primitive.list_bytes(*operands) if isinstance(primitive, SparseMatMul) else 0
     splits = most_splits(result, inner, *operands)
+    if isinstance(primitive, MatMul):
+        splits = larger(splits, most_row_splits(result, inner))
     return larger(copied, deferred(_partial_bytes, splits, result.nbytes))
 
 

@@ -63,6 +63,11 @@ def test_products_read_and_write_interleaved_rows(schedule, rng):
     check(backend(schedule, compute_units=3), alternating(rng, results))
 
 
+def test_one_row_times_a_large_matrix_is_summed_in_parts(rng):
+    results = [product(rng, 1, 601, 903), product(rng, 1, 577, 576, FLIPS[2])]
+    check(backend("cpu", compute_units=3), alternating(rng, results))
+
+
 def test_products_that_skip_zeros(rng, monkeypatch):
     monkeypatch.setattr(sparse, "MOST_LISTED", 100_000)
     results = [

@@ -100,6 +100,21 @@ def test_a_tall_sum_is_split_within_its_scratch_unless_switched_off(schedule, mo
     assert len(generate(tall, target)) == 1
 
 
+@pytest.mark.parametrize("units", [1, 2, 6, 7, 32])
+def test_cores_take_whole_rows_of_a_large_matrix_that_one_row_multiplies(units, monkeypatch):
+    def splits(each):
+        return arguments(generate(each, Target("cpu", 8, units))[0])["splits"]
+
+    large = kernel(MatMul(), (1, 600), (600, 900))
+    assert splits(large) == min(units, 8)
+    assert splits(large) * large.body[0].type.nbytes <= scratch_bytes(large)
+    assert splits(kernel(MatMul(), (1, 256), (256, 1000))) == 1
+    assert splits(kernel(MatMul(False, True), (1, 600), (900, 600))) == 1
+    assert splits(kernel(MatMul(), (1, 600), (600, 50_000))) == 1
+    monkeypatch.setenv("DATAFLOW_DISABLE", "split_sums")
+    assert splits(large) == 1
+
+
 def test_strips_are_used_unless_switched_off(monkeypatch):
     narrow = kernel(Conv(SAME), (2, 31, 31, 3), (3, 3, 3, 19))
     assert generate(narrow, Target("cpu"))[-1].label == "cpu_strip_convolution"

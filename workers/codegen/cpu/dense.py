@@ -13,6 +13,7 @@ from typing import Any
 from dataflow.support import switches
 from dataflow.support.symbolic.arithmetic import deferred, deferred_tuple, smaller, surely_less
 from dataflow.support.symbolic.size import estimate, varies
+from placement.targets.scratch import most_row_splits
 from workers.codegen.contraction.geometry import Convolution, FilterGradient, Patches, Product
 from workers.codegen.contraction.writer import StageSpec, Writer, split_count
 from workers.codegen.cpu.tiles import (
@@ -48,6 +49,8 @@ _SHARE_BYTES = 256 << 10
 _LONG_SUM = 4096
 # Two rows of this many sums fit the first-level cache.
 _MATVEC_BLOCK = 2048
+# From memory, a core reads a shorter part of each row at half the speed of whole rows, on Zen 5.
+_SHORTEST_STREAM = 1024
 
 
 def product(writer: Writer, product: Product) -> list[Stage]:
@@ -111,7 +114,10 @@ def _matvec(writer: Writer, product: Product) -> list[Stage]:
     along_inner |= length == 1
     # Each multiplication here waits for memory, and so is worth several.
     units = ceil_div(busy_units(writer, 8 * product.count * length * inner), product.count)
-    sizes = inner, length, lanes, along_inner, units, writer.most_splits(inner)
+    allowed, by_rows = writer.most_splits(inner), 1
+    if not along_inner and switches.enabled("split_sums"):
+        by_rows = most_row_splits(writer.result, inner)
+    sizes = inner, length, lanes, along_inner, units, allowed, by_rows
     splits, block = deferred_tuple(_matvec_blocks, 2, *sizes, least=1)
     any_length = writer.target.sizes_vary or varies(length)
     spec = StageSpec(
@@ -133,10 +139,13 @@ def _matvec(writer: Writer, product: Product) -> list[Stage]:
 
 
 def _matvec_blocks(
-    inner: int, length: int, lanes: int, along_inner: bool, units: int, allowed_splits: int
+    inner: int, length: int, lanes: int, along_inner: bool, units: int, allowed: int, by_rows: int
 ) -> tuple[int, int]:
     """The split-K factor, and the results that a work-item owns."""
-    splits = split_count(allowed_splits, inner, units if inner > 4 * length else 1)
+    splits = split_count(allowed, inner, units if inner > 4 * length else 1)
+    if length < units * _SHORTEST_STREAM:
+        most = min(by_rows, units)
+        splits = max(splits, next(x for x in range(most, 0, -1) if units % x == 0))
     largest = ceil_div(length, ceil_div(units, splits))
     return splits, even_part(length, largest if along_inner else min(largest, _MATVEC_BLOCK), lanes)
 
