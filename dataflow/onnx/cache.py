@@ -28,7 +28,7 @@ from dataflow.onnx.registry import Converter
 from dataflow.ops.control import group, identity
 from dataflow.ops.creation import zeros
 from dataflow.ops.indexing.positions import as_position, counted
-from dataflow.ops.sizes import smaller
+from dataflow.ops.sizes import larger, smaller
 from dataflow.primitives.indexing import Scatter
 from dataflow.primitives.movement import Slice, sizes_of, spans_along
 from dataflow.primitives.shaping import provided_equal
@@ -109,11 +109,15 @@ class Caching(Conversion):
         if fed := [name for name in given or () if name in parts]:
             raise BadValueError(f"The input {fed[0]!r} is in the cache, so it cannot be given too.")
         cache._make_variables(parts)
-        pasts = {name: self._start(name, x, cache.length) for name, x in cache.variables.items()}
+        with self._graph.name_scope("cache"):
+            # Coming first, this brings the length to the driver once, and not once for each layer.
+            length, negative = cache.length, "The cache's `length` has been set to {}, below {}."
+            checked = provided_equal(length, length, larger(length, 0), negative)
+        pasts = {name: self._start(name, x, length) for name, x in cache.variables.items()}
         inputs, outputs = super().run({**(given or {}), **pasts})
         presents = {name: outputs[part.present] for name, part in parts.items()}
         with self._graph.name_scope("cache"):
-            updates = self._updates(presents)
+            updates = [checked, *self._updates(presents)]
         for part in parts.values():
             outputs.pop(part.present, None)
         with self._graph.control_dependencies(updates):

@@ -76,6 +76,38 @@ def test_it_gives_what_feeding_the_past_does(local_session, update, strategy):
         session.run(cache.reset)
 
 
+def test_a_token_takes_two_round_trips_at_any_depth(local_session):
+    layers = range(4)
+    pasts, presents = (
+        ", ".join(f"float[1, {name}s, 8] {name}{n}" for n in layers) for name in ("past", "present")
+    )
+    body = (
+        f"""present{n} = Concat <axis = 1> (past{n}, x{n})
+        mean{n} = ReduceMean <axes = [1]> (present{n})
+        x{n + 1} = Add(x{n}, mean{n})"""
+        for n in layers
+    )
+    text = (
+        f"m (float[1, N, 8] x0, {pasts}) => (float[1, N, 8] x4, {presents}) {{ {' '.join(body)} }}"
+    )
+    model = df.onnx.load(model_of(text), cache=df.onnx.Cache(16))
+    session = local_session(devices=[NUMPY])
+    for _ in range(5):
+        assert (
+            session.run(model.outputs["x4"], {model.inputs["x0"]: np.ones((1, 1, 8))}) == 16
+        ).all()
+    assert session._runner.runs == 2 * 5
+
+
+def test_no_more_tokens_can_be_taken_back_than_it_holds(local_session):
+    cache = df.onnx.Cache(16)
+    model, session = df.onnx.load(decoder(), cache=cache), local_session(devices=[NUMPY])
+    agree(session, model, decoder(), ids(3, 1, 1))
+    session.run(cache.length.assign_sub(6))
+    with pytest.raises(df.errors.BadValueError, match="`length` has been set to -1"):
+        session.run(model.outputs["y"], {model.inputs["ids"]: [[1]]})
+
+
 def test_a_step_neither_copies_nor_moves_the_cache(local_session):
     cache = df.onnx.Cache(1000)
     model, session = df.onnx.load(decoder(), cache=cache), local_session(devices=1)
