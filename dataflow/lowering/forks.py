@@ -58,9 +58,10 @@ class _Stride:
 
 
 class Forks:
-    def __init__(self, frame: Frame, blocks: Blocks | None) -> None:
+    def __init__(self, frame: Frame, blocks: Blocks | None, *, strides: bool) -> None:
         """With no `blocks`, the workers run none."""
         self._frame, self._evaluator, self._blocks = frame, frame.evaluator, blocks
+        self._strides = strides and switches.enabled("unroll")
         # For each loop in progress, the iterations still to lower, and whether it ends after them.
         self._left: dict[do.LoopTest, tuple[int, bool]] = {}
         self._unrolled = 0
@@ -134,7 +135,7 @@ class Forks:
         frame, evaluator, stride = self._frame, self._evaluator, 1
         if test.condition and not evaluator.observed(self._scalar(test.op, test.condition), bool):
             return 0
-        if test.is_straight and switches.enabled("unroll"):
+        if test.is_straight and self._strides:
             stride = max(min(_STRIDE, _STRIDE_INSTRUCTIONS // len(test.inside)), 1)
         slots = evaluator.slot(frame[test.limit]), evaluator.slot(frame[test.counter])
         return evaluator.guard(evaluator.step(_difference, *slots), _Stride(stride))

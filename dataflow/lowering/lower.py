@@ -62,7 +62,8 @@ class _Lowering:
         capacities = Capacities(frame, policy.spare_bytes, policy.stack_rows)
         self._lists = Lists(frame, capacities, on_workers=policy.on_workers)
         self._blocks = Blocks(frame, self._lists, code, self._lower_range)
-        self._forks = Forks(frame, self._blocks if policy.on_workers else None)
+        blocks = self._blocks if policy.on_workers else None
+        self._forks = Forks(frame, blocks, strides=policy.strides)
         self._code, self._builder = code, SegmentBuilder(frame, policy)
         self._recomposer = Recomposer(frame)
         self._at_start = True
@@ -85,6 +86,7 @@ class _Lowering:
         if fed is None or segment.end is not None:
             batch = frozenset(self.frame.batched.values() or segment.lowered.batched_feeds)
             segment.lowered = replace(segment.lowered, is_segment=True, batched_feeds=batch)
+            segment.stride = self._forks.stride
             segment.place = self._place(self._code.instructions[start], step)
         elif guards == len(self._evaluator.guards) and not (segment.before or segment.after):
             has_strings = any(x.dtype.host_only for x in segment.lowered.feed_types)

@@ -44,6 +44,7 @@ class BoundaryPolicy:
     holds: bool = True  # it can keep hidden variables
     splits: bool = False  # its strategy splits the batch
     on_workers: bool = False  # they run the loops and branches that they can
+    strides: bool = True  # iterations of a loop that the driver runs may share a segment
     # The memory that a stack may take for rows that perhaps no run fills.
     spare_bytes: int = 4 << 20
     # By its op's name, the rows of each stack that has overflowed.
@@ -71,6 +72,8 @@ class Segment:
     is_plain: bool = False
     # Where it lies in the run, in words.
     place: str = ""
+    # The iterations that it makes of the loop in which it begins.
+    stride: int = 0
     # The shapes of the feeds with which its loops did not fit on the devices.
     too_large: set[Hashable] = field(default_factory=set)
     # If it has symbolic sizes, their values in the latest run to reach it.

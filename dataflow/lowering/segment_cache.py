@@ -182,8 +182,12 @@ class FlattenedRun:
 
     @cached_property
     def in_driver(self) -> FlattenedRun:
-        """The same runs with all control flow cut, and what loops save in the driver's memory."""
-        return FlattenedRun(self.flatten, self.fed, replace(self.policy, on_workers=False))
+        """The same runs with all control flow cut, and what loops save in the driver's memory.
+
+        If it was cut already, each iteration has a segment of its own.
+        """
+        policy = replace(self.policy, on_workers=False, strides=self.policy.on_workers)
+        return FlattenedRun(self.flatten, self.fed, policy)
 
     def grow(self, stack: str, rows: int) -> None:
         """A stack needed this many rows, which was more than had been guessed."""
@@ -259,8 +263,8 @@ class Run:
                 self.go_to(self.advance(fetches, runner))
 
     def gives_up_blocks(self) -> bool:
-        """The segment does not fit. Whether it had loops or branches, and is now cut at them."""
-        if not has_blocks(self.segment.lowered.nodes):
+        """The segment does not fit. Whether it had blocks or iterations, and is now cut at them."""
+        if not (has_blocks(self.segment.lowered.nodes) or self.segment.stride > 1):
             return False
         self.segment.too_large.add(self._shapes())
         self.go_to(self.position)

@@ -252,6 +252,16 @@ def test_saved_values_that_fit_on_no_device_go_through_the_driver(watched):
     assert [session.run(fetches, x) > 1 for x in feeds] == [False, True, True, False]
 
 
+def test_iterations_share_a_round_trip_only_if_they_fit_together(watched):
+    count, w = df.placeholder(df.int32, []), df.Variable(real(1000))
+    _, x = df.while_loop(lambda i, _: i < count, lambda i, x: (i + 1, df.sin(x + w)), (0, w * 2))
+    fetches, trips = df.gradients(x * x, w), {}
+    for limit in (200_000, 32_000):
+        session = watched(device=df.LogicalDevice("CPU", driver="numpy", memory_limit=limit))
+        trips[limit] = session.run(fetches, {count: 64})
+    assert 2 * 64 // 8 <= trips[200_000] < 32 < 64 < trips[32_000]
+
+
 def test_a_python_function_that_lacks_memory_is_not_taken_for_the_loop_before_it(local_session):
     calls, count = [], df.placeholder(df.int32, [])
 
