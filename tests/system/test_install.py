@@ -1,4 +1,4 @@
-"""The README's first example runs from an installed package, far from the checkout.
+"""The README's examples run from an installed package, far from the checkout.
 
 These tests use the package registry.
 """
@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -53,17 +54,32 @@ def git_url(place):
     return f"git+{(place / 'source').as_uri()}"
 
 
-@pytest.mark.parametrize("requirement", [wheel, pytest.param(git_url, marks=pytest.mark.long)])
-def test_the_first_example_runs(requirement, place, tmp_path):
-    python = place / "environment/bin/python"
-    run(python, "-m", "pip", "uninstall", "--yes", "dataflow-cl", cwd=place)
-    run(python, "-m", "pip", "install", "--no-compile", requirement(place), cwd=place)
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
-    (tmp_path / "example.py").write_text(example[1] + "print(df.__file__)", "utf-8")
+def output_of_example(number, place, tmp_path):
+    examples = re.findall(
+        r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL
+    )
+    (tmp_path / "example.py").write_text(examples[number] + "print(df.__file__)", "utf-8")
+    *lines, module = run(place / "environment/bin/python", "example.py", cwd=tmp_path).splitlines()
+    assert Path(module).is_relative_to(place / "environment")
+    return lines
 
-    loss, explanation, *_, module = run(python, "example.py", cwd=tmp_path).splitlines()
+
+@pytest.mark.parametrize("requirement", [wheel, pytest.param(git_url, marks=pytest.mark.long)])
+def test_the_examples_run(requirement, place, tmp_path):
+    python = place / "environment/bin/python"
+    run(python, "-m", "pip", "uninstall", "--yes", "dataflow-cl", "torch", cwd=place)
+    run(python, "-m", "pip", "install", "--no-compile", requirement(place), cwd=place)
+
+    loss, explanation, *_ = output_of_example(1, place, tmp_path)
 
     assert float(loss.removeprefix("loss ")) < 0.1
     assert "'dense/MatMul' (example.py:" in explanation
-    assert Path(module).is_relative_to(place / "environment")
     assert "PU:0" in run(python.with_name("dataflow"), "devices", cwd=tmp_path)
+
+    torch = f"torch=={version('torch').partition('+')[0]}"
+    run(python, "-m", "pip", "install", "--no-compile", torch, cwd=place)
+
+    loss, accuracy = output_of_example(0, place, tmp_path)
+
+    assert float(loss.removeprefix("loss ")) < 0.1
+    assert accuracy == "accuracy 1.0"
