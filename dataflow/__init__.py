@@ -1,6 +1,6 @@
 """Write the model once, for one device. It runs on whatever devices there are.
 
-`__all__` is the whole public interface, here and in each namespace that it names. Each name loads
+`dir` shows the whole public interface, here and in each namespace that it names. Each name loads
 when it is first used, from where `__init__.pyi` says.
 """
 
@@ -10,6 +10,8 @@ __version__ = "0.1.0"
 
 publish_stub(
     __name__,
+    # It would take the place of the script's own `import torch`.
+    unstarred=["torch"],
     ConfigProto="workers.config",
     GPUOptions="workers.config",
     InteractiveSession="workers.session",

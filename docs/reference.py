@@ -65,7 +65,7 @@ _OPERATORS = re.compile(
 
 def namespaces(module: ModuleType = dataflow, path: str = "df") -> Iterator[tuple[str, ModuleType]]:
     yield path, module
-    for name in sorted(module.__all__):
+    for name in dir(module):
         found = getattr(module, name)
         if isinstance(found, ModuleType) and found is not dataflow:
             yield from namespaces(found, f"{path}.{name}")

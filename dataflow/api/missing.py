@@ -136,17 +136,17 @@ def _submodules(package: ModuleType) -> set[str]:
 
 def _namespaces(module: ModuleType, path: str) -> Iterator[tuple[str, ModuleType]]:
     yield path, module
-    for name in sorted(_submodules(module) & set(module.__all__)):
+    for name in sorted(_submodules(module) & set(dir(module))):
         yield from _namespaces(getattr(module, name), f"{path}.{name}")
 
 
 def _advice(module: ModuleType, name: str) -> str:
     # Keras spells as classes much that TensorFlow 1 spells in lower case, and the reverse.
-    plain, by_plain = _plain(name), {_plain(known): known for known in module.__all__}
+    plain, by_plain = _plain(name), {_plain(known): known for known in dir(module)}
     if plain in by_plain:
         return f"There is {by_plain[plain]}, whose arguments and defaults may differ."
     for path, namespace in _namespaces(sys.modules["dataflow"], "df"):
-        if name in namespace.__all__:
+        if name in dir(namespace):
             return f"There is {path}.{name}."
     for pieces, advice in _ADVICE.items():
         if any(

@@ -18,7 +18,7 @@ def __dir__() -> list[str]:
 
 
 def __getattr__(name: str) -> Any:
-    """It loads on first use, so that `from dataflow import *` works without the extra."""
+    """It loads on first use, so that `help(df)` works without the extra."""
     if name not in __all__:
         missing.refuse(__name__, name)
     for package in ("torch", "xxhash"):

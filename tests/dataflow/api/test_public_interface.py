@@ -85,7 +85,7 @@ def test_a_break_is_accepted_only_where_the_changelog_names_it(changelog, accept
 
 def test_each_namespace_shows_its_all_and_explains_a_missing_name():
     for path, module in reference.namespaces():
-        assert dir(module) == sorted(set(module.__all__)), path
+        assert dir(module) == sorted({*module.__all__, *["torch"] * (module is df)}), path
         assert reference.summary(module), path
         with pytest.raises(AttributeError, match=rf"{path} has no 'qqq'.*TensorFlow"):
             module.qqq  # noqa: B018
@@ -101,7 +101,7 @@ def test_editors_are_shown_the_public_names_and_no_others():
             for assignment in (s for s in body if isinstance(s, ast.Assign)):
                 shown.append(name := assignment.targets[0].id)
                 assert getattr(module, name) is resolve_name(ast.unparse(assignment.value))
-            assert sorted(shown) == module.__all__, stub
+            assert sorted(shown) == dir(module), stub
 
 
 def test_everything_public_has_a_docstring():
@@ -131,4 +131,10 @@ def test_modules_load_only_as_their_names_are_used():
 def test_a_star_import_gives_the_public_names():
     names = {}
     exec("from dataflow import *", names)
-    assert names.keys() - {"__builtins__"} == set(df.__all__)
+    assert names.keys() - {"__builtins__"} == set(dir(df)) - {"torch"}
+
+
+def test_without_pytorch_the_decorator_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(ModuleNotFoundError, match=r"dataflow-cl\[torch\]"):
+        df.torch.function  # noqa: B018
