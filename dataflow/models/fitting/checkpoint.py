@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import shutil
-import signal
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -191,25 +188,3 @@ class CheckpointFolder:
 
 def _array_names(callback: str, count: int) -> list[str]:
     return [f"@callbacks/{callback}/{number}" for number in range(count)]
-
-
-@contextmanager
-def deferring_interrupts(acknowledge: Callable[[], None]) -> Iterator[threading.Event]:
-    """The first Ctrl-C only sets the event, so that a step can finish. A second acts at once."""
-    asked = threading.Event()
-
-    def note(number: int, frame: Any) -> None:
-        if asked.is_set():
-            raise KeyboardInterrupt
-        asked.set()
-        acknowledge()
-
-    is_ours = threading.current_thread() is threading.main_thread()
-    if not is_ours or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield asked
-        return
-    signal.signal(signal.SIGINT, note)
-    try:
-        yield asked
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -11,12 +10,13 @@ from typing import TYPE_CHECKING
 
 from dataflow.callbacks import Callback
 from dataflow.models.fitting.batches import Batch, nothing_to
-from dataflow.models.fitting.checkpoint import Position, deferring_interrupts
+from dataflow.models.fitting.checkpoint import Position
 from dataflow.models.fitting.evaluation import evaluate
 from dataflow.models.fitting.progress import Display
 from dataflow.models.fitting.resuming import Resumable
 from dataflow.models.fitting.sources import Source
 from dataflow.models.sharing import uses_of
+from dataflow.support.interrupts import DeferredInterrupt
 from dataflow.train import get_or_create_global_step
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class Fit:
         if settings.checkpoint_dir:
             self._resumable = Resumable(model, settings, position, callbacks)
         self._batches: Iterator[Batch] | None = None
-        self._interrupted = threading.Event()
+        self._interrupt = DeferredInterrupt()
         # Results are worked out after each step only if someone looks at them.
         self._is_watched = display.shows_bar or any(map(_watches_steps, callbacks))
 
@@ -67,9 +67,8 @@ class Fit:
         self._begin()
         try:
             logs: dict[str, float] = {}
-            deferring = deferring_interrupts(self._display.acknowledge_interrupt)
-            with deferring if self._resumable else nullcontext(self._interrupted) as asked:
-                self._interrupted = asked
+            self._interrupt = DeferredInterrupt(self._display.acknowledge_interrupt)
+            with self._interrupt if self._resumable else nullcontext():
                 while self.position.epoch < self._settings.epochs and not model.stop_training:
                     logs = self._epoch()
                     self._save()
@@ -216,7 +215,7 @@ class Fit:
         return self._resumable.save()
 
     def _check_interrupt(self) -> None:
-        if self._interrupted.is_set():
+        if self._interrupt.is_asked:
             saved = f"Saved {self._save()}. The same call to fit will resume from there."
             raise KeyboardInterrupt(saved) from None
 
