@@ -13,6 +13,9 @@ from typing import Any
 import torch
 
 from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError, UnimplementedError
+from dataflow.support.interrupts import DeferredInterrupt
+from dataflow.torch import modules
+from dataflow.torch.calls.backward import Backward
 from dataflow.torch.calls.cache import Steps
 from dataflow.torch.calls.step import Step
 from dataflow.torch.capture.arguments import Arguments
@@ -39,7 +42,8 @@ def function(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
         return functools.partial(function, **options)
     if not callable(fn):
         raise BadTypeError(f"df.torch.function takes a callable, then keywords, not {fn!r:.80}.")
-    return Function(fn, options)
+    made = Function(fn, options)
+    return modules.decorated(made) if isinstance(fn, torch.nn.Module) else made
 
 
 class Function:
@@ -59,12 +63,18 @@ class Function:
             return self._fn(*args, **kwargs)
         with LOCK:
             step, call = self._ready(args, kwargs)
+            if step.trace.awaits_backward and step.tie is None:
+                step.tie = Backward(self._steps, step.trace).tie
             try:
-                result = step.run(call)
+                # A step count on the host must not part from the weights on the devices.
+                with DeferredInterrupt() as interrupt:
+                    result = step.run(call)
             except InvalidArgumentError as failure:
                 self._steps.raise_own(step, call, failure)
                 raise
             stores.keep_values_at_exit()
+            if interrupt.is_asked:
+                raise KeyboardInterrupt
             return result
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -90,18 +100,6 @@ class Function:
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else Method(self, instance)
 
-    def __getattr__(self, name: str) -> Any:
-        """A wrapped module keeps its own methods and attributes."""
-        if name.startswith("_") or not isinstance(self._fn, torch.nn.Module):
-            raise AttributeError(f"A df.torch.function has no attribute {name!r}.")
-        return getattr(self._fn, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if not name.startswith("_") and isinstance(vars(self).get("_fn"), torch.nn.Module):
-            setattr(self._fn, name, value)
-        else:
-            super().__setattr__(name, value)
-
     def __reduce__(self) -> Any:
         """A copy of a model that holds one has one of its own, with no traces yet."""
         name = getattr(self, "__qualname__", "")
@@ -115,7 +113,7 @@ class Function:
     def _ready(self, args: Any, kwargs: dict[str, Any]) -> tuple[Step, Arguments]:
         if self._to_restore:
             path, self._to_restore = self._to_restore, None
-            found = self._found(Arguments(args, kwargs, ()).named_objects())
+            found = self._found(Arguments(args, kwargs).named_objects())
             saving.restore(found, path, self._saves, random_state=False)
         return self._steps.ready(args, kwargs)
 
@@ -180,5 +178,5 @@ class Method:
         self._function._restore(path, self._objects())
 
     def _objects(self) -> dict[str, Any]:
-        own = Arguments((self._instance,), {}, ()).named_objects()
+        own = Arguments((self._instance,), {}).named_objects()
         return self._function._steps.objects | own

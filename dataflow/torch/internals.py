@@ -103,6 +103,7 @@ def is_composite(operator: torch._ops.OperatorBase) -> bool:
 
 # Tensors and their memory.
 
+JIT_TRACER = vars(torch.jit._trace)
 no_torch_function = torch._C._disabled_torch_function_impl
 plain_tensors = torch._C.DisableTorchFunctionSubclass
 set_negation = torch._C._set_neg
@@ -200,8 +201,29 @@ def latest_backward_step() -> int:
     return torch.autograd._get_sequence_nr() - 1
 
 
-def backward_step_of(tensor: torch.Tensor) -> int | None:
-    return None if tensor.grad_fn is None else tensor.grad_fn._sequence_nr()
+def backward_steps_of(tensor: torch.Tensor) -> Iterator[int]:
+    """Those that a backward pass from it would run, but for the additions to `.grad`."""
+    return (node._sequence_nr() for node in _history(tensor) if node.next_functions)
+
+
+def leaves_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Those to whose `.grad` a backward pass from it would add."""
+    return (x.variable for x in _history(tensor) if type(x) is torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
+
+
+def _history(tensor: torch.Tensor) -> Iterator[Any]:
+    pending: list[Any] = [tensor.grad_fn]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            pending += (x for x, _ in node.next_functions)
+
+
+def backward_keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 @contextmanager
@@ -390,7 +412,8 @@ def hint_of(size: Any) -> int | None:
 
 
 def restart_dynamo() -> None:
-    raise torch._dynamo.exc.RestartAnalysis(restart_reason="tensors have changed their class")
+    # This kind also forgets the graph breaks that the first analysis met.
+    raise torch._dynamo.exc.UnspecializeRestartAnalysis(restart_reason="tensors changed class")
 
 
 def split_by_autograd(forward: Any, backward: Any) -> Any:

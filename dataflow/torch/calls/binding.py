@@ -30,6 +30,8 @@ class Binding:
         self.cells: list[Cell] = []
         self.written: set[Cell] = set()
         self._stamps: list[int] = []
+        # The latest stamp of any cell when those were last seen to be current.
+        self._as_of = -1
         self._variables: list[Any] = [None] * len(trace.state)
         # The places that may hold other tensors in each call, and the ids of those that they held.
         self._movable = [
@@ -62,8 +64,11 @@ class Binding:
         state = self._trace.state
         self._seals.check()
         held = [id(_tensor(place, call)) for _, place in self._movable]
-        stamps = list(map(_STAMP, self.cells))
-        if stamps == self._stamps and held == self._held and len(stamps) == len(state):
+        latest = Cell.latest_stamp
+        stamps = self._stamps if latest == self._as_of else list(map(_STAMP, self.cells))
+        is_same = stamps is self._stamps or stamps == self._stamps
+        if is_same and held == self._held and len(stamps) == len(state):
+            self._as_of = latest
             if not self._pending:
                 return True
             changed = set(self._pending)

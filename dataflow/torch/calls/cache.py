@@ -13,11 +13,11 @@ from dataflow.support.progress import stage
 from dataflow.torch import internals
 from dataflow.torch.calls.step import PYTHON_VALUE, Step
 from dataflow.torch.capture import nesting, optimisers
-from dataflow.torch.capture.arguments import Arguments
-from dataflow.torch.capture.refusals import Refusal
+from dataflow.torch.capture.arguments import Arguments, Varying
 from dataflow.torch.capture.stand_ins import Freedom, Symbolic
 from dataflow.torch.capture.tracing import CannotFeed, traced
 from dataflow.torch.guards import PythonState, Retrace
+from dataflow.torch.refusals import Refusal
 from dataflow.torch.state import store as stores
 from dataflow.torch.state.cells import Cell
 from dataflow.torch.state.store import Store
@@ -30,7 +30,8 @@ _KINDS_OF_CALL = 64
 
 class Steps:
     def __init__(self, fn: Callable[..., Any], name: str, options: dict[str, Any]) -> None:
-        self.python, self._name, self._options = PythonState(fn), name, options
+        self.fn, self.name, self.options = fn, name, options
+        self.python = PythonState(fn)
         # For each kind of call, with the one that was used last first.
         self.by_key: dict[Hashable, list[Step]] = {}
         self.count = 0
@@ -38,8 +39,7 @@ class Steps:
         self.objects: dict[str, Any] = {}
         self._store: Store | None = None
         self._freedom: dict[Hashable, Freedom] = {}
-        # The classes of arguments that are other objects in each call.
-        self._batches: set[type] = set()
+        self._varying = Varying()
         self._leaves: dict[str, Any] = {}
         self._superseded: weakref.WeakSet[Cell] = weakref.WeakSet()
         self._alternates = False
@@ -47,15 +47,19 @@ class Steps:
     @property
     def store(self) -> Store:
         if self._store is None or not self._store.is_open:
-            self._store = stores.store_for(self._options)
+            self._store = stores.store_for(self.options)
         return self._store
 
-    def ready(self, args: Any, kwargs: dict[str, Any]) -> tuple[Step, Arguments]:
+    def ready(
+        self, args: Any, kwargs: dict[str, Any], drawing_as: Arguments | None = None
+    ) -> tuple[Step, Arguments]:
         """The step for this call, with its state on the devices."""
         as_state: set[int] = set()
         has_missed = False
         while True:
-            call = Arguments(args, kwargs, self.python.inputs(), as_state, self._batches)
+            call = Arguments(args, kwargs, self.python.inputs(), as_state, self._varying)
+            if drawing_as:
+                call.draw_as(drawing_as)
             step, reasons = self._find(call)
             if step is None and not has_missed:
                 # What it learns may change how the call is taken apart.
@@ -93,7 +97,7 @@ class Steps:
         return None, reasons
 
     def _bind(self, step: Step) -> None:
-        if not self._options:
+        if not self.options:
             self._store = step.binding.home() or self._store
         with internals.plain_tensors():
             step.binding.bind(self.store)
@@ -109,7 +113,8 @@ class Steps:
         for name in self.objects.keys() & changed:
             item, earlier = self.objects[name], getattr(before.get(name), "value", None)
             if type(item) is type(earlier) and nesting.is_batch(item):
-                self._batches.add(type(item))
+                self._varying.batches.add(type(item))
+        self._varying.note_texts(call.texts)
         if not steps:
             return
         freedom, trace = self._freedom.setdefault(call.outline, Freedom()), steps[0].trace
@@ -143,16 +148,16 @@ class Steps:
     def _traced(self, call: Arguments, as_state: set[int]) -> Step | None:
         """None if it should be tried again."""
         # The workers start while it is traced. With no options, its state may be elsewhere.
-        if self._options or not stores.any_is_open():
+        if self.options or not stores.any_is_open():
             self._store = self.store
         freedom, step = self._freedom.setdefault(call.outline, Freedom()), None
         try:
             with stage("tracing"), collector_paused():
-                step = Step(traced(self.python, call, freedom), self._name)
+                step = Step(traced(self.python, call, freedom), self.name)
                 # What the tracer leaves behind would count as references to the state.
                 gc.collect(0)
                 if reason := step.mismatch(call, is_new=True):
-                    raise UnimplementedError(f"While it was traced, {self._name} changed {reason}.")
+                    raise UnimplementedError(f"While it was traced, {self.name} changed {reason}.")
                 if not step.conflicts(call):
                     self._drop_superseded(step)
                     self._bind(step)

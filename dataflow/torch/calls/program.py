@@ -48,6 +48,7 @@ def program_for(
     fetched = {x.output for x in trace.tensors if x.output is not None}
     fetched |= {index for kind, index in trace.numbers if kind == "run"}
     fetched |= {*trace.written_arguments.values(), *trace.argument_gradients.values()}
+    fetched |= {output for _, output in trace.overwritten or ()}
     key = (
         _digest(trace),
         frozenset((position[node], variable.op.name) for node, variable in reads.items()),

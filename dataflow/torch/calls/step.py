@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
 
-from dataflow.errors import UnimplementedError
 from dataflow.torch import internals
 from dataflow.torch.calls.binding import GRAD, Binding
 from dataflow.torch.capture import nesting, optimisers
@@ -18,6 +18,7 @@ from dataflow.torch.capture.decisions import OfBatch
 from dataflow.torch.capture.optimisers import Setting
 from dataflow.torch.capture.scalars import Drawn
 from dataflow.torch.capture.trace import Reference, Trace
+from dataflow.torch.refusals import refusal
 from dataflow.torch.state import cells
 from dataflow.torch.state.cells import Geometry
 
@@ -32,9 +33,11 @@ class Step:
         self._sizes: dict[Any, list[int] | None] = {}
         self._elements = _Elements(trace)
         self._values: list[Any] = []
+        # Puts the tensors that await a backward pass into autograd's graph.
+        self.tie: Callable[[Arguments, list[Any], dict[int, Any]], None] | None = None
         self._stored = [(at, x.index) for at, x in enumerate(trace.made) if x.index is not None]
-        self._cleared = _Gradients([(x, None, not had_one) for x, had_one in trace.has_gradient])
-        self._assigned = _Gradients([(x, y, True) for x, y in trace.assigned_gradients])
+        self._cleared = _Gradients([(x(), None, not had_one) for x, had_one in trace.has_gradient])
+        self._assigned = _Gradients([(x(), y, True) for x, y in trace.assigned_gradients])
 
     def mismatch(self, call: Arguments, is_new: bool = False) -> str | None:
         """What keeps it from serving a call with its key. If nothing does, it is ready for it."""
@@ -92,10 +95,12 @@ class Step:
         session, fetches, feeds, _ = self._request(call, 0)
         return session.plan(fetches, feeds)
 
-    def run(self, call: Arguments) -> Any:
+    def run(self, call: Arguments, has_effects: bool = True) -> Any:
         trace = self.trace
         session, fetches, feeds, computed = self._request(call, call.seed if trace.draws else 0)
         try:
+            if trace.argument_gradients and trace.read_gradients:
+                self._require_gradients_in_time(call)
             outputs = self.binding.run(partial(session.run, fetches, feeds))
         except Exception:
             self.abandon()
@@ -103,8 +108,12 @@ class Step:
         trace.created_state = []
         numbers = [computed[x] if on == "host" else outputs[x].item() for on, x in trace.numbers]
         self._elements.write(numbers)
+        tensors = self._tensors(outputs)
+        if self.tie:
+            self.tie(call, tensors, outputs)
         leaves = {
-            "tensor": self._tensors(outputs),
+            "tensor": tensors,
+            "text": call.hidden,
             "number": numbers,
             "argument": call.sources,
             "container": call.containers,
@@ -114,13 +123,24 @@ class Step:
             self._write_arguments(call, outputs)
         for at, outline in trace.containers:
             nesting.refill(call.containers[at], outline, leaves)
-        trace.record.replay([nesting.built(x, leaves) for x in trace.effects])
+        if has_effects:
+            trace.record.replay([nesting.built(x, leaves) for x in trace.effects])
         return nesting.built(trace.result, leaves)
 
     def abandon(self) -> None:
         """A first call has failed, so an optimiser has no state after all."""
         optimisers.forget(self.trace.created_state)
         self.trace.created_state = []
+
+    def _require_gradients_in_time(self, call: Arguments) -> None:
+        """An argument's gradient goes on to what it came from only after the run."""
+        for at in self.trace.argument_gradients:
+            sources = map(id, internals.leaves_of(call.tensors[at]))
+            if not self.trace.read_gradients.isdisjoint(sources):
+                raise refusal(
+                    "An argument was computed from weights whose gradients the function uses. "
+                    "Compute it inside the function, or step those weights outside."
+                )
 
     def _fitted(self, call: Arguments) -> list[int] | None:
         for wanted, shape in zip(self.trace.shapes, call.shapes, strict=True):
@@ -162,9 +182,7 @@ class Step:
             array = outputs[each.output]
             array = np.array(array) if id(array) in given else np.asarray(array)
             given.add(id(outputs[each.output]))
-            if each.awaits_backward:
-                tensors.append(_Result.apply(_ANCHOR, array))
-            elif each.is_array:
+            if each.is_array:
                 tensors.append(array)
             else:
                 tensor = torch.from_numpy(array)
@@ -199,12 +217,11 @@ class _Gradients:
     """For some tensors, whether each one's `.grad` is a given object."""
 
     def __init__(self, rows: list[Any]) -> None:
-        """A row is a reference to a tensor, the object, and whether it should be that."""
+        """A row is a tensor, the object, and whether it should be that."""
         self._owners, self._objects, self._answers = ([x[at] for x in rows] for at in range(3))
 
     def hold(self) -> bool:
-        gradients = map(GRAD, map(operator.call, self._owners))
-        return list(map(operator.is_, gradients, self._objects)) == self._answers
+        return list(map(operator.is_, map(GRAD, self._owners), self._objects)) == self._answers
 
 
 class _Elements:
@@ -216,6 +233,7 @@ class _Elements:
         self._known = [x for group in self._groups for x in group]
         self._addresses: list[int] = []
         self._arrays: dict[int, list[np.ndarray]] = {}
+        self._bytes: dict[int, list[memoryview]] = {}
         self._targets: list[tuple[np.ndarray, int]] = []
         self.cells: set[Any] = set()
 
@@ -225,15 +243,17 @@ class _Elements:
         addresses = list(map(torch.Tensor.data_ptr, map(operator.call, self._known)))
         if addresses != self._addresses:
             self._arrays = {id(group): list(map(_view, group)) for group in self._groups}
+            self._bytes = {key: [x.data for x in each] for key, each in self._arrays.items()}
             self._targets = [(_view(known), index) for known, index in self._written]
             self.cells = {cells.find(known()) for known, _ in self._written}  # type: ignore[arg-type]
             self._addresses = addresses
 
     def read(self, group: list[Reference]) -> Any:
-        values = set(map(np.ndarray.item, self._arrays[id(group)]))
-        if len(values) > 1:
+        """The value that they all have."""
+        first = self._arrays[id(group)][0]
+        if b"".join(self._bytes[id(group)]) != first.tobytes() * len(group):
             raise LookupError
-        return values.pop()
+        return first.item()
 
     def write(self, numbers: list[Any]) -> None:
         for array, index in self._targets:
@@ -245,22 +265,3 @@ def _view(known: Reference) -> np.ndarray:
     if tensor is None or tensor.numel() != 1:
         raise LookupError
     return tensor.detach().numpy()
-
-
-class _Result(torch.autograd.Function):
-    """Detached, a result would silently give no gradient to the weights that it came from."""
-
-    @staticmethod
-    def forward(context: Any, anchor: torch.Tensor, array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Any) -> NoReturn:
-        raise UnimplementedError(
-            "The backward pass has reached a result of a df.torch.function. Call `backward()` "
-            'inside the function, or wrap the model in torch.compile(backend="dataflow").'
-        )
-
-
-with torch.inference_mode(False):
-    _ANCHOR = torch.zeros((), requires_grad=True, device="cpu")

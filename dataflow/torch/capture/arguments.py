@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -18,20 +20,44 @@ from dataflow.torch.state.watched import Watched
 _leaf = lru_cache(maxsize=1024)(Leaf)
 
 
+class Hidden(Enum):
+    """How much of a text a trace is not given. A text is a string, or a list or tuple of them."""
+
+    NOTHING = auto()
+    STRINGS = auto()
+    ALL = auto()
+
+
+@dataclass
+class Varying:
+    """What has been seen to differ between a function's calls."""
+
+    # The classes of arguments that are taken apart as dataclasses are.
+    batches: set[type] = field(default_factory=set)
+    # By each text's index among a call's.
+    hidden: dict[int, Hidden] = field(default_factory=dict)
+    _texts: Sequence[Any] = ()
+
+    def note_texts(self, texts: Sequence[Any]) -> None:
+        before, self._texts = self._texts, [x[:] for x in texts]
+        for at, (earlier, text) in enumerate(zip(before, texts, strict=False)):
+            if earlier != text:
+                self.hidden.setdefault(at, Hidden.ALL)
+
+
 class Arguments:
     """Calls with one `key` differ only in their tensors' sizes and values, and in their numbers.
 
     A tensor is fed, unless it is among `as_state`, a parameter, or has its value on the devices.
-    Objects of the classes in `batches` are taken apart as dataclasses are.
     """
 
     def __init__(
         self,
         args: Sequence[Any],
         kwargs: dict[str, Any],
-        extra: Sequence[Any],
+        extra: Sequence[Any] = (),
         as_state: Collection[int] = (),
-        batches: Collection[type] = (),
+        varying: Varying | None = None,
     ) -> None:
         self.tensors: list[torch.Tensor] = []
         self.numbers: list[float] = []
@@ -40,7 +66,11 @@ class Arguments:
         # The caller's own tensors and arrays.
         self.sources: list[Any] = []
         self._positions: dict[int, Leaf] = {}
-        self._batches = batches
+        self.texts: list[Any] = []
+        # What a trace is not given, and the index in `texts` of each.
+        self.hidden: list[Any] = []
+        self._hidden_in: list[int] = []
+        self._varying = varying or Varying()
         self._seeds: dict[torch.Generator, int] = {}
         self.outline = self._visit((args, kwargs), 0)
         self.own_numbers, self.own_tensors = len(self.numbers), len(self.tensors)
@@ -67,6 +97,22 @@ class Arguments:
             self._seeds[generator] = int(torch.randint(2**63 - 1, (), generator=generator))
         return self._seeds[generator]
 
+    def draw_as(self, other: Arguments) -> None:
+        """Have the same random numbers as another call had."""
+        self._seeds = other._seeds
+        if "seed" in vars(other):
+            self.seed = other.seed
+
+    def reveal(self, indexes: Collection[int]) -> None:
+        """The function reads these of `hidden`, so later traces are given more of them."""
+        for at in indexes:
+            less = Hidden.NOTHING if type(self.hidden[at]) is str else Hidden.STRINGS
+            self._varying.hidden[self._hidden_in[at]] = less
+
+    def rebuilt(self, tensors: Sequence[torch.Tensor]) -> Any:
+        """Its positional and keyword arguments, with these in place of its tensors."""
+        return nesting.built(self.outline, leaves(tensors, self.sources, self.numbers, self.hidden))
+
     def names(self) -> Iterator[tuple[str, Any]]:
         """Each leaf of the outline, with the name that a message gives it."""
         positional, keywords = self.outline.items
@@ -92,13 +138,40 @@ class Arguments:
                 self.sources.append(item)
                 self.tensors.append(_of_array(item) if is_array else _checked(item))
             return self._positions[id(item)]
-        if kind is tuple or kind is dict or nesting.is_container(item) or kind in self._batches:
+        # Nearer the root are the tuples that hold the arguments.
+        if kind is str or (depth > 1 and kind in (list, tuple) and set(map(type, item)) == {str}):
+            return self._text(item, depth)
+        if kind in (tuple, dict) or nesting.is_container(item) or kind in self._varying.batches:
             outline = nesting.outlined(item, self._visit, depth)
             self.containers.append(item)
             return outline
         if kind is set:
             return nesting.plain(frozenset(item))
         return nesting.plain(item)
+
+    def _text(self, text: Any, depth: int) -> Any:
+        hidden = self._varying.hidden.get(len(self.texts), Hidden.NOTHING)
+        self.texts.append(text)
+
+        def visit(part: Any, _: int) -> Any:
+            if hidden is Hidden.NOTHING:
+                return nesting.plain(part)
+            self.hidden.append(part)
+            self._hidden_in.append(len(self.texts) - 1)
+            return _leaf(type(part).__name__, len(self.hidden) - 1)
+
+        if type(text) is str or hidden is Hidden.ALL:
+            return visit(text, depth)
+        self.containers.append(text)
+        return nesting.outlined(text, visit, depth)
+
+
+def leaves(tensors: Any, arrays: Any, numbers: Any, texts: Any) -> dict[str, Any]:
+    """What fills the outline of a call's arguments."""
+    kinds = dict.fromkeys(("int", "float"), numbers) | dict.fromkeys(
+        ("str", "list", "tuple"), texts
+    )
+    return {"tensor": tensors, "array": arrays, **kinds}
 
 
 def _named(name: str, outline: Any) -> Iterator[tuple[str, Any]]:

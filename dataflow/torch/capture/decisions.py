@@ -120,6 +120,8 @@ class Decisions:
             return None
         with self.paused():
             if (value := self._from_batch(number.node.expr)) is not None:
+                if name == "__bool__" and _raising_outcome(caller) == bool(value):
+                    self._recorder.is_explaining = True
                 return bool(value) if name == "__bool__" else int(value)
             raises_if = _raising_outcome(caller) if name == "__bool__" else None
             if raises_if is None:

@@ -17,7 +17,7 @@ from dataflow.torch.capture.nesting import Leaf
 from dataflow.torch.capture.numbers import compiled
 from dataflow.torch.capture.real import Element, Lifted, RealTensors
 from dataflow.torch.capture.recorder import Recorder
-from dataflow.torch.capture.stand_ins import StandIns
+from dataflow.torch.capture.stand_ins import StandIns, is_stand_in
 from dataflow.torch.capture.trace import UNNAMED, Fetched, Made, Place, State, Trace, reference
 from dataflow.torch.capture.traced import Traced, Value, key_of
 from dataflow.torch.state import cells
@@ -45,6 +45,7 @@ class Finisher:
         for kind, items in (("argument", stand_ins.tensors), ("argument", stand_ins.arrays)):
             self._leaves |= {id(x): Leaf(kind, at) for at, x in enumerate(items)}
         self._leaves |= {id(x): Leaf("container", at) for at, x in enumerate(stand_ins.containers)}
+        self._leaves |= {id(x): Leaf("text", at) for at, x in enumerate(stand_ins.texts)}
         self._visiting: set[int] = set()
         self._names = dict(recorder.sources.paths)
         for optimiser in optimisers:
@@ -61,6 +62,7 @@ class Finisher:
         self._arguments()
         self._gradients()
         updates = self._updates()
+        self._earlier_values([each for each, output in updates if output is not None])
         self._host_scalars()
         self._checks()
         trace.graph.output(list(self._outputs))
@@ -107,10 +109,16 @@ class Finisher:
     def _tensor(self, item: Any) -> Leaf:
         is_array = type(item) is TracedArray
         tensor = item.tensor if is_array else item
-        step = internals.backward_step_of(tensor) if isinstance(tensor, Traced) else None
-        awaits = step is not None and step > self._recorder.sources.differentiated_up_to
         output = self._output(self._recorder.value_of(tensor))
-        return self._listed(item, Fetched(output, is_array, awaits))
+        return self._listed(item, Fetched(output, is_array, self._awaits_backward(tensor)))
+
+    def _awaits_backward(self, tensor: torch.Tensor) -> bool:
+        if not isinstance(tensor, Traced) or tensor.is_leaf:
+            return False
+        spent = self._recorder.sources.spent
+        awaits = not spent or spent.isdisjoint(internals.backward_steps_of(tensor))
+        self._trace.awaits_backward |= awaits
+        return awaits
 
     def _listed(self, item: Any, fetched: Fetched) -> Leaf:
         self._trace.tensors.append(fetched)
@@ -120,7 +128,7 @@ class Finisher:
 
     def _effect(self, item: Any) -> Any:
         """A value that the function has stored in a Python object."""
-        if not isinstance(item, Traced) or id(item) in self._leaves:
+        if id(item) in self._leaves or not isinstance(item, Traced):
             return self._outline(item, 0)
         if isinstance(item, torch.nn.Parameter):
             self._recorder.refuse("It makes a parameter. Call the model once outside it first.")
@@ -132,7 +140,7 @@ class Finisher:
             # It takes the place of an input, as in `self.average = 0.9 * self.average + x`.
             self._trace.made.append(Made(UNNAMED, geometry, output, index=len(self._trace.tensors)))
             return self._listed(item, Fetched(None))
-        return self._listed(item, Fetched(output, requires_grad=is_trained))
+        return self._listed(item, Fetched(output, False, self._awaits_backward(item), is_trained))
 
     def _number(self, number: Any) -> int:
         numbers = self._recorder.numbers
@@ -140,8 +148,7 @@ class Finisher:
             entry = "host", self._on_host.setdefault(key_of(number), len(self._on_host))
         else:
             entry = "run", self._output(numbers.node(number))
-        self._trace.numbers.append(entry)
-        return len(self._trace.numbers) - 1
+        return self._trace.numbers.setdefault(entry, len(self._trace.numbers))
 
     def _arguments(self) -> None:
         trace, given = self._trace, self._given
@@ -179,6 +186,7 @@ class Finisher:
             after, matters = owner.grad, real.gradient(owner).matters
             # A call reads their gradients without asking whether they are alive.
             trace.kept += [owner] * (matters is not None)
+            trace.read_gradients.update([id(owner)] * each.is_read)
             if matters:
                 trace.has_gradient.append((reference(owner), before is not None))
             if matters is None or (matters and after is before):
@@ -212,6 +220,15 @@ class Finisher:
                 index = self._number(scalars.item(new))
                 self._trace.elements.append((reference(each.tensors[0]), index))
         return updates
+
+    def _earlier_values(self, written: list[Lifted]) -> None:
+        trace = self._trace
+        if trace.made or trace.elements or trace.written_arguments or trace.argument_gradients:
+            return
+        if trace.awaits_backward and all(map(self._real.is_buffer, written)):
+            trace.overwritten = [
+                (reference(each.tensors[0]), self._output(each.placeholder)) for each in written
+            ]
 
     def _host_scalars(self) -> None:
         """Where an operator takes a tensor that stays on the host, it takes that number."""
@@ -326,7 +343,7 @@ def _geometry(value: Value) -> Geometry | None:
 
 
 def _holds_traced(item: Any, seen: set[int]) -> bool:
-    if type(item) in (Traced, TracedArray, *SYMBOLIC):
+    if is_stand_in(item):
         return True
     if id(item) in seen or isinstance(item, torch.Tensor):
         return False

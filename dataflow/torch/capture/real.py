@@ -50,6 +50,8 @@ class Gradient:
     before: torch.Tensor | None
     # Whether the trace depends on there having been one. None until that is settled.
     matters: bool | None = None
+    # Whether Python has looked at it, other than to clear it.
+    is_read: bool = False
 
 
 @dataclass(eq=False)
@@ -85,6 +87,13 @@ class RealTensors:
 
     def is_lifted(self, tensor: torch.Tensor | None) -> bool:
         return id(tensor) in self._values
+
+    def is_buffer(self, lifted: Lifted) -> bool:
+        """Whether it is one untrained tensor, the same in each call, that is written in place."""
+        first = lifted.tensors[0]
+        is_fixed = lifted.replacement is None and id(first) not in self.movable
+        is_trained = any(x.requires_grad for x in lifted.tensors)
+        return is_fixed and not is_trained and lifted.cell.is_all_of(first)
 
     def gradient(self, owner: torch.Tensor) -> Gradient:
         if id(owner) not in self.gradients:
@@ -190,14 +199,14 @@ class RealTensors:
 
     def _get_grad(self, original: Any, tensor: torch.Tensor) -> Any:
         if type(tensor) is not Traced and tensor.is_leaf:
-            gradient = self.gradient(tensor)
+            gradient, caller = self.gradient(tensor), sys._getframe(2)
+            is_clearing = (
+                caller.f_code.co_name == "zero_grad"
+                and caller.f_globals["__name__"] in _CLEARS_GRADIENTS
+            )
+            gradient.is_read |= not is_clearing
             if gradient.matters is None:
-                caller = sys._getframe(2)
-                gradient.matters = not (
-                    caller.f_code.co_name == "zero_grad"
-                    and caller.f_globals["__name__"] in _CLEARS_GRADIENTS
-                    and caller.f_locals["set_to_none"]
-                )
+                gradient.matters = not (is_clearing and caller.f_locals["set_to_none"])
         return original(tensor)
 
     def _set_grad(self, original: Any, tensor: torch.Tensor, value: Any) -> None:

@@ -21,11 +21,11 @@ from dataflow.torch.capture import mutations, views
 from dataflow.torch.capture.expansions import Expansions
 from dataflow.torch.capture.generators import Generators
 from dataflow.torch.capture.numbers import Numbers
-from dataflow.torch.capture.refusals import refusal
 from dataflow.torch.capture.scalars import Scalars
 from dataflow.torch.capture.shapes import Shapes
 from dataflow.torch.capture.sources import Sources
 from dataflow.torch.capture.traced import Memory, Meta, Traced, Value, View, mapped, simplified
+from dataflow.torch.refusals import refusal
 from dataflow.torch.source import Source
 from dataflow.torch.symbols import SYMBOLIC
 

@@ -16,8 +16,8 @@ import torch
 from dataflow.errors import UnimplementedError
 from dataflow.support import switches
 from dataflow.torch import internals
-from dataflow.torch.capture.refusals import refusal
 from dataflow.torch.capture.traced import Meta, Value, key_of, mapped, simplified
+from dataflow.torch.refusals import refusal
 
 aten = torch.ops.aten
 _NO_RULE = "PyTorch cannot tell the shape of {} without running it. Call it outside the function."

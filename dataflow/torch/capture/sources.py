@@ -25,15 +25,18 @@ class Sources:
         self._calls: dict[FrameType, str] = {}
         # The node that each step of the backward pass differentiates, by autograd's numbers.
         self._forward: dict[int, Node] = {}
-        # Autograd's number for the last operator before the latest backward pass.
-        self.differentiated_up_to = -1
+        self._has_differentiated = False
+        # Autograd's numbers for the steps that have run and have freed what they had saved.
+        self.spent: set[int] = set()
 
     def current(self) -> Source:
         if self.given is not None:
             return self.given
         path, (file, line) = self._module_path(), users_line()
         if (step := internals.running_backward_step()) is not None:
-            self.differentiated_up_to = internals.latest_backward_step()
+            self._has_differentiated = True
+            if not internals.backward_keeps_graph():
+                self.spent.add(step)
             # A checkpoint's recomputation calls modules of its own.
             forward = None if path else self._forward.get(step)
             if forward is None:
@@ -41,7 +44,7 @@ class Sources:
             known = forward.meta["source"]
             return Source(known.module_path, known.file, known.line, Phase.BACKWARD, forward.name)
         if path is None and (
-            self.is_updating or (self.differentiated_up_to >= 0 and not torch.is_grad_enabled())
+            self.is_updating or (self._has_differentiated and not torch.is_grad_enabled())
         ):
             return Source("update", file, line, Phase.UPDATE)
         return Source(path or "", file, line)

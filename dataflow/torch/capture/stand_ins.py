@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from dataflow.torch.capture import nesting, shadowing
+from dataflow.torch.capture import arguments, nesting, shadowing
 from dataflow.torch.capture.arguments import Arguments
 from dataflow.torch.capture.arrays import TracedArray
 from dataflow.torch.capture.real import RealTensors
 from dataflow.torch.capture.recorder import Recorder
 from dataflow.torch.capture.traced import Traced, Value
+from dataflow.torch.guards import unread
 from dataflow.torch.state import cells
+from dataflow.torch.symbols import SYMBOLIC
 
 
 class Symbolic(IntEnum):
@@ -41,6 +43,10 @@ class Freedom:
     optional_shadows: list[shadowing.Place] = field(default_factory=list)
 
 
+def is_stand_in(value: Any) -> bool:
+    return type(value) in (Traced, TracedArray, *SYMBOLIC) or unread.is_unread(value)
+
+
 class StandIns:
     """Its lists are in the order of the real call's."""
 
@@ -54,8 +60,8 @@ class StandIns:
         self.numbers = [self._number(at, x) for at, x in enumerate(call.numbers)]
         self.tensors = [self._tensor(at, x) for at, x in enumerate(call.tensors)]
         self.arrays = list(map(TracedArray, self.tensors))
-        leaves: dict[str, Any] = {"tensor": self.tensors, "array": self.arrays}
-        leaves |= {"int": self.numbers, "float": self.numbers}
+        self.texts = list(map(unread.stand_in, call.hidden))
+        leaves = arguments.leaves(self.tensors, self.arrays, self.numbers, self.texts)
         self.containers: list[Any] = []
         self.arguments = nesting.built(call.outline, leaves, self.containers)
         self.extra = [nesting.built(x, leaves, self.containers) for x in call.extra]
@@ -64,6 +70,9 @@ class StandIns:
     def strided(self) -> list[int]:
         """The indexes of the tensors whose layout in memory has mattered."""
         return [at for at, value in self.values.items() if value.memory.is_strided_read]
+
+    def read_texts(self) -> list[int]:
+        return [at for at, text in enumerate(self.texts) if text.is_read]
 
     def _number(self, at: int, number: float) -> Any:
         varies = at in self._freedom.numbers or at >= self._call.own_numbers

@@ -94,9 +94,10 @@ class Trace:
     # It gives the values of `fed_numbers`, and then each that the host works out for itself.
     computed: Callable[..., tuple[Any, ...]] = tuple
 
-    # Outputs. A number is ("host", an index into `computed`) or ("run", an output).
+    # Outputs. A number is ("host", an index into `computed`) or ("run", an output). Each is
+    # listed once, with its position.
     tensors: list[Fetched] = field(default_factory=list)
-    numbers: list[tuple[str, int]] = field(default_factory=list)
+    numbers: dict[tuple[str, int], int] = field(default_factory=dict)
     result: Any = None
     effects: list[Any] = field(default_factory=list)
     containers: list[tuple[int, Container]] = field(default_factory=list)
@@ -107,9 +108,17 @@ class Trace:
     # By the argument's index, the outputs that are its new value and its gradient.
     written_arguments: dict[int, int] = field(default_factory=dict)
     argument_gradients: dict[int, int] = field(default_factory=dict)
+    # The ids of the tensors, all in `kept`, whose `.grad` Python has read.
+    read_gradients: set[int] = field(default_factory=set)
     now_require_grad: list[int] = field(default_factory=list)
     # Arguments whose layout in memory the trace depends on.
     strided_arguments: list[int] = field(default_factory=list)
+
+    # Whether any of its `tensors` does.
+    awaits_backward: bool = False
+    # For a backward pass from outside, which runs the function again: each tensor that it writes,
+    # and the output that is its earlier value. None if it does more than can be undone so.
+    overwritten: list[tuple[Reference, int]] | None = None
 
     # The messages of its checks that stand for a `raise` of the function's.
     checks: list[str] = field(default_factory=list)

@@ -6,32 +6,30 @@ import threading
 import traceback
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from types import FrameType
 
 import torch
 
+from dataflow.errors import DataflowError
 from dataflow.torch import internals
-from dataflow.torch.capture import optimisers, shadowing
+from dataflow.torch.capture import layers, optimisers, shadowing
 from dataflow.torch.capture.arguments import Arguments
 from dataflow.torch.capture.arithmetic import symbolic_arithmetic
-from dataflow.torch.capture.arrays import TracedArray
 from dataflow.torch.capture.decisions import Decisions
 from dataflow.torch.capture.finishing import Finisher
 from dataflow.torch.capture.patches import patched
 from dataflow.torch.capture.real import RealTensors
 from dataflow.torch.capture.recorder import Recorder
-from dataflow.torch.capture.refusals import refusal
-from dataflow.torch.capture.stand_ins import Freedom, StandIns, Symbolic
+from dataflow.torch.capture.stand_ins import Freedom, StandIns, Symbolic, is_stand_in
 from dataflow.torch.capture.trace import Trace
-from dataflow.torch.capture.traced import Traced
-from dataflow.torch.guards import PythonState, Retrace
-from dataflow.torch.guards.code import Role, role
+from dataflow.torch.guards import PythonState, Retrace, unread
 from dataflow.torch.ops.composites import keep_whole
+from dataflow.torch.refusals import refusal
 from dataflow.torch.state import cells, watched
-from dataflow.torch.symbols import SYMBOLIC
 
 _thread = threading.local()
 _GRAD_SCALER = "A GradScaler decides in Python whether to step. Remove it: float32 needs none."
+_CUDA = "It uses CUDA. Remove `.cuda()` or `device=`: the option `devices` says where to run."
 _DATA_DEPENDENT = (
     "Python needs a tensor's value here, and the step has not run yet. Use torch.where in place of "
     "a branch, or return the tensor and decide outside the function."
@@ -77,16 +75,19 @@ def traced(
                         decisions.intercepted(),
                         stepping.intercepted(),
                         real.intercepted(),
+                        layers.intercepted(recorder),
                         recorder.generators.intercepted(),
                         recorder,
                     ):
                         modes.enter_context(mode)
                     args, kwargs = stand_ins.arguments
                     with python.watch(
-                        stand_ins.extra, _is_traced, call.named_objects().values()
+                        stand_ins.extra, is_stand_in, call.named_objects().values()
                     ) as watch:
                         stepping.watch, decisions.paused = watch, watch.paused
                         result = watch.call(*args, **kwargs)
+                    if stand_ins.read_texts():
+                        raise unread.Read
                     if failure := recorder.refused or decisions.failure:
                         raise failure
                 finisher = Finisher(recorder, real, call, stand_ins, list(stepping.seen))
@@ -102,6 +103,9 @@ def traced(
         if isinstance(error, shadowing.Shadow):
             (freedom.shadows if error.is_needed else freedom.optional_shadows).extend(error.places)
             raise Retrace from None
+        if read := stand_ins and (stand_ins.read_texts() or _suspected_texts(call, error)):
+            call.reveal(read)
+            raise Retrace from None
         strided = stand_ins.strided() if stand_ins and isinstance(error, Exception) else ()
         if parts := {x for x in strided if not cells.is_whole(call.tensors[x])}:
             raise CannotFeed(parts) from None
@@ -109,6 +113,8 @@ def traced(
             raise _explained(error) from None
         if recorder.refused and isinstance(error, Exception) and error is not recorder.refused:
             raise recorder.refused from None
+        if isinstance(error, AssertionError | RuntimeError) and _is_cudas(error):
+            raise refusal(_CUDA, _unwound(error)) from None
         raise
     finally:
         recorder.sources.finish()
@@ -118,8 +124,10 @@ def is_tracing() -> bool:
     return getattr(_thread, "is_tracing", False)
 
 
-def _is_traced(value: Any) -> bool:
-    return type(value) in (Traced, TracedArray, *SYMBOLIC)
+def _suspected_texts(call: Arguments, error: BaseException) -> range:
+    """Native code raises an error of its own when it is given a stand-in for a string."""
+    is_ours = isinstance(error, Retrace | DataflowError | internals.DataDependent)
+    return range(len(call.hidden) if isinstance(error, Exception) and not is_ours else 0)
 
 
 @contextmanager
@@ -140,6 +148,15 @@ def _own_generator(recorder: Recorder, call: Arguments) -> Iterator[None]:
 
 
 def _explained(error: BaseException) -> Exception:
-    frames = [x for x in traceback.walk_tb(error.__traceback__) if role(x[0]) is Role.WATCHED]
+    frames = _unwound(error)
     is_scaler = any(x.f_globals["__name__"] == torch.amp.GradScaler.__module__ for x, _ in frames)
-    return refusal(_GRAD_SCALER if is_scaler else _DATA_DEPENDENT, frames[::-1])
+    return refusal(_GRAD_SCALER if is_scaler else _DATA_DEPENDENT, frames)
+
+
+def _unwound(error: BaseException) -> list[tuple[FrameType, int]]:
+    """From the innermost."""
+    return list(traceback.walk_tb(error.__traceback__))[::-1]
+
+
+def _is_cudas(error: BaseException) -> bool:
+    return _unwound(error)[0][0].f_globals is vars(torch.cuda)

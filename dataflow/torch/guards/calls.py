@@ -26,6 +26,7 @@ from dataflow.torch.guards.kinds import (
 from dataflow.torch.guards.places import ContextValue, Place, Probe
 from dataflow.torch.guards.refusals import DO_IT_OUTSIDE, PASS_IT_IN, once_only
 from dataflow.torch.guards.symbols import Symbols
+from dataflow.torch.guards.unread import is_unread
 from dataflow.torch.internals import script_attributes
 
 # While a step is traced, the name `print` has a function that defers it.
@@ -273,6 +274,8 @@ class Calls:
 
     def _hand_over(self, values: Sequence[Any]) -> None:
         for value in values:
+            if is_unread(value):
+                value.read()
             if kind_of(value) is Kind.OPAQUE and self._ledger.is_old(value):
                 self._access.refuse_opaque(value)
         self._ledger.consume(values)

@@ -14,7 +14,7 @@ from typing import Any
 
 from dataflow.support import switches
 from dataflow.torch.guards.frames import addresses
-from dataflow.torch.guards.kinds import same
+from dataflow.torch.guards.kinds import Kind, kind_of, same
 from dataflow.torch.guards.places import (
     MISSING,
     ArrayContents,
@@ -98,8 +98,11 @@ class _Snapshot:
         self._before = {identity: place.get() for identity, place in unique.items()}
         self._sized, self._iterated = [], []
         by_dict, by_reader = collections.defaultdict(list), collections.defaultdict(list)
+        by_tensor = {}
         for place in unique.values():
-            if isinstance(place, Length | Contents):
+            if isinstance(place, Item) and kind_of(place.key) is Kind.TENSOR:
+                by_tensor[id(place.holder)] = place.holder
+            elif isinstance(place, Length | Contents):
                 self._sized.append(place.holder)
                 if isinstance(place, Contents) and len(place.holder):
                     self._iterated.append(place.holder)
@@ -107,6 +110,10 @@ class _Snapshot:
                 by_dict[id(place.holder), place.get() is MISSING].append(place)
             else:
                 by_reader[type(place).read].append(place)
+        # Hashing a tensor runs Python, so such a dict, as an optimiser's state is, is read whole.
+        for holder in by_tensor.values():
+            self._sized.append(holder)
+            self._iterated += dict.keys(holder), dict.values(holder)
         self._dicts, self._getters, self._key_views, self._absent = [], [], [], []
         for (_, is_absent), group in by_dict.items():
             keys = tuple(place.key for place in group)

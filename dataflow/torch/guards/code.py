@@ -32,7 +32,7 @@ _MACHINERY = (
     *("dataflow.", "workers.", "placement."),
     *("torch._", "torch.fx.", "torch.library.", "torch.overrides.", "torch.storage."),
     *("torch.utils._", "torch.utils.hooks.", "torch.utils.weak.", "torch.autograd.profiler."),
-    *("torch.compiler.", "torch.cuda.", "torch.accelerator."),
+    *("torch.compiler.", "torch.cuda.", "torch.accelerator.", "torch.jit._builtins."),
 )
 _INSTALLED = tuple(
     os.path.join(sysconfig.get_path(kind), "") for kind in ("stdlib", "purelib", "platlib")

@@ -20,6 +20,7 @@ from dataflow.torch.guards.kinds import (
     CONTAINERS,
     SYMBOLS,
     Kind,
+    is_machinery,
     kind_of,
     members,
     namespace,
@@ -71,7 +72,7 @@ class Tracked:
 
 class Ledger:
     def __init__(self, is_traced: Callable[[Any], bool]) -> None:
-        self._is_traced_tensor = is_traced
+        self._is_stand_in = is_traced
         self.reads: dict[Hashable, Place] = {}
         # Terms whose values the step relied on, where it did not on those of their places.
         self.conditions: dict[Term, None] = {}
@@ -94,8 +95,7 @@ class Ledger:
         self._interned: dict[Hashable, Place] = {}
 
     def is_traced(self, value: Any) -> bool:
-        is_tensor = kind_of(value) is Kind.TENSOR
-        return type(value) in SYMBOLS or (is_tensor and self._is_traced_tensor(value))
+        return type(value) in SYMBOLS or self._is_stand_in(value)
 
     def is_old(self, value: Any) -> bool:
         if type(value) is CellType:
@@ -118,6 +118,9 @@ class Ledger:
             self._old.setdefault(id(cls), (cls, cls.__name__))
         if kind is not Kind.CLASS and (own := namespace(value)) is not None:
             self.adopt_namespace(own, name)
+            # A decorated function calls the one that it wraps from code that is not watched.
+            if kind is Kind.INSTANCE and is_machinery(type(value)):
+                self.adopt(own.get("__wrapped__"), name)
         if kind is Kind.TUPLE:
             for index, item in enumerate(members(value)):
                 self.adopt(item, f"{name}[{index}]")

@@ -114,7 +114,8 @@ def _can_be_input(value: Any) -> bool:
         return bool(value) and all(map(_can_be_input, value))
     if kind_of(value) is Kind.TENSOR:
         with DisableTorchFunction():
-            return not isinstance(value, torch.nn.Parameter) and not value.requires_grad
+            is_trained = value.requires_grad and value.is_leaf
+            return not (is_trained or isinstance(value, torch.nn.Parameter))
     return type(value) in (int, float, np.float64)
 
 

@@ -7,6 +7,7 @@ import torch
 
 from dataflow.torch.guards.kinds import CONTAINERS, SYMBOLS, Kind, kind_of, members
 from dataflow.torch.guards.refusals import Retrace, refusal
+from dataflow.torch.guards.unread import is_unread
 
 _PLAIN = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 _FORMAT_OUTSIDE = (
@@ -35,6 +36,8 @@ class Symbols:
 
     def inspected(self, value: Any = None, classes: Any = None) -> None:
         """A symbol is not an instance of `float`, so the step might take another branch."""
+        if classes is None and is_unread(value):
+            value.read()
         if type(value) in SYMBOLS and self._comes_of_stand_in(value):
             plain = _PLAIN[type(value)]
             if classes is None or isinstance(plain, classes) != isinstance(value, classes):

@@ -15,6 +15,7 @@ A weight of `torch.compile`'s is sealed (`seals.py`), which counts as watched, b
 from __future__ import annotations
 
 import ctypes
+import itertools
 import sys
 import threading
 import weakref
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 
 # Calls, traces and copies take turns.
 LOCK = threading.RLock()
+_STAMPS = itertools.count(1)
 _LARGE = 2**18
 # Nothing else refers to its storage.
 _UNHELD = torch.empty(0, device="cpu")
@@ -70,6 +72,9 @@ class Geometry(NamedTuple):
 
 
 class Cell:
+    # The latest of any cell. While it stays the same, a call need not look at its own cells.
+    latest_stamp = 0
+
     def __init__(self, tensor: torch.Tensor) -> None:
         storage, geometry = tensor.untyped_storage(), Geometry.of(tensor)
         self._address, self.nbytes = internals.storage_address(storage), storage.nbytes()
@@ -113,7 +118,7 @@ class Cell:
     def add(self, tensor: torch.Tensor) -> None:
         def forget(_: object, key: int = id(tensor)) -> None:
             self._tensors.pop(key, None)
-            self.stamp += 1
+            self._restamp()
 
         if id(tensor) not in self._tensors:
             self._tensors[id(tensor)] = weakref.ref(tensor, forget)
@@ -159,7 +164,7 @@ class Cell:
         """Its digest is still that of the Variable's value."""
         if self.is_sealed:
             self.is_watched = self.is_sealed = False
-            self.stamp += 1
+            self._restamp()
 
     def differs(self) -> bool:
         """Whether the host has a value that the Variable lacks."""
@@ -179,7 +184,7 @@ class Cell:
     def move(self, store: Store | None, variable: Variable | None) -> None:
         self.store, self.variable, self._digest = store, variable, None
         self.is_uploaded = False
-        self.stamp += 1
+        self._restamp()
 
     def used(self, tensor: torch.Tensor, overwriting: bool) -> None:
         with LOCK, internals.plain_tensors():
@@ -205,9 +210,12 @@ class Cell:
             # One that was made unseen, as by `other.data = tensor`, has the watched one's flag.
             search([self])
         self.is_watched = False
-        self.stamp += 1
+        self._restamp()
         for tensor in self.tensors:
             watched.release(tensor)
+
+    def _restamp(self) -> None:
+        self.stamp = Cell.latest_stamp = next(_STAMPS)
 
     def _is_storage_held(self) -> bool:
         """By another process, or by a script that keeps `tensor.untyped_storage()`."""
@@ -229,7 +237,7 @@ class Cell:
         """The garbage collector may call this anywhere, so it takes no lock."""
         if _CELLS.get(self._address) is self:
             del _CELLS[self._address]
-        self.stamp += 1
+        self._restamp()
         self.is_stale = self.is_watched = self.is_sealed = False
         if (store := self.store) is not None:
             store.orphans.append(self)

@@ -21,6 +21,7 @@ from dataflow.errors import BadTypeError, DataflowError
 from dataflow.models.session import open_session
 from dataflow.ops.creation import zeros
 from dataflow.torch import internals
+from dataflow.torch.refusals import refusal
 from dataflow.torch.state import cells
 from dataflow.torch.state.cells import LOCK, Cell
 from dataflow.torch.types import dtype_of
@@ -63,7 +64,7 @@ def any_is_open() -> bool:
 
 class Store:
     def __init__(self, options: Mapping[str, Any]) -> None:
-        self.graph = Graph()
+        self.graph, self._process = Graph(), os.getpid()
         self.session: Any = open_session(self.graph, **options)
         self.session._before_closing = self._hand_back
         # Converted graphs, by their structure and their Variables.
@@ -143,6 +144,11 @@ class Store:
         self.session._copy_to_variables({_name(cell): _real(x) for cell, x in values.items()})
 
     def read(self, arrays: Mapping[Cell, np.ndarray]) -> None:
+        if os.getpid() != self._process:
+            raise refusal(
+                "A forked process cannot fetch a tensor whose value is on the devices. Use the "
+                "tensor before the fork, as `model.state_dict()` does, or use `num_workers=0`."
+            )
         self.session._copy_from_variables({_name(cell): _real(x) for cell, x in arrays.items()})
 
     def evict(self, leaving: Sequence[Cell]) -> None:
@@ -204,11 +210,10 @@ def keep_values_at_exit() -> None:
 
     Call it after a run, so that it is registered later than Ray's, and so is called earlier.
     """
-    owner = os.getpid()
 
     def hand_back() -> None:
         for store in list(_STORES.values()):
-            if store.is_open and os.getpid() == owner:
+            if store.is_open and os.getpid() == store._process:
                 store._hand_back()
 
     atexit.register(hand_back)

@@ -133,6 +133,12 @@ class Watched:
         use(self)
         return repr(self)
 
+    def __hash__(self: Any) -> int:
+        # `torch.jit.trace` hashes each weight first. Later it would record this file's lines.
+        if sys._getframe(1).f_globals is internals.JIT_TRACER:
+            use(self)
+        return id(self)
+
 
 @torch.compiler.assume_constant_result
 def _release_for_dynamo() -> None:
@@ -165,8 +171,8 @@ def _among(values: Any) -> Iterator[Any]:
 @cache
 def _watched_class(ordinary: Any) -> Any:
     # With Watched as the first base, Python would refuse to change an object's class to it.
-    methods = ("__torch_function__", "__new__", "__deepcopy__", "__reduce_ex__", "__repr__")
-    namespace = {name: vars(Watched)[name] for name in methods}
+    methods = ("torch_function", "new", "deepcopy", "reduce_ex", "repr", "hash")
+    namespace = {f"__{name}__": vars(Watched)[f"__{name}__"] for name in methods}
     namespace |= {"__slots__": (), "__module__": ordinary.__module__, "_ordinary": ordinary}
     return type(ordinary)(ordinary.__name__, (ordinary, Watched), namespace)
 

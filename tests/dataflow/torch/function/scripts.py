@@ -64,7 +64,7 @@ def _compare(ours, theirs, tolerance, where):
 
 
 def traces(function):
-    return function._steps.count
+    return getattr(function, "_dataflow_function", function)._steps.count
 
 
 def programs(function):

@@ -449,10 +449,17 @@ def test_a_model_with_a_decorated_forward_is_copied_whole():
     assert len(list(wrapped.parameters())) == 4 and wrapped(x).shape == (2, 3)
 
 
-def test_a_backward_pass_from_outside_is_refused():
-    model = decorate(mlp())
-    with pytest.raises(UnimplementedError, match=r"Call `backward\(\)` inside"):
-        loss_of(model, *batch()).backward()
+def test_arrays_that_are_stored_are_numpys():
+    stored = []
+    step = decorate(lambda x: stored.append((x + 1).numpy()))
+    step(torch.zeros(2)), step(torch.ones(2))
+    assert [type(x) for x in stored] == [np.ndarray] * 2 and np.sum(stored) == 6
+
+
+def test_a_check_of_the_batch_that_shows_a_tensor_raises_its_own_error():
+    step = decorate(lambda x: torch.distributions.Normal(0, x * 2, validate_args=True).entropy())
+    with pytest.raises(ValueError, match="scale"):
+        step(-torch.ones(3))
 
 
 WEIGHT, LAZY, GENERATOR = torch.ones(3), nn.LazyLinear(2), torch.Generator()
@@ -486,6 +493,7 @@ REFUSED = [
     (lambda x: LAZY(x), "lazy module"),
     (lambda x: torch.cond(x @ WEIGHT > 0, torch.sin, torch.cos, (x,)), "ordinary operators"),
     (lambda x: GENERATOR.manual_seed(1), "seed it outside"),
+    (lambda x: x.cuda(), "CUDA|on cuda"),
     (scaled, "GradScaler"),
     (in_bfloat16, "no autocast"),
 ]

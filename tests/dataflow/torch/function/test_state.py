@@ -17,6 +17,7 @@ import transformers
 from torch import nn
 
 import dataflow as df
+from dataflow.errors import UnimplementedError
 from tests.dataflow.torch.function.scripts import (
     NUMPY,
     agrees,
@@ -340,3 +341,30 @@ def test_an_exit_handler_sees_the_state_after_ray_has_gone():
         [sys.executable, "-c", EXITING], capture_output=True, text=True, timeout=300
     )
     assert (done.returncode, done.stdout.strip()) == (0, "[2.0, 2.0, 2.0]"), done.stderr
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_other_tracers_take_a_trained_model():
+    def script(decorator):
+        (model, _, step), x = training(decorator), batch()[0]
+        step(*batch())
+        yield torch.jit.trace(model, x)(x)
+        step(*batch())
+        yield torch.compile(model, backend="eager")(x)
+
+    agrees(script)
+
+
+def test_a_forked_loader_is_told_how_to_read_the_state():
+    model, _, step = training(decorate)
+    step(*batch())
+    loader = torch.utils.data.DataLoader(
+        [0],
+        collate_fn=lambda _: model[0].bias.tolist(),
+        num_workers=1,
+        multiprocessing_context="fork",
+    )
+    with pytest.raises(UnimplementedError, match="before the fork"):
+        list(loader)
+    bias = model.state_dict()["0.bias"]
+    assert list(loader) == [bias.tolist()]

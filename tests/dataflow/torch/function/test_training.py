@@ -1,6 +1,7 @@
 """Ways of writing a training step, each against the same script with no decorator."""
 
 import copy
+import signal
 
 import pytest
 import torch
@@ -433,3 +434,32 @@ def test_evaluation_sees_each_training_step(mode):
                 yield outside(x), inside(x), model(x)
 
     assert list(map(traces, agrees(script))) == [1, 1, 1]
+
+
+def test_a_cumulative_average_takes_one_trace():
+    def script(decorator):
+        norm = nn.BatchNorm1d(6, momentum=None)
+        model, _, step = training(decorator, lambda: mlp().insert(2, norm))
+        for _ in range(4):
+            step(*batch())
+            yield model[2].state_dict()
+
+    (step,) = agrees(script)
+    assert traces(step) == 1
+
+
+def test_ctrl_c_lets_the_call_finish(monkeypatch):
+    model, optimizer, step = training(decorate)
+    step(*batch())
+    run = step.session.run
+
+    def interrupted(*request):
+        results = run(*request)
+        signal.raise_signal(signal.SIGINT)
+        return results
+
+    monkeypatch.setattr(step.session, "run", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        step(*batch())
+    assert optimizer.state[model[0].weight]["step"] == 2
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

@@ -14,6 +14,10 @@ from dataflow.torch.guards.code import Role, is_installed, role
 class Refusal(UnimplementedError):
     """One that no other way of tracing would avoid."""
 
+    def __init__(self, message: str) -> None:
+        """A DataLoader raises a worker's error again with this keyword."""
+        super().__init__(message)
+
 
 def refusal(problem: str, unwound: Sequence[tuple[FrameType, int]] = ()) -> Refusal:
     """With the user's line, and any library's below it. `unwound` are frames that have ended."""
