@@ -17,6 +17,7 @@ from dataflow.core.tensor import Operation, Tensor, needed
 from dataflow.errors import BadValueError
 from dataflow.lowering import instructions as do
 from dataflow.lowering.instructions import Instruction, Register
+from dataflow.lowering.sizes.from_variables import sizing_variables
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.flow import (
     Body,
@@ -82,7 +83,13 @@ class _Flattener:
 
     def code(self, fetches: Sequence[Tensor]) -> list[Instruction]:
         self._code += [do.LoadVariable(name, _latest(name)) for name in self._running]
-        self._block(self._ops_of[None])
+        ops = self._ops_of[None]
+        if first := sizing_variables(ops, self._fed):
+            self._block(reads := dict.fromkeys(first.values()))
+            running = (_latest(name) for name in first if name in self._running)
+            self._code.append(do.Sync((*reads, *running)))
+            ops = [op for op in ops if op not in reads]
+        self._block(ops)
         writes = {name: _latest(name) for name in self._written[None]}
         return [*self._code, do.Return(tuple(tensor.op for tensor in fetches), writes)]
 

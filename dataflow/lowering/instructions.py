@@ -124,6 +124,16 @@ class CallHost(Instruction):
 
 
 @dataclass(eq=False)
+class Sync(Instruction):
+    """Bring these values to the driver."""
+
+    registers: tuple[Register, ...]
+
+    def reads(self) -> Uses:
+        return dict.fromkeys(self.registers, True)
+
+
+@dataclass(eq=False)
 class Jump(Instruction):
     target: int = -1
 

@@ -100,6 +100,8 @@ class _Lowering:
             position = position + 1 if target is None else target
 
     def _place(self, first: do.Instruction, last: do.Instruction) -> str:
+        if isinstance(last, do.Sync):
+            return "its sizes"
         if not isinstance(last, do.Compute | do.Branch | do.CallHost | do.LoopTest):
             return "to the end"
         if first is last and isinstance(last, do.LoopTest) and not self._at_start:
@@ -163,7 +165,9 @@ class _Lowering:
                 return self._forks.enter(step.test, step.is_regular)
             case do.LoopTest():
                 return None if self._forks.continues(step, self._at_start) else step.end
-            case do.CallHost():
+            case do.Sync() if all(self._evaluator.is_known(frame[x]) for x in step.registers):
+                pass
+            case do.CallHost() | do.Sync():
                 raise GraphBreakError
         return None
 

@@ -110,7 +110,6 @@ class Caching(Conversion):
             raise BadValueError(f"The input {fed[0]!r} is in the cache, so it cannot be given too.")
         cache._make_variables(parts)
         with self._graph.name_scope("cache"):
-            # Coming first, this brings the length to the driver once, and not once for each layer.
             length, negative = cache.length, "The cache's `length` has been set to {}, below {}."
             checked = provided_equal(length, length, larger(length, 0), negative)
         pasts = {name: self._start(name, x, length) for name, x in cache.variables.items()}

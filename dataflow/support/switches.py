@@ -23,6 +23,7 @@ OPTIMISATIONS = (
     "coalescing",
     "coarsening",
     "direct_launches",
+    "early_sizes",
     "factoring",
     "fetch_ahead",
     "fills",

@@ -11,6 +11,7 @@ import pytest
 import dataflow as df
 from dataflow.lowering import segment
 from tests.dataflow.oracle import Oracle
+from workers.driver.variables import is_hidden
 from workers.session import InteractiveSession, LocalSession
 
 NUMPY = df.LogicalDevice("CPU", driver="numpy")
@@ -129,6 +130,24 @@ def test_a_counted_loop_whose_shape_changes_shares_round_trips_and_plans(local_s
     assert session.run(x, {count: 83}).tolist() == list(range(84))
     assert session._runner.runs <= 1 + 83 // 8 + 83 % 8
     assert len(session._device_set.plans._entries) <= 5
+
+
+@pytest.mark.parametrize("strategy", [None, df.distribute.MirroredStrategy])
+@pytest.mark.parametrize("switch", ["", "early_sizes"])
+def test_caches_that_a_variable_counts_cross_no_cut(local_session, monkeypatch, switch, strategy):
+    monkeypatch.setenv("DATAFLOW_DISABLE", switch)
+    x = entry = df.placeholder(df.float32, [64])
+    for first in range(3):
+        cache, length = df.Variable(df.zeros([1024, 64])), df.Variable(first)
+        x = df.reduce_mean(cache[length].assign(x)[: length.assign_add(1)], 0)
+    session, oracle = local_session(devices=[NUMPY] * 2, strategy=strategy and strategy()), Oracle()
+    for _ in range(5):
+        feeds = {entry: RNG.normal(size=64)}
+        np.testing.assert_allclose(session.run(x, feeds), oracle.run(x, feeds), atol=1e-6)
+    assert session.run(length) == 2 + 5
+    assert session._runner.runs == 1 + 5 * (4 if switch else 2)
+    assert any(map(is_hidden, session._runner.variables.homes())) == bool(switch)
+    assert "runs on" in session.plan(x, feeds).explain(x)
 
 
 def test_a_fed_predicate_makes_one_plan_for_each_way_that_it_goes(local_session):
