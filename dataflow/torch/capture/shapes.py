@@ -96,7 +96,7 @@ def _pointwise_kind(operator: Any, args: Any, kwargs: dict[str, Any]) -> Hashabl
     if any(isinstance(x, Value) for x in kwargs.values()):
         return None
     metas = {x.meta for x in args if isinstance(x, Value) and x.meta.shape}
-    if len({tuple(map(key_of, x.shape)) for x in metas}) != 1:
+    if len(set(map(_shape_key, metas))) != 1:
         return None
     if not all(_is_contiguous(x) and not x.dtype.is_complex for x in metas):
         return None
@@ -112,17 +112,19 @@ def _batch_normalised(operator: Any, args: Any) -> tuple[Meta, ...] | None:
         images, vectors, count = args[:2], args[2:7], 2
     else:
         return None
-    if len(set(map(kind_of, images))) > 1 or len(set(map(kind_of, vectors))) > 1 or not vectors[0]:
+    if not all(x and x.meta.dtype is torch.float32 for x in (*images, *vectors)):
         return None
     image, vector = images[0].meta, vectors[0].meta
     is_usual = (
-        image.dtype is vector.dtype is torch.float32
-        and len(image.shape) > 1
-        and _is_contiguous(image)
-        and _is_contiguous(vector)
-        and list(map(key_of, vector.shape)) == [key_of(image.shape[1])]
+        all(_is_contiguous(x.meta) for x in (*images, *vectors))
+        and {_shape_key(x.meta) for x in images} == {_shape_key(image)}
+        and {_shape_key(x.meta) for x in vectors} == {_shape_key(image)[1:2]}
     )
     return (image, *[vector] * count) if is_usual else None
+
+
+def _shape_key(meta: Meta) -> tuple[Hashable, ...]:
+    return tuple(map(key_of, meta.shape))
 
 
 def _is_contiguous(meta: Meta) -> bool:
