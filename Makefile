@@ -51,6 +51,7 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.bench .venv-peers/.peers
 	$(BIN)/python -m benchmarks.training --peers .venv-peers/bin/python $(ARGS)
+	$(BIN)/python -m benchmarks.real_models $(REAL_ARGS)
 
 gpu-compile: $(VENV)/.examples $(GPU_TOOLS)/.unpacked
 	$(BIN)/python -m benchmarks.gpu_compile --tools $(GPU_TOOLS) $(ARGS)

@@ -69,7 +69,7 @@ def _first_steps(systems: Mapping[str, System], workload: str) -> dict[str, Step
 
 def scaling(driver: str, workloads: list[str], rounds: int, turn: float) -> dict[str, float]:
     """Examples a second on two devices, over those of two unconnected one-device processes."""
-    apart = Processes(sys.executable, "on_dataflow", [[driver, core] for core in cores()])
+    apart = Processes(sys.executable, "training.on_dataflow", [[driver, core] for core in cores()])
     with closing(apart), closing(Ours(driver)) as together:
         systems = {"apart": apart, "together": together}
         seconds = {name: step_seconds(systems, name, rounds, turn) for name in workloads}
@@ -82,7 +82,7 @@ def first_step(driver: str, workload: str) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         caches = {name: f"{folder}/{name}" for name in ("DATAFLOW_CACHE_DIR", "POCL_CACHE_DIR")}
         for state in ("cold", "warm"):
-            fresh = Processes(sys.executable, "on_dataflow", [[driver, *cores()]], caches)
+            fresh = Processes(sys.executable, "training.on_dataflow", [[driver, *cores()]], caches)
             with closing(fresh):
                 (found[state],) = fresh.run(workload, 1).seconds
     return found

@@ -29,4 +29,4 @@ def start(name: str, python: str, folder: Path) -> System:
         rendezvous = (folder / "rendezvous").as_uri()
         arguments = [[rendezvous, rank, core] for rank, core in enumerate(cores())]
     environment = {"TF_ENABLE_ONEDNN_OPTS": "1", "TF_CPP_MIN_LOG_LEVEL": "3"}
-    return Processes(python, f"on_{name.removesuffix('-plain')}", arguments, environment)
+    return Processes(python, f"training.on_{name.removesuffix('-plain')}", arguments, environment)

@@ -83,7 +83,7 @@ class Processes:
         inherited = {name: x for name, x in os.environ.items() if not name.endswith("_NUM_THREADS")}
         self._processes = [
             subprocess.Popen(
-                [python, "-m", f"benchmarks.training.{module}", *map(str, each)],
+                [python, "-m", f"benchmarks.{module}", *map(str, each)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 cwd=Path(__file__).parents[2],

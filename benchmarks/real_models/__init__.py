@@ -1,0 +1,1 @@
+"""Real PyTorch models, through `df.torch.function` and in PyTorch itself."""
