@@ -17,7 +17,8 @@ from dataflow.torch.capture.tracing import is_tracing
 def decorated(function: Any) -> torch.nn.Module:
     """`function` is the Function of a module."""
     module = function.__wrapped__
-    twin: Any = object.__new__(_class_for(type(module)))
+    kind: type = type(module)
+    twin: Any = object.__new__(_class_for(kind))
     object.__setattr__(twin, "__dict__", vars(module))
     object.__setattr__(twin, "_dataflow_function", function)
     return twin

@@ -30,7 +30,8 @@ class Unread:
 
 
 def stand_in(text: Any) -> Unread:
-    return _class_for(type(text))()
+    kind: type = type(text)
+    return _class_for(kind)()
 
 
 def is_unread(value: Any) -> bool:
