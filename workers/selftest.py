@@ -4,13 +4,14 @@ Each check is a small graph that is planned, generated, built and run as a user'
 they reach every kernel generator. Most sizes are ragged, since drivers go wrong at tiles' edges.
 Where a sum feeds a comparison its terms are small whole numbers, which add exactly in any order.
 
-`devices/verdicts.py` calls `run` in a process of its own.
+`devices/verdicts.py` calls `run` in a process of its own, and likewise `run_feature` before a
+vendor-specific path is first used.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -150,6 +151,10 @@ def _updates_in_place(given: _Inputs) -> list[df.Tensor | df.Operation]:
     return [df.assign(weights, weights * 0.5 + given.whole(301)).op]
 
 
+# For each name that `backends/features.py` can give, a graph whose kernels use that feature.
+FEATURES: dict[str, Callable[[_Inputs], Sequence[Any]]] = {}
+
+
 def _run_graph(
     build: Callable[[_Inputs], Sequence[Any]], backend: Backend, device: Device, steps: int = 1
 ) -> None:
@@ -221,14 +226,18 @@ def _compare(actual: np.ndarray, expected: np.ndarray, what: str) -> None:
         )
 
 
-def _checks(backend: Backend, hardware: Hardware) -> Iterator[tuple[str, Callable[[], None]]]:
-    """Each check's name, and a function that raises if it fails."""
-    device = Device(
+def _planned_as(backend: Backend, hardware: Hardware) -> Device:
+    return Device(
         DeviceName(0, hardware.kind, 0),
         driver=hardware.driver,
         float64=hardware.float64,
         uses_host_memory=backend.uses_host_memory,
     )
+
+
+def _checks(backend: Backend, hardware: Hardware) -> Iterator[tuple[str, Callable[[], None]]]:
+    """Each check's name, and a function that raises if it fails."""
+    device = _planned_as(backend, hardware)
 
     def check(build: Callable[[_Inputs], Any], steps: int = 1) -> tuple[str, Callable[[], None]]:
         name = build.__name__.replace("_", " ").strip()
@@ -251,7 +260,34 @@ def run(described: str) -> Iterator[tuple[str, str]]:
     """Gives each check's name as it begins, and again with its outcome."""
     hardware = Hardware(**json.loads(described))
     backend = open_backend(hardware, Settings(simulated_gpu=hardware.simulated is not None))
-    for name, check in _checks(backend, hardware):
+    return _outcomes(_checks(backend, hardware))
+
+
+def run_feature(described: str, schedule: str, name: str) -> Iterator[tuple[str, str]]:
+    """The same for one feature, on one compute unit so that small problems get large tiles."""
+    hardware = Hardware(**json.loads(described))
+    opened = open_backend(hardware, Settings(hardware.simulated is not None))
+    assert isinstance(opened, OpenCLBackend)
+    target = replace(opened.target, schedule=schedule, compute_units=1, features=(name,))  # type: ignore[arg-type]
+    backend = OpenCLBackend(opened.device, own_memory=not opened.uses_host_memory, target=target)
+    return _outcomes([(name, lambda: _run_feature(backend, _planned_as(backend, hardware), name))])
+
+
+def _run_feature(backend: OpenCLBackend, device: Device, name: str) -> None:
+    used: list[str] = []
+
+    def note(feature: str) -> str:
+        used.append(feature)
+        return ""
+
+    backend.check_feature = note
+    _run_graph(FEATURES[name], backend, device)
+    if name not in used:
+        raise df.errors.UnimplementedError("No kernel of its check could use it on this device.")
+
+
+def _outcomes(checks: Iterable[tuple[str, Callable[[], None]]]) -> Iterator[tuple[str, str]]:
+    for name, check in checks:
         yield name, ""
         try:
             check()

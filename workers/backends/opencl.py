@@ -24,7 +24,7 @@ from dataflow.errors import (
 )
 from dataflow.support import switches, system
 from placement.fusion.kernel import Kernel
-from workers.backends import pyopencl_internals
+from workers.backends import features, pyopencl_internals
 from workers.backends.base import Call, DeviceLostError, Resizable
 from workers.backends.compiler import Compiler
 from workers.backends.custom import bind_custom, custom_in
@@ -61,7 +61,7 @@ def target_of(device: cl.Device, schedule: str | None = None) -> Target:
         raise BadValueError(f"The schedule is 'cpu' or 'gpu', not {schedule!r}.")
     # Intel and PoCL have drivers for GPUs too, which share only the name.
     platform = device.platform.name.lower() if is_cpu else ""
-    return Target(
+    target = Target(
         schedule="cpu" if schedule == "cpu" else "gpu",
         vector_width=min(max(device.native_vector_width_float, 1), 16),
         compute_units=device.max_compute_units,
@@ -70,6 +70,7 @@ def target_of(device: cl.Device, schedule: str | None = None) -> Target:
         float64="cl_khr_fp64" in device.extensions.split(),
         driver=next((short for name, short in _DRIVERS.items() if name in platform), ""),
     )
+    return replace(target, features=tuple(features.offered(device, target)))
 
 
 def can_run_in_caller(device: cl.Device) -> bool:
@@ -92,8 +93,10 @@ class OpenCLBackend:
         self.target = target or target_of(device, schedule)
         self.uses_host_memory = bool(device.type & cl.device_type.CPU) and not own_memory
         self._health: Health | None = None
+        # Whoever opens the device for a Session sets it. Until then features are taken on trust.
+        self.check_feature: features.Check = lambda _: ""
         with self._translated("start"):
-            self.compiler = _shared_compiler(device, replace(self.target, rates=()))
+            self.compiler = _shared_compiler(device, replace(self.target, rates=(), features=()))
             self.context = self.compiler.context
             direct = self.uses_host_memory and can_run_in_caller(device)
             flags = _IN_CALLER if direct else 0
@@ -195,7 +198,12 @@ class OpenCLBackend:
     def _bind_all(
         self, calls: Sequence[Call], stages: Sequence[Stages]
     ) -> list[list[Bound]] | None:
-        """None if the device refuses their work-groups. Later stages have smaller ones."""
+        """None if the device refuses their features or work-groups. Later stages will suit it."""
+        used = (name for pairs in stages for stage, _ in pairs for name in stage.features)
+        sound = features.without_faulty(self.target, used, self.check_feature, self.device.name)
+        if sound != self.target:
+            self._retarget(sound)
+            return None
         definitions = [definition for pairs in stages for _, definition in pairs]
         if switches.debugging("source"):
             print(program_source(definitions, self.target), file=sys.stderr)
@@ -207,9 +215,11 @@ class OpenCLBackend:
             ]
             refused = [size for each in bound for x in each if (size := self._refused_group(x))]
         if refused:
-            self.target = replace(self.target, max_work_group_size=max(refused) // 2)
-            self._functions = Functions(self.target, self._generate)
+            self._retarget(replace(self.target, max_work_group_size=max(refused) // 2))
         return None if refused else bound
+
+    def _retarget(self, target: Target) -> None:
+        self.target, self._functions = target, Functions(target, self._generate)
 
     def _refused_group(self, bound: Bound) -> int:
         """The size of its work-groups if they are too large, or else 0.

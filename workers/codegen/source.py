@@ -60,6 +60,8 @@ class Target:
     sizes_vary: bool = False
     # What `dataflow tune` measured: a kind of product, a GPU tile's name, and its speed.
     rates: tuple[tuple[str, str, float], ...] = ()
+    # The vendor-specific paths that a generator may take. See `workers/backends/features.py`.
+    features: tuple[str, ...] = ()
 
     @property
     def is_clang(self) -> bool:
@@ -114,6 +116,7 @@ class Stage:
     inputs: tuple[int, ...] | None = None  # the inputs that in0, in1... stand for, if not in order
     packs: bool = False  # it only copies the filters into scratch, where later stages leave them
     copies: bool = False  # it only copies in0 to out0, so it is left out where they are one buffer
+    features: tuple[str, ...] = ()  # those of the target's that it uses
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import json
 import os
 import platform
 import tempfile
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import cache, partial
 from pathlib import Path
@@ -29,9 +30,18 @@ _remembered: dict[str, Verdict] = {}
 
 
 def verdict_on(device: Hardware, *, afresh: bool) -> Verdict:
-    key = _fingerprint(device)
+    return _verdict(_fingerprint(device), partial(_test, device, "run"), afresh)
+
+
+def feature_fault(device: Hardware, schedule: str, feature: str) -> str:
+    """How a vendor-specific path fails on the device, or an empty text."""
+    key = fingerprint((_fingerprint(device), schedule, feature), 32)
+    verdict = _verdict(key, partial(_test, device, "run_feature", schedule, feature), False)
+    return next((outcome for outcome in verdict.values() if outcome != PASSED), "")
+
+
+def _verdict(key: str, test: Callable[[], Verdict], afresh: bool) -> Verdict:
     if afresh or key not in _remembered:
-        test = partial(_test, device)
         _remembered[key] = cached_record(_file(key), Verdict, test, _is_lasting, afresh)
     return _remembered[key]
 
@@ -55,13 +65,14 @@ def failure(verdict: Verdict) -> str:
     return next(failed, "")
 
 
-def _test(device: Hardware) -> Verdict:
+def _test(device: Hardware, function: str, *arguments: str) -> Verdict:
     # With no cache, everything is built anew, and nothing that a faulty driver built is kept.
     with tempfile.TemporaryDirectory(prefix="dataflow-", ignore_cleanup_errors=True) as folder:
         outcome = isolation.iterate(
             device.library,
-            "workers.selftest:run",
+            f"workers.selftest:{function}",
             json.dumps(asdict(device)),
+            *arguments,
             settings={"DATAFLOW_CACHE_DIR": folder},
         )
     # A check that began and has no outcome is the one that ended the process.

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
+from functools import partial
 
 from dataflow.errors import UnavailableError
-from dataflow.support import system
+from dataflow.support import switches, system
 from workers.backends import pocl_threads
 from workers.backends.base import Backend
 from workers.backends.numpy import NumpyBackend
+from workers.devices import verdicts
 from workers.devices.survey import Hardware
 from workers.runtime.worker import Settings
 
@@ -34,4 +36,7 @@ def open_backend(hardware: Hardware, settings: Settings) -> Backend:
             f"The {hardware.driver} driver does not list {hardware.model} in this process. "
             "Run `dataflow devices` to probe the drivers again."
         )
-    return backend_for(device, schedule, own_memory=settings.simulated_gpu)
+    backend = backend_for(device, schedule, own_memory=settings.simulated_gpu)
+    if switches.enabled("self_test"):
+        backend.check_feature = partial(verdicts.feature_fault, hardware, backend.target.schedule)
+    return backend

@@ -1,0 +1,43 @@
+"""The vendor-specific paths that a device seems to offer, such as a matrix instruction.
+
+    offered here -> Target.features -> a generator uses one, and lists it in Stage.features
+                 -> the backend has it checked before that stage is first built
+
+The check is the graph of that name in `workers/selftest.py`. A feature that fails it is dropped
+with a warning, and the kernels are generated again without it.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from workers.codegen.source import Target
+
+if TYPE_CHECKING:
+    import pyopencl as cl
+
+# Gives the way in which a feature fails on the device, or an empty text.
+Check = Callable[[str], str]
+
+# Each gives the names of those that a device claims to have, and that are not switched off.
+_FINDERS: tuple[Callable[[cl.Device, Target], Iterable[str]], ...] = ()
+
+
+def offered(device: cl.Device, target: Target) -> Iterator[str]:
+    for find in _FINDERS:
+        yield from find(device, target)
+
+
+def without_faulty(target: Target, used: Iterable[str], check: Check, model: str) -> Target:
+    """The target less those of the `used` features that fail their check."""
+    faults = {name: fault for name in dict.fromkeys(used) if (fault := check(name))}
+    for name, fault in faults.items():
+        warnings.warn(
+            f"{model} failed the check of {name!r}, so it runs the plain kernels, which are "
+            f"slower: {fault}",
+            stacklevel=2,
+        )
+    return replace(target, features=tuple(x for x in target.features if x not in faults))
