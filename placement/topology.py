@@ -55,10 +55,17 @@ class Device:
     rates: Rates = Rates()
     # Why GPUs of its host cannot be used, for an op that asks for one.
     unusable_gpus: tuple[str, ...] = ()
+    # What DATAFLOW_SCHEDULE asks of its kernels.
+    forced_schedule: str | None = None
 
     @property
     def kind(self) -> str:
         return str(self.name.kind)
+
+    @property
+    def schedule(self) -> str:
+        """How its kernels are written: "cpu" or "gpu"."""
+        return self.forced_schedule or self.kind.lower()
 
 
 @dataclass(frozen=True)

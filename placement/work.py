@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from dataflow.core.shapes import TensorType
+from dataflow.ir.fused import Fused
 from dataflow.ir.nodes import Node
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.indexing import Gather
@@ -34,7 +35,7 @@ class Work:
 
     def add(self, primitive: Primitive, result: TensorType, *operands: TensorType) -> None:
         flops = estimate(primitive.flops(result, *operands))
-        if isinstance(primitive, MatMul):
+        if isinstance(primitive, MatMul | Fused):
             self.product_flops += flops
         elif isinstance(primitive, CONTRACTIONS):
             self.convolution_flops += flops

@@ -31,6 +31,7 @@ OPTIMISATIONS = (
     "fold_padding",
     "fold_scales",
     "fourier_products",
+    "fused_ops",
     "fusion",
     "fusion_budget",
     "generic_sizes",

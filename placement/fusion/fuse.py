@@ -15,6 +15,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from dataflow.ir.control import Carried
+from dataflow.ir.fused import Fused
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.regions import stretches_of
 from dataflow.ir.repetition import FIRST, LAST, Repetition
@@ -84,6 +85,7 @@ def _groups(computation: Computation, grows: Callable[[Node], bool]) -> list[Gro
     merger = _Merger(nodes, storage, fusions)
     if computation.repetition:
         merger.keep_apart(computation.repetition, carried)
+    _merge_results(fusions, merger)
     growing = [fusion for fusion in fusions if grows(fusion.root)]
     _merge_elements(growing, merger)
     if switches.enabled("row_fusion"):
@@ -113,6 +115,18 @@ def _compiles_too_long(groups: list[Group]) -> bool:
         if not any(map(_is_large, group.nodes))
     }
     return sum(map(len, unlike)) > _MOST_UNLIKE_SMALL_OPS
+
+
+def _merge_results(fusions: list[Fusion], merger: _Merger) -> None:
+    """The results of one call of a fused op."""
+    calls: defaultdict[object, dict[int, Node]] = defaultdict(dict)
+    for root in (fusion.root for fusion in fusions):
+        if isinstance(fused := root.primitive, Fused):
+            place = root.device, root.microbatch, root.origin, merger.stretch_of(root)
+            results = calls[fused.call, root.inputs, place]
+            if results and fused.result not in results:
+                merger.join(next(iter(results.values())), root)
+            results.setdefault(fused.result, root)
 
 
 def _merge_elements(fusions: list[Fusion], merger: _Merger) -> None:
@@ -194,7 +208,7 @@ class _Merger:
         first, second = self._of.get(earlier), self._of[later]
         if first is None or first is second or earlier in self._final:
             return False
-        if self._stretches.get(earlier) != self._stretches.get(later):
+        if self.stretch_of(earlier) != self.stretch_of(later):
             return False
         if not rule(first, second) or not fit_together(first, second):
             return False
@@ -216,6 +230,15 @@ class _Merger:
                 return False
         self._of.update(dict.fromkeys(roots, MultiOutput(fusions, time, reads)))
         return True
+
+    def join(self, earlier: Node, later: Node) -> None:
+        """Put in one kernel two roots that read the same values, which makes no cycle."""
+        first = self._of[earlier]
+        joined = MultiOutput(first.fusions + self._of[later].fusions, first.time, first.reads)
+        self._of.update((fusion.root, joined) for fusion in joined.fusions)
+
+    def stretch_of(self, node: Node) -> object:
+        return self._stretches.get(node)
 
     def _delays_send(self, earlier: MultiOutput, later: MultiOutput) -> bool:
         """Whether a value that another device waits for would wait for one in turn."""

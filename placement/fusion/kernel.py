@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from dataflow import dtypes
 from dataflow.core.shapes import TensorType
+from dataflow.ir.fused import Fused
 from dataflow.ir.nodes import Node
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
@@ -14,6 +15,8 @@ from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Reshape
 
 CONTRACTIONS = (MatMul, Conv, ConvInputGrad, ConvFilterGrad)
+# Those whose time goes into multiply-adds.
+PRODUCTS = (*CONTRACTIONS, Fused)
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,12 @@ class Kernel:
     def find_all(self, *kinds: type[Primitive]) -> list[tuple[int, Instruction]]:
         steps = enumerate(self.body, len(self.inputs))
         return [pair for pair in steps if isinstance(pair[1].primitive, kinds)]
+
+    @property
+    def fused_results(self) -> tuple[int, ...]:
+        """If it is that of a fused op, the number of the result that each output holds."""
+        steps = (self.body[value - len(self.inputs)] for value in self.outputs)
+        return tuple(x.primitive.result for x in steps if isinstance(x.primitive, Fused))
 
     def behind_reshapes(self, value: int) -> int:
         """The value that holds the same elements in the same order, and is not a reshape."""

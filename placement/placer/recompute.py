@@ -24,7 +24,7 @@ from dataflow.ir.rewriter import Rewriter, rewrite
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.movement import Reshape
 from dataflow.support import switches
-from placement.fusion.kernel import CONTRACTIONS, Group
+from placement.fusion.kernel import PRODUCTS, Group
 from placement.fusion.producers import is_given, runs_on_host, storage_of
 from placement.targets.specialise import fuse_for_targets
 from placement.topology import Topology
@@ -65,7 +65,7 @@ def _is_backward(node: Node) -> bool:
 
 def _is_cheap(node: Node) -> bool:
     flops = node.primitive.flops(node.type, *node.operand_types)
-    return flops <= _CHEAP_FLOPS * node.type.size and not isinstance(node.primitive, CONTRACTIONS)
+    return flops <= _CHEAP_FLOPS * node.type.size and not isinstance(node.primitive, PRODUCTS)
 
 
 class _ForwardPass:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataflow.ir.nodes import Computation
 from dataflow.primitives.boundary import Feed, Write
 from dataflow.support.symbolic.size import estimate
-from placement.fusion.kernel import CONTRACTIONS
+from placement.fusion.kernel import PRODUCTS
 from placement.placer.constraints import Colocation
 
 
@@ -39,5 +39,5 @@ def is_training(computation: Computation) -> bool:
     nodes = computation.nodes
     trained = (x for x in nodes if isinstance(x.primitive, Write) and x.type.dtype.is_floating)
     gradients = (x for x in nodes if x.origin.is_backward)
-    heavy = (x for x in nodes if isinstance(x.primitive, CONTRACTIONS))
+    heavy = (x for x in nodes if isinstance(x.primitive, PRODUCTS))
     return not computation.is_segment and any(trained) and any(gradients) and any(heavy)

@@ -18,7 +18,7 @@ from dataclasses import replace
 from dataflow.core.origin import Phase
 from dataflow.ir.nodes import Computation, Node
 from placement.explain.reasons import duration
-from placement.fusion.kernel import CONTRACTIONS
+from placement.fusion.kernel import PRODUCTS
 from placement.placer.constraints import Colocation
 from placement.placer.residence import Residence
 from placement.sharding.layouts import Split
@@ -119,7 +119,7 @@ def _notes(
                     "more activations.",
                 )
         elif is_early and (
-            isinstance(node.primitive, CONTRACTIONS) or not moved_up.isdisjoint(node.inputs)
+            isinstance(node.primitive, PRODUCTS) or not moved_up.isdisjoint(node.inputs)
         ):
             moved_up.add(node)
     return ()

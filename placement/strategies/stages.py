@@ -19,7 +19,7 @@ from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives.boundary import Feed, Read, Write
 from dataflow.primitives.reduction import Reduce
 from dataflow.support.symbolic.example import estimating
-from placement.fusion.kernel import CONTRACTIONS
+from placement.fusion.kernel import PRODUCTS
 from placement.placer.constraints import Colocation
 from placement.placer.grouping import is_local
 from placement.placer.residence import Residence
@@ -130,10 +130,10 @@ class _Loads:
             works[here].add(node.primitive, node.type, *node.operand_types)
             if isinstance(node.primitive, Read | Write):
                 state[here + 1] += nbytes
-            if isinstance(node.primitive, (*CONTRACTIONS, Reduce)):
+            if isinstance(node.primitive, (*PRODUCTS, Reduce)):
                 works[here].launches += 1
                 works[here].nbytes += nbytes + sum(x.nbytes for x in node.operand_types)
-            if isinstance(node.primitive, CONTRACTIONS) and node.origin.phase is Phase.FORWARD:
+            if isinstance(node.primitive, PRODUCTS) and node.origin.phase is Phase.FORWARD:
                 activations[here + 1] += nbytes
                 self.starts_kernel[here] = True
             if not is_local(node):

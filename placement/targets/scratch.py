@@ -7,6 +7,7 @@ generators keep within them.
 from __future__ import annotations
 
 from dataflow.core.shapes import TensorType
+from dataflow.ir.fused import Fused
 from dataflow.primitives.convolution import Conv, ConvInputGrad
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.reduction import ArgReduce, Reduce
@@ -33,6 +34,9 @@ def scratch_bytes(kernel: Kernel) -> int:
     if own := kernel.find(Standalone):
         step = own[1]
         operands = map(kernel.type_of, step.operands)
+        if isinstance(step.primitive, Fused):
+            wanted = frozenset(kernel.fused_results)
+            return deferred(_fused_bytes, step.primitive, wanted, *operands)
         return deferred(_standalone_bytes, step.primitive, step.type, *operands)
     if sizes := [step.type.nbytes for _, step in kernel.find_all(Reduce, ArgReduce)]:
         # Beside each part's position goes the value found there.
@@ -87,6 +91,10 @@ def _partial_bytes(parts: int, each: int) -> int:
 
 def _standalone_bytes(primitive: Standalone, result: TensorType, *operands: TensorType) -> int:
     return primitive.scratch_bytes(result, *operands)
+
+
+def _fused_bytes(primitive: Fused, wanted: frozenset[int], *operands: TensorType) -> int:
+    return primitive.working_bytes(wanted, *operands)
 
 
 def most_packed_columns(columns: int) -> int:

@@ -17,7 +17,7 @@ from dataflow.primitives.pooling import Unpool
 from dataflow.support import switches
 from placement.fusion.fuse import fuse
 from placement.fusion.kernel import Group
-from placement.targets import float16, float64, pooled, sparsity, winograd
+from placement.targets import decompositions, float16, float64, pooled, sparsity, winograd
 from placement.topology import Topology
 
 # The rules of each kind of device.
@@ -26,7 +26,7 @@ _ALGORITHMS = {"CPU": (sparsity.skip_zeros, winograd.transform)}
 
 def legalise(computation: Computation) -> Computation:
     """For a computation that is not placed yet. Doing it again changes nothing."""
-    wide = float16.widen(computation)
+    wide = float16.widen(decompositions.if_switched_off(computation))
     unpools = switches.enabled("simplify") and any(type(x.primitive) is Unpool for x in wide.nodes)
     return rewrite(wide, pooled.read_winners) if unpools else wide
 
@@ -37,6 +37,7 @@ def specialise(placed: Computation, topology: Topology) -> Computation:
         for kind in dict.fromkeys(device.kind for device in topology.devices)
         for rule in _ALGORITHMS.get(kind, ())
     )
+    placed = decompositions.where_no_kernel(placed, topology)
     return float64.with_float64_on_hosts(rewrite(placed, *rules), topology)
 
 

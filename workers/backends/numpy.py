@@ -11,6 +11,7 @@ import numpy as np
 from dataflow.core.shapes import TensorType
 from dataflow.errors import ResourceExhaustedError
 from dataflow.ir.evaluator import evaluate_primitive
+from dataflow.ir.fused import Fused
 from dataflow.primitives.standalone import Standalone
 from dataflow.support.symbolic.size import bound
 from placement.fusion.kernel import Kernel
@@ -92,9 +93,14 @@ class NumpyBackend:
 def _run(call: Call) -> None:
     kernel = call.kernel
     values = [_view(*pair) for pair in zip(call.inputs, kernel.inputs, strict=True)]
+    several: dict[int, np.ndarray] = {}
     for step in kernel.body:
         operands = [values[number] for number in step.operands]
         own = step.primitive
+        if isinstance(own, Fused):
+            several = several or own.evaluate_several(kernel.fused_results, *operands)
+            values.append(several[own.result])
+            continue
         if (
             isinstance(own, Standalone)
             and own.overwrites is not None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from dataflow.core.shapes import TensorType
 from dataflow.support.symbolic.arithmetic import smaller
 from placement.fusion.kernel import Instruction, Kernel
 from workers.codegen import launch
@@ -31,6 +32,15 @@ class Jobs:
     def inputs(self) -> tuple[int, ...]:
         """The kernel's input that holds each operand."""
         return tuple(map(self.kernel.behind_reshapes, self.step.operands))
+
+    @property
+    def operand_types(self) -> tuple[TensorType, ...]:
+        return tuple(map(self.kernel.type_of, self.step.operands))
+
+    @property
+    def outputs(self) -> dict[int, str]:
+        """For each result of a fused op that is wanted, the name of its buffer."""
+        return {result: f"out{n}" for n, result in enumerate(self.kernel.fused_results)}
 
     def cores_for(self, elements: int) -> int:
         """How many of a CPU's cores are worth waking for this much work."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import socket
 import warnings
 from collections import Counter
@@ -200,6 +201,7 @@ def _device(name: DeviceName, hardware: Hardware, host: Host) -> Device:
         float64=hardware.float64,
         uses_host_memory=hardware.kind == "CPU",
         unusable_gpus=tuple(gpu.explanation for gpu in host.survey.unusable),
+        forced_schedule=os.environ.get("DATAFLOW_SCHEDULE"),
     )
 
 

@@ -12,6 +12,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import dataflow as df
+from dataflow.ir.fused import Fused
 from dataflow.ir.high_level import HighLevelOp
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
@@ -59,7 +60,7 @@ def test_every_primitive_has_a_row():
     ours = {x for x in descendants(Primitive) if x.__module__.startswith("dataflow.")}
     concrete = {x for x in ours if "__dataclass_fields__" in vars(x) or not x.__subclasses__()}
     # The user's graph holds only their decompositions.
-    concrete = {x for x in concrete if not issubclass(x, HighLevelOp)}
+    concrete = {x for x in concrete if not issubclass(x, HighLevelOp | Fused)}
     bases = {"Pooling", "_Spanned"}
     assert {x.__name__ for x in concrete - NAMES.keys()} - NEVER_SAVED - bases == set()
     assert set(elementwise.DECLARED.values()) - NAMES.keys() == set()
