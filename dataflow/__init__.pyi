@@ -69,10 +69,11 @@ from .ops.inspection import (
 
 # Element types and conversions
 from .dtypes import (
-    DType as DType, as_dtype as as_dtype, bool as bool, complex128 as complex128,
-    complex64 as complex64, double as double, float16 as float16, float32 as float32,
-    float64 as float64, half as half, int16 as int16, int32 as int32, int64 as int64, int8 as int8,
-    string as string, uint16 as uint16, uint32 as uint32, uint64 as uint64, uint8 as uint8,
+    DType as DType, as_dtype as as_dtype, bfloat16 as bfloat16, bool as bool,
+    complex128 as complex128, complex64 as complex64, double as double, float16 as float16,
+    float32 as float32, float64 as float64, half as half, int16 as int16, int32 as int32,
+    int64 as int64, int8 as int8, string as string, uint16 as uint16, uint32 as uint32,
+    uint64 as uint64, uint8 as uint8,
 )
 from .ops.bits import (
     bitcast as bitcast, saturate_cast as saturate_cast, to_double as to_double,

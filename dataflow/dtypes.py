@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import ml_dtypes
 import numpy as np
 
 from dataflow.api.namespaces import publish
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = [
     "DType",
     "as_dtype",
+    "bfloat16",
     "bool",
     "cast",
     "complex",
@@ -73,7 +75,12 @@ class DType:
     @cached_property
     def is_floating(self) -> builtins.bool:
         """Whether it is a real floating-point type."""
-        return self.dtype.kind == "f"
+        return kind_of(self.dtype) == "f"
+
+    @cached_property
+    def is_half(self) -> builtins.bool:
+        """Whether it is float16 or bfloat16, which are stored as such and summed in float32."""
+        return self.is_floating and self.size == 2
 
     @property
     def is_integer(self) -> builtins.bool:
@@ -103,12 +110,12 @@ class DType:
     @property
     def min(self) -> Any:
         """The lowest finite value."""
-        return (np.finfo(self.dtype) if self.is_floating else np.iinfo(self.dtype)).min
+        return (finfo(self) if self.is_floating else np.iinfo(self.dtype)).min
 
     @property
     def max(self) -> Any:
         """The highest finite value."""
-        return (np.finfo(self.dtype) if self.is_floating else np.iinfo(self.dtype)).max
+        return (finfo(self) if self.is_floating else np.iinfo(self.dtype)).max
 
     def __eq__(self, other: object) -> builtins.bool:
         try:
@@ -131,8 +138,10 @@ int8, int16, int32, int64 = (DType(np.dtype(f"int{bits}")) for bits in (8, 16, 3
 uint8, uint16, uint32, uint64 = (DType(np.dtype(f"uint{bits}")) for bits in (8, 16, 32, 64))
 float16, float32, float64 = (DType(np.dtype(f"float{bits}")) for bits in (16, 32, 64))
 half, double = float16, float64
+bfloat16 = DType(np.dtype(ml_dtypes.bfloat16))
 
-ALL = (bool, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float16, float32, float64)
+_INTEGERS = (int8, int16, int32, int64, uint8, uint16, uint32, uint64)
+ALL = (bool, *_INTEGERS, float16, bfloat16, float32, float64)
 
 # Each element of a string tensor is a `bytes`.
 string = DType(np.dtype(object))
@@ -162,6 +171,17 @@ def as_dtype(type_value: Any) -> DType:
         ) from None
 
 
+def kind_of(dtype: DType | np.dtype[Any]) -> str:
+    """NumPy's letter for the kind of type, but "f" for bfloat16, which NumPy calls opaque."""
+    numpy = dtype.dtype if isinstance(dtype, DType) else dtype
+    return "f" if numpy.type is ml_dtypes.bfloat16 else numpy.kind
+
+
+def finfo(dtype: DType | np.dtype[Any]) -> Any:
+    """`np.finfo`, for bfloat16 too."""
+    return ml_dtypes.finfo(np.dtype(dtype))
+
+
 def to_array(
     value: Any, dtype: DType | None = None, *, overflows: builtins.bool = False
 ) -> np.ndarray:
@@ -181,12 +201,14 @@ def to_array(
         return _strings(value, "strings" if dtype else "numbers or strings")
     if array.dtype.kind == "c" and (dtype is None or dtype.is_complex):
         return _rounded(array, dtype.dtype if dtype else array.dtype, overflows)
-    if array.dtype.kind not in "biuf":
+    if kind_of(array.dtype) not in "biuf":
         raise BadTypeError(f"Expected numbers, but got {value!r:.80}.")
     if dtype is None:
         dtype = as_dtype(array.dtype) if hasattr(value, "dtype") else _python_default(array)
     if array.dtype == dtype.dtype:
         return np.asarray(array, order="C")
+    if array.dtype == bfloat16.dtype:
+        array = array.astype(np.float32)
     if dtype.is_floating or dtype.is_complex:
         return _rounded(array, dtype.dtype, overflows)
     with np.errstate(invalid="ignore"):
@@ -202,12 +224,17 @@ def to_array(
 def _rounded(array: np.ndarray, dtype: np.dtype, overflows: builtins.bool) -> np.ndarray:
     try:
         with np.errstate(over=None if overflows else "raise"):
-            return np.asarray(array, dtype, order="C")
+            rounded = np.asarray(array, dtype, order="C")
+        # Rounding to bfloat16 does not always raise the processor's flag.
+        may_have_overflowed = dtype == bfloat16.dtype and not overflows
+        if may_have_overflowed and (np.isinf(rounded) & np.isfinite(array)).any():
+            raise FloatingPointError
+        return rounded
     except FloatingPointError:
         finite = array[np.isfinite(array)]
         raise BadTypeError(
             f"The value {finite[np.abs(finite).argmax()]} cannot be held by {dtype}, whose largest "
-            f"is {np.finfo(dtype).max:.5g}. Scale or clip it, or use a wider type."
+            f"is {float(finfo(dtype).max):.5g}. Scale or clip it, or use a wider type."
         ) from None
 
 
@@ -223,7 +250,7 @@ def _strings(value: Any, expected: str) -> np.ndarray:
 
 
 def _python_default(array: np.ndarray) -> DType:
-    if array.dtype.kind == "f":
+    if kind_of(array.dtype) == "f":
         return float32
     if array.dtype.kind == "i" and int32.min <= array.min() and array.max() <= int32.max:
         return int32

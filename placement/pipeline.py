@@ -4,7 +4,7 @@ Before devices are known (`Segment.computation`):
     dataflow.lowering.flatten.flatten       prune, and tie each read to its write
     dataflow.passes.simplify.simplify       on the lowered nodes: decompose, and remove work
 `make_plan`:
-    placement.targets.specialise.legalise   float16 sums in float32; pooled gradients
+    placement.targets.specialise.legalise   half floats add in float32; pooled gradients
     placement.placer.constraints.resolve    the devices that each op may use
     placement.placer.place.Placer.place     a device for each node, unless a strategy shards
 `build_schedule`, for each candidate placement, until its buffers fit:

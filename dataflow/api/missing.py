@@ -65,7 +65,6 @@ _ADVICE = {
     ("pyfunction",): "Use df.py_func, whose function is given arrays.",
     ("aggregationmethod",): "Leave it out.",
     ("unconnectedgradients",): "Pass 'none' or 'zero'.",
-    ("bfloat16",): "Use float16.",
     ("operror",): "Catch df.errors.DataflowError.",
 }
 # A shorter piece must be the whole name.

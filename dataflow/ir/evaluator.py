@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dataflow import dtypes
 from dataflow.core.shapes import TensorType
 from dataflow.errors import DataflowError
 from dataflow.ir.control import Choose, Last, Limit, Merge, OfLoop, Region, arm_of
@@ -17,6 +18,7 @@ from dataflow.primitives.boundary import Feed, Fetch, Read, Write
 from dataflow.primitives.flow import TupleType
 
 _NO_VARIABLES: dict[str, np.ndarray] = {}
+_BFLOAT16 = dtypes.bfloat16.as_numpy_dtype
 
 
 @dataclass(frozen=True)
@@ -28,10 +30,24 @@ class Outcome:
 def evaluate_primitive(
     primitive: Primitive, result: TensorType, operands: Sequence[np.ndarray]
 ) -> np.ndarray:
+    if any(map(_is_bfloat16, operands)) and _computes(primitive, result, operands):
+        operands = [x.astype(np.float32) if _is_bfloat16(x) else x for x in operands]
     # Infinities, NaNs and wrapped integers are results like any other, as they are in a kernel.
     with np.errstate(all="ignore"):
         value = primitive.evaluate(*operands)
         return value if isinstance(result, TupleType) else np.asarray(value, result.dtype.dtype)
+
+
+def _is_bfloat16(value: object) -> bool:
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.type is _BFLOAT16
+
+
+def _computes(primitive: Primitive, result: TensorType, operands: Sequence[np.ndarray]) -> bool:
+    """NumPy and SciPy know little of bfloat16, so such a primitive gets float32, as in a kernel."""
+    if primitive.host_only or primitive.in_driver or isinstance(result, TupleType):
+        return False
+    types = (TensorType(dtypes.as_dtype(x.dtype), x.shape) for x in operands)
+    return not (primitive.effect or primitive.multiplicands) and primitive.flops(result, *types) > 0
 
 
 def evaluate(

@@ -1,4 +1,4 @@
-"""Compute types. float16 is for storage: sums and counts accumulate in float32, and round once."""
+"""Compute types. Sums and counts of half-precision floats are float32, and are rounded once."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from dataflow.primitives.elementwise import Cast
 
 
 def working_type(dtype: DType) -> DType:
-    return dtypes.float32 if dtype is dtypes.float16 else dtype
+    return dtypes.float32 if dtype.is_half else dtype
 
 
 def quotient_type(dtype: DType) -> DType:

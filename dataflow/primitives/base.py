@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import numpy as np
 
+from dataflow import dtypes
 from dataflow.core.shapes import Shape, Size, TensorType
 from dataflow.core.tensor import Operation, Tensor
+from dataflow.dtypes import DType
 from dataflow.errors import BadTypeError
 
 if TYPE_CHECKING:
@@ -73,6 +75,15 @@ class Primitive:
     @property
     def kind(self) -> str:
         return type(self).__name__.lower()
+
+    @property
+    def multiplicands(self) -> tuple[int, ...]:
+        """The operands of its products, which `mixed` takes in half precision."""
+        return ()
+
+    def mixed(self, half: DType) -> Primitive:
+        """The same with its `multiplicands` of that type. It adds in float32, and gives float32."""
+        return self
 
     def infer(self, *operands: TensorType) -> TensorType:
         """The result's type. Raises BadValueError or BadTypeError with the cause alone."""
@@ -140,6 +151,27 @@ class Primitive:
         return operands[0].graph._add(self, operands)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Contraction(Primitive):
+    """Sums of products of its first two operands. Half-precision ones are added in float32."""
+
+    # The result is those float32 sums, and each operand is float32 or half. Legalising sets it.
+    wide_result: bool = field(default=False, repr=False)
+
+    @property
+    def multiplicands(self) -> tuple[int, ...]:
+        return 0, 1
+
+    def mixed(self, half: DType) -> Self:
+        return replace(self, wide_result=True)
+
+    def as_summed(self, operands: Sequence[TensorType]) -> Sequence[TensorType]:
+        """The operands' types as `infer` should see them."""
+        if not self.wide_result:
+            return operands
+        return [TensorType(dtypes.float32, x.shape) if x.dtype.is_half else x for x in operands]
+
+
 class DeclaredType(Primitive):
     """One whose result's type is an attribute."""
 
@@ -187,7 +219,7 @@ def require_kinds(kinds: str, *operands: TensorType) -> None:
             raise BadTypeError(
                 f"The element types differ: {dtype} and {operand.dtype}. Convert one with df.cast."
             )
-    if dtype.dtype.kind not in kinds:
+    if dtypes.kind_of(dtype) not in kinds:
         allowed = " or ".join(_KIND_NAMES[kind] for kind in kinds)
         advice = "No device computes with that." if dtype.host_only else "Convert with df.cast."
         raise BadTypeError(f"It takes {allowed}, not {dtype}. {advice}")

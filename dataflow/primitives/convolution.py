@@ -18,7 +18,7 @@ from dataflow.core import shapes
 from dataflow.core.shapes import Shape, Size, TensorType
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
-from dataflow.primitives.base import Primitive, Sharding, require_kinds
+from dataflow.primitives.base import Contraction, Sharding, require_kinds
 from dataflow.primitives.elementwise import add
 from dataflow.primitives.movement import checked_shape, sizes_of
 from dataflow.primitives.window import Window, accumulator, require_images
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from dataflow.primitives.batching import Batch, Operand
 
 
-class _PerImage(Primitive):
+class _PerImage(Contraction):
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         yield Sharding((0, None), 0)
 
@@ -42,7 +42,7 @@ class Conv(_PerImage):
     window: Window
 
     def infer(self, *operands: TensorType) -> TensorType:
-        images, filters = operands
+        images, filters = self.as_summed(operands)
         require_kinds("f", images, filters)
         require_images(images, filters)
         _require_groups(images.shape[3], filters.shape)
@@ -82,7 +82,7 @@ class ConvInputGrad(_PerImage):
     has_sizes = True
 
     def infer(self, *operands: TensorType) -> TensorType:
-        grad, filters = operands
+        grad, filters = self.as_summed(operands)
         require_kinds("f", grad, filters)
         require_images(grad, filters)
         channels = filters.shape[2] if self.channels is None else self.channels
@@ -121,7 +121,7 @@ class ConvInputGrad(_PerImage):
 
 
 @dataclass(frozen=True)
-class ConvFilterGrad(Primitive):
+class ConvFilterGrad(Contraction):
     """(images, outputs' gradient) -> the gradient of filters of height and width `taps`.
 
     The filters' `in` is `channels`, or else the images' channels.
@@ -134,7 +134,7 @@ class ConvFilterGrad(Primitive):
     has_sizes = True
 
     def infer(self, *operands: TensorType) -> TensorType:
-        images, grad = operands
+        images, grad = self.as_summed(operands)
         require_images(images, grad)
         channels = images.shape[3] if self.channels is None else self.channels
         filters = grad.with_shape((*checked_shape((*self.taps, channels)), grad.shape[3]))
@@ -145,7 +145,7 @@ class ConvFilterGrad(Primitive):
         images, grad = operands
         channels = self.channels or images.shape[3]
         groups = images.shape[3] // channels
-        result = np.empty((*self.taps, channels, grad.shape[3]), grad.dtype)
+        result = np.empty((*self.taps, channels, grad.shape[3]), accumulator(grad.dtype))
         for tap, view in self.window.views(self.window.padded(images, self.taps), self.taps):
             result[tap] = _joined(_split(view, groups).mT @ _split(grad, groups), result.shape[2:])
         return result

@@ -112,7 +112,10 @@ class Select(Elementwise):
 
 @dataclass(frozen=True)
 class Cast(Elementwise):
-    """Integers wrap. Floats become integers by truncating and saturating, with NaN as zero."""
+    """Integers wrap. Floats become integers by truncating and saturating, with NaN as zero.
+
+    Anything becomes bfloat16 by way of float32, as in PyTorch.
+    """
 
     dtype: DType
 
@@ -123,7 +126,9 @@ class Cast(Elementwise):
 
     def evaluate(self, *operands: np.ndarray) -> Any:
         (x,) = operands
-        if x.dtype.kind != "f" or not self.dtype.is_integer:
+        if self.dtype is dtypes.bfloat16:
+            x = x.astype(np.float32, copy=False)
+        if dtypes.kind_of(x.dtype) != "f" or not self.dtype.is_integer:
             return x.astype(self.dtype.dtype)
         low, high = (
             np.array(limit, self.dtype.dtype) for limit in (self.dtype.min, self.dtype.max)
@@ -140,7 +145,7 @@ class Cast(Elementwise):
 
 @dataclass(frozen=True)
 class Bitcast(Elementwise):
-    """The same bits, as another type of the same size. Neither is bool or float16."""
+    """The same bits, as another type of the same size. Neither is bool or a half float."""
 
     dtype: DType
 

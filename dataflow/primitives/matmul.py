@@ -12,9 +12,10 @@ from dataflow.core import shapes
 from dataflow.core.shapes import TensorType
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
-from dataflow.primitives.base import Emit, Primitive, Sharding, require_kinds
+from dataflow.primitives.base import Contraction, Emit, Sharding, require_kinds
 from dataflow.primitives.elementwise import add
 from dataflow.primitives.movement import Broadcast, Reshape, Transpose, sizes_of
+from dataflow.primitives.window import accumulator
 
 if TYPE_CHECKING:
     from dataflow.ir.nodes import Node
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class MatMul(Primitive):
+class MatMul(Contraction):
     """Multiplies over the last two axes. Leading axes broadcast; once lowered they are equal.
 
     Only `passes/products.py` sets `row_axes`, once gradients have been taken.
@@ -36,12 +37,13 @@ class MatMul(Primitive):
     broadcasts = True
 
     def infer(self, *operands: TensorType) -> TensorType:
-        require_kinds("iuf", *operands)
+        summed = self.as_summed(operands)
+        require_kinds("iuf", *summed)
         if min(x.rank for x in operands) < 2:
             raise BadValueError("Both operands need at least two axes.")
         a, b = (
             x.with_shape(moved(x.shape, axis, -2))
-            for x, axis in zip(operands, self.row_axes, strict=False)
+            for x, axis in zip(summed, self.row_axes, strict=False)
         )
         rows, inner = a.shape[:-3:-1] if self.transpose_a else a.shape[-2:]
         other, columns = b.shape[:-3:-1] if self.transpose_b else b.shape[-2:]
@@ -51,7 +53,8 @@ class MatMul(Primitive):
         return a.with_shape(moved(shape, -2, self.row_axes[2]))
 
     def evaluate(self, *operands: np.ndarray) -> Any:
-        a, b = (np.moveaxis(x, axis, -2) for x, axis in zip(operands, self.row_axes, strict=False))
+        wide = (x.astype(accumulator(x.dtype), copy=False) for x in operands)
+        a, b = (np.moveaxis(x, axis, -2) for x, axis in zip(wide, self.row_axes, strict=False))
         product = (a.mT if self.transpose_a else a) @ (b.mT if self.transpose_b else b)
         return np.moveaxis(product, -2, self.row_axes[2])
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from dataflow.core import shapes
 from dataflow.core.shapes import TensorType
+from dataflow.dtypes import kind_of
 from dataflow.primitives.base import Primitive, Sharding, broadcast_shardings, require_kinds
 
 
@@ -73,7 +74,7 @@ class Special(Primitive):
         return operands[-1].with_shape(shapes.broadcast(*(x.shape for x in operands)))
 
     def evaluate(self, *operands: np.ndarray) -> Any:
-        wide = (x.astype(np.float64) if x.dtype.kind == "f" else x for x in operands)
+        wide = (x.astype(np.float64) if kind_of(x.dtype) == "f" else x for x in operands)
         return (_OTHERS.get(self.name) or _scipy(self.name))(*wide)
 
     def flops(self, result: TensorType, *operands: TensorType) -> int:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from dataflow.core.shapes import Shape, TensorType
+from dataflow.dtypes import as_dtype
 from dataflow.errors import BadValueError
 
 Pair = tuple[int, int]
@@ -79,5 +80,5 @@ def require_images(*operands: TensorType) -> None:
 
 
 def accumulator(dtype: np.dtype) -> np.dtype:
-    """The type in which NumPy adds up taps: float16 is added in float32, as it is in a kernel."""
-    return np.dtype(np.float32) if dtype == np.float16 else dtype
+    """The type in which NumPy adds up terms: float32 for half precision, as in a kernel."""
+    return np.dtype(np.float32) if as_dtype(dtype).is_half else dtype

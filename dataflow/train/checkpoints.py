@@ -244,7 +244,8 @@ def file_of(path: Path) -> Path:
 
 
 def _checksum(array: np.ndarray) -> int:
-    return zlib.crc32(array.reshape(-1).data, zlib.crc32(f"{array.dtype}{array.shape}".encode()))
+    data = array.reshape(-1).view(np.uint8).data
+    return zlib.crc32(data, zlib.crc32(f"{array.dtype}{array.shape}".encode()))
 
 
 def _entries(folder: Path) -> list[Entry]:

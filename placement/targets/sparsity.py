@@ -42,9 +42,7 @@ def skip_zeros(emit: Rewriter, node: Node) -> Node | None:
     assert isinstance(product, MatMul)
     for number, operand in enumerate(node.inputs):
         if _has_many_zeros(operand):
-            return emit(
-                SparseMatMul(product.transpose_a, product.transpose_b, sparse=number), *node.inputs
-            )
+            return emit(SparseMatMul(**vars(product) | {"sparse": number}), *node.inputs)
     return None
 
 

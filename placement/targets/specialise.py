@@ -17,7 +17,7 @@ from dataflow.primitives.pooling import Unpool
 from dataflow.support import switches
 from placement.fusion.fuse import fuse
 from placement.fusion.kernel import Group
-from placement.targets import decompositions, float16, float64, pooled, sparsity, winograd
+from placement.targets import decompositions, float64, half, pooled, sparsity, winograd
 from placement.topology import Topology
 
 # The rules of each kind of device.
@@ -26,12 +26,13 @@ _ALGORITHMS = {"CPU": (sparsity.skip_zeros, winograd.transform)}
 
 def legalise(computation: Computation) -> Computation:
     """For a computation that is not placed yet. Doing it again changes nothing."""
-    wide = float16.widen(decompositions.if_switched_off(computation))
+    wide = half.widen(decompositions.if_switched_off(computation))
     unpools = switches.enabled("simplify") and any(type(x.primitive) is Unpool for x in wide.nodes)
     return rewrite(wide, pooled.read_winners) if unpools else wide
 
 
 def specialise(placed: Computation, topology: Topology) -> Computation:
+    placed = half.with_float32_operands(placed, topology)
     rules = (
         _only_on(kind, rule, topology)
         for kind in dict.fromkeys(device.kind for device in topology.devices)

@@ -76,8 +76,7 @@ def chosen(primitive: Primitive, result: TensorType, *operands: TensorType) -> P
         and all(size >= 4 for size in tiled.shape[1:3])
         and estimate(math.prod(tiled.shape[:3])) >= 4 * _FEWEST_SQUARES
     )
-    fields = (getattr(primitive, name) for name in primitive.__match_args__)
-    return _MARKED[type(primitive)](*fields) if suits else primitive
+    return _MARKED[type(primitive)](**vars(primitive)) if suits else primitive
 
 
 def packed_rows(rows: int) -> int:

@@ -23,7 +23,8 @@ NUMPY = df.LogicalDevice("CPU", driver="numpy")
 X = np.sin(np.arange(24, dtype=np.float32)).reshape(12, 2)
 Y = (X[:, :1] > 0).astype(np.float32)
 METADATA = {"époque": 3, "loss": 0.25, "tags": ["a", None, True]}
-TYPED = {x.name: np.arange(6).reshape(3, 2).astype(x.dtype) for x in dtypes.ALL}
+_TYPES = [x for x in dtypes.ALL if x is not dtypes.bfloat16]  # which came after version 1
+TYPED = {x.name: np.arange(6).reshape(3, 2).astype(x.dtype) for x in _TYPES}
 TYPED |= {"scalar": np.float32(-1.5), "empty": np.zeros((0, 3), np.float32)}
 
 

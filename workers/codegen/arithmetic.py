@@ -1,7 +1,7 @@
 """C for one elementwise primitive, on scalars or on vectors.
 
 In a register a bool is an int: 0 or 1 as a scalar, and 0 or -1 in each lane of a vector, which is
-what OpenCL's comparisons give. A float16 is a float, rounded after each op.
+what OpenCL's comparisons give. A float16 or a bfloat16 is a float, rounded after each op.
 """
 
 from __future__ import annotations
@@ -24,11 +24,11 @@ _UNSIGNED = {1: dtypes.uint8, 2: dtypes.uint16, 4: dtypes.uint32, 8: dtypes.uint
 # In float32 these are ours: within three units in the last place, the same bits on every device,
 # and several times faster than PoCL's.
 _OWN_MATH = {"exp", "sigmoid", "tanh", "erf"}
-_EXACT_IN_FLOAT16 = {"copy", "negative", "absolute", "relu", "maximum", "minimum"}
+_EXACT_IN_HALF = {"copy", "negative", "absolute", "relu", "maximum", "minimum"}
 
 
 def computed_as(dtype: DType) -> DType:
-    return dtypes.float32 if dtype is dtypes.float16 else dtype
+    return dtypes.float32 if dtype.is_half else dtype
 
 
 def register_type(dtype: DType, width: int = 1) -> str:
@@ -37,6 +37,8 @@ def register_type(dtype: DType, width: int = 1) -> str:
 
 def load(buffer: str, offset: str, dtype: DType, width: int = 1) -> str:
     """C for `width` neighbours in global memory, as a register holds them."""
+    if dtype is dtypes.bfloat16:
+        return f"float_of_bfloat{_lanes(width)}({load(buffer, offset, dtypes.uint16, width)})"
     if dtype is dtypes.float16:
         return f"vload_half{_lanes(width)}(0, (global const half *){buffer} + {offset})"
     if width == 1:
@@ -46,7 +48,9 @@ def load(buffer: str, offset: str, dtype: DType, width: int = 1) -> str:
 
 
 def store(value: str, buffer: str, offset: str, dtype: DType, width: int = 1) -> str:
-    """The statement that does the reverse of `load`."""
+    """The statement that does the reverse of `load`. A bfloat16 must be rounded already."""
+    if dtype is dtypes.bfloat16:
+        return store(f"bfloat_bits{_lanes(width)}({value})", buffer, offset, dtypes.uint16, width)
     if dtype is dtypes.float16:
         return f"vstore_half{_lanes(width)}_rte({value}, 0, (global half *){buffer} + {offset});"
     if width == 1:
@@ -85,16 +89,16 @@ def apply(
     helpers: dict[str, None],
 ) -> str:
     """`dtype` is the last operand's. Functions that the C calls are added to `helpers`."""
-    if isinstance(primitive, Cast) and primitive.dtype is dtypes.float16:
-        source = dtype if dtype is dtypes.float64 else dtypes.float32
-        return _rounded(
-            apply(Cast(source), operands, dtype, width, helpers), source, width, helpers
-        )
-    if dtype is dtypes.float16:
+    if isinstance(primitive, Cast) and (half := primitive.dtype).is_half:
+        is_direct = dtype is dtypes.float64 and half is dtypes.float16
+        source = dtype if is_direct else dtypes.float32
+        text = apply(Cast(source), operands, dtype, width, helpers)
+        return _rounded(text, source, half, width, helpers)
+    if dtype.is_half:
         text = apply(primitive, operands, dtypes.float32, width, helpers)
         rounds = isinstance(primitive, Function) and not primitive.predicate
-        if rounds and primitive.kind not in _EXACT_IN_FLOAT16:
-            return _rounded(text, dtypes.float32, width, helpers)
+        if rounds and primitive.kind not in _EXACT_IN_HALF:
+            return _rounded(text, dtypes.float32, dtype, width, helpers)
         return text
     match primitive:
         case Function():
@@ -113,7 +117,9 @@ def apply(
     return f"philox{_lanes(width)}({', '.join(operands)})"
 
 
-def _rounded(value: str, source: DType, width: int, helpers: dict[str, None]) -> str:
+def _rounded(value: str, source: DType, half: DType, width: int, helpers: dict[str, None]) -> str:
+    if half is dtypes.bfloat16:
+        return f"round_bfloat{_lanes(width)}({value})"
     helpers[render("round_half.cl", source=c_type(source), n=_lanes(width))] = None
     return f"half_of_{c_type(source, width)}({value})"
 

@@ -7,7 +7,7 @@ The stages run in order. A generator writes only each one's body; the signature 
     kernel void name(global const float *restrict in0, ..., global float *restrict out0, ...,
                      global uchar *restrict scratch, const int rows, ...)
 
-`inN` and `outN` follow `Kernel.inputs` and `Kernel.outputs`; bool is uchar, and float16 ushort.
+`inN` and `outN` follow `Kernel.inputs` and `Kernel.outputs`; bool is uchar, a half float ushort.
 `scratch` holds the kernel's `scratch_bytes`. A buffer that the stage never names is left out.
 Stages with the same text share one compiled function, so whatever varies with the batch size
 belongs in `arguments`. Any other size is written with `size`, which makes it an argument too if it
@@ -44,6 +44,7 @@ _ANY_SIZE = re.compile(r"SIZE<(#?)(-?\d+)\|([^<>]*)>")
 # Every OpenCL device takes 1,024 bytes of parameters.
 _MOST_PARAMETERS = 128
 _VECTOR_BUILTIN = re.compile(r"\b((vload|vstore|convert_[a-z]+)(2|4|8|16))\b")
+_BFLOAT_FUNCTION = re.compile(r"\b(?:float_of_bfloat|bfloat_bits|round_bfloat)(\d*)\(")
 
 
 @dataclass(frozen=True)
@@ -242,12 +243,14 @@ def _defined(
 def program_source(definitions: list[Definition], target: Target) -> str:
     helpers = dict.fromkeys(helper for each in definitions for helper in each.helpers)
     text = "\n".join((*helpers, *dict.fromkeys(each.text for each in definitions)))
+    widths = sorted(set(_BFLOAT_FUNCTION.findall(text)))
+    text = "".join(render("bfloat16.cl", n=n) for n in widths) + text
     builtins = sorted(set(_VECTOR_BUILTIN.findall(text)))
     return f"{render('preamble.cl', target=target, builtins=builtins)}\n{text}"
 
 
 def c_type(dtype: DType, width: int = 1) -> str:
-    """The type that holds `width` elements in memory. For float16 it is their bits."""
+    """The type that holds `width` elements in memory. For half floats it is their bits."""
     if dtype.is_floating and dtype.size > 2:
         name = "float" if dtype.size == 4 else "double"
     else:

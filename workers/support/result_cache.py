@@ -84,7 +84,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, Constant):
         return "Constant", plain(value._identity)
     if isinstance(value, np.generic):
-        return value.dtype.str, value.tobytes()
+        return value.dtype.name, value.tobytes()
     if isinstance(value, Mapping):
         return ["mapping", *sorted(map(plain, value.items()), key=repr)]
     if isinstance(value, Set):

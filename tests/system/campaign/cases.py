@@ -16,7 +16,7 @@ import numpy as np
 
 import dataflow as df
 from dataflow.primitives.base import Primitive
-from placement.targets.float16 import widen
+from placement.targets.half import widen
 from tests.dataflow.oracle import Oracle
 from tests.system.campaign.models import RandomModel
 from tests.system.campaign.settings import Setting

@@ -21,7 +21,7 @@ from tests.workers.codegen.harness import case, given, node, scalar, usable_dtyp
 
 def random(*shape, dtype="float32", seed=0):
     rng = np.random.default_rng([seed, *shape])
-    if np.dtype(dtype).kind == "f":
+    if dtypes.as_dtype(dtype).is_floating:
         return rng.standard_normal(shape).astype(dtype)
     if np.dtype(dtype).kind == "b":
         return rng.random(shape) < 0.5
@@ -49,11 +49,12 @@ def elementwise():
     for dtype in dtypes.ALL:
         values = awkward(dtype)
         a, b = given(np.repeat(values, len(values))), given(np.tile(values, len(values)))
-        functions = [f for f in DECLARED.values() if dtype.dtype.kind in "".join(f.c)]
+        functions = [f for f in DECLARED.values() if dtypes.kind_of(dtype) in "".join(f.c)]
         outputs = [node(f, *(a, b)[: arity(f)]) for f in functions]
         outputs += [node(Cast(other), a) for other in usable_dtypes()]
         outputs.append(node(Select(), given(random(*a.type.shape, dtype="bool")), a, b))
-        yield case(*outputs, rtol={8: 1e-12, 2: 1e-3}.get(dtype.size, 2e-6), atol=1e-37)
+        rtol = 8e-3 if dtype is dtypes.bfloat16 else {8: 1e-12, 2: 1e-3}.get(dtype.size, 2e-6)
+        yield case(*outputs, rtol=rtol, atol=1e-37)
 
 
 def broadcasting():

@@ -208,6 +208,8 @@ def check(backend, cases, fenced=True):
     for each, actual, expected in results:
         for value, got, want in zip(each.kernel.outputs, actual, expected, strict=True):
             message = f"{each.kernel.body[value - len(each.kernel.inputs)]} in {each!s:.600}"
+            if want.dtype == dtypes.bfloat16:
+                got, want = got.astype(np.float32), want.astype(np.float32)
             if want.dtype.kind == "f":
                 np.testing.assert_allclose(got, want, each.rtol, each.atol, err_msg=message)
             else:

@@ -1,0 +1,78 @@
+"""float16 and bfloat16 are storage types on every target: no kernel accumulates in them.
+
+A product reads such operands as they are and gives float32. Any other sum reads them through a cast
+to float32, which fuses into it. Either result is then rounded once. This precedes sharding, so that
+the partial sums of devices and of micro-batches are added in float32 too.
+"""
+
+from __future__ import annotations
+
+from dataflow import dtypes
+from dataflow.ir.nodes import Computation, Node
+from dataflow.ir.patterns import op, rule
+from dataflow.ir.rewriter import Rewriter, rewrite
+from dataflow.passes.scatters import separate_scatter
+from dataflow.primitives.base import Contraction, Primitive
+from dataflow.primitives.elementwise import Cast, Elementwise
+from dataflow.primitives.standalone import needs_opencl
+from dataflow.support import switches
+from placement.topology import Topology
+
+
+def widen(computation: Computation) -> Computation:
+    if not (_has_halves(computation) and any(map(_accumulates_halves, computation.nodes))):
+        return computation
+    if not switches.enabled("simplify"):
+        return rewrite(computation, _in_float32)
+    # Readers of one value share its cast. Merging also joins scatters that were kept apart.
+    return rewrite(rewrite(computation, _in_float32, exhaustive=True), separate_scatter)
+
+
+def reads_halves(contraction: Node, kind: str) -> bool:
+    """Whether this kind of device has a kernel that takes its half-precision operands."""
+    return False
+
+
+def with_float32_operands(placed: Computation, topology: Topology) -> Computation:
+    def needs_copies(node: Node) -> bool:
+        kind = topology.devices[node.device or 0].kind
+        return any(map(_is_half, node.inputs)) and not reads_halves(node, kind)
+
+    @rule(op(Contraction, where=needs_copies))
+    def copy(emit: Rewriter, node: Node) -> Node:
+        return emit(node.primitive, *(_widened(emit, x) for x in node.inputs))
+
+    return rewrite(placed, copy) if _has_halves(placed) else placed
+
+
+def _has_halves(computation: Computation) -> bool:
+    return any(map(_is_half, computation.nodes))
+
+
+def _is_half(node: Node) -> bool:
+    return node.type.dtype.is_half
+
+
+def _accumulates_halves(node: Node) -> bool:
+    primitive = node.primitive
+    if not any(map(_is_half, node.inputs)) or isinstance(primitive, Elementwise):
+        return False
+    if primitive.moves_only or primitive.host_only or primitive.effect or needs_opencl(primitive):
+        return False
+    if kept := primitive.multiplicands:
+        others = (x for number, x in enumerate(node.inputs) if number not in kept)
+        return any(map(_is_half, (node, *others)))
+    return primitive.flops(node.type, *node.operand_types) > 0
+
+
+@rule(op(Primitive, where=_accumulates_halves))
+def _in_float32(emit: Rewriter, node: Node) -> Node:
+    primitive, kept = node.primitive, node.primitive.multiplicands
+    if half := next((node.inputs[x].type.dtype for x in kept if _is_half(node.inputs[x])), None):
+        primitive = primitive.mixed(half)
+    operands = (x if number in kept else _widened(emit, x) for number, x in enumerate(node.inputs))
+    return Cast(node.type.dtype).lower(emit, emit(primitive, *operands))
+
+
+def _widened(emit: Rewriter, x: Node) -> Node:
+    return emit(Cast(dtypes.float32), x) if _is_half(x) else x
