@@ -31,6 +31,7 @@ from workers.backends.base import Backend, Call
 from workers.backends.gpu import GpuBackend
 from workers.backends.opencl import OpenCLBackend
 from workers.backends.staging import LARGEST_BLOCK
+from workers.codegen.cpu import packing
 from workers.devices.hardware import PASSED, WRONG, Hardware
 from workers.driver.client import Client
 from workers.driver.device_set import DeviceSet
@@ -64,8 +65,8 @@ class _Inputs:
     def real(self, *shape: int, dtype: str = "float32") -> df.Tensor:
         return self.of(self._rng.normal(size=shape).astype(dtype))
 
-    def whole(self, *shape: int) -> df.Tensor:
-        return self.of(self._rng.integers(-3, 4, shape).astype(np.float32))
+    def whole(self, *shape: int, dtype: str = "float32") -> df.Tensor:
+        return self.of(self._rng.integers(-3, 4, shape).astype(dtype))
 
     def indices(self, bound: int, *shape: int) -> df.Tensor:
         return self.of(self._rng.integers(bound, size=shape))
@@ -151,8 +152,21 @@ def _updates_in_place(given: _Inputs) -> list[df.Tensor | df.Operation]:
     return [df.assign(weights, weights * 0.5 + given.whole(301)).op]
 
 
+def _bfloat16_pairs(given: _Inputs) -> list[df.Tensor]:
+    """Each way of packing each operand, with odd and even sums. They are exact until rounded."""
+
+    def half(*shape: int) -> df.Tensor:
+        return given.whole(*shape, dtype="bfloat16")
+
+    return [
+        df.matmul(half(37, 70), half(133, 70), transpose_b=True),
+        df.matmul(half(37, 71), half(71, 45)),
+        df.matmul(half(71, 61), half(71, 133), transpose_a=True),
+    ]
+
+
 # For each name that `backends/features.py` can give, a graph whose kernels use that feature.
-FEATURES: dict[str, Callable[[_Inputs], Sequence[Any]]] = {}
+FEATURES: dict[str, Callable[[_Inputs], Sequence[Any]]] = {packing.INSTRUCTION: _bfloat16_pairs}
 
 
 def _run_graph(

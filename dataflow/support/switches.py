@@ -16,6 +16,7 @@ from dataflow.errors import BadValueError
 OPTIMISATIONS = (
     "background_start",
     "batch_major",
+    "bfloat16_pairs",
     "buckets",
     "buffer_reuse",
     "bulk_guards",

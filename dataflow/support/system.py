@@ -16,6 +16,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -154,6 +155,13 @@ def skip_native_exit_handlers() -> None:
 
 
 # Cores
+
+
+def processor_traits() -> frozenset[str]:
+    """Linux's words for the first core, such as its maker and its instruction sets."""
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        return frozenset(" ".join(takewhile(str.strip, lines)).split())
+    return frozenset()
 
 
 def allowed_cores() -> list[int]:

@@ -14,6 +14,7 @@ from dataflow.ir.rewriter import Rewriter, rewrite
 from dataflow.passes.scatters import separate_scatter
 from dataflow.primitives.base import Contraction, Primitive
 from dataflow.primitives.elementwise import Cast, Elementwise
+from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.standalone import needs_opencl
 from dataflow.support import switches
 from placement.topology import Topology
@@ -28,15 +29,15 @@ def widen(computation: Computation) -> Computation:
     return rewrite(rewrite(computation, _in_float32, exhaustive=True), separate_scatter)
 
 
-def reads_halves(contraction: Node, kind: str) -> bool:
-    """Whether this kind of device has a kernel that takes its half-precision operands."""
-    return False
+def reads_halves(contraction: Node, schedule: str) -> bool:
+    """Whether this schedule has a kernel that takes its half-precision operands."""
+    return schedule == "cpu" and isinstance(contraction.primitive, MatMul)
 
 
 def with_float32_operands(placed: Computation, topology: Topology) -> Computation:
     def needs_copies(node: Node) -> bool:
-        kind = topology.devices[node.device or 0].kind
-        return any(map(_is_half, node.inputs)) and not reads_halves(node, kind)
+        schedule = topology.devices[node.device or 0].schedule
+        return any(map(_is_half, node.inputs)) and not reads_halves(node, schedule)
 
     @rule(op(Contraction, where=needs_copies))
     def copy(emit: Rewriter, node: Node) -> Node:

@@ -31,7 +31,7 @@ class SparseMatMul(MatMul):
     def list_bytes(self, *operands: TensorType) -> int:
         """A non-zero has its value and a byte for its place, and a list a byte for its length."""
         listed = operands[self.sparse]
-        return smaller(listed.size, MOST_LISTED) * (listed.dtype.size + 2)
+        return smaller(listed.size, MOST_LISTED) * (max(listed.dtype.size, 4) + 2)
 
 
 @rule(

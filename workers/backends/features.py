@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from dataflow.support import switches, system
+from workers.codegen.cpu import packing
 from workers.codegen.source import Target
 
 if TYPE_CHECKING:
@@ -22,8 +24,17 @@ if TYPE_CHECKING:
 # Gives the way in which a feature fails on the device, or an empty text.
 Check = Callable[[str], str]
 
+
+def _bfloat16_pairs(device: cl.Device, target: Target) -> Iterator[str]:
+    """Intel's driver refuses the assembly, and Intel's processors run it slower than float32."""
+    can_build = (target.driver, target.schedule, target.vector_width) == ("pocl", "cpu", 16)
+    gains = {"AuthenticAMD", "avx512_bf16"} <= system.processor_traits()
+    if can_build and gains and switches.enabled("bfloat16_pairs"):
+        yield packing.INSTRUCTION
+
+
 # Each gives the names of those that a device claims to have, and that are not switched off.
-_FINDERS: tuple[Callable[[cl.Device, Target], Iterable[str]], ...] = ()
+_FINDERS: tuple[Callable[[cl.Device, Target], Iterable[str]], ...] = (_bfloat16_pairs,)
 
 
 def offered(device: cl.Device, target: Target) -> Iterator[str]:

@@ -16,7 +16,7 @@ FLIPS = ((False, False), (False, True), (True, False), (True, True))
 
 
 def small(rng, shape, dtype=np.float32):
-    if np.dtype(dtype).kind == "f":
+    if dtypes.as_dtype(dtype).is_floating:
         return given(rng.integers(-3, 4, shape).astype(dtype))
     # Over the whole range, so that products wrap.
     return given(rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype))
@@ -25,16 +25,19 @@ def small(rng, shape, dtype=np.float32):
 def product(rng, rows, inner, columns, flips=(False, False), batch=(), dtype=np.float32, **more):
     a = small(rng, (*batch, *((inner, rows) if flips[0] else (rows, inner))), dtype)
     b = small(rng, (*batch, *((columns, inner) if flips[1] else (inner, columns))), dtype)
-    return node((SparseMatMul if more else MatMul)(*flips, **more), a, b)
+    kind = SparseMatMul if more else MatMul
+    return node(kind(*flips, wide_result=a.type.dtype.is_half, **more), a, b)
 
 
-def heads(rng, rows, inner, columns, flips, row_axes):
+def heads(rng, rows, inner, columns, flips, row_axes, dtype=np.float32):
     """Two by three products, whose rows may lie before either of the other axes."""
-    pair = product(rng, rows, inner, columns, flips, (2, 3)).inputs
+    pair = product(rng, rows, inner, columns, flips, (2, 3), dtype).inputs
     stored = (
         np.moveaxis(x.primitive.array, -2, axis) for x, axis in zip(pair, row_axes[:2], strict=True)
     )
-    return node(MatMul(*flips, row_axes), *map(given, stored))
+    return node(
+        MatMul(*flips, row_axes, wide_result=pair[0].type.dtype.is_half), *map(given, stored)
+    )
 
 
 def convolutions(rng, images, filters, window, dtype=np.float32):

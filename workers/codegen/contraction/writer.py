@@ -141,9 +141,8 @@ class Writer:
             sizes_vary=self.any_columns,
             is_split=spec.splits > 1,
             is_ragged=self.is_ragged,
-            multiply_add=self._multiply_add,
             written_out=_written_out,
-            **spec.names,
+            **{"multiply_add": self._multiply_add, **spec.names},
             **names,
         )
         arguments = tuple(count(name, n, self._index) for name, n in spec.sizes.items())

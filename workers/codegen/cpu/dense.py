@@ -11,7 +11,13 @@ from dataclasses import replace
 from typing import Any
 
 from dataflow.support import switches
-from dataflow.support.symbolic.arithmetic import deferred, deferred_tuple, smaller, surely_less
+from dataflow.support.symbolic.arithmetic import (
+    deferred,
+    deferred_tuple,
+    divides,
+    smaller,
+    surely_less,
+)
 from dataflow.support.symbolic.size import estimate, varies
 from placement.targets.scratch import most_row_splits
 from workers.codegen.contraction.geometry import Convolution, FilterGradient, Patches, Product
@@ -23,6 +29,7 @@ from workers.codegen.cpu.tiles import (
     choose_tile,
     even_part,
     lanes_of,
+    operands_of,
     round_up,
     usual_tile,
 )
@@ -57,15 +64,17 @@ def product(writer: Writer, product: Product) -> list[Stage]:
     rows, inner, itemsize = product.rows, product.inner, writer.dtype.size
     if 1 in (rows, product.columns) and all(count == 1 for count in product.heads):
         return _matvec(writer, product)
+    left, right = operands_of(writer)
+    packing, steps = left.packing, left.packing.steps(inner)
     tile = usual_tile(writer) if varies(product.columns) else choose_tile(writer, rows)
-    depth = _TRANSPOSED_DEPTH if product.transpose_a else even_part(inner, _DEPTH, 4)
+    depth = _TRANSPOSED_DEPTH if product.transpose_a else even_part(steps, _DEPTH, 4)
     room = _DEPTH if varies(depth) else depth
     panels = _panels(writer, tile, _PANEL_BYTES // (room * itemsize))
     width = panels * tile.columns
     kept_rows = _KEPT_BYTES // (width * itemsize) // tile.rows * tile.rows
-    if not product.transpose_a and surely_less(inner - 1, depth):
+    if not product.transpose_a and surely_less(steps - 1, depth):
         kept_rows = tile.rows
-    largest = (deferred(_most_rows, rows, kept_rows, inner - depth, least=1), width)
+    largest = (deferred(_most_rows, rows, kept_rows, steps - depth, least=1), width)
     grid = choose_grid(writer, tile, (product.count, rows, inner), largest)
     if writer.target.sizes_vary:
         # One function serves any sizes. Only the splits and the passes decide the order of a sum.
@@ -76,6 +85,8 @@ def product(writer: Writer, product: Product) -> list[Stage]:
         extent = (product.count * grid.splits, rows, ceil_div(inner, grid.splits))
         blocks = choose_grid(writer, tile, extent, (kept_rows, width), may_split=False)
         grid = replace(blocks, splits=grid.splits)
+    is_fixed = not (product.transpose_a or writer.target.sizes_vary)
+    may_be_odd = packing.terms > 1 and not (is_fixed and divides(2, inner))
     spec = StageSpec(
         "cpu_product",
         (grid.across, grid.down, product.count * grid.splits),
@@ -88,9 +99,15 @@ def product(writer: Writer, product: Product) -> list[Stage]:
             "depth": room,
             "panels": panels,
             "kept_rows": kept_rows,
+            "left": left,
+            "right": right,
+            "multiply_add": packing.multiply_add,
+            "may_be_odd": may_be_odd,
+            "packs_rows": may_be_odd or left.is_widened,
         },
     )
-    return writer.stages(spec)
+    summing, *others = writer.stages(spec)
+    return [packing.used_by(summing), *others]
 
 
 def _most_rows(rows: int, kept_rows: int, terms_left: int) -> int:
@@ -119,6 +136,7 @@ def _matvec(writer: Writer, product: Product) -> list[Stage]:
         by_rows = most_row_splits(writer.result, inner)
     sizes = inner, length, lanes, along_inner, units, allowed, by_rows
     splits, block = deferred_tuple(_matvec_blocks, 2, *sizes, least=1)
+    left, right = operands_of(writer, may_pair=False)
     any_length = writer.target.sizes_vary or varies(length)
     spec = StageSpec(
         "cpu_matvec",
@@ -126,6 +144,8 @@ def _matvec(writer: Writer, product: Product) -> list[Stage]:
         {"block": block, "splits": splits}
         | ({"length": length} if along_inner else {"inner": inner}),
         {
+            "left": left,
+            "right": right,
             "along_inner": along_inner,
             "inner": inner,
             "length": length,

@@ -15,7 +15,7 @@ from dataflow.support.symbolic.size import decided, varies
 from placement.targets.sparsity import MOST_LISTED
 from workers.codegen.contraction.geometry import Product
 from workers.codegen.contraction.writer import StageSpec, Writer
-from workers.codegen.cpu.tiles import Tile, busy_units, even_part, lanes_of
+from workers.codegen.cpu.tiles import Tile, busy_units, even_part, lanes_of, operands_of
 from workers.codegen.launch import ceil_div
 from workers.codegen.source import Stage, c_type, render
 
@@ -32,7 +32,9 @@ _FEWEST_MULTIPLIES = 1 << 23
 
 def product(writer: Writer, product: Product) -> list[Stage] | None:
     """None if a dense product suits it better."""
-    if product.sparse is None or product.count > 1:
+    operands = operands_of(writer)
+    # Multiplying pairs is as fast as skipping three values in four.
+    if product.sparse is None or product.count > 1 or operands[0].packing.terms > 1:
         return None
     operand, inner, lanes = product.sparse, product.inner, lanes_of(writer)
     lines, length = (product.rows, product.columns)[:: -1 if operand else 1]
@@ -52,6 +54,7 @@ def product(writer: Writer, product: Product) -> list[Stage] | None:
     across = not product.transpose_b if operand else product.transpose_a
     names = {
         "operand": operand,
+        "read": operands[1 - operand],
         "tile": tile,
         "depth": depth,
         "block": _BLOCK_LINES,
@@ -72,7 +75,12 @@ def product(writer: Writer, product: Product) -> list[Stage] | None:
             (ceil_div(inner, step), ceil_div(count, block), 1),
             sizes
             | {"start": first if across else first * inner, "pitch": lines if across else inner},
-            {"operand": operand, "across": across, "tile": Tile(1, 1, 8)},
+            {
+                "operand": operand,
+                "read": operands[operand],
+                "across": across,
+                "tile": Tile(1, 1, 8),
+            },
         )
         sizes = sizes | {"first_line": first, "length": length}
         spec = StageSpec("cpu_sparse_product", (panels, ceil_div(count, block), 1), sizes, names)

@@ -9,6 +9,7 @@ from dataflow.support.symbolic.arithmetic import deferred_tuple, larger, smaller
 from dataflow.support.symbolic.size import varies
 from placement.targets.scratch import most_packed_columns
 from workers.codegen.contraction.writer import Writer, split_count
+from workers.codegen.cpu.packing import Operand, Packing
 from workers.codegen.launch import ceil_div
 
 # Less work than this costs more to hand to another core than to do.
@@ -44,6 +45,12 @@ class Tile:
 
 def lanes_of(writer: Writer) -> int:
     return min(max(writer.target.lanes(writer.dtype), 2), 16)
+
+
+def operands_of(writer: Writer, may_pair: bool = True) -> tuple[Operand, Operand]:
+    a, b = (x.dtype for x in writer.epilogue.operand_types[:2])
+    packing = Packing.of(writer.target, a, b) if may_pair else Packing(a.is_floating)
+    return Operand(packing, a), Operand(packing, b)
 
 
 def usual_tile(writer: Writer) -> Tile:

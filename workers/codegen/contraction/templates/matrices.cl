@@ -19,17 +19,22 @@ const {{ index }} columns = {{ sized(columns, "columns") }}, group_columns = col
 {%- endif %}
 {%- endmacro %}
 
+{# The names of the height and the width of operand 0 or 1, as it is stored. #}
+{% macro shape(operand) -%}
+{{ (("rows inner", "inner rows")[product.transpose_a], ("inner columns", "columns inner")[product.transpose_b])[operand] }}
+{%- endmacro %}
+
+{# Where a matrix of operand 0 or 1 begins. #}
+{% macro offset(matrix, operand) -%}
+{% set height, width = shape(operand).split() -%}
+{{ first_row(matrix, height, product.heads[operand]) }} * {{ width }}
+{%- endmacro %}
+
 {# Moves `a` and `b` to a matrix, and declares how far apart their rows are, and the result's. #}
-% macro select(matrix, with_next=False)
-% set a_shape = ("inner", "rows") if product.transpose_a else ("rows", "inner")
-% set b_shape = ("columns", "inner") if product.transpose_b else ("inner", "columns")
-% for name, (height, width), heads in (("a", a_shape, product.heads[0]), ("b", b_shape, product.heads[1]))
-% if with_next
-const {{ index }} {{ name }}_height = {{ height }}, {{ name }}_width = {{ width }};
-global const scalar *next_{{ name }} = {{ name }} + {{ first_row("(%s + 1)" % matrix, height, heads) }} * {{ width }};
-% endif
-{{ name }} += {{ first_row(matrix, height, heads) }} * {{ width }};
-const {{ index }} {{ name }}_pitch = {{ width }} * {{ literal(heads) }};
+% macro select(matrix)
+% for name in "ab"
+{{ name }} += {{ offset(matrix, loop.index0) }};
+const {{ index }} {{ name }}_pitch = {{ shape(loop.index0).split()[1] }} * {{ literal(product.heads[loop.index0]) }};
 % endfor
 const {{ index }} top_row = {{ first_row(matrix, "rows", product.heads[2]) }}, row_step = {{ literal(product.heads[2]) }};
 {%- endmacro %}

@@ -1,4 +1,6 @@
 % import "cpu_tile.cl" as cpu with context
+% set matrix_operand, vector_operand = (left, right) if columns == 1 else (right, left)
+% set value, weight = matrix_operand.along, vector_operand.along
 {# Stores the sum at `position` of a result that is one row or one column. #}
 % macro store_one(position, sum, width)
 % if columns == 1
@@ -18,15 +20,15 @@ const long {{ "inner" if along_inner else "length" }} = {{ sized(inner if along_
 const long first = id0 * block, count = min(block, length - first);
 const long matrix = id1, split = id2;
 const long first_k = inner * split / splits, end_k = inner * (split + 1) / splits;
-global const scalar *values = {{ a if columns == 1 else b }} + matrix * length * inner;
-global const scalar *weights = {{ b if columns == 1 else a }} + matrix * inner;
+global const {{ matrix_operand.element }} *values = {{ a if columns == 1 else b }} + matrix * length * inner;
+global const {{ vector_operand.element }} *weights = {{ b if columns == 1 else a }} + matrix * inner;
 
 % if along_inner
 // The lines are read as LINES streams that lie far apart, each of which memory fetches ahead.
 const long apart = (count + LINES - 1) / LINES;
 for (long top = first; top < first + apart; top++) {
     // Lines past the last repeat it, and are never stored.
-    global const scalar *lines[LINES];
+    global const {{ matrix_operand.element }} *lines[LINES];
     vec totals[LINES];
     #pragma unroll
     for (int i = 0; i < LINES; i++) lines[i] = values + min(top + i * apart, length - 1) * inner, totals[i] = 0;
@@ -37,7 +39,7 @@ for (long top = first; top < first + apart; top++) {
         for (long k = k0; k < min(k0 + DEPTH * LANES, whole); k += LANES) {
             #pragma unroll
             for (int i = 0; i < LINES; i++) {
-                sums[i] = {{ multiply_add("vload%d(0, lines[i] + k)" % lanes, "vload%d(0, weights + k)" % lanes, "sums[i]") }};
+                sums[i] = {{ multiply_add(value("lines[i] + k", lanes), weight("weights + k", lanes), "sums[i]") }};
             }
         }
         #pragma unroll
@@ -46,14 +48,14 @@ for (long top = first; top < first + apart; top++) {
     for (int i = 0; i < LINES && top + i * apart < first + count; i++) {
         vec total = totals[i];
         for (long k = whole; k < end_k; k++) {
-            total.s0 = {{ multiply_add("(vec)values[(top + i * apart) * inner + k]", "(vec)weights[k]", "total") }}.s0;
+            total.s0 = {{ multiply_add("(vec)" ~ value("values + (top + i * apart) * inner + k", 1), "(vec)" ~ weight("weights + k", 1), "total") }}.s0;
         }
         const scalar sum = {% for lane in range(lanes) %}total.s{{ "%x" % lane }}{{ " + " if not loop.last }}{% endfor %};
         {{ store_one("top + i * apart", "sum", 1) }}
     }
 }
 % else
-% set left = length % lanes
+% set over = length % lanes
 enum { VECTORS = {{ vectors }} };
 const int whole = count / LANES, vectors = (count + LANES - 1) / LANES;
 vec sums[VECTORS], totals[VECTORS];
@@ -64,24 +66,27 @@ const long apart = (end_k - first_k) / LINES;
 % for lines, first_row, rows in (("LINES", "first_k", "apart"), (1, "first_k + LINES * apart", "(end_k - first_k) % LINES"))
 for (long k0 = {{ first_row }}, last_k = k0 + {{ rows }}; k0 < last_k; k0 += DEPTH / LINES) {
     for (long k = k0; k < min(k0 + DEPTH / LINES, last_k); k++) {
-        global const scalar *line = values + k * length + first;
+        global const {{ matrix_operand.element }} *line = values + k * length + first;
+        vec factors[LINES];
+        #pragma unroll
+        for (int i = 0; i < {{ lines }}; i++) factors[i] = {{ weight("weights + k + i * apart", 1) }};
         for (int v = 0; v < whole; v++) {
             #pragma unroll
             for (int i = 0; i < {{ lines }}; i++) {
-                sums[v] = {{ multiply_add("vload%d(v, line + i * apart * length)" % lanes, "(vec)weights[k + i * apart]", "sums[v]") }};
+                sums[v] = {{ multiply_add(value("line + i * apart * length + v * LANES", lanes), "factors[i]", "sums[v]") }};
             }
         }
-        % if any_length or left
+        % if any_length or over
         if (whole < vectors) {
             #pragma unroll
             for (int i = 0; i < {{ lines }}; i++) {
-                global const scalar *last = line + i * apart * length + whole * LANES;
+                global const {{ matrix_operand.element }} *last = line + i * apart * length + whole * LANES;
                 % if any_length
-                const vec rest = (vec)({% for lane in range(lanes) %}last[min({{ lane }}L, count % LANES - 1)]{{ ", " if not loop.last }}{% endfor %});
+                const vec rest = (vec)({% for lane in range(lanes) %}{{ value("last + min(%dL, count %% LANES - 1)" % lane, 1) }}{{ ", " if not loop.last }}{% endfor %});
                 % else
-                const vec rest = {{ cpu.padded("last", 0, left, lanes) }};
+                const vec rest = {{ cpu.padded("last", 0, over, lanes, matrix_operand) }};
                 % endif
-                sums[whole] = {{ multiply_add("rest", "(vec)weights[k + i * apart]", "sums[whole]") }};
+                sums[whole] = {{ multiply_add("rest", "factors[i]", "sums[whole]") }};
             }
         }
         % endif

@@ -5,7 +5,7 @@
 enum { DEPTH = {{ depth }}, BLOCK = {{ block }} };
 const long columns = {{ sized(columns, "columns") }}, left = id0 * PANEL, top = id1 * block_lines;
 const int height = min(block_lines, lines - top), width = min((long)PANEL, length - left);
-global const scalar *dense = {{ (b, a)[operand] }};
+global const {{ read.element }} *dense = {{ (b, a)[operand] }};
 // A vector that would pass the operand's edge moves back, and overlaps the one before it.
 long starts[VECTORS];
 {{ lists.each("starts[v] = min(left + v * LANES, length - LANES)") }}
@@ -17,24 +17,24 @@ for (long k0 = 0; k0 < inner; k0 += pass) {
     % if along_inner
     #pragma unroll 1
     for (int v = 0; v < VECTORS; v++) {
-        global const scalar *line = dense + starts[v] * inner + k0;
+        global const {{ read.element }} *line = dense + starts[v] * inner + k0;
         int k = 0;
         for (; k + 4 <= depth; k += 4) {
-            {{ cpu.transpose("line + %d * inner + k", "panel[(k + %d) * VECTORS + v]") }}
+            {{ cpu.transpose("line + %d * inner + k", "panel[(k + %d) * VECTORS + v]", read) }}
             {% for name in "wxyz" %}{{ lists.watch(name) }}; {% endfor %}
 
         }
         SHORT_LOOP
         for (; k < depth; k++) {
-            const vec last = (vec)({% for i in range(tile.lanes) %}line[{{ i }} * inner + k]{{ ", " if not loop.last }}{% endfor %});
+            const vec last = (vec)({% for i in range(tile.lanes) %}{{ read.along("line + %d * inner + k" % i, 1) }}{{ ", " if not loop.last }}{% endfor %});
             panel[k * VECTORS + v] = last, {{ lists.watch("last") }};
         }
     }
     % else
     for (int k = 0; k < depth; k++) {
         vec *terms = panel + k * VECTORS;
-        global const scalar *line = dense + (k0 + k) * length;
-        {{ lists.each("terms[v] = vload%d(0, line + starts[v]), %s" % (tile.lanes, lists.watch("terms[v]"))) }}
+        global const {{ read.element }} *line = dense + (k0 + k) * length;
+        {{ lists.each("terms[v] = %s, %s" % (read.along("line + starts[v]", tile.lanes), lists.watch("terms[v]"))) }}
     }
     % endif
 
@@ -56,11 +56,11 @@ for (long k0 = 0; k0 < inner; k0 += pass) {
             % endfor
         % if along_inner
         } else if (r < width) {
-            {{ cpu.fetch("dense + (left + r) * inner + k0 + pass", "DEPTH + CACHE_LINE") }}
+            {{ cpu.fetch("dense + (left + r) * inner + k0 + pass", "DEPTH + " ~ read.cache_line, read) }}
         }
         % else
         } else if (r < depth) {
-            {{ cpu.fetch("dense + (k0 + pass + r) * length + left", "PANEL + CACHE_LINE") }}
+            {{ cpu.fetch("dense + (k0 + pass + r) * length + left", "PANEL + " ~ read.cache_line, read) }}
         }
         % endif
         vec tile[VECTORS];

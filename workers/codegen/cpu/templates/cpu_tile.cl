@@ -67,13 +67,13 @@ for (int k = 0; k < {{ count }}; k++) {
 % endmacro
 
 {# A vector of values[first] onwards, with zeros from values[end] on. #}
-{% macro padded(values, first, end, lanes) -%}
-(vec)({% for j in range(first, first + lanes) %}{{ "%s[%d]" % (values, j) if j < end else 0 }}{{ ", " if not loop.last }}{% endfor %})
+{% macro padded(values, first, end, lanes, operand=none, pitch="1", where="") -%}
+(vec)({% for j in range(first, first + lanes) %}{{ _across(operand, "%s + %d" % (values, j), 1, pitch, where) if j < end else 0 }}{{ ", " if not loop.last }}{% endfor %})
 {%- endmacro %}
 
 {# Asks for `count` values that will be read soon. They need not exist. #}
-% macro fetch(values, count)
-for (int j = 0; j < {{ count }}; j += CACHE_LINE) PREFETCH({{ values }} + j);
+% macro fetch(values, count, operand=none)
+for (int j = 0; j < {{ count }}; j += {{ operand.cache_line if operand else "CACHE_LINE" }}) PREFETCH({{ values }} + j);
 {%- endmacro %}
 
 {# Asks for what the epilogue will read and write for panel p of a row, while its sums are made. #}
@@ -91,13 +91,22 @@ for (int r = 0; r < TILE_ROWS; r++) {
 % endif
 % endmacro
 
-{# Fills step k of the panels from the `width` values at `line`, padding the last with zeros. #}
-% macro pack_line(pitch="columns")
+{#
+  Fills step k of the panels from the `width` values at `line`, padding the last with zeros.
+  The macros that take an `operand` read through it (see packing.py), or else read plain scalars.
+  A pair's second terms are a `pitch` further on, and exist only if `where` holds.
+#}
+% macro pack_line(pitch="columns", operand=none, where="")
 % set left = group_columns % tile.columns
-{{ fetch("line + AHEAD * " ~ pitch, "width") }}
+% set terms = operand.packing.terms if operand else 1
+% for term in range(terms)
+{{ fetch("line + %s * %s" % ("AHEAD" if terms == 1 else "(2 * AHEAD + %d)" % term, pitch), "width", operand) }}
+% endfor
 for (int p = 0; p < width / PANEL; p++) {
     #pragma unroll
-    for (int v = 0; v < VECTORS; v++) panels[p][k * VECTORS + v] = vload{{ tile.lanes }}(p * VECTORS + v, line);
+    for (int v = 0; v < VECTORS; v++) {
+        panels[p][k * VECTORS + v] = {{ _across(operand, "line + p * PANEL + v * LANES", tile.lanes, pitch, where) }};
+    }
 }
 {%- if sizes_vary %}
 
@@ -105,7 +114,7 @@ if (width % PANEL) {
     {{ "global " if in_scratch is defined }}scalar *last = ({{ "global " if in_scratch is defined }}scalar *)(panels[width / PANEL] + k * VECTORS);
     line += width / PANEL * PANEL;
     SHORT_LOOP
-    for (int j = 0; j < PANEL; j++) last[j] = j < width % PANEL ? line[j] : 0;
+    for (int j = 0; j < PANEL; j++) last[j] = j < width % PANEL ? {{ _across(operand, "line + j", 1, pitch, where) }} : 0;
 }
 {%- elif left %}
 
@@ -115,47 +124,56 @@ if (width % PANEL) {
     % for v in range(tile.vectors)
     % set first = v * tile.lanes
     % if first + tile.lanes <= left
-    panels[p][k * VECTORS + {{ v }}] = vload{{ tile.lanes }}({{ v }}, line);
+    panels[p][k * VECTORS + {{ v }}] = {{ _across(operand, "line + %d" % first, tile.lanes, pitch, where) }};
     % else
-    panels[p][k * VECTORS + {{ v }}] = {{ padded("line", first, left, tile.lanes) }};
+    panels[p][k * VECTORS + {{ v }}] = {{ padded("line", first, left, tile.lanes, operand, pitch, where) }};
     % endif
     % endfor
 }
 {%- endif %}
 % endmacro
 
-{# Fills `depth` steps of the panels from b[column][k0 + k], for `width` columns. #}
-% macro pack_transposed(pitch="inner")
+{% macro _across(operand, pointer, count, pitch, where) -%}
+{{ operand.across(pointer, count, pitch, where) if operand else "vload%d(0, %s)" % (count, pointer) if count > 1 else "*(%s)" % pointer }}
+{%- endmacro %}
+
+{#
+  Fills `depth` steps of the panels from b[column][k0 + k], for `width` columns. The first `whole`
+  of those steps have all their terms.
+#}
+% macro pack_transposed(pitch="inner", operand=none, whole="depth")
 % set lanes = tile.lanes
+% set each_step = " * 2" if operand and operand.packing.terms == 2 else ""
 for (int j = 0; j < (width + PANEL - 1) / PANEL * VECTORS; j++) {
     // Lanes past the last column repeat it, and are never stored.
-    global const scalar *lines[LANES];
+    global const {{ operand.element if operand else "scalar" }} *lines[LANES];
     #pragma unroll
     for (int i = 0; i < LANES; i++) {
-        lines[i] = b + min(first_column + j * LANES + i, group_columns - 1) * {{ pitch }} + k0;
+        lines[i] = b + min(first_column + j * LANES + i, group_columns - 1) * {{ pitch }} + k0{{ each_step }};
     }
     const int p = j / VECTORS, v = j % VECTORS;
     int k = 0;
     % if lanes >= 4
-    for (; k + 4 <= depth; k += 4) {
+    for (; k + 4 <= {{ whole }}; k += 4) {
         // Four rounds ask for one cache line of each of the next columns.
         #pragma unroll
-        for (int i = 0; i < LANES; i += 4) PREFETCH(lines[0] + (LANES + i + k / 4 % 4) * {{ pitch }} + k);
-        {{ transpose("lines[%d] + k", "panels[p][(k + %d) * VECTORS + v]") }}
+        for (int i = 0; i < LANES; i += 4) PREFETCH(lines[0] + (LANES + i + k / 4 % 4) * {{ pitch }} + k{{ each_step }});
+        {{ transpose("lines[%d] + k" ~ each_step, "panels[p][(k + %d) * VECTORS + v]", operand) }}
     }
     % endif
+    SHORT_LOOP
     for (; k < depth; k++) {
-        panels[p][k * VECTORS + v] = (vec)({% for i in range(lanes) %}lines[{{ i }}][k]{{ ", " if not loop.last }}{% endfor %});
+        panels[p][k * VECTORS + v] = (vec)({% for i in range(lanes) %}{{ _across(operand, "lines[%d] + k%s" % (i, each_step), 1, "1", "k < " ~ whole if whole != "depth" else "") }}{{ ", " if not loop.last }}{% endfor %});
     }
 }
 % endmacro
 
 {# Transposes LANES runs of four values into four vectors. Both arguments take a number for their %d. #}
-% macro transpose(run, vector)
+% macro transpose(run, vector, operand=none)
 // Each group of four lanes holds a 4 x 4 square, which two rounds of shuffles transpose.
 % for name in "wxyz"
 % set first = loop.index0
-const vec {{ name }} = (vec)({% for i in range(first, tile.lanes, 4) %}vload4(0, {{ run % i }}){{ ", " if not loop.last }}{% endfor %});
+const vec {{ name }} = (vec)({% for i in range(first, tile.lanes, 4) %}{{ operand.along(run % i, 4) if operand else "vload4(0, %s)" % (run % i) }}{{ ", " if not loop.last }}{% endfor %});
 % endfor
 % for half in (0, 2)
 % set wx, yz = "wx%d" % half, "yz%d" % half
