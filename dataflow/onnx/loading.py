@@ -46,7 +46,8 @@ class Model:
     """
 
     def __init__(self, conversion: Conversion, given: Mapping[str, Tensor], made: _Weights) -> None:
-        self._conversion, self._readers = conversion, made.readers
+        self._conversion = conversion
+        self._loaded = Loaded(made.tensors, made.readers, made.replaced)
         self.weights, self.variables = made.tensors, made.variables
         self.inputs, self.outputs = conversion.run(given)
         conversion.release()
@@ -111,7 +112,7 @@ def load(
         raise BadValueError("A cache holds a fixed number of sequences, so drop `dynamic_batch`.")
     with graph.as_default(), graph.name_scope(name) if name else nullcontext():
         if isinstance(weights, Model):
-            shared = counterparts(model, Loaded(weights.weights, weights._readers))
+            shared = counterparts(model, weights._loaded)
         replaced = checked(model, shared)
         made = _Weights(
             model, trainable, provenance.buffers() | evident_buffers(model, array_of), replaced
@@ -143,7 +144,7 @@ class _Weights:
         buffers: set[str],
         replaced: Mapping[str, Tensor | np.ndarray],
     ) -> None:
-        self.readers = readers_of(model)
+        self.readers, self.replaced = readers_of(model), set(replaced)
         self.tensors = {name: x for name, x in replaced.items() if isinstance(x, Tensor)}
         self._shared = {id(x): x for x in self.tensors.values() if isinstance(x, Variable)}
         self.variables = list(self._shared.values())

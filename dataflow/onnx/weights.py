@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,9 @@ from dataflow.primitives.sources import Constant
 
 Stored = onnx.TensorProto | onnx.SparseTensorProto
 
+# Unrelated weights do not have so many values in common.
+_PROBES = 32
+
 
 @dataclass(frozen=True)
 class Loaded:
@@ -34,6 +37,7 @@ class Loaded:
 
     tensors: Mapping[str, Tensor]
     readers: Mapping[str, str]
+    replaced: Collection[str]  # those that do not start from its file's values
 
 
 def readers_of(model: onnx.ModelProto) -> dict[str, str]:
@@ -95,17 +99,34 @@ def _require_complete(
     if not sources:
         raise BadValueError(f"The two models have no weight in common. {advice}")
     used = set(sources.values())
-    trained = {
-        x._type.size: name
+    changed = {
+        name: x
         for name, x in other.tensors.items()
-        if name not in used and isinstance(x, Variable) and x.trainable
+        if name not in used
+        and (name in other.replaced or (isinstance(x, Variable) and x.trainable))
     }
     for name in (x for x in stored if x not in sources and _is_weight(stored[x])):
-        if (twin := trained.get(math.prod(stored[name].dims))) is not None:
+        twins = (twin for twin, x in changed.items() if _may_be_made_of(stored[name], x))
+        if (twin := next(twins, None)) is not None:
             raise BadValueError(
                 f"Neither names nor stored values tell whether the weight {name!r} is the other "
                 f"model's {twin!r}. {advice}"
             )
+
+
+def _may_be_made_of(stored: Stored, weight: Tensor) -> bool:
+    """An exporter also folds a weight's equal parts, or joins several, as for queries and keys."""
+    small, large = sorted((math.prod(stored.dims), weight._type.size))
+    if small == large:
+        return True
+    if not (small and large % small == 0 and isinstance(weight, Variable)):
+        return False
+    if (first := _first_value(weight)) is None or not isinstance(stored, onnx.TensorProto):
+        return False
+    part, whole = sorted((types.array_of(stored), first), key=np.size)
+    probes = np.unique(part.flat[:_PROBES])
+    # Zeros and ones are what unrelated weights start from.
+    return len(probes) > 2 and all((whole == x).any() for x in probes)
 
 
 def _stored(model: onnx.ModelProto) -> dict[str, Stored]:

@@ -69,6 +69,21 @@ def test_a_transposed_copy_follows_the_weight_that_is_shared(by_model):
     np.testing.assert_array_equal(output(oracle, second), output(oracle, first))
 
 
+def test_a_numbered_weight_that_was_replaced_is_not_silently_the_files():
+    adapted = df.constant(A) + df.Variable(A)
+    first = df.onnx.load(layers("val_1"), False, weights={"val_1": adapted})
+    with pytest.raises(ValueError, match="whether the weight 'val_1' is"):
+        df.onnx.load(layers("val_1"), weights=first)
+
+
+def test_a_folded_part_of_a_weight_is_refused_but_an_unrelated_weight_is_not():
+    first = df.onnx.load(layers())
+    with pytest.raises(ValueError, match=r"whether the weight 'val_1' is .* 'a'"):
+        df.onnx.load(layers("val_1", "val_2", A[:, 2:], B[2:]), weights=first)
+    other = df.onnx.load(layers("val_1", "val_2", X.T, X), weights=first)
+    assert other.weights["bias"] is first.weights["bias"]
+
+
 @pytest.mark.parametrize(
     ("weights", "error", "message"),
     [
