@@ -47,6 +47,12 @@ _BY_POSITION = each.Elementwise, Broadcast, Concat, Iota, Reshape, Slice, Transp
 # Their extremes are at their operands' extremes, after rounding too.
 _MONOTONIC = each.add, each.subtract, each.multiply, each.negative, each.log, each.sqrt
 
+# After one of these, an error in the last bit can become a large one.
+_STEPS = (
+    *(each.floor, each.ceil, each.rint, each.floor_divide, each.floor_modulo),
+    *(each.equal, each.not_equal),
+)
+
 
 class _TooLong(Exception):
     """Each element would take too many steps, as when many random parts are joined."""
@@ -88,7 +94,7 @@ class _Conversion:
         self._readers = Counter(operand for node in computation.nodes for operand in node.inputs)
         # The nodes that are functions of position.
         self._fills: set[Node] = set()
-        # The nodes that depend on random bits.
+        # The nodes that depend on random bits, and whose last bit hardly matters.
         self._random: set[Node] = set()
         for node in computation.nodes:
             if isinstance(node.primitive, Feed):
@@ -101,6 +107,7 @@ class _Conversion:
                 self._fills.add(node)
             if isinstance(node.primitive, each.Philox) or not self._random.isdisjoint(node.inputs):
                 self._random.add(node)
+        self._random -= _before_steps(computation)
 
     def value(self, node: Node) -> Value:
         if node in self._values:
@@ -237,3 +244,13 @@ class _Conversion:
             if extremes and np.isfinite(extremes).all()
             else None
         )
+
+
+def _before_steps(computation: Computation) -> set[Node]:
+    """The nodes from which something is rounded to a whole number, or tested for equality."""
+    found: set[Node] = set()
+    for node in reversed(computation.nodes):
+        truncates = isinstance(node.primitive, each.Cast) and not node.type.dtype.is_floating
+        if node in found or truncates or node.primitive in _STEPS:
+            found.update(node.inputs)
+    return found

@@ -197,6 +197,13 @@ def test_functions_outside_their_stand_ins_domains_are_numpys():
     np.testing.assert_array_equal(thirds, np.arange(5000))
 
 
+@pytest.mark.parametrize("rounded", [df.floor, lambda x: df.cast(x, df.int32)])
+def test_a_random_quotient_that_is_rounded_is_exact(rounded):
+    whole = df.floor(df.random_uniform([5000], maxval=100, seed=1))
+    expected = np.asarray(described(df.Variable(whole))) // 41
+    np.testing.assert_array_equal(described(df.Variable(rounded(whole / 41))), expected)
+
+
 @pytest.mark.parametrize("length", [16, 400])
 def test_a_long_initial_value_is_left_to_numpy(length, monkeypatch):
     x = df.random_uniform([70, 70], seed=1)
