@@ -121,7 +121,10 @@ class Plans:
         samples.append(sample)
         if len(samples) < SAMPLES_PER_REVIEW:
             return None, None
+        assert entry.size_range
         with Example(sample.sizes) as example, estimating():
+            # A rival starts from the plan's legalised computation, and so inherits its guards.
+            example.conditions.update(dict.fromkeys(entry.size_range.conditions))
             *_, better = map(self._planner.review, entry.samples.pop(sample.sizes))
         return better, self._range(better, example) if better else None
 

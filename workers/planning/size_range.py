@@ -28,6 +28,7 @@ class SizeRange:
         self, plan: Plan, sizes: Sequence[int], conditions: Iterable[Condition], is_searched: bool
     ) -> None:
         """The plan was made for `sizes`, and its planning took these guards."""
+        self.conditions = conditions = list(conditions)
         programs = plan._schedule.programs
         devices = plan._topology.devices
         launches = [

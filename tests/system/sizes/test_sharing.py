@@ -13,6 +13,8 @@ import pytest
 
 import dataflow as df
 from benchmarks import compilation
+from dataflow.support.symbolic.example import Condition
+from dataflow.support.symbolic.size import symbol
 from placement.dashboard.writer import LogWriter
 from placement.schedule.program import Launch
 from tests.dataflow.oracle import Oracle
@@ -350,8 +352,12 @@ def test_a_shared_plan_is_revised_by_timed_steps_of_one_size(local_session, monk
     for sizes in [(64, 100), (64, 101)] * 3:
         plans.review(Sample(first, 0, 0, 1, times, sizes))
     assert entry.plan is first
+    # As legalising takes where a kernel has room only for narrow images.
+    entry.size_range.conditions.append(Condition(69 - symbol(0), ">="))
     plans.review(Sample(first, 0, 0, 1, times, (64, 100)))
     assert entry.plan is not first
+    assert entry.size_range.holds((69, 100))
+    assert not entry.size_range.holds((70, 100))
     assert min(session.plan(model.step, model.feeds(66, 99)).shares.values()) < 20
     model.assert_trains(session, [(66, 99), (61, 104)])
 
