@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from dataflow import dtypes
 from dataflow.core.shapes import TensorType
@@ -13,6 +15,7 @@ from dataflow.primitives.base import Primitive
 from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Reshape
+from dataflow.support.symbolic.size import symbols_in
 
 CONTRACTIONS = (MatMul, Conv, ConvInputGrad, ConvFilterGrad)
 # Those whose time goes into multiply-adds.
@@ -36,6 +39,21 @@ class Kernel:
     inputs: tuple[TensorType, ...]
     body: tuple[Instruction, ...]
     outputs: tuple[int, ...]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Another process hashes differently.
+        return Kernel, (self.inputs, self.body, self.outputs)
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.inputs, self.body, self.outputs))
+
+    @cached_property
+    def is_symbolic(self) -> bool:
+        return bool(symbols_in(self))
 
     @classmethod
     def copying(cls, type: TensorType) -> Kernel:

@@ -17,12 +17,14 @@ from __future__ import annotations
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from dataflow.core.shapes import TensorType
 from dataflow.ir.control import Block, Region
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Piece, Slab
 from dataflow.primitives.sources import Constant
+from dataflow.support.symbolic.arithmetic import total
 from placement.fusion.kernel import Kernel
 
 
@@ -195,10 +197,10 @@ class Program:
     buffers: tuple[Buffer, ...]
     steps: tuple[Step, ...]
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         """The device memory that it needs, its variables included."""
-        return sum(buffer.nbytes for buffer in self.buffers)
+        return total(buffer.nbytes for buffer in self.buffers)
 
 
 def values_read(step: Step) -> tuple[Value, ...]:

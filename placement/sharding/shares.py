@@ -50,7 +50,7 @@ def balanced(
     speeds = [speed * share for speed, share in zip(speeds, allowed, strict=True)]
     limits = [rows] * len(devices)
     shares = _within(limits, rows, speeds)
-    everything = sum(node.type.nbytes for node in shardings.nodes) * (len(devices) + 1)
+    everything = sum(estimate(node.type.nbytes) for node in shardings.nodes) * (len(devices) + 1)
     is_roomy = all(device.memory > everything for device in devices)
     if len(devices) == 1 or (is_roomy and len(set(speeds)) == 1):
         return shares

@@ -9,7 +9,7 @@ from __future__ import annotations
 import operator
 from collections import deque
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -29,6 +29,8 @@ Bound: TypeAlias = tuple[Any, Any, tuple[int, ...]]
 BindAll: TypeAlias = Callable[[Sequence[Call], Sequence[Stages]], list[list[Bound]] | None]
 
 _MOST_TABLES = 32
+# A program that outgrows its buffers is bound again, and needs the same formula.
+_compiled = lru_cache(_MOST_TABLES)(compiled)
 
 
 def is_due(call: Call, stage: Stage) -> bool:
@@ -61,7 +63,7 @@ class _Table:
                             (function, number, f"u{value.dtype.itemsize}", self._place(value.size))
                         )
         conditions = (x for variant in dict.fromkeys(variants) for x in variant.conditions)
-        self.formula = compiled(self._places, conditions)
+        self.formula = _compiled(tuple(self._places), tuple(dict.fromkeys(conditions)))
         self._columns = {x: np.empty(len(self._places), x) for x in {x[2] for x in arguments}}
         self._setters = [
             partial(scalar_setter(function), number, self._columns[dtype].data[at : at + 1])

@@ -16,7 +16,7 @@ from __future__ import annotations
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache
 from typing import NamedTuple, cast
 
 import cachetools
@@ -26,9 +26,8 @@ from dataflow.core.shapes import TensorType
 from dataflow.primitives.movement import Pad, Slice, Transpose
 from dataflow.primitives.sources import Constant
 from dataflow.support import switches
-from dataflow.support.symbolic.example import Condition, SpecialisationError
-from dataflow.support.symbolic.formulas import Formula, compiled
-from dataflow.support.symbolic.size import bound, symbol, symbols_in
+from dataflow.support.symbolic.example import Condition, Example, SpecialisationError
+from dataflow.support.symbolic.size import bound, hold, symbol
 from placement.fusion.kernel import CONTRACTIONS, Kernel
 from workers.codegen.elements import scalar_of
 from workers.codegen.source import (
@@ -58,10 +57,6 @@ class Variant:
 
     stages: Stages
     conditions: Sequence[Condition]
-
-    @cached_property
-    def guards(self) -> Formula:
-        return compiled((), self.conditions)
 
 
 class _Written(NamedTuple):
@@ -95,14 +90,15 @@ class Functions:
 
     def of(self, kernel: Kernel, sizes: Sequence[int] = ()) -> Stages:
         """Those that it was last given, or else those for its own sizes."""
-        if sizes and symbols_in(kernel):
+        if sizes and kernel.is_symbolic:
             return self.variants([kernel], sizes)[0].stages
         return self._stages.get(kernel) or self._written(kernel, False)
 
     def variants(self, kernels: Sequence[Kernel], sizes: Sequence[int]) -> list[Variant]:
         """For each kernel with symbolic sizes, one that serves these values of them."""
         known = {x: self._variants.setdefault(x, deque(maxlen=_VARIANTS_A_KERNEL)) for x in kernels}
-        found = {x: next((y for y in known[x] if y.guards(sizes) is not None), None) for x in known}
+        with Example(sizes):
+            found = {x: next((y for y in known[x] if hold(y.conditions)), None) for x in known}
         missing = [kernel for kernel, variant in found.items() if variant is None]
         for kernel, written in self._chosen(missing, set(), self._is_costly(known), sizes).items():
             found[kernel] = variant = Variant(*written)

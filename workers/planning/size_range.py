@@ -7,6 +7,7 @@ from functools import lru_cache
 from itertools import starmap
 
 from dataflow.core.shapes import Size
+from dataflow.support.symbolic.arithmetic import total
 from dataflow.support.symbolic.example import Condition, Example, estimating
 from dataflow.support.symbolic.formulas import REMEMBERED_SIZES, compiled
 from dataflow.support.symbolic.size import estimate, varies
@@ -35,7 +36,7 @@ class SizeRange:
             (x, devices[p.device].rates) for p in programs for x in p.steps if isinstance(x, Launch)
         ]
         with Example(sizes), estimating():
-            work = sum(starmap(_work, launches), 1)
+            work = 1 + total(starmap(_work, launches))
             example, seconds, room = estimate(work), plan.predicted_seconds, list[Size]()
             for program in programs:
                 device = devices[program.device]

@@ -141,12 +141,10 @@ class Binder:
         return bound, later
 
     def _prepared(self, calls: Sequence[Call]) -> list[Action]:
-        kernels = {call.kernel for call in calls} if self._sizing else ()
-        symbolic = set(filter(symbols_in, kernels))
-        vary = [bool(symbolic) and call.kernel in symbolic for call in calls]
+        vary = [bool(self._sizing) and call.kernel.is_symbolic for call in calls]
         fixed = [call for call, is_symbolic in zip(calls, vary, strict=True) if not is_symbolic]
         launches = [iter(self._backend.prepare(fixed) if fixed else ())]
-        if symbolic:
+        if any(vary):
             resizable, self.resize = self._backend.prepare_resizable(list(compress(calls, vary)))
             launches.append(iter(resizable))
         return [next(launches[is_symbolic]) for is_symbolic in vary]
@@ -179,8 +177,8 @@ class Binder:
             self._unchecked_bytes += touched
             self.decider.costs[self._loops[-1]] += touched / self._allowed
         elif not self._is_prepared:
-            self._unchecked_bytes += estimate(
-                sum(x.type.nbytes for x in step.inputs + step.outputs)
+            self._unchecked_bytes += sum(
+                estimate(x.type.nbytes) for x in step.inputs + step.outputs
             )
         if undo := self._undo_of.get(step.outputs[0].buffer):
             yield partial(self.undo_log.append, undo)

@@ -151,7 +151,7 @@ class Executor:
         """Buffers that vary get room to grow, from half of the memory that would be left."""
         if not self._sizing:
             return self._allocate_within(program, slots, {})
-        needed = estimate(sum(x.nbytes for x in program.buffers if x.variable is None))
+        needed = sum(estimate(x.nbytes) for x in program.buffers if x.variable is None)
         if (spare := (self._memory.free - needed) // 2) > 0:
             try:
                 return self._allocate_within(

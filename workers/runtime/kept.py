@@ -15,7 +15,6 @@ from dataflow.primitives.convolution import Conv, ConvInputGrad
 from dataflow.primitives.elementwise import Elementwise
 from dataflow.primitives.movement import Movement, Reshape
 from dataflow.primitives.sources import Constant
-from dataflow.support.symbolic.size import symbols_in
 from placement.fusion.kernel import CONTRACTIONS, Kernel
 from placement.schedule.program import (
     Buffer,
@@ -122,7 +121,7 @@ def _is_copy(step: Launch, program: Program, steady: set[int]) -> bool:
     return (
         all(value.buffer in steady for value in step.inputs)
         and step.scratch is None
-        and not symbols_in(step.kernel)
+        and not step.kernel.is_symbolic
         and all(program.buffers[value.buffer].role is Role.TEMPORARY for value in step.outputs)
         and all(
             isinstance(x.primitive, Elementwise | Movement | Constant) for x in step.kernel.body

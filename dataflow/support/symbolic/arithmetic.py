@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from dataflow.support.symbolic import polynomials
@@ -44,6 +44,14 @@ def common_factor(a: Any, b: Any) -> Any:
     if divides(a, b) or divides(b, a):
         return a if divides(a, b) else b
     return from_terms(polynomials.content((terms_of(a) or ()) + (terms_of(b) or ())))
+
+
+def total(sizes: Iterable[Any]) -> Any:
+    """Their sum. `sum` would put the whole polynomial in order again for each of them."""
+    listed = list(sizes)
+    if not any(map(varies, listed)):
+        return sum(listed)
+    return from_terms(polynomials.collected(x for size in listed for x in terms_of(size) or ()))
 
 
 def larger(*sizes: Any) -> Any:

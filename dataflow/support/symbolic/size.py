@@ -19,7 +19,7 @@ import math
 import numbers
 import operator
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, TypeVar
 from weakref import WeakValueDictionary
 
@@ -37,6 +37,7 @@ T = TypeVar("T")
 
 LEAST_SYMBOL = 2
 
+_RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
 _ATOMS = WeakValueDictionary[Any, Atom]()
 _ATOMS_LOCK = threading.RLock()
 
@@ -287,6 +288,11 @@ def binder(sizes: Sequence[Any]) -> Callable[[T], T]:
 def estimate(size: Any) -> Any:
     """Its value in the example, unguarded, for a choice that affects only speed."""
     return _value(size.terms, _example(size.terms)) if type(size) is Symbolic else size
+
+
+def hold(conditions: Iterable[Condition]) -> bool:
+    """Whether the example passes these guards. For many examples, compile them instead."""
+    return all(_RELATIONS[relation](estimate(size), 0) for size, relation in conditions)
 
 
 def decided(size: Any) -> int:

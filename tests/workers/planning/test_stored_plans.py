@@ -81,7 +81,7 @@ def test_a_stored_plan_for_symbolic_sizes_keeps_its_guards(local_session, made):
             session = local_session(devices=[NUMPY] * 3, strategy=df.distribute.MirroredStrategy())
             losses.append([session.run(model.step, model.feeds(x))[0] for x in (8, 12, 13, 2, 1)])
             entries = session._device_set.plans._entries.values()
-            ranges = [x.range for x in entries if x.range]
+            ranges = [x.size_range for x in entries if x.size_range]
             counts.append((len(made), [[x.holds((n,)) for n in range(2, 20)] for x in ranges]))
     assert ranges
     assert counts[0] == counts[1]
