@@ -18,6 +18,7 @@ from workers.codegen import depthwise
 from workers.codegen.contraction.geometry import Convolution, FilterGradient, Product
 from workers.codegen.contraction.writer import Writer
 from workers.codegen.cpu import dense, pooled, sparse, strips, winograd
+from workers.codegen.cpu import depthwise as in_strips
 from workers.codegen.gpu import tiled
 from workers.codegen.source import Stage, Target
 
@@ -41,7 +42,8 @@ def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
 
 def _method(writer: Writer, geometry: Convolution | FilterGradient) -> ModuleType:
     if geometry.is_depthwise:
-        return depthwise
+        suits = writer.target.schedule == "cpu" and in_strips.suits(writer, geometry)
+        return in_strips if suits else depthwise
     # Only a CPU is given a convolution with its pool, though it may be told to act as a GPU.
     if writer.target.schedule == "gpu" and not writer.pooling:
         return tiled

@@ -37,6 +37,7 @@ from workers.backends.opencl import OpenCLBackend
 from workers.codegen.contraction import writer
 from workers.codegen.cpu import sparse
 from workers.codegen.functions import Functions
+from workers.codegen.generate import generate
 
 SAME = Window((1, 1), "SAME")
 ODD = Window((2, 3), ((1, 4), (3, 0)), (1, 2))
@@ -138,6 +139,15 @@ def test_grouped_and_depthwise_convolutions(schedule, rng):
     results += convolutions(rng, (9, 13, 14, 43), (3, 3, 1, 43), SAME)
     results += convolutions(rng, (2, 9, 12, 6), (2, 5, 1, 18), ODD)
     check(backend(schedule, compute_units=3), alternating(rng, results))
+
+
+def test_depthwise_convolutions_in_strips(rng):
+    window = Window((3, 2), ((5, 0), (3, 9)), (2, 1))
+    results = convolutions(rng, (3, 41, 70, 70), (2, 13, 1, 70), window)
+    results += convolutions(rng, (2, 3, 5, 7), (7, 7, 1, 7), SAME, np.float64)
+    cases, device = alternating(rng, results), backend("cpu", compute_units=3)
+    assert all("cpu_depthwise" in generate(x.kernel, device.target)[0].label for x in cases)
+    check(device, cases)
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
