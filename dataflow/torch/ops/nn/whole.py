@@ -65,7 +65,9 @@ class WholeOperator:
 
         def convert(call: Call, operands: Sequence[Any], masks: str, *how: Any) -> Any:
             fixed = tuple(tuple(x) if isinstance(x, list) else x for x in how)
-            return applied(_Derivative(function, fixed, tuple(masks.split())), *operands)
+            derivative = _Derivative(function, fixed, tuple(masks.split()))
+            # Only by the very operands that it was given is the forward call found again.
+            return derivative(*operands) if masks else applied(derivative, *operands)
 
         self._names = name, f"{name}_backward"
         for each in self._names:
