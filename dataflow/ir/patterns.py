@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from dataflow.ir.nodes import Node
 from dataflow.primitives.base import Primitive
+from dataflow.primitives.movement import Broadcast
 from dataflow.primitives.sources import Constant
 
 if TYPE_CHECKING:
@@ -81,6 +82,10 @@ def is_scalar(node: Node, *values: float) -> bool:
     if not isinstance(node.primitive, Constant) or node.type.size != 1:
         return False
     return not values or node.primitive.value.item() in values
+
+
+def is_zeros(node: Node) -> bool:
+    return is_scalar(node.inputs[0] if isinstance(node.primitive, Broadcast) else node, 0)
 
 
 def scalar(*values: float, name: str = "") -> Pattern:

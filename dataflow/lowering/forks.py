@@ -19,12 +19,17 @@ from dataflow.lowering.blocks import Blocks
 from dataflow.lowering.frame import ABSENT, Frame
 from dataflow.lowering.instructions import Register
 from dataflow.lowering.partial_evaluation import GraphBreakError
+from dataflow.primitives.base import Contraction
+from dataflow.primitives.matmul import MatMul
+from dataflow.primitives.reduction import ArgReduce, Reduce
 from dataflow.support import switches
 
 # Unrolling lets iterations fuse and needs no stacks, and costs planning and compiling. A count that
 # varies would pay that again for each of its values, so it is unrolled only to save round trips.
 _MOST_UNROLLED = 32
 _MOST_UNROLLED_IF_IT_VARIES = 4
+# A recurrence that stays a loop can become one kernel.
+_MOST_UNROLLED_RECURRENT = 4
 _UNROLLED_INSTRUCTIONS = 4000
 # Iterations in one round trip, where the driver runs a loop whose count it knows.
 _STRIDE = 8
@@ -64,7 +69,7 @@ class Forks:
         self._strides = strides and switches.enabled("unroll")
         # For each loop in progress, the iterations still to lower, and whether it ends after them.
         self._left: dict[do.LoopTest, tuple[int, bool]] = {}
-        self._unrolled = 0
+        self._unrolled, self._has_recurrence = 0, False
         # The iterations of the loop at whose test the segment began.
         self.stride = 0
         self._predicates: set[int] = set()
@@ -99,17 +104,26 @@ class Forks:
         self._left.pop(test, None)
         limit = self._scalar(test.op, test.limit)
         is_fixed = not self._frame.symbols.read or self._evaluator.constant(limit) is not None
-        if (
-            is_fixed
-            and is_regular
-            and test.is_straight
-            and self._unrolls(test, limit, _MOST_UNROLLED)
-        ):
-            return None
+        if is_fixed and is_regular and test.is_straight:
+            most = _MOST_UNROLLED_RECURRENT if self._is_recurrence(test) else _MOST_UNROLLED
+            if self._unrolls(test, limit, most):
+                return None
         if self._blocks and self._blocks.loop(test, limit):
             return test.end
         self._unrolls(test, limit, _MOST_UNROLLED if is_regular else _MOST_UNROLLED_IF_IT_VARIES)
         return None
+
+    def _is_recurrence(self, test: do.LoopTest) -> bool:
+        """Whether it looks like a recurrent layer's loop, or may be the gradient of one."""
+        primitives = [x.op._primitive for x in test.inside if isinstance(x, do.Compute)]
+        contractions = {type(x) for x in primitives if isinstance(x, Contraction)}
+        if not (self._blocks and contractions == {MatMul} and switches.enabled("persistent_loops")):
+            return False
+        if test.op._origin.is_backward:
+            return self._has_recurrence
+        is_one = not any(isinstance(x, Reduce | ArgReduce) for x in primitives)
+        self._has_recurrence |= is_one
+        return is_one
 
     def _unrolls(self, test: do.LoopTest, limit: Node, most: int) -> bool:
         if test.may_unroll and self._evaluator.is_known(limit) and switches.enabled("unroll"):

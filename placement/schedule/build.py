@@ -22,7 +22,7 @@ def build_schedule(placed: Computation, topology: Topology, *, lean: bool = Fals
 
     Values that travel get no buffers of their own, and large gradients wait for the commit.
     """
-    placed = with_local_sources(with_local_control(specialise(placed, topology)))
+    placed = with_local_sources(with_local_control(specialise(placed, topology, lean)))
     placed, relays = (placed, []) if lean else relayed(placed, topology)
     groups = with_epilogues(fuse_for_targets(placed, topology), relays)
     if placed.repetition:

@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING
 
 from dataflow.ir.control import Carried, Last
 from dataflow.ir.nodes import Node
-from dataflow.ir.patterns import is_scalar
+from dataflow.ir.patterns import is_zeros
 from dataflow.primitives import elementwise
 from dataflow.primitives.indexing import Gather
-from dataflow.primitives.movement import Broadcast
 from dataflow.support import switches
 from placement.sharding.layouts import WHOLE, Partial, Split, Whole
 
@@ -69,7 +68,7 @@ class CarriedLayouts:
             or self._consumers[total] != [last]
             or self._consumers[terms[0]] != [total]
             or terms[0].type != total.type
-            or not all(map(_is_zeros, carried.inputs))
+            or not all(map(is_zeros, carried.inputs))
             or not switches.enabled("loop_sums")
         ):
             return False
@@ -81,7 +80,3 @@ class CarriedLayouts:
         self._sums[carried] = (WHOLE,), partial, self._of[term].cut
         self._sums[total] = self._sums[last] = (partial, partial), partial, None
         return True
-
-
-def _is_zeros(node: Node) -> bool:
-    return is_scalar(node.inputs[0] if isinstance(node.primitive, Broadcast) else node, 0)

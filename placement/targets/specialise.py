@@ -18,6 +18,8 @@ from dataflow.support import switches
 from placement.fusion.fuse import fuse
 from placement.fusion.kernel import Group
 from placement.targets import decompositions, float64, half, pooled, sparsity, winograd
+from placement.targets.loops.persistent import with_persistent_loops
+from placement.targets.loops.stacks import with_stacks
 from placement.topology import Topology
 
 # The rules of each kind of device.
@@ -31,7 +33,9 @@ def legalise(computation: Computation) -> Computation:
     return rewrite(wide, pooled.read_winners) if unpools else wide
 
 
-def specialise(placed: Computation, topology: Topology) -> Computation:
+def specialise(placed: Computation, topology: Topology, lean: bool = False) -> Computation:
+    """If `lean`, it prefers what takes less memory."""
+    placed = with_persistent_loops(with_stacks(placed, lean), topology)
     placed = half.with_float32_operands(placed, topology)
     rules = (
         _only_on(kind, rule, topology)

@@ -162,17 +162,19 @@ class Elements:
         for operand in step.operands:
             shape = self.kernel.type_of(operand).shape
             bounds = within(where[axis], start, start + shape[axis])
-            source = [*where[:axis], where[axis] - start, *where[axis + 1 :]]
-            piece = self.at(operand, ravel(source, shape), outer + bounds)
-            result = piece if result is None else _choose(bounds, piece, result)
+            if not any(bound.never_holds for bound in bounds):
+                source = [*where[:axis], where[axis] - start, *where[axis + 1 :]]
+                piece = self.at(operand, ravel(source, shape), outer + bounds)
+                result = piece if result is None else _choose(bounds, piece, result)
             start += shape[axis]
-        assert result is not None
-        return result
+        return result or Literal(step.type.dtype, 0)
 
     def _filled(
         self, value: int, where: Sequence[Index], outer: Bounds, bounds: Bounds, fill: float
     ) -> Expression:
         """An element where the bounds hold, and elsewhere `fill`."""
+        if any(bound.never_holds for bound in bounds):
+            return Literal(self.kernel.type_of(value).dtype, fill)
         element = self.at(value, ravel(where, self.kernel.type_of(value).shape), outer + bounds)
         if fill == 0 and isinstance(element, Load):
             return element

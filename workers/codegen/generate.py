@@ -10,8 +10,10 @@ from dataflow.primitives.scan import Scan
 from dataflow.primitives.sorting import ArgSort, Search
 from dataflow.support import limits
 from placement.fusion.kernel import CONTRACTIONS, Kernel
+from placement.targets.loops.persistent import Recurrence
 from workers.codegen import concat, mapping, products, reduction, scan, scatter, sort
 from workers.codegen.jobs import Jobs
+from workers.codegen.recurrence import stages as recurrence
 from workers.codegen.source import ALONE, Stage, Target
 
 _STANDALONE = {
@@ -20,6 +22,7 @@ _STANDALONE = {
     ArgSort: sort.generate_sort,
     Search: sort.generate_search,
     Scan: scan.generate,
+    Recurrence: recurrence.generate,
 }
 
 

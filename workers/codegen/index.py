@@ -173,6 +173,12 @@ class Bound:
     below: bool
     limit: int
 
+    @property
+    def never_holds(self) -> bool:
+        if self.below:
+            return surely_less(self.limit - 1, self.index.low)
+        return surely_less(self.index.high, self.limit)
+
     def c(self, names: Mapping[Counter, str]) -> str:
         return f"{self.index.c(names)} {'<' if self.below else '>='} {sized(self.limit, 'limit')}"
 

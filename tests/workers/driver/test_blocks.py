@@ -159,7 +159,8 @@ def test_recurrent_layers_train_in_one_run_under_every_strategy(watched, strateg
 
 
 @pytest.mark.parametrize("strategy", ["placed", "mirrored", "servers"])
-def test_new_lengths_and_batches_need_no_new_plan_and_no_spare_rows(watched, strategy):
+def test_new_lengths_and_batches_need_no_new_plan_and_no_spare_rows(watched, monkeypatch, strategy):
+    monkeypatch.setenv("DATAFLOW_DISABLE", "persistent_loops")
     (x, fetches), session = lstm(), watched(2, strategy=STRATEGIES[strategy]())
     for batch, length in [(6, 7), (8, 9)]:
         session.run(fetches, {x: real(batch, length, 3)})
@@ -185,7 +186,8 @@ def test_a_fed_state_and_a_fixed_one_share_their_batch_with_the_sequence(watched
 
 
 @pytest.mark.parametrize("device", [NUMPY, "CPU"], ids=["numpy", "opencl"])
-def test_stacks_are_filled_in_place(watched, device):
+def test_stacks_are_filled_in_place(watched, monkeypatch, device):
+    monkeypatch.setenv("DATAFLOW_DISABLE", "persistent_loops")
     (x, fetches), session = lstm(), watched(device=device)
     assert [session.run(fetches, {x: real(2, 100, 3)}) for _ in range(2)] == [1, 1]
     # The largest is the gates. The weights' gradient has 112 elements, and a stack at least 200.
@@ -193,7 +195,7 @@ def test_stacks_are_filled_in_place(watched, device):
 
 
 def test_without_coalescing_each_iteration_copies_its_stacks(watched, monkeypatch):
-    monkeypatch.setenv("DATAFLOW_DISABLE", "coalescing")
+    monkeypatch.setenv("DATAFLOW_DISABLE", "persistent_loops,coalescing")
     (x, fetches), session = lstm(), watched()
     session.run(fetches, {x: real(2, 100, 3)})
     assert session.largest_copy_in_loops() >= 800
@@ -201,7 +203,7 @@ def test_without_coalescing_each_iteration_copies_its_stacks(watched, monkeypatc
 
 @pytest.mark.parametrize("switch", ["", "loop_sums"])
 def test_replicas_exchange_nothing_until_their_loops_end(watched, monkeypatch, switch):
-    monkeypatch.setenv("DATAFLOW_DISABLE", switch)
+    monkeypatch.setenv("DATAFLOW_DISABLE", f"persistent_loops,{switch}")
     (x, fetches), session = lstm(), watched(2, strategy=df.distribute.MirroredStrategy())
     session.run(fetches, {x: real(5, 6, 3)})
     assert len(session.in_loops(Launch)) > 20
@@ -375,7 +377,8 @@ def test_an_onnx_lstm_is_one_run_at_any_length(watched):
     assert (runs, session.plans) == ([1] * 4, 2)
 
 
-def test_a_plan_counts_every_iteration_and_is_timed(watched, tmp_path):
+def test_a_plan_counts_every_iteration_and_is_timed(watched, monkeypatch, tmp_path):
+    monkeypatch.setenv("DATAFLOW_DISABLE", "persistent_loops")
     x, w = df.placeholder(df.float32, [None, 2, 4]), df.Variable(real(4, 4))
     inner = []
 

@@ -141,7 +141,7 @@ class Writer:
             sizes_vary=self.any_columns,
             is_split=spec.splits > 1,
             is_ragged=self.is_ragged,
-            written_out=_written_out,
+            written_out=written_out,
             **{"multiply_add": self._multiply_add, **spec.names},
             **names,
         )
@@ -170,7 +170,7 @@ def split_count(allowed: int, inner: int, wanted: int) -> int:
 
 
 @lru_cache(1024)
-def _written_out(statement: str, **counts: int) -> str:
+def written_out(statement: str, **counts: int) -> str:
     """The statement for each value of these counters. A compiler is slow to unroll such loops."""
     template = re.sub(rf"\b({'|'.join(counts)})\b", r"{\1}", statement)
     values = (dict(zip(counts, each, strict=True)) for each in np.ndindex(*counts.values()))

@@ -1,0 +1,1 @@
+"""The kernel that takes some rows of a batch through every step of a recurrence."""
