@@ -35,10 +35,10 @@ def with_stacks(placed: Computation, lean: bool) -> Computation:
         return placed
     stacks = _Stacks(placed, loops)
     rules = [
-        Rule(op(Gather(0)), stacks.count_again, "loop_stacks"),
-        Rule(op(Gather(0)), stacks.read_first, "loop_stacks"),
-        Rule(op(Last), stacks.fill_blank, "loop_stacks"),
-        Rule(op(Last), stacks.sum_afterwards, "stacked_gradients"),
+        Rule(op(Gather(0)), stacks.count_again, switch="loop_stacks"),
+        Rule(op(Gather(0)), stacks.read_first, switch="loop_stacks"),
+        Rule(op(Last), stacks.fill_blank, switch="loop_stacks"),
+        Rule(op(Last), stacks.sum_afterwards, switch="stacked_gradients"),
     ]
     return rewrite(placed, *(rules[:-1] if lean else rules))
 
