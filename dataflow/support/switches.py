@@ -46,6 +46,7 @@ OPTIMISATIONS = (
     "layouts",
     "loop_stacks",
     "loop_sums",
+    "matrix_instructions",
     "overlap",
     "overlapped_copies",
     "own_math",

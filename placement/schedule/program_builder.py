@@ -70,7 +70,7 @@ class ProgramBuilder:
         self._may_lag = may_lag
         # The whole type of each variable here, and the region that this device holds.
         self.variables: dict[str, tuple[TensorType, Piece | None]] = {}
-        self._index = index
+        self._index, self._schedule = index, device.schedule
         self._storage = storage
         self._zero_copy = zero_copy and device.uses_host_memory and switches.enabled("zero_copy")
         self._steps: list[Step] = []
@@ -278,7 +278,7 @@ class ProgramBuilder:
         """One object for all equal kernels, which is stored and sent once, and its scratch."""
         if (found := self._by_identity.get(id(kernel))) is None:
             if (found := self._kernels.get(kernel)) is None:
-                found = self._kernels[kernel] = kernel, scratch_bytes(kernel)
+                found = self._kernels[kernel] = kernel, scratch_bytes(kernel, self._schedule)
             self._by_identity[id(kernel)] = found
             self._met.append(kernel)
         return found

@@ -25,12 +25,15 @@ _SHORTEST_SPLIT = 256
 _SHORTEST_ROW_SPLIT = 64
 _MOST_SPLITS = 256
 _CACHED_BYTES = 1 << 20
-# This many sums at once, 16 to a work-item, keep a large GPU busy.
-_ENOUGH_SUMS = 1 << 20
+# By schedule, how many partial sums are ever of use. A large GPU's tiles hold half as many at once.
+_ENOUGH_SUMS = {"cpu": 1 << 20, "gpu": 1 << 23}
 
 
-def scratch_bytes(kernel: Kernel) -> int:
-    """The most device memory that the kernel uses beside its inputs and outputs."""
+def scratch_bytes(kernel: Kernel, schedule: str = "gpu") -> int:
+    """The most device memory that the kernel uses beside its inputs and outputs.
+
+    What a GPU's schedule is given is enough for either.
+    """
     if own := kernel.find(Standalone):
         step = own[1]
         operands = map(kernel.type_of, step.operands)
@@ -43,7 +46,7 @@ def scratch_bytes(kernel: Kernel) -> int:
         each = sum(sizes) * (2 if kernel.find(ArgReduce) else 1)
         return deferred(_partial_bytes, most_parts(kernel), each)
     found = kernel.find(*CONTRACTIONS)
-    return _contraction_bytes(kernel, found[1]) if found else 0
+    return _contraction_bytes(kernel, found[1], schedule) if found else 0
 
 
 def most_parts(kernel: Kernel) -> int:
@@ -60,14 +63,15 @@ def _most_parts(results: int, length: int) -> int:
     return max(min(256, length // 512, (1 << 18) // results), 1)
 
 
-def most_splits(result: TensorType, inner: int, *operands: TensorType) -> int:
+def most_splits(schedule: str, result: TensorType, inner: int, *operands: TensorType) -> int:
     """The largest split-K factor for `inner` terms. Each split has its own copy of `result`.
 
     The copies never take more than a quarter of the operands' memory.
     """
     if surely_less(inner, _SHORTEST_SPLIT_SUM):
         return 1
-    return deferred(_most_splits, result.size, inner, sum(x.size for x in operands), least=1)
+    sizes = result.size, inner, sum(x.size for x in operands)
+    return deferred(_most_splits, _ENOUGH_SUMS[schedule], *sizes, least=1)
 
 
 def most_row_splits(result: TensorType, inner: int) -> int:
@@ -78,10 +82,10 @@ def most_row_splits(result: TensorType, inner: int) -> int:
     return max(1, min(inner // _SHORTEST_ROW_SPLIT, _MOST_SPLITS)) if is_streamed else 1
 
 
-def _most_splits(results: int, inner: int, operands: int) -> int:
+def _most_splits(enough: int, results: int, inner: int, operands: int) -> int:
     if inner < _SHORTEST_SPLIT_SUM:
         return 1
-    room = min(_ENOUGH_SUMS, operands // 4)
+    room = min(enough, operands // 4)
     return max(1, min(inner // _SHORTEST_SPLIT, room // results, _MOST_SPLITS))
 
 
@@ -103,8 +107,7 @@ def most_packed_columns(columns: int) -> int:
     return -(-columns // panel) * panel
 
 
-def _contraction_bytes(kernel: Kernel, step: Instruction) -> int:
-    """An upper bound under either schedule."""
+def _contraction_bytes(kernel: Kernel, step: Instruction, schedule: str) -> int:
     primitive, result = step.primitive, step.type
     operands = [kernel.type_of(value) for value in step.operands]
     if isinstance(primitive, Conv | ConvInputGrad):
@@ -113,7 +116,7 @@ def _contraction_bytes(kernel: Kernel, step: Instruction) -> int:
     else:
         inner = primitive.flops(result, *operands) // (2 * result.size)
         copied = primitive.list_bytes(*operands) if isinstance(primitive, SparseMatMul) else 0
-    splits = most_splits(result, inner, *operands)
+    splits = most_splits(schedule, result, inner, *operands)
     if isinstance(primitive, MatMul):
         splits = larger(splits, most_row_splits(result, inner))
     return larger(copied, deferred(_partial_bytes, splits, result.nbytes))

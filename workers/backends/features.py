@@ -15,6 +15,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from dataflow.support import switches, system
+from workers.backends import vendors
 from workers.codegen.cpu import packing
 from workers.codegen.source import Target
 
@@ -34,7 +35,10 @@ def _bfloat16_pairs(device: cl.Device, target: Target) -> Iterator[str]:
 
 
 # Each gives the names of those that a device claims to have, and that are not switched off.
-_FINDERS: tuple[Callable[[cl.Device, Target], Iterable[str]], ...] = (_bfloat16_pairs,)
+_FINDERS: tuple[Callable[[cl.Device, Target], Iterable[str]], ...] = (
+    _bfloat16_pairs,
+    vendors.matrix_instructions,
+)
 
 
 def offered(device: cl.Device, target: Target) -> Iterator[str]:

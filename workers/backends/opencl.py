@@ -24,7 +24,7 @@ from dataflow.errors import (
 )
 from dataflow.support import switches, system
 from placement.fusion.kernel import Kernel
-from workers.backends import features, pyopencl_internals
+from workers.backends import features, pyopencl_internals, vendors
 from workers.backends.base import Call, DeviceLostError, Resizable
 from workers.backends.compiler import Compiler
 from workers.backends.custom import bind_custom, custom_in
@@ -64,11 +64,12 @@ def target_of(device: cl.Device, schedule: str | None = None) -> Target:
     target = Target(
         schedule="cpu" if schedule == "cpu" else "gpu",
         vector_width=min(max(device.native_vector_width_float, 1), 16),
-        compute_units=device.max_compute_units,
+        compute_units=vendors.multiprocessors(device),
         max_work_group_size=min(device.max_work_group_size, device.max_work_item_sizes[0]),
         local_memory=device.local_mem_size,
         float64="cl_khr_fp64" in device.extensions.split(),
         driver=next((short for name, short in _DRIVERS.items() if name in platform), ""),
+        vendor=vendors.vendor_of(device),
     )
     return replace(target, features=tuple(features.offered(device, target)))
 

@@ -26,7 +26,7 @@ from placement.fusion.kernel import Instruction, Kernel
 from workers.backends.base import Call
 from workers.backends.opencl import OpenCLBackend, target_of
 from workers.backends.tuning import Rates
-from workers.codegen.gpu.tiles import Tile, fitting_tiles
+from workers.codegen.gpu.tiles import Method, Tile, fitting_tiles
 
 # The commonest come first, in case the time runs out.
 KINDS = (
@@ -63,7 +63,7 @@ def search(device: cl.Device, kinds: tuple[str, ...], seconds: float) -> Iterato
 
 
 def candidates(device: cl.Device) -> list[Tile]:
-    return fitting_tiles(target_of(device, "gpu"), dtypes.float32.size)
+    return fitting_tiles(target_of(device, "gpu"), Method())
 
 
 def _problem(kind: str, tiles: int) -> tuple[Primitive, Shape, Shape]:

@@ -45,10 +45,10 @@ def _method(writer: Writer, geometry: Convolution | FilterGradient) -> ModuleTyp
         suits = writer.target.schedule == "cpu" and in_strips.suits(writer, geometry)
         return in_strips if suits else depthwise
     # Only a CPU is given a convolution with its pool, though it may be told to act as a GPU.
-    if writer.target.schedule == "gpu" and not writer.pooling:
-        return tiled
     if geometry.windows:
         return pooled
+    if writer.target.schedule == "gpu" and not writer.pooling:
+        return tiled
     if isinstance(writer.epilogue.contraction.primitive, Winograd):
         return winograd
     return strips if writer.pooling or strips.suits(writer, geometry) else dense

@@ -63,6 +63,7 @@ class Target:
     rates: tuple[tuple[str, str, float], ...] = ()
     # The vendor-specific paths that a generator may take. See `workers/backends/features.py`.
     features: tuple[str, ...] = ()
+    vendor: str = ""  # for a GPU, "nvidia", "amd" or "intel" if it is one of theirs
 
     @property
     def is_clang(self) -> bool:
@@ -118,6 +119,7 @@ class Stage:
     packs: bool = False  # it only copies the filters into scratch, where later stages leave them
     copies: bool = False  # it only copies in0 to out0, so it is left out where they are one buffer
     features: tuple[str, ...] = ()  # those of the target's that it uses
+    attributes: str = ""  # of its function, beside the size of its work-groups
 
 
 @dataclass(frozen=True)
@@ -226,6 +228,7 @@ def _defined(
         functions=stage.functions.strip(),
         body=indented(stage.body),
         parameters=declared,
+        attributes=stage.attributes,
         group=stage.local_size and (*stage.local_size, 1, 1)[:3],
     )
     digest = hashlib.sha256("".join((text, *stage.helpers)).encode()).hexdigest()

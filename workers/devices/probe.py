@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import re
 import struct
 from collections import Counter
@@ -13,7 +12,7 @@ from typing import Any
 
 import pyopencl as cl
 
-from workers.backends import pyopencl_internals
+from workers.backends.vendors import query
 from workers.devices.hardware import DRIVERS, Hardware
 
 _UUID = 0x106A  # CL_DEVICE_UUID_KHR
@@ -57,14 +56,6 @@ def _identity(device: cl.Device) -> str:
     if "cl_khr_device_uuid" in extensions and (uuid := query(device, _UUID, 16)):
         return f"uuid:{uuid.hex()}"
     return f"name:{device.name}"
-
-
-def query(device: cl.Device, parameter: int, size: int) -> bytes | None:
-    """clGetDeviceInfo, for the parameters that pyopencl does not know."""
-    answer = ctypes.create_string_buffer(size)
-    function = pyopencl_internals.icd_loader().clGetDeviceInfo
-    handle = ctypes.c_void_p(device.int_ptr)
-    return None if function(handle, parameter, ctypes.c_size_t(size), answer, None) else answer.raw
 
 
 def _pci(domain: int, bus: int, slot: int, function: int) -> str:

@@ -101,6 +101,7 @@ def test_a_gpu_gets_plain_opencl_c_whoever_makes_its_driver():
         platform=SimpleNamespace(name="Intel(R) OpenCL Graphics"),
         native_vector_width_float=4,
         max_compute_units=96,
+        vendor_id=0x8086,
         max_work_group_size=512,
         max_work_item_sizes=[512] * 3,
         local_mem_size=64 << 10,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -44,6 +44,8 @@ class StageSpec:
     sizes: Mapping[str, int]
     names: Mapping[str, Any]
     local_size: tuple[int, ...] = ALONE
+    # If given, it writes the body from `store`, and `template` is only a label.
+    write: Callable[[Callable[[str, int], str]], str] | None = None
 
     @property
     def splits(self) -> int:
@@ -78,8 +80,8 @@ class Writer:
         )
         # Integers wrap, which C promises only for unsigned ones.
         floating = self.dtype.is_floating
-        self._summed = self.dtype if floating else dtypes.as_dtype(f"uint{8 * self.dtype.size}")
-        self._index = index_type(kernel, target)
+        self.summed = self.dtype if floating else dtypes.as_dtype(f"uint{8 * self.dtype.size}")
+        self.index = index_type(kernel, target)
 
     def is_ragged(self, width: int) -> bool:
         """Whether the source must allow for columns that are left over from runs of this many."""
@@ -88,7 +90,7 @@ class Writer:
     def most_splits(self, inner: int) -> int:
         if not switches.enabled("split_sums"):
             return 1
-        return most_splits(self.result, inner, *self.epilogue.operand_types)
+        return most_splits(self.target.schedule, self.result, inner, *self.epilogue.operand_types)
 
     def splits(self, inner: int, wanted: int) -> int:
         return deferred(split_count, self.most_splits(inner), inner, wanted, least=1)
@@ -122,10 +124,16 @@ class Writer:
 
     def stage(self, spec: StageSpec, **names: Any) -> Stage:
         """One stage, with no epilogue of its own."""
-        scalar = c_type(self._summed)
-        cast = "" if self._summed is self.dtype else f"(global const {scalar} *)"
+        body = spec.write(names["store"]) if spec.write else self._filled_in(spec, **names)
+        arguments = tuple(count(name, n, self.index) for name, n in spec.sizes.items())
+        sizes, packs = (spec.global_size, spec.local_size), spec.template.endswith("_filters")
+        return Stage(spec.template, body, *sizes, arguments, packs=packs)
+
+    def _filled_in(self, spec: StageSpec, **names: Any) -> str:
+        scalar = c_type(self.summed)
+        cast = "" if self.summed is self.dtype else f"(global const {scalar} *)"
         a, b, *winners = (f"{cast}in{number}" for number in self.epilogue.operands)
-        body = render(
+        return render(
             f"{spec.template}.cl",
             a=a,
             b=b,
@@ -134,7 +142,7 @@ class Writer:
             scalar=scalar,
             mask_type="int" if self.dtype.size == 4 else "long",
             itemsize=self.dtype.size,
-            index=c_type(dtypes.as_dtype(self._index)),
+            index=c_type(dtypes.as_dtype(self.index)),
             columns=self.columns,
             group_columns=self.group_columns,
             is_clang=self.target.is_clang,
@@ -145,16 +153,13 @@ class Writer:
             **{"multiply_add": self._multiply_add, **spec.names},
             **names,
         )
-        arguments = tuple(count(name, n, self._index) for name, n in spec.sizes.items())
-        sizes, packs = (spec.global_size, spec.local_size), spec.template.endswith("_filters")
-        return Stage(spec.template, body, *sizes, arguments, packs=packs)
 
     def _multiply_add(self, x: str, y: str, total: str) -> str:
         """For vectors only: C would promote narrow scalars to a signed type."""
         return f"fma({x}, {y}, {total})" if self.dtype.is_floating else f"({x} * {y} + {total})"
 
     def _finish(self, total: str, width: int) -> str:
-        if self._summed is not self.dtype:
+        if self.summed is not self.dtype:
             total = f"as_{c_type(self.dtype, width)}({total})"
         assert isinstance(self.epilogue, Epilogue)
         return self.epilogue.store(total, "row", "column", width)

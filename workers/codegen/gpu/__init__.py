@@ -1,1 +1,8 @@
-"""Products and convolutions for GPUs."""
+"""Products, convolutions and attention for GPUs, written on a small tile IR.
+
+scalars, layouts   index arithmetic, and where a tile's elements lie in registers and local memory
+instructions       each vendor's matrix instruction, as data
+ir, render         the statements, and the OpenCL C for them
+tiling, tiles      how a work-group shares a product, and which tile suits a problem
+matrices, tiled    where the operands of products and convolutions lie, and their one kernel
+"""

@@ -1,146 +1,100 @@
-"""The GPU schedule: one tiled product, told where its operands lie and how to load them.
+"""The GPU schedule of products and convolutions: one tiled product, told where its operands lie.
 
-A convolution is an implicit product: its patches are gathered as each tile is loaded.
+A work-group owns a tile of the result and walks along the sum, through a ring of its operands'
+tiles in local memory. It fetches a later pair while it multiplies the present one, so each round
+needs one barrier.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
+from dataflow import dtypes
 from dataflow.errors import UnimplementedError
 from dataflow.support.symbolic.arithmetic import deferred, divides
 from dataflow.support.symbolic.size import estimate, varies
-from workers.codegen.contraction.geometry import Convolution, FilterGradient, Patches, Product
+from workers.codegen.contraction.geometry import Convolution, FilterGradient, Product
 from workers.codegen.contraction.writer import StageSpec, Writer, split_count
-from workers.codegen.gpu.tiles import (
-    SPLIT_STEP,
-    Extent,
-    Tile,
-    choose_splits,
-    choose_tile,
-    fitting_tiles,
-)
+from workers.codegen.gpu import ir, matrices, tiles
+from workers.codegen.gpu.instructions import matrix_instructions
+from workers.codegen.gpu.ir import GROUP, Fragments, Namer, Program
+from workers.codegen.gpu.layouts import LINE, LocalTile, Point
+from workers.codegen.gpu.matrices import Layer, Problem
+from workers.codegen.gpu.render import Rendered, rendered
+from workers.codegen.gpu.scalars import Scalar, Value, all_of, below, least, parts
+from workers.codegen.gpu.tiles import SPLIT_STEP, Extent, Method, Tile
+from workers.codegen.gpu.tiling import Feed, each_run, feed, multiply, run_of
 from workers.codegen.launch import ceil_div
-from workers.codegen.source import Stage, Target
+from workers.codegen.source import Stage, Target, c_type
 
-# A work-item that adds more terms than this keeps a second set of sums, for accuracy.
-_LONG_SUM = 4096
 # What a function that serves any sizes is suited to.
 _USUAL = Extent(count=64, rows=192, inner=128, columns=192)
-
-
-@dataclass(frozen=True)
-class Loads:
-    """How an operand is read: along which side it is adjacent in memory, and how much at once."""
-
-    along_inner: bool
-    run: int
-
-
-@dataclass(frozen=True)
-class _Operand:
-    along_inner: bool
-    # Its values are adjacent and aligned in runs of this many, or of a multiple.
-    adjacent: int
-
-    def loads(self, tile: Tile, edge: int, sizes_vary: bool) -> Loads:
-        share, runs = edge * tile.depth // tile.items, (1,) if sizes_vary else (1, 2, 4)
-        run = max(n for n in runs if divides(n, self.adjacent) and share % n == 0)
-        return Loads(self.along_inner, run)
+# Groups go down bands of this many tiles, so that those which run together share their operands.
+_BAND = 8
+# A long sum is made of short ones of this many terms, which round less.
+_SHORT_SUM = 512
 
 
 def product(writer: Writer, product: Product) -> list[Stage]:
-    rows, inner, flip_a = product.rows, product.inner, product.transpose_a
-    return _stages(
-        writer,
-        "gpu_product",
-        "product_" + "".join("nt"[flip] for flip in (flip_a, product.transpose_b)),
-        Extent(product.count, rows, inner, product.columns),
-        "inner" if flip_a else "rows",
-        _Operand(not flip_a, rows if flip_a else inner),
-        _Operand(product.transpose_b, inner if product.transpose_b else writer.columns),
-        {"inner": inner} if flip_a else {"rows": rows},
-        product=product,
-        bounded=(),
-        pooled=None,
-    )
+    return _stages(writer, matrices.of_product(writer.target, product))
 
 
 def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
-    patches, reverse, columns = convolution.patches, convolution.reverse, writer.group_columns
-    down, across = patches.y.phases(), patches.x.phases()
-    rows = patches.images * down[0].pixels * across[0].pixels
-    inner = max(x.taps for x in down) * max(x.taps for x in across) * patches.channels
-    return _stages(
-        writer,
-        "gpu_convolution",
-        "input_gradient" if reverse else "convolution",
-        Extent(patches.groups * len(down) * len(across), rows, max(inner, 1), columns),
-        "rows",
-        _Operand(True, patches.channels),
-        _Operand(reverse, patches.channels if reverse else columns),
-        {"images": patches.images},
-        reverse=reverse,
-        **_patch_names(patches, convolution.windows, "a"),
-    )
+    return _stages(writer, matrices.of_convolution(convolution))
 
 
 def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
-    patches = gradient.patches
-    return _stages(
-        writer,
-        "gpu_filter_gradient",
-        "filter_gradient",
-        Extent(patches.groups, patches.depth, patches.pixels, writer.group_columns),
-        "inner",
-        _Operand(False, patches.channels),
-        _Operand(False, writer.group_columns),
-        {"images": patches.images},
-        **_patch_names(patches, gradient.windows, "b"),
+    return _stages(writer, matrices.of_filter_gradient(gradient))
+
+
+def _stages(writer: Writer, problem: Problem) -> list[Stage]:
+    target, extent, method = writer.target, problem.extent, _method(writer)
+    facts = replace(target, rates=()), method, problem.batch, writer.most_splits(extent.inner)
+    splits = deferred(_splits, *facts, *_sides(extent), least=1)
+    operands = zip((problem.a, problem.b), writer.epilogue.operand_types, strict=True)
+    runs = [_widest_run(target, x.adjacent, type.dtype) for x, type in operands]
+    addresses = problem.a.address, problem.b.address
+    method = replace(method.of(extent.inner, splits), runs=(runs[0], runs[1]), addresses=addresses)
+    # The tile affects only speed, and a symbolic size may grow far past its example.
+    pairs = zip(_sides(extent), _sides(_USUAL), strict=True)
+    typical = Extent(*(max(estimate(x), usual) if varies(x) else x for x, usual in pairs))
+    suited = (_USUAL, 1) if target.sizes_vary else (_rough(typical, problem.batch), estimate(splits))
+    tile = tiles.ranked_tiles(target, method, method.kind(problem.kind), *suited)[0]
+
+    written: list[Rendered] = []
+
+    def write(store: Callable[[str, int], str]) -> str:
+        program = _Kernel(writer, problem, method, tile).program(store)
+        written.append(rendered(program, target, dtypes.as_dtype(writer.index)))
+        return written[0].body
+
+    groups = extent.count * tile.groups(extent.rows, extent.columns) * splits
+    sizes = {**problem.arguments, "tiles_y": ceil_div(extent.rows, tile.height), "splits": splits}
+    spec = StageSpec(problem.label, (groups * tile.items,), sizes, {}, (tile.items,), write)
+    main, *others = writer.stages(spec)
+    helpers = written[0].helpers + main.helpers
+    return [replace(main, **vars(written[0]) | {"helpers": helpers}), *others]
+
+
+def _method(writer: Writer) -> Method:
+    """The first instruction for which even the most demanding product has a tile."""
+    target, types = writer.target, (x.dtype for x in writer.epilogue.operand_types)
+    for name in (*(x.name for x in matrix_instructions(target, *types)), ""):
+        method = Method(name, writer.summed)
+        if tiles.fitting_tiles(target, replace(method, runs=(1, 1), addresses=(3, 1))):
+            return method
+    raise UnimplementedError(
+        f"A product needs more local memory than the device's {target.local_memory} "
+        "bytes. Set DATAFLOW_SCHEDULE=cpu."
     )
 
 
-def _stages(
-    writer: Writer,
-    template: str,
-    kind: str,
-    extent: Extent,
-    batch: str,
-    a: _Operand,
-    b: _Operand,
-    sizes: Mapping[str, int],
-    **names: Any,
-) -> list[Stage]:
-    """`batch` names the size of the extent that follows the batch."""
-    target, itemsize = writer.target, writer.dtype.size
-    if not fitting_tiles(target, itemsize):
-        raise UnimplementedError(
-            f"A product needs more local memory than the device's {target.local_memory} "
-            "bytes. Set DATAFLOW_SCHEDULE=cpu."
-        )
-    sums = replace(target, rates=()), itemsize, batch, writer.most_splits(extent.inner)
-    splits = deferred(_splits, *sums, *_sides(extent), least=1)
-    if target.sizes_vary:
-        tile = choose_tile(target, itemsize, kind, _USUAL, 1)
-    else:
-        # The tile affects only speed, and a symbolic size may grow far past its example.
-        pairs = zip(_sides(extent), _sides(_USUAL), strict=True)
-        typical = Extent(*(max(estimate(x), usual) if varies(x) else x for x, usual in pairs))
-        tile = choose_tile(target, itemsize, kind, _rough(typical, batch), estimate(splits))
-    names |= {
-        "tile": tile,
-        "split_step": SPLIT_STEP,
-        "long_sum": extent.inner > _LONG_SUM * splits and writer.dtype.is_floating,
-        "a_loads": a.loads(tile, tile.height, target.sizes_vary),
-        "b_loads": b.loads(tile, tile.width, target.sizes_vary),
-    }
-    groups = extent.count * tile.groups(extent.rows, extent.columns) * splits
-    sizes = {**sizes, "tiles_y": ceil_div(extent.rows, tile.height), "splits": splits}
-    spec = StageSpec(template, (groups * tile.items,), sizes, names, (tile.items,))
-    return writer.stages(spec)
+def _widest_run(target: Target, adjacent: int, dtype: dtypes.DType) -> int:
+    runs = (1,) if target.sizes_vary else (1, 2, 4, 8) if dtype.is_half else (1, 2, 4)
+    return max(run for run in runs if divides(run, adjacent))
 
 
 def _sides(extent: Extent) -> tuple[int, ...]:
@@ -152,24 +106,128 @@ def _rough(extent: Extent, batch: str) -> Extent:
     return replace(extent, **{batch: 1 << (getattr(extent, batch) - 1).bit_length()})
 
 
-def _splits(target: Target, itemsize: int, batch: str, allowed: int, *sides: int) -> int:
+def _splits(target: Target, method: Method, batch: str, allowed: int, *sides: int) -> int:
     if allowed == 1:
         return 1
     extent = Extent(*sides)
     counts = partial(split_count, allowed, extent.inner)
-    return choose_splits(target, itemsize, _rough(extent, batch), counts)
+    return tiles.choose_splits(target, method, _rough(extent, batch), counts)
 
 
-def _patch_names(
-    patches: Patches, windows: tuple[int, int] | None, gradient: str
-) -> dict[str, Any]:
-    """`gradient` is the operand that a pool's windows, if there are any, stand for."""
-    pooled = gradient if windows else None
-    return {
-        "patches": patches,
-        "bands_y": patches.y.phases(),
-        "bands_x": patches.x.phases(),
-        "windows": windows,
-        "pooled": pooled,
-        "bounded": ("a", pooled),
-    }
+@dataclass(frozen=True)
+class _Input:
+    """An operand, on its way through a ring of tiles."""
+
+    feed: Feed
+    ring: LocalTile
+    first_line: Value
+
+
+class _Kernel:
+    def __init__(self, writer: Writer, problem: Problem, method: Method, tile: Tile) -> None:
+        self._writer, self._problem, self._method, self._tile = writer, problem, method, tile
+        self._program = Program(method.instruction, tile.items)
+        self._stages = tiles.stages(writer.target, method, tile)
+        self._columns = matrices.sized(writer.target, writer.group_columns, "columns")
+
+    def program(self, store: Callable[[str, int], str]) -> Program:
+        program, writer, let = self._program, self._writer, self._program.let
+        for name in ("row", "column", "columns", "size"):
+            program.fresh(name)
+        corner, split, layer = self._share()
+        span = let("span", parts(parts(layer.inner, SPLIT_STEP), Scalar("splits")) * SPLIT_STEP)
+        first = let("first_k", split * span)
+        end = let("end_k", least(first + span, layer.inner))
+        sums = self._sums([self._input(n, layer, corner[n], end) for n in (0, 1)], first, end)
+        width = 1 if writer.is_ragged(4) else 4
+        with each_run(program, sums, width) as (down, across, value):
+            m, n = let("m", corner[0] + down), let("n", corner[1] + across)
+            row, exists = layer.row(m)
+            with program.when(all_of(below(m, layer.rows), below(n, self._columns), exists)):
+                columns = matrices.sized(writer.target, writer.columns, "columns")
+                place = f"row = {row}, column = {layer.first_column + n}, columns = {columns}"
+                program.add(
+                    ir.Text(f"typedef {c_type(writer.summed)} scalar;"),
+                    ir.Text(f"const {c_type(dtypes.as_dtype(writer.index))} {place};"),
+                    ir.Text(store(value.text, width)),
+                )
+        return program
+
+    def _share(self) -> tuple[Point, Value, Layer]:
+        """The corner of the group's tile, its part of the sum, and its product.
+
+        Groups are counted along one dimension only, since GPUs allow few along the others.
+        """
+        program, tile, let = self._program, self._tile, self._program.let
+        down, splits = Scalar("tiles_y"), Scalar("splits")
+        across = let("tiles_x", parts(self._columns, tile.width))
+        count = let("tiles", down * across)
+        number = let("tile", GROUP % count)
+        band = let("band", number // (_BAND * across) * _BAND)
+        within, height = let("within", number % (_BAND * across)), let("height", least(down - band, _BAND))
+        top = let("top", (band + within % height) * tile.height)
+        left = let("left", within // height * tile.width)
+        split = let("split", GROUP // count % splits)
+        return (top, left), split, self._problem.layer(program, let("layer", GROUP // count // splits))
+
+    def _input(self, number: int, layer: Layer, first_line: Value, end: Value) -> _Input:
+        program, instruction = self._program, self._program.instruction
+        operand, fragment, find, lines, edge = (
+            (self._problem.a, instruction.a, layer.a, layer.rows, self._tile.height),
+            (self._problem.b, instruction.b, layer.b, self._columns, self._tile.width),
+        )[number]
+        dtype, summed = self._writer.epilogue.operand_types[number].dtype, self._writer.summed
+        minor = operand.axis if instruction.staged else fragment.fragment[0].axis
+        held = dtype if self._method.matrix_instruction else summed
+        shape = edge, self._tile.depth
+        ring = program.allocate(LocalTile(f"{'ab'[number]}_tile", held, shape, minor), self._stages)
+        run = run_of(self._method.runs[number], shape, program.items)
+        last = lines - (run if operand.axis == LINE else 1)
+
+        def locate(let: Namer, line: Value, k: Value) -> Point:
+            # Lines past the last repeat an earlier run, and are never stored.
+            at, exists = find(let, let("kept", least(line, last)), k)
+            return at, all_of(below(k, end), exists)
+
+        buffer = f"in{self._writer.epilogue.operands[number]}"
+        source = ir.Matrix(buffer, dtype if dtype.is_half else summed, locate)
+        return _Input(feed(program, source, ring, operand.axis, run), ring, first_line)
+
+    def _sums(self, inputs: list[_Input], first: Value, end: Value) -> Fragments:
+        program, depth, stages = self._program, self._tile.depth, self._stages
+        layouts = self._method.tiling(self._tile)
+        assert layouts is not None
+        is_staged = any(x.feed.is_direct for x in inputs)
+
+        def held(k: Value) -> list[LocalTile]:
+            slot = program.let("slot", k // depth % stages)
+            return [x.ring.slot(slot) for x in inputs]
+
+        @contextmanager
+        def fetching(k: Value) -> Iterator[None]:
+            pairs = zip(inputs, held(k), strict=True)
+            rest = [x.feed.start(program, into, x.first_line, k) for x, into in pairs]
+            program.add(*[ir.Commit()] * is_staged)
+            yield
+            program.add(*rest[0], *rest[1])
+
+        def rounds(start: Value, stop: Value) -> None:
+            with program.loop("k0", start, stop, depth) as k:
+                program.add(*[ir.Await(stages - 2)] * is_staged, ir.Barrier())
+                with fetching(program.let("ahead", k + (stages - 1) * depth)):
+                    a, b = held(k)
+                    multiply(program, layouts, sums, a, b, depth)
+
+        with program.loop("k0", first, first + (stages - 1) * depth, depth) as k, fetching(k):
+            pass
+        sums = program.zeros("sums", self._writer.summed, layouts.c)
+        if not self._method.is_long:
+            rounds(first, end)
+            program.add(*[ir.Await(0)] * is_staged)
+            return sums
+        totals = program.zeros("totals", sums.dtype, layouts.c)
+        with program.loop("start", first, end, _SHORT_SUM) as start:
+            rounds(start, program.let("stop", least(start + _SHORT_SUM, end)))
+            adds = (f"{totals.name}[{n}] += {sums.name}[{n}];" for n in range(layouts.c.length))
+            program.add(*map(ir.Text, adds), ir.Zero(sums))
+        return totals

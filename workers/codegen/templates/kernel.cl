@@ -4,6 +4,9 @@
 
 % endif
 % if group
+% if attributes
+__attribute__(({{ attributes }}))
+% endif
 KERNEL({{ group | join(", ") }})
 void SELF(
     {{ declared }})

@@ -48,22 +48,3 @@ if (++x == across.pixels) {
 (image * image_height + down.pixel + y * pixel_step_y) * image_width
     + across.pixel + x * pixel_step_x
 {%- endmacro %}
-
-{# Where channel c of tap (i, j) of pixel (image, y, x) lies, if it is inside the source. #}
-% macro find_source()
-const {{ index }} source_y = down.source + y * pixel_stride_y + i * tap_stride_y;
-const {{ index }} source_x = across.source + x * pixel_stride_x + j * tap_stride_x;
-% if pooled == "a"
-{{ find_window("source_y", "source_x", "c", "channels") }}
-% else
-const bool inside = source_y >= 0 && source_y < source_height && source_x >= 0 && source_x < source_width;
-const {{ index }} at = ((image * source_height + source_y) * source_width + source_x) * pitch + group * channels + c;
-% endif
-% endmacro
-
-{# Where a channel of a pixel lies among a pool's windows, if it is inside one. #}
-% macro find_window(y, x, channel, pitch)
-const bool inside = {{ y }} >= 0 && {{ y }} < {{ 2 * windows[0] }} && {{ x }} >= 0 && {{ x }} < {{ 2 * windows[1] }};
-const int corner = {{ y }} % 2 * 2 + {{ x }} % 2;
-const {{ index }} at = ((image * {{ windows[0] }} + {{ y }} / 2) * {{ windows[1] }} + {{ x }} / 2) * {{ pitch }} + {{ channel }};
-{%- endmacro %}
