@@ -14,6 +14,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,7 @@ from workers.backends.gpu import GpuBackend
 from workers.backends.opencl import OpenCLBackend
 from workers.backends.staging import LARGEST_BLOCK
 from workers.codegen.cpu import packing
+from workers.codegen.gpu.instructions import MATRIX_INSTRUCTIONS
 from workers.devices.hardware import PASSED, WRONG, Hardware
 from workers.driver.client import Client
 from workers.driver.device_set import DeviceSet
@@ -165,8 +167,22 @@ def _bfloat16_pairs(given: _Inputs) -> list[df.Tensor]:
     ]
 
 
+def _matrix_instruction(given: _Inputs) -> list[df.Tensor]:
+    """Both types, both orders of each operand, loads of every kind, and a sum of many rounds."""
+    bfloat16, float16 = (partial(given.whole, dtype=x) for x in ("bfloat16", "float16"))
+    return [
+        df.matmul(bfloat16(128, 328), bfloat16(328, 128)),
+        df.matmul(float16(200, 120), float16(136, 200), transpose_a=True, transpose_b=True),
+        df.matmul(bfloat16(45, 37), bfloat16(45, 22), transpose_a=True),
+        df.nn.conv2d(bfloat16(2, 7, 6, 8), bfloat16(3, 2, 8, 24), 1, "SAME"),
+    ]
+
+
 # For each name that `backends/features.py` can give, a graph whose kernels use that feature.
-FEATURES: dict[str, Callable[[_Inputs], Sequence[Any]]] = {packing.INSTRUCTION: _bfloat16_pairs}
+FEATURES: dict[str, Callable[[_Inputs], Sequence[Any]]] = {
+    packing.INSTRUCTION: _bfloat16_pairs,
+    **dict.fromkeys(MATRIX_INSTRUCTIONS, _matrix_instruction),
+}
 
 
 def _run_graph(

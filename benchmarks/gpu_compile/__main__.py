@@ -1,7 +1,8 @@
 """Compiles real models' kernels to NVIDIA, AMD and Intel machine code, with no GPU, and judges it.
 
     make gpu-compile
-    make gpu-compile ARGS="--gpus nvidia intel --subjects problems"
+    make gpu-compile ARGS="--gpus sm_90 arc --subjects problems gpt2-bfloat16"
+    make gpu-compile ARGS="--sample 2"
 
 The status is 1 if a function does not build, or is worse than bounds.py allows.
 """
@@ -11,8 +12,8 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -21,16 +22,16 @@ from pathlib import Path
 import msgspec
 
 from benchmarks.gpu_compile import bounds, kernels
-from benchmarks.gpu_compile.compilers import GPUS, BuildError
+from benchmarks.gpu_compile.compilers import GPUS, BuildError, Gpu
 from benchmarks.gpu_compile.kernels import Function
 from benchmarks.gpu_compile.listings import Usage
+from placement.fusion.kernel import Kernel
 
 
 @dataclass(frozen=True)
 class Verdict:
     function: str
     use: str
-    kind: str
     usage: Usage | None
     faults: tuple[str, ...]
 
@@ -43,11 +44,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--tools", type=Path, default=Path("build/gpu-tools"), help="where the compilers are")
     add("--gpus", nargs="+", choices=GPUS, default=list(GPUS))
     add("--subjects", nargs="+", choices=kernels.SUBJECTS, default=kernels.SUBJECTS)
+    add("--sample", type=int, help="of each model, only this many of the heaviest kernels")
     add("--jobs", type=int, default=os.cpu_count())
     add("--output", type=Path, default=Path("build/gpu-compile"), help="a folder for the results")
     options = parser.parse_args(argv)
-    if options.jobs < 1:
-        parser.error("--jobs is at least 1")
+    if options.jobs < 1 or (options.sample is not None and options.sample < 1):
+        parser.error("--jobs and --sample are at least 1")
     if not options.tools.is_dir():
         parser.error(f"{options.tools} does not exist; `make gpu-compile` puts the compilers there")
     return options
@@ -58,46 +60,69 @@ def judged(name: str, options: argparse.Namespace, function: Function) -> Verdic
     gpu, source, usage = GPUS[name], function.source, None
     try:
         usage = gpu.compile(function, options.tools.resolve())
-        faults = tuple(bounds.faults(name, gpu.target.local_memory, source, usage))
+        faults = tuple(bounds.faults(gpu, function, usage))
     except BuildError as error:
         faults = (f"it does not build: {error}",)
     if faults:
         file = options.output / f"{name}-{function.name}.cl"
         file.write_text(source)
         print(f"FAILED {file} ({function.use}): {'; '.join(faults)}", flush=True)
-    return Verdict(function.name, function.use, bounds.kind_of(source), usage, faults)
+    return Verdict(function.name, function.use, usage, faults)
 
 
-def table(verdicts: Sequence[Verdict]) -> Iterator[str]:
-    """The worst of each kind."""
-    kinds = defaultdict(list)
-    for verdict in filter(lambda x: x.usage, verdicts):
-        kinds[verdict.kind].append(verdict.usage)
-    line = "  {:14}{:>10}{:>11}{:>7}{:>8}{:>14}{:>15}".format
-    yield line("", "functions", "registers", "stack", "spills", "local memory", "multiply-adds")
-    for kind, each in sorted(kinds.items()):
-        sizes = zip(*((x.registers, x.stack, x.spills, x.local_memory) for x in each), strict=True)
-        shares = sorted(x.multiply_adds for x in each)
-        spread = "" if kind == bounds.OTHER else f"{shares[0]:.0%} to {shares[-1]:.0%}"
-        yield line(kind, len(each), *map(max, sizes), spread).rstrip()
+def summary(subject: str, gpu: Gpu, verdicts: Mapping[Function, Verdict]) -> Iterator[str]:
+    usages = {function: x.usage for function, x in verdicts.items() if x.usage}
+    tiled = [usage for function, usage in usages.items() if function.is_contraction]
+    yield (
+        f"  {subject}: {len(verdicts)} functions, {len(tiled)} of them tiled, with up to "
+        f"{max((x.registers for x in tiled), default=0)} registers; "
+        f"{sum(bool(x.stack or x.spills) for x in tiled)} spill or use the stack"
+    )
+    for function, x in usages.items() if subject == "problems" else ():
+        if bounds.is_problem(function):
+            yield (
+                f"    {function.use:38}{x.registers:4} registers,{x.local_memory:6} bytes local,"
+                f"{gpu.resident(function, x):3} resident,{x.multiply_adds:5.0%} multiply-adds"
+            )
+    for name, count in sum((Counter(x.matrix_instructions) for x in tiled), Counter()).items():
+        yield f"    {name} x {count}"
+
+
+def sampled(plan: Counter[Kernel], count: int | None) -> Counter[Kernel]:
+    """The kernels that do the most arithmetic."""
+    heaviest = sorted(plan, key=lambda kernel: -plan[kernel] * kernels.flops(kernel))
+    return Counter({kernel: plan[kernel] for kernel in heaviest[:count]})
+
+
+def run_on(name: str, plans: Mapping[str, Counter[Kernel]], options: argparse.Namespace) -> int:
+    """Gives the number of faults."""
+    gpu, verdicts, missed = GPUS[name], dict[str, Verdict](), 0
+    print(f"{gpu.model} ({gpu.architecture})", flush=True)
+    for subject, plan in plans.items():
+        arithmetic = kernels.functions(plan, gpu.target)
+        new = [function for function in arithmetic if function.name not in verdicts]
+        with ThreadPoolExecutor(options.jobs) as pool:
+            verdicts |= {x.function: x for x in pool.map(partial(judged, name, options), new)}
+        print(*summary(subject, gpu, {x: verdicts[x.name] for x in arithmetic}), sep="\n")
+        if subject.endswith("bfloat16"):
+            share = bounds.matrix_share(arithmetic, {n: x.usage for n, x in verdicts.items()})
+            missed += (is_short := share < bounds.MATRIX_SHARE)
+            print(f"    {'FAILED: ' * is_short}{share:.1%} of the arithmetic is on matrix instructions")
+        sys.stdout.flush()
+    text = msgspec.json.format(msgspec.json.encode(list(verdicts.values())))
+    (options.output / f"{name}.json").write_bytes(text)
+    return missed + sum(bool(x.faults) for x in verdicts.values())
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = parse(argv)
     options.output.mkdir(parents=True, exist_ok=True)
-    plans = [kernels.planned(subject) for subject in options.subjects]
-    built = failed = 0
-    with ThreadPoolExecutor(options.jobs) as pool:
-        for name in options.gpus:
-            gpu = GPUS[name]
-            functions = list(kernels.functions(plans, gpu.target))
-            print(f"{gpu.model} ({gpu.architecture}): {len(functions)} functions", flush=True)
-            verdicts = list(pool.map(partial(judged, name, options), functions))
-            text = msgspec.json.format(msgspec.json.encode(verdicts))
-            (options.output / f"{name}.json").write_bytes(text)
-            print(*table(verdicts), sep="\n", flush=True)
-            built, failed = built + len(verdicts), failed + sum(bool(x.faults) for x in verdicts)
-    print(f"{failed} of {built} failed. Each function's figures are in {options.output}.")
+    plans = {
+        subject: sampled(kernels.planned(subject), None if subject == "problems" else options.sample)
+        for subject in options.subjects
+    }
+    failed = sum(run_on(name, plans, options) for name in options.gpus)
+    print(f"{failed} failed. Each function's figures are in {options.output}.")
     return 1 if failed else 0
 
 

@@ -1,106 +1,45 @@
-"""What a function's machine code may not be worse than.
-
-The bounds are a little past the worst that these versions of the compilers give. Tighten one when
-the kernels improve.
-"""
+"""What the machine code may not be worse than."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 
+from benchmarks.gpu_compile.compilers import Gpu
+from benchmarks.gpu_compile.kernels import PROBLEMS, Function
 from benchmarks.gpu_compile.listings import Usage
 
-
-@dataclass(frozen=True)
-class Bound:
-    registers: int
-    multiply_adds: float = 0
-    spills: int = 0
-
-
-OTHER = "other"
-# For each GPU, by the kind of function.
-BOUNDS = {
-    "nvidia": {
-        "64 sums": Bound(184, 0.72),
-        "64 sums, long": Bound(168, 0.64),
-        "32 sums": Bound(128, 0.56),
-        "16 sums": Bound(88, 0.36),
-        "16 sums, long": Bound(88, 0.58),
-        OTHER: Bound(64),
-    },
-    # Its multiply-adds come two to an instruction, so their share is lower.
-    "amd-cdna": {
-        "64 sums": Bound(156, 0.45),
-        "64 sums, long": Bound(148, 0.28),
-        "32 sums": Bound(104, 0.31),
-        "16 sums": Bound(84, 0.17),
-        "16 sums, long": Bound(72, 0.27),
-        OTHER: Bound(64),
-    },
-    "amd-rdna": {
-        "64 sums": Bound(152, 0.63),
-        "64 sums, long": Bound(148, 0.41),
-        "32 sums": Bound(112, 0.50),
-        "16 sums": Bound(88, 0.30),
-        OTHER: Bound(64),
-    },
-    # A work-item has 128 registers in a thread of eight, and 64 in one of sixteen.
-    "intel": {
-        "64 sums": Bound(128, 0.73, spills=128),
-        "32 sums": Bound(128, 0.42),
-        "16 sums": Bound(128, 0.26),
-        "16 sums, long": Bound(128, 0.41),
-        OTHER: Bound(64),
-    },
-}
-# AMD's frames begin with a few bytes of padding.
-_PADDING = 16
+# Of the contractions' arithmetic in bfloat16, the share in functions that use matrix instructions.
+MATRIX_SHARE = 0.95
+# Work-groups of the main float32 tile that a multiprocessor holds at once.
+RESIDENT = 2
+# By architecture, the multiply-adds' share of each problem's main loop.
+MULTIPLY_ADDS = {"sm_90": 0.85}
+# Of a function that is no tiled contraction.
+REGISTERS = 64
 
 
-def kind_of(source: str) -> str:
-    """A tiled product is known by the sums that each work-item keeps."""
-    if not (sums := _sums(source)):
-        return OTHER
-    return f"{sums} sums" + ", long" * _is_long(source)
-
-
-def known_stack(source: str) -> int:
-    """The bytes of the arrays that a tiled product is known to keep on the stack.
-
-    They are a long sum's totals, a ragged product's results, and the table of regions of a strided
-    convolution's gradient. Any other function must have none.
-    """
-    if not (tile := 4 * _sums(source)):
-        return 0
-    is_ragged, has_regions = "scalar results[" in source, bool(re.search("BANDS_X = [2-9]", source))
-    nbytes = tile * (_is_long(source) + is_ragged) + 80 * has_regions
-    return nbytes and nbytes + _PADDING
-
-
-def faults(gpu: str, local_memory: int, source: str, usage: Usage) -> Iterator[str]:
-    if (bound := BOUNDS[gpu].get(kind := kind_of(source))) is None:
-        yield f"no bound is stated for {kind!r}"
-        return
+def faults(gpu: Gpu, function: Function, usage: Usage) -> Iterator[str]:
     for what, used, most in (
-        ("registers", usage.registers, bound.registers),
-        ("bytes of stack", usage.stack, known_stack(source)),
-        ("bytes spilled", usage.spills, bound.spills),
-        ("bytes of local memory", usage.local_memory, local_memory),
+        ("registers", 0 if function.is_contraction else usage.registers, REGISTERS),
+        ("bytes of stack", usage.stack, 0),
+        ("bytes spilled", usage.spills, 0),
+        ("bytes of local memory", usage.local_memory, gpu.target.local_memory),
     ):
         if used > most:
             yield f"{used} {what}, past {most}"
-    if usage.multiply_adds < bound.multiply_adds:
-        share, least = usage.multiply_adds, bound.multiply_adds
+    if not is_problem(function):
+        return
+    if (share := usage.multiply_adds) < (least := MULTIPLY_ADDS.get(gpu.architecture, 0)):
         yield f"multiply-adds are {share:.1%} of its main loop, under {least:.0%}"
+    if function.use == PROBLEMS[0].label and (count := gpu.resident(function, usage)) < RESIDENT:
+        yield f"a multiprocessor holds {count} of its work-groups, under {RESIDENT}"
 
 
-def _sums(source: str) -> int:
-    quads = re.search(r"QUADS_X = (\d+), QUADS_Y = (\d+)", source)
-    return 16 * int(quads[1]) * int(quads[2]) if quads else 0
+def is_problem(function: Function) -> bool:
+    return function.is_contraction and any(function.use == x.label for x in PROBLEMS)
 
 
-def _is_long(source: str) -> bool:
-    return "volatile vec4 totals[" in source
+def matrix_share(arithmetic: Mapping[Function, int], usages: Mapping[str, Usage | None]) -> float:
+    """A function that did not build counts against it."""
+    uses = {name for name, usage in usages.items() if usage and usage.matrix_instructions}
+    return sum(n for x, n in arithmetic.items() if x.name in uses) / sum(arithmetic.values())

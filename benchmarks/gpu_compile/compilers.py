@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable
@@ -72,9 +74,16 @@ def _nvidia(build: _Build) -> Usage:
 
 
 def _amd(build: _Build) -> Usage:
-    library = f"--rocm-device-lib-path={build.tools / _LIBRARIES}/amdgcn/bitcode"
-    processor = f"-mcpu={build.architecture}"
-    assembly = build.clang("-target", "amdgcn-amd-amdhsa", processor, library)
+    target = "-target", "amdgcn-amd-amdhsa", f"-mcpu={build.architecture}"
+    library = build.tools / _LIBRARIES / "amdgcn/bitcode"
+    model = build.architecture.removeprefix("gfx")
+    if not (library / (version := f"oclc_isa_version_{model}.bc")).exists():
+        # Debian's libraries are older than RDNA 3. They learn of a GPU from this one constant.
+        library = shutil.copytree(library, build.folder / "bitcode", copy_function=os.symlink)
+        number = int(model[:-2]) * 1000 + int(model[-2]) * 100 + int(model[-1], 16)
+        (build.folder / "v.cl").write_text(f"constant int __oclc_ISA_version = {number};")
+        build.run(_CLANG, *target, "-nogpulib", "-c", "-emit-llvm", "v.cl", "-o", library / version)
+    assembly = build.clang(*target, f"--rocm-device-lib-path={library}")
     # Nothing is linked, so a function that the library lacks would pass unseen.
     for name in re.findall(r"([\w.$]+)@(?:gotpc)?rel32@lo", assembly):
         if f"\n{name}:" not in assembly:
@@ -97,6 +106,14 @@ class Gpu:
     architecture: str
     target: Target
     back_end: Callable[[_Build], Usage]
+    # Of one multiprocessor: its 32-bit registers, and its bytes of local memory.
+    registers: int
+    local_memory: int
+
+    def resident(self, function: Function, usage: Usage) -> int:
+        """How many of its work-groups a multiprocessor holds. Registers are given out in eights."""
+        registers = -(-usage.registers // 8) * 8 * math.prod(function.group)
+        return min(self.registers // registers, self.local_memory // max(usage.local_memory, 1))
 
     def compile(self, function: Function, tools: Path) -> Usage:
         with tempfile.TemporaryDirectory() as folder:
@@ -104,10 +121,19 @@ class Gpu:
             return self.back_end(_Build(tools, Path(folder), function, self.architecture))
 
 
-# Each target is what that GPU's driver is known to report.
+def _target(vendor: str, units: int, items: int, kibibytes: int, feature: str) -> Target:
+    facts = units, items, kibibytes << 10, vendor != "intel"
+    return Target("gpu", 1, *facts, features=(feature,), vendor=vendor)
+
+
+# Each target is what `target_of` should make of that GPU's driver.
+_A100, _H100 = (_target("nvidia", units, 1024, 48, "nvidia_mma_staged") for units in (108, 132))
+_MI210, _RX7900 = _target("amd", 104, 256, 64, "amd_mfma"), _target("amd", 96, 256, 64, "amd_wmma")
+_A770 = _target("intel", 32, 1024, 64, "intel_dpas8")
 GPUS = {
-    "nvidia": Gpu("H100", "sm_90", Target("gpu", 1, 132, 1024, 48 << 10), _nvidia),
-    "amd-cdna": Gpu("MI210", "gfx90a", Target("gpu", 1, 104, 256, 64 << 10), _amd),
-    "amd-rdna": Gpu("RX 6900 XT", "gfx1030", Target("gpu", 1, 40, 256, 64 << 10), _amd),
-    "intel": Gpu("Arc A770", "acm-g10", Target("gpu", 1, 512, 1024, 64 << 10, False), _intel),
+    "sm_80": Gpu("A100", "sm_80", _A100, _nvidia, 64 << 10, 164 << 10),
+    "sm_90": Gpu("H100", "sm_90", _H100, _nvidia, 64 << 10, 228 << 10),
+    "gfx90a": Gpu("MI210", "gfx90a", _MI210, _amd, 128 << 10, 64 << 10),
+    "gfx1100": Gpu("RX 7900 XTX", "gfx1100", _RX7900, _amd, 96 << 10, 64 << 10),
+    "arc": Gpu("Arc A770", "acm-g10", _A770, _intel, 128 << 10, 128 << 10),
 }

@@ -1,15 +1,15 @@
-"""The kernels of the GPU benchmark's problems and models, as a given GPU would be handed them."""
+"""The kernels of the problems and the models, as a given GPU would be handed them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
 from dataclasses import dataclass
 
-from benchmarks.gpu.suites import SUITES
-from benchmarks.training.on_dataflow import model
+from benchmarks.gpu_compile.models import MODELS, training_step
+from benchmarks.kernels import layer, product
 from dataflow.core.device_names import DeviceName
-from dataflow.lowering.request import Request
-from placement.fusion.kernel import Kernel
+from dataflow.ir.fused import Fused
+from placement.fusion.kernel import CONTRACTIONS, Kernel
 from placement.pipeline import Options, make_plan
 from placement.schedule.program import Launch
 from placement.topology import Device, Topology
@@ -17,8 +17,17 @@ from workers.codegen.functions import Functions
 from workers.codegen.generate import generate
 from workers.codegen.source import Target, program_source
 
-_SUITE = SUITES["full"]
-SUBJECTS = ("problems", *_SUITE.workloads)
+_CONVOLUTION, _, _FILTER_GRADIENT = layer(64, 56, 64, 64)
+# The first has the main float32 tile.
+PROBLEMS = (
+    product(4096, 4096, 4096),
+    product(8192, 8192, 8192),
+    product(4095, 4095, 4095),
+    _CONVOLUTION,
+    product(768, 8192, 768, "TN"),
+    _FILTER_GRADIENT,
+)
+SUBJECTS = ("problems", *(f"{name}-{x}" for name in MODELS for x in ("bfloat16", "float32")))
 
 
 @dataclass(frozen=True)
@@ -27,28 +36,46 @@ class Function:
     source: str
     group: tuple[int, ...]  # the sizes of its work-groups
     use: str  # the problem or the op that first needed it
+    is_contraction: bool = False
 
 
-def planned(subject: str) -> dict[Kernel, str]:
-    """The kernels of one training step or of all the problems, and a use of each."""
+def planned(subject: str) -> Counter[Kernel]:
+    """The kernels of one training step or of all the problems, and how often each is launched."""
     if subject == "problems":
-        return {problem.kernel: problem.label for problem in _SUITE.problems}
-    graph, fetches, feeds = model(_SUITE.workloads[subject])
+        return Counter(problem.kernel for problem in PROBLEMS)
+    model, precision = subject.split("-")
     gpu = Device(DeviceName(0, "GPU", 0), driver="opencl", uses_host_memory=False)
-    plan = make_plan(Request(graph, fetches, feeds[0]).lower(), Topology((gpu,)), Options())
+    plan = make_plan(training_step(model).lower(), Topology((gpu,)), Options(precision=precision))
     (program,) = plan._schedule.programs
-    launches = (step for step in program.steps if isinstance(step, Launch))
-    return {x.kernel: f"{subject}: {x.kernel.type_of(x.kernel.outputs[0])}" for x in launches}
+    return Counter(step.kernel for step in program.steps if isinstance(step, Launch))
 
 
-def functions(plans: Sequence[dict[Kernel, str]], target: Target) -> Iterator[Function]:
-    """Each function once."""
-    seen = set()
-    for uses in plans:
-        written = Functions(target, generate).for_plan(list(uses))
-        for use, stages in zip(uses.values(), written, strict=True):
-            for stage, definition in stages:
-                if definition.name not in seen:
-                    seen.add(definition.name)
-                    source = program_source([definition], target)
-                    yield Function(definition.name, source, stage.local_size or (1,), use)
+def flops(kernel: Kernel) -> int:
+    """Of its products, convolutions and attention."""
+    steps = (step for _, step in kernel.find_all(*CONTRACTIONS, Fused))
+    return sum(x.primitive.flops(x.type, *map(kernel.type_of, x.operands)) for x in steps)
+
+
+def functions(plan: Counter[Kernel], target: Target) -> Counter[Function]:
+    """Each function, and the contractions' arithmetic that it does in a step."""
+    found: dict[str, Function] = {}
+    arithmetic: Counter[Function] = Counter()
+    for kernel, stages in zip(plan, Functions(target, generate).for_plan(list(plan)), strict=True):
+        tiled = [stage.label.startswith("gpu_") and flops(kernel) > 0 for stage, _ in stages]
+        # The arithmetic of a kernel that has no tiles counts too, and against the matrix share.
+        doers = tiled if any(tiled) else [number == 0 for number in range(len(stages))]
+        for (stage, each), is_tiled, does in zip(stages, tiled, doers, strict=True):
+            source, group = program_source([each], target), stage.local_size or (1,)
+            function = Function(each.name, source, group, _described(kernel), is_tiled)
+            share = plan[kernel] * flops(kernel) * does // sum(doers)
+            arithmetic[found.setdefault(each.name, function)] += share
+    return arithmetic
+
+
+def _described(kernel: Kernel) -> str:
+    for problem in PROBLEMS:
+        if problem.kernel == kernel:
+            return problem.label
+    _, step = kernel.find(*CONTRACTIONS, Fused) or (0, kernel.body[-1])
+    operands = ", ".join(str(kernel.type_of(x)) for x in step.operands[:3])
+    return f"{step.primitive.kind}({operands})"

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,8 @@ class Usage:
     local_memory: int  # of a work-group
     # The share of the main loop's instructions that are float32 multiply-adds.
     multiply_adds: float
+    # How many times each one is written.
+    matrix_instructions: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -26,11 +29,12 @@ class Syntax:
     instruction: str
     branch: str
     multiply_add: str
+    matrix_instruction: str
 
 
-SASS = Syntax("//", r"\s+/\*[0-9a-f]{4,}\*/", r"\bBRA\b", r"\bFFMA\b")
-AMDGCN = Syntax(";", r"\s+[a-z]", r"\bs_c?branch", r"\bv_(pk_|dual_)?fmac?_f32")
-XE = Syntax("//", r".*\(\d+\|M\d+\)|.*\b(jmpi|sync)\b", r"\b(jmpi|goto|while)\b", r"\bmad\b.*:f\b")
+SASS = Syntax("//", r"\s+/\*[0-9a-f]{4,}\*/", r"\bBRA\b", r"\bFFMA\b", r"\bHMMA[\w.]*")
+AMDGCN = Syntax(";", r"\s+[a-z]", r"\bs_c?branch", r"\bv_(pk_|dual_)?fmac?_f32", r"\bv_[mw][fm]ma\w*")
+XE = Syntax("//", r".*\(\d+\|M\d+\)|.*\b(jmpi|sync)\b", r"\b(jmpi|goto|while)\b", r"\bmad\b.*:f\b", r"\bdpas[\w.]*")
 _LABEL = re.compile(r"([\w.$]+):")
 
 
@@ -41,6 +45,7 @@ def nvidia(ptxas_log: str, assembly: str) -> Usage:
         _number(r"(\d+) bytes spill stores", ptxas_log),
         _number(r"(\d+) bytes smem", ptxas_log, absent=0),
         multiply_add_share(assembly, SASS),
+        matrix_instructions(assembly, SASS),
     )
 
 
@@ -51,6 +56,7 @@ def amd(assembly: str) -> Usage:
         4 * _number(r"\.vgpr_spill_count: +(\d+)", assembly),
         _number(r"\.group_segment_fixed_size: +(\d+)", assembly),
         multiply_add_share(assembly, AMDGCN),
+        matrix_instructions(assembly, AMDGCN),
     )
 
 
@@ -63,7 +69,13 @@ def intel(patch_list: str, assembly: str) -> Usage:
         _number(r"\.spill size (\d+)", assembly, absent=0) // items,
         _number(r"TotalInlineLocalMemorySize = (\d+)", patch_list, absent=0),
         multiply_add_share(assembly, XE),
+        matrix_instructions(assembly, XE),
     )
+
+
+def matrix_instructions(assembly: str, syntax: Syntax) -> dict[str, int]:
+    code = (line.partition(syntax.comment)[0] for line in assembly.splitlines())
+    return dict(Counter(x for line in code for x in re.findall(syntax.matrix_instruction, line)))
 
 
 def multiply_add_share(assembly: str, syntax: Syntax) -> float:

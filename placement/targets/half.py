@@ -13,11 +13,12 @@ from dataflow.ir.patterns import op, rule
 from dataflow.ir.rewriter import Rewriter, rewrite
 from dataflow.passes.scatters import separate_scatter
 from dataflow.primitives.base import Contraction, Primitive
+from dataflow.primitives.convolution import ConvFilterGrad
 from dataflow.primitives.elementwise import Cast, Elementwise
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.standalone import needs_opencl
 from dataflow.support import switches
-from placement.topology import Topology
+from placement.topology import Device, Topology
 
 
 def widen(computation: Computation) -> Computation:
@@ -29,15 +30,21 @@ def widen(computation: Computation) -> Computation:
     return rewrite(rewrite(computation, _in_float32, exhaustive=True), separate_scatter)
 
 
-def reads_halves(contraction: Node, schedule: str) -> bool:
-    """Whether this schedule has a kernel that takes its half-precision operands."""
-    return schedule == "cpu" and isinstance(contraction.primitive, MatMul)
+def reads_halves(contraction: Node, device: Device) -> bool:
+    """Whether the device has a kernel that takes its half-precision operands."""
+    if isinstance(contraction.primitive, MatMul):
+        return True
+    is_to_filters = isinstance(contraction.primitive, ConvFilterGrad)
+    filters = contraction if is_to_filters else contraction.inputs[1]
+    may_be_depthwise = filters.type.shape[2] == 1
+    is_tiled = device.kind == "GPU" and device.schedule == "gpu" and len(contraction.inputs) == 2
+    return is_tiled and not may_be_depthwise
 
 
 def with_float32_operands(placed: Computation, topology: Topology) -> Computation:
     def needs_copies(node: Node) -> bool:
-        schedule = topology.devices[node.device or 0].schedule
-        return any(map(_is_half, node.inputs)) and not reads_halves(node, schedule)
+        device = topology.devices[node.device or 0]
+        return any(map(_is_half, node.inputs)) and not reads_halves(node, device)
 
     @rule(op(Contraction, where=needs_copies))
     def copy(emit: Rewriter, node: Node) -> Node:

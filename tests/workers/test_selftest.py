@@ -11,6 +11,7 @@ import dataflow as df
 from workers import selftest
 from workers.backends import gpu
 from workers.backends.gpu import GpuBackend
+from workers.codegen.gpu import tiled, tiles
 from workers.codegen.source import Target
 from workers.devices import isolation, selection, survey, verdicts
 from workers.devices.hardware import PASSED, WRONG
@@ -135,19 +136,20 @@ def test_a_read_that_overtakes_its_kernel_is_caught(device, monkeypatch):
 
 
 def test_a_large_gpu_is_tested_on_the_tiles_that_large_layers_get(device, monkeypatch):
-    names, render, checks = [], jinja2.Template.render, selftest._checks
-    monkeypatch.setattr(
-        jinja2.Template,
-        "render",
-        lambda x, *a, **k: names.append(dict(*a, **k)) or render(x, *a, **k),
-    )
+    chosen, ranked, checks = [], tiles.ranked_tiles, selftest._checks
+
+    def noted(target, method, *others):
+        found = ranked(target, method, *others)
+        chosen.append((found[0].height, found[0].width, method.runs))
+        return found
+
+    monkeypatch.setattr(tiles, "ranked_tiles", noted)
+    monkeypatch.setenv("DATAFLOW_DISABLE", "kernel_cache")
     h100 = Target("gpu", 1, 132, 1024, 48 << 10, True, "pocl")
     monkeypatch.setattr(gpu, "target_of", lambda *_: h100)
     monkeypatch.setattr(selftest, "_checks", lambda *x: (c for c in checks(*x) if "tiles" in c[0]))
     assert outcomes(replace(device, kind="GPU", simulated=0)) == {"full tiles": PASSED}
-    tiled = [x for x in names if "a_loads" in x]
-    assert {(x["tile"].height, x["tile"].width, x["a_loads"].run) for x in tiled} == {(128, 128, 4)}
-    assert {x["tile"].depth for x in tiled} == {8, 16}
+    assert set(chosen) == {(128, 128, (4, 4))}
 
 
 @pytest.mark.parametrize(
@@ -162,6 +164,8 @@ def test_it_reaches_each_family_of_kernels(device, monkeypatch, kind, own):
     monkeypatch.setattr(
         jinja2.Template, "render", lambda x, *a, **k: reached.add(x.name) or render(x, *a, **k)
     )
+    stages = tiled._stages
+    monkeypatch.setattr(tiled, "_stages", lambda w, x: reached.add(f"{x.label}.cl") or stages(w, x))
     found = outcomes(replace(device, kind=kind, simulated=0 if kind == "GPU" else None))
     assert set(found.values()) == {PASSED}
     families = {*own.split(), "concat", "depthwise_convolution", "scan", "scatter", "search"}

@@ -13,7 +13,7 @@ from workers.backends import search, tuning
 from workers.backends.gpu import backend_for
 from workers.cli import main, tune
 from workers.codegen.gpu import tiles
-from workers.codegen.gpu.tiles import Extent, choose_splits, choose_tile
+from workers.codegen.gpu.tiles import Extent, Method, choose_splits, ranked_tiles
 from workers.codegen.products import generate
 from workers.codegen.source import Target
 
@@ -29,8 +29,8 @@ def folder(tmp_path, monkeypatch):
 
 def chosen(*sizes, target=GPU):
     extent = Extent(*sizes)
-    splits = choose_splits(target, 4, extent, lambda wanted: wanted)
-    return choose_tile(target, 4, "product_nn", extent, splits), splits
+    splits = choose_splits(target, Method(), extent, lambda wanted: wanted)
+    return ranked_tiles(target, Method(), "product_nn", extent, splits)[0], splits
 
 
 def test_the_estimates_suit_the_shape():
@@ -43,7 +43,7 @@ def test_the_estimates_suit_the_shape():
 
 
 def test_every_tile_is_loaded_in_equal_shares():
-    for tile in tiles.TILES:
+    for tile in (*tiles.TILES, *tiles.MATRIX_TILES):
         assert tile.height * tile.depth % tile.items == tile.width * tile.depth % tile.items == 0
         assert tiles.SPLIT_STEP % tile.depth == tile.depth % 8 == 0
 

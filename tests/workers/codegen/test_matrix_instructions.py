@@ -137,6 +137,7 @@ def test_oclgrind_finds_no_race_or_overrun():
     assert oclgrind_report(__name__, "small_cases") == ""
 
 
+@pytest.mark.long
 def test_the_stand_ins_run_on_rusticl(rusticl):
     command = [sys.executable, "-c", f"from {__name__} import small_cases; small_cases()"]
     subprocess.run(command, env=rusticl | {"DATAFLOW_TEST_DRIVER": "gpu"}, check=True, timeout=600)

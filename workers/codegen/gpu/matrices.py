@@ -110,7 +110,10 @@ def of_convolution(convolution: Convolution) -> Problem:
     grid, regions = (phases[0][0].pixels, phases[1][0].pixels), len(phases[0]) * len(phases[1])
 
     def layer(program: Program, number: Value) -> Layer:
-        region, group = program.let("region", number % regions), program.let("group", number // regions)
+        region, group = (
+            program.let("region", number % regions),
+            program.let("group", number // regions),
+        )
         down = _band(program, "y", patches.y, region // len(phases[1]))
         across = _band(program, "x", patches.x, region % len(phases[1]))
 
@@ -119,7 +122,9 @@ def of_convolution(convolution: Convolution) -> Problem:
             # Bands differ by at most one tap, and dividing by a constant is cheap.
             counts = sorted({band.taps for band in phases[1]} - {0}) or [1]
             fewer, more = taps // counts[0], taps // counts[-1]
-            i = let("i", fewer if fewer == more else choose(equal(across.taps, counts[0]), fewer, more))
+            i = let(
+                "i", fewer if fewer == more else choose(equal(across.taps, counts[0]), fewer, more)
+            )
             return i, let("j", taps - i * across.taps), let("c", k % channels)
 
         def a(let: Namer, m: Value, k: Value) -> Point:
@@ -152,7 +157,9 @@ def of_convolution(convolution: Convolution) -> Problem:
     return Problem(
         "gpu_convolution",
         "input_gradient" if reverse else "convolution",
-        Extent(patches.groups * regions, patches.images * grid[0] * grid[1], max(inner, 1), columns),
+        Extent(
+            patches.groups * regions, patches.images * grid[0] * grid[1], max(inner, 1), columns
+        ),
         "rows",
         Operand(INNER, channels, 3),
         Operand(INNER, channels) if reverse else Operand(LINE, columns),
@@ -224,17 +231,25 @@ def _source(
 ) -> tuple[Value, Value, Value]:
     """The pixel's and the tap's parts of an offset, and whether it is inside the source."""
     inside, of_pixel, of_tap = [], pixel[0], tap[0] * 0
-    for axis, band, place, step in zip((patches.y, patches.x), bands, pixel[1:], tap[:2], strict=True):
+    for axis, band, place, step in zip(
+        (patches.y, patches.x), bands, pixel[1:], tap[:2], strict=True
+    ):
         first, further = let("first", place * axis.stride + band.source), step * axis.source_step
         of_pixel, of_tap = of_pixel * axis.sources + first, of_tap * axis.sources + further
         if _leaves_source(axis):
             inside.append(below(let("source", first + further), axis.sources))
     pitch = patches.pitch
-    return let("of_pixel", of_pixel * pitch), let("of_tap", of_tap * pitch + tap[2]), all_of(*inside)
+    return (
+        let("of_pixel", of_pixel * pitch),
+        let("of_tap", of_tap * pitch + tap[2]),
+        all_of(*inside),
+    )
 
 
 def _leaves_source(axis: Axis) -> bool:
     phases = axis.phases()
     reach = (phases[0].pixels - 1) * axis.stride
-    ends = ((x.source, x.source + reach + (x.taps - 1) * axis.source_step) for x in phases if x.taps)
+    ends = (
+        (x.source, x.source + reach + (x.taps - 1) * axis.source_step) for x in phases if x.taps
+    )
     return any(first < 0 or last >= axis.sources for first, last in ends)

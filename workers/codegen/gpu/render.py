@@ -68,7 +68,9 @@ def exchange_bytes(instruction: Instruction, target: Target, items: int) -> int:
 
 
 def vector_type(dtype: DType, width: int) -> str:
-    return c_type(dtypes.uint32, width // 2) if dtype.is_half and width > 1 else c_type(dtype, width)
+    return (
+        c_type(dtypes.uint32, width // 2) if dtype.is_half and width > 1 else c_type(dtype, width)
+    )
 
 
 def components(vector: str, places: list[int], width: int) -> str:
@@ -222,7 +224,11 @@ class _Portable:
             if source.is_half:
                 return f"float_of_{'half' if half is dtypes.float16 else 'bfloat'}{n}({value})"
             is_float16 = half is dtypes.float16
-            value = f"half_bits{n}({value})" if is_float16 else f"bfloat_bits{n}(round_bfloat{n}({value}))"
+            value = (
+                f"half_bits{n}({value})"
+                if is_float16
+                else f"bfloat_bits{n}(round_bfloat{n}({value}))"
+            )
         return f"as_{vector_type(half, width)}({value})" if half.is_half and width > 1 else value
 
     def _read(self, read: ir.Read) -> Iterator[str]:
@@ -312,7 +318,9 @@ class _Staged(_Portable):
             points = self._own(layout.items), point(layout.array, number)
             into = self._address(statement.into, *points)
             # Even an address that is not read must be valid.
-            start = Scalar(source.buffer) + choose(exists := self._let("exists", exists, "bool"), at, 0)
+            start = Scalar(source.buffer) + choose(
+                exists := self._let("exists", exists, "bool"), at, 0
+            )
             yield f"start_copy({into}, {start}, {exists});"
 
     def _read(self, read: ir.Read) -> Iterator[str]:
@@ -365,7 +373,11 @@ class _StandIn(_Staged):
 
     def _multiply_add(self, step: ir.MultiplyAdd) -> Iterator[str]:
         across = step.b.layout.length
-        a, b, c = f"{step.a.name}[n / {across}]", f"{step.b.name}[n % {across}]", f"{step.c.name}[n]"
+        a, b, c = (
+            f"{step.a.name}[n / {across}]",
+            f"{step.b.name}[n % {across}]",
+            f"{step.c.name}[n]",
+        )
         yield "#pragma unroll 1"
         yield f"for (uint n = 0; n < {step.c.layout.length}; n++) {{"
         yield f"{c} = {self._call('matrix_stand_in.cl', step.a.dtype, a, b, c, 'exchange')};"

@@ -61,7 +61,9 @@ def _stages(writer: Writer, problem: Problem) -> list[Stage]:
     # The tile affects only speed, and a symbolic size may grow far past its example.
     pairs = zip(_sides(extent), _sides(_USUAL), strict=True)
     typical = Extent(*(max(estimate(x), usual) if varies(x) else x for x, usual in pairs))
-    suited = (_USUAL, 1) if target.sizes_vary else (_rough(typical, problem.batch), estimate(splits))
+    suited = (
+        (_USUAL, 1) if target.sizes_vary else (_rough(typical, problem.batch), estimate(splits))
+    )
     tile = tiles.ranked_tiles(target, method, method.kind(problem.kind), *suited)[0]
 
     written: list[Rendered] = []
@@ -164,11 +166,18 @@ class _Kernel:
         count = let("tiles", down * across)
         number = let("tile", GROUP % count)
         band = let("band", number // (_BAND * across) * _BAND)
-        within, height = let("within", number % (_BAND * across)), let("height", least(down - band, _BAND))
+        within, height = (
+            let("within", number % (_BAND * across)),
+            let("height", least(down - band, _BAND)),
+        )
         top = let("top", (band + within % height) * tile.height)
         left = let("left", within // height * tile.width)
         split = let("split", GROUP // count % splits)
-        return (top, left), split, self._problem.layer(program, let("layer", GROUP // count // splits))
+        return (
+            (top, left),
+            split,
+            self._problem.layer(program, let("layer", GROUP // count // splits)),
+        )
 
     def _input(self, number: int, layer: Layer, first_line: Value, end: Value) -> _Input:
         program, instruction = self._program, self._program.instruction

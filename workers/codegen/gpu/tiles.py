@@ -215,7 +215,9 @@ def choose_splits(
 
     def cost(splits: int) -> float:
         each = method.of(extent.inner, splits)
-        return min(_work(target, each, x, extent, splits) / estimated_rate(each, x) for x in tiles(each))
+        return min(
+            _work(target, each, x, extent, splits) / estimated_rate(each, x) for x in tiles(each)
+        )
 
     return min(sorted(set(map(allowed, _SPLITS))), key=cost)
 

@@ -93,7 +93,7 @@ def multiply(
 
 @dataclass(frozen=True)
 class Feed:
-    """Moves tiles of a matrix into local memory. Work between `start` and `finish` hides the wait."""
+    """Moves tiles of a matrix into local memory, in two halves with room for work between them."""
 
     source: ir.Matrix
     layout: Layout
