@@ -107,7 +107,9 @@ def run_on(name: str, plans: Mapping[str, Counter[Kernel]], options: argparse.Na
         if subject.endswith("bfloat16"):
             share = bounds.matrix_share(arithmetic, {n: x.usage for n, x in verdicts.items()})
             missed += (is_short := share < bounds.MATRIX_SHARE)
-            print(f"    {'FAILED: ' * is_short}{share:.1%} of the arithmetic is on matrix instructions")
+            print(
+                f"    {'FAILED: ' * is_short}{share:.1%} of the arithmetic is on matrix instructions"
+            )
         sys.stdout.flush()
     text = msgspec.json.format(msgspec.json.encode(list(verdicts.values())))
     (options.output / f"{name}.json").write_bytes(text)
@@ -118,7 +120,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parse(argv)
     options.output.mkdir(parents=True, exist_ok=True)
     plans = {
-        subject: sampled(kernels.planned(subject), None if subject == "problems" else options.sample)
+        subject: sampled(
+            kernels.planned(subject), None if subject == "problems" else options.sample
+        )
         for subject in options.subjects
     }
     failed = sum(run_on(name, plans, options) for name in options.gpus)

@@ -33,8 +33,16 @@ class Syntax:
 
 
 SASS = Syntax("//", r"\s+/\*[0-9a-f]{4,}\*/", r"\bBRA\b", r"\bFFMA\b", r"\bHMMA[\w.]*")
-AMDGCN = Syntax(";", r"\s+[a-z]", r"\bs_c?branch", r"\bv_(pk_|dual_)?fmac?_f32", r"\bv_[mw][fm]ma\w*")
-XE = Syntax("//", r".*\(\d+\|M\d+\)|.*\b(jmpi|sync)\b", r"\b(jmpi|goto|while)\b", r"\bmad\b.*:f\b", r"\bdpas[\w.]*")
+AMDGCN = Syntax(
+    ";", r"\s+[a-z]", r"\bs_c?branch", r"\bv_(pk_|dual_)?fmac?_f32", r"\bv_[mw][fm]ma\w*"
+)
+XE = Syntax(
+    "//",
+    r".*\(\d+\|M\d+\)|.*\b(jmpi|sync)\b",
+    r"\b(jmpi|goto|while)\b",
+    r"\bmad\b.*:f\b",
+    r"\bdpas[\w.]*",
+)
 _LABEL = re.compile(r"([\w.$]+):")
 
 

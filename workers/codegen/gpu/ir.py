@@ -169,6 +169,8 @@ class Program:
     # Each local tile, and its first byte.
     tiles: dict[str, tuple[DType, int]] = field(default_factory=dict)
     local_bytes: int = 0
+    # The functions that its `Text` calls.
+    helpers: dict[str, None] = field(default_factory=dict)
     _taken_bytes: int = 0
     _names: dict[str, int] = field(default_factory=dict)
 
@@ -210,9 +212,16 @@ class Program:
         self.local_bytes = max(self.local_bytes, self._taken_bytes)
         return tile
 
-    def release_tiles(self) -> None:
-        """Later tiles take their memory. A barrier must come between their uses."""
-        self._taken_bytes = 0
+    @contextmanager
+    def borrowing(self) -> Iterator[None]:
+        """Later tiles take the memory of those allocated within it, so need a barrier first."""
+        taken = self._taken_bytes
+        yield
+        self._taken_bytes = taken
+
+    @property
+    def spare_bytes(self) -> int:
+        return self.local_bytes - self._taken_bytes
 
     @contextmanager
     def loop(

@@ -55,8 +55,9 @@ class Problem:
     layer: Callable[[Program, Value], Layer]
 
 
-def sized(target: Target, value: int, meaning: str) -> Value:
-    return Scalar(size(value, meaning)) if target.sizes_vary or varies(value) else value
+def sized(value: int, meaning: str = "", may_vary: bool = False) -> Value:
+    """An int, unless it is symbolic or the function will serve other sizes."""
+    return Scalar(size(value, meaning)) if may_vary or varies(value) else value
 
 
 def first_row(matrix: Value, height: Value, heads: Value) -> Value:
@@ -72,10 +73,10 @@ def of_product(target: Target, product: Product) -> Problem:
         rows, inner, columns = (
             program.unsigned(name, f"{name}_given")
             if name == batch
-            else sized(target, getattr(product, name), name)
+            else sized(getattr(product, name), name, target.sizes_vary)
             for name in ("rows", "inner", "columns")
         )
-        heads = [Scalar(size(x, "")) if varies(x) else x for x in product.heads]
+        heads = [sized(x) for x in product.heads]
 
         def matrix(name: str, lines: Value, axis: int, heads: Value) -> Locate:
             height, width = (lines, inner) if axis == INNER else (inner, lines)

@@ -81,7 +81,7 @@ def components(vector: str, places: list[int], width: int) -> str:
 
 class _Portable:
     def __init__(self, program: Program, target: Target, index: DType) -> None:
-        self.helpers: dict[str, None] = {}
+        self.helpers = dict(program.helpers)
         self._program, self._target, self._instruction = program, target, program.instruction
         self._index = f"u{c_type(index)}"
         self._lines: list[str] = []

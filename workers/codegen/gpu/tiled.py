@@ -1,32 +1,27 @@
-"""The GPU schedule of products and convolutions: one tiled product, told where its operands lie.
-
-A work-group owns a tile of the result and walks along the sum, through a ring of its operands'
-tiles in local memory. It fetches a later pair while it multiplies the present one, so each round
-needs one barrier.
-"""
+"""The GPU schedule of products and convolutions: one tiled product, told where its operands lie."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from dataflow import dtypes
 from dataflow.errors import UnimplementedError
-from dataflow.support.symbolic.arithmetic import deferred, divides
+from dataflow.support.symbolic.arithmetic import deferred
 from dataflow.support.symbolic.size import estimate, varies
 from workers.codegen.contraction.geometry import Convolution, FilterGradient, Product
 from workers.codegen.contraction.writer import StageSpec, Writer, split_count
 from workers.codegen.gpu import ir, matrices, tiles
 from workers.codegen.gpu.instructions import matrix_instructions
-from workers.codegen.gpu.ir import GROUP, Fragments, Namer, Program
-from workers.codegen.gpu.layouts import LINE, LocalTile, Point
+from workers.codegen.gpu.ir import GROUP, Fragments, Program
+from workers.codegen.gpu.layouts import Point
 from workers.codegen.gpu.matrices import Layer, Problem
 from workers.codegen.gpu.render import Rendered, rendered
 from workers.codegen.gpu.scalars import Scalar, Value, all_of, below, least, parts
+from workers.codegen.gpu.streams import Ring, Source, accumulate, widest_run
 from workers.codegen.gpu.tiles import SPLIT_STEP, Extent, Method, Tile
-from workers.codegen.gpu.tiling import Feed, each_run, feed, multiply, run_of
+from workers.codegen.gpu.tiling import each_run
 from workers.codegen.launch import ceil_div
 from workers.codegen.source import Stage, Target, c_type
 
@@ -34,8 +29,6 @@ from workers.codegen.source import Stage, Target, c_type
 _USUAL = Extent(count=64, rows=192, inner=128, columns=192)
 # Groups go down bands of this many tiles, so that those which run together share their operands.
 _BAND = 8
-# A long sum is made of short ones of this many terms, which round less.
-_SHORT_SUM = 512
 
 
 def product(writer: Writer, product: Product) -> list[Stage]:
@@ -55,7 +48,7 @@ def _stages(writer: Writer, problem: Problem) -> list[Stage]:
     facts = replace(target, rates=()), method, problem.batch, writer.most_splits(extent.inner)
     splits = deferred(_splits, *facts, *_sides(extent), least=1)
     operands = zip((problem.a, problem.b), writer.epilogue.operand_types, strict=True)
-    runs = [_widest_run(target, x.adjacent, type.dtype) for x, type in operands]
+    runs = [1 if target.sizes_vary else widest_run(y.dtype, x.adjacent) for x, y in operands]
     addresses = problem.a.address, problem.b.address
     method = replace(method.of(extent.inner, splits), runs=(runs[0], runs[1]), addresses=addresses)
     # The tile affects only speed, and a symbolic size may grow far past its example.
@@ -94,11 +87,6 @@ def _method(writer: Writer) -> Method:
     )
 
 
-def _widest_run(target: Target, adjacent: int, dtype: dtypes.DType) -> int:
-    runs = (1,) if target.sizes_vary else (1, 2, 4, 8) if dtype.is_half else (1, 2, 4)
-    return max(run for run in runs if divides(run, adjacent))
-
-
 def _sides(extent: Extent) -> tuple[int, ...]:
     return extent.count, extent.rows, extent.inner, extent.columns
 
@@ -116,21 +104,11 @@ def _splits(target: Target, method: Method, batch: str, allowed: int, *sides: in
     return tiles.choose_splits(target, method, _rough(extent, batch), counts)
 
 
-@dataclass(frozen=True)
-class _Input:
-    """An operand, on its way through a ring of tiles."""
-
-    feed: Feed
-    ring: LocalTile
-    first_line: Value
-
-
 class _Kernel:
     def __init__(self, writer: Writer, problem: Problem, method: Method, tile: Tile) -> None:
         self._writer, self._problem, self._method, self._tile = writer, problem, method, tile
         self._program = Program(method.instruction, tile.items)
-        self._stages = tiles.stages(writer.target, method, tile)
-        self._columns = matrices.sized(writer.target, writer.group_columns, "columns")
+        self._columns = matrices.sized(writer.group_columns, "columns", writer.target.sizes_vary)
 
     def program(self, store: Callable[[str, int], str]) -> Program:
         program, writer, let = self._program, self._writer, self._program.let
@@ -140,13 +118,13 @@ class _Kernel:
         span = let("span", parts(parts(layer.inner, SPLIT_STEP), Scalar("splits")) * SPLIT_STEP)
         first = let("first_k", split * span)
         end = let("end_k", least(first + span, layer.inner))
-        sums = self._sums([self._input(n, layer, corner[n], end) for n in (0, 1)], first, end)
+        sums = self._sums(layer, corner, (first, end))
         width = 1 if writer.is_ragged(4) else 4
         with each_run(program, sums, width) as (down, across, value):
             m, n = let("m", corner[0] + down), let("n", corner[1] + across)
             row, exists = layer.row(m)
             with program.when(all_of(below(m, layer.rows), below(n, self._columns), exists)):
-                columns = matrices.sized(writer.target, writer.columns, "columns")
+                columns = matrices.sized(writer.columns, "columns", writer.target.sizes_vary)
                 place = f"row = {row}, column = {layer.first_column + n}, columns = {columns}"
                 program.add(
                     ir.Text(f"typedef {c_type(writer.summed)} scalar;"),
@@ -179,64 +157,23 @@ class _Kernel:
             self._problem.layer(program, let("layer", GROUP // count // splits)),
         )
 
-    def _input(self, number: int, layer: Layer, first_line: Value, end: Value) -> _Input:
-        program, instruction = self._program, self._program.instruction
-        operand, fragment, find, lines, edge = (
-            (self._problem.a, instruction.a, layer.a, layer.rows, self._tile.height),
-            (self._problem.b, instruction.b, layer.b, self._columns, self._tile.width),
-        )[number]
-        dtype, summed = self._writer.epilogue.operand_types[number].dtype, self._writer.summed
-        minor = operand.axis if instruction.staged else fragment.fragment[0].axis
-        held = dtype if self._method.matrix_instruction else summed
-        shape = edge, self._tile.depth
-        ring = program.allocate(LocalTile(f"{'ab'[number]}_tile", held, shape, minor), self._stages)
-        run = run_of(self._method.runs[number], shape, program.items)
-        last = lines - (run if operand.axis == LINE else 1)
-
-        def locate(let: Namer, line: Value, k: Value) -> Point:
-            # Lines past the last repeat an earlier run, and are never stored.
-            at, exists = find(let, let("kept", least(line, last)), k)
-            return at, all_of(below(k, end), exists)
-
-        buffer = f"in{self._writer.epilogue.operands[number]}"
-        source = ir.Matrix(buffer, dtype if dtype.is_half else summed, locate)
-        return _Input(feed(program, source, ring, operand.axis, run), ring, first_line)
-
-    def _sums(self, inputs: list[_Input], first: Value, end: Value) -> Fragments:
-        program, depth, stages = self._program, self._tile.depth, self._stages
-        layouts = self._method.tiling(self._tile)
+    def _sums(self, layer: Layer, corner: Point, span: Point) -> Fragments:
+        program, method, epilogue = self._program, self._method, self._writer.epilogue
+        summed, layouts = method.summed, method.tiling(self._tile)
         assert layouts is not None
-        is_staged = any(x.feed.is_direct for x in inputs)
-
-        def held(k: Value) -> list[LocalTile]:
-            slot = program.let("slot", k // depth % stages)
-            return [x.ring.slot(slot) for x in inputs]
-
-        @contextmanager
-        def fetching(k: Value) -> Iterator[None]:
-            pairs = zip(inputs, held(k), strict=True)
-            rest = [x.feed.start(program, into, x.first_line, k) for x, into in pairs]
-            program.add(*[ir.Commit()] * is_staged)
-            yield
-            program.add(*rest[0], *rest[1])
-
-        def rounds(start: Value, stop: Value) -> None:
-            with program.loop("k0", start, stop, depth) as k:
-                program.add(*[ir.Await(stages - 2)] * is_staged, ir.Barrier())
-                with fetching(program.let("ahead", k + (stages - 1) * depth)):
-                    a, b = held(k)
-                    multiply(program, layouts, sums, a, b, depth)
-
-        with program.loop("k0", first, first + (stages - 1) * depth, depth) as k, fetching(k):
-            pass
-        sums = program.zeros("sums", self._writer.summed, layouts.c)
-        if not self._method.is_long:
-            rounds(first, end)
-            program.add(*[ir.Await(0)] * is_staged)
-            return sums
-        totals = program.zeros("totals", sums.dtype, layouts.c)
-        with program.loop("start", first, end, _SHORT_SUM) as start:
-            rounds(start, program.let("stop", least(start + _SHORT_SUM, end)))
-            adds = (f"{totals.name}[{n}] += {sums.name}[{n}];" for n in range(layouts.c.length))
-            program.add(*map(ir.Text, adds), ir.Zero(sums))
-        return totals
+        types = [x.dtype if x.dtype.is_half else summed for x in epilogue.operand_types]
+        a, b = (
+            Source(ir.Matrix(f"in{epilogue.operands[n]}", types[n], find), x.axis, *rest)
+            for n, (x, find, *rest) in enumerate(
+                (
+                    (self._problem.a, layer.a, method.runs[0], corner[0], layer.rows),
+                    (self._problem.b, layer.b, method.runs[1], corner[1], self._columns),
+                )
+            )
+        )
+        held = types[0] if method.matrix_instruction else summed
+        ring = Ring(held, self._tile.depth, tiles.stages(self._writer.target, method, self._tile))
+        sums = program.zeros("sums", summed, layouts.c)
+        totals = program.zeros("totals", summed, layouts.c) if method.is_long else None
+        accumulate(program, layouts, ring, sums, (a, b), span, totals)
+        return totals or sums

@@ -18,7 +18,8 @@ from workers.codegen.gpu.instructions import MATRIX_INSTRUCTIONS, Instruction, o
 from workers.codegen.gpu.ir import reserved_bytes
 from workers.codegen.gpu.layouts import LINE, LocalTile
 from workers.codegen.gpu.render import exchange_bytes
-from workers.codegen.gpu.tiling import Tiling, least_bytes_to_store, run_of, tiling
+from workers.codegen.gpu.streams import run_of
+from workers.codegen.gpu.tiling import Tiling, least_bytes_to_store, tiling
 from workers.codegen.launch import ceil_div
 from workers.codegen.source import Target
 

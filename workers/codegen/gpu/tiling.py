@@ -24,7 +24,6 @@ from workers.codegen.gpu.layouts import (
     Layout,
     LocalTile,
     along,
-    copying,
     point,
 )
 from workers.codegen.gpu.scalars import Scalar, Value
@@ -77,70 +76,21 @@ def tiling(
     return Tiling(operand(instruction.a, ROW), operand(instruction.b, COLUMN), sums)
 
 
-def multiply(
-    program: Program, tiling: Tiling, sums: Fragments, a: LocalTile, b: LocalTile, unroll: int
-) -> None:
-    """sums += a @ b.T, with `unroll` terms to a round of the loop."""
-    depth, step = a.shape[1], program.instruction.depth
-    with program.loop("step", 0, depth, step, max(min(unroll, depth) // step, 1)) as k:
-        operands = [
-            program.fragments(name, tile.dtype, layout)
-            for name, tile, layout in (("a", a, tiling.a), ("b", b, tiling.b))
-        ]
-        program.add(*(ir.Read(x, tile, (0, k)) for x, tile in zip(operands, (a, b), strict=True)))
-        program.add(ir.MultiplyAdd(sums, *operands))
-
-
-@dataclass(frozen=True)
-class Feed:
-    """Moves tiles of a matrix into local memory, in two halves with room for work between them."""
-
-    source: ir.Matrix
-    layout: Layout
-    is_direct: bool
-
-    def start(self, program: Program, into: LocalTile, line: Value, k: Value) -> list[ir.Statement]:
-        """Gives the statements that finish it."""
-        if self.is_direct:
-            program.add(ir.Copy(into, self.source, (line, k), self.layout))
-            return []
-        runs = program.fragments(f"next_{into.name}", self.source.dtype, self.layout)
-        program.add(ir.Load(runs, self.source, (line, k)))
-        return [ir.Write(into, runs)]
-
-
-def feed(program: Program, source: ir.Matrix, tile: LocalTile, axis: int, adjacent: int) -> Feed:
-    """The source's elements lie along `axis`, in aligned runs of `adjacent`."""
-    run = run_of(adjacent, tile.shape, program.items)
-    if tile.minor != axis:
-        sector = 32 // source.dtype.size
-    elif axis == LINE:
-        sector = run * max(program.items // tile.shape[1], 8)
-    else:
-        sector = tile.shape[axis]
-    layout = copying(tile.shape, program.items, axis, run, max(sector, run))
-    return Feed(source, layout, program.instruction.staged and run == 8 and tile.minor == axis)
-
-
-def run_of(adjacent: int, shape: tuple[int, int], items: int) -> int:
-    return min(adjacent, shape[0] * shape[1] // items, *shape)
-
-
 @contextmanager
 def each_run(
     program: Program, sums: Fragments, width: int
 ) -> Iterator[tuple[Value, Value, Scalar]]:
     """Within it, the row, the first column and the value of a run of the sums.
 
-    They pass through the local memory of the program's tiles, a rectangle at a time. So neighbours
+    They pass through local memory that the operands have left, a rectangle at a time. So neighbours
     store neighbouring runs whatever the instruction's layout, and the epilogue is written once.
     """
-    layout, room = sums.layout, program.local_bytes
+    layout, room = sums.layout, program.spare_bytes
     kept = len(layout.array)
     while _rectangle(sums, kept).nbytes > room and kept:
         kept -= 1
-    program.release_tiles()
-    tile, part = program.allocate(_rectangle(sums, kept)), _first(sums, kept)
+    with program.borrowing():
+        tile, part = program.allocate(_rectangle(sums, kept)), _first(sums, kept)
     with program.loop("part", 0, layout.length >> kept) as number:
         program.add(ir.Barrier(), ir.Write(tile, part), ir.Barrier())
         # Moving the others up keeps every index of the array a constant.
