@@ -41,6 +41,9 @@ _SPLITS = (*range(1, 8), *(n << power for power in range(1, 6) for n in range(4,
 _REGISTERS = {"nvidia": 255, "amd": 255, "intel": 116}
 _USUAL_REGISTERS = 128
 _SPARE_REGISTERS = 28
+# With more local memory for each work-item than this, too few are resident to hide latencies.
+_LOCAL_BYTES_AN_ITEM = {"nvidia": 288}
+_USUAL_LOCAL_BYTES_AN_ITEM = 160
 # NVIDIA's driver takes a few bytes of a work-group's local memory for itself.
 _SPARE_LOCAL_BYTES = {"nvidia": 16}
 
@@ -70,9 +73,11 @@ class Tile:
 TILES = (
     Tile(128, 128, 8, 128),
     Tile(128, 128, 8, 256),
+    Tile(128, 64, 16, 128),
     Tile(128, 64, 8, 128),
     Tile(64, 128, 8, 128),
     Tile(128, 64, 16, 256),
+    Tile(64, 64, 16, 64),
     Tile(64, 64, 8, 64),
     Tile(64, 64, 16, 256),
     Tile(128, 32, 8, 128),
@@ -155,13 +160,17 @@ def registers(target: Target, instruction: Instruction) -> int:
 
 def stages(target: Target, method: Method, tile: Tile) -> int:
     """How many tiles of each operand local memory holds: 0 if two do not fit."""
-    edges = (LocalTile("", method.held, (x, tile.depth), LINE) for x in (tile.height, tile.width))
-    each = sum(map(reserved_bytes, edges))
+    each = _stage_bytes(method, tile)
     room = local_memory(target) - exchange_bytes(method.instruction, target, tile.items)
     layouts = method.tiling(tile)
     if layouts is None or max(2 * each, least_bytes_to_store(layouts, method.summed)) > room:
         return 0
     return min(room // each, 4 if method.instruction.staged else 2)
+
+
+def _stage_bytes(method: Method, tile: Tile) -> int:
+    edges = (LocalTile("", method.held, (x, tile.depth), LINE) for x in (tile.height, tile.width))
+    return sum(map(reserved_bytes, edges))
 
 
 def _fits(target: Target, method: Method, tile: Tile) -> bool:
@@ -174,7 +183,10 @@ def _fits(target: Target, method: Method, tile: Tile) -> bool:
     for loads, run, address in zip(*_loads(method, tile), method.addresses, strict=True):
         is_direct = method.instruction.staged and run == 8
         needed += loads * (address + (0 if is_direct else ceil_div(run * method.held.size, 4)))
-    return tile.sums <= 16 or needed <= registers(target, method.instruction)
+    vendor = method.instruction.vendor or target.vendor
+    share = _LOCAL_BYTES_AN_ITEM.get(vendor, _USUAL_LOCAL_BYTES_AN_ITEM)
+    is_lean = 2 * _stage_bytes(method, tile) <= share * tile.items * max(method.held.size // 4, 1)
+    return tile.sums <= 16 or (is_lean and needed <= registers(target, method.instruction))
 
 
 def _loads(method: Method, tile: Tile) -> tuple[list[int], list[int]]:
