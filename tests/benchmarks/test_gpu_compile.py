@@ -1,6 +1,7 @@
-"""The judging, on made-up compilers' output. `make gpu-compile` runs the real ones."""
+"""The judging, on made-up compilers' output. `make gpu-compile` runs the real ones, in CI too."""
 
 import json
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,7 @@ from benchmarks.gpu_compile import bounds, kernels, listings
 from benchmarks.gpu_compile.__main__ import main
 from benchmarks.gpu_compile.compilers import GPUS, BuildError, Gpu
 from benchmarks.gpu_compile.listings import Usage
-from benchmarks.kernels import layer, product
+from benchmarks.kernels import product
 
 # In each, the inner loop has three multiply-adds in five instructions, and a shorter loop has one.
 SASS = """
@@ -71,8 +72,8 @@ PATCHES = """
 	PerThreadPrivateMemorySize= 256
 	TotalInlineLocalMemorySize = 4096
 """
-H100 = GPUS["nvidia"].target
-GOOD = Usage(registers=128, stack=0, spills=0, local_memory=33792, multiply_adds=0.89)
+H100 = GPUS["sm_90"]
+GOOD = Usage(registers=128, stack=0, spills=0, local_memory=16896, multiply_adds=0.89)
 
 
 def test_each_vendors_output_is_read():
@@ -87,50 +88,45 @@ def test_output_in_another_form_is_not_taken_for_zeros():
         listings.nvidia(PTXAS.replace("registers", "regs"), SASS)
 
 
-def source_of(problem):
-    return next(kernels.functions([{problem.kernel: ""}], H100)).source
+def test_matrix_instructions_are_counted_by_name():
+    sass = SASS.replace("FFMA R1, R2", "HMMA.16816.F32.BF16 R1, R2") + "// HMMA.884"
+    assert listings.nvidia(PTXAS, sass).matrix_instructions == {"HMMA.16816.F32.BF16": 3}
 
 
-def faults(source, **changes):
-    return list(bounds.faults("nvidia", H100.local_memory, source, replace(GOOD, **changes)))
+def faults(**changes):
+    (function,) = kernels.functions(Counter([kernels.PROBLEMS[0].kernel]), H100.target)
+    return list(bounds.faults(H100, replace(function, group=(256,)), replace(GOOD, **changes)))
 
 
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        ({"registers": 200}, "200 registers, past"),
+        ({"registers": 129}, "holds 1 of its work-groups"),
         ({"stack": 4}, "4 bytes of stack, past 0"),
         ({"spills": 4}, "4 bytes spilled, past 0"),
         ({"local_memory": 49153}, "49153 bytes of local memory, past 49152"),
-        ({"multiply_adds": 0.5}, "50.0% of its main loop"),
+        ({"multiply_adds": 0.84}, "84.0% of its main loop"),
     ],
 )
 def test_each_way_to_get_worse_is_a_fault(change, said):
-    source = source_of(product(4096, 4096, 4096))
-    (fault,) = faults(source, **change)
-    assert said in fault and not faults(source)
+    (fault,) = faults(**change)
+    assert said in fault and not faults()
 
 
-@pytest.mark.parametrize(
-    ("problem", "kind", "stack"),
-    [
-        (product(2048, 16384, 2048), "64 sums, long", 256),
-        (product(4095, 4095, 4095), "64 sums", 256),
-        (list(layer(64, 28, 256, 256, stride=2))[1], "64 sums", 80),
-    ],
-)
-def test_only_the_known_arrays_may_be_on_the_stack(problem, kind, stack):
-    source = source_of(problem)
-    assert bounds.kind_of(source) == kind
-    assert not faults(source, stack=stack) and faults(source, stack=stack + 32)
+def test_the_share_on_matrix_instructions_is_of_the_arithmetic():
+    plan = Counter({product(64, 64, 64).kernel: 3, product(64, 128, 64).kernel: 1})
+    first, second = arithmetic = kernels.functions(plan, H100.target)
+    usages = {first.name: replace(GOOD, matrix_instructions={"HMMA": 1}), second.name: GOOD}
+    assert bounds.matrix_share(arithmetic, usages) == 3 / 5
 
 
 def test_the_command_fails_on_a_function_that_is_worse_or_does_not_build(
     tmp_path, monkeypatch, capsys
 ):
     problems = [product(4096, 4096, columns) for columns in (4096, 8192, 2048)]
-    monkeypatch.setattr(kernels, "planned", lambda _: {x.kernel: x.label for x in problems})
-    arguments = f"--gpus nvidia --subjects problems --tools {tmp_path} --output {tmp_path}".split()
+    monkeypatch.setattr(kernels, "planned", lambda _: Counter(x.kernel for x in problems))
+    monkeypatch.setattr(kernels, "PROBLEMS", problems)
+    arguments = f"--gpus sm_90 --subjects problems --tools {tmp_path} --output {tmp_path}".split()
     monkeypatch.setattr(Gpu, "compile", lambda *_: GOOD)
     assert main(arguments) == 0 and not list(tmp_path.glob("*.cl"))
 
@@ -141,20 +137,10 @@ def test_the_command_fails_on_a_function_that_is_worse_or_does_not_build(
 
     monkeypatch.setattr(Gpu, "compile", compile)
     assert main(arguments) == 1 and len(list(tmp_path.glob("*.cl"))) == 2
-    assert "2 of 3 failed" in capsys.readouterr().out
-    assert [x["faults"] for x in json.loads((tmp_path / "nvidia.json").read_text())] == [
+    assert "2 failed" in capsys.readouterr().out
+    found = {x["use"]: x["faults"] for x in json.loads((tmp_path / "sm_90.json").read_text())}
+    assert [found[x.label] for x in problems] == [
         ["it does not build: no such instruction"],
         ["4 bytes spilled, past 0"],
         [],
     ]
-
-
-def test_a_models_plan_gives_whole_programs_with_bounds_for_every_gpu():
-    plan = kernels.planned("mlp")
-    for name, gpu in GPUS.items():
-        functions = list(kernels.functions([plan, plan], gpu.target))
-        assert len({x.name for x in functions}) == len(functions) > 10
-        assert all(f"void {x.name}(" in x.source for x in functions)
-        assert (
-            {bounds.OTHER} < {bounds.kind_of(x.source) for x in functions} <= {*bounds.BOUNDS[name]}
-        )

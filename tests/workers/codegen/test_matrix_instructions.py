@@ -22,6 +22,7 @@ from workers.codegen.gpu.layouts import INNER, LINE, LocalTile, point
 ODD = Window((2, 1), ((1, 2), (1, 0)), (1, 2))
 
 # The manuals' formulas: from a lane and an element's place to A[m, k], B[k, n] and C[m, n].
+# They agree with CUTLASS's traits, Composable Kernel's tests, and Intel's emulation in its samples.
 MMA = (
     lambda lane, i: (lane // 4 + 8 * (i in (2, 3, 6, 7)), lane % 4 * 2 + i % 2 + 8 * (i >= 4)),
     lambda lane, i: (lane % 4 * 2 + i % 2 + 8 * (i >= 2), lane // 4),
