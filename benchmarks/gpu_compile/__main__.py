@@ -107,9 +107,7 @@ def run_on(name: str, plans: Mapping[str, Counter[Kernel]], options: argparse.Na
         if subject.endswith("bfloat16"):
             share = bounds.matrix_share(arithmetic, {n: x.usage for n, x in verdicts.items()})
             missed += (is_short := share < bounds.MATRIX_SHARE)
-            print(
-                f"    {'FAILED: ' * is_short}{share:.1%} of the arithmetic is on matrix instructions"
-            )
+            print(f"    {'FAILED: ' * is_short}{share:.1%} of arithmetic on matrix instructions")
         sys.stdout.flush()
     text = msgspec.json.format(msgspec.json.encode(list(verdicts.values())))
     (options.output / f"{name}.json").write_bytes(text)

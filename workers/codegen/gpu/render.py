@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import xor
 
@@ -33,7 +33,7 @@ from workers.codegen.gpu.layouts import (
     point,
 )
 from workers.codegen.gpu.scalars import Scalar, Value, choose
-from workers.codegen.source import Target, c_type, render
+from workers.codegen.source import Stage, Target, c_type, render
 
 _DIGITS = "0123456789abcdef"
 
@@ -46,6 +46,11 @@ class Rendered:
     helpers: tuple[str, ...]
     attributes: str
     features: tuple[str, ...]
+
+    def into(self, stage: Stage) -> Stage:
+        """The stage, whose body is this one, with all that it needs."""
+        helpers = self.helpers + stage.helpers
+        return replace(stage, helpers=helpers, attributes=self.attributes, features=self.features)
 
 
 def rendered(program: Program, target: Target, index: DType) -> Rendered:

@@ -88,8 +88,10 @@ def accumulate(
             program.add(*[ir.Await(stages - 2)] * is_staged, ir.Barrier())
             with fetching(program.let("ahead", k + (stages - 1) * depth)):
                 held, a = slots(k), operands[0]
-                left = (a, k) if isinstance(a, LocalTile) else (held[0], 0)
-                _multiply(program, tiling, sums, *left, held[1])
+                if isinstance(a, LocalTile):
+                    _multiply(program, tiling, sums, a, k, held[1])
+                else:
+                    _multiply(program, tiling, sums, held[0], 0, held[1])
 
     with program.loop("k0", first, first + (stages - 1) * depth, depth) as k, fetching(k):
         pass

@@ -70,8 +70,7 @@ def _stages(writer: Writer, problem: Problem) -> list[Stage]:
     sizes = {**problem.arguments, "tiles_y": ceil_div(extent.rows, tile.height), "splits": splits}
     spec = StageSpec(problem.label, (groups * tile.items,), sizes, {}, (tile.items,), write)
     main, *others = writer.stages(spec)
-    helpers = written[0].helpers + main.helpers
-    return [replace(main, **vars(written[0]) | {"helpers": helpers}), *others]
+    return [written[0].into(main), *others]
 
 
 def _method(writer: Writer) -> Method:
@@ -162,15 +161,14 @@ class _Kernel:
         summed, layouts = method.summed, method.tiling(self._tile)
         assert layouts is not None
         types = [x.dtype if x.dtype.is_half else summed for x in epilogue.operand_types]
-        a, b = (
-            Source(ir.Matrix(f"in{epilogue.operands[n]}", types[n], find), x.axis, *rest)
-            for n, (x, find, *rest) in enumerate(
-                (
-                    (self._problem.a, layer.a, method.runs[0], corner[0], layer.rows),
-                    (self._problem.b, layer.b, method.runs[1], corner[1], self._columns),
-                )
+        left, right = (
+            ir.Matrix(f"in{number}", dtype, locate)
+            for number, dtype, locate in zip(
+                epilogue.operands, types, (layer.a, layer.b), strict=True
             )
         )
+        a = Source(left, self._problem.a.axis, method.runs[0], corner[0], layer.rows)
+        b = Source(right, self._problem.b.axis, method.runs[1], corner[1], self._columns)
         held = types[0] if method.matrix_instruction else summed
         ring = Ring(held, self._tile.depth, tiles.stages(self._writer.target, method, self._tile))
         sums = program.zeros("sums", summed, layouts.c)
