@@ -25,6 +25,7 @@ from onnx.reference import ReferenceEvaluator
 
 import dataflow as df
 import dataflow.onnx.ops
+from dataflow.dtypes import kind_of
 from dataflow.onnx.registry import find
 from dataflow.onnx.types import UnsupportedError
 from dataflow.primitives.boundary import Check
@@ -118,9 +119,11 @@ def compared(ours: np.ndarray, theirs: np.ndarray, case: Any) -> str:
     if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
         return f"{ours.dtype}{ours.shape} for {theirs.dtype}{theirs.shape}"
     agree = ours == theirs
-    if ours.dtype.kind == "f":
+    if kind_of(ours.dtype) == "f":
         wide = ours.astype(np.float64), theirs.astype(np.float64)
-        agree = np.isclose(*wide, case.rtol, case.atol, equal_nan=True)
+        # ONNX's own runner allows bfloat16 two units in the last place.
+        rtol = max(case.rtol, 2**-6) if ours.dtype == df.bfloat16 else case.rtol
+        agree = np.isclose(*wide, rtol, case.atol, equal_nan=True)
     return "" if agree.all() else f"{ours[~agree][:4]} for {theirs[~agree][:4]}"
 
 

@@ -17,6 +17,7 @@ from dataflow.api.namespaces import publish
 from dataflow.core.shapes import Size, plain_sizes
 from dataflow.core.sparse import IndexedSlices
 from dataflow.core.tensor import Operation, Tensor
+from dataflow.dtypes import finfo
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.flow.effects import Printer, act
 from dataflow.ir.evaluator import evaluate_primitive
@@ -182,7 +183,7 @@ def assert_near(
     x, y = convert_together(x, y)
     if not real_type(x.dtype).is_floating:
         raise BadTypeError(f"It takes floats, not {x.dtype}. Use assert_equal.")
-    default = 10 * float(np.finfo(x.dtype.dtype).eps)
+    default = 10 * float(finfo(x.dtype).eps)
     rtol, atol = (default if tolerance is None else tolerance for tolerance in (rtol, atol))
     holds = abs(x - y) <= atol + rtol * abs(y)
     return _require(holds, "|x - y| <= atol + rtol * |y|", [x, y], data, summarize, message)

@@ -4,7 +4,7 @@ Before devices are known (`Segment.computation`):
     dataflow.lowering.flatten.flatten       prune, and tie each read to its write
     dataflow.passes.simplify.simplify       on the lowered nodes: decompose, and remove work
 `make_plan`:
-    placement.targets.specialise.legalise   half floats add in float32; pooled gradients
+    placement.targets.specialise.legalise   pooled gradients; autocast; halves add in float32
     placement.placer.constraints.resolve    the devices that each op may use
     placement.placer.place.Placer.place     a device for each node, unless a strategy shards
 `build_schedule`, for each candidate placement, until its buffers fit:
@@ -33,6 +33,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import cast
 
+from dataflow.core.origin import Precision
 from dataflow.errors import ResourceExhaustedError
 from dataflow.ir.nodes import Computation
 from dataflow.ir.repetition import Extension, IrregularError, extended
@@ -57,6 +58,7 @@ class Options:
     strategy: Strategy | None = None
     allow_soft_placement: bool = False
     deterministic: bool = False
+    precision: Precision = "float32"
     # Where the Session's variables live now, and those of them that another plan relies on.
     homes: Mapping[str, Home] = field(default_factory=dict)
     settled: frozenset[str] = frozenset()
@@ -87,7 +89,7 @@ class _Run:
 
     @cached_property
     def computation(self) -> Computation:
-        return legalise(self.given)
+        return legalise(self.given, self.options.precision)
 
     @cached_property
     def whole(self) -> _Run:

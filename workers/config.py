@@ -8,7 +8,9 @@ import sys
 from dataclasses import dataclass, field
 from functools import partial
 from numbers import Real
+from typing import get_args
 
+from dataflow.core.origin import Precision
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.support import switches
 from dataflow.support.progress import stage
@@ -83,6 +85,7 @@ class ClientOptions:
     transport: str = "auto"
     timeout: float | None = None
     deterministic: bool = False
+    precision: Precision = "float32"
 
     def __post_init__(self) -> None:
         strategy, config, timeout = self.strategy, self.config, self.timeout
@@ -94,6 +97,10 @@ class ClientOptions:
             raise BadTypeError(f"config is a df.ConfigProto, not {config!r}.")
         if self.transport not in ("auto", "ray"):
             raise BadValueError(f"transport is 'auto' or 'ray', not {self.transport!r}.")
+        if not (isinstance(self.precision, str) and self.precision in get_args(Precision)):
+            raise BadValueError(
+                f"precision is the string 'float32' or 'bfloat16', not {self.precision!r}."
+            )
         if not (timeout is None or (isinstance(timeout, Real) and 0 < float(timeout) < math.inf)):
             raise BadValueError(
                 f"timeout is a positive number of seconds, or None, not {timeout!r}."
@@ -112,7 +119,7 @@ class ClientOptions:
             measured
             if host.is_measured and not self.deterministic
             else lambda bindings, _: nominal(bindings),
-            Options(self.strategy, allow_soft_placement=soft, deterministic=self.deterministic),
+            Options(self.strategy, soft, self.deterministic, self.precision),
             initial,
             timeout=None if self.timeout is None else float(self.timeout),
             on_plan=partial(_log, self.log_device_placement or config.log_device_placement),

@@ -11,6 +11,7 @@ from typing import Any, Self, cast
 import numpy as np
 
 from dataflow.core.graph import Graph, get_default_graph
+from dataflow.core.origin import Precision
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.lowering.request import Request
 from dataflow.lowering.streams import Streams
@@ -33,7 +34,9 @@ class Session:
     CPU device. `strategy` is one from `df.distribute`; None places one copy of the graph.
     `address` names a Ray cluster, and `logdir` a folder for the dashboard. `transport="ray"` sends
     tensors through Ray's object store. A run may take `timeout` seconds, planning and building
-    aside. A `deterministic` Session plans without the clock or measured times.
+    aside. A `deterministic` Session plans without the clock or measured times. With
+    `precision="bfloat16"`, products, convolutions and attention round their float32 operands to
+    bfloat16, and add in float32.
 
     It sees the values that the graph's Models and functions have written.
 
@@ -56,6 +59,7 @@ class Session:
         transport: str = "auto",
         timeout: float | None = None,
         deterministic: bool = False,
+        precision: Precision = "float32",
     ) -> None:
         if graph is not None and not isinstance(graph, Graph):
             raise BadTypeError(f"graph is a df.Graph, not {graph!r}.")
@@ -70,6 +74,7 @@ class Session:
             transport=transport,
             timeout=timeout,
             deterministic=deterministic,
+            precision=precision,
         )
         self._graph = graph or get_default_graph()
         self._graph._has_had_session = True

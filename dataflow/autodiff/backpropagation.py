@@ -101,7 +101,8 @@ def _path(
 @contextmanager
 def _beside(op: Operation, prefix: str, colocate: bool) -> Iterator[None]:
     """The scope of one op's gradient."""
-    changes = {"colocated_with": (op,), "request": None} if colocate else {}
+    changes: dict[str, Any] = {"colocated_with": (op,), "request": None} if colocate else {}
+    changes["precision"] = op._origin.precision
     with op.graph._within(prefix=f"{prefix}{op.name}_grad/", forward=op.name, **changes):
         yield
 

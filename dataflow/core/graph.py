@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from dataflow.core.device_names import DeviceName, DeviceRequest
-from dataflow.core.origin import Origin, Phase, users_line
+from dataflow.core.origin import Origin, Phase, Precision, users_line
 from dataflow.core.tensor import Operation, Tensor
 from dataflow.errors import BadTypeError, BadValueError, FinalizedError, UnknownNameError
 from dataflow.primitives.base import Primitive
@@ -79,6 +79,7 @@ class Scope:
     # An importer gives the file and line of the program that it reads, and that line's phase.
     line: tuple[str, int] | None = None
     phase: Phase = Phase.FORWARD
+    precision: Precision | None = None
 
 
 class _Stack(threading.local):
@@ -328,6 +329,8 @@ class Graph:
             tuple(op._origin for op in scope.colocated_with),
             scope.phase if scope.forward is None else Phase.BACKWARD,
             scope.forward,
+            # Products that stand for a transform, or for a factorisation's gradient, stay exact.
+            precision="float32" if primitive.host_only else scope.precision,
         )
         with self._lock:
             index = len(self._operations)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 from types import FrameType
+from typing import Literal
 
 from dataflow.core.device_names import DeviceRequest
 
@@ -17,6 +18,9 @@ _OUR_FOLDERS = tuple(os.path.join(_ROOT, package, "") for package in ("dataflow"
 _NOT_THE_USERS = (*_OUR_FOLDERS, contextlib.__file__)
 # It stands between a script and a df.torch.function, to keep Dynamo out.
 _TORCH_WRAPPER = os.path.join("torch", "_dynamo", "eval_frame.py")
+
+# The type in which products take operands that are float32.
+Precision = Literal["float32", "bfloat16"]
 
 
 class Phase(Enum):
@@ -44,6 +48,8 @@ class Origin:
     gradient_of: str | None = None
     # Set on the second copy of a value that the backward pass computes again.
     recomputed: bool = False
+    # With None, it is the Session's.
+    precision: Precision | None = None
 
     @property
     def is_backward(self) -> bool:

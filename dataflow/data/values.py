@@ -11,7 +11,7 @@ from dataflow.core import shapes
 from dataflow.core.shapes import TensorType
 from dataflow.core.tensor import Tensor
 from dataflow.data.pipe import Element
-from dataflow.dtypes import as_dtype, to_array
+from dataflow.dtypes import as_dtype, kind_of, to_array
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.support import nest
 
@@ -58,7 +58,7 @@ def common_types(samples: Sequence[Any], source: str) -> Any:
     for arrays in zip(*map(nest.flatten, samples), strict=True):
         kinds = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
         # Python writes some floats as ints, which says nothing about the rest.
-        floats = [kind for kind in kinds if kind.kind == "f"]
+        floats = [kind for kind in kinds if kind_of(kind) == "f"]
         dtype = as_dtype(np.result_type(*(floats or kinds)))
         sizes = [set(each) for each in zip(*(array.shape for array in arrays), strict=False)]
         shape = tuple(each.pop() if len(each) == 1 else None for each in sizes)

@@ -92,7 +92,9 @@ class Rewriter(Builder):
     def _rewritten(self, node: Node) -> Node:
         if self._merged is None:
             return self._replacement(node) or super().add(node)
-        key = node.primitive, node.inputs, node.origin.constraints, node.device, node.microbatch
+        origin = node.origin
+        asked = origin.constraints, origin.precision if node.primitive.multiplicands else None
+        key = node.primitive, node.inputs, asked, node.device, node.microbatch
         if (result := self._merged.get(key)) is None:
             result = self._merged[key] = self._replacement(node) or super().add(node)
         return result

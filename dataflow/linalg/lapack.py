@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from dataflow import dtypes
 from dataflow.core import shapes
 from dataflow.core.shapes import Shape, TensorType
 from dataflow.core.tensor import Tensor
@@ -40,8 +39,8 @@ class Lapack(Primitive):
     def infer(self, *operands: TensorType) -> TensorType:
         x = operands[0]
         require_kinds("f", *operands)
-        if x.dtype is dtypes.float16:
-            raise BadTypeError("It takes float32 or float64, not float16. Convert with df.cast.")
+        if x.dtype.is_half:
+            raise BadTypeError(f"It takes float32 or float64, not {x.dtype}. Convert with df.cast.")
         *batch, rows, columns = x.shape
         if self.is_square:
             if None not in (rows, columns) and rows != columns:

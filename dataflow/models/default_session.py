@@ -30,11 +30,16 @@ class SessionOptions:
     devices: Any = None
     strategy: Any = None
     logdir: str | os.PathLike[str] | None = None
+    precision: str | None = None
 
     def over(self, earlier: SessionOptions) -> SessionOptions:
         """Devices and a strategy are chosen together, so naming either replaces both."""
         devices_from = earlier if self.devices is None and self.strategy is None else self
-        return replace(devices_from, logdir=earlier.logdir if self.logdir is None else self.logdir)
+        return replace(
+            devices_from,
+            logdir=earlier.logdir if self.logdir is None else self.logdir,
+            precision=earlier.precision if self.precision is None else self.precision,
+        )
 
     def __eq__(self, other: object) -> bool:
         # Strategies are values, though two that are alike are separate objects.
@@ -87,7 +92,8 @@ class DefaultSession:
     def _open(self, options: SessionOptions) -> None:
         # The old one goes first, since on a cluster the new one may need its devices.
         self.free_devices()
-        opened = open_session(self.graph, **vars(options))
+        given = {name: x for name, x in vars(options).items() if x is not None}
+        opened = open_session(self.graph, **given)
         opened._sync.leave(opened)
         opened._sync = self._sync
         self._entropy = opened._streams.entropy = self._entropy or opened._streams.entropy
@@ -145,8 +151,8 @@ class SessionProvider:
         if not self.is_at_default_session and (borrowed := self._users_own(graph)) is not None:
             if self.options != SessionOptions():
                 raise BadValueError(
-                    "It runs in the Session that you opened, so give devices, strategy and logdir "
-                    "to that Session."
+                    "It runs in the Session that you opened, so give devices, strategy, logdir "
+                    "and precision to that Session."
                 )
             return borrowed
         self.is_at_default_session = True

@@ -131,6 +131,7 @@ def function(
     devices: Any = None,
     strategy: Any = None,
     logdir: str | os.PathLike[str] | None = None,
+    precision: str | None = None,
 ) -> Any:
     """Make a function of tensors into one that takes and gives arrays. It can be a decorator.
 
@@ -140,9 +141,9 @@ def function(
     An `input_signature` of `df.TensorSpec`s fixes the first arguments' types and shapes instead.
 
     A graph's functions and Models share one Session, and so one set of values. `devices`,
-    `strategy` and `logdir` are that Session's; without them it stays as it is. Inside
+    `strategy`, `logdir` and `precision` are that Session's; without them it stays as it is. Inside
     `with df.Session():` a function runs in that Session instead.
     """
-    options = SessionOptions(devices, strategy, logdir)
+    options = SessionOptions(devices, strategy, logdir, precision)
     decorate = functools.partial(Function, specs=input_signature, options=options)
     return decorate if func is None else decorate(func)

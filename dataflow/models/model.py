@@ -35,8 +35,8 @@ class Model(Layer):
     """A layer with `fit`, `evaluate` and `predict`.
 
     Make one as `Model(inputs, outputs)` from tensors, as `Model(layer)` or `Model([layers])`, or by
-    a subclass that defines `call`. `devices`, `strategy` and `logdir` are a Session's. Each of the
-    three methods takes them too, and they hold from then on; the weights move with them.
+    a subclass that defines `call`. `devices`, `strategy`, `logdir` and `precision` are a Session's.
+    Each of the three methods takes them too, and they hold from then on; the weights move along.
     """
 
     _casts = False
@@ -49,13 +49,14 @@ class Model(Layer):
         devices: Any = None,
         strategy: Any = None,
         logdir: PathLike | None = None,
+        precision: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.stop_training = False
         self.history: History | None = None
         self.optimizer: Optimizer | None = None
-        self._model_state = ModelState(self, SessionOptions(devices, strategy, logdir))
+        self._model_state = ModelState(self, SessionOptions(devices, strategy, logdir, precision))
         if outputs is not None:
             self._model_state.functional = functional = FunctionalGraph(inputs, outputs)
             self.inputs, self.outputs = nest.flatten(inputs), nest.flatten(outputs)
@@ -171,6 +172,7 @@ class Model(Layer):
         devices: Any = None,
         strategy: Any = None,
         logdir: PathLike | None = None,
+        precision: str | None = None,
     ) -> History:
         """Train until `epochs` epochs are done, and give each one's results.
 
@@ -206,7 +208,7 @@ class Model(Layer):
             _count("checkpoint_steps", checkpoint_steps),
             seed,
         )
-        state.move(SessionOptions(devices, strategy, logdir))
+        state.move(SessionOptions(devices, strategy, logdir, precision))
         seed = (graph._entropy if seed is None else seed) % 2**63
         first = initial_epoch and positive("initial_epoch", initial_epoch)
         start = Position(int(seed), first, steps=compiled.steps_done, passes=state.passes)
@@ -231,11 +233,12 @@ class Model(Layer):
         devices: Any = None,
         strategy: Any = None,
         logdir: PathLike | None = None,
+        precision: str | None = None,
     ) -> Any:
         """The loss over all the rows; with metrics, a list of it and them, or a dict by name."""
         data = source_of(Batch(x, y, sample_weight), batch_size, steps)
         display, steps = Display(verbose), _count("steps", steps)
-        self._model_state.move(SessionOptions(devices, strategy, logdir))
+        self._model_state.move(SessionOptions(devices, strategy, logdir, precision))
         with display.bar("Evaluating", steps or data.length) as show:
             results = evaluation.evaluate(self, data, steps, show)
         display.finish("Evaluated", results)
@@ -253,11 +256,12 @@ class Model(Layer):
         devices: Any = None,
         strategy: Any = None,
         logdir: PathLike | None = None,
+        precision: str | None = None,
     ) -> Any:
         """The outputs for every row, in order, as arrays that are nested as the outputs are."""
         data = source_of(Batch(x), batch_size, steps)
         display, steps = Display(verbose), _count("steps", steps)
-        self._model_state.move(SessionOptions(devices, strategy, logdir))
+        self._model_state.move(SessionOptions(devices, strategy, logdir, precision))
         with display.bar("Predicting", steps or data.length) as show:
             return evaluation.predict(self, data, steps, show)
 

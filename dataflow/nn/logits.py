@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import numpy as np
-
 from dataflow.core.tensor import Tensor
+from dataflow.dtypes import finfo
 from dataflow.ops.math import log, maximum
 from dataflow.primitives import elementwise
 from dataflow.primitives.movement import Reshape, Slice, Transpose
@@ -38,7 +37,7 @@ class Logits(dict[tuple[str, Tensor], Tensor]):
             return inputs[0]
         if kind == x.op._origin.kind == "softmax":
             # A logarithm undoes it, but for a shift that a cross-entropy ignores.
-            return log(maximum(x, np.finfo(x.dtype.dtype).tiny))
+            return log(maximum(x, finfo(x.dtype).tiny))
         # A softmax must keep its last axis, whereas a sigmoid's elements may go anywhere.
         moves = (Reshape, Transpose, Slice, Squeeze, ExpandDims) if kind == "sigmoid" else ()
         if isinstance(primitive, (Identity, *moves)) and len(inputs) == 1:

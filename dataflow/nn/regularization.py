@@ -11,6 +11,7 @@ from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor
+from dataflow.ops.precision import as_type, widened, working_type
 from dataflow.ops.random import random_uniform
 from dataflow.primitives.elementwise import Cast, Philox, select
 from dataflow.primitives.movement import ReshapeLike, SizeOf, sizes_of
@@ -33,13 +34,15 @@ def dropout(
     values, keep = convert_to_tensor(x), 1 - rate if keep_prob is None else keep_prob
     if not isinstance(keep, Tensor) and not 0 < keep <= 1:
         raise BadValueError(f"The share to keep must lie in (0, 1], but it is {keep}.")
-    keep = Identity(())(convert_to_tensor(keep, values.dtype))
+    # bfloat16 would round a share of 0.999 to 1.
+    dtype = values.dtype if isinstance(keep, Tensor) else working_type(values.dtype)
+    keep = widened(Identity(())(convert_to_tensor(keep, dtype)))
     if noise_shape is None and not values.shape:
         noise = ReshapeLike()(random_uniform([SizeOf()(values)], seed=seed), values)
     else:
         noise = random_uniform(_noise_sizes(values, noise_shape), seed=seed)
     kept = BroadcastLike()(noise < Cast(noise.dtype)(keep), values)
-    return select(kept, values / keep, 0)
+    return as_type(select(kept, widened(values) / keep, 0), values.dtype)
 
 
 def _noise_sizes(values: Tensor, noise_shape: Any) -> Any:

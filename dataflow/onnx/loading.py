@@ -18,6 +18,7 @@ from dataflow.core.graph import get_default_graph
 from dataflow.core.shapes import TensorType
 from dataflow.core.tensor import Tensor
 from dataflow.core.variables import Variable
+from dataflow.dtypes import kind_of
 from dataflow.errors import BadTypeError, BadValueError, UnknownNameError
 from dataflow.onnx import files, sharing, types
 from dataflow.onnx.batch import DynamicBatch, fixed_batch
@@ -176,7 +177,7 @@ class _Weights:
 
     def __call__(self, name: str, value: np.ndarray, is_statistic: bool) -> Tensor:
         # A scalar is far more often a constant of a formula than a weight.
-        if value.dtype.kind != "f" or not (value.ndim or name in self.listed) or not value.size:
+        if kind_of(value.dtype) != "f" or not (value.ndim or name in self.listed) or not value.size:
             return constant(value, name=op_name(name))
         is_trained = name in self.chosen and not is_statistic
         # The array is ours alone, so the graph needs no copy of its own.

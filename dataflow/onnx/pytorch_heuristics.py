@@ -12,12 +12,11 @@ from collections.abc import Collection
 import numpy as np
 import onnx
 
-from dataflow.onnx.types import Arrays
+from dataflow.onnx.types import FLOATS, Arrays
 
 # The older exporter's and the newer's names for the values that they fold.
 _FOLDED = re.compile(r"onnx::\w+|val_\d+")
 _BUFFER = re.compile(r"(.*\.)?(running_mean|running_var|inv_freq|(cos|sin)_cached)")
-_FLOATS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
 
 
 def is_numbered(name: str) -> bool:
@@ -56,7 +55,7 @@ def retie(
 def _floats(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
     """The conversion reports any whose data was not loaded."""
     present = (x for x in graph.initializer if x.data_location != onnx.TensorProto.EXTERNAL)
-    return [x for x in present if x.data_type in _FLOATS]
+    return [x for x in present if x.data_type in FLOATS]
 
 
 def sample(value: np.ndarray) -> tuple[object, ...]:

@@ -13,6 +13,7 @@ from dataflow.core.shapes import Shape, TensorType
 from dataflow.dtypes import DType
 
 _DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(x.dtype): x for x in dtypes.ALL}
+FLOATS = {code for code, dtype in _DTYPES.items() if dtype.is_floating}
 
 
 class UnsupportedError(Exception):

@@ -21,6 +21,7 @@ from dataflow.errors import BadTypeError, BadValueError, UnknownNameError
 from dataflow.onnx import types
 from dataflow.onnx.protos import within
 from dataflow.onnx.pytorch_heuristics import is_numbered, sample
+from dataflow.onnx.types import FLOATS
 from dataflow.ops.arrays import transpose
 from dataflow.ops.control import ensure_shape
 from dataflow.primitives.sources import Constant
@@ -148,8 +149,7 @@ def _type_of(stored: Stored) -> TensorType:
 
 
 def _is_weight(stored: Stored) -> bool:
-    floats = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE
-    return isinstance(stored, onnx.TensorProto) and stored.data_type in floats and bool(stored.dims)
+    return isinstance(stored, onnx.TensorProto) and stored.data_type in FLOATS and bool(stored.dims)
 
 
 def _first_value(variable: Variable) -> np.ndarray | None:

@@ -54,15 +54,16 @@ right_shift = binary(
 
 @dataclass(frozen=True)
 class HalfBits(Primitive):
-    """`Bitcast` between float16 and uint16. A kernel holds a float16 as a float, not as bits."""
+    """`Bitcast` between a half float and uint16. A kernel holds the first as a float, not bits."""
 
     dtype: DType
 
     host_only = True
 
     def infer(self, *operands: TensorType) -> TensorType:
-        if {operands[0].dtype, self.dtype} != {dtypes.float16, dtypes.uint16}:
-            raise BadTypeError("It converts between float16 and uint16.")
+        pair = operands[0].dtype, self.dtype
+        if dtypes.uint16 not in pair or not any(dtype.is_half for dtype in pair):
+            raise BadTypeError("It converts between float16 or bfloat16, and uint16.")
         return TensorType(self.dtype, operands[0].shape)
 
     def evaluate(self, *operands: np.ndarray) -> Any:

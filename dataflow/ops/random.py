@@ -12,14 +12,12 @@ from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
-
 from dataflow import dtypes
 from dataflow.core.graph import get_default_graph
 from dataflow.core.shapes import Size
 from dataflow.core.tensor import Tensor
 from dataflow.core.variables import Variable
-from dataflow.dtypes import DType
+from dataflow.dtypes import DType, finfo
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.ops.composite import composite
 from dataflow.ops.control import checked, identity
@@ -74,7 +72,7 @@ class RandomBits(ABC):
         """Every multiple of the type's resolution in [0, 1), with equal chance."""
         if not dtype.is_floating:
             raise BadTypeError(f"It draws floats, not {dtype}.")
-        kept = np.finfo(dtype.dtype).nmant + 1
+        kept = finfo(dtype).nmant + 1
         bits = self.long_words() if dtype is dtypes.float64 else self.words()
         top = each.shift_right(bits, bits._like(8 * bits.dtype.size - kept))
         return Cast(dtype)(top) * 2.0**-kept
@@ -82,7 +80,7 @@ class RandomBits(ABC):
     def exponential(self, dtype: DType) -> Tensor:
         """A standard exponential draw that is never zero or infinite."""
         uniform = self.uniform(dtype)
-        return -each.log(each.maximum(uniform, uniform._like(np.finfo(dtype.dtype).tiny)))
+        return -each.log(each.maximum(uniform, uniform._like(finfo(dtype).tiny)))
 
     def normals(self, dtype: DType) -> tuple[Tensor, Tensor]:
         """Two independent standard normal draws, by the Box-Muller transform."""

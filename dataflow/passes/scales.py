@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from itertools import pairwise
 
-from dataflow import dtypes
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.patterns import op, rule
 from dataflow.ir.rewriter import Rewriter, rewrite
@@ -30,8 +29,8 @@ def fold_scales(computation: Computation) -> Computation:
 
 
 def _transposes_filters(node: Node) -> bool:
-    """Float16 filters are left alone, since scaled ones could overflow or vanish."""
-    is_wide = isinstance(node.primitive, Conv) and node.type.dtype is not dtypes.float16
+    """Half-precision filters are left alone: scaled ones would be rounded, and could overflow."""
+    is_wide = isinstance(node.primitive, Conv) and not node.type.dtype.is_half
     return is_wide and isinstance(node.inputs[1].primitive, Transpose)
 
 

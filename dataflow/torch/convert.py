@@ -4,6 +4,11 @@ Each node has `meta["val"]`, which is its result as fake tensors or a symbolic n
 `meta["source"]`, which names its ops. A random one may have `meta["draw"]`, an int below 2**55:
 nodes with the same draw take the same random bits, and by default each has its own. Its
 `generator` may be an integer, or a node that gives one, to take the place of the graph's seed.
+
+Under autocast, PyTorch rounds an operator's operands and its result to bfloat16. We hold those
+values, and all that is made from them, *wide*: in float32, until they leave the graph. Their ops
+have the precision "bfloat16", so only the operands of products are rounded, as in a Session with
+that option. The graph is then a float32 step's, and every rewrite of one applies.
 """
 
 from __future__ import annotations
@@ -15,7 +20,6 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch.fx.node import Node, map_arg
 
@@ -23,11 +27,12 @@ import dataflow.torch.ops  # noqa: F401 (it declares the converters)
 from dataflow import dtypes
 from dataflow.core import shapes
 from dataflow.core.graph import get_default_graph
-from dataflow.core.origin import Origin, users_line
+from dataflow.core.origin import Origin, Phase, users_line
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadTypeError, BadValueError, UnimplementedError
 from dataflow.ops.complex_numbers import Complex, parts, real_type
 from dataflow.ops.creation import constant, placeholder
+from dataflow.ops.precision import as_type, widened
 from dataflow.primitives.shaping import Identity
 from dataflow.support.gc_pause import collector_paused
 from dataflow.torch import internals
@@ -43,7 +48,7 @@ from dataflow.torch.registry import (
 )
 from dataflow.torch.source import Source
 from dataflow.torch.symbols import SYMBOLIC, fixed
-from dataflow.torch.types import dtype_of
+from dataflow.torch.types import array_of, dtype_of
 
 # They change no value, or the result's type says what they do.
 _UNREAD = {"device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory"}
@@ -54,6 +59,7 @@ _NUMBERS = {
     torch.SymBool: dtypes.bool,
 }
 _MOST_LINES = 3
+_CAST = torch.ops.aten._to_copy.default
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
@@ -131,11 +137,18 @@ def _is_complex(value: Any) -> bool:
     return isinstance(value, Tensor | torch.Tensor) and value.dtype.is_complex
 
 
+def _has_bfloat16(example: Any) -> bool:
+    if isinstance(example, list | tuple):
+        return any(map(_has_bfloat16, example))
+    return isinstance(example, torch.Tensor) and example.dtype is torch.bfloat16
+
+
 class _Conversion:
     def __init__(self, graph: torch.fx.Graph, seed: Tensor | None) -> None:
         self._traced, self._graph, self._shared = graph, get_default_graph(), Shared(seed)
         self._values: dict[Node, Any] = {}
         self._names: dict[str | None, str] = {}
+        self._wide: set[Node] = set()
         # For each thing that is lacking, the lines that need it.
         self._lacking: dict[str, dict[str, None]] = {}
         self._line = users_line()
@@ -149,28 +162,49 @@ class _Conversion:
             self._values[node] = self._value(node)
         if self._lacking:
             raise UnimplementedError(self._report())
-        results = internals.tree_leaves(map_arg(output.args[0], self._values.__getitem__))
+        results = internals.tree_leaves(map_arg(output.args[0], self._rounded))
         if not self._shared.checks:
             return results
         with self._graph.control_dependencies(self._shared.checks):
             return [Identity()(x) if isinstance(x, Tensor) else x for x in results]
 
+    def _rounded(self, node: Node) -> Any:
+        value = self._values[node]
+        return as_type(value, dtypes.bfloat16) if node in self._wide else value
+
+    def _widened(self, node: Node) -> Any:
+        value = self._values[node]
+        return widened(value) if getattr(value, "dtype", None) is dtypes.bfloat16 else value
+
+    def _starts_wide(self, node: Node, source: Source) -> bool:
+        """Whether it is one of autocast's casts, or the gradient of a cast that undoes one."""
+        is_gradient = source.phase is Phase.BACKWARD and bool(self._wide)
+        if node.target is not _CAST or not (source.is_autocast or is_gradient):
+            return False
+        return node.all_input_nodes[0].meta["val"].dtype is torch.float32
+
     def _value(self, node: Node) -> Any:
+        source = node.meta.get("source") or Source()
+        if _has_bfloat16(node.meta.get("val")) and (
+            self._starts_wide(node, source) or not self._wide.isdisjoint(node.all_input_nodes)
+        ):
+            self._wide.add(node)
         if node.target is operator.getitem:
             operands: Any = map_arg(node.args, self._values.__getitem__)
             return operator.getitem(*operands)
-        source = node.meta.get("source") or Source()
         kind = _kind(node)
         path = source.module_path.replace(".", "/").replace(":", "_").strip("/")
         name = self._names[node.name] = self._graph._unique_name(f"{path}/{kind}" if path else kind)
         line = (source.file, source.line) if source.file else self._line
         first = len(self._graph._operations)
+        is_half = _has_bfloat16([x.meta.get("val") for x in (node, *node.all_input_nodes)])
         with self._graph._within(
             prefix=name + "/",
             function=kind,
             line=line,
             phase=source.phase,
             forward=self._names.get(source.gradient_of),
+            precision="bfloat16" if is_half else None,
         ):
             try:
                 result = self._built(node)
@@ -197,16 +231,18 @@ class _Conversion:
             and (known := self._shared.symbols.find(example)) is not None
         ):
             return known
-        arguments = map_arg(node.args, self._values.__getitem__)
+        is_wide = node in self._wide
+        value_of = self._widened if is_wide else self._values.__getitem__
+        arguments = map_arg(node.args, value_of)
         arguments = (*arguments, *_defaults(node.target)[len(arguments) :])
         keywords = {
-            key: map_arg(value, self._values.__getitem__)
+            key: map_arg(value, value_of)
             for key, value in node.kwargs.items()
             if key not in _UNREAD
         }
         if isinstance(seed := keywords.pop("generator", None), torch.Generator):
             raise UnimplementedError(NO_GENERATOR)
-        call = Call(node, example, self._shared, seed=seed)
+        call = Call(node, example, self._shared, seed=seed, is_wide=is_wide)
         for operand in node.all_input_nodes:
             _require_supported(operand.meta.get("val"))
         _require_supported(example)
@@ -224,7 +260,7 @@ class _Conversion:
         if isinstance(example, list | tuple):
             return [self._fitted(call, *pair) for pair in zip(value, example, strict=True)]
         if isinstance(example, torch.Tensor) and value is not None:
-            value = call.operand(value, dtype_of(example.dtype))
+            value = call.operand(value, call.held_as(example.dtype))
             shape = tuple(map(fixed, example.shape))
             if shape != value._type.shape:
                 value._type = value._type.with_shape(shapes.merge(value._type.shape, shape))
@@ -290,7 +326,7 @@ def _constant(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
     _require_supported(value)
-    return constant(np.asarray(value.numpy(force=True)))
+    return constant(array_of(value))
 
 
 def _on_complex(call: Call, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -305,7 +341,7 @@ def _on_complex(call: Call, arguments: Sequence[Any], keywords: dict[str, Any]) 
     def part(value: Any, which: int, kinds: str) -> Any:
         if isinstance(value, list | tuple):
             return [part(each, which, kinds) for each in value]
-        is_summand = isinstance(value, Tensor) and value.dtype.dtype.kind in kinds
+        is_summand = isinstance(value, Tensor) and dtypes.kind_of(value.dtype) in kinds
         return parts(value)[which] if is_summand else value
 
     # After the first argument, integers and bools are positions and masks.

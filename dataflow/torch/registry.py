@@ -69,16 +69,21 @@ class Call:
     member: int | None = None
     # A random operator's own seed, if it does not take the graph's.
     seed: Any = None
+    # Its bfloat16 operands and results are held in float32, as autocast's are.
+    is_wide: bool = False
 
     @property
     def dtype(self) -> DType:
         """The type of the result, or of the first."""
-        dtype = dtype_of(self._result(0).dtype)
+        dtype = self.held_as(self._result(0).dtype)
         return real_type(dtype) if self.is_part else dtype
+
+    def held_as(self, dtype: torch.dtype) -> DType:
+        return dtypes.float32 if self.is_wide and dtype is torch.bfloat16 else dtype_of(dtype)
 
     @property
     def working(self) -> DType:
-        """The type to compute that in: float32 for float16, and uint8 for bool."""
+        """The type to compute that in: float32 for half precision, and uint8 for bool."""
         dtype = self.dtype
         return dtypes.uint8 if dtype.is_bool else working_type(dtype)
 

@@ -18,3 +18,5 @@ class Source:
     phase: Phase = Phase.FORWARD
     # For a backward node, the name of the node that it differentiates, if that is known.
     gradient_of: str | None = None
+    # It was called under `torch.autocast` to bfloat16.
+    is_autocast: bool = False

@@ -8,6 +8,7 @@ the partial sums of devices and of micro-batches are added in float32 too.
 from __future__ import annotations
 
 from dataflow import dtypes
+from dataflow.dtypes import DType
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.patterns import op, rule
 from dataflow.ir.rewriter import Rewriter, rewrite
@@ -20,14 +21,24 @@ from dataflow.primitives.standalone import needs_opencl
 from dataflow.support import switches
 from placement.topology import Device, Topology
 
+_DEEPEST_VIEW = 6
+
 
 def widen(computation: Computation) -> Computation:
-    if not (_has_halves(computation) and any(map(_accumulates_halves, computation.nodes))):
+    if not _has_halves(computation):
+        return computation
+    computation = rewrite(computation, _read_halves)
+    if not any(map(_accumulates_halves, computation.nodes)):
         return computation
     if not switches.enabled("simplify"):
         return rewrite(computation, _in_float32)
     # Readers of one value share its cast. Merging also joins scatters that were kept apart.
     return rewrite(rewrite(computation, _in_float32, exhaustive=True), separate_scatter)
+
+
+def unwidened(emit: Rewriter, x: Node) -> Node | None:
+    """The same numbers in half precision, if `x` is such a value's cast, or a view of that."""
+    return _on_halves(emit, x) if _half_behind(emit, x, _DEEPEST_VIEW) else None
 
 
 def reads_halves(contraction: Node, device: Device) -> bool:
@@ -51,6 +62,34 @@ def with_float32_operands(placed: Computation, topology: Topology) -> Computatio
         return emit(node.primitive, *(_widened(emit, x) for x in node.inputs))
 
     return rewrite(placed, copy) if _has_halves(placed) else placed
+
+
+def _half_behind(emit: Rewriter, x: Node, depth: int) -> DType | None:
+    if x.type.dtype is not dtypes.float32 or not (depth and emit.may_absorb(x)):
+        return None
+    if isinstance(x.primitive, Cast):
+        return x.inputs[0].type.dtype if _is_half(x.inputs[0]) else None
+    views = x.inputs if x.primitive.moves_only else ()
+    found = {_half_behind(emit, source, depth - 1) for source in views}
+    return found.pop() if len(found) == 1 else None
+
+
+def _on_halves(emit: Rewriter, x: Node) -> Node:
+    if isinstance(x.primitive, Cast):
+        return x.inputs[0]
+    return emit(x.primitive, *(_on_halves(emit, source) for source in x.inputs))
+
+
+@rule(op(Primitive, where=lambda node: node.primitive.multiplicands))
+def _read_halves(emit: Rewriter, node: Node) -> Node | None:
+    """A product of values that were cast to float32 is the same without the casts."""
+    primitive, inputs = node.primitive, node.inputs
+    halves = {at: _half_behind(emit, inputs[at], _DEEPEST_VIEW) for at in primitive.multiplicands}
+    half = next(filter(None, halves.values()), None)
+    if half is None or (len(set(halves.values())) > 1 and not isinstance(primitive, Contraction)):
+        return None
+    operands = [_on_halves(emit, x) if halves.get(at) else x for at, x in enumerate(inputs)]
+    return emit(primitive.mixed(half), *operands)
 
 
 def _has_halves(computation: Computation) -> bool:

@@ -67,7 +67,7 @@ class PooledInputGrad(ConvInputGrad):
     """(the pool's gradient, filters, winners) -> the images' gradient."""
 
     def infer(self, *operands: TensorType) -> TensorType:
-        pooled, filters, _ = operands
+        pooled, filters, _ = self.as_summed(operands)
         return pooled.with_shape((pooled.shape[0], *self.image, filters.shape[2]))
 
     def evaluate(self, *operands: np.ndarray) -> Any:
@@ -96,7 +96,7 @@ class PooledFilterGrad(ConvFilterGrad):
     """(images, the pool's gradient, winners) -> the filters' gradient."""
 
     def infer(self, *operands: TensorType) -> TensorType:
-        images, pooled, _ = operands
+        images, pooled, _ = self.as_summed(operands)
         return pooled.with_shape((*self.taps, images.shape[3], pooled.shape[3]))
 
     def evaluate(self, *operands: np.ndarray) -> Any:
@@ -129,11 +129,11 @@ def read_winners(emit: Rewriter, node: Node, first: Node, second: Node) -> Node 
     pooled: ConvInputGrad | ConvFilterGrad
     if isinstance(gradient, ConvInputGrad):
         unpool, images, filters = first, node.type, second.type
-        pooled = PooledInputGrad(gradient.window, gradient.image)
+        pooled = PooledInputGrad(gradient.window, gradient.image, wide_result=gradient.wide_result)
     else:
         assert isinstance(gradient, ConvFilterGrad)
         unpool, images, filters = second, first.type, node.type
-        pooled = PooledFilterGrad(gradient.window, gradient.taps)
+        pooled = PooledFilterGrad(gradient.window, gradient.taps, wide_result=gradient.wide_result)
     if (
         not isinstance(unpool.primitive, Unpool)
         or [x.type.dtype for x in unpool.inputs[1:]] != [dtypes.uint8]

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from dataflow.core.origin import Precision
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.patterns import Rule
 from dataflow.ir.rewriter import rewrite
@@ -18,6 +19,7 @@ from dataflow.support import switches
 from placement.fusion.fuse import fuse
 from placement.fusion.kernel import Group
 from placement.targets import decompositions, float64, half, pooled, sparsity, winograd
+from placement.targets.autocast import autocast
 from placement.targets.loops.persistent import with_persistent_loops
 from placement.targets.loops.stacks import with_stacks
 from placement.topology import Topology
@@ -26,23 +28,24 @@ from placement.topology import Topology
 _ALGORITHMS = {"CPU": (sparsity.skip_zeros, winograd.transform)}
 
 
-def legalise(computation: Computation) -> Computation:
+def legalise(computation: Computation, precision: Precision = "float32") -> Computation:
     """For a computation that is not placed yet. Doing it again changes nothing."""
-    wide = half.widen(decompositions.if_switched_off(computation))
-    unpools = switches.enabled("simplify") and any(type(x.primitive) is Unpool for x in wide.nodes)
-    return rewrite(wide, pooled.read_winners) if unpools else wide
+    computation = decompositions.if_switched_off(computation)
+    if switches.enabled("simplify") and any(type(x.primitive) is Unpool for x in computation.nodes):
+        computation = rewrite(computation, pooled.read_winners)
+    return half.widen(autocast(computation, precision))
 
 
 def specialise(placed: Computation, topology: Topology, lean: bool = False) -> Computation:
     """If `lean`, it prefers what takes less memory."""
     placed = with_persistent_loops(with_stacks(placed, lean), topology)
-    placed = half.with_float32_operands(placed, topology)
     rules = (
         _only_on(kind, rule, topology)
         for kind in dict.fromkeys(device.kind for device in topology.devices)
         for rule in _ALGORITHMS.get(kind, ())
     )
     placed = decompositions.where_no_kernel(placed, topology)
+    placed = half.with_float32_operands(placed, topology)
     return float64.with_float64_on_hosts(rewrite(placed, *rules), topology)
 
 

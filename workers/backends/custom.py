@@ -29,7 +29,8 @@ _TYPES = {
     "float": dtypes.float32,
     "double": dtypes.float64,
 }
-_NAMES = {dtype: name for name, dtype in _TYPES.items()} | {dtypes.bool: "uchar"}
+_NAMES = {dtype: name for name, dtype in _TYPES.items()}
+_NAMES |= {dtypes.bool: "uchar", dtypes.bfloat16: "ushort"}
 _SPACE = cl.kernel_arg_address_qualifier
 # What pyopencl writes around the driver's log.
 _AROUND_THE_LOG = re.compile(r"\A.*?Build on [^\n]*\n|\(options: .*\Z", re.DOTALL)

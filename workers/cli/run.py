@@ -10,11 +10,12 @@ import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 import dataflow as df
+from dataflow.core.origin import Precision
 from dataflow.errors import DataLossError, InvalidArgumentError, UnavailableError
 from dataflow.support.stored import reading
 from dataflow.support.writing import replacing
@@ -41,6 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=Path, default=Path("outputs.npz"), help="default: outputs.npz")
     add("--devices", type=_devices, help="a count, or names such as GPU:0,CPU:0")
     add("--logdir", type=Path, help="record the run for the dashboard")
+    add("--precision", choices=get_args(Precision), default="float32", help="of products' operands")
     add("--repeat", type=int, default=10, metavar="N", help="timed runs (default: 10)")
     add("--dynamic-batch", action="store_true", help="free the model's fixed batch size")
 
@@ -65,7 +67,7 @@ def run(arguments: argparse.Namespace) -> None:
         feeds = _feeds(model.inputs, files)
         strategy = None if arguments.devices in (None, 1) else df.distribute.AutoStrategy()
         options = {"devices": arguments.devices, "logdir": arguments.logdir}
-        with df.Session(strategy=strategy, **options) as sess:
+        with df.Session(strategy=strategy, precision=arguments.precision, **options) as sess:
             times = []
             for _ in range(1 + arguments.repeat):
                 start = time.perf_counter()
@@ -149,6 +151,8 @@ def _read(path: Path) -> Any:
 
 def _write(path: Path, outputs: Mapping[str, np.ndarray]) -> None:
     """`np.savez` takes names as keywords, so it cannot write an output called "file"."""
+    # NumPy's files have no name for bfloat16.
+    outputs = {k: x.astype(np.float32) if x.dtype == df.bfloat16 else x for k, x in outputs.items()}
     try:
         with replacing(path) as draft, draft.open("wb") as whole:
             if path.suffix == ".npy":

@@ -26,6 +26,7 @@ from dataflow import dtypes
 from dataflow.core.shapes import TensorType
 from dataflow.core.tensor import Tensor
 from dataflow.data.pipe import Element, Pass, Pipe
+from dataflow.dtypes import kind_of
 from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError, UnavailableError
 from dataflow.primitives.base import Primitive, Sharding
 from workers.cluster import connection, reservation
@@ -100,7 +101,7 @@ def _stacked(rows: np.ndarray, column: str) -> np.ndarray:
         stacked = np.array(rows.tolist()) if rows.dtype == object else rows
     except ValueError:
         raise BadValueError(f"The rows of the column {column!r} differ in shape.") from None
-    if stacked.dtype.kind not in "biuf":
+    if kind_of(stacked.dtype) not in "biuf":
         raise BadTypeError(
             f"The column {column!r} holds {rows[0]!r:.60}, and only numbers can go to a device. "
             "Encode it, or drop it with select_columns, in Ray Data."

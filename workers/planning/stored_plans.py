@@ -114,7 +114,8 @@ class _Parts:
             if x.is_constrained:
                 self._origins += (other for other in x.colocated_with if other not in origins)
                 asked = values[x.request], [origins[other] for other in x.colocated_with]
-            of_origins.append((x.name, x.kind, asked, x.phase.value, x.gradient_of, x.recomputed))
+            role = x.phase.value, x.gradient_of, x.recomputed, x.precision
+            of_origins.append((x.name, x.kind, asked, *role))
         others = [getattr(computation, x.name) for x in fields(computation) if x.name not in _APART]
         aliases = [*computation.aliases.items()]
         self.facts = [of_nodes, of_ops, of_origins, aliases, plain([[*values], others])]

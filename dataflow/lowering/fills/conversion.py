@@ -17,6 +17,7 @@ import numpy as np
 
 from dataflow import dtypes
 from dataflow.core.shapes import TensorType
+from dataflow.dtypes import finfo
 from dataflow.errors import DataflowError
 from dataflow.ir.evaluator import evaluate_primitive
 from dataflow.ir.nodes import Computation, Node
@@ -141,7 +142,7 @@ class _Conversion:
             return node in self._sources
         return (
             isinstance(node.primitive, _BY_POSITION)
-            and all(x.type.dtype.dtype.kind in "biuf" for x in (node, *node.inputs))
+            and all(dtypes.kind_of(x.type.dtype) in "biuf" for x in (node, *node.inputs))
             and all(x in self._fills or x.type.size == 1 for x in node.inputs)
         )
 
@@ -207,7 +208,7 @@ class _Conversion:
 
     def _elementwise(self, node: Node, operands: list[Term]) -> Term:
         primitive, dtype = node.primitive, node.type.dtype
-        if primitive in portable_math.DOMAINS and dtype is not dtypes.float16:
+        if primitive in portable_math.DOMAINS and not dtype.is_half:
             function, least, greatest = portable_math.DOMAINS[primitive]
             if (bounds := self._bounds_of(node.inputs[0])) and (
                 least <= bounds[0] and bounds[1] <= greatest
@@ -216,7 +217,7 @@ class _Conversion:
         divisor = operands[-1].scalar
         # A random number may as well be rounded otherwise, where 9 / 3 must be 3.
         if primitive is each.divide and divisor is not None and node in self._random:
-            info = np.finfo(dtype.dtype)
+            info = finfo(dtype)
             if info.tiny <= abs(divisor) <= 1 / info.tiny:
                 return operands[0] * scalar(1 / divisor, dtype)
         return apply(primitive, *operands)

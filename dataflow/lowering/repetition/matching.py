@@ -38,7 +38,9 @@ _colocated_of, _gradient_of = (
     attrgetter("_origin.colocated_with"),
     attrgetter("_origin.gradient_of"),
 )
-_outline_of = attrgetter("_primitive.__class__", "_origin.request", "_origin.phase")
+_outline_of = attrgetter(
+    "_primitive.__class__", "_origin.request", "_origin.phase", "_origin.precision"
+)
 
 
 class _Narrowed(Exception):

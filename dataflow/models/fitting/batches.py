@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dataflow.core.tensor import Tensor
+from dataflow.dtypes import kind_of
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.models.tracing import is_array
 from dataflow.support import nest
@@ -116,7 +117,7 @@ def _converted(value: Any) -> Any:
         )
     else:
         array = as_numpy(value)
-    if array.dtype.kind not in "biuf":
+    if kind_of(array.dtype) not in "biuf":
         columns = ", ".join(map(repr, columns_of_text(value)))
         advice = f" Encode or drop the columns {columns:.200}." if columns else ""
         raise BadTypeError(f"A Model takes arrays of numbers, not of {array.dtype}.{advice}")

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from dataflow.dtypes import kind_of
 from dataflow.onnx.exporting.table import rule, working
 from dataflow.onnx.exporting.writer import UnexportableError, Value, Writer
 from dataflow.primitives import elementwise as each
@@ -133,7 +134,7 @@ def _select(w: Writer, _: Any, condition: Value, a: Value, b: Value) -> Value:
 @rule(each.Cast)
 def _cast(w: Writer, cast: each.Cast, x: Value) -> Value:
     dtype = cast.dtype
-    if x.dtype.kind != "f" or not dtype.is_integer:
+    if kind_of(x.dtype) != "f" or not dtype.is_integer:
         return x.cast(dtype.dtype)
     # ONNX leaves undefined what does not fit.
     x = working(x)

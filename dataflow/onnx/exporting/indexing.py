@@ -10,6 +10,7 @@ import numpy as np
 
 from dataflow.core import shapes
 from dataflow.core.shapes import Size
+from dataflow.dtypes import kind_of
 from dataflow.onnx.exporting.table import rule, working
 from dataflow.onnx.exporting.writer import Value, Writer
 from dataflow.ops.indexing.selection import Distinct, NonZero
@@ -109,7 +110,7 @@ def _argsort(w: Writer, sort: ArgSort, x: Value) -> Value:
 def _search(w: Writer, search: Search, rows: Value, values: Value) -> Value:
     held, wanted = working(rows).unsqueezed(-2), working(values).unsqueezed(-1)
     before = held <= wanted if search.inclusive else held < wanted
-    if rows.dtype.kind == "f":
+    if kind_of(rows.dtype) == "f":
         is_last = w("IsNaN", wanted)
         before |= is_last if search.inclusive else is_last & ~w("IsNaN", held)
     return w("ReduceSum", before.cast(np.int32), w.vector([values.rank]), keepdims=0)

@@ -132,7 +132,8 @@ def _save(model: onnx.ModelProto, arrays: Mapping[str, np.ndarray], path: Path) 
                 model.graph.initializer.append(numpy_helper.from_array(array, name))
                 continue
             offset = data.seek(-data.tell() % _ALIGNMENT, os.SEEK_CUR)
-            data.write(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data)
+            stored = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+            data.write(stored.reshape(-1).view(np.uint8).data)
             tensor = model.graph.initializer.add(
                 name=name,
                 dims=array.shape,

@@ -12,6 +12,7 @@ import onnx
 from onnx import helper
 
 from dataflow.core.shapes import Shape, Size
+from dataflow.dtypes import kind_of
 from dataflow.errors import BadValueError
 
 OPSET = 21
@@ -236,7 +237,7 @@ def working_type(dtype: Any, moves: bool = False) -> np.dtype:
     Casting back wraps or rounds as the op would. uint64 fits int64 only if it merely `moves`.
     """
     dtype = np.dtype(dtype)
-    if dtype == np.float16:
+    if kind_of(dtype) == "f" and dtype.itemsize == 2:
         return np.dtype(np.float32)
     if dtype.kind == "f" or dtype.kind == "O" or (dtype == np.uint64 and not moves):
         return dtype

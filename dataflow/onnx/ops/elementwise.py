@@ -15,7 +15,7 @@ from dataflow.dtypes import DType
 from dataflow.onnx.known import value_of
 from dataflow.onnx.registry import converts
 from dataflow.onnx.types import UnsupportedError
-from dataflow.ops.precision import as_type, widened
+from dataflow.ops.precision import as_type, widened, working_type
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.elementwise import Bitcast, Select, select
 
@@ -93,7 +93,7 @@ def power(x: Tensor, y: Tensor) -> Tensor:
         common = df.int64
     else:
         is_narrow = all(z.dtype.is_floating and z.dtype.size <= 4 for z in (x, y))
-        common = df.float32 if is_narrow or x.dtype in (df.float16, df.float32) else df.float64
+        common = df.float32 if is_narrow or working_type(x.dtype) is df.float32 else df.float64
     result = each.power(as_type(x, common), as_type(y, common))
     if x.dtype.is_integer and common.is_floating:
         # OpenCL's power may be a few ulps short of a whole number, which the cast would cut off.
@@ -146,5 +146,5 @@ def bitcast(x: Tensor, *, to: DType) -> Tensor:
     if x.dtype is to or not (x.dtype.is_floating or to.is_floating):
         return as_type(x, to)
     if to.size == 2:
-        raise UnsupportedError("float16, whose bits no kernel can reach")
+        raise UnsupportedError("half-precision floats, whose bits no kernel can reach")
     return Bitcast(to)(x)

@@ -16,12 +16,13 @@ import torch
 from dataflow.errors import UnimplementedError
 from dataflow.torch import internals
 from dataflow.torch.calls.cache import Steps
-from dataflow.torch.capture import nesting
+from dataflow.torch.capture import autocast, nesting
 from dataflow.torch.capture.arguments import Arguments
 from dataflow.torch.capture.nesting import Container, Leaf
 from dataflow.torch.capture.trace import Trace
 from dataflow.torch.guards.code import users_line
 from dataflow.torch.state.cells import LOCK
+from dataflow.torch.types import tensor_of
 
 with torch.inference_mode(False):
     _ANCHOR = torch.zeros((), requires_grad=True, device="cpu")
@@ -58,7 +59,7 @@ class _Pending:
     """One call, until its backward pass."""
 
     def __init__(self, backward: Backward, call: Arguments, outputs: dict[int, Any]) -> None:
-        self._backward, self._call = backward, call
+        self._backward, self._call, self._autocast = backward, call, autocast.as_now()
         self._earlier = [np.asarray(outputs[x]) for _, x in backward.trace.overwritten or ()]
         self._inputs, self._versions = backward.python.inputs(), self._counted_writes()
         self._trained = [at for at, x in enumerate(call.tensors) if x.requires_grad]
@@ -70,14 +71,14 @@ class _Pending:
             return ()
         if torch.is_grad_enabled():
             _refuse("cannot be differentiated again")
-        with LOCK, torch.enable_grad():
+        with LOCK, torch.enable_grad(), self._autocast():
             self._require_same_call()
             tensors = list(call.tensors)
             for at in self._trained:
                 if not call.is_state[at]:
                     tensors[at] = tensors[at].detach().requires_grad_()
             trained = [tensors[at] for at in self._trained]
-            earlier = list(map(torch.from_numpy, self._earlier))
+            earlier = list(map(tensor_of, self._earlier))
             arguments = *call.rebuilt(tensors), trained, list(given), earlier
             step, again = backward.steps.ready(arguments, {}, drawing_as=call)
             if any(map(operator.gt, _count_effects(step.trace), _count_effects(backward.trace))):
@@ -111,7 +112,8 @@ def _differentiated(
         found = dict(_tensors(outline, fn(*args, **kwargs)))
         pairs = [(found[at], x) for at, x in zip(results, given, strict=True) if x is not None]
         roots, seeds = zip(*pairs, strict=True)
-        answer = torch.autograd.grad(roots, [*weights, *trained], seeds, allow_unused=True)
+        with torch.autocast("cpu", enabled=False):
+            answer = torch.autograd.grad(roots, [*weights, *trained], seeds, allow_unused=True)
         # The trace then has no write to them.
         _assign(written, latest)
         return answer

@@ -23,6 +23,7 @@ from dataflow.primitives.shaping import Identity
 from dataflow.torch.capture.trace import Trace
 from dataflow.torch.capture.traced import key_of
 from dataflow.torch.convert import convert
+from dataflow.torch.source import Source
 from dataflow.torch.state.store import Store
 from dataflow.torch.symbols import SYMBOLIC, fixed
 from dataflow.torch.types import dtype_of
@@ -129,7 +130,8 @@ def _digest(trace: Trace) -> bytes:
             example = trace.fed_numbers.get(node)
         operands = map_arg((node.args, node.kwargs), order.__getitem__)
         role = node in trace.feeds, node in trace.batched, node.meta.get("draw"), example
-        digest.update(f"{node.target}{operands}{role}".encode())
+        is_autocast = node.meta.get("source", Source()).is_autocast
+        digest.update(f"{node.target}{operands}{role}{is_autocast}".encode())
         if node in trace.constants:
             digest.update(trace.constants[node].tobytes())
     return digest.digest()

@@ -21,6 +21,7 @@ from dataflow.torch.capture.trace import Reference, Trace
 from dataflow.torch.refusals import refusal
 from dataflow.torch.state import cells
 from dataflow.torch.state.cells import Geometry
+from dataflow.torch.types import array_of, tensor_of
 
 PYTHON_VALUE = "a Python value"
 _REMEMBERED_SHAPES = 4096
@@ -185,7 +186,7 @@ class Step:
             if each.is_array:
                 tensors.append(array)
             else:
-                tensor = torch.from_numpy(array)
+                tensor = tensor_of(array)
                 tensors.append(tensor.requires_grad_() if each.requires_grad else tensor)
         for at, index in self._stored:
             tensors[index] = self.binding.made[at].tensor
@@ -202,13 +203,11 @@ class Step:
     def _write_arguments(self, call: Arguments, outputs: dict[int, Any]) -> None:
         trace = self.trace
         for at, output in trace.written_arguments.items():
-            call.tensors[at].detach().copy_(torch.from_numpy(np.asarray(outputs[output])))
+            call.tensors[at].detach().copy_(tensor_of(np.asarray(outputs[output])))
         for at in trace.now_require_grad:
             call.tensors[at].requires_grad_()
         if trace.argument_gradients:
-            gradients = (
-                torch.from_numpy(np.array(outputs[x])) for x in trace.argument_gradients.values()
-            )
+            gradients = (tensor_of(np.array(outputs[x])) for x in trace.argument_gradients.values())
             roots = [call.tensors[at] for at in trace.argument_gradients]
             torch.autograd.backward(roots, list(gradients), retain_graph=True)
 
@@ -243,7 +242,7 @@ class _Elements:
         addresses = list(map(torch.Tensor.data_ptr, map(operator.call, self._known)))
         if addresses != self._addresses:
             self._arrays = {id(group): list(map(_view, group)) for group in self._groups}
-            self._bytes = {key: [x.data for x in each] for key, each in self._arrays.items()}
+            self._bytes = {key: [_bytes_of(x) for x in each] for key, each in self._arrays.items()}
             self._targets = [(_view(known), index) for known, index in self._written]
             self.cells = {cells.find(known()) for known, _ in self._written}  # type: ignore[arg-type]
             self._addresses = addresses
@@ -260,8 +259,12 @@ class _Elements:
             array[()] = numbers[index]
 
 
+def _bytes_of(array: np.ndarray) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
 def _view(known: Reference) -> np.ndarray:
     tensor = known()
     if tensor is None or tensor.numel() != 1:
         raise LookupError
-    return tensor.detach().numpy()
+    return array_of(tensor)

@@ -2,31 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from dataflow.torch.capture.patches import on_this_thread, patched
-from dataflow.torch.capture.recorder import Recorder
 
 
-@contextmanager
-def intercepted(recorder: Recorder) -> Iterator[None]:
-    def autocast(original: Any, block: Any) -> Any:
-        """The line to change is this one, and not those whose operators it casts."""
-        entered = original(block)
-        if torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") is torch.bfloat16:
-            block.__exit__(None, None, None)
-            recorder.refuse("No device holds torch.bfloat16. Use float32, with no autocast.")
-        return entered
-
-    with (
-        patched(torch, "batch_norm", on_this_thread(torch.batch_norm, _batch_norm)),
-        patched(torch.autocast, "__enter__", on_this_thread(torch.autocast.__enter__, autocast)),
-    ):
-        yield
+def intercepted() -> AbstractContextManager[None]:
+    return patched(torch, "batch_norm", on_this_thread(torch.batch_norm, _batch_norm))
 
 
 def _batch_norm(original: Any, *args: Any, **kwargs: Any) -> Any:

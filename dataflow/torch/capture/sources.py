@@ -18,7 +18,7 @@ class Sources:
     def __init__(self) -> None:
         # The path of each module, parameter and buffer that has been met, by its id.
         self.paths: dict[int, str] = {}
-        self.is_updating = False
+        self.is_updating = self.is_autocast = False
         # Set while the code that runs is not the user's own, but knows where it came from.
         self.given: Source | None = None
         self._roots: list[torch.nn.Module] = []
@@ -47,7 +47,7 @@ class Sources:
             self.is_updating or (self._has_differentiated and not torch.is_grad_enabled())
         ):
             return Source("update", file, line, Phase.UPDATE)
-        return Source(path or "", file, line)
+        return Source(path or "", file, line, is_autocast=self.is_autocast)
 
     def note_forward(self, node: Node) -> None:
         self._forward.setdefault(internals.latest_backward_step(), node)

@@ -12,7 +12,7 @@ import torch
 
 from dataflow.errors import DataflowError
 from dataflow.torch import internals
-from dataflow.torch.capture import layers, optimisers, shadowing
+from dataflow.torch.capture import autocast, layers, optimisers, shadowing
 from dataflow.torch.capture.arguments import Arguments
 from dataflow.torch.capture.arithmetic import symbolic_arithmetic
 from dataflow.torch.capture.decisions import Decisions
@@ -28,7 +28,10 @@ from dataflow.torch.refusals import refusal
 from dataflow.torch.state import cells, watched
 
 _thread = threading.local()
-_GRAD_SCALER = "A GradScaler decides in Python whether to step. Remove it: float32 needs none."
+_GRAD_SCALER = (
+    "A GradScaler decides in Python whether to step. Give it `enabled=False`, and autocast "
+    "`dtype=torch.bfloat16`, which needs no scaling."
+)
 _CUDA = "It uses CUDA. Remove `.cuda()` or `device=`: the option `devices` says where to run."
 _DATA_DEPENDENT = (
     "Python needs a tensor's value here, and the step has not run yet. Use torch.where in place of "
@@ -75,7 +78,8 @@ def traced(
                         decisions.intercepted(),
                         stepping.intercepted(),
                         real.intercepted(),
-                        layers.intercepted(recorder),
+                        layers.intercepted(),
+                        autocast.followed(recorder.sources),
                         recorder.generators.intercepted(),
                         recorder,
                     ):

@@ -27,6 +27,7 @@ _SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any] | None]] = {
     "the default dtype": (torch.get_default_dtype, torch.set_default_dtype),
     "inference mode": (torch.is_inference_mode_enabled, None),
     "autocast": (functools.partial(torch.is_autocast_enabled, "cpu"), None),
+    "autocast's dtype": (functools.partial(torch.get_autocast_dtype, "cpu"), None),
     "CUDA's autocast": (functools.partial(torch.is_autocast_enabled, "cuda"), None),
 }
 

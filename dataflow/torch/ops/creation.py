@@ -17,6 +17,7 @@ from dataflow.primitives.sources import Iota
 from dataflow.torch.ops.elementwise import is_number
 from dataflow.torch.ops.shapes import and_copies, expanded, reshaped, same_shape
 from dataflow.torch.registry import Call, converts
+from dataflow.torch.types import dtype_of
 
 
 def filled(call: Call, value: Any) -> Tensor:
@@ -68,8 +69,8 @@ def copy(call: Call, target: Tensor, source: Any, non_blocking: bool = False) ->
 
 @converts(*and_copies("view.dtype"), "prims::view_of_dtype")
 def view_as_type(call: Call, x: Tensor, dtype: Any) -> Tensor:
-    target = dtypes.uint8 if call.dtype.is_bool else call.dtype
-    x = call.operand(x, dtypes.uint8) if x.dtype.is_bool else x
+    target = dtypes.uint8 if call.dtype.is_bool else dtype_of(call.result.dtype)
+    x = call.operand(x, dtypes.uint8 if x.dtype.is_bool else dtype_of(call.example(0).dtype))
     if target.size > x.dtype.size:
         x = Reshape((*call.shape(), target.size // x.dtype.size))(x)
     return reshaped(bitcast(x, target), call.shape())

@@ -37,7 +37,7 @@ def promoted(a: Any, b: Any) -> DType:
         return numbers.get(kind, torch.int64)
 
     def category(x: Any) -> int:
-        return "bifc".index(dtype_of(dtype(x)).dtype.kind.replace("u", "i"))
+        return "bifc".index(dtypes.kind_of(dtype_of(dtype(x))).replace("u", "i"))
 
     weak, strong = sorted((a, b), key=rank)
     if rank(weak) < rank(strong) and category(weak) <= category(strong):

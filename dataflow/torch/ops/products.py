@@ -5,7 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from dataflow.core.tensor import Tensor
+from dataflow.dtypes import DType
+from dataflow.ops.precision import as_type, working_type
 from dataflow.primitives import elementwise as each
+from dataflow.primitives.elementwise import Cast
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Reshape, Transpose
 from dataflow.primitives.reduction import Reduce
@@ -16,6 +19,9 @@ from dataflow.torch.registry import Call, converts
 
 def _unflipped(x: Tensor) -> tuple[Tensor, bool]:
     """The matrices that `x` is the transpose of, and True, or else itself."""
+    if isinstance(x.op._primitive, Cast) and x.op.inputs[0].dtype.is_half:
+        source, is_flipped = _unflipped(x.op.inputs[0])
+        return as_type(source, x.dtype) if is_flipped else x, is_flipped
     rank = x._type.rank
     is_flipped = x.op._primitive == Transpose((*range(rank - 2), rank - 1, rank - 2))
     return (x.op.inputs[0], True) if is_flipped else (x, False)
@@ -23,9 +29,12 @@ def _unflipped(x: Tensor) -> tuple[Tensor, bool]:
 
 @converts("mm", "bmm", "_int_mm")
 def mm(call: Call, a: Tensor, b: Tensor, out_dtype: Any = None) -> Tensor:
+    return _product(a, b, call.dtype)
+
+
+def _product(a: Tensor, b: Tensor, dtype: DType) -> Tensor:
     (left, flips_left), (right, flips_right) = _unflipped(a), _unflipped(b)
-    operands = (call.operand(x, call.dtype) for x in (left, right))
-    return MatMul(flips_left, flips_right)(*operands)
+    return MatMul(flips_left, flips_right)(as_type(left, dtype), as_type(right, dtype))
 
 
 @converts("mv")
@@ -48,7 +57,7 @@ def _plus(call: Call, product: Tensor, alpha: Any, bias: Tensor, beta: Any) -> T
 def addmm(
     call: Call, bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1
 ) -> Tensor:
-    return _plus(call, mm(call, a, b), alpha, bias, beta)
+    return _plus(call, _product(a, b, working_type(call.dtype)), alpha, bias, beta)
 
 
 @converts("addmv")

@@ -10,11 +10,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from dataflow import dtypes
 from dataflow.core.shapes import Size
 from dataflow.core.tensor import Tensor
+from dataflow.dtypes import finfo
 from dataflow.errors import BadValueError, UnimplementedError
 from dataflow.ops.creation import ones_like
 from dataflow.ops.precision import float_for, widened
@@ -165,7 +164,7 @@ def random(call: Call, like: Tensor, *limits: Any) -> Tensor:
         return _between(call, *limits)
     dtype = call.dtype
     if dtype.is_floating:
-        largest = 2 ** (np.finfo(dtype.dtype).nmant + 1)
+        largest = 2 ** (finfo(dtype).nmant + 1)
     else:
         largest = 1 if dtype.is_bool else int(dtype.max)
     low = limits[0] if limits else 0
@@ -233,7 +232,7 @@ def binomial(call: Call, count: Tensor, p: Tensor, generator: Any) -> Tensor:
 @converts("_standard_gamma")
 def gamma(call: Call, shape: Tensor, generator: Any) -> Tensor:
     drawn = call.operand(Special("gammaincinv")(shape, _by_quantile(call, generator)))
-    return each.maximum(drawn, call.operand(np.finfo(call.dtype.dtype).tiny))
+    return each.maximum(drawn, call.operand(finfo(call.dtype).tiny))
 
 
 of_operands(Special("beta_slope"), "_dirichlet_grad")

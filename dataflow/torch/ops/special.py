@@ -127,8 +127,8 @@ _polynomial("legendre_polynomial_p", Special("eval_legendre"))
 
 @converts("nextafter", "prims::nextafter")
 def nextafter(call: Call, start: Tensor, target: Tensor) -> Tensor:
-    if call.dtype is dtypes.float16:
-        raise UnimplementedError("It takes no float16. Use float32.")
+    if call.result.itemsize == 2:
+        raise UnimplementedError("It takes no float16 or bfloat16. Use float32.")
     x, y = call.operands(start, target)
     bits = bits_of(x)
     moved = Bitcast(x.dtype)(select(each.equal(x < y, x > 0), bits + 1, bits - 1))

@@ -338,6 +338,8 @@ def array_of(tensor: torch.Tensor) -> np.ndarray:
     """Unlike `numpy()`, it leaves the tensor resizable."""
     if type(tensor) is not torch.Tensor or tensor.is_conj() or tensor.is_neg():
         tensor = tensor.detach().resolve_conj().resolve_neg()
+    if tensor.dtype is torch.bfloat16:
+        return array_of(tensor.detach().view(torch.int16)).view(dtype_of(tensor.dtype).dtype)
     capsule = torch.utils.dlpack.to_dlpack(tensor)
     return np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: capsule))
 

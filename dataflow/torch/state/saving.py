@@ -18,7 +18,7 @@ from dataflow.support.writing import saving
 from dataflow.torch import internals
 from dataflow.torch.state import cells
 from dataflow.torch.state.discovery import Found, parameters_of
-from dataflow.torch.types import dtype_of
+from dataflow.torch.types import array_of, dtype_of, tensor_of
 from dataflow.train import checkpoints
 from dataflow.train.retention import Run
 
@@ -115,7 +115,7 @@ def _spooled(tensors: Mapping[str, torch.Tensor], spool: Any) -> dict[str, np.nd
                 cell.store.read({cell: value})
                 spool.write(bytes(-spool.tell() % _ALIGNMENT))
                 spooled[name] = value.shape, dtype, spool.tell()
-                spool.write(value.data)
+                spool.write(value.reshape(-1).view(np.uint8).data)
     spool.flush()
     whole = np.memmap(spool, mode="r") if spooled else None
     arrays |= {k: np.ndarray(shape, dtype, whole, at) for k, (shape, dtype, at) in spooled.items()}
@@ -221,7 +221,7 @@ class _Restorer:
 
     def _put(self, name: str, target: Any, replace: Callable[[Any], Any] | None) -> None:
         def value() -> torch.Tensor:
-            return torch.from_numpy(self._checkpoint.tensor(name))
+            return tensor_of(self._checkpoint.tensor(name))
 
         if name not in self._left:
             self._missing.append(f"'{name}' is not in the checkpoint")
@@ -245,7 +245,7 @@ def _overwrite(target: torch.Tensor, value: torch.Tensor) -> None:
     with internals.plain_tensors():
         cell = cells.find(target)
         if cell and cell.store and cell.is_stale and cell.is_all_of(target):
-            cell.store.write({cell: value.numpy()})
+            cell.store.write({cell: array_of(value)})
             return
     # An expanded buffer has several elements at one address, so each is written once.
     if all(target.stride()):

@@ -32,7 +32,7 @@ def test_ops_take_their_names_lines_and_phases_from_the_source():
 
 def test_one_error_lists_all_that_is_lacking_with_its_lines():
     def function(x):
-        low = x.to(torch.bfloat16).float()
+        low = x.to(torch.float8_e5m2).float()
         return torch.histogram(low, 3)[0], torch.histogram(x, 3)[0], torch.complex(x, x).sin()
 
     traced = make_fx(function, decompositions(), "fake")(torch.ones(4)).graph
@@ -41,7 +41,7 @@ def test_one_error_lists_all_that_is_lacking_with_its_lines():
     with pytest.raises(df.errors.UnimplementedError) as caught:
         convert(traced, [df.placeholder(df.float32, [4])])
     _, narrow, missing, sine, _ = str(caught.value).splitlines()
-    assert "torch.bfloat16. Use float32" in narrow
+    assert "torch.float8_e5m2. Use float32" in narrow
     assert "model.py:1, model.py:2" in narrow
     assert "aten.histogram" in missing
     assert missing.count("model.py") == 2

@@ -27,7 +27,7 @@ def refusal(model):
 
 
 def test_one_refusal_lists_every_operator_attribute_and_type():
-    model = parsed("""(float[2, 3] x, bfloat16[2] low, bool flag) => (float[2, 3] y, string[2] s) {
+    model = parsed("""(float[2, 3] x, int4[2] low, bool flag) => (float[2, 3] y, string[2] s) {
         [first] a = other.Magic(x)
         [second] b = other.Magic(a)
         [padding] c = Pad<mode="sideways">(b, b)
@@ -43,8 +43,8 @@ def test_one_refusal_lists_every_operator_attribute_and_type():
         "operator StringConcat (at 'words')",
         "operator other.Magic (at 'first' and 1 more)",
         "operator other.Trick (at 'deeper')",
-        "type bfloat16 (at 'low')",
         "type float8e4m3fn (at 'narrowing')",
+        "type int4 (at 'low')",
         "type string (at 's')",
     ]
 

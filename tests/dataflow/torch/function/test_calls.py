@@ -478,11 +478,6 @@ def scaled(x):
     scaler.step(torch.optim.SGD([weight]))
 
 
-def in_bfloat16(x):
-    with torch.autocast("cpu", torch.bfloat16):
-        return (x[None] @ x[:, None]).float()
-
-
 REFUSED = [
     (lambda x: x if (x @ WEIGHT).item() > 0 else -x, "torch.where"),
     (lambda x: [x for _ in range(int(x @ WEIGHT))], "torch.where"),
@@ -495,7 +490,6 @@ REFUSED = [
     (lambda x: GENERATOR.manual_seed(1), "seed it outside"),
     (lambda x: x.cuda(), "CUDA|on cuda"),
     (scaled, "GradScaler"),
-    (in_bfloat16, "no autocast"),
 ]
 
 
@@ -510,7 +504,7 @@ def test_a_refusal_has_the_line_and_the_way_out(fn, advice):
 @pytest.mark.parametrize(
     ("change", "advice"),
     [
-        (torch.Tensor.bfloat16, "Use float32"),
+        (lambda x: x.to(torch.float8_e5m2), "Use float32"),
         (torch.Tensor.to_sparse, "dense"),
         (lambda x: x.to("meta"), "CPU"),
     ],

@@ -52,11 +52,7 @@ def test_an_optimiser_takes_one_trace_under_a_scheduler(make):
         yield model.state_dict(), optimizer.state_dict()
 
     # Muon orthogonalises in bfloat16.
-    if make is optim.Muon:
-        with pytest.raises(df.errors.UnimplementedError, match="bfloat16"):
-            agrees(script)
-        return
-    (step,) = agrees(script)
+    (step,) = agrees(script, 1e-2 if make is optim.Muon else 1e-4)
     # RAdam changes its rule at the sixth step, and dampening spares the first.
     assert traces(step) == (2 if label(make) in ("RAdam", "SGD momentum dampening") else 1)
 
