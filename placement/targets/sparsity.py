@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dataflow.core.shapes import TensorType
 from dataflow.ir.nodes import Node
@@ -42,7 +42,7 @@ def skip_zeros(emit: Rewriter, node: Node) -> Node | None:
     assert isinstance(product, MatMul)
     for number, operand in enumerate(node.inputs):
         if _has_many_zeros(operand):
-            return emit(SparseMatMul(**vars(product) | {"sparse": number}), *node.inputs)
+            return emit(replace(SparseMatMul(**vars(product)), sparse=number), *node.inputs)
     return None
 
 
