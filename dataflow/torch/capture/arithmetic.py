@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 
 from dataflow.support import switches
 from dataflow.torch import internals
-from dataflow.torch.capture.patches import patched
+from dataflow.torch.capture.patches import on_this_thread, patched
 from dataflow.torch.capture.recorder import Recorder
 from dataflow.torch.capture.traced import Traced
 from dataflow.torch.symbols import fixed
@@ -80,3 +80,22 @@ def symbolic_arithmetic(recorder: Recorder) -> Iterator[None]:
                 method = internals.remembered(getattr(kind, name), recorder.numbers.environment)
                 stack.enter_context(patched(kind, name, method))
         yield
+
+
+def symbolic_momentum() -> AbstractContextManager[None]:
+    return patched(torch, "batch_norm", on_this_thread(torch.batch_norm, _batch_norm))
+
+
+def _batch_norm(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """The operator would fix a momentum that changes, as that of a cumulative average does."""
+    if len(args) < 7 or not isinstance(args[6], torch.SymFloat):
+        return original(*args, **kwargs)
+    x, weight, bias, mean, variance, is_training, momentum, *rest = args
+    if not is_training or mean is None:
+        return original(*args[:6], 0.0, *rest, **kwargs)
+    latest = torch.zeros_like(mean), torch.zeros_like(variance)
+    result = original(x, weight, bias, *latest, True, 1.0, *rest, **kwargs)
+    # As with the operator's own writes, autograd must not count these.
+    for running, new in zip((mean.data, variance.data), latest, strict=True):
+        running.copy_(running * (1 - momentum) + new * momentum)
+    return result

@@ -12,9 +12,9 @@ import torch
 
 from dataflow.errors import DataflowError
 from dataflow.torch import internals
-from dataflow.torch.capture import autocast, layers, optimisers, shadowing
+from dataflow.torch.capture import autocast, optimisers, shadowing
 from dataflow.torch.capture.arguments import Arguments
-from dataflow.torch.capture.arithmetic import symbolic_arithmetic
+from dataflow.torch.capture.arithmetic import symbolic_arithmetic, symbolic_momentum
 from dataflow.torch.capture.decisions import Decisions
 from dataflow.torch.capture.finishing import Finisher
 from dataflow.torch.capture.patches import patched
@@ -78,7 +78,7 @@ def traced(
                         decisions.intercepted(),
                         stepping.intercepted(),
                         real.intercepted(),
-                        layers.intercepted(),
+                        symbolic_momentum(),
                         autocast.followed(recorder.sources),
                         recorder.generators.intercepted(),
                         recorder,
