@@ -16,6 +16,7 @@ Before devices are known (`Segment.computation`):
     placement.schedule.partition.partition            a program for each device, and edges
     placement.targets.scratch.scratch_bytes           each kernel's working memory
     placement.schedule.buffers.assign_buffers         buffers, shared by liveness
+    placement.schedule.division.with_updates_divided  replicas on one host each do a part
 Last:
     placement.schedule.verify.verify        each receive has its send, and nothing deadlocks
 

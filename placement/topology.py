@@ -105,6 +105,11 @@ class Topology:
     # Where the figures come from: "nominal", "calibrated", or "measured" in real steps.
     basis: str = "nominal"
 
+    @property
+    def are_alike(self) -> bool:
+        """Whether all the devices compute the same bits."""
+        return len({(x.kind, x.driver, x.model, len(x.processors)) for x in self.devices}) == 1
+
     def link(self, source: int, destination: int) -> Link:
         usual = _TO_DRIVER if DRIVER in (source, destination) else self.default_link
         return self.links.get((source, destination), usual)

@@ -72,6 +72,7 @@ OPTIMISATIONS = (
     "search",
     "self_test",
     "share_temporaries",
+    "shared_variables",
     "sibling_fusion",
     "simplify",
     "skip_zeros",

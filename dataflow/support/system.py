@@ -12,8 +12,11 @@ import mmap
 import os
 import select
 import socket
+import struct
 import sys
 import tempfile
+import time
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from itertools import takewhile
@@ -242,6 +245,9 @@ def _plain(name: str) -> str:
 
 # poll's POLLIN and POLLOUT.
 READABLE, WRITABLE = 1, 4
+HUGE_PAGE_BYTES = 2 << 20
+# Python has no names for these. The last is FALLOC_FL_PUNCH_HOLE with FALLOC_FL_KEEP_SIZE.
+_MAP_FIXED, _MADV_COLLAPSE, _PUNCH_HOLE = 0x10, 25, 3
 
 
 def has_abstract_sockets() -> bool:
@@ -303,6 +309,71 @@ def nameless_file() -> int:
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return descriptor
+
+
+def peer_process(connection: socket.socket) -> psutil.Process | None:
+    """The process at the other end, if this one can see it and signal it."""
+    if sys.platform == "linux":
+        with suppress(OSError, psutil.Error):
+            said = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            pid, owner, _ = struct.unpack("iII", said)
+            if pid and user() in (0, owner):
+                return psutil.Process(pid)
+    return None
+
+
+def kill(process: psutil.Process) -> None:
+    """Returns once none of its threads can run another instruction."""
+    with suppress(psutil.NoSuchProcess):
+        process.kill()
+        while process.is_running() and (
+            process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+        ):
+            time.sleep(0.001)
+
+
+def map_file(descriptor: int, offset: int, nbytes: int) -> ctypes.Array[ctypes.c_ubyte]:
+    """Part of a `nameless_file`, in huge pages if `offset` is at one and the system has them.
+
+    Unlike an `mmap.mmap` it holds no descriptor, so there may be thousands.
+    """
+    if sys.platform != "linux":
+        raise _unsupported()
+    libc, size, pointer = ctypes.CDLL(None, use_errno=True), ctypes.c_size_t, ctypes.c_void_p
+    libc.mmap.restype = ctypes.c_ssize_t
+
+    def mapped(at: int, length: int, access: int, flags: int, file: int, start: int) -> int:
+        got: int = libc.mmap(pointer(at), size(length), access, flags, file, ctypes.c_int64(start))
+        if got == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return got
+
+    room = nbytes + HUGE_PAGE_BYTES * (nbytes >= HUGE_PAGE_BYTES)
+    first = mapped(0, room, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+    address = first + (-first % HUGE_PAGE_BYTES if room > nbytes else 0)
+    memory = (ctypes.c_ubyte * nbytes).from_address(address)
+    weakref.finalize(memory, libc.munmap, pointer(first), size(room)).atexit = False
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    mapped(address, nbytes, access, mmap.MAP_SHARED | _MAP_FIXED, descriptor, offset)
+    return memory
+
+
+def collapse_pages(address: int, nbytes: int) -> None:
+    """Put shared memory in huge pages, which by default it never gets. It takes Linux 6.1."""
+    if sys.platform == "linux":
+        advise = ctypes.CDLL(None).madvise
+        start, end = address + -address % HUGE_PAGE_BYTES, address + nbytes
+        for page in range(start, end - HUGE_PAGE_BYTES + 1, HUGE_PAGE_BYTES):
+            # Only a range that has some page can be collapsed.
+            ctypes.string_at(page, 1)
+            advise(ctypes.c_void_p(page), ctypes.c_size_t(HUGE_PAGE_BYTES), _MADV_COLLAPSE)
+
+
+def free_range(descriptor: int, offset: int, nbytes: int) -> None:
+    """Of a `nameless_file`, even while other processes map it."""
+    if sys.platform == "linux":
+        span = ctypes.c_int64(offset), ctypes.c_int64(nbytes)
+        ctypes.CDLL(None).fallocate(descriptor, _PUNCH_HOLE, *span)
 
 
 def free_pages(memory: mmap.mmap) -> None:

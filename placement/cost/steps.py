@@ -73,7 +73,8 @@ def step_seconds(
     index, device = program.device, topology.devices[program.device]
     match step:
         case Launch():
-            return works(step).seconds(device.rates) * op_factor(step.ops, topology)
+            parts = step.division.parts if step.division else 1
+            return works(step).seconds(device.rates) * op_factor(step.ops, topology) / parts
         case HostCall():
             return host_seconds(device, sum(x.type.nbytes for x in step.inputs + step.outputs))
         case Repeat() | Select():

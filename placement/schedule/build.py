@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataflow.ir.nodes import Computation
 from dataflow.support.symbolic.example import estimating
 from placement.schedule.blocks import with_local_control
+from placement.schedule.division import with_updates_divided
 from placement.schedule.extension import with_all_layers
 from placement.schedule.partition import partition, with_local_sources
 from placement.schedule.relays import relayed, with_epilogues
@@ -27,4 +28,4 @@ def build_schedule(placed: Computation, topology: Topology, *, lean: bool = Fals
     groups = with_epilogues(fuse_for_targets(placed, topology), relays)
     if placed.repetition:
         placed, groups, relays = with_all_layers(placed, groups, relays)
-    return partition(placed, groups, relays, topology, lean)
+    return with_updates_divided(partition(placed, groups, relays, topology, lean), topology)

@@ -86,12 +86,21 @@ class Edge:
 
 
 @dataclass(frozen=True)
+class Division:
+    """Every device has this launch. Where they share its variables, each does one part of it."""
+
+    parts: int
+    items: int  # the work-items of a part
+
+
+@dataclass(frozen=True)
 class Launch:
     kernel: Kernel
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     ops: tuple[str, ...]  # the user's ops that it computes
     scratch: Value | None = None
+    division: Division | None = None
 
 
 @dataclass(frozen=True)

@@ -73,11 +73,11 @@ class MirroredStrategy(Rewrite):
             )
 
     def _needs_rates(self, topology: Topology) -> bool:
-        return self._adapts or not _are_alike(topology)
+        return self._adapts or not topology.are_alike
 
     def _treats_layers_alike(self, topology: Topology) -> bool:
         """Owners would take turns."""
-        return _are_alike(topology) and not self._shard_optimizer
+        return topology.are_alike and not self._shard_optimizer
 
     def _distribute(
         self, computation: Computation, topology: Topology, colocations: Mapping[str, Colocation]
@@ -85,7 +85,7 @@ class MirroredStrategy(Rewrite):
         count = len(topology.devices)
         self._require(count)
         confined = confined_ops(colocations, count)
-        if not _are_alike(topology):
+        if not topology.are_alike:
             computation = as_assignments(computation)
         lengths = {
             x: computation.feed_types[x].shape[0] for x in batch_feeds(computation, confined)
@@ -129,7 +129,7 @@ class MirroredStrategy(Rewrite):
         devices = topology.devices
         stored: dict[str, Owner] = {}
         updated: dict[str, Owner] = {}
-        alike = _are_alike(topology)
+        alike = topology.are_alike
         if len(devices) == 1 or (alike and not self._shard_optimizer):
             return stored, updated
         updates = ownership.updates(shardings)
@@ -168,11 +168,6 @@ class _SharesNote(NamedTuple):
     def __str__(self) -> str:
         rows = ", ".join(map(str, self.rows))
         return f"The devices take {rows} rows, by their {self.basis} speeds and their memory."
-
-
-def _are_alike(topology: Topology) -> bool:
-    """Whether all compute the same bits. If not, one computes each new value for the others."""
-    return len({(x.kind, x.driver, x.model, len(x.processors)) for x in topology.devices}) == 1
 
 
 def _checked(shares: object) -> str | list[float]:

@@ -12,6 +12,7 @@ from dataflow.support import limits
 from placement.fusion.kernel import CONTRACTIONS, Kernel
 from placement.targets.loops.persistent import Recurrence
 from workers.codegen import concat, mapping, products, reduction, scan, scatter, sort
+from workers.codegen.cpu import resumable
 from workers.codegen.jobs import Jobs
 from workers.codegen.recurrence import stages as recurrence
 from workers.codegen.source import ALONE, Stage, Target
@@ -36,6 +37,8 @@ def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
 
 
 def _stages(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
+    if kernel.find(resumable.Resumable):
+        return resumable.generate(kernel, target)
     for kind, write in _STANDALONE.items():
         if kernel.find(kind):
             return write(Jobs(kernel, target))

@@ -13,6 +13,7 @@ from workers.codegen import launch, loops
 from workers.codegen.arithmetic import register_type
 from workers.codegen.elements import Elements
 from workers.codegen.expression import Fold, Load, Lookup, walk
+from workers.codegen.index import Counter
 from workers.codegen.launch import ceil_div
 from workers.codegen.loops import Axis
 from workers.codegen.scope import Store
@@ -20,7 +21,7 @@ from workers.codegen.source import ALONE, Stage, Target, render
 
 # A transpose works in tiles. A CPU's fills the lines that it writes, and uses up those that it
 # reads while they are in its first cache.
-_TILE_ROWS, _TILE_COLUMNS = 128, 16
+TILE_ROWS, TILE_COLUMNS = 128, 16
 _SHORTEST_TILED_SIDE = 16
 _MOST_TILES = 4
 # Past this, each work-item takes several elements, since drivers number them in 32 bits.
@@ -28,17 +29,12 @@ _MOST_GPU_ITEMS = 1 << 30
 
 
 def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
-    shape = kernel.type_of(kernel.outputs[0]).shape
-    counters = [counter for axis in loops.counters_for(shape, kernel) for counter in axis]
-    offset, elements = loops.offset_of(counters), Elements(kernel)
-    stores = [
-        Store(f"out{number}", offset, elements.at(output, offset))
-        for number, output in enumerate(kernel.outputs)
-    ]
+    shape, elements = kernel.type_of(kernel.outputs[0]).shape, Elements(kernel)
+    counters, stores = stores_of(kernel, elements)
     axes, across = loops.merged(counters, stores), list[Load]()
     # A GPU's squares take up to four work-items for each element.
     if target.schedule == "cpu" or math.prod(shape) <= _MOST_GPU_ITEMS // 4:
-        axes, across = _with_transposed_axis_inside(axes, stores)
+        axes, across = with_transposed_axis_inside(axes, stores)
     if target.schedule == "cpu":
         stage = _on_cpu(kernel, target, axes, stores, tiled=bool(across))
     elif across:
@@ -48,7 +44,17 @@ def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
     return (replace(stage, arguments=(*stage.arguments, *elements.arguments), in_place=True),)
 
 
-def _with_transposed_axis_inside(
+def stores_of(kernel: Kernel, elements: Elements) -> tuple[list[Counter], list[Store]]:
+    shape = kernel.type_of(kernel.outputs[0]).shape
+    counters = [counter for axis in loops.counters_for(shape, kernel) for counter in axis]
+    offset = loops.offset_of(counters)
+    return counters, [
+        Store(f"out{number}", offset, elements.at(output, offset))
+        for number, output in enumerate(kernel.outputs)
+    ]
+
+
+def with_transposed_axis_inside(
     axes: list[Axis], stores: list[Store]
 ) -> tuple[list[Axis], list[Load]]:
     """The axes in a good order, and the loads that run along the last but one, across the last."""
@@ -117,7 +123,7 @@ def _on_cpu(
     pieces = 1 if whole_rows else ceil_div(items, rows)
     columns_each = ceil_div(inner.size, pieces * width) * width
     if tiled:
-        rows_each, columns_each = _TILE_ROWS, _TILE_COLUMNS
+        rows_each, columns_each = TILE_ROWS, TILE_COLUMNS
     sizes = {"rows": rows, "rows_each": rows_each} if outer else {}
     if not whole_rows:
         sizes |= {"columns": inner.size, "columns_each": columns_each}

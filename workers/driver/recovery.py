@@ -4,6 +4,9 @@
                            yes: take its state and its fetches
                            no:  take the old state, and run again
 
+Replicas that share variables have no old state once one has begun to update them, so the survivors
+first finish that run.
+
 Nothing is decided until the state is safe in the driver, so a second death or Ctrl-C on the way
 only starts this again.
 """
@@ -132,6 +135,8 @@ def _salvage(runner: Runner) -> _Salvage:
 def _salvage_once(runner: Runner) -> _Salvage:
     worker_group, schedule = runner.worker_group, runner.in_doubt
     endings = worker_group.call("halt", dict.fromkeys(worker_group.living, (runner.runs,)))
+    if schedule:
+        endings |= runner.variables.shared.complete(runner.runs, runner.last_plan)
     written = schedule.written if schedule else frozenset()
     homes = [schedule.homes[x] for x in written if schedule and x in schedule.homes]
     # A device that writes nothing may finish before the decision, so its ending proves nothing.

@@ -71,6 +71,11 @@ class Runner:
     def has_steps_in_progress(self) -> bool:
         return not self._async_steps.is_settled
 
+    @property
+    def last_plan(self) -> int:
+        """The workers' number for the Schedule that ran last."""
+        return self._last.number if self._last else 0
+
     def rebind(self, worker_group: WorkerGroup, transport: DriverTransport) -> None:
         """Go on with other workers, once every variable has left the last."""
         if self.is_connected:
@@ -286,8 +291,7 @@ class Runner:
 
     def _cancel(self) -> None:
         # A worker that never got the order to start needs the plan, to tell its peers.
-        plan = self._last.number if self._last else 0
         for device in self._unreported:
-            self._transport.post(device, CANCEL, self.runs, plan, NO_PAYLOAD)
+            self._transport.post(device, CANCEL, self.runs, self.last_plan, NO_PAYLOAD)
         in_it = [worker for worker, runs in self.pending.orders.items() if runs[-1] == self.runs]
         self.pending.post(CANCEL, in_it)

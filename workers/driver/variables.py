@@ -9,6 +9,7 @@ Devices may hold regions of a variable, and plans may cut it differently. Caller
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from typing import TypeAlias
@@ -22,6 +23,7 @@ from dataflow.primitives.boundary import Piece
 from dataflow.support.progress import stage
 from placement.schedule.schedule import Copy, Home, Schedule
 from workers.driver import transfers
+from workers.driver.shared_variables import SharedVariables
 from workers.driver.transfers import Download, Upload
 from workers.driver.worker_group import WorkerGroup, listed
 from workers.runtime.filling import WORTH_A_KERNEL
@@ -69,6 +71,7 @@ class Variables:
         self._held: list[set[Key]] = [set() for _ in worker_group.handles]
         # The copies of each variable that its latest writer keeps up to date.
         self._maintained: dict[str, set[Copy]] = {}
+        self.shared = SharedVariables(worker_group)
         self._worker_group, worker_group.only_copies_on = worker_group, self._only_on
 
     def evacuate(self, trusted: Callable[[str, Sequence[int]], Sequence[int]]) -> list[str]:
@@ -182,6 +185,7 @@ class Variables:
             self.lost.pop(name, None)
         self.version += 1
         self._discard_stale()
+        self.shared.release(names)
 
     def would_move(self, schedule: Schedule) -> bool:
         """Whether running this would copy a variable between devices, or oblige another to."""
@@ -202,6 +206,7 @@ class Variables:
         training step's layout as it is.
         """
         self._drain()
+        self._share_for(schedule)
         homes, targets, missing, staying = self.homes(), {}, {}, {}
         for name, home in schedule.homes.items():
             present = set(homes[name].copies) if name in homes else set()
@@ -240,7 +245,17 @@ class Variables:
         changes.update(self._values(leaving))
         self._record(changes)
         self._discard_stale()
+        self.shared.release(leaving)
         return bool(changes)
+
+    def _share_for(self, schedule: Schedule) -> None:
+        """A variable that begins or ceases to be shared goes by way of the host."""
+        spans = self.shared.wanted_by(schedule, is_hidden)
+        if changed := {name for name, _ in spans.items() ^ self.shared.spans.items()}:
+            self.version += 1
+            self._record(self._values(changed & self.homes().keys()))
+            self._discard_stale()
+        self.shared.adopt(spans if changed else self.shared.spans)
 
     def _keep_spares(self, moved: Mapping[str, Value], written: Collection[str]) -> None:
         self._spares = {
@@ -296,7 +311,8 @@ class Variables:
         transfers.read(self._worker_group, downloads)
 
     def _upload(self, values: Mapping[str, Value], copies: Mapping[str, Iterable[Copy]]) -> None:
-        uploads = []
+        uploads: list[Upload] = []
+        accepted: dict[int, dict[Key, int]] = defaultdict(dict)
         for name, wanted in copies.items():
             holders: dict[Piece | None, list[int]] = {}
             for device, region in wanted:
@@ -304,8 +320,16 @@ class Variables:
                 self._held[device].add(key_of(name, region))
             for region, devices in holders.items():
                 part = part_of(values[name], region)
-                uploads.append(Upload(tuple(sorted(devices)), key_of(name, region), part))
+                if (key := key_of(name, region)) in self.shared.spans:
+                    # They take turns, since a Fill is work for whoever writes it.
+                    writer = devices.pop(len(uploads) % len(devices))
+                    for device in devices:
+                        accepted[device][key] = part.nbytes
+                    devices = [writer]
+                uploads.append(Upload(tuple(sorted(devices)), key, part))
         transfers.write(self._worker_group, uploads)
+        if accepted:
+            self._worker_group.call("accept_variables", {x: (y,) for x, y in accepted.items()})
 
     def _compute(self, fill: Fill, into: np.ndarray) -> None:
         """The first device computes a Fill's elements, if they are worth it and it has room."""

@@ -18,10 +18,11 @@ from dataflow.errors import ResourceExhaustedError
 from dataflow.support import switches
 from dataflow.support.symbolic.example import Example
 from dataflow.support.symbolic.size import estimate
-from placement.schedule.program import Program, Role
-from workers.backends.base import Backend, Memory
+from placement.schedule.program import Commit, Program, Role
+from workers.backends.base import Backend, DeviceLostError, Memory
 from workers.runtime.assignment import Assignment
 from workers.runtime.binder import Binder
+from workers.runtime.divided import LOGS, DividedUpdates, divided_launches, variables_of
 from workers.runtime.kept import Keeping, keeping, written_buffers
 from workers.runtime.mailbox import Mailbox
 from workers.runtime.memory import Block, DeviceMemory, key_of
@@ -41,11 +42,17 @@ class Executor:
         self._blocks: list[Block] = []
         self._wrapped: dict[int, Memory] = {}
         self._variables: dict[int, Block] = {}
+        self._divided: DividedUpdates | None = None
         self.slots, self._sizes = slots, assignment.sizes
         self._sizing = sizing = Sizing(assignment, slots) if assignment.sizes else None
         try:
             with Example(self._sizes) if sizing else nullcontext():
                 kept, buffers = self._allocate_keeping(assignment.program, slots)
+                if divided := self._divide(kept.program):
+                    kept, buffers = (
+                        replace(kept, program=divided.program),
+                        buffers | divided.buffers,
+                    )
                 assignment = replace(assignment, program=kept.program)
                 used, wrapped = sizing.slots if sizing else slots, set(self._wrapped)
                 binder = Binder(assignment, backend, mailbox, used, buffers, wrapped, sizing)
@@ -55,6 +62,11 @@ class Executor:
         except BaseException:
             self.release()
             raise
+        if divided:
+            commit = kept.program.steps.index(Commit())
+            self._steps[commit].append(lambda: divided.commit(mailbox.run))
+            updates = slice(commit + 1, None)
+            self._updates = binder.decider.nested(kept.program.steps[updates], self._steps[updates])
         written = written_buffers(kept.program)
         self._written = [block for n, block in self._variables.items() if n in written]
         self._sources = [block for n, block in self._variables.items() if n not in written]
@@ -123,7 +135,25 @@ class Executor:
         while self._undo_log:
             self._undo_log.pop()()
 
+    def complete(self, run: int, is_done: bool) -> bool:
+        """After a death: whether any replica began a run's divided updates. If so, end them."""
+        if not (self._divided and self._divided.is_decided(run)):
+            return False
+        if not is_done:
+            if self._divided.committed == run:
+                raise DeviceLostError("it failed while updating variables")
+            # It had voted, so it has all that its updates read.
+            self._divided.commit(run)
+            for action in (*self._updates, self._backend.finish):
+                action()
+        launches = [action for at in self._divided.places for action in self._steps[at]]
+        self._divided.finish_others(run, launches)
+        return True
+
     def release(self) -> None:
+        if self._divided:
+            self._divided.release()
+            self._divided, self._updates = None, []
         self._steps, self._actions, self._later_steps, self._later_actions = [], [], [], []
         while self._wrapped:
             self._backend.release(self._wrapped.popitem()[1])
@@ -134,6 +164,17 @@ class Executor:
         for block in self._written:
             block.version += 1
         return sum([block.version for block in self._sources])
+
+    def _divide(self, program: Program) -> DividedUpdates | None:
+        shared = self._memory.shared
+        launches = {
+            at: launch
+            for at, launch in divided_launches(program).items()
+            if variables_of(launch, program)[0] in shared
+        }
+        if launches:
+            self._divided = DividedUpdates(program, launches, self._backend, shared[LOGS]())
+        return self._divided
 
     def _allocate_keeping(
         self, program: Program, slots: Mapping[int, np.ndarray]

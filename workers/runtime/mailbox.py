@@ -56,6 +56,10 @@ class Mailbox:
     def running(self) -> bool:
         return self._order is not None
 
+    @property
+    def run(self) -> int:
+        return self._run
+
     def completed(self, run: int) -> bool:
         return self._ended == run and self._report == DONE
 

@@ -7,9 +7,11 @@ A block is freed when its last user lets go.
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
+
+import numpy as np
 
 from dataflow.errors import ResourceExhaustedError
 from dataflow.primitives.boundary import Piece
@@ -45,16 +47,20 @@ class DeviceMemory:
         self._temporaries: dict[Block, None] = {}
         self._variables: dict[Key, Block] = {}
         self._kept: dict[Block, None] = {}
+        # How to map each variable of which the replicas keep one copy.
+        self.shared: Mapping[Key, Callable[[], np.ndarray]] = {}
         self.held = 0
         self.peak = 0
 
-    def allocate(self, nbytes: int) -> Block:
+    def allocate(self, nbytes: int, shared: Callable[[], np.ndarray] | None = None) -> Block:
         if self.held + nbytes > self._limit:
             raise ResourceExhaustedError(
                 f"{nbytes:,} more bytes do not fit: {self.held:,} are in use, and the limit is "
                 f"{self._limit:,}."
             )
-        block = Block(self._backend.allocate(max(nbytes, 1)), nbytes)
+        backend = self._backend
+        memory = backend.wrap(shared()) if shared else backend.allocate(max(nbytes, 1))
+        block = Block(memory, nbytes)
         self.held += nbytes
         self.peak = max(self.peak, self.held)
         return block
@@ -82,7 +88,7 @@ class DeviceMemory:
         """The variable's one block here, with one more user."""
         block = self._variables.get(name)
         if block is None:
-            block = self._variables[name] = self.allocate(nbytes)
+            block = self._variables[name] = self.allocate(nbytes, self.shared.get(name))
             block.key = name
         else:
             block.users += 1

@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
@@ -25,6 +26,7 @@ from placement.schedule.program import Edge
 from placement.topology import DRIVER
 from workers.backends.base import Backend, DiskFullError, Memory
 from workers.runtime.assignment import Assignment
+from workers.runtime.divided import LOGS
 from workers.runtime.executor import Executor
 from workers.runtime.filling import fill_all
 from workers.runtime.functions import Functions
@@ -42,6 +44,7 @@ from workers.transport.base import (
     WindowedTransport,
     WorkerTransport,
 )
+from workers.transport.shared import SharedWorkerEnd, Span
 
 T = TypeVar("T")
 
@@ -83,12 +86,15 @@ class WorkerSession:
         self._memory = DeviceMemory(backend, memory_limit)
         self._mailbox = Mailbox(transport, device_lock)
         self._variables: dict[Key, Block] = {}
+        self._spans: Mapping[str, Span] = {}
         self._assignments: dict[int, Assignment] = {}
         # The programs that hold memory now, the least recently run first.
         self._executors: dict[int, Executor] = {}
         self._error: BaseException | None = None
         self._times = np.empty((0, 2))
         self._fetched: Payload = NO_PAYLOAD
+        # The run that `complete` has committed here.
+        self._completed = 0
         self._thread = threading.Thread(target=self._serve, name=f"dataflow {name}", daemon=True)
 
     def require_device(self) -> None:
@@ -129,6 +135,24 @@ class WorkerSession:
             data = self._window() if data is None else data
             for key, whole, offset, start, stop in extents:
                 self._backend.write(self._to_write(key, whole), data[start:stop], offset)
+
+    def share_variables(self, spans: Mapping[str, Span]) -> None:
+        """These, and no others, lie in the replicas' shared file from now on."""
+        with self._lock:
+            changed = {name for name, _ in spans.items() ^ self._spans.items()}
+            for plan, assignment in self._assignments.items():
+                used = {buffer.variable for buffer in assignment.program.buffers}
+                if not used.isdisjoint(changed | spans.keys() if LOGS in changed else changed):
+                    self._evict([plan])
+            self._memory.release(self._variables.pop(x) for x in changed if x in self._variables)
+            self._spans = spans
+            self._memory.shared = {x: partial(self._map, span) for x, span in spans.items()}
+
+    def accept_variables(self, sizes: Mapping[Key, int]) -> None:
+        """Another replica has written these shared variables."""
+        with self._lock:
+            for key, nbytes in sizes.items():
+                self._to_write(key, nbytes)
 
     def fill_variables(self, fills: Mapping[Key, Fill]) -> None:
         with self._lock:
@@ -184,7 +208,17 @@ class WorkerSession:
         self._stop()
         if not self._mailbox.completed(run):
             return None
-        return {edge: slot.copy() for edge, slot in self._fetched.items()}
+        return _copies(self._fetched)
+
+    def complete(self, run: int, plan: int) -> Payload | None:
+        """After `halt`: commit a run whose divided updates have begun, and give its fetches."""
+        with self._lock:
+            executor = self._executors.get(plan)
+            is_done = self._mailbox.completed(run) or self._completed == run
+            if not (executor and executor.complete(run, is_done)):
+                return None
+            self._completed = run
+            return _copies(executor.all_fetches)
 
     def close(self, timeout: float) -> bool:
         """Whether all was freed in time. If not, it will be when the running kernel ends."""
@@ -284,6 +318,11 @@ class WorkerSession:
         parts = assignment, self._backend, self._memory, self._mailbox, slots
         return self._making_room(what, Executor, *parts)
 
+    def _map(self, span: Span) -> np.ndarray:
+        assert isinstance(self.transport, SharedWorkerEnd)
+        require_headroom(span.nbytes)
+        return self.transport.variable(span)
+
     def _window(self) -> np.ndarray:
         assert isinstance(self.transport, WindowedTransport)
         return self._making_room("a copy of its variables", self.transport.window)
@@ -312,6 +351,10 @@ class WorkerSession:
         for plan in plans:
             if plan in self._executors:
                 self._executors.pop(plan).release()
+
+
+def _copies(slots: Payload) -> Payload:
+    return {edge: slot.copy() for edge, slot in slots.items()}
 
 
 def _to_send(nbytes: int) -> np.ndarray:

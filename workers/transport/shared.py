@@ -2,7 +2,8 @@
 
 Each party reads one pipe, which all the others write. The system calls order memory, so a slot is
 whole when its message arrives, on any processor. The segment has no name and is not in /dev/shm:
-it ends with the last process that holds it. All the plans of a Session overlay that one segment.
+it ends with the last process that holds it. All the plans of a Session overlay that one segment. A
+second such file holds the variables of which replicas keep one copy.
 
 The driver hands out the descriptors over a Unix socket to each worker. The socket then stays
 silent, and its closing tells either side that the other has died. On a host without the driver, the
@@ -23,11 +24,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import psutil
 
-from dataflow.support import system
+from dataflow.errors import ResourceExhaustedError
+from dataflow.support import switches, system
 from placement.schedule.program import Edge
 from placement.topology import DRIVER
 from workers.transport.base import (
@@ -54,6 +57,13 @@ _REST_SECONDS = 0.1
 Spins: TypeAlias = Callable[[frozenset[int]], bool]
 
 
+class Span(NamedTuple):
+    """Where a shared variable lies in its file."""
+
+    offset: int
+    nbytes: int
+
+
 class _End(WindowedTransport):
     def __init__(self, party: int, spin: bool) -> None:
         self._party, self._spins = party, spin
@@ -63,7 +73,7 @@ class _End(WindowedTransport):
         self._unsent: dict[int, deque[bytes]] = {}
         self._wakeups: set[int] = set()
         self._poll, self._yield = system.poller()
-        self._segment = -1
+        self._segment = self._variables = -1
         self._pipes: dict[int, int] = {}
         self._slots = Slots(self._map)
 
@@ -150,7 +160,7 @@ class _End(WindowedTransport):
 
     def close(self) -> None:
         # A late call must fail, and not reach whatever file next gets one of these numbers.
-        self._segment, self._pipes, self._slots.memory = -1, {}, None
+        self._segment, self._variables, self._pipes, self._slots.memory = -1, -1, {}, None
         for _, lifeline in self._lifelines.values():
             # Closing alone would tell nobody while a forked child has a copy.
             with suppress(OSError):
@@ -186,15 +196,26 @@ class SharedWorkerEnd(_End):
         self._watch(DRIVER, self._lifeline)
 
     def start(self) -> None:
-        count = 3 + len(self._devices)
+        count = 4 + len(self._devices)
         descriptors = system.receive_descriptors(self._lifeline, count)
         if descriptors is None:
             raise ConnectionError("the process that holds the shared memory has ended")
         self._descriptors = descriptors
         if len(self._descriptors) < count:
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-        segment, inbox, *pipes = self._descriptors
+        segment, self._variables, inbox, *pipes = self._descriptors
         self._attach(segment, inbox, pipes, self._devices)
+
+    def variable(self, span: Span) -> np.ndarray:
+        try:
+            memory = np.frombuffer(system.map_file(self._variables, *span), np.uint8)
+        except OSError as error:
+            raise ResourceExhaustedError(
+                f"The host cannot map {span.nbytes:,} bytes: {error}"
+            ) from None
+        if switches.enabled("huge_pages"):
+            system.collapse_pages(memory.ctypes.data, span.nbytes)
+        return memory
 
     def interrupt(self) -> None:
         with suppress(OSError):
@@ -212,6 +233,8 @@ class SharedDriverEnd(_End):
         self._listener.bind(self._address)
         self._listener.listen(socket.SOMAXCONN)
         self._listener.setblocking(False)
+        self._processes: dict[int, psutil.Process | None] = {}
+        self._reserved = 0
 
     def ticket(self, device: int) -> SharedTicket:
         spin, devices = self._workers_spin[device], tuple(self._secrets)
@@ -219,9 +242,11 @@ class SharedDriverEnd(_End):
 
     def admit(self) -> None:
         self._descriptors.append(segment := system.nameless_file())
+        self._descriptors.append(variables := system.nameless_file())
+        self._variables = variables
         for _ in range(len(self._secrets) + 1):
             self._descriptors += system.pipe()
-        inboxes, pipes = self._descriptors[1::2], self._descriptors[2::2]
+        inboxes, pipes = self._descriptors[2::2], self._descriptors[3::2]
         self._attach(segment, inboxes[-1], pipes, list(self._secrets))
         inbox_of = dict(zip(self._secrets, inboxes, strict=False))
         while len(self._lifelines) < len(self._secrets):
@@ -231,12 +256,38 @@ class SharedDriverEnd(_End):
                 lifeline.close()
                 continue
             self._watch(device, lifeline)
+            self._processes[device] = system.peer_process(lifeline)
             with suppress(ConnectionError):
-                system.send_descriptors(lifeline, [segment, inbox_of[device], *pipes])
+                system.send_descriptors(lifeline, [segment, variables, inbox_of[device], *pipes])
         self._listener.close()
 
     def attend(self, devices: frozenset[int]) -> None:
         self._spins = bool(self._driver_spins and self._driver_spins(devices))
+
+    def reserve(self, sizes: Sequence[int]) -> list[Span]:
+        """Room for shared variables. It costs nothing until it is used, and is never used twice."""
+        spans, end = [], self._reserved
+        for nbytes in sizes:
+            page = system.HUGE_PAGE_BYTES if nbytes >= system.HUGE_PAGE_BYTES else mmap.PAGESIZE
+            spans.append(Span(end + -end % page, nbytes))
+            end = spans[-1].offset + nbytes
+        if spans:
+            os.ftruncate(self._variables, end)
+            self._reserved = end
+        return spans
+
+    def free(self, spans: Iterable[Span]) -> None:
+        for span in spans:
+            system.free_range(self._variables, *span)
+
+    @property
+    def can_kill(self) -> bool:
+        return all(self._processes.values())
+
+    def kill(self, device: int) -> None:
+        """See that a worker that has been given up can never write again."""
+        if (process := self._processes[device]) and process.pid != os.getpid():
+            system.kill(process)
 
     def _identify(self, connection: socket.socket) -> int | None:
         """Any local user can connect. A worker has sent its secret already, so nothing waits."""
@@ -253,4 +304,6 @@ class SharedDriverEnd(_End):
         if self._slots.memory is not None:
             # A forked child, such as a data loader's, would otherwise keep the pages in memory.
             system.free_pages(self._slots.memory)
+        if self._reserved:
+            self.free([Span(0, self._reserved)])
         super().close()
