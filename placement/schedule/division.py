@@ -98,7 +98,28 @@ def _divisible(program: Program) -> Iterator[tuple[_Update, int]]:
             and all(isinstance(x.primitive, _BY_ELEMENT) for x in step.kernel.body)
             and all(_is_small(x) for x in step.inputs if last_write.get(x.buffer, at) > at)
         ):
-            yield (step.kernel, tuple(buffers[x.buffer].variable for x in step.outputs)), at
+            names = tuple(buffers[x.buffer].variable for x in step.outputs)
+            yield (_canonical(step).kernel, names), at
+
+
+def _canonical(launch: Launch) -> Launch:
+    """With no input reshaped. Fusion leaves a reshape of a device's own term, and no other's."""
+    kernel, count = launch.kernel, len(launch.kernel.inputs)
+    read: dict[int, Value] = {}
+    for value in (*(x for step in kernel.body for x in step.operands), *kernel.outputs):
+        if (held := kernel.behind_reshapes(value)) < count:
+            read[value] = Value(launch.inputs[held].buffer, kernel.type_of(value))
+    kept = [x for x in range(count, count + len(kernel.body)) if x not in read]
+    if len(kept) == len(kernel.body) or not read.keys().isdisjoint(kernel.outputs):
+        return launch
+    steps = [kernel.body[value - count] for value in kept]
+    inputs = list(dict.fromkeys(read[x] for step in steps for x in step.operands if x in read))
+    number = {value: n for n, value in enumerate(kept, len(inputs))}
+    number |= {value: inputs.index(held) for value, held in read.items() if held in inputs}
+    body = (replace(x, operands=tuple(map(number.__getitem__, x.operands))) for x in steps)
+    outputs = tuple(map(number.__getitem__, kernel.outputs))
+    kernel = Kernel(tuple(x.type for x in inputs), tuple(body), outputs)
+    return replace(launch, kernel=kernel, inputs=tuple(inputs))
 
 
 def _divided(program: Program, places: set[int], division: Division) -> Program:
@@ -106,6 +127,7 @@ def _divided(program: Program, places: set[int], division: Division) -> Program:
     aside: dict[Value, Value] = {}
     for at, step in enumerate(program.steps):
         if at in places and isinstance(step, Launch):
+            step = _canonical(step)
             for value in step.inputs:
                 if last_write.get(value.buffer, at) > at and value not in aside:
                     aside[value] = Value(len(buffers), value.type)
