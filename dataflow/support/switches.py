@@ -47,6 +47,7 @@ OPTIMISATIONS = (
     "loop_stacks",
     "loop_sums",
     "matrix_instructions",
+    "merged_moments",
     "overlap",
     "overlapped_copies",
     "own_math",

@@ -24,6 +24,7 @@ from dataflow.support.symbolic.example import estimating
 from placement.sharding.buckets import Buckets, Route
 from placement.sharding.collectives import Collectives, Spread
 from placement.sharding.layouts import Layout, Partial, Single, Split
+from placement.sharding.moments import Moments
 from placement.sharding.needs import Needs
 from placement.sharding.ordering import ordered
 from placement.sharding.ownership import with_state_apart
@@ -133,6 +134,12 @@ class Sharder:
         layout = sharding.result
         if isinstance(primitive, Fetch | Write):
             self._deliver(node)
+        elif isinstance(primitive, Moments):
+            split, pieces = primitive.split, self._pieces[node.inputs[0], primitive.split]
+            self._terms[node] = [
+                primitive.term(emit.on(*place), pieces[piece], piece)
+                for piece, place in split.places.items()
+            ]
         elif isinstance(layout, Split):
             self._pieces[node, layout] = self._in_pieces(node, sharding)
         elif isinstance(layout, Partial) and sharding.cut:

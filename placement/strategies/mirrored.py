@@ -14,6 +14,7 @@ from dataflow.support.symbolic.size import estimate
 from placement.placer.constraints import Colocation
 from placement.sharding import ownership
 from placement.sharding.layouts import Split
+from placement.sharding.moments import with_merged_moments
 from placement.sharding.propagation import Owner, Propagation
 from placement.sharding.row_updates import as_assignments
 from placement.sharding.shard import Replicas, Sharder
@@ -107,9 +108,11 @@ class MirroredStrategy(Rewrite):
         def sharder(weights: Sequence[float]) -> Sharder:
             feeds = splits(weights)
             shardings = Propagation(computation, feeds, confined)
+            if (merged := with_merged_moments(computation, shardings)) is not computation:
+                shardings = Propagation(merged, feeds, confined)
             stored, updated = self._owners(shardings, topology)
             replicas = Replicas(topology, feeds, confined, stored, updated, bool(self._compression))
-            return Sharder(computation, replicas, shardings)
+            return Sharder(merged, replicas, shardings)
 
         weights: Sequence[float] = [1] * count if isinstance(self._shares, str) else self._shares
         rows = next(iter(lengths.values()), 0)
