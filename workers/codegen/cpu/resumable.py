@@ -70,7 +70,8 @@ def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
     rows, columns_each = math.prod(axis.size for axis in outer), min(inner.size, _JOB_ELEMENTS)
     rows_each = _JOB_ELEMENTS // columns_each
     if across:
-        rows_each, columns_each = mapping.TILE_ROWS, mapping.TILE_COLUMNS
+        rows_each = ceil_div(rows, ceil_div(rows, mapping.TILE_ROWS))
+        columns_each = mapping.TILE_COLUMNS
 
     scope = launch.outermost_scope(kernel, target)
     invariants = scope.hoist(values, [counter for axis in axes for counter in axis.counters])
