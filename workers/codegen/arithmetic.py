@@ -51,8 +51,12 @@ def store(value: str, buffer: str, offset: str, dtype: DType, width: int = 1) ->
     """The statement that does the reverse of `load`. A bfloat16 must be rounded already."""
     if dtype is dtypes.bfloat16:
         return store(f"bfloat_bits{_lanes(width)}({value})", buffer, offset, dtypes.uint16, width)
+    if dtype is dtypes.float16 and width == 1:
+        return f"vstore_half_rte({value}, 0, (global half *){buffer} + {offset});"
     if dtype is dtypes.float16:
-        return f"vstore_half{_lanes(width)}_rte({value}, 0, (global half *){buffer} + {offset});"
+        # PoCL 3.1's vstore_halfN may crash unless its address is aligned to the whole vector.
+        bits = f"ushort{width} bits; vstore_half{width}_rte({value}, 0, (private half *)&bits);"
+        return f"{{ {bits} {store('bits', buffer, offset, dtypes.uint16, width)} }}"
     if width == 1:
         return f"{buffer}[{offset}] = {value};"
     if dtype.is_bool:
