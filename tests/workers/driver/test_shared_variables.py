@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import dataflow as df
-from tests.workers.driver.test_recovery import in_worker, plant, undisturbed
+from tests.workers.driver.test_recovery import PHASES, in_worker, plant, undisturbed
 from tests.workers.training import Training
 from workers.runtime.divided import LOGS
 from workers.transport.base import EDGE
@@ -67,7 +67,7 @@ def test_sharing_changes_no_bit(devices, threads, monkeypatch):
     np.testing.assert_allclose(expected, alone, rtol=2e-3, atol=2e-3)
 
 
-@pytest.mark.parametrize("kills", [6, pytest.param(40, marks=pytest.mark.long)])
+@pytest.mark.parametrize("kills", [4, pytest.param(40, marks=pytest.mark.long)])
 def test_seeded_deaths_in_the_middle_of_an_update_lose_no_step(kills):
     model, rng = Training(WIDTH), np.random.default_rng(kills)
     expected, final = undisturbed(model, 2 * kills, devices=2)
@@ -75,12 +75,72 @@ def test_seeded_deaths_in_the_middle_of_an_update_lose_no_step(kills):
         for kill in range(kills):
             np.testing.assert_array_equal(model.step(session, 2 * kill), expected[2 * kill])
             assert shared(session) > SHARED
-            victim = kill // 3 % 2
-            if kill % 3 == 2:
-                plant(session, victim, ("agreement", "update")[kill % 2], rng.random())
+            victim = kill % 2
+            if kill % 4 >= 2:
+                plant(session, victim, rng.choice(PHASES[1:]), rng.random())
             else:
                 crash_within(session, victim, rng.random(), rng.integers(6))
             with pytest.warns(UserWarning, match=f"CPU:{victim} .* has died.*No step was lost"):
                 got = model.step(session, 2 * kill + 1)
             np.testing.assert_array_equal(got, expected[2 * kill + 1])
         np.testing.assert_array_equal(model.state(session), final)
+
+
+def test_a_replica_that_never_heard_the_decision_still_commits():
+    def die_after_one_decision(worker_session):
+        post, (assignment,) = worker_session.transport.post, worker_session._assignments.values()
+
+        def post_once(destination, kind, run, subject, payload):
+            post(destination, kind, run, subject, payload)
+            if kind == EDGE and subject in assignment.decisions:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        worker_session.transport.post = post_once
+
+    model = Training(WIDTH)
+    expected, final = undisturbed(model, 3, devices=3)
+    with model.open(devices=3) as session:
+        model.step(session, 0)
+        assert shared(session) > SHARED
+        in_worker(session, 0, die_after_one_decision)
+        with pytest.warns(UserWarning, match="has died.*No step was lost"):
+            np.testing.assert_array_equal([model.step(session, n) for n in (1, 2)], expected[1:])
+        np.testing.assert_array_equal(model.state(session), final)
+
+
+def test_a_step_that_fails_changes_nothing(threads):
+    rng = np.random.default_rng(0)
+    ids, scale = df.placeholder(df.int32, [None]), df.placeholder(df.float32, [None, 1])
+    table = df.Variable(rng.standard_normal((50, 8), np.float32))
+    weights = df.Variable(rng.standard_normal((8, WIDTH), np.float32), name="weights")
+    outputs = df.matmul(df.gather(table, ids), weights) * scale
+    step = df.train.MomentumOptimizer(0.1, 0.9).minimize(
+        df.reduce_mean(df.square(df.check_numerics(outputs, "outputs")))
+    )
+    good, variables = {ids: np.arange(4), scale: np.ones((4, 1))}, df.global_variables()
+    with df.Session(devices=2, strategy=df.distribute.MirroredStrategy()) as session:
+        session.run(step, good)
+        before = session.run(variables)
+        for bad in ({ids: [0, 1, 2, 50]}, {scale: [[np.nan], [1], [1], [1]]}):
+            with pytest.raises(df.errors.InvalidArgumentError):
+                session.run(step, good | bad)
+            np.testing.assert_equal(session.run(variables), before)
+        session.run(step, good)
+        assert "weights" in shared(session) and np.mean(session.run(weights) != before[1]) > 0.9
+
+
+def test_a_variable_stops_being_shared_once_a_plan_writes_it_whole(threads, monkeypatch):
+    def state():
+        with model.open(devices=2) as session:
+            model.step(session, 0)
+            before = shared(session)
+            session.run(nudge)
+            model.step(session, 1)
+            return model.state(session), before - shared(session)
+
+    model = Training(WIDTH)
+    with model.graph.as_default():
+        nudge = model.variables[0].scatter_add(df.IndexedSlices(df.ones([1, WIDTH]), [3]))
+    (got, private), (expected, _) = state(), with_copies(monkeypatch, state)
+    np.testing.assert_array_equal(got, expected)
+    assert "first" in private and "second" not in private
