@@ -110,6 +110,12 @@ class Topology:
         """Whether all the devices compute the same bits."""
         return len({(x.kind, x.driver, x.model, len(x.processors)) for x in self.devices}) == 1
 
+    @property
+    def share_memory(self) -> bool:
+        """Whether all the devices compute in the memory of one host."""
+        host = self.devices[0].name.task
+        return all(x.uses_host_memory and x.name.task == host for x in self.devices)
+
     def link(self, source: int, destination: int) -> Link:
         usual = _TO_DRIVER if DRIVER in (source, destination) else self.default_link
         return self.links.get((source, destination), usual)

@@ -24,6 +24,7 @@ OPTIMISATIONS = (
     "coalescing",
     "coarsening",
     "direct_launches",
+    "divided_sums",
     "early_sizes",
     "factoring",
     "fetch_ahead",

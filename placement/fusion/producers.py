@@ -18,7 +18,7 @@ from dataflow.core.shapes import Shape
 from dataflow.ir.nodes import Node
 from dataflow.ir.regions import regions_of
 from dataflow.primitives.boundary import Feed, Read, Write
-from dataflow.primitives.elementwise import Elementwise
+from dataflow.primitives.elementwise import Elementwise, add
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.movement import Broadcast, Concat, Movement, Reshape, Slice, Transpose
 from dataflow.primitives.pooling import Pooling, Unpool
@@ -197,6 +197,8 @@ def _joins(
     if node.microbatch is not None and any(r.root.microbatch != node.microbatch for r in readers):
         return False
     if len(readers) > 1:
+        if _is_whole_only_in_update(node, readers):
+            return True
         # An update that read the source instead might find it already overwritten.
         return (
             rematerialised
@@ -214,6 +216,17 @@ def _joins(
     )
     small = estimate(node.type.size) < estimate(fusion.root.type.size)
     return light and small and len(how) == 1 and fusion.repeats < _MOST_REPEATS
+
+
+def _is_whole_only_in_update(node: Node, readers: dict[Fusion, set[Use]]) -> bool:
+    """Whether it adds a gradient's terms, and its one other reader takes only a slice of it."""
+    if node.primitive is not add or not node.origin.is_backward or len(readers) != 2:
+        return False
+    others = [how for reader, how in readers.items() if not reader.updates]
+    return len(others) == 1 and all(
+        not use.repeated and any(isinstance(x.primitive, Slice) for x, _ in use.path)
+        for use in others[0]
+    )
 
 
 def _may_rematerialise(use: Use) -> bool:

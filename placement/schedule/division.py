@@ -73,7 +73,8 @@ def _can_share(topology: Topology) -> bool:
         switches.enabled("shared_variables")
         and topology.are_alike
         and first.driver in ("pocl", "intel")
-        and all(x.uses_host_memory and not x.name.task for x in topology.devices)
+        and topology.share_memory
+        and not first.name.task
     )
 
 

@@ -19,12 +19,15 @@ from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive, Sharding
 from dataflow.primitives.boundary import Feed, Read, Write
 from dataflow.primitives.indexing import Scatter
-from dataflow.support.symbolic.size import estimate
+from dataflow.primitives.reduction import Reduce
+from dataflow.support.symbolic.size import estimate, varies
 from placement.sharding.layouts import WHOLE, Layout, Partial, Place, Single, Split, Whole
 from placement.sharding.loops import CarriedLayouts
 from placement.sharding.row_updates import scatters_of
 
 Owner = Single | Split
+# A core reads half of this many bytes in the time that it takes to send and merge their sum.
+_LEAST_DIVIDED = 512 << 10
 
 
 @dataclass(frozen=True)
@@ -111,6 +114,38 @@ class Propagation:
             elif self.is_free(node) and node.inputs and not primitive.effect:
                 owned = _under(node, owner) if owner else None
                 self.of[node] = owned or self._following(node) or self._beside(node) or sharding
+
+    def divide_sums(self, count: int) -> None:
+        """Each device reduces one slice of a large whole value, as for a gradient's norm."""
+        for node in self.nodes:
+            if not (isinstance(node.primitive, Reduce) and self.is_free(node)):
+                continue
+            (whole,) = node.inputs
+            if varies(whole.type.size) or node.type.size != 1 or whole.type.nbytes < _LEAST_DIVIDED:
+                continue
+            shape = whole.type.shape
+            axis = next((axis for axis, size in enumerate(shape) if size >= count), None)
+            if axis is None or not isinstance(self.layout(whole), Whole | Partial):
+                continue
+            split = Split.by_weights(axis, shape[axis], [1] * count)
+            partial = Partial(node.primitive.combine, tuple(split.places.values()))
+            self.of[node] = NodeSharding((split,), partial, split)
+            self._divide_operands(node)
+
+    def _divide_operands(self, node: Node) -> None:
+        """What only this node reads is made in the pieces that it takes."""
+        readers = [node]
+        for reader in readers:
+            for x, layout in zip(reader.inputs, self.of[reader].operands, strict=True):
+                if (
+                    isinstance(layout, Split)
+                    and isinstance(x.primitive, elementwise.Elementwise)
+                    and self.is_free(x)
+                    and set(self.consumers[x]) == {reader}
+                    and (sharding := NodeSharding.giving(x, layout))
+                ):
+                    self.of[x] = sharding
+                    readers.append(x)
 
     def _follow_batch(
         self, feeds: Mapping[int, Split], confined: Mapping[str, int], carried: CarriedLayouts

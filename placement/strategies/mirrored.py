@@ -10,6 +10,7 @@ from typing import NamedTuple, cast
 
 from dataflow.errors import BadValueError
 from dataflow.ir.nodes import Computation
+from dataflow.support import switches
 from dataflow.support.symbolic.size import estimate
 from placement.placer.constraints import Colocation
 from placement.sharding import ownership
@@ -111,6 +112,8 @@ class MirroredStrategy(Rewrite):
             if (merged := with_merged_moments(computation, shardings)) is not computation:
                 shardings = Propagation(merged, feeds, confined)
             stored, updated = self._owners(shardings, topology)
+            if shardings.gradients and not updated and _divides_sums(topology):
+                shardings.divide_sums(count)
             replicas = Replicas(topology, feeds, confined, stored, updated, bool(self._compression))
             return Sharder(merged, replicas, shardings)
 
@@ -171,6 +174,12 @@ class _SharesNote(NamedTuple):
     def __str__(self) -> str:
         rows = ", ".join(map(str, self.rows))
         return f"The devices take {rows} rows, by their {self.basis} speeds and their memory."
+
+
+def _divides_sums(topology: Topology) -> bool:
+    """Elsewhere the added exchange takes longer than the pass over memory that it saves."""
+    is_worthwhile = len(topology.devices) > 1 and topology.share_memory
+    return is_worthwhile and switches.enabled("divided_sums")
 
 
 def _checked(shares: object) -> str | list[float]:
