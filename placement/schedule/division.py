@@ -27,6 +27,7 @@ from placement.schedule.program import (
     Launch,
     Program,
     Role,
+    Step,
     Undo,
     Value,
     regions_of_steps,
@@ -124,7 +125,8 @@ def _canonical(launch: Launch) -> Launch:
 
 
 def _divided(program: Program, places: set[int], division: Division) -> Program:
-    buffers, steps, last_write = list(program.buffers), [], _last_writes(program)
+    buffers, last_write = list(program.buffers), _last_writes(program)
+    steps: list[Step] = []
     aside: dict[Value, Value] = {}
     for at, step in enumerate(program.steps):
         if at in places and isinstance(step, Launch):

@@ -29,7 +29,8 @@ class SharedVariables:
         end = self._end
         if end is None or not schedule.programs:
             return self.spans
-        launches, sizes = divided_launches(program := schedule.programs[0]).values(), {}
+        launches = divided_launches(program := schedule.programs[0]).values()
+        sizes: dict[str, int] = {}
         for names in (variables_of(launch, program) for launch in launches):
             if self._private.isdisjoint(names) and not any(map(is_excluded, names)):
                 sizes |= {name: schedule.homes[name].type.nbytes for name in names}
@@ -74,7 +75,7 @@ class SharedVariables:
             # Any other has reported the end of its run.
             if how in (DIED, STOPPED, SILENT):
                 end.kill(device)
-        endings = {}
+        endings: dict[int, Payload | None] = {}
         for device in worker_group.living:
             endings |= worker_group.call("complete", {device: (run, plan)})
         return {device: fetches for device, fetches in endings.items() if fetches is not None}

@@ -208,7 +208,7 @@ class SharedWorkerEnd(_End):
 
     def variable(self, span: Span) -> np.ndarray:
         try:
-            memory = np.frombuffer(system.map_file(self._variables, *span), np.uint8)
+            memory = np.frombuffer(memoryview(system.map_file(self._variables, *span)), np.uint8)
         except OSError as error:
             raise ResourceExhaustedError(
                 f"The host cannot map {span.nbytes:,} bytes: {error}"
