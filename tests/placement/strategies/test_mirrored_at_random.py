@@ -45,7 +45,7 @@ def drawn(seed, names):
 
 @pytest.mark.parametrize("seed", range(20 * SCALE))
 def test_the_answer_is_that_of_one_device(seed, local_session, monkeypatch):
-    monkeypatch.setattr("placement.strategies.mirrored._are_alike", lambda _: bool(seed % 2))
+    monkeypatch.setattr("placement.topology.Topology.are_alike", bool(seed % 2))
     graph, strategy = drawn(seed, ["CPU:0", "CPU:1", "CPU:2"])
     session = local_session(devices=numpy_devices(3), strategy=strategy, deterministic=True)
     for ours, theirs in zip(graph.three_runs(session), graph.three_runs(Oracle()), strict=True):
