@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +11,10 @@ from dataflow.errors import BadValueError
 from dataflow.ops.composite import composite
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.ops.precision import as_type, widened, working_type
-from dataflow.ops.random import random_uniform
+from dataflow.ops.random import RandomBits, random_uniform
 from dataflow.primitives.elementwise import Cast, Philox, select
 from dataflow.primitives.movement import ReshapeLike, SizeOf, sizes_of
 from dataflow.primitives.shaping import BroadcastLike, Identity
-from dataflow.primitives.sources import Iota
 
 
 @composite("dropout")
@@ -58,6 +56,15 @@ def _noise_sizes(values: Tensor, noise_shape: Any) -> Any:
     ]
 
 
+class _SeededBits(RandomBits):
+    def __init__(self, like: Tensor, seed: Tensor) -> None:
+        super().__init__(sizes_of(like))
+        self._seed = seed
+
+    def words(self) -> Tensor:
+        return Philox()(self._positions, self._seed._like(0), self._seed)
+
+
 @dataclass(frozen=True)
 class SeededDropout:
     """Dropout as a pure function of an int64 seed, so that a kernel can draw its mask again."""
@@ -65,8 +72,5 @@ class SeededDropout:
     rate: float
 
     def __call__(self, x: Tensor, seed: Tensor) -> Tensor:
-        sizes = sizes_of(x)
-        steps = tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
-        words = Philox()(x.graph._add(Iota(dtypes.int64, sizes, steps)), seed._like(0), seed)
-        is_kept = words >= min(round(self.rate * 2**32), 2**32 - 1)
+        is_kept = _SeededBits(x, seed).uniform(dtypes.float32) < 1 - self.rate
         return select(is_kept, x * (1 / (1 - self.rate) if self.rate < 1 else 0), 0)

@@ -14,6 +14,7 @@ from dataflow.primitives.elementwise import Elementwise
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Broadcast, Reshape, Transpose
 from dataflow.primitives.standalone import needs_opencl
+from dataflow.support.symbolic.arithmetic import surely_equal
 
 
 @rule(op(Primitive, where=lambda node: node.type.size == 1 and node.inputs))
@@ -30,6 +31,19 @@ def fold_constants(emit: Rewriter, node: Node) -> Node | None:
 @rule(op(Reshape, op(Reshape, "x")))
 def merge_reshapes(emit: Rewriter, node: Node, x: Node) -> Node:
     return node.primitive.lower(emit, x)
+
+
+def keeps_order(transpose: Node) -> bool:
+    """Whether it moves only axes of length one, and so no element."""
+    assert isinstance(transpose.primitive, Transpose)
+    shape = transpose.inputs[0].type.shape
+    moved = [axis for axis in transpose.primitive.permutation if not surely_equal(shape[axis], 1)]
+    return moved == sorted(moved)
+
+
+def _as_one_reshape(emit: Rewriter, node: Node, x: Node) -> Node:
+    """PyTorch's `einsum` moves such axes around its products."""
+    return Reshape(node.type.shape).lower(emit, x)
 
 
 @rule(op(Reshape, op(Broadcast, "x")))
@@ -87,6 +101,8 @@ def small_power(emit: Rewriter, node: Node, x: Node, exponent: Node) -> Node:
 RULES = (
     fold_constants,
     merge_reshapes,
+    Rule(op(Reshape, op(Transpose, "x", where=keeps_order)), _as_one_reshape),
+    Rule(op(Transpose, op(Reshape, "x"), where=keeps_order), _as_one_reshape),
     reshape_fill,
     merge_broadcasts,
     merge_transposes,

@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataflow.ir.nodes import Computation
 from dataflow.ir.rewriter import rewrite
 from dataflow.passes import algebra, convolutions, products, sums, unpooling, vectors
+from dataflow.passes.attention.rewrite import fuse_attention
 from dataflow.passes.batch_major import keep_batch_outermost
 from dataflow.passes.decompose import decompose
 from dataflow.passes.layouts import sink_transposes
@@ -34,5 +35,6 @@ def simplify(computation: Computation) -> Computation:
         sums.factor_sum,
     )
     computation = rewrite(computation, *rules, exhaustive=True)
+    computation = fuse_attention(computation)
     last = *vectors.RULES, *products.RULES, *convolutions.RULES, separate_scatter
     return rewrite(computation, *last)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataflow.ir.nodes import Node
 from dataflow.ir.patterns import op, rule
 from dataflow.ir.rewriter import Rewriter
+from dataflow.passes.algebra import keeps_order
 from dataflow.primitives import elementwise
 from dataflow.primitives.elementwise import Elementwise
 from dataflow.primitives.matmul import MatMul
@@ -12,12 +13,10 @@ from dataflow.primitives.movement import Broadcast, Reshape, Slice, Transpose
 from dataflow.primitives.reduction import Dot
 
 
-@rule(op(Transpose, "x"), switch="vector_products")
-def _transpose_of_ones(emit: Rewriter, node: Node, x: Node) -> Node | None:
+@rule(op(Transpose, "x", where=keeps_order), switch="vector_products")
+def _transpose_of_ones(emit: Rewriter, node: Node, x: Node) -> Node:
     """Moving axes of length one moves no element, so it needs no kernel."""
-    assert isinstance(node.primitive, Transpose)
-    moved = [axis for axis in node.primitive.permutation if x.type.shape[axis] != 1]
-    return Reshape(node.type.shape).lower(emit, x) if moved == sorted(moved) else None
+    return Reshape(node.type.shape).lower(emit, x)
 
 
 def _is_row_of_batch(node: Node) -> bool:

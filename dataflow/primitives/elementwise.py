@@ -94,6 +94,13 @@ class Function(Elementwise):
         return self.name
 
 
+class RunningSum(Function):
+    """An add that is always stored, so that a sum's terms need not all exist at once."""
+
+    def __post_init__(self) -> None:
+        """Only passes emit it."""
+
+
 @dataclass(frozen=True)
 class Select(Elementwise):
     """Its second operand where the first is true, and otherwise its third."""
@@ -323,6 +330,7 @@ relu = Function(
 add = Function(
     "add", np.add, _wrapping("{0} + {1}"), (lambda g, y, a, b: g, lambda g, y, a, b: g),
     host_kinds="c")
+accumulate = RunningSum("accumulate", np.add, add.c)
 subtract = Function(
     "subtract", np.subtract, _wrapping("{0} - {1}"), (lambda g, y, a, b: g, lambda g, y, a, b: -g))
 multiply = Function(

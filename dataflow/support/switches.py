@@ -14,6 +14,8 @@ from dataflow.errors import BadValueError
 
 # `tests/dataflow/support/test_switches.py` holds these to the code and to the manual.
 OPTIMISATIONS = (
+    "attention",
+    "attention_views",
     "background_start",
     "batch_major",
     "bfloat16_pairs",
@@ -45,6 +47,7 @@ OPTIMISATIONS = (
     "kept_weights",
     "kernel_cache",
     "layouts",
+    "logit_blocks",
     "loop_stacks",
     "loop_sums",
     "matrix_instructions",

@@ -19,7 +19,7 @@ from dataflow.ir.fused import Fused
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.regions import stretches_of
 from dataflow.ir.repetition import FIRST, LAST, Repetition
-from dataflow.primitives.elementwise import Elementwise, add
+from dataflow.primitives.elementwise import Elementwise, accumulate, add
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Reshape
 from dataflow.primitives.pooling import Pool, PoolWinner
@@ -96,9 +96,10 @@ def _groups(computation: Computation, grows: Callable[[Node], bool]) -> list[Gro
 
 
 def _adds_product(nodes: list[Node]) -> bool:
-    """Such a kernel can add to a loop's running sum in place, as to a weight's gradient."""
+    """Such a kernel can add to a running sum in place, as to a weight's gradient."""
     *first, last = (x for x in nodes if not isinstance(x.primitive, Reshape))
-    return last.primitive is add and len(first) == 1 and isinstance(first[0].primitive, MatMul)
+    adds = last.primitive in (add, accumulate)
+    return adds and len(first) == 1 and isinstance(first[0].primitive, MatMul)
 
 
 def _is_large(node: Node) -> bool:
@@ -275,9 +276,9 @@ class _Merger:
         aligned = (x for x in inputs if merged.reads.get(x) is Access.ALIGNED)
         overwritable = (x for x in aligned if anchor is None and sharing[x] == 1)
         if _adds_product(nodes):
-            overwritable = (
-                x for x in aligned if isinstance(x.primitive, Carried) and sharing[x] == 1
-            )
+            is_sum = nodes[-1].primitive is accumulate
+            running = (x for x in aligned if is_sum or isinstance(x.primitive, Carried))
+            overwritable = (x for x in running if sharing[x] == 1)
         if anchor and isinstance(anchor.primitive, Standalone):
             held = [self._storage[x] for x in anchor.inputs]
             table = (

@@ -18,7 +18,7 @@ from dataflow.core.shapes import Shape
 from dataflow.ir.nodes import Node
 from dataflow.ir.regions import regions_of
 from dataflow.primitives.boundary import Feed, Read, Write
-from dataflow.primitives.elementwise import Elementwise, add
+from dataflow.primitives.elementwise import Elementwise, RunningSum, add
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.movement import Broadcast, Concat, Movement, Reshape, Slice, Transpose
 from dataflow.primitives.pooling import Pooling, Unpool
@@ -132,6 +132,9 @@ def fuse_producers(
                 early.update(node.inputs)
 
         may_join = fusing and not on_host and is_elementwise(node)
+        if isinstance(node.primitive, RunningSum):
+            may_join = False
+            early.add(node)
         if may_join and regions and not _is_free(node):
             # Arithmetic that was hoisted out of a loop stays out.
             may_join = all(regions.get(x.root) == regions.get(node) for x in readers)

@@ -18,8 +18,9 @@ from dataflow.primitives.pooling import Unpool
 from dataflow.support import switches
 from placement.fusion.fuse import fuse
 from placement.fusion.kernel import Group
-from placement.targets import decompositions, float64, half, pooled, sparsity, winograd
+from placement.targets import attention, decompositions, float64, half, pooled, sparsity, winograd
 from placement.targets.autocast import autocast
+from placement.targets.logits.blocks import in_row_blocks
 from placement.targets.loops.persistent import with_persistent_loops
 from placement.targets.loops.stacks import with_stacks
 from placement.topology import Topology
@@ -39,12 +40,13 @@ def legalise(computation: Computation, precision: Precision = "float32") -> Comp
 def specialise(placed: Computation, topology: Topology, lean: bool = False) -> Computation:
     """If `lean`, it prefers what takes less memory."""
     placed = with_persistent_loops(with_stacks(placed, lean), topology)
+    placed = in_row_blocks(placed, topology, lean)
     rules = (
         _only_on(kind, rule, topology)
         for kind in dict.fromkeys(device.kind for device in topology.devices)
         for rule in _ALGORITHMS.get(kind, ())
     )
-    placed = decompositions.where_no_kernel(placed, topology)
+    placed = attention.with_views(decompositions.where_no_kernel(placed, topology))
     placed = half.with_float32_operands(placed, topology)
     return float64.with_float64_on_hosts(rewrite(placed, *rules), topology)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from dataflow.ir.attention import AttentionOp
 from dataflow.primitives.indexing import Scatter, ScatterAdd
 from dataflow.primitives.reduction import ArgReduce, Reduce
 from dataflow.primitives.scan import Scan
@@ -12,12 +13,15 @@ from dataflow.support import limits
 from placement.fusion.kernel import CONTRACTIONS, Kernel
 from placement.targets.loops.persistent import Recurrence
 from workers.codegen import concat, mapping, products, reduction, scan, scatter, sort
+from workers.codegen.attention import cpu as cpu_attention
+from workers.codegen.attention import gpu as gpu_attention
 from workers.codegen.cpu import resumable
 from workers.codegen.jobs import Jobs
 from workers.codegen.recurrence import stages as recurrence
 from workers.codegen.source import ALONE, Stage, Target
 
 _STANDALONE = {
+    AttentionOp: lambda jobs: (cpu_attention if jobs.on_cpu else gpu_attention).generate(jobs),
     Scatter: scatter.generate,
     ScatterAdd: scatter.generate,
     ArgSort: sort.generate_sort,

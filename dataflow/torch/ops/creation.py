@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from dataflow import dtypes
-from dataflow.core.graph import get_default_graph
 from dataflow.core.tensor import Tensor
 from dataflow.linalg import matrices
 from dataflow.ops.bits import bitcast
@@ -13,7 +12,7 @@ from dataflow.ops.indexing.positions import counted
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.elementwise import select
 from dataflow.primitives.movement import Reshape, sizes_of
-from dataflow.primitives.sources import Iota
+from dataflow.primitives.shaping import ExpandDims
 from dataflow.torch.ops.elementwise import is_number
 from dataflow.torch.ops.shapes import and_copies, expanded, reshaped, same_shape
 from dataflow.torch.registry import Call, converts
@@ -115,7 +114,8 @@ def eye(call: Call, *sizes: Any) -> Tensor:
 
 def _diagonals(x: Tensor) -> Tensor:
     """Each element's column, less its row."""
-    return get_default_graph()._add(Iota(dtypes.int64, sizes_of(x)[-2:], (-1, 1)))
+    rows, columns = map(counted, sizes_of(x)[-2:])
+    return columns - ExpandDims(1)(rows)
 
 
 @converts("tril", is_linear=True)

@@ -5,6 +5,7 @@ import onnxruntime
 import pytest
 
 import dataflow as df
+from dataflow.ir.attention import AttentionOp
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Slice
 from dataflow.primitives.reduction import Reduce
@@ -128,7 +129,7 @@ def test_a_step_neither_copies_nor_moves_the_cache(local_session):
     )
 
 
-@pytest.mark.parametrize("switch", ["", "vector_products"])
+@pytest.mark.parametrize("switch", ["", "attention", "attention,vector_products"])
 def test_attention_reads_the_cache_where_it_lies(local_session, monkeypatch, switch):
     monkeypatch.setenv("DATAFLOW_DISABLE", switch)
     model, session = (
@@ -138,8 +139,12 @@ def test_attention_reads_the_cache_where_it_lies(local_session, monkeypatch, swi
     agree(session, model, decoder(), ids(40, 1))
     (program,) = session._runner._last.schedule.programs
     kernels = [step.kernel for step in program.steps if isinstance(step, Launch)]
-    assert sum(bool(x.find(MatMul)) for x in kernels) == 2 * bool(switch)
-    assert sum(bool(x.find(Slice) and x.find(Reduce)) for x in kernels) == 2 * (not switch)
+    assert sum(bool(x.find(MatMul)) for x in kernels) == 2 * ("vector_products" in switch)
+    sums = sum(bool(x.find(Slice) and x.find(Reduce)) for x in kernels)
+    assert sums == 2 * (switch == "attention")
+    if not switch:
+        (fused,) = (x for x in kernels if x.find(AttentionOp))
+        assert [x.shape.count(100) for x in fused.inputs] == [0, 1]
 
 
 def test_two_files_share_one_and_a_failed_run_leaves_it_as_it_was(local_session):
