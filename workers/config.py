@@ -110,7 +110,8 @@ class ClientOptions:
     @stage("starting")
     def open(self, hosting: type[Hosting] = Hosting, initial: Initial = unwritten) -> Client:
         """`initial` gives the value of a variable that is needed before it has been written."""
-        config, host = self.config or ConfigProto(), hosting(self.address, self.transport)
+        config = self.config or ConfigProto()
+        host = hosting(self.address, self.transport, tunes=not self.deterministic)
         soft = self.allow_soft_placement or config.allow_soft_placement
         measured = partial(calibrated, launch=host.launch, transport=self.transport)
         device_set = ElasticDeviceSet(

@@ -58,13 +58,17 @@ def describe(index: int) -> dict[str, Any]:
         "simulated": hardware.simulated is not None or is_software,
         "target": asdict(backend.target),
         "extensions": backend.device.extensions.split(),
-        "blocks": [block.name for block in search.candidates(backend.device)],
+        "blocks": {
+            kind: [block.name for block in search.candidates(backend.target, kind)]
+            for kind in search.kinds_of(backend.target)
+        },
     }
 
 
 @lru_cache(1)
 def _measurer(index: int, suite: str, kind: str) -> Callable[[str], float]:
-    return search.measurer(_backend(index).device, kind, SUITES[suite].tuned_tiles)
+    backend = _backend(index)
+    return search.measurer(backend.device, backend.target, kind, SUITES[suite].tuned_tiles)
 
 
 def block_rate(index: int, suite: str, kind: str, block: str) -> dict[str, float]:
@@ -73,8 +77,7 @@ def block_rate(index: int, suite: str, kind: str, block: str) -> dict[str, float
 
 def save_rates(index: int, rates: tuning.Rates) -> dict[str, Any]:
     """Backends that are opened afterwards use them."""
-    device, kinds = _backend(index).device, {kind for kind, _, _ in rates}
-    tuning.save(device, (*(x for x in tuning.load(device) if x[0] not in kinds), *rates))
+    tuning.add(_backend(index).device, rates)
     _backend.cache_clear()
     return {}
 

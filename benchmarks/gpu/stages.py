@@ -104,9 +104,8 @@ class Run:
     def _tune(self) -> None:
         """A block with no rate is never used, so a kind that was cut short keeps its estimates."""
         suite, rates = SUITES[self.report.suite], []
-        for kind in suite.tuned_kinds:
-            blocks = self.report.device["blocks"][suite.tuned_blocks]
-            found = {block: self._rate(kind, block) for block in blocks}
+        for kind, blocks in list(self.report.device["blocks"].items())[suite.tuned_kinds]:
+            found = {block: self._rate(kind, block) for block in blocks[suite.tuned_blocks]}
             if None not in found.values():
                 rates += [(kind, block, rate) for block, rate in found.items() if rate > 0]
         self._deadline = self._end

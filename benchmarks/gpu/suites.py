@@ -10,14 +10,13 @@ from benchmarks.training.workloads import WORKLOADS, Plain, ResNet, Transformer,
 from dataflow.primitives import elementwise
 from dataflow.primitives.movement import Transpose
 from dataflow.primitives.reduction import Reduce
-from workers.backends.search import KINDS
 
 
 @dataclass(frozen=True)
 class Suite:
     """Each list starts with what matters most, in case the time runs out."""
 
-    tuned_kinds: tuple[str, ...]
+    tuned_kinds: slice
     # Which of the blocks that fit the device are tried. The last ones build soonest.
     tuned_blocks: slice
     tuned_tiles: int | None  # None fills the device
@@ -39,7 +38,7 @@ def _memory_bound(side: int) -> tuple[Problem, ...]:
 
 
 _FULL = Suite(
-    tuned_kinds=KINDS,
+    tuned_kinds=slice(None),
     tuned_blocks=slice(None),
     tuned_tiles=None,
     problems=(
@@ -71,7 +70,7 @@ _FULL = Suite(
     compiles_pytorch=True,
 )
 _SMALL = Suite(
-    tuned_kinds=KINDS[:1],
+    tuned_kinds=slice(1),
     tuned_blocks=slice(-2, None),
     tuned_tiles=1,
     problems=(product(40, 64, 36, "NT"), *layer(2, 8, 4, 8, stride=2), *_memory_bound(48)),

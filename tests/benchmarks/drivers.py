@@ -17,7 +17,8 @@ def self_test():
 
 
 def describe(index):
-    return {"model": "GPU", "driver": "made-up", "simulated": False, "blocks": ["a", "b", "c"]}
+    blocks = dict.fromkeys(("product_nn", "product_nt"), ("a", "b", "c"))
+    return {"model": "GPU", "driver": "made-up", "simulated": False, "blocks": blocks}
 
 
 def block_rate(index, suite, kind, block):

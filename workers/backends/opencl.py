@@ -52,6 +52,8 @@ pyopencl_internals.share_invokers()
 # CL_QUEUE_THREAD_LOCAL_EXEC_ENABLE_INTEL, which pyopencl has no name for.
 _IN_CALLER = 1 << 31
 _HUGE_PAGE_BYTES = 2 << 20
+# Gives the target with whatever rates these kernels call for.
+Tuner = Callable[[Target, Sequence[Kernel], Sequence[Stages]], Target]
 
 
 def target_of(device: cl.Device, schedule: str | None = None) -> Target:
@@ -96,6 +98,7 @@ class OpenCLBackend:
         self._health: Health | None = None
         # Whoever opens the device for a Session sets it. Until then features are taken on trust.
         self.check_feature: features.Check = lambda _: ""
+        self.tune: Tuner = lambda target, kernels, stages: target
         with self._translated("start"):
             self.compiler = _shared_compiler(device, replace(self.target, rates=(), features=()))
             self.context = self.compiler.context
@@ -199,9 +202,14 @@ class OpenCLBackend:
     def _bind_all(
         self, calls: Sequence[Call], stages: Sequence[Stages]
     ) -> list[list[Bound]] | None:
-        """None if the device refuses their features or work-groups. Later stages will suit it."""
+        """None if the device refuses their features or work-groups, or has just been tuned.
+
+        Later stages will suit it.
+        """
         used = (name for pairs in stages for stage, _ in pairs for name in stage.features)
         sound = features.without_faulty(self.target, used, self.check_feature, self.device.name)
+        if sound == self.target:
+            sound = self.tune(sound, [call.kernel for call in calls], stages)
         if sound != self.target:
             self._retarget(sound)
             return None

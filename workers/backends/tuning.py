@@ -1,14 +1,17 @@
-"""The rates that `dataflow tune` measured on a device, kept as one JSON file for each model.
+"""The rates that tuning measured on a device, kept as one JSON file for each model.
 
     {"version": 1, "device": "...", "rates": {"product_nn": {"128x128x8/256": 12345.6, ...}, ...}}
 
 Rates change no result, so a file that cannot be used brings a warning and leaves the estimates in
-force. Kinds and tiles that this release lacks are passed over.
+force. Kinds and tiles that this release lacks are passed over. A kind with no tiles was given
+its chance by automatic tuning, which measured none.
 """
 
 from __future__ import annotations
 
 import warnings
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -38,11 +41,8 @@ def path_of(device: cl.Device) -> Path:
 
 
 def load(device: cl.Device) -> Rates:
-    path = path_of(device)
     try:
-        kinds = stored.decode(stored.json_bytes(path), _File, _VERSION, path).rates
-    except NotFoundError:
-        return ()
+        kinds = _read(device)
     except DataflowError as error:
         warnings.warn(
             f"{error}\n{device.name.strip()} uses estimated rates. `dataflow tune` replaces the "
@@ -53,10 +53,29 @@ def load(device: cl.Device) -> Rates:
     return tuple((kind, name, rate) for kind, each in kinds.items() for name, rate in each.items())
 
 
-def save(device: cl.Device, rates: Rates) -> Path:
-    kinds: dict[str, dict[str, float]] = {}
+def tried(device: cl.Device) -> Collection[str] | None:
+    """The kinds that the file has, or None if it cannot be used."""
+    try:
+        return _read(device).keys()
+    except DataflowError:
+        return None
+
+
+def add(device: cl.Device, rates: Rates, kinds: Iterable[str] = ()) -> Path:
+    """Replaces what the file has for the rates' kinds, and for these."""
+    found: dict[str, dict[str, float]] = {kind: {} for kind in kinds}
     for kind, name, rate in rates:
-        kinds.setdefault(kind, {})[name] = rate
-    text = msgspec.json.encode(_File(_VERSION, device.name.strip(), kinds))
+        found.setdefault(kind, {})[name] = rate
+    with suppress(DataflowError):
+        found = _read(device) | found
+    text = msgspec.json.encode(_File(_VERSION, device.name.strip(), found))
     write_whole(path_of(device), msgspec.json.format(text))
     return path_of(device)
+
+
+def _read(device: cl.Device) -> dict[str, dict[str, float]]:
+    path = path_of(device)
+    try:
+        return stored.decode(stored.json_bytes(path), _File, _VERSION, path).rates
+    except NotFoundError:
+        return {}

@@ -55,19 +55,20 @@ def _gpus() -> list[cl.Device]:
 
 def _tune(device: cl.Device, seconds: float) -> None:
     from workers.backends import search, tuning
+    from workers.backends.opencl import target_of
 
     print(device.name.strip(), flush=True)
-    rates = tuning.load(device)
+    target = target_of(device, "gpu")
     # What an earlier search had no time for comes first.
-    done = {kind for kind, _, _ in rates}
-    for found in search.search(device, tuple(sorted(search.KINDS, key=done.__contains__)), seconds):
+    done = {kind for kind, _, _ in tuning.load(device)}
+    kinds = sorted(search.kinds_of(target), key=done.__contains__)
+    for found in search.search(device, target, kinds, seconds):
         if not found:
             raise UnavailableError(
                 f"{device.name.strip()} ran none of the tiles correctly at its full size, so it "
                 "keeps the estimates."
             )
         kind, name, rate = max(found, key=lambda each: each[2])
-        print(f"  {kind:16} {name:16} {rate:9.1f} GFLOP/s", flush=True)
-        rates = (*(each for each in rates if each[0] != kind), *found)
-        tuning.save(device, rates)
+        print(f"  {kind:20} {name:16} {rate:9.1f} GFLOP/s", flush=True)
+        tuning.add(device, found)
     print(f"  Saved in {tuning.path_of(device)}")

@@ -59,7 +59,7 @@ class Target:
     # The function will serve many sizes, so its text should depend on them as little as it can.
     # It must add in the same order either way: replicas may differ in which they were given.
     sizes_vary: bool = False
-    # What `dataflow tune` measured: a kind of product, a GPU tile's name, and its speed.
+    # What tuning measured: a kind of product, a GPU tile's name, and its speed.
     rates: tuple[tuple[str, str, float], ...] = ()
     # The vendor-specific paths that a generator may take. See `workers/backends/features.py`.
     features: tuple[str, ...] = ()
@@ -119,6 +119,9 @@ class Stage:
     packs: bool = False  # it only copies the filters into scratch, where later stages leave them
     copies: bool = False  # it only copies in0 to out0, so it is left out where they are one buffer
     features: tuple[str, ...] = ()  # those of the target's that it uses
+    # A GPU product's kind that tuning knows it by, and its tiles from the chosen one down.
+    kind: str = ""
+    tiles: tuple[str, ...] = ()
     attributes: str = ""  # of its function, beside the size of its work-groups
 
 

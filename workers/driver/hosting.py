@@ -29,6 +29,7 @@ _first_pid: int | None = None
 class Hosting:
     address: str | None
     transport: str
+    tunes: bool = False
     is_measured: ClassVar[bool] = True
 
     def join(self) -> bool:
@@ -50,16 +51,16 @@ class Hosting:
     def start(self, bindings: Sequence[DeviceBinding]) -> launch.Started:
         """Ask for actors, and wait only for Ray itself."""
         with _enough_files():
-            return _outliving_ray(partial(launch.start_actors, bindings, self.address))
+            return _outliving_ray(partial(launch.start_actors, bindings, self.address, self.tunes))
 
     def launch(
         self, bindings: Sequence[DeviceBinding], started: launch.Started | None = None
     ) -> tuple[WorkerGroup, DriverTransport]:
         with _enough_files():
             if not self._uses_ray():
-                return launch.on_threads(bindings)
-            shared = self.transport == "auto"
-            return _outliving_ray(partial(launch.on_ray, bindings, self.address, shared, started))
+                return launch.on_threads(bindings, self.tunes)
+            how = self.address, self.transport == "auto", self.tunes
+            return _outliving_ray(partial(launch.on_ray, bindings, *how, started))
 
     def _uses_ray(self) -> bool:
         return switches.enabled("ray") or self.address is not None or self.transport == "ray"

@@ -58,13 +58,13 @@ class Started:
             handle.release(healthy=True)
 
 
-def start_actors(bindings: Sequence[DeviceBinding], address: str | None) -> Started:
+def start_actors(bindings: Sequence[DeviceBinding], address: str | None, tunes: bool) -> Started:
     # A bad setting is refused before anything starts.
     patience()
     connection.join(address)
     from workers.cluster import pool
 
-    started = Started(bindings, pool.acquire(bindings), _settings(bindings))
+    started = Started(bindings, pool.acquire(bindings), _settings(bindings, tunes))
     with uninterrupted():
         for handle, settings in zip(started.handles, started.settings, strict=True):
             # If this fails, so does `open`, whose error is reported.
@@ -77,10 +77,11 @@ def on_ray(
     bindings: Sequence[DeviceBinding],
     address: str | None,
     shared: bool,
+    tunes: bool,
     started: Started | None = None,
 ) -> tuple[WorkerGroup, DriverTransport]:
     if started is None or started.bindings != bindings:
-        started = start_actors(bindings, address)
+        started = start_actors(bindings, address, tunes)
     connection.join(address)
     from workers.cluster import pool, remote
     from workers.cluster.object_store import StoreDriverEnd
@@ -135,7 +136,9 @@ def _mesh(
     return MeshDriverEnd(hosts, addresses, worker_group.call, worker_group.watchdog.patience)
 
 
-def on_threads(bindings: Sequence[DeviceBinding]) -> tuple[WorkerGroup, DriverTransport]:
+def on_threads(
+    bindings: Sequence[DeviceBinding], tunes: bool = False
+) -> tuple[WorkerGroup, DriverTransport]:
     libraries.expose()
     alike: Counter[Hardware] = Counter()
     workers = []
@@ -143,7 +146,7 @@ def on_threads(bindings: Sequence[DeviceBinding]) -> tuple[WorkerGroup, DriverTr
         workers.append(_local_worker(binding.hardware, alike[binding.hardware]))
         alike[binding.hardware] += 1
     names = [str(binding.device.name) for binding in bindings]
-    return _open_locally(workers, names, _limits(bindings), _settings(bindings))
+    return _open_locally(workers, names, _limits(bindings), _settings(bindings, tunes))
 
 
 def on_backends(
@@ -211,12 +214,13 @@ def _limits(bindings: Sequence[DeviceBinding]) -> list[int]:
     return [binding.device.memory for binding in bindings]
 
 
-def _settings(bindings: Sequence[DeviceBinding]) -> list[Settings]:
-    simulated = [
-        binding.hardware.kind == "GPU" and binding.hardware.identity == "cpu"
-        for binding in bindings
-    ]
-    return [Settings.current(simulated_gpu=each) for each in simulated]
+def _settings(bindings: Sequence[DeviceBinding], tunes: bool) -> list[Settings]:
+    def of(hardware: Hardware) -> Settings:
+        is_gpu = hardware.kind == "GPU"
+        simulated = is_gpu and hardware.identity == "cpu"
+        return Settings.current(simulated_gpu=simulated, tunes=tunes and is_gpu)
+
+    return [of(binding.hardware) for binding in bindings]
 
 
 def _who_spins(bindings: Sequence[DeviceBinding]) -> tuple[dict[int, bool], Spins | None]:

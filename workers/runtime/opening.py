@@ -23,6 +23,7 @@ def open_backend(hardware: Hardware, settings: Settings) -> Backend:
         return NumpyBackend()
     system.widen_stacks(_STACK_BYTES)
     # Drivers read their settings as they load, so OpenCL is imported no sooner than this.
+    from workers.backends import autotuning
     from workers.backends.gpu import backend_for
     from workers.devices import probe
 
@@ -39,4 +40,6 @@ def open_backend(hardware: Hardware, settings: Settings) -> Backend:
     backend = backend_for(device, schedule, own_memory=settings.simulated_gpu)
     if switches.enabled("self_test"):
         backend.check_feature = partial(verdicts.feature_fault, hardware, backend.target.schedule)
+    if settings.tunes and switches.enabled("tuning") and autotuning.is_worth_tuning(device):
+        backend.tune = partial(autotuning.tuned, device)
     return backend

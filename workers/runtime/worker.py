@@ -28,11 +28,12 @@ class Settings:
 
     simulated_gpu: bool = False
     environment: tuple[tuple[str, str], ...] = ()
+    tunes: bool = False
 
     @classmethod
-    def current(cls, *, simulated_gpu: bool) -> Settings:
+    def current(cls, *, simulated_gpu: bool, tunes: bool = False) -> Settings:
         names = [name for name in FORWARDED_VARIABLES if name in os.environ]
-        return cls(simulated_gpu, tuple((name, os.environ[name]) for name in names))
+        return cls(simulated_gpu, tuple((name, os.environ[name]) for name in names), tunes)
 
 
 class Worker:

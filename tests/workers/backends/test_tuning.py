@@ -4,14 +4,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import dataflow as df
 from dataflow import dtypes
 from dataflow.core.shapes import TensorType
 from dataflow.primitives.matmul import MatMul
 from placement.fusion.kernel import Instruction, Kernel
 from tests.workers.codegen.harness import backend, case, cpu_device, given, node, run
-from workers.backends import search, tuning
+from workers.backends import autotuning, search, tuning
 from workers.backends.gpu import backend_for
 from workers.cli import main, tune
+from workers.codegen.functions import Functions
 from workers.codegen.gpu import tiles
 from workers.codegen.gpu.tiles import Extent, Method, choose_splits, ranked_tiles
 from workers.codegen.products import generate
@@ -92,11 +94,62 @@ def test_a_tile_that_gives_a_wrong_result_has_no_rate(monkeypatch):
 
     monkeypatch.setattr("workers.backends.opencl.generate", skipping)
     monkeypatch.setattr(tiles, "TILES", tiles.TILES[-1:])
-    assert list(search.search(cpu_device(), ("product_tn",), 0)) == [()]
+    assert list(search.search(cpu_device(), backend("gpu").target, ("product_tn",), 0)) == [()]
+
+
+def test_a_matrix_instruction_is_measured_on_half_floats():
+    target = backend("gpu", features=("amd_mfma",)).target
+    assert search.kinds_of(target)[:2] == ("product_nn", "product_nn_half")
+    assert search.kinds_of(GPU) == search.KINDS
+    tile = search.candidates(target, "product_tn_half")[-1]
+    assert search.measurer(cpu_device(), target, "product_tn_half", 1)(tile.name) > 0
+
+
+def test_a_session_tunes_its_dominant_kind_once_unless_it_is_deterministic(
+    simulated_gpus, local_session, monkeypatch
+):
+    simulated_gpus(1)
+    timed = []
+
+    def measurer(device, target, kind, tiles):
+        """The first tile is wrong, and the last is much the fastest."""
+        return lambda name: timed.append((kind, name)) or (np.nan, 1, 99)[len(timed) - 1]
+
+    monkeypatch.setattr(search, "measurer", measurer)
+    monkeypatch.setattr(autotuning, "is_worth_tuning", lambda device: True)
+    monkeypatch.setattr(autotuning, "_FLOPS", 1e6)
+    a, ranked, used = np.random.default_rng(0).random((128, 128), "f"), tiles.ranked_tiles, {}
+
+    def noted(target, method, kind, *others):
+        used[kind] = (found := ranked(target, method, kind, *others))[0].name
+        return found
+
+    def results(**options):
+        with df.Graph().as_default(), local_session(devices=["GPU:0"], **options) as sess:
+            x = df.placeholder("float32", a.shape)
+            return sess.run([x @ x, df.matmul(x[:4], x, transpose_b=True)], {x: a})
+
+    monkeypatch.setattr(tiles, "ranked_tiles", noted)
+    untuned = results(deterministic=True)
+    assert not timed
+    np.testing.assert_equal([results(), results()], [untuned] * 2)
+    assert [kind for kind, _ in timed] == ["product_nn"] * 3 and used["product_nn"] == timed[2][1]
+    rates = {name for _, name, _ in tuning.load(cpu_device())}
+    assert timed[0][1] not in rates and len(rates) > 3
+
+
+def test_a_kind_that_there_was_no_time_for_keeps_its_estimates_for_good(monkeypatch):
+    kernel = case(node(MatMul(), *[given(np.empty((4096, 4096), "f"))] * 2)).kernel
+    program = cpu_device(), GPU, [kernel], Functions(GPU, generate).for_plan([kernel])
+    monkeypatch.setattr(search, "measurer", None)
+    for seconds in (0, 100):
+        monkeypatch.setattr(autotuning, "_SECONDS", seconds)
+        assert autotuning.tuned(*program) == GPU
+    assert list(tuning.tried(cpu_device())) == ["product_nn"]
 
 
 def stored(text):
-    path = tuning.save(cpu_device(), ())
+    path = tuning.add(cpu_device(), ())
     path.write_text(text)
     return tuning.load(cpu_device())
 

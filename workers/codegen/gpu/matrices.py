@@ -21,6 +21,9 @@ from workers.codegen.source import Target, size
 
 # From a line and a place in the sum to an offset, and whether the element exists.
 Locate = Callable[[Namer, Value, Value], Point]
+# The registers that a load from a patch keeps: its offset, and its place along each side.
+PATCH_ADDRESS = 3
+_MOST_BITS = 16
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class Problem:
     kind: str
     extent: Extent
     batch: str  # the size of the extent that follows the batch
+    inner_factor: int  # of the length of every layer's sum
     a: Operand
     b: Operand
     arguments: Mapping[str, int]
@@ -96,6 +100,7 @@ def of_product(target: Target, product: Product) -> Problem:
         "product_" + "".join("nt"[flip] for flip in (flip_a, flip_b)),
         Extent(product.count, product.rows, product.inner, product.columns),
         batch,
+        product.inner,
         Operand(LINE, product.rows) if flip_a else Operand(INNER, product.inner),
         Operand(INNER, product.inner) if flip_b else Operand(LINE, product.columns),
         {f"{batch}_given": getattr(product, batch)},
@@ -130,7 +135,7 @@ def of_convolution(convolution: Convolution) -> Problem:
 
         def a(let: Namer, m: Value, k: Value) -> Point:
             pixel, weight = _pixel(let, m, grid), tap(let, k)
-            of_pixel, of_tap, inside = _source(let, patches, (down, across), pixel, weight)
+            of_pixel, of_tap, inside = _source(let, patches, (down, across), pixel, weight, True)
             return of_pixel + group * channels + of_tap, inside
 
         def b(let: Namer, n: Value, k: Value) -> Point:
@@ -162,7 +167,8 @@ def of_convolution(convolution: Convolution) -> Problem:
             patches.groups * regions, patches.images * grid[0] * grid[1], max(inner, 1), columns
         ),
         "rows",
-        Operand(INNER, channels, 3),
+        channels,
+        Operand(INNER, channels, PATCH_ADDRESS),
         Operand(INNER, channels) if reverse else Operand(LINE, columns),
         {"images": patches.images},
         layer,
@@ -194,7 +200,8 @@ def of_filter_gradient(gradient: FilterGradient) -> Problem:
         "filter_gradient",
         Extent(patches.groups, patches.depth, patches.pixels, columns),
         "inner",
-        Operand(LINE, channels, 3),
+        grid[0] * grid[1],
+        Operand(LINE, channels, PATCH_ADDRESS),
         Operand(LINE, columns),
         {"images": patches.images},
         layer,
@@ -229,16 +236,31 @@ def _source(
     bands: tuple[_Band, _Band],
     pixel: tuple[Value, Value, Value],
     tap: tuple[Value, Value, Value],
+    stays: bool = False,
 ) -> tuple[Value, Value, Value]:
-    """The pixel's and the tap's parts of an offset, and whether it is inside the source."""
+    """The pixel's and the tap's parts of an offset, and whether it is inside the source.
+
+    A pixel that `stays` through the main loop keeps a bit for each row and column of taps that lies
+    in the padding, so that a load has one test.
+    """
+    has_bits = stays and patches.y.taps + patches.x.taps <= _MOST_BITS
+    outside: list[Value] = []
+    wanted: Value = 0
     inside, of_pixel, of_tap = [], pixel[0], tap[0] * 0
     for axis, band, place, step in zip(
         (patches.y, patches.x), bands, pixel[1:], tap[:2], strict=True
     ):
         first, further = let("first", place * axis.stride + band.source), step * axis.source_step
         of_pixel, of_tap = of_pixel * axis.sources + first, of_tap * axis.sources + further
-        if _leaves_source(axis):
+        if _leaves_source(axis) and has_bits:
+            wanted += 1 << step + len(outside)
+            taps = range(max(x.taps for x in axis.phases()))
+            outside += (1 - below(first + n * axis.source_step, axis.sources) for n in taps)
+        elif _leaves_source(axis):
             inside.append(below(let("source", first + further), axis.sources))
+    if outside:
+        bits = let("outside", sum(x * (1 << n) for n, x in enumerate(outside)))
+        inside.append(equal(Scalar(str(bits)) & let("wanted", wanted), 0))
     pitch = patches.pitch
     return (
         let("of_pixel", of_pixel * pitch),

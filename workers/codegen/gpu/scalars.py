@@ -7,7 +7,8 @@ from functools import reduce
 from typing import TypeAlias
 
 # C's order, with the tightest first.
-_PRECEDENCE = {"*": 1, "/": 1, "%": 1, "+": 2, "-": 2, "<": 3, "<=": 3, "==": 4, "^": 5, "&&": 6}
+_PRECEDENCE = {"*": 1, "/": 1, "%": 1, "+": 2, "-": 2, "<": 3, "<=": 3, "==": 4, "&&": 6}
+_PRECEDENCE |= dict.fromkeys(_BITWISE := ("^", "&", "<<"), 5)
 _TERNARY = 7
 
 
@@ -59,6 +60,12 @@ class Scalar:
     def __rxor__(self, other: int) -> Value:
         return self ^ other
 
+    def __and__(self, other: Value) -> Value:
+        return _binary(self, "&", other)
+
+    def __rlshift__(self, other: int) -> Value:
+        return _binary(other, "<<", self)
+
 
 # A condition that is known is 0 or 1.
 Value: TypeAlias = Scalar | int
@@ -97,8 +104,8 @@ def parts(size: Value, part: Value) -> Value:
 
 def _binary(a: Value, operator: str, b: Value) -> Scalar:
     precedence = _PRECEDENCE[operator]
-    # Few readers remember where `^` stands.
-    left, right = (0, 0) if operator == "^" else (precedence, precedence - 1)
+    # Few readers remember where these stand.
+    left, right = (0, 0) if operator in _BITWISE else (precedence, precedence - 1)
     return Scalar(f"{_operand(a, left)} {operator} {_operand(b, right)}", precedence)
 
 

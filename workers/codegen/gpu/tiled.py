@@ -7,13 +7,11 @@ from dataclasses import replace
 from functools import partial
 
 from dataflow import dtypes
-from dataflow.errors import UnimplementedError
-from dataflow.support.symbolic.arithmetic import deferred
+from dataflow.support.symbolic.arithmetic import deferred, divides, surely_equal
 from dataflow.support.symbolic.size import estimate, varies
 from workers.codegen.contraction.geometry import Convolution, FilterGradient, Product
 from workers.codegen.contraction.writer import StageSpec, Writer, split_count
 from workers.codegen.gpu import ir, matrices, tiles
-from workers.codegen.gpu.instructions import matrix_instructions
 from workers.codegen.gpu.ir import GROUP, Fragments, Program
 from workers.codegen.gpu.layouts import Point
 from workers.codegen.gpu.matrices import Layer, Problem
@@ -44,10 +42,11 @@ def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
 
 
 def _stages(writer: Writer, problem: Problem) -> list[Stage]:
-    target, extent, method = writer.target, problem.extent, _method(writer)
+    target, extent, types = writer.target, problem.extent, writer.epilogue.operand_types
+    method = tiles.method_for(target, writer.summed, *(x.dtype for x in types))
     facts = replace(target, rates=()), method, problem.batch, writer.most_splits(extent.inner)
     splits = deferred(_splits, *facts, *_sides(extent), least=1)
-    operands = zip((problem.a, problem.b), writer.epilogue.operand_types, strict=True)
+    operands = zip((problem.a, problem.b), types, strict=True)
     runs = [1 if target.sizes_vary else widest_run(y.dtype, x.adjacent) for x, y in operands]
     addresses = problem.a.address, problem.b.address
     method = replace(method.of(extent.inner, splits), runs=(runs[0], runs[1]), addresses=addresses)
@@ -57,7 +56,8 @@ def _stages(writer: Writer, problem: Problem) -> list[Stage]:
     suited = (
         (_USUAL, 1) if target.sizes_vary else (_rough(typical, problem.batch), estimate(splits))
     )
-    tile = tiles.ranked_tiles(target, method, method.kind(problem.kind), *suited)[0]
+    kind = method.kind(problem.kind)
+    tile, *_ = ranked = tiles.ranked_tiles(target, method, kind, *suited)
 
     written: list[Rendered] = []
 
@@ -70,20 +70,9 @@ def _stages(writer: Writer, problem: Problem) -> list[Stage]:
     sizes = {**problem.arguments, "tiles_y": ceil_div(extent.rows, tile.height), "splits": splits}
     spec = StageSpec(problem.label, (groups * tile.items,), sizes, {}, (tile.items,), write)
     main, *others = writer.stages(spec)
+    if method.summed is dtypes.float32:
+        main = replace(main, kind=kind, tiles=tuple(x.name for x in ranked))
     return [written[0].into(main), *others]
-
-
-def _method(writer: Writer) -> Method:
-    """The first instruction for which even the most demanding product has a tile."""
-    target, types = writer.target, (x.dtype for x in writer.epilogue.operand_types)
-    for name in (*(x.name for x in matrix_instructions(target, *types)), ""):
-        method = Method(name, writer.summed)
-        if tiles.fitting_tiles(target, replace(method, runs=(1, 1), addresses=(3, 1))):
-            return method
-    raise UnimplementedError(
-        f"A product needs more local memory than the device's {target.local_memory} "
-        "bytes. Set DATAFLOW_SCHEDULE=cpu."
-    )
 
 
 def _sides(extent: Extent) -> tuple[int, ...]:
@@ -107,7 +96,8 @@ class _Kernel:
     def __init__(self, writer: Writer, problem: Problem, method: Method, tile: Tile) -> None:
         self._writer, self._problem, self._method, self._tile = writer, problem, method, tile
         self._program = Program(method.instruction, tile.items)
-        self._columns = matrices.sized(writer.group_columns, "columns", writer.target.sizes_vary)
+        self._sizes_vary = writer.target.sizes_vary
+        self._columns = matrices.sized(writer.group_columns, "columns", self._sizes_vary)
 
     def program(self, store: Callable[[str, int], str]) -> Program:
         program, writer, let = self._program, self._writer, self._program.let
@@ -123,7 +113,7 @@ class _Kernel:
             m, n = let("m", corner[0] + down), let("n", corner[1] + across)
             row, exists = layer.row(m)
             with program.when(all_of(below(m, layer.rows), below(n, self._columns), exists)):
-                columns = matrices.sized(writer.columns, "columns", writer.target.sizes_vary)
+                columns = matrices.sized(writer.columns, "columns", self._sizes_vary)
                 place = f"row = {row}, column = {layer.first_column + n}, columns = {columns}"
                 program.add(
                     ir.Text(f"typedef {c_type(writer.summed)} scalar;"),
@@ -150,11 +140,9 @@ class _Kernel:
         top = let("top", (band + within % height) * tile.height)
         left = let("left", within // height * tile.width)
         split = let("split", GROUP // count % splits)
-        return (
-            (top, left),
-            split,
-            self._problem.layer(program, let("layer", GROUP // count // splits)),
-        )
+        is_alone = surely_equal(self._problem.extent.count, 1) and not self._sizes_vary
+        layer = 0 if is_alone else let("layer", GROUP // count // splits)
+        return (top, left), split, self._problem.layer(program, layer)
 
     def _sums(self, layer: Layer, corner: Point, span: Point) -> Fragments:
         program, method, epilogue = self._program, self._method, self._writer.epilogue
@@ -170,7 +158,9 @@ class _Kernel:
         a = Source(left, self._problem.a.axis, method.runs[0], corner[0], layer.rows)
         b = Source(right, self._problem.b.axis, method.runs[1], corner[1], self._columns)
         held = types[0] if method.matrix_instruction else summed
-        ring = Ring(held, self._tile.depth, tiles.stages(self._writer.target, method, self._tile))
+        depth, stages = self._tile.depth, tiles.stages(self._writer.target, method, self._tile)
+        is_whole = divides(depth, self._problem.inner_factor) and not self._sizes_vary
+        ring = Ring(held, depth, stages, is_whole)
         sums = program.zeros("sums", summed, layouts.c)
         totals = program.zeros("totals", summed, layouts.c) if method.is_long else None
         accumulate(program, layouts, ring, sums, (a, b), span, totals)

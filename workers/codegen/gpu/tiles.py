@@ -14,7 +14,13 @@ from functools import cache
 
 from dataflow import dtypes
 from dataflow.dtypes import DType
-from workers.codegen.gpu.instructions import MATRIX_INSTRUCTIONS, Instruction, outer_product
+from dataflow.errors import UnimplementedError
+from workers.codegen.gpu.instructions import (
+    MATRIX_INSTRUCTIONS,
+    Instruction,
+    matrix_instructions,
+    outer_product,
+)
 from workers.codegen.gpu.ir import reserved_bytes
 from workers.codegen.gpu.layouts import LINE, LocalTile
 from workers.codegen.gpu.render import exchange_bytes
@@ -23,6 +29,8 @@ from workers.codegen.gpu.tiling import Tiling, least_bytes_to_store, tiling
 from workers.codegen.launch import ceil_div
 from workers.codegen.source import Target
 
+# It ends the name of a kind of product that runs on a matrix instruction.
+HALF = "_half"
 # Splits start at multiples of this, which every tile's depth divides.
 SPLIT_STEP = 32
 # A work-item that adds more float32 terms than this keeps a second set of sums, for accuracy. Half
@@ -143,7 +151,19 @@ class Method:
 
     def kind(self, kind: str) -> str:
         """The name under which tuning keeps its rates."""
-        return f"{kind}_half" if self.matrix_instruction else kind
+        return kind + HALF if self.matrix_instruction else kind
+
+
+def method_for(target: Target, summed: DType, *operands: DType) -> Method:
+    """The first instruction for which even the most demanding product has a tile."""
+    for name in (*(x.name for x in matrix_instructions(target, *operands)), ""):
+        method = Method(name, summed)
+        if fitting_tiles(target, replace(method, runs=(1, 1), addresses=(3, 1))):
+            return method
+    raise UnimplementedError(
+        f"A product needs more local memory than the device's {target.local_memory} "
+        "bytes. Set DATAFLOW_SCHEDULE=cpu."
+    )
 
 
 def local_memory(target: Target) -> int:
