@@ -27,7 +27,7 @@ PROBLEMS = (
     product(768, 8192, 768, "TN"),
     _FILTER_GRADIENT,
 )
-SUBJECTS = ("problems", *(f"{name}-float32" for name in MODELS))
+SUBJECTS = ("problems", *(f"{name}-{x}" for name in MODELS for x in ("bfloat16", "float32")))
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,9 @@ def planned(subject: str) -> Counter[Kernel]:
     """The kernels of one training step or of all the problems, and how often each is launched."""
     if subject == "problems":
         return Counter(problem.kernel for problem in PROBLEMS)
-    model, _ = subject.split("-")
+    model, precision = subject.split("-")
     gpu = Device(DeviceName(0, "GPU", 0), driver="opencl", uses_host_memory=False)
-    plan = make_plan(training_step(model).lower(), Topology((gpu,)), Options())
+    plan = make_plan(training_step(model).lower(), Topology((gpu,)), Options(precision=precision))
     (program,) = plan._schedule.programs
     return Counter(step.kernel for step in program.steps if isinstance(step, Launch))
 
