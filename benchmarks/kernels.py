@@ -20,7 +20,7 @@ import subprocess
 import time
 from collections import defaultdict
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import pairwise
 from pathlib import Path
@@ -58,10 +58,11 @@ class Problem:
     shapes: tuple[tuple[int, ...], ...]
     # The share of the sparse operand's elements that are not zero.
     density: float = 1
+    dtype: dtypes.DType = dtypes.float32
 
     @property
     def types(self):
-        return tuple(TensorType(dtypes.float32, shape) for shape in self.shapes)
+        return tuple(TensorType(self.dtype, shape) for shape in self.shapes)
 
     @property
     def result(self):
@@ -77,6 +78,19 @@ class Problem:
         primitive = winograd.chosen(self.primitive, self.result, *self.types)
         step = Instruction(primitive, tuple(range(count)), self.result)
         return Kernel(self.types, (step,), (count,))
+
+    @property
+    def is_tiled(self):
+        """Whether a GPU runs it as a tiled product, and so can take half floats."""
+        if isinstance(self.primitive, Conv | ConvInputGrad | ConvFilterGrad):
+            filters = self.result if isinstance(self.primitive, ConvFilterGrad) else self.types[1]
+            return filters.shape[2] > 1
+        return isinstance(self.primitive, MatMul)
+
+    def in_bfloat16(self):
+        """Its result is still float32."""
+        primitive = replace(self.primitive, wide_result=True)
+        return replace(self, primitive=primitive, dtype=dtypes.bfloat16)
 
 
 def product(rows, inner, columns, flips="NN", batch=(), sparse=None, density=1):
@@ -144,7 +158,7 @@ def operands(problem):
     if problem.density < 1:
         sparse = arrays[problem.primitive.sparse]
         sparse *= rng.random(sparse.shape) < problem.density
-    return arrays
+    return [x.astype(problem.dtype.dtype, copy=False) for x in arrays]
 
 
 @lru_cache(1)

@@ -57,7 +57,9 @@ def describe(index: int) -> dict[str, Any]:
     return asdict(hardware) | {
         "simulated": hardware.simulated is not None or is_software,
         "target": asdict(backend.target),
-        "extensions": backend.device.extensions.split(),
+        "extensions": (extensions := backend.device.extensions.split()),
+        "is_hopper": "cl_nv_device_attribute_query" in extensions
+        and backend.device.compute_capability_major_nv == 9,
         "blocks": {
             kind: [block.name for block in search.candidates(backend.target, kind)]
             for kind in search.kinds_of(backend.target)
@@ -82,8 +84,9 @@ def save_rates(index: int, rates: tuning.Rates) -> dict[str, Any]:
     return {}
 
 
-def kernel(index: int, suite: str, number: int) -> dict[str, float]:
+def kernel(index: int, suite: str, number: int, precision: str) -> dict[str, float]:
     backend, problem = _backend(index), SUITES[suite].problems[number]
+    problem = problem.in_bfloat16() if precision == "bfloat16" else problem
     call, launch = kernels.prepared(backend, problem)
     error = kernels.error_of(
         kernels.output_of(backend, problem, call, launch), kernels.expected(problem)
@@ -94,14 +97,15 @@ def kernel(index: int, suite: str, number: int) -> dict[str, float]:
     return figures | {"error": error}
 
 
-def steps(index: int | None, suite: str, name: str) -> dict[str, Any]:
+def steps(index: int | None, suite: str, name: str, precision: str) -> dict[str, Any]:
     """With no index they run on NumPy, by each primitive's definition."""
     on_numpy = df.LogicalDevice("CPU", driver="numpy")
     device = on_numpy if index is None else df.LogicalDevice("GPU", index=index)
 
     def build(workload: Workload) -> Step:
         graph, fetches, feeds = model(workload)
-        session = sessions.enter_context(df.Session(devices=[device], graph=graph))
+        session = df.Session(devices=[device], graph=graph, precision=precision)
+        sessions.enter_context(session)
         return lambda number: session.run(fetches, feeds[number % len(feeds)])[0]
 
     with ExitStack() as sessions:

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-OURS = "ours"
+OURS, OURS_HALF = "ours", "ours bfloat16"
 SIMULATED = "SIMULATED: a CPU stood in for the GPU, so these times say nothing about any GPU."
 
 
@@ -48,6 +48,23 @@ class Result:
         self.detail = "" if error < tolerance else f"by {error:.2g}, past {tolerance:.2g}"
 
 
+@dataclass(frozen=True)
+class Target:
+    """Our speed as a multiple of PyTorch's in the same precision, if both ran and were right."""
+
+    subject: str
+    precision: str
+    least: float
+    reached: float | None
+
+    def __str__(self) -> str:
+        if self.reached is None:
+            outcome = "not measured"
+        else:
+            outcome = f"{self.reached:.2f}×, {'met' if self.reached >= self.least else 'MISSED'}"
+        return f"Target of {self.least}× for {self.subject} in {self.precision}: {outcome}"
+
+
 @dataclass
 class Report:
     suite: str | None
@@ -61,11 +78,12 @@ class Report:
     device: dict[str, Any] | None = None
     pytorch: dict[str, Any] | None = None
     results: list[Result] = field(default_factory=list)
+    targets: list[Target] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
         """A fault of PyTorch's is recorded, and is not ours."""
-        faults = any(x.status.is_fault for x in self.results if x.system == OURS)
+        faults = any(x.status.is_fault for x in self.results if x.system in (OURS, OURS_HALF))
         return self.finished and self.device is not None and not faults
 
     def save(self, path: Path) -> None:
@@ -77,6 +95,7 @@ class Report:
     def lines(self) -> Iterator[str]:
         for stage in ("kernels", "steps"):
             yield from _table([x for x in self.results if x.stage == stage])
+        yield from map(str, self.targets)
         yield from (str(x) for x in self.results if x.status.is_fault)
         if late := sum(x.status is Status.OUT_OF_TIME for x in self.results):
             yield f"There was no time for {late} of {len(self.results)} measurements."
@@ -94,11 +113,16 @@ def _table(results: list[Result]) -> Iterator[str]:
     yield f"\n{results[0].stage.capitalize()}: ms, and in brackets our speed as a multiple of that"
     rows = [["", *systems]]
     for subject in dict.fromkeys(x.subject for x in results):
-        ours = cells.get((subject, OURS))
-        rows.append([subject, *(_cell(cells.get((subject, x)), ours) for x in systems)])
+        pairs = ((cells.get((subject, x)), cells.get((subject, _rival(x)))) for x in systems)
+        rows.append([subject, *(_cell(*pair) for pair in pairs)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for first, *others in rows:
         yield "  ".join([first.ljust(widths[0]), *map(str.rjust, others, widths[1:])]).rstrip()
+
+
+def _rival(system: str) -> str:
+    """Which of ours it is compared with."""
+    return OURS_HALF if system.endswith(("bfloat16", "compiled")) else OURS
 
 
 def _cell(result: Result | None, ours: Result | None) -> str:

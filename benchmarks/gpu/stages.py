@@ -9,8 +9,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks import kernels
+from benchmarks.gpu import targets
 from benchmarks.gpu.child import Child, Fault
-from benchmarks.gpu.report import OURS, SIMULATED, Report, Result, Status
+from benchmarks.gpu.report import OURS, OURS_HALF, SIMULATED, Report, Result, Status
 from benchmarks.gpu.suites import SUITES
 from benchmarks.training.measures import LOSS_TOLERANCE, loss_error
 from placement.fusion.kernel import CONTRACTIONS
@@ -23,6 +24,9 @@ _PATIENCE = {"set-up": 1 / 3, "tuning": 1 / 15, "kernels": 1 / 12, "steps": 1 / 
 # computes the same thing: cuDNN's float32 may be Winograd's or an FFT's.
 MODES = {"float32": (1e-3, LOSS_TOLERANCE), "tf32": (1e-2, 0.25), "bfloat16": (5e-2, 0.25)}
 _NUMPY = "numpy"
+_PRECISIONS = {OURS: "float32", OURS_HALF: "bfloat16", _NUMPY: "float32"}
+# Against the exact sums of the rounded operands. Matrix instructions truncate as they add.
+_HALF_TOLERANCE = 1e-3
 
 
 class Run:
@@ -57,6 +61,7 @@ class Run:
                     now = time.monotonic()
                     self._deadline = now + share * (self._end - now)
                     methods[name]()
+            self.report.targets = list(targets.judged(self.report))
             self.report.finished = True
         finally:
             for child in self._children.values():
@@ -127,6 +132,8 @@ class Run:
     def _kernels(self) -> None:
         for number, problem in enumerate(SUITES[self.report.suite].problems):
             tolerances = {OURS: kernels.TOLERANCE}
+            if problem.is_tiled:
+                tolerances[OURS_HALF] = _HALF_TOLERANCE
             if self._pytorch_device:
                 modes = MODES if isinstance(problem.primitive, CONTRACTIONS) else ["float32"]
                 tolerances |= {mode: MODES[mode][0] for mode in modes}
@@ -147,7 +154,7 @@ class Run:
             self._add(result)
 
         for name in found:
-            for system in (OURS, *(MODES if self._pytorch_device else ())):
+            for system in (OURS, OURS_HALF, *(MODES if self._pytorch_device else ())):
                 train(name, system)
         # The suite's smallest models are its last.
         for name in reversed(found):
@@ -160,12 +167,14 @@ class Run:
         self, stage: str, subject: str, system: str, function: str, what: object
     ) -> Result:
         """`system` is ours, NumPy, or a mode of PyTorch's."""
-        if system in (OURS, _NUMPY):
-            call = f"on_dataflow:{function}", self._index if system == OURS else None
+        subjects = self.report.suite, what
+        if system in _PRECISIONS:
+            index = None if system == _NUMPY else self._index
+            call = f"on_dataflow:{function}", index, *subjects, _PRECISIONS[system]
         else:
-            call = f"on_pytorch:{function}", self._pytorch_device, system
+            call = f"on_pytorch:{function}", self._pytorch_device, system, *subjects
             system = f"pytorch {system}"
-        return self._call(stage, subject, system, *call, self.report.suite, what)
+        return self._call(stage, subject, system, *call)
 
     def _call(
         self, stage: str, subject: str, system: str, function: str, *arguments: object
@@ -208,6 +217,6 @@ def _judge_losses(results: Mapping[str, Result]) -> None:
         if reference is None:
             result.status = Status.UNCHECKED
         else:
-            mode = {OURS: "float32", _NUMPY: "float32", "compiled": "bfloat16"}.get(system, system)
+            mode = (_PRECISIONS | {"compiled": "bfloat16"}).get(system, system)
             error = loss_error(result.figures["losses"], reference.figures["losses"])
             result.judge(error, MODES[mode][1])

@@ -13,7 +13,7 @@ from benchmarks.training.workloads import Workload
 
 
 def kernel_figures(problem: Problem, least_seconds: Callable[[], float]) -> dict[str, float]:
-    """Bytes are those of float32 operands and results, each counted once."""
+    """Bytes are those of our operands and results, each counted once."""
     seconds = min(least_seconds() for _ in range(ROUNDS))
     nbytes = sum(type.nbytes for type in (*problem.types, problem.result))
     return {

@@ -38,7 +38,9 @@ def _crash_the_driver():
     cl.Program(queue.context, source).build(cache_dir=False).wild(queue, (1,), None, None).wait()
 
 
-def kernel(index, suite, number):
+def kernel(index, suite, number, precision):
+    if precision == "bfloat16":
+        return {"seconds": 1, "error": 0}
     print("A driver's own line")
     if number == 0:
         _crash_the_driver()
@@ -48,7 +50,7 @@ def kernel(index, suite, number):
     return {"seconds": 1, "error": error, "label": SUITES[suite].problems[number].label}
 
 
-def steps(index, suite, name):
+def steps(index, suite, name, precision):
     return {"seconds": 1, "losses": [2.3, 2.2, 2.1 if index is None else 2.2]}
 
 

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from benchmarks.gpu import machine, stages
+from benchmarks.gpu import machine, stages, targets
 from benchmarks.gpu.child import ROOT, Child, Fault
-from benchmarks.gpu.report import SIMULATED, Status
+from benchmarks.gpu.report import SIMULATED, Report, Result, Status
 from benchmarks.gpu.suites import SUITES
 from tests.benchmarks import drivers
 from workers.devices import libraries
@@ -65,10 +65,15 @@ def test_it_runs_through_on_a_simulated_gpu_with_few_packages(
     assert {"GPU"} < {x["kind"] for x in report["devices"] if x["checks"]}
     found = {name: [x for x in report["results"] if x["stage"] == name] for name in stages.SHARES}
     assert [x["figures"]["gflops"] > 0 for x in found["tuning"][:-1]] == [True, True]
-    assert [x["subject"] for x in found["kernels"]] == [x.label for x in SMALL.problems]
+    assert [(x["subject"], x["system"]) for x in found["kernels"]] == [
+        (x.label, system)
+        for x in SMALL.problems
+        for system in ("ours", "ours bfloat16")[: 1 + x.is_tiled]
+    ]
     assert all(x["figures"]["error"] < 1e-6 < x["figures"]["seconds"] for x in found["kernels"])
-    ours, reference = (x["figures"]["losses"] for x in found["steps"])
-    assert [x["system"] for x in found["steps"]] == ["ours", "numpy"]
+    ours, rounded, reference = (x["figures"]["losses"] for x in found["steps"])
+    assert [x["system"] for x in found["steps"]] == ["ours", "ours bfloat16", "numpy"]
+    assert rounded != ours and not report["targets"]
     assert ours == pytest.approx(reference, 1e-5) and ours[-1] < ours[0]
 
 
@@ -125,7 +130,7 @@ def faulty(tmp_path, monkeypatch):
 
 
 def statuses(report, stage):
-    return [x.status for x in report.results if x.stage == stage]
+    return [x.status for x in report.results if x.stage == stage and x.system != "ours bfloat16"]
 
 
 def test_each_fault_costs_one_result_and_fails_the_run(faulty):
@@ -138,7 +143,7 @@ def test_each_fault_costs_one_result_and_fails_the_run(faulty):
     assert report.results[4].figures == {"rates": [["product_nn", "c", 7.0]]}
     assert statuses(report, "kernels") == ["crashed", "failed", "wrong", "wrong", *["passed"] * 4]
     assert "ended with status -" in table and "MemoryError: no room" in table
-    assert report.results[-3].figures["label"] == report.results[-3].subject
+    assert report.results[-4].figures["label"] == report.results[-4].subject
     assert statuses(report, "steps") == ["wrong", "passed"]
     assert [len(x["results"]) for x in on_disk] == list(range(len(report.results)))
     assert on_disk[-1]["results"][-1]["status"] == "unchecked" and not on_disk[-1]["finished"]
@@ -174,6 +179,21 @@ def test_it_keeps_to_its_time_whatever_hangs(hanging, hung, tmp_path, monkeypatc
     assert "hung" in statuses(run.report, hung)
     for stage in set(stages.SHARES) - {hung}:
         assert set(statuses(run.report, stage)) == {"passed"}
+
+
+@pytest.mark.parametrize(("is_hopper", "said"), [(True, "0.60×, met"), (False, "0.60×, MISSED")])
+def test_each_precision_is_held_to_pytorchs_own(is_hopper, said):
+    times = {"ours": 10, "ours bfloat16": 5, "pytorch float32": 9.5, "pytorch bfloat16": 3}
+    report = Report("full", device={"model": "GPU", "driver": "made-up", "is_hopper": is_hopper})
+    for subject in ("4096×4096×4096 NN", "4095×4095×4095 NN"):
+        for system, seconds in times.items():
+            figures = {"seconds": seconds}
+            report.results.append(Result("kernels", subject, system, Status.PASSED, "", figures))
+    report.results[-3].status = Status.WRONG
+    report.targets = list(targets.judged(report))
+    table = "\n".join(report.lines())
+    assert "4096 NN in float32: 0.95×, met" in table and f"4096 NN in bfloat16: {said}" in table
+    assert "4095 NN in bfloat16: not measured" in table and "3000.000 (0.60×)" in table
 
 
 def test_a_hung_call_is_ended_with_all_that_it_started(tmp_path):
