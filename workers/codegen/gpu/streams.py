@@ -126,7 +126,8 @@ def resident(
     """The whole of an operand, in local memory and padded to `depth`. A barrier must follow."""
     stream = _stream(program, Ring(held, depth, 1), source, read, "resident")
     program.add(*stream.start(program, stream.tiles, 0, end))
-    program.add(*[ir.Commit(), ir.Await(0)] * stream.is_direct)
+    if stream.is_direct:
+        program.add(ir.Commit(), ir.Await(0))
     return stream.tiles
 
 
