@@ -24,7 +24,7 @@ from workers.support.disk_cache import cache_folder
 PACKAGES = (
     *("cachetools", "cloudpickle", "filelock", "jinja2", "markupsafe", "msgspec", "numpy"),
     *("platformdirs", "psutil", "pyopencl", "pytools", "siphash24", "typing_extensions"),
-    *("lazy_loader", "packaging"),
+    *("lazy_loader", "ml_dtypes", "packaging"),
 )
 SMALL = SUITES["small"]
 
