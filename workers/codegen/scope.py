@@ -178,17 +178,27 @@ class Scope:
             "}",
         ]
         gathered = f"{'-' if dtype.is_bool else ''}vload{width}(0, {lanes})"
-        if not isinstance(expression, Load) or strides[0] != 1 or None in strides:
+        if None in strides:
             return gathered
-        # Bounds that hold for the first lane and the last hold for all, as they mostly do.
+        if isinstance(expression, Inside):
+            whole = "-1"
+        elif isinstance(expression, Load) and strides[0] == 1:
+            offset = expression.offset.c(self.names)
+            whole = arithmetic.load(expression.buffer, offset, dtype, width)
+        else:
+            return gathered
+        # A bound that holds, or fails, for the first lane and the last does so for all.
         last = self.names | {self.lane: f"({self.names[self.lane]} + {width - 1})"}
-        inside = (bound.c(names) for bound in expression.bounds for names in (self.names, last))
-        whole = arithmetic.load(expression.buffer, expression.offset.c(self.names), dtype, width)
+        ends = [(bound.c(self.names), bound.c(last)) for bound in expression.bounds]
+        inside = (f"{first} && {final}" for first, final in ends)
+        outside = (f"!({first} || {final})" for first, final in ends)
         name = self._fresh("run")
         self._lines[-4:] = [
             f"{vector} {name};",
             f"if ({' && '.join(inside)}) {{",
             f"{name} = {whole};",
+            f"}} else if ({' || '.join(outside)}) {{",
+            f"{name} = 0;",
             "} else {",
             *self._lines[-4:],
             f"{name} = {gathered};",

@@ -131,8 +131,8 @@ def _masks(
             parts = [(x, step) for x in inputs]
         elif inner := _same_test(test):
             parts = [(inner.test, step if inner.agrees else opposite)]
-        elif order := _order(test, shape):
-            yield replace(step, change=Change.ORDER), order
+        elif orders := _orders(test, step.keeps, shape):
+            yield from ((replace(step, change=Change.ORDER), order) for order in orders)
             return
         if parts:
             yield from (x for part in parts for x in _masks(*part, shape, depth + 1))
@@ -170,15 +170,22 @@ def _adds_axes(node: Node) -> bool:
     return len(old) <= len(new) and all(map(surely_equal, reversed(old), reversed(new)))
 
 
-def _order(test: Node, shape: Shape) -> tuple[Operand, Operand] | None:
-    """The two sides of a comparison of integers, with the sources' terms on the left."""
-    if test.primitive not in (each.less, each.less_equal):
-        return None
+def _orders(test: Node, keeps: bool, shape: Shape) -> list[tuple[Operand, Operand]]:
+    """An equality, as of the documents that are packed into one row, is two orders."""
+    is_equality = keeps and test.primitive is each.equal
+    if not (is_equality or test.primitive in (each.less, each.less_equal)):
+        return []
     if test.inputs[0].type.dtype.dtype.kind != "i":
-        return None
-    terms = [*_terms(test.inputs[0], False), *_terms(test.inputs[1], True)]
-    if any(all(_varies_along(x)) for x, _ in terms):
-        return None
+        return []
+    a, b = test.inputs
+    if any(all(_varies_along(x)) for side in (a, b) for x, _ in _terms(side, False)):
+        return []
+    return [_order(test, *pair, shape) for pair in [(a, b), (b, a)][: 1 + is_equality]]
+
+
+def _order(test: Node, low: Node, high: Node, shape: Shape) -> tuple[Operand, Operand]:
+    """The two sides of a comparison of integers, with the sources' terms on the left."""
+    terms = [*_terms(low, False), *_terms(high, True)]
 
     def side(is_left: bool, emit: Emitter, scores: Shape) -> Node:
         total = emit.number(test, int(is_left and test.primitive is each.less), dtypes.int64)

@@ -62,6 +62,11 @@ def causal(offset=0):
     return df.range(S)[None] <= df.range(T)[:, None] + offset
 
 
+def same_document():
+    documents = df.placeholder_with_default(np.arange(S) // 3, [S])
+    return df.equal(documents[:T, None], documents[None])
+
+
 def where(mask, x, fill):
     return df.where(df.broadcast_to(mask, x.shape), x, df.fill(x.shape, np.float64(fill)))
 
@@ -77,6 +82,7 @@ BY_HAND = {
     "bias": lambda s: df.nn.dropout(df.nn.softmax(s + RNG.normal(size=S)), rate=0.3, seed=1),
     "order": lambda s: (e := df.exp(where(causal(), s, -np.inf))) / df.reduce_sum(e, -1, True),
     "order order": lambda s: df.nn.softmax(where(causal(3) & ~causal(-2), s, -np.inf)),
+    "order order order": lambda s: df.nn.softmax(where(causal() & same_document(), s, -np.inf)),
 }
 
 

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from itertools import takewhile
 
-from dataflow.ir.attention import AttentionOp, Change, FlashAttentionGrad, Step
+from dataflow.ir.attention import AttentionOp, FlashAttentionGrad
 from workers.codegen import launch
 from workers.codegen.attention.operands import template_names
 from workers.codegen.cpu.packing import Packing
@@ -36,7 +35,6 @@ def generate(jobs: Jobs) -> tuple[Stage, ...]:
         "side": side,
         "each": each,
         "is_gradient": is_gradient,
-        "final_steps": len(list(takewhile(_leaves_hidden, reversed(op.steps)))),
     }
     shared = {"heads": sizes.heads, "groups": sizes.groups}
     shared |= {"targets": sizes.targets, "sources": sizes.sources}
@@ -67,8 +65,3 @@ def _rows_each(side: int, depth: int, local_memory: int) -> int:
         return each * ceil_div(depth, side) <= _MOST_SUMS and local_bytes <= local_memory
 
     return next(filter(fits, (4, 2)), 1)
-
-
-def _leaves_hidden(step: Step) -> bool:
-    """Whether a score of -inf stays so."""
-    return step.change is Change.BIAS or (step.hides and step.is_absolute)

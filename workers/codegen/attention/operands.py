@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from dataflow import dtypes
 from dataflow.dtypes import DType
-from dataflow.ir.attention import UNIFORM_BITS, AttentionOp, Change
+from dataflow.ir.attention import UNIFORM_BITS, AttentionOp, Change, Step
 from dataflow.ir.strides import Axis, Strides
 from dataflow.primitives import elementwise as each
 from dataflow.support.symbolic.arithmetic import surely_equal
@@ -111,11 +112,17 @@ def template_names(
         },
         "is_safe": op.is_safe,
         "is_clang": jobs.target.is_clang,
+        "final_steps": len(list(takewhile(_leaves_hidden, reversed(op.steps)))),
         "Change": Change,
         "uniform_bits": UNIFORM_BITS,
         "number": partial(arithmetic.literal, dtype=dtypes.float32),
         "tanh": lambda x: arithmetic.apply(each.tanh, (x,), dtypes.float32, lanes, helpers),
     }
+
+
+def _leaves_hidden(step: Step) -> bool:
+    """Whether a score of -inf stays so."""
+    return step.change is Change.BIAS or (step.hides and step.is_absolute)
 
 
 def _offsets(index: str, axis: Axis, meaning: str) -> list[str]:

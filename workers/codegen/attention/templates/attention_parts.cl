@@ -226,10 +226,16 @@ vec line{{ s }}[SOURCES / LANES];
 
 {#
   Defines `count`: the block's sources, less those at its end that no target of panel p can see.
+  It goes on to the next panel if an order hides them all.
   A bound on each source's scores goes through the steps, starting from more than any product.
 #}
 % macro count_visible()
 int count = width;
+% for step, operands in steps
+% if step.change == Change.ORDER and loop.revindex <= final_steps
+if ({{ hidden_by_order(step, loop.index0, ("first_place%d" if step.keeps else "last_place%d") % loop.index0) }}) continue;
+% endif
+% endfor
 % if steps | selectattr("0.hides") | list or has_bias
 % for step, operands in steps
 % set s = loop.index0
@@ -249,8 +255,6 @@ for (int k = 0; k * LANES < width; k++) {
     }
     line{{ s }}[k] = weakest;
 }
-% elif step.change == Change.ORDER and step.is_absolute and loop.last
-if ({{ hidden_by_order(step, s, ("first_place%d" if step.keeps else "last_place%d") % s) }}) count = 0;
 % endif
 % endfor
 vec lowest = largest[p][0];
