@@ -14,12 +14,11 @@ from dataflow.ir.patterns import op, rule
 from dataflow.ir.rewriter import Rewriter, rewrite
 from dataflow.passes.scatters import separate_scatter
 from dataflow.primitives.base import Contraction, Primitive
-from dataflow.primitives.convolution import ConvFilterGrad
 from dataflow.primitives.elementwise import Cast, Elementwise
-from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.standalone import needs_opencl
 from dataflow.support import switches
-from placement.topology import Device, Topology
+from placement.targets.pooled import PooledFilterGrad, PooledInputGrad
+from placement.topology import Topology
 
 _DEEPEST_VIEW = 6
 
@@ -41,23 +40,14 @@ def unwidened(emit: Rewriter, x: Node) -> Node | None:
     return _on_halves(emit, x) if _half_behind(emit, x, _DEEPEST_VIEW) else None
 
 
-def reads_halves(contraction: Node, device: Device) -> bool:
-    """Whether the device has a kernel that takes its half-precision operands."""
-    if isinstance(contraction.primitive, MatMul):
-        return True
-    is_to_filters = isinstance(contraction.primitive, ConvFilterGrad)
-    filters = contraction if is_to_filters else contraction.inputs[1]
-    may_be_depthwise = filters.type.shape[2] == 1
-    is_tiled = device.kind == "GPU" and device.schedule == "gpu" and len(contraction.inputs) == 2
-    return is_tiled and not may_be_depthwise
-
-
 def with_float32_operands(placed: Computation, topology: Topology) -> Computation:
-    def needs_copies(node: Node) -> bool:
-        device = topology.devices[node.device or 0]
-        return any(map(_is_half, node.inputs)) and not reads_halves(node, device)
+    """For the only kernels that cannot read halves: a GPU's pooled gradients."""
 
-    @rule(op(Contraction, where=needs_copies))
+    def needs_copies(node: Node) -> bool:
+        is_tiled = topology.devices[node.device or 0].schedule == "gpu"
+        return is_tiled and any(map(_is_half, node.inputs))
+
+    @rule(op((PooledInputGrad, PooledFilterGrad), where=needs_copies))
     def copy(emit: Rewriter, node: Node) -> Node:
         return emit(node.primitive, *(_widened(emit, x) for x in node.inputs))
 

@@ -49,7 +49,7 @@ def _can_share_a_kernel(
     """Whether there are kernels that do both this pool and the convolution before it."""
     _, _, width, channels = images.shape
     width += sum(window.pads(images.shape[1:3], filters)[1])
-    pixel = (channels + 16) * images.dtype.size
+    pixel = (channels + 16) * max(images.dtype.size, 4)
     return (
         pooling.taps == pooling.window.strides == (2, 2)
         and pooling.window.dilations == window.strides == window.dilations == (1, 1)
@@ -88,7 +88,8 @@ class PooledInputGrad(ConvInputGrad):
         """A CPU pads each row of taps to whole vectors, and then to equal panels of them."""
         height, width, channels, outputs = filters.shape
         run = width * channels + 16
-        return height * outputs * (run + run // (MOST_RUN_VECTORS // 2) + 32) * filters.dtype.size
+        itemsize = max(filters.dtype.size, 4)
+        return height * outputs * (run + run // (MOST_RUN_VECTORS // 2) + 32) * itemsize
 
 
 @dataclass(frozen=True)

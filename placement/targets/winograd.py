@@ -72,7 +72,7 @@ def chosen(primitive: Primitive, result: TensorType, *operands: TensorType) -> P
         filters.shape[:3] == (3, 3, images.shape[3])
         and primitive.window.strides == primitive.window.dilations == (1, 1)
         and min(filters.shape[2:]) >= _FEWEST_CHANNELS
-        and source.shape[3] * source.dtype.size <= _MOST_PIXEL_BYTES
+        and source.shape[3] * result.dtype.size <= _MOST_PIXEL_BYTES
         and all(size >= 4 for size in tiled.shape[1:3])
         and estimate(math.prod(tiled.shape[:3])) >= 4 * _FEWEST_SQUARES
     )

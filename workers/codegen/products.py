@@ -22,6 +22,9 @@ from workers.codegen.cpu import depthwise as in_strips
 from workers.codegen.gpu import tiled
 from workers.codegen.source import Stage, Target
 
+# With fewer channels or columns, a convolution's time goes to finding its pixels.
+_FEWEST_PAIRED = 16
+
 
 def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
     writer = Writer(kernel, target)
@@ -49,6 +52,14 @@ def _method(writer: Writer, geometry: Convolution | FilterGradient) -> ModuleTyp
         return pooled
     if writer.target.schedule == "gpu" and not writer.pooling:
         return tiled
+    if not writer.pooling and _pairs_pay(writer, geometry):
+        return dense
     if isinstance(writer.epilogue.contraction.primitive, Winograd):
         return winograd
     return strips if writer.pooling or strips.suits(writer, geometry) else dense
+
+
+def _pairs_pay(writer: Writer, geometry: Convolution | FilterGradient) -> bool:
+    """They halve the multiplications, as Winograd's method does, and need no transforms."""
+    is_wide = min(geometry.patches.channels, writer.group_columns) >= _FEWEST_PAIRED
+    return is_wide and dense.multiplies_pairs(writer, geometry)

@@ -43,12 +43,13 @@ def heads(rng, rows, inner, columns, flips, row_axes, dtype=np.float32):
 def convolutions(rng, images, filters, window, dtype=np.float32):
     """A convolution and its two gradients."""
     x, w = small(rng, images, dtype), small(rng, filters, dtype)
-    forward = node(Conv(window), x, w)
+    wide = {"wide_result": x.type.dtype.is_half}
+    forward = node(Conv(window, **wide), x, w)
     grad = small(rng, forward.type.shape, dtype)
     return [
         forward,
-        node(ConvInputGrad(window, images[1:3], images[3]), grad, w),
-        node(ConvFilterGrad(window, filters[:2], filters[2]), x, grad),
+        node(ConvInputGrad(window, images[1:3], images[3], **wide), grad, w),
+        node(ConvFilterGrad(window, filters[:2], filters[2], **wide), x, grad),
     ]
 
 
@@ -112,15 +113,16 @@ def alternating(rng, results):
 def pooled_convolutions(rng, images, filters, window, padding="VALID", dtype=np.float32):
     """The cases of a convolution with its bias, ReLU and max-pool, and of its two gradients."""
     x, w = small(rng, images, dtype), small(rng, filters, dtype)
-    active = node(
-        each.relu, node(each.add, node(Conv(window), x, w), small(rng, filters[3:], dtype))
-    )
+    wide = {"wide_result": x.type.dtype.is_half}
+    sums = node(Conv(window, **wide), x, w)
+    active = node(each.relu, node(each.add, sums, small(rng, filters[3:], sums.type.dtype.dtype)))
     pool = Window((2, 2), padding), (2, 2)
     maxima, winners = node(Pool(*pool, each.maximum), active), node(PoolWinner(*pool), active)
     grad = small(rng, maxima.type.shape, dtype)
+    scales = given(grad.primitive.array.astype(sums.type.dtype.dtype))
     won = given(PoolWinner(*pool).evaluate(rng.random(active.type.shape)).astype(np.uint8))
     return [
-        case(node(each.multiply, maxima, grad), winners, rtol=0, atol=0),
-        fused(rng, node(PooledInputGrad(window, images[1:3]), grad, w, won)),
-        plain(node(PooledFilterGrad(window, filters[:2]), x, grad, won)),
+        case(node(each.multiply, maxima, scales), winners, rtol=0, atol=0),
+        fused(rng, node(PooledInputGrad(window, images[1:3], **wide), grad, w, won)),
+        plain(node(PooledFilterGrad(window, filters[:2], **wide), x, grad, won)),
     ]

@@ -1,4 +1,4 @@
-"""A CPU's products of half-precision operands: widened as they are packed, or packed in pairs."""
+"""A CPU's contractions of half-precision operands: widened as they are read, or paired."""
 
 import os
 import re
@@ -11,8 +11,19 @@ import pytest
 
 from dataflow import dtypes
 from dataflow.primitives.matmul import MatMul
+from dataflow.primitives.window import Window
 from dataflow.support import system
-from tests.workers.codegen.contractions import FLIPS, alternating, heads, plain, product, small
+from placement.targets.winograd import chosen
+from tests.workers.codegen.contractions import (
+    FLIPS,
+    alternating,
+    convolutions,
+    heads,
+    plain,
+    pooled_convolutions,
+    product,
+    small,
+)
 from tests.workers.codegen.harness import (
     DEVICE,
     backend,
@@ -66,6 +77,36 @@ def test_halves_are_widened_as_they_are_packed(rng):
     check(widening, cases)
 
 
+def test_convolutions_multiply_pairs(rng):
+    """Regions have odd counts of pixels, and runs of channels end inside a vector."""
+    results = convolutions(rng, (3, 13, 11, 22), (3, 3, 22, 70), Window((2, 1), "SAME"), BFLOAT)
+    cases = alternating(rng, results)
+    assert all("dot_pairs" in pairing().source(each.kernel) for each in cases)
+    check(pairing(compute_units=3), cases)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("half", [BFLOAT, np.float16], ids=["bfloat16", "float16"])
+def test_every_method_of_convolution_widens_halves(rng, half):
+    same, strided = Window((1, 1), "SAME"), Window((2, 2), "VALID")
+    shapes = [
+        ((2, 12, 11, 13), (3, 3, 13, 20), same),
+        ((2, 17, 19, 3), (3, 3, 3, 20), strided),
+        ((2, 5, 5, 42), (3, 2, 21, 38), strided),
+        ((2, 9, 9, 20), (3, 3, 1, 20), same),
+        ((2, 9, 9, 5), (2, 2, 1, 10), strided),
+    ]
+    results = [x for each in shapes for x in convolutions(rng, *each, half)]
+    marked = (node(chosen(x.primitive, x.type, *x.operand_types), *x.inputs) for x in results)
+    cases = alternating(rng, marked)
+    cases += pooled_convolutions(rng, (2, 10, 9, 16), (3, 3, 16, 24), same, dtype=half)
+    widening = backend("cpu", features=())
+    source = "".join(widening.source(x.kernel) for x in cases)
+    methods = "winograd_filter strip_filter narrow pack_filters depthwise_filter pooled_filter"
+    assert [x for x in methods.split() if f"cpu_{x}" not in source] == []
+    check(widening, cases)
+
+
 def run_ragged_products():
     """With an infinity after each row's last term, which an odd sum must not pair with it."""
     rng = np.random.default_rng(0)
@@ -76,6 +117,7 @@ def run_ragged_products():
         for operand in result.inputs:
             operand.primitive.array[1, 0] = np.inf
     results.append(heads(rng, 7, 9, 5, FLIPS[1], (-3, -4, -2), BFLOAT))
+    results += convolutions(rng, (1, 4, 5, 18), (3, 2, 18, 17), Window((1, 2), "SAME"), BFLOAT)
     vectors = [
         product(rng, 1, 37, 21, FLIPS[1], dtype=BFLOAT),
         product(rng, 21, 37, 1, FLIPS[2], dtype=np.float16),

@@ -22,6 +22,7 @@ from placement.fusion.kernel import Kernel
 from placement.targets.scratch import most_splits
 from workers.codegen.contraction.geometry import Product, geometry_of
 from workers.codegen.contraction.pooling import PoolingEpilogue
+from workers.codegen.cpu.packing import Operand, Packing
 from workers.codegen.epilogue import Epilogue
 from workers.codegen.launch import ceil_div
 from workers.codegen.source import ALONE, Stage, Target, c_type, count, index_type, render
@@ -133,6 +134,8 @@ class Writer:
         scalar = c_type(self.summed)
         cast = "" if self.summed is self.dtype else f"(global const {scalar} *)"
         a, b, *winners = (f"{cast}in{number}" for number in self.epilogue.operands)
+        packing = Packing(self.dtype.is_floating)
+        from_a, from_b = (Operand(packing, x.dtype) for x in self.epilogue.operand_types[:2])
         return render(
             f"{spec.template}.cl",
             a=a,
@@ -150,7 +153,12 @@ class Writer:
             is_split=spec.splits > 1,
             is_ragged=self.is_ragged,
             written_out=written_out,
-            **{"multiply_add": self._multiply_add, **spec.names},
+            **{
+                "multiply_add": self._multiply_add,
+                "from_a": from_a,
+                "from_b": from_b,
+                **spec.names,
+            },
             **names,
         )
 

@@ -22,6 +22,7 @@ from dataflow.support.symbolic.size import estimate, varies
 from placement.targets.scratch import most_row_splits
 from workers.codegen.contraction.geometry import Convolution, FilterGradient, Patches, Product
 from workers.codegen.contraction.writer import StageSpec, Writer, split_count
+from workers.codegen.cpu.packing import Operand
 from workers.codegen.cpu.tiles import (
     Tile,
     busy_units,
@@ -172,7 +173,8 @@ def _matvec_blocks(
 
 def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
     patches, itemsize, tile = convolution.patches, writer.dtype.size, choose_tile(writer)
-    panels = _panels(writer, tile, _PANEL_BYTES // (patches.depth * itemsize))
+    left, right = _operands(writer, convolution)
+    panels = _panels(writer, tile, _PANEL_BYTES // (left.packing.steps(patches.depth) * itemsize))
     extent = (patches.groups, patches.pixels, patches.depth)
     largest = (patches.pixels, panels * tile.columns)
     grid = choose_grid(writer, tile, extent, largest, may_split=False)
@@ -186,20 +188,22 @@ def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
         "cpu_pack_filters",
         (ceil_div(writer.group_columns, tile.columns), patches.taps, patches.groups),
         {},
-        {"tile": tile, "patches": patches, "reverse": convolution.reverse, "in_scratch": True},
+        {"tile": tile, "patches": patches, "reverse": convolution.reverse, "in_scratch": True}
+        | {"from_b": right},
     )
     spec = StageSpec(
         "cpu_convolution",
         (shares, grid.across, patches.groups),
         {"images": patches.images, "shares": shares, "block_columns": grid.block_columns},
-        {"tile": tile, "panels": panels, "long_sum": patches.depth > _LONG_SUM} | _names(patches),
+        {"tile": tile, "panels": panels, "long_sum": patches.depth > _LONG_SUM}
+        | _names(patches, left, right),
     )
-    return [writer.stage(packing), *writer.stages(spec)]
+    return [writer.stage(packing), *map(left.packing.used_by, writer.stages(spec))]
 
 
 def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
     patches, rows = gradient.patches, gradient.patches.depth
-    tile = choose_tile(writer, rows)
+    tile, (left, right) = choose_tile(writer, rows), _operands(writer, gradient)
     panels = _panels(writer, tile, _GRADIENT_COLUMNS)
     width = panels * tile.columns
     # Each kept row also has an entry in two tables, so narrow ones are not much cheaper.
@@ -213,9 +217,10 @@ def filter_gradient(writer: Writer, gradient: FilterGradient) -> list[Stage]:
         (grid.across, grid.down, patches.groups * grid.splits),
         grid.sizes | {"images": patches.images},
         {"tile": tile, "depth": _GRADIENT_DEPTH, "panels": panels, "kept_rows": kept_rows}
-        | _names(patches),
+        | _names(patches, left, right),
     )
-    return writer.stages(spec)
+    summing, *others = writer.stages(spec)
+    return [left.packing.used_by(summing), *others]
 
 
 def _panels(writer: Writer, tile: Tile, most_columns: int) -> int:
@@ -225,5 +230,16 @@ def _panels(writer: Writer, tile: Tile, most_columns: int) -> int:
     return fitting if varies(needed) else even_part(needed, fitting)
 
 
-def _names(patches: Patches) -> dict[str, Any]:
-    return {"patches": patches, "bands_y": patches.y.bands(), "bands_x": patches.x.bands()}
+def multiplies_pairs(writer: Writer, geometry: Convolution | FilterGradient) -> bool:
+    """A convolution pairs neighbouring channels, and a filter gradient successive pixels."""
+    may_pair = isinstance(geometry, FilterGradient) or geometry.patches.channels % 2 == 0
+    return operands_of(writer, may_pair)[0].packing.terms > 1
+
+
+def _operands(writer: Writer, geometry: Convolution | FilterGradient) -> tuple[Operand, Operand]:
+    return operands_of(writer, multiplies_pairs(writer, geometry))
+
+
+def _names(patches: Patches, left: Operand, right: Operand) -> dict[str, Any]:
+    names = {"from_a": left, "from_b": right, "multiply_add": left.packing.multiply_add}
+    return names | {"patches": patches, "bands_y": patches.y.bands(), "bands_x": patches.x.bands()}

@@ -132,6 +132,10 @@ class Operand:
     def is_widened(self) -> bool:
         return self.dtype.is_half and self.packing.terms == 1
 
+    def load(self, pointer: str, count: int = 1) -> str:
+        """Single terms, whatever the packing."""
+        return widened(self.dtype, pointer, count)
+
     def along(self, pointer: str, count: int) -> str:
         return self.packing.along(self.dtype, pointer, count)
 

@@ -106,6 +106,9 @@ def suits(writer: Writer, geometry: Convolution | FilterGradient) -> bool:
 def convolution(writer: Writer, convolution: Convolution) -> list[Stage]:
     patches, windows = convolution.patches, writer.pooling.windows if writer.pooling else None
     strip = strip_of(patches, writer.dtype.size, windows, patches.y.pixels + 1)
+    if writer.epilogue.operand_types[0].dtype.is_half:
+        # The copy widens each value once.
+        strip = replace(strip, in_place=False)
     widths = [phase.pixels for phase in strip.phases_x]
     if writer.columns < _NARROWEST:
         # Three columns of four pixels use every register.

@@ -8,7 +8,8 @@ enum { LANES = {{ lanes }}, VECTORS = {{ vectors }}, BLOCKS = ({{ columns }} + L
 const {{ index }} source_height = {{ y.sources }}, source_width = {{ x.sources }}, source_channels = {{ patches.pitch }};
 const {{ index }} image_height = {{ y.pixels }}, image_width = {{ x.pixels }}, columns = {{ columns }};
 const int taps_y = {{ y.taps }}, taps_x = {{ x.taps }};
-global const scalar *a = {{ a }}, *b = {{ b }};
+global const {{ from_a.element }} *a = {{ a }};
+global const {{ from_b.element }} *b = {{ b }};
 {%- endmacro %}
 
 {# The last vector overlaps the one before it, so that every lane exists. #}
@@ -21,11 +22,11 @@ for (int v = 0; v < VECTORS; v++) {
 {%- endmacro %}
 
 {# The values at `line[n * times / over]`, for the LANES columns n from `column` on. #}
-{% macro load(line, times=1, over=1) -%}
+{% macro load(operand, line, times=1, over=1) -%}
 {% if lanes > 1 and times == over -%}
-vload{{ lanes }}(0, {{ line }} + column)
+{{ operand.load(line ~ " + column", lanes) }}
 {%- else -%}
-(vec)({% for n in range(lanes) %}({{ line }})[(column + {{ n }}) * {{ times }} / {{ over }}]{{ ", " if not loop.last }}{% endfor %})
+(vec)({% for n in range(lanes) %}{{ operand.load("%s + (column + %d) * %s / %s" % (line, n, times, over)) }}{{ ", " if not loop.last }}{% endfor %})
 {%- endif %}
 {%- endmacro %}
 

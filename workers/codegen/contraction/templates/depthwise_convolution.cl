@@ -21,15 +21,15 @@ for ({{ index }} row = first; row < end; row++) {
             #pragma unroll {{ patches.x.taps if patches.x.taps <= 7 else 1 }}
             for (int j = 0; j < taps_x; j++) {
                 {{ depthwise.find_source("x", patches.x, "j") }}
-                global const scalar *values = a + ((image * source_height + source_y) * source_width + source_x) * source_channels;
+                global const {{ from_a.element }} *values = a + ((image * source_height + source_y) * source_width + source_x) * source_channels;
                 % if reverse
-                global const scalar *weights = b + ((taps_y - i) * taps_x - 1 - j) * source_channels;
+                global const {{ from_b.element }} *weights = b + ((taps_y - i) * taps_x - 1 - j) * source_channels;
                 for (int c = 0; c < {{ terms }}; c++) {
-                    {{ depthwise.each_vector("sums[v] = fma(%s, %s, sums[v]);" % (depthwise.load("values + c", terms), depthwise.load("weights + c", terms))) }}
+                    {{ depthwise.each_vector("sums[v] = fma(%s, %s, sums[v]);" % (depthwise.load(from_a, "values + c", terms), depthwise.load(from_b, "weights + c", terms))) }}
                 }
                 % else
-                global const scalar *weights = b + (i * taps_x + j) * columns;
-                {{ depthwise.each_vector("sums[v] = fma(%s, %s, sums[v]);" % (depthwise.load("values", 1, group_columns), depthwise.load("weights"))) }}
+                global const {{ from_b.element }} *weights = b + (i * taps_x + j) * columns;
+                {{ depthwise.each_vector("sums[v] = fma(%s, %s, sums[v]);" % (depthwise.load(from_a, "values", 1, group_columns), depthwise.load(from_b, "weights"))) }}
                 % endif
             }
         }

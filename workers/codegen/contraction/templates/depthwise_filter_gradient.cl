@@ -26,8 +26,8 @@ for ({{ index }} k0 = first; k0 < end; k0 += DEPTH) {
         #pragma unroll
         for (int t = 0; t < TAPS; t++) {
             {{ depthwise.find_source("x", patches.x, "(first_tap + t)") }}
-            global const scalar *values = a + ((image * source_height + source_y) * source_width + source_x) * source_channels;
-            {{ depthwise.each_vector("sums[t][v] = fma(%s, %s, sums[t][v]);" % (depthwise.load("values", 1, group_columns), depthwise.load("b + k * columns"))) }}
+            global const {{ from_a.element }} *values = a + ((image * source_height + source_y) * source_width + source_x) * source_channels;
+            {{ depthwise.each_vector("sums[t][v] = fma(%s, %s, sums[t][v]);" % (depthwise.load(from_a, "values", 1, group_columns), depthwise.load(from_b, "b + k * columns"))) }}
         }
     }
     {{ each("totals[t][v] += sums[t][v];") }}

@@ -4,13 +4,14 @@
 // A work-item owns some panels of the filters, and a share of the pixels of every region. A tile's
 // rows are pixels of one region, so they use the same taps and read the image where it lies.
 {{ cpu.declarations() }}
-global const scalar *a = {{ a }};
+global const {{ from_a.element }} *a = {{ a }};
 {{ image.declarations() }}
 
 const long group = id2, first_column = group * group_columns + id1 * block_columns;
 const int width = min(block_columns, group_columns - id1 * block_columns);
 a += group * channels;
-const long panel_size = taps_y * taps_x * channels * PANEL;
+enum { TERMS = {{ from_a.packing.terms }} };
+const long steps = channels / TERMS, panel_size = taps_y * taps_x * steps * PANEL;
 global const scalar *panels = (global const scalar *)scratch
     + (group * ((group_columns + PANEL - 1) / PANEL) + id1 * block_columns / PANEL) * panel_size;
 vec sums[TILE_ROWS][{{ panels }} * VECTORS];
@@ -46,15 +47,15 @@ for (int region = 0; region < REGIONS; region++) {
             for (int i = 0; i < down.taps; i++) {
                 % if adjacent
                 // Adjacent taps read adjacent pixels, so a row of them is one run.
-                const long j = 0, run = across.taps * channels;
+                const long j = 0, run = across.taps * steps;
                 % else
-                const long run = channels;
+                const long run = steps;
                 for (long j = 0; j < across.taps; j++) {
                 % endif
                 const long tap = (down.tap + i * tap_step_y) * taps_x + across.tap + j * tap_step_x;
-                global const vec *filters = (global const vec *)(panels + p * panel_size + tap * channels * PANEL);
-                global const scalar *values = a + (i * tap_stride_y * source_width + j * tap_stride_x) * pitch;
-                {{ cpu.accumulate("run", "values[sources[r] + k]", "filters[k * VECTORS + v]", high, patches.channels >= 8) }}
+                global const vec *filters = (global const vec *)(panels + p * panel_size + tap * steps * PANEL);
+                global const {{ from_a.element }} *values = a + (i * tap_stride_y * source_width + j * tap_stride_x) * pitch;
+                {{ cpu.accumulate("run", from_a.along("values + sources[r] + k * TERMS", 1), "filters[k * VECTORS + v]", high, patches.channels >= 8) }}
                 % if not adjacent
                 }
                 % endif

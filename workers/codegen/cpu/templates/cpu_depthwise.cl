@@ -49,9 +49,9 @@ ahead += run, source_ahead += run * {{ y.stride * x.stride }} / {{ y.spacing * x
 {%- endmacro %}
 
 {# Copies a block's channels of one pixel of an operand. #}
-% macro copy(vectors, operand, pixel)
+% macro copy(vectors, operand, buffer, pixel)
 #pragma unroll
-for (int v = 0; v < BLOCK; v++) {{ vectors }}[v] = vload{{ tile.lanes }}(0, {{ operand }} + ({{ pixel }}) * columns + {{ start("v") }});
+for (int v = 0; v < BLOCK; v++) {{ vectors }}[v] = {{ operand.load("%s + (%s) * columns + %s" % (buffer, pixel, start("v")), tile.lanes) }};
 {%- endmacro %}
 
 % macro fill_strip()
@@ -62,7 +62,7 @@ for (long source_y = top; source_y < bottom; source_y++) {
         vec *vectors = strip[(source_y - top) * pitch + s];
         const long source = (image * source_height + source_y) * source_width + left + s;
         if ((ulong)(left + s) < source_width) {
-            {{ copy("vectors", a, "source") }}
+            {{ copy("vectors", from_a, a, "source") }}
         } else {
             #pragma unroll
             for (int v = 0; v < BLOCK; v++) vectors[v] = 0;

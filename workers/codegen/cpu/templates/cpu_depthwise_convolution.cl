@@ -10,7 +10,7 @@ for (long cell = cells * id0 / shares; cell < cells * (id0 + 1) / shares; cell++
     for (long first_column = 0; first_column < columns; first_column += BLOCK * LANES) {
         SHORT_LOOP
         for (int tap = 0; tap < TAPS_Y * TAPS_X; tap++) {
-            {{ depthwise.copy("weights[tap]", b, "TAPS_Y * TAPS_X - 1 - tap" if reverse else "tap") }}
+            {{ depthwise.copy("weights[tap]", from_b, b, "TAPS_Y * TAPS_X - 1 - tap" if reverse else "tap") }}
         }
         {{ depthwise.fill_strip() }}
         const int vectors = min((long)BLOCK, (columns - first_column + LANES - 1) / LANES);

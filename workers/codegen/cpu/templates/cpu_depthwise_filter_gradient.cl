@@ -22,7 +22,7 @@ for (long cell = cells * split / splits; cell < cells * (split + 1) / splits; ce
             SHORT_LOOP
             for (long x = first_x; x < end_x; x++) {
                 const long row = (image * image_height + y) * image_width + x;
-                {{ depthwise.copy("gradients[(y - first_y) * cell_width + x - first_x]", b, "row") }}
+                {{ depthwise.copy("gradients[(y - first_y) * cell_width + x - first_x]", from_b, b, "row") }}
                 {{ depthwise.fetch_ahead([b]) }}
             }
         }

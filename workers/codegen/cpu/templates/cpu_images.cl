@@ -29,9 +29,9 @@ vec (*sums)[{{ rest | join("][") }}] = (void *)all_sums;
 {# One tap's weights for channel c and the columns from `column` on. #}
 {% macro weights(tap) -%}
 {% if reverse -%}
-(vec)({% for lane in range(tile.lanes) %}b[(({{ patches.taps - 1 }} - {{ tap }}) * columns + column + {{ lane }}) * channels + c]{{ ", " if not loop.last }}{% endfor %})
+(vec)({% for lane in range(tile.lanes) %}{{ from_b.load("b + ((%d - %s) * columns + column + %d) * channels + c" % (patches.taps - 1, tap, lane)) }}{{ ", " if not loop.last }}{% endfor %})
 {%- else -%}
-vload{{ tile.lanes }}(0, b + ({{ tap }} * channels + c) * columns + column)
+{{ from_b.load("b + (%s * channels + c) * columns + column" % tap, tile.lanes) }}
 {%- endif %}
 {%- endmacro %}
 
@@ -45,9 +45,9 @@ for (int r = 0; r < {{ rows }}; r++) {
         for (long j = 0; j < {{ width }} * channels; j++) to[j] = 0;
         continue;
     }
-    global const scalar *from = a + ((image * source_height + source_y) * source_width + {{ [left, 0] | max }}) * channels;
+    global const {{ from_a.element }} *from = a + ((image * source_height + source_y) * source_width + {{ [left, 0] | max }}) * channels;
     for (long j = 0; j < {{ before }} * channels; j++) to[j] = 0;
-    for (long j = 0; j < {{ inside }} * channels; j++) to[{{ before }} * channels + j] = from[j];
+    for (long j = 0; j < {{ inside }} * channels; j++) to[{{ before }} * channels + j] = {{ from_a.load("from + j", 1) }};
     for (long j = {{ before + inside }} * channels; j < {{ width }} * channels; j++) to[j] = 0;
 }
 {%- endmacro %}

@@ -6,7 +6,8 @@
 enum { WINDOWS_Y = {{ windows[0] }}, WINDOWS_X = {{ windows[1] }}, BAND = {{ band }}, BANDS = (WINDOWS_Y + BAND - 1) / BAND };
 enum { PIXEL = ({{ patches.channels }} + LANES - 1) / LANES, WIDTH = 2 * WINDOWS_X + {{ patches.x.taps - 1 }}, LINE = WIDTH * PIXEL };
 enum { ROWS = 2 * BAND + {{ patches.y.taps - 1 }}, RUN_PANELS = {{ panels }}, PARTS = {{ patches.y.taps }} * RUN_PANELS, BLOCK = {{ block }}, CHUNK = {{ chunk }} };
-global const scalar *a = {{ a }}, *b = {{ b }};
+global const {{ from_a.element }} *a = {{ a }};
+global const {{ from_b.element }} *b = {{ b }};
 const long first_column = id0 * BLOCK, split = id1;
 const int width = min((long)BLOCK, columns - first_column);
 
@@ -23,9 +24,9 @@ for (long band = images * BANDS * split / splits; band < images * BANDS * (split
         for (int x = 0; x < WIDTH; x++) {
             const long source_y = 2 * top + r - {{ patches.y.before }}, source_x = x - {{ patches.x.before }};
             const bool exists = (ulong)source_y < source_height && (ulong)source_x < source_width;
-            global const scalar *pixel = a + ((image * source_height + source_y) * source_width + source_x) * channels;
+            global const {{ from_a.element }} *pixel = a + ((image * source_height + source_y) * source_width + source_x) * channels;
             for (long v = 0; v < PIXEL; v++) {
-                const vec value = exists ? vload{{ tile.lanes }}(0, pixel + min(v * LANES, channels - LANES)) : (vec)0;
+                const vec value = exists ? {{ from_a.load("pixel + min(v * LANES, channels - LANES)", tile.lanes) }} : (vec)0;
                 strip[r * LINE + x * PIXEL + v] = value, {{ lists.watch("value") }};
             }
         }
@@ -43,7 +44,7 @@ for (long band = images * BANDS * split / splits; band < images * BANDS * (split
             #pragma unroll 1
             for (int w = first_window; w < first_window + chunk; w++) {
                 const long at = ((image * WINDOWS_Y + top) * WINDOWS_X + w) * columns + column;
-                {{ scalar }}8 value = vload8(0, b + at);
+                {{ scalar }}8 value = {{ from_b.load("b + at", 8) }};
                 int8 winner = convert_int8(vload8(0, {{ winners }} + at)), kept = convert_int8(value != 0) & (winner < 4);
                 if (turns > 1) {
                     {{ shared.skip_padding("2 * (top + w / WINDOWS_X) + turn / 2", "w % WINDOWS_X * 2 + turn % 2", patches.y.pixels, patches.x.pixels) }}

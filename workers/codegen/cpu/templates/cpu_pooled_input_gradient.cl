@@ -7,7 +7,7 @@
 {{ shared.declarations() }}
 enum { WINDOWS_Y = {{ windows[0] }}, WINDOWS_X = {{ windows[1] }}, BAND = {{ band }}, PASS = {{ depth }} };
 enum { RUN_PANELS = {{ panels }}, ROWS = 2 * BAND + {{ patches.y.taps - 1 }}, LINE = {{ line }} };
-global const scalar *a = {{ a }};
+global const {{ from_a.element }} *a = {{ a }};
 global const vec *filters = (global const vec *)scratch;
 
 mask flags = 0;
@@ -36,7 +36,7 @@ for (long image = images * id0 / shares; image < images * (id0 + 1) / shares; im
                         #pragma unroll 2
                         for (long k = k0; k < min(k0 + PASS, channels); k += 8) {
                             const long at = min(k, channels - 8);
-                            const {{ scalar }}8 gradient = vload8(0, a + window + at);
+                            const {{ scalar }}8 gradient = {{ from_a.load("a + window + at", 8) }};
                             const {{ mask_type }}8 winner = convert_{{ mask_type }}8(vload8(0, {{ winners }} + window + at));
                             const {{ scalar }}8 won = winner == 2 * dy + dx ? gradient : ({{ scalar }}8)0;
                             end += list_private_{{ scalar }}(won, forced, 255 << (k - at), at - k0, values + end, places + end);

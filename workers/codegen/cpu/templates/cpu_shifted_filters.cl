@@ -3,7 +3,7 @@
 % set taps = patches.taps
 // Copies one vector of one panel of the filters, as [panel][tap][channel][vector].
 {{ shared.declarations(any_sizes=True) }}
-global const scalar *b = {{ b }};
+global const {{ from_b.element }} *b = {{ b }};
 const long column = {{ shared.start("id0") }};
 % if transformed
 {{ winograd.filter_layout() }}

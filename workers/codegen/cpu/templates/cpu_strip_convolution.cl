@@ -7,7 +7,7 @@
 // A work-item owns a share of the bands of rows. A tile's pixels lie at fixed distances in the strip
 // that a band reads, and every tap exists there. The pixels of each phase use the same taps.
 {{ shared.declarations() }}
-global const scalar *a = {{ a }};
+global const {{ from_a.element }} *a = {{ a }};
 enum { BAND = {{ strip.band }}, BANDS = ({{ strip.lines }} + BAND - 1) / BAND, LINE = {{ (axis_x.sources if strip.in_place else strip.width) * patches.channels }} };
 typedef struct { int pixel, pixels, tap, taps, source; } Phase;
 % for name, phases in (("y", strip.phases_y), ("x", strip.phases_x))

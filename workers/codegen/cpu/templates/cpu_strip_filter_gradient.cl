@@ -4,7 +4,8 @@
 // A work-item owns a block of columns, and a split of the bands of rows. It packs a band's gradients
 // into a panel, and multiplies that by the strip of the image that the band reads.
 {{ shared.declarations() }}
-global const scalar *a = {{ a }}, *b = {{ b }};
+global const {{ from_a.element }} *a = {{ a }};
+global const {{ from_b.element }} *b = {{ b }};
 enum { BAND = {{ strip.band }}, BANDS = ({{ strip.lines }} + BAND - 1) / BAND, LINE = {{ strip.width * patches.channels }} };
 enum { WIDTH = {{ strip.phases_x[0].pixels }}, ROWS = {{ patches.depth }}, BLOCK = {{ panels }} };
 const long first_panel = id0 * BLOCK, split = id1;
@@ -38,7 +39,7 @@ for (long band = images * BANDS * split / splits; band < images * BANDS * (split
                 #pragma unroll
                 for (int v = 0; v < VECTORS; v++) {
                     const long at = (first + x) * columns + {{ shared.start("(first_panel + p) * VECTORS + v") }};
-                    const vec gradient = vload{{ tile.lanes }}(0, b + at);
+                    const vec gradient = {{ from_b.load("b + at", tile.lanes) }};
                     % if windows
                     const mask winner = convert_{{ mask_type }}{{ tile.lanes }}(vload{{ tile.lanes }}(0, {{ winners }} + at));
                     #pragma unroll

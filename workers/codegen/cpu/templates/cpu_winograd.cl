@@ -29,7 +29,7 @@ const {{ type }} {{ name }} = {{ name }}2.lo {{ operator }} {{ name }}2.hi;
 {# Declares where the 4 x 4 pixels begin that the square at (image, y, x) reads. #}
 % macro find_patch(first_channel)
 const long top = 2 * y - ({{ patches.y.before }}), left = 2 * x - ({{ patches.x.before }});
-global const scalar *corner = a + ((image * source_height + top) * source_width + left) * channels + {{ first_channel }};
+global const {{ from_a.element }} *corner = a + ((image * source_height + top) * source_width + left) * channels + {{ first_channel }};
 {%- endmacro %}
 
 % macro _transform(count, exists)
@@ -41,7 +41,7 @@ for (long next = 0; next < {{ count }}; next += RUN) {
     for (int i = 0; i < 4; i++) {
         #pragma unroll
         for (int j = 0; j < 4; j++) {
-            d[i][j] = {{ exists }} ? vload{{ source_lanes }}(0, corner + (i * source_width + j) * channels + c) : (run)0;
+            d[i][j] = {{ exists }} ? {{ from_a.load("corner + (i * source_width + j) * channels + c", source_lanes) }} : (run)0;
         }
     }
     % for i, combined in ((1, "d[1][j] + d[2][j]"), (2, "d[2][j] - d[1][j]"), (0, "d[0][j] - d[2][j]"), (3, "d[1][j] - d[3][j]"))
@@ -63,7 +63,7 @@ for (long next = 0; next < {{ count }}; next += RUN) {
 #pragma unroll
 for (int i = 2; i < 4; i++) {
     // The next row of squares is the first to read these.
-    for (int j = 0; j < 2 * channels; j += CACHE_LINE) PREFETCH(corner + ((i + 2) * source_width + 1) * channels + j);
+    for (int j = 0; j < 2 * channels; j += {{ from_a.cache_line }}) PREFETCH(corner + ((i + 2) * source_width + 1) * channels + j);
 }
 if (top >= 0 && left >= 0 && top + 4 <= source_height && left + 4 <= source_width) {
     {{ _transform(count, "true") }}

@@ -29,7 +29,7 @@ for (long c = 0; c < channels; c++) {
         #pragma unroll
         for (int t = 0; t < 4; t++) {
             const int i = tap / 3 + t / 2, j = tap % 3 + t % 2;
-            const vec term = weights * ({{ winograd.has_pixel("i", "j") }} ? corner[(i * source_width + j) * channels + c] : 0);
+            const vec term = weights * ({{ winograd.has_pixel("i", "j") }} ? {{ from_a.load("corner + (i * source_width + j) * channels + c", 1) }} : 0);
             plain[t] += term, seen[t] += fabs(term);
         }
     }
@@ -45,7 +45,8 @@ for (long c = 0; c < channels; c++) {
 enum { MOST_BATCH = {{ most_batch }} };
 const long BATCH = {{ sized(batch, "batch") }};
 {{ winograd.filter_layout() }}
-global const scalar *a = {{ a }}, *b = {{ b }};
+global const {{ from_a.element }} *a = {{ a }};
+global const {{ from_b.element }} *b = {{ b }};
 vec sums[MOST_BATCH][VECTORS][16 + 2] ALIGNED;
 
 const long squares = images * SQUARES_Y * SQUARES_X, tiles = (squares + TILE_ROWS - 1) / TILE_ROWS;

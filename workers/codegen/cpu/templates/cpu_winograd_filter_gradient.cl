@@ -13,11 +13,11 @@ for (long number = begin; number < end; number++) {
     SHORT_LOOP
     for (int t = 0; t < 4; t++) {
         if (2 * y + t / 2 >= image_height || 2 * x + t % 2 >= image_width) continue;
-        const vec gradient = vload{{ tile.lanes }}(0, b + ((image * image_height + 2 * y + t / 2) * image_width + 2 * x + t % 2) * columns + column);
+        const vec gradient = {{ from_b.load("b + ((image * image_height + 2 * y + t / 2) * image_width + 2 * x + t % 2) * columns + column", tile.lanes) }};
         #pragma unroll
         for (int tap = 0; tap < 9; tap++) {
             const int i = tap / 3 + t / 2, j = tap % 3 + t % 2;
-            recent[tap] += gradient * ({{ winograd.has_pixel("i", "j") }} ? corner[(i * source_width + j) * channels] : 0);
+            recent[tap] += gradient * ({{ winograd.has_pixel("i", "j") }} ? {{ from_a.load("corner + (i * source_width + j) * channels", 1) }} : 0);
         }
     }
     if ((end - 1 - number) % BATCH == 0) {
@@ -31,7 +31,8 @@ for (long number = begin; number < end; number++) {
 {{ shared.declarations(any_sizes=True) }}
 {{ winograd.declarations() }}
 enum { BATCH = {{ batch }}, CHANNELS = {{ block_channels }}, BLOCK = {{ panels }} };
-global const scalar *a = {{ a }}, *b = {{ b }};
+global const {{ from_a.element }} *a = {{ a }};
+global const {{ from_b.element }} *b = {{ b }};
 // The last block of channels moves back, and leaves those that it shares to the one before.
 const long first_panel = id0 * BLOCK, first_channel = min(id1 * CHANNELS, channels - CHANNELS), split = id2;
 const int panels = min((long)BLOCK, PANELS - first_panel);
@@ -45,16 +46,16 @@ for (long first = begin; first < end; first += BATCH) {
     const int count = min((long)BATCH, end - first);
     for (int t = 0; t < count; t++) {
         {{ winograd.transform_patch("first_channel", "(long)CHANNELS") }}
-        global const scalar *square = b + ((image * image_height + 2 * y) * image_width + 2 * x) * columns;
+        global const {{ from_b.element }} *square = b + ((image * image_height + 2 * y) * image_width + 2 * x) * columns;
         const bool has_lower = {{ "2 * y + 1 < image_height" if sizes_vary or patches.y.pixels % 2 else "true" }};
         const bool has_right = {{ "2 * x + 1 < image_width" if sizes_vary or patches.x.pixels % 2 else "true" }};
         #pragma unroll 1
         for (int v = 0; v < panels * VECTORS; v++) {
-            global const scalar *at = square + {{ shared.start("first_panel * VECTORS + v") }};
+            global const {{ from_b.element }} *at = square + {{ shared.start("first_panel * VECTORS + v") }};
             PREFETCH(at + (2 * image_width + v % 2) * columns), PREFETCH(at + (3 * image_width + v % 2) * columns);
-            const vec g00 = vload{{ tile.lanes }}(0, at), g01 = has_right ? vload{{ tile.lanes }}(0, at + columns) : (vec)0;
-            const vec g10 = has_lower ? vload{{ tile.lanes }}(0, at + image_width * columns) : (vec)0;
-            const vec g11 = has_lower && has_right ? vload{{ tile.lanes }}(0, at + (image_width + 1) * columns) : (vec)0;
+            const vec g00 = {{ from_b.load("at", tile.lanes) }}, g01 = has_right ? {{ from_b.load("at + columns", tile.lanes) }} : (vec)0;
+            const vec g10 = has_lower ? {{ from_b.load("at + image_width * columns", tile.lanes) }} : (vec)0;
+            const vec g11 = has_lower && has_right ? {{ from_b.load("at + (image_width + 1) * columns", tile.lanes) }} : (vec)0;
             // Along each axis, two values become (g0, g0 + g1, g0 - g1, g1). The last lacks its minus sign.
             const vec rows[4][2] = { {g00, g01}, {g00 + g10, g01 + g11}, {g00 - g10, g01 - g11}, {g10, g11} };
             const long slot = (v / VECTORS * BATCH + t) * VECTORS + v % VECTORS;
