@@ -145,3 +145,15 @@ def test_a_plan_does_not_grow_with_the_length(graph):
         return len(make_plan(computation, cpus(1), Options())._schedule.programs[0].steps)
 
     assert steps(3) == steps(3000)
+
+
+def test_its_kernels_take_bfloat16_operands(local_session):
+    x = df.placeholder(df.float32, [7, None, 5])
+    feeds = {x: np.random.default_rng(0).normal(size=(7, 3, 5))}
+    df.set_random_seed(0)
+    outputs = df.layers.LSTM(18, return_sequences=True)(x)
+    fetches = [outputs, *df.gradients(df.reduce_sum(outputs**2), df.trainable_variables())]
+    ours, defined = (local_session(devices=on(x), precision="bfloat16") for x in ("pocl", "numpy"))
+    assert recurrences(ours.plan(fetches, feeds)._schedule.programs[0]) == 2
+    for found, expected in zip(ours.run(fetches, feeds), defined.run(fetches, feeds), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-3 * abs(expected).max())

@@ -21,11 +21,12 @@ from dataflow.support.symbolic.size import varies
 from dataflow.support.traversal import reachable
 from placement.fusion.kernel import Kernel
 from placement.targets.loops.persistent import Recurrence
+from workers.codegen.cpu.packing import Packing
 from workers.codegen.elements import Bounds, Elements
 from workers.codegen.expression import Apply, Expression, Given, Load
 from workers.codegen.index import Counter, Index
 from workers.codegen.scope import Store
-from workers.codegen.source import Argument
+from workers.codegen.source import Argument, Target
 
 # A row of gates is cut into no more runs than this, whose elements one iteration computes together.
 _MOST_RUNS = 8
@@ -52,6 +53,12 @@ class Product:
     columns: int
     is_transposed: bool
     weights_dtype: DType
+    # Its rows are held as bfloat16 if terms are paired, and otherwise in the type of the sums.
+    packing: Packing
+
+    @property
+    def steps(self) -> int:
+        return self.packing.steps(self.inner)
 
 
 class Buffer(NamedTuple):
@@ -82,7 +89,8 @@ class _StepElements(Elements):
 class Phases:
     """State `n` is in `stateN` and its next value in `nextN`. A stack's row is `stackN`."""
 
-    def __init__(self, recurrence: Recurrence, outputs: Mapping[int, str]) -> None:
+    def __init__(self, recurrence: Recurrence, outputs: Mapping[int, str], target: Target) -> None:
+        self._target = target
         step = self._step = recurrence.step
         count = len(step.outputs)
         self.batch = recurrence.products[0][1].type.shape[0]
@@ -127,9 +135,16 @@ class Phases:
             for value, buffer in rows.items():
                 yield self._product(value, buffer, wanted)
 
+    def _packing(self, product: int) -> Packing:
+        rows, weights = self._operands(product)
+        if self._target.schedule != "cpu" or self._width(rows) % 2:
+            return Packing()
+        return Packing.of(self._target, *(self._step.type_of(x).dtype for x in (rows, weights)))
+
     def _rows_of(self, product: int, due: list[_Destination]) -> str:
-        """The buffer of its first operand, in its own type. If none is due, one is added."""
-        value, dtype = self._operands(product)[0], self._step.type_of(product).dtype
+        """The buffer of its first operand. If none is due, one is added."""
+        value = self._operands(product)[0]
+        dtype = self._step.type_of(value if self._packing(product).terms > 1 else product).dtype
         if value in self._homes and self._step.type_of(value).dtype is dtype:
             return self._homes[value]
         if found := [x.buffer for x in due if (x.value, x.dtype) == (value, dtype)]:
@@ -154,6 +169,7 @@ class Phases:
             self._width(value),
             instruction.primitive.transpose_b,
             self._step.type_of(weights).dtype,
+            self._packing(value),
         )
         self.products.append(product)
         return product

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
+from dataflow import dtypes
 from dataflow.support.symbolic.arithmetic import deferred
 from placement.targets.loops.persistent import ALIGNMENT, PANEL_COLUMNS, Recurrence, packed_size
-from workers.codegen import arithmetic, launch, loops
+from workers.codegen import launch, loops
 from workers.codegen.contraction.writer import written_out
+from workers.codegen.cpu.packing import Operand
 from workers.codegen.cpu.tiles import Tile, round_up
 from workers.codegen.jobs import Jobs
 from workers.codegen.launch import ceil_div
@@ -32,7 +33,7 @@ class _Writer:
         recurrence, target = jobs.step.primitive, jobs.target
         assert isinstance(recurrence, Recurrence)
         self._jobs, self._trips = jobs, recurrence.trips
-        self._phases = Phases(recurrence, jobs.outputs)
+        self._phases = Phases(recurrence, jobs.outputs, target)
         self._dtype = recurrence.products[0][1].type.dtype
         lanes = min(max(target.lanes(self._dtype), 2), 16)
         self._tile = Tile(6, 4 if target.vector_width >= 16 else 2, lanes)
@@ -48,13 +49,14 @@ class _Writer:
 
     def _packing(self, product: Product) -> Stage:
         panel = self._tile.columns if self._jobs.on_cpu else PANEL_COLUMNS
-        size = product.inner * round_up(product.columns, panel)
+        size = product.steps * round_up(product.columns, panel)
         names = {
             "scalar": c_type(self._dtype),
             "panel": panel,
             "run": panel if self._jobs.on_cpu else 1,
             "is_transposed": product.is_transposed,
-            "weight": partial(arithmetic.load, product.weights, dtype=product.weights_dtype),
+            "weight": Operand(product.packing, product.weights_dtype),
+            "weights": product.weights,
         }
         sizes = {"inner": product.inner, "columns": product.columns, "start": self._starts[product]}
         return self._jobs.stage("recurrence_weights", names, size // names["run"], size, **sizes)
@@ -83,10 +85,12 @@ class _Writer:
         sizes = {"batch": phases.batch, "rows_each": rows_each, "trips": self._trips}
         stage = Stage("recurrence", body, (global_size,), local_size, inputs=jobs.inputs)
         # A compiler may keep what a `restrict` pointer loaded across a barrier.
+        for packing in dict.fromkeys(x.packing for x in phases.products):
+            stage = packing.used_by(stage)
         return replace(
             stage,
             arguments=launch.counts(jobs.kernel, target, **sizes) + phases.arguments,
-            helpers=tuple(self._scope.helpers),
+            helpers=(*self._scope.helpers, *stage.helpers),
             in_place=not jobs.on_cpu,
         )
 
@@ -114,7 +118,9 @@ class _Writer:
 
     def _product(self, product: Product) -> str:
         template = f"recurrence_product_{self._jobs.target.schedule}.cl"
-        return render(template, product=product, start=self._starts[product], **self._names())
+        names = self._names() | {"multiply_add": product.packing.multiply_add}
+        rows = Operand(product.packing, dtypes.bfloat16 if product.packing.feature else self._dtype)
+        return render(template, product=product, rows=rows, start=self._starts[product], **names)
 
     def _names(self) -> dict[str, Any]:
         return {
@@ -124,7 +130,6 @@ class _Writer:
             "gpu_panel": PANEL_COLUMNS,
             "is_clang": self._jobs.target.is_clang,
             "written_out": written_out,
-            "multiply_add": "fma({}, {}, {})".format,
         }
 
 

@@ -1,19 +1,19 @@
 % import "cpu_tile.cl" as cpu with context
 {
-    enum { INNER = {{ product.inner }}, COLUMNS = {{ product.columns }}, PANELS = (COLUMNS + PANEL - 1) / PANEL, PASS = 256 };
+    enum { INNER = {{ product.inner }}, STEPS = {{ product.steps }}, COLUMNS = {{ product.columns }}, PANELS = (COLUMNS + PANEL - 1) / PANEL, PASS = 256 };
     // Every other step goes backwards, and so begins with the panels that are still in the cache.
     const long way = step & 1 ? -1 : 1;
     const long tiles = (end_row - first_row + TILE_ROWS - 1) / TILE_ROWS;
     for (long p = step & 1 ? PANELS - 1 : 0; 0 <= p && p < PANELS; p += way) {
-        global const vec *panel = (global const vec *)(scratch + {{ start }}) + p * INNER * VECTORS;
+        global const vec *panel = (global const vec *)(scratch + {{ start }}) + p * STEPS * VECTORS;
         for (long top = first_row; top < end_row; top += TILE_ROWS) {
             const int height = min((long)TILE_ROWS, end_row - top);
-            global const scalar *lines[TILE_ROWS];
+            global const {{ rows.element }} *lines[TILE_ROWS];
             #pragma unroll
             for (int r = 0; r < TILE_ROWS; r++) lines[r] = {{ product.rows }} + (top + min(r, height - 1)) * INNER;
             vec sums[TILE_ROWS][VECTORS] ALIGNED;
             % call(high) cpu.with_tile()
-            {{ cpu.accumulate("INNER", "lines[r][k]", "panel[k * VECTORS + v]", high) }}
+            {{ cpu.accumulate("STEPS", rows.along("lines[r] + k * (INNER / STEPS)", 1), "panel[k * VECTORS + v]", high) }}
             {{ cpu.each("sums[r][v] = tile[r][v]", high) }}
             % endcall
             for (int r = 0; r < height; r++) {
