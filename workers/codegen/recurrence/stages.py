@@ -49,17 +49,18 @@ class _Writer:
 
     def _packing(self, product: Product) -> Stage:
         panel = self._tile.columns if self._jobs.on_cpu else PANEL_COLUMNS
+        run = panel if self._jobs.on_cpu else 1
         size = product.steps * round_up(product.columns, panel)
         names = {
             "scalar": c_type(self._dtype),
             "panel": panel,
-            "run": panel if self._jobs.on_cpu else 1,
+            "run": run,
             "is_transposed": product.is_transposed,
             "weight": Operand(product.packing, product.weights_dtype),
             "weights": product.weights,
         }
         sizes = {"inner": product.inner, "columns": product.columns, "start": self._starts[product]}
-        return self._jobs.stage("recurrence_weights", names, size // names["run"], size, **sizes)
+        return self._jobs.stage("recurrence_weights", names, size // run, size, **sizes)
 
     def _stepping(self) -> Stage:
         jobs, phases, target = self._jobs, self._phases, self._jobs.target
