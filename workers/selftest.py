@@ -28,7 +28,7 @@ from dataflow.lowering.request import Request
 from dataflow.primitives import elementwise
 from placement.fusion.kernel import Instruction, Kernel
 from placement.topology import Device, Topology
-from workers.backends.base import Backend, Call
+from workers.backends.base import Backend, Call, OverlappingBackend
 from workers.backends.gpu import GpuBackend
 from workers.backends.opencl import OpenCLBackend
 from workers.backends.staging import LARGEST_BLOCK
@@ -224,15 +224,24 @@ def _run_transfers(backend: Backend) -> None:
     kernel = Kernel((type, type), (Instruction(elementwise.add, (0, 1), type),), (2,))
     (add,) = backend.prepare([Call(kernel, (total, source), (total,))])
     terms = np.random.default_rng(0).integers(1 << 20, size=(4, *type.shape), dtype=np.int32)
-    sums, waits = np.zeros_like(terms), []
+    sums, readings = np.zeros_like(terms), []
+    overlapping = backend if isinstance(backend, OverlappingBackend) else None
+    # One round goes through pinned memory, if the driver has any.
+    pinned = (x[-1].view(np.uint8) for x in (terms, sums))
+    unpins = list(map(overlapping.pin, pinned)) if overlapping else []
     backend.write(total, sums[0])
     for term, into in zip(terms, sums, strict=True):
-        backend.write(source, term)
+        (overlapping.start_write if overlapping else backend.write)(source, term)
         add()
-        waits.append(backend.start_read(total, into))
-    for wait in waits:
-        wait()
+        if overlapping:
+            readings.append(overlapping.start_read(total, into))
+        else:
+            backend.read(total, into)
+    for reading in readings:
+        reading.wait()
     backend.finish()
+    for unpin in unpins:
+        unpin()
     _compare(sums, terms.cumsum(0, np.int32), "a download")
 
 

@@ -56,6 +56,7 @@ OPTIMISATIONS = (
     "overlapped_copies",
     "own_math",
     "persistent_loops",
+    "pinned_slots",
     "pinned_threads",
     "plan_cache",
     "pointwise_products",

@@ -43,7 +43,9 @@ class Hook(Primitive):
 def running(backends, *, limit=1 << 40, timeout=None, type=FOUR):
     """A Runner on threads, whose variables start as zeros."""
     worker_group, transport = launch.on_backends(backends, limit)
-    runner = Runner(worker_group, transport, lambda *_: np.zeros(type.shape, np.float32), timeout)
+    runner = Runner(
+        worker_group, transport, lambda *_: np.zeros(type.shape, type.dtype.dtype), timeout
+    )
     try:
         yield runner
     finally:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
@@ -72,12 +72,6 @@ class Backend(Protocol):
     def copy(self, source: Memory, destination: Memory, offset: int, nbytes: int) -> None:
         """Copy the first bytes of one block into another, `offset` bytes in, and wait."""
 
-    def start_read(self, memory: Memory, into: np.ndarray) -> Callable[[], object]:
-        """Begin to fill an array with what the work queued so far leaves in a block.
-
-        More may be queued meanwhile. The array is full once the function returned has been called.
-        """
-
     def prepare(self, calls: Sequence[Call]) -> list[Callable[[], object]]:
         """Compile and bind once. Each function returned queues its call, and need not wait."""
 
@@ -101,3 +95,27 @@ class Backend(Protocol):
 
     def source(self, kernel: Kernel, sizes: Sequence[int] = ()) -> str:
         """What the device runs for this kernel, for people to read."""
+
+
+class Reading(NamedTuple):
+    """A download in progress. Its array is full once `wait` has returned."""
+
+    is_done: Callable[[], bool]
+    wait: Callable[[], object]
+
+
+@runtime_checkable
+class OverlappingBackend(Backend, Protocol):
+    """One with memory of its own, whose copies run beside its kernels."""
+
+    def start_read(self, memory: Memory, into: np.ndarray) -> Reading:
+        """Begin to fill an array with what the work queued so far leaves in a block."""
+
+    def start_write(self, memory: Memory, array: np.ndarray) -> None:
+        """As `write`, but the array may not change until `finish`."""
+
+    def pin(self, host: np.ndarray) -> Callable[[], None]:
+        """Spare copies of these bytes their staging, if it can. The function ends that."""
+
+    def flush(self) -> None:
+        """Have the device begin all that is queued."""

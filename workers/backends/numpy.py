@@ -44,10 +44,6 @@ class NumpyBackend:
     def copy(self, source: np.ndarray, destination: np.ndarray, offset: int, nbytes: int) -> None:
         self.write(destination, source[:nbytes], offset)
 
-    def start_read(self, memory: np.ndarray, into: np.ndarray) -> Callable[[], object]:
-        self.read(memory, into)
-        return lambda: None
-
     def prepare(self, calls: Sequence[Call]) -> list[Callable[[], object]]:
         return [partial(_run, call) for call in calls]
 

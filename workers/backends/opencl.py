@@ -172,10 +172,6 @@ class OpenCLBackend:
             )
         self.finish()
 
-    def start_read(self, memory: cl.Buffer, into: np.ndarray) -> Callable[[], object]:
-        self.read(memory, into)
-        return lambda: None
-
     def prepare(self, calls: Sequence[Call]) -> list[Callable[[], object]]:
         require_headroom()
         generated = iter(self._prepare_generated([c for c in calls if not custom_in(c.kernel)]))

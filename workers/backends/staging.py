@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
+from dataflow.support import system
+
 # Larger tensors go in parts, so that the host copies one while the GPU copies another.
-LARGEST_BLOCK = 4 << 20
+LARGEST_BLOCK = 8 << 20
 _SMALLEST_BLOCK = 4 << 10
 # Pinned memory cannot be paged out, so it is kept small.
-_MOST_BYTES = 64 << 20
+_MOST_BYTES = 256 << 20
+# One core copies less than half of what a GPU's link carries.
+_MOST_COPYING_THREADS = 4
+_LEAST_BYTES_A_THREAD = 2 << 20
 
 
 @dataclass(eq=False)
 class PendingCopy:
     """A copy that a GPU has been asked for. `into` takes the block's bytes once it is done."""
 
-    block: np.ndarray
+    block: np.ndarray | None  # None if it is of memory that was pinned where it lay
     event: cl.Event
     into: np.ndarray | None = None
     is_settled: bool = False
@@ -67,8 +74,10 @@ class Staging:
         transfer.is_settled = True
         self._busy.remove(transfer)
         transfer.event.wait()
+        if transfer.block is None:
+            return
         if transfer.into is not None:
-            transfer.into[:] = transfer.block[: transfer.into.size]
+            copy_on_host(transfer.into, transfer.block[: transfer.into.size])
         self._free[transfer.block.nbytes].append(transfer.block)
 
     def settle_all(self) -> None:
@@ -81,3 +90,18 @@ class Staging:
                 failures.append(error)
         if failures:
             raise failures[0]
+
+
+def copy_on_host(destination: np.ndarray, source: np.ndarray) -> None:
+    """Into the first bytes of `destination`, on several cores if there are many."""
+    destination, count = destination[: source.size], source.size // _LEAST_BYTES_A_THREAD
+    if count > 1 and (count := min(count, _MOST_COPYING_THREADS, len(system.allowed_cores()))) > 1:
+        parts = (np.array_split(x, count) for x in (destination, source))
+        deque(_copying_threads().map(np.copyto, *parts), maxlen=0)
+    else:
+        destination[:] = source
+
+
+@cache
+def _copying_threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_MOST_COPYING_THREADS, "dataflow copy")

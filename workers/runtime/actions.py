@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from dataflow.errors import DataflowError
@@ -11,19 +9,6 @@ from dataflow.ir.evaluator import evaluate_primitive
 from dataflow.primitives.base import Primitive
 from placement.schedule.program import HostCall
 from workers.backends.base import Backend, Memory
-
-
-class Download:
-    def __init__(
-        self, backend: Backend, memory: Memory, slots: Mapping[int, np.ndarray], edge: int
-    ) -> None:
-        self._start = lambda: backend.start_read(memory, slots[edge])
-
-    def start(self) -> None:
-        self._complete = self._start()
-
-    def complete(self) -> None:
-        self._complete()
 
 
 def call_on_host(

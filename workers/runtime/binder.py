@@ -10,12 +10,13 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from dataclasses import replace
 from functools import partial
 from itertools import compress, dropwhile
+from typing import TypeGuard
 
 import numpy as np
 
 from dataflow.core.shapes import Shape
 from dataflow.primitives.base import Primitive
-from dataflow.support import switches
+from dataflow.primitives.boundary import Check
 from dataflow.support.symbolic.formulas import compiled
 from dataflow.support.symbolic.size import estimate, symbols_in, varies
 from placement.cost.steps import launch_work
@@ -30,17 +31,20 @@ from placement.schedule.program import (
     Repeat,
     Select,
     Send,
+    Step,
     Undo,
     Value,
     When,
+    values_written,
 )
 from placement.topology import DRIVER
-from workers.backends.base import Backend, Call, Memory
-from workers.runtime.actions import Download, call_on_host
+from workers.backends.base import Backend, Call, Memory, OverlappingBackend
+from workers.runtime.actions import call_on_host
 from workers.runtime.assignment import Assignment
 from workers.runtime.blocks import Action, Decider
 from workers.runtime.kept import Keeping
 from workers.runtime.mailbox import Mailbox
+from workers.runtime.overlap import Overlap
 from workers.runtime.sizing import Sizing
 from workers.support.headroom import require_headroom
 
@@ -50,6 +54,8 @@ _HOST_BYTES_PER_CHECK = 64 << 20
 _GPU_BYTES_PER_CHECK = 4 << 30
 # A worker that may be dropped expects to be, and is wanted for the next run: it looks more often.
 _BACKUP_CHECKS = 16
+# While a download is in progress, the host asks after it between so many launches.
+_LAUNCHES_PER_POLL = 8
 # Updates that need less than this fit in the headroom that allocation leaves.
 _LEAST_UPDATE_BYTES = 8 << 20
 
@@ -78,10 +84,13 @@ class Binder:
             for step in assignment.program.steps
             if isinstance(step, Recv) and step.decision
         )
-        self._overlaps = not backend.uses_host_memory and switches.enabled("overlapped_copies")
-        # The rest of each send whose download has begun. Only kernels and other sends may overtake
-        # it: flush pending sends before blocking, or two devices could deadlock.
-        self._pending_sends: list[Action] = []
+        self.overlap = Overlap(backend) if isinstance(backend, OverlappingBackend) else None
+        # If a download may be in progress, the launches since the first began.
+        self._overtaken: int | None = None
+        # The buffers that a check reads, and for those that hold a feed now, its edge.
+        checks = filter(_is_check, assignment.program.steps)
+        self._checked = {value.buffer for step in checks for value in step.inputs}
+        self._fed: dict[int, int] = {}
         self._is_prepared = False
         self._unchecked_bytes = 0
         self.queued = False
@@ -109,8 +118,9 @@ class Binder:
         self._undo_of = {x.outputs[0].buffer: launches[at] for at, x in undos.items()}
         bound = []
         for at, step in enumerate(steps):
-            overtakes = isinstance(step, Launch) or (isinstance(step, Send) and step.value)
-            pending = [] if overtakes else self._flush_sends()
+            pending = list(self._flush()) if self._may_block(step) else []
+            for value in values_written(step) if self._fed else ():
+                self._fed.pop(value.buffer, None)
             match step:
                 case Launch():
                     actions = self._launch(step, launches[at])
@@ -131,14 +141,20 @@ class Binder:
             bound.append([*pending, *actions])
             if undos and isinstance(step, Commit):
                 bound[-1].append(self.undo_log.clear)
-        if self._pending_sends:
-            bound[-1] += self._flush_sends()
+        if self._overtaken is not None:
+            bound[-1] += self._flush()
         later = list(bound)
         for at in kept.skipped:
             later[at] = [x for x in bound[at] if x is not launches[at]]
         for at, launch in zip(kept.packed, prepared[len(calls) :], strict=True):
             later[at] = [launch if x is launches[at] else x for x in bound[at]]
         return bound, later
+
+    def _may_block(self, step: Step) -> bool:
+        if isinstance(step, Recv):
+            return self._edges[step.edge].source != DRIVER
+        is_download = isinstance(step, Send) and step.value
+        return not (isinstance(step, Launch) or is_download or _is_check(step))
 
     def _prepared(self, calls: Sequence[Call]) -> list[Action]:
         vary = [bool(self._sizing) and call.kernel.is_symbolic for call in calls]
@@ -169,8 +185,15 @@ class Binder:
             >= self._allowed
         ):
             self._unchecked_bytes = 0
-            yield from self._drain()
+            if self.overlap and not (self._assignment.may_lag or self._loops):
+                yield self.overlap.drain_if_slow
+            else:
+                yield from self._drain()
             yield self._mailbox.check
+        if self.overlap and self._overtaken is not None:
+            self._overtaken += 1
+            if self._overtaken % _LAUNCHES_PER_POLL == 0:
+                yield self.overlap.poll
         if self._loops:
             # Of a stack it touches only a row.
             touched = int(estimate(launch_work(step).nbytes))
@@ -211,13 +234,19 @@ class Binder:
     def _sized_host_call(self, step: HostCall) -> Iterator[Action]:
         sizing, was_queued = self._sizing, self.queued
         parts = step.primitive, *(value.type.shape for value in step.inputs)
+        call = partial(self._host_call, step)
+        if self.overlap and _is_check(step):
+            self._overtaken = self._overtaken or 0
+            # A loop may write over a feed after the check, and before its next iteration.
+            fed = [None if self._loops else self._fed.get(x.buffer) for x in step.inputs]
+            call = partial(self._deferred_check, step, self.overlap, fed)
         if not (sizing and symbols_in(parts)):
-            return self._host_call(step, *parts)
+            return call(*parts)
         formula = compiled(parts)
 
         def bind() -> list[Action]:
             self.queued = was_queued
-            return list(self._host_call(step, *formula(sizing.sizes)))
+            return list(call(*formula(sizing.sizes)))
 
         # The steps after it must know what it leaves queued.
         bind()
@@ -234,9 +263,35 @@ class Binder:
             yield self._mailbox.check
         yield partial(call_on_host, step, primitive, operands, self._backend, outputs)
 
+    def _deferred_check(
+        self,
+        step: HostCall,
+        overlap: Overlap,
+        fed: Sequence[int | None],
+        primitive: Primitive,
+        *shapes: Shape,
+    ) -> Iterator[Action]:
+        """Kernels never trap, so they need not wait for it. Feeds are read where they came."""
+        operands, reads = [], []
+        for value, edge, shape in zip(step.inputs, fed, shapes, strict=True):
+            slot = None if edge is None else self._slots[edge].data
+            operands.append(np.ndarray(shape, value.type.dtype.dtype, slot))
+            if edge is None:
+                reads.append((self._buffers[value.buffer], operands[-1]))
+        check = partial(call_on_host, step, primitive, operands, self._backend, [])
+        yield partial(overlap.download, reads, check)
+
     def _send(self, step: Send) -> Iterator[Action]:
         slots, edge = self._slots, step.edge
         payload = self._payload([edge])
+        # Fetches travel with the report that ends the run.
+        workers = tuple(x for x in self._edges[edge].destinations if x != DRIVER)
+        if step.value and self.overlap:
+            self._overtaken = self._overtaken or 0
+            download, memory = self.overlap.download, self._buffers[step.value.buffer]
+            send = partial(self._mailbox.send, edge, workers, payload)
+            yield lambda: download([(memory, slots[edge])], send)
+            return
         if step.value is None and self._loops:
             # No kernel may still be reading the slots that it says are free.
             payload = {}
@@ -249,27 +304,19 @@ class Binder:
             yield from self._prepare_commit(self._assignment.peers if deciding else self._leaders)
         elif self._is_in_slot(step.value, step.edge):
             yield from self._drain()
-        elif self._overlaps:
-            download = Download(self._backend, self._buffers[step.value.buffer], slots, edge)
-            self._pending_sends.append(download.complete)
-            yield download.start
         else:
             self.queued, read, memory = False, self._backend.read, self._buffers[step.value.buffer]
             yield lambda: read(memory, slots[edge])
-        # Fetches travel with the report that ends the run.
-        workers = tuple(x for x in self._edges[step.edge].destinations if x != DRIVER)
-        send = partial(self._mailbox.send, step.edge, workers, payload)
-        if workers and self._pending_sends:
-            self._pending_sends.append(send)
-        elif workers:
-            yield send
+        if workers:
+            yield partial(self._mailbox.send, edge, workers, payload)
 
     def _is_in_slot(self, value: Value, edge: int) -> bool:
         return self._slot_of.get(value.buffer) == self._edges[edge].slot
 
-    def _flush_sends(self) -> list[Action]:
-        pending, self._pending_sends = self._pending_sends, []
-        return pending
+    def _flush(self) -> Iterator[Action]:
+        if self.overlap and (self.queued or self._overtaken is not None):
+            self._overtaken = None
+            yield self.overlap.flush
 
     def _receive(self, step: Recv) -> Iterator[Action]:
         quorum, source = self._assignment.quorum, self._edges[step.edge].source
@@ -287,13 +334,20 @@ class Binder:
             yield partial(mailbox.wait, step.edge, None if copies else slot)
         elif not copies:
             yield partial(mailbox.unload, step.edge, slot)
+        elif step.value and step.value.buffer in self._checked and not self._assignment.may_lag:
+            self._fed[step.value.buffer] = step.edge
+            yield partial(mailbox.unload, step.edge, slot)
         if quorum and step.edge == quorum.arrivals:
             yield partial(mailbox.read_arrivals, step.edge, slot, quorum.workers)
         if step.value is None and self.all_fetches and not self._loops:
             yield partial(mailbox.unload_all, self.all_fetches)
         if copies and step.value:
             self.queued = True
-            write, memory, edge = self._backend.write, self._buffers[step.value.buffer], step.edge
+            write: Callable[[Memory, np.ndarray], None] = self._backend.write
+            memory, edge = self._buffers[step.value.buffer], step.edge
+            # The next run refills the slots of a worker that lags.
+            if self.overlap and not self._assignment.may_lag:
+                write = self.overlap.backend.start_write
             yield lambda: write(memory, mailbox.take(edge, slots[edge]))
 
     def _receive_first(self, step: ReceiveFirst) -> Iterator[Action]:
@@ -327,7 +381,11 @@ class Binder:
         yield partial(self._backend.read, self._buffers[value.buffer], into)
 
     def _drain(self) -> Iterator[Action]:
-        yield from self._flush_sends()
+        yield from self._flush()
         if self.queued:
             self.queued = False
             yield self._backend.finish
+
+
+def _is_check(step: Step) -> TypeGuard[HostCall]:
+    return isinstance(step, HostCall) and isinstance(step.primitive, Check)

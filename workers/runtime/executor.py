@@ -19,7 +19,7 @@ from dataflow.support import switches
 from dataflow.support.symbolic.example import Example
 from dataflow.support.symbolic.size import estimate
 from placement.schedule.program import Commit, Program, Role
-from workers.backends.base import Backend, DeviceLostError, Memory
+from workers.backends.base import Backend, DeviceLostError, Memory, OverlappingBackend
 from workers.runtime.assignment import Assignment
 from workers.runtime.binder import Binder
 from workers.runtime.divided import LOGS, DividedUpdates, divided_launches, variables_of
@@ -43,6 +43,7 @@ class Executor:
         self._wrapped: dict[int, Memory] = {}
         self._variables: dict[int, Block] = {}
         self._divided: DividedUpdates | None = None
+        self._unpins: list[Callable[[], None]] = []
         self.slots, self._sizes = slots, assignment.sizes
         self._sizing = sizing = Sizing(assignment, slots) if assignment.sizes else None
         try:
@@ -57,6 +58,8 @@ class Executor:
                 used, wrapped = sizing.slots if sizing else slots, set(self._wrapped)
                 binder = Binder(assignment, backend, mailbox, used, buffers, wrapped, sizing)
                 self._steps, self._later_steps = binder.bind(kept)
+            if binder.overlap:
+                self._pin_slots(binder.overlap.backend, assignment)
             self._resize_launches = binder.resize
             self._resize_launches(self._sizes)
         except BaseException:
@@ -72,11 +75,13 @@ class Executor:
         self._sources = [block for n, block in self._variables.items() if n not in written]
         # The sum of the sources' versions when what is kept was derived from them.
         self._derived_at: int | None = None
-        last = [backend.finish] if binder.queued else []
+        self._overlap = overlap = binder.overlap
+        first = [overlap.begin_run] if overlap else []
+        last = [backend.finish] * binder.queued + ([overlap.end_run] if overlap else [])
         self._nested = partial(binder.decider.nested, kept.program.steps)
-        self._actions = self._later_actions = [*self._nested(self._steps), *last]
+        self._actions = self._later_actions = [*first, *self._nested(self._steps), *last]
         if kept.skipped or kept.packed:
-            self._later_actions = [*self._nested(self._later_steps), *last]
+            self._later_actions = [*first, *self._nested(self._later_steps), *last]
         else:
             self._sources = []
         self.fetches, self.all_fetches = binder.own_fetches, binder.all_fetches
@@ -132,6 +137,8 @@ class Executor:
 
     def roll_back(self) -> None:
         """After a run that did not commit, restore the variables that it had changed."""
+        if self._overlap:
+            self._overlap.drop()
         while self._undo_log:
             self._undo_log.pop()()
 
@@ -155,10 +162,17 @@ class Executor:
             self._divided.release()
             self._divided, self._updates = None, []
         self._steps, self._actions, self._later_steps, self._later_actions = [], [], [], []
+        while self._unpins:
+            self._unpins.pop()()
         while self._wrapped:
             self._backend.release(self._wrapped.popitem()[1])
         self._memory.release(self._blocks)
         self._blocks = []
+
+    def _pin_slots(self, backend: OverlappingBackend, assignment: Assignment) -> None:
+        device = assignment.program.device
+        own = {x.slot for x in assignment.edges if device in (x.source, *x.destinations)}
+        self._unpins += (backend.pin(self.slots[edge]) for edge in own)
 
     def _begin(self) -> int:
         for block in self._written:

@@ -9,7 +9,7 @@ import pytest
 from dataflow.errors import ResourceExhaustedError
 from dataflow.primitives import elementwise as each
 from tests.workers.codegen.harness import case, cpu_device, given, node
-from workers.backends import gpu, staging
+from workers.backends import gpu, pinning, staging
 from workers.backends.base import Call
 from workers.backends.gpu import GpuBackend, backend_for
 
@@ -43,7 +43,7 @@ def test_copies_pass_kernels_that_do_not_concern_them(device):
     release = held(backend, backend.queue)
     negate()
     backend.write(other, VALUES + 1)
-    backend.start_read(other, into)()
+    backend.start_read(other, into).wait()
     release()
     np.testing.assert_array_equal(into, VALUES + 1)
     np.testing.assert_array_equal(contents(backend, y), -VALUES)
@@ -65,8 +65,8 @@ def test_work_on_one_block_keeps_its_order_whichever_queue_is_slow(device, slow)
     for _ in range(20):
         cl.enqueue_marker(spare).wait()
     release()
-    for complete in reads:
-        complete()
+    for reading in reads:
+        reading.wait()
     np.testing.assert_array_equal(results, -(VALUES + np.arange(3)[:, None]))
 
 
@@ -107,6 +107,46 @@ def test_a_large_tensor_passes_through_a_few_pinned_blocks(device, monkeypatch):
     negate()
     np.testing.assert_array_equal(contents(backend, y), -VALUES)
     assert backend.staging.nbytes == 8192
+
+
+def test_a_pinned_slot_is_copied_where_it_lies(device, monkeypatch):
+    monkeypatch.setattr(pinning, "SMALLEST_PINNED", 4096)
+    monkeypatch.setattr(gpu, "SMALLEST_PINNED", 4096)
+    backend, x, y, negate = device
+    backend.pins_slots, slot = True, VALUES.copy()
+    unpin = backend.pin(slot.view(np.uint8))
+    np.testing.assert_array_equal(slot, VALUES)
+    backend.start_write(x, slot)
+    negate()
+    backend.start_read(y, slot).wait()
+    backend.finish()
+    assert backend.staging.nbytes == 0
+    unpin()
+    np.testing.assert_array_equal(slot, -VALUES)
+    backend.start_write(x, slot)
+    assert backend.staging.nbytes > 0
+    np.testing.assert_array_equal(contents(backend, x), -VALUES)
+
+
+def test_kernels_are_flushed_in_batches_that_grow(device, monkeypatch):
+    backend, x, _, negate = device
+    backend.write(x, VALUES)
+    backend.finish()
+    launched, flushed_at = 0, []
+    monkeypatch.setattr(cl.CommandQueue, "flush", lambda _: flushed_at.append(launched))
+    for launched in range(1, 101):  # noqa: B007
+        negate()
+    backend.flush()
+    assert flushed_at == [1, 3, 7, 15, 31, 63, 95, 100]
+    backend.finish()
+
+
+@pytest.mark.parametrize("size", [0, 1, (4 << 20) + 1, (8 << 20) - 3])
+def test_the_hosts_threads_copy_every_byte(size):
+    source = np.random.default_rng(0).integers(1, 256, size, np.uint8)
+    block = np.zeros(8 << 20, np.uint8)
+    staging.copy_on_host(block, source)
+    assert np.array_equal(block[:size], source) and not block[size:].any()
 
 
 def test_only_a_gpu_overlaps_and_it_can_be_switched_off(device, monkeypatch):
