@@ -7,10 +7,11 @@ from dataflow.ir.patterns import op, rule
 from dataflow.ir.rewriter import Rewriter
 from dataflow.passes.algebra import keeps_order
 from dataflow.primitives import elementwise
-from dataflow.primitives.elementwise import Elementwise
+from dataflow.primitives.elementwise import Cast, Elementwise
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Broadcast, Reshape, Slice, Transpose
 from dataflow.primitives.reduction import Dot
+from dataflow.support.symbolic.arithmetic import surely_equal
 
 
 @rule(op(Transpose, "x", where=keeps_order), switch="vector_products")
@@ -33,16 +34,27 @@ def _read_view_in_place(emit: Rewriter, node: Node, a: Node, b: Node) -> Node | 
     One row uses each element once, so the copy would cost more than the product does. This is how
     attention reads the filled part of a cache, and keys that several heads share.
     """
+    return as_sum_of_multiples(emit, node, a, b) if _is_part_or_repeat(emit, b) else None
+
+
+def as_sum_of_multiples(emit: Rewriter, node: Node, a: Node, b: Node) -> Node:
+    """A product that has one row or one column. The matrix is read in the order it is stored in."""
     product = node.primitive
     assert isinstance(product, MatMul)
-    if not _is_part_or_repeat(emit, b):
-        return None
-    if isinstance(b.primitive, Reshape) and b.inputs[0].type.shape[-2:] == b.type.shape[-2:]:
-        (b,) = b.inputs
-    *batch, rows, columns = b.type.shape
-    row = Reshape((*batch, 1, columns) if product.transpose_b else (*batch, rows, 1)).lower(emit, a)
-    summed = Dot(elementwise.add, (b.type.rank - (1 if product.transpose_b else 2),))
-    total = summed.lower(emit, emit(elementwise.multiply, row, b))
+    is_row = surely_equal(node.type.shape[-2], 1)
+    vector, matrix, along_rows = (
+        (a, b, product.transpose_b) if is_row else (b, a, not product.transpose_a)
+    )
+    if (
+        isinstance(matrix.primitive, Reshape)
+        and matrix.inputs[0].type.shape[-2:] == matrix.type.shape[-2:]
+    ):
+        (matrix,) = matrix.inputs
+    *batch, rows, columns = matrix.type.shape
+    vector = Reshape((*batch, 1, columns) if along_rows else (*batch, rows, 1)).lower(emit, vector)
+    factors = (Cast(node.type.dtype).lower(emit, x) for x in (vector, matrix))
+    summed = Dot(elementwise.add, (matrix.type.rank - (1 if along_rows else 2),))
+    total = summed.lower(emit, emit(elementwise.multiply, *factors))
     return Reshape(node.type.shape).lower(emit, total)
 
 

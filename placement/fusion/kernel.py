@@ -39,13 +39,16 @@ class Kernel:
     inputs: tuple[TensorType, ...]
     body: tuple[Instruction, ...]
     outputs: tuple[int, ...]
+    # If several, the body and the outputs are that many equal runs, which differ only in their
+    # inputs and their size. See `placement/schedule/batches.py`.
+    members: int = 1
 
     def __hash__(self) -> int:
         return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Another process hashes differently.
-        return Kernel, (self.inputs, self.body, self.outputs)
+        return Kernel, (self.inputs, self.body, self.outputs, self.members)
 
     @cached_property
     def _hash(self) -> int:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import cast
 
 from dataflow import dtypes
 from dataflow.core.shapes import TensorType
@@ -20,6 +21,7 @@ from dataflow.primitives.sources import Constant
 from dataflow.support import switches
 from dataflow.support.symbolic.size import varies
 from placement.fusion.kernel import Group, Instruction, Kernel
+from placement.schedule.batches import batched
 from placement.schedule.buffers import assign_buffers, with_buffers
 from placement.schedule.coalescing import coalesced
 from placement.schedule.program import (
@@ -73,6 +75,7 @@ class ProgramBuilder:
         self._index, self._schedule = index, device.schedule
         self._storage = storage
         self._zero_copy = zero_copy and device.uses_host_memory and switches.enabled("zero_copy")
+        self._batches = device.schedule == "gpu" and switches.enabled("batched_updates")
         self._steps: list[Step] = []
         self._slots: list[Buffer] = []
         self._slot_of: dict[Node, int] = {}
@@ -214,6 +217,7 @@ class ProgramBuilder:
     def commit(self, updates: Updates) -> None:
         self._enter(())
         self._steps += [*self._undos, Commit()]
+        independent = []
         for group, writes in updates.in_place.items():
             if group.device == self._index:
                 for feeder in updates.deferred[group]:
@@ -224,6 +228,10 @@ class ProgramBuilder:
                         self.launch(feeder)
                 pairs = zip(writes, group.outputs, strict=True)
                 self.launch(group, tuple(Value(self._variable(w).buffer, x.type) for w, x in pairs))
+                if self._batches and not updates.deferred[group]:
+                    self._overwritable.pop(len(self._steps) - 1, None)
+                    independent.append(cast(Launch, self._steps.pop()))
+        self._steps += batched(independent)
         for write in updates.copied:
             if write.device == self._index:
                 source = self._staged.get(write) or self._value(write.inputs[0])

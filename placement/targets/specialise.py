@@ -18,7 +18,16 @@ from dataflow.primitives.pooling import Unpool
 from dataflow.support import switches
 from placement.fusion.fuse import fuse
 from placement.fusion.kernel import Group
-from placement.targets import attention, decompositions, float64, half, pooled, sparsity, winograd
+from placement.targets import (
+    attention,
+    decompositions,
+    float64,
+    half,
+    pooled,
+    sparsity,
+    vector_products,
+    winograd,
+)
 from placement.targets.autocast import autocast
 from placement.targets.logits.blocks import in_row_blocks
 from placement.targets.loops.persistent import with_persistent_loops
@@ -26,7 +35,10 @@ from placement.targets.loops.stacks import with_stacks
 from placement.topology import Topology
 
 # The rules of each kind of device.
-_ALGORITHMS = {"CPU": (sparsity.skip_zeros, winograd.transform)}
+_ALGORITHMS = {
+    "CPU": (sparsity.skip_zeros, winograd.transform),
+    "GPU": (vector_products.as_reduction,),
+}
 
 
 def legalise(computation: Computation, precision: Precision = "float32") -> Computation:

@@ -35,32 +35,44 @@ def register_type(dtype: DType, width: int = 1) -> str:
     return c_type(dtypes.int32 if dtype.is_bool else computed_as(dtype), width)
 
 
-def load(buffer: str, offset: str, dtype: DType, width: int = 1) -> str:
-    """C for `width` neighbours in global memory, as a register holds them."""
+def load(buffer: str, offset: str, dtype: DType, width: int = 1, is_aligned: bool = False) -> str:
+    """C for `width` neighbours in global memory, as a register holds them.
+
+    A GPU moves them in one instruction only if it is told that they are aligned.
+    """
     if dtype is dtypes.bfloat16:
-        return f"float_of_bfloat{_lanes(width)}({load(buffer, offset, dtypes.uint16, width)})"
+        bits = load(buffer, offset, dtypes.uint16, width, is_aligned)
+        return f"float_of_bfloat{_lanes(width)}({bits})"
     if dtype is dtypes.float16:
-        return f"vload_half{_lanes(width)}(0, (global const half *){buffer} + {offset})"
+        name = "vloada_half" if is_aligned and width > 1 else "vload_half"
+        return f"{name}{_lanes(width)}(0, (global const half *){buffer} + {offset})"
     if width == 1:
         return f"{buffer}[{offset}]"
     text = f"vload{width}(0, {buffer} + {offset})"
+    if is_aligned:
+        text = f"*(global const {c_type(dtype, width)} *)({buffer} + {offset})"
     return f"-convert_int{width}({text})" if dtype.is_bool else text
 
 
-def store(value: str, buffer: str, offset: str, dtype: DType, width: int = 1) -> str:
+def store(
+    value: str, buffer: str, offset: str, dtype: DType, width: int = 1, is_aligned: bool = False
+) -> str:
     """The statement that does the reverse of `load`. A bfloat16 must be rounded already."""
     if dtype is dtypes.bfloat16:
-        return store(f"bfloat_bits{_lanes(width)}({value})", buffer, offset, dtypes.uint16, width)
+        bits = f"bfloat_bits{_lanes(width)}({value})"
+        return store(bits, buffer, offset, dtypes.uint16, width, is_aligned)
     if dtype is dtypes.float16 and width == 1:
         return f"vstore_half_rte({value}, 0, (global half *){buffer} + {offset});"
     if dtype is dtypes.float16:
         # PoCL 3.1's vstore_halfN may crash unless its address is aligned to the whole vector.
         bits = f"ushort{width} bits; vstore_half{width}_rte({value}, 0, (private half *)&bits);"
-        return f"{{ {bits} {store('bits', buffer, offset, dtypes.uint16, width)} }}"
+        return f"{{ {bits} {store('bits', buffer, offset, dtypes.uint16, width, is_aligned)} }}"
     if width == 1:
         return f"{buffer}[{offset}] = {value};"
     if dtype.is_bool:
         value = f"convert_uchar{width}({value}) & (uchar)1"
+    if is_aligned:
+        return f"*(global {c_type(dtype, width)} *)({buffer} + {offset}) = {value};"
     return f"vstore{width}({value}, 0, {buffer} + {offset});"
 
 

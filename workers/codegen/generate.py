@@ -12,7 +12,7 @@ from dataflow.primitives.sorting import ArgSort, Search
 from dataflow.support import limits
 from placement.fusion.kernel import CONTRACTIONS, Kernel
 from placement.targets.loops.persistent import Recurrence
-from workers.codegen import concat, mapping, products, reduction, scan, scatter, sort
+from workers.codegen import batch, concat, mapping, products, reduction, scan, scatter, sort
 from workers.codegen.attention import cpu as cpu_attention
 from workers.codegen.attention import gpu as gpu_attention
 from workers.codegen.cpu import resumable
@@ -43,6 +43,8 @@ def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
 def _stages(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
     if kernel.find(resumable.Resumable):
         return resumable.generate(kernel, target)
+    if kernel.members > 1:
+        return batch.generate(kernel, target)
     for kind, write in _STANDALONE.items():
         if kernel.find(kind):
             return write(Jobs(kernel, target))

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from dataflow.support import switches
-from dataflow.support.symbolic.arithmetic import larger
+from dataflow.support.symbolic.arithmetic import divides, larger, surely_equal
 from dataflow.support.symbolic.size import varies
 from placement.fusion.kernel import Kernel
 from workers.codegen import launch, loops
@@ -26,6 +27,8 @@ _SHORTEST_TILED_SIDE = 16
 _MOST_TILES = 4
 # Past this, each work-item takes several elements, since drivers number them in 32 bits.
 _MOST_GPU_ITEMS = 1 << 30
+# A GPU's widest load is of 16 bytes.
+_GPU_WIDTH = 4
 
 
 def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
@@ -137,16 +140,34 @@ def _on_cpu(
     )
 
 
+def gpu_width(size: int, lane: Counter, stores: Sequence[Store]) -> int:
+    """How many neighbours a work-item takes: several, if it can load each operand's at once."""
+    values = [store.value for store in stores]
+    if not (divides(_GPU_WIDTH, size) and switches.enabled("gpu_vectors")):
+        return 1
+    for part in walk(values):
+        if isinstance(part, Load) and lane in part.counters:
+            stride, is_guarded = (
+                part.offset.stride(lane),
+                any(lane in x.index.counters for x in part.bounds),
+            )
+            if is_guarded or stride is None or not surely_equal(stride, 1):
+                return 1
+    return loops.vector_width(_GPU_WIDTH, lane, values)
+
+
 def _on_gpu(kernel: Kernel, target: Target, axes: list[Axis], stores: list[Store]) -> Stage:
-    """One element a work-item, so that neighbours touch neighbouring memory."""
-    scope = launch.outermost_scope(kernel, target)
+    """Neighbouring work-items touch neighbouring memory."""
+    scope, inner = launch.outermost_scope(kernel, target), axes[-1]
     count = math.prod(axis.size for axis in axes)
+    width = 1 if target.sizes_vary else gpu_width(inner.size, inner.counter, stores)
     where = loops.coordinates(axes, "element", "i", scope)
-    names = {"index": scope.index_type, "where": where, "work": scope.store(stores)}
+    work = scope.inner(inner.counter, width, is_aligned=True).store(stores)
+    names = {"index": scope.index_type, "where": where, "work": work, "width": width}
     return Stage(
         kernel.body[-1].primitive.kind,
         render("map_gpu.cl", strided=count > _MOST_GPU_ITEMS, **names),
-        global_size=launch.covering(min(count, _MOST_GPU_ITEMS), target),
+        global_size=launch.covering(min(count, _MOST_GPU_ITEMS) // width, target),
         local_size=(launch.group_size(target),),
         arguments=launch.counts(kernel, target, elements=count),
         helpers=tuple(scope.helpers),

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from dataflow.dtypes import DType
+from dataflow.support.symbolic.arithmetic import divides
 from dataflow.support.symbolic.size import varies
 from workers.codegen import arithmetic
 from workers.codegen.arithmetic import literal, register_type, splat
@@ -45,14 +46,17 @@ class Scope:
     lane: Counter | None = None
     width: int = 1
     helpers: dict[str, None] = field(default_factory=dict)
+    # The first lane is a multiple of the width, so some vectors can be shown to be aligned.
+    is_aligned: bool = False
     _declared: dict[Expression, str] = field(default_factory=dict)
     _lines: list[str] = field(default_factory=list)
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
-    def inner(self, lane: Counter | None = None, width: int = 1) -> Scope:
+    def inner(self, lane: Counter | None = None, width: int = 1, is_aligned: bool = False) -> Scope:
         """A block within this one, which sees what has been declared so far."""
         names, declared = dict(self.names), dict(self._declared)
-        return replace(self, names=names, lane=lane, width=width, _declared=declared, _lines=[])
+        lanes = replace(self, lane=lane, width=width, is_aligned=is_aligned)
+        return replace(lanes, names=names, _declared=declared, _lines=[])
 
     def take(self) -> str:
         """The statements written since the last call."""
@@ -89,10 +93,18 @@ class Scope:
         values = [(store, self._operand(store.value, self.width)) for store in stores]
         computing = self.take()
         for store, value in values:
-            offset = store.offset.c(self.names)
+            offset, lanes = store.offset.c(self.names), (self.width, self._aligns(store.offset))
             dtype = store.value.dtype
-            self._lines.append(arithmetic.store(value, store.buffer, offset, dtype, self.width))
+            self._lines.append(arithmetic.store(value, store.buffer, offset, dtype, *lanes))
         return computing, self.take()
+
+    def _aligns(self, offset: Index) -> bool:
+        """A counter with no name counts as zero."""
+        if not self.is_aligned:
+            return False
+        lane = {self.lane, *(counter for counter, name in self.names.items() if not name)}
+        others = (step for atom, step in offset.terms if atom not in lane)
+        return all(divides(self.width, x) for x in (offset.constant, *others))
 
     def _width_of(self, expression: Expression) -> int:
         return self.width if self.lane in expression.counters else 1
@@ -164,7 +176,8 @@ class Scope:
                 steps += f" * ({vector})(({register_type(dtype)}){size(strides[0], 'stride')})"
             return f"({vector})({self._scalar(expression, self.names)}) + {steps}"
         if isinstance(expression, Load) and strides[0] == 1 and set(strides[1:]) <= {0}:
-            text = arithmetic.load(expression.buffer, expression.offset.c(self.names), dtype, width)
+            offset, is_aligned = expression.offset.c(self.names), self._aligns(expression.offset)
+            text = arithmetic.load(expression.buffer, offset, dtype, width, is_aligned)
             condition = " && ".join(bound.c(self.names) for bound in expression.bounds)
             return f"{condition} ? {text} : ({vector})0" if condition else text
         lanes = self._fresh("lanes")
@@ -207,7 +220,7 @@ class Scope:
         return name
 
     def _fold(self, fold: Fold) -> str:
-        body = self.inner(self.lane, self.width)
+        body = self.inner(self.lane, self.width, self.is_aligned)
         for each in fold.carried:
             dtype, name = each.variable.dtype, self._fresh(each.variable.name)
             initial = splat(

@@ -125,3 +125,34 @@ def test_a_float16_gradient_is_scaled_before_it_is_summed(graph):
     (gradient,) = df.gradients((x + bias) * np.float16(2**-10), bias, x)
     feeds = {x: np.full((4096, 2), 64), bias: [0, 0]}
     np.testing.assert_array_equal(Oracle(rewrite=legalise).run(gradient, feeds), [256, 256])
+
+
+@pytest.mark.parametrize("dtype", [df.float32, df.bfloat16, df.int32])
+@pytest.mark.parametrize("flips", [(False, False), (False, True), (True, False), (True, True)])
+def test_a_gpu_reduces_a_matrix_times_a_vector(graph, flips, dtype):
+    gpu = Topology((Device(DeviceName(0, "GPU", 0), driver="opencl", uses_host_memory=False),))
+    feeds, products, nodes = {}, [], []
+    for *batch, rows, inner, columns in [
+        (1, 5, 7),
+        (6, 5, 1),
+        (1, 4, 1),
+        (3, 1, 5, 2),
+        (2, 2, 1, 1),
+    ]:
+        shapes = [(rows, inner), (inner, columns)]
+        own = zeros(
+            *((*batch, *x[:: -1 if y else 1]) for x, y in zip(shapes, flips, strict=True)),
+            dtype=dtype,
+        )
+        feeds |= {x: np.arange(y.size).reshape(y.shape) % 7 - 2 for x, y in own.items()}
+        products.append(df.matmul(*own, *flips))
+
+    def rewrite(computation):
+        computation = specialise(legalise(computation).on_devices(lambda _: 0), gpu)
+        nodes.extend(computation.nodes)
+        return computation
+
+    np.testing.assert_equal(
+        Oracle(rewrite=rewrite).run(products, feeds), Oracle().run(products, feeds)
+    )
+    assert not any(isinstance(node.primitive, MatMul) for node in nodes)
