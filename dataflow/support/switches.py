@@ -68,6 +68,7 @@ OPTIMISATIONS = (
     "ray",
     "recompute",
     "redo",
+    "reduced_checks",
     "reduce_by_host",
     "reduce_ring",
     "reduce_scatter",

@@ -20,6 +20,7 @@ from placement.fusion.fuse import fuse
 from placement.fusion.kernel import Group
 from placement.targets import (
     attention,
+    checks,
     decompositions,
     float64,
     half,
@@ -37,7 +38,7 @@ from placement.topology import Topology
 # The rules of each kind of device.
 _ALGORITHMS = {
     "CPU": (sparsity.skip_zeros, winograd.transform),
-    "GPU": (vector_products.as_reduction,),
+    "GPU": (vector_products.as_reduction, checks.check_extreme),
 }
 
 

@@ -8,7 +8,7 @@ from dataflow.core.device_names import DeviceName
 from dataflow.lowering.request import Request
 from dataflow.primitives.matmul import MatMul
 from placement.pipeline import Options, make_plan
-from placement.schedule.program import Launch
+from placement.schedule.program import HostCall, Launch
 from placement.targets.specialise import legalise, specialise
 from placement.topology import Device, Topology
 from tests.dataflow.oracle import Oracle
@@ -156,3 +156,18 @@ def test_a_gpu_reduces_a_matrix_times_a_vector(graph, flips, dtype):
         Oracle(rewrite=rewrite).run(products, feeds), Oracle().run(products, feeds)
     )
     assert not any(isinstance(node.primitive, MatMul) for node in nodes)
+
+
+@pytest.mark.parametrize("bad", [-1, 10])
+def test_a_gpu_downloads_one_of_many_computed_indices(graph, monkeypatch, bad):
+    monkeypatch.setenv("DATAFLOW_SIMULATED_GPUS", "1")
+    monkeypatch.setenv("DATAFLOW_DISABLE", "ray")
+    fed, values = df.placeholder(df.int32, (3, 1, 7000)), np.arange(21000).reshape(3, 1, -1) % 10
+    total = df.reduce_sum(df.gather(np.arange(10), fed - 1))
+    with df.Session(devices=["/gpu:0"]) as session:
+        assert session.run(total, {fed: values + 1}) == values.sum()
+        (program,) = session.plan(total, {fed: values})._schedule.programs
+        assert [x.inputs[0].type.size for x in program.steps if isinstance(x, HostCall)] == [1]
+        values[2, 0, 77] = bad
+        with pytest.raises(df.errors.InvalidArgumentError, match=f"Index {bad} is outside"):
+            session.run(total, {fed: values + 1})
