@@ -34,6 +34,7 @@ from workers.backends.opencl import OpenCLBackend
 from workers.backends.staging import LARGEST_BLOCK
 from workers.codegen.cpu import packing
 from workers.codegen.gpu.instructions import MATRIX_INSTRUCTIONS
+from workers.codegen.subgroups import SHUFFLES
 from workers.devices.hardware import PASSED, WRONG, Hardware
 from workers.driver.client import Client
 from workers.driver.device_set import DeviceSet
@@ -178,10 +179,20 @@ def _matrix_instruction(given: _Inputs) -> list[df.Tensor]:
     ]
 
 
+def _shuffle(given: _Inputs) -> list[df.Tensor]:
+    """Rows that share a subgroup, that fill one, and that span several."""
+    rows = [given.whole(37, length) for length in (13, 130, 3001)]
+    return [
+        *(df.reduce_sum(x, 1) for x in rows),
+        *(x - df.reduce_max(x, 1, keepdims=True) for x in rows),
+    ]
+
+
 # For each name that `backends/features.py` can give, a graph whose kernels use that feature.
 FEATURES: dict[str, Callable[[_Inputs], Sequence[Any]]] = {
     packing.INSTRUCTION: _bfloat16_pairs,
     **dict.fromkeys(MATRIX_INSTRUCTIONS, _matrix_instruction),
+    **dict.fromkeys(SHUFFLES, _shuffle),
 }
 
 

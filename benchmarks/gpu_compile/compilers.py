@@ -123,7 +123,7 @@ class Gpu:
 
 def _target(vendor: str, units: int, items: int, kibibytes: int, feature: str) -> Target:
     facts = units, items, kibibytes << 10, vendor != "intel"
-    return Target("gpu", 1, *facts, features=(feature,), vendor=vendor)
+    return Target("gpu", 1, *facts, features=(feature, f"{vendor}_shuffle"), vendor=vendor)
 
 
 # Each target is what `target_of` should make of that GPU's driver.

@@ -89,6 +89,7 @@ OPTIMISATIONS = (
     "split_sums",
     "stacked_gradients",
     "strips",
+    "subgroups",
     "symbolic_sizes",
     "tiled_transposes",
     "trace_memos",

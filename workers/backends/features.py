@@ -38,6 +38,7 @@ def _bfloat16_pairs(device: cl.Device, target: Target) -> Iterator[str]:
 _FINDERS: tuple[Callable[[cl.Device, Target], Iterable[str]], ...] = (
     _bfloat16_pairs,
     vendors.matrix_instructions,
+    vendors.shuffles,
 )
 
 

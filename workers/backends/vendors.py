@@ -17,6 +17,7 @@ from workers.codegen.source import Target
 _MAKERS = {0x10DE: "nvidia", 0x1002: "amd", 0x8086: "intel"}
 _AMD_MODEL = re.compile(r"gfx(\w+)")
 _INTEL_MATRICES = "cl_intel_subgroup_matrix_multiply_accumulate"
+_INTEL_SUBGROUPS = {"cl_intel_subgroups", "cl_intel_required_subgroup_size"}
 _SUBGROUP_SIZES = 0x4108  # CL_DEVICE_SUB_GROUP_SIZES_INTEL
 _ENGINES_A_CORE = 0x4254  # CL_DEVICE_NUM_EUS_PER_SUB_SLICE_INTEL
 # CDNA 2 and later. The first CDNA's instructions for bfloat16 have other shapes.
@@ -53,6 +54,18 @@ def matrix_instructions(device: cl.Device, target: Target) -> Iterator[str]:
             yield "amd_wmma"
     if target.vendor == "intel" and _INTEL_MATRICES in extensions:
         yield f"intel_dpas{_intel_lanes(device)}"
+
+
+def shuffles(device: cl.Device, target: Target) -> Iterator[str]:
+    if target.schedule != "gpu" or not switches.enabled("subgroups"):
+        return
+    extensions = set(device.extensions.split())
+    if "cl_nv_device_attribute_query" in extensions:
+        yield "nvidia_shuffle"
+    if "cl_amd_device_attribute_query" in extensions and _amd_model(device):
+        yield "amd_shuffle"
+    if target.vendor == "intel" and extensions >= _INTEL_SUBGROUPS:
+        yield "intel_shuffle"
 
 
 def _amd_model(device: cl.Device) -> str:

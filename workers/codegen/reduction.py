@@ -19,7 +19,7 @@ from dataflow.support.symbolic.arithmetic import deferred, smaller
 from dataflow.support.symbolic.size import varies
 from placement.fusion.kernel import Kernel
 from placement.targets.scratch import most_parts
-from workers.codegen import launch, loops, rowwise
+from workers.codegen import launch, loops, rowwise, subgroups
 from workers.codegen.accumulator import BLOCK, Accumulator
 from workers.codegen.elements import Elements
 from workers.codegen.expression import Expression, Given, Load
@@ -149,14 +149,17 @@ def _parts_wanted(whole: _Pass) -> int:
     return launch.cpu_items(target, whole.results * whole.length) // items
 
 
-def _render(template: str, one: _Pass, scope: Scope, **names: Any) -> str:
-    sums = [
+def _sums(one: _Pass, scope: Scope) -> list[Accumulator]:
+    return [
         Accumulator(primitive, element.dtype, number, scope.helpers)
         for number, (primitive, element) in enumerate(
             zip(one.primitives, one.elements, strict=True)
         )
     ]
-    return render(template, sums=sums, block=BLOCK, **names)
+
+
+def _render(template: str, one: _Pass, scope: Scope, **names: Any) -> str:
+    return render(template, sums=_sums(one, scope), block=BLOCK, **names)
 
 
 def _values(one: _Pass, scope: Scope) -> str:
@@ -280,14 +283,18 @@ def _on_gpu(one: _Pass) -> Stage:
     body = scope.inner()
     invariants = body.hoist(one.elements, one.reduced)
     place = loops.coordinates(one.axes(one.reduced), "place", "r", body)
-    primitive = one.primitives[0]
+    primitive, columns = one.primitives[0], one.innermost in one.kept
+    shuffle = None
+    if not (columns or isinstance(primitive, ArgReduce)):
+        shuffle = subgroups.shuffle_for(one.target, threads, _sums(one, scope))
     text = _render(
         "arg_reduce_gpu.cl" if isinstance(primitive, ArgReduce) else "reduce_gpu.cl",
         one,
         scope,
         index=scope.index_type,
         size=threads,
-        columns=one.innermost in one.kept,
+        columns=columns,
+        shuffle=shuffle,
         of_parts=one.of_parts,
         beats="<" if isinstance(primitive, ArgReduce) and not primitive.largest else ">",
         where=where,
@@ -300,7 +307,7 @@ def _on_gpu(one: _Pass) -> Stage:
         "length": one.length,
         "length_each": ceil_div(one.length, one.parts),
     }
-    return Stage(
+    stage = Stage(
         one.primitives[0].kind,
         text,
         global_size=(ceil_div(one.results, width) * threads, one.parts),
@@ -308,3 +315,4 @@ def _on_gpu(one: _Pass) -> Stage:
         arguments=launch.counts(one.kernel, one.target, **sizes),
         helpers=tuple(scope.helpers),
     )
+    return subgroups.using(stage, shuffle, one.target)

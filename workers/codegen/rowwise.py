@@ -16,7 +16,7 @@ from dataflow.primitives.reduction import Reduce
 from dataflow.support.symbolic.arithmetic import deferred, divides, surely_less
 from dataflow.support.symbolic.size import varies
 from placement.fusion.kernel import Kernel
-from workers.codegen import arithmetic, launch, loops
+from workers.codegen import arithmetic, launch, loops, subgroups
 from workers.codegen.accumulator import BLOCK, Accumulator
 from workers.codegen.elements import Elements
 from workers.codegen.expression import Apply, Expression, Given, walk
@@ -179,20 +179,25 @@ class _Rows:
         scope, threads = self._scope, launch.group_size(self._target)
         sharers = deferred(launch.sharers, threads, self._length, least=1)
         where = loops.coordinates(self._row_axes, "item", "i", scope)
-        passes = [self._pass_on_gpu(one, scope, threads) for one in self._passes]
+        sums = [accumulator for one in self._passes for accumulator, _ in one.sums]
+        shuffle = subgroups.shuffle_for(self._target, threads, sums)
+        passes = [self._pass_on_gpu(one, scope, threads, shuffle) for one in self._passes]
         body = render(
             "rows_gpu.cl",
             index=scope.index_type,
             threads=threads,
-            sums=[accumulator for one in self._passes for accumulator, _ in one.sums],
+            sums=sums,
             where=where,
             passes=passes,
             finish=scope.inner().store(self._last_stores),
         )
         launched = (ceil_div(self._count, threads // sharers) * threads,)
-        return self._stage(body, launched, (threads,), sharers=sharers)
+        stage = self._stage(body, launched, (threads,), sharers=sharers)
+        return subgroups.using(stage, shuffle, self._target)
 
-    def _pass_on_gpu(self, one: _Pass, scope: Scope, threads: int) -> str:
+    def _pass_on_gpu(
+        self, one: _Pass, scope: Scope, threads: int, shuffle: subgroups.Shuffle | None
+    ) -> str:
         invariants = scope.hoist(one.roots, self._inner)
         if self._target.driver == "intel":
             # Its optimiser for CPUs can lose a value that is used on both sides of a barrier.
@@ -204,6 +209,7 @@ class _Rows:
             "row_pass_gpu.cl",
             index=scope.index_type,
             threads=threads,
+            shuffle=shuffle,
             block=BLOCK,
             sums=[accumulator for accumulator, _ in one.sums],
             invariants=invariants,

@@ -11,8 +11,5 @@ if (item < results) {
 % set apart = "apart"
 % include "tree_gpu.cl"
 if (sharer == 0 && item < results) {
-% for acc in sums
-    const {{ acc.type() }} {{ acc.result }} = shared_{{ acc.total }}[thread];
-% endfor
     {{ finish }}
 }
