@@ -213,7 +213,7 @@ class _Site:
         return call and replace(call, grad=grad)
 
     def is_worthwhile(self) -> bool:
-        """And possible: every operand comes in time, and no op asked for a device of its own."""
+        """And possible: operands come in time, and no op has a device or a precision of its own."""
         needed, followed = {self.softmax.exp}, set(self.softmax.nodes)
         for node in self.softmax.nodes:
             if node in needed:
@@ -228,7 +228,8 @@ class _Site:
                 return False
         absorbed = self.scores.product, *self.scores.nodes, *needed, *self.uses
         asked = {(x.origin.is_backward, x.origin.constraints) for x in absorbed}
-        is_together = len(asked) == len(dict(asked))
+        precisions = {x.origin.precision for x in absorbed if x.primitive.multiplicands}
+        is_together = len(asked) == len(dict(asked)) and len(precisions) == 1
         return is_together and not any(varies(x) or x > DEEPEST for x in widths)
 
     def replacement(self, node: Node, emit: Emitter) -> Node:

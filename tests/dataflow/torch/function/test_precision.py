@@ -124,6 +124,19 @@ def test_only_the_products_inside_the_block_are_rounded(device):
     assert not (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"))
 
 
+def test_attention_keeps_scores_that_are_exempt_in_float32():
+    q, k, v = torch.randn(3, 2, 2, 40, 8)
+
+    @decorate
+    def attend(q, k, v):
+        weights = torch.softmax(9 * q @ k.mT, -1)
+        with mixed():
+            return (weights @ v).float()
+
+    expected = rounded(torch.softmax(9 * q @ k.mT, -1)) @ rounded(v)
+    torch.testing.assert_close(attend(q, k, v), expected, atol=1e-2, rtol=0)
+
+
 def test_a_block_around_the_call_counts_too_and_so_does_its_type():
     def script(decorator):
         model, (x, y) = mlp(), batch()
