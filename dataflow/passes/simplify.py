@@ -13,6 +13,7 @@ from dataflow.passes.attention.rewrite import fuse_attention
 from dataflow.passes.batch_major import keep_batch_outermost
 from dataflow.passes.decompose import decompose
 from dataflow.passes.layouts import sink_transposes
+from dataflow.passes.rows import unread
 from dataflow.passes.scales import fold_scales
 from dataflow.passes.scatters import separate_scatter
 from dataflow.passes.size_constants import fold_sizes
@@ -32,9 +33,10 @@ def simplify(computation: Computation) -> Computation:
         *algebra.RULES,
         products.unmerge_batch,
         *unpooling.RULES,
+        *unread.RULES,
         sums.factor_sum,
     )
     computation = rewrite(computation, *rules, exhaustive=True)
-    computation = fuse_attention(computation)
+    computation = unread.drop_unread_rows(fuse_attention(computation))
     last = *vectors.RULES, *products.RULES, *convolutions.RULES, separate_scatter
     return rewrite(computation, *last)

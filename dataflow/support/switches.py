@@ -94,6 +94,7 @@ OPTIMISATIONS = (
     "tiled_transposes",
     "trace_memos",
     "tuning",
+    "unread_rows",
     "unroll",
     "varying_inputs",
     "vector_products",

@@ -7,28 +7,26 @@ every device. It comes after sharding, since each device has rows of its own.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
 from dataflow import dtypes
-from dataflow.core.shapes import Shape, Size
+from dataflow.core.shapes import Size
 from dataflow.ir.builder import Builder
 from dataflow.ir.control import Control
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.regions import regions_of
+from dataflow.passes.rows.subsets import Subset, is_matrix_product, reduces_rows, width_of
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.elementwise import Elementwise, Select
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import WHOLE, Broadcast, Concat, Pad, Reshape, Slice
-from dataflow.primitives.reduction import ArgReduce, Reduce
 from dataflow.support import switches
-from dataflow.support.symbolic.arithmetic import surely_equal
 from dataflow.support.symbolic.size import varies
-from placement.targets.logits.rows import Rows, is_matrix_product, reduces_rows, width_of
+from placement.targets.logits.rows import Rows
 from placement.topology import Topology
 
 # Each block reads the weights twice and passes over their gradient, which this many rows repay.
@@ -191,49 +189,24 @@ class _Block:
 
     def term(self, node: Node) -> Node:
         """Its share of a sum over the rows."""
-        operands = [self._of(x, node, None, _DEEPEST) for x in node.inputs]
-        if isinstance(node.primitive, Reduce):
-            axes = (0, 1) if surely_equal(node.type.size, 1) else (0,)
-            return self._emit(node, Reduce(each.add, axes), *operands)
-        return self._emit(node, node.primitive, *operands)
+        return self._subset(node, None, _DEEPEST).term(node)
+
+    def _subset(self, reader: Node, cut: Node | None, depth: int) -> Subset:
+        def of(x: Node) -> Node:
+            return self._of(x, reader, self._rows.nodes.get(x, cut), depth)
+
+        return Subset(self._rows.count(cut), self._height, partial(self._emit, reader), of)
 
     def _computed(self, node: Node, cut: Node | None, depth: int) -> Node:
-        emit, primitive, (first, *others) = self._emit, node.primitive, node.inputs
-        if isinstance(primitive, Elementwise | Broadcast):
-            operands = [self._spread(x, node, cut, depth) for x in node.inputs]
-            if isinstance(primitive, Elementwise):
-                x = emit(node, primitive, *operands)
-            else:
-                (x,) = operands
-            width = width_of(node, self._rows.count(cut)) or 1
-            return emit(node, Broadcast((self._height, width)), x)
-        x = self._of(first, node, self._rows.nodes.get(first, cut), depth)
-        if isinstance(primitive, MatMul):
-            return emit(node, primitive, x, *others)
-        if isinstance(primitive, Reduce):
-            return emit(node, Reduce(primitive.combine, (1,)), x)
-        if isinstance(primitive, ArgReduce):
-            return emit(node, ArgReduce(primitive.largest, 1), x)
-        if isinstance(primitive, Slice):
-            return emit(node, Slice((WHOLE, primitive.spans[-1])), x)
-        if isinstance(primitive, Pad):
-            true = emit.constant(node, np.array(True, dtypes.bool.dtype))
-            kept = emit(node, Broadcast((*first.type.shape[:-1], 1)), true)
-            kept = emit(node, self._taking, emit.matrix(node, kept, 1, self._rows.nodes[first]))
-            zero = emit.constant(node, np.zeros((), node.type.dtype.dtype))
-            return emit(node, Select(), kept, x, zero)
-        return x
-
-    def _spread(self, x: Node, reader: Node, cut: Node | None, depth: int) -> Node:
-        """An operand that the reader broadcasts."""
-        is_column = surely_equal(reader.type.size, self._rows.count(cut))
-        width = 1 if is_column or not x.type.rank else x.type.shape[-1]
-        if surely_equal(x.type.size, width):
-            return self._emit(reader, Reshape((1, width) if x.type.rank else ()), x)
-        shape: Shape = reader.type.shape if is_column else (*reader.type.shape[:-1], width)
-        if not surely_equal(x.type.size, math.prod(shape)):
-            x = self._emit(reader, Broadcast(shape), x)
-        return self._of(x, reader, cut, depth)
+        x = self._subset(node, cut, depth).computed(node)
+        if not isinstance(node.primitive, Pad):
+            return x
+        emit, (given,) = self._emit, node.inputs
+        true = emit.constant(node, np.array(True, dtypes.bool.dtype))
+        kept = emit(node, Broadcast((*given.type.shape[:-1], 1)), true)
+        kept = emit(node, self._taking, emit.matrix(node, kept, 1, self._rows.nodes[given]))
+        zero = emit.constant(node, np.zeros((), node.type.dtype.dtype))
+        return emit(node, Select(), kept, x, zero)
 
     def _of(self, x: Node, reader: Node, cut: Node | None, depth: int) -> Node:
         """Wide values that do not follow from the logits, such as one-hot labels, are not stored

@@ -14,32 +14,10 @@ from dataclasses import dataclass, field
 
 from dataflow.core.shapes import Size
 from dataflow.ir.nodes import Node
+from dataflow.passes.rows.subsets import is_matrix_product, maps_rows, sums_rows
 from dataflow.primitives import elementwise as each
-from dataflow.primitives.elementwise import Elementwise
-from dataflow.primitives.matmul import MatMul
-from dataflow.primitives.movement import WHOLE, Broadcast, Pad, Reshape, Slice
-from dataflow.primitives.reduction import ArgReduce, Reduce
+from dataflow.primitives.movement import WHOLE, Pad, Slice
 from dataflow.support.symbolic.arithmetic import surely_equal
-
-
-def is_matrix_product(node: Node) -> bool:
-    return isinstance(node.primitive, MatMul) and node.type.rank == 2
-
-
-def reduces_rows(node: Node) -> bool:
-    """Whether it gives one number for each row."""
-    primitive, last = node.primitive, node.type.rank - 1
-    if isinstance(primitive, ArgReduce):
-        return primitive.axis in (last, -1)
-    return isinstance(primitive, Reduce) and primitive.axes == (last,)
-
-
-def width_of(node: Node, rows: Size) -> Size | None:
-    """The length of each row, if it has so many."""
-    if surely_equal(node.type.size, rows):
-        return 1
-    *leading, width = node.type.shape or (1,)
-    return width if surely_equal(math.prod(leading), rows) else None
 
 
 @dataclass
@@ -82,38 +60,24 @@ class Rows:
         if any(self.nodes[x] is not cut for x in inside):
             return False
         rows, is_wide = self.count(cut), self.is_wide(first)
-        width = width_of(node, rows)
-        if isinstance(primitive, Elementwise | Broadcast):
-            fits = width is not None and all(_lines_up(x, node, rows) for x in inside)
-        elif isinstance(primitive, Reshape):
-            fits = width is not None and width == width_of(first, rows)
+        if all(maps_rows(node, x, rows) for x in inside):
+            if not is_matrix_product(node):
+                self.nodes[node] = cut
+            elif is_wide and cut is None:
+                self.narrowed.append(node)
+            else:
+                return False
         elif not is_wide:
             return False
-        elif isinstance(primitive, Slice) and set(primitive.spans[:-1]) == {WHOLE}:
-            fits = True
-        elif isinstance(primitive, Slice):
-            fits, cut = cut is None and primitive.spans[-1] == WHOLE, node
-        elif isinstance(primitive, Pad):
-            fits, cut = cut is not None and _undoes(node, cut), None
-        elif not (fits := reduces_rows(node)):
-            return cut is None and len(inside) == 1 and self._ends_with(node, first)
-        if fits:
-            self.nodes[node] = cut
-        return fits
-
-    def _ends_with(self, node: Node, wide: Node) -> bool:
-        primitive = node.primitive
-        if isinstance(primitive, MatMul) and is_matrix_product(node):
-            is_first = node.inputs[0] is wide
-            sums_rows = primitive.transpose_a if is_first else not primitive.transpose_b
-            if sums_rows or is_first:
-                (self.sums if sums_rows else self.narrowed).append(node)
-            return sums_rows or is_first
-        adds = isinstance(primitive, Reduce) and primitive.combine is each.add
-        if adds and surely_equal(math.prod(node.type.shape[:-1]), 1):
+        elif isinstance(primitive, Slice) and cut is None and primitive.spans[-1] == WHOLE:
+            self.nodes[node] = node
+        elif isinstance(primitive, Pad) and cut and _undoes(node, cut):
+            self.nodes[node] = None
+        elif cut is None and sums_rows(node, first, rows):
             self.sums.append(node)
-            return True
-        return False
+        else:
+            return False
+        return True
 
     def _drop_tails(self, readers: Mapping[Node, Sequence[Node]]) -> None:
         """Work on one number a row stays whole, unless something wide comes of it."""
@@ -121,13 +85,6 @@ class Rows:
             is_near_wide = any(x in self.nodes and self.is_wide(x) for x in (node, *node.inputs))
             if not is_near_wide and not any(x in self.nodes for x in readers[node]):
                 del self.nodes[node]
-
-
-def _lines_up(operand: Node, reader: Node, rows: Size) -> bool:
-    """Whether broadcasting leaves each of its rows in that row of the reader."""
-    if surely_equal(reader.type.size, rows):
-        return True
-    return width_of(operand, rows) == (operand.type.shape or (1,))[-1]
 
 
 def _undoes(pad: Node, cut: Node) -> bool:

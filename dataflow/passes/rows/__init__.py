@@ -1,0 +1,1 @@
+"""Work that treats each row of a tensor by itself."""
