@@ -1,5 +1,7 @@
 """Attention's kernels, against its decomposition in float64."""
 
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +13,8 @@ from dataflow.ir.strides import Strides
 from dataflow.primitives.movement import Slice
 from tests.workers.codegen.harness import backend, case, given, node, oclgrind_report, run
 from workers.codegen.cpu.packing import STAND_IN
+from workers.codegen.generate import generate
+from workers.codegen.gpu.instructions import MATRIX_INSTRUCTIONS
 
 LOWEST = float(np.finfo("f").min)
 BFLOAT16 = dtypes.bfloat16.dtype
@@ -152,6 +156,48 @@ def test_a_gpu_skips_blocks_drops_weights_and_gives_zeros_to_hidden_rows():
 def small_gpu_problem():
     problem = Problem(1, 2, 2, 19, 21, 3, 6, BFLOAT16).cap().bias("hts").mask("s", False, -1e9)
     problem.order(2).check(backend("gpu", max_work_group_size=32), backward=range(4))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["", *MATRIX_INSTRUCTIONS])
+def test_a_gpu_s_large_blocks(name):
+    """Whole blocks, heads that are too deep for one work-group, and a sliding window."""
+    dtype, tolerance = (BFLOAT16, 3e-2) if name else ("f", 2e-5)
+    device = backend("gpu", features=(name,) * bool(name), local_memory=64 << 10)
+    Problem(1, 2, 1, 256, 256, 64, 64, dtype).order().check(device, tolerance=tolerance)
+    problem = Problem(1, 1, 1, 150, 141, 48, 264, dtype).order(5).order(-70, keeps=False).drop()
+    problem.check(device, tolerance=tolerance)
+
+
+def on_instruction(name, dtype=BFLOAT16, targets=45):
+    problem = Problem(1, 2, 1, targets, targets + 9, 24, 16, dtype).order(4)
+    device = backend("gpu", features=(name,))
+    op = FlashAttention(tuple(problem.steps))
+    forward = kernel_of(op, [0], [problem.query, problem.key, problem.value, *problem.operands])
+    assert generate(forward.kernel, device.target)[0].features == (name,)
+    problem.check(device, tolerance=2e-2 if dtype is BFLOAT16 else 3e-3)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("nvidia_mma_staged", BFLOAT16), ("amd_mfma", "e")])
+def test_matrix_instructions_multiply_half_floats(name, dtype):
+    on_instruction(name, dtype)
+
+
+def small_problems_on_instructions():
+    for name in MATRIX_INSTRUCTIONS:
+        on_instruction(name, targets=20)
+
+
+@pytest.mark.long
+def test_the_stand_ins_have_no_races():
+    assert oclgrind_report(__name__, "small_problems_on_instructions", timeout=900) == ""
+
+
+@pytest.mark.long
+def test_a_gpu_s_kernels_on_rusticl(rusticl):
+    calls = "small_gpu_problem(); on_instruction('nvidia_mma_staged', targets=20)"
+    command = [sys.executable, "-c", f"from {__name__} import *; {calls}"]
+    subprocess.run(command, env=rusticl | {"DATAFLOW_TEST_DRIVER": "gpu"}, check=True, timeout=900)
 
 
 def test_a_small_gpu_gives_a_bias_s_gradient_with_no_races():

@@ -177,6 +177,14 @@ class Program:
     def add(self, *statements: Statement) -> None:
         self.body += statements
 
+    def text(self, *lines: str) -> None:
+        self.add(*map(Text, lines))
+
+    def number(self, name: str, value: str) -> str:
+        """Names a float."""
+        self.text(f"const float {(name := self.fresh(name))} = {value};")
+        return name
+
     def fresh(self, name: str) -> str:
         count = self._names[name] = self._names.get(name, 0) + 1
         return name if count == 1 else f"{name}_{count}"

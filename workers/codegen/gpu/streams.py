@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from dataflow.dtypes import DType
 from dataflow.support.symbolic.arithmetic import divides
 from workers.codegen.gpu import ir
+from workers.codegen.gpu.instructions import Instruction
 from workers.codegen.gpu.ir import Fragments, Namer, Program
 from workers.codegen.gpu.layouts import LINE, Layout, LocalTile, Point, copying
 from workers.codegen.gpu.scalars import Value, all_of, below, choose, least
@@ -102,7 +103,7 @@ def accumulate(
             program.add(*rest)
 
     if stages == 1:
-        rest = fetch(first)
+        rest = fetch(first, first if ring.is_whole else None)
         meanwhile()
         program.add(*rest, *[ir.Await(0)] * is_staged, ir.Barrier())
         multiply(first)
@@ -131,9 +132,9 @@ def resident(
     return stream.tiles
 
 
-def minor_axis(program: Program, read: Layout, given: int) -> int:
+def minor_axis(instruction: Instruction, read: Layout, given: int) -> int:
     """Of a local tile that is read in this layout, and filled in runs along `given`."""
-    return given if program.instruction.staged else read.fragment[0].axis
+    return given if instruction.staged else read.fragment[0].axis
 
 
 def _multiply(
@@ -174,7 +175,7 @@ class _Stream:
 
 def _stream(program: Program, ring: Ring, source: Source, read: Layout, name: str) -> _Stream:
     axis, items, staged = source.axis, program.items, program.instruction.staged
-    shape, minor = (read.extent(LINE), ring.depth), minor_axis(program, read, axis)
+    shape, minor = (read.extent(LINE), ring.depth), minor_axis(program.instruction, read, axis)
     tiles = program.allocate(LocalTile(f"{name}_tile", ring.held, shape, minor), ring.stages)
     run = run_of(source.adjacent, shape, items)
     if minor != axis:

@@ -40,7 +40,7 @@ LONG_SUM = 4096
 _LAUNCH_COST = 1 << 20
 _PARTIAL_SUM_COST = 32
 # How many times faster a matrix instruction multiplies.
-_MATRIX_SPEED = 8
+MATRIX_SPEED = 8
 # A multiprocessor hides its latencies once its work-items hold this many sums, or number this many.
 _ENOUGH_SUMS = 16384
 _ENOUGH_ITEMS = 512
@@ -229,7 +229,7 @@ def estimated_rate(method: Method, tile: Tile) -> float:
     """The share of a work-item's time in which it multiplies, and of a warp's lanes that work."""
     layouts = method.tiling(tile)
     assert layouts is not None
-    multiplying = tile.sums / (_MATRIX_SPEED if method.matrix_instruction else 1)
+    multiplying = tile.sums / (MATRIX_SPEED if method.matrix_instruction else 1)
     elements = sum(x.width * x.length for x in (layouts.a, layouts.b)) / method.instruction.depth
     from_local = 3 * elements * method.held.size / 16
     from_global = 32 * sum(_loads(method, tile)[0]) / tile.depth / (4 if method.held.is_half else 2)
@@ -279,4 +279,4 @@ def _work(target: Target, method: Method, tile: Tile, extent: Extent, splits: in
         return work
     partial_sums = splits * extent.count * extent.rows * extent.columns
     adding = _LAUNCH_COST + _PARTIAL_SUM_COST * partial_sums / units
-    return work + adding * (_MATRIX_SPEED / 2 if method.matrix_instruction else 1)
+    return work + adding * (MATRIX_SPEED / 2 if method.matrix_instruction else 1)
