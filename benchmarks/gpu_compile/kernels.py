@@ -27,6 +27,8 @@ PROBLEMS = (
     product(768, 8192, 768, "TN"),
     _FILTER_GRADIENT,
 )
+# How the labels of the stages that are written on the tile IR begin.
+_TILED = ("gpu_", "attention_by_")
 SUBJECTS = ("problems", *(f"{name}-{x}" for name in MODELS for x in ("bfloat16", "float32")))
 
 
@@ -61,7 +63,7 @@ def functions(plan: Counter[Kernel], target: Target) -> Counter[Function]:
     found: dict[str, Function] = {}
     arithmetic: Counter[Function] = Counter()
     for kernel, stages in zip(plan, Functions(target, generate).for_plan(list(plan)), strict=True):
-        tiled = [stage.label.startswith("gpu_") and flops(kernel) > 0 for stage, _ in stages]
+        tiled = [stage.label.startswith(_TILED) and flops(kernel) > 0 for stage, _ in stages]
         # The arithmetic of a kernel that has no tiles counts too, and against the matrix share.
         doers = tiled if any(tiled) else [number == 0 for number in range(len(stages))]
         for (stage, each), is_tiled, does in zip(stages, tiled, doers, strict=True):

@@ -12,12 +12,24 @@ import numpy as np
 import pytest
 
 from dataflow import dtypes
+from dataflow.core.device_names import DeviceName
 from dataflow.primitives.window import Window
 from tests.workers.codegen.contractions import FLIPS, alternating, convolutions, plain, product
-from tests.workers.codegen.harness import backend, check, given, node, oclgrind_report
+from tests.workers.codegen.harness import (
+    DEVICE,
+    backend,
+    check,
+    cpu_device,
+    given,
+    node,
+    oclgrind_report,
+)
+from workers import selftest
+from workers.backends.opencl import OpenCLBackend
 from workers.codegen.generate import generate
 from workers.codegen.gpu.instructions import MATRIX_INSTRUCTIONS
 from workers.codegen.gpu.layouts import INNER, LINE, LocalTile, point
+from workers.codegen.source import render
 
 ODD = Window((2, 1), ((1, 2), (1, 0)), (1, 2))
 
@@ -124,6 +136,39 @@ def test_halves_are_widened_where_no_instruction_takes_them():
     assert not generate(plain(mixed).kernel, with_instruction("amd_mfma").target)[0].features
     one = in_half(product(rng, 19, 24, 32, FLIPS[2]), dtypes.bfloat16, dtypes.float32)
     check(backend("gpu", features=()), [plain(mixed), plain(one)])
+
+
+def checked_on_the_device(name):
+    """The labels of the stages that used the instruction."""
+    device, used = OpenCLBackend(cpu_device(), target=with_instruction(name).target), set()
+
+    def note(target, kernels, stages):
+        used.update(stage.label for each in stages for stage, _ in each if stage.features)
+        return target
+
+    device.tune = note
+    gpu = replace(DEVICE, name=DeviceName(0, "GPU", 0))
+    selftest._run_feature(device, gpu, name)
+    return used
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", MATRIX_INSTRUCTIONS)
+def test_a_stand_in_passes_the_check_that_a_device_must(name):
+    labels = {"gpu_product", "gpu_convolution", "attention_by_targets", "attention_by_sources"}
+    assert checked_on_the_device(name) == labels
+
+
+def test_the_check_catches_an_instruction_whose_layout_is_another(monkeypatch):
+    def exchanging_rows(template, **names):
+        return render(template, **names).replace("vload4(0, sums)", "vload4(0, sums).s1023")
+
+    monkeypatch.setenv("DATAFLOW_DISABLE", "kernel_cache")
+    monkeypatch.setattr("workers.codegen.gpu.render.render", exchanging_rows)
+    check = selftest.FEATURES["amd_mfma"]
+    monkeypatch.setitem(selftest.FEATURES, "amd_mfma", lambda given: check(given)[2:3])
+    with pytest.raises(selftest.Mismatch):
+        checked_on_the_device("amd_mfma")
 
 
 def small_cases():

@@ -229,6 +229,10 @@ class _Portable:
             if source.is_half:
                 return f"float_of_{'half' if half is dtypes.float16 else 'bfloat'}{n}({value})"
             is_float16 = half is dtypes.float16
+            if width == 2 and self._instruction.vendor == self._target.vendor == "nvidia":
+                name = f"round_to_{(kind := 'f16' if is_float16 else 'bf16')}"
+                self.helpers[render("rounding_nvidia.cl", name=name, half=kind)] = None
+                return f"{name}({value})"
             value = (
                 f"half_bits{n}({value})"
                 if is_float16
