@@ -81,7 +81,7 @@ class Problem:
 
     @property
     def is_tiled(self):
-        """Whether a GPU runs it as a tiled product, and so can take half floats."""
+        """Whether a GPU runs it as a tiled product."""
         if isinstance(self.primitive, Conv | ConvInputGrad | ConvFilterGrad):
             filters = self.result if isinstance(self.primitive, ConvFilterGrad) else self.types[1]
             return filters.shape[2] > 1

@@ -44,7 +44,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--tools", type=Path, default=Path("build/gpu-tools"), help="where the compilers are")
     add("--gpus", nargs="+", choices=GPUS, default=list(GPUS))
     add("--subjects", nargs="+", choices=kernels.SUBJECTS, default=kernels.SUBJECTS)
-    add("--sample", type=int, help="of each model, only this many of the heaviest kernels")
+    add("--sample", type=int, help="only a model's heaviest few contractions of each kind")
     add("--jobs", type=int, default=os.cpu_count())
     add("--output", type=Path, default=Path("build/gpu-compile"), help="a folder for the results")
     options = parser.parse_args(argv)
@@ -89,9 +89,13 @@ def summary(subject: str, gpu: Gpu, verdicts: Mapping[Function, Verdict]) -> Ite
 
 
 def sampled(plan: Counter[Kernel], count: int | None) -> Counter[Kernel]:
-    """The kernels that do the most arithmetic."""
-    heaviest = sorted(plan, key=lambda kernel: -plan[kernel] * kernels.flops(kernel))
-    return Counter({kernel: plan[kernel] for kernel in heaviest[:count]})
+    """Of each kind of contraction, the kernels that do the most arithmetic."""
+    if count is None:
+        return plan
+    kinds: dict[str, list[Kernel]] = {}
+    for kernel in sorted(filter(kernels.flops, plan), key=lambda x: -plan[x] * kernels.flops(x)):
+        kinds.setdefault(kernels.main_step(kernel).primitive.kind, []).append(kernel)
+    return Counter({x: plan[x] for heaviest in kinds.values() for x in heaviest[:count]})
 
 
 def run_on(name: str, plans: Mapping[str, Counter[Kernel]], options: argparse.Namespace) -> int:

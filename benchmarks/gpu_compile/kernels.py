@@ -9,7 +9,7 @@ from benchmarks.gpu_compile.models import MODELS, training_step
 from benchmarks.kernels import layer, product
 from dataflow.core.device_names import DeviceName
 from dataflow.ir.fused import Fused
-from placement.fusion.kernel import CONTRACTIONS, Kernel
+from placement.fusion.kernel import CONTRACTIONS, Instruction, Kernel
 from placement.pipeline import Options, make_plan
 from placement.schedule.program import Launch
 from placement.topology import Device, Topology
@@ -74,10 +74,15 @@ def functions(plan: Counter[Kernel], target: Target) -> Counter[Function]:
     return arithmetic
 
 
+def main_step(kernel: Kernel) -> Instruction:
+    _, step = kernel.find(*CONTRACTIONS, Fused) or (0, kernel.body[-1])
+    return step
+
+
 def _described(kernel: Kernel) -> str:
     for problem in PROBLEMS:
         if problem.kernel == kernel:
             return problem.label
-    _, step = kernel.find(*CONTRACTIONS, Fused) or (0, kernel.body[-1])
+    step = main_step(kernel)
     operands = ", ".join(str(kernel.type_of(x)) for x in step.operands[:3])
     return f"{step.primitive.kind}({operands})"

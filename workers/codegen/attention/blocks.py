@@ -31,9 +31,11 @@ _MOST_HOLDERS = 16
 # Beyond a product's, by `make gpu-compile`: for the steps' operands, and for each row's statistics.
 _SPARE_REGISTERS = 24
 _REGISTERS_A_ROW = 4
-# So that a multiprocessor holds two work-groups or more. NVIDIA's have several times their limit.
-_LOCAL_BYTES = {"nvidia": 48 << 10}
-_USUAL_LOCAL_BYTES = 32 << 10
+# With more local memory for each work-item, too few are resident to hide latencies. That cannot be
+# helped on a device whose work-groups are smaller than the usual.
+_LOCAL_BYTES_AN_ITEM = {"nvidia": 384}
+_USUAL_LOCAL_BYTES_AN_ITEM = 160
+_USUAL_ITEMS = 128
 # In instructions of a work-item.
 _SCORE_COST, _ROUND_COST, _LOAD_COST, _READ_COST = 16, 48, 12, 3
 
@@ -128,8 +130,10 @@ def _shapes(target: Target, work: Work) -> Iterator[Blocks]:
 def _fitting(target: Target, work: Work, shape: Blocks, registers: int) -> Iterator[Blocks]:
     """The deepest rounds come first."""
     instruction = work.instruction
-    share = _LOCAL_BYTES.get(instruction.vendor or target.vendor, _USUAL_LOCAL_BYTES)
-    room = min(tiles.local_memory(target) - exchange_bytes(instruction, target, shape.items), share)
+    room = tiles.local_memory(target) - exchange_bytes(instruction, target, shape.items)
+    if target.max_work_group_size >= _USUAL_ITEMS:
+        vendor = instruction.vendor or target.vendor
+        room = min(room, shape.items * _LOCAL_BYTES_AN_ITEM.get(vendor, _USUAL_LOCAL_BYTES_AN_ITEM))
     registers -= _registers(work, shape)
     depths = (x for x in _SIDES if instruction.depth <= x <= (128 if work.held.is_half else 32))
     for depth, is_resident in every(depths, (True, False)) if registers >= 0 else ():

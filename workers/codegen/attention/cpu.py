@@ -15,7 +15,7 @@ from dataclasses import replace
 
 from dataflow.ir.attention import AttentionOp, Change, FlashAttentionGrad, Sizes
 from dataflow.support.symbolic.size import varies
-from workers.codegen.attention.operands import template_names
+from workers.codegen.attention.operands import has_slopes, template_names
 from workers.codegen.contraction.writer import written_out
 from workers.codegen.cpu.packing import Packing
 from workers.codegen.cpu.tiles import Tile, round_up
@@ -51,8 +51,7 @@ def generate(jobs: Jobs) -> tuple[Stage, ...]:
     block = _TARGETS // (2 if max(sizes.depth, sizes.value_depth) > _DEEP else 1)
     names = template_names(jobs, packing, lanes, helpers) | {
         "has_bias": any(step.change is Change.BIAS for step in op.steps),
-        # Otherwise the derivative of the steps is one number, wherever a weight is not zero.
-        "has_slopes": any(x.change is Change.TANH or not x.is_absolute for x in op.steps),
+        "has_slopes": has_slopes(op.steps),
         "block_targets": block,
         "block_sources": _SOURCES,
         "packing": packing,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
@@ -112,12 +113,22 @@ def template_names(
         },
         "is_safe": op.is_safe,
         "is_clang": jobs.target.is_clang,
-        "final_steps": len(list(takewhile(_leaves_hidden, reversed(op.steps)))),
+        "final_steps": final_steps(op.steps),
         "Change": Change,
         "uniform_bits": UNIFORM_BITS,
         "number": partial(arithmetic.literal, dtype=dtypes.float32),
         "tanh": lambda x: arithmetic.apply(each.tanh, (x,), dtypes.float32, lanes, helpers),
     }
+
+
+def has_slopes(steps: Iterable[Step]) -> bool:
+    """Otherwise the derivative of the steps is one number, wherever a weight is not zero."""
+    return any(step.change is Change.TANH or not step.is_absolute for step in steps)
+
+
+def final_steps(steps: Sequence[Step]) -> int:
+    """How many of the last ones could not bring back a score that is hidden."""
+    return len(list(takewhile(_leaves_hidden, reversed(steps))))
 
 
 def _leaves_hidden(step: Step) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import NamedTuple
 
 from dataflow import dtypes
@@ -14,6 +13,7 @@ from dataflow.ir.strides import Strides
 from dataflow.primitives import elementwise
 from dataflow.support.symbolic.arithmetic import surely_equal
 from workers.codegen import arithmetic
+from workers.codegen.attention.operands import final_steps
 from workers.codegen.cpu.packing import widened
 from workers.codegen.gpu import ir
 from workers.codegen.gpu.ir import ITEM, Fragments, Program
@@ -112,7 +112,7 @@ class Head:
         After that span it leaves in `bounds`, for each step, that of the blocks where it hides any.
         """
         program, steps = self.program, self.given.steps
-        finals = len(list(takewhile(_leaves_hidden, (step for step, _ in reversed(steps)))))
+        finals = final_steps([step for step, _ in steps])
         skips = range(len(steps) - finals * may_skip, len(steps))
         orders = [n for n, (step, _) in enumerate(steps) if step.change is Change.ORDER]
         masks = [n for n in skips if steps[n][0].change is Change.MASK]
@@ -171,16 +171,6 @@ class Head:
             hides = self.hides(step, operands, self.own.kept(row), other)
             self.program.text(f"shows{n} |= !({hides});")
         return Scalar(f"shows{n}")
-
-
-def _leaves_hidden(step: Step) -> bool:
-    """Whether a score of -inf stays so."""
-    return step.change is Change.BIAS or (step.hides and step.is_absolute)
-
-
-def has_slopes(steps: tuple[Step, ...]) -> bool:
-    """Otherwise the derivative of the steps is one number, wherever a weight is not zero."""
-    return any(step.change is Change.TANH or not step.is_absolute for step in steps)
 
 
 class Scores:
