@@ -106,10 +106,11 @@ def _products(given: _Inputs) -> list[df.Tensor]:
     return [hidden, df.matmul(given.whole(2051, 19), given.whole(2051, 21), transpose_a=True)]
 
 
-def _attention(given: _Inputs, dtype: str = "float32") -> list[df.Tensor]:
-    *operands, grad = (df.cast(given.real(1, 80, 2, 16, dtype=dtype), "float32") for _ in range(4))
-    output = df.nn.dot_product_attention(*operands, is_causal=True)
-    return [output, *df.gradients(output, operands, grad)]
+def _attention(given: _Inputs, dtype: str = "float32") -> list[Any]:
+    rows = (df.cast(given.real(1, 80, 2, 16, dtype=dtype), "float32") for _ in range(4))
+    query, key, value, grad = rows
+    output = df.nn.dot_product_attention(query, key, value, is_causal=True)
+    return [output, *df.gradients(output, [query, key, value], grad)]
 
 
 def _convolutions(given: _Inputs) -> list[Any]:

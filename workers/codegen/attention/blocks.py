@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice
 from itertools import product as every
+from math import inf
 
 from dataflow import dtypes
 from dataflow.dtypes import DType
@@ -31,11 +32,9 @@ _MOST_HOLDERS = 16
 # Beyond a product's, by `make gpu-compile`: for the steps' operands, and for each row's statistics.
 _SPARE_REGISTERS = 24
 _REGISTERS_A_ROW = 4
-# With more local memory for each work-item, too few are resident to hide latencies. That cannot be
-# helped on a device whose work-groups are smaller than the usual.
+# With more local memory for each work-item, too few are resident to hide latencies.
 _LOCAL_BYTES_AN_ITEM = {"nvidia": 384}
-_USUAL_LOCAL_BYTES_AN_ITEM = 160
-_USUAL_ITEMS = 128
+_USUAL_LOCAL_BYTES_AN_ITEM = 128
 # In instructions of a work-item.
 _SCORE_COST, _ROUND_COST, _LOAD_COST, _READ_COST = 16, 48, 12, 3
 
@@ -103,11 +102,13 @@ def with_rows_in_lanes(instruction: Instruction) -> Instruction:
 
 @lru_cache(256)
 def chosen(target: Target, work: Work) -> Blocks | None:
-    """Where nothing leaves enough registers spare, it takes as few more as it can."""
+    """Where nothing is within the limits on speed, it passes them by as little as it can."""
     registers, shapes = tiles.registers(target, work.instruction), list(_shapes(target, work))
-    for more in (0, 8, 16, 24, 32, 64, 128, 1 << 20):
-        most = registers - _SPARE_REGISTERS + more
-        if found := [y for x in shapes for y in islice(_fitting(target, work, x, most), 1)]:
+    vendor = work.instruction.vendor or target.vendor
+    share, extras = _LOCAL_BYTES_AN_ITEM.get(vendor, _USUAL_LOCAL_BYTES_AN_ITEM), range(0, 40, 8)
+    for nbytes, more in (*every((share, 2 * share), extras), *every([inf], (0, 64, inf))):
+        limits = nbytes, registers - _SPARE_REGISTERS + more
+        if found := [y for x in shapes for y in islice(_fitting(target, work, x, *limits), 1)]:
             return min(found, key=lambda x: _cost(work, x))
     return None
 
@@ -127,13 +128,13 @@ def _shapes(target: Target, work: Work) -> Iterator[Blocks]:
                 yield from [blocks] * (blocks.holders <= _MOST_HOLDERS)
 
 
-def _fitting(target: Target, work: Work, shape: Blocks, registers: int) -> Iterator[Blocks]:
-    """The deepest rounds come first."""
+def _fitting(
+    target: Target, work: Work, shape: Blocks, nbytes: float, registers: float
+) -> Iterator[Blocks]:
+    """Within these limits for each work-item. The deepest rounds come first."""
     instruction = work.instruction
-    room = tiles.local_memory(target) - exchange_bytes(instruction, target, shape.items)
-    if target.max_work_group_size >= _USUAL_ITEMS:
-        vendor = instruction.vendor or target.vendor
-        room = min(room, shape.items * _LOCAL_BYTES_AN_ITEM.get(vendor, _USUAL_LOCAL_BYTES_AN_ITEM))
+    exchanged = exchange_bytes(instruction, target, shape.items)
+    room = min(tiles.local_memory(target) - exchanged, shape.items * nbytes)
     registers -= _registers(work, shape)
     depths = (x for x in _SIDES if instruction.depth <= x <= (128 if work.held.is_half else 32))
     for depth, is_resident in every(depths, (True, False)) if registers >= 0 else ():

@@ -3,7 +3,7 @@
 % if half == "f16"
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
 % endif
-{{ c }} {{ name }}({{ a }} a, {{ b }} b, {{ c }} c)
+static {{ c }} {{ name }}({{ a }} a, {{ b }} b, {{ c }} c)
 {
 % if instruction.lanes == 64
     return __builtin_amdgcn_mfma_f32_16x16x16{{ "bf16_1k" if half == "bf16" else "f16" }}(as_{{ operand }}(a), as_{{ operand }}(b), c, 0, 0, 0);
