@@ -17,8 +17,6 @@ from dataflow.primitives.base import Contraction, Primitive
 from dataflow.primitives.elementwise import Cast, Elementwise
 from dataflow.primitives.standalone import needs_opencl
 from dataflow.support import switches
-from placement.targets.pooled import PooledFilterGrad, PooledInputGrad
-from placement.topology import Topology
 
 _DEEPEST_VIEW = 6
 
@@ -38,20 +36,6 @@ def widen(computation: Computation) -> Computation:
 def unwidened(emit: Rewriter, x: Node) -> Node | None:
     """The same numbers in half precision, if `x` is such a value's cast, or a view of that."""
     return _on_halves(emit, x) if _half_behind(emit, x, _DEEPEST_VIEW) else None
-
-
-def with_float32_operands(placed: Computation, topology: Topology) -> Computation:
-    """For the only kernels that cannot read halves: a GPU's pooled gradients."""
-
-    def needs_copies(node: Node) -> bool:
-        is_tiled = topology.devices[node.device or 0].schedule == "gpu"
-        return is_tiled and any(map(_is_half, node.inputs))
-
-    @rule(op((PooledInputGrad, PooledFilterGrad), where=needs_copies))
-    def copy(emit: Rewriter, node: Node) -> Node:
-        return emit(node.primitive, *(_widened(emit, x) for x in node.inputs))
-
-    return rewrite(placed, copy) if _has_halves(placed) else placed
 
 
 def _half_behind(emit: Rewriter, x: Node, depth: int) -> DType | None:

@@ -2,6 +2,7 @@
 
 Backward, three in four of the outputs' gradients are zero. `read_winners` gives the convolution's
 gradients the pool's own and its winners, so that the zeros are neither stored nor multiplied.
+A GPU's tiles would multiply them all the same, so `unpooled_for_tiles` undoes that there.
 
 Forward, `join_pools` stores only the pool. That is for CPUs: on a GPU each work-item's sums are of
 pixels that lie in different windows.
@@ -20,10 +21,10 @@ from dataflow import dtypes
 from dataflow.core.shapes import Shape, TensorType
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.patterns import op, rule
-from dataflow.ir.rewriter import Rewriter
+from dataflow.ir.rewriter import Rewriter, rewrite
 from dataflow.primitives.base import Sharding
 from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
-from dataflow.primitives.elementwise import Elementwise, add, maximum
+from dataflow.primitives.elementwise import Cast, Elementwise, add, maximum
 from dataflow.primitives.movement import Broadcast, Reshape
 from dataflow.primitives.pooling import Pool, Pooling, PoolWinner, Unpool
 from dataflow.primitives.sources import Constant, SizeConstant
@@ -119,9 +120,13 @@ def _unpooled_type(pooled: TensorType, size: Shape) -> TensorType:
 
 
 def _unpooled(pooled: np.ndarray, winners: np.ndarray, size: Shape) -> Any:
+    return _unpool(pooled.shape, size).evaluate(pooled, winners)
+
+
+def _unpool(pooled: Shape, size: Shape) -> Unpool:
     """A last odd row or column is either left out of the pool, or pooled with padding."""
-    down, across = ((0, max(2 * pooled.shape[1 + axis] - size[axis], 0)) for axis in (0, 1))
-    return Unpool(Window((2, 2), (down, across)), (2, 2), size).evaluate(pooled, winners)
+    down, across = ((0, max(2 * pooled[1 + axis] - size[axis], 0)) for axis in (0, 1))
+    return Unpool(Window((2, 2), (down, across)), (2, 2), size)
 
 
 @rule(op((ConvInputGrad, ConvFilterGrad), "first", "second"), switch="pooled_convolutions")
@@ -146,6 +151,38 @@ def read_winners(emit: Rewriter, node: Node, first: Node, second: Node) -> Node 
     small, winners = unpool.inputs
     operands = (small, second) if isinstance(pooled, ConvInputGrad) else (first, small)
     return emit(pooled, *operands, winners)
+
+
+def unpooled_for_tiles(placed: Computation, topology: Topology) -> Computation:
+    # A convolution's two gradients share one.
+    made: dict[object, Node] = {}
+
+    def is_tiled(node: Node) -> bool:
+        is_pooled = isinstance(node.primitive, PooledInputGrad | PooledFilterGrad)
+        return is_pooled and topology.devices[node.device or 0].schedule == "gpu"
+
+    @rule(op((PooledInputGrad, PooledFilterGrad), "first", "second", "winners", where=is_tiled))
+    def undo(emit: Rewriter, node: Node, first: Node, second: Node, winners: Node) -> Node:
+        def whole(small: Node, size: Shape) -> Node:
+            if (key := (small, winners, size, node.device)) not in made:
+                dtype = small.type.dtype
+                wide = Cast(dtypes.float32 if dtype.is_half else dtype).lower(emit, small)
+                spread = emit(_unpool(small.type.shape, size), wide, winners)
+                made[key] = Cast(dtype).lower(emit, spread)
+            return made[key]
+
+        gradient = node.primitive
+        assert isinstance(gradient, PooledInputGrad | PooledFilterGrad)
+        window, wide_result = gradient.window, gradient.wide_result
+        if isinstance(gradient, PooledInputGrad):
+            grad = whole(first, window.output(gradient.image, second.type.shape))
+            return emit(
+                ConvInputGrad(window, gradient.image, wide_result=wide_result), grad, second
+            )
+        grad = whole(second, window.output(first.type.shape[1:3], gradient.taps))
+        return emit(ConvFilterGrad(window, gradient.taps, wide_result=wide_result), first, grad)
+
+    return rewrite(placed, undo) if any(map(is_tiled, placed.nodes)) else placed
 
 
 def join_pools(groups: list[Group], computation: Computation, topology: Topology) -> list[Group]:

@@ -60,7 +60,7 @@ def specialise(placed: Computation, topology: Topology, lean: bool = False) -> C
         for rule in _ALGORITHMS.get(kind, ())
     )
     placed = attention.with_views(decompositions.where_no_kernel(placed, topology))
-    placed = half.with_float32_operands(placed, topology)
+    placed = pooled.unpooled_for_tiles(placed, topology)
     return float64.with_float64_on_hosts(rewrite(placed, *rules), topology)
 
 

@@ -47,7 +47,7 @@ def _method(writer: Writer, geometry: Convolution | FilterGradient) -> ModuleTyp
     if geometry.is_depthwise:
         suits = writer.target.schedule == "cpu" and in_strips.suits(writer, geometry)
         return in_strips if suits else depthwise
-    # Only a CPU is given a convolution with its pool, though it may be told to act as a GPU.
+    # Only a CPU is given a convolution with its pool, or its gradients with the pool's winners.
     if geometry.windows:
         return pooled
     if writer.target.schedule == "gpu" and not writer.pooling:

@@ -55,6 +55,25 @@ def test_a_convolutions_gradients_read_the_pools(graph, monkeypatch, size, paddi
     assert "unpool" in {primitive.kind for primitive in arranged(gradients, feeds)}
 
 
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_gpu_s_tiles_are_given_the_unpooled_gradient(
+    graph, local_session, simulated_gpus, precision
+):
+    simulated_gpus(1)
+    rng = np.random.default_rng(0)
+    x, filters = (df.placeholder("float32", shape) for shape in ((2, 7, 6, 3), (3, 3, 3, 8)))
+    feeds = {each: rng.integers(-2, 3, each.shape.as_list()) for each in (x, filters)}
+    y = df.nn.max_pool(df.nn.conv2d(x, filters, 1, "SAME"), 2, 2, "SAME")
+    gradients = df.gradients(y * y, [x, filters])
+    sess = local_session(devices=["GPU:0"], precision=precision)
+    (program,) = sess.plan(gradients, feeds)._schedule.programs
+    kernels = [step.kernel for step in program.steps if isinstance(step, Launch)]
+    kinds = [step.primitive.kind for kernel in kernels for step in kernel.body]
+    assert kinds.count("unpool") == 1 and {"convinputgrad", "convfiltergrad"} <= set(kinds)
+    on_numpy = local_session(devices=[df.LogicalDevice("CPU", driver="numpy")])
+    np.testing.assert_equal(sess.run(gradients, feeds), on_numpy.run(gradients, feeds))
+
+
 def test_only_a_relu_and_its_gradient_count_as_sparse(graph, monkeypatch):
     x, first, second = feeds = fed((4, 5), (5, 6), (6, 7))
     y = df.nn.relu(x @ first) @ second
