@@ -19,6 +19,7 @@ from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive, Sharding
 from dataflow.primitives.boundary import Feed, Read, Write
 from dataflow.primitives.indexing import Scatter
+from dataflow.primitives.movement import Transpose
 from dataflow.primitives.reduction import Reduce
 from dataflow.support.symbolic.size import estimate, varies
 from placement.sharding.layouts import WHOLE, Layout, Partial, Place, Single, Split, Whole
@@ -237,7 +238,15 @@ class Propagation:
             and first.combine is elementwise.add
             and estimate(node.type.size - sum(x.type.size for x in node.inputs)) <= 0
             and all(self.layout(x) == first and self.consumers[x] == [node] for x in node.inputs)
+            # Of the sum, a transpose joins its reader's kernel. Of a term, it is a pass of its own.
+            and (not isinstance(node.primitive, Transpose) or self._is_added(node))
         )
+
+    def _is_added(self, node: Node) -> bool:
+        """Whether it is only moved about, and then added to another value."""
+        while node.primitive.moves_only and len(self.consumers[node]) == 1:
+            (node,) = self.consumers[node]
+        return node.primitive is elementwise.add
 
     def _in_pieces(self, node: Node) -> Iterator[NodeSharding]:
         """The node's shardings that leave some operand split as it is."""

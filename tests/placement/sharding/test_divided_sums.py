@@ -7,7 +7,7 @@ import pytest
 
 import dataflow as df
 from placement.schedule.program import Launch, Role
-from tests.placement.made_up import cpus, schedule_of
+from tests.placement.made_up import between_devices, cpus, schedule_of
 
 
 def clipped_step():
@@ -57,3 +57,11 @@ def test_the_sum_of_the_terms_is_never_stored(monkeypatch):
     assert not stored()
     monkeypatch.setenv("DATAFLOW_DISABLE", "divided_sums")
     assert len(stored()) == 2
+
+
+def test_a_transposed_gradient_is_turned_in_its_update():
+    x, weights = df.placeholder(df.float32, [None, 6, 6, 4]), df.Variable(df.zeros([8, 4, 3, 3]))
+    outputs = df.nn.conv2d(x, df.transpose(weights, [2, 3, 1, 0]), 1, "SAME")
+    step = df.train.GradientDescentOptimizer(0.1).minimize(df.reduce_sum(df.tanh(outputs)))
+    schedule = schedule_of(step, {x: np.zeros((4, 6, 6, 4))}, replicated=True)
+    assert {edge.type.shape for edge in between_devices(schedule)} == {(3, 3, 4, 8)}
