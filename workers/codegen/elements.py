@@ -41,6 +41,8 @@ from workers.codegen.source import Argument, SymbolicScalar, count
 
 Bounds = tuple[Bound, ...]
 
+_ONLY_PASS_OFFSETS = each.Elementwise, Reshape, Broadcast, Transpose, Slice
+
 
 def scalar_of(array: np.ndarray) -> np.generic:
     """A constant of one element, as a kernel takes it."""
@@ -54,6 +56,9 @@ class Elements:
         self.arguments: list[Argument] = []
         self._given = dict(given or {})
         self._found: dict[tuple[int, Index, Bounds], Expression] = {}
+        # Counters that stand for coordinates which bounds keep inside a tensor.
+        self._coordinates: dict[Counter, Index] = {}
+        self._counters: dict[tuple[Index, Size], Counter] = {}
 
     def at(self, value: int, offset: Index, bounds: Bounds = ()) -> Expression:
         """An element of a value. Where a bound fails, the offset and the result mean nothing."""
@@ -66,10 +71,13 @@ class Elements:
 
     def _element(self, value: int, offset: Index, bounds: Bounds) -> Expression:
         if value < len(self.kernel.inputs):
+            offset = offset.substituted(self._coordinates)
             return Load(self.kernel.inputs[value].dtype, f"in{value}", offset, bounds)
         step = self.kernel.body[value - len(self.kernel.inputs)]
         types = [self.kernel.type_of(operand) for operand in step.operands]
         where = unravel(offset, step.type.shape)
+        if not isinstance(step.primitive, _ONLY_PASS_OFFSETS):
+            where = [x.substituted(self._coordinates) for x in where]
 
         def broadcast(operand: int, type: TensorType) -> Expression:
             if surely_equal(type.size, step.type.size):
@@ -164,10 +172,25 @@ class Elements:
             bounds = within(where[axis], start, start + shape[axis])
             if not any(bound.never_holds for bound in bounds):
                 source = [*where[:axis], where[axis] - start, *where[axis + 1 :]]
-                piece = self.at(operand, ravel(source, shape), outer + bounds)
+                piece = self.at(operand, self._inside(source, shape), outer + bounds)
                 result = piece if result is None else _choose(bounds, piece, result)
             start += shape[axis]
         return result or Literal(step.type.dtype, 0)
+
+    def _inside(self, where: Sequence[Index], shape: Shape) -> Index:
+        """An offset that matters only where each coordinate is in range.
+
+        Knowing so, a view can take it apart again with no division, and its loads stay vectors.
+        """
+
+        def in_range(coordinate: Index, size: Size) -> Index:
+            if not within(coordinate, 0, size):
+                return coordinate
+            counter = self._counters.setdefault((coordinate, size), Counter(size))
+            self._coordinates[counter] = coordinate
+            return counter.index
+
+        return ravel(list(map(in_range, where, shape)), shape)
 
     def _filled(
         self, value: int, where: Sequence[Index], outer: Bounds, bounds: Bounds, fill: float
@@ -175,7 +198,8 @@ class Elements:
         """An element where the bounds hold, and elsewhere `fill`."""
         if any(bound.never_holds for bound in bounds):
             return Literal(self.kernel.type_of(value).dtype, fill)
-        element = self.at(value, ravel(where, self.kernel.type_of(value).shape), outer + bounds)
+        offset = self._inside(where, self.kernel.type_of(value).shape)
+        element = self.at(value, offset, outer + bounds)
         if fill == 0 and isinstance(element, Load):
             return element
         return _choose(bounds, element, Literal(element.dtype, fill))

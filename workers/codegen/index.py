@@ -100,6 +100,18 @@ class Index:
             if isinstance(atom, Division):
                 yield from atom.dividend.sums()
 
+    def substituted(self, values: Mapping[Counter, Index]) -> Index:
+        if values.keys().isdisjoint(self.counters):
+            return self
+        total = Index((), self.constant)
+        for atom, step in self.terms:
+            if isinstance(atom, Division):
+                both = divmod(atom.dividend.substituted(values), atom.divisor)
+                total += both[atom.operator == "%"] * step
+            else:
+                total += values.get(atom, Index(((atom, 1),))) * step
+        return total
+
     def step(self, counter: Counter) -> int:
         return next((step for atom, step in self.terms if atom is counter), 0)
 
