@@ -4,8 +4,9 @@
     python -m benchmarks.real_models --systems eager compiled one    # with torch.compile
 
 `one` is one device of two cores, and `two` is two mirrored devices of one core. The systems take
-turns, from the same weights and data, and their losses must agree. A figure is the best of the
-rounds' median steps. The lead is the speed of `one` as a multiple of the faster PyTorch's.
+turns, from the same weights and data, and their losses must agree: in bfloat16, none may be further
+from float32's than the first system's are. A figure is the best of the rounds' median steps. The
+lead is the speed of `one` as a multiple of the faster PyTorch's.
 """
 
 import argparse
@@ -76,8 +77,14 @@ def main() -> None:
         line("ms a step", [*running, *ratios(dict.fromkeys(running, 1))])
         for precision in options.precisions:
             rows = []
-            for workload in (f"{model} {precision}" for model in options.models):
-                seconds = measures.step_seconds(running, workload, options.rounds, options.turn)
+            for model in options.models:
+                workload, exact = f"{model} {precision}", None
+                if precision != "float32" and len(running) > 1:
+                    first = running[options.systems[0]]
+                    exact = first.run(f"{model} float32", measures.CHECKED_STEPS).losses
+                seconds = measures.step_seconds(
+                    running, workload, options.rounds, options.turn, exact
+                )
                 found[workload] = seconds
                 options.output.write_text(json.dumps(found, indent=2) + "\n")
                 rows.append(ratios(seconds))

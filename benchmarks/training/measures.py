@@ -24,11 +24,15 @@ _FEWEST_STEPS = 3
 
 
 def step_seconds(
-    systems: Mapping[str, System], workload: str, rounds: int, turn: float
+    systems: Mapping[str, System],
+    workload: str,
+    rounds: int,
+    turn: float,
+    exact: Sequence[float] | None = None,
 ) -> dict[str, float]:
     """For each system, the best of the rounds' median steps. A turn lasts about `turn` seconds."""
     first = _first_steps(systems, workload)
-    require_same_losses(workload, {name: steps.losses for name, steps in first.items()})
+    require_same_losses(workload, {name: steps.losses for name, steps in first.items()}, exact)
     best = dict.fromkeys(systems, math.inf)
     for _ in range(rounds):
         for name, system in systems.items():
@@ -42,10 +46,17 @@ def loss_error(found: Sequence[float], expected: Sequence[float]) -> float:
     return float(np.abs(np.subtract(found, expected)).max() / np.ptp(expected))
 
 
-def require_same_losses(workload: str, losses: Mapping[str, Sequence[float]]) -> None:
+def require_same_losses(
+    workload: str, losses: Mapping[str, Sequence[float]], exact: Sequence[float] | None = None
+) -> None:
+    """Systems in half precision round at different places, and a deep network magnifies that.
+
+    So they give the `exact` losses, of float32, and none may be further from those than the first.
+    """
     (reference, expected), *others = losses.items()
+    exact = expected if exact is None else exact
     for name, found in others:
-        if not loss_error(found, expected) < LOSS_TOLERANCE:
+        if not loss_error(found, exact) < loss_error(expected, exact) + LOSS_TOLERANCE:
             raise SystemExit(
                 f"The losses of {workload} differ.\n{reference}: {expected}\n{name}: {found}"
             )

@@ -34,3 +34,10 @@ def test_a_system_that_learns_otherwise_is_not_compared_though_its_losses_are_cl
 def test_a_lead_is_over_the_fastest_peer_on_two_devices():
     seconds = {"pocl": 2, "intel": 8, "pytorch": 6, "jax": 4, "jax-plain": 1}
     assert report.leads(seconds) == {"pocl": 2, "intel": 0.5}
+
+
+def test_rounded_losses_may_differ_only_towards_the_exact_ones():
+    exact, peer = [8.0, 5.0, 2.0], [8.0, 5.5, 3.0]
+    measures.require_same_losses("net", {"peer": peer, "ours": [8.0, 5.2, 2.4]}, exact)
+    with pytest.raises(SystemExit, match="differ"):
+        measures.require_same_losses("net", {"peer": peer, "ours": [8.0, 5.7, 3.6]}, exact)
