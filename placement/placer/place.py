@@ -185,7 +185,10 @@ class Placer:
             raise IrregularError
         # The estimates may be wrong, so only real buffers can refuse a run.
         problem = tasks.problem(Terms(None))
-        misses.append(self._build(Choice(tasks, problem, solve(problem, Budget(0))), limits))
+        spread = solve(problem, Budget(0))
+        # Logits go in blocks only if their work is all on one device.
+        for solution in filter(None, (spread, _on_fewer_devices(problem, spread))):
+            misses.append(self._build(Choice(tasks, problem, solution), limits))
         closest, over = min(misses, key=lambda miss: miss[1])
         return _recomputing(closest, over, topology) if over else closest
 

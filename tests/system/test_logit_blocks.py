@@ -123,3 +123,11 @@ def test_a_model_trains_in_less_memory_than_its_logits(local_session, monkeypatc
     monkeypatch.setenv("DATAFLOW_DISABLE", "logit_blocks")
     with pytest.raises(df.errors.ResourceExhaustedError):
         local_session(devices=[device]).plan(fetches, given)
+
+
+def test_the_placer_keeps_them_on_one_device_where_only_blocks_fit(local_session):
+    rows, classes = 4096, 20_000
+    fetches, feeds = model(classes, 64)
+    device = df.LogicalDevice("CPU", driver="numpy", memory_limit=rows * classes)
+    plan = local_session(devices=[device] * 2).plan(fetches, feeds(1, rows))
+    assert max(x.nbytes for x in plan._schedule.programs) <= rows * classes
