@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import dataflow as df
+from tests.workers.driver.test_interrupts import every_moment
 from tests.workers.driver.test_recovery import PHASES, in_worker, plant, undisturbed
 from tests.workers.training import Training
 from workers.runtime.divided import LOGS
@@ -144,3 +145,15 @@ def test_a_variable_stops_being_shared_once_a_plan_writes_it_whole(threads, monk
     (got, private), (expected, _) = state(), with_copies(monkeypatch, state)
     np.testing.assert_array_equal(got, expected)
     assert "first" in private and "second" not in private
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupted_step_is_applied_to_every_part_or_to_none(threads):
+    x, count = df.placeholder(df.float32, [None]), df.Variable(0.0)
+    large = df.Variable(df.zeros([8, WIDTH]), name="large")
+    step = [each.assign(each + df.reduce_mean(x)).op for each in (count, large)]
+    with df.Session(devices=2, strategy=df.distribute.MirroredStrategy()) as session:
+        session.run(step, {x: np.ones(4)})
+        assert shared(session) == {"large"}
+        for _ in every_moment(lambda: session.run(step, {x: np.ones(4)}), 3):
+            np.testing.assert_array_equal(*session.run([large, count]))
