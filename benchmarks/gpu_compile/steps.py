@@ -13,16 +13,18 @@ from benchmarks.gpu_compile.compilers import GPUS
 from benchmarks.gpu_compile.models import training_step
 from dataflow.core.device_names import DeviceName
 from placement.pipeline import Options, make_plan
-from placement.schedule.program import Send
 from placement.schedule.schedule import Schedule
 from placement.strategies.mirrored import MirroredStrategy
-from placement.topology import DRIVER, Device, Topology
+from placement.topology import DRIVER, Device, Rates, Topology
 from workers.backends.base import Call, Reading
 from workers.backends.numpy import NumpyBackend
 from workers.codegen.functions import Functions
 from workers.codegen.generate import generate
 from workers.driver import launch
 from workers.driver.runner import Runner
+
+# About what its data sheet gives. Rates decide which gradients share a message.
+_H100 = Rates(50e12, 40e12, 25e12, 3e12, launch_seconds=10e-6, drain_seconds=20e-6)
 
 
 class Count(NamedTuple):
@@ -82,14 +84,16 @@ def counts() -> Iterator[Count]:
     enqueues, waits = _second_step(schedule)
     yield Count("GPT-2 in bfloat16: host waits", waits, 2)
     yield Count("GPT-2 in bfloat16: enqueues", enqueues, 400)
-    programs = _scheduled("resnet50", 2, Options(MirroredStrategy())).programs
-    sends = max(sum(isinstance(step, Send) for step in each.steps) for each in programs)
+    edges = _scheduled("resnet50", 2, Options(MirroredStrategy())).edges
+    sends = max(sum(x.source == gpu and 1 - gpu in x.destinations for x in edges) for gpu in (0, 1))
     yield Count("ResNet-50 on two GPUs: sends", sends, 115)
 
 
 def _scheduled(model: str, gpus: int, options: Options) -> Schedule:
     names = (DeviceName(0, "GPU", index) for index in range(gpus))
-    devices = tuple(Device(name, driver="opencl", uses_host_memory=False) for name in names)
+    devices = tuple(
+        Device(name, driver="opencl", uses_host_memory=False, rates=_H100) for name in names
+    )
     return make_plan(training_step(model).lower(), Topology(devices), options)._schedule
 
 
