@@ -21,7 +21,7 @@ from pathlib import Path
 
 import msgspec
 
-from benchmarks.gpu_compile import bounds, kernels
+from benchmarks.gpu_compile import bounds, kernels, steps
 from benchmarks.gpu_compile.compilers import GPUS, BuildError, Gpu
 from benchmarks.gpu_compile.kernels import Function
 from benchmarks.gpu_compile.listings import Usage
@@ -128,6 +128,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         for subject in options.subjects
     }
     failed = sum(run_on(name, plans, options) for name in options.gpus)
+    for count in () if options.sample or options.subjects != kernels.SUBJECTS else steps.counts():
+        failed += (is_over := count.value > count.target)
+        print(f"{'FAILED: ' * is_over}{count.measure}: {count.value}, of {count.target} allowed")
     print(f"{failed} failed. Each function's figures are in {options.output}.")
     return 1 if failed else 0
 
