@@ -34,7 +34,7 @@ from workers.backends.opencl import OpenCLBackend
 from workers.backends.staging import LARGEST_BLOCK
 from workers.codegen.cpu import packing
 from workers.codegen.gpu.instructions import MATRIX_INSTRUCTIONS
-from workers.codegen.subgroups import SHUFFLES
+from workers.codegen.gpu.subgroups import SHUFFLES
 from workers.devices.hardware import PASSED, WRONG, Hardware
 from workers.driver.client import Client
 from workers.driver.device_set import DeviceSet

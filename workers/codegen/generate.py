@@ -12,10 +12,11 @@ from dataflow.primitives.sorting import ArgSort, Search
 from dataflow.support import limits
 from placement.fusion.kernel import CONTRACTIONS, Kernel
 from placement.targets.loops.persistent import Recurrence
-from workers.codegen import batch, concat, mapping, products, reduction, scan, scatter, sort
+from workers.codegen import concat, mapping, products, reduction, scan, scatter, sort
 from workers.codegen.attention import cpu as cpu_attention
 from workers.codegen.attention import gpu as gpu_attention
 from workers.codegen.cpu import resumable
+from workers.codegen.gpu import batch
 from workers.codegen.jobs import Jobs
 from workers.codegen.recurrence import stages as recurrence
 from workers.codegen.source import ALONE, Stage, Target

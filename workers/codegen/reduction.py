@@ -19,10 +19,11 @@ from dataflow.support.symbolic.arithmetic import deferred, smaller
 from dataflow.support.symbolic.size import varies
 from placement.fusion.kernel import Kernel
 from placement.targets.scratch import most_parts
-from workers.codegen import launch, loops, rowwise, subgroups
+from workers.codegen import launch, loops, rowwise
 from workers.codegen.accumulator import BLOCK, Accumulator
 from workers.codegen.elements import Elements
 from workers.codegen.expression import Expression, Given, Load
+from workers.codegen.gpu import subgroups
 from workers.codegen.index import Counter
 from workers.codegen.launch import ceil_div
 from workers.codegen.loops import Axis

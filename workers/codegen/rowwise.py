@@ -16,10 +16,11 @@ from dataflow.primitives.reduction import Reduce
 from dataflow.support.symbolic.arithmetic import deferred, divides, surely_less
 from dataflow.support.symbolic.size import varies
 from placement.fusion.kernel import Kernel
-from workers.codegen import arithmetic, launch, loops, subgroups
+from workers.codegen import arithmetic, launch, loops
 from workers.codegen.accumulator import BLOCK, Accumulator
 from workers.codegen.elements import Elements
 from workers.codegen.expression import Apply, Expression, Given, walk
+from workers.codegen.gpu import subgroups
 from workers.codegen.launch import ceil_div
 from workers.codegen.loops import Axis
 from workers.codegen.scope import Scope, Store
