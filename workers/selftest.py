@@ -32,7 +32,7 @@ from workers.backends.base import Backend, Call, OverlappingBackend
 from workers.backends.gpu import GpuBackend
 from workers.backends.opencl import OpenCLBackend
 from workers.backends.staging import LARGEST_BLOCK
-from workers.codegen.cpu import packing
+from workers.codegen.contraction import packing
 from workers.codegen.gpu.instructions import MATRIX_INSTRUCTIONS
 from workers.codegen.gpu.subgroups import SHUFFLES
 from workers.devices.hardware import PASSED, WRONG, Hardware

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 from dataflow.support import switches, system
 from workers.backends import vendors
-from workers.codegen.cpu import packing
+from workers.codegen.contraction import packing
 from workers.codegen.source import Target
 
 if TYPE_CHECKING:

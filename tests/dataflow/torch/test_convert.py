@@ -1,5 +1,7 @@
 """What `convert` does for every operator: names, symbolic numbers, checks and refusals."""
 
+import importlib
+
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -90,6 +92,10 @@ def test_pythons_arithmetic_on_sizes():
 
 
 def test_every_declared_operator_exists():
+    # These define some of them.
+    for module in ("torch._inductor.inductor_prims", "transformers.integrations.moe"):
+        importlib.import_module(module)
+
     tables = registry.CONVERTERS, registry.ON_COMPLEX, registry.DECOMPOSITIONS
     names = {name for table in tables for name in table if isinstance(name, str)}
     assert sorted(name for name in names if not _overloads(name)) == []

@@ -35,7 +35,7 @@ from tests.workers.codegen.harness import (
 from workers import selftest
 from workers.backends import features
 from workers.backends.opencl import OpenCLBackend, target_of
-from workers.codegen.cpu.packing import INSTRUCTION, STAND_IN
+from workers.codegen.contraction.packing import INSTRUCTION, STAND_IN
 from workers.codegen.generate import generate
 from workers.codegen.source import Target, define, program_source
 

@@ -16,8 +16,8 @@ from dataclasses import replace
 from dataflow.ir.attention import AttentionOp, Change, FlashAttentionGrad, Sizes
 from dataflow.support.symbolic.size import varies
 from workers.codegen.attention.operands import has_slopes, template_names
+from workers.codegen.contraction.packing import Packing
 from workers.codegen.contraction.writer import written_out
-from workers.codegen.cpu.packing import Packing
 from workers.codegen.cpu.tiles import Tile, round_up
 from workers.codegen.jobs import Jobs
 from workers.codegen.launch import ceil_div

@@ -23,7 +23,7 @@ from workers.codegen.attention import blocks
 from workers.codegen.attention.blocks import Blocks, Work
 from workers.codegen.attention.operands import has_slopes, template_names
 from workers.codegen.attention.scores import Head, Scores, Side, View, elements
-from workers.codegen.cpu.packing import Packing
+from workers.codegen.contraction.packing import Packing
 from workers.codegen.gpu import ir
 from workers.codegen.gpu.instructions import matrix_instructions, outer_product
 from workers.codegen.gpu.ir import GROUP, ITEM, Fragments, Namer, Program

@@ -15,7 +15,7 @@ from dataflow.ir.strides import Axis, Strides
 from dataflow.primitives import elementwise as each
 from dataflow.support.symbolic.arithmetic import surely_equal
 from workers.codegen import arithmetic
-from workers.codegen.cpu.packing import Packing, widened
+from workers.codegen.contraction.packing import Packing, widened
 from workers.codegen.jobs import Jobs
 from workers.codegen.source import c_type, size
 

@@ -14,7 +14,7 @@ from dataflow.primitives import elementwise
 from dataflow.support.symbolic.arithmetic import surely_equal
 from workers.codegen import arithmetic
 from workers.codegen.attention.operands import final_steps
-from workers.codegen.cpu.packing import widened
+from workers.codegen.contraction.packing import widened
 from workers.codegen.gpu import ir
 from workers.codegen.gpu.ir import ITEM, Fragments, Program
 from workers.codegen.gpu.layouts import COLUMN, ROW, Layout, LocalTile, point

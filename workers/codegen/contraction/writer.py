@@ -21,8 +21,8 @@ from dataflow.support.symbolic.size import varies
 from placement.fusion.kernel import Kernel
 from placement.targets.scratch import most_splits
 from workers.codegen.contraction.geometry import Product, geometry_of
+from workers.codegen.contraction.packing import Operand, Packing
 from workers.codegen.contraction.pooling import PoolingEpilogue
-from workers.codegen.cpu.packing import Operand, Packing
 from workers.codegen.epilogue import Epilogue
 from workers.codegen.launch import ceil_div
 from workers.codegen.source import ALONE, Stage, Target, c_type, count, index_type, render

@@ -21,8 +21,8 @@ from dataflow.support.symbolic.arithmetic import (
 from dataflow.support.symbolic.size import estimate, varies
 from placement.targets.scratch import most_row_splits
 from workers.codegen.contraction.geometry import Convolution, FilterGradient, Patches, Product
+from workers.codegen.contraction.packing import Operand
 from workers.codegen.contraction.writer import StageSpec, Writer, split_count
-from workers.codegen.cpu.packing import Operand
 from workers.codegen.cpu.tiles import (
     Tile,
     busy_units,

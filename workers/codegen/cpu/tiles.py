@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from dataflow.support.symbolic.arithmetic import deferred_tuple, larger, smaller
 from dataflow.support.symbolic.size import varies
 from placement.targets.scratch import most_packed_columns
+from workers.codegen.contraction.packing import Operand, Packing
 from workers.codegen.contraction.writer import Writer, split_count
-from workers.codegen.cpu.packing import Operand, Packing
 from workers.codegen.launch import ceil_div
 
 # Less work than this costs more to hand to another core than to do.

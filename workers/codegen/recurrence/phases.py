@@ -21,7 +21,7 @@ from dataflow.support.symbolic.size import varies
 from dataflow.support.traversal import reachable
 from placement.fusion.kernel import Kernel
 from placement.targets.loops.persistent import Recurrence
-from workers.codegen.cpu.packing import Packing
+from workers.codegen.contraction.packing import Packing
 from workers.codegen.elements import Bounds, Elements
 from workers.codegen.expression import Apply, Expression, Given, Load
 from workers.codegen.index import Counter, Index

@@ -10,8 +10,8 @@ from dataflow import dtypes
 from dataflow.support.symbolic.arithmetic import deferred
 from placement.targets.loops.persistent import ALIGNMENT, PANEL_COLUMNS, Recurrence, packed_size
 from workers.codegen import launch, loops
+from workers.codegen.contraction.packing import Operand
 from workers.codegen.contraction.writer import written_out
-from workers.codegen.cpu.packing import Operand
 from workers.codegen.cpu.tiles import Tile, round_up
 from workers.codegen.jobs import Jobs
 from workers.codegen.launch import ceil_div

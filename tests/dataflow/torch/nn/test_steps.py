@@ -114,7 +114,9 @@ def test_a_checkpoint_drops_the_same_weights_again_on_any_devices():
     torch.testing.assert_close(recomputed, results(lambda f, x: f(x), devices=[NUMPY]))
 
 
-def test_a_distribution_checks_its_arguments():
+def test_a_distribution_checks_its_arguments(monkeypatch):
+    # Any earlier use of `torch.compile` has turned that off.
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     gain = torch.full((3,), 2.0)
     entropy = df.torch.function(lambda x: torch.distributions.Normal(0, x * gain).entropy(), **TWO)
     torch.testing.assert_close(entropy(torch.ones(3)), entropy.__wrapped__(torch.ones(3)))

@@ -12,7 +12,7 @@ from dataflow.ir.attention import Change, FlashAttention, FlashAttentionGrad, St
 from dataflow.ir.strides import Strides
 from dataflow.primitives.movement import Slice
 from tests.workers.codegen.harness import backend, case, given, node, oclgrind_report, run
-from workers.codegen.cpu.packing import STAND_IN
+from workers.codegen.contraction.packing import STAND_IN
 from workers.codegen.generate import generate
 from workers.codegen.gpu.instructions import MATRIX_INSTRUCTIONS
 
