@@ -12,7 +12,9 @@ from dataflow.ir.attention import Change, FlashAttention, FlashAttentionGrad, St
 from dataflow.ir.strides import Strides
 from dataflow.primitives.movement import Slice
 from tests.workers.codegen.harness import backend, case, given, node, oclgrind_report, run
+from workers.backends.opencl import OpenCLBackend
 from workers.codegen.contraction.packing import STAND_IN
+from workers.codegen.functions import Functions
 from workers.codegen.generate import generate
 from workers.codegen.gpu.instructions import MATRIX_INSTRUCTIONS
 
@@ -202,3 +204,19 @@ def test_a_gpu_s_kernels_on_rusticl(rusticl):
 
 def test_a_small_gpu_gives_a_bias_s_gradient_with_no_races():
     assert oclgrind_report(__name__, "small_gpu_problem") == ""
+
+
+@pytest.mark.long
+def test_a_gpu_reads_views_with_a_function_for_any_sizes():
+    packed = np.random.default_rng(0).normal(size=(2, 41, 2, 25)).astype("f")
+    backwards = (None, None, -1)
+    spans = [((None, None, 1), backwards, (None, None, 1), (n, n + 8, 1)) for n in (0, 9, 17)]
+    views = tuple(Strides.dense(packed.shape).sliced(Slice(x)) for x in spans)
+    attention = kernel_of(FlashAttention(views=views), [0], [packed] * 3)
+    device = OpenCLBackend(backend("gpu").device, target=backend("gpu").target)
+    device._functions = Functions(
+        device.target, lambda x, y: generate(x, replace(y, sizes_vary=True))
+    )
+    (expected,) = exactly(FlashAttention(), [0], [x.read(packed) for x in views])
+    for each in (backend("gpu"), device):
+        np.testing.assert_allclose(run(each, [attention])[0][0], expected, atol=2e-5)
