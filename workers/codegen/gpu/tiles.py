@@ -49,6 +49,8 @@ _SPLITS = (*range(1, 8), *(n << power for power in range(1, 6) for n in range(4,
 _REGISTERS = {"nvidia": 255, "amd": 255, "intel": 116}
 _USUAL_REGISTERS = 128
 _SPARE_REGISTERS = 28
+# With Intel's matrix instruction, a warp spills unless this much more is left free.
+_SLACK_BYTES = {"intel": 512}
 # With more local memory for each work-item than this, too few are resident to hide latencies.
 _LOCAL_BYTES_AN_ITEM = {"nvidia": 288}
 _USUAL_LOCAL_BYTES_AN_ITEM = 160
@@ -199,6 +201,7 @@ def _fits(target: Target, method: Method, tile: Tile) -> bool:
     layouts = method.tiling(tile)
     assert layouts is not None
     needed = layouts.registers(method.held, method.summed)
+    needed += _SLACK_BYTES.get(method.instruction.vendor, 0) // 4 // method.instruction.lanes
     needed += method.is_long * tile.sums * method.summed.size // 4
     for loads, run, address in zip(*_loads(method, tile), method.addresses, strict=True):
         is_direct = method.instruction.staged and run == 8
