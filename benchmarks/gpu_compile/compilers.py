@@ -106,14 +106,17 @@ class Gpu:
     architecture: str
     target: Target
     back_end: Callable[[_Build], Usage]
-    # Of one multiprocessor: its 32-bit registers, and its bytes of local memory.
+    # Of one multiprocessor: its 32-bit registers, its bytes of local memory, and the lanes of all
+    # its partitions, each of which has its own share of the registers.
     registers: int
     local_memory: int
+    lanes: int
 
     def resident(self, function: Function, usage: Usage) -> int:
         """How many of its work-groups a multiprocessor holds. Registers are given out in eights."""
-        registers = -(-usage.registers // 8) * 8 * math.prod(function.group)
-        return min(self.registers // registers, self.local_memory // max(usage.local_memory, 1))
+        warps = self.registers // self.lanes // (-(-usage.registers // 8) * 8)
+        groups = warps * self.lanes // math.prod(function.group)
+        return min(groups, self.local_memory // max(usage.local_memory, 1))
 
     def compile(self, function: Function, tools: Path) -> Usage:
         with tempfile.TemporaryDirectory() as folder:
@@ -131,9 +134,9 @@ _A100, _H100 = (_target("nvidia", units, 1024, 48, "nvidia_mma_staged") for unit
 _MI210, _RX7900 = _target("amd", 104, 256, 64, "amd_mfma"), _target("amd", 96, 256, 64, "amd_wmma")
 _A770 = _target("intel", 32, 1024, 64, "intel_dpas8")
 GPUS = {
-    "sm_80": Gpu("A100", "sm_80", _A100, _nvidia, 64 << 10, 164 << 10),
-    "sm_90": Gpu("H100", "sm_90", _H100, _nvidia, 64 << 10, 228 << 10),
-    "gfx90a": Gpu("MI210", "gfx90a", _MI210, _amd, 128 << 10, 64 << 10),
-    "gfx1100": Gpu("RX 7900 XTX", "gfx1100", _RX7900, _amd, 96 << 10, 64 << 10),
-    "arc": Gpu("Arc A770", "acm-g10", _A770, _intel, 128 << 10, 128 << 10),
+    "sm_80": Gpu("A100", "sm_80", _A100, _nvidia, 64 << 10, 164 << 10, 4 * 32),
+    "sm_90": Gpu("H100", "sm_90", _H100, _nvidia, 64 << 10, 228 << 10, 4 * 32),
+    "gfx90a": Gpu("MI210", "gfx90a", _MI210, _amd, 128 << 10, 64 << 10, 4 * 64),
+    "gfx1100": Gpu("RX 7900 XTX", "gfx1100", _RX7900, _amd, 96 << 10, 64 << 10, 2 * 32),
+    "arc": Gpu("Arc A770", "acm-g10", _A770, _intel, 128 << 10, 128 << 10, 16 * 8),
 }

@@ -30,7 +30,8 @@ _MOST_SCORES = 64
 # Of one row's scores. Each reads what all the others found.
 _MOST_HOLDERS = 16
 # Beyond a product's, by `make gpu-compile`: for the steps' operands, and for each row's statistics.
-_SPARE_REGISTERS = 24
+_SPARE_REGISTERS = {"amd": 72}
+_USUAL_SPARE_REGISTERS = 24
 _REGISTERS_A_ROW = 4
 # With more local memory for each work-item, too few are resident to hide latencies.
 _LOCAL_BYTES_AN_ITEM = {"nvidia": 384}
@@ -107,7 +108,7 @@ def chosen(target: Target, work: Work) -> Blocks | None:
     vendor = work.instruction.vendor or target.vendor
     share, extras = _LOCAL_BYTES_AN_ITEM.get(vendor, _USUAL_LOCAL_BYTES_AN_ITEM), range(0, 40, 8)
     for nbytes, more in (*every((share, 2 * share), extras), *every([inf], (0, 64, inf))):
-        limits = nbytes, registers - _SPARE_REGISTERS + more
+        limits = nbytes, registers - _SPARE_REGISTERS.get(vendor, _USUAL_SPARE_REGISTERS) + more
         if found := [y for x in shapes for y in islice(_fitting(target, work, x, *limits), 1)]:
             return min(found, key=lambda x: _cost(work, x))
     return None
@@ -136,7 +137,7 @@ def _fitting(
     exchanged = exchange_bytes(instruction, target, shape.items)
     room = min(tiles.local_memory(target) - exchanged, shape.items * nbytes)
     registers -= _registers(work, shape)
-    depths = (x for x in _SIDES if instruction.depth <= x <= (128 if work.held.is_half else 32))
+    depths = (x for x in _SIDES if instruction.depth <= x <= (128 if work.held.is_half else 16))
     for depth, is_resident in every(depths, (True, False)) if registers >= 0 else ():
         blocks = replace(shape, depth=depth, is_resident=is_resident)
         rounds = list(_rounds(work, blocks))
@@ -162,6 +163,8 @@ def _registers(work: Work, blocks: Blocks) -> int:
         blocks.by_row.registers(work.held, dtypes.float32) - sums,
     )
     rows = blocks.own * blocks.holders // blocks.items
+    # The forward pass, which has one array, reads what each holder of its rows found.
+    operands = max(operands, rows * blocks.holders if work.arrays == 1 else 0)
     return work.arrays * scores + len(work.widths) * sums + operands + _REGISTERS_A_ROW * rows
 
 
