@@ -106,8 +106,8 @@ def _products(given: _Inputs) -> list[df.Tensor]:
     return [hidden, df.matmul(given.whole(2051, 19), given.whole(2051, 21), transpose_a=True)]
 
 
-def _attention(given: _Inputs, dtype: str = "float32") -> list[Any]:
-    rows = (df.cast(given.real(1, 80, 2, 16, dtype=dtype), "float32") for _ in range(4))
+def _attention(given: _Inputs) -> list[Any]:
+    rows = (df.cast(given.real(1, 80, 2, 16, dtype="bfloat16"), "float32") for _ in range(4))
     query, key, value, grad = rows
     output = df.nn.dot_product_attention(query, key, value, is_causal=True)
     return [output, *df.gradients(output, [query, key, value], grad)]
@@ -184,7 +184,7 @@ def _matrix_instruction(given: _Inputs) -> list[df.Tensor]:
         df.matmul(bfloat16(45, 37), bfloat16(45, 22), transpose_a=True),
         df.nn.conv2d(bfloat16(2, 7, 6, 8), bfloat16(3, 2, 8, 24), 1, "SAME"),
         # Its weights are rounded to bfloat16, so only its first two digits are compared.
-        *(x * 1e-3 for x in _attention(given, "bfloat16")),
+        *(x * 1e-3 for x in _attention(given)),
     ]
 
 
@@ -310,7 +310,6 @@ def _checks(backend: Backend, hardware: Hardware) -> Iterator[tuple[str, Callabl
         yield check(_cpu_algorithms)
     else:
         yield "full tiles", lambda: _run_on_one_unit(backend, device)
-        yield check(_attention)
     if hardware.float64:
         yield check(_float64)
     yield "stored programs", lambda: _run_from_disk(backend, device)

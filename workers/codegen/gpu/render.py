@@ -96,11 +96,12 @@ class _Portable:
     def text(self) -> str:
         program = self._program
         self._block(program.body)
-        words = -(-program.local_bytes // 16)
-        heading = [*self._tables, f"local uint4 pool[{words}] __attribute__((aligned(128)));"]
+        # Not of vectors: Mesa 22.3 takes a constant index into a tile for a vector's component.
+        words = -(-program.local_bytes // 4)
+        heading = [*self._tables, f"local uint pool[{words}] __attribute__((aligned(128)));"]
         for name, (dtype, start) in program.tiles.items():
             scalar = c_type(dtype)
-            heading.append(f"local {scalar} *{name} = (local {scalar} *)(pool + {start // 16});")
+            heading.append(f"local {scalar} *{name} = (local {scalar} *)(pool + {start // 4});")
         heading += [
             f"const uint {ITEM} = (uint)get_local_id(0) % {program.items};",
             f"const {self._index} {GROUP} = get_group_id(0);",
