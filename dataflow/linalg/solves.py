@@ -52,10 +52,13 @@ def lstsq(
     """
     a, b = _system(matrix, rhs)
     if not fast or (not isinstance(l2_regularizer, Tensor) and l2_regularizer == 0):
-        return lapack.PseudoInverse()(a) @ b
-    *batch, rows, columns = sizes_of(a)
-    penalty = eye(columns, None, batch, a.dtype) * sqrt(as_type(l2_regularizer, a.dtype))
-    return lapack.PseudoInverse()(concat([a, penalty], -2))[..., :rows] @ b
+        inverse = lapack.PseudoInverse()(a)
+    else:
+        *batch, rows, columns = sizes_of(a)
+        penalty = eye(columns, None, batch, a.dtype) * sqrt(as_type(l2_regularizer, a.dtype))
+        inverse = lapack.PseudoInverse()(concat([a, penalty], -2))[..., :rows]
+    with a.graph._within(precision="float32"):
+        return inverse @ b
 
 
 @composite("MatrixInverse")

@@ -204,7 +204,7 @@ class _Conversion:
             line=line,
             phase=source.phase,
             forward=self._names.get(source.gradient_of),
-            precision="bfloat16" if is_half else None,
+            precision="bfloat16" if is_half else "float32" if source.is_exact else None,
         ):
             try:
                 result = self._built(node)

@@ -20,3 +20,5 @@ class Source:
     gradient_of: str | None = None
     # It was called under `torch.autocast` to bfloat16.
     is_autocast: bool = False
+    # It is part of an operator whose products `precision=` leaves alone, or of its gradient.
+    is_exact: bool = False

@@ -16,7 +16,9 @@ from dataflow.ir.patterns import Rule, op
 from dataflow.ir.rewriter import Rewriter, rewrite
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.elementwise import Cast
+from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Reshape
+from dataflow.support.symbolic.arithmetic import surely_equal
 from placement.targets.half import unwidened
 
 _HALF = dtypes.bfloat16
@@ -26,11 +28,19 @@ def autocast(computation: Computation, precision: Precision) -> Computation:
     def is_lowered(node: Node) -> bool:
         types = (node.inputs[at].type.dtype for at in node.primitive.multiplicands)
         is_asked = (node.origin.precision or precision) == "bfloat16"
-        return is_asked and any(dtype is dtypes.float32 for dtype in types)
+        return is_asked and any(dtype is dtypes.float32 for dtype in types) and not _is_outer(node)
 
     if not any(map(is_lowered, computation.nodes)):
         return computation
     return rewrite(computation, Rule(op(Primitive, where=is_lowered), _Casts().take_halves))
+
+
+def _is_outer(node: Node) -> bool:
+    """With one term to each sum, rounding would save nothing. Rotary embeddings multiply positions
+    by frequencies so, and bfloat16 cannot tell position 256 from 257."""
+    return isinstance(node.primitive, MatMul) and surely_equal(
+        node.primitive.flops(node.type, *node.operand_types), 2 * node.type.size
+    )
 
 
 class _Casts:

@@ -56,12 +56,20 @@ def test_transforms_and_factorisations_stay_exact(local_session):
     signal, matrix = df.placeholder(df.float32, X.shape), df.placeholder(df.float32, [3, 3])
     inverse = df.linalg.inv(matrix)
     fetches = [df.signal.rfft(signal), df.gradients(inverse[0, 0], matrix)[0]]
+    fetches.append(df.linalg.lstsq(matrix, signal[:3]))
     feeds = {signal: X, matrix: W[:3]}
     exact, mixed = (
         local_session(devices=NUMPY, precision=x).run(fetches, feeds)
         for x in ("float32", "bfloat16")
     )
     np.testing.assert_equal(mixed, exact)
+
+
+def test_an_outer_product_keeps_a_rotary_embeddings_positions(local_session):
+    positions, given = df.placeholder(df.float32, [None, 1]), np.arange(999, dtype="f4")[:, None]
+    session = local_session(devices=NUMPY, precision="bfloat16")
+    found = session.run(df.cos(positions @ X[:1]), {positions: given})
+    np.testing.assert_allclose(found, np.cos(given * X[:1]), atol=1e-5)
 
 
 def test_bfloat16_weights_pass_through_onnx_and_saved_models(local_session, tmp_path):

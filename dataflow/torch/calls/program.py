@@ -130,8 +130,10 @@ def _digest(trace: Trace) -> bytes:
             example = trace.fed_numbers.get(node)
         operands = map_arg((node.args, node.kwargs), order.__getitem__)
         role = node in trace.feeds, node in trace.batched, node.meta.get("draw"), example
-        is_autocast = node.meta.get("source", Source()).is_autocast
-        digest.update(f"{node.target}{operands}{role}{is_autocast}".encode())
+        source = node.meta.get("source", Source())
+        digest.update(
+            f"{node.target}{operands}{role}{source.is_autocast, source.is_exact}".encode()
+        )
         if node in trace.constants:
             digest.update(trace.constants[node].tobytes())
     return digest.digest()

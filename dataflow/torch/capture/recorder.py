@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import operator as python
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NoReturn
 
@@ -32,6 +33,7 @@ from dataflow.torch.symbols import SYMBOLIC
 aten = torch.ops.aten
 _UNCHANGED = {aten.detach.default, aten.alias.default, aten.clone.default}
 _DRAWS = 2**55
+_EXACT = "linalg_", "cholesky", "lu_", "ormqr", "triangular_solve", "euclidean_dist"
 
 
 class Recorder(internals.TorchDispatchMode):
@@ -236,6 +238,7 @@ class Recorder(internals.TorchDispatchMode):
             args = mapped(lambda x: float(x) if isinstance(x, torch.SymFloat) else x, args)
         if operator in _UNCHANGED:
             return Value(self.shapes.of(operator, args, kwargs), Memory(), self.read(args[0]))
+        first = len(self.emitted)
         results = self._expansions.results(operator, args, kwargs)
         if results is NotImplemented:
             unknown = self.shapes.unknown
@@ -246,6 +249,8 @@ class Recorder(internals.TorchDispatchMode):
             if torch.Tag.nondeterministic_seeded in operator.tags:
                 node.meta["draw"] = self._draw()
             results = self._parts(node, metas, self.shapes.unknown > unknown)
+        for node in self.emitted[first:] if _is_exact(operator) else ():
+            node.meta["source"] = replace(node.meta["source"], is_exact=True)
         if isinstance(results, Value) and not self._seeded:
             self.scalars.note(results, operator, args, kwargs)
         return results
@@ -295,6 +300,12 @@ def _follow(tensor: Traced) -> None:
 
 # Autograd has already taken these apart, unless it is off, as under `inference_mode`.
 _is_composite = cache(internals.is_composite)
+
+
+@cache
+def _is_exact(operator: Any) -> bool:
+    """Autocast leaves these in float32 too: their products cancel, or feed an inverse."""
+    return operator._schema.name.removeprefix("aten::").lstrip("_").startswith(_EXACT)
 
 
 @cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import replace
 from types import FrameType
 
 import torch
@@ -42,7 +43,7 @@ class Sources:
             if forward is None:
                 return Source(path or "", file, line, Phase.BACKWARD)
             known = forward.meta["source"]
-            return Source(known.module_path, known.file, known.line, Phase.BACKWARD, forward.name)
+            return replace(known, phase=Phase.BACKWARD, gradient_of=forward.name, is_autocast=False)
         if path is None and (
             self.is_updating or (self._has_differentiated and not torch.is_grad_enabled())
         ):

@@ -208,3 +208,24 @@ def test_the_compile_backend_takes_the_option():
     options = {"devices": [NUMPY], "precision": "bfloat16"}
     found = torch.compile(layer, backend="dataflow", options=options)(x)
     torch.testing.assert_close(found, rounded(x) @ rounded(layer.weight).T)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.cdist(x + 10, x.flip(1) + 10),
+        lambda x: torch.linalg.inv(x[:4]),
+        lambda x: torch.linalg.lstsq(x, x.cos()).solution,
+        lambda x: torch.linalg.cholesky(x[:4] * x[:4].T + 9 * torch.eye(4)),
+    ],
+    ids=["cdist", "inv", "lstsq", "cholesky"],
+)
+def test_the_option_leaves_distances_and_solves_in_float32(function):
+    def with_gradient(x):
+        y = function(x := x.detach().requires_grad_())
+        return y.detach(), *torch.autograd.grad(y.sin().sum(), x)
+
+    x = torch.randn(30, 4, generator=torch.Generator().manual_seed(0))
+    exact, found = (decorate(with_gradient, precision=each)(x) for each in ("float32", "bfloat16"))
+    torch.testing.assert_close(found, exact)
+    torch.testing.assert_close(found, with_gradient(x), atol=1e-2, rtol=1e-2)
