@@ -50,25 +50,43 @@ def _has_many_zeros(node: Node, steps: int = _LONGEST_SEARCH) -> bool:
     """Dropout alone may keep nearly everything, so only a ReLU, or its gradient, counts."""
     primitive, inputs = node.primitive, node.inputs
     if primitive is each.relu:
-        return True
+        return not _is_residual(inputs[0])
     if isinstance(primitive, Concat):  # Sharding slices and gathers operands.
         return steps > 0 and all(_has_many_zeros(x, steps - 1) for x in inputs)
     keeping_zeros: tuple[Node, ...] = ()
     if primitive is each.maximum:
-        return any(is_scalar(x, 0) for x in inputs)
+        return any(is_scalar(x, 0) for x in inputs) and not any(map(_is_residual, inputs))
     if isinstance(primitive, each.Select):
         mask, chosen, other = inputs
         if is_scalar(other, 0) and mask.primitive is each.less and is_scalar(mask.inputs[0], 0):
-            return True
+            return not _is_residual(mask.inputs[1])
         if (
             is_scalar(chosen, 0)
             and mask.primitive is each.less_equal
             and is_scalar(mask.inputs[1], 0)
         ):
-            return True
+            return not _is_residual(mask.inputs[0])
         keeping_zeros = (chosen,) if is_scalar(other, 0) else ()
     elif primitive is each.multiply:
         keeping_zeros = inputs
     elif primitive is each.divide or isinstance(primitive, Reshape | Transpose | Slice | each.Cast):
         keeping_zeros = inputs[:1]
     return steps > 0 and any(_has_many_zeros(x, steps - 1) for x in keeping_zeros)
+
+
+def _is_residual(node: Node) -> bool:
+    """Whether it adds the result of another ReLU, or is a ReLU of such a sum.
+
+    That is so seldom negative that skipping its zeros would be slower, as in a ResNet.
+    """
+    node = _behind_views(node)
+    total = _behind_views(node.inputs[0]) if node.primitive is each.relu else node
+    return total.primitive is each.add and any(
+        _behind_views(x).primitive is each.relu for x in total.inputs
+    )
+
+
+def _behind_views(node: Node) -> Node:
+    while isinstance(node.primitive, Reshape | Transpose | each.Cast):
+        node = node.inputs[0]
+    return node

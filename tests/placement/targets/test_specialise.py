@@ -74,6 +74,14 @@ def test_a_gpu_s_tiles_are_given_the_unpooled_gradient(
     np.testing.assert_equal(sess.run(gradients, feeds), on_numpy.run(gradients, feeds))
 
 
+def test_a_relu_after_a_residual_sum_does_not_count_as_sparse(graph):
+    x, first, second, third = feeds = fed((4, 5), (5, 5), (5, 5), (5, 7))
+    hidden = df.nn.relu(x @ first)
+    y = df.nn.relu(hidden @ second + hidden) @ third
+    products = [p for p in arranged(y, feeds) if isinstance(p, MatMul)]
+    assert [hasattr(p, "sparse") for p in products] == [False, True, False]
+
+
 def test_only_a_relu_and_its_gradient_count_as_sparse(graph, monkeypatch):
     x, first, second = feeds = fed((4, 5), (5, 6), (6, 7))
     y = df.nn.relu(x @ first) @ second

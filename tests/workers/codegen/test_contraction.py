@@ -64,6 +64,11 @@ def test_products_read_and_write_interleaved_rows(schedule, rng):
     check(backend(schedule, compute_units=3), alternating(rng, results))
 
 
+def test_narrow_products_read_a_transposed_operand_in_place(rng):
+    results = [product(rng, 97, 901, 24, (True, False)), product(rng, 13, 130, 7, (True, True))]
+    check(backend("cpu", compute_units=3), alternating(rng, results))
+
+
 def test_one_row_times_a_large_matrix_is_summed_in_parts(rng):
     results = [product(rng, 1, 601, 903), product(rng, 1, 577, 576, FLIPS[2])]
     check(backend("cpu", compute_units=3), alternating(rng, results))
@@ -97,6 +102,7 @@ def test_a_function_for_any_sizes_gives_the_same_bits(schedule, rng, monkeypatch
 
     shapes = [(50, 700, 27), (3, 2500, 10), (1, 300, 77)]
     cases = [case(node(MatMul(), real(m, k), real(k, n))) for m, k, n in shapes]
+    cases.append(case(node(MatMul(transpose_a=True), real(2500, 50), real(2500, 24))))
     target, results = backend(schedule, compute_units=3).target, []
     written = Functions._written
     for vary in (False, True):

@@ -129,6 +129,15 @@ def test_small_batched_products_fetch_the_next_matrix_unless_switched_off(monkey
     assert "next_b" not in generate(batched, Target("cpu"))[0].body
 
 
+def test_a_narrow_product_neither_packs_its_transposed_operand_nor_pads_its_tile():
+    def body(columns):
+        gradient = kernel(MatMul(transpose_a=True), (900, 96), (900, columns))
+        return generate(gradient, Target("cpu", 16, sizes_vary=True))[0].body
+
+    assert "strips[" not in body(16) and "VECTORS = 1," in body(16)
+    assert "strips[" in body(128) and "VECTORS = 4," in body(128)
+
+
 def test_a_pointwise_convolution_is_a_plain_product():
     (stage,) = generate(kernel(Conv(SAME), (2, 9, 9, 40), (1, 1, 40, 50)), Target("cpu"))
     assert stage.label == "cpu_product"

@@ -32,6 +32,7 @@ from workers.codegen.cpu.tiles import (
     lanes_of,
     operands_of,
     round_up,
+    shared_tile,
     usual_tile,
 )
 from workers.codegen.launch import ceil_div
@@ -44,9 +45,13 @@ _KEPT_BYTES = 512 << 10
 _WIDEST_BLOCK = 256
 # What is fetched early must share the second-level cache with what is in use.
 _AHEAD_BYTES = 128 << 10
-# The terms that one pass adds. A transposed `a` is packed too, and so needs room of its own.
+# The steps that one pass takes. A transposed `a` is packed too, and so needs room of its own.
 _DEPTH = 512
 _TRANSPOSED_DEPTH = 256
+# Packing it costs most of one panel's work, so for a narrow result it is read in place, in passes
+# short enough for the first-level cache.
+_NARROW_COLUMNS = 32
+_NARROW_DEPTH = 128
 # A filter gradient's passes are short, to keep a panel and its pixels in the first-level cache.
 _GRADIENT_DEPTH = 128
 _GRADIENT_BYTES = 256 << 10
@@ -68,29 +73,36 @@ def product(writer: Writer, product: Product) -> list[Stage]:
     left, right = operands_of(writer)
     packing, steps = left.packing, left.packing.steps(inner)
     tile = usual_tile(writer) if varies(product.columns) else choose_tile(writer, rows)
-    depth = _TRANSPOSED_DEPTH if product.transpose_a else even_part(steps, _DEPTH, 4)
-    room = _DEPTH if varies(depth) else depth
-    panels = _panels(writer, tile, _PANEL_BYTES // (room * itemsize))
-    width = panels * tile.columns
-    kept_rows = _KEPT_BYTES // (width * itemsize) // tile.rows * tile.rows
-    if not product.transpose_a and surely_less(steps - 1, depth):
-        kept_rows = tile.rows
-    largest = (deferred(_most_rows, rows, kept_rows, steps - depth, least=1), width)
-    grid = choose_grid(writer, tile, (product.count, rows, inner), largest)
+    if product.transpose_a:
+        depth = deferred(_transposed_depth, product.columns, left.dtype.is_half, least=1)
+        usual = room = _TRANSPOSED_DEPTH if varies(depth) else depth
+    else:
+        depth = even_part(steps, _DEPTH, 4)
+        usual = _DEPTH if varies(depth) else depth
+        room = _DEPTH if writer.target.sizes_vary else usual
+    # Only the splits and the passes decide the order of a sum, so they come from the sizes alone.
+    width = _panels(writer, tile, _PANEL_BYTES // (usual * itemsize)) * tile.columns
+    largest = deferred(_most_rows, rows, _kept_rows(writer, tile, width), steps - depth, least=1)
+    splits = choose_grid(writer, tile, (product.count, rows, inner), (largest, width)).splits
+
+    most_columns = _PANEL_BYTES // (room * itemsize)
     if writer.target.sizes_vary:
-        # One function serves any sizes. Only the splits and the passes decide the order of a sum.
-        tile, room = usual_tile(writer), _TRANSPOSED_DEPTH if product.transpose_a else _DEPTH
-        panels = max(min(_PANEL_BYTES // (room * itemsize), _WIDEST_BLOCK) // tile.columns, 1)
-        width = panels * tile.columns
-        kept_rows = _KEPT_BYTES // (width * itemsize) // tile.rows * tile.rows
-        extent = (product.count * grid.splits, rows, ceil_div(inner, grid.splits))
-        blocks = choose_grid(writer, tile, extent, (kept_rows, width), may_split=False)
-        grid = replace(blocks, splits=grid.splits)
-    is_fixed = not (product.transpose_a or writer.target.sizes_vary)
-    may_be_odd = packing.terms > 1 and not (is_fixed and divides(2, inner))
+        tile = usual_tile(writer) if estimate(product.count) > 1 else shared_tile(writer)
+        panels = max(min(most_columns, _WIDEST_BLOCK) // tile.columns, 1)
+    else:
+        panels = _panels(writer, tile, most_columns)
+    width = panels * tile.columns
+    kept_rows = _kept_rows(writer, tile, width)
+    largest = deferred(_most_rows, rows, kept_rows, steps - depth, least=1)
+    extent = (product.count * splits, rows, ceil_div(inner, splits))
+    grid = replace(choose_grid(writer, tile, extent, (largest, width), False), splits=splits)
+
+    knows_inner = not (product.transpose_a or writer.target.sizes_vary)
+    may_be_odd = packing.terms > 1 and not (knows_inner and divides(2, inner))
+    packs_a = may_be_odd or left.is_widened or (product.transpose_a and room > _NARROW_DEPTH)
     spec = StageSpec(
         "cpu_product",
-        (grid.across, grid.down, product.count * grid.splits),
+        (grid.across, grid.down, product.count * splits),
         grid.sizes | ({"inner": inner} if product.transpose_a else {"rows": rows}),
         {
             "product": product,
@@ -99,21 +111,29 @@ def product(writer: Writer, product: Product) -> list[Stage]:
             "pass": depth,
             "depth": room,
             "panels": panels,
-            "kept_rows": kept_rows,
+            "kept_rows": tile.rows if knows_inner and surely_less(steps - 1, depth) else kept_rows,
             "left": left,
             "right": right,
             "multiply_add": packing.multiply_add,
             "may_be_odd": may_be_odd,
-            "packs_rows": may_be_odd or left.is_widened,
+            "packs_a": packs_a,
         },
     )
     summing, *others = writer.stages(spec)
     return [packing.used_by(summing), *others]
 
 
-def _most_rows(rows: int, kept_rows: int, terms_left: int) -> int:
+def _transposed_depth(columns: int, is_half: bool) -> int:
+    return _NARROW_DEPTH if columns <= _NARROW_COLUMNS and not is_half else _TRANSPOSED_DEPTH
+
+
+def _kept_rows(writer: Writer, tile: Tile, width: int) -> int:
+    return _KEPT_BYTES // (width * writer.dtype.size) // tile.rows * tile.rows
+
+
+def _most_rows(rows: int, kept_rows: int, steps_left: int) -> int:
     """Sums that one pass leaves unfinished need a place until the next."""
-    return kept_rows if terms_left > 0 else rows
+    return kept_rows if steps_left > 0 else rows
 
 
 def _ahead(writer: Writer, product: Product, panel_bytes: int) -> str:

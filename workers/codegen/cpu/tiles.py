@@ -57,6 +57,13 @@ def usual_tile(writer: Writer) -> Tile:
     return Tile(6, 4 if writer.target.vector_width >= 16 else 2, lanes_of(writer))
 
 
+def shared_tile(writer: Writer) -> Tile:
+    """The tile of a function for many sizes: the usual one, unless it would mostly be padding."""
+    usual, columns = usual_tile(writer), writer.group_columns
+    is_padded = not varies(columns) and round_up(columns, usual.columns) > 1.3 * columns
+    return choose_tile(writer) if is_padded else usual
+
+
 def fitting_lanes(writer: Writer, size: int | None = None) -> int:
     """The widest vector that is no wider than `size`, or else than the result."""
     widest = min(lanes_of(writer), size or writer.columns)

@@ -1,6 +1,7 @@
 % import "cpu_tile.cl" as cpu with context
 % import "matrices.cl" as matrices with context
 % set strips_width = "STRIPS * TILE_ROWS + %s - 1" % left.cache_line
+% set down, along = (1, "a_pitch") if product.transpose_a else ("a_pitch", "TERMS")
 % set is_whole = "k < whole" if may_be_odd else ""
 // A work-item owns a block of the result. It packs DEPTH steps of b into panels, which stay in the
 // second-level cache, and multiplies them by one tile of a's rows after another.
@@ -26,12 +27,13 @@ global const {{ right.element }} *next_b = b + {{ matrices.offset("(matrix + 1)"
 % endif
 {{ matrices.select("matrix") }}
 
-vec panels[PANELS][DEPTH * VECTORS] ALIGNED;
+// A spare line keeps panels, and strips, from falling in the same sets of the cache.
+vec panels[PANELS][(DEPTH + 1) * VECTORS] ALIGNED;
 vec sums[{{ kept_rows }}][PANELS * VECTORS] ALIGNED;
-% if product.transpose_a
 enum { STRIPS = 8 };
-scalar strips[STRIPS][DEPTH * 8];
-% elif packs_rows
+% if product.transpose_a and packs_a
+scalar strips[STRIPS][(DEPTH + 2) * 8] ALIGNED;
+% elif packs_a
 scalar strip[TILE_ROWS][(DEPTH / CACHE_LINE + 1) * CACHE_LINE] ALIGNED;
 % endif
 % if ahead
@@ -82,6 +84,8 @@ for (long k0 = first_k; k0 < end_k; k0 += pass) {
         const int height = min((long)TILE_ROWS, end_row - top);
         % if product.transpose_a
         const int strip = (top - first_row) / TILE_ROWS % STRIPS;
+        % endif
+        % if product.transpose_a and packs_a
         if (strip == 0) {
             // Packing several tiles at once uses whole cache lines of a.
             const int count = min((long)STRIPS, (end_row - top + TILE_ROWS - 1) / TILE_ROWS);
@@ -105,7 +109,7 @@ for (long k0 = first_k; k0 < end_k; k0 += pass) {
         }
         const scalar *lines = strips[strip];
         % set term = "lines[k * 8 + r]"
-        % elif packs_rows
+        % elif packs_a
         #pragma unroll 1
         for (int r = 0; r < TILE_ROWS; r++) {
             global const {{ left.element }} *line = a + (top + min(r, height - 1)) * a_pitch + k0 * TERMS;
@@ -120,8 +124,8 @@ for (long k0 = first_k; k0 < end_k; k0 += pass) {
         % else
         global const {{ left.element }} *lines[TILE_ROWS];
         #pragma unroll
-        for (int r = 0; r < TILE_ROWS; r++) lines[r] = a + (top + min(r, height - 1)) * a_pitch + k0 * TERMS;
-        % set term = left.along("lines[r] + k * TERMS", 1)
+        for (int r = 0; r < TILE_ROWS; r++) lines[r] = a + (top + min(r, height - 1)) * {{ down }} + k0 * {{ along }};
+        % set term = left.along("lines[r] + k * " ~ along, 1)
         % endif
         // Only sums that take several passes need a place of their own.
         const int slot = end_k - first_k > pass ? top - first_row : 0;
@@ -137,7 +141,7 @@ for (long k0 = first_k; k0 < end_k; k0 += pass) {
                 {{ cpu.fetch("a + (top + TILE_ROWS + r) * a_pitch + k0 * TERMS", "depth * TERMS", left) }}
             }
             % elif ahead
-            for (long k = strip * PANELS + p; k < depth * TERMS; k += STRIPS * ((width + PANEL - 1) / PANEL)) {
+            for (long k = strip * ((width + PANEL - 1) / PANEL) + p; k < depth * TERMS; k += STRIPS * ((width + PANEL - 1) / PANEL)) {
                 const long next_top = top + (STRIPS - strip) * TILE_ROWS;
                 {{ cpu.fetch("a + (next_top < end_row ? (k0 * TERMS + k) * a_pitch + next_top : ((k0 + pass) * TERMS + k) * a_pitch + first_row)", strips_width, left) }}
             }
