@@ -1,7 +1,7 @@
 """Spares convolutions the copies that PyTorch's and ONNX's forms of them would make.
 
 Zeros that are put around images become the window's own padding. And 1 x 1 filters that are stored
-as [out, in] are read as a product's transposed operand.
+as [out, in] are read as a product's transposed operand, of the pixels that their strides visit.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from dataflow.ir.rewriter import Rewriter
 from dataflow.primitives.boundary import Read, Write
 from dataflow.primitives.convolution import Conv, ConvFilterGrad, ConvInputGrad
 from dataflow.primitives.matmul import MatMul
-from dataflow.primitives.movement import WHOLE, Pad, Reshape, Slice, Transpose
+from dataflow.primitives.movement import WHOLE, Pad, Reshape, Slice, Span, Transpose
 from dataflow.primitives.window import Window
 
 # From [out, in, height, width] to our order, and back.
@@ -61,8 +61,13 @@ def _is_only_reader(emit: Rewriter) -> bool:
 
 
 def _is_product(window: Window, filters: Node, images: Node) -> bool:
-    is_plain = window.strides == (1, 1) and window.padding in ("SAME", "VALID", _NO_PADDING)
+    is_plain = window.padding in ("SAME", "VALID", _NO_PADDING)
     return is_plain and filters.type.shape[:3] == (1, 1, images.type.shape[3])
+
+
+def _visited(window: Window) -> tuple[Span, ...]:
+    """The pixels that 1 x 1 filters meet."""
+    return WHOLE, *((0, None, stride) for stride in window.strides), WHOLE
 
 
 def _as_rows(emit: Rewriter, images: Node) -> Node:
@@ -90,8 +95,11 @@ def _read_as_stored(
     if read.variable not in emit.analysis(_written):
         return None
     matrix = emit(Reshape(stored.type.shape[:2]), stored)
+    spans = _visited(conv.window)
+    x = Slice(spans).lower(emit, x) if is_forward else x
     product = emit(MatMul(transpose_b=is_forward), _as_rows(emit, x), matrix)
-    return emit(Reshape(node.type.shape), product)
+    images = emit(Reshape((*x.type.shape[:3], node.type.shape[3])), product)
+    return images if is_forward else Pad(spans, node.type.shape).lower(emit, images)
 
 
 @rule(op(_TAPS_LAST, op(ConvFilterGrad, "x", "grad", name="filters")), switch="pointwise_products")
@@ -100,7 +108,8 @@ def _write_as_stored(emit: Rewriter, node: Node, filters: Node, x: Node, grad: N
     assert isinstance(conv, ConvFilterGrad)
     if not _is_product(conv.window, filters, x) or not _is_only_reader(emit):
         return None
-    product = emit.like(filters)(MatMul(transpose_a=True), _as_rows(emit, grad), _as_rows(emit, x))
+    x = Slice(_visited(conv.window)).lower(emit.like(filters), x)
+    product = emit(MatMul(transpose_a=True), _as_rows(emit, grad), _as_rows(emit, x))
     return emit(Reshape(node.type.shape), product)
 
 
