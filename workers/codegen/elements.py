@@ -69,10 +69,13 @@ class Elements:
             self._found[key] = self._element(value, offset, bounds)
         return self._found[key]
 
+    def _buffer_of(self, value: int) -> str | None:
+        return f"in{value}" if value < len(self.kernel.inputs) else None
+
     def _element(self, value: int, offset: Index, bounds: Bounds) -> Expression:
-        if value < len(self.kernel.inputs):
+        if buffer := self._buffer_of(value):
             offset = offset.substituted(self._coordinates)
-            return Load(self.kernel.inputs[value].dtype, f"in{value}", offset, bounds)
+            return Load(self.kernel.type_of(value).dtype, buffer, offset, bounds)
         step = self.kernel.body[value - len(self.kernel.inputs)]
         types = [self.kernel.type_of(operand) for operand in step.operands]
         where = unravel(offset, step.type.shape)

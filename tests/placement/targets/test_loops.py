@@ -157,3 +157,16 @@ def test_its_kernels_take_bfloat16_operands(local_session):
     assert recurrences(ours.plan(fetches, feeds)._schedule.programs[0]) == 2
     for found, expected in zip(ours.run(fetches, feeds), defined.run(fetches, feeds), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-3 * abs(expected).max())
+
+
+def test_a_kernel_joins_a_cells_input_to_its_state(local_session):
+    x = df.placeholder(df.float32, [3, 6, 2])
+    y, _ = df.nn.dynamic_rnn(df.nn.rnn_cell.GRUCell(5), x, dtype=df.float32)
+    fetches = [y, *df.gradients(df.sin(y), [x, *df.trainable_variables()])]
+    feeds = {x: np.random.default_rng(0).normal(size=(3, 6, 2)).astype(np.float32)}
+    session = local_session(devices=on("pocl"))
+    feeds |= {each: session.run(each) for each in df.trainable_variables()}
+    assert recurrences(session.plan(fetches, feeds)._schedule.programs[0]) == 2
+    expected = Oracle().run(fetches, feeds)
+    for found, wanted in zip(session.run(fetches, feeds), expected, strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-4)

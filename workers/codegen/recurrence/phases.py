@@ -22,9 +22,9 @@ from dataflow.support.traversal import reachable
 from placement.fusion.kernel import Kernel
 from placement.targets.loops.persistent import Recurrence
 from workers.codegen.contraction.packing import Packing
-from workers.codegen.elements import Bounds, Elements
-from workers.codegen.expression import Apply, Expression, Given, Load
-from workers.codegen.index import Counter, Index
+from workers.codegen.elements import Elements
+from workers.codegen.expression import Apply, Given
+from workers.codegen.index import Counter
 from workers.codegen.scope import Store
 from workers.codegen.source import Argument, Target
 
@@ -80,10 +80,8 @@ class _StepElements(Elements):
         super().__init__(step, {0: Given(dtypes.int64, "step")})
         self._homes, self.arguments = homes, arguments
 
-    def _element(self, value: int, offset: Index, bounds: Bounds) -> Expression:
-        if value in self._homes:
-            return Load(self.kernel.type_of(value).dtype, self._homes[value], offset, bounds)
-        return super()._element(value, offset, bounds)
+    def _buffer_of(self, value: int) -> str | None:
+        return self._homes.get(value)
 
 
 class Phases:
