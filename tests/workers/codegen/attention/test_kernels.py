@@ -120,6 +120,12 @@ def test_a_row_that_a_finite_number_hides_attends_evenly():
     problem.check(backend("cpu"), forward=(0,), backward=(1, 2))
 
 
+def test_a_nan_among_biases_that_hide_is_not_skipped():
+    problem = Problem(1, 1, 1, 20, 30, 8, 8).bias("ts", hiding=-np.inf)
+    problem.operands[-1][..., 5, -1] = np.nan
+    problem.check(backend("cpu"), forward=(0,), backward=())
+
+
 @pytest.mark.parametrize("targets", [1, 2])
 def test_a_decoder_s_step(targets):
     problem = Problem(3, 4, 2, targets, 203, 20, 9).bias("hs").order(150).mask("bts").cap()

@@ -250,7 +250,7 @@ for (int k = 0; k * LANES < width; k++) {
     vec weakest = lines{{ s }}[0][k];
     for (int i = 0; i < PANEL; i++) {
         const vec x = lines{{ s }}[i][k];
-        weakest = x {{ "<" if step.hides else ">" }} weakest ? x : weakest;
+        weakest = {{ "x < weakest" if step.hides else "(x > weakest) | (x != x)" }} ? x : weakest;
         changes{{ s }} |= as_int{{ n }}(x);
     }
     line{{ s }}[k] = weakest;
