@@ -64,7 +64,7 @@ def models_on_numpy():
     """A Model's Session has threads for workers."""
     with ExitStack() as sessions:
 
-        def open_session(devices, **arguments):
+        def open_session(devices=None, **arguments):
             return sessions.enter_context(LocalSession(devices=[NUMPY], **arguments))
 
         with mock.patch("workers.session.Session", open_session):

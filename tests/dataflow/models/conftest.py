@@ -9,7 +9,7 @@ def opened(monkeypatch, local_session):
     """Functions and Models get Sessions on threads and NumPy. It lists each one's arguments."""
     listed = []
 
-    def open_session(devices, **arguments):
+    def open_session(devices=None, **arguments):
         listed.append({"devices": devices, **arguments})
         count = 1 if devices is None else devices
         return local_session(devices=[df.LogicalDevice("CPU", driver="numpy")] * count, **arguments)

@@ -79,7 +79,10 @@ def test_a_new_batch_size_needs_no_new_source(schedule):
             for stage in generate(each, Target(schedule))
         ]
 
-    assert names(64) == names(50) == names(37)
+    assert names(50) == names(37) and names(64) == names(48)
+    # A GPU's sum over whole tiles of the batch has a function that tests no bound.
+    unlike = sum(a != b for a, b in zip(names(64), names(50), strict=True))
+    assert unlike == (schedule == "gpu")
 
 
 @pytest.mark.parametrize("units", [2, 7, 32])
