@@ -6,6 +6,7 @@ Then temporaries whose live ranges do not overlap are assigned the same buffer.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import cast
@@ -217,7 +218,8 @@ class ProgramBuilder:
     def commit(self, updates: Updates) -> None:
         self._enter(())
         self._steps += [*self._undos, Commit()]
-        independent = []
+        # An update that only one arm makes must stay in it.
+        independent = defaultdict[Region, list[Launch]](list)
         for group, writes in updates.in_place.items():
             if group.device == self._index:
                 for feeder in updates.deferred[group]:
@@ -230,8 +232,10 @@ class ProgramBuilder:
                 self.launch(group, tuple(Value(self._variable(w).buffer, x.type) for w, x in pairs))
                 if self._batches and not updates.deferred[group]:
                     self._overwritable.pop(len(self._steps) - 1, None)
-                    independent.append(cast(Launch, self._steps.pop()))
-        self._steps += batched(independent)
+                    independent[self._open].append(cast(Launch, self._steps.pop()))
+        for region, launches in independent.items():
+            self._enter(region)
+            self._steps += batched(launches)
         for write in updates.copied:
             if write.device == self._index:
                 source = self._staged.get(write) or self._value(write.inputs[0])

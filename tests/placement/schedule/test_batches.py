@@ -96,3 +96,22 @@ def test_training_gives_the_same_bits_in_fewer_launches(optimizer, monkeypatch):
     assert fewer <= more - 6
     for got, expected in zip(batched_state, state, strict=True):
         np.testing.assert_array_equal(got, expected)
+
+
+def test_updates_that_only_one_arm_makes_stay_in_it(simulated_gpus, local_session):
+    simulated_gpus(1)
+    with df.Graph().as_default(), local_session(devices=["GPU:0"]) as session:
+        first, second, always = ([df.Variable(np.zeros(n, "f")) for n in (4, 8)] for _ in range(3))
+        term = df.placeholder(df.float32, ())
+        values = df.cond(
+            df.reduce_sum(always[0]) < 1,
+            lambda: [*(x + term for x in first), *second],
+            lambda: [*first, *(x + term for x in second)],
+        )
+        variables = [*first, *second, *always]
+        values = [*values, *(x + term for x in always)]
+        step = df.group(*(x.assign(y) for x, y in zip(variables, values, strict=True)))
+        session.run(df.global_variables_initializer())
+        for added in (1, 2, 4):
+            session.run(step, {term: added})
+        assert [set(x) for x in session.run(variables)] == [{1}, {1}, {6}, {6}, {7}, {7}]
