@@ -15,6 +15,7 @@ from dataclasses import replace
 import pyopencl as cl
 
 from dataflow.errors import DataflowError
+from dataflow.support.symbolic.example import estimating
 from dataflow.support.symbolic.size import estimate
 from placement.fusion.kernel import CONTRACTIONS, Kernel
 from workers.backends import search, tuning
@@ -74,6 +75,7 @@ def _dominant(kernels: Sequence[Kernel], stages: Sequence[Stages]) -> dict[str, 
     return {kind: ranked[kind] for kind, total in totals.most_common() if total >= least}
 
 
+@estimating()
 def _flops(kernel: Kernel) -> int:
     steps = (step for _, step in kernel.find_all(*CONTRACTIONS))
     return sum(estimate(x.primitive.flops(x.type, *map(kernel.type_of, x.operands))) for x in steps)
@@ -91,7 +93,8 @@ def _rates(
             # An error, such as a lack of memory, says nothing of the tile.
             with suppress(DataflowError):
                 measured[name] = measure(name)
-    if scales := [rate / estimates[name] for name, rate in measured.items() if rate > 0]:
+    if measured:
         # By the least, so that a tile wins on a guess only where its shape suits much better.
-        rates = {name: min(scales) * rate for name, rate in estimates.items()} | measured
+        scale = min((rate / estimates[x] for x, rate in measured.items() if rate > 0), default=1)
+        rates = {name: scale * rate for name, rate in estimates.items()} | measured
         yield from ((kind, name, rate) for name, rate in rates.items() if rate > 0)

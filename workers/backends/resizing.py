@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dataflow.core.shapes import Size
+from dataflow.support.symbolic.example import Example
 from dataflow.support.symbolic.formulas import REMEMBERED_SIZES, compiled
 from dataflow.support.symbolic.size import varies
 from placement.fusion.kernel import Kernel
@@ -141,7 +142,10 @@ class ResizableLaunches:
             if table.variants[at] is variant
         }
         new = [at for at in range(len(variants)) if at not in bound]
-        made = self._bind_all([self._calls[at] for at in new], [variants[at].stages for at in new])
+        calls, stages = [self._calls[at] for at in new], [variants[at].stages for at in new]
+        # Tuning weighs the kernels at these sizes.
+        with Example(sizes):
+            made = self._bind_all(calls, stages)
         if made is None:
             return self._new_table(sizes)
         bound.update(zip(new, made, strict=True))

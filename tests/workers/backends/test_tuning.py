@@ -18,6 +18,7 @@ from workers.codegen.gpu import tiles
 from workers.codegen.gpu.tiles import Extent, Method, choose_splits, ranked_tiles
 from workers.codegen.products import generate
 from workers.codegen.source import Target
+from workers.driver import launch
 
 GPU = Target("gpu", 1, 80, 1024, 48 << 10)
 VERSION_1 = Path(__file__).with_name("tuning_v1.json").read_text()
@@ -27,6 +28,8 @@ LARGE, SMALL = "128x128x8/256", "32x32x16/64"
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "cache_folder", lambda: tmp_path)
+    # A worker keeps its backends, and each learnt as it opened whether to tune.
+    monkeypatch.setattr(launch, "_local_worker", launch._local_worker.__wrapped__)
 
 
 def chosen(*sizes, target=GPU):
@@ -138,6 +141,24 @@ def test_a_session_tunes_its_dominant_kind_once_unless_it_is_deterministic(
     assert timed[0][1] not in rates and len(rates) > 3
 
 
+def test_a_program_with_symbolic_sizes_is_tuned_at_those_of_its_run(
+    simulated_gpus, local_session, monkeypatch
+):
+    simulated_gpus(1)
+    kinds = []
+    monkeypatch.setattr(search, "measurer", lambda *x: kinds.append(x[2]) or (lambda name: 1.0))
+    monkeypatch.setattr(autotuning, "is_worth_tuning", lambda device: True)
+    monkeypatch.setattr(autotuning, "_FLOPS", 1e5)
+    with df.Graph().as_default(), local_session(devices=["GPU:0"]) as sess:
+        x = df.placeholder("float32", (None, 8))
+        product = x @ df.constant(np.eye(8, dtype="f"))
+        for rows in (3, 5, 7, 40001):
+            assert not kinds
+            a = np.random.default_rng(rows).random((rows, 8), "f")
+            np.testing.assert_array_equal(sess.run(product, {x: a}), a)
+    assert kinds == ["product_nn"]
+
+
 def test_a_kind_that_there_was_no_time_for_keeps_its_estimates_for_good(monkeypatch):
     kernel = case(node(MatMul(), *[given(np.empty((4096, 4096), "f"))] * 2)).kernel
     program = cpu_device(), GPU, [kernel], Functions(GPU, generate).for_plan([kernel])
@@ -146,6 +167,14 @@ def test_a_kind_that_there_was_no_time_for_keeps_its_estimates_for_good(monkeypa
         monkeypatch.setattr(autotuning, "_SECONDS", seconds)
         assert autotuning.tuned(*program) == GPU
     assert list(tuning.tried(cpu_device())) == ["product_nn"]
+
+
+def test_tiles_that_gave_wrong_results_go_unused_even_if_none_was_right(monkeypatch):
+    kernel, wrong = case(node(MatMul(), *[given(np.empty((4096, 4096), "f"))] * 2)).kernel, []
+    monkeypatch.setattr(search, "measurer", lambda *_: lambda name: wrong.append(name) or np.nan)
+    stages = Functions(GPU, generate).for_plan([kernel])
+    target = autotuning.tuned(cpu_device(), GPU, [kernel], stages)
+    assert wrong and set(wrong).isdisjoint(generate(kernel, target)[0].tiles)
 
 
 def stored(text):
