@@ -122,6 +122,9 @@ class Executor:
             nonlocal latest
             for action in steps[number]:
                 action()
+            if self._overlap:
+                # A send that waited for later steps would count as its receiver's delay.
+                self._overlap.flush()
             self._backend.finish()
             before, latest = latest, monotonic()
             seconds[number] += latest - before

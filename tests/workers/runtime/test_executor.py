@@ -64,6 +64,13 @@ def test_kernels_are_queued_while_a_send_downloads():
     assert not gpus[0].pinned
 
 
+def test_a_timed_run_ends_each_send_within_its_step():
+    gpus = [Gpu(), Gpu()]
+    with running(gpus) as runner:
+        runner.run(with_launches_after_the_send(1), [np.ones(4, np.float32)], timed=True)
+        assert gpus[0].calls == ["launch", "start", "complete", "launch", "launch"]
+
+
 def test_a_download_that_has_ended_is_sent_among_the_later_kernels():
     gpus = [Gpu(prompt=True), Gpu()]
     with running(gpus) as runner:
