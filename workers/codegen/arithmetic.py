@@ -129,6 +129,8 @@ def apply(
         case Bitcast():
             return f"as_{c_type(primitive.dtype, width)}(({c_type(dtype, width)})({operands[0]}))"
     assert isinstance(primitive, Philox)
+    if width == 4:
+        helpers[render("philox_words.cl", n="")] = None
     helpers[render("philox.cl", n=_lanes(width))] = None
     return f"philox{_lanes(width)}({', '.join(operands)})"
 

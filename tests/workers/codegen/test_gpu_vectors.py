@@ -7,6 +7,7 @@ from dataflow import dtypes
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.movement import Slice
+from dataflow.primitives.sources import Iota
 from tests.workers.codegen.harness import backend, case, check, given, node, oclgrind_report
 
 
@@ -55,6 +56,24 @@ def test_they_agree_with_numpy():
 @pytest.mark.parametrize(("one", "count"), by_aligned_accesses())
 def test_what_is_aligned_is_said_to_be(one, count):
     assert backend("gpu").source(one.kernel).count("4 *)(") == count
+
+
+def draws():
+    """Only the first two have four positions of one counter, with one count and one key."""
+    one, several = given(np.int64((5 << 32) + 9)), numbers(5, 8, dtype=np.int64)
+
+    def drawn(start, step=1, count=one, key=one):
+        return case(
+            node(each.Philox(), node(Iota(dtypes.int64, (5, 8), (8, step), start)), count, key)
+        )
+
+    unlike = drawn(2), drawn(0, step=2), drawn(0, count=several), drawn(0, key=several)
+    return [drawn(0), drawn((1 << 40) + 4), *unlike]
+
+
+def test_random_words_are_the_same_however_neighbours_share_a_block():
+    check(backend("gpu"), draws())
+    assert "philox_words(" in backend("gpu").source(draws()[0].kernel)
 
 
 def test_oclgrind_finds_no_access_misaligned():
