@@ -74,6 +74,7 @@ def _can_share(topology: Topology) -> bool:
         switches.enabled("shared_variables")
         and topology.are_alike
         and first.driver in ("pocl", "intel")
+        and first.schedule == "cpu"
         and topology.share_memory
         and not first.name.task
     )

@@ -68,6 +68,18 @@ def test_sharing_changes_no_bit(devices, threads, monkeypatch):
     np.testing.assert_allclose(expected, alone, rtol=2e-3, atol=2e-3)
 
 
+def test_under_the_gpu_schedule_updates_are_left_whole(threads, monkeypatch):
+    monkeypatch.setenv("DATAFLOW_SCHEDULE", "gpu")
+    sizes = 1 << 16, 1 << 17
+    with df.Graph().as_default():
+        x, weights = df.placeholder("float32", (2,)), [df.Variable(np.ones(n, "f")) for n in sizes]
+        step = [w.assign(w + df.reduce_sum(x)).op for w in weights]
+        with df.Session(devices=2, strategy=df.distribute.MirroredStrategy()) as session:
+            session.run(df.global_variables_initializer())
+            session.run(step, {x: [1, 2]})
+            assert [set(w) for w in session.run(weights)] == [{4}, {4}]
+
+
 @pytest.mark.parametrize("kills", [4, pytest.param(40, marks=pytest.mark.long)])
 def test_seeded_deaths_in_the_middle_of_an_update_lose_no_step(kills):
     model, rng = Training(WIDTH), np.random.default_rng(kills)
