@@ -30,7 +30,7 @@ NEVER_SAVED = {
     *("CustomKernel", "Feed", "Fetch", "FirstOf", "Tuple", "Write", "_Nothing"),
     *("Carried", "Choose", "Control", "Last", "Limit", "Merge", "OfLoop", "Dot", "FromRows"),
     *("CheckBounded", "CheckRoom", "Confined", "ConfinedCheck", "ConfinedWrite", "InLayer"),
-    *("Empty", "SizeConstant"),
+    *("Empty", "RunningSum", "SizeConstant"),
     # Written by code of their own.
     *("Act", "Constant", "Custom", "Function", "Read"),
     # Made only for PyTorch's steps, whose graphs are not saved.
@@ -61,7 +61,7 @@ def test_every_primitive_has_a_row():
     concrete = {x for x in ours if "__dataclass_fields__" in vars(x) or not x.__subclasses__()}
     # The user's graph holds only their decompositions.
     concrete = {x for x in concrete if not issubclass(x, HighLevelOp | Fused)}
-    bases = {"Pooling", "_Spanned"}
+    bases = {"Contraction", "Pooling", "_Spanned"}
     assert {x.__name__ for x in concrete - NAMES.keys()} - NEVER_SAVED - bases == set()
     assert set(elementwise.DECLARED.values()) - NAMES.keys() == set()
 
@@ -71,6 +71,8 @@ def test_every_field_has_an_attribute():
         if isinstance(row.meaning, type):
             fields = {x.name for x in dataclasses.fields(row.meaning) if x.init}
             stored = {row.fields.get(key, key) for key in row.attributes}
+            # Only legalising sets it.
+            fields -= {"wide_result"}
             assert fields == stored | UNSAVED_FIELDS.get(name, set()), name
 
 

@@ -53,7 +53,7 @@ class Machine:
             return listing.Listing((), found)
         return listing.Listing(tuple(replace(x, library=library) for x in found))
 
-    def test(self, device):
+    def test(self, device, function):
         self.tested.append(device.identity)
         fault = self.faults.get(device.identity) or self.faults.get(device.driver)
         return {"elementwise": PASSED, "products": fault or PASSED}
@@ -339,10 +339,10 @@ def test_a_job_with_one_core_tests_one_gpu_at_a_time(machine, monkeypatch):
     machine.libraries = {"libnvidia-opencl.so.1": [gpu(f"0000:0{n}") for n in range(8)]}
     two, overlaps = threading.Barrier(2), []
 
-    def test(device):
+    def test(device, function):
         with suppress(threading.BrokenBarrierError):
             overlaps.append(two.wait(0.2))
-        return machine.test(device)
+        return machine.test(device, function)
 
     monkeypatch.setattr(verdicts, "_test", test)
     monkeypatch.setattr(survey.cores, "usable", lambda: [0])
