@@ -68,7 +68,7 @@ def test_only_the_cpu_driver_that_is_used_is_tested(monkeypatch, tmp_path):
     tested = []
     monkeypatch.setattr(verdicts, "_remembered", {})
     monkeypatch.setattr(verdicts, "_file", lambda key: tmp_path / key)
-    monkeypatch.setattr(verdicts, "_test", lambda x: tested.append(x) or {"all": PASSED})
+    monkeypatch.setattr(verdicts, "_test", lambda x, _: tested.append(x) or {"all": PASSED})
     (first, second) = selection.resolve(2)
     assert [x for x in tested if x.kind == "CPU"] == [first.hardware] == [second.hardware]
 

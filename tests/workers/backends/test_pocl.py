@@ -20,7 +20,7 @@ from workers.devices import libraries
 
 hardware = pickle.load(sys.stdin.buffer)
 libraries.select(hardware.library, os.environ)
-backend = open_backend(hardware, SimpleNamespace(environment=(), simulated_gpu=False))
+backend = open_backend(hardware, SimpleNamespace(environment=(), simulated_gpu=False, tunes=False))
 """
 PREPARE = """
 import numpy as np

@@ -51,9 +51,11 @@ def test_a_small_tensor_on_a_gpu_may_take_wide_steps():
 
 def test_a_gpus_work_items_take_several_elements_once_they_would_be_too_many(monkeypatch):
     (stage,) = generate(kernel(each.negative, (dtypes.int8, (1 << 33,))), GPU)
-    assert stage.global_size == (1 << 30,)
+    assert stage.global_size == (1 << 28,)
+    monkeypatch.setenv("DATAFLOW_DISABLE", "generic_sizes")
     monkeypatch.setattr(mapping, "_MOST_GPU_ITEMS", 512)
-    check(backend("gpu"), [case(node(each.negative, given(np.arange(1301, dtype=np.int16))))])
+    arrays = (np.arange(size, dtype=np.int16) for size in (1301, 1304))
+    check(backend("gpu"), [case(node(each.negative, given(x))) for x in arrays])
 
 
 @pytest.mark.parametrize(

@@ -143,8 +143,8 @@ def test_a_step_that_always_kills_its_worker_is_not_run_for_ever(monkeypatch):
         model.step(session, 0)
         prepare = Loader.prepare
 
-        def fatal(loader, schedule):
-            loaded = prepare(loader, schedule)
+        def fatal(*arguments):
+            loaded = prepare(*arguments)
             plant(session, 1, "compute", 0.5)
             return loaded
 

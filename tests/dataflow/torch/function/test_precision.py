@@ -87,13 +87,13 @@ def gradients_of(model, context):
 
 @pytest.mark.parametrize("how", ["autocast", "precision"])
 @pytest.mark.parametrize("name", MODELS)
-def test_the_error_against_float64_is_no_worse_than_pytorchs(name, how, monkeypatch):
+def test_the_error_against_float64_is_no_worse_than_pytorchs(name, how):
     model, *data = MODELS[name]()
     doubles = (x.double() if x.is_floating_point() else x for x in data)
     exact = gradients_of(copy.deepcopy(model).double(), nullcontext)(*doubles)
     # Without the instructions, oneDNN has no bfloat16 LSTM.
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    theirs = gradients_of(model, mixed)(*data)
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        theirs = gradients_of(model, mixed)(*data)
     if how == "autocast":
         step = decorate(gradients_of(model, mixed))
     else:
