@@ -14,6 +14,8 @@ if (thread % {{ shuffle.lanes }} == 0) shared_{{ acc.total }}[thread / {{ shuffl
 barrier(CLK_LOCAL_MEM_FENCE);
 % for acc in sums
 if (sharers > {{ shuffle.lanes }}) {{ acc.total }} = shared_{{ acc.total }}[(thread - sharer) / {{ shuffle.lanes }}];
+// Unrolled, it makes ptxas spill.
+#pragma unroll 1
 for (int subgroup = 1; subgroup < sharers / {{ shuffle.lanes }}; subgroup++) {
     const float {{ acc.rest }} = shared_{{ acc.total }}[(thread - sharer) / {{ shuffle.lanes }} + subgroup];
     {{ acc.total }} = {{ acc.combine(acc.total, acc.rest) }};
