@@ -45,11 +45,15 @@ def as_sizes(value: Any) -> tuple[Size, ...]:
     return tuple(map(as_size, value if listed else [value]))
 
 
+class VaryingValueError(BadValueError):
+    """A number that must be known while building is known only in a run."""
+
+
 def as_int(value: Any) -> int:
     if isinstance(value, Tensor):
         size = as_size(value)
         if isinstance(size, Tensor):
-            raise BadValueError(f"The value of '{value.name}' must be known while building.")
+            raise VaryingValueError(f"The value of '{value.name}' must be known while building.")
         return size
     try:
         return operator.index(value)

@@ -33,6 +33,7 @@ from dataflow.errors import BadTypeError, BadValueError, UnimplementedError
 from dataflow.ops.complex_numbers import Complex, parts, real_type
 from dataflow.ops.creation import constant, placeholder
 from dataflow.ops.precision import as_type, widened
+from dataflow.ops.sizes import VaryingValueError
 from dataflow.primitives.shaping import Identity
 from dataflow.support.gc_pause import collector_paused
 from dataflow.torch import internals
@@ -59,6 +60,7 @@ _NUMBERS = {
     torch.SymBool: dtypes.bool,
 }
 _MOST_LINES = 3
+_NEEDS_FIXED = "It needs a plain number where it has one that depends on the data."
 _CAST = torch.ops.aten._to_copy.default
 
 
@@ -209,9 +211,10 @@ class _Conversion:
             try:
                 result = self._built(node)
             except UnimplementedError as error:
-                what = f"{node.target if node.op == 'call_function' else kind}: {error}"
-                self._lacking.setdefault(what, {})[f"{os.path.basename(line[0])}:{line[1]}"] = None
-                return self._stand_in(node.meta.get("val"))
+                return self._lacks(node, str(error), line)
+            except VaryingValueError:
+                # The function is then traced again with plain numbers, which mostly settles it.
+                return self._lacks(node, _NEEDS_FIXED, line)
             except (BadValueError, BadTypeError) as error:
                 # A stand-in may be the cause, and what is lacking comes first in any case.
                 if self._lacking:
@@ -279,6 +282,11 @@ class _Conversion:
             for axis, size in enumerate(example.shape):
                 if isinstance(size, torch.SymInt):
                     self._shared.symbols.note_size(size, value, axis)
+
+    def _lacks(self, node: Node, cause: str, line: tuple[str, int]) -> Any:
+        what = f"{node.target if node.op == 'call_function' else _kind(node)}: {cause}"
+        self._lacking.setdefault(what, {})[f"{os.path.basename(line[0])}:{line[1]}"] = None
+        return self._stand_in(node.meta.get("val"))
 
     def _stand_in(self, example: Any) -> Any:
         """A result to go on with, so as to find whatever else is lacking."""

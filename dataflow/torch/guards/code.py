@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from types import FrameType
 
+import torch
+
 
 class Role(Enum):
     # The user's code, and libraries that hold a model's state, such as `torch.nn`.
@@ -34,9 +36,9 @@ _MACHINERY = (
     *("torch.utils._", "torch.utils.hooks.", "torch.utils.weak.", "torch.autograd.profiler."),
     *("torch.compiler.", "torch.cuda.", "torch.accelerator.", "torch.jit._builtins."),
 )
-_INSTALLED = tuple(
-    os.path.join(sysconfig.get_path(kind), "") for kind in ("stdlib", "purelib", "platlib")
-)
+# PyTorch may lie anywhere: in a source tree, or in a folder that `pip --target` filled.
+_FOLDERS = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), *torch.__path__)
+_INSTALLED = tuple(os.path.join(folder, "") for folder in _FOLDERS)
 
 
 @functools.cache
