@@ -249,6 +249,23 @@ def test_code_that_needs_plain_sizes_gets_them():
     agrees(script)
 
 
+@pytest.mark.parametrize(
+    "how",
+    [
+        lambda taps: {"padding": "same"},
+        lambda taps: {"padding": taps // 2},
+        lambda taps: {"stride": taps},
+        lambda taps: {"dilation": taps - 1},
+    ],
+)
+def test_a_window_may_follow_from_a_size_that_changes(how):
+    def script(decorator):
+        convolve = decorator(lambda x, w: nn.functional.conv1d(x, w, **how(w.shape[2])))
+        return [convolve(torch.randn(2, 3, 30), torch.randn(4, 3, taps)) for taps in (3, 5)]
+
+    agrees(script)
+
+
 def test_pythons_own_functions_fix_no_size():
     def script(decorator):
         step = decorator(lambda x: x.view(len(x), -1) / float(x.shape[0]) + int(x.size(0)))
