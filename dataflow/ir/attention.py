@@ -202,10 +202,15 @@ def working_type(query: TensorType) -> DType:
 class FlashAttention(AttentionOp):
     """Gives the output and, for each target, its largest score and the reciprocal of its sum."""
 
+    # After placement it may give a fourth result: the output again, rounded to bfloat16.
+    rounds: bool = False
+
     def result_types(self, *operands: TensorType) -> tuple[TensorType, ...]:
         x, wide = self.sizes(*operands), working_type(operands[0])
         statistic = TensorType(wide, (x.batch, x.heads, x.targets, 1))
-        return TensorType(wide, (x.batch, x.targets, x.heads, x.value_depth)), statistic, statistic
+        shape = x.batch, x.targets, x.heads, x.value_depth
+        rounded = [TensorType(dtypes.bfloat16, shape)] * self.rounds
+        return TensorType(wide, shape), statistic, statistic, *rounded
 
     def flops(self, result: TensorType, *operands: TensorType) -> int:
         sizes = self.sizes(*operands)
@@ -220,7 +225,13 @@ class FlashAttention(AttentionOp):
         total = x(Reduce(each.add, (3,)), unscaled)
         inverse = x(each.divide, 1, x(each.maximum, total, 0.5) if self.is_safe else total)
         weights = x.dropped(x(each.multiply, unscaled, inverse))
-        return x.by_target(weights, x.given.value), largest, inverse
+        output = x.by_target(weights, x.given.value)
+        return (
+            output,
+            largest,
+            inverse,
+            *([x(Cast(dtypes.bfloat16), output)] if self.rounds else ()),
+        )
 
     def _result_axes(
         self, rows: int, keys: int | Primitive, scores: int

@@ -43,6 +43,7 @@ OPTIMISATIONS = (
     "generic_sizes",
     "grouping",
     "held_values",
+    "horizontal_fusion",
     "huge_pages",
     "in_place",
     "join_pads",

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from dataflow.ir.control import Carried
 from dataflow.ir.fused import Fused
@@ -56,8 +56,8 @@ _SMALL = 1 << 14
 _MOST_UNLIKE_SMALL_OPS = 2000
 
 
-def fuse(computation: Computation) -> list[Group]:
-    """Group the nodes of a placed computation.
+def fuse(computation: Computation, gpus: Container[int | None] = ()) -> list[Group]:
+    """Group the nodes of a placed computation. Those devices that are `gpus` recompute more.
 
     - Every value that a group, an effect, a host op or another device reads is in memory: it is a
       Feed, a Read, a Constant, a host op's result, the output of exactly one group, or a Reshape
@@ -67,21 +67,23 @@ def fuse(computation: Computation) -> list[Group]:
       place after the commit.
     """
     fusing = switches.enabled("fusion")
-    groups = fused_groups(computation, fusing)
+    groups = _groups(computation, lambda root: fusing, gpus)
     if fusing and switches.enabled("fusion_budget") and _compiles_too_long(groups):
-        groups = _groups(computation, _is_large)
+        groups = _groups(computation, _is_large, gpus)
     return groups
 
 
 def fused_groups(computation: Computation, fusing: bool) -> list[Group]:
     """What fuses on any kind of device. Nodes that have no device yet count as sharing one."""
-    return _groups(computation, lambda root: fusing)
+    return _groups(computation, lambda root: fusing, ())
 
 
-def _groups(computation: Computation, grows: Callable[[Node], bool]) -> list[Group]:
+def _groups(
+    computation: Computation, grows: Callable[[Node], bool], gpus: Container[int | None]
+) -> list[Group]:
     nodes, carried = computation.nodes, carried_values(computation)
     storage = storage_of(nodes)
-    fusions = fuse_producers(nodes, storage, grows, carried)
+    fusions = fuse_producers(nodes, storage, grows, carried, gpus)
     merger = _Merger(nodes, storage, fusions)
     if computation.repetition:
         merger.keep_apart(computation.repetition, carried)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import enum
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -100,13 +100,14 @@ def fuse_producers(
     storage: dict[Node, Node],
     grows: Callable[[Node], bool],
     stored: set[Node],
+    gpus: Container[int | None],
 ) -> list[Fusion]:
     """The fusions, in the order of their roots. `grows` says which roots others may join."""
     fusions: list[Fusion] = []
     uses: defaultdict[Node, dict[Fusion, set[Use]]] = defaultdict(dict)
     exported = set(stored)  # and whatever is read by the host, or from another device
     early: set[Node] = set()  # read by more than variables' updates
-    recomputable, regions = rematerialisable(nodes), regions_of(nodes)
+    recomputable, regions = rematerialisable(nodes, gpus), regions_of(nodes)
 
     def include(fusion: Fusion, node: Node, how: set[Use]) -> None:
         fusion.nodes.append(node)

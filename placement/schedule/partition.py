@@ -132,7 +132,7 @@ class _Partitioner:
         for builder in self._builders.values():
             builder.commit(updates)
 
-        programs = tuple(self._builders[device].program() for device in sorted(self._builders))
+        programs = tuple(self._builders[x].program(lean=self._lean) for x in sorted(self._builders))
         written = frozenset(n.primitive.variable for n in writes if isinstance(n.primitive, Write))
         fetch_types = self._computation.fetch_types
         quorum = None

@@ -25,6 +25,7 @@ from placement.fusion.kernel import Group, Instruction, Kernel
 from placement.schedule.batches import batched
 from placement.schedule.buffers import assign_buffers, with_buffers
 from placement.schedule.coalescing import coalesced
+from placement.schedule.horizontal import with_sums_batched, with_weights_batched
 from placement.schedule.program import (
     Buffer,
     Commit,
@@ -77,6 +78,7 @@ class ProgramBuilder:
         self._storage = storage
         self._zero_copy = zero_copy and device.uses_host_memory and switches.enabled("zero_copy")
         self._batches = device.schedule == "gpu" and switches.enabled("batched_updates")
+        self._fuses_across = device.schedule == "gpu" and switches.enabled("horizontal_fusion")
         self._steps: list[Step] = []
         self._slots: list[Buffer] = []
         self._slot_of: dict[Node, int] = {}
@@ -241,8 +243,11 @@ class ProgramBuilder:
                 source = self._staged.get(write) or self._value(write.inputs[0])
                 self._copy(write, source, self._variable(write))
 
-    def program(self) -> Program:
+    def program(self, *, lean: bool) -> Program:
         self._enter(())
+        if self._fuses_across and not lean:
+            steps = with_weights_batched(self._steps, self._slots)
+            self._replace_steps(with_sums_batched(steps, self._temporary))
         steps, overwritable = self._steps, self._overwritable
         if self._moves:
             slot_of = coalesced(self._slots, steps, overwritable, self._moves)
@@ -256,6 +261,17 @@ class ProgramBuilder:
         idle = {at for at in self._moves if _copies_onto_itself(steps[at])}
         needed = (step for at, step in enumerate(steps) if at not in idle)
         return Program(self._index, tuple(buffers), tuple(needed))
+
+    def _replace_steps(self, steps: list[Step]) -> None:
+        """What is known of a step by its place moves with it."""
+        new = {id(step): at for at, step in enumerate(steps)}
+        moved = {at: new[id(step)] for at, step in enumerate(self._steps) if id(step) in new}
+        self._overwritable = {moved[at]: x for at, x in self._overwritable.items() if at in moved}
+        self._moves = {moved[at] for at in self._moves}
+        self._steps = [
+            replace(step, kernel=self._shared(step.kernel)[0]) if isinstance(step, Launch) else step
+            for step in steps
+        ]
 
     def _enter_at(self, node: Node | None) -> None:
         if self._regions or self._open:

@@ -59,14 +59,19 @@ def specialise(placed: Computation, topology: Topology, lean: bool = False) -> C
         for kind in dict.fromkeys(device.kind for device in topology.devices)
         for rule in _ALGORITHMS.get(kind, ())
     )
-    placed = attention.with_views(decompositions.where_no_kernel(placed, topology))
+    placed = decompositions.where_no_kernel(placed, topology)
+    placed = attention.with_views(attention.with_casts_absorbed(placed, _gpus(topology)))
     placed = pooled.unpooled_for_tiles(placed, topology)
     return float64.with_float64_on_hosts(rewrite(placed, *rules), topology)
 
 
 def fuse_for_targets(placed: Computation, topology: Topology) -> list[Group]:
     """The groups that `fuse` makes for any device, joined where a target has a kernel for two."""
-    return pooled.join_pools(fuse(placed), placed, topology)
+    return pooled.join_pools(fuse(placed, _gpus(topology)), placed, topology)
+
+
+def _gpus(topology: Topology) -> set[int]:
+    return {at for at, device in enumerate(topology.devices) if device.schedule == "gpu"}
 
 
 def _only_on(kind: str, rule: Rule, topology: Topology) -> Rule:

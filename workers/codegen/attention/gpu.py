@@ -8,7 +8,7 @@ gradients of keys and values the targets and the sources change places, so nothi
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial, reduce
@@ -18,7 +18,9 @@ from dataflow import dtypes
 from dataflow.errors import UnimplementedError
 from dataflow.ir.attention import AttentionOp, FlashAttentionGrad
 from dataflow.ir.strides import Strides
+from dataflow.support import switches
 from dataflow.support.symbolic.size import varies
+from workers.codegen import arithmetic
 from workers.codegen.attention import blocks
 from workers.codegen.attention.blocks import Blocks, Work
 from workers.codegen.attention.operands import has_slopes, template_names
@@ -42,12 +44,12 @@ from workers.codegen.gpu.layouts import (
 )
 from workers.codegen.gpu.matrices import sized
 from workers.codegen.gpu.render import components, rendered
-from workers.codegen.gpu.scalars import Value, all_of, below, equal, parts
+from workers.codegen.gpu.scalars import Value, all_of, below, equal, least, parts
 from workers.codegen.gpu.streams import Source, accumulate, resident, widest_run
 from workers.codegen.gpu.tiling import each_run
 from workers.codegen.jobs import Jobs
 from workers.codegen.launch import ceil_div
-from workers.codegen.source import Stage, c_type, index_type, render
+from workers.codegen.source import Stage, index_type, render
 
 # What the blocks are suited to, where a length is symbolic.
 _USUAL_LENGTH = 1024
@@ -57,11 +59,15 @@ def generate(jobs: Jobs) -> tuple[Stage, ...]:
     op, wanted = jobs.step.primitive, set(jobs.outputs)
     if not isinstance(op, FlashAttentionGrad):
         return (_Launch(jobs, False, wanted).stage(),)
+    passes = (False, wanted & {0, 3}), (True, wanted & {1, 2})
+    launches = [_Launch(jobs, *x) for x in passes if x[1]]
+    stages = tuple(x.stage() for x in launches)
+    if launches[0].finds_means:
+        return stages
     sizes, names = op.sizes(*jobs.operand_types), template_names(jobs, Packing(), 1, {})
     rows = math.prod(sizes.scores[:3])
     means = jobs.stage("attention_means", names, rows, 0, heads=sizes.heads, targets=sizes.targets)
-    passes = (False, wanted & {0, 3}), (True, wanted & {1, 2})
-    return means, *(_Launch(jobs, *x).stage() for x in passes if x[1])
+    return means, *stages
 
 
 def _run(view: View) -> int:
@@ -83,9 +89,9 @@ class _Launch:
         view = partial(View, sizes_vary=jobs.target.sizes_vary)
         operands = enumerate(zip(types, op.strides(*types), strict=True))
         self._given = given = op.named([view(f"in{n}", x.dtype, y) for n, (x, y) in operands])
-        shapes = [x.shape for x in op.result_types(*types)]
+        made = op.result_types(*types)
         self._results = {
-            n: view(jobs.outputs[n], dtypes.float32, Strides.dense(shapes[n])) for n in wanted
+            n: view(jobs.outputs[n], made[n].dtype, Strides.dense(made[n].shape)) for n in wanted
         }
         # Each has an operand with its own rows and one with the others'.
         pairs = [(given.query, given.key)]
@@ -95,11 +101,16 @@ class _Launch:
             pairs += [(given.saved[0], given.value)] * (wanted != {2})
             summed = {0: given.key, 1: given.query, 2: given.saved[0]}
         self._pairs = [(y, x) if by_sources else (x, y) for x, y in pairs]
-        self._summed = {n: x for n, x in summed.items() if n in wanted}
+        # For each sum, the results that take it.
+        self._takers = {n: [n] for n in summed} if given.saved else {0: [0, 3]}
+        self._summed = {n: x for n, x in summed.items() if wanted.intersection(self._takers[n])}
         self._lengths = (sizes.targets, sizes.sources)[:: -1 if by_sources else 1]
         self._keeps_slopes = len(pairs) == 2 and has_slopes(op.steps)
         self._work, self._blocks = self._choose()
         self._program = Program(self._work.instruction, self._blocks.items)
+        # Where one work-group alone has each target, it needs no earlier launch for their means.
+        is_alone = not by_sources and self._blocks.slices(self._work) == 1
+        self.finds_means = bool(given.saved) and is_alone and switches.enabled("horizontal_fusion")
 
     def _choose(self) -> tuple[Work, Blocks]:
         target, types = self._jobs.target, self._jobs.operand_types
@@ -156,6 +167,8 @@ class _Launch:
             program.helpers[render("own_math.cl", name="exp", n="")] = None
         self._exp = "quick_exp" if self._work.instruction.name else "exact_exp"
         program.helpers[render("attention_exp.cl", name=self._exp, is_nvidia=is_nvidia)] = None
+        if self.finds_means:
+            self._find_means()
         self._sums = {
             n: program.zeros("sums", dtypes.float32, shape.by_row.c) for n in self._summed
         }
@@ -165,7 +178,22 @@ class _Launch:
             self._mine = [self._own_operand(x) for x, _ in self._pairs]
             (self._gradient if self._given.saved else self._forward)()
         for n, sums in self._sums.items():
-            self._store(self._results[n], sums)
+            self._store([self._results[x] for x in self._takers[n] if x in self._results], sums)
+
+    def _find_means(self) -> None:
+        program, own = self._program, self._own
+        end = program.let("end_own", least(own.first + own.size, own.length))
+        with program.loop("target", own.first + ITEM, end, program.items) as target:
+            where = [str(x) for x in (self._example, target, self._head)]
+            place = self._means().offset(self._example, self._head, target)
+            names = template_names(self._jobs, Packing(), 1, {})
+            program.text(render("attention_mean.cl", where=where, place=place, **names))
+        program.text("barrier(CLK_GLOBAL_MEM_FENCE);")
+
+    def _means(self) -> View:
+        largest = self._given.saved[2]
+        dense = Strides.dense(largest.strides.shape)
+        return View("(global const float *)scratch", dtypes.float32, dense, largest.sizes_vary)
 
     def _rows(self, view: View, head: Value, block: Side) -> Source:
         def locate(let: Namer, row: Value, k: Value) -> Point:
@@ -208,7 +236,8 @@ class _Launch:
             which = self._example, theirs if self._by_sources else own
             head = Head(program, self._given, *which, self._own, self._by_sources)
             # Every one of the scores' gradients is stored, hidden or not.
-            span = head.survey(self._bounds, Side(0, size, self._others), 3 not in self._results)
+            stores_all = self._given.saved and 3 in self._results
+            span = head.survey(self._bounds, Side(0, size, self._others), not stores_all)
             with program.loop("block", *span) as block:
                 self._other = Side(program.let("first_other", block * size), size, self._others)
                 scores = Scores(head, self._other, self._blocks.by_pair.c)
@@ -289,9 +318,7 @@ class _Launch:
 
     def _gradient(self) -> None:
         program, given = self._program, self._given
-        largest, inverse = given.saved[2:]
-        dense = Strides.dense(largest.strides.shape)
-        means = View("(global const float *)scratch", dtypes.float32, dense, largest.sizes_vary)
+        (largest, inverse), means = given.saved[2:], self._means()
 
         def weigh() -> None:
             apply_steps()
@@ -324,15 +351,18 @@ class _Launch:
                 weigh()
             self._add_weighted({0: changes, 1: changes, 2: scores.values}, differentiate)
 
-    def _store(self, result: View, sums: Fragments) -> None:
-        program, width = self._program, 1 if _depth(result) % 4 else 4
+    def _store(self, results: Sequence[View], sums: Fragments) -> None:
+        program, depth = self._program, _depth(results[0])
+        width = 1 if depth % 4 else 4
         with each_run(program, sums, width) as (down, across, value):
             row = program.let("row", self._own.first + down)
             column = program.let("column", self._slice * self._blocks.width + across)
-            with program.when(all_of(below(row, self._own.length), below(column, _depth(result)))):
-                at = result.offset(self._example, row, self._head) + column
-                vector = c_type(dtypes.float32, width)
-                program.text(f"*(global {vector} *)({result.buffer} + ({at})) = {value};")
+            with program.when(all_of(below(row, self._own.length), below(column, depth))):
+                for result in results:
+                    at = result.offset(self._example, row, self._head) + column
+                    rounding = f"round_bfloat{width if width > 1 else ''}" * result.dtype.is_half
+                    stored = f"{rounding}({value})", result.buffer, f"({at})", result.dtype
+                    program.text(arithmetic.store(*stored, width, is_aligned=True))
 
 
 class _Rows:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from itertools import accumulate
 
+from dataflow.core.shapes import TensorType
+from dataflow.primitives.elementwise import add
+from dataflow.primitives.reduction import Reduce
 from placement.fusion.kernel import Kernel
 from workers.codegen import launch, mapping
 from workers.codegen.elements import Elements
-from workers.codegen.expression import Expression, Load
+from workers.codegen.expression import Apply, Expression, Fold, Given, Literal, Load, LoopVariable
 from workers.codegen.index import Counter, Index
 from workers.codegen.scope import Store
 from workers.codegen.source import Stage, Target, c_type, render
@@ -21,6 +24,7 @@ def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
     # Each pointer's name and type, and the parameter that it is for each member.
     pointers: list[tuple[str, str, list[str]]] = []
     loads: dict[int, Expression] = {}
+    sums = kernel.find(Reduce)
     for first, *others in _inputs_by_role(kernel):
         type, name = kernel.inputs[first], f"in{first}"
         if set(others) != {first}:
@@ -28,7 +32,10 @@ def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
             pointers.append(
                 (name, f"const {c_type(type.dtype)}", [f"in{x}" for x in (first, *others)])
             )
-        loads[first] = Load(type.dtype, name, lane.index if type.size > 1 else Index())
+        if sums:
+            loads[sums[0]] = _sum_of_parts(name, type, lane)
+        else:
+            loads[first] = Load(type.dtype, name, lane.index if type.size > 1 else Index())
     elements, stores = Elements(kernel, loads), []
     for number, value in enumerate(kernel.outputs[:each]):
         own = [f"out{x}" for x in range(number, len(kernel.outputs), each)]
@@ -52,6 +59,15 @@ def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
         in_place=True,
     )
     return (stage,)
+
+
+def _sum_of_parts(buffer: str, parts: TensorType, lane: Counter) -> Expression:
+    """Down the columns of a short matrix."""
+    part, dtype = Counter(parts.shape[0]), parts.dtype
+    total = Given(dtype, "total", (lane.index,))
+    term = Load(dtype, buffer, part.index * lane.size + lane.index)
+    step = LoopVariable(total, Literal(dtype, 0), Apply(dtype, add, (total, term)))
+    return Fold(dtype, (part,), (step,))
 
 
 def _inputs_by_role(kernel: Kernel) -> list[tuple[int, ...]]:

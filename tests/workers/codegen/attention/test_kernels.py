@@ -161,6 +161,16 @@ def test_a_gpu_skips_blocks_drops_weights_and_gives_zeros_to_hidden_rows():
     Problem(2, 2, 1, 70, 131, 19, 5).mask("bts").order(3).drop().check(backend("gpu"))
 
 
+@pytest.mark.parametrize("depth", [5, 8])
+def test_a_gpu_also_stores_its_output_rounded(depth):
+    x = Problem(1, 2, 2, 19, 21, 4, depth, BFLOAT16)
+    op, operands = FlashAttention(tuple(x.steps), rounds=True), [x.query, x.key, x.value]
+    kernel = kernel_of(op, [3, 0], operands + x.operands)
+    ((rounded, output),) = run(backend("gpu", max_work_group_size=32), [kernel])
+    np.testing.assert_allclose(output, exactly(op, [0], operands + x.operands)[0], atol=2e-5)
+    np.testing.assert_array_equal(rounded, output.astype(BFLOAT16))
+
+
 def small_gpu_problem():
     problem = Problem(1, 2, 2, 19, 21, 3, 6, BFLOAT16).cap().bias("hts").mask("s", False, -1e9)
     problem.order(2).check(backend("gpu", max_work_group_size=32), backward=range(4))
