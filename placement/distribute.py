@@ -6,12 +6,14 @@ from placement.strategies.base import Strategy
 from placement.strategies.mirrored import MirroredStrategy
 from placement.strategies.pipelined import PipelineStrategy
 from placement.strategies.servers.strategy import ParameterServerStrategy
+from placement.strategies.sharded import ShardedStrategy
 
 __all__ = [
     "AutoStrategy",
     "MirroredStrategy",
     "ParameterServerStrategy",
     "PipelineStrategy",
+    "ShardedStrategy",
     "Strategy",
 ]
 

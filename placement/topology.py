@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from dataflow.core.device_names import DeviceName
@@ -115,6 +115,15 @@ class Topology:
         """Whether all the devices compute in the memory of one host."""
         host = self.devices[0].name.task
         return all(x.uses_host_memory and x.name.task == host for x in self.devices)
+
+    def among(self, devices: Sequence[int]) -> Topology:
+        """Only these devices, numbered in this order."""
+        if list(devices) == list(range(len(self.devices))):
+            return self
+        number = {DRIVER: DRIVER} | {device: at for at, device in enumerate(devices)}
+        pairs = ((a, b) for a in number for b in number if (a, b) in self.links)
+        links = {(number[a], number[b]): self.links[a, b] for a, b in pairs}
+        return replace(self, devices=tuple(self.devices[d] for d in devices), links=links)
 
     def link(self, source: int, destination: int) -> Link:
         usual = _TO_DRIVER if DRIVER in (source, destination) else self.default_link

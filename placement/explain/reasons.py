@@ -14,6 +14,7 @@ from placement.placer.constraints import Colocation, matching, resolve
 from placement.placer.grouping import is_local
 from placement.placer.place import Choice
 from placement.placer.search.alternatives import Alternatives
+from placement.sharding.communication import AllGather
 from placement.targets.float64 import is_left_to_host
 from placement.topology import Topology
 
@@ -141,8 +142,8 @@ def _by_op(computation: Computation) -> dict[str, list[Node]]:
 
 
 def _working(nodes: list[Node]) -> list[Node]:
-    """An op's nodes, less the constants that it brought along."""
-    return [node for node in nodes if not is_local(node)] or nodes
+    """An op's nodes, less the constants that it brought along, and the copies of a variable."""
+    return [x for x in nodes if not (is_local(x) or isinstance(x.primitive, AllGather))] or nodes
 
 
 class Reasons:

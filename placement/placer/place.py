@@ -31,6 +31,7 @@ from placement.placer.tasks import TaskGraph, Terms
 from placement.schedule.build import build_schedule
 from placement.schedule.program import Program
 from placement.schedule.schedule import Schedule
+from placement.sharding.expansion import with_collectives_expanded
 from placement.topology import Topology
 
 # A smaller predicted gain is within the error of the prediction.
@@ -98,14 +99,18 @@ def _recomputing(placed: Placed, over: float, topology: Topology) -> Placed:
     if any(_state_bytes(x) > room[x.device] for x in placed.schedule.programs):
         raise refusal(placed.computation, placed.schedule, topology)
     for computation, ops in recomputations(placed.computation, topology, full):
-        lean = build_schedule(computation, topology, lean=True)
+        lean = _scheduled(computation, topology, lean=True)
         misses.append((Placed(computation, lean), excess(lean, topology, room)))
         if not misses[-1][1]:
-            fast = build_schedule(computation, topology)
+            fast = _scheduled(computation, topology, lean=False)
             schedule = lean if excess(fast, topology, room) else fast
             return Placed(computation, schedule, placed.choice, ops)
     closest, _ = min(misses, key=lambda miss: miss[1])
     raise refusal(placed.computation, closest.schedule, topology)
+
+
+def _scheduled(placed: Computation, topology: Topology, *, lean: bool) -> Schedule:
+    return build_schedule(with_collectives_expanded(placed, topology), topology, lean=lean)
 
 
 def _state_bytes(program: Program) -> int:
@@ -118,7 +123,7 @@ def _leanest(
     """The first way to schedule it that fits, or else the closest, with its excess."""
     misses = []
     for lean, computation in product((False, True), variants):
-        schedule = build_schedule(computation, topology, lean=lean)
+        schedule = _scheduled(computation, topology, lean=lean)
         misses.append((Placed(computation, schedule), excess(schedule, topology, room)))
         if not misses[-1][1]:
             break

@@ -26,6 +26,7 @@ from dataflow.primitives.movement import Reshape
 from dataflow.support import switches
 from placement.fusion.kernel import PRODUCTS, Group
 from placement.fusion.producers import is_given, runs_on_host, storage_of
+from placement.sharding.communication import Collective, gathered_values
 from placement.targets.specialise import fuse_for_targets
 from placement.topology import Topology
 
@@ -82,11 +83,13 @@ class _ForwardPass:
         for node in reversed(computation.nodes):
             if node in needed or _is_backward(node):
                 needed.update(node.inputs)
+        # Weights are gathered again in any case, and a sum would keep every device's term.
+        needed -= gathered_values(computation.nodes)
         self._nodes = [
             node
             for node in computation.nodes
             if node in needed and node.device == device and not _is_backward(node)
-            if not (is_given(node) or runs_on_host(node))
+            if not (is_given(node) or runs_on_host(node) or isinstance(node.primitive, Collective))
         ]
         forward, self._storage = set(self._nodes), storage
         self._groups = [group for group in groups if not forward.isdisjoint(group.outputs)]

@@ -24,6 +24,7 @@ from dataflow.primitives.sources import Constant, Iota, SizeConstant
 from dataflow.support.traversal import topological_order
 from placement.fusion.kernel import Group
 from placement.schedule.blocks import ranks_in_loops
+from placement.schedule.lookahead import ranks_with_lookahead
 from placement.schedule.program import Edge, Recv, Send
 from placement.schedule.program_builder import ProgramBuilder
 from placement.schedule.relays import Relay
@@ -247,7 +248,8 @@ class _Partitioner:
             {maker[y] for x in item.inputs if (y := self._storage[x]) in maker} for item in work
         ]
         ranks: list[float] = [max(map(position.__getitem__, nodes)) for nodes in results]
-        for at, rank in ranks_in_loops(work, self._storage, self._regions).items():
+        moved = ranks_with_lookahead(work, ranks, self._peer_edges, self._lean)
+        for at, rank in (moved | ranks_in_loops(work, self._storage, self._regions)).items():
             ranks[at] = rank
         if has_blocks(self._computation.nodes):
             return nested_order([x[0] for x in results], self._regions, needs, ranks.__getitem__)

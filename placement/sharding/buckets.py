@@ -37,6 +37,7 @@ class Route:
     stretch: Hashable = None  # where it lies among the loops and branches
     # Which of two equal layers it is in. Each has buckets of its own, so that they repeat.
     layer: int | None = None
+    lane: int | None = None  # its place along the mesh's other axis
 
 
 class Buckets:

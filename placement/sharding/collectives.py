@@ -15,6 +15,7 @@ from dataflow.ir.builder import Builder
 from dataflow.ir.nodes import Node
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
+from dataflow.primitives.boundary import Slab
 from dataflow.primitives.movement import Concat, Reshape, Slice, spans_along
 from dataflow.support import switches
 from dataflow.support.symbolic.size import estimate
@@ -50,7 +51,7 @@ class Collectives:
         given: Spread = {}
         for group in self._hosts(devices, apart_from=source):
             if self.schemes.relays(source, group, estimate(value.type.nbytes)):
-                given |= dict.fromkeys(group, self._local(value, group[source % len(group)]))
+                given |= dict.fromkeys(group, self.local(value, group[source % len(group)]))
         return {device: given.get(device, value) for device in devices}
 
     def all_gather(self, pieces: Sequence[Node], axis: int, devices: Collection[int]) -> Spread:
@@ -69,9 +70,13 @@ class Collectives:
 
     def reduce_scatter(self, terms: Mapping[int, Node], combine: Combine, split: Split) -> Spread:
         """The terms combined, by the number of each piece of the split."""
-        pieces = {}
+        pieces, regions = {}, [Slab(split.axis, *split.bounds[x : x + 2]) for x in split.places]
+        parts = {
+            device: dict(zip(split.places, self.parts(term, regions), strict=True))
+            for device, term in terms.items()
+        }
         for piece, place in split.places.items():
-            slices = {device: self._part(x, split, piece) for device, x in terms.items()}
+            slices = {device: each[piece] for device, each in parts.items()}
             # A micro-batch's work is stored, so the rest of the term need not wait for the sum.
             if own := slices.get(place.device):
                 slices[place.device] = self.beside(own)(elementwise.copy, own)
@@ -101,6 +106,28 @@ class Collectives:
     def reshaped(self, value: Node, shape: tuple[int, ...]) -> Node:
         return Reshape(shape).lower(self.beside(value), value)
 
+    def parts(self, term: Node, regions: Sequence[Slab]) -> list[Node]:
+        """A large product is made a piece at a time, so that it is never stored whole."""
+        if not (
+            outweighs_factors(term)
+            and min(x.stop - x.start for x in regions) >= _THINNEST_PRODUCT
+            and switches.enabled("product_pieces")
+        ):
+            return [self._slice(term, x.axis, x.start, x.stop) for x in regions]
+        rules = term.primitive.shardings(term.type, *term.operand_types)
+        axes = next(rule.operands for rule in rules if rule.result == regions[0].axis)
+        parts = []
+        for region in regions:
+            factors = [
+                x if axis is None else self._slice(x, axis, region.start, region.stop)
+                for x, axis in zip(term.inputs, axes, strict=True)
+            ]
+            parts.append(self.beside(term)(term.primitive, *factors))
+        return parts
+
+    def local(self, value: Node, device: int) -> Node:
+        return value if value.device == device else self._emit.on(device)(elementwise.copy, value)
+
     def _by_levels(
         self, levels: Sequence[Level], ring: bool, terms: Spread, combine: Combine
     ) -> Spread:
@@ -120,7 +147,7 @@ class Collectives:
             slices.append(self._by_levels(levels[1:], ring, sums, combine))
         totals: Spread = {}
         for group in groups:
-            parts = [self._local(each[d], d) for d, each in zip(group, slices, strict=False)]
+            parts = [self.local(each[d], d) for d, each in zip(group, slices, strict=False)]
             totals |= {d: Concat(0).lower(self._emit.on(d), *parts) for d in group}
         return totals
 
@@ -134,7 +161,7 @@ class Collectives:
             for d in others:
                 total = self._combined([total, self._slice(terms[d], 0, *ends)], combine, d)
             for device in (others[-1], first, *others[:-2]):
-                parts[device].append(total := self._local(total, device))
+                parts[device].append(total := self.local(total, device))
             parts[others[-2]].append(total)
         return {device: Concat(0).lower(self._emit.on(device), *parts[device]) for device in ring}
 
@@ -145,29 +172,9 @@ class Collectives:
     def _combined(self, terms: Sequence[Node], combine: Combine, device: int) -> Node:
         return terms[0] if len(terms) == 1 else combine(self._emit.on(device), terms)
 
-    def _part(self, term: Node, split: Split, piece: int) -> Node:
-        """A large product is made a piece at a time, so that it is never stored whole."""
-        start, stop = split.bounds[piece : piece + 2]
-        if not (
-            outweighs_factors(term)
-            and min(map(split.length, split.places)) >= _THINNEST_PRODUCT
-            and switches.enabled("product_pieces")
-        ):
-            return self._slice(term, split.axis, start, stop)
-        rules = term.primitive.shardings(term.type, *term.operand_types)
-        axes = next(rule.operands for rule in rules if rule.result == split.axis)
-        factors = [
-            x if axis is None else self._slice(x, axis, start, stop)
-            for x, axis in zip(term.inputs, axes, strict=True)
-        ]
-        return self.beside(term)(term.primitive, *factors)
-
     def _slice(self, value: Node, axis: int, start: int, stop: int) -> Node:
         spans = spans_along(value.type.rank, axis, start, stop)
         return Slice(spans).lower(self.beside(value), value)
-
-    def _local(self, value: Node, device: int) -> Node:
-        return value if value.device == device else self._emit.on(device)(elementwise.copy, value)
 
 
 def _even(terms: Spread, count: int) -> list[tuple[int, int]]:

@@ -81,14 +81,17 @@ class Split:
         stored = Piece(self.axis, start, stop, self.bounds[-1])
         match primitive := node.primitive:
             case Fetch():
-                return replace(primitive, region=Slab(self.axis, start, stop))
+                offset = primitive.region.start if primitive.region else 0
+                return replace(primitive, region=Slab(self.axis, offset + start, offset + stop))
             case Write():
-                return replace(primitive, region=stored)
+                return replace(primitive, region=_within(primitive.region, stored))
             case Feed():
                 region = Slab(self.axis, start, stop)
                 return replace(primitive, type=stored.of(node.type), region=region)
             case Read():
-                return replace(primitive, type=stored.of(node.type), region=stored)
+                return replace(
+                    primitive, type=stored.of(node.type), region=_within(primitive.region, stored)
+                )
         return primitive.piece(stored.of(node.type).shape, self.axis, start)
 
     @cached_property
@@ -113,6 +116,14 @@ class Split:
         if not all(divides(total, bound * length) for bound in self.bounds):
             return None
         return replace(self, axis=axis, bounds=tuple(x * length // total for x in self.bounds))
+
+
+def _within(region: Piece | None, piece: Piece) -> Piece:
+    """A piece of a region, as a piece of the whole. A mesh cuts a variable on one axis."""
+    if region is None:
+        return piece
+    assert region.axis == piece.axis
+    return replace(region, start=region.start + piece.start, stop=region.start + piece.stop)
 
 
 def _inner_bounds(length: int, weights: tuple[float, ...]) -> list[int]:

@@ -6,17 +6,17 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from dataflow.ir.nodes import Node
-from dataflow.primitives.boundary import Feed, Fetch, Write
+from dataflow.primitives.boundary import Fetch, Write
 from dataflow.primitives.movement import Broadcast
 from dataflow.primitives.sources import Iota
 from placement.sharding.layouts import WHOLE, Layout, Partial, Single, Split, Whole
-from placement.sharding.propagation import NodeSharding, Owner, Propagation
+from placement.sharding.propagation import NodeSharding, Owner, Propagation, Stored
 
 
 class Needs:
     """On which devices each node is needed whole, and in which splits."""
 
-    def __init__(self, shardings: Propagation, updated: Mapping[str, Owner], count: int) -> None:
+    def __init__(self, shardings: Propagation, updated: Mapping[Stored, Owner], count: int) -> None:
         self.whole: defaultdict[Node, set[int]] = defaultdict(set)
         # With the sharding that makes the pieces, for a node that is neither stored nor sliced.
         self.splits: defaultdict[Node, dict[Split, NodeSharding | None]] = defaultdict(dict)
@@ -27,7 +27,7 @@ class Needs:
         for node in reversed(shardings.nodes):
             layout = shardings.layout(node)
             if isinstance(node.primitive, Fetch):
-                self._fetch(node)
+                self._fetch(node, node.primitive)
                 continue
             if (node.primitive.effect or node.primitive.closes_cycle) and layout == WHOLE:
                 self.whole[node].update(range(count))
@@ -38,14 +38,15 @@ class Needs:
                 if node in generated and (sharding := NodeSharding.giving(node, split)):
                     self.splits[node][split] = sharding
                     self._operands(node, sharding)
-                elif not isinstance(layout, Single) and not isinstance(node.primitive, Feed):
+                elif not isinstance(layout, Single) and not shardings.is_fed(node):
                     self.whole[node] |= split.holders
             self._operands(node, shardings.of[node])
 
-    def _fetch(self, node: Node) -> None:
+    def _fetch(self, node: Node, fetch: Fetch) -> None:
         (value,) = node.inputs
         layout = self._shardings.layout(value)
-        if isinstance(layout, Split):
+        # A region has one axis.
+        if isinstance(layout, Split) and (not fetch.region or fetch.region.axis == layout.axis):
             self.splits[value].setdefault(layout)
         else:
             device = layout.device if isinstance(layout, Single) else self._shardings.first

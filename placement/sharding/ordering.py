@@ -15,6 +15,7 @@ from collections.abc import Collection, Hashable, Sequence
 from dataflow.ir.nodes import Computation, Node
 from dataflow.support import switches
 from dataflow.support.symbolic.example import estimating
+from placement.sharding.communication import AllGather
 from placement.topology import Topology
 from placement.work import arithmetic_seconds
 
@@ -47,6 +48,8 @@ def ordered(
 
 
 def _waits(operand: Node, reader: Node) -> bool:
+    if isinstance(reader.primitive, AllGather):
+        return False
     if operand.device != reader.device:
         return True
     return operand.microbatch is not None and (

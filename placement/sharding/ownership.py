@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from dataflow.core.shapes import TensorType
 from dataflow.ir.nodes import Computation, Node
@@ -19,7 +20,7 @@ from dataflow.primitives.boundary import Read, Write
 from dataflow.primitives.elementwise import Elementwise
 from dataflow.support.union_find import DisjointSets
 from placement.sharding.layouts import Single, Split
-from placement.sharding.propagation import Owner, Propagation
+from placement.sharding.propagation import Owner, Propagation, Stored
 
 # A smaller piece costs more in messages and launches than it saves.
 _LEAST_PIECE_BYTES = 16 << 10
@@ -29,6 +30,15 @@ _USUAL_PIECES = 8
 _SLACK = 2
 # An axis with this many positions for each piece is cut evenly to within an eighth.
 _LONG_ENOUGH = 8
+
+
+class Holding(NamedTuple):
+    """Variables of one shape that are to have one owner."""
+
+    type: TensorType
+    nbytes: int  # of them all
+    axis: int | None = None  # the one that may be cut, if not any
+    is_dense: bool = True  # or else none may
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,8 +52,8 @@ class Update:
     inexact: list[str]
 
     @property
-    def nbytes(self) -> int:
-        return self.type.nbytes * len(self.written)
+    def holding(self) -> Holding:
+        return Holding(self.type, self.type.nbytes * len(self.written), is_dense=self.is_dense)
 
 
 def updates(shardings: Propagation) -> list[Update]:
@@ -92,31 +102,39 @@ def updates(shardings: Propagation) -> list[Update]:
     return found
 
 
-def owners(updates: Sequence[Update], weights: Sequence[float]) -> list[Owner]:
-    """An owner for each, so that each device's bytes are in proportion to its weight."""
-    loads, total = [0.0] * len(weights), sum(update.nbytes for update in updates)
+def owners(holdings: Sequence[Holding], weights: Sequence[float], finest: float = 1) -> list[Owner]:
+    """An owner for each, so that each device's bytes are in proportion to its weight.
+
+    However small, one that is more than the share `finest` of them all is cut.
+    """
+    loads, total = [0.0] * len(weights), sum(x.nbytes for x in holdings)
     chosen: dict[int, Owner] = {}
-    for index, update in sorted(enumerate(updates), key=lambda pair: -pair[1].nbytes):
-        type = update.type
-        count = min(type.nbytes // _LEAST_PIECE_BYTES, len(weights)) if update.is_dense else 1
-        needed = max(math.ceil(_SLACK * len(weights) * update.nbytes / total), _USUAL_PIECES)
-        count = max(min(count, needed, max(type.shape, default=1)), 1)
-        share = update.nbytes / count
-        idlest = sorted(range(len(weights)), key=lambda d: (loads[d] + share) / weights[d])
+    for index, holding in sorted(enumerate(holdings), key=lambda pair: -pair[1].nbytes):
+        type, nbytes = holding.type, holding.nbytes
+        needed = max(math.ceil(_SLACK * len(weights) * nbytes / total), _USUAL_PIECES)
+        count = max(
+            min(type.nbytes // _LEAST_PIECE_BYTES, needed), math.ceil(nbytes / total / finest)
+        )
+        longest = max(type.shape, default=1) if holding.axis is None else type.shape[holding.axis]
+        count = min(count, len(weights), longest) if holding.is_dense else 1
+        idlest = sorted(range(len(weights)), key=lambda d: (loads[d] + nbytes / count) / weights[d])
         devices = sorted(idlest[:count])
         if count == 1:
             chosen[index] = Single(devices[0])
-            loads[devices[0]] += share
+            loads[devices[0]] += nbytes
             continue
-        axis = _axis(type, count)
-        split = Split.by_weights(axis, type.shape[axis], [weights[d] for d in devices], devices)
-        chosen[index] = split
+        parts = [weights[d] for d in devices]
+        if count < len(weights):
+            level = (nbytes + sum(loads[d] for d in devices)) / sum(parts)
+            parts = [max(level * weights[d] - loads[d], 0) for d in devices]
+        axis = _axis(type, count) if holding.axis is None else holding.axis
+        chosen[index] = split = Split.by_weights(axis, type.shape[axis], parts, devices)
         for piece, device in enumerate(devices):
-            loads[device] += update.nbytes * split.length(piece) / type.shape[axis]
-    return [chosen[index] for index in range(len(updates))]
+            loads[device] += nbytes * split.length(piece) / type.shape[axis]
+    return [chosen[index] for index in range(len(holdings))]
 
 
-def with_state_apart(computation: Computation, state: Collection[str]) -> Computation:
+def with_state_apart(computation: Computation, state: Collection[Stored]) -> Computation:
     """Rematerialises the state's new values, for their Writes alone.
 
     New weights are sent before the commit. Were the moments behind them stored then, the state

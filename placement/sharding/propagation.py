@@ -5,7 +5,8 @@
 
 The batch is followed first, with every variable whole. That leaves the *late* nodes, on which no
 work on the batch depends: the optimiser's, above all. They then follow the variables that they
-update. The method is GSPMD's (Xu et al., 2021), with uneven splits.
+update. Along a mesh's other axis, some tensors' splits are given, and are carried forward in the
+batch's place. The method is GSPMD's (Xu et al., 2021), with uneven splits.
 """
 
 from __future__ import annotations
@@ -13,22 +14,30 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from dataflow.ir.builder import Builder
 from dataflow.ir.control import Merge
 from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives import elementwise
-from dataflow.primitives.base import Primitive, Sharding
-from dataflow.primitives.boundary import Feed, Read, Write
-from dataflow.primitives.indexing import Scatter
+from dataflow.primitives.base import Sharding
+from dataflow.primitives.boundary import Feed, Piece, Read, Write
+from dataflow.primitives.indexing import Gather, Scatter, ScatterAdd
 from dataflow.primitives.movement import Transpose
 from dataflow.primitives.reduction import Reduce
 from dataflow.support.symbolic.size import estimate, varies
 from placement.sharding.layouts import WHOLE, Layout, Partial, Place, Single, Split, Whole
+from placement.sharding.lookups import piece_of_lookup, piece_of_table, shardings_of
 from placement.sharding.loops import CarriedLayouts
 from placement.sharding.row_updates import scatters_of
 
 Owner = Single | Split
+# A variable's name, or that and the piece of it that another axis of the mesh has left.
+Stored = str | tuple[str, Piece]
 # A core reads half of this many bytes in the time that it takes to send and merge their sum.
 _LEAST_DIVIDED = 512 << 10
+
+
+def stored_as(access: Read | Write) -> Stored:
+    return (access.variable, access.region) if access.region else access.variable
 
 
 @dataclass(frozen=True)
@@ -47,9 +56,16 @@ class NodeSharding:
         assert isinstance(cut, Split)
         return cut.places
 
-    def primitive(self, node: Node, piece: int) -> Primitive:
-        result = self.result
-        return result.primitive(node, piece) if isinstance(result, Split) else node.primitive
+    def emit_piece(self, emit: Builder, node: Node, piece: int, *operands: Node) -> Node:
+        """One piece or term of the node, from its operands' pieces."""
+        primitive, result = node.primitive, self.result
+        if isinstance(result, Split):
+            if isinstance(primitive, ScatterAdd) and result.axis == primitive.axis:
+                return piece_of_table(emit, primitive, result, piece, *operands)
+            return emit(result.primitive(node, piece), *operands)
+        if isinstance(primitive, Gather) and isinstance(table := self.operands[0], Split):
+            return piece_of_lookup(emit, primitive, table, piece, *operands)
+        return emit(primitive, *operands)
 
     @classmethod
     def unsplit(cls, node: Node, result: Layout) -> NodeSharding:
@@ -58,18 +74,26 @@ class NodeSharding:
     @classmethod
     def giving(cls, node: Node, split: Split) -> NodeSharding | None:
         """The sharding that computes just these pieces of the node, if it has one."""
-        for rule in node.primitive.shardings(node.type, *node.operand_types):
+        for rule in shardings_of(node):
             if rule.result == split.axis and (sharding := _sized(node, rule, split)):
                 return sharding
         return None
 
 
 class Propagation:
-    """`feeds` splits the batch, by the feed's number. `confined` gives ops their one device."""
+    """`feeds` splits the batch, by the feed's number. `confined` gives ops their one device.
+
+    In place of the batch, `given` may split weights and other nodes, for tensor parallelism.
+    """
 
     def __init__(
-        self, computation: Computation, feeds: Mapping[int, Split], confined: Mapping[str, int]
+        self,
+        computation: Computation,
+        feeds: Mapping[int, Split],
+        confined: Mapping[str, int],
+        given: Mapping[Node, Split] | None = None,
     ) -> None:
+        self.given = given or {}
         self.nodes = computation.nodes
         self.consumers = computation.consumers()
         self.of: dict[Node, NodeSharding] = {}
@@ -102,14 +126,24 @@ class Propagation:
         """Whether neither the batch nor a constraint has a say in where it runs."""
         return node in self.late and self.of[node].result == WHOLE
 
-    def follow_variables(self, stored: Mapping[str, Owner], updated: Mapping[str, Owner]) -> None:
+    def is_fed(self, node: Node) -> bool:
+        """Whether the driver can give any piece of it straight to a device.
+
+        A feed's region has one axis, which tensor parallelism leaves to the batch.
+        """
+        is_free = not self.given and not isinstance(self.layout(node), Single)
+        return is_free and isinstance(node.primitive, Feed)
+
+    def follow_variables(
+        self, stored: Mapping[Stored, Owner], updated: Mapping[Stored, Owner]
+    ) -> None:
         """`stored` says where variables lie, and `updated` who computes their new values."""
         owners = self._owners(stored, updated)
         for node in self.nodes:
             primitive, sharding, owner = node.primitive, self.of[node], owners.get(node)
             if isinstance(primitive, Read | Write):
-                if sharding.result == WHOLE and primitive.variable in stored:
-                    self.of[node] = NodeSharding.unsplit(node, stored[primitive.variable])
+                if sharding.result == WHOLE and (home := stored.get(stored_as(primitive))):
+                    self.of[node] = NodeSharding.unsplit(node, home)
             elif isinstance(sharding.result, Partial) and owner:
                 self.landings[node] = owner
             elif self.is_free(node) and node.inputs and not primitive.effect:
@@ -159,17 +193,20 @@ class Propagation:
                 self.of[node] = NodeSharding((), feeds[primitive.index])
             elif choice := carried.choice(node):
                 self.of[node] = NodeSharding(*choice)
+            elif (split := self.given.get(node)) and isinstance(primitive, Read):
+                self.of[node] = NodeSharding((), split)
             else:
-                self.of[node] = self._following(node) or self._unsplit(node)
+                asked = NodeSharding.giving(node, split) if split else None
+                self.of[node] = asked or self._following(node) or self._unsplit(node)
 
     def _owners(
-        self, stored: Mapping[str, Owner], updated: Mapping[str, Owner]
+        self, stored: Mapping[Stored, Owner], updated: Mapping[Stored, Owner]
     ) -> dict[Node, Owner]:
         of_variable = {**stored, **updated}
         owners: dict[Node, Owner] = {}
         everywhere: set[Node] = set()
         for node in self.nodes:
-            if isinstance(write := node.primitive, Write) and write.variable not in stored:
+            if isinstance(write := node.primitive, Write) and stored_as(write) not in stored:
                 scatters, owner = scatters_of(node), updated.get(write.variable)
                 if scatters and isinstance(owner, Single) and all(map(self._only_puts, scatters)):
                     given = (x for scatter in scatters for x in scatter.inputs[1:])
@@ -181,7 +218,7 @@ class Propagation:
                 continue
             wanted: list[Layout | None] = []
             if isinstance(node.primitive, Write):
-                wanted = [of_variable.get(node.primitive.variable)]
+                wanted = [of_variable.get(stored_as(node.primitive))]
             elif isinstance(owner := owners.get(node), Single):
                 # A scalar, such as the rate or a global norm, is shared with other owners.
                 wanted = [
@@ -255,21 +292,30 @@ class Propagation:
             for position, operand in enumerate(node.inputs)
             if isinstance(layout := self.layout(operand), Split)
         ]
-        for rule in node.primitive.shardings(node.type, *node.operand_types) if splits else ():
+        if not splits:
+            return
+        rules = node.primitive.shardings(node.type, *node.operand_types)
+        # To take rows of the batch, it is cheaper to gather the batch than to add up zeros.
+        if self.given or isinstance(node.inputs[0].primitive, Read):
+            rules = shardings_of(node)
+        for rule in rules:
             for position, split in splits:
                 if rule.operands[position] == split.axis and (
                     sharding := _sized(node, rule, split)
                 ):
                     yield sharding
 
-    def _bytes_moved(self, node: Node, sharding: NodeSharding) -> int:
-        return sum(
-            estimate(operand.type.nbytes)
+    def _bytes_moved(self, node: Node, sharding: NodeSharding) -> tuple[int, int]:
+        """First those whose split was given, as a weight's is so that no device holds it whole."""
+        moved = [
+            operand
             for operand, needed in zip(node.inputs, sharding.operands, strict=True)
             if isinstance(layout := self.layout(operand), Split)
             and layout != needed
             and not isinstance(operand.primitive, Feed)
-        )
+        ]
+        given = sum(estimate(x.type.nbytes) for x in moved if x in self.given)
+        return given, sum(estimate(x.type.nbytes) for x in moved)
 
 
 def _standing_in_for_the_model(computation: Computation) -> set[str]:

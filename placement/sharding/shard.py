@@ -19,16 +19,17 @@ from dataflow.ir.builder import Builder
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.regions import stretches_of
 from dataflow.primitives import elementwise
-from dataflow.primitives.boundary import Feed, Fetch, Write
+from dataflow.primitives.boundary import Fetch, Read, Slab, Write
 from dataflow.support.symbolic.example import estimating
 from placement.sharding.buckets import Buckets, Route
-from placement.sharding.collectives import Collectives, Spread
+from placement.sharding.collectives import Collectives, Spread, combining
+from placement.sharding.communication import AllGather, AllReduce, ReduceScatter
 from placement.sharding.layouts import Layout, Partial, Single, Split
 from placement.sharding.moments import Moments
 from placement.sharding.needs import Needs
 from placement.sharding.ordering import ordered
 from placement.sharding.ownership import with_state_apart
-from placement.sharding.propagation import NodeSharding, Owner, Propagation
+from placement.sharding.propagation import NodeSharding, Owner, Propagation, Stored
 from placement.topology import Topology
 
 
@@ -40,11 +41,15 @@ class Replicas:
     # The one device of each op that cannot run everywhere, by the op's name.
     confined: Mapping[str, int] = field(default_factory=dict)
     # Where variables lie, by name. Any other is whole on every device.
-    stored: Mapping[str, Owner] = field(default_factory=dict)
+    stored: Mapping[Stored, Owner] = field(default_factory=dict)
     # Who computes a variable's new value for all its copies, if not those who store it.
-    updated: Mapping[str, Owner] = field(default_factory=dict)
+    updated: Mapping[Stored, Owner] = field(default_factory=dict)
     # Whether float32 gradients travel as bfloat16.
     compressed: bool = False
+    # Whether stored variables are gathered for each use, and their gradients scattered as made.
+    gathers: bool = False
+    # Above one, each device stands for a group of this many, and each node already has its lane.
+    lanes: int = 1
 
 
 def shard(computation: Computation, replicas: Replicas) -> Computation:
@@ -77,33 +82,84 @@ class Sharder:
 
     @estimating(False)
     def sharded(self) -> Computation:
-        shardings, topology = self._shardings, self._replicas.topology
+        if self._shardings.given:
+            return self._in_order()
+        shardings, topology, emit = self._shardings, self._replicas.topology, self._emit
         depth: dict[Node, int] = {}
         for node in shardings.nodes:
             depth[node] = max((depth[x] + self._is_reduced(x) for x in node.inputs), default=0)
         # In this order, all that share a bucket are made before any of them is read.
         nodes = sorted(shardings.nodes, key=depth.__getitem__)
-        routes = {x: route for x in nodes if (route := self._route(x, depth[x]))}
+        reduced = (x for x in nodes if not self._is_scattered(x))
+        routes = {x: route for x in reduced if (route := self._route(x, depth[x]))}
         buckets = Buckets(self._emit, self._collectives, topology, routes)
+        lanes: list[int] = []
         for node in nodes:
-            self._emit.origin = node.origin
+            emit.origin = node.origin
             self._add(node)
-            if node in routes:
+            if self._is_scattered(node):
+                self._scatter(node)
+                self._convert(node)
+            elif node in routes:
                 terms = self._accumulated(node, routes[node])
                 with self._communicating():
                     totals = buckets.add(node, terms)
                 for member, total in totals.items():
-                    if isinstance(target := routes[member].target, Split):
-                        self._pieces[member, target] = total
-                    else:
-                        self._wholes[member] = total
-                    self._convert(member)
+                    self._land(member, routes[member], total)
             else:
                 self._convert(node)
+            lanes += [node.device or 0] * (len(emit.nodes) - len(lanes))
         emitted = self._computation.with_nodes(self._emit.nodes)
         if state := self._replicas.stored.keys() & self._replicas.updated.keys():
             emitted = with_state_apart(emitted, state)
-        return replace(emitted, nodes=tuple(ordered(emitted, topology, self._collective)))
+        emitted = replace(emitted, nodes=tuple(ordered(emitted, topology, self._collective)))
+        if (width := self._replicas.lanes) == 1:
+            return emitted
+        lane_of = dict(zip(emit.nodes, lanes, strict=True))
+        return emitted.on_devices(lambda x: (x.device or 0) * width + lane_of[x])
+
+    def _in_order(self) -> Computation:
+        """For tensor parallelism, where the next op awaits each sum, so none share a message."""
+        for node in self._shardings.nodes:
+            self._emit.origin = node.origin
+            self._add(node)
+            if not (route := self._route(node, 0)):
+                self._convert(node)
+                continue
+            terms = self._accumulated(node, route)
+            if isinstance(target := route.target, Split):
+                totals = self._collectives.reduce_scatter(terms, combining(route.combine), target)
+            else:
+                exchange = AllReduce(route.combine)
+                totals = {d: self._emit.on(d)(exchange, *terms.values()) for d in target}
+            self._land(node, route, totals)
+        return self._computation.with_nodes(self._emit.nodes)
+
+    def _land(self, node: Node, route: Route, totals: Spread) -> None:
+        if isinstance(route.target, Split):
+            self._pieces[node, route.target] = totals
+        else:
+            self._wholes[node] = totals
+        self._convert(node)
+
+    def _is_scattered(self, node: Node) -> bool:
+        """Whether it is a sum that goes to its owners a term at a time."""
+        partial = self._shardings.of[node].result
+        is_sum = isinstance(partial, Partial) and partial.combine is elementwise.add
+        return self._replicas.gathers and is_sum and node in self._shardings.landings
+
+    def _scatter(self, node: Node) -> None:
+        owner, terms = self._shardings.landings[node], self._terms.pop(node)
+        if isinstance(owner, Single):
+            total = self._emit.on(owner.device)(ReduceScatter(None), *terms)
+            self._wholes[node] = {owner.device: total}
+            return
+        self._pieces[node, owner] = {
+            piece: self._emit.on(place.device)(
+                ReduceScatter(Slab(owner.axis, *owner.bounds[piece : piece + 2])), *terms
+            )
+            for piece, place in owner.places.items()
+        }
 
     def _is_reduced(self, node: Node) -> bool:
         """Whether it is a partial result that something needs combined."""
@@ -125,7 +181,8 @@ class Sharder:
             and partial.combine is elementwise.add
         )
         repetition = self._computation.repetition
-        where = self._stretches.get(node), repetition.end_of(node) if repetition else None
+        layer = repetition.end_of(node) if repetition else None
+        where = self._stretches.get(node), layer, node.device
         return Route(depth, node.type.dtype, partial.combine, sources, target, compressed, *where)
 
     def _add(self, node: Node) -> None:
@@ -164,7 +221,7 @@ class Sharder:
         ]
         for piece, place in sharding.places.items():
             given = (each[piece if is_split else place.device] for each, is_split in operands)
-            pieces[piece] = self._emit.on(*place)(sharding.primitive(node, piece), *given)
+            pieces[piece] = sharding.emit_piece(self._emit.on(*place), node, piece, *given)
         return pieces
 
     def _accumulated(self, node: Node, route: Route) -> Spread:
@@ -182,9 +239,11 @@ class Sharder:
             return
         layout, devices = self._shardings.layout(node), sorted(self._needs.whole[node])
         self._emit.origin = node.origin
-        # The driver has the whole feed, so it can give any part of it straight to a device.
-        is_fed = isinstance(node.primitive, Feed) and not isinstance(layout, Single)
-        if isinstance(layout, Split) and is_fed:
+        is_fed = self._shardings.is_fed(node)
+        is_gathered = self._replicas.gathers and isinstance(node.primitive, Read)
+        if is_gathered and isinstance(layout, Split | Single) and node.type.size > 1:
+            self._gather(node, layout, devices)
+        elif isinstance(layout, Split) and is_fed:
             self._wholes[node] = {d: self._emit.on(d)(node.primitive) for d in devices}
         elif isinstance(layout, Split) and devices:
             pieces = list(self._pieces[node, layout].values())
@@ -205,6 +264,14 @@ class Sharder:
             else:
                 self._pieces[node, split] = self._sliced(node, layout, split)
 
+    def _gather(self, node: Node, layout: Owner, devices: list[int]) -> None:
+        if isinstance(layout, Split):
+            gather, pieces = AllGather(layout.axis), self._pieces[node, layout]
+        else:
+            gather, pieces = AllGather(0), self._wholes[node]
+        gathered = {d: self._emit.on(d)(gather, *pieces.values()) for d in devices}
+        self._wholes[node] = self._wholes.get(node, {}) | gathered
+
     def _sliced(self, node: Node, layout: Layout, split: Split) -> dict[int, Node]:
         pieces = {}
         for piece, place in split.places.items():
@@ -220,7 +287,8 @@ class Sharder:
     def _deliver(self, node: Node) -> None:
         """Emit a Write where its variable lies, or a Fetch where its value does."""
         (value,), is_fetch = node.inputs, isinstance(node.primitive, Fetch)
-        if isinstance(layout := self._shardings.layout(value if is_fetch else node), Split):
+        layout = self._shardings.layout(value if is_fetch else node)
+        if isinstance(layout, Split) and not self._needs.whole[node]:
             for piece, part in self._pieces[value, layout].items():
                 self._emit.on(*layout.places[piece])(layout.primitive(node, piece), part)
             return

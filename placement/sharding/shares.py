@@ -17,6 +17,7 @@ from dataflow.support.symbolic.size import estimate
 from placement.cost.steps import launch_work
 from placement.schedule.build import build_schedule
 from placement.schedule.program import Commit, Launch, Program, repeats_of_steps
+from placement.sharding.expansion import with_collectives_expanded
 from placement.sharding.layouts import Split
 from placement.sharding.propagation import Propagation
 from placement.topology import Topology
@@ -36,8 +37,9 @@ def balanced(
     topology: Topology,
     rows: int,
     sharded: Callable[[Sequence[int]], Computation],
+    lanes: int = 1,
 ) -> list[int]:
-    """Each device's rows. `sharded` gives the computation for such a choice."""
+    """The rows of each device, or each group of `lanes`. `sharded` gives the run for such rows."""
     devices, sharing, rows = topology.devices, topology.time_sharing(), estimate(rows)
     work = Work(launches=0)
     for node in shardings.nodes:
@@ -46,27 +48,33 @@ def balanced(
             work.nbytes += node.type.nbytes
     work.nbytes += 1
     speeds = [rows / (work.seconds(x.rates) * n) for x, n in zip(devices, sharing, strict=True)]
+    speeds = [min(speeds[d : d + lanes]) for d in range(0, len(devices), lanes)]
     allowed = [1 - _HEAD_START * (1 - speed / max(speeds)) for speed in speeds]
     speeds = [speed * share for speed, share in zip(speeds, allowed, strict=True)]
-    limits = [rows] * len(devices)
+    limits = [rows] * len(speeds)
     shares = _within(limits, rows, speeds)
     everything = sum(estimate(node.type.nbytes) for node in shardings.nodes) * (len(devices) + 1)
     is_roomy = all(device.memory > everything for device in devices)
-    if len(devices) == 1 or (is_roomy and len(set(speeds)) == 1):
+    is_even = len({device.memory for device in devices}) == 1
+    if len(speeds) == 1 or ((is_roomy or is_even) and len(set(speeds)) == 1):
         return shares
 
     tried: dict[tuple[int, ...], tuple[float, float]] = {}
     weighed: dict[int, tuple[int, int]] = {}
     while tuple(shares) not in tried and len(tried) < _MOST_TRIES:
-        seconds, over = {}, 0
-        for program in build_schedule(sharded(shares), topology, lean=not is_roomy).programs:
-            if not shares[d := program.device]:
+        seconds, over = dict[int, float](), 0
+        placed = with_collectives_expanded(sharded(shares), topology)
+        for program in build_schedule(placed, topology, lean=not is_roomy).programs:
+            d, group = program.device, program.device // lanes
+            if not (own := shares[group]):
                 continue
-            seconds[d] = _working_seconds(program, topology) * sharing[d] / allowed[d]
+            working = _working_seconds(program, topology) * sharing[d] / allowed[group]
+            seconds[group] = max(seconds.get(group, 0), working)
             if (excess := estimate(program.nbytes) - devices[d].memory) > 0:
-                limits[d] = _rows_that_fit(program, shares[d], excess, weighed.get(d))
+                fitting = _rows_that_fit(program, own, excess, weighed.get(d))
+                limits[group] = min(limits[group], fitting)
                 over += excess
-            weighed[d] = shares[d], estimate(program.nbytes)
+            weighed[d] = own, estimate(program.nbytes)
         tried[tuple(shares)] = over, max(seconds.values(), default=0)
         if (
             not over

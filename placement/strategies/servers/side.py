@@ -191,7 +191,7 @@ class Side:
                 for x, layout in zip(node.inputs, sharding.operands, strict=True)
             ]
         )
-        return self.at(node, device)(sharding.primitive(node, index), *operands)
+        return sharding.emit_piece(self.at(node, device), node, index, *operands)
 
     def _indices(
         self, node: Node, part: tuple[Split, int] | None, reader: int, holder: int

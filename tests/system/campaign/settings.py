@@ -25,7 +25,7 @@ _SWITCHES = (
     "buckets", "buffer_reuse", "coalescing", "fusion", "generic_sizes", "grouping",
     "held_values", "in_place", "overlap", "reduce_ring", "reduce_scatter", "reduce_tree",
     "row_fusion", "simplify", "unroll", "zero_copy", "symbolic_sizes", "relays", "product_pieces",
-    "loop_sums", "worker_control",
+    "loop_sums", "worker_control", "lookahead", "regathering",
 )  # fmt: skip
 _THRESHOLDS = (
     "dataflow.lowering.segment.LARGEST_FETCHED",
@@ -75,9 +75,18 @@ class Setting:
             ]
         # A stream of their own, so that a new switch changes nothing else.
         switches, share_off = np.random.default_rng([seed, 1]), 0.15 * (seed % 3 == 0)
+        strategy = pick(*strategies)
+        if seed % 4 == 1:
+            lanes = [k for k in range(1, count + 1) if count % k == 0]
+            others = np.random.default_rng([seed, 2])
+            strategy = df.distribute.ShardedStrategy(
+                shares=("even", "auto", weights)[others.integers(3)],
+                tensor_parallel=int(others.choice(lanes)),
+                microbatches=int(others.choice([1, 1, 2, 3])),
+            )
         return cls(
             drivers,
-            pick(*strategies),
+            strategy,
             pick("auto", "ray") if sort == "ray" else None,
             pick(0, 0, 0.15, 0.6),
             pick(None, None, None, rng.uniform(0.6, 1)),

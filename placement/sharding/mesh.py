@@ -1,0 +1,100 @@
+"""Sharding on a mesh of devices, one axis after the other.
+
+                 lane 0   lane 1
+        group 0    0        1        along a row:    the pieces of each large product
+        group 1    2        3        down a column:  the batch, and each lane's variables
+
+`across_lanes` shards a run for one group, and gives each node a lane as its device.
+`across_groups` shards that in turn, and each node keeps its lane. Both are the one `Sharder`, so a
+value has a layout for each axis, and pieces may be uneven along both. Any other way to give nodes
+lanes, such as a pipeline's stages, can take the place of the first step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from dataflow.ir.nodes import Computation
+from dataflow.primitives.boundary import Read, Write
+from placement.schedule.schedule import Home
+from placement.sharding.layouts import Split
+from placement.sharding.moments import with_merged_moments
+from placement.sharding.propagation import Owner, Propagation, Stored
+from placement.sharding.shard import Replicas, Sharder
+from placement.sharding.storage import Holders, divided
+from placement.sharding.tensor_parallel import tensor_splits
+from placement.topology import Topology
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """Each run of `lanes` consecutive devices is a group."""
+
+    topology: Topology
+    lanes: int = 1
+    # What variables are divided by: a number for each device, if not its memory.
+    room: Sequence[float] = ()
+
+    @cached_property
+    def groups(self) -> list[range]:
+        starts = range(0, len(self.topology.devices), self.lanes)
+        return [range(start, start + self.lanes) for start in starts]
+
+    def lane(self, number: int) -> range:
+        return range(number, len(self.topology.devices), self.lanes)
+
+    def room_on(self, device: int) -> float:
+        return self.room[device] if self.room else self.topology.devices[device].memory
+
+
+def across_lanes(
+    computation: Computation, mesh: Mesh, confined: Mapping[str, int], homes: Mapping[str, Home]
+) -> Computation | None:
+    """The run of one group, with a lane for each node's device. None if no product can be split."""
+    lanes = [mesh.lane(number) for number in range(mesh.lanes)]
+    memories = [sum(map(mesh.room_on, lane)) for lane in lanes]
+    if not (splits := tensor_splits(computation, memories, confined)):
+        return None
+    stored: dict[Stored, Owner] = {}
+    for node in computation.nodes:
+        if isinstance(node.primitive, Read | Write) and node in splits:
+            stored.setdefault(node.primitive.variable, splits[node])
+    holders = Holders(memories, {d: number for number, lane in enumerate(lanes) for d in lane})
+    alike = mesh.topology.are_alike
+    stored |= divided(computation, computation.nodes, holders, homes, replicates=alike, but=stored)
+    within = {op: device % mesh.lanes for op, device in confined.items()}
+    replicas = Replicas(mesh.topology.among(mesh.groups[0]), {}, within, stored, gathers=True)
+    return Sharder(computation, replicas, Propagation(computation, {}, within, splits)).sharded()
+
+
+def across_groups(
+    computation: Computation,
+    mesh: Mesh,
+    feeds: Mapping[int, Split],
+    confined: Mapping[str, int],
+    stored: Mapping[Stored, Owner],
+) -> Sharder:
+    """For a run whose nodes have lanes as their devices, or none. `feeds` are split by group."""
+    among = {op: device // mesh.lanes for op, device in confined.items()}
+    shardings = Propagation(computation, feeds, among)
+    if (merged := with_merged_moments(computation, shardings)) is not computation:
+        shardings = Propagation(merged, feeds, among)
+    topology = mesh.topology.among(mesh.lane(0))
+    replicas = Replicas(topology, feeds, among, stored, gathers=True, lanes=mesh.lanes)
+    return Sharder(merged, replicas, shardings)
+
+
+def stored_by_groups(
+    computation: Computation, mesh: Mesh, homes: Mapping[str, Home]
+) -> dict[Stored, Owner]:
+    """How the groups divide each lane's variables, or pieces of them."""
+    stored: dict[Stored, Owner] = {}
+    for number in range(mesh.lanes if len(mesh.groups) > 1 else 0):
+        lane = mesh.lane(number)
+        holders = Holders([*map(mesh.room_on, lane)], {d: at for at, d in enumerate(lane)})
+        nodes = [node for node in computation.nodes if (node.device or 0) == number]
+        alike = mesh.topology.are_alike
+        stored |= divided(computation, nodes, holders, homes, replicates=alike, but=stored)
+    return stored
