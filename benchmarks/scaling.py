@@ -21,8 +21,9 @@ from dataflow.core.device_names import DeviceName
 from dataflow.lowering.request import Request
 from placement.pipeline import Options, make_plan
 from placement.schedule.program import Commit, Launch
+from placement.schedule.trees import spanning_tree
 from placement.sharding.all_reduce import Schemes
-from placement.topology import Device, DriverCosts, Link, Rates, Topology
+from placement.topology import DRIVER, Device, Link, Rates, Topology
 from workers.planning.topology import linked
 
 WIDTHS = (784, 1024, 1024, 1024, 10)
@@ -71,9 +72,9 @@ def estimate(alone, topology):
                 free = max(free, span.end) + cost.waiting + nbytes * cost.waiting_per_byte
                 handling += cost.handling + nbytes * cost.handling_per_byte
         made = span.end
-    # The driver wakes every device, and one device hears every vote and answers it.
-    link = topology.link(0, count - 1)
-    agreeing = count * (DriverCosts.device_seconds + 2 * link.handling_seconds) + 4 * link.latency
+    # The order to start goes down one tree and the reports up it; so do the decision and the votes.
+    trees = (spanning_tree(root, range(root + 1, count), topology) for root in (DRIVER, 0))
+    agreeing = sum(2 * tree.seconds(topology) for tree in trees)
     return alone.predicted_seconds + handling + max(free - made, 0) + agreeing
 
 

@@ -129,6 +129,10 @@ class Topology:
         usual = _TO_DRIVER if DRIVER in (source, destination) else self.default_link
         return self.links.get((source, destination), usual)
 
+    def task_of(self, party: int) -> int:
+        """The number of its host. The driver's is 0."""
+        return 0 if party == DRIVER else self.devices[party].name.task or 0
+
     def time_sharing(self) -> list[float]:
         """How much longer each device takes, when all are busy, for sharing its processors."""
         users = Counter(processor for device in self.devices for processor in device.processors)

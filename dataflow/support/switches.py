@@ -26,6 +26,7 @@ OPTIMISATIONS = (
     "calibration",
     "coalescing",
     "coarsening",
+    "control_tree",
     "direct_launches",
     "divided_sums",
     "early_sizes",

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import permutations
 from typing import NamedTuple
@@ -18,7 +18,8 @@ from typing import NamedTuple
 from placement.cost.steps import Works, step_seconds
 from placement.schedule.program import Edge, Launch, ReceiveFirst, Recv, Send, repeats_of_steps
 from placement.schedule.schedule import Schedule
-from placement.topology import DRIVER, Topology
+from placement.schedule.trees import Tree, sending_seconds
+from placement.topology import DRIVER, Link, Topology
 
 # In place of an edge, for a device that waits for whichever signals come first.
 _ANY_SIGNAL = -1
@@ -73,6 +74,7 @@ class _Simulator:
     def __init__(self, schedule: Schedule, topology: Topology) -> None:
         self._topology, self._works = topology, Works()
         self._programs = {program.device: program for program in schedule.programs}
+        self._tree = schedule.start_tree or Tree(DRIVER, {DRIVER: tuple(self._programs)})
         self._repeats = {x.device: repeats_of_steps(x.steps) for x in schedule.programs}
         self._edges = {edge.index: edge for edge in schedule.edges}
         self._steps: dict[int, list[Span]] = {device: [] for device in self._programs}
@@ -97,20 +99,11 @@ class _Simulator:
         driver = self._topology.driver
         feeds = [edge for edge in self._edges.values() if edge.source == DRIVER]
         fetches = [edge for edge in self._edges.values() if DRIVER in edge.destinations]
-        now = driver.run_seconds / 2 + self._copying(feeds)
-        for edge in feeds:
-            self._post(edge, now)
-        for device in self._programs:
-            link = self._topology.link(DRIVER, device)
-            now += driver.device_seconds
-            heapq.heappush(self._ready, (now + link.latency, device, None))
+        now = self._start(feeds, driver.run_seconds / 2 + self._copying(feeds))
         while self._ready:
             self._advance(*heapq.heappop(self._ready))
-        last = None
-        for device, spans in self._steps.items():
-            reported = spans[-1].end + self._topology.link(device, DRIVER).latency if spans else 0
-            if reported > now and device not in self._dropped:
-                now, last = reported, StepId(device, len(spans) - 1)
+        reported, last = self._report(DRIVER)
+        now, last = (reported, last) if reported > now else (now, None)
         now = max([now, *(self._messages[edge.index, DRIVER].end for edge in fetches)])
         path = []
         while last is not None:
@@ -118,6 +111,49 @@ class _Simulator:
             last = self._causes[last]
         seconds = now + self._copying(fetches) + driver.run_seconds / 2
         return Simulation(seconds, self._steps, self._messages, tuple(reversed(path)))
+
+    def _start(self, feeds: Sequence[Edge], now: float) -> float:
+        """Send the order and the feeds down the tree. Gives the time when the driver is done."""
+        topology, tree, parents = self._topology, self._tree, self._tree.parents()
+        carried: dict[int, list[Edge]] = defaultdict(list)
+        for edge in feeds:
+            for device in edge.destinations:
+                while device != DRIVER and not (carried[device] and carried[device][-1] is edge):
+                    carried[device].append(edge)
+                    device = parents[device]
+        # When each party has the order, and when it has the feeds to pass on.
+        heard, fed = {DRIVER: now}, {DRIVER: now}
+        for parent, children in tree.children.items():
+            for child in children:
+                heard[parent] += sending_seconds(topology, parent, child)
+                link = topology.link(parent, child)
+                heard[child] = fed[child] = heard[parent] + link.latency
+                # Within a host, they are in its slots already.
+                is_there = parent != DRIVER and topology.task_of(parent) == topology.task_of(child)
+                for edge in carried[child]:
+                    sent = fed[parent]
+                    arrival = sent if is_there else self._carry(link, edge, sent)
+                    self._messages[edge.index, child] = Span(now, arrival)
+                    fed[child] = max(fed[child], arrival)
+                if tree.below(child):
+                    heard[child] = fed[child] = fed[child] + link.handling_seconds
+        for device in self._programs:
+            heapq.heappush(self._ready, (heard[device], device, None))
+        return heard[DRIVER]
+
+    def _report(self, party: int) -> tuple[float, StepId | None]:
+        """When it knows that it and all below it have ended, and the step that ended last."""
+        arrivals = []
+        for child in set(self._tree.below(party)) - self._dropped:
+            (ended, step), link = self._report(child), self._topology.link(child, party)
+            # The driver's part in a report is among its costs for each device.
+            handling = 0.0 if party == DRIVER else link.handling_seconds
+            arrivals.append((ended + handling + link.latency, handling, step))
+        spans = self._steps.get(party)
+        now, last = (spans[-1].end, StepId(party, len(spans) - 1)) if spans else (0.0, None)
+        for arrival, handling, step in sorted(arrivals, key=lambda each: each[0]):
+            now, last = max(now, arrival) + handling, step if arrival > now else last
+        return now, last
 
     def _advance(self, now: float, device: int, cause: StepId | None) -> None:
         """Start the device's next step if it can start now, and otherwise put it off."""
@@ -187,14 +223,18 @@ class _Simulator:
     def _post(self, edge: Edge, now: float) -> None:
         for destination in edge.destinations:
             link = self._topology.link(edge.source, destination)
-            sent = now + edge.repeats * edge.nbytes / link.bytes_per_second
-            if link.medium is not None:
-                sent += max(self._media[link.medium] - now, 0.0)
-                self._media[link.medium] = sent
-            self._messages[edge.index, destination] = Span(now, sent + edge.repeats * link.latency)
+            self._messages[edge.index, destination] = Span(now, self._carry(link, edge, now))
             for awaited in (edge.index, _ANY_SIGNAL) if edge.type is None else (edge.index,):
                 if (awaited, destination) in self._waiting:
                     heapq.heappush(self._ready, self._waiting.pop((awaited, destination)))
+
+    def _carry(self, link: Link, edge: Edge, now: float) -> float:
+        """When a message that is posted now arrives."""
+        sent = now + edge.repeats * edge.nbytes / link.bytes_per_second
+        if link.medium is not None:
+            sent += max(self._media[link.medium] - now, 0.0)
+            self._media[link.medium] = sent
+        return sent + edge.repeats * link.latency
 
     def _copying(self, edges: Iterable[Edge]) -> float:
         driver = self._topology.driver

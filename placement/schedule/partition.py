@@ -29,6 +29,7 @@ from placement.schedule.program import Edge, Recv, Send
 from placement.schedule.program_builder import ProgramBuilder
 from placement.schedule.relays import Relay
 from placement.schedule.schedule import Copy, Home, Quorum, Schedule
+from placement.schedule.trees import Tree, spanning_tree
 from placement.schedule.updates import Updates
 from placement.topology import DRIVER, Topology
 
@@ -129,7 +130,7 @@ class _Partitioner:
             self._materialise(node, device)
         for write in updates.staged:
             self._builder(_device(write)).stage(write)
-        self._vote_on_commit(sorted({_device(write) for write in writes}))
+        votes = self._vote_on_commit(sorted({_device(write) for write in writes}))
         for builder in self._builders.values():
             builder.commit(updates)
 
@@ -141,7 +142,18 @@ class _Partitioner:
             quorum = Quorum(
                 self._first.workers, self._first.count, self._peer_edges.get(self._quorum)
             )
-        return Schedule(programs, tuple(self._edges), fetch_types, self._homes(), written, quorum)
+        tree = spanning_tree(DRIVER, sorted(self._builders), self._topology)
+        return Schedule(
+            programs,
+            tuple(self._edges),
+            fetch_types,
+            self._homes(),
+            written,
+            quorum,
+            # A worker that may be dropped can pass nothing on.
+            start_tree=None if quorum or tree.is_flat else tree,
+            commit_tree=votes,
+        )
 
     def _add(self, items: Sequence[int | Nest], work: Sequence[Work]) -> None:
         for item in items:
@@ -316,22 +328,29 @@ class _Partitioner:
         )
         self._builder(_device(held)).send(edge, node.inputs[0])
 
-    def _vote_on_commit(self, writers: Sequence[int]) -> None:
-        """Have every device tell the first writer that it is ready, and that one decide."""
+    def _vote_on_commit(self, writers: Sequence[int]) -> Tree | None:
+        """Votes go up a tree to the first writer, whose decision comes down it to the others."""
         if not writers:
-            return
+            return None
         for device in writers:
             self._builder(device)  # One that only writes at the commit has none yet.
-        leader, *followers = writers
-        for device in sorted(self._builders.keys() - {leader, *self._first.workers}):
-            vote = self._add_edge(device, [leader])
-            self._builders[device].send(vote, None)
-            self._builders[leader].receive(vote, None)
-        if followers:
-            decision = self._add_edge(leader, followers)
-            self._builders[leader].send(decision, None)
-            for device in followers:
-                self._builders[device].receive(decision, None, decision=True)
+        voters = sorted(self._builders.keys() - {writers[0], *self._first.workers})
+        tree, waiting = spanning_tree(writers[0], voters, self._topology), set(writers)
+        for parent, children in reversed(list(tree.children.items())):
+            # Those with the fewest levels under them are ready first.
+            for child in sorted(children, key=lambda x: len(tree.subtree(x))):
+                vote = self._add_edge(child, [parent])
+                self._builders[child].send(vote, None)
+                self._builders[parent].receive(vote, None)
+            if not waiting.isdisjoint(children):
+                waiting.add(parent)
+        for parent, children in tree.children.items():
+            if followers := [child for child in children if child in waiting]:
+                decision = self._add_edge(parent, followers)
+                self._builders[parent].send(decision, None)
+                for device in followers:
+                    self._builders[device].receive(decision, None, decision=True)
+        return tree
 
     def _homes(self) -> dict[str, Home]:
         types: dict[str, TensorType] = {}

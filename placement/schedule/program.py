@@ -4,8 +4,9 @@
 
 Everything that can fail comes before `Commit`, and changes no variable without an `Undo`. Where
 several devices take part in a run that writes variables, they agree first, through edges that carry
-no tensor: each tells one leader that it is ready, and the leader answers with its decision. Workers
-that a run can do without (see `Quorum`) have no vote: `ReceiveFirst` hears from enough of them.
+no tensor: each tells one leader that it is ready, and the leader answers with its decision. Among
+many, both go by a `Tree`, in which a device votes once its children have. Workers that a run can do
+without (see `Quorum`) have no vote: `ReceiveFirst` hears from enough of them.
 
 The steps between a `Repeat` or a `When` and its `End` are a block, which the worker runs as often
 as it must. An edge in a loop has one slot like any other, so each iteration begins with a signal
@@ -127,7 +128,7 @@ class Recv:
     edge: int
     value: Value | None
     # It waits for the leader's decision. Having voted, a device may not give up by itself: only
-    # the leader's failure or death ends this wait, never a cancellation.
+    # the word of the one that took its vote, or a death, ends this wait, never a cancellation.
     decision: bool = False
 
 

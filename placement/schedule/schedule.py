@@ -9,6 +9,7 @@ from typing import NamedTuple
 from dataflow.core.shapes import TensorType
 from dataflow.primitives.boundary import Piece
 from placement.schedule.program import Edge, Program
+from placement.schedule.trees import Tree
 
 
 class Copy(NamedTuple):
@@ -108,6 +109,9 @@ class Schedule:
     quorum: Quorum | None = None
     # How to run the same step without waiting for it.
     overlap: Overlap | None = None
+    # The way of the order to start and of the reports, unless the driver tells each device itself.
+    start_tree: Tree | None = None
+    commit_tree: Tree | None = None  # the way of the votes, if it writes a variable
 
     def peak_bytes(self, device: int) -> int:
         """The most that a device needs at once, in any part of an asynchronous step too."""

@@ -13,6 +13,7 @@ host is a first level whose groups are hosts. A scheme's time is a fixed part an
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -114,6 +115,16 @@ class Schemes:
         saved = (len(group) - 1) * (across.handling_seconds + nbytes / across.bytes_per_second)
         hop = near.latency + len(group) * near.handling_seconds
         return saved > hop + (len(group) - 1) * nbytes / near.bytes_per_second
+
+    def fan_in(self, sources: Sequence[int], device: int) -> int:
+        """How many terms to sum on their way to one device, or 0 if it should take them all."""
+        if len(sources) <= _WIDTHS[0] or not switches.enabled("reduce_tree"):
+            return 0
+        link = self._topology.link(sources[-1], device)
+        hop = link.latency + self._topology.devices[device].rates.drain_seconds
+        width = min(_WIDTHS, key=lambda x: (hop + x * link.handling_seconds) / math.log(x))
+        saved = (len(sources) * (1 - 1 / width) - width) * link.handling_seconds
+        return width if saved > hop else 0
 
     def _candidates(self, devices: Sequence[int]) -> Iterator[Scheme]:
         slicings = [True] * switches.enabled("reduce_scatter")

@@ -66,6 +66,12 @@ class Collectives:
             if self.schemes.relays(device, group, estimate(terms[group[0]].type.nbytes)):
                 speaker = group[device % len(group)]
                 left[speaker] = self._combined([left.pop(d) for d in group], combine, speaker)
+        while width := self.schemes.fan_in(list(left), device):
+            groups = Level(width, sliced=False).groups(list(left), self._topology)
+            left = {
+                group[0]: self._combined([left[d] for d in group], combine, group[0])
+                for group in groups
+            }
         return self._combined(list(left.values()), combine, device)
 
     def reduce_scatter(self, terms: Mapping[int, Node], combine: Combine, split: Split) -> Spread:

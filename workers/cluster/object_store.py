@@ -99,6 +99,8 @@ class StoreWorkerEnd:
 
 
 class StoreDriverEnd:
+    hears_all = False
+
     def __init__(self, session: int, actors: Sequence[Any]) -> None:
         self._session, self._actors, self._job = session, tuple(actors), job()
         self._private_ray = private_ray.joined()

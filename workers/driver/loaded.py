@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,10 +11,11 @@ import numpy as np
 from dataflow.core.shapes import Shape
 from placement.schedule.program import Edge
 from placement.schedule.schedule import Schedule
+from placement.schedule.trees import Tree
 from placement.topology import DRIVER
 from workers.driver.sizer import Sizer
 from workers.runtime.assignment import Assignment
-from workers.transport.base import Payload, Transport
+from workers.transport.base import DriverTransport, Payload, Transport
 
 
 @dataclass(eq=False)
@@ -37,9 +38,11 @@ class Loaded:
     # If the Schedule has symbolic sizes: their values, which all the slots above are cut to.
     sizes: tuple[int, ...] = ()
     sizer: Sizer | None = None
+    tree: Tree | None = None  # the Schedule's way to start, if the transport allows it
+    _orders: tuple[object, Mapping[int, Payload]] | None = None  # after the `fed` that gave them
 
     @classmethod
-    def of(cls, schedule: Schedule, number: int, transport: Transport) -> Loaded:
+    def of(cls, schedule: Schedule, number: int, transport: DriverTransport) -> Loaded:
         slots = transport.slots(schedule.edges)
         feeds = [edge for edge in schedule.edges if edge.source == DRIVER]
         fed: dict[int, dict[int, np.ndarray]] = {x.device: {} for x in schedule.programs}
@@ -54,13 +57,17 @@ class Loaded:
             [_argument(edge, slots) for edge in schedule.edges if DRIVER in edge.destinations],
             dict(fed),
             [type.shape for type in schedule.fetch_types],
+            tree=_tree(schedule, transport),
         )
 
     @classmethod
-    def resizable(cls, schedule: Schedule, number: int, symbols: int) -> Loaded:
+    def resizable(
+        cls, schedule: Schedule, number: int, symbols: int, transport: DriverTransport
+    ) -> Loaded:
         """It has no slots until it is given sizes."""
         fed: dict[int, Payload] = {x.device: {} for x in schedule.programs}
-        return cls(number, schedule, {}, [], [], fed, (), sizer=Sizer(schedule, symbols))
+        sizer, tree = Sizer(schedule, symbols), _tree(schedule, transport)
+        return cls(number, schedule, {}, [], [], fed, (), sizer=sizer, tree=tree)
 
     def resize(self, sizes: tuple[int, ...], transport: Transport) -> None:
         """If the slots have to move, it is no longer `on_workers`."""
@@ -81,9 +88,21 @@ class Loaded:
         overlap = self.schedule.overlap
         return {name for step in overlap.steps for name in step.carried} if overlap else set()
 
+    def orders(self) -> Mapping[int, Payload]:
+        """The devices that the driver itself starts, each with the feeds of all below it."""
+        if self.tree is None:
+            return self.fed
+        if self._orders is None or self._orders[0] is not self.fed:
+            feeds = {
+                top: {x: slot for d in self.tree.subtree(top) for x, slot in self.fed[d].items()}
+                for top in self.tree.below(DRIVER)
+            }
+            self._orders = self.fed, feeds
+        return self._orders[1]
+
     def assignments(self) -> dict[int, tuple[int, Assignment]]:
         """Each device's arguments to `WorkerSession.load`."""
-        assignments = Assignment.all_of(self.schedule)
+        assignments = Assignment.all_of(self.schedule, self.tree)
         if sizer := self.sizer:
             assignments = [
                 replace(x, sizes=self.sizes, capacities=sizer.capacities) for x in assignments
@@ -98,6 +117,10 @@ class Loaded:
         for argument, part, slot in self.fetches:
             results[argument][part] = slot
         return results
+
+
+def _tree(schedule: Schedule, transport: DriverTransport) -> Tree | None:
+    return schedule.start_tree if schedule.start_tree and transport.hears_all else None
 
 
 def _argument(edge: Edge, slots: dict[int, np.ndarray]) -> tuple[int, Any, np.ndarray]:

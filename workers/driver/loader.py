@@ -15,7 +15,7 @@ from workers.driver.loaded import Loaded
 from workers.driver.variables import Variables
 from workers.driver.worker_group import WorkerGroup
 from workers.support.headroom import TO_SEND, require_headroom
-from workers.transport.base import Transport
+from workers.transport.base import DriverTransport
 
 # Enough for training, evaluation and a few batch sizes of each. Temporaries are shared among them.
 LOADED_SCHEDULES = 32
@@ -25,7 +25,7 @@ class Loader:
     def __init__(
         self,
         worker_group: WorkerGroup,
-        transport: Transport,
+        transport: DriverTransport,
         variables: Variables,
         drain: Callable[[], None],
     ) -> None:
@@ -161,7 +161,7 @@ class Loader:
         if len(self._loaded) >= LOADED_SCHEDULES:
             self._unload(next(iter(self._loaded.values())))
         if sizes:
-            loaded = Loaded.resizable(schedule, next(self._numbers), len(sizes))
+            loaded = Loaded.resizable(schedule, next(self._numbers), len(sizes), self._transport)
         else:
             loaded = Loaded.of(schedule, next(self._numbers), self._transport)
         self._loaded[id(schedule)] = loaded

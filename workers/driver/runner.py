@@ -24,6 +24,7 @@ from workers.driver.variables import Initial, Variables
 from workers.driver.worker_group import WorkerGroup
 from workers.transport.base import (
     ABSENT,
+    ALL_DONE,
     CANCEL,
     DONE,
     FAILED,
@@ -189,7 +190,7 @@ class Runner:
             self._unreported, self.in_doubt = set(loaded.fed), loaded.schedule
             if quorum:
                 self._start_quorum(quorum, absent)
-            for device, payload in loaded.fed.items():
+            for device, payload in loaded.orders().items():
                 if device not in absent:
                     post(device, kind, self.runs, loaded.number, payload)
             self._await_reports(loaded)
@@ -244,12 +245,16 @@ class Runner:
     def _await_reports(self, loaded: Loaded | None) -> None:
         """With no `loaded`, the run was abandoned, and how it ended is of no interest."""
         unreported, stopped = self._unreported, False
+        tree = self._last and self._last.tree
         began = now = monotonic()
         pause = began + self.worker_group.next_tick()
         while unreported:
             for kind, run, source, prepared, payload in self._transport.receive(pause - now):
                 if kind == GONE:
                     raise self.worker_group.died(source)
+                if kind == ALL_DONE and run == self.runs and tree:
+                    kind = DONE
+                    unreported.difference_update(tree.subtree(source)[1:])
                 if run != self.runs or source not in unreported:
                     self.pending.record_report(source, run, kind)
                     continue
@@ -267,6 +272,9 @@ class Runner:
                 if kind == FAILED:
                     self._cancel()
                     raise self.error_of(source)
+                if tree and kind != DONE and not stopped:
+                    # Those above it would wait for ever to report for it.
+                    self._cancel()
                 stopped |= kind != DONE
                 for edge in payload:
                     loaded.slots[edge][:] = payload[edge]

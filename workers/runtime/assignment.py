@@ -2,10 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from placement.schedule.program import Edge, Program, Recv
 from placement.schedule.schedule import Quorum, Schedule
+from placement.schedule.trees import Tree
+from placement.topology import DRIVER
+
+
+class Branch(NamedTuple):
+    """A device's place in the tree that starts a run."""
+
+    parent: int
+    children: Mapping[int, frozenset[int]]  # each with all that it speaks for, itself included
 
 
 @dataclass(frozen=True)
@@ -14,20 +25,23 @@ class Assignment:
 
     program: Program
     edges: tuple[Edge, ...]
-    peers: frozenset[int]
-    decisions: frozenset[int]  # the edges by which a leader commits the others
+    peers: frozenset[int]  # those that it tells if it leaves a run
+    decisions: frozenset[int]  # the edges by which the leader's decision travels
     writes: bool  # whether the run, on any device, writes a variable
     quorum: Quorum | None = None
     # If it has symbolic sizes: their latest values, and the room in each slot that varies.
     sizes: tuple[int, ...] = ()
     capacities: tuple[int, ...] = ()
+    votes_for: frozenset[int] = frozenset()  # itself, and those whose votes reach it
+    branch: Branch | None = None
 
     @property
     def may_lag(self) -> bool:
         return self.quorum is not None and self.program.device in self.quorum.workers
 
     @classmethod
-    def all_of(cls, schedule: Schedule) -> list[Assignment]:
+    def all_of(cls, schedule: Schedule, tree: Tree | None = None) -> list[Assignment]:
+        """`tree` is the way by which the driver will start them."""
         devices = frozenset(program.device for program in schedule.programs)
         decisions = frozenset(
             step.edge
@@ -37,8 +51,19 @@ class Assignment:
         )
         writes, quorum = bool(schedule.written), schedule.quorum
         spare = frozenset(quorum.workers if quorum else ())
+        votes = schedule.commit_tree or Tree(DRIVER, {})
+        voters, parents = votes.parents(), tree.parents() if tree else {}
         assignments = []
         for program in schedule.programs:
-            peers = devices - (spare if program.device in spare else {program.device})
-            assignments.append(cls(program, schedule.edges, peers, decisions, writes, quorum))
+            device, branch = program.device, None
+            if tree:
+                # The driver cancels the run, which stops all but those that have voted.
+                peers = frozenset([*votes.below(device), voters.get(device, device)]) - {device}
+                below = {child: frozenset(tree.subtree(child)) for child in tree.below(device)}
+                branch = Branch(parents[device], below)
+            else:
+                peers = devices - (spare if device in spare else {device})
+            assignment = cls(program, schedule.edges, peers, decisions, writes, quorum)
+            votes_for = frozenset(votes.subtree(device))
+            assignments.append(replace(assignment, votes_for=votes_for, branch=branch))
         return assignments

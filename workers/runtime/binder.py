@@ -40,12 +40,13 @@ from placement.schedule.program import (
 from placement.topology import DRIVER
 from workers.backends.base import Backend, Call, Memory, OverlappingBackend
 from workers.runtime.actions import call_on_host
-from workers.runtime.assignment import Assignment
+from workers.runtime.assignment import Assignment, Branch
 from workers.runtime.blocks import Action, Decider
 from workers.runtime.kept import Keeping
-from workers.runtime.mailbox import Mailbox
+from workers.runtime.mailbox import Mailbox, Relay
 from workers.runtime.overlap import Overlap
 from workers.runtime.sizing import Sizing
+from workers.runtime.slot_layout import edge_of_sizes
 from workers.support.headroom import require_headroom
 
 # A run looks for a cancellation whenever its kernels have touched this many bytes: some
@@ -105,6 +106,10 @@ class Binder:
         self.all_fetches = self._payload(edge.index for edge in fetches)
         device = assignment.program.device
         self.own_fetches = self._payload(x.index for x in fetches if x.source == device)
+        self._voted_fetches = self._payload(
+            x.index for x in fetches if x.source in assignment.votes_for
+        )
+        self.relay = assignment.branch and self._relay(assignment.branch)
 
     def bind(self, kept: Keeping) -> tuple[list[list[Action]], list[list[Action]]]:
         """Each step's actions: in a run that derives what is kept, and in a later one."""
@@ -167,9 +172,24 @@ class Binder:
 
     def _payload(self, edges: Iterable[int]) -> dict[int, np.ndarray]:
         payload = {edge: self._slots[edge] for edge in edges}
-        if self._sizing and any(varies(self._edges[edge].nbytes) for edge in payload):
+        known = (self._edges[edge] for edge in payload if edge in self._edges)
+        if self._sizing and any(varies(edge.nbytes) for edge in known):
             self._sizing.follow(payload)
         return payload
+
+    def _relay(self, branch: Branch) -> Relay:
+        edges, device = self._assignment.edges, self._assignment.program.device
+        sizes = [edge_of_sizes(edges, 0).index] if self._sizing else []
+        fed = [edge for edge in edges if edge.source == DRIVER]
+        feeds = {
+            child: self._payload(
+                [*sizes, *(x.index for x in fed if not below.isdisjoint(x.destinations))]
+            )
+            for child, below in branch.children.items()
+        }
+        sources = frozenset([device]).union(*branch.children.values())
+        fetches = self._payload(x for x in self.all_fetches if self._edges[x].source in sources)
+        return Relay(branch.parent, feeds, fetches)
 
     def _call(self, step: Launch) -> Call:
         return Call(
@@ -300,7 +320,7 @@ class Binder:
             deciding = step.edge in self._assignment.decisions
             # A run that has committed is never made again, so its fetches must outlive any worker.
             # They go with the votes and the decision, and whoever commits has them all.
-            payload = self.all_fetches if deciding else self.own_fetches
+            payload = self.all_fetches if deciding else self._voted_fetches
             yield from self._prepare_commit(self._assignment.peers if deciding else self._leaders)
         elif self._is_in_slot(step.value, step.edge):
             yield from self._drain()

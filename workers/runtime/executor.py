@@ -85,7 +85,7 @@ class Executor:
         else:
             self._sources = []
         self.fetches, self.all_fetches = binder.own_fetches, binder.all_fetches
-        self._undo_log = binder.undo_log
+        self.relay, self._undo_log = binder.relay, binder.undo_log
 
     def resize(self, sizes: tuple[int, ...], before_compiling: Callable[[], None]) -> bool:
         """Whether it can run at these values of its symbolic sizes. If not, it must be released."""

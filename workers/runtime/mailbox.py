@@ -5,12 +5,14 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import sleep
+from typing import NamedTuple
 
 import numpy as np
 
 from placement.topology import DRIVER
 from workers.transport.base import (
     ABSENT,
+    ALL_DONE,
     ASK,
     CANCEL,
     DONE,
@@ -32,6 +34,14 @@ class Stopped(Exception):
     """The run cannot go on, for a reason that the driver hears from someone else."""
 
 
+class Relay(NamedTuple):
+    """What a worker passes on in the tree that starts a run."""
+
+    parent: int
+    feeds: Mapping[int, Payload]  # for each child, and all below it
+    fetches: Payload  # its own, and those of all below it
+
+
 class Mailbox:
     def __init__(self, transport: Transport, device_lock: threading.Lock) -> None:
         self._transport = transport
@@ -41,12 +51,15 @@ class Mailbox:
         self._report = DONE
         self._was_prepared = False
         self._order: Message | None = None
-        # The latest run heard of, which is the one that the next four describe.
+        # The latest run heard of, which is the one that the next six describe.
         self._latest = 0
         self._arrived: dict[int, int] = {}  # how many of each edge's messages are still to be taken
         self._absent: set[int] = set()
         self._payload: dict[int, np.ndarray] = {}
         self._stopped: set[int] = set()
+        self._done_below: dict[int, Payload] = {}  # the children that are ALL_DONE, with fetches
+        # Until it has reported a run that came by the tree. A CANCEL ends that.
+        self._relay: Relay | None = None
         self._may_abort: frozenset[int] | None = None
         self._closed = False
         # The edge that this worker is blocked on, for other threads to read.
@@ -72,6 +85,13 @@ class Mailbox:
         kind, self._run, _, plan, _ = self._order
         return kind, plan
 
+    def pass_on(self, relay: Relay, kind: int, plan: int) -> None:
+        """Start the workers below this one, whose reports it is then to gather."""
+        self._relay = relay
+        for child, feeds in relay.feeds.items():
+            self.unload_all(feeds)
+            self._transport.post(child, kind, self._run, plan, feeds)
+
     def end(self, report: int, payload: Payload, peers: Iterable[int]) -> None:
         self._ended, self._report = self._run, report
         self._was_prepared = self._may_abort is not None
@@ -80,6 +100,10 @@ class Mailbox:
             self._order = None
         if self._latest == self._run:
             self._payload.clear()
+        if self._relay and report == DONE and DRIVER not in self._stopped:
+            self._report_subtree(self._relay)
+            return
+        self._relay = None
         if self._closed and report != DONE:
             # It may have left after its vote. With no report, the driver keeps the run in doubt.
             return
@@ -113,7 +137,7 @@ class Mailbox:
 
     def read_arrivals(self, edge: int, slot: np.ndarray, workers: Sequence[int]) -> None:
         """Learn from another device's `wait_for_first` which workers were dropped."""
-        arrivals = self._payload.get(edge, slot)
+        arrivals = self.peek(edge, slot)
         self._absent = {worker for worker, came in zip(workers, arrivals, strict=True) if not came}
 
     def unless_absent(self, worker: int, actions: Sequence[Callable[[], object]]) -> None:
@@ -123,6 +147,10 @@ class Mailbox:
     def take(self, edge: int, slot: np.ndarray) -> np.ndarray:
         """The bytes of an edge that has arrived, wherever they are."""
         return self._payload.pop(edge, slot)
+
+    def peek(self, edge: int, slot: np.ndarray) -> np.ndarray:
+        """The same, leaving them to be taken."""
+        return self._payload.get(edge, slot)
 
     def unload(self, edge: int, slot: np.ndarray) -> None:
         """Put in its slot a tensor that came with a message, if it did."""
@@ -158,6 +186,15 @@ class Mailbox:
         if stopped or self._closed or self._latest != self._run:
             raise Stopped
 
+    def _report_subtree(self, relay: Relay) -> None:
+        """Never waits. It is tried again as each child reports, while this worker is idle."""
+        if len(self._done_below) == len(relay.feeds):
+            for fetches in self._done_below.values():
+                for edge in fetches:
+                    relay.fetches[edge][:] = fetches[edge]
+            self._relay, self._done_below = None, {}
+            self._transport.post(relay.parent, ALL_DONE, self._run, 0, relay.fetches)
+
     def _sleep(self, edge: int) -> None:
         self.raise_if_stopped()
         # Two Sessions could each hold one device and wait for the other, if waiting held it.
@@ -178,17 +215,25 @@ class Mailbox:
                 if kind == GONE:
                     self._closed = True
                 elif kind in (CANCEL, ASK) and run == self._ended:
+                    # Once the driver has this, the slots may be another run's.
                     prepared = int(self._was_prepared)
+                    self._relay = self._relay if self._run != run else None
                     self._transport.post(DRIVER, self._report, run, prepared, NO_PAYLOAD)
+                elif kind == ALL_DONE and self._relay and run == self._run:
+                    self._done_below[source] = payload
+                    self._report_subtree(self._relay)
                 continue
             if run > self._latest:
                 self._latest = run
                 self._arrived, self._payload, self._stopped, self._absent = {}, {}, set(), set()
+                self._done_below = {}
             if kind in _ORDERS and (self._order is None or run >= self._order[1]):
                 self._order = message
             if run < self._latest:
                 continue
-            if payload:
+            if kind == ALL_DONE:
+                self._done_below[source] = payload
+            elif payload:
                 self._payload.update(payload)
             if kind == EDGE:
                 self._arrived[subject] = self._arrived.get(subject, 0) + 1

@@ -252,6 +252,8 @@ class WorkerSession:
                 self._mailbox.raise_if_stopped()
                 self._backend.require_device()
                 executor = self._ready(plan, self._assignments[plan].sizes and self._sizes(plan))
+                if executor.relay:
+                    self._mailbox.pass_on(executor.relay, kind, plan)
                 if kind == START:
                     executor.run()
                 else:
@@ -282,7 +284,7 @@ class WorkerSession:
             if executor
             else self.transport.slots([edge_of_sizes(assignment.edges, count)])
         )
-        return struct.unpack(f"<{count}q", self._mailbox.take(edge, slots[edge]).data)
+        return struct.unpack(f"<{count}q", self._mailbox.peek(edge, slots[edge]).data)
 
     def _ready(self, plan: int, sizes: tuple[int, ...]) -> Executor:
         if sizes:

@@ -6,6 +6,9 @@ Runs are numbered from 1. Every worker in a run ends it with one report (DONE, F
 and the driver begins no run before it holds all the reports of the last. So one slot for each edge
 is enough, and a message about an earlier run can always be dropped.
 
+Among many workers, START goes down a tree and ALL_DONE comes up it. That is only for a run that
+goes well: any other report, a CANCEL and the reports that answer it go straight to their readers.
+
 The driver may leave two kinds of worker behind: one that a `Quorum` can do without, and one whose
 program has no edge. Such a worker gives up its run on hearing of a later one, and reports only the
 last that it was ordered to run.
@@ -35,10 +38,11 @@ STOPPED = 6  # the source has left the run, and will send nothing more in it
 GONE = 7  # made by a transport: the source has died, or the Session is closing
 ABSENT = 8  # the worker `subject` is too far behind to take part in this run: send it nothing
 ASK = 9  # if the run has ended, report it again
+ALL_DONE = 10  # the source is DONE, and so is every worker below it in the tree
 # Between runs, for a worker on another host. The transport itself replies.
-PUT = 10  # put the payload in the window
-GET = 11  # send the first `subject` bytes of the window
-REPLY = 12
+PUT = 11  # put the payload in the window
+GET = 12  # send the first `subject` bytes of the window
+REPLY = 13
 
 # Slots' bytes, by edge. Empty when they are in the receiver's slots already.
 Payload: TypeAlias = Mapping[int, np.ndarray]
@@ -88,6 +92,9 @@ class Ticket(Protocol):
 
 
 class DriverTransport(Transport, Protocol):
+    # Whether it hears from a worker that it did not itself tell to start, as a tree needs.
+    hears_all: bool
+
     def ticket(self, device: int) -> Ticket: ...
 
     def admit(self) -> None:

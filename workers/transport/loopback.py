@@ -82,6 +82,8 @@ class LoopbackWorkerEnd(_End):
 
 
 class LoopbackDriverEnd(_End):
+    hears_all = True
+
     def __init__(self, devices: Collection[int], call: Call) -> None:
         self._secret, self._call = secrets.token_hex(32).encode(), call
         super().__init__(DRIVER, self._secret, watched=devices)

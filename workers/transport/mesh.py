@@ -129,6 +129,7 @@ class MeshWorkerEnd(_End):
 
 class MeshDriverEnd(_End):
     _local: SharedDriverEnd
+    hears_all = True
 
     def __init__(
         self,

@@ -223,6 +223,8 @@ class SharedWorkerEnd(_End):
 
 
 class SharedDriverEnd(_End):
+    hears_all = True
+
     def __init__(self, workers_spin: Mapping[int, bool], driver_spins: Spins | None = None) -> None:
         """`workers_spin` has an entry for each device of this host."""
         super().__init__(DRIVER, spin=False)

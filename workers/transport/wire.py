@@ -31,6 +31,7 @@ from placement.schedule.program import Edge
 from placement.topology import DRIVER
 from workers.transport.base import (
     ABSENT,
+    ALL_DONE,
     ASK,
     CANCEL,
     DONE,
@@ -56,8 +57,8 @@ _CONNECT_SECONDS = 5.0
 _KEEPALIVE_SECONDS = 60
 
 _FROM_DRIVER = frozenset([START, START_TIMED, CANCEL, ABSENT, ASK, PUT, GET])
-_TO_DRIVER = frozenset([DONE, FAILED, STOPPED, REPLY])
-_BETWEEN_WORKERS = frozenset([EDGE, STOPPED])
+_TO_DRIVER = frozenset([DONE, ALL_DONE, FAILED, STOPPED, REPLY])
+_BETWEEN_WORKERS = frozenset([EDGE, STOPPED, START, START_TIMED, ALL_DONE])
 # As plain integers: arithmetic on pyzmq's enumerations costs a microsecond.
 _MORE, _NOW = int(zmq.SNDMORE), int(zmq.NOBLOCK)
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)

@@ -13,7 +13,7 @@ from dataflow.core.shapes import TensorType
 from placement.schedule.program import Edge
 from placement.topology import DRIVER
 from workers.transport import wire
-from workers.transport.base import DONE, EDGE, GONE, START
+from workers.transport.base import CANCEL, DONE, EDGE, GONE, START
 from workers.transport.wire import ENTRY, HEADER, Wire
 
 SECRET = b"the secret"
@@ -92,7 +92,7 @@ def test_bytes_that_are_not_zeromq_stop_nothing(pair):
         [HEADER.pack(EDGE, 1, 0, 3) + ENTRY.pack(3, 8), bytes(8)],
         [HEADER.pack(EDGE, 1, 0, 3) + ENTRY.pack(3, 1 << 60), bytes(16)],
         [HEADER.pack(EDGE, 1, 0, 9) + ENTRY.pack(9, 16), bytes(16)],
-        *([HEADER.pack(kind, 1, 0, 0)] for kind in (START, DONE, GONE, 99)),
+        *([HEADER.pack(kind, 1, 0, 0)] for kind in (CANCEL, DONE, GONE, 99)),
         *([HEADER.pack(START, 1, source, 0)] for source in (DRIVER, 7)),
     ],
 )
