@@ -32,6 +32,7 @@ from workers.backends.base import Backend, Call, OverlappingBackend
 from workers.backends.gpu import GpuBackend
 from workers.backends.opencl import OpenCLBackend
 from workers.backends.staging import LARGEST_BLOCK
+from workers.codegen.attention import gpu as gpu_attention
 from workers.codegen.contraction import packing
 from workers.codegen.gpu.instructions import MATRIX_INSTRUCTIONS
 from workers.codegen.gpu.subgroups import SHUFFLES
@@ -106,8 +107,8 @@ def _products(given: _Inputs) -> list[df.Tensor]:
     return [hidden, df.matmul(given.whole(2051, 19), given.whole(2051, 21), transpose_a=True)]
 
 
-def _attention(given: _Inputs) -> list[Any]:
-    rows = (df.cast(given.real(1, 80, 2, 16, dtype="bfloat16"), "float32") for _ in range(4))
+def _attention(given: _Inputs, dtype: str = "float32") -> list[Any]:
+    rows = (df.cast(given.real(1, 80, 2, 16, dtype=dtype), "float32") for _ in range(4))
     query, key, value, grad = rows
     output = df.nn.dot_product_attention(query, key, value, is_causal=True)
     return [output, *df.gradients(output, [query, key, value], grad)]
@@ -162,6 +163,13 @@ def _updates_in_place(given: _Inputs) -> list[df.Tensor | df.Operation]:
     return [df.assign(weights, weights * 0.5 + given.whole(301)).op]
 
 
+def _batches(given: _Inputs) -> list[df.Tensor | df.Operation]:
+    """Two sums that end in one launch, and two updates that share another."""
+    weights = [df.Variable(np.ones(size, np.float32)) for size in (12, 1028)]
+    updates = (df.assign(x, x + given.whole(*x.shape.as_list())).op for x in weights)
+    return [*(df.reduce_sum(given.whole(1024, 12), 0) for _ in range(2)), *updates]
+
+
 def _bfloat16_pairs(given: _Inputs) -> list[df.Tensor]:
     """Each way of packing each operand, with odd and even sums. They are exact until rounded."""
 
@@ -184,7 +192,7 @@ def _matrix_instruction(given: _Inputs) -> list[df.Tensor]:
         df.matmul(bfloat16(45, 37), bfloat16(45, 22), transpose_a=True),
         df.nn.conv2d(bfloat16(2, 7, 6, 8), bfloat16(3, 2, 8, 24), 1, "SAME"),
         # Its weights are rounded to bfloat16, so only its first two digits are compared.
-        *(x * 1e-3 for x in _attention(given)),
+        *(x * 1e-3 for x in _attention(given, "bfloat16")),
     ]
 
 
@@ -198,7 +206,9 @@ def _shuffle(given: _Inputs) -> list[df.Tensor]:
 
 
 # For each name that `backends/features.py` can give, a graph whose kernels use that feature.
+# A GPU's attention is checked likewise, so that a model without any does not wait for that.
 FEATURES: dict[str, Callable[[_Inputs], Sequence[Any]]] = {
+    gpu_attention.PLAIN: _attention,
     packing.INSTRUCTION: _bfloat16_pairs,
     **dict.fromkeys(MATRIX_INSTRUCTIONS, _matrix_instruction),
     **dict.fromkeys(SHUFFLES, _shuffle),
@@ -309,6 +319,7 @@ def _checks(backend: Backend, hardware: Hardware) -> Iterator[tuple[str, Callabl
     if hardware.kind == "CPU":
         yield check(_cpu_algorithms)
     else:
+        yield check(_batches)
         yield "full tiles", lambda: _run_on_one_unit(backend, device)
     if hardware.float64:
         yield check(_float64)
@@ -329,7 +340,8 @@ def run_feature(described: str, schedule: str, name: str) -> Iterator[tuple[str,
     assert isinstance(opened, OpenCLBackend)
     target = replace(opened.target, schedule=schedule, compute_units=1, features=(name,))  # type: ignore[arg-type]
     backend = OpenCLBackend(opened.device, own_memory=not opened.uses_host_memory, target=target)
-    return _outcomes([(name, lambda: _run_feature(backend, _planned_as(backend, hardware), name))])
+    device = replace(_planned_as(backend, hardware), forced_schedule=schedule)
+    return _outcomes([(name, lambda: _run_feature(backend, device, name))])
 
 
 def _run_feature(backend: OpenCLBackend, device: Device, name: str) -> None:

@@ -67,7 +67,7 @@ class _Counting(NumpyBackend):
     def working_bytes(self, kernel: object) -> int:
         return 0
 
-    def pin(self, host: np.ndarray) -> Callable[[], None]:
+    def pin(self, *hosts: np.ndarray) -> Callable[[], None]:
         return lambda: None
 
     def flush(self) -> None:

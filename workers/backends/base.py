@@ -114,7 +114,7 @@ class OverlappingBackend(Backend, Protocol):
     def start_write(self, memory: Memory, array: np.ndarray) -> None:
         """As `write`, but the array may not change until `finish`."""
 
-    def pin(self, host: np.ndarray) -> Callable[[], None]:
+    def pin(self, *hosts: np.ndarray) -> Callable[[], None]:
         """Spare copies of these bytes their staging, if it can. The function ends that."""
 
     def flush(self) -> None:

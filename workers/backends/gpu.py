@@ -14,7 +14,6 @@ the transport, that slot is the pinned block.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -72,11 +71,10 @@ class GpuBackend(OpenCLBackend):
             events.pop(memory.int_ptr, None)
         super().release(memory)
 
-    def pin(self, host: np.ndarray) -> Callable[[], None]:
-        if host.nbytes >= SMALLEST_PINNED and self.pins_slots:
-            # A driver limits what may be pinned, and staging still works past that.
-            with suppress(cl.Error), self._health:
-                return partial(self._unpin, self._pins.add(host))
+    def pin(self, *hosts: np.ndarray) -> Callable[[], None]:
+        if (large := [x for x in hosts if x.nbytes >= SMALLEST_PINNED]) and self.pins_slots:
+            with self._translated("pin the host's memory"), self._health:
+                return partial(self._unpin, self._pins.add(*large))
         return lambda: None
 
     @cached_property

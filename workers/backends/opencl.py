@@ -72,6 +72,7 @@ def target_of(device: cl.Device, schedule: str | None = None) -> Target:
         float64="cl_khr_fp64" in device.extensions.split(),
         driver=next((short for name, short in _DRIVERS.items() if name in platform), ""),
         vendor=vendors.vendor_of(device),
+        has_fma=is_cpu or bool(device.single_fp_config & cl.device_fp_config.FMA),
     )
     return replace(target, features=tuple(features.offered(device, target)))
 

@@ -153,7 +153,9 @@ def gpu_width(size: int, lane: Counter, stores: Sequence[Store]) -> int:
             )
             if is_guarded or stride is None or not surely_equal(stride, 1):
                 return 1
-    return loops.vector_width(_GPU_WIDTH, lane, values)
+    # A pool holds a whole window's vectors in registers.
+    folds = any(isinstance(part, Fold) for part in walk(values))
+    return loops.vector_width(_GPU_WIDTH // 2 if folds else _GPU_WIDTH, lane, values)
 
 
 def _on_gpu(kernel: Kernel, target: Target, axes: list[Axis], stores: list[Store]) -> Stage:

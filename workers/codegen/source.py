@@ -64,6 +64,7 @@ class Target:
     # The vendor-specific paths that a generator may take. See `workers/backends/features.py`.
     features: tuple[str, ...] = ()
     vendor: str = ""  # for a GPU, "nvidia", "amd" or "intel" if it is one of theirs
+    has_fma: bool = True  # otherwise its driver's `fma` is a long function of integers
 
     @property
     def is_clang(self) -> bool:

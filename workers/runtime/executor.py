@@ -175,7 +175,7 @@ class Executor:
     def _pin_slots(self, backend: OverlappingBackend, assignment: Assignment) -> None:
         device = assignment.program.device
         own = {x.slot for x in assignment.edges if device in (x.source, *x.destinations)}
-        self._unpins += (backend.pin(self.slots[edge]) for edge in own)
+        self._unpins.append(backend.pin(*(self.slots[edge] for edge in own)))
 
     def _begin(self) -> int:
         for block in self._written:

@@ -180,10 +180,13 @@ function costliest({ plan, analysis, trace }) {
     .sort((a, b) => length(b, trace) - length(a, trace));
   const row = (kernel) => {
     const op = analysis.titles[kernel.device][kernel.index];
+    // A GPU's batch does the work of many variables, and bears the name of only one.
+    const others = kernel.step.ops.length - 1;
+    const more = others > 0 && ` and ${count(others, "other op")}`;
     return h(
       "tr",
       {},
-      h("td", { class: "name" }, link({ view: "graph", op }, op)),
+      h("td", { class: "name" }, link({ view: "graph", op }, op), more),
       h("td", {}, chip(plan, kernel.device)),
       [analysis.predicted, analysis.measured].map((timed) =>
         h("td", { class: "number" }, duration(length(kernel, timed))),

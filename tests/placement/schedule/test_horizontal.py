@@ -1,11 +1,14 @@
 """Before its commit, a GPU's casts of weights share launches, and so do the ends of its sums."""
 
+import json
+
 import numpy as np
 import pytest
 
 import dataflow as df
 from dataflow.primitives.elementwise import Cast, add
 from dataflow.primitives.reduction import Reduce
+from placement.pipeline import make_plan
 from placement.schedule.program import Launch
 from tests.placement.schedule.test_batches import joined
 from tests.workers.codegen.harness import backend, case, check, given, node, oclgrind_report
@@ -66,6 +69,25 @@ def test_the_parts_of_all_the_column_sums_are_added_in_one_launch(run_as_gpu, ro
     # A normalisation's two sums and the bias's below it share their first launch.
     assert max(len(x.outputs) for x in sums if x.members == 1) == 3
     assert_close(found, expected)
+
+
+def test_a_stored_plan_keeps_its_batches_and_lists_all_their_ops(
+    run_as_gpu, stored_results, local_session, monkeypatch
+):
+    run = normalised_layers(256)
+    kernels, expected = run_as_gpu(*run)
+
+    def unless_a_step(computation, *others):
+        assert not computation.feed_types
+        return make_plan(computation, *others)
+
+    monkeypatch.setattr("workers.planning.stored_plans.make_plan", unless_a_step)
+    again, found = run_as_gpu(*run)
+    assert again == kernels and sum(x.members > 1 for x in again) > 1
+    assert_close(found, expected, 0)
+    described = json.loads(local_session(devices=[NUMPY]).plan(*run).to_json())
+    listed = {op for step in described["programs"][0]["steps"] for op in step["ops"]}
+    assert all(any(x.op.name in op for op in listed) for x in df.trainable_variables())
 
 
 @pytest.mark.long

@@ -1,5 +1,6 @@
 """Copies that overlap kernels, on a CPU's driver. An event holds a queue back, as work would."""
 
+import mmap
 import threading
 
 import numpy as np
@@ -126,6 +127,42 @@ def test_a_pinned_slot_is_copied_where_it_lies(device, monkeypatch):
     backend.start_write(x, slot)
     assert backend.staging.nbytes > 0
     np.testing.assert_array_equal(contents(backend, x), -VALUES)
+
+
+def test_no_page_is_pinned_twice_though_plans_overlay_their_slots(device, monkeypatch):
+    monkeypatch.setattr(pinning, "SMALLEST_PINNED", 4096)
+    monkeypatch.setattr(gpu, "SMALLEST_PINNED", 4096)
+    backend, x, y, negate = device
+    backend.pins_slots, make, held = True, cl.Buffer, {}
+
+    class Refusing(make):
+        def __init__(self, context, flags, hostbuf):
+            first, last = (
+                (hostbuf.ctypes.data + at) // mmap.PAGESIZE for at in (0, hostbuf.nbytes - 1)
+            )
+            assert all(last < a or b < first for a, b in held.values())
+            super().__init__(context, flags, hostbuf=hostbuf)
+            held[self.int_ptr] = first, last
+
+        def release(self):
+            del held[self.int_ptr]
+            super().release()
+
+    monkeypatch.setattr(cl, "Buffer", Refusing)
+    size, segment = VALUES.nbytes, np.frombuffer(mmap.mmap(-1, 8 * VALUES.nbytes), np.uint8)
+    plans = [(128, size + 128, 6 * size), (size // 2,), (size * 3 // 2,)]
+    unpins = [backend.pin(*(segment[at : at + size] for at in plan)) for plan in plans]
+    for starts, unpin, spans in zip(plans, unpins, (2, 1, 1), strict=True):
+        assert len(held) == spans
+        slot = segment[starts[0] : starts[0] + size].view(VALUES.dtype)
+        slot[:] = VALUES
+        backend.start_write(x, slot)
+        negate()
+        backend.start_read(y, slot).wait()
+        backend.finish()
+        np.testing.assert_array_equal(slot, -VALUES)
+        unpin()
+    assert not held and backend.staging.nbytes == 0
 
 
 def test_kernels_are_flushed_in_batches_that_grow(device, monkeypatch):

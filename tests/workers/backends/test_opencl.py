@@ -104,6 +104,7 @@ def test_a_gpu_gets_plain_opencl_c_whoever_makes_its_driver():
         vendor_id=0x8086,
         max_work_group_size=512,
         max_work_item_sizes=[512] * 3,
+        single_fp_config=cl.device_fp_config.FMA,
         local_mem_size=64 << 10,
         extensions="",
     )

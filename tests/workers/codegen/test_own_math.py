@@ -24,6 +24,16 @@ def test_our_functions_are_within_three_ulps_and_the_same_in_any_width():
         np.testing.assert_array_equal(got, other)
 
 
+def test_they_are_as_close_on_a_device_that_has_no_fma():
+    x = np.concatenate([np.linspace(-87, 87, 50_001), np.linspace(-5, 5, 50_000)]).astype("f")
+    one = case(*(node(function, given(x)) for function in EXACT))
+    (found,) = run(backend("gpu", has_fma=False), [one])
+    assert not np.array_equal(found, run(backend("gpu"), [one])[0])
+    for (function, exact), got in zip(EXACT.items(), found, strict=True):
+        want = exact(x.astype(np.float64))
+        assert np.max(abs(got - want) / np.spacing(np.float32(abs(want)))) < 3, function
+
+
 def test_they_can_be_switched_off(monkeypatch):
     def source(length):
         return backend("cpu").source(case(node(each.tanh, given(np.ones(length, "f")))).kernel)

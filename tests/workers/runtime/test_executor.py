@@ -33,9 +33,9 @@ class Gpu(NumpyBackend):
     def start_write(self, memory, array):
         self.write(memory, array)
 
-    def pin(self, host):
-        self.pinned.append(host.nbytes)
-        return lambda: self.pinned.remove(host.nbytes)
+    def pin(self, *hosts):
+        self.pinned.append(nbytes := sum(x.nbytes for x in hosts))
+        return lambda: self.pinned.remove(nbytes)
 
     def flush(self):
         pass

@@ -53,6 +53,8 @@ from workers.codegen.source import Stage, index_type, render
 
 # What the blocks are suited to, where a length is symbolic.
 _USUAL_LENGTH = 1024
+# The name of the check that a device must pass before it runs these with no matrix instruction.
+PLAIN = "attention"
 
 
 def generate(jobs: Jobs) -> tuple[Stage, ...]:
@@ -144,6 +146,7 @@ class _Launch:
         heads = sizes.batch * (sizes.groups if self._by_sources else sizes.heads)
         groups = heads * ceil_div(self._lengths[0], shape.own) * shape.slices(self._work)
         label = "attention_by_sources" if self._by_sources else "attention_by_targets"
+        text = replace(text, features=text.features or (PLAIN,))
         sized_as = (groups * shape.items,), (shape.items,)
         return text.into(Stage(label, text.body, *sized_as, inputs=jobs.inputs))
 

@@ -12,7 +12,12 @@ INLINE {{ F }} exp_parts_{{ F }}({{ F }} x, {{ I }} *k)
 {
     // Adding 1.5 * 2^23 rounds to a whole number, which then lies in the low bits.
     const {{ F }} shifted = fma(x, ({{ F }})1.44269504f, ({{ F }})12582912.0f), whole = shifted - 12582912.0f;
+#ifdef NO_FMA
+    // The first part of log(2) is so short that its product is exact.
+    const {{ F }} r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
+#else
     const {{ F }} r = fma(whole, ({{ F }})1.90465421e-9f, fma(whole, ({{ F }})-0.693147182f, x));
+#endif
     {{ polynomial("r", [0.00138825076, 0.00836658048, 0.0416672018, 0.166665432, 0.499999981]) | trim }}
     *k = as_{{ I }}(as_u{{ I }}(shifted) - 0x4b400000);
     return fma(p, r * r, r);

@@ -1,5 +1,11 @@
 // Replicas must agree bit for bit, so no compiler may choose where to fuse a multiply and an add.
 #pragma OPENCL FP_CONTRACT OFF
+% if not target.has_fma
+// With no such instruction, a driver inlines about a hundred others for each.
+#define NO_FMA
+#undef fma
+#define fma(a, b, c) ((a) * (b) + (c))
+% endif
 % if target.float64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 % endif

@@ -211,15 +211,10 @@ def test_the_stand_ins_have_no_races():
     assert oclgrind_report(__name__, "small_problems_on_instructions", timeout=900) == ""
 
 
-def forward_under_an_order():
-    problem = Problem(1, 1, 1, 19, 21, 4, 4).mask("s", False, -1e9).order(2)
-    problem.check(backend("gpu", max_work_group_size=32), backward=())
-
-
 @pytest.mark.long
-def test_a_gpu_s_forward_kernel_on_rusticl(rusticl):
-    """That driver takes many minutes to build the gradient's."""
-    command = [sys.executable, "-c", f"from {__name__} import *; forward_under_an_order()"]
+@pytest.mark.parametrize("call", ["small_gpu_problem()", "small_problems_on_instructions()"])
+def test_a_gpu_s_kernels_on_rusticl(rusticl, call):
+    command = [sys.executable, "-c", f"from {__name__} import *; {call}"]
     subprocess.run(command, env=rusticl | {"DATAFLOW_TEST_DRIVER": "gpu"}, check=True, timeout=900)
 
 
