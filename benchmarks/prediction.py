@@ -1,6 +1,6 @@
 """Predicted step times beside measured ones, and what the placer gains with no hints.
 
-python benchmarks/prediction.py
+python -m benchmarks.prediction
 """
 
 import argparse
@@ -8,12 +8,15 @@ import os
 import statistics
 import time
 import warnings
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 
 import dataflow as df
+from placement.cost.simulate import simulate
 
 RANDOM = np.random.default_rng(0)
 
@@ -76,7 +79,20 @@ MODELS = {
     "colour cnn": lambda: convolutional(32, [3, 24, 48, 96], 50),
     "embedding": embedding,
     "recurrent": recurrent,
+    "mlp 37": lambda: perceptron([784, 200, 100, 60, 30, 10], 37),
+    "wide 37": lambda: perceptron([784, 1024, 1024, 10], 37),
+    "cnn 5": lambda: convolutional(28, [1, 32, 64], 5),
 }
+REAL = "distilbert", "gpt2:bfloat16", "llama", "resnet50", "mobilenet", "lstm"
+WAYS = {
+    "one": (1, None),
+    "placed": (2, None),
+    "mirrored": (2, df.distribute.MirroredStrategy()),
+    "sharded": (2, df.distribute.MirroredStrategy(shard_optimizer=True)),
+    "pipelined": (2, df.distribute.PipelineStrategy()),
+}
+# The last stands for two simulated GPUs.
+DRIVERS = "pocl", "intel", "gpus"
 
 
 def measured(actions, rounds=5, seconds=0.3):
@@ -93,20 +109,48 @@ def measured(actions, rounds=5, seconds=0.3):
     return best
 
 
-def predictions(names):
-    errors = []
-    print(f"{'model':12}{'strategy':10}{'predicted':>12}{'measured':>12}{'ratio':>7}")
-    for name in names:
-        for strategy in (None, df.distribute.MirroredStrategy()):
-            with df.Graph().as_default(), df.Session(devices=2, strategy=strategy) as session:
-                step = MODELS[name]()
-                predicted = session.plan(*step).predicted_seconds
-                (actual,) = measured([partial(session.run, *step)])
-            errors.append(abs(predicted / actual - 1))
-            how = "mirrored" if strategy else "placed"
-            times = f"{predicted * 1e3:9.2f} ms{actual * 1e3:9.2f} ms"
-            print(f"{name:12}{how:10}{times}{predicted / actual:7.2f}")
-    print(f"Median error: {statistics.median(errors):.0%} (target: 20% or less)")
+@contextmanager
+def small_step(name, **options):
+    with df.Graph().as_default(), df.Session(**options) as session:
+        step = MODELS[name]()
+        yield partial(session.plan, *step), partial(session.run, *step)
+
+
+@contextmanager
+def real_step(name, **options):
+    """`name` is one of benchmarks/real_models, and perhaps a precision after a colon."""
+    from benchmarks.real_models import models, steps
+
+    name, _, precision = name.partition(":")
+    plain, (batch, _) = steps.training_step(models.MODELS[name], "eager", precision, "")
+    step = df.torch.function(plain, **options)
+    with step.session:
+        yield partial(step.plan, batch), partial(step, batch)
+
+
+def predictions(names, ways, drivers):
+    """Each prediction is made before the model's first step, and again after all its steps."""
+    errors = {"by rates": [], "before": [], "after": []}
+    print(f"{'model':20}{'way':11}{'driver':7}{'measured':>12}", *(f"{x:>9}" for x in errors))
+    for name, way, driver in product(names, ways, drivers):
+        count, strategy = WAYS[way]
+        os.environ["DATAFLOW_SIMULATED_GPUS"] = "2" if driver == "gpus" else "0"
+        device = df.LogicalDevice("CPU", driver=driver, cores=2 // count)
+        devices = [f"GPU:{x}" for x in range(count)] if driver == "gpus" else [device] * count
+        opened = small_step if name in MODELS else real_step
+        with opened(name, devices=devices, strategy=strategy) as (plan, run):
+            first = plan()
+            rates = replace(first._topology, timings={}, op_factors={})
+            (actual,) = measured([run], rounds=3)
+            times = simulate(first._schedule, rates).seconds, first.predicted_seconds
+            ratios = [x / actual for x in (*times, plan().predicted_seconds)]
+        for each, ratio in zip(errors.values(), ratios, strict=True):
+            each.append(abs(ratio - 1))
+        cells = (f"{x:9.2f}" for x in ratios)
+        print(f"{name:20}{way:11}{driver:7}{actual * 1e3:9.2f} ms", *cells, flush=True)
+    for when, each in errors.items():
+        print(f"{when}: median error {statistics.median(each):.0%}, worst {max(each):.0%}")
+    print("The target, before the first step: a median of 10%, and none over 25%.")
 
 
 def two_chains(devices):
@@ -135,7 +179,13 @@ def gains():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", default=[*MODELS, *REAL])
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
+    parser.add_argument("--drivers", nargs="+", choices=DRIVERS, default=DRIVERS[:2])
+    parser.add_argument("--gains", action="store_true", help="time the placer instead")
+    options = parser.parse_args()
     warnings.filterwarnings("ignore", ".*MirroredStrategy")
-    predictions(parser.parse_args().models)
-    gains()
+    if options.gains:
+        gains()
+    else:
+        predictions(options.models, options.ways, options.drivers)

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from dataflow.core.device_names import DeviceName
 
@@ -102,6 +103,8 @@ class Topology:
     contention: float = 1.0
     # How much slower than its device's rates each op's kernel has run in real steps, by op name.
     op_factors: Mapping[str, float] = field(default_factory=dict, hash=False)
+    # How long a launch of a Kernel has been seen to take on a device, by the device's index.
+    timings: Mapping[tuple[int, Any], float] = field(default_factory=dict, hash=False)
     # Where the figures come from: "nominal", "calibrated", or "measured" in real steps.
     basis: str = "nominal"
 

@@ -50,6 +50,7 @@ OPTIMISATIONS = (
     "join_pads",
     "kept_weights",
     "kernel_cache",
+    "kernel_timings",
     "layouts",
     "logit_blocks",
     "lookahead",

@@ -74,6 +74,8 @@ def step_seconds(
     match step:
         case Launch():
             parts = step.division.parts if step.division else 1
+            if topology.timings and (key := (index, step.kernel)) in topology.timings:
+                return topology.timings[key] / parts
             return works(step).seconds(device.rates) * op_factor(step.ops, topology) / parts
         case HostCall():
             return host_seconds(device, sum(x.type.nbytes for x in step.inputs + step.outputs))

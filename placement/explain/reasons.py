@@ -51,7 +51,7 @@ class Rival:
         return f"{self.name}, {duration(self.seconds)}{besides}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Decisions:
     """A placed run, and all that had a say in placing it."""
 

@@ -26,15 +26,13 @@ from workers.calibration.probes import Launcher
 from workers.devices.selection import DeviceBinding
 from workers.planning.topology import rated
 from workers.support.disk_cache import cache_folder, write_whole
+from workers.support.idleness import is_busy
 
 T = TypeVar("T")
 
 _FORMAT = 1
 # Figures from a busy machine serve only the programs that start while it may still be busy.
 _KEPT_SECONDS, _KEPT_IF_BUSY_SECONDS = 30 * 24 * 3600, 3600
-# Long enough to span several of the scheduler's time slices.
-_TRIAL_SECONDS = 0.03
-_IDLE_SHARE = 0.8
 
 # What this process has read or measured, which serves where the folder cannot be written.
 _known: dict[Path, object] = {}
@@ -124,18 +122,10 @@ def _cached(subject: str, kind: type[T], measure: Callable[[], T]) -> T:
             figures = measure()
             with suppress(OSError):
                 write_whole(
-                    path, msgspec.json.encode(_Record(_FORMAT, subject, figures, _is_busy()))
+                    path, msgspec.json.encode(_Record(_FORMAT, subject, figures, is_busy()))
                 )
         _known[path] = figures
     return _known[path]  # type: ignore[return-value]
-
-
-def _is_busy() -> bool:
-    """Whether a thread that wants a core all the time is kept waiting for one."""
-    start, used = time.perf_counter(), time.thread_time()
-    while (elapsed := time.perf_counter() - start) < _TRIAL_SECONDS:
-        pass
-    return time.thread_time() - used < _IDLE_SHARE * elapsed
 
 
 @cache

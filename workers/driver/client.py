@@ -49,7 +49,8 @@ class Client:
         self._open = weakref.finalize(self, _close_in_background, *self._parts)
         # The workers end with the process, and at exit Ray may have gone first.
         self._open.atexit = False
-        self.recorder = Recorder(logdir, device_set.sampler, self.runner) if logdir else None
+        sampler, described = device_set.sampler, device_set.predictions.described
+        self.recorder = Recorder(logdir, sampler, self.runner, described) if logdir else None
         if logdir:
             device_set.want_predictions()
         self._types: dict[str, TensorType] = {}
@@ -158,7 +159,7 @@ class Executable:
 
         def logged() -> Plan:
             self._client.device_set.want_predictions()
-            plan = self._plan()
+            plan = self._client.device_set.predictions.described(self._plan(), ())
             if recorder := self._client.recorder:
                 recorder.add_plan(plan, self._label)
             return plan

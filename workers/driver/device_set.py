@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import psutil
 
 from dataflow.support.progress import stage
 from placement.pipeline import Options
 from placement.plan import Plan
+from placement.schedule.program import Program
 from placement.strategies.mirrored import MirroredStrategy
 from placement.topology import Topology
 from workers.devices.selection import DeviceBinding, DeviceInfo, DevicesArgument
@@ -24,6 +25,7 @@ from workers.driver.sampling import Sampler
 from workers.driver.variables import Initial
 from workers.planning.planner import Planner
 from workers.planning.plans import Plans
+from workers.planning.predictions import Predictions, Seconds
 from workers.planning.topology import rated
 from workers.support.interrupts import uninterrupted
 
@@ -55,6 +57,7 @@ class DeviceSet:
 
     def _adopt(self, runner: Runner, options: Options, on_plan: Callable[[Plan], None]) -> None:
         self.runner, self.sampler, self._on_plan = runner, Sampler(runner), on_plan
+        self.predictions = Predictions(partial(_rehearse, runner), self.sampler.listeners)
         runner.variables.keeps_spares = isinstance(options.strategy, MirroredStrategy)
 
     def _plan_for(self, topology: Topology, options: Options) -> None:
@@ -63,9 +66,17 @@ class DeviceSet:
         planner = Planner(topology, options, self.runner.variables)
         if "plans" in vars(self) and self.plans.review in listeners:
             listeners.remove(self.plans.review)
-        self.plans = Plans(planner, self._on_plan)
+        self.plans = Plans(planner, self.predictions, self._on_plan)
         if planner.refines:
             listeners.append(self.plans.review)
+
+
+@stage("compiling")
+def _rehearse(runner: Runner, jobs: Mapping[int, tuple[Program, Sequence[int]]]) -> Seconds:
+    """Nothing is timed beside a run, nor waits for one."""
+    if runner.in_doubt is not None or runner.has_steps_in_progress:
+        return {}
+    return runner.worker_group.call("rehearse", jobs)
 
 
 class ElasticDeviceSet(DeviceSet):

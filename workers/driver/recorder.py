@@ -17,6 +17,7 @@ import numpy as np
 from dataflow.errors import DataflowError
 from placement.dashboard.records import KEPT_SAMPLES, Timing
 from placement.dashboard.writer import LogWriter
+from placement.explain.reasons import Decisions
 from placement.plan import Plan
 from placement.schedule.program import Launch
 from workers.driver.runner import Runner
@@ -39,9 +40,17 @@ class _Entry:
 
 
 class Recorder:
-    def __init__(self, folder: Path, sampler: Sampler, runner: Runner) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        sampler: Sampler,
+        runner: Runner,
+        described: Callable[[Plan, Sequence[int]], Plan],
+    ) -> None:
         self._log, self._sampler, self._runner = LogWriter(folder), sampler, runner
-        self._entries: weakref.WeakKeyDictionary[Plan, dict[tuple[int, ...], _Entry]] = (
+        self._described = described
+        # A plan shares its decisions with the copies of it that `described` makes.
+        self._entries: weakref.WeakKeyDictionary[Decisions, dict[tuple[int, ...], _Entry]] = (
             weakref.WeakKeyDictionary()
         )
         self._runs = self._updates = 0
@@ -50,12 +59,12 @@ class Recorder:
 
     def add_plan(self, plan: Plan, label: Callable[[], str], sizes: tuple[int, ...] = ()) -> _Entry:
         """A plan with symbolic sizes is logged at each of its first few, and then at no more."""
-        entries = self._entries.setdefault(plan, {})
+        entries = self._entries.setdefault(plan._decided, {})
         if sizes not in entries and len(entries) >= _LOGGED_SIZES:
             sizes = next(reversed(entries))
         entry = entries.get(sizes)
         if entry is None or entry.number not in self._log:
-            described = (plan._at(sizes) if sizes else plan).to_json()
+            described = self._described(plan, sizes).to_json()
             entry = entries[sizes] = _Entry(self._log.add_plan(described, label()), sizes)
         return entry
 

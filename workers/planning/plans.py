@@ -20,12 +20,12 @@ from placement.placer.constraints import resolve
 from placement.plan import Plan
 from placement.topology import Topology
 from workers.planning.planner import SAMPLES_PER_REVIEW, Planner, Sample
+from workers.planning.predictions import Predictions
 from workers.planning.size_range import SizeRange
 
 # More than the workers keep loaded, since a plan holds no device memory.
 CACHED_PLANS = 128
 _SAMPLED_SIZES = 64
-_DESCRIBED_PLANS = 8
 
 
 @dataclass(eq=False)
@@ -42,11 +42,14 @@ class _Entry:
 
 
 class Plans:
-    def __init__(self, planner: Planner, on_plan: Callable[[Plan], None]) -> None:
+    def __init__(
+        self, planner: Planner, predictions: Predictions, on_plan: Callable[[Plan], None]
+    ) -> None:
         self._planner, self._variables, self._on_plan = planner, planner.variables, on_plan
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._callers: dict[Operation, int] = {}
-        self._described = LRUCache[tuple[Plan, Sequence[int]], Plan](_DESCRIBED_PLANS)
+        # For users, who are shown the figures at their own sizes.
+        self.described = predictions.described
         # The time spent on planning, which is no part of a run's.
         self.seconds = 0.0
 
@@ -83,12 +86,6 @@ class Plans:
             return None
         self._entries.move_to_end(found)
         return entry.plan
-
-    def described(self, plan: Plan, sizes: Sequence[int]) -> Plan:
-        """For users, who are shown the figures at their own sizes."""
-        if sizes and (plan, sizes) not in self._described:
-            self._described[plan, sizes] = plan._at(sizes)
-        return self._described[plan, sizes] if sizes else plan
 
     def device_for(self, call: Operation) -> int:
         """The device whose worker makes a host call: the first that the op's requests allow."""

@@ -22,7 +22,7 @@ from dataflow.errors import DataflowError, ResourceExhaustedError
 from dataflow.lowering.fills.fill import Fill
 from dataflow.support.symbolic.size import bound
 from placement.fusion.kernel import Kernel
-from placement.schedule.program import Edge
+from placement.schedule.program import Edge, Program
 from placement.topology import DRIVER
 from workers.backends.base import Backend, DiskFullError, Memory
 from workers.runtime.assignment import Assignment
@@ -32,6 +32,7 @@ from workers.runtime.filling import fill_all
 from workers.runtime.functions import Functions
 from workers.runtime.mailbox import Mailbox, Stopped
 from workers.runtime.memory import Block, DeviceMemory, Key
+from workers.runtime.rehearsal import rehearsed
 from workers.runtime.slot_layout import SlotLayout, edge_of_sizes
 from workers.support.headroom import TO_SEND, require_headroom
 from workers.transport.base import (
@@ -196,6 +197,11 @@ class WorkerSession:
         with self._lock:
             self._before_compiling()
             return [self._backend.source(kernel, sizes) for kernel in kernels]
+
+    def rehearse(self, program: Program, chosen: Sequence[int]) -> dict[int, float]:
+        with self._lock:
+            self._before_compiling()
+            return rehearsed(program, chosen, self._backend, self._memory)
 
     def status(self) -> Status:
         """Answers even while the device is busy."""

@@ -14,6 +14,7 @@ from workers.calibration import calibrate, probes
 from workers.devices.selection import resolve
 from workers.driver import launch
 from workers.planning.topology import rated
+from workers.support import idleness
 
 
 @pytest.fixture
@@ -63,7 +64,7 @@ def test_figures_expire_and_sooner_if_the_machine_was_busy(
 ):
     # A thread that never gets a core, or one that always has one.
     monkeypatch.setattr(time, "thread_time", (lambda: 0.0) if busy else time.perf_counter)
-    monkeypatch.setattr(calibrate, "_IDLE_SHARE", 1e-9)
+    monkeypatch.setattr(idleness, "_IDLE_SHARE", 1e-9)
     calibration()
     for path in (tmp_path / "calibration").iterdir():
         os.utime(path, (time.time() - 3600 * hours,) * 2)
