@@ -19,7 +19,7 @@ class Rates:
     """How fast a device works. The defaults describe one recent CPU core."""
 
     flops: float = 100e9  # in matrix products
-    convolution_flops: float = 80e9
+    convolution_flops: float = 80e9  # with 3 x 3 filters, counted as the plain sum's
     elementwise_flops: float = 30e9
     bytes_per_second: float = 25e9
     launch_seconds: float = 5e-6
@@ -27,6 +27,8 @@ class Rates:
     drain_seconds: float = 5e-6
     # Copying between the host's memory and the device's, where they differ.
     staging_bytes_per_second: float = 10e9
+    # How many times as fast products are on bfloat16 operands.
+    bfloat16_speed: float = 1.0
 
     def times(self, speed: float) -> Rates:
         """The rates at which every kernel runs `speed` times as fast."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
 
+from dataflow import dtypes
 from dataflow.core.shapes import TensorType
 from dataflow.ir.fused import Fused
 from dataflow.ir.nodes import Node
@@ -13,14 +14,17 @@ from dataflow.primitives.base import Primitive
 from dataflow.primitives.indexing import Gather
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Slice
+from dataflow.support.symbolic.example import estimating
 from dataflow.support.symbolic.size import estimate
-from placement.fusion.kernel import CONTRACTIONS
+from placement.fusion.kernel import PRODUCTS
+from placement.targets import winograd
 from placement.topology import Device, Rates, Topology
 
 # A few small NumPy calls.
 _HOST_CALL_SECONDS = 8e-6
 # A cache fetches a line before it writes there, so only writing over what was just read is free.
 WRITE_WEIGHT = 2
+_LANES = 16
 
 
 @dataclass(slots=True)
@@ -29,18 +33,29 @@ class Work:
 
     launches: int = 1
     product_flops: float = 0
+    # Of convolutions: those that Winograd's method suits, and the others.
     convolution_flops: float = 0
+    direct_flops: float = 0
+    # Of products and convolutions whose operands are bfloat16.
+    bfloat16_flops: float = 0
     elementwise_flops: float = 0
     nbytes: float = 0
 
     def add(self, primitive: Primitive, result: TensorType, *operands: TensorType) -> None:
         flops = estimate(primitive.flops(result, *operands))
-        if isinstance(primitive, MatMul | Fused):
+        if not isinstance(primitive, PRODUCTS):
+            self.elementwise_flops += flops
+            return
+        if isinstance(primitive, MatMul) and result.rank > 1:
+            flops *= _ragged(*map(estimate, result.shape[-2:]))
+        if any(operands[at].dtype is dtypes.bfloat16 for at in primitive.multiplicands):
+            self.bfloat16_flops += flops
+        elif isinstance(primitive, MatMul | Fused):
             self.product_flops += flops
-        elif isinstance(primitive, CONTRACTIONS):
+        elif _is_winograd(primitive, result, *operands):
             self.convolution_flops += flops
         else:
-            self.elementwise_flops += flops
+            self.direct_flops += flops
 
     def seconds(self, rates: Rates) -> float:
         # Elementwise arithmetic hides behind the reads, or they behind it.
@@ -49,8 +64,21 @@ class Work:
             self.launches * rates.launch_seconds
             + self.product_flops / rates.flops
             + self.convolution_flops / rates.convolution_flops
+            + self.direct_flops / min(rates.convolution_flops, rates.flops)
+            + self.bfloat16_flops / (rates.flops * rates.bfloat16_speed)
             + max(streaming, self.nbytes / rates.bytes_per_second)
         )
+
+
+def _ragged(rows: int, columns: int) -> float:
+    """A tile computes whole vectors, along the longer side if the other is too narrow for one."""
+    length = max(columns if columns >= _LANES else max(rows, columns), 1)
+    return -(-length // _LANES) * _LANES / length
+
+
+@estimating()
+def _is_winograd(primitive: Primitive, result: TensorType, *operands: TensorType) -> bool:
+    return isinstance(winograd.chosen(primitive, result, *operands), winograd.Winograd)
 
 
 def arithmetic_seconds(node: Node, rates: Rates) -> float:

@@ -124,7 +124,7 @@ class Session:
             raise recovery.out_of_memory(error) from error
 
     def plan(self, fetches: Any, feed_dict: Mapping[Any, Any] | None = None) -> Plan:
-        """The Plan that `run` would use. Nothing runs."""
+        """The Plan that `run` would use. It changes no variable."""
         return self._lock.take(self._plan, Request(self._graph, fetches, feed_dict))
 
     def update_devices(self, devices: DevicesArgument = None) -> None:

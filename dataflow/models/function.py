@@ -72,7 +72,7 @@ class Function:
         return self._state(graph)[1].session(graph)
 
     def plan(self, *args: Any, **kwargs: Any) -> Any:
-        """The Plan that a call with these arguments would use. Nothing runs."""
+        """The Plan that a call with these arguments would use. It changes no variable."""
         trace, arrays = self._find(get_default_graph(), args, kwargs)
         return self.session.plan(trace.fetches, dict(zip(trace.inputs, arrays, strict=True)))
 

@@ -78,7 +78,7 @@ class Function:
             return result
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Any:
-        """The Plan that a call would use. Nothing runs."""
+        """The Plan that a call would use. It changes no variable."""
         with LOCK:
             step, call = self._ready(args, kwargs)
             return step.plan(call)

@@ -16,8 +16,9 @@ from placement.topology import Topology
 # A shorter program is mostly launches, whose cost calibration has measured.
 _SHORTEST_PROGRAM = 100e-6
 # What one round of the chosen kernels may take. Their stand-ins must fit beside the program too.
-_MOST_SECONDS = 0.7
-_MOST_BYTES = 1 << 30
+# No kernel gets over half of what is left, so the small ones are never crowded out.
+_MOST_SECONDS = 1.0
+_MOST_BYTES = 2 << 30
 
 
 def dominant(program: Program, topology: Topology) -> list[int]:
@@ -37,7 +38,7 @@ def dominant(program: Program, topology: Topology) -> list[int]:
         new = {x.buffer for x in (*launch.inputs, *values_written(launch))} - buffers
         nbytes = sum(program.buffers[x].nbytes for x in new)
         # A user's own kernel may rely on anything about its operands.
-        if seconds <= time and nbytes <= room and not kernel.find(CustomKernel):
+        if 2 * seconds <= time and 2 * nbytes <= room and not kernel.find(CustomKernel):
             chosen.append(at)
             time, room, buffers = time - seconds, room - nbytes, buffers | new
     return sorted(chosen)

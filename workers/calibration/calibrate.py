@@ -30,7 +30,7 @@ from workers.support.idleness import is_busy
 
 T = TypeVar("T")
 
-_FORMAT = 1
+_FORMAT = 2
 # Figures from a busy machine serve only the programs that start while it may still be busy.
 _KEPT_SECONDS, _KEPT_IF_BUSY_SECONDS = 30 * 24 * 3600, 3600
 

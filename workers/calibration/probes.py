@@ -133,17 +133,17 @@ def _rounds(most: int) -> Iterator[int]:
     return takewhile(lambda done: not done or perf_counter() < deadline, range(most))
 
 
-def _stored(*shape: float) -> df.Variable:
-    return df.Variable(np.full([max(int(size), 1) for size in shape], 0.25, np.float32))
+def _stored(*shape: float, dtype: df.DType = df.float32) -> df.Variable:
+    return df.Variable(np.full([max(int(size), 1) for size in shape], 0.25, dtype.dtype))
 
 
 def _kept(x: df.Tensor) -> df.Operation:
     """Puts a result in a variable, so that it need not leave the device."""
-    return df.assign(_stored(*x._type.shape), x).op
+    return df.assign(_stored(*x._type.shape, dtype=x.dtype), x).op
 
 
-def _product(scale: float) -> df.Tensor:
-    return df.matmul(_stored(256 * scale, 512 * scale), _stored(512 * scale, 512 * scale))
+def _product(scale: float, dtype: df.DType = df.float32) -> df.Tensor:
+    return df.matmul(*(_stored(rows * scale, 512 * scale, dtype=dtype) for rows in (256, 512)))
 
 
 def _repeated(change: Callable[[df.Tensor, int], df.Tensor], x: df.Tensor, count: int) -> df.Tensor:
@@ -192,6 +192,7 @@ def rates(bench: Bench, device: int, is_gpu: bool) -> Rates:
             "elementwise_flops": df.sqrt(df.exp(x) / (x * x + 1.0)),
             "flops": _product(scale),
             "convolution_flops": df.nn.conv2d(images, filters, [1, 1, 1, 1], "SAME"),
+            "bfloat16_speed": _product(scale, df.bfloat16),
         }
         kept = list(map(_kept, results.values()))
         fed = df.placeholder(df.float32, [staged := int(_LARGE * down**3)])
@@ -201,9 +202,12 @@ def rates(bench: Bench, device: int, is_gpu: bool) -> Rates:
     launch = max((long - short) / launches, _LEAST_SECONDS)
     # Most of the timed kernels are the chain's, which take no time but to launch and to await.
     drain = max(median(seconds for _, seconds in timed) - launch, _LEAST_SECONDS)
-    found = Rates(_UNLIMITED, _UNLIMITED, _UNLIMITED, _UNLIMITED, launch, drain)
+    found = Rates(
+        _UNLIMITED, _UNLIMITED, _UNLIMITED, _UNLIMITED, launch, drain, bfloat16_speed=_UNLIMITED
+    )
     for name, result in results.items():
-        step, seconds = next(pair for pair in timed if result.op.name in pair[0].ops)
+        own = [pair for pair in timed if result.op.name in pair[0].ops]
+        step, seconds = max(own, key=lambda pair: pair[1])
         work = launch_work(step)
         # Reads hide behind elementwise arithmetic, and never explain all of a product's time.
         known = (

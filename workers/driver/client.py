@@ -155,7 +155,7 @@ class Executable:
         return client.lock.take(recovery.attempt, client.device_set, step, self._finish)
 
     def plan(self) -> Plan:
-        """The Plan that a call would use. Nothing runs."""
+        """The Plan that a call would use. It changes no variable."""
 
         def logged() -> Plan:
             self._client.device_set.want_predictions()

@@ -46,7 +46,7 @@ def test_figures_are_measured_once_and_kept(calibration):
 
 
 @pytest.mark.parametrize(
-    "damage", [('"flops":', '"flops":-'), ('"version":1', '"version":9'), "{["]
+    "damage", [('"flops":', '"flops":-'), ('"version":2', '"version":9'), "{["]
 )
 def test_a_damaged_or_foreign_file_is_measured_again(calibration, tmp_path, damage):
     calibration()

@@ -1,0 +1,156 @@
+"""What `Session.plan` predicts from: a rehearsal of the kernels, and then real steps."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import dataflow as df
+from dataflow.core.shapes import TensorType
+from dataflow.primitives.convolution import Conv
+from dataflow.primitives.matmul import MatMul
+from dataflow.primitives.window import Window
+from placement.schedule.program import Launch
+from placement.topology import Rates
+from placement.work import Work
+from tests.placement.models import Deep
+from tests.system.random_graphs import RandomGraph
+from workers import config
+from workers.driver import sampling
+from workers.driver.hosting import OnThreads
+from workers.driver.runner import Runner
+from workers.planning import predictions
+from workers.planning.topology import nominal
+from workers.runtime import rehearsal
+
+NUMPY = df.LogicalDevice("CPU", driver="numpy", cores=1)
+STRATEGIES = None, df.distribute.MirroredStrategy(), df.distribute.PipelineStrategy()
+
+
+@pytest.fixture
+def rehearsals(monkeypatch):
+    """Threads count as calibrated, and a rehearsed kernel takes a second. Gives each's count."""
+    counts = []
+
+    def seconds(launches, finish):
+        counts.append(len(launches))
+        return [1.0] * len(real(launches, finish))
+
+    real = rehearsal._seconds
+    monkeypatch.setattr(rehearsal, "_seconds", seconds)
+    monkeypatch.setattr(rehearsal, "_MOST_ROUNDS", 1)
+    monkeypatch.setattr("placement.cost.timings._SHORTEST_PROGRAM", 0)
+    monkeypatch.setattr(OnThreads, "is_measured", True)
+    monkeypatch.setattr(
+        config, "calibrated", lambda x, *_, **__: replace(nominal(x), basis="calibrated")
+    )
+    return counts
+
+
+def launches(plan, device=0):
+    return [x for x in plan._schedule.programs[device].steps if isinstance(x, Launch)]
+
+
+@pytest.mark.parametrize("kind", ["CPU", "GPU"])
+def test_each_distinct_kernel_is_timed_once_and_nothing_changes(
+    local_session, simulated_gpus, rehearsals, kind
+):
+    simulated_gpus(1)
+    model, session = Deep(16, 3), local_session(devices=[df.LogicalDevice(kind)])
+    other = local_session(devices=[NUMPY])
+    for each in (session, other):
+        each.run(model.step, model.feeds())
+    assert not rehearsals
+    plan = session.plan(model.step, model.feeds())
+    assert rehearsals == [len({x.kernel for x in launches(plan)})]
+    assert rehearsals[0] < len(launches(plan)) == round(plan.predicted_seconds)
+    assert session.plan(model.step, model.feeds()) is plan
+    ours, theirs = (x.run(model.step, model.feeds())[0] for x in (session, other))
+    assert ours == pytest.approx(theirs, 1e-5)
+
+
+def test_a_deterministic_session_times_nothing(local_session, rehearsals):
+    model, session = Deep(16, 3), local_session(devices=[NUMPY], deterministic=True)
+    assert session.plan(model.step, model.feeds()).predicted_seconds < 0.01
+    assert not rehearsals and not session._device_set.sampler.listeners
+
+
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_times_are_remembered_unless_the_machine_was_busy(
+    local_session, rehearsals, stored_results, monkeypatch, is_busy
+):
+    monkeypatch.setattr(predictions, "is_busy", lambda: is_busy)
+    model = Deep(16, 3)
+    first, second, other = (
+        local_session(devices=[NUMPY]).plan(model.step, model.feeds(rows)) for rows in (8, 8, 9)
+    )
+    assert first.predicted_seconds == second.predicted_seconds > 1 < other.predicted_seconds
+    assert len(rehearsals) == 2 + is_busy
+
+
+def test_other_sizes_are_predicted_from_what_was_timed(local_session, rehearsals):
+    model, session = Deep(16, 3), local_session(devices=[NUMPY])
+    first, second = (session.plan(model.step, model.feeds(rows)) for rows in (8, 9))
+    assert len(rehearsals) == 1
+    assert second.predicted_seconds == pytest.approx(first.predicted_seconds, 0.1)
+
+
+def test_with_no_room_to_rehearse_the_rates_serve(local_session, rehearsals):
+    model = Deep(16, 3)
+    needed = local_session(devices=[NUMPY]).plan(model.step, model.feeds())._schedule.peak_bytes(0)
+    session = local_session(devices=[replace(NUMPY, memory_limit=needed)])
+    session.run(model.step, model.feeds())
+    assert session.plan(model.step, model.feeds()).predicted_seconds < 0.01
+    assert session.run(model.step, model.feeds())[0] > 0
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_real_steps_correct_the_prediction(local_session, rehearsals, monkeypatch, strategy):
+    def five_seconds_each(runner):
+        return {d: np.tile([0.0, 5.0], (len(x), 1)) for d, x in real(runner).items()}
+
+    real = Runner.times
+    monkeypatch.setattr(Runner, "times", five_seconds_each)
+    monkeypatch.setattr(sampling._Cadence, "is_due", lambda *_: True)
+    monkeypatch.setattr("workers.devices.cores.usable", lambda: (0, 1))
+    model = Deep(16, 3)
+    session = local_session(devices=[NUMPY] * (2 if strategy else 1), strategy=strategy)
+    before = session.plan(model.step, model.feeds()).predicted_seconds
+    for _ in range(5):
+        session.run(model.step, model.feeds())
+    assert session.plan(model.step, model.feeds()).predicted_seconds == pytest.approx(
+        5 * before, 0.01
+    )
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_any_graph_can_be_rehearsed(local_session, rehearsals, seed):
+    session = local_session(devices=[NUMPY] * 2)
+    RandomGraph(seed, [device.name for device in session.devices], 0.05).three_runs(session)
+    plans = session._device_set.plans
+    for entry in [x for x in plans._entries.values() if not x.size_range]:
+        schedule = entry.plan._schedule
+        distinct = {
+            (program.device, step.kernel)
+            for program in schedule.programs
+            for step in program.steps
+            if isinstance(step, Launch)
+        }
+        assert set(plans.described(entry.plan, ())._topology.timings) == distinct
+    assert rehearsals
+
+
+def test_rates_know_the_algorithm_the_precision_and_the_tile():
+    rates = Rates(flops=100, convolution_flops=200, launch_seconds=0, bfloat16_speed=4)
+
+    def rate(primitive, *shapes, dtype=df.float32):
+        operands, work = [TensorType(dtype, shape) for shape in shapes], Work()
+        work.add(primitive, result := primitive.infer(*operands), *operands)
+        return primitive.flops(result, *operands) / work.seconds(rates)
+
+    assert rate(MatMul(), (32, 8), (8, 32)) == 100
+    assert rate(MatMul(), (32, 8), (8, 32), dtype=df.bfloat16) == 400
+    assert rate(MatMul(), (32, 8), (8, 24)) == pytest.approx(75)
+    for stride, expected in ((1, 200), (2, 100)):
+        window = Window((stride, stride), "SAME")
+        assert rate(Conv(window), (8, 16, 16, 16), (3, 3, 16, 16)) == pytest.approx(expected)
