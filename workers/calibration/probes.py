@@ -143,7 +143,8 @@ def _kept(x: df.Tensor) -> df.Operation:
 
 
 def _product(scale: float, dtype: df.DType = df.float32) -> df.Tensor:
-    return df.matmul(*(_stored(rows * scale, 512 * scale, dtype=dtype) for rows in (256, 512)))
+    a, b = (_stored(rows * scale, 512 * scale, dtype=dtype) for rows in (256, 512))
+    return df.matmul(a, b)
 
 
 def _repeated(change: Callable[[df.Tensor, int], df.Tensor], x: df.Tensor, count: int) -> df.Tensor:

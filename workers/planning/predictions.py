@@ -76,7 +76,7 @@ class Predictions:
             return bound
         if self.learn not in self._listeners:
             self._listeners.append(self.learn)
-        samples = self._samples.get(plan, {}).get(sizes, ())
+        samples = self._samples[plan].get(sizes, ()) if plan in self._samples else ()
         if len(samples) >= SAMPLES_PER_REVIEW:
             seconds = {x.device: _real(x, topology, samples) for x in bound._schedule.programs}
         elif not sizes:

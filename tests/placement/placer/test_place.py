@@ -252,17 +252,17 @@ def test_variables_move_only_for_a_gain_and_only_if_no_other_plan_keeps_them():
 
 
 def test_the_simulator_adds_up_a_run_that_can_be_worked_out_by_hand():
-    rates = Rates(1e6, 1e6, 1e30, 1e30, launch_seconds=0.0, drain_seconds=0.0)
-    link = Link(latency=0.5, bytes_per_second=400.0, handling_seconds=0.0)
+    rates = Rates(4.096e6, 1e6, 1e30, 1e30, launch_seconds=0.0, drain_seconds=0.0)
+    link = Link(latency=0.5, bytes_per_second=1024.0, handling_seconds=0.0)
     devices = cpu(0, rates=rates), cpu(1, rates=rates)
     topology = Topology(devices, link, driver=DriverCosts(2.0, 0.0, 0.0, 1e30))
     with df.device("CPU:0"):
-        w = df.Variable(np.ones((10, 10), np.float32))
+        w = df.Variable(np.ones((16, 16), np.float32))
         a = df.matmul(w, w, name="a")
         b = df.matmul(w, w, transpose_a=True, name="b")
     with df.device("CPU:1"):
         c = df.matmul(a, b, name="c")
-    # Products take 2 ms, and each 400 bytes spend one second on the link and half on the way.
+    # Products take 2 ms, and each KiB spends one second on the link and half on the way.
     plan = plan_of(c, devices=topology)
     assert plan.predicted_seconds == pytest.approx(2 + 0.004 + 1.5 + 0.002)
     shared = replace(topology, default_link=replace(link, medium="wire"))

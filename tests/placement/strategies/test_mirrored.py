@@ -277,7 +277,7 @@ def test_auto_shares_stay_within_each_devices_memory():
 def test_auto_shares_follow_a_slow_down_but_not_a_blip(deterministic, local_session, monkeypatch):
     monkeypatch.setattr("workers.devices.cores.usable", lambda: (0, 1))
     monkeypatch.setattr("workers.planning.planner._RESHARING_PAUSE_PER_SECOND_SPENT", 0)
-    monkeypatch.setenv("DATAFLOW_DISABLE", "calibration")
+    monkeypatch.setenv("DATAFLOW_DISABLE", "calibration,kernel_timings")
     model = Deep(width=64, layers=4)
     feeds = model.feeds(2000)
     session = local_session(
