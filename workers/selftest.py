@@ -165,8 +165,8 @@ def _updates_in_place(given: _Inputs) -> list[df.Tensor | df.Operation]:
 
 def _batches(given: _Inputs) -> list[df.Tensor | df.Operation]:
     """Two sums that end in one launch, and two updates that share another."""
-    weights = [df.Variable(np.ones(size, np.float32)) for size in (12, 1028)]
-    updates = (df.assign(x, x + given.whole(*x.shape.as_list())).op for x in weights)
+    weights = {size: df.Variable(np.ones(size, np.float32)) for size in (12, 1028)}
+    updates = (df.assign(x, x + given.whole(size)).op for size, x in weights.items())
     return [*(df.reduce_sum(given.whole(1024, 12), 0) for _ in range(2)), *updates]
 
 

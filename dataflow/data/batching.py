@@ -127,7 +127,9 @@ def batched(pipe: Pipe, size: Count, join: Stacking, *, only_full: bool) -> Pipe
         count = pipe.length // size.known if only_full else -(-pipe.length // size.known)
     types = batch_types(pipe, join, size.known if only_full else None)
     parts = splits.regrouped(pipe.parts, size.known)
-    return pipe.then(elements, types=types, count=count, guessed=False, parts=parts)
+    return pipe.then(
+        elements, types=types, count=count, guessed=False, parts=parts, is_pure=pipe.is_pure
+    )
 
 
 def bucketed(

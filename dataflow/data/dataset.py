@@ -405,9 +405,16 @@ class Dataset(Typed):
         self, entropy: int, number: int, start: int, reader: tuple[int, ...] = ()
     ) -> PythonIterator[Any]:
         """The pass with that number, from element `start` on. The same arguments repeat it."""
+        yield from self._opened(entropy, number, start, reader)[0]
+
+    def _opened(
+        self, entropy: int, number: int, start: int, reader: tuple[int, ...] = ()
+    ) -> tuple[PythonIterator[Any], Callable[[], bool]]:
+        """The same, with a function that tells whether its next element may be taken early."""
         pipe = self._pipe
-        for element in pipe.elements(Pass(entropy, (number,), reader=reader), start):
-            yield pipe.remote.arrays(*element) if pipe.remote else pipe.packed(element)
+        rest = pipe.elements(Pass(entropy, (number,), reader=reader), start)
+        seen = (pipe.remote.arrays(*x) if pipe.remote else pipe.packed(x) for x in rest)
+        return seen, lambda: background.may_take_early(pipe, rest)
 
     def _local(self, step: str) -> Pipe:
         if self._pipe.remote:

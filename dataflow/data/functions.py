@@ -92,7 +92,7 @@ class Function:
         self._name = f"the function {getattr(function, '__name__', function)!s:.60}"
         self._graph = get_default_graph()
         self._call: Callable[[Element, Pass, int], Element] = self._with_arrays
-        self.is_traced = False
+        self.is_traced = self.is_pure = False
         if seed is not None:
             self.types = self._sampled()
             return
@@ -106,6 +106,7 @@ class Function:
             return
         self.types, self.is_traced = nest.map_leaves(values.type_of, trace.result), True
         if trace.is_repeatable:
+            self.is_pure = not trace.calls_python
             self._call = partial(
                 self._evaluated, _Evaluator(self._graph), trace.inputs, nest.flatten(trace.result)
             )

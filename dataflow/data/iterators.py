@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator as PythonIterator
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
@@ -16,6 +17,7 @@ from dataflow.core import shapes
 from dataflow.core.graph import Graph, get_default_graph
 from dataflow.core.shapes import TensorShape, TensorType
 from dataflow.core.tensor import Operation, Tensor
+from dataflow.data.background import may_take_early
 from dataflow.data.functions import arrays_of
 from dataflow.data.generators import GeneratorLog
 from dataflow.data.pipe import Element, Pass, Pipe
@@ -224,6 +226,14 @@ class _Cursor:
                     f"'{self._iterator._name}' is at the end of its dataset, after "
                     f"{self._taken + len(self._ahead):,} elements."
                 )
+        return self._ahead[:count]
+
+    def foresee(self, count: int) -> Sequence[Element]:
+        pipe = self._iterator._pipes[self._dataset or 0]
+        # The same error, or end, comes again in its turn.
+        with suppress(Exception):
+            while len(self._ahead) < count and may_take_early(pipe, self._rest):
+                self.peek(len(self._ahead) + 1)
         return self._ahead[:count]
 
     def advance(self, count: int) -> None:

@@ -83,6 +83,8 @@ class Pipe:
     # The same elements in blocks, where that is quicker. Its `start` counts elements too.
     blocks: Producer | None = None
     parts: tuple[Part, ...] = ()  # of the shuffles that it comes from
+    # Reading it runs none of the user's Python and waits for nothing, so nobody can tell when.
+    is_pure: bool = False
 
     @property
     def leaves(self) -> list[TensorType]:
@@ -102,7 +104,7 @@ class Pipe:
         return None if self.count is None or math.isinf(self.count) else int(self.count)
 
     def then(self, elements: Producer, **changes: Any) -> Pipe:
-        changes = {"blocks": None, "parts": regrouped(self.parts), **changes}
+        changes = {"blocks": None, "is_pure": False, "parts": regrouped(self.parts), **changes}
         return replace(self, elements=elements, depth=self.depth + 1, **changes)
 
     def packed(self, element: Element) -> Any:

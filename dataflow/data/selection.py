@@ -46,7 +46,13 @@ def repeated(pipe: Pipe, times: Count) -> Pipe:
         total = times.known * pipe.count
     in_blocks = partial(again, pipe.blocks) if pipe.blocks and pipe.length else None
     parts = pipe.parts if times.known == 1 else ()
-    return pipe.then(partial(again, pipe.elements), count=total, blocks=in_blocks, parts=parts)
+    return pipe.then(
+        partial(again, pipe.elements),
+        count=total,
+        blocks=in_blocks,
+        parts=parts,
+        is_pure=pipe.is_pure,
+    )
 
 
 def taken(pipe: Pipe, most: Count) -> Pipe:
@@ -103,7 +109,7 @@ def _sliced(
         )
 
     producer = pipe.blocks and partial(in_blocks, pipe.blocks)
-    return pipe.then(elements, count=left, blocks=producer, parts=parts)
+    return pipe.then(elements, count=left, blocks=producer, parts=parts, is_pure=pipe.is_pure)
 
 
 def filtered(pipe: Pipe, keeps: Function) -> Pipe:
@@ -145,9 +151,9 @@ def cached(pipe: Pipe) -> Pipe:
         kept[:] = [] if current.fed else [seen]
 
     if not pipe.blocks:
-        return pipe.then(seekable(whole), parts=())
+        return pipe.then(seekable(whole), parts=(), is_pure=pipe.is_pure)
     in_blocks = blocks.seekable(whole)
-    return pipe.then(blocks.by_row(in_blocks), blocks=in_blocks, parts=())
+    return pipe.then(blocks.by_row(in_blocks), blocks=in_blocks, parts=(), is_pure=pipe.is_pure)
 
 
 def require_alike(first: Pipe, second: Pipe) -> None:
@@ -185,4 +191,5 @@ def zipped(nesting: Any, pipes: Sequence[Pipe]) -> Pipe:
         any(pipe.guessed for pipe in pipes),
         depth=max(pipe.depth for pipe in pipes) + 1,
         parts=tuple(part for pipe in pipes for part in pipe.parts),
+        is_pure=all(pipe.is_pure for pipe in pipes),
     )

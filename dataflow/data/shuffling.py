@@ -41,9 +41,9 @@ def shuffled(pipe: Pipe, size: Count, seed: int | None, *, anew: bool) -> Pipe:
 
     parts = (*splits.regrouped(pipe.parts), *([splits.Part(order)] if anew else []))
     if not pipe.blocks:
-        return pipe.then(seekable(whole), parts=parts)
+        return pipe.then(seekable(whole), parts=parts, is_pure=pipe.is_pure)
     producer = blocks.seekable(whole)
-    return pipe.then(blocks.by_row(producer), blocks=producer, parts=parts)
+    return pipe.then(blocks.by_row(producer), blocks=producer, parts=parts, is_pure=pipe.is_pure)
 
 
 def _next(rest: Iterator[Element], most: float) -> Iterator[Element]:

@@ -27,7 +27,7 @@ def whole(tensors: Any) -> Pipe:
         if start == 0:
             yield arrays_of(nest.flatten(given), current)
 
-    return Pipe(nest.map_leaves(values.type_of, given), elements, 1)
+    return Pipe(nest.map_leaves(values.type_of, given), elements, 1, is_pure=True)
 
 
 def slices(tensors: Any) -> Pipe:
@@ -40,7 +40,7 @@ def slices(tensors: Any) -> Pipe:
 
     types = nest.map_leaves(values.type_of, given)
     rows = _rows([type.shape for type in nest.flatten(types)])
-    return Pipe(nest.map_leaves(row_type, types), elements, rows)
+    return Pipe(nest.map_leaves(row_type, types), elements, rows, is_pure=True)
 
 
 def row_type(type: TensorType) -> TensorType:
@@ -60,7 +60,7 @@ def numbers(steps: range, dtype: DType) -> Pipe:
     def elements(_: Pass, start: int) -> Iterator[Element]:
         return ([np.array(number, dtype.dtype)] for number in steps[start:])
 
-    return Pipe(TensorType(dtype, ()), elements, len(steps))
+    return Pipe(TensorType(dtype, ()), elements, len(steps), is_pure=True)
 
 
 def generated(

@@ -20,6 +20,7 @@ import numpy as np
 from dataflow.core.graph import Graph, get_default_graph
 from dataflow.core.tensor import Operation, Tensor
 from dataflow.ops.creation import placeholder
+from dataflow.primitives.flow import Call
 from dataflow.primitives.sources import Constant
 from dataflow.support import nest
 
@@ -35,6 +36,7 @@ class Trace(NamedTuple):
     inputs: list[Tensor]
     result: Any
     is_repeatable: bool  # whether each element may be given the same ops
+    calls_python: bool = True
 
 
 def traced(function: Callable[[Any], Any], types: Any, scope: str) -> Trace:
@@ -53,7 +55,8 @@ def traced(function: Callable[[Any], Any], types: Any, scope: str) -> Trace:
     except Exception:
         # It uses tensors of its own graph, where a second trace would rename later ops.
         again = ops
-    return Trace(inputs, result, is_repeatable=_outline(ops) == _outline(again))
+    calls = any(isinstance(x._primitive, Call) for x in ops)
+    return Trace(inputs, result, _outline(ops) == _outline(again), calls_python=calls)
 
 
 def on_placeholders(

@@ -15,6 +15,7 @@ from dataflow.core.tensor import Operation, Tensor
 from dataflow.dtypes import to_array
 from dataflow.errors import BadTypeError, BadValueError, UnimplementedError
 from dataflow.ir.nodes import Computation
+from dataflow.lowering.foresight import ForeseeingFeeds
 from dataflow.lowering.segment import BoundaryPolicy
 from dataflow.lowering.segment_cache import Run, SegmentCache
 from dataflow.primitives.state import Assign, NoOp
@@ -41,6 +42,7 @@ class Request:
             raise BadTypeError(f"feed_dict maps tensors to values; got {feed_dict!r:.80}.")
         self.fed: dict[Tensor, np.ndarray] = {}
         self.feed(feed_dict or {})
+        self.forecasts = [feed_dict.forecast] if isinstance(feed_dict, ForeseeingFeeds) else []
 
     @property
     def roots(self) -> tuple[Operation, ...]:

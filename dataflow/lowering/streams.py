@@ -9,6 +9,7 @@ from __future__ import annotations
 import secrets
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -22,6 +23,7 @@ from dataflow.errors import (
     UnavailableError,
     UnimplementedError,
 )
+from dataflow.lowering.foresight import DISTANCE
 from dataflow.primitives.state import NoOp, Placeholder
 
 if TYPE_CHECKING:
@@ -37,6 +39,9 @@ class Stream(Protocol):
 
     def peek(self, count: int) -> Sequence[Sequence[Any]]:
         """The next elements, each an array for every component, or else OutOfRangeError."""
+
+    def foresee(self, count: int) -> Sequence[Sequence[Any]]:
+        """After `peek`: as many of the same as can be had at once, unnoticed by the user's code."""
 
     def advance(self, count: int) -> None:
         """Pass over elements that `peek` has given."""
@@ -165,12 +170,21 @@ class Streams:
         }
         if drawn:
             request.feed(drawn)
+            request.forecasts.append(partial(self._forecast, draws))
         return {self.of(source): len(calls) for source, calls in draws.items()}
 
     def close(self) -> None:
         self._in_doubt = None
         while self._open:
             self._open.popitem()[1].close()
+
+    def _forecast(self, draws: Mapping[Source, list[dict[int, Tensor]]]) -> dict[Tensor, Any]:
+        found: dict[Tensor, Any] = {}
+        for source, calls in draws.items():
+            known = self._open[source].foresee((DISTANCE + 1) * len(calls))
+            for tensors, element in zip(calls, known[DISTANCE * len(calls) :], strict=False):
+                found |= {tensor: element[component] for component, tensor in tensors.items()}
+        return found
 
     def _resolve(self) -> None:
         if self._in_doubt:

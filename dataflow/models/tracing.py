@@ -20,6 +20,7 @@ from dataflow.core.sparse import IndexedSlices
 from dataflow.core.tensor import Operation, Tensor, needed
 from dataflow.core.variables import Variable
 from dataflow.errors import BadValueError
+from dataflow.lowering.foresight import ForeseeingFeeds
 from dataflow.lowering.sizes.symbols import VaryingFeeds
 from dataflow.models.session import Session
 from dataflow.ops.control import group, identity
@@ -31,6 +32,8 @@ from dataflow.support.progress import stage
 
 T = TypeVar("T")
 Shapes = Sequence[Sequence[int | None]]
+# Gives the arguments of the call after the next, or None.
+Later = Callable[[], Any] | None
 
 _MANY_TRACES = 20
 _FETCHED = Tensor | Operation | IndexedSlices | Summary
@@ -57,8 +60,13 @@ class Trace:
             for size, actual in zip(shape, array.shape, strict=True)
         )
 
-    def run(self, session: Session, arrays: Sequence[np.ndarray]) -> Any:
-        values = iter(session.run(self.fetches, dict(zip(self.inputs, arrays, strict=True))))
+    def run(self, session: Session, arrays: Sequence[np.ndarray], later: Later = None) -> Any:
+        feeds = dict(zip(self.inputs, arrays, strict=True))
+        if later:
+            feeds = ForeseeingFeeds(
+                feeds, lambda: dict(zip(self.inputs, _split(later())[1], strict=False))
+            )
+        values = iter(session.run(self.fetches, feeds))
         return nest.map_leaves(
             lambda x: next(values) if isinstance(x, _FETCHED) else x, self.result
         )

@@ -31,6 +31,7 @@ OPTIMISATIONS = (
     "divided_sums",
     "early_sizes",
     "factoring",
+    "feeds_ahead",
     "fetch_ahead",
     "fills",
     "filter_slices",

@@ -8,7 +8,7 @@ Symbolic sizes are ranked by the example, and a buffer is as large as its larges
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -44,14 +44,20 @@ class _LiveRange:
 
 
 def assign_buffers(
-    slots: Sequence[Buffer], steps: Sequence[Step], overwritable: Mapping[int, list[Value]]
+    slots: Sequence[Buffer],
+    steps: Sequence[Step],
+    overwritable: Mapping[int, list[Value]],
+    uploaded: Iterable[int] = (),
 ) -> tuple[list[Buffer], dict[int, int]]:
     """The buffers, and the buffer of each slot.
 
     `overwritable` gives, by a launch's place among the steps, the inputs that it may write over.
+    The `uploaded` slots follow no other in their buffers, so no kernel holds up their uploads.
     """
     reuses = switches.enabled("buffer_reuse")
     range_of = _live_ranges(slots, steps, overwritable if reuses else {})
+    for slot in uploaded:
+        range_of[slot].first = 0
     buffers: list[Buffer] = []
     number: dict[_LiveRange, int] = {}
     lives = dict.fromkeys(range_of.values())

@@ -16,7 +16,7 @@ from dataflow.core.shapes import TensorType
 from dataflow.ir.control import Choose, Last, Limit, Merge, Region
 from dataflow.ir.nodes import Node
 from dataflow.primitives.base import Primitive
-from dataflow.primitives.boundary import Piece, Read, Write
+from dataflow.primitives.boundary import Feed, Piece, Read, Write
 from dataflow.primitives.indexing import Gather, Scatter
 from dataflow.primitives.sources import Constant
 from dataflow.support import switches
@@ -88,6 +88,8 @@ class ProgramBuilder:
         self._by_identity: dict[int, tuple[Kernel, int]] = {}
         self._met: list[Kernel] = []
         self._received: dict[int, int] = {}
+        self._uploads = not device.uses_host_memory and switches.enabled("feeds_ahead")
+        self._uploaded: list[int] = []
         self._staged: dict[Node, Value] = {}
         # For a launch, by its place among the steps, the slots that its outputs may overwrite.
         self._overwritable: dict[int, list[Value]] = {}
@@ -120,6 +122,8 @@ class ProgramBuilder:
         else:
             value = self._new(node)
             self._received[edge] = value.buffer
+            if self._uploads and isinstance(node.primitive, Feed):
+                self._uploaded.append(value.buffer)
             if not self._may_lag:
                 self._offer_to(edge, value)
             self._steps.append(Recv(edge, value))
@@ -249,14 +253,16 @@ class ProgramBuilder:
             steps = with_weights_batched(self._steps, self._slots)
             self._replace_steps(with_sums_batched(steps, self._temporary))
         steps, overwritable = self._steps, self._overwritable
+        uploaded = [] if lean else self._uploaded
         if self._moves:
             slot_of = coalesced(self._slots, steps, overwritable, self._moves)
             steps = [with_buffers(step, slot_of.__getitem__) for step in steps]
+            uploaded = [slot_of[x] for x in uploaded]
             overwritable = {
                 at: [Value(slot_of[x.buffer], x.type) for x in values]
                 for at, values in overwritable.items()
             }
-        buffers, buffer_of = assign_buffers(self._slots, steps, overwritable)
+        buffers, buffer_of = assign_buffers(self._slots, steps, overwritable, uploaded)
         steps = [with_buffers(step, buffer_of.__getitem__) for step in steps]
         idle = {at for at in self._moves if _copies_onto_itself(steps[at])}
         needed = (step for at, step in enumerate(steps) if at not in idle)

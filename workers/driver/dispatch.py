@@ -17,11 +17,13 @@ from dataflow.support import switches
 from placement.plan import Plan
 from placement.strategies.base import Strategy
 from placement.strategies.mirrored import MirroredStrategy
+from placement.topology import Topology
 from workers.driver import recovery
 from workers.driver.client import Client
 from workers.driver.initialiser import Initialiser
 from workers.driver.segments import Segments
 from workers.planning.outline import outline
+from workers.transport.feed_ring import ForeseenFeeds
 
 # A stack may take this part of a device for rows that perhaps no run fills.
 _SPARE_PART = 256
@@ -88,7 +90,7 @@ class Dispatcher:
         found = self._plan_or_run(request)
         if not isinstance(found, Run):
             plan, sizes = found
-            arrays = self._run_plan(request, plan, None, request.feeds, sizes)
+            arrays = self._run_plan(request, plan, None, _feeds_of(request, plan._topology), sizes)
             return self._finish(request, arrays, bool(plan._schedule.written))
         self._run = found
         # The timeout's clock is about to start.
@@ -175,3 +177,15 @@ def _policy(strategy: Strategy | None, memories: Sequence[int]) -> BoundaryPolic
         spare_bytes=min(BoundaryPolicy.spare_bytes, min(memories) // _SPARE_PART),
         shortens=True,
     )
+
+
+def _feeds_of(request: Request, topology: Topology) -> Sequence[np.ndarray]:
+    if not (request.forecasts and switches.enabled("feeds_ahead")):
+        return request.feeds
+
+    def forecast() -> dict[int, np.ndarray]:
+        found = {tensor: x for each in request.forecasts for tensor, x in each().items()}
+        return {at: found[tensor] for at, tensor in enumerate(request.fed) if tensor in found}
+
+    gpus = [at for at, device in enumerate(topology.devices) if not device.uses_host_memory]
+    return ForeseenFeeds(request.feeds, forecast, gpus) if gpus else request.feeds

@@ -16,6 +16,7 @@ from placement.topology import DRIVER
 from workers.driver.sizer import Sizer
 from workers.runtime.assignment import Assignment
 from workers.transport.base import DriverTransport, Payload, Transport
+from workers.transport.feed_ring import FeedsAhead
 
 
 @dataclass(eq=False)
@@ -38,6 +39,7 @@ class Loaded:
     # If the Schedule has symbolic sizes: their values, which all the slots above are cut to.
     sizes: tuple[int, ...] = ()
     sizer: Sizer | None = None
+    ahead: FeedsAhead | None = None
     tree: Tree | None = None  # the Schedule's way to start, if the transport allows it
     _orders: tuple[object, Mapping[int, Payload]] | None = None  # after the `fed` that gave them
 
@@ -107,6 +109,8 @@ class Loaded:
             assignments = [
                 replace(x, sizes=self.sizes, capacities=sizer.capacities) for x in assignments
             ]
+        if self.ahead:
+            assignments = [replace(x, ringed=self.ahead.edges) for x in assignments]
         return {x.program.device: (self.number, x) for x in assignments}
 
     def empty_results(self) -> list[np.ndarray]:

@@ -16,6 +16,7 @@ from workers.driver.variables import Variables
 from workers.driver.worker_group import WorkerGroup
 from workers.support.headroom import TO_SEND, require_headroom
 from workers.transport.base import DriverTransport
+from workers.transport.feed_ring import FeedsAhead
 
 # Enough for training, evaluation and a few batch sizes of each. Temporaries are shared among them.
 LOADED_SCHEDULES = 32
@@ -49,10 +50,18 @@ class Loader:
             if not loaded.schedule.homes.keys().isdisjoint(variables):
                 self._unload(loaded)
 
-    def prepare(self, schedule: Schedule, sizes: tuple[int, ...] = ()) -> Loaded:
-        """Make a Schedule ready to run. In a steady run there is nothing to do."""
+    def prepare(
+        self, schedule: Schedule, sizes: tuple[int, ...] = (), gpus: Collection[int] = ()
+    ) -> Loaded:
+        """Make a Schedule ready to run. In a steady run there is nothing to do.
+
+        Later batches may be sent ahead to these `gpus`.
+        """
         loaded = self._loaded.get(id(schedule)) or self._lay_out(schedule, sizes)
         self._loaded.move_to_end(id(schedule))
+        if gpus and not (sizes or loaded.ahead):
+            loaded.ahead = FeedsAhead(schedule, gpus, self._transport)
+            loaded.on_workers &= not loaded.ahead.edges
         is_ready = loaded.on_workers and loaded.sizes == sizes
         if is_ready and loaded.arranged_at == self._variables.version:
             return loaded

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import compress, repeat
 from time import monotonic
 
 import numpy as np
@@ -35,6 +36,7 @@ from workers.transport.base import (
     DriverTransport,
     Payload,
 )
+from workers.transport.feed_ring import ForeseenFeeds
 
 
 class Runner:
@@ -178,7 +180,9 @@ class Runner:
         absent = self.pending.too_far_behind(quorum) if quorum else ()
         # Once the run has committed, it is too late to find no memory for these.
         results = loaded.empty_results()
-        for argument, part, slot in loaded.feeds:
+        ahead = loaded.ahead
+        lacking = ahead.begin(self.runs + 1, self.last_finished, feeds) if ahead else repeat(True)
+        for argument, part, slot in compress(loaded.feeds, lacking):
             slot[...] = feeds[argument][part]
         if loaded.sizer:
             loaded.sizer.write(loaded.sizes)
@@ -193,6 +197,8 @@ class Runner:
             for device, payload in loaded.orders().items():
                 if device not in absent:
                     post(device, kind, self.runs, loaded.number, payload)
+            if ahead:
+                ahead.copy_later(self.runs, feeds)
             self._await_reports(loaded)
         except BaseException:
             with suppress(Exception):
@@ -222,7 +228,8 @@ class Runner:
     def _attempt(
         self, schedule: Schedule, feeds: Sequence[np.ndarray], sizes: tuple[int, ...], timed: bool
     ) -> list[np.ndarray]:
-        loaded = self.loader.prepare(schedule, sizes)
+        gpus = feeds.gpus if isinstance(feeds, ForeseenFeeds) else ()
+        loaded = self.loader.prepare(schedule, sizes, gpus)
         loaded.latest = None
         results = self.execute(loaded, feeds, START_TIMED if timed else START)
         if schedule.overlap:

@@ -32,6 +32,7 @@ class Assignment:
     # If it has symbolic sizes: their latest values, and the room in each slot that varies.
     sizes: tuple[int, ...] = ()
     capacities: tuple[int, ...] = ()
+    ringed: tuple[int, ...] = ()  # the feeds that may come ahead of their runs
     votes_for: frozenset[int] = frozenset()  # itself, and those whose votes reach it
     branch: Branch | None = None
 

@@ -42,6 +42,7 @@ from workers.backends.base import Backend, Call, Memory, OverlappingBackend
 from workers.runtime.actions import call_on_host
 from workers.runtime.assignment import Assignment, Branch
 from workers.runtime.blocks import Action, Decider
+from workers.runtime.early_uploads import EarlyUploads
 from workers.runtime.kept import Keeping
 from workers.runtime.mailbox import Mailbox, Relay
 from workers.runtime.overlap import Overlap
@@ -86,6 +87,8 @@ class Binder:
             if isinstance(step, Recv) and step.decision
         )
         self.overlap = Overlap(backend) if isinstance(backend, OverlappingBackend) else None
+        # The executor sets it, if feeds may come ahead of their runs.
+        self.early: EarlyUploads | None = None
         # If a download may be in progress, the launches since the first began.
         self._overtaken: int | None = None
         # The buffers that a check reads, and for those that hold a feed now, its edge.
@@ -121,9 +124,12 @@ class Binder:
         prepared = self._prepared([*calls.values(), *packed])
         launches = dict(zip(calls, prepared, strict=False))
         self._undo_of = {x.outputs[0].buffer: launches[at] for at, x in undos.items()}
-        bound = []
+        bound, uploading = [], self.early and self.early.place(self._may_block)
         for at, step in enumerate(steps):
-            pending = list(self._flush()) if self._may_block(step) else []
+            pending: list[Action] = []
+            if self.early and at == uploading:
+                self.queued, pending = True, [self.early.upload_next]
+            pending += self._flush() if self._may_block(step) else ()
             for value in values_written(step) if self._fed else ():
                 self._fed.pop(value.buffer, None)
             match step:
@@ -349,6 +355,10 @@ class Binder:
         mailbox, quorum, slots = self._mailbox, self._assignment.quorum, self._slots
         slot = (self._sizing.whole_slots if self._sizing else slots)[step.edge]
         copies = step.value is not None and not self._is_in_slot(step.value, step.edge)
+        if self.early and step.value and step.edge in self._assignment.ringed:
+            self.queued, into = True, self._buffers[step.value.buffer]
+            yield self.early.arrival(step.edge, into, slot)
+            return
         # Feeds came with the order to start.
         if self._edges[step.edge].source != DRIVER:
             yield partial(mailbox.wait, step.edge, None if copies else slot)

@@ -23,10 +23,12 @@ from workers.backends.base import Backend, DeviceLostError, Memory, OverlappingB
 from workers.runtime.assignment import Assignment
 from workers.runtime.binder import Binder
 from workers.runtime.divided import LOGS, DividedUpdates, divided_launches, variables_of
+from workers.runtime.early_uploads import EarlyUploads
 from workers.runtime.kept import Keeping, keeping, written_buffers
 from workers.runtime.mailbox import Mailbox
 from workers.runtime.memory import Block, DeviceMemory, key_of
 from workers.runtime.sizing import Sizing
+from workers.transport.feed_ring import FeedRing
 
 
 class Executor:
@@ -37,6 +39,7 @@ class Executor:
         memory: DeviceMemory,
         mailbox: Mailbox,
         slots: Mapping[int, np.ndarray],
+        ring: FeedRing | None,
     ) -> None:
         self._backend, self._memory = backend, memory
         self._blocks: list[Block] = []
@@ -57,6 +60,10 @@ class Executor:
                 assignment = replace(assignment, program=kept.program)
                 used, wrapped = sizing.slots if sizing else slots, set(self._wrapped)
                 binder = Binder(assignment, backend, mailbox, used, buffers, wrapped, sizing)
+                if ring:
+                    binder.early = EarlyUploads(ring, kept.program, backend, mailbox)
+                    self._blocks += binder.early.allocate(memory)
+                    self._unpins.append(binder.early.pin())
                 self._steps, self._later_steps = binder.bind(kept)
             if binder.overlap:
                 self._pin_slots(binder.overlap.backend, assignment)

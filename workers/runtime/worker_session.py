@@ -45,6 +45,7 @@ from workers.transport.base import (
     WindowedTransport,
     WorkerTransport,
 )
+from workers.transport.feed_ring import FeedRing
 from workers.transport.shared import SharedWorkerEnd, Span
 
 T = TypeVar("T")
@@ -321,9 +322,10 @@ class WorkerSession:
         edges: Sequence[Edge] = assignment.edges
         if assignment.sizes:
             edges = SlotLayout(edges, len(assignment.sizes)).edges(assignment.capacities)
+        ring = FeedRing(self.transport, edges, assignment.ringed) if assignment.ringed else None
         slots = self.transport.slots(edges)
         what = f"a run that needs {bound(assignment.program.nbytes, assignment.sizes):,} bytes"
-        parts = assignment, self._backend, self._memory, self._mailbox, slots
+        parts = assignment, self._backend, self._memory, self._mailbox, slots, ring
         return self._making_room(what, Executor, *parts)
 
     def _map(self, span: Span) -> np.ndarray:

@@ -21,7 +21,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from dataflow.data import text_files
-from dataflow.data.background import read_ahead
+from dataflow.data.background import ReadAhead
 from dataflow.errors import InvalidArgumentError
 from dataflow.support import limits
 
@@ -92,7 +92,7 @@ class Table:
     def blocks(self) -> Iterator[Rows]:
         """Arrow parses without Python's lock, so the next is parsed while this one is converted."""
         is_long = os.path.isfile(self.path) and self.path.stat().st_size > 2 * _LEAST
-        return read_ahead(self._parsed, 1) if is_long else self._parsed()
+        return ReadAhead(self._parsed, 1) if is_long else self._parsed()
 
     def _parsed(self) -> Iterator[Rows]:
         size, count = min(max(_LEAST, _PER_COLUMN * len(self.names)), _MOST), 0

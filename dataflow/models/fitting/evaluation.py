@@ -10,6 +10,7 @@ import numpy as np
 
 from dataflow.errors import BadValueError
 from dataflow.models.fitting.batches import Batch, nothing_to
+from dataflow.models.fitting.lookahead import Narrowing
 from dataflow.models.fitting.sources import Source
 from dataflow.models.fitting.totals import Sums, add_to
 from dataflow.support import nest
@@ -27,10 +28,13 @@ def evaluate(
     model: Model, data: Source, steps: int | None, report: Report, watch: Watch = iter
 ) -> dict[str, float]:
     state, totals = model._model_state, Sums()
+    narrowed = Narrowing(data.later, state.narrowed)
     data.begin_epoch()
     for number, batch in enumerate(itertools.islice(watch(data.open((0, 0), 0)), steps)):
         if batch.rows:
-            add_to(totals, state.compiled.run("test", model.session, state.narrowed(batch)))
+            add_to(
+                totals, state.compiled.run("test", model.session, narrowed(batch), narrowed.later)
+            )
         report(number + 1, state.compiled.results(totals))
     if not totals:
         raise nothing_to("evaluate")
@@ -40,12 +44,13 @@ def evaluate(
 
 def predict(model: Model, data: Source, steps: int | None, report: Report) -> Any:
     state, results = model._model_state, []
+    narrowed = Narrowing(data.later, state.narrowed)
     data.begin_epoch()
     # With no rows, one empty batch still tells the outputs' shapes.
     batches = [data.first()] if data.length == 0 else data.open((0, 0), 0)
     for batch in itertools.islice(batches, steps):
-        trace, arrays = state.predicting.find(state.inference, state.narrowed(batch).x)
-        results.append(trace.run(model.session, arrays))
+        trace, arrays = state.predicting.find(state.inference, narrowed(batch).x)
+        results.append(trace.run(model.session, arrays, narrowed.later))
         report(len(results), {})
     data.end_epoch()
     if not results:

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dataflow.callbacks import Callback
+from dataflow.lowering.foresight import DISTANCE
 from dataflow.models.fitting.batches import Batch, nothing_to
 from dataflow.models.fitting.checkpoint import Position
 from dataflow.models.fitting.evaluation import evaluate
+from dataflow.models.fitting.lookahead import Narrowing
 from dataflow.models.fitting.progress import Display
 from dataflow.models.fitting.resuming import Resumable
 from dataflow.models.fitting.sources import Source
@@ -60,7 +62,9 @@ class Fit:
         self._batches: Iterator[Batch] | None = None
         self._interrupt = DeferredInterrupt()
         # Results are worked out after each step only if someone looks at them.
-        self._is_watched = display.shows_bar or any(map(_watches_steps, callbacks))
+        self._is_watched = display.shows_bar or any(_has_hook(x, "end") for x in callbacks)
+        self._has_step_hooks = any(_has_hook(x, y) for x in callbacks for y in ("begin", "end"))
+        self._narrowed = Narrowing(self._later, model._model_state.narrowed)
 
     def run(self) -> None:
         model = self._model
@@ -183,6 +187,12 @@ class Fit:
         self._end_pass()
         return self._next()
 
+    def _later(self) -> Batch | None:
+        """No batch is taken before a callback that comes earlier, which might change the data."""
+        steps = self._settings.steps_per_epoch
+        is_in_epoch = steps is None or self.position.batch + DISTANCE < steps
+        return self._settings.data.later() if is_in_epoch and not self._has_step_hooks else None
+
     def _end_pass(self) -> None:
         self.position.passes, self.position.taken, self._batches = self.position.passes + 1, 0, None
 
@@ -191,8 +201,8 @@ class Fit:
         self._notify("on_train_batch_begin", position.batch, {})
         model, totals = self._model, position.totals
         if batch.rows:
-            ready = model._model_state.ready(batch, self._settings.class_weight)
-            totals = compiled.train(model.session, ready, position.totals)
+            ready = model._model_state.ready(self._narrowed(batch), self._settings.class_weight)
+            totals = compiled.train(model.session, ready, position.totals, self._narrowed.later)
             position.steps = compiled.steps_done = position.steps + 1
         position.batch, position.taken = position.batch + 1, position.taken + 1
         if self._resumable:
@@ -220,7 +230,8 @@ class Fit:
             raise KeyboardInterrupt(saved) from None
 
 
-def _watches_steps(callback: Callback) -> bool:
-    hooks = (getattr(callback, name) for name in ("on_train_batch_end", "on_batch_end"))
-    ours = Callback.on_train_batch_end, Callback.on_batch_end
-    return any(getattr(hook, "__func__", None) not in ours for hook in hooks)
+def _has_hook(callback: Callback, moment: str) -> bool:
+    """Whether it acts at the "begin" or the "end" of each step."""
+    names = f"on_train_batch_{moment}", f"on_batch_{moment}"
+    ours = [getattr(Callback, name) for name in names]
+    return any(getattr(getattr(callback, name), "__func__", None) not in ours for name in names)

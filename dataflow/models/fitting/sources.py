@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import weakref
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +15,7 @@ from dataflow.data import Dataset
 from dataflow.errors import BadTypeError, BadValueError
 from dataflow.layers.base import positive
 from dataflow.models.fitting.batches import Batch, as_arrays, dense, holds_arrays, rows_of, unpacked
+from dataflow.models.fitting.lookahead import Lookahead
 from dataflow.support import nest
 from dataflow.support.conversion import is_sparse
 
@@ -37,6 +38,8 @@ class Source:
 
     def __init__(self, data: Any) -> None:
         self.data, self.has_hooks = data, _has_hooks(data)
+        # The latest pass, if it can be read ahead. One that has been left must be free to end.
+        self._pass: Callable[[], Lookahead | None] = lambda: None
 
     def open(self, order: PassSeed, skip: int) -> Iterator[Batch]:
         """A pass but for its first `skip` batches."""
@@ -51,6 +54,15 @@ class Source:
         for batch in self.preview((0, 0)):
             return batch
         raise BadValueError("The data has no batches.")
+
+    def later(self) -> Batch | None:
+        """The batch after the next, if it can be had at once and no code of the user's can tell."""
+        batches = self._pass()
+        return batches.later() if batches else None
+
+    def _foreseeable(self, batches: Iterator[Batch], may_take: Callable[[], bool]) -> Lookahead:
+        self._pass = weakref.ref(found := Lookahead(batches, may_take))
+        return found
 
     def restart(self) -> None:
         """Give up a pass that has begun, if another can follow."""
@@ -87,6 +99,9 @@ class ArraySource(Source):
         return dense(rows_of(self.data, slice(self.size)))
 
     def open(self, order: PassSeed, skip: int) -> Iterator[Batch]:
+        return self._foreseeable(self._batches(order, skip), lambda: True)
+
+    def _batches(self, order: PassSeed, skip: int) -> Iterator[Batch]:
         shuffled = np.random.default_rng(order).permutation(self.rows) if self.shuffle else None
         for start in range(skip * self.size, self.rows, self.size):
             span = slice(start, start + self.size)
@@ -172,7 +187,8 @@ class DatasetSource(Source):
         self.length = count if (count := dataset.cardinality()) >= 0 else None
 
     def open(self, order: PassSeed, skip: int) -> Iterator[Batch]:
-        return map(unpacked, self.data._resumed(self.entropy, order[1], skip))
+        elements, may_take = self.data._opened(self.entropy, order[1], skip)
+        return self._foreseeable(map(unpacked, elements), may_take)
 
 
 def source_of(data: Batch, size: int | None, steps: int | None, shuffle: bool = False) -> Source:

@@ -21,7 +21,7 @@ from dataflow.models.fitting.batches import Batch
 from dataflow.models.fitting.outputs import Matcher, Output
 from dataflow.models.fitting.totals import Accumulators, Sums, add_to
 from dataflow.models.session import Session
-from dataflow.models.tracing import Shapes, Trace, Traces
+from dataflow.models.tracing import Later, Shapes, Trace, Traces
 from dataflow.ops.creation import placeholder
 from dataflow.ops.math import cast
 from dataflow.primitives.movement import sizes_of
@@ -100,14 +100,14 @@ class Compiled:
     def is_binary(self) -> bool:
         return all(isinstance(x, objectives.BinaryCrossentropy) for x in nest.flatten(self._loss))
 
-    def run(self, kind: str, session: Session, batch: Batch) -> Sums:
+    def run(self, kind: str, session: Session, batch: Batch, later: Later = None) -> Sums:
         """Take a "train" or "test" step."""
         trace, arrays = self._traces_of(kind, session).find(self._builder(kind, session), batch)
-        return trace.run(session, arrays)[0]
+        return trace.run(session, arrays, later)[0]
 
-    def train(self, session: Session, batch: Batch, totals: Sums) -> Sums:
+    def train(self, session: Session, batch: Batch, totals: Sums, later: Later = None) -> Sums:
         """Take a step, and give the totals so far. They are whole once the accumulators collect."""
-        sums = self.run("train", session, batch)
+        sums = self.run("train", session, batch, later)
         if session._is_asynchronous:
             return self.accumulators.after_step(session, totals, sums)
         add_to(totals, sums)
