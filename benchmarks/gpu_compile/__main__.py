@@ -45,6 +45,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--gpus", nargs="+", choices=GPUS, default=list(GPUS))
     add("--subjects", nargs="+", choices=kernels.SUBJECTS, default=kernels.SUBJECTS)
     add("--sample", type=int, help="only a model's heaviest few contractions of each kind")
+    add("--counts", action="store_true", help="count whole steps too, as a whole run does")
     add("--jobs", type=int, default=os.cpu_count())
     add("--output", type=Path, default=Path("build/gpu-compile"), help="a folder for the results")
     options = parser.parse_args(argv)
@@ -128,7 +129,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         for subject in options.subjects
     }
     failed = sum(run_on(name, plans, options) for name in options.gpus)
-    for count in () if options.sample or options.subjects != kernels.SUBJECTS else steps.counts():
+    is_whole = not options.sample and options.subjects == kernels.SUBJECTS
+    for count in steps.counts() if is_whole or options.counts else ():
         failed += (is_over := count.value > count.target)
         print(f"{'FAILED: ' * is_over}{count.measure}: {count.value}, of {count.target} allowed")
     print(f"{failed} failed. Each function's figures are in {options.output}.")

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.gpu_compile import bounds, kernels, listings
+from benchmarks.gpu_compile import bounds, kernels, listings, steps
 from benchmarks.gpu_compile.__main__ import main
 from benchmarks.gpu_compile.compilers import GPUS, BuildError, Gpu
 from benchmarks.gpu_compile.listings import Usage
@@ -129,6 +129,8 @@ def test_the_command_fails_on_a_function_that_is_worse_or_does_not_build(
     arguments = f"--gpus sm_90 --subjects problems --tools {tmp_path} --output {tmp_path}".split()
     monkeypatch.setattr(Gpu, "compile", lambda *_: GOOD)
     assert main(arguments) == 0 and not list(tmp_path.glob("*.cl"))
+    monkeypatch.setattr(steps, "counts", lambda: [steps.Count("enqueues", 401, 400)])
+    assert main([*arguments, "--counts"]) == 1
 
     def compile(gpu, function, tools):
         if function.use == problems[0].label:
