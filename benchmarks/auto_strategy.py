@@ -22,7 +22,9 @@ FIXED = {
     "one device": (1, None),
     "placement": (2, None),
     "mirrored": (2, df.distribute.MirroredStrategy()),
-    "sharded": (2, df.distribute.MirroredStrategy(shard_optimizer=True)),
+    "sharded state": (2, df.distribute.MirroredStrategy(shard_optimizer=True)),
+    "sharded": (2, df.distribute.ShardedStrategy()),
+    "split tensors": (2, df.distribute.ShardedStrategy(tensor_parallel=2)),
     "pipelined": (2, df.distribute.PipelineStrategy()),
 }
 
@@ -41,10 +43,13 @@ def compare(name, rounds):
             action()
         best = dict(zip(ways, measured(actions, rounds, seconds=0.06), strict=True))
         rivals = json.loads(sessions[-1].plan(*step).to_json())["rivals"]
-    auto, predicted = best.pop("auto"), {x["name"]: x["seconds"] for x in rivals}
+        predicted = {
+            x: y.plan(*step).predicted_seconds for x, y in zip(ways, sessions, strict=True)
+        }
+    auto = best.pop("auto")
     chosen = next(rival["name"] for rival in rivals if rival["chosen"])
     cells = "".join(f"{best[x] * 1e3:8.2f} ({predicted[x] * 1e3:5.2f})" for x in FIXED)
-    print(f"{name:14}{cells}{auto * 1e3:8.2f}  {chosen:11}{auto / min(best.values()):6.2f}")
+    print(f"{name:14}{cells}{auto * 1e3:8.2f}  {auto / min(best.values()):6.2f}  {chosen}")
 
 
 if __name__ == "__main__":
@@ -54,6 +59,6 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", ".*MirroredStrategy")
     print("Milliseconds for a step, with the prediction in brackets")
-    print(f"{'':14}{''.join(f'{x:>16}' for x in FIXED)}{'auto':>8}  {'its choice':11}{'ratio':>6}")
+    print(f"{'':14}{''.join(f'{x:>16}' for x in FIXED)}{'auto':>8}  {'ratio':>6}  its choice")
     for name in arguments.models:
         compare(name, arguments.rounds)

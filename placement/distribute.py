@@ -1,7 +1,7 @@
 """Strategies that spread training over devices: `df.distribute`."""
 
 from dataflow.api.namespaces import publish
-from placement.strategies.auto import AutoStrategy
+from placement.strategies.auto.search import AutoStrategy
 from placement.strategies.base import Strategy
 from placement.strategies.mirrored import MirroredStrategy
 from placement.strategies.pipelined import PipelineStrategy

@@ -29,7 +29,7 @@ just before partitioning, from `placement.schedule.extension.with_all_layers`.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -49,7 +49,8 @@ from placement.placer.slices import in_slices
 from placement.plan import Plan
 from placement.schedule.schedule import Home
 from placement.schedule.verify import verify
-from placement.strategies.auto import AutoStrategy, candidates, fastest
+from placement.sharding.folding.unfold import unfolded
+from placement.strategies.auto.search import AutoStrategy, fastest
 from placement.strategies.base import Distributed, Rewrite, Strategy
 from placement.targets.specialise import legalise
 from placement.topology import Topology
@@ -127,9 +128,7 @@ def _best(run: _Run) -> Plan:
     options = run.options
     if isinstance(options.strategy, AutoStrategy):
         residence = Residence(options.homes, options.settled)
-        ways = list(candidates(run.computation, run.topology))
-        with estimating():
-            return fastest(ways, run.planned, residence)
+        return fastest(run.computation, run.topology, run._colocations, residence, run.planned)
     return run.planned(cast(Rewrite | None, options.strategy))
 
 
@@ -143,7 +142,8 @@ def _planned(
     residence = Residence(options.homes, options.settled)
     if rewrite:
         distributed = rewrite._beside(residence)._distribute(computation, topology, colocations)
-        placed = fitted(distributed.computation, topology)
+        folding = distributed.folding
+        placed = fitted(distributed.computation, folding.symmetry.folded if folding else topology)
     else:
         like = options.like._placed if options.like else None
         placer = Placer(topology, residence, options.deterministic, like)
@@ -154,7 +154,15 @@ def _planned(
         Extension(computation.nodes, repetition)
         Extension(placed.computation.nodes, repetition)
     schedule = replace(placed.schedule, overlap=distributed.overlap)
-    verify(schedule)
+    first_group = None
+    groups: Sequence[Sequence[int]] = ()
+    if folding := distributed.folding:
+        # Every group runs these programs, so what holds for them holds for all.
+        verify(replace(schedule, written=frozenset()))
+        first_group, groups = (schedule, folding.symmetry.folded), folding.symmetry.groups
+        schedule = unfolded(schedule, folding)
+    else:
+        verify(schedule)
     stayed = frozenset(
         name
         for name, home in schedule.homes.items()
@@ -173,5 +181,6 @@ def _planned(
         distributed.reasons,
         distributed.notes,
         warning=distributed.warning,
+        groups=groups,
     )
-    return Plan(topology, schedule, decisions, distributed.rows)
+    return Plan(topology, schedule, decisions, distributed.rows, _first_group=first_group)

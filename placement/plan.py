@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from dataflow.core.tensor import Operation, Tensor
@@ -43,13 +43,15 @@ class Plan:
     # They may cover only two of the equal layers. `_decisions` has them all.
     _decided: Decisions
     _rows: tuple[int, ...] = ()
+    # Where like groups were planned once: the first group's part, which is quicker to simulate.
+    _first_group: tuple[Schedule, Topology] | None = field(default=None, kw_only=True)
 
-    @property
+    @cached_property
     def predicted_seconds(self) -> float:
         """The simulator's time for one whole steady `run`, feeds and fetches included."""
         if self._schedule.overlap:
             return steady_seconds(self._schedule, self._topology)
-        return self._simulation.seconds
+        return (simulate(*self._first_group) if self._first_group else self._simulation).seconds
 
     @property
     def transfers(self) -> list[Transfer]:

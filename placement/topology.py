@@ -109,6 +109,8 @@ class Topology:
     timings: Mapping[tuple[int, Any], float] = field(default_factory=dict, hash=False)
     # Where the figures come from: "nominal", "calibrated", or "measured" in real steps.
     basis: str = "nominal"
+    # The real devices, if these are only one of their like groups, and stand-ins for the others.
+    stands_for: Topology | None = None
 
     @property
     def are_alike(self) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -43,12 +43,17 @@ class Rival:
     refused: str | None = None  # or why there is no such plan
     chosen: bool = False
     moving: float = 0.0  # what each run is charged besides, for moving variables
+    peak_bytes: int | None = None  # on the fullest device
+    recomputes: bool = False
+    estimated: bool = False  # in closed form, since it was not worth planning in full
 
     def __str__(self) -> str:
         if self.seconds is None:
             return f"{self.name}, {self.refused}"
-        besides = f" and {duration(self.moving)} to move variables" if self.moving else ""
-        return f"{self.name}, {duration(self.seconds)}{besides}"
+        memory = "" if self.peak_bytes is None else f" in {size(self.peak_bytes)}"
+        besides = f", and {duration(self.moving)} to move variables" if self.moving else ""
+        how = " with recomputation" * self.recomputes + " by estimate" * self.estimated
+        return f"{self.name}, {duration(self.seconds)}{memory}{how}{besides}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +75,8 @@ class Decisions:
     remarks: tuple[object, ...] = ()  # whose `str` is a sentence
     rivals: tuple[Rival, ...] = ()
     warning: str | None = None
+    # If only the first of these like groups is `placed`, its devices being their lanes.
+    groups: Sequence[Sequence[int]] = ()
 
     def for_all_layers(self) -> Decisions:
         """The same decisions, as they apply to each of the equal layers."""
@@ -130,7 +137,10 @@ class Decisions:
         for node in _working(self._nodes.get(self.stand_in(op) or "", [])):
             follows = is_local(node) and len(self.colocations[node.origin.name].members) == 1
             devices.update(x.device for x in (self._readers[node] if follows else [node]))
-        return tuple(sorted(device for device in devices if device is not None))
+        found = [device for device in devices if device is not None]
+        if self.groups:
+            found = [group[lane] for group in self.groups for lane in found if lane < len(group)]
+        return tuple(sorted(found))
 
 
 def _by_op(computation: Computation) -> dict[str, list[Node]]:
@@ -316,3 +326,10 @@ def duration(seconds: float) -> str:
         if seconds * scale < 999.5:
             return f"{seconds * scale:.3g} {unit}"
     return f"{seconds:.1f} s"
+
+
+def size(nbytes: float) -> str:
+    for unit, scale in (("bytes", 1), ("KiB", 1 << 10), ("MiB", 1 << 20), ("GiB", 1 << 30)):
+        if nbytes / scale < 999.5:
+            return f"{nbytes / scale:.3g} {unit}"
+    return f"{nbytes / (1 << 40):.3g} TiB"

@@ -40,6 +40,22 @@ def sharding_reasons(
     return reasons
 
 
+def folded_reasons(
+    whole: Computation, in_lanes: Computation, first: Computation, groups: int
+) -> dict[str, str]:
+    """The same, where only the `first` of some like groups has nodes."""
+    reasons = {} if in_lanes is whole else _of_lanes(whole, in_lanes)
+    gathered = {x.inputs[0] for x in first.nodes if isinstance(x.primitive, AllGather)}
+    by_lanes = {x.primitive for x in in_lanes.nodes if isinstance(x.primitive, Read)}
+    for node in first.nodes:
+        if isinstance(read := node.primitive, Read) and read.region and read not in by_lanes:
+            reasons[node.origin.name] = (
+                f"It is stored in pieces along axis {read.region.axis}, which the {groups} groups "
+                "of devices share equally."
+            ) + " It is gathered just before each pass uses it." * (node in gathered)
+    return reasons
+
+
 def _stored(reads: Sequence[Node], topology: Topology) -> str | None:
     regions = [
         (x.primitive.region, topology.short_name(x.device or 0))

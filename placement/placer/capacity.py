@@ -83,10 +83,10 @@ def refusal(
         lines = [f"The run does not fit on {device.name}, whose limit is {device.memory:,} bytes."]
     variables = sum(buffer.nbytes for buffer in program.buffers if buffer.variable is not None)
     lines.append(f"It needs {program.nbytes:,} bytes there, {variables:,} of them for variables.")
-    if len(topology.devices) > 1:
-        limits = sum(each.memory for each in topology.devices)
+    if len(devices := (topology.stands_for or topology).devices) > 1:
+        limits = sum(each.memory for each in devices)
         lines.append(
-            f"No other way was found to fit it on the {len(topology.devices)} devices, which have "
+            f"No other way was found to fit it on the {len(devices)} devices, which have "
             f"{limits:,} bytes in all."
         )
     lines.append("The largest tensors:")

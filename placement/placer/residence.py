@@ -48,6 +48,17 @@ class Residence:
             seconds += len({copy.device for copy in moved}) * self._seconds(name)
         return seconds
 
+    def spread_of(self, variables: Collection[str]) -> tuple[tuple[int, int] | None, float]:
+        """Of those that another plan relies on: how the largest lies, and the charge otherwise.
+
+        The first is on how many devices, and in how many pieces.
+        """
+        names = [name for name in variables if name in self.settled and name in self.homes]
+        if not names:
+            return None, 0.0
+        home = self.homes[max(names, key=lambda name: (self.homes[name].type.nbytes, name))]
+        return (len(set(home.devices)), len(set(home.regions)) or 1), sum(map(self._seconds, names))
+
     def is_alike_for(self, repetition: Repetition) -> bool:
         """Whether each layer's variables live where the first layer's do."""
         homes = (map(self.homes.get, names) for names in repetition.variables.values())

@@ -29,7 +29,7 @@ from placement.schedule.program import Edge, Recv, Send
 from placement.schedule.program_builder import ProgramBuilder
 from placement.schedule.relays import Relay
 from placement.schedule.schedule import Copy, Home, Quorum, Schedule
-from placement.schedule.trees import Tree, spanning_tree
+from placement.schedule.trees import Tree, agreement, start_tree
 from placement.schedule.updates import Updates
 from placement.topology import DRIVER, Topology
 
@@ -142,7 +142,6 @@ class _Partitioner:
             quorum = Quorum(
                 self._first.workers, self._first.count, self._peer_edges.get(self._quorum)
             )
-        tree = spanning_tree(DRIVER, sorted(self._builders), self._topology)
         return Schedule(
             programs,
             tuple(self._edges),
@@ -151,7 +150,7 @@ class _Partitioner:
             written,
             quorum,
             # A worker that may be dropped can pass nothing on.
-            start_tree=None if quorum or tree.is_flat else tree,
+            start_tree=None if quorum else start_tree(sorted(self._builders), self._topology),
             commit_tree=votes,
         )
 
@@ -329,27 +328,15 @@ class _Partitioner:
         self._builder(_device(held)).send(edge, node.inputs[0])
 
     def _vote_on_commit(self, writers: Sequence[int]) -> Tree | None:
-        """Votes go up a tree to the first writer, whose decision comes down it to the others."""
-        if not writers:
-            return None
         for device in writers:
             self._builder(device)  # One that only writes at the commit has none yet.
-        voters = sorted(self._builders.keys() - {writers[0], *self._first.workers})
-        tree, waiting = spanning_tree(writers[0], voters, self._topology), set(writers)
-        for parent, children in reversed(list(tree.children.items())):
-            # Those with the fewest levels under them are ready first.
-            for child in sorted(children, key=lambda x: len(tree.subtree(x))):
-                vote = self._add_edge(child, [parent])
-                self._builders[child].send(vote, None)
-                self._builders[parent].receive(vote, None)
-            if not waiting.isdisjoint(children):
-                waiting.add(parent)
-        for parent, children in tree.children.items():
-            if followers := [child for child in children if child in waiting]:
-                decision = self._add_edge(parent, followers)
-                self._builders[parent].send(decision, None)
-                for device in followers:
-                    self._builders[device].receive(decision, None, decision=True)
+        voters = sorted(self._builders.keys() - set(self._first.workers))
+        tree, signals = agreement(writers, voters, self._topology)
+        for source, destinations, is_decision in signals:
+            edge = self._add_edge(source, destinations)
+            self._builders[source].send(edge, None)
+            for device in destinations:
+                self._builders[device].receive(edge, None, decision=is_decision)
         return tree
 
     def _homes(self) -> dict[str, Home]:

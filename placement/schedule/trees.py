@@ -14,12 +14,19 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 from dataflow.support import switches
 from placement.topology import DRIVER, Topology
 
 # With so few, a relay saves less than it costs to wake one, whatever the links say.
 _MOST_WITHOUT_RELAYS = 4
+
+
+class Signal(NamedTuple):
+    source: int
+    destinations: tuple[int, ...]
+    is_decision: bool  # or else a vote
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,32 @@ def spanning_tree(root: int, devices: Sequence[int], topology: Topology) -> Tree
             children[parent] += below
     ordered = {x: children[x] for x in Tree(root, children).subtree(root) if x in children}
     return min(flat, Tree(root, ordered), key=lambda tree: tree.seconds(topology))
+
+
+def start_tree(devices: Sequence[int], topology: Topology) -> Tree | None:
+    """None if the driver had best tell each device itself."""
+    tree = spanning_tree(DRIVER, devices, topology)
+    return None if tree.is_flat else tree
+
+
+def agreement(
+    writers: Sequence[int], voters: Sequence[int], topology: Topology
+) -> tuple[Tree | None, list[Signal]]:
+    """Votes go up a tree to the first writer, whose decision comes down it to the others."""
+    if not writers:
+        return None, []
+    tree = spanning_tree(writers[0], [x for x in voters if x != writers[0]], topology)
+    waiting, signals = set(writers), []
+    for parent, children in reversed(list(tree.children.items())):
+        # Those with the fewest levels under them are ready first.
+        by_size = sorted(children, key=lambda child: len(tree.subtree(child)))
+        signals += [Signal(child, (parent,), False) for child in by_size]
+        if not waiting.isdisjoint(children):
+            waiting.add(parent)
+    for parent, children in tree.children.items():
+        if followers := tuple(sorted(waiting.intersection(children))):
+            signals.append(Signal(parent, followers, True))
+    return tree, signals
 
 
 def sending_seconds(topology: Topology, source: int, destination: int) -> float:

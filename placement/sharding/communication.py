@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from dataflow.core.shapes import TensorType, replaced
+from dataflow.ir.builder import Builder
 from dataflow.ir.nodes import Node
 from dataflow.primitives.base import Primitive, SameType, Sharding, axis_by_axis
 from dataflow.primitives.boundary import Slab
@@ -23,6 +24,13 @@ from dataflow.primitives.movement import Concat, Movement
 
 class Collective(Primitive):
     """Its operands lie on several devices, and each device that needs the result has a node."""
+
+
+class Exchange(Collective):
+    """One between like groups, of which only the first has nodes. See `folding`."""
+
+    def written_out(self, emit: Builder, *operands: Node) -> Node:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ from placement.sharding.communication import (
     AllGather,
     AllReduce,
     Collective,
+    Exchange,
     ReduceScatter,
     gathered_values,
 )
@@ -53,6 +54,9 @@ def with_collectives_expanded(placed: Computation, topology: Topology) -> Comput
             inputs = tuple(gathers.read(x, node) for x in node.inputs)
             if isinstance(node.primitive, AllReduce):
                 new[node] = sums.all_reduced(node, inputs)
+            elif isinstance(node.primitive, Exchange):
+                emit.on(node.device, node.microbatch).origin = node.origin
+                new[node] = node.primitive.written_out(emit, *inputs)
             else:
                 new[node] = emit.add(node if inputs == node.inputs else node.reading(inputs))
         sums.scatter(node, new[node])
@@ -121,6 +125,10 @@ class _Gathers:
         emit, pieces = self._emit, []
         emit.origin = node.origin
         change = elementwise.copy if node is gather else node.primitive
+        if isinstance(gather.primitive, Exchange):
+            own, *others = (self.read(x, gather) for x in gather.inputs)
+            self._bytes[device] += estimate(node.type.nbytes)
+            return gather.primitive.written_out(emit, emit.on(gather.device)(change, own), *others)
         is_small = (
             gather.type.rank < 2 or estimate(gather.type.nbytes) * _NEGLIGIBLE < self._largest
         )
@@ -149,7 +157,8 @@ def _gather_behind(node: Node) -> Node | None:
 def _pieces(gather: Node) -> Iterator[Node]:
     """A gather along one axis of the mesh may read those along the other."""
     for x in gather.inputs:
-        yield from _pieces(x) if isinstance(x.primitive, AllGather) else (x,)
+        is_nested = isinstance(x.primitive, AllGather) and not isinstance(x.primitive, Exchange)
+        yield from _pieces(x) if is_nested else (x,)
 
 
 def _axis(gather: Node) -> int:

@@ -33,12 +33,20 @@ def shardings_of(node: Node) -> Iterator[Sharding]:
 
 
 def piece_of_lookup(
-    emit: Builder, gather: Gather, split: Split, piece: int, table: Node, indices: Node
+    emit: Builder,
+    gather: Gather,
+    split: Split,
+    piece: int,
+    table: Node,
+    indices: Node,
+    offset: Node | None = None,
 ) -> Node:
+    """The piece begins later than the split says, by any `offset`."""
     # An index out of range reads the nearest row of the whole table.
     rows = emit(each.maximum, each.Cast(dtypes.int64).lower(emit, indices), emit.scalar_of(0))
     rows = emit(each.minimum, rows, emit.scalar_of(split.bounds[-1] - 1))
     rows = _counted_from(emit, rows, split.bounds[piece])
+    rows = emit(each.subtract, rows, offset) if offset else rows
     is_before = emit(each.less, rows, emit.scalar_of(split.length(piece)))
     is_own = emit(each.logical_and, emit(each.less, emit.scalar_of(-1), rows), is_before)
     sizes, batch = indices.type.shape, gather.batch

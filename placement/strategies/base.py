@@ -14,6 +14,7 @@ from dataflow.ir.nodes import Computation
 from placement.placer.constraints import Colocation
 from placement.placer.residence import Residence
 from placement.schedule.schedule import Overlap
+from placement.sharding.folding.fold import Folding
 from placement.topology import Topology
 
 
@@ -28,6 +29,8 @@ class Distributed:
     overlap: Overlap | None = None
     # For a user who asked for this strategy by name.
     warning: str | None = None
+    # If the computation is only that of the first of some like groups, whose devices are lanes.
+    folding: Folding | None = None
 
 
 class Strategy:

@@ -12,12 +12,11 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from dataflow.core.origin import Phase
 from dataflow.ir.nodes import Computation, Node
-from placement.explain.reasons import duration
 from placement.fusion.kernel import PRODUCTS
 from placement.placer.constraints import Colocation
 from placement.placer.residence import Residence
@@ -61,29 +60,30 @@ class PipelineStrategy(Rewrite):
         }
         pieces = shard(computation, Replicas(Topology(topology.devices[:1]), feeds))
         placed = pieces.on_devices(lambda node: stages.device_of[node.origin.name])
-        planned = _ticks(placed, count)
-        tick = _as_needed(placed, planned)
-        texts = [
-            f"It is in stage {stage + 1} of {count}, which has {duration(seconds)} of the run's "
-            f"{duration(sum(stages.seconds))} of work."
-            for stage, seconds in enumerate(stages.seconds)
-        ]
-        return Distributed(
-            replace(placed, nodes=tuple(sorted(placed.nodes, key=tick.__getitem__))),
-            reasons={op: texts[stage] for op, stage in stages.device_of.items() if stage < count},
-            notes=_notes(placed, planned, tick) if feeds else (_NO_BATCH,),
-        )
+        stage_of = [min(device, count - 1) for device in range(len(topology.devices))]
+        placed, notes = in_pipeline_order(placed, stage_of)
+        return Distributed(placed, reasons=stages.reasons(), notes=notes if feeds else (_NO_BATCH,))
+
+
+def in_pipeline_order(
+    placed: Computation, stage_of: Sequence[int]
+) -> tuple[Computation, tuple[str, ...]]:
+    """The same nodes, and any note on what holds them up. `stage_of` goes by the device."""
+    planned = _ticks(placed, stage_of)
+    tick = _as_needed(placed, planned)
+    nodes = tuple(sorted(placed.nodes, key=tick.__getitem__))
+    return replace(placed, nodes=nodes), _notes(placed, planned, tick)
 
 
 _NO_BATCH = "No batch is fed that could be split, so the stages work one after another."
 
 
-def _ticks(computation: Computation, stages: int) -> dict[Node, float]:
+def _ticks(computation: Computation, stage_of: Sequence[int]) -> dict[Node, float]:
     """The tick of each node, if every pass of a stage took one. Shared work has none."""
-    backward: set[Node] = set()
+    backward, stages = set[Node](), max(stage_of) + 1
     ticks: dict[Node, float] = {}
     for node in computation.nodes:
-        stage, microbatch = min(node.device or 0, stages - 1), node.microbatch
+        stage, microbatch = stage_of[node.device or 0], node.microbatch
         if node.origin.phase is not Phase.FORWARD or not backward.isdisjoint(node.inputs):
             backward.add(node)
         if microbatch is None:

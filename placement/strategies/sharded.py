@@ -8,10 +8,12 @@ from typing import Self
 
 from dataflow.errors import BadValueError
 from dataflow.ir.nodes import Computation
-from placement.explain.shardings import sharding_reasons
+from placement.explain.shardings import folded_reasons, sharding_reasons
 from placement.placer.constraints import Colocation
-from placement.placer.residence import Residence
+from placement.placer.residence import Residence, variables_of
 from placement.schedule.schedule import Home
+from placement.sharding.folding.fold import folded
+from placement.sharding.folding.symmetry import Symmetry
 from placement.sharding.layouts import Split
 from placement.sharding.mesh import Mesh, across_groups, across_lanes, stored_by_groups
 from placement.sharding.propagation import Propagation
@@ -88,6 +90,13 @@ class ShardedStrategy(DataParallel):
         )
         if in_lanes is None:
             mesh, in_lanes = Mesh(topology), computation
+        symmetry, is_even = Symmetry(topology, mesh.groups), isinstance(self._shares, str)
+        if is_even and not confined:
+            used = {x: self._homes[x] for x in variables_of(computation) if x in self._homes}
+            if first := folded(in_lanes, symmetry, lengths, self._microbatches, used, shards=True):
+                each = (next(iter(lengths.values())) // len(mesh.groups),) * count
+                reasons = folded_reasons(computation, in_lanes, first[0], len(mesh.groups))
+                return Distributed(first[0], each, reasons, folding=first[1])
         stored = stored_by_groups(in_lanes, mesh, self._homes)
 
         def splits(weights: Sequence[float]) -> dict[int, Split]:

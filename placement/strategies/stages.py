@@ -19,6 +19,7 @@ from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives.boundary import Feed, Read, Write
 from dataflow.primitives.reduction import Reduce
 from dataflow.support.symbolic.example import estimating
+from placement.explain.reasons import duration
 from placement.fusion.kernel import PRODUCTS
 from placement.placer.constraints import Colocation
 from placement.placer.grouping import is_local
@@ -38,6 +39,15 @@ class Stages:
     # Each stage's estimated work on the whole batch. Small models leave the last devices without.
     seconds: tuple[float, ...]
 
+    def reasons(self) -> dict[str, str]:
+        count, total = len(self.seconds), duration(sum(self.seconds))
+        texts = [
+            f"It is in stage {stage + 1} of {count}, which has {duration(seconds)} of the run's "
+            f"{total} of work."
+            for stage, seconds in enumerate(self.seconds)
+        ]
+        return {op: texts[stage] for op, stage in self.device_of.items() if stage < count}
+
 
 @estimating()
 def balanced(
@@ -46,9 +56,15 @@ def balanced(
     colocations: Mapping[str, Colocation],
     microbatches: int,
     residence: Residence,
+    *,
+    width: int = 1,
+    copies: int = 1,
 ) -> Stages:
+    """Each device may stand for `width` of them, which hold so many `copies` of the variables."""
     position = _positions(computation, colocations)
     loads = _Loads(computation, topology, position)
+    loads.state *= copies
+    loads.crossing /= width
     moves = _moves(computation, position, residence, len(topology.devices))
     bounds = _best_bounds(loads, moves, topology, microbatches)
     device_of = {}

@@ -54,7 +54,7 @@ def completed(options: Mapping[str, Any]) -> dict[str, Any]:
         checked.logdir = os.path.abspath(checked.logdir)
     count = len(checked.devices) if isinstance(checked.devices, list) else checked.devices
     if checked.strategy is None and count != 1:
-        checked.strategy = upper_layers.load("placement.strategies.auto:AutoStrategy")()
+        checked.strategy = upper_layers.load("placement.strategies.auto.search:AutoStrategy")()
     return {name: getattr(checked, name) for name in names}
 
 

@@ -211,7 +211,9 @@ function rivals({ plan }) {
   const total = ({ seconds, moving }) => (seconds ?? 0) + (moving ?? 0);
   const slowest = Math.max(...plan.rivals.map(total));
   const row = (rival) => {
-    const { name, seconds, moving, refused, chosen } = rival;
+    const { name, seconds, moving, refused, chosen, estimated } = rival;
+    const peak = rival.peak_bytes == null ? "" : bytes(rival.peak_bytes);
+    const about = estimated && !refused ? "about " : "";
     const width = `width: ${(100 * total(rival)) / slowest}%`;
     const length = h("span", { class: "compute", style: width });
     const besides = moving ? ` + ${duration(moving)} to move variables` : "";
@@ -221,11 +223,12 @@ function rivals({ plan }) {
       { style: colour },
       h("td", {}, chosen ? h("strong", {}, `${name} (chosen)`) : name),
       h("td", { class: "wide" }, refused ?? h("div", { class: "bar" }, length)),
-      h("td", { class: "number" }, duration(seconds) + besides),
+      h("td", { class: "number" }, about + duration(seconds) + besides),
+      h("td", { class: "number" }, about + peak + (rival.recomputes ? ", recomputing" : "")),
     );
   };
   return card(
-    "Plans compared, by predicted step",
+    "Plans compared: predicted step, and memory on the fullest device",
     h("table", { id: "rivals" }, h("tbody", {}, plan.rivals.map(row))),
   );
 }

@@ -106,9 +106,9 @@ def test_the_overview_shows_the_plans_that_auto_strategy_compared(page, local_se
         sess.run(model.step, model.feeds())
     assert main(["report", str(tmp_path), "-o", str(report)]) == 0
     page.goto(report.as_uri())
-    names = [r"one device \(chosen\)", "placement", "mirrored", "sharded", "pipelined"]
-    rows = [re.compile(rf"^{name}[\d.]+\s[µm]s$") for name in names]
-    expect(page.locator("#rivals tr")).to_have_text(rows)
+    names = [r"one device \(chosen\)", "placement", "mirrored", "pipelined", "sharded"]
+    rows = [re.compile(rf"^{name}(about )?[\d.]+\s[µm]s(about )?[\d.]+\s.?B$") for name in names]
+    expect(page.locator("#rivals tr")).to_contain_text(rows)
 
 
 def test_names_show_as_text(page, address):

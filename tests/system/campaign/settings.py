@@ -30,6 +30,8 @@ _SWITCHES = (
 _THRESHOLDS = (
     "dataflow.lowering.segment.LARGEST_FETCHED",
     "placement.sharding.ownership._LEAST_PIECE_BYTES",
+    "placement.sharding.folding.fold.LEAST_NODES_SPARED",
+    "placement.sharding.folding.fold._LEAST_CUT_BYTES",
     "placement.strategies.servers.allotment.SHARDED_FROM_BYTES",
 )
 

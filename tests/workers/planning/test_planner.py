@@ -226,8 +226,8 @@ def test_a_near_size_keeps_its_placement_with_no_search(local_session, monkeypat
     assert not searches and len(near._schedule.programs) == 2
     assert list(map(near.device_of, model.weights)) == list(map(first.device_of, model.weights))
     assert near.explain(model.loss)
-    session.plan(model.step, model.feeds(400))
-    assert searches
+    far = session.plan(model.step, model.feeds(400))
+    assert searches if strategy is None else far._decided.rivals != first._decided.rivals
 
 
 @pytest.mark.filterwarnings("ignore:.*MirroredStrategy")

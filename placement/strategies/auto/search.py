@@ -1,0 +1,221 @@
+"""Plans the most promising candidates in full, and takes the fastest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from dataflow.errors import ResourceExhaustedError
+from dataflow.ir.nodes import Computation
+from dataflow.support import switches
+from dataflow.support.symbolic.example import estimating
+from dataflow.support.symbolic.size import estimate
+from placement.explain.reasons import Rival, size
+from placement.placer.constraints import Colocation
+from placement.placer.residence import Residence, variables_of
+from placement.plan import Plan
+from placement.strategies.auto.candidates import Candidate, candidates
+from placement.strategies.auto.summary import Summary
+from placement.strategies.base import Rewrite, Strategy
+from placement.strategies.batch import confined_ops
+from placement.topology import Topology
+
+# A simpler plan is kept against one that is ahead by less than the prediction can tell.
+_CLEAR_GAIN = 0.02
+# One estimate may be too high by this much against another.
+_DOUBT = 1.3
+# The nodes to plan in search of something faster: some seconds' worth, and more for a long step.
+_EFFORT, _EFFORT_PER_SECOND, _MOST_EFFORT = 60_000, 100_000, 200_000
+# The same, while nothing has fitted.
+_EFFORT_TO_FIT = 1_000_000
+_MOST_PLANS, _MOST_REFUSALS, _LAST_RESORTS = 6, 8, 3
+# A node takes some 100 microseconds to plan, which a thousand runs should repay.
+_CHARGE_PER_NODE = 1e-7
+_MOST_LISTED = 12
+# Advice on memory adds this much to an estimate.
+_SPARE = 1.25
+
+
+class AutoStrategy(Strategy):
+    """Searches the exact ways to spread each kind of run, and takes the one predicted fastest.
+
+    The ways are one device, placement, and the combinations of mirroring, sharding, tensor
+    parallelism, pipelining and micro-batches. `Plan.explain` gives each one's time and memory.
+    """
+
+    _adapts = True
+
+    def __repr__(self) -> str:
+        return "AutoStrategy()"
+
+
+@estimating()
+def fastest(
+    computation: Computation,
+    topology: Topology,
+    colocations: Mapping[str, Colocation],
+    residence: Residence,
+    planned: Callable[[Rewrite | None], Plan],
+) -> Plan:
+    """The best plan, which records its rivals. Raises ResourceExhaustedError."""
+    confined = confined_ops(colocations, len(topology.devices))
+    summary = Summary(computation, confined)
+    search = _Search(summary, topology, residence, planned)
+    listed = list(candidates(summary, topology, is_free=not confined))
+    search.run(listed, variables_of(computation))
+    return search.best(listed)
+
+
+class _Search:
+    def __init__(
+        self,
+        summary: Summary,
+        topology: Topology,
+        residence: Residence,
+        planned: Callable[[Rewrite | None], Plan],
+    ) -> None:
+        self._summary, self._topology = summary, topology
+        self._residence, self._planned = residence, planned
+        self._plans: dict[Candidate, tuple[Plan, float]] = {}  # with its charge for moving
+        self._refusals: dict[Candidate, ResourceExhaustedError] = {}
+        self._effort = 0.0
+        # By estimate: each one's charge for moving variables, and its time with every charge.
+        self._moving: dict[Candidate, float] = {}
+        self._ranks: dict[Candidate, float] = {}
+
+    def run(self, listed: Sequence[Candidate], variables: set[str]) -> None:
+        spread, moving = self._residence.spread_of(variables)
+        for each in listed:
+            self._moving[each] = moving if spread and each.spread not in (None, spread) else 0.0
+            planning = each.effort * _CHARGE_PER_NODE * (each.effort > _EFFORT)
+            self._ranks[each] = each.estimate.seconds + planning + self._moving[each]
+        possible = [x for x in listed if x.estimate.loads.state <= 1]
+        likely = [x for x in possible if x.estimate.loads.least <= 1]
+        for each in sorted(likely, key=self._ranks.__getitem__):
+            if self._is_worth_planning(each):
+                self._plan(each)
+        # The estimates may be wrong, so only real buffers can refuse a run.
+        by_load = sorted(possible, key=lambda each: each.estimate.loads.least, reverse=True)
+        leanest = sorted({x.family: x for x in by_load}.values(), key=by_load.index, reverse=True)
+        for at, each in enumerate(leanest[:_LAST_RESORTS]):
+            is_open = not self._plans and each not in self._refusals
+            if is_open and (not at or self._is_worth_planning(each)):
+                self._plan(each)
+
+    def best(self, listed: Sequence[Candidate]) -> Plan:
+        """One must beat those that are simpler clearly."""
+        if not self._plans:
+            raise self._refusal(listed)
+        chosen, *others = (each for each in listed if each in self._plans)
+        for each in others:
+            if self._seconds(each) < (1 - _CLEAR_GAIN) * self._seconds(chosen):
+                chosen = each
+        rivals = tuple(self._rival(each, each is chosen) for each in self._worth_listing(listed))
+        plan, _ = self._plans[chosen]
+        return replace(plan, _decided=replace(plan._decided, rivals=rivals, warning=None))
+
+    def _is_worth_planning(self, each: Candidate) -> bool:
+        if not switches.enabled("layout_estimates"):
+            return True
+        kin = [x for x in (*self._plans, *self._refusals) if x.family == each.family]
+        # More micro-batches are no use unless they save memory.
+        load = each.estimate.loads.least
+        if any(x in self._refusals and load > 0.9 * x.estimate.loads.least for x in kin):
+            return False
+        if not self._plans:
+            is_spent = self._effort and self._effort + each.effort > _EFFORT_TO_FIT
+            return not is_spent and len(self._refusals) < _MOST_REFUSALS
+        seconds = min(map(self._seconds, self._plans))
+        allowed = min(_EFFORT + seconds * _EFFORT_PER_SECOND, _MOST_EFFORT)
+        if self._effort + each.effort > allowed or len(self._plans) >= _MOST_PLANS:
+            return False
+        done = [x for x in kin if x in self._plans and not self._plans[x][0]._decided.recomputed]
+        # Where a variable is whole on one device, they also fill a pipeline.
+        if len(done) >= (2 if each.spread == (1, 1) else 1):
+            return False
+        # Estimates err together, so each is judged as those that have been planned turned out.
+        known = ((x.estimate, plan) for x, (plan, _) in self._plans.items() if x.rewrite)
+        scale = min((plan.predicted_seconds / x.seconds for x, plan in known), default=1.0)
+        charges = self._ranks[each] - each.estimate.seconds
+        hope = each.estimate.seconds * scale / _DOUBT + charges
+        return self._summary.is_rough or hope < seconds
+
+    def _plan(self, each: Candidate) -> None:
+        self._effort += each.effort
+        try:
+            plan = self._planned(each.rewrite)
+        except ResourceExhaustedError as error:
+            self._refusals[each] = error
+        else:
+            self._plans[each] = plan, self._residence.charge(plan._schedule)
+
+    def _seconds(self, each: Candidate) -> float:
+        plan, moving = self._plans[each]
+        return plan.predicted_seconds + moving
+
+    def _worth_listing(self, listed: Sequence[Candidate]) -> list[Candidate]:
+        """All that were planned, and the best of some other families."""
+
+        def merit(each: Candidate) -> tuple[float, float]:
+            loads = each.estimate.loads
+            return (math.inf, 0) if loads.state > 1 else (max(loads.least, 1), self._ranks[each])
+
+        tried = {*self._plans, *self._refusals}
+        best = {x.family: x for x in sorted(listed, key=merit)[::-1]}
+        families = [x for x in best if not any(each.family == x for each in tried)]
+        # The ways that have strategies of their own come first among the candidates.
+        plain = list(dict.fromkeys(each.family for each in listed))[:8]
+        families.sort(key=lambda family: (family not in plain, merit(best[family])))
+        shown = tried | {best[x] for x in families[: max(_MOST_LISTED - len(tried), 0)]}
+        return [each for each in listed if each in shown]
+
+    def _rival(self, each: Candidate, is_chosen: bool) -> Rival:
+        guess, memory = each.estimate, min(device.memory for device in self._topology.devices)
+        if each in self._plans:
+            plan, moving = self._plans[each]
+            peak = max((estimate(x.nbytes) for x in plan._schedule.programs), default=0)
+            recomputes = bool(plan._decided.recomputed)
+            return Rival(
+                each.name, plan.predicted_seconds, None, is_chosen, moving, peak, recomputes
+            )
+        if each in self._refusals:
+            return Rival(each.name, refused="does not fit in memory")
+        if guess.loads.state > 1:
+            why = f"does not fit: its variables alone take {guess.loads.state:.0%} of the memory"
+            return Rival(each.name, refused=why)
+        if guess.loads.least > 1:
+            why = f"would not fit: it needs about {guess.loads.least:.0%} of the memory"
+            return Rival(each.name, refused=why, estimated=True)
+        peak = round(min(guess.loads.usual, 1) * memory)
+        return Rival(
+            each.name, guess.seconds, moving=self._moving[each], peak_bytes=peak, estimated=True
+        )
+
+    def _refusal(self, listed: Sequence[Candidate]) -> ResourceExhaustedError:
+        summary, devices = self._summary, self._topology.devices
+        leanest = min(listed, key=lambda each: each.estimate.loads.least)
+        memory, state = sum(device.memory for device in devices), summary.state.nbytes
+        lines = [
+            f"No layout fits on the {len(devices)} device{'s' * (len(devices) > 1)}, whose limits "
+            f"come to {size(memory)}.",
+            f"The variables, with any optimiser's state, take {size(state)}, and the largest "
+            f"{size(summary.state.largest)}.",
+        ]
+        if summary.rows and summary.activations.nbytes:
+            row = summary.activations.nbytes / summary.rows
+            lines[-1] += f" Each row of the batch keeps about {size(row)} of activations."
+        factor = _SPARE * max(leanest.estimate.loads.least, 1)
+        if memory:
+            lines.append(
+                f"The leanest layout is '{leanest.name}'. It should fit with {factor:.2g} times "
+                f"the memory: limits of {size(factor * memory / len(devices))}, or "
+                f"{math.ceil(factor * len(devices))} such devices."
+            )
+        if state > memory:
+            lines.append("A smaller batch would not help, but an optimiser with less state may.")
+        if self._refusals:
+            closest = min(self._refusals, key=lambda each: each.estimate.loads.least)
+            tried = ", ".join(dict.fromkeys(each.family for each in self._refusals))
+            lines.append(f"It planned: {tried}. For '{closest.name}':\n{self._refusals[closest]}")
+        return ResourceExhaustedError("\n".join(lines))
