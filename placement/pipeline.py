@@ -17,6 +17,7 @@ For each candidate placement, until its buffers fit, `build_schedule` and before
     placement.schedule.partition.partition            a program for each device, and edges
     placement.targets.scratch.scratch_bytes           each kernel's working memory
     placement.schedule.buffers.assign_buffers         buffers, shared by liveness
+    placement.schedule.slots.with_slots_reused        edges take turns in a slot
     placement.schedule.division.with_updates_divided  replicas on one host each do a part
 Last:
     placement.schedule.verify.verify        each receive has its send, and nothing deadlocks

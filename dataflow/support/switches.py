@@ -93,6 +93,7 @@ OPTIMISATIONS = (
     "sibling_fusion",
     "simplify",
     "skip_zeros",
+    "slot_reuse",
     "spin",
     "split_sums",
     "stacked_gradients",

@@ -52,3 +52,20 @@ def topological_order(
             if not waits[reader]:
                 heapq.heappush(ready, (rank(reader), reader))
     return order
+
+
+def inherited_ranks(needs: Sequence[Collection[int]], ranks: Sequence[float]) -> list[float]:
+    """The same ranks, with each item brought forward to just before the first that needs it.
+
+    An item that blocks an earlier one would otherwise let all that is ready overtake them both.
+    """
+    found = list(ranks)
+    pending = [at for at, needed in enumerate(needs) if any(found[x] > found[at] for x in needed)]
+    pending.sort(key=found.__getitem__, reverse=True)
+    while pending:
+        at = pending.pop()
+        for x in needs[at]:
+            if found[x] > found[at]:
+                found[x] = found[at]
+                pending.append(x)
+    return found

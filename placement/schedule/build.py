@@ -13,6 +13,7 @@ from placement.schedule.extension import with_all_layers
 from placement.schedule.partition import partition, with_local_sources
 from placement.schedule.relays import relayed, with_epilogues
 from placement.schedule.schedule import Schedule
+from placement.schedule.slots import with_slots_reused
 from placement.targets.specialise import fuse_for_targets, specialise
 from placement.topology import Topology
 
@@ -28,4 +29,5 @@ def build_schedule(placed: Computation, topology: Topology, *, lean: bool = Fals
     groups = with_epilogues(fuse_for_targets(placed, topology), relays)
     if placed.repetition:
         placed, groups, relays = with_all_layers(placed, groups, relays)
-    return with_updates_divided(partition(placed, groups, relays, topology, lean), topology)
+    schedule = with_slots_reused(partition(placed, groups, relays, topology, lean))
+    return with_updates_divided(schedule, topology)

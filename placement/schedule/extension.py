@@ -14,7 +14,7 @@ from typing import cast
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.repetition import FIRST, LAST, Extension, InLayer, IrregularError, Repetition
 from dataflow.primitives.base import Primitive
-from dataflow.support.traversal import reachable, topological_order
+from dataflow.support.traversal import inherited_ranks, reachable, topological_order
 from placement.fusion.kernel import Group, Kernel
 from placement.schedule.relays import Relay
 from placement.targets.float64 import HostKernel
@@ -147,7 +147,9 @@ def _contracted(
     number = {node: at for at, node in enumerate(stored)}
     new: dict[Node, Node] = {}
     group_of: dict[Node, Group] = {}
-    for at in topological_order([{number[x] for x in operands(node)} for node in stored], rank):
+    needs = [{number[x] for x in operands(node)} for node in stored]
+    ranks = inherited_ranks(needs, [*map(rank, range(len(stored)))])
+    for at in topological_order(needs, ranks.__getitem__):
         node, primitive = stored[at], stored[at].primitive
         if (group := maker.get(node)) and not isinstance(primitive, InLayer):
             first = first_terms.get(node)

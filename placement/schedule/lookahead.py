@@ -41,7 +41,8 @@ def ranks_with_lookahead(
     for chosen, shift in ((sends, -_PRODUCTS_AHEAD), (sums, behind - 1)):
         for at in chosen:
             if own := products[groups[at].device]:
-                rank = own[min(max(bisect_left(own, ranks[at]) + shift, 0), len(own) - 1)]
+                place = min(bisect_left(own, ranks[at]) + shift, len(own) - 1)
+                rank = own[place] if place >= 0 else 0
                 moved[at] = min(rank - 0.5, ranks[at]) if shift < 0 else max(rank + 0.5, ranks[at])
     return moved
 

@@ -21,7 +21,7 @@ from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Feed, Fetch, FirstOf, Read, Write
 from dataflow.primitives.movement import Reshape
 from dataflow.primitives.sources import Constant, Iota, SizeConstant
-from dataflow.support.traversal import topological_order
+from dataflow.support.traversal import inherited_ranks, topological_order
 from placement.fusion.kernel import Group
 from placement.schedule.blocks import ranks_in_loops
 from placement.schedule.lookahead import ranks_with_lookahead
@@ -258,7 +258,7 @@ class _Partitioner:
         needs = [
             {maker[y] for x in item.inputs if (y := self._storage[x]) in maker} for item in work
         ]
-        ranks: list[float] = [max(map(position.__getitem__, nodes)) for nodes in results]
+        ranks = inherited_ranks(needs, [max(map(position.__getitem__, x)) for x in results])
         moved = ranks_with_lookahead(work, ranks, self._peer_edges, self._lean)
         for at, rank in (moved | ranks_in_loops(work, self._storage, self._regions)).items():
             ranks[at] = rank

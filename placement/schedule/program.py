@@ -70,7 +70,8 @@ class Edge:
     # For a feed or a fetch: which one, and which region of it, if not the whole.
     argument: int | None = None
     region: Slab | None = None
-    # An earlier edge the other way, whose value was overwritten with this one's where it lay.
+    # An earlier edge whose slot it takes: one the other way, whose value was overwritten with
+    # this one's where it lay, or one the same way that is done with.
     reuses: int | None = None
     repeats: int = 1  # how often it is expected to be sent
     # Its type is only the room that a transport keeps, since its size differs from run to run.

@@ -86,7 +86,9 @@ def _verify_edges(schedule: Schedule) -> None:
         raise BadScheduleError(f"Device {device} {problem} the {action} of edge {index}.")
     for edge in (edge for edge in schedule.edges if edge.reuses is not None):
         old = schedule.edges[edge.slot]
-        if (old.destinations, old.type, old.reuses) != ((edge.source,), edge.type, None):
+        is_reply = old.destinations == (edge.source,)
+        follows = (old.source, old.destinations) == (edge.source, edge.destinations)
+        if not (is_reply or follows) or (old.type, old.reuses) != (edge.type, None):
             raise BadScheduleError(f"Edge {edge.index} cannot take over the slot of {old}.")
     for program in schedule.programs:
         for step in program.steps:

@@ -217,7 +217,8 @@ class _Sums:
                 terms.append(arrived.pop(owner))
             if arrived:
                 terms.append(self._collectives.reduce(arrived, combining(elementwise.add), owner))
-            emit.on(owner)
+            # Sums of different micro-batches must not fuse, or all their terms would be kept.
+            emit.on(owner, old.microbatch)
             first = combining(elementwise.add)(emit, terms[:-1]) if terms[1:] else None
             self.scattered[node] = (
                 emit(elementwise.accumulate, first, terms[-1]) if first else terms[0]

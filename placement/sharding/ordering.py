@@ -13,6 +13,8 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 
 from dataflow.ir.nodes import Computation, Node
+from dataflow.primitives.elementwise import Elementwise
+from dataflow.primitives.movement import Movement
 from dataflow.support import switches
 from dataflow.support.symbolic.example import estimating
 from placement.sharding.communication import AllGather
@@ -32,6 +34,7 @@ def ordered(
     nodes = sorted(
         computation.nodes, key=lambda x: (rounds[x], -1 if x.microbatch is None else x.microbatch)
     )
+    nodes = _with_backward_work_late(nodes)
     # On one host the devices themselves do the moving, so nothing could overlap.
     if len({device.name.task for device in topology.devices}) == 1 or not switches.enabled(
         "overlap"
@@ -45,6 +48,28 @@ def ordered(
         ):
             relays.add(node)
     return _overlapped(nodes, relays, topology) if relays else nodes
+
+
+def _with_backward_work_late(nodes: list[Node]) -> list[Node]:
+    """A gradient's cheap work on forward values alone goes just before its first reader.
+
+    It waits for nothing, so it would else run in the forward pass, and so would whatever is
+    recomputed for it.
+    """
+    early: set[Node] = set()
+    for node in nodes:
+        is_cheap = isinstance(node.primitive, Elementwise | Movement) and node.origin.is_backward
+        computed = (x for x in node.inputs if x.inputs and x not in early)
+        if is_cheap and not any(x.origin.is_backward or x.device != node.device for x in computed):
+            early.add(node)
+    position = {node: at for at, node in enumerate(nodes)}
+    wanted: dict[Node, int] = {}
+    for node in reversed(nodes):
+        position[node] = wanted.get(node, position[node])
+        for x in early.intersection(node.inputs):
+            is_near = (x.device, x.microbatch) == (node.device, node.microbatch)
+            wanted[x] = min(wanted.get(x, len(nodes)), position[node if is_near else x])
+    return sorted(nodes, key=position.__getitem__)
 
 
 def _waits(operand: Node, reader: Node) -> bool:

@@ -54,7 +54,7 @@ def tensor_splits(
     """The splits that some nodes should have, among devices with these memories."""
     axes = _Axes(computation, confined)
     weights = _weights(axes)
-    forward = [x for x in computation.nodes if x.origin.phase is Phase.FORWARD]
+    forward = _forward_pass(computation)
     # The forward pass alone decides, so that training and evaluation agree.
     axes.join(forward)
     chosen: dict[int, Split] = {}
@@ -66,7 +66,8 @@ def tensor_splits(
         if taken.isdisjoint(dimension.nodes) and (split := _cut(dimension.units, memories)):
             chosen[root] = split
             taken |= dimension.nodes
-    axes.join([x for x in computation.nodes if x.origin.phase is not Phase.FORWARD], found.keys())
+    ahead = set(forward)
+    axes.join([x for x in computation.nodes if x not in ahead], found.keys())
     splits: dict[Node, Split] = {}
     for node in axes.nodes:
         for axis, size in enumerate(node.type.shape):
@@ -79,6 +80,17 @@ def tensor_splits(
         if cut and (split := cut.carried_to(axis, weight.type.shape[axis])):
             splits = _with_likes(axes, weight, split) | splits
     return splits
+
+
+def _forward_pass(computation: Computation) -> list[Node]:
+    """With only those variables that it reads."""
+    found: set[Node] = set()
+    for node in computation.nodes:
+        is_marked = node.origin.phase is Phase.FORWARD and not isinstance(node.primitive, Write)
+        if is_marked and found.issuperset(node.inputs):
+            found.add(node)
+    read = {x for node in found for x in node.inputs}
+    return [x for x in computation.nodes if x in found and (x.inputs or x in read)]
 
 
 class _Axes:

@@ -25,7 +25,7 @@ _SWITCHES = (
     "buckets", "buffer_reuse", "coalescing", "fusion", "generic_sizes", "grouping",
     "held_values", "in_place", "overlap", "reduce_ring", "reduce_scatter", "reduce_tree",
     "row_fusion", "simplify", "unroll", "zero_copy", "symbolic_sizes", "relays", "product_pieces",
-    "loop_sums", "worker_control", "lookahead", "regathering",
+    "loop_sums", "worker_control", "lookahead", "regathering", "slot_reuse",
 )  # fmt: skip
 _THRESHOLDS = (
     "dataflow.lowering.segment.LARGEST_FETCHED",
