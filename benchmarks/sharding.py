@@ -148,7 +148,8 @@ def measure(system: str, options: argparse.Namespace) -> tuple[list[float], floa
 def main() -> None:
     options = parse()
     if options.serve:
-        return serve(options)
+        serve(options)
+        return
     if len(cores := sorted(os.sched_getaffinity(0))) < 2 or options.rows % 2:
         sys.exit("It needs two cores, and an even number of rows.")
     os.sched_setaffinity(0, cores[:2])

@@ -24,7 +24,7 @@ def advice(
     """It is empty if there is none. `remembered` gives what the call gave for an equal plan."""
     if plan._decided.recomputed:
         return f"{plan._decided.notes[-1]} A smaller batch or more memory would avoid that work."
-    if options.strategy or len(plan._topology.devices) == 1 or not plan._schedule.written:
+    if plan._decided.strategy or len(plan._topology.devices) == 1 or not plan._schedule.written:
         return ""
     return remembered(plan, lambda: mirroring_note(plan, options) or "")
 

@@ -23,8 +23,9 @@ Last:
     placement.schedule.verify.verify        each receive has its send, and nothing deadlocks
 
 What does not fit is tried with a lean schedule, then with activations recomputed, and then with its
-largest ops in slices. A computation that has only two of its equal layers gets the others' kernels
-just before partitioning, from `placement.schedule.extension.with_all_layers`.
+largest ops in slices. With no strategy, it is then sharded. A computation that has only two of its
+equal layers gets the others' kernels just before partitioning, from
+`placement.schedule.extension.with_all_layers`.
 """
 
 from __future__ import annotations
@@ -43,9 +44,10 @@ from dataflow.ir.repetition import Extension, IrregularError, extended
 from dataflow.support.gc_pause import collector_paused
 from dataflow.support.symbolic.example import estimating
 from placement.explain.reasons import Decisions
+from placement.placer.capacity import Refusal
 from placement.placer.constraints import Colocation, resolve
 from placement.placer.place import Placer, fitted
-from placement.placer.residence import Residence
+from placement.placer.residence import Residence, variables_of
 from placement.placer.slices import in_slices
 from placement.plan import Plan
 from placement.schedule.schedule import Home
@@ -53,6 +55,7 @@ from placement.schedule.verify import verify
 from placement.sharding.folding.unfold import unfolded
 from placement.strategies.auto.search import AutoStrategy, fastest
 from placement.strategies.base import Distributed, Rewrite, Strategy
+from placement.strategies.sharded import ShardedStrategy
 from placement.targets.specialise import legalise
 from placement.topology import Topology
 
@@ -73,7 +76,10 @@ class Options:
 @collector_paused()
 @estimating(False)
 def make_plan(computation: Computation, topology: Topology, options: Options) -> Plan:
-    plan = _fitting(_Run(computation, topology, options))
+    try:
+        plan = _fitting(_Run(computation, topology, options))
+    except Refusal as refusal:
+        raise ResourceExhaustedError(*refusal.args) from None
     warn_about(plan)
     return plan
 
@@ -106,6 +112,14 @@ class _Run:
 
     @estimating(False)
     def planned(self, rewrite: Rewrite | None) -> Plan:
+        try:
+            return self._once(rewrite)
+        except Refusal as refusal:
+            if not (again := rewrite and rewrite._after(refusal.schedule, self.topology)):
+                raise
+        return self.planned(again)
+
+    def _once(self, rewrite: Rewrite | None) -> Plan:
         """From two equal layers, if they can stand for all."""
         arguments = self.computation, self.topology, self.options, self._colocations, rewrite
         if not self.given.repetition:
@@ -117,6 +131,42 @@ class _Run:
 
 
 def _fitting(run: _Run) -> Plan:
+    options = run.options
+    if options.strategy or len(run.topology.devices) == 1:
+        return _sliced_if_need_be(run)
+    # Another plan's pieces stay where they are.
+    settled = (options.homes.get(x) for x in variables_of(run.given) & options.settled)
+    ways = [_sliced_if_need_be, _sharded]
+    refusals = []
+    for way in ways[::-1] if any(home and home.regions for home in settled) else ways:
+        try:
+            return way(run)
+        except Refusal as refusal:
+            refusals.append(refusal)
+    raise min(refusals, key=lambda refusal: refusal.overflow)
+
+
+def _sharded(run: _Run) -> Plan:
+    """For a Session with no strategy: the faster of splitting the products and the batch."""
+    plans, refusals = [], []
+    for lanes in (len(run.topology.devices), 1):
+        strategy = ShardedStrategy(tensor_parallel=lanes)
+        try:
+            plan = replace(run, options=replace(run.options, strategy=strategy)).planned(strategy)
+        except Refusal as refusal:
+            refusals.append(refusal)
+            continue
+        note = f"Whole tensors do not fit on the devices, so they are split as by {strategy}."
+        decided = replace(plan._decided, remarks=(note, *plan._decided.remarks), warning=None)
+        plans.append(replace(plan, _decided=decided))
+    if not plans:
+        raise min(refusals, key=lambda refusal: refusal.overflow)
+    residence = Residence(run.options.homes, run.options.settled)
+    with estimating():
+        return min(plans, key=lambda x: x.predicted_seconds + residence.charge(x._schedule))
+
+
+def _sliced_if_need_be(run: _Run) -> Plan:
     try:
         return _best(run)
     except ResourceExhaustedError:

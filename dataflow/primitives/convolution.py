@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from dataflow.core import shapes
 from dataflow.core.shapes import Shape, Size, TensorType
 from dataflow.core.tensor import Tensor
 from dataflow.errors import BadValueError
-from dataflow.primitives.base import Contraction, Sharding, require_kinds
+from dataflow.primitives.base import Contraction, Primitive, Sharding, require_kinds
 from dataflow.primitives.elementwise import add
 from dataflow.primitives.movement import checked_shape, sizes_of
 from dataflow.primitives.window import Window, accumulator, require_images
@@ -28,9 +28,6 @@ if TYPE_CHECKING:
 
 
 class _PerImage(Contraction):
-    def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
-        yield Sharding((0, None), 0)
-
     def vmap(self, batch: Batch, *operands: Any) -> Operand | None:
         return batch.on_rows(self, operands, [0])
 
@@ -66,6 +63,11 @@ class Conv(_PerImage):
 
     def flops(self, result: TensorType, *operands: TensorType) -> int:
         return 2 * result.size * math.prod(operands[1].shape[:3])
+
+    def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
+        images, filters = operands
+        yield Sharding((0, None), 0)
+        yield from _by_channels(images, filters, Sharding((None, 3), 3), Sharding((3, 2), add))
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,13 @@ class ConvInputGrad(_PerImage):
     def flops(self, result: TensorType, *operands: TensorType) -> int:
         return 2 * operands[0].size * math.prod(operands[1].shape[:3])
 
+    def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
+        yield Sharding((0, None), 0)
+        yield from _by_channels(result, operands[1], Sharding((3, 3), add), Sharding((None, 2), 3))
+
+    def piece(self, shape: Shape, axis: int, start: int) -> Primitive:
+        return replace(self, channels=shape[3]) if axis == 3 else self
+
 
 @dataclass(frozen=True)
 class ConvFilterGrad(Contraction):
@@ -161,6 +170,17 @@ class ConvFilterGrad(Contraction):
 
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         yield Sharding((0, 0), add)
+        yield from _by_channels(operands[0], result, Sharding((None, 3), 3), Sharding((3, None), 2))
+
+    def piece(self, shape: Shape, axis: int, start: int) -> Primitive:
+        return replace(self, channels=shape[2])
+
+
+def _by_channels(images: TensorType, filters: TensorType, *ungrouped: Sharding) -> list[Sharding]:
+    """Groups can be cut only between them, which is anywhere if each has one channel."""
+    if images.shape[3] == filters.shape[2]:
+        return list(ungrouped)
+    return [Sharding((3, 3), 3)] if filters.shape[2] == 1 else []
 
 
 def _to_images(window: Window, images: Tensor) -> ConvInputGrad:

@@ -22,6 +22,17 @@ from placement.schedule.schedule import Schedule
 from placement.topology import Topology
 
 _TENSORS_NAMED = 5
+# A weight of this part of a device leaves no room for its gradient and the optimiser's state.
+_LARGE_PART = 4
+
+
+class Refusal(ResourceExhaustedError):
+    """With the schedule that came closest, for whoever would try another way."""
+
+    def __init__(self, message: str, schedule: Schedule, overflow: float) -> None:
+        super().__init__(message)
+        self.schedule = schedule
+        self.overflow = overflow  # the most that it needs of a device, as a multiple of its limit
 
 
 class _Tensor(NamedTuple):
@@ -57,9 +68,7 @@ def live_bytes(program: Program) -> list[int]:
     return totals[::-1]
 
 
-def refusal(
-    computation: Computation, schedule: Schedule, topology: Topology
-) -> ResourceExhaustedError:
+def refusal(computation: Computation, schedule: Schedule, topology: Topology) -> Refusal:
     """The error for a run that fits nowhere, given the schedule that came closest."""
 
     def overflow(program: Program) -> float:
@@ -81,7 +90,7 @@ def refusal(
         lines = [f"{asks}, whose limit for one allocation is {device.largest_allocation:,} bytes."]
     else:
         lines = [f"The run does not fit on {device.name}, whose limit is {device.memory:,} bytes."]
-    variables = sum(buffer.nbytes for buffer in program.buffers if buffer.variable is not None)
+    variables = state_bytes(program)
     lines.append(f"It needs {program.nbytes:,} bytes there, {variables:,} of them for variables.")
     if len(devices := (topology.stands_for or topology).devices) > 1:
         limits = sum(each.memory for each in devices)
@@ -96,8 +105,37 @@ def refusal(
     pinned = next((x for x in origins if x.request and not x.request.soft), None)
     if pinned and len(topology.devices) > 1:
         lines.append(f"{pinned} is pinned there. With soft=True, or no pin, it could move.")
-    lines.append("Use a smaller batch, more devices or a higher memory_limit.")
-    return ResourceExhaustedError("\n".join(lines))
+    lines += _remedies(program, tensors[0], schedule, topology)
+    return Refusal("\n".join(lines), schedule, overflow(program))
+
+
+def state_bytes(program: Program) -> int:
+    return sum(buffer.nbytes for buffer in program.buffers if buffer.variable is not None)
+
+
+def _remedies(
+    program: Program, largest: _Tensor, schedule: Schedule, topology: Topology
+) -> Iterator[str]:
+    device, state = topology.devices[program.device], state_bytes(program)
+    homes = [schedule.homes[x.variable] for x in program.buffers if x.variable is not None]
+    replicated = sum(x.type.nbytes for x in homes if len(x.devices) > 1 and not x.regions)
+    is_weight = any(x.type.size == largest.type.size for x in homes)
+    if largest.type.nbytes <= device.largest_allocation:
+        yield f"It would fit with a memory_limit of {program.nbytes:,} bytes there."
+    if is_weight and _LARGE_PART * largest.type.nbytes > min(
+        device.memory, device.largest_allocation
+    ):
+        yield (
+            "One weight is too large to hold whole. On two or more devices, "
+            "ShardedStrategy(tensor_parallel=...) splits it and its work."
+        )
+    elif replicated > program.nbytes / _LARGE_PART:
+        yield "Each device holds all the variables. ShardedStrategy() would divide them."
+    elif state > program.nbytes / 2:
+        total = sum(home.type.nbytes for home in schedule.homes.values())
+        yield f"The variables alone take {total:,} bytes, so more devices would help the most."
+    else:
+        yield "Most of it is not variables, so try a smaller batch, or a strategy's microbatches."
 
 
 def _tensors(program: Program, schedule: Schedule) -> Iterator[_Tensor]:

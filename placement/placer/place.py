@@ -18,7 +18,7 @@ from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.repetition import IrregularError
 from dataflow.support.symbolic.example import estimating
 from placement.cost.simulate import simulate
-from placement.placer.capacity import excess, refusal
+from placement.placer.capacity import excess, refusal, state_bytes
 from placement.placer.constraints import Colocation
 from placement.placer.grouping import group
 from placement.placer.recompute import recomputations
@@ -29,7 +29,6 @@ from placement.placer.search.starts import single_devices
 from placement.placer.search.timing import reorder
 from placement.placer.tasks import TaskGraph, Terms
 from placement.schedule.build import build_schedule
-from placement.schedule.program import Program
 from placement.schedule.schedule import Schedule
 from placement.sharding.expansion import with_collectives_expanded
 from placement.topology import Topology
@@ -96,7 +95,7 @@ def _recomputing(placed: Placed, over: float, topology: Topology) -> Placed:
     room = [device.memory for device in topology.devices]
     full = [x.device for x in placed.schedule.programs if x.nbytes > room[x.device]]
     misses = [(placed, over)]
-    if any(_state_bytes(x) > room[x.device] for x in placed.schedule.programs):
+    if any(state_bytes(x) > room[x.device] for x in placed.schedule.programs):
         raise refusal(placed.computation, placed.schedule, topology)
     for computation, ops in recomputations(placed.computation, topology, full):
         lean = _scheduled(computation, topology, lean=True)
@@ -111,10 +110,6 @@ def _recomputing(placed: Placed, over: float, topology: Topology) -> Placed:
 
 def _scheduled(placed: Computation, topology: Topology, *, lean: bool) -> Schedule:
     return build_schedule(with_collectives_expanded(placed, topology), topology, lean=lean)
-
-
-def _state_bytes(program: Program) -> int:
-    return sum(buffer.nbytes for buffer in program.buffers if buffer.variable is not None)
 
 
 def _leanest(

@@ -123,7 +123,7 @@ class _Gathers:
     def _gathered(self, node: Node, gather: Node, device: int, turn: Hashable) -> Node:
         """`node` is the gather, or a cast of it, which each piece undergoes before it is sent."""
         emit, pieces = self._emit, []
-        emit.origin = node.origin
+        emit.origin = gather.origin
         change = elementwise.copy if node is gather else node.primitive
         if isinstance(gather.primitive, Exchange):
             own, *others = (self.read(x, gather) for x in gather.inputs)

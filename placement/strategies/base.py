@@ -13,7 +13,7 @@ from dataflow.errors import BadTypeError, BadValueError
 from dataflow.ir.nodes import Computation
 from placement.placer.constraints import Colocation
 from placement.placer.residence import Residence
-from placement.schedule.schedule import Overlap
+from placement.schedule.schedule import Overlap, Schedule
 from placement.sharding.folding.fold import Folding
 from placement.topology import Topology
 
@@ -61,6 +61,10 @@ class Rewrite(Strategy, ABC):
     def _treats_layers_alike(self, topology: Topology) -> bool:
         """Whether it does to each of the equal layers what it does to any other."""
         return False
+
+    def _after(self, closest: Schedule, topology: Topology) -> Rewrite | None:
+        """What to try next, if anything, given the schedule that came closest to fitting."""
+        return None
 
     @abstractmethod
     def _distribute(

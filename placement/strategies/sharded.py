@@ -8,10 +8,12 @@ from typing import Self
 
 from dataflow.errors import BadValueError
 from dataflow.ir.nodes import Computation
+from dataflow.support.symbolic.size import estimate
 from placement.explain.shardings import folded_reasons, sharding_reasons
+from placement.placer.capacity import state_bytes
 from placement.placer.constraints import Colocation
 from placement.placer.residence import Residence, variables_of
-from placement.schedule.schedule import Home
+from placement.schedule.schedule import Home, Schedule
 from placement.sharding.folding.fold import folded
 from placement.sharding.folding.symmetry import Symmetry
 from placement.sharding.layouts import Split
@@ -23,6 +25,8 @@ from placement.strategies.base import Distributed, whole_number
 from placement.strategies.batch import batch_feeds, confined_ops
 from placement.strategies.data_parallel import DataParallel
 from placement.topology import Topology
+
+_RETRIES = 2
 
 
 class ShardedStrategy(DataParallel):
@@ -48,6 +52,9 @@ class ShardedStrategy(DataParallel):
         self._lanes = whole_number("tensor_parallel", tensor_parallel, least=1)
         # The homes of the variables that another plan relies on.
         self._homes: Mapping[str, Home] = {}
+        # What each device has left for variables, once its whole memory has proved a bad guide.
+        self._room: tuple[float, ...] = ()
+        self._retries = _RETRIES
 
     def __repr__(self) -> str:
         given = [f"shares={self._shares!r}"]
@@ -73,6 +80,19 @@ class ShardedStrategy(DataParallel):
         knowing._homes = {x: home for x, home in residence.homes.items() if x in residence.settled}
         return knowing
 
+    def _after(self, closest: Schedule, topology: Topology) -> Self | None:
+        """Every device needs room to work in, which takes more of a small one's memory."""
+        room = [float(device.memory) for device in topology.devices]
+        if not self._retries or len(set(room)) == 1:
+            return None
+        for program in closest.programs:
+            room[program.device] -= estimate(program.nbytes) - state_bytes(program)
+        if min(room) <= 0 or sum(room) < sum(map(state_bytes, closest.programs)):
+            return None
+        again = copy.copy(self)
+        again._room, again._retries = tuple(room), self._retries - 1
+        return again
+
     def _treats_layers_alike(self, topology: Topology) -> bool:
         return True
 
@@ -84,12 +104,12 @@ class ShardedStrategy(DataParallel):
         confined = confined_ops(colocations, count)
         batch = batch_feeds(computation, confined)
         lengths = {x: computation.feed_types[x].shape[0] for x in batch}
-        mesh = Mesh(topology, self._lanes)
+        mesh = Mesh(topology, self._lanes, self._room)
         in_lanes = (
             across_lanes(computation, mesh, confined, self._homes) if mesh.lanes > 1 else None
         )
         if in_lanes is None:
-            mesh, in_lanes = Mesh(topology), computation
+            mesh, in_lanes = Mesh(topology, 1, self._room), computation
         symmetry, is_even = Symmetry(topology, mesh.groups), isinstance(self._shares, str)
         if is_even and not confined:
             used = {x: self._homes[x] for x in variables_of(computation) if x in self._homes}

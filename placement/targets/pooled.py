@@ -83,6 +83,8 @@ class PooledInputGrad(ConvInputGrad):
 
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         yield Sharding((0, None, 0), 0)
+        yield Sharding((3, 3, 3), add)
+        yield Sharding((None, 2, None), 3)
 
     @staticmethod
     def packed_bytes(filters: TensorType) -> int:
@@ -113,6 +115,8 @@ class PooledFilterGrad(ConvFilterGrad):
 
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
         yield Sharding((0, 0, 0), add)
+        yield Sharding((None, 3, 3), 3)
+        yield Sharding((3, None, None), 2)
 
 
 def _unpooled_type(pooled: TensorType, size: Shape) -> TensorType:

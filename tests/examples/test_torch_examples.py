@@ -95,3 +95,9 @@ def test_lora_on_a_tiny_llama_saves_the_adapters_that_it_generates_with(output_o
 def test_smollm_tells_the_facts_that_it_was_taught(output_of):
     *_, capital, exports = output_of("torch_lora.py").splitlines()
     assert "Port Ember" in capital and "blue salt and kites" in exports
+
+
+@pytest.mark.long
+def test_all_of_smollm_is_tuned_on_devices_that_could_not_hold_it(output_of):
+    *_, capital, exports = output_of("torch_sharded.py").splitlines()
+    assert "Port Ember" in capital and "blue salt and kites" in exports

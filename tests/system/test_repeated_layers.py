@@ -19,6 +19,8 @@ WAYS = {
 OTHER_STRATEGIES = {
     "in micro-batches": lambda: df.distribute.MirroredStrategy(shares=[1, 2], microbatches=2),
     "sharded": lambda: df.distribute.MirroredStrategy(shard_optimizer=True),
+    "fully sharded": df.distribute.ShardedStrategy,
+    "on a mesh": lambda: df.distribute.ShardedStrategy(tensor_parallel=2),
     "pipelined": df.distribute.PipelineStrategy,
     "servers": df.distribute.ParameterServerStrategy,
     "auto": df.distribute.AutoStrategy,

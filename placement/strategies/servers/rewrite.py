@@ -229,7 +229,7 @@ class _Servers(Side):
         whole = setting.computation
         kept = (x for x in whole.nodes if x not in left_out or not isinstance(x.primitive, Fetch))
         shardings = Propagation(rewrite(whole.with_nodes(kept), take), {}, setting.confined)
-        shardings.follow_variables({**setting.stored}, {})
+        shardings.follow_variables(dict(setting.stored.items()), {})
         super().__init__(shardings, workers.store)
 
     def _whole(self, node: Node, device: int) -> Call[Node]:

@@ -212,16 +212,17 @@ def test_a_model_that_fits_nowhere_is_refused_with_its_needs():
 
 
 @pytest.mark.parametrize("bound", ["memory", "largest_allocation"])
-def test_a_large_tensor_goes_where_it_fits_or_is_refused_by_name(bound):
+def test_a_large_tensor_goes_where_it_fits_or_is_split_or_is_refused_by_name(bound):
     column = df.Variable(np.ones((1000, 1), np.float32))
     outer = df.matmul(column, column, transpose_b=True, name="outer")
     small = gpu(0, **{bound: 3_000_000})
     plan = plan_of(df.matmul(outer, outer), devices=[small, cpu(0)])
     assert (plan.device_of(outer), reason(plan, outer)) == (CPU0, "memory")
     words = f"'outer'.* 4,000,000 bytes .*{GPU0}.* 3,000,000 bytes"
-    for devices in ([small], [small, replace(small, name=DeviceName(0, "GPU", 1))]):
-        with pytest.raises(df.errors.ResourceExhaustedError, match=words):
-            plan_of(outer, devices=devices)
+    with pytest.raises(df.errors.ResourceExhaustedError, match=words):
+        plan_of(outer, devices=[small])
+    plan = plan_of(outer, devices=[small, replace(small, name=DeviceName(0, "GPU", 1))])
+    assert "Whole tensors do not fit" in plan.explain(outer)
 
 
 def test_a_tensor_that_is_fused_away_needs_no_room():

@@ -14,8 +14,6 @@ EXACT = [
     (3, df.distribute.MirroredStrategy(shard_optimizer=True)),
     (2, df.distribute.MirroredStrategy(shares="auto", microbatches=3, shard_optimizer=True)),
     (3, df.distribute.ShardedStrategy(shares=[5, 0, 3])),
-    (2, df.distribute.ShardedStrategy(microbatches=3)),
-    (3, df.distribute.ShardedStrategy(tensor_parallel=3)),
     (4, df.distribute.ShardedStrategy(tensor_parallel=2, microbatches=2)),
     (3, df.distribute.ParameterServerStrategy()),
     (5, df.distribute.ParameterServerStrategy(servers=2)),

@@ -30,6 +30,8 @@ STRATEGIES = [
     (3, ways.ParameterServerStrategy()),
     (2, ways.PipelineStrategy(microbatches=2)),
     (2, ways.AutoStrategy()),
+    (2, ways.ShardedStrategy()),
+    (4, ways.ShardedStrategy(tensor_parallel=2)),
 ]
 pytestmark = pytest.mark.filterwarnings("ignore:.*MirroredStrategy")
 

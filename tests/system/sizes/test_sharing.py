@@ -79,6 +79,8 @@ def test_plans_and_compiles_stay_flat_over_200_lengths(schedule, local_session, 
     [
         (2, None),
         (3, ways.MirroredStrategy(shares=[3, 2, 2], shard_optimizer=True, microbatches=2)),
+        (3, ways.ShardedStrategy(shares=[3, 2, 2])),
+        (4, ways.ShardedStrategy(tensor_parallel=2)),
         (3, ways.ParameterServerStrategy()),
         (2, ways.PipelineStrategy(microbatches=2)),
         (2, ways.AutoStrategy()),
