@@ -29,5 +29,5 @@ def build_schedule(placed: Computation, topology: Topology, *, lean: bool = Fals
     groups = with_epilogues(fuse_for_targets(placed, topology), relays)
     if placed.repetition:
         placed, groups, relays = with_all_layers(placed, groups, relays)
-    schedule = with_slots_reused(partition(placed, groups, relays, topology, lean))
+    schedule = with_slots_reused(partition(placed, groups, relays, topology, lean), topology)
     return with_updates_divided(schedule, topology)

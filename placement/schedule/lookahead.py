@@ -14,6 +14,7 @@ from collections.abc import Collection, Sequence
 from dataflow.ir.nodes import Node
 from dataflow.primitives import elementwise
 from dataflow.primitives.boundary import Read
+from dataflow.primitives.movement import Reshape
 from dataflow.support import switches
 from placement.fusion.kernel import PRODUCTS, Group
 
@@ -44,6 +45,14 @@ def ranks_with_lookahead(
                 place = min(bisect_left(own, ranks[at]) + shift, len(own) - 1)
                 rank = own[place] if place >= 0 else 0
                 moved[at] = min(rank - 0.5, ranks[at]) if shift < 0 else max(rank + 0.5, ranks[at])
+    # A device with no work of its own passes messages on in the order in which they come.
+    sent_at = {groups[at].outputs[0]: moved[at] for at in sends if at in moved}
+    for at, group in groups.items() if sent_at else ():
+        if len(group.inputs) == 1 and not products[group.device]:
+            (value,) = group.inputs
+            while isinstance(value.primitive, Reshape):
+                (value,) = value.inputs
+            moved |= {at: sent_at[value]} if value in sent_at else {}
     return moved
 
 

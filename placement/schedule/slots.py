@@ -27,7 +27,7 @@ from placement.schedule.program import (
     values_written,
 )
 from placement.schedule.schedule import Schedule
-from placement.topology import DRIVER
+from placement.topology import DRIVER, Topology
 
 
 @dataclass
@@ -42,9 +42,12 @@ class _Uses:
     received: dict[int, int] = field(default_factory=dict)
 
 
-def with_slots_reused(schedule: Schedule) -> Schedule:
+def with_slots_reused(schedule: Schedule, topology: Topology) -> Schedule:
     is_sharded = any(home.regions for home in schedule.homes.values())
     if not is_sharded or schedule.quorum or not switches.enabled("slot_reuse"):
+        return schedule
+    # A stand-in for another group answers at once, which says nothing of that group's progress.
+    if topology.stands_for:
         return schedule
     edges, uses = schedule.edges, {x.device: _uses(x) for x in schedule.programs}
     relayed = {x for edge in edges if edge.reuses is not None for x in (edge.index, edge.reuses)}
