@@ -15,6 +15,7 @@ import socket
 import struct
 import sys
 import tempfile
+import threading
 import time
 import weakref
 from collections.abc import Callable, Collection, Sequence
@@ -26,6 +27,8 @@ from typing import Any, Literal
 import psutil
 
 # Files
+
+_SEEKING = threading.Lock()
 
 
 def sync(path: str | os.PathLike[str]) -> None:
@@ -44,6 +47,43 @@ def sync(path: str | os.PathLike[str]) -> None:
                 fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     finally:
         os.close(descriptor)
+
+
+def read_at(descriptor: int, into: memoryview, offset: int) -> int:
+    """How many bytes came. Threads and forked children may share the descriptor."""
+    if sys.platform != "win32" and hasattr(os, "preadv"):
+        return os.preadv(descriptor, [into], offset)
+    with _SEEKING, open(descriptor, "rb", buffering=0, closefd=False) as file:
+        file.seek(offset)
+        return file.readinto(into) or 0
+
+
+def write_at(descriptor: int, data: memoryview, offset: int) -> int:
+    """How many bytes went."""
+    # macOS refuses 2 GiB at once.
+    data = data[: 1 << 30]
+    if sys.platform != "win32" and hasattr(os, "pwrite"):
+        return os.pwrite(descriptor, data, offset)
+    with _SEEKING:
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        return os.write(descriptor, data)
+
+
+def allocate(descriptor: int, offset: int, nbytes: int) -> None:
+    """Lengthen a file by this range. On Linux a lack of room shows now, and not in a write."""
+    if sys.platform == "linux" and hasattr(os, "posix_fallocate"):
+        try:
+            return os.posix_fallocate(descriptor, offset, nbytes)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
+                os.ftruncate(descriptor, offset)
+                raise
+    return os.ftruncate(descriptor, offset + nbytes)
+
+
+def is_in_memory(mount: str) -> bool:
+    mounts = psutil.disk_partitions(all=True) if sys.platform == "linux" else ()
+    return any((x.mountpoint, x.fstype) == (mount, "tmpfs") for x in mounts)
 
 
 def user() -> int | None:
@@ -302,10 +342,10 @@ def receive_descriptors(connection: socket.socket, most: int) -> list[int] | Non
     raise _unsupported()
 
 
-def nameless_file() -> int:
+def nameless_file(label: bytes = b"dataflow") -> int:
     """Memory that ends with the last process that holds it."""
     # Portable builds of Python lack os.memfd_create. The flag is MFD_CLOEXEC.
-    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"dataflow", 1)
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(label, 1)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return descriptor
@@ -370,7 +410,7 @@ def collapse_pages(address: int, nbytes: int) -> None:
 
 
 def free_range(descriptor: int, offset: int, nbytes: int) -> None:
-    """Of a `nameless_file`, even while other processes map it."""
+    """Of any file, even while other processes map it."""
     if sys.platform == "linux":
         span = ctypes.c_int64(offset), ctypes.c_int64(nbytes)
         ctypes.CDLL(None).fallocate(descriptor, _PUNCH_HOLE, *span)

@@ -6,6 +6,7 @@ which are scalars beside them, so one kernel serves all the variables that one i
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
@@ -15,6 +16,8 @@ import numpy as np
 from dataflow.core.shapes import TensorType
 from dataflow.dtypes import DType
 from dataflow.primitives.base import Primitive
+from dataflow.support import file_arrays
+from dataflow.support.file_arrays import Array, FileArray
 
 # NumPy works on this many elements at a time, whose intermediate values fit a core's cache.
 _BLOCK = 1 << 14
@@ -38,6 +41,14 @@ class Fill:
     steps: tuple[Step, ...]
     # Whether OpenCL defines every step to the bit, so that NumPy and all devices agree.
     is_portable: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.type.dtype.dtype
 
     @property
     def nbytes(self) -> int:
@@ -87,3 +98,21 @@ class Fill:
 
 
 Value: TypeAlias = np.ndarray | Fill
+# A variable's value while it is on no device. Nobody changes one.
+HostValue: TypeAlias = Value | FileArray
+
+
+def ranges(array: Array, limit: int = 0) -> Iterator[tuple[int, int, Array]]:
+    """Its blocks, each with the range of row-major positions that it has."""
+    start, size = 0, array.dtype.itemsize
+    for index in file_arrays.blocks(array.shape, size, limit):
+        part = array[index]
+        yield start, (start := start + part.nbytes // size), part
+
+
+def copy_value(value: HostValue, target: Array) -> None:
+    if not isinstance(value, Fill):
+        file_arrays.copy(value, target)
+        return
+    for start, stop, part in ranges(target):
+        file_arrays.copy(value.elements(start, stop).reshape(part.shape), part)

@@ -13,7 +13,7 @@ import numpy as np
 from dataflow import dtypes
 from dataflow.core.shapes import Shape, TensorType
 from dataflow.dtypes import DType, as_dtype
-from dataflow.lowering.fills.fill import Fill, Step, Value
+from dataflow.lowering.fills.fill import Fill, HostValue, Step
 from dataflow.primitives import elementwise as each
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Piece
@@ -125,7 +125,7 @@ def piece_of(fill: Fill, piece: Piece) -> Fill:
     return as_fill(element_of(fill, position), type)
 
 
-def part_of(value: Value, region: Piece | None) -> Value:
+def part_of(value: HostValue, region: Piece | None) -> HostValue:
     if region is None:
         return value
     return piece_of(value, region) if isinstance(value, Fill) else value[region.index]
