@@ -13,9 +13,11 @@ import numpy as np
 from dataflow.core.graph import Graph, get_default_graph
 from dataflow.core.origin import Precision
 from dataflow.errors import BadTypeError, BadValueError
+from dataflow.lowering.fills.fill import HostValue
 from dataflow.lowering.request import Request
 from dataflow.lowering.streams import Streams
 from dataflow.models.sharing import VariableSync
+from dataflow.support.file_arrays import Array
 from placement.plan import Plan
 from placement.strategies.base import Strategy
 from workers.config import ClientOptions, ConfigProto
@@ -133,7 +135,7 @@ class Session:
         `devices` is as for a new Session, but None repeats this Session's last request. Variables
         keep their values. If the request cannot be met, nothing changes.
         """
-        self._client.between_steps(partial(self._device_set.move, devices))
+        self._client.between_steps(partial(self._device_set.move, devices), overwrites=True)
 
     def close(self) -> None:
         """Free the devices' memory. A run in another thread ends with an error."""
@@ -175,15 +177,19 @@ class Session:
     def _read_variables(self, names: Collection[str]) -> dict[str, np.ndarray]:
         """The arrays may be the Session's own, so a caller must not change them."""
         self._sync.catch_up(names)
-        return self._read_own(names)
+        return self._client.read(names)
 
-    def _assign_variables(self, values: Mapping[str, np.ndarray]) -> None:
+    def _define_variables(self, names: Collection[str]) -> None:
+        self._sync.catch_up(names)
+        self._client.between_steps(partial(self._runner.variables.define, names))
+
+    def _assign_variables(self, values: Mapping[str, HostValue]) -> None:
         """The arrays become the Session's own."""
         self._assign_own(values)
         if self._sync.is_following:
             self._sync.wrote(values)
 
-    def _copy_from_variables(self, arrays: Mapping[str, np.ndarray]) -> None:
+    def _copy_from_variables(self, arrays: Mapping[str, Array]) -> None:
         """Fill the caller's own arrays, of any strides, with no other copy."""
         self._require_types(arrays)
         self._sync.catch_up(arrays)
@@ -205,17 +211,18 @@ class Session:
         """Free their memory. The next use of one takes its initial value."""
         self._client.drop(names)
 
-    def _require_types(self, arrays: Mapping[str, np.ndarray]) -> None:
+    def _require_types(self, arrays: Mapping[str, Array]) -> None:
         for name, array in arrays.items():
             type = self._graph._variables[name]._type
             if array.shape != type.shape or array.dtype != type.dtype.dtype:
                 given = f"{array.dtype}{list(array.shape)}"
                 raise BadValueError(f"The variable {name!r} is {type}, and its array {given}.")
 
-    def _read_own(self, names: Collection[str]) -> dict[str, np.ndarray]:
-        return self._client.read(names)
+    def _own_values(self, names: Collection[str]) -> dict[str, HostValue]:
+        """As of now. Large ones are in a temporary file."""
+        return self._client.between_steps(partial(self._runner.variables.host_values, names))
 
-    def _assign_own(self, values: Mapping[str, np.ndarray]) -> None:
+    def _assign_own(self, values: Mapping[str, HostValue]) -> None:
         assign = partial(self._initialiser.assign, values, self._runner.variables)
         self._client.between_steps(assign, overwrites=True)
 

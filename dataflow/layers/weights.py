@@ -10,8 +10,11 @@ import numpy as np
 from dataflow.core.graph import Graph
 from dataflow.core.variables import Variable
 from dataflow.errors import BadValueError
-from dataflow.lowering.initial_values import initial_value
+from dataflow.lowering.fills.fill import HostValue, Value, copy_value
+from dataflow.lowering.initial_values import Mapped, initial_value
 from dataflow.ops.creation import constant
+from dataflow.primitives.sources import Constant
+from dataflow.support.file_arrays import Array, FileArray
 
 if TYPE_CHECKING:
     from dataflow.train.saver import HoldsVariables
@@ -30,16 +33,30 @@ class _InitialValues:
         self.graph = graph
 
     def _read_variables(self, names: Collection[str]) -> dict[str, np.ndarray]:
-        def read(name: str) -> np.ndarray:
-            return np.array(initial_value(self.graph, name, read=read))
+        return {name: np.array(self._value(name)) for name in names}
 
-        return {name: read(name) for name in names}
+    def _define_variables(self, names: Collection[str]) -> None:
+        for name in names:
+            self._value(name)
 
-    def _assign_variables(self, values: Mapping[str, np.ndarray]) -> None:
+    def _copy_from_variables(self, arrays: Mapping[str, Array]) -> None:
+        for name, array in arrays.items():
+            value = self._value(name)
+            copy_value(self.graph._attached(Mapped).get(id(value), value), array)
+
+    def _assign_variables(self, values: Mapping[str, HostValue]) -> None:
         graph = self.graph
         for name, value in values.items():
             with graph.as_default(), graph._outside(), graph.name_scope(f"{name}/"):
-                graph._variables[name].initial_value = constant(value, name="initial_value")
+                if isinstance(value, FileArray):
+                    first = graph._add(Constant(array := value.mapped()))
+                    graph._attached(Mapped)[id(array)] = value
+                else:
+                    first = constant(value, name="initial_value")
+                graph._variables[name].initial_value = first
+
+    def _value(self, name: str) -> Value:
+        return initial_value(self.graph, name, read=self._value)
 
 
 def variable_store(graph: Graph, session: Any = None) -> HoldsVariables:

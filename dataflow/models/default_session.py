@@ -19,8 +19,10 @@ from dataflow.core.graph import Graph
 from dataflow.data import iterators
 from dataflow.errors import BadValueError
 from dataflow.layers.weights import DefaultStore
+from dataflow.lowering.fills.fill import HostValue, copy_value
 from dataflow.models.session import Session, open_session
 from dataflow.models.sharing import VariableSync
+from dataflow.support.file_arrays import Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +55,7 @@ class DefaultSession:
         self._last_asked: SessionOptions | None = None
         self._session: Session | None = None
         # The values between one Session and the next. If that cannot open, they stay here.
-        self._saved_values: dict[str, np.ndarray] = {}
+        self._saved_values: dict[str, HostValue] = {}
         self._positions: dict[str, list[int]] = {}
         self._entropy: int | None = None
         self._lock = threading.RLock()
@@ -85,7 +87,7 @@ class DefaultSession:
     def _keep_values(self) -> None:
         with self._lock:
             if (session := self._session) is not None:
-                self._saved_values = session._read_own(session._held_variables())
+                self._saved_values = session._own_values(session._held_variables())
                 self._positions = iterators.positions(session)
                 session._before_closing = self._session = None
 
@@ -103,11 +105,31 @@ class DefaultSession:
         self._session, self._options, self._saved_values = opened, options, {}
 
     def _read_variables(self, names: Collection[str]) -> dict[str, np.ndarray]:
+        if session := self._holder(names):
+            return session._read_variables(names)
+        return {name: np.asarray(self._saved_values[name]) for name in names}
+
+    def _define_variables(self, names: Collection[str]) -> None:
+        if session := self._holder(names):
+            session._define_variables(names)
+
+    def _copy_from_variables(self, arrays: Mapping[str, Array]) -> None:
+        if session := self._holder(arrays):
+            session._copy_from_variables(arrays)
+            return
+        for name, array in arrays.items():
+            copy_value(self._saved_values[name], array)
+
+    def _holder(self, names: Collection[str]) -> Session | None:
+        """The Session to read these from, unless they are all here."""
         self.sync_with_enclosing()
         self._sync.catch_up(names)
-        return self._read_own(names)
+        return None if self._has_saved(names) else self.session(SessionOptions())
 
-    def _assign_variables(self, values: Mapping[str, np.ndarray]) -> None:
+    def _has_saved(self, names: Collection[str]) -> bool:
+        return self._session is None and self._saved_values.keys() >= set(names)
+
+    def _assign_variables(self, values: Mapping[str, HostValue]) -> None:
         self._assign_own(values)
         self._sync.wrote(values)
 
@@ -116,12 +138,12 @@ class DefaultSession:
             list(self._saved_values) if self._session is None else self._session._held_variables()
         )
 
-    def _read_own(self, names: Collection[str]) -> dict[str, np.ndarray]:
-        if self._session is None and self._saved_values.keys() >= set(names):
+    def _own_values(self, names: Collection[str]) -> dict[str, HostValue]:
+        if self._has_saved(names):
             return {name: self._saved_values[name] for name in names}
-        return self.session(SessionOptions())._read_own(names)
+        return self.session(SessionOptions())._own_values(names)
 
-    def _assign_own(self, values: Mapping[str, np.ndarray]) -> None:
+    def _assign_own(self, values: Mapping[str, HostValue]) -> None:
         if self._session is None:
             self._saved_values |= values
         else:

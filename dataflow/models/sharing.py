@@ -10,12 +10,12 @@ import weakref
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Protocol
 
-import numpy as np
 from cachetools import LRUCache
 
 from dataflow.core.graph import Graph
 from dataflow.core.tensor import Operation, needed
 from dataflow.errors import BadValueError
+from dataflow.lowering.fills.fill import HostValue
 from dataflow.lowering.request import Request
 from dataflow.primitives.boundary import Read
 from dataflow.primitives.state import Assign, ReadLatest
@@ -28,9 +28,9 @@ class VariableOwner(Protocol):
 
     def _held_variables(self) -> list[str]: ...
 
-    def _read_own(self, names: Collection[str]) -> dict[str, np.ndarray]: ...
+    def _own_values(self, names: Collection[str]) -> dict[str, HostValue]: ...
 
-    def _assign_own(self, values: Mapping[str, np.ndarray]) -> None: ...
+    def _assign_own(self, values: Mapping[str, HostValue]) -> None: ...
 
 
 class _SyncGroup:
@@ -104,7 +104,7 @@ class VariableSync:
             theirs = sorted(name for name in due if due[name] is source)
             owner, own = source._owner(), self._owner()
             if owner and own and source in self._group.open:
-                own._assign_own({k: np.array(x) for k, x in owner._read_own(theirs).items()})
+                own._assign_own(owner._own_values(theirs))
             elif lost := [name for name in theirs if self._group.newest.get(name) is source]:
                 raise BadValueError(
                     f"`fit` trained '{lost[0]}' in a Session that is now closed, and its value "

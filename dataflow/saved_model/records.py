@@ -149,4 +149,4 @@ def read(file: Path) -> tuple[Model, Mapping[str, np.ndarray]]:
             limits.JSON_BYTES.check(graph.nbytes, f"The graph of {file}")
             model = msgspec.json.decode(graph.tobytes(), type=Model)
         limits.OPS.check(len(model.ops), file)
-        return model, checkpoint.contents(checkpoint.names - {_GRAPH}).tensors
+        return model, {name: checkpoint.tensor(name) for name in checkpoint.names - {_GRAPH}}

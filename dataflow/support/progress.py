@@ -18,7 +18,9 @@ from contextlib import contextmanager, suppress
 from time import monotonic
 from typing import Literal, TextIO, TypeAlias
 
-Stage: TypeAlias = Literal["starting", "tracing", "planning", "compiling", "loading weights"]
+Stage: TypeAlias = Literal[
+    "starting", "tracing", "planning", "compiling", "loading weights", "replaying"
+]
 
 QUIET_SECONDS = 2.0
 _REDRAW_SECONDS = 0.2

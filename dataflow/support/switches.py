@@ -94,6 +94,7 @@ OPTIMISATIONS = (
     "simplify",
     "skip_zeros",
     "slot_reuse",
+    "snapshots",
     "spin",
     "split_sums",
     "stacked_gradients",

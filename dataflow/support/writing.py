@@ -70,7 +70,7 @@ def replacing(path: Path, *, stem: str | None = None, durable: bool = True) -> I
             yield draft
             if durable:
                 system.sync(draft)
-            # safetensors puts a private file of its own in the draft's place.
+            # A library may put a private file of its own in the draft's place.
             _set_access(draft, target, old, stat.S_IMODE(mode))
             draft.replace(target)
             if durable:

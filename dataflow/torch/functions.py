@@ -14,6 +14,7 @@ import torch
 
 from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError, UnimplementedError
 from dataflow.support.interrupts import DeferredInterrupt
+from dataflow.support.stored import reading
 from dataflow.torch import modules
 from dataflow.torch.calls.backward import Backward
 from dataflow.torch.calls.cache import Steps
@@ -55,7 +56,7 @@ class Function:
         self._steps = Steps(fn, self._name, self._options)
         self._saves = Run()
         # A checkpoint of state that only the next call's arguments lead to.
-        self._to_restore: Path | None = None
+        self._to_restore: saving.Saved | None = None
 
     @torch.compiler.disable
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -112,9 +113,9 @@ class Function:
 
     def _ready(self, args: Any, kwargs: dict[str, Any]) -> tuple[Step, Arguments]:
         if self._to_restore:
-            path, self._to_restore = self._to_restore, None
+            saved, self._to_restore = self._to_restore, None
             found = self._found(Arguments(args, kwargs).named_objects())
-            saving.restore(found, path, self._saves, random_state=False)
+            saving.restore(found, saved, random_state=False)
         return self._steps.ready(args, kwargs)
 
     def _found(self, objects: dict[str, Any]) -> Found:
@@ -146,12 +147,15 @@ class Function:
         if path is None:
             raise BadValueError("There is no checkpoint to restore: the path is None.")
         with LOCK:
-            self._to_restore = None
-            if objects or not saving.needs_arguments(Path(path)):
-                saving.restore(self._found(objects), Path(path), self._saves)
+            saved = saving.load(Path(path))
+            if objects or not saved.metadata.needs_arguments:
+                saving.restore(self._found(objects), saved)
+                self._to_restore = None
             else:
-                saving.restore_random_state(Path(path))
-                self._to_restore = Path(path).absolute()
+                saving.restore_random_state(saved)
+                self._to_restore = saved
+            with reading(saved.file):
+                self._saves.note(saved.file)
 
 
 class Method:

@@ -2,18 +2,17 @@
 
 A file appears under its name only once it is whole and synced, and only then enters the index. So
 whenever a save is cut short, the index's last entry is still a whole checkpoint. Saves to a
-folder take turns, by the lock on its index.
+folder take turns, by the lock on its index. Tensors go in and come out a block at a time.
 """
 
 from __future__ import annotations
 
 import json
-import math
 import os
 import shutil
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,8 +20,6 @@ from typing import Any
 import msgspec
 import numpy as np
 from msgspec import Struct
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
 from dataflow.data.generators import Generators
 from dataflow.errors import (
@@ -31,21 +28,20 @@ from dataflow.errors import (
     DataLossError,
     NotFoundError,
     ResourceExhaustedError,
-    UnavailableError,
 )
-from dataflow.support import file_kinds, limits, nest, stored
+from dataflow.support import file_kinds, limits, nest, stored, system
+from dataflow.support.file_arrays import Array, File, FileArray, blocks, bytes_of, copy
+from dataflow.support.spool import Spool
 from dataflow.support.stored import Count, Versioned
 from dataflow.support.writing import replacing, saving, writer_lock
 from dataflow.train.retention import Entry, Run
+from dataflow.train.tensor_files import Draft, Layout, Reader
 
 SUFFIX = ".safetensors"
 INDEX = "checkpoints.json"
 VERSION = 1
 _KEY = "dataflow"
-# Besides its name and shape, a tensor's entry in the header has three keys, a type and two offsets.
-_ENTRY_BYTES = 96
-# By the end of a type's name, such as "F32".
-_ITEM_BYTES = {"16": 2, "32": 4, "64": 8}
+_LARGEST_CHECKSUM, _LARGEST_COUNT = 2**32 - 1, -(2**63)
 
 
 class _Position(Struct, frozen=True, omit_defaults=True):
@@ -74,12 +70,18 @@ class _Index(Versioned, frozen=True):
 
 @dataclass(frozen=True)
 class Contents:
-    tensors: Mapping[str, np.ndarray]
-    random_runs: Mapping[str, int] = field(default_factory=dict)
+    """What to save. `fill` writes those tensors of which there is only a Layout.
+
+    It may also change the `random_runs`, which are arrays, so that they are of the same moment.
+    """
+
+    tensors: Mapping[str, Array | Layout]
+    random_runs: Mapping[str, np.ndarray] = field(default_factory=dict)
     metadata: Any = None
     iterators: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     # The tensors whose variables were built after the Saver.
     later: Sequence[str] = ()
+    fill: Callable[[Mapping[str, FileArray]], None] = lambda _: None
 
 
 def write(path: Path, prefix: str, contents: Contents, keep: int | None, run: Run) -> None:
@@ -116,32 +118,41 @@ def _saving(path: Path) -> Iterator[None]:
     try:
         with saving(path):
             yield
-    except SafetensorError as error:
-        raise UnavailableError(f"Cannot save {path}: {error}") from None
     except UnicodeError as error:
         raise BadValueError(f"Cannot save {str(path)!a}: a name is not Unicode: {error}") from None
 
 
-def _store(draft: Path, file: Path, contents: Contents) -> None:
-    tensors = {name: np.asarray(x, order="C") for name, x in contents.tensors.items()}
-    manifest = _Manifest(
-        VERSION,
-        {name: _checksum(array) for name, array in tensors.items()},
-        dict(contents.random_runs),
-        _as_json(contents.metadata),
-        {name: _Position(*numbers) for name, numbers in contents.iterators.items()},
-        list(contents.later) or msgspec.UNSET,
-    )
-    encoded = msgspec.json.encode(manifest)
-    header = {_KEY: encoded.decode(), f"{_KEY}.crc32": str(zlib.crc32(encoded))}
-    listed = msgspec.json.encode([header, {name: x.shape for name, x in tensors.items()}])
-    limits.CHECKPOINT_HEADER.check(len(listed) + _ENTRY_BYTES * len(tensors), file)
-    needed, free = sum(x.nbytes for x in tensors.values()), shutil.disk_usage(draft).free
-    if needed > free:
+def _store(path: Path, file: Path, contents: Contents) -> None:
+    tensors, metadata = contents.tensors, _as_json(contents.metadata)
+    positions = {name: _Position(*numbers) for name, numbers in contents.iterators.items()}
+
+    def encoded(checksums: dict[str, int], runs: dict[str, int]) -> bytes:
+        later = list(contents.later) or msgspec.UNSET
+        return msgspec.json.encode(_Manifest(VERSION, checksums, runs, metadata, positions, later))
+
+    runs = dict.fromkeys(contents.random_runs, _LARGEST_COUNT)
+    longest = _header(encoded(dict.fromkeys(tensors, _LARGEST_CHECKSUM), runs), _LARGEST_CHECKSUM)
+    draft = Draft({name: Layout(x.shape, x.dtype) for name, x in tensors.items()}, longest)
+    limits.CHECKPOINT_HEADER.check(draft.header_bytes, file)
+    if draft.nbytes > (free := shutil.disk_usage(path).free):
         raise ResourceExhaustedError(
-            f"Cannot save {file}: it takes {needed:,} bytes, and the disk has {free:,} free."
+            f"Cannot save {file}: it takes {draft.nbytes:,} bytes, and the disk has {free:,} free."
         )
-    save_file(tensors, draft, header)
+    with closing(File.open(path, writable=True)) as target:
+        system.allocate(target.descriptor, 0, draft.nbytes)
+        arrays = draft.arrays(target)
+        contents.fill({name: arrays[name] for name, x in tensors.items() if isinstance(x, Layout)})
+        # Devices give their pieces in no order, so those are read back for their checksums.
+        checksums = {
+            name: _checksum(arrays[name]) if isinstance(x, Layout) else _checksum(x, arrays[name])
+            for name, x in tensors.items()
+        }
+        manifest = encoded(checksums, {name: int(x) for name, x in contents.random_runs.items()})
+        draft.finish(target, _header(manifest, zlib.crc32(manifest)))
+
+
+def _header(manifest: bytes, checksum: int) -> dict[str, str]:
+    return {_KEY: manifest.decode(), f"{_KEY}.crc32": str(checksum)}
 
 
 def _as_json(metadata: Any) -> str:
@@ -159,9 +170,8 @@ def _plain(value: Any) -> Any:
 class Checkpoint:
     """An open file. All that it gives has been checked, and comes from one save."""
 
-    def __init__(self, file: Path, tensors: Any) -> None:
-        self.file, self._tensors = file, tensors
-        header = tensors.metadata() or {}
+    def __init__(self, file: Path, reader: Reader) -> None:
+        self.file, self._reader, header = file, reader, reader.metadata
         if header.keys().isdisjoint((_KEY, f"{_KEY}.crc32")):
             raise DataLossError(
                 f"{file} is a safetensors file that another program wrote. Read its arrays with "
@@ -173,27 +183,38 @@ class Checkpoint:
         self._manifest = stored.decode(encoded, _Manifest, VERSION, file)
         self.names = self._manifest.checksums.keys()
         self.later = set(self._manifest.later or ())
+        self.random_runs = self._manifest.random_runs
+        self.iterators = {
+            k: msgspec.structs.astuple(x) for k, x in self._manifest.iterators.items()
+        }
         with stored.decoding(file):
             self.metadata = json.loads(self._manifest.metadata)
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        self._verify(name, source := self._array(name), None)
+        return source.shape
+
     def tensor(self, name: str) -> np.ndarray:
-        # Short of memory, safetensors panics where NumPy raises MemoryError, so NumPy asks first.
-        part = self._tensors.get_slice(name)
-        np.empty(math.prod(part.get_shape()) * _ITEM_BYTES.get(part.get_dtype()[1:], 1), np.uint8)
-        try:
-            array: np.ndarray = self._tensors.get_tensor(name)
-        # NumPy raises these for an element type that it lacks, or a shape that it cannot have.
-        except (TypeError, AttributeError, ValueError) as error:
-            raise DataLossError(f"{self.file} is damaged: {error}") from None
-        if _checksum(array) != self._manifest.checksums[name]:
-            raise DataLossError(f"{self.file} is damaged: '{name}' does not match its checksum.")
+        source = self._array(name)
+        self._verify(name, source, array := np.empty(source.shape, source.dtype))
         return array
 
-    def contents(self, names: Iterable[str]) -> Contents:
-        """With those of the named tensors that it holds."""
-        tensors = {name: self.tensor(name) for name in names if name in self.names}
-        positions = {k: msgspec.structs.astuple(x) for k, x in self._manifest.iterators.items()}
-        return Contents(tensors, self._manifest.random_runs, self.metadata, positions)
+    def values(self, names: Iterable[str]) -> dict[str, Array]:
+        """Those of the named tensors that it holds. They are copies, which outlive the file."""
+        spool, values = Spool(), {}
+        for name in filter(self.names.__contains__, names):
+            source = self._array(name)
+            values[name] = spool.empty(source.shape, source.dtype)
+            self._verify(name, source, values[name])
+        return values
+
+    def _array(self, name: str) -> FileArray:
+        with stored.decoding(self.file):
+            return self._reader.array(name)
+
+    def _verify(self, name: str, source: FileArray, into: Array | None) -> None:
+        if _checksum(source, into) != self._manifest.checksums[name]:
+            raise DataLossError(f"{self.file} is damaged: '{name}' does not match its checksum.")
 
 
 @contextmanager
@@ -209,19 +230,13 @@ def opened(path: Path, wanted: str = "one of our checkpoints") -> Iterator[Check
         if not file.is_file():
             file_kinds.refuse_tensorflow_checkpoint(path, wanted)
             raise NotFoundError(f"There is no checkpoint {file}.")
-        # safetensors reports whatever stops it from opening a file as that file's absence.
-        file.open("rb").close()
-        try:
-            with safe_open(file, "numpy") as tensors:
-                yield Checkpoint(file, tensors)
-        except SafetensorError as error:
-            file_kinds.refuse_other(file, file_kinds.SAFETENSORS, wanted)
-            raise DataLossError(f"{file} is damaged: {error!s:.300}") from None
-
-
-def read(path: Path, names: Iterable[str]) -> Contents:
-    with opened(path) as checkpoint:
-        return checkpoint.contents(names)
+        with closing(File.open(file)) as source:
+            try:
+                reader = Reader(source)
+            except (ValueError, msgspec.DecodeError, RecursionError) as error:
+                file_kinds.refuse_other(file, file_kinds.SAFETENSORS, wanted)
+                raise DataLossError(f"{file} is damaged: {error!s:.300}") from None
+            yield Checkpoint(file, reader)
 
 
 def latest_checkpoint(checkpoint_dir: str | os.PathLike[str]) -> str | None:
@@ -243,9 +258,14 @@ def file_of(path: Path) -> Path:
     return Path(f"{path}{SUFFIX}")
 
 
-def _checksum(array: np.ndarray) -> int:
-    data = array.reshape(-1).view(np.uint8).data
-    return zlib.crc32(data, zlib.crc32(f"{array.dtype}{array.shape}".encode()))
+def _checksum(array: Array, copy_to: Array | None = None) -> int:
+    checksum = zlib.crc32(f"{array.dtype}{array.shape}".encode())
+    for index in blocks(array.shape, array.dtype.itemsize):
+        block = np.asarray(array[index], order="C")
+        checksum = zlib.crc32(bytes_of(block), checksum)
+        if copy_to is not None:
+            copy(block, copy_to[index])
+    return checksum
 
 
 def _entries(folder: Path) -> list[Entry]:

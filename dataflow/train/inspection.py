@@ -29,16 +29,16 @@ def get_checkpoint_state(checkpoint_dir: str | os.PathLike[str]) -> CheckpointSt
 def list_variables(ckpt_dir_or_file: str | os.PathLike[str]) -> list[tuple[str, list[int]]]:
     """The name and shape of each variable in a checkpoint, or in a folder's newest."""
     with checkpoints.opened(_checkpoint(ckpt_dir_or_file)) as checkpoint:
-        return [(name, list(checkpoint.tensor(name).shape)) for name in sorted(checkpoint.names)]
+        return [(name, list(checkpoint.shape(name))) for name in sorted(checkpoint.names)]
 
 
 def load_variable(ckpt_dir_or_file: str | os.PathLike[str], name: str) -> np.ndarray:
     """One variable's value in a checkpoint, or in a folder's newest."""
     path, name = _checkpoint(ckpt_dir_or_file), name.removesuffix(":0")
-    tensors = checkpoints.read(path, [name]).tensors
-    if name not in tensors:
-        raise NotFoundError(f"{path} holds no {name!r}. df.train.list_variables names all it has.")
-    return tensors[name]
+    with checkpoints.opened(path) as checkpoint:
+        if name in checkpoint.names:
+            return checkpoint.tensor(name)
+    raise NotFoundError(f"{path} holds no {name!r}. df.train.list_variables names all it has.")
 
 
 def _checkpoint(given: str | os.PathLike[str]) -> Path:

@@ -17,11 +17,14 @@ from dataflow.core.tensor import Tensor
 from dataflow.core.variables import Variable
 from dataflow.data import iterators
 from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError, NotFoundError
+from dataflow.lowering.fills.fill import HostValue
 from dataflow.ops.sizes import as_int
+from dataflow.support.file_arrays import Array, FileArray, copy
 from dataflow.support.stored import reading
 from dataflow.support.writing import saving
 from dataflow.train import checkpoints, wide_state
 from dataflow.train.retention import Run
+from dataflow.train.tensor_files import METADATA, Layout
 
 # What a Session has saved or restored is its own, whichever Saver did it.
 _RUNS: weakref.WeakKeyDictionary[Any, Run] = weakref.WeakKeyDictionary()
@@ -35,7 +38,12 @@ class HoldsVariables(Protocol):
 
     def _read_variables(self, names: Collection[str]) -> dict[str, np.ndarray]: ...
 
-    def _assign_variables(self, values: Mapping[str, np.ndarray]) -> None: ...
+    def _define_variables(self, names: Collection[str]) -> None:
+        """Raise what reading them would."""
+
+    def _copy_from_variables(self, arrays: Mapping[str, Array]) -> None: ...
+
+    def _assign_variables(self, values: Mapping[str, HostValue]) -> None: ...
 
 
 class Saver:
@@ -115,9 +123,9 @@ class Saver:
                     "weights that they copy. To restore them, list them in `trainable`."
                 )
             later = {name: x for name, x in self._later(sess).items() if name in checkpoint.later}
-            stored = checkpoint.contents(self._variables | later)
-        values = _fitted(self._variables | later, stored.tensors, save_path)
-        counts = stored.random_runs
+            tensors = checkpoint.values(self._variables | later)
+        values = _fitted(self._variables | later, tensors, save_path)
+        counts = checkpoint.random_runs
         runs = {
             name: np.array(counts[op], np.int64) for name, op in counters.items() if op in counts
         }
@@ -125,27 +133,33 @@ class Saver:
             sess._assign_variables(values | runs)
             self._run(sess).note(checkpoint.file)
         if self._covers_graph:
-            iterators.move_to(sess, stored.iterators)
-        return stored.metadata
+            iterators.move_to(sess, checkpoint.iterators)
+        return checkpoint.metadata
 
     def _run(self, sess: Any) -> Run:
         return _RUNS.setdefault(sess, Run(began=self._built))
 
     def _contents(self, sess: Any, metadata: Any) -> checkpoints.Contents:
-        counters = self._counters(sess)
-        later = self._later(sess)
-        names = [*(variable.op.name for variable in self._variables.values()), *counters]
+        """The variables are read as it is written, straight into the file."""
+        counters, later = self._counters(sess), self._later(sess)
         with saving("the variables"):
-            try:
-                values = sess._read_variables([*names, *later])
-            except InvalidArgumentError:
-                later = {name: x for name, x in later.items() if _has_value(sess, name)}
-                values = sess._read_variables([*names, *later])
+            sess._define_variables([*(x.op.name for x in self._variables.values()), *counters])
+            later = {name: x for name, x in later.items() if _has_value(sess, name)}
         variables = self._variables | later
-        tensors = {name: values[variable.op.name] for name, variable in variables.items()}
-        runs = {op: int(values[name]) for name, op in counters.items()}
+        counts = {name: np.empty((), np.int64) for name in counters}
+
+        def fill(arrays: Mapping[str, FileArray]) -> None:
+            targets = {variables[name].op.name: array for name, array in arrays.items()}
+            sess._copy_from_variables(targets | counts)
+            # A variable may be saved under several names.
+            for name, array in arrays.items():
+                if (filled := targets[variables[name].op.name]) is not array:
+                    copy(filled, array)
+
+        layouts = {name: Layout(x._type.shape, x.dtype.dtype) for name, x in variables.items()}
+        runs = {op: counts[name] for name, op in counters.items()}
         positions = iterators.positions(sess) if self._covers_graph else {}
-        return checkpoints.Contents(tensors, runs, metadata, positions, list(later))
+        return checkpoints.Contents(layouts, runs, metadata, positions, list(later), fill)
 
     def _later(self, sess: HoldsVariables) -> dict[str, Variable]:
         """Such as the state of an optimiser, or the weights of a layer at its first call."""
@@ -165,15 +179,15 @@ class Saver:
 def _has_value(sess: HoldsVariables, name: str) -> bool:
     """A variable has none while its initializer waits for a feed."""
     try:
-        sess._read_variables([name])
+        sess._define_variables([name])
     except InvalidArgumentError:
         return False
     return True
 
 
 def _fitted(
-    variables: Mapping[str, Variable], tensors: Mapping[str, np.ndarray], path: object
-) -> dict[str, np.ndarray]:
+    variables: Mapping[str, Variable], tensors: Mapping[str, Array], path: object
+) -> dict[str, Array]:
     """The stored values, by the names of their variables."""
     missing, unlike, values = [], [], {}
     for name, variable in variables.items():
@@ -202,6 +216,6 @@ def _by_name(var_list: Iterable[Variable] | Mapping[str, Variable]) -> dict[str,
             raise BadTypeError(f"Only a Variable can be saved, not {variable!r:.80}.")
     names = var_list if isinstance(var_list, Mapping) else [v.op.name for v in variables]
     for name in names:
-        if not isinstance(name, str) or name == "__metadata__":
+        if not isinstance(name, str) or name == METADATA:
             raise BadValueError(f"{name!r} cannot name a tensor in a safetensors file.")
     return dict(zip(names, variables, strict=True))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from dataflow.core.variables import Variable
+from dataflow.support.file_arrays import Array
 
 
 class _Wide(dict[Variable, bool]):
@@ -16,9 +17,10 @@ def mark(variable: Variable, *, is_remainder: bool = False) -> None:
     variable.graph._attached(_Wide)[variable] = is_remainder
 
 
-def restored(variable: Variable, stored: np.ndarray | None) -> np.ndarray | None:
+def restored(variable: Variable, stored: Array | None) -> Array | None:
     """What a checkpoint has for any variable. Release 0.1 stored this state in float16."""
     wide = variable.graph._attached(_Wide)
     if stored is None:
         return np.zeros(variable._type.shape, np.float32) if wide.get(variable) else None
-    return stored.astype(np.float32) if variable in wide and stored.dtype == np.float16 else stored
+    is_narrow = variable in wide and stored.dtype == np.float16
+    return np.asarray(stored, np.float32) if is_narrow else stored

@@ -21,7 +21,7 @@ from tests.workers.training import Training
 from workers.session import LocalSession
 
 WIDTH = 4096
-model, session, steps = Training(WIDTH), None, []
+model, session, steps, others = Training(WIDTH), None, [], {}
 
 
 def devices():
@@ -79,7 +79,25 @@ def kill_in(device, phase, fraction):
     plant(session, device, phase, fraction)
 
 
+def open_without_replicas(devices):
+    """A sharded Session and a pipelined one, beside the usual one, each after three steps."""
+    for strategy in df.distribute.ShardedStrategy(), df.distribute.PipelineStrategy():
+        other = model.open(devices=_request(devices), strategy=strategy, deterministic=True)
+        others[other] = [model.step(other, number) for number in range(3)]
+
+
+def finish_without_replicas():
+    while others:
+        other, losses = others.popitem()
+        with other:
+            _check(other, [*losses, model.step(other, len(losses))])
+
+
 def check_against_one_device():
+    _check(session, steps)
+
+
+def _check(session, steps):
     with LocalSession(graph=model.graph, devices=[df.LogicalDevice("CPU", driver="numpy")]) as one:
         expected = [model.step(one, number) for number in range(len(steps))]
         np.testing.assert_allclose(steps, expected, rtol=1e-3, atol=1e-3)

@@ -222,13 +222,17 @@ def test_a_program_with_a_ray_of_its_own_keeps_it(cluster):
 
 def test_a_host_is_killed_and_another_joins_and_is_cut_off(cluster, driver):
     doomed = cluster.add("doomed")
-    driver("open_session", [cpu("doomed"), cpu("head"), cpu("second")], deterministic=True)
+    devices = [cpu("doomed"), cpu("head"), cpu("second")]
+    driver("open_session", devices, deterministic=True)
+    driver("open_without_replicas", [x | {"driver": "numpy"} for x in devices])
     driver("train", 2)
     driver.start("train_until_devices_change")
     time.sleep(0.2)
     doomed.kill()
     assert driver.result() == ["head", "second"]
     assert "goes on without /job:worker/task:2/device:CPU:0 on doomed" in driver.warnings
+    driver("finish_without_replicas")
+    assert driver.warnings.count("on doomed. Its variables come from a snapshot and 3 runs") == 2
 
     # This one has no driver that works.
     late = cluster.add("late", OCL_ICD_VENDORS="libnothing.so", OCL_ICD_FILENAMES="")

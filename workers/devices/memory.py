@@ -20,6 +20,13 @@ def of_host(root: Path = Path("/")) -> int:
     return min([psutil.virtual_memory().total, *(numbers[0] for numbers in limits)])
 
 
+def available(root: Path = Path("/")) -> int:
+    """What more could be taken now. A control group's count includes its files' cached pages."""
+    files = ["memory.max", "memory.current"], ["memory.limit_in_bytes", "memory.usage_in_bytes"]
+    left = (limit - used for limit, used in control_groups.limits("memory", *files, root))
+    return min([psutil.virtual_memory().available, *left])
+
+
 def usable(hardware: Hardware) -> int:
     """How much of a device's memory plans may count on, unless the user says otherwise."""
     if hardware.identity == "cpu":

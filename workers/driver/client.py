@@ -103,9 +103,9 @@ class Client:
         sizes: tuple[int, ...] = (),
     ) -> list[np.ndarray]:
         """Run a plan once. The caller holds the lock, and is inside `recovery.attempt`."""
-        if self.recorder:
-            return self.recorder.run(plan, feeds, label, sizes)
-        return self.device_set.sampler.run(plan, feeds, sizes)
+        device_set = self.device_set
+        run = partial(self.recorder.run, label) if self.recorder else device_set.sampler.run
+        return device_set.journal.run(run, device_set.plans, plan, feeds, sizes)
 
     def close(
         self,
@@ -132,7 +132,7 @@ class Client:
                         closing.callback(self.recorder.close)
                     if leave:
                         leave(closing)
-                    _close(*self._parts)
+                    _close(*self._parts, self.device_set.journal.clear)
 
     def _declare(self, name: str, type: TensorType) -> None:
         if is_hidden(name):
@@ -170,8 +170,13 @@ class Executable:
         """Call it, and give each device's (start, end) for each step of its program."""
         runner, arrays = self._client.runner, self._checked(feeds)
 
+        def run(plan: Plan, feeds: Sequence[np.ndarray], _: object) -> list[np.ndarray]:
+            return runner.run(plan._schedule, feeds, timed=True)
+
         def timed() -> dict[int, np.ndarray]:
-            runner.run(self._plan()._schedule, arrays, timed=True)
+            device_set = self._client.device_set
+            recovery.catch_up(device_set)
+            device_set.journal.run(run, device_set.plans, self._plan(), arrays, ())
             return runner.times()
 
         return self._client.lock.take(timed)
@@ -200,13 +205,19 @@ class Executable:
         raise BadValueError(f"{self._label()} takes ({', '.join(map(str, types))}), not ({given}).")
 
 
-def _close(lock: SessionLock, runner: Runner, reservations: Reservations | None) -> None:
+def _close(
+    lock: SessionLock,
+    runner: Runner,
+    reservations: Reservations | None,
+    free_more: Callable[[], None] = lambda: None,
+) -> None:
     def release() -> None:
         if reservations:
             reservations.close()
 
     def free() -> None:
         runner.close()
+        free_more()
         # The last holder of the lock may have been choosing devices.
         release()
 

@@ -13,12 +13,12 @@ from dataflow.support.progress import stage
 from placement.pipeline import Options
 from placement.plan import Plan
 from placement.schedule.program import Program
-from placement.strategies.mirrored import MirroredStrategy
 from placement.topology import Topology
 from workers.devices.selection import DeviceBinding, DeviceInfo, DevicesArgument
 from workers.driver.deferred_runner import DeferredRunner
 from workers.driver.hosting import Hosting
 from workers.driver.launch import Started
+from workers.driver.replay.journal import Journal
 from workers.driver.reservations import Reservations
 from workers.driver.runner import Runner
 from workers.driver.sampling import Sampler
@@ -58,7 +58,7 @@ class DeviceSet:
     def _adopt(self, runner: Runner, options: Options, on_plan: Callable[[Plan], None]) -> None:
         self.runner, self.sampler, self._on_plan = runner, Sampler(runner), on_plan
         self.predictions = Predictions(partial(_rehearse, runner), self.sampler.listeners)
-        runner.variables.keeps_spares = isinstance(options.strategy, MirroredStrategy)
+        self.journal = Journal(runner)
 
     def _plan_for(self, topology: Topology, options: Options) -> None:
         """Forget all plans, and make the next ones for these devices."""
@@ -198,6 +198,7 @@ class ElasticDeviceSet(DeviceSet):
         launched = self._hosting.launch(bindings, self._started)
         with uninterrupted():
             self.runner.rebind(*launched)
+            self.runner.variables.failure_domains = _failure_domains(bindings)
             self._describe(bindings, self.runner.worker_group.pids)
             self.reservations.bindings = list(bindings)
         if self.reservations.closed:
@@ -216,3 +217,11 @@ class ElasticDeviceSet(DeviceSet):
         if options.strategy:
             options.strategy._require(len(bindings))
         return options
+
+
+def _failure_domains(bindings: Sequence[DeviceBinding]) -> list[frozenset[int]]:
+    """Each worker of the script's host, task 0, and each other host. A lone device has none."""
+    tasks = [binding.device.name.task for binding in bindings]
+    hosts = (frozenset(n for n, x in enumerate(tasks) if x == task) for task in set(tasks) if task)
+    workers = (frozenset([number]) for number, task in enumerate(tasks) if not task)
+    return [*workers, *hosts] if len(bindings) > 1 else []

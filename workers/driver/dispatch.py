@@ -42,18 +42,13 @@ class Dispatcher:
         # For the latest requests that are one segment with symbolic sizes, it and their values.
         self._bindings: dict[Hashable, tuple[Segment, tuple[int, ...]]] = {}
         self._segments = Segments(self._device_set)
-        # The run in progress, if the driver has a part in it.
-        self._run: Run | None = None
         # The plan that ends the latest run, once it is reached, and the Runner's count before it.
         self._last: tuple[Plan, int] | None = None
 
     def run(self, request: Request) -> Any:
         self._last = None
-        step, committed = partial(self._step, request), partial(self._committed, request)
-        try:
-            return recovery.attempt(self._device_set, step, committed, bool(request.initializes))
-        finally:
-            self._run = None
+        step, committed = partial(self._step, request), partial(self._finish, request)
+        return recovery.attempt(self._device_set, step, committed, bool(request.initializes))
 
     def settle(self) -> None:
         recovery.attempt(self._device_set, self._runner.settle)
@@ -82,7 +77,6 @@ class Dispatcher:
         return plan
 
     def _step(self, request: Request) -> Any:
-        self._run = None
         self._runner.settle()
         if request.initializes:
             self._initialiser.run(request, self._runner.variables)
@@ -92,7 +86,6 @@ class Dispatcher:
             plan, sizes = found
             arrays = self._run_plan(request, plan, None, _feeds_of(request, plan._topology), sizes)
             return self._finish(request, arrays, bool(plan._schedule.written))
-        self._run = found
         # The timeout's clock is about to start.
         self._runner.connect()
         arrays = self._segments.complete(found, partial(self._run_plan, request))
@@ -141,7 +134,7 @@ class Dispatcher:
         label = request.label if segment is None else partial(_label, request, segment)
         return self._client.execute(plan, feeds, label, sizes)
 
-    def _finish(self, request: Request, arrays: Sequence[np.ndarray], updates: bool) -> Any:
+    def _finish(self, request: Request, arrays: Sequence[np.ndarray], updates: bool = True) -> Any:
         result = request.pack(arrays)
         if recorder := self._client.recorder:
             if request.summaries:
@@ -150,15 +143,6 @@ class Dispatcher:
                 recorder.add_summary(joined, request.global_step(arrays), updates)
             recorder.count_run(updates)
         return result
-
-    def _committed(self, request: Request, fetches: list[np.ndarray]) -> Any:
-        """The workers finished a plan, though one of them died."""
-        if self._run is None:
-            return self._finish(request, fetches, updates=True)
-        if self._run.segment.end is not None:
-            # What its earlier segments left on the devices has gone.
-            return recovery.AGAIN
-        return self._finish(request, self._run.results(fetches), updates=True)
 
 
 def _label(request: Request, segment: Segment | None) -> str:

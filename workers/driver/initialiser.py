@@ -8,13 +8,17 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from itertools import count
 
+import numpy as np
+
 from dataflow.core.graph import Graph
-from dataflow.lowering.fills.fill import Value
-from dataflow.lowering.initial_values import initial_value
+from dataflow.lowering.fills.fill import HostValue, Value
+from dataflow.lowering.initial_values import Mapped, initial_value
 from dataflow.lowering.live_values import Resident
 from dataflow.lowering.request import Request
+from dataflow.support.file_arrays import FileArray
 from dataflow.support.progress import stage
-from workers.driver.variables import Variables, is_hidden
+from dataflow.support.spool import Spool
+from workers.driver.variables import Variables, is_hidden, spooled
 
 
 class _Sessions(count):
@@ -32,14 +36,14 @@ class Initialiser:
         self._waiting: list[tuple[str, frozenset[str]]] = []
         self._dependants_seen = 0
 
-    def first(self, name: str, read: Callable[[str], Value]) -> Value:
+    def first(self, name: str, read: Callable[[str], Value]) -> HostValue:
         if is_hidden(name):
             return Resident.blank(name)
         # Weights that nobody initialises are the graph's, so a Model and a Session agree on them.
         offset = self._offset if name in self._graph._unseeded else 0
         value = initial_value(self._graph, name, offset=offset, read=read)
         self._times[name] = 1
-        return value
+        return self._unmapped(value)
 
     def before_writing(self, written: frozenset[str], variables: Variables) -> None:
         """Let each variable that starts as a function of others see them before they change."""
@@ -55,24 +59,30 @@ class Initialiser:
     @stage("loading weights")
     def run(self, request: Request, variables: Variables) -> None:
         """Initialise all the variables that the request names, or none."""
-        values: dict[str, Value] = {}
+        values: dict[str, HostValue] = {}
+        spool = Spool()
 
         def read(name: str) -> Value:
-            return values[name] if name in values else variables.value(name)
+            value = values[name] if name in values else variables.value(name)
+            return np.asarray(value) if isinstance(value, FileArray) else value
 
         for name in request.initializes:
             times, offset = self._times[name], self._offset
-            values[name] = initial_value(
+            value = initial_value(
                 self._graph, name, times=times, offset=offset, read=read, fed=request.fed
             )
+            values[name] = spooled(self._unmapped(value), spool)
         self.assign(values, variables)
         self._times.update(values.keys())
 
-    def assign(self, values: Mapping[str, Value], variables: Variables) -> None:
+    def assign(self, values: Mapping[str, HostValue], variables: Variables) -> None:
         variables.assign({**self._lost_counters(variables), **values})
 
-    def overwrite(self, values: Mapping[str, Value], variables: Variables) -> None:
+    def overwrite(self, values: Mapping[str, HostValue], variables: Variables) -> None:
         variables.overwrite({**self._lost_counters(variables), **values})
+
+    def _unmapped(self, value: Value) -> HostValue:
+        return self._graph._attached(Mapped).get(id(value), value)
 
     def _lost_counters(self, variables: Variables) -> dict[str, Value]:
         """Users cannot name the counters of random ops, so those that were lost start again."""

@@ -70,9 +70,9 @@ class Recorder:
 
     def run(
         self,
+        label: Callable[[], str],
         plan: Plan,
         feeds: Sequence[np.ndarray],
-        label: Callable[[], str],
         sizes: tuple[int, ...] = (),
     ) -> list[np.ndarray]:
         entry, start = self.add_plan(plan, label, sizes), monotonic()

@@ -5,24 +5,25 @@
                            no:  take the old state, and run again
 
 Replicas that share variables have no old state once one has begun to update them, so the survivors
-first finish that run.
+first finish that run. If the survivors lack a part of some variable, the journal's replay makes the
+old state on the new workers.
 
-Nothing is decided until the state is safe in the driver, so a second death or Ctrl-C on the way
-only starts this again.
+Nothing is decided until the state is safe on the script's host, so a second death or Ctrl-C on the
+way only starts this again.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from dataflow.errors import DataflowError, ResourceExhaustedError, UnavailableError
 from workers.driver.device_set import DeviceSet, ElasticDeviceSet
-from workers.driver.runner import Runner
 from workers.driver.watchdog import LOST
 from workers.driver.worker_group import listed, warn
+from workers.support.interrupts import uninterrupted
 
 T = TypeVar("T")
 # The variables that are lost, and the fetches of the run in doubt if it committed.
@@ -30,8 +31,14 @@ _Salvage: TypeAlias = tuple[list[str], list[np.ndarray] | None]
 
 # A step that kills its worker every time, as by a driver's bug, must not be run for ever.
 _ATTEMPTS = 4
-# What `committed` gives if that run was only a part of the action, which must start again.
-AGAIN: Any = object()
+
+
+class Restart(Exception):
+    """A death that an inner `attempt` has settled took what the outer action had done so far."""
+
+
+class GivenUp(Exception):
+    """Carries an inner `attempt`'s error past the outer one, which could only repeat too much."""
 
 
 def attempt(
@@ -50,9 +57,15 @@ def attempt(
     lost: list[str] = []
     for _ in range(_ATTEMPTS):
         try:
+            catch_up(device_set, overwrites)
             return action()
-        except MemoryError as error:
-            raise out_of_memory(error) from error
+        except Restart as restart:
+            story = str(restart)
+            continue
+        except GivenUp as given_up:
+            raise given_up.args[0] from given_up.args[0].__cause__
+        except MemoryError as cause:
+            raise out_of_memory(cause) from cause
         except UnavailableError:
             if not isinstance(device_set, ElasticDeviceSet) or not runner.is_connected:
                 raise
@@ -60,7 +73,7 @@ def attempt(
                 raise
         worker_group, fetches = runner.worker_group, None
         if not worker_group.closed:
-            lost, fetches = _salvage(runner)
+            lost, fetches = _salvage(device_set)
         # A run that an earlier call abandoned may have committed too, but nobody waits for it.
         is_done = fetches is not None and runner.runs > earlier_runs and not lost
         try:
@@ -81,15 +94,36 @@ def attempt(
             harm = f"No replica held {listed(lost)}."
         elif dropped:
             harm = f"{dropped} asynchronous step{' was' if dropped == 1 else 's were'} lost."
-        warn(f"{worker_group.fault} {outcome} {harm}")
-        result = committed(fetches) if is_done and committed and fetches is not None else AGAIN
-        if result is not AGAIN:
-            return result
+        elif runner.variables.awaits_replay:
+            runs = device_set.journal.runs
+            harm = f"Its variables come from a snapshot and {runs} run{'s' * (runs != 1)}. {harm}"
+        story = f"{worker_group.fault} {outcome}"
+        warn(f"{story} {harm}")
+        if is_done and committed and fetches is not None:
+            return committed(fetches)
     runner.give_up_steps()
     raise UnavailableError(
-        f"{worker_group.fault} {outcome} This one run has now failed {_ATTEMPTS} times, "
-        "and has changed no variable."
+        f"{story} This one run has now failed {_ATTEMPTS} times, and has changed no variable."
     )
+
+
+def catch_up(device_set: DeviceSet, may_fail: bool = False) -> None:
+    """Make any replay that is due. If it `may_fail`, those variables count as lost meanwhile."""
+    runner = device_set.runner
+    if not runner.variables.awaits_replay:
+        return
+    try:
+        device_set.journal.replay(device_set.plans)
+    except DataflowError as error:
+        if runner.worker_group.fault:
+            raise
+        runner.variables.give_up_hidden()
+        if not may_fail:
+            error.add_note(
+                "It arose in rebuilding a lost worker's variables, which the next run tries again. "
+                "Call `update_devices` first, or else restore a checkpoint."
+            )
+            raise
 
 
 def out_of_memory(error: MemoryError) -> ResourceExhaustedError:
@@ -121,18 +155,20 @@ def _regroup(device_set: ElasticDeviceSet) -> str:
     return f"{cause} The Session goes on without {', '.join(sorted(hung))}."
 
 
-def _salvage(runner: Runner) -> _Salvage:
-    """Bring every variable to the driver, all as of one step."""
+def _salvage(device_set: DeviceSet) -> _Salvage:
+    """Bring every variable to the script's host, all as of one step."""
+    worker_group = device_set.runner.worker_group
     while True:
-        dead = len(runner.worker_group.dead)
+        dead = len(worker_group.dead)
         try:
-            return _salvage_once(runner)
+            return _salvage_once(device_set)
         except UnavailableError:
-            if len(runner.worker_group.dead) == dead:
+            if len(worker_group.dead) == dead:
                 raise
 
 
-def _salvage_once(runner: Runner) -> _Salvage:
+def _salvage_once(device_set: DeviceSet) -> _Salvage:
+    runner = device_set.runner
     worker_group, schedule = runner.worker_group, runner.in_doubt
     endings = worker_group.call("halt", dict.fromkeys(worker_group.living, (runner.runs,)))
     if schedule:
@@ -150,4 +186,8 @@ def _salvage_once(runner: Runner) -> _Salvage:
         return [x for x in devices if x in (current if name in written else endings)]
 
     lost = runner.variables.evacuate(trusted)
-    return lost, runner.conclude(endings[min(ahead)] if committed else None)
+    with uninterrupted():
+        if runner.variables.awaits_replay:
+            device_set.journal.roll_back()
+            committed = False
+        return lost, runner.conclude(endings[min(ahead)] if committed else None)

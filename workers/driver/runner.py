@@ -8,7 +8,7 @@ those to have ended calls `drain`. One thread uses a Runner at a time.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import compress, repeat
 from time import monotonic
@@ -63,6 +63,10 @@ class Runner:
         self.runs = 0
         # The latest run that every worker finished, and the latest that one did not.
         self.last_finished = self._last_undone = 0
+        # For each device, the latest run that it finished.
+        self.finished_by: dict[int, int] = {}
+        # The driver's own work, for while the workers are in a run.
+        self.meanwhile: Callable[[], None] | None = None
         self._last, self.in_doubt = None, None
         if transport:
             self._adopt(worker_group, transport)
@@ -197,6 +201,8 @@ class Runner:
             for device, payload in loaded.orders().items():
                 if device not in absent:
                     post(device, kind, self.runs, loaded.number, payload)
+            if self.meanwhile:
+                self.meanwhile()
             if ahead:
                 ahead.copy_later(self.runs, feeds)
             self._await_reports(loaded)
@@ -261,7 +267,8 @@ class Runner:
                     raise self.worker_group.died(source)
                 if kind == ALL_DONE and run == self.runs and tree:
                     kind = DONE
-                    unreported.difference_update(tree.subtree(source)[1:])
+                    self.finished_by.update(dict.fromkeys(below := tree.subtree(source)[1:], run))
+                    unreported.difference_update(below)
                 if run != self.runs or source not in unreported:
                     self.pending.record_report(source, run, kind)
                     continue
@@ -271,7 +278,9 @@ class Runner:
                     raise self.worker_group.died(
                         source, f"failed while updating variables ({error!r})"
                     )
-                if kind != DONE:
+                if kind == DONE:
+                    self.finished_by[source] = run
+                else:
                     self._last_undone = run
                 unreported.discard(source)
                 if loaded is None:

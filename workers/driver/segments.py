@@ -1,4 +1,8 @@
-"""Runs the segments and the host calls of a graph that has control flow."""
+"""Runs the segments and the host calls of a graph that has control flow.
+
+After a death the run goes on from the segment that it had reached, so no call is made twice. It
+starts again only if a value that an earlier segment left on the devices has gone for good.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +24,7 @@ from dataflow.lowering.segment_cache import Run
 from dataflow.primitives.flow import Call
 from dataflow.support.symbolic.size import bound
 from placement.plan import Plan
+from workers.driver import recovery
 from workers.driver.device_set import DeviceSet
 from workers.driver.launch import LocalHandle
 from workers.driver.worker_group import WorkerGroup
@@ -45,6 +50,8 @@ class Segments:
         # Each hidden variable, with the number of the run that wrote it last. The oldest is first.
         self._hidden: dict[Resident, int] = {}
         self._runs = 0
+        # The hidden variables that this run's segments have written so far.
+        self._written: set[str] = set()
         self._shipped: set[tuple[int, int, str]] = set()
         # What each function that names no host referred to at its first call.
         self._closures: dict[Operation, tuple[object, ...] | None] = {}
@@ -54,6 +61,7 @@ class Segments:
     def complete(self, run: Run, run_plan: RunPlan) -> list[np.ndarray]:
         self._drop_idle()
         self._runs += 1
+        self._written.clear()
         self._run_plan, self._began = run_plan, monotonic()
         self._planning = self._device_set.plans.seconds
         try:
@@ -63,6 +71,52 @@ class Segments:
             del self._run_plan
 
     def execute(self, segment: Segment, feeds: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        fetches = self._attempt(partial(self._execute, segment, feeds), lambda fetches: fetches)
+        self._written.update(held.name for held in segment.held)
+        return fetches
+
+    def call(self, op: Operation, operands: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        call = op._primitive
+        assert isinstance(call, Call)
+        if not call.in_driver and (names_a_host(op._origin) or not self._shares_state(op, call)):
+            return self._attempt(partial(self._call_there, op, operands))
+        self._check(f"{op._origin} was still to run")
+        function = partial(call.function, *operands)
+        return function() if call.in_driver else self._call_here(op, function)
+
+    def _attempt(
+        self, action: Callable[[], T], committed: Callable[[list[np.ndarray]], T] | None = None
+    ) -> T:
+        worker_group, began = self._runner.worker_group, monotonic()
+        lapsed = self._runner.variables.lapsed
+
+        def resumed() -> tuple[T] | None:
+            nonlocal worker_group, began
+            if worker_group is not self._runner.worker_group:
+                # The timeout does not count a recovery.
+                self._began += monotonic() - began
+                worker_group, began = self._runner.worker_group, monotonic()
+                self._planning = self._device_set.plans.seconds
+            if not lapsed.isdisjoint(self._written):
+                return None
+            lapsed.clear()
+            return (action(),)
+
+        def finished(fetches: list[np.ndarray]) -> tuple[T]:
+            assert committed
+            self._began += monotonic() - began
+            self._planning = self._device_set.plans.seconds
+            return (committed(fetches),)
+
+        try:
+            found = recovery.attempt(self._device_set, resumed, committed and finished)
+        except UnavailableError as error:
+            raise recovery.GivenUp(error) from None
+        if found is None:
+            raise recovery.Restart("Its workers keep dying.")
+        return found[0]
+
+    def _execute(self, segment: Segment, feeds: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         self._check("a loop was still going")
         if not segment.lowered.nodes:
             types = bound(segment.lowered.fetch_types, segment.sizes)
@@ -71,21 +125,15 @@ class Segments:
             if self._hidden.get(held) != self._runs:
                 self._hidden.pop(held, None)
                 self._hidden[held] = self._runs
-        plans, loader = self._device_set.plans, self._runner.loader
-        loading = loader.seconds
-        plan = plans.of(segment, segment.computation, segment.sizes)
+        loader, journal = self._runner.loader, self._device_set.journal
+        loading = loader.seconds + journal.seconds
+        plan = self._device_set.plans.of(segment, segment.computation, segment.sizes)
         fetches = self._run_plan(plan, segment, feeds, segment.sizes)
-        self._began += loader.seconds - loading
+        self._began += loader.seconds + journal.seconds - loading
         return fetches
 
-    def call(self, op: Operation, operands: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+    def _call_there(self, op: Operation, operands: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         self._check(f"{op._origin} was still to run")
-        call = op._primitive
-        assert isinstance(call, Call)
-        if call.in_driver:
-            return call.function(*operands)
-        if not names_a_host(op._origin) and self._shares_state(op, call):
-            return self._call_here(op, partial(call.function, *operands))
         worker_group, device = self._runner.worker_group, self._device_set.plans.device_for(op)
         key = worker_group.session, device, op.name
         shipped = None if key in self._shipped else _serialised(op, worker_group, device)

@@ -1,6 +1,6 @@
 """Copies variables between the driver's arrays and the devices, a window at a time.
 
-    the caller's array <--> the transport's window <--> the device's memory
+    an array, or a file <--> the transport's window <--> the device's memory
 
 So neither process holds a second copy, and the replicas on the driver's host all read one window.
 A call tells each worker what lies where. The bytes go in that call if there are few of them, if the
@@ -17,8 +17,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from dataflow.lowering.fills.fill import Fill, Value
+from dataflow.lowering.fills.fill import Fill, HostValue, ranges
 from dataflow.lowering.fills.terms import range_of
+from dataflow.support.file_arrays import Array, blocks, copy
 from workers.driver.worker_group import WorkerGroup
 from workers.runtime.memory import Key
 from workers.runtime.worker_session import Extent
@@ -46,25 +47,25 @@ SCRATCH, _SCRATCH_BYTES = ":fill", 32 << 20
 _exchanges = itertools.count(-1, -1)
 
 # The extents that one window holds, each with the part of the driver's array that it stands for.
-_Batch: TypeAlias = list[tuple[Extent, np.ndarray]]
+_Batch: TypeAlias = list[tuple[Extent, Array]]
 
 
 class Upload(NamedTuple):
     devices: tuple[int, ...]
     key: Key
-    value: Value  # an array may have any strides
+    value: HostValue  # an array may have any strides
 
 
 class Download(NamedTuple):
     device: int
     key: Key
-    into: np.ndarray  # it may have any strides
+    into: Array  # it may have any strides
 
 
 def write(worker_group: WorkerGroup, uploads: Iterable[Upload]) -> None:
     """The devices compute a Fill themselves, unless they might round it differently."""
     fills: dict[int, dict[Key, Fill]] = defaultdict(dict)
-    sent: dict[tuple[int, ...], list[tuple[Key, Value]]] = defaultdict(list)
+    sent: dict[tuple[int, ...], list[tuple[Key, HostValue]]] = defaultdict(list)
     for devices, key, value in uploads:
         if isinstance(value, Fill) and value.is_portable:
             for device in devices:
@@ -77,7 +78,7 @@ def write(worker_group: WorkerGroup, uploads: Iterable[Upload]) -> None:
         for batch in _batches(values):
             transport, data = _window_for(worker_group, batch)
             for extent, part in batch:
-                _view(data, extent, part)[...] = part
+                copy(part, _view(data, extent, part))
             if transport and (remote := transport.remote.intersection(devices)):
                 _exchange(worker_group, transport, PUT, remote, data)
             arguments = [extent for extent, _ in batch], None if transport else data
@@ -85,7 +86,7 @@ def write(worker_group: WorkerGroup, uploads: Iterable[Upload]) -> None:
 
 
 def read(worker_group: WorkerGroup, downloads: Iterable[Download]) -> None:
-    asked: dict[int, list[tuple[Key, Value]]] = defaultdict(list)
+    asked: dict[int, list[tuple[Key, HostValue]]] = defaultdict(list)
     for device, key, into in downloads:
         asked[device].append((key, into))
     for device, arrays in asked.items():
@@ -98,23 +99,21 @@ def read(worker_group: WorkerGroup, downloads: Iterable[Download]) -> None:
             elif device in transport.remote:
                 data = _exchange(worker_group, transport, GET, [device], data)
             for extent, part in batch:
-                part[...] = _view(data, extent, part)
+                copy(_view(data, extent, part), part)
 
 
-def compute(worker_group: WorkerGroup, fill: Fill, into: np.ndarray) -> None:
-    """Have the first device compute a Fill's elements, a part at a time, for a row-major array."""
-    flat, count = into.reshape(-1), _SCRATCH_BYTES // into.itemsize
+def compute(worker_group: WorkerGroup, fill: Fill, into: Array) -> None:
+    """Have the first device compute a Fill's elements, a part at a time."""
     discard = partial(worker_group.call, "discard_variables", {0: ([SCRATCH],)})
     # One that Ctrl-C left there may be smaller.
     discard()
-    for start in range(0, flat.size, count):
-        part = range_of(fill, start, min(start + count, flat.size))
-        write(worker_group, [Upload((0,), SCRATCH, part)])
-        read(worker_group, [Download(0, SCRATCH, flat[start:][:count])])
+    for start, stop, part in ranges(into, _SCRATCH_BYTES):
+        write(worker_group, [Upload((0,), SCRATCH, range_of(fill, start, stop))])
+        read(worker_group, [Download(0, SCRATCH, part)])
     discard()
 
 
-def _batches(values: Iterable[tuple[Key, Value]]) -> Iterator[_Batch]:
+def _batches(values: Iterable[tuple[Key, HostValue]]) -> Iterator[_Batch]:
     batch: _Batch = []
     used = 0
     for key, value in values:
@@ -129,7 +128,7 @@ def _batches(values: Iterable[tuple[Key, Value]]) -> Iterator[_Batch]:
         yield batch
 
 
-def _parts(value: Value) -> Iterator[np.ndarray]:
+def _parts(value: HostValue) -> Iterator[Array]:
     """The elements in row-major order, in parts that each fit a window. An array's are views."""
     if isinstance(value, Fill):
         count = WINDOW_BYTES // value.type.dtype.size
@@ -137,14 +136,11 @@ def _parts(value: Value) -> Iterator[np.ndarray]:
             yield value.elements(start, min(start + count, value.type.size))
     elif value.nbytes <= WINDOW_BYTES:
         yield value
-    elif rows := WINDOW_BYTES // (value.nbytes // len(value)):
-        yield from (value[start : start + rows] for start in range(0, len(value), rows))
     else:
-        for row in value:
-            yield from _parts(row)
+        yield from (value[x] for x in blocks(value.shape, value.dtype.itemsize, WINDOW_BYTES))
 
 
-def _view(data: np.ndarray, extent: Extent, like: np.ndarray) -> np.ndarray:
+def _view(data: np.ndarray, extent: Extent, like: Array) -> np.ndarray:
     return data[extent.start : extent.stop].view(like.dtype).reshape(like.shape)
 
 

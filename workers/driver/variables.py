@@ -1,7 +1,8 @@
 """Where each variable's value is: on some devices, on the host, or not yet computed.
 
-A value waits on the host, as an array or as a Fill, until a plan wants it, so initialising decides
-no placement. Every change here leaves the value somewhere, however it is interrupted.
+A value waits on the host, as an array, a Fill or a range of a temporary file, until a plan wants
+it, so initialising decides no placement. Values that leave the devices go to a Spool, and so never
+gather in this process. Every change here leaves the value somewhere, however it is interrupted.
 
 Devices may hold regions of a variable, and plans may cut it differently. Callers see it whole.
 """
@@ -12,15 +13,17 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from dataflow.errors import BadValueError, ResourceExhaustedError, UnavailableError
-from dataflow.lowering.fills.fill import Fill, Value
+from dataflow.lowering.fills.fill import Fill, HostValue, Value, copy_value
 from dataflow.lowering.fills.terms import part_of
 from dataflow.primitives.boundary import Piece
+from dataflow.support.file_arrays import Array, FileArray
 from dataflow.support.progress import stage
+from dataflow.support.spool import Spool
 from placement.schedule.schedule import Copy, Home, Schedule
 from workers.driver import transfers
 from workers.driver.shared_variables import SharedVariables
@@ -31,12 +34,21 @@ from workers.runtime.memory import Key, key_of
 from workers.support.interrupts import uninterrupted
 
 # Gives a variable's first value, from its name and a way to read the other variables.
-Initial: TypeAlias = Callable[[str, Callable[[str], Value]], Value]
+Initial: TypeAlias = Callable[[str, Callable[[str], Value]], HostValue]
 
 
 def unwritten(name: str, _: object) -> np.ndarray:
     """The `Initial` of a Client whose variables have no first values of their own."""
     raise BadValueError(f"The variable {name!r} has no value. Write one first.")
+
+
+class _Aside(NamedTuple):
+    """How things stood before a replay, which sets and changes the variables in `names`."""
+
+    names: frozenset[str]
+    values: dict[str, HostValue]
+    lost: dict[str, str]
+    logged: set[str]
 
 
 class Variables:
@@ -52,15 +64,21 @@ class Variables:
         `connect` waits for workers that are still starting, and leads to `rebind`.
         """
         self._initial, self._drain, self._connect = initial, drain, connect
-        self._places: dict[str, Home | Value] = {}
+        self._places: dict[str, Home | HostValue] = {}
         # The bytes that the host and all the devices have between them.
         self.capacity = math.inf
-        # The variables that went with a worker, and how. Only `assign` brings one back.
+        # The variables that went with a worker, and how. A replay or `assign` brings one back.
         self.lost: dict[str, str] = {}
-        # Whether the host keeps what it gave a lone device to read, so that a death cannot lose it.
-        self.keeps_spares = False
-        # Those values, and every Fill that no plan has written over, since it takes no room.
-        self._spares: dict[str, Value] = {}
+        # Those whose values the journal's replay would end with.
+        self.logged: set[str] = set()
+        self._aside: _Aside | None = None
+        # The hidden variables that went with a worker for good.
+        self.lapsed: set[str] = set()
+        # The sets of devices whose loss the variables should outlive.
+        self.failure_domains: Sequence[frozenset[int]] = ()
+        # What the host gave such a set alone to read, and every Fill that no plan has written
+        # over, since it takes no room.
+        self._spares: dict[str, HostValue] = {}
         # Changes whenever a variable moves, so that a steady run has nothing to check.
         self.version = 0
         self.rebind(worker_group)
@@ -77,18 +95,58 @@ class Variables:
     def evacuate(self, trusted: Callable[[str, Sequence[int]], Sequence[int]]) -> list[str]:
         """Bring each variable to the host from the devices that `trusted` picks among its home's.
 
-        Gives those of which they lack a part. If reading fails, nothing has changed.
+        Gives those of which they lack a part, and that no replay brings back. If a replay is
+        needed it makes all that it can, so that they agree. If reading fails, nothing has changed.
         """
-        homes = self._lasting_homes()
+        self.rewind()
+        homes = {name: x for name, x in self.homes().items() if name not in self._spares}
         covers = {name: x.cover(trusted(name, x.devices)) for name, x in homes.items()}
-        lost = [name for name, cover in covers.items() if not cover]
-        values = self._assemble({name: cover for name, cover in covers.items() if cover})
-        self.lost.update(dict.fromkeys(lost, self._worker_group.fault or ""))
-        self._record({**values, **self._spares})
-        self._spares = {}
-        for name in self.homes():
-            del self._places[name]
-        return lost
+        if any(not covers[name] for name in self.logged & covers.keys()):
+            covers |= {name: [] for name in self.logged & covers.keys()}
+        values = self._assemble({name: cover for name, cover in covers.items() if cover}, Spool())
+        gone = {name for name, cover in covers.items() if not cover}
+        lapsed = set(filter(is_hidden, gone - self.logged))
+        with uninterrupted():
+            self.lost.update(dict.fromkeys(gone - lapsed, self._worker_group.fault or ""))
+            self.lapsed |= lapsed
+            self.logged &= self.lost.keys()
+            self.version += 1
+            self._places.update({**values, **self._spares})
+            self._spares = {}
+            for name in gone:
+                del self._places[name]
+        return sorted(gone - lapsed - self.logged)
+
+    @property
+    def awaits_replay(self) -> bool:
+        return self._aside is not None or not self.logged.isdisjoint(self.lost)
+
+    def begin_replay(self, names: frozenset[str]) -> None:
+        """Set aside the values of these variables. `end_replay` or `rewind` puts them back."""
+        self.rewind()
+        values = self.host_values(names & self._places.keys())
+        self._aside = _Aside(names, values, dict(self.lost), set(self.logged))
+
+    def end_replay(self) -> None:
+        """Those that were lost keep what the replay has made of them."""
+        assert self._aside
+        self._put_back(self._aside, self._aside.logged & self._aside.lost.keys())
+
+    def rewind(self) -> None:
+        """Undo any replay that was cut short."""
+        if self._aside:
+            self._put_back(self._aside, set())
+
+    def give_up_hidden(self) -> None:
+        """The run that wrote them has failed, so no replay need bring them back."""
+        for name in list(filter(is_hidden, self.lost)):
+            self.logged.discard(name)
+            del self.lost[name]
+
+    def is_exposed(self, home: Home) -> bool:
+        """Whether some one failure would take a part of it."""
+        devices = frozenset(home.devices)
+        return any(devices & x and not home.cover(devices - x) for x in self.failure_domains)
 
     def loss(self, names: Sequence[str]) -> str:
         causes = " ".join(dict.fromkeys(self.lost[name] for name in names))
@@ -106,6 +164,7 @@ class Variables:
     def forget(self) -> None:
         self._places.clear()
         self._spares.clear()
+        self.logged, self._aside = set(), None
 
     def read(self, name: str) -> np.ndarray:
         return self.read_all([name])[name]
@@ -113,17 +172,17 @@ class Variables:
     def read_all(self, names: Collection[str]) -> dict[str, np.ndarray]:
         self.define(names)
         held = {x: value for x in names if isinstance(value := self._on_host(x), np.ndarray)}
-        arrays = {name: _empty(self._places[name]) for name in names if name not in held}
+        arrays = {x: np.empty(*_layout(self._places[x])) for x in names if x not in held}
         self.read_into(arrays)
         return arrays | {name: np.require(x, requirements="C") for name, x in held.items()}
 
-    def read_into(self, arrays: Mapping[str, np.ndarray]) -> None:
+    def read_into(self, arrays: Mapping[str, Array]) -> None:
         """Each has its variable's type and shape, and any strides."""
         self.define(arrays)
         covers = {}
         for name, array in arrays.items():
-            if isinstance(value := self._on_host(name), np.ndarray):
-                array[...] = value
+            if isinstance(value := self._on_host(name), np.ndarray | FileArray):
+                copy_value(value, array)
             elif isinstance(place := self._places[name], Home):
                 covers[name] = place.cover()
             elif isinstance(place, Fill):
@@ -132,18 +191,30 @@ class Variables:
 
     def value(self, name: str) -> Value:
         """Like `read`, but it leaves a Fill as it is."""
-        return self._values([name])[name]
+        self.define([name])
+        return value if isinstance(value := self._on_host(name), Fill) else self.read(name)
+
+    def host_values(
+        self, names: Collection[str], spool: Spool | None = None
+    ) -> dict[str, HostValue]:
+        """What the host has of each, or else a copy from the devices."""
+        self.define(names)
+        held = {x: value for x in names if (value := self._on_host(x)) is not None}
+        homes = self.homes() if len(held) < len(names) else {}
+        covers = {name: homes[name].cover() for name in names if name not in held}
+        return {**held, **self._assemble(covers, spool or Spool())}
 
     def define(self, names: Collection[str]) -> None:
         """Give their initial values to those that have none."""
         self._drain()
         if lost := [name for name in names if name in self.lost]:
             raise UnavailableError(self.loss(lost))
+        spool = Spool()
         for name in names:
             if name not in self._places:
-                self._places[name] = self._initial(name, self.value)
+                self._places[name] = spooled(self._initial(name, self.value), spool)
 
-    def assign(self, values: Mapping[str, Value]) -> None:
+    def assign(self, values: Mapping[str, HostValue]) -> None:
         for name, value in values.items():
             if value.nbytes > self.capacity:
                 raise ResourceExhaustedError(
@@ -153,24 +224,27 @@ class Variables:
         self._replace(values)
         self._discard_stale()
 
-    def overwrite(self, values: Mapping[str, Value]) -> None:
+    def overwrite(self, values: Mapping[str, HostValue]) -> None:
         """Like `assign`, but a variable that is on the devices stays there, and is written now."""
         homes = {x: place for x in values if isinstance(place := self._places.get(x), Home)}
-        spares = {x: values[x] for x in homes.keys() & self._spares.keys()}
+        spares = {x: values[x] for x, home in homes.items() if self._is_spared(values[x], home)}
+        # A plan that writes a variable drops its spare, but only when it is next arranged.
+        is_settled = len(homes) == len(values) and spares.keys() <= self._spares.keys()
         version = self.version
         # Until every copy is whole again, these are the values.
         self._replace(values)
         self._upload(values, {name: home.copies for name, home in homes.items()})
         with uninterrupted():
             self._places.update(homes)
-            self._spares |= {x: y for x, y in spares.items() if self._is_spared(y, homes[x])}
-            if len(homes) == len(values):
+            self._spares |= spares
+            if is_settled:
                 self.version = version
 
-    def _replace(self, values: Mapping[str, Value]) -> None:
+    def _replace(self, values: Mapping[str, HostValue]) -> None:
         self._drain()
         with uninterrupted():
             self._record(values)
+            self.logged.difference_update(values)
             for name in values:
                 self.lost.pop(name, None)
                 self._spares.pop(name, None)
@@ -178,12 +252,14 @@ class Variables:
     def drop(self, names: Collection[str]) -> None:
         """Forget these variables, and free their memory once no loaded program uses it."""
         self._drain()
-        for name in names:
-            self._places.pop(name, None)
-            self._spares.pop(name, None)
-            self._maintained.pop(name, None)
-            self.lost.pop(name, None)
-        self.version += 1
+        with uninterrupted():
+            self.version += 1
+            self.logged.difference_update(names)
+            for name in names:
+                self._places.pop(name, None)
+                self._spares.pop(name, None)
+                self._maintained.pop(name, None)
+                self.lost.pop(name, None)
         self._discard_stale()
         self.shared.release(names)
 
@@ -223,26 +299,28 @@ class Variables:
                 missing[name] = wanted
         with stage("loading weights") if missing else nullcontext():
             # By way of the host: the old home is freed before the new one fills.
-            values = self._values(missing)
+            values = self.host_values(missing)
             self._record({**values, **staying})
             self._discard_stale()
             self._upload(values, missing)
-        # Pieces that do not make up the variable are only a cache of the value on the host.
-        self._record({name: home for name, home in targets.items() if home.cover()})
-        self._keep_spares(values, schedule.written)
+        with uninterrupted():
+            # Pieces that do not make up the variable are only a cache of the value on the host.
+            self._record({name: home for name, home in targets.items() if home.cover()})
+            self._keep_spares(values, schedule.written)
 
     def make_room(self, schedule: Schedule) -> bool:
         """Take off the devices every copy that a schedule does not use. False if there is none."""
-        changes: dict[str, Home | Value] = {}
+        changes: dict[str, Home | HostValue] = {}
         leaving = []
         for name, home in self.homes().items():
             used = set(schedule.homes[name].copies) if name in schedule.homes else set()
             kept = Home.of(home.type, used & set(home.copies))
-            if not kept.cover():
+            # One that only its other copies made safe comes back with a spare.
+            if not kept.cover() or (self.is_exposed(kept) and not self.is_exposed(home)):
                 leaving.append(name)
             elif kept != home:
                 changes[name] = kept
-        changes.update(self._values(leaving))
+        changes.update(self.host_values(leaving))
         self._record(changes)
         self._discard_stale()
         self.shared.release(leaving)
@@ -253,11 +331,11 @@ class Variables:
         spans = self.shared.wanted_by(schedule, is_hidden)
         if changed := {name for name, _ in spans.items() ^ self.shared.spans.items()}:
             self.version += 1
-            self._record(self._values(changed & self.homes().keys()))
+            self._record(self.host_values(changed & self.homes().keys()))
             self._discard_stale()
         self.shared.adopt(spans if changed else self.shared.spans)
 
-    def _keep_spares(self, moved: Mapping[str, Value], written: Collection[str]) -> None:
+    def _keep_spares(self, moved: Mapping[str, HostValue], written: Collection[str]) -> None:
         self._spares = {
             name: value
             for name, value in {**self._spares, **moved}.items()
@@ -267,42 +345,41 @@ class Variables:
             and self._is_spared(value, home)
         }
 
-    def _is_spared(self, value: Value, home: Home) -> bool:
-        is_exposed = self.keeps_spares and len(self._held) > 1 and _has_one_copy(home)
-        return is_exposed or isinstance(value, Fill)
+    def _is_spared(self, value: HostValue, home: Home) -> bool:
+        return isinstance(value, Fill) or self.is_exposed(home)
 
     def _only_on(self, device: int) -> list[str]:
         living = set(self._worker_group.living)
-        others, homes = living - {device}, self._lasting_homes()
+        safe = {*self._spares, *self.logged, *(self._aside.names if self._aside else ())}
+        homes = {x: home for x, home in self.homes().items() if not (is_hidden(x) or x in safe)}
+        others = living - {device}
         return [name for name, x in homes.items() if x.cover(living) and not x.cover(others)]
 
-    def _lasting_homes(self) -> dict[str, Home]:
-        """The variables that only the devices hold, and that outlast a run."""
-        homes = self.homes().items()
-        return {x: home for x, home in homes if not is_hidden(x) and x not in self._spares}
+    def _put_back(self, aside: _Aside, rebuilt: set[str]) -> None:
+        with uninterrupted():
+            self.version += 1
+            for name in aside.names - rebuilt:
+                self._places.pop(name, None)
+                self._spares.pop(name, None)
+            self._places.update(aside.values)
+            self.lost = {name: how for name, how in aside.lost.items() if name not in rebuilt}
+            self.logged, self._aside = aside.logged, None
 
-    def _record(self, places: Mapping[str, Home | Value]) -> None:
+    def _record(self, places: Mapping[str, Home | HostValue]) -> None:
         if places:
             self.version += 1
             self._places.update(places)
 
-    def _on_host(self, name: str) -> Value | None:
+    def _on_host(self, name: str) -> HostValue | None:
         place = self._spares.get(name, self._places[name])
         return None if isinstance(place, Home) else place
 
-    def _values(self, names: Collection[str]) -> dict[str, Value]:
-        self.define(names)
-        held = {x: value for x in names if (value := self._on_host(x)) is not None}
-        return {**held, **self.read_all([name for name in names if name not in held])}
-
-    def _assemble(self, covers: Mapping[str, Sequence[Copy]]) -> dict[str, np.ndarray]:
-        arrays = {name: _empty(self._places[name]) for name in covers}
+    def _assemble(self, covers: Mapping[str, Sequence[Copy]], spool: Spool) -> dict[str, Array]:
+        arrays = {name: spool.empty(*_layout(self._places[name])) for name in covers}
         self._download(covers, arrays)
         return arrays
 
-    def _download(
-        self, covers: Mapping[str, Sequence[Copy]], arrays: Mapping[str, np.ndarray]
-    ) -> None:
+    def _download(self, covers: Mapping[str, Sequence[Copy]], arrays: Mapping[str, Array]) -> None:
         downloads = (
             Download(device, key_of(name, region), arrays[name][region.index if region else ...])
             for name, cover in covers.items()
@@ -310,7 +387,9 @@ class Variables:
         )
         transfers.read(self._worker_group, downloads)
 
-    def _upload(self, values: Mapping[str, Value], copies: Mapping[str, Iterable[Copy]]) -> None:
+    def _upload(
+        self, values: Mapping[str, HostValue], copies: Mapping[str, Iterable[Copy]]
+    ) -> None:
         uploads: list[Upload] = []
         accepted: dict[int, dict[Key, int]] = defaultdict(dict)
         for name, wanted in copies.items():
@@ -331,9 +410,9 @@ class Variables:
         if accepted:
             self._worker_group.call("accept_variables", {x: (y,) for x, y in accepted.items()})
 
-    def _compute(self, fill: Fill, into: np.ndarray) -> None:
+    def _compute(self, fill: Fill, into: Array) -> None:
         """The first device computes a Fill's elements, if they are worth it and it has room."""
-        if fill.is_portable and fill.flops >= WORTH_A_KERNEL and into.flags.c_contiguous:
+        if fill.is_portable and fill.flops >= WORTH_A_KERNEL:
             self._connect()
             # Should it be left there, it is discarded as stale.
             self._held[0].add(transfers.SCRATCH)
@@ -341,7 +420,7 @@ class Variables:
                 transfers.compute(self._worker_group, fill, into)
                 self._held[0].remove(transfers.SCRATCH)
                 return
-        into[...] = fill
+        copy_value(fill, into)
 
     def _discard_stale(self) -> None:
         current: list[set[Key]] = [set() for _ in self._held]
@@ -362,13 +441,12 @@ def is_hidden(name: str) -> bool:
     return ":" in name
 
 
-def _empty(like: Home | Value) -> np.ndarray:
-    if isinstance(like, np.ndarray):
-        return np.empty_like(like, order="C")
-    return np.empty(like.type.shape, like.type.dtype.dtype)
+def spooled(value: HostValue, spool: Spool) -> HostValue:
+    """An initial value. One that cannot be written is the graph's own, which keeps it anyway."""
+    return spool.take(value) if isinstance(value, np.ndarray) and value.flags.writeable else value
 
 
-def _has_one_copy(home: Home) -> bool:
-    """Whether the loss of some one device would take a part of it."""
-    devices = set(home.devices)
-    return not all(home.cover(devices - {device}) for device in devices)
+def _layout(like: Home | HostValue) -> tuple[tuple[int, ...], np.dtype]:
+    if isinstance(like, Home):
+        return like.type.shape, like.type.dtype.dtype
+    return like.shape, like.dtype

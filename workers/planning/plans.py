@@ -70,6 +70,11 @@ class Plans:
             return self._shared(key, computation, sizes).plan
         return self.cached(key) or self._add(key, computation, ()).plan
 
+    def source_of(self, plan: Plan) -> tuple[Hashable, Computation]:
+        """What `of` takes, to give the like of a plan that was just given."""
+        key, entry = next(x for x in reversed(self._entries.items()) if x[1].plan is plan)
+        return key[0] if entry.size_range else key, entry.computation  # type: ignore[index]
+
     def is_steady(self, key: Hashable, computation: Computation, sizes: Sequence[int]) -> bool:
         """Count a run at symbolic sizes, and tell whether they have earned a plan of their own."""
         size_range = self._shared(key, computation, sizes).size_range

@@ -19,6 +19,7 @@ from dataflow.models.fitting.job import Job
 from dataflow.models.fitting.replay import Checksums
 from dataflow.models.session import Session
 from dataflow.support import stored
+from dataflow.support.file_arrays import Array
 from dataflow.support.stored import Count, Int
 from dataflow.support.writing import replacing, saving
 from dataflow.train import Saver, checkpoints
@@ -98,13 +99,14 @@ class FitCheckpoint:
 
     def restore_others(self, session: Session, others: Mapping[str, Variable]) -> None:
         """Those of these variables that it has. The first release named counts after their ops."""
-        contents = checkpoints.read(Path(self.path), others)
-        values = {
-            x.op.name: np.array(contents.random_runs[op], np.int64)
+        with checkpoints.opened(Path(self.path)) as checkpoint:
+            tensors, runs = checkpoint.values(others), checkpoint.random_runs
+        values: dict[str, Array] = {
+            x.op.name: np.array(runs[op], np.int64)
             for x in others.values()
-            if x._counts_runs and (op := x.op.name.rpartition("/")[0]) in contents.random_runs
+            if x._counts_runs and (op := x.op.name.rpartition("/")[0]) in runs
         }
-        for name, value in contents.tensors.items():
+        for name, value in tensors.items():
             if (others[name].dtype, others[name].shape) == (value.dtype, value.shape):
                 values[others[name].op.name] = value
         session._assign_variables(values)

@@ -145,7 +145,7 @@ class Binding:
         state, moving = self._trace.state, [self.cells[at] for at in pending]
         for other in {x.store for x in moving} - {store, None}:
             assert other is not None
-            other.evict([x for x in moving if x.store is other])
+            other.move_out([x for x in moving if x.store is other])
             other.free_orphans()
         for at, cell in zip(pending, moving, strict=True):
             last, earlier = self._variables[at], self._adopted.get(at)

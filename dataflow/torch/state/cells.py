@@ -10,6 +10,9 @@ A cell is in one of two states:
 Any use from Python opens it, and the next call watches it again. A cell stays open while it has an
 alias that cannot be watched, such as a NumPy array, and is then copied back after each call.
 A weight of `torch.compile`'s is sealed (`seals.py`), which counts as watched, but is never stale.
+
+A stale cell's value is on the devices or else, after a restore or between Sessions, in a temporary
+file. So it need not pass through the script's memory.
 """
 
 from __future__ import annotations
@@ -29,7 +32,8 @@ import torch.utils.dlpack
 import xxhash
 
 from dataflow.errors import UnimplementedError
-from dataflow.support import system
+from dataflow.support import file_arrays, system
+from dataflow.support.file_arrays import Array
 from dataflow.torch import internals
 from dataflow.torch.state import aliases, watched
 from dataflow.torch.state.watched import address_of
@@ -89,6 +93,8 @@ class Cell:
         self.is_watched = self.is_stale = self.is_uploaded = False
         # Its value is zeros that nobody has written out.
         self.is_blank = False
+        # Its value, if neither its storage nor its Variable has that.
+        self.stored: Array | None = None
         # Of the bytes that the Variable holds, while the cell is open.
         self._digest: bytes | None = None
         # It changes whenever a call must look at the cell again.
@@ -181,6 +187,11 @@ class Cell:
         if self.is_watched and self.is_stale and not self._was_fetched and self.nbytes > _LARGE:
             system.discard_pages(ctypes.addressof(self._bytes()), self.nbytes)
 
+    def put(self, value: Array) -> None:
+        """Give a stale cell another value. The next call sends it to the devices."""
+        self._restamp()
+        self.stored, self.is_blank, self.is_uploaded = value, False, False
+
     def move(self, store: Store | None, variable: Variable | None) -> None:
         self.store, self.variable, self._digest = store, variable, None
         self.is_uploaded = False
@@ -199,7 +210,7 @@ class Cell:
         """Call it under `plain_tensors`."""
         self.unseal()
         if overwriting:
-            self.is_stale = self.is_blank = False
+            self.is_stale, self.is_blank, self.stored = False, False, None
         fetch([self])
         if not self.is_watched:
             return
@@ -239,6 +250,7 @@ class Cell:
             del _CELLS[self._address]
         self._restamp()
         self.is_stale = self.is_watched = self.is_sealed = False
+        self.stored = None
         if (store := self.store) is not None:
             store.orphans.append(self)
             self.store = None
@@ -274,16 +286,20 @@ def fetch(cells: Iterable[Cell]) -> None:
     batches: dict[Store | None, list[Cell]] = {}
     for cell in cells:
         if cell.is_stale:
-            batches.setdefault(None if cell.is_blank else cell.store, []).append(cell)
+            is_here = cell.is_blank or cell.stored is not None
+            batches.setdefault(None if is_here else cell.store, []).append(cell)
     for store, batch in batches.items():
         storages = [cell.storage for cell in batch]
         if store is None:
             for cell in batch:
-                cell.array().fill(0)
+                if cell.stored is None:
+                    cell.array().fill(0)
+                else:
+                    file_arrays.copy(cell.stored, cell.array())
         else:
             store.read({cell: cell.array() for cell in batch})
         for cell in batch:
-            cell.is_stale = cell.is_blank = False
+            cell.is_stale, cell.is_blank, cell.stored = False, False, None
             cell._was_fetched = True
         del storages
 

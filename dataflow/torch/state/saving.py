@@ -1,30 +1,32 @@
-"""A function's state as one of our checkpoints. It passes through the script a tensor at a time."""
+"""A function's state as one of our checkpoints. It passes through the script a block at a time."""
 
 from __future__ import annotations
 
 import functools
-import tempfile
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import torch
 
+from dataflow.dtypes import as_dtype
 from dataflow.errors import InvalidArgumentError, NotFoundError, UnimplementedError
 from dataflow.support import stored
-from dataflow.support.writing import saving
+from dataflow.support.file_arrays import Array, FileArray, blocks, copy
+from dataflow.support.interrupts import DeferredInterrupt
 from dataflow.torch import internals
 from dataflow.torch.state import cells
+from dataflow.torch.state.cells import Cell, Geometry
 from dataflow.torch.state.discovery import Found, parameters_of
-from dataflow.torch.types import array_of, dtype_of, tensor_of
+from dataflow.torch.types import dtype_of, tensor_of, torch_dtype
 from dataflow.train import checkpoints
 from dataflow.train.retention import Run
+from dataflow.train.tensor_files import Layout
 
 _RANDOM = ":random_state"
 _GRAD = ":grad"
-_ALIGNMENT = 64
 _Setting = bool | int | float | str | list[bool | int | float | None] | None
 
 
@@ -42,6 +44,14 @@ class _Metadata(msgspec.Struct):
     needs_arguments: bool
 
 
+class Saved(NamedTuple):
+    """A checkpoint that has been checked and copied, and so no longer needs its file."""
+
+    file: Path
+    values: dict[str, Array]
+    metadata: _Metadata
+
+
 def save(found: Found, used: Collection[int], needs_arguments: bool, path: Path, run: Run) -> None:
     """`used` has the ids of the tensors that are known to be state."""
     tensors = {k: x for k, x in found.tensors.items() if k not in found.in_lists or id(x) in used}
@@ -53,13 +63,19 @@ def save(found: Found, used: Collection[int], needs_arguments: bool, path: Path,
     tensors[_RANDOM] = torch.get_rng_state()
     tensors |= {name + _RANDOM: x.get_state() for name, x in found.generators.items()}
     metadata = msgspec.to_builtins(_Metadata(optimisers, needs_arguments), str_keys=True)
-    with saving(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    with saving(path), tempfile.TemporaryFile(dir=path.parent) as spool:
-        arrays = _spooled(tensors, spool)
-        checkpoints.write(
-            path, path.name, checkpoints.Contents(arrays, metadata=metadata), None, run
-        )
+    sources, stale = _sources(tensors)
+
+    def fill(arrays: Mapping[str, FileArray]) -> None:
+        targets = {stale[name]: array for name, array in arrays.items()}
+        for store in {cell.store for cell in targets}:
+            assert store is not None
+            store.read({cell: array for cell, array in targets.items() if cell.store is store})
+        for name, array in arrays.items():
+            if targets[stale[name]] is not array:
+                copy(targets[stale[name]], array)
+
+    contents = checkpoints.Contents(sources, metadata=metadata, fill=fill)
+    checkpoints.write(path, path.name, contents, None, run)
 
 
 def _described(name: str, optimiser: Any, tensors: dict[str, torch.Tensor]) -> _Optimiser:
@@ -95,52 +111,49 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.number) else value
 
 
-def _spooled(tensors: Mapping[str, torch.Tensor], spool: Any) -> dict[str, np.ndarray]:
-    """What only the devices have goes to a file, which the arrays map. No cell is opened for it."""
-    arrays, spooled = {}, {}
+def _sources(
+    tensors: Mapping[str, torch.Tensor],
+) -> tuple[dict[str, Array | Layout], dict[str, Cell]]:
+    """What to save, and the cells of those that only the devices have. None of these is opened."""
+    sources: dict[str, Array | Layout] = {}
+    stale = {}
     with internals.plain_tensors():
         for name, tensor in tensors.items():
             dtype, cell = dtype_of(tensor.dtype).dtype, cells.find(tensor)
             if not (cell and cell.is_watched and cell.is_all_of(tensor)):
                 if cell:
                     cell.open()
-                arrays[name] = cells.array_of(tensor)
+                sources[name] = cells.array_of(tensor)
             elif not cell.is_stale:
-                arrays[name] = cell.array()
+                sources[name] = cell.array()
+            elif cell.stored is not None:
+                sources[name] = cell.stored
             elif cell.is_blank or not cell.nbytes:
-                arrays[name] = np.zeros(cell.layout.shape, dtype)
+                sources[name] = np.broadcast_to(np.zeros((), dtype), cell.layout.shape)
             else:
-                assert cell.store is not None
-                value = np.empty(cell.layout.shape, dtype)
-                cell.store.read({cell: value})
-                spool.write(bytes(-spool.tell() % _ALIGNMENT))
-                spooled[name] = value.shape, dtype, spool.tell()
-                spool.write(value.reshape(-1).view(np.uint8).data)
-    spool.flush()
-    whole = np.memmap(spool, mode="r") if spooled else None
-    arrays |= {k: np.ndarray(shape, dtype, whole, at) for k, (shape, dtype, at) in spooled.items()}
-    return arrays
+                sources[name], stale[name] = Layout(cell.layout.shape, dtype), cell
+    return sources, stale
 
 
-def needs_arguments(path: Path) -> bool:
+def load(path: Path) -> Saved:
     with checkpoints.opened(path) as checkpoint:
-        return _metadata(checkpoint).needs_arguments
+        metadata = _metadata(checkpoint)
+        return Saved(checkpoint.file, checkpoint.values(checkpoint.names), metadata)
 
 
-def restore(found: Found, path: Path, run: Run, random_state: bool = True) -> None:
+def restore(found: Found, saved: Saved, random_state: bool = True) -> None:
     """Set all of the state, or none."""
-    with checkpoints.opened(path) as checkpoint:
-        restorer = _Restorer(found, checkpoint)
-        restorer.check(_metadata(checkpoint), random_state)
-        with torch.inference_mode(False), torch.no_grad():
-            for change in restorer.changes:
-                change()
-        run.note(checkpoint.file)
+    restorer = _Restorer(found, saved)
+    restorer.check(saved.metadata, random_state)
+    with DeferredInterrupt() as interrupt, torch.inference_mode(False), torch.no_grad():
+        for change in restorer.changes:
+            change()
+    if interrupt.is_asked:
+        raise KeyboardInterrupt
 
 
-def restore_random_state(path: Path) -> None:
-    with checkpoints.opened(path) as checkpoint:
-        torch.set_rng_state(torch.from_numpy(checkpoint.tensor(_RANDOM)))
+def restore_random_state(saved: Saved) -> None:
+    torch.set_rng_state(_tensor(saved.values[_RANDOM]))
 
 
 def _metadata(checkpoint: checkpoints.Checkpoint) -> _Metadata:
@@ -151,12 +164,12 @@ def _metadata(checkpoint: checkpoints.Checkpoint) -> _Metadata:
 
 
 class _Restorer:
-    """Lists the changes first, reading each tensor once to see that it is whole and fits."""
+    """Lists the changes first, to see that every tensor fits."""
 
-    def __init__(self, found: Found, checkpoint: checkpoints.Checkpoint) -> None:
-        self._found, self._checkpoint = found, checkpoint
+    def __init__(self, found: Found, saved: Saved) -> None:
+        self._found, self._saved = found, saved
         self.changes: list[Callable[[], Any]] = []
-        self._left = set(checkpoint.names)
+        self._left = set(saved.values)
         self._missing: list[str] = []
         self._unlike: list[str] = []
 
@@ -181,7 +194,7 @@ class _Restorer:
             self._put(name + _RANDOM, None, generator.set_state)
         self._missing += [f"'{x}' is not in the function's state" for x in sorted(self._left)]
         if problems := self._missing + self._unlike:
-            heading = f"{self._checkpoint.file} does not fit the function, so nothing was restored:"
+            heading = f"{self._saved.file} does not fit the function, so nothing was restored:"
             error = NotFoundError if self._missing else InvalidArgumentError
             raise error("\n  ".join([heading, *problems[:20]]))
 
@@ -220,20 +233,20 @@ class _Restorer:
         self.changes.append(functools.partial(change, *arguments))
 
     def _put(self, name: str, target: Any, replace: Callable[[Any], Any] | None) -> None:
-        def value() -> torch.Tensor:
-            return tensor_of(self._checkpoint.tensor(name))
-
         if name not in self._left:
             self._missing.append(f"'{name}' is not in the checkpoint")
             return
         self._left.remove(name)
-        saved = value()
-        if torch.is_tensor(target) and (saved.dtype, saved.shape) == (target.dtype, target.shape):
-            self.changes.append(lambda: _overwrite(target, value()))
+        value = self._saved.values[name]
+        kind = torch_dtype(as_dtype(value.dtype)), value.shape
+        if torch.is_tensor(target) and kind == (target.dtype, target.shape):
+            self._later(_overwrite, target, value)
         elif replace:
-            self.changes.append(lambda: replace(value().clone()))
+            # An optimiser's state is most of a checkpoint, and goes on to the devices.
+            make = _tensor if name.endswith(_RANDOM) else _unread_tensor
+            self.changes.append(lambda: replace(make(value)))
         else:
-            kinds = (f"{x.dtype}{list(x.shape)}" for x in (target, saved))
+            kinds = (f"{x}{list(y)}" for x, y in ((target.dtype, target.shape), kind))
             self._unlike.append("'{}' is {}, and {} in the checkpoint".format(name, *kinds))
 
 
@@ -241,15 +254,27 @@ def _settings(saved: Mapping[str, Any]) -> dict[str, Any]:
     return {key: tuple(x) if isinstance(x, list) else x for key, x in saved.items()}
 
 
-def _overwrite(target: torch.Tensor, value: torch.Tensor) -> None:
+def _tensor(value: Array) -> torch.Tensor:
+    return tensor_of(np.asarray(value)).clone()
+
+
+def _unread_tensor(value: Array) -> torch.Tensor:
+    """A value in a file stays there, and takes no memory until Python uses the tensor."""
+    if not isinstance(value, FileArray):
+        return _tensor(value)
+    like = torch.empty(value.shape, dtype=torch_dtype(as_dtype(value.dtype)), device="meta")
+    _overwrite(tensor := cells.blank(Geometry.of(like)), value)
+    return tensor
+
+
+def _overwrite(target: torch.Tensor, value: Array) -> None:
     with internals.plain_tensors():
         cell = cells.find(target)
-        if cell and cell.store and cell.is_stale and cell.is_all_of(target):
-            cell.store.write({cell: array_of(value)})
+        if cell and cell.is_stale and cell.is_all_of(target):
+            cell.put(value)
             return
     # An expanded buffer has several elements at one address, so each is written once.
-    if all(target.stride()):
-        target.copy_(value)
-    else:
-        once = tuple(slice(None) if stride else slice(1) for stride in target.stride())
-        target[once].copy_(value[once])
+    once = (*(slice(None) if stride else slice(1) for stride in target.stride()), ...)
+    target, value = target[once], value[once]
+    for index in blocks(value.shape, value.dtype.itemsize):
+        target[index].copy_(tensor_of(np.asarray(value[index])))

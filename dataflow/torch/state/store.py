@@ -20,6 +20,8 @@ from dataflow.core.variables import Variable
 from dataflow.errors import BadTypeError, DataflowError
 from dataflow.models.session import open_session
 from dataflow.ops.creation import zeros
+from dataflow.support import spool
+from dataflow.support.file_arrays import Array, FileArray
 from dataflow.torch import internals
 from dataflow.torch.refusals import refusal
 from dataflow.torch.state import cells
@@ -84,6 +86,10 @@ class Store:
     def is_open(self) -> bool:
         return bool(self.session._is_open)
 
+    @property
+    def _is_forked(self) -> bool:
+        return os.getpid() != self._process
+
     def assign(
         self, cell: Cell, name: str, preferred: Variable | None = None, heir_of: Cell | None = None
     ) -> Variable:
@@ -110,7 +116,7 @@ class Store:
                 variable = Variable(first, name=name.replace(".", "/").replace(":", "_"))
             self._kinds[variable] = kind
             self._zeros.add(variable)
-        if not cell.is_blank:
+        if not _is_elsewhere(cell):
             cell.open()
         cell.move(self, variable)
         self._cells[variable] = cell
@@ -119,6 +125,10 @@ class Store:
     def send(self, read: Sequence[Cell], overwritten: Sequence[Cell] = ()) -> None:
         """Give the Variables of these cells what Python has written, and watch them again."""
         cells.fetch([x for x in read if x.is_blank and x.variable not in self._zeros])
+        if stored := {cell: _real(cell.stored) for cell in read if cell.stored is not None}:
+            self.session._assign_variables({_name(cell): x for cell, x in stored.items()})
+            for cell in stored:
+                cell.is_uploaded, cell.stored = True, None
         for cell in read:
             cell.check_seal()
             if cell.is_watched and not cell.is_stale and not cell.is_uploaded:
@@ -143,8 +153,8 @@ class Store:
         self._given.update(cell.variable for cell in values)
         self.session._copy_to_variables({_name(cell): _real(x) for cell, x in values.items()})
 
-    def read(self, arrays: Mapping[Cell, np.ndarray]) -> None:
-        if os.getpid() != self._process:
+    def read(self, arrays: Mapping[Cell, Array]) -> None:
+        if self._is_forked:
             raise refusal(
                 "A forked process cannot fetch a tensor whose value is on the devices. Use the "
                 "tensor before the fork, as `model.state_dict()` does, or use `num_workers=0`."
@@ -154,11 +164,23 @@ class Store:
     def evict(self, leaving: Sequence[Cell]) -> None:
         """Bring their values to the host, and take their Variables away."""
         with LOCK, internals.plain_tensors():
-            cells.fetch([cell for cell in leaving if not cell.is_blank])
+            cells.fetch([cell for cell in leaving if not _is_elsewhere(cell)])
             for cell in leaving:
                 self._vacate(cell)
-                if cell.storage is not None and not cell.is_blank:
+                if cell.storage is not None and not _is_elsewhere(cell):
                     cell.open()
+
+    def move_out(self, leaving: Sequence[Cell]) -> None:
+        """Like `evict`, but a large state goes to a temporary file until it is next used."""
+        with LOCK, internals.plain_tensors():
+            held = [x for x in leaving if x.is_stale and x.is_watched and not _is_elsewhere(x)]
+            held = [cell for cell in held if not cell.layout.dtype.is_complex]
+            if sum(cell.nbytes for cell in held) > spool.HEAP_BYTES and not self._is_forked:
+                values = self.session._own_values(list(map(_name, held)))
+                for cell in held:
+                    if isinstance(value := values[_name(cell)], np.ndarray | FileArray):
+                        cell.put(value)
+            self.evict(leaving)
 
     def free_orphans(self) -> None:
         """Free the devices' memory of each Variable that holds nothing."""
@@ -197,7 +219,7 @@ class Store:
         with LOCK:
             held = [cell for cell in self._cells.values() if cell.store is self]
             try:
-                self.evict(held)
+                self.move_out(held)
             except DataflowError:
                 for cell in held:
                     with suppress(DataflowError):
@@ -213,15 +235,26 @@ def keep_values_at_exit() -> None:
 
     def hand_back() -> None:
         for store in list(_STORES.values()):
-            if store.is_open and os.getpid() == store._process:
+            if store.is_open and not store._is_forked:
                 store._hand_back()
 
     atexit.register(hand_back)
 
 
-def _real(array: np.ndarray) -> np.ndarray:
+def _is_elsewhere(cell: Cell) -> bool:
+    """Whether it has a value that needs neither its storage nor its Variable."""
+    return cell.is_blank or cell.stored is not None
+
+
+def _real(array: Array) -> Array:
     """No Variable is complex, so one for a complex tensor has a last axis for the two parts."""
-    return array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
+    if array.dtype.kind != "c":
+        return array
+    if isinstance(array, FileArray):
+        return dataclasses.replace(
+            array, shape=(*array.shape, 2), dtype=np.finfo(array.dtype).dtype
+        )
+    return array[..., None].view(array.real.dtype)
 
 
 def _name(cell: Cell) -> str:

@@ -97,4 +97,4 @@ def test_a_session_has_all_that_models_ask_of_one(local_session):
     ours = [base for base in Session.__mro__ if base.__module__.startswith("dataflow.")]
     wanted = {x for base in ours for x in (*vars(base), *base.__annotations__)}
     wanted -= {*dir(Protocol), *(x for x in wanted if x.startswith("__"))}
-    assert {"run", "_sync", "_read_own"} <= wanted <= set(dir(session))
+    assert {"run", "_sync", "_own_values"} <= wanted <= set(dir(session))

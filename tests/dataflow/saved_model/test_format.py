@@ -179,12 +179,11 @@ def test_a_newer_file_asks_for_an_upgrade(tmp_path):
 
 
 def test_a_failed_save_leaves_the_old_model(tmp_path, monkeypatch):
-    def half(tensors, draft, header):
-        draft.write_bytes(b"half")
+    def half(*_):
         raise OSError("The disk has gone.")
 
     shutil.copy(VERSION_1 / records.FILE, tmp_path)
-    monkeypatch.setattr(checkpoints, "save_file", half)
+    monkeypatch.setattr(checkpoints.Draft, "finish", half)
     with pytest.raises(df.errors.UnavailableError, match="disk has gone"):
         df.saved_model.save(Evaluator(), tmp_path, {}, {"y": df.constant(1)})
     assert "chances" in df.saved_model.load(tmp_path).outputs

@@ -321,7 +321,8 @@ def exhausted(*_):
 def test_too_little_memory_to_save_is_named(name, where, script, tmp_path, monkeypatch):
     run = script()
     if where == "gathering":
-        monkeypatch.setattr(run.session, "_read_variables", exhausted)
+        for method in "_read_variables", "_copy_from_variables":
+            monkeypatch.setattr(run.session, method, exhausted)
     else:
         monkeypatch.setattr(writing.system, "sync", exhausted)
     with pytest.raises(df.errors.ResourceExhaustedError, match="too little memory to save"):

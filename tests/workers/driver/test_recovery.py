@@ -61,18 +61,24 @@ def stop(pid):
 
 
 @pytest.mark.parametrize(
-    ("transport", "kills"),
+    ("transport", "kills", "strategy"),
     [
-        ("auto", 10),
-        ("ray", 4),
-        pytest.param("auto", 44, marks=pytest.mark.long),
-        pytest.param("ray", 8, marks=pytest.mark.long),
+        ("auto", 8, "Mirrored"),
+        ("auto", 4, "Sharded"),
+        ("ray", 4, "Mirrored"),
+        pytest.param("auto", 44, "Mirrored", marks=pytest.mark.long),
+        pytest.param("auto", 16, "Pipeline", marks=pytest.mark.long),
+        pytest.param("ray", 8, "Mirrored", marks=pytest.mark.long),
+        pytest.param("ray", 8, "Sharded", marks=pytest.mark.long),
     ],
 )
-def test_seeded_kills_leave_every_loss_and_weight_as_it_was(transport, kills, capfd):
+def test_seeded_kills_leave_every_loss_and_weight_as_it_was(transport, kills, strategy, capfd):
     model, rng = Training(), np.random.default_rng(kills)
-    expected, final = undisturbed(model, 2 * kills, devices=2, transport=transport)
-    with model.open(devices=2, transport=transport) as session:
+    how = {"transport": transport, "strategy": getattr(df.distribute, f"{strategy}Strategy")()}
+    # A timed step would pass over the planted kill.
+    how["deterministic"] = True
+    expected, final = undisturbed(model, 2 * kills, devices=2, **how)
+    with model.open(devices=2, **how) as session:
         for kill in range(kills):
             np.testing.assert_array_equal(model.step(session, 2 * kill), expected[2 * kill])
             victim, before = kill // 4 % 2, [device.pid for device in session.devices]

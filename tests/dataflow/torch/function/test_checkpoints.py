@@ -1,11 +1,15 @@
 """`save` and `restore`. The oracle is the run that was never stopped."""
 
+import os
+
 import pytest
 import safetensors.torch
 import torch
 from torch import nn
 
 import dataflow as df
+from dataflow.support import spool
+from dataflow.torch.state import cells
 from tests.dataflow.torch.function.scripts import batch, decorate, mlp, step_of, traces, training
 
 
@@ -88,7 +92,35 @@ def test_state_among_the_arguments_is_restored_by_the_first_call(tmp_path):
     step.save(tmp_path / "step")
     expected = losses(call)
     resumed.restore(tmp_path / "step")
+    os.remove(tmp_path / "step.safetensors")
     assert torch.equal(losses(call_resumed), expected)
+
+
+def test_a_large_state_stays_out_of_the_script_until_python_uses_it(tmp_path, monkeypatch):
+    def wide():
+        return nn.Sequential(nn.Linear(4, 600), nn.Tanh(), nn.Linear(600, 3))
+
+    def moments(optimizer):
+        return [state["exp_avg"] for state in optimizer.state.values() if state["exp_avg"].ndim > 1]
+
+    monkeypatch.setattr(spool, "HEAP_BYTES", 0)
+    model, optimizer, step = training(decorate, wide)
+    losses(step)
+    step.save(tmp_path / "step")
+    expected = losses(step)
+    again, its_optimizer, resumed = training(decorate, wide)
+    resumed.restore(tmp_path / "step")
+    resumed.save(tmp_path / "step")
+    resumed.restore(tmp_path / "step")
+    os.remove(tmp_path / "step.safetensors")
+    assert [cells.find(x).is_stale for x in moments(its_optimizer)] == [True] * 2
+    assert torch.equal(losses(resumed), expected)
+    resumed.session.close()
+    assert all(cells.find(x).is_stale for x in (*moments(its_optimizer), again[0].weight))
+    torch.testing.assert_close(again[2].weight, model[2].weight, rtol=0, atol=0)
+    x, y = batch()
+    assert torch.equal(resumed(x, y), step(x, y))
+    torch.testing.assert_close(its_optimizer.state_dict(), optimizer.state_dict(), rtol=0, atol=0)
 
 
 def test_a_checkpoint_that_does_not_fit_restores_nothing(tmp_path):

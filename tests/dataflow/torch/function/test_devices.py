@@ -5,6 +5,7 @@ import json
 import os
 import signal
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -23,6 +24,7 @@ from tests.dataflow.torch.function.scripts import (
     training,
 )
 from tests.workers.driver.test_recovery import plant
+from tests.workers.killing import Killer
 
 STRATEGIES = {
     "auto": None,
@@ -31,6 +33,7 @@ STRATEGIES = {
     "sharded optimiser": df.distribute.MirroredStrategy(shard_optimizer=True),
     "pipelined": df.distribute.PipelineStrategy(microbatches=2),
     "parameter servers": df.distribute.ParameterServerStrategy(),
+    "sharded": df.distribute.ShardedStrategy(),
 }
 
 
@@ -145,7 +148,6 @@ def test_activations_are_recomputed_when_memory_is_short():
     assert plan(22 * 2**20)._decisions.recomputed
 
 
-@pytest.mark.filterwarnings("ignore:.*(died|dead|lost)")
 def test_a_killed_worker_changes_no_loss(on_ray):
     def script(decorator):
         model, optimizer, step = training(decorator)
@@ -155,7 +157,43 @@ def test_a_killed_worker_changes_no_loss(on_ray):
             yield step(*batch())
         yield model.state_dict(), optimizer.state_dict()
 
-    agrees(script, devices=[NUMPY] * 2, strategy=STRATEGIES["mirrored"])
+    with pytest.warns(UserWarning, match="has died.*a snapshot and 2 runs"):
+        agrees(script, devices=[NUMPY] * 2, strategy=STRATEGIES["sharded"], deterministic=True)
+
+
+@pytest.mark.parametrize("name", ["sharded", "pipelined"])
+def test_seeded_kills_between_pythons_writes_end_with_the_undisturbed_state(name, tmp_path):
+    def run(kills):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 40), nn.Dropout(), nn.Linear(40, 40), nn.Linear(40, 3))
+        model[2].requires_grad_(False)
+        optimizer = torch.optim.Adam(model.parameters(), 0.05)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
+        step = decorate(step_of(model, optimizer), devices=[NUMPY] * 2, strategy=STRATEGIES[name])
+        (x, y), seen = batch(6), []
+        for number in range(10):
+            if number in kills:
+                Killer(step.session).in_next_step(*kills[number])
+            seen.append(step(x.normal_(), y))
+            scheduler.step()
+            if number == 1:
+                step.save(tmp_path / "step")
+            elif number in (2, 6):
+                model[2].weight.mul_(0.5)
+            elif number == 3:
+                model[0].weight.data.clamp_(-0.2, 0.2)
+            elif number == 4:
+                step.restore(tmp_path / "step")
+            elif number == 7:
+                model[2].weight.data = torch.ones(40, 40) / 40
+        step.session.close()
+        return seen, model.state_dict(), optimizer.state_dict()
+
+    rng = np.random.default_rng(0)
+    kills = {number: (number % 2, rng.random()) for number in (3, 4, 6, 7, 9)}
+    with pytest.warns(UserWarning, match="from a snapshot.*No step was lost"):
+        found = run(kills)
+    torch.testing.assert_close(found, run({}), rtol=0, atol=0)
 
 
 @pytest.mark.filterwarnings("ignore:.*(died|dead|lost)")

@@ -57,17 +57,18 @@ def test_asynchronous_steps_overlap(transport):
     assert staleness.min() == 0 and 0 < staleness.max() <= 3
 
 
-def test_a_dead_worker_is_replaced_and_a_dead_server_is_named():
+def test_a_dead_worker_and_a_dead_server_are_replaced():
     model, oracle = dense(8), Oracle()
-    expected = model.train(oracle, range(2))
+    expected = model.train(oracle, range(3))
     with open_session(servers=2) as session:
         model.train(session, range(1))
         os.kill(session.devices[2].pid, signal.SIGKILL)
         with pytest.warns(UserWarning, match="CPU:2 .* has died.*No step was lost"):
-            np.testing.assert_allclose(model.train(session, [1]), expected[1:], rtol=1e-4)
+            np.testing.assert_allclose(model.train(session, [1]), expected[1:2], rtol=1e-4)
         os.kill(session.devices[1].pid, signal.SIGKILL)
-        with pytest.raises(df.errors.UnavailableError, match=r"CPU:1 .* No replica held"):
-            model.train(session, [2])
+        with pytest.warns(UserWarning, match="CPU:1 .* a snapshot and 1 run. No step was lost"):
+            np.testing.assert_allclose(model.train(session, [2]), expected[2:], rtol=1e-4)
+        assert_same_state(model.state(session), model.state(oracle))
 
 
 def test_a_death_loses_no_asynchronous_step():

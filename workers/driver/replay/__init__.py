@@ -1,0 +1,1 @@
+"""Snapshots and a log of the runs since, from which a lost worker's variables are rebuilt."""
