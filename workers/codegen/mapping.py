@@ -140,7 +140,7 @@ def _on_cpu(
     )
 
 
-def gpu_width(size: int, lane: Counter, stores: Sequence[Store]) -> int:
+def gpu_width(target: Target, size: int, lane: Counter, stores: Sequence[Store]) -> int:
     """How many neighbours a work-item takes: several, if it can load each operand's at once."""
     values = [store.value for store in stores]
     if not (divides(_GPU_WIDTH, size) and switches.enabled("gpu_vectors")):
@@ -153,8 +153,8 @@ def gpu_width(size: int, lane: Counter, stores: Sequence[Store]) -> int:
             )
             if is_guarded or stride is None or not surely_equal(stride, 1):
                 return 1
-    # A pool holds a whole window's vectors in registers.
-    folds = any(isinstance(part, Fold) for part in walk(values))
+    # AMD's compiler holds a pool's whole window in registers. NVIDIA's puts a uchar2 on the stack.
+    folds = target.vendor == "amd" and any(isinstance(part, Fold) for part in walk(values))
     return loops.vector_width(_GPU_WIDTH // 2 if folds else _GPU_WIDTH, lane, values)
 
 
@@ -162,7 +162,7 @@ def _on_gpu(kernel: Kernel, target: Target, axes: list[Axis], stores: list[Store
     """Neighbouring work-items touch neighbouring memory."""
     scope, inner = launch.outermost_scope(kernel, target), axes[-1]
     count = math.prod(axis.size for axis in axes)
-    width = 1 if target.sizes_vary else gpu_width(inner.size, inner.counter, stores)
+    width = 1 if target.sizes_vary else gpu_width(target, inner.size, inner.counter, stores)
     where = loops.coordinates(axes, "element", "i", scope)
     work = scope.inner(inner.counter, width, is_aligned=True).store(stores)
     names = {"index": scope.index_type, "where": where, "work": work, "width": width}

@@ -41,7 +41,7 @@ def generate(kernel: Kernel, target: Target) -> tuple[Stage, ...]:
         own = [f"out{x}" for x in range(number, len(kernel.outputs), each)]
         pointers.append((f"target{number}", c_type(kernel.type_of(value).dtype), own))
         stores.append(Store(f"target{number}", lane.index, elements.at(value, lane.index)))
-    width = min(mapping.gpu_width(size, lane, stores) for size in sizes)
+    width = min(mapping.gpu_width(target, size, lane, stores) for size in sizes)
     threads = launch.group_size(target)
     ends = list(accumulate(launch.ceil_div(size, width * threads) for size in sizes))
     scope.names[lane] = "element"
