@@ -45,7 +45,7 @@ def piece_of_lookup(
     # An index out of range reads the nearest row of the whole table.
     rows = emit(each.maximum, each.Cast(dtypes.int64).lower(emit, indices), emit.scalar_of(0))
     rows = emit(each.minimum, rows, emit.scalar_of(split.bounds[-1] - 1))
-    rows = _counted_from(emit, rows, split.bounds[piece])
+    rows = counted_from(emit, rows, split.bounds[piece])
     rows = emit(each.subtract, rows, offset) if offset else rows
     is_before = emit(each.less, rows, emit.scalar_of(split.length(piece)))
     is_own = emit(each.logical_and, emit(each.less, emit.scalar_of(-1), rows), is_before)
@@ -59,9 +59,9 @@ def piece_of_lookup(
 def piece_of_table(
     emit: Builder, scatter: ScatterAdd, split: Split, piece: int, updates: Node, indices: Node
 ) -> Node:
-    rows = _counted_from(emit, indices, split.bounds[piece])
+    rows = counted_from(emit, indices, split.bounds[piece])
     return emit(replace(scatter, length=split.length(piece)), updates, rows)
 
 
-def _counted_from(emit: Builder, indices: Node, start: Size) -> Node:
+def counted_from(emit: Builder, indices: Node, start: Size) -> Node:
     return emit(each.subtract, each.Cast(dtypes.int64).lower(emit, indices), emit.scalar_of(start))

@@ -81,6 +81,7 @@ def across_groups(
     shardings = Propagation(computation, feeds, among)
     if (merged := with_merged_moments(computation, shardings)) is not computation:
         shardings = Propagation(merged, feeds, among)
+    shardings.look_up_in_place(stored)
     topology = mesh.topology.among(mesh.lane(0))
     replicas = Replicas(topology, feeds, among, stored, gathers=True, lanes=mesh.lanes)
     return Sharder(merged, replicas, shardings)

@@ -150,6 +150,30 @@ class Propagation:
                 owned = _under(node, owner) if owner else None
                 self.of[node] = owned or self._following(node) or self._beside(node) or sharding
 
+    def look_up_in_place(self, stored: Mapping[Stored, Owner]) -> None:
+        """A table that is only looked up is not gathered, if its owners can send fewer bytes."""
+        for node in self.nodes:
+            gather, rows = node.primitive, self.of[node].result
+            if not (isinstance(gather, Gather) and isinstance(rows, Split)):
+                continue
+            table = node.inputs[0]
+            home = isinstance(table.primitive, Read) and stored.get(stored_as(table.primitive))
+            if (
+                not isinstance(home, Split)
+                or home.axis != gather.axis
+                or self.layout(table) != WHOLE
+            ):
+                continue
+            others = (x for x in self.consumers[table] if not isinstance(x.primitive, Gather))
+            sent = estimate(node.type.nbytes) * len(home.places)
+            if (
+                table.type.dtype.is_floating
+                and sent < table.type.nbytes
+                and self.late.issuperset(others)
+            ):
+                terms = Partial(elementwise.add, tuple(home.places.values()))
+                self.of[node], self.landings[node] = NodeSharding((home, WHOLE), terms, home), rows
+
     def divide_sums(self, count: int) -> None:
         """Each device reduces one slice of a large whole value, as for a gradient's norm."""
         for node in self.nodes:

@@ -7,7 +7,6 @@ may be any depth, so the methods are generators on a trampoline, `finish`, and d
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Hashable, Mapping
-from dataclasses import replace
 from functools import reduce, wraps
 from typing import Any, TypeAlias, TypeVar
 
@@ -19,10 +18,11 @@ from dataflow.ir.nodes import Node
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.boundary import Feed, Read, Write
-from dataflow.primitives.indexing import Gather, ScatterAdd
+from dataflow.primitives.indexing import Gather
 from dataflow.primitives.movement import Concat, Reshape
 from dataflow.support.symbolic.size import estimate
 from placement.sharding.layouts import WHOLE, Layout, Partial, Single, Split, Whole
+from placement.sharding.lookups import counted_from
 from placement.sharding.propagation import NodeSharding, Owner, Propagation
 from placement.strategies.servers.roles import is_source
 
@@ -161,7 +161,6 @@ class Side:
 
     def _piece(self, node: Node, split: Split, index: int) -> Call[Node]:
         primitive, layout, device = node.primitive, self._layout(node), split.devices[index]
-        start, stop = split.bounds[index : index + 2]
         if isinstance(primitive, Feed):
             return self.at(node, device)(split.primitive(node, index))
         if isinstance(primitive, Read) and layout == split:
@@ -170,12 +169,6 @@ class Side:
             return (yield self._cut(node, self.shardings.of[node], index))
         if layout == WHOLE and (sharding := NodeSharding.giving(node, split)):
             return (yield self._cut(node, sharding, index))
-        if layout == WHOLE and isinstance(primitive, ScatterAdd) and _by_rows(primitive, split):
-            updates, indices = yield each_of([self.whole(x, device) for x in node.inputs])
-            emit = self.at(node, device)
-            return emit(
-                replace(primitive, length=stop - start), updates, _from(emit, indices, start)
-            )
         return self.sliced(node, (yield self.whole(node, device)), split, index)
 
     def _cut(self, node: Node, sharding: NodeSharding, index: int) -> Call[Node]:
@@ -208,7 +201,7 @@ class Side:
         Sizes are fixed, so each holder answers for every index, and the reader picks among them.
         """
         gather = node.primitive
-        if not isinstance(gather, Gather) or not _by_rows(gather, None):
+        if not isinstance(gather, Gather) or gather.axis:
             return None
         table, indices = node.inputs
         while table.primitive is elementwise.copy and self._layout(table) == WHOLE:
@@ -235,23 +228,13 @@ class Side:
         rows = None
         for start, shard, wanted in zip(starts, shards, asked, strict=True):
             emit = self.at(node, shard.device)
-            answer = emit(gather, shard, _from(emit, wanted, start))
+            answer = emit(gather, shard, counted_from(emit, wanted, start))
             rows = _from_row(emit.on(device), own, start, answer, rows) if rows else answer
         return rows
 
     def _is_stored(self, node: Node) -> bool:
         """Whether its pieces lie on the servers."""
         return True
-
-
-def _by_rows(primitive: Gather | ScatterAdd, split: Split | None) -> bool:
-    return primitive.axis == primitive.batch == (split.axis if split else 0) == 0
-
-
-def _from(emit: Builder, indices: Node, start: int) -> Node:
-    """The indices, counted from `start`."""
-    wide = elementwise.Cast(dtypes.int64).lower(emit, indices)
-    return emit(elementwise.subtract, wide, emit.constant(np.array(start, np.int64)))
 
 
 def _from_row(emit: Builder, indices: Node, start: int, rows: Node, others: Node) -> Node:

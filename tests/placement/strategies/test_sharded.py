@@ -234,6 +234,7 @@ def test_a_table_with_sparse_updates_and_a_bad_index(lanes, local_session):
     with pytest.raises(df.errors.InvalidArgumentError, match="101 is outside"):
         session.run(step, {rows: [0, 101]})
     assert_trains_alike(model, session, 5)
+    assert (101, 8) not in shapes_held(session.plan(step, model.feeds()))
 
 
 @pytest.mark.filterwarnings("ignore:The step would not fit")
@@ -293,6 +294,17 @@ def test_other_runs_leave_the_variables_where_training_has_them(lanes, local_ses
     for fetches, feeds in ((model.loss, model.feeds(rows=5)), (doubled, None)):
         theirs = session.plan(fetches, feeds)._schedule.homes
         assert all(home == homes[name] for name, home in theirs.items() if home.type.size > 4)
+
+
+@pytest.mark.usefixtures("stored_results")
+def test_a_stored_plan_trains_alike_in_bfloat16(local_session, monkeypatch):
+    model, options = transformer(layers=1), {"precision": "bfloat16", "deterministic": True}
+    expected = model.train(local_session(devices=numpy_devices(1), **options), range(2))
+    for _ in range(2):
+        strategy = Sharded(tensor_parallel=2)
+        session = local_session(devices=numpy_devices(4), strategy=strategy, **options)
+        np.testing.assert_allclose(model.train(session, range(2)), expected, rtol=1e-3)
+        monkeypatch.setattr("placement.strategies.sharded.across_lanes", None)
 
 
 def test_arguments_are_checked(local_session):
