@@ -131,7 +131,7 @@ def _remedies(
         )
     elif replicated > program.nbytes / _LARGE_PART:
         yield "Each device holds all the variables. ShardedStrategy() would divide them."
-    elif state > program.nbytes / 2:
+    elif state > program.nbytes / 3:  # Their gradients may take as much again.
         total = sum(home.type.nbytes for home in schedule.homes.values())
         yield f"The variables alone take {total:,} bytes, so more devices would help the most."
     else:
