@@ -30,6 +30,7 @@ equal layers gets the others' kernels just before partitioning, from
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -137,13 +138,19 @@ def _fitting(run: _Run) -> Plan:
     # Another plan's pieces stay where they are.
     settled = (options.homes.get(x) for x in variables_of(run.given) & options.settled)
     ways = [_sliced_if_need_be, _sharded]
-    refusals = []
+    refusals = {}
     for way in ways[::-1] if any(home and home.regions for home in settled) else ways:
         try:
             return way(run)
         except Refusal as refusal:
-            refusals.append(refusal)
-    raise min(refusals, key=lambda refusal: refusal.overflow)
+            refusals[way] = refusal
+    whole, split = map(refusals.__getitem__, ways)
+    if split.overflow >= whole.overflow:
+        raise whole
+    raise ResourceExhaustedError(
+        f"{whole}\nWith its tensors split between the devices, it would fit if each had "
+        f"{math.ceil(split.overflow * 100) / 100:g} times its memory."
+    )
 
 
 def _sharded(run: _Run) -> Plan:

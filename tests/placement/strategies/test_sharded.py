@@ -281,6 +281,14 @@ def test_a_refusal_says_what_would_fit(strategy, build, limit, words):
     assert planned(model, strategy, with_devices(memory=[int(enough)] * 2))
 
 
+def test_with_no_strategy_a_refusal_says_what_splitting_would_need():
+    model = wide_layer(512, 512)
+    with pytest.raises(df.errors.ResourceExhaustedError, match="1,048,576 bytes") as raised:
+        planned(model, None, with_devices(memory=[MIB // 2] * 2))
+    factor = float(str(raised.value).split("if each had ")[1].split()[0])
+    assert factor < 3 and planned(model, None, with_devices(memory=[int(factor * MIB / 2)] * 2))
+
+
 @pytest.mark.parametrize("lanes", [1, 2])
 def test_other_runs_leave_the_variables_where_training_has_them(lanes, local_session):
     model = transformer(layers=1)
