@@ -88,7 +88,8 @@ def grid(count, rows):
     for stages, lanes in ((1, 1), (1, 2), (1, 8), (2, 1), (4, 1), (4, 2), (8, 1), (16, 1)):
         groups = count // stages // lanes
         microbatches = min(rows // groups, 4 * stages) if stages > 1 else 1
-        for shards in (True, False) if stages > 1 else (True,):
+        # One stage cannot hold it all. Many would gather each weight for each micro-batch.
+        for shards in [True] * (stages * lanes <= 4 or stages == 1) + [False] * (stages > 1):
             yield Layout(groups, stages, lanes, microbatches, shards)
 
 

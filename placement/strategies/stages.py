@@ -64,9 +64,8 @@ def balanced(
     position = _positions(computation, colocations)
     loads = _Loads(computation, topology, position)
     loads.state *= copies
-    loads.crossing /= width
     moves = _moves(computation, position, residence, len(topology.devices))
-    bounds = _best_bounds(loads, moves, topology, microbatches)
+    bounds = _best_bounds(loads, moves, topology, microbatches, width)
     device_of = {}
     for op, place in position.items():
         stage, preferred = (
@@ -190,7 +189,7 @@ def _moves(
 
 
 def _best_bounds(
-    loads: _Loads, moves: np.ndarray, topology: Topology, microbatches: int
+    loads: _Loads, moves: np.ndarray, topology: Topology, microbatches: int, width: int
 ) -> list[int]:
     """Where each stage begins, and the last ends, by dynamic programming over the cuts."""
     cuts, may_skip = loads.cuts(), moves.any()
@@ -199,22 +198,32 @@ def _best_bounds(
     def between(totals: np.ndarray) -> np.ndarray:
         return totals[cuts][None, :] - totals[cuts][:, None]
 
+    def at_ends(costs: np.ndarray) -> np.ndarray:
+        halves: np.ndarray = costs[cuts] / 2
+        return halves[None, :] + halves[:, None]
+
     # For each cut, the slowest of the stages so far if they end there, and all of their time.
     slowest = np.where(cuts == 0, 0.0, np.inf)
     total, choices = slowest.copy(), []
     for stage, device in enumerate(topology.devices[:count]):
         link = topology.link(stage, min(stage + 1, count - 1))
         copies = np.where(loads.starts_kernel, 1, 3) / device.rates.bytes_per_second
-        edges = (loads.crossing * (1 / link.bytes_per_second + copies))[cuts] / 2
-        seconds = between(loads.seconds[stage]) + edges[None, :] + edges[:, None]
+        if not device.uses_host_memory:
+            copies += 2 / (width * device.rates.staging_bytes_per_second)
+        # A stage's devices each have a link, unless they share a network card.
+        carrying = 1 / (link.bytes_per_second * (1 if link.medium else width))
+        # The link carries one micro-batch while the stage works on another.
+        wire = at_ends(loads.crossing * carrying)
+        seconds = np.maximum(between(loads.seconds[stage]) + at_ends(loads.crossing * copies), wire)
         in_flight = min(count - stage, microbatches) / microbatches
         nbytes = between(loads.state) + (in_flight + 1 / microbatches) * between(loads.activations)
         seconds *= np.where(nbytes > device.memory, _OVERFLOW_PENALTY * nbytes / device.memory, 1)
         seconds[np.tril_indices(len(cuts))] = np.inf
         if may_skip:
             np.fill_diagonal(seconds, 0)
+            np.fill_diagonal(wire, 0)
         worst = np.maximum(slowest[:, None], seconds)
-        summed = total[:, None] + seconds + microbatches * between(moves[stage])
+        summed = total[:, None] + seconds + wire + microbatches * between(moves[stage])
         # Filling and draining takes each stage once, and the slowest sets the pace between.
         choices.append(np.argmin(microbatches * worst + summed, axis=0))
         chosen = choices[-1], np.arange(len(cuts))
