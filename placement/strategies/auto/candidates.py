@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
@@ -63,10 +64,10 @@ def candidates(summary: Summary, topology: Topology, *, is_free: bool) -> Iterat
                 nodes = summary.nodes * each.lanes * microbatches
                 folds = (
                     is_free
-                    and not shards_optimizer
+                    and not (shards_optimizer or summary.is_rough)
                     and is_worth_folding(nodes, each.groups)
                     and are_like(topology)
-                    and not summary.rows % each.groups
+                    and math.gcd(summary.rows or 1, each.groups) == each.groups
                 )
                 yield Candidate(
                     family + f" in {microbatches} micro-batches" * (microbatches > 1),

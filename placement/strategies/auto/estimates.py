@@ -43,6 +43,7 @@ class Loads(NamedTuple):
 class Estimate(NamedTuple):
     seconds: float
     loads: Loads
+    ideal_seconds: float  # with nothing to wait for, and no work repeated
 
 
 class _Fabric(NamedTuple):
@@ -89,7 +90,7 @@ class Estimator:
         works = summary.batch, summary.repeated, summary.update
         seconds = sum(work.seconds(device.rates) for work in works)
         loads = self._unsplit(memory, device)
-        return Estimate(self._topology.driver.run_seconds + seconds * loads.penalty, loads)
+        return Estimate(self._topology.driver.run_seconds + seconds * loads.penalty, loads, seconds)
 
     def placement(self) -> Estimate:
         """At best: with no more than the longest path to wait for."""
@@ -98,7 +99,8 @@ class Estimator:
         alone = [sum(work.seconds(x.rates) for work in works) or 1e-9 for x in devices]
         seconds = max(min(alone) * summary.serial_share, 1 / sum(1 / x for x in alone))
         loads = self._unsplit(self._memory, self._roomiest)
-        return Estimate(self._overhead() + seconds * loads.penalty, loads)
+        seconds += self._overhead()
+        return Estimate(seconds * loads.penalty, loads, seconds)
 
     def layout(self, layout: Layout, *, shards_optimizer: bool = False) -> Estimate | None:
         """None if it has lanes, and no product can be split."""
@@ -107,7 +109,9 @@ class Estimator:
             return None
         loads = self._loads(layout, in_lanes, shards_optimizer)
         passes = self._passes(layout, in_lanes) * loads.penalty
-        return Estimate(self._overhead() + passes + self._ending(layout, shards_optimizer), loads)
+        seconds = self._overhead() + passes + self._ending(layout, shards_optimizer)
+        alone = self._pooled(self._summary.batch, 1) + self._pooled(self._summary.update, 1)
+        return Estimate(seconds, loads, alone / len(self._topology.devices))
 
     def _passes(self, layout: Layout, in_lanes: InLanes) -> float:
         """Until the last micro-batch's backward pass has ended."""

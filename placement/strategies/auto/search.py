@@ -23,10 +23,11 @@ from placement.topology import Topology
 
 # A simpler plan is kept against one that is ahead by less than the prediction can tell.
 _CLEAR_GAIN = 0.02
-# One estimate may be too high by this much against another.
-_DOUBT = 1.3
+# Of what an estimate adds to the work itself, this share may be imagined.
+_DOUBT = 0.45
 # The nodes to plan in search of something faster: some seconds' worth, and more for a long step.
 _EFFORT, _EFFORT_PER_SECOND, _MOST_EFFORT = 60_000, 100_000, 200_000
+_LEAST_EFFORT = 3_000
 # The same, while nothing has fitted.
 _EFFORT_TO_FIT = 1_000_000
 _MOST_PLANS, _MOST_REFUSALS, _LAST_RESORTS = 6, 8, 3
@@ -61,21 +62,22 @@ def fastest(
     """The best plan, which records its rivals. Raises ResourceExhaustedError."""
     confined = confined_ops(colocations, len(topology.devices))
     summary = Summary(computation, confined)
-    search = _Search(summary, topology, residence, planned)
     listed = list(candidates(summary, topology, is_free=not confined))
-    search.run(listed, variables_of(computation))
-    return search.best(listed)
+    search = _Search(listed, summary, topology, residence, planned)
+    search.run(variables_of(computation))
+    return search.best()
 
 
 class _Search:
     def __init__(
         self,
+        listed: Sequence[Candidate],
         summary: Summary,
         topology: Topology,
         residence: Residence,
         planned: Callable[[Rewrite | None], Plan],
     ) -> None:
-        self._summary, self._topology = summary, topology
+        self._listed, self._summary, self._topology = listed, summary, topology
         self._residence, self._planned = residence, planned
         self._plans: dict[Candidate, tuple[Plan, float]] = {}  # with its charge for moving
         self._refusals: dict[Candidate, ResourceExhaustedError] = {}
@@ -84,13 +86,13 @@ class _Search:
         self._moving: dict[Candidate, float] = {}
         self._ranks: dict[Candidate, float] = {}
 
-    def run(self, listed: Sequence[Candidate], variables: set[str]) -> None:
+    def run(self, variables: set[str]) -> None:
         spread, moving = self._residence.spread_of(variables)
-        for each in listed:
+        for each in self._listed:
             self._moving[each] = moving if spread and each.spread not in (None, spread) else 0.0
             planning = each.effort * _CHARGE_PER_NODE * (each.effort > _EFFORT)
             self._ranks[each] = each.estimate.seconds + planning + self._moving[each]
-        possible = [x for x in listed if x.estimate.loads.state <= 1]
+        possible = [x for x in self._listed if x.estimate.loads.state <= 1]
         likely = [x for x in possible if x.estimate.loads.least <= 1]
         for each in sorted(likely, key=self._ranks.__getitem__):
             if self._is_worth_planning(each):
@@ -103,15 +105,15 @@ class _Search:
             if is_open and (not at or self._is_worth_planning(each)):
                 self._plan(each)
 
-    def best(self, listed: Sequence[Candidate]) -> Plan:
+    def best(self) -> Plan:
         """One must beat those that are simpler clearly."""
         if not self._plans:
-            raise self._refusal(listed)
-        chosen, *others = (each for each in listed if each in self._plans)
+            raise self._refusal()
+        chosen, *others = (each for each in self._listed if each in self._plans)
         for each in others:
             if self._seconds(each) < (1 - _CLEAR_GAIN) * self._seconds(chosen):
                 chosen = each
-        rivals = tuple(self._rival(each, each is chosen) for each in self._worth_listing(listed))
+        rivals = tuple(self._rival(each, each is chosen) for each in self._worth_listing())
         plan, _ = self._plans[chosen]
         return replace(plan, _decided=replace(plan._decided, rivals=rivals, warning=None))
 
@@ -126,8 +128,12 @@ class _Search:
         if not self._plans:
             is_spent = self._effort and self._effort + each.effort > _EFFORT_TO_FIT
             return not is_spent and len(self._refusals) < _MOST_REFUSALS
-        seconds = min(map(self._seconds, self._plans))
+        seconds = self._seconds(best := min(self._plans, key=self._seconds))
         allowed = min(_EFFORT + seconds * _EFFORT_PER_SECOND, _MOST_EFFORT)
+        if not self._plans[best][0]._decided.recomputed:
+            # A few devices have little to choose from, and a first step should not wait for it.
+            everywhere = self._summary.nodes * len(self._topology.devices)
+            allowed = min(allowed, _LEAST_EFFORT + _MOST_PLANS * everywhere)
         if self._effort + each.effort > allowed or len(self._plans) >= _MOST_PLANS:
             return False
         done = [x for x in kin if x in self._plans and not self._plans[x][0]._decided.recomputed]
@@ -137,9 +143,13 @@ class _Search:
         # Estimates err together, so each is judged as those that have been planned turned out.
         known = ((x.estimate, plan) for x, (plan, _) in self._plans.items() if x.rewrite)
         scale = min((plan.predicted_seconds / x.seconds for x, plan in known), default=1.0)
-        charges = self._ranks[each] - each.estimate.seconds
-        hope = each.estimate.seconds * scale / _DOUBT + charges
-        return self._summary.is_rough or hope < seconds
+        guess = each.estimate
+        doubt = _DOUBT * max(guess.seconds - guess.ideal_seconds, 0.0)
+        hope = (guess.seconds - doubt) * scale + self._ranks[each] - guess.seconds
+        is_simpler = self._listed.index(each) < self._listed.index(best)
+        return self._summary.is_rough or hope < seconds * (
+            1 + _CLEAR_GAIN * (1 if is_simpler else -1)
+        )
 
     def _plan(self, each: Candidate) -> None:
         self._effort += each.effort
@@ -154,7 +164,7 @@ class _Search:
         plan, moving = self._plans[each]
         return plan.predicted_seconds + moving
 
-    def _worth_listing(self, listed: Sequence[Candidate]) -> list[Candidate]:
+    def _worth_listing(self) -> list[Candidate]:
         """All that were planned, and the best of some other families."""
 
         def merit(each: Candidate) -> tuple[float, float]:
@@ -162,13 +172,13 @@ class _Search:
             return (math.inf, 0) if loads.state > 1 else (max(loads.least, 1), self._ranks[each])
 
         tried = {*self._plans, *self._refusals}
-        best = {x.family: x for x in sorted(listed, key=merit)[::-1]}
+        best = {x.family: x for x in sorted(self._listed, key=merit)[::-1]}
         families = [x for x in best if not any(each.family == x for each in tried)]
         # The ways that have strategies of their own come first among the candidates.
-        plain = list(dict.fromkeys(each.family for each in listed))[:8]
+        plain = list(dict.fromkeys(each.family for each in self._listed))[:8]
         families.sort(key=lambda family: (family not in plain, merit(best[family])))
         shown = tried | {best[x] for x in families[: max(_MOST_LISTED - len(tried), 0)]}
-        return [each for each in listed if each in shown]
+        return [each for each in self._listed if each in shown]
 
     def _rival(self, each: Candidate, is_chosen: bool) -> Rival:
         guess, memory = each.estimate, min(device.memory for device in self._topology.devices)
@@ -192,9 +202,9 @@ class _Search:
             each.name, guess.seconds, moving=self._moving[each], peak_bytes=peak, estimated=True
         )
 
-    def _refusal(self, listed: Sequence[Candidate]) -> ResourceExhaustedError:
+    def _refusal(self) -> ResourceExhaustedError:
         summary, devices = self._summary, self._topology.devices
-        leanest = min(listed, key=lambda each: each.estimate.loads.least)
+        leanest = min(self._listed, key=lambda each: each.estimate.loads.least)
         memory, state = sum(device.memory for device in devices), summary.state.nbytes
         lines = [
             f"No layout fits on the {len(devices)} device{'s' * (len(devices) > 1)}, whose limits "

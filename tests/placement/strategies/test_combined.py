@@ -123,6 +123,22 @@ def test_each_group_gives_its_own_rows_of_a_fetch_at_any_batch_size(local_sessio
         assert plan.explain(kept).count("CPU:") >= 4
 
 
+@pytest.mark.usefixtures("folding", "stored_results")
+def test_a_folded_plan_serves_other_lengths_and_is_stored(local_session, monkeypatch):
+    x, w = df.placeholder(df.float32, [None, None, 24]), weights("w", 24, 48)
+    loss = df.reduce_mean(df.nn.dropout(df.tanh(x @ w), rate=0.5, seed=1))
+    step = [loss, df.train.AdamOptimizer(0.1, epsilon=1e-3).minimize(loss)]
+    for _ in range(2):
+        oracle, strategy = Oracle(), df.distribute.ShardedStrategy()
+        session = local_session(devices=numpy_devices(3), strategy=strategy)
+        for length in (5, 7, 9):
+            feeds = {x: np.random.default_rng(length).normal(size=(6, length, 24))}
+            assert session.run(step, feeds)[0] == pytest.approx(oracle.run(step, feeds)[0], 1e-4)
+        assert session._runner._last.sizes
+        assert "3 groups" in session.plan(step, feeds).explain(w)
+        monkeypatch.setattr("placement.strategies.sharded.folded", None)
+
+
 @pytest.mark.usefixtures("folding")
 def test_one_groups_simulation_stands_for_all_and_they_share_their_launches(monkeypatch):
     step, topology = llama(layers=1, rows=16, tokens=512), cluster(2, 100, 80)

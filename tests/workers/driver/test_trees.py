@@ -19,7 +19,7 @@ from workers.backends.numpy import NumpyBackend
 from workers.planning.topology import linked
 from workers.transport import one_host
 from workers.transport.base import ALL_DONE, EDGE, START, START_TIMED
-from workers.transport.loopback import LoopbackDriverEnd
+from workers.transport.mesh import MeshDriverEnd
 
 COUNT = 12
 # Messages so dear that no node should have more than a few children.
@@ -47,13 +47,16 @@ def schedule():
     return schedule_of(fetches, {x: ROWS}, topology, replicated=True)
 
 
-@pytest.fixture(params=["shared memory", "sockets"])
+def as_three_hosts(call, devices):
+    """Each has its own shared memory, and the trees cross between them at every level."""
+    places = {DRIVER: "0"} | {device: str((device + 1) % 3) for device in devices}
+    return MeshDriverEnd(places, dict.fromkeys(places, "127.0.0.1"), call, patience=60)
+
+
+@pytest.fixture(params=["one host", "three hosts"])
 def workers(request, monkeypatch):
-    """Over sockets nothing is shared, so feeds and fetches must really be passed on."""
-    if request.param == "sockets":
-        monkeypatch.setattr(
-            one_host, "driver_end", lambda call, spins: LoopbackDriverEnd(list(spins), call)
-        )
+    if request.param == "three hosts":
+        monkeypatch.setattr(one_host, "driver_end", as_three_hosts)
     return [NumpyBackend() for _ in range(COUNT)]
 
 
