@@ -10,12 +10,13 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import permutations
 from typing import NamedTuple
 
 from placement.cost.steps import Works, step_seconds
+from placement.schedule.feeds import carried_feeds
 from placement.schedule.program import Edge, Launch, ReceiveFirst, Recv, Send, repeats_of_steps
 from placement.schedule.schedule import Schedule
 from placement.schedule.trees import Tree, sending_seconds
@@ -97,9 +98,8 @@ class _Simulator:
 
     def run(self) -> Simulation:
         driver = self._topology.driver
-        feeds = [edge for edge in self._edges.values() if edge.source == DRIVER]
         fetches = [edge for edge in self._edges.values() if DRIVER in edge.destinations]
-        now = self._start(feeds, driver.run_seconds / 2 + self._copying(feeds))
+        now = self._start(driver.run_seconds / 2)
         while self._ready:
             self._advance(*heapq.heappop(self._ready))
         reported, last = self._report(DRIVER)
@@ -112,15 +112,13 @@ class _Simulator:
         seconds = now + self._copying(fetches) + driver.run_seconds / 2
         return Simulation(seconds, self._steps, self._messages, tuple(reversed(path)))
 
-    def _start(self, feeds: Sequence[Edge], now: float) -> float:
+    def _start(self, now: float) -> float:
         """Send the order and the feeds down the tree. Gives the time when the driver is done."""
-        topology, tree, parents = self._topology, self._tree, self._tree.parents()
-        carried: dict[int, list[Edge]] = defaultdict(list)
-        for edge in feeds:
-            for device in edge.destinations:
-                while device != DRIVER and not (carried[device] and carried[device][-1] is edge):
-                    carried[device].append(edge)
-                    device = parents[device]
+        topology, tree, edges = self._topology, self._tree, list(self._edges.values())
+        carried = carried_feeds(edges, tree, joins=True)
+        now += self._copying(
+            {x.index: x for top in tree.below(DRIVER) for x in carried[top]}.values()
+        )
         # When each party has the order, and when it has the feeds to pass on.
         heard, fed = {DRIVER: now}, {DRIVER: now}
         for parent, children in tree.children.items():
@@ -133,10 +131,11 @@ class _Simulator:
                 for edge in carried[child]:
                     sent = fed[parent]
                     arrival = sent if is_there else self._carry(link, edge, sent)
-                    self._messages[edge.index, child] = Span(now, arrival)
                     fed[child] = max(fed[child], arrival)
                 if tree.below(child):
                     heard[child] = fed[child] = fed[child] + link.handling_seconds
+        for edge in (edge for edge in edges if edge.source == DRIVER):
+            self._messages.update(((edge.index, x), Span(now, fed[x])) for x in edge.destinations)
         for device in self._programs:
             heapq.heappush(self._ready, (heard[device], device, None))
         return heard[DRIVER]

@@ -28,6 +28,9 @@ from dataflow.primitives.sources import Constant
 from dataflow.support.symbolic.arithmetic import total
 from placement.fusion.kernel import Kernel
 
+# Edges' slots lie one after another, each beginning at a multiple of this.
+SLOT_ALIGNMENT = 128
+
 
 class Role(enum.Enum):
     TEMPORARY = enum.auto()  # holds one value after another, and nothing between runs

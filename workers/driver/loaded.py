@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from dataflow.core.shapes import Shape
+from placement.schedule.feeds import carried_feeds
 from placement.schedule.program import Edge
 from placement.schedule.schedule import Schedule
 from placement.schedule.trees import Tree
 from placement.topology import DRIVER
 from workers.driver.sizer import Sizer
 from workers.runtime.assignment import Assignment
+from workers.runtime.slot_layout import edge_of_sizes
 from workers.transport.base import DriverTransport, Payload, Transport
 from workers.transport.feed_ring import FeedsAhead
 
@@ -41,11 +43,18 @@ class Loaded:
     sizer: Sizer | None = None
     ahead: FeedsAhead | None = None
     tree: Tree | None = None  # the Schedule's way to start, if the transport allows it
+    # The feeds that go to each device by that tree, and the copies that fill all their slots.
+    carried_feeds: Mapping[int, Sequence[Edge]] = field(default_factory=dict)
+    joined_feeds: list[tuple[int, Any, np.ndarray]] | None = None
     _orders: tuple[object, Mapping[int, Payload]] | None = None  # after the `fed` that gave them
 
     @classmethod
     def of(cls, schedule: Schedule, number: int, transport: DriverTransport) -> Loaded:
-        slots = transport.slots(schedule.edges)
+        tree = _tree(schedule, transport)
+        carried = carried_feeds(schedule.edges, tree, joins=True) if tree else {}
+        sent = {x.index: x for top in tree.below(DRIVER) for x in carried[top]} if tree else {}
+        joined = (edge for edge in sent.values() if edge.reuses is not None)
+        slots = transport.slots([*schedule.edges, *joined])
         feeds = [edge for edge in schedule.edges if edge.source == DRIVER]
         fed: dict[int, dict[int, np.ndarray]] = {x.device: {} for x in schedule.programs}
         for edge in feeds:
@@ -59,7 +68,9 @@ class Loaded:
             [_argument(edge, slots) for edge in schedule.edges if DRIVER in edge.destinations],
             dict(fed),
             [type.shape for type in schedule.fetch_types],
-            tree=_tree(schedule, transport),
+            tree=tree,
+            carried_feeds=carried,
+            joined_feeds=[_argument(edge, slots) for edge in sent.values()],
         )
 
     @classmethod
@@ -69,7 +80,11 @@ class Loaded:
         """It has no slots until it is given sizes."""
         fed: dict[int, Payload] = {x.device: {} for x in schedule.programs}
         sizer, tree = Sizer(schedule, symbols), _tree(schedule, transport)
-        return cls(number, schedule, {}, [], [], fed, (), sizer=sizer, tree=tree)
+        # Its slots have room to spare, so none can be joined.
+        carried = carried_feeds(schedule.edges, tree, joins=False) if tree else {}
+        return cls(
+            number, schedule, {}, [], [], fed, (), sizer=sizer, tree=tree, carried_feeds=carried
+        )
 
     def resize(self, sizes: tuple[int, ...], transport: Transport) -> None:
         """If the slots have to move, it is no longer `on_workers`."""
@@ -95,8 +110,9 @@ class Loaded:
         if self.tree is None:
             return self.fed
         if self._orders is None or self._orders[0] is not self.fed:
+            sizes = [edge_of_sizes(self.schedule.edges, 0)] if self.sizer else []
             feeds = {
-                top: {x: slot for d in self.tree.subtree(top) for x, slot in self.fed[d].items()}
+                top: {x.index: self.slots[x.index] for x in (*sizes, *self.carried_feeds[top])}
                 for top in self.tree.below(DRIVER)
             }
             self._orders = self.fed, feeds
@@ -104,7 +120,7 @@ class Loaded:
 
     def assignments(self) -> dict[int, tuple[int, Assignment]]:
         """Each device's arguments to `WorkerSession.load`."""
-        assignments = Assignment.all_of(self.schedule, self.tree)
+        assignments = Assignment.all_of(self.schedule, self.tree, self.carried_feeds)
         if sizer := self.sizer:
             assignments = [
                 replace(x, sizes=self.sizes, capacities=sizer.capacities) for x in assignments

@@ -8,10 +8,11 @@ those to have ended calls `drain`. One thread uses a Runner at a time.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from itertools import compress, repeat
+from itertools import compress
 from time import monotonic
+from typing import Any
 
 import numpy as np
 
@@ -185,8 +186,10 @@ class Runner:
         # Once the run has committed, it is too late to find no memory for these.
         results = loaded.empty_results()
         ahead = loaded.ahead
-        lacking = ahead.begin(self.runs + 1, self.last_finished, feeds) if ahead else repeat(True)
-        for argument, part, slot in compress(loaded.feeds, lacking):
+        copies: Iterable[tuple[int, Any, np.ndarray]] = loaded.joined_feeds or loaded.feeds
+        if ahead:
+            copies = compress(loaded.feeds, ahead.begin(self.runs + 1, self.last_finished, feeds))
+        for argument, part, slot in copies:
             slot[...] = feeds[argument][part]
         if loaded.sizer:
             loaded.sizer.write(loaded.sizes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -16,7 +16,15 @@ class Branch(NamedTuple):
     """A device's place in the tree that starts a run."""
 
     parent: int
-    children: Mapping[int, frozenset[int]]  # each with all that it speaks for, itself included
+    subtree: frozenset[int]  # itself, and all that it speaks for
+    feeds: Sequence[Edge]  # that come with the order to start
+    children: Mapping[int, Sequence[Edge]]  # each with the feeds that go on to it
+
+    @property
+    def joined(self) -> list[Edge]:
+        """The edges that it uses beyond the Schedule's."""
+        used = (x for edges in (self.feeds, *self.children.values()) for x in edges)
+        return [edge for edge in used if edge.reuses is not None]
 
 
 @dataclass(frozen=True)
@@ -41,8 +49,10 @@ class Assignment:
         return self.quorum is not None and self.program.device in self.quorum.workers
 
     @classmethod
-    def all_of(cls, schedule: Schedule, tree: Tree | None = None) -> list[Assignment]:
-        """`tree` is the way by which the driver will start them."""
+    def all_of(
+        cls, schedule: Schedule, tree: Tree | None, feeds: Mapping[int, Sequence[Edge]]
+    ) -> list[Assignment]:
+        """`tree` is the way by which the driver will start them, and `feeds` what each is sent."""
         devices = frozenset(program.device for program in schedule.programs)
         decisions = frozenset(
             step.edge
@@ -60,8 +70,9 @@ class Assignment:
             if tree:
                 # The driver cancels the run, which stops all but those that have voted.
                 peers = frozenset([*votes.below(device), voters.get(device, device)]) - {device}
-                below = {child: frozenset(tree.subtree(child)) for child in tree.below(device)}
-                branch = Branch(parents[device], below)
+                below = {child: feeds[child] for child in tree.below(device)}
+                subtree = frozenset(tree.subtree(device))
+                branch = Branch(parents[device], subtree, feeds[device], below)
             else:
                 peers = devices - (spare if device in spare else {device})
             assignment = cls(program, schedule.edges, peers, decisions, writes, quorum)

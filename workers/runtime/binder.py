@@ -23,6 +23,7 @@ from placement.cost.steps import launch_work
 from placement.schedule.program import (
     Commit,
     ControlStep,
+    Edge,
     End,
     HostCall,
     Launch,
@@ -184,18 +185,16 @@ class Binder:
         return payload
 
     def _relay(self, branch: Branch) -> Relay:
-        edges, device = self._assignment.edges, self._assignment.program.device
-        sizes = [edge_of_sizes(edges, 0).index] if self._sizing else []
-        fed = [edge for edge in edges if edge.source == DRIVER]
-        feeds = {
-            child: self._payload(
-                [*sizes, *(x.index for x in fed if not below.isdisjoint(x.destinations))]
-            )
-            for child, below in branch.children.items()
-        }
-        sources = frozenset([device]).union(*branch.children.values())
-        fetches = self._payload(x for x in self.all_fetches if self._edges[x].source in sources)
-        return Relay(branch.parent, feeds, fetches)
+        sizes = [edge_of_sizes(self._assignment.edges, 0)] if self._sizing else []
+
+        def slots(feeds: Sequence[Edge]) -> dict[int, np.ndarray]:
+            return self._payload(edge.index for edge in (*sizes, *feeds))
+
+        onward = {child: slots(feeds) for child, feeds in branch.children.items()}
+        fetches = (x for x in self.all_fetches if self._edges[x].source in branch.subtree)
+        return Relay(
+            branch.parent, slots(branch.feeds) if onward else {}, onward, self._payload(fetches)
+        )
 
     def _call(self, step: Launch) -> Call:
         return Call(

@@ -38,6 +38,7 @@ class Relay(NamedTuple):
     """What a worker passes on in the tree that starts a run."""
 
     parent: int
+    received: Payload  # the feeds, if it has any children
     feeds: Mapping[int, Payload]  # for each child, and all below it
     fetches: Payload  # its own, and those of all below it
 
@@ -88,8 +89,8 @@ class Mailbox:
     def pass_on(self, relay: Relay, kind: int, plan: int) -> None:
         """Start the workers below this one, whose reports it is then to gather."""
         self._relay = relay
+        self.unload_all(relay.received)
         for child, feeds in relay.feeds.items():
-            self.unload_all(feeds)
             self._transport.post(child, kind, self._run, plan, feeds)
 
     def end(self, report: int, payload: Payload, peers: Iterable[int]) -> None:

@@ -323,7 +323,9 @@ class WorkerSession:
         if assignment.sizes:
             edges = SlotLayout(edges, len(assignment.sizes)).edges(assignment.capacities)
         ring = FeedRing(self.transport, edges, assignment.ringed) if assignment.ringed else None
-        slots = self.transport.slots(edges)
+        slots = self.transport.slots(
+            [*edges, *(assignment.branch.joined if assignment.branch else ())]
+        )
         what = f"a run that needs {bound(assignment.program.nbytes, assignment.sizes):,} bytes"
         parts = assignment, self._backend, self._memory, self._mailbox, slots, ring
         return self._making_room(what, Executor, *parts)

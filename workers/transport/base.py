@@ -25,7 +25,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from dataflow.errors import ResourceExhaustedError
-from placement.schedule.program import Edge
+from placement.schedule.program import SLOT_ALIGNMENT, Edge
 
 # Plain integers and tuples, since every step packs and compares them.
 START = 0  # run the plan `subject`
@@ -52,7 +52,6 @@ Message: TypeAlias = tuple[int, int, int, int, Payload]
 Call: TypeAlias = Callable[[str, Mapping[int, tuple[Any, ...]]], dict[int, Any]]
 
 NO_PAYLOAD: Payload = {}
-ALIGNMENT = 128
 # Variables are copied this much at a time, which stays in a shared cache from one copy to the next.
 WINDOW_BYTES = 8 << 20
 # What a payload calls the window.
@@ -139,11 +138,11 @@ class Slots:
             self.memory = used()
         owners = [edge for edge in edges if edge.reuses is None]
         memory = self.first(sum(padded(edge.nbytes) for edge in owners))
-        slots, offset = {}, 0
+        starts, offset = {}, 0
         for edge in owners:
-            slots[edge.index] = memory[offset : offset + edge.nbytes]
+            starts[edge.index] = offset
             offset += padded(edge.nbytes)
-        return {edge.index: slots[edge.slot] for edge in edges}
+        return {x.index: memory[starts[x.slot] : starts[x.slot] + x.nbytes] for x in edges}
 
     def first(self, nbytes: int) -> np.ndarray:
         if self.memory is None or nbytes > len(self.memory):
@@ -160,4 +159,4 @@ class Slots:
 
 
 def padded(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+    return -(-nbytes // SLOT_ALIGNMENT) * SLOT_ALIGNMENT

@@ -185,6 +185,19 @@ def narrow_trees(monkeypatch):
 
 
 @pytest.mark.usefixtures("narrow_trees", "workers")
+@pytest.mark.parametrize("rows", [56, 59])
+def test_a_branchs_rows_travel_as_one_where_their_slots_abut(rows, local_session):
+    fetches, x = step()
+    session = local_session(devices=[NUMPY] * 7, strategy=df.distribute.MirroredStrategy())
+    first, second = np.random.default_rng(0).integers(0, 5, (2, rows, 4))
+    session.run(fetches, {x: first})
+    np.testing.assert_array_equal(session.run(fetches, {x: second})[0], second * first.sum(0))
+    loaded = session._runner._last
+    assert len(loaded.joined_feeds) < len(loaded.feeds) == 7
+    assert rows % 7 or {len(payload) for payload in loaded.orders().values()} == {1}
+
+
+@pytest.mark.usefixtures("narrow_trees", "workers")
 def test_batches_of_new_sizes_are_passed_on(local_session):
     fetches, x = step()
     session = local_session(devices=[NUMPY] * 7, strategy=df.distribute.MirroredStrategy())
