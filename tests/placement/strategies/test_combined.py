@@ -136,7 +136,7 @@ def test_a_folded_plan_serves_other_lengths_and_is_stored(local_session, monkeyp
             assert session.run(step, feeds)[0] == pytest.approx(oracle.run(step, feeds)[0], 1e-4)
         assert session._runner._last.sizes
         assert "3 groups" in session.plan(step, feeds).explain(w)
-        monkeypatch.setattr("placement.strategies.sharded.folded", None)
+        monkeypatch.setattr("placement.pipeline.unfolded", None)
 
 
 @pytest.mark.usefixtures("folding")
