@@ -83,14 +83,18 @@ def tensor_splits(
 
 
 def _forward_pass(computation: Computation) -> list[Node]:
-    """With only those variables that it reads."""
-    found: set[Node] = set()
+    """Only what leads to a product or follows one, and so not the decay of an optimiser's state."""
+    found, kept = set[Node](), set[Node]()
     for node in computation.nodes:
         is_marked = node.origin.phase is Phase.FORWARD and not isinstance(node.primitive, Write)
         if is_marked and found.issuperset(node.inputs):
             found.add(node)
-    read = {x for node in found for x in node.inputs}
-    return [x for x in computation.nodes if x in found and (x.inputs or x in read)]
+            if any(x in kept or _is_product(node, x) for x in node.inputs):
+                kept.add(node)
+    for node in reversed(computation.nodes):
+        if node in kept:
+            kept.update(node.inputs)
+    return [x for x in computation.nodes if x in kept]
 
 
 class _Axes:

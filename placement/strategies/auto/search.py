@@ -25,6 +25,8 @@ from placement.topology import Topology
 _CLEAR_GAIN = 0.02
 # Of what an estimate adds to the work itself, this share may be imagined.
 _DOUBT = 0.45
+# A plan that turns out slower than this against its estimate says nothing of the others.
+_MOST_SCALE = 1.15
 # The nodes to plan in search of something faster: some seconds' worth, and more for a long step.
 _EFFORT, _EFFORT_PER_SECOND, _MOST_EFFORT = 60_000, 100_000, 200_000
 _LEAST_EFFORT = 3_000
@@ -143,7 +145,7 @@ class _Search:
         # Estimates err together, so each is judged as those that have been planned turned out.
         known = ((x.estimate, plan) for x, (plan, _) in self._plans.items() if x.rewrite)
         scale = min((plan.predicted_seconds / x.seconds for x, plan in known), default=1.0)
-        guess = each.estimate
+        guess, scale = each.estimate, min(scale, _MOST_SCALE)
         doubt = _DOUBT * max(guess.seconds - guess.ideal_seconds, 0.0)
         hope = (guess.seconds - doubt) * scale + self._ranks[each] - guess.seconds
         is_simpler = self._listed.index(each) < self._listed.index(best)

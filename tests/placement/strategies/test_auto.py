@@ -93,6 +93,7 @@ def test_a_layer_that_fits_no_device_is_split_among_unlike_ones():
     )
     plan = plan_of(model, 8, Topology((fast, slow)))
     assert chosen(plan).startswith("tensors split")
+    assert plan._schedule.homes["w/Momentum"] == plan._schedule.homes["w"]
     assert plan._schedule.homes["w"].bytes_on(1) > 2 * plan._schedule.homes["w"].bytes_on(0)
 
 
