@@ -1,4 +1,4 @@
-"""AutoStrategy's choice beside every fixed one. The target is within 10% of the best.
+"""AutoStrategy's choice beside every fixed one. The target is within 5% of the best.
 
 python -m benchmarks.auto_strategy
 """

@@ -4,7 +4,7 @@
 
 With `busy`, two other programs spin on the slow device's core, so it gets a third of it, and
 nothing tells the Session so. With `numpy`, the slow device uses the NumPy driver. The target is for
-shares="auto" to reach 85% of the two devices' summed throughput.
+shares="auto" to reach 90% of the two devices' summed throughput.
 """
 
 import argparse
@@ -59,15 +59,15 @@ def crowded(pid, programs):
 
 def throughput(session, step, feeds, seconds):
     """Rows a second, once a plan has stood for that long. Pauses to plan again are left out."""
-    times, plan, deadline = [], None, time.monotonic() + 8 * seconds
+    times, shares, deadline = [], None, time.monotonic() + 8 * seconds
     while sum(times) < seconds and (time.monotonic() < deadline or len(times) < 3):
         start = time.perf_counter()
         session.run(step, feeds)
         times.append(time.perf_counter() - start)
-        if (latest := session.plan(step, feeds)) is not plan:
+        if (latest := session.plan(step, feeds).shares) != shares:
             session.run(step, feeds)
-            times, plan = [], latest
-    return BATCH / statistics.fmean(times), list(plan.shares.values())
+            times, shares = [], latest
+    return BATCH / statistics.fmean(times), list(shares.values())
 
 
 def main():
@@ -110,7 +110,7 @@ def main():
         print(f"{name:11}{rate:8,.0f} rows/s  {shares[name] or ''}")
     auto, alone = rates["auto"], rates["fast alone"]
     print(f"The slow device is {alone / rates['slow alone']:.1f} times slower. Auto shares give:")
-    print(f"  {auto / (alone + rates['slow alone']):.0%} of the sum of the two (target 85%)")
+    print(f"  {auto / (alone + rates['slow alone']):.0%} of the sum of the two (target 90%)")
     print(f"  {auto / rates['even']:.2f} times even shares")
     print(f"  {auto / alone:.2f} times the fast device alone")
 

@@ -72,6 +72,8 @@ class Options:
     settled: frozenset[str] = frozenset()
     # An earlier plan for the same fetches, for the search to start from.
     like: Plan | None = None
+    # For AutoStrategy's choices that have run, by name: their real times over their predicted ones.
+    overruns: Mapping[str, float] = field(default_factory=dict)
 
 
 @collector_paused()
@@ -186,7 +188,8 @@ def _best(run: _Run) -> Plan:
     options = run.options
     if isinstance(options.strategy, AutoStrategy):
         residence = Residence(options.homes, options.settled)
-        return fastest(run.computation, run.topology, run._colocations, residence, run.planned)
+        arguments = run.computation, run.topology, run._colocations, residence
+        return fastest(*arguments, run.planned, options.overruns)
     return run.planned(cast(Rewrite | None, options.strategy))
 
 

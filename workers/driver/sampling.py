@@ -46,18 +46,21 @@ class _Cadence:
     recent: float = 0.0
     usual: float = 0.0
     sizes: Sequence[int] | None = None
+    # The quickest untimed step at those sizes since the last timed one.
+    least: float = math.inf
 
     def stepped(self, seconds: float, sizes: Sequence[int] = ()) -> None:
         """A step at other sizes says nothing of the devices' pace."""
         if self.sizes is not None and sizes != self.sizes:
-            self.recent = self.usual = seconds
-        self.sizes = sizes
+            self.recent = self.usual = self.least = seconds
+        self.sizes, self.least = sizes, min(self.least, seconds)
         self.recent += _SMOOTHING * (seconds - self.recent) if self.recent else seconds
         if not self.usual / _CHANGE_OF_PACE < self.recent < self.usual * _CHANGE_OF_PACE:
             self.usual, self.burst = self.recent, _BURST_SAMPLES
 
     def sampled(self, end: float, spent: float) -> None:
         self.last, self.spent, self.burst = end, spent, max(self.burst - 1, 0)
+        self.least = math.inf
 
     def is_due(self, now: float) -> bool:
         ratio = _INTERVAL_PER_SECOND_SPENT
@@ -90,7 +93,8 @@ class Sampler:
             cadence.stepped(end - start, sizes)
         else:
             try:
-                sample = Sample(plan, run, start, end, self._runner.times(), sizes)
+                least = cadence.least if sizes == cadence.sizes else math.inf
+                sample = Sample(plan, run, start, end, self._runner.times(), sizes, least)
             except DataflowError:
                 # The run has committed, so it must not raise. The next one meets the same trouble.
                 return results

@@ -11,8 +11,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from typing import TypeAlias
+from dataclasses import dataclass, field, replace
+from statistics import median
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 import msgspec
@@ -39,8 +40,23 @@ _Spans: TypeAlias = Mapping[int, np.ndarray]
 
 _DESCRIBED_PLANS = 8
 _SAMPLED_SIZES = 8
+# A smaller change of pace leaves a prediction as it is.
+_CHANGE = 0.1
 _MOST_BYTES, _MOST_FILES = 16 << 20, 512
 _KEPT_SECONDS = 30 * 24 * 3600
+
+
+def _latest() -> deque[Any]:
+    return deque(maxlen=2 * SAMPLES_PER_REVIEW)
+
+
+@dataclass
+class _Seen:
+    """A plan's latest timed runs, and their usual time when its description was last renewed."""
+
+    steps: deque[_Spans] = field(default_factory=_latest)
+    seconds: deque[float] = field(default_factory=_latest)
+    shown: float = 0.0
 
 
 class Predictions:
@@ -48,9 +64,7 @@ class Predictions:
         """Steps are timed for the `listeners`, which it joins once it is first asked."""
         self._rehearse, self._listeners = rehearse, listeners
         self._described = LRUCache[tuple[Plan, Sequence[int]], Plan](_DESCRIBED_PLANS)
-        self._samples: WeakKeyDictionary[Plan, LRUCache[Sequence[int], deque[_Spans]]] = (
-            WeakKeyDictionary()
-        )
+        self._samples: WeakKeyDictionary[Plan, LRUCache[Sequence[int], _Seen]] = WeakKeyDictionary()
         # The latest timings, for what they say of each op.
         self._latest: Topology | None = None
 
@@ -64,9 +78,12 @@ class Predictions:
     def learn(self, sample: Sample) -> None:
         plan, sizes = sample.plan, sample.sizes
         known = self._samples.setdefault(plan, LRUCache(_SAMPLED_SIZES))
-        samples = known.setdefault(sizes, deque(maxlen=2 * SAMPLES_PER_REVIEW))
-        samples.append(sample.steps)
-        if len(samples) >= SAMPLES_PER_REVIEW:
+        seen = known.setdefault(sizes, _Seen())
+        seen.steps.append(sample.steps)
+        seen.seconds.append(sample.end - sample.start)
+        usual = median(seen.seconds)
+        if len(seen.steps) >= SAMPLES_PER_REVIEW and abs(seen.shown - usual) > _CHANGE * usual:
+            seen.shown = usual
             self._described.pop((plan, sizes), None)
 
     def _timed(self, plan: Plan, sizes: Sequence[int]) -> Plan:
@@ -76,7 +93,8 @@ class Predictions:
             return bound
         if self.learn not in self._listeners:
             self._listeners.append(self.learn)
-        samples = self._samples[plan].get(sizes, ()) if plan in self._samples else ()
+        seen = self._samples[plan].get(sizes) if plan in self._samples else None
+        samples = seen.steps if seen else ()
         if len(samples) >= SAMPLES_PER_REVIEW:
             seconds = {x.device: _real(x, topology, samples) for x in bound._schedule.programs}
         elif not sizes:

@@ -60,12 +60,16 @@ def fastest(
     colocations: Mapping[str, Colocation],
     residence: Residence,
     planned: Callable[[Rewrite | None], Plan],
+    overruns: Mapping[str, float],
 ) -> Plan:
-    """The best plan, which records its rivals. Raises ResourceExhaustedError."""
+    """The best plan, which records its rivals. Raises ResourceExhaustedError.
+
+    `overruns` has, by name, how many times its prediction each candidate that has run really took.
+    """
     confined = confined_ops(colocations, len(topology.devices))
     summary = Summary(computation, confined)
     listed = list(candidates(summary, topology, is_free=not confined))
-    search = _Search(listed, summary, topology, residence, planned)
+    search = _Search(listed, summary, topology, residence, planned, overruns)
     search.run(variables_of(computation))
     return search.best()
 
@@ -78,9 +82,10 @@ class _Search:
         topology: Topology,
         residence: Residence,
         planned: Callable[[Rewrite | None], Plan],
+        overruns: Mapping[str, float],
     ) -> None:
         self._listed, self._summary, self._topology = listed, summary, topology
-        self._residence, self._planned = residence, planned
+        self._residence, self._planned, self._overruns = residence, planned, overruns
         self._plans: dict[Candidate, tuple[Plan, float]] = {}  # with its charge for moving
         self._refusals: dict[Candidate, ResourceExhaustedError] = {}
         self._effort = 0.0
@@ -164,7 +169,7 @@ class _Search:
 
     def _seconds(self, each: Candidate) -> float:
         plan, moving = self._plans[each]
-        return plan.predicted_seconds + moving
+        return plan.predicted_seconds * self._overruns.get(each.name, 1.0) + moving
 
     def _worth_listing(self) -> list[Candidate]:
         """All that were planned, and the best of some other families."""
@@ -188,9 +193,8 @@ class _Search:
             plan, moving = self._plans[each]
             peak = max((estimate(x.nbytes) for x in plan._schedule.programs), default=0)
             recomputes = bool(plan._decided.recomputed)
-            return Rival(
-                each.name, plan.predicted_seconds, None, is_chosen, moving, peak, recomputes
-            )
+            seconds = self._seconds(each) - moving
+            return Rival(each.name, seconds, None, is_chosen, moving, peak, recomputes)
         if each in self._refusals:
             return Rival(each.name, refused="does not fit in memory")
         if guess.loads.state > 1:

@@ -20,6 +20,7 @@ from workers.driver import sampling
 from workers.driver.hosting import OnThreads
 from workers.driver.runner import Runner
 from workers.planning import predictions
+from workers.planning.planner import Sample
 from workers.planning.topology import nominal
 from workers.runtime import rehearsal
 
@@ -154,3 +155,25 @@ def test_rates_know_the_algorithm_the_precision_and_the_tile():
     for stride, expected in ((1, 200), (2, 100)):
         window = Window((stride, stride), "SAME")
         assert rate(Conv(window), (8, 16, 16, 16), (3, 3, 16, 16)) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_auto_leaves_a_choice_that_real_steps_show_wrong(local_session, monkeypatch, is_shared):
+    """Its kernels are as predicted, but its steps take ten times as long. Perhaps all ways' do."""
+    monkeypatch.setattr("workers.devices.cores.usable", lambda: (0, 1))
+    monkeypatch.setattr("workers.planning.planner._RESHARING_PAUSE_PER_SECOND_SPENT", 0)
+    model = Deep(64, 4)
+    session = local_session(devices=[NUMPY] * 2, strategy=df.distribute.AutoStrategy())
+    choices, predicted = [], []
+    for now in range(0, 160, 4):
+        plan = session.plan(model.step, model.feeds(2000))
+        choices += [rival.name for rival in plan._decided.rivals if rival.chosen]
+        predicted.append(plan.predicted_seconds)
+        seconds = plan.predicted_seconds * (10 if is_shared or choices[-1] == choices[0] else 1)
+        spans = {device: np.array(each) for device, each in plan._simulation.steps.items()}
+        session._device_set.plans.review(Sample(plan, 0, now, now + seconds, spans))
+    assert choices[4] != choices[0] == choices[3] and len(set(choices[-8:])) == 1
+    if is_shared:
+        assert len(set(choices)) > 2 and predicted[-1] < 1.06 * predicted[0]
+    else:
+        assert choices[-1] == choices[4]
