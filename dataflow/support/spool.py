@@ -10,7 +10,6 @@ import math
 import mmap
 import os
 import shutil
-import sys
 import tempfile
 import weakref
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from dataflow.errors import ResourceExhaustedError
+from dataflow.errors import ResourceExhaustedError, UnavailableError
 from dataflow.support import system
 from dataflow.support.file_arrays import Array, File, FileArray, copy
 
@@ -32,6 +31,26 @@ class _Temporary(File):
     """It grows as room is reserved in it."""
 
     size = 0
+    # A forked child shares it, and may need values that this process has finished with. So no room
+    # is given back after a fork, unless the child is refused them.
+    is_forked = False
+    refuses_children = False
+
+    def __init__(self, descriptor: int) -> None:
+        super().__init__(descriptor)
+        self._process = os.getpid()
+        _OPEN.add(self)
+
+    def free(self, start: int, nbytes: int) -> None:
+        if os.getpid() == self._process and (self.refuses_children or not self.is_forked):
+            system.free_range(self.descriptor, start, nbytes + -nbytes % mmap.PAGESIZE)
+
+    def read(self, into: np.ndarray, offset: int) -> None:
+        if self.refuses_children and os.getpid() != self._process:
+            raise UnavailableError(
+                "A forked process cannot read this value. Use it before the fork."
+            )
+        super().read(into, offset)
 
     def reserve(self, nbytes: int) -> int:
         """Where they begin."""
@@ -45,6 +64,17 @@ class _Temporary(File):
             super().write(array, offset)
         except OSError as error:
             raise ResourceExhaustedError(f"A temporary file cannot be written: {error}") from None
+
+
+_OPEN: weakref.WeakSet[_Temporary] = weakref.WeakSet()
+
+
+def _note_fork() -> None:
+    for file in list(_OPEN):
+        file.is_forked = True
+
+
+system.before_fork(_note_fork)
 
 
 def in_memory() -> _Temporary:
@@ -73,14 +103,8 @@ def free_disk() -> int:
 class _Range:
     """Of a temporary file, which has a hole there afterwards."""
 
-    def __init__(self, file: File, start: int, nbytes: int) -> None:
-        weakref.finalize(self, self._free, file, start, nbytes, os.getpid()).atexit = False
-
-    @staticmethod
-    def _free(file: File, start: int, nbytes: int, process: int) -> None:
-        # A forked child shares the file.
-        if os.getpid() == process:
-            system.free_range(file.descriptor, start, nbytes + -nbytes % mmap.PAGESIZE)
+    def __init__(self, file: _Temporary, start: int, nbytes: int) -> None:
+        weakref.finalize(self, file.free, start, nbytes).atexit = False
 
 
 class Spool:
@@ -97,8 +121,6 @@ class Spool:
         if prefers_disk:
             self._room = dict(reversed(self._room.items()))
         self._files: dict[Callable[[], _Temporary], _Temporary] = {}
-        if sys.platform != "linux":
-            self._heap, self._room[in_memory] = self._heap + memory, 0
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
         return self._in_file(shape, dtype) or np.empty(shape, dtype)
@@ -122,6 +144,8 @@ class Spool:
             if nbytes <= (room := free_disk() if room is None else room):
                 with suppress(OSError):
                     file = self._files[kind] = self._files.get(kind) or kind()
+                    # A data loader's processes must not keep an old snapshot in memory.
+                    file.refuses_children = self._is_bounded
                     start = file.reserve(nbytes)
                     self._room[kind] = room - nbytes
                     return FileArray(file, start, shape, dtype, _Range(file, start, nbytes))

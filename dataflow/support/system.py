@@ -185,6 +185,11 @@ def widen_stacks(nbytes: int) -> None:
 # Forks
 
 
+def before_fork(action: Callable[[], None]) -> None:
+    if sys.platform != "win32" and hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=action)
+
+
 def after_fork(action: Callable[[], None]) -> None:
     """Do this in each forked child."""
     if sys.platform != "win32" and hasattr(os, "register_at_fork"):
@@ -344,6 +349,8 @@ def receive_descriptors(connection: socket.socket, most: int) -> list[int] | Non
 
 def nameless_file(label: bytes = b"dataflow") -> int:
     """Memory that ends with the last process that holds it."""
+    if sys.platform != "linux":
+        raise _unsupported()
     # Portable builds of Python lack os.memfd_create. The flag is MFD_CLOEXEC.
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(label, 1)
     if descriptor < 0:

@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from dataflow.errors import ResourceExhaustedError
+from dataflow.errors import ResourceExhaustedError, UnavailableError
 from dataflow.support import file_arrays, spool
 from dataflow.support.file_arrays import FileArray, blocks, copy
 from dataflow.support.spool import Spool
@@ -46,6 +46,27 @@ def test_a_spool_fills_the_heap_then_memory_then_the_disk_and_gives_room_back(
     del first
     assert size <= os.fstat(second.file.descriptor).st_blocks * 512 < 2 * size
     np.testing.assert_array_equal([heap, memory, second], [values] * 3)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("is_bounded", [False, True])
+def test_a_forked_child_never_reads_room_that_its_parent_gave_back(is_bounded, monkeypatch):
+    monkeypatch.setattr(spool, "HEAP_BYTES", 0)
+    stored = Spool(disk=1 << 20 if is_bounded else None).copy(values := np.arange(10_000))
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        try:
+            os.read(reader, 1)
+            os._exit(10 + np.array_equal(np.asarray(stored), values))
+        except UnavailableError:
+            os._exit(12)
+        finally:
+            os._exit(1)
+    del stored
+    os.write(writer, b".")
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 11 + is_bounded
+    os.close(reader)
+    os.close(writer)
 
 
 def test_with_no_bound_and_no_folder_the_heap_takes_the_rest(monkeypatch, tmp_path):
