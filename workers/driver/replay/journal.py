@@ -42,8 +42,8 @@ from workers.driver.worker_group import warn
 from workers.planning.plans import Plans
 from workers.support.interrupts import uninterrupted
 
-# Runs must have taken this many times as long as a snapshot does, which is 2%.
-_RUNS_PER_SNAPSHOT = 50
+# Runs must have taken this many times as long as a snapshot does, which is 1%.
+_RUNS_PER_SNAPSHOT = 100
 # Deaths are rare, so one also waits until a replay would be this long, or the log this large.
 _LEAST_SECONDS, _LEAST_BYTES = 30.0, 64 << 20
 # A snapshot is taken whatever it costs, once the log has this many bytes or entries.
