@@ -1,6 +1,6 @@
 """SIMULATED step time and efficiency of a mirrored step on 8 to 1,024 devices.
 
-    python benchmarks/scaling.py [--no-real]
+    python benchmarks/scaling.py [--no-real] [--most-planned DEVICES]
 
 No such cluster is run. Each device is taken to be a 4 TFLOP/s GPU, four to a host, with a batch of
 its own of a fixed size. Up to 64 devices the step is planned in full and simulated. Beyond that,
@@ -78,7 +78,7 @@ def estimate(alone, topology):
     return alone.predicted_seconds + handling + max(free - made, 0) + agreeing
 
 
-def simulated():
+def simulated(most_planned):
     alone, _ = planned(cluster(1, 10))
     print(f"SIMULATED. One device takes {alone.predicted_seconds * 1e3:.1f} ms for {ROWS} rows.")
     print("Gbit/s  devices  simulator ms  estimate ms  efficiency  planning s")
@@ -87,7 +87,7 @@ def simulated():
             topology = cluster(count, gigabits)
             seconds = estimated = estimate(alone, topology)
             full = planning = "-"
-            if count <= MOST_PLANNED:
+            if count <= most_planned:
                 plan, spent = planned(topology)
                 seconds = plan.predicted_seconds
                 full, planning = f"{seconds * 1e3:.1f}", f"{spent:.1f}"
@@ -118,7 +118,10 @@ def real():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--no-real", action="store_true", help="only simulate")
+    parser.add_argument(
+        "--most-planned", type=int, default=MOST_PLANNED, help="1024 takes two minutes"
+    )
     arguments = parser.parse_args()
-    simulated()
+    simulated(arguments.most_planned)
     if not arguments.no_real:
         real()
