@@ -9,6 +9,7 @@ import pytest
 
 import dataflow as df
 from dataflow.lowering.request import Request
+from dataflow.support.spool import Spool
 from placement.pipeline import Options, make_plan
 from placement.schedule.program import Commit, Launch
 from placement.topology import Topology
@@ -199,7 +200,8 @@ def test_unlike_devices_send_only_the_rows_of_a_table_that_change(method):
 def copies(session, name):
     """Each replica of a variable, as its own device holds it."""
     variables = session._runner.variables
-    return [variables._assemble({name: [x]})[name] for x in variables.homes()[name].copies]
+    held = variables.homes()[name].copies
+    return [variables._assemble({name: [x]}, Spool())[name] for x in held]
 
 
 def test_three_drivers_train_together_and_their_replicas_stay_identical():
