@@ -183,8 +183,11 @@ class _Rows:
         sums = [accumulator for one in self._passes for accumulator, _ in one.sums]
         shuffle = subgroups.shuffle_for(self._target, threads, sums)
         passes = [self._pass_on_gpu(one, scope, threads, shuffle) for one in self._passes]
+        # Long rows take a whole work-group. Told so, a compiler drops the tests between shuffles.
+        is_whole = not (self._target.sizes_vary or varies(sharers)) and sharers == threads
         body = render(
             "rows_gpu.cl",
+            is_whole=is_whole,
             index=scope.index_type,
             threads=threads,
             sums=sums,
@@ -193,7 +196,9 @@ class _Rows:
             finish=scope.inner().store(self._last_stores),
         )
         launched = (ceil_div(self._count, threads // sharers) * threads,)
-        stage = self._stage(body, launched, (threads,), sharers=sharers)
+        stage = self._stage(
+            body, launched, (threads,), **({} if is_whole else {"sharers": sharers})
+        )
         return subgroups.using(stage, shuffle, self._target)
 
     def _pass_on_gpu(

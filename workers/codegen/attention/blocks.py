@@ -32,6 +32,7 @@ _MOST_HOLDERS = 16
 # Beyond a product's, by `make gpu-compile`: for the steps' operands, and for each row's statistics.
 _SPARE_REGISTERS = {"amd": 72}
 _USUAL_SPARE_REGISTERS = 24
+_SPARE_BESIDE_INSTRUCTION = {"intel": 8}
 _REGISTERS_A_ROW = 4
 # With more local memory for each work-item, too few are resident to hide latencies.
 _LOCAL_BYTES_AN_ITEM = {"nvidia": 384}
@@ -106,6 +107,7 @@ def chosen(target: Target, work: Work) -> Blocks | None:
     """Where nothing is within the limits on speed, it passes them by as little as it can."""
     registers, shapes = tiles.registers(target, work.instruction), list(_shapes(target, work))
     vendor = work.instruction.vendor or target.vendor
+    registers -= _SPARE_BESIDE_INSTRUCTION.get(work.instruction.vendor, 0)
     share, extras = _LOCAL_BYTES_AN_ITEM.get(vendor, _USUAL_LOCAL_BYTES_AN_ITEM), range(0, 40, 8)
     for nbytes, more in (*every((share, 2 * share), extras), *every([inf], (0, 64, inf))):
         limits = nbytes, registers - _SPARE_REGISTERS.get(vendor, _USUAL_SPARE_REGISTERS) + more
