@@ -25,6 +25,7 @@ from dataflow.errors import (
 )
 from dataflow.lowering.foresight import DISTANCE
 from dataflow.primitives.state import NoOp, Placeholder
+from dataflow.support.progress import charged
 
 if TYPE_CHECKING:
     from dataflow.lowering.request import Request
@@ -138,7 +139,8 @@ class Streams:
 
     def run(self, request: Request, dispatcher: Dispatcher) -> Any:
         """A run uses its elements up if it returns, fails on their values or updates variables."""
-        counts = self.supply(request, consume=True)
+        with charged("input"):
+            counts = self.supply(request, consume=True)
         try:
             results = dispatcher.run(request)
         except BaseException as error:

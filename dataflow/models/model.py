@@ -27,6 +27,7 @@ from dataflow.models.fitting.steps import Compiled
 from dataflow.models.session import Session
 from dataflow.ops.creation import placeholder
 from dataflow.support import nest
+from dataflow.support.progress import charged
 from dataflow.train import Optimizer, checkpoints
 from dataflow.train.saver import HoldsVariables
 
@@ -265,6 +266,7 @@ class Model(Layer):
         with display.bar("Predicting", steps or data.length) as show:
             return evaluation.predict(self, data, steps, show)
 
+    @charged("saving")
     def save_weights(self, filepath: PathLike, *, session: Session | None = None) -> None:
         """Write the weights as a safetensors file, each named by its path of attributes."""
         state = self._model_state

@@ -18,6 +18,7 @@ from dataflow.errors import BadTypeError, BadValueError, UnknownNameError
 from dataflow.ops.composite import graph_of
 from dataflow.ops.creation import convert_to_tensor
 from dataflow.primitives.lists import ListType
+from dataflow.support.progress import charged
 from dataflow.support.stored import reading
 
 __all__ = ["LoadedModel", "load", "save", "simple_save"]
@@ -42,6 +43,7 @@ class LoadedModel:
         return op.outputs[0]
 
 
+@charged("saving")
 def save(
     sess: Any,
     path: str | os.PathLike[str],

@@ -1,10 +1,11 @@
-"""Says on a terminal what a long wait is for.
+"""Says on a terminal what a long wait is for, and counts where the process's time goes.
 
     with stage("tracing"):
         ...
 
 Stages that follow each other closely are one wait. Once it has lasted two seconds, one line on
-standard error names the innermost stage, and the line is erased as the stage ends.
+standard error names the innermost stage, and the line is erased as the stage ends. What
+is `charged` to a cause is only counted.
 """
 
 from __future__ import annotations
@@ -14,20 +15,21 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ContextDecorator, contextmanager, suppress
 from time import monotonic
 from typing import Literal, TextIO, TypeAlias
 
 Stage: TypeAlias = Literal[
     "starting", "tracing", "planning", "compiling", "loading weights", "replaying"
 ]
+Cause: TypeAlias = Literal["input", "python", "saving", "snapshots", "recovery", "recording"]
 
 QUIET_SECONDS = 2.0
 _REDRAW_SECONDS = 0.2
 _ERASE = "\r\x1b[K"
 
-# The time that this process has spent in each stage, less that in the stages inside it.
-seconds: defaultdict[Stage, float] = defaultdict(float)
+# The time that this process has spent on each cause, and in each stage less those inside it.
+seconds: defaultdict[Stage | Cause, float] = defaultdict(float)
 
 
 class _Wait(threading.local):
@@ -39,12 +41,17 @@ class _Wait(threading.local):
         # The time since `began` that was spent in stages, less that spent between them.
         self.lead = 0.0
         self.announced: set[Stage] = set()
+        # When the cause began that this thread's time now goes to, if there is one.
+        self.charged_since: float | None = None
+        # The totals as its outermost stage began.
+        self.before: dict[Stage | Cause, float] = {}
 
     def count_time(self) -> None:
         now = monotonic()
         elapsed, self.changed = now - self.changed, now
         if self.stages:
-            seconds[self.stages[-1]] += elapsed
+            if self.charged_since is None:
+                seconds[self.stages[-1]] += elapsed
             self.lead = min(self.lead + elapsed, QUIET_SECONDS)
         elif elapsed < self.lead:
             self.lead -= elapsed
@@ -60,7 +67,8 @@ def stage(name: Stage) -> Iterator[None]:
     """It also decorates a function. It costs too much for a steady step."""
     wait, ended, painter = _wait, threading.Event(), None
     wait.count_time()
-    depth = len(wait.stages)
+    if not (depth := len(wait.stages)):
+        wait.before = dict(seconds)
     try:
         wait.stages.append(name)
         if not depth and _is_terminal(sys.stderr):
@@ -78,6 +86,42 @@ def stage(name: Stage) -> Iterator[None]:
             del wait.stages[depth:]
         if painter and painter.is_alive():
             painter.join()
+
+
+class charged(ContextDecorator):
+    """Counts the time inside it, stages too, for one cause. A steady step can afford it.
+
+    Inside a stage or another cause, it leaves the time to that.
+    """
+
+    def __init__(self, cause: Cause) -> None:
+        self._cause, self._is_outermost = cause, False
+
+    def _recreate_cm(self) -> charged:
+        return charged(self._cause)
+
+    def __enter__(self) -> None:
+        self._is_outermost = _wait.charged_since is None and not _wait.stages
+        if self._is_outermost:
+            _wait.charged_since = monotonic()
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_outermost and (began := _wait.charged_since) is not None:
+            _wait.charged_since = None
+            seconds[self._cause] += monotonic() - began
+
+
+def uncounted() -> float:
+    """A clock that stands still in stages and causes."""
+    wait = _wait
+    return (wait.charged_since or (wait.changed if wait.stages else monotonic())) - sum(
+        seconds.values()
+    )
+
+
+def totals_before_stage() -> dict[Stage | Cause, float]:
+    """`seconds`, without what this thread's open stages have added."""
+    return dict(_wait.before if _wait.stages else seconds)
 
 
 def _is_terminal(stream: TextIO | None) -> bool:

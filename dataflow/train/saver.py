@@ -20,6 +20,7 @@ from dataflow.errors import BadTypeError, BadValueError, InvalidArgumentError, N
 from dataflow.lowering.fills.fill import HostValue
 from dataflow.ops.sizes import as_int
 from dataflow.support.file_arrays import Array, FileArray, copy
+from dataflow.support.progress import charged
 from dataflow.support.stored import reading
 from dataflow.support.writing import saving
 from dataflow.train import checkpoints, wide_state
@@ -77,6 +78,7 @@ class Saver:
         if self._keep is not None and self._keep < 0:
             raise BadValueError(f"`max_to_keep` cannot be negative, but it is {max_to_keep}.")
 
+    @charged("saving")
     def save(
         self,
         sess: Any,

@@ -104,9 +104,13 @@ class Group:
     overwritable: frozenset[Node] = frozenset()
 
     @property
+    def makers(self) -> tuple[str, ...]:
+        """For each node, the name of the user's op that it is a part of."""
+        return tuple([node.origin.name for node in self.nodes])
+
+    @property
     def ops(self) -> tuple[str, ...]:
-        """The names of the user's ops that it computes."""
-        return tuple(dict.fromkeys(node.origin.name for node in self.nodes))
+        return tuple(dict.fromkeys(self.makers))
 
     def kernel(self) -> Kernel:
         number = {node: index for index, node in enumerate(self.inputs + self.nodes)}

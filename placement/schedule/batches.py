@@ -99,4 +99,5 @@ def side_by_side(members: Sequence[Launch]) -> Launch:
         tuple(inputs),
         tuple(value for member in members for value in member.outputs),
         tuple(dict.fromkeys(op for member in members for op in member.ops)),
+        makers=tuple(op for member in members for op in member.makers),
     )

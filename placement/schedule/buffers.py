@@ -89,7 +89,8 @@ def with_buffers(step: Step, buffer_of: Callable[[int], int]) -> Step:
         inputs, outputs = tuple(map(moved, step.inputs)), tuple(map(moved, step.outputs))
         if isinstance(step, HostCall):
             return replace(step, inputs=inputs, outputs=outputs)
-        return Launch(step.kernel, inputs, outputs, step.ops, step.scratch and moved(step.scratch))
+        scratch, about = step.scratch and moved(step.scratch), (step.makers, step.microbatch)
+        return Launch(step.kernel, inputs, outputs, step.ops, scratch, None, *about)
     if isinstance(step, Send | Recv | ReceiveFirst) and step.value:
         return replace(step, value=moved(step.value))
     if isinstance(step, Undo):

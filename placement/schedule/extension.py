@@ -50,7 +50,7 @@ class _Repeated(Group):
         return self.shared
 
     @property
-    def ops(self) -> tuple[str, ...]:
+    def makers(self) -> tuple[str, ...]:
         return self.names
 
 
@@ -114,14 +114,13 @@ def _number(node: Node) -> int:
 def _launches(
     extension: Extension, group_of: dict[Node, Group], repetition: Repetition
 ) -> Iterator[tuple[Node, list[tuple[str, ...]]]]:
-    """Each kernel outside the layers or in the first, with the ops of each of its launches."""
+    """Each kernel outside the layers or in the first, with the makers of each of its launches."""
     for node in filter(group_of.__contains__, extension.outside):
-        yield node, [group_of[node].ops]
+        yield node, [group_of[node].makers]
     for first, last in extension.pairs:
         if first in group_of:
             origins = ([x.origin for x in group_of[node].nodes] for node in (first, last))
-            pairs = dict.fromkeys(zip(*origins, strict=True))
-            names = (repetition.in_each_layer(*pair) for pair in pairs)
+            names = (repetition.in_each_layer(*pair) for pair in zip(*origins, strict=True))
             yield first, list(zip(*names, strict=True))
 
 

@@ -106,6 +106,9 @@ class Launch:
     ops: tuple[str, ...]  # the user's ops that it computes
     scratch: Value | None = None
     division: Division | None = None
+    # For those who explain it: the op of each of the kernel's instructions, where that is known.
+    makers: tuple[str, ...] = ()
+    microbatch: int | None = None
 
 
 @dataclass(frozen=True)

@@ -150,7 +150,8 @@ class ProgramBuilder:
             self._overwritable[len(self._steps)] = [v for v in inputs if v.buffer not in needed]
         scratch = self._scratch(nbytes)
         outputs = outputs or tuple(map(self._new, group.outputs))
-        self._steps.append(Launch(kernel, inputs, outputs, group.ops, scratch))
+        about = group.makers, group.outputs[0].microbatch
+        self._steps.append(Launch(kernel, inputs, outputs, group.ops, scratch, None, *about))
 
     def launch_early(self, group: Group, write: Node) -> None:
         """A scatter into a variable before the commit, with the means to take it back."""

@@ -22,6 +22,7 @@ from dataflow.lowering.live_values import Resident
 from dataflow.lowering.segment import Segment
 from dataflow.lowering.segment_cache import Run
 from dataflow.primitives.flow import Call
+from dataflow.support.progress import charged
 from dataflow.support.symbolic.size import bound
 from placement.plan import Plan
 from workers.driver import recovery
@@ -133,6 +134,7 @@ class Segments:
         return fetches
 
     def _call_there(self, op: Operation, operands: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+    @charged("python")
         self._check(f"{op._origin} was still to run")
         worker_group, device = self._runner.worker_group, self._device_set.plans.device_for(op)
         key = worker_group.session, device, op.name

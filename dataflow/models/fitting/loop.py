@@ -19,6 +19,7 @@ from dataflow.models.fitting.resuming import Resumable
 from dataflow.models.fitting.sources import Source
 from dataflow.models.sharing import uses_of
 from dataflow.support.interrupts import DeferredInterrupt
+from dataflow.support.progress import charged
 from dataflow.train import get_or_create_global_step
 
 if TYPE_CHECKING:
@@ -165,6 +166,7 @@ class Fit:
         position.epoch, position.batch, position.totals = position.epoch + 1, 0, {}
         return logs
 
+    @charged("input")
     def _next(self) -> Batch | None:
         """The epoch's next batch. With `steps_per_epoch`, the data begins again when it ends."""
         position, steps = self.position, self._settings.steps_per_epoch

@@ -25,6 +25,7 @@ from dataflow.models.fitting.sources import (
     PassSeed,
     Source,
 )
+from dataflow.support.progress import charged
 from dataflow.train import checkpoints
 
 if TYPE_CHECKING:
@@ -114,10 +115,12 @@ class Resumable:
             return fingerprint.sketch.recording(batches, None if is_cut_short else length)
         return batches
 
+    @charged("saving")
     def save_start(self) -> None:
         if self._is_iterable and not self.saved and not self.is_done:
             self._folder.save_start(self._contents())
 
+    @charged("saving")
     def save(self) -> str:
         self._note_generators()
         return self._folder.save(self._contents(), self.position)

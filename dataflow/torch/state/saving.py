@@ -16,6 +16,7 @@ from dataflow.errors import InvalidArgumentError, NotFoundError, UnimplementedEr
 from dataflow.support import stored
 from dataflow.support.file_arrays import Array, FileArray, blocks, copy
 from dataflow.support.interrupts import DeferredInterrupt
+from dataflow.support.progress import charged
 from dataflow.torch import internals
 from dataflow.torch.state import cells
 from dataflow.torch.state.cells import Cell, Geometry
@@ -52,6 +53,7 @@ class Saved(NamedTuple):
     metadata: _Metadata
 
 
+@charged("saving")
 def save(found: Found, used: Collection[int], needs_arguments: bool, path: Path, run: Run) -> None:
     """`used` has the ids of the tensors that are known to be state."""
     tensors = {k: x for k, x in found.tensors.items() if k not in found.in_lists or id(x) in used}
