@@ -3,6 +3,7 @@
 opening    the time until each view of a 10,000-op plan is on screen; the target is 3 s
 recording  a step of the `cnn` workload with and without a logdir; the target is under 3% more
 growth     the log and the page's memory over a million steps, whose values are made up
+report     the size of the report on 16 mirrored steps of DistilBERT; the target is under 10 MB
 """
 
 import argparse
@@ -22,7 +23,9 @@ from tensorboardX.proto.summary_pb2 import Summary
 import dataflow as df
 from benchmarks.training.on_dataflow import model as training
 from benchmarks.training.workloads import WORKLOADS
+from placement.dashboard.reader import Logs
 from placement.dashboard.records import Timing
+from placement.dashboard.report import report as as_report
 from placement.dashboard.writer import LogWriter, checked_folder
 
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
@@ -126,8 +129,31 @@ def growth(folder: Path) -> None:
     log.close()
 
 
+def report(folder: Path) -> None:
+    import torch
+
+    from benchmarks.real_models.models import MODELS
+
+    model = MODELS["distilbert"]
+    network = model.network().train()
+    optimizer = torch.optim.AdamW(network.parameters(), 1e-4)
+
+    @df.torch.function(devices=2, strategy=df.distribute.MirroredStrategy(), logdir=folder)
+    def step(batch: dict[str, torch.Tensor]) -> None:
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = network(**batch).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for _ in range(16):
+        step(model.batch())
+    step.session.close()
+    print(f"The report takes {len(as_report(Logs(folder)).encode()) / 1e6:.1f} MB.")
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (opening, recording, growth)}
+    parts = {part.__name__: part for part in (opening, recording, growth, report)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

@@ -17,6 +17,7 @@ from placement.explain import exports
 from placement.explain.describe import describe
 from placement.explain.described import parse
 from placement.explain.reasons import Decisions, Reasons, duration
+from placement.explain.summary import summary
 from placement.placer.place import Placed
 from placement.schedule.schedule import Schedule
 from placement.topology import DRIVER, Topology
@@ -78,8 +79,13 @@ class Plan:
         devices = self._decisions.devices_of(self._op_name(tensor))
         return self._topology.name_of(devices[0]) if devices else ""
 
-    def explain(self, tensor: Tensor | Operation | str) -> str:
-        """Where it runs and why, in a sentence or two. A line follows for each note on the plan."""
+    def explain(self, tensor: Tensor | Operation | str | None = None) -> str:
+        """Where it runs and why, in a sentence or two. A line follows for each note on the plan.
+
+        With no argument, it is a summary of the whole plan.
+        """
+        if tensor is None:
+            return summary(parse(self.to_json()))
         name = self._op_name(tensor)
         devices = ", ".join(map(self._topology.name_of, self._decisions.devices_of(name)))
         where = f" runs on {devices}." if devices else ":"

@@ -45,7 +45,13 @@ class SegmentedPlan(Plan):
             return "" if other[1] is None else self._topology.name_of(other[1])
         return self._mentioning(tensor).device_of(tensor)
 
-    def explain(self, tensor: Tensor | Operation | str) -> str:
+    def explain(self, tensor: Tensor | Operation | str | None = None) -> str:
+        if tensor is None:
+            return (
+                f"The run is {len(self._parts)} segments, predicted to take "
+                f"{duration(self.predicted_seconds)} in all. This is the one with most work.\n"
+                f"{super().explain()}"
+            )
         if numbers := self._computing(tensor):
             listed = ", ".join(str(number + 1) for number in numbers)
             return (

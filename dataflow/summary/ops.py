@@ -21,6 +21,7 @@ from dataflow.errors import BadTypeError, BadValueError
 from dataflow.ops.arrays import reshape
 from dataflow.ops.composite import graph_of
 from dataflow.ops.creation import convert_to_tensor
+from dataflow.support.progress import charged
 
 Keys = Iterable[str] | None
 
@@ -50,6 +51,7 @@ class Summary:
     def _tensors(self) -> list[Tensor]:
         return [part.tensor for part in self._parts if part.tensor is not None]
 
+    @charged("recording")
     def _encode(self, arrays: Sequence[Any]) -> bytes:
         # Protocol buffers and Pillow are slow to import.
         from dataflow.summary.encoding import encode

@@ -1,4 +1,4 @@
-"""What a run's records show: a measured step, and the curves that diverged."""
+"""What a run's records show: measured steps, and the curves that diverged."""
 
 from __future__ import annotations
 
@@ -6,16 +6,17 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from placement.dashboard.records import Point, Timing
 from placement.explain.described import Described
+from placement.explain.profile import Profile
 from placement.explain.trace import Share, Span, Trace
 
 
-def measured(plan: Described, timings: Iterable[Timing]) -> Trace | None:
-    """The timed step of median length. Averaging steps would give one that never happened."""
+def measured(plan: Described, timings: Iterable[Timing]) -> Profile | None:
     lengths = {program.device: len(program.steps) for program in plan.programs}
     fitting = [x for x in timings if {d: len(rows) for d, rows in x.steps.items()} == lengths]
-    if not fitting:
-        return None
-    timing = sorted(fitting, key=lambda x: x.seconds)[(len(fitting) - 1) // 2]
+    return Profile(plan, [_trace(plan, timing) for timing in fitting]) if fitting else None
+
+
+def _trace(plan: Described, timing: Timing) -> Trace:
     senders = {
         step.edge: (program.device, index)
         for program in plan.programs

@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import json
 import time
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
-from dataflow.errors import NotFoundError
+from dataflow.errors import DataflowError, NotFoundError
 from placement.dashboard import analysis
-from placement.dashboard.reader import Logs, Run
+from placement.dashboard.causes import whole_run
+from placement.dashboard.instructions import instruction_in
+from placement.dashboard.reader import Logs, PlanLog, Run
 from placement.explain import exports, trace
+from placement.explain.crossings import crossings
+from placement.explain.described import Described
 from placement.explain.findings import findings
+from placement.explain.profile import Profile
+from placement.explain.words import collective_sentences, variable_of
 
-# The questions that are about one plan.
+ABOUT_A_RUN = ("curves", "time")
 ABOUT_A_PLAN = ("plan", "analysis", "kernels", "trace", "dot", "graphml")
 _LIVE_SECONDS = 15
 
@@ -23,11 +30,13 @@ def answer(logs: Logs, question: str, run_name: str = "", plan_id: str = "") -> 
     """JSON text, except for "dot" and "graphml"."""
     if question == "runs":
         return as_json([listing(run) for run in logs.runs()])
-    if question not in ("curves", *ABOUT_A_PLAN):
+    if question not in (*ABOUT_A_RUN, *ABOUT_A_PLAN):
         raise NotFoundError(f"There is nothing at /api/{question}.")
     run = logs.run(run_name)
     if question == "curves":
         return as_json({"scalars": run.curves, "seconds": {x.id: x.seconds for x in run.plans}})
+    if question == "time":
+        return as_json(whole_run(run))
     log = run.plan(plan_id)
     if question == "kernels":
         return as_json(logs.kernels(log))
@@ -36,20 +45,52 @@ def answer(logs: Logs, question: str, run_name: str = "", plan_id: str = "") -> 
         return text
     if question in ("dot", "graphml"):
         return exports.dot(plan) if question == "dot" else exports.graphml(plan)
-    predicted, measured = trace.predicted(plan), analysis.measured(plan, log.timings)
+    predicted = Profile(plan, [trace.predicted(plan)])
+    measured = analysis.measured(plan, log.timings)
     if question == "trace":
-        traces = {"Predicted": predicted} | ({"Measured": measured} if measured else {})
-        return exports.chrome_trace(plan, traces)
-    diverged = analysis.divergences(run.curves)
+        profiles = {"Predicted": predicted, "Measured": measured}
+        return exports.chrome_trace(plan, {name: x.typical for name, x in profiles.items() if x})
     return as_json(
         {
-            "predicted": predicted,
-            "measured": measured,
+            "predicted": _figures(predicted),
+            "measured": measured and _figures(measured),
             "titles": plan.titles,
-            "cuts": [(a.name, b.name, moved) for a, b, moved in trace.edges(plan) if moved],
-            "findings": findings(plan, measured or predicted, log.usage.seconds, diverged),
+            "crossings": crossings(plan),
+            "collectives": list(collective_sentences(plan)),
+            "gradients": _gradients(plan),
+            "instructions": _instructions(logs, log),
+            "findings": findings(measured or predicted, log.usage.seconds),
         }
     )
+
+
+def _figures(profile: Profile) -> dict[str, Any]:
+    """One whole step, and under "medians" each figure over all the steps."""
+    medians = {
+        "samples": len(profile.traces),
+        "steps": profile.steps,
+        "transfers": profile.transfers,
+        "ops": list(profile.ops.items()),
+        "blocks": list(profile.blocks.items()),
+        "shares": [share._asdict() for share in profile.shares],
+    }
+    return {**vars(profile.typical), "medians": medians}
+
+
+def _gradients(plan: Described) -> list[tuple[str, str]]:
+    """The gradients that are sent, each with its variable."""
+    sent = {x.op for x in plan.transfers} | {m.op for x in plan.collectives for m in x.members}
+    ops = (op for op in plan.ops if op.forward and op.name in sent)
+    return [(op.name, variable) for op in ops if (variable := variable_of(plan, op))]
+
+
+def _instructions(logs: Logs, log: PlanLog) -> dict[int, list[str | None]]:
+    """By device and step. Whoever asks for the kernels is told if their file is damaged."""
+    with suppress(DataflowError):
+        if (kernels := logs.kernels(log)) and any(used := [*map(instruction_in, kernels.sources)]):
+            steps = kernels.steps.items()
+            return {d: [None if x is None else used[x] for x in each] for d, each in steps}
+    return {}
 
 
 def listing(run: Run) -> dict[str, Any]:
@@ -79,7 +120,9 @@ def listing(run: Run) -> dict[str, Any]:
                 "started": started[plan.journal],
                 "runs": plan.usage.runs,
                 "seconds": plan.usage.seconds,
+                "quartiles": plan.usage.quartiles,
                 "timed": bool(plan.timings),
+                "last_timed": plan.timings[-1].run if plan.timings else None,
             }
             for plan in run.plans
         ],

@@ -50,7 +50,7 @@ def page(
     imports = json.dumps({"imports": {x: url for x, url in urls.items() if x.endswith(".js")}})
     digest = base64.b64encode(hashlib.sha256(imports.encode()).digest()).decode()
     # Names are only ever set as text. Should that slip, this still lets nothing run or leave.
-    own = "'self'" if answers is None else "data:"
+    own = "'self'" if answers is None else "data: blob:"
     policy = (
         f"default-src 'none'; script-src {own} 'sha256-{digest}' 'wasm-unsafe-eval'; "
         f"style-src {own} 'unsafe-inline'; img-src {own} data: blob:; connect-src {own}; "

@@ -18,7 +18,17 @@ import msgspec
 from dataflow.errors import DataflowError, DataLossError, NotFoundError
 from dataflow.support import stored
 from placement.dashboard import records
-from placement.dashboard.records import Dropped, End, Header, Point, Points, Record, Timing, Usage
+from placement.dashboard.records import (
+    Dropped,
+    End,
+    Header,
+    Point,
+    Points,
+    Record,
+    Time,
+    Timing,
+    Usage,
+)
 from placement.explain.described import Described, parse
 
 _DECODER = msgspec.json.Decoder(Record)
@@ -45,6 +55,7 @@ class Journal:
     updated: float
     started: float = 0.0
     ended: bool = False
+    time: Time | None = None
     plans: dict[int, PlanLog] = field(default_factory=dict)
     curves: dict[str, list[Point]] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
@@ -55,6 +66,8 @@ class Journal:
             case Usage(plan=number):
                 new = PlanLog(f"{self.path.stem}.{number}", self.path, record)
                 self.plans.setdefault(number, new).usage = record
+            case Time():
+                self.time = record
             case Dropped(plan=number):
                 self.plans.pop(number, None)
             case Timing(plan=number) if number in self.plans:
@@ -143,9 +156,8 @@ class Logs:
         path = self._attachment(plan, "kernels")
         if path is None:
             return None
-        with stored.reading(path), stored.decoding(path.name):
-            fields = json.loads(stored.json_bytes(path))
-            return stored.convert(fields, records.Kernels, records.VERSION, path.name)
+        with stored.reading(path):
+            return _kernels(path, _stamp(path.stat()))
 
     def _attachment(self, plan: PlanLog, what: str) -> Path | None:
         path = records.attachment(plan.journal, plan.usage.plan, what)
@@ -190,6 +202,13 @@ def _described(path: Path, stamp: tuple[int, int]) -> tuple[str, Described]:
     with stored.decoding(path.name):
         text = stored.json_bytes(path).decode()
     return text, parse(text, path.name)
+
+
+@lru_cache(maxsize=8)
+def _kernels(path: Path, stamp: tuple[int, int]) -> records.Kernels:
+    with stored.decoding(path.name):
+        fields = json.loads(stored.json_bytes(path))
+        return stored.convert(fields, records.Kernels, records.VERSION, path.name)
 
 
 def _read(path: Path, updated: float) -> Journal:

@@ -51,6 +51,16 @@ class Usage(_Record, tag="plan", frozen=True):
     total_seconds: Seconds = 0.0
     # The median of recent runs. This and the total leave out the first run, which compiles.
     seconds: Seconds | None = None
+    quartiles: tuple[Seconds, Seconds] | None = None
+
+
+class Time(_Record, tag="time", frozen=True):
+    """Where the Session's time has gone so far. It replaces the last such record."""
+
+    seconds: dict[str, Seconds]  # by cause
+    calls: Count
+    # Of those calls, how many first ran a plan or a size.
+    new_calls: Count = 0
 
 
 class Dropped(_Record, tag="dropped", frozen=True):
@@ -79,7 +89,7 @@ class End(_Record, tag="end", frozen=True):
     pass
 
 
-Record = Header | Usage | Dropped | Timing | Points | End
+Record = Header | Usage | Time | Dropped | Timing | Points | End
 
 
 class Kernels(msgspec.Struct, frozen=True):

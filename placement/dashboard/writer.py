@@ -9,12 +9,11 @@ from __future__ import annotations
 import json
 import os
 import secrets
-import statistics
 import threading
 import time
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,8 +23,9 @@ import msgspec
 
 from dataflow.errors import BadTypeError, BadValueError
 from placement.dashboard import records
-from placement.dashboard.records import Dropped, End, Header, Points, Record, Timing, Usage
+from placement.dashboard.records import Dropped, End, Header, Points, Record, Time, Timing, Usage
 from placement.dashboard.series import Series
+from placement.explain.profile import Spread
 
 if TYPE_CHECKING:
     from placement.dashboard.events import EventFile
@@ -50,8 +50,10 @@ class _Plan:
     timings: deque[Timing] = field(default_factory=lambda: deque(maxlen=records.KEPT_SAMPLES))
 
     def usage(self, number: int) -> Usage:
-        median = statistics.median(self.recent) if self.recent else None
-        return Usage(number, self.label, self.runs, self.total_seconds, median)
+        if not self.recent:
+            return Usage(number, self.label, self.runs, self.total_seconds)
+        median, low, high = Spread.of(self.recent)
+        return Usage(number, self.label, self.runs, self.total_seconds, median, (low, high))
 
 
 def checked_folder(logdir: object) -> Path:
@@ -70,13 +72,16 @@ def checked_folder(logdir: object) -> Path:
 class LogWriter:
     """Safe to call from any thread. If the disk fails, it warns once and records no more."""
 
-    def __init__(self, folder: Path, event_suffix: str = "") -> None:
+    def __init__(
+        self, folder: Path, event_suffix: str = "", time_so_far: Callable[[], Time] | None = None
+    ) -> None:
         name = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(4)}"
         self.folder, self._event_suffix = folder, name + event_suffix
         self._journal = folder / records.FOLDER / f"{name}.jsonl"
         self._header = Header(records.FORMAT, records.VERSION, time.time())
         self._plans: dict[int, _Plan] = {}
         self._numbered = 0
+        self._time_so_far = time_so_far
         self._curves: dict[str, Series] = defaultdict(lambda: Series(CURVE_POINTS))
         # Summaries that are not scalars have no curve, but are thinned in the same way.
         self._paces: dict[str, Series] = defaultdict(lambda: Series(_OTHER_POINTS))
@@ -135,6 +140,12 @@ class LogWriter:
             self._used.add(plan)
             self._flush_soon()
 
+    def add_call(self) -> None:
+        """It may have run no plan, but it took time."""
+        if self._timer is None:
+            with self._lock:
+                self._flush_soon()
+
     def add_timing(self, timing: Timing) -> None:
         with self._lock:
             self._plans[timing.plan].timings.append(timing)
@@ -160,7 +171,7 @@ class LogWriter:
                 self._timer = None
             self._take_summaries()
             usages = [self._plans[x].usage(x) for x in sorted(self._used) if x in self._plans]
-            new = [*usages, *self._queued, *self._points(everything=False)]
+            new = [*usages, *self._queued, *self._points(everything=False), *self._time()]
             self._queued, self._used = [], set()
             if self._stopped:
                 return
@@ -234,6 +245,9 @@ class LogWriter:
             self._events = EventFile(self.folder, self._event_suffix)
         self._events.add(values, step, when)
 
+    def _time(self) -> list[Time]:
+        return [self._time_so_far()] if self._time_so_far else []
+
     def _points(self, *, everything: bool) -> Iterator[Points]:
         for series in self._paces.values():
             series.take_new()
@@ -245,7 +259,7 @@ class LogWriter:
                 yield Points(points, plan=number)
 
     def _compact(self) -> None:
-        kept: list[Record] = [self._header]
+        kept: list[Record] = [self._header, *self._time()]
         for number, plan in self._plans.items():
             kept += [plan.usage(number), *plan.timings]
         lines = msgspec.json.Encoder().encode_lines([*kept, *self._points(everything=True)])

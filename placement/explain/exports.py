@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from typing import Any
 from xml.etree import ElementTree
 
+from placement.explain.crossings import edges
 from placement.explain.described import Described, Op
-from placement.explain.findings import size
-from placement.explain.trace import Trace, edges
+from placement.explain.trace import Trace
+from placement.explain.words import size
 
 # Okabe and Ito's colours, which stay apart under each common kind of colour blindness.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#999999")

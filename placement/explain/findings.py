@@ -7,16 +7,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from placement.explain.described import Described, Op, Transfer
+from placement.explain.profile import Profile, Spread, first_start
 from placement.explain.reasons import duration
 from placement.explain.trace import Trace
+from placement.explain.words import cargo, collective_sentences, size, variable_of
 
-# Shares of a step. Below these, the noise of one timed step could be the whole story.
+# Shares of a step. Below these, the noise of timing could be the whole story.
 _NOTABLE = 0.05
-_SERIOUS = 0.15
+SERIOUS = 0.15
 _MISPREDICTED = 1.5
 _NEARLY_FULL = 0.85
 _LISTED = 3
-# Following a tensor to its variable is a pass over the ops, so only the largest are followed.
+# Only the largest tensors are followed to their variables.
 _TRACED = 16
 # Below this, a message's latency costs more than its bytes.
 _BULKY_BYTES = 100_000
@@ -28,47 +30,44 @@ class Finding:
     text: str
     view: str  # where to see more
     op: str | None = None
-    share: float = 0.0  # of the step, that it accounts for
+    share: float = 0.0  # of the step or the run, that it accounts for
 
 
-def findings(
-    plan: Described, trace: Trace, seconds: float | None, diverged: Sequence[tuple[int, str]] = ()
-) -> list[Finding]:
-    """Warnings first. `trace` is a measured step if there is one, and `seconds` a typical run.
+def findings(profile: Profile, seconds: float | None = None) -> list[Finding]:
+    """Mistakes first, then what takes time by its share, and then notes.
 
-    `diverged` gives the step at which a curve stopped being finite, and its tag.
+    `profile` is of measured steps if there are any, and `seconds` is a typical run.
     """
-    found = [
-        Finding("warning", f"{tag} was NaN or infinite by step {step:,}.", "curves")
-        for step, tag in diverged[:_LISTED]
-    ]
-    found += [*_hints(plan), *_memory(plan)]
-    found += [Finding("note", text, "ops") for text in plan.notes]
-    if trace.seconds > 0:
-        slowest = _straggler(plan, trace)
+    plan, timed = profile.plan, []
+    if profile.seconds.median > 0:
+        slowest = _straggler(profile)
         timed = [
-            *([] if slowest is None else [_pace(plan, trace, slowest)]),
-            *_waits(plan, trace, slowest),
-            *_late_start(plan, trace),
-            *_kernels(plan, trace),
-            *_no_work(trace),
-            *_transfers(plan, trace),
+            *([] if slowest is None else [_pace(profile, slowest)]),
+            *_waits(profile, slowest),
+            *_late_start(profile),
+            *_stalls(profile),
+            *_kernels(profile),
+            *_no_work(profile),
+            *_transfers(profile),
         ]
-        found += sorted(timed, key=lambda finding: -finding.share)
-    found += [*_unused(plan), *_prediction(plan, seconds)]
-    return sorted(found, key=lambda finding: finding.level != "warning")
+    return [
+        *_hints(plan),
+        *_memory(plan),
+        *sorted(timed, key=lambda finding: -finding.share),
+        *_prediction(plan, seconds),
+        *(Finding("note", text, "transfers") for text in collective_sentences(plan, _NOTABLE)),
+        *(Finding("note", text, "ops") for text in plan.notes),
+        *_unused(plan),
+    ]
 
 
-def size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.3g} TB"
+def _agreed(share: Spread, least: float) -> bool:
+    """Whether three steps in four show that much, and at least half of the usual share."""
+    return share.low >= max(least, share.median / 2)
 
 
 def _level(share: float) -> str:
-    return "warning" if share >= _SERIOUS else "note"
+    return "warning" if share >= SERIOUS else "note"
 
 
 def _hints(plan: Described) -> Iterator[Finding]:
@@ -96,25 +95,24 @@ def _memory(plan: Described) -> Iterator[Finding]:
             yield Finding("warning", text, "memory")
 
 
-def _replicas(plan: Described, trace: Trace) -> list[int]:
+def _replicas(profile: Profile) -> list[int]:
     """The devices that have rows of the batch, the least busy first."""
-    working = [index for index, device in enumerate(plan.devices) if device.rows]
-    return sorted(working, key=lambda index: trace.shares[index].compute)
+    working = [x.device for x in profile.plan.programs if profile.plan.devices[x.device].rows]
+    return sorted(working, key=lambda index: profile.shares[index].compute.median)
 
 
-def _straggler(plan: Described, trace: Trace) -> int | None:
+def _straggler(profile: Profile) -> int | None:
     """The replica that computes for much longer than another, if there is one."""
-    replicas = [x for x in _replicas(plan, trace) if x in trace.steps]
-    if not replicas:
+    if not (replicas := _replicas(profile)):
         return None
-    lead = trace.shares[replicas[-1]].compute - trace.shares[replicas[0]].compute
-    return replicas[-1] if lead >= _SERIOUS * trace.seconds else None
+    leads = [x.shares[replicas[-1]].compute - x.shares[replicas[0]].compute for x in profile.traces]
+    return replicas[-1] if _agreed(profile.fraction(leads), SERIOUS) else None
 
 
-def _pace(plan: Described, trace: Trace, slowest: int) -> Finding:
-    fastest = next(x for x in _replicas(plan, trace) if x in trace.steps)
+def _pace(profile: Profile, slowest: int) -> Finding:
+    plan, fastest = profile.plan, _replicas(profile)[0]
     slow, fast = plan.devices[slowest], plan.devices[fastest]
-    most, least = (trace.shares[x].compute / trace.seconds for x in (slowest, fastest))
+    most, least = (profile.shares[x].compute.median for x in (slowest, fastest))
     text = (
         f"{slow.short_name} sets the pace: it computes for {most:.0%} of the step on {slow.rows} "
         f"rows, and {fast.short_name} for {least:.0%} on {fast.rows}."
@@ -130,107 +128,122 @@ def _is_mirrored(plan: Described) -> bool:
     return (plan.strategy or "").startswith("Mirrored")
 
 
-def _waits(plan: Described, trace: Trace, straggler: int | None) -> Iterator[Finding]:
+def _waits(profile: Profile, straggler: int | None) -> Iterator[Finding]:
     """Waits for a straggler are left out: the tensor that comes first is not their cause."""
-    sources = {x.edge: x.source for x in plan.transfers}
-    worst = []
-    for program in plan.programs:
-        waits: dict[tuple[str | None, int | None], float] = defaultdict(float)
-        spans = trace.steps[program.device]
-        free = _first_start(trace)
-        for step, (start, end) in zip(program.steps, spans, strict=True):
-            source = None if step.edge is None else sources.get(step.edge)
-            if step.kind == "receive" and source not in (None, straggler):
-                waits[step.ops[0] if step.ops else None, source] += max(start - free, 0.0)
-            free = end
-        if waits:
-            cause = max(waits, key=waits.__getitem__)
-            worst.append((sum(waits.values()), waits[cause], program.device, *cause))
-    for total, longest, device, op, source in sorted(worst, key=lambda x: -x[0])[:_LISTED]:
-        if (share := total / trace.seconds) < _NOTABLE:
+    plan, shares = profile.plan, [share.waiting for share in profile.shares]
+    carried = {x.edge: x for x in plan.transfers}
+    waiting = [device for device, share in enumerate(shares) if _agreed(share, _NOTABLE)]
+    for device in sorted(waiting, key=lambda x: -shares[x].median)[:_LISTED]:
+        # A tensor's micro-batches are one cause.
+        causes: dict[tuple[str | None, int], list[int]] = defaultdict(list)
+        for edge, source in profile.waits[0][device]:
+            causes[carried[edge].op, source].append(edge)
+        lengths = {
+            cause: profile.fraction(
+                [sum(x[device][edge, cause[1]] for edge in edges) for x in profile.waits]
+            )
+            for cause, edges in causes.items()
+        }
+        op, source = cause = max(lengths, key=lengths.__getitem__)
+        if source == straggler:
             continue
-        sender = plan.place(source)
-        what = f"{_in_words(plan, op)} from {sender}" if op else f"{sender} to finish"
-        text = f"{plan.place(device)} waits {share:.0%} of the step"
-        text += f" for {what}." if longest > 0.8 * total else f". Its longest wait is for {what}."
-        yield Finding(_level(share), text, "timeline", op, share)
-
-
-def _first_start(trace: Trace) -> float:
-    return min((spans[0][0] for spans in trace.steps.values() if spans), default=0.0)
-
-
-def _late_start(plan: Described, trace: Trace) -> Iterator[Finding]:
-    """A device that begins by awaiting another is among the waits instead."""
-    between = {x.edge for x in plan.transfers if x.source is not None}
-    starts = [
-        (trace.steps[x.device][0][0], x.device)
-        for x in plan.programs
-        if x.steps and x.steps[0].edge not in between
-    ]
-    start, device = max(starts, default=(0.0, 0))
-    if (share := (start - _first_start(trace)) / trace.seconds) >= _SERIOUS:
-        text = f"{plan.place(device)} starts late, {share:.0%} of the step after the first device."
-        yield Finding("warning", text, "timeline", share=share)
-
-
-def _kernels(plan: Described, trace: Trace) -> Iterator[Finding]:
-    costs: dict[tuple[str, int], float] = defaultdict(float)
-    for program in plan.programs:
-        spans, titles = trace.steps[program.device], plan.titles[program.device]
-        for step, (start, end), title in zip(program.steps, spans, titles, strict=True):
-            if title and not step.moves_data:
-                costs[title, program.device] += end - start
-    if costs:
-        op, device = max(costs, key=costs.__getitem__)
-        if (seconds := costs[op, device]) < _NOTABLE * trace.seconds:
-            return
-        text = (
-            f"The costliest kernel computes {_in_words(plan, op)}: {duration(seconds)} "
-            f"on {plan.place(device)}, {seconds / trace.seconds:.0%} of the step."
+        sender, share, transfer = (
+            plan.place(source),
+            shares[device].median,
+            carried[causes[cause][0]],
         )
-        yield Finding("note", text, "timeline", op, seconds / trace.seconds)
+        what = f"{cargo(plan, transfer)} from {sender}" if op else f"{sender} to finish"
+        text = f"{plan.place(device)} waits {share:.0%} of the step"
+        if lengths[cause].median > 0.8 * share:
+            text += f" for {what}."
+        elif _agreed(lengths[cause], _NOTABLE / 2):
+            text += f". Its longest wait is for {what}."
+        else:
+            text, op = f"{text} for other devices, with no one tensor to blame.", None
+        yield Finding(_level(share), text, "timeline", None if plan.bucket(transfer) else op, share)
 
 
-def _no_work(trace: Trace) -> Iterator[Finding]:
-    spans = [span for each in trace.steps.values() for span in each]
-    if not spans:
-        return
-    outside = 1 - (max(end for _, end in spans) - min(start for start, _ in spans)) / trace.seconds
-    if outside >= 2 * _SERIOUS:
+def _late_start(profile: Profile) -> Iterator[Finding]:
+    """A device that begins by awaiting another is among the waits instead."""
+    plan = profile.plan
+    between = {x.edge for x in plan.transfers if x.source is not None}
+    delays = [
+        (profile.fraction([x.steps[d][0][0] - first_start(x) for x in profile.traces]), d)
+        for d in (x.device for x in plan.programs if x.steps and x.steps[0].edge not in between)
+    ]
+    delay, device = max(delays, default=(Spread(), 0))
+    if _agreed(delay, SERIOUS):
+        text = f"{plan.place(device)} starts late, {delay.median:.0%} of the step"
+        yield Finding("warning", f"{text} after the first device.", "timeline", share=delay.median)
+
+
+def _stalls(profile: Profile) -> Iterator[Finding]:
+    share, device = max((x.stalled, device) for device, x in enumerate(profile.shares))
+    if _agreed(share, SERIOUS):
         text = (
-            f"No device has work for {outside:.0%} of the step, while the run is fed, started "
+            f"{profile.plan.place(device)} loses {share.median:.0%} of the step to stalls, which "
+            "strike other kernels each time. Another program may be using it."
+        )
+        yield Finding("warning", text, "timeline", share=share.median)
+
+
+def _kernels(profile: Profile) -> Iterator[Finding]:
+    for op, device, seconds in profile.slowest(1):
+        share = Spread(*(x / profile.seconds.median for x in seconds))
+        if _agreed(share, _NOTABLE):
+            text = (
+                f"The costliest op is {op}: {duration(seconds.median)} "
+                f"on {profile.plan.place(device)}, {share.median:.0%} of the step."
+            )
+            yield Finding("note", text, "timeline", op, share.median)
+
+
+def _no_work(profile: Profile) -> Iterator[Finding]:
+    def outside(trace: Trace) -> float:
+        last = max((spans[-1][1] for spans in trace.steps.values() if spans), default=trace.seconds)
+        return trace.seconds - last + first_start(trace)
+
+    if _agreed(share := profile.fraction(list(map(outside, profile.traces))), 2 * SERIOUS):
+        text = (
+            f"No device has work for {share.median:.0%} of the step, while the run is fed, started "
             "and fetched. More work in each run would hide that."
         )
-        yield Finding("warning", text, "timeline", share=outside)
+        yield Finding("warning", text, "timeline", share=share.median)
 
 
-def _transfers(plan: Described, trace: Trace) -> Iterator[Finding]:
-    device = max(range(len(trace.shares)), key=lambda index: trace.shares[index].transfer)
+def _transfers(profile: Profile) -> Iterator[Finding]:
+    plan = profile.plan
+    share, device = max((x.transfer, device) for device, x in enumerate(profile.shares))
     mine = [
-        (end - start, x)
-        for x, (start, end) in zip(plan.transfers, trace.transfers, strict=True)
+        (seconds.median, x)
+        for x, seconds in zip(plan.transfers, profile.transfers, strict=True)
         if x.op and device in (x.source, x.destination)
     ]
-    if not mine or (share := trace.shares[device].transfer / trace.seconds) < 2 * _NOTABLE:
+    if not mine or not _agreed(share, 2 * _NOTABLE):
+        return
+    (program,) = (x for x in plan.programs if x.device == device)
+    steps = zip(program.steps, profile.steps[device], strict=True)
+    # A stall that strikes a receive is no fault of the tensor's.
+    if sum(x.median for step, x in steps if step.moves_data) < _NOTABLE * profile.seconds.median:
         return
     _, slowest = max(mine, key=lambda x: x[0])
-    text = f"{plan.place(device)} spends {share:.0%} of the step on transfers. "
+    text = f"{plan.place(device)} spends {share.median:.0%} of the step on transfers. "
     text += _heaviest_variable(plan, [x for _, x in mine]) or (
-        f"The slowest is {_in_words(plan, slowest.op or '')} ({size(slowest.bytes)})."
+        f"The slowest is {cargo(plan, slowest)} ({size(slowest.bytes)})."
     )
-    yield Finding(_level(share), text, "transfers", slowest.op, share)
+    op = None if plan.bucket(slowest) else slowest.op
+    yield Finding(_level(share.median), text, "transfers", op, share.median)
 
 
 def _heaviest_variable(plan: Described, transfers: Sequence[Transfer]) -> str | None:
     """Says so if one variable takes most of the bytes, and they are enough to matter."""
     sent: Counter[str] = Counter()
     for transfer in transfers:
-        sent[transfer.op or ""] += transfer.bytes
+        sent["" if plan.bucket(transfer) else transfer.op or ""] += transfer.bytes
     by_variable: dict[str | None, list[str]] = {}
     for name, _ in sent.most_common(_TRACED):
         if op := plan.by_name.get(name):
-            by_variable.setdefault(_variable_of(plan, op), []).append(name)
+            by_variable.setdefault(variable_of(plan, op), []).append(name)
     for variable, names in by_variable.items():
         moved = sum(sent[name] for name in names)
         if variable and moved >= max(sent.total() / 2, _BULKY_BYTES):
@@ -269,27 +282,3 @@ def _prediction(plan: Described, seconds: float | None) -> Iterator[Finding]:
         yield Finding("warning", text, "timeline")
     elif ratio <= 1 / _MISPREDICTED:
         yield Finding("note", f"A step is {1 / ratio:.1f}× as fast as predicted.", "timeline")
-
-
-def _in_words(plan: Described, name: str) -> str:
-    op = plan.by_name.get(name)
-    if op is None or op.forward is None:
-        return name
-    variable = _variable_of(plan, op)
-    return f"the gradient of {variable}" if variable else f"the gradient through {op.forward}"
-
-
-def _variable_of(plan: Described, op: Op) -> str | None:
-    """The variable that this op updates, or of whose gradient it is a part."""
-    if op.forward is None:
-        return op.colocated_with[0] if op.colocated_with else None
-    # An optimiser's update reads the gradient, beside its variable. Ops with no work may intervene,
-    # and so may the sum over a tied variable's uses.
-    same = {op.name}
-    for reader in plan.ops:
-        if not same.isdisjoint(reader.inputs):
-            if reader.forward is None and reader.colocated_with:
-                return reader.colocated_with[0]
-            if reader.reason.related in same or (reader.kind, reader.type) == ("add", op.type):
-                same.add(reader.name)
-    return None

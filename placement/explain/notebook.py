@@ -8,9 +8,11 @@ import jinja2
 
 from placement.explain.described import Described
 from placement.explain.exports import COLOURS
-from placement.explain.findings import findings, size
+from placement.explain.findings import findings
+from placement.explain.profile import Profile
 from placement.explain.reasons import duration
 from placement.explain.trace import predicted
+from placement.explain.words import size
 
 # A notebook keeps all of its output in its file.
 _OPS = 300
@@ -35,7 +37,7 @@ def as_html(plan: Described) -> str:
         bars=bars,
         ops=working[:_OPS],
         left_out=len(working[_OPS:]),
-        findings=findings(plan, predicted(plan), None),
+        findings=findings(Profile(plan, [predicted(plan)])),
         colours=COLOURS,
         duration=duration,
         size=size,

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from placement.explain.described import Described, Op
+from placement.explain.described import Described
 
 Span = tuple[float, float]
 
@@ -37,21 +36,3 @@ def predicted(plan: Described) -> Trace:
         [(x.device, x.step) for x in plan.critical_path],
         [Share(x.compute_seconds, x.transfer_seconds, x.idle_seconds) for x in plan.devices],
     )
-
-
-def edges(plan: Described) -> Iterator[tuple[Op, Op, int]]:
-    """Each op and a reader of it, with the bytes that cross to the reader's devices."""
-    sent: dict[str | None, list[tuple[int | None, int]]] = {}
-    for transfer in plan.transfers:
-        if transfer.kind == "tensor":
-            sent.setdefault(transfer.op, []).append((transfer.destination, transfer.bytes))
-    for reader in plan.ops:
-        for source in filter(None, map(plan.by_name.get, dict.fromkeys(reader.inputs))):
-            name = source.name
-            if name not in sent and source.reason.kind == "merged":
-                name = source.reason.related or name
-            if name not in sent and source.inputs and set(reader.devices) - set(source.devices):
-                # A view, such as a reshape, travels as the tensor that it is a view of.
-                name = source.inputs[0]
-            moved = sum(count for device, count in sent.get(name, ()) if device in reader.devices)
-            yield source, reader, 0 if reader.reason.kind == "merged" else moved

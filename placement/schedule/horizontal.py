@@ -157,13 +157,15 @@ def _first_stage(whole: Launch, parts: int, temporary: Callable[[TensorType], Va
         number.append(len(kernel.inputs) + len(body) - 1)
     kernel = Kernel(kernel.inputs, tuple(body), tuple(number[x] for x in kernel.outputs))
     outputs = tuple(temporary(kernel.type_of(x)) for x in kernel.outputs)
-    return Launch(kernel, whole.inputs, outputs, whole.ops)
+    pairs = zip(whole.kernel.body, whole.makers, strict=False)
+    makers = tuple(op for x, op in pairs for _ in range(1 + isinstance(x.primitive, Reduce)))
+    return Launch(kernel, whole.inputs, outputs, whole.ops, makers=makers)
 
 
 def _second_stage(partials: Value, total: Value, ops: tuple[str, ...]) -> Launch:
     type = total.type.with_shape((1, 1, total.type.size))
     kernel = Kernel((partials.type,), (Instruction(Reduce(add, (0,)), (0,), type),), (1,))
-    return Launch(kernel, (partials,), (Value(total.buffer, type),), ops)
+    return Launch(kernel, (partials,), (Value(total.buffer, type),), ops, makers=ops[-1:])
 
 
 def _may_share_pass(earlier: Launch, between: Sequence[Step], later: Launch) -> bool:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from starlette.testclient import TestClient
 
 from placement.dashboard import page
-from placement.dashboard.answers import ABOUT_A_PLAN
+from placement.dashboard.answers import ABOUT_A_PLAN, ABOUT_A_RUN
 from placement.dashboard.reader import Logs
 from placement.dashboard.server import application
 from tests.formats.programs import VERSION_1
@@ -76,7 +76,7 @@ def test_the_dashboard(run_with, tmp_path):
         with capped():
             (run,) = strict_json(client.get("/api/runs").text)
             asked = [(x, plan["id"]) for plan in run["plans"] for x in ABOUT_A_PLAN]
-            for question, plan in [("curves", ""), *asked]:
+            for question, plan in [*((x, "") for x in ABOUT_A_RUN), *asked]:
                 response = client.get(f"/api/{question}", params={"run": run["name"], "plan": plan})
                 assert response.status_code in (200, 422)
                 if response.status_code == 422:

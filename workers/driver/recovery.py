@@ -20,6 +20,7 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from dataflow.errors import DataflowError, ResourceExhaustedError, UnavailableError
+from dataflow.support.progress import charged
 from workers.driver.device_set import DeviceSet, ElasticDeviceSet
 from workers.driver.watchdog import LOST
 from workers.driver.worker_group import listed, warn
@@ -130,6 +131,7 @@ def out_of_memory(error: MemoryError) -> ResourceExhaustedError:
     return ResourceExhaustedError(f"The host has too little memory. {error}".strip())
 
 
+@charged("recovery")
 def _regroup(device_set: ElasticDeviceSet) -> str:
     """A GPU that has hung may not open again, and then the others go on without it."""
     worker_group, reservations = device_set.runner.worker_group, device_set.reservations
@@ -155,6 +157,7 @@ def _regroup(device_set: ElasticDeviceSet) -> str:
     return f"{cause} The Session goes on without {', '.join(sorted(hung))}."
 
 
+@charged("recovery")
 def _salvage(device_set: DeviceSet) -> _Salvage:
     """Bring every variable to the script's host, all as of one step."""
     worker_group = device_set.runner.worker_group

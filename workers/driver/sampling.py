@@ -77,14 +77,22 @@ class Sampler:
         self._cadences: WeakKeyDictionary[Plan, _Cadence] = WeakKeyDictionary()
 
     def run(
-        self, plan: Plan, feeds: Sequence[np.ndarray], sizes: tuple[int, ...] = ()
+        self,
+        plan: Plan,
+        feeds: Sequence[np.ndarray],
+        sizes: tuple[int, ...] = (),
+        eager: Listener | None = None,
     ) -> list[np.ndarray]:
-        """Run a plan. Its first run compiles, so its second is the first to be timed."""
+        """Run a plan. Its first run compiles, so its second is the first to be timed.
+
+        An `eager` listener has it timed even if it is not due, and then only that one is told.
+        """
         run, self._runs = self._runs, self._runs + 1
         if not self.listeners:
             return self._runner.run(plan._schedule, feeds, sizes)
         cadence, start = self._cadences.get(plan), monotonic()
-        timed = cadence is not None and cadence.is_due(start)
+        is_due = cadence is not None and cadence.is_due(start)
+        timed = is_due or eager is not None
         results = self._runner.run(plan._schedule, feeds, sizes, timed=timed)
         end = monotonic()
         if cadence is None:
@@ -98,7 +106,8 @@ class Sampler:
             except DataflowError:
                 # The run has committed, so it must not raise. The next one meets the same trouble.
                 return results
-            cadence.sampled(end, monotonic() - end)
-            for listener in self.listeners:
+            if is_due:
+                cadence.sampled(end, monotonic() - end)
+            for listener in [eager] if eager and not is_due else self.listeners:
                 listener(sample)
         return results

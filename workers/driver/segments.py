@@ -83,7 +83,8 @@ class Segments:
             return self._attempt(partial(self._call_there, op, operands))
         self._check(f"{op._origin} was still to run")
         function = partial(call.function, *operands)
-        return function() if call.in_driver else self._call_here(op, function)
+        with charged("python"):
+            return function() if call.in_driver else self._call_here(op, function)
 
     def _attempt(
         self, action: Callable[[], T], committed: Callable[[list[np.ndarray]], T] | None = None
@@ -133,8 +134,8 @@ class Segments:
         self._began += loader.seconds + journal.seconds - loading
         return fetches
 
-    def _call_there(self, op: Operation, operands: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
     @charged("python")
+    def _call_there(self, op: Operation, operands: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         self._check(f"{op._origin} was still to run")
         worker_group, device = self._runner.worker_group, self._device_set.plans.device_for(op)
         key = worker_group.session, device, op.name

@@ -1,18 +1,23 @@
 // Plotly, loaded when a chart is first needed, and dressed in the page's theme.
 
+import { isReport, Unreachable, unpacked } from "dashboard/api.js";
 import { h } from "dashboard/dom.js";
 
 let loading = null;
 
-function library() {
-  loading ??= new Promise((resolve, reject) => {
-    const onload = () => resolve(window.Plotly);
-    const onerror = () => reject(new Error("Plotly did not load."));
-    document.head.append(
-      h("script", { src: import.meta.resolve("library/plotly.js"), onload, onerror }),
-    );
+async function load() {
+  let src = import.meta.resolve("library/plotly.js");
+  if (isReport) {
+    src = URL.createObjectURL(new Blob([await unpacked(src)], { type: "text/javascript" }));
+  }
+  await new Promise((onload, reject) => {
+    const onerror = () => {
+      loading = null;
+      reject(isReport ? new Error("Plotly did not load.") : new Unreachable());
+    };
+    document.head.append(h("script", { src, onload, onerror }));
   });
-  return loading;
+  return window.Plotly;
 }
 
 /** A colour of the stylesheet, from its "var(--name)". */
@@ -26,7 +31,8 @@ export function plain(text) {
 }
 
 export async function plot(element, lines, { x, y, shapes = [] }) {
-  const Plotly = await library();
+  loading ??= load();
+  const Plotly = await loading;
   if (!element.isConnected) return;
   const [grid, muted] = [resolved("var(--line)"), resolved("var(--muted)")];
   const axis = {
@@ -45,6 +51,7 @@ export async function plot(element, lines, { x, y, shapes = [] }) {
     paper_bgcolor: "rgba(0,0,0,0)",
     plot_bgcolor: "rgba(0,0,0,0)",
     showlegend: false,
+    hoverdistance: -1,
     // The reader's zoom survives new points.
     uirevision: y.type ?? "linear",
   };

@@ -1,6 +1,6 @@
 // Scalar summaries and step times, beside those of another run if one is chosen.
 
-import { ask } from "dashboard/api.js";
+import { ask, Unreachable } from "dashboard/api.js";
 import { plot, release, resolved } from "dashboard/charts.js";
 import { fill, h, setOptions } from "dashboard/dom.js";
 import { amend, go, route } from "dashboard/route.js";
@@ -63,6 +63,7 @@ export function curves(root, context) {
     h("code", {}, "df.summary.scalar"),
     " in a Session that has a logdir.",
   );
+  const missing = h("p", { class: "missing", role: "status" });
   const cards = new Map();
   let series = [];
   let loadedFor = null;
@@ -98,7 +99,10 @@ export function curves(root, context) {
       );
       await plot(chart, drawn, {
         x: {},
-        y: { type: logarithmic.checked ? "log" : "linear", exponentformat: "e" },
+        y: {
+          type: logarithmic.checked ? "log" : "linear",
+          exponentformat: tag === STEP_TIME ? "none" : "e",
+        },
       });
     }
   }
@@ -113,6 +117,12 @@ export function curves(root, context) {
     const runs = [context.run, rival].filter(Boolean);
     if (loadedFor === stamp(runs)) return;
     loadedFor = stamp(runs);
+    fill(
+      missing,
+      route().vs &&
+        !context.runs.some(({ name }) => name === route().vs) &&
+        `There is no run named ${route().vs}.`,
+    );
     const plans = [context.model?.entry.id, route().vsplan ?? rival?.plans[0]?.id];
     series = await Promise.all(runs.map((run, index) => curvesOf(run, plans[index])));
     const key = (run, index) =>
@@ -145,7 +155,12 @@ export function curves(root, context) {
     labelled("Beside", other),
     legend,
   );
-  fill(root, tools, grid, empty).classList.add("page", "broad");
-  load().catch((error) => fill(grid, error.message));
-  return { routed: load, refreshed: draw, closed: () => release(root) };
+  fill(root, tools, missing, grid, empty).classList.add("page", "broad");
+  const update = () =>
+    load().catch((error) => {
+      loadedFor = null;
+      if (!(error instanceof Unreachable)) fill(missing, error.message);
+    });
+  update();
+  return { routed: update, refreshed: update, themed: draw, closed: () => release(root) };
 }

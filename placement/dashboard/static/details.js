@@ -1,7 +1,22 @@
 // The panel about the selected op: where it ran, what was asked, why, and at what cost.
 
 import { breakable, fill, h } from "dashboard/dom.js";
-import { bytes, chip, count, duration, place, reasonTag, typeOf } from "dashboard/format.js";
+import {
+  bytes,
+  chip,
+  collectiveName,
+  count,
+  duration,
+  joined,
+  percent,
+  place,
+  rate,
+  reasonTag,
+  shardingName,
+  spread,
+  typeOf,
+} from "dashboard/format.js";
+import { longest } from "dashboard/model.js";
 import { href, route } from "dashboard/route.js";
 
 const EXCLUDED = {
@@ -66,43 +81,99 @@ function alternatives({ plan }, op) {
   ];
 }
 
-function kernel(model, item) {
-  const { predicted, measured } = model.analysis;
-  const length = (trace) => {
-    const span = trace?.steps[item.device][item.index];
-    return duration(span && span[1] - span[0]);
-  };
+function kernel(model, item, name) {
+  const { device, index, step } = item;
+  const [predicted, measured] = [model.predicted, model.measured].map(
+    (x) => x?.steps[device][index],
+  );
   const code = h("pre", { tabindex: 0 });
   const ontoggle = async () => {
     const source = await model.source(item).catch((error) => error.message);
     fill(code, source || "No source is recorded: the plan has not run, or this runs on the host.");
   };
+  const [share, title] = [model.credit(item, name), model.analysis.titles[device][index]];
+  const [efficiency, instruction] = [model.efficiency([item]), model.instruction(item)];
+  const times = [
+    measured &&
+      joined(
+        [`${duration(measured[0])} measured`, spread(measured) && `(${spread(measured)})`],
+        " ",
+      ),
+    `${duration(predicted[0])} predicted`,
+  ];
+  const lines = [
+    joined(times),
+    model.bucket(step) && `It packs or sums ${model.cargo(step)}`,
+    !share && ["Its time counts for ", opLink(model, title)],
+    share > 0 && share < 1 && `${percent(share)} of its time counts for this op`,
+    efficiency && `${percent(efficiency.share)} of peak: ${rate(efficiency)}`,
+    step.precision &&
+      `It multiplies in ${step.precision}, with ${instruction ?? "no matrix instruction"}`,
+  ];
   return h(
     "div",
     { class: "kernel" },
-    h(
-      "p",
-      {},
-      chip(model.plan, item.device),
-      `${length(predicted)} predicted`,
-      measured && `, ${length(measured)} measured`,
-    ),
-    item.step.ops.length > 1 && opList(model, "Ops in this kernel", item.step.ops),
+    h("p", {}, chip(model.plan, device), model.microbatch(step)),
+    lines.filter(Boolean).map((line) => h("p", {}, line)),
+    step.ops.length > 1 && opList(model, "Ops in this kernel", step.ops),
     h("details", { ontoggle }, h("summary", {}, "Kernel source"), code),
   );
+}
+
+function transfers(model, name) {
+  const { plan } = model;
+  const way = ({ source, destination }) => `${place(plan, source)} → ${place(plan, destination)}`;
+  const line = (each) => {
+    const collective = plan.collectives?.[each.collective];
+    const link = { href: href({ view: "transfers", filter: name, sort: null }) };
+    const words = [
+      each.messages > 1 ? `${bytes(each.bytes)} in ${each.messages} parts` : bytes(each.bytes),
+      way(each),
+      collective && collectiveName(collective.kind),
+    ];
+    return h(
+      "div",
+      {},
+      joined(words),
+      model.bucket(each) && [", in ", h("a", link, model.cargo(each))],
+    );
+  };
+  const outside = plan.transfers.filter((each) => each.op === name && each.kind !== "tensor");
+  return [...(model.crossings.get(name) ?? []), ...outside].slice(0, LISTED).map(line);
+}
+
+function time(model, name) {
+  const [device, figures] = longest(model.times.ops.get(name));
+  if (!figures) return null;
+  const how = model.measured ? spread(figures) : "predicted";
+  return `${duration(figures[0])}${how && ` (${how})`} on ${place(model.plan, device)}`;
+}
+
+/** New times, with the panel's scroll and open sections as they were. */
+export function refreshDetails(aside, model, op) {
+  const open = [...aside.querySelectorAll("details")].map((each) => each.open);
+  const { scrollTop } = aside;
+  // Whoever reads a kernel's source would lose their place in it.
+  if (aside.querySelector("details[open] > pre") || aside.contains(document.activeElement)) return;
+  showDetails(aside, model, op);
+  aside.querySelectorAll("details").forEach((each, index) => {
+    each.open = open[index];
+  });
+  aside.scrollTop = scrollTop;
 }
 
 export function showDetails(aside, model, op) {
   const { plan } = model;
   const file = op.source.file.split(/[/\\]/).at(-1);
-  const work = model.work.get(op.name) ?? [];
-  const sent = plan.transfers.filter((transfer) => transfer.op === op.name);
+  // A cast of its operand may bear its name too, but its own kernel is what a reader wants.
+  const rank = (item) => Number(model.credit(item, op.name) > 0) * (item.step.flops ? 2 : 1);
+  const work = (model.work.get(op.name) ?? []).toSorted((a, b) => rank(b) - rank(a));
   const elsewhere = ["graph", "timeline", "ops"]
     .filter((view) => view !== route().view)
     .map((view) =>
       h(
         "a",
-        { href: href({ view, filter: null }) },
+        { href: href({ view, filter: null, sort: null }) },
         view === "ops" ? "In the table" : `In the ${view}`,
       ),
     );
@@ -125,18 +196,12 @@ export function showDetails(aside, model, op) {
       ["Kept with", op.colocated_with.map((name) => h("div", {}, opLink(model, name)))],
       ["Kind", op.kind],
       ["Shape", op.type && `${typeOf(op.type)}, ${bytes(op.type.bytes)}`],
+      ["Sharding", shardingName(op, true)],
+      ["Multiplies in", op.precision],
       ["Source", file && h("span", { title: op.source.file }, `${file}:${op.source.line}`)],
       ["Gradient of", op.forward && opLink(model, op.forward)],
-      [
-        "Transfers",
-        sent.map((each) =>
-          h(
-            "div",
-            {},
-            `${bytes(each.bytes)}, ${place(plan, each.source)} → ${place(plan, each.destination)}`,
-          ),
-        ),
-      ],
+      ["Time", time(model, op.name)],
+      ["Transfers", transfers(model, op.name)],
     ]),
     h(
       "div",
@@ -147,7 +212,7 @@ export function showDetails(aside, model, op) {
     ),
     alternatives(model, op),
     work.length > 0 && h("h3", {}, `Computed in ${count(work.length, "kernel")}`),
-    work.slice(0, LISTED).map((item) => kernel(model, item)),
+    work.slice(0, LISTED).map((item) => kernel(model, item, op.name)),
     h("h3", {}, "Neighbours"),
     opList(model, "Reads", [...new Set(op.inputs)]),
     opList(model, "Read by", model.readers.get(op.name)),

@@ -1,11 +1,15 @@
 // The shapes of the graph view.
 
 import { svg } from "dashboard/dom.js";
-import { bytes, colour, count, duration, places } from "dashboard/format.js";
+import { bytes, colour, count, duration, joined, place, places } from "dashboard/format.js";
+import { go } from "dashboard/route.js";
 
 const HEIGHT = 46;
 const PADDING = 12;
 const LONGEST_LABEL = 34;
+const LISTED = 8;
+// A device with less of a box's work, beside the busiest, is not named.
+const LEAST_WORK = 0.05;
 const ruler = document.createElement("canvas").getContext("2d");
 
 function textWidth(text, font) {
@@ -21,26 +25,68 @@ function shortened(label) {
 
 export const titleWidth = (node) => textWidth(`− ${shortened(node.label)}`, "600 13px");
 
-/** What a box says, its size, and how many of its ops each device has. */
-export function describe(model, node) {
-  const tally = new Map();
-  for (const op of node.ops) {
-    for (const device of op.devices) tally.set(device, (tally.get(device) ?? 0) + 1);
-  }
-  const devices = [...tally.keys()].sort((a, b) => a - b);
-  const seconds = model.seconds(
-    node.ops.map((op) => op.name),
-    model.trace,
+const bytesOf = (crossings) => crossings.reduce((sum, crossing) => sum + crossing.bytes, 0);
+
+/** A line for each of the largest. */
+function listed({ plan }, crossings) {
+  const line = ({ op, source, destination, bytes: moved, messages }) => {
+    const parts = messages > 1 ? ` in ${messages} parts` : "";
+    return `${op}: ${bytes(moved)}${parts}, ${place(plan, source)} → ${place(plan, destination)}`;
+  };
+  const lines = crossings
+    .toSorted((a, b) => b.bytes - a.bytes)
+    .slice(0, LISTED)
+    .map(line);
+  return joined(
+    [...lines, crossings.length > LISTED && `and ${crossings.length - LISTED} more`],
+    "\n",
   );
+}
+
+/** Where a box's work runs, by time. Constants go wherever they are read, so they do not count. */
+function workOf(model, node) {
+  const timed = model.seconds(node.ops.map((op) => op.name));
+  if (timed.size) return timed;
+  const own = node.ops.filter((op) => model.work.has(op.name) || op.reason.kind !== "merged");
+  const devices = (own.length ? own : node.ops).flatMap((op) => op.devices);
+  return new Map([...Map.groupBy(devices, Number)].map(([device, all]) => [device, all.length]));
+}
+
+/** What a box says, its size, and each device's part of its work. */
+export function describe(model, node, inside = []) {
+  const tally = workOf(model, node);
+  const most = Math.max(...tally.values());
+  const devices = [...tally.keys()].filter((x) => tally.get(x) >= LEAST_WORK * most);
+  devices.sort((a, b) => a - b);
   const where = devices.length > 2 ? count(devices.length, "device") : places(model.plan, devices);
+  const isTimed = node.ops.some((op) => model.times.ops.has(op.name));
   const fused = node.ops.some((op) => model.work.has(op.name)) && "fused";
   const overruled = node.ops.some((op) => op.reason.kind === "hint_overruled");
   const title = `${node.op ? "" : "+ "}${shortened(node.label)}`;
-  const note = [where || "no device", seconds === null ? fused : duration(seconds)]
-    .filter(Boolean)
-    .join(" · ");
-  const width = Math.max(textWidth(title, "600 13px"), textWidth(note, "11px")) + 2 * PADDING;
-  return { title, note, overruled, devices, tally, size: [Math.ceil(width), HEIGHT] };
+  const parts = Math.max(...new Set(node.ops.map((op) => op.sharding?.microbatches ?? 1)));
+  const noted = (time) =>
+    joined(
+      [where || "no device", isTimed ? time : fused, parts > 1 && `${parts} micro-batches`],
+      " · ",
+    );
+  const crossing = inside.length ? `⇄ ${bytes(bytesOf(inside))}` : "";
+  // A live run's times change, and the layout must not.
+  const widths = [
+    textWidth(joined([title, crossing], "    "), "600 13px"),
+    textWidth(noted("00.0 ms"), "11px"),
+  ];
+  const size = [Math.ceil(Math.max(...widths) + 2 * PADDING), HEIGHT];
+  const crossings = listed(model, inside);
+  return {
+    title,
+    note: noted(duration(most)),
+    crossing,
+    crossings,
+    overruled,
+    devices,
+    tally,
+    size,
+  };
 }
 
 function pressable(node, label, pressed, attributes, ...children) {
@@ -59,7 +105,7 @@ function pressable(node, label, pressed, attributes, ...children) {
 }
 
 export function box(node, about, { x, y, width, height }, pressed) {
-  const total = [...about.tally.values()].reduce((sum, ops) => sum + ops, 0);
+  const total = about.devices.reduce((sum, device) => sum + about.tally.get(device), 0) || 1;
   let left = 0;
   const stripes = about.devices.map((device) => {
     const share = (width * about.tally.get(device)) / total;
@@ -81,7 +127,10 @@ export function box(node, about, { x, y, width, height }, pressed) {
   };
   return pressable(
     node,
-    `${label}: ${about.note}${about.overruled ? ", hint overruled" : ""}`,
+    joined(
+      [`${label}: ${about.note}${about.overruled ? ", hint overruled" : ""}`, about.crossings],
+      "\n",
+    ),
     pressed,
     attributes,
     !node.op && svg("rect", { class: "behind", x: 4, y: 4, width, height: height - 8, rx: 6 }),
@@ -93,6 +142,7 @@ export function box(node, about, { x, y, width, height }, pressed) {
     ),
     svg("text", { class: "label", x: PADDING, y: 18 }, about.title),
     svg("text", { class: "note", x: PADDING, y: 33 }, about.note),
+    about.crossing && svg("text", { class: "inside", x: width - PADDING, y: 18 }, about.crossing),
     about.overruled && [
       svg("circle", { class: "alert", cx: width, cy: 0, r: 8 }),
       svg("text", { class: "alert", x: width, y: 4 }, "!"),
@@ -116,19 +166,19 @@ export function cluster(node, { x, y, width, height }, pressed) {
   );
 }
 
-export function arrow(edge, { path, label }) {
+export function arrow(model, { crossings, gradient }, { path, label }) {
   const [x, y] = label ?? [];
+  const isCut = crossings.length > 0;
+  const onclick = () => go({ op: crossings.reduce((a, b) => (b.bytes > a.bytes ? b : a)).op });
   return svg(
     "g",
-    { class: `edge${edge.bytes ? " cut" : ""}${edge.gradient ? " gradient" : ""}` },
-    svg("path", { d: path, "marker-end": `url(#${edge.bytes ? "cut-tip" : "tip"})` }),
-    label &&
-      svg(
-        "text",
-        { x, y: y + 4 },
-        svg("title", {}, [...edge.cuts.keys()].join("\n")),
-        bytes(edge.bytes),
-      ),
+    {
+      class: `edge${isCut ? " cut" : ""}${gradient ? " gradient" : ""}`,
+      ...(isCut && { onclick }),
+    },
+    isCut && svg("title", {}, listed(model, crossings)),
+    svg("path", { d: path, "marker-end": `url(#${isCut ? "cut-tip" : "tip"})` }),
+    label && svg("text", { x, y: y + 4 }, bytes(bytesOf(crossings))),
   );
 }
 

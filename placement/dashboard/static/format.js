@@ -58,3 +58,43 @@ export function planName(entry, run) {
   const when = several ? ` (${new Date(entry.started * 1000).toLocaleString()})` : "";
   return `${Number(entry.id.split(".").at(-1)) + 1}. ${entry.label}${when}`;
 }
+
+/** Few are named, and many are counted. */
+export function chips(plan, devices) {
+  if (devices.length <= 2) return devices.map((device) => chip(plan, device));
+  return h("span", { title: places(plan, devices) }, count(devices.length, "device"));
+}
+
+export const joined = (parts, separator = ", ") => parts.filter(Boolean).join(separator);
+
+/** The quartiles of a measured time. */
+export function spread(time) {
+  if (!time || time[1] === time[2]) return "";
+  const [low, high] = [duration(time[1]), duration(time[2])];
+  return `${low.split(" ")[1] === high.split(" ")[1] ? low.split(" ")[0] : low} to ${high}`;
+}
+
+export function rate({ flops, moved, peak }) {
+  const units = ["", "k", "M", "G", "T"].map((prefix) => `${prefix}${flops ? "FLOP" : "B"}/s`);
+  return `${scaled(flops ?? moved, units)} of ${scaled(peak, units)}`;
+}
+
+export function ofPeak(efficiency) {
+  if (!efficiency) return "–";
+  const bound = h("small", {}, efficiency.flops ? " flops" : " bytes");
+  return h("span", { title: rate(efficiency) }, percent(efficiency.share), bound);
+}
+
+export const collectiveName = (kind) => kind.replace("_", "-");
+
+/** In a word or two, or with `whole` in full. */
+export function shardingName({ sharding }, whole = false) {
+  if (!sharding) return "";
+  const { kind, axes, shapes, parts, microbatches } = sharding;
+  const name = { split: `Split on axis ${axes.join(", ")}`, partial: "Partial sums" }[kind];
+  if (!name) return "Replicated";
+  if (!whole) return name;
+  const pieces = kind === "split" && ` of ${shapes.map((x) => `[${x.join(", ")}]`).join(" or ")}`;
+  const batches = microbatches > 1 && `, over ${microbatches} micro-batches`;
+  return joined([`${name}: ${count(parts, "part")}`, pieces, batches], "");
+}

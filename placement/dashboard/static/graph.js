@@ -2,39 +2,15 @@
 
 import { button, fill, h, refill, svg } from "dashboard/dom.js";
 import { arrow, box, cluster, describe, tips, titleWidth } from "dashboard/drawing.js";
-import { chip, count } from "dashboard/format.js";
+import { chip } from "dashboard/format.js";
 import { Hierarchy } from "dashboard/hierarchy.js";
 import { layOut } from "dashboard/layout.js";
-import { go, href, route } from "dashboard/route.js";
+import { go, memo, route } from "dashboard/route.js";
+import { search } from "dashboard/search.js";
 import { Viewport } from "dashboard/viewport.js";
 
-const MATCHES = 12;
 const LEGIBLE_SCALE = 0.7;
-// Which groups are open outlives a visit to another view.
 const hierarchies = new WeakMap();
-
-function search({ plan }) {
-  const results = h("div", { class: "results" });
-  const input = h("input", {
-    type: "search",
-    placeholder: "Find an op  ( / )",
-    "aria-label": "Find an op",
-  });
-  input.oninput = () => {
-    const words = input.value.trim().toLowerCase();
-    const found = words ? plan.ops.filter((op) => op.name.toLowerCase().includes(words)) : [];
-    found.sort((a, b) => a.name.length - b.name.length);
-    const onclick = () => fill(results);
-    const links = found
-      .slice(0, MATCHES)
-      .map((op) => h("a", { href: href({ op: op.name }), onclick }, op.name));
-    fill(results, links, words && h("small", {}, `${count(found.length, "op")} found`));
-  };
-  input.onkeydown = (event) => {
-    if (event.key === "Enter") results.querySelector("a")?.click();
-  };
-  return h("div", { class: "search" }, input, results);
-}
 
 function legend({ plan }) {
   const line = (kind, text) => h("span", {}, h("i", { class: `line ${kind}` }), text);
@@ -44,6 +20,7 @@ function legend({ plan }) {
     { class: "legend" },
     devices,
     line("cut", "Crosses devices"),
+    h("span", {}, h("b", { class: "inside" }, "⇄ "), "Crosses inside"),
     line("gradient", "Gradient"),
   );
 }
@@ -62,35 +39,55 @@ export function graph(root, { model }) {
     tips(),
     drawing,
   );
-  const viewport = new Viewport(frame, drawing);
+  const kept = memo("graph");
+  const viewport = new Viewport(frame, drawing, remember);
   const status = h("span", { class: "muted", role: "status" });
-  let layout = null;
+  // The layout on screen, with what it was made from, and the analysis whose times it shows.
+  let [layout, painted] = [null, null];
+  let hasFailed = false;
   let selected;
+  let own = null;
+
+  function remember() {
+    if (!layout) return;
+    const { x, y, scale } = viewport;
+    own = { open: [...layout.opened].map((node) => node.id), x, y, scale, selected };
+    kept.set(own);
+  }
 
   async function draw() {
     fill(status, "Laying out…");
     const boxes = hierarchy.boxes();
-    const edges = hierarchy.edges(boxes);
-    const about = new Map(boxes.map((node) => [node, describe(model, node)]));
+    const { edges, inside } = hierarchy.edges(boxes);
+    const sizeOf = (node) => describe(model, node, inside.get(node)).size;
     const opened = new Set(hierarchy.open);
-    const made = await layOut(hierarchy, edges, (node) => about.get(node).size, titleWidth).catch(
-      (error) => void fill(status, `The layout failed: ${error.message}`),
-    );
+    hasFailed = false;
+    const made = await layOut(hierarchy, edges, sizeOf, titleWidth).catch((error) => {
+      hasFailed = true;
+      fill(status, `The layout failed: ${error.message}`);
+    });
     if (!made) return false;
-    layout = made;
+    layout = { ...made, boxes, edges, inside, opened };
+    fill(status);
+    paint();
+    return true;
+  }
+
+  function paint() {
+    const { rectangles, routes, boxes, edges, inside, opened } = layout;
     const clusters = (node) =>
       node.children
         .filter((child) => opened.has(child))
-        .map((child) => [cluster(child, made.rectangles.get(child.id), pressed), clusters(child)]);
+        .map((child) => [cluster(child, rectangles.get(child.id), pressed), clusters(child)]);
+    const about = (node) => describe(model, node, inside.get(node));
+    painted = model.analysis;
     refill(
       drawing,
       clusters(hierarchy.root),
-      edges.map((edge, index) => made.routes.has(index) && arrow(edge, made.routes.get(index))),
-      boxes.map((node) => box(node, about.get(node), made.rectangles.get(node.id), pressed)),
+      edges.map((edge, index) => routes.has(index) && arrow(model, edge, routes.get(index))),
+      boxes.map((node) => box(node, about(node), rectangles.get(node.id), pressed)),
     );
-    fill(status);
     mark();
-    return true;
   }
 
   function mark() {
@@ -99,22 +96,33 @@ export function graph(root, { model }) {
     drawing.querySelector(`[data-key="${id}"]`)?.classList.add("selected");
   }
 
+  /** The group stays where it was on screen, at the same zoom. */
   async function pressed(node) {
     if (node.op) return go({ op: node.op.name });
+    const before = layout.rectangles.get(node.id);
     if (!hierarchy.open.delete(node)) hierarchy.open.add(node);
     if (!(await draw())) return;
-    viewport.fit(layout, Math.min(viewport.scale, LEGIBLE_SCALE));
-    viewport.reveal(layout.rectangles.get(node.id));
+    const after = layout.rectangles.get(node.id);
+    const [dx, dy] = [before.x - after.x + (before.width - after.width) / 2, before.y - after.y];
+    viewport.pan(dx * viewport.scale, dy * viewport.scale);
+    viewport.reveal(after);
   }
 
-  async function select() {
-    selected = route().op;
-    if (hierarchy.reveal(selected) || !layout) {
-      if (!(await draw())) return;
-      viewport.fit(layout, LEGIBLE_SCALE);
-    }
+  async function routed() {
+    const [wanted, op] = [kept.get(), route().op];
+    if (layout && op === selected && JSON.stringify(wanted) === JSON.stringify(own)) return;
+    selected = op;
+    const isFirst = !layout;
+    if (wanted) hierarchy.setOpen(wanted.open);
+    const isNew = !wanted || wanted.selected !== op;
+    if (isNew) hierarchy.reveal(op);
+    if (layout?.opened.symmetricDifference(hierarchy.open).size !== 0 && !(await draw())) return;
     mark();
-    const rectangle = layout.rectangles.get(hierarchy.leaves.get(selected)?.id);
+    if (wanted) viewport.show(wanted);
+    else if (isFirst) viewport.fit(layout, LEGIBLE_SCALE);
+    // A drawing that does not fit begins at the box with most in it.
+    const largest = !wanted && layout.boxes.toSorted((a, b) => b.ops.length - a.ops.length)[0];
+    const rectangle = isNew && layout.rectangles.get((hierarchy.leaves.get(op) ?? largest)?.id);
     if (rectangle) viewport.reveal(rectangle);
   }
 
@@ -139,6 +147,12 @@ export function graph(root, { model }) {
     legend(model),
   );
   fill(root, tools, frame).classList.add("full");
-  select();
-  return { routed: () => void (route().op !== selected && select()) };
+  routed();
+  return {
+    routed: () => void routed(),
+    refreshed() {
+      if (hasFailed) (layout ? draw : routed)();
+      else if (layout && painted !== model.analysis) paint();
+    },
+  };
 }

@@ -3,7 +3,7 @@
 import { askText } from "dashboard/api.js";
 import { button, fill, h, setOptions } from "dashboard/dom.js";
 import { planName } from "dashboard/format.js";
-import { go } from "dashboard/route.js";
+import { go, route } from "dashboard/route.js";
 
 const STATES = {
   live: "Live",
@@ -43,6 +43,12 @@ export function showHeader(runs, run, entry) {
   document.title = run ? `${run.name} · dataflow` : "dataflow";
 }
 
+/** What is on screen may be out of date, so it must not be called live. */
+export function showOffline(why) {
+  fill(element("state"), "Offline").dataset.state = "offline";
+  showProblems([why]);
+}
+
 export function showProblems(problems) {
   if (element("problems").textContent === problems.join("")) return;
   fill(
@@ -77,7 +83,12 @@ function chosenTheme(theme) {
 
 const followSystem = () => setTheme(chosenTheme() ?? (darkSystem.matches ? "dark" : "light"));
 
-element("run").onchange = (event) => go({ run: event.target.value, plan: null, vsplan: null });
+element("run").onchange = ({ target: { value: run } }) => {
+  // Choosing the run on the other side of a comparison swaps the two.
+  const { vs, vsplan = null } = route();
+  const swapped = { plan: vsplan, vs: current.run.name, vsplan: current.entry?.id };
+  go({ run, plan: null, ...(vs === run && swapped) });
+};
 element("plan").onchange = (event) => go({ plan: event.target.value });
 element("theme").onclick = () =>
   setTheme(chosenTheme(document.documentElement.dataset.theme === "dark" ? "light" : "dark"));
@@ -87,5 +98,17 @@ fill(
     button(label, () => download(question, name).catch((error) => showProblems([error.message]))),
   ),
 );
+addEventListener("pointerdown", ({ target }) => {
+  if (!element("export").contains(target)) element("export").open = false;
+});
+element("export").addEventListener("focusout", ({ relatedTarget }) => {
+  if (relatedTarget && !element("export").contains(relatedTarget)) element("export").open = false;
+});
+element("export").addEventListener("keydown", (event) => {
+  if (event.key !== "Escape" || !element("export").open) return;
+  event.preventDefault();
+  element("export").open = false;
+  element("export").firstElementChild.focus();
+});
 darkSystem.onchange = followSystem;
 followSystem();

@@ -3,11 +3,11 @@
 let graphviz;
 
 self.onmessage = async ({ data: { library, source } }) => {
+  graphviz ??= import(library).then((module) => module.Graphviz.load()).catch(() => null);
+  const loaded = await graphviz;
   try {
-    graphviz ??= import(library).then((module) => module.Graphviz.load());
-    postMessage({ layout: JSON.parse((await graphviz).layout(source, "json0", "dot")) });
+    postMessage({ layout: loaded && JSON.parse(loaded.layout(source, "json0", "dot")) });
   } catch (error) {
-    graphviz = undefined;
     postMessage({ error: error.message });
   }
 };

@@ -1,5 +1,7 @@
 // Asks Graphviz where boxes and edges go. It is told sizes and numbers, and never a user's name.
 
+import { isReport, Unreachable } from "dashboard/api.js";
+
 const POINTS_PER_INCH = 72;
 // Beyond these, curved edges and exact ranking take Graphviz many seconds.
 const MANY_EDGES = 160;
@@ -18,9 +20,9 @@ function source(hierarchy, edges, sizeOf, titleWidth) {
     return `subgraph cluster_${node.id} { margin=10; label=<${room}>; ${node.children.map(statement).join("\n")} }`;
   };
   // Gradients are ranked against their flow, which keeps each beside its layer.
-  const edge = ({ from, to, backward, bytes }, index) => {
+  const edge = ({ from, to, backward, crossings }, index) => {
     const ends = backward ? `${to.id} -> ${from.id}` : `${from.id} -> ${to.id}`;
-    return `${ends} [id=${index}${backward ? ", dir=back" : ""}${bytes ? ', label="0000000"' : ""}]`;
+    return `${ends} [id=${index}${backward ? ", dir=back" : ""}${crossings.length ? ', label="0000000"' : ""}]`;
   };
   const hurry =
     edges.length > MANY_EDGES ? "nslimit=1; nslimit1=1; mclimit=0.2; splines=line;" : "";
@@ -40,11 +42,18 @@ function run(dot) {
   worker ??= new Worker(import.meta.resolve("dashboard/layout-worker.js"));
   return new Promise((resolve, reject) => {
     abandon = () => resolve(null);
-    worker.onerror = () => reject(new Error("Graphviz did not start."));
+    // The next layout starts a new worker, since this one remembers an import that failed.
+    const failed = (error) => {
+      worker.terminate();
+      worker = abandon = null;
+      reject(error);
+    };
+    const unloaded = () => (isReport ? new Error("Graphviz did not start.") : new Unreachable());
+    worker.onerror = () => failed(unloaded());
     worker.onmessage = ({ data }) => {
       abandon = null;
       if (data.layout) resolve(data.layout);
-      else reject(new Error(data.error));
+      else failed(data.error ? new Error(data.error) : unloaded());
     };
     worker.postMessage({ library: import.meta.resolve("library/graphviz.js"), source: dot });
   });

@@ -1,19 +1,21 @@
 // Keeps the page in step with the address and with the log.
 //
 // A view is a function of an element and a context. It may return `routed`, called when the
-// selection changes, `refreshed`, called when the log has grown, and `closed`.
+// address changes, `refreshed`, called when a log has grown or the server is back, `themed`,
+// `closed`, and a promise that it is `ready`.
 
-import { ask, isReport, logdir } from "dashboard/api.js";
+import { askText, isReport, logdir, Unreachable } from "dashboard/api.js";
 import { compare } from "dashboard/compare.js";
 import { curves } from "dashboard/curves.js";
-import { showDetails } from "dashboard/details.js";
+import { refreshDetails, showDetails } from "dashboard/details.js";
 import { betweenClicks, fill, h, message, refill } from "dashboard/dom.js";
+import { planName } from "dashboard/format.js";
 import { graph } from "dashboard/graph.js";
-import { showHeader, showProblems } from "dashboard/header.js";
+import { showHeader, showOffline, showProblems } from "dashboard/header.js";
 import { memory } from "dashboard/memory.js";
 import { Model } from "dashboard/model.js";
 import { overview } from "dashboard/overview.js";
-import { go, href, route, setShown } from "dashboard/route.js";
+import { go, href, memo, pinRun, route, setShown } from "dashboard/route.js";
 import { ops, transfers } from "dashboard/tables.js";
 import { timeline } from "dashboard/timeline.js";
 
@@ -27,6 +29,8 @@ const context = { runs: [], run: null, model: null };
 let view = { key: null, hooks: null };
 let detailed = null;
 let queue = Promise.resolve();
+// The list of runs as it was last read, or null if something has failed to load since.
+let listed = null;
 
 function mount(key, build) {
   if (view.key === key) return false;
@@ -56,83 +60,117 @@ function showEmpty() {
 function showTabs(current) {
   const tab = (name) => {
     const selected = name === current && "page";
-    const link = { href: href({ view: name, filter: null }), "aria-current": selected };
+    const link = { href: href({ view: name, filter: null, sort: null }), "aria-current": selected };
     return h("a", { ...link, "data-key": name }, name[0].toUpperCase() + name.slice(1));
   };
   refill(nav, [...VIEWS.keys()].map(tab));
+  nav.querySelector("[aria-current]").scrollIntoView({ block: "nearest", inline: "nearest" });
+}
+
+/** A sentence for each thing in the address that is not there. */
+function missing(asked, run, entry) {
+  if (!run) return [];
+  if (asked.run && asked.run !== run.name) {
+    return [`There is no run named ${asked.run}. This is ${run.name}.`];
+  }
+  const instead = entry ? ` This is its plan ${planName(entry, run)}.` : "";
+  return [
+    asked.plan && asked.plan !== entry?.id && `${run.name} has no plan ${asked.plan}.${instead}`,
+    asked.view && !VIEWS.has(asked.view) && `There is no view named ${asked.view}.`,
+    asked.op &&
+      context.model?.ops.has(asked.op) === false &&
+      `This plan has no op named ${asked.op}.`,
+  ].filter(Boolean);
 }
 
 async function show() {
   await betweenClicks();
-  const asked = route();
-  // With no run in the address, the first one shown stays, though another may be written later.
-  const wanted = asked.run ?? context.run?.name;
-  const run = context.runs.find((each) => each.name === wanted) ?? context.runs[0];
+  const [asked, seen] = [route(), listed];
+  const run = context.runs.find((each) => each.name === asked.run) ?? context.runs[0];
   const entry = run?.plans.find((each) => each.id === asked.plan) ?? run?.plans[0];
   const name = VIEWS.has(asked.view) ? asked.view : entry || !run ? "overview" : "curves";
-  const grown = run?.updated !== context.run?.updated;
   context.run = run;
   setShown(run?.name, entry?.id);
+  pinRun();
+  const address = location.hash;
   showHeader(context.runs, run, entry);
   showTabs(name);
-  const gone = run && asked.run && run.name !== asked.run;
-  showProblems([
-    ...(gone ? [`There is no run named ${asked.run}.`] : []),
-    ...(run?.problems ?? []),
-  ]);
+  const isLoaded = context.model?.run.name === run?.name && context.model?.entry.id === entry?.id;
+  if (!isLoaded) context.model = null;
+  const report = () => showProblems([...missing(asked, run, entry), ...(run?.problems ?? [])]);
+  report();
   if (!run) return showEmpty();
   if (!entry && name !== "curves") {
     const text = "A Session with this logdir records one at its first run.";
     return showMessage("This run has no plan yet", h("p", {}, text));
   }
-  if (!entry) context.model = null;
-  else if (context.model?.run.name !== run.name || context.model.entry.id !== entry.id) {
+  if (context.model) await context.model.refresh(run, entry);
+  else if (entry) {
+    mount(`Loading ${entry.id}`, (root) => void fill(root, message("Loading…")));
     context.model = await Model.load(run, entry);
-  } else if (grown) await context.model.refresh(run, entry);
+  }
+  report();
+  await betweenClicks();
 
   const op = name !== "curves" && name !== "overview" && context.model.ops.get(asked.op);
-  const subject = JSON.stringify([name, run.name, entry?.id, entry?.timed]);
+  const subject = JSON.stringify([name, run.name, entry?.id]);
+  const analysis = context.model?.analysis;
   aside.hidden = !op;
-  if (op && detailed !== subject + op.name) showDetails(aside, context.model, op);
-  detailed = op && subject + op.name;
-  if (!mount(subject, VIEWS.get(name))) {
-    await view.hooks?.routed?.();
-    await betweenClicks();
-    if (grown) await view.hooks?.refreshed?.();
+  if (op && detailed?.key !== subject + op.name) showDetails(aside, context.model, op);
+  else if (op && detailed.analysis !== analysis) refreshDetails(aside, context.model, op);
+  detailed = op && { key: subject + op.name, analysis };
+  if (mount(subject, VIEWS.get(name))) {
+    const scroll = memo(`scroll ${name}`);
+    await view.hooks?.ready;
+    if (!op) main.scrollTop = scroll.get() ?? 0;
+    view.scroll = scroll;
+  } else {
+    if (view.address !== address) await view.hooks?.routed?.();
+    if (view.seen !== seen) await view.hooks?.refreshed?.();
   }
+  Object.assign(view, { address, seen: listed && seen });
 }
 
 /** One at a time, so that a slow answer cannot overwrite a later one. */
 function update() {
-  queue = queue
-    .then(show)
-    .catch((error) => showMessage("This cannot be shown", h("p", {}, error.message)));
+  queue = queue.then(show).catch((error) => {
+    if (error instanceof Unreachable) return;
+    showMessage("This cannot be shown", h("p", {}, error.message));
+  });
   return queue;
 }
-
-let listed = null;
 
 async function poll() {
   if (!document.hidden || listed === null) {
     try {
-      const runs = await ask("runs");
-      const text = JSON.stringify(runs);
+      const text = await askText("runs");
       if (text !== listed) {
-        [context.runs, listed] = [runs, text];
+        [context.runs, listed] = [JSON.parse(text), text];
         await update();
       }
-    } catch {
-      listed = "";
-      showProblems(["The server does not answer. The page will catch up when it does."]);
+    } catch (error) {
+      listed = null;
+      showProblems([error.message]);
     }
   }
   if (!isReport) setTimeout(poll, POLL_MILLISECONDS);
 }
 
+addEventListener("unreachable", ({ detail }) => {
+  listed = view.seen = null;
+  showOffline(detail);
+});
 addEventListener("hashchange", update);
-addEventListener("themechange", () => view.hooks?.refreshed?.());
+addEventListener("themechange", () => view.hooks?.themed?.());
+main.addEventListener("scroll", () => view.scroll?.set(main.scrollTop));
 addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && route().op && event.target.type !== "search") go({ op: null });
+  if (
+    event.key === "Escape" &&
+    !event.defaultPrevented &&
+    route().op &&
+    event.target.type !== "search"
+  )
+    go({ op: null });
   const search = main.querySelector("input[type=search]");
   if (event.key === "/" && search && event.target !== search) {
     event.preventDefault();

@@ -1,7 +1,21 @@
 // The first screen: where the ops went, why, and what slows the step.
 
-import { card, h, refill } from "dashboard/dom.js";
-import { bytes, chip, colour, count, duration, percent, reasonName } from "dashboard/format.js";
+import { ask } from "dashboard/api.js";
+import { betweenClicks, breakable, card, h, refill } from "dashboard/dom.js";
+import {
+  bytes,
+  chip,
+  chips,
+  colour,
+  count,
+  duration,
+  joined,
+  ofPeak,
+  percent,
+  reasonName,
+  spread,
+} from "dashboard/format.js";
+import { longest } from "dashboard/model.js";
 import { href } from "dashboard/route.js";
 
 const COSTS = {
@@ -10,9 +24,15 @@ const COSTS = {
   measured: "from rates measured in real steps",
 };
 const COSTLIEST = 6;
+const LEAST_SECONDS = 1e-3;
+const SHARES = Object.entries({ compute: "Busy", transfer: "Transferring", waiting: "Waiting" });
 
 const link = (changes, ...children) =>
-  h("a", { href: href(changes), "data-key": JSON.stringify(changes) }, children);
+  h(
+    "a",
+    { href: href({ filter: null, sort: null, ...changes }), "data-key": JSON.stringify(changes) },
+    children,
+  );
 
 function tile(id, label, value, note) {
   return h(
@@ -24,11 +44,16 @@ function tile(id, label, value, note) {
   );
 }
 
-function tiles({ plan, entry }) {
+function tiles({ plan, entry }, time) {
   const crossing = plan.transfers.filter((transfer) => transfer.kind === "tensor");
   const moved = crossing.reduce((sum, transfer) => sum + transfer.bytes, 0);
-  const measured =
-    entry.seconds === null ? "known from the second run on" : "median of recent runs";
+  const outside = time.causes.reduce(
+    (sum, x) => sum + (x.name === "devices" ? 0 : (x.each ?? 0)),
+    0,
+  );
+  let measured = joined(["median", entry.quartiles && spread([0, ...entry.quartiles])], "; ");
+  if (entry.seconds === null) measured = "known from the second run on";
+  else if (outside > entry.seconds / 2) measured = `and ${duration(outside)} more off the devices`;
   return h(
     "div",
     { class: "tiles" },
@@ -49,48 +74,65 @@ function tiles({ plan, entry }) {
   );
 }
 
-function findings({ analysis }) {
-  const item = ({ level, text, view, op }) =>
-    h(
-      "li",
-      { class: level },
-      link(
-        { view, op, filter: null },
-        h(
-          "span",
-          { class: "mark", role: "img", "aria-label": level },
-          level === "warning" ? "!" : "i",
-        ),
-        h("span", {}, text),
+function wholeRun({ seconds, calls, causes }) {
+  if (!causes.length) return null;
+  const row = ({ name, label, seconds: spent, share, each }) => {
+    const length = h("span", { class: "compute", style: `width: max(2px, ${100 * share}%)` });
+    return h(
+      "tr",
+      { style: `--colour: var(${name === "devices" ? "--link" : "--muted"})` },
+      h("td", {}, label),
+      h("td", { class: "wide spare" }, h("div", { class: "bar" }, length)),
+      [duration(spent), percent(share), each ? duration(each) : ""].map((text) =>
+        h("td", { class: "number" }, text),
       ),
     );
-  const list = h("ul", { class: "findings" }, analysis.findings.map(item));
-  return card("Findings", analysis.findings.length ? list : h("p", {}, "Nothing stands out."));
+  };
+  const head = h(
+    "tr",
+    {},
+    h("th", {}, "Cause"),
+    h("th", { class: "spare" }),
+    ["Time", "Share", "A step"].map((word) => h("th", { class: "number" }, word)),
+  );
+  const shown = causes.filter((cause) => cause.seconds >= LEAST_SECONDS);
+  const about = `${duration(seconds)}, with ${count(calls, "step")}`;
+  return card(
+    ["The whole run ", h("span", { class: "muted" }, about)],
+    h("table", { id: "causes" }, h("thead", {}, head), h("tbody", {}, shown.map(row))),
+  );
 }
 
-function shareBar(label, trace, device) {
-  const share = trace?.shares[device];
-  const part = (name, word) => {
-    const fraction = share[name] / trace.seconds;
-    const title = `${word}: ${duration(share[name])}, ${percent(fraction)}`;
-    return h("span", { class: name, style: `width: ${100 * fraction}%`, title });
+function findings({ analysis, measured }, time) {
+  const item = ({ level, text, view, op }) => {
+    const mark = { class: "mark", role: "img", "aria-label": level };
+    const content = [h("span", mark, level === "warning" ? "!" : "i"), h("span", {}, text)];
+    const whole = view === "overview" ? h("div", {}, content) : link({ view, op }, content);
+    return h("li", { class: level }, whole);
   };
-  const parts = share && [
-    part("compute", "Busy"),
-    part("transfer", "Transferring"),
-    part("idle", "Idle"),
-  ];
-  const figures = ["compute", "transfer", "idle"].map((name) =>
-    h("td", { class: "number" }, share ? percent(share[name] / trace.seconds) : "–"),
+  const all = [...time.findings, ...analysis.findings];
+  const basis = measured ? `from ${count(measured.samples, "timed step")}` : "from the prediction";
+  return card(
+    ["Findings ", h("span", { class: "muted" }, basis)],
+    all.length ? h("ul", { class: "findings" }, all.map(item)) : h("p", {}, "Nothing stands out."),
   );
+}
+
+function shareBar(label, times, device) {
+  const share = times?.shares[device];
+  const part = ([name, word]) => {
+    const [median, low, high] = share[name];
+    const title = `${word}: ${percent(median)}, and ${percent(low)} to ${percent(high)} in half the steps`;
+    return h("span", { class: name, style: `width: ${100 * median}%`, title });
+  };
   return [
     h("td", { class: "muted" }, label),
-    h("td", { class: "wide" }, h("div", { class: "bar" }, parts)),
-    figures,
+    h("td", { class: "wide spare" }, h("div", { class: "bar" }, share && SHARES.map(part))),
+    SHARES.map(([name]) => h("td", { class: "number" }, share ? percent(share[name][0]) : "–")),
   ];
 }
 
-function deviceRows({ plan, analysis }, device, index) {
+function deviceRows({ plan, predicted, measured }, device, index) {
   const ops = plan.ops.filter((op) => op.devices.includes(index)).length;
   const about = [
     device.model,
@@ -114,18 +156,18 @@ function deviceRows({ plan, analysis }, device, index) {
       ),
       h(
         "td",
-        { rowspan: 2, class: "number" },
+        { rowspan: 2, class: "number minor" },
         link({ view: "ops", filter: device.short_name, op: null }, ops.toLocaleString("en")),
       ),
-      shareBar("Predicted", analysis.predicted, index),
+      shareBar("Predicted", predicted, index),
       h(
         "td",
-        { rowspan: 2, class: "peak" },
+        { rowspan: 2, class: "peak spare" },
         `${bytes(device.peak_bytes)} of ${bytes(device.memory_limit)}`,
         h("div", { class: "bar thin" }, h("span", { class: "compute", style: full })),
       ),
     ),
-    h("tr", {}, shareBar("Measured", analysis.measured, index)),
+    h("tr", {}, shareBar("Measured", measured, index)),
   );
 }
 
@@ -136,12 +178,11 @@ function devices(model) {
     "tr",
     {},
     h("th", {}, "Device"),
-    h("th", { class: "number" }, "Ops"),
-    h("th", { colspan: 2 }, "Share of the step"),
-    key("compute", "Busy"),
-    key("transfer", "Transferring"),
-    key("idle", "Idle"),
-    h("th", { class: "peak" }, "Peak memory"),
+    h("th", { class: "number minor" }, "Ops"),
+    h("th"),
+    h("th", { class: "spare" }, "Share of the step"),
+    SHARES.map(([name, word]) => key(name, word)),
+    h("th", { class: "peak spare" }, "Peak memory"),
   );
   const rows = model.plan.devices.map((device, index) => deviceRows(model, device, index));
   return card(
@@ -160,50 +201,54 @@ function reasons({ plan }) {
       "tr",
       {},
       h("td", {}, link({ view: "ops", filter: reasonName(kind), op: null }, reasonName(kind))),
-      h(
-        "td",
-        {},
-        used.map((device) => chip(plan, device)),
-      ),
+      h("td", {}, chips(plan, used)),
       h("td", { class: "number" }, count(ops.length, "op")),
     );
   };
   return card("Why ops are where they are", h("table", {}, h("tbody", {}, groups.map(row))));
 }
 
-function costliest({ plan, analysis, trace }) {
-  const length = ({ device, index }, timed) =>
-    timed ? timed.steps[device][index][1] - timed.steps[device][index][0] : null;
-  const kernels = plan.programs
-    .flatMap(({ device, steps }) => steps.map((step, index) => ({ device, index, step })))
-    .filter(({ step }) => step.edge === null && step.ops.length)
-    .sort((a, b) => length(b, trace) - length(a, trace));
-  const row = (kernel) => {
-    const op = analysis.titles[kernel.device][kernel.index];
-    // A GPU's batch does the work of many variables, and bears the name of only one.
-    const others = kernel.step.ops.length - 1;
-    const more = others > 0 && ` and ${count(others, "other op")}`;
+function costliest(model) {
+  const { plan, predicted, measured, times } = model;
+  const ranked = [...times.ops].map(([op, each]) => [op, ...longest(each)]);
+  ranked.sort((a, b) => b[2][0] - a[2][0]);
+  const row = ([op, device, time]) => {
+    const kernels = model.kernelsOf(op).filter((item) => item.device === device);
+    const instruction = kernels.map((item) => model.instruction(item)).find(Boolean);
+    const about = [count(kernels.length, "kernel"), model.ops.get(op)?.precision, instruction];
     return h(
       "tr",
       {},
-      h("td", { class: "name" }, link({ view: "graph", op }, op), more),
-      h("td", {}, chip(plan, kernel.device)),
-      [analysis.predicted, analysis.measured].map((timed) =>
-        h("td", { class: "number" }, duration(length(kernel, timed))),
+      h(
+        "td",
+        { class: "name stacks" },
+        link({ view: "graph", op }, breakable(op)),
+        h("small", {}, chip(plan, device), joined(about, " · ")),
       ),
+      h(
+        "td",
+        { class: `number${measured ? " spare" : ""}` },
+        duration(predicted.ops.get(op)[device][0]),
+      ),
+      h(
+        "td",
+        { class: "number stacks" },
+        measured ? [duration(time[0]), h("small", {}, spread(time))] : "–",
+      ),
+      h("td", { class: "number" }, percent(time[0] / model.trace.seconds)),
+      h("td", { class: "number spare" }, ofPeak(model.efficiency(kernels))),
     );
   };
-  const head = h(
-    "tr",
-    {},
-    h("th", {}, "Op"),
-    h("th", {}, "Device"),
-    ["Predicted", "Measured"].map((word) => h("th", { class: "number" }, word)),
-  );
-  return card(
-    "Costliest kernels",
-    h("table", {}, h("thead", {}, head), h("tbody", {}, kernels.slice(0, COSTLIEST).map(row))),
-  );
+  const cell = (word, isSpare) => h("th", { class: `number${isSpare ? " spare" : ""}` }, word);
+  const cells = [
+    cell("Predicted", measured),
+    cell("Median"),
+    cell("Of step"),
+    cell("Of peak", true),
+  ];
+  const head = h("thead", {}, h("tr", {}, h("th", {}, "Op"), cells));
+  const body = h("tbody", {}, ranked.slice(0, COSTLIEST).map(row));
+  return card("Costliest ops", h("table", { id: "costliest" }, head, body));
 }
 
 function rivals({ plan }) {
@@ -235,15 +280,20 @@ function rivals({ plan }) {
 
 export function overview(root, { model }) {
   root.classList.add("page");
-  const refreshed = () =>
+  let time = { causes: [], findings: [] };
+  const draw = () =>
     refill(
       root,
-      tiles(model),
-      findings(model),
+      tiles(model, time),
+      h("div", { class: "pair" }, wholeRun(time), findings(model, time)),
       devices(model),
       rivals(model),
-      h("div", { class: "pair" }, costliest(model), reasons(model)),
+      h("div", { class: "pair uneven" }, costliest(model), reasons(model)),
     );
-  refreshed();
-  return { refreshed };
+  async function refreshed() {
+    time = await ask("time", model.run.name).catch(() => time);
+    await betweenClicks();
+    draw();
+  }
+  return { ready: refreshed(), refreshed };
 }

@@ -25,3 +25,44 @@ export function go(changes) {
 export function amend(changes) {
   location.replace(href(changes));
 }
+
+/** Names the run in an address that had none, so that Back returns to the same one. */
+export function pinRun() {
+  const { run, plan = null } = route();
+  if (!run && shown.run) history.replaceState(history.state, "", href({ plan }));
+}
+
+// What changes too often for the address, such as a zoom, lives in the history's entry. A new entry
+// starts with that of the one before.
+
+const SAVE_MILLISECONDS = 200;
+let places = history.state ?? {};
+let timer = null;
+
+function save() {
+  clearTimeout(timer);
+  timer = null;
+  history.replaceState(places, "");
+}
+
+const keyOf = (name) => JSON.stringify([name, shown.run, shown.plan]);
+
+/** Reads and writes one such thing, for the plan that is on screen now. */
+export function memo(name) {
+  const key = keyOf(name);
+  return {
+    get: () => places[key],
+    set(value) {
+      places = { ...places, [key]: value };
+      timer ??= setTimeout(save, SAVE_MILLISECONDS);
+    },
+  };
+}
+
+addEventListener("popstate", () => {
+  places = history.state ?? places;
+  save();
+});
+for (const event of ["pointerdown", "keydown", "change", "pagehide"]) {
+  addEventListener(event, () => timer && save(), true);
+}

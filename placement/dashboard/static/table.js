@@ -1,19 +1,25 @@
 // A table that sorts and filters, and draws its rows a page at a time.
 //
 // A column has a `title` and a `value(row)` to sort and filter by. It may have `show(row)`, and
-// `numeric`, or `minor` if it gives way to the panel of details.
-// A row's `op` is the name that it selects.
+// the traits below. As room runs out, the `minor` ones give way, and then the `spare` ones.
+// A row's `op` is the name that it selects. The address holds the filter and the order.
 
 import { breakable, button, fill, h, refill } from "dashboard/dom.js";
 import { count } from "dashboard/format.js";
 import { amend, href, route } from "dashboard/route.js";
 
 const PAGE = 200;
-const CLASSES = { numeric: "number", wraps: "name", minor: "minor" };
+const CLASSES = {
+  numeric: "number",
+  wraps: "name",
+  stacks: "stacks",
+  minor: "minor",
+  spare: "spare",
+};
 const collator = new Intl.Collator("en", { numeric: true });
 
 const classOf = (column) =>
-  ["numeric", "wraps", "minor"]
+  Object.keys(CLASSES)
     .filter((trait) => column[trait])
     .map((trait) => CLASSES[trait])
     .join(" ");
@@ -26,8 +32,10 @@ export const opColumn = {
   wraps: true,
 };
 
-export function table(root, { columns, rows, noun, sortBy }) {
-  let [sorted, descending] = [sortBy, true];
+/** `sortBy` is a column's title, after a minus if the order descends. */
+export function table(root, options) {
+  let { columns, rows, noun, sortBy } = options;
+  let [sorted, descending, texts] = [null, false, null];
   let limit = PAGE;
   let drawnFor = null;
   const input = h("input", {
@@ -39,16 +47,15 @@ export function table(root, { columns, rows, noun, sortBy }) {
   input.oninput = () => amend({ filter: input.value });
   const tally = h("span", { class: "muted", role: "status" });
   const body = h("div", { class: "card" });
-  const words = columns.filter((column) => !column.numeric);
-  const texts = new Map(
-    rows.map((row) => [
-      row,
-      words
-        .map((column) => column.value(row))
-        .join("\n")
-        .toLowerCase(),
-    ]),
-  );
+
+  function textOf(row) {
+    texts ??= new Map();
+    if (!texts.has(row)) {
+      const words = columns.filter((column) => !column.numeric).map((column) => column.value(row));
+      texts.set(row, words.join("\n").toLowerCase());
+    }
+    return texts.get(row);
+  }
 
   function compare(a, b) {
     const [x, y] = [sorted.value(a), sorted.value(b)];
@@ -58,9 +65,8 @@ export function table(root, { columns, rows, noun, sortBy }) {
 
   function heading(column) {
     const sort = button(column.title, () => {
-      descending = sorted === column ? !descending : Boolean(column.numeric);
-      sorted = column;
-      draw();
+      const descends = sorted === column ? !descending : column.numeric;
+      amend({ sort: `${descends ? "-" : ""}${column.title}` });
     });
     sort.dataset.key = `sort:${column.title}`;
     const order = sorted === column && (descending ? "descending" : "ascending");
@@ -68,18 +74,20 @@ export function table(root, { columns, rows, noun, sortBy }) {
   }
 
   function draw() {
-    const { filter = "", op } = route();
+    const { filter = "", op, sort = sortBy ?? "" } = route();
+    descending = sort.startsWith("-");
+    sorted = columns.find((column) => column.title === sort.slice(Number(descending)));
     drawnFor = location.hash;
-    const terms = filter.toLowerCase().split(/\s+/);
-    const kept = rows.filter((row) => terms.every((term) => texts.get(row).includes(term)));
+    const terms = filter.toLowerCase().split(/\s+/).filter(Boolean);
+    const kept = rows.filter((row) => terms.every((term) => textOf(row).includes(term)));
     if (sorted) kept.sort(compare);
-    const shown = kept.filter((row, index) => index < limit || row.op === op);
+    const shown = kept.filter((row, index) => index < limit || (op && row.op === op));
     const cell = (row, column) =>
       h("td", { class: classOf(column) }, (column.show ?? column.value)(row));
     const line = (row) =>
       h(
         "tr",
-        { class: row.op === op && "selected" },
+        { class: op && row.op === op && "selected" },
         columns.map((column) => cell(row, column)),
       );
     const more = () => {
@@ -95,7 +103,7 @@ export function table(root, { columns, rows, noun, sortBy }) {
         h("tbody", {}, shown.map(line)),
       ),
       kept.length > shown.length &&
-        button(`Show more of the other ${kept.length - shown.length}`, more),
+        button(`Show more of the other ${(kept.length - shown.length).toLocaleString("en")}`, more),
     );
     fill(tally, kept.length < rows.length && `${kept.length} of `, count(rows.length, noun));
   }
@@ -105,6 +113,11 @@ export function table(root, { columns, rows, noun, sortBy }) {
   draw();
   body.querySelector(".selected")?.scrollIntoView({ block: "center" });
   return {
+    update(changed) {
+      ({ columns, rows, sortBy } = changed);
+      texts = null;
+      draw();
+    },
     routed() {
       if (document.activeElement !== input) input.value = route().filter ?? "";
       if (drawnFor !== location.hash) draw();

@@ -1,62 +1,15 @@
 // One step: a lane for each device and link, predicted above measured.
 
-import { button, fill, h } from "dashboard/dom.js";
-import { bytes, chip, colour, duration } from "dashboard/format.js";
-import { amend, go, route } from "dashboard/route.js";
+import { button, fill, h, refill } from "dashboard/dom.js";
+import { colour, count, duration } from "dashboard/format.js";
+import { lanes, passes } from "dashboard/lanes.js";
+import { amend, go, memo, route } from "dashboard/route.js";
 import { onDrag } from "dashboard/viewport.js";
 
 const NARROWEST_LABEL = 44;
 const NARROWEST_HATCHING = 6;
+const NARROWEST_PASS = 16;
 const TICK_PIXELS = 110;
-
-function deviceBars({ plan, analysis }, device, trace) {
-  const critical = new Set(
-    trace.critical_path.filter(([on]) => on === device).map(([, step]) => step),
-  );
-  const steps = plan.programs.find((program) => program.device === device)?.steps ?? [];
-  return steps.map((step, index) => {
-    const op = analysis.titles[device][index];
-    const moves = step.edge !== null;
-    const label = moves || !op ? `${step.kind} ${op ?? (moves ? "signal" : "")}` : op;
-    return {
-      span: trace.steps[device][index],
-      op,
-      ops: step.ops,
-      label,
-      moves,
-      critical: critical.has(index),
-    };
-  });
-}
-
-function lanes(model) {
-  const { plan } = model;
-  const devices = plan.devices.map((_, device) => ({
-    title: chip(plan, device),
-    device,
-    bars: (trace) => deviceBars(model, device, trace),
-  }));
-  const carried = plan.transfers
-    .map((transfer, index) => ({ ...transfer, index }))
-    .filter((each) => each.op);
-  const byLink = Map.groupBy(carried, ({ source, destination }) => `${source} ${destination}`);
-  const links = [...byLink.values()].map((transfers) => ({
-    title: [chip(plan, transfers[0].source), "→ ", chip(plan, transfers[0].destination)],
-    device: transfers[0].source,
-    link: true,
-    bars: (trace) =>
-      transfers
-        .map(({ index, op, bytes: moved }) => ({
-          span: trace.transfers[index],
-          op,
-          ops: [op],
-          label: `${op} (${bytes(moved)})`,
-          moves: true,
-        }))
-        .sort((a, b) => a.span[0] - b.span[0]),
-  }));
-  return [...devices, ...links];
-}
 
 function ticks(from, to, pixels) {
   const rough = ((to - from) * TICK_PIXELS) / pixels;
@@ -71,46 +24,65 @@ function ticks(from, to, pixels) {
 }
 
 export function timeline(root, { model }) {
-  const { predicted, measured } = model.analysis;
-  const traces = Object.entries({ Predicted: predicted, Measured: measured }).filter(
-    ([, trace]) => trace,
-  );
-  const whole = Math.max(...traces.map(([, trace]) => trace.seconds), 1e-6);
-  let [from, to] = [0, whole];
+  const kept = memo("timeline");
   const axis = h("div", { class: "axis" });
-  const tracks = [];
+  const chart = h("div", { class: "card timeline" });
+  const note = h("p", { class: "muted" });
+  const tip = h("div", { class: "tip", role: "tooltip", hidden: true });
+  let [from, to, whole] = [0, 1, 1];
+  let [tracks, built] = [[], null];
   let selected = route().op;
   let cursor = null;
 
+  const stretch = h("input", { type: "checkbox", onchange: () => draw() });
+  const stretchOf = (trace) => (stretch.checked && trace.seconds ? whole / trace.seconds : 1);
+
+  function showTip(text, x, y) {
+    fill(tip, text).hidden = false;
+    tip.style.left = `${Math.max(Math.min(x + 12, innerWidth - tip.offsetWidth - 8), 8)}px`;
+    tip.style.top = `${Math.min(y + 16, innerHeight - tip.offsetHeight - 8)}px`;
+  }
+
+  function hideTip() {
+    tip.hidden = true;
+  }
+
   function drawTrack({ element, bars, trace }, pixels) {
-    const x = (time) => ((time - from) / (to - from)) * pixels;
+    const x = (time) => ((time * stretchOf(trace) - from) / (to - from)) * pixels;
+    const ends = ({ span }) => [Math.max(x(span[0]), -2), Math.min(x(span[1]), pixels + 2)];
     const drawn = [];
-    let painted = -Infinity;
+    const painted = { critical: -Infinity, other: -Infinity };
     for (const bar of bars) {
-      const [left, right] = [Math.max(x(bar.span[0]), -2), Math.min(x(bar.span[1]), pixels + 2)];
+      const [left, right] = ends(bar);
       const chosen = bar.ops.includes(selected);
-      // Of the many bars that may share a pixel, one is drawn.
-      if (right < 0 || left > pixels || (right < painted + 1 && !chosen)) continue;
-      painted = right;
+      // Of the many bars of a kind that may share a pixel, one is drawn.
+      const kind = bar.critical ? "critical" : "other";
+      const isHidden = right < (bar.isGap ? left : painted[kind]) + 1;
+      if (right < 0 || left > pixels || (isHidden && !chosen)) continue;
+      if (!bar.isGap) painted[kind] = right;
       const kinds = [
-        "span",
+        bar.isGap ? "gap" : "span",
         bar.moves && (right - left > NARROWEST_HATCHING ? "moves" : "sliver"),
         bar.critical && "critical",
         chosen && "selected",
       ];
+      const point = (event) => showTip(bar.text, event.clientX, event.clientY);
       const attributes = {
         class: kinds.filter(Boolean).join(" "),
         style: `left: ${left}px; width: ${Math.max(right - left - 1, 1.5)}px`,
-        title: `${bar.label}\n${duration(bar.span[1] - bar.span[0])}${bar.critical ? ", on the critical path" : ""}`,
+        onpointermove: point,
+        onpointerdown: point,
         onclick: () => bar.op && go({ op: bar.op }),
       };
-      drawn.push(
-        h(
-          "div",
-          attributes,
-          right - left > NARROWEST_LABEL && bar.label.replace(/^gradients\//, "∇ "),
-        ),
-      );
+      const label = right - left > NARROWEST_LABEL && bar.label?.replace(/^gradients\//, "∇ ");
+      drawn.push(h("div", attributes, label));
+    }
+    for (const pass of passes(bars)) {
+      const [left, right] = ends(pass);
+      if (right - left < NARROWEST_PASS) continue;
+      const short = pass.label.replace(/^(.)\w+ /, (_, letter) => letter.toUpperCase());
+      const style = `left: ${left}px; width: ${right - left - 1}px`;
+      drawn.push(h("div", { class: "pass", style }, right - left > 70 ? pass.label : short));
     }
     const after = h("div", { class: "after", style: `left: ${Math.max(x(trace.seconds), 0)}px` });
     fill(element, drawn, after);
@@ -131,13 +103,15 @@ export function timeline(root, { model }) {
     const span = Math.min(Math.max(length, whole / 1e5), whole);
     from = Math.min(Math.max(start, 0), whole - span);
     to = from + span;
+    kept.set(span < whole ? [from, to] : null);
     draw();
   }
 
   const zoom = (factor, at = 0.5) =>
     showRange(from + (to - from) * at * (1 - 1 / factor), (to - from) / factor);
 
-  function onkeydown(event, bars) {
+  /** The arrows also stop at each wait for a tensor, and say what the pointer would. */
+  function onkeydown(event, bars, trace) {
     const direction = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
     if (event.key === "+" || event.key === "=") zoom(1.5);
     if (event.key === "-") zoom(1 / 1.5);
@@ -150,42 +124,61 @@ export function timeline(root, { model }) {
     const next = named[at + direction];
     if (!next) return;
     cursor = next;
-    if (next.span[0] < from || next.span[1] > to)
-      showRange(next.span[0] - (to - from) / 2, to - from);
+    const [start, end] = next.span.map((time) => time * stretchOf(trace));
+    if (start < from || end > to) showRange(start - (to - from) / 2, to - from);
+    const { left, width, bottom } = event.currentTarget.getBoundingClientRect();
+    showTip(next.text, left + (width * (start - from)) / (to - from), bottom - 12);
     amend({ op: next.op });
   }
 
-  function laneRow(lane) {
+  function laneRow(lane, traces) {
     const rows = traces.map(([name, trace]) => {
       const bars = lane.bars(trace);
       const label = `${h("span", {}, lane.title).textContent}, ${name}. Arrow keys select a step.`;
-      const access = { tabindex: 0, role: "group", "aria-label": label };
+      const access = { tabindex: 0, role: "group", "aria-label": label, "data-key": label };
       const element = h("div", {
-        class: `track ${name.toLowerCase()}`,
+        class: `track ${name.toLowerCase()}${bars.some((bar) => bar.pass) ? " passes" : ""}`,
         ...access,
-        onkeydown: (event) => onkeydown(event, bars),
+        onkeydown: (event) => onkeydown(event, bars, trace),
+        onpointerleave: (event) => event.pointerType === "mouse" && hideTip(),
+        onblur: hideTip,
       });
       tracks.push({ element, bars, trace });
       return [h("small", {}, name), element];
     });
     const attributes = {
       class: lane.link ? "lane link" : "lane",
-      style: `--colour: ${colour(lane.device)}`,
+      style: `--colour: ${colour(lane.device)}; --rows: ${traces.length}`,
     };
-    return h(
-      "div",
-      attributes,
-      h("div", { class: "who", style: `grid-row: span ${traces.length}` }, lane.title),
-      rows,
-    );
+    return h("div", attributes, h("div", { class: "who" }, lane.title), rows);
   }
 
-  const chart = h(
-    "div",
-    { class: "card timeline" },
-    h("div", { class: "lane ruler" }, h("div"), h("div"), axis),
-    lanes(model).map(laneRow),
-  );
+  function restore() {
+    [from, to] = kept.get() ?? [0, whole];
+    draw();
+  }
+
+  function build() {
+    const { predicted, measured } = model.analysis;
+    const traces = Object.entries({ Predicted: predicted, Measured: measured }).filter(
+      ([, trace]) => trace,
+    );
+    whole = Math.max(...traces.map(([, trace]) => trace.seconds), 1e-6);
+    [tracks, built] = [[], model.analysis];
+    refill(
+      chart,
+      h("div", { class: "lane ruler" }, h("div", { class: "who" }), h("small"), axis),
+      lanes(model).map((lane) => laneRow(lane, traces)),
+    );
+    fill(
+      note,
+      measured
+        ? `The measured step, ${duration(measured.seconds)}, is the median of ${count(measured.medians.samples, "step")} timed kernel by kernel. That makes it a little slower than the others.`
+        : "No step has been timed yet: the first run of a plan compiles it.",
+    );
+    restore();
+  }
+
   onDrag(chart, (dx) => showRange(from - (dx / axis.clientWidth) * (to - from), to - from));
   chart.addEventListener("wheel", (event) => {
     if (!event.ctrlKey && !event.metaKey) return;
@@ -194,9 +187,6 @@ export function timeline(root, { model }) {
     zoom(Math.exp(-event.deltaY / 300), Math.min(Math.max(at, 0), 1));
   });
   const key = (kind, text) => h("span", {}, h("i", { class: `key ${kind}` }), text);
-  const note = measured
-    ? `The measured step, ${duration(measured.seconds)}, is the median of the latest that were timed kernel by kernel. That makes it a little slower than the others.`
-    : "No step has been timed yet: the first run of a plan compiles it.";
   fill(
     root,
     h(
@@ -205,7 +195,12 @@ export function timeline(root, { model }) {
       button("−", () => zoom(0.5), "Zoom out"),
       button("+", () => zoom(2), "Zoom in"),
       button("Whole step", () => showRange(0, whole)),
-      h("span", { class: "muted" }, "Ctrl and the wheel zoom. Drag to pan."),
+      h("label", { title: "The axis is then the longer one's" }, stretch, "Stretch the shorter"),
+      h(
+        "span",
+        { class: "muted" },
+        "Ctrl and the wheel zoom. Drag to pan. Point at a gap to see its cause.",
+      ),
       h(
         "div",
         { class: "legend" },
@@ -216,16 +211,18 @@ export function timeline(root, { model }) {
       ),
     ),
     chart,
-    h("p", { class: "muted" }, note),
+    note,
+    tip,
   ).classList.add("page", "broad");
+  build();
   const observer = new ResizeObserver(draw);
   observer.observe(axis);
   return {
     routed() {
-      if (selected === route().op) return;
       selected = route().op;
-      draw();
+      restore();
     },
+    refreshed: () => built !== model.analysis && build(),
     closed: () => observer.disconnect(),
   };
 }

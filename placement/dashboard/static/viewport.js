@@ -26,8 +26,8 @@ export class Viewport {
   y = 0;
   scale = 1;
 
-  constructor(frame, drawing) {
-    Object.assign(this, { frame, drawing });
+  constructor(frame, drawing, moved) {
+    Object.assign(this, { frame, drawing, moved });
     onDrag(frame, (dx, dy) => this.pan(dx, dy));
     frame.addEventListener("wheel", (event) => {
       event.preventDefault();
@@ -48,6 +48,12 @@ export class Viewport {
     this.x += dx;
     this.y += dy;
     this.drawing.setAttribute("transform", `translate(${this.x} ${this.y}) scale(${this.scale})`);
+    this.moved();
+  }
+
+  show({ x, y, scale }) {
+    Object.assign(this, { x, y, scale });
+    this.pan(0, 0);
   }
 
   zoom(factor, x = this.frame.clientWidth / 2, y = this.frame.clientHeight / 2) {
@@ -70,7 +76,8 @@ export class Viewport {
   reveal({ x, y, width, height }) {
     const shift = (start, length, offset, room) => {
       const [from, size] = [offset + start * this.scale, length * this.scale];
-      return from >= 0 && from + size <= room ? 0 : Math.max((room - size) / 2, MARGIN) - from;
+      const isInSight = from >= 0 && from + Math.min(size, room / 2) <= room;
+      return isInSight ? 0 : Math.max((room - size) / 2, MARGIN) - from;
     };
     this.pan(
       shift(x, width, this.x, this.frame.clientWidth),

@@ -7,10 +7,10 @@ import pytest
 
 from placement.dashboard import analysis
 from placement.dashboard.records import Point, Timing
+from placement.explain.crossings import edges
 from placement.explain.described import Described, Op
 from placement.explain.exports import chrome_trace
 from placement.explain.findings import findings
-from placement.explain.trace import edges
 
 TIMING = Timing(0, 1, 10.0, {0: [(0, 4), (4, 5)], 1: [(0, 1), (1, 6), (6, 9)]})
 
@@ -54,7 +54,7 @@ def plan():
 
 
 def test_a_receive_is_idle_until_its_message_is_sent(plan):
-    trace = analysis.measured(plan, [TIMING])
+    trace = analysis.measured(plan, [TIMING]).typical
     assert [tuple(vars(x).values()) for x in trace.shares] == [(4, 1, 5), (4, 1, 5), (0, 0, 10)]
     assert trace.critical_path == [(0, 0), (0, 1), (1, 1), (1, 2)]
     assert trace.transfers == [(4, 6)]
@@ -63,16 +63,16 @@ def test_a_receive_is_idle_until_its_message_is_sent(plan):
 
 def test_the_median_step_is_shown_and_one_of_another_plan_is_not(plan):
     timings = [msgspec.structs.replace(TIMING, seconds=x) for x in (90.0, 11.0, 10.0)]
-    assert analysis.measured(plan, timings).seconds == 11
+    assert analysis.measured(plan, timings).typical.seconds == 11
     assert analysis.measured(plan, [Timing(0, 1, 1.0, {0: [(0, 1)]})]) is None
 
 
 def test_findings_name_the_device_the_share_and_the_variable(plan):
     plan.devices[0].peak_bytes = 95
     curves = {"loss": [Point(6, 0, 1, 1, 1), Point(7, 0, None, None, None)]}
-    found = findings(plan, analysis.measured(plan, [TIMING]), 20.0, analysis.divergences(curves))
+    found = findings(analysis.measured(plan, [TIMING]), 20.0)
+    assert analysis.divergences(curves) == [(7, "loss")]
     assert [x.text for x in found if x.level == "warning"] == [
-        "loss was NaN or infinite by step 7.",
         "A is nearly full: the plan takes 95 B of its 100 B.",
         "B waits 40% of the step for the gradient of dense/w from A.",
         "A step takes 2.0× as long as predicted. Other programs may be competing.",
@@ -80,15 +80,13 @@ def test_findings_name_the_device_the_share_and_the_variable(plan):
     notes = " ".join(x.text for x in found if x.level == "note")
     assert "4.0 s on A, 40% of the step" in notes and "no work for C" in notes
     plan.devices[2].rows = 8
-    assert not any(
-        "no work" in x.text for x in findings(plan, analysis.measured(plan, [TIMING]), None)
-    )
+    assert not any("no work" in x.text for x in findings(analysis.measured(plan, [TIMING]), None))
 
 
 def test_a_slow_replica_is_blamed_and_not_the_tensor_that_is_awaited(plan):
     plan.strategy, plan.devices[0].rows, plan.devices[1].rows = "MirroredStrategy", 8, 8
     timing = Timing(0, 1, 10.0, {0: [(0, 8), (8, 8.1)], 1: [(0, 1), (1, 8.2), (8.2, 9.2)]})
-    found = findings(plan, analysis.measured(plan, [timing]), None)
+    found = findings(analysis.measured(plan, [timing]), None)
     assert [x.text for x in found if x.level == "warning"] == [
         "A sets the pace: it computes for 80% of the step on 8 rows, and B for 20% on 8. "
         'With shares="auto" it would get fewer rows.'
@@ -101,21 +99,51 @@ def test_a_tied_variable_that_fills_the_link_comes_first(plan):
     plan.ops = msgspec.convert(msgspec.to_builtins(ops), list[Op])
     plan.transfers[0].bytes = 2_000_000
     timing = Timing(0, 1, 10.0, {0: [(0, 3), (3, 3.1)], 1: [(0, 1), (1, 9), (9, 10)]})
-    first, second, *_ = findings(plan, analysis.measured(plan, [timing]), None)
+    found = findings(analysis.measured(plan, [timing]))
+    first, second = (x for x in found if x.level == "warning")
     assert first.text.endswith("Of the 2 MB that it moves, 2 MB are the gradient of table.")
     assert second.text == "B waits 21% of the step for the gradient of table from A."
 
 
 def test_a_device_that_starts_late_is_named(plan):
     timing = Timing(0, 1, 10.0, {0: [(0, 4), (4, 5)], 1: [(3, 5), (5, 6), (6, 9)]})
-    found = findings(plan, analysis.measured(plan, [timing]), None)
+    found = findings(analysis.measured(plan, [timing]), None)
     assert [x.text for x in found if x.level == "warning"] == [
         "B starts late, 30% of the step after the first device."
     ]
 
 
+def stalling(kernel):
+    """A step in which one of B's two kernels stalls. A's takes 2 seconds every time."""
+    first, second = (7, 0.1) if kernel else (0.1, 7)
+    ends = max(first, 2.1), max(first, 2.1) + second
+    return Timing(0, 1, ends[1], {0: [(0, 2), (2, 2)], 1: [(0, first), (first, ends[0]), ends]})
+
+
+def test_each_op_has_its_own_median_so_that_no_stall_is_blamed_on_it(plan):
+    calm = Timing(0, 1, 2.2, {0: [(0, 2), (2, 2)], 1: [(0, 0.1), (0.1, 2.1), (2.1, 2.2)]})
+    profile = analysis.measured(plan, [calm, *[stalling(0), stalling(1)] * 2])
+    assert profile.typical.steps[1][0] == (0, 7)
+    assert profile.ops["other"][1] == pytest.approx((0.1, 0.1, 7))
+    assert profile.ops["g"] == {0: (2, 2, 2)}
+    assert [x.text for x in findings(profile)] == [
+        "B loses 76% of the step to stalls, which strike other kernels each time. "
+        "Another program may be using it.",
+        "The costliest op is g: 2.0 s on A, 28% of the step.",
+        "This plan has no work for C. Moving ops there is not predicted to repay the transfers.",
+    ]
+
+
+def test_a_wait_that_few_steps_show_is_no_finding(plan):
+    busy = Timing(0, 1, 10.0, {0: [(0, 4), (4, 5)], 1: [(0, 5), (5, 5), (5, 10)]})
+    for waiting, is_found in ((5, False), (7, True)):
+        found = findings(analysis.measured(plan, [TIMING] * waiting + [busy] * (9 - waiting)))
+        assert any(x.text.startswith("B waits 40%") for x in found) == is_found
+        assert (shares := [x.share for x in found if x.share]) == sorted(shares, reverse=True)
+
+
 def test_a_chrome_trace_has_a_slice_for_each_step_and_an_arrow_for_each_message(plan):
-    trace = chrome_trace(plan, {"Measured": analysis.measured(plan, [TIMING])})
+    trace = chrome_trace(plan, {"Measured": analysis.measured(plan, [TIMING]).typical})
     events = json.loads(trace)["traceEvents"]
     assert [(x["tid"], x["name"], x["ts"], x["dur"]) for x in events if x["ph"] == "X"] == [
         (1, "g", 0, 4e6), (1, "send g", 4e6, 1e6),

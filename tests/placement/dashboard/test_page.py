@@ -1,48 +1,21 @@
 """The page in headless Chromium, on runs that Ray's workers recorded."""
 
 import json
-import os
 import re
 import shutil
 from pathlib import Path
 from urllib.parse import urlencode
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import dataflow as df
+from tests.formats.programs import VERSION_1
+from tests.placement.dashboard.browsing import rows, tab
 from tests.placement.dashboard.runs import HOSTILE, HOSTILE_SCOPE, record, serving, two_towers
 from tests.placement.models import Deep
 from tests.placement.strategies.models import numpy_devices
 from workers.cli import main
-
-OFFLINE = [
-    "--disable-background-networking", "--disable-component-update", "--disable-gpu",
-    "--disable-quic", "--disable-sync", "--no-first-run",
-]  # fmt: skip
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        (pytest.fail if "CI" in os.environ else pytest.skip)("Chromium is not installed.")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
-
-
-@pytest.fixture
-def page(browser):
-    """The test fails if the page logs an error, or asks for anything that is not its own."""
-    page, faults = browser.new_page(viewport={"width": 1400, "height": 900}), []
-    own = "http://127.0.0.1:", "file:", "data:", "blob:"
-    page.on("pageerror", faults.append)
-    page.on("console", lambda x: x.type == "error" and faults.append(x.text))
-    page.on("request", lambda x: x.url.startswith(own) or faults.append(x.url))
-    yield page
-    page.close()
-    assert faults == []
 
 
 @pytest.fixture(scope="module")
@@ -75,10 +48,6 @@ def address(request):
 
 def visit(page, url, **selection):
     page.goto(f"{url}#{urlencode({'run': 'apart'} | selection)}")
-
-
-def tab(page, name):
-    page.get_by_role("navigation").get_by_role("link", name=name).click()
 
 
 def test_one_click_from_the_overview_says_why_a_hint_gave_way(page, address):
@@ -220,3 +189,53 @@ def test_a_live_run_appears_and_advances(page, tmp_path):
             journal.write('{"kind":"poi')
         expect(page.locator("#problems")).to_contain_text("half written")
         page.goto("about:blank")
+
+
+def test_views_catch_up_with_a_live_run_and_after_a_lost_connection(page, logdir, tmp_path):
+    shutil.copytree(logdir / "apart", tmp_path / "apart")
+    fetches, feeds = two_towers()
+    two = [df.LogicalDevice("CPU")] * 2
+    with serving(tmp_path) as server, df.Session(devices=two, logdir=tmp_path / "live") as sess:
+        sess.run(fetches, feeds)
+        visit(page, server.url, run="live", view="graph", op="right/product")
+        predicted = page.locator(".box.selected .note").text_content()
+        sess.run(fetches, feeds)
+        expect(page.locator(".kernel").first).to_contain_text("measured")
+        measured = re.search(r"Time(\S+ \S+) ", page.text_content("aside dl"))[1]
+        expect(page.locator(".box.selected .note")).to_have_text(f"CPU:1 · {measured}")
+        assert measured not in predicted
+
+        tab(page, "Compare")
+        step = rows(page.locator("#figures"))[0][1]
+        page.context.set_offline(True)
+        expect(page.locator("#state")).to_have_text("Offline")
+        for _ in range(4):
+            sess.run(fetches, feeds)
+        page.context.set_offline(False)
+        expect(page.locator("#figures td").nth(1)).not_to_have_text(step, use_inner_text=True)
+        expect(page.locator("#problems")).to_be_empty()
+
+        page.context.set_offline(True)
+        tab(page, "Memory")
+        tab(page, "Curves")
+        expect(page.locator("#state")).to_have_text("Offline")
+        page.context.set_offline(False)
+        expect(page.locator(".chart").first.locator(".point")).to_have_count(6)
+        page.goto("about:blank")
+
+
+def test_a_log_of_the_first_release_opens_in_every_view(page, tmp_path):
+    assert main(["report", str(VERSION_1 / "run"), "-o", str(tmp_path / "report.html")]) == 0
+    page.goto(f"{(tmp_path / 'report.html').as_uri()}#op=product")
+    for view, selector, text in [
+        ("Overview", "#costliest", "product"),
+        ("Graph", ".box.selected", "product"),
+        ("Timeline", ".measured .span.selected", ""),
+        ("Ops", "tr.selected", "product"),
+        ("Transfers", ".rows", "feed"),
+        ("Memory", ".textpoint", "Peak"),
+        ("Curves", ".card:has(.trace) h2", "loss"),
+    ]:
+        tab(page, view)
+        expect(page.locator(selector).first).to_contain_text(text)
+    expect(page.locator("#problems")).to_be_empty()

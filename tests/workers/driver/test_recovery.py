@@ -10,6 +10,8 @@ import psutil
 import pytest
 
 import dataflow as df
+from placement.dashboard.causes import whole_run
+from placement.dashboard.reader import Logs
 from placement.schedule.program import Commit, Recv, Send
 from tests.workers.training import Training
 from workers.driver.loader import Loader
@@ -119,6 +121,8 @@ def test_a_leader_that_tells_only_one_replica_to_commit_and_a_second_death(tmp_p
             with pytest.warns(UserWarning, match="has died"):
                 np.testing.assert_array_equal(model.step(session, number), expected[number])
         np.testing.assert_array_equal(model.state(session), final)
+    found = whole_run(Logs(tmp_path).runs()[0]).findings
+    assert any(x.text.startswith("Recovering from the loss of workers took") for x in found)
 
 
 def test_state_with_no_replica_is_named_and_a_restore_brings_the_session_back(tmp_path):

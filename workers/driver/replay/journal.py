@@ -27,7 +27,7 @@ from dataflow.ir.nodes import Computation
 from dataflow.lowering.fills.fill import HostValue
 from dataflow.primitives.boundary import Feed
 from dataflow.support import spool, switches
-from dataflow.support.progress import stage
+from dataflow.support.progress import charged, stage
 from dataflow.support.spool import Spool
 from dataflow.support.symbolic.example import SpecialisationError
 from dataflow.support.symbolic.size import bound
@@ -318,6 +318,7 @@ class Journal:
         shares = Room(*(min(x // 2, _MOST_BYTES) for x in room))
         self._log = FeedLog(shares, max(_LEAST_BYTES, _RUNS_PER_SNAPSHOT * call.nbytes))
 
+    @charged("snapshots")
     def _snapshot(self, step: _Step) -> None:
         """The old snapshot and its log stand until the new one is whole."""
         began, variables = monotonic(), self._variables
