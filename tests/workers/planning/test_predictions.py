@@ -162,6 +162,7 @@ def test_auto_leaves_a_choice_that_real_steps_show_wrong(local_session, monkeypa
     """Its kernels are as predicted, but its steps take ten times as long. Perhaps all ways' do."""
     monkeypatch.setattr("workers.devices.cores.usable", lambda: (0, 1))
     monkeypatch.setattr("workers.planning.planner._RESHARING_PAUSE_PER_SECOND_SPENT", 0)
+    monkeypatch.setenv("DATAFLOW_DISABLE", "kernel_timings")
     model = Deep(64, 4)
     session = local_session(devices=[NUMPY] * 2, strategy=df.distribute.AutoStrategy())
     choices, predicted = [], []
