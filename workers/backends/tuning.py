@@ -1,11 +1,10 @@
 """The rates that tuning measured on a device, kept as one JSON file for each model.
 
-    {"version": 2, "device": "...", "rates": {"product_nn": {"128x128x8/256": 12345.6, ...}, ...}}
+    {"version": 1, "device": "...", "rates": {"product_nn": {"128x128x8/256": 12345.6, ...}, ...}}
 
 Rates change no result, so a file that cannot be used brings a warning and leaves the estimates in
 force. Kinds and tiles that this release lacks are passed over. A kind with no tiles was given
-its chance by automatic tuning, which measured none. Version 1 timed kernels that are gone, so such
-a file counts as empty, and the next tuning replaces it.
+its chance by automatic tuning, which measured none.
 """
 
 from __future__ import annotations
@@ -25,7 +24,7 @@ from workers.support.disk_cache import cache_folder, fingerprint, write_whole
 if TYPE_CHECKING:
     import pyopencl as cl
 
-_VERSION = 2
+_VERSION = 1
 
 # A kind of product, a tile's name, and GFLOP/s.
 Rates = tuple[tuple[str, str, float], ...]
@@ -77,7 +76,6 @@ def add(device: cl.Device, rates: Rates, kinds: Iterable[str] = ()) -> Path:
 def _read(device: cl.Device) -> dict[str, dict[str, float]]:
     path = path_of(device)
     try:
-        file = stored.decode(stored.json_bytes(path), _File, _VERSION, path)
+        return stored.decode(stored.json_bytes(path), _File, _VERSION, path).rates
     except NotFoundError:
         return {}
-    return file.rates if file.version == _VERSION else {}

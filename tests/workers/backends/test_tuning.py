@@ -22,7 +22,6 @@ from workers.driver import launch
 
 GPU = Target("gpu", 1, 80, 1024, 48 << 10)
 VERSION_1 = Path(__file__).with_name("tuning_v1.json").read_text()
-VERSION_2 = VERSION_1.replace('"version": 1', '"version": 2')
 LARGE, SMALL = "128x128x8/256", "32x32x16/64"
 
 
@@ -184,15 +183,8 @@ def stored(text):
     return tuning.load(cpu_device())
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_file_of_version_1_opens_and_leaves_every_kind_to_be_tuned_again():
-    assert stored(VERSION_1) == () and not list(tuning.tried(cpu_device()))
-    tuning.add(cpu_device(), measured := (("product_nt", LARGE, 5.0),))
-    assert tuning.load(cpu_device()) == measured
-
-
-def test_a_file_of_version_2_opens():
-    rates = stored(VERSION_2)
+def test_a_file_of_version_1_opens():
+    rates = stored(VERSION_1)
     assert rates[:2] == (("product_nn", LARGE, 9000.5), ("product_nn", SMALL, 90000.0))
     assert chosen(1, 4096, 4096, 4096, target=replace(GPU, rates=rates))[0].name == SMALL
 
@@ -200,7 +192,7 @@ def test_a_file_of_version_2_opens():
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version": 2', '"version": 3', "version 3"),
+        ('"version": 1', '"version": 2', "version 2"),
         ("9000.5", "0", "damaged"),
         ("9000.5", '"9000"', "damaged"),
         ("9000.5", "9" * 400, "damaged"),
@@ -212,4 +204,4 @@ def test_a_file_of_version_2_opens():
 )
 def test_a_file_that_cannot_be_used_is_named_and_passed_over(old, new, cause):
     with pytest.warns(UserWarning, match=rf"(?s)\.json .*({cause}).*dataflow tune"):
-        assert stored(VERSION_2.replace(old, new)) == ()
+        assert stored(VERSION_1.replace(old, new)) == ()
