@@ -11,9 +11,12 @@ import time
 
 import numpy as np
 import pytest
+from playwright.sync_api import expect
 
 from tests.cluster.hosts import DISK, Cluster, why_not
+from tests.placement.dashboard.browsing import amount, chromium, rows, tab, watched_page
 from tests.workers.driver.test_recovery import PHASES
+from workers.cli import main
 
 PORTS = "7000-7049"
 
@@ -61,7 +64,8 @@ def test_each_hosts_devices_are_listed(driver):
 
 @pytest.mark.parametrize("transport", ["auto", "ray"])
 def test_training_across_hosts_matches_one_device(cluster, driver, transport):
-    names = driver("open_session", 4, transport=transport, deterministic=transport == "ray")
+    options = {"deterministic": True} if transport == "ray" else {"logdir": f"{DISK}/four"}
+    names = driver("open_session", 4, transport=transport, **options)
     assert names == [
         f"{host} task:{task}/device:CPU:{index}"
         for task, host in enumerate(["head", "second"])
@@ -75,6 +79,31 @@ def test_training_across_hosts_matches_one_device(cluster, driver, transport):
     driver("check_against_one_device")
     gradients = 2 * 8 * 4096 * 4
     assert gradients < crossed < 40 * gradients
+    if "logdir" in options:
+        driver("close")
+        check_dashboard_of_four(cluster.hosts[0].disk / "four", gradients)
+
+
+def check_dashboard_of_four(logdir, gradients):
+    names = [f"task:{task}/CPU:{index}" for task in range(2) for index in range(2)]
+    assert main(["report", str(logdir), "-o", str(logdir / "report.html")]) == 0
+    with chromium() as browser, watched_page(browser) as page:
+        page.goto((logdir / "report.html").as_uri())
+        expect(page.get_by_role("heading", name="4 devices on 2 hosts")).to_be_visible()
+        busy = [row[2] for row in rows(page.locator(".devices")) if row[0] == "Measured"]
+        assert len(busy) == 4 and all(re.fullmatch(r"\d+%", x) for x in busy)
+        tab(page, "Transfers")
+        expect(page.locator("#collectives")).to_contain_text(f"across {', '.join(names[:3])} and")
+        between = [
+            x for x in rows(page.locator(".rows")) if (x[2][:6], x[3][:6]) == ("task:0", "task:1")
+        ]
+        assert sum(amount(x[5]) for x in between) >= 0.99 * gradients
+        tab(page, "Timeline")
+        page.get_by_label("Stretch the shorter").check()
+        gaps = page.get_by_role("group", name=f"{names[2]}, Predicted").first.locator(".gap")
+        expect(gaps.first).to_be_attached()
+        tips = [x.hover(force=True) or page.get_by_role("tooltip").inner_text() for x in gaps.all()]
+        assert any(re.search(r"It awaits .* from task:0/CPU", tip) for tip in tips)
 
 
 def test_variables_reach_another_host_without_the_object_store(driver):
