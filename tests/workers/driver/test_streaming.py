@@ -13,6 +13,7 @@ from dataflow.support import file_arrays, spool
 from tests.formats import programs
 from tests.workers.killing import Killer
 from workers.driver import transfers
+from workers.driver.replay import feed_log
 
 # OpenCL's buffers are not Python's, and so are not counted.
 CPU = df.LogicalDevice("CPU")
@@ -24,6 +25,7 @@ STATE = 2 * SIDE * SIDE * 4
 def _small_pieces(monkeypatch):
     monkeypatch.setattr(spool, "HEAP_BYTES", 1 << 12)
     monkeypatch.setattr(transfers, "WINDOW_BYTES", 1 << 17)
+    monkeypatch.setattr(feed_log, "_ARRAY_BYTES", 1 << 17)
     monkeypatch.setattr(file_arrays, "BLOCK_BYTES", 1 << 17)
 
 
