@@ -111,6 +111,8 @@ class Topology:
     basis: str = "nominal"
     # The real devices, if these are only one of their like groups, and stand-ins for the others.
     stands_for: Topology | None = None
+    # What a stand-in echoes really comes from the group that its opposite stands for.
+    opposites: Mapping[int, int] = field(default_factory=dict, hash=False)
 
     @property
     def are_alike(self) -> bool:

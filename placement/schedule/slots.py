@@ -9,8 +9,9 @@ need only one buffer for all those edges.
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from dataflow.support import switches
 from placement.schedule.buffers import with_buffers
@@ -42,43 +43,79 @@ class _Uses:
     received: dict[int, int] = field(default_factory=dict)
 
 
+class _Receipt(NamedTuple):
+    """How one of an edge's destinations uses it, and the edge by which those uses know it."""
+
+    party: int
+    uses: _Uses
+    edge: Edge
+
+
 def with_slots_reused(schedule: Schedule, topology: Topology) -> Schedule:
     is_sharded = any(home.regions for home in schedule.homes.values())
     if not is_sharded or schedule.quorum or not switches.enabled("slot_reuse"):
         return schedule
-    # A stand-in for another group answers at once, which says nothing of that group's progress.
-    if topology.stands_for:
-        return schedule
-    edges, uses = schedule.edges, {x.device: _uses(x) for x in schedule.programs}
+    edges, behind = schedule.edges, edges_behind_stand_ins(schedule, topology)
+    uses = {x.device: _uses(x) for x in schedule.programs if x.device not in topology.opposites}
     relayed = {x for edge in edges if edge.reuses is not None for x in (edge.index, edge.reuses)}
+    # The group that a stand-in stands for receives an edge just as this group does its echo.
+    echoes = {(sent.index, edges[x].source): edges[x] for x, sent in behind.items()}
+
+    def receipts(edge: Edge) -> Iterator[_Receipt]:
+        for party in edge.destinations:
+            echo = echoes.get((edge.index, party))
+            yield _Receipt(party, uses[echo.destinations[0] if echo else party], echo or edge)
+
     slot_of: dict[int, int] = {}
     for source, own in uses.items():
         # For each other device, the latest of its launches that is known to have ended.
         ended: defaultdict[int, int] = defaultdict(lambda: -1)
-        earlier: defaultdict[Hashable, deque[int]] = defaultdict(deque)
+        earlier: defaultdict[Hashable, deque[Edge]] = defaultdict(deque)
         events = [(at, edges[x]) for x, at in (*own.received.items(), *own.first.items())]
         for at, edge in sorted(events, key=lambda event: event[0]):
             if DRIVER in (edge.source, *edge.destinations):
                 continue
             if edge.source != source:
-                made = uses[edge.source].made.get(edge.index, -1)
-                ended[edge.source] = max(ended[edge.source], made)
-            elif edge.index not in relayed and all(
-                edge.index in uses[d].received for d in edge.destinations
-            ):
-                queue = earlier[edge.destinations, edge.type]
-                if queue and own.last[queue[0]] < at:
-                    old = queue[0]
-                    if all(uses[d].last[old] <= ended[d] for d in edge.destinations):
-                        slot_of[edge.index] = slot_of.get(queue.popleft(), old)
-                queue.append(edge.index)
+                sent = behind.get(edge.index, edge)
+                sender = topology.opposites.get(edge.source, edge.source)
+                ended[sender] = max(ended[sender], uses[sent.source].made.get(sent.index, -1))
+                continue
+            ends = list(receipts(edge))
+            if edge.index in relayed or any(x.edge.index not in x.uses.received for x in ends):
+                continue
+            queue = earlier[edge.destinations, edge.type, *(x.edge.type for x in ends)]
+            if queue and own.last[queue[0].index] < at:
+                olds = list(receipts(queue[0]))
+                if all(x.uses.last[x.edge.index] <= ended[x.party] for x in olds):
+                    pairs = ((x.edge, y.edge) for x, y in zip(ends, olds, strict=True))
+                    for new, old in ((edge, queue.popleft()), *pairs):
+                        slot_of[new.index] = slot_of.get(old.index, old.index)
+            queue.append(edge)
     if not slot_of:
         return schedule
     return replace(
         schedule,
         edges=tuple(_in_slot(edge, slot_of) for edge in edges),
-        programs=tuple(_with_shared_buffers(x, slot_of) for x in schedule.programs),
+        programs=tuple(
+            _with_shared_buffers(x, slot_of) if x.device in uses else x for x in schedule.programs
+        ),
     )
+
+
+def edges_behind_stand_ins(schedule: Schedule, topology: Topology) -> dict[int, Edge]:
+    """For each edge from a stand-in, the edge into it whose value it echoes."""
+    behind: dict[int, Edge] = {}
+    for stand_in in (x for x in schedule.programs if x.device in topology.opposites):
+        held: dict[int, Edge] = {}
+        for step in stand_in.steps:
+            if isinstance(step, Launch):
+                (source,), (target,) = step.inputs, step.outputs
+                held[target.buffer] = held[source.buffer]
+            elif isinstance(step, Recv) and step.value:
+                held[step.value.buffer] = schedule.edges[step.edge]
+            elif isinstance(step, Send) and step.value:
+                behind[step.edge] = held[step.value.buffer]
+    return behind
 
 
 def _uses(program: Program) -> _Uses:

@@ -108,7 +108,13 @@ class Symmetry:
         lane_of = {device: lane for lane, device in enumerate(first)}
         timings = {(lane_of[x], y): took for (x, y), took in whole.timings.items() if x in lane_of}
         changes = replace(whole, devices=tuple(devices), links=links, driver=driver)
-        return replace(changes, timings=timings, stands_for=whole)
+        starts = {shift: self.lanes * number for number, shift in enumerate(self.shifts, 1)}
+        opposites = {
+            start + lane: starts[level, level.radix - by] + lane
+            for (level, by), start in starts.items()
+            for lane in range(self.lanes)
+        }
+        return replace(changes, timings=timings, stands_for=whole, opposites=opposites)
 
     @cached_property
     def _crowds(self) -> dict[int, float]:

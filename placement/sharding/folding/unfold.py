@@ -13,7 +13,6 @@ from placement.schedule.program import (
     Buffer,
     Commit,
     Edge,
-    Launch,
     Program,
     Recv,
     Role,
@@ -23,6 +22,7 @@ from placement.schedule.program import (
     Value,
 )
 from placement.schedule.schedule import Copy, Home, Schedule
+from placement.schedule.slots import edges_behind_stand_ins
 from placement.schedule.trees import agreement, start_tree
 from placement.sharding.folding.fold import Folding
 from placement.topology import DRIVER
@@ -39,10 +39,7 @@ class _Unfolder:
         self._first, self._folding = first, folding
         self._symmetry, self._groups = folding.symmetry, folding.symmetry.groups
         self._lanes = [x for x in first.programs if x.device < folding.symmetry.lanes]
-        # For each edge from a stand-in, the edge into it whose value it passes on.
-        self._behind: dict[int, Edge] = {}
-        for program in first.programs[len(self._lanes) :]:
-            self._follow(program)
+        self._behind = edges_behind_stand_ins(first, folding.symmetry.folded)
         self._edges: list[Edge] = []
         # For each of the first group's edges, what every group has in its place, if anything.
         self._numbers: dict[int, Sequence[int | None]] = {}
@@ -79,17 +76,6 @@ class _Unfolder:
             start_tree=start_tree(devices, topology),
             commit_tree=votes,
         )
-
-    def _follow(self, stand_in: Program) -> None:
-        held: dict[int, Edge] = {}
-        for step in stand_in.steps:
-            if isinstance(step, Launch):
-                (source,), (target,) = step.inputs, step.outputs
-                held[target.buffer] = held[source.buffer]
-            elif isinstance(step, Recv) and step.value:
-                held[step.value.buffer] = self._first.edges[step.edge]
-            elif isinstance(step, Send) and step.value:
-                self._behind[step.edge] = held[step.value.buffer]
 
     def _add_edges(self, edge: Edge) -> None:
         groups, edges, start = self._groups, self._edges, len(self._edges)

@@ -7,11 +7,12 @@ import pytest
 
 import dataflow as df
 from benchmarks.large_plans import cluster, llama, planned
-from placement.schedule.program import Launch
+from placement.schedule.program import Launch, Recv, Send
 from placement.schedule.verify import verify
 from placement.sharding.folding import fold
 from placement.strategies.combined import Combined, Layout
 from tests.dataflow.oracle import Oracle
+from tests.placement.made_up import between_devices
 from tests.placement.strategies.models import (
     Model,
     assert_same_state,
@@ -103,6 +104,34 @@ def test_groups_that_are_planned_once_train_as_one_device_does(build, layout, lo
     assert plan._first_group
     verify(plan._schedule)
     assert len(json.loads(plan.to_json())["programs"]) == len(plan._topology.devices)
+
+
+@pytest.mark.usefixtures("folding")
+@pytest.mark.parametrize(
+    "layout", [Layout(3, microbatches=2, shards=True), Layout(4, lanes=2, shards=True)], ids=str
+)
+def test_groups_that_are_planned_once_take_turns_in_slots(layout, local_session):
+    schedule = check(equal_layers, layout, local_session, 12)._schedule
+    verify(schedule)
+    edges = between_devices(schedule)
+    assert sum(x.nbytes for x in edges if x.reuses is None) < sum(x.nbytes for x in edges) / 2
+    # Each receiver has answered since the slot's last edge came, and before the next one leaves.
+    at = {
+        (program.device, step.edge): position
+        for program in schedule.programs
+        for position, step in enumerate(program.steps)
+        if isinstance(step, Send | Recv)
+    }
+    latest = {}
+    for edge in sorted(edges, key=lambda x: at[x.source, x.index]):
+        old, latest[edge.slot] = latest.get(edge.slot), edge
+        for reader in edge.destinations if old else ():
+            assert any(
+                at[reader, old.index] < at[reader, x.index]
+                and at[edge.source, x.index] < at[edge.source, edge.index]
+                for x in edges
+                if x.source == reader and edge.source in x.destinations
+            )
 
 
 @pytest.mark.usefixtures("folding")
