@@ -185,6 +185,9 @@ class Runner:
         absent = self.pending.too_far_behind(quorum) if quorum else ()
         # Once the run has committed, it is too late to find no memory for these.
         results = loaded.empty_results()
+        if (last := self._last) and last is not loaded and last.ahead:
+            # Our feeds go where its ring is, even if this run never begins.
+            last.ahead.forget()
         ahead = loaded.ahead
         copies: Iterable[tuple[int, Any, np.ndarray]] = loaded.joined_feeds or loaded.feeds
         if ahead:

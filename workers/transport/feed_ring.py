@@ -82,7 +82,7 @@ class FeedsAhead:
     def begin(self, run: int, last_finished: int, feeds: Sequence[np.ndarray]) -> list[bool]:
         """Before a run: for each feed's edge, whether its usual slot must be filled."""
         if not self._last_run == last_finished == run - 1:
-            self._copied.clear()
+            self.forget()
         self._last_run, lacking = run, []
         for edge in self._feeds:
             is_there = self._copied.pop((run, edge.index), None) is feeds[edge.argument or 0]
@@ -90,6 +90,9 @@ class FeedsAhead:
                 self._ring.flags[edge.index][:] = is_there, (run + 1, edge.index) in self._copied
             lacking.append(not is_there)
         return lacking
+
+    def forget(self) -> None:
+        self._copied.clear()
 
     def copy_later(self, run: int, feeds: Sequence[np.ndarray]) -> None:
         """Once that run has begun."""

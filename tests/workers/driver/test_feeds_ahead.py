@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from placement.schedule.program import Recv, values_written
 from workers.backends.gpu import GpuBackend
 from workers.runtime.early_uploads import EarlyUploads
 from workers.session import LocalSession
+from workers.transport.base import WINDOW_BYTES
 from workers.transport.feed_ring import SMALLEST_AHEAD
 
 ROWS, WIDTH, BATCHES = 4, SMALLEST_AHEAD // 8, 8
@@ -124,6 +126,25 @@ def test_an_interrupted_step_keeps_its_batch(uploads, local_session, monkeypatch
         session.run(step)
     for number in range(int(session.run(count)), BATCHES):
         np.testing.assert_array_equal(session.run(step)[0], 2 * EXPECTED[number])
+
+
+def test_ctrl_c_after_another_plan_s_feeds_are_copied_spoils_no_batch(
+    uploads, local_session, monkeypatch
+):
+    (step, _), session = stepping(batches()), local_session(devices=["GPU:0"])
+    large = df.placeholder(df.float32, [WINDOW_BYTES // 4 + DATA.size])
+    other = partial(session.run, df.reduce_max(large), {large: np.ones(large.shape, np.float32)})
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    other()
+    for number, batch in enumerate(EXPECTED):
+        if number == 4:
+            with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+                patch.setattr(session._runner._transport, "attend", interrupt)
+                other()
+        np.testing.assert_array_equal(session.run(step)[0], 2 * batch)
 
 
 @pytest.mark.parametrize("kind", ["generator", "function", "py_func"])
