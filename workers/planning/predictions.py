@@ -147,7 +147,11 @@ def _name_of(topology: Topology, jobs: Mapping[int, tuple[Program, Sequence[int]
 
 def _real(program: Program, topology: Topology, samples: Sequence[_Spans]) -> dict[int, float]:
     rates, sharing = topology.devices[program.device].rates, topology.time_sharing()
-    totals = np.median([np.diff(x[program.device])[:, 0] for x in samples], axis=0)
+    # A worker that a step went on without has no times in it.
+    spans = [x[program.device] for x in samples if program.device in x]
+    if not spans:
+        return {}
+    totals = np.median([np.diff(x)[:, 0] for x in spans], axis=0)
     seconds = {}
     for at, (count, is_exact) in enumerate(repeats_of_steps(program.steps)):
         if isinstance(step := program.steps[at], Launch) and is_exact and count:

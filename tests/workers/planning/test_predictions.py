@@ -124,6 +124,24 @@ def test_real_steps_correct_the_prediction(local_session, rehearsals, monkeypatc
     )
 
 
+def test_steps_that_dropped_a_backup_worker_correct_it_too(local_session, rehearsals, monkeypatch):
+    def without_a_worker(runner):
+        dropped = runner._last.schedule.quorum.workers[0]
+        return {
+            d: np.tile([0.0, 5.0], (len(x), 1)) for d, x in real(runner).items() if d != dropped
+        }
+
+    real = Runner.times
+    monkeypatch.setattr(Runner, "times", without_a_worker)
+    monkeypatch.setattr(sampling._Cadence, "is_due", lambda *_: True)
+    strategy = df.distribute.ParameterServerStrategy(backup_workers=1)
+    model, session = Deep(16, 3), local_session(devices=[NUMPY] * 3, strategy=strategy)
+    before = session.plan(model.step, model.feeds()).predicted_seconds
+    for _ in range(5):
+        session.run(model.step, model.feeds())
+    assert session.plan(model.step, model.feeds()).predicted_seconds != before
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_any_graph_can_be_rehearsed(local_session, rehearsals, seed):
     session = local_session(devices=[NUMPY] * 2)
