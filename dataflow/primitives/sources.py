@@ -30,6 +30,9 @@ class Constant(Primitive):
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
         return self.value
 
+    def piece(self, shape: Shape, axis: int, start: int) -> Primitive:
+        return Constant(self.value.take(range(start, start + shape[axis]), axis))
+
     @cached_property
     def _identity(self) -> tuple[object, ...]:
         return self.type, hashlib.sha256(self.value.tobytes()).digest()

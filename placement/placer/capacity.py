@@ -119,7 +119,12 @@ def _remedies(
     device, state = topology.devices[program.device], state_bytes(program)
     homes = [schedule.homes[x.variable] for x in program.buffers if x.variable is not None]
     replicated = sum(x.type.nbytes for x in homes if len(x.devices) > 1 and not x.regions)
-    is_weight = any(x.type.size == largest.type.size for x in homes)
+    # Under tensor parallelism, what a device gathers is only its lane's piece of a weight.
+    is_weight = largest.op in schedule.homes or any(x.type.size == largest.type.size for x in homes)
+    is_held_whole = (
+        largest.op not in schedule.homes
+        or largest.type.size == schedule.homes[largest.op].type.size
+    )
     if largest.type.nbytes <= device.largest_allocation:
         yield f"It would fit with a memory_limit of {program.nbytes:,} bytes there."
     if is_weight and _LARGE_PART * largest.type.nbytes > min(
@@ -128,6 +133,9 @@ def _remedies(
         yield (
             "One weight is too large to hold whole. On two or more devices, "
             "ShardedStrategy(tensor_parallel=...) splits it and its work."
+            if is_held_whole
+            else "Even a piece of one weight is too large. More devices, or a larger "
+            "tensor_parallel, would make it smaller."
         )
     elif replicated > program.nbytes / _LARGE_PART:
         yield "Each device holds all the variables. ShardedStrategy() would divide them."

@@ -55,7 +55,8 @@ def across_lanes(
     """The run of one group, with a lane for each node's device. None if no product can be split."""
     lanes = [mesh.lane(number) for number in range(mesh.lanes)]
     memories = [sum(map(mesh.room_on, lane)) for lane in lanes]
-    if not (splits := tensor_splits(computation, memories, confined)):
+    largest = min(min(x.memory / 2, x.largest_allocation) for x in mesh.topology.devices)
+    if not (splits := tensor_splits(computation, memories, confined, largest)):
         return None
     stored: dict[Stored, Owner] = {}
     for node in computation.nodes:

@@ -23,6 +23,7 @@ from dataflow.primitives.boundary import Feed, Piece, Read, Write
 from dataflow.primitives.indexing import Gather, Scatter, ScatterAdd
 from dataflow.primitives.movement import Transpose
 from dataflow.primitives.reduction import Reduce
+from dataflow.primitives.sources import Constant
 from dataflow.support.symbolic.size import estimate, varies
 from placement.sharding.layouts import WHOLE, Layout, Partial, Place, Single, Split, Whole
 from placement.sharding.lookups import piece_of_lookup, piece_of_table, shardings_of
@@ -217,7 +218,7 @@ class Propagation:
                 self.of[node] = NodeSharding((), feeds[primitive.index])
             elif choice := carried.choice(node):
                 self.of[node] = NodeSharding(*choice)
-            elif (split := self.given.get(node)) and isinstance(primitive, Read):
+            elif (split := self.given.get(node)) and isinstance(primitive, Read | Constant):
                 self.of[node] = NodeSharding((), split)
             else:
                 asked = NodeSharding.giving(node, split) if split else None

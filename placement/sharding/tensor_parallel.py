@@ -8,7 +8,7 @@ where it is summed over, or where an op has no rule for it.
 Dimensions are taken by the fewest bytes sent for each byte of weights, unless two would split one
 node. For a transformer that gives Megatron's layout (Shoeybi et al., 2019): columns then rows,
 attention by heads, and the embedding and the loss by vocabulary. A weight that is left over is
-split by itself, along its longest axis.
+split by itself, along its longest axis, as is any variable or constant that would crowd a device.
 """
 
 from __future__ import annotations
@@ -21,8 +21,9 @@ from dataclasses import dataclass, field
 from dataflow.core.origin import Phase
 from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives.base import Contraction, Sharding
-from dataflow.primitives.boundary import Read, Write
+from dataflow.primitives.boundary import Feed, Read, Write
 from dataflow.primitives.indexing import Gather, ScatterAdd
+from dataflow.primitives.sources import Constant
 from dataflow.support.symbolic.size import estimate, varies
 from dataflow.support.union_find import DisjointSets
 from placement.sharding.layouts import Split
@@ -49,9 +50,15 @@ class _Dimension:
 
 
 def tensor_splits(
-    computation: Computation, memories: Sequence[float], confined: Collection[str]
+    computation: Computation,
+    memories: Sequence[float],
+    confined: Collection[str],
+    largest_whole: float = math.inf,
 ) -> dict[Node, Split]:
-    """The splits that some nodes should have, among devices with these memories."""
+    """The splits that some nodes should have, among devices with these memories.
+
+    A variable or constant of over `largest_whole` bytes is split even if no product reads it.
+    """
     axes = _Axes(computation, confined)
     weights = _weights(axes)
     forward = _forward_pass(computation)
@@ -74,12 +81,34 @@ def tensor_splits(
             cut = chosen.get(axes.root(node, axis))
             if cut and node not in splits and not varies(size):
                 splits |= {node: split} if (split := cut.carried_to(axis, size)) else {}
+    for node in _crowding(axes, computation, largest_whole):
+        if node.origin.name not in confined:
+            weights.setdefault(node, [*range(node.type.rank)])
     for weight, choices in weights.items():
         axis = max(reversed(choices), key=weight.type.shape.__getitem__)
         cut = None if weight in splits else _cut(weight.type.shape[axis], memories)
         if cut and (split := cut.carried_to(axis, weight.type.shape[axis])):
             splits = _with_likes(axes, weight, split) | splits
     return splits
+
+
+def _crowding(axes: _Axes, computation: Computation, largest: float) -> list[Node]:
+    """The larger constants, and the larger variables that would be gathered to meet fed data.
+
+    So a run that only updates variables leaves them as they lie.
+    """
+    nodes = computation.nodes
+    large = [x for x in nodes if not x.inputs and not varies(x.type.size) and x.type.size > 1]
+    if not (large := [x for x in large if x.type.nbytes > largest]):
+        return []
+    met = {x for x in nodes if isinstance(x.primitive, Feed) and x.type.rank}
+    for node in nodes:
+        if not met.isdisjoint(node.inputs):
+            met.add(node)
+    for node in reversed(nodes):
+        if node in met:
+            met.update(node.inputs)
+    return [x for x in large if isinstance(x.primitive, Constant) or (x in met and x in axes.nodes)]
 
 
 def _forward_pass(computation: Computation) -> list[Node]:

@@ -281,6 +281,24 @@ def test_a_refusal_says_what_would_fit(strategy, build, limit, words):
     assert planned(model, strategy, with_devices(memory=[int(enough)] * 2))
 
 
+def test_a_refusal_does_not_blame_the_batch_for_a_piece_of_a_weight(local_session):
+    model, devices = deep(1, 512), limited(*[0.9 * MIB] * 4)
+    session = local_session(devices=devices, strategy=Sharded(tensor_parallel=2))
+    with pytest.raises(df.errors.ResourceExhaustedError, match="a larger tensor_parallel"):
+        session.plan(model.step, model.feeds(rows=2))
+
+
+@pytest.mark.parametrize("stored", [df.constant, df.Variable])
+@pytest.mark.parametrize("is_product", [False, True])
+def test_any_stored_tensor_that_fits_no_device_is_split(stored, is_product, local_session):
+    random = np.random.default_rng(0)
+    values, fed = (random.normal(size=x).astype(np.float32) for x in [(301, 500), (1, 500)])
+    x, large = df.placeholder(df.float32, [1, 500]), stored(values)
+    y = df.matmul(x, large, transpose_b=True)[0] if is_product else df.reduce_sum(x * large, 1)
+    session = local_session(devices=limited(*[0.7 * values.nbytes] * 2))
+    np.testing.assert_allclose(session.run(y, {x: fed}), values @ fed[0], atol=1e-3)
+
+
 def test_with_no_strategy_a_refusal_says_what_splitting_would_need():
     model = wide_layer(512, 512)
     with pytest.raises(df.errors.ResourceExhaustedError, match="1,048,576 bytes") as raised:
