@@ -143,13 +143,13 @@ class Streams:
             counts = self.supply(request, consume=True)
         try:
             results = dispatcher.run(request)
+            self._advance(counts)
         except BaseException as error:
             if isinstance(error, _TRANSIENT) or not isinstance(error, Exception):
                 self._in_doubt = (dispatcher, counts) if counts else None
             else:
                 self._advance(counts)
             raise
-        self._advance(counts)
         return results
 
     def supply(self, request: Request, *, consume: bool) -> dict[Stream, int]:
@@ -193,10 +193,12 @@ class Streams:
             dispatcher, counts = self._in_doubt
             self._advance(counts if dispatcher.has_updated() else {})
 
-    def _advance(self, counts: Mapping[Stream, int]) -> None:
+    def _advance(self, counts: dict[Stream, int]) -> None:
+        """If Ctrl-C cuts this short, `counts` has what is left to do."""
+        for stream in [*counts]:
+            stream.advance(counts[stream])
+            del counts[stream]
         self._in_doubt = None
-        for stream, count in counts.items():
-            stream.advance(count)
 
     def _needs_of(self, request: Request) -> _Needs:
         key = request.roots, tuple(request.fed)

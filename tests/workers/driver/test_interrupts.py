@@ -65,6 +65,18 @@ class Counters:
         assert before[0] == before[1] and set(after) == {before[0][0] + 1}
 
 
+def test_each_batch_of_two_iterators_counts_once(local_session):
+    numbers = df.data.Dataset.range(10_000)
+    drawn = [numbers.make_one_shot_iterator().get_next() for _ in range(2)]
+    steps = df.Variable(np.int64(0))
+    step = [*drawn, steps.assign_add(1) - 1]
+    session = local_session(devices=[NUMPY])
+    session.run(step)
+    for _ in every_moment(lambda: session.run(step)):
+        first, second, expected = session.run(step)
+        assert first == second == expected
+
+
 def test_a_steady_run(local_session):
     model = Counters()
     session = local_session(devices=[NUMPY] * 2, strategy=df.distribute.MirroredStrategy())
