@@ -72,7 +72,8 @@ def balanced(
             int(np.searchsorted(bounds, place, "right")) - 1,
             colocations[op].preferred,
         )
-        device_of[op] = stage if stage in preferred else preferred[0]
+        is_wanted = any(x in preferred for x in range(stage * width, (stage + 1) * width))
+        device_of[op] = stage if is_wanted else preferred[0] // width
     stages = enumerate(pairwise(bounds))
     return Stages(
         device_of, tuple(loads.seconds[s][j] - loads.seconds[s][i] for s, (i, j) in stages)

@@ -82,6 +82,20 @@ def test_a_combination_trains_as_one_device_does(build, layout, local_session):
     assert not check(build, layout, local_session, 13)._first_group
 
 
+@pytest.mark.parametrize(("hinted", "stage"), [(1, (0, 1)), (3, (2, 3))])
+def test_a_hint_chooses_the_stage_that_has_its_device(hinted, stage, local_session):
+    def build():
+        x = df.placeholder(df.float32, [None, 8])
+        with df.device(f"CPU:{hinted}", soft=True):
+            hidden = df.tanh(x @ weights("hinted", 8, 8))
+        loss = df.reduce_mean(df.square(hidden @ weights("w", 8, 8)))
+        step = df.train.GradientDescentOptimizer(0.1).minimize(loss)
+        return Model(loss, step, lambda random, rows: {x: random.normal(size=(rows, 8))})
+
+    plan = check(build, Layout(2, 2), local_session, 6)
+    assert tuple(plan._schedule.homes["hinted"].devices) == stage
+
+
 @pytest.mark.usefixtures("folding")
 @pytest.mark.parametrize(
     ("build", "layout"),
