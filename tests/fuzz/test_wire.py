@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from placement.topology import DRIVER
 from tests.fuzz.harness import capped, damaged_bytes, fuzzed
 from tests.workers.transport.test_wire import SIXTEEN, WELL_FORMED, pair, received  # noqa: F401
-from workers.transport.base import EDGE, STOPPED
+from workers.transport.base import ALL_DONE, EDGE, START, START_TIMED, STOPPED
 from workers.transport.wire import ENTRY, HEADER
 
 _NUMBERS = st.sampled_from([0, 1, 3, 16, EDGE, STOPPED, DRIVER, -7, 2**63 - 1])
@@ -39,7 +39,7 @@ def test_frames(pair):  # noqa: F811
                 assert arrived
                 messages += arrived
         for kind, run, source, subject, payload in messages[:-1]:
-            assert kind in (EDGE, STOPPED) and source == 0
+            assert kind in (EDGE, STOPPED, START, START_TIMED, ALL_DONE) and source == 0
             entries = [ENTRY.pack(edge, len(x)) for edge, x in payload.items()]
             assert header == b"".join([HEADER.pack(kind, run, source, subject), *entries])
             assert payloads == list(map(bytes, payload.values()))

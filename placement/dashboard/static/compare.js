@@ -74,7 +74,7 @@ function verdict(sides, blocks, isMeasured) {
   const is = isMeasured ? "is" : "is predicted to be";
   const headline = isClear
     ? `${fast.name} ${is} ${(slow.seconds / fast.seconds).toFixed(2)}× as fast as ${slow.name}: ${against}.`
-    : `Too close to call: ${fast.name} takes ${against}, and their steps vary by as much.`;
+    : `Too close to call: ${fast.name} takes ${against} for ${slow.name}, and their steps vary by as much.`;
   const saved = (part) => slow.parts[part] - fast.parts[part];
   const reasons = Object.keys(isClear ? PARTS : {})
     .filter((part) => Math.abs(saved(part)) > LEAST_PART * Math.max(gain, 0.3 * fast.seconds))
