@@ -88,7 +88,8 @@ WAYS = {
     "one": (1, None),
     "placed": (2, None),
     "mirrored": (2, df.distribute.MirroredStrategy()),
-    "sharded": (2, df.distribute.MirroredStrategy(shard_optimizer=True)),
+    "optimiser": (2, df.distribute.MirroredStrategy(shard_optimizer=True)),
+    "sharded": (2, df.distribute.ShardedStrategy()),
     "pipelined": (2, df.distribute.PipelineStrategy()),
 }
 # The last stands for two simulated GPUs.

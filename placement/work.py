@@ -16,7 +16,7 @@ from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.movement import Slice
 from dataflow.support.symbolic.example import estimating
 from dataflow.support.symbolic.size import estimate
-from placement.fusion.kernel import PRODUCTS
+from placement.fusion.kernel import CONTRACTIONS, PRODUCTS
 from placement.targets import winograd
 from placement.topology import Device, Rates, Topology
 
@@ -33,7 +33,7 @@ class Work:
 
     launches: int = 1
     product_flops: float = 0
-    # Of convolutions: those that Winograd's method suits, and the others.
+    # Of convolutions: those that take Winograd's method or skip a pool's zeros, and the others.
     convolution_flops: float = 0
     direct_flops: float = 0
     # Of products and convolutions whose operands are bfloat16.
@@ -52,7 +52,7 @@ class Work:
             self.bfloat16_flops += flops
         elif isinstance(primitive, MatMul | Fused):
             self.product_flops += flops
-        elif _is_winograd(primitive, result, *operands):
+        elif _has_shortcut(primitive, result, *operands):
             self.convolution_flops += flops
         else:
             self.direct_flops += flops
@@ -77,8 +77,9 @@ def _ragged(rows: int, columns: int) -> float:
 
 
 @estimating()
-def _is_winograd(primitive: Primitive, result: TensorType, *operands: TensorType) -> bool:
-    return isinstance(winograd.chosen(primitive, result, *operands), winograd.Winograd)
+def _has_shortcut(primitive: Primitive, result: TensorType, *operands: TensorType) -> bool:
+    """Each method that does less than the plain sum has a primitive of its own."""
+    return type(winograd.chosen(primitive, result, *operands)) not in CONTRACTIONS
 
 
 def arithmetic_seconds(node: Node, rates: Rates) -> float:
