@@ -22,6 +22,7 @@ from workers.runtime.memory import DeviceMemory
 # The first round pays for touching fresh memory. No further one begins after this long.
 _SECONDS = 0.3
 _MOST_ROUNDS = 15
+_MOST_STATISTICS = 4
 _PATTERN = 1 << 18  # elements
 
 
@@ -92,8 +93,8 @@ def _fill(backend: Backend, block: Memory, value: Value, is_update: bool) -> Non
     type = value.type
     count = min(type.size, _PATTERN)
     if type.dtype.is_floating:
-        # Variances and an optimiser's moments have their roots taken.
-        is_signed = type.rank > 1 and not is_update
+        # Roots are taken of an optimiser's moments, and of variances, which are a few rows.
+        is_signed = type.size > _MOST_STATISTICS * max(type.shape, default=1) and not is_update
         most = math.sqrt(6 / max(type.shape)) if is_signed else 0.01
         pattern = np.random.default_rng(value.buffer).uniform(-most * is_signed, most, count)
     else:

@@ -10,12 +10,13 @@ from dataflow.core.shapes import TensorType
 from dataflow.primitives.convolution import Conv
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.window import Window
-from placement.schedule.program import Launch
+from placement.schedule.program import Launch, Value
 from placement.topology import Rates
 from placement.work import Work
 from tests.placement.models import Deep
 from tests.system.random_graphs import RandomGraph
 from workers import config
+from workers.backends.numpy import NumpyBackend
 from workers.driver import sampling
 from workers.driver.hosting import OnThreads
 from workers.driver.runner import Runner
@@ -196,3 +197,13 @@ def test_auto_leaves_a_choice_that_real_steps_show_wrong(local_session, monkeypa
         assert len(set(choices)) > 2 and predicted[-1] < 1.06 * predicted[0]
     else:
         assert choices[-1] == choices[4]
+
+
+@pytest.mark.parametrize("shape", [(), (64,), (2, 64), (1, 1, 1, 64), (64, 64)])
+def test_what_may_be_a_variance_is_rehearsed_as_positive(shape):
+    """A NaN would send later convolutions down their slow path."""
+    backend, found = NumpyBackend(), np.empty(shape, np.float32)
+    block = backend.allocate(found.nbytes)
+    rehearsal._fill(backend, block, Value(0, TensorType(df.float32, shape)), is_update=False)
+    backend.read(block, found)
+    assert (found.min() < 0) == (shape == (64, 64))
