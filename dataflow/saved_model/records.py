@@ -1,4 +1,4 @@
-"""What a saved model's file holds, with the bounds that a reader checks. See docs/saved-models.md.
+"""What a saved model's file holds, with the bounds that a reader checks. See docs/formats.md.
 
 The file is a checkpoint, and so is written atomically and checksummed. One of its tensors is the
 graph, as JSON. Ops and bodies refer to one another by their positions in their lists.

@@ -1,4 +1,4 @@
-"""The log format, which docs/dashboard.md defines.
+"""The log format, which docs/formats.md defines.
 
 A run is a folder. Each Session or FileWriter that records there has a journal of its own, so no
 file has two writers. A journal is only appended to or replaced whole, and the other files appear

@@ -35,6 +35,24 @@ def _classifier():
     return locals()
 
 
+def _torch_classifier():
+    import torch
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 3))
+    optimizer = torch.optim.AdamW(model.parameters())
+    x, y = torch.from_numpy(_normal(40, 4)), torch.arange(40) % 3
+
+    def step(x, y):
+        loss = torch.nn.functional.cross_entropy(model(x), y)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return locals()
+
+
 def _run(fetches, feeds=None):
     with df.Session() as session:
         return session.run(fetches, feeds)
@@ -42,11 +60,17 @@ def _run(fetches, feeds=None):
 
 def readme_page():
     after = yield {}
+    assert after["loss"] < 0.1
+
+
+def graphs_page():
+    after = yield {}
     assert after["value"] < 0.1
 
 
 def checkpoints_page():
-    yield _classifier()
+    yield _classifier() | _torch_classifier()
+    assert Path("latest.safetensors").exists()
     assert df.train.latest_checkpoint("checkpoints").endswith("model-0")
 
 
@@ -56,10 +80,9 @@ def contributing_page():
 
 
 def cluster_page():
-    model = _classifier()
-    with df.Session() as session:
-        yield {**model, "session": session, "saver": df.train.Saver(), "folder": "."}
-        assert session.run(model["global_step"]) == 1
+    given = _torch_classifier()
+    after = yield {**given, "train_step": df.torch.function(given["step"])}
+    assert after["loss"] > 0
 
 
 def control_flow_page():
@@ -81,8 +104,10 @@ def custom_kernels_page():
 
 
 def dashboard_page():
-    yield {}
-    assert any(Path("runs/first").iterdir())
+    after = yield _torch_classifier()
+    after["train_step"].session.close()
+    assert any(Path("runs/first/dataflow-log").glob("*.plan.json"))
+    assert any('"loss"' in x.read_text() for x in Path("runs/first").glob("*/*.jsonl"))
 
 
 def devices_page():
@@ -128,8 +153,13 @@ def parameter_servers_page():
     assert after["loss_value"] > 0
 
 
+def placement_page():
+    after = yield _torch_classifier()
+    assert after["plan"].predicted_seconds > 0
+
+
 def strategies_page():
-    yield _classifier()
+    yield _torch_classifier()
 
 
 def training_page():

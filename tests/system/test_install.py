@@ -1,4 +1,4 @@
-"""The README's examples run from an installed package, far from the checkout.
+"""The manual's first examples run from an installed package, far from the checkout.
 
 These tests use the package registry.
 """
@@ -54,11 +54,9 @@ def git_url(place):
     return f"git+{(place / 'source').as_uri()}"
 
 
-def output_of_example(number, place, tmp_path):
-    examples = re.findall(
-        r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL
-    )
-    (tmp_path / "example.py").write_text(examples[number] + "print(df.__file__)", "utf-8")
+def output_of_example(page, place, tmp_path):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    (tmp_path / "example.py").write_text(examples[0] + "print(df.__file__)", "utf-8")
     *lines, module = run(place / "environment/bin/python", "example.py", cwd=tmp_path).splitlines()
     assert Path(module).is_relative_to(place / "environment")
     return lines
@@ -70,7 +68,7 @@ def test_the_examples_run(requirement, place, tmp_path):
     run(python, "-m", "pip", "uninstall", "--yes", "dataflow-cl", "torch", cwd=place)
     run(python, "-m", "pip", "install", "--no-compile", requirement(place), cwd=place)
 
-    loss, explanation, *_ = output_of_example(1, place, tmp_path)
+    loss, explanation, *_ = output_of_example("docs/graphs.md", place, tmp_path)
 
     assert float(loss.removeprefix("loss ")) < 0.1
     assert "'dense/MatMul' (example.py:" in explanation
@@ -79,7 +77,7 @@ def test_the_examples_run(requirement, place, tmp_path):
     torch = f"torch=={version('torch').partition('+')[0]}"
     run(python, "-m", "pip", "install", "--no-compile", torch, cwd=place)
 
-    loss, accuracy = output_of_example(0, place, tmp_path)
+    loss, accuracy = output_of_example("README.md", place, tmp_path)
 
     assert float(loss.removeprefix("loss ")) < 0.1
     assert accuracy == "accuracy 1.0"
