@@ -272,7 +272,7 @@ def page() -> str:
         "The [dashboard](dashboard.md) serves these.",
         *_listed("GET", [f"`{path}`" for path in _routes()]),
         "## Environment",
-        "They are described under [devices](devices.md) and [kernels](kernels.md). The"
+        "They are described under [devices](devices.md) and [switches](switches.md). The"
         " words in `DATAFLOW_DISABLE` and `DATAFLOW_DEBUG` name internals, and may change. So may"
         f" the aids to testing, {' and '.join(f'`{name}`' for name in _TEST_AIDS)}.",
         *_listed(
