@@ -130,8 +130,11 @@ def real_step(name, **options):
 
 
 def predictions(names, ways, drivers):
-    """Each prediction is made before the model's first step, and again after all its steps."""
-    errors = {"by rates": [], "before": [], "after": []}
+    """Each prediction is made before the model's first step, and again after all its steps.
+
+    The last column is no prediction, but the step itself timed again. It shows the machine's noise.
+    """
+    errors = {"by rates": [], "before": [], "after": [], "again": []}
     print(f"{'model':20}{'way':11}{'driver':7}{'measured':>12}", *(f"{x:>9}" for x in errors))
     for name, way, driver in product(names, ways, drivers):
         count, strategy = WAYS[way]
@@ -144,7 +147,7 @@ def predictions(names, ways, drivers):
             rates = replace(first._topology, timings={}, op_factors={})
             (actual,) = measured([run], rounds=3)
             times = simulate(first._schedule, rates).seconds, first.predicted_seconds
-            ratios = [x / actual for x in (*times, plan().predicted_seconds)]
+            ratios = [x / actual for x in (*times, plan().predicted_seconds, *measured([run], 1))]
         for each, ratio in zip(errors.values(), ratios, strict=True):
             each.append(abs(ratio - 1))
         cells = (f"{x:9.2f}" for x in ratios)

@@ -12,6 +12,8 @@ from dataflow.core.device_names import DeviceName
 
 # Stands for the user's process wherever a device's index may.
 DRIVER = -1
+# Touching this much memory leaves nothing else in a host's caches. Less leaves a part.
+EVICTING_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,8 @@ class DriverCosts:
     device_seconds: float = 10e-6  # for each device that takes part
     array_seconds: float = 5e-6  # for each feed and each fetch
     bytes_per_second: float = 10e9
+    # What a run takes besides, once kernels have pushed all of the interpreters out of the caches.
+    refill_seconds: float = 0.0
 
 
 @dataclass(frozen=True)

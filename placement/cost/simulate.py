@@ -15,12 +15,13 @@ from dataclasses import dataclass
 from itertools import permutations
 from typing import NamedTuple
 
+from dataflow.support.symbolic.size import estimate
 from placement.cost.steps import Works, step_seconds
 from placement.schedule.feeds import carried_feeds
 from placement.schedule.program import Edge, Launch, ReceiveFirst, Recv, Send, repeats_of_steps
 from placement.schedule.schedule import Schedule
 from placement.schedule.trees import Tree, sending_seconds
-from placement.topology import DRIVER, Link, Topology
+from placement.topology import DRIVER, EVICTING_BYTES, Link, Topology
 
 # In place of an edge, for a device that waits for whichever signals come first.
 _ANY_SIGNAL = -1
@@ -97,9 +98,9 @@ class _Simulator:
                 self._neighbours[index].append(other)
 
     def run(self) -> Simulation:
-        driver = self._topology.driver
+        overhead = self._topology.driver.run_seconds + self._refilling()
         fetches = [edge for edge in self._edges.values() if DRIVER in edge.destinations]
-        now = self._start(driver.run_seconds / 2)
+        now = self._start(overhead / 2)
         while self._ready:
             self._advance(*heapq.heappop(self._ready))
         reported, last = self._report(DRIVER)
@@ -109,8 +110,18 @@ class _Simulator:
         while last is not None:
             path.append(last)
             last = self._causes[last]
-        seconds = now + self._copying(fetches) + driver.run_seconds / 2
+        seconds = now + self._copying(fetches) + overhead / 2
         return Simulation(seconds, self._steps, self._messages, tuple(reversed(path)))
+
+    def _refilling(self) -> float:
+        """What the driver and the workers lose to the tensors that pass through their caches."""
+        topology = self._topology
+        nbytes = sum(
+            estimate(program.nbytes)
+            for device, program in self._programs.items()
+            if topology.devices[device].uses_host_memory and not topology.task_of(device)
+        )
+        return topology.driver.refill_seconds * min(nbytes / EVICTING_BYTES, 1.0)
 
     def _start(self, now: float) -> float:
         """Send the order and the feeds down the tree. Gives the time when the driver is done."""

@@ -19,26 +19,32 @@ _SHORTEST_PROGRAM = 100e-6
 # No kernel gets over half of what is left, so the small ones are never crowded out.
 _MOST_SECONDS = 1.0
 _MOST_BYTES = 2 << 30
+# A program this small is timed whole. It lives in the caches, so with each kernel launched only
+# once, each would find more there than it does in a step.
+_WHOLE_SECONDS, _WHOLE_BYTES = 0.05, 256 << 20
 
 
 def dominant(program: Program, topology: Topology) -> list[int]:
-    """The first launch of each kernel that is worth timing, by its place among the steps."""
+    """The launches that are worth timing, by their places: at least each such kernel's first."""
     device = topology.devices[program.device]
     firsts: dict[Kernel, tuple[int, Launch, float]] = {}
     totals = Counter[Kernel]()
-    for at, launch, count, seconds in _launches(program, topology):
+    # A user's own kernel may rely on anything about its operands.
+    launches = [x for x in _launches(program, topology) if not x[1].kernel.find(CustomKernel)]
+    for at, launch, count, seconds in launches:
         firsts.setdefault(launch.kernel, (at, launch, seconds))
         totals[launch.kernel] += count * (seconds - device.rates.launch_seconds)  # type: ignore[assignment]
     if totals.total() < _SHORTEST_PROGRAM:
         return []
+    if totals.total() < _WHOLE_SECONDS and program.nbytes < min(_WHOLE_BYTES, device.memory / 4):
+        return [at for at, *_ in launches]
     chosen, buffers = [], set[int]()
     time, room = _MOST_SECONDS, min(_MOST_BYTES, device.memory)
     for kernel, _ in totals.most_common():
         at, launch, seconds = firsts[kernel]
         new = {x.buffer for x in (*launch.inputs, *values_written(launch))} - buffers
         nbytes = sum(program.buffers[x].nbytes for x in new)
-        # A user's own kernel may rely on anything about its operands.
-        if 2 * seconds <= time and 2 * nbytes <= room and not kernel.find(CustomKernel):
+        if 2 * seconds <= time and 2 * nbytes <= room:
             chosen.append(at)
             time, room, buffers = time - seconds, room - nbytes, buffers | new
     return sorted(chosen)

@@ -23,7 +23,7 @@ from placement.cost.simulate import simulate
 from placement.cost.steps import launch_work
 from placement.schedule.program import Launch, Step
 from placement.schedule.schedule import Schedule
-from placement.topology import DriverCosts, Link, Rates, Topology
+from placement.topology import EVICTING_BYTES, DriverCosts, Link, Rates, Topology
 from workers.devices.selection import DeviceBinding
 from workers.driver.client import Client, Executable
 from workers.driver.device_set import DeviceSet
@@ -106,6 +106,14 @@ class Bench:
     def rough_seconds(self, probe: _Probe) -> float:
         """Roughly its whole run. The first, which may compile it, is seldom the quickest."""
         return min(self._timed(probe) for _ in range(3))
+
+    def cold_seconds(self, probe: _Probe) -> float:
+        """Its whole run, when none of its code or data is in the host's caches."""
+        filler, times = np.ones(EVICTING_BYTES, np.uint8), []
+        for _ in _rounds(_ROUNDS):
+            filler += 1
+            times.append(self._timed(probe))
+        return median(times)
 
     def close(self) -> None:
         self._client.close()
@@ -246,6 +254,8 @@ def transfer_costs(bench: Bench, topology: Topology) -> TransferCosts:
         driver = replace(driver, device_seconds=second)
     driver = replace(driver, run_seconds=left("empty"))
     driver = replace(driver, bytes_per_second=_rate(2 * 4 * elements, left("large array")))
+    refill = bench.cold_seconds(probes["empty"]) - measured["empty"]
+    driver = replace(driver, refill_seconds=max(refill, _LEAST_SECONDS))
     if "two devices" not in probes:
         return TransferCosts(driver, Link(), 1.0)
     # How a hop divides between its sender, the way and its receiver is not measured.
@@ -283,14 +293,16 @@ def _transfer_probes(
             near, large = _stored(1), _stored(elements)
             small = {df.placeholder(df.float32, [1]): np.ones(1, "f") for _ in range(_ARRAYS)}
             fed = df.placeholder(df.float32, [elements])
+            # As in a training step, there is a kernel to await, and a write to commit and to log.
+            update = _kept(near + near)
             probes = {
-                "empty": bench.probe(near),
-                "many arrays": bench.probe(list(small), small),
-                "large array": bench.probe(fed, {fed: np.ones(elements, np.float32)}),
+                "empty": bench.probe([update, near]),
+                "many arrays": bench.probe([update, list(small)], small),
+                "large array": bench.probe([update, fed], {fed: np.ones(elements, np.float32)}),
             }
             if other:
-                probes["two devices"] = bench.probe([near, far])
-                probes["small hops"] = bench.probe(_repeated(hop, near, hops))
+                probes["two devices"] = bench.probe([update, near, far])
+                probes["small hops"] = bench.probe([update, _repeated(hop, near, hops)])
                 probes["large hops"] = bench.probe(_kept(_repeated(hop, large, 2)))
                 probes["one busy"] = bench.probe(work := busy(0))
                 probes["both busy"] = bench.probe([work, busy(other)])

@@ -7,21 +7,27 @@ what it would in a step. No variable is touched, and nothing is left but the com
 from __future__ import annotations
 
 import math
+import mmap
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from time import perf_counter
 
 import numpy as np
 
+from placement.fusion.kernel import Kernel
 from placement.schedule.program import Commit, Launch, Program, Value, values_written
+from placement.targets.sparsity import SparseMatMul
 from workers.backends.base import Backend, Call, Memory
+from workers.codegen.cpu.resumable import PART, log_bytes, resumable
+from workers.runtime.divided import divided_launches
 from workers.runtime.kept import Keeping, keeping
 from workers.runtime.memory import DeviceMemory
 
 # The first round pays for touching fresh memory. No further one begins after this long.
 _SECONDS = 0.3
-_MOST_ROUNDS = 15
+_MOST_ROUNDS = 100
 _MOST_STATISTICS = 4
 _PATTERN = 1 << 18  # elements
 
@@ -38,6 +44,10 @@ def rehearsed(
             return block.memory
 
         calls = dict(_calls(kept, frozenset(chosen), backend, allocate))
+        divided = {at: x for at, x in divided_launches(kept.program).items() if at in calls}
+        counts = {}
+        for at, step in divided.items():
+            calls[at], counts[at] = _first_part(calls[at], step, backend, allocate, stack)
         packed = {at: replace(calls[at], is_packed=True) for at in kept.packed & calls.keys()}
         prepared = backend.prepare([*calls.values(), *packed.values()])
         stack.callback(backend.finish)
@@ -46,9 +56,32 @@ def rehearsed(
         backend.finish()
         backend.keep_code()
         steady = dict(zip([*calls, *packed], prepared, strict=True))
+        steady |= {at: partial(_afresh, counts[at], steady[at]) for at in divided}
         launches = {at: launch for at, launch in steady.items() if at not in kept.skipped}
         seconds = _seconds(list(launches.values()), backend.finish) if launches else []
-    return dict.fromkeys(calls, 0.0) | dict(zip(launches, seconds, strict=True))
+    timed = dict.fromkeys(calls, 0.0) | dict(zip(launches, seconds, strict=True))
+    return timed | {at: timed[at] * x.division.parts for at, x in divided.items() if x.division}
+
+
+def _first_part(
+    call: Call, step: Launch, backend: Backend, allocate: Callable[[int], Memory], stack: ExitStack
+) -> tuple[Call, np.ndarray]:
+    """What a replica launches of an update that they divide, and the counts in its logs."""
+    division = step.division
+    assert division
+    each = log_bytes(call.kernel)
+    logs = np.frombuffer(mmap.mmap(-1, division.parts * division.items * each), np.uint8)
+    stack.callback(backend.release, scratch := backend.wrap(logs))
+    backend.write(part := allocate(PART.nbytes), np.zeros((), PART.dtype.dtype))
+    kernel = resumable(call.kernel, division)
+    return Call(kernel, (*call.inputs, part), call.outputs, scratch), logs.view(np.int64)[
+        :: each // 8
+    ]
+
+
+def _afresh(counts: np.ndarray, launch: Callable[[], object]) -> None:
+    counts.fill(0)
+    launch()
 
 
 def _calls(
@@ -59,14 +92,14 @@ def _calls(
     shared: dict[int, Memory] = {}
     holding: dict[int, Memory] = {}
 
-    def read(value: Value) -> Memory:
+    def read(value: Value, is_sparse: bool) -> Memory:
         if value.buffer not in holding:
             buffer = program.buffers[value.buffer]
             block = holding[value.buffer] = allocate(value.type.nbytes)
             if buffer.constant is not None:
                 backend.write(block, buffer.constant.value)
             else:
-                _fill(backend, block, value, is_update)
+                _fill(backend, block, value, is_update=is_update, is_sparse=is_sparse)
         return holding[value.buffer]
 
     def written(value: Value, step: Launch) -> Memory:
@@ -79,7 +112,8 @@ def _calls(
     for at, step in enumerate(program.steps):
         is_update |= isinstance(step, Commit)
         if at in chosen and isinstance(step, Launch):
-            inputs = tuple(map(read, step.inputs))
+            sparse = _sparse_inputs(step.kernel)
+            inputs = tuple(read(x, number in sparse) for number, x in enumerate(step.inputs))
             outputs = tuple(written(x, step) for x in step.outputs)
             scratch = written(step.scratch, step) if step.scratch else None
             yield at, Call(step.kernel, inputs, outputs, scratch)
@@ -88,7 +122,15 @@ def _calls(
                 holding.pop(value.buffer, None)
 
 
-def _fill(backend: Backend, block: Memory, value: Value, is_update: bool) -> None:
+def _sparse_inputs(kernel: Kernel) -> set[int]:
+    return {
+        kernel.behind_reshapes(step.operands[step.primitive.sparse])
+        for step in kernel.body
+        if isinstance(step.primitive, SparseMatMul)
+    }
+
+
+def _fill(backend: Backend, block: Memory, value: Value, is_update: bool, is_sparse: bool) -> None:
     """Values that keep kernels on their usual paths: finite, half positive, and nothing masked."""
     type = value.type
     count = min(type.size, _PATTERN)
@@ -97,6 +139,8 @@ def _fill(backend: Backend, block: Memory, value: Value, is_update: bool) -> Non
         is_signed = type.size > _MOST_STATISTICS * max(type.shape, default=1) and not is_update
         most = math.sqrt(6 / max(type.shape)) if is_signed else 0.01
         pattern = np.random.default_rng(value.buffer).uniform(-most * is_signed, most, count)
+        if is_sparse:
+            pattern = np.maximum(pattern, 0)
     else:
         pattern = np.ones(count)
     pattern = pattern.astype(type.dtype.dtype)

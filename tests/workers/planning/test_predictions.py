@@ -11,7 +11,7 @@ from dataflow.primitives.convolution import Conv
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.window import Window
 from placement.schedule.program import Launch, Value
-from placement.topology import Rates
+from placement.topology import EVICTING_BYTES, Rates
 from placement.work import Work
 from tests.placement.models import Deep
 from tests.system.random_graphs import RandomGraph
@@ -53,22 +53,76 @@ def launches(plan, device=0):
     return [x for x in plan._schedule.programs[device].steps if isinstance(x, Launch)]
 
 
-@pytest.mark.parametrize("kind", ["CPU", "GPU"])
-def test_each_distinct_kernel_is_timed_once_and_nothing_changes(
-    local_session, simulated_gpus, rehearsals, kind
+@pytest.mark.parametrize(("kind", "is_small"), [("CPU", False), ("CPU", True), ("GPU", False)])
+def test_each_distinct_kernel_is_timed_and_nothing_changes(
+    local_session, simulated_gpus, rehearsals, monkeypatch, kind, is_small
 ):
     simulated_gpus(1)
+    if not is_small:
+        monkeypatch.setattr("placement.cost.timings._WHOLE_SECONDS", 0)
     model, session = Deep(16, 3), local_session(devices=[df.LogicalDevice(kind)])
     other = local_session(devices=[NUMPY])
     for each in (session, other):
         each.run(model.step, model.feeds())
     assert not rehearsals
     plan = session.plan(model.step, model.feeds())
-    assert rehearsals == [len({x.kernel for x in launches(plan)})]
-    assert rehearsals[0] < len(launches(plan)) == round(plan.predicted_seconds)
+    distinct = len({x.kernel for x in launches(plan)})
+    assert distinct < len(launches(plan)) == round(plan.predicted_seconds)
+    assert rehearsals == [len(launches(plan)) if is_small else distinct]
     assert session.plan(model.step, model.feeds()) is plan
     ours, theirs = (x.run(model.step, model.feeds())[0] for x in (session, other))
     assert ours == pytest.approx(theirs, 1e-5)
+
+
+def test_a_divided_update_is_rehearsed_as_a_replica_launches_it(
+    local_session, rehearsals, monkeypatch
+):
+    """Its log says that all is done after one launch, so each round must begin it afresh."""
+    monkeypatch.setattr("workers.devices.cores.usable", lambda: (0, 1))
+    counted = []
+
+    def afresh(counts, launch):
+        counted.append(counts.copy())
+        real(counts, lambda: counted.append(counts.copy()))
+        launch()
+
+    real = rehearsal._afresh
+    monkeypatch.setattr(rehearsal, "_afresh", afresh)
+    model, session = Deep(256, 1), local_session(devices=2, strategy=STRATEGIES[1])
+    plan = session.plan(model.step, model.feeds())
+    divided = [x.kernel for x in launches(plan) if x.division]
+    assert divided and {plan._topology.timings[0, x] for x in divided} == {2.0}
+    assert {tuple(x > 0) for x in counted} == {(True, False), (False, False)}
+
+
+def test_a_product_that_skips_zeros_is_rehearsed_with_some(local_session, rehearsals, monkeypatch):
+    monkeypatch.setattr("workers.devices.cores.usable", lambda: (0, 1))
+    x, filled = df.placeholder(df.float32, [64, 256]), {}
+    with df.device("CPU:0"):
+        hidden = df.nn.relu(df.matmul(x, df.Variable(df.ones([256, 128]))))
+    with df.device("CPU:1"):
+        y = df.matmul(hidden, df.Variable(df.ones([128, 512])))
+
+    def fill(backend, block, value, **kinds):
+        real(backend, block, value, **kinds)
+        backend.read(block, found := np.empty(value.type.shape, np.float32))
+        filled[found.shape] = round(np.mean(found == 0), 1)
+
+    real = rehearsal._fill
+    monkeypatch.setattr(rehearsal, "_fill", fill)
+    local_session(devices=2).plan(y, {x: np.ones((64, 256), np.float32)})
+    assert filled == {(64, 256): 0, (256, 128): 0, (64, 128): 0.5, (128, 512): 0}
+
+
+def test_a_run_pays_for_what_its_tensors_push_out_of_the_caches(local_session):
+    session = local_session(devices=[NUMPY], deterministic=True)
+    refills = []
+    for nbytes in (EVICTING_BYTES // 4, 2 * EVICTING_BYTES):
+        state = df.Variable(df.zeros([nbytes // 4]))
+        plan = session.plan(state.assign(state + 1.0).op)
+        costly = replace(plan._topology, driver=replace(plan._topology.driver, refill_seconds=1.0))
+        refills.append(replace(plan, _topology=costly).predicted_seconds - plan.predicted_seconds)
+    assert refills == pytest.approx([0.25, 1.0], abs=0.01)
 
 
 def test_a_deterministic_session_times_nothing(local_session, rehearsals):
@@ -204,6 +258,7 @@ def test_what_may_be_a_variance_is_rehearsed_as_positive(shape):
     """A NaN would send later convolutions down their slow path."""
     backend, found = NumpyBackend(), np.empty(shape, np.float32)
     block = backend.allocate(found.nbytes)
-    rehearsal._fill(backend, block, Value(0, TensorType(df.float32, shape)), is_update=False)
+    value = Value(0, TensorType(df.float32, shape))
+    rehearsal._fill(backend, block, value, is_update=False, is_sparse=False)
     backend.read(block, found)
     assert (found.min() < 0) == (shape == (64, 64))
