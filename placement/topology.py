@@ -31,6 +31,8 @@ class Rates:
     staging_bytes_per_second: float = 10e9
     # How many times as fast products are on bfloat16 operands.
     bfloat16_speed: float = 1.0
+    # What share of `bytes_per_second` is left for tensors that are in none of the caches.
+    uncached_speed: float = 1.0
 
     def times(self, speed: float) -> Rates:
         """The rates at which every kernel runs `speed` times as fast."""

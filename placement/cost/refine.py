@@ -11,7 +11,7 @@ from dataclasses import replace
 from statistics import geometric_mean
 
 from placement.cost.simulate import simulate
-from placement.cost.steps import launch_work
+from placement.cost.steps import LaunchTimes
 from placement.schedule.program import Launch, repeats_of_steps
 from placement.schedule.schedule import Schedule
 from placement.topology import Device, Topology
@@ -31,6 +31,7 @@ def corrected(
     """The topology that predicts these times for each device's steps. None if this one does."""
     factors, slowdowns = dict(topology.op_factors), {}
     error = whole = 0.0
+    times = LaunchTimes(schedule.programs, topology)
     for program in schedule.programs:
         rates, kernels = topology.devices[program.device].rates, []
         repeats = repeats_of_steps(program.steps)
@@ -39,7 +40,7 @@ def corrected(
         ):
             if isinstance(step, Launch) and is_exact and count:
                 timed = total / count
-                expected = launch_work(step).seconds(rates) * op_factor(step.ops, topology)
+                expected = times(step, program.device) * op_factor(step.ops, topology)
                 actual = max(timed - rates.drain_seconds, rates.launch_seconds)
                 whole += actual
                 if max(expected, actual) > _SHORTEST_KERNEL:

@@ -15,13 +15,12 @@ from dataclasses import dataclass
 from itertools import permutations
 from typing import NamedTuple
 
-from dataflow.support.symbolic.size import estimate
-from placement.cost.steps import Works, step_seconds
+from placement.cost.steps import LaunchTimes, evicted_share, step_seconds
 from placement.schedule.feeds import carried_feeds
 from placement.schedule.program import Edge, Launch, ReceiveFirst, Recv, Send, repeats_of_steps
 from placement.schedule.schedule import Schedule
 from placement.schedule.trees import Tree, sending_seconds
-from placement.topology import DRIVER, EVICTING_BYTES, Link, Topology
+from placement.topology import DRIVER, Link, Topology
 
 # In place of an edge, for a device that waits for whichever signals come first.
 _ANY_SIGNAL = -1
@@ -74,7 +73,7 @@ def steady_seconds(schedule: Schedule, topology: Topology) -> float:
 
 class _Simulator:
     def __init__(self, schedule: Schedule, topology: Topology) -> None:
-        self._topology, self._works = topology, Works()
+        self._topology, self._times = topology, LaunchTimes(schedule.programs, topology)
         self._programs = {program.device: program for program in schedule.programs}
         self._tree = schedule.start_tree or Tree(DRIVER, {DRIVER: tuple(self._programs)})
         self._repeats = {x.device: repeats_of_steps(x.steps) for x in schedule.programs}
@@ -116,12 +115,11 @@ class _Simulator:
     def _refilling(self) -> float:
         """What the driver and the workers lose to the tensors that pass through their caches."""
         topology = self._topology
-        nbytes = sum(
-            estimate(program.nbytes)
+        return topology.driver.refill_seconds * evicted_share(
+            program
             for device, program in self._programs.items()
             if topology.devices[device].uses_host_memory and not topology.task_of(device)
         )
-        return topology.driver.refill_seconds * min(nbytes / EVICTING_BYTES, 1.0)
 
     def _start(self, now: float) -> float:
         """Send the order and the feeds down the tree. Gives the time when the driver is done."""
@@ -189,7 +187,7 @@ class _Simulator:
         seconds = (
             0.0
             if is_skipped
-            else step_seconds(step, program, self._edges, self._topology, self._works)
+            else step_seconds(step, program, self._edges, self._topology, self._times)
         )
         seconds *= self._repeats[device][here.step][0]
         end = now + seconds * (self._slowdown(device, now) if isinstance(step, Launch) else 1)

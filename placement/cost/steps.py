@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from dataflow.primitives.standalone import Standalone
 from dataflow.support.symbolic.example import estimating
+from dataflow.support.symbolic.size import estimate
 from placement.fusion.kernel import Kernel
 from placement.schedule.program import (
     Edge,
@@ -19,7 +21,7 @@ from placement.schedule.program import (
     Step,
     values_read,
 )
-from placement.topology import Device, Topology
+from placement.topology import EVICTING_BYTES, Device, Rates, Topology
 from placement.work import WRITE_WEIGHT, Work, bytes_read, host_seconds, op_factor, staging_seconds
 
 
@@ -39,6 +41,27 @@ class Works:
         if key not in self._known:
             self._known[key] = _work(launch.kernel, key[1])
         return self._known[key]
+
+
+class LaunchTimes:
+    """What the rates give the launches of these programs, whose bytes may miss the caches."""
+
+    def __init__(self, programs: Iterable[Program], topology: Topology) -> None:
+        self._works = Works()
+        self._rates = {x.device: _rates_for(x, topology.devices[x.device].rates) for x in programs}
+
+    def __call__(self, launch: Launch, device: int) -> float:
+        return self._works(launch).seconds(self._rates[device])
+
+
+def evicted_share(programs: Iterable[Program]) -> float:
+    """How much of what is in the caches a run of these programs pushes out."""
+    return min(sum(estimate(program.nbytes) for program in programs) / EVICTING_BYTES, 1.0)
+
+
+def _rates_for(program: Program, rates: Rates) -> Rates:
+    slowdown = 1 + evicted_share([program]) * (1 / rates.uncached_speed - 1)
+    return replace(rates, bytes_per_second=rates.bytes_per_second / slowdown)
 
 
 def _fresh_bytes(launch: Launch) -> int:
@@ -67,7 +90,7 @@ def _work(kernel: Kernel, fresh: int) -> Work:
 
 
 def step_seconds(
-    step: Step, program: Program, edges: Mapping[int, Edge], topology: Topology, works: Works
+    step: Step, program: Program, edges: Mapping[int, Edge], topology: Topology, times: LaunchTimes
 ) -> float:
     """How long a step occupies its device, any waiting aside."""
     index, device = program.device, topology.devices[program.device]
@@ -76,7 +99,7 @@ def step_seconds(
             parts = step.division.parts if step.division else 1
             if topology.timings and (key := (index, step.kernel)) in topology.timings:
                 return topology.timings[key] / parts
-            return works(step).seconds(device.rates) * op_factor(step.ops, topology) / parts
+            return times(step, index) * op_factor(step.ops, topology) / parts
         case HostCall():
             return host_seconds(device, sum(x.type.nbytes for x in step.inputs + step.outputs))
         case Repeat() | Select():

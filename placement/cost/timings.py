@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from dataflow.primitives.custom import CustomKernel
-from placement.cost.steps import Works
+from placement.cost.steps import LaunchTimes
 from placement.fusion.kernel import Kernel
 from placement.schedule.program import Launch, Program, repeats_of_steps, values_written
 from placement.schedule.schedule import Schedule
@@ -79,8 +79,7 @@ def with_timings(
 
 def _launches(program: Program, topology: Topology) -> Iterator[tuple[int, Launch, int, float]]:
     """Each launch's place, how often it runs, and the seconds that the rates give it."""
-    rates, works = topology.devices[program.device].rates, Works()
-    repeats = repeats_of_steps(program.steps)
+    times, repeats = LaunchTimes([program], topology), repeats_of_steps(program.steps)
     for at, step in enumerate(program.steps):
         if isinstance(step, Launch):
-            yield at, step, repeats[at][0], works(step).seconds(rates)
+            yield at, step, repeats[at][0], times(step, program.device)

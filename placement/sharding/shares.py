@@ -14,7 +14,7 @@ from itertools import takewhile
 from dataflow.ir.nodes import Computation
 from dataflow.support.symbolic.example import estimating
 from dataflow.support.symbolic.size import estimate
-from placement.cost.steps import launch_work
+from placement.cost.steps import LaunchTimes
 from placement.schedule.build import build_schedule
 from placement.schedule.program import Commit, Launch, Program, repeats_of_steps
 from placement.sharding.expansion import with_collectives_expanded
@@ -103,10 +103,10 @@ def _within(limits: Sequence[int], rows: int, speeds: Sequence[float]) -> list[i
 
 
 def _working_seconds(program: Program, topology: Topology) -> float:
-    rates = topology.devices[program.device].rates
+    times = LaunchTimes([program], topology)
     steps = takewhile(lambda step: not isinstance(step, Commit), program.steps)
     return sum(
-        count * launch_work(step).seconds(rates) * op_factor(step.ops, topology)
+        count * times(step, program.device) * op_factor(step.ops, topology)
         for step, (count, _) in zip(steps, repeats_of_steps(program.steps), strict=False)
         if isinstance(step, Launch)
     )

@@ -226,10 +226,23 @@ def rates(bench: Bench, device: int, is_gpu: bool) -> Rates:
         amount = work.seconds(replace(known, **{name: 1.0})) - work.seconds(known)
         found = replace(found, **{name: amount / left})
     if bench.topology.devices[device].uses_host_memory:
-        return found
+        return replace(found, uncached_speed=_uncached_speed(bench, device, found))
+    # A GPU's probes are larger than its caches already.
     staging = bench.probe(fed, {fed: np.zeros(staged, np.float32)})
     there_and_back = sum(seconds for _, seconds in bench.step_seconds(staging))
     return replace(found, staging_bytes_per_second=2 * 4 * staged / there_and_back)
+
+
+def _uncached_speed(bench: Bench, device: int, known: Rates) -> float:
+    if EVICTING_BYTES / known.bytes_per_second > _PROBE_SECONDS / 10:
+        return 1.0  # Something other than its memory holds such a device back.
+    with bench.graph.as_default(), bench.on(device):
+        one, other = (df.Variable(df.zeros([EVICTING_BYTES // 8])) for _ in range(2))
+        update = df.assign(one, one + other).op
+    steps = bench.step_seconds(bench.probe(update))
+    timed = [(step, seconds) for step, seconds in steps if isinstance(step, Launch)]
+    step, seconds = max(timed, key=lambda pair: pair[1])
+    return min(launch_work(step).seconds(known) / seconds, 1.0)
 
 
 def transfer_costs(bench: Bench, topology: Topology) -> TransferCosts:

@@ -125,6 +125,19 @@ def test_a_run_pays_for_what_its_tensors_push_out_of_the_caches(local_session):
     assert refills == pytest.approx([0.25, 1.0], abs=0.01)
 
 
+def test_bytes_cost_more_as_a_program_outgrows_the_caches(local_session):
+    session = local_session(devices=[NUMPY], deterministic=True)
+    slowdowns = []
+    for nbytes in (EVICTING_BYTES // 4, 2 * EVICTING_BYTES):
+        state = df.Variable(df.zeros([nbytes // 4]))
+        plan = session.plan(state.assign(state + 1.0).op)
+        (device,) = plan._topology.devices
+        device = replace(device, rates=replace(device.rates, uncached_speed=0.2))
+        slow = replace(plan, _topology=replace(plan._topology, devices=(device,)))
+        slowdowns.append(slow._simulation.busy_seconds(0) / plan._simulation.busy_seconds(0))
+    assert slowdowns == pytest.approx([2, 5], rel=0.05)
+
+
 def test_a_deterministic_session_times_nothing(local_session, rehearsals):
     model, session = Deep(16, 3), local_session(devices=[NUMPY], deterministic=True)
     assert session.plan(model.step, model.feeds()).predicted_seconds < 0.01
