@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from functools import cached_property
 
 from dataflow.core.tensor import Operation, Tensor
@@ -148,17 +149,24 @@ class Plan:
         return Plan(self._topology, bind(self._schedule), decisions, bind(self._rows))
 
     def _op_name(self, item: object) -> str:
+        origins = self._decisions.origins
         if isinstance(item, Tensor | Operation):
             origin = (item.op if isinstance(item, Tensor) else item)._origin
-            known = self._decisions.origins.get(origin.name) is origin
+            known = origins.get(origin.name) is origin
             name = origin.name
         elif isinstance(item, str):
             name = item.removesuffix(":0")
-            known = name in self._decisions.origins
+            # PyTorch joins a module's path with dots.
+            name = next(filter(origins.__contains__, (name, name.replace(".", "/"))), name)
+            known = name in origins
         else:
-            raise BadTypeError(f"Expected a tensor, an op or a name, but got {item!r:.80}.")
+            raise BadTypeError(f"Expected a name, or a graph's tensor or op, not {item!r:.80}.")
         if not known:
-            raise UnknownNameError(f"{name!r} takes no part in this plan.")
+            within = [x for x in origins if x.startswith(name.replace(".", "/") + "/")]
+            near = " or ".join(map(repr, within[:5] or get_close_matches(name, origins)))
+            raise UnknownNameError(
+                f"{name!r} takes no part in this plan." + (near and f" Did you mean {near}?")
+            )
         return name
 
     def _placement_log(self) -> str:

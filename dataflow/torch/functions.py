@@ -25,6 +25,7 @@ from dataflow.torch.state import saving
 from dataflow.torch.state import store as stores
 from dataflow.torch.state.cells import LOCK
 from dataflow.torch.state.discovery import Found, discover
+from dataflow.train.checkpoints import SUFFIX
 from dataflow.train.retention import Run
 
 
@@ -122,7 +123,8 @@ class Function:
         return discover({"": self._fn} | objects)
 
     def _save(self, path: Any, objects: dict[str, Any]) -> str:
-        if os.fspath(path).endswith(os.sep) or Path(path).name in ("", ".."):
+        given = os.fspath(path).removesuffix(SUFFIX)
+        if given.endswith(os.sep) or Path(given).name in ("", ".."):
             raise BadValueError(f"'{path}' is a folder. Add a name, as in '{Path(path, 'step')}'.")
         with LOCK:
             if self._to_restore:
@@ -140,7 +142,7 @@ class Function:
             names = (*found.tensors, *found.optimisers)
             needs_arguments = any(x.startswith(tuple(objects)) for x in names)
             used |= set(map(id, self._steps.python.inputs()))
-            saving.save(found, used, needs_arguments, Path(path), self._saves)
+            saving.save(found, used, needs_arguments, Path(given), self._saves)
         return os.fspath(path)
 
     def _restore(self, path: Any, objects: dict[str, Any]) -> None:

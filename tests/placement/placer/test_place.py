@@ -311,6 +311,15 @@ def test_the_json_form_is_whole_and_consistent(strategy):
     assert sum(x["kind"] == "tensor" for x in data["transfers"]) == len(plan.transfers) > 0
 
 
+def test_a_name_may_have_dots_as_in_pytorch_and_a_wrong_one_gets_a_hint():
+    with df.name_scope("encoder/fc"):
+        plan = plan_of(df.Variable(1.0, name="weight") + 1.0)
+    assert plan.explain("encoder.fc.weight") == plan.explain("encoder/fc/weight")
+    for wrong in ("encoder.fc", "encoder/fc/wieght"):
+        with pytest.raises(df.errors.NotFoundError, match=r"Did you mean .*'encoder/fc/weight'"):
+            plan.explain(wrong)
+
+
 def test_asking_about_something_outside_the_plan():
     y, unused = df.Variable(1.0, name="v") + 1.0, df.constant(2.0, name="unused")
     same = df.identity(y)

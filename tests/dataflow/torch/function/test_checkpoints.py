@@ -38,7 +38,7 @@ def test_it_rolls_back_with_no_new_trace_and_no_copy_left_in_the_script(tmp_path
 def test_a_new_script_restores_before_any_call(tmp_path):
     model, optimizer, step = training(decorate, noisy)
     losses(step)
-    step.save(tmp_path / "step")
+    assert os.path.isfile(step.save(tmp_path / "step.safetensors"))
     again, its_optimizer, resumed = training(decorate, noisy)
     resumed.restore(tmp_path / "step")
     torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
