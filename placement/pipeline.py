@@ -23,19 +23,18 @@ Last:
     placement.schedule.verify.verify        each receive has its send, and nothing deadlocks
 
 What does not fit is tried with a lean schedule, then with activations recomputed, and then with its
-largest ops in slices. With no strategy, it is then sharded. A computation that has only two of its
-equal layers gets the others' kernels just before partitioning, from
-`placement.schedule.extension.with_all_layers`.
+largest ops in slices. With no strategy it is then sharded, and under ShardedStrategy its groups
+grow. Last, each large tensor is split. A computation that has only two of its equal layers gets the
+others' kernels just before partitioning, from `placement.schedule.extension.with_all_layers`.
 """
 
 from __future__ import annotations
 
-import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import cast
 
 from dataflow.core.origin import Precision
@@ -45,7 +44,7 @@ from dataflow.ir.repetition import Extension, IrregularError, extended
 from dataflow.support.gc_pause import collector_paused
 from dataflow.support.symbolic.example import estimating
 from placement.explain.reasons import Decisions
-from placement.placer.capacity import Refusal
+from placement.placer.capacity import Refusal, closest, is_hopeless
 from placement.placer.constraints import Colocation, resolve
 from placement.placer.place import Placer, fitted
 from placement.placer.residence import Residence, variables_of
@@ -56,9 +55,12 @@ from placement.schedule.verify import verify
 from placement.sharding.folding.unfold import unfolded
 from placement.strategies.auto.search import AutoStrategy, fastest
 from placement.strategies.base import Distributed, Rewrite, Strategy
+from placement.strategies.oversized import LargeTensorsSplit
 from placement.strategies.sharded import ShardedStrategy
 from placement.targets.specialise import legalise
 from placement.topology import Topology
+
+_NO_SPLIT = "No way that its ops allow to split its tensors between the devices would need less."
 
 
 @dataclass(frozen=True)
@@ -135,44 +137,61 @@ class _Run:
 
 def _fitting(run: _Run) -> Plan:
     options = run.options
-    if options.strategy or len(run.topology.devices) == 1:
+    if len(run.topology.devices) == 1 or not isinstance(options.strategy, ShardedStrategy | None):
         return _sliced_if_need_be(run)
-    # Another plan's pieces stay where they are.
-    settled = (options.homes.get(x) for x in variables_of(run.given) & options.settled)
-    ways = [_sliced_if_need_be, _sharded]
+    ways: list[Callable[[_Run], Plan]] = [_sliced_if_need_be]
+    if isinstance(options.strategy, ShardedStrategy):
+        wider = options.strategy._wider(len(run.topology.devices))
+        ways += [partial(_split_as, strategy=strategy) for strategy in wider]
+    else:
+        # Another plan's pieces stay where they are.
+        settled = (options.homes.get(x) for x in variables_of(run.given) & options.settled)
+        ways.insert(0 if any(home and home.regions for home in settled) else 1, _sharded)
     refusals = {}
-    for way in ways[::-1] if any(home and home.regions for home in settled) else ways:
+    for way in (*ways, _by_large_tensors):
         try:
             return way(run)
         except Refusal as refusal:
             refusals[way] = refusal
-    whole, split = map(refusals.__getitem__, ways)
+        # Each try at a large model takes long, and a second says what splitting would need.
+        if len(refusals) > 1 and is_hopeless(refusals[way].schedule, run.topology):
+            break
+    whole, split = refusals[_sliced_if_need_be], closest(refusals.values())
     if split.overflow >= whole.overflow:
-        raise whole
-    raise ResourceExhaustedError(
-        f"{whole}\nWith its tensors split between the devices, it would fit if each had "
-        f"{math.ceil(split.overflow * 100) / 100:g} times its memory."
-    )
+        raise ResourceExhaustedError(f"{whole}\n{_NO_SPLIT}")
+    raise ResourceExhaustedError(f"{whole}\n{split.if_split}")
 
 
 def _sharded(run: _Run) -> Plan:
     """For a Session with no strategy: the faster of splitting the products and the batch."""
     plans, refusals = [], []
     for lanes in (len(run.topology.devices), 1):
-        strategy = ShardedStrategy(tensor_parallel=lanes)
         try:
-            plan = replace(run, options=replace(run.options, strategy=strategy)).planned(strategy)
+            plans.append(_split_as(run, ShardedStrategy(tensor_parallel=lanes)))
         except Refusal as refusal:
             refusals.append(refusal)
-            continue
-        note = f"Whole tensors do not fit on the devices, so they are split as by {strategy}."
-        decided = replace(plan._decided, remarks=(note, *plan._decided.remarks), warning=None)
-        plans.append(replace(plan, _decided=decided))
     if not plans:
-        raise min(refusals, key=lambda refusal: refusal.overflow)
+        raise closest(refusals)
     residence = Residence(run.options.homes, run.options.settled)
     with estimating():
         return min(plans, key=lambda x: x.predicted_seconds + residence.charge(x._schedule))
+
+
+def _split_as(run: _Run, strategy: ShardedStrategy) -> Plan:
+    plan = replace(run, options=replace(run.options, strategy=strategy)).planned(strategy)
+    return _noting(plan, f"so they are split as by {strategy}")
+
+
+def _by_large_tensors(run: _Run) -> Plan:
+    rewrite = LargeTensorsSplit()
+    options = replace(run.options, strategy=run.options.strategy or ShardedStrategy())
+    plan = replace(run, options=options).planned(rewrite)
+    return _noting(plan, "so each large one is split along an axis that its ops allow")
+
+
+def _noting(plan: Plan, consequence: str) -> Plan:
+    remarks = f"Whole tensors do not fit on the devices, {consequence}.", *plan._decided.remarks
+    return replace(plan, _decided=replace(plan._decided, remarks=remarks, warning=None))
 
 
 def _sliced_if_need_be(run: _Run) -> Plan:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives.base import Contraction
@@ -15,11 +16,37 @@ from placement.topology import Topology
 _PIECES_NAMED = 8
 
 
+class _Texts(NamedTuple):
+    summed: str
+    split: str
+
+
+_BY_WEIGHTS = _Texts(
+    "Tensor parallelism splits what it sums over, as the weights are split. Each device of a "
+    "group makes one term, and the group adds them up.",
+    "Tensor parallelism splits its result along axis {axis}, as the weights are split, so each "
+    "device of a group makes its own piece.",
+)
+_BY_SIZE = _Texts(
+    "What it sums over is split to fit in memory. Each device makes one term, and they are added.",
+    "Its result is split along axis {axis}, so that the run's large tensors fit in memory.",
+)
+
+
 def sharding_reasons(
-    whole: Computation, in_lanes: Computation, placed: Computation, topology: Topology
+    whole: Computation,
+    in_lanes: Computation,
+    placed: Computation,
+    topology: Topology,
+    *,
+    by_size: bool = False,
 ) -> dict[str, str]:
-    """By the op's name. `in_lanes` has only the products split, and is `whole` if none is."""
-    reasons = {} if in_lanes is whole else _of_lanes(whole, in_lanes)
+    """By the op's name. `in_lanes` has only the products split, and is `whole` if none is.
+
+    Or else it has tensors split `by_size` alone.
+    """
+    texts = _BY_SIZE if by_size else _BY_WEIGHTS
+    reasons = {} if in_lanes is whole else _of_lanes(whole, in_lanes, texts)
     pieces: defaultdict[str, list[Node]] = defaultdict(list)
     gathered = {x.origin.name for x in placed.nodes if isinstance(x.primitive, AllGather)}
     reads = (x.primitive for x in in_lanes.nodes if isinstance(x.primitive, Read))
@@ -44,7 +71,7 @@ def folded_reasons(
     whole: Computation, in_lanes: Computation, first: Computation, groups: int
 ) -> dict[str, str]:
     """The same, where only the `first` of some like groups has nodes."""
-    reasons = {} if in_lanes is whole else _of_lanes(whole, in_lanes)
+    reasons = {} if in_lanes is whole else _of_lanes(whole, in_lanes, _BY_WEIGHTS)
     gathered = {x.inputs[0] for x in first.nodes if isinstance(x.primitive, AllGather)}
     by_lanes = {x.primitive for x in in_lanes.nodes if isinstance(x.primitive, Read)}
     for node in first.nodes:
@@ -72,7 +99,7 @@ def _stored(reads: Sequence[Node], topology: Topology) -> str | None:
     return f"It is stored in pieces along axis {axis}, by the devices' memory: {', '.join(listed)}."
 
 
-def _of_lanes(whole: Computation, in_lanes: Computation) -> dict[str, str]:
+def _of_lanes(whole: Computation, in_lanes: Computation, texts: _Texts) -> dict[str, str]:
     summed = {x.origin.name for x in in_lanes.nodes if isinstance(x.primitive, AllReduce)}
     pieces: defaultdict[tuple[str, type], list[Node]] = defaultdict(list)
     for node in in_lanes.nodes:
@@ -81,18 +108,14 @@ def _of_lanes(whole: Computation, in_lanes: Computation) -> dict[str, str]:
     for node in whole.nodes:
         op = node.origin.name
         own = pieces.get((op, type(node.primitive)), [])
-        if not own or any(x.operand_types == node.operand_types for x in own):
+        if not own or any(
+            (x.type, x.operand_types) == (node.type, node.operand_types) for x in own
+        ):
             continue
         lengths = zip(own[0].type.shape, node.type.shape, strict=False)
         axis = next((axis for axis, (part, size) in enumerate(lengths) if part != size), None)
         if axis is None and (op in summed or isinstance(node.primitive, Contraction | Gather)):
-            reasons[op] = (
-                "Tensor parallelism splits what it sums over, as the weights are split. Each "
-                "device of a group makes one term, and the group adds them up."
-            )
+            reasons[op] = texts.summed
         elif axis is not None and op not in reasons:
-            reasons[op] = (
-                f"Tensor parallelism splits its result along axis {axis}, as the weights are "
-                "split, so each device of a group makes its own piece."
-            )
+            reasons[op] = texts.split.format(axis=axis)
     return reasons

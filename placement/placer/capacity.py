@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from dataflow.core.shapes import TensorType
 from dataflow.errors import ResourceExhaustedError
 from dataflow.ir.nodes import Computation
+from dataflow.support.symbolic.size import estimate
 from placement.schedule.program import (
     HostCall,
     Launch,
@@ -33,6 +35,24 @@ class Refusal(ResourceExhaustedError):
         super().__init__(message)
         self.schedule = schedule
         self.overflow = overflow  # the most that it needs of a device, as a multiple of its limit
+
+    @property
+    def if_split(self) -> str:
+        """For a schedule that splits tensors: a line for the refusal of one that does not."""
+        return (
+            "With its tensors split between the devices, it would fit if each had "
+            f"{math.ceil(self.overflow * 100) / 100:g} times its memory."
+        )
+
+
+def closest(refusals: Iterable[Refusal]) -> Refusal:
+    return min(refusals, key=lambda refusal: refusal.overflow)
+
+
+def is_hopeless(schedule: Schedule, topology: Topology) -> bool:
+    """Whether its variables alone outweigh all the devices."""
+    state = sum(estimate(home.type.nbytes) for home in schedule.homes.values())
+    return bool(state > sum(device.memory for device in topology.devices))
 
 
 class _Tensor(NamedTuple):
@@ -131,11 +151,15 @@ def _remedies(
         device.memory, device.largest_allocation
     ):
         yield (
-            "One weight is too large to hold whole. On two or more devices, "
-            "ShardedStrategy(tensor_parallel=...) splits it and its work."
+            "One weight is too large to hold whole. On enough devices, ShardedStrategy() splits "
+            "it and its work."
             if is_held_whole
-            else "Even a piece of one weight is too large. More devices, or a larger "
-            "tensor_parallel, would make it smaller."
+            else "Even a piece of one weight is too large. More devices would make it smaller."
+        )
+    elif largest.type.nbytes > min(device.memory, device.largest_allocation):
+        yield (
+            "One tensor is too large to hold whole. Make it smaller, or use enough devices with no "
+            "strategy, AutoStrategy or ShardedStrategy, which split it if its ops allow."
         )
     elif replicated > program.nbytes / _LARGE_PART:
         yield "Each device holds all the variables. ShardedStrategy() would divide them."

@@ -72,12 +72,15 @@ class Split:
     def length(self, piece: int) -> int:
         return self.bounds[piece + 1] - self.bounds[piece]
 
+    def span(self, piece: int) -> tuple[int, int]:
+        return self.bounds[piece], self.bounds[piece + 1]
+
     def slicing(self, whole: Node, piece: int) -> Slice:
-        return Slice(spans_along(whole.type.rank, self.axis, *self.bounds[piece : piece + 2]))
+        return Slice(spans_along(whole.type.rank, self.axis, *self.span(piece)))
 
     def primitive(self, node: Node, piece: int) -> Primitive:
         """What makes just that piece of the node, from its operands' pieces."""
-        start, stop = self.bounds[piece : piece + 2]
+        start, stop = self.span(piece)
         stored = Piece(self.axis, start, stop, self.bounds[-1])
         match primitive := node.primitive:
             case Fetch():
@@ -116,6 +119,19 @@ class Split:
         if not all(divides(total, bound * length) for bound in self.bounds):
             return None
         return replace(self, axis=axis, bounds=tuple(x * length // total for x in self.bounds))
+
+
+@dataclass(frozen=True)
+class Overlapping(Split):
+    """Pieces with halos, as an operand is read. The bounds, the reader's, give the places."""
+
+    spans: tuple[tuple[int, int], ...] = ()
+
+    def span(self, piece: int) -> tuple[int, int]:
+        return self.spans[piece]
+
+    def carried_to(self, axis: int, length: int) -> None:
+        return None
 
 
 def _within(region: Piece | None, piece: Piece) -> Piece:

@@ -21,6 +21,7 @@ from dataflow.primitives.boundary import Read, Write
 from placement.schedule.schedule import Home
 from placement.sharding.layouts import Split
 from placement.sharding.moments import with_merged_moments
+from placement.sharding.oversized.choice import oversized_shardings
 from placement.sharding.propagation import Owner, Propagation, Stored
 from placement.sharding.shard import Replicas, Sharder
 from placement.sharding.storage import Holders, divided
@@ -45,6 +46,11 @@ class Mesh:
     def lane(self, number: int) -> range:
         return range(number, len(self.topology.devices), self.lanes)
 
+    @property
+    def memories(self) -> list[float]:
+        """Of each lane."""
+        return [sum(map(self.room_on, self.lane(number))) for number in range(self.lanes)]
+
     def room_on(self, device: int) -> float:
         return self.room[device] if self.room else self.topology.devices[device].memory
 
@@ -53,21 +59,40 @@ def across_lanes(
     computation: Computation, mesh: Mesh, confined: Mapping[str, int], homes: Mapping[str, Home]
 ) -> Computation | None:
     """The run of one group, with a lane for each node's device. None if no product can be split."""
-    lanes = [mesh.lane(number) for number in range(mesh.lanes)]
-    memories = [sum(map(mesh.room_on, lane)) for lane in lanes]
     largest = min(min(x.memory / 2, x.largest_allocation) for x in mesh.topology.devices)
-    if not (splits := tensor_splits(computation, memories, confined, largest)):
+    if not (splits := tensor_splits(computation, mesh.memories, confined, largest)):
         return None
+    within = {op: device % mesh.lanes for op, device in confined.items()}
+    shardings = Propagation(computation, {}, within, splits)
+    return _in_lanes(computation, mesh, within, homes, shardings)
+
+
+def by_large_tensors(
+    computation: Computation, mesh: Mesh, confined: Mapping[str, int], homes: Mapping[str, Home]
+) -> Computation:
+    """The same for a mesh of one group, with every large tensor split, and not just products."""
+    computation, fixed = oversized_shardings(computation, mesh.memories, confined)
+    shardings = Propagation(computation, {}, confined, fixed=fixed)
+    return _in_lanes(computation, mesh, confined, homes, shardings)
+
+
+def _in_lanes(
+    computation: Computation,
+    mesh: Mesh,
+    confined: Mapping[str, int],
+    homes: Mapping[str, Home],
+    shardings: Propagation,
+) -> Computation:
+    splits = shardings.given
     stored: dict[Stored, Owner] = {}
     for node in computation.nodes:
         if isinstance(node.primitive, Read | Write) and node in splits:
             stored.setdefault(node.primitive.variable, splits[node])
-    holders = Holders(memories, {d: number for number, lane in enumerate(lanes) for d in lane})
+    holders = Holders(mesh.memories, {d: d % mesh.lanes for d in range(len(mesh.topology.devices))})
     alike = mesh.topology.are_alike
     stored |= divided(computation, computation.nodes, holders, homes, replicates=alike, but=stored)
-    within = {op: device % mesh.lanes for op, device in confined.items()}
-    replicas = Replicas(mesh.topology.among(mesh.groups[0]), {}, within, stored, gathers=True)
-    return Sharder(computation, replicas, Propagation(computation, {}, within, splits)).sharded()
+    replicas = Replicas(mesh.topology.among(mesh.groups[0]), {}, confined, stored, gathers=True)
+    return Sharder(computation, replicas, shardings).sharded()
 
 
 def across_groups(

@@ -38,7 +38,11 @@ class Needs:
                 if node in generated and (sharding := NodeSharding.giving(node, split)):
                     self.splits[node][split] = sharding
                     self._operands(node, sharding)
-                elif not isinstance(layout, Single) and not shardings.is_fed(node):
+                elif not (
+                    isinstance(layout, Single)
+                    or shardings.is_fed(node)
+                    or shardings.is_resharded(node)
+                ):
                     self.whole[node] |= split.holders
             self._operands(node, shardings.of[node])
 

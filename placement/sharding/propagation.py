@@ -76,7 +76,7 @@ class NodeSharding:
     def giving(cls, node: Node, split: Split) -> NodeSharding | None:
         """The sharding that computes just these pieces of the node, if it has one."""
         for rule in shardings_of(node):
-            if rule.result == split.axis and (sharding := _sized(node, rule, split)):
+            if rule.result == split.axis and (sharding := sized(node, rule, split)):
                 return sharding
         return None
 
@@ -84,7 +84,8 @@ class NodeSharding:
 class Propagation:
     """`feeds` splits the batch, by the feed's number. `confined` gives ops their one device.
 
-    In place of the batch, `given` may split weights and other nodes, for tensor parallelism.
+    In place of the batch, `given` may split weights and other nodes, for tensor parallelism. Or
+    `fixed` may give some nodes' shardings outright.
     """
 
     def __init__(
@@ -93,8 +94,12 @@ class Propagation:
         feeds: Mapping[int, Split],
         confined: Mapping[str, int],
         given: Mapping[Node, Split] | None = None,
+        fixed: Mapping[Node, NodeSharding] | None = None,
     ) -> None:
-        self.given = given or {}
+        self.fixed = fixed or {}
+        self.given = given or {
+            node: x.result for node, x in self.fixed.items() if isinstance(x.result, Split)
+        }
         self.nodes = computation.nodes
         self.consumers = computation.consumers()
         self.of: dict[Node, NodeSharding] = {}
@@ -132,8 +137,12 @@ class Propagation:
 
         A feed's region has one axis, which tensor parallelism leaves to the batch.
         """
-        is_free = not self.given and not isinstance(self.layout(node), Single)
+        is_free = bool(self.fixed or not self.given) and not isinstance(self.layout(node), Single)
         return is_free and isinstance(node.primitive, Feed)
+
+    def is_resharded(self, node: Node) -> bool:
+        """Whether its other splits are made straight from its pieces."""
+        return node in self.fixed and isinstance(self.layout(node), Split)
 
     def follow_variables(
         self, stored: Mapping[Stored, Owner], updated: Mapping[Stored, Owner]
@@ -218,6 +227,8 @@ class Propagation:
                 self.of[node] = NodeSharding((), feeds[primitive.index])
             elif choice := carried.choice(node):
                 self.of[node] = NodeSharding(*choice)
+            elif node in self.fixed:
+                self.of[node] = self.fixed[node]
             elif (split := self.given.get(node)) and isinstance(primitive, Read | Constant):
                 self.of[node] = NodeSharding((), split)
             else:
@@ -325,9 +336,7 @@ class Propagation:
             rules = shardings_of(node)
         for rule in rules:
             for position, split in splits:
-                if rule.operands[position] == split.axis and (
-                    sharding := _sized(node, rule, split)
-                ):
+                if rule.operands[position] == split.axis and (sharding := sized(node, rule, split)):
                     yield sharding
 
     def _bytes_moved(self, node: Node, sharding: NodeSharding) -> tuple[int, int]:
@@ -366,7 +375,7 @@ def _under(node: Node, owner: Owner) -> NodeSharding | None:
     )
 
 
-def _sized(node: Node, rule: Sharding, cut: Split) -> NodeSharding | None:
+def sized(node: Node, rule: Sharding, cut: Split) -> NodeSharding | None:
     """The rule with each of its axes cut as `cut` is, unless one cannot be cut there."""
     operands: list[Split | Whole] = []
     for operand, axis in zip(node.inputs, rule.operands, strict=True):

@@ -28,6 +28,7 @@ from placement.sharding.layouts import Layout, Partial, Single, Split
 from placement.sharding.moments import Moments
 from placement.sharding.needs import Needs
 from placement.sharding.ordering import ordered
+from placement.sharding.oversized.resharding import resharded
 from placement.sharding.ownership import with_state_apart
 from placement.sharding.propagation import NodeSharding, Owner, Propagation, Stored
 from placement.topology import Topology
@@ -261,6 +262,9 @@ class Sharder:
                 self._pieces[node, split] = self._in_pieces(
                     node, sharding or NodeSharding((), split)
                 )
+            elif isinstance(layout, Split) and self._shardings.is_resharded(node):
+                held = self._pieces[node, layout]
+                self._pieces[node, split] = resharded(self._emit, held, layout, split)
             else:
                 self._pieces[node, split] = self._sliced(node, layout, split)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Self
 
 from dataflow.errors import BadValueError
@@ -37,7 +37,8 @@ class ShardedStrategy(DataParallel):
 
     - `shares` divides the batch, as in `MirroredStrategy`.
     - With `tensor_parallel=k`, each `k` consecutive devices work on the same rows and split each
-      large product, so that no device holds such a weight whole.
+      large product, so that no device holds such a weight whole. Where a run does not fit, the
+      groups grow until it does.
     - `microbatches` has each device work through its share in that many pieces.
     """
 
@@ -79,6 +80,13 @@ class ShardedStrategy(DataParallel):
         knowing = copy.copy(self)
         knowing._homes = {x: home for x, home in residence.homes.items() if x in residence.settled}
         return knowing
+
+    def _wider(self, count: int) -> Iterator[Self]:
+        """The same with ever larger groups, on this many devices."""
+        for lanes in (x for x in range(self._lanes + 1, count + 1) if count % x == 0):
+            wider = copy.copy(self)
+            wider._lanes = lanes
+            yield wider
 
     def _after(self, closest: Schedule, topology: Topology) -> Self | None:
         """Every device needs room to work in, which takes more of a small one's memory."""

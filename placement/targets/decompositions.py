@@ -15,7 +15,7 @@ from placement.topology import Topology
 def if_switched_off(computation: Computation) -> Computation:
     if switches.enabled("fused_ops"):
         return computation
-    return _decomposed(computation, lambda node, fused: True)
+    return decomposed(computation, lambda node, fused: True)
 
 
 def where_no_kernel(placed: Computation, topology: Topology) -> Computation:
@@ -23,10 +23,10 @@ def where_no_kernel(placed: Computation, topology: Topology) -> Computation:
         schedule = topology.devices[node.device or 0].schedule
         return not fused.has_kernel(schedule, *node.operand_types)
 
-    return _decomposed(placed, lacks_kernel)
+    return decomposed(placed, lacks_kernel)
 
 
-def _decomposed(computation: Computation, where: Callable[[Node, Fused], bool]) -> Computation:
+def decomposed(computation: Computation, where: Callable[[Node, Fused], bool]) -> Computation:
     calls: dict[tuple[object, ...], Sequence[Node]] = {}
 
     def is_chosen(node: Node) -> bool:

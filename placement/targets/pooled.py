@@ -11,7 +11,7 @@ pixels that lie in different windows.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -158,14 +158,18 @@ def read_winners(emit: Rewriter, node: Node, first: Node, second: Node) -> Node 
 
 
 def unpooled_for_tiles(placed: Computation, topology: Topology) -> Computation:
+    return unpooled(placed, lambda node: topology.devices[node.device or 0].schedule == "gpu")
+
+
+def unpooled(computation: Computation, where: Callable[[Node], bool]) -> Computation:
+    """Those of the pooled gradients read an `Unpool` again."""
     # A convolution's two gradients share one.
     made: dict[object, Node] = {}
 
-    def is_tiled(node: Node) -> bool:
-        is_pooled = isinstance(node.primitive, PooledInputGrad | PooledFilterGrad)
-        return is_pooled and topology.devices[node.device or 0].schedule == "gpu"
+    def is_chosen(node: Node) -> bool:
+        return isinstance(node.primitive, PooledInputGrad | PooledFilterGrad) and where(node)
 
-    @rule(op((PooledInputGrad, PooledFilterGrad), "first", "second", "winners", where=is_tiled))
+    @rule(op((PooledInputGrad, PooledFilterGrad), "first", "second", "winners", where=is_chosen))
     def undo(emit: Rewriter, node: Node, first: Node, second: Node, winners: Node) -> Node:
         def whole(small: Node, size: Shape) -> Node:
             if (key := (small, winners, size, node.device)) not in made:
@@ -186,7 +190,7 @@ def unpooled_for_tiles(placed: Computation, topology: Topology) -> Computation:
         grad = whole(second, window.output(first.type.shape[1:3], gradient.taps))
         return emit(ConvFilterGrad(window, gradient.taps, wide_result=wide_result), first, grad)
 
-    return rewrite(placed, undo) if any(map(is_tiled, placed.nodes)) else placed
+    return rewrite(computation, undo) if any(map(is_chosen, computation.nodes)) else computation
 
 
 def join_pools(groups: list[Group], computation: Computation, topology: Topology) -> list[Group]:

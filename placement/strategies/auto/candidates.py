@@ -15,6 +15,7 @@ from placement.strategies.auto.summary import Summary
 from placement.strategies.base import Distributed, Rewrite
 from placement.strategies.combined import Combined, Layout
 from placement.strategies.mirrored import MirroredStrategy
+from placement.strategies.oversized import LargeTensorsSplit
 from placement.strategies.pipelined import PipelineStrategy
 from placement.strategies.sharded import ShardedStrategy
 from placement.topology import Topology
@@ -78,6 +79,18 @@ def candidates(summary: Summary, topology: Topology, *, is_free: bool) -> Iterat
                     * (_REFITTING if estimate.loads.usual > 1 else 1),
                     None if shards_optimizer else _spread(each),
                 )
+
+
+def last_resorts(summary: Summary, topology: Topology) -> Iterator[Candidate]:
+    """For the tensors that estimates do not see: any but weights and the batch's products."""
+    count = len(topology.devices)
+    guess = Estimator(summary, topology).placement()
+    rewrites = {
+        "large weights and constants split": ShardedStrategy(tensor_parallel=count),
+        "every large tensor split": LargeTensorsSplit(),
+    }
+    for name, rewrite in rewrites.items() if count > 1 else ():
+        yield Candidate(name, rewrite, guess, name, summary.nodes * count, None)
 
 
 def _subsets(topology: Topology) -> dict[str, list[int]]:

@@ -12,10 +12,11 @@ from dataflow.support import switches
 from dataflow.support.symbolic.example import estimating
 from dataflow.support.symbolic.size import estimate
 from placement.explain.reasons import Rival, size
+from placement.placer.capacity import Refusal, closest
 from placement.placer.constraints import Colocation
 from placement.placer.residence import Residence, variables_of
 from placement.plan import Plan
-from placement.strategies.auto.candidates import Candidate, candidates
+from placement.strategies.auto.candidates import Candidate, candidates, last_resorts
 from placement.strategies.auto.summary import Summary
 from placement.strategies.base import Rewrite, Strategy
 from placement.strategies.batch import confined_ops
@@ -84,7 +85,7 @@ class _Search:
         planned: Callable[[Rewrite | None], Plan],
         overruns: Mapping[str, float],
     ) -> None:
-        self._listed, self._summary, self._topology = listed, summary, topology
+        self._listed, self._summary, self._topology = list(listed), summary, topology
         self._residence, self._planned, self._overruns = residence, planned, overruns
         self._plans: dict[Candidate, tuple[Plan, float]] = {}  # with its charge for moving
         self._refusals: dict[Candidate, ResourceExhaustedError] = {}
@@ -110,6 +111,13 @@ class _Search:
         for at, each in enumerate(leanest[:_LAST_RESORTS]):
             is_open = not self._plans and each not in self._refusals
             if is_open and (not at or self._is_worth_planning(each)):
+                self._plan(each)
+        if self._summary.state.nbytes > sum(device.memory for device in self._topology.devices):
+            return
+        for each in last_resorts(self._summary, self._topology):
+            if not self._plans:
+                self._listed.append(each)
+                self._ranks[each] = each.estimate.seconds
                 self._plan(each)
 
     def best(self) -> Plan:
@@ -222,6 +230,10 @@ class _Search:
             row = summary.activations.nbytes / summary.rows
             lines[-1] += f" Each row of the batch keeps about {size(row)} of activations."
         factor = _SPARE * max(leanest.estimate.loads.least, 1)
+        # Real buffers know better than estimates, which see only some of the tensors.
+        if real := {error: x for x, error in self._refusals.items() if isinstance(error, Refusal)}:
+            nearest = closest(real)
+            leanest, factor = real[nearest], _SPARE * nearest.overflow
         if memory:
             lines.append(
                 f"The leanest layout is '{leanest.name}'. It should fit with {factor:.2g} times "
@@ -231,7 +243,7 @@ class _Search:
         if state > memory:
             lines.append("A smaller batch would not help, but an optimiser with less state may.")
         if self._refusals:
-            closest = min(self._refusals, key=lambda each: each.estimate.loads.least)
+            shown = leanest if leanest in self._refusals else next(iter(self._refusals))
             tried = ", ".join(dict.fromkeys(each.family for each in self._refusals))
-            lines.append(f"It planned: {tried}. For '{closest.name}':\n{self._refusals[closest]}")
+            lines.append(f"It planned: {tried}. For '{shown.name}':\n{self._refusals[shown]}")
         return ResourceExhaustedError("\n".join(lines))

@@ -256,19 +256,20 @@ def wide_layer(width, columns):
     return Model(loss, step, lambda rng, rows: {x: rng.normal(size=(rows, width))})
 
 
-def test_a_layer_that_fits_no_device_trains_with_no_hints(local_session):
+@pytest.mark.parametrize("strategy", [None, Sharded()], ids=str)
+def test_a_layer_that_fits_no_device_trains_with_no_hints(strategy, local_session):
     model = wide_layer(1024, 4160)  # With its gradient, a quarter of 130 MiB.
-    session = local_session(devices=limited(*[90 * MIB / 4] * 2))
+    session = local_session(devices=limited(*[90 * MIB / 4] * 2), strategy=strategy)
     assert_trains_alike(model, session, 2, 4)
     training, scoring = (session.plan(x, model.feeds(rows=4)) for x in (model.step, model.loss))
-    assert "split as by ShardedStrategy" in training.explain("wide")
+    assert "as by ShardedStrategy(shares='auto', tensor_parallel=2)" in training.explain("wide")
     assert scoring._schedule.homes["wide"] == training._schedule.homes["wide"]
 
 
 @pytest.mark.parametrize(
     ("strategy", "build", "limit", "words"),
     [
-        (Sharded(), lambda: wide_layer(512, 512), MIB, r"ShardedStrategy\(tensor_parallel="),
+        (Sharded(), lambda: wide_layer(512, 512), MIB / 2, "One weight is too large.*\n.*if each"),
         (df.distribute.MirroredStrategy(), deep, 4 * MIB, r"ShardedStrategy\(\) would divide"),
         (Sharded(), deep, MIB, "variables alone take 4,718,6.. bytes, so more devices"),
     ],
@@ -281,10 +282,15 @@ def test_a_refusal_says_what_would_fit(strategy, build, limit, words):
     assert planned(model, strategy, with_devices(memory=[int(enough)] * 2))
 
 
+def test_groups_grow_only_until_a_layer_fits():
+    model, topology = wide_layer(512, 1024), with_devices(memory=[3 * MIB // 2] * 8)
+    assert "tensor_parallel=4)" in planned(model, Sharded(), topology).explain("wide")
+
+
 def test_a_refusal_does_not_blame_the_batch_for_a_piece_of_a_weight(local_session):
     model, devices = deep(1, 512), limited(*[0.9 * MIB] * 4)
     session = local_session(devices=devices, strategy=Sharded(tensor_parallel=2))
-    with pytest.raises(df.errors.ResourceExhaustedError, match="a larger tensor_parallel"):
+    with pytest.raises(df.errors.ResourceExhaustedError, match="Even a piece of one weight"):
         session.plan(model.step, model.feeds(rows=2))
 
 

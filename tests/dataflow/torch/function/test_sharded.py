@@ -81,3 +81,47 @@ def test_state_of_four_fifths_of_all_memory_trains_on_limits_of_three_to_one():
     total = 4 * 12 * 129 * 128 * 4 / 0.8
     script = training(lambda: stack(*[(128, 128)] * 12), steps=2)
     agrees(script, devices=limited(total * 3 / 4, total / 4), strategy=Sharded())
+
+
+class Attending(nn.Module):
+    """To a matrix that is fed beside the batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.query = nn.Linear(4, 500)
+
+    def forward(self, x, memory):
+        return (self.query(x) @ memory.T / 30).softmax(-1) @ memory
+
+
+def image_network():
+    layers = nn.Conv2d(1, 8, 3, padding=1), nn.Tanh(), nn.Conv2d(8, 8, 3), nn.MaxPool2d(2)
+    return nn.Sequential(*layers)
+
+
+@pytest.mark.parametrize(
+    ("build", "shapes", "count"),
+    [
+        (Attending, [(3, 4), (601, 500)], 2),
+        (lambda: stack((3, 75), (75, 3))[0], [(1, 4001, 3)], 3),
+        (image_network, [(1, 1, 301, 125)], 6),
+    ],
+    ids=["fed matrix", "long sequence", "large image"],
+)
+def test_a_tensor_larger_than_any_device_needs_no_hints(build, shapes, count):
+    def script(decorator):
+        model = build()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        @decorator
+        def step(*inputs):
+            loss = model(*inputs).square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss.item()
+
+        yield [step(*map(torch.randn, shapes)) for _ in range(2)]
+        yield model.state_dict()
+
+    agrees(script, devices=limited(*[0.9 * 601 * 500 * 4] * count))
