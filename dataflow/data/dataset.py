@@ -26,6 +26,7 @@ from dataflow.data import (
     idx,
     image_folders,
     interleaving,
+    repeating,
     selection,
     shuffling,
     sources,
@@ -284,7 +285,7 @@ class Dataset(Typed):
     def repeat(self, count: Any = None) -> Dataset:
         """That many passes, or with None no end of them."""
         times = Count("count", -1 if count is None else count, least=-1)
-        return Dataset(selection.repeated(self._pipe, times))
+        return Dataset(repeating.repeated(self._pipe, times))
 
     def take(self, count: Any) -> Dataset:
         """At most the first `count` elements, or with -1 all."""

@@ -65,7 +65,7 @@ def interleaved(pipe: Pipe, inner: InnerPipe, cycle: int, block: int) -> Pipe:
 
     sample = inner.sample
     # It stands for the shuffles within, which may be made anew for each element.
-    order = splits.Order()
+    order = splits.Order(is_repeated=sample.is_repeated)
 
     def elements(current: Pass) -> Iterator[Element]:
         pinned = order.pinned(current) or current.pinned
@@ -88,7 +88,14 @@ def interleaved(pipe: Pipe, inner: InnerPipe, cycle: int, block: int) -> Pipe:
 
     parts = splits.regrouped([*pipe.parts, *([splits.Part(order)] if sample.parts else [])])
     depth = max(pipe.depth, sample.depth) + 1
-    return Pipe(sample.types, seekable(elements), guessed=sample.guessed, depth=depth, parts=parts)
+    return Pipe(
+        sample.types,
+        seekable(elements),
+        guessed=sample.guessed,
+        depth=depth,
+        parts=parts,
+        is_repeated=pipe.is_repeated or sample.is_repeated,
+    )
 
 
 def windows(pipe: Pipe, size: int, shift: int, stride: int, *, only_full: bool) -> Pipe:

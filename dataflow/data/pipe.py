@@ -44,13 +44,19 @@ class Pass:
     is_sample: bool = False  # whether it only finds the types of the first few elements
 
     def within(self, number: int) -> Pass:
-        return replace(self, path=(*self.path, number))
+        pinned = self.pinned and self.pinned.within(number)
+        return replace(self, path=(*self.path, number), pinned=pinned)
 
     def beside(self, number: int) -> Pass:
         return replace(self, reader=(*self.reader, number))
 
     def reading(self, parts: Sequence[Part]) -> Pass:
-        return replace(self, parts={**{part.order: part for part in parts}, **self.parts})
+        """A part that is being read stays if it was cut from the new one, and not beside it."""
+        narrowest = dict(self.parts)
+        for part in parts:
+            outer = self.parts.get(part.order, part)
+            narrowest[part.order] = outer if outer.cuts[: len(part.cuts)] == part.cuts else part
+        return replace(self, parts=narrowest)
 
     def random(self, seed: int | None, *keys: int) -> np.random.Generator:
         first = self.entropy if seed is None else seed
@@ -85,6 +91,7 @@ class Pipe:
     parts: tuple[Part, ...] = ()  # of the shuffles that it comes from
     # Reading it runs none of the user's Python and waits for nothing, so nobody can tell when.
     is_pure: bool = False
+    is_repeated: bool = False  # whether a `repeat` is behind it
 
     @property
     def leaves(self) -> list[TensorType]:

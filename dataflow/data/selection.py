@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import count, islice
+from itertools import islice
 from typing import Any
 
 from dataflow.core.shapes import TensorType
@@ -15,44 +14,6 @@ from dataflow.data.functions import Count, Function
 from dataflow.data.pipe import Element, Pass, Pipe, Producer, seekable
 from dataflow.errors import BadTypeError
 from dataflow.support import nest
-
-
-def repeated(pipe: Pipe, times: Count) -> Pipe:
-    """-1 times is for ever."""
-
-    def again(producer: Producer, current: Pass, start: int) -> Iterator[Element]:
-        # Whole rounds are passed over unread, if their length is known.
-        first, inner = divmod(start, pipe.length) if pipe.length else (0, 0)
-        yield from islice(
-            rounds(producer, current, first, inner), 0 if pipe.length else start, None
-        )
-
-    def rounds(producer: Producer, current: Pass, first: int, start: int) -> Iterator[Element]:
-        last = times.of(current)
-        for number in count(first) if last < 0 else range(first, last):
-            element = None
-            for element in producer(current.within(number), start):
-                yield element
-            if element is None:
-                return
-            start = 0
-
-    total: float | None = None
-    if 0 in (times.known, pipe.count):
-        total = 0
-    elif times.known == -1:
-        total = math.inf
-    elif times.known is not None and pipe.count is not None:
-        total = times.known * pipe.count
-    in_blocks = partial(again, pipe.blocks) if pipe.blocks and pipe.length else None
-    parts = pipe.parts if times.known == 1 else ()
-    return pipe.then(
-        partial(again, pipe.elements),
-        count=total,
-        blocks=in_blocks,
-        parts=parts,
-        is_pure=pipe.is_pure,
-    )
 
 
 def taken(pipe: Pipe, most: Count) -> Pipe:
@@ -135,7 +96,9 @@ def cached(pipe: Pipe) -> Pipe:
     kept: list[list[Element]] = []
     producer = pipe.blocks or pipe.elements
     # A DataLoader has no order that a later pass could repeat, so it is read whole at once.
-    is_eager = any(isinstance(part.order, splits.LoaderOrder) for part in pipe.parts)
+    is_eager = any(
+        isinstance(part.order, splits.LoaderOrder) and not part.sizes for part in pipe.parts
+    )
 
     def whole(current: Pass) -> Iterator[Element]:
         if is_eager and not (kept or current.fed or current.is_sample):
@@ -192,4 +155,5 @@ def zipped(nesting: Any, pipes: Sequence[Pipe]) -> Pipe:
         depth=max(pipe.depth for pipe in pipes) + 1,
         parts=tuple(part for pipe in pipes for part in pipe.parts),
         is_pure=all(pipe.is_pure for pipe in pipes),
+        is_repeated=all(pipe.is_repeated for pipe in pipes),
     )

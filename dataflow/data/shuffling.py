@@ -20,7 +20,10 @@ _ROWS_AT_ONCE = 1 << 14
 
 def shuffled(pipe: Pipe, size: Count, seed: int | None, *, anew: bool) -> Pipe:
     """Equal seeds give equal orders, which keep a dataset in step with one of its labels."""
-    order = splits.Order(None if seed is None else (seed, size.key, pipe.count))
+    seeding = None if seed is None else (seed, size.key, pipe.count, anew)
+    # An earlier shuffle's parts answer for the rows that are repeated after it.
+    is_repeated = pipe.is_repeated and not any(part.sizes for part in pipe.parts)
+    order = splits.Order(seeding, is_repeated=is_repeated)
     source, mix = (pipe.blocks, _mixed_blocks) if pipe.blocks else (pipe.elements, _mixed)
 
     def random(current: Pass) -> np.random.Generator:
@@ -30,7 +33,7 @@ def shuffled(pipe: Pipe, size: Count, seed: int | None, *, anew: bool) -> Pipe:
 
     def whole(current: Pass) -> Iterator[Element]:
         held, own = size.of(current), current.pinned or current
-        pinned = order.pinned(current)
+        pinned = order.pinned(current) if anew else None
         rest = mix(source(current, 0), held, random(pinned or own))
         if pinned is None:
             return rest
@@ -39,7 +42,7 @@ def shuffled(pipe: Pipe, size: Count, seed: int | None, *, anew: bool) -> Pipe:
         within = mix(take(max(part.stop - part.start, 0)), held, random(own))
         return chain(take(part.start), within, take(math.inf))
 
-    parts = (*splits.regrouped(pipe.parts), *([splits.Part(order)] if anew else []))
+    parts = (*splits.regrouped(pipe.parts), splits.Part(order))
     if not pipe.blocks:
         return pipe.then(seekable(whole), parts=parts, is_pure=pipe.is_pure)
     producer = blocks.seekable(whole)
