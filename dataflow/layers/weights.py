@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dataflow.core.graph import Graph
+from dataflow.core.tensor import Tensor
 from dataflow.core.variables import Variable
 from dataflow.errors import BadValueError
 from dataflow.lowering.fills.fill import HostValue, Value, copy_value
-from dataflow.lowering.initial_values import Mapped, initial_value
-from dataflow.ops.creation import constant
+from dataflow.lowering.initial_values import initial_value
 from dataflow.primitives.sources import Constant
-from dataflow.support.file_arrays import Array, FileArray
+from dataflow.support.file_arrays import Array, FileArray, unmapped
 
 if TYPE_CHECKING:
     from dataflow.train.saver import HoldsVariables
@@ -24,6 +24,10 @@ class DefaultStore:
     """Whatever keeps a graph's values for its functions and Models, once one of them has run."""
 
     store: HoldsVariables | None = None
+
+
+class _Assigned(set[Tensor]):
+    """The constants that have been made for weights that were set before any Session."""
 
 
 class _InitialValues:
@@ -41,19 +45,23 @@ class _InitialValues:
 
     def _copy_from_variables(self, arrays: Mapping[str, Array]) -> None:
         for name, array in arrays.items():
-            value = self._value(name)
-            copy_value(self.graph._attached(Mapped).get(id(value), value), array)
+            copy_value(unmapped(self._value(name)), array)
 
     def _assign_variables(self, values: Mapping[str, HostValue]) -> None:
-        graph = self.graph
+        """A graph only grows, so a constant that no op reads takes the next value in place."""
+        graph, assigned = self.graph, self.graph._attached(_Assigned)
+        if any(graph._variables[name].initial_value in assigned for name in values):
+            assigned.difference_update(x for op in graph._operations for x in op.inputs)
         for name, value in values.items():
+            array = value.mapped() if isinstance(value, FileArray) else np.array(value, order="C")
+            array.flags.writeable = False
+            variable = graph._variables[name]
+            if (last := variable.initial_value) in assigned and not last.op._was_folded:
+                last.op._primitive = Constant(array)
+                continue
             with graph.as_default(), graph._outside(), graph.name_scope(f"{name}/"):
-                if isinstance(value, FileArray):
-                    first = graph._add(Constant(array := value.mapped()))
-                    graph._attached(Mapped)[id(array)] = value
-                else:
-                    first = constant(value, name="initial_value")
-                graph._variables[name].initial_value = first
+                variable.initial_value = graph._add(Constant(array))
+            assigned.add(variable.initial_value)
 
     def _value(self, name: str) -> Value:
         return initial_value(self.graph, name, read=self._value)

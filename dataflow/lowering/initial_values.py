@@ -19,11 +19,6 @@ from dataflow.lowering.segment import BoundaryPolicy, Segment
 from dataflow.lowering.segment_cache import SegmentCache
 from dataflow.primitives.sources import Constant
 from dataflow.support import switches
-from dataflow.support.file_arrays import FileArray
-
-
-class Mapped(dict[int, FileArray]):
-    """A graph's constants that map a file, by their arrays' ids. Devices get them from the file."""
 
 
 def initial_value(

@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -27,6 +27,7 @@ _SHORTEST_RUN = 4 << 10
 
 # Slices of the leading axes, then an Ellipsis, so that a scalar's too gives a view.
 Index: TypeAlias = tuple[Any, ...]
+T = TypeVar("T")
 
 
 class File:
@@ -97,7 +98,10 @@ class FileArray:
 
     def mapped(self) -> np.ndarray:
         """A whole one as a read-only array, which takes no memory until it is read."""
-        return np.ndarray(self.shape, self.dtype, self.file.mapping, self.offset)
+        array = np.ndarray(self.shape, self.dtype, self.file.mapping, self.offset)
+        _MAPPED[id(array)] = self
+        weakref.finalize(array, _MAPPED.pop, id(array)).atexit = False
+        return array
 
     def _read(self, into: np.ndarray) -> None:
         for index, offset, around, inner in self._stretches():
@@ -143,6 +147,18 @@ class FileArray:
 
 
 Array: TypeAlias = np.ndarray | FileArray
+
+# By the ids of the arrays that map them, which keep their owners alive in this way.
+_MAPPED: dict[int, FileArray] = {}
+
+
+def as_numpy(array: Array) -> np.ndarray:
+    return array.mapped() if isinstance(array, FileArray) else array
+
+
+def unmapped(value: T) -> T | FileArray:
+    """The FileArray that it maps, if any. Reading that brings no page into this process."""
+    return _MAPPED.get(id(value), value)
 
 
 def blocks(shape: Sequence[int], itemsize: int, limit: int = 0) -> Iterator[Index]:

@@ -12,10 +12,10 @@ import numpy as np
 
 from dataflow.core.graph import Graph
 from dataflow.lowering.fills.fill import HostValue, Value
-from dataflow.lowering.initial_values import Mapped, initial_value
+from dataflow.lowering.initial_values import initial_value
 from dataflow.lowering.live_values import Resident
 from dataflow.lowering.request import Request
-from dataflow.support.file_arrays import FileArray
+from dataflow.support.file_arrays import FileArray, unmapped
 from dataflow.support.progress import stage
 from dataflow.support.spool import Spool
 from workers.driver.variables import Variables, is_hidden, spooled
@@ -43,7 +43,7 @@ class Initialiser:
         offset = self._offset if name in self._graph._unseeded else 0
         value = initial_value(self._graph, name, offset=offset, read=read)
         self._times[name] = 1
-        return self._unmapped(value)
+        return unmapped(value)
 
     def before_writing(self, written: frozenset[str], variables: Variables) -> None:
         """Let each variable that starts as a function of others see them before they change."""
@@ -71,7 +71,7 @@ class Initialiser:
             value = initial_value(
                 self._graph, name, times=times, offset=offset, read=read, fed=request.fed
             )
-            values[name] = spooled(self._unmapped(value), spool)
+            values[name] = spooled(unmapped(value), spool)
         self.assign(values, variables)
         self._times.update(values.keys())
 
@@ -80,9 +80,6 @@ class Initialiser:
 
     def overwrite(self, values: Mapping[str, HostValue], variables: Variables) -> None:
         variables.overwrite({**self._lost_counters(variables), **values})
-
-    def _unmapped(self, value: Value) -> HostValue:
-        return self._graph._attached(Mapped).get(id(value), value)
 
     def _lost_counters(self, variables: Variables) -> dict[str, Value]:
         """Users cannot name the counters of random ops, so those that were lost start again."""
