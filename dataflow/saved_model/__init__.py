@@ -72,11 +72,12 @@ def save(
         if x.op._was_folded:
             raise BadValueError(f"{x.op._origin} cannot be an input: its value was relied on.")
     with saving(path):
-        written = Writer(sess, inputs, outputs, frozen)
+        written = Writer(sess.graph, inputs, outputs, frozen)
         # What could not be loaded should fail now, while the code is still at hand.
         with Graph().as_default() as trial:
             Reader(Path(path), written.model, written.tensors, trial, {})
-        records.write(Path(path), written.model, written.tensors)
+        sess._define_variables(written.unread)
+        records.write(Path(path), written.model, written.tensors, written.unread, sess)
 
 
 def simple_save(

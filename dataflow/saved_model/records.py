@@ -6,7 +6,7 @@ graph, as JSON. Ops and bodies refer to one another by their positions in their 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -19,8 +19,11 @@ from dataflow.core.shapes import TensorType
 from dataflow.errors import DataLossError, NotFoundError
 from dataflow.primitives.lists import ListType
 from dataflow.support import limits, stored
+from dataflow.support.file_arrays import FileArray, as_numpy
 from dataflow.support.stored import Count
 from dataflow.train import checkpoints
+from dataflow.train.saver import HoldsVariables
+from dataflow.train.tensor_files import Layout
 
 VERSION = 1
 FILE = "saved_model.safetensors"
@@ -91,19 +94,24 @@ def dtype_named(name: str) -> dtypes.DType:
     return {dtype.name: dtype for dtype in dtypes.ALL + dtypes.HOST_ONLY}[name]
 
 
+def key_of(name: str) -> str:
+    """The tensor that holds an op's value."""
+    return f"{name}:value"
+
+
 def tensors_for(name: str, value: np.ndarray) -> dict[str, np.ndarray]:
     """An op's value, in the types that safetensors has."""
     if value.dtype.kind == "O":
         lengths = np.array([len(item) for item in value.flat], np.int64).reshape(value.shape)
         joined = np.frombuffer(b"".join(value.flat), np.uint8)
-        return {f"{name}:value": joined, f"{name}:lengths": lengths}
+        return {key_of(name): joined, f"{name}:lengths": lengths}
     if value.dtype.kind == "c":
         value = np.stack([value.real, value.imag], -1)
-    return {f"{name}:value": np.asarray(value, order="C")}
+    return {key_of(name): np.asarray(value, order="C")}
 
 
 def value_from(tensors: Mapping[str, np.ndarray], name: str, type: TensorType) -> np.ndarray:
-    value = tensors[f"{name}:value"]
+    value = tensors[key_of(name)]
     if type.dtype is dtypes.string:
         lengths, joined = tensors[f"{name}:lengths"], value.tobytes()
         sizes = lengths.ravel().tolist()
@@ -121,10 +129,24 @@ def value_from(tensors: Mapping[str, np.ndarray], name: str, type: TensorType) -
     return value
 
 
-def write(folder: Path, model: Model, tensors: Mapping[str, np.ndarray]) -> None:
+def write(
+    folder: Path,
+    model: Model,
+    tensors: Mapping[str, np.ndarray],
+    variables: Sequence[str],
+    sess: HoldsVariables,
+) -> None:
+    """The values of `variables` go from `sess` straight into the file."""
+
+    def fill(arrays: Mapping[str, FileArray]) -> None:
+        sess._copy_from_variables({name: arrays[key_of(name)] for name in variables})
+
     graph = np.frombuffer(msgspec.json.encode(model), np.uint8)
     limits.JSON_BYTES.check(graph.size, "The model's graph")
-    contents = checkpoints.Contents({_GRAPH: graph, **tensors}, metadata={"saved_model": VERSION})
+    layouts = {x: Layout(tensors[x].shape, tensors[x].dtype) for x in map(key_of, variables)}
+    contents = checkpoints.Contents(
+        {_GRAPH: graph, **tensors, **layouts}, metadata={"saved_model": VERSION}, fill=fill
+    )
     checkpoints.write_alone(folder / FILE, contents)
 
 
@@ -139,6 +161,7 @@ def file_at(path: Path) -> Path:
 
 
 def read(file: Path) -> tuple[Model, Mapping[str, np.ndarray]]:
+    """Large variables' values map a temporary file, from which the devices will get them."""
     with checkpoints.opened(file, "one of our saved models") as checkpoint:
         if _GRAPH not in checkpoint.names:
             raise DataLossError(f"{file} is a checkpoint, and holds no graph. Use df.train.Saver.")
@@ -149,4 +172,6 @@ def read(file: Path) -> tuple[Model, Mapping[str, np.ndarray]]:
             limits.JSON_BYTES.check(graph.nbytes, f"The graph of {file}")
             model = msgspec.json.decode(graph.tobytes(), type=Model)
         limits.OPS.check(len(model.ops), file)
-        return model, {name: checkpoint.tensor(name) for name in checkpoint.names - {_GRAPH}}
+        values = checkpoint.values(key_of(op.name) for op in model.ops if op.op == "variable")
+        others = {x: checkpoint.tensor(x) for x in checkpoint.names - {_GRAPH, *values}}
+        return model, others | {name: as_numpy(value) for name, value in values.items()}

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from dataflow.core.graph import GraphKeys
+from dataflow.core.graph import Graph, GraphKeys
 from dataflow.core.tensor import Operation, Tensor, needed
 from dataflow.errors import BadValueError, UnimplementedError
 from dataflow.flow.custom import Custom
@@ -26,7 +26,6 @@ from dataflow.primitives.state import Assign, Placeholder, ReadAfter, ReadLatest
 from dataflow.saved_model import records
 from dataflow.saved_model.formulas import traced
 from dataflow.saved_model.table import NAMES, ROWS, LostGradient
-from dataflow.train.saver import HoldsVariables
 
 # Those that a loaded variable joins again, if it was in them.
 COLLECTIONS = (
@@ -39,14 +38,16 @@ COLLECTIONS = (
 
 
 class Writer:
+    """In `tensors`, each of the variables in `unread` has zeros, which take no memory."""
+
     def __init__(
         self,
-        sess: HoldsVariables,
+        graph: Graph,
         inputs: Mapping[str, Tensor],
         outputs: Mapping[str, Tensor],
         frozen: bool,
     ) -> None:
-        self.graph = graph = sess.graph
+        self.graph = graph
         self._cut = {x.op: x for x in inputs.values() if not _has_default(x)}
         found = needed([x.op for x in (*outputs.values(), *inputs.values())], self._cut.values())
         uncut = [op for op in found if op not in self._cut]
@@ -80,8 +81,11 @@ class Writer:
             ops,
             tuple(map(self._body_record, self._bodies)),
         )
-        for name, value in sess._read_variables([op.name for op in reads]).items():
-            self.tensors |= records.tensors_for(name, np.asarray(value))
+        self.unread = [op.name for op in reads]
+        for op in reads:
+            type = op.outputs[0]._type
+            zeros = np.broadcast_to(np.zeros((), type.dtype.dtype), type.shape)
+            self.tensors[records.key_of(op.name)] = zeros
 
     def body(self, body: Body) -> int:
         if body not in self._bodies:

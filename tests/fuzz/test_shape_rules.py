@@ -32,7 +32,7 @@ def smallest_models():
         for op in graph.get_operations():
             if type(op._primitive) in unseen and op.outputs and op._body is None:
                 try:
-                    written = Writer(Evaluator(graph), inputs, {"y": op.outputs[0]}, False)
+                    written = Writer(graph, inputs, {"y": op.outputs[0]}, False)
                 except df.errors.DataflowError:
                     continue
                 unseen.remove(type(op._primitive))

@@ -3,12 +3,18 @@
 import numpy as np
 
 import dataflow as df
+from dataflow.support.file_arrays import copy
 from tests.dataflow.oracle import Oracle
 
 
 class Evaluator(Oracle):
-    def _read_variables(self, names):
-        return {name: self.read(name) for name in names}
+    def _define_variables(self, names):
+        for name in names:
+            self.read(name)
+
+    def _copy_from_variables(self, arrays):
+        for name, array in arrays.items():
+            copy(np.asarray(self.read(name)), array)
 
 
 def reloaded(path, sess, inputs, outputs, frozen=False, **options):

@@ -1,15 +1,18 @@
 """State passes through the script in bounded pieces. Its arrays are counted by tracemalloc."""
 
+import gc
 import os
 import tracemalloc
 from contextlib import contextmanager
 
 import numpy as np
+import psutil
 import pytest
 import safetensors.numpy
 
 import dataflow as df
 from dataflow.support import file_arrays, spool
+from tests.dataflow.oracle import Oracle
 from tests.formats import programs
 from tests.workers.killing import Killer
 from workers.driver import transfers
@@ -125,3 +128,42 @@ def test_a_models_weights_stream_before_its_first_session_and_after_its_last(tmp
                 os.remove(tmp_path / name)
                 np.testing.assert_array_equal(fresh.predict(x, verbose=0), expected)
             fresh.close()
+
+
+def test_weights_that_are_loaded_over_others_before_any_session_free_them(tmp_path):
+    model = df.Sequential([df.Input([64]), df.layers.Dense(64, use_bias=False)])
+    for number in range(4):
+        model.set_weights([np.full((64, 64), number)])
+        model.save_weights(tmp_path / str(number))
+    model.load_weights(tmp_path / "1")
+    # An op that reads one of the values keeps it.
+    doubled = model.weights[0].initial_value * 2
+    model.load_weights(tmp_path / "0")
+    gc.collect()
+    before = psutil.Process().num_fds()
+    for number in 1, 2, 3:
+        model.load_weights(tmp_path / str(number))
+    assert psutil.Process().num_fds() <= before
+    found = Oracle().run([model.weights[0], doubled])
+    np.testing.assert_equal(found, [np.full((64, 64), 3), np.full((64, 64), 2)])
+
+
+def test_a_saved_model_is_written_and_loaded(local_session, tmp_path):
+    x = hidden = df.placeholder(df.float32, [2, SIDE])
+    for _ in range(2):
+        hidden = df.layers.Dense(SIDE)(hidden)
+    session, ones = local_session(devices=[CPU]), np.ones((2, SIDE), np.float32)
+    session.run(df.train.GradientDescentOptimizer(1e-3).minimize(df.reduce_mean(hidden)), {x: ones})
+    expected = session.run(hidden, {x: ones})
+    # The first call in a process builds the table of ops.
+    df.saved_model.save(session, tmp_path, {"x": x}, {"y": x})
+    for frozen in True, False:
+        with streaming():
+            df.saved_model.save(session, tmp_path, {"x": x}, {"y": hidden}, frozen=frozen)
+    with df.Graph().as_default():
+        other = local_session(devices=[CPU])
+        with streaming():
+            model = df.saved_model.load(tmp_path)
+            os.truncate(tmp_path / "saved_model.safetensors", 0)
+            found = other.run(model.outputs["y"], {model.inputs["x"]: ones})
+    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
