@@ -328,3 +328,19 @@ def test_a_snapshot_waits_until_it_costs_little_or_the_log_is_full(opened, monke
         model.step(session, number)
         runs.append(session._device_set.journal.runs)
     assert runs == [1, 2, 3, 4, 5, 6, 1]
+
+
+@pytest.mark.parametrize(("seconds", "expected"), [(1e9, [1, 2, 3, 1, 2]), (0, [1, 2, 3, 4, 5])])
+def test_a_snapshot_that_costs_less_than_the_file_starts_the_array_again(
+    seconds, expected, opened, monkeypatch
+):
+    monkeypatch.setattr(journal, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(journal, "_RUNS_PER_SNAPSHOT", 1e9)
+    monkeypatch.setattr(feed_log, "_ARRAY_BYTES", 3 * 12 * 8 * 4 + 8)
+    monkeypatch.setattr(feed_log, "_FILE_EXTRA_SECONDS_PER_BYTE", seconds)
+    model = Training()
+    session, runs = opened(model), []
+    for number in range(5):
+        model.step(session, number)
+        runs.append(session._device_set.journal.runs)
+    assert runs == expected

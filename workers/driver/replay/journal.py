@@ -50,6 +50,9 @@ _LEAST_SECONDS, _LEAST_BYTES = 30.0, 64 << 20
 _MOST_BYTES, _MOST_ENTRIES = 16 << 30, 1 << 21
 # Until one has been timed. One Zen 5 core copied 1.1 GB/s from a CPU device to fresh pages.
 _BYTES_PER_SECOND, _SECONDS_PER_DEVICE = 1e9, 2e-3
+# Feeds of so few bytes take microseconds to copy, so they are logged before their run begins. The
+# driver then sleeps as soon as it has started the workers, which may need its core.
+_SMALL_BYTES = 32 << 10
 # How soon to look again for room that was lacking.
 _RETRY_SECONDS = 60.0
 
@@ -139,13 +142,15 @@ class Journal:
             call, log = self._admit(plans, plan, feeds, sizes), self._log
         if call is None or log is None:
             return run(plan, feeds, sizes)
-        began = monotonic() - runner.loader.seconds
+        began, offset = monotonic() - runner.loader.seconds, log.size
         try:
-            self._doubt = call, runner.runs, len(self._entries), log.size
-            self._unwritten = feeds
+            self._doubt = call, runner.runs, len(self._entries), offset
+            if call.nbytes <= _SMALL_BYTES and offset + call.nbytes <= log.quick_bytes:
+                log.write_small(feeds, call.layout, offset)
+            else:
+                self._unwritten, runner.meanwhile = feeds, self._write_feeds
             self._entries.append(call)
-            log.size += call.nbytes
-            runner.meanwhile = self._write_feeds
+            log.size = offset + call.nbytes
             results = run(plan, feeds, sizes)
         finally:
             runner.meanwhile = None
@@ -259,9 +264,10 @@ class Journal:
         return call
 
     def _is_due(self, call: _Call) -> bool:
-        assert self._log
-        size, busy = self._log.size + self._rewritten, self._busy
-        if size + call.nbytes > self._log.limit or len(self._entries) > _MOST_ENTRIES:
+        log = self._log
+        assert log
+        size, busy = log.size + self._rewritten, self._busy
+        if size + call.nbytes > log.limit or len(self._entries) > _MOST_ENTRIES:
             return len(self._entries) > 1
         if busy < _LEAST_SECONDS and size < _LEAST_BYTES:
             return False
@@ -270,6 +276,9 @@ class Journal:
             changed = self._variables.logged & homes.keys() - self._unchanged.keys()
             self._cost = sum(homes[name].type.nbytes for name in changed) / _BYTES_PER_SECOND
             self._cost += _SECONDS_PER_DEVICE * len(call.step.devices)
+        # Starting the array again may cost less than going on in the file.
+        if log.size <= log.quick_bytes < log.size + call.nbytes and self._cost < log.quick_saving:
+            return log.size > 0
         return busy >= _RUNS_PER_SNAPSHOT * self._cost
 
     def _prepare(self, call: _Call, plan: Plan) -> None:
