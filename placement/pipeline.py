@@ -8,7 +8,7 @@ Before devices are known (`Segment.computation`):
     placement.placer.constraints.resolve    the devices that each op may use
     placement.placer.place.Placer.place     a device for each node, unless a strategy shards
 For each candidate placement, until its buffers fit, `build_schedule` and before it:
-    placement.sharding.expansion.with_collectives_expanded   gathers for each use; sums
+    placement.sharding.expansion.with_collectives_expanded   messages, and their order
     placement.targets.specialise.specialise           algorithms and float64, by device
     placement.schedule.blocks.with_local_control      loops and branches on each device
     placement.schedule.partition.with_local_sources   feeds and constants on each device

@@ -14,7 +14,7 @@ from placement.placer.constraints import Colocation, matching, resolve
 from placement.placer.grouping import is_local
 from placement.placer.place import Choice
 from placement.placer.search.alternatives import Alternatives
-from placement.sharding.communication import AllGather
+from placement.sharding.communication import AllGather, Join
 from placement.targets.float64 import is_left_to_host
 from placement.topology import Topology
 
@@ -152,8 +152,9 @@ def _by_op(computation: Computation) -> dict[str, list[Node]]:
 
 
 def _working(nodes: list[Node]) -> list[Node]:
-    """An op's nodes, less the constants that it brought along, and the copies of a variable."""
-    return [x for x in nodes if not (is_local(x) or isinstance(x.primitive, AllGather))] or nodes
+    """An op's nodes, less the constants that it brought along, and the copies of its value."""
+    own = [x for x in nodes if not (is_local(x) or isinstance(x.primitive, AllGather | Join))]
+    return own or nodes
 
 
 class Reasons:

@@ -10,7 +10,7 @@ from dataflow.ir.nodes import Computation, Node
 from dataflow.primitives.base import Contraction
 from dataflow.primitives.boundary import Read
 from dataflow.primitives.indexing import Gather
-from placement.sharding.communication import AllGather, AllReduce
+from placement.sharding.communication import AllGather, Reduction
 from placement.topology import Topology
 
 _PIECES_NAMED = 8
@@ -100,7 +100,7 @@ def _stored(reads: Sequence[Node], topology: Topology) -> str | None:
 
 
 def _of_lanes(whole: Computation, in_lanes: Computation, texts: _Texts) -> dict[str, str]:
-    summed = {x.origin.name for x in in_lanes.nodes if isinstance(x.primitive, AllReduce)}
+    summed = {x.origin.name for x in in_lanes.nodes if isinstance(x.primitive, Reduction)}
     pieces: defaultdict[tuple[str, type], list[Node]] = defaultdict(list)
     for node in in_lanes.nodes:
         pieces[node.origin.name, type(node.primitive)].append(node)

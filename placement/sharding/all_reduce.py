@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, product
 from typing import NamedTuple
@@ -53,6 +53,10 @@ class Scheme:
     levels: tuple[Level, ...] = ()
     ring: bool = False
 
+    def hops(self, count: int) -> int:
+        """How many messages follow one another, among that many devices, or a few fewer."""
+        return 2 * (count - 1) if self.ring else max(2 * len(self.levels), 1)
+
     def __str__(self) -> str:
         across = [level for level in self.levels if level.width]
         name = "a ring" if self.ring else "a direct exchange"
@@ -89,6 +93,14 @@ class Schemes:
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
         self._costs: dict[tuple[int, ...], dict[Scheme, Cost]] = {}
+
+    def chosen(
+        self, sources: Collection[int], devices: Collection[int], nbytes: int
+    ) -> Scheme | None:
+        """For `devices` to get the sum of the sources' terms. None if one had better make it."""
+        if len(sources) == 1 or 2 * sum(device in sources for device in devices) <= len(sources):
+            return None
+        return self.best(host_by_host(sources, self._topology), nbytes)[0]
 
     def best(self, devices: Sequence[int], nbytes: int) -> tuple[Scheme, Cost]:
         costs = self.costs(devices)
@@ -198,6 +210,10 @@ class Schemes:
                     handling[end] += device.rates.drain_seconds
                     copying[end] += share / device.rates.staging_bytes_per_second
         return Cost(latency, *(max(x.values(), default=0) for x in (carrying, handling, copying)))
+
+
+def host_by_host(devices: Collection[int], topology: Topology) -> list[int]:
+    return [d for group in by_host(sorted(devices), topology).values() for d in group]
 
 
 def by_host(devices: Sequence[int], topology: Topology) -> dict[int, list[int]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from dataflow.ir.builder import Builder
@@ -12,8 +12,8 @@ from dataflow.primitives.base import Primitive
 from dataflow.primitives.movement import Concat, Reshape, Slice
 from dataflow.support import switches
 from dataflow.support.symbolic.size import estimate
-from placement.sharding import bfloat16
-from placement.sharding.collectives import Collectives, Spread, combining
+from placement.sharding.all_reduce import Schemes
+from placement.sharding.communication import Reduction, Spread, joined
 from placement.sharding.layouts import Split
 from placement.topology import Topology
 from placement.work import WRITE_WEIGHT
@@ -38,19 +38,15 @@ class Route:
     # Which of two equal layers it is in. Each has buckets of its own, so that they repeat.
     layer: int | None = None
     lane: int | None = None  # its place along the mesh's other axis
+    # The next op awaits it, and the mesh's other axis is yet to cut it: it is tensor parallelism's.
+    is_awaited: bool = False
 
 
 class Buckets:
     """`routes` has each partial result, in the order in which they are made."""
 
-    def __init__(
-        self,
-        emit: Builder,
-        collectives: Collectives,
-        topology: Topology,
-        routes: Mapping[Node, Route],
-    ) -> None:
-        self._emit, self._collectives, self._topology = emit, collectives, topology
+    def __init__(self, emit: Builder, topology: Topology, routes: Mapping[Node, Route]) -> None:
+        self._emit, self._schemes, self._topology = emit, Schemes(topology), topology
         self._routes = routes
         self._terms: dict[Node, Spread] = {}
         alike: dict[Route, list[Node]] = {}
@@ -74,8 +70,8 @@ class Buckets:
         if len(bucket) == 1:
             return {node: self._reduced(self._terms.pop(node), route)}
         each = [self._terms.pop(member) for member in bucket]
-        joined = {device: self._joined([x[device] for x in each]) for device in route.sources}
-        totals = self._reduced(joined, route)
+        packed = {device: self._packed([x[device] for x in each]) for device in route.sources}
+        totals = self._reduced(packed, route)
         results = {}
         for member, stop in zip(bucket, accumulate(x.type.size for x in bucket), strict=True):
             self._emit.origin = member.origin
@@ -90,6 +86,7 @@ class Buckets:
         if (
             isinstance(route.target, Split)
             or len(route.sources) < 2
+            or route.is_awaited
             or not switches.enabled("buckets")
         ):
             return [[node] for node in nodes]
@@ -99,7 +96,7 @@ class Buckets:
         held = 0
         for node in nodes:
             nbytes = estimate(node.type.nbytes)
-            _, cost = self._collectives.schemes.best(route.sources, held + nbytes)
+            _, cost = self._schemes.best(route.sources, held + nbytes)
             full = _FULL * (cost.waiting + cost.handling) / cost.per_byte
             if nbytes > full or (1 + WRITE_WEIGHT) * nbytes / rate > cost.handling:
                 buckets.append([node])
@@ -110,25 +107,22 @@ class Buckets:
                 bucket, held = [], 0
         return [*buckets, bucket] if bucket else buckets
 
-    def _joined(self, terms: Sequence[Node]) -> Node:
-        flat = [self._collectives.reshaped(term, (term.type.size,)) for term in terms]
-        last = max(terms, key=lambda term: term.microbatch or 0)
-        return Concat(0).lower(self._collectives.beside(last), *flat)
+    def _packed(self, terms: Sequence[Node]) -> Node:
+        emit, last = self._emit, max(terms, key=lambda term: term.microbatch or 0)
+        flat = [Reshape((x.type.size,)).lower(emit.on(x.device, x.microbatch), x) for x in terms]
+        return Concat(0).lower(emit.on(last.device, last.microbatch), *flat)
 
     def _reduced(self, terms: Spread, route: Route) -> Spread:
-        collectives, target, combine = self._collectives, route.target, combining(route.combine)
-        if route.compressed:
-            terms = {d: bfloat16.packed(collectives.beside(x), x) for d, x in terms.items()}
-            combine = bfloat16.summed
+        emit, target, operands = self._emit, route.target, [*terms.values()]
+        reduction = Reduction(route.combine, compressed=route.compressed)
         if isinstance(target, Split):
-            totals = collectives.reduce_scatter(terms, combine, target)
-        else:
-            totals = collectives.all_reduce(terms, combine, target)
-        if not route.compressed:
-            return totals
-        return {
-            key: bfloat16.unpacked(
-                self._emit.on(target.devices[key] if isinstance(target, Split) else key), total
-            )
-            for key, total in totals.items()
-        }
+            return {
+                piece: emit.on(at.device)(replace(reduction, region=target.slab(piece)), *operands)
+                for piece, at in target.places.items()
+            }
+        if len(terms) == 1:
+            return joined(emit, operands, 0, target)
+        if not route.is_awaited:
+            nbytes = estimate(operands[0].type.nbytes) // (2 if route.compressed else 1)
+            reduction = replace(reduction, scheme=self._schemes.chosen(terms, target, nbytes))
+        return {device: emit.on(device)(reduction, *operands) for device in target}

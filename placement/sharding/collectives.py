@@ -19,15 +19,14 @@ from dataflow.primitives.boundary import Slab
 from dataflow.primitives.movement import Concat, Reshape, Slice, spans_along
 from dataflow.support import switches
 from dataflow.support.symbolic.size import estimate
-from placement.sharding.all_reduce import Level, Scheme, Schemes, by_host
+from placement.sharding.all_reduce import Level, Scheme, Schemes, by_host, host_by_host
+from placement.sharding.communication import Spread
 from placement.sharding.layouts import Split
 from placement.topology import Topology
 from placement.work import outweighs_factors
 
 # Emits the one value that two or more terms make.
 Combine = Callable[[Builder, Sequence[Node]], Node]
-# A node for each device.
-Spread = dict[int, Node]
 # Each piece of a product reads all of one factor again, which thinner pieces do not repay.
 _THINNEST_PRODUCT = 128
 
@@ -39,7 +38,6 @@ def combining(primitive: Primitive) -> Combine:
 class Collectives:
     def __init__(self, emit: Builder, topology: Topology) -> None:
         self.schemes = Schemes(topology)
-        self.used: dict[str, None] = {}  # the names of the schemes chosen so far
         self._emit, self._topology = emit, topology
 
     def beside(self, node: Node) -> Builder:
@@ -57,6 +55,8 @@ class Collectives:
     def all_gather(self, pieces: Sequence[Node], axis: int, devices: Collection[int]) -> Spread:
         """The pieces joined along `axis`."""
         spread = [self.spread(piece, devices) for piece in pieces]
+        if len(spread) == 1:
+            return spread[0]
         return {d: Concat(axis).lower(self._emit.on(d), *(x[d] for x in spread)) for d in devices}
 
     def reduce(self, terms: Mapping[int, Node], combine: Combine, device: int) -> Node:
@@ -74,30 +74,31 @@ class Collectives:
             }
         return self._combined(list(left.values()), combine, device)
 
-    def reduce_scatter(self, terms: Mapping[int, Node], combine: Combine, split: Split) -> Spread:
-        """The terms combined, by the number of each piece of the split."""
-        pieces, regions = {}, [Slab(split.axis, *split.bounds[x : x + 2]) for x in split.places]
-        parts = {
-            device: dict(zip(split.places, self.parts(term, regions), strict=True))
-            for device, term in terms.items()
-        }
-        for piece, place in split.places.items():
-            slices = {device: each[piece] for device, each in parts.items()}
+    def reduce_scatter(
+        self, terms: Mapping[int, Node], combine: Combine, regions: Sequence[tuple[Slab, int]]
+    ) -> list[Node]:
+        """Each region of the terms, combined on the device that is given with it."""
+        slabs, totals = [region for region, _ in regions], []
+        parts = {device: self.parts(term, slabs) for device, term in terms.items()}
+        for number, (_, owner) in enumerate(regions):
+            slices = {device: each[number] for device, each in parts.items()}
             # A micro-batch's work is stored, so the rest of the term need not wait for the sum.
-            if own := slices.get(place.device):
-                slices[place.device] = self.beside(own)(elementwise.copy, own)
-            pieces[piece] = self.reduce(slices, combine, place.device)
-        return pieces
+            if own := slices.get(owner):
+                slices[owner] = self.beside(own)(elementwise.copy, own)
+            totals.append(self.reduce(slices, combine, owner))
+        return totals
 
     def all_reduce(
-        self, terms: Mapping[int, Node], combine: Combine, devices: Collection[int]
+        self,
+        terms: Mapping[int, Node],
+        combine: Combine,
+        devices: Collection[int],
+        scheme: Scheme | None = None,
     ) -> Spread:
-        if len(terms) == 1 or 2 * sum(device in terms for device in devices) <= len(terms):
-            return self.spread(self.reduce(terms, combine, min(devices)), devices)
-        members = [d for group in by_host(sorted(terms), self._topology).values() for d in group]
+        members = host_by_host(terms, self._topology)
         type = terms[members[0]].type
-        scheme, _ = self.schemes.best(members, estimate(type.nbytes))
-        self.used[str(scheme)] = None
+        if not (scheme := scheme or self.schemes.chosen(terms, devices, estimate(type.nbytes))):
+            return self.spread(self.reduce(terms, combine, min(devices)), devices)
         if scheme == Scheme():
             totals = self._by_levels((), False, {d: terms[d] for d in members}, combine)
         else:

@@ -6,7 +6,7 @@ gathered weight, which is fetched again for nothing but time, from an activation
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -16,14 +16,21 @@ import numpy as np
 from dataflow.core.shapes import TensorType, replaced
 from dataflow.ir.builder import Builder
 from dataflow.ir.nodes import Node
-from dataflow.primitives.base import Primitive, SameType, Sharding, axis_by_axis
+from dataflow.primitives.base import Primitive, Sharding, axis_by_axis
 from dataflow.primitives.boundary import Slab
 from dataflow.primitives.elementwise import Elementwise
 from dataflow.primitives.movement import Concat, Movement
+from placement.sharding.all_reduce import Scheme
+
+# A node for each device, or for each piece of a split.
+Spread = dict[int, Node]
 
 
 class Collective(Primitive):
-    """Its operands lie on several devices, and each device that needs the result has a node."""
+    """Its operands lie on several devices, and each device that needs the result has a node.
+
+    Like nodes with equal operands are written out together.
+    """
 
 
 class Exchange(Collective):
@@ -34,36 +41,40 @@ class Exchange(Collective):
 
 
 @dataclass(frozen=True)
-class AllGather(Collective):
-    """A variable, from its pieces along `axis`. No device keeps it from one pass to the next."""
+class _Joining(Collective):
+    """Its operands, joined along `axis`. Of only one, it is a broadcast."""
 
     axis: int
 
     def infer(self, *operands: TensorType) -> TensorType:
-        return Concat(self.axis).infer(*operands)
+        return Concat(self.axis).infer(*operands) if operands[1:] else operands[0]
 
     def evaluate(self, *operands: np.ndarray) -> Any:
-        return np.concatenate(operands, self.axis)
+        return np.concatenate(operands, self.axis) if operands[1:] else operands[0]
 
 
 @dataclass(frozen=True)
-class AllReduce(Collective, SameType):
-    """Its operands, one from each device, combined. Nodes with equal operands are one exchange."""
+class AllGather(_Joining):
+    """A variable, from its pieces. No device keeps it from one pass to the next."""
 
-    combine: Primitive
 
-    def evaluate(self, *operands: np.ndarray) -> Any:
-        return reduce(self.combine.evaluate, operands)
+@dataclass(frozen=True)
+class Join(_Joining):
+    """A value, from its pieces. It is sent once, and kept until its last use."""
 
     def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
-        return axis_by_axis(result, len(operands))
+        return axis_by_axis(result, len(operands), but=[self.axis] if operands[1:] else [])
 
 
 @dataclass(frozen=True)
-class ReduceScatter(Collective):
-    """A region, or all, of the sum of its operands: a term for each device and micro-batch."""
+class Reduction(Collective):
+    """A region, or all, of its operands combined. If `compressed`, they travel as bfloat16."""
 
-    region: Slab | None
+    combine: Primitive
+    region: Slab | None = None
+    compressed: bool = False
+    # For an all-reduce whose size is final. Otherwise it is chosen on expansion.
+    scheme: Scheme | None = None
 
     def infer(self, *operands: TensorType) -> TensorType:
         term, region = operands[0], self.region
@@ -72,7 +83,31 @@ class ReduceScatter(Collective):
         return term.with_shape(replaced(term.shape, region.axis, region.stop - region.start))
 
     def evaluate(self, *operands: np.ndarray) -> Any:
-        return reduce(np.add, (x[self.region.index] if self.region else x for x in operands))
+        terms = (x[self.region.index] if self.region else x for x in operands)
+        return reduce(self.combine.evaluate, terms)
+
+    def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
+        return axis_by_axis(result, len(operands), but=[self.region.axis] if self.region else [])
+
+
+@dataclass(frozen=True)
+class Accumulation(Reduction):
+    """A sum of a term for each device and micro-batch, each added as soon as it is made."""
+
+    def shardings(self, result: TensorType, *operands: TensorType) -> Iterator[Sharding]:
+        return iter(())
+
+
+def joined(emit: Builder, pieces: Collection[Node], axis: int, devices: Collection[int]) -> Spread:
+    """The pieces joined on each of the devices. It is no collective where they all lie."""
+    first, *others = pieces
+    wholes = {}
+    for d in devices:
+        if any(x.device != d for x in pieces):
+            wholes[d] = emit.on(d)(Join(axis), *pieces)
+        else:
+            wholes[d] = emit.on(d)(Concat(axis), *pieces) if others else first
+    return wholes
 
 
 def gathered_values(nodes: Sequence[Node]) -> set[Node]:

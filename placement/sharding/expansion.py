@@ -1,16 +1,18 @@
 """Writes collectives out as copies, slices and adds whose inputs lie on other devices.
 
-    AllGather       again for each pass that reads it, just before the first reader in that pass
-    ReduceScatter   as soon as the terms are made, so that no whole gradient is kept
-    AllReduce       by the scheme that suits its size
+    AllGather      again for each pass that reads it, just before the first reader in that pass
+    Accumulation   as soon as the terms are made, so that no whole gradient is kept
+    Reduction      by the scheme that suits its size, with its steps among the other work
+    Join           once, crossing to each host once
 
-`placement/schedule/lookahead.py` then moves the sends earlier and the sums later.
+`placement/schedule/lookahead.py` then moves the first's sends earlier and the second's sums later.
 """
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 
 from dataflow.ir.builder import Builder
 from dataflow.ir.nodes import Computation, Node
@@ -21,15 +23,19 @@ from dataflow.primitives.movement import Concat
 from dataflow.support import switches
 from dataflow.support.symbolic.example import estimating
 from dataflow.support.symbolic.size import estimate
-from placement.sharding.collectives import Collectives, Spread, combining
+from placement.sharding import bfloat16
+from placement.sharding.collectives import Collectives, combining
 from placement.sharding.communication import (
+    Accumulation,
     AllGather,
-    AllReduce,
     Collective,
     Exchange,
-    ReduceScatter,
+    Join,
+    Reduction,
+    Spread,
     gathered_values,
 )
+from placement.sharding.ordering import WrittenOut, interleaved
 from placement.topology import Topology
 
 # A variable this many times smaller than the largest is gathered once, and kept for the run.
@@ -45,22 +51,62 @@ def with_collectives_expanded(placed: Computation, topology: Topology) -> Comput
     emit, new = Builder(), dict[Node, Node]()
     collectives = Collectives(emit, topology)
     gathers, sums = _Gathers(placed, emit, collectives, new), _Sums(placed, emit, collectives)
+    together: defaultdict[Hashable, list[Node]] = defaultdict(list)
+    for node in placed.nodes:
+        if isinstance(node.primitive, Join | Reduction):
+            together[_exchange_of(node)].append(node)
+    written: list[WrittenOut] = []
     for node in placed.nodes:
         if node in gathers.values:
             continue
-        if isinstance(node.primitive, ReduceScatter):
+        if isinstance(node.primitive, Accumulation):
             new[node] = sums.scattered[node]
-        else:
+        elif node not in new:
             inputs = tuple(gathers.read(x, node) for x in node.inputs)
-            if isinstance(node.primitive, AllReduce):
-                new[node] = sums.all_reduced(node, inputs)
+            if isinstance(node.primitive, Join | Reduction):
+                emit.origin, start = node.origin, len(emit.nodes)
+                nodes = together[_exchange_of(node)]
+                new.update(zip(nodes, _results(nodes, inputs, emit, collectives), strict=True))
+                if steps := emit.nodes[start:]:
+                    written.append(WrittenOut(inputs, steps))
             elif isinstance(node.primitive, Exchange):
                 emit.on(node.device, node.microbatch).origin = node.origin
                 new[node] = node.primitive.written_out(emit, *inputs)
             else:
                 new[node] = emit.add(node if inputs == node.inputs else node.reading(inputs))
         sums.scatter(node, new[node])
-    return placed.with_nodes(emit.nodes)
+    # Where variables are gathered, the lookahead overlaps messages, and it goes by this order.
+    expanded = replace(placed, nodes=tuple(emit.nodes))
+    return interleaved(expanded, written, topology, overlaps=not gathers.values)
+
+
+def _exchange_of(node: Node) -> Hashable:
+    """Equal for the nodes that are written out together."""
+    return node.inputs, isinstance(node.primitive, Join), _region(node) is None
+
+
+def _results(
+    nodes: Sequence[Node], operands: Sequence[Node], emit: Builder, collectives: Collectives
+) -> list[Node]:
+    """What stands for each node of one exchange."""
+    primitive, devices = nodes[0].primitive, [node.device or 0 for node in nodes]
+    if isinstance(primitive, Join):
+        wholes = collectives.all_gather(operands, primitive.axis, devices)
+        return [wholes[device] for device in devices]
+    assert isinstance(primitive, Reduction)
+    terms = {old.device or 0: x for old, x in zip(nodes[0].inputs, operands, strict=True)}
+    combine = combining(primitive.combine)
+    if primitive.compressed:
+        terms = {d: bfloat16.packed(collectives.beside(x), x) for d, x in terms.items()}
+        combine = bfloat16.summed
+    if regions := [*filter(None, map(_region, nodes))]:
+        totals = collectives.reduce_scatter(terms, combine, [*zip(regions, devices, strict=True)])
+    else:
+        wholes = collectives.all_reduce(terms, combine, devices, primitive.scheme)
+        totals = [wholes[device] for device in devices]
+    if not primitive.compressed:
+        return totals
+    return [bfloat16.unpacked(emit.on(d), x) for d, x in zip(devices, totals, strict=True)]
 
 
 class _Gathers:
@@ -171,32 +217,15 @@ def _axis(gather: Node) -> int:
 class _Sums:
     def __init__(self, placed: Computation, emit: Builder, collectives: Collectives) -> None:
         self._emit, self._collectives = emit, collectives
-        # For each ReduceScatter, the sum of the terms so far.
+        # For each Accumulation, the sum of the terms so far.
         self.scattered: dict[Node, Node] = {}
         self._scatters: defaultdict[Node, list[Node]] = defaultdict(list)
-        self._devices: defaultdict[tuple[Node, ...], list[int]] = defaultdict(list)
         self._awaited = Counter[tuple[Node, int | None]]()
         self._arrived: defaultdict[tuple[Node, int | None], Spread] = defaultdict(dict)
-        self._reduced: dict[tuple[Node, ...], Spread] = {}
         for node in placed.nodes:
-            if isinstance(node.primitive, AllReduce):
-                self._devices[node.inputs].append(node.device or 0)
-            for term in node.inputs if isinstance(node.primitive, ReduceScatter) else ():
+            for term in node.inputs if isinstance(node.primitive, Accumulation) else ():
                 self._scatters[term].append(node)
                 self._awaited[node, term.microbatch] += 1
-
-    def all_reduced(self, node: Node, terms: tuple[Node, ...]) -> Node:
-        assert isinstance(node.primitive, AllReduce)
-        if node.inputs not in self._reduced:
-            self._emit.origin = node.origin
-            self._reduced[node.inputs] = self._collectives.all_reduce(
-                {old.device or 0: x for old, x in zip(node.inputs, terms, strict=True)},
-                combining(node.primitive.combine),
-                self._devices[node.inputs],
-            )
-        return self._collectives.local(
-            self._reduced[node.inputs][node.device or 0], node.device or 0
-        )
 
     def scatter(self, old: Node, term: Node) -> None:
         """If the node is a term, cuts it up, and makes each sum that its micro-batch completes."""
@@ -225,6 +254,5 @@ class _Sums:
             )
 
 
-def _region(scatter: Node) -> Slab | None:
-    assert isinstance(scatter.primitive, ReduceScatter)
-    return scatter.primitive.region
+def _region(node: Node) -> Slab | None:
+    return node.primitive.region if isinstance(node.primitive, Reduction) else None

@@ -75,6 +75,9 @@ class Split:
     def span(self, piece: int) -> tuple[int, int]:
         return self.bounds[piece], self.bounds[piece + 1]
 
+    def slab(self, piece: int) -> Slab:
+        return Slab(self.axis, *self.span(piece))
+
     def slicing(self, whole: Node, piece: int) -> Slice:
         return Slice(spans_along(whole.type.rank, self.axis, *self.span(piece)))
 
@@ -89,8 +92,7 @@ class Split:
             case Write():
                 return replace(primitive, region=_within(primitive.region, stored))
             case Feed():
-                region = Slab(self.axis, start, stop)
-                return replace(primitive, type=stored.of(node.type), region=region)
+                return replace(primitive, type=stored.of(node.type), region=self.slab(piece))
             case Read():
                 return replace(
                     primitive, type=stored.of(node.type), region=_within(primitive.region, stored)

@@ -5,7 +5,7 @@
         group 1    2        3        down a column:  the batch, and each lane's variables
 
 `across_lanes` shards a run for one group, and gives each node a lane as its device.
-`across_groups` shards that in turn, and each node keeps its lane. Both are the one `Sharder`, so a
+`across_groups` shards that in turn, and each node keeps its lane. Both are the one `shard`, so a
 value has a layout for each axis, and pieces may be uneven along both. Any other way to give nodes
 lanes, such as a pipeline's stages, can take the place of the first step.
 """
@@ -23,7 +23,7 @@ from placement.sharding.layouts import Split
 from placement.sharding.moments import with_merged_moments
 from placement.sharding.oversized.choice import oversized_shardings
 from placement.sharding.propagation import Owner, Propagation, Stored
-from placement.sharding.shard import Replicas, Sharder
+from placement.sharding.shard import Replicas, shard
 from placement.sharding.storage import Holders, divided
 from placement.sharding.tensor_parallel import tensor_splits
 from placement.topology import Topology
@@ -92,7 +92,7 @@ def _in_lanes(
     alike = mesh.topology.are_alike
     stored |= divided(computation, computation.nodes, holders, homes, replicates=alike, but=stored)
     replicas = Replicas(mesh.topology.among(mesh.groups[0]), {}, confined, stored, gathers=True)
-    return Sharder(computation, replicas, shardings).sharded()
+    return shard(computation, replicas, shardings)
 
 
 def across_groups(
@@ -101,7 +101,7 @@ def across_groups(
     feeds: Mapping[int, Split],
     confined: Mapping[str, int],
     stored: Mapping[Stored, Owner],
-) -> Sharder:
+) -> Computation:
     """For a run whose nodes have lanes as their devices, or none. `feeds` are split by group."""
     among = {op: device // mesh.lanes for op, device in confined.items()}
     shardings = Propagation(computation, feeds, among)
@@ -110,7 +110,7 @@ def across_groups(
     shardings.look_up_in_place(stored)
     topology = mesh.topology.among(mesh.lane(0))
     replicas = Replicas(topology, feeds, among, stored, gathers=True, lanes=mesh.lanes)
-    return Sharder(merged, replicas, shardings)
+    return shard(merged, replicas, shardings)
 
 
 def stored_by_groups(

@@ -2,16 +2,16 @@
 
     `propagation` gives each node a layout -> `needs` says where it is read -> pieces are emitted
 
-Where an operand's layout is not the one that its reader needs, a collective converts it. Where no
-rule fits, the operands are gathered and the node runs whole, which is always right. Micro-batches
-are only further pieces of the same split, so they are exact for the same reason. A device adds up
-its own terms as it makes them, and sends just their sum.
+Where an operand's layout is not the one that its reader needs, a collective converts it: one node
+on each device, until `expansion` writes it out. Where no rule fits, the operands are gathered and
+the node runs whole, which is always right. Micro-batches are only further pieces of the same split,
+so they are exact for the same reason. A device adds up its own terms as it makes them, and sends
+just their sum.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from dataflow import dtypes
@@ -19,11 +19,10 @@ from dataflow.ir.builder import Builder
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.regions import stretches_of
 from dataflow.primitives import elementwise
-from dataflow.primitives.boundary import Fetch, Read, Slab, Write
+from dataflow.primitives.boundary import Fetch, Read, Write
 from dataflow.support.symbolic.example import estimating
 from placement.sharding.buckets import Buckets, Route
-from placement.sharding.collectives import Collectives, Spread, combining
-from placement.sharding.communication import AllGather, AllReduce, ReduceScatter
+from placement.sharding.communication import Accumulation, AllGather, Spread, joined
 from placement.sharding.layouts import Layout, Partial, Single, Split
 from placement.sharding.moments import Moments
 from placement.sharding.needs import Needs
@@ -53,47 +52,40 @@ class Replicas:
     lanes: int = 1
 
 
-def shard(computation: Computation, replicas: Replicas) -> Computation:
-    """The same computation with every node on a device and in a micro-batch, in running order."""
-    return Sharder(computation, replicas).sharded()
+@estimating(False)
+def shard(
+    computation: Computation, replicas: Replicas, shardings: Propagation | None = None
+) -> Computation:
+    """The same computation with every node on a device and in a micro-batch, in running order.
+
+    A caller may pass `shardings` that it has propagated from the same feeds and constraints.
+    """
+    return _Sharder(computation, replicas, shardings).sharded()
 
 
-class Sharder:
-    """A caller may pass `shardings` that it has propagated from the same feeds and constraints."""
-
-    @estimating(False)
+class _Sharder:
     def __init__(
-        self, computation: Computation, replicas: Replicas, shardings: Propagation | None = None
+        self, computation: Computation, replicas: Replicas, shardings: Propagation | None
     ) -> None:
         self._computation, self._replicas = computation, replicas
         self._shardings = shardings or Propagation(computation, replicas.feeds, replicas.confined)
         self._shardings.follow_variables(replicas.stored, replicas.updated)
         self._needs = Needs(self._shardings, replicas.updated, len(replicas.topology.devices))
         self._emit, self._stretches = Builder(), stretches_of(computation.nodes)
-        self._collectives = Collectives(self._emit, replicas.topology)
-        self._collective: set[Node] = set()
         self._wholes: dict[Node, Spread] = {}
         self._pieces: dict[tuple[Node, Split], dict[int, Node]] = {}
         self._terms: dict[Node, list[Node]] = {}
 
-    @property
-    def schemes(self) -> list[str]:
-        """How its all-reduces are done, in words."""
-        return list(self._collectives.used)
-
-    @estimating(False)
     def sharded(self) -> Computation:
-        if self._shardings.given:
-            return self._in_order()
         shardings, topology, emit = self._shardings, self._replicas.topology, self._emit
         depth: dict[Node, int] = {}
         for node in shardings.nodes:
             depth[node] = max((depth[x] + self._is_reduced(x) for x in node.inputs), default=0)
         # In this order, all that share a bucket are made before any of them is read.
-        nodes = sorted(shardings.nodes, key=depth.__getitem__)
+        nodes = shardings.nodes if shardings.given else sorted(depth, key=depth.__getitem__)
         reduced = (x for x in nodes if not self._is_scattered(x))
         routes = {x: route for x in reduced if (route := self._route(x, depth[x]))}
-        buckets = Buckets(self._emit, self._collectives, topology, routes)
+        buckets = Buckets(emit, topology, routes)
         lanes: list[int] = []
         for node in nodes:
             emit.origin = node.origin
@@ -102,39 +94,22 @@ class Sharder:
                 self._scatter(node)
                 self._convert(node)
             elif node in routes:
-                terms = self._accumulated(node, routes[node])
-                with self._communicating():
-                    totals = buckets.add(node, terms)
+                totals = buckets.add(node, self._accumulated(node, routes[node]))
                 for member, total in totals.items():
                     self._land(member, routes[member], total)
             else:
                 self._convert(node)
             lanes += [node.device or 0] * (len(emit.nodes) - len(lanes))
         emitted = self._computation.with_nodes(self._emit.nodes)
+        if shardings.given:
+            return emitted
         if state := self._replicas.stored.keys() & self._replicas.updated.keys():
             emitted = with_state_apart(emitted, state)
-        emitted = replace(emitted, nodes=tuple(ordered(emitted, topology, self._collective)))
+        emitted = replace(emitted, nodes=tuple(ordered(emitted)))
         if (width := self._replicas.lanes) == 1:
             return emitted
         lane_of = dict(zip(emit.nodes, lanes, strict=True))
         return emitted.on_devices(lambda x: (x.device or 0) * width + lane_of[x])
-
-    def _in_order(self) -> Computation:
-        """For tensor parallelism, where the next op awaits each sum, so none share a message."""
-        for node in self._shardings.nodes:
-            self._emit.origin = node.origin
-            self._add(node)
-            if not (route := self._route(node, 0)):
-                self._convert(node)
-                continue
-            terms = self._accumulated(node, route)
-            if isinstance(target := route.target, Split):
-                totals = self._collectives.reduce_scatter(terms, combining(route.combine), target)
-            else:
-                exchange = AllReduce(route.combine)
-                totals = {d: self._emit.on(d)(exchange, *terms.values()) for d in target}
-            self._land(node, route, totals)
-        return self._computation.with_nodes(self._emit.nodes)
 
     def _land(self, node: Node, route: Route, totals: Spread) -> None:
         if isinstance(route.target, Split):
@@ -147,19 +122,20 @@ class Sharder:
         """Whether it is a sum that goes to its owners a term at a time."""
         partial = self._shardings.of[node].result
         is_sum = isinstance(partial, Partial) and partial.combine is elementwise.add
-        return self._replicas.gathers and is_sum and node in self._shardings.landings
+        is_gradient = self._replicas.gathers and not self._shardings.given
+        return is_gradient and is_sum and node in self._shardings.landings
 
     def _scatter(self, node: Node) -> None:
         owner, terms = self._shardings.landings[node], self._terms.pop(node)
         if isinstance(owner, Single):
-            total = self._emit.on(owner.device)(ReduceScatter(None), *terms)
+            total = self._emit.on(owner.device)(Accumulation(elementwise.add), *terms)
             self._wholes[node] = {owner.device: total}
             return
         self._pieces[node, owner] = {
-            piece: self._emit.on(place.device)(
-                ReduceScatter(Slab(owner.axis, *owner.bounds[piece : piece + 2])), *terms
+            piece: self._emit.on(at.device)(
+                Accumulation(elementwise.add, owner.slab(piece)), *terms
             )
-            for piece, place in owner.places.items()
+            for piece, at in owner.places.items()
         }
 
     def _is_reduced(self, node: Node) -> bool:
@@ -183,7 +159,7 @@ class Sharder:
         )
         repetition = self._computation.repetition
         layer = repetition.end_of(node) if repetition else None
-        where = self._stretches.get(node), layer, node.device
+        where = self._stretches.get(node), layer, node.device, bool(self._shardings.given)
         return Route(depth, node.type.dtype, partial.combine, sources, target, compressed, *where)
 
     def _add(self, node: Node) -> None:
@@ -230,7 +206,7 @@ class Sharder:
         for term in self._terms.pop(node):
             device = term.device or 0
             if device in totals:
-                term = self._collectives.beside(term)(route.combine, totals[device], term)
+                term = self._emit.on(device, term.microbatch)(route.combine, totals[device], term)
             totals[device] = term
         return totals
 
@@ -247,14 +223,12 @@ class Sharder:
         elif isinstance(layout, Split) and is_fed:
             self._wholes[node] = {d: self._emit.on(d)(node.primitive) for d in devices}
         elif isinstance(layout, Split) and devices:
-            pieces = list(self._pieces[node, layout].values())
-            with self._communicating():
-                self._wholes[node] = self._collectives.all_gather(pieces, layout.axis, devices)
+            pieces = self._pieces[node, layout].values()
+            self._wholes[node] = joined(self._emit, pieces, layout.axis, devices)
         elif isinstance(layout, Single):
-            with self._communicating():
-                self._wholes[node] |= self._collectives.spread(
-                    self._wholes[node][layout.device], devices
-                )
+            self._wholes[node] |= joined(
+                self._emit, [self._wholes[node][layout.device]], 0, devices
+            )
         for split, sharding in self._needs.splits[node].items():
             if split == layout:
                 continue
@@ -298,14 +272,6 @@ class Sharder:
             return
         devices, values = sorted(self._needs.whole[node]), self._wholes[value]
         if node in self._needs.deciders:
-            with self._communicating():
-                values = self._collectives.spread(values[self._needs.deciders[node]], devices)
+            values = joined(self._emit, [values[self._needs.deciders[node]]], 0, devices)
         for device in devices:
-            at = values[device].device if is_fetch else device
-            self._emit.on(at)(node.primitive, values[device])
-
-    @contextmanager
-    def _communicating(self) -> Iterator[None]:
-        start = len(self._emit.nodes)
-        yield
-        self._collective.update(self._emit.nodes[start:])
+            self._emit.on(device)(node.primitive, values[device])

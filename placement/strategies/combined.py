@@ -92,7 +92,7 @@ class Combined(Rewrite):
             if layout.microbatches > 1:
                 feeds = {x: y.in_microbatches(layout.microbatches) for x, y in feeds.items()}
             stored = stored_by_groups(in_lanes, mesh, homes) if shards else {}
-            placed, folding = across_groups(in_lanes, mesh, feeds, {}, stored).sharded(), None
+            placed, folding = across_groups(in_lanes, mesh, feeds, {}, stored), None
         notes: tuple[str, ...] = ()
         if layout.stages > 1:
             stage_of = [lane // layout.lanes for _ in groups for lane in range(mesh.lanes)]

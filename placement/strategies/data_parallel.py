@@ -12,6 +12,7 @@ from typing import NamedTuple, Self, cast
 from dataflow.errors import BadValueError
 from dataflow.ir.nodes import Computation
 from dataflow.support.symbolic.size import estimate
+from placement.sharding.communication import Reduction
 from placement.strategies.base import Rewrite, whole_number
 from placement.strategies.batch import is_training
 from placement.topology import Topology
@@ -50,12 +51,13 @@ class DataParallel(Rewrite, ABC):
         )
 
     def _notes(
-        self, topology: Topology, shares: Sequence[int], schemes: Sequence[str]
+        self, topology: Topology, shares: Sequence[int], placed: Computation
     ) -> tuple[object, ...]:
         notes: list[object] = []
         if self._adapts and len(set(map(estimate, shares))) > 1:
             notes.append(_SharesNote(tuple(shares), topology.basis))
-        if schemes:
+        sums = (x.primitive for x in placed.nodes if isinstance(x.primitive, Reduction))
+        if schemes := dict.fromkeys(str(x.scheme) for x in sums if x.scheme):
             notes.append(f"Sums over the batch are reduced by {', or by '.join(schemes)}.")
         return tuple(notes)
 

@@ -13,7 +13,7 @@ from placement.sharding.layouts import Split
 from placement.sharding.moments import with_merged_moments
 from placement.sharding.propagation import Owner, Propagation, Stored
 from placement.sharding.row_updates import as_assignments
-from placement.sharding.shard import Replicas, Sharder
+from placement.sharding.shard import Replicas, shard
 from placement.sharding.shares import balanced
 from placement.strategies.base import Distributed, true_or_false
 from placement.strategies.batch import batch_feeds, confined_ops
@@ -78,7 +78,7 @@ class MirroredStrategy(DataParallel):
                 return {x: split.in_microbatches(self._microbatches) for x, split in feeds.items()}
             return feeds
 
-        def sharder(weights: Sequence[float]) -> Sharder:
+        def sharded(weights: Sequence[float]) -> Computation:
             feeds = splits(weights)
             shardings = Propagation(computation, feeds, confined)
             if (merged := with_merged_moments(computation, shardings)) is not computation:
@@ -87,18 +87,17 @@ class MirroredStrategy(DataParallel):
             if shardings.gradients and not updated and _divides_sums(topology):
                 shardings.divide_sums(count)
             replicas = Replicas(topology, feeds, confined, stored, updated, bool(self._compression))
-            return Sharder(merged, replicas, shardings)
+            return shard(merged, replicas, shardings)
 
         weights: Sequence[float] = [1] * count if isinstance(self._shares, str) else self._shares
         rows = next(iter(lengths.values()), 0)
         if self._adapts and rows:
             shardings = Propagation(computation, splits(weights), confined)
-            weights = balanced(shardings, topology, rows, lambda shares: sharder(shares).sharded())
-        chosen = sharder(weights)
-        sharded = chosen.sharded()
+            weights = balanced(shardings, topology, rows, sharded)
+        placed = sharded(weights)
         shares = tuple(map(Split.by_weights(0, rows, weights).length, range(count))) if rows else ()
-        notes = self._notes(topology, shares, chosen.schemes)
-        return Distributed(sharded, shares, notes=notes, warning=warning)
+        notes = self._notes(topology, shares, placed)
+        return Distributed(placed, shares, notes=notes, warning=warning)
 
     def _owners(
         self, shardings: Propagation, topology: Topology

@@ -19,7 +19,6 @@ from placement.sharding.folding.symmetry import Symmetry
 from placement.sharding.layouts import Split
 from placement.sharding.mesh import Mesh, across_groups, across_lanes, stored_by_groups
 from placement.sharding.propagation import Propagation
-from placement.sharding.shard import Sharder
 from placement.sharding.shares import balanced
 from placement.strategies.base import Distributed, whole_number
 from placement.strategies.batch import batch_feeds, confined_ops
@@ -133,7 +132,7 @@ class ShardedStrategy(DataParallel):
                 return feeds
             return {x: split.in_microbatches(self._microbatches) for x, split in feeds.items()}
 
-        def sharder(weights: Sequence[float]) -> Sharder:
+        def sharded(weights: Sequence[float]) -> Computation:
             return across_groups(in_lanes, mesh, splits(weights), confined, stored)
 
         given = [1.0] * count if isinstance(self._shares, str) else self._shares
@@ -141,19 +140,16 @@ class ShardedStrategy(DataParallel):
         rows = next(iter(lengths.values()), 0)
         if self._adapts and rows and len(weights) > 1:
             shardings = Propagation(computation, splits(weights), confined)
-            weights = balanced(
-                shardings, topology, rows, lambda x: sharder(x).sharded(), mesh.lanes
-            )
-        placed, schemes = in_lanes, list[str]()
+            weights = balanced(shardings, topology, rows, sharded, mesh.lanes)
+        placed = in_lanes
         if mesh.lanes < count or self._microbatches > 1 or in_lanes is computation:
-            chosen = sharder(weights)
-            placed, schemes = chosen.sharded(), chosen.schemes
+            placed = sharded(weights)
         split = Split.by_weights(0, rows, weights)
         shares = tuple(split.length(d // mesh.lanes) for d in range(count)) if rows else ()
         return Distributed(
             placed,
             shares,
             sharding_reasons(computation, in_lanes, placed, topology),
-            self._notes(topology, shares, schemes),
+            self._notes(topology, shares, placed),
             warning=None if lengths else self._no_batch(computation, len(weights)),
         )

@@ -8,6 +8,7 @@ from dataflow.lowering.request import Request
 from placement.placer.constraints import resolve
 from placement.schedule.build import build_schedule
 from placement.schedule.verify import verify
+from placement.sharding.expansion import with_collectives_expanded
 from placement.targets.specialise import legalise
 from placement.topology import DRIVER, Device, Topology
 from tests.dataflow.oracle import Oracle
@@ -19,7 +20,8 @@ def cpus(count):
 
 def mirrored(computation, topology, shares="even"):
     strategy, computation = df.distribute.MirroredStrategy(shares=shares), legalise(computation)
-    return strategy._distribute(computation, topology, resolve(computation, topology)).computation
+    placed = strategy._distribute(computation, topology, resolve(computation, topology)).computation
+    return with_collectives_expanded(placed, topology)
 
 
 def split_oracle(shares):

@@ -176,7 +176,7 @@ class _FirstGroup:
             self._add(node)
             self._leave()
         emitted = self._computation.with_nodes(self._emit.nodes)
-        in_order = ordered(emitted, Topology(self._symmetry.topology.devices[:1]), ())
+        in_order = ordered(emitted)
         placed = replace(emitted, nodes=tuple(in_order)).on_devices(self._lanes.__getitem__)
         return placed, Folding(self._symmetry, self._strides, placed.feed_types)
 

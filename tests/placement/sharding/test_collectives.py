@@ -52,7 +52,7 @@ def all_reduce_by(scheme, topology, size, monkeypatch):
         emit.on(d)(Fetch(d), emit(elementwise.negative, totals[d]))
     types = (type,) * len(devices)
     computation = Computation((), types, types).with_nodes(emit.nodes)
-    return computation.with_nodes(ordered(computation, topology, ()))
+    return computation.with_nodes(ordered(computation))
 
 
 @pytest.mark.parametrize("hosts", [[0] * 3, [0, 0, 1, 1, 1, 2, 2], [0, 1, 2, 3] * 2], ids=str)
