@@ -12,6 +12,7 @@ import select
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -30,6 +31,15 @@ def why_not():
     if subprocess.run([*_UNSHARE, "true"], capture_output=True).returncode:
         return "cluster tests need the privilege to make namespaces: run them as root"
     return None
+
+
+def _end(processes):
+    """A raylet that is asked first takes its node off the cluster's list."""
+    for stop in psutil.Process.terminate, psutil.Process.kill:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                stop(process)
+        _, processes = psutil.wait_procs(processes, 10)
 
 
 class Host:
@@ -85,6 +95,7 @@ class Host:
         words += [f"--node-ip-address={self.address}", f"--object-store-memory={300 << 20}"]
         # Ray gives its agent a fixed 15 seconds to start, which a busy machine can exceed.
         for _ in range(2):
+            before = self._processes()
             with open(self.disk / "start.log", "w+") as log:
                 code = subprocess.call(
                     self.command(*words), env=self.environment, stdout=log, stderr=log, timeout=180
@@ -93,7 +104,14 @@ class Host:
                 said = log.read()
             if not code or "timed out during startup" not in said:
                 break
+            # What it did start would hold the ports, and a head's would count as a running cluster.
+            _end(self._processes() - before)
+            shutil.rmtree(self.disk / "ray", ignore_errors=True)
         assert code == 0, said
+
+    def _processes(self):
+        """Those that commands have left behind, which the host's first process has adopted."""
+        return set(psutil.Process(int(self.pid)).children(recursive=True))
 
     def drop(self, *matches):
         """From now on, drop the incoming packets that any of these nftables matches fits."""
