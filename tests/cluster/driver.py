@@ -21,7 +21,8 @@ from tests.workers.training import Training
 from workers.session import LocalSession
 
 WIDTH = 4096
-model, session, steps, others = Training(WIDTH), None, [], {}
+WITHOUT_REPLICAS = df.distribute.ShardedStrategy, df.distribute.PipelineStrategy
+model, session, steps, others, scripts = Training(WIDTH), None, [], {}, []
 
 
 def devices():
@@ -81,8 +82,8 @@ def kill_in(device, phase, fraction):
 
 def open_without_replicas(devices):
     """A sharded Session and a pipelined one, beside the usual one, each after three steps."""
-    for strategy in df.distribute.ShardedStrategy(), df.distribute.PipelineStrategy():
-        other = model.open(devices=_request(devices), strategy=strategy, deterministic=True)
+    for strategy in WITHOUT_REPLICAS:
+        other = model.open(devices=_request(devices), strategy=strategy(), deterministic=True)
         others[other] = [model.step(other, number) for number in range(3)]
 
 
@@ -91,6 +92,17 @@ def finish_without_replicas():
         other, losses = others.popitem()
         with other:
             _check(other, [*losses, model.step(other, len(losses))])
+
+
+def open_pytorch(devices):
+    from tests.cluster import pytorch
+
+    scripts.extend(pytorch.Script(x(), _request(devices)) for x in WITHOUT_REPLICAS)
+
+
+def finish_pytorch():
+    while scripts:
+        scripts.pop().finish()
 
 
 def check_against_one_device():

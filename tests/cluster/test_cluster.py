@@ -19,6 +19,7 @@ from tests.workers.driver.test_recovery import PHASES
 from workers.cli import main
 
 PORTS = "7000-7049"
+NO_OPENCL = {"OCL_ICD_VENDORS": "libnothing.so", "OCL_ICD_FILENAMES": ""}
 
 
 def cpu(host, **more):
@@ -250,21 +251,23 @@ def test_a_program_with_a_ray_of_its_own_keeps_it(cluster):
 
 
 def test_a_host_is_killed_and_another_joins_and_is_cut_off(cluster, driver):
-    doomed = cluster.add("doomed")
+    # A new host has no cache, so it would test each of its drivers and build every kernel.
+    doomed = cluster.add("doomed", **NO_OPENCL)
     devices = [cpu("doomed"), cpu("head"), cpu("second")]
     driver("open_session", devices, deterministic=True)
     driver("open_without_replicas", [x | {"driver": "numpy"} for x in devices])
+    driver("open_pytorch", [x | {"driver": "numpy"} for x in devices])
     driver("train", 2)
     driver.start("train_until_devices_change")
     time.sleep(0.2)
     doomed.kill()
     assert driver.result() == ["head", "second"]
     assert "goes on without /job:worker/task:2/device:CPU:0 on doomed" in driver.warnings
-    driver("finish_without_replicas")
-    assert driver.warnings.count("on doomed. Its variables come from a snapshot and 3 runs") == 2
+    for finish in "finish_without_replicas", "finish_pytorch":
+        driver(finish)
+        assert driver.warnings.count("doomed. Its variables come from a snapshot and 3 runs") == 2
 
-    # This one has no driver that works.
-    late = cluster.add("late", OCL_ICD_VENDORS="libnothing.so", OCL_ICD_FILENAMES="")
+    late = cluster.add("late", **NO_OPENCL)
     assert driver("update_devices", 3) == ["head", "second", "late"]
     assert "works on late, so its devices use NumPy" in driver.warnings
     driver("train", 2)
