@@ -47,6 +47,7 @@ def often(monkeypatch):
     monkeypatch.setattr(journal, "_LEAST_BYTES", 3 * 12 * 8 * 4)
     monkeypatch.setattr(spool, "HEAP_BYTES", 0)
     monkeypatch.setattr(feed_log, "_ARRAY_BYTES", 500)
+    monkeypatch.setattr(journal, "_SMALL_BYTES", 0)
 
 
 def holders(session):
@@ -248,11 +249,13 @@ def test_a_replay_that_does_not_fit_waits_for_devices_or_a_checkpoint(
 
 
 @pytest.mark.parametrize("stride", [61, pytest.param(3, marks=pytest.mark.long)])
-@pytest.mark.parametrize("moment", ["step", "recovery"])
+@pytest.mark.parametrize("moment", ["step", "step with large feeds", "recovery"])
 @pytest.mark.filterwarnings("ignore:.*has died")
 def test_ctrl_c_in_a_logged_step_or_in_a_replay(moment, stride, local_session, monkeypatch):
     monkeypatch.setattr(journal, "_RUNS_PER_SNAPSHOT", 0)
     monkeypatch.setattr(journal, "_LEAST_BYTES", 8)
+    if "large" in moment:
+        monkeypatch.setattr(journal, "_SMALL_BYTES", 0)
     x, variables = df.placeholder(df.float32, []), []
     for device in range(2):
         with df.device(f"CPU:{device}"):
