@@ -1,7 +1,8 @@
 """Reads from the text of reference.md what it promises, as single facts.
 
-An addition to the interface, such as a name or an optional last argument, only adds facts. So any
-fact that one page has and a later one lacks is a program that stops working.
+An addition to the interface, such as a name or an optional last argument, only adds facts. So a
+fact that one page has and a later one lacks is a program that stops working, unless it lists the
+arguments that are needed, and the later page needs fewer.
 
 What is promised is in backticks, in a list item, before any ": " and the description after it.
 """
@@ -20,8 +21,17 @@ _CALLABLE = re.compile(r"(\w+)(\(.*\))")
 def broken(before: str, after: str, changelog: str = "") -> list[str]:
     """What the first page promises and the second does not, less what the changelog announces."""
     names = announced(changelog)
-    lost = facts(before) - facts(after)
+    kept = facts(after)
+    needed = dict(filter(None, map(_needs, kept)))
+    lost = facts(before) - kept
+    lost -= {x for x in lost if (was := _needs(x)) and needed.get(was[0], was[1]) < was[1]}
     return sorted(fact for fact in lost if names.isdisjoint(_owners(fact)))
+
+
+def _needs(fact: str) -> tuple[str, set[str]] | None:
+    """The callable and the arguments that it needs, if the fact is about those."""
+    name, found, arguments = fact.partition(" needs only ")
+    return (name, set(re.findall(r"\w+", arguments))) if found else None
 
 
 def announced(changelog: str) -> set[str]:

@@ -56,6 +56,8 @@ PAGE = """## df
         ("LIMIT = 3", "LIMIT = 4", "df.Dense.LIMIT is 3"),
         ("- As in `df`, `pad`", "", "df.nn.pad exists"),
         ("mode='a', *, name=None", "mode='a', name=None, *, axis=0", None),
+        ("(inputs)", "(inputs=None)", None),
+        ("(inputs)", "(inputs=None, *, mask)", "df.Dense.call needs only (inputs)"),
         ("`built`", "`done`", "df.Dense.built exists"),
         ("Pads: `x`.", "Grows it.", None),
     ],
