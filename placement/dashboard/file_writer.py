@@ -5,10 +5,11 @@ from __future__ import annotations
 import operator
 import os
 import weakref
+from numbers import Real
 from typing import Any, Self
 
 from dataflow.errors import BadTypeError, BadValueError
-from placement.dashboard.events import values_of
+from dataflow.summary.encoding import of_scalar, values_of
 from placement.dashboard.writer import LogWriter, checked_folder
 
 
@@ -56,6 +57,18 @@ class FileWriter:
         # Bad bytes must fail here, and not later in the writer's thread.
         values_of(summary)
         self._log.add_summary(summary, step, thin=False)
+
+    def add_scalar(self, tag: str, scalar_value: Any, global_step: int | None = None) -> None:
+        """A point of a curve, from a number or a tensor that has one, as PyTorch's writer takes."""
+        if not isinstance(tag, str) or not tag:
+            raise BadValueError(f"add_scalar's first argument is a name, not {tag!r:.80}.")
+        try:
+            number = scalar_value.item() if hasattr(scalar_value, "item") else scalar_value
+        except (ValueError, RuntimeError):
+            number = None
+        if not isinstance(number, Real):
+            raise BadTypeError(f"add_scalar takes one real number, not {scalar_value!r:.80}.")
+        self.add_summary(of_scalar(tag.replace(":", "_"), float(number)), global_step)
 
     def add_graph(self, graph: Any, global_step: int | None = None) -> None:
         """It writes nothing. `Session(logdir=...)` records the graph, with where each op ran."""

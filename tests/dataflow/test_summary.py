@@ -108,7 +108,13 @@ def test_mistakes_are_found_while_building(build, words):
 
 def test_a_writer_refuses_what_is_not_a_summary(tmp_path):
     writer = df.summary.FileWriter(tmp_path)
-    for arguments in [(df.summary.scalar("s", 1),), (b"\xff",), (b"", 1.5), (b"", 2**63)]:
+    for arguments in [
+        (df.summary.scalar("s", 1),),
+        (b"\xff",),
+        (b"\n\x05\n",),
+        (b"", 1.5),
+        (b"", 2**63),
+    ]:
         with pytest.raises(df.errors.InvalidArgumentError):
             writer.add_summary(*arguments)
     writer.close()
@@ -116,7 +122,26 @@ def test_a_writer_refuses_what_is_not_a_summary(tmp_path):
         writer.add_summary(b"")
 
 
-def test_building_a_summary_imports_nothing_heavy():
-    program = "import sys, dataflow as df; df.summary.scalar('s', 1); print(*sys.modules)"
+def test_a_writer_takes_numbers_as_pytorchs_does(tmp_path):
+    with df.summary.FileWriter(tmp_path) as writer:
+        for step, number in enumerate([2, np.float32([0.5]), -1e300], -1):
+            writer.add_scalar("loss", number, step)
+        for arguments in [(1.0, "loss"), ("loss", "1"), ("loss", np.ones(2))]:
+            with pytest.raises(df.errors.InvalidArgumentError, match="add_scalar"):
+                writer.add_scalar(*arguments)
+    found = EventAccumulator(str(tmp_path)).Reload().Scalars("loss")
+    assert [(x.step, x.value) for x in found] == [(-1, 2), (0, 0.5), (1, -np.inf)]
+
+
+def test_summaries_import_nothing_heavy(tmp_path):
+    """tensorboardX imports PyTorch, in the middle of a run."""
+    program = f"""if True:
+        import sys, dataflow as df
+        summary = df.summary.scalar("s", 1)
+        assert "placement" not in sys.modules
+        with df.summary.FileWriter({str(tmp_path)!r}) as writer:
+            writer.add_summary(summary._encode([1.0]))
+        print(*sys.modules)"""
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert {"tensorboardX", "PIL", "placement", "google.protobuf"}.isdisjoint(loaded)
+    assert {"tensorboardX", "torch", "PIL", "google.protobuf"}.isdisjoint(loaded)
+    assert EventAccumulator(str(tmp_path)).Reload().Scalars("s")[0].value == 1
