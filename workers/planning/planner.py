@@ -177,6 +177,7 @@ class Planner:
         known[name] = overrun
         return True
 
+    @stage("planning")
     def _better_than(self, plan: Plan, worth: float) -> Plan | None:
         key, overruns = self._keys[plan], self._overruns.get(plan, {})
         options = replace(self._current(self._claims, key), overruns=overruns)

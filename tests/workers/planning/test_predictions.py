@@ -10,6 +10,7 @@ from dataflow.core.shapes import TensorType
 from dataflow.primitives.convolution import Conv
 from dataflow.primitives.matmul import MatMul
 from dataflow.primitives.window import Window
+from dataflow.support import progress
 from placement.schedule.program import Launch, Value
 from placement.topology import EVICTING_BYTES, Rates
 from placement.work import Work
@@ -258,7 +259,9 @@ def test_auto_leaves_a_choice_that_real_steps_show_wrong(local_session, monkeypa
         predicted.append(plan.predicted_seconds)
         seconds = plan.predicted_seconds * (10 if is_shared or choices[-1] == choices[0] else 1)
         spans = {device: np.array(each) for device, each in plan._simulation.steps.items()}
-        session._device_set.plans.review(Sample(plan, 0, now, now + seconds, spans))
+        before = progress.seconds["planning"]
+        if session._device_set.plans.review(Sample(plan, 0, now, now + seconds, spans)):
+            assert progress.seconds["planning"] > before
     assert choices[4] != choices[0] == choices[3] and len(set(choices[-8:])) == 1
     if is_shared:
         assert len(set(choices)) > 2 and predicted[-1] < 1.06 * predicted[0]
