@@ -22,7 +22,9 @@ from typing import Literal, TextIO, TypeAlias
 Stage: TypeAlias = Literal[
     "starting", "tracing", "planning", "compiling", "loading weights", "replaying"
 ]
-Cause: TypeAlias = Literal["input", "python", "saving", "snapshots", "recovery", "recording"]
+Cause: TypeAlias = Literal[
+    "input", "python", "guards", "copying", "saving", "snapshots", "recovery", "recording"
+]
 
 QUIET_SECONDS = 2.0
 _REDRAW_SECONDS = 0.2

@@ -37,6 +37,9 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._sympy.printers import PythonPrinter as PythonPrinter
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+DataLoaderIterator = _BaseDataLoaderIter
 
 
 def symbolic_function(name: str) -> Any:

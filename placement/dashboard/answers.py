@@ -16,10 +16,9 @@ from placement.dashboard.instructions import instruction_in
 from placement.dashboard.reader import Logs, PlanLog, Run
 from placement.explain import exports, trace
 from placement.explain.crossings import crossings
-from placement.explain.described import Described
 from placement.explain.findings import findings
 from placement.explain.profile import Profile
-from placement.explain.words import collective_sentences, variable_of
+from placement.explain.words import collective_sentences
 
 ABOUT_A_RUN = ("curves", "time")
 ABOUT_A_PLAN = ("plan", "analysis", "kernels", "trace", "dot", "graphml")
@@ -57,7 +56,6 @@ def answer(logs: Logs, question: str, run_name: str = "", plan_id: str = "") -> 
             "titles": plan.titles,
             "crossings": crossings(plan),
             "collectives": list(collective_sentences(plan)),
-            "gradients": _gradients(plan),
             "instructions": _instructions(logs, log),
             "findings": findings(measured or predicted, log.usage.seconds),
         }
@@ -75,13 +73,6 @@ def _figures(profile: Profile) -> dict[str, Any]:
         "shares": [share._asdict() for share in profile.shares],
     }
     return {**vars(profile.typical), "medians": medians}
-
-
-def _gradients(plan: Described) -> list[tuple[str, str]]:
-    """The gradients that are sent, each with its variable."""
-    sent = {x.op for x in plan.transfers} | {m.op for x in plan.collectives for m in x.members}
-    ops = (op for op in plan.ops if op.forward and op.name in sent)
-    return [(op.name, variable) for op in ops if (variable := variable_of(plan, op))]
 
 
 def _instructions(logs: Logs, log: PlanLog) -> dict[int, list[str | None]]:

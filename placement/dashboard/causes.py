@@ -13,16 +13,18 @@ from placement.explain.reasons import duration
 
 _LABELS = {
     "starting": "Starting workers",
-    "setup": "The script, before a plan's first step",
+    "setup": "The script, before a plan",
     "tracing": "Tracing",
     "planning": "Planning",
     "compiling": "Compiling",
     "loading weights": "Loading weights",
-    "warming": "First steps of a plan or shape",
+    "warming": "First steps at a shape",
     "devices": "Steps on the devices",
     "input": "Waiting for input",
     "python": "Python functions",
-    "between": "The script and its input, between steps",
+    "between": "The script, between steps",
+    "guards": "Checking guards",
+    "copying": "Copying state for Python",
     "saving": "Saving",
     "snapshots": "Snapshots for recovery",
     "recovery": "Recovery",
@@ -31,9 +33,11 @@ _LABELS = {
 }
 # These grow with the steps, so they will dominate a long run however small a part of this one.
 _ADVICE = {
-    "input": "Prefetch batches, or make them in more threads or processes.",
+    "input": "Prefetch batches, or make them in more processes (a DataLoader's num_workers).",
     "python": "The devices stand still during a py_func. Use ops, or move it to the input.",
     "between": "If that is loading batches, prefetch them. If not, do more work in each step.",
+    "guards": "Do more work in each step.",
+    "copying": "The script uses weights or gradients between steps. Move that into the function.",
     "saving": "Save less often.",
     "snapshots": "",
 }

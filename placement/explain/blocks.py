@@ -41,6 +41,6 @@ def blocks(plan: Described) -> dict[str, str]:
 
 
 def _subject(plan: Described, op: Op) -> str:
-    name = op.forward or op.name
+    name = op.forward or op.weight or op.name
     beside = plan.by_name.get(name, op).colocated_with
     return beside[0] if beside else name

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from dataflow.core.origin import Phase
 from dataflow.core.shapes import TensorType
-from dataflow.ir.nodes import Computation, Node
-from dataflow.primitives.boundary import Fetch, Read
+from dataflow.ir.nodes import Computation
 from dataflow.support.gc_pause import collector_paused
-from dataflow.support.traversal import reachable
 from placement.cost.steps import Works
 from placement.explain.credit import account
 from placement.explain.distribution import Collective, collectives, shardings
 from placement.explain.lifetimes import lifetimes, makers_of
+from placement.explain.training import Training, training
 from placement.placer.capacity import live_bytes
 from placement.schedule.program import (
     ControlStep,
@@ -47,7 +45,8 @@ VERSION = 1
 def describe(plan: Plan) -> dict[str, Any]:
     topology, simulation = plan._topology, plan._simulation
     programs = {program.device: program for program in plan._schedule.programs}
-    work = _Programs(plan)
+    roles = training(plan._decisions.computation)
+    work = _Programs(plan, roles)
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -57,7 +56,7 @@ def describe(plan: Plan) -> dict[str, Any]:
         "costs": topology.basis,
         "predicted_seconds": simulation.seconds,
         "devices": [_device(plan, d, programs.get(d)) for d in range(len(topology.devices))],
-        "ops": list(_ops(plan)),
+        "ops": list(_ops(plan, roles)),
         "programs": list(work.programs()),
         "transfers": list(work.transfers()),
         "collectives": list(work.collectives()),
@@ -91,7 +90,7 @@ def _device(plan: Plan, index: int, program: Program | None) -> dict[str, Any]:
     }
 
 
-def _ops(plan: Plan) -> Iterator[dict[str, Any]]:
+def _ops(plan: Plan, roles: Training) -> Iterator[dict[str, Any]]:
     decisions = plan._decisions
     spread = dict(shardings(decisions.computation, decisions.placed)) if decisions.strategy else {}
     precisions = _precisions(decisions.placed)
@@ -106,6 +105,8 @@ def _ops(plan: Plan) -> Iterator[dict[str, Any]]:
             "source": {"file": origin.file, "line": origin.line},
             "forward": origin.gradient_of,
             "backward": origin.is_backward,
+            "update": name in roles.updating,
+            "weight": roles.weights.get(name),
             "request": request
             and {"device": str(request.name), "soft": request.soft or decisions.soft},
             "colocated_with": [other.name for other in origin.colocated_with],
@@ -130,7 +131,7 @@ def _precisions(placed: Computation) -> dict[str, str]:
 class _Programs:
     """The steps, the values that they make, and the messages and collectives between them."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, roles: Training) -> None:
         self._plan, self._edges, decisions = plan, plan._schedule.edges, plan._decisions
         self._lives = {x.device: lifetimes(x, self._edges) for x in plan._schedule.programs}
         self._arrivals = {(x.received, d): x for d, each in self._lives.items() for x in each}
@@ -152,7 +153,7 @@ class _Programs:
             for nbytes in each.values
             if (each.op, nbytes) not in each.members
         }
-        self._updating = _after_gradients(decisions.computation)
+        self._roles = roles
 
     def programs(self) -> Iterator[dict[str, Any]]:
         for program in self._plan._schedule.programs:
@@ -247,7 +248,8 @@ class _Programs:
             if (name := buffer.variable) is not None:
                 type = homes[name].type if name in homes else None
                 type = buffer.region.of(type) if type and buffer.region else type
-                kind = "state" if name in self._updating else "variable"
+                kind = "state" if name in self._roles.updating else "variable"
+                kind = "gradient" if name in self._roles.kept_gradients else kind
                 yield {"op": name, "kind": kind, **_sized(type, buffer.nbytes), **throughout}
         if constants := sum(x.nbytes for x in program.buffers if x.role is Role.CONSTANT):
             yield {"op": None, "kind": "constant", **_sized(None, constants), **throughout}
@@ -258,28 +260,13 @@ class _Programs:
                 kind = "input"
             elif origins[life.op].is_backward:
                 kind = "gradient"
+            elif life.op in homes and life.op not in self._roles.updating:
+                kind = "gathered"
             else:
-                kind = "update" if life.op in self._updating else "activation"
+                kind = "update" if life.op in self._roles.updating else "activation"
             when = {"microbatch": life.microbatch, "first": life.first, "last": life.last}
             type = None if life.is_scratch else life.type
             yield {"op": life.op, "kind": kind, **_sized(type, life.type.nbytes), **when}
-
-
-def _after_gradients(computation: Computation) -> set[str]:
-    """The ops and variables of a training step that lead to no gradient and no fetch."""
-    nodes = computation.nodes
-    if not (gradients := [x for x in nodes if x.origin.is_backward]):
-        return set()
-    fetches = [x for x in nodes if isinstance(x.primitive, Fetch)]
-    model = set(reachable([*gradients, *fetches], lambda node: node.inputs))
-    model = {x for x in model if x.origin.phase is not Phase.UPDATE or not x.inputs}
-
-    def names(some: Iterable[Node]) -> set[str]:
-        return {
-            x.primitive.variable if isinstance(x.primitive, Read) else x.origin.name for x in some
-        }
-
-    return names(nodes) - names(model)
 
 
 def _sized(type: TensorType | None, nbytes: int) -> dict[str, Any]:

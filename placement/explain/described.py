@@ -67,8 +67,14 @@ class Op(Struct):
     devices: list[int]
     reason: Reason
     backward: bool = False
+    weight: str | None = None
     sharding: Sharding | None = None
     precision: str | None = None
+
+    @property
+    def is_gradient(self) -> bool:
+        """The first release marked one only by its forward op."""
+        return self.backward or self.forward is not None
 
 
 class Credit(Struct):

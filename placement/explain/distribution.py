@@ -22,6 +22,10 @@ def shardings(whole: Computation, placed: Computation) -> Iterator[tuple[str, di
     """For each op whose value is not simply in one place, how it is made."""
     value_of, pieces = _value_numbers(placed.nodes), _values_by_op(placed)
     for op, nodes in _values_by_op(whole).items():
+        # Its last node may be a second result, or its value before a reshape that was saved.
+        shape = own.type.shape if (own := whole.ops.get(op)) and own.type else None
+        at = max((at for at, x in enumerate(nodes) if x.type.shape == shape), default=None)
+        nodes = nodes if at is None else nodes[: at + 1]
         result, made = nodes[-1], _counterparts(nodes, pieces.get(op, ()))
         if len(made) < 2:
             continue
@@ -31,8 +35,8 @@ def shardings(whole: Computation, placed: Computation) -> Iterator[tuple[str, di
         distinct = len({value_of[x] for x in made})
         yield op, {
             "kind": "split" if axes else "partial" if distinct > 1 else "replicated",
-            "axes": axes,
-            "shapes": [list(shape) for shape in shapes],
+            "axes": [] if at is None else axes,
+            "shapes": [] if at is None else [list(shape) for shape in shapes],
             "parts": distinct,
             "microbatches": len({x.microbatch for x in made} - {None}) or 1,
         }  # fmt: skip

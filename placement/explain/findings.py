@@ -10,7 +10,7 @@ from placement.explain.described import Described, Op, Transfer
 from placement.explain.profile import Profile, Spread, first_start
 from placement.explain.reasons import duration
 from placement.explain.trace import Trace
-from placement.explain.words import cargo, collective_sentences, size, variable_of
+from placement.explain.words import cargo, collective_sentences, size
 
 # Shares of a step. Below these, the noise of timing could be the whole story.
 _NOTABLE = 0.05
@@ -18,8 +18,6 @@ SERIOUS = 0.15
 _MISPREDICTED = 1.5
 _NEARLY_FULL = 0.85
 _LISTED = 3
-# Only the largest tensors are followed to their variables.
-_TRACED = 16
 # Below this, a message's latency costs more than its bytes.
 _BULKY_BYTES = 100_000
 
@@ -241,13 +239,13 @@ def _heaviest_variable(plan: Described, transfers: Sequence[Transfer]) -> str | 
     for transfer in transfers:
         sent["" if plan.bucket(transfer) else transfer.op or ""] += transfer.bytes
     by_variable: dict[str | None, list[str]] = {}
-    for name, _ in sent.most_common(_TRACED):
+    for name in sent:
         if op := plan.by_name.get(name):
-            by_variable.setdefault(variable_of(plan, op), []).append(name)
+            by_variable.setdefault(op.weight, []).append(name)
     for variable, names in by_variable.items():
         moved = sum(sent[name] for name in names)
         if variable and moved >= max(sent.total() / 2, _BULKY_BYTES):
-            updates = sum(plan.by_name[name].forward is None for name in names)
+            updates = sum(not plan.by_name[name].is_gradient for name in names)
             what = "to update" if updates else "the gradient of"
             text = (
                 f"Of the {size(sent.total())} that it moves, {size(moved)} are {what} {variable}."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from placement.explain.described import Collective, Described, Op, Transfer
+from placement.explain.described import Collective, Described, Transfer
 
 _COLLECTIVES = {
     "all_reduce": ("summed", "all-reduce"),
@@ -42,30 +42,9 @@ def cargo(plan: Described, transfer: Transfer) -> str:
 
 def in_words(plan: Described, name: str) -> str:
     op = plan.by_name.get(name)
-    if op is None or op.forward is None:
-        return name
-    variable = variable_of(plan, op)
-    return f"the gradient of {variable}" if variable else f"the gradient through {op.forward}"
-
-
-def variable_of(plan: Described, op: Op) -> str | None:
-    """The variable that this op updates, or of whose gradient it is a part."""
-    if op.forward is None:
-        return op.colocated_with[0] if op.colocated_with else None
-    # An optimiser's update reads the gradient, beside its variable. Ops with no work may intervene,
-    # and so may the sum over a tied variable's uses.
-    same = [op.name]
-    for name in same:
-        for reader in plan.readers.get(name, ()):
-            if reader.forward is None and reader.colocated_with:
-                return reader.colocated_with[0]
-            passes_on = reader.reason.related in same or (reader.kind, reader.type) == (
-                "add",
-                op.type,
-            )
-            if passes_on and reader.name not in same:
-                same.append(reader.name)
-    return None
+    if op and op.is_gradient and op.weight:
+        return f"the gradient of {op.weight}"
+    return f"the gradient through {op.forward}" if op and op.forward else name
 
 
 def collective_sentences(plan: Described, least: float = 0.0) -> Iterator[str]:
@@ -100,7 +79,7 @@ def _tensors(plan: Described, collectives: Sequence[Collective]) -> str:
     ops = [plan.by_name.get(member.op) for x in collectives for member in x.members]
     if len(ops) == 1:
         return in_words(plan, collectives[0].members[0].op)
-    gradients = sum(bool(op and (op.backward or op.forward)) for op in ops)
+    gradients = sum(bool(op and op.is_gradient) for op in ops)
     if gradients in (0, len(ops)):
         return counted(len(ops), "gradient" if gradients else "tensor")
     return f"{counted(gradients, 'gradient')} and {counted(len(ops) - gradients, 'other tensor')}"

@@ -22,7 +22,8 @@ from dataflow.models.session import open_session
 from dataflow.ops.creation import zeros
 from dataflow.support import spool
 from dataflow.support.file_arrays import Array, FileArray
-from dataflow.torch import internals
+from dataflow.support.progress import charged
+from dataflow.torch import internals, loaders
 from dataflow.torch.refusals import refusal
 from dataflow.torch.state import cells
 from dataflow.torch.state.cells import LOCK, Cell
@@ -69,6 +70,8 @@ class Store:
         self.graph, self._process = Graph(), os.getpid()
         self.session: Any = open_session(self.graph, **options)
         self.session._before_closing = self._hand_back
+        if options["logdir"] is not None:
+            loaders.time_on_this_thread()
         # Converted graphs, by their structure and their Variables.
         self.programs: dict[Hashable, Any] = {}
         # Cells whose storages have gone.
@@ -149,10 +152,12 @@ class Store:
             cell.is_blank, cell.is_uploaded = False, True
             self._zeros.discard(cell.variable)
 
+    @charged("copying")
     def write(self, values: Mapping[Cell, np.ndarray]) -> None:
         self._given.update(cell.variable for cell in values)
         self.session._copy_to_variables({_name(cell): _real(x) for cell, x in values.items()})
 
+    @charged("copying")
     def read(self, arrays: Mapping[Cell, Array]) -> None:
         if self._is_forked:
             raise refusal(

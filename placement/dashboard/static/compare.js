@@ -88,7 +88,7 @@ function verdict(sides, blocks, isMeasured) {
   most.sort((a, b) => saving(b) - saving(a));
   const named = most.slice(0, LISTED).map((block) => `${block} (${duration(saving(block))})`);
   if (named.length) reasons.push(`It saves most in ${named.join(", ")}.`);
-  if (slow.outside !== null && fast.outside - slow.outside > gain) {
+  if (isClear && slow.outside !== null && fast.outside - slow.outside > gain) {
     reasons.push(
       `But ${fast.name} spends ${duration(fast.outside)} outside each step, on input and Python, against ${duration(slow.outside)}.`,
     );
@@ -127,7 +127,7 @@ const FIGURES = [
   ...Object.entries(PARTS).map(([part, [title]]) => [title, ({ parts }) => parts[part], duration]),
   ["Outside the step", ({ outside }) => outside, duration],
   ["Between devices", moved, bytes],
-  ["Peak memory on one device", peak, bytes],
+  ["Most memory allocated", peak, bytes],
   ["Devices at work", ({ model }) => model.plan.programs.length, String],
 ];
 
@@ -140,7 +140,10 @@ function figures(sides) {
     return h("tr", {}, h("td", {}, title), sides.map(cell), h("td", { class: "number" }, ratio));
   };
   const body = h("tbody", {}, FIGURES.map(row));
-  return card("Figures", h("table", { id: "figures" }, heading("", sides, "Ratio"), body));
+  return card(
+    ["Figures ", h("span", { class: "muted" }, "with the step divided on its busiest device")],
+    h("table", { id: "figures" }, heading("", sides, "Ratio"), body),
+  );
 }
 
 function byBlock(sides, blocks) {
@@ -172,7 +175,7 @@ function byBlock(sides, blocks) {
   const sorted = blocks.toSorted((a, b) => Math.abs(change(b)) - Math.abs(change(a)));
   const body = h("tbody", {}, sorted.slice(0, BLOCKS).map(row));
   return card(
-    ["By block ", h("span", { class: "muted" }, "forward and backward, on its slowest device")],
+    ["By block ", h("span", { class: "muted" }, "with its gradients and updates, on its slowest device")],
     h("table", { id: "blocks" }, heading("Block", sides, "Difference"), body),
     blocks.length > BLOCKS && h("small", {}, `The other ${blocks.length - BLOCKS} differ less.`),
   );

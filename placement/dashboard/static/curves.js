@@ -61,7 +61,9 @@ export function curves(root, context) {
     { class: "muted", hidden: true },
     "No scalar summary matches, or none has been recorded. Fetch a ",
     h("code", {}, "df.summary.scalar"),
-    " in a Session that has a logdir.",
+    " in a Session that has a logdir, or from PyTorch call ",
+    h("code", {}, 'df.summary.FileWriter(logdir).add_scalar("loss", loss, step)'),
+    ".",
   );
   const missing = h("p", { class: "missing", role: "status" });
   const cards = new Map();

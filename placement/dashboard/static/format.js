@@ -18,6 +18,8 @@ export const duration = (seconds) =>
   seconds === null || seconds === undefined ? "–" : scaled(seconds * 1e6, ["µs", "ms", "s"]);
 export const bytes = (number) => scaled(number, ["B", "kB", "MB", "GB", "TB"]);
 export const percent = (share) => `${Math.round(100 * (share || 0))}%`;
+/** Where a row is listed at all, it is not nothing. */
+export const portion = (share) => (share < 0.005 ? "<1%" : percent(share));
 export const count = (number, noun) =>
   `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 export const typeOf = (type) => (type ? `${type.dtype}[${type.shape.join(", ")}]` : "");
@@ -85,16 +87,23 @@ export function ofPeak(efficiency) {
   return h("span", { title: rate(efficiency) }, percent(efficiency.share), bound);
 }
 
+/** A test for lower-case text: it has every word. PyTorch's "blocks.1" finds "blocks/1". */
+export function matcher(query) {
+  const words = query.toLowerCase().split(/\s+/).filter(Boolean);
+  return (text) => words.every((x) => text.includes(x) || text.includes(x.replaceAll(".", "/")));
+}
+
 export const collectiveName = (kind) => kind.replace("_", "-");
 
 /** In a word or two, or with `whole` in full. */
 export function shardingName({ sharding }, whole = false) {
   if (!sharding) return "";
   const { kind, axes, shapes, parts, microbatches } = sharding;
-  const name = { split: `Split on axis ${axes.join(", ")}`, partial: "Partial sums" }[kind];
+  const split = axes.length ? `Split on axis ${axes.join(", ")}` : "Split";
+  const name = { split, partial: "Partial sums" }[kind];
   if (!name) return "Replicated";
   if (!whole) return name;
-  const pieces = kind === "split" && ` of ${shapes.map((x) => `[${x.join(", ")}]`).join(" or ")}`;
+  const pieces = axes.length > 0 && ` of ${shapes.map((x) => `[${x.join(", ")}]`).join(" or ")}`;
   const batches = microbatches > 1 && `, over ${microbatches} micro-batches`;
   return joined([`${name}: ${count(parts, "part")}`, pieces, batches], "");
 }

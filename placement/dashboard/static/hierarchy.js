@@ -7,11 +7,24 @@ const FIRST_BOXES = 40;
 const LEAST_LAYER = 30;
 const CROWD = 12;
 
-/** A gradient op goes in the scope of its forward op, in a group named "gradients". */
+// A log of the first release marks a gradient only by its forward op.
+const isGradient = (op) => Boolean(op.backward) || op.forward !== null;
+const isUpdate = (op) => Boolean(op.weight) && op.weight !== op.name && !op.backward;
+const isShared = (op) => Boolean(op?.update) && !op.weight;
+
+/** A gradient goes in a group named "gradients" in its layer, and an update with its weight. */
 function pathOf(op, ops, paths) {
   const parts = op.name.split("/");
+  if (isUpdate(op) && !op.name.startsWith(`${op.weight}/`)) {
+    return [...op.weight.split("/"), ...parts];
+  }
   const marker = `${op.forward}_grad/`;
-  if (op.forward === null || !op.name.includes(marker)) return parts;
+  if (op.forward === null || !op.name.includes(marker) || !op.name.includes("gradients")) {
+    if (!op.backward || parts[0].startsWith("gradients")) return parts;
+    // PyTorch's is named for its module, and then for its own operator, which may have parts.
+    const operator = parts.findIndex((_, at) => ops.get(parts.slice(0, at + 1).join("/"))?.backward);
+    return parts.toSpliced(operator, 0, "gradients");
+  }
   const forward = (ops.has(op.forward) && paths.get(op.forward)) || op.forward.split("/");
   const inner = op.name.slice(op.name.indexOf(marker) + marker.length).split("/");
   return [...forward.slice(0, -1), "gradients", `${forward.at(-1)}_grad`, ...inner];
@@ -47,16 +60,26 @@ function group(label, members) {
   return { label, children, ops: members.flatMap((member) => member.ops) };
 }
 
+/** However few its ops, a module that trains a weight is a layer. */
+function isLayer({ ops }) {
+  const trains = ops.some((op) => op.weight === op.name) && ops.some((op) => op.backward);
+  return trains || ops.filter((op) => !isUpdate(op)).length >= LEAST_LAYER;
+}
+
 /** Beside a model's layers, a crowd of single ops would hide them, so those become one group. */
-function tidied(members, isRoot) {
-  const small = members.filter((member) => member.ops.length < LEAST_LAYER);
+function tidied(all, isRoot) {
+  // Such as the arithmetic on sizes, which was done while planning.
+  const idle = all.filter(({ ops }) => isRoot && ops.every((op) => !op.devices.length));
+  const members =
+    idle.length > 3 ? [...all.filter((x) => !idle.includes(x)), group("no work", idle)] : all;
+  const small = members.filter((member) => !isLayer(member));
   if (small.length <= CROWD || small.length === members.length) return members;
   // At the top they are inputs and activations, which belong in the picture. Series can fold.
   const keyOf = ({ label }) => (isRoot ? `${label.replace(/_\d+$/, "")}…` : "other ops");
   const folded = [...Map.groupBy(small, keyOf)].flatMap(([label, alike]) =>
     alike.length > 3 ? [group(label, alike)] : alike,
   );
-  return [...members.filter((member) => member.ops.length >= LEAST_LAYER), ...folded];
+  return [...members.filter(isLayer), ...folded];
 }
 
 function nodeOf({ label, inside, own }, isRoot = false) {
@@ -120,15 +143,22 @@ export class Hierarchy {
     const edgeOf = (tail, head) => {
       const [from, to] = [boxOf.get(tail), boxOf.get(head)];
       if (!from || !to || from === to) return null;
-      const gradient = ops.get(tail).forward !== null;
-      const backward = gradient && ops.get(head).forward !== null;
+      const gradient = isGradient(ops.get(tail));
+      const backward = gradient
+        ? isGradient(ops.get(head)) || isUpdate(ops.get(head))
+        : isShared(ops.get(tail)) && isUpdate(ops.get(head));
       const key = `${from.id} ${to.id} ${backward}`;
       if (!edges.has(key)) edges.set(key, { from, to, backward, gradient, crossings: [] });
       edges.get(key).gradient ||= gradient;
       return edges.get(key);
     };
+    // A learning rate or a norm of all gradients touches every layer, which would bury the model.
+    const isClutter = (a, b) => isShared(a) && !isShared(b) && !boxOf.get(b?.name)?.op;
     for (const op of plan.ops) {
-      for (const input of op.inputs) edgeOf(input, op.name);
+      for (const input of op.inputs) {
+        const tail = ops.get(input);
+        if (!isClutter(tail, op) && !isClutter(op, tail)) edgeOf(input, op.name);
+      }
     }
     for (const crossing of analysis.crossings) {
       const [edge, box] = [edgeOf(crossing.tail, crossing.head), boxOf.get(crossing.tail)];

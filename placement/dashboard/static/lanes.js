@@ -50,6 +50,7 @@ function deviceBars(model, transfers, device, trace) {
     const label = moves ? `${step.kind} ${carried}` : model.cargo(step, title ?? step.kind);
     const lines = [
       label,
+      model.purpose(op),
       !moves && model.microbatch(step),
       timeOf(span, trace.medians.steps[device][index]),
       critical.has(index) && "On the critical path",

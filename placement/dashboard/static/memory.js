@@ -2,14 +2,15 @@
 
 import { plain, plot, release, resolved } from "dashboard/charts.js";
 import { breakable, button, card, fill, h, refill } from "dashboard/dom.js";
-import { bytes, chip, colour, count, joined, percent, typeOf } from "dashboard/format.js";
+import { bytes, chip, colour, count, joined, portion, typeOf } from "dashboard/format.js";
 import { href, memo } from "dashboard/route.js";
 
 const KINDS = {
   variable: "Variables",
   state: "Optimiser and other state",
   activation: "Activations",
-  gradient: "Gradients",
+  gathered: "Variables from other devices",
+  gradient: "Gradients of activations",
   update: "Updates",
   input: "Inputs",
   scratch: "Scratch",
@@ -17,34 +18,39 @@ const KINDS = {
 };
 const LISTED = 10;
 
-const kindName = (kind) => KINDS[kind] ?? kind;
+function kindName(model, { kind, op }) {
+  if (kind === "gradient" && model.ops.get(op)?.weight) return "Gradients of variables";
+  return KINDS[kind] ?? kind;
+}
+
 const total = (tensors) => tensors.reduce((sum, tensor) => sum + tensor.bytes, 0);
 const peakOf = (steps) =>
   steps.reduce((best, step, at) => (step.live_bytes > steps[best].live_bytes ? at : best), 0);
 
-function byKind(tensors) {
+function byKind(model, tensors) {
   const row = ([kind, some]) => {
     const share = total(some) / total(tensors);
     const length = h("span", { class: "compute", style: `width: ${100 * share}%` });
     return h(
       "tr",
       {},
-      h("td", {}, kindName(kind)),
+      h("td", {}, kind),
       h("td", { class: "wide" }, h("div", { class: "bar" }, length)),
-      [bytes(total(some)), percent(share)].map((text) => h("td", { class: "number" }, text)),
+      [bytes(total(some)), portion(share)].map((text) => h("td", { class: "number" }, text)),
     );
   };
-  const kinds = [...Map.groupBy(tensors, ({ kind }) => kind)];
+  const kinds = [...Map.groupBy(tensors, (tensor) => kindName(model, tensor))];
   kinds.sort((a, b) => total(b[1]) - total(a[1]));
   return h("table", { class: "kinds" }, h("tbody", {}, kinds.map(row)));
 }
 
 function bySize(model, tensors, limit, more) {
   const row = (tensor) => {
-    const { op, kind, shape } = tensor;
-    const name = breakable(op ?? kindName(kind));
+    const [{ op, shape }, kind] = [tensor, kindName(model, tensor)];
+    const name = breakable(op ?? kind);
+    const purpose = model.ops.get(op)?.weight && model.purpose(op);
     const about = joined(
-      [kindName(kind), shape && typeOf(tensor), model.microbatch(tensor)],
+      [purpose || kind, shape && typeOf(tensor), model.microbatch(tensor)],
       " · ",
     );
     const link = model.ops.has(op) ? h("a", { href: href({ op }) }, name) : name;
@@ -99,7 +105,7 @@ function section(model, { device, steps, tensors }) {
         at !== peak && button("Show the peak", () => choose(peak)),
       ),
       held
-        ? h("div", { class: "pair" }, byKind(held), bySize(model, held, listed, more))
+        ? h("div", { class: "pair" }, byKind(model, held), bySize(model, held, listed, more))
         : h("p", { class: "muted" }, "The version that recorded this run did not list tensors."),
     );
   }

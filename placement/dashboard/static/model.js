@@ -33,7 +33,6 @@ export class Model {
       for (const input of new Set(op.inputs)) append(this.readers, input, op.name);
     }
     this.crossings = Map.groupBy(analysis.crossings, (crossing) => crossing.op);
-    this.gradients = new Map(analysis.gradients.map(([op, of]) => [op, `gradient of ${of}`]));
     this.microbatches = 1;
     // For each op, the kernels and host calls that compute it.
     this.work = new Map();
@@ -130,6 +129,14 @@ export class Model {
     if (!bucket) return op;
     this.buckets ??= this.plan.collectives.filter(({ members }) => members.length > 1);
     return `Bucket ${this.buckets.indexOf(bucket) + 1} (${bucket.members.length} tensors)`;
+  }
+
+  /** What an op does for training, where its name may not say: PyTorch's "mm" can be anything. */
+  purpose(name) {
+    const op = this.ops.get(name);
+    if (op?.weight && op.backward) return `gradient of ${op.weight}`;
+    if (op?.weight) return `${name}/`.startsWith(`${op.weight}/`) ? null : `update of ${op.weight}`;
+    return op?.backward && !name.includes("gradients/") ? "backward pass" : null;
   }
 
   /** "micro-batch 2 of 4", for what belongs to one of several. */

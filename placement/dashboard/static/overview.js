@@ -12,6 +12,7 @@ import {
   joined,
   ofPeak,
   percent,
+  portion,
   reasonName,
   spread,
 } from "dashboard/format.js";
@@ -83,7 +84,7 @@ function wholeRun({ seconds, calls, causes }) {
       { style: `--colour: var(${name === "devices" ? "--link" : "--muted"})` },
       h("td", {}, label),
       h("td", { class: "wide spare" }, h("div", { class: "bar" }, length)),
-      [duration(spent), percent(share), each ? duration(each) : ""].map((text) =>
+      [duration(spent), portion(share), each ? duration(each) : ""].map((text) =>
         h("td", { class: "number" }, text),
       ),
     );
@@ -103,14 +104,16 @@ function wholeRun({ seconds, calls, causes }) {
   );
 }
 
-function findings({ analysis, measured }, time) {
+function findings({ plan, analysis, measured }, time) {
   const item = ({ level, text, view, op }) => {
     const mark = { class: "mark", role: "img", "aria-label": level };
     const content = [h("span", mark, level === "warning" ? "!" : "i"), h("span", {}, text)];
     const whole = view === "overview" ? h("div", {}, content) : link({ view, op }, content);
     return h("li", { class: level }, whole);
   };
-  const all = [...time.findings, ...analysis.findings];
+  // The first note then says what the table of the plans that were compared does.
+  const told = plan.rivals?.some((rival) => rival.chosen) && plan.notes?.[0];
+  const all = [...time.findings, ...analysis.findings].filter(({ text }) => text !== told);
   const basis = measured ? `from ${count(measured.samples, "timed step")}` : "from the prediction";
   return card(
     ["Findings ", h("span", { class: "muted" }, basis)],
@@ -182,7 +185,7 @@ function devices(model) {
     h("th"),
     h("th", { class: "spare" }, "Share of the step"),
     SHARES.map(([name, word]) => key(name, word)),
-    h("th", { class: "peak spare" }, "Peak memory"),
+    h("th", { class: "peak spare" }, "Memory allocated"),
   );
   const rows = model.plan.devices.map((device, index) => deviceRows(model, device, index));
   return card(
@@ -216,6 +219,7 @@ function costliest(model) {
     const kernels = model.kernelsOf(op).filter((item) => item.device === device);
     const instruction = kernels.map((item) => model.instruction(item)).find(Boolean);
     const about = [count(kernels.length, "kernel"), model.ops.get(op)?.precision, instruction];
+    about.push(model.purpose(op));
     return h(
       "tr",
       {},
@@ -275,6 +279,8 @@ function rivals({ plan }) {
   return card(
     "Plans compared: predicted step, and memory on the fullest device",
     h("table", { id: "rivals" }, h("tbody", {}, plan.rivals.map(row))),
+    plan.rivals.some((rival) => rival.estimated && !rival.refused) &&
+      h("small", {}, "“About” is a rough estimate. Only those planned in full can be chosen."),
   );
 }
 

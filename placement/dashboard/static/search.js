@@ -1,7 +1,7 @@
 // Finds ops by any words of their names and kinds.
 
 import { fill, h } from "dashboard/dom.js";
-import { count } from "dashboard/format.js";
+import { count, matcher } from "dashboard/format.js";
 import { go } from "dashboard/route.js";
 
 // More are drawn as the list is scrolled or walked.
@@ -52,14 +52,14 @@ export function search({ plan }) {
   }
 
   input.oninput = () => {
-    const words = input.value.toLowerCase().split(/\s+/).filter(Boolean);
-    const has = (text) => words.every((word) => text.toLowerCase().includes(word));
-    found = words.length ? plan.ops.filter((op) => has(`${op.name} ${op.kind}`)) : [];
+    const query = input.value.trim().toLowerCase();
+    const matches = matcher(query);
+    found = query ? plan.ops.filter((op) => matches(`${op.name} ${op.kind}`.toLowerCase())) : [];
     // The forward pass comes first as it is, but an op's own name goes before its parts'.
-    const isExact = (op) => Number(op.name.toLowerCase() === words[0]);
+    const isExact = (op) => Number(op.name.toLowerCase() === query);
     found.sort((a, b) => isExact(b) - isExact(a));
     fill(list);
-    setOpen(words.length > 0);
+    setOpen(query !== "");
     activate(0);
   };
   input.onkeydown = (event) => {

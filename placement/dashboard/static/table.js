@@ -5,7 +5,7 @@
 // A row's `op` is the name that it selects. The address holds the filter and the order.
 
 import { breakable, button, fill, h, refill } from "dashboard/dom.js";
-import { count } from "dashboard/format.js";
+import { count, matcher } from "dashboard/format.js";
 import { amend, href, route } from "dashboard/route.js";
 
 const PAGE = 200;
@@ -78,8 +78,8 @@ export function table(root, options) {
     descending = sort.startsWith("-");
     sorted = columns.find((column) => column.title === sort.slice(Number(descending)));
     drawnFor = location.hash;
-    const terms = filter.toLowerCase().split(/\s+/).filter(Boolean);
-    const kept = rows.filter((row) => terms.every((term) => textOf(row).includes(term)));
+    const matches = matcher(filter);
+    const kept = rows.filter((row) => matches(textOf(row)));
     if (sorted) kept.sort(compare);
     const shown = kept.filter((row, index) => index < limit || (op && row.op === op));
     const cell = (row, column) =>

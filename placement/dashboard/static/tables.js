@@ -78,7 +78,12 @@ function opRow(model, op) {
 export function ops(root, { model }) {
   const { plan } = model;
   const columns = () => [
-    { ...opColumn, value: (row) => `${row.op} ${row.kind}` },
+    {
+      ...opColumn,
+      value: (row) => joined([row.op, row.kind, model.purpose(row.op)], " "),
+      show: (row) => [opColumn.show(row), h("small", {}, model.purpose(row.op))],
+      stacks: true,
+    },
     {
       title: "Device",
       value: (row) => places(plan, row.devices),
@@ -133,7 +138,7 @@ function buckets(model) {
         "td",
         { class: "name stacks" },
         h("a", { href: href({ op }) }, breakable(op)),
-        h("small", {}, model.gradients.get(op)),
+        h("small", {}, model.purpose(op)),
       ),
       h("td", { class: "number" }, bytes(moved)),
     );
@@ -172,8 +177,8 @@ export function transfers(root, { model }) {
     show: (row) => chip(plan, row[field]),
   });
   const members = (row) =>
-    model.bucket(row)?.members.flatMap(({ op }) => [op, model.gradients.get(op)]) ?? [];
-  const about = (row) => joined([model.gradients.get(row.op), model.microbatch(row)]);
+    model.bucket(row)?.members.flatMap(({ op }) => [op, model.purpose(op)]) ?? [];
+  const about = (row) => joined([model.purpose(row.op), model.microbatch(row)]);
   const columns = () => [
     {
       ...opColumn,

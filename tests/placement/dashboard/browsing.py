@@ -26,18 +26,27 @@ def chromium():
 @contextmanager
 def watched_page(browser):
     """The test fails if the page logs an error, or asks for anything that is not its own."""
-    page, faults = browser.new_page(viewport={"width": 1400, "height": 900}), []
+    # A window takes Chromium two seconds to open, so the tests of a browser share one.
+    page, faults = browser.contexts[0].pages[0] if browser.contexts else browser.new_page(), []
+    page.set_viewport_size({"width": 1400, "height": 900})
     own = "http://127.0.0.1:", "file:", "data:", "blob:"
     # A test may cut the connection.
     cut = "net::ERR_INTERNET_DISCONNECTED"
     page.set_default_timeout(60_000)
-    page.on("pageerror", faults.append)
-    page.on("console", lambda x: x.type != "error" or cut in x.text or faults.append(x.text))
-    page.on("request", lambda x: x.url.startswith(own) or faults.append(x.url))
+    listeners = {
+        "pageerror": lambda x: faults.append(x),
+        "console": lambda x: x.type != "error" or cut in x.text or faults.append(x.text),
+        "request": lambda x: x.url.startswith(own) or faults.append(x.url),
+    }
+    for event, listener in listeners.items():
+        page.on(event, listener)
     try:
         yield page
     finally:
-        page.close()
+        for event, listener in listeners.items():
+            page.remove_listener(event, listener)
+        page.goto("about:blank")
+        page.context.set_offline(False)
     assert faults == []
 
 

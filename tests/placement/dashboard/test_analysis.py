@@ -8,17 +8,17 @@ import pytest
 from placement.dashboard import analysis
 from placement.dashboard.records import Point, Timing
 from placement.explain.crossings import edges
-from placement.explain.described import Described, Op
+from placement.explain.described import Described
 from placement.explain.exports import chrome_trace
 from placement.explain.findings import findings
 
 TIMING = Timing(0, 1, 10.0, {0: [(0, 4), (4, 5)], 1: [(0, 1), (1, 6), (6, 9)]})
 
 
-def op(name, device, inputs=(), forward=None, beside=()):
+def op(name, device, inputs=(), forward=None, weight=None):
     return {
         "name": name, "kind": "add", "type": None, "inputs": inputs, "forward": forward,
-        "request": None, "colocated_with": beside, "devices": [device],
+        "request": None, "colocated_with": [], "weight": weight, "devices": [device],
         "reason": {"kind": "cost", "text": "", "related": None},
     }  # fmt: skip
 
@@ -39,9 +39,9 @@ def plan():
         "predicted_seconds": 10,
         "devices": [device | {"short_name": name} for name in "ABC"],
         "ops": [
-            op("g", 0, forward="dense/MatMul"),
+            op("g", 0, forward="dense/MatMul", weight="dense/w"),
             op("other", 1),
-            op("update", 1, ["g"], beside=["dense/w"]),
+            op("update", 1, ["g"], weight="dense/w"),
         ],
         "programs": [
             {"device": 0, "steps": [step("launch", "g"), step("send", "g", 0)]},
@@ -93,10 +93,8 @@ def test_a_slow_replica_is_blamed_and_not_the_tensor_that_is_awaited(plan):
     ]
 
 
-def test_a_tied_variable_that_fills_the_link_comes_first(plan):
-    total = op("total", 1, ["g", "other"], forward="table")
-    ops = [*plan.ops[:2], total, op("update", 1, ["total"], beside=["table"])]
-    plan.ops = msgspec.convert(msgspec.to_builtins(ops), list[Op])
+def test_a_variable_that_fills_the_link_comes_first(plan):
+    plan.ops[0].weight = "table"
     plan.transfers[0].bytes = 2_000_000
     timing = Timing(0, 1, 10.0, {0: [(0, 3), (3, 3.1)], 1: [(0, 1), (1, 9), (9, 10)]})
     found = findings(analysis.measured(plan, [timing]))

@@ -73,7 +73,7 @@ def account(local_session, tmp_path):
     [
         (from_a_dataset, "input", "Waiting for input"),
         (from_fit, "input", "Waiting for input"),
-        (from_the_script, "between", "The script and its input"),
+        (from_the_script, "between", "The script, between steps"),
         (from_a_py_func, "python", "Python functions"),
     ],
 )

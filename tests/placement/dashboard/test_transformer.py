@@ -5,12 +5,15 @@ The figures on the page are checked against the log's own, and against the model
 
 import json
 import re
+import shutil
 import time
+from collections import OrderedDict
 from urllib.parse import urlencode
 
 import pytest
 import torch
 from playwright.sync_api import expect
+from torch.utils.data import DataLoader
 
 import dataflow as df
 from tests.placement.dashboard.browsing import amount, rows, tab
@@ -18,6 +21,7 @@ from tests.placement.dashboard.models import BLOCKS, Transformer
 from tests.placement.dashboard.runs import serving
 from tests.placement.strategies.models import numpy_devices
 from workers.cli import main
+from workers.session import LocalSession
 
 STEPS, WIDTH, TOKENS, BATCH = 10, 16, 8, 8
 ACTIVATION = BATCH * TOKENS * WIDTH * 4
@@ -25,10 +29,16 @@ MATMUL = "block0/mlp/up/matmul"
 VIEWS = "Overview", "Graph", "Timeline", "Ops", "Transfers", "Memory", "Curves", "Compare"
 
 
+def slowly(rows):
+    time.sleep(0.1)
+    return torch.stack(rows)
+
+
 def record_pytorch(logdir):
     """Two layers on OpenCL in bfloat16, fed by a loader that takes 100 ms a batch."""
     torch.manual_seed(0)
-    model = torch.nn.Sequential(torch.nn.Linear(32, 32, False), torch.nn.Linear(32, 32, False))
+    layers = torch.nn.Sequential(torch.nn.Linear(32, 32, False), torch.nn.Linear(32, 32, False))
+    model = torch.nn.Sequential(OrderedDict(layers=layers))
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
 
     @df.torch.function(devices=1, logdir=logdir, precision="bfloat16", deterministic=True)
@@ -37,9 +47,8 @@ def record_pytorch(logdir):
         optimizer.step()
         optimizer.zero_grad()
 
-    for _ in range(STEPS):
-        time.sleep(0.1)
-        step(torch.full((32, 32), 0.01))
+    for x in DataLoader(torch.full((32 * STEPS, 32), 0.01), 32, collate_fn=slowly):
+        step(x)
     step.session.close()
 
 
@@ -52,7 +61,8 @@ def logdir(browser, tmp_path_factory):
         ("pipelined", ways.PipelineStrategy(microbatches=4), ("",) * BLOCKS),
     ]:
         options = {"devices": numpy_devices(2), "strategy": strategy, "deterministic": True}
-        Transformer(WIDTH, TOKENS, BATCH, pins).train(STEPS, logdir=logdir / name, **options)
+        model = Transformer(WIDTH, TOKENS, BATCH, pins)
+        model.train(STEPS, LocalSession, logdir=logdir / name, **options)
     record_pytorch(logdir / "pytorch")
     return logdir
 
@@ -85,15 +95,17 @@ def test_a_pytorch_run_shows_its_causes_precision_and_share_of_the_peak(page, vi
     times = [amount(cells[0]) for cells in causes.values()]
     assert times == sorted(times, reverse=True)
     assert {"Tracing", "Planning", "Steps on the devices"} <= causes.keys()
-    between = causes["The script and its input, between steps"]
-    assert amount(between[0]) >= 0.1 * (STEPS - 2)
-    expect(page.locator(".findings li").first).to_contain_text(f"steps: {between[2]} a step")
+    waiting = causes["Waiting for input"]
+    assert amount(waiting[0]) >= 0.1 * (STEPS - 1)
+    expect(page.locator(".findings li").first).to_contain_text(f"input: {waiting[2]} a step")
 
     visit("pytorch", view="ops", filter="bfloat16")
     products = rows(page.locator(".rows"))
     assert len(products) == 5
     assert all(re.fullmatch(r"\d+% flops", row[-1]) for row in products)
-    page.get_by_role("link", name="1/mm", exact=True).click()
+    page.get_by_label("Filter").fill("gradient layers.1.weight")
+    expect(page.locator(".rows td.name")).to_have_text(["layers/1/mm_1gradient of layers/1/weight"])
+    page.get_by_role("link", name="layers/1/mm_1", exact=True).click()
     kernel = page.locator(".kernel").first
     kernel.get_by_text("Kernel source").click()
     expect(kernel.locator("pre")).to_contain_text("kernel")
@@ -105,6 +117,15 @@ def test_a_pytorch_run_shows_its_causes_precision_and_share_of_the_peak(page, vi
     speed, prefix = re.search(r"of peak: ([\d.]+) ([kMG])FLOP/s", text).groups()
     flops = float(speed) * {"k": 1e3, "M": 1e6, "G": 1e9}[prefix]
     assert flops * seconds == pytest.approx(2 * 32**3, rel=0.02)
+
+    # A gradient is in its layer, and so is an update, though PyTorch's names do not say so.
+    page.get_by_role("link", name="In the graph").click()
+    clusters = page.locator(".cluster text")
+    expect(clusters).to_contain_text(["layers", "1", "gradients"])
+    page.get_by_label("Find an op").fill("update/add")
+    page.keyboard.press("Enter")
+    expect(page.locator("aside dl")).to_contain_text("Updateslayers/0/weight")
+    expect(clusters).to_contain_text(["layers", "0", "weight"])
 
 
 def test_a_pipelined_matmul_has_all_its_micro_batches_each_at_its_median(page, visit, logdir):
@@ -120,7 +141,7 @@ def test_a_pipelined_matmul_has_all_its_micro_batches_each_at_its_median(page, v
     ]
     assert len(kernels) == 4 and len(timings) >= 5
     visit("pipelined", view="ops", filter="block0/mlp/ split", op=MATMUL)
-    measured = {row[0]: row[7] for row in rows(page.locator(".rows"))}
+    measured = {row[0].split()[0]: row[7] for row in rows(page.locator(".rows"))}
     medians = sum(each[(len(each) - 1) // 2] for each in lengths)
     assert amount(measured[MATMUL]) == pytest.approx(medians, rel=0.01)
     assert measured["block0/mlp/Gelu"] == "fused"
@@ -129,14 +150,17 @@ def test_a_pipelined_matmul_has_all_its_micro_batches_each_at_its_median(page, v
 
     tab(page, "Overview")
     op, _, median, *_ = rows(page.locator("#costliest"))[0]
+    findings = page.locator(".findings li").all_inner_texts()
+    # One stage or the other is idle at the start and the end of any pipeline's step.
+    assert any(re.search(r"CPU:\d waits", text) for text in findings)
     waiting = [row[-2 if row[0] != "Measured" else -1] for row in rows(page.locator(".devices"))]
-    for text in page.locator(".findings li").all_inner_texts():
+    for text in findings:
         if found := re.search(r"CPU:(\d) waits (\d+%)", text):
             assert found[2] == waiting[1 + 2 * int(found[1])]
         assert "costliest" not in text or f"{op.split()[0]}: {median.splitlines()[0]}" in text
     tab(page, "Ops")
     first = rows(page.locator(".rows"))[0]
-    assert (first[0], first[7]) == (op.split()[0], median.splitlines()[0])
+    assert (first[0].split()[0], first[7]) == (op.split()[0], median.splitlines()[0])
 
 
 def test_the_pipelines_blocks_show_where_their_work_runs(page, visit, logdir):
@@ -224,7 +248,7 @@ def test_the_peak_of_memory_lists_what_is_alive(page, visit, logdir):
     kinds = {row[0]: amount(row[2]) for row in rows(card.locator(".kinds"))}
     assert sum(kinds.values()) == pytest.approx(peak, rel=0.01)
     assert kinds["Optimiser and other state"] == pytest.approx(2 * kinds["Variables"], rel=0.01)
-    assert {"Activations", "Gradients"} & kinds.keys()
+    assert {"Activations", "Gradients of variables"} & kinds.keys()
     sizes = [amount(size) for _, size in rows(card.locator(".tensors"))]
     assert sizes == sorted(sizes, reverse=True)
 
@@ -316,8 +340,10 @@ def test_compare_says_which_is_faster_and_why(page, visit, server):
 
 def test_a_report_is_small_and_usable_in_narrow_windows(page, logdir, tmp_path):
     report = tmp_path / "report.html"
-    assert main(["report", str(logdir), "-o", str(report)]) == 0
-    assert report.stat().st_size < 5e6
+    for run in ("pipelined", "mirrored"):
+        shutil.copytree(logdir / run, tmp_path / run)
+    assert main(["report", str(tmp_path), "-o", str(report)]) == 0
+    assert report.stat().st_size < 4e6
     page.goto(f"{report.as_uri()}#run=pipelined&vs=mirrored")
     # Whatever is wider than the box that it is in, and so is cut or must be scrolled to.
     cut = """() => [...document.querySelectorAll("html, header, nav, main, .card, aside")]

@@ -104,6 +104,17 @@ def test_shardings_precisions_and_collectives():
     assert ("reduce", gradient) in kinds(fields)
 
 
+def test_each_gradient_and_update_names_its_weight():
+    fields, ops = described("sharded")
+    assert ops["gradients/block1/narrow_grad/matmul_1"]["weight"] == "block1/down"
+    assert ops["gradients/block1/narrow_grad/matmul"]["weight"] is None
+    updates = [op for op in ops.values() if op["update"] and op["weight"] and op["colocated_with"]]
+    assert all(op["weight"] == op["colocated_with"][0] for op in updates)
+    assert len({op["weight"] for op in updates}) == 8
+    kinds = {x["kind"] for x in fields["programs"][0]["tensors"] if x["op"] == "block0/up"}
+    assert kinds == {"variable", "gathered"}
+
+
 def test_explain_with_no_argument_summarises_the_plan():
     lines = [" ".join(x.split()) for x in planned("pipelined").explain().splitlines()]
     assert "on CPU:0 and CPU:1 under PipelineStrategy. A step is predicted to take" in lines[0]
