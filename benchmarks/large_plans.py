@@ -1,6 +1,6 @@
 """AutoStrategy's plan for Llama 3 8B on 64 made-up GPUs. Its times are SIMULATED.
 
-    python -m benchmarks.large_plans [--grid] [--hosts 8] [--rows 64] [--tokens 4096]
+    python -m benchmarks.large_plans [--grid] [--hosts 8] [--rows 64] [--words 128256]
 
 The targets: a plan in 20 s, from the built graph to every device's program, that is predicted to
 be no slower than the best of a grid of fixed layouts. `--grid` plans each of those in full, which
@@ -38,7 +38,7 @@ def cluster(hosts, gigabits, gibibytes):
     return linked(Topology(devices), dict.fromkeys(range(1, hosts), network))
 
 
-def llama(layers, rows, tokens):
+def llama(layers, rows, tokens, words=WORDS):
     """An Adam step's fetches and feeds."""
 
     def weights(*shape):
@@ -59,18 +59,18 @@ def llama(layers, rows, tokens):
 
     angles = np.arange(tokens)[:, None, None] * 5e5 ** -np.linspace(0, 1, DEPTH // 2, False)
     cos, sin = (df.constant(turn(angles), df.float32) for turn in (np.cos, np.sin))
-    words, labels = (df.placeholder(df.int32, [None, tokens]) for _ in range(2))
-    x = df.gather(weights(WORDS, WIDTH), words)
+    inputs, labels = (df.placeholder(df.int32, [None, tokens]) for _ in range(2))
+    x = df.gather(weights(words, WIDTH), inputs)
     for _ in range(layers):
         y = norm(x)
         query, key, value = (heads(dense(y, n)) for n in (WIDTH, *[KEY_HEADS * DEPTH] * 2))
         attended = df.nn.dot_product_attention(rotated(query), rotated(key), value, is_causal=True)
         y = norm(x := x + dense(df.reshape(attended, [-1, tokens, WIDTH]), WIDTH))
         x += dense(df.nn.silu(dense(y, HIDDEN)) * dense(y, HIDDEN), WIDTH)
-    logits = dense(norm(x), WORDS)
+    logits = dense(norm(x), words)
     losses = df.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits)
     loss, batch = df.reduce_mean(losses), np.zeros((rows, tokens), np.int32)
-    return [loss, df.train.AdamOptimizer().minimize(loss)], {words: batch, labels: batch}
+    return [loss, df.train.AdamOptimizer().minimize(loss)], {inputs: batch, labels: batch}
 
 
 def planned(step, topology, strategy):
@@ -86,8 +86,10 @@ def planned(step, topology, strategy):
 def grid(count, rows):
     """The usual layouts: FSDP, FSDP with tensor parallelism, and pipelines of those."""
     for stages, lanes in ((1, 1), (1, 2), (1, 8), (2, 1), (4, 1), (4, 2), (8, 1), (16, 1)):
-        groups = count // stages // lanes
-        microbatches = min(rows // groups, 4 * stages) if stages > 1 else 1
+        groups, spare = divmod(count, stages * lanes)
+        if spare:
+            continue
+        microbatches = min(-(-rows // groups), 4 * stages) if stages > 1 else 1
         # One stage cannot hold it all. Many would gather each weight for each micro-batch.
         for shards in [True] * (stages * lanes <= 4 or stages == 1) + [False] * (stages > 1):
             yield Layout(groups, stages, lanes, microbatches, shards)
@@ -104,11 +106,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--grid", action="store_true", help="plan the fixed layouts too")
     defaults = {"hosts": 8, "layers": 32, "rows": 64, "tokens": 4096, "gigabits": 400, "gib": 80}
-    for name, default in defaults.items():
+    for name, default in (defaults | {"words": WORDS}).items():
         parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args()
     topology = cluster(given.hosts, given.gigabits, given.gib)
-    step = llama(given.layers, given.rows, given.tokens)
+    step = llama(given.layers, given.rows, given.tokens, given.words)
     print(f"{'SIMULATED':72}{'step, s':>11}{'GiB':>10}{'steps':>12}{'planning, s':>12}")
     plan, seconds = planned(step, topology, df.distribute.AutoStrategy())
     chosen = next(rival.name for rival in plan._decided.rivals if rival.chosen)

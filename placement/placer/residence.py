@@ -57,7 +57,10 @@ class Residence:
         if not names:
             return None, 0.0
         home = self.homes[max(names, key=lambda name: (self.homes[name].type.nbytes, name))]
-        return (len(set(home.devices)), len(set(home.regions)) or 1), sum(map(self._seconds, names))
+        # A device's several regions count as one piece.
+        copies = home.copies
+        pieces = len({frozenset(x for d, x in copies if d == device) for device in home.devices})
+        return (len(set(home.devices)), pieces), sum(map(self._seconds, names))
 
     def is_alike_for(self, repetition: Repetition) -> bool:
         """Whether each layer's variables live where the first layer's do."""

@@ -343,7 +343,7 @@ class _Partitioner:
         types: dict[str, TensorType] = {}
         copies: dict[str, list[Copy]] = defaultdict(list)
         for device, builder in sorted(self._builders.items()):
-            for name, (type, region) in builder.variables.items():
+            for (name, region), type in builder.variables.items():
                 types[name] = type
                 copies[name].append(Copy(device, region))
         return {name: Home.of(type, copies[name]) for name, type in types.items()}

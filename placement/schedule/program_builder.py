@@ -73,7 +73,7 @@ class ProgramBuilder:
         self._written_over = written_over
         self._may_lag = may_lag
         # The whole type of each variable here, and the region that this device holds.
-        self.variables: dict[str, tuple[TensorType, Piece | None]] = {}
+        self.variables: dict[tuple[str, Piece | None], TensorType] = {}
         self._index, self._schedule = index, device.schedule
         self._storage = storage
         self._zero_copy = zero_copy and device.uses_host_memory and switches.enabled("zero_copy")
@@ -82,7 +82,7 @@ class ProgramBuilder:
         self._steps: list[Step] = []
         self._slots: list[Buffer] = []
         self._slot_of: dict[Node, int] = {}
-        self._lasting: dict[str | Constant, int] = {}
+        self._lasting: dict[tuple[str, Piece | None] | Constant, int] = {}
         self._kernels: dict[Kernel, tuple[Kernel, int]] = {}
         # Hashing a kernel is slow. Those that have been met are kept, so that no id is reused.
         self._by_identity: dict[int, tuple[Kernel, int]] = {}
@@ -328,7 +328,7 @@ class ProgramBuilder:
         self._slot_of[node] = value.buffer
         return value
 
-    def _lasting_slot(self, key: str | Constant, buffer: Buffer) -> int:
+    def _lasting_slot(self, key: tuple[str, Piece | None] | Constant, buffer: Buffer) -> int:
         if key not in self._lasting:
             self._lasting[key] = len(self._slots)
             self._slots.append(buffer)
@@ -337,12 +337,10 @@ class ProgramBuilder:
     def _variable(self, node: Node) -> Value:
         assert isinstance(node.primitive, Read | Write), f"{node.origin} was never computed"
         name, region = node.primitive.variable, node.primitive.region
-        held = region.whole(node.type) if region else node.type, region
-        first = self.variables.setdefault(name, held)
-        assert first == held, f"device {self._index} has two regions of {name!r}"
-        if name not in self._lasting:
-            self._lasting_slot(name, Buffer(Role.VARIABLE, node.type.nbytes, name, region=region))
-        return Value(self._lasting[name], node.type)
+        if (key := (name, region)) not in self.variables:
+            self.variables[key] = region.whole(node.type) if region else node.type
+            self._lasting_slot(key, Buffer(Role.VARIABLE, node.type.nbytes, name, region=region))
+        return Value(self._lasting[key], node.type)
 
     def _offer_to(self, edge: int, value: Value) -> None:
         slot = self._slots[value.buffer]

@@ -20,7 +20,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from dataflow.ir.control import ConfinedWrite
 from dataflow.ir.nodes import Node
-from dataflow.primitives.boundary import Read, Write
+from dataflow.primitives.boundary import Piece, Read, Write
 from dataflow.primitives.indexing import Scatter
 from dataflow.primitives.standalone import Standalone
 from dataflow.support import switches
@@ -28,13 +28,15 @@ from dataflow.support.symbolic.example import estimating
 from dataflow.support.traversal import reachable
 from placement.fusion.kernel import Group
 
-# One device's copy of a variable.
-_Replica = tuple[str, int | None]
+# One device's copy of a variable, or of a region of it.
+_Replica = tuple[str, Piece | None, int | None]
 
 
 def _replica_of(node: Node) -> _Replica | None:
     primitive = node.primitive
-    return (primitive.variable, node.device) if isinstance(primitive, Read | Write) else None
+    if not isinstance(primitive, Read | Write):
+        return None
+    return primitive.variable, primitive.region, node.device
 
 
 class Updates:

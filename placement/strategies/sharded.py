@@ -121,7 +121,8 @@ class ShardedStrategy(DataParallel):
         if is_even and not confined:
             used = {x: self._homes[x] for x in variables_of(computation) if x in self._homes}
             if first := folded(in_lanes, symmetry, lengths, self._microbatches, used, shards=True):
-                each = (next(iter(lengths.values())) // len(mesh.groups),) * count
+                even = Split.by_weights(0, next(iter(lengths.values())), [1] * len(mesh.groups))
+                each = tuple(even.length(d // mesh.lanes) for d in range(count))
                 reasons = folded_reasons(computation, in_lanes, first[0], len(mesh.groups))
                 return Distributed(first[0], each, reasons, folding=first[1])
         stored = stored_by_groups(in_lanes, mesh, self._homes)

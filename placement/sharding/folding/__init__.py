@@ -1,6 +1,6 @@
 """Like groups of devices are planned once.
 
-Groups that share a batch evenly all run one program, on different rows and different pieces of the
+Like groups that share a batch all run one program, on different rows and different pieces of the
 variables. So a large run is sharded, fused and scheduled for its first group alone:
 
     fold      the first group's nodes, with an `Exchange` wherever the groups communicate

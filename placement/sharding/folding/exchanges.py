@@ -75,7 +75,20 @@ class JoinGroups(_ByLevels):
 
 @dataclass(frozen=True)
 class GatherVariable(JoinGroups, AllGather):
-    """The same for a variable, which no device keeps from one pass to the next."""
+    """The same for a variable, which no device keeps from one pass to the next.
+
+    A further operand is its remainder, which every group has.
+    """
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return Concat(self.axis).infer(super().infer(*operands), *operands[1 + len(self.levels) :])
+
+    def written_out(self, emit: Builder, *operands: Node) -> Node:
+        joined = JoinGroups(self.levels, self.lanes, self.axis)
+        even = joined.written_out(emit, *operands[: 1 + len(self.levels)])
+        cast = elementwise.Cast(even.type.dtype)
+        remainder = (cast.lower(emit, x) for x in operands[1 + len(self.levels) :])
+        return Concat(self.axis).lower(emit, even, *remainder)
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,14 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import groupby
+from typing import cast
+
+import numpy as np
 
 from dataflow import dtypes
 from dataflow.core.shapes import TensorType, replaced
@@ -18,20 +24,24 @@ from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.regions import has_blocks
 from dataflow.primitives import elementwise
 from dataflow.primitives.base import Primitive
-from dataflow.primitives.boundary import Fetch, Read, Slab, Write
+from dataflow.primitives.boundary import Feed, Fetch, Read, Slab, Write
+from dataflow.primitives.elementwise import Function
 from dataflow.primitives.indexing import Gather, Scatter, ScatterAdd
-from dataflow.primitives.movement import Concat, Reshape
+from dataflow.primitives.movement import Concat, Pad, Reshape, Slice, spans_along
+from dataflow.primitives.reduction import identity_of
 from dataflow.primitives.sources import Iota
 from dataflow.support import switches
 from dataflow.support.symbolic.example import estimating
-from dataflow.support.symbolic.size import estimate, varies
+from dataflow.support.symbolic.size import varies
 from placement.schedule.schedule import Home
+from placement.sharding.folding import shares
 from placement.sharding.folding.exchanges import (
     CombineGroups,
     GatherVariable,
     JoinGroups,
     ScatterToGroups,
 )
+from placement.sharding.folding.shares import Move
 from placement.sharding.folding.symmetry import NUMBER, Symmetry
 from placement.sharding.layouts import Partial, Split
 from placement.sharding.lookups import piece_of_lookup
@@ -48,6 +58,9 @@ _LEAST_CUT_BYTES = 64 << 10
 # Even shares are as good as any, for devices whose measured speeds are this close.
 _LIKE_SPEEDS = 0.95
 
+# A variable's name, or the kind and the number of a feed or a fetch.
+Whose = str | tuple[type, int]
+
 
 class _UnlikeError(Exception):
     """The groups would not all run one program."""
@@ -58,10 +71,8 @@ class Folding:
     """How every group's run follows from the first's."""
 
     symmetry: Symmetry
-    # How far each group's region lies after the last's, by a variable's name or a fetch's number,
-    # and the first group's region.
-    strides: Mapping[tuple[str | int, Slab | None], int]
-    feed_types: tuple[TensorType, ...]
+    # Where each group's region lies, by what it is a region of, and the first group's.
+    moves: Mapping[tuple[Whose, Slab | None], Move]
 
 
 def nodes_of_all_layers(computation: Computation) -> int:
@@ -104,10 +115,12 @@ def folded(
         and are_like(symmetry.topology)
         and not has_blocks(in_lanes.nodes)
         and all(_is_even(home, count) for home in homes.values())
-        and not any(operator.index(length) % count for length in lengths.values())
     ):
         return None
-    feeds = {x: _first_of(count, 0, length, microbatches) for x, length in lengths.items()}
+    rows = {feed: operator.index(length) for feed, length in lengths.items()}
+    if not all(rows.values()):
+        return None
+    feeds = {feed: shares.of_batch(count, length, microbatches) for feed, length in rows.items()}
     shardings = Propagation(in_lanes, feeds, {})
     try:
         shardings.follow_variables(_stored(in_lanes, count) if shards else {}, {})
@@ -117,14 +130,8 @@ def folded(
 
 
 def _is_even(home: Home, count: int) -> bool:
-    lengths = {x and x.stop - x.start for x in home.regions}
-    return len(home.devices) % count == 0 and len(lengths) < 2
-
-
-def _first_of(count: int, axis: int, length: int, microbatches: int = 1) -> Split:
-    own = Split(axis, (0, length // count), (0,))
-    own = own.in_microbatches(microbatches) if microbatches > 1 else own
-    return replace(own, bounds=(*own.bounds, length), devices=(*own.devices, 1))
+    lengths = Counter(x and x.stop - x.start for _, x in home.copies)
+    return not any(copies % count for copies in lengths.values())
 
 
 def _stored(computation: Computation, count: int) -> dict[Stored, Owner]:
@@ -138,9 +145,9 @@ def _stored(computation: Computation, count: int) -> dict[Stored, Owner]:
         if varies(type.size) or type.nbytes < _LEAST_CUT_BYTES:
             continue
         axes = [access.region.axis] if access.region else range(type.rank)
-        if (axis := next((x for x in axes if type.shape[x] % count == 0), None)) is None:
-            raise _UnlikeError
-        stored[stored_as(access)] = _first_of(count, axis, type.shape[axis])
+        held = {axis: sum(divmod(type.shape[axis], count)) / type.shape[axis] for axis in axes}
+        if type.shape[axis := min(held, key=held.__getitem__)] >= count:
+            stored[stored_as(access)] = shares.of_variable(count, axis, type.shape[axis])
     return stored
 
 
@@ -148,8 +155,9 @@ def _knows_its_place(node: Node, split: Split) -> bool:
     """Whether its pieces are different primitives, in a way that `_FirstGroup` cannot follow."""
     if isinstance(node.primitive, Iota | Scatter):
         return False
-    shape = replaced(node.type.shape, split.axis, split.length(0))
-    first, second = (node.primitive.piece(shape, split.axis, x) for x in split.bounds[:2])
+    length = split.length(shares.own_pieces(split)[0])
+    shape = replaced(node.type.shape, split.axis, length)
+    first, second = (node.primitive.piece(shape, split.axis, x) for x in (0, length))
     return first != second
 
 
@@ -163,13 +171,15 @@ class _FirstGroup:
         self._emit, self._lane = Builder(), 0
         self._lanes: dict[Node, int] = {}
         self._wholes: dict[Node, Node] = {}
-        # For each micro-batch, or else just one.
+        # For each micro-batch, or else just one, and then any of the remainder.
         self._pieces: dict[tuple[Node, Split], list[Node]] = {}
         self._terms: dict[Node, list[Node]] = {}
         # The group's part of each sum that is to be whole, flattened, until something reads it.
         self._summed: dict[Node, Node] = {}
+        # Likewise its term of each gradient's remainder, with how those are combined.
+        self._remainders: dict[tuple[Node, Split], tuple[Node, Primitive]] = {}
         self._places: dict[int, dict[str, Node]] = {}
-        self._strides: dict[tuple[str | int, Slab | None], int] = {}
+        self._moves: dict[tuple[Whose, Slab | None], Move] = {}
 
     def run(self) -> tuple[Computation, Folding]:
         for node in self._shardings.nodes:
@@ -178,7 +188,7 @@ class _FirstGroup:
         emitted = self._computation.with_nodes(self._emit.nodes)
         in_order = ordered(emitted)
         placed = replace(emitted, nodes=tuple(in_order)).on_devices(self._lanes.__getitem__)
-        return placed, Folding(self._symmetry, self._strides, placed.feed_types)
+        return placed, Folding(self._symmetry, self._moves)
 
     def _enter(self, node: Node, microbatch: int | None = None) -> Builder:
         """The builder, to emit for this node."""
@@ -238,30 +248,56 @@ class _FirstGroup:
         """The first group's, but with any position in the whole made to follow the group's."""
         primitive, split = node.primitive, sharding.result
         if not isinstance(split, Split):
-            table = sharding.operands[0]
-            if isinstance(primitive, Gather) and isinstance(table, Split):
-                offset = self._offset(node, table.bounds[-1] // self._count)
-                emit, (rows, indices) = self._enter(node, microbatch), operands
-                return piece_of_lookup(emit, primitive, table, piece, rows, indices, offset)
-            return self._enter(node, microbatch)(primitive, *operands)
-        stride = split.bounds[-1] // self._count
+            return self._term(node, sharding, piece, microbatch, operands)
+        move = shares.move_of(split, piece, self._count)
         if isinstance(primitive, Scatter | ScatterAdd) and split.axis == primitive.axis:
-            offset, emit = self._offset(node, stride), self._enter(node, microbatch)
+            offset, emit = self._offset(node, move), self._enter(node, microbatch)
             rows = elementwise.Cast(dtypes.int64).lower(emit, operands[-1])
             operands[-1] = emit(elementwise.subtract, rows, offset)
         made = sharding.emit_piece(self._enter(node, microbatch), node, piece, *operands)
-        if isinstance(primitive, Iota) and primitive.steps[split.axis]:
-            offset = self._offset(node, stride * primitive.steps[split.axis])
+        if isinstance(primitive, Iota) and (step := primitive.steps[split.axis]):
+            offset = self._offset(node, Move(move.stride * step, move.last))
             emit = self._enter(node, microbatch)
             return emit(
                 elementwise.add, made, elementwise.Cast(primitive.dtype).lower(emit, offset)
             )
-        self._note_region(made.primitive, stride)
+        self._note_region(made.primitive, move)
         return made
 
-    def _offset(self, node: Node, stride: int) -> Node:
+    def _term(
+        self,
+        node: Node,
+        sharding: NodeSharding,
+        piece: int,
+        microbatch: int | None,
+        operands: list[Node],
+    ) -> Node:
+        """A group that repeats another's piece gives a term that changes nothing."""
+        primitive, table, partial = node.primitive, sharding.operands[0], sharding.result
+        assert sharding.cut and isinstance(partial, Partial)
+        if isinstance(primitive, Gather) and isinstance(table, Split):
+            offset = self._offset(node, shares.move_of(table, piece, self._count))
+            emit, (rows, indices) = self._enter(node, microbatch), operands
+            term = piece_of_lookup(emit, primitive, table, piece, rows, indices, offset)
+        else:
+            term = self._enter(node, microbatch)(primitive, *operands)
+        if primitive.effect or not shares.is_of_remainder(sharding.cut, piece):
+            return term
+        last, dtype = shares.move_of(sharding.cut, piece, self._count).last, node.type.dtype
+        number, emit = self._place(node)[NUMBER], self._enter(node, microbatch)
+        counts = emit(elementwise.less, number, emit.scalar_of(last + 1))
+        nothing = np.array(identity_of(cast(Function, partial.combine), dtype), dtype.dtype)
+        return emit(elementwise.Select(), counts, term, emit.constant(nothing))
+
+    def _number(self, node: Node, last: int) -> Node:
+        """The group's, or that of the `last` if it comes after."""
         number, emit = self._place(node)[NUMBER], self._enter(node)
-        return emit(elementwise.multiply, number, emit.scalar_of(stride))
+        is_any = last == self._count - 1
+        return number if is_any else emit(elementwise.minimum, number, emit.scalar_of(last))
+
+    def _offset(self, node: Node, move: Move) -> Node:
+        number, emit = self._number(node, move.last), self._emit
+        return emit(elementwise.multiply, number, emit.scalar_of(move.stride))
 
     def _place(self, node: Node) -> dict[str, Node]:
         """The Reads of the group's number and of its orders, in the node's lane."""
@@ -278,13 +314,15 @@ class _FirstGroup:
             }
         return self._places[lane]
 
-    def _note_region(self, primitive: Primitive, stride: int) -> None:
-        if isinstance(primitive, Fetch):
-            self._strides[primitive.index, primitive.region] = stride
-        elif isinstance(primitive, Read | Write):
-            repetition, name = self._computation.repetition, primitive.variable
-            for each in repetition.variables.get(name, [name]) if repetition else [name]:
-                self._strides[each, primitive.region] = stride
+    def _note_region(self, primitive: Primitive, move: Move) -> None:
+        if not isinstance(primitive, Feed | Fetch | Read | Write):
+            return
+        repetition = self._computation.repetition
+        for each in repetition.primitives(primitive) if repetition else [primitive]:
+            assert isinstance(each, Feed | Fetch | Read | Write)
+            whose = each.variable if isinstance(each, Read | Write) else (type(each), each.index)
+            if self._moves.setdefault((whose, each.region), move) != move:
+                raise _UnlikeError
 
     def _exchange(
         self, node: Node, exchange: Primitive, value: Node, microbatch: int | None = None
@@ -292,24 +330,43 @@ class _FirstGroup:
         _, *orders = self._place(node).values()
         return self._enter(node, microbatch)(exchange, value, *orders)
 
+    def _sum(self, node: Node, combine: Primitive, terms: Iterable[Node]) -> Node:
+        return reduce(lambda a, b: self._enter(node, b.microbatch)(combine, a, b), terms)
+
+    def _part(self, node: Node, value: Node, axis: int, start: int, stop: int) -> Node:
+        if (start, stop) == (0, value.type.shape[axis]):
+            return value
+        emit = self._enter(node, value.microbatch)
+        return emit(Slice(spans_along(value.type.rank, axis, start, stop)), value)
+
     def _reduce(self, node: Node, combine: Primitive) -> None:
         terms, owner = self._terms.pop(node), self._shardings.landings.get(node)
         if isinstance(owner, Split):
-            # Each micro-batch's term goes at once, so that no whole gradient is kept.
-            scatter = ScatterToGroups(*self._across, owner.axis, combine)
-            terms = [self._exchange(node, scatter, term, term.microbatch) for term in terms]
-        total = terms[0]
-        for term in terms[1:]:
-            total = self._enter(node, term.microbatch)(combine, total, term)
-        size = node.type.size
-        if isinstance(owner, Split):
-            self._pieces[node, owner] = [total]
-        elif varies(size) or size % self._count or estimate(node.type.nbytes) < _LEAST_CUT_BYTES:
+            self._scatter(node, combine, terms, owner)
+            return
+        total, size = self._sum(node, combine, terms), node.type.size
+        if varies(size) or node.type.nbytes < _LEAST_CUT_BYTES:
             self._wholes[node] = self._exchange(node, CombineGroups(*self._across, combine), total)
-        else:
-            flat = Reshape((size,)).lower(self._enter(node), total)
-            scatter = ScatterToGroups(*self._across, 0, combine)
-            self._summed[node] = self._exchange(node, scatter, flat)
+            return
+        flat = Reshape((size,)).lower(self._enter(node), total)
+        if short := -size % self._count:
+            flat = self._emit(Pad(spans_along(1, 0, 0, size), (size + short,)), flat)
+        self._summed[node] = self._exchange(node, ScatterToGroups(*self._across, 0, combine), flat)
+
+    def _scatter(self, node: Node, combine: Primitive, terms: list[Node], owner: Split) -> None:
+        """Each micro-batch's term goes at once, so that no whole gradient is kept."""
+        axis, even, length = owner.axis, shares.even_length(owner), owner.bounds[-1]
+        scatter, own, remainders = ScatterToGroups(*self._across, axis, combine), [], []
+        for microbatch, together in groupby(terms, key=lambda term: term.microbatch):
+            term = self._sum(node, combine, together)
+            if even != length:
+                remainders.append(self._part(node, term, axis, even, length))
+            own.append(
+                self._exchange(node, scatter, self._part(node, term, axis, 0, even), microbatch)
+            )
+        self._pieces[node, owner] = [self._sum(node, combine, own)]
+        if remainders:
+            self._remainders[node, owner] = self._sum(node, combine, remainders), combine
 
     def _whole(self, node: Node) -> Node:
         """It is gathered only now, so that the messages before that have time to arrive."""
@@ -320,34 +377,64 @@ class _FirstGroup:
             whole = self._enter(node)(node.primitive)
         elif node in self._summed:
             flat = self._exchange(node, JoinGroups(*self._across, 0), self._summed[node])
+            flat = self._part(node, flat, 0, 0, node.type.size)
             whole = Reshape(node.type.shape).lower(self._emit, flat)
+        elif isinstance(node.primitive, Read):
+            assert isinstance(layout, Split)
+            own, *remainder = self._split(node, layout)
+            gather = GatherVariable(levels=self._across[0], lanes=self._across[1], axis=layout.axis)
+            _, *orders = self._place(node).values()
+            whole = self._enter(node)(gather, own, *orders, *remainder)
         else:
             assert isinstance(layout, Split)
-            join = GatherVariable if isinstance(node.primitive, Read) else JoinGroups
-            own = Concat(layout.axis).lower(self._enter(node), *self._pieces[node, layout])
-            exchange = join(levels=self._across[0], lanes=self._across[1], axis=layout.axis)
-            whole = self._exchange(node, exchange, own)
+            whole = self._joined(node, layout)
         self._wholes[node] = whole
         return whole
 
+    def _joined(self, node: Node, split: Split) -> Node:
+        pieces, join = [*self._split(node, split)], JoinGroups(*self._across, split.axis)
+        parts, last = [], shares.own_pieces(split)[-1]
+        if shares.is_of_remainder(split, last):
+            parts, length = [pieces.pop()], split.bounds[-1] - shares.even_length(split)
+            if shares.move_of(split, last, self._count).last:
+                parts = [
+                    self._part(node, self._exchange(node, join, *parts), split.axis, 0, length)
+                ]
+        if pieces:
+            own = Concat(split.axis).lower(self._enter(node), *pieces)
+            parts.insert(0, self._exchange(node, join, own))
+        return Concat(split.axis).lower(self._enter(node), *parts)
+
     def _split(self, node: Node, split: Split) -> list[Node]:
+        if waiting := self._remainders.pop((node, split), None):
+            exchange = CombineGroups(*self._across, waiting[1])
+            self._pieces[node, split].append(self._exchange(node, exchange, waiting[0]))
         if (node, split) in self._pieces:
             return self._pieces[node, split]
         if self._shardings.is_fed(node):
             pieces = self._in_pieces(node, NodeSharding((), split))
         else:
-            whole, number = self._whole(node), self._place(node)[NUMBER]
-            emit, shape = self._enter(node), node.type.shape
-            own = replaced(shape, split.axis, shape[split.axis] // self._count)
-            by_group = math.prod(own[: split.axis]), self._count, math.prod(own[split.axis :])
-            part = emit(Gather(1), Reshape(by_group).lower(emit, whole), number)
-            part = Reshape(own).lower(emit, part)
-            pieces = [
-                split.slicing(part, piece).lower(emit.on(*place), part)
-                for piece, place in split.places.items()
-                if not place.device
-            ]
+            pieces = self._taken(node, split)
         self._pieces[node, split] = pieces
+        return pieces
+
+    def _taken(self, node: Node, split: Split) -> list[Node]:
+        """The group's pieces of a whole value."""
+        whole, axis, pieces = self._whole(node), split.axis, []
+        own = shares.own_pieces(split)
+        for move, run in groupby(own, key=lambda x: shares.move_of(split, x, self._count)):
+            numbers = list(run)
+            start = split.bounds[numbers[0]]
+            parts = self._part(node, whole, axis, start, start + move.stride * (move.last + 1))
+            shape = replaced(node.type.shape, axis, move.stride)
+            by_group = math.prod(shape[:axis]), move.last + 1, math.prod(shape[axis:])
+            number, emit = self._number(node, move.last), self._emit
+            part = Reshape(shape).lower(
+                emit, emit(Gather(1), Reshape(by_group).lower(emit, parts), number)
+            )
+            for piece in numbers:
+                spans = spans_along(len(shape), axis, *(x - start for x in split.span(piece)))
+                pieces.append(Slice(spans).lower(emit.on(*split.places[piece]), part))
         return pieces
 
     def _deliver(self, node: Node) -> None:
@@ -357,7 +444,7 @@ class _FirstGroup:
             whole = self._whole(value)
             self._enter(node)(node.primitive, whole)
             return
-        for piece, part in zip(layout.places, self._split(value, layout), strict=False):
+        for piece, part in zip(shares.own_pieces(layout), self._split(value, layout), strict=True):
             primitive = layout.primitive(node, piece)
-            self._note_region(primitive, layout.bounds[-1] // self._count)
+            self._note_region(primitive, shares.move_of(layout, piece, self._count))
             self._enter(node, part.microbatch)(primitive, part)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from dataflow.primitives.boundary import Slab
+from dataflow.primitives.boundary import Feed, Fetch, Slab
 from dataflow.primitives.sources import Constant
 from placement.schedule.program import (
     Buffer,
@@ -24,7 +24,8 @@ from placement.schedule.program import (
 from placement.schedule.schedule import Copy, Home, Schedule
 from placement.schedule.slots import edges_behind_stand_ins
 from placement.schedule.trees import agreement, start_tree
-from placement.sharding.folding.fold import Folding
+from placement.sharding.folding.fold import Folding, Whose
+from placement.sharding.folding.shares import Move
 from placement.topology import DRIVER
 
 Region = TypeVar("Region", bound=Slab)
@@ -80,12 +81,12 @@ class _Unfolder:
     def _add_edges(self, edge: Edge) -> None:
         groups, edges, start = self._groups, self._edges, len(self._edges)
         lanes, region = self._symmetry.lanes, edge.region
-        is_fed, stride = edge.source == DRIVER, 0
-        if edge.argument is not None and region and is_fed:
-            stride = self._folding.feed_types[edge.argument].shape[region.axis] // len(groups)
+        is_fed, move = edge.source == DRIVER, Move(0, len(groups) - 1)
+        if edge.argument is not None and is_fed:
+            move = self._folding.moves[(Feed, edge.argument), region] if region else Move(0, 0)
         elif edge.argument is not None:
-            stride = self._folding.strides.get((edge.argument, region), 0)
-        if edge.argument is not None and not stride:
+            move = self._move((Fetch, edge.argument), region)
+        if not move.last:
             # One message feeds every group, and the first gives a fetch that all of them have.
             everyone = (group[x] for group in groups for x in edge.destinations)
             ends = (DRIVER, sorted(everyone)) if is_fed else (groups[0][edge.source], [DRIVER])
@@ -93,16 +94,21 @@ class _Unfolder:
             self._numbers[edge.index] = [start, *[start if is_fed else None] * (len(groups) - 1)]
             return
         reached = self._symmetry.destination
-        for number, group in enumerate(groups):
+        # Every group is fed its piece, but only the first to have one gives it back.
+        for number, group in enumerate(groups if is_fed else groups[: move.last + 1]):
             to = [
                 x if x == DRIVER else group[x] if x < lanes else reached(x, number)
                 for x in edge.destinations
             ]
-            source, part = DRIVER if is_fed else group[edge.source], _moved(region, number * stride)
+            source, part = DRIVER if is_fed else group[edge.source], _moved(region, move.of(number))
             edges.append(
                 Edge(len(edges), source, tuple(sorted(to)), edge.type, edge.op, edge.argument, part)
             )
-        self._numbers[edge.index] = range(start, len(edges))
+        numbers = range(start, len(edges))
+        self._numbers[edge.index] = [*numbers, *[None] * (len(groups) - len(numbers))]
+
+    def _move(self, whose: Whose, region: Slab | None) -> Move:
+        return self._folding.moves.get((whose, region), Move(0, 0))
 
     def _add_arrivals(self) -> None:
         """What comes from a stand-in is the message of the group whose shift ends here."""
@@ -113,9 +119,8 @@ class _Unfolder:
             self._numbers[index] = [*map(self._numbers[sent.index].__getitem__, senders[shift])]
 
     def _home(self, name: str, home: Home) -> Home:
-        strides = self._folding.strides
         copies = (
-            Copy(group[lane], _moved(region, number * strides.get((name, region), 0)))
+            Copy(group[lane], _moved(region, self._move(name, region).of(number)))
             for lane, region in home.copies
             for number, group in enumerate(self._groups)
         )
@@ -156,7 +161,7 @@ class _Unfolder:
             return Buffer(Role.CONSTANT, buffer.nbytes, constant=constants[name])
         if name is None or region is None:
             return buffer
-        part = _moved(region, group * self._folding.strides.get((name, region), 0))
+        part = _moved(region, self._move(name, region).of(group))
         return Buffer(Role.VARIABLE, buffer.nbytes, name, region=part)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
@@ -68,7 +67,7 @@ def candidates(summary: Summary, topology: Topology, *, is_free: bool) -> Iterat
                     and not (shards_optimizer or summary.is_rough)
                     and is_worth_folding(nodes, each.groups)
                     and are_like(topology)
-                    and math.gcd(summary.rows or 1, each.groups) == each.groups
+                    and summary.rows > 0
                 )
                 yield Candidate(
                     family + f" in {microbatches} micro-batches" * (microbatches > 1),
@@ -159,7 +158,10 @@ def _spread(layout: Layout) -> tuple[int, int]:
 
 
 def _effort(summary: Summary, layout: Layout, shards_optimizer: bool, folds: bool) -> float:
-    groups, each = layout.groups, layout.lanes * layout.microbatches
+    groups, pieces = layout.groups, layout.microbatches
+    if folds and summary.rows % groups:
+        pieces = min(pieces, summary.rows // groups) + 1
+    each = layout.lanes * pieces
     exchanges = summary.weights.count * (3 * each if layout.shards else 2 * layout.lanes)
     peers = groups - 1 if layout.shards or shards_optimizer else min(groups - 1, 4)
     one_group = summary.nodes * each + 2 * exchanges * (min(peers, 16) if folds else peers)

@@ -122,6 +122,28 @@ def test_groups_that_are_planned_once_train_as_one_device_does(build, layout, lo
 
 @pytest.mark.usefixtures("folding")
 @pytest.mark.parametrize(
+    ("build", "layout", "rows"),
+    [
+        (dense, Layout(5), 13),
+        (dense, Layout(5, lanes=2, shards=True), 3),
+        (convolutional, Layout(7, microbatches=2, shards=True), 16),
+        (convolutional, Layout(3, 2, 1, 3), 11),
+        (tied_embedding, Layout(7, shards=True), 10),
+        (equal_layers, Layout(5, shards=True), 13),
+        (sparse_updates, Layout(7, shards=True), 17),
+    ],
+    ids=_named,
+)
+def test_groups_are_planned_once_where_nothing_divides(build, layout, rows, local_session):
+    plan = check(build, layout, local_session, rows)
+    assert plan._first_group
+    verify(plan._schedule)
+    homes = plan._schedule.homes.values()
+    assert any(len(home.devices) > len(set(home.devices)) for home in homes) == layout.shards
+
+
+@pytest.mark.usefixtures("folding")
+@pytest.mark.parametrize(
     "layout", [Layout(3, microbatches=2, shards=True), Layout(4, lanes=2, shards=True)], ids=str
 )
 def test_groups_that_are_planned_once_take_turns_in_slots(layout, local_session):
@@ -155,14 +177,14 @@ def test_each_group_gives_its_own_rows_of_a_fetch_at_any_batch_size(local_sessio
     fetches, oracle = [kept, df.cumsum(kept) + kept, df.reduce_max(kept, 0)], Oracle()
     strategy = df.distribute.ShardedStrategy(microbatches=2)
     session = local_session(devices=numpy_devices(4), strategy=strategy)
-    for rows in (12, 20, 7, 8):
+    for rows in (12, 20, 7, 9, 2, 1):
         feeds = {x: np.random.default_rng(rows).normal(size=(rows, 24))}
         for got, wanted in zip(
             session.run(fetches, feeds), oracle.run(fetches, feeds), strict=True
         ):
             np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-5)
         plan = session.plan(fetches, feeds)
-        assert bool(plan._first_group) == (rows % 4 == 0)
+        assert plan._first_group and sum(plan.shares.values()) == rows
         assert plan.explain(kept).count("CPU:") >= 4
 
 
