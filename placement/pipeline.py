@@ -232,7 +232,7 @@ def _planned(
     if repetition := computation.repetition:
         # Whoever asks why an op is where it is will have these extended.
         Extension(computation.nodes, repetition)
-        Extension(placed.computation.nodes, repetition)
+        Extension(placed.computation.nodes, placed.computation.repetition or repetition)
     schedule = replace(placed.schedule, overlap=distributed.overlap)
     first_group = None
     groups: Sequence[Sequence[int]] = ()

@@ -90,20 +90,20 @@ def fitted(placed: Computation, topology: Topology) -> Placed:
 
 def _recomputing(placed: Placed, over: float, topology: Topology) -> Placed:
     """Fit a run that is `over` by computing activations twice. Raises ResourceExhaustedError."""
-    if placed.computation.repetition:
-        raise IrregularError
     room = [device.memory for device in topology.devices]
     full = [x.device for x in placed.schedule.programs if x.nbytes > room[x.device]]
     misses = [(placed, over)]
-    if any(state_bytes(x) > room[x.device] for x in placed.schedule.programs):
-        raise refusal(placed.computation, placed.schedule, topology)
-    for computation, ops in recomputations(placed.computation, topology, full):
+    is_futile = any(state_bytes(x) > room[x.device] for x in placed.schedule.programs)
+    for computation, ops in () if is_futile else recomputations(placed.computation, topology, full):
         lean = _scheduled(computation, topology, lean=True)
         misses.append((Placed(computation, lean), excess(lean, topology, room)))
         if not misses[-1][1]:
             fast = _scheduled(computation, topology, lean=False)
             schedule = lean if excess(fast, topology, room) else fast
             return Placed(computation, schedule, placed.choice, ops)
+    if placed.computation.repetition:
+        # Only the whole run can recompute what lies outside its layers, or name all its tensors.
+        raise IrregularError
     closest, _ = min(misses, key=lambda miss: miss[1])
     raise refusal(placed.computation, closest.schedule, topology)
 

@@ -5,7 +5,8 @@
 
 An activation is a stored value of the forward pass that a gradient op reads. Each is computed at
 most twice, by the same primitives from the same operands, so random masks repeat too. The segments
-are those of Chen et al., "Training Deep Nets with Sublinear Memory Cost" (2016).
+are those of Chen et al., "Training Deep Nets with Sublinear Memory Cost" (2016). Where two equal
+layers stand for all, each layer is a segment, and ever more of it is computed again.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from typing import NamedTuple
 from dataflow.core.origin import Origin
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.patterns import op, rule
+from dataflow.ir.repetition import paired
 from dataflow.ir.rewriter import Rewriter, rewrite
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.movement import Reshape
@@ -32,6 +34,8 @@ from placement.topology import Topology
 
 # Each try cuts the forward pass into about this many segments. The last one is never redone.
 _SEGMENT_COUNTS = (2, 3, 4, 6, 9, 14, 24, 48, 128)
+# Or each try computes again about this share of each equal layer's activations.
+_LAYER_SHARES = (1 / 2, 3 / 4, 1)
 # Statistics and scalars are kept: they are this many times smaller than the largest activation.
 _NEGLIGIBLE = 64
 # A cheap op does no more arithmetic than this for each element of its result. A tanh is 40.
@@ -53,11 +57,32 @@ def recomputations(
     storage = storage_of(computation.nodes)
     passes = [_ForwardPass(computation, groups, storage, device) for device in devices]
     tried: set[frozenset[Node]] = {frozenset()}
-    for count in (None, *_SEGMENT_COUNTS):
-        redone = frozenset(node for each in passes for node in each.redone(count))
+    for redone in (_by_layers if computation.repetition else _by_segments)(computation, passes):
         if redone not in tried:
             tried.add(redone)
             yield _rewritten(computation, redone)
+
+
+def _by_segments(_: Computation, passes: Sequence[_ForwardPass]) -> Iterator[frozenset[Node]]:
+    for count in (None, *_SEGMENT_COUNTS):
+        yield frozenset(node for each in passes for node in each.redone(count))
+
+
+def _by_layers(short: Computation, passes: Sequence[_ForwardPass]) -> Iterator[frozenset[Node]]:
+    """The first layer decides for both. What a layer passes on is kept."""
+    repetition = short.repetition
+    assert repetition
+    end_of, consumers = repetition.end_of, short.consumers()
+    pairs = paired(short.nodes, repetition)
+    layer = {first for first, _ in pairs}
+    inner = [
+        pair
+        for pair in pairs
+        if all(end_of(x) == end_of(node) for node in pair for x in consumers[node])
+    ]
+    for share in (None, *_LAYER_SHARES):
+        redone = {node for each in passes for node in each.redone_of(layer, share)}
+        yield frozenset(node for pair in inner if pair[0] in redone for node in pair)
 
 
 def _is_backward(node: Node) -> bool:
@@ -101,11 +126,24 @@ class _ForwardPass:
 
     def redone(self, segments: int | None) -> set[Node]:
         """The nodes to compute again, if a gradient wants them. With None, only cheap ones."""
-        cheap = self._cheaply_redone()
-        if segments is None:
-            return cheap
-        cuts = self._cuts(segments)
-        last = cuts[-1] if cuts else 0
+        return self._cheaply_redone() if segments is None else self._between(self._cuts(segments))
+
+    def redone_of(self, layer: Collection[Node], share: float | None) -> set[Node]:
+        """The same, up to where that share of a layer's activations has been made."""
+        if share is None:
+            return self._cheaply_redone()
+        own = [at for at, group in enumerate(self._groups) if group.outputs[0] in layer]
+        if not own or share == 1:
+            return self._between([at + 1 for at in own[-1:]])
+        held, crossing = self._held(), self._crossing_bytes()
+        before = dict(zip(own, accumulate(held[at] for at in own), strict=True))
+        wanted = share * before[own[-1]]
+        return self._between(
+            [1 + min(own, key=lambda x: crossing[x + 1] + abs(before[x] - wanted))]
+        )
+
+    def _between(self, cuts: Sequence[int]) -> set[Node]:
+        cheap, last = self._cheaply_redone(), cuts[-1] if cuts else 0
         kept = self._small | {x for cut in cuts for x in self._crossing(cut)}
         early = {node for group in self._groups[:last] for node in group.nodes}
         return cheap - kept | {
@@ -126,12 +164,16 @@ class _ForwardPass:
                 redone.add(node)
         return redone
 
-    def _cuts(self, segments: int) -> list[int]:
-        """Where segments of about equal bytes begin, each where little crosses over."""
-        held = [
+    def _held(self) -> list[int]:
+        """The bytes of each kernel's activations."""
+        return [
             sum(x.type.nbytes for x in group.outputs if x in self._activations)
             for group in self._groups
         ]
+
+    def _cuts(self, segments: int) -> list[int]:
+        """Where segments of about equal bytes begin, each where little crosses over."""
+        held = self._held()
         before, crossing = [0, *accumulate(held)], self._crossing_bytes()
         length = before[-1] / segments
         near: dict[int, list[int]] = defaultdict(list)
@@ -190,4 +232,11 @@ def _rewritten(computation: Computation, redone: frozenset[Node]) -> Recomputed:
     twice = (
         x for x, _ in copies.values() if x in live and x.primitive.flops(x.type, *x.operand_types)
     )
-    return Recomputed(result, frozenset(node.origin.name for node in twice))
+    ops = {node.origin.name for node in twice}
+    if repetition := computation.repetition:
+        places = (repetition.places[node.origin] for node in copies)
+        roles = [repetition.origins[role] for role in dict.fromkeys(role for role, _ in places)]
+        ops.update(*([x.name for x in role] for role in roles if role[0].name in ops))
+        origins = [*repetition.origins, *([*map(again, role)] for role in roles)]
+        result = replace(result, repetition=replace(repetition, origins=origins))
+    return Recomputed(result, frozenset(ops))

@@ -280,6 +280,29 @@ def test_large_gradients_are_relayed_in_every_layer(local_session, monkeypatch):
     assert ours >= theirs - 1 > DEPTH // 2
 
 
+@pytest.mark.filterwarnings("ignore:The step would not fit")
+@pytest.mark.usefixtures("stored_results")
+def test_equal_layers_are_recomputed_alike(local_session, monkeypatch):
+    model = Model(["attention", "layer_norm", "residual"])
+    feeds, strategy = {model.first: model.array(256, WIDTH)}, df.distribute.ShardedStrategy()
+
+    def trained(**limit):
+        device = df.LogicalDevice("CPU", driver="numpy", **limit)
+        session = local_session(devices=[device] * 2, strategy=strategy, deterministic=True)
+        losses = [session.run(model.fetches, feeds)[0] for _ in range(2)]
+        return losses, session.plan(model.fetches, feeds)
+
+    expected, roomy = trained()
+    for _ in range(2):
+        losses, plan = trained(memory_limit=roomy._schedule.peak_bytes(0) // 2)
+        np.testing.assert_allclose(losses, expected, rtol=1e-5)
+        assert is_short(plan)
+        assert {f"layer{n}/MatMul" for n in range(2, DEPTH - 2)} <= plan._decided.recomputed
+        assert "again" in plan.explain("layer5/MatMul")
+        # The second plan comes from the disk.
+        monkeypatch.setattr("placement.placer.place.recomputations", None)
+
+
 def test_layers_that_fit_no_one_device_are_divided(local_session, monkeypatch):
     def options():
         return {"devices": [df.LogicalDevice("CPU", driver="numpy", memory_limit=500_000)] * 2}

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -135,8 +135,9 @@ class _Parts:
         def unless_given(reduce: Callable[[Any], Any]) -> Callable[[Any], Any]:
             return lambda x: (given, ("part", numbers[id(x)])) if id(x) in numbers else reduce(x)
 
-        reducers = dict.fromkeys((Topology, Constant, Repetition), lambda x: x.__reduce_ex__(5))
+        reducers = dict.fromkeys((Topology, Constant), lambda x: x.__reduce_ex__(5))
         reducers |= {Node: _node, Origin: self._origin, Computation: self._changed}
+        reducers[Repetition] = lambda x: self._changed_layers(x, numbers)
         reducers = {kind: unless_given(reduce) for kind, reduce in reducers.items()}
         # The copy has none of what has been worked out from the plan since.
         data = result_cache.dumps(
@@ -172,6 +173,11 @@ class _Parts:
     def _changed(self, computation: Computation) -> Any:
         # Its nodes come first, in order, so that pickling a long chain does not recurse.
         return given, ("part", 1, _changes(self._computation, computation))
+
+    def _changed_layers(self, repetition: Repetition, numbers: Mapping[int, int]) -> Any:
+        """Recomputation gives it further roles."""
+        known = self._computation.repetition
+        return given, ("part", numbers[id(known)], _changes(known, repetition))
 
     def _host_call(self, step: HostCall) -> Any:
         names = (name for name in step.ops if str(self._named.get(name)) == step.described)

@@ -29,7 +29,7 @@ _DOUBT = 0.45
 # A plan that turns out slower than this against its estimate says nothing of the others.
 _MOST_SCALE = 1.15
 # The nodes to plan in search of something faster: some seconds' worth, and more for a long step.
-_EFFORT, _EFFORT_PER_SECOND, _MOST_EFFORT = 60_000, 100_000, 200_000
+_EFFORT, _EFFORT_PER_SECOND, _MOST_EFFORT = 60_000, 100_000, 110_000
 _LEAST_EFFORT = 3_000
 # The same, while nothing has fitted.
 _EFFORT_TO_FIT = 1_000_000
