@@ -91,9 +91,10 @@ def fitted(placed: Computation, topology: Topology) -> Placed:
 def _recomputing(placed: Placed, over: float, topology: Topology) -> Placed:
     """Fit a run that is `over` by computing activations twice. Raises ResourceExhaustedError."""
     room = [device.memory for device in topology.devices]
-    full = [x.device for x in placed.schedule.programs if x.nbytes > room[x.device]]
+    programs = placed.schedule.programs
+    full = {x.device: x.nbytes - room[x.device] for x in programs if x.nbytes > room[x.device]}
     misses = [(placed, over)]
-    is_futile = any(state_bytes(x) > room[x.device] for x in placed.schedule.programs)
+    is_futile = any(state_bytes(x) > room[x.device] for x in programs)
     for computation, ops in () if is_futile else recomputations(placed.computation, topology, full):
         lean = _scheduled(computation, topology, lean=True)
         misses.append((Placed(computation, lean), excess(lean, topology, room)))

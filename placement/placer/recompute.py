@@ -12,7 +12,7 @@ layers stand for all, each layer is a segment, and ever more of it is computed a
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import accumulate
@@ -29,6 +29,7 @@ from dataflow.support import switches
 from placement.fusion.kernel import PRODUCTS, Group
 from placement.fusion.producers import is_given, runs_on_host, storage_of
 from placement.sharding.communication import Collective, gathered_values
+from placement.sharding.folding.fold import nodes_of_all_layers
 from placement.targets.specialise import fuse_for_targets
 from placement.topology import Topology
 
@@ -36,6 +37,8 @@ from placement.topology import Topology
 _SEGMENT_COUNTS = (2, 3, 4, 6, 9, 14, 24, 48, 128)
 # Or each try computes again about this share of each equal layer's activations.
 _LAYER_SHARES = (1 / 2, 3 / 4, 1)
+# Each try at a larger run takes over a second, so those that cannot save enough are left out.
+_MOST_NODES_TO_TRY_ALL = 10_000
 # Statistics and scalars are kept: they are this many times smaller than the largest activation.
 _NEGLIGIBLE = 64
 # A cheap op does no more arithmetic than this for each element of its result. A tanh is 40.
@@ -48,19 +51,34 @@ class Recomputed(NamedTuple):
 
 
 def recomputations(
-    computation: Computation, topology: Topology, devices: Collection[int]
+    computation: Computation, topology: Topology, excess: Mapping[int, int]
 ) -> Iterator[Recomputed]:
-    """Ways to keep fewer activations on these devices, from the least extra work to the most."""
+    """Ways to keep fewer activations on devices that are so many bytes over, by the least work."""
     if not switches.enabled("recompute"):
         return
     groups = fuse_for_targets(computation, topology)
     storage = storage_of(computation.nodes)
-    passes = [_ForwardPass(computation, groups, storage, device) for device in devices]
+    passes = [_ForwardPass(computation, groups, storage, device) for device in excess]
     tried: set[frozenset[Node]] = {frozenset()}
-    for redone in (_by_layers if computation.repetition else _by_segments)(computation, passes):
+    ways: Iterable[frozenset[Node]]
+    ways = (_by_layers if computation.repetition else _by_segments)(computation, passes)
+    if nodes_of_all_layers(computation) > _MOST_NODES_TO_TRY_ALL:
+        ways = _hopeful(list(ways), passes, excess.values())
+    for redone in ways:
         if redone not in tried:
             tried.add(redone)
             yield _rewritten(computation, redone)
+
+
+def _hopeful(
+    ways: Sequence[frozenset[Node]], passes: Sequence[_ForwardPass], excess: Collection[int]
+) -> Iterator[frozenset[Node]]:
+    """The last, and those before it that drop enough activations on every device."""
+    needed = [each.peak(()) - over for each, over in zip(passes, excess, strict=True)]
+    for redone in ways[:-1]:
+        if all(each.peak(redone) <= most for each, most in zip(passes, needed, strict=True)):
+            yield redone
+    yield ways[-1]
 
 
 def _by_segments(_: Computation, passes: Sequence[_ForwardPass]) -> Iterator[frozenset[Node]]:
@@ -122,7 +140,21 @@ class _ForwardPass:
         later = (group for group in groups if any(map(_is_backward, group.nodes)))
         self._activations = {storage[x] for group in later for x in group.inputs} & self._stored
         largest = max((node.type.nbytes for node in self._activations), default=0)
+        # Where each activation is made and last read, among all the kernels.
+        made = {node: at for at, group in enumerate(groups) for node in group.outputs}
+        read = {storage[x]: at for at, group in enumerate(groups) for x in group.inputs}
+        self._lives = {node: (made[node], read[node]) for node in self._activations}
         self._small = {node for node in self._stored if node.type.nbytes * _NEGLIGIBLE <= largest}
+
+    def peak(self, redone: Collection[Node]) -> int:
+        """The most bytes of the other activations that are kept at once."""
+        changes = sorted(
+            change
+            for node, (first, last) in self._lives.items()
+            if node not in redone
+            for change in ((first, node.type.nbytes), (last + 1, -node.type.nbytes))
+        )
+        return max(accumulate(nbytes for _, nbytes in changes), default=0)
 
     def redone(self, segments: int | None) -> set[Node]:
         """The nodes to compute again, if a gradient wants them. With None, only cheap ones."""

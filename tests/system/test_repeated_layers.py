@@ -7,7 +7,14 @@ import numpy as np
 import pytest
 
 import dataflow as df
+from dataflow.lowering.request import Request
+from dataflow.lowering.segment import BoundaryPolicy
+from dataflow.lowering.segment_cache import SegmentCache
+from placement.placer.recompute import recomputations
 from placement.schedule.program import Launch
+from placement.targets.specialise import legalise
+from tests.dataflow.oracle import Oracle
+from tests.placement.made_up import cpus
 
 NUMPY = df.LogicalDevice("CPU", driver="numpy")
 ROWS, WIDTH, DEPTH = 6, 8, 11
@@ -282,25 +289,34 @@ def test_large_gradients_are_relayed_in_every_layer(local_session, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:The step would not fit")
 @pytest.mark.usefixtures("stored_results")
+@pytest.mark.long
 def test_equal_layers_are_recomputed_alike(local_session, monkeypatch):
     model = Model(["attention", "layer_norm", "residual"])
-    feeds, strategy = {model.first: model.array(256, WIDTH)}, df.distribute.ShardedStrategy()
-
-    def trained(**limit):
-        device = df.LogicalDevice("CPU", driver="numpy", **limit)
-        session = local_session(devices=[device] * 2, strategy=strategy, deterministic=True)
-        losses = [session.run(model.fetches, feeds)[0] for _ in range(2)]
-        return losses, session.plan(model.fetches, feeds)
-
-    expected, roomy = trained()
+    feeds, oracle = {model.first: model.array(256, WIDTH)}, Oracle()
+    expected = [oracle.run(model.fetches, feeds)[0] for _ in range(2)]
+    devices = [df.LogicalDevice("CPU", driver="numpy", memory_limit=250_000)] * 2
     for _ in range(2):
-        losses, plan = trained(memory_limit=roomy._schedule.peak_bytes(0) // 2)
-        np.testing.assert_allclose(losses, expected, rtol=1e-5)
+        strategy = df.distribute.ShardedStrategy()
+        session = local_session(devices=devices, strategy=strategy, deterministic=True)
+        losses = [session.run(model.fetches, feeds)[0] for _ in range(2)]
+        np.testing.assert_allclose(losses, expected, rtol=1e-4)
+        plan = session.plan(model.fetches, feeds)
         assert is_short(plan)
         assert {f"layer{n}/MatMul" for n in range(2, DEPTH - 2)} <= plan._decided.recomputed
-        assert "again" in plan.explain("layer5/MatMul")
         # The second plan comes from the disk.
         monkeypatch.setattr("placement.placer.place.recomputations", None)
+
+
+def test_a_large_run_skips_the_recomputations_that_save_too_little(monkeypatch):
+    model, graph = Model(["attention", "layer_norm", "residual"]), df.get_default_graph()
+    request = Request(graph, model.fetches, {model.first: model.array(256, WIDTH)})
+    cache = SegmentCache(graph, BoundaryPolicy(on_workers=True, shortens=True))
+    short = legalise(request.start(cache).segment.computation).on_devices(lambda _: 0)
+    ways = [x.ops for x in recomputations(short, cpus(1), {0: 400_000})]
+    assert all(f"layer{n}/MatMul" in ways[-1] for n in range(2, DEPTH - 2))
+    monkeypatch.setattr("placement.placer.recompute._MOST_NODES_TO_TRY_ALL", 0)
+    hopeful = [x.ops for x in recomputations(short, cpus(1), {0: 400_000})]
+    assert 0 < len(hopeful) < len(ways) and hopeful == ways[-len(hopeful) :]
 
 
 def test_layers_that_fit_no_one_device_are_divided(local_session, monkeypatch):

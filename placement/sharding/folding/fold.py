@@ -398,7 +398,7 @@ class _FirstGroup:
             parts, length = [pieces.pop()], split.bounds[-1] - shares.even_length(split)
             if shares.move_of(split, last, self._count).last:
                 parts = [
-                    self._part(node, self._exchange(node, join, *parts), split.axis, 0, length)
+                    self._part(node, self._exchange(node, join, parts[0]), split.axis, 0, length)
                 ]
         if pieces:
             own = Concat(split.axis).lower(self._enter(node), *pieces)
