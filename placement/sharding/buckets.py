@@ -38,16 +38,19 @@ class Route:
     # Which of two equal layers it is in. Each has buckets of its own, so that they repeat.
     layer: int | None = None
     lane: int | None = None  # its place along the mesh's other axis
-    # The next op awaits it, and the mesh's other axis is yet to cut it: it is tensor parallelism's.
-    is_awaited: bool = False
 
 
 class Buckets:
-    """`routes` has each partial result, in the order in which they are made."""
+    """`routes` has each partial result, in the order in which they are made.
 
-    def __init__(self, emit: Builder, topology: Topology, routes: Mapping[Node, Route]) -> None:
+    Unless it `shares` messages, each goes alone, and its scheme is left to the expansion.
+    """
+
+    def __init__(
+        self, emit: Builder, topology: Topology, routes: Mapping[Node, Route], *, shares: bool
+    ) -> None:
         self._emit, self._schemes, self._topology = emit, Schemes(topology), topology
-        self._routes = routes
+        self._routes, self._shares = routes, shares
         self._terms: dict[Node, Spread] = {}
         alike: dict[Route, list[Node]] = {}
         for node, route in routes.items():
@@ -86,7 +89,7 @@ class Buckets:
         if (
             isinstance(route.target, Split)
             or len(route.sources) < 2
-            or route.is_awaited
+            or not self._shares
             or not switches.enabled("buckets")
         ):
             return [[node] for node in nodes]
@@ -122,7 +125,7 @@ class Buckets:
             }
         if len(terms) == 1:
             return joined(emit, operands, 0, target)
-        if not route.is_awaited:
+        if self._shares:
             nbytes = estimate(operands[0].type.nbytes) // (2 if route.compressed else 1)
             reduction = replace(reduction, scheme=self._schemes.chosen(terms, target, nbytes))
         return {device: emit.on(device)(reduction, *operands) for device in target}

@@ -45,12 +45,18 @@ class Needs:
                 ):
                     self.whole[node] |= split.holders
             self._operands(node, shardings.of[node])
+            if isinstance(layout, Split) and node in shardings.redone:
+                self._operands(node, NodeSharding.unsplit(node, WHOLE))
 
     def _fetch(self, node: Node, fetch: Fetch) -> None:
         (value,) = node.inputs
         layout = self._shardings.layout(value)
         # A region has one axis.
-        if isinstance(layout, Split) and (not fetch.region or fetch.region.axis == layout.axis):
+        if (
+            isinstance(layout, Split)
+            and (not fetch.region or fetch.region.axis == layout.axis)
+            and node not in self._shardings.apart
+        ):
             self.splits[value].setdefault(layout)
         else:
             device = layout.device if isinstance(layout, Single) else self._shardings.first

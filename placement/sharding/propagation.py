@@ -11,9 +11,10 @@ batch's place. The method is GSPMD's (Xu et al., 2021), with uneven splits.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
+from dataflow import dtypes
 from dataflow.ir.builder import Builder
 from dataflow.ir.control import Merge
 from dataflow.ir.nodes import Computation, Node
@@ -85,7 +86,8 @@ class Propagation:
     """`feeds` splits the batch, by the feed's number. `confined` gives ops their one device.
 
     In place of the batch, `given` may split weights and other nodes, for tensor parallelism. Or
-    `fixed` may give some nodes' shardings outright.
+    `fixed` may give some nodes' shardings outright. The nodes that are set `apart` do not follow
+    the batch: each is on one device, or else follows the variables.
     """
 
     def __init__(
@@ -95,8 +97,11 @@ class Propagation:
         confined: Mapping[str, int],
         given: Mapping[Node, Split] | None = None,
         fixed: Mapping[Node, NodeSharding] | None = None,
+        *,
+        apart: Mapping[Node, Single | Whole] | None = None,
+        first: int | None = None,
     ) -> None:
-        self.fixed = fixed or {}
+        self.fixed, self.apart = fixed or {}, apart or {}
         self.given = given or {
             node: x.result for node, x in self.fixed.items() if isinstance(x.result, Split)
         }
@@ -107,8 +112,11 @@ class Propagation:
         self.landings: dict[Node, Owner] = {}
         # Writes for which the owner computes only some rows, which each replica puts in place.
         self.by_rows: set[Node] = set()
+        self._batch = next((split.devices for split in feeds.values()), (0,))
         # The device for what any one may do.
-        self.first = next((split.devices[0] for split in feeds.values()), 0)
+        self.first = self._batch[0] if first is None else first
+        # Split nodes that a device computes again to have them whole, and does not gather.
+        self.redone: Collection[Node] = ()
         carried = CarriedLayouts(self.consumers, self.of)
         self._follow_batch(feeds, confined, carried)
         while carried.need_another_pass():
@@ -118,7 +126,7 @@ class Propagation:
             # What a loop carries keeps its layout, so nothing in the loop can follow a variable.
             if node.primitive.closes_cycle and not isinstance(self.of[node].result, Partial):
                 continue
-            if all(x in self.late and self.of[x].cut is None for x in self.consumers[node]):
+            if all(x in self.late and not self._is_batch_work(x) for x in self.consumers[node]):
                 self.late.add(node)
         # The sums over the batch that the backward pass makes for the optimiser alone.
         shared = _standing_in_for_the_model(computation)
@@ -163,26 +171,34 @@ class Propagation:
     def look_up_in_place(self, stored: Mapping[Stored, Owner]) -> None:
         """A table that is only looked up is not gathered, if its owners can send fewer bytes."""
         for node in self.nodes:
-            gather, rows = node.primitive, self.of[node].result
-            if not (isinstance(gather, Gather) and isinstance(rows, Split)):
-                continue
-            table = node.inputs[0]
-            home = isinstance(table.primitive, Read) and stored.get(stored_as(table.primitive))
-            if (
-                not isinstance(home, Split)
-                or home.axis != gather.axis
-                or self.layout(table) != WHOLE
-            ):
-                continue
-            others = (x for x in self.consumers[table] if not isinstance(x.primitive, Gather))
-            sent = estimate(node.type.nbytes) * len(home.places)
-            if (
-                table.type.dtype.is_floating
-                and sent < table.type.nbytes
-                and self.late.issuperset(others)
-            ):
-                terms = Partial(elementwise.add, tuple(home.places.values()))
-                self.of[node], self.landings[node] = NodeSharding((home, WHOLE), terms, home), rows
+            home = self.table_of(node, stored)
+            if isinstance(home, Split) and isinstance(self.of[node].result, Split):
+                sent = estimate(node.type.nbytes) * len(home.places)
+                if sent < node.inputs[0].type.nbytes:
+                    self.look_up_at(node, home)
+
+    def table_of(self, node: Node, stored: Mapping[Stored, Owner]) -> Owner | None:
+        """For a lookup that its table's owners could answer, with no other need of it: those."""
+        if not isinstance(gather := node.primitive, Gather):
+            return None
+        table = node.inputs[0]
+        home = stored.get(stored_as(table.primitive)) if isinstance(table.primitive, Read) else None
+        if isinstance(home, Split) and (home.axis != gather.axis or node.type.dtype is dtypes.bool):
+            return None
+        others = (x for x in self.consumers[table] if not isinstance(x.primitive, Gather))
+        return (
+            home if self.layout(table) in (WHOLE, home) and self.late.issuperset(others) else None
+        )
+
+    def look_up_at(self, node: Node, home: Owner) -> None:
+        """Sizes are fixed, so each owner answers for every index, with zeros for others' rows."""
+        if isinstance(home, Single):
+            self.of[node] = NodeSharding.unsplit(node, home)
+            return
+        if isinstance(rows := self.of[node].result, Single | Split):
+            self.landings[node] = rows
+        terms = Partial(elementwise.add, tuple(home.places.values()))
+        self.of[node] = NodeSharding((home, WHOLE), terms, home)
 
     def divide_sums(self, count: int) -> None:
         """Each device reduces one slice of a large whole value, as for a gradient's norm."""
@@ -223,6 +239,8 @@ class Propagation:
             primitive = node.primitive
             if (device := confined.get(node.origin.name)) is not None:
                 self.of[node] = NodeSharding.unsplit(node, Single(device))
+            elif layout := self.apart.get(node):
+                self.of[node] = NodeSharding.unsplit(node, layout)
             elif isinstance(primitive, Feed) and primitive.index in feeds:
                 self.of[node] = NodeSharding((), feeds[primitive.index])
             elif choice := carried.choice(node):
@@ -267,6 +285,9 @@ class Propagation:
                 if follows and isinstance(layout, Single | Split):
                     owners.setdefault(operand, layout)
         return owners
+
+    def _is_batch_work(self, node: Node) -> bool:
+        return self.of[node].cut is not None or isinstance(self.apart.get(node), Single)
 
     def _only_puts(self, scatter: Node) -> bool:
         """Whether it puts in place rows that can each come from one device."""
@@ -327,6 +348,7 @@ class Propagation:
             (position, layout)
             for position, operand in enumerate(node.inputs)
             if isinstance(layout := self.layout(operand), Split)
+            and not (node in self.apart and layout.devices == self._batch)
         ]
         if not splits:
             return

@@ -20,10 +20,11 @@ from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.regions import stretches_of
 from dataflow.primitives import elementwise
 from dataflow.primitives.boundary import Fetch, Read, Write
+from dataflow.primitives.indexing import Gather
 from dataflow.support.symbolic.example import estimating
 from placement.sharding.buckets import Buckets, Route
 from placement.sharding.communication import Accumulation, AllGather, Spread, joined
-from placement.sharding.layouts import Layout, Partial, Single, Split
+from placement.sharding.layouts import Layout, Partial, Single, Split, Whole
 from placement.sharding.moments import Moments
 from placement.sharding.needs import Needs
 from placement.sharding.ordering import ordered
@@ -60,7 +61,24 @@ def shard(
 
     A caller may pass `shardings` that it has propagated from the same feeds and constraints.
     """
-    return _Sharder(computation, replicas, shardings).sharded()
+    sharder = _Sharder(computation, replicas, shardings)
+    # Under tensor parallelism the next op awaits each sum, and the other axis is yet to cut it.
+    placed, width = sharder.sharded(in_buckets=not (shardings and shardings.given)), replicas.lanes
+    if width == 1:
+        return placed
+    return placed.on_devices(lambda x: (x.device or 0) * width + (sharder.sources[x].device or 0))
+
+
+@estimating(False)
+def shard_with_sources(
+    computation: Computation, replicas: Replicas, shardings: Propagation
+) -> tuple[Computation, Mapping[Node, Node]]:
+    """The same with no lanes, and for each of its nodes the one that it makes, cuts or moves.
+
+    So no sums share a bucket.
+    """
+    sharder = _Sharder(computation, replicas, shardings)
+    return sharder.sharded(in_buckets=False), sharder.sources
 
 
 class _Sharder:
@@ -72,11 +90,12 @@ class _Sharder:
         self._shardings.follow_variables(replicas.stored, replicas.updated)
         self._needs = Needs(self._shardings, replicas.updated, len(replicas.topology.devices))
         self._emit, self._stretches = Builder(), stretches_of(computation.nodes)
+        self.sources: dict[Node, Node] = {}
         self._wholes: dict[Node, Spread] = {}
         self._pieces: dict[tuple[Node, Split], dict[int, Node]] = {}
         self._terms: dict[Node, list[Node]] = {}
 
-    def sharded(self) -> Computation:
+    def sharded(self, *, in_buckets: bool) -> Computation:
         shardings, topology, emit = self._shardings, self._replicas.topology, self._emit
         depth: dict[Node, int] = {}
         for node in shardings.nodes:
@@ -85,8 +104,7 @@ class _Sharder:
         nodes = shardings.nodes if shardings.given else sorted(depth, key=depth.__getitem__)
         reduced = (x for x in nodes if not self._is_scattered(x))
         routes = {x: route for x in reduced if (route := self._route(x, depth[x]))}
-        buckets = Buckets(emit, topology, routes)
-        lanes: list[int] = []
+        buckets = Buckets(emit, topology, routes, shares=in_buckets)
         for node in nodes:
             emit.origin = node.origin
             self._add(node)
@@ -99,17 +117,13 @@ class _Sharder:
                     self._land(member, routes[member], total)
             else:
                 self._convert(node)
-            lanes += [node.device or 0] * (len(emit.nodes) - len(lanes))
+            self.sources |= dict.fromkeys(emit.nodes[len(self.sources) :], node)
         emitted = self._computation.with_nodes(self._emit.nodes)
         if shardings.given:
             return emitted
         if state := self._replicas.stored.keys() & self._replicas.updated.keys():
             emitted = with_state_apart(emitted, state)
-        emitted = replace(emitted, nodes=tuple(ordered(emitted)))
-        if (width := self._replicas.lanes) == 1:
-            return emitted
-        lane_of = dict(zip(emit.nodes, lanes, strict=True))
-        return emitted.on_devices(lambda x: (x.device or 0) * width + lane_of[x])
+        return replace(emitted, nodes=tuple(ordered(emitted)))
 
     def _land(self, node: Node, route: Route, totals: Spread) -> None:
         if isinstance(route.target, Split):
@@ -159,7 +173,7 @@ class _Sharder:
         )
         repetition = self._computation.repetition
         layer = repetition.end_of(node) if repetition else None
-        where = self._stretches.get(node), layer, node.device, bool(self._shardings.given)
+        where = self._stretches.get(node), layer, node.device
         return Route(depth, node.type.dtype, partial.combine, sources, target, compressed, *where)
 
     def _add(self, node: Node) -> None:
@@ -183,10 +197,13 @@ class _Sharder:
             self._terms[node] = [emit.on(*place)(primitive, *terms) for place, *terms in operands]
         else:
             devices = [layout.device] if isinstance(layout, Single) else self._needs.whole[node]
-            self._wholes[node] = {
-                d: emit.on(d)(primitive, *(self._wholes[x][d] for x in node.inputs))
-                for d in sorted(devices)
-            }
+            self._compute(node, sorted(devices))
+
+    def _compute(self, node: Node, devices: list[int]) -> None:
+        self._wholes[node] = {
+            d: self._emit.on(d)(node.primitive, *(self._wholes[x][d] for x in node.inputs))
+            for d in devices
+        }
 
     def _in_pieces(self, node: Node, sharding: NodeSharding) -> dict[int, Node]:
         pieces = {}
@@ -220,8 +237,8 @@ class _Sharder:
         is_gathered = self._replicas.gathers and isinstance(node.primitive, Read)
         if is_gathered and isinstance(layout, Split | Single) and node.type.size > 1:
             self._gather(node, layout, devices)
-        elif isinstance(layout, Split) and is_fed:
-            self._wholes[node] = {d: self._emit.on(d)(node.primitive) for d in devices}
+        elif isinstance(layout, Split) and (is_fed or node in self._shardings.redone):
+            self._compute(node, devices)
         elif isinstance(layout, Split) and devices:
             pieces = self._pieces[node, layout].values()
             self._wholes[node] = joined(self._emit, pieces, layout.axis, devices)
@@ -257,9 +274,13 @@ class _Sharder:
                 layout.device if isinstance(layout, Single) else place.device
             ]
             microbatch = place.microbatch if whole.device == place.device else None
-            pieces[piece] = split.slicing(whole, piece).lower(
-                self._emit.on(whole.device, microbatch), whole
-            )
+            emit = self._emit.on(whole.device, microbatch)
+            if isinstance(layout, Single) and (cut := _cut_of_indices(node, split)):
+                table, indices = whole.inputs
+                rows = cut.slicing(indices, piece).lower(emit, indices)
+                pieces[piece] = emit(whole.primitive, table, rows)
+            else:
+                pieces[piece] = split.slicing(whole, piece).lower(emit, whole)
         return pieces
 
     def _deliver(self, node: Node) -> None:
@@ -275,3 +296,12 @@ class _Sharder:
             values = joined(self._emit, [values[self._needs.deciders[node]]], 0, devices)
         for device in devices:
             self._emit.on(device)(node.primitive, values[device])
+
+
+def _cut_of_indices(node: Node, split: Split) -> Split | None:
+    """For a lookup, the split of its indices that gives those pieces with no copy of the whole."""
+    sharding = NodeSharding.giving(node, split) if isinstance(node.primitive, Gather) else None
+    match sharding and sharding.operands:
+        case Whole(), Split() as cut:
+            return cut
+    return None

@@ -11,6 +11,7 @@ from dataflow.primitives.boundary import Read, Write
 from placement.placer.constraints import Colocation
 from placement.schedule.schedule import Home
 from placement.sharding.layouts import Single, Split
+from placement.sharding.propagation import Owner, Stored
 
 # Below this a further message costs more than the bytes that it spreads: at 10 GB/s it is one
 # 25 µs message's worth.
@@ -23,13 +24,13 @@ def allot(
     colocations: Mapping[str, Colocation],
     confined: Mapping[str, int],
     homes: Mapping[str, Home],
-) -> dict[str, Single | Split]:
+) -> dict[Stored, Owner]:
     """Large variables are cut evenly by rows. The others go, largest first, to the least full.
 
     Colocated ones, such as weights and their moments, go together. A variable that is on a server
     already stays there, so that all of a Session's plans agree.
     """
-    stored: dict[str, Single | Split] = {}
+    stored: dict[Stored, Owner] = {}
     groups: dict[Colocation, dict[str, TensorType]] = defaultdict(dict)
     held = [0] * servers
     for node in computation.nodes:

@@ -15,36 +15,33 @@ from dataflow.primitives.boundary import Feed, Read, Write
 from dataflow.primitives.sources import Constant
 from placement.placer.place import fitted
 from placement.schedule.schedule import AsyncStep, Schedule
-from placement.strategies.servers.rewrite import Step
+from placement.sharding.communication import Collective
 from placement.topology import Topology
 
 
-def waiting_server(step: Step, worker: int) -> Node | None:
-    """A node by which a server would have to wait for the worker in the middle of its step."""
-    served = (node for node in step.computing if node.device != worker)
-    return next((node for node in served if any(x.device == worker for x in node.inputs)), None)
-
-
 def split_step(
-    computation: Computation, step: Step, worker: int, counters: Collection[str], topology: Topology
+    step: Computation,
+    stale: Collection[Node],
+    worker: int,
+    counters: Collection[str],
+    topology: Topology,
 ) -> AsyncStep:
     """`counters` advance with the pull, so that steps that overlap draw different numbers."""
-    cutter = _Cutter(computation, step, worker, topology)
-    computing = set(step.computing)
+    cutter = _Cutter(step, worker, topology)
     # The effects of each of the three.
     first, second, third = list[Node](), list[Node](), list[Node]()
     for node in step.nodes:
         primitive = node.primitive
         if isinstance(primitive, Write):
             (first if primitive.variable in counters else third).append(node)
-        elif primitive.effect and node in computing and primitive.host_only:
+        elif primitive.effect and node in stale and primitive.host_only:
             (second if node.device == worker else first).append(node)
         elif primitive.effect:
             third.append(node)
-    push, left = cutter.cut(third, [], lambda x: x in computing or isinstance(x.primitive, Feed))
+    push, left = cutter.cut(third, [], lambda x: x in stale or isinstance(x.primitive, Feed))
 
     def is_given(node: Node) -> bool:
-        return node.device != worker or isinstance(node.primitive, Feed)
+        return node.device != worker or isinstance(node.primitive, Feed | Collective)
 
     compute, given = cutter.cut(second, [x for x in left if not is_given(x)], is_given)
     pull, _ = cutter.cut(first, dict.fromkeys([*given, *filter(is_given, left)]), lambda _: False)
@@ -58,10 +55,8 @@ def split_step(
 
 
 class _Cutter:
-    def __init__(
-        self, computation: Computation, step: Step, worker: int, topology: Topology
-    ) -> None:
-        self._computation, self._nodes = computation, step.nodes
+    def __init__(self, step: Computation, worker: int, topology: Topology) -> None:
+        self._computation, self._nodes = step, step.nodes
         self._worker, self._topology = worker, topology
         self._names: dict[Node, str] = {}
 

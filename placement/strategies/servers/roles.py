@@ -14,14 +14,13 @@ from dataflow.primitives.indexing import Gather
 class Roles:
     def __init__(self, computation: Computation) -> None:
         nodes = self._nodes = computation.nodes
-        # The indices of a sparse gradient are made with it, but are not one.
-        self.gradients = {x for x in nodes if x.origin.is_backward and x.type.dtype.is_floating}
+        self.gradients = set(filter(is_gradient, nodes))
         self._written = ancestors(nodes, (x for x in nodes if isinstance(x.primitive, Write)))
         self._backward = ancestors(nodes, self.gradients)
         self._after_gradients = descendants(nodes, self.gradients.__contains__)
         self.trains = not self._written.isdisjoint(self.gradients)
         # Those that follow from feeds and counters alone, so that any device can redo them.
-        self.data = set(nodes) - descendants(nodes, _is_more_than_data)
+        self.data = set(nodes) - descendants(nodes, _is_more_than_data) - self._after_gradients
 
     def updates(self) -> set[Node]:
         """The optimiser's nodes. They run on the servers even where they work row by row."""
@@ -50,7 +49,7 @@ class Roles:
                 or node in self.gradients
             ),
         )
-        return {node for node in of_this_step - applied if not is_source(node)}
+        return {node for node in of_this_step - applied if not _is_source(node)}
 
     def counters(self) -> set[str]:
         """The variables that count the runs of the random ops behind the gradients."""
@@ -62,6 +61,11 @@ class Roles:
         """An update whose result a later gradient of the same run depends on."""
         between = (self._after_gradients & self._backward) - self.gradients
         return next((x for x in self._nodes if x in between and x.origin.colocated_with), None)
+
+
+def is_gradient(node: Node) -> bool:
+    """The indices of a sparse gradient are made with it, but are not one."""
+    return node.origin.is_backward and node.type.dtype.is_floating
 
 
 def ancestors(nodes: Sequence[Node], ends: Iterable[Node]) -> set[Node]:
@@ -82,7 +86,7 @@ def descendants(nodes: Sequence[Node], is_start: Callable[[Node], bool]) -> set[
     return found
 
 
-def is_source(node: Node) -> bool:
+def _is_source(node: Node) -> bool:
     """Whether any device can have it without another's help, or a server holds it."""
     return not node.inputs and not node.primitive.host_only
 

@@ -7,21 +7,21 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from dataflow.errors import BadValueError, UnimplementedError
-from dataflow.ir.nodes import Computation, Node
+from dataflow.ir.nodes import Computation
 from dataflow.ir.regions import has_blocks
 from dataflow.primitives.boundary import Read, Write
-from dataflow.primitives.elementwise import Elementwise
 from placement.placer.constraints import Colocation
 from placement.placer.residence import Residence
 from placement.schedule.schedule import Home, Overlap
+from placement.sharding.communication import Join
 from placement.sharding.layouts import Single, Split
 from placement.strategies.base import Distributed, Rewrite, true_or_false, whole_number
 from placement.strategies.batch import batch_feeds, confined_ops
 from placement.strategies.servers.allotment import allot
 from placement.strategies.servers.arrivals import Arrivals
-from placement.strategies.servers.asynchronous import split_step, waiting_server
-from placement.strategies.servers.rewrite import NeedsEveryRow, Setting, alone, shared
-from placement.strategies.servers.roles import Roles
+from placement.strategies.servers.asynchronous import split_step
+from placement.strategies.servers.roles import Roles, ancestors
+from placement.strategies.servers.steps import Steps
 from placement.topology import Topology
 
 
@@ -89,9 +89,9 @@ class ParameterServerStrategy(Rewrite):
         self._require(count)
         confined = confined_ops(colocations, count)
         stored = allot(computation, self._servers, colocations, confined, self._homes)
-        setting = Setting(computation, Roles(computation), range(self._servers), stored, confined)
-        planning = _Planning(setting, topology, range(self._servers, count) or range(1))
-        if count > 1 and setting.roles.trains and (self._backups or not self._synchronous):
+        steps = Steps(computation, topology, Roles(computation), stored, confined)
+        planning = _Planning(steps, range(self._servers, count) or range(1))
+        if count > 1 and steps.roles.trains and (self._backups or not self._synchronous):
             if computation.is_segment or has_blocks(computation.nodes):
                 return planning.exact("it has control flow, or a size that depends on data")
             if self._backups:
@@ -101,17 +101,17 @@ class ParameterServerStrategy(Rewrite):
 
 
 class _Planning:
-    def __init__(self, setting: Setting, topology: Topology, workers: Sequence[int]) -> None:
-        self._setting, self._topology, self._workers = setting, topology, workers
-        types = setting.computation.feed_types
+    def __init__(self, steps: Steps, workers: Sequence[int]) -> None:
+        self._steps, self._topology, self._workers = steps, steps.topology, workers
+        types = steps.computation.feed_types
         self._feeds = {
             number: Split.by_weights(0, types[number].shape[0], [1] * len(workers), workers)
-            for number in batch_feeds(setting.computation, setting.confined)
+            for number in batch_feeds(steps.computation, steps.confined)
         }
 
     def exact(self, because: str = "") -> Distributed:
         notes = [f"This step is exact and waits for every worker, since {because}."] * bool(because)
-        return self._distributed(shared(self._setting, self._feeds).nodes, self._rows(), notes)
+        return self._distributed(self._steps.shared(self._feeds), self._rows(), notes)
 
     def with_backups(self, backups: int) -> Distributed:
         self._refuse_pins_to_workers("backup workers")
@@ -121,42 +121,32 @@ class _Planning:
         needed = max(len(rows) - backups, 1)
         if needed >= len(rows):
             return self.exact("it has no batch for several workers to share")
-        nodes = self._setting.computation.nodes
-        origin = next(node.origin for node in nodes if isinstance(node.primitive, Write))
-        arrivals = Arrivals(dict(sorted(rows.items())), needed, origin)
-        try:
-            step = shared(self._setting, self._feeds, arrivals)
-        except NeedsEveryRow as need:
-            if not need.is_written:
-                return self.exact(f"a fetch needs every row of {need.node.origin}")
+        step = self._steps.shared(self._feeds, detached=True)
+        writes = [node for node in step.nodes if isinstance(node.primitive, Write)]
+        arrivals = Arrivals(dict(sorted(rows.items())), needed, writes[0].origin)
+        if needy := arrivals.needing_every_row(step):
+            if not (node := next(filter(ancestors(step.nodes, writes).__contains__, needy), None)):
+                return self.exact(f"a fetch needs every row of {needy[0].origin}")
             raise UnimplementedError(
-                f"The update needs {need.node.origin} over every row of the batch, as batch "
+                f"The update needs {node.origin} over every row of the batch, as batch "
                 "statistics do, so no worker can be dropped. Use backup_workers=0, or "
                 "synchronous=False, which gives each worker a whole batch."
-            ) from None
+            )
         note = (
             f"The step commits with the first {needed} of {len(rows)} workers, and scales each "
             "sum over their rows up to the whole batch."
         )
-        live = self._setting.computation.with_nodes(step.nodes)
-        return self._distributed(arrivals.awaited(live).nodes, self._rows(), [note])
+        return self._distributed(arrivals.applied(step), self._rows(), [note])
 
     def asynchronous(self, max_staleness: int) -> Distributed:
         self._refuse_pins_to_workers("asynchronous steps")
-        setting, topology = self._setting, self._topology
-        if update := setting.roles.chained_update():
+        roles, topology = self._steps.roles, self._topology
+        if update := roles.chained_update():
             return self.exact(f"a gradient depends on {update.origin} of the same run")
-        steps = {worker: alone(setting, worker) for worker in self._workers}
-        first, step = next(iter(steps.items()))
-        if node := waiting_server(step, first):
-            raise UnimplementedError(
-                f"{node.origin} must run on {topology.short_name(node.device or 0)}, but needs a "
-                "worker's result in the middle of an asynchronous step. Let it run anywhere."
-            )
-        counters = setting.roles.counters()
-        split = tuple(
-            split_step(setting.computation, x, w, counters, topology) for w, x in steps.items()
-        )
+        steps = {worker: self._steps.alone(worker) for worker in self._workers}
+        first, (step, _) = next(iter(steps.items()))
+        counters = roles.counters()
+        split = tuple(split_step(*x, worker, counters, topology) for worker, x in steps.items())
         if not split[0].compute.programs:
             return self.exact("it leaves a worker nothing to compute")
         batch = sum(self._rows())
@@ -165,11 +155,11 @@ class _Planning:
             f"Each step runs whole on whichever worker is free, at most {max_staleness} updates "
             f"behind the variables. The plan shows one on {topology.short_name(first)}."
         )
-        return self._distributed(step.nodes, rows, [note], Overlap(split, max_staleness))
+        return self._distributed(step, rows, [note], Overlap(split, max_staleness))
 
     def _refuse_pins_to_workers(self, what: str) -> None:
-        for node in self._setting.computation.nodes:
-            if (device := self._setting.confined.get(node.origin.name)) in self._workers:
+        for node in self._steps.computation.nodes:
+            if (device := self._steps.confined.get(node.origin.name)) in self._workers:
                 raise UnimplementedError(
                     f"{node.origin} must run on {self._topology.short_name(device or 0)}, but with "
                     f"{what} no step may rely on any one worker. Pin it to a server, or not at all."
@@ -182,24 +172,24 @@ class _Planning:
 
     def _distributed(
         self,
-        nodes: Sequence[Node],
+        placed: Computation,
         rows: tuple[int, ...],
         notes: list[str],
         overlap: Overlap | None = None,
     ) -> Distributed:
-        placed = self._setting.computation.with_nodes(_in_rounds(nodes))
         return Distributed(placed, rows, self._reasons(placed), tuple(notes), overlap)
 
     def _reasons(self, placed: Computation) -> dict[str, str]:
-        setting, reasons = self._setting, dict[str, str]()
-        working = {node.origin.name for node in placed.nodes if node.device in self._workers}
+        steps, reasons = self._steps, dict[str, str]()
+        computed = (node for node in placed.nodes if not isinstance(node.primitive, Join))
+        working = {node.origin.name for node in computed if node.device in self._workers}
         for node in placed.nodes:
             name = node.origin.name
-            if name in setting.confined:
+            if name in steps.confined:
                 continue
             if not isinstance(node.primitive, Read | Write):
                 reasons.setdefault(name, _ON_WORKERS if name in working else _ON_SERVERS)
-            elif isinstance(setting.stored[node.primitive.variable], Single):
+            elif isinstance(steps.stored[node.primitive.variable], Single):
                 reasons[name] = "Variables are balanced across the parameter servers by bytes."
             else:
                 reasons[name] = "It is large, so the parameter servers each hold some of its rows."
@@ -208,21 +198,3 @@ class _Planning:
 
 _ON_WORKERS = "It is part of the work on the batch, which the workers do."
 _ON_SERVERS = "It runs on a parameter server, beside the variables that it reads or updates."
-
-
-def _in_rounds(nodes: Sequence[Node]) -> list[Node]:
-    """Order nodes so that a device does all that it can before it waits for another.
-
-    A gradient's elementwise factors wait for their readers, being as large as activations.
-    """
-    rounds: dict[Node, int] = {}
-    for node in nodes:
-        rounds[node] = max((rounds[x] + (x.device != node.device) for x in node.inputs), default=0)
-    latest: dict[Node, int] = {}
-    for node in reversed(nodes):
-        if node.origin.is_backward and isinstance(node.primitive, Elementwise):
-            rounds[node] = latest.get(node, rounds[node])
-        for x in node.inputs:
-            wanted = rounds[node] if x.device == node.device else rounds[x]
-            latest[x] = min(latest.get(x, wanted), wanted)
-    return sorted(nodes, key=rounds.__getitem__)

@@ -56,6 +56,33 @@ def test_with_no_staleness_it_is_exact(build, open_asynchronous):
     assert_same_state(model.state(session), model.state(oracle))
 
 
+@pytest.mark.parametrize("drawn", [2, 600], ids=["looked up in place", "table sent whole"])
+def test_rows_drawn_at_random_are_the_rows_that_are_updated(drawn, open_asynchronous):
+    table = weights("table", 400, 2)
+    ids = df.random_uniform([drawn], maxval=400, dtype=df.int64, seed=1)
+    step = SPARSE[1].minimize(df.reduce_sum(df.gather(table, ids) ** 2))
+    session, oracle = open_asynchronous(2, 2, bound=0), Oracle()
+    for each in (session, oracle) * 3:
+        each.run(step)
+    assert session.plan(step)._schedule.overlap
+    np.testing.assert_allclose(session.run(table), oracle.run(table), rtol=1e-5, atol=1e-7)
+
+
+def test_a_server_makes_what_an_op_pinned_to_it_needs(open_asynchronous):
+    x = df.placeholder(df.float32, [None, 3])
+    hidden = x @ weights("first", 3, 4)
+    with df.device("CPU:0"):
+        hidden = df.tanh(hidden)
+    step = SPARSE[0].minimize(df.reduce_sum((hidden @ weights("last", 4, 2)) ** 2))
+    session, oracle, feeds = open_asynchronous(1, 2, bound=0), Oracle(), {x: np.eye(3)}
+    for each in (session, oracle) * 3:
+        each.run(step, feeds)
+    assert session.plan(step, feeds)._schedule.overlap
+    variables = df.global_variables()
+    for ours, theirs in zip(session.run(variables), oracle.run(variables), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5)
+
+
 @pytest.mark.parametrize("bound", [1, 2, 5])
 def test_every_step_counts_once_and_none_is_staler_than_the_bound(bound, open_asynchronous):
     ledger, session = Ledger(40), open_asynchronous(bound=bound)

@@ -136,6 +136,17 @@ def test_indices_may_be_computed_from_variables(open_servers, all_large):
     assert all(x.bytes < 100 for x in session.plan(rows, feeds).transfers if x.op != "scores")
 
 
+@pytest.mark.parametrize("is_fed", [True, False])
+def test_a_pinned_table_is_looked_up_where_it_lies(is_fed, open_servers):
+    with df.device("CPU:1"):
+        table = weights("table", 400, 2)
+    ids = df.placeholder(df.int64, [None]) if is_fed else df.constant([3, 399, 0])
+    rows, session = df.gather(table, ids) * 2, open_servers()
+    feeds = {ids: [3, 399, 0]} if is_fed else {}
+    np.testing.assert_array_equal(session.run(rows, feeds), Oracle().run(rows, feeds))
+    assert sum(x.bytes for x in session.plan(rows, feeds).transfers) <= 3 * 2 * 4
+
+
 def test_pins_hold(open_servers):
     x = df.placeholder(df.float32, [None, 3])
     with df.device("CPU:3"):
