@@ -272,6 +272,12 @@ def _aliases(short: Computation, repetition: Repetition) -> dict[str, str]:
     return aliases
 
 
+def copies_of(node: Node, computation: Computation) -> float:
+    """How many of the whole run's nodes it stands for."""
+    repetition = computation.repetition
+    return repetition.layers / 2 if repetition and repetition.end_of(node) is not None else 1
+
+
 def paired(nodes: Sequence[Node], repetition: Repetition) -> list[tuple[Node, Node]]:
     """Each node of the first layer, with its like in the last: an op's nodes match in order."""
     by_place: dict[tuple[int, int], list[Node]] = defaultdict(list)

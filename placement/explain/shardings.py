@@ -78,7 +78,7 @@ def folded_reasons(
         if isinstance(read := node.primitive, Read) and read.region and read not in by_lanes:
             reasons[node.origin.name] = (
                 f"It is stored in pieces along axis {read.region.axis}, which the {groups} groups "
-                "of devices share equally."
+                "of devices share equally, but for any remainder, which they all keep."
             ) + " It is gathered just before each pass uses it." * (node in gathered)
     return reasons
 

@@ -21,7 +21,7 @@ from typing import NamedTuple
 from dataflow.core.origin import Origin
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.patterns import op, rule
-from dataflow.ir.repetition import paired
+from dataflow.ir.repetition import copies_of, paired
 from dataflow.ir.rewriter import Rewriter, rewrite
 from dataflow.primitives.base import Primitive
 from dataflow.primitives.movement import Reshape
@@ -140,19 +140,22 @@ class _ForwardPass:
         later = (group for group in groups if any(map(_is_backward, group.nodes)))
         self._activations = {storage[x] for group in later for x in group.inputs} & self._stored
         largest = max((node.type.nbytes for node in self._activations), default=0)
-        # Where each activation is made and last read, among all the kernels.
+        # Where each activation is made and last read, among all the kernels, and its bytes.
         made = {node: at for at, group in enumerate(groups) for node in group.outputs}
         read = {storage[x]: at for at, group in enumerate(groups) for x in group.inputs}
-        self._lives = {node: (made[node], read[node]) for node in self._activations}
+        self._lives = {
+            node: (made[node], read[node], node.type.nbytes * copies_of(node, computation))
+            for node in self._activations
+        }
         self._small = {node for node in self._stored if node.type.nbytes * _NEGLIGIBLE <= largest}
 
-    def peak(self, redone: Collection[Node]) -> int:
+    def peak(self, redone: Collection[Node]) -> float:
         """The most bytes of the other activations that are kept at once."""
         changes = sorted(
             change
-            for node, (first, last) in self._lives.items()
+            for node, (first, last, nbytes) in self._lives.items()
             if node not in redone
-            for change in ((first, node.type.nbytes), (last + 1, -node.type.nbytes))
+            for change in ((first, nbytes), (last + 1, -nbytes))
         )
         return max(accumulate(nbytes for _, nbytes in changes), default=0)
 

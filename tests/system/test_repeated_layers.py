@@ -312,11 +312,11 @@ def test_a_large_run_skips_the_recomputations_that_save_too_little(monkeypatch):
     request = Request(graph, model.fetches, {model.first: model.array(256, WIDTH)})
     cache = SegmentCache(graph, BoundaryPolicy(on_workers=True, shortens=True))
     short = legalise(request.start(cache).segment.computation).on_devices(lambda _: 0)
-    ways = [x.ops for x in recomputations(short, cpus(1), {0: 400_000})]
+    ways = [x.ops for x in recomputations(short, cpus(1), {0: 250_000})]
     assert all(f"layer{n}/MatMul" in ways[-1] for n in range(2, DEPTH - 2))
     monkeypatch.setattr("placement.placer.recompute._MOST_NODES_TO_TRY_ALL", 0)
-    hopeful = [x.ops for x in recomputations(short, cpus(1), {0: 400_000})]
-    assert 0 < len(hopeful) < len(ways) and hopeful == ways[-len(hopeful) :]
+    hopeful = [x.ops for x in recomputations(short, cpus(1), {0: 250_000})]
+    assert 1 < len(hopeful) < len(ways) and hopeful == ways[-len(hopeful) :]
 
 
 def test_layers_that_fit_no_one_device_are_divided(local_session, monkeypatch):

@@ -11,6 +11,7 @@ from statistics import median
 from dataflow.core.origin import Phase
 from dataflow.ir.nodes import Computation, Node
 from dataflow.ir.regions import has_blocks
+from dataflow.ir.repetition import copies_of
 from dataflow.primitives.boundary import Read, Write
 from dataflow.primitives.elementwise import Cast
 from dataflow.primitives.reduction import Reduce
@@ -105,7 +106,7 @@ class Summary:
         rates, ends, total = Rates(), dict[Node, float](), 0.0
         for node in self._computation.nodes:
             _add(work := Work(launches=0), node)
-            total += (seconds := work.seconds(rates) * self._copies(node))
+            total += (seconds := work.seconds(rates) * copies_of(node, self._computation))
             ends[node] = seconds + max(map(ends.__getitem__, node.inputs), default=0.0)
         return max(ends.values()) / total if total else 1.0
 
@@ -126,19 +127,15 @@ class Summary:
         shares = (share + (1 - share) / lanes for share in (work, kept))
         return InLanes(self._tensors(exchanged), *shares)
 
-    def _copies(self, node: Node) -> float:
-        repetition = self._computation.repetition
-        return repetition.layers / 2 if repetition and repetition.end_of(node) is not None else 1
-
     def _tensors(self, nodes: Iterable[Node]) -> Tensors:
-        sizes = [(self._copies(node), _nbytes(node)) for node in nodes]
+        sizes = [(copies_of(node, self._computation), _nbytes(node)) for node in nodes]
         largest = max((nbytes for _, nbytes in sizes), default=0)
         return Tensors(sum(n for n, _ in sizes), sum(n * nbytes for n, nbytes in sizes), largest)
 
     def _work(self, nodes: Iterable[Node]) -> Work:
         by_copies: defaultdict[float, Work] = defaultdict(lambda: Work(launches=0))
         for node in nodes:
-            _add(by_copies[self._copies(node)], node)
+            _add(by_copies[copies_of(node, self._computation)], node)
         totals = (
             round(sum(copies * getattr(work, field.name) for copies, work in by_copies.items()))
             for field in fields(Work)
