@@ -121,6 +121,14 @@ def uncounted() -> float:
     )
 
 
+def charge_since(cause: Cause, began: float) -> None:
+    """Give a cause what is still uncounted since `began`, a reading of that clock.
+
+    Unlike `charged`, it has no state for Ctrl-C to leave behind, so it suits every step's path.
+    """
+    seconds[cause] += max(uncounted() - began, 0.0)
+
+
 def totals_before_stage() -> dict[Stage | Cause, float]:
     """`seconds`, without what this thread's open stages have added."""
     return dict(_wait.before if _wait.stages else seconds)

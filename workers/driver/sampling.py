@@ -17,6 +17,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from dataflow.errors import DataflowError
+from dataflow.support.progress import charge_since, uncounted
 from placement.plan import Plan
 from workers.driver.runner import Runner
 from workers.planning.planner import Sample
@@ -102,7 +103,9 @@ class Sampler:
         else:
             try:
                 least = cadence.least if sizes == cadence.sizes else math.inf
+                began = uncounted()
                 sample = Sample(plan, run, start, end, self._runner.times(), sizes, least)
+                charge_since("recording", began)
             except DataflowError:
                 # The run has committed, so it must not raise. The next one meets the same trouble.
                 return results

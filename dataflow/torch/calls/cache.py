@@ -9,7 +9,7 @@ from typing import Any
 
 from dataflow.errors import DataflowError, InvalidArgumentError, UnimplementedError
 from dataflow.support.gc_pause import collector_paused
-from dataflow.support.progress import charged, stage
+from dataflow.support.progress import charge_since, stage, uncounted
 from dataflow.torch import internals
 from dataflow.torch.calls.step import PYTHON_VALUE, Step
 from dataflow.torch.capture import nesting, optimisers
@@ -57,11 +57,12 @@ class Steps:
         as_state: set[int] = set()
         has_missed = False
         while True:
-            with charged("guards"):
-                call = Arguments(args, kwargs, self.python.inputs(), as_state, self._varying)
-                if drawing_as:
-                    call.draw_as(drawing_as)
-                step, reasons = self._find(call)
+            began = uncounted()
+            call = Arguments(args, kwargs, self.python.inputs(), as_state, self._varying)
+            if drawing_as:
+                call.draw_as(drawing_as)
+            step, reasons = self._find(call)
+            charge_since("guards", began)
             if step is None and not has_missed:
                 # What it learns may change how the call is taken apart.
                 has_missed = True

@@ -173,7 +173,7 @@ export function timeline(root, { model }) {
     fill(
       note,
       measured
-        ? `The measured step, ${duration(measured.seconds)}, is the median of ${count(measured.medians.samples, "step")} timed kernel by kernel. That makes it a little slower than the others.`
+        ? `The measured step, ${duration(measured.seconds)}, is the median of ${count(measured.medians.samples, "step")} timed kernel by kernel. Timing slows a step a little, so the overview may differ.`
         : "No step has been timed yet: the first run of a plan compiles it.",
     );
     restore();

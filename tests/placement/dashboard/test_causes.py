@@ -9,6 +9,7 @@ import dataflow as df
 from placement.dashboard.causes import whole_run
 from placement.dashboard.reader import Logs
 from tests.placement.strategies.models import numpy_devices
+from workers.driver.runner import Runner
 
 STEPS, SLEEP = 4, 0.1
 ROWS = np.ones((2, 3), np.float32)
@@ -81,6 +82,13 @@ def test_a_wait_is_charged_to_its_cause(account, script, cause, words):
     seconds, findings = account(script)
     assert seconds[cause] >= STEPS * SLEEP
     assert any(text.startswith(words) for text in findings)
+
+
+def test_fetching_a_steps_times_is_not_charged_to_the_devices(account, monkeypatch):
+    times = Runner.times
+    monkeypatch.setattr(Runner, "times", lambda self: slow(times(self)))
+    seconds, _ = account(from_the_script)
+    assert seconds["recording"] >= 2 * SLEEP
 
 
 def test_a_new_shape_at_each_step_is_named(account):
