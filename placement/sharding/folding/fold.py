@@ -178,6 +178,7 @@ class _FirstGroup:
         self._summed: dict[Node, Node] = {}
         # Likewise its term of each gradient's remainder, with how those are combined.
         self._remainders: dict[tuple[Node, Split], tuple[Node, Primitive]] = {}
+        self._exchanged: set[Node] = set()
         self._places: dict[int, dict[str, Node]] = {}
         self._moves: dict[tuple[Whose, Slab | None], Move] = {}
 
@@ -328,7 +329,14 @@ class _FirstGroup:
         self, node: Node, exchange: Primitive, value: Node, microbatch: int | None = None
     ) -> Node:
         _, *orders = self._place(node).values()
-        return self._enter(node, microbatch)(exchange, value, *orders)
+        emit, stored = self._enter(node, microbatch), value
+        while isinstance(stored.primitive, Reshape):
+            (stored,) = stored.inputs
+        # A buffer is sent to a stand-in once, and each message must have its own answer.
+        if stored in self._exchanged:
+            value = emit(elementwise.copy, value)
+        self._exchanged.add(stored)
+        return emit(exchange, value, *orders)
 
     def _sum(self, node: Node, combine: Primitive, terms: Iterable[Node]) -> Node:
         return reduce(lambda a, b: self._enter(node, b.microbatch)(combine, a, b), terms)

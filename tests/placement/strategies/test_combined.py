@@ -188,6 +188,20 @@ def test_each_group_gives_its_own_rows_of_a_fetch_at_any_batch_size(local_sessio
         assert plan.explain(kept).count("CPU:") >= 4
 
 
+@pytest.mark.usefixtures("folding")
+def test_two_views_of_one_value_are_both_gathered(local_session):
+    x = df.placeholder(df.float32, [None, 4])
+    y = df.tanh(x)
+    fetches = [df.cumsum(y), df.cumsum(df.reshape(y, [-1]))]
+    session = local_session(devices=numpy_devices(3), strategy=df.distribute.ShardedStrategy())
+    feeds = {x: np.random.default_rng(0).normal(size=(6, 4))}
+    plan = session.plan(fetches, feeds)
+    assert plan._first_group
+    verify(plan._schedule)
+    for got, wanted in zip(session.run(fetches, feeds), Oracle().run(fetches, feeds), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+
 @pytest.mark.usefixtures("folding", "stored_results")
 def test_a_folded_plan_serves_other_lengths_and_is_stored(local_session, monkeypatch):
     x, w = df.placeholder(df.float32, [None, None, 24]), weights("w", 24, 48)
