@@ -164,6 +164,7 @@ def _seconds(launches: list[Callable[[], object]], finish: Callable[[], None]) -
             launch()
         finish()
         together.append(perf_counter() - marks[-1])
-    each, whole = np.median(singly, axis=0), float(np.median(together))
+    # A stall strikes any one kernel, so it belongs to the whole and not to that kernel.
+    each, whole = np.quantile(singly, 0.25, axis=0, method="lower"), float(np.median(together))
     waiting = min(max(each.sum() - whole, 0.0) / len(each), 0.9 * each.min())
     return ((each - waiting) * (whole / (each - waiting).sum())).tolist()
