@@ -1,18 +1,15 @@
-"""Fetched values as TensorBoard's `Summary` message. Its .proto files number the fields."""
+"""Fetched values as TensorBoard's `Summary` message."""
 
 from __future__ import annotations
 
 import io
-import struct
 import sys
 import wave
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-
-from dataflow.errors import BadValueError
-from dataflow.summary import wire
+from tensorboardX.proto.summary_pb2 import Summary
 
 if TYPE_CHECKING:
     from dataflow.summary.ops import Part
@@ -21,87 +18,57 @@ if TYPE_CHECKING:
 _POSITIVE = np.append(1e-12 * 1.1 ** np.arange(774), sys.float_info.max)
 _LIMITS = np.concatenate([-_POSITIVE[::-1], [0.0], _POSITIVE])
 _NOT_FINITE = (255, 0, 0, 255)
-# A Summary's one field, which repeats, and the fields of that.
-_VALUE = 1
-_TAG, _SCALAR, _IMAGE, _HISTOGRAM, _AUDIO, _TENSOR, _METADATA = 1, 2, 4, 5, 6, 8, 9
-_DT_STRING = 7
-
-
-class Value(NamedTuple):
-    tag: str
-    scalar: float | None
-    encoded: bytes  # as a Summary that has no other
 
 
 def encode(parts: Sequence[Part], arrays: Sequence[Any]) -> bytes:
     """`arrays` are the values of the parts that have a tensor."""
-    values, fetched = [], iter(arrays)
+    message, fetched = Summary(), iter(arrays)
     for part in parts:
         array: Any = part.strings if part.tensor is None else next(fetched)
         if part.kind == "scalar":
-            values.append(of_scalar(part.tag, float(array)))
+            message.value.add(tag=part.tag, simple_value=float(array))
             continue
         with np.errstate(all="ignore"):
-            values += _ENCODERS[part.kind](part, np.asarray(array))
-    return b"".join(values)
+            for fields in _ENCODERS[part.kind](part, np.asarray(array)):
+                message.value.add(**fields)
+    return message.SerializeToString()
 
 
-def of_scalar(tag: str, number: float) -> bytes:
-    return _value(tag, wire.float32(_SCALAR, number))
-
-
-def values_of(summary: bytes) -> list[Value]:
-    try:
-        found = wire.fields(summary)
-        return [_decoded(x) for at, kind, x in found if (at, kind) == (_VALUE, wire.DELIMITED)]
-    except ValueError:
-        raise BadValueError(
-            "These bytes are not a summary. Pass what `run` gave for one."
-        ) from None
-
-
-def _decoded(value: bytes) -> Value:
-    found = {(number, kind): content for number, kind, content in wire.fields(value)}
-    tag, scalar = found.get((_TAG, wire.DELIMITED), b""), found.get((_SCALAR, wire.FIXED32))
-    number = struct.unpack("<f", scalar)[0] if scalar else None
-    return Value(tag.decode(), number, wire.delimited(_VALUE, value))
-
-
-def _value(tag: str, *fields: bytes) -> bytes:
-    return wire.delimited(_VALUE, wire.delimited(_TAG, tag.encode(errors="replace")), *fields)
-
-
-def _histogram(part: Part, array: np.ndarray) -> Iterator[bytes]:
+def _histogram(part: Part, array: np.ndarray) -> Iterator[dict[str, Any]]:
     values = array[np.isfinite(array)].astype(np.float64)
     buckets = np.searchsorted(_LIMITS[:-1], values, side="right")
     counts = np.bincount(buckets, minlength=len(_LIMITS))
     # A stretch of empty buckets is written as its last.
     kept = (counts > 0) | np.append(counts[1:] > 0, True)
     low, high = (values.min(), values.max()) if values.size else (0.0, 0.0)
-    figures = low, high, values.size, values.sum(), np.square(values).sum()
-    histogram = wire.delimited(
-        _HISTOGRAM,
-        *(wire.float64(number, x) for number, x in enumerate(figures, 1)),
-        wire.delimited(6, _LIMITS[kept].astype("<f8").tobytes()),
-        wire.delimited(7, counts[kept].astype("<f8").tobytes()),
-    )
-    yield _value(part.tag, histogram)
+    histogram = {
+        "min": low,
+        "max": high,
+        "num": values.size,
+        "sum": values.sum(),
+        "sum_squares": np.square(values).sum(),
+        "bucket_limit": _LIMITS[kept].tolist(),
+        "bucket": counts[kept].tolist(),
+    }
+    yield {"tag": part.tag, "histo": histogram}
     # No bucket holds them, and an error would come after the run had updated its variables.
     if values.size < array.size:
-        yield of_scalar(f"{part.tag}/not_finite", array.size - values.size)
+        yield {"tag": f"{part.tag}/not_finite", "simple_value": array.size - values.size}
 
 
-def _images(part: Part, array: np.ndarray) -> Iterator[bytes]:
-    # It is slow to import.
+def _images(part: Part, array: np.ndarray) -> Iterator[dict[str, Any]]:
     from PIL import Image
 
     for index, pixels in enumerate(array if array.size else ()):
+        height, width, channels = pixels.shape
         pixels = pixels if pixels.dtype == np.uint8 else _scaled(pixels)
         png = io.BytesIO()
-        Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(png, "PNG")
-        sizes = (wire.integer(number, x) for number, x in enumerate(pixels.shape, 1))
-        image = wire.delimited(_IMAGE, *sizes, wire.delimited(4, png.getvalue()))
-        yield _value(_numbered(part, index), image)
+        Image.fromarray(pixels[..., 0] if channels == 1 else pixels).save(png, "PNG")
+        image = {"height": height, "width": width, "colorspace": channels}
+        yield {
+            "tag": _numbered(part, index),
+            "image": image | {"encoded_image_string": png.getvalue()},
+        }
 
 
 def _scaled(pixels: np.ndarray) -> np.ndarray:
@@ -114,7 +81,7 @@ def _scaled(pixels: np.ndarray) -> np.ndarray:
     return scaled
 
 
-def _clips(part: Part, array: np.ndarray) -> Iterator[bytes]:
+def _clips(part: Part, array: np.ndarray) -> Iterator[dict[str, Any]]:
     for index, clip in enumerate(array if array.ndim == 3 else array[..., None]):
         frames, channels = clip.shape
         samples = np.clip(np.round(np.nan_to_num(clip * 32768.0)), -32768, 32767).astype(np.int16)
@@ -122,24 +89,24 @@ def _clips(part: Part, array: np.ndarray) -> Iterator[bytes]:
         with wave.open(encoded, "wb") as file:
             file.setparams((channels, 2, round(part.sample_rate), frames, "NONE", ""))
             file.writeframes(samples.tobytes())
-        audio = wire.delimited(
-            _AUDIO,
-            wire.float32(1, part.sample_rate),
-            wire.integer(2, channels),
-            wire.integer(3, frames),
-            wire.delimited(4, encoded.getvalue()),
-            wire.delimited(5, b"audio/wav"),
-        )
-        yield _value(_numbered(part, index), audio)
+        audio = {
+            "sample_rate": part.sample_rate,
+            "num_channels": channels,
+            "length_frames": frames,
+            "content_type": "audio/wav",
+            "encoded_audio_string": encoded.getvalue(),
+        }
+        yield {"tag": _numbered(part, index), "audio": audio}
 
 
-def _text(part: Part, array: np.ndarray) -> Iterator[bytes]:
+def _text(part: Part, array: np.ndarray) -> Iterator[dict[str, Any]]:
     strings = [x if isinstance(x, bytes) else str(x).encode(errors="replace") for x in array.flat]
-    shape = wire.delimited(2, *(wire.delimited(2, wire.integer(1, x)) for x in array.shape))
-    texts = (wire.delimited(8, x) for x in strings)
-    tensor = wire.delimited(_TENSOR, wire.integer(1, _DT_STRING), shape, *texts)
-    plugin = wire.delimited(1, wire.delimited(1, b"text"))
-    yield _value(part.tag, tensor, wire.delimited(_METADATA, plugin))
+    shape = {"dim": [{"size": size} for size in array.shape]}
+    yield {
+        "tag": part.tag,
+        "metadata": {"plugin_data": {"plugin_name": "text"}},
+        "tensor": {"dtype": "DT_STRING", "tensor_shape": shape, "string_val": strings},
+    }
 
 
 def _numbered(part: Part, index: int) -> str:

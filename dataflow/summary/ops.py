@@ -21,7 +21,6 @@ from dataflow.errors import BadTypeError, BadValueError
 from dataflow.ops.arrays import reshape
 from dataflow.ops.composite import graph_of
 from dataflow.ops.creation import convert_to_tensor
-from dataflow.summary.encoding import encode
 from dataflow.support.progress import charged
 
 Keys = Iterable[str] | None
@@ -54,6 +53,9 @@ class Summary:
 
     @charged("recording")
     def _encode(self, arrays: Sequence[Any]) -> bytes:
+        # Protocol buffers and Pillow are slow to import.
+        from dataflow.summary.encoding import encode
+
         return encode(self._parts, arrays)
 
     def __repr__(self) -> str:

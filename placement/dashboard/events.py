@@ -1,57 +1,44 @@
-"""TensorBoard's event files: `Event` messages, each framed by its length and two checksums."""
+"""TensorBoard's event files."""
 
 from __future__ import annotations
 
-import struct
 import time
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
+from typing import Any
 
-from dataflow.summary import wire
-from dataflow.summary.encoding import Value
+from google.protobuf.message import DecodeError
+from tensorboardX import RecordWriter
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.summary_pb2 import Summary
 
-_WALL_TIME, _STEP, _FILE_VERSION, _SUMMARY = 1, 2, 3, 5
-_CASTAGNOLI = 0x82F63B78
-_CHECKSUM_OFFSET = 0xA282EAD8
+from dataflow.errors import BadValueError
+
+
+def values_of(summary: bytes) -> Sequence[Any]:
+    try:
+        return Summary.FromString(summary).value
+    except DecodeError:
+        raise BadValueError(
+            "These bytes are not a summary. Pass what `run` gave for one."
+        ) from None
 
 
 class EventFile:
-    """What is added reaches the disk only at `flush`."""
-
     def __init__(self, folder: Path, suffix: str) -> None:
-        self._path = folder / f"events.out.tfevents.{int(time.time())}.{suffix}"
-        self._pending: list[bytes] = []
-        self._add(time.time(), wire.delimited(_FILE_VERSION, b"brain.Event:2"))
+        # An absolute path is never taken for the address of a cloud bucket.
+        path = folder.absolute() / f"events.out.tfevents.{int(time.time())}.{suffix}"
+        self._file = RecordWriter(str(path))
+        self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
 
-    def add(self, values: Sequence[Value], step: int, when: float) -> None:
-        summary = wire.delimited(_SUMMARY, *(x.encoded for x in values))
-        self._add(when, wire.integer(_STEP, step) + summary)
+    def add(self, values: Sequence[Any], step: int, when: float) -> None:
+        self._write(Event(wall_time=when, step=step, summary=Summary(value=values)))
 
     def flush(self) -> None:
-        pending, self._pending = self._pending, []
-        if pending:
-            with open(self._path, "ab") as file:
-                file.writelines(pending)
+        self._file.flush()
 
-    def _add(self, when: float, fields: bytes) -> None:
-        event = wire.float64(_WALL_TIME, when) + fields
-        length = struct.pack("<Q", len(event))
-        self._pending += length, _checksum(length), event, _checksum(event)
+    def close(self) -> None:
+        self._file.close()
 
-
-def _checksum(content: bytes) -> bytes:
-    """CRC-32C, rotated and offset as TFRecord files have it."""
-    table, crc = _crc_table(), 0xFFFFFFFF
-    for byte in content:
-        crc = table[crc & 0xFF ^ byte] ^ crc >> 8
-    crc ^= 0xFFFFFFFF
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + _CHECKSUM_OFFSET) % 2**32)
-
-
-@cache
-def _crc_table() -> list[int]:
-    table = list(range(256))
-    for _ in range(8):
-        table = [x >> 1 ^ _CASTAGNOLI * (x & 1) for x in table]
-    return table
+    def _write(self, event: Any) -> None:
+        self._file.write(event.SerializeToString())

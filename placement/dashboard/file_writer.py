@@ -8,8 +8,10 @@ import weakref
 from numbers import Real
 from typing import Any, Self
 
+from tensorboardX.proto.summary_pb2 import Summary
+
 from dataflow.errors import BadTypeError, BadValueError
-from dataflow.summary.encoding import of_scalar, values_of
+from placement.dashboard.events import values_of
 from placement.dashboard.writer import LogWriter, checked_folder
 
 
@@ -68,7 +70,8 @@ class FileWriter:
             number = None
         if not isinstance(number, Real):
             raise BadTypeError(f"add_scalar takes one real number, not {scalar_value!r:.80}.")
-        self.add_summary(of_scalar(tag.replace(":", "_"), float(number)), global_step)
+        value = Summary.Value(tag=tag.replace(":", "_"), simple_value=float(number))
+        self.add_summary(Summary(value=[value]), global_step)
 
     def add_graph(self, graph: Any, global_step: int | None = None) -> None:
         """It writes nothing. `Session(logdir=...)` records the graph, with where each op ran."""

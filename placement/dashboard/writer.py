@@ -17,16 +17,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from dataflow.errors import BadTypeError, BadValueError
-from dataflow.summary.encoding import Value, values_of
 from placement.dashboard import records
-from placement.dashboard.events import EventFile
 from placement.dashboard.records import Dropped, End, Header, Points, Record, Time, Timing, Usage
 from placement.dashboard.series import Series
 from placement.explain.profile import Spread
+
+if TYPE_CHECKING:
+    from placement.dashboard.events import EventFile
 
 KEPT_PLANS = 32
 CURVE_POINTS = 2048
@@ -84,7 +86,7 @@ class LogWriter:
         # Summaries that are not scalars have no curve, but are thinned in the same way.
         self._paces: dict[str, Series] = defaultdict(lambda: Series(_OTHER_POINTS))
         self._summaries: list[tuple[bytes, int, float, bool]] = []
-        self._skipped: dict[str, tuple[Value, int, float]] = {}
+        self._skipped: dict[str, tuple[Any, int, float]] = {}
         self._events: EventFile | None = None
         self._queued: list[Record] = []
         self._used: set[int] = set()
@@ -197,6 +199,8 @@ class LogWriter:
             self.flush()
             self._append(msgspec.json.encode(End()) + b"\n")
             self._stopped = True
+            if self._events:
+                self._events.close()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -216,21 +220,28 @@ class LogWriter:
 
     def _take_summaries(self) -> None:
         batch, self._summaries = self._summaries, []
+        if not batch:
+            return
+        # Protocol buffers are slow to import, and many runs have no summary.
+        from placement.dashboard.events import values_of
+
         for summary, step, when, thin in batch:
             kept = []
             for value in values_of(summary):
-                series = self._paces if value.scalar is None else self._curves
-                if series[value.tag].add(step, when, value.scalar or 0.0) or not thin:
+                series = self._curves if value.HasField("simple_value") else self._paces
+                if series[value.tag].add(step, when, value.simple_value) or not thin:
                     kept.append(value)
                     self._skipped.pop(value.tag, None)
                 else:
                     self._skipped[value.tag] = value, step, when
             self._add_events(kept, step, when)
 
-    def _add_events(self, values: Sequence[Value], step: int, when: float) -> None:
+    def _add_events(self, values: Sequence[Any], step: int, when: float) -> None:
         if not values or self._stopped:
             return
         if self._events is None:
+            from placement.dashboard.events import EventFile
+
             self._events = EventFile(self.folder, self._event_suffix)
         self._events.add(values, step, when)
 
