@@ -20,9 +20,11 @@ test: $(VENV)/.dev
 	$(BIN)/python -m pytest -rs --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
 # Serve's packages make every Ray slower to start, so they go in an environment of their own.
+# It shares Mesa's driver, if .ci/run has unpacked that.
 test-long:
 	$(MAKE) .venv-long/.dev VENV=.venv-long
 	.venv-long/bin/python -m pip install --quiet "ray[serve]"
+	ln -sfn $(abspath $(VENV))/mesa .venv-long/mesa
 	.venv-long/bin/python -m pytest -rs -m long $(ARGS)
 
 # The same tests, with each library that users install at the oldest version that we allow.
