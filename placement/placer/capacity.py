@@ -158,8 +158,8 @@ def _remedies(
         )
     elif largest.type.nbytes > min(device.memory, device.largest_allocation):
         yield (
-            "One tensor is too large to hold whole. Make it smaller, or use enough devices with no "
-            "strategy, AutoStrategy or ShardedStrategy, which split it if its ops allow."
+            "One tensor is too large to hold whole. Make it smaller, or use more devices: if its "
+            "ops allow, it is split under AutoStrategy, ShardedStrategy or no strategy."
         )
     elif replicated > program.nbytes / _LARGE_PART:
         yield "Each device holds all the variables. ShardedStrategy() would divide them."
@@ -167,7 +167,10 @@ def _remedies(
         total = sum(home.type.nbytes for home in schedule.homes.values())
         yield f"The variables alone take {total:,} bytes, so more devices would help the most."
     else:
-        yield "Most of it is not variables, so try a smaller batch, or a strategy's microbatches."
+        yield (
+            "Most of it is not variables, so try a smaller batch, smaller examples, or a "
+            "strategy's microbatches."
+        )
 
 
 def _tensors(program: Program, schedule: Schedule) -> Iterator[_Tensor]:
