@@ -175,7 +175,10 @@ function byBlock(sides, blocks) {
   const sorted = blocks.toSorted((a, b) => Math.abs(change(b)) - Math.abs(change(a)));
   const body = h("tbody", {}, sorted.slice(0, BLOCKS).map(row));
   return card(
-    ["By block ", h("span", { class: "muted" }, "with its gradients and updates, on its slowest device")],
+    [
+      "By block ",
+      h("span", { class: "muted" }, "with its gradients and updates, on its slowest device"),
+    ],
     h("table", { id: "blocks" }, heading("Block", sides, "Difference"), body),
     blocks.length > BLOCKS && h("small", {}, `The other ${blocks.length - BLOCKS} differ less.`),
   );

@@ -22,7 +22,9 @@ function pathOf(op, ops, paths) {
   if (op.forward === null || !op.name.includes(marker) || !op.name.includes("gradients")) {
     if (!op.backward || parts[0].startsWith("gradients")) return parts;
     // PyTorch's is named for its module, and then for its own operator, which may have parts.
-    const operator = parts.findIndex((_, at) => ops.get(parts.slice(0, at + 1).join("/"))?.backward);
+    const operator = parts.findIndex(
+      (_, at) => ops.get(parts.slice(0, at + 1).join("/"))?.backward,
+    );
     return parts.toSpliced(operator, 0, "gradients");
   }
   const forward = (ops.has(op.forward) && paths.get(op.forward)) || op.forward.split("/");
