@@ -31,7 +31,7 @@ from workers.support.idleness import is_busy
 T = TypeVar("T")
 
 _FORMAT = 3
-# Figures from a busy machine serve only the programs that start while it is still busy.
+# Figures from a busy machine serve only the programs that start while it may still be busy.
 _KEPT_SECONDS, _KEPT_IF_BUSY_SECONDS = 30 * 24 * 3600, 3600
 
 # What this process has read or measured, which serves where the folder cannot be written.
@@ -140,7 +140,7 @@ def _read(path: Path, kind: type[T]) -> T | None:
         age = abs(time.time() - path.stat().st_mtime)
     except (OSError, ValueError, msgspec.DecodeError):
         return None
-    is_fresh = age < _KEPT_IF_BUSY_SECONDS and is_busy() if record.busy else age < _KEPT_SECONDS
+    is_fresh = age < (_KEPT_IF_BUSY_SECONDS if record.busy else _KEPT_SECONDS)
     is_sound = record.version == _FORMAT and _positive(record.figures)
     return record.figures if is_fresh and is_sound else None
 

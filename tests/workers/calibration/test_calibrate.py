@@ -57,18 +57,15 @@ def test_a_damaged_or_foreign_file_is_measured_again(calibration, tmp_path, dama
 
 
 @pytest.mark.parametrize(
-    ("was_busy", "is_busy", "hours", "worker_groups"),
-    [(1, 1, 0, 0), (1, 0, 0, 1), (1, 1, 2, 1), (0, 1, 2, 0), (0, 0, 1000, 1)],
+    ("busy", "hours", "worker_groups"), [(True, 2, 1), (False, 2, 0), (False, 1000, 1)]
 )
 def test_figures_expire_and_sooner_if_the_machine_was_busy(
-    calibration, monkeypatch, tmp_path, was_busy, is_busy, hours, worker_groups
+    calibration, monkeypatch, tmp_path, busy, hours, worker_groups
 ):
     # A thread that never gets a core, or one that always has one.
-    clocks = time.perf_counter, lambda: 0.0
+    monkeypatch.setattr(time, "thread_time", (lambda: 0.0) if busy else time.perf_counter)
     monkeypatch.setattr(idleness, "_IDLE_SHARE", 1e-9)
-    monkeypatch.setattr(time, "thread_time", clocks[was_busy])
     calibration()
-    monkeypatch.setattr(time, "thread_time", clocks[is_busy])
     for path in (tmp_path / "calibration").iterdir():
         os.utime(path, (time.time() - 3600 * hours,) * 2)
     assert calibration()[1] == worker_groups
