@@ -20,6 +20,7 @@ import pytest
 import threadpoolctl
 
 import dataflow as df
+from dataflow.support import progress
 from workers.devices import libraries
 from workers.support import result_cache
 
@@ -43,6 +44,12 @@ def _no_stored_results(request, monkeypatch):
     """A test may patch the code, so this process neither finds nor leaves plans and source."""
     if "stored_results" not in request.fixturenames:
         monkeypatch.setattr(result_cache, "_code_digest", bytes)
+
+
+@pytest.fixture(autouse=True)
+def _no_open_stage(monkeypatch):
+    """A stage that a test interrupted stays open until its traceback has been collected."""
+    monkeypatch.setattr(progress, "_wait", progress._Wait())
 
 
 @pytest.fixture

@@ -17,6 +17,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ContextDecorator, contextmanager, suppress
 from time import monotonic
+from traceback import walk_stack
+from types import FrameType
 from typing import Literal, TextIO, TypeAlias
 
 Stage: TypeAlias = Literal[
@@ -43,10 +45,25 @@ class _Wait(threading.local):
         # The time since `began` that was spent in stages, less that spent between them.
         self.lead = 0.0
         self.announced: set[Stage] = set()
-        # When the cause began that this thread's time now goes to, if there is one.
-        self.charged_since: float | None = None
+        # When the cause began that this thread's time now goes to, if there is one, and its frame.
+        self._charged: tuple[float, FrameType] | None = None
         # The totals as its outermost stage began.
         self.before: dict[Stage | Cause, float] = {}
+
+    @property
+    def charged_since(self) -> float | None:
+        """Ctrl-C can skip a cause's `__exit__`, so it lasts only while its frame is running."""
+        if self._charged and all(x is not self._charged[1] for x, _ in walk_stack(sys._getframe())):
+            self._charged = None
+        return self._charged[0] if self._charged else None
+
+    def begin_cause(self, frame: FrameType) -> None:
+        self._charged = monotonic(), frame
+
+    def end_cause(self) -> float:
+        """The time that it took."""
+        charged, self._charged = self._charged, None
+        return monotonic() - charged[0] if charged else 0.0
 
     def count_time(self) -> None:
         now = monotonic()
@@ -105,12 +122,11 @@ class charged(ContextDecorator):
     def __enter__(self) -> None:
         self._is_outermost = _wait.charged_since is None and not _wait.stages
         if self._is_outermost:
-            _wait.charged_since = monotonic()
+            _wait.begin_cause(sys._getframe(1))
 
     def __exit__(self, *_: object) -> None:
-        if self._is_outermost and (began := _wait.charged_since) is not None:
-            _wait.charged_since = None
-            seconds[self._cause] += monotonic() - began
+        if self._is_outermost:
+            seconds[self._cause] += _wait.end_cause()
 
 
 def uncounted() -> float:

@@ -53,6 +53,16 @@ def test_stages_that_follow_each_other_are_one_wait(clock, monkeypatch):
     assert progress.seconds == pytest.approx({"starting": 1.5, "tracing": 1, "compiling": 2})
 
 
+def test_a_cause_that_ctrl_c_cut_short_does_not_swallow_later_ones(clock):
+    def interrupted_before_its_exit():
+        progress.charged("saving").__enter__()
+
+    interrupted_before_its_exit()
+    with progress.charged("input"), progress.charged("python"):
+        clock[0] += 2
+    assert progress.seconds == {"input": 2}
+
+
 def test_brief_stages_between_steps_show_nothing(clock, monkeypatch):
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
     for _ in range(8):
