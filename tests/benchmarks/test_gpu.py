@@ -77,6 +77,7 @@ def test_it_runs_through_on_a_simulated_gpu_with_few_packages(
     assert ours == pytest.approx(reference, 1e-5) and ours[-1] < ours[0]
 
 
+@pytest.mark.long
 def test_pytorch_computes_the_same_problems_and_steps_in_each_mode(
     one_driver, tmp_path, monkeypatch
 ):

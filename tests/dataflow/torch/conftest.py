@@ -1,5 +1,7 @@
 """`df.torch.function` runs on threads here, so that these tests start no Ray."""
 
+import gc
+
 import pytest
 import torch
 
@@ -19,6 +21,15 @@ def on_threads(monkeypatch):
     yield
     for each in list(store._STORES.values()):
         each.session.close()
+
+
+@pytest.fixture(scope="module")
+def small_heap():
+    """Looking for aliases reads every object, and earlier files' tests leave millions."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

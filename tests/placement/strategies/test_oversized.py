@@ -77,7 +77,7 @@ def variable_that_no_product_reads():
         (fed_matrix, (0.9, 0.5)),
         (outer_product, (0.9,) * 3),
         (long_sequence, (0.9,) * 3),
-        (large_image, (0.9,) * 6),
+        pytest.param(large_image, (0.9,) * 6, marks=pytest.mark.long),
         (constant, (0.9,) * 3),
         (variable_that_no_product_reads, (0.7, 0.7)),
     ],

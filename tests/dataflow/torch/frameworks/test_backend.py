@@ -20,6 +20,7 @@ from dataflow.torch.backend import compile_graph
 from dataflow.torch.state.store import Store, store_for
 from workers.session import Session
 
+pytestmark = pytest.mark.usefixtures("small_heap")
 NUMPY = {"devices": [df.LogicalDevice("CPU", driver="numpy")]}
 
 

@@ -29,6 +29,8 @@ from tests.dataflow.torch.function.scripts import (
     training,
 )
 
+pytestmark = pytest.mark.usefixtures("small_heap")
+
 
 def saved(item):
     file = io.BytesIO()

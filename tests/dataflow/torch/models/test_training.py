@@ -8,7 +8,7 @@ from tests.dataflow.torch.models.other_families import OTHER_FAMILIES
 from tests.dataflow.torch.models.training import SIZES, check_training, shares_of_work
 
 # Compiling takes most of the time, so in CI only these run on OpenCL, and the rest on NumPy.
-ON_OPENCL = {("Llama", 2), ("U-Net", 2), ("LSTM", 1)}
+ON_OPENCL = {("Llama", 2), ("LSTM", 1)}
 # In CI these stand for the other families.
 QUICK = "BLOOM", "Mixtral", "nn.Transformer", "GAN", "VAE", "GNN", "recommender", "3-D network"
 # Part of their work is on all the batch's edges, or on its tokens sorted by expert.
