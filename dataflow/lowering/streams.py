@@ -60,6 +60,9 @@ class Source(Protocol):
 class Dispatcher(Protocol):
     """What runs a Session's requests."""
 
+    def begin(self) -> None:
+        """From now on, the last run is the one that is about to start."""
+
     def run(self, request: Request) -> Any: ...
 
     def settle(self) -> None:
@@ -141,6 +144,8 @@ class Streams:
         """A run uses its elements up if it returns, fails on their values or updates variables."""
         with charged("input"):
             counts = self.supply(request, consume=True)
+        # Ctrl-C may come before any of `run` has, and the run before must not answer for this one.
+        dispatcher.begin()
         try:
             results = dispatcher.run(request)
             self._advance(counts)

@@ -45,8 +45,10 @@ class Dispatcher:
         # The plan that ends the latest run, once it is reached, and the Runner's count before it.
         self._last: tuple[Plan, int] | None = None
 
-    def run(self, request: Request) -> Any:
+    def begin(self) -> None:
         self._last = None
+
+    def run(self, request: Request) -> Any:
         step, committed = partial(self._step, request), partial(self._finish, request)
         return recovery.attempt(self._device_set, step, committed, bool(request.initializes))
 

@@ -3,6 +3,7 @@
 import signal
 import sys
 from itertools import count
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -63,6 +64,17 @@ class Counters:
         session.run(self.step, self.feeds)
         after = copies(session._runner, "a") + copies(session._runner, "b")
         assert before[0] == before[1] and set(after) == {before[0][0] + 1}
+
+
+def test_a_run_that_never_began_leaves_its_batch(local_session, monkeypatch):
+    drawn = df.data.Dataset.range(9).make_one_shot_iterator().get_next()
+    step = [drawn, df.Variable(0).assign_add(1)]
+    session = local_session(devices=[NUMPY])
+    assert session.run(step) == [0, 1]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(session._dispatcher, "run", Mock(side_effect=KeyboardInterrupt))
+        session.run(step)
+    assert session.run(step) == [1, 2]
 
 
 def test_each_batch_of_two_iterators_counts_once(local_session):
